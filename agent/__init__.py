@@ -1,0 +1,1 @@
+"""The device's service: fetches, checks, races and switches models."""

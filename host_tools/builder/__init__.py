@@ -1,0 +1,1 @@
+"""From a model and its samples to checked variants and their manifest."""

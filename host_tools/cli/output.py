@@ -1,0 +1,84 @@
+"""How commands print: results on stdout, progress on stderr."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import PurePath
+from typing import Annotated, TypeVar
+
+import msgspec
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from sdk.children import Progress
+from sdk.text import printable
+
+T = TypeVar("T")
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one JSON document.")]
+
+
+class PlainConsole(Console):
+    """Names from models and devices stay text: no markup, emoji codes or control characters."""
+
+    def __init__(self, stderr: bool = False) -> None:
+        super().__init__(stderr=stderr, markup=False, emoji=False, highlight=False)
+        if not self.is_terminal:
+            self.width = max(self.width, 160)
+
+    def render_str(self, text: str, **options):  # type: ignore[no-untyped-def]  # noqa: ANN003, ANN201
+        return super().render_str(printable(text), **options)
+
+    def line_of(self, text: str, style: str | None = None) -> None:
+        """Print a line that may be copied, so never broken by wrapping."""
+        self.print(text, style=style, soft_wrap=True)
+
+
+def show(result: T, as_json: bool, render: Callable[[PlainConsole, T], None]) -> None:
+    """Print a command's result: a dataclass or struct, whose fields are its JSON."""
+    if as_json:
+        print_json(result)
+    else:
+        render(PlainConsole(), result)
+
+
+def print_json(document: object) -> None:
+    encoded = msgspec.json.encode(document, enc_hook=_encode_path)
+    sys.stdout.buffer.write(msgspec.json.format(encoded) + b"\n")
+    sys.stdout.buffer.flush()
+
+
+def table(*headers: str) -> Table:
+    """A table in the house style. A header that ends in '>' is a right-aligned column."""
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for header in headers:
+        justify = "right" if header.endswith(">") else "left"
+        result.add_column(header.rstrip(">"), justify=justify, overflow="fold")  # type: ignore[arg-type]
+    return result
+
+
+@contextmanager
+def showing_progress() -> Iterator[Progress]:
+    """A spinner on a terminal; elsewhere a line for each new step."""
+    console = PlainConsole(stderr=True)
+    if console.is_terminal:
+        with console.status("") as status:
+            yield lambda text: status.update(console.render_str(text))
+        return
+    last = None
+
+    def print_step(text: str) -> None:
+        nonlocal last
+        if text != last:
+            console.line_of(text)
+        last = text
+
+    yield print_step
+
+
+def _encode_path(value: object) -> str:
+    if isinstance(value, PurePath):
+        return str(value)
+    raise NotImplementedError(f"{type(value).__name__} has no JSON form")

@@ -1,0 +1,50 @@
+"""What a converter takes and gives. A converter is a function from `Source` to `Converted`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from host_tools.targets import Target
+from sdk.bundle.manifest import Binding
+from sdk.children import Progress, ignore_progress
+from sdk.errors import ConversionError
+from sdk.interface import Tensors, TensorSpec
+
+
+class NotApplicableError(ConversionError):
+    """The variant cannot help this model, or a tool that it needs is missing.
+
+    Its verdict is `unavailable`; that of any other `ConversionError` is `failed`.
+    """
+
+
+@dataclass(frozen=True)
+class Converted:
+    path: Path
+    # External ONNX weights: one file beside `path`.
+    weights: Path | None = None
+    input_bindings: tuple[Binding, ...] = ()
+    output_bindings: tuple[Binding, ...] = ()
+    mapped_operators: tuple[int, int] | None = None
+    # What the user should know, such as which nodes stay in float. No paths and no times.
+    notes: tuple[str, ...] = ()
+    # The file that gives the same answers on the host, when `path` needs an accelerator.
+    stand_in: "Converted | None" = None
+
+
+@dataclass(frozen=True)
+class Source:
+    # The simplified ONNX file. A converter never changes it.
+    path: Path
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    # The user's samples that may calibrate, each ready to feed. Empty when there are none.
+    calibration: Sequence[Tensors]
+    # A few valid inputs: from `calibration`, or else synthetic.
+    examples: Sequence[Tensors]
+    target: Target
+    # An empty folder for this converter's files.
+    folder: Path
+    # Variants built before this one, by name.
+    built: Mapping[str, Converted] = field(default_factory=dict)
+    progress: Progress = ignore_progress

@@ -1,0 +1,1 @@
+"""The `.edge` bundle: a signed manifest and the content-addressed files that it names."""

@@ -1,0 +1,163 @@
+"""The manifest: all that a device must know about one version of a model.
+
+It holds no time and no path, so the same input gives the same bytes. Their SHA-256 is the version.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from pathlib import Path
+from typing import Dict, Optional, Tuple
+
+import msgspec
+from msgspec import Struct
+
+from sdk.errors import BundleError
+from sdk.files import sha256_of_file
+from sdk.formats import check_digest, decode_versioned
+from sdk.interface import Interface, TensorSpec
+from sdk.limits import MAX_FILE_BYTES
+
+MANIFEST_FORMAT = 1
+
+
+class Blob(Struct, frozen=True):
+    """A file, named by its content. Bundles and stores keep it under the name `sha256`."""
+
+    sha256: str
+    size: int
+
+    def __post_init__(self) -> None:
+        check_digest(self.sha256)
+        if not 0 <= self.size <= MAX_FILE_BYTES:
+            raise ValueError(f"a file of {self.size} bytes is beyond the limit of {MAX_FILE_BYTES}")
+
+    @classmethod
+    def of_bytes(cls, data: bytes) -> Blob:
+        return cls(hashlib.sha256(data).hexdigest(), len(data))
+
+    @classmethod
+    def of_file(cls, path: Path) -> Blob:
+        return cls(sha256_of_file(path), path.stat().st_size)
+
+
+class Binding(Struct, frozen=True):
+    """Where a tensor of the original model is found in a converted file.
+
+    The file's `tensor` equals `original.transpose(axes)`; without `axes` the layout is the same.
+    """
+
+    name: str
+    tensor: str
+    axes: Optional[Tuple[int, ...]] = None
+
+
+class Accuracy(Struct, frozen=True):
+    """The host's accuracy check of one variant against the user's original model."""
+
+    # "passed", "inaccurate" or "unproven".
+    verdict: str
+    # "accuracy_drop", "expected_drop" or "metric_drop", in points; or "snr", in dB.
+    measure: str
+    value: float
+    # Paired 95% interval of the value; None when there are too few samples to give one.
+    interval: Optional[Tuple[float, float]]
+    limit: float
+    samples: int
+    # Signal to noise of the worst float output, whatever the measure. Always finite.
+    snr_db: float
+    synthetic: bool = False
+    samples_needed: Optional[int] = None
+    reason: Optional[str] = None
+
+
+class Variant(Struct, frozen=True):
+    """One form of the model that a device may race."""
+
+    name: str
+    # "fp32", "fp16" or "int8": the lowest that it computes in.
+    precision: str
+    file: Blob
+    accuracy: Accuracy
+    # Signal to noise on the golden inputs, as the host measured it.
+    golden_snr_db: float
+    # External ONNX weights. `file` refers to them by their hash, as a sibling.
+    weights: Optional[Blob] = None
+    opset: Optional[int] = None
+    ir_version: Optional[int] = None
+    input_bindings: Tuple[Binding, ...] = ()
+    output_bindings: Tuple[Binding, ...] = ()
+    # Operators that a compiler mapped to the accelerator, and all operators.
+    mapped_operators: Optional[Tuple[int, int]] = None
+    notes: Tuple[str, ...] = ()
+
+    @property
+    def blobs(self) -> Tuple[Blob, ...]:
+        return (self.file,) if self.weights is None else (self.file, self.weights)
+
+    @property
+    def size(self) -> int:
+        return sum(blob.size for blob in self.blobs)
+
+
+class LeftOut(Struct, frozen=True):
+    """A variant that the host tried or considered, and does not ship."""
+
+    name: str
+    # "inaccurate", "unproven", "unavailable" or "failed".
+    verdict: str
+    reason: str
+    size: Optional[int] = None
+    accuracy: Optional[Accuracy] = None
+
+
+class Golden(Struct, frozen=True):
+    """A few inputs and the original model's answers, for the device to check each candidate."""
+
+    inputs: Blob
+    outputs: Blob
+    # The tensors that are compared. Every variant has them as outputs. They are the model's own
+    # outputs, except that the tensors feeding a final ArgMax, TopK or NMS stand in for its result.
+    judged: Tuple[TensorSpec, ...]
+
+
+class Manifest(Struct, frozen=True, kw_only=True):
+    format: int = MANIFEST_FORMAT
+    name: str
+    target: str
+    # Providers that the target is expected to run on, such as "tensorrt".
+    accelerators: Tuple[str, ...] = ()
+    interface: Interface
+    # Hash of the graph's structure without its weights: equal after a mere fine-tune.
+    architecture: str
+    variants: Tuple[Variant, ...]
+    left_out: Tuple[LeftOut, ...] = ()
+    golden: Golden
+    metadata: Dict[str, str] = {}
+    tools: Dict[str, str] = {}
+
+    @property
+    def blobs(self) -> Tuple[Blob, ...]:
+        """Every file of the bundle, each once."""
+        files = [blob for variant in self.variants for blob in variant.blobs]
+        return tuple(dict.fromkeys([self.golden.inputs, self.golden.outputs, *files]))
+
+    def variant(self, name: str) -> Variant:
+        for variant in self.variants:
+            if variant.name == name:
+                return variant
+        held = ", ".join(variant.name for variant in self.variants)
+        raise BundleError(f"'{self.name}' has no variant '{name}'. Choose one of: {held}.")
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    return msgspec.json.encode(manifest, order="deterministic")
+
+
+def decode_manifest(data: bytes) -> Manifest:
+    return decode_versioned(data, Manifest, MANIFEST_FORMAT, "The manifest", BundleError)
+
+
+def short(version: str) -> str:
+    """The eight digits of a version that people see."""
+    return version[:8]

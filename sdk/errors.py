@@ -1,0 +1,45 @@
+"""Every error that edgeship raises. A message names the cause and the next step."""
+
+
+class EdgeError(Exception):
+    """The job failed. Base of all edgeship errors."""
+
+
+class InputError(EdgeError, ValueError):
+    """The caller gave a file, option or tensor that cannot be used."""
+
+
+class ModelNotFoundError(InputError):
+    """No model of that name is deployed."""
+
+
+class BundleError(InputError):
+    """A bundle, or a stored part of one, is damaged or too new."""
+
+
+class TrustError(EdgeError):
+    """Something is not signed by a trusted key, or not meant for this reader."""
+
+
+class LinkError(EdgeError):
+    """The broker or the device cannot be reached."""
+
+
+class ConversionError(EdgeError):
+    """A model cannot be turned into the form that was asked for."""
+
+
+class UnavailableError(EdgeError):
+    """A runtime or accelerator is missing here, or does not work."""
+
+
+class BusyError(EdgeError):
+    """An accelerator or queue is in use for now; the same call may work later."""
+
+
+class InferenceError(EdgeError):
+    """A runtime failed to load or to run a model."""
+
+
+class ChildError(EdgeError):
+    """A child process crashed, ran out of time or failed unexpectedly."""

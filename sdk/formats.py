@@ -1,0 +1,58 @@
+"""Rules shared by everything that is stored or sent: format numbers, names and digests."""
+
+from __future__ import annotations
+
+import re
+from typing import Type, TypeVar
+
+import msgspec
+
+from sdk.errors import EdgeError, InputError
+
+T = TypeVar("T")
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+
+
+class _Header(msgspec.Struct):
+    format: int = 1
+
+
+def decode_versioned(
+    data: bytes, kind: Type[T], newest: int, subject: str, error: Type[EdgeError] = EdgeError
+) -> T:
+    """Decode a JSON document with a `format` number. Unknown fields are ignored."""
+    try:
+        found = msgspec.json.decode(data, type=_Header).format
+        if found <= newest:
+            return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as cause:
+        raise error(f"{subject} is malformed: {cause}.") from cause
+    raise error(
+        f"{subject} has format {found}, and this edgeship reads up to {newest}. Upgrade edgeship."
+    )
+
+
+def is_name(text: str) -> bool:
+    """Whether `text` can name a model or a device. Names become file names and MQTT topics."""
+    return _NAME.fullmatch(text) is not None
+
+
+def check_name(text: str, kind: str) -> str:
+    if not is_name(text):
+        raise InputError(
+            f"{text!r} cannot name a {kind}. Use up to 64 ASCII letters, digits, '.', '_' and '-', "
+            "starting with a letter or digit."
+        )
+    return text
+
+
+def is_digest(text: str) -> bool:
+    return _DIGEST.fullmatch(text) is not None
+
+
+def check_digest(text: str) -> None:
+    # Digests become file names, so this also keeps them inside their folder.
+    if not is_digest(text):
+        raise ValueError(f"{text[:80]!r} is not a SHA-256 digest")

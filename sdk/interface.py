@@ -1,0 +1,68 @@
+"""What an app relies on: a model's tensors, image preparation and class names."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, Dict, Literal, Optional, Tuple, Union
+
+from msgspec import Struct
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Array = NDArray[Any]
+else:  # The agent's supervisor reads interfaces, and must not load numpy.
+    Array = Any
+
+Tensors = Dict[str, Array]
+Dimension = Union[int, str]
+
+
+class TensorSpec(Struct, frozen=True):
+    """One input or output.
+
+    `dtype` is a numpy name such as "float32", or "str". A dimension that may vary is a string: its
+    name in the model, or "?". `shape` is None when even the rank is unknown.
+    """
+
+    name: str
+    dtype: str
+    shape: Optional[Tuple[Dimension, ...]]
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype} {format_shape(self.shape)}"
+
+
+class Preparation(Struct, frozen=True):
+    """How an image becomes the tensor `input`: fit it, then `(pixel * scale - mean) / std`."""
+
+    input: str
+    height: int
+    width: int
+    layout: Literal["nchw", "nhwc"]
+    channels: Literal["rgb", "bgr", "grey"]
+    fit: Literal["stretch", "crop", "letterbox"]
+    scale: float
+    mean: Tuple[float, ...]
+    std: Tuple[float, ...]
+    # With "crop", the share of the shorter side that is kept.
+    crop_share: float = 1.0
+    # With "letterbox", the pixel value of the padding.
+    pad_value: int = 114
+
+    def __str__(self) -> str:
+        mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
+        return (
+            f"{self.fit} to {self.width}x{self.height}, {self.channels}, {self.layout}, "
+            f"scale {self.scale:.6g}, mean {mean}, std {std}"
+        )
+
+
+class Interface(Struct, frozen=True):
+    inputs: Tuple[TensorSpec, ...]
+    outputs: Tuple[TensorSpec, ...]
+    preparation: Optional[Preparation] = None
+    class_names: Tuple[str, ...] = ()
+
+
+def format_shape(shape: Optional[Tuple[Dimension, ...]]) -> str:
+    return "(any shape)" if shape is None else f"({', '.join(map(str, shape))})"

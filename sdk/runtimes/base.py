@@ -1,0 +1,81 @@
+"""What every runtime module offers: `probe(provider)` and `open_runner(launch)`."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from typing import Dict, Optional, Tuple
+
+from msgspec import Struct
+
+from sdk.bundle.manifest import Binding
+from sdk.interface import Tensors, TensorSpec
+
+
+class Capability(Struct, frozen=True, omit_defaults=True):
+    """Whether one provider of one runtime works here, found by really using it."""
+
+    runtime: str
+    provider: str
+    available: bool
+    # The runtime's version; None when the runtime, or this provider of it, is not installed.
+    version: Optional[str] = None
+    # The accelerator's name, such as a GPU model.
+    hardware: Optional[str] = None
+    # It is there, but another process holds it for now.
+    busy: bool = False
+    reason: Optional[str] = None
+    # The command that would make it available.
+    fix: Optional[str] = None
+    max_opset: Optional[int] = None
+    max_ir_version: Optional[int] = None
+
+
+class Launch(Struct, frozen=True, kw_only=True):
+    """A model file, and how to run it."""
+
+    path: str
+    runtime: str
+    provider: str
+    threads: int
+    precision: str = "fp32"
+    # The original model's tensors. Left empty, the runner uses the file's own.
+    inputs: Tuple[TensorSpec, ...] = ()
+    outputs: Tuple[TensorSpec, ...] = ()
+    input_bindings: Tuple[Binding, ...] = ()
+    output_bindings: Tuple[Binding, ...] = ()
+    # Shapes that each input is known to take, for runtimes that plan ahead.
+    example_shapes: Dict[str, Tuple[Tuple[int, ...], ...]] = {}
+    # A folder of this file's own, for what a runtime compiles from it.
+    cache: Optional[str] = None
+    # False in apps: they read the agent's cache, and never start a long build.
+    may_compile: bool = True
+
+
+class Runner(ABC):
+    """A loaded model: named arrays in, named arrays out.
+
+    `run` gets checked, C-contiguous inputs of the types in `inputs`. It is safe to call from many
+    threads, returns exactly `outputs` in that order, and the caller owns those arrays. It runs on
+    the provider that was asked for or raises: `UnavailableError`, `BusyError` or `InferenceError`.
+    """
+
+    inputs: Tuple[TensorSpec, ...]
+    outputs: Tuple[TensorSpec, ...]
+
+    @abstractmethod
+    def run(self, feeds: Tensors) -> Tensors: ...
+
+    def graph_share(self, feeds: Tensors) -> Optional[float]:
+        """The share of operators, 0 to 1, that the provider runs itself; None when unknown."""
+        return 1.0
+
+    def close(self) -> None:  # noqa: B027 - most runtimes have nothing to release by hand
+        """Release the accelerator. No call may be running or follow."""
+
+
+def allowed_cpus() -> int:
+    """Cores that this process may use, which a container or `taskset` can limit."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,0 +1,25 @@
+import os
+
+import pytest
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the slow checks")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        slow = [item for item in items if item.get_closest_marker("full")]
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if item not in slow]
+
+
+@pytest.fixture(autouse=True)
+def edge_home(tmp_path_factory, monkeypatch):
+    """No test reads or writes the user's own keys and models."""
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("EDGE_HOME", str(home))
+    monkeypatch.delenv("EDGE_STORE", raising=False)
+    return home
