@@ -1,0 +1,98 @@
+"""Fixes the shapes of inputs, and works out those of every other tensor."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from host_tools.graph.specs import dimensions
+from host_tools.graph.weights import all_graphs, is_bulky, replace_tensors
+from sdk.errors import InputError
+from sdk.interface import format_shape
+from sdk.text import suggest
+
+Shapes = Mapping[str, Sequence[int]]
+
+
+def fix_input_shapes(model: ir.Model, shapes: Shapes) -> None:
+    """Set the named inputs' shapes. Other inputs follow where they share a dimension's name."""
+    inputs = {value.name or "": value for value in model.graph.inputs}
+    named: dict[str, int] = {}
+    for name, sizes in shapes.items():
+        if name not in inputs:
+            raise InputError(f"The model has no input {name!r}. {suggest(name, inputs)}")
+        declared = dimensions(inputs[name].shape)
+        _check_fit(name, declared, tuple(sizes))
+        for old, new in zip(declared or (), sizes, strict=False):
+            if isinstance(old, str) and old != "?":
+                named.setdefault(old, int(new))
+    for name, value in inputs.items():
+        if name in shapes:
+            value.shape = ir.Shape([int(size) for size in shapes[name]])
+        elif (declared := dimensions(value.shape)) is not None:
+            followed = (
+                named.get(size, size) if isinstance(size, str) else size for size in declared
+            )
+            value.shape = ir.Shape([None if size == "?" else size for size in followed])
+
+
+def _check_fit(name: str, declared: tuple[int | str, ...] | None, sizes: tuple[int, ...]) -> None:
+    if not all(0 < size < 2**31 for size in sizes):
+        raise InputError(f"The shape {format_shape(sizes)} of {name!r} needs sizes of 1 or more.")
+    if declared is None:
+        return
+    if len(declared) != len(sizes) or any(
+        isinstance(old, int) and old != new for old, new in zip(declared, sizes, strict=True)
+    ):
+        raise InputError(
+            f"Input {name!r} takes {format_shape(declared)}, which {format_shape(sizes)} does not "
+            "fit. Only sizes that may vary can be set; a fixed batch size is changed by: "
+            "edge edit --batch"
+        )
+
+
+def forget_shapes(model: ir.Model) -> None:
+    """Drop the recorded shapes of computed tensors, which go stale when an input changes."""
+    for graph in all_graphs(model):
+        for node in graph:
+            for value in node.outputs:
+                value.shape = None
+
+
+def infer_shapes(model: ir.Model) -> None:
+    """Fill in the types and shapes that follow from the inputs. No large weight is read."""
+    skeleton = model.clone()
+    replace_tensors(skeleton, _without_data)
+    for value in skeleton.graph.inputs:
+        if value.shape is not None:  # Some exporters write -1 for a size that may vary.
+            value.shape = ir.Shape([None if size == -1 else size for size in value.shape])
+    try:
+        inferred = onnx.shape_inference.infer_shapes(ir.to_proto(skeleton), data_prop=True)
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as cause:
+        raise InputError(f"The model is not valid: {cause}. Export it again.") from cause
+    _copy_types(inferred.graph, model.graph)
+
+
+def _without_data(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    if not is_bulky(tensor):
+        return tensor
+    shape = ir.Shape(tensor.shape.numpy())
+    return ir.ExternalTensor("unread", 0, None, tensor.dtype, shape=shape, name=tensor.name or "")
+
+
+def _copy_types(source: onnx.GraphProto, graph: ir.Graph) -> None:
+    types = {info.name: info.type for info in (*source.value_info, *source.output)}
+    for proto, node in zip(source.node, graph, strict=True):
+        for value in node.outputs:
+            if (found := types.get(value.name or "")) is not None:
+                value.type = ir.serde.deserialize_type_proto_for_type(found) or value.type
+                shape = ir.serde.deserialize_type_proto_for_shape(found)
+                if shape is not None:
+                    value.shape = ir.Shape([None if _is_made_up(size) else size for size in shape])
+        for attribute in proto.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                _copy_types(attribute.g, node.attributes[attribute.name].as_graph())
+
+
+def _is_made_up(size: int | ir.SymbolicDim) -> bool:
+    return size < 0 if isinstance(size, int) else (size.value or "").startswith("unk__")

@@ -1,0 +1,66 @@
+"""Finds the tensors that a model holds, wherever they are kept, without reading them."""
+
+from collections.abc import Callable, Iterator
+
+import onnx_ir as ir
+
+# Smaller tensors may be shapes or axes, which shape inference must be able to read in place.
+INLINE_BYTES = 1024
+
+
+def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
+    """The main graph, the local functions, and every If, Loop and Scan body in them."""
+    yield from model.graphs()
+    for function in model.functions.values():
+        yield function.graph
+        yield from function.subgraphs()
+
+
+def all_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    for graph in all_graphs(model):
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                yield value.const_value
+        for node in graph:
+            yield from (attribute.as_tensor() for attribute in tensor_attributes(node))
+
+
+def replace_tensors(
+    model: ir.Model, replace: Callable[[ir.TensorProtocol], ir.TensorProtocol]
+) -> None:
+    """Put `replace(tensor)` in the place of each tensor of `all_tensors`."""
+    for graph in all_graphs(model):
+        for value in graph.initializers.values():
+            if value.const_value is not None:
+                value.const_value = replace(value.const_value)
+        for node in graph:
+            for old in tensor_attributes(node):
+                node.attributes[old.name] = ir.AttrTensor(old.name, replace(old.as_tensor()))
+
+
+def tensor_attributes(node: ir.Node) -> list[ir.Attr]:
+    return [
+        attribute
+        for attribute in node.attributes.values()
+        if attribute.type == ir.AttributeType.TENSOR and not attribute.is_ref()
+    ]
+
+
+def tensor_bytes(tensor: ir.TensorProtocol) -> int:
+    if tensor.dtype == ir.DataType.STRING:
+        return sum(map(len, tensor.numpy().flat))
+    return tensor.nbytes
+
+
+def weight_bytes(model: ir.Model) -> int:
+    return sum(map(tensor_bytes, all_tensors(model)))
+
+
+def is_bulky(tensor: ir.TensorProtocol) -> bool:
+    return tensor.dtype != ir.DataType.STRING and tensor.nbytes > INLINE_BYTES
+
+
+def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    if not isinstance(tensor, ir.ExternalTensor):
+        return tensor
+    return ir.external_data.convert_tensors_from_external([tensor])[0]
