@@ -144,6 +144,14 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
         )
     if proto.graph.sparse_initializer:
         raise InputError(f"{label} has sparse weights, which are not supported. Export them dense.")
+    for value in (*proto.graph.input, *proto.graph.output):
+        if value.type.HasField("map_type") or value.type.sequence_type.elem_type.HasField(
+            "map_type"
+        ):
+            raise InputError(
+                f"{label} has a map, {value.name!r}, among its inputs and outputs. Export it with "
+                "tensors only; in skl2onnx, that is options={'zipmap': False}."
+            )
     try:
         model = ir.from_proto(proto)
         _put_in_order(model)
