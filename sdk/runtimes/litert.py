@@ -1,0 +1,226 @@
+"""TFLite files, on ai-edge-litert or tflite-runtime: on the CPU, or on a Coral Edge TPU."""
+
+from __future__ import annotations
+
+import base64
+import importlib
+import sys
+import threading
+from types import ModuleType
+from typing import Any, Sequence
+
+import numpy as np
+
+from sdk.bundle.manifest import Binding
+from sdk.errors import BusyError, InferenceError, InputError, UnavailableError
+from sdk.interface import Tensors, TensorSpec
+from sdk.runtimes import litert_edgetpu
+from sdk.runtimes.base import Capability, Launch, Runner
+from sdk.runtimes.litert_edgetpu import SetupError
+from sdk.runtimes.litert_tensors import Port, own_spec
+from sdk.text import one_line, suggest
+
+# A TFLite file that computes y = x + x on two floats.
+_DOUBLING_MODEL = (
+    "GAAAAFRGTDMAAA4AFAAQAAwACAAAAAQADgAAABAAAAAYAAAA0AAAAAMAAAABAAAABAAAADj///8BAAAAEAAAAAwAFAAQ"
+    "AAwACAAEAAwAAAAQAAAAQAAAAEQAAABIAAAAAQAAABAAAAAAAAoADAAAAAgABAAKAAAACAAAAAwAAAABAAAAAQAAAAIA"
+    "AAAAAAAAAAAAAAEAAAABAAAAAQAAAAAAAAACAAAAMAAAAAQAAADk////CAAAAAwAAAABAAAAeQAAAAEAAAACAAAADAAM"
+    "AAgAAAAAAAQADAAAAAgAAAAMAAAAAQAAAHgAAAABAAAAAgAAAAEAAAAIAAAABAAEAAQAAAA="
+)
+
+
+class LiteRtRunner(Runner):
+    def __init__(self, launch: Launch) -> None:
+        self._provider = launch.provider
+        self._lock = threading.Lock()
+        self._interpreter = _load(launch)
+        try:
+            inputs, outputs = _named_tensors(self._interpreter)
+            self._input_ports = _ports(inputs, launch.inputs, launch.input_bindings)
+            self._output_ports = _ports(outputs, launch.outputs, launch.output_bindings)
+        except BaseException:
+            self.close()
+            raise
+        self.inputs = tuple(port.spec for port in self._input_ports)
+        self.outputs = tuple(port.spec for port in self._output_ports)
+        self._batched = [port.spec.name for port in self._input_ports if port.takes_rows]
+        self._shapes = {int(found["index"]): tuple(found["shape"]) for found in inputs.values()}
+
+    def run(self, feeds: Tensors) -> Tensors:
+        counts = {len(feeds[name]) for name in self._batched}
+        if counts <= {1}:
+            return self._run_once(feeds)
+        if len(counts) > 1:
+            sizes = ", ".join(f"'{name}' has {len(feeds[name])}" for name in self._batched)
+            raise InputError(f"The inputs must have the same number of rows: {sizes}.")
+        return self._run_rows(feeds, counts.pop())
+
+    def graph_share(self, feeds: Tensors) -> float | None:
+        # A compiled file no longer says how many operators went into its Edge TPU part.
+        return 1.0 if self._provider == "cpu" else None
+
+    def close(self) -> None:
+        self._interpreter = None
+
+    def _run_rows(self, feeds: Tensors, count: int) -> Tensors:
+        if count == 0:
+            blank = {n: np.zeros((1, *feeds[n].shape[1:]), feeds[n].dtype) for n in self._batched}
+            return {name: row[:0] for name, row in self._run_once({**feeds, **blank}).items()}
+        rows = [
+            self._run_once({**feeds, **{name: feeds[name][i : i + 1] for name in self._batched}})
+            for i in range(count)
+        ]
+        return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+    def _run_once(self, feeds: Tensors) -> Tensors:
+        arrays = {port.index: port.encode(feeds[port.spec.name]) for port in self._input_ports}
+        shapes = {index: array.shape for index, array in arrays.items()}
+        with self._lock:
+            try:
+                if shapes != self._shapes:
+                    self._resize(shapes)
+                for index, array in arrays.items():
+                    self._interpreter.set_tensor(index, array)
+                self._interpreter.invoke()
+                # `get_tensor` copies, so the next call cannot overwrite these.
+                raw = [self._interpreter.get_tensor(port.index) for port in self._output_ports]
+            except (RuntimeError, ValueError) as cause:
+                raise InferenceError(f"TFLite failed to run: {one_line(cause)}") from cause
+        return {port.spec.name: port.decode(array) for port, array in zip(self._output_ports, raw)}
+
+    def _resize(self, shapes: dict[int, tuple[int, ...]]) -> None:
+        self._shapes = {}  # Should this fail half-way, the next call starts over.
+        for index, shape in shapes.items():
+            self._interpreter.resize_tensor_input(index, shape)
+        self._interpreter.allocate_tensors()
+        self._shapes = shapes
+
+
+def open_runner(launch: Launch) -> Runner:
+    return LiteRtRunner(launch)
+
+
+def probe(provider: str) -> Capability:
+    version = hardware = None
+    try:
+        runtime = _working_runtime()
+        if provider == "edgetpu":
+            hardware = next(map(str, litert_edgetpu.list_devices()), None)
+        version = sys.modules[runtime.__name__.partition(".")[0]].__version__
+        if provider == "edgetpu":
+            litert_edgetpu.load_delegate(runtime)
+    except SetupError as error:
+        return Capability(
+            "litert", provider, False, version, hardware, reason=error.reason, fix=error.fix
+        )
+    except BusyError as error:
+        return Capability("litert", provider, False, version, hardware, True, str(error))
+    return Capability("litert", provider, True, version, hardware)
+
+
+def _import_runtime() -> ModuleType:
+    """One package serves the whole process, as the two register the same native classes."""
+    packages = ["ai_edge_litert", "tflite_runtime"]
+    if litert_edgetpu.find_pycoral():
+        packages.reverse()
+    reason = "Neither ai-edge-litert nor tflite-runtime is installed."
+    for package in packages:
+        try:
+            return importlib.import_module(f"{package}.interpreter")
+        except ImportError as cause:
+            if cause.name not in (package, f"{package}.interpreter"):
+                reason = f"{package} is installed and does not import: {one_line(cause)}."
+    raise SetupError(reason, _install_command())
+
+
+def _install_command() -> str:
+    if sys.version_info[:2] >= (3, 9) and sys.maxsize > 2**32:
+        return "pip install --upgrade ai-edge-litert"
+    return "pip install tflite-runtime 'numpy<2'"
+
+
+def _working_runtime() -> ModuleType:
+    """The runtime, once it has run a model: built for another numpy, it imports and then fails."""
+    runtime = _import_runtime()
+    try:
+        interpreter = runtime.Interpreter(model_content=base64.b64decode(_DOUBLING_MODEL))
+        interpreter.allocate_tensors()
+        interpreter.set_tensor(0, np.array([1, 2], np.float32))
+        interpreter.invoke()
+        if (answer := interpreter.get_tensor(1).tolist()) != [2, 4]:
+            raise ValueError(f"it doubled [1, 2] to {answer}")
+    except Exception as cause:
+        package = runtime.__name__.partition(".")[0].replace("_", "-")
+        if package == "tflite-runtime" and not np.__version__.startswith("1."):
+            reason = f"tflite-runtime does not work with numpy {np.__version__}."
+            raise SetupError(reason, "pip install 'numpy<2'") from cause
+        reason = f"{package} cannot run a model: {one_line(cause)}."
+        raise SetupError(reason, f"pip install --force-reinstall {package}") from cause
+    return runtime
+
+
+def _load(launch: Launch) -> Any:
+    runtime = _import_runtime()
+    if launch.provider not in ("cpu", "edgetpu"):
+        raise UnavailableError(f"TFLite has no provider '{launch.provider}'.")
+    delegates = []
+    try:
+        if launch.provider == "edgetpu":
+            # The delegate accepts such a file without a word, and leaves all of it to the CPU.
+            if not litert_edgetpu.is_compiled(launch.path):
+                raise InferenceError(
+                    "The file is not compiled for the Edge TPU, and would run on the CPU. "
+                    "Use `edge convert --to edgetpu`."
+                )
+            delegates.append(litert_edgetpu.load_delegate(runtime))
+        interpreter = runtime.Interpreter(
+            model_path=launch.path, experimental_delegates=delegates, num_threads=launch.threads
+        )
+        interpreter.allocate_tensors()
+    except (OSError, RuntimeError, SystemError, ValueError) as cause:
+        # The traceback keeps frames alive, and they would keep the Edge TPU from other processes.
+        problem = one_line(cause)
+    else:
+        return interpreter
+    interpreter = delegates = None  # type: ignore[assignment]
+    _working_runtime()
+    if litert_edgetpu.CUSTOM_OPERATOR in problem and launch.provider == "cpu":
+        problem = "it is compiled for the Edge TPU. On the CPU, use the file it was compiled from."
+    raise InferenceError(f"TFLite cannot load the model: {problem}")
+
+
+def _named_tensors(interpreter: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Details of inputs and of outputs, by their names in the signature or else their own."""
+    # The public way to the indices needs 2.7, and pycoral comes with 2.5.
+    signatures = interpreter._get_full_signature_list()
+    if len(signatures) > 1:
+        raise InferenceError(
+            f"The TFLite file has several signatures ({', '.join(signatures)}). Export one."
+        )
+    signature: dict[str, Any] = next(iter(signatures.values()), {})
+
+    def named(side: str, tensors: list[Any]) -> dict[str, Any]:
+        names = {index: name for name, index in signature.get(side, {}).items()}
+        return {names.get(tensor["index"], tensor["name"]): tensor for tensor in tensors}
+
+    return (
+        named("inputs", interpreter.get_input_details()),
+        named("outputs", interpreter.get_output_details()),
+    )
+
+
+def _ports(
+    tensors: dict[str, Any], specs: Sequence[TensorSpec], bindings: Sequence[Binding]
+) -> list[Port]:
+    known = {**{details["name"]: details for details in tensors.values()}, **tensors}
+    bound = {binding.name: binding for binding in bindings}
+    ports = []
+    for spec in specs or [own_spec(name, details) for name, details in tensors.items()]:
+        binding = bound.get(spec.name, Binding(spec.name, spec.name))
+        if binding.tensor not in known:
+            raise InferenceError(
+                f"The TFLite file has no tensor '{binding.tensor}'. "
+                + suggest(binding.tensor, tensors)
+            )
+        ports.append(Port(spec, known[binding.tensor], binding.axes))
+    return ports
