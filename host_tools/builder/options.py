@@ -1,0 +1,141 @@
+"""What the user can say about a build."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from host_tools.builder.variants import find_recipe
+from host_tools.targets import find_target
+from sdk.errors import InputError
+from sdk.formats import check_name
+from sdk.text import suggest
+
+PathLike = str | os.PathLike[str]
+
+_CHOICES = {
+    "task": ("classify",),
+    "preprocess": ("imagenet", "yolo"),
+    "fit": ("stretch", "crop", "letterbox"),
+    "channels": ("rgb", "bgr"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class BuildOptions:
+    """Each field is the option of `edge build` with that name: see docs/building.md."""
+
+    target: str = "local"
+    name: str | None = None
+    # A file or folder, or arrays by input name with one row for each sample.
+    samples: PathLike | Mapping[str, Any] | None = None
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    variants: Sequence[str] = ()
+    variant_files: Mapping[str, PathLike] = field(default_factory=dict)
+    max_drop: float = 1.0
+    min_snr: float | None = None
+    task: str | None = None
+    metric: str | Callable[..., float] | None = None
+    preprocess: str | None = None
+    fit: str | None = None
+    scale: float | None = None
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
+    channels: str | None = None
+    meta: Mapping[str, str] = field(default_factory=dict)
+    # A text file with one name on each line, or the names.
+    class_names: PathLike | Sequence[str] | None = None
+
+    def __post_init__(self) -> None:
+        find_target(self.target)
+        if self.name is not None:
+            check_name(self.name, "model")
+        for option, choices in _CHOICES.items():
+            value = getattr(self, option)
+            if value is not None and value not in choices:
+                raise InputError(
+                    f"There is no --{option} {value!r}. {suggest(str(value), choices)}"
+                )
+        for key, value in self.meta.items():
+            if not (key and isinstance(key, str) and isinstance(value, str)):
+                raise InputError(f"--meta takes KEY=VALUE as text, not {key!r} and {value!r}.")
+        self._check_variants()
+        self._check_accuracy()
+        self._check_preparation()
+
+    @property
+    def prepares_images(self) -> bool:
+        given = (self.preprocess, self.fit, self.scale, self.mean, self.std, self.channels)
+        return any(value is not None for value in given)
+
+    @property
+    def wanted_variants(self) -> tuple[str, ...]:
+        names = self.variants or (*find_target(self.target).variants, *self.variant_files)
+        return tuple(dict.fromkeys(names))
+
+    def _check_variants(self) -> None:
+        if isinstance(self.variants, str):
+            raise InputError(f"Give the variants as a list, such as [{self.variants!r}].")
+        for name in self.variants:
+            needs_samples = find_recipe(name).calibrates and name not in self.variant_files
+            # A ready-made TFLite file is int8 already; the build finds out.
+            if needs_samples and self.samples is None and name.startswith("onnx"):
+                raise InputError(f"{name} is calibrated on real inputs. Add --samples.")
+        for name in self.variant_files:
+            if find_recipe(name).adopter is None:
+                raise InputError(f"--variant-file cannot supply {name}, only edgetpu-int8.")
+            if name not in self.wanted_variants:
+                raise InputError(f"The file for {name} would go unused. Add --variant {name}.")
+
+    def _check_accuracy(self) -> None:
+        if not (_is_number(self.max_drop) and 0 <= self.max_drop <= 100):
+            raise InputError(f"--max-drop is {self.max_drop!r}. Give points, from 0 to 100.")
+        if self.min_snr is not None and not (_is_number(self.min_snr) and 0 < self.min_snr <= 150):
+            raise InputError(
+                f"--min-snr is {self.min_snr!r}. Give decibels, above 0 and up to 150."
+            )
+        if isinstance(self.metric, str) and not all(self.metric.rpartition(":")):
+            raise InputError(f"--metric is {self.metric!r}. Give it as module:function.")
+        if self.metric and self.task:
+            raise InputError("--metric replaces the measure that --task picks. Give only one.")
+        given = {
+            "--metric": self.metric is not None,
+            "--task": self.task is not None,
+            "--max-drop": self.max_drop != BuildOptions.max_drop,
+        }
+        for option in given:
+            if given[option] and self.samples is None:
+                raise InputError(f"{option} has no effect without real inputs. Add --samples.")
+
+    def _check_preparation(self) -> None:
+        for option in ("scale", "mean", "std"):
+            value = getattr(self, option)
+            if value is None:
+                continue
+            values = per_channel(value)
+            counts = (1,) if option == "scale" else (1, 3)
+            if len(values) not in counts or not all(map(_is_number, values)):
+                wanted = (
+                    "one number" if option == "scale" else "one number, or one for each channel"
+                )
+                raise InputError(f"--{option} is {value!r}. Give {wanted}.")
+            if option != "mean" and min(values) <= 0:
+                raise InputError(f"--{option} is {value!r}. It must be above 0.")
+        if self.prepares_images and not self.preprocess and None in (self.fit, self.scale):
+            raise InputError(
+                "The preparation of images is never guessed. Give --preprocess imagenet or yolo, "
+                "or both --fit and --scale (1 keeps pixels at 0 to 255)."
+            )
+
+
+def per_channel(value: Any) -> tuple[Any, ...]:
+    """One number or several, as a tuple."""
+    return tuple(value) if hasattr(value, "__len__") else (value,)
+
+
+def _is_number(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except TypeError:
+        return False

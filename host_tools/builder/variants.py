@@ -1,0 +1,63 @@
+"""The table of variants: how each one is made, and what runs it on the host."""
+
+from dataclasses import dataclass
+
+from sdk.errors import InputError
+from sdk.text import suggest
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    precision: str
+    runtime: str
+    # "module:function" under host_tools.converters; None ships the simplified graph itself.
+    converter: str | None
+    # It cannot be built without samples, and those it sees never judge it.
+    calibrates: bool = False
+    # The variant whose file the converter reads, built even where it is not shipped.
+    built_from: str | None = None
+    # Takes a file that the user supplies with --variant-file, in place of the converter.
+    adopter: str | None = None
+
+
+RECIPES = {
+    recipe.name: recipe
+    for recipe in (
+        Recipe("onnx-fp32", "fp32", "onnxruntime", None),
+        Recipe("onnx-fp16", "fp16", "onnxruntime", "fp16:to_fp16"),
+        Recipe("onnx-int8", "int8", "onnxruntime", "int8:to_static_int8", calibrates=True),
+        Recipe("onnx-int8-dynamic", "int8", "onnxruntime", "int8_dynamic:to_dynamic_int8"),
+        Recipe(
+            "onnx-int8-symmetric",
+            "int8",
+            "onnxruntime",
+            "int8_symmetric:to_symmetric_int8",
+            calibrates=True,
+        ),
+        Recipe("tflite-fp32", "fp32", "litert", "tflite:to_tflite_fp32"),
+        Recipe(
+            "tflite-int8",
+            "int8",
+            "litert",
+            "tflite:to_tflite_int8",
+            calibrates=True,
+            built_from="tflite-fp32",
+        ),
+        Recipe(
+            "edgetpu-int8",
+            "int8",
+            "litert",
+            "edgetpu:to_edgetpu",
+            calibrates=True,
+            built_from="tflite-int8",
+            adopter="edgetpu:adopt_compiled",
+        ),
+    )
+}
+
+
+def find_recipe(name: str) -> Recipe:
+    if name not in RECIPES:
+        raise InputError(f"There is no variant {name!r}. {suggest(name, RECIPES)}")
+    return RECIPES[name]

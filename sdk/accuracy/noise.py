@@ -1,0 +1,185 @@
+"""Error relative to the signal's own spread, per output and per group of channels.
+
+Channels are grouped by their range in the reference, so that box coordinates in the hundreds cannot
+hide ruined scores in the same tensor. Nothing says which axis holds the channels, so each is tried.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Iterable, NamedTuple, Sequence
+
+import numpy as np
+
+from sdk.interface import Array, Tensors
+
+# Stands for "no error at all", and its negative for "no answer at all": JSON has no infinity.
+EXACT_DB = 150.0
+
+# Channels are in different groups when their peaks are this far apart, with none between.
+_RANGE_GAP = 8.0
+_MAX_CHANNELS = 4096
+# With fewer values than these, a channel may look quiet, or look like a probability, by chance.
+_VALUES_FOR_A_RANGE = 3
+_VALUES_FOR_A_PROBABILITY = 64
+
+
+class Mismatch(Exception):
+    """The answers differ in a way that no number describes."""
+
+
+class Noise(NamedTuple):
+    """The energy of the signal and of the error in one group of channels, sample by sample."""
+
+    output: str
+    where: str
+    signal: Array
+    error: Array
+
+    @property
+    def snr_db(self) -> float:
+        signal, error = float(self.signal.sum()), float(self.error.sum())
+        if error == 0:
+            return EXACT_DB
+        if not 0 < signal / error < math.inf:
+            return EXACT_DB if signal > error else -EXACT_DB
+        return max(-EXACT_DB, min(EXACT_DB, 10 * math.log10(signal / error)))
+
+    @property
+    def standard_error_db(self) -> float:
+        """Of `snr_db`, by the delta method. It takes two samples or more."""
+        if not (self.signal.any() and self.error.any()):
+            return 0.0
+        shares = self.signal / self.signal.mean() - self.error / self.error.mean()
+        spread = float(np.nan_to_num(shares).std(ddof=1))
+        return 10 / math.log(10) * spread / math.sqrt(len(shares))
+
+
+class _Group(NamedTuple):
+    output: str
+    # None for the whole tensor.
+    axis: int | None = None
+    channels: Array | None = None
+
+    def take(self, values: Array) -> Array:
+        return values if self.channels is None else values.take(self.channels, self.axis)
+
+    def __str__(self) -> str:
+        if self.channels is None:
+            return f"'{self.output}'"
+        first, last = self.channels[0], self.channels[-1]
+        if first == last:
+            return f"channel {first} of '{self.output}'"
+        some = "" if last - first + 1 == len(self.channels) else f"{len(self.channels)} of "
+        return f"{some}channels {first} to {last} of '{self.output}'"
+
+
+def measure_noise(expected: Sequence[Tensors], actual: Sequence[Tensors]) -> list[Noise]:
+    """Compare every tensor of `expected`. Raises `Mismatch`."""
+    if len(expected) != len(actual):
+        raise Mismatch(f"it gave {len(actual)} answers to {len(expected)} inputs")
+    groups = _find_groups(expected)
+    # For each group and sample: the count, mean and centred energy of the signal, and the error.
+    moments = np.zeros((len(groups), len(expected), 4))
+    with np.errstate(over="ignore", invalid="ignore"):
+        for index, (wanted, got) in enumerate(zip(expected, actual)):
+            pairs = {name: _as_numbers(name, wanted[name], got.get(name)) for name in wanted}
+            for row, group in enumerate(groups):
+                moments[row, index] = _moments(*map(group.take, pairs[group.output]))
+        return [_noise(group, *moments[row].T) for row, group in enumerate(groups)]
+
+
+def _as_numbers(name: str, wanted: Array, got: Array | None) -> tuple[Array, Array]:
+    if got is None:
+        raise Mismatch(f"it has no output '{name}'")
+    if got.shape != wanted.shape:
+        raise Mismatch(f"'{name}' has shape {got.shape} where the original gives {wanted.shape}")
+    if wanted.dtype.kind in "OU":
+        return np.ones(wanted.shape), np.asarray(wanted == got, np.float64)
+    if got.dtype != wanted.dtype:
+        raise Mismatch(f"'{name}' is {got.dtype} where the original gives {wanted.dtype}")
+    if (np.isfinite(wanted) & ~np.isfinite(got)).any():
+        raise Mismatch(f"'{name}' has NaN or infinity where the original has none")
+    return wanted.astype(np.float64), got.astype(np.float64)
+
+
+def _moments(wanted: Array, got: Array) -> tuple[float, float, float, float]:
+    finite = np.isfinite(wanted)
+    if not finite.all():
+        wanted, got = wanted[finite], got[finite]
+    if not wanted.size:
+        return 0, 0, 0, 0
+    mean = wanted.mean()
+    return wanted.size, mean, np.square(wanted - mean).sum(), np.square(got - wanted).sum()
+
+
+def _noise(group: _Group, counts: Array, means: Array, centred: Array, error: Array) -> Noise:
+    mean = (counts * means).sum() / max(counts.sum(), 1)
+    spread = centred + counts * (means - mean) ** 2
+    energy = centred + counts * means**2
+    # A constant has no spread but its own rounding, so its size is the only yardstick.
+    is_constant = spread.sum() <= 1e-10 * energy.sum()
+    return Noise(group.output, str(group), energy if is_constant else spread, error)
+
+
+class _Ranges:
+    """The lowest and highest value of each channel, along every axis whose size never changes."""
+
+    def __init__(self, shape: tuple[int, ...]) -> None:
+        self.rank = len(shape)
+        self.count = 0
+        self.by_axis = {
+            axis: (np.full(size, np.inf), np.full(size, -np.inf))
+            for axis, size in enumerate(shape)
+            if 1 < size <= _MAX_CHANNELS
+        }
+
+    def add(self, values: Array) -> None:
+        self.count += values.size
+        values = np.where(np.isfinite(values), values, 0)
+        for axis, (low, high) in list(self.by_axis.items()):
+            if values.ndim != self.rank or values.shape[axis] != len(low):
+                del self.by_axis[axis]
+            elif values.size:
+                others = tuple(other for other in range(self.rank) if other != axis)
+                np.minimum(low, values.min(others), out=low)
+                np.maximum(high, values.max(others), out=high)
+
+
+def _find_groups(expected: Iterable[Tensors]) -> list[_Group]:
+    ranges: dict[str, _Ranges] = {}
+    for sample in expected:
+        for name, values in sample.items():
+            is_float = values.dtype.kind == "f"
+            if name not in ranges:
+                ranges[name] = _Ranges(values.shape if is_float else ())
+            if is_float:
+                ranges[name].add(values)
+    groups = []
+    for name, seen in ranges.items():
+        groups.append(_Group(name))
+        for axis, (low, high) in seen.by_axis.items():
+            parts = _split_by_range(low, high, seen.count // len(low))
+            if len(parts) > 1:
+                groups += [_Group(name, axis, np.sort(part)) for part in parts]
+    return groups
+
+
+def _split_by_range(low: Array, high: Array, values_each: int) -> list[Array]:
+    if values_each < _VALUES_FOR_A_RANGE:
+        return []
+    peak = np.maximum(-low, high)
+    is_unit = (low >= 0) & (high <= 1)
+    # Probabilities stay together: a class that never fires has no range of its own to be held to.
+    peak[is_unit] = peak[is_unit].max(initial=0)
+    order = np.argsort(-peak, kind="stable")
+    order = order[peak[order] > 0]
+    gaps = np.flatnonzero(peak[order][:-1] > _RANGE_GAP * peak[order][1:]) + 1
+    parts = []
+    for part in np.split(order, gaps):
+        # Signed channels of a similar size, such as mask coefficients, would drown sparse scores.
+        if values_each >= _VALUES_FOR_A_PROBABILITY and (low[part] < 0).any():
+            parts += [part[is_unit[part]], part[~is_unit[part]]]
+        else:
+            parts.append(part)
+    return [part for part in parts if len(part)]

@@ -1,0 +1,126 @@
+"""A file of samples, each a set of named tensors. It is written and read one sample at a time.
+
+After `MAGIC`, each sample is a 4-byte length, a JSON list of entries, and the entries' data:
+little-endian numbers in C order, or a JSON list for strings. Nothing in it is ever unpickled.
+"""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import BinaryIO, Iterable, Iterator, List, Sequence, Tuple, overload
+
+import msgspec
+import numpy as np
+
+from sdk.errors import BundleError
+from sdk.interface import Array, Tensors
+from sdk.limits import MIB
+
+MAGIC = b"edgeship tensors 1\n"
+
+_NUMBER_TYPES = {
+    "bool",
+    *(f"float{bits}" for bits in (16, 32, 64)),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *(f"complex{bits}" for bits in (64, 128)),
+}
+
+
+class _Entry(msgspec.Struct):
+    name: str
+    dtype: str
+    shape: Tuple[int, ...]
+    size: int
+
+
+_HEADER = msgspec.json.Decoder(List[_Entry])
+
+
+class TensorFile(Sequence[Tensors]):
+    """Samples that stay on disk until they are asked for. Cheap to hand to a child process."""
+
+    def __init__(self, path: Path, offsets: Sequence[int]) -> None:
+        self.path = path
+        self._offsets = offsets
+
+    @classmethod
+    def write(cls, path: Path, samples: Iterable[Tensors]) -> TensorFile:
+        offsets = []
+        with path.open("wb") as file:
+            file.write(MAGIC)
+            for sample in samples:
+                offsets.append(file.tell())
+                _write_sample(file, sample)
+        return cls(path, offsets)
+
+    def select(self, indices: Iterable[int]) -> TensorFile:
+        return TensorFile(self.path, [self._offsets[index] for index in indices])
+
+    def __len__(self) -> int:
+        return len(self._offsets)
+
+    @overload
+    def __getitem__(self, index: int) -> Tensors: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> TensorFile: ...
+
+    def __getitem__(self, index: int | slice) -> Tensors | TensorFile:
+        if isinstance(index, slice):
+            return TensorFile(self.path, self._offsets[index])
+        return next(iter(self.select([index])))
+
+    def __iter__(self) -> Iterator[Tensors]:
+        end = self.path.stat().st_size
+        with self.path.open("rb") as file:
+            for offset in self._offsets:
+                file.seek(offset)
+                yield _read_sample(file, end)
+
+
+def read_samples(file: BinaryIO, end: int) -> Iterator[Tensors]:
+    """Every sample of a file of `end` bytes. Raises `BundleError` where it is damaged."""
+    if file.read(len(MAGIC)) != MAGIC:
+        raise BundleError("This is no tensor file that this edgeship reads. Upgrade edgeship.")
+    while file.tell() < end:
+        yield _read_sample(file, end)
+
+
+def _write_sample(file: BinaryIO, sample: Tensors) -> None:
+    entries, chunks = [], []
+    for name, value in sample.items():
+        array = np.asarray(value)
+        if array.dtype.kind in "OU":
+            dtype, data = "str", msgspec.json.encode([str(item) for item in array.flat])
+        else:
+            dtype, data = array.dtype.name, array.astype(array.dtype.newbyteorder("<")).tobytes()
+        entries.append(_Entry(name, dtype, array.shape, len(data)))
+        chunks.append(data)
+    header = msgspec.json.encode(entries)
+    file.writelines([len(header).to_bytes(4, "little"), header, *chunks])
+
+
+def _read_sample(file: BinaryIO, end: int) -> Tensors:
+    def take(size: int, most: int = end) -> bytes:
+        if not 0 <= size <= min(most, end - file.tell()):
+            raise ValueError("it is cut short")
+        return file.read(size)
+
+    try:
+        entries = _HEADER.decode(take(int.from_bytes(take(4), "little"), MIB))
+        return {entry.name: _decode(entry, take(entry.size)) for entry in entries}
+    except (ValueError, OverflowError, RecursionError, msgspec.DecodeError) as cause:
+        raise BundleError(f"A tensor file is damaged: {cause}. Build the model again.") from cause
+
+
+def _decode(entry: _Entry, data: bytes) -> Array:
+    if entry.dtype == "str":
+        values = np.array(msgspec.json.decode(data, type=List[str]), dtype=object)
+    elif entry.dtype in _NUMBER_TYPES:
+        values = np.frombuffer(data, np.dtype(entry.dtype).newbyteorder("<")).astype(entry.dtype)
+    else:
+        raise ValueError(f"{entry.dtype[:40]!r} is not a tensor type")
+    if values.size != math.prod(entry.shape):
+        raise ValueError(f"{values.size} values do not fill the shape {entry.shape}")
+    return values.reshape(entry.shape)
