@@ -1,6 +1,52 @@
-"""Run deployed models on the device."""
+"""Run deployed models on the device.
 
+scores = sdk.infer("classifier", image)
+"""
+
+from __future__ import annotations
+
+import importlib
 import os
+from typing import TYPE_CHECKING, Any
+
+from sdk.errors import (
+    BusyError,
+    EdgeError,
+    InferenceError,
+    InputError,
+    ModelNotFoundError,
+    UnavailableError,
+)
+from sdk.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from sdk.interface import TensorSpec
+    from sdk.model import Model, infer, load
+
+__all__ = [
+    "BusyError",
+    "EdgeError",
+    "InferenceError",
+    "InputError",
+    "Model",
+    "ModelNotFoundError",
+    "TensorSpec",
+    "UnavailableError",
+    "__version__",
+    "infer",
+    "load",
+]
 
 # ONNX Runtime's wheels send telemetry unless this is set before they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+# Imported on first use: the agent's supervisor uses this package, and must not load numpy.
+_LATE = {"Model": "model", "infer": "model", "load": "model", "TensorSpec": "interface"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LATE:
+            raise AttributeError(f"module 'sdk' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"sdk.{_LATE[name]}"), name)
+        return globals()[name]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from abc import ABC, abstractmethod
-from typing import Dict, Optional, Tuple
+from types import MappingProxyType
+from typing import Dict, Mapping, Optional, Tuple
 
 from msgspec import Struct
 
@@ -39,6 +40,8 @@ class Launch(Struct, frozen=True, kw_only=True):
     provider: str
     threads: int
     precision: str = "fp32"
+    # The runtime's own options; for ONNX Runtime, session config entries.
+    settings: Dict[str, str] = {}
     # The original model's tensors. Left empty, the runner uses the file's own.
     inputs: Tuple[TensorSpec, ...] = ()
     outputs: Tuple[TensorSpec, ...] = ()
@@ -62,6 +65,8 @@ class Runner(ABC):
 
     inputs: Tuple[TensorSpec, ...]
     outputs: Tuple[TensorSpec, ...]
+    # What the file says of itself, where its format has a place for that.
+    metadata: Mapping[str, str] = MappingProxyType({})
 
     @abstractmethod
     def run(self, feeds: Tensors) -> Tensors: ...

@@ -1,0 +1,23 @@
+"""A bundle's signature. It signs the version, which is the hash of the manifest's bytes."""
+
+from __future__ import annotations
+
+from typing import Collection
+
+from msgspec import Struct
+
+from sdk.bundle.signing import Scope, Signed, SigningKey
+from sdk.errors import TrustError
+
+
+class Seal(Struct, frozen=True):
+    fleet: str
+    signed: Signed
+
+    @classmethod
+    def of(cls, version: str, fleet: str, key: SigningKey) -> Seal:
+        return cls(fleet, key.sign(Scope("bundle", fleet), version))
+
+    def verify(self, version: str, fleet: str, trusted: Collection[str]) -> None:
+        if self.signed.verified(Scope("bundle", fleet), trusted) != version.encode():
+            raise TrustError("the bundle's signature is for another manifest")

@@ -1,0 +1,70 @@
+"""Ed25519 signatures. One covers the exact bytes, their type, the fleet and the addressee."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import Collection, NamedTuple
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from msgspec import Struct
+
+from sdk.errors import TrustError
+
+EVERYONE = "*"
+
+
+class Scope(NamedTuple):
+    """What a signature is good for. Used anywhere else, it does not verify."""
+
+    kind: str
+    fleet: str
+    addressee: str = EVERYONE
+
+
+class Signed(Struct, frozen=True):
+    payload: str
+    # The signer's public key, in hexadecimal.
+    key: str
+    signature: bytes
+
+    def verified(self, scope: Scope, trusted: Collection[str]) -> bytes:
+        """The payload, if one of the `trusted` keys signed it for `scope`."""
+        if self.key not in trusted:
+            raise TrustError(f"the {scope.kind} is signed by unknown key {fingerprint(self.key)}")
+        try:
+            key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(self.key))
+            key.verify(self.signature, _covered_bytes(scope, self.payload))
+        except (InvalidSignature, ValueError):
+            raise TrustError(
+                f"the {scope.kind}'s signature does not hold: it was altered, or is meant for "
+                "another device or fleet"
+            ) from None
+        return self.payload.encode()
+
+
+class SigningKey:
+    """A private key. Its `repr` shows nothing secret."""
+
+    def __init__(self, secret: str | None = None) -> None:
+        """Open the key with this hexadecimal secret, or make a new one."""
+        self._key = (
+            Ed25519PrivateKey.generate()
+            if secret is None
+            else Ed25519PrivateKey.from_private_bytes(bytes.fromhex(secret))
+        )
+        self.public = self._key.public_key().public_bytes_raw().hex()
+
+    def reveal(self) -> str:
+        return self._key.private_bytes_raw().hex()
+
+    def sign(self, scope: Scope, payload: str) -> Signed:
+        return Signed(payload, self.public, self._key.sign(_covered_bytes(scope, payload)))
+
+
+def fingerprint(public_key: str) -> str:
+    return hashlib.sha256(public_key.encode()).hexdigest()[:12]
+
+
+def _covered_bytes(scope: Scope, payload: str) -> bytes:
+    return "\0".join(("edgeship", *scope, payload)).encode()

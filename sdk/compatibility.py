@@ -1,0 +1,58 @@
+"""Whether an app written for one version of a model keeps working on another."""
+
+from __future__ import annotations
+
+from sdk.interface import Dimension, Interface, TensorSpec
+
+
+def breaking_changes(old: Interface, new: Interface) -> list[str]:
+    """Each difference that could break an app or change the meaning of its answers."""
+    changes = []
+    old_inputs, new_inputs = ({spec.name: spec for spec in side.inputs} for side in (old, new))
+    new_outputs = {spec.name: spec for spec in new.outputs}
+    changes += [f"input {spec} is new" for spec in new.inputs if spec.name not in old_inputs]
+
+    # A dimension that became free still has its old size in the app's calls.
+    sizes: dict[Dimension, Dimension] = {}
+    for before in old.inputs:
+        after = new_inputs.get(before.name)
+        if after is None:
+            changes.append(f"input {before} is gone")
+        elif not _covers(after, before, {}):
+            changes.append(f"input {before} became {after}")
+        else:
+            pairs = zip(after.shape or (), before.shape or ())
+            sizes.update((now, was) for now, was in pairs if isinstance(now, str) and now != "?")
+
+    for before in old.outputs:
+        after = new_outputs.get(before.name)
+        if after is None:
+            changes.append(f"output {before} is gone")
+        elif not _covers(before, after, sizes):
+            changes.append(f"output {before} became {after}")
+    if len(old.outputs) == 1 and len(new.outputs) > 1:
+        changes.append(f"there are {len(new.outputs)} outputs, so a dict comes instead of an array")
+
+    if old.preparation is not None and old.preparation != new.preparation:
+        changes.append(f"preparation '{old.preparation}' became '{new.preparation or 'none'}'")
+    if old.class_names and old.class_names != new.class_names:
+        changes.append(_class_change(old.class_names, new.class_names))
+    return changes
+
+
+def _covers(wide: TensorSpec, narrow: TensorSpec, sizes: dict[Dimension, Dimension]) -> bool:
+    """Whether every tensor that fits `narrow` fits `wide`."""
+    if wide.dtype != narrow.dtype:
+        return False
+    if wide.shape is None:
+        return True
+    if narrow.shape is None or len(wide.shape) != len(narrow.shape):
+        return False
+    return all(isinstance(w, str) or w == sizes.get(n, n) for w, n in zip(wide.shape, narrow.shape))
+
+
+def _class_change(old: tuple[str, ...], new: tuple[str, ...]) -> str:
+    for index, (before, after) in enumerate(zip(old, new)):
+        if before != after:
+            return f"class {index} {before!r} became {after!r}"
+    return f"{len(old)} class names became {len(new)}"

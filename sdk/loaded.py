@@ -1,0 +1,81 @@
+"""One version of a model in memory, and what `fork` requires of it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+import weakref
+from typing import Callable, Mapping, Sequence
+
+from sdk.inputs import InputChecker
+from sdk.interface import Interface
+from sdk.runtimes.base import Launch, Runner
+
+# Held while a runtime loads a model, so that no child is forked with its locks taken.
+loading = threading.RLock()
+_alive: weakref.WeakSet[Loaded] = weakref.WeakSet()
+_alive_at_fork: list[Loaded] = []
+
+
+class Loaded:
+    """Released when the last call on it returns, which is what makes a hot swap safe."""
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        version: str,
+        variant: str | None,
+        launch: Launch,
+        runner: Runner,
+        interface: Interface,
+        metadata: Mapping[str, str],
+        fallback: str | None = None,
+        releases: Sequence[Callable[[], None]] = (),
+    ) -> None:
+        self._releases = (runner.close, *releases)
+        self.name = name
+        self.version = version
+        self.variant = variant
+        self.launch = launch
+        self.runner = runner
+        self.interface = interface
+        self.metadata = metadata
+        self.fallback = fallback
+        # True in a forked child, where the runner's threads are gone.
+        self.inherited = False
+        self.inputs = InputChecker(name, interface.inputs)
+        self.only_output = interface.outputs[0].name if len(interface.outputs) == 1 else None
+        with loading:
+            _alive.add(self)
+
+    def __del__(self) -> None:
+        for release in self._releases:
+            release()
+
+
+def _before_fork() -> None:
+    loading.acquire()
+    _alive_at_fork.extend(_alive)
+
+
+def _after_fork_in_parent() -> None:
+    _alive_at_fork.clear()
+    loading.release()
+
+
+def _after_fork_in_child() -> None:
+    for loaded in _alive_at_fork:
+        loaded.inherited = True
+        # Freeing an inherited session waits for ever on threads that the child lacks: leak it.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))
+    _after_fork_in_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=_after_fork_in_parent,
+        after_in_child=_after_fork_in_child,
+    )

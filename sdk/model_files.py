@@ -1,0 +1,114 @@
+"""Loads a model from a file, with no deployment and so no race."""
+
+from __future__ import annotations
+
+import mmap
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from sdk.bundle.archive import BUNDLE_SUFFIX, open_bundle
+from sdk.bundle.manifest import Manifest, Variant
+from sdk.errors import InferenceError, InputError, UnavailableError
+from sdk.files import sha256_of_file
+from sdk.interface import Interface
+from sdk.loaded import Loaded, loading
+from sdk.runtimes import BACKENDS, open_runner
+from sdk.runtimes.base import Launch, allowed_cpus
+from sdk.store import Store
+
+_BACKEND_BY_SUFFIX = {
+    ".onnx": ("onnxruntime", "cpu"),
+    ".tflite": ("litert", "cpu"),
+    ".engine": ("tensorrt", "tensorrt"),
+    ".plan": ("tensorrt", "tensorrt"),
+    ".trt": ("tensorrt", "tensorrt"),
+    ".pt": ("torch", "cpu"),
+    ".pth": ("torch", "cpu"),
+    ".ts": ("torch", "cpu"),
+    ".torchscript": ("torch", "cpu"),
+}
+MODEL_SUFFIXES = (BUNDLE_SUFFIX, *_BACKEND_BY_SUFFIX)
+
+
+def load_file(path: Path, variant: str | None = None) -> Loaded:
+    """Open a model file, or one `variant` of a bundle: by default its most exact that runs here."""
+    if path.suffix.lower() == BUNDLE_SUFFIX:
+        return _load_bundle(path, variant)
+    launch = launch_for_file(path)
+    try:
+        with loading:
+            runner = open_runner(launch)
+    except InferenceError as cause:
+        raise InputError(f"{path}: {cause} Check the file with `edge inspect`.") from cause
+    return Loaded(
+        name=path.name,
+        version=sha256_of_file(path),
+        variant=None,
+        launch=launch,
+        runner=runner,
+        interface=Interface(runner.inputs, runner.outputs),
+        metadata=runner.metadata,
+    )
+
+
+def launch_for_file(path: Path) -> Launch:
+    if path.suffix.lower() not in _BACKEND_BY_SUFFIX:
+        raise InputError(f"{path} is not a model file. Give one of: {', '.join(MODEL_SUFFIXES)}.")
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. Check the path.")
+    if path.stat().st_size == 0:
+        raise InputError(f"{path} is empty. Export or copy it again.")
+    runtime, provider = _BACKEND_BY_SUFFIX[path.suffix.lower()]
+    if runtime == "litert" and _contains(path, b"edgetpu-custom-op"):
+        provider = "edgetpu"
+    return Launch(path=str(path), runtime=runtime, provider=provider, threads=allowed_cpus())
+
+
+def _contains(path: Path, needle: bytes) -> bool:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return data.find(needle) >= 0
+
+
+def _load_bundle(path: Path, variant_name: str | None) -> Loaded:
+    faults = []
+    with open_bundle(path) as bundle, ExitStack() as cleanup:
+        manifest = bundle.manifest
+        store = Store(Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="edgeship-"))))
+        store.blobs.mkdir()
+        for variant in _most_exact_first(manifest, variant_name):
+            backend = next((each for each in BACKENDS if variant.name in each.variants), None)
+            if backend is None:
+                faults.append(f"{variant.name}: this edgeship has no runtime for it.")
+                continue
+            for blob in variant.blobs:
+                bundle.extract(blob, store.blobs)
+            launch = store.launch(
+                manifest, variant.name, backend.runtime, backend.provider, allowed_cpus(), {}
+            )
+            try:
+                with loading:
+                    runner = open_runner(replace(launch, may_compile=True))
+            except UnavailableError as error:
+                faults.append(f"{variant.name}: {error}")
+                continue
+            return Loaded(
+                name=manifest.name,
+                version=bundle.version,
+                variant=variant.name,
+                launch=launch,
+                runner=runner,
+                interface=manifest.interface,
+                metadata=manifest.metadata,
+                fallback=" ".join(faults) or None,
+                releases=[cleanup.pop_all().close],
+            )
+    raise UnavailableError(f"No variant of {path} runs here. {' '.join(faults)}")
+
+
+def _most_exact_first(manifest: Manifest, only: str | None) -> list[Variant]:
+    if only is not None:
+        return [manifest.variant(only)]
+    return sorted(manifest.variants, key=lambda variant: -variant.accuracy.snr_db)

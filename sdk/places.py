@@ -1,0 +1,34 @@
+"""Where things are kept."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+SYSTEM_CONFIG = Path("/etc/edgeship/agent.toml")
+SYSTEM_STORE = Path("/var/lib/edgeship/store")
+SYSTEM_STATE = Path("/var/lib/edgeship/agent")
+LOCAL_DEVICE = "local"
+
+
+def edge_home() -> Path:
+    """The host's keys and history, and the local device."""
+    return Path(os.environ.get("EDGE_HOME") or "~/.edgeship").expanduser().absolute()
+
+
+def local_folder() -> Path:
+    return edge_home() / LOCAL_DEVICE
+
+
+def local_config() -> Path:
+    return local_folder() / "agent.toml"
+
+
+def local_store() -> Path:
+    return local_folder() / "store"
+
+
+def store_folders() -> list[Path]:
+    """The stores in which an app looks for a model, in order."""
+    named = os.environ.get("EDGE_STORE")
+    return [Path(named).expanduser().absolute()] if named else [SYSTEM_STORE, local_store()]

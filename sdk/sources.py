@@ -1,0 +1,104 @@
+"""Where a `Model` gets the version that answers now: from a file, or from a store."""
+
+from __future__ import annotations
+
+import logging
+import time
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from sdk.bundle.manifest import short
+from sdk.compatibility import breaking_changes
+from sdk.deployed import load_deployed, load_release
+from sdk.errors import EdgeError
+from sdk.loaded import Loaded, loading
+from sdk.model_files import load_file
+from sdk.store import Store
+from sdk.watcher import watch
+
+log = logging.getLogger("edgeship")
+_RETRY_SECONDS = 30
+
+
+class Source(ABC):
+    loaded: Loaded
+
+    def after_fork(self) -> Loaded:
+        """Load again in a forked child, once, whichever thread comes first."""
+        with loading:
+            if self.loaded.inherited:
+                self.loaded = self._load_again()
+            return self.loaded
+
+    @abstractmethod
+    def _load_again(self) -> Loaded: ...
+
+
+class FileSource(Source):
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        self.loaded = load_file(path)
+
+    def _load_again(self) -> Loaded:
+        loaded = load_file(self._path)
+        if loaded.version != self.loaded.version:
+            raise EdgeError(f"{self._path} has changed since the parent loaded it. Load it again.")
+        return loaded
+
+
+class StoreSource(Source):
+    def __init__(self, store: Store, name: str, follow: bool) -> None:
+        self._store = store
+        self._name = name
+        self._follow = follow
+        self._seen = self._stamp()
+        self._retry_at = float("inf")
+        self.loaded, self._release = load_deployed(store, name)
+        if follow:
+            watch(self)
+
+    def _load_again(self) -> Loaded:
+        loaded = load_release(self._store, self._name, self._release)
+        if self._follow:
+            self._seen = None
+            watch(self)
+        return loaded
+
+    def look(self) -> None:
+        """Switch to a new deployment once it is loaded. Until then the old version answers."""
+        stamp = self._stamp()
+        if stamp == self._seen and time.monotonic() < self._retry_at:
+            return
+        self._seen, self._retry_at = stamp, float("inf")
+        try:
+            self._follow_pointer()
+        except (EdgeError, OSError) as error:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            self._stay(str(error))
+
+    def _follow_pointer(self) -> None:
+        pointer = self._store.pointer(self._name)
+        if pointer is None:
+            self._stay("It was removed from the store.")
+        elif pointer.active != self._release or self.loaded.fallback:
+            new = self._store.manifest(pointer.active.version).interface
+            if changes := breaking_changes(self.loaded.interface, new):
+                self._stay(
+                    f"In {short(pointer.active.version)}, {'; '.join(changes)}. "
+                    "Load the model again to use it."
+                )
+                return
+            loaded = load_release(self._store, self._name, pointer.active)
+            with loading:
+                self.loaded, self._release = loaded, pointer.active
+
+    def _stay(self, why: str) -> None:
+        log.warning("'%s' stays on %s. %s", self._name, short(self.loaded.version), why)
+
+    def _stamp(self) -> tuple[int, int, int] | None:
+        # The inode alone misses a double replacement, which reuses it.
+        try:
+            stat = self._store.pointer_path(self._name).stat()
+        except OSError:
+            return None
+        return stat.st_ino, stat.st_mtime_ns, stat.st_size

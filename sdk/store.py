@@ -1,0 +1,161 @@
+"""Reads a device's store. It needs neither the agent nor the network, and writes nothing.
+
+models/NAME.json        the pointer: the active version, and the one before
+models/NAME.spare       a copy, for when the pointer is damaged
+versions/VERSION.json   manifests; a reader's shared lock on one keeps its files from clean-up
+blobs/SHA256            model files and golden tensors
+cache/SHA256/           what a runtime compiled from that file
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import IO, Dict, Optional, Tuple
+
+from msgspec import Struct
+
+from sdk.bundle.manifest import Blob, Manifest, decode_manifest, short
+from sdk.errors import BundleError, ModelNotFoundError
+from sdk.formats import check_digest, decode_versioned, is_name
+from sdk.locks import try_lock
+from sdk.places import store_folders
+from sdk.race_results import Race
+from sdk.runtimes.base import Launch, allowed_cpus
+from sdk.text import suggest
+
+STORE_FORMAT = 1
+
+ExampleShapes = Dict[str, Tuple[Tuple[int, ...], ...]]
+
+
+class Release(Struct, frozen=True):
+    """A version that has passed its race on this device."""
+
+    version: str
+    race: Race
+    example_shapes: ExampleShapes = {}
+    # Names the runtimes and options that the race had. When they change, it is run again.
+    conditions: str = ""
+
+    def __post_init__(self) -> None:
+        check_digest(self.version)
+
+
+class Pointer(Struct, frozen=True, kw_only=True):
+    format: int = STORE_FORMAT
+    active: Release
+    previous: Optional[Release] = None
+    # Whether an app written for the active version also works on the previous one.
+    previous_fits: bool = False
+
+    @property
+    def releases(self) -> Tuple[Release, ...]:
+        return (self.active,) if self.previous is None else (self.active, self.previous)
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.models = root / "models"
+        self.versions = root / "versions"
+        self.blobs = root / "blobs"
+        self.cache = root / "cache"
+
+    def names(self) -> list[str]:
+        return sorted(path.stem for path in self.models.glob("*.json"))
+
+    def pointer_path(self, name: str) -> Path:
+        return self.models / f"{name}.json"
+
+    def spare_path(self, name: str) -> Path:
+        return self.models / f"{name}.spare"
+
+    def manifest_path(self, version: str) -> Path:
+        return self.versions / f"{version}.json"
+
+    def blob_path(self, blob: Blob) -> Path:
+        return self.blobs / blob.sha256
+
+    def pointer(self, name: str) -> Pointer | None:
+        try:
+            return read_pointer(self.pointer_path(name))
+        except FileNotFoundError:
+            return None
+        except BundleError as damage:
+            try:
+                return read_pointer(self.spare_path(name))
+            except (BundleError, FileNotFoundError):
+                raise damage from None
+
+    def manifest(self, version: str) -> Manifest:
+        try:
+            data = self.manifest_path(version).read_bytes()
+        except FileNotFoundError:
+            data = b""
+        if Blob.of_bytes(data).sha256 != version:
+            raise BundleError(f"The stored manifest of {short(version)} is damaged or missing.")
+        return decode_manifest(data)
+
+    def is_intact(self, blob: Blob) -> bool:
+        try:
+            return Blob.of_file(self.blob_path(blob)) == blob
+        except FileNotFoundError:
+            return False
+
+    def hold(self, version: str) -> IO[bytes]:
+        """Keep a version from being cleared out until the returned file is closed."""
+        file = self.manifest_path(version).open("rb")
+        if not try_lock(file, shared=True):
+            file.close()
+            raise BundleError(f"Version {short(version)} is being cleared out.")
+        return file
+
+    def launch(
+        self,
+        manifest: Manifest,
+        variant_name: str,
+        runtime: str,
+        provider: str,
+        threads: int,
+        example_shapes: ExampleShapes,
+    ) -> Launch:
+        """How an app runs a variant that lies in this store."""
+        variant = manifest.variant(variant_name)
+        return Launch(
+            path=str(self.blob_path(variant.file)),
+            runtime=runtime,
+            provider=provider,
+            threads=min(threads, allowed_cpus()),
+            precision=variant.precision,
+            inputs=manifest.interface.inputs,
+            outputs=manifest.interface.outputs,
+            input_bindings=variant.input_bindings,
+            output_bindings=variant.output_bindings,
+            example_shapes=example_shapes,
+            cache=str(self.cache / variant.file.sha256),
+            may_compile=False,
+        )
+
+
+def read_pointer(path: Path) -> Pointer:
+    return decode_versioned(path.read_bytes(), Pointer, STORE_FORMAT, str(path), BundleError)
+
+
+def find_store(name: str) -> Store:
+    """The first store that has this model."""
+    stores = [Store(folder) for folder in store_folders()]
+    for store in stores:
+        try:
+            if is_name(name) and store.pointer_path(name).stat():
+                return store
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except PermissionError as cause:
+            raise ModelNotFoundError(
+                f"This user may not read the store {store.root}. See `edge-agent doctor`."
+            ) from cause
+    deployed = [known for store in stores for known in store.names()]
+    raise ModelNotFoundError(
+        f"No model {name!r} is deployed in {' or '.join(str(store.root) for store in stores)}. "
+        f"{suggest(name, deployed)} Deploy it with `edge deploy`, or set EDGE_STORE."
+    )
