@@ -1,0 +1,89 @@
+"""What keeps a model from becoming TFLite, as far as can be told without converting it."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from host_tools.graph.specs import input_specs
+from sdk.interface import TensorSpec, format_shape
+
+# The ONNX operators that onnx2tf can lower to TFLite's builtins; a test compares the two lists.
+_CONVERTIBLE = """
+    Abs Acos Acosh Add AffineGrid And ArgMax ArgMin Asin Asinh Atan Atanh Attention AveragePool
+    BatchNormalization Bernoulli BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor
+    BlackmanWindow Cast CastLike Ceil Celu CenterCropPad Clip Col2Im Compress Concat
+    ConstantOfShape Conv ConvInteger ConvTranspose Cos Cosh CumProd CumSum DFT DeformConv
+    DepthToSpace DequantizeLinear Det Div Dropout DynamicQuantizeLinear Einsum Elu Equal Erf Exp
+    Expand EyeLike Flatten Floor FusedConv FusedMatMul GRU Gather GatherElements GatherND Gelu
+    Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool Greater GreaterOrEqual GridSample GroupNorm
+    GroupNormalization HammingWindow HannWindow HardSigmoid HardSwish Hardmax Identity If
+    InstanceNormalization Inverse IsInf IsNaN LRN LSTM LayerNormalization LeakyRelu Less
+    LessOrEqual Log LogSoftmax Loop LpNormalization LpPool MatMul MatMulInteger Max MaxPool
+    MaxRoiPool MaxUnpool Mean MeanVarianceNormalization MelWeightMatrix Min Mish Mod Mul
+    MultiHeadAttention Neg NegativeLogLikelihoodLoss NonMaxSuppression NonZero Not OneHot
+    OptionalHasElement Or PRelu Pad Pow QGemm QLinearAdd QLinearAveragePool QLinearConcat
+    QLinearConv QLinearGlobalAveragePool QLinearLeakyRelu QLinearMatMul QLinearMul QLinearSigmoid
+    QLinearSoftmax QuantizeLinear RNN RandomNormal RandomNormalLike RandomUniform
+    RandomUniformLike Range Reciprocal ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax
+    ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize ReverseSequence
+    RoiAlign RotaryEmbedding Round STFT Scatter ScatterElements ScatterND Selu Shape Shrink
+    Sigmoid Sign Sin Sinh Size Slice Softmax SoftmaxCrossEntropyLoss Softplus Softsign
+    SpaceToDepth Split Sqrt Squeeze StringNormalizer Sub Sum Tan Tanh TensorScatter
+    ThresholdedRelu Tile TopK Transpose Trilu Unique Unsqueeze Upsample Where Xor
+"""
+CONVERTIBLE = frozenset(_CONVERTIBLE.split())
+# A flatbuffer holds 2 GiB, and onnx2tf splits a model into several files from half of that.
+_MAX_WEIGHT_BYTES = 2**30
+
+
+def unconvertible(model: ir.Model) -> list[str]:
+    """A sentence for each cause. With none, the converter may still refuse a form of an operator."""
+    return [*shape_problems(input_specs(model)), *graph_problems(model)]
+
+
+def batched_inputs(inputs: Sequence[TensorSpec]) -> list[str]:
+    return [spec.name for spec in inputs if spec.shape and isinstance(spec.shape[0], str)]
+
+
+def shape_problems(inputs: Sequence[TensorSpec]) -> list[str]:
+    """Only a batch may vary: the first dimension, of one size for all the inputs that have it."""
+    batches = [spec.shape[0] for spec in inputs if spec.shape and isinstance(spec.shape[0], str)]
+    problems = []
+    for spec in inputs:
+        shape = ("?",) if spec.shape is None else spec.shape
+        varying = [
+            size for size in shape[1 if len(set(batches)) == 1 else 0 :] if isinstance(size, str)
+        ]
+        if varying or spec.shape is None:
+            sizes = [str(size) if isinstance(size, int) else "SIZE" for size in shape]
+            problems.append(
+                f"Input '{spec.name}' has shape {format_shape(spec.shape)}, and in TFLite only the "
+                f"batch may vary. Give the sizes: --shape {spec.name}={'x'.join(sizes)}"
+            )
+    return problems
+
+
+def graph_problems(model: ir.Model) -> list[str]:
+    functions = {(function.domain, function.name) for function in model.functions.values()}
+    graphs = [model.graph, *model.functions.values()]
+    unknown = [
+        node
+        for graph in graphs
+        for node in ir.traversal.RecursiveGraphIterator(graph)
+        if node.op_type not in CONVERTIBLE
+        and node.op_type != "Constant"
+        and (node.domain, node.op_type) not in functions
+    ]
+    problems = []
+    for kind, count in Counter(node.op_type for node in unknown).items():
+        first = next(node for node in unknown if node.op_type == kind)
+        where = f"it makes '{first.outputs[0].name}'" + (f"; {count} nodes" if count > 1 else "")
+        problems.append(
+            f"The operator {kind} has no TFLite form ({where}). Export the model without it, or "
+            "cut it off with `edge extract`."
+        )
+    weights = (value.const_value for value in model.graph.initializers.values())
+    if sum(tensor.nbytes for tensor in weights if tensor is not None) > _MAX_WEIGHT_BYTES:
+        problems.append("The weights exceed 1 GiB, the most for one TFLite file. See `edge split`.")
+    return problems
