@@ -1,69 +1,71 @@
-"""ONNX Runtime."""
+"""ONNX Runtime, on its CPU, CUDA or TensorRT provider."""
 
 from __future__ import annotations
 
-from types import ModuleType
 from typing import Any
 
-from sdk.errors import InferenceError, UnavailableError
+from sdk.errors import EdgeError, InferenceError
 from sdk.interface import Tensors, TensorSpec
 from sdk.runtimes.base import Capability, Launch, Runner
+from sdk.runtimes.ort_session import import_runtime, open_session, session_options
+from sdk.text import one_line, suggest
 
-_PROVIDERS = {"cpu": "CPUExecutionProvider"}
 _DTYPES = {"float": "float32", "double": "float64", "string": "str"}
-_INSTALL = "pip install 'onnxruntime!=1.21.0'"
 
 
 class OrtRunner(Runner):
-    def __init__(self, launch: Launch) -> None:
-        ort = _import_runtime()
-        if launch.provider not in _PROVIDERS:
-            raise UnavailableError(f"ONNX Runtime has no {launch.provider} provider here.")
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = launch.threads
-        options.log_severity_level = 4
-        try:
-            self._session = ort.InferenceSession(
-                launch.path, options, providers=[_PROVIDERS[launch.provider]]
-            )
-        except Exception as cause:
-            raise InferenceError(f"ONNX Runtime cannot load the model: {cause}") from cause
-        self._session.disable_fallback()
-        self.inputs = launch.inputs or tuple(map(_spec, self._session.get_inputs()))
-        self.outputs = launch.outputs or tuple(map(_spec, self._session.get_outputs()))
+    def __init__(self, launch: Launch, session: Any) -> None:
+        self._session = session
+        held = tuple(map(_spec, session.get_outputs()))
+        self.inputs = launch.inputs or tuple(map(_spec, session.get_inputs()))
+        self.outputs = launch.outputs or held
+        self.metadata = dict(session.get_modelmeta().custom_metadata_map)
         self._names = [output.name for output in self.outputs]
+        known = [output.name for output in held]
+        for name in self._names:
+            if name not in known:
+                raise InferenceError(f"The model has no output {name!r}. {suggest(name, known)}")
+        # For an input that is also an output, most versions hand back the caller's own memory.
+        self._echoed = [spec.name for spec in self.inputs if spec.name in self._names]
 
     def run(self, feeds: Tensors) -> Tensors:
         try:
-            return dict(zip(self._names, self._session.run(self._names, feeds)))
+            outputs = dict(zip(self._names, self._session.run(self._names, feeds)))
         except Exception as cause:
-            raise InferenceError(f"ONNX Runtime failed to run the model: {cause}") from cause
+            raise self._failure(cause) from cause
+        for name in self._echoed:
+            outputs[name] = outputs[name].copy()
+        return outputs
+
+    def _failure(self, cause: Exception) -> EdgeError:
+        return InferenceError(f"ONNX Runtime failed to run the model: {one_line(cause)}")
 
 
 def open_runner(launch: Launch) -> Runner:
-    return OrtRunner(launch)
+    ort = import_runtime()
+    if launch.provider != "cpu":
+        from sdk.runtimes.ort_gpu import open_gpu_runner
+
+        return open_gpu_runner(ort, launch)
+    try:
+        options = session_options(ort, launch.threads, launch.settings)
+        session = open_session(ort, launch.path, options, [("cpu", {})])
+    except Exception as cause:
+        raise InferenceError(f"ONNX Runtime cannot load the model: {one_line(cause)}") from cause
+    return OrtRunner(launch, session)
 
 
 def probe(provider: str) -> Capability:
-    try:
-        ort = _import_runtime()
-    except UnavailableError as error:
-        return Capability("onnxruntime", provider, False, reason=str(error), fix=_INSTALL)
-    if provider not in _PROVIDERS:
-        return Capability("onnxruntime", provider, False, reason=f"no {provider} provider")
-    return Capability("onnxruntime", provider, True, version=ort.__version__)
+    from sdk.runtimes.ort_probe import try_provider
 
-
-def _import_runtime() -> ModuleType:
-    try:
-        import onnxruntime
-    except ImportError as cause:
-        raise UnavailableError(f"ONNX Runtime is not installed. Run: {_INSTALL}") from cause
-    runtime: ModuleType = onnxruntime
-    return runtime
+    return try_provider(provider)
 
 
 def _spec(tensor: Any) -> TensorSpec:
-    dtype = tensor.type[len("tensor(") : -1]
-    shape = tuple("?" if size is None else size for size in tensor.shape)
-    return TensorSpec(tensor.name, _DTYPES.get(dtype, dtype), shape)
+    dtype = tensor.type[len("tensor(") : -1] if tensor.type.startswith("tensor(") else tensor.type
+    shape = tuple(
+        "?" if size in (None, "") or (isinstance(size, int) and size < 0) else size
+        for size in tensor.shape
+    )
+    # It gives no dimensions both for a scalar and for an unknown rank, so neither is promised.
+    return TensorSpec(tensor.name, _DTYPES.get(dtype, dtype), shape or None)

@@ -1,0 +1,82 @@
+"""The commands that install what a board lacks, for this very Python and this JetPack."""
+
+from __future__ import annotations
+
+import shlex
+import sys
+from pathlib import Path
+
+from sdk.errors import BusyError, EdgeError, UnavailableError
+from sdk.hardware.board import Board
+from sdk.runtimes.base import Capability
+from sdk.text import one_line
+
+# Unpinned, pip picks bindings for the newest CUDA, whatever the board has.
+_CUDA_PYTHON = {"5": "cuda-python==11.8.*", "6": "cuda-python==12.6.*", "7": "cuda-bindings==13.*"}
+
+
+class FixableError(UnavailableError):
+    """Something is missing or mismatched, and one command puts it right."""
+
+    def __init__(self, reason: str, fix: str) -> None:
+        super().__init__(reason, fix)
+        self.reason, self.fix = reason, fix
+
+    def __str__(self) -> str:
+        return f"{self.reason} Run: {self.fix}"
+
+
+def unavailable(runtime: str, provider: str, error: EdgeError, version: str | None) -> Capability:
+    """What a probe reports when it ends in `error`."""
+    reason, fix = (error.reason, error.fix) if isinstance(error, FixableError) else (error, None)
+    busy = isinstance(error, BusyError)
+    return Capability(
+        runtime, provider, False, version, busy=busy, reason=one_line(reason), fix=fix
+    )
+
+
+def pip(*arguments: str) -> str:
+    return shlex.join([sys.executable, "-m", "pip", *arguments])
+
+
+def install_tensorrt(board: Board, root: Path = Path("/")) -> str:
+    if board.kind != "jetson":
+        return pip("install", "tensorrt")
+    packaged = sorted(root.glob("usr/lib/python3.*/dist-packages/tensorrt"))
+    if not packaged:
+        return "sudo apt install python3-libnvinfer"
+    # JetPack has it, for one Python, and this environment does not see that Python's packages.
+    python = f"/usr/bin/{packaged[-1].parent.parent.name}"
+    folder = sys.prefix if sys.prefix != sys.base_prefix else ".venv"
+    return shlex.join([python, "-m", "venv", "--system-site-packages", folder])
+
+
+def install_cuda_python(board: Board) -> str:
+    return pip("install", _CUDA_PYTHON.get(_jetpack_major(board), "cuda-python"))
+
+
+def install_onnxruntime_gpu(board: Board) -> str:
+    # Both wheels fill the same folder, so whichever is there must go first.
+    remove = pip("uninstall", "-y", "onnxruntime", "onnxruntime-gpu")
+    if _jetpack_major(board) in ("4", "5", "6"):
+        return (
+            f"{remove} && {pip('install')} ./onnxruntime_gpu-*.whl"
+            f"  # the wheel for JetPack {board.jetpack}, from Jetson AI Lab or the Jetson Zoo"
+        )
+    return f"{remove} && {pip('install', 'onnxruntime-gpu')}"
+
+
+def install_gpu_libraries(provider: str) -> str:
+    """For a computer that is not a Jetson."""
+    packages = ["onnxruntime-gpu[cuda,cudnn]", *(["tensorrt"] if provider == "tensorrt" else [])]
+    return f"{pip('install', *packages)}  # then add their library folders to LD_LIBRARY_PATH"
+
+
+def reach_gpu(board: Board) -> str:
+    if board.kind == "jetson":
+        return 'sudo apt install nvidia-jetpack && sudo usermod -aG video,render "$USER"'
+    return "nvidia-smi  # it must list a GPU; if it does not, install the NVIDIA driver"
+
+
+def _jetpack_major(board: Board) -> str:
+    return (board.jetpack or "").partition(".")[0]

@@ -1,0 +1,181 @@
+"""ONNX Runtime's CUDA and TensorRT providers."""
+
+from __future__ import annotations
+
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Dict, Optional
+
+import msgspec
+
+from sdk.children import report_progress
+from sdk.errors import BusyError, EdgeError, InferenceError
+from sdk.files import write_atomically
+from sdk.hardware.board import read_board
+from sdk.interface import Tensors
+from sdk.limits import GIB
+from sdk.runtimes import cuda, trt_cache
+from sdk.runtimes.base import Launch, Runner
+from sdk.runtimes.ort import OrtRunner
+from sdk.runtimes.ort_probe import check_provider
+from sdk.runtimes.ort_session import (
+    PROVIDERS,
+    Chain,
+    open_session,
+    release,
+    require_provider,
+    session_options,
+)
+from sdk.runtimes.trt_build import workspace_bytes
+from sdk.runtimes.trt_profiles import Profile, plan_profiles
+
+_RECEIPT = "built.json"
+
+
+class _Receipt(msgspec.Struct):
+    """What a finished build left. The provider itself would quietly build again, in any app."""
+
+    profile: Profile
+    sizes: Dict[str, int]
+
+
+class GpuRunner(OrtRunner):
+    def __init__(self, ort: Any, launch: Launch, chain: Chain, profile: Profile) -> None:
+        self._ort, self._launch, self._chain, self._profile = ort, launch, chain, profile
+        try:
+            options = session_options(ort, launch.threads, launch.settings)
+            session = open_session(ort, launch.path, options, chain)
+        except Exception as cause:
+            error = cuda.failure(f"ONNX Runtime cannot load the model on {launch.provider}", cause)
+            if not isinstance(error, BusyError):
+                check_provider(ort, launch.provider)  # The fault may not be the model's.
+            raise error from cause
+        super().__init__(launch, session)
+
+    def run(self, feeds: Tensors) -> Tensors:
+        cuda.claim_process()
+        for name, span in self._profile.items():
+            span.check(name, feeds[name].shape)
+        return super().run(feeds)
+
+    def graph_share(self, feeds: Tensors) -> Optional[float]:
+        ours = PROVIDERS[self._launch.provider]
+        try:
+            placed = self._placement(feeds, self._chain)
+            total = len(placed)
+            elsewhere = total - placed.count(ours)
+            if self._launch.provider == "tensorrt" and 0 < elsewhere < total:
+                # An engine shows as one node, however many it stands for.
+                total = max(total, len(self._placement(feeds, [("cpu", {})])))
+        except Exception:  # No room for a second session, most likely.
+            return None
+        return 1 - elsewhere / total if total else None
+
+    def close(self) -> None:
+        if cuda.forked():
+            cuda.leak(self._session)
+        self._session = None
+
+    def _failure(self, cause: Exception) -> EdgeError:
+        return cuda.failure("ONNX Runtime failed to run the model", cause)
+
+    def _placement(self, feeds: Tensors, chain: Chain) -> list[str]:
+        """The provider of each node that runs, from the runtime's profiler."""
+        options = session_options(self._ort, self._launch.threads, self._launch.settings)
+        if chain is not self._chain:  # The graph as it is when providers take their shares.
+            options.graph_optimization_level = self._ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+        with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(Path(folder) / "profile")
+            session = open_session(self._ort, self._launch.path, options, chain)
+            session.run(None, feeds)
+            events = msgspec.json.decode(Path(session.end_profiling()).read_bytes())
+        nodes = {
+            event["name"]: event["args"]["provider"]
+            for event in events
+            if "provider" in event.get("args", ())
+            and not event["args"].get("op_name", "").startswith("Memcpy")
+            and not event["name"].startswith("InsertedPrecisionFreeCast")
+        }
+        return list(nodes.values())
+
+
+def open_gpu_runner(ort: Any, launch: Launch) -> Runner:
+    require_provider(ort, launch.provider)
+    cuda.claim_process()
+    if launch.provider == "cuda":
+        return GpuRunner(ort, launch, [("cuda", _cuda_options(ort, launch))], {})
+    try:
+        return _open_tensorrt(ort, launch)
+    except OSError as cause:
+        raise InferenceError(f"ONNX Runtime cannot load the model: {cause}.") from cause
+
+
+def _open_tensorrt(ort: Any, launch: Launch) -> Runner:
+    folder = None
+    if launch.cache is not None:
+        # The provider puts the GPU's kind in its file names, and fails on another TensorRT's.
+        key = f"{ort.__version__}-{trt_cache.model_key(launch)}-{trt_cache.shapes_key(launch)}"
+        folder = Path(launch.cache) / f"onnxruntime-{key}"
+        if (profile := _built_profile(folder)) is not None:
+            with suppress(InferenceError):
+                return GpuRunner(ort, launch, _chain(ort, launch, profile, folder), profile)
+    if not launch.may_compile:
+        raise trt_cache.not_built(f"ONNX Runtime {ort.__version__} and this TensorRT")
+    declared = {
+        spec.name: tuple(size if isinstance(size, int) else -1 for size in spec.shape or ())
+        for spec in launch.inputs
+    }
+    *roomy, exact = plan_profiles(declared, launch.example_shapes)
+    for profile in roomy:
+        with suppress(InferenceError, BusyError):
+            return _build(ort, launch, profile, folder)
+    return _build(ort, launch, exact, folder)
+
+
+def _build(ort: Any, launch: Launch, profile: Profile, folder: Path | None) -> Runner:
+    if folder is not None:
+        trt_cache.prepare_folder(folder)
+        for path in folder.iterdir():
+            if path.suffix != ".timing":
+                path.unlink()
+    report_progress(f"building the {launch.precision} TensorRT engine in ONNX Runtime")
+    runner = GpuRunner(ort, launch, _chain(ort, launch, profile, folder), profile)
+    if folder is not None:
+        sizes = {path.name: path.stat().st_size for path in folder.glob("*.engine")}
+        write_atomically(folder / _RECEIPT, msgspec.json.encode(_Receipt(profile, sizes)))
+        for path in folder.iterdir():
+            path.chmod(0o644)
+    return runner
+
+
+def _built_profile(folder: Path) -> Profile | None:
+    with suppress(OSError, msgspec.DecodeError):
+        receipt = msgspec.json.decode((folder / _RECEIPT).read_bytes(), type=_Receipt)
+        if all((folder / name).stat().st_size == size for name, size in receipt.sizes.items()):
+            return receipt.profile
+    return None
+
+
+def _chain(ort: Any, launch: Launch, profile: Profile, folder: Path | None) -> Chain:
+    options = {"trt_max_workspace_size": str(workspace_bytes(read_board().memory_bytes or 4 * GIB))}
+    if launch.precision != "fp32":
+        options[f"trt_{launch.precision}_enable"] = "True"
+    if folder is not None:
+        options["trt_engine_cache_enable"] = options["trt_timing_cache_enable"] = "True"
+        options["trt_engine_cache_path"] = str(folder)
+    # Without a profile, each new shape would start a build in the middle of a call.
+    for index, bound in enumerate(("min", "opt", "max") if profile else ()):
+        options[f"trt_profile_{bound}_shapes"] = ",".join(
+            f"{name}:{'x'.join(map(str, span[index]))}" for name, span in profile.items()
+        )
+    return [("tensorrt", options), ("cuda", _cuda_options(ort, launch))]
+
+
+def _cuda_options(ort: Any, launch: Launch) -> dict[str, str]:
+    # By default the arena doubles, in memory that a Jetson shares with everything else.
+    options = {"arena_extend_strategy": "kSameAsRequested"}
+    if launch.precision == "fp32" and release(ort.__version__) >= (1, 19):
+        options["use_tf32"] = "0"  # On by default, and only as exact as fp16.
+    return options

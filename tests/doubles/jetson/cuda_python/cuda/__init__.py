@@ -1,0 +1,1 @@
+"""cuda-python 13, which has only `cuda.bindings`."""

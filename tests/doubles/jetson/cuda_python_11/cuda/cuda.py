@@ -1,0 +1,1 @@
+from double_driver import *  # noqa: F403

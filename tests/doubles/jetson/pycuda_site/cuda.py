@@ -1,0 +1,1 @@
+"""Hides a real cuda-python, which the runner would prefer."""
