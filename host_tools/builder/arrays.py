@@ -1,0 +1,164 @@
+"""Reads .npy and .npz files without unpickling, and fits their arrays to a model's inputs."""
+
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+from sdk.errors import InputError
+from sdk.interface import Array, Dimension, TensorSpec, format_shape
+from sdk.limits import MAX_FILE_BYTES, MIB
+from sdk.text import format_size, suggest
+
+LABELS = "labels"
+# What numpy calls an array that was saved without a name.
+_UNNAMED = "arr_0"
+# Larger arrays are mapped from disk, so memory does not grow with the number of samples.
+_MAX_IN_MEMORY_BYTES = 16 * MIB
+_DAMAGE = (ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
+
+
+def open_arrays(path: Path, scratch: Path) -> dict[str, Array]:
+    try:
+        with path.open("rb") as file:
+            head = file.read(32)
+        if head.startswith(b"\x93NUMPY"):
+            return {_UNNAMED: np.load(path, mmap_mode="r", allow_pickle=False)}
+        if head.startswith(b"PK"):
+            return _open_archive(path, scratch)
+    except OSError as cause:
+        raise InputError(f"Cannot read '{path}': {cause.strerror}. Check --samples.") from cause
+    except InputError:
+        raise
+    except _DAMAGE as cause:
+        if "object" in str(cause).lower():
+            raise InputError(
+                f"'{path}' holds Python objects, which are never unpickled. Save plain arrays; "
+                "samples of different sizes go in a folder, one file each."
+            ) from cause
+        raise InputError(f"'{path}' is damaged or cut short: {cause}. Save it again.") from cause
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"'{path}' is a Git LFS pointer, not the file itself. Run: git lfs pull")
+    what = "is not an .npz or .npy file" if head else "is empty"
+    raise InputError(f"'{path}' {what}. Give one of those, or a folder of images or arrays.")
+
+
+def _open_archive(path: Path, scratch: Path) -> dict[str, Array]:
+    arrays = {}
+    with zipfile.ZipFile(path) as archive:
+        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
+        if not members:
+            raise InputError(f"'{path}' holds no arrays. If it holds images, unpack it first.")
+        size = sum(member.file_size for member in members)
+        if size > min(MAX_FILE_BYTES, shutil.disk_usage(scratch).free):
+            raise InputError(f"'{path}' unpacks to {format_size(size)}. Give fewer samples.")
+        for member in members:
+            with archive.open(member) as packed:
+                if member.file_size <= _MAX_IN_MEMORY_BYTES:
+                    array = _read_small(packed)
+                else:
+                    with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as unpacked:
+                        shutil.copyfileobj(packed, unpacked)
+                    array = np.load(unpacked.name, mmap_mode="r", allow_pickle=False)
+            arrays[member.filename.removesuffix(".npy")] = array
+    return arrays
+
+
+def _read_small(file: Any) -> Array:
+    try:
+        return np.asarray(np.lib.format.read_array(file, allow_pickle=False))
+    except MemoryError as cause:
+        raise ValueError("an array claims more data than the file has") from cause
+
+
+def by_input(
+    arrays: Mapping[str, Any], inputs: Sequence[TensorSpec], label: str
+) -> tuple[dict[str, Any], Any]:
+    """The arrays in the order of `inputs`, and the labels or None."""
+    names = [spec.name for spec in inputs]
+    rest = dict(arrays)
+    labels = None if LABELS in names else rest.pop(LABELS, None)
+    if list(rest) == [_UNNAMED] and len(names) == 1:
+        return {names[0]: rest[_UNNAMED]}, labels
+    if list(rest) == [_UNNAMED]:
+        raise InputError(
+            f"{label} has one unnamed array, and the model takes {', '.join(map(repr, names))}. "
+            "Give an .npz with an array for each."
+        )
+    for name in rest:
+        if name not in names:
+            raise InputError(
+                f"{label} has an array {name!r}, which is neither an input nor {LABELS!r}. "
+                + suggest(str(name), [*names, LABELS])
+            )
+    if missing := [name for name in names if name not in rest]:
+        raise InputError(
+            f"{label} has no array for the input {missing[0]!r}. Add one of that name."
+        )
+    return {name: rest[name] for name in names}, labels
+
+
+def fit_row(row: Array, spec: TensorSpec) -> Array | None:
+    """One sample in the input's shape, or None. A batch that is fixed above 1 is left at 1."""
+    wanted = spec.shape
+    if wanted is None:
+        return row[None]
+    if _fits(row.shape, wanted):
+        return row
+    if not wanted:
+        return row.reshape(()) if row.size == 1 else None
+    one = (1, *wanted[1:])
+    forms = [row[None], row]
+    if len(wanted) == 4:
+        image = row[0] if row.ndim == 4 and len(row) == 1 else row
+        if image.ndim == 2:
+            forms += [image[None, None], image[None, ..., None]]
+        elif image.ndim == 3:
+            # Only a fixed count of channels shows which way round an image is.
+            forms += [np.moveaxis(image, 2, 0)[None]] if wanted[1] in (1, 3, 4) else []
+            forms += [np.moveaxis(image, 0, 2)[None]] if wanted[3] in (1, 3, 4) else []
+    elif row.ndim == 0:
+        forms.append(row.reshape(1, 1))
+    return next((form for form in forms if _fits(form.shape, one)), None)
+
+
+def wrong_shape(label: str, shape: tuple[int, ...], spec: TensorSpec) -> InputError:
+    return InputError(
+        f"{label} has shape {format_shape(shape)} for the input {spec.name!r}, which takes "
+        f"{format_shape(spec.shape)}. Give samples of that shape, one in each row."
+    )
+
+
+def fit_type(array: Array, spec: TensorSpec, label: str) -> Array:
+    """Change the width of numbers, never their kind: integers for floats are unprepared pixels."""
+    found = array.dtype.kind
+    if spec.dtype == "str" and found in "US":
+        return array.astype(str).astype(object)
+    wanted = "U" if spec.dtype == "str" else np.dtype(spec.dtype).kind
+    if found != wanted and not (found in "biu" and wanted in "biu"):
+        fix = f"Convert them to {spec.dtype} as the model expects them."
+        if array.dtype == np.uint8 and array.ndim == 4:
+            fix = "If they are pixels, say how to prepare them: --preprocess, or --fit and --scale."
+        raise InputError(f"{label} has {array.dtype} values for the input {spec}. {fix}")
+    with np.errstate(over="ignore"):
+        fitted = np.asarray(array, spec.dtype, order="C")
+    if wanted == "f" and (np.isnan(array).any() or (np.isinf(fitted) != np.isinf(array)).any()):
+        raise InputError(
+            f"{label} has NaN, or values beyond {spec.dtype}, for the input {spec.name!r}. "
+            "Remove those samples."
+        )
+    if wanted in "biu" and (fitted != array).any():
+        raise InputError(f"{label} has values that do not fit the input {spec}. Check the samples.")
+    return fitted
+
+
+def _fits(shape: tuple[int, ...], wanted: tuple[Dimension, ...]) -> bool:
+    return len(shape) == len(wanted) and all(
+        isinstance(size, str) or size == found for found, size in zip(shape, wanted, strict=True)
+    )

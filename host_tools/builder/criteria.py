@@ -1,0 +1,168 @@
+"""Decides how a model is judged, from the options, the labels and the original's answers."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from host_tools.builder.options import BuildOptions
+from host_tools.builder.samples import Samples
+from sdk.accuracy.check import DEFAULT_MIN_SNR, Criteria
+from sdk.accuracy.drops import ClassScores, Metric, score_rows
+from sdk.errors import InputError
+from sdk.interface import Array, Tensors
+from sdk.text import suggest
+
+# The mean probability of the top class, from which an output looks like class scores.
+_CONFIDENT = 0.5
+
+
+def choose_criteria(
+    options: BuildOptions, samples: Samples, expected: Sequence[Tensors], names: Sequence[str]
+) -> tuple[Criteria, tuple[str, ...]]:
+    """The criteria, with labels for every sample, and what the user should know about them."""
+    max_drop, min_snr = float(options.max_drop), options.min_snr and float(options.min_snr)
+    if samples.synthetic:
+        return Criteria(max_drop, min_snr, synthetic=True), ()
+    if options.metric is not None:
+        metric = load_metric(options.metric)
+        return Criteria(max_drop, min_snr, metric=metric, labels=samples.labels), ()
+    widths = _score_widths(expected)
+    named = [output for output, width in widths.items() if max(width, 2) == len(names)]
+    notes: list[str] = []
+    if names and len(expected[0]) == len(widths) == 1 and not named:
+        notes.append(f"there are {len(names)} class names for {max(widths.values())} scores")
+    candidates = [ClassScores(expected, output) for output in named or widths]
+    if samples.labels is not None and candidates:
+        scores, labels, accuracy = _best_match(candidates, samples.labels, expected, names)
+        if _beats_chance(accuracy, labels, scores.choices(expected)):
+            return Criteria(max_drop, min_snr, scores.name, labels=labels), tuple(notes)
+        # A model that is wrong anyway has no accuracy to lose, and any variant would pass.
+        notes.append(
+            f"the labels are not used: the original gets {accuracy:.0%} of them right, which is "
+            "no better than chance; check their order and the preparation"
+        )
+    elif samples.labels is not None:
+        notes.append("the labels are not used: no output holds class scores; --metric can use them")
+    scores = max(candidates, key=lambda c: _confidence(c, expected), default=None)  # type: ignore[assignment]
+    if scores is not None and (options.task or named):
+        return Criteria(max_drop, min_snr, scores.name), tuple(notes)
+    if options.task:
+        raise InputError(
+            "--task classify needs a float output with one row of scores for each sample, and the "
+            "model has none. Leave it out, or give --metric."
+        )
+    if scores is not None and _confidence(scores, expected) >= _CONFIDENT:
+        # Any large numbers look confident after a softmax, so mere logits face both measures.
+        if not scores.normalised:
+            min_snr = min_snr or DEFAULT_MIN_SNR
+        return Criteria(max_drop, min_snr, scores.name), tuple(notes)
+    if options.max_drop != BuildOptions.max_drop:
+        raise InputError(
+            "--max-drop has no effect, because no output is known to hold class scores. "
+            "Add --task classify or --metric, or set --min-snr instead."
+        )
+    return Criteria(max_drop, min_snr), tuple(notes)
+
+
+def load_metric(metric: str | Metric) -> Metric:
+    """Import "module:function", looking in the working folder too, or "path/file.py:function"."""
+    if not isinstance(metric, str):
+        return metric
+    where, _, name = metric.rpartition(":")
+    file = Path(where)
+    folder, module = (file.parent, file.stem) if file.suffix == ".py" else (Path(), where)
+    entry = str(folder.resolve())
+    sys.path.insert(0, entry)
+    try:
+        importlib.invalidate_caches()
+        found = vars(importlib.import_module(module))
+    except Exception as cause:
+        raise InputError(
+            f"Cannot import {where!r} for --metric: {type(cause).__name__}: {cause}. "
+            "Run from the folder that holds it, or give the file's path."
+        ) from cause
+    finally:
+        sys.path.remove(entry)
+    functions = {key: value for key, value in found.items() if callable(value)}
+    if name not in functions:
+        raise InputError(f"{where!r} has no function {name!r}. {suggest(name, functions)}")
+    function: Metric = functions[name]
+    return function
+
+
+def _score_widths(expected: Sequence[Tensors]) -> dict[str, int]:
+    """The outputs that could be class scores, such as (N, C) or (N, C, 1, 1), each with its C."""
+    widths: dict[str, set[int]] = {}
+    for sample in expected:
+        for name, values in sample.items():
+            is_flat = sum(size != 1 for size in values.shape[1:]) <= 1
+            could = (
+                is_flat and values.dtype.kind == "f" and values.size and np.isfinite(values).all()
+            )
+            widths.setdefault(name, set()).add(score_rows(values).shape[1] if could else 0)
+    return {name: max(seen) for name, seen in widths.items() if len(seen) == 1 and max(seen)}
+
+
+def _confidence(scores: ClassScores, expected: Sequence[Tensors]) -> float:
+    """0 for what may be something else: a lone number, or values in 0 to 1 that do not sum to 1."""
+    if score_rows(expected[0][scores.name]).shape[1] == 1:
+        return 0.0
+    rows = np.array([(row.max(), row.sum()) for row in scores.rows(expected)])
+    return float(rows[:, 0].mean()) if np.allclose(rows[:, 1], 1, atol=0.05) else 0.0
+
+
+def _best_match(
+    candidates: Sequence[ClassScores],
+    labels: Sequence[Array],
+    expected: Sequence[Tensors],
+    names: Sequence[str],
+) -> tuple[ClassScores, list[Array], float]:
+    """The output that the labels belong to, their class numbers, and the original's accuracy."""
+    matches, refusals = [], []
+    for scores in candidates:
+        try:
+            classes = [
+                _class_numbers(label, *score_rows(sample[scores.name]).shape, names)
+                for label, sample in zip(labels, expected, strict=True)
+            ]
+        except ValueError as cause:
+            refusals.append(f"{cause} for the output {scores.name!r}")
+        else:
+            accuracy = float((scores.choices(expected) == np.concatenate(classes)).mean())
+            matches.append((scores, classes, accuracy))
+    if not matches:
+        raise InputError(
+            f"The labels have {refusals[0]}. Give class numbers from 0, class names or one-hot "
+            "rows; other labels need --metric."
+        )
+    return max(matches, key=lambda match: match[2])
+
+
+def _class_numbers(label: Array, rows: int, width: int, names: Sequence[str]) -> Array:
+    classes = max(width, 2)
+    if label.dtype.kind in "USO":
+        texts = label.astype(str).ravel().tolist()
+        if unknown := [text for text in texts if text not in names]:
+            raise ValueError(f"{unknown[0]!r}, which is not among the class names")
+        label = np.array([names.index(text) for text in texts])
+    if label.size == rows * classes:
+        one_hot = label.reshape(rows, classes)
+        if not np.allclose(one_hot.sum(axis=1), 1, atol=0.01):
+            raise ValueError("rows that are not one-hot")
+        label = one_hot.argmax(axis=1)
+    if label.size != rows:
+        raise ValueError(f"{label.size} values for each sample, where {rows} is needed")
+    numbers = label.ravel()
+    if wrong := [n for n in numbers.tolist() if not (0 <= n < classes and n == int(n))]:
+        raise ValueError(f"{wrong[0]}, which is not one of the classes 0 to {classes - 1}")
+    return numbers.astype(np.int64)
+
+
+def _beats_chance(accuracy: float, labels: Sequence[Array], choices: Array) -> bool:
+    """Chance is what the same answers would score in any other order."""
+    truth = np.concatenate(labels)
+    chance = sum((truth == c).mean() * (choices == c).mean() for c in np.unique(truth))
+    return bool(accuracy >= chance + (1 - chance) / 4)

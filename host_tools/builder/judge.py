@@ -1,0 +1,75 @@
+"""Judges candidates against a reference on a set of samples."""
+
+import dataclasses
+from collections.abc import Sequence
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from host_tools.builder.criteria import choose_criteria
+from host_tools.builder.options import BuildOptions
+from host_tools.builder.samples import Samples
+from host_tools.builder.worker import Worker
+from sdk.accuracy.check import judge
+from sdk.accuracy.tensor_file import TensorFile
+from sdk.bundle.manifest import Accuracy
+from sdk.errors import ChildError, InferenceError, InputError
+from sdk.interface import Array
+from sdk.runtimes.base import Launch
+from sdk.text import one_line
+
+
+class Judge:
+    """Runs the reference once, and then any number of candidates.
+
+    The tensors in `reference.outputs` are judged, by the accuracy options in `options`. With
+    `calibrate`, some samples are set aside as `calibration`, and those never judge.
+    """
+
+    def __init__(
+        self,
+        reference: Launch,
+        samples: Samples,
+        options: BuildOptions,
+        worker: Worker,
+        folder: Path,
+        *,
+        class_names: Sequence[str] = (),
+        calibrate: bool = False,
+    ) -> None:
+        self.samples = samples
+        self._worker = worker
+        self._files = (folder / f"answers-{number}" for number in count())
+        self.expected = self._run_reference(reference)
+        calibrating, self._judging = samples.split(calibrate)
+        self.calibration = samples.feeds.select(calibrating)
+        criteria, self.notes = choose_criteria(options, samples, self.expected, class_names)
+        labels = criteria.labels and [criteria.labels[index] for index in self._judging]
+        self.criteria = dataclasses.replace(criteria, labels=labels)
+
+    def run(self, candidate: Launch) -> TensorFile:
+        """The candidate's answers to every sample. Raises `EdgeError` if it does not run."""
+        return self._worker.run(candidate, self.samples.feeds, next(self._files))
+
+    def verdict(self, answers: TensorFile) -> Accuracy:
+        expected, actual = (side.select(self._judging) for side in (self.expected, answers))
+        return judge(expected, actual, self.criteria)
+
+    def _run_reference(self, reference: Launch) -> TensorFile:
+        kind = "synthetic inputs" if self.samples.synthetic else "the samples"
+        fix = "Add --samples, or --shape." if self.samples.synthetic else "Check both."
+        try:
+            expected = self.run(reference)
+        except (InferenceError, ChildError) as cause:
+            said = one_line(str(cause).replace(reference.path, "the file")).rstrip(".")
+            if "load" in said.partition(":")[0]:
+                raise InputError(f"{said}. Export it again, with standard operators.") from cause
+            raise InputError(f"The original model fails on {kind}: {said}. {fix}") from cause
+        if all(_is_void(values) for sample in expected for values in sample.values()):
+            raise InputError(f"The original model gives only NaN or infinity on {kind}. {fix}")
+        return expected
+
+
+def _is_void(values: Array) -> bool:
+    return values.dtype.kind == "f" and values.size > 0 and not np.isfinite(values).any()

@@ -1,0 +1,120 @@
+"""The build's steps on ONNX files. They run in the worker, so the caller never loads onnx."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from host_tools.builder.original import Original
+from host_tools.builder.selections import judged_values
+from host_tools.builder.shelf import Stored, shelve
+from host_tools.converters.base import Converted
+from host_tools.converters.opsets import (
+    lower_ir_version,
+    lower_opset,
+    lowest_precision,
+    opset_of,
+)
+from host_tools.graph.loading import load_model
+from host_tools.graph.saving import needs_weights_file, save_model
+from host_tools.graph.shapes import fix_input_shapes, infer_shapes, refresh_shapes
+from host_tools.graph.simplification import simplify_model
+from host_tools.graph.specs import describe, input_specs, output_specs
+from host_tools.graph.weights import all_graphs
+from host_tools.targets import Target
+from sdk.bundle.manifest import Blob
+from sdk.errors import InputError
+from sdk.interface import TensorSpec
+from sdk.runtimes import probe
+
+
+def open_onnx(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> Original:
+    """Copy the user's graph as it is, but for fixed shapes and the judged tensors as outputs."""
+    model = load_model(path)
+    if shapes:
+        fix_input_shapes(model, shapes)
+        refresh_shapes(model)
+    inputs, outputs = input_specs(model), output_specs(model)
+    if not inputs:
+        raise InputError(f"'{path}' has no inputs, so there is nothing to run. Export it again.")
+    architecture = _architecture(model)
+    infer_shapes(model)
+    judged = judged_values(model.graph)
+    model.graph.outputs.extend([value for value in judged if not value.is_graph_output()])
+    declared = {spec.name: spec for spec in outputs}
+    common.NameFixPass()(model)
+    lower_ir_version(model, probe("onnxruntime", "cpu").max_ir_version)
+    save_model(model, folder / "original.onnx")
+    return Original(
+        path=folder / "original.onnx",
+        runtime="onnxruntime",
+        precision=lowest_precision(model),
+        inputs=inputs,
+        outputs=outputs,
+        judged=tuple(declared.get(value.name or "") or describe(value) for value in judged),
+        architecture=architecture,
+        metadata=dict(model.metadata_props),
+    )
+
+
+def simplify_file(source: Path, destination: Path) -> Path:
+    save_model(simplify_model(load_model(source)), destination)
+    return destination
+
+
+def fit_to_target(source: Path, target: Target, destination: Path) -> tuple[Path, tuple[str, ...]]:
+    """A file that the target's oldest runtime loads, and a note if its opset had to change."""
+    model = load_model(source)
+    opset, ir_version = opset_of(model), model.ir_version
+    lower_opset(model, target.max_opset)
+    lower_ir_version(model, target.max_ir_version)
+    if (opset, ir_version) == (opset_of(model), model.ir_version):
+        return source, ()
+    common.RemoveUnusedNodesPass()(model)
+    save_model(model, destination)
+    changed = opset != opset_of(model)
+    return destination, (f"opset {opset} is restated as {target.max_opset}",) if changed else ()
+
+
+def outputs_of(path: Path) -> tuple[TensorSpec, ...]:
+    return output_specs(load_model(path))
+
+
+def store_onnx(converted: Converted, target: Target, shelf: Path) -> Stored:
+    """Put the file on the shelf, with external weights in one file that is named by its hash."""
+    model = load_model(converted.path)
+    lower_opset(model, target.max_opset)
+    lower_ir_version(model, target.max_ir_version)
+    draft = shelf / "draft.onnx"
+    weights: Blob | None = None
+    if needs_weights_file(model):
+        # The model's file holds the name of its weights, which is known once they are written.
+        save_model(model, draft, weights_name="draft.data")
+        weights = Blob.of_file(shelf / "draft.data")
+        (shelf / "draft.data").unlink()
+    save_model(model, draft, weights_name=weights and weights.sha256)
+    return Stored(shelve(draft, shelf), weights, opset_of(model), model.ir_version)
+
+
+def _architecture(model: ir.Model) -> str:
+    """A hash of operators, wiring and weight shapes. Names and weight values play no part."""
+    numbers: dict[ir.Value, int] = {}
+    digest = hashlib.sha256(repr((input_specs(model), output_specs(model))).encode())
+
+    def identify(value: ir.Value | None) -> object:
+        if value is not None and value.const_value is not None:
+            return int(value.const_value.dtype), tuple(value.const_value.shape.numpy())
+        return None if value is None else numbers.setdefault(value, len(numbers))
+
+    opaque = (ir.AttributeType.TENSOR, ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
+    for graph in all_graphs(model):
+        for node in graph:
+            attributes = sorted(
+                (name, "" if attribute.type in opaque else str(attribute.value))
+                for name, attribute in node.attributes.items()
+            )
+            wiring = [identify(value) for value in (*node.inputs, *node.outputs)]
+            digest.update(repr((node.domain, node.op_type, attributes, wiring)).encode())
+    return digest.hexdigest()

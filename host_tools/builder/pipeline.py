@@ -1,0 +1,151 @@
+"""From the user's model to a manifest and its files: load, simplify, convert, judge."""
+
+import contextlib
+import shutil
+import tempfile
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from host_tools.builder.class_names import find_class_names
+from host_tools.builder.criteria import load_metric
+from host_tools.builder.golden import pick_golden
+from host_tools.builder.judge import Judge
+from host_tools.builder.options import BuildOptions
+from host_tools.builder.original import Original, default_name, open_original
+from host_tools.builder.preparation import find_preparation
+from host_tools.builder.samples import load_samples
+from host_tools.builder.shelf import shelve
+from host_tools.builder.variants import RECIPES
+from host_tools.builder.worker import Worker
+from host_tools.builder.workshop import Workshop, launch_on_host, own_variant
+from host_tools.converters.base import Converted
+from host_tools.targets import find_target
+from sdk.accuracy.golden import write_tensors
+from sdk.accuracy.tensor_file import TensorFile
+from sdk.bundle.manifest import Blob, Golden, LeftOut, Manifest, Variant
+from sdk.children import Progress, ignore_progress
+from sdk.errors import ConversionError, EdgeError, InputError
+from sdk.interface import Interface
+from sdk.version import VERSION
+
+if TYPE_CHECKING:
+    from host_tools.graph.loading import ModelSource
+
+_TOOLS = {
+    "onnxruntime": ("onnx", "onnx-ir", "onnxruntime", "onnxsim", "onnxslim"),
+    "litert": ("ai-edge-litert", "ai-edge-quantizer"),
+}
+_SYNTHETIC_NOTE = (
+    "checked on synthetic inputs only; with --samples, int8 variants are built too, "
+    "and accuracy is measured on your data"
+)
+
+
+def build_files(
+    model: "ModelSource", options: BuildOptions, folder: Path, progress: Progress = ignore_progress
+) -> Manifest:
+    """Leave each of the manifest's files in `folder`, under its hash.
+
+    The same model and options give the same manifest. Raises `InputError`, or `ConversionError`
+    with every variant's reason when none can ship.
+    """
+    if options.metric is not None:
+        load_metric(options.metric)  # A typing error should not wait for the slow steps.
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with (
+            tempfile.TemporaryDirectory(prefix=".build-", dir=folder.resolve()) as scratch,
+            Worker(progress) as worker,
+        ):
+            manifest, shelf = _build(model, options, Path(scratch), worker)
+            for blob in manifest.blobs:
+                shutil.move(shelf / blob.sha256, folder / blob.sha256)
+    except OSError as cause:
+        raise EdgeError(f"Cannot build in '{folder}': {cause.strerror or cause}.") from cause
+    return manifest
+
+
+def _build(
+    model: "ModelSource", options: BuildOptions, scratch: Path, worker: Worker
+) -> tuple[Manifest, Path]:
+    target = find_target(options.target)
+    worker.progress("Reading the model")
+    original = open_original(model, options.shapes, scratch, worker)
+    wanted = _wanted_variants(original, options)
+    preparation = find_preparation(options, original.inputs)
+    class_names = find_class_names(options.class_names, original.metadata)
+    interface = Interface(original.inputs, original.outputs, preparation, class_names)
+    if preparation is not None:
+        worker.progress(f"Preparing images: {preparation}")
+    samples = load_samples(options.samples, interface, scratch)
+
+    worker.progress(f"Running the original on {len(samples.feeds)} samples")
+    judge = Judge(
+        launch_on_host(original, Converted(original.path), original.runtime, target),
+        samples,
+        options,
+        worker,
+        scratch,
+        class_names=class_names,
+        calibrate=original.runtime != "litert" and any(RECIPES[name].calibrates for name in wanted),
+    )
+    golden = pick_golden(samples.feeds, judge.expected)
+    workshop = Workshop(original, options, judge, golden, worker, scratch)
+    results = [workshop.make(name) for name in wanted]
+    variants = tuple(result for result in results if isinstance(result, Variant))
+    left_out = tuple(result for result in results if isinstance(result, LeftOut))
+    if not variants:
+        reasons = "".join(f"\n  {item.name} ({item.verdict}): {item.reason}" for item in left_out)
+        raise ConversionError(f"No variant can be shipped.{reasons}")
+
+    gains_by_samples = samples.synthetic and original.runtime != "litert"
+    notes = (*samples.notes, *judge.notes, *([_SYNTHETIC_NOTE] if gains_by_samples else []))
+    first = msgspec.structs.replace(variants[0], notes=(*notes, *variants[0].notes))
+    manifest = Manifest(
+        name=options.name or default_name(model),
+        target=target.name,
+        accelerators=target.accelerators,
+        interface=interface,
+        architecture=original.architecture,
+        variants=(first, *variants[1:]),
+        left_out=left_out,
+        golden=Golden(
+            _shelve_tensors(samples.feeds.select(golden), workshop.shelf),
+            _shelve_tensors(judge.expected.select(golden), workshop.shelf),
+            original.judged,
+        ),
+        metadata={**original.metadata, **options.meta},
+        tools=_tool_versions({original.runtime, *(RECIPES[v.name].runtime for v in variants)}),
+    )
+    return manifest, workshop.shelf
+
+
+def _wanted_variants(original: Original, options: BuildOptions) -> tuple[str, ...]:
+    if original.runtime != "litert":
+        return options.wanted_variants
+    possible = (own_variant(original), *(["edgetpu-int8"] if original.precision == "int8" else []))
+    for name in (*options.variants, *options.variant_files):
+        if name not in possible:
+            raise InputError(
+                f"A ready-made TFLite model cannot become {name}, only {' or '.join(possible)}. "
+                "Give the ONNX model instead."
+            )
+    if options.variants:
+        return options.wanted_variants
+    return (possible[0], *(name for name in options.wanted_variants if name == "edgetpu-int8"))
+
+
+def _shelve_tensors(tensors: TensorFile, shelf: Path) -> Blob:
+    write_tensors(shelf / "tensors", tensors)
+    return shelve(shelf / "tensors", shelf)
+
+
+def _tool_versions(runtimes: set[str]) -> dict[str, str]:
+    versions = {"edgeship": VERSION}
+    for tool in sorted(tool for runtime in runtimes for tool in _TOOLS[runtime]):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[tool] = metadata.version(tool)
+    return versions

@@ -1,0 +1,107 @@
+"""From the user's options and the model's input to how images are prepared. Nothing is guessed."""
+
+from typing import Any
+
+import numpy as np
+
+from host_tools.builder.options import BuildOptions, per_channel
+from sdk.errors import InputError
+from sdk.interface import Preparation, TensorSpec
+
+_PLAIN = {"mean": 0.0, "std": 1.0, "channels": "rgb"}
+_PRESETS: dict[str | None, dict[str, Any]] = {
+    None: _PLAIN,
+    "imagenet": {
+        "fit": "crop",
+        "scale": 1 / 255,
+        "mean": (0.485, 0.456, 0.406),
+        "std": (0.229, 0.224, 0.225),
+        "channels": "rgb",
+    },
+    "yolo": {**_PLAIN, "fit": "letterbox", "scale": 1 / 255},
+}
+# 224 pixels out of 256.
+_IMAGENET_CROP_SHARE = 0.875
+
+
+def find_preparation(options: BuildOptions, inputs: tuple[TensorSpec, ...]) -> Preparation | None:
+    if not options.prepares_images:
+        return None
+    spec = _image_input(inputs)
+    layout, channels, height, width = _geometry(spec)
+    chosen = dict(_PRESETS[options.preprocess])
+    for option in ("fit", "scale", "mean", "std", "channels"):
+        if getattr(options, option) is not None:
+            chosen[option] = getattr(options, option)
+    mean, std = (tuple(map(float, per_channel(chosen[option]))) for option in ("mean", "std"))
+    if channels == 1 and (options.channels or len(mean) > 1 or len(std) > 1):
+        raise InputError(
+            f"Input {spec} is grey, and the preparation is for colour. "
+            "Give --fit, --scale and one number each for --mean and --std, without --channels."
+        )
+    if chosen["channels"] == "bgr":  # A preset's numbers belong to colours, not to positions.
+        mean = mean[::-1] if options.mean is None else mean
+        std = std[::-1] if options.std is None else std
+    is_imagenet_crop = options.preprocess == "imagenet" and chosen["fit"] == "crop"
+    preparation = Preparation(
+        input=spec.name,
+        height=height,
+        width=width,
+        layout=layout,
+        channels="grey" if channels == 1 else chosen["channels"],
+        fit=chosen["fit"],
+        scale=float(chosen["scale"]),
+        mean=mean,
+        std=std,
+        crop_share=_IMAGENET_CROP_SHARE if is_imagenet_crop else 1.0,
+    )
+    _check_integers(preparation, spec)
+    return preparation
+
+
+def implied_range(preparation: Preparation) -> tuple[float, float]:
+    """The lowest and highest value that a prepared image can have."""
+    ends = (np.array([[0], [255]]) * preparation.scale - preparation.mean) / preparation.std
+    return float(ends.min()), float(ends.max())
+
+
+def _image_input(inputs: tuple[TensorSpec, ...]) -> TensorSpec:
+    images = [spec for spec in inputs if spec.shape is not None and len(spec.shape) == 4]
+    if len(images) != 1:
+        raise InputError(
+            "Preparing images takes a model with exactly one input of four axes, and this one "
+            f"takes {'; '.join(map(str, inputs))}. Leave the image options out, and give arrays."
+        )
+    return images[0]
+
+
+def _geometry(spec: TensorSpec) -> tuple[Any, int, int, int]:
+    assert spec.shape is not None
+    _, first, middle, last = spec.shape
+    if (first in (1, 3)) == (last in (1, 3)) and all(isinstance(s, int) for s in spec.shape[1:]):
+        raise InputError(
+            f"Input {spec} has no one axis of 1 or 3 channels, so images cannot be prepared for "
+            "it. Leave the image options out, and give arrays."
+        )
+    layout, sizes = (
+        ("nchw", (first, middle, last)) if first in (1, 3) else ("nhwc", (last, first, middle))
+    )
+    channels, height, width = sizes
+    if not (isinstance(channels, int) and isinstance(height, int) and isinstance(width, int)):
+        raise InputError(
+            f"Input {spec} has no fixed size to fit images to. "
+            f"Give one, such as --shape {spec.name}=1x3x224x224"
+        )
+    return layout, channels, height, width
+
+
+def _check_integers(preparation: Preparation, spec: TensorSpec) -> None:
+    if spec.dtype.startswith("float"):
+        return
+    low, high = implied_range(preparation)
+    limits = np.iinfo(spec.dtype) if "int" in spec.dtype else None
+    if limits is None or low < limits.min - 1 or high > limits.max + 1 or high - low < 127:
+        raise InputError(
+            f"The preparation gives values from {low:.3g} to {high:.3g}, which input {spec} "
+            "cannot hold. A model that takes plain pixels needs --scale 1."
+        )

@@ -1,0 +1,177 @@
+"""Finds the user's samples in an archive, a mapping or a folder, and reads them one at a time."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from host_tools.builder import pictures
+from host_tools.builder.arrays import by_input, fit_row, open_arrays
+from host_tools.builder.options import PathLike
+from sdk.errors import InputError
+from sdk.interface import Array, Interface, Preparation, TensorSpec
+
+_ARRAY_SUFFIXES = (".npy", ".npz")
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx")
+
+
+class Row(NamedTuple):
+    """One sample as the user has it."""
+
+    # What a message calls it.
+    origin: str
+    arrays: dict[str, Array]
+    label: Any = None
+
+
+class Rows(NamedTuple):
+    length: int
+    read: Callable[[int], Row]
+    notes: tuple[str, ...] = ()
+
+
+def find_rows(source: PathLike | Mapping[str, Any], interface: Interface, scratch: Path) -> Rows:
+    if isinstance(source, Mapping):
+        return _table(source, interface, "The mapping of samples")
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(
+            f"The samples are a {type(source).__name__}. Give a path, or a dict by input name."
+        )
+    path = Path(source)
+    if path.is_dir():
+        return _folder(path, interface, scratch)
+    if path.suffix.lower() in pictures.SUFFIXES:
+        raise InputError(f"'{path}' is one image. Give a folder of them.")
+    return _table(open_arrays(path, scratch), interface, f"'{path}'")
+
+
+def is_pixels(array: Array, spec: TensorSpec, preparation: Preparation | None) -> bool:
+    """Whether `array` has yet to be prepared."""
+    return preparation is not None and spec.name == preparation.input and array.dtype == np.uint8
+
+
+def _table(arrays: Mapping[str, Any], interface: Interface, origin: str) -> Rows:
+    given, labels = by_input(arrays, interface.inputs, origin)
+    columns = {
+        spec.name: _column(given[spec.name], spec, interface.preparation)
+        for spec in interface.inputs
+    }
+    # A lone number, such as a sample rate, holds for every sample.
+    lengths = {name: len(columns[name]) for name in columns if not _is_scalar(given[name])}
+    if labels is not None:
+        labels = [labels] if _is_scalar(labels) else labels
+        lengths["labels"] = len(labels)
+    if len(set(lengths.values())) > 1:
+        counts = ", ".join(f"{length} for {name!r}" for name, length in lengths.items())
+        raise InputError(f"{origin} has rows that do not pair up: {counts}. Give each as many.")
+
+    def read(index: int) -> Row:
+        row = {
+            name: np.asarray(rows[index if name in lengths else 0])
+            for name, rows in columns.items()
+        }
+        return Row(origin, row, None if labels is None else labels[index])
+
+    return Rows(max(lengths.values(), default=1), read)
+
+
+def _is_scalar(value: Any) -> bool:
+    return not isinstance(value, list | tuple) and np.ndim(value) == 0
+
+
+def _column(value: Any, spec: TensorSpec, preparation: Preparation | None) -> Any:
+    """The rows of an array, which may also be a single sample with no axis for rows."""
+    if isinstance(value, list | tuple):
+        return value
+    array = np.asarray(value)
+    if array.ndim == 0:
+        return [array]
+    if is_pixels(array, spec, preparation):
+        is_one = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))
+        return [array] if is_one else array
+    if (
+        len(array)
+        and fit_row(np.asarray(array[0]), spec) is None
+        and fit_row(array, spec) is not None
+    ):
+        return [array]
+    return array
+
+
+def _folder(folder: Path, interface: Interface, scratch: Path) -> Rows:
+    found = _files_in(folder)
+    files = [
+        path for path in found if path.suffix.lower() in (*pictures.SUFFIXES, *_ARRAY_SUFFIXES)
+    ]
+    if not files:
+        raise InputError(f"'{folder}' has no images, .npy or .npz files. Check --samples.")
+    notes = []
+    if others := sorted({path.suffix.lower() or path.name for path in set(found) - set(files)}):
+        notes.append(f"{len(found) - len(files)} files are no samples: {', '.join(others[:5])}")
+    classes, note = _classes([path.relative_to(folder) for path in files], interface.class_names)
+
+    def read(index: int) -> Row:
+        path = files[index]
+        label = classes[index] if classes else None
+        if path.suffix.lower() in _ARRAY_SUFFIXES:
+            arrays, own = by_input(open_arrays(path, scratch), interface.inputs, f"'{path}'")
+            return Row(f"'{path}'", arrays, label if own is None else own)
+        if interface.preparation is None:
+            raise InputError(
+                f"'{folder}' has images, and how to prepare them is never guessed. Add --preprocess "
+                "imagenet or yolo, or --fit and --scale, with --mean, --std and --channels as needed."
+            )
+        if len(interface.inputs) > 1:
+            raise InputError("The model has more inputs than the image. Give the samples as .npz.")
+        return Row(f"'{path}'", {interface.preparation.input: pictures.read_picture(path)}, label)
+
+    return Rows(len(files), read, (*notes, *note))
+
+
+def _files_in(folder: Path) -> list[Path]:
+    def refuse(cause: OSError) -> None:
+        raise InputError(f"Cannot read '{cause.filename}': {cause.strerror}. Check its rights.")
+
+    def is_wanted(name: str) -> bool:
+        return not name.startswith(".") and name.lower() not in _LITTER
+
+    files = []
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        here = Path(parent)
+        above = {path.resolve() for path in (here, *here.parents)}
+        # A link back to a folder above would never end.
+        folders[:] = [n for n in folders if is_wanted(n) and (here / n).resolve() not in above]
+        files += [here / name for name in names if is_wanted(name)]
+    return sorted(files, key=lambda path: path.parts)
+
+
+def _classes(files: Sequence[Path], names: Sequence[str]) -> tuple[list[int], tuple[str, ...]]:
+    """The class of each file by its sub-folder, or none; and what the user should know of that."""
+    folders = sorted({path.parts[0] for path in files if len(path.parts) > 1})
+    if len(folders) < 2:
+        return [], ()
+    if any(len(path.parts) == 1 for path in files):
+        return [], ("sub-folders give no labels, because some samples are in none",)
+    by_name = {_plain(name): number for number, name in enumerate(names)}
+    unknown = [folder for folder in folders if _plain(folder) not in by_name]
+    notes: tuple[str, ...] = ()
+    if not unknown:
+        numbers = {folder: by_name[_plain(folder)] for folder in folders}
+    elif all(folder.isdecimal() for folder in folders):
+        numbers = {folder: int(folder) for folder in folders}
+    elif names:
+        return [], (f"sub-folders give no labels, because {unknown[0]!r} is not a class name",)
+    else:
+        numbers = {folder: number for number, folder in enumerate(folders)}
+        notes = (
+            "sub-folders are taken as classes in alphabetical order; --class-names sets another",
+        )
+    return [numbers[path.parts[0]] for path in files], notes
+
+
+def _plain(name: str) -> str:
+    """A class name as a folder can spell it: "T-shirt/top" is also "t_shirt_top"."""
+    return re.sub(r"[\W_]+", "", name.casefold()) or name

@@ -1,0 +1,28 @@
+"""Files under the names of their hashes, as a bundle holds them."""
+
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from sdk.bundle.manifest import Blob
+
+
+class Stored(NamedTuple):
+    file: Blob
+    weights: Blob | None = None
+    opset: int | None = None
+    ir_version: int | None = None
+
+    @property
+    def size(self) -> int:
+        return self.file.size + (self.weights.size if self.weights else 0)
+
+
+def shelve(path: Path, shelf: Path, *, keep: bool = False) -> Blob:
+    """Move `path` to the shelf, or with `keep`, copy it there."""
+    blob = Blob.of_file(path)
+    if keep:
+        shutil.copyfile(path, shelf / blob.sha256)
+    else:
+        path.replace(shelf / blob.sha256)
+    return blob

@@ -1,0 +1,244 @@
+"""Makes and judges the variants of one model. One that fails never stops the others."""
+
+import dataclasses
+import re
+import tempfile
+from functools import cached_property
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import msgspec
+
+from host_tools.builder.judge import Judge
+from host_tools.builder.options import BuildOptions
+from host_tools.builder.original import Original
+from host_tools.builder.shelf import Stored, shelve
+from host_tools.builder.variants import RECIPES, Recipe
+from host_tools.builder.worker import Worker
+from host_tools.converters.base import Converted, NotApplicableError, Source
+from host_tools.targets import Target, find_target
+from sdk.accuracy.check import ROUNDING_SNR
+from sdk.accuracy.golden import worst_snr
+from sdk.accuracy.noise import Mismatch
+from sdk.accuracy.tensor_file import TensorFile
+from sdk.bundle.manifest import Accuracy, LeftOut, Variant
+from sdk.children import report_progress
+from sdk.errors import ConversionError, EdgeError, InputError, UnavailableError
+from sdk.runtimes.base import Launch, allowed_cpus
+from sdk.text import one_line
+
+_STEPS = "host_tools.builder.onnx_steps"
+_EXAMPLES = 4
+_NOISE_PROVES_NOTHING = "only real inputs can prove int8; add --samples"
+
+
+def launch_on_host(original: Original, file: Converted, runtime: str, target: Target) -> Launch:
+    return Launch(
+        path=str(file.path),
+        runtime=runtime,
+        provider="cpu",
+        threads=allowed_cpus(),
+        inputs=original.inputs,
+        outputs=original.judged,
+        input_bindings=file.input_bindings,
+        output_bindings=file.output_bindings,
+        # The int8 products of x86 without VNNI saturate. An Arm target's do not, so the host
+        # takes the slow, exact way to stand in for one.
+        settings={} if target.name == "local" else {"session.x64quantprecision": "1"},
+    )
+
+
+class Workshop:
+    def __init__(
+        self,
+        original: Original,
+        options: BuildOptions,
+        judge: Judge,
+        golden: list[int],
+        worker: Worker,
+        folder: Path,
+    ) -> None:
+        self.shelf = folder / "shelf"
+        self.shelf.mkdir()
+        self._original, self._options, self._judge = original, options, judge
+        self._golden, self._worker, self._folder = golden, worker, folder
+        self._target = find_target(options.target)
+        self._built: dict[str, Converted] = {}
+        self._failures: dict[str, EdgeError] = {}
+        self._answers: dict[Path, TensorFile] = {}
+        if original.runtime == "litert":
+            self._built[own_variant(original)] = Converted(original.path)
+
+    def make(self, name: str) -> Variant | LeftOut:
+        recipe, named = RECIPES[name], name in self._options.variants
+        is_new_int8 = recipe.precision == "int8" and self._original.precision != "int8"
+        is_unprovable = is_new_int8 and self._judge.samples.synthetic
+        if is_unprovable and not (named or recipe.calibrates):
+            return LeftOut(name, "unproven", _NOISE_PROVES_NOTHING)
+        try:
+            converted = self._convert(recipe)
+            stored = self._store(converted, recipe)
+            self._worker.progress(f"Checking {name}")
+            shipped = dataclasses.replace(converted, path=self.shelf / stored.file.sha256)
+            answers = self._run(converted.stand_in or shipped, recipe.runtime)
+        except EdgeError as error:
+            if isinstance(error, InputError) and name in self._options.variant_files:
+                raise
+            is_absent = isinstance(error, NotApplicableError | UnavailableError)
+            return LeftOut(name, "unavailable" if is_absent else "failed", self._reason(error))
+        accuracy = self._judge.verdict(answers)
+        if is_unprovable and accuracy.verdict != "inaccurate":
+            accuracy = msgspec.structs.replace(
+                accuracy, verdict="unproven", samples_needed=None, reason=_NOISE_PROVES_NOTHING
+            )
+        if accuracy.verdict == "passed" or (accuracy.verdict == "unproven" and named):
+            return self._variant(recipe, converted, stored, accuracy, answers)
+        return LeftOut(name, accuracy.verdict, accuracy.reason or "", stored.size, accuracy)
+
+    def _variant(
+        self,
+        recipe: Recipe,
+        converted: Converted,
+        stored: Stored,
+        accuracy: Accuracy,
+        answers: TensorFile,
+    ) -> Variant | LeftOut:
+        try:
+            golden = (side.select(self._golden) for side in (self._judge.expected, answers))
+            golden_snr_db, _ = worst_snr(*golden)
+        except Mismatch as mismatch:  # A golden sample may be one that calibrated.
+            return LeftOut(recipe.name, "inaccurate", str(mismatch), stored.size)
+        return Variant(
+            name=recipe.name,
+            precision=max(
+                recipe.precision, self._original.precision, key=("fp32", "fp16", "int8").index
+            ),
+            file=stored.file,
+            accuracy=accuracy,
+            golden_snr_db=golden_snr_db,
+            weights=stored.weights,
+            opset=stored.opset,
+            ir_version=stored.ir_version,
+            input_bindings=converted.input_bindings,
+            output_bindings=converted.output_bindings,
+            mapped_operators=converted.mapped_operators,
+            notes=converted.notes,
+        )
+
+    def _convert(self, recipe: Recipe) -> Converted:
+        if recipe.name in self._failures:
+            raise self._failures[recipe.name]
+        if recipe.name not in self._built:
+            try:
+                self._built[recipe.name] = self._convert_anew(recipe)
+            except EdgeError as error:
+                self._failures[recipe.name] = error
+                raise
+        return self._built[recipe.name]
+
+    def _convert_anew(self, recipe: Recipe) -> Converted:
+        original = self._original
+        is_ready_made = original.runtime == "litert"
+        if is_ready_made and recipe.name != "edgetpu-int8":
+            raise NotApplicableError(f"the model is a ready-made {own_variant(original)} file")
+        if recipe.calibrates and not is_ready_made and not self._judge.calibration:
+            fix = "add --samples" if self._judge.samples.synthetic else "give more than one sample"
+            raise NotApplicableError(f"it is calibrated on real inputs; {fix}")
+        if recipe.built_from:
+            self._convert(RECIPES[recipe.built_from])
+        base = Converted(original.path) if is_ready_made else self._simplified
+        if recipe.runtime == "onnxruntime":
+            base = self._fitted
+        if recipe.converter is None:
+            return base
+        self._worker.progress(f"Building {recipe.name}")
+        source = Source(
+            path=base.path,
+            inputs=original.inputs,
+            outputs=original.outputs if is_ready_made else self._step("outputs_of", base.path),
+            calibration=self._judge.calibration,
+            examples=(self._judge.calibration or self._judge.samples.feeds)[:_EXAMPLES],
+            target=self._target,
+            folder=Path(tempfile.mkdtemp(dir=self._folder)),
+            built=dict(self._built),
+            progress=report_progress,
+        )
+        file = self._options.variant_files.get(recipe.name)
+        call = (recipe.converter, source) if file is None else (recipe.adopter, source, Path(file))
+        converted: Converted = self._worker.call(_call_converter, *call)
+        return converted
+
+    @cached_property
+    def _simplified(self) -> Converted:
+        self._worker.progress("Simplifying the graph")
+        try:
+            path = self._step("simplify_file", self._original.path, self._folder / "simple.onnx")
+            self._require_same_answers(path)
+        except EdgeError as error:
+            note = f"the graph is not simplified: {self._reason(error)}"
+            return Converted(self._original.path, notes=(note,))
+        return Converted(path)
+
+    @cached_property
+    def _fitted(self) -> Converted:
+        """The simplified graph, within the target's opset and IR version."""
+        base = self._simplified
+        path, notes = self._step(
+            "fit_to_target", base.path, self._target, self._folder / "fit.onnx"
+        )
+        if notes:
+            try:
+                self._require_same_answers(path)
+            except EdgeError as error:
+                opset = self._target.max_opset
+                raise NotApplicableError(
+                    f"{notes[0]} for the target, and then fails ({self._reason(error)}); "
+                    f"export the model with opset {opset}"
+                ) from error
+        return Converted(path, notes=(*base.notes, *notes))
+
+    def _require_same_answers(self, path: Path) -> None:
+        stored = self._store(Converted(path), RECIPES["onnx-fp32"], find_target("local"))
+        answers = self._run(Converted(self.shelf / stored.file.sha256), "onnxruntime")
+        try:
+            snr_db, where = worst_snr(self._judge.expected, answers)
+        except Mismatch as mismatch:
+            raise ConversionError(str(mismatch)) from mismatch
+        if snr_db < ROUNDING_SNR:
+            raise ConversionError(f"that changes {where}, to a signal to noise of {snr_db:.0f} dB")
+
+    def _store(self, converted: Converted, recipe: Recipe, target: Target | None = None) -> Stored:
+        if recipe.runtime != "onnxruntime":
+            return Stored(shelve(converted.path, self.shelf, keep=True))
+        stored: Stored = self._step("store_onnx", converted, target or self._target, self.shelf)
+        return stored
+
+    def _run(self, file: Converted, runtime: str) -> TensorFile:
+        """Files on the shelf are named by content, so one that is there twice runs once."""
+        if file.path not in self._answers:
+            launch = launch_on_host(self._original, file, runtime, self._target)
+            self._answers[file.path] = self._judge.run(launch)
+        return self._answers[file.path]
+
+    def _step(self, name: str, *arguments: Any) -> Any:
+        return self._worker.call(f"{_STEPS}:{name}", *arguments)
+
+    def _reason(self, error: EdgeError) -> str:
+        """The error without what changes from run to run, since it goes into the manifest."""
+        folders = "|".join(re.escape(str(path)) for path in (self._folder, tempfile.gettempdir()))
+        text = re.sub(rf"(?:{folders})[\\/][^\s'\":,)]*", "<file>", str(error))
+        return one_line(re.sub(r"\d{4}-\d\d-\d\d[ T][\d:.]+|0x[0-9a-f]{6,}", "", text))
+
+
+def own_variant(original: Original) -> str:
+    """The variant that a ready-made TFLite file is."""
+    return "tflite-int8" if original.precision == "int8" else "tflite-fp32"
+
+
+def _call_converter(name: str, *arguments: Any) -> Any:
+    try:
+        converter = resolve_name(f"host_tools.converters.{name}")
+    except ImportError as cause:
+        raise NotApplicableError(f"its converter cannot be loaded: {cause}") from cause
+    return converter(*arguments)

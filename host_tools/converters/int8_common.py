@@ -1,0 +1,83 @@
+"""What static and dynamic int8 share: the model made ready, and the range of its weights."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+from onnx_ir.passes import common
+
+from host_tools.converters.base import Converted, NotApplicableError
+from host_tools.converters.opsets import lowest_precision, raise_opset
+from host_tools.graph.loading import load_model
+from host_tools.graph.saving import needs_weights_file, save_model
+from host_tools.graph.shapes import infer_shapes
+from host_tools.targets import Target
+
+SEVEN_BIT_NOTE = "weights use 7 bits, because this processor's 8-bit products saturate"
+
+_PER_CHANNEL_OPSET = 13
+_SATURATION_PROBE = """
+<ir_version: 7, opset_import: ["" : 13]>
+probe (uint8[4,64] x, int8[64,16] w) => (int32[4,16] y) { y = MatMulInteger(x, w) }
+"""
+
+
+def needs_seven_bit_weights(target: Target) -> bool:
+    """Whether uint8 by int8 products saturate on the target, as on x86 without VNNI.
+
+    The other targets are Arm, where they never do.
+    """
+    if target.name != "local":
+        return False
+    probe = onnx.parser.parse_model(_SATURATION_PROBE).SerializeToString()
+    session = onnxruntime.InferenceSession(probe, providers=["CPUExecutionProvider"])
+    feeds = {"x": np.full((4, 64), 255, np.uint8), "w": np.full((64, 16), 127, np.int8)}
+    return bool((session.run(None, feeds)[0] != 64 * 255 * 127).any())
+
+
+def load_float_model(path: Path) -> ir.Model:
+    """The model with named nodes, typed tensors, plain weights and an opset of 13 or later."""
+    model = load_model(path)
+    if lowest_precision(model) == "int8":
+        raise NotApplicableError("the model is quantized already")
+    model = raise_opset(model, _PER_CHANNEL_OPSET)
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    common.NameFixPass()(model)
+    infer_shapes(model)
+    return model
+
+
+def has_weights(node: ir.Node) -> bool:
+    """Whether the node's second input is a float32 constant of two or more axes."""
+    weights = node.inputs[1].const_value if len(node.inputs) > 1 and node.inputs[1] else None
+    return weights is not None and weights.dtype == ir.DataType.FLOAT and len(weights.shape) > 1
+
+
+def quantize_file(
+    quantizer: Callable[..., None],
+    model: ir.Model,
+    folder: Path,
+    notes: tuple[str, ...],
+    **options: Any,
+) -> Converted:
+    """Run one of ONNX Runtime's quantizers, and leave its result as a tidy file in `folder`."""
+    before, after, result = (folder / f"{name}.onnx" for name in ("float", "quantized", "model"))
+    save_model(model, before)
+    logging.disable(logging.WARNING)  # It advises on steps that have been taken.
+    try:
+        quantizer(before, after, use_external_data_format=needs_weights_file(model), **options)
+    finally:
+        logging.disable(logging.NOTSET)
+    quantized = load_model(after)
+    quantized.ir_version = model.ir_version
+    quantized.metadata_props.clear()
+    quantized.metadata_props.update(model.metadata_props)
+    common.RemoveUnusedNodesPass()(quantized)
+    common.RemoveUnusedOpsetsPass()(quantized)
+    common.NameFixPass()(quantized)
+    return Converted(result, save_model(quantized, result), notes=notes)
