@@ -76,8 +76,9 @@ class ILayer:
         return ITensor(self._graph, self._node.outputs[integer(index)])
 
     if MAJOR < 11:
+        precision = _readable("precision")
 
-        @_readable("precision").setter
+        @precision.setter
         def precision(self, dtype):
             self._retype(0, dtype)
             self._precision = dtype
@@ -213,8 +214,9 @@ class IBuilderConfig:
         return True
 
     if MAJOR >= 10:
+        progress_monitor = _readable("monitor")
 
-        @_readable("monitor").setter
+        @progress_monitor.setter
         def progress_monitor(self, monitor):
             self._monitor = weakref.ref(expect(monitor, IProgressMonitor))
 
