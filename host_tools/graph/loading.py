@@ -9,12 +9,14 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from host_tools.graph.naming import name_nodes
 from host_tools.graph.weights import all_graphs, in_memory, is_bulky, replace_tensors
 from sdk.errors import InputError
 from sdk.text import one_line
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | IO[bytes] | onnx.ModelProto | ir.Model
 
+_FILES = "edgeship.files"
 _LFS_POINTER = b"version https://git-lfs"
 # Before this IR version, every weight had to be listed as an input too.
 _IR_WITH_PLAIN_WEIGHTS = 4
@@ -23,7 +25,8 @@ _IR_WITH_PLAIN_WEIGHTS = 4
 def load_model(source: ModelSource) -> ir.Model:
     """A model of the caller's own, in running order, with large external weights left unread.
 
-    `source` is never changed. Weights that are also listed as inputs stop being inputs.
+    `source` is never changed. Weights that are also listed as inputs stop being inputs, and nodes
+    without a name of their own get one.
     """
     path, label = source_path(source), source_label(source)
     if isinstance(source, ir.Model):
@@ -36,7 +39,15 @@ def load_model(source: ModelSource) -> ir.Model:
     model.graph.inputs.clear()
     model.graph.inputs.extend(inputs)
     model.ir_version = max(model.ir_version, _IR_WITH_PLAIN_WEIGHTS)
+    name_nodes(model)
+    model.meta[_FILES] = (*([path] if path else []), *weights.files)
     return model
+
+
+def files_of(model: ir.Model) -> tuple[Path, ...]:
+    """The files that `load_model` took the model from: its own, then its external weights."""
+    files: tuple[Path, ...] = model.meta.get(_FILES, ())
+    return files
 
 
 def source_path(source: ModelSource) -> Path | None:
@@ -187,9 +198,8 @@ def _put_in_order(model: ir.Model) -> None:
                 continue
             if value.producer() is None:
                 raise ValueError(f"nothing computes the tensor {value.name!r}")
-    model.graph.sort()
-    for function in model.functions.values():
-        function.sort()
+    for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        graph.sort()
 
 
 def _invalid(label: str, cause: BaseException) -> InputError:
@@ -204,6 +214,10 @@ class _WeightFiles:
     def __init__(self, model_path: Path | None, label: str) -> None:
         self._model_path, self._label = model_path, label
         self._found: dict[tuple[str, str], tuple[Path, int]] = {}
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return tuple(dict.fromkeys(path for path, _ in self._found.values()))
 
     def locate(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         if tensor.dtype == ir.DataType.UNDEFINED:

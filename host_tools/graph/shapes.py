@@ -1,6 +1,6 @@
 """Fixes the shapes of inputs, and works out those of every other tensor."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
@@ -8,8 +8,8 @@ import onnx_ir as ir
 from host_tools.graph.specs import dimensions
 from host_tools.graph.weights import all_graphs, is_bulky, replace_tensors
 from sdk.errors import InputError
-from sdk.interface import format_shape
-from sdk.text import suggest
+from sdk.interface import Dimension, format_shape
+from sdk.text import one_line, suggest
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -33,7 +33,7 @@ def fix_input_shapes(model: ir.Model, shapes: Shapes) -> None:
             followed = (
                 named.get(size, size) if isinstance(size, str) else size for size in declared
             )
-            value.shape = ir.Shape([None if size == "?" else size for size in followed])
+            value.shape = to_shape(followed)
 
 
 def _check_fit(name: str, declared: tuple[int | str, ...] | None, sizes: tuple[int, ...]) -> None:
@@ -51,12 +51,52 @@ def _check_fit(name: str, declared: tuple[int | str, ...] | None, sizes: tuple[i
         )
 
 
-def forget_shapes(model: ir.Model) -> None:
-    """Drop the recorded shapes of computed tensors, which go stale when an input changes."""
+def forget_shapes(model: ir.Model) -> dict[ir.Value, ir.Shape]:
+    """Drop the recorded shapes of computed tensors, and return them.
+
+    Those of custom operators stay: nothing could work them out again.
+    """
+    recorded = {}
     for graph in all_graphs(model):
         for node in graph:
-            for value in node.outputs:
-                value.shape = None
+            if node.domain == "" or node.op_identifier() in model.functions:
+                for value in node.outputs:
+                    if value.shape is not None:
+                        recorded[value], value.shape = value.shape, None
+    return recorded
+
+
+def refresh_shapes(model: ir.Model) -> None:
+    """Work out every shape anew. What was recorded only fills the gaps, since it may be stale."""
+    recorded = forget_shapes(model)
+    infer_shapes(model)
+    fixed = all(is_fixed(value.shape) for value in model.graph.inputs)
+    outputs = set(model.graph.outputs)
+    for value, old in recorded.items():
+        # A size inside a dynamic model often dates from the one input that it was traced with.
+        trusted = fixed or value in outputs
+        kept = [None if isinstance(size, int) and not trusted else size for size in old]
+        value.shape = filled(value.shape, ir.Shape(kept))
+
+
+def filled(shape: ir.Shape | None, fallback: ir.Shape | None) -> ir.Shape | None:
+    """`shape`, with what it leaves unknown taken from `fallback`."""
+    if fallback is None or (shape is not None and len(shape) != len(fallback)):
+        return shape
+    known = dimensions(shape) or ("?",) * len(fallback)
+    sizes = (
+        old if new == "?" else new
+        for new, old in zip(known, dimensions(fallback) or (), strict=True)
+    )
+    return to_shape(sizes)
+
+
+def to_shape(sizes: Iterable[Dimension]) -> ir.Shape:
+    return ir.Shape([None if size == "?" else size for size in sizes])
+
+
+def is_fixed(shape: ir.Shape | None) -> bool:
+    return shape is not None and all(isinstance(size, int) and size >= 0 for size in shape)
 
 
 def infer_shapes(model: ir.Model) -> None:
@@ -64,12 +104,12 @@ def infer_shapes(model: ir.Model) -> None:
     skeleton = model.clone()
     replace_tensors(skeleton, _without_data)
     for value in skeleton.graph.inputs:
-        if value.shape is not None:  # Some exporters write -1 for a size that may vary.
-            value.shape = ir.Shape([None if size == -1 else size for size in value.shape])
+        # Some exporters write -1 or "?" for a size that may vary, and two of those may differ.
+        value.shape = filled(None, value.shape)
     try:
         inferred = onnx.shape_inference.infer_shapes(ir.to_proto(skeleton), data_prop=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as cause:
-        raise InputError(f"The model is not valid: {cause}. Export it again.") from cause
+        raise InputError(f"The model is not valid: {one_line(cause)}. Export it again.") from cause
     _copy_types(inferred.graph, model.graph)
 
 

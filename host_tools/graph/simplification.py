@@ -1,29 +1,214 @@
-"""Makes a graph smaller without changing its answers."""
+"""Makes a graph smaller without changing its answers.
 
-from collections.abc import Collection
+No one optimizer is the best on every model, so three take turns until none removes an operator.
+"""
+
+import itertools
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from host_tools.graph.loading import load_model
-from host_tools.graph.saving import serialize
-from host_tools.graph.shapes import Shapes, fix_input_shapes, forget_shapes, infer_shapes
+from host_tools.graph.checking import Check, check_close, reference_run, result_answers
+from host_tools.graph.cutting import with_header_of
+from host_tools.graph.loading import ModelSource, files_of, load_model
+from host_tools.graph.naming import name_nodes
+from host_tools.graph.optimizers import OPTIMIZERS, oversized_weights
+from host_tools.graph.passes import Steps, steps_without
+from host_tools.graph.shapes import Shapes, filled, fix_input_shapes, forget_shapes, infer_shapes
+from host_tools.graph.specs import dimensions
+from host_tools.graph.staging import Written, destination, write_checked
+from host_tools.graph.walking import count_operators, names_of
+from host_tools.graph.weights import weight_bytes
+from sdk.children import Progress, ignore_progress
+from sdk.errors import ConversionError
+from sdk.interface import Tensors
+from sdk.text import one_line
+
+MAX_TURNS = 30
+_FREE_SIZE = "edgeship_free_"
+_ADVICE = "Leave out the pass at fault with --skip; --list-passes names them."
 
 
-def simplify_model(model: ir.Model, shapes: Shapes = {}, skip: Collection[str] = ()) -> ir.Model:
-    """A simplified copy of `model`. Its answers are not checked."""
-    import onnx
-    import onnxslim
+@dataclass(frozen=True)
+class OperatorChange:
+    operator: str
+    before: int
+    after: int
 
-    if skip:
-        raise NotImplementedError("skip")
-    result = load_model(model)
-    fix_input_shapes(result, shapes)
+
+@dataclass(frozen=True)
+class Simplified(Written):
+    size_before: int
+    operators_before: int
+    operators_after: int
+    by_operator: tuple[OperatorChange, ...]
+    # What was not done, and why.
+    notes: tuple[str, ...]
+
+
+def simplify(
+    model: ModelSource,
+    output: str | os.PathLike[str],
+    *,
+    shapes: Shapes | None = None,
+    skip: Collection[str] = (),
+    samples: Sequence[Tensors] = (),
+    check: bool = True,
+    progress: Progress = ignore_progress,
+) -> Simplified:
+    """Write a simplified model to `output`, unless its answers differ from the original's.
+
+    `shapes` fixes inputs, and `skip` names passes to leave out. The two models are compared on
+    `samples`, or else on seeded inputs. Raises `InputError`, or `ConversionError` on a mismatch.
+    """
+    steps_without(skip)
+    original = load_model(model)
+    path = destination(output, original)
+    fix_input_shapes(original, shapes or {})
+    if check:
+        progress("Running the original")
+        inputs, expected = reference_run(_without_recorded_shapes(original), samples)
+    result, notes = simplify_with_notes(original, None, skip, progress)
+
+    def compare(saved: ir.Model) -> Check:
+        progress("Comparing the answers")
+        return check_close(expected, result_answers(saved, inputs, _ADVICE), _ADVICE)
+
+    written = write_checked(result, path, compare if check else None)
+    before, after = count_operators(original), count_operators(result)
+    names = sorted(before | after, key=lambda name: (-before[name], name))
+    return Simplified(
+        **vars(written),
+        size_before=sum(f.stat().st_size for f in files_of(original)) or weight_bytes(original),
+        operators_before=before.total(),
+        operators_after=after.total(),
+        by_operator=tuple(OperatorChange(name, before[name], after[name]) for name in names),
+        notes=notes,
+    )
+
+
+def simplify_model(
+    model: ir.Model, shapes: Shapes | None = None, skip: Collection[str] = ()
+) -> ir.Model:
+    """A simplified copy with the same interface, metadata, opset and IR version. Not checked."""
+    return simplify_with_notes(model, shapes, skip)[0]
+
+
+def simplify_with_notes(
+    model: ir.Model,
+    shapes: Shapes | None = None,
+    skip: Collection[str] = (),
+    progress: Progress = ignore_progress,
+) -> tuple[ir.Model, tuple[str, ...]]:
+    """Like `simplify_model`, with a sentence for each thing that could not be done."""
+    steps = steps_without(skip)
+    original = load_model(model)
+    fix_input_shapes(original, shapes or {})
+    current = _without_recorded_shapes(original)
+    if current.functions and "inline-functions" not in skip:
+        common.InlinePass()(current)
+    _name_free_sizes(current)
+    _tidy(current)
+    notes = []
+    if hidden := oversized_weights(current):
+        notes.append(f"The {len(hidden)} largest weights were kept out of constant folding.")
+    current, failures = _take_turns(current, steps, progress)
+    return _finished(current, original), (*notes, *failures)
+
+
+def _take_turns(model: ir.Model, steps: Steps, progress: Progress) -> tuple[ir.Model, list[str]]:
+    count = count_operators(model).total()
+    failures: dict[str, str] = {}
+    settled: set[str] = set()
+    for name in itertools.islice(itertools.cycle(OPTIMIZERS), MAX_TURNS):
+        if name in settled or name in failures:
+            continue
+        progress(f"Simplifying {count:,} operators with {name}")
+        try:
+            candidate = OPTIMIZERS[name](model.clone(), steps)
+            _restore_interface(candidate, model)
+            _tidy(candidate)
+        except Exception as cause:  # They raise whatever they meet, and the others may still help.
+            failures[name] = f"{name} failed and was left out: {one_line(cause)}"
+            continue
+        left = count_operators(candidate).total()
+        if left < count:
+            settled.clear()
+        settled.add(name)
+        if left <= count:
+            model, count = candidate, left
+    if len(failures) == len(OPTIMIZERS):
+        raise ConversionError(f"The model cannot be simplified. {' '.join(failures.values())}")
+    return model, list(failures.values())
+
+
+def _without_recorded_shapes(model: ir.Model) -> ir.Model:
+    """A copy that trusts no recorded size: a stale one would be folded into a constant."""
+    copy = load_model(model)
+    recorded = forget_shapes(copy)
+    infer_shapes(copy)
+    for value in copy.graph.outputs:
+        if value.shape is None and value in recorded:  # ONNX's checker demands a rank.
+            value.shape = ir.Shape([None] * len(recorded[value]))
+    return copy
+
+
+def _name_free_sizes(model: ir.Model) -> None:
+    """Optimizers take two sizes without a name to be equal."""
+    numbers = itertools.count()
+    for value in model.graph.inputs:
+        if (sizes := dimensions(value.shape)) is not None:
+            value.shape = ir.Shape(
+                [f"{_FREE_SIZE}{next(numbers)}" if size == "?" else size for size in sizes]
+            )
+
+
+def _tidy(model: ir.Model) -> None:
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    common.RemoveUnusedNodesPass()(model)
+    name_nodes(model)
+
+
+def _restore_interface(result: ir.Model, source: ir.Model) -> None:
+    """Put back the inputs that an optimizer found unused, and refuse any other change."""
+    found = {value.name: value for value in result.graph.inputs}
+    result.graph.inputs.clear()
+    for old in source.graph.inputs:
+        value = found.get(old.name) or ir.Value(name=old.name)
+        value.type, value.shape = old.type, old.shape
+        result.graph.inputs.append(value)
+    if names_of(result.graph.outputs) != names_of(source.graph.outputs):
+        raise ValueError("it changed the model's outputs")
+    domains = {node.domain for node in result.graph.all_nodes()}
+    if any(result.opset_imports.get(name) != source.opset_imports.get(name) for name in domains):
+        raise ValueError("it changed the model's opset")
+    result.opset_imports.clear()
+    result.opset_imports.update(source.opset_imports)
+    result.ir_version = source.ir_version
+
+
+def _finished(result: ir.Model, original: ir.Model) -> ir.Model:
+    """`result` with the original's metadata, and with shapes that name no size of our making."""
+    graph = result.graph
+    graph.name, graph.doc_string = original.graph.name, original.graph.doc_string
+    graph.metadata_props.clear()
+    graph.metadata_props.update(original.graph.metadata_props)
+    interface = list(
+        zip(
+            (*graph.inputs, *graph.outputs),
+            (*original.graph.inputs, *original.graph.outputs),
+            strict=True,
+        )
+    )
+    for new, old in interface[: len(graph.inputs)]:
+        new.shape = old.shape
     forget_shapes(result)
     infer_shapes(result)
-    result = ir.from_proto(onnxslim.slim(onnx.load_from_string(serialize(result))))
-    result.ir_version = model.ir_version
-    result.metadata_props.update(model.metadata_props)
-    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(result)
-    common.NameFixPass()(result)
-    return result
+    for new, old in interface:
+        new.type, new.shape = old.type or new.type, filled(new.shape, old.shape)
+        new.doc_string = old.doc_string
+        new.metadata_props.update(old.metadata_props)
+    return with_header_of(original, graph, result.functions.values())

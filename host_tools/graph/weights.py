@@ -1,6 +1,6 @@
 """Finds the tensors that a model holds, wherever they are kept, without reading them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import onnx_ir as ir
 
@@ -64,3 +64,24 @@ def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor
     return ir.external_data.convert_tensors_from_external([tensor])[0]
+
+
+def weights_to_inputs(graph: ir.Graph, values: Iterable[ir.Value]) -> dict[str, ir.TensorProtocol]:
+    """Turn these weights of `graph` into inputs, and return their tensors by name."""
+    taken = {}
+    for value in list(values):
+        name, tensor = value.name or "", value.const_value
+        assert tensor is not None
+        graph.initializers.pop(name)
+        value.const_value, value.dtype, value.shape = (
+            None,
+            tensor.dtype,
+            ir.Shape(tensor.shape.numpy()),
+        )
+        graph.inputs.append(value)
+        taken[name] = tensor
+    return taken
+
+
+def value_bytes(value: ir.Value) -> int:
+    return 0 if value.const_value is None else tensor_bytes(value.const_value)

@@ -1,0 +1,115 @@
+"""Runs onnxsim, onnxslim and onnxscript with only the steps that are asked for.
+
+Each takes a model that it may ruin, and returns the simplified one. They are imported late
+because that takes seconds.
+"""
+
+import threading
+from collections.abc import Callable
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from host_tools.graph.passes import Steps
+from host_tools.graph.saving import serialize
+from host_tools.graph.shapes import infer_shapes
+from host_tools.graph.weights import value_bytes, weights_to_inputs
+from sdk.limits import MIB
+
+# onnxsim and onnxslim hold several copies of every weight that they see.
+MAX_VISIBLE_BYTES = 512 * MIB
+# A folded Expand or Tile must not swell a file that travels over a poor link.
+MAX_FOLDED_BYTES = 64 * MIB
+
+# Both keep their options in global variables.
+_one_at_a_time = threading.Lock()
+
+
+def run_onnxsim(model: ir.Model, steps: Steps) -> ir.Model:
+    import onnxsim
+    from onnxsim import onnxsim_cpp2py_export as core
+
+    wanted = {*steps.onnxsim.split(), "eliminate_deadend", "eliminate_unused_initializer"}
+    # The first call also registers the steps that the second lists.
+    offered = core._list_other_optimizers() + core._list_optimizers()
+
+    def run(proto: onnx.ModelProto) -> onnx.ModelProto:
+        result: onnx.ModelProto = onnxsim.simplify(
+            proto,
+            skipped_optimizers=[name for name in offered if name not in wanted],
+            skip_constant_folding="constant_folding" not in wanted,
+            tensor_size_threshold=f"{MAX_FOLDED_BYTES // MIB}MB",
+        )[0]
+        return result
+
+    return _through_protobuf(model, run)
+
+
+def run_onnxslim(model: ir.Model, steps: Steps) -> ir.Model:
+    import onnxslim
+    from onnxslim.core import OptimizationSettings
+    from onnxslim.core.pattern.registry import get_fusion_patterns
+
+    wanted = {*steps.onnxslim.split(), "graph_fusion"}
+    stages = OptimizationSettings.keys()
+
+    def run(proto: onnx.ModelProto) -> onnx.ModelProto:
+        # Its own inference may decide that two sizes which vary are equal. ONNX's does not.
+        result: onnx.ModelProto = onnxslim.slim(
+            onnx.shape_inference.infer_shapes(proto, data_prop=True),
+            no_shape_infer=True,
+            skip_optimizations=[name for name in stages if name not in wanted],
+            skip_fusion_patterns=[name for name in get_fusion_patterns() if name not in wanted],
+            size_threshold=MAX_FOLDED_BYTES,
+        )
+        return result
+
+    return _through_protobuf(model, run)
+
+
+def run_onnxscript(model: ir.Model, steps: Steps) -> ir.Model:
+    from onnxscript import optimizer, rewriter
+    from onnxscript.rewriter.rules import common as rules
+
+    wanted = steps.onnxscript.split()
+    infer_shapes(model)
+    # Its folding also removes no-ops.
+    if "constant_folding" in wanted and "no_op_cast_rule" in wanted:
+        optimizer.fold_constants(model, onnx_shape_inference=False)
+    chosen = [getattr(rules, name) for name in wanted if name != "constant_folding"]
+    if chosen:
+        rewriter.RewritePass(chosen)(model)
+    common.RemoveUnusedNodesPass()(model)
+    return model
+
+
+def oversized_weights(model: ir.Model) -> list[ir.Value]:
+    """The largest weights, as many as must be hidden for the rest to fit in memory."""
+    weights = sorted(model.graph.initializers.values(), key=value_bytes)
+    excess = sum(map(value_bytes, weights)) - MAX_VISIBLE_BYTES
+    hidden = []
+    while excess > 0:
+        hidden.append(weights.pop())
+        excess -= value_bytes(hidden[-1])
+    return hidden
+
+
+def _through_protobuf(
+    model: ir.Model, run: Callable[[onnx.ModelProto], onnx.ModelProto]
+) -> ir.Model:
+    hidden = weights_to_inputs(model.graph, oversized_weights(model))
+    with _one_at_a_time:
+        result = ir.from_proto(run(onnx.load_from_string(serialize(model))))
+    for value in [value for value in result.graph.inputs if value.name in hidden]:
+        result.graph.inputs.remove(value)
+        value.const_value = hidden[value.name or ""]
+        result.graph.register_initializer(value)
+    return result
+
+
+OPTIMIZERS: dict[str, Callable[[ir.Model, Steps], ir.Model]] = {
+    "onnxsim": run_onnxsim,
+    "onnxslim": run_onnxslim,
+    "onnxscript": run_onnxscript,
+}

@@ -1,0 +1,84 @@
+"""Writes a result beside its destination, and moves it there only once it has been checked."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx_ir as ir
+
+from host_tools.graph.checking import Check, mismatch
+from host_tools.graph.loading import files_of, load_model
+from host_tools.graph.running import open_session
+from host_tools.graph.saving import check_destination, default_weights_name, save_model
+from host_tools.graph.specs import describe
+from sdk.errors import InferenceError, InputError
+from sdk.files import move_durably
+from sdk.interface import TensorSpec
+
+
+@dataclass(frozen=True)
+class Written:
+    """A model that a command wrote."""
+
+    path: Path
+    # The file of external weights, which must travel with it.
+    weights: Path | None
+    # Bytes of both files.
+    size: int
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    check: Check
+
+
+def destination(output: str | os.PathLike[str], original: ir.Model) -> Path:
+    """The output's path, once it is clear that writing there spares the original's files."""
+    path = Path(output)
+    check_destination(path)
+    for target in (path, path.with_name(default_weights_name(path))):
+        if target.exists() and any(target.samefile(file) for file in files_of(original)):
+            raise InputError(f"Writing '{target}' would change the input. Name another output.")
+    return path
+
+
+def write_checked(
+    model: ir.Model, path: Path, compare: Callable[[ir.Model], Check] | None
+) -> Written:
+    """Write `model` if it loads, and if `compare` accepts it as read back from the disk."""
+    with staging_folder(path.parent) as folder:
+        staged = folder / path.name
+        weights = save_model(model, staged)
+        size = sum(file.stat().st_size for file in folder.iterdir())
+        check = Check("skipped") if compare is None else compare(read_back(staged))
+        if weights is not None:
+            # No moment may pair an older model with these weights.
+            path.unlink(missing_ok=True)
+            move_durably(weights, path.with_name(weights.name))
+            weights = path.with_name(weights.name)
+        move_durably(staged, path)
+    inputs, outputs = (tuple(map(describe, v)) for v in (model.graph.inputs, model.graph.outputs))
+    return Written(path, weights, size, inputs, outputs, check)
+
+
+def read_back(path: Path) -> ir.Model:
+    try:
+        open_session(path)
+    except InferenceError as cause:
+        reason = str(cause).replace(str(path), path.name)
+        raise mismatch(
+            f"the result does not load in ONNX Runtime: {reason}",
+            "If it is meant for another runtime, pass --no-check.",
+        ) from cause
+    return load_model(path)
+
+
+@contextmanager
+def staging_folder(parent: Path) -> Iterator[Path]:
+    try:
+        temporary = tempfile.TemporaryDirectory(dir=parent, prefix=".edge-", suffix=".tmp")
+    except OSError as cause:
+        raise InputError(f"Cannot write in '{parent}': {cause.strerror}. Name another.") from cause
+    with temporary as name:
+        yield Path(name)
