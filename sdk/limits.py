@@ -22,6 +22,5 @@ MAX_REASON_CHARACTERS = 600
 MAX_GOLDEN_SAMPLES = 64
 # Of a larger set, this many samples are used, spread evenly.
 MAX_SAMPLES = 10_000
-MAX_CLASS_NAMES_BYTES = 8 * MIB
 
 MAX_DELTA_SPANS = 65536

@@ -1,7 +1,6 @@
 """Class names, from the user's file or from the model's own metadata."""
 
 import ast
-import codecs
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -9,15 +8,10 @@ from pathlib import Path
 
 from host_tools.builder.options import PathLike
 from sdk.errors import InputError
-from sdk.limits import MAX_CLASS_NAMES_BYTES
-from sdk.text import format_size
+from sdk.text import read_text_file
 
 # Ultralytics writes `names`, and Hugging Face `id2label`.
 _METADATA_KEYS = ("names", "class_names", "classes", "labels", "id2label")
-_MARKED_ENCODINGS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-)
 
 
 def find_class_names(
@@ -35,7 +29,7 @@ def find_class_names(
 
 def read_class_names(path: Path) -> tuple[str, ...]:
     """One name on each line, or a JSON list, or a mapping from class numbers."""
-    text = _read_text(path).strip()
+    text = read_text_file(path).strip()
     if names := _parse_collection(text):
         return names
     if text.startswith(("{", '["', "[\n", "[\r", "['")):
@@ -44,26 +38,6 @@ def read_class_names(path: Path) -> tuple[str, ...]:
     if not names:
         raise InputError(f"'{path}' has no class names. Put one on each line.")
     return _without_numbers(names, path)
-
-
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_CLASS_NAMES_BYTES + 1)
-    except OSError as cause:
-        raise InputError(f"Cannot read '{path}': {cause.strerror}. Check --class-names.") from cause
-    if len(data) > MAX_CLASS_NAMES_BYTES:
-        limit = format_size(MAX_CLASS_NAMES_BYTES)
-        raise InputError(f"'{path}' is over {limit}, too much for class names. Check the path.")
-    encoding = next((name for marks, name in _MARKED_ENCODINGS if data.startswith(marks)), None)
-    try:
-        text = data.decode(encoding or "utf-8-sig")
-        if "\0" in text:
-            raise UnicodeError
-    except UnicodeError as cause:
-        raise InputError(f"'{path}' is not UTF-8 text. Save it again as UTF-8.") from cause
-    # Some Windows tools end a file with Ctrl-Z.
-    return text.rstrip("\x1a")
 
 
 def _parse_collection(text: str) -> tuple[str, ...]:

@@ -10,7 +10,8 @@ import numpy as np
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.samples import Samples
 from sdk.accuracy.check import DEFAULT_MIN_SNR, Criteria
-from sdk.accuracy.drops import ClassScores, Metric, score_rows
+from sdk.accuracy.drops import ClassScores, Metric, score_shape
+from sdk.accuracy.tensor_file import stacked
 from sdk.errors import InputError
 from sdk.interface import Array, Tensors
 from sdk.text import suggest
@@ -37,7 +38,7 @@ def choose_criteria(
     candidates = [ClassScores(expected, output) for output in named or widths]
     if samples.labels is not None and candidates:
         scores, labels, accuracy = _best_match(candidates, samples.labels, expected, names)
-        if _beats_chance(accuracy, labels, scores.choices(expected)):
+        if _beats_chance(accuracy, labels, scores.choices):
             return Criteria(max_drop, min_snr, scores.name, labels=labels), tuple(notes)
         # A model that is wrong anyway has no accuracy to lose, and any variant would pass.
         notes.append(
@@ -46,19 +47,20 @@ def choose_criteria(
         )
     elif samples.labels is not None:
         notes.append("the labels are not used: no output holds class scores; --metric can use them")
-    scores = max(candidates, key=lambda c: _confidence(c, expected), default=None)  # type: ignore[assignment]
-    if scores is not None and (options.task or named):
-        return Criteria(max_drop, min_snr, scores.name), tuple(notes)
+    confidence = {scores.name: _confidence(scores, widths[scores.name]) for scores in candidates}
+    likeliest = max(candidates, key=lambda scores: confidence[scores.name], default=None)
+    if likeliest is not None and (options.task or named):
+        return Criteria(max_drop, min_snr, likeliest.name), tuple(notes)
     if options.task:
         raise InputError(
             "--task classify needs a float output with one row of scores for each sample, and the "
             "model has none. Leave it out, or give --metric."
         )
-    if scores is not None and _confidence(scores, expected) >= _CONFIDENT:
+    if likeliest is not None and confidence[likeliest.name] >= _CONFIDENT:
         # Any large numbers look confident after a softmax, so mere logits face both measures.
-        if not scores.normalised:
+        if not likeliest.normalised:
             min_snr = min_snr or DEFAULT_MIN_SNR
-        return Criteria(max_drop, min_snr, scores.name), tuple(notes)
+        return Criteria(max_drop, min_snr, likeliest.name), tuple(notes)
     if options.max_drop != BuildOptions.max_drop:
         raise InputError(
             "--max-drop has no effect, because no output is known to hold class scores. "
@@ -96,22 +98,19 @@ def load_metric(metric: str | Metric) -> Metric:
 def _score_widths(expected: Sequence[Tensors]) -> dict[str, int]:
     """The outputs that could be class scores, such as (N, C) or (N, C, 1, 1), each with its C."""
     widths: dict[str, set[int]] = {}
-    for sample in expected:
-        for name, values in sample.items():
-            is_flat = sum(size != 1 for size in values.shape[1:]) <= 1
-            could = (
-                is_flat and values.dtype.kind == "f" and values.size and np.isfinite(values).all()
-            )
-            widths.setdefault(name, set()).add(score_rows(values).shape[1] if could else 0)
+    for stack in stacked(expected):
+        for name, values in stack.items():
+            shape = values.shape[1:]
+            is_flat = sum(size != 1 for size in shape[1:]) <= 1 and values.size > 0
+            could = is_flat and values.dtype.kind == "f" and np.isfinite(values).all()
+            widths.setdefault(name, set()).add(score_shape(shape)[1] if could else 0)
     return {name: max(seen) for name, seen in widths.items() if len(seen) == 1 and max(seen)}
 
 
-def _confidence(scores: ClassScores, expected: Sequence[Tensors]) -> float:
+def _confidence(scores: ClassScores, width: int) -> float:
     """0 for what may be something else: a lone number, or values in 0 to 1 that do not sum to 1."""
-    if score_rows(expected[0][scores.name]).shape[1] == 1:
-        return 0.0
-    rows = np.array([(row.max(), row.sum()) for row in scores.rows(expected)])
-    return float(rows[:, 0].mean()) if np.allclose(rows[:, 1], 1, atol=0.05) else 0.0
+    is_distribution = width > 1 and np.allclose(scores.total, 1, atol=0.05)
+    return float(scores.first.mean()) if is_distribution else 0.0
 
 
 def _best_match(
@@ -125,13 +124,13 @@ def _best_match(
     for scores in candidates:
         try:
             classes = [
-                _class_numbers(label, *score_rows(sample[scores.name]).shape, names)
+                _class_numbers(label, *score_shape(sample[scores.name].shape), names)
                 for label, sample in zip(labels, expected, strict=True)
             ]
         except ValueError as cause:
             refusals.append(f"{cause} for the output {scores.name!r}")
         else:
-            accuracy = float((scores.choices(expected) == np.concatenate(classes)).mean())
+            accuracy = float((scores.choices == np.concatenate(classes)).mean())
             matches.append((scores, classes, accuracy))
     if not matches:
         raise InputError(

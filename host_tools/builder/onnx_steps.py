@@ -22,7 +22,7 @@ from host_tools.graph.saving import needs_weights_file, save_model
 from host_tools.graph.shapes import fix_input_shapes, infer_shapes, refresh_shapes
 from host_tools.graph.simplification import simplify_model
 from host_tools.graph.specs import describe, input_specs, output_specs
-from host_tools.graph.weights import all_graphs
+from host_tools.graph.weights import all_graphs, weight_bytes
 from host_tools.targets import Target
 from sdk.bundle.manifest import Blob
 from sdk.errors import InputError
@@ -49,6 +49,7 @@ def open_onnx(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> 
     save_model(model, folder / "original.onnx")
     return Original(
         path=folder / "original.onnx",
+        size=weight_bytes(model),
         runtime="onnxruntime",
         precision=lowest_precision(model),
         inputs=inputs,

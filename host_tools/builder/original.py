@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 class Original:
     # A copy in the build's own folder, with `judged` among its outputs.
     path: Path
+    # In bytes, with its weights.
+    size: int
     runtime: str
     precision: str
     inputs: tuple[TensorSpec, ...]
@@ -96,6 +98,7 @@ def _open_tflite(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) 
     inputs, outputs = tuple(described.inputs), tuple(described.outputs)
     return Original(
         path=Path(shutil.copyfile(path, folder / "original.tflite")),
+        size=path.stat().st_size,
         runtime="litert",
         precision=described.precision,
         inputs=inputs,

@@ -121,8 +121,9 @@ def _folder(folder: Path, interface: Interface, scratch: Path) -> Rows:
             return Row(f"'{path}'", arrays, label if own is None else own)
         if interface.preparation is None:
             raise InputError(
-                f"'{folder}' has images, and how to prepare them is never guessed. Add --preprocess "
-                "imagenet or yolo, or --fit and --scale, with --mean, --std and --channels as needed."
+                f"'{folder}' has images, and how to prepare them is never guessed. "
+                "Add --preprocess imagenet or yolo, or --fit and --scale, "
+                "with --mean, --std and --channels as needed."
             )
         if len(interface.inputs) > 1:
             raise InputError("The model has more inputs than the image. Give the samples as .npz.")

@@ -16,7 +16,7 @@ _SAMPLE_LIMIT = 30
 
 
 class Worker:
-    """One process for the whole build, since each takes a second to start; a new one after a crash."""
+    """One process serves the whole build, as each is slow to start. A crash gets a new one."""
 
     def __init__(self, progress: Progress = ignore_progress) -> None:
         self.progress = progress

@@ -25,11 +25,14 @@ from sdk.accuracy.tensor_file import TensorFile
 from sdk.bundle.manifest import Accuracy, LeftOut, Variant
 from sdk.children import report_progress
 from sdk.errors import ConversionError, EdgeError, InputError, UnavailableError
+from sdk.limits import MIB
 from sdk.runtimes.base import Launch, allowed_cpus
 from sdk.text import one_line
 
 _STEPS = "host_tools.builder.onnx_steps"
 _EXAMPLES = 4
+# A model this small takes longer to hand to other threads than to run.
+_SMALL_BYTES = 2 * MIB
 _NOISE_PROVES_NOTHING = "only real inputs can prove int8; add --samples"
 
 
@@ -38,7 +41,7 @@ def launch_on_host(original: Original, file: Converted, runtime: str, target: Ta
         path=str(file.path),
         runtime=runtime,
         provider="cpu",
-        threads=allowed_cpus(),
+        threads=allowed_cpus() if original.size > _SMALL_BYTES else 1,
         inputs=original.inputs,
         outputs=original.judged,
         input_bindings=file.input_bindings,

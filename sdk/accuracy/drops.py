@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Iterable, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
+from sdk.accuracy.tensor_file import stacked
 from sdk.errors import InputError
 from sdk.interface import Array, Tensors
 
@@ -29,44 +30,47 @@ def student_t(samples: int) -> float:
     return {1: 12.71, 2: 4.30}.get(freedom, _Z + 2.37 / freedom + 3.9 / freedom**2)
 
 
-def score_rows(scores: Array) -> Array:
-    """An output such as (N, C) or (N, C, 1, 1) as one row of scores for each item."""
-    rows = scores.reshape(len(scores), -1) if scores.ndim > 1 else scores.reshape(1, -1)
-    return rows.astype(np.float64)
-
-
-def are_probabilities(outputs: Iterable[Array]) -> bool:
-    return all(scores.min(initial=0) >= 0 and scores.max(initial=0) <= 1.001 for scores in outputs)
-
-
-def probabilities(scores: Array, already: bool) -> Array:
-    """Rows of class probabilities. A lone score is that of class 1 of two."""
-    rows = score_rows(scores)
-    if rows.shape[1] == 1:
-        rows = np.hstack([1 - rows if already else np.zeros_like(rows), rows])
-    if already:
-        return rows
-    powers: Array = np.exp(rows - rows.max(axis=1, keepdims=True))
-    return np.asarray(powers / powers.sum(axis=1, keepdims=True))
+def score_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    """How many items and scores an output such as (C), (N, C) or (N, C, 1, 1) holds."""
+    return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
 
 
 class ClassScores:
-    """The reference's class scores, in the output `name`."""
+    """The reference's class scores, in the output `name`. A lone score is class 1 of two."""
 
     def __init__(self, expected: Sequence[Tensors], name: str) -> None:
         self.name = name
+        # Values from 0 to 1 have been through their softmax or sigmoid already.
+        self.normalised = all(
+            rows.min() >= 0 and rows.max() <= 1.001 for rows in self._scores(expected)
+        )
+        summaries = [
+            (rows.argmax(axis=1), *np.partition(rows, -2)[:, -2:].T, rows.sum(axis=1))
+            for rows in self._probabilities(expected)
+        ]
+        # For each item: the top class, the two highest probabilities, and the sum of them all.
+        self.choices, self.second, self.first, self.total = map(np.concatenate, zip(*summaries))
         self._expected = expected
-        self.normalised = are_probabilities(sample[name] for sample in expected)
 
-    def rows(self, answers: Iterable[Tensors]) -> Iterable[Array]:
-        for sample in answers:
-            yield from probabilities(sample[self.name], self.normalised)
+    def _scores(self, answers: Iterable[Tensors]) -> Iterator[Array]:
+        for stack in stacked({self.name: sample[self.name]} for sample in answers):
+            _, width = score_shape(stack[self.name].shape[1:])
+            yield stack[self.name].reshape(-1, width).astype(np.float64)
 
-    def choices(self, answers: Iterable[Tensors]) -> Array:
-        return np.array([row.argmax() for row in self.rows(answers)])
+    def _probabilities(self, answers: Iterable[Tensors]) -> Iterator[Array]:
+        for rows in self._scores(answers):
+            if rows.shape[1] == 1:
+                rows = np.hstack([1 - rows if self.normalised else np.zeros_like(rows), rows])
+            if not self.normalised:
+                rows = np.exp(rows - rows.max(axis=1, keepdims=True))
+                rows /= rows.sum(axis=1, keepdims=True)
+            yield rows
+
+    def _choices(self, answers: Iterable[Tensors]) -> Array:
+        return np.concatenate([rows.argmax(axis=1) for rows in self._probabilities(answers)])
 
     def accuracy_drop(self, actual: Sequence[Tensors], labels: Array) -> Estimate:
-        was_right, is_right = (self.choices(side) == labels for side in (self._expected, actual))
+        was_right, is_right = self.choices == labels, self._choices(actual) == labels
         lost, gained = int((was_right & ~is_right).sum()), int((~was_right & is_right).sum())
         count = len(labels)
         # Bonett and Price's interval: one more sample lost and one gained, so that a few samples
@@ -77,13 +81,10 @@ class ClassScores:
         return _in_points((lost - gained) / count, centre - half, centre + half, count)
 
     def expected_drop(self, actual: Sequence[Tensors]) -> Estimate:
-        drops, margins = [], []
-        for row, choice in zip(self.rows(self._expected), self.choices(actual)):
-            second, first = np.partition(row, -2)[-2:]
-            drops.append(first - row[choice])
-            margins.append(first - second)
+        rows = (row for rows in self._probabilities(self._expected) for row in rows)
+        drops = self.first - [row[choice] for row, choice in zip(rows, self._choices(actual))]
         # Most drops are zero, so the interval allows for one more answer changed at a usual cost.
-        padded = np.array([*drops, np.mean(margins)])
+        padded = np.append(drops, np.mean(self.first - self.second))
         half = student_t(len(padded)) * padded.std(ddof=1) / math.sqrt(len(padded))
         value = float(np.mean(drops))
         return _in_points(value, max(0, value - half), padded.mean() + half, len(drops))

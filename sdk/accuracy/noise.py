@@ -7,10 +7,12 @@ hide ruined scores in the same tensor. Nothing says which axis holds the channel
 from __future__ import annotations
 
 import math
+from itertools import groupby
 from typing import Iterable, NamedTuple, Sequence
 
 import numpy as np
 
+from sdk.accuracy.tensor_file import stacked
 from sdk.interface import Array, Tensors
 
 # Stands for "no error at all", and its negative for "no answer at all": JSON has no infinity.
@@ -57,12 +59,14 @@ class Noise(NamedTuple):
 
 class _Group(NamedTuple):
     output: str
-    # None for the whole tensor.
+    # Of a stack of samples; None for the whole tensor.
     axis: int | None = None
     channels: Array | None = None
 
-    def take(self, values: Array) -> Array:
-        return values if self.channels is None else values.take(self.channels, self.axis)
+    def take(self, stack: Array) -> Array:
+        """The group's values, in one row for each sample."""
+        values = stack if self.channels is None else stack.take(self.channels, self.axis)
+        return values.reshape(len(stack), values.size // len(stack))
 
     def __str__(self) -> str:
         if self.channels is None:
@@ -79,38 +83,45 @@ def measure_noise(expected: Sequence[Tensors], actual: Sequence[Tensors]) -> lis
     if len(expected) != len(actual):
         raise Mismatch(f"it gave {len(actual)} answers to {len(expected)} inputs")
     groups = _find_groups(expected)
-    # For each group and sample: the count, mean and centred energy of the signal, and the error.
-    moments = np.zeros((len(groups), len(expected), 4))
+    noises = []
     with np.errstate(over="ignore", invalid="ignore"):
-        for index, (wanted, got) in enumerate(zip(expected, actual)):
-            pairs = {name: _as_numbers(name, wanted[name], got.get(name)) for name in wanted}
-            for row, group in enumerate(groups):
-                moments[row, index] = _moments(*map(group.take, pairs[group.output]))
-        return [_noise(group, *moments[row].T) for row, group in enumerate(groups)]
+        for output, alike in groupby(groups, lambda group: group.output):
+            moments: list[tuple[_Group, list[Array]]] = [(group, []) for group in alike]
+            pairs = (_pair(output, wanted, got) for wanted, got in zip(expected, actual))
+            for stack in stacked(pairs):
+                wanted, got = _as_numbers(output, stack["wanted"], stack["got"])
+                for group, parts in moments:
+                    parts.append(_moments(group.take(wanted), group.take(got)))
+            noises += [_noise(group, *np.hstack(parts)) for group, parts in moments]
+    return noises
 
 
-def _as_numbers(name: str, wanted: Array, got: Array | None) -> tuple[Array, Array]:
+def _pair(name: str, expected: Tensors, actual: Tensors) -> Tensors:
+    wanted, got = expected[name], actual.get(name)
     if got is None:
         raise Mismatch(f"it has no output '{name}'")
     if got.shape != wanted.shape:
         raise Mismatch(f"'{name}' has shape {got.shape} where the original gives {wanted.shape}")
+    if got.dtype != wanted.dtype and wanted.dtype.kind not in "OU":
+        raise Mismatch(f"'{name}' is {got.dtype} where the original gives {wanted.dtype}")
+    return {"wanted": wanted, "got": got}
+
+
+def _as_numbers(name: str, wanted: Array, got: Array) -> tuple[Array, Array]:
     if wanted.dtype.kind in "OU":
         return np.ones(wanted.shape), np.asarray(wanted == got, np.float64)
-    if got.dtype != wanted.dtype:
-        raise Mismatch(f"'{name}' is {got.dtype} where the original gives {wanted.dtype}")
     if (np.isfinite(wanted) & ~np.isfinite(got)).any():
         raise Mismatch(f"'{name}' has NaN or infinity where the original has none")
     return wanted.astype(np.float64), got.astype(np.float64)
 
 
-def _moments(wanted: Array, got: Array) -> tuple[float, float, float, float]:
+def _moments(wanted: Array, got: Array) -> Array:
+    """For each row: the count, mean and centred energy of the signal, and the error's energy."""
     finite = np.isfinite(wanted)
-    if not finite.all():
-        wanted, got = wanted[finite], got[finite]
-    if not wanted.size:
-        return 0, 0, 0, 0
-    mean = wanted.mean()
-    return wanted.size, mean, np.square(wanted - mean).sum(), np.square(got - wanted).sum()
+    counts = finite.sum(axis=1)
+    means = wanted.sum(axis=1, where=finite) / np.maximum(counts, 1)
+    centred = np.square(wanted - means[:, None]).sum(axis=1, where=finite)
+    return np.array([counts, means, centred, np.square(got - wanted).sum(axis=1, where=finite)])
 
 
 def _noise(group: _Group, counts: Array, means: Array, centred: Array, error: Array) -> Noise:
@@ -131,7 +142,7 @@ class _Ranges:
         self.by_axis = {
             axis: (np.full(size, np.inf), np.full(size, -np.inf))
             for axis, size in enumerate(shape)
-            if 1 < size <= _MAX_CHANNELS
+            if axis and 1 < size <= _MAX_CHANNELS
         }
 
     def add(self, values: Array) -> None:
@@ -148,8 +159,8 @@ class _Ranges:
 
 def _find_groups(expected: Iterable[Tensors]) -> list[_Group]:
     ranges: dict[str, _Ranges] = {}
-    for sample in expected:
-        for name, values in sample.items():
+    for stack in stacked(expected):
+        for name, values in stack.items():
             is_float = values.dtype.kind == "f"
             if name not in ranges:
                 ranges[name] = _Ranges(values.shape if is_float else ())

@@ -7,6 +7,7 @@ little-endian numbers in C order, or a JSON list for strings. Nothing in it is e
 from __future__ import annotations
 
 import math
+from itertools import groupby, islice
 from pathlib import Path
 from typing import BinaryIO, Iterable, Iterator, List, Sequence, Tuple, overload
 
@@ -19,12 +20,9 @@ from sdk.limits import MIB
 
 MAGIC = b"edgeship tensors 1\n"
 
-_NUMBER_TYPES = {
-    "bool",
-    *(f"float{bits}" for bits in (16, 32, 64)),
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-    *(f"complex{bits}" for bits in (64, 128)),
-}
+_NUMBER_TYPES = {dtype.name: dtype.newbyteorder("<") for dtype in map(np.dtype, "?bhiqBHIQefdFD")}
+_TYPE_NAMES = {dtype: name for name, dtype in _NUMBER_TYPES.items()}
+_STACK_BYTES = MIB
 
 
 class _Entry(msgspec.Struct):
@@ -87,6 +85,19 @@ def read_samples(file: BinaryIO, end: int) -> Iterator[Tensors]:
         yield _read_sample(file, end)
 
 
+def stacked(samples: Iterable[Tensors]) -> Iterator[Tensors]:
+    """Runs of like samples, each stacked along a new first axis, for numpy to take in one go."""
+
+    def layout(sample: Tensors) -> list[object]:
+        return [(name, values.shape, values.dtype) for name, values in sample.items()]
+
+    for _, alike in groupby(samples, layout):
+        for first in alike:
+            size = sum(values.nbytes for values in first.values())
+            run = [first, *islice(alike, _STACK_BYTES // max(size, 1))]  # noqa: B031
+            yield {name: np.stack([sample[name] for sample in run]) for name in first}
+
+
 def _write_sample(file: BinaryIO, sample: Tensors) -> None:
     entries, chunks = [], []
     for name, value in sample.items():
@@ -94,7 +105,8 @@ def _write_sample(file: BinaryIO, sample: Tensors) -> None:
         if array.dtype.kind in "OU":
             dtype, data = "str", msgspec.json.encode([str(item) for item in array.flat])
         else:
-            dtype, data = array.dtype.name, array.astype(array.dtype.newbyteorder("<")).tobytes()
+            array = array.astype(array.dtype.newbyteorder("<"), copy=False)
+            dtype, data = _TYPE_NAMES.get(array.dtype) or array.dtype.name, array.tobytes()
         entries.append(_Entry(name, dtype, array.shape, len(data)))
         chunks.append(data)
     header = msgspec.json.encode(entries)
@@ -118,7 +130,7 @@ def _decode(entry: _Entry, data: bytes) -> Array:
     if entry.dtype == "str":
         values = np.array(msgspec.json.decode(data, type=List[str]), dtype=object)
     elif entry.dtype in _NUMBER_TYPES:
-        values = np.frombuffer(data, np.dtype(entry.dtype).newbyteorder("<")).astype(entry.dtype)
+        values = np.frombuffer(data, _NUMBER_TYPES[entry.dtype]).copy()
     else:
         raise ValueError(f"{entry.dtype[:40]!r} is not a tensor type")
     if values.size != math.prod(entry.shape):
