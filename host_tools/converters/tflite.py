@@ -5,15 +5,16 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from host_tools.converters.base import Converted, NotApplicableError, Source
-from host_tools.converters.tflite_binding import bind
+from host_tools.converters.tflite_binding import bind, open_bound, single_rows
 from host_tools.converters.tflite_check import batched_inputs, graph_problems, shape_problems
 from host_tools.converters.tflite_environment import run_worker
 from host_tools.converters.tflite_graph import Graph, flatbuffer_tools, tally
+from host_tools.converters.tflite_quantization import quantize
 from host_tools.converters.tflite_rewrites import tidy
 from host_tools.graph.loading import load_model
 from host_tools.graph.saving import save_model
 from host_tools.graph.simplification import simplify_model
-from sdk.errors import ConversionError
+from sdk.errors import ConversionError, InferenceError
 
 
 def to_tflite_fp32(source: Source) -> Converted:
@@ -23,12 +24,7 @@ def to_tflite_fp32(source: Source) -> Converted:
     plain, path = source.folder / "plain.onnx", source.folder / "model.tflite"
     save_model(model, plain)
     source.progress("Converting to TFLite")
-    try:
-        run_worker("convert", plain, path, source.progress)
-    except NotApplicableError:
-        raise
-    except ConversionError as cause:
-        raise ConversionError(f"The TFLite converter failed: {cause}") from cause
+    run_worker("convert", plain, path, source.progress)
     graph = Graph(path)
     _refuse_custom_operators(graph)
     _restore_names(graph, names)
@@ -36,6 +32,43 @@ def to_tflite_fp32(source: Source) -> Converted:
     graph.write(path)
     notes = ("A batch runs one row at a time.",) if batched_inputs(source.inputs) else ()
     return replace(bind(source, path), notes=notes)
+
+
+def to_tflite_int8(source: Source) -> Converted:
+    if not source.calibration:
+        raise NotApplicableError("int8 needs real inputs to calibrate on. Give --samples.")
+    floats = source.built["tflite-fp32"]
+    original = Graph(floats.path)
+    if len(original.model.subgraphs) > 1:
+        raise NotApplicableError("A model with a Loop, an If or a recurrent layer stays in float.")
+    feeds = [
+        {
+            found.tensor: row[found.name].transpose(found.axes) if found.axes else row[found.name]
+            for found in floats.input_bindings
+        }
+        for row in single_rows(source, source.calibration)
+    ]
+    path = source.folder / "model.tflite"
+    quantize(floats.path, feeds, path, source.progress)
+    graph = Graph(path)
+    graph.name_ends(*original.end_names())
+    graph.write(path)
+    converted = replace(floats, path=path, notes=(*floats.notes, *_float_remains(graph)))
+    try:
+        open_bound(source, converted).run(source.calibration[0])
+    except InferenceError as cause:
+        raise ConversionError(f"The int8 file does not run. {cause}") from cause
+    return converted
+
+
+def _float_remains(graph: Graph) -> list[str]:
+    kinds = [
+        graph.kind(operator)
+        for operator in graph.operators
+        if graph.kind(operator) not in ("QUANTIZE", "DEQUANTIZE")
+        and any(graph.dtype(index) == "float32" for index in graph.variables(operator))
+    ]
+    return [f"These operators stay in float: {tally(kinds)}."] if kinds else []
 
 
 def _fixed_model(source: Source) -> ir.Model:
@@ -65,14 +98,8 @@ def _use_plain_names(model: ir.Model) -> dict[str, str]:
 
 
 def _restore_names(graph: Graph, names: dict[str, str]) -> None:
-    """Let the tensors carry the names as well, which the Edge TPU compiler keeps."""
-    for index, tensor in enumerate(graph.tensors):
-        if graph.name(index) in names.values():
-            tensor.name += f"/{index}".encode()
-    for signature in graph.model.signatureDefs:
-        for entry in (*signature.inputs, *signature.outputs):
-            entry.name = names.get(entry.name.decode(), entry.name.decode()).encode()
-            graph.tensors[entry.tensorIndex].name = entry.name
+    inputs, outputs = ([names.get(name, name) for name in side] for side in graph.end_names())
+    graph.name_ends(inputs, outputs)
 
 
 def _refuse_custom_operators(graph: Graph) -> None:

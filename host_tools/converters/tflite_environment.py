@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Literal
 
 import platformdirs
 
@@ -66,13 +67,15 @@ def converter_python(progress: Progress) -> Path:
     return _python(folder)
 
 
-def run_worker(job: str, source: Path, result: Path, progress: Progress) -> None:
+def run_worker(
+    job: Literal["convert", "quantize"], source: Path, result: Path, progress: Progress
+) -> None:
     """Run one job of `tflite_worker.py`, or raise the last thing that it said."""
     command = [converter_python(progress), "-s", "-P", _WORKER, job, source, result]
     environment = {name: text for name, text in os.environ.items() if not name.startswith("PYTHON")}
     environment.update(ORT_DISABLE_TELEMETRY="1", PYTHONHASHSEED="0", PYTHONUTF8="1")
     if problem := _run(command, environment=environment, last_lines=1):
-        raise ConversionError(problem)
+        raise ConversionError(f"The TFLite converter could not {job} the model: {problem}")
 
 
 def _folder() -> Path:

@@ -159,6 +159,27 @@ class Graph:
             self.set_activation(operator, activation)
         return operator
 
+    def name_ends(self, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        """Name the inputs and outputs, in the signature and on the tensors themselves."""
+        for index, tensor in enumerate(self.tensors):
+            if self.name(index) in (*inputs, *outputs):
+                tensor.name += f"/{index}".encode()
+        signature = schema().SignatureDefT()
+        signature.signatureKey, signature.inputs, signature.outputs = b"serving_default", [], []
+        for entries, indices, names in (
+            (signature.inputs, self.inputs, inputs),
+            (signature.outputs, self.outputs, outputs),
+        ):
+            for index, name in zip(indices, names, strict=True):
+                entry = schema().TensorMapT()
+                entry.tensorIndex, entry.name = index, name.encode()
+                self.tensors[index].name = entry.name
+                entries.append(entry)
+        self.model.signatureDefs = [signature]
+
+    def end_names(self) -> tuple[list[str], list[str]]:
+        return [self.name(i) for i in self.inputs], [self.name(i) for i in self.outputs]
+
     def set_activation(self, operator: Operator, activation: str) -> None:
         number = getattr(schema().ActivationFunctionType, activation)
         operator.builtinOptions.fusedActivationFunction = number

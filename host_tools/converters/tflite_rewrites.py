@@ -12,15 +12,18 @@ from sdk.interface import Array
 
 # Operators with weights and a bias, and the axis of the weights that makes the output channels.
 WEIGHTED = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 0}
-_CLAMPS = ("RELU", "RELU6", "RELU_0_TO_1")
+# Operators that can apply an activation to their own result.
+FUSING = (*WEIGHTED, "ADD", "SUB", "MUL")
+_CLAMPS = ("RELU", "RELU6")
 
 
 def tidy(graph: Graph) -> None:
     rules: list[tuple[tuple[str, ...], Callable[[Graph, Operator], bool]]] = [
+        (("RELU_0_TO_1",), _split_clamp),
         (("PADV2",), _pad_with_zeros),
         (("ADD",), _fuse_hard_swish),
         (("RESHAPE",), _merge_reshapes),
-        (("ADD", "MUL", *_CLAMPS), _move_before_reshape),
+        (("ADD", "MUL", "MINIMUM", *_CLAMPS), _move_before_reshape),
         (("ADD", "MUL"), _fold_into_weights),
         (("RELU", "RELU6"), _fuse_activation),
     ]
@@ -43,19 +46,17 @@ def has_plain_weights(graph: Graph, operator: Operator | None) -> bool:
     )
 
 
-def scale_weights(graph: Graph, operator: Operator, factors: Array, axis: int) -> None:
-    weights = graph.constant(operator.inputs[1])
-    scaled = np.moveaxis(np.moveaxis(weights, axis, -1) * factors, -1, axis)
-    operator.inputs[1] = graph.add_constant(scaled)
+def clipped(graph: Graph, source: int, cap: float, result: int) -> list[Operator]:
+    """Operators for `result = clip(source, 0, cap)`."""
+    positive = graph.add_tensor(like=result)
+    return [
+        graph.new_operator("RELU", [source], positive),
+        graph.new_operator("MINIMUM", [positive, graph.add_constant(np.array([cap]))], result),
+    ]
 
 
-def scale_output(graph: Graph, operator: Operator, factors: Array) -> None:
-    scale_weights(graph, operator, factors, WEIGHTED[graph.kind(operator)])
-    operator.inputs[2] = graph.add_constant(graph.constant(operator.inputs[2]) * factors)
-
-
-def _with_constant(graph: Graph, operator: Operator) -> tuple[int, Array] | None:
-    """The operands of a float ADD or MUL, if its constant leaves the other's shape alone."""
+def with_constant(graph: Graph, operator: Operator) -> tuple[int, Array] | None:
+    """The operands of a float ADD, MUL or MINIMUM, if its constant leaves the other's shape alone."""
     variables = graph.variables(operator)
     if len(variables) != 1 or graph.dtype(variables[0]) != "float32":
         return None
@@ -65,8 +66,14 @@ def _with_constant(graph: Graph, operator: Operator) -> tuple[int, Array] | None
 
 
 def _with_scalar(graph: Graph, operator: Operator, scalar: float) -> int | None:
-    found = _with_constant(graph, operator)
+    found = with_constant(graph, operator)
     return found[0] if found and np.allclose(found[1], scalar, rtol=1e-6, atol=0) else None
+
+
+def _split_clamp(graph: Graph, clamp: Operator) -> bool:
+    """Older runtimes lack RELU_0_TO_1, and XNNPACK hands it back to the slow kernels."""
+    graph.replace(clamp, *clipped(graph, clamp.inputs[0], 1, clamp.outputs[0]))
+    return True
 
 
 def _pad_with_zeros(graph: Graph, pad: Operator) -> bool:
@@ -124,7 +131,7 @@ def _move_before_reshape(graph: Graph, operator: Operator) -> bool:
     """An operator that treats all elements alike can meet the one before the reshape."""
     if graph.kind(operator) in _CLAMPS:
         source = operator.inputs[0]
-    elif (found := _with_constant(graph, operator)) and found[1].shape in ((), (1,)):
+    elif (found := with_constant(graph, operator)) and found[1].shape in ((), (1,)):
         source = found[0]
     else:
         return False
@@ -144,7 +151,7 @@ def _move_before_reshape(graph: Graph, operator: Operator) -> bool:
 
 def _fold_into_weights(graph: Graph, operator: Operator) -> bool:
     """Fold a constant that is one number, or one for each channel, into the layer before."""
-    if not (found := _with_constant(graph, operator)):
+    if not (found := with_constant(graph, operator)):
         return False
     source, constant = found
     layer = graph.producer(source)
@@ -153,7 +160,7 @@ def _fold_into_weights(graph: Graph, operator: Operator) -> bool:
     if graph.activation(layer) != "NONE" or any(size != 1 for size in constant.shape[:-1]):
         return False
     if graph.kind(operator) == "MUL":
-        scale_output(graph, layer, constant.ravel())
+        _scale_output(graph, layer, constant.ravel())
     else:
         layer.inputs[2] = graph.add_constant(graph.constant(layer.inputs[2]) + constant.ravel())
     _absorb(graph, layer, operator, graph.activation(operator))
@@ -162,7 +169,7 @@ def _fold_into_weights(graph: Graph, operator: Operator) -> bool:
 
 def _fuse_activation(graph: Graph, clamp: Operator) -> bool:
     before = graph.producer(clamp.inputs[0])
-    if before is None or graph.kind(before) not in (*WEIGHTED, "ADD", "SUB", "MUL"):
+    if before is None or graph.kind(before) not in FUSING:
         return False
     if graph.activation(before) != "NONE" or not graph.only_consumer(clamp.inputs[0]):
         return False
@@ -170,6 +177,13 @@ def _fuse_activation(graph: Graph, clamp: Operator) -> bool:
         return False
     _absorb(graph, before, clamp, graph.kind(clamp))
     return True
+
+
+def _scale_output(graph: Graph, layer: Operator, factors: Array) -> None:
+    axis = WEIGHTED[graph.kind(layer)]
+    weights = np.moveaxis(graph.constant(layer.inputs[1]), axis, -1) * factors
+    layer.inputs[1] = graph.add_constant(np.moveaxis(weights, -1, axis))
+    layer.inputs[2] = graph.add_constant(graph.constant(layer.inputs[2]) * factors)
 
 
 def _absorb(graph: Graph, first: Operator, second: Operator, activation: str) -> None:
