@@ -10,6 +10,7 @@ from pathlib import Path
 
 from sdk.children import report_progress
 from sdk.errors import EdgeError, InferenceError
+from sdk.files import replacing
 from sdk.hardware import fixes
 from sdk.interface import Tensors
 from sdk.runtimes import cuda, trt_cache
@@ -18,6 +19,7 @@ from sdk.runtimes.cuda_drivers import Driver
 from sdk.runtimes.trt_build import build
 from sdk.runtimes.trt_engine import Engine
 from sdk.runtimes.trt_library import Library, load_library
+from sdk.runtimes.trt_profiles import Examples, describe
 from sdk.text import suggest
 
 
@@ -71,6 +73,18 @@ def probe(provider: str) -> Capability:
     # Later parsers have no one ceiling: they take any opset, operator by operator.
     max_opset = 17 if version.startswith("8.") else None
     return Capability("tensorrt", provider, True, version, gpu.name, max_opset=max_opset)
+
+
+def build_file(path: str, output: str, precision: str, examples: Examples) -> str:
+    """Write the engine of an ONNX file, once it loads. Returns the input shapes that it takes."""
+    library, gpu = load_library(), cuda.start()
+    with cuda.current(gpu):
+        built = build(library, gpu, path, precision, examples, report_progress)
+        engine = Engine(library, gpu, built.engine)
+        engine.release()
+    with replacing(Path(output)) as file:
+        file.write(built.engine)
+    return describe(engine.profile)
 
 
 def _copy_through(gpu: Driver) -> None:

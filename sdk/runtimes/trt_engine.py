@@ -98,6 +98,7 @@ class Engine:
         self._inputs = [tensor for tensor in self._tensors.values() if tensor.is_input]
         outputs = [tensor for tensor in self._tensors.values() if not tensor.is_input]
         self._varying_outputs = [tensor for tensor in outputs if tensor.shape is None]
+        self.profile = {tensor.name: tensor.span for tensor in self._inputs}
         self.inputs = tuple(tensor.spec for tensor in self._inputs)
         self.outputs = tuple(tensor.spec for tensor in outputs)
 

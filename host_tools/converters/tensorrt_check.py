@@ -1,0 +1,102 @@
+"""What TensorRT would refuse in a model, told without TensorRT.
+
+The facts are from the operator tables of NVIDIA's ONNX parser for TensorRT 8.5 and 10.15. A model
+that passes may still fail to build; the device has the last word.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import onnx_ir as ir
+from onnx import defs
+
+from host_tools.graph.specs import type_name
+from host_tools.graph.walking import constants, operator_name
+from host_tools.graph.weights import all_graphs
+
+_NEVER = {
+    *("AffineGrid", "Bernoulli", "BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"),
+    *("CenterCropPad", "Col2Im", "Compress", "ConcatFromSequence", "ConvInteger", "DFT", "Det"),
+    *("DynamicQuantizeLinear", "ImageDecoder", "MatMulInteger", "MaxRoiPool", "MaxUnpool"),
+    *("MelWeightMatrix", "Multinomial", "NegativeLogLikelihoodLoss", "QLinearConv"),
+    *("QLinearMatMul", "RegexFullMatch", "SoftmaxCrossEntropyLoss", "SplitToSequence"),
+    *("TfIdfVectorizer", "Unique"),
+}
+_NEVER_FAMILIES = ("Optional", "Sequence", "String")
+# Of opset 17 or before, and yet not in TensorRT 8.5.
+_LATER = {
+    *("BlackmanWindow", "HammingWindow", "HannWindow", "Hardmax", "IsInf", "LayerNormalization"),
+    "STFT",
+}
+_OPSET_OF_JETPACK_5 = 17
+_TYPES = {"bool", "int8", "uint8", "int32", "int64", "float16", "float32", "float64"}
+# Their second input must be known when the engine is built.
+_CONSTANT_INPUT = {"CumSum": "axis", "OneHot": "depth", "Squeeze": "axes", "Unsqueeze": "axes"}
+
+
+def unsupported(model: ir.Model) -> list[str]:
+    """One line for each kind of obstacle, with the nodes that have it. Empty if none is known."""
+    fixed = constants(model.graph)
+    ends = [
+        f"{value.name!r} is {kind}, which TensorRT cannot take or give"
+        for value in dict.fromkeys([*model.graph.inputs, *model.graph.outputs])
+        if value.type is not None and (kind := type_name(value.type)) not in _TYPES
+    ]
+    operators = _grouped(model, lambda node: _operator_faults(node, fixed))
+    return [*ends, *operators, *quantization_faults(model)]
+
+
+def quantization_faults(model: ir.Model) -> list[str]:
+    return _grouped(model, _quantization_faults)
+
+
+def _grouped(model: ir.Model, faults_of: Callable[[ir.Node], Iterator[str]]) -> list[str]:
+    found = defaultdict(list)
+    for node in (node for graph in all_graphs(model) for node in graph):
+        if node.op_identifier() not in model.functions:
+            for fault in faults_of(node):
+                found[f"{operator_name(node)} {fault}"].append(node.name or node.outputs[0].name)
+    return [
+        f"{fault} ({names[0]!r}{f' and {len(names) - 1} more' if len(names) > 1 else ''})"
+        for fault, names in found.items()
+    ]
+
+
+def _operator_faults(node: ir.Node, fixed: set[ir.Value]) -> Iterator[str]:
+    kind = node.op_type
+    if node.domain or not defs.has(kind):
+        if not kind.endswith("_TRT"):  # The plugins that come with TensorRT.
+            yield "needs a TensorRT plugin"
+        return
+    if kind in _NEVER or kind.startswith(_NEVER_FAMILIES):
+        yield "is not supported"
+    elif kind in _LATER or not defs.has(kind, _OPSET_OF_JETPACK_5):
+        yield "needs a later TensorRT than JetPack 5's 8.5"
+    second = node.inputs[1] if len(node.inputs) > 1 else None
+    if kind in _CONSTANT_INPUT and second is not None and second not in fixed:
+        yield f"needs a constant {_CONSTANT_INPUT[kind]!r}"
+    if kind == "MaxPool" and len(node.outputs) > 1 and node.outputs[1].name:
+        yield "cannot give its indices"
+    if kind.endswith("Pool") and set(_attribute(node, "dilations", ())) - {1}:
+        yield "cannot be dilated"
+    if kind == "Resize" and _attribute(node, "antialias", 0):
+        yield "cannot antialias"
+    if kind == "ScatterND" and _attribute(node, "reduction", "none") != "none":
+        yield "cannot reduce"
+
+
+def _quantization_faults(node: ir.Node) -> Iterator[str]:
+    if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
+        return
+    given = node.inputs[2] if len(node.inputs) > 2 else None
+    zero = ir.convenience.get_const_tensor(given) if given else None
+    if zero is not None and (
+        zero.dtype in (ir.DataType.UINT8, ir.DataType.INT32) or zero.numpy().any()
+    ):
+        yield "must be int8 with a zero point of 0, as in the variant onnx-int8-symmetric"
+
+
+def _attribute(node: ir.Node, name: str, default: Any) -> Any:
+    attribute = node.attributes.get(name)
+    return default if attribute is None or attribute.is_ref() else attribute.value

@@ -1,0 +1,121 @@
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from host_tools.converters.base import NotApplicableError, Source
+from host_tools.converters.int8 import to_static_int8
+from host_tools.converters.int8_symmetric import to_symmetric_int8
+from host_tools.converters.tensorrt import build_engine
+from host_tools.converters.tensorrt_check import unsupported
+from host_tools.graph.loading import load_model
+from host_tools.targets import find_target
+from sdk.children import Child
+from sdk.errors import ConversionError, InputError, UnavailableError
+from tests.doubles.jetson import environment
+from tests.tools import ROOT
+
+EXAMPLE = ROOT / "examples/fashion.onnx"
+IMAGES = np.load(ROOT / "examples/fashion.npz")["image"]
+SAMPLES = [{"image": image[None]} for image in IMAGES[:32]]
+
+
+def parse(graph, opset=17):
+    header = f'<ir_version: 8, opset_import: ["" : {opset}, "com.example" : 1]>'
+    return onnx.parser.parse_model(header + graph)
+
+
+def source(path, folder, samples):
+    folder.mkdir()
+    return Source(path, (), (), samples, samples, find_target("jetson"), folder)
+
+
+@pytest.fixture
+def jetson(monkeypatch):
+    def become(*arguments, **options):
+        for name, value in environment(*arguments, favour_fp16=False, **options).items():
+            monkeypatch.setenv(name, value)
+
+    return become
+
+
+@pytest.mark.parametrize(
+    ("version", "precision"), [("11", "fp16"), ("10.3", "fp32"), ("8.6", "int8"), ("11", "int8")]
+)
+def test_an_engine_file_gives_the_models_answers(tmp_path, jetson, version, precision):
+    jetson(version)
+    said, path = [], tmp_path / "model.engine"
+    built = build_engine(EXAMPLE, path, precision=precision, samples=SAMPLES, progress=said.append)
+    assert (built.gpu, built.shapes) == ("Orin", "image (1 to 8, 1, 28, 28)")
+    assert built.tensorrt.startswith(version) and f"{precision} TensorRT engine" in said[-1]
+    assert (b'"fp16": true' in path.read_bytes()) == (precision == "fp16")
+    with Child() as child:
+        scores = child.call("sdk:infer", str(path), IMAGES[100:108], timeout=120)
+    expected = onnxruntime.InferenceSession(EXAMPLE).run(None, {"image": IMAGES[100:108]})[0]
+    assert np.std(scores - expected) < 0.05 * np.std(expected)
+
+
+def test_refusals_leave_no_file(tmp_path, jetson):
+    output = tmp_path / "model.engine"
+    with pytest.raises(InputError, match="--samples"):
+        build_engine(EXAMPLE, output, precision="int8")
+    with pytest.raises(InputError, match="Did you mean 'image'"):
+        build_engine(EXAMPLE, output, example_shapes={"imag": [(1, 1, 28, 28)]})
+    jetson(gpu=None)
+    with pytest.raises(UnavailableError, match=r"NO_DEVICE.* Run: "):
+        build_engine(EXAMPLE, output)
+    jetson()
+    onnx.save(parse("g (float[2,2] x) => (float y) { y = Det(x) }"), tmp_path / "det.onnx")
+    with pytest.raises(ConversionError, match="op: Det"):
+        build_engine(tmp_path / "det.onnx", output, precision="fp32")
+    assert not output.exists()
+
+
+def test_symmetric_int8_has_the_form_that_tensorrt_fuses(tmp_path):
+    model = parse("""g (float[1,4,6,6] x) => (float[1,4,6,6] y) {
+        a = Conv(x, w)  r = Relu(a)  b = Conv(r, v, bias)  s = Add(r, b)  y = Softmax(s) }""")
+    random = np.random.default_rng(0)
+    for name, shape in (("w", (4, 4, 1, 1)), ("v", (4, 4, 1, 1)), ("bias", (4,))):
+        weight = random.normal(0, 0.5, shape).astype(np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
+    onnx.save(model, path := tmp_path / "in.onnx")
+    samples = [{"x": random.random((1, 4, 6, 6), np.float32)} for _ in range(8)]
+    first, second = (to_symmetric_int8(source(path, tmp_path / name, samples)) for name in "ab")
+    assert first.path.read_bytes() == second.path.read_bytes()
+    onnx.checker.check_model(first.path, full_check=True)
+    result = load_model(first.path)
+    assert unsupported(result) == []
+    before = {node.op_type: [n.op_type for n in node.predecessors()] for node in result.graph}
+    assert before["Relu"] == ["Conv"]
+    assert before["Conv"] == ["DequantizeLinear"] * 2
+    assert before["Add"] == ["DequantizeLinear", "Conv"]
+    found, expected = (
+        onnxruntime.InferenceSession(file).run(None, samples[0])[0] for file in (first.path, path)
+    )
+    np.testing.assert_allclose(found, expected, atol=0.01)
+
+    for_cpu = to_static_int8(source(path, tmp_path / "cpu", samples))
+    assert "zero point of 0" in unsupported(load_model(for_cpu.path))[0]
+    with pytest.raises(NotApplicableError, match="--samples"):
+        to_symmetric_int8(source(path, tmp_path / "none", []))
+
+
+def test_the_static_check_names_each_obstacle_once():
+    model = parse(
+        """g (float[1,1,4,4] x, int64 axis, string[1] text, bool c)
+        => (float[1,1] y, string[1] text) {
+        a = Gelu(x)  b = CumSum(a, axis)  p, where = MaxPool<kernel_shape = [1, 1]>(b)
+        q = com.example.Magic(p)  first = Det(q)
+        y = If(c) <then_branch = t () => (float[1,1] d) { d = Det(q) },
+                   else_branch = e () => (float[1,1] n) { n = Neg(first) }> }""",
+        opset=20,
+    )
+    assert unsupported(load_model(model)) == [
+        "'text' is str, which TensorRT cannot take or give",
+        "Gelu needs a later TensorRT than JetPack 5's 8.5 ('Gelu_0')",
+        "CumSum needs a constant 'axis' ('CumSum_1')",
+        "MaxPool cannot give its indices ('MaxPool_2')",
+        "com.example.Magic needs a TensorRT plugin ('Magic_3')",
+        "Det is not supported ('Det_4' and 1 more)",
+    ]
+    assert unsupported(load_model(EXAMPLE)) == []
