@@ -10,7 +10,10 @@ its content size.
    stretch of the base's bytes outside the spans, and 2 MiB either side.
 4. For widths 1, 2, 4 and 8, the spans of that width, joined, in blocks of 262,144 numbers. A block
    is a u8 mode (0: as in the base; 1: differences; 2: the numbers themselves) and, unless that is
-   0, one frame for each byte of a number, lowest first.
+   0, one plane for each byte of a number, lowest first.
+5. A plane is a u8 count of 1, 2 or 4, and that many frames. Its bytes, padded with zeros, are taken
+   in groups of that count. Frame k has one byte for each group: the k-th 8/count bits of each of
+   the group's bytes, lowest first. That lets zstd spend less than one bit on a weight.
 
 A difference is new minus base as wrapping integers, zigzag-coded. That goes for floats too: near
 values have near bit patterns, and subtracting those leaves fewer bits than XOR does.
@@ -28,6 +31,7 @@ from typing import BinaryIO, Iterable, Iterator, NamedTuple, Sequence
 
 import zstandard
 
+from sdk.bundle.codec_frames import malformed, pack_frame, read_exactly, read_frame
 from sdk.errors import BundleError, InputError
 from sdk.limits import KIB, MAX_DELTA_SPANS, MIB
 
@@ -36,12 +40,10 @@ FORMAT = 1
 _MAGIC = b"EDGZ"
 _HEADER = struct.Struct("<4sBQQI")
 _SPAN = struct.Struct("<QqQB")
-_LENGTH = struct.Struct("<I")
 _WIDTHS = (1, 2, 4, 8)
 _FRAME_BYTES = 4 * MIB
 _MARGIN_BYTES = 2 * MIB
 _BLOCK_NUMBERS = 256 * KIB
-_SAME, _DIFFERENCES, _NUMBERS = b"\0", b"\1", b"\2"
 
 
 class Span(NamedTuple):
@@ -68,16 +70,18 @@ def encode(file: Path, out: Path, base: Path | None = None, spans: Sequence[Span
     with _opened(file, base, out) as (new, old, packed):
         packed.write(_HEADER.pack(_MAGIC, FORMAT, size, base_size, len(spans)))
         if spans:
-            packed.write(_frame(_pack_spans(spans), zstandard.ZstdCompressor(level=19)))
+            packed.write(pack_frame(_pack_spans(spans), zstandard.ZstdCompressor(level=19)))
 
         rest, base_rest = _outside(spans, new, size, old, base_size)
         for start, length in rest.pieces(_FRAME_BYTES):
             compressor = _rest_compressor(_dictionary(base_rest, start), rest.size)
-            packed.write(_frame(rest.read(start, length), compressor))
+            packed.write(pack_frame(rest.read(start, length), compressor))
 
         for width, numbers, base_numbers in _inside(spans, new, old):
+            from sdk.bundle.codec_blocks import pack_block
+
             for piece in numbers.pieces(_BLOCK_NUMBERS * width):
-                packed.write(_pack_block(numbers.read(*piece), base_numbers.read(*piece), width))
+                packed.write(pack_block(numbers.read(*piece), base_numbers.read(*piece), width))
 
 
 def decode(encoded: Path, out: Path, size: int, base: Path | None = None) -> None:
@@ -91,14 +95,16 @@ def decode(encoded: Path, out: Path, size: int, base: Path | None = None) -> Non
 
         rest, base_rest = _outside(spans, new, size, old, base_size)
         for start, length in rest.pieces(_FRAME_BYTES):
-            rest.write(start, _read_frame(packed, length, _dictionary(base_rest, start)))
+            rest.write(start, read_frame(packed, length, _dictionary(base_rest, start)))
 
         for width, numbers, base_numbers in _inside(spans, new, old):
+            from sdk.bundle.codec_blocks import read_block
+
             for start, length in numbers.pieces(_BLOCK_NUMBERS * width):
-                numbers.write(start, _read_block(packed, base_numbers.read(start, length), width))
+                numbers.write(start, read_block(packed, base_numbers.read(start, length), width))
 
         if packed.read(1):
-            raise _malformed("it goes on past its end")
+            raise malformed("it goes on past its end")
 
 
 class _Joined:
@@ -186,7 +192,7 @@ def _gaps(ranges: list[tuple[int, int]], size: int) -> Iterator[tuple[int, int]]
 def _inside(
     spans: Sequence[Span], new: BinaryIO, old: BinaryIO
 ) -> Iterator[tuple[int, _Joined, _Joined]]:
-    for width in _WIDTHS:
+    for width in sorted({span.width for span in spans}):
         alike = [span for span in spans if span.width == width]
         yield (
             width,
@@ -220,99 +226,29 @@ def _pack_spans(spans: Sequence[Span]) -> bytes:
     )
 
 
-def _pack_block(data: bytes, base: bytes, width: int) -> bytes:
-    if data == base:
-        return _SAME
-    from sdk.bundle import codec_numbers
-
-    # Against weights that were trained anew, differences are larger than the numbers.
-    choices = {_DIFFERENCES: codec_numbers.subtract(data, base, width), _NUMBERS: data}
-    return min(
-        (
-            mode + b"".join(map(_pack_plane, codec_numbers.split(numbers, width)))
-            for mode, numbers in choices.items()
-        ),
-        key=len,
-    )
-
-
-def _pack_plane(plane: bytes) -> bytes:
-    # In noise a match costs more than its bytes do, so the first of these hardly looks for any.
-    tunings = (
-        zstandard.ZstdCompressionParameters.from_level(1, hash_log=6, min_match=7),
-        zstandard.ZstdCompressionParameters.from_level(3),
-    )
-    return min(
-        (_frame(plane, zstandard.ZstdCompressor(compression_params=each)) for each in tunings),
-        key=len,
-    )
-
-
-def _frame(data: bytes, compressor: zstandard.ZstdCompressor) -> bytes:
-    frame = compressor.compress(data)
-    return _LENGTH.pack(len(frame)) + frame
-
-
 def _read_head(packed: BinaryIO, size: int, base: Path | None) -> tuple[list[Span], int]:
-    magic, number, stated_size, base_size, count = _HEADER.unpack(_read(packed, _HEADER.size))
+    magic, number, stated_size, base_size, count = _HEADER.unpack(
+        read_exactly(packed, _HEADER.size)
+    )
     if magic != _MAGIC or number == 0:
-        raise _malformed("it has no header")
+        raise malformed("it has no header")
     if number > FORMAT:
         raise BundleError(
             f"The encoded file has format {number}, and this edgeship reads up to {FORMAT}. "
             "Upgrade edgeship."
         )
     if stated_size != size:
-        raise _malformed(f"it holds {stated_size} bytes, not {size}")
+        raise malformed(f"it holds {stated_size} bytes, not {size}")
     if base_size and (base is None or base.stat().st_size != base_size):
         raise BundleError(f"The delta needs another base, of {base_size} bytes. Fetch the file.")
     if count > MAX_DELTA_SPANS:
-        raise _malformed(f"it has {count} spans")
+        raise malformed(f"it has {count} spans")
 
     spans, end = [], 0
-    table = _read_frame(packed, count * _SPAN.size) if count else b""
+    table = read_frame(packed, count * _SPAN.size) if count else b""
     for gap, shift, length, width in _SPAN.iter_unpack(table):
         spans.append(Span(end + gap, end + gap + shift, length, width))
         end += gap + length
     if not _fit(spans, size, base_size):
-        raise _malformed("its spans do not fit the files")
+        raise malformed("its spans do not fit the files")
     return spans, base_size
-
-
-def _read_block(packed: BinaryIO, base: bytes, width: int) -> bytes:
-    mode = _read(packed, 1)
-    if mode == _SAME:
-        return base
-    if mode not in (_DIFFERENCES, _NUMBERS):
-        raise _malformed(f"a block has mode {mode[0]}")
-    from sdk.bundle import codec_numbers
-
-    numbers = codec_numbers.join([_read_frame(packed, len(base) // width) for _ in range(width)])
-    return codec_numbers.add(numbers, base, width) if mode == _DIFFERENCES else numbers
-
-
-def _read_frame(
-    packed: BinaryIO, size: int, dictionary: zstandard.ZstdCompressionDict | None = None
-) -> bytes:
-    (length,) = _LENGTH.unpack(_read(packed, _LENGTH.size))
-    if length > 2 * size + KIB:
-        raise _malformed("a frame is too long")
-    frame = _read(packed, length)
-    try:
-        # Checked first, since zstd allocates whatever size a frame states.
-        if zstandard.frame_content_size(frame) != size:
-            raise _malformed("a frame has the wrong size")
-        return zstandard.ZstdDecompressor(dictionary).decompress(frame, allow_extra_data=False)
-    except zstandard.ZstdError as cause:
-        raise _malformed(str(cause)) from cause
-
-
-def _read(packed: BinaryIO, length: int) -> bytes:
-    data = packed.read(length)
-    if len(data) < length:
-        raise _malformed("it ends early")
-    return data
-
-
-def _malformed(cause: str) -> BundleError:
-    return BundleError(f"The encoded file is malformed: {cause}. Fetch it again.")

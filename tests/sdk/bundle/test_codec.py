@@ -93,6 +93,14 @@ def test_nudged_weights_cost_less_with_a_span(pack, dtype):
     assert len(pack(new, base, [span])) < 0.85 * len(pack(new, base))
 
 
+@pytest.mark.parametrize("size", [100_000, 100_001, 100_003])
+def test_weights_that_mostly_stay_cost_under_a_bit_each(pack, size):
+    base = np.frombuffer(noise(size), "int8")
+    new = base + np.random.default_rng(0).choice([0, 1, -1], size, p=[0.88, 0.06, 0.06])
+    delta = pack(new.astype("int8").tobytes(), base.tobytes(), [Span(0, 0, size, 1)])
+    assert len(delta) < 0.8 * size / 8
+
+
 def test_unrelated_weights_cost_no_more_than_without_a_base(pack):
     base, new = np.random.default_rng(0).normal(0, 20, (2, 100_000)).astype("int8")
     delta = pack(new.tobytes(), base.tobytes(), [Span(0, 0, new.size, 1)])
@@ -141,7 +149,7 @@ def header(size, base_size=0, spans=0, number=1):
 
 def test_format_one_stays_readable(unpack):
     table = frame(struct.pack("<QqQB", 2, -1, 4, 2))
-    block = b"\1" + frame(b"\2\1") + frame(b"\0\0")
+    block = b"\1" + b"\2" + frame(b"\x12") + frame(b"\0") + b"\1" + frame(b"\0\0")
     packed = header(7, 5, 1) + table + frame(b"abc") + block
     assert unpack(packed, 7, b"-\xff\0\0\0") == b"ab\0\1\xff\xffc"
 
@@ -161,6 +169,7 @@ def test_format_one_stays_readable(unpack):
         (header(4, 4, 1) + frame(struct.pack("<QqQB", 2, -2, 4, 1)), "do not fit"),
         (header(4, 4, 1) + frame(struct.pack("<QqQB", 0, -1, 4, 1)), "do not fit"),
         (header(4, 4, 1) + frame(struct.pack("<QqQB", 0, 0, 4, 1)) + b"\7", "mode 7"),
+        (header(4, 4, 1) + frame(struct.pack("<QqQB", 0, 0, 4, 1)) + b"\1\3", "3 frames"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
