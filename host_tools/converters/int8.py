@@ -13,7 +13,9 @@ from host_tools.converters.int8_common import (
     load_float_model,
     needs_seven_bit_weights,
     quantize_file,
+    top_step,
 )
+from host_tools.converters.int8_rounding import round_weights
 from sdk.interface import Tensors
 
 # Operators with int8 kernels, worth keeping in int8 on the way from one convolution to the next.
@@ -53,6 +55,7 @@ def quantize_static(
         raise NotApplicableError(
             "the model has no float32 Conv, Gemm or MatMul weights to quantize"
         )
+    round_weights(model, nodes, source.calibration, top_step(seven_bit_weights), source.folder)
     feeds = iter(source.calibration)
 
     class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]

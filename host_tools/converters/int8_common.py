@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 from onnx_ir.passes import common
+from onnxruntime.quantization.quant_utils import get_qmin_qmax_for_qType
 
 from host_tools.converters.base import Converted, NotApplicableError
 from host_tools.converters.opsets import lowest_precision, raise_opset
@@ -38,6 +39,12 @@ def needs_seven_bit_weights(target: Target) -> bool:
     session = onnxruntime.InferenceSession(probe, providers=["CPUExecutionProvider"])
     feeds = {"x": np.full((4, 64), 255, np.uint8), "w": np.full((64, 16), 127, np.int8)}
     return bool((session.run(None, feeds)[0] != 64 * 255 * 127).any())
+
+
+def top_step(seven_bits: bool) -> int:
+    """The whole number that the quantizer gives to each channel's largest weight."""
+    limits = get_qmin_qmax_for_qType(onnx.TensorProto.INT8, seven_bits, symmetric=True)
+    return int(limits[1])
 
 
 def load_float_model(path: Path) -> ir.Model:
