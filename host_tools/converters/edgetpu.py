@@ -15,6 +15,7 @@ from host_tools.converters.tflite_file import describe
 from host_tools.converters.tflite_graph import Graph, tally
 from sdk.bundle.manifest import Binding
 from sdk.errors import ConversionError, InputError
+from sdk.interface import TensorSpec
 from sdk.runtimes.litert_edgetpu import CUSTOM_OPERATOR
 from sdk.text import one_line
 
@@ -90,23 +91,23 @@ def adopt_compiled(source: Source, file: Path) -> Converted:
 
 
 def _standing_in(int8: Converted, compiled: Path, notes: list[str]) -> Converted:
-    """The compiled variant, bound by tensor names, since the compiler may drop the signature."""
-    shown, graph = describe(int8.path), Graph(int8.path)
-
-    def rebound(
-        bindings: tuple[Binding, ...], before: list[str], after: list[str]
-    ) -> tuple[Binding, ...]:
-        names = dict(zip(before, after, strict=True))
-        return tuple(Binding(found.name, names[found.tensor], found.axes) for found in bindings)
-
-    inputs, outputs = graph.end_names()
+    shown, (inputs, outputs) = describe(int8.path), Graph(int8.path).end_names()
     return Converted(
         compiled,
-        input_bindings=rebound(int8.input_bindings, [s.name for s in shown.inputs], inputs),
-        output_bindings=rebound(int8.output_bindings, [s.name for s in shown.outputs], outputs),
+        input_bindings=_by_tensor_name(int8.input_bindings, shown.inputs, inputs),
+        output_bindings=_by_tensor_name(int8.output_bindings, shown.outputs, outputs),
         notes=(*int8.notes, *notes),
         stand_in=int8,
     )
+
+
+def _by_tensor_name(
+    bindings: tuple[Binding, ...], shown: tuple[TensorSpec, ...], tensors: list[str]
+) -> tuple[Binding, ...]:
+    """Bindings that need no signature, since the compiler may drop it."""
+    names = {spec.name: tensor for spec, tensor in zip(shown, tensors, strict=True)}
+    bindings = bindings or tuple(Binding(name, name) for name in names)
+    return tuple(Binding(found.name, names[found.tensor], found.axes) for found in bindings)
 
 
 def _ends(graph: Graph) -> list[dict[str, object]]:

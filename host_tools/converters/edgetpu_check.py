@@ -39,7 +39,7 @@ class Unmapped:
 
 
 def unmapped_operators(tflite_path: Path) -> list[Unmapped]:
-    """In the order in which they first run. The first matters most: the rest follow it to the CPU."""
+    """In running order. The first matters most: all that follows it goes to the CPU too."""
     graph = Graph(tflite_path)
     found = Counter(
         (graph.kind(operator), reason)

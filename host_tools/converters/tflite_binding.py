@@ -14,10 +14,12 @@ import numpy as np
 from host_tools.converters.base import Converted, Source
 from host_tools.converters.tflite_check import batched_inputs
 from host_tools.converters.tflite_file import describe
+from host_tools.converters.tflite_graph import is_tflite
 from sdk.bundle.manifest import Binding
 from sdk.errors import ConversionError, InferenceError, InputError
 from sdk.interface import Array, Tensors, TensorSpec, format_shape
-from sdk.runtimes import Launch, Runner, open_runner
+from sdk.runtimes import open_runner
+from sdk.runtimes.base import Launch, Runner
 
 _MAX_MAPPINGS = 256
 _PROBES = 3
@@ -30,8 +32,9 @@ def bind(source: Source, path: Path, tolerance: float = FLOAT_TOLERANCE) -> Conv
     """`path` with the bindings under which it answers as the source does."""
     file = describe(path)
     probes = _probes(source)
+    runtime = "litert" if is_tflite(source.path) else "onnxruntime"
     original = open_runner(
-        Launch(path=str(source.path), runtime="onnxruntime", provider="cpu", threads=1)
+        Launch(path=str(source.path), runtime=runtime, provider="cpu", threads=1)
     )
     expected = [original.run(feeds) for feeds in probes]
     choices = [list(_fits(s.name, probes[0][s.name].shape, file.inputs)) for s in source.inputs]

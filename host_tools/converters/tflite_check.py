@@ -38,7 +38,7 @@ _MAX_WEIGHT_BYTES = 2**30
 
 
 def unconvertible(model: ir.Model) -> list[str]:
-    """A sentence for each cause. With none, the converter may still refuse a form of an operator."""
+    """A sentence for each cause. With none, the converter may yet refuse an operator's options."""
     return [*shape_problems(input_specs(model)), *graph_problems(model)]
 
 
@@ -66,7 +66,7 @@ def shape_problems(inputs: Sequence[TensorSpec]) -> list[str]:
 
 def graph_problems(model: ir.Model) -> list[str]:
     functions = {(function.domain, function.name) for function in model.functions.values()}
-    graphs = [model.graph, *model.functions.values()]
+    graphs: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
     unknown = [
         node
         for graph in graphs

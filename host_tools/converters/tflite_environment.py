@@ -71,7 +71,15 @@ def run_worker(
     job: Literal["convert", "quantize"], source: Path, result: Path, progress: Progress
 ) -> None:
     """Run one job of `tflite_worker.py`, or raise the last thing that it said."""
-    command = [converter_python(progress), "-s", "-P", _WORKER, job, source, result]
+    command: list[str | Path] = [
+        converter_python(progress),
+        "-s",
+        "-P",
+        _WORKER,
+        job,
+        source,
+        result,
+    ]
     environment = {name: text for name, text in os.environ.items() if not name.startswith("PYTHON")}
     environment.update(ORT_DISABLE_TELEMETRY="1", PYTHONHASHSEED="0", PYTHONUTF8="1")
     if problem := _run(command, environment=environment, last_lines=1):

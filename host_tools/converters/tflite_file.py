@@ -48,10 +48,10 @@ def _spec(graph: Graph, index: int, name: bytes | None) -> TensorSpec:
 
 
 def _precision(graph: Graph) -> str:
-    stored = set()
-    for index, tensor in enumerate(graph.tensors):
-        if tensor.quantization is not None and tensor.quantization.scale is not None:
-            if len(tensor.quantization.scale) and not graph.dtype(index).startswith("float"):
-                return "int8"
-        stored.add(graph.dtype(index))
+    stored = {graph.dtype(index) for index in range(len(graph.tensors))}
+    scaled = any(
+        tensor.quantization and tensor.quantization.scale is not None for tensor in graph.tensors
+    )
+    if scaled and stored & {"int4", *_QUANTIZED}:
+        return "int8"
     return "fp16" if "float16" in stored else "fp32"

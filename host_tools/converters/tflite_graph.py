@@ -41,6 +41,10 @@ def _names(enumeration: str) -> dict[int, str]:
     return {value: name for name, value in members.items() if name.isupper()}
 
 
+def is_tflite(path: Path) -> bool:
+    return check_file(path)[4:8] == b"TFL3"
+
+
 def tally(kinds: Iterable[str]) -> str:
     """Such as "2 GELU, 1 DIV"."""
     return ", ".join(f"{count} {kind}" for kind, count in Counter(kinds).most_common())
@@ -48,7 +52,7 @@ def tally(kinds: Iterable[str]) -> str:
 
 class Graph:
     def __init__(self, path: Path) -> None:
-        if check_file(path)[4:8] != b"TFL3":
+        if not is_tflite(path):
             raise InputError(f"'{path}' is not a TFLite model. Give a .tflite file.")
         try:
             self.model = flatbuffer_tools().read_model_from_bytearray(path.read_bytes())

@@ -25,7 +25,12 @@ from sdk.children import Progress
 from sdk.interface import Array
 
 # Beyond these, the operator's int8 result no longer changes.
-_USEFUL_INPUTS = {"RELU": (0, math.inf), "RELU6": (0, 6), "LOGISTIC": (-7, 7), "TANH": (-4, 4)}
+_USEFUL_INPUTS: dict[str, Range] = {
+    "RELU": (0, math.inf),
+    "RELU6": (0, 6),
+    "LOGISTIC": (-7, 7),
+    "TANH": (-4, 4),
+}
 _NARROWEST_RANGE = 1e-6
 
 

@@ -56,7 +56,7 @@ def clipped(graph: Graph, source: int, cap: float, result: int) -> list[Operator
 
 
 def with_constant(graph: Graph, operator: Operator) -> tuple[int, Array] | None:
-    """The operands of a float ADD, MUL or MINIMUM, if its constant leaves the other's shape alone."""
+    """The two operands, if one is a float constant that leaves the other's shape alone."""
     variables = graph.variables(operator)
     if len(variables) != 1 or graph.dtype(variables[0]) != "float32":
         return None

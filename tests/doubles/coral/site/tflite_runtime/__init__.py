@@ -1,0 +1,1 @@
+__version__ = "2.5.0.post1+double"
