@@ -47,7 +47,7 @@ def check_identical(expected: Fingerprints, found: Fingerprints) -> Check:
         if found.get(name) != fingerprint:
             raise mismatch(
                 f"{name!r} is no longer computed as in the original",
-                "Unless the input changed meanwhile, this is a fault in edgeship; please report it.",
+                "Unless the input changed meanwhile, this is a fault in edgeship. Report it.",
             )
     return Check("identical" if expected else "loaded")
 

@@ -21,7 +21,7 @@ def unknowns(names: Iterable[str]) -> dict[str, bytes]:
 
 
 def fingerprints(model: ir.Model, given: Fingerprints, wanted: Iterable[str]) -> dict[str, bytes]:
-    """Those of the `wanted` tensors of the main graph, where the `given` ones are taken as known."""
+    """Those of the `wanted` tensors of the main graph, taking the `given` ones as known."""
     values = {value.name or "": value for value in values_of(model.graph)}
     tracer = _Tracer(model)
     tracer.known.update((values[name], given[name]) for name in given if name in values)

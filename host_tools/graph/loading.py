@@ -10,7 +10,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from host_tools.graph.naming import name_nodes
-from host_tools.graph.weights import all_graphs, in_memory, is_bulky, replace_tensors
+from host_tools.graph.weights import all_graphs, in_memory, is_bulky, replace_tensors, weight_bytes
 from sdk.errors import InputError
 from sdk.text import one_line
 
@@ -48,6 +48,11 @@ def files_of(model: ir.Model) -> tuple[Path, ...]:
     """The files that `load_model` took the model from: its own, then its external weights."""
     files: tuple[Path, ...] = model.meta.get(_FILES, ())
     return files
+
+
+def size_of(model: ir.Model) -> int:
+    """Bytes of the files that a model came from; for one from memory, of its weights."""
+    return sum(file.stat().st_size for file in files_of(model)) or weight_bytes(model)
 
 
 def source_path(source: ModelSource) -> Path | None:

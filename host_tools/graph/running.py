@@ -43,6 +43,12 @@ def open_session(model: Path | bytes) -> Any:
         raise InferenceError(one_line(cause)) from cause
 
 
+def load_without_weights(model: ir.Model) -> Any:
+    """A session that only shows whether, and with what types, the graph loads. Ruins `model`."""
+    _take_weights(model)
+    return open_session(serialize(model))
+
+
 def answers(model: ir.Model, samples: Sequence[Tensors]) -> list[Tensors]:
     """The model's outputs for each sample. Raises `InferenceError` with the runtime's words."""
     if weight_bytes(model) <= MAX_WHOLE_BYTES:
@@ -67,9 +73,8 @@ def ensure_types(model: ir.Model, values: Iterable[ir.Value]) -> None:
     if not untyped:
         return
     probe = cut(model, region_between(model.graph, model.graph.inputs, untyped))
-    _take_weights(probe)
     try:
-        found = open_session(serialize(probe)).get_outputs()
+        found = load_without_weights(probe).get_outputs()
         for value, output in zip(untyped, found, strict=True):
             value.dtype = ir.DataType[output.type.removeprefix("tensor(")[:-1].upper()]
     except (InferenceError, KeyError) as cause:

@@ -13,7 +13,7 @@ from onnx_ir.passes import common
 
 from host_tools.graph.checking import Check, check_close, reference_run, result_answers
 from host_tools.graph.cutting import with_header_of
-from host_tools.graph.loading import ModelSource, files_of, load_model
+from host_tools.graph.loading import ModelSource, load_model, size_of
 from host_tools.graph.naming import name_nodes
 from host_tools.graph.optimizers import OPTIMIZERS, oversized_weights
 from host_tools.graph.passes import Steps, steps_without
@@ -21,7 +21,6 @@ from host_tools.graph.shapes import Shapes, filled, fix_input_shapes, forget_sha
 from host_tools.graph.specs import dimensions
 from host_tools.graph.staging import Written, destination, write_checked
 from host_tools.graph.walking import count_operators, names_of
-from host_tools.graph.weights import weight_bytes
 from sdk.children import Progress, ignore_progress
 from sdk.errors import ConversionError
 from sdk.interface import Tensors
@@ -82,7 +81,7 @@ def simplify(
     names = sorted(before | after, key=lambda name: (-before[name], name))
     return Simplified(
         **vars(written),
-        size_before=sum(f.stat().st_size for f in files_of(original)) or weight_bytes(original),
+        size_before=size_of(original),
         operators_before=before.total(),
         operators_after=after.total(),
         by_operator=tuple(OperatorChange(name, before[name], after[name]) for name in names),

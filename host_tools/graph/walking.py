@@ -107,3 +107,7 @@ def count_operators(model: ir.Model) -> Counter[str]:
 
 def names_of(values: Iterable[ir.Value]) -> tuple[str, ...]:
     return tuple(value.name or "" for value in values)
+
+
+def quoted(values: Iterable[ir.Value]) -> str:
+    return ", ".join(map(repr, names_of(values)))

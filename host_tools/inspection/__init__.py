@@ -1,0 +1,1 @@
+"""Describes ONNX models, TFLite models and bundles."""

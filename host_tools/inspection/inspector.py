@@ -1,0 +1,105 @@
+"""Tells the formats apart, and describes each."""
+
+import os
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+import onnx_ir as ir
+
+from host_tools.graph.loading import ModelSource, check_file, load_model, read_bytes, source_path
+from host_tools.graph.shapes import Shapes, fix_input_shapes
+from host_tools.inspection.obstacles import check_bundle, check_onnx, check_tflite
+from host_tools.inspection.onnx_models import describe_onnx
+from host_tools.inspection.report import BundleReport, ModelReport
+from host_tools.inspection.tflite_models import describe_tflite
+from host_tools.targets import Target, find_target
+from sdk.bundle.archive import is_bundle_path, open_bundle
+from sdk.errors import InputError
+
+_ZIP = b"PK\x03\x04"
+_TORCH_SUFFIXES = (".pt", ".pth", ".pt2", ".ts", ".torchscript")
+
+
+def inspect(
+    model: ModelSource,
+    *,
+    nodes: bool = False,
+    target: str | None = None,
+    shapes: Shapes | None = None,
+    variant: str | None = None,
+) -> ModelReport | BundleReport:
+    """Describe an ONNX model, a TFLite model or a bundle. The model is not run.
+
+    `nodes` lists every node, and `target` what would not run on that kind of device. `shapes` fixes
+    an ONNX model's inputs. `variant` picks the file of a bundle to look into; else it is the first.
+    """
+    device = None if target is None else find_target(target)
+    with tempfile.TemporaryDirectory() as scratch:
+        source = _as_file_or_onnx(model, Path(scratch))
+        if isinstance(source, Path) and _is_bundle(source):
+            return _bundle(source, Path(scratch), nodes, device, shapes, variant)
+        if variant is not None:
+            raise InputError("Only a bundle has variants. Leave out --variant.")
+        return _model(source, nodes, device, shapes)
+
+
+def _as_file_or_onnx(model: ModelSource, scratch: Path) -> ModelSource:
+    """The readers of bundles and TFLite need a file."""
+    if isinstance(model, str | os.PathLike):
+        return Path(model)
+    if isinstance(model, onnx.ModelProto | ir.Model):
+        return model
+    data = read_bytes(model)
+    if not (data.startswith(_ZIP) or data[4:8] == b"TFL3"):
+        return source_path(model) or data
+    (scratch / "model").write_bytes(data)
+    return scratch / "model"
+
+
+def _is_bundle(path: Path) -> bool:
+    zipped = check_file(path).startswith(_ZIP)
+    return is_bundle_path(path) or (zipped and path.suffix.lower() not in _TORCH_SUFFIXES)
+
+
+def _model(
+    source: ModelSource, nodes: bool, target: Target | None, shapes: Shapes | None
+) -> ModelReport:
+    if isinstance(source, Path) and (
+        check_file(source)[4:8] == b"TFL3" or source.suffix == ".tflite"
+    ):
+        if shapes:
+            raise InputError("The shapes in a TFLite model are set. Leave out --shape.")
+        report = describe_tflite(source, nodes)
+        return replace(report, target=check_tflite(source, target) if target else None)
+    model = load_model(source)
+    fix_input_shapes(model, shapes or {})
+    report = describe_onnx(model, nodes)
+    return replace(report, target=check_onnx(model, target) if target else None)
+
+
+def _bundle(
+    path: Path,
+    scratch: Path,
+    nodes: bool,
+    target: Target | None,
+    shapes: Shapes | None,
+    variant: str | None,
+) -> BundleReport:
+    with open_bundle(path) as bundle:
+        manifest = bundle.manifest
+        if not manifest.variants:
+            raise InputError(f"'{path}' holds no variant. Make it again with `edge build`.")
+        chosen = manifest.variants[0] if variant is None else manifest.variant(variant)
+        files = [bundle.extract(blob, scratch) for blob in chosen.blobs]
+    return BundleReport(
+        format="bundle",
+        size=path.stat().st_size,
+        version=bundle.version,
+        signer=bundle.signer,
+        manifest=manifest,
+        variant=chosen.name,
+        model=_model(files[0], nodes, None, shapes),
+        target=check_bundle(manifest, target) if target else None,
+    )
