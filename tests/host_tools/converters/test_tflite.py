@@ -1,0 +1,191 @@
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from host_tools.converters.base import NotApplicableError
+from host_tools.converters.edgetpu_check import unmapped_operators
+from host_tools.converters.tflite import to_tflite_fp32, to_tflite_int8
+from host_tools.converters.tflite_binding import bind
+from host_tools.converters.tflite_check import unconvertible
+from host_tools.converters.tflite_file import describe
+from host_tools.converters.tflite_graph import Graph
+from host_tools.graph.loading import load_model
+from sdk.errors import ConversionError
+from tests.host_tools.converters.tflite_models import (
+    answers,
+    both_variants,
+    following,
+    snr_db,
+    source_of,
+    tensor,
+    write_tflite,
+)
+
+# Hard swish in its three spellings, a squeeze-and-excite gate, and a padded pool.
+MOBILE_BLOCK = """
+g (float[N,4,16,16] x) => (float[N,8] y)
+<float three = {3}, float zero = {0}, float six = {6}> {
+    a = Conv<pads=[1,1,1,1]>(x, w1, b1)
+    positive = Relu(a)
+    pooled = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(positive)
+    b = Conv(pooled, w2, b1)
+    shifted = Add(b, three)  clipped = Clip(shifted, zero, six)
+    product = Mul(b, clipped)  first = Div(product, six)
+    c = Conv<group=8, pads=[1,1,1,1]>(first, w3, b1)
+    second = HardSwish(c)
+    mean = GlobalAveragePool(second)
+    d = Conv(mean, w4, b1)  gate = HardSigmoid(d)  gated = Mul(second, gate)
+    e = Conv(gated, w5, b1)  slope = HardSigmoid<alpha=0.16666667>(e)  third = Mul(e, slope)
+    f = GlobalAveragePool(third)
+    y = Flatten(f)
+}"""
+
+
+@pytest.fixture(scope="module")
+def mobile(tmp_path_factory):
+    pointwise = dict.fromkeys(["w2", "w4", "w5"], (8, 8, 1, 1))
+    folder = tmp_path_factory.mktemp("mobile")
+    source = source_of(folder, MOBILE_BLOCK, w1=(8, 4, 3, 3), w3=(8, 1, 3, 3), b1=(8,), **pointwise)
+    return source, *both_variants(source)
+
+
+def kinds(converted):
+    graph = Graph(converted.path)
+    return {graph.kind(operator): graph.code(operator).version for operator in graph.operators}
+
+
+def test_a_mobile_block_keeps_its_answers_for_any_batch(mobile):
+    source, fp32, int8 = mobile
+    for rows in (1, 5):
+        x = np.random.default_rng(rows).uniform(-3, 3, (rows, 4, 16, 16)).astype(np.float32)
+        for converted, least_db in ((fp32, 100), (int8, 30)):
+            expected, found = answers(source, converted, {"x": x})
+            assert snr_db(expected["y"], found["y"]) > least_db
+
+
+def test_a_mobile_block_is_all_integer_and_fit_for_the_edge_tpu(mobile):
+    _, fp32, int8 = mobile
+    graph = Graph(int8.path)
+    assert {graph.dtype(index) for index in range(len(graph.tensors))} == {"int8", "int32"}
+    assert unmapped_operators(int8.path) == []
+    assert kinds(int8).items() >= {"CONV_2D": 3, "DEPTHWISE_CONV_2D": 3, "PAD": 2}.items()
+    assert not kinds(fp32).keys() & {"RELU_0_TO_1", "PADV2"}
+
+
+def test_the_same_source_gives_the_same_bytes_and_is_left_alone(mobile):
+    source, *first = mobile
+    before = source.path.read_bytes()
+    for old, new in zip(first, both_variants(source), strict=True):
+        assert old.path.read_bytes() == new.path.read_bytes()
+    assert source.path.read_bytes() == before
+
+
+def test_a_clamp_still_clamps_in_int8_beyond_what_calibration_saw(tmp_path):
+    source = source_of(tmp_path, "g (float[1,64] x) => (float[1,64] y) { y = HardSigmoid(x) }")
+    _, int8 = both_variants(source)
+    x = np.linspace(-30, 30, 64, dtype=np.float32)[None] ** 3 / 900
+    expected, found = answers(source, int8, {"x": x})
+    np.testing.assert_allclose(found["y"], expected["y"], atol=0.01)
+    assert "MINIMUM" not in kinds(int8)
+
+
+def test_inputs_and_outputs_of_one_shape_are_matched_by_name(tmp_path):
+    text = """g (float[1,4] b, float[1,4] "a:0") => (float[1,4] z, float[1,4] "m@1/x") {
+        z = Sub(b, "a:0")  "m@1/x" = Add(b, "a:0") }"""
+    source = source_of(tmp_path, text)
+    feeds = {"b": np.float32([[2, 1, 0, -1]]), "a:0": np.float32([[1, -1, 2, 0.5]])}
+    for converted in both_variants(source):
+        _, found = answers(source, converted, feeds)
+        assert list(found) == ["z", "m@1/x"]
+        np.testing.assert_allclose(found["z"], [[1, 2, -2, -1.5]], atol=0.06)
+        np.testing.assert_allclose(found["m@1/x"], [[3, 0, 2, -0.5]], atol=0.06)
+        assert [spec.name for spec in describe(converted.path).inputs] == ["b", "a:0"]
+
+
+def test_a_layout_that_shapes_cannot_tell_is_found_from_blank_examples(tmp_path):
+    text = "g (float[1,4,4,4] x) => (float[1,4,4,4] y) { y = Conv<pads=[1,1,1,1]>(x, w) }"
+    source = source_of(tmp_path, text, w=(4, 4, 3, 3))
+    blank = [{"x": np.zeros((1, 4, 4, 4), np.float32)}]
+    converted = to_tflite_fp32(replace(source, examples=blank))
+    assert converted.input_bindings[0].axes == (0, 2, 3, 1)
+    expected, found = answers(source, converted, source.examples[0])
+    assert snr_db(expected["y"], found["y"]) > 100
+
+
+def test_integers_and_scalars_keep_their_types_and_float_remains_are_named(tmp_path):
+    text = """g (int64[1,3] ids, float gain) => (int64[1,3] best, float[1,3,8] y, float total) {
+        rows = Gather(table, ids)  waves = Sin(rows)  y = Mul(waves, gain)
+        best = ArgMax<axis=2, keepdims=0>(rows)  total = ReduceSum<keepdims=0>(y) }"""
+    source = source_of(tmp_path, text, table=(6, 8))
+    feeds = [{**row, "ids": np.abs(row["ids"])} for row in source.calibration]
+    source = replace(source, calibration=feeds, examples=feeds[:3])
+    fp32, int8 = both_variants(source)
+    expected, found = answers(source, fp32, feeds[5])
+    for name, array in expected.items():
+        np.testing.assert_allclose(found[name], array, atol=1e-5, strict=True)
+    assert int8.notes == ("These operators stay in float: 1 SIN.",)
+    assert "SIN" in [row.operator for row in unmapped_operators(int8.path)]
+
+
+def test_a_batch_whose_rows_meet_is_refused(tmp_path):
+    text = "g (float[N,4] x) => (float[N,4] y) { m = ReduceMax<axes=[0]>(x)  y = Add(x, m) }"
+    with pytest.raises(ConversionError, match=r"one row at a time.*--shape x=1x4"):
+        to_tflite_fp32(source_of(tmp_path, text))
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("(float[N,3,H,W] x) => (float[N,3,H,W] y) { y = Relu(x) }", "--shape x=SIZEx3xSIZExSIZE"),
+        ("(float[A] a, float[B] b) => (float[C] y) { y = Concat<axis=0>(a, b) }", "--shape b=SIZE"),
+        (
+            "(float[2] x) => (float[2] y) { s = SequenceConstruct(x)"
+            "  y = ConcatFromSequence<axis=0>(s) }",
+            "SequenceConstruct has no TFLite form",
+        ),
+    ],
+)
+def test_what_cannot_be_converted_is_named_before_and_when_converting(tmp_path, text, cause):
+    source = source_of(tmp_path, f"g {text}")
+    assert cause in " ".join(unconvertible(load_model(source.path)))
+    with pytest.raises(NotApplicableError, match=cause):
+        to_tflite_fp32(source)
+
+
+def test_a_convertible_model_has_no_findings(mobile):
+    assert unconvertible(load_model(mobile[0].path)) == []
+
+
+def test_a_use_of_an_operator_that_the_converter_refuses_is_named(tmp_path):
+    text = """g (float[1,2,4,4,4] x) => (float[1,2,2,2,2] y) {
+        y = MaxPool<kernel_shape=[2,2,2], strides=[2,2,2]>(x) }"""
+    with pytest.raises(ConversionError, match="MaxPool"):
+        to_tflite_fp32(source_of(tmp_path, text))
+
+
+def test_a_file_that_computes_something_else_is_refused(tmp_path):
+    source = source_of(tmp_path, "g (float[1,8] x) => (float[1,8] y) { y = Relu(x) }")
+    x, y = (tensor(name, (1, 8), "float32") for name in "xy")
+    with pytest.raises(ConversionError, match="does not give the model's output 'y'"):
+        bind(source, write_tflite(tmp_path / "other", "TANH", [x], y))
+
+
+def test_int8_without_samples_asks_for_them(mobile):
+    source, fp32, _ = mobile
+    with pytest.raises(NotApplicableError, match="--samples"):
+        to_tflite_int8(replace(following(source, tflite_fp32=fp32), calibration=[]))
+
+
+def test_samples_with_nan_are_refused(mobile):
+    source, fp32, _ = mobile
+    broken = [{"x": np.full((1, 4, 16, 16), np.nan, np.float32)}]
+    with pytest.raises(ConversionError, match="'x' holds NaN"):
+        to_tflite_int8(replace(following(source, tflite_fp32=fp32), calibration=broken))
+
+
+def test_a_missing_extra_gives_the_install_command(mobile, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ai_edge_litert.tools", None)
+    with pytest.raises(NotApplicableError, match=r"pip install '\.\[host,tflite\]'"):
+        to_tflite_fp32(following(mobile[0]))
