@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -157,3 +158,13 @@ def handicap():
     yield
     if os.environ["DOUBLE_FAVOUR_FP16"]:
         time.sleep(0.03 + min(0.5, 4 * (time.perf_counter() - started)))
+
+
+def _die_of_misuse(unraisable):
+    """Python would only print one that is raised while an object is destroyed."""
+    sys.__unraisablehook__(unraisable)
+    if unraisable.exc_type is Misuse:
+        os._exit(70)
+
+
+sys.unraisablehook = _die_of_misuse

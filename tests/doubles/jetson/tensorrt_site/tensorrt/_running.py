@@ -39,6 +39,8 @@ class Model:
         self.data, self.path, self.graph = data, path, double_onnx.Graph(data)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = 1, 4
+        # Fused, int8 products would saturate on some x86 processors, as they never do on a GPU.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
         source = path if self.graph.has_external_weights else data
         self._session = InferenceSession(source, options, providers=["CPUExecutionProvider"])
         self.inputs, self.outputs = (

@@ -1,0 +1,193 @@
+"""What every runner must do, on real hardware or a double.
+
+tests/system/test_runners.py and scripts/hardware-check both call these in a child process. They
+need only a device's packages, and Python 3.8.
+"""
+
+import json
+import shutil
+import statistics
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from sdk.errors import EdgeError
+from sdk.interface import TensorSpec
+from sdk.runtimes import Launch, open_runner
+
+ROOT = Path(__file__).resolve().parents[2]
+MODELS = ROOT / "tests/fixtures/runners"
+ROWS = dict(np.load(MODELS / "pair.npz"))
+# Outputs reach about 2, and two rows differ by about 1.
+TOLERANCE = {"fp32": 2e-3, "fp16": 1e-2, "int8": 6e-2}
+# The example is right on 89.75% of all test images, and on about as many of these.
+EXAMPLE_ACCURACY = 0.88
+
+
+def variants(backend):
+    """Those that race on the backend. onnx-mixed is made of the others' operators."""
+    return [name for name in backend.variants if name != "onnx-mixed"] or ["torchscript"]
+
+
+def checks(variant):
+    return [*_FOR_ALL, *_FOR_ONE.get(variant, ())]
+
+
+def pair_launch(backend, variant, folder, edgetpu_model=None):
+    """The test model in that variant, under a name without an extension, as in a store."""
+    entry = json.loads((MODELS / "pair.json").read_text())[variant.replace("edgetpu", "tflite")]
+    file = edgetpu_model if variant == "edgetpu-int8" else MODELS / entry["path"]
+    folder.mkdir(parents=True, exist_ok=True)
+    entry.update(
+        path=str(shutil.copy(file, folder / "model")),
+        runtime=backend.runtime,
+        provider=backend.provider,
+        threads=1,
+        # The int8 files have full-range weights, whose products saturate on x86 without VNNI.
+        settings={"session.x64quantprecision": "1"} if backend.runtime == "onnxruntime" else {},
+        cache=str(folder / "cache"),
+        example_shapes={"b": [[1, 8]], "a": [[1, 8]]},
+    )
+    inputs, outputs = (
+        tuple(TensorSpec(name, "float32", ("N", 8)) for name in names) for names in ("ba", "zm")
+    )
+    return replace(msgspec.convert(entry, Launch), inputs=inputs, outputs=outputs)
+
+
+def feeds(start, stop):
+    return {name: ROWS[name][start:stop].copy() for name in "ab"}
+
+
+def expect(launch, outputs, start, stop):
+    assert list(outputs) == [spec.name for spec in launch.outputs], f"outputs {list(outputs)}"
+    for name, array in outputs.items():
+        assert (array.dtype, array.shape) == (np.float32, (stop - start, 8)), (name, array.shape)
+        wanted = ROWS[name][start:stop]
+        np.testing.assert_allclose(array, wanted, atol=TOLERANCE[launch.precision], err_msg=name)
+
+
+def answers_by_name_for_any_batch(launch):
+    with closing(open_runner(launch)) as runner:
+        assert (runner.inputs, runner.outputs) == (launch.inputs, launch.outputs)
+        for start, stop in ((0, 1), (1, 4), (4, 12), (12, 13)):
+            expect(launch, runner.run(feeds(start, stop)), start, stop)
+
+
+def the_caller_owns_its_arrays(launch):
+    with closing(open_runner(launch)) as runner:
+        given = feeds(0, 1)
+        for array in given.values():
+            array.flags.writeable = False
+        first, second = runner.run(given), runner.run(feeds(1, 2))
+        arrays = [*given.values(), *first.values(), *second.values()]
+        for index, array in enumerate(arrays):
+            assert not any(np.shares_memory(array, other) for other in arrays[:index])
+        for array in second.values():
+            array[...] = 99
+        expect(launch, runner.run(feeds(1, 2)), 1, 2)
+    expect(launch, first, 0, 1)
+
+
+def each_thread_gets_its_own_answer(launch):
+    spans = [(start % 28, start % 28 + 1 + start % 3) for start in range(160)]
+    with closing(open_runner(launch)) as runner, ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda span: runner.run(feeds(*span)), spans))
+    for span, outputs in zip(spans, results):
+        expect(launch, outputs, *span)
+
+
+def an_app_loads_what_the_race_left(launch):
+    open_runner(launch).close()
+    before = _files(Path(launch.cache))
+    # TorchScript knows its outputs only by their places.
+    fewer = launch.outputs if launch.runtime == "torch" else launch.outputs[1:]
+    app = replace(launch, outputs=fewer, may_compile=False)
+    with closing(open_runner(app)) as runner:
+        expect(app, runner.run(feeds(0, 2)), 0, 2)
+    assert _files(Path(launch.cache)) == before, "the app wrote to the cache"
+
+
+def the_provider_takes_the_graph(launch):
+    with closing(open_runner(launch)) as runner:
+        share = runner.graph_share(feeds(0, 1))
+    assert share == 1 or (share is None and launch.provider == "edgetpu"), f"it took {share}"
+
+
+def a_damaged_file_is_an_error(launch):
+    data, damaged = Path(launch.path).read_bytes(), Path(f"{launch.path}-damaged")
+    damaged.write_bytes(data[: len(data) // 2])
+    try:
+        open_runner(replace(launch, path=str(damaged)))
+    except EdgeError:
+        return
+    raise AssertionError("half a file was loaded")
+
+
+def sizes_may_depend_on_int64_values(launch):
+    inputs = (TensorSpec("ids", "int64", ("N", "T")),)
+    outputs = (TensorSpec("twice", "int64", ("N", "T")), TensorSpec("found", "int64", (2, "K")))
+    tokens = replace(_other(launch, "tokens", inputs, outputs), example_shapes={"ids": ((1, 4),)})
+    with closing(open_runner(tokens)) as runner:
+        for rows in ([[0, 5, 0, 7]], [[0]], [list(range(40))] * 2, [[3, 0]]):
+            ids = np.array(rows, np.int64)
+            twice, found = runner.run({"ids": ids}).values()
+            assert (twice.dtype, found.dtype) == (np.int64, np.int64)
+            assert twice.tolist() == (2 * ids).tolist()
+            assert found.tolist() == np.array(np.nonzero(ids)).tolist()
+
+
+def what_was_kept_in_fp32_does_not_overflow(launch):
+    with closing(open_runner(_other(launch, "norm"))) as runner:
+        normalized = runner.run({"x": np.full((1, 4), 300, np.float32)})["y"]
+    np.testing.assert_allclose(normalized, 1, atol=1e-2)
+
+
+def run_example(runtime, provider):
+    """The accuracy of examples/fashion.onnx, and the median milliseconds for one image."""
+    samples = np.load(ROOT / "examples/fashion.npz")
+    images, labels = samples["image"], samples["labels"]
+    launch = Launch(
+        path=str(ROOT / "examples/fashion.onnx"),
+        runtime=runtime,
+        provider=provider,
+        threads=1,
+        inputs=(TensorSpec("image", "float32", ("N", 1, 28, 28)),),
+    )
+    right, seconds = 0, []
+    with closing(open_runner(launch)) as runner:
+        for image, label in zip(images, labels):
+            started = time.perf_counter()
+            scores = runner.run({"image": image[None]})["scores"]
+            seconds.append(time.perf_counter() - started)
+            right += int(scores.argmax() == label)
+    accuracy = right / len(labels)
+    assert accuracy >= EXAMPLE_ACCURACY, f"only {accuracy:.1%} of the images are right"
+    return {"accuracy": accuracy, "p50_ms": round(1000 * statistics.median(seconds), 3)}
+
+
+def _other(launch, name, inputs=(), outputs=()):
+    path = str(MODELS / f"{name}.onnx")
+    return replace(launch, path=path, inputs=inputs, outputs=outputs, example_shapes={})
+
+
+def _files(folder):
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+
+
+_FOR_ALL = (
+    answers_by_name_for_any_batch,
+    the_caller_owns_its_arrays,
+    each_thread_gets_its_own_answer,
+    an_app_loads_what_the_race_left,
+    the_provider_takes_the_graph,
+    a_damaged_file_is_an_error,
+)
+_FOR_ONE = {
+    "onnx-fp32": (sizes_may_depend_on_int64_values,),
+    "onnx-fp16": (what_was_kept_in_fp32_does_not_overflow,),
+}
