@@ -12,7 +12,7 @@ from host_tools.converters.pytorch_program import Program
 from sdk.accuracy.golden import worst_snr
 from sdk.accuracy.noise import Mismatch
 from sdk.errors import ConversionError, InferenceError, InputError
-from sdk.interface import Dimension, Tensors, TensorSpec, format_shape
+from sdk.interface import Array, Dimension, Tensors, TensorSpec, format_shape
 from sdk.runtimes.base import Runner
 
 # An export computes the same thing, so only rounding may differ.
@@ -58,16 +58,18 @@ def _accepted(program: Program, inputs: list[Tensors]) -> list[Trial]:
 
 
 def _other_values(example: Tensors) -> list[Tensors]:
-    """Floats of either sign, then of the example's own range. Integers may be indices, and stay."""
-    if not any(array.dtype.kind == "f" for array in example.values()):
-        return []
+    """Negative floats and integers that end in 0, as a padded mask does; then positive floats."""
     random = np.random.default_rng(0)
 
-    def draw(array: np.ndarray, sign: int) -> np.ndarray:
-        if array.dtype.kind != "f":
-            return array
-        peak = float(np.abs(array[np.isfinite(array)]).max(initial=0)) or 1.0
-        return np.asarray(sign * random.uniform(0, peak, array.shape), array.dtype)
+    def draw(array: Array, sign: int) -> Array:
+        if array.dtype.kind == "f":
+            peak = float(np.abs(array[np.isfinite(array)]).max(initial=0)) or 1.0
+            return np.asarray(sign * random.uniform(0, peak, array.shape), array.dtype)
+        # Other integers might index past the end of a table.
+        padded = array.copy()
+        if sign < 0 and array.ndim and array.shape[-1] > 1:
+            padded[..., -1] = 0
+        return padded
 
     return [{name: draw(array, sign) for name, array in example.items()} for sign in (-1, 1)]
 

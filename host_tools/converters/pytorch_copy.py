@@ -14,6 +14,26 @@ def evaluation_copy(module: Any) -> Any:
     while isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         module = module.module
     module = getattr(module, "_orig_mod", module)  # Inside torch.compile.
+    return _copy_to_cpu(module).eval()
+
+
+def program_copy(program: Any) -> Any:
+    """The module of an exported program, whose mode and device were fixed when it was exported."""
+    for node in program.graph.nodes:
+        parameters = node.target._schema.arguments if hasattr(node.target, "_schema") else ()
+        given = dict(
+            zip((each.name for each in parameters), node.args, strict=False), **node.kwargs
+        )
+        training = given.get("training") is True or given.get("train") is True
+        if training or str(given.get("device") or "cpu") != "cpu":
+            where = "in training mode" if training else f"on {given['device']}"
+            raise InputError(
+                f"The program was exported {where}. Export model.eval().cpu() instead."
+            )
+    return _copy_to_cpu(program.module())
+
+
+def _copy_to_cpu(module: Any) -> Any:
     # Tensors go straight to the CPU, so that a full GPU needs no room for a second copy.
     copies: dict[int, Any] = {}
     try:
@@ -27,7 +47,7 @@ def evaluation_copy(module: Any) -> Any:
                     copies[id(value)] = value.detach().to("cpu", copy=True)
                 elif not _can_copy(value):
                     copies[id(value)] = value
-        return copy.deepcopy(module, copies).cpu().eval()
+        return copy.deepcopy(module, copies).cpu()
     except Exception as cause:
         raise InputError(
             f"The model cannot be copied for the export: {reason(cause)}. Load its weights, and "

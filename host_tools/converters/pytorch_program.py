@@ -1,6 +1,5 @@
 """Gives every kind of PyTorch model one form: a private copy, with named tensors in and out."""
 
-import copy
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,11 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
 from host_tools.converters.pytorch import DynamicAxes, Shapes
-from host_tools.converters.pytorch_copy import evaluation_copy
+from host_tools.converters.pytorch_copy import evaluation_copy, program_copy
 from host_tools.graph.synthetic import synthetic_inputs
 from sdk.errors import InputError
 from sdk.interface import Tensors, TensorSpec
@@ -125,8 +123,7 @@ def _private_copy(source: Any) -> tuple[Any, Signature | None, Call | None]:
 
 
 def _from_exported(program: Any) -> tuple[Any, Signature, Call | None]:
-    program = move_to_device_pass(copy.deepcopy(program), "cpu")
-    model = program.module()
+    model = program_copy(program)
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
     traced = [values.get(name, name) for name in program.graph_signature.user_inputs]
     positional, by_name = pytree.tree_unflatten(traced, program.call_spec.in_spec)

@@ -255,6 +255,20 @@ def test_a_pt2_file_keeps_its_dynamic_axes(output, tmp_path):
     assert [spec.shape for spec in fixed.inputs] == [(4, 5), (4, 5)]
 
 
+def test_a_program_must_have_been_exported_in_evaluation_mode(tmp_path):
+    model, x, path = cnn(), torch.rand(2, 1, 6, 6), tmp_path / "model.onnx"
+    with pytest.raises(InputError, match="training mode"):
+        export(torch.export.export(model, (x,)), path)
+    export(torch.export.export(model.eval(), (x,)), path)
+    assert_answers(path, {"output": model(x)}, input=x)
+
+
+def test_a_shortcut_for_a_full_mask_is_caught(tmp_path):
+    model = Function(lambda mask: mask + 1 if mask.all() else mask * 5)
+    with pytest.raises(ConversionError, match="trace: on other inputs"):
+        export(model, tmp_path / "model.pt", example_inputs=torch.ones(1, 4).long())
+
+
 class Touch:
     def __init__(self, path):
         self.path = path
