@@ -54,7 +54,7 @@ def _sampled(name: str, path: Path, samples: Path) -> Workload:
 
 def _made(name: str, recipe: _Recipe) -> Workload:
     model, samples = f"{name}.onnx", f"{name}.npz"
-    folder = cached(name, lambda into: np.savez(into / samples, **recipe(into / model)))
+    folder = cached(name, lambda into: np.savez(into / samples, **recipe(into / model)))  # type: ignore[arg-type]
     return _sampled(name, folder / model, folder / samples)
 
 
@@ -94,11 +94,14 @@ def _distilbert(path: Path) -> Tensors:
     return samples
 
 
-def _vision(repository: str, loader: str, outputs: list[str], side: int, path: Path) -> Tensors:
+def _dinov2(path: Path) -> Tensors:
     from benchmarks.models_torch import export_pretrained
 
-    samples = {"pixel_values": photo_crops(64, side)}
-    export_pretrained(repository, loader, path, samples, outputs)
+    samples, outputs = (
+        {"pixel_values": photo_crops(64, 224)},
+        ["last_hidden_state", "pooler_output"],
+    )
+    export_pretrained("facebook/dinov2-small", "AutoModel", path, samples, outputs)
     return samples
 
 
@@ -109,7 +112,7 @@ def _silero() -> Workload:
         model = from_wheel("silero-vad==6.3", "silero_vad/data/silero_vad.onnx")
         (folder / "silero.onnx").write_bytes(model)
 
-    feeds = {
+    feeds: Tensors = {
         "input": np.random.default_rng(0).normal(0, 0.1, (1, 576)).astype(np.float32),
         "state": np.zeros((2, 1, 128), np.float32),
         "sr": np.array(16000, np.int64),
@@ -125,16 +128,7 @@ _RECIPES: dict[str, _Recipe] = {
     "ppocr-det": partial(_ppocr, "PP-OCRv6_det_small", 64, 480, 480),
     "ppocr-rec": partial(_ppocr, "PP-OCRv6_rec_small", 200, 48, 320),
     "distilbert-sst2": _distilbert,
-    "dinov2-small": partial(
-        _vision, "facebook/dinov2-small", "AutoModel", ["last_hidden_state", "pooler_output"], 224
-    ),
-    "detr": partial(
-        _vision,
-        "facebook/detr-resnet-50",
-        "AutoModelForObjectDetection",
-        ["logits", "pred_boxes"],
-        480,
-    ),
+    "dinov2-small": _dinov2,
 }
 
 MODELS: dict[str, Callable[[], Workload]] = {

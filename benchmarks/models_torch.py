@@ -8,10 +8,11 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from benchmarks.models_cache import from_hub
+from sdk.errors import UnavailableError
 from sdk.interface import Tensors
 
 
-class _Block(nn.Module):
+class _Block(nn.Module):  # type: ignore[misc]
     """A residual block. `layers` gives each convolution's output channels, kernel and stride."""
 
     def __init__(self, inputs: int, layers: list[tuple[int, int, int]]) -> None:
@@ -59,7 +60,7 @@ def resnet(depth: int) -> nn.Sequential:
     return network.eval()
 
 
-class _Pretrained(nn.Module):
+class _Pretrained(nn.Module):  # type: ignore[misc]
     """A Transformers model with positional inputs and the chosen outputs."""
 
     def __init__(self, model: nn.Module, inputs: list[str], outputs: list[str]) -> None:
@@ -74,7 +75,10 @@ class _Pretrained(nn.Module):
 def export_pretrained(
     repository: str, loader: str, path: Path, feeds: Tensors, outputs: list[str]
 ) -> None:
-    import transformers
+    try:
+        import transformers
+    except ImportError as cause:
+        raise UnavailableError(f"{repository} needs: pip install transformers") from cause
 
     model = getattr(transformers, loader).from_pretrained(repository, attn_implementation="eager")
     export(_Pretrained(model, list(feeds), outputs).eval(), path, feeds, outputs)
