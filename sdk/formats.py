@@ -15,6 +15,10 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
+class TooNewError(Exception):
+    """The cause of a refusal where the document is not damaged, and so must not be replaced."""
+
+
 class _Header(msgspec.Struct):
     format: int = 1
 
@@ -31,7 +35,7 @@ def decode_versioned(
         raise error(f"{subject} is malformed: {cause}.") from cause
     raise error(
         f"{subject} has format {found}, and this edgeship reads up to {newest}. Upgrade edgeship."
-    )
+    ) from TooNewError()
 
 
 def is_name(text: str) -> bool:

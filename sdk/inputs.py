@@ -79,9 +79,8 @@ class _TensorCheck:
         advice = f"Convert it with `.astype('{self.spec.dtype}')`"
         if array.dtype == np.uint8 and self._dtype.kind == "f":
             advice += ", and scale the pixels as in training"
-        raise InputError(
-            f"Input '{self.spec.name}' is {came}; '{self._model}' takes {self.spec.dtype}. {advice}."
-        )
+        wanted = f"'{self._model}' takes {self.spec.dtype}"
+        raise InputError(f"Input '{self.spec.name}' is {came}; {wanted}. {advice}.")
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
         if self._fits(shape):

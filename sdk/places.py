@@ -7,7 +7,6 @@ from pathlib import Path
 
 SYSTEM_CONFIG = Path("/etc/edgeship/agent.toml")
 SYSTEM_STORE = Path("/var/lib/edgeship/store")
-SYSTEM_STATE = Path("/var/lib/edgeship/agent")
 LOCAL_DEVICE = "local"
 
 

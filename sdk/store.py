@@ -5,6 +5,8 @@ models/NAME.spare       a copy, for when the pointer is damaged
 versions/VERSION.json   manifests; a reader's shared lock on one keeps its files from clean-up
 blobs/SHA256            model files and golden tensors
 cache/SHA256/           what a runtime compiled from that file
+partial/VERSION/        downloads under way
+agent/                  the agent's ledger, log and lock
 """
 
 from __future__ import annotations
@@ -34,8 +36,11 @@ class Release(Struct, frozen=True):
     version: str
     race: Race
     example_shapes: ExampleShapes = {}
-    # Names the runtimes and options that the race had. When they change, it is run again.
-    conditions: str = ""
+    # Hash of the runtimes that the race had. When they change, it is run again.
+    runtimes: str = ""
+    require: Optional[str] = None
+    # Where to fetch files again that are damaged, or that a new runtime could use.
+    catalog: Optional[Blob] = None
 
     def __post_init__(self) -> None:
         check_digest(self.version)
@@ -60,6 +65,10 @@ class Store:
         self.versions = root / "versions"
         self.blobs = root / "blobs"
         self.cache = root / "cache"
+        self.partial = root / "partial"
+        self.agent = root / "agent"
+        # Held by the one agent that may write here.
+        self.lock = self.agent / "lock"
 
     def names(self) -> list[str]:
         return sorted(path.stem for path in self.models.glob("*.json"))

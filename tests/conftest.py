@@ -2,7 +2,10 @@ import os
 
 import pytest
 
+from tests.tools import CACHE
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("EDGE_CACHE", str(CACHE))
 
 
 def pytest_addoption(parser):

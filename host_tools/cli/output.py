@@ -26,7 +26,7 @@ class PlainConsole(Console):
     def __init__(self, stderr: bool = False) -> None:
         super().__init__(stderr=stderr, markup=False, emoji=False, highlight=False)
         if not self.is_terminal:
-            self.width = max(self.width, 160)
+            self.width = max(self.width, 120)
 
     def render_str(self, text: str, **options):  # type: ignore[no-untyped-def]  # noqa: ANN003, ANN201
         return super().render_str(printable(text), **options)

@@ -133,6 +133,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     variants: Tuple[Variant, ...]
     left_out: Tuple[LeftOut, ...] = ()
     golden: Golden
+    # What the user should know about the build as a whole.
+    notes: Tuple[str, ...] = ()
     metadata: Dict[str, str] = {}
     tools: Dict[str, str] = {}
 

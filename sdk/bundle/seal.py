@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Collection
+from typing import Collection, Tuple
 
 from msgspec import Struct
 
@@ -13,10 +13,12 @@ from sdk.errors import TrustError
 class Seal(Struct, frozen=True):
     fleet: str
     signed: Signed
+    # The fleet's key lists, for a device behind an air gap.
+    keys: Tuple[Signed, ...] = ()
 
     @classmethod
-    def of(cls, version: str, fleet: str, key: SigningKey) -> Seal:
-        return cls(fleet, key.sign(Scope("bundle", fleet), version))
+    def of(cls, version: str, fleet: str, key: SigningKey, keys: Tuple[Signed, ...] = ()) -> Seal:
+        return cls(fleet, key.sign(Scope("bundle", fleet), version), keys)
 
     def verify(self, version: str, fleet: str, trusted: Collection[str]) -> None:
         if self.signed.verified(Scope("bundle", fleet), trusted) != version.encode():

@@ -35,6 +35,7 @@ BACKENDS = (
     Backend("litert", "edgetpu", "litert", ("edgetpu-int8",), exclusive=True),
     Backend("torch", "cpu", "torchscript", ()),
 )
+ACCELERATORS = tuple(dict.fromkeys(each.provider for each in BACKENDS if each.provider != "cpu"))
 
 
 def find_backend(runtime: str, provider: str) -> Backend:

@@ -1,0 +1,66 @@
+"""Looks over the active versions: are their files whole, and does their race still stand?"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from pathlib import Path
+
+from agent.job import Job
+from agent.store_writer import StoreWriter
+from sdk.bundle.manifest import short
+from sdk.errors import BundleError
+from sdk.store import read_pointer
+
+log = logging.getLogger("edgeship")
+# Flash can rot without touching a file's dates, so everything is hashed now and then.
+_THOROUGH_SECONDS = 12 * 3600
+
+
+class Checkup:
+    def __init__(self, store: StoreWriter) -> None:
+        self._store = store
+        self._stamp: object = None
+        self._due = 0.0
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due or self._stamp != self._store_stamp()
+
+    def problems(self, job: Job, models: list[str], runtimes: str) -> dict[str, str]:
+        """What is wrong with each of `models` that needs work."""
+        self._stamp, self._due = self._store_stamp(), time.monotonic() + _THOROUGH_SECONDS
+        found = {model: self._problem(job, model, runtimes) for model in models}
+        return {model: problem for model, problem in found.items() if problem}
+
+    def _problem(self, job: Job, model: str, runtimes: str) -> str | None:
+        store = self._store
+        pointer = store.sound_pointer(model)
+        if pointer is None:
+            return "Its pointer in the store is damaged or missing."
+        try:
+            read_pointer(store.pointer_path(model))
+        except BundleError:
+            log.warning("The pointer of '%s' was damaged, and is restored from its spare.", model)
+            store.put_pointer(model, pointer)
+        active = pointer.active
+        try:
+            manifest = store.manifest(active.version)
+        except BundleError as error:
+            return str(error)
+        for name in dict.fromkeys(candidate.variant for candidate in active.race.passing):
+            job.check()
+            if not all(map(store.is_intact, manifest.variant(name).blobs)):
+                return f"The stored file of {name} in {short(active.version)} is damaged."
+        if active.runtimes != runtimes:
+            return "The device's runtimes have changed since its race."
+        return None
+
+    def _store_stamp(self) -> list[tuple[Path, int, int]]:
+        stamp = []
+        for folder in (self._store.models, self._store.versions, self._store.blobs):
+            for path in sorted(folder.glob("[!.]*")):
+                with contextlib.suppress(OSError):
+                    stat = path.stat()
+                    stamp.append((path, stat.st_size, stat.st_mtime_ns))
+        return stamp

@@ -1,0 +1,75 @@
+"""Says what this device can run, and the command that fixes what it cannot."""
+
+from __future__ import annotations
+
+import shutil
+from typing import Iterator, Sequence
+
+from sdk.diagnosis import Diagnosis, Finding, describe_board
+from sdk.hardware.board import Board, read_board
+from sdk.hardware.sensors import Sensors, read_sensors
+from sdk.limits import MIB
+from sdk.runtimes.base import Capability
+from sdk.store import Store
+from sdk.text import format_size
+from sdk.version import VERSION
+
+_LITTLE_DISK = 256 * MIB
+# What each kind of board is bought for.
+_EXPECTED = {"jetson": ("tensorrt", "cuda"), "coral": ("edgetpu",)}
+
+
+def diagnose(store: Store, capabilities: Sequence[Capability]) -> Diagnosis:
+    board, sensors = read_board(), read_sensors()
+    findings = (
+        _board(board),
+        *_sensors(sensors),
+        *_runtimes(board, capabilities),
+        _disk(store),
+    )
+    return Diagnosis(VERSION, board, sensors, tuple(capabilities), findings)
+
+
+def _board(board: Board) -> Finding:
+    if board.bits != 64:
+        detail = f"{describe_board(board)}: a {board.bits}-bit system, which has no runtime wheels"
+        return Finding("board", "problem", detail, "install the 64-bit operating system")
+    return Finding("board", "ok", describe_board(board))
+
+
+def _sensors(sensors: Sensors) -> Iterator[Finding]:
+    readings = [
+        sensors.temperature_c is not None and f"{sensors.temperature_c:.0f} C",
+        sensors.power_w is not None and f"{sensors.power_w:.1f} W",
+        sensors.power_mode and f"power mode {sensors.power_mode}",
+        sensors.throttled is not None and ("throttled" if sensors.throttled else "not throttled"),
+    ]
+    detail = ", ".join(reading for reading in readings if reading)
+    if sensors.throttled:
+        yield Finding("heat, power", "problem", detail, "check the cooling and the power supply")
+    elif detail:
+        yield Finding("heat, power", "ok", detail)
+
+
+def _runtimes(board: Board, capabilities: Sequence[Capability]) -> Iterator[Finding]:
+    working = {each.provider for each in capabilities if each.available or each.busy}
+    expected = _EXPECTED.get(board.kind, ())
+    for each in capabilities:
+        subject = f"{each.runtime} on {each.provider}"
+        if each.available or each.busy:
+            parts = (each.version, each.hardware, each.busy and "in use by another process")
+            yield Finding(subject, "ok", ", ".join(part for part in parts if part))
+            continue
+        needed = each.provider in expected and not working.intersection(expected)
+        broken = each.provider == "cpu" and (each.version is not None or not working)
+        level = "problem" if needed or broken else "note"
+        yield Finding(subject, level, each.reason or "it does not work here", each.fix)
+
+
+def _disk(store: Store) -> Finding:
+    existing = next(folder for folder in (store.root, *store.root.parents) if folder.exists())
+    free = shutil.disk_usage(existing).free
+    detail = f"{store.root}, {format_size(free)} free"
+    if free < _LITTLE_DISK:
+        return Finding("store", "problem", detail, "free some space, or run `edge remove NAME`")
+    return Finding("store", "ok", detail)

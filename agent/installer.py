@@ -1,0 +1,181 @@
+"""Carries out one entry: verify, fetch what is lacking, race, switch."""
+
+from __future__ import annotations
+
+from typing import Iterable
+
+from msgspec.structs import replace
+
+from agent.job import Job
+from agent.outcomes import PostponedError, RejectedError
+from agent.probe import fingerprint
+from agent.race.lineup import Lineup, line_up
+from agent.race.ranking import accelerator_unused
+from agent.race.track import Track
+from agent.store_writer import StoreWriter
+from agent.transfer.fetcher import Fetcher
+from sdk.bundle.manifest import Blob, Manifest, short
+from sdk.compatibility import breaking_changes
+from sdk.errors import BundleError
+from sdk.protocol.messages import Entry
+from sdk.race_results import Race
+from sdk.runtimes.base import Capability, allowed_cpus
+from sdk.store import Release
+from sdk.text import one_line
+
+
+class Installer:
+    """Leaves the store as it was unless the entry's version has passed its race."""
+
+    def __init__(
+        self,
+        job: Job,
+        store: StoreWriter,
+        fetcher: Fetcher,
+        entry: Entry,
+        capabilities: tuple[Capability, ...],
+        call_limit: float,
+    ) -> None:
+        self._job = job
+        self._store = store
+        self._fetcher = fetcher
+        self._entry = entry
+        self._capabilities = capabilities
+        self._runtimes = fingerprint(capabilities)
+        self._call_limit = call_limit
+        self._pointer = store.sound_pointer(entry.model)
+        self._manifest = fetcher.manifest()
+
+    def install(self) -> None:
+        active = self._active_manifest()
+        if active is not None and not self._entry.allow_interface_change:
+            self._refuse_breaking_changes(active)
+        lineup = line_up(self._manifest, self._capabilities, self._entry.require, allowed_cpus())
+        release = self._earlier_release()
+        if release is None and lineup.busy is not None:
+            raise PostponedError(f"{lineup.busy.provider} is busy: {lineup.busy.reason}")
+        if release is None and active is not None:
+            self._adapt_with_files_at_hand(lineup)
+            release = self._last_winner_alone(lineup, active)
+        self._switch(release or self._race(lineup))
+
+    def _active_manifest(self) -> Manifest | None:
+        if self._pointer is None:
+            return None
+        try:
+            return self._store.manifest(self._pointer.active.version)
+        except BundleError:
+            return None  # No app can load it, so none depends on it.
+
+    def _refuse_breaking_changes(self, active: Manifest) -> None:
+        changes = breaking_changes(active.interface, self._manifest.interface)
+        if changes:
+            shown = one_line("; ".join(changes))[:450]
+            raise RejectedError(
+                f"It would break apps: {shown}. If they are ready, add --allow-interface-change."
+            )
+
+    def _earlier_release(self) -> Release | None:
+        """This version's own last race, if it still stands. That makes a rollback instant."""
+        if self._pointer is None:
+            return None
+        for release in self._pointer.releases:
+            conditions = (release.version, release.runtimes, release.require)
+            if conditions != (self._entry.version, self._runtimes, self._entry.require):
+                continue
+            asked_again = release is self._pointer.active and self._entry.sequence > 0
+            if asked_again and _is_doubtful(release.race):
+                return None
+            self._fetch(candidate.variant for candidate in release.race.passing)
+            return replace(release, catalog=self._entry.catalog or release.catalog)
+        return None
+
+    def _adapt_with_files_at_hand(self, lineup: Lineup) -> None:
+        """When the runtimes change under the active version, apps cannot wait for a host."""
+        assert self._pointer is not None
+        active = self._pointer.active
+        if active.version != self._entry.version or active.runtimes in (self._runtimes, ""):
+            return
+        lacking = [
+            entrant
+            for entrant in lineup.entrants
+            if not all(self._store.blob_path(blob).exists() for blob in entrant.variant.blobs)
+        ]
+        if 0 < len(lacking) < len(lineup.entrants):
+            release = self._race(lineup.without(lacking, "its file is not on the device yet"))
+            self._switch(replace(release, runtimes=""))
+
+    def _last_winner_alone(self, lineup: Lineup, active: Manifest) -> Release | None:
+        """New weights change no speed, so only the last winner need cross the link."""
+        assert self._pointer is not None
+        last, new = self._pointer.active, self._manifest
+        winner = last.race.selected
+        if (
+            winner is None
+            or last.version == self._entry.version
+            or (last.runtimes, last.require) != (self._runtimes, self._entry.require)
+            or active.architecture != new.architecture
+            or not _variant_names(new) <= _variant_names(active)
+            or {"failed", "inaccurate"} & _device_verdicts(last.race)
+        ):
+            return None
+        others = [entrant for entrant in lineup.entrants if not entrant.ran_as(winner)]
+        reason = f"only the weights changed, and {winner.variant} won the last race"
+        try:
+            return self._race(lineup.without(others, reason))
+        except RejectedError:
+            return None
+
+    def _race(self, lineup: Lineup) -> Release:
+        if lineup.entrants:
+            self._fetch(entrant.variant.name for entrant in lineup.entrants)
+        track = Track(self._job, self._store, self._manifest, self._call_limit)
+        results = track.race(lineup.entrants)
+        candidates = (*results.candidates, *lineup.absent)
+        require = self._entry.require
+        wanted = (require,) if require else self._manifest.accelerators
+        unused = accelerator_unused(self._manifest, candidates, wanted)
+        race = Race(candidates, results.under_load, unused and one_line(unused))
+        if race.selected is None:
+            raise RejectedError(_why_none_passed(race, require), race)
+        assert self._entry.version is not None
+        return Release(
+            self._entry.version,
+            race,
+            results.example_shapes,
+            self._runtimes,
+            require,
+            self._entry.catalog,
+        )
+
+    def _fetch(self, variants: Iterable[str]) -> None:
+        golden = self._manifest.golden
+        files: list[tuple[str, Blob]] = [
+            ("the golden inputs", golden.inputs),
+            ("the golden outputs", golden.outputs),
+        ]
+        files += [(name, blob) for name in variants for blob in self._manifest.variant(name).blobs]
+        self._fetcher.files(files)
+
+    def _switch(self, release: Release) -> None:
+        self._job.say(f"switching to {short(release.version)}")
+        self._store.switch(self._entry.model, release)
+
+
+def _device_verdicts(race: Race) -> set[str]:
+    return {candidate.verdict for candidate in race.candidates if candidate.runtime is not None}
+
+
+def _is_doubtful(race: Race) -> bool:
+    return race.under_load or "failed" in _device_verdicts(race)
+
+
+def _variant_names(manifest: Manifest) -> set[str]:
+    return {variant.name for variant in manifest.variants}
+
+
+def _why_none_passed(race: Race, require: str | None) -> str:
+    if require:
+        return f"{require} is required, and cannot be used. {race.accelerator_unused}"
+    first = race.candidates[0]
+    return f"No variant passed on this device. {first.variant}: {first.reason}"

@@ -1,0 +1,105 @@
+"""What the device was told and what became of it. Pure: time and messages are arguments."""
+
+from __future__ import annotations
+
+from typing import Dict, Optional, Tuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sdk.bundle.signing import Signed
+from sdk.errors import TrustError
+from sdk.limits import MAX_MODELS_PER_DEVICE
+from sdk.protocol.entries import VerifiedEntry, rank_of
+from sdk.protocol.messages import Entry
+from sdk.race_results import Race
+
+LEDGER_FORMAT = 1
+_LONGEST_RETRY_SECONDS = 300
+
+
+class Assignment(Struct, frozen=True, kw_only=True):
+    entry: Entry
+    # The highest signed entry seen. It is `entry`, unless a bundle was loaded by hand since.
+    signed: Optional[Signed]
+    # Names the `edge-agent load` that made `entry`.
+    ticket: Optional[str] = None
+    # "pending", "active", "rejected" or "removed".
+    state: str = "pending"
+    reason: Optional[str] = None
+    bytes_received: int = 0
+    race: Optional[Race] = None
+
+
+class Ledger(Struct, kw_only=True):
+    format: int = LEDGER_FORMAT
+    starts: int = 0
+    keys: Tuple[Signed, ...] = ()
+    assignments: Dict[str, Assignment] = {}
+
+    def accept(self, offered: VerifiedEntry, size: int = 0) -> bool:
+        """Take an entry that is higher than the model's last. A repeat changes nothing."""
+        entry = offered.entry
+        held = self.assignments.get(entry.model)
+        if held is not None and held.signed is not None:
+            highest = rank_of(held.entry.sequence, held.signed)
+            if offered.rank == highest:
+                return False
+            if offered.rank < highest:
+                raise TrustError(
+                    f"entry {entry.sequence} for '{entry.model}' is older than {highest[0]}"
+                )
+        self._assign(Assignment(entry=entry, signed=offered.signed, bytes_received=size))
+        return True
+
+    def load_by_hand(self, entry: Entry, ticket: str) -> None:
+        """Put a bundle in the place of the model's entry, until a higher entry comes."""
+        held = self.assignments.get(entry.model)
+        sequence, signed = (held.entry.sequence, held.signed) if held else (0, None)
+        self._assign(
+            Assignment(entry=replace(entry, sequence=sequence), signed=signed, ticket=ticket)
+        )
+
+    def record(self, begun: Assignment, **outcome: object) -> None:
+        """Note what came of work on `begun`, unless something higher has replaced it meanwhile."""
+        held = self.assignments[begun.entry.model]
+        if (held.signed, held.ticket) == (begun.signed, begun.ticket):
+            self.assignments[begun.entry.model] = replace(held, **outcome)
+
+    def pending(self) -> list[Assignment]:
+        return [each for each in self.assignments.values() if each.state == "pending"]
+
+    def _assign(self, assignment: Assignment) -> None:
+        model = assignment.entry.model
+        others = sum(
+            name != model and each.entry.version is not None
+            for name, each in self.assignments.items()
+        )
+        if assignment.entry.version is not None and others >= MAX_MODELS_PER_DEVICE:
+            reason = f"A device holds up to {MAX_MODELS_PER_DEVICE} models. Remove one."
+            assignment = replace(assignment, state="rejected", reason=reason)
+        self.assignments[model] = assignment
+
+
+class Retries:
+    """When each model's postponed work is due again."""
+
+    def __init__(self) -> None:
+        self._failures: dict[str, int] = {}
+        self._not_before: dict[str, float] = {}
+
+    def is_due(self, model: str, now: float) -> bool:
+        return now >= self._not_before.get(model, now)
+
+    def postpone(self, model: str, now: float) -> None:
+        failures = self._failures[model] = min(self._failures.get(model, 0) + 1, 10)
+        self._not_before[model] = now + min(2**failures, _LONGEST_RETRY_SECONDS)
+
+    def forget(self, model: str) -> None:
+        self._failures.pop(model, None)
+        self._not_before.pop(model, None)
+
+    def hurry(self) -> None:
+        """A host or the broker is back, so whatever waited for one may work now."""
+        self._failures.clear()
+        self._not_before.clear()

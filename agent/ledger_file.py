@@ -1,0 +1,37 @@
+"""Keeps the ledger on disk, twice: losing it would let an old entry be replayed."""
+
+from __future__ import annotations
+
+import logging
+
+import msgspec
+
+from agent.ledger import LEDGER_FORMAT, Ledger
+from sdk.errors import BundleError
+from sdk.files import write_atomically
+from sdk.formats import TooNewError, decode_versioned
+from sdk.store import Store
+
+log = logging.getLogger("edgeship")
+_COPIES = ("ledger.json", "ledger.spare")
+
+
+def read_ledger(store: Store) -> Ledger:
+    for name in _COPIES:
+        path = store.agent / name
+        try:
+            return decode_versioned(
+                path.read_bytes(), Ledger, LEDGER_FORMAT, str(path), BundleError
+            )
+        except FileNotFoundError:
+            continue
+        except BundleError as error:
+            if isinstance(error.__cause__, TooNewError):
+                raise
+            log.warning("%s", error)
+    return Ledger()
+
+
+def write_ledger(store: Store, ledger: Ledger) -> None:
+    for name in _COPIES:
+        write_atomically(store.agent / name, msgspec.json.encode(ledger))

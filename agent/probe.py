@@ -1,0 +1,72 @@
+"""Finds out which runtimes and accelerators really work, by trying each in a child process."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import sys
+from pathlib import Path
+from typing import Sequence
+
+from agent.job import Job
+from sdk.errors import EdgeError
+from sdk.runtimes import BACKENDS
+from sdk.runtimes.base import Capability, allowed_cpus
+from sdk.text import one_line
+
+_PROBE_SECONDS = 120
+
+
+class Probe:
+    def __init__(self) -> None:
+        self.capabilities: tuple[Capability, ...] = ()
+        self._stamp: object = None
+
+    def is_stale(self) -> bool:
+        return self._stamp != _environment_stamp()
+
+    def current(self, job: Job) -> tuple[Capability, ...]:
+        if self.is_stale() or any(each.busy for each in self.capabilities):
+            stamp = _environment_stamp()
+            self.capabilities, self._stamp = probe_all(job), stamp
+        return self.capabilities
+
+
+def probe_all(job: Job) -> tuple[Capability, ...]:
+    job.say("trying the runtimes")
+    found = []
+    child = job.spawn()
+    for backend in BACKENDS:
+        if not backend.variants:
+            continue
+        if not child.alive:
+            child = job.spawn()
+        arguments = (backend.runtime, backend.provider)
+        try:
+            found.append(job.call(child, "sdk.runtimes:probe", *arguments, timeout=_PROBE_SECONDS))
+        except EdgeError as error:
+            reason = one_line(f"trying it failed: {error}")
+            found.append(Capability(*arguments, False, version="unknown", reason=reason))
+    child.close()
+    return tuple(found)
+
+
+def fingerprint(capabilities: Sequence[Capability]) -> str:
+    """Changes when a race could end otherwise. Being busy for a while is no such change."""
+    working = [
+        (each.runtime, each.provider, each.version)
+        + ((each.hardware,) if each.runtime != "litert" else ())
+        for each in capabilities
+        if each.available or each.busy
+    ]
+    return hashlib.sha256(repr((working, allowed_cpus())).encode()).hexdigest()[:16]
+
+
+def _environment_stamp() -> list[int]:
+    """Moves when a package or library is installed, or an accelerator is plugged in."""
+    places = [*map(Path, filter(None, sys.path)), Path("/etc/ld.so.cache"), Path("/dev/apex_0")]
+    stamp = []
+    for place in (*places, *sorted(Path("/dev/bus/usb").glob("*"))):
+        with contextlib.suppress(OSError):
+            stamp.append(place.stat().st_mtime_ns)
+    return stamp

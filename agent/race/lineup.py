@@ -1,0 +1,105 @@
+"""Decides who races: each variant on each provider that can run it. Pure."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Sequence
+
+from sdk.bundle.manifest import Manifest, Variant
+from sdk.race_results import Candidate
+from sdk.runtimes import BACKENDS, Backend
+from sdk.runtimes.base import Capability
+from sdk.text import one_line
+
+
+class Entrant(NamedTuple):
+    variant: Variant
+    backend: Backend
+    threads: int
+
+    def __str__(self) -> str:
+        if self.backend.provider != "cpu":
+            return f"{self.variant.name} on {self.backend.provider}"
+        return f"{self.variant.name} with {self.threads} thread{'s' * (self.threads > 1)}"
+
+    def candidate(self, verdict: str, reason: object = None, **figures: float | None) -> Candidate:
+        return Candidate(
+            variant=self.variant.name,
+            runtime=self.backend.runtime,
+            provider=self.backend.provider,
+            threads=self.threads,
+            verdict=verdict,
+            reason=None if reason is None else one_line(reason),
+            **figures,
+        )
+
+    def ran_as(self, candidate: Candidate) -> bool:
+        mine = (self.variant.name, self.backend.runtime, self.backend.provider, self.threads)
+        return mine == (candidate.variant, candidate.runtime, candidate.provider, candidate.threads)
+
+
+class Lineup(NamedTuple):
+    entrants: list[Entrant]
+    # Those that cannot race, with the reason.
+    absent: list[Candidate]
+    # An accelerator that would race, but is held by another process for now.
+    busy: Capability | None
+
+    def without(self, leaving: Sequence[Entrant], reason: str) -> Lineup:
+        return Lineup(
+            [entrant for entrant in self.entrants if entrant not in leaving],
+            [*(entrant.candidate("skipped", reason) for entrant in leaving), *self.absent],
+            self.busy,
+        )
+
+
+def line_up(
+    manifest: Manifest, capabilities: Sequence[Capability], require: str | None, cores: int
+) -> Lineup:
+    found = {(each.runtime, each.provider): each for each in capabilities}
+    expected = {*manifest.accelerators, require}
+    entrants, absent, busy = [], [], None
+    for variant in manifest.variants:
+        backends = [backend for backend in BACKENDS if variant.name in backend.variants]
+        if not backends:
+            reason = "this agent does not know the variant. Upgrade it with `edge device add`"
+            absent.append(Candidate(variant=variant.name, verdict="unavailable", reason=reason))
+        for backend in backends:
+            capability = found[backend.runtime, backend.provider]
+            entrant = Entrant(variant, backend, cores)
+            if obstacle := _obstacle(variant, capability):
+                # No row for an accelerator that is neither installed nor expected.
+                if backend is backends[0] or capability.version or backend.provider in expected:
+                    absent.append(entrant.candidate("unavailable", obstacle))
+            elif require not in (None, backend.provider):
+                absent.append(entrant.candidate("skipped", f"{require} is required"))
+            else:
+                busy = capability if capability.busy else busy
+                counts = thread_counts(cores) if backend.provider == "cpu" else [cores]
+                entrants += [Entrant(variant, backend, threads) for threads in counts]
+    absent += [
+        Candidate(variant=left.name, verdict=left.verdict, reason=one_line(left.reason))
+        for left in manifest.left_out
+    ]
+    return Lineup(entrants, absent, busy)
+
+
+def thread_counts(cores: int) -> list[int]:
+    """Most first. Small models are often quickest on few."""
+    return sorted({n for n in (1, 2, 4, cores // 2, cores) if 1 <= n <= cores}, reverse=True)
+
+
+def _obstacle(variant: Variant, capability: Capability) -> str | None:
+    if not (capability.available or capability.busy):
+        reason = (capability.reason or "it does not work here").rstrip(".")
+        fix = capability.fix
+        return f"{reason}. Fix: {fix}" if fix and fix not in reason else reason
+    for what, needed, newest in (
+        ("opset", variant.opset, capability.max_opset),
+        ("IR version", variant.ir_version, capability.max_ir_version),
+    ):
+        if needed is not None and newest is not None and needed > newest:
+            return (
+                f"the model has {what} {needed}, and {capability.runtime} {capability.version} "
+                f"loads up to {newest}. Upgrade the runtime, or export with a lower {what}"
+            )
+    return None

@@ -1,0 +1,120 @@
+"""From timings to verdicts. Pure."""
+
+from __future__ import annotations
+
+from statistics import median
+from typing import NamedTuple, Sequence
+
+from agent.race.lineup import Entrant
+from sdk.bundle.manifest import Manifest
+from sdk.race_results import Candidate
+
+FEWEST_ROUNDS, MOST_ROUNDS = 4, 16
+# Differences within the noise are ties, but a noisy race gives away no more than the upper bound.
+_LEAST_TIE, _MOST_TIE = 0.02, 0.04
+# An entrant whose quickest call is this much slower than the best's needs no further rounds.
+_HOPELESS = 1.5
+
+
+class Timed(NamedTuple):
+    entrant: Entrant
+    snr_db: float
+    graph_share: float | None
+    # Milliseconds of each round: its median call, and its quickest.
+    medians: list[float]
+    quickest: list[float]
+
+    @property
+    def p50_ms(self) -> float:
+        return median(self.medians)
+
+    @property
+    def noise(self) -> float:
+        """Roughly the standard error of `p50_ms`, as a share of it."""
+        spread = median(abs(each - self.p50_ms) for each in self.medians) / self.p50_ms
+        return float(1.86 * spread / len(self.medians) ** 0.5)
+
+
+def contenders(field: Sequence[Timed]) -> list[Timed]:
+    """Those that may still win, best first. The quickest call is what load disturbs least."""
+    ranked = sorted(field, key=lambda timed: min(timed.quickest))
+    return [each for each in ranked if min(each.quickest) <= _HOPELESS * min(ranked[0].quickest)]
+
+
+def is_settled(finalists: Sequence[Timed]) -> bool:
+    """Whether more rounds could not change the winner."""
+    rounds = min(len(timed.medians) for timed in finalists)
+    if rounds < FEWEST_ROUNDS:
+        return False
+    leader, *others = sorted(finalists, key=lambda timed: timed.p50_ms)
+    return rounds >= MOST_ROUNDS or all(
+        (noise := leader.noise + other.noise) < _LEAST_TIE
+        or other.p50_ms / leader.p50_ms - 1 > _MOST_TIE + 3 * noise
+        for other in others
+    )
+
+
+def ranked(field: Sequence[Timed]) -> list[Candidate]:
+    """Best first. On a tie the more accurate wins, then the one that leaves more cores free."""
+    if not field:
+        return []
+    by_time = sorted(field, key=lambda timed: timed.p50_ms)
+    fastest = by_time[0]
+    tied = [
+        timed
+        for timed in by_time
+        if timed.p50_ms / fastest.p50_ms - 1
+        <= min(max(timed.noise + fastest.noise, _LEAST_TIE), _MOST_TIE)
+    ]
+    winner = max(tied, key=lambda each: (_accuracy(each), -each.entrant.threads))
+    return [
+        _candidate(winner, "selected", None),
+        *(
+            _candidate(timed, "slower", _why_not(timed, winner, timed in tied))
+            for timed in by_time
+            if timed is not winner
+        ),
+    ]
+
+
+def accelerator_unused(
+    manifest: Manifest, candidates: Sequence[Candidate], wanted: Sequence[str]
+) -> str | None:
+    """Why none of the `wanted` providers won, or None if one did."""
+    winner = next((each for each in candidates if each.verdict == "selected"), None)
+    if not wanted or (winner is not None and winner.provider in wanted):
+        return None
+    tried = [each for each in candidates if each.provider in wanted]
+    if not tried:
+        # The host could not build its variant.
+        reasons = [f"{left.name}: {left.reason}" for left in manifest.left_out]
+        return "; ".join(reasons) or f"the bundle has no variant for {' or '.join(wanted)}"
+    # One that ran says more than one that is not installed.
+    tried.sort(key=lambda each: each.verdict == "unavailable")
+    first = {each.provider: each for each in reversed(tried)}
+    return "; ".join(f"{name}: {first[name].reason}" for name in wanted if name in first)
+
+
+def _accuracy(timed: Timed) -> float:
+    return timed.entrant.variant.accuracy.snr_db
+
+
+def _why_not(timed: Timed, winner: Timed, tied: bool) -> str:
+    name = winner.entrant.variant.name
+    same = timed.entrant.variant is winner.entrant.variant
+    rival = str(winner.entrant)[len(name) + 1 :] if same else name
+    if tied or timed.p50_ms <= winner.p50_ms:
+        better = "is more accurate" if _accuracy(winner) > _accuracy(timed) else "is as good"
+        return f"level with {winner.entrant}, which {better}"
+    ratio = timed.p50_ms / winner.p50_ms
+    return f"{ratio:.{1 if ratio >= 1.1 else 2}f}x slower than {rival}"
+
+
+def _candidate(timed: Timed, verdict: str, reason: str | None) -> Candidate:
+    return timed.entrant.candidate(
+        verdict,
+        reason,
+        p50_ms=float(f"{timed.p50_ms:.4g}"),
+        snr_db=round(timed.snr_db, 1),
+        graph_share=timed.graph_share,
+    )

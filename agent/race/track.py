@@ -1,0 +1,138 @@
+"""Holds the race: each entrant in a child process, checked first, then timed in turns."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from agent.job import Job
+from agent.outcomes import PostponedError
+from agent.race import ranking
+from agent.race.lineup import Entrant
+from agent.race.load import LoadMeter, available_memory
+from agent.race.ranking import Timed
+from sdk.bundle.manifest import Manifest
+from sdk.children import Child
+from sdk.errors import BusyError, EdgeError, UnavailableError
+from sdk.limits import MIB
+from sdk.race_results import Candidate
+from sdk.store import ExampleShapes, Store
+
+_LANE = "agent.race.lane"
+_ROUND_SECONDS = 0.05
+_MOST_FINALISTS = 4
+
+
+class Results(NamedTuple):
+    candidates: list[Candidate]
+    under_load: bool
+    example_shapes: ExampleShapes
+
+
+class Track:
+    def __init__(self, job: Job, store: Store, manifest: Manifest, call_limit: float) -> None:
+        self._job = job
+        self._store = store
+        self._manifest = manifest
+        self._call_limit = call_limit
+        self._meter = LoadMeter()
+        self._timed: list[Timed] = []
+        self._lost: list[Candidate] = []
+        self._lanes: dict[Entrant, Child] = {}
+        self._shapes: ExampleShapes = {}
+
+    def race(self, entrants: list[Entrant]) -> Results:
+        try:
+            for number, entrant in enumerate(entrants, 1):
+                self._job.say(f"checking {entrant} ({number} of {len(entrants)})")
+                self._keep_finalists(room_for=entrant)
+                self._qualify(entrant)
+            self._keep_finalists()
+            while (finalists := self._finalists()) and not ranking.is_settled(finalists):
+                self._job.say(f"timing {len(finalists)} of {len(entrants)} candidates")
+                for timed in finalists:
+                    self._time_round(timed)
+        finally:
+            for lane in self._lanes.values():
+                lane.close()
+        # A lone entrant won nothing that load could have changed.
+        under_load = self._meter.under_load and len(self._timed) > 1
+        return Results([*ranking.ranked(self._timed), *self._lost], under_load, self._shapes)
+
+    def _qualify(self, entrant: Entrant) -> None:
+        variant, backend, threads = entrant
+        golden = self._manifest.golden
+        inputs, outputs = map(self._store.blob_path, (golden.inputs, golden.outputs))
+        launch = self._store.launch(
+            self._manifest, variant.name, backend.runtime, backend.provider, threads, {}
+        )
+        lane = self._lanes[entrant] = self._job.spawn()
+        try:
+            self._shapes = self._job.call(
+                lane,
+                f"{_LANE}:load",
+                replace(launch, may_compile=True),
+                golden.judged,
+                inputs,
+                timeout=backend.load_limit,
+            )
+            snr_db, wrong, share = self._job.call(
+                lane, f"{_LANE}:check", variant, inputs, outputs, timeout=self._call_limit
+            )
+        except EdgeError as error:
+            self._lose_to(error, entrant)
+            return
+        if variant.mapped_operators and backend.provider != "cpu":
+            share = variant.mapped_operators[0] / variant.mapped_operators[1]
+        if wrong:
+            self._lose(entrant, entrant.candidate("inaccurate", wrong, snr_db=round(snr_db, 1)))
+        elif share == 0:
+            reason = f"{backend.provider} took none of the graph, so it would run on the CPU"
+            self._lose(entrant, entrant.candidate("unavailable", reason, graph_share=0))
+        else:
+            self._timed.append(Timed(entrant, snr_db, share and round(share, 3), [], []))
+            self._time_round(self._timed[-1])
+
+    def _time_round(self, timed: Timed) -> None:
+        lane = self._lanes[timed.entrant]
+        self._meter.start_round()
+        try:
+            median_ms, quickest_ms, cpu_seconds = self._job.call(
+                lane, f"{_LANE}:time_round", _ROUND_SECONDS, timeout=self._call_limit
+            )
+        except EdgeError as error:
+            self._timed.remove(timed)
+            self._lose_to(error, timed.entrant)
+            return
+        self._meter.end_round(cpu_seconds)
+        timed.medians.append(median_ms)
+        timed.quickest.append(quickest_ms)
+
+    def _finalists(self) -> list[Timed]:
+        return [timed for timed in self._timed if timed.entrant in self._lanes]
+
+    def _keep_finalists(self, room_for: Entrant | None = None) -> None:
+        """Unload those that cannot win, and more if the next entrant needs the memory."""
+        finalists = self._finalists()
+        keep = ranking.contenders(finalists)[:_MOST_FINALISTS]
+        for timed in finalists:
+            if timed not in keep:
+                self._lanes.pop(timed.entrant).close()
+        while room_for and keep and available_memory() < 3 * room_for.variant.size + 256 * MIB:
+            # It leaves the turns, so it gets its rounds now.
+            timed = keep.pop()
+            while timed.entrant in self._lanes and len(timed.medians) < ranking.FEWEST_ROUNDS:
+                self._time_round(timed)
+            if timed.entrant in self._lanes:
+                self._lanes.pop(timed.entrant).close()
+
+    def _lose_to(self, error: EdgeError, entrant: Entrant) -> None:
+        if isinstance(error, BusyError):
+            raise PostponedError(f"{entrant.backend.provider} is busy: {error}") from error
+        verdict = "unavailable" if isinstance(error, UnavailableError) else "failed"
+        self._lose(entrant, entrant.candidate(verdict, error))
+
+    def _lose(self, entrant: Entrant, candidate: Candidate) -> None:
+        self._lanes.pop(entrant).close()
+        self._lost.append(candidate)

@@ -1,0 +1,71 @@
+"""Tells hosts what has changed: the retained report, and the work under way."""
+
+from __future__ import annotations
+
+import logging
+import time
+
+from msgspec.structs import replace
+
+from agent.job import Job
+from agent.ledger import Assignment
+from agent.reports import abridged
+from agent.uplink import Uplink
+from sdk.errors import LinkError
+from sdk.hardware.board import read_board
+from sdk.protocol.messages import Activity, ModelReport, Report
+from sdk.protocol.topics import Channel
+from sdk.runtimes.base import Capability
+from sdk.text import one_line
+from sdk.version import VERSION
+
+log = logging.getLogger("edgeship")
+_ACTIVITY_SECONDS = 0.5
+
+
+class Reporter:
+    def __init__(self, uplink: Uplink, starts: int) -> None:
+        self._uplink = uplink
+        self._report = Report((starts, 0), VERSION, read_board())
+        self._published = False
+        self._activity: Activity | None = None
+        self._activity_due = 0.0
+
+    @property
+    def counter(self) -> tuple[int, int]:
+        return self._report.counter
+
+    def update(self, capabilities: tuple[Capability, ...], models: dict[str, ModelReport]) -> None:
+        # Why the others do not work is `doctor`'s to say; reports cross the link often.
+        working = tuple(each for each in capabilities if each.available or each.busy)
+        report = replace(self._report, capabilities=working, models=models)
+        if report != self._report:
+            self._report = replace(report, counter=(self.counter[0], self.counter[1] + 1))
+            self.say_again()
+
+    def say_again(self) -> None:
+        """Publish afresh, as when the broker may have lost what it retained."""
+        self._published, self._activity = False, None
+
+    def publish(self) -> None:
+        if self._published or not self._uplink.connected:
+            return
+        try:
+            self._published = self._uplink.send(Channel.REPORT, self._report)
+        except LinkError:
+            self._publish_abridged()
+
+    def show_work(self, assignment: Assignment, job: Job) -> None:
+        entry, received = assignment.entry, assignment.bytes_received + job.bytes_received
+        activity = Activity(entry.model, entry.sequence, one_line(job.activity), received)
+        if job.activity and activity != self._activity and time.monotonic() >= self._activity_due:
+            self._activity, self._activity_due = activity, time.monotonic() + _ACTIVITY_SECONDS
+            self._uplink.send(Channel.PROGRESS, activity)
+
+    def _publish_abridged(self) -> None:
+        try:
+            report = replace(self._report, models=abridged(self._report.models))
+            self._published = self._uplink.send(Channel.REPORT, report)
+        except LinkError as error:
+            log.error("The report cannot be sent. %s", error)
+            self._published = True

@@ -1,0 +1,66 @@
+"""What the device says of its models."""
+
+from __future__ import annotations
+
+from typing import Mapping
+
+from msgspec.structs import replace
+
+from agent.ledger import Assignment, Ledger
+from sdk.errors import BundleError
+from sdk.protocol.messages import Installed, ModelReport
+from sdk.race_results import Race
+from sdk.store import Store
+
+
+def model_reports(
+    store: Store, ledger: Ledger, problems: Mapping[str, str]
+) -> dict[str, ModelReport]:
+    return {
+        model: _model_report(store, model, ledger.assignments.get(model), problems.get(model))
+        for model in sorted({*ledger.assignments, *store.names()})
+    }
+
+
+def abridged(models: Mapping[str, ModelReport]) -> dict[str, ModelReport]:
+    """For a report beyond the message limit: only the newest entry's race keeps its losers."""
+    newest = max(models, key=lambda model: models[model].sequence)
+    return {
+        model: each if model == newest else _winner_only(each) for model, each in models.items()
+    }
+
+
+def _model_report(
+    store: Store, model: str, assignment: Assignment | None, problem: str | None
+) -> ModelReport:
+    report = ModelReport(state="active", problem=problem)
+    if assignment is not None:
+        report = replace(
+            report,
+            entry=assignment.signed,
+            sequence=assignment.entry.sequence,
+            loaded_by_hand=assignment.ticket is not None,
+            state=assignment.state,
+            reason=assignment.reason,
+            bytes_received=assignment.bytes_received,
+            race=assignment.race,
+        )
+    try:
+        pointer = store.pointer(model)
+    except BundleError as error:
+        return replace(report, problem=problem or str(error))
+    if pointer is None:
+        return report
+    active, previous = pointer.active, pointer.previous
+    return replace(
+        report,
+        active=Installed(active.version, active.require, active.race),
+        previous=previous and Installed(previous.version, previous.require),
+    )
+
+
+def _winner_only(report: ModelReport) -> ModelReport:
+    active = report.active
+    if active is not None and active.race is not None:
+        active = replace(active, race=Race(active.race.passing[:1], active.race.under_load))
+    return replace(report, active=active, race=None)

@@ -1,0 +1,47 @@
+"""Answers a host's questions, each only once."""
+
+from __future__ import annotations
+
+import secrets
+from collections import deque
+from typing import Any, Callable, Mapping
+
+from sdk.errors import EdgeError, TrustError
+from sdk.protocol.messages import Reply, Request
+from sdk.text import one_line
+
+_REMEMBERED = 1024
+
+Handler = Callable[[Request], Any]
+
+
+class Requests:
+    def __init__(self, handlers: Mapping[str, Handler]) -> None:
+        # A request names the session, so one recorded before a restart is of no use after it.
+        self.session = secrets.token_hex(8)
+        self._handlers = handlers
+        self._answered: deque[str] = deque(maxlen=_REMEMBERED)
+        self._answered_in_session: set[str] = set()
+
+    def answer(self, request: Request) -> Reply:
+        self._admit(request)
+        handler = self._handlers.get(request.action)
+        if handler is None:
+            error = f"This agent cannot {request.action!r}. Upgrade it with `edge device add`."
+            return Reply(request.id, error=one_line(error))
+        try:
+            return Reply(request.id, body=handler(request))
+        except (EdgeError, OSError, ValueError, TypeError) as error:
+            return Reply(request.id, error=one_line(error))
+
+    def _admit(self, request: Request) -> None:
+        if request.id in self._answered or request.id in self._answered_in_session:
+            raise TrustError(f"request {request.id} is a repeat")
+        if request.action == "hello":
+            self._answered.append(request.id)
+            return
+        if request.session != self.session:
+            raise TrustError(f"request {request.id} is from an earlier session")
+        self._answered_in_session.add(request.id)
+        if len(self._answered_in_session) > _REMEMBERED:
+            self.session, self._answered_in_session = secrets.token_hex(8), set()

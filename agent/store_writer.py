@@ -1,0 +1,121 @@
+"""The agent's side of the store: switching versions and clearing out."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+from pathlib import Path
+from typing import Collection
+
+import msgspec
+
+from agent.outcomes import PostponedError
+from sdk.bundle.manifest import Blob
+from sdk.compatibility import breaking_changes
+from sdk.errors import BundleError
+from sdk.files import TEMPORARY_SUFFIX, sync_folder, write_atomically
+from sdk.formats import is_digest
+from sdk.limits import MIB
+from sdk.locks import try_lock
+from sdk.store import Pointer, Release, Store
+from sdk.text import format_size
+
+# Left free, so that a deployment never takes the room that the ledger and the system need.
+_RESERVE_BYTES = 16 * MIB
+
+
+class StoreWriter(Store):
+    def create(self) -> None:
+        for folder in (self.models, self.versions, self.blobs, self.cache, self.partial):
+            folder.mkdir(parents=True, exist_ok=True)
+        self.agent.mkdir(exist_ok=True)
+
+    def sound_pointer(self, name: str) -> Pointer | None:
+        """The pointer, or None where it is lost or damaged beyond its spare."""
+        try:
+            return self.pointer(name)
+        except BundleError:
+            return None
+
+    def put_manifest(self, data: bytes) -> None:
+        """Keep a manifest whose seal has been verified."""
+        write_atomically(self.manifest_path(Blob.of_bytes(data).sha256), data)
+
+    def switch(self, name: str, release: Release) -> None:
+        """Make `release` the one that apps get, in one rename."""
+        old = self.sound_pointer(name)
+        previous = None
+        if old is not None:
+            previous = old.previous if old.active.version == release.version else old.active
+        fits = previous is not None and self._fits(previous, release)
+        self.put_pointer(name, Pointer(active=release, previous=previous, previous_fits=fits))
+
+    def put_pointer(self, name: str, pointer: Pointer) -> None:
+        data = msgspec.json.encode(pointer)
+        write_atomically(self.spare_path(name), data)
+        write_atomically(self.pointer_path(name), data)
+
+    def remove(self, name: str) -> None:
+        self.pointer_path(name).unlink(missing_ok=True)
+        self.spare_path(name).unlink(missing_ok=True)
+        sync_folder(self.models)
+
+    def require_room(self, size: int) -> None:
+        free = shutil.disk_usage(self.root).free
+        if free < size + _RESERVE_BYTES:
+            raise PostponedError(
+                f"The disk is too full: {format_size(size + _RESERVE_BYTES)} is needed in "
+                f"{self.root}, and {format_size(free)} is free. Free some space."
+            )
+
+    def clear_out(self, unfinished: Collection[str]) -> None:
+        """Delete all that no pointer, reader or `unfinished` version needs."""
+        for folder in self.partial.iterdir():
+            if folder.name not in unfinished:
+                shutil.rmtree(folder, ignore_errors=True)
+        # Listed first: whatever `edge-agent load` adds from here on is left alone.
+        files = [path for path in self.blobs.iterdir() if is_digest(path.name)]
+        kept = set(unfinished)
+        needed: set[str] = set()
+        try:
+            for name in self.names():
+                pointer = self.pointer(name)
+                kept.update(release.version for release in (pointer.releases if pointer else ()))
+            for path in self.versions.glob("*.json"):
+                if path.stem in kept or not _delete_unless_held(path):
+                    needed.update(blob.sha256 for blob in self.manifest(path.stem).blobs)
+        except BundleError:
+            return  # With a pointer or manifest damaged, there is no telling what is needed.
+        for path in files:
+            if path.name not in needed:
+                with contextlib.suppress(PermissionError):  # Windows, while an app has it open.
+                    path.unlink()
+        for folder in self.cache.iterdir():
+            if folder.name not in needed and is_digest(folder.name):
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def clear_temporary_files(self) -> None:
+        """Delete what a power cut left half written."""
+        for folder in (self.models, self.versions, self.blobs, self.agent):
+            for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
+                path.unlink(missing_ok=True)
+
+    def _fits(self, older: Release, newer: Release) -> bool:
+        try:
+            wanted, offered = (self.manifest(each.version).interface for each in (newer, older))
+        except BundleError:
+            return False
+        return not breaking_changes(wanted, offered)
+
+
+def _delete_unless_held(manifest: Path) -> bool:
+    with manifest.open("rb") as file:
+        if not try_lock(file):
+            return False
+        with contextlib.suppress(PermissionError):  # Windows deletes no open file: see below.
+            manifest.unlink()
+    try:
+        manifest.unlink(missing_ok=True)
+    except PermissionError:
+        return False
+    return True

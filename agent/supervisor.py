@@ -1,0 +1,203 @@
+"""The agent's main loop. It loads no numpy and no runtime, and never waits on slow work."""
+
+from __future__ import annotations
+
+import logging
+import time
+from pathlib import Path
+from typing import Callable
+
+import msgspec
+
+from agent import journal
+from agent.doctor import diagnose
+from agent.handover import take_handovers
+from agent.job import Finished
+from agent.ledger_file import read_ledger, write_ledger
+from agent.notify import Notifier
+from agent.reconciler import Reconciler
+from agent.reporter import Reporter
+from agent.reports import model_reports
+from agent.requests import Requests
+from agent.store_writer import StoreWriter
+from agent.transfer.puller import Puller
+from agent.uplink import Uplink
+from sdk.bundle.signing import Signed
+from sdk.device_config import DeviceConfig
+from sdk.errors import TrustError
+from sdk.hardware.sensors import read_sensors
+from sdk.protocol import wire
+from sdk.protocol.entries import verified_entries
+from sdk.protocol.link import Connected, Disconnected, Oversized, Received
+from sdk.protocol.mailbox import Mailbox
+from sdk.protocol.messages import Desired, Hello, Request
+from sdk.protocol.topics import Channel
+from sdk.protocol.trust import Trust
+from sdk.text import one_line
+from sdk.version import VERSION
+
+log = logging.getLogger("edgeship")
+_TICK_SECONDS = 0.25
+_SAVE_RETRY_SECONDS = 5
+
+
+class Supervisor:
+    """The caller holds the store's lock."""
+
+    def __init__(self, config: DeviceConfig) -> None:
+        self._config = config
+        self._store = StoreWriter(Path(config.store))
+        self._store.create()
+        self._store.clear_temporary_files()
+        self._refuse = journal.Refusals()
+        self.ledger = read_ledger(self._store)
+        self.ledger.starts += 1
+        pinned = Trust.pinned(config.fleet, config.root_key)
+        self._trust = pinned.updated(self.ledger.keys, self._refuse)
+        self._saved = b""
+        self._save_due: float | None = 0.0
+        self._link_status = "not connected"
+
+        self._mailbox = Mailbox()
+        self._uplink = Uplink(config, self._mailbox)
+        self._reporter = Reporter(self._uplink, self.ledger.starts)
+        self._puller = Puller(lambda want: self._uplink.send(Channel.WANT, want), self._refuse)
+        self.reconciler = Reconciler(
+            self._store,
+            self.ledger,
+            lambda: self._trust,
+            self._puller,
+            self._mailbox,
+            config.call_limit,
+        )
+        self._requests = Requests(
+            {"hello": self._hello, "logs": self._logs, "doctor": self._doctor}
+        )
+
+    def run(self, should_stop: Callable[[], bool], *, resume_later: bool = True) -> None:
+        log.info("edgeship %s runs as '%s' on %s.", VERSION, self._config.name, self._store.root)
+        notifier = Notifier()
+        self._changed()
+        notifier.ready()
+        next_tick = 0.0
+        try:
+            while not should_stop():
+                if time.monotonic() >= next_tick:
+                    next_tick = time.monotonic() + _TICK_SECONDS
+                    self._tick(notifier)
+                self.reconciler.start_what_is_due()
+                self._handle(self._mailbox.get(_TICK_SECONDS))
+        finally:
+            self.reconciler.stop()
+            if not resume_later:
+                self._abandon_pending()
+            self._uplink.close()
+
+    def _abandon_pending(self) -> None:
+        """Give up what is unfinished, and leave no trace of it in the store."""
+        for assignment in self.ledger.pending():
+            pointer = self._store.sound_pointer(assignment.entry.model)
+            if pointer is not None and pointer.active.version == assignment.entry.version:
+                self.ledger.record(assignment, state="active", reason=None)
+            else:
+                reason = assignment.reason or "The deployment was interrupted. Deploy again."
+                self.ledger.record(assignment, state="rejected", reason=reason)
+        self._changed()
+        self.reconciler.clear_out()
+
+    def _tick(self, notifier: Notifier) -> None:
+        job, assignment = self.reconciler.job, self.reconciler.working_on
+        if job is not None and assignment is not None:
+            self._reporter.show_work(assignment, job)
+        for handover in take_handovers(self._store):
+            self._learn_keys(handover.keys)
+            self.ledger.load_by_hand(handover.entry, handover.ticket)
+            self.reconciler.assigned(handover.entry.model)
+            self._changed()
+        if self._save_due is not None and time.monotonic() >= self._save_due:
+            self._save()
+        self._reporter.publish()
+        notifier.alive(one_line(job.activity if job and assignment else self._link_status))
+
+    def _handle(self, event: object) -> None:
+        if isinstance(event, Received):
+            try:
+                self._receive(event)
+            except TrustError as error:
+                self._refuse(error)
+        elif isinstance(event, Oversized):
+            self._refuse(TrustError(f"{event.size} bytes on {event.topic} is over the limit"))
+        elif isinstance(event, Finished):
+            self.reconciler.finish(event)
+            self._changed()
+        elif isinstance(event, Connected):
+            self._set_link_status(f"connected to {event.link.broker.url}")
+            self._reporter.say_again()
+            self._reporter.publish()
+            self._retry_transfers()
+        elif isinstance(event, Disconnected):
+            self._set_link_status(f"not connected to {event.link.broker.url}: {event.reason}")
+
+    def _receive(self, message: Received) -> None:
+        channel = self._uplink.channel_of(message.topic)
+        if channel is Channel.PIECE:
+            self._puller.deliver(wire.Piece.decode(message.payload))
+        elif channel is Channel.DESIRED and message.payload:
+            self._take_desired(wire.decode(message.payload, Desired), len(message.payload))
+        elif channel is Channel.REQUEST:
+            keys, fleet = self._trust.deploy_keys, self._trust.fleet
+            request = wire.verify(message.payload, Request, keys, fleet, self._config.name)
+            self._uplink.send(Channel.REPLY, self._requests.answer(request))
+
+    def _take_desired(self, desired: Desired, size: int) -> None:
+        self._learn_keys(desired.keys)
+        held = {assignment.signed for assignment in self.ledger.assignments.values()}
+        new = [signed for signed in desired.entries if signed not in held]
+        for offered in verified_entries(new, self._trust, self._config.name, self._refuse):
+            try:
+                if self.ledger.accept(offered, size):
+                    self.reconciler.assigned(offered.entry.model)
+            except TrustError as error:
+                self._refuse(error)
+        self._changed()
+
+    def _learn_keys(self, lists: tuple[Signed, ...]) -> None:
+        self._trust = self._trust.updated(lists, self._refuse)
+        self.ledger.keys = self._trust.chain
+
+    def _hello(self, request: Request) -> Hello:
+        self._retry_transfers()
+        self._changed()
+        return Hello(self._requests.session, self._reporter.counter, read_sensors())
+
+    def _logs(self, request: Request) -> list[str]:
+        return journal.last_lines(self._store.agent, int(request.arguments.get("lines", 100)))
+
+    def _doctor(self, request: Request) -> object:
+        return diagnose(self._store, self.reconciler.probe.capabilities)
+
+    def _retry_transfers(self) -> None:
+        self.reconciler.retries.hurry()
+        self._puller.nudge()
+
+    def _changed(self) -> None:
+        self._save()
+        models = model_reports(self._store, self.ledger, self.reconciler.problems)
+        self._reporter.update(self.reconciler.probe.capabilities, models)
+        self._reporter.publish()
+
+    def _save(self) -> None:
+        current = msgspec.json.encode(self.ledger)
+        try:
+            if current != self._saved:
+                write_ledger(self._store, self.ledger)
+            self._saved, self._save_due = current, None
+        except OSError as error:
+            if not self._save_due:
+                log.warning("The ledger cannot be saved, and is kept in memory: %s", error)
+            self._save_due = time.monotonic() + _SAVE_RETRY_SECONDS
+
+    def _set_link_status(self, status: str) -> None:
+        if status != self._link_status:
+            log.info("The agent is %s.", one_line(status))
+        self._link_status = status

@@ -1,0 +1,1 @@
+"""Pulls a version's files, piece by piece, and resumes from disk."""

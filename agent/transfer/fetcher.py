@@ -1,0 +1,156 @@
+"""Brings a version's manifest and files into the store. Nothing arrives there unverified."""
+
+from __future__ import annotations
+
+import errno
+import logging
+from pathlib import Path
+from typing import Iterable
+
+from agent.job import Job
+from agent.outcomes import PostponedError, RejectedError
+from agent.store_writer import StoreWriter
+from agent.transfer.puller import Puller
+from sdk.bundle.manifest import Blob, Manifest, decode_manifest, short
+from sdk.children import Child
+from sdk.errors import BundleError, ChildError, TrustError
+from sdk.files import move_durably
+from sdk.limits import MAX_MANIFEST_BYTES, MIB
+from sdk.protocol import wire
+from sdk.protocol.messages import Catalog, Parcel
+from sdk.protocol.trust import Trust
+from sdk.text import format_size
+
+log = logging.getLogger("edgeship")
+
+
+class Fetcher:
+    def __init__(
+        self,
+        job: Job,
+        store: StoreWriter,
+        puller: Puller,
+        trust: Trust,
+        version: str,
+        catalog: Blob | None,
+    ) -> None:
+        self._job = job
+        self._store = store
+        self._puller = puller
+        self._trust = trust
+        self._version = version
+        self._catalog_blob = catalog
+        self._catalog: Catalog | None = None
+        self._decoder: Child | None = None
+        self._folder = store.partial / version
+
+    def manifest(self) -> Manifest:
+        try:
+            return self._store.manifest(self._version)
+        except BundleError:
+            pass  # Not here yet, or damaged.
+        catalog = self._open_catalog()
+        try:
+            catalog.seal.verify(self._version, self._trust.fleet, self._trust.deploy_keys)
+            parcel = self._parcels(self._version)[0]
+            if parcel.file.size > MAX_MANIFEST_BYTES:
+                raise BundleError(f"its manifest is over {format_size(MAX_MANIFEST_BYTES)}")
+            data = self._unpack(parcel, "the manifest").read_bytes()
+            manifest = decode_manifest(data)
+        except (TrustError, BundleError) as cause:
+            raise RejectedError(f"The bundle is refused: {cause}") from cause
+        self._store.put_manifest(data)
+        return manifest
+
+    def files(self, named: Iterable[tuple[str, Blob]]) -> None:
+        """Fetch those that the store lacks, or holds damaged. Each comes with a name for people."""
+        self._job.say("checking the stored files")
+        blobs = {blob: name for name, blob in named}
+        lacking = [blob for blob in blobs if not self._store.is_intact(blob)]
+        ways = {blob: self._parcels(blob.sha256) for blob in lacking}
+        if ways:
+            on_disk = sum(path.stat().st_size for path in self._folder.iterdir())
+            largest = max(parcels[0].data.size for parcels in ways.values())
+            self._store.require_room(sum(blob.size for blob in ways) + largest - on_disk)
+        for blob, parcels in ways.items():
+            self._fetch(blob, blobs[blob], parcels)
+        if self._decoder is not None:
+            self._decoder.close()
+
+    def _fetch(self, blob: Blob, name: str, parcels: list[Parcel]) -> None:
+        for parcel in parcels:
+            try:
+                move_durably(self._unpack(parcel, name), self._store.blob_path(blob))
+                return
+            except BundleError as cause:
+                if parcel.base is None:
+                    raise RejectedError(f"The file of {name} is refused: {cause}") from cause
+                log.warning(
+                    "The delta for %s failed, so the whole file is fetched: %s", name, cause
+                )
+        raise RejectedError(f"The catalog has no whole file for {name}. Deploy again.")
+
+    def _parcels(self, sha256: str) -> list[Parcel]:
+        """The ways to get a file, smallest first."""
+        usable = [
+            parcel
+            for parcel in self._open_catalog().parcels
+            if parcel.file.sha256 == sha256
+            and (parcel.base is None or self._store.is_intact(parcel.base))
+        ]
+        if not usable:
+            raise RejectedError(f"The catalog lacks file {short(sha256)}. Deploy again.")
+        return sorted(usable, key=lambda parcel: parcel.data.size)
+
+    def _open_catalog(self) -> Catalog:
+        if self._catalog is None:
+            if self._catalog_blob is None:
+                raise RejectedError(
+                    f"Files of {short(self._version)} are not on the device, and no host offers "
+                    "them. Deploy that model or bundle again."
+                )
+            self._job.say("fetching the catalog")
+            self._store.require_room(0)
+            self._folder.mkdir(exist_ok=True)
+            try:
+                self._catalog = wire.decode(self._pull_small(self._catalog_blob), Catalog)
+            except (TrustError, BundleError) as cause:
+                raise RejectedError(f"The catalog is refused: {cause}") from cause
+        return self._catalog
+
+    def _pull_small(self, blob: Blob) -> bytes:
+        if blob.size > 2 * MAX_MANIFEST_BYTES:
+            raise BundleError(f"a catalog or index of {format_size(blob.size)} is too large")
+        path = self._folder / blob.sha256
+        self._puller.pull(self._job, self._version, blob, None, path)
+        return path.read_bytes()
+
+    def _unpack(self, parcel: Parcel, name: str) -> Path:
+        encoded, decoded = self._folder / parcel.data.sha256, self._folder / "decoded"
+        total = format_size(parcel.data.size)
+        if self._decoder is None or not self._decoder.alive:
+            self._decoder = self._job.spawn()
+        self._puller.pull(
+            self._job,
+            self._version,
+            parcel.data,
+            self._pull_small(parcel.index) if parcel.index else None,
+            encoded,
+            lambda done: self._job.say(f"fetching {name}: {format_size(done)} of {total}"),
+        )
+        self._job.say(f"unpacking {name}")
+        base = self._store.blob_path(parcel.base) if parcel.base else None
+        arguments = (encoded, decoded, parcel.file.size, base)
+        try:
+            limit = 120 + parcel.file.size / MIB
+            self._job.call(self._decoder, "sdk.bundle.codec:decode", *arguments, timeout=limit)
+        except ChildError as cause:
+            decoded.unlink(missing_ok=True)
+            full = f"[Errno {errno.ENOSPC}]" in str(cause)
+            why = "the disk is full. Free some space." if full else cause
+            raise PostponedError(f"Unpacking {name} failed: {why}") from cause
+        encoded.unlink()
+        if Blob.of_file(decoded) != parcel.file:
+            decoded.unlink()
+            raise BundleError("it does not match its hash")
+        return decoded

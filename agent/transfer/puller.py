@@ -1,0 +1,119 @@
+"""Pulls one blob over MQTT into a file, carrying on from what the file already holds."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import time
+from pathlib import Path
+from typing import BinaryIO, Callable
+
+from agent.job import Job
+from agent.outcomes import PostponedError
+from agent.transfer.download import Download
+from sdk.bundle.manifest import Blob
+from sdk.errors import TrustError
+from sdk.limits import PIECE_BYTES, PIECES_IN_FLIGHT
+from sdk.protocol.messages import Want
+from sdk.protocol.trust import Refuse
+from sdk.protocol.wire import Piece
+
+_LEAST_PATIENCE, _MOST_PATIENCE = 15.0, 120.0
+# Where a piece takes longer than this, a full window would hold up keepalives and reports.
+_SLOW_PIECE_SECONDS = 1.0
+_SLOW_WINDOW = 2
+
+
+class Puller:
+    """The supervisor calls `deliver` and `nudge`; the job's thread calls `pull`."""
+
+    def __init__(self, send: Callable[[Want], object], refuse: Refuse) -> None:
+        self._send = send
+        self._refuse = refuse
+        self._pieces: queue.Queue[Piece] = queue.Queue(4 * PIECES_IN_FLIGHT)
+        self._wanted: str | None = None
+        self._nudged_at: float | None = None
+        self._patience = _LEAST_PATIENCE
+        self._window = PIECES_IN_FLIGHT
+
+    def deliver(self, piece: Piece) -> None:
+        if piece.blob == self._wanted:
+            with contextlib.suppress(queue.Full):  # More than was asked for.
+                self._pieces.put_nowait(piece)
+
+    def nudge(self) -> None:
+        """A host or the broker is back: requests that were under way may be lost."""
+        self._nudged_at = time.monotonic()
+
+    def pull(
+        self,
+        job: Job,
+        version: str,
+        blob: Blob,
+        index: bytes | None,
+        path: Path,
+        on_progress: Callable[[int], None] = lambda done: None,
+    ) -> None:
+        download = Download(blob, index)
+        path.touch()
+        self._wanted = blob.sha256
+        try:
+            with path.open("r+b") as file:
+                while download.resume(file.read(PIECE_BYTES)):
+                    job.check()
+                file.truncate(file.seek(min(download.done * PIECE_BYTES, blob.size)))
+                self._receive(job, version, download, file, on_progress)
+        finally:
+            self._wanted = None
+        if index is None and Blob.of_file(path) != blob:
+            path.unlink()
+            raise PostponedError(f"File {blob.sha256[:8]} did not match its hash.")
+
+    def _receive(
+        self,
+        job: Job,
+        version: str,
+        download: Download,
+        file: BinaryIO,
+        on_progress: Callable[[int], None],
+    ) -> None:
+        last_piece = time.monotonic()
+        while not download.complete:
+            job.check()
+            on_progress(file.tell())
+            if wanted := download.next_request(self._window):
+                self._send(Want(version, download.blob.sha256, wanted.start, len(wanted)))
+            now = time.monotonic()
+            if self._nudged_at is not None and now - self._nudged_at > _SLOW_PIECE_SECONDS:
+                self._nudged_at, last_piece = None, now
+                download.ask_again()
+            elif now - last_piece > self._patience:
+                self._patience = min(2 * self._patience, _MOST_PATIENCE)
+                raise PostponedError(
+                    "No host is sending the model's files. Run the same `edge deploy` again: it "
+                    "carries on from where it stopped."
+                )
+            elif pieces := self._take(job, download):
+                file.writelines(pieces)
+                file.flush()
+                self._adapt(time.monotonic() - last_piece)
+                self._nudged_at, last_piece = None, time.monotonic()
+
+    def _take(self, job: Job, download: Download) -> list[bytes]:
+        try:
+            piece = self._pieces.get(timeout=0.1)
+            if piece.blob != download.blob.sha256:
+                return []
+            job.bytes_received += piece.size_on_link
+            return download.accept(piece.number, piece.data)
+        except TrustError as error:
+            self._refuse(error)
+            self.nudge()
+        except queue.Empty:
+            pass
+        return []
+
+    def _adapt(self, gap: float) -> None:
+        slow = gap > _SLOW_PIECE_SECONDS
+        self._window = _SLOW_WINDOW if slow else min(self._window + 1, PIECES_IN_FLIGHT)
+        self._patience = min(max(4 * gap, _LEAST_PATIENCE), _MOST_PATIENCE)

@@ -1,0 +1,152 @@
+"""Options that several commands share."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from host_tools.cli.values import parse_floats, parse_pairs, parse_shapes
+from sdk.errors import InputError
+
+if TYPE_CHECKING:
+    from host_tools.fleet.bundles import BuildKeywords
+    from host_tools.fleet.selection import Confirm
+
+Command = Callable[..., None]
+
+
+def _many(flag: str, metavar: str, summary: str) -> Any:
+    return Option(flag, metavar=metavar, help=f"{summary} May be repeated.")
+
+
+Target = Annotated[str | None, Option(metavar="KIND", help="local, rpi, jetson or coral.")]
+Devices = Annotated[list[str] | None, _many("--device", "NAME", "A device, by its name.")]
+Tags = Annotated[list[str] | None, _many("--tag", "KEY=VALUE", "A tag of the devices.")]
+Yes = Annotated[bool, Option("--yes", help="Go ahead on several devices without asking.")]
+Timeout = Annotated[float, Option(metavar="SECONDS", help="How long to wait for the devices.")]
+AllowInterfaceChange = Annotated[
+    bool, Option("--allow-interface-change", help="Switch even if that would break apps.")
+]
+
+
+def confirmation(yes: bool) -> "Confirm | bool":
+    if yes or not (sys.stdin.isatty() and sys.stderr.isatty()):
+        return yes
+    return lambda question: typer.confirm(question, err=True)
+
+
+def with_groups(*groups: Callable[..., Any]) -> Callable[[Command], Command]:
+    """Give a command the parameters of each group, and pass their merged results as `options`."""
+
+    def decorate(command: Command) -> Command:
+        signatures = [inspect.signature(group).parameters for group in groups]
+
+        @functools.wraps(command)
+        def wrapper(**given: Any) -> None:
+            options: dict[str, Any] = {}
+            for group, names in zip(groups, signatures, strict=True):
+                options |= group(**{name: given.pop(name) for name in names})
+            command(**given, options=options)
+
+        own = list(inspect.signature(command).parameters.values())
+        added = [parameter for names in signatures for parameter in names.values()]
+        place = [parameter.name for parameter in own].index("options")
+        parameters = [
+            parameter.replace(kind=parameter.KEYWORD_ONLY)
+            for parameter in (*own[:place], *added, *own[place + 1 :])
+        ]
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return wrapper
+
+    return decorate
+
+
+def sample_options(
+    samples: Annotated[
+        Path | None,
+        Option(
+            metavar="PATH", help="Real inputs: an .npz, an .npy, or a folder of images or arrays."
+        ),
+    ] = None,
+    shape: Annotated[
+        list[str] | None, _many("--shape", "INPUT=1x3x224x224", "Fix an input's shape.")
+    ] = None,
+    preprocess: Annotated[
+        str | None, Option(metavar="NAME", help="Prepare images as imagenet or yolo does.")
+    ] = None,
+    fit: Annotated[
+        str | None, Option(metavar="HOW", help="Size images by stretch, crop or letterbox.")
+    ] = None,
+    scale: Annotated[
+        str | None, Option(metavar="NUMBER", help="Multiply pixels by this, such as 1/255.")
+    ] = None,
+    mean: Annotated[str | None, Option(metavar="R,G,B", help="Then subtract this.")] = None,
+    std: Annotated[str | None, Option(metavar="R,G,B", help="Then divide by this.")] = None,
+    channels: Annotated[
+        str | None, Option(metavar="ORDER", help="The model takes rgb or bgr.")
+    ] = None,
+) -> "BuildKeywords":
+    return {
+        "samples": samples,
+        "shapes": parse_shapes(shape),
+        "preprocess": preprocess,
+        "fit": fit,
+        "scale": None if scale is None else _parse_scale(scale),
+        "mean": None if mean is None else parse_floats(mean, "--mean"),
+        "std": None if std is None else parse_floats(std, "--std"),
+        "channels": channels,
+    }
+
+
+def accuracy_options(
+    max_drop: Annotated[
+        float, Option(metavar="POINTS", help="The accuracy that a variant may lose.")
+    ] = 1.0,
+    min_snr: Annotated[
+        float | None, Option(metavar="DB", help="The limit for outputs that are not class scores.")
+    ] = None,
+    task: Annotated[
+        str | None, Option(metavar="TASK", help="Judge the output as: classify.")
+    ] = None,
+    metric: Annotated[
+        str | None, Option(metavar="MODULE:FUNCTION", help="Judge by your own measure.")
+    ] = None,
+) -> "BuildKeywords":
+    return {"max_drop": max_drop, "min_snr": min_snr, "task": task, "metric": metric}
+
+
+def bundle_options(
+    name: Annotated[
+        str | None,
+        Option("--name", metavar="NAME", help="What apps call it; else the file's stem."),
+    ] = None,
+    variant: Annotated[list[str] | None, _many("--variant", "NAME", "Only this variant.")] = None,
+    variant_file: Annotated[
+        list[str] | None,
+        _many("--variant-file", "edgetpu-int8=FILE", "A variant that was compiled elsewhere."),
+    ] = None,
+    meta: Annotated[list[str] | None, _many("--meta", "KEY=VALUE", "Your own metadata.")] = None,
+    class_names: Annotated[
+        Path | None, Option(metavar="FILE", help="A text file with one class name on each line.")
+    ] = None,
+) -> "BuildKeywords":
+    return {
+        "name": name,
+        "variants": variant or (),
+        "variant_files": parse_pairs(variant_file, "--variant-file"),
+        "meta": parse_pairs(meta, "--meta"),
+        "class_names": class_names,
+    }
+
+
+def _parse_scale(text: str) -> float:
+    parts = [parse_floats(part, "--scale") for part in text.split("/", 1)]
+    if any(len(part) != 1 or part[0] == 0 for part in parts):
+        raise InputError(f"--scale is {text!r}. Give one number above 0, or a ratio such as 1/255.")
+    return parts[0][0] / (parts[1][0] if len(parts) > 1 else 1)

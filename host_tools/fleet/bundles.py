@@ -1,0 +1,147 @@
+"""Signed bundles: built from a model, or taken from a file."""
+
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+from host_tools.builder.options import BuildOptions
+from host_tools.fleet.home import Fleet
+from host_tools.fleet.shelf import Shelf
+from sdk.bundle.archive import BUNDLE_SUFFIX, is_bundle_path, open_bundle, write_bundle
+from sdk.bundle.manifest import Accuracy, Blob, Manifest, encode_manifest, short
+from sdk.bundle.seal import Seal
+from sdk.children import Progress, ignore_progress
+from sdk.errors import BundleError, InputError, TrustError
+from sdk.interface import Interface
+
+if TYPE_CHECKING:
+    from host_tools.graph.loading import ModelSource
+
+PathLike = str | os.PathLike[str]
+
+
+class BuildKeywords(TypedDict, total=False):
+    """The options of `edge build`, as keywords: see docs/building.md."""
+
+    name: str | None
+    samples: PathLike | Mapping[str, Any] | None
+    shapes: Mapping[str, Sequence[int]]
+    variants: Sequence[str]
+    variant_files: Mapping[str, PathLike]
+    max_drop: float
+    min_snr: float | None
+    task: str | None
+    metric: Any
+    preprocess: str | None
+    fit: str | None
+    scale: float | None
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
+    channels: str | None
+    meta: Mapping[str, str]
+    class_names: PathLike | Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class VariantSummary:
+    variant: str
+    # "shipped", or why not: "inaccurate", "unproven", "unavailable" or "failed".
+    verdict: str
+    reason: str | None
+    size: int | None
+    accuracy: Accuracy | None
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Build:
+    model: str
+    version: str
+    target: str
+    interface: Interface
+    variants: tuple[VariantSummary, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class BuiltBundle(Build):
+    path: Path
+    size: int
+
+
+def build(
+    model: "ModelSource",
+    output: PathLike,
+    *,
+    target: str = "local",
+    progress: Progress = ignore_progress,
+    **options: Unpack[BuildKeywords],
+) -> BuiltBundle:
+    """Build and check the variants of a model for `target`, and sign them into a `.edge` file."""
+    path = Path(output)
+    if not is_bundle_path(path):
+        raise InputError(f"{path} is no name for a bundle. End it in {BUNDLE_SUFFIX}.")
+    if not path.absolute().parent.is_dir() or path.is_dir():
+        raise InputError(f"Cannot write {path}: its folder is missing, or it is one. Check -o.")
+    if not os.access(path.absolute().parent, os.W_OK):
+        raise InputError(f"Cannot write {path}: its folder is read-only. Choose another with -o.")
+    chosen, fleet = BuildOptions(target=target, **options), Fleet.open()
+    with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
+        manifest, data, seal = _build_and_seal(fleet, model, chosen, Path(folder), progress)
+        write_bundle(path, data, seal, Path(folder))
+    summary = summarise(manifest, Blob.of_bytes(data).sha256, manifest.name)
+    return BuiltBundle(**vars(summary), path=path, size=path.stat().st_size)
+
+
+def shelve_model(
+    fleet: Fleet, model: "ModelSource", options: BuildOptions, progress: Progress
+) -> str:
+    """Build a model onto the shelf, and give its version."""
+    shelf = Shelf(fleet)
+    with shelf.staging() as folder:
+        _, data, seal = _build_and_seal(fleet, model, options, folder, progress)
+        return shelf.put(data, seal, folder)
+
+
+def shelve_bundle(fleet: Fleet, path: Path) -> str:
+    shelf = Shelf(fleet)
+    with open_bundle(path) as bundle, shelf.staging() as folder:
+        try:
+            bundle.seal.verify(bundle.version, fleet.id, fleet.trust.deploy_keys)
+        except TrustError as cause:
+            raise BundleError(
+                f"{path} is signed by key {bundle.signer}, which this fleet does not trust. "
+                "Build it again here, from its model."
+            ) from cause
+        for blob in bundle.manifest.blobs:
+            bundle.extract(blob, folder)
+        return shelf.put(bundle.manifest_bytes, bundle.seal, folder)
+
+
+def summarise(manifest: Manifest, version: str, name: str) -> Build:
+    shipped = (
+        VariantSummary(each.name, "shipped", None, each.size, each.accuracy, each.notes)
+        for each in manifest.variants
+    )
+    left_out = (
+        VariantSummary(each.name, each.verdict, each.reason, each.size, each.accuracy, ())
+        for each in manifest.left_out
+    )
+    variants = (*shipped, *left_out)
+    return Build(
+        name, short(version), manifest.target, manifest.interface, variants, manifest.notes
+    )
+
+
+def _build_and_seal(
+    fleet: Fleet, model: "ModelSource", options: BuildOptions, folder: Path, progress: Progress
+) -> tuple[Manifest, bytes, Seal]:
+    from host_tools.builder.pipeline import build_files  # Loads onnx, which a bundle does not need.
+
+    manifest = build_files(model, options, folder, progress)
+    data = encode_manifest(manifest)
+    seal = Seal.of(Blob.of_bytes(data).sha256, fleet.id, fleet.deploy_key(), fleet.trust.chain)
+    return manifest, data, seal

@@ -1,0 +1,148 @@
+"""`status` and `logs`: how the devices are doing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from host_tools.fleet.devices import Device
+from host_tools.fleet.history import open_history
+from host_tools.fleet.home import Fleet
+from host_tools.fleet.local import standing_agent_port
+from host_tools.fleet.peer import Peer
+from host_tools.fleet.routes import connect
+from host_tools.fleet.selection import select_devices
+from sdk.bundle.manifest import short
+from sdk.children import Progress, ignore_progress
+from sdk.errors import InputError, LinkError
+from sdk.hardware.board import Board
+from sdk.hardware.sensors import Sensors
+from sdk.locks import is_locked
+from sdk.places import local_folder
+from sdk.protocol.messages import ModelReport
+from sdk.race_results import Candidate, Race
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    model: str
+    # Of the last deployment, which need not be the version that serves.
+    state: str
+    reason: str | None
+    version: str | None
+    previous_version: str | None
+    # What is wrong with the version that serves, such as a damaged file.
+    problem: str | None
+    selected: Candidate | None
+    candidates: tuple[Candidate, ...]
+    accelerator_unused: str | None
+
+
+@dataclass(frozen=True)
+class DeviceStatus:
+    name: str
+    target: str
+    tags: Mapping[str, str]
+    online: bool
+    # Why it could not be asked, where that is known.
+    unreachable: str | None
+    last_seen: datetime | None
+    agent: str | None
+    board: Board | None
+    sensors: Sensors | None
+    models: tuple[ModelStatus, ...]
+
+
+@dataclass(frozen=True)
+class Status:
+    devices: tuple[DeviceStatus, ...]
+
+
+@dataclass(frozen=True)
+class Logs:
+    device: str
+    lines: tuple[str, ...]
+
+
+def status(
+    *,
+    target: str | None = None,
+    devices: Sequence[str] = (),
+    tags: Mapping[str, str] | None = None,
+    progress: Progress = ignore_progress,
+) -> Status:
+    """Each device's last report: fresh where it is online, from the host's history where not."""
+    fleet = Fleet.open()
+    chosen = select_devices(fleet, devices, target, tags or {})
+    peers = {device.name: Peer(device) for device in chosen}
+    asked = [device for device in chosen if _worth_asking(device)]
+    try:
+        if asked:
+            with connect(fleet, asked, progress) as session:
+                peers.update(session.peers)
+    except LinkError as error:
+        peers.update((device.name, Peer(device, unreachable=str(error))) for device in asked)
+    with open_history(fleet) as history:
+        found = []
+        for peer in peers.values():
+            last = history.last_report(peer.device)
+            if last is not None and peer.report is None:
+                peer.take_report(last.report, fleet.trust)
+            found.append(_device_status(peer, last.seen if last else None))
+    return Status(tuple(found))
+
+
+def logs(device: str, *, lines: int = 100, progress: Progress = ignore_progress) -> Logs:
+    """The last lines of a device's agent log."""
+    if lines < 1:
+        raise InputError(f"--lines is {lines}. Give 1 or more.")
+    fleet = Fleet.open()
+    with connect(fleet, select_devices(fleet, [device], None, {}), progress) as session:
+        return Logs(
+            device, session.ask(session.peers[device], "logs", tuple[str, ...], lines=lines)
+        )
+
+
+def _worth_asking(device: Device) -> bool:
+    """The local device changes only while its agent runs, and that command keeps the history."""
+    if not device.is_local:
+        return True
+    return standing_agent_port() is not None and not is_locked(local_folder() / "lock")
+
+
+def _device_status(peer: Peer, seen: float | None) -> DeviceStatus:
+    report = peer.report
+    names = sorted({*peer.entries, *(report.models if report else ())})
+    models = (_model_status(peer, name) for name in names)
+    return DeviceStatus(
+        name=peer.device.name,
+        target=peer.device.target,
+        tags=peer.device.tags,
+        online=peer.online,
+        unreachable=peer.unreachable,
+        last_seen=datetime.fromtimestamp(int(seen), UTC) if seen else None,
+        agent=report.agent if report else None,
+        board=report.board if report else None,
+        sensors=peer.hello.sensors if peer.hello else None,
+        models=tuple(model for model in models if model.state != "removed"),
+    )
+
+
+def _model_status(peer: Peer, name: str) -> ModelStatus:
+    report, known = peer.model(name) or ModelReport(state="pending"), peer.entries.get(name)
+    state, reason = report.state, report.reason
+    if known is not None and known.signed != report.entry:
+        state, reason = "pending", "The device has not confirmed it yet."
+    elif state == "pending" and peer.activity is not None and peer.activity.model == name:
+        reason = peer.activity.text
+    race = (report.active and report.active.race) or Race()
+    return ModelStatus(
+        model=name,
+        state=state,
+        reason=reason,
+        version=short(report.active.version) if report.active else None,
+        previous_version=short(report.previous.version) if report.previous else None,
+        problem=report.problem,
+        selected=race.selected,
+        candidates=race.candidates,
+        accelerator_unused=race.accelerator_unused,
+    )

@@ -1,0 +1,67 @@
+"""What a host knows of one device during a session. Pure: it is handed verified messages."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from host_tools.fleet.devices import Device
+from host_tools.fleet.home import log_refusal
+from sdk.bundle.signing import Signed
+from sdk.errors import TrustError
+from sdk.protocol.entries import VerifiedEntry, merged, verified_entries
+from sdk.protocol.messages import Activity, Desired, Hello, ModelReport, Report
+from sdk.protocol.trust import Trust
+
+
+@dataclass
+class Peer:
+    device: Device
+    # Why there is no way to the device, where there is none.
+    unreachable: str | None = None
+    report: Report | None = None
+    hello: Hello | None = None
+    activity: Activity | None = None
+    # The highest entry known for each model, from any source.
+    entries: dict[str, VerifiedEntry] = field(default_factory=dict)
+    # What the broker retains, as far as we know.
+    retained: Desired | None = None
+    # What we have published, until it comes back from the broker.
+    published: Desired | None = None
+    _doubted: Report | None = None
+
+    @property
+    def online(self) -> bool:
+        """It has answered in this session, and the report that we hold is its last."""
+        if self.hello is None or self.report is None:
+            return False
+        return self.report.counter >= self.hello.counter
+
+    def model(self, name: str) -> ModelReport | None:
+        return self.report.models.get(name) if self.report else None
+
+    def learn(self, entries: Iterable[Signed], trust: Trust) -> None:
+        known = {entry.signed for entry in self.entries.values()}
+        new = (signed for signed in entries if signed not in known)
+        verified = verified_entries(new, trust, self.device.name, log_refusal)
+        self.entries = merged(self.entries, verified)
+
+    def desired(self, trust: Trust) -> Desired:
+        entries = tuple(self.entries[model].signed for model in sorted(self.entries))
+        return Desired(trust.chain, entries)
+
+    def take_report(self, report: Report, trust: Trust) -> None:
+        """Keep a report unless it is older than ours."""
+        if self.report is not None and report.counter <= self.report.counter:
+            vouched = self.hello is not None and self.hello.counter == report.counter
+            if report != self.report and not vouched:
+                self._doubted = report
+                raise TrustError(f"a report of '{self.device.name}' is older than its last")
+        self.report, self.activity, self._doubted = report, None, None
+        self.learn((each.entry for each in report.models.values() if each.entry), trust)
+
+    def take_hello(self, hello: Hello, trust: Trust) -> None:
+        """A device whose store was wiped counts from zero again, and only its hello can say so."""
+        self.hello = hello
+        if self._doubted is not None and self._doubted.counter == hello.counter:
+            self.take_report(self._doubted, trust)
+        elif self.report is not None and self.report.counter[0] > hello.counter[0]:
+            self.report = None

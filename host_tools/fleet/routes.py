@@ -1,0 +1,54 @@
+"""Opens a way to each device: a stock broker, or the embedded one."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from host_tools.fleet.devices import Device
+from host_tools.fleet.embedded_broker import embedded_broker
+from host_tools.fleet.history import open_history
+from host_tools.fleet.home import Fleet
+from host_tools.fleet.local import LocalAgent, standing_agent_port
+from host_tools.fleet.peer import Peer
+from host_tools.fleet.session import Session
+from sdk.children import Progress
+from sdk.errors import LinkError
+from sdk.locks import locked
+from sdk.places import local_folder
+
+_LOCAL_TURN_SECONDS = 3600
+_LOCAL_START_SECONDS = 120
+
+
+@contextmanager
+def connect(fleet: Fleet, devices: Sequence[Device], progress: Progress) -> Iterator[Session]:
+    """A session in which the online devices have said hello. It leaves nothing running."""
+    with open_history(fleet) as history, ExitStack() as stack:
+        session = Session(fleet, history, [Peer(device) for device in devices])
+        stack.callback(session.close)
+        local = [peer for peer in session.peers.values() if peer.device.is_local]
+        remote = [peer for peer in session.peers.values() if not peer.device.is_local]
+        progress("connecting")
+        if remote and fleet.settings.broker is not None:
+            session.add_route(fleet.settings.broker, remote)
+        else:
+            for peer in remote:
+                peer.unreachable = "No broker is set. Run `edge init --broker URL`."
+        if local:
+            _reach_local(session, local[0], stack, progress)
+        session.start()
+        if local and not session.wait(lambda: local[0].online, _LOCAL_START_SECONDS):
+            raise LinkError("The local agent does not answer. Run `edge doctor`.")
+        session.greet()
+        yield session
+
+
+def _reach_local(session: Session, peer: Peer, stack: ExitStack, progress: Progress) -> None:
+    turn = local_folder() / "lock"
+    stack.enter_context(locked(turn, _LOCAL_TURN_SECONDS, "Another `edge` command", progress))
+    broker = stack.enter_context(embedded_broker(standing_agent_port() or 0))
+    # In reverse: the agent stops, its last report is read, and only then the broker goes.
+    stack.callback(session.close)
+    stack.callback(session.drain)
+    agent = stack.enter_context(LocalAgent(broker))
+    session.watchdogs.append(agent.ensure_running)
+    session.add_route(broker, [peer])

@@ -1,0 +1,55 @@
+"""Which devices `--device`, `--target` and `--tag` stand for."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from host_tools.fleet.devices import Device, all_devices, find_device
+from host_tools.fleet.home import Fleet
+from host_tools.fleet.local import local_device
+from host_tools.targets import find_target
+from sdk.errors import InputError
+from sdk.places import LOCAL_DEVICE
+
+# Given a question, says whether to go ahead.
+Confirm = Callable[[str], bool]
+
+
+def select_devices(
+    fleet: Fleet, names: Sequence[str], target: str | None, tags: Mapping[str, str]
+) -> list[Device]:
+    """The named devices, or else all that are of `target` and have the `tags`."""
+    if isinstance(names, str):
+        raise InputError(f"Give the devices as a list, such as [{names!r}].")
+    if target is not None:
+        find_target(target)
+    if names and tags:
+        raise InputError("--device names the devices, so --tag would be ignored. Give only one.")
+    if names or (target == LOCAL_DEVICE and not tags):
+        return [
+            local_device(fleet) if name == LOCAL_DEVICE else find_device(fleet, name)
+            for name in dict.fromkeys(names or [LOCAL_DEVICE])
+        ]
+    chosen = [
+        device
+        for device in all_devices(fleet)
+        if target in (None, device.target) and tags.items() <= device.tags.items()
+    ]
+    if not chosen and (target or tags):
+        kind = f"{target} device" if target else "device"
+        tagged = " with " + ", ".join(f"{k}={v}" for k, v in tags.items()) if tags else ""
+        raise InputError(
+            f"No {kind}{tagged} is enrolled. Enrol one with `edge device add NAME --ssh "
+            "USER@HOST`, or rehearse on this computer with `--device local`."
+        )
+    return chosen
+
+
+def confirm_many(action: str, devices: Sequence[Device], confirm: Confirm | bool) -> None:
+    """More than one device that the user did not name needs a yes."""
+    if len(devices) < 2 or confirm is True:
+        return
+    names = ", ".join(device.name for device in devices[:5]) + ", ..." * (len(devices) > 5)
+    question = f"{action} {len(devices)} devices ({names})?"
+    if confirm is False:
+        raise InputError(f"{question} Add --yes to go ahead, or name them with --device.")
+    if not confirm(question):
+        raise InputError("Not confirmed, so nothing was changed.")

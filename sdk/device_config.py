@@ -1,0 +1,115 @@
+"""The agent's config: one TOML file that the host writes and a person can edit."""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+from typing import Any, Optional
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from sdk.errors import InputError
+from sdk.formats import check_name, is_digest
+from sdk.places import SYSTEM_STORE
+from sdk.protocol.broker import Broker
+from sdk.text import read_text_file, suggest
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+CONFIG_FORMAT = 1
+
+
+class DeviceConfig(Struct, frozen=True, kw_only=True):
+    format: int = CONFIG_FORMAT
+    name: str
+    fleet: str
+    root_key: str
+    device_key: str
+    store: str = SYSTEM_STORE.as_posix()
+    call_limit: int = 120
+    # Without one the agent takes only what `edge-agent load` gives it.
+    broker: Optional[Broker] = None
+
+    def __repr__(self) -> str:
+        return f"DeviceConfig({self.name!r})"
+
+
+_COMMENTS = {
+    "root_key": "The fleet's public root key. The device trusts only what it vouches for.",
+    "device_key": "Secret: signs this device's reports.",
+    "store": "Where models are kept. Apps read it.",
+    "call_limit": "Seconds after which a model that has not answered counts as hung.",
+}
+
+
+def render_config(config: DeviceConfig) -> str:
+    lines = ["# edgeship agent. This file holds secrets. Restart the agent after a change."]
+    for key, value in asdict(config).items():
+        if key in _COMMENTS:
+            lines.append(f"# {_COMMENTS[key]}")
+        if key != "broker" and value is not None:
+            lines.append(f"{key} = {_toml(value)}")
+    if config.broker is not None:
+        lines += ["", "[broker]"]
+        settings = msgspec.to_builtins(config.broker)
+        lines += [f"{key} = {_toml(value)}" for key, value in settings.items()]
+    return "\n".join(lines) + "\n"
+
+
+def read_config(path: Path) -> DeviceConfig:
+    config = parse_config(read_text_file(path), str(path))
+    return replace(config, store=str(path.absolute().parent / Path(config.store).expanduser()))
+
+
+def parse_config(text: str, source: str) -> DeviceConfig:
+    try:
+        settings = _lower_keys(tomllib.loads(text))
+        if isinstance(found := settings.get("format"), int) and found > CONFIG_FORMAT:
+            raise InputError(
+                f"It has format {found}, and this edgeship reads up to {CONFIG_FORMAT}. "
+                "Upgrade edgeship."
+            )
+        _refuse_unknown(settings, DeviceConfig)
+        _refuse_unknown(settings.get("broker"), Broker)
+        config = msgspec.convert(settings, DeviceConfig)
+        check_name(config.name, "device")
+        check_name(config.fleet, "fleet")
+        for key in ("root_key", "device_key"):
+            if not is_digest(settings[key]):
+                raise InputError(f"`{key}` must be 64 hexadecimal digits. Enrol the device again.")
+        if config.call_limit < 1:
+            raise InputError("`call_limit` must be at least 1 second.")
+        if config.broker is not None:
+            config.broker.check()
+    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as cause:
+        raise InputError(f"{source}: {cause}. Correct that setting.") from cause
+    except InputError as cause:
+        raise InputError(f"{source}: {cause}") from cause
+    return config
+
+
+def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:
+    lowered = {
+        key.lower().replace("-", "_"): _lower_keys(value) if isinstance(value, dict) else value
+        for key, value in table.items()
+    }
+    if len(lowered) < len(table):
+        raise InputError("A setting is given twice, in different spellings. Remove one.")
+    return lowered
+
+
+def _refuse_unknown(table: object, kind: type[Struct]) -> None:
+    for key in table if isinstance(table, dict) else ():
+        if key not in kind.__struct_fields__:
+            raise InputError(f"There is no setting {key!r}. {suggest(key, kind.__struct_fields__)}")
+
+
+def _toml(value: object) -> str:
+    # JSON's strings, numbers and booleans are TOML's too.
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

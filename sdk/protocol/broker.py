@@ -1,0 +1,112 @@
+"""How to reach a broker."""
+
+from __future__ import annotations
+
+import ipaddress
+import re
+import ssl
+import tempfile
+from pathlib import Path
+from typing import Optional
+from urllib.parse import urlsplit
+
+from msgspec import Struct
+
+from sdk.errors import InputError
+
+_PORTS = {"mqtt": 1883, "mqtts": 8883}
+# With fleet, device and channel after it, a topic stays within AWS IoT's seven slashes.
+_PREFIX = re.compile(r"[\w.-]{1,32}(/[\w.-]{1,32}){0,3}", re.ASCII)
+
+
+class Broker(Struct, frozen=True, omit_defaults=True):
+    url: str
+    prefix: str = "edgeship"
+    username: Optional[str] = None
+    password: Optional[str] = None
+    # Each is PEM text, or the path of a PEM file. Without `ca`, the system's authorities count.
+    ca: Optional[str] = None
+    certificate: Optional[str] = None
+    private_key: Optional[str] = None
+    allow_plaintext: bool = False
+    keepalive: int = 120
+
+    def __repr__(self) -> str:
+        return f"Broker({self.url!r})"
+
+    @classmethod
+    def on_loopback(cls, port: int) -> Broker:
+        return cls(f"mqtt://127.0.0.1:{port}")
+
+    @property
+    def host(self) -> str:
+        return urlsplit(self.url).hostname or ""
+
+    @property
+    def port(self) -> int:
+        parts = urlsplit(self.url)
+        return parts.port or _PORTS[parts.scheme]
+
+    @property
+    def uses_tls(self) -> bool:
+        return urlsplit(self.url).scheme == "mqtts"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return self.host == "localhost" or ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return False
+
+    def check(self) -> Broker:
+        """Refuse settings that cannot work, or that would quietly be unsafe."""
+        if "@" in self.url:  # Not repeated in the message: it may hold a password.
+            raise InputError("The broker's URL may not hold a user or password. Give them apart.")
+        try:
+            valid = bool(urlsplit(self.url).scheme in _PORTS and self.host and self.port)
+        except ValueError:
+            valid = False
+        if not valid or urlsplit(self.url).path.strip("/"):
+            raise InputError(f"{self.url!r} is not a broker's URL. Write mqtts://HOST[:PORT].")
+        if not (self.uses_tls or self.is_loopback or self.allow_plaintext):
+            raise InputError(
+                f"{self.url} would send models and passwords unencrypted. Use mqtts://, or say so "
+                "with --allow-plaintext (`allow_plaintext = true` in an agent's config)."
+            )
+        if not self.uses_tls and (self.ca or self.certificate or self.private_key):
+            raise InputError(f"Certificates have no effect on {self.url}. Use mqtts://.")
+        if self.private_key and not self.certificate:
+            raise InputError("A private key needs its client certificate. Give both.")
+        if self.password and not self.username:
+            raise InputError("A broker's password needs a user name. Give both.")
+        if not _PREFIX.fullmatch(self.prefix):
+            raise InputError(
+                f"{self.prefix!r} cannot be a topic prefix. Use up to four words joined by '/'."
+            )
+        if not 2 <= self.keepalive <= 1200:
+            raise InputError(f"A keepalive of {self.keepalive} s is not within 2 to 1200.")
+        if self.uses_tls:
+            self.tls_context()
+        return self
+
+    def tls_context(self) -> ssl.SSLContext:
+        try:
+            context = ssl.create_default_context(cadata=_pem(self.ca) if self.ca else None)
+            if self.certificate:
+                with tempfile.TemporaryDirectory() as folder:  # `ssl` takes these only as a file.
+                    chain = Path(folder, "client.pem")
+                    chain.write_text(f"{_pem(self.certificate)}\n{_pem(self.private_key)}")
+                    context.load_cert_chain(chain, password=lambda: "")
+        except (OSError, ValueError, TypeError) as cause:
+            raise InputError(
+                f"Cannot load the broker's certificates: {cause}. They must be PEM, and the key "
+                "must match the certificate and have no passphrase."
+            ) from cause
+        return context
+
+
+def _pem(source: str | None) -> str:
+    if source is None:
+        return ""
+    text = source if "-----BEGIN" in source else Path(source).read_text(errors="replace")
+    return text.encode("ascii", "ignore").decode()

@@ -1,0 +1,265 @@
+"""The MQTT connection that host and device both use. Its callbacks only fill a mailbox."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import random
+import socket
+import ssl
+import threading
+import time
+from collections import deque
+from typing import Any, NamedTuple, Sequence
+
+from paho.mqtt.client import Client, MQTTMessage, MQTTMessageInfo
+from paho.mqtt.enums import CallbackAPIVersion
+
+from sdk.errors import LinkError
+from sdk.limits import KIB, MAX_MESSAGE_BYTES, MAX_QUEUED_MESSAGES
+from sdk.protocol.broker import Broker
+from sdk.protocol.mailbox import Mailbox
+from sdk.text import format_size
+
+log = logging.getLogger("edgeship")
+
+_HANDSHAKE_SECONDS = 30
+# AWS IoT takes no more in one SUBSCRIBE.
+_TOPICS_PER_SUBSCRIBE = 8
+# OpenSSL's X509_V_ERR_CERT_NOT_YET_VALID and X509_V_FLAG_NO_CHECK_TIME.
+_NOT_YET_VALID, _NO_CHECK_TIME = 9, 0x200000
+
+
+class Connected(NamedTuple):
+    """The broker has confirmed every subscription."""
+
+    link: Link
+
+
+class Disconnected(NamedTuple):
+    link: Link
+    reason: str
+    # Trying again will not help until someone changes a setting.
+    lasting: bool
+
+
+class Received(NamedTuple):
+    link: Link
+    topic: str
+    payload: bytes
+    retained: bool
+
+
+class Oversized(NamedTuple):
+    topic: str
+    size: int
+
+
+class Link:
+    """Stays connected until closed.
+
+    Every connection starts clean: nothing is queued while it is down, and whoever gets `Connected`
+    says again what matters.
+    """
+
+    def __init__(
+        self,
+        broker: Broker,
+        client_id: str,
+        topics: Sequence[str],
+        mailbox: Mailbox,
+        *,
+        trust_clock: bool = True,
+    ) -> None:
+        self.broker = broker
+        self.client_id = client_id
+        self.topics = topics
+        self.mailbox = mailbox
+        self._trust_clock = trust_clock
+        self._connection: _Connection | None = None
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._stay_connected, name="link", daemon=True)
+        self._thread.start()
+
+    @property
+    def connected(self) -> bool:
+        connection = self._connection
+        return connection is not None and connection.ready and not connection.ended.is_set()
+
+    def publish(self, topic: str, payload: bytes, *, retain: bool = False) -> bool:
+        """Send at QoS 1. False when the link is down or too far behind."""
+        if len(payload) > MAX_MESSAGE_BYTES:
+            raise LinkError(
+                f"A message for {topic} has {len(payload)} bytes; the limit is {MAX_MESSAGE_BYTES}."
+            )
+        connection = self._connection
+        return connection is not None and connection.publish(topic, payload, retain)
+
+    def close(self) -> None:
+        """Give the broker a moment to take what was sent, then disconnect."""
+        self._closing.set()
+        if (connection := self._connection) is not None:
+            connection.wait_for_backlog(0, timeout=2)
+            connection.end("closed")
+        self._thread.join(timeout=2)
+
+    def _stay_connected(self) -> None:
+        failures = 0
+        cut_short = 0
+        while not self._closing.is_set():
+            began = time.monotonic()
+            connection = self._connection = _Connection(self)
+            connection.run(self._trust_clock, self._closing)
+            # A broker answers a message over its size limit by hanging up, and says no more.
+            cut_short = cut_short + 1 if connection.refused_bytes() else 0
+            if cut_short >= 3:
+                connection.lasting = True
+                connection.reason = (
+                    f"it hangs up on a message of {format_size(connection.refused_bytes())}. "
+                    f"Raise its packet size limit to {MAX_MESSAGE_BYTES // KIB + 8} KiB"
+                )
+            self.mailbox.put(Disconnected(self, connection.reason, connection.lasting))
+            failures = 1 if connection.ready and time.monotonic() - began > 10 else failures + 1
+            self._closing.wait(retry_delay(failures, self.broker.is_loopback))
+
+
+def retry_delay(failures: int, loopback: bool) -> float:
+    """Jittered, so that a fleet does not return all at once. Trying a tunnel costs nothing."""
+    longest = min(0.1 * 2 ** min(failures, 4), 1) if loopback else min(2 ** min(failures, 6), 60)
+    return float(random.uniform(longest / 4, longest))
+
+
+class _Connection:
+    """One attempt, on a paho client of its own, whose queue ends with it."""
+
+    def __init__(self, link: Link) -> None:
+        self.ready = False
+        self.ended = threading.Event()
+        self.reason = ""
+        self.lasting = False
+        self._link = link
+        self._unconfirmed = 0
+        self._sent: deque[tuple[MQTTMessageInfo, int]] = deque()
+        self._largest_taken = 0
+        self._sent_changed = threading.Condition()
+        self._client: Client | None = None
+
+    def run(self, trust_clock: bool, closing: threading.Event) -> None:
+        try:
+            try:
+                client = self._connect(check_dates=True)
+            except ssl.SSLCertVerificationError as error:
+                if trust_clock or error.verify_code != _NOT_YET_VALID:
+                    raise
+                log.warning("The clock is behind the broker's certificate; its dates are ignored.")
+                client = self._connect(check_dates=False)
+        except Exception as error:  # Whatever it was, this thread must live to try again.
+            self.end(str(error), lasting=isinstance(error, ssl.SSLCertVerificationError))
+            return
+        self._client = client
+        client.loop_start()
+        if not closing.is_set() and not self.ended.wait(_HANDSHAKE_SECONDS) and not self.ready:
+            self.end("it did not answer")
+        if not closing.is_set():
+            self.ended.wait()
+        client.disconnect()
+        client.loop_stop()
+        if (sock := client.socket()) is not None:
+            sock.close()
+
+    def end(self, reason: str, lasting: bool = False) -> None:
+        if not self.ended.is_set():
+            self.reason, self.lasting = reason, lasting
+            self.ended.set()
+
+    def publish(self, topic: str, payload: bytes, retain: bool) -> bool:
+        # paho's own queue has no bound.
+        if self._client is None or not self.wait_for_backlog(MAX_QUEUED_MESSAGES - 1, timeout=5):
+            return False
+        info = self._client.publish(topic, payload, qos=1, retain=retain)
+        if info.rc:
+            return False
+        with self._sent_changed:
+            self._sent.append((info, len(payload)))
+        return True
+
+    def wait_for_backlog(self, most: int, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        with self._sent_changed:
+            while self.ready and not self.ended.is_set() and time.monotonic() < deadline:
+                if self._backlog() <= most:
+                    return True
+                self._sent_changed.wait(0.02)
+        return False
+
+    def refused_bytes(self) -> int:
+        """The size of an unacknowledged message far larger than any that was taken, or 0."""
+        with self._sent_changed:
+            self._backlog()
+            size = max((size for _, size in self._sent), default=0)
+        return size if size > max(2 * self._largest_taken, 8 * KIB) else 0
+
+    def _backlog(self) -> int:
+        while self._sent and self._sent[0][0].is_published():
+            self._largest_taken = max(self._largest_taken, self._sent.popleft()[1])
+        return len(self._sent)
+
+    def _connect(self, check_dates: bool) -> Client:
+        broker = self._link.broker
+        client = Client(
+            CallbackAPIVersion.VERSION2, self._link.client_id, reconnect_on_failure=False
+        )
+        client.connect_timeout = 15
+        if broker.username:
+            client.username_pw_set(broker.username, broker.password)
+        if broker.uses_tls:
+            context = broker.tls_context()
+            if not check_dates:
+                context.verify_flags |= _NO_CHECK_TIME
+            client.tls_set_context(context)
+        client.on_socket_open = self._on_socket_open
+        client.on_connect = self._on_connect
+        client.on_subscribe = self._on_subscribe
+        client.on_message = self._on_message
+        client.on_publish = self._on_publish
+        client.on_disconnect = lambda *_: self.end("the connection was lost")
+        client.connect(broker.host, broker.port, broker.keepalive)
+        return client
+
+    def _on_socket_open(self, client: Client, data: Any, sock: Any) -> None:
+        # Otherwise each small request waits 40 ms for a delayed acknowledgement.
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def _on_connect(self, client: Client, data: Any, flags: Any, code: Any, extra: Any) -> None:
+        if code.is_failure:
+            lasting = str(code) != "Server unavailable"
+            self.end(f"it refused the connection: {code}. Check the credentials", lasting)
+            return
+        topics = [(topic, 1) for topic in self._link.topics]
+        for first in range(0, len(topics), _TOPICS_PER_SUBSCRIBE):
+            self._unconfirmed += 1
+            client.subscribe(topics[first : first + _TOPICS_PER_SUBSCRIBE])
+
+    def _on_subscribe(self, client: Client, data: Any, mid: int, codes: Any, extra: Any) -> None:
+        self._unconfirmed -= 1
+        if any(code.is_failure for code in codes):
+            self.end("it refused a subscription. Check its access rules", lasting=True)
+        elif self._unconfirmed == 0 and not self.ended.is_set():
+            self.ready = True
+            self._link.mailbox.put(Connected(self._link))
+
+    def _on_message(self, client: Client, data: Any, message: MQTTMessage) -> None:
+        event: object = Oversized(message.topic, len(message.payload))
+        size = 0
+        if len(message.payload) <= MAX_MESSAGE_BYTES:
+            event = Received(self._link, message.topic, bytes(message.payload), message.retain)
+            size = len(message.payload)
+        if not self._link.mailbox.offer(event, size):
+            # Connecting again brings back whatever retained message was dropped.
+            self.end("more messages came than could be handled")
+
+    def _on_publish(self, *_: Any) -> None:
+        if self._sent_changed.acquire(blocking=False):
+            self._sent_changed.notify_all()
+            self._sent_changed.release()

@@ -1,0 +1,178 @@
+"""Every message between host and device. Readers ignore fields that they do not know."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Dict, Optional, Tuple
+
+from msgspec import Struct
+
+from sdk.bundle.manifest import Blob
+from sdk.bundle.seal import Seal
+from sdk.bundle.signing import Signed
+from sdk.formats import check_digest, is_name
+from sdk.hardware.board import Board
+from sdk.hardware.sensors import Sensors
+from sdk.limits import PIECES_IN_FLIGHT
+from sdk.race_results import Race
+from sdk.runtimes.base import Capability
+
+PROTOCOL_FORMAT = 1
+
+
+class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    # Part of what the signature covers, so that no message can pass for one of another type.
+    kind: ClassVar[str]
+    format: int = PROTOCOL_FORMAT
+
+
+# Signed by a root key.
+
+
+class KeyList(Message, frozen=True):
+    kind = "key list"
+    number: int
+    deploy_keys: Tuple[str, ...]
+    # The keys that may sign the next list, and device records.
+    roots: Tuple[str, ...]
+
+
+class DeviceRecord(Message, frozen=True):
+    kind = "device record"
+    name: str
+    key: str
+    target: str
+    number: int
+    tags: Dict[str, str] = {}
+
+
+# Signed by a deploy key, for one device.
+
+
+class Entry(Message, frozen=True):
+    """What one device should have under one model name."""
+
+    kind = "entry"
+    model: str
+    sequence: int
+    # None removes the model.
+    version: Optional[str]
+    catalog: Optional[Blob] = None
+    require: Optional[str] = None
+    allow_interface_change: bool = False
+
+    def __post_init__(self) -> None:
+        if not is_name(self.model):
+            raise ValueError(f"{self.model[:80]!r} is not a model name")
+        if self.version is not None:
+            check_digest(self.version)
+
+
+class Request(Message, frozen=True):
+    kind = "request"
+    id: str
+    action: str
+    # From the device's `Hello`, which only "hello" itself may lack. It dates a replayed request.
+    session: Optional[str] = None
+    arguments: Dict[str, Any] = {}
+
+
+# Not signed as a whole: an entry vouches for a catalog by its hash.
+
+
+class Desired(Message, frozen=True):
+    kind = "desired state"
+    keys: Tuple[Signed, ...] = ()
+    entries: Tuple[Signed, ...] = ()
+
+
+class Parcel(Struct, frozen=True, omit_defaults=True):
+    """A file as it travels: compressed, or as a delta against the file `base`."""
+
+    file: Blob
+    data: Blob
+    # The SHA-256 of each piece of `data`, end to end. None when there is only one piece.
+    index: Optional[Blob] = None
+    base: Optional[Blob] = None
+
+
+class Catalog(Message, frozen=True):
+    """The ways to get a version's manifest and files."""
+
+    kind = "catalog"
+    seal: Seal
+    parcels: Tuple[Parcel, ...]
+
+
+# Signed by the device.
+
+
+class Want(Message, frozen=True):
+    kind = "want"
+    version: str
+    blob: str
+    first: int
+    count: int
+
+    def __post_init__(self) -> None:
+        check_digest(self.version)
+        check_digest(self.blob)
+        if not (0 <= self.first < 2**31 and 0 < self.count <= PIECES_IN_FLIGHT):
+            raise ValueError(f"cannot serve {self.count} pieces from piece {self.first}")
+
+
+class Installed(Struct, frozen=True, omit_defaults=True):
+    version: str
+    require: Optional[str] = None
+    race: Optional[Race] = None
+
+
+class ModelReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    # The highest entry that the device has seen, and what became of it.
+    entry: Optional[Signed] = None
+    sequence: int = 0
+    # `edge-agent load` has replaced the entry, and the state is that bundle's.
+    loaded_by_hand: bool = False
+    state: str
+    reason: Optional[str] = None
+    bytes_received: int = 0
+    # The race that got the entry rejected.
+    race: Optional[Race] = None
+    # What apps get, whatever became of the entry, and what is wrong with it.
+    active: Optional[Installed] = None
+    previous: Optional[Installed] = None
+    problem: Optional[str] = None
+
+
+class Report(Message, frozen=True):
+    kind = "report"
+    # Starts of the agent, and reports since: devices have no clock to order them by.
+    counter: Tuple[int, int]
+    agent: str
+    board: Board
+    capabilities: Tuple[Capability, ...] = ()
+    models: Dict[str, ModelReport] = {}
+
+
+class Activity(Message, frozen=True):
+    """What the device is doing about an entry. Sent often, so kept small."""
+
+    kind = "activity"
+    model: str
+    sequence: int
+    text: str
+    bytes_received: int = 0
+
+
+class Reply(Message, frozen=True):
+    kind = "reply"
+    id: str
+    body: Any = None
+    error: Optional[str] = None
+
+
+class Hello(Struct, frozen=True):
+    """The body of the reply to "hello": proof that the device is online, and of its last report."""
+
+    session: str
+    counter: Tuple[int, int]
+    sensors: Sensors

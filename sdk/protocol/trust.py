@@ -1,0 +1,48 @@
+"""Which keys a fleet trusts, starting from its pinned root. Touches neither disk nor network."""
+
+from __future__ import annotations
+
+from typing import Callable, Iterable, NamedTuple
+
+from sdk.bundle.signing import Signed
+from sdk.errors import TrustError
+from sdk.protocol import wire
+from sdk.protocol.messages import KeyList
+
+Refuse = Callable[[TrustError], None]
+
+
+class Trust(NamedTuple):
+    fleet: str
+    roots: tuple[str, ...]
+    deploy_keys: tuple[str, ...] = ()
+    number: int = 0
+    # The lists that lead here from the pinned root: each that changed the roots, and the last.
+    chain: tuple[Signed, ...] = ()
+    last_changed_roots: bool = False
+
+    @classmethod
+    def pinned(cls, fleet: str, root: str) -> Trust:
+        return cls(fleet, (root,))
+
+    def updated(self, lists: Iterable[Signed], refuse: Refuse) -> Trust:
+        """Follow each list that is newer than ours and signed by a root that we trust by then."""
+        trust = self
+        for signed in lists:
+            try:
+                if wire.decode(signed.payload.encode(), KeyList).number <= trust.number:
+                    continue
+                keys = wire.verify(signed, KeyList, trust.roots, trust.fleet)
+            except TrustError as error:
+                refuse(error)
+                continue
+            kept = trust.chain if trust.last_changed_roots else trust.chain[:-1]
+            trust = Trust(
+                trust.fleet,
+                keys.roots,
+                keys.deploy_keys,
+                keys.number,
+                (*kept, signed),
+                last_changed_roots=keys.roots != trust.roots,
+            )
+        return trust

@@ -1,0 +1,44 @@
+"""A fleet on this computer: Mosquitto, and agents enrolled in the test's `EDGE_HOME`."""
+
+from contextlib import ExitStack
+
+from msgspec.structs import replace
+
+from host_tools.fleet.devices import Device, new_config, register
+from host_tools.fleet.home import Fleet
+from sdk.bundle.signing import SigningKey
+from tests.bundles import write_scaler_bundle
+from tests.processes import Agent, Mosquitto
+
+
+class Rig(ExitStack):
+    def __init__(self, folder, *broker_settings):
+        super().__init__()
+        self.folder = folder
+        self.mosquitto = self.enter_context(Mosquitto(folder, *broker_settings))
+        self.fleet = Fleet.open()
+        self.fleet.set_broker(self.mosquitto.broker)
+
+    def enrol(self, name="cam-1", target="local", tags=None, env=None, python=None, **settings):
+        """An agent that is enrolled, and not yet started."""
+        config = new_config(self.fleet, name, self.mosquitto.broker)
+        config = replace(config, **{"store": str(self.folder / f"{name}-store"), **settings})
+        key = SigningKey(config.device_key).public
+        register(self.fleet, Device(name, key, target, tags or {}))
+        agent = Agent(config, self.folder, env, python)
+        self.callback(agent.stop)
+        return agent
+
+    def device(self, *arguments, **options):
+        return self.enrol(*arguments, **options).start().wait_until_connected()
+
+    def bundle(self, factor, **options):
+        return scaler_bundle(self.folder, factor, **options)
+
+
+def scaler_bundle(folder, factor, **options):
+    """A bundle of `y = x * factor` named "scaler", signed by this fleet. It needs no build."""
+    fleet = Fleet.open()
+    path = folder / f"scaler-{len(list(folder.glob('*.edge')))}.edge"
+    key, chain = fleet.deploy_key(), fleet.trust.chain
+    return write_scaler_bundle(path, factor, fleet.id, key, chain, **options)

@@ -1,0 +1,128 @@
+"""A day's work with a device behind Mosquitto."""
+
+import os
+
+import numpy as np
+import pytest
+
+import host_tools
+import sdk
+from sdk.errors import InputError, ModelNotFoundError
+from tests.bundles import X, scaler
+from tests.tools import edge, edge_json
+
+
+def deploy(bundle, **options):
+    [outcome] = host_tools.deploy(bundle, devices=["cam-1"], timeout=200, **options).devices
+    return outcome
+
+
+def factor_served(name="scaler"):
+    return float(sdk.load(name, follow=False).infer(X)[0, 0])
+
+
+@pytest.fixture
+def agent(rig, monkeypatch):
+    started = rig.device()
+    monkeypatch.setenv("EDGE_STORE", started.config.store)
+    return started
+
+
+def test_deploy_roll_back_and_remove(rig, agent):
+    first = edge_json("deploy", rig.bundle(2), "--device", "cam-1")
+    assert first["devices"][0]["state"] == "active"
+    assert factor_served() == 2
+    assert deploy(rig.bundle(3)).state == "active"
+    assert deploy(rig.bundle(5), name="other").state == "active"
+    assert (factor_served(), factor_served("other")) == (3, 5)
+
+    assert edge_json("rollback", "scaler")["versions"] == {"cam-1": first["version"]}
+    assert factor_served() == 2
+    [device] = edge_json("status")["devices"]
+    assert device["online"]
+    assert device["last_seen"]
+    assert device["models"][1]["version"] == first["version"]
+    assert device["models"][1]["selected"]["provider"] == "cpu"
+    assert f"'scaler' {first['version']} is active" in edge("logs", "cam-1").stdout
+    assert "onnxruntime on cpu" in edge("doctor", "--device", "cam-1").stdout
+
+    assert "is removed" in edge("remove", "scaler").stdout
+    with pytest.raises(ModelNotFoundError):
+        sdk.load("scaler")
+    assert factor_served("other") == 5
+    assert len(list(agent.store.versions.iterdir())) == 1
+    with pytest.raises(InputError, match="no earlier version"):
+        host_tools.rollback("other")
+
+
+def test_an_offline_device_is_pending_and_shows_when_it_was_seen(rig, agent):
+    deploy(rig.bundle(2))
+    agent.stop()
+    result = edge_json("deploy", rig.bundle(3), "--device", "cam-1", "--timeout", "1", status=1)
+    assert result["devices"][0]["state"] == "pending"
+    assert "offline" in result["devices"][0]["reason"]
+    [device] = host_tools.status().devices
+    assert (device.online, device.models[0].state) == (False, "pending")
+    assert device.last_seen is not None
+    assert factor_served() == 2
+
+
+def test_an_update_sends_a_delta_and_the_same_model_again_sends_no_file(rig, agent):
+    weights = os.urandom(1_000_000)
+    assert deploy(rig.bundle(2, padding=weights)).bytes_received > 1_000_000
+    update = rig.bundle(3, padding=weights[:-10] + bytes(10))
+    assert deploy(update).bytes_received < 20_000
+    assert factor_served() == 3
+    assert deploy(update).bytes_received < 2_000
+
+
+def test_new_weights_fetch_only_the_last_winner_unless_it_fails(rig, agent):
+    def both(factor, **wrong):
+        files = {"onnx-fp32": scaler(factor), "onnx-int8": scaler(factor, padding=b"int8")}
+        return rig.bundle(factor, variants={**files, **wrong})
+
+    winner = deploy(both(2)).selected.variant
+    update = deploy(both(3))
+    assert update.selected.variant == winner
+    assert {each.verdict for each in update.candidates[1:]} == {"skipped"}
+    manifest = agent.store.manifest(agent.store.pointer("scaler").active.version)
+    assert [agent.store.is_intact(each.file) for each in manifest.variants].count(True) == 1
+
+    broken = deploy(both(4, **{winner: scaler(-4)}))
+    assert broken.selected.variant != winner
+    assert {each.verdict for each in broken.candidates if each.variant == winner} == {"inaccurate"}
+    assert factor_served() == 4
+
+
+def test_a_variant_that_the_device_cannot_run_is_not_fetched(rig, agent):
+    variants = {"onnx-fp32": scaler(2), "edgetpu-int8": os.urandom(500_000)}
+    outcome = deploy(rig.bundle(2, variants=variants))
+    assert outcome.candidates[-1].verdict == "unavailable"
+    assert outcome.bytes_received < 50_000
+
+
+def test_a_changed_interface_is_rejected_until_allowed(rig, agent):
+    deploy(rig.bundle(2))
+    renamed = rig.bundle(3, input_name="pixels")
+    outcome = deploy(renamed)
+    assert outcome.state == "rejected"
+    assert "input x: float32 (N, 4) is gone" in outcome.reason
+    assert "--allow-interface-change" in outcome.reason
+    assert factor_served() == 2
+    assert deploy(renamed, allow_interface_change=True).state == "active"
+    np.testing.assert_array_equal(sdk.infer("scaler", {"pixels": X})["y"], 3 * X)
+
+
+def test_target_and_tags_pick_the_devices_and_several_need_a_yes(rig):
+    for name, site in (("a", "north"), ("b", "north"), ("c", "south")):
+        rig.device(name, "rpi", {"site": site})
+    bundle = rig.bundle(2, target="rpi")
+    assert "--yes" in edge("deploy", bundle, "--tag", "site=north", status=2).stderr
+    result = edge_json("deploy", bundle, "--target", "rpi", "--tag", "site=north", "--yes")
+    assert {each["name"]: each["state"] for each in result["devices"]} == {
+        "a": "active",
+        "b": "active",
+    }
+    nobody = edge("deploy", bundle, "--tag", "site=east", status=2).stderr
+    assert "edge device add" in nobody
+    assert "--device local" in nobody
