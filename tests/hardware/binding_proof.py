@@ -48,7 +48,7 @@ def mismatches(module_name, claims):
 
 
 def _signatures(function):
-    """Compiled functions keep theirs in the docstring: each parameter's name, and if it is optional."""
+    """From a compiled function's docstring: each parameter's name, and if it is optional."""
     found = []
     pattern = rf"^\s*(?:\d+\. )?{function.__name__}\((.*)\)(?: ->.*)?$"
     for text in re.findall(pattern, function.__doc__ or "", re.MULTILINE):
