@@ -59,6 +59,8 @@ class Entry(Message, frozen=True):
     catalog: Optional[Blob] = None
     require: Optional[str] = None
     allow_interface_change: bool = False
+    # A median latency beyond this, soon after the switch, rolls the device back.
+    max_latency_ms: Optional[float] = None
 
     def __post_init__(self) -> None:
         if not is_name(self.model):
