@@ -18,6 +18,8 @@ from sdk.text import suggest
 
 # The mean probability of the top class, from which an output looks like class scores.
 _CONFIDENT = 0.5
+# Training leaves logits well under this. Coordinates in pixels are not.
+_LARGEST_LOGIT = 100
 
 
 def choose_criteria(
@@ -57,7 +59,7 @@ def choose_criteria(
             "model has none. Leave it out, or give --metric."
         )
     if likeliest is not None and confidence[likeliest.name] >= _CONFIDENT:
-        # Any large numbers look confident after a softmax, so mere logits face both measures.
+        # Any spread of numbers looks confident after a softmax, so mere logits face both measures.
         if not likeliest.normalised:
             min_snr = min_snr or DEFAULT_MIN_SNR
         return Criteria(max_drop, min_snr, likeliest.name), tuple(notes)
@@ -108,9 +110,9 @@ def _score_widths(expected: Sequence[Tensors]) -> dict[str, int]:
 
 
 def _confidence(scores: ClassScores, width: int) -> float:
-    """0 for what may be something else: a lone number, or values in 0 to 1 that do not sum to 1."""
+    """0 for what is likely something else: one number, huge ones, or shares not summing to 1."""
     is_distribution = width > 1 and np.allclose(scores.total, 1, atol=0.05)
-    return float(scores.first.mean()) if is_distribution else 0.0
+    return float(scores.first.mean()) if is_distribution and scores.peak < _LARGEST_LOGIT else 0.0
 
 
 def _best_match(

@@ -9,7 +9,7 @@ from sdk.text import format_size
 
 _MOST_SAMPLES = 8
 # They cross a poor link. Only the smallest and the largest sample may go beyond this.
-_BUDGET_BYTES = 128 * KIB
+_BUDGET_BYTES = 256 * KIB
 
 
 def pick_golden(feeds: Sequence[Tensors], expected: Sequence[Tensors]) -> list[int]:

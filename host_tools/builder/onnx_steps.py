@@ -20,7 +20,7 @@ from host_tools.converters.opsets import (
 from host_tools.graph.loading import load_model
 from host_tools.graph.saving import needs_weights_file, save_model
 from host_tools.graph.shapes import fix_input_shapes, infer_shapes, refresh_shapes
-from host_tools.graph.simplification import simplify_model
+from host_tools.graph.simplification import simplify_with_notes
 from host_tools.graph.specs import describe, input_specs, output_specs
 from host_tools.graph.weights import all_graphs, weight_bytes
 from host_tools.targets import Target
@@ -60,9 +60,11 @@ def open_onnx(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> 
     )
 
 
-def simplify_file(source: Path, destination: Path) -> Path:
-    save_model(simplify_model(load_model(source)), destination)
-    return destination
+def simplify_file(source: Path, destination: Path) -> tuple[str, ...]:
+    """Returns a note for each thing that could not be done."""
+    model, notes = simplify_with_notes(load_model(source))
+    save_model(model, destination)
+    return notes
 
 
 def fit_to_target(source: Path, target: Target, destination: Path) -> tuple[Path, tuple[str, ...]]:

@@ -78,10 +78,7 @@ class BuildOptions:
         if isinstance(self.variants, str):
             raise InputError(f"Give the variants as a list, such as [{self.variants!r}].")
         for name in self.variants:
-            needs_samples = find_recipe(name).calibrates and name not in self.variant_files
-            # A ready-made TFLite file is int8 already; the build finds out.
-            if needs_samples and self.samples is None and name.startswith("onnx"):
-                raise InputError(f"{name} is calibrated on real inputs. Add --samples.")
+            find_recipe(name)
         for name in self.variant_files:
             if find_recipe(name).adopter is None:
                 raise InputError(f"--variant-file cannot supply {name}, only edgetpu-int8.")

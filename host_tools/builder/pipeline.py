@@ -7,8 +7,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import msgspec
-
 from host_tools.builder.class_names import find_class_names
 from host_tools.builder.criteria import load_metric
 from host_tools.builder.golden import pick_golden
@@ -36,7 +34,7 @@ if TYPE_CHECKING:
 
 _TOOLS = {
     "onnxruntime": ("onnx", "onnx-ir", "onnxruntime", "onnxsim", "onnxslim"),
-    "litert": ("ai-edge-litert", "ai-edge-quantizer"),
+    "litert": ("ai-edge-litert",),
 }
 _SYNTHETIC_NOTE = (
     "checked on synthetic inputs only; with --samples, int8 variants are built too, "
@@ -103,14 +101,13 @@ def _build(
 
     gains_by_samples = samples.synthetic and original.runtime != "litert"
     notes = (*samples.notes, *judge.notes, *([_SYNTHETIC_NOTE] if gains_by_samples else []))
-    first = msgspec.structs.replace(variants[0], notes=(*notes, *variants[0].notes))
     manifest = Manifest(
         name=options.name or default_name(model),
         target=target.name,
         accelerators=target.accelerators,
         interface=interface,
         architecture=original.architecture,
-        variants=(first, *variants[1:]),
+        variants=variants,
         left_out=left_out,
         golden=Golden(
             _shelve_tensors(samples.feeds.select(golden), workshop.shelf),
@@ -118,13 +115,17 @@ def _build(
             original.judged,
         ),
         metadata={**original.metadata, **options.meta},
-        tools=_tool_versions({original.runtime, *(RECIPES[v.name].runtime for v in variants)}),
+        tools=_tool_versions(original, variants),
+        notes=notes,
     )
     return manifest, workshop.shelf
 
 
 def _wanted_variants(original: Original, options: BuildOptions) -> tuple[str, ...]:
     if original.runtime != "litert":
+        for name in options.variants if options.samples is None else ():
+            if RECIPES[name].needs_samples and name not in options.variant_files:
+                raise InputError(f"{name} is calibrated on real inputs. Add --samples.")
         return options.wanted_variants
     possible = (own_variant(original), *(["edgetpu-int8"] if original.precision == "int8" else []))
     for name in (*options.variants, *options.variant_files):
@@ -143,8 +144,14 @@ def _shelve_tensors(tensors: TensorFile, shelf: Path) -> Blob:
     return shelve(shelf / "tensors", shelf)
 
 
-def _tool_versions(runtimes: set[str]) -> dict[str, str]:
+def _tool_versions(original: Original, variants: tuple[Variant, ...]) -> dict[str, str]:
     versions = {"edgeship": VERSION}
+    runtimes = {original.runtime, *(RECIPES[variant.name].runtime for variant in variants)}
+    if len(runtimes) > 1:
+        from host_tools.converters.tflite_environment import CONVERTER
+
+        tool, _, version = CONVERTER.partition("==")
+        versions[tool] = version
     for tool in sorted(tool for runtime in runtimes for tool in _TOOLS[runtime]):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[tool] = metadata.version(tool)

@@ -5,16 +5,20 @@ from dataclasses import dataclass
 from sdk.errors import InputError
 from sdk.text import suggest
 
+_IN = "host_tools.converters"
+
 
 @dataclass(frozen=True)
 class Recipe:
     name: str
     precision: str
     runtime: str
-    # "module:function" under host_tools.converters; None ships the simplified graph itself.
+    # "module:function", imported late. None ships the simplified graph itself.
     converter: str | None
-    # It cannot be built without samples, and those it sees never judge it.
+    # It learns from some of the samples, and those never judge it.
     calibrates: bool = False
+    # It cannot be built without them.
+    needs_samples: bool = False
     # The variant whose file the converter reads, built even where it is not shipped.
     built_from: str | None = None
     # Takes a file that the user supplies with --variant-file, in place of the converter.
@@ -25,33 +29,49 @@ RECIPES = {
     recipe.name: recipe
     for recipe in (
         Recipe("onnx-fp32", "fp32", "onnxruntime", None),
-        Recipe("onnx-fp16", "fp16", "onnxruntime", "fp16:to_fp16"),
-        Recipe("onnx-int8", "int8", "onnxruntime", "int8:to_static_int8", calibrates=True),
-        Recipe("onnx-int8-dynamic", "int8", "onnxruntime", "int8_dynamic:to_dynamic_int8"),
+        Recipe("onnx-fp16", "fp16", "onnxruntime", f"{_IN}.fp16:to_fp16"),
+        Recipe(
+            "onnx-int8",
+            "int8",
+            "onnxruntime",
+            f"{_IN}.int8:to_static_int8",
+            calibrates=True,
+            needs_samples=True,
+        ),
+        Recipe(
+            "onnx-int8-dynamic",
+            "int8",
+            "onnxruntime",
+            f"{_IN}.int8_dynamic:to_dynamic_int8",
+            calibrates=True,
+        ),
         Recipe(
             "onnx-int8-symmetric",
             "int8",
             "onnxruntime",
-            "int8_symmetric:to_symmetric_int8",
+            f"{_IN}.int8_symmetric:to_symmetric_int8",
             calibrates=True,
+            needs_samples=True,
         ),
-        Recipe("tflite-fp32", "fp32", "litert", "tflite:to_tflite_fp32"),
+        Recipe("tflite-fp32", "fp32", "litert", f"{_IN}.tflite:to_tflite_fp32"),
         Recipe(
             "tflite-int8",
             "int8",
             "litert",
-            "tflite:to_tflite_int8",
+            f"{_IN}.tflite:to_tflite_int8",
             calibrates=True,
+            needs_samples=True,
             built_from="tflite-fp32",
         ),
         Recipe(
             "edgetpu-int8",
             "int8",
             "litert",
-            "edgetpu:to_edgetpu",
+            f"{_IN}.edgetpu:to_edgetpu",
             calibrates=True,
+            needs_samples=True,
             built_from="tflite-int8",
-            adopter="edgetpu:adopt_compiled",
+            adopter=f"{_IN}.edgetpu:adopt_compiled",
         ),
     )
 }

@@ -1,5 +1,6 @@
 """Makes and judges the variants of one model. One that fails never stops the others."""
 
+import contextlib
 import dataclasses
 import re
 import tempfile
@@ -77,7 +78,7 @@ class Workshop:
         recipe, named = RECIPES[name], name in self._options.variants
         is_new_int8 = recipe.precision == "int8" and self._original.precision != "int8"
         is_unprovable = is_new_int8 and self._judge.samples.synthetic
-        if is_unprovable and not (named or recipe.calibrates):
+        if is_unprovable and not (named or recipe.needs_samples):
             return LeftOut(name, "unproven", _NOISE_PROVES_NOTHING)
         try:
             converted = self._convert(recipe)
@@ -145,11 +146,14 @@ class Workshop:
         is_ready_made = original.runtime == "litert"
         if is_ready_made and recipe.name != "edgetpu-int8":
             raise NotApplicableError(f"the model is a ready-made {own_variant(original)} file")
-        if recipe.calibrates and not is_ready_made and not self._judge.calibration:
+        file = self._options.variant_files.get(recipe.name)
+        if recipe.needs_samples and not (is_ready_made or file or self._judge.calibration):
             fix = "add --samples" if self._judge.samples.synthetic else "give more than one sample"
             raise NotApplicableError(f"it is calibrated on real inputs; {fix}")
         if recipe.built_from:
-            self._convert(RECIPES[recipe.built_from])
+            # The user's own file may come with the one that it was made from.
+            with contextlib.suppress(*([EdgeError] if file else [])):
+                self._convert(RECIPES[recipe.built_from])
         base = Converted(original.path) if is_ready_made else self._simplified
         if recipe.runtime == "onnxruntime":
             base = self._fitted
@@ -167,7 +171,6 @@ class Workshop:
             built=dict(self._built),
             progress=report_progress,
         )
-        file = self._options.variant_files.get(recipe.name)
         call = (recipe.converter, source) if file is None else (recipe.adopter, source, Path(file))
         converted: Converted = self._worker.call(_call_converter, *call)
         return converted
@@ -176,12 +179,13 @@ class Workshop:
     def _simplified(self) -> Converted:
         self._worker.progress("Simplifying the graph")
         try:
-            path = self._step("simplify_file", self._original.path, self._folder / "simple.onnx")
+            path = self._folder / "simple.onnx"
+            notes = self._step("simplify_file", self._original.path, path)
             self._require_same_answers(path)
         except EdgeError as error:
             note = f"the graph is not simplified: {self._reason(error)}"
             return Converted(self._original.path, notes=(note,))
-        return Converted(path)
+        return Converted(path, notes=tuple(map(self._reason, notes)))
 
     @cached_property
     def _fitted(self) -> Converted:
@@ -227,7 +231,7 @@ class Workshop:
     def _step(self, name: str, *arguments: Any) -> Any:
         return self._worker.call(f"{_STEPS}:{name}", *arguments)
 
-    def _reason(self, error: EdgeError) -> str:
+    def _reason(self, error: EdgeError | str) -> str:
         """The error without what changes from run to run, since it goes into the manifest."""
         folders = "|".join(re.escape(str(path)) for path in (self._folder, tempfile.gettempdir()))
         text = re.sub(rf"(?:{folders})[\\/][^\s'\":,)]*", "<file>", str(error))
@@ -241,7 +245,7 @@ def own_variant(original: Original) -> str:
 
 def _call_converter(name: str, *arguments: Any) -> Any:
     try:
-        converter = resolve_name(f"host_tools.converters.{name}")
+        converter = resolve_name(name)
     except ImportError as cause:
         raise NotApplicableError(f"its converter cannot be loaded: {cause}") from cause
     return converter(*arguments)

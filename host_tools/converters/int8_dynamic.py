@@ -10,7 +10,10 @@ from host_tools.converters.int8_common import (
     load_float_model,
     needs_seven_bit_weights,
     quantize_file,
+    top_step,
 )
+from host_tools.converters.int8_outliers import bypass_outliers
+from host_tools.converters.int8_rounding import round_weights
 
 _PRODUCTS = ("MatMul", "Gemm", "LSTM")
 
@@ -27,11 +30,20 @@ def to_dynamic_int8(source: Source) -> Converted:
     if convolutions * 4 > products:
         raise NotApplicableError("the work is in convolutions, which only static int8 speeds up")
     seven_bits = needs_seven_bit_weights(source.target)
+    in_float = bypass_outliers(model, source.calibration, source.folder)
+    layers = [
+        n for n in model.graph if n.op_type in _PRODUCTS and has_weights(n) and n not in in_float
+    ]
+    round_weights(model, layers, source.calibration, top_step(seven_bits), source.folder)
+    notes = [SEVEN_BIT_NOTE] if seven_bits else []
+    if in_float:
+        notes.append(f"outsized input channels of {len(in_float)} layers stay in float")
     return quantize_file(
         quantization.quantize_dynamic,
         model,
         source.folder,
-        notes=(SEVEN_BIT_NOTE,) if seven_bits else (),
+        notes=tuple(notes),
+        nodes_to_exclude=[node.name for node in in_float],
         op_types_to_quantize=[*_PRODUCTS],
         per_channel=True,
         reduce_range=seven_bits,

@@ -40,10 +40,10 @@ class ClassScores:
 
     def __init__(self, expected: Sequence[Tensors], name: str) -> None:
         self.name = name
+        ends = np.array([(rows.min(), rows.max()) for rows in self._scores(expected)])
+        self.peak = float(np.abs(ends).max())
         # Values from 0 to 1 have been through their softmax or sigmoid already.
-        self.normalised = all(
-            rows.min() >= 0 and rows.max() <= 1.001 for rows in self._scores(expected)
-        )
+        self.normalised = bool(ends.min() >= 0 and self.peak <= 1.001)
         summaries = [
             (rows.argmax(axis=1), *np.partition(rows, -2)[:, -2:].T, rows.sum(axis=1))
             for rows in self._probabilities(expected)

@@ -184,12 +184,14 @@ def _split_by_range(low: Array, high: Array, values_each: int) -> list[Array]:
     # Probabilities stay together: a class that never fires has no range of its own to be held to.
     peak[is_unit] = peak[is_unit].max(initial=0)
     order = np.argsort(-peak, kind="stable")
-    order = order[peak[order] > 0]
-    gaps = np.flatnonzero(peak[order][:-1] > _RANGE_GAP * peak[order][1:]) + 1
+    # Channels that are zero but for rounding have no range either, and join the quietest group.
+    alive = peak[order][peak[order] > peak.max() * np.finfo(np.float32).eps]
+    gaps = np.flatnonzero(alive[:-1] > _RANGE_GAP * alive[1:]) + 1
     parts = []
     for part in np.split(order, gaps):
         # Signed channels of a similar size, such as mask coefficients, would drown sparse scores.
-        if values_each >= _VALUES_FOR_A_PROBABILITY and (low[part] < 0).any():
+        has_scores = (is_unit[part] & (peak[part] >= alive.min(initial=np.inf))).any()
+        if values_each >= _VALUES_FOR_A_PROBABILITY and has_scores and (low[part] < 0).any():
             parts += [part[is_unit[part]], part[~is_unit[part]]]
         else:
             parts.append(part)

@@ -1,0 +1,115 @@
+import numpy as np
+import onnxruntime
+import pytest
+
+from host_tools.converters import int8, int8_dynamic
+from host_tools.converters.base import NotApplicableError, Source
+from host_tools.converters.int8_common import load_float_model
+from host_tools.converters.int8_outliers import bypass_outliers
+from host_tools.converters.int8_rounding import round_weights
+from host_tools.converters.opsets import lower_ir_version, lower_opset
+from host_tools.graph.loading import load_model
+from host_tools.graph.saving import serialize
+from host_tools.targets import TARGETS
+from sdk.accuracy.golden import worst_snr
+from tests.host_tools.builder import models
+from tests.host_tools.builder.models import normal
+
+
+def answers(model, feeds):
+    session = onnxruntime.InferenceSession(serialize(load_model(model)))
+    return [{"y": session.run(None, feed)[0]} for feed in feeds]
+
+
+def snr(original, other, feeds):
+    return worst_snr(answers(original, feeds), answers(other, feeds))[0]
+
+
+def source(path, feeds):
+    (folder := path.parent / "work").mkdir(exist_ok=True)
+    return Source(path, (), (), feeds, feeds, TARGETS["local"], folder)
+
+
+def correlated(shape, count):
+    """Inputs whose values move together, as real ones do."""
+    common = normal(count, *[1] * len(shape), seed=5)
+    return [{"x": x} for x in common + normal(count, *shape, seed=6) / 10]
+
+
+@pytest.mark.parametrize(
+    ("node", "shape", "weights", "axes"),
+    [
+        ("MatMul", (1, 9, 700), (700, 8), 0),
+        ("Gemm <transB = 1>", (9, 40), (8, 40), 1),
+        ("Conv <strides = [2,2]>", (1, 4, 9, 9), (8, 4, 3, 3), (1, 2, 3)),
+        ("Conv <group = 2, dilations = [2]>", (1, 16, 40), (8, 8, 3), (1, 2)),
+    ],
+)
+def test_rounding_beats_nearest_and_stays_on_the_grid(tmp_path, node, shape, weights, axes):
+    text = f"g (float{list(shape)} x) => (float[{','.join('?' * len(shape))}] y) {{ y = {node} (x, w) }}"
+    w, feeds = normal(*weights), correlated(shape, 80)
+    step = np.abs(w).max(axis=axes, keepdims=True) / 15
+    original = models.save(tmp_path / "m.onnx", text, w=w)
+    nearest = models.save(tmp_path / "nearest.onnx", text, w=np.rint(w / step) * step)
+    model = load_float_model(original)
+    round_weights(model, list(model.graph), feeds[:60], 15, tmp_path)
+    steps = model.graph.initializers["w"].const_value.numpy() / step
+    np.testing.assert_allclose(steps, np.rint(steps), atol=1e-4)
+    np.testing.assert_allclose(np.abs(steps).max(axis=axes), 15, atol=1e-4)
+    assert snr(original, model, feeds[60:]) > snr(original, nearest, feeds[60:]) + 4
+
+
+def test_outsized_channels_go_around_the_int8_product(tmp_path):
+    sizes = np.where(np.isin(np.arange(64), (3, 40)), 200, 1).astype("f")
+    text = "g (float[N,64] x) => (float[N,16] y) { y = MatMul(x, w) }"
+    path = models.save(tmp_path / "m.onnx", text, w=normal(64, 16) / sizes[:, None])
+    feeds = [{"x": x * sizes} for x in normal(60, 4, 64, seed=1)]
+    model = load_float_model(path)
+    assert len(bypass_outliers(model, feeds, tmp_path)) == 1
+    assert snr(path, model, feeds) > 100
+    blind = snr(path, int8_dynamic.to_dynamic_int8(source(path, [])).path, feeds[30:])
+    tuned = snr(path, int8_dynamic.to_dynamic_int8(source(path, feeds[:30])).path, feeds[30:])
+    assert blind < 15 and tuned > 30
+
+
+def test_each_kind_is_built_only_where_it_can_help(tmp_path):
+    path, feeds = models.convolutions(tmp_path / "m.onnx"), correlated((1, 3, 8, 8), 8)
+    with pytest.raises(NotApplicableError, match="no float32 MatMul"):
+        int8_dynamic.to_dynamic_int8(source(path, feeds))
+    quantized = int8.to_static_int8(source(path, feeds)).path
+    assert snr(path, quantized, feeds) > 30
+    with pytest.raises(NotApplicableError, match="quantized already"):
+        int8.to_static_int8(source(quantized, feeds))
+    models.save(path, "g (float[1,3,8,8] x) => (float[1,3,8,8] y) { y = Relu(x) }")
+    with pytest.raises(NotApplicableError, match="no float32 Conv"):
+        int8.to_static_int8(source(path, feeds))
+
+
+def test_the_runtime_runs_static_convolutions_in_int8(tmp_path):
+    path = models.convolutions(tmp_path / "m.onnx")
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    quantized = int8.to_static_int8(source(path, correlated((1, 3, 8, 8), 4)))
+    onnxruntime.InferenceSession(quantized.path, options)
+    fused = [node.op_type for node in load_model(tmp_path / "fused.onnx").graph]
+    assert fused == ["QuantizeLinear", "QLinearConv", "QLinearConv", "DequantizeLinear"]
+
+
+def test_an_opset_is_lowered_only_where_the_meaning_stays(tmp_path):
+    text = """g (float[1,2,4,4] x) => (float[1,1,?,?] y) {
+        a = Resize <mode = "linear", antialias = %d> (x, , scales)
+        y, rest = Split <axis = 1, num_outputs = 2> (a)
+    }"""
+    scales = np.array([1, 1, 0.5, 0.5], "f")
+    path = models.save(tmp_path / "m.onnx", text % 0, 19, 9, scales=scales)
+    lower_opset(model := load_model(path), 17)
+    assert model.opset_imports[""] == 17 and snr(path, model, [{"x": normal(1, 2, 4, 4)}]) == 150
+    with pytest.raises(NotApplicableError, match="Resize"):
+        lower_opset(load_model(models.save(path, text % 1, 19, 9, scales=scales)), 17)
+
+
+def test_an_ir_version_is_not_lowered_under_its_types(tmp_path):
+    text = "g (float8e4m3fn[4] x) => (float[4] y) { y = Cast <to = 1> (x) }"
+    with pytest.raises(NotApplicableError, match=r"version 9 .* up to 8.*float8"):
+        lower_ir_version(load_model(models.save(tmp_path / "m.onnx", text, 19, 9)), 8)
