@@ -26,7 +26,7 @@ def to_tflite_fp32(source: Source) -> Converted:
     source.progress("Converting to TFLite")
     run_worker("convert", plain, path, source.progress)
     graph = Graph(path)
-    _refuse_custom_operators(graph)
+    _refuse_unusable(graph)
     _restore_names(graph, names)
     tidy(graph)
     graph.write(path)
@@ -102,11 +102,19 @@ def _restore_names(graph: Graph, names: dict[str, str]) -> None:
     graph.name_ends(inputs, outputs)
 
 
-def _refuse_custom_operators(graph: Graph) -> None:
-    """The converter reports success after writing an operator that no runtime has."""
+def _refuse_unusable(graph: Graph) -> None:
+    """The converter reports success after writing a custom operator, or a broken graph."""
     custom = [graph.kind(found) for found in graph.operators if graph.code(found).customCode]
     if custom:
         raise NotApplicableError(
             f"These operators have no TFLite form as this model uses them: {tally(custom)}. "
             "Export the model without them, or cut them off with `edge extract`."
         )
+    computed = {*graph.inputs, *(index for found in graph.operators for index in found.outputs)}
+    for operator in graph.operators:
+        for index in set(graph.variables(operator)) - computed:
+            if all(graph.shape(index)) and not graph.tensors[index].isVariable:
+                raise ConversionError(
+                    f"The TFLite converter left '{graph.name(index)}' without a value. Export the "
+                    "model without the node of that name, or cut it off with `edge extract`."
+                )

@@ -83,7 +83,8 @@ def test_a_real_model_is_all_integer_and_right_on_both_runtimes(name, tmp_path, 
             found = np.concatenate(rows)
             agreement = np.mean(found.argmax(axis=1) == expected.argmax(axis=1))
             print(f"{snr_db(expected, found):.1f} dB, {agreement:.0%} agree")
-            assert snr_db(expected, found) > 20
+            # No more than one bit worse than on the samples that the build judged.
+            assert snr_db(expected, found) > variant.accuracy.snr_db - 6
             assert agreement >= 0.85
 
 

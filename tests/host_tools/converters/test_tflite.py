@@ -159,6 +159,13 @@ def test_a_convertible_model_has_no_findings(mobile):
 
 
 def test_a_use_of_an_operator_that_the_converter_refuses_is_named(tmp_path):
+    text = """g (float[1,1,4,4] x) => (float[1,1,3,3] y) {
+        y = LpPool<kernel_shape=[2,2], p=0>(x) }"""
+    with pytest.raises(ConversionError, match="LpPool|LPPOOL"):
+        to_tflite_fp32(source_of(tmp_path, text))
+
+
+def test_a_broken_graph_from_the_converter_is_refused(tmp_path):
     text = """g (float[1,2,4,4,4] x) => (float[1,2,2,2,2] y) {
         y = MaxPool<kernel_shape=[2,2,2], strides=[2,2,2]>(x) }"""
     with pytest.raises(ConversionError, match="MaxPool"):
