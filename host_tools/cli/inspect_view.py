@@ -71,7 +71,7 @@ def _totals(console: PlainConsole, report: ModelReport) -> None:
     facts(console, "Multiply-adds", [work])
     facts(console, "Size", [format_size(report.size)])
     facts(console, "Weights", [types or "none"])
-    facts(console, "Quantized", [f"{quantized:,} operators" if quantized else "nothing"])
+    facts(console, "Quantized", [f"{quantized:,} of {totals.operators:,} operators"])
 
 
 def _node(node: NodeDetail) -> list[str]:
@@ -90,11 +90,15 @@ def _tensor(tensor: TensorDetail | None) -> str:
         return "(left out)"
     text = f"{tensor.name}: {tensor.dtype} {format_shape(tensor.shape)}"
     if tensor.is_weight:
-        text += ", weight" if tensor.values is None else f" = {list(tensor.values)}"
+        text += ", weight" if tensor.values is None else f" = [{_numbers(tensor.values)}]"
     if (found := tensor.quantization) is not None:
         text += f", scale {_span(found.scale)}, zero point {_span(found.zero_point)}"
         text += "" if found.axis is None else f", per channel on axis {found.axis}"
     return text
+
+
+def _numbers(values: Sequence[object]) -> str:
+    return ", ".join(f"{value:.6g}" if isinstance(value, float) else str(value) for value in values)
 
 
 def _span(values: Sequence[float]) -> str:
@@ -121,7 +125,7 @@ def _bundle(console: PlainConsole, report: BundleReport) -> None:
         "Tools",
         [", ".join(map(" ".join, manifest.tools.items()))] if manifest.tools else [],
     )
-    facts(console, "Notes", getattr(manifest, "notes", ()))
+    facts(console, "Notes", manifest.notes)
     rows = table("Variant", "Size>", "Verdict", "Accuracy", "Notes")
     for variant in manifest.variants:
         notes = list(variant.notes)

@@ -23,6 +23,7 @@ _TOLERANCES = {"float16": (2e-2, 1e-2)}
 _USUAL_TOLERANCE = (1e-3, 5e-5)
 # Rounding alone gives this much after a Sigmoid or a Softmax.
 _ROUNDING = 1e-6
+_SQUASHING = ("ArgMax", "Sigmoid", "Softmax")
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,21 @@ def check_identical(expected: Fingerprints, found: Fingerprints) -> Check:
                 "Unless the input changed meanwhile, this is a fault in edgeship. Report it.",
             )
     return Check("identical" if expected else "loaded")
+
+
+def with_raw_scores(model: ir.Model) -> ir.Model:
+    """A copy that also gives what feeds a final Sigmoid or the like, which may hide any error.
+
+    On noise, a detector's Sigmoid is zero everywhere.
+    """
+    copy = model.clone()
+    for value in list(copy.graph.outputs):
+        node = value.producer()
+        if node is not None and node.op_type in _SQUASHING and not node.domain:
+            tap = ir.Value(name=f"{value.name}, before its {node.op_type}")
+            copy.graph.append(ir.node("Identity", node.inputs[:1], outputs=[tap], name=tap.name))
+            copy.graph.outputs.append(tap)
+    return copy
 
 
 def reference_run(
@@ -96,7 +112,7 @@ def result_answers(model: ir.Model, inputs: Sequence[Tensors], advice: str) -> l
 def check_close(expected: Sequence[Tensors], found: Sequence[Tensors], advice: str) -> Check:
     worst = 0.0
     for old, new in zip(expected, found, strict=True):
-        for name in old:
+        for name in filter(new.__contains__, old):
             pairs = [(old[name], new[name])]
             if isinstance(old[name], list):  # A sequence: its length, then each tensor.
                 pairs = [(np.array(len(old[name])), np.array(len(new[name])))]

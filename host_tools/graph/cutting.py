@@ -105,7 +105,8 @@ def divide(model: ir.Model, budget: int) -> list[Region]:
 
     runs: list[set[ir.Node | ir.Value]] = [set()]
     used = 0
-    for step in [*steps, *leftover]:
+    order: list[ir.Node | ir.Value] = [*steps, *leftover]
+    for step in order:
         added = _needs(step, steady, runs[-1])
         size = sum(_stored_bytes(model, item) for item in added)
         if runs[-1] and used + size > budget:
@@ -161,7 +162,7 @@ def _regions(
 def _stored_bytes(model: ir.Model, item: ir.Node | ir.Value) -> int:
     """An upper bound on what a node or a value adds to a saved model."""
     if isinstance(item, ir.Value):
-        size = ir.serde.serialize_value(item).ByteSize() + _FRAME_BYTES
+        size: int = ir.serde.serialize_value(item).ByteSize() + _FRAME_BYTES
         if item.is_initializer() and item.const_value is not None:
             return 2 * size + tensor_bytes(item.const_value) + _PLACEMENT_BYTES
         return 2 * size if item.is_graph_input() and item.is_graph_output() else size

@@ -4,8 +4,11 @@ Each takes a model that it may ruin, and returns the simplified one. They are im
 because that takes seconds.
 """
 
+import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import onnx
 import onnx_ir as ir
@@ -14,6 +17,7 @@ from onnx_ir.passes import common
 from host_tools.graph.passes import Steps
 from host_tools.graph.saving import serialize
 from host_tools.graph.shapes import infer_shapes
+from host_tools.graph.walking import count_operators
 from host_tools.graph.weights import value_bytes, weights_to_inputs
 from sdk.limits import MIB
 
@@ -22,28 +26,43 @@ MAX_VISIBLE_BYTES = 512 * MIB
 # A folded Expand or Tile must not swell a file that travels over a poor link.
 MAX_FOLDED_BYTES = 64 * MIB
 
+_BATCHED_GEMM = "fuse_matmul_add_bias_into_gemm_batched"
+
 # Both keep their options in global variables.
 _one_at_a_time = threading.Lock()
 
 
 def run_onnxsim(model: ir.Model, steps: Steps) -> ir.Model:
-    import onnxsim
-    from onnxsim import onnxsim_cpp2py_export as core
+    with _one_at_a_time, _hidden("torch"):
+        import onnxsim
+        from onnxsim import onnxsim_cpp2py_export as core
 
     wanted = {*steps.onnxsim.split(), "eliminate_deadend", "eliminate_unused_initializer"}
     # The first call also registers the steps that the second lists.
     offered = core._list_other_optimizers() + core._list_optimizers()
 
-    def run(proto: onnx.ModelProto) -> onnx.ModelProto:
+    def run(steps: set[str], proto: onnx.ModelProto) -> onnx.ModelProto:
         result: onnx.ModelProto = onnxsim.simplify(
             proto,
-            skipped_optimizers=[name for name in offered if name not in wanted],
-            skip_constant_folding="constant_folding" not in wanted,
+            skipped_optimizers=[name for name in offered if name not in steps],
+            skip_constant_folding="constant_folding" not in steps,
             tensor_size_threshold=f"{MAX_FOLDED_BYTES // MIB}MB",
         )[0]
         return result
 
-    return _through_protobuf(model, run)
+    # This step wraps each Gemm in Reshapes, which cancel out in some models and not in others.
+    choices = [wanted - {_BATCHED_GEMM}]
+    if _BATCHED_GEMM in wanted and any(map(_is_dense_layer, model.graph)):
+        choices.append(wanted)
+    results = (_through_protobuf(model.clone(), partial(run, steps)) for steps in choices)
+    return min(results, key=lambda result: count_operators(result).total())
+
+
+def _is_dense_layer(node: ir.Node) -> bool:
+    return node.op_type == "MatMul" and any(
+        reader.op_type == "Add" and any(v is not None and v.is_initializer() for v in reader.inputs)
+        for reader in node.outputs[0].consumers()
+    )
 
 
 def run_onnxslim(model: ir.Model, steps: Steps) -> ir.Model:
@@ -93,6 +112,19 @@ def oversized_weights(model: ir.Model) -> list[ir.Value]:
         hidden.append(weights.pop())
         excess -= value_bytes(hidden[-1])
     return hidden
+
+
+@contextmanager
+def _hidden(package: str) -> Iterator[None]:
+    """onnxsim imports PyTorch if it can, which takes seconds, for tools that are not used here."""
+    if package in sys.modules:
+        yield
+        return
+    sys.modules[package] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[package]
 
 
 def _through_protobuf(

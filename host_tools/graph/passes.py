@@ -22,8 +22,8 @@ class Steps:
     onnxscript: str = ""
 
 
-# Left out on purpose: fusions into ONNX Runtime's private operators (attention), and those that
-# wrap a batched MatMul in Reshapes to make a Gemm of it, which adds operators.
+# Left out on purpose: fusions into ONNX Runtime's private operators (attention), and
+# onnxscript's removal of "+ 0" and "* 1", which also takes a LayerNorm's epsilon of 1e-12 for zero.
 _TABLE = {
     Pass(
         "inline-functions", "Put the body of each local function in the place of its call"
@@ -64,7 +64,8 @@ _TABLE = {
         "fuse_pad_into_conv fuse_pad_into_pool", "FusionPadConv", "fuse_pad_into_conv_rule"
     ),
     Pass("fuse-matmul", "Make one Gemm of MatMul, Add and Transpose"): Steps(
-        "fuse_matmul_add_bias_into_gemm fuse_transpose_into_gemm fuse_qkv",
+        "fuse_matmul_add_bias_into_gemm fuse_transpose_into_gemm fuse_qkv "
+        "fuse_matmul_add_bias_into_gemm_batched",
         onnxscript="one_reshape_matmul_reshape_rule two_reshapes_matmul_reshape_rule",
     ),
     Pass(

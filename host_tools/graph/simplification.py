@@ -11,7 +11,13 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from host_tools.graph.checking import Check, check_close, reference_run, result_answers
+from host_tools.graph.checking import (
+    Check,
+    check_close,
+    reference_run,
+    result_answers,
+    with_raw_scores,
+)
 from host_tools.graph.cutting import with_header_of
 from host_tools.graph.loading import ModelSource, load_model, size_of
 from host_tools.graph.naming import name_nodes
@@ -67,14 +73,16 @@ def simplify(
     original = load_model(model)
     path = destination(output, original)
     fix_input_shapes(original, shapes or {})
+    bare = _without_recorded_shapes(original)
     if check:
         progress("Running the original")
-        inputs, expected = reference_run(_without_recorded_shapes(original), samples)
-    result, notes = simplify_with_notes(original, None, skip, progress)
+        inputs, expected = reference_run(with_raw_scores(bare), samples)
+    result, notes = _simplified(bare, original, skip, progress)
 
     def compare(saved: ir.Model) -> Check:
         progress("Comparing the answers")
-        return check_close(expected, result_answers(saved, inputs, _ADVICE), _ADVICE)
+        found = result_answers(with_raw_scores(saved), inputs, _ADVICE)
+        return check_close(expected, found, _ADVICE)
 
     written = write_checked(result, path, compare if check else None)
     before, after = count_operators(original), count_operators(result)
@@ -103,10 +111,15 @@ def simplify_with_notes(
     progress: Progress = ignore_progress,
 ) -> tuple[ir.Model, tuple[str, ...]]:
     """Like `simplify_model`, with a sentence for each thing that could not be done."""
-    steps = steps_without(skip)
     original = load_model(model)
     fix_input_shapes(original, shapes or {})
-    current = _without_recorded_shapes(original)
+    return _simplified(_without_recorded_shapes(original), original, skip, progress)
+
+
+def _simplified(
+    current: ir.Model, original: ir.Model, skip: Collection[str], progress: Progress
+) -> tuple[ir.Model, tuple[str, ...]]:
+    steps = steps_without(skip)
     if current.functions and "inline-functions" not in skip:
         common.InlinePass()(current)
     _name_free_sizes(current)

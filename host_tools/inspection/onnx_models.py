@@ -24,8 +24,16 @@ from host_tools.inspection.report import (
 from sdk.interface import format_shape
 
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
-_INTEGER_OPERATORS = ("QLinear", "QGemm", "QAttention", "DynamicQuantize", "MatMulNBits")
-_INTEGER_OPERATORS += ("MatMulInteger", "ConvInteger", "GatherBlockQuantized")
+_INTEGER_OPERATORS = (
+    "QLinear",
+    "QGemm",
+    "QAttention",
+    "DynamicQuantize",
+    "MatMulNBits",
+    "MatMulInteger",
+    "ConvInteger",
+    "GatherBlockQuantized",
+)
 _BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 
 
@@ -141,7 +149,7 @@ def _attribute(attribute: ir.Attr) -> object:
         if isinstance(value, ir.Graph):
             return f"a graph of {len(value)} nodes"
         if isinstance(value, ir.TensorProtocol):
-            shape = format_shape(value.shape.numpy())
+            shape = format_shape(tuple(value.shape.numpy()))
             return _few_values(value) or f"{dtype_name(value.dtype)} {shape}"
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
@@ -162,7 +170,7 @@ def _tensor(value: ir.Value | None) -> TensorDetail | None:
 
 def _weight(value: ir.Value | None) -> ir.TensorProtocol | None:
     if value is None or value.const_value is not None:
-        return value and value.const_value
+        return None if value is None else value.const_value
     producer = value.producer()
     held = tensor_attributes(producer) if producer and producer.op_type == "Constant" else []
     return held[0].as_tensor() if held else None

@@ -52,7 +52,7 @@ def _of_graph(graph: ir.Graph) -> tuple[Counter[str], int]:
         # Only one branch of an If runs. A loop's body counts once.
         inner = [_of_graph(body) for body in bodies(node)]
         if inner:
-            counts += max((found for found, _ in inner), key=Counter.total)
+            counts += max((found for found, _ in inner), key=lambda found: found.total())
             uncounted += sum(missed for _, missed in inner)
         try:
             counts[operator_name(node)] += _of_node(node)

@@ -46,6 +46,10 @@ def assert_same(found, expected):
         np.testing.assert_allclose(found[name], expected[name], 1e-4, 1e-4, strict=True)
 
 
+def files_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
 def operators(path):
     return [node.op_type for node in onnx.load(path).graph.node]
 

@@ -1,5 +1,4 @@
 import json
-import os
 
 import numpy as np
 import onnx
@@ -13,6 +12,7 @@ from tests.host_tools.graph import models
 from tests.host_tools.graph.models import (
     assert_same,
     chain,
+    files_in,
     model,
     noise,
     operators,
@@ -119,7 +119,7 @@ def test_check_catches_a_faulty_cut(out, monkeypatch, fault):
     monkeypatch.setattr(extraction, "cut", faulty_cut)
     with pytest.raises(ConversionError, match="no longer computed as in the original"):
         extract(models.branching(), out, outputs=["y"])
-    assert os.listdir(out.parent) == []
+    assert files_in(out.parent) == []
 
 
 @pytest.mark.parametrize(
@@ -160,14 +160,14 @@ def test_external_weights_count_towards_a_parts_size(tmp_path, out, monkeypatch)
     split(models.save_external(chain(), tmp_path / "in.onnx"), out, max_size=20_000)
     for part in json.loads((out / "parts.json").read_text())["parts"]:
         assert sum((out / part[key]).stat().st_size for key in ("file", "weights")) <= 20_000
-    assert len(os.listdir(out)) == 7
+    assert len(files_in(out)) == 7
     assert_same(run_parts(out, X), run(chain(), X))
 
 
 def test_node_larger_than_a_part_is_named_and_nothing_is_left(out):
     with pytest.raises(InputError, match=r"'first' takes 16\.4 kB"):
         split(chain(), out, max_size=10_000)
-    assert os.listdir(out.parent) == []
+    assert files_in(out.parent) == []
 
 
 def test_folder_in_use_is_refused(out):

@@ -92,7 +92,8 @@ def fixed_batch(rows):
             int64[4] sizes = {{{rows},2,8,8}}, int64[2] heads = {{{2 * rows},64}},
             int64[2] flat = {{{rows},-1}}
         > {{
-            big = Resize(x, , , sizes)  h = Reshape(big, heads)  s = Softmax(h)  y = Reshape(s, flat)
+            big = Resize(x, , , sizes)  h = Reshape(big, heads)
+            s = Softmax(h)  y = Reshape(s, flat)
         }}"""
     )
 
@@ -111,7 +112,8 @@ def test_batch_is_changed_inside_the_graph_too(out, old, new):
 
 def test_batch_is_set_in_a_state_where_it_is_not_first(out):
     proto = model(
-        "g (float[B,8] x, float[2,B,8] h, float k) => (float[2,B,8] y) { a = Add(x, h)  y = Mul(a, k) }"
+        "g (float[B,8] x, float[2,B,8] h, float k) => (float[2,B,8] y)"
+        "{ a = Add(x, h)  y = Mul(a, k) }"
     )
     result = edit(proto, out, batch=3)
     assert [s.shape for s in (*result.inputs, *result.outputs)] == [

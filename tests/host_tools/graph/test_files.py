@@ -16,7 +16,15 @@ from host_tools.graph.specs import input_specs, output_specs
 from host_tools.graph.synthetic import synthetic_inputs
 from sdk.errors import InputError
 from sdk.interface import TensorSpec
-from tests.host_tools.graph.models import assert_same, chain, model, noise, run, save_external
+from tests.host_tools.graph.models import (
+    assert_same,
+    chain,
+    files_in,
+    model,
+    noise,
+    run,
+    save_external,
+)
 
 X = {"x": noise(2, 64)}
 COMMANDS = {
@@ -77,7 +85,7 @@ def test_every_kind_of_source_gives_the_same_bytes_and_is_left_alone(tmp_path, c
     assert len(results) == 1
     assert path.read_bytes() == proto.SerializeToString() == data
     assert ir.to_proto(graph) == graph_before
-    assert sorted(os.listdir(tmp_path)) == ["in.onnx", "out.onnx"]
+    assert files_in(tmp_path) == ["in.onnx", "out.onnx"]
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -180,7 +188,7 @@ def test_failed_write_keeps_the_older_file(tmp_path):
     with pytest.raises(OSError, match="shorter"):
         save_model(loaded, tmp_path / "out.onnx", weights_name="out.bin")
     assert (tmp_path / "out.onnx").read_text() == "older"
-    assert sorted(os.listdir(tmp_path)) == ["in.onnx", "out.onnx", "w.bin"]
+    assert files_in(tmp_path) == ["in.onnx", "out.onnx", "w.bin"]
 
 
 def test_weights_listed_as_inputs_are_not_inputs(tmp_path):

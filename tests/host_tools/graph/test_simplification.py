@@ -1,4 +1,3 @@
-import os
 from collections import Counter
 
 import numpy as np
@@ -12,7 +11,7 @@ from host_tools.graph.passes import PASSES, steps_without
 from host_tools.graph.simplification import simplify
 from sdk.errors import ConversionError, InputError
 from tests.host_tools.graph import models
-from tests.host_tools.graph.models import assert_same, chain, model, noise, operators, run
+from tests.host_tools.graph.models import assert_same, chain, files_in, model, noise, operators, run
 
 IMAGE = "g (float[1,2,6,6] x) => (float[?,?,?,?] y) "
 # For each pass: a graph, and the operators that are left of it.
@@ -39,13 +38,14 @@ CASES = {
         ["Transpose"],
     ),
     "merge-reshapes": (
-        "g (float[1,1,3] x) => (float[3] y) <int64[1] z = {0}> { a = Squeeze(x, z)  y = Squeeze(a, z) }",
-        None,
+        "g (float[1,1,3] x) => (float[3] y) <int64[1] z = {0}>"
+        "{ a = Squeeze(x, z)  y = Squeeze(a, z) }",
+        ["Squeeze"],
     ),
     "merge-concats": (IMAGE + "{ a = Concat<axis=1>(x, x)  y = Concat<axis=1>(a, x) }", ["Concat"]),
     "merge-slices": (
-        IMAGE
-        + "<int64[1] b = {1}, int64[1] e = {4}, int64[1] h = {2}, int64[1] v = {3}, int64[1] o = {1}>"
+        IMAGE + "<int64[1] b = {1}, int64[1] e = {4}, int64[1] h = {2},"
+        "int64[1] v = {3}, int64[1] o = {1}>"
         "{ a = Slice(x, b, e, h, o)  y = Slice(a, b, e, v, o) }",
         ["Slice"],
     ),
@@ -64,7 +64,7 @@ def test_pass_works_and_can_be_skipped(out, name):
     proto = model(text, w=(2, 2, 3, 3), s=(2,), k=(1, 2, 1, 1), m=(2, 2))
     feeds = {"x": noise(*(d.dim_value for d in proto.graph.input[0].type.tensor_type.shape.dim))}
     simplify(proto, out)
-    assert operators(out) == expected or (expected is None and len(operators(out)) == 1)
+    assert operators(out) == expected
     assert_same(run(out, feeds), run(proto, feeds))
     simplify(proto, out, skip=[name])
     assert operators(out) == [node.op_type for node in proto.graph.node]
@@ -157,7 +157,9 @@ def test_tiny_epsilon_is_no_no_op(out):
 
 
 def test_quantized_weights_stay_quantized(out):
-    text = "g (float[1,4] x) => (float[1,4] y) <float s = {0.1}> {w = DequantizeLinear(q, s)  y = MatMul(x, w)}"
+    text = """g (float[1,4] x) => (float[1,4] y) <float s = {0.1}> {
+        w = DequantizeLinear(q, s)  y = MatMul(x, w)
+    }"""
     simplify(model(text, q=np.ones((4, 4), np.int8)), out)
     assert operators(out) == ["DequantizeLinear", "MatMul"]
 
@@ -171,7 +173,20 @@ def test_nothing_is_written_when_an_optimizer_changes_answers(out, monkeypatch):
     out.write_text("older")
     with pytest.raises(ConversionError, match="Nothing was written: 'y' would change"):
         simplify(chain(), out)
-    assert (out.read_text(), os.listdir(out.parent)) == ("older", ["out.onnx"])
+    assert (out.read_text(), files_in(out.parent)) == ("older", ["out.onnx"])
+
+
+def test_a_saturated_sigmoid_does_not_hide_a_change(out, monkeypatch):
+    def faulty(graph, steps):
+        graph.graph[0].op_type = "Cos"
+        return graph
+
+    monkeypatch.setitem(optimizers.OPTIMIZERS, "onnxslim", faulty)
+    text = """g (float[4] x) => (float[4] y) <float far = {50}> {
+        a = Sin(x)  b = Sub(a, far)  y = Sigmoid(b)
+    }"""
+    with pytest.raises(ConversionError, match="'y, before its Sigmoid' would change"):
+        simplify(model(text), out)
 
 
 def test_an_optimizer_that_fails_is_reported(out, monkeypatch):

@@ -1,0 +1,38 @@
+import pytest
+
+from host_tools.cli.values import parse_floats, parse_pairs, parse_shapes, parse_size
+from sdk.errors import InputError
+
+
+@pytest.mark.parametrize("sizes", ["1x3x224", "1,3,224", "[1, 3, 224]", "(1, 3, 224)"])
+@pytest.mark.parametrize("name", ["image", "input:0", "/a/b", "k=v"])
+def test_shapes(name, sizes):
+    assert parse_shapes([f"{name}={sizes}"]) == {name: (1, 3, 224)}
+
+
+@pytest.mark.parametrize("texts", [["1x3"], ["x="], ["x=0"], ["x=-1"], ["x=1xN"], ["x=1", "x=2"]])
+def test_bad_shapes(texts):
+    with pytest.raises(InputError, match="--shape"):
+        parse_shapes(texts)
+
+
+def test_pairs():
+    assert parse_pairs(["a=b=c", "d="], "--tag") == {"a": "b=c", "d": ""}
+    for texts in (["a"], ["=b"], ["a=1", "a=2"]):
+        with pytest.raises(InputError, match="--tag"):
+            parse_pairs(texts, "--tag")
+
+
+def test_sizes():
+    sizes = {"500MB": 500_000_000, "0.5GiB": 2**29, "64 kb": 64_000, "2G": 2 * 10**9, "17": 17}
+    assert {text: parse_size(text) for text in sizes} == sizes
+    for text in ("", "0", "-1MB", "MB", "5 apples", "1e999"):
+        with pytest.raises(InputError, match="500MB"):
+            parse_size(text)
+
+
+def test_floats():
+    assert parse_floats("[0.5, 1,-2]") == (0.5, 1, -2)
+    for text in ("", "1,,2", "nan", "red"):
+        with pytest.raises(InputError, match="--mean"):
+            parse_floats(text, "--mean")
