@@ -1,6 +1,7 @@
 """The variants `tflite-fp32` and `tflite-int8`."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import onnx_ir as ir
 
@@ -15,6 +16,7 @@ from host_tools.graph.loading import load_model
 from host_tools.graph.saving import save_model
 from host_tools.graph.simplification import simplify_model
 from sdk.errors import ConversionError, InferenceError
+from sdk.text import one_line
 
 
 def to_tflite_fp32(source: Source) -> Converted:
@@ -26,8 +28,9 @@ def to_tflite_fp32(source: Source) -> Converted:
     source.progress("Converting to TFLite")
     run_worker("convert", plain, path, source.progress)
     graph = Graph(path)
-    _refuse_unusable(graph)
     _restore_names(graph, names)
+    _refuse_unusable(graph)
+    _settle_shapes(graph, path)
     tidy(graph)
     graph.write(path)
     notes = ("A batch runs one row at a time.",) if batched_inputs(source.inputs) else ()
@@ -111,10 +114,31 @@ def _refuse_unusable(graph: Graph) -> None:
             "Export the model without them, or cut them off with `edge extract`."
         )
     computed = {*graph.inputs, *(index for found in graph.operators for index in found.outputs)}
-    for operator in graph.operators:
-        for index in set(graph.variables(operator)) - computed:
-            if all(graph.shape(index)) and not graph.tensors[index].isVariable:
-                raise ConversionError(
-                    f"The TFLite converter left '{graph.name(index)}' without a value. Export the "
-                    "model without the node of that name, or cut it off with `edge extract`."
-                )
+    needed = {*graph.outputs, *(index for found in graph.operators for index in found.inputs)}
+    for index in sorted(needed - computed - {-1}):
+        has_value = graph.is_constant(index) or graph.tensors[index].isVariable
+        if not has_value and all(graph.shape(index)):
+            raise ConversionError(
+                f"The TFLite converter left '{graph.name(index)}' without a value. Export the "
+                "model without that node or output, or cut it off with `edge extract`."
+            )
+
+
+def _settle_shapes(graph: Graph, path: Path) -> None:
+    """The converter marks some fixed shapes as dynamic, and the Edge TPU maps no such tensor."""
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    computed = [index for operator in graph.operators for index in operator.outputs]
+    if any(graph.dtype(index) != "float32" for index in computed):
+        return  # Integers that are computed may be sizes, and depend on the data.
+    plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    try:
+        interpreter = Interpreter(
+            model_content=path.read_bytes(), experimental_op_resolver_type=plain
+        )
+        interpreter.allocate_tensors()
+    except (RuntimeError, ValueError) as cause:
+        raise ConversionError(f"The converted file does not load: {one_line(cause)}") from cause
+    shapes = {found["index"]: found["shape"].tolist() for found in interpreter.get_tensor_details()}
+    for index in shapes.keys() & computed:
+        graph.tensors[index].shape, graph.tensors[index].shapeSignature = shapes[index], None

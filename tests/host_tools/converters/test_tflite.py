@@ -82,6 +82,20 @@ def test_the_same_source_gives_the_same_bytes_and_is_left_alone(mobile):
     assert source.path.read_bytes() == before
 
 
+def test_a_detectors_split_and_concat_keep_fixed_shapes_for_the_edge_tpu(tmp_path):
+    text = """g (float[1,3,8,8] x) => (float[1,8,64] y)
+    <int64[2] halves = {4,4}, int64[3] flat = {1,8,64}> {
+        a = Conv<pads=[1,1,1,1]>(x, w)  s = Sigmoid(a)  b = Mul(a, s)
+        left, right = Split<axis=1>(b, halves)
+        pooled = MaxPool<kernel_shape=[5,5], pads=[2,2,2,2]>(right)
+        c = Concat<axis=1>(left, pooled)  d = Conv(c, v)  y = Reshape(d, flat) }"""
+    source = source_of(tmp_path, text, w=(8, 3, 3, 3), v=(8, 8, 1, 1))
+    _, int8 = both_variants(source)
+    assert unmapped_operators(int8.path) == []
+    expected, found = answers(source, int8, source.examples[0])
+    assert snr_db(expected["y"], found["y"]) > 30
+
+
 def test_a_clamp_still_clamps_in_int8_beyond_what_calibration_saw(tmp_path):
     source = source_of(tmp_path, "g (float[1,64] x) => (float[1,64] y) { y = HardSigmoid(x) }")
     _, int8 = both_variants(source)
@@ -161,7 +175,7 @@ def test_a_convertible_model_has_no_findings(mobile):
 def test_a_use_of_an_operator_that_the_converter_refuses_is_named(tmp_path):
     text = """g (float[1,1,4,4] x) => (float[1,1,3,3] y) {
         y = LpPool<kernel_shape=[2,2], p=0>(x) }"""
-    with pytest.raises(ConversionError, match="LpPool|LPPOOL"):
+    with pytest.raises(ConversionError, match=r"LpPool|LPPOOL"):
         to_tflite_fp32(source_of(tmp_path, text))
 
 
