@@ -43,8 +43,11 @@ def to_fp16(source: Source) -> Converted:
     able = _able_nodes(model)
     halved = {node: inputs for node, inputs in able.items() if node not in delicate}
     if not any(is_single(value) for node in halved for value in node.outputs):
-        why = "would overflow or vanish in fp16" if able else "has an fp16 form"
-        raise NotApplicableError(f"{'every' if able else 'no'} float32 operator of the model {why}")
+        raise NotApplicableError(
+            "every float32 operator of the model would overflow or vanish in fp16"
+            if able
+            else "no float32 operator outside If and Loop bodies has an fp16 form"
+        )
     _halve(model, halved)
     path = source.folder / "model.onnx"
     kept = [node.name or "" for node in able if node in delicate]
