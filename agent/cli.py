@@ -18,6 +18,7 @@ from agent.job import Job
 from agent.ledger_file import read_ledger
 from agent.probe import probe_all
 from agent.reports import model_reports
+from agent.service.options import add_install_options
 from agent.supervisor import Supervisor
 from sdk.bundle.manifest import short
 from sdk.device_config import read_config
@@ -50,9 +51,12 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
-    def add(command: object, name: str, summary: str, config: bool) -> argparse.ArgumentParser:
+    def add(
+        command: object, name: str, summary: str, config: bool | None
+    ) -> argparse.ArgumentParser:
         each = commands.add_parser(name, help=summary, description=summary)
-        each.add_argument("--config", type=Path, required=config, help="the agent's config file")
+        if config is not None:
+            each.add_argument("--config", type=Path, required=config, help="the agent's config")
         each.add_argument("--json", action="store_true", help="print one JSON document")
         each.set_defaults(command=command)
         return each
@@ -67,6 +71,12 @@ def build_parser() -> argparse.ArgumentParser:
     load.add_argument("--require", choices=ACCELERATORS, help="refuse to run on anything else")
     load.add_argument("--allow-interface-change", action="store_true", help="even if apps break")
     load.add_argument("--timeout", type=float, default=3600, help="seconds to wait")
+
+    install = add(_install, "install", "Install or upgrade the systemd service.", config=True)
+    add_install_options(install)
+
+    uninstall = add(_uninstall, "uninstall", "Remove the systemd service.", config=None)
+    uninstall.add_argument("--purge", action="store_true", help="also its key, config and models")
 
     add(_status, "status", "Show the models on this device.", config=False)
     add(_doctor, "doctor", "Try each runtime, and say how to fix what fails.", config=False)
@@ -101,6 +111,20 @@ def _load(arguments: argparse.Namespace) -> int:
     )
     _show(arguments, _summary(model, report), [_describe(model, report)])
     return 0 if report.state == "active" else 1
+
+
+def _install(arguments: argparse.Namespace) -> int:
+    from agent.service.bootstrap import install_and_show
+
+    return install_and_show(arguments)
+
+
+def _uninstall(arguments: argparse.Namespace) -> int:
+    from agent.service.removal import uninstall
+
+    removal = uninstall(purge=arguments.purge)
+    _show(arguments, removal, removal.lines())
+    return 0
 
 
 def _status(arguments: argparse.Namespace) -> int:

@@ -1,0 +1,1 @@
+"""Installs the agent as a systemd service, upgrades it and removes it."""
