@@ -11,7 +11,7 @@ from host_tools.builder.criteria import choose_criteria
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.samples import Samples
 from host_tools.builder.worker import Worker
-from sdk.accuracy.check import judge
+from sdk.accuracy.check import ROUNDING_SNR, Criteria, judge
 from sdk.accuracy.tensor_file import TensorFile
 from sdk.bundle.manifest import Accuracy
 from sdk.errors import ChildError, InferenceError, InputError
@@ -61,6 +61,9 @@ class Judge:
         fix = "Add --samples, or --shape." if self.samples.synthetic else "Check both."
         try:
             expected = self.run(reference)
+            again = self._worker.run(
+                reference, self.samples.feeds.select([0, 0]), next(self._files)
+            )
         except (InferenceError, ChildError) as cause:
             said = one_line(str(cause).replace(reference.path, "the file")).rstrip(".")
             if "load" in said.partition(":")[0]:
@@ -68,6 +71,11 @@ class Judge:
             raise InputError(f"The original model fails on {kind}: {said}. {fix}") from cause
         if all(_is_void(values) for sample in expected for values in sample.values()):
             raise InputError(f"The original model gives only NaN or infinity on {kind}. {fix}")
+        if judge(again[:1], again[1:], Criteria()).snr_db < ROUNDING_SNR:
+            raise InputError(
+                "The original model answers the same input differently each time, so nothing can "
+                "be checked against it. Export it with its random numbers as an input."
+            )
         return expected
 
 

@@ -10,7 +10,7 @@ from onnx_ir.passes import common
 from host_tools.builder.original import Original
 from host_tools.builder.selections import judged_values
 from host_tools.builder.shelf import Stored, shelve
-from host_tools.converters.base import Converted
+from host_tools.converters.base import Converted, NotApplicableError
 from host_tools.converters.opsets import (
     lower_ir_version,
     lower_opset,
@@ -24,10 +24,12 @@ from host_tools.graph.simplification import simplify_with_notes
 from host_tools.graph.specs import describe, input_specs, output_specs
 from host_tools.graph.weights import all_graphs, weight_bytes
 from host_tools.targets import Target
+from sdk.accuracy.tensor_file import DTYPES
 from sdk.bundle.manifest import Blob
 from sdk.errors import InputError
 from sdk.interface import TensorSpec
 from sdk.runtimes import probe
+from sdk.runtimes.base import Capability
 
 
 def open_onnx(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> Original:
@@ -37,15 +39,18 @@ def open_onnx(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> 
         fix_input_shapes(model, shapes)
         refresh_shapes(model)
     inputs, outputs = input_specs(model), output_specs(model)
-    if not inputs:
-        raise InputError(f"'{path}' has no inputs, so there is nothing to run. Export it again.")
+    host = probe("onnxruntime", "cpu")
+    _refuse_unrunnable(model, host, f"'{path}'")
     architecture = _architecture(model)
     infer_shapes(model)
     judged = judged_values(model.graph)
     model.graph.outputs.extend([value for value in judged if not value.is_graph_output()])
     declared = {spec.name: spec for spec in outputs}
     common.NameFixPass()(model)
-    lower_ir_version(model, probe("onnxruntime", "cpu").max_ir_version)
+    try:
+        lower_ir_version(model, host.max_ir_version)
+    except NotApplicableError as cause:
+        raise InputError(f"This computer cannot run '{path}': {cause}.") from cause
     save_model(model, folder / "original.onnx")
     return Original(
         path=folder / "original.onnx",
@@ -97,8 +102,24 @@ def store_onnx(converted: Converted, target: Target, shelf: Path) -> Stored:
         save_model(model, draft, weights_name="draft.data")
         weights = Blob.of_file(shelf / "draft.data")
         (shelf / "draft.data").unlink()
-    save_model(model, draft, weights_name=weights and weights.sha256)
+    save_model(model, draft, weights_name=weights.sha256 if weights else None)
     return Stored(shelve(draft, shelf), weights, opset_of(model), model.ir_version)
+
+
+def _refuse_unrunnable(model: ir.Model, host: Capability, label: str) -> None:
+    if not model.graph.inputs:
+        raise InputError(f"{label} has no inputs, so there is nothing to run. Export it again.")
+    for spec in (*input_specs(model), *output_specs(model)):
+        if spec.dtype not in DTYPES:
+            raise InputError(
+                f"{label} has the tensor {spec}, a type that numpy lacks. "
+                "Export the model with float32 inputs and outputs."
+            )
+    if host.max_opset and (opset_of(model) or 0) > host.max_opset:
+        raise InputError(
+            f"{label} has opset {opset_of(model)}, and ONNX Runtime {host.version} runs up to "
+            f"{host.max_opset}. Export it with an older opset."
+        )
 
 
 def _architecture(model: ir.Model) -> str:

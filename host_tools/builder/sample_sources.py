@@ -69,10 +69,13 @@ def _table(arrays: Mapping[str, Any], interface: Interface, origin: str) -> Rows
         raise InputError(f"{origin} has rows that do not pair up: {counts}. Give each as many.")
 
     def read(index: int) -> Row:
-        row = {
-            name: np.asarray(rows[index if name in lengths else 0])
-            for name, rows in columns.items()
-        }
+        try:
+            row = {
+                name: np.asarray(rows[index if name in lengths else 0])
+                for name, rows in columns.items()
+            }
+        except ValueError as cause:
+            raise InputError(f"{origin} has a ragged row, {index}. Give arrays.") from cause
         return Row(origin, row, None if labels is None else labels[index])
 
     return Rows(max(lengths.values(), default=1), read)

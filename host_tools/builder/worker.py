@@ -13,6 +13,8 @@ from sdk.runtimes.base import Launch
 STEP_LIMIT = 3600
 _LOAD_LIMIT = 600
 _SAMPLE_LIMIT = 30
+# Neither the order of a set nor the way a sum is shared among threads may reach a bundle's hash.
+_REPEATABLE = {"PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class Worker:
@@ -34,8 +36,7 @@ class Worker:
             self._child = None
 
     def call(self, function: Any, *arguments: Any, timeout: float = STEP_LIMIT) -> Any:
-        # Converters walk sets of names, and the order must not reach the bundle's hash.
-        self._child = self._child or Child({"PYTHONHASHSEED": "0"})
+        self._child = self._child or Child(_REPEATABLE)
         try:
             return self._child.call(function, *arguments, timeout=timeout, progress=self.progress)
         except ChildError:

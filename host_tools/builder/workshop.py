@@ -38,6 +38,11 @@ _NOISE_PROVES_NOTHING = "only real inputs can prove int8; add --samples"
 
 
 def launch_on_host(original: Original, file: Converted, runtime: str, target: Target) -> Launch:
+    # Threads that spin while they wait make a build crawl on a busy computer.
+    settings = {"session.intra_op.allow_spinning": "0"}
+    if target.name != "local":
+        # int8 products saturate on x86 without VNNI and never on Arm, so take the slow, exact way.
+        settings["session.x64quantprecision"] = "1"
     return Launch(
         path=str(file.path),
         runtime=runtime,
@@ -47,9 +52,7 @@ def launch_on_host(original: Original, file: Converted, runtime: str, target: Ta
         outputs=original.judged,
         input_bindings=file.input_bindings,
         output_bindings=file.output_bindings,
-        # The int8 products of x86 without VNNI saturate. An Arm target's do not, so the host
-        # takes the slow, exact way to stand in for one.
-        settings={} if target.name == "local" else {"session.x64quantprecision": "1"},
+        settings=settings,
     )
 
 

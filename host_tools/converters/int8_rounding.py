@@ -38,7 +38,6 @@ def layer_inputs(
     finally:
         for value in added:
             model.graph.outputs.remove(value)
-    # One thread: numpy's and the runtime's would spin against each other.
     path = str(folder / "probed.onnx")
     runner = open_runner(Launch(path=path, runtime="onnxruntime", provider="cpu", threads=1))
     for feeds in samples:
@@ -127,8 +126,9 @@ class _Layer:
         dilations = self.node.attributes.get_ints("dilations") or [1] * len(kernel)
         reach = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
         padded = np.pad(values, [(0, 0), (0, 0), *((size // 2, size // 2) for size in reach)])
-        windows = sliding_window_view(padded, reach, axis=tuple(range(2, values.ndim)))  # type: ignore[call-overload]
-        taps = windows[(..., *(slice(None, None, step) for step in dilations))]
+        windows = sliding_window_view(padded, reach, axis=tuple(range(2, values.ndim)))
+        steps = [1] * values.ndim + list(dilations)
+        taps = windows[tuple(slice(None, None, step) for step in steps)]
         return np.moveaxis(taps, 1, values.ndim - 1)
 
     def _in_blocks(self, rows: Array) -> Array:
@@ -145,7 +145,7 @@ class _Layer:
             self._waiting = []
 
     def _feedback(self) -> Array:
-        """At [block, later, earlier]: the share of an earlier error that a later weight takes up."""
+        """At [block, later, earlier]: how much of an earlier error a later weight takes up."""
         moments = self._moments.astype(np.float64)
         diagonal = np.einsum("bii->bi", moments)
         # The fewer rows were seen, the less their correlations are believed.

@@ -71,7 +71,8 @@ def lower_ir_version(model: ir.Model, version: int | None) -> None:
     if version is None or model.ir_version <= version:
         return
     values = [value for graph in all_graphs(model) for node in graph for value in node.outputs]
-    types = {item.dtype for item in (*values, *model.graph.inputs, *all_tensors(model))}
+    types = {value.dtype for value in (*values, *model.graph.inputs)}
+    types |= {tensor.dtype for tensor in all_tensors(model)}
     last = _LAST_TYPE_OF_IR.get(max(version, 8), max(ir.DataType))
     newer = sorted(dtype.name.lower() for dtype in types if dtype is not None and dtype > last)
     if version < 10 and any(function.overload for function in model.functions.values()):

@@ -22,6 +22,7 @@ MAGIC = b"edgeship tensors 1\n"
 
 _NUMBER_TYPES = {dtype.name: dtype.newbyteorder("<") for dtype in map(np.dtype, "?bhiqBHIQefdFD")}
 _TYPE_NAMES = {dtype: name for name, dtype in _NUMBER_TYPES.items()}
+DTYPES = frozenset({"str", *_NUMBER_TYPES})
 _STACK_BYTES = MIB
 
 
@@ -106,7 +107,7 @@ def _write_sample(file: BinaryIO, sample: Tensors) -> None:
             dtype, data = "str", msgspec.json.encode([str(item) for item in array.flat])
         else:
             array = array.astype(array.dtype.newbyteorder("<"), copy=False)
-            dtype, data = _TYPE_NAMES.get(array.dtype) or array.dtype.name, array.tobytes()
+            dtype, data = _TYPE_NAMES[array.dtype], array.tobytes()
         entries.append(_Entry(name, dtype, array.shape, len(data)))
         chunks.append(data)
     header = msgspec.json.encode(entries)

@@ -312,6 +312,29 @@ def test_a_model_that_does_not_run_is_bad_input(build, tmp_path):
         build(models.dense(tmp_path / "m.onnx"), variants=["onnx-int8"])
 
 
+@pytest.mark.parametrize(
+    ("text", "opset", "message"),
+    [
+        ("g (float[3] x) => (float[3] y) { y = RandomNormalLike(x) }", 17, "differently each time"),
+        ("g (bfloat16[3] x) => (float[3] y) { y = Cast <to = 1> (x) }", 17, "numpy lacks"),
+        ("g (float[3] x) => (float[3] y) { y = Relu(x) }", 99, "opset 99.* up to"),
+    ],
+)
+def test_a_model_that_cannot_be_checked_is_refused_by_name(build, tmp_path, text, opset, message):
+    with pytest.raises(InputError, match=message):
+        build(models.save(tmp_path / "m.onnx", text, opset))
+
+
+def test_twin_node_names_and_weights_among_the_inputs_do_no_harm(build, tmp_path):
+    text = """g (float[N,64] x, float[64,16] w) => (float[N,16] y) {
+        [twin] a = MatMul(x, w)
+        [twin] y = Tanh(a)
+    }"""
+    manifest = build(models.save(tmp_path / "m.onnx", text, w=normal(64, 16) / 9), samples=X)
+    assert [spec.name for spec in manifest.interface.inputs] == ["x"]
+    assert list(verdicts(manifest).values()) == ["passed"] * 3
+
+
 def test_names_in_other_scripts_stay_apart():
     names = [default_name(f"{stem}.onnx") for stem in ("猫", "犬", "猫-v2", "犬-v2", "x" * 99)]
     assert len(set(names)) == 5

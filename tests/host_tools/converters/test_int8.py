@@ -46,7 +46,8 @@ def correlated(shape, count):
     ],
 )
 def test_rounding_beats_nearest_and_stays_on_the_grid(tmp_path, node, shape, weights, axes):
-    text = f"g (float{list(shape)} x) => (float[{','.join('?' * len(shape))}] y) {{ y = {node} (x, w) }}"
+    sizes = ",".join("?" * len(shape))
+    text = f"g (float{list(shape)} x) => (float[{sizes}] y) {{ y = {node} (x, w) }}"
     w, feeds = normal(*weights), correlated(shape, 80)
     step = np.abs(w).max(axis=axes, keepdims=True) / 15
     original = models.save(tmp_path / "m.onnx", text, w=w)
