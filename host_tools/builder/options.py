@@ -46,6 +46,9 @@ class BuildOptions:
     meta: Mapping[str, str] = field(default_factory=dict)
     # A text file with one name on each line, or the names.
     class_names: PathLike | Sequence[str] | None = None
+    # For a PyTorch model, which is exported to ONNX first.
+    example_inputs: object = None
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None
 
     def __post_init__(self) -> None:
         find_target(self.target)

@@ -84,7 +84,7 @@ class Workshop:
         if is_unprovable and not (named or recipe.needs_samples):
             return LeftOut(name, "unproven", _NOISE_PROVES_NOTHING)
         try:
-            converted = self._convert(recipe)
+            converted = self.convert(recipe)
             stored = self._store(converted, recipe)
             self._worker.progress(f"Checking {name}")
             shipped = dataclasses.replace(converted, path=self.shelf / stored.file.sha256)
@@ -133,7 +133,8 @@ class Workshop:
             notes=converted.notes,
         )
 
-    def _convert(self, recipe: Recipe) -> Converted:
+    def convert(self, recipe: Recipe) -> Converted:
+        """The variant's file, not yet judged. It is made once, and so is its failure."""
         if recipe.name in self._failures:
             raise self._failures[recipe.name]
         if recipe.name not in self._built:
@@ -156,7 +157,7 @@ class Workshop:
         if recipe.built_from:
             # The user's own file may come with the one that it was made from.
             with contextlib.suppress(*([EdgeError] if file else [])):
-                self._convert(RECIPES[recipe.built_from])
+                self.convert(RECIPES[recipe.built_from])
         base = Converted(original.path) if is_ready_made else self._simplified
         if recipe.runtime == "onnxruntime":
             base = self._fitted

@@ -24,7 +24,7 @@ BETWEEN_CONVOLUTIONS = frozenset(
     | {"MaxPool", "AveragePool", "GlobalAveragePool", "Resize"}
     | {"Reshape", "Transpose", "Squeeze", "Unsqueeze"}
 )
-_WEIGHTED = ("Conv", "Gemm", "MatMul")
+WEIGHTED = ("Conv", "Gemm", "MatMul")
 
 
 def to_static_int8(source: Source) -> Converted:
@@ -51,7 +51,7 @@ def quantize_static(
     nodes = [
         node for node in nodes_to_quantize(model.graph, between) if node.name not in keep_float
     ]
-    if not any(node.op_type in _WEIGHTED for node in nodes):
+    if not any(node.op_type in WEIGHTED for node in nodes):
         raise NotApplicableError(
             "the model has no float32 Conv, Gemm or MatMul weights to quantize"
         )
@@ -93,7 +93,7 @@ def nodes_to_quantize(graph: ir.Graph, between: Collection[str]) -> list[ir.Node
     chosen: set[ir.Node] = set()
     leads_to_convolution: set[ir.Node] = set()
     for node in reversed(graph):
-        if node.op_type in _WEIGHTED and has_weights(node):
+        if node.op_type in WEIGHTED and has_weights(node):
             chosen.add(node)
             if node.op_type == "Conv":
                 leads_to_convolution.add(node)

@@ -15,24 +15,30 @@ from host_tools.converters.int8_common import (
 from host_tools.converters.int8_outliers import bypass_outliers
 from host_tools.converters.int8_rounding import round_weights
 
-_PRODUCTS = ("MatMul", "Gemm", "LSTM")
+PRODUCTS = ("MatMul", "Gemm", "LSTM")
 
 
 def to_dynamic_int8(source: Source) -> Converted:
     model = load_float_model(source.path)
-    products, convolutions = _weights(model, _PRODUCTS), _weights(model, ("Conv", "ConvTranspose"))
-    if not products:
-        raise NotApplicableError(
-            "the model has no float32 MatMul, Gemm or LSTM weights to quantize"
-        )
     # A convolution uses each weight at many positions, so it does most of the work long before it
     # holds most of the weights. Quantized dynamically, it gets several times slower.
-    if convolutions * 4 > products:
+    if 0 < _weights(model, PRODUCTS) < 4 * _weights(model, ("Conv", "ConvTranspose")):
         raise NotApplicableError("the work is in convolutions, which only static int8 speeds up")
+    return _quantize(model, source)
+
+
+def quantize_dynamic(source: Source) -> Converted:
+    """Quantize the matrix products, however little of the work they are."""
+    return _quantize(load_float_model(source.path), source)
+
+
+def _quantize(model: ir.Model, source: Source) -> Converted:
+    if not _weights(model, PRODUCTS):
+        raise NotApplicableError("the model has no float32 MatMul, Gemm or LSTM weights")
     seven_bits = needs_seven_bit_weights(source.target)
     in_float = bypass_outliers(model, source.calibration, source.folder)
     layers = [
-        n for n in model.graph if n.op_type in _PRODUCTS and has_weights(n) and n not in in_float
+        n for n in model.graph if n.op_type in PRODUCTS and has_weights(n) and n not in in_float
     ]
     round_weights(model, layers, source.calibration, top_step(seven_bits), source.folder)
     notes = [SEVEN_BIT_NOTE] if seven_bits else []
@@ -44,7 +50,7 @@ def to_dynamic_int8(source: Source) -> Converted:
         source.folder,
         notes=tuple(notes),
         nodes_to_exclude=[node.name for node in in_float],
-        op_types_to_quantize=[*_PRODUCTS],
+        op_types_to_quantize=[*PRODUCTS],
         per_channel=True,
         reduce_range=seven_bits,
     )
