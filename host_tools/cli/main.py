@@ -1,34 +1,22 @@
-"""Entry point of `edge`: gathers the commands, and turns errors into exit statuses."""
+"""Entry point of `edge`. Devices have it too, so it must load on their Python."""
 
-import importlib
-import pkgutil
+import importlib.util
 import signal
 import sys
 
-import typer
-
-from host_tools.cli import commands
-from host_tools.cli.output import PlainConsole, print_json
-from sdk.errors import EdgeError, InputError
-
-app = typer.Typer(
-    help="Put on each device the fastest form of a model that still gives the right answers.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-for _module in pkgutil.iter_modules(commands.__path__):
-    app.add_typer(importlib.import_module(f"{commands.__name__}.{_module.name}").app)
+from host_tools.extras import install_command
 
 
-def main() -> None:
+def main() -> int:
+    if sys.version_info < (3, 11) or not importlib.util.find_spec("typer"):
+        print(
+            "Error: `edge` runs on the host, with Python 3.11 or later: "
+            f"{install_command('tflite')}. On a device, use `edge-agent`.",
+            file=sys.stderr,
+        )
+        return 2
+    from host_tools.cli.app import run
+
     # Being terminated cleans up just as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        app(prog_name="edge")
-    except (EdgeError, OSError) as error:
-        PlainConsole(stderr=True).line_of(f"Error: {error}", style="red")
-        if "--json" in sys.argv:
-            print_json({"error": str(error)})
-        sys.exit(2 if isinstance(error, InputError) else 1)
+    return run(sys.argv[1:])

@@ -102,7 +102,9 @@ def _target_of_bundle(
     path: Path, target: str | None, plain: BuildOptions, options: BuildKeywords
 ) -> str:
     for option, value in options.items():
-        if value and value != getattr(plain, option, None):
+        if isinstance(value, (list, tuple, dict)) and not value:
+            continue
+        if value is not None and value != getattr(plain, option, None):
             raise InputError(
                 f"{path} is built already, so `{option}` would be ignored. Give it to `edge build`."
             )
