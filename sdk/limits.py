@@ -25,3 +25,23 @@ MAX_GOLDEN_SAMPLES = 64
 MAX_SAMPLES = 10_000
 
 MAX_DELTA_SPANS = 65536
+
+MAX_BENCH_SWEEP = 16
+MAX_BENCH_BATCH = 4096
+MAX_BENCH_SECONDS = 600
+MAX_BENCH_INPUT_BYTES = GIB
+
+MAX_HTTP_BODY_BYTES = 64 * MIB
+# Of all the requests that are under way.
+MAX_HTTP_BUFFERED_BYTES = 128 * MIB
+# JSON numbers take about ten times their size once they are parsed.
+MAX_HTTP_JSON_BYTES = 16 * MIB
+MAX_HTTP_HEADER_BYTES = 16 * KIB
+MAX_HTTP_CONNECTIONS = 128
+MAX_HTTP_CALLS_PER_MODEL = 32
+
+# Shared serving: a message on the socket, one call's inputs or outputs, and a worker's load.
+MAX_SOCKET_MESSAGE_BYTES = 64 * KIB
+MAX_SHARED_TENSOR_BYTES = 512 * MIB
+MAX_QUEUED_CALLS = 32
+MAX_CONNECTIONS = 128

@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import os
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 from msgspec.structs import replace
 
 from sdk.accuracy.golden import judge_golden, read_tensors
+from sdk.bench.stopwatch import time_calls, yield_to_apps
 from sdk.bundle.manifest import Variant
 from sdk.interface import Tensors, TensorSpec
 from sdk.runtimes import open_runner
 from sdk.runtimes.base import Launch, Runner
 from sdk.store import ExampleShapes
 
-_NICENESS = 10
 _runner: Runner
 _feeds: Tensors
 
 
 def load(launch: Launch, judged: tuple[TensorSpec, ...], inputs: Path) -> ExampleShapes:
     global _runner, _feeds
-    _yield_to_apps()
+    yield_to_apps()
     golden = read_tensors(inputs)
     shapes = {name: tuple(dict.fromkeys(row[name].shape for row in golden)) for name in golden[0]}
     outputs = {spec.name: spec for spec in (*judged, *launch.outputs)}
@@ -43,23 +43,9 @@ def check(variant: Variant, inputs: Path, outputs: Path) -> tuple[float, str | N
 def time_round(seconds: float) -> tuple[float, float, float]:
     """The median and the quickest call in milliseconds, and the processor seconds spent."""
     cpu_before = time.process_time()
-    # The first calls wake the runtime's threads and refill the caches.
-    _calls_for(seconds / 4)
-    calls = _calls_for(seconds)
+    calls = time_calls(partial(_runner.run, _feeds), seconds)
     _wait_until_quiet()
     return 1000 * median(calls), 1000 * min(calls), time.process_time() - cpu_before
-
-
-def _calls_for(seconds: float) -> list[float]:
-    durations = []
-    now = time.perf_counter()
-    end = now + seconds
-    while now < end:
-        began = now
-        _runner.run(_feeds)
-        now = time.perf_counter()
-        durations.append(now - began)
-    return durations
 
 
 def _wait_until_quiet() -> None:
@@ -69,8 +55,3 @@ def _wait_until_quiet() -> None:
         time.sleep(0.005)
         if time.process_time() - before < 0.001:
             return
-
-
-def _yield_to_apps() -> None:
-    if hasattr(os, "nice"):
-        os.nice(max(0, _NICENESS - os.nice(0)))

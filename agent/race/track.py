@@ -10,11 +10,11 @@ from agent.job import Job
 from agent.outcomes import PostponedError
 from agent.race import ranking
 from agent.race.lineup import Entrant
-from agent.race.load import LoadMeter, available_memory
 from agent.race.ranking import Timed
 from sdk.bundle.manifest import Manifest
 from sdk.children import Child
 from sdk.errors import BusyError, EdgeError, UnavailableError
+from sdk.hardware.load import LoadMeter, available_memory
 from sdk.limits import MIB
 from sdk.race_results import Candidate
 from sdk.store import ExampleShapes, Store

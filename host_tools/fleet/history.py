@@ -1,8 +1,9 @@
-"""What devices have reported, kept in SQLite so that several commands can share it."""
+"""What devices have reported and measured, kept in SQLite so that several commands can share it."""
 
+import json
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
@@ -18,6 +19,10 @@ CREATE TABLE IF NOT EXISTS reports (
     device TEXT NOT NULL, key TEXT NOT NULL, report BLOB NOT NULL, seen REAL,
     PRIMARY KEY (device, key)
 );
+CREATE TABLE IF NOT EXISTS benchmarks (
+    id INTEGER PRIMARY KEY, model TEXT NOT NULL, device TEXT NOT NULL, run TEXT NOT NULL
+);
+CREATE INDEX IF NOT EXISTS benchmarks_by_model ON benchmarks (model, id);
 """
 
 
@@ -44,6 +49,22 @@ class History:
             " SET report = excluded.report, seen = coalesce(excluded.seen, seen)",
             (device.name, device.key, wire.encode(report), time.time() if online else None),
         )
+
+    def keep_benchmark(self, model: str, device: str, run: str) -> None:
+        """`run` is a JSON document."""
+        self._database.execute(
+            "INSERT INTO benchmarks (model, device, run) VALUES (?, ?, ?)", (model, device, run)
+        )
+
+    def benchmarks(self, model: str | None, devices: Sequence[str], last: int) -> list[str]:
+        """The `last` runs, oldest first. Without `model` or `devices`, those of all."""
+        rows = self._database.execute(
+            "SELECT run FROM benchmarks WHERE (:model IS NULL OR model = :model)"
+            " AND (:devices = '[]' OR device IN (SELECT value FROM json_each(:devices)))"
+            " ORDER BY id DESC LIMIT :last",
+            {"model": model, "devices": json.dumps(list(devices)), "last": last},
+        )
+        return [run for (run,) in rows][::-1]
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Tells whether other work shared the processor, or the memory, with a race."""
+"""Tells whether other work shared the processor, or the memory, with a timing."""
 
 from __future__ import annotations
 

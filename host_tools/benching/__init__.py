@@ -1,0 +1,1 @@
+"""`edge bench`: times models on this computer and on devices, and keeps the results."""

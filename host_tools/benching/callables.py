@@ -1,0 +1,124 @@
+"""Times the user's own functions and PyTorch modules, in this process, on a model's inputs."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from sdk.accuracy.golden import read_tensors
+from sdk.bench import feeds
+from sdk.bench.conditions import under_watch
+from sdk.bench.results import Sweep, Timing
+from sdk.bench.stopwatch import time_calls, with_figures
+from sdk.bench.trial import LEAST_CALLS
+from sdk.children import Progress
+from sdk.errors import InputError
+from sdk.interface import Array, TensorSpec
+from sdk.runtimes.base import allowed_cpus
+from sdk.text import one_line
+
+Callables = Mapping[str, Callable[..., object]]
+
+
+def time_callables(
+    callables: Callables,
+    specs: Sequence[TensorSpec],
+    inputs: Path,
+    sweep: Sweep,
+    progress: Progress,
+) -> Iterator[Timing]:
+    """Each is called with the model's inputs in order: as tensors if a module, else as arrays."""
+    samples = feeds.typical(read_tensors(inputs))
+    base = {**feeds.shapes_of(samples[0]), **sweep.shapes}
+    # A callable may well take batches that the model beside it cannot.
+    free = [
+        replace(spec, shape=("?", *spec.shape[1:]))
+        if spec.shape and isinstance(spec.shape[0], int) and spec.shape[0] == base[specs[0].name][0]
+        else spec
+        for spec in specs
+    ]
+    for name, function in callables.items():
+        progress(f"timing {name}")
+        for row in _rows(name, function, sweep):
+            try:
+                shapes = feeds.with_batch(free, base, row.batch)
+                row = replace(row, batch=feeds.batch_of(free, shapes))
+                fitted = feeds.fitted(samples, shapes)
+                arguments = [[feed[spec.name].copy() for spec in specs] for feed in fitted]
+                with _calls(function, arguments, row.threads) as calls:
+                    row = under_watch(partial(_measure, row, calls, sweep.seconds), sweep.seconds)
+            except InputError as error:
+                row = replace(row, state="skipped", reason=one_line(error))
+            except Exception as error:
+                reason = one_line(f"{type(error).__name__}: {error}")
+                row = replace(row, state="failed", reason=reason)
+            yield row
+
+
+def _rows(name: str, function: object, sweep: Sweep) -> list[Timing]:
+    row = Timing(variant=name, runtime="python")
+    counts: Sequence[int | None] = [None]
+    if _is_module(function):
+        row = replace(row, runtime="torch", provider=_device_of(function).type)
+        counts = (row.provider == "cpu" and sweep.threads) or [allowed_cpus()]
+    batches = sweep.batches or [None]
+    return [replace(row, threads=count, batch=batch) for count in counts for batch in batches]
+
+
+def _measure(
+    row: Timing, calls: Sequence[Callable[[], object]], seconds: float
+) -> tuple[Timing, float]:
+    cpu_before, turns = time.process_time(), cycle(calls)
+    durations = time_calls(lambda: next(turns)(), seconds, LEAST_CALLS)
+    return with_figures(row, durations), time.process_time() - cpu_before
+
+
+@contextmanager
+def _calls(
+    function: Any, arguments: list[list[Array]], threads: int | None
+) -> Iterator[list[Callable[[], object]]]:
+    if threads is None:
+        yield [partial(function, *arrays) for arrays in arguments]
+        return
+    if threads > allowed_cpus():
+        raise InputError(f"{threads} threads are more than the {allowed_cpus()} cores here")
+    torch, device = sys.modules["torch"], _device_of(function)
+
+    def call(*tensors: Any) -> None:
+        # Like the runtimes, it starts from the CPU's memory and ends when the answer is there.
+        function(*(tensor.to(device) for tensor in tensors))
+        if device.type != "cpu":
+            getattr(torch, device.type).synchronize()
+
+    # In training mode, timing a module would change its batch norms.
+    modes = {module: getattr(module, "training", False) for module in function.modules()}
+    threads_before = torch.get_num_threads()
+    try:
+        torch.set_num_threads(threads)
+        _set_modes(dict.fromkeys(modes, False))
+        with torch.no_grad():
+            yield [partial(call, *map(torch.from_numpy, arrays)) for arrays in arguments]
+    finally:
+        torch.set_num_threads(threads_before)
+        _set_modes(modes)
+
+
+def _set_modes(modes: Mapping[Any, bool]) -> None:
+    for module, training in modes.items():
+        if getattr(module, "training", False) != training:
+            module.training = training
+
+
+def _is_module(function: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(function, torch.nn.Module)
+
+
+def _device_of(module: Any) -> Any:
+    return next((each.device for each in module.parameters()), sys.modules["torch"].device("cpu"))

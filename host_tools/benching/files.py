@@ -1,0 +1,117 @@
+"""Makes a model file or a bundle ready to be timed on this computer, with no agent."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from host_tools.benching.runs import label_of
+from host_tools.builder.options import BuildOptions
+from host_tools.builder.preparation import find_preparation
+from host_tools.builder.samples import load_samples
+from sdk.accuracy.golden import write_tensors
+from sdk.bench.results import Sweep, Timing
+from sdk.bench.series import Subject, backends_for, check_shapes, split_backends, subjects_of
+from sdk.bundle.archive import open_bundle
+from sdk.children import Child, Progress, call_in_child
+from sdk.errors import ChildError, InputError
+from sdk.files import sha256_of_file
+from sdk.interface import Interface, TensorSpec
+from sdk.model_files import launch_for_file, load_file
+from sdk.runtimes import Backend, find_backend, probe
+from sdk.runtimes.base import Capability
+from sdk.store import Store
+from sdk.text import one_line
+
+_PROBE_SECONDS = 120
+_SAMPLES = 8
+
+
+@dataclass(frozen=True)
+class Prepared:
+    version: str
+    specs: tuple[TensorSpec, ...]
+    # A tensor file, and where its inputs come from.
+    inputs: Path
+    origin: str
+    subjects: Sequence[Subject]
+    absent: Sequence[Timing]
+
+
+def prepare_bundle(
+    path: Path, sweep: Sweep, options: BuildOptions, folder: Path, progress: Progress
+) -> Prepared:
+    store = Store(folder)
+    store.blobs.mkdir()
+    with open_bundle(path) as bundle:
+        manifest = bundle.manifest
+        check_shapes(manifest.interface.inputs, sweep)
+        backends = [each for variant in manifest.variants for each in backends_for(variant.name)]
+        subjects, absent = subjects_of(manifest, store, _probe(backends, progress))
+        needed = [blob for each in subjects for blob in manifest.variant(each.variant).blobs]
+        for blob in {manifest.golden.inputs, *needed}:
+            bundle.extract(blob, store.blobs)
+    inputs, origin = store.blob_path(manifest.golden.inputs), "golden"
+    if options.samples is not None:
+        inputs, origin = _write_inputs(manifest.interface, options, folder)
+    return Prepared(bundle.version, manifest.interface.inputs, inputs, origin, subjects, absent)
+
+
+def prepare_file(
+    path: Path, sweep: Sweep, options: BuildOptions, folder: Path, progress: Progress
+) -> Prepared:
+    launch = launch_for_file(path)
+    backends = [find_backend(launch.runtime, launch.provider)]
+    progress(f"reading {label_of(path)}")
+    try:
+        interface = call_in_child(_interface_of, path, timeout=backends[0].load_limit)
+    except ChildError as cause:
+        raise InputError(f"Cannot load {path}: {cause}. Check it with `edge inspect`.") from cause
+    check_shapes(interface.inputs, sweep)
+    inputs, origin = _write_inputs(interface, options, folder)
+    working, absent = backends, list[Timing]()
+    if launch.runtime == "onnxruntime":
+        backends = backends_for("onnx-fp32")
+        working, absent = split_backends(label_of(path), backends, _probe(backends, progress))
+    launch = replace(launch, inputs=interface.inputs, cache=str(folder / "cache"))
+    subjects = [
+        Subject(label_of(path), replace(launch, runtime=each.runtime, provider=each.provider))
+        for each in working
+    ]
+    return Prepared(sha256_of_file(path), interface.inputs, inputs, origin, subjects, absent)
+
+
+def _interface_of(path: Path) -> Interface:
+    return load_file(path).interface
+
+
+def _probe(backends: Sequence[Backend], progress: Progress) -> list[Capability]:
+    progress("trying the runtimes")
+    found, left = [], list(dict.fromkeys((each.runtime, each.provider) for each in backends))
+    while left:
+        with Child() as child:
+            while left and child.alive:
+                form = left.pop(0)
+                try:
+                    found.append(child.call(probe, *form, timeout=_PROBE_SECONDS))
+                except ChildError as error:
+                    reason = one_line(f"trying it failed: {error}")
+                    found.append(Capability(*form, False, version="unknown", reason=reason))
+    return found
+
+
+def _write_inputs(interface: Interface, options: BuildOptions, folder: Path) -> tuple[Path, str]:
+    specs = tuple(
+        replace(spec, shape=tuple(options.shapes[spec.name]))
+        if spec.name in options.shapes
+        else spec
+        for spec in interface.inputs
+    )
+    preparation = find_preparation(options, specs) or interface.preparation
+    samples = load_samples(
+        options.samples, replace(interface, inputs=specs, preparation=preparation), folder
+    )
+    spread = samples.feeds[:: max(1, len(samples.feeds) // _SAMPLES)][:_SAMPLES]
+    write_tensors(folder / "inputs", spread)
+    return folder / "inputs", "synthetic" if samples.synthetic else "samples"

@@ -1,0 +1,94 @@
+"""The results of benchmarks, and their place in the host's history."""
+
+import os
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct, field
+
+from host_tools.fleet.history import open_history
+from host_tools.fleet.home import Fleet
+from sdk.bench.results import Timing
+from sdk.errors import InputError
+
+
+class BenchRun(Struct, frozen=True, kw_only=True):
+    """One model on one device."""
+
+    model: str
+    # Eight digits: the version of a bundle, or the hash of a plain file.
+    version: str | None
+    device: str
+    # By the host's clock.
+    time: datetime = field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
+    # "golden", "samples" or "synthetic".
+    inputs: str
+    # What `--shape` fixed.
+    shapes: dict[str, tuple[int, ...]]
+    timings: tuple[Timing, ...]
+    # Why it stopped short. The timings up to then are kept.
+    error: str | None = None
+
+    @property
+    def measured(self) -> tuple[Timing, ...]:
+        return tuple(timing for timing in self.timings if timing.state == "measured")
+
+    @property
+    def succeeded(self) -> bool:
+        failed = any(timing.state == "failed" for timing in self.timings)
+        return bool(self.measured) and not failed and self.error is None
+
+
+class Benchmark(Struct, frozen=True):
+    runs: tuple[BenchRun, ...]
+
+    @property
+    def succeeded(self) -> bool:
+        return all(run.succeeded for run in self.runs)
+
+    def write_csv(self, path: str | os.PathLike[str]) -> None:
+        """One line for each timing."""
+        from host_tools.benching.table import write_csv
+
+        write_csv(self.runs, Path(path))
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Latency against batch size, as .png, .svg or .pdf."""
+        from host_tools.benching.chart import draw_chart
+
+        draw_chart(self.runs, Path(path))
+
+
+def keep_runs(fleet: Fleet, runs: Sequence[BenchRun]) -> None:
+    with open_history(fleet) as history:
+        for run in runs:
+            if run.timings:
+                history.keep_benchmark(run.model, run.device, msgspec.json.encode(run).decode())
+
+
+def bench_history(
+    model: str | None = None, *, devices: Sequence[str] = (), last: int = 10
+) -> Benchmark:
+    """The `last` runs that this host has kept, oldest first. A file goes by its name."""
+    if not 1 <= last < 2**63:
+        raise InputError(f"--last is {last}. Give 1 or more.")
+    if isinstance(devices, str):
+        raise InputError(f"Give the devices as a list, such as [{devices!r}].")
+    with open_history(Fleet.open()) as history:
+        kept = history.benchmarks(model and label_of(Path(model)), devices, last)
+    return Benchmark(tuple(msgspec.json.decode(run, type=BenchRun) for run in kept))
+
+
+def label_of(path: Path) -> str:
+    """A file's name as valid text, whatever bytes the file system holds."""
+    return os.fsencode(path.name).decode(errors="replace")
+
+
+def check_destination(path: Path, option: str, suffixes: Sequence[str] = ()) -> None:
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise InputError(f"{option} cannot write {path}. End it in {' or '.join(suffixes)}.")
+    folder = path.absolute().parent
+    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(f"{option} cannot write {path}. Name a file in a folder that is writable.")

@@ -1,0 +1,45 @@
+"""Benchmarks as CSV."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec.structs import astuple
+
+from host_tools.benching.runs import BenchRun, check_destination
+from sdk.bench.results import Timing
+from sdk.errors import InputError
+from sdk.files import write_atomically
+from sdk.model_files import MODEL_SUFFIXES
+
+_RUN_COLUMNS = ("model", "version", "device", "time", "inputs", "shapes")
+
+
+def check_csv_path(path: Path) -> None:
+    if path.suffix.lower() in MODEL_SUFFIXES:
+        raise InputError(f"--csv would write over the model {path}. Name a .csv file.")
+    check_destination(path, "--csv")
+
+
+def write_csv(runs: Sequence[BenchRun], path: Path) -> None:
+    check_csv_path(path)
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow([*_RUN_COLUMNS, *Timing.__struct_fields__])
+    for run in runs:
+        shapes = " ".join(f"{name}={'x'.join(map(str, size))}" for name, size in run.shapes.items())
+        about = (run.model, run.version, run.device, run.time.isoformat(), run.inputs, shapes)
+        stopped = [Timing(variant="", state="failed", reason=run.error)] if run.error else []
+        for timing in (*run.timings, *stopped):
+            writer.writerow(map(_cell, (*about, *astuple(timing))))
+    write_atomically(path, text.getvalue().encode(errors="replace"))
+
+
+def _cell(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    # A spreadsheet runs text that starts like a formula, unless an apostrophe comes first.
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return value

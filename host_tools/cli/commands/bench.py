@@ -1,0 +1,105 @@
+"""`edge bench`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from host_tools.cli.option_groups import (
+    Devices,
+    Tags,
+    Target,
+    Yes,
+    confirmation,
+    sample_options,
+    with_groups,
+)
+from host_tools.cli.output import JsonFlag, show, showing_progress
+from host_tools.cli.values import parse_pairs
+from sdk.errors import InputError
+
+app = typer.Typer()
+
+
+@app.command()
+@with_groups(sample_options)
+def bench(
+    model: Annotated[
+        str | None,
+        Argument(metavar="NAME|FILE", help="A deployed model, a model file or a bundle."),
+    ] = None,
+    *,
+    target: Target = None,
+    device: Devices = None,
+    tag: Tags = None,
+    batch: Annotated[
+        list[str] | None, Option(metavar="SIZE", help="A batch size. Repeat it, or write 1,4,16.")
+    ] = None,
+    threads: Annotated[
+        list[str] | None, Option(metavar="COUNT", help="A thread count. Repeat it, or write 1,2,4.")
+    ] = None,
+    seconds: Annotated[
+        float | None,
+        Option("--seconds", metavar="SECONDS", help="Time each row this long; else 1."),
+    ] = None,
+    options: Any,
+    csv: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write every figure here.")
+    ] = None,
+    plot: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Draw latency against batch size: png, svg or pdf."),
+    ] = None,
+    history: Annotated[bool, Option("--history", help="Show earlier runs; time nothing.")] = False,
+    last: Annotated[
+        int | None, Option(metavar="COUNT", help="With --history, how many runs; else 10.")
+    ] = None,
+    yes: Yes = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Time every variant and provider of a model, on this computer or on devices."""
+    from host_tools.benching import benchmark, chart, runs, table
+    from host_tools.cli.bench_view import render_benchmark
+
+    if csv is not None:
+        table.check_csv_path(csv)
+    if plot is not None:
+        chart.check_chart_path(plot)
+    if history:
+        if any((target, tag, batch, threads, seconds is not None, *options.values())):
+            raise InputError("--history times nothing. Give it only a model, --device and --last.")
+        result = runs.bench_history(model, devices=device or (), last=10 if last is None else last)
+    elif model is None or last is not None:
+        raise InputError("Give a model's name or file to time, or --history for earlier runs.")
+    else:
+        with showing_progress() as progress:
+            result = benchmark.bench(
+                model,
+                target=target,
+                devices=device or (),
+                tags=parse_pairs(tag, "--tag"),
+                batches=_counts(batch, "--batch"),
+                threads=_counts(threads, "--threads"),
+                seconds=1.0 if seconds is None else seconds,
+                confirm=confirmation(yes),
+                progress=progress,
+                **options,
+            )
+    if csv is not None:
+        result.write_csv(csv)
+    if plot is not None and not any(run.measured for run in result.runs):
+        typer.echo("Nothing was measured, so there is no plot.", err=True)
+    elif plot is not None:
+        result.plot(plot)
+    show(result, as_json, render_benchmark)
+    raise typer.Exit(0 if history or result.succeeded else 1)
+
+
+def _counts(texts: list[str] | None, option: str) -> list[int]:
+    parts = [part.strip() for text in texts or () for part in text.split(",")]
+    for part in parts:
+        if not re.fullmatch("[0-9]{1,9}", part):
+            raise InputError(f"{option} takes whole numbers such as 1,4,16, not {part!r}.")
+    return list(map(int, parts))

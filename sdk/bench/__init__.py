@@ -1,0 +1,1 @@
+"""Times models, in the same way on the host and on a device."""

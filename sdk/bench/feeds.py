@@ -1,0 +1,89 @@
+"""Fits real inputs to the shape and batch size that are to be timed."""
+
+from __future__ import annotations
+
+import math
+from typing import Mapping, Sequence
+
+import numpy as np
+
+from sdk.errors import InputError
+from sdk.hardware.load import available_memory
+from sdk.interface import Array, Tensors, TensorSpec, format_shape
+from sdk.limits import MAX_BENCH_INPUT_BYTES, MIB
+from sdk.text import format_size
+
+Shapes = Mapping[str, Sequence[int]]
+
+# Calls take turns on a few inputs, since the work may depend on the values.
+_MOST_FEEDS = 8
+_FEEDS_BYTES = 8 * MIB
+
+
+def typical(samples: Sequence[Tensors]) -> list[Tensors]:
+    """The samples that are shaped like the one of middle size."""
+    by_size = sorted(samples, key=lambda sample: sum(array.size for array in sample.values()))
+    middle = shapes_of(by_size[len(by_size) // 2])
+    return [sample for sample in samples if shapes_of(sample) == middle]
+
+
+def shapes_of(sample: Tensors) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in sample.items()}
+
+
+def batch_of(specs: Sequence[TensorSpec], shapes: Shapes) -> int:
+    lead = _lead(specs, shapes)
+    return 1 if lead is None else shapes[lead.name][0]
+
+
+def with_batch(
+    specs: Sequence[TensorSpec], shapes: Shapes, batch: int | None
+) -> dict[str, tuple[int, ...]]:
+    """The batch is the first axis of the first input, and every axis that must match that one."""
+    sizes = {name: list(shape) for name, shape in shapes.items()}
+    own = batch_of(specs, shapes)
+    if batch is not None and batch != own:
+        lead = _lead(specs, shapes)
+        if lead is None:
+            raise InputError("the model's inputs have no batch axis")
+        label = lead.shape[0] if lead.shape else "?"
+        if isinstance(label, int):
+            raise InputError(
+                f"input {lead} has a fixed batch size. For an ONNX model, free it with "
+                "`edge edit --batch N`"
+            )
+        for spec in specs:
+            declared = spec.shape or ("?",) * len(sizes[spec.name])
+            named = [axis for axis, size in enumerate(declared) if size == label != "?"]
+            if not named and declared and isinstance(declared[0], str):
+                named = [0] if sizes[spec.name][0] == own else []
+            for axis in named:
+                sizes[spec.name][axis] = batch
+    return {name: tuple(shape) for name, shape in sizes.items()}
+
+
+def fitted(samples: Sequence[Tensors], shapes: Shapes) -> list[Tensors]:
+    """Inputs of exactly `shapes`, whose values are those of the samples, repeated or cut short."""
+    size = sum(math.prod(shapes[name]) * array.itemsize for name, array in samples[0].items())
+    if size > min(MAX_BENCH_INPUT_BYTES, available_memory() / 4):
+        raise InputError(f"inputs of {format_size(size)} are too large for this computer")
+    count = min(_MOST_FEEDS, max(1, _FEEDS_BYTES // max(size, 1)))
+    return [
+        {name: _wrapped(name, array, shapes[name]) for name, array in sample.items()}
+        for sample in samples[:count]
+    ]
+
+
+def _lead(specs: Sequence[TensorSpec], shapes: Shapes) -> TensorSpec | None:
+    return next((spec for spec in specs if shapes[spec.name]), None)
+
+
+def _wrapped(name: str, array: Array, shape: Sequence[int]) -> Array:
+    if array.shape == tuple(shape):
+        return array
+    if array.ndim != len(shape) or not array.size:
+        raise InputError(
+            f"samples of {name!r} are {format_shape(array.shape)}, and cannot fill "
+            f"{format_shape(tuple(shape))}"
+        )
+    return np.ascontiguousarray(array[np.ix_(*map(np.mod, map(np.arange, shape), array.shape))])

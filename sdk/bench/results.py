@@ -1,0 +1,115 @@
+"""What a benchmark is asked for and what it finds, as both cross the link and enter the history."""
+
+from __future__ import annotations
+
+from numbers import Integral, Real
+from typing import Dict, Optional, Tuple
+
+from msgspec import Struct
+
+from sdk.bundle.manifest import Blob
+from sdk.errors import InputError
+from sdk.formats import check_digest, check_name
+from sdk.limits import MAX_BENCH_BATCH, MAX_BENCH_SECONDS, MAX_BENCH_SWEEP
+
+
+class Sweep(Struct, frozen=True, kw_only=True):
+    # Left empty, the inputs keep their own batch size.
+    batches: Tuple[int, ...] = ()
+    # Left empty, each variant has the count that its race found best, or else every core.
+    threads: Tuple[int, ...] = ()
+    shapes: Dict[str, Tuple[int, ...]] = {}
+    # Of timed calls, for each row.
+    seconds: float = 1.0
+
+    def __post_init__(self) -> None:
+        for option, values in (("--batch", self.batches), ("--threads", self.threads)):
+            if len(values) > MAX_BENCH_SWEEP:
+                raise InputError(
+                    f"{option} has {len(values)} values. Give up to {MAX_BENCH_SWEEP}."
+                )
+            for value in values:
+                if not (isinstance(value, Integral) and 1 <= value <= MAX_BENCH_BATCH):
+                    raise InputError(f"{option} is {value!r}. Give 1 to {MAX_BENCH_BATCH}.")
+        if not (isinstance(self.seconds, Real) and 0 < self.seconds <= MAX_BENCH_SECONDS):
+            raise InputError(
+                f"--seconds is {self.seconds!r}. Give more than 0, and up to {MAX_BENCH_SECONDS}."
+            )
+        for name, shape in self.shapes.items():
+            if not all(isinstance(size, Integral) and size >= 1 for size in shape):
+                raise InputError(f"The shape of {name!r} is {shape}. Give sizes of 1 or more.")
+
+
+class Timing(Struct, frozen=True, kw_only=True):
+    """One variant on one provider, at one thread count and batch size. None is "not known"."""
+
+    variant: str
+    runtime: Optional[str] = None
+    provider: Optional[str] = None
+    threads: Optional[int] = None
+    batch: Optional[int] = None
+    # "measured", or with a reason: "skipped", "unavailable" or "failed".
+    state: str = "skipped"
+    reason: Optional[str] = None
+    # This is how the device's apps run the model.
+    deployed: bool = False
+    calls: Optional[int] = None
+    mean_ms: Optional[float] = None
+    min_ms: Optional[float] = None
+    max_ms: Optional[float] = None
+    p50_ms: Optional[float] = None
+    p95_ms: Optional[float] = None
+    p99_ms: Optional[float] = None
+    samples_per_second: Optional[float] = None
+    # In a new process, so with the runtime's import; without any engine build.
+    load_ms: Optional[float] = None
+    # The most that the whole process held.
+    peak_memory_bytes: Optional[int] = None
+    # The share of the operators that the provider ran itself, 0 to 1.
+    graph_share: Optional[float] = None
+    # Other work kept the processor busy, so the timings are rough.
+    under_load: bool = False
+    # During the calls: the highest temperature, any throttling, and the mean power.
+    temperature_c: Optional[float] = None
+    throttled: Optional[bool] = None
+    power_w: Optional[float] = None
+    power_mode: Optional[str] = None
+
+    @property
+    def runs_on(self) -> str:
+        """Such as "onnxruntime/cuda"."""
+        return "/".join(dict.fromkeys(filter(None, (self.runtime, self.provider))))
+
+
+class Order(Struct, frozen=True, kw_only=True):
+    """The request "bench". A host repeats it until the `Outcome` that answers it is done."""
+
+    id: str
+    sweep: Sweep
+    # The name of a deployed model, or else a version that the host offers, and its catalog.
+    model: Optional[str] = None
+    version: Optional[str] = None
+    catalog: Optional[Blob] = None
+    # How many timings the host has already.
+    received: int = 0
+    cancel: bool = False
+
+    def __post_init__(self) -> None:
+        if self.model is not None:
+            check_name(self.model, "model")
+        else:
+            check_digest(self.version or "")
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    """How far a device has got with an `Order`."""
+
+    version: Optional[str] = None
+    activity: str = ""
+    # Those that follow the ones received, as many as fit in a message.
+    timings: Tuple[Timing, ...] = ()
+    done: bool = False
+    # Why it stopped short.
+    error: Optional[str] = None
+    # The fault lies in what was asked for.
+    refused: bool = False

@@ -1,0 +1,178 @@
+"""Times every candidate at every thread count and batch size, each in a new process."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, Callable, ContextManager, Iterator, NamedTuple, Sequence
+
+from msgspec.structs import replace
+
+from sdk.bench.conditions import under_watch
+from sdk.bench.results import Sweep, Timing
+from sdk.bundle.manifest import Manifest
+from sdk.children import Child, Progress
+from sdk.errors import BusyError, EdgeError, InputError, UnavailableError
+from sdk.interface import TensorSpec, format_shape
+from sdk.race_results import Race
+from sdk.runtimes import BACKENDS, Backend, find_backend
+from sdk.runtimes.base import Capability, Launch, allowed_cpus
+from sdk.store import Store
+from sdk.text import one_line, suggest
+
+_TRIAL = "sdk.bench.trial"
+
+
+class Subject(NamedTuple):
+    """A variant on a provider that works here."""
+
+    variant: str
+    launch: Launch
+    deployed: bool = False
+    # Known from the compiler, where the runtime cannot tell.
+    graph_share: float | None = None
+
+    def row(self, **fields: Any) -> Timing:
+        launch = self.launch
+        return Timing(
+            variant=self.variant, runtime=launch.runtime, provider=launch.provider, **fields
+        )
+
+
+def check_shapes(specs: Sequence[TensorSpec], sweep: Sweep) -> None:
+    declared = {spec.name: spec for spec in specs}
+    for name, shape in sweep.shapes.items():
+        if name not in declared:
+            raise InputError(f"--shape names no input: {name!r}. {suggest(name, declared)}")
+        wanted = declared[name].shape
+        if wanted is not None and (
+            len(wanted) != len(shape)
+            or any(isinstance(want, int) and want != size for want, size in zip(wanted, shape))
+        ):
+            raise InputError(
+                f"--shape {format_shape(shape)} does not fit input {declared[name]}. "
+                "Change only the sizes that may vary."
+            )
+
+
+def split_backends(
+    variant: str,
+    backends: Sequence[Backend],
+    capabilities: Sequence[Capability],
+    expected: Sequence[str] = (),
+) -> tuple[list[Backend], list[Timing]]:
+    """The backends that work here, and a row for each that should and does not."""
+    found = {(each.runtime, each.provider): each for each in capabilities}
+    working, absent = [], []
+    if not backends:
+        reason = "this edgeship has no runtime for it. Upgrade edgeship"
+        absent.append(Timing(variant=variant, state="unavailable", reason=reason))
+    for backend in backends:
+        capability = found[backend.runtime, backend.provider]
+        if capability.available or capability.busy:
+            working.append(backend)
+        elif backend is backends[0] or capability.version or backend.provider in expected:
+            row = Timing(variant=variant, runtime=backend.runtime, provider=backend.provider)
+            absent.append(replace(row, state="unavailable", reason=one_line(capability.reason)))
+    return working, absent
+
+
+def backends_for(variant: str) -> list[Backend]:
+    return [backend for backend in BACKENDS if variant in backend.variants]
+
+
+def subjects_of(
+    manifest: Manifest, store: Store, capabilities: Sequence[Capability], race: Race | None = None
+) -> tuple[list[Subject], list[Timing]]:
+    """Each variant on each provider, and a row for those that cannot run here."""
+    ranked = [(c.variant, c.runtime, c.provider, c.threads) for c in race.passing] if race else []
+    subjects, absent = [], []
+    for variant in manifest.variants:
+        working, rows = split_backends(
+            variant.name, backends_for(variant.name), capabilities, manifest.accelerators
+        )
+        absent += rows
+        mapped = variant.mapped_operators
+        for backend in working:
+            form = (variant.name, backend.runtime, backend.provider)
+            best = next((each for each in ranked if each[:3] == form), None)
+            launch = store.launch(manifest, *form, (best and best[3]) or allowed_cpus(), {})
+            deployed = best is not None and best == ranked[0]
+            subjects.append(
+                Subject(variant.name, launch, deployed, mapped[0] / mapped[1] if mapped else None)
+            )
+    absent += [
+        Timing(variant=left.name, reason=one_line(f"it is not in the bundle: {left.reason}"))
+        for left in manifest.left_out
+    ]
+    return subjects, absent
+
+
+class Series:
+    def __init__(
+        self,
+        sweep: Sweep,
+        inputs: Path,
+        say: Progress,
+        call_limit: float,
+        spawn: Callable[[], Child] = Child,
+        borrow: Callable[[], ContextManager[object]] = nullcontext,
+    ) -> None:
+        """`borrow` frees an accelerator that only one process can use, for as long as it lasts."""
+        self._sweep = sweep
+        self._inputs = inputs
+        self._say = say
+        self._call_limit = call_limit
+        self._spawn = spawn
+        self._borrow = borrow
+
+    def run(self, subjects: Sequence[Subject]) -> Iterator[Timing]:
+        plan = [
+            (subject, threads, batch)
+            for subject in subjects
+            for threads in self._thread_counts(subject.launch)
+            for batch in self._sweep.batches or (None,)
+        ]
+        for number, (subject, threads, batch) in enumerate(plan, 1):
+            launch = subject.launch
+            self._say(f"timing {subject.variant} on {launch.provider} ({number} of {len(plan)})")
+            deployed = subject.deployed and threads == launch.threads
+            row = subject.row(threads=threads, batch=batch, deployed=deployed)
+            try:
+                row = self._time(subject, replace(launch, threads=threads), row)
+            except EdgeError as error:
+                row = replace(row, state=_state_after(error), reason=one_line(error))
+            yield row
+
+    def _thread_counts(self, launch: Launch) -> Sequence[int]:
+        return (launch.provider == "cpu" and self._sweep.threads) or (launch.threads,)
+
+    def _time(self, subject: Subject, launch: Launch, row: Timing) -> Timing:
+        if launch.threads > allowed_cpus():
+            raise InputError(
+                f"{launch.threads} threads are more than the {allowed_cpus()} cores here"
+            )
+        backend, seconds = find_backend(launch.runtime, launch.provider), self._sweep.seconds
+        loading = (f"{_TRIAL}:load", launch, self._inputs, self._sweep, row)
+        load_limit = backend.load_limit + self._call_limit
+        if launch.provider == "tensorrt":  # A build must count in neither load time nor memory.
+            with self._spawn() as builder:
+                builder.call(*loading, timeout=load_limit, progress=self._say)
+        with self._borrow() if backend.exclusive else nullcontext(), self._spawn() as child:
+            loaded = child.call(*loading, timeout=load_limit)
+            limit = 2 * (seconds + self._call_limit)
+            row = under_watch(
+                lambda: child.call(f"{_TRIAL}:measure", loaded, seconds, timeout=limit), seconds
+            )
+            share = subject.graph_share or child.call(f"{_TRIAL}:graph_share", timeout=load_limit)
+        if share == 0:
+            raise UnavailableError(
+                f"{launch.provider} took none of the graph; the CPU would run it"
+            )
+        return replace(row, graph_share=share and round(share, 3))
+
+
+def _state_after(error: EdgeError) -> str:
+    if isinstance(error, InputError):
+        return "skipped"
+    return "unavailable" if isinstance(error, (UnavailableError, BusyError)) else "failed"

@@ -1,0 +1,70 @@
+"""The one timing loop, and the figures drawn from it."""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+from typing import Callable, Sequence
+
+from msgspec.structs import replace
+
+from sdk.bench.results import Timing
+
+_NICENESS = 10
+_MOST_CALLS = 1_000_000
+# A slow model gets this long to reach `least_calls`.
+_PATIENCE_SECONDS = 20
+
+
+def time_calls(call: Callable[[], object], seconds: float, least_calls: int = 1) -> list[float]:
+    """The duration of each call, in seconds. Calls follow one another without a pause."""
+    # The first calls wake the runtime's threads and refill the caches.
+    _calls_for(call, seconds / 4, 1)
+    return _calls_for(call, seconds, least_calls)
+
+
+def with_figures(timing: Timing, durations: Sequence[float]) -> Timing:
+    ordered = sorted(durations)
+    mean = sum(ordered) / len(ordered)
+
+    def percentile_ms(percent: int) -> float:
+        """By nearest rank, so it is the time of a call that was really made."""
+        return rounded(1000 * ordered[max(math.ceil(len(ordered) * percent / 100) - 1, 0)])
+
+    return replace(
+        timing,
+        state="measured",
+        calls=len(ordered),
+        mean_ms=rounded(1000 * mean),
+        min_ms=percentile_ms(0),
+        max_ms=percentile_ms(100),
+        p50_ms=percentile_ms(50),
+        p95_ms=percentile_ms(95),
+        p99_ms=percentile_ms(99),
+        samples_per_second=rounded((timing.batch or 1) / mean),
+    )
+
+
+def rounded(figure: float) -> float:
+    return float(f"{figure:.4g}")
+
+
+def yield_to_apps() -> None:
+    """Lower this process's priority: the device's real work comes first."""
+    if hasattr(os, "nice"):
+        os.nice(max(0, _NICENESS - os.nice(0)))
+
+
+def _calls_for(call: Callable[[], object], seconds: float, least_calls: int) -> list[float]:
+    durations: list[float] = []
+    now = time.perf_counter()
+    end, give_up = now + seconds, now + _PATIENCE_SECONDS
+    for count in range(1, _MOST_CALLS + 1):
+        began = now
+        call()
+        now = time.perf_counter()
+        durations.append(now - began)
+        if now >= end and (count >= least_calls or now >= give_up):
+            break
+    return durations

@@ -1,0 +1,81 @@
+"""Runs in a child process of its own: loads one candidate, and times it."""
+
+from __future__ import annotations
+
+import sys
+import time
+from contextlib import suppress
+from itertools import cycle
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from sdk.accuracy.golden import read_tensors
+from sdk.bench import feeds
+from sdk.bench.results import Sweep, Timing
+from sdk.bench.stopwatch import rounded, time_calls, with_figures, yield_to_apps
+from sdk.errors import InputError
+from sdk.hardware.sysfs import read_text
+from sdk.interface import Tensors
+from sdk.limits import KIB
+from sdk.runtimes import open_runner
+from sdk.runtimes.base import Launch, Runner
+
+LEAST_CALLS = 10
+_runner: Runner
+_feeds: list[Tensors]
+
+
+def load(launch: Launch, inputs: Path, sweep: Sweep, timing: Timing) -> Timing:
+    """Raises `InputError` if the model cannot take `timing.batch`."""
+    global _runner, _feeds
+    yield_to_apps()
+    with suppress(OSError):  # If a batch exhausts the memory, this process goes, and no app.
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    samples = read_tensors(inputs)
+    seen = [feeds.shapes_of(sample) for sample in samples]
+    samples = feeds.typical(samples)
+    base = {**feeds.shapes_of(samples[0]), **sweep.shapes}
+    shapes = feeds.with_batch(launch.inputs, base, timing.batch)
+    _feeds = feeds.fitted(samples, shapes)
+    # The deployed engine serves the shapes that it was built for; one more serves all the others.
+    if shapes not in seen:
+        seen = [base]
+        for batch in sweep.batches:
+            with suppress(InputError):
+                seen.append(feeds.with_batch(launch.inputs, base, batch))
+    examples = {name: tuple(dict.fromkeys(each[name] for each in seen)) for name in shapes}
+    del samples
+    began = time.perf_counter()
+    _runner = open_runner(replace(launch, example_shapes=examples, may_compile=True))
+    load_ms = rounded(1000 * (time.perf_counter() - began))
+    _runner.run(_feeds[0])
+    return replace(timing, batch=feeds.batch_of(launch.inputs, shapes), load_ms=load_ms)
+
+
+def measure(timing: Timing, seconds: float) -> tuple[Timing, float]:
+    """The figures, and the processor seconds that were spent on them."""
+    cpu_before, turns = time.process_time(), cycle(_feeds)
+    peak = _peak_memory()
+    durations = time_calls(lambda: _runner.run(next(turns)), seconds, LEAST_CALLS)
+    if (after := _peak_memory()) is not None and peak is not None:
+        # The list of durations is ours, not the model's.
+        peak = max(peak, after - sys.getsizeof(durations) - 32 * len(durations))
+    timing = replace(with_figures(timing, durations), peak_memory_bytes=peak)
+    return timing, time.process_time() - cpu_before
+
+
+def graph_share() -> float | None:
+    return _runner.graph_share(_feeds[0])
+
+
+def _peak_memory() -> int | None:
+    if sys.platform == "darwin":
+        import resource
+
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, `getrusage` would count what the parent held when it started this process.
+    for line in read_text(Path("/proc/self/status"), 8 * KIB).splitlines():
+        if line.startswith("VmHWM:"):
+            return int(line.split()[1]) * KIB
+    return None
