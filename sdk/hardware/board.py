@@ -43,7 +43,7 @@ _JETPACK = {
 }
 
 
-class Board(Struct, frozen=True, omit_defaults=True):
+class Board(Struct, frozen=True):
     # "jetson", "rpi", "coral" or "other". A Coral USB stick does not make its host a "coral".
     kind: str = "other"
     model: Optional[str] = None

@@ -19,7 +19,7 @@ _PI_THROTTLED_NOW = 0xF
 _TOTAL_RAILS = ("VDD_IN", "VIN")
 
 
-class Sensors(Struct, frozen=True, omit_defaults=True):
+class Sensors(Struct, frozen=True):
     """A field is None where the board does not tell."""
 
     # Of the hottest processor.
