@@ -1,7 +1,7 @@
 """Compares a changed model with its original."""
 
-import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -53,19 +53,26 @@ def check_identical(expected: Fingerprints, found: Fingerprints) -> Check:
     return Check("identical" if expected else "loaded")
 
 
-def with_raw_scores(model: ir.Model) -> ir.Model:
-    """A copy that also gives what feeds a final Sigmoid or the like, which may hide any error.
+@contextmanager
+def showing_raw_scores(model: ir.Model) -> Iterator[None]:
+    """Meanwhile, the model also gives what feeds a final Sigmoid or the like.
 
-    On noise, a detector's Sigmoid is zero everywhere.
+    That step can hide any error: on noise, a detector's Sigmoid is zero everywhere.
     """
-    copy = model.clone()
-    for value in list(copy.graph.outputs):
+    graph, taps = model.graph, []
+    for value in graph.outputs:
         node = value.producer()
         if node is not None and node.op_type in _SQUASHING and not node.domain:
             tap = ir.Value(name=f"{value.name}, before its {node.op_type}")
-            copy.graph.append(ir.node("Identity", node.inputs[:1], outputs=[tap], name=tap.name))
-            copy.graph.outputs.append(tap)
-    return copy
+            taps.append(ir.node("Identity", node.inputs[:1], outputs=[tap], name=tap.name))
+    graph.extend(taps)
+    graph.outputs.extend(node.outputs[0] for node in taps)
+    try:
+        yield
+    finally:
+        for node in taps:
+            graph.outputs.remove(node.outputs[0])
+        graph.remove(taps, safe=True)
 
 
 def reference_run(
@@ -79,7 +86,7 @@ def reference_run(
         larger = _larger(specs, vary_all)
         if larger is not None:
             # A size that is declared free often is not, and then the original fails as well.
-            with contextlib.suppress(InferenceError, InputError):
+            with suppress(InferenceError, InputError):
                 more = synthetic_inputs(larger, 1, seed=1)
                 return inputs + more, expected + answers(model, more)
     return inputs, expected

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from host_tools.graph.batching import check_batch, set_batch
 from host_tools.graph.checking import Check, check_identical
+from host_tools.graph.collector import collecting_rarely
 from host_tools.graph.cutting import cut, region_between
 from host_tools.graph.extraction import outputs_named
 from host_tools.graph.fingerprints import fingerprints, unknowns
@@ -34,6 +35,7 @@ class Edited(Written):
     dropped_outputs: tuple[str, ...]
 
 
+@collecting_rarely()
 def edit(
     model: ModelSource,
     output: str | os.PathLike[str],

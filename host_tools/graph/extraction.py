@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from host_tools.graph.checking import Check, check_identical
+from host_tools.graph.collector import collecting_rarely
 from host_tools.graph.cutting import Region, cut, region_between
 from host_tools.graph.fingerprints import fingerprints, unknowns
 from host_tools.graph.loading import ModelSource, load_model
@@ -32,6 +33,7 @@ class Extracted(Written):
     operators_after: int
 
 
+@collecting_rarely()
 def extract(
     model: ModelSource,
     output: str | os.PathLike[str],

@@ -10,7 +10,8 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from host_tools.graph.naming import name_nodes
-from host_tools.graph.weights import all_graphs, in_memory, is_bulky, replace_tensors, weight_bytes
+from host_tools.graph.walking import reads
+from host_tools.graph.weights import in_memory, is_bulky, replace_tensors, weight_bytes
 from sdk.errors import InputError
 from sdk.text import one_line
 
@@ -197,13 +198,16 @@ def _own_tensor(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
 
 
 def _put_in_order(model: ir.Model) -> None:
-    for graph in all_graphs(model):
-        for value in (*graph.outputs, *(value for node in graph for value in node.inputs)):
-            if value is None or value.is_graph_input() or value.is_initializer():
-                continue
-            if value.producer() is None:
-                raise ValueError(f"nothing computes the tensor {value.name!r}")
     for graph in (model.graph, *(function.graph for function in model.functions.values())):
+        known, ordered = {*graph.inputs, *graph.initializers.values()}, True
+        for node in graph:
+            ordered = ordered and known.issuperset(reads(node))
+            known.update(node.outputs)
+        if ordered and known.issuperset(graph.outputs):
+            continue
+        for value in (*graph.outputs, *(value for node in graph for value in reads(node))):
+            if value not in known:
+                raise ValueError(f"nothing computes the tensor {value.name!r}")
         graph.sort()
 
 

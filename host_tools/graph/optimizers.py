@@ -54,7 +54,8 @@ def run_onnxsim(model: ir.Model, steps: Steps) -> ir.Model:
     choices = [wanted - {_BATCHED_GEMM}]
     if _BATCHED_GEMM in wanted and any(map(_is_dense_layer, model.graph)):
         choices.append(wanted)
-    results = (_through_protobuf(model.clone(), partial(run, steps)) for steps in choices)
+    starts = [*(model.clone() for _ in choices[1:]), model]
+    results = map(_through_protobuf, starts, (partial(run, steps) for steps in choices))
     return min(results, key=lambda result: count_operators(result).total())
 
 

@@ -47,7 +47,7 @@ _TABLE = {
     ),
     Pass("merge-duplicates", "Keep one of each set of equal nodes or weights"): Steps(
         "eliminate_common_subexpression eliminate_duplicate_initializer",
-        "subexpression_elimination weight_tying",
+        "subexpression_elimination",
     ),
     Pass("fuse-batchnorm", "Fuse BatchNormalization into Conv, ConvTranspose or Gemm"): Steps(
         "fuse_bn_into_conv",

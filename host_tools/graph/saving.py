@@ -13,7 +13,7 @@ from host_tools.graph.weights import (
     all_tensors,
     in_memory,
     is_bulky,
-    replace_tensors,
+    tensors_replaced,
     weight_bytes,
 )
 from sdk.errors import InputError
@@ -51,9 +51,7 @@ def save_model(
 
 def serialize(model: ir.Model) -> bytes:
     """The model as one self-contained message."""
-    originals = list(all_tensors(model))
-    with _restoring(model, originals):
-        replace_tensors(model, in_memory)
+    with tensors_replaced(model, in_memory):
         data: bytes = ir.to_proto(model).SerializeToString(deterministic=True)
     return data
 
@@ -89,15 +87,5 @@ def _stored_in(model: ir.Model, file: BinaryIO, path: Path) -> Iterator[None]:
             file.write(tensor.tobytes())
         return stored
 
-    with _restoring(model, list(all_tensors(model))):
-        replace_tensors(model, store)
+    with tensors_replaced(model, store):
         yield
-
-
-@contextmanager
-def _restoring(model: ir.Model, originals: list[ir.TensorProtocol]) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        remaining = iter(originals)
-        replace_tensors(model, lambda _: next(remaining))

@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 
 from host_tools.graph.specs import dimensions
-from host_tools.graph.weights import all_graphs, is_bulky, replace_tensors
+from host_tools.graph.weights import all_graphs, is_bulky, tensors_replaced
 from sdk.errors import InputError
 from sdk.interface import Dimension, format_shape
 from sdk.text import one_line, suggest
@@ -101,13 +101,15 @@ def is_fixed(shape: ir.Shape | None) -> bool:
 
 def infer_shapes(model: ir.Model) -> None:
     """Fill in the types and shapes that follow from the inputs. No large weight is read."""
-    skeleton = model.clone()
-    replace_tensors(skeleton, _without_data)
-    for value in skeleton.graph.inputs:
-        # Some exporters write -1 or "?" for a size that may vary, and two of those may differ.
-        value.shape = filled(None, value.shape)
+    with tensors_replaced(model, _without_data):
+        skeleton = ir.to_proto(model)
+    for value in skeleton.graph.input:
+        for size in value.type.tensor_type.shape.dim:
+            # Some exporters write -1 or "?" for a size that may vary, and two of those may differ.
+            if size.dim_value < 0 or size.dim_param == "?":
+                size.Clear()
     try:
-        inferred = onnx.shape_inference.infer_shapes(ir.to_proto(skeleton), data_prop=True)
+        inferred = onnx.shape_inference.infer_shapes(skeleton, data_prop=True)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as cause:
         raise InputError(f"The model is not valid: {one_line(cause)}. Export it again.") from cause
     _copy_types(inferred.graph, model.graph)

@@ -3,6 +3,7 @@
 No one optimizer is the best on every model, so three take turns until none removes an operator.
 """
 
+import gc
 import itertools
 import os
 from collections.abc import Collection, Sequence
@@ -16,8 +17,9 @@ from host_tools.graph.checking import (
     check_close,
     reference_run,
     result_answers,
-    with_raw_scores,
+    showing_raw_scores,
 )
+from host_tools.graph.collector import collecting_rarely
 from host_tools.graph.cutting import with_header_of
 from host_tools.graph.loading import ModelSource, load_model, size_of
 from host_tools.graph.naming import name_nodes
@@ -27,12 +29,15 @@ from host_tools.graph.shapes import Shapes, filled, fix_input_shapes, forget_sha
 from host_tools.graph.specs import dimensions
 from host_tools.graph.staging import Written, destination, write_checked
 from host_tools.graph.walking import count_operators, names_of
+from host_tools.graph.weights import weight_bytes
 from sdk.children import Progress, ignore_progress
 from sdk.errors import ConversionError
 from sdk.interface import Tensors
+from sdk.limits import MIB
 from sdk.text import one_line
 
 MAX_TURNS = 30
+_COLLECT_ABOVE_BYTES = 32 * MIB
 _FREE_SIZE = "edgeship_free_"
 _ADVICE = "Leave out the pass at fault with --skip; --list-passes names them."
 
@@ -54,6 +59,7 @@ class Simplified(Written):
     notes: tuple[str, ...]
 
 
+@collecting_rarely()
 def simplify(
     model: ModelSource,
     output: str | os.PathLike[str],
@@ -76,12 +82,14 @@ def simplify(
     bare = _without_recorded_shapes(original)
     if check:
         progress("Running the original")
-        inputs, expected = reference_run(with_raw_scores(bare), samples)
+        with showing_raw_scores(bare):
+            inputs, expected = reference_run(bare, samples)
     result, notes = _simplified(bare, original, skip, progress)
 
     def compare(saved: ir.Model) -> Check:
         progress("Comparing the answers")
-        found = result_answers(with_raw_scores(saved), inputs, _ADVICE)
+        with showing_raw_scores(saved):
+            found = result_answers(saved, inputs, _ADVICE)
         return check_close(expected, found, _ADVICE)
 
     written = write_checked(result, path, compare if check else None)
@@ -146,6 +154,8 @@ def _take_turns(model: ir.Model, steps: Steps, progress: Progress) -> tuple[ir.M
         except Exception as cause:  # They raise whatever they meet, and the others may still help.
             failures[name] = f"{name} failed and was left out: {one_line(cause)}"
             continue
+        if weight_bytes(candidate) > _COLLECT_ABOVE_BYTES:
+            gc.collect()  # Earlier turns' copies of the weights hang in reference cycles.
         left = count_operators(candidate).total()
         if left < count:
             settled.clear()

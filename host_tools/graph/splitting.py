@@ -8,6 +8,7 @@ import msgspec
 import onnx_ir as ir
 
 from host_tools.graph.checking import Check, check_identical
+from host_tools.graph.collector import collecting_rarely
 from host_tools.graph.cutting import Region, cut, divide
 from host_tools.graph.fingerprints import fingerprints, unknowns
 from host_tools.graph.loading import ModelSource, load_model
@@ -58,6 +59,7 @@ class Split:
     check: Check
 
 
+@collecting_rarely()
 def split(
     model: ModelSource,
     output: str | os.PathLike[str],

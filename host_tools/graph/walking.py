@@ -30,7 +30,8 @@ def reads(node: ir.Node) -> list[ir.Value]:
     values = [value for value in node.inputs if value is not None]
     for body in bodies(node):
         inner = [*body.outputs, *(value for child in body for value in reads(child))]
-        values += (value for value in inner if value.graph is not body)
+        own = {*body.inputs, *body.initializers.values(), *(v for n in body for v in n.outputs)}
+        values += (value for value in inner if value not in own)
     return list(dict.fromkeys(values))
 
 

@@ -1,11 +1,14 @@
 """Finds the tensors that a model holds, wherever they are kept, without reading them."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 import onnx_ir as ir
 
 # Smaller tensors may be shapes or axes, which shape inference must be able to read in place.
 INLINE_BYTES = 1024
+
+Replace = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 
 
 def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
@@ -22,12 +25,10 @@ def all_tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
             if value.const_value is not None:
                 yield value.const_value
         for node in graph:
-            yield from (attribute.as_tensor() for attribute in tensor_attributes(node))
+            yield from (attribute.value for attribute in tensor_attributes(node))
 
 
-def replace_tensors(
-    model: ir.Model, replace: Callable[[ir.TensorProtocol], ir.TensorProtocol]
-) -> None:
+def replace_tensors(model: ir.Model, replace: Replace) -> None:
     """Put `replace(tensor)` in the place of each tensor of `all_tensors`."""
     for graph in all_graphs(model):
         for value in graph.initializers.values():
@@ -35,7 +36,19 @@ def replace_tensors(
                 value.const_value = replace(value.const_value)
         for node in graph:
             for old in tensor_attributes(node):
-                node.attributes[old.name] = ir.AttrTensor(old.name, replace(old.as_tensor()))
+                if (tensor := replace(old.value)) is not old.value:
+                    node.attributes[old.name] = ir.AttrTensor(old.name, tensor)
+
+
+@contextmanager
+def tensors_replaced(model: ir.Model, replace: Replace) -> Iterator[None]:
+    """`replace_tensors` for the length of a block."""
+    originals = iter(list(all_tensors(model)))
+    try:
+        replace_tensors(model, replace)
+        yield
+    finally:
+        replace_tensors(model, lambda _: next(originals))
 
 
 def tensor_attributes(node: ir.Node) -> list[ir.Attr]:

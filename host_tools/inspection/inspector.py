@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from host_tools.graph.collector import collecting_rarely
 from host_tools.graph.loading import ModelSource, check_file, load_model, read_bytes, source_path
 from host_tools.graph.shapes import Shapes, fix_input_shapes
 from host_tools.inspection.obstacles import check_bundle, check_onnx, check_tflite
@@ -22,6 +23,7 @@ _ZIP = b"PK\x03\x04"
 _TORCH_SUFFIXES = (".pt", ".pth", ".pt2", ".ts", ".torchscript")
 
 
+@collecting_rarely()
 def inspect(
     model: ModelSource,
     *,

@@ -4,7 +4,7 @@ import onnx
 import pytest
 from typer.testing import CliRunner
 
-from host_tools.cli.main import app
+from host_tools.cli.app import app
 from tests.host_tools.graph.models import chain
 from tests.tools import edge
 

@@ -33,7 +33,8 @@ STEPS = [
     "{y}p = Pad({a}, pads)  {y} = Conv({y}p, kernel)",
     "{y}p = Pad({a}, pads)  {y} = MaxPool<kernel_shape=[3,3]>({y}p)",
     "{y} = BatchNormalization({a}, scale, scale, scale, scale)",
-    "{y}c = Cast<to=11>({a})  {y} = Cast<to=1>({y}c)",
+    # ONNX Runtime itself fails where a branch borrows the result of such a pair directly.
+    "{y}c = Cast<to=11>({a})  {y}d = Cast<to=1>({y}c)  {y} = Neg({y}d)",
     "{y}u = Unsqueeze({a}, second)  {y} = Squeeze({y}u, second)",
     "{y}f = Flatten({a})  {y}s = Shape({b})  {y} = Reshape({y}f, {y}s)",
     "{y}l, {y}r = Split<axis=1>({a})  {y} = Concat<axis=1>({y}r, {y}l)",

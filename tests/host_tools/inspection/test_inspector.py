@@ -1,4 +1,6 @@
+import hashlib
 import io
+import zipfile
 
 import numpy as np
 import onnx
@@ -6,7 +8,7 @@ import onnx_ir as ir
 import pytest
 from typer.testing import CliRunner
 
-from host_tools.cli.main import app
+from host_tools.cli.app import app
 from host_tools.inspection.inspector import inspect
 from host_tools.inspection.report import OperatorRow, Quantization, Totals
 from sdk.bundle.manifest import LeftOut
@@ -126,7 +128,9 @@ def test_bundle_shows_its_manifest_and_one_variant(tmp_path):
     left_out = (LeftOut("onnx-int8", "inaccurate", "it loses 9 points"),)
     variants = {"onnx-fp32": bundles.scaler(2), "tflite-int8": tflite}
     path = tmp_path / "m.edge"
-    version = bundles.make_bundle(path, 2, variants=variants, left_out=left_out)
+    bundles.Keys().bundle(path, 2, variants=variants, left_out=left_out)
+    with zipfile.ZipFile(path) as archive:
+        version = hashlib.sha256(archive.read("manifest.json")).hexdigest()
     report = inspect(path.read_bytes(), target="coral")
     assert (report.variant, report.model.operators[0].operator) == ("onnx-fp32", "Mul")
     assert [found.runtime for found in report.target.obstacles] == ["edgetpu"]
