@@ -24,6 +24,7 @@ class Steps:
 
 # Left out on purpose: fusions into ONNX Runtime's private operators (attention), and
 # onnxscript's removal of "+ 0" and "* 1", which also takes a LayerNorm's epsilon of 1e-12 for zero.
+# So are two steps that take quadratic time: weight_tying and slice_split_rule.
 _TABLE = {
     Pass(
         "inline-functions", "Put the body of each local function in the place of its call"
@@ -91,7 +92,7 @@ _TABLE = {
         "fuse_consecutive_concats fuse_split_gather_concat", "EliminationConcat"
     ),
     Pass("merge-slices", "Merge chains of Slice"): Steps(
-        "fuse_consecutive_slices", "EliminationSlice", "slice_split_rule"
+        "fuse_consecutive_slices", "EliminationSlice"
     ),
     Pass("merge-arithmetic", "Merge chains of Mul, Cast or reductions"): Steps(
         "fuse_consecutive_mul fuse_consecutive_reduce", onnxscript="cast_cast_rule"
