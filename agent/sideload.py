@@ -43,7 +43,7 @@ def load_bundle(
         store.create()
         _check_signer(bundle, config, read_ledger(store))
         store.put_manifest(bundle.manifest_bytes)
-        with store.hold(bundle.version):
+        with store.hold(bundle.version) as hold:
             lacking = [blob for blob in bundle.manifest.blobs if not store.is_intact(blob)]
             store.require_room(sum(blob.size for blob in lacking))
             for blob in lacking:
@@ -54,8 +54,11 @@ def load_bundle(
 
             def is_over(ledger: Ledger) -> bool:
                 held = ledger.assignments.get(model)
-                settled = held is not None and held.ticket == ticket and held.state != "pending"
-                return settled or time.monotonic() > deadline
+                if held is not None and held.ticket == ticket:
+                    hold.close()  # From here on, the ledger keeps the files from clean-up.
+                    if held.state != "pending":
+                        return True
+                return time.monotonic() > deadline
 
             while not is_over(read_ledger(store)):
                 with contextlib.suppress(BusyError), locked(store.lock, timeout=0.2):

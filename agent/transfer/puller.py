@@ -11,6 +11,7 @@ from typing import BinaryIO, Callable
 from agent.job import Job
 from agent.outcomes import PostponedError
 from agent.transfer.download import Download
+from agent.transfer.pace import Pace
 from sdk.bundle.manifest import Blob
 from sdk.errors import TrustError
 from sdk.limits import PIECE_BYTES, PIECES_IN_FLIGHT
@@ -18,10 +19,8 @@ from sdk.protocol.messages import Want
 from sdk.protocol.trust import Refuse
 from sdk.protocol.wire import Piece
 
-_LEAST_PATIENCE, _MOST_PATIENCE = 15.0, 120.0
-# Where a piece takes longer than this, a full window would hold up keepalives and reports.
-_SLOW_PIECE_SECONDS = 1.0
-_SLOW_WINDOW = 2
+# After a nudge, pieces that are still on their way get this long before they are asked for again.
+_GRACE_SECONDS = 1.0
 
 
 class Puller:
@@ -33,8 +32,7 @@ class Puller:
         self._pieces: queue.Queue[Piece] = queue.Queue(4 * PIECES_IN_FLIGHT)
         self._wanted: str | None = None
         self._nudged_at: float | None = None
-        self._patience = _LEAST_PATIENCE
-        self._window = PIECES_IN_FLIGHT
+        self._pace = Pace()
 
     def deliver(self, piece: Piece) -> None:
         if piece.blob == self._wanted:
@@ -77,18 +75,21 @@ class Puller:
         file: BinaryIO,
         on_progress: Callable[[int], None],
     ) -> None:
-        last_piece = time.monotonic()
+        pace, last_piece = self._pace, time.monotonic()
+        pace.restart()
         while not download.complete:
             job.check()
             on_progress(file.tell())
-            if wanted := download.next_request(self._window):
-                self._send(Want(version, download.blob.sha256, wanted.start, len(wanted)))
             now = time.monotonic()
-            if self._nudged_at is not None and now - self._nudged_at > _SLOW_PIECE_SECONDS:
+            if wanted := download.next_request(pace.window):
+                pace.asked(wanted, now)
+                self._send(Want(version, download.blob.sha256, wanted.start, len(wanted)))
+            if self._nudged_at is not None and now - self._nudged_at > _GRACE_SECONDS:
                 self._nudged_at, last_piece = None, now
                 download.ask_again()
-            elif now - last_piece > self._patience:
-                self._patience = min(2 * self._patience, _MOST_PATIENCE)
+                pace.restart()
+            elif now - last_piece > pace.patience:
+                pace.gave_up()
                 raise PostponedError(
                     "No host is sending the model's files. Run the same `edge deploy` again: it "
                     "carries on from where it stopped."
@@ -96,8 +97,9 @@ class Puller:
             elif pieces := self._take(job, download):
                 file.writelines(pieces)
                 file.flush()
-                self._adapt(time.monotonic() - last_piece)
-                self._nudged_at, last_piece = None, time.monotonic()
+                now = time.monotonic()
+                pace.arrived(download.done - 1, now - last_piece, now)
+                self._nudged_at, last_piece = None, now
 
     def _take(self, job: Job, download: Download) -> list[bytes]:
         try:
@@ -112,8 +114,3 @@ class Puller:
         except queue.Empty:
             pass
         return []
-
-    def _adapt(self, gap: float) -> None:
-        slow = gap > _SLOW_PIECE_SECONDS
-        self._window = _SLOW_WINDOW if slow else min(self._window + 1, PIECES_IN_FLIGHT)
-        self._patience = min(max(4 * gap, _LEAST_PATIENCE), _MOST_PATIENCE)

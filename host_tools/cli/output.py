@@ -1,6 +1,8 @@
 """How commands print: results on stdout, progress on stderr."""
 
+import re
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
@@ -61,19 +63,29 @@ def table(*headers: str) -> Table:
 
 @contextmanager
 def showing_progress() -> Iterator[Progress]:
-    """A spinner on a terminal; elsewhere a line for each new step."""
+    """A spinner on a terminal; elsewhere a line for each new step.
+
+    An empty text clears the spinner away until the next, so that a prompt can be seen.
+    """
     console = PlainConsole(stderr=True)
     if console.is_terminal:
         with console.status("") as status:
-            yield lambda text: status.update(console.render_str(text))
+
+            def spin(text: str) -> None:
+                status.update(console.render_str(text))
+                (status.start if text else status.stop)()
+
+            yield spin
         return
-    last = None
+    last = ("", "", 0.0)
 
     def print_step(text: str) -> None:
         nonlocal last
-        if text != last:
+        # A count that creeps up is no new step, and would flood a log.
+        step, now = re.sub(r"[\d.]+ [kMG]?B of", "", text), time.monotonic()
+        if text and (step != last[0] or (text != last[1] and now > last[2] + 5)):
             console.line_of(text)
-        last = text
+            last = (step, text, now)
 
     yield print_step
 

@@ -20,7 +20,6 @@ from sdk.errors import InputError
 from sdk.places import LOCAL_DEVICE
 from sdk.protocol.messages import Entry
 from sdk.runtimes import ACCELERATORS
-from sdk.text import suggest
 
 if TYPE_CHECKING:
     from host_tools.graph.loading import ModelSource
@@ -43,6 +42,7 @@ def deploy(
     tags: Mapping[str, str] | None = None,
     require: str | None = None,
     allow_interface_change: bool = False,
+    max_latency_ms: float | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     confirm: Confirm | bool = False,
     progress: Progress = ignore_progress,
@@ -54,8 +54,10 @@ def deploy(
     devices that `devices` does not name, `confirm` must be true, or a function that says yes.
     """
     check_timeout(timeout)
+    if max_latency_ms is not None and not 0 < max_latency_ms < float("inf"):
+        raise InputError(f"--max-latency is {max_latency_ms:g}. Give milliseconds, above 0.")
     if require is not None and require not in ACCELERATORS:
-        raise InputError(f"There is no --require {require!r}. {suggest(require, ACCELERATORS)}")
+        raise InputError(f"--require is {require!r}. Give one of: {', '.join(ACCELERATORS)}.")
     bundle = Path(str(model)) if is_bundle_path(model) else None
     if bundle is not None:
         target = _target_of_bundle(bundle, target, BuildOptions(name=options.get("name")), options)
@@ -75,7 +77,9 @@ def deploy(
         name = build_options.name or manifest.name
         catalogs = catalogs_for(session, name, dict.fromkeys(session.peers, version), progress)
         entries = {
-            device: Entry(name, 0, version, catalog, require, allow_interface_change)
+            device: Entry(
+                name, 0, version, catalog, require, allow_interface_change, max_latency_ms
+            )
             for device, catalog in catalogs.items()
         }
         outcomes = deliver(session, entries, timeout, progress)
@@ -104,7 +108,8 @@ def _target_of_bundle(
     for option, value in options.items():
         if isinstance(value, (list, tuple, dict)) and not value:
             continue
-        if value is not None and value != getattr(plain, option, None):
+        default = getattr(plain, option, None)
+        if value is not None and (default is None or value != default):
             raise InputError(
                 f"{path} is built already, so `{option}` would be ignored. Give it to `edge build`."
             )

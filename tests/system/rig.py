@@ -4,10 +4,12 @@ from contextlib import ExitStack
 
 from msgspec.structs import replace
 
+import host_tools
+import sdk
 from host_tools.fleet.devices import Device, new_config, register
 from host_tools.fleet.home import Fleet
 from sdk.bundle.signing import SigningKey
-from tests.bundles import write_scaler_bundle
+from tests.bundles import X, write_scaler_bundle
 from tests.processes import Agent, Mosquitto
 
 
@@ -42,3 +44,17 @@ def scaler_bundle(folder, factor, **options):
     path = folder / f"scaler-{len(list(folder.glob('*.edge')))}.edge"
     key, chain = fleet.deploy_key(), fleet.trust.chain
     return write_scaler_bundle(path, factor, fleet.id, key, chain, **options)
+
+
+def deploy(bundle, **options):
+    [outcome] = host_tools.deploy(bundle, devices=["cam-1"], timeout=300, **options).devices
+    return outcome
+
+
+def model_status():
+    [device] = host_tools.status(devices=["cam-1"]).devices
+    return device.models[0]
+
+
+def factor_served(name="scaler"):
+    return float(sdk.load(name, follow=False).infer(X)[0, 0])

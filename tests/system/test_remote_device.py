@@ -9,23 +9,8 @@ import host_tools
 import sdk
 from sdk.errors import InputError, ModelNotFoundError
 from tests.bundles import X, scaler
+from tests.system.rig import deploy, factor_served
 from tests.tools import edge, edge_json
-
-
-def deploy(bundle, **options):
-    [outcome] = host_tools.deploy(bundle, devices=["cam-1"], timeout=200, **options).devices
-    return outcome
-
-
-def factor_served(name="scaler"):
-    return float(sdk.load(name, follow=False).infer(X)[0, 0])
-
-
-@pytest.fixture
-def agent(rig, monkeypatch):
-    started = rig.device()
-    monkeypatch.setenv("EDGE_STORE", started.config.store)
-    return started
 
 
 def test_deploy_roll_back_and_remove(rig, agent):

@@ -40,6 +40,9 @@ def deploy(
         Option(metavar="PROVIDER", help="Reject unless it runs on tensorrt, cuda or edgetpu."),
     ] = None,
     allow_interface_change: AllowInterfaceChange = False,
+    max_latency: Annotated[
+        float | None, Option(metavar="MS", help="Roll back if apps' calls take longer than this.")
+    ] = None,
     timeout: Timeout = 3600,
     yes: Yes = False,
     as_json: JsonFlag = False,
@@ -55,6 +58,7 @@ def deploy(
             devices=device or (),
             tags=parse_pairs(tag, "--tag"),
             require=require,
+            max_latency_ms=max_latency,
             allow_interface_change=allow_interface_change,
             timeout=timeout,
             confirm=confirmation(yes),

@@ -1,0 +1,44 @@
+"""How many pieces to keep in flight, and how long to wait for one. Pure: time is an argument."""
+
+from __future__ import annotations
+
+from sdk.limits import PIECES_IN_FLIGHT
+
+_LEAST_PATIENCE, _MOST_PATIENCE = 15.0, 120.0
+_LEAST_WINDOW = 2
+# Below this, scheduling and not the link decides when a piece arrives.
+_LEAST_ROUND_TRIP = 0.05
+
+
+class Pace:
+    """Keeps two round trips' worth under way.
+
+    More would only queue up: it delays keepalives and reports, and is lost when the link is cut.
+    """
+
+    def __init__(self) -> None:
+        self.window = _LEAST_WINDOW
+        self.patience = _LEAST_PATIENCE
+        self._round_trip = float("inf")
+        self._gap = 0.0
+        self._asked_at: dict[int, float] = {}
+
+    def restart(self) -> None:
+        """Another file, or perhaps another link."""
+        self._round_trip = float("inf")
+        self._asked_at.clear()
+
+    def asked(self, pieces: range, now: float) -> None:
+        self._asked_at.update(dict.fromkeys(pieces, now))
+
+    def arrived(self, piece: int, gap: float, now: float) -> None:
+        """`gap` is the time since the piece before."""
+        self._round_trip = min(self._round_trip, now - self._asked_at.pop(piece))
+        self._gap += (gap - self._gap) / 4 if self._gap else gap
+        fitting = 2 * max(self._round_trip, _LEAST_ROUND_TRIP) / max(self._gap, 1e-6)
+        self.window = max(_LEAST_WINDOW, min(round(fitting), self.window + 1, PIECES_IN_FLIGHT))
+        self.patience = min(max(4 * gap, _LEAST_PATIENCE), _MOST_PATIENCE)
+
+    def gave_up(self) -> None:
+        """The link may only be very slow, so wait longer next time."""
+        self.patience = min(2 * self.patience, _MOST_PATIENCE)

@@ -1,0 +1,82 @@
+import pytest
+from msgspec.structs import replace
+
+from agent.race.lineup import Entrant, line_up, thread_counts
+from agent.race.ranking import Timed, accelerator_unused, contenders, is_settled, ranked
+from sdk.bundle.manifest import decode_manifest
+from sdk.runtimes import BACKENDS
+from sdk.runtimes.base import Capability
+from tests.bundles import make_version, scaler
+
+
+@pytest.fixture
+def manifest(tmp_path):
+    variants = {"onnx-fp32": scaler(2), "onnx-int8": scaler(2, padding=b"8")}
+    return decode_manifest(make_version(tmp_path, 2, variants=variants))
+
+
+@pytest.fixture
+def timed(manifest):
+    def make(name, *rounds, threads=2):
+        variant = manifest.variant(name)
+        exact = replace(variant.accuracy, snr_db=120 if name == "onnx-fp32" else 30)
+        entrant = Entrant(replace(variant, accuracy=exact), BACKENDS[0], threads)
+        return Timed(entrant, exact.snr_db, 1.0, list(rounds), list(rounds))
+
+    return make
+
+
+def capabilities(**changes):
+    found = [
+        Capability(each.runtime, each.provider, each is BACKENDS[0], reason="not installed")
+        for each in BACKENDS
+    ]
+    return [replace(each, **changes.get(each.provider, {})) for each in found]
+
+
+def test_the_fastest_wins_and_the_others_say_by_how_much(timed):
+    winner, loser = ranked([timed("onnx-fp32", 10.7, 10.7), timed("onnx-int8", 3.7, 3.7)])
+    assert (winner.variant, winner.verdict, winner.p50_ms) == ("onnx-int8", "selected", 3.7)
+    assert (loser.verdict, loser.reason) == ("slower", "2.9x slower than onnx-int8")
+
+
+def test_a_tie_goes_to_the_more_accurate_and_then_to_fewer_threads(timed):
+    field = [timed("onnx-int8", 10), timed("onnx-fp32", 10.1), timed("onnx-fp32", 10.15, threads=1)]
+    winner = ranked(field)[0]
+    assert (winner.variant, winner.threads) == ("onnx-fp32", 1)
+
+
+def test_noise_widens_a_tie_only_so_far(timed):
+    field = [timed("onnx-int8", 5, 10, 15), timed("onnx-fp32", 6, 11, 16)]
+    assert ranked(field)[0].variant == "onnx-int8"
+
+
+def test_timing_stops_when_more_rounds_could_change_nothing(timed):
+    steady, close = timed("onnx-fp32", *[10] * 4), timed("onnx-int8", 8, 12, 9, 11.5)
+    assert not is_settled([timed("onnx-fp32", 10, 10)])
+    assert not is_settled([steady, close])
+    assert is_settled([steady, timed("onnx-int8", 28, 32, 29, 31)])
+    assert contenders([timed("onnx-int8", 16), steady]) == [steady]
+
+
+def test_thread_counts_stay_within_the_allowed_cores():
+    assert [thread_counts(n) for n in (1, 2, 6)] == [[1], [2, 1], [6, 4, 3, 2, 1]]
+
+
+def test_a_model_that_is_too_new_for_the_runtime_gives_both_versions(manifest):
+    lineup = line_up(manifest, capabilities(cpu={"max_ir_version": 7, "version": "1.9"}), None, 2)
+    assert lineup.entrants == []
+    assert "IR version 8, and onnxruntime 1.9 loads up to 7" in lineup.absent[0].reason
+
+
+def test_an_absent_accelerator_has_a_row_only_where_it_is_expected(manifest):
+    assert line_up(manifest, capabilities(), None, 2).absent == []
+    jetson = replace(manifest, accelerators=("cuda",))
+    absent = line_up(jetson, capabilities(cuda={"fix": "get it"}), None, 2).absent
+    assert accelerator_unused(jetson, absent, ["cuda"]) == "cuda: not installed. Fix: get it"
+
+
+def test_only_the_required_provider_races(manifest):
+    lineup = line_up(manifest, capabilities(cuda={"busy": True}), "cuda", 2)
+    assert {entrant.backend.provider for entrant in lineup.entrants} == {"cuda"}
+    assert lineup.busy.provider == "cuda"

@@ -1,0 +1,109 @@
+"""`edge-agent load`: the device's whole way of a model, with no host and no network."""
+
+import json
+import os
+
+import pytest
+
+import sdk
+from tests.bundles import Keys, X, scaler
+from tests.processes import Agent, edge_agent, eventually
+
+# Stands in for a runtime that segfaults or hangs, which no small real model makes one do.
+FAULTY_RUNTIME = """
+import ctypes, sys, time
+if "sdk.children" in sys.argv:
+    import onnxruntime
+    real = onnxruntime.InferenceSession
+
+    class Session(real):
+        def __init__(self, model, *arguments, **options):
+            self.content = open(model, "rb").read() if isinstance(model, str) else b""
+            if b"segfault" in self.content:
+                ctypes.string_at(0)
+            super().__init__(model, *arguments, **options)
+
+        def run(self, *arguments, **options):
+            if b"hang" in self.content:
+                time.sleep(600)
+            return super().run(*arguments, **options)
+
+    onnxruntime.InferenceSession = Session
+"""
+
+
+@pytest.fixture
+def keys():
+    return Keys()
+
+
+@pytest.fixture
+def agent(keys, tmp_path, monkeypatch):
+    monkeypatch.setenv("EDGE_STORE", str(tmp_path / "store"))
+    made = Agent(keys.config(tmp_path / "store", call_limit=8), tmp_path)
+    yield made
+    made.stop()
+
+
+def load(agent, bundle, *options, **expected):
+    result = edge_agent(
+        "load", bundle, "--config", agent.config_path, "--json", *options, **expected
+    )
+    return json.loads(result.stdout)
+
+
+def test_a_bundle_is_raced_and_served(keys, agent, tmp_path):
+    result = load(agent, keys.bundle(tmp_path / "a.edge", 2))
+    assert (result["state"], result["selected"]["variant"]) == ("active", "onnx-fp32")
+    assert sdk.infer("scaler", X)[0, 0] == 2
+    assert f"scaler: {result['version']} serves as onnx-fp32" in edge_agent("status").stdout
+
+
+def test_a_foreign_or_wrong_bundle_changes_nothing(keys, agent, tmp_path):
+    load(agent, keys.bundle(tmp_path / "a.edge", 2))
+    assert "unknown key" in load(agent, Keys().bundle(tmp_path / "b.edge", 3), status=2)["error"]
+    wrong = keys.bundle(tmp_path / "c.edge", 3, variants={"onnx-fp32": scaler(4)})
+    assert "No variant passed" in load(agent, wrong, status=1)["reason"]
+    refused = load(agent, keys.bundle(tmp_path / "d.edge", 3), "--require", "cuda", status=1)
+    assert "cuda is required" in refused["reason"]
+    assert sdk.infer("scaler", X)[0, 0] == 2
+    assert len(list(agent.store.versions.iterdir())) == 1
+
+
+def test_candidates_that_crash_hang_or_err_lose_and_the_agent_lives(keys, agent, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(FAULTY_RUNTIME)
+    agent.env = {"PYTHONPATH": str(tmp_path)}
+    agent.start()
+    # One core: one candidate for each variant.
+    os.sched_setaffinity(agent.process.pid, [min(os.sched_getaffinity(0))])
+    eventually(lambda: "runs as" in agent.log)
+    variants = {
+        "onnx-fp16": scaler(2, padding=b"segfault"),
+        "onnx-int8": scaler(2, padding=b"hang"),
+        "onnx-int8-dynamic": scaler(2.5),
+        "onnx-mixed": b"no model",
+        "onnx-fp32": scaler(2),
+    }
+    result = load(agent, keys.bundle(tmp_path / "a.edge", 2, variants=variants))
+    said = {
+        each["variant"]: f"{each['verdict']}: {each['reason']}" for each in result["candidates"]
+    }
+    assert said["onnx-fp16"].startswith("failed: it crashed with SIGSEGV")
+    assert said["onnx-int8"] == "failed: it gave no answer within 8 s"
+    assert said["onnx-int8-dynamic"].startswith("inaccurate")
+    assert said["onnx-mixed"].startswith("failed")
+    assert (result["selected"]["variant"], result["selected"]["threads"]) == ("onnx-fp32", 1)
+    assert agent.process.poll() is None
+
+
+def test_a_second_agent_on_one_store_is_refused(agent):
+    agent.start()
+    eventually(lambda: "runs as" in agent.log)
+    assert "Another agent" in edge_agent("run", "--config", agent.config_path, status=1).stderr
+
+
+def test_doctor_tries_each_runtime(agent):
+    found = json.loads(edge_agent("doctor", "--json").stdout)
+    levels = {finding["subject"]: finding["level"] for finding in found["findings"]}
+    assert levels["onnxruntime on cpu"] == "ok"
+    assert levels["tensorrt on tensorrt"] == "note"

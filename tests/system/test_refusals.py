@@ -1,0 +1,120 @@
+"""Messages that a device or host must refuse, sent through the test's own Mosquitto."""
+
+import logging
+from contextlib import closing
+
+import pytest
+from msgspec.structs import replace
+from paho.mqtt import publish
+
+import host_tools
+from host_tools.fleet.shelf import Shelf
+from sdk.bundle.signing import SigningKey
+from sdk.protocol import wire
+from sdk.protocol.link import Link, Received
+from sdk.protocol.mailbox import Mailbox
+from sdk.protocol.messages import Desired, Entry, KeyList, Report, Request
+from sdk.protocol.topics import Channel, Topics
+from tests.bundles import Keys
+from tests.processes import eventually
+from tests.system.rig import deploy, factor_served, model_status
+
+
+def send(rig, channel, payload, retain=False):
+    topic = Topics("edgeship", rig.fleet.id).of("cam-1", channel)
+    publish.single(topic, payload, 1, retain, hostname="127.0.0.1", port=rig.mosquitto.port)
+
+
+def retained(rig, channel):
+    mailbox, topic = Mailbox(), Topics("edgeship", rig.fleet.id).of("cam-1", channel)
+    with closing(Link(rig.mosquitto.broker, "reader", [topic], mailbox)):
+        while not isinstance(event := mailbox.get(60), Received):
+            assert event is not None
+    return event.payload
+
+
+def test_a_device_refuses_and_logs_what_it_cannot_trust(rig, agent):
+    deploy(rig.bundle(2))
+    first = retained(rig, Channel.DESIRED)
+    deploy(rig.bundle(3))
+    fleet, key, stranger = rig.fleet.id, rig.fleet.deploy_key(), SigningKey()
+    removal = Entry("scaler", 2**60, None)
+    harmless = wire.sign(replace(removal, model="scalez"), key, fleet, "cam-1")
+    hello = wire.encode(wire.sign(Request("1", "hello"), key, fleet, "cam-1"))
+    send(rig, Channel.REQUEST, hello)
+
+    def desired(*entries, keys=()):
+        return Channel.DESIRED, wire.encode(Desired(keys, entries))
+
+    own_list = wire.sign(KeyList(9, (stranger.public,), (stranger.public,)), stranger, fleet)
+    cases = [
+        (desired(replace(harmless, payload=harmless.payload.replace("z", "r"))), "altered"),
+        (desired(wire.sign(removal, stranger, fleet, "cam-1")), "unknown key"),
+        (desired(keys=(own_list,)), "key list is signed by unknown key"),
+        (desired(wire.sign(removal, key, fleet, "cam-2")), "another device"),
+        (desired(wire.sign(removal, key, "other", "cam-1")), "another device or fleet"),
+        ((Channel.DESIRED, first), "is older than"),
+        ((Channel.DESIRED, bytes(1_000_000)), "over the limit"),
+        ((Channel.DESIRED, b"{"), "malformed"),
+        ((Channel.DESIRED, b'{"later":' + b"[" * 100_000), "malformed"),
+        ((Channel.DESIRED, b'{"format":2}'), "Upgrade edgeship"),
+        ((Channel.PIECE, b"short"), "a piece cannot be"),
+        ((Channel.REQUEST, hello), "is a repeat"),
+        (
+            (Channel.REQUEST, wire.encode(wire.sign(Request("2", "logs"), key, fleet, "cam-1"))),
+            "earlier session",
+        ),
+    ]
+    pointer = agent.store.pointer_path("scaler").read_bytes()
+    for (channel, payload), said in cases:
+        logged = len(agent.log)
+        send(rig, channel, payload)
+        eventually(lambda: said in agent.log[logged:])  # noqa: B023
+    assert agent.store.pointer_path("scaler").read_bytes() == pointer
+    assert (model_status().state, factor_served()) == ("active", 3)
+    assert deploy(rig.bundle(4)).state == "active"
+
+
+def test_a_device_rejects_a_bundle_that_a_trusted_key_did_not_sign(rig, agent, monkeypatch):
+    deploy(rig.bundle(2))
+    stranger = Keys(rig.fleet.id)
+    monkeypatch.setattr("sdk.bundle.seal.Seal.verify", lambda *_: None)  # A careless host.
+    outcome = deploy(stranger.bundle(rig.folder / "foreign.edge", 3))
+    assert outcome.state == "rejected"
+    assert "unknown key" in outcome.reason
+    assert factor_served() == 2
+
+
+def test_a_file_that_differs_from_its_manifest_is_rejected(rig, agent, monkeypatch):
+    deploy(rig.bundle(2))
+    catalog = Shelf.catalog
+
+    def swap_file_first(shelf, version, *arguments):
+        [variant] = shelf.manifest(version).variants
+        path = rig.fleet.folder / "versions" / version / variant.file.sha256
+        path.write_bytes(path.read_bytes()[::-1])
+        return catalog(shelf, version, *arguments)
+
+    monkeypatch.setattr(Shelf, "catalog", swap_file_first)
+    outcome = deploy(rig.bundle(3))
+    assert (outcome.state, factor_served()) == ("rejected", 2)
+    assert "does not match its hash" in outcome.reason
+
+
+@pytest.mark.parametrize("forgery", ["another device", "an old report"])
+def test_a_host_refuses_a_report_that_is_not_the_devices_latest(rig, agent, caplog, forgery):
+    deploy(rig.bundle(2))
+    payload = retained(rig, Channel.REPORT)
+    deploy(rig.bundle(3))
+    version = model_status().version
+    agent.stop()
+    if forgery == "another device":
+        key = SigningKey(rig.enrol("cam-2").config.device_key)
+        own = SigningKey(agent.config.device_key).public
+        report = replace(wire.verify(payload, Report, [own], rig.fleet.id, "cam-1"), counter=(9, 9))
+        payload = wire.encode(wire.sign(report, key, rig.fleet.id, "cam-1"))
+    send(rig, Channel.REPORT, payload, retain=True)
+    with caplog.at_level(logging.WARNING):
+        [device] = host_tools.status(devices=["cam-1"]).devices
+    assert device.models[0].version == version
+    assert "Refused a message" in caplog.text
