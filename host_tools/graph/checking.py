@@ -62,6 +62,8 @@ def showing_raw_scores(model: ir.Model) -> Iterator[None]:
     graph, taps = model.graph, []
     for value in graph.outputs:
         node = value.producer()
+        while node is not None and node.op_type == "Identity" and node.inputs[0] is not None:
+            node = node.inputs[0].producer()
         if node is not None and node.op_type in _SQUASHING and not node.domain:
             tap = ir.Value(name=f"{value.name}, before its {node.op_type}")
             taps.append(ir.node("Identity", node.inputs[:1], outputs=[tap], name=tap.name))

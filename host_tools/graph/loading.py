@@ -11,13 +11,16 @@ from google.protobuf.message import DecodeError
 
 from host_tools.graph.naming import name_nodes
 from host_tools.graph.walking import reads
-from host_tools.graph.weights import in_memory, is_bulky, replace_tensors, weight_bytes
+from host_tools.graph.weights import all_tensors, in_memory, is_bulky, replace_tensors, weight_bytes
 from sdk.errors import InputError
 from sdk.text import one_line
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | IO[bytes] | onnx.ModelProto | ir.Model
 
 _FILES = "edgeship.files"
+_CONSTANT_FORMS = {"value"} | {
+    f"value_{kind}{plural}" for kind in ("float", "int", "string") for plural in ("", "s")
+}
 _LFS_POINTER = b"version https://git-lfs"
 # Before this IR version, every weight had to be listed as an input too.
 _IR_WITH_PLAIN_WEIGHTS = 4
@@ -172,7 +175,8 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
     try:
         model = ir.from_proto(proto)
         _put_in_order(model)
-    except (ir.serde.SerdeError, ValueError) as cause:
+        _check_constants(model)
+    except (ir.serde.SerdeError, TypeError, ValueError) as cause:
         raise _invalid(label, cause) from cause
     return model
 
@@ -209,6 +213,18 @@ def _put_in_order(model: ir.Model) -> None:
             if value not in known:
                 raise ValueError(f"nothing computes the tensor {value.name!r}")
         graph.sort()
+
+
+def _check_constants(model: ir.Model) -> None:
+    """Later steps read small tensors as shapes and axes, and must not stumble there."""
+    for node in model.graph.all_nodes():
+        if (node.domain, node.op_type) == ("", "Constant") and (
+            len(node.attributes) != 1 or not _CONSTANT_FORMS.issuperset(node.attributes)
+        ):
+            raise ValueError(f"the Constant node {node.name!r} has no plain value")
+    for tensor in all_tensors(model):
+        if not isinstance(tensor, ir.ExternalTensor) and not is_bulky(tensor):
+            tensor.numpy()
 
 
 def _invalid(label: str, cause: BaseException) -> InputError:

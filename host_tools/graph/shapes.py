@@ -101,8 +101,11 @@ def is_fixed(shape: ir.Shape | None) -> bool:
 
 def infer_shapes(model: ir.Model) -> None:
     """Fill in the types and shapes that follow from the inputs. No large weight is read."""
-    with tensors_replaced(model, _without_data):
-        skeleton = ir.to_proto(model)
+    try:
+        with tensors_replaced(model, _without_data):
+            skeleton = ir.to_proto(model)
+    except ir.serde.SerdeError as cause:
+        raise InputError("The model has a damaged name or attribute. Copy it again.") from cause
     for value in skeleton.graph.input:
         for size in value.type.tensor_type.shape.dim:
             # Some exporters write -1 or "?" for a size that may vary, and two of those may differ.

@@ -44,6 +44,7 @@ COMMANDS = {
         (b"\x08\x08", "not a whole ONNX model"),
         (b"\x1c\0\0\0TFL3", "is a TFLite model"),
         (b"PK\x03\x04", "edge convert"),
+        (model("g () => (float[2] y) <float[2] w = {1, 2, 3}> { y = Relu(w) }"), "not a valid"),
         (
             model("g (float[1] x) => (float[1] y) { y = Relu(z) }"),
             "nothing computes the tensor 'z'",
