@@ -17,6 +17,7 @@ from sdk.interface import Interface
 from sdk.loaded import Loaded, loading
 from sdk.runtimes import BACKENDS, open_runner
 from sdk.runtimes.base import Launch, allowed_cpus
+from sdk.runtimes.litert_ends import with_original_ends
 from sdk.store import Store
 
 _BACKEND_BY_SUFFIX = {
@@ -64,7 +65,8 @@ def launch_for_file(path: Path) -> Launch:
     runtime, provider = _BACKEND_BY_SUFFIX[path.suffix.lower()]
     if runtime == "litert" and _contains(path, b"edgetpu-custom-op"):
         provider = "edgetpu"
-    return Launch(path=str(path), runtime=runtime, provider=provider, threads=allowed_cpus())
+    launch = Launch(path=str(path), runtime=runtime, provider=provider, threads=allowed_cpus())
+    return with_original_ends(launch) if runtime == "litert" else launch
 
 
 def _contains(path: Path, needle: bytes) -> bool:

@@ -5,11 +5,15 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Unpack
+
+from msgspec.structs import replace
 
 from host_tools.builder.options import BuildOptions
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.shelf import Shelf
+from host_tools.toolbox.options import CheckKeywords
+from host_tools.toolbox.sources import identify, make_buildable
 from sdk.bundle.archive import BUNDLE_SUFFIX, is_bundle_path, open_bundle, write_bundle
 from sdk.bundle.manifest import Accuracy, Blob, Manifest, encode_manifest, short
 from sdk.bundle.seal import Seal
@@ -18,29 +22,17 @@ from sdk.errors import BundleError, InputError, TrustError
 from sdk.interface import Interface
 
 if TYPE_CHECKING:
-    from host_tools.graph.loading import ModelSource
+    from host_tools.toolbox.sources import Model
 
 PathLike = str | os.PathLike[str]
 
 
-class BuildKeywords(TypedDict, total=False):
+class BuildKeywords(CheckKeywords, total=False):
     """The options of `edge build`, as keywords: see docs/building.md."""
 
     name: str | None
-    samples: PathLike | Mapping[str, Any] | None
-    shapes: Mapping[str, Sequence[int]]
     variants: Sequence[str]
     variant_files: Mapping[str, PathLike]
-    max_drop: float
-    min_snr: float | None
-    task: str | None
-    metric: Any
-    preprocess: str | None
-    fit: str | None
-    scale: float | None
-    mean: float | Sequence[float] | None
-    std: float | Sequence[float] | None
-    channels: str | None
     meta: Mapping[str, str]
     class_names: PathLike | Sequence[str] | None
 
@@ -73,7 +65,7 @@ class BuiltBundle(Build):
 
 
 def build(
-    model: "ModelSource",
+    model: "Model",
     output: PathLike,
     *,
     target: str = "local",
@@ -96,9 +88,7 @@ def build(
     return BuiltBundle(**vars(summary), path=path, size=path.stat().st_size)
 
 
-def shelve_model(
-    fleet: Fleet, model: "ModelSource", options: BuildOptions, progress: Progress
-) -> str:
+def shelve_model(fleet: Fleet, model: "Model", options: BuildOptions, progress: Progress) -> str:
     """Build a model onto the shelf, and give its version."""
     shelf = Shelf(fleet)
     with shelf.staging() as folder:
@@ -137,11 +127,16 @@ def summarise(manifest: Manifest, version: str, name: str) -> Build:
 
 
 def _build_and_seal(
-    fleet: Fleet, model: "ModelSource", options: BuildOptions, folder: Path, progress: Progress
+    fleet: Fleet, model: "Model", options: BuildOptions, folder: Path, progress: Progress
 ) -> tuple[Manifest, bytes, Seal]:
     from host_tools.builder.pipeline import build_files  # Loads onnx, which a bundle does not need.
 
-    manifest = build_files(model, options, folder, progress)
+    with tempfile.TemporaryDirectory(prefix="edgeship-") as scratch:
+        found = identify(model, Path(scratch))
+        source = make_buildable(found, options, Path(scratch), progress)
+        manifest = build_files(source.model, source.options, folder, progress)
+    notes = (*source.notes, *manifest.notes)
+    manifest = replace(manifest, name=options.name or found.name, notes=notes)
     data = encode_manifest(manifest)
     seal = Seal.of(Blob.of_bytes(data).sha256, fleet.id, fleet.deploy_key(), fleet.trust.chain)
     return manifest, data, seal

@@ -1,0 +1,163 @@
+"""Finds one model's inputs and outputs in another's. Runs in the worker.
+
+A tensor goes with its namesake, if it has one. Otherwise, and for the layout, every pairing that
+the shapes allow is run and the answers decide: never the position, and never the shape alone.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from host_tools.converters.layouts import disturbed, fits, moved, moved_back, relative_error
+from sdk.accuracy.tensor_file import TensorFile
+from sdk.bundle.manifest import Binding
+from sdk.errors import InferenceError, InputError
+from sdk.interface import Array, Tensors, TensorSpec
+from sdk.runtimes import open_runner
+from sdk.runtimes.base import Launch
+
+_MAX_PAIRINGS = 720
+_PROBES = 3
+# Between unrelated models every pairing is wrong, so a less likely one must be clearly better.
+_CLEARLY = 0.5
+
+
+@dataclass(frozen=True)
+class Alignment:
+    """Each `Binding.name` is the reference's, and each `tensor` the candidate's."""
+
+    inputs: tuple[Binding, ...]
+    outputs: tuple[Binding, ...] = ()
+
+    def feed(self, feeds: Tensors, specs: Sequence[TensorSpec]) -> Tensors:
+        """The reference's inputs, as the candidate with those `specs` takes them."""
+        types = {spec.name: spec.dtype for spec in specs}
+        return {
+            each.tensor: _cast(moved(feeds[each.name], each.axes), types[each.tensor])
+            for each in self.inputs
+        }
+
+    def read(self, answers: Tensors, like: Tensors) -> Tensors:
+        """The candidate's answers under the names, layout and types of the reference's."""
+        return {
+            each.name: restored(answers[each.tensor], each, like[each.name])
+            for each in self.outputs
+            if each.name in like
+        }
+
+
+def align(reference: Launch, candidate: Launch, samples: Sequence[Tensors]) -> Alignment:
+    """An output that the candidate lacks gets no binding."""
+    random = np.random.default_rng(0)
+    rows = itertools.islice(itertools.cycle(samples[:_PROBES]), _PROBES)
+    probes = [{name: disturbed(array, random) for name, array in row.items()} for row in rows]
+    with closing(open_runner(reference)) as runner:
+        expected = [runner.run(feeds) for feeds in probes]
+    choices = [
+        _places(name, array, candidate.inputs, probes[0]) for name, array in probes[0].items()
+    ]
+    best: tuple[float, Alignment] | None = None
+    failure: Exception | None = None
+    with closing(open_runner(candidate)) as runner:
+        for inputs in itertools.islice(_one_to_one(choices), _MAX_PAIRINGS):
+            if len(inputs) != len(candidate.inputs):
+                break
+            try:
+                answers = [runner.run(Alignment(inputs).feed(x, candidate.inputs)) for x in probes]
+            except (InferenceError, InputError) as cause:
+                failure = failure or cause
+                continue
+            error, outputs = _pair_outputs(expected, answers)
+            if best is None or error < _CLEARLY * best[0]:
+                best = error, Alignment(inputs, outputs)
+    if best is not None:
+        return best[1]
+    if failure is not None:
+        raise InferenceError(f"The second model fails on the first one's inputs. {failure}")
+    raise InputError(
+        f"The models do not take the same inputs. The first takes {_listed(reference.inputs)}, and "
+        f"the second {_listed(candidate.inputs)}. Check both with `edge inspect`, or give --shape."
+    )
+
+
+def run_aligned(
+    candidate: Launch, alignment: Alignment, samples: TensorFile, like: TensorFile, path: Path
+) -> TensorFile:
+    with closing(open_runner(candidate)) as runner:
+        answers = (runner.run(alignment.feed(feeds, candidate.inputs)) for feeds in samples)
+        return TensorFile.write(path, map(alignment.read, answers, like))
+
+
+def _places(name: str, array: Array, specs: Sequence[TensorSpec], taken: Tensors) -> list[Binding]:
+    """Where `array` could go among `specs`, other than the namesakes of `taken`."""
+    free = [spec for spec in specs if spec.name == name or spec.name not in taken]
+    sized = [
+        replace(spec, shape=("?",) * array.ndim) if spec.shape is None else spec
+        for spec in free
+        if _family(spec.dtype) == _family(array.dtype.name)
+    ]
+    return list(fits(name, array.shape, sized))
+
+
+def _one_to_one(choices: Sequence[Sequence[Binding]]) -> Iterator[tuple[Binding, ...]]:
+    if not all(choices):
+        return
+    if not choices:
+        yield ()
+        return
+    for first in choices[0]:
+        rest = [[each for each in later if each.tensor != first.tensor] for later in choices[1:]]
+        yield from ((first, *others) for others in _one_to_one(rest))
+
+
+def _pair_outputs(
+    expected: Sequence[Tensors], answers: Sequence[Tensors]
+) -> tuple[float, tuple[Binding, ...]]:
+    specs = [TensorSpec(name, array.dtype.name, array.shape) for name, array in answers[0].items()]
+    trials = []
+    for name, array in expected[0].items():
+        wanted = [sample[name] for sample in expected]
+        for binding in _places(name, array, specs, expected[0]):
+            found = [restored(x[binding.tensor], binding, array) for x in answers]
+            error = relative_error(wanted, found) + 1e-6
+            trials.append((error / _CLEARLY if binding.axes else error, binding))
+        if name in answers[0]:  # If its shape or type is wrong, the verdict will say so.
+            trials.append((math.inf, Binding(name, name)))
+    chosen: dict[str, Binding] = {}
+    total, used = 0.0, set()
+    for error, binding in sorted(trials, key=lambda trial: trial[0]):
+        if binding.name not in chosen and binding.tensor not in used:
+            chosen[binding.name] = binding
+            used.add(binding.tensor)
+            total += min(error, 1)
+    total += len(expected[0]) - len(chosen)
+    return total, tuple(chosen[name] for name in expected[0] if name in chosen)
+
+
+def restored(array: Array, binding: Binding, like: Array) -> Array:
+    array = moved_back(array, binding.axes)
+    if like.ndim == 0 and array.size == 1:  # TFLite has no scalars.
+        array = array.reshape(())
+    is_alike = _family(array.dtype.name) == _family(like.dtype.name)
+    return _cast(array, like.dtype.name) if is_alike else array
+
+
+def _cast(array: Array, dtype: str) -> Array:
+    return np.asarray(array, dtype if _family(dtype) in ("float", "int") else None, order="C")
+
+
+def _family(dtype: str) -> str:
+    """Types of one family hold the same quantity. A byte may be a pixel or a quantized value."""
+    if dtype.startswith("float"):
+        return "float"
+    return {"int32": "int", "int64": "int", "object": "str"}.get(dtype, dtype)
+
+
+def _listed(specs: Sequence[TensorSpec]) -> str:
+    return "; ".join(map(str, specs))

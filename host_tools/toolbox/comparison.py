@@ -1,0 +1,228 @@
+"""`compare`: whether two forms of a model give the same answers, by the build's accuracy check."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+import onnx_ir as ir
+from msgspec.structs import replace
+
+from host_tools.builder.judge import Judge
+from host_tools.builder.options import BuildOptions
+from host_tools.builder.preparation import find_preparation
+from host_tools.builder.samples import Samples, load_samples
+from host_tools.builder.worker import Worker
+from host_tools.builder.workshop import _NOISE_PROVES_NOTHING as NOISE_PROVES_NOTHING
+from host_tools.converters.layouts import layouts
+from host_tools.graph.shapes import Shapes, fix_input_shapes, to_shape
+from host_tools.graph.specs import dimensions
+from host_tools.toolbox.alignment import Alignment, align, run_aligned
+from host_tools.toolbox.forms import Form, find_form, open_form
+from host_tools.toolbox.layers import LayerReport, compare_layers
+from host_tools.toolbox.options import CheckKeywords, check_options
+from host_tools.toolbox.sources import Found, Model, refuse_pytorch_options
+from sdk.accuracy.check import ROUNDING_SNR
+from sdk.accuracy.tensor_file import TensorFile
+from sdk.bundle.manifest import Accuracy, Binding
+from sdk.children import Progress, ignore_progress
+from sdk.errors import InputError
+from sdk.interface import Array, Dimension, Interface, TensorSpec
+
+
+@dataclass(frozen=True)
+class Comparison:
+    # The paths as they were given; None for a model from memory.
+    reference: str | None
+    candidate: str | None
+    accuracy: Accuracy
+    # Where each of the reference's tensors was found in the candidate.
+    inputs: tuple[Binding, ...]
+    outputs: tuple[Binding, ...]
+    layers: LayerReport | None
+    notes: tuple[str, ...]
+
+    @property
+    def differs(self) -> bool:
+        """Whether the difference is beyond the limit."""
+        return self.accuracy.verdict == "inaccurate"
+
+
+def compare(
+    reference: Model,
+    candidate: Model,
+    *,
+    layers: bool = False,
+    target: str = "local",
+    progress: Progress = ignore_progress,
+    **options: Unpack[CheckKeywords],
+) -> Comparison:
+    """Judge `candidate` against `reference`, whose names and layout the samples have.
+
+    Each is ONNX, TFLite, a TensorRT engine, PyTorch or "FILE.edge:VARIANT": a path, bytes, an open
+    file or a model in memory. `layers` also compares the inner tensors of ONNX and TFLite.
+    """
+    chosen = check_options(options, target)
+    with tempfile.TemporaryDirectory(prefix="edgeship-") as name, Worker(progress) as worker:
+        folder = Path(name)
+        progress("Reading the models")
+        first, second = _open_both((reference, candidate), layers, chosen, folder, worker)
+        samples = _load_samples(first, second, chosen, folder)
+        judge, alignment, accuracy, notes = _judge(first, second, samples, chosen, folder, worker)
+        report = None
+        if layers:
+            progress("Comparing the layers")
+            report = worker.call(
+                compare_layers, first, second, alignment, samples.feeds, chosen.min_snr, folder
+            )
+    is_rounded = second.precision == "int8" and accuracy.snr_db < ROUNDING_SNR
+    if samples.synthetic and is_rounded and accuracy.verdict != "inaccurate":
+        accuracy = replace(
+            accuracy, verdict="unproven", samples_needed=None, reason=NOISE_PROVES_NOTHING
+        )
+    paired = {binding.tensor for binding in alignment.outputs}
+    if extra := [spec.name for spec in second.launch.outputs if spec.name not in paired]:
+        notes.append(f"only the second model has the outputs {', '.join(extra)}")
+    own = {spec.name for spec in first.launch.outputs}
+    return Comparison(
+        _label(reference),
+        _label(candidate),
+        accuracy,
+        alignment.inputs,
+        tuple(binding for binding in alignment.outputs if binding.name in own),
+        report,
+        (*first.notes, *second.notes, *samples.notes, *judge.notes, *notes),
+    )
+
+
+def _open_both(
+    models: Sequence[Model], layers: bool, options: BuildOptions, folder: Path, worker: Worker
+) -> tuple[Form, Form]:
+    folders = (folder / "reference", folder / "candidate")
+    first, second = map(find_form, models, folders)
+    if layers:
+        _require_inner_tensors(first[0])
+        _require_inner_tensors(second[0])
+    if "pytorch" not in (first[0].format, second[0].format):
+        refuse_pytorch_options(options)
+    return (
+        open_form(*first, options, folders[0], worker),
+        # --shape names the reference's inputs.
+        open_form(*second, dataclasses.replace(options, shapes={}), folders[1], worker),
+    )
+
+
+def _require_inner_tensors(found: Found) -> None:
+    if found.format in ("tensorrt", "pytorch"):
+        kind = "A TensorRT engine" if found.format == "tensorrt" else "A PyTorch model"
+        raise InputError(
+            f"{kind} does not show its inner tensors, so --layers cannot work. Leave it out, or "
+            "give the model's ONNX form."
+        )
+
+
+def _load_samples(first: Form, second: Form, options: BuildOptions, folder: Path) -> Samples:
+    inputs = tuple(
+        _narrowed(spec, first, second) for spec in _with_shapes(first.launch.inputs, options.shapes)
+    )
+    shared = second.preparation if first.launch.inputs == second.launch.inputs else None
+    preparation = find_preparation(options, inputs) or first.preparation or shared
+    interface = Interface(inputs, first.launch.outputs, preparation, first.class_names)
+    return load_samples(options.samples, interface, folder)
+
+
+def _with_shapes(specs: Sequence[TensorSpec], shapes: Shapes) -> list[TensorSpec]:
+    values = [
+        ir.val(spec.name, shape=None if spec.shape is None else to_shape(spec.shape))
+        for spec in specs
+    ]
+    fix_input_shapes(ir.Model(ir.Graph(values, [], nodes=[]), ir_version=8), shapes)
+    return [replace(s, shape=dimensions(v.shape)) for s, v in zip(specs, values, strict=True)]
+
+
+def _narrowed(spec: TensorSpec, first: Form, second: Form) -> TensorSpec:
+    """Sizes that the reference leaves open are taken from the candidate, or else from a trace."""
+    others = [other for other in second.launch.inputs if other.name == spec.name]
+    if not others and len(second.launch.inputs) == 1:
+        others = list(second.launch.inputs)
+    shape = spec.shape
+    for theirs in (other.shape for other in others if other.shape is not None):
+        orders = (np.argsort(axes or range(len(theirs))) for axes in layouts(len(theirs)))
+        merged = (_merged(spec.shape, tuple(theirs[i] for i in order)) for order in orders)
+        shape = next((each for each in merged if each is not None), shape)
+    for traced in first.launch.example_shapes.get(spec.name, ()):
+        sizes = zip(shape or (), traced, strict=False)
+        shape = tuple(old if size == "?" else size for size, old in sizes)
+    return replace(spec, shape=shape)
+
+
+def _merged(
+    ours: tuple[Dimension, ...] | None, theirs: tuple[Dimension, ...]
+) -> tuple[Dimension, ...] | None:
+    if ours is None:
+        return theirs
+    if len(ours) != len(theirs):
+        return None
+    pairs = list(zip(ours, theirs, strict=True))
+    if any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs):
+        return None
+    return tuple(b if isinstance(b, int) else a for a, b in pairs)
+
+
+def _judge(
+    first: Form, second: Form, samples: Samples, options: BuildOptions, folder: Path, worker: Worker
+) -> tuple[Judge, Alignment, Accuracy, list[str]]:
+    # What feeds a final selection is judged in its place, if the candidate shows that too.
+    selects = first.judged != first.launch.outputs
+    shows_more = len(second.tensors) >= len(first.tensors)
+    judged, tensors = (first.judged, first.tensors) if shows_more else (first.launch.outputs,) * 2
+    reference = replace(first.launch, outputs=tensors)
+    candidate = replace(second.launch, outputs=second.tensors) if selects else second.launch
+
+    worker.progress(f"Running both on {len(samples.feeds)} samples")
+    names = first.class_names or second.class_names
+    judged_launch = replace(reference, outputs=judged)
+    judge = Judge(judged_launch, samples, options, worker, folder, class_names=names)
+    expected = judge.expected if judged == tensors else judge.run(reference)
+    alignment: Alignment = worker.call(align, reference, candidate, samples.feeds)
+    answers: TensorFile = worker.call(
+        run_aligned, candidate, alignment, samples.feeds, expected, folder / "aligned"
+    )
+    accuracy = judge.verdict(answers)
+    if not selects:
+        return judge, alignment, accuracy, []
+    if not shows_more:
+        note = (
+            "the first model ends in ArgMax, TopK or NMS, and the second does not show what feeds "
+            "that step, so a mere near tie counts as an error"
+        )
+        return judge, alignment, accuracy, [note]
+    results = [spec.name for spec in first.launch.outputs if spec not in judged]
+    same = sum(
+        all(_is_same(wanted[name], found.get(name)) for name in results)
+        for wanted, found in zip(expected, answers, strict=True)
+    )
+    note = (
+        f"judged on {', '.join(spec.name for spec in judged)}, before the final selection; "
+        f"its result ({', '.join(results)}) is the same on {same} of {len(answers)} samples"
+    )
+    if accuracy.snr_db >= 2 * ROUNDING_SNR and same < len(answers) / 2:
+        reason = "the final selection gives other results from the same scores"
+        accuracy = replace(accuracy, verdict="inaccurate", reason=reason)
+    return judge, alignment, accuracy, [note]
+
+
+def _is_same(wanted: Array, found: Array | None) -> bool:
+    if found is None or found.shape != wanted.shape:
+        return False
+    if wanted.dtype.kind != "f":
+        return np.array_equal(found, wanted)
+    return np.allclose(found, wanted, rtol=1e-2, atol=1e-3, equal_nan=True)
+
+
+def _label(model: object) -> str | None:
+    return str(model) if isinstance(model, str | os.PathLike) else None

@@ -1,0 +1,284 @@
+"""`convert`: one file in another format, written only once it answers as its source does."""
+
+import dataclasses
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Unpack
+
+from msgspec.structs import replace
+
+from host_tools.builder.options import BuildOptions
+from host_tools.builder.variants import RECIPES
+from host_tools.builder.worker import Worker
+from host_tools.converters.pytorch import export_onnx, export_torchscript
+from host_tools.converters.tensorrt import build_engine
+from host_tools.converters.tflite_graph import Graph
+from host_tools.graph.checking import Check
+from host_tools.graph.loading import load_model
+from host_tools.graph.staging import write_checked
+from host_tools.toolbox.comparison import compare
+from host_tools.toolbox.job import Job, refuse_inaccurate, starting
+from host_tools.toolbox.options import CheckKeywords, check_options, given_options
+from host_tools.toolbox.sources import Buildable, Found, Model, export_keywords, make_buildable
+from sdk.bundle.manifest import Accuracy, Binding
+from sdk.children import Progress, ignore_progress
+from sdk.errors import ChildError, ConversionError, InferenceError, InputError
+from sdk.files import replacing
+from sdk.interface import TensorSpec
+from sdk.runtimes.litert_ends import Ends, append_ends, read_ends
+from sdk.text import suggest
+
+# For each format: its kind of file, and the precisions that can be asked for.
+_FORMATS = {
+    "onnx": ("onnx", ()),
+    "torchscript": ("pytorch", ()),
+    "tflite": ("tflite", ("fp32", "int8")),
+    "edgetpu": ("tflite", ("int8",)),
+    "tensorrt": ("tensorrt", ("fp32", "fp16", "int8")),
+}
+_ADVICE = "Try a higher --precision or more samples, or set the limit with --max-drop or --min-snr."
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """An input or output as a TFLite runtime shows it, to a caller that does not use `sdk`."""
+
+    name: str
+    # In the file. It is `original.transpose(axes)`.
+    tensor: TensorSpec
+    axes: tuple[int, ...] | None
+    # With these, a value is (stored - zero_point) * scale.
+    scale: float | None
+    zero_point: int | None
+
+
+@dataclass(frozen=True)
+class ExportCheck:
+    """How an export was compared with the PyTorch model itself."""
+
+    # "trace", "script" or "torch.export".
+    method: str
+    input_shapes: tuple[dict[str, tuple[int, ...]], ...]
+    snr_db: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversion:
+    path: Path
+    # The file of external ONNX weights, which must travel with it.
+    weights: Path | None = None
+    format: str
+    # None for an export, which keeps the model's own.
+    precision: str | None = None
+    size: int
+    # As `sdk.load` shows them.
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    stored: tuple[StoredTensor, ...] = ()
+    # At least one of these two is there.
+    accuracy: Accuracy | None = None
+    export: ExportCheck | None = None
+    notes: tuple[str, ...] = ()
+
+
+def convert(
+    model: Model,
+    output: str | os.PathLike[str],
+    *,
+    to: str,
+    precision: str | None = None,
+    opset: int | None = None,
+    progress: Progress = ignore_progress,
+    **options: Unpack[CheckKeywords],
+) -> Conversion:
+    """Write an ONNX or PyTorch model as "onnx", "torchscript", "tflite", "edgetpu" or "tensorrt".
+
+    By default TFLite is int8 when there are samples and else fp32, and an engine is fp16. Raises
+    `ConversionError`, and writes nothing, when the result does not answer as the model does.
+    """
+    chosen, path = check_options(options), Path(output)
+    _check_choices(to, precision, opset, chosen)
+    with starting(model, path, _FORMATS[to][0]) as (found, folder):
+        if to in ("onnx", "torchscript"):
+            return _export(found, path, to, opset, options, folder, progress)
+        if found.format == "tflite" and to != "edgetpu":
+            raise InputError("A TFLite file converts only --to edgetpu. Give the ONNX model.")
+        source = make_buildable(found, chosen, folder, progress)
+        with Worker(progress) as worker:
+            if to == "tensorrt":
+                return _to_engine(source, path, precision, folder, worker)
+            is_int8 = precision == "int8" or (precision is None and chosen.samples is not None)
+            variant = "tflite-int8" if is_int8 else "tflite-fp32"
+            variant = "edgetpu-int8" if to == "edgetpu" else variant
+            if RECIPES[variant].needs_samples and found.format != "tflite":
+                _require_samples(chosen)
+            return _to_tflite(source, path, variant, folder, worker)
+
+
+def _check_choices(
+    to: str, precision: str | None, opset: int | None, options: BuildOptions
+) -> None:
+    if to not in _FORMATS:
+        raise InputError(f"There is no format {to!r}. {suggest(str(to), _FORMATS)}")
+    precisions = _FORMATS[to][1]
+    if precision is not None and precision not in precisions:
+        fix = f"Give {' or '.join(precisions)}." if precisions else "Use `edge quantize` for that."
+        raise InputError(f"--to {to} has no --precision {precision}. {fix}")
+    unused = ["opset"] if opset is not None and to != "onnx" else []
+    if to == "torchscript" or (to == "onnx" and options.samples is None):
+        unused += [name for name in given_options(options) if name not in export_keywords(options)]
+    if unused:
+        raise InputError(f"--to {to} would ignore --{unused[0].replace('_', '-')}. Leave it out.")
+
+
+def _require_samples(options: BuildOptions) -> None:
+    if options.samples is None:
+        raise InputError("int8 is calibrated on real inputs. Add --samples.")
+
+
+def _export(
+    found: Found,
+    path: Path,
+    to: str,
+    opset: int | None,
+    options: CheckKeywords,
+    folder: Path,
+    progress: Progress,
+) -> Conversion:
+    if found.format != "pytorch":
+        hint = "Use `edge simplify` or `edge quantize`." if found.format == to else ""
+        raise InputError(
+            f"Only a PyTorch model converts --to {to}, and this is {found.format}. "
+            + (hint or "Give the module, or its TorchScript or .pt2 file.")
+        )
+    progress("Exporting from PyTorch")
+    chosen, accuracy, weights = check_options(options), None, None
+    if to == "torchscript":
+        export = export_torchscript(found.model, path, **export_keywords(chosen))
+        size, notes = path.stat().st_size, export.notes
+    else:
+        keywords = export_keywords(chosen)
+        if opset is not None:
+            keywords["opset"] = opset
+        export = export_onnx(found.model, folder / "exported.onnx", **keywords)
+        notes = export.notes
+        if chosen.samples is not None:
+            comparison = compare(found.model, export.path, progress=progress, **options)
+            accuracy, notes = comparison.accuracy, (*notes, *comparison.notes)
+            refuse_inaccurate(accuracy, "The model may branch on values: script it, and try again.")
+        written = write_checked(load_model(export.path), path, lambda _: Check("loaded"))
+        size, weights = written.size, written.weights
+    return Conversion(
+        path=path,
+        weights=weights,
+        format=to,
+        size=size,
+        inputs=export.inputs,
+        outputs=export.outputs,
+        accuracy=accuracy,
+        export=ExportCheck(export.method, export.checked_shapes, export.snr_db),
+        notes=tuple(dict.fromkeys(notes)),
+    )
+
+
+def _to_tflite(
+    source: Buildable, path: Path, variant: str, folder: Path, worker: Worker
+) -> Conversion:
+    recipe = RECIPES[variant]
+    named = source._replace(options=dataclasses.replace(source.options, variants=[variant]))
+    job = Job(named, folder, worker, recipe.calibrates)
+    original = job.original
+    if original.runtime == "litert" and original.precision != "int8":
+        raise InputError("The Edge TPU runs only int8. Give the ONNX model, with --samples.")
+    converted, accuracy = job.make(recipe)
+    refuse_inaccurate(accuracy, _ADVICE)
+    bindings = (converted.input_bindings, converted.output_bindings)
+    ends = Ends(original.inputs, original.outputs, original.judged, *bindings)
+    if original.runtime == "litert":  # The compiler keeps the names that a record refers to.
+        ends = read_ends(original.path) or ends
+    draft = Path(shutil.copyfile(converted.path, folder / "result.tflite"))
+    append_ends(draft, ends)
+    notes = [*job.notes, *converted.notes]
+    if converted.mapped_operators:
+        notes += [
+            "{} of {} operators run on the Edge TPU".format(*converted.mapped_operators),
+            "the answers checked are those of the int8 file that the compiler was given; on a "
+            "computer with an Edge TPU, `edge compare` checks the compiled one",
+        ]
+    return Conversion(
+        path=path,
+        format="edgetpu" if variant == "edgetpu-int8" else "tflite",
+        precision=recipe.precision,
+        stored=_stored(Graph(draft), ends),
+        size=_publish(draft, path),
+        inputs=ends.inputs,
+        outputs=ends.outputs,
+        accuracy=accuracy,
+        notes=tuple(notes),
+    )
+
+
+def _stored(graph: Graph, ends: Ends) -> tuple[StoredTensor, ...]:
+    def stored(binding: Binding, indices: list[int]) -> StoredTensor:
+        index = next(index for index in indices if graph.name(index) == binding.tensor)
+        spec = TensorSpec(binding.tensor, graph.dtype(index), graph.shape(index))
+        scale, zero_point = graph.quantization(index) or (None, None)
+        return StoredTensor(binding.name, spec, binding.axes, scale, zero_point)
+
+    return (
+        *(stored(binding, graph.inputs) for binding in ends.input_bindings),
+        *(stored(binding, graph.outputs) for binding in ends.output_bindings),
+    )
+
+
+def _to_engine(
+    source: Buildable, path: Path, precision: str | None, folder: Path, worker: Worker
+) -> Conversion:
+    job = Job(source, folder, worker, calibrate=precision != "fp32")
+    original, samples = job.original, job.judge.samples
+    precision = precision or ("int8" if original.precision == "int8" else "fp16")
+    simplified = job.workshop.convert(RECIPES["onnx-fp32"])
+    # The sizes of synthetic inputs are guesses, which must not decide what the engine takes.
+    real = () if samples.synthetic else samples.feeds
+    shapes = {spec.name: [feeds[spec.name].shape for feeds in real] for spec in original.inputs}
+    engine = build_engine(
+        simplified.path,
+        folder / "result.engine",
+        precision=precision,
+        example_shapes=shapes,
+        samples=job.judge.calibration,
+        progress=worker.progress,
+    )
+    worker.progress("Checking the engine")
+    on_gpu = replace(job.launch, path=str(engine.path), runtime="tensorrt", provider="tensorrt")
+    try:
+        accuracy = job.judge.verdict(job.judge.run(on_gpu))
+    except (InferenceError, ChildError) as cause:
+        raise ConversionError(f"The engine does not run, so it was not written: {cause}") from cause
+    refuse_inaccurate(accuracy, _ADVICE)
+    notes = [*job.notes, *simplified.notes, *engine.notes]
+    notes.append(f"it loads only with TensorRT {engine.tensorrt}, on a GPU like this {engine.gpu}")
+    if engine.shapes:
+        notes.append(f"it takes {engine.shapes}")
+    added = tuple(spec for spec in original.judged if spec not in original.outputs)
+    if added:
+        names = ", ".join(spec.name for spec in added)
+        notes.append(f"it also gives {names}, on which it was judged, before the final selection")
+    return Conversion(
+        path=path,
+        format="tensorrt",
+        precision=precision,
+        size=_publish(engine.path, path),
+        inputs=original.inputs,
+        outputs=(*original.outputs, *added),
+        accuracy=accuracy,
+        notes=tuple(notes),
+    )
+
+
+def _publish(draft: Path, path: Path) -> int:
+    with draft.open("rb") as source, replacing(path) as file:
+        shutil.copyfileobj(source, file)
+    return draft.stat().st_size

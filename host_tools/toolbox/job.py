@@ -1,0 +1,96 @@
+"""What `quantize` and `convert` share: the build's own steps, for one variant and one file."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from host_tools.builder.class_names import find_class_names
+from host_tools.builder.judge import Judge
+from host_tools.builder.original import open_original
+from host_tools.builder.preparation import find_preparation
+from host_tools.builder.samples import load_samples
+from host_tools.builder.variants import Recipe
+from host_tools.builder.worker import Worker
+from host_tools.builder.workshop import Workshop, launch_on_host
+from host_tools.converters.base import Converted
+from host_tools.graph.loading import load_model
+from host_tools.graph.saving import check_destination
+from host_tools.graph.staging import destination, staging_folder
+from host_tools.targets import find_target
+from host_tools.toolbox.sources import SUFFIXES, Buildable, Found, Model, identify
+from sdk.bundle.manifest import Accuracy, LeftOut
+from sdk.errors import ChildError, ConversionError, InputError
+from sdk.interface import Interface
+
+
+@contextmanager
+def starting(
+    model: Model, output: str | os.PathLike[str], kind: str
+) -> Iterator[tuple[Found, Path]]:
+    """The model and a scratch folder, once a file of that `kind` is known to be writable."""
+    path = Path(output)
+    check_destination(path)
+    if any(path.suffix.lower() in SUFFIXES[other] for other in SUFFIXES.keys() - {kind}):
+        raise InputError(f"'{path}' is a name for another format. End it in {SUFFIXES[kind][0]}.")
+    with staging_folder(path.parent):
+        pass  # A folder that is read-only should not wait for the slow steps.
+    with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
+        found = identify(model, Path(folder))
+        if found.format == "onnx":
+            destination(path, load_model(found.model))
+        elif isinstance(found.model, Path) and path.exists() and path.samefile(found.model):
+            raise InputError(f"Writing '{path}' would change the input. Name another output.")
+        yield found, Path(folder)
+
+
+class Job:
+    """The user's model with its samples and its answers to them."""
+
+    def __init__(self, source: Buildable, folder: Path, worker: Worker, calibrate: bool) -> None:
+        options = source.options
+        worker.progress("Reading the model")
+        self.original = original = open_original(source.model, options.shapes, folder, worker)
+        class_names = find_class_names(None, original.metadata)
+        preparation = find_preparation(options, original.inputs)
+        interface = Interface(original.inputs, original.outputs, preparation, class_names)
+        samples = load_samples(options.samples, interface, folder)
+        worker.progress(f"Running the original on {len(samples.feeds)} samples")
+        self.launch = launch_on_host(
+            original, Converted(original.path), original.runtime, find_target(options.target)
+        )
+        self.judge = Judge(
+            self.launch,
+            samples,
+            options,
+            worker,
+            folder,
+            class_names=class_names,
+            calibrate=calibrate and original.runtime != "litert",
+        )
+        self.workshop = Workshop(original, options, self.judge, [0], worker, folder)
+        self.notes = (*source.notes, *samples.notes, *self.judge.notes)
+
+    def make(self, recipe: Recipe) -> tuple[Converted, Accuracy]:
+        """The file and its verdict, whatever that is. Raises when there is no file that runs."""
+        try:
+            converted = self.workshop.convert(recipe)
+        except (ConversionError, ChildError) as cause:
+            raise _not_made(recipe, cause) from cause
+        result = self.workshop.make(recipe.name)
+        if result.accuracy is None:
+            assert isinstance(result, LeftOut)
+            raise _not_made(recipe, result.reason)
+        return converted, result.accuracy
+
+
+def refuse_inaccurate(accuracy: Accuracy, advice: str) -> None:
+    if accuracy.verdict == "inaccurate":
+        raise ConversionError(
+            f"The result is inaccurate, so nothing was written: {accuracy.reason}. {advice}"
+        )
+
+
+def _not_made(recipe: Recipe, cause: object) -> ConversionError:
+    return ConversionError(f"Cannot make {recipe.name}: {str(cause).rstrip('.')}.")

@@ -1,0 +1,113 @@
+"""Tells which format a model is in, and turns PyTorch into the ONNX that a build starts from."""
+
+import dataclasses
+import os
+import zipfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from host_tools.builder.options import BuildOptions
+from host_tools.builder.original import default_name
+from sdk.bundle.archive import BUNDLE_SUFFIX, is_bundle_path
+from sdk.children import Progress
+from sdk.errors import InputError
+
+if TYPE_CHECKING:
+    import torch
+
+    from host_tools.graph.loading import ModelSource
+
+Model: TypeAlias = "ModelSource | torch.nn.Module | torch.export.ExportedProgram"
+
+SUFFIXES = {
+    "onnx": (".onnx",),
+    "tflite": (".tflite",),
+    "tensorrt": (".engine", ".plan", ".trt"),
+    "pytorch": (".pt", ".pth", ".ts", ".torchscript", ".pt2"),
+    "bundle": (BUNDLE_SUFFIX,),
+}
+
+
+class Found(NamedTuple):
+    # A key of `SUFFIXES`.
+    format: str
+    # A file, or else the caller's own object.
+    model: Any
+    # The file's stem, or the module's class, as far as a model's name can spell it.
+    name: str
+
+
+class Buildable(NamedTuple):
+    # ONNX or TFLite, with the options that are left to apply to it.
+    model: Any
+    options: BuildOptions
+    notes: tuple[str, ...] = ()
+
+
+def identify(model: Model, folder: Path) -> Found:
+    """Bytes and open files become a file in `folder`, so that a pipe is read only once."""
+    name = default_name(model)
+    if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".onnx":
+        return Found("onnx", Path(model), name)  # Spares a deployment the imports below.
+    from host_tools.converters.pytorch import is_torch_source
+    from host_tools.graph.loading import check_file, read_bytes, source_path
+
+    path = source_path(model)
+    if path is not None:
+        return Found(_format_of(path, check_file(path)), path, name)
+    if isinstance(model, bytes | bytearray | memoryview) or hasattr(model, "read"):
+        data, path = read_bytes(model), folder / "given"
+        path.write_bytes(data)
+        kind = _format_of(path, data[:8])
+        if kind == "onnx":  # Its loader's messages then speak of memory, not of this file.
+            return Found(kind, data, name)
+        return Found(kind, path.replace(path.with_suffix(SUFFIXES[kind][0])), name)
+    if is_torch_source(model):
+        return Found("pytorch", model, default_name(_class_name(model)))
+    if isinstance(model, dict):
+        raise InputError("A state dict has weights but no code. Load it into the model; give that.")
+    return Found("onnx", model, name)
+
+
+def make_buildable(
+    found: Found, options: BuildOptions, folder: Path, progress: Progress
+) -> Buildable:
+    if found.format in ("tensorrt", "bundle"):
+        kind = "a bundle" if found.format == "bundle" else "a TensorRT engine"
+        raise InputError(f"This is {kind}, which is built already. Give the model it came from.")
+    if found.format != "pytorch":
+        refuse_pytorch_options(options)
+        return Buildable(found.model, options)
+    from host_tools.converters.pytorch import export_onnx
+
+    progress("Exporting from PyTorch")
+    export = export_onnx(found.model, folder / "exported.onnx", **export_keywords(options))
+    rest = dataclasses.replace(options, shapes={}, example_inputs=None, dynamic_axes=None)
+    return Buildable(export.path, rest, tuple(f"PyTorch export: {note}" for note in export.notes))
+
+
+def export_keywords(options: BuildOptions) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in ("example_inputs", "dynamic_axes", "shapes")}
+
+
+def refuse_pytorch_options(options: BuildOptions) -> None:
+    for name in ("example_inputs", "dynamic_axes"):
+        if getattr(options, name) is not None:
+            raise InputError(f"`{name}` is for PyTorch models, and would be ignored. Leave it out.")
+
+
+def _format_of(path: Path, head: bytes) -> str:
+    from host_tools.converters.pytorch import is_torch_source
+
+    if head[4:8] == b"TFL3":
+        return "tflite"
+    if head[1:4] == b"trt" or path.suffix.lower() in SUFFIXES["tensorrt"]:
+        return "tensorrt"
+    if is_torch_source(path):
+        return "pytorch"
+    return "bundle" if is_bundle_path(path) or zipfile.is_zipfile(path) else "onnx"
+
+
+def _class_name(module: object) -> str:
+    """A traced or scripted module remembers the class that it was made from."""
+    return str(getattr(module, "original_name", type(module).__name__))

@@ -1,0 +1,46 @@
+"""Times two models in turns, so that other load falls on both alike. Runs in the worker."""
+
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from statistics import median
+
+from msgspec.structs import replace
+
+from sdk.interface import Tensors
+from sdk.runtimes import open_runner
+from sdk.runtimes.base import Launch, Runner
+
+_ROUNDS = 9
+_TURN_SECONDS = 0.04
+# Otherwise one session's idle threads spin through the other's turn.
+_QUIET_BETWEEN_CALLS = {"session.force_spinning_stop": "1"}
+
+
+@dataclass(frozen=True)
+class Speed:
+    """The median time of one call, on this computer's processor."""
+
+    original_ms: float
+    result_ms: float
+    # The median of the rounds' ratios. 2.0 is twice as fast.
+    speedup: float
+    threads: int
+
+
+def measure_speed(original: Launch, result: Launch, feeds: Tensors) -> Speed:
+    launches = [replace(launch, settings=_QUIET_BETWEEN_CALLS) for launch in (original, result)]
+    with closing(open_runner(launches[0])) as old, closing(open_runner(launches[1])) as new:
+        _warm_up, *rounds = [(_turn(old, feeds), _turn(new, feeds)) for _ in range(1 + _ROUNDS)]
+    before, after = (float(f"{1000 * median(times):.4g}") for times in zip(*rounds, strict=True))
+    return Speed(before, after, round(median(a / b for a, b in rounds), 2), result.threads)
+
+
+def _turn(runner: Runner, feeds: Tensors) -> float:
+    times: list[float] = []
+    end = time.perf_counter() + _TURN_SECONDS
+    while not times or time.perf_counter() < end:
+        start = time.perf_counter()
+        runner.run(feeds)
+        times.append(time.perf_counter() - start)
+    return median(times)

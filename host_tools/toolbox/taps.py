@@ -1,0 +1,134 @@
+"""Runs an ONNX or TFLite model with every inner float tensor brought out. Runs in the worker."""
+
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import onnx_ir as ir
+from msgspec.structs import replace
+from onnx_ir.passes import common
+
+from host_tools.converters.tflite_graph import Graph
+from host_tools.graph.loading import load_model
+from host_tools.graph.naming import name_nodes
+from host_tools.graph.running import answers
+from host_tools.graph.walking import downstream, names_of, operator_name, reads
+from host_tools.toolbox.forms import Form
+from sdk.errors import InputError
+from sdk.interface import Tensors, TensorSpec
+from sdk.runtimes import open_runner
+
+_FLOATS = (None, ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
+
+
+class Step(NamedTuple):
+    node: str
+    operator: str
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+
+
+class Tapped(NamedTuple):
+    # In running order.
+    steps: list[Step]
+    # For each sample: the outputs, and the float tensors that the steps write.
+    run: Callable[[Sequence[Tensors]], list[Tensors]]
+
+
+def tap(form: Form, path: Path) -> Tapped:
+    """`path` is free for a copy of the model."""
+    if form.launch.provider != "cpu":
+        raise InputError(
+            "The Edge TPU does not show its inner tensors, so --layers cannot work. "
+            "Give the int8 file that it was compiled from."
+        )
+    return _tap_onnx(form) if form.format == "onnx" else _tap_tflite(form, path)
+
+
+def _tap_onnx(form: Form) -> Tapped:
+    model = load_model(form.launch.path)
+    common.InlinePass()(model)
+    name_nodes(model)
+    graph = model.graph
+    varying = downstream(graph, graph.inputs)
+    nodes = [node for node in graph if not varying.isdisjoint(node.outputs)]
+    inner = [
+        value
+        for node in nodes
+        if "QuantizeLinear" not in node.op_type and node.op_type != "DequantizeLinear"
+        for value in node.outputs
+        if value.name and value.dtype in _FLOATS
+    ]
+    shown = {value.name or "": _as_read(value) for value in inner}
+    shown |= {value.name or "": value for value in graph.outputs}
+    outputs = list(dict.fromkeys(shown.values()))
+    graph.outputs.clear()
+    graph.outputs.extend(outputs)
+    steps = [
+        Step(node.name or "", operator_name(node), names_of(reads(node)), names_of(node.outputs))
+        for node in nodes
+    ]
+
+    def run(samples: Sequence[Tensors]) -> list[Tensors]:
+        return [
+            {
+                name: array
+                for name, value in shown.items()
+                if isinstance(array := found[value.name or ""], np.ndarray)
+            }
+            for found in answers(model, samples)
+        ]
+
+    return Tapped(steps, run)
+
+
+def _as_read(value: ir.Value) -> ir.Value:
+    """A quantized tensor as the next layer sees it: rounded, and clipped where a Relu has gone."""
+    readers = value.consumers()
+    if not readers or any(reader.op_type != "QuantizeLinear" for reader in readers):
+        return value
+    restorers = (n for n in readers[0].outputs[0].consumers() if n.op_type == "DequantizeLinear")
+    return next((node.outputs[0] for node in restorers), value)
+
+
+def _tap_tflite(form: Form, path: Path) -> Tapped:
+    graph, launch = Graph(Path(form.launch.path)), form.launch
+    names = {index: graph.name(index) for index in graph.inputs} | _output_names(graph, form)
+    taken = {spec.name for spec in form.tensors} | set(names.values())
+    varying, steps, added = set(graph.inputs), [], []
+    for operator in graph.operators:
+        inputs = [index for index in operator.inputs if index in varying]
+        if not inputs:
+            continue
+        varying.update(operator.outputs)
+        for index in operator.outputs:
+            if index in names:
+                continue
+            name = graph.name(index)
+            names[index] = name = f"{name}#{index}" if not name or name in taken else name
+            taken.add(name)
+            graph.tensors[index].name = name.encode()
+            if graph.dtype(index).startswith("float") or graph.quantization(index):
+                graph.outputs.append(index)
+                added.append(TensorSpec(name, "float32", None))
+        read, written = (tuple(names[i] for i in side) for side in (inputs, operator.outputs))
+        steps.append(Step(written[0], graph.kind(operator), read, written))
+    graph.write(path)
+    tapped = replace(launch, path=str(path), outputs=(*form.tensors, *added))
+
+    def run(samples: Sequence[Tensors]) -> list[Tensors]:
+        with closing(open_runner(tapped)) as runner:
+            return [runner.run(feeds) for feeds in samples]
+
+    return Tapped(steps, run)
+
+
+def _output_names(graph: Graph, form: Form) -> dict[int, str]:
+    """What the runner calls each output: by its binding, the signature, or the tensor's name."""
+    names = {index: graph.name(index) for index in graph.outputs}
+    for signature in graph.model.signatureDefs or ():
+        names |= {entry.tensorIndex: entry.name.decode() for entry in signature.outputs or ()}
+    bound = {binding.tensor: binding.name for binding in form.launch.output_bindings}
+    return {index: bound.get(name, name) for index, name in names.items()}
