@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 from pathlib import Path
-from typing import Any, Optional
+from typing import Any, Mapping, Optional
 
 import msgspec
 from msgspec import Struct
@@ -33,6 +34,9 @@ class DeviceConfig(Struct, frozen=True, kw_only=True):
     device_key: str
     store: str = SYSTEM_STORE.as_posix()
     call_limit: int = 120
+    http: Optional[str] = None
+    # When the host last chose `broker`. Enrolling again replaces it only by a later choice.
+    broker_revision: int = 0
     # Without one the agent takes only what `edge-agent load` gives it.
     broker: Optional[Broker] = None
 
@@ -43,7 +47,9 @@ class DeviceConfig(Struct, frozen=True, kw_only=True):
 _COMMENTS = {
     "root_key": "The fleet's public root key. The device trusts only what it vouches for.",
     "device_key": "Secret: signs this device's reports.",
+    "broker_revision": "Enrolling again replaces [broker] only if the host's is newer than this.",
     "store": "Where models are kept. Apps read it.",
+    "http": 'Also serve models over HTTP at this address, such as "127.0.0.1:8000".',
     "call_limit": "Seconds after which a model that has not answered counts as hung.",
 }
 
@@ -51,10 +57,13 @@ _COMMENTS = {
 def render_config(config: DeviceConfig) -> str:
     lines = ["# edgeship agent. This file holds secrets. Restart the agent after a change."]
     for key, value in asdict(config).items():
+        if value is None or (key in ("device_key", "broker_revision") and not value):
+            continue
         if key in _COMMENTS:
             lines.append(f"# {_COMMENTS[key]}")
-        if key != "broker" and value is not None:
-            lines.append(f"{key} = {_toml(value)}")
+        if key != "broker":
+            unset = key == "store" and value == SYSTEM_STORE.as_posix()
+            lines.append(f"{'# ' * unset}{key} = {_toml(value)}")
     if config.broker is not None:
         lines += ["", "[broker]"]
         settings = msgspec.to_builtins(config.broker)
@@ -63,13 +72,17 @@ def render_config(config: DeviceConfig) -> str:
 
 
 def read_config(path: Path) -> DeviceConfig:
-    config = parse_config(read_text_file(path), str(path))
-    return replace(config, store=str(path.absolute().parent / Path(config.store).expanduser()))
+    """Paths in the file count from its folder. One that names no store leaves it to EDGE_STORE."""
+    named = os.environ.get("EDGE_STORE")
+    defaults = {"store": str(Path(named).expanduser().absolute())} if named else {}
+    return parse_config(read_text_file(path), str(path), path.absolute().parent, defaults)
 
 
-def parse_config(text: str, source: str) -> DeviceConfig:
+def parse_config(
+    text: str, source: str, folder: Path | None = None, defaults: Mapping[str, Any] | None = None
+) -> DeviceConfig:
     try:
-        settings = _lower_keys(tomllib.loads(text))
+        settings = {**(defaults or {}), **_lower_keys(tomllib.loads(text))}
         if isinstance(found := settings.get("format"), int) and found > CONFIG_FORMAT:
             raise InputError(
                 f"It has format {found}, and this edgeship reads up to {CONFIG_FORMAT}. "
@@ -78,6 +91,9 @@ def parse_config(text: str, source: str) -> DeviceConfig:
         _refuse_unknown(settings, DeviceConfig)
         _refuse_unknown(settings.get("broker"), Broker)
         config = msgspec.convert(settings, DeviceConfig)
+        if folder is not None:
+            store = str(folder / os.path.expanduser(config.store))  # noqa: PTH111 - never raises
+            config = replace(config, store=store, broker=config.broker and config.broker.at(folder))
         check_name(config.name, "device")
         check_name(config.fleet, "fleet")
         for key in ("root_key", "device_key"):

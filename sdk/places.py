@@ -7,6 +7,10 @@ from pathlib import Path
 
 SYSTEM_CONFIG = Path("/etc/edgeship/agent.toml")
 SYSTEM_STORE = Path("/var/lib/edgeship/store")
+# The service's Python environment: a link, which an upgrade moves.
+SYSTEM_ENVIRONMENT = Path("/opt/edgeship/current")
+SERVICE = "edgeship-agent"
+SERVICE_USER = "edgeship"
 LOCAL_DEVICE = "local"
 
 

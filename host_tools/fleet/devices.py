@@ -47,6 +47,10 @@ class Device:
     def is_local(self) -> bool:
         return self.name == LOCAL_DEVICE
 
+    @property
+    def tunnel_port(self) -> int | None:
+        return self.ssh.tunnel_port if self.ssh else None
+
 
 def new_config(fleet: Fleet, name: str, broker: Broker | None) -> DeviceConfig:
     """The config of a new device, with a key of its own. `register` makes the fleet accept it."""

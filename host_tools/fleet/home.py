@@ -5,14 +5,17 @@ keys/           root.key and deploy.key
 devices/        one signed record for each device
 versions/       each version's files, and the parcels that devices pull
 history.sqlite  what devices reported
+tunnels/        which running command holds the embedded broker and each tunnel
 local/          the local device
 """
 
 import logging
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from sdk.bundle.signing import Signed, SigningKey, fingerprint
 from sdk.errors import EdgeError
@@ -38,6 +41,7 @@ class FleetFile(msgspec.Struct, frozen=True, kw_only=True):
     root: str
     keys: tuple[Signed, ...]
     broker: Broker | None = None
+    broker_revision: int = 0
 
 
 @dataclass
@@ -69,7 +73,10 @@ class Fleet:
         return _read_key(self.folder / "keys" / "deploy.key")
 
     def set_broker(self, broker: Broker | None) -> None:
-        self.settings = msgspec.structs.replace(self.settings, broker=broker)
+        if broker == self.settings.broker:
+            return
+        revision = max(time.time_ns() // 1_000_000, self.settings.broker_revision + 1)
+        self.settings = replace(self.settings, broker=broker, broker_revision=revision)
         _write_settings(self.folder, self.settings)
 
 

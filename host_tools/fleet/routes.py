@@ -1,6 +1,6 @@
-"""Opens a way to each device: a stock broker, or the embedded one."""
+"""Opens a way to each device: a stock broker, or the embedded one, directly or through ssh."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 from host_tools.fleet.devices import Device
@@ -10,6 +10,8 @@ from host_tools.fleet.home import Fleet
 from host_tools.fleet.local import LocalAgent, standing_agent_port
 from host_tools.fleet.peer import Peer
 from host_tools.fleet.session import Session
+from host_tools.fleet.ssh import Ssh
+from host_tools.fleet.tunnels import Tunnels
 from sdk.children import Progress
 from sdk.errors import LinkError
 from sdk.locks import locked
@@ -17,16 +19,31 @@ from sdk.places import local_folder
 
 _LOCAL_TURN_SECONDS = 3600
 _LOCAL_START_SECONDS = 120
+# Time to type a password.
+_TUNNEL_SECONDS = 180
 
 
 @contextmanager
-def connect(fleet: Fleet, devices: Sequence[Device], progress: Progress) -> Iterator[Session]:
-    """A session in which the online devices have said hello. It leaves nothing running."""
+def connect(
+    fleet: Fleet,
+    devices: Sequence[Device],
+    progress: Progress,
+    logins: Mapping[str, Ssh] | None = None,
+) -> Iterator[Session]:
+    """A session in which the online devices have said hello. It leaves nothing running.
+
+    `logins` holds ssh connections that are open already, by device.
+    """
     with open_history(fleet) as history, ExitStack() as stack:
         session = Session(fleet, history, [Peer(device) for device in devices])
         stack.callback(session.close)
         local = [peer for peer in session.peers.values() if peer.device.is_local]
-        remote = [peer for peer in session.peers.values() if not peer.device.is_local]
+        tunnelled = [peer for peer in session.peers.values() if peer.device.tunnel_port]
+        remote = [
+            peer
+            for peer in session.peers.values()
+            if not (peer.device.is_local or peer.device.tunnel_port)
+        ]
         progress("connecting")
         if remote and fleet.settings.broker is not None:
             session.add_route(fleet.settings.broker, remote)
@@ -35,7 +52,14 @@ def connect(fleet: Fleet, devices: Sequence[Device], progress: Progress) -> Iter
                 peer.unreachable = "No broker is set. Run `edge init --broker URL`."
         if local:
             _reach_local(session, local[0], stack, progress)
+        if tunnelled:
+            tunnels = stack.enter_context(Tunnels(fleet, tunnelled, progress, logins or {}))
+            stack.callback(session.close)
+            session.watchdogs.append(tunnels.tend)
+            session.add_route(tunnels.broker, tunnelled)
         session.start()
+        if tunnelled:
+            session.wait(tunnels.settled, _TUNNEL_SECONDS)
         if local and not session.wait(lambda: local[0].online, _LOCAL_START_SECONDS):
             raise LinkError("The local agent does not answer. Run `edge doctor`.")
         session.greet()

@@ -7,12 +7,14 @@ import re
 import ssl
 import tempfile
 from pathlib import Path
-from typing import Optional
+from typing import Callable, Optional
 from urllib.parse import urlsplit
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sdk.errors import InputError
+from sdk.text import read_text_file
 
 _PORTS = {"mqtt": 1883, "mqtts": 8883}
 # With fleet, device and channel after it, a topic stays within AWS IoT's seven slashes.
@@ -58,9 +60,25 @@ class Broker(Struct, frozen=True, omit_defaults=True):
         except ValueError:
             return False
 
+    def at(self, folder: Path) -> Broker:
+        """With the paths of its PEM files counted from `folder`."""
+        return self._with_pems(lambda pem: pem if _is_inline(pem) else str(folder / pem))
+
+    def inlined(self) -> Broker:
+        """With the text of its PEM files, so that it works on another computer."""
+        return self.check()._with_pems(_pem)
+
+    def _with_pems(self, change: Callable[[str], str]) -> Broker:
+        ca, certificate, key = (
+            pem and change(pem) for pem in (self.ca, self.certificate, self.private_key)
+        )
+        return replace(self, ca=ca, certificate=certificate, private_key=key)
+
     def check(self) -> Broker:
         """Refuse settings that cannot work, or that would quietly be unsafe."""
-        if "@" in self.url:  # Not repeated in the message: it may hold a password.
+        if (
+            "@" in self.url or "?" in self.url
+        ):  # Not repeated in the message: it may hold a password.
             raise InputError("The broker's URL may not hold a user or password. Give them apart.")
         try:
             valid = bool(urlsplit(self.url).scheme in _PORTS and self.host and self.port)
@@ -99,14 +117,20 @@ class Broker(Struct, frozen=True, omit_defaults=True):
                     context.load_cert_chain(chain, password=lambda: "")
         except (OSError, ValueError, TypeError) as cause:
             raise InputError(
-                f"Cannot load the broker's certificates: {cause}. They must be PEM, and the key "
-                "must match the certificate and have no passphrase."
+                f"Cannot load the broker's certificates: {str(cause).rstrip('.')}. They must be "
+                "PEM, and the key must match the certificate and have no passphrase."
             ) from cause
         return context
+
+
+def _is_inline(source: str) -> bool:
+    return "-----BEGIN" in source
 
 
 def _pem(source: str | None) -> str:
     if source is None:
         return ""
-    text = source if "-----BEGIN" in source else Path(source).read_text(errors="replace")
+    if not _is_inline(source) and (len(source) > 1024 or "\n" in source):
+        raise ValueError("one has no BEGIN line")  # Never quoted as a path: it may be a key.
+    text = source if _is_inline(source) else read_text_file(Path(source))
     return text.encode("ascii", "ignore").decode()

@@ -1,0 +1,167 @@
+"""The installer's second half, run inside the new environment: runtimes, a check, the switch.
+
+`bootstrap` writes an order to its standard input, and reads its answer. Both are JSON.
+"""
+
+from __future__ import annotations
+
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+from typing import Optional, Tuple
+
+import msgspec
+
+from agent.service import account, runtimes
+from agent.service.configuration import settle
+from agent.service.environment import pip_install
+from agent.service.layout import STATE
+from agent.service.switch import Setup, switch
+from agent.service.system import apt_install, run, say, succeeds
+from agent.service.unit import render_unit
+from sdk.bundle.signing import SigningKey
+from sdk.diagnosis import Diagnosis, describe_board, format_findings
+from sdk.errors import EdgeError, InputError
+from sdk.hardware.board import Board, read_board
+from sdk.installation import Installation, app_advice
+from sdk.own_wheel import WHEEL_NAME
+from sdk.places import SYSTEM_CONFIG, SYSTEM_ENVIRONMENT
+from sdk.text import one_line, read_text_file
+
+_TARGETS = ("jetson", "coral", "rpi")
+_DOCTOR_SECONDS = 900
+
+
+class Order(msgspec.Struct):
+    config: str
+    source: str
+    target: Optional[str]
+    keep_key: bool
+    packages: Tuple[str, ...]
+
+
+def main() -> None:
+    answer: dict[str, object]
+    try:
+        result = activate(msgspec.json.decode(sys.stdin.buffer.read(), type=Order))
+        answer = {"result": result, "lines": _describe(result)}
+    except (EdgeError, OSError) as error:
+        answer = {"error": str(error), "bad_input": isinstance(error, InputError)}
+    except KeyboardInterrupt:
+        sys.exit(130)
+    sys.stdout.buffer.write(msgspec.json.encode(answer))
+
+
+def activate(order: Order) -> Installation:
+    if order.target not in (None, *_TARGETS):
+        raise InputError(f"A device cannot be {order.target!r}. Choose {', '.join(_TARGETS)}.")
+    new, old, board = Path(sys.prefix), Setup.in_service(), read_board()
+    held = None if old.config is None else read_text_file(SYSTEM_CONFIG)
+    config, text, notes = settle(order.config, order.source, held, order.keep_key)
+    target = order.target or runtimes.choose_target(board)
+    say(f"found {describe_board(board)}")
+
+    notes += _install_runtimes(new, target, board, order.packages)
+    if config.http:
+        say("installing the HTTP server")
+        pip_install(new, f"{new / WHEEL_NAME}[http]")
+    account.create(Path(config.store), edge_tpu=target == "coral" or runtimes.has_edge_tpu())
+    say("trying the runtimes")
+    diagnosis = _check(new, old.environment, config.store, notes)
+    say("starting the service")
+    switch(old, Setup(new, text.encode(), render_unit(config.store).encode()))
+
+    for_app = runtimes.app_requirements(target, board, runtimes.look_around())
+    pip = ["python3", "-m", "pip", "install", str(SYSTEM_ENVIRONMENT / WHEEL_NAME), *for_app]
+    return Installation(
+        name=config.name,
+        key=SigningKey(config.device_key).public,
+        target=target,
+        upgraded=old.environment is not None,
+        broker=config.broker.url if config.broker else None,
+        doctor=diagnosis,
+        app_command=shlex.join(pip),
+        notes=(*notes, *account.admit_installer()),
+    )
+
+
+def _install_runtimes(
+    environment: Path, target: str, board: Board, packages: tuple[str, ...]
+) -> tuple[str, ...]:
+    """One that cannot be had is a note, since another may do; the doctor has the last word."""
+    if displaced := runtimes.displaced_by(packages):  # pip leaves the system's own alone.
+        run(environment / "bin/python", "-I", "-m", "pip", "uninstall", "-y", *displaced)
+    if wheels := [path for path in packages if path.endswith(".whl")]:
+        say("installing the wheels that you gave")
+        pip_install(environment, *wheels, *runtimes.numpy_limit(runtimes.look_around()))
+    notes = []
+    if target == "coral" and runtimes.look_around().libedgetpu is None:
+        try:
+            if not succeeds("apt-cache", "show", "libedgetpu1-std"):
+                raise EdgeError("This device's apt sources do not have it.")
+            apt_install("libedgetpu1-std")
+        except EdgeError as error:
+            notes.append(
+                f"libedgetpu is not installed. {one_line(error)} Enrol again with "
+                "--package libedgetpu1-std_*.deb, which also gets the LiteRT that fits it."
+            )
+    for need in runtimes.needs(target, board, runtimes.look_around()):
+        say(f"installing {need.purpose}")
+        try:
+            pip_install(environment, *need.requirements)
+        except EdgeError as error:
+            notes.append(f"{need.purpose} is not installed: {one_line(error)}")
+    return tuple(notes)
+
+
+def _check(new: Path, old: Path | None, store: str, notes: tuple[str, ...]) -> Diagnosis:
+    """Refuse an environment that runs nothing, or less than the one in service."""
+    diagnosis = _diagnose(new, store)
+    try:
+        before = _working(_diagnose(old, store)) if old is not None else set()
+    except EdgeError:
+        before = set()
+    lost = before - _working(diagnosis)
+    if lost or not _working(diagnosis):
+        what = f"could no longer use {', '.join(sorted(lost))}" if lost else "could run no model"
+        headline = f"The new agent {what}, so it was not put into service."
+        raise EdgeError("\n  ".join([headline, *notes, *format_findings(diagnosis.findings)]))
+    return diagnosis
+
+
+def _diagnose(environment: Path, store: str) -> Diagnosis:
+    try:
+        result = subprocess.run(
+            [environment / "bin/edge-agent", "doctor", "--json"],
+            capture_output=True,
+            timeout=_DOCTOR_SECONDS,
+            check=False,
+            preexec_fn=account.become,
+            env={"PATH": "/usr/bin:/bin", "HOME": str(STATE), "EDGE_STORE": store},
+        )
+        return msgspec.json.decode(result.stdout, type=Diagnosis)
+    except msgspec.DecodeError:
+        said = one_line(result.stderr.decode(errors="replace")[-400:])
+    except (subprocess.SubprocessError, OSError) as error:
+        said = one_line(error)
+    raise EdgeError(f"The new agent does not run, so it was not put into service: {said}")
+
+
+def _working(diagnosis: Diagnosis) -> set[str]:
+    usable = (each for each in diagnosis.capabilities if each.available or each.busy)
+    return {f"{each.runtime} on {each.provider}" for each in usable}
+
+
+def _describe(result: Installation) -> list[str]:
+    done = "upgraded" if result.upgraded else "installed"
+    return [
+        f"The agent of '{result.name}' is {done} and running, as a {result.target} device.",
+        *(f"  {line}" for line in format_findings(result.doctor.findings)),
+        *result.notes,
+        *app_advice(result.app_command, result.target),
+    ]
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""The installer's first half: builds an environment, in which `activation` does the rest.
+
+It runs from the bare wheel too, so it imports only the standard library.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from agent.service import environment
+from agent.service.options import add_install_options
+from agent.service.system import administering, apt_install, say
+from sdk.errors import EdgeError, InputError
+from sdk.own_wheel import own_wheel
+from sdk.text import printable, read_text_file
+
+
+def main(wheel: str) -> int:
+    parser = argparse.ArgumentParser(description="Install or upgrade edgeship's systemd service.")
+    parser.add_argument("--config", type=Path, required=True, help="from `edge device add -o`")
+    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    add_install_options(parser)
+    arguments = parser.parse_args()
+    try:
+        return install_and_show(arguments, Path(wheel).read_bytes())
+    except (EdgeError, OSError) as error:
+        status = 2 if isinstance(error, InputError) else 1
+        if arguments.json:
+            print(json.dumps({"error": str(error), "status": status}))
+        else:
+            say(f"Error: {error}")
+        return status
+    except KeyboardInterrupt:
+        return 130
+
+
+def install_and_show(arguments: argparse.Namespace, wheel: bytes | None = None) -> int:
+    """Exit status 0 once the service runs, whatever the doctor goes on to find."""
+    for package in arguments.package:
+        if package.suffix not in (".whl", ".deb") or not package.is_file():
+            raise InputError(f"--package takes a .whl or .deb file, and {package} is not one.")
+    packages = [str(path.absolute()) for path in arguments.package]
+    order = {
+        "config": read_text_file(arguments.config),
+        "source": str(arguments.config),
+        "target": arguments.target,
+        "keep_key": arguments.keep_key,
+        "packages": packages,
+    }
+    python, release = environment.choose_python(arguments.python)
+    with administering():
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        environment.adopt_pip_settings()
+        try:
+            folder = environment.build(python, release, wheel or own_wheel())
+            if debs := [path for path in packages if path.endswith(".deb")]:
+                apt_install(*debs)
+            answer = _activate(folder, order)
+        finally:
+            environment.clear_out()
+    lines = [json.dumps(answer["result"])] if arguments.json else map(printable, answer["lines"])
+    sys.stdout.writelines(f"{line}\n" for line in lines)
+    return 0
+
+
+def _activate(folder: Path, order: dict[str, object]) -> Any:
+    command = [str(folder / "bin/python"), "-I", "-m", "agent.service.activation"]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd="/")
+    try:
+        output, _ = process.communicate(json.dumps(order).encode())
+    finally:
+        # After Ctrl-C it is putting the old agent back, and must be left to finish.
+        while process.poll() is None:
+            with contextlib.suppress(KeyboardInterrupt):
+                process.wait()
+    try:
+        answer = json.loads(output)
+    except ValueError:
+        raise EdgeError(
+            f"The new agent does not run on this device (status {process.returncode}); the lines "
+            "above say why. If one was installed, it is as it was."
+        ) from None
+    if "error" in answer:
+        raise (InputError if answer["bad_input"] else EdgeError)(answer["error"])
+    return answer

@@ -1,0 +1,85 @@
+"""Puts a checked environment into service, and puts everything back if it does not come up."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+from typing import NamedTuple
+
+from agent.service import unit
+from agent.service.layout import COMMAND, PREVIOUS_CONFIG, UNIT
+from agent.service.system import point, run, say, succeeds
+from sdk.errors import EdgeError
+from sdk.files import replacing, write_atomically
+from sdk.places import SERVICE, SERVICE_USER, SYSTEM_CONFIG, SYSTEM_ENVIRONMENT
+
+
+class Setup(NamedTuple):
+    """All that differs between two installations. None is absent."""
+
+    environment: Path | None
+    config: bytes | None
+    unit: bytes | None
+
+    @classmethod
+    def in_service(cls) -> Setup:
+        environment = SYSTEM_ENVIRONMENT.resolve() if SYSTEM_ENVIRONMENT.exists() else None
+        config, text = (
+            path.read_bytes() if path.exists() else None for path in (SYSTEM_CONFIG, UNIT)
+        )
+        return cls(environment, config, text)
+
+
+def switch(old: Setup, new: Setup) -> None:
+    os.sync()  # After a power cut, the link must not lead to files that were never written.
+    try:
+        _apply(new)
+        unit.restart()
+        run("systemctl", "enable", SERVICE)
+    except BaseException as cause:
+        outcome = _switch_back(old)
+        if not isinstance(cause, (EdgeError, OSError)):
+            raise
+        raise EdgeError(f"{cause}\n{outcome}") from cause
+    if old.config not in (None, new.config):
+        _write_secret(PREVIOUS_CONFIG, old.config or b"")
+    COMMAND.parent.mkdir(parents=True, exist_ok=True)
+    point(COMMAND, SYSTEM_ENVIRONMENT / "bin/edge-agent")
+
+
+def _switch_back(old: Setup) -> str:
+    say("switching back")
+    succeeds("systemctl", "stop", SERVICE)
+    _apply(old)
+    if None in old:
+        succeeds("systemctl", "daemon-reload")
+        return "No service is installed."
+    try:
+        unit.restart()
+    except EdgeError:
+        return "The earlier agent is back in place, and does not come up either."
+    return "The earlier agent is running again."
+
+
+def _apply(setup: Setup) -> None:
+    if setup.config is None:
+        SYSTEM_CONFIG.unlink(missing_ok=True)
+    else:
+        _write_secret(SYSTEM_CONFIG, setup.config)
+    if setup.unit is None:
+        UNIT.unlink(missing_ok=True)
+    else:
+        write_atomically(UNIT, setup.unit)
+    if setup.environment is None:
+        SYSTEM_ENVIRONMENT.unlink(missing_ok=True)
+    else:
+        point(SYSTEM_ENVIRONMENT, setup.environment)
+
+
+def _write_secret(path: Path, data: bytes) -> None:
+    """For the service's user, not its group, which apps join."""
+    path.parent.mkdir(exist_ok=True)
+    with replacing(path, 0o600) as file:
+        file.write(data)
+        shutil.chown(file.name, SERVICE_USER, "root")

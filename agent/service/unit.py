@@ -1,0 +1,100 @@
+"""The systemd unit, and starting it."""
+
+from __future__ import annotations
+
+import json
+import time
+
+from agent.service.layout import STATE
+from agent.service.system import run, succeeds
+from sdk.errors import EdgeError
+from sdk.places import SERVICE, SERVICE_USER, SYSTEM_CONFIG, SYSTEM_ENVIRONMENT
+
+# An agent that says it is ready and then dies has not come up.
+_STEADY_SECONDS = 4
+
+_UNIT = """\
+# Written by `edge-agent install`, and again at each upgrade.
+# Make changes with `systemctl edit {service}`, which keeps them.
+[Unit]
+Description=edgeship agent
+# Not network-online.target: models must serve with no network.
+After=network.target
+RequiresMountsFor={store}
+StartLimitIntervalSec=0
+
+[Service]
+Type=notify
+ExecStart={environment}/bin/edge-agent run --config {config}
+User={user}
+Group={user}
+SyslogIdentifier={service}
+Environment=PYTHONNOUSERSITE=1
+Restart=always
+RestartSec=2
+TimeoutStartSec=120
+WatchdogSec=60
+KillMode=mixed
+# A model that is killed for memory fails by itself.
+OOMPolicy=continue
+
+# Apps read the store.
+UMask=0022
+StateDirectory={state}
+ReadWritePaths={store}
+ProtectSystem=strict
+ProtectHome=yes
+PrivateTmp=yes
+
+# Left out on purpose: PrivateDevices, DeviceAllow and ProtectClock hide the GPU and the Edge TPU,
+# and MemoryDenyWriteExecute stops runtimes that compile code.
+NoNewPrivileges=yes
+CapabilityBoundingSet=
+LockPersonality=yes
+ProtectControlGroups=yes
+ProtectHostname=yes
+ProtectKernelLogs=yes
+ProtectKernelModules=yes
+ProtectKernelTunables=yes
+RestrictNamespaces=yes
+RestrictRealtime=yes
+RestrictSUIDSGID=yes
+# libusb learns of devices through netlink.
+RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6 AF_NETLINK
+SystemCallArchitectures=native
+SystemCallFilter=@system-service
+SystemCallErrorNumber=EPERM
+
+[Install]
+WantedBy=multi-user.target
+"""
+
+
+def render_unit(store: str) -> str:
+    return _UNIT.format(
+        service=SERVICE,
+        user=SERVICE_USER,
+        environment=SYSTEM_ENVIRONMENT,
+        config=SYSTEM_CONFIG,
+        state=STATE.name,
+        store=json.dumps(store, ensure_ascii=False).replace("%", "%%"),
+    )
+
+
+def restart() -> None:
+    """Raises, with the agent's last words, unless it comes up and stays up."""
+    run("systemctl", "daemon-reload")
+    if succeeds("systemctl", "restart", SERVICE):
+        started = _state()
+        time.sleep(_STEADY_SECONDS)
+        if "ActiveState=active" in started and _state() == started:
+            return
+    try:
+        said = run("journalctl", "--unit", SERVICE, "--lines", "12", "--output", "cat", "--quiet")
+    except EdgeError:
+        said = ""
+    raise EdgeError("\n  ".join(["The service did not come up.", *said.splitlines()]))
+
+
+def _state() -> list[str]:
+    return run("systemctl", "show", "--property", "ActiveState,MainPID", SERVICE).split()

@@ -1,0 +1,237 @@
+"""`device add`: enrols a device, or upgrades one, over ssh or by way of a file."""
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from host_tools.enrolment.offers import Credentials, check_tags, offer_for
+from host_tools.enrolment.register import EnrolledDevice, summary
+from host_tools.enrolment.remote import AskPassword, run_installer
+from host_tools.fleet.devices import Device, SshAccess, all_devices, read_device, register
+from host_tools.fleet.home import PRIVATE, Fleet
+from host_tools.fleet.routes import connect
+from host_tools.fleet.ssh import Ssh, check_destination
+from host_tools.fleet.tunnel import DEVICE_PORT
+from host_tools.targets import find_target
+from sdk.bundle.signing import SigningKey
+from sdk.children import Progress, ignore_progress
+from sdk.device_config import DeviceConfig, parse_config, render_config
+from sdk.diagnosis import Diagnosis
+from sdk.errors import InputError, LinkError
+from sdk.files import write_atomically
+from sdk.formats import check_name
+from sdk.own_wheel import WHEEL_INSTALLER, WHEEL_NAME, own_wheel
+from sdk.places import LOCAL_DEVICE, SERVICE
+from sdk.protocol.broker import Broker
+from sdk.text import read_text_file
+
+# Any board whose models run on its processor.
+_PLAIN_TARGET = "rpi"
+_HELLO_SECONDS = 30
+_PROBE_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Enrolment:
+    device: EnrolledDevice
+    notes: tuple[str, ...]
+    # Over ssh. `unreachable` says why the running agent was not heard through its link.
+    upgraded: bool = False
+    unreachable: str | None = None
+    doctor: Diagnosis | None = None
+    app_command: str | None = None
+    # By file: what to copy to the device, and what to run there.
+    files: tuple[Path, ...] = ()
+    install_command: str | None = None
+
+
+@dataclass(frozen=True)
+class _Request:
+    fleet: Fleet
+    name: str
+    known: Device | None
+    target: str | None
+    tags: Mapping[str, str]
+    python: str | None
+    packages: tuple[Path, ...]
+
+    def installer_arguments(self, config: str) -> list[str]:
+        options = [("config", config), ("target", self.target), ("python", self.python)]
+        options += [("package", path.name) for path in self.packages]
+        return [f"--{option}={value}" for option, value in options if value]
+
+
+def add_device(
+    name: str,
+    *,
+    ssh: str | None = None,
+    output: str | os.PathLike[str] | None = None,
+    target: str | None = None,
+    tags: Mapping[str, str] | None = None,
+    python: str | None = None,
+    packages: Sequence[str | os.PathLike[str]] = (),
+    credentials: Credentials | None = None,
+    ask_password: AskPassword | None = None,
+    progress: Progress = ignore_progress,
+) -> Enrolment:
+    """Install the agent through `ssh`, or write to `output` the config that installs it.
+
+    For a device that is enrolled, this is an upgrade: it keeps its key, target, tags and ssh
+    destination unless they are given. A tag with an empty value is removed.
+    """
+    fleet = Fleet.open()
+    known = _check_name(fleet, name)
+    if ssh is None and output is None and known is not None and known.ssh is not None:
+        ssh = known.ssh.destination
+    if (ssh is None) == (output is None):
+        raise InputError(
+            "Give either --ssh USER@HOST, or -o FILE to install on the device by hand."
+        )
+    if target is not None and find_target(target).name == LOCAL_DEVICE:
+        raise InputError("The target 'local' is this computer. For any other CPU, use 'rpi'.")
+    merged = {**(known.tags if known else {}), **check_tags(tags or {})}
+    request = _Request(
+        fleet=fleet,
+        name=name,
+        known=known,
+        target=target or (known.target if known else None),
+        tags={key: value for key, value in merged.items() if value},
+        python=python,
+        packages=tuple(map(_check_package, packages)),
+    )
+    if output is not None:
+        return _by_file(request, Path(output), credentials)
+    with_login = Ssh(check_destination(ssh or ""))
+    offer = offer_for(fleet, name, credentials, may_tunnel=True)
+    progress(f"logging in to {ssh}")
+    with with_login.logged_in() as login:
+        return _over_ssh(request, login, offer, ask_password, progress)
+
+
+def _over_ssh(
+    request: _Request,
+    ssh: Ssh,
+    offer: DeviceConfig,
+    ask_password: AskPassword | None,
+    progress: Progress,
+) -> Enrolment:
+    files = {WHEEL_NAME: own_wheel(), "agent.toml": render_config(offer).encode()}
+    files |= {path.name: path.read_bytes() for path in request.packages}
+    arguments = [*request.installer_arguments("agent.toml"), "--keep-key"]
+    done = run_installer(ssh, files, arguments, request.python, ask_password, progress)
+
+    # The device's own config has the last word on where its agent listens.
+    link, stock = Broker(done.broker) if done.broker else None, request.fleet.settings.broker
+    port = None
+    if link and link.is_loopback and (link.port == DEVICE_PORT or not stock or stock.is_loopback):
+        port = link.port
+    access = SshAccess(ssh.destination, port)
+    device = Device(request.name, done.key, done.target, request.tags, access)
+    register(request.fleet, device)
+    notes = list(done.notes)
+    if request.known is not None and request.known.key != done.key:
+        notes.append(f"'{device.name}' has a new key. The one that it had is no longer accepted.")
+    if port is not None and stock is not None:
+        notes.append(f"This device is reached through ssh, and not through {stock.url}.")
+    doctor, unreachable = done.doctor, None
+    try:
+        doctor = _ask_the_service(request.fleet, device, ssh, progress) or doctor
+    except LinkError as error:
+        unreachable = str(error)
+    return Enrolment(
+        device=summary(request.fleet, device),
+        notes=tuple(notes),
+        upgraded=done.upgraded,
+        unreachable=unreachable,
+        doctor=doctor,
+        app_command=done.app_command,
+    )
+
+
+def _ask_the_service(
+    fleet: Fleet, device: Device, ssh: Ssh, progress: Progress
+) -> Diagnosis | None:
+    """Proves the link, and shows what the agent can reach from inside its sandbox."""
+    with connect(fleet, [device], progress, {device.name: ssh}) as session:
+        peer = session.peers[device.name]
+        session.greet(_HELLO_SECONDS)
+        if not peer.online:
+            look = f"The agent does not answer. On the device, see: journalctl -u {SERVICE}"
+            raise LinkError(peer.unreachable or look)
+        if not session.wait(lambda: bool(peer.report and peer.report.capabilities), _PROBE_SECONDS):
+            return None
+        return session.ask(peer, "doctor", Diagnosis)
+
+
+def _by_file(request: _Request, path: Path, credentials: Credentials | None) -> Enrolment:
+    fleet, known = request.fleet, request.known
+    if not path.absolute().parent.is_dir():
+        raise InputError(f"There is no folder {path.parent}. Make it, or choose another -o.")
+    tunnel = known is not None and known.tunnel_port is not None
+    offer = offer_for(fleet, request.name, credentials, may_tunnel=tunnel)
+    written = _key_in(path, offer)
+    notes = []
+    if known is not None and (not written or SigningKey(written).public != known.key):
+        offer = replace(offer, device_key="")
+        notes.append("The device keeps its key, so this file only upgrades it.")
+    elif known is not None:
+        offer = replace(offer, device_key=written)
+    if offer.broker is None:
+        notes.append(
+            "No broker is set, so this device takes only bundles from `edge-agent load`. To deploy "
+            "to it, run `edge init --broker URL` and repeat this command."
+        )
+    if request.target is None:
+        notes.append(f"It counts as '{_PLAIN_TARGET}'. For a Jetson or a Coral, give --target.")
+
+    wheel = path.with_name(WHEEL_NAME)
+    write_atomically(wheel, own_wheel())
+    write_atomically(path, render_config(offer).encode(), PRIVATE)
+    access = known.ssh if known else None
+    if access is not None and not (offer.broker and offer.broker.is_loopback):
+        access = SshAccess(access.destination)
+    key = known.key if known else SigningKey(offer.device_key).public
+    device = Device(request.name, key, request.target or _PLAIN_TARGET, request.tags, access)
+    register(fleet, device)
+    python = request.python or "python3"
+    command = ["sudo", python, WHEEL_INSTALLER, *request.installer_arguments(path.name)]
+    return Enrolment(
+        device=summary(fleet, device),
+        notes=tuple(notes),
+        files=(path, wheel, *request.packages),
+        install_command=shlex.join(command),
+    )
+
+
+def _key_in(path: Path, offer: DeviceConfig) -> str:
+    """The key in an earlier config of this device. Any other file is not ours to overwrite."""
+    if not path.exists():
+        return ""
+    try:
+        earlier = parse_config(read_text_file(path), str(path), None, {"device_key": "0" * 64})
+    except InputError:
+        earlier = None
+    if earlier is None or (earlier.fleet, earlier.name) != (offer.fleet, offer.name):
+        raise InputError(f"{path} exists, and is no config of '{offer.name}'. Choose another -o.")
+    return earlier.device_key
+
+
+def _check_name(fleet: Fleet, name: str) -> Device | None:
+    if check_name(name, "device").lower() == LOCAL_DEVICE:
+        raise InputError("The name 'local' stands for this computer. Choose another.")
+    # On macOS and Windows the two would share a file.
+    for other in all_devices(fleet):
+        if other.name != name and other.name.lower() == name.lower():
+            raise InputError(f"'{other.name}' is enrolled already. Use that name, or another.")
+    return read_device(fleet, name)
+
+
+def _check_package(given: str | os.PathLike[str]) -> Path:
+    path = Path(given)
+    if path.suffix not in (".whl", ".deb") or not path.is_file():
+        raise InputError(f"--package takes a .whl or .deb file, and {path} is not one.")
+    return path
