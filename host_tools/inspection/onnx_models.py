@@ -73,7 +73,7 @@ def _tally(original: ir.Model) -> Tally:
         between, weights = ancestry((v for v in node.inputs if v and v in steady), stop=seen)
         _add_weights(tally, operator_name(node), weights, seen)
         seen.update(value for each in between for value in each.outputs)
-        tally.quantized[operator_name(node)] += _is_quantized(node, steady)
+        tally.quantized[operator_name(node)] += is_quantized(node, steady)
     for graph in model.graphs():
         _add_weights(tally, UNREAD, list(graph.initializers.values()), seen)
     if _set_free_batch_to_one(model) or original.functions:
@@ -91,7 +91,7 @@ def _add_weights(tally: Tally, operator: str, values: list[ir.Value], seen: set[
         seen.add(value)
 
 
-def _is_quantized(node: ir.Node, steady: set[ir.Value]) -> bool:
+def is_quantized(node: ir.Node, steady: set[ir.Value]) -> bool:
     if node.op_type in _CONVERSIONS:
         return False
     if node.op_type.startswith(_INTEGER_OPERATORS):

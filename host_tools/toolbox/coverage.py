@@ -9,7 +9,7 @@ from onnx import defs
 from host_tools.converters import fp16, int8, int8_dynamic
 from host_tools.converters.int8_common import has_weights
 from host_tools.graph.walking import constants, operator_name
-from host_tools.inspection.onnx_models import _is_quantized as is_quantized
+from host_tools.inspection.onnx_models import is_quantized as is_quantized
 from sdk.errors import InputError
 from sdk.text import suggest
 
@@ -38,7 +38,7 @@ def quantizable_operators(mode: str | None = None) -> dict[str, tuple[str, ...]]
     halved = {
         schema.name
         for schema in defs.get_all_schemas()
-        if not (schema.domain or schema.deprecated or schema.name in fp16._ALWAYS_FP32)
+        if not (schema.domain or schema.deprecated or schema.name in fp16.ALWAYS_FP32)
         if not any(each.type == each.type.GRAPH for each in schema.attributes.values())
         and any("tensor(float16)" in formal.types for formal in schema.inputs)
     }
