@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import shutil
+import sys
+from pathlib import Path
 from typing import Iterator, Sequence
 
+from agent.serving import access
 from sdk.diagnosis import Diagnosis, Finding, describe_board
 from sdk.hardware.board import Board, read_board
 from sdk.hardware.sensors import Sensors, read_sensors
 from sdk.limits import MIB
+from sdk.places import SERVICE, SERVICE_USER, SYSTEM_ENVIRONMENT
 from sdk.runtimes.base import Capability
 from sdk.store import Store
 from sdk.text import format_size
@@ -26,6 +30,7 @@ def diagnose(store: Store, capabilities: Sequence[Capability]) -> Diagnosis:
         *_sensors(sensors),
         *_runtimes(board, capabilities),
         _disk(store),
+        access.finding(store),
     )
     return Diagnosis(VERSION, board, sensors, tuple(capabilities), findings)
 
@@ -63,7 +68,15 @@ def _runtimes(board: Board, capabilities: Sequence[Capability]) -> Iterator[Find
         needed = each.provider in expected and not working.intersection(expected)
         broken = each.provider == "cpu" and (each.version is not None or not working)
         level = "problem" if needed or broken else "note"
-        yield Finding(subject, level, each.reason or "it does not work here", each.fix)
+        yield Finding(subject, level, each.reason or "it does not work here", _fix(each))
+
+
+def _fix(capability: Capability) -> str | None:
+    """The service's environment is root's, and its user is not the person who reads this."""
+    if capability.fix is None or SYSTEM_ENVIRONMENT.parent not in Path(sys.prefix).parents:
+        return capability.fix
+    fix = capability.fix.replace(sys.executable, f"sudo {SYSTEM_ENVIRONMENT}/bin/python")
+    return fix.replace('"$USER"', f"{SERVICE_USER} && sudo systemctl restart {SERVICE}")
 
 
 def _disk(store: Store) -> Finding:

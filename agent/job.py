@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import threading
-from typing import Any, Callable, NamedTuple
+from contextlib import nullcontext
+from typing import Any, Callable, ContextManager, NamedTuple
 
 from agent.outcomes import CancelledError
 from sdk.children import Child
 from sdk.errors import ChildError
 from sdk.protocol.mailbox import Mailbox
+
+Lender = Callable[[], ContextManager[object]]
 
 
 class Finished(NamedTuple):
@@ -18,7 +21,9 @@ class Finished(NamedTuple):
 
 
 class Job:
-    def __init__(self) -> None:
+    def __init__(self, accelerator_lent: Lender = nullcontext) -> None:
+        # Within it, shared serving keeps off the accelerator that only one process can have.
+        self.accelerator_lent = accelerator_lent
         self.activity = ""
         self.bytes_received = 0
         self._cancelled = threading.Event()
@@ -44,6 +49,11 @@ class Job:
     @property
     def cancelled(self) -> bool:
         return self._cancelled.is_set()
+
+    @property
+    def computing(self) -> bool:
+        """It has child processes, which slow the apps down."""
+        return bool(self._children)
 
     def cancel(self) -> None:
         self._cancelled.set()

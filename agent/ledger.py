@@ -7,6 +7,7 @@ from typing import Dict, Optional, Tuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from agent.health import Trial
 from sdk.bundle.signing import Signed
 from sdk.errors import TrustError
 from sdk.limits import MAX_MODELS_PER_DEVICE
@@ -24,7 +25,7 @@ class Assignment(Struct, frozen=True, kw_only=True):
     signed: Optional[Signed]
     # Names the `edge-agent load` that made `entry`.
     ticket: Optional[str] = None
-    # "pending", "active", "rejected" or "removed".
+    # "pending", "active", "rejected", "rolled_back" or "removed".
     state: str = "pending"
     reason: Optional[str] = None
     bytes_received: int = 0
@@ -36,6 +37,8 @@ class Ledger(Struct, kw_only=True):
     starts: int = 0
     keys: Tuple[Signed, ...] = ()
     assignments: Dict[str, Assignment] = {}
+    # Of each model's active version.
+    trials: Dict[str, Trial] = {}
 
     def accept(self, offered: VerifiedEntry, size: int = 0) -> bool:
         """Take an entry that is higher than the model's last. A repeat changes nothing."""

@@ -43,7 +43,11 @@ def probe_all(job: Job) -> tuple[Capability, ...]:
             child = job.spawn()
         arguments = (backend.runtime, backend.provider)
         try:
-            found.append(job.call(child, "sdk.runtimes:probe", *arguments, timeout=_PROBE_SECONDS))
+            with job.accelerator_lent() if backend.exclusive else contextlib.nullcontext():
+                capability = job.call(
+                    child, "sdk.runtimes:probe", *arguments, timeout=_PROBE_SECONDS
+                )
+            found.append(capability)
         except EdgeError as error:
             reason = one_line(f"trying it failed: {error}")
             found.append(Capability(*arguments, False, version="unknown", reason=reason))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import errno
 import logging
 import time
+from contextlib import nullcontext
 from functools import partial
 from typing import Callable
 
 from agent.checkup import Checkup
 from agent.installer import Installer
-from agent.job import Finished, Job
+from agent.job import Finished, Job, Lender
 from agent.ledger import Assignment, Ledger, Retries
 from agent.outcomes import CancelledError, PostponedError, RejectedError
 from agent.probe import Probe, fingerprint
@@ -38,6 +39,7 @@ class Reconciler:
         puller: Puller,
         mailbox: Mailbox,
         call_limit: float,
+        accelerator_lent: Lender = nullcontext,
     ) -> None:
         self.probe = Probe()
         self.retries = Retries()
@@ -46,6 +48,7 @@ class Reconciler:
         self.job: Job | None = None
         # The assignment that `job` works on; None while it checks or mends.
         self.working_on: Assignment | None = None
+        self._accelerator_lent = accelerator_lent
         self._store = store
         self._ledger = ledger
         self._trust = trust
@@ -61,6 +64,12 @@ class Reconciler:
         """A new entry makes the work on the model's last one pointless."""
         self.retries.forget(model)
         if self.job is not None and self._model == model:
+            self.job.cancel()
+
+    def rolled_back(self, model: str) -> None:
+        """Mending the version that has gone would bring it back."""
+        self.problems.pop(model, None)
+        if self.job is not None and self._model == model and self.working_on is None:
             self.job.cancel()
 
     def start_what_is_due(self) -> None:
@@ -100,7 +109,7 @@ class Reconciler:
         self, model: str | None, work: Callable[[Job], object], then: Callable[[Finished], None]
     ) -> None:
         self._model, self._on_finish = model, then
-        self.job = Job().start(work, self._mailbox)
+        self.job = Job(self._accelerator_lent).start(work, self._mailbox)
 
     def _install(self, entry: Entry, unfinished: set[str], job: Job) -> None:
         if entry.version is None:
@@ -147,10 +156,10 @@ class Reconciler:
 
     def _mended(self, model: str, finished: Finished) -> None:
         if finished.error is None:
-            log.info("'%s' is sound again. %s", model, self.problems.pop(model))
+            log.info("'%s' is sound again. %s", model, self.problems.pop(model, ""))
             self.retries.forget(model)
             self.clear_out()
-        elif not isinstance(finished.error, CancelledError):
+        elif model in self.problems and not isinstance(finished.error, CancelledError):
             cause = self.problems[model].partition(" Not mended yet: ")[0]
             obstacle = self._postpone(model, f"Mending '{model}'", finished.error)
             self.problems[model] = f"{cause} Not mended yet: {obstacle}"

@@ -6,7 +6,7 @@ from typing import Mapping
 
 from msgspec.structs import replace
 
-from agent.ledger import Assignment, Ledger
+from agent.ledger import Ledger
 from sdk.errors import BundleError
 from sdk.protocol.messages import Installed, ModelReport
 from sdk.race_results import Race
@@ -17,7 +17,7 @@ def model_reports(
     store: Store, ledger: Ledger, problems: Mapping[str, str]
 ) -> dict[str, ModelReport]:
     return {
-        model: _model_report(store, model, ledger.assignments.get(model), problems.get(model))
+        model: _model_report(store, model, ledger, problems.get(model))
         for model in sorted({*ledger.assignments, *store.names()})
     }
 
@@ -30,9 +30,8 @@ def abridged(models: Mapping[str, ModelReport]) -> dict[str, ModelReport]:
     }
 
 
-def _model_report(
-    store: Store, model: str, assignment: Assignment | None, problem: str | None
-) -> ModelReport:
+def _model_report(store: Store, model: str, ledger: Ledger, problem: str | None) -> ModelReport:
+    assignment, trial = ledger.assignments.get(model), ledger.trials.get(model)
     report = ModelReport(state="active", problem=problem)
     if assignment is not None:
         report = replace(
@@ -52,6 +51,9 @@ def _model_report(
     if pointer is None:
         return report
     active, previous = pointer.active, pointer.previous
+    if trial is not None and trial.version == active.version:
+        failing = trial.reason and f"{trial.reason} It still serves, with no version to go back to."
+        report = replace(report, figures=trial.figures(), problem=problem or failing)
     return replace(
         report,
         active=Installed(active.version, active.require, active.race),

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import shutil
+import threading
 from pathlib import Path
 from typing import Collection
 
 import msgspec
+from msgspec.structs import replace
 
 from agent.outcomes import PostponedError
 from sdk.bundle.manifest import Blob
@@ -22,6 +24,8 @@ from sdk.text import format_size
 
 # Left free, so that a deployment never takes the room that the ledger and the system need.
 _RESERVE_BYTES = 16 * MIB
+# A job switches versions while the supervisor's thread judges their health.
+_rewriting = threading.Lock()
 
 
 class StoreWriter(Store):
@@ -43,12 +47,32 @@ class StoreWriter(Store):
 
     def switch(self, name: str, release: Release) -> None:
         """Make `release` the one that apps get, in one rename."""
-        old = self.sound_pointer(name)
-        previous = None
-        if old is not None:
-            previous = old.previous if old.active.version == release.version else old.active
-        fits = previous is not None and self._fits(previous, release)
-        self.put_pointer(name, Pointer(active=release, previous=previous, previous_fits=fits))
+        with _rewriting:
+            old, new = self.sound_pointer(name), Pointer(active=release)
+            if old is not None and old.active.version == release.version:
+                new = replace(old, active=release)
+            elif old is not None and old.health != "failing":
+                new = replace(new, previous=old.active, previous_health=old.health)
+            elif old is not None and old.previous and old.previous.version != release.version:
+                new = replace(new, previous=old.previous, previous_health=old.previous_health)
+            fits = new.previous is not None and self._fits(new.previous, release)
+            self.put_pointer(name, replace(new, previous_fits=fits))
+
+    def set_health(self, name: str, version: str, health: str) -> None:
+        with _rewriting:
+            pointer = self.sound_pointer(name)
+            if pointer is not None and pointer.active.version == version:
+                self.put_pointer(name, replace(pointer, health=health))
+
+    def roll_back(self, name: str, version: str) -> Pointer | None:
+        """Put the previous version in the place of `version`, unless that is no longer active."""
+        with _rewriting:
+            old = self.sound_pointer(name)
+            if old is None or old.previous is None or old.active.version != version:
+                return None
+            restored = Pointer(active=old.previous, health=old.previous_health)
+            self.put_pointer(name, restored)
+            return restored
 
     def put_pointer(self, name: str, pointer: Pointer) -> None:
         data = msgspec.json.encode(pointer)
@@ -56,8 +80,9 @@ class StoreWriter(Store):
         write_atomically(self.pointer_path(name), data)
 
     def remove(self, name: str) -> None:
-        self.pointer_path(name).unlink(missing_ok=True)
-        self.spare_path(name).unlink(missing_ok=True)
+        with _rewriting:
+            self.pointer_path(name).unlink(missing_ok=True)
+            self.spare_path(name).unlink(missing_ok=True)
         sync_folder(self.models)
 
     def require_room(self, size: int) -> None:

@@ -5,13 +5,16 @@ from __future__ import annotations
 import logging
 import time
 from pathlib import Path
-from typing import Callable
+from typing import Callable, Sequence
 
 import msgspec
 
 from agent import journal
+from agent.bench.desk import BenchDesk
+from agent.companions import Companion
 from agent.doctor import diagnose
 from agent.handover import take_handovers
+from agent.health_watch import HealthWatch
 from agent.job import Finished
 from agent.ledger_file import read_ledger, write_ledger
 from agent.notify import Notifier
@@ -19,6 +22,8 @@ from agent.reconciler import Reconciler
 from agent.reporter import Reporter
 from agent.reports import model_reports
 from agent.requests import Requests
+from agent.serving.desk import Desk
+from agent.serving.pool import Crashed
 from agent.store_writer import StoreWriter
 from agent.transfer.puller import Puller
 from agent.uplink import Uplink
@@ -33,6 +38,7 @@ from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.messages import Desired, Hello, Request
 from sdk.protocol.topics import Channel
 from sdk.protocol.trust import Trust
+from sdk.sharing.messages import Fault, Tally
 from sdk.text import one_line
 from sdk.version import VERSION
 
@@ -42,9 +48,9 @@ _SAVE_RETRY_SECONDS = 5
 
 
 class Supervisor:
-    """The caller holds the store's lock."""
+    """The caller holds the store's lock. `companions` are commands to keep running."""
 
-    def __init__(self, config: DeviceConfig) -> None:
+    def __init__(self, config: DeviceConfig, companions: Sequence[Sequence[str]] = ()) -> None:
         self._config = config
         self._store = StoreWriter(Path(config.store))
         self._store.create()
@@ -61,7 +67,12 @@ class Supervisor:
         self._mailbox = Mailbox()
         self._uplink = Uplink(config, self._mailbox)
         self._reporter = Reporter(self._uplink, self.ledger.starts)
-        self._puller = Puller(lambda want: self._uplink.send(Channel.WANT, want), self._refuse)
+        self._puller = self._new_puller()
+        self._health = HealthWatch(self._store, self.ledger, self._save)
+        self._desk = Desk(
+            self._store, self._mailbox, lambda: self._health.figures, config.call_limit
+        )
+        self._companions = [Companion(command, self._store) for command in companions]
         self.reconciler = Reconciler(
             self._store,
             self.ledger,
@@ -69,15 +80,30 @@ class Supervisor:
             self._puller,
             self._mailbox,
             config.call_limit,
+            self._desk.accelerator_lent,
+        )
+        self._bench = BenchDesk(
+            self._store,
+            self.reconciler,
+            self._new_puller(),
+            lambda: self._trust,
+            config.call_limit,
+            self._desk.accelerator_lent,
         )
         self._requests = Requests(
-            {"hello": self._hello, "logs": self._logs, "doctor": self._doctor}
+            {
+                "hello": self._hello,
+                "logs": self._logs,
+                "doctor": self._doctor,
+                "bench": self._bench.answer,
+            }
         )
 
     def run(self, should_stop: Callable[[], bool], *, resume_later: bool = True) -> None:
         log.info("edgeship %s runs as '%s' on %s.", VERSION, self._config.name, self._store.root)
         notifier = Notifier()
         self._changed()
+        self._desk.start()
         notifier.ready()
         next_tick = 0.0
         try:
@@ -89,6 +115,12 @@ class Supervisor:
                 self._handle(self._mailbox.get(_TICK_SECONDS))
         finally:
             self.reconciler.stop()
+            self._bench.stop()
+            for companion in self._companions:
+                companion.stop()
+            self._desk.stop()
+            self._health.record()
+            self._save()
             if not resume_later:
                 self._abandon_pending()
             self._uplink.close()
@@ -109,6 +141,11 @@ class Supervisor:
         job, assignment = self.reconciler.job, self.reconciler.working_on
         if job is not None and assignment is not None:
             self._reporter.show_work(assignment, job)
+        self._bench.tick()
+        for companion in self._companions:
+            companion.keep_running()
+        if self._health.is_due():
+            self._changed()
         for handover in take_handovers(self._store):
             self._learn_keys(handover.keys)
             self.ledger.load_by_hand(handover.entry, handover.ticket)
@@ -130,6 +167,10 @@ class Supervisor:
         elif isinstance(event, Finished):
             self.reconciler.finish(event)
             self._changed()
+        elif isinstance(event, (Tally, Fault, Crashed)):
+            job = self.reconciler.job
+            busy = self._bench.computing or (job is not None and job.computing)
+            self._health.take(event, undisturbed=not busy)
         elif isinstance(event, Connected):
             self._set_link_status(f"connected to {event.link.broker.url}")
             self._reporter.say_again()
@@ -141,7 +182,9 @@ class Supervisor:
     def _receive(self, message: Received) -> None:
         channel = self._uplink.channel_of(message.topic)
         if channel is Channel.PIECE:
-            self._puller.deliver(wire.Piece.decode(message.payload))
+            piece = wire.Piece.decode(message.payload)
+            self._puller.deliver(piece)
+            self._bench.puller.deliver(piece)
         elif channel is Channel.DESIRED and message.payload:
             self._take_desired(wire.decode(message.payload, Desired), len(message.payload))
         elif channel is Channel.REQUEST:
@@ -168,7 +211,11 @@ class Supervisor:
     def _hello(self, request: Request) -> Hello:
         self._retry_transfers()
         self._changed()
-        return Hello(self._requests.session, self._reporter.counter, read_sensors())
+        session, counter = self._requests.session, self._reporter.counter
+        return Hello(session, counter, read_sensors(), self._health.figures)
+
+    def _new_puller(self) -> Puller:
+        return Puller(lambda want: self._uplink.send(Channel.WANT, want), self._refuse)
 
     def _logs(self, request: Request) -> list[str]:
         return journal.last_lines(self._store.agent, int(request.arguments.get("lines", 100)))
@@ -181,6 +228,8 @@ class Supervisor:
         self._puller.nudge()
 
     def _changed(self) -> None:
+        for model in self._health.review():
+            self.reconciler.rolled_back(model)
         self._save()
         models = model_reports(self._store, self.ledger, self.reconciler.problems)
         self._reporter.update(self.reconciler.probe.capabilities, models)

@@ -1,4 +1,4 @@
-"""Loads the best form of a deployed model that works in this process."""
+"""Loads the best form of a deployed model that works, in this process or through the agent."""
 
 from __future__ import annotations
 
@@ -6,37 +6,53 @@ import logging
 from contextlib import ExitStack
 
 from sdk.bundle.manifest import Manifest, short
-from sdk.errors import BundleError, EdgeError, ModelNotFoundError, UnavailableError
+from sdk.errors import (
+    BundleError,
+    BusyError,
+    EdgeError,
+    ModelNotFoundError,
+    NoAgentError,
+    UnavailableError,
+)
+from sdk.figures.courier import start_meter
 from sdk.loaded import Loaded, loading
 from sdk.race_results import Candidate
-from sdk.runtimes import open_runner
-from sdk.runtimes.base import Launch
+from sdk.runtimes import find_backend, open_runner
+from sdk.runtimes.base import Launch, Runner
+from sdk.sharing.channel import SUPPORTED
+from sdk.sharing.client import SharedRunner
+from sdk.sharing.messages import Subject
 from sdk.store import Release, Store
 
 log = logging.getLogger("edgeship")
 
 
-def load_deployed(store: Store, name: str) -> tuple[Loaded, Release]:
+def load_deployed(store: Store, name: str, shared: bool | None = None) -> tuple[Loaded, Release]:
     """The active version or, if its files are damaged, the one before."""
     pointer = store.pointer(name)
     if pointer is None:
         raise ModelNotFoundError(f"'{name}' was removed from {store.root}. Deploy it again.")
     try:
-        return load_release(store, name, pointer.active), pointer.active
+        return load_release(store, name, pointer.active, shared=shared), pointer.active
     except BundleError as damage:
         if store.pointer(name) != pointer:  # Not damage: deployments overtook this reader.
-            return load_deployed(store, name)
+            return load_deployed(store, name, shared)
         if pointer.previous is None or not pointer.previous_fits:
             raise
-        return load_release(store, name, pointer.previous, [str(damage)]), pointer.previous
+        return load_release(store, name, pointer.previous, [str(damage)], shared), pointer.previous
 
 
 def load_release(
-    store: Store, name: str, release: Release, passed_over: list[str] | None = None
+    store: Store,
+    name: str,
+    release: Release,
+    passed_over: list[str] | None = None,
+    shared: bool | None = None,
 ) -> Loaded:
     """Try the passing candidates, best first. Any that is passed over shows in `fallback`."""
     faults = list(passed_over or ())
     damaged = False
+    subject = Subject(name, release.version)
     with ExitStack() as cleanup:
         manifest = store.manifest(release.version)
         try:
@@ -45,10 +61,11 @@ def load_release(
             raise BundleError(f"Version {short(release.version)} was cleared out.") from cause
         for candidate in release.race.passing:
             try:
-                launch = _checked_launch(store, manifest, release, candidate)
-                with loading:
-                    runner = open_runner(launch)
+                launch = _launch(store, manifest, release, candidate)
+                runner = _open(store, manifest, subject, candidate.variant, launch, shared)
             except EdgeError as error:
+                if shared and (isinstance(error, (NoAgentError, BusyError)) or not SUPPORTED):
+                    raise
                 damaged = damaged or isinstance(error, BundleError)
                 faults.append(f"{candidate.variant} on {candidate.provider}: {error}")
                 continue
@@ -65,18 +82,65 @@ def load_release(
                 interface=manifest.interface,
                 metadata=manifest.metadata,
                 fallback=fallback,
+                meter=start_meter(store, subject, not isinstance(runner, SharedRunner)),
                 releases=[cleanup.pop_all().close],
             )
     kind = BundleError if damaged else UnavailableError
     raise kind(f"'{name}' {short(release.version)} cannot run. {' '.join(dict.fromkeys(faults))}")
 
 
-def _checked_launch(
-    store: Store, manifest: Manifest, release: Release, candidate: Candidate
-) -> Launch:
+def open_stored(store: Store, manifest: Manifest, variant: str, launch: Launch) -> Runner:
+    """Load a stored variant into this process."""
     # A flipped bit in the weights would load, and silently change the answers.
-    if not all(map(store.is_intact, manifest.variant(candidate.variant).blobs)):
+    if not all(map(store.is_intact, manifest.variant(variant).blobs)):
         raise BundleError("its stored file is damaged. Deploy the model again.")
+    with loading:
+        return open_runner(launch)
+
+
+def is_exclusive(launch: Launch) -> bool:
+    return find_backend(launch.runtime, launch.provider).exclusive
+
+
+def _open(
+    store: Store,
+    manifest: Manifest,
+    subject: Subject,
+    variant: str,
+    launch: Launch,
+    shared: bool | None,
+) -> Runner:
+    def here() -> Runner:
+        return open_stored(store, manifest, variant, launch)
+
+    def in_agent() -> Runner:
+        runner = SharedRunner(store, subject, variant, launch)
+        runner.warm_up()
+        return runner
+
+    if shared is not None or not SUPPORTED:
+        return in_agent() if shared else here()
+    if is_exclusive(launch):
+        try:
+            return in_agent()
+        except UnavailableError:
+            return here()
+    try:
+        return here()
+    except BundleError:
+        raise
+    except EdgeError as error:
+        try:
+            return in_agent()
+        except NoAgentError:
+            raise error from error.__cause__
+        except EdgeError as refusal:
+            if str(refusal) == str(error):
+                raise
+            raise type(refusal)(f"{error} Nor can the agent run it: {refusal}") from error
+
+
+def _launch(store: Store, manifest: Manifest, release: Release, candidate: Candidate) -> Launch:
     assert candidate.runtime and candidate.provider and candidate.threads
     return store.launch(
         manifest,
@@ -85,4 +149,22 @@ def _checked_launch(
         candidate.provider,
         candidate.threads,
         release.example_shapes,
+    )
+
+
+def handed_over(store: Store, loaded: Loaded) -> Loaded:
+    """`loaded` as the agent will run it from the next call on, once this process has let go."""
+    assert loaded.variant is not None
+    subject = Subject(loaded.name, loaded.version)
+    return Loaded(
+        name=loaded.name,
+        version=loaded.version,
+        variant=loaded.variant,
+        launch=loaded.launch,
+        runner=SharedRunner(store, subject, loaded.variant, loaded.launch),
+        interface=loaded.interface,
+        metadata=loaded.metadata,
+        fallback=loaded.fallback,
+        releases=[store.hold(loaded.version).close],
+        meter=start_meter(store, subject, in_process=False),
     )

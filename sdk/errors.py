@@ -33,6 +33,10 @@ class UnavailableError(EdgeError):
     """A runtime or accelerator is missing here, or does not work."""
 
 
+class NoAgentError(UnavailableError):
+    """A call needs the agent, and none is running on the store."""
+
+
 class BusyError(EdgeError):
     """An accelerator or queue is in use for now; the same call may work later."""
 

@@ -8,9 +8,12 @@ import threading
 import weakref
 from typing import Callable, Mapping, Sequence
 
+from sdk.figures.crash_note import named_after
+from sdk.figures.meter import Meter
 from sdk.inputs import InputChecker
 from sdk.interface import Interface
 from sdk.runtimes.base import Launch, Runner
+from sdk.sharing.client import SharedRunner
 
 # Held while a runtime loads a model, so that no child is forked with its locks taken.
 loading = threading.RLock()
@@ -33,8 +36,9 @@ class Loaded:
         metadata: Mapping[str, str],
         fallback: str | None = None,
         releases: Sequence[Callable[[], None]] = (),
+        meter: Meter | None = None,
     ) -> None:
-        self._releases = (runner.close, *releases)
+        self._releases = (runner.close, *releases, *([meter.close] if meter else []))
         self.name = name
         self.version = version
         self.variant = variant
@@ -43,6 +47,9 @@ class Loaded:
         self.interface = interface
         self.metadata = metadata
         self.fallback = fallback
+        self.shared = isinstance(runner, SharedRunner)
+        self.meter = meter
+        self.run = named_after(meter.subject, runner.run) if meter else runner.run
         # True in a forked child, where the runner's threads are gone.
         self.inherited = False
         self.inputs = InputChecker(name, interface.inputs)
@@ -68,6 +75,8 @@ def _after_fork_in_parent() -> None:
 def _after_fork_in_child() -> None:
     for loaded in _alive_at_fork:
         loaded.inherited = True
+        if loaded.shared:  # Its connections are the parent's.
+            loaded.runner.close()
         # Freeing an inherited session waits for ever on threads that the child lacks: leak it.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))
     _after_fork_in_parent()

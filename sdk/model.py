@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
+from time import perf_counter
 from typing import Any, overload
 
 from numpy import ndarray
 
 from sdk.bundle.manifest import short
-from sdk.errors import ModelNotFoundError
+from sdk.errors import EdgeError, InputError, ModelNotFoundError, NoAgentError
 from sdk.formats import is_name
 from sdk.interface import Array, Preparation, Tensors, TensorSpec
 from sdk.loaded import loading
 from sdk.model_files import MODEL_SUFFIXES
 from sdk.sources import FileSource, Source, StoreSource
 from sdk.store import find_store
+
+# How long a shared call waits for an agent that is restarting.
+_AGENT_SECONDS = 10
 
 
 class Model:
@@ -37,13 +42,41 @@ class Model:
         A dict of arrays gives a dict. One array gives the output array, or a dict if there are
         several outputs. Raises `InputError` for a wrong name, type or shape.
         """
+        return self.infer_with_version(inputs)[0]
+
+    def infer_with_version(self, inputs: Any) -> tuple[Any, str]:
+        """As `infer`, and the version that answered, which `version` may have moved on from."""
+        try:
+            return self._call(inputs)
+        except NoAgentError:
+            deadline = time.monotonic() + _AGENT_SECONDS
+        while True:
+            time.sleep(0.05)
+            try:
+                return self._call(inputs)
+            except NoAgentError:
+                if time.monotonic() >= deadline:
+                    raise
+
+    def _call(self, inputs: Any) -> tuple[Any, str]:
         loaded = self._source.loaded
         if loaded.inherited:
             loaded = self._source.after_fork()
-        if type(inputs) is not ndarray and isinstance(inputs, Mapping):
-            return loaded.runner.run(loaded.inputs.from_mapping(inputs))
-        outputs = loaded.runner.run(loaded.inputs.from_array(inputs))
-        return outputs if loaded.only_output is None else outputs[loaded.only_output]
+        named = type(inputs) is not ndarray and isinstance(inputs, Mapping)
+        meter, feeds = loaded.meter, None
+        try:
+            check = loaded.inputs
+            feeds = check.from_mapping(inputs) if named else check.from_array(inputs)
+            began = perf_counter()
+            outputs = loaded.run(feeds)
+        except EdgeError as error:
+            if meter is not None and not isinstance(error, NoAgentError):
+                meter.failed(error, None if isinstance(error, InputError) else feeds)
+            raise
+        if meter is not None:
+            meter.answered(began, feeds, outputs)
+        answer = outputs if named or loaded.only_output is None else outputs[loaded.only_output]
+        return answer, short(loaded.version)
 
     @property
     def name(self) -> str:
@@ -87,34 +120,52 @@ class Model:
         return self._source.loaded.launch.provider
 
     @property
+    def shared(self) -> bool:
+        """Whether the agent runs it, rather than this process."""
+        return self._source.loaded.shared
+
+    @property
     def fallback(self) -> str | None:
         """Why this process does not run the deployed winner; None when it does."""
         return self._source.loaded.fallback
 
     def __repr__(self) -> str:
-        return f"<Model {self.name} {self.version} {self.variant or 'file'} on {self.provider}>"
+        where = f"{self.provider}, shared" if self.shared else self.provider
+        return f"<Model {self.name} {self.version} {self.variant or 'file'} on {where}>"
 
 
-def load(name: str | os.PathLike[str], *, follow: bool = True) -> Model:
+def load(name: str | os.PathLike[str], *, follow: bool = True, shared: bool | None = None) -> Model:
     """Load a deployed model by its name, or a file: .edge, .onnx, .tflite, .engine, TorchScript.
 
     A deployed model switches to each new deployment that keeps its interface, unless `follow` is
-    false.
+    false. With `shared` true the agent runs it, and with false this process does. By default the
+    agent runs it only where this process cannot run the winner, or would keep it from others.
     """
     if not isinstance(name, str):
-        return Model(FileSource(Path(name)))
+        return _load_file(Path(name), shared)
     try:
         store = find_store(name)
     except ModelNotFoundError:
         if name.lower().endswith(MODEL_SUFFIXES) or (not is_name(name) and Path(name).exists()):
-            return Model(FileSource(Path(name)))
+            return _load_file(Path(name), shared)
         raise
-    model = Model(StoreSource(store, name, follow))
+    model = Model(StoreSource(store, name, follow, shared))
     # Loading again is how an app accepts a changed interface, for `infer` too.
     kept = _models.get(_key(name))
     if follow and kept is not None and kept.version != model.version:
-        _models[_key(name)] = model
+        if shared is None:
+            _models[_key(name)] = model
+        else:
+            _models.pop(_key(name), None)
     return model
+
+
+def _load_file(path: Path, shared: bool | None) -> Model:
+    if shared:
+        raise InputError(
+            f"The agent shares deployed models, and {path} is a file. Deploy it first."
+        )
+    return Model(FileSource(path))
 
 
 @overload

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
 from abc import ABC, abstractmethod
@@ -9,11 +10,12 @@ from pathlib import Path
 
 from sdk.bundle.manifest import short
 from sdk.compatibility import breaking_changes
-from sdk.deployed import load_deployed, load_release
+from sdk.deployed import handed_over, is_exclusive, load_deployed, load_release
 from sdk.errors import EdgeError
 from sdk.loaded import Loaded, loading
 from sdk.model_files import load_file
-from sdk.store import Store
+from sdk.sharing.channel import is_served
+from sdk.store import Release, Store
 from sdk.watcher import watch
 
 log = logging.getLogger("edgeship")
@@ -47,34 +49,47 @@ class FileSource(Source):
 
 
 class StoreSource(Source):
-    def __init__(self, store: Store, name: str, follow: bool) -> None:
+    def __init__(self, store: Store, name: str, follow: bool, shared: bool | None = None) -> None:
         self._store = store
         self._name = name
         self._follow = follow
-        self._seen = self._stamp()
+        self._shared = shared
+        self._seen: object = self._stamps()
         self._retry_at = float("inf")
-        self.loaded, self._release = load_deployed(store, name)
-        if follow:
-            watch(self)
+        self.loaded, self._release = load_deployed(store, name, shared)
+        # What the app was written for, which a rollback may return to.
+        self._first_interface = self.loaded.interface
+        watch(self)
 
     def _load_again(self) -> Loaded:
-        loaded = load_release(self._store, self._name, self._release)
-        if self._follow:
-            self._seen = None
-            watch(self)
+        loaded = load_release(self._store, self._name, self._release, shared=self._shared)
+        self._seen = None
+        watch(self)
         return loaded
 
     def look(self) -> None:
         """Switch to a new deployment once it is loaded. Until then the old version answers."""
-        stamp = self._stamp()
+        stamp = self._stamps()
         if stamp == self._seen and time.monotonic() < self._retry_at:
             return
         self._seen, self._retry_at = stamp, float("inf")
         try:
-            self._follow_pointer()
+            self._follow_agent()
+            if self._follow:
+                self._follow_pointer()
         except (EdgeError, OSError) as error:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             self._stay(str(error))
+
+    def _follow_agent(self) -> None:
+        """Give an Edge TPU to an agent that has come, and do without an agent that has gone."""
+        if self._shared is not None:
+            return
+        if self.loaded.shared and not is_served(self._store):
+            with contextlib.suppress(EdgeError):  # Then calls wait for the agent, as if asked to.
+                self._switch(load_release(self._store, self._name, self._release), self._release)
+        elif not self.loaded.shared and is_exclusive(self.loaded.launch) and is_served(self._store):
+            self._switch(handed_over(self._store, self.loaded), self._release)
 
     def _follow_pointer(self) -> None:
         pointer = self._store.pointer(self._name)
@@ -82,23 +97,31 @@ class StoreSource(Source):
             self._stay("It was removed from the store.")
         elif pointer.active != self._release or self.loaded.fallback:
             new = self._store.manifest(pointer.active.version).interface
-            if changes := breaking_changes(self.loaded.interface, new):
+            changes = breaking_changes(self.loaded.interface, new)
+            if changes and breaking_changes(self._first_interface, new):
                 self._stay(
                     f"In {short(pointer.active.version)}, {'; '.join(changes)}. "
                     "Load the model again to use it."
                 )
                 return
-            loaded = load_release(self._store, self._name, pointer.active)
-            with loading:
-                self.loaded, self._release = loaded, pointer.active
+            loaded = load_release(self._store, self._name, pointer.active, shared=self._shared)
+            self._switch(loaded, pointer.active)
+
+    def _switch(self, loaded: Loaded, release: Release) -> None:
+        with loading:
+            self.loaded, self._release = loaded, release
 
     def _stay(self, why: str) -> None:
         log.warning("'%s' stays on %s. %s", self._name, short(self.loaded.version), why)
 
-    def _stamp(self) -> tuple[int, int, int] | None:
-        # The inode alone misses a double replacement, which reuses it.
-        try:
-            stat = self._store.pointer_path(self._name).stat()
-        except OSError:
-            return None
-        return stat.st_ino, stat.st_mtime_ns, stat.st_size
+    def _stamps(self) -> object:
+        return _stamp(self._store.pointer_path(self._name)), _stamp(self._store.socket)
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    # The inode alone misses a double replacement, which reuses it.
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return stat.st_ino, stat.st_mtime_ns, stat.st_size

@@ -7,6 +7,7 @@ blobs/SHA256            model files and golden tensors
 cache/SHA256/           what a runtime compiled from that file
 partial/VERSION/        downloads under way
 agent/                  the agent's ledger, log and lock
+run/                    the running agent's socket, for its group only
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from typing import IO, Dict, Optional, Tuple
 from msgspec import Struct
 
 from sdk.bundle.manifest import Blob, Manifest, decode_manifest, short
+from sdk.compatibility import breaking_changes
 from sdk.errors import BundleError, ModelNotFoundError
 from sdk.formats import check_digest, decode_versioned, is_name
 from sdk.locks import try_lock
@@ -52,6 +54,9 @@ class Pointer(Struct, frozen=True, kw_only=True):
     previous: Optional[Release] = None
     # Whether an app written for the active version also works on the previous one.
     previous_fits: bool = False
+    # Of the active version: "probation", "healthy" or "failing".
+    health: str = "probation"
+    previous_health: str = "probation"
 
     @property
     def releases(self) -> Tuple[Release, ...]:
@@ -69,6 +74,7 @@ class Store:
         self.agent = root / "agent"
         # Held by the one agent that may write here.
         self.lock = self.agent / "lock"
+        self.socket = root / "run" / "agent.sock"
 
     def names(self) -> list[str]:
         return sorted(path.stem for path in self.models.glob("*.json"))
@@ -104,6 +110,16 @@ class Store:
         if Blob.of_bytes(data).sha256 != version:
             raise BundleError(f"The stored manifest of {short(version)} is damaged or missing.")
         return decode_manifest(data)
+
+    def way_back(self, pointer: Pointer) -> Release | None:
+        """The previous version, unless the interface was changed on purpose since."""
+        if pointer.previous is None or pointer.previous_fits:
+            return pointer.previous
+        try:
+            new, old = (self.manifest(each.version).interface for each in pointer.releases)
+        except BundleError:
+            return None
+        return None if breaking_changes(old, new) else pointer.previous
 
     def is_intact(self, blob: Blob) -> bool:
         try:

@@ -37,9 +37,9 @@ _GIVES_WAY_SECONDS, _ABANDONED_SECONDS = 30, 300
 
 
 class _Work:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: Order, job: Job) -> None:
         self.order = order
-        self.job = Job()
+        self.job = job
         self.started = self.done = False
         self.heard = time.monotonic()
         self.version = order.version
@@ -70,6 +70,10 @@ class BenchDesk:
         self._work: _Work | None = None
         self._clear_scratch()
 
+    @property
+    def computing(self) -> bool:
+        return self._work is not None and self._work.job.computing
+
     def answer(self, request: Request) -> Outcome:
         order = msgspec.convert(request.arguments, Order)
         work = self._work
@@ -81,7 +85,7 @@ class BenchDesk:
                     raise BusyError("Another benchmark is under way. Try again when it is over.")
                 self._give_up(work, "Another host's benchmark took its place.")
                 return Outcome(activity="stopping an abandoned benchmark")
-            work = self._work = _Work(order)
+            work = self._work = _Work(order, Job(self._borrow))
         work.heard = time.monotonic()
         if order.cancel:
             self._give_up(work, "It was interrupted.")
@@ -92,7 +96,7 @@ class BenchDesk:
             activity=one_line(work.job.activity or "waiting for the agent's other work"),
             timings=timings,
             done=work.done and order.received + len(timings) >= len(work.timings),
-            error=work.error and one_line(work.error),
+            error=None if work.error is None else one_line(work.error),
             refused=isinstance(work.error, InputError),
         )
 

@@ -47,7 +47,10 @@ class Track:
             for number, entrant in enumerate(entrants, 1):
                 self._job.say(f"checking {entrant} ({number} of {len(entrants)})")
                 self._keep_finalists(room_for=entrant)
-                self._qualify(entrant)
+                if entrant.backend.exclusive:
+                    self._race_alone(entrant)
+                else:
+                    self._qualify(entrant)
             self._keep_finalists()
             while (finalists := self._finalists()) and not ranking.is_settled(finalists):
                 self._job.say(f"timing {len(finalists)} of {len(entrants)} candidates")
@@ -59,6 +62,13 @@ class Track:
         # A lone entrant won nothing that load could have changed.
         under_load = self._meter.under_load and len(self._timed) > 1
         return Results([*ranking.ranked(self._timed), *self._lost], under_load, self._shapes)
+
+    def _race_alone(self, entrant: Entrant) -> None:
+        """Apps wait while it has their accelerator, so it does not stay for the turns."""
+        with self._job.accelerator_lent():
+            self._qualify(entrant)
+            if entrant in self._lanes:
+                self._finish_early(self._timed[-1])
 
     def _qualify(self, entrant: Entrant) -> None:
         variant, backend, threads = entrant
@@ -120,12 +130,14 @@ class Track:
             if timed not in keep:
                 self._lanes.pop(timed.entrant).close()
         while room_for and keep and available_memory() < 3 * room_for.variant.size + 256 * MIB:
-            # It leaves the turns, so it gets its rounds now.
-            timed = keep.pop()
-            while timed.entrant in self._lanes and len(timed.medians) < ranking.FEWEST_ROUNDS:
-                self._time_round(timed)
-            if timed.entrant in self._lanes:
-                self._lanes.pop(timed.entrant).close()
+            self._finish_early(keep.pop())
+
+    def _finish_early(self, timed: Timed) -> None:
+        """It leaves the turns, so it gets its rounds now."""
+        while timed.entrant in self._lanes and len(timed.medians) < ranking.FEWEST_ROUNDS:
+            self._time_round(timed)
+        if timed.entrant in self._lanes:
+            self._lanes.pop(timed.entrant).close()
 
     def _lose_to(self, error: EdgeError, entrant: Entrant) -> None:
         if isinstance(error, BusyError):

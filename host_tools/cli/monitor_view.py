@@ -32,6 +32,7 @@ def render_status(console: PlainConsole, status: Status) -> None:
             )
             remarks += [f"{device.name}, {model.model}: {text}" for text in about if text]
     console.print(rows)
+    _render_figures(console, status)
     for remark in remarks:
         console.print(remark, style="yellow")
 
@@ -49,6 +50,27 @@ def render_checkup(console: PlainConsole, checkup: Checkup) -> None:
             console.print(title, style="bold")
             for line in format_findings(findings):
                 console.line_of(f"  {line}", style="red" if line.startswith("problem") else None)
+
+
+def _render_figures(console: PlainConsole, status: Status) -> None:
+    rows = table("device", "model", "health", "calls>", "errors>", "NaN>", "p50>", "p95>", "p99>")
+    remarks = []
+    for device in status.devices:
+        for model in device.models:
+            live = model.figures
+            if live is None or not (live.calls or live.refused or live.crashes):
+                continue
+            counts = (f"{live.calls:,}", f"{live.errors:,}", f"{live.nans}/{live.checked}")
+            latencies = map(describe_latency, (live.p50_ms, live.p95_ms, live.p99_ms))
+            rows.add_row(device.name, model.model, live.health, *counts, *latencies)
+            others = {"crashes": live.crashes, "calls refused for their inputs": live.refused}
+            if text := "; ".join(f"{what}: {count:,}" for what, count in others.items() if count):
+                remarks.append(f"{device.name}, {model.model}: {text}")
+    if rows.row_count:
+        console.print()
+        console.print(rows)
+    for remark in remarks:
+        console.print(remark)
 
 
 def _serving(model: ModelStatus) -> tuple[str, ...]:

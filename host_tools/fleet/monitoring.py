@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from msgspec.structs import replace
+
 from host_tools.fleet.devices import Device
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
@@ -14,6 +16,7 @@ from host_tools.fleet.selection import select_devices
 from sdk.bundle.manifest import short
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError, LinkError
+from sdk.figures import Figures
 from sdk.hardware.board import Board
 from sdk.hardware.sensors import Sensors
 from sdk.locks import is_locked
@@ -35,6 +38,8 @@ class ModelStatus:
     selected: Candidate | None
     candidates: tuple[Candidate, ...]
     accelerator_unused: str | None
+    # Of the version that serves: up to the moment if the device is online.
+    figures: Figures | None
 
 
 @dataclass(frozen=True)
@@ -145,4 +150,13 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
         selected=race.selected,
         candidates=race.candidates,
         accelerator_unused=race.accelerator_unused,
+        figures=_figures(peer, name, report),
     )
+
+
+def _figures(peer: Peer, name: str, report: ModelReport) -> Figures | None:
+    fresh = peer.hello.figures.get(name) if peer.hello else None
+    for figures in (fresh, report.figures):
+        if figures and report.active and figures.version == report.active.version:
+            return replace(figures, version=short(figures.version))
+    return None

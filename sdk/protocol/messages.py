@@ -9,6 +9,7 @@ from msgspec import Struct
 from sdk.bundle.manifest import Blob
 from sdk.bundle.seal import Seal
 from sdk.bundle.signing import Signed
+from sdk.figures import Figures
 from sdk.formats import check_digest, is_name
 from sdk.hardware.board import Board
 from sdk.hardware.sensors import Sensors
@@ -143,6 +144,8 @@ class ModelReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     active: Optional[Installed] = None
     previous: Optional[Installed] = None
     problem: Optional[str] = None
+    # Of the active version, as they were when its health last changed, or some hours ago.
+    figures: Optional[Figures] = None
 
 
 class Report(Message, frozen=True):
@@ -178,3 +181,5 @@ class Hello(Struct, frozen=True):
     session: str
     counter: Tuple[int, int]
     sensors: Sensors
+    # Up to the moment, by model.
+    figures: Dict[str, Figures] = {}

@@ -1,0 +1,134 @@
+"""A serving process. The supervisor hands it connections, and it answers each on a thread.
+
+It ends by draining: a call that has been sent is answered, and a later one cannot be sent, so its
+caller knows to connect again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import select
+import signal
+import socket
+import struct
+import sys
+import threading
+import time
+from pathlib import Path
+
+import msgspec
+
+from agent.serving.pulse import PULSE_SECONDS, Pulse
+from agent.serving.residents import Resident, Residents
+from sdk.errors import BusyError, EdgeError, InferenceError
+from sdk.limits import MAX_CONNECTIONS
+from sdk.sharing.channel import receive, refuse, send
+from sdk.sharing.memory import Exchange
+from sdk.sharing.messages import Answer, Call, Open, Opened, Refusal
+from sdk.store import Store
+from sdk.text import one_line
+
+_OPENS, _CALLS = msgspec.json.Decoder(Open), msgspec.json.Decoder(Call)
+_MARGIN_SECONDS = 5
+
+
+class Worker:
+    def __init__(
+        self, control: socket.socket, name: str, store: Store, call_limit: float, idle_limit: float
+    ) -> None:
+        self._control = control
+        self._call_limit = call_limit
+        self._idle_limit = idle_limit
+        self._opened = Opened(name, 2 * call_limit + _MARGIN_SECONDS)
+        self._residents = Residents(store, call_limit, self._tell)
+        self._connections: set[socket.socket] = set()
+        # Keeps a connection from being shut down by its number just as that is reused.
+        self._lock = threading.Lock()
+
+    def run(self) -> None:
+        self._take_connections()
+        with self._lock:
+            for connection in self._connections:
+                _stop_reading(connection)
+        deadline = time.monotonic() + self._call_limit
+        while self._connections and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def _take_connections(self) -> None:
+        pulse_at = time.monotonic() + PULSE_SECONDS
+        while True:
+            if select.select([self._control], [], [], max(0, pulse_at - time.monotonic()))[0]:
+                try:
+                    wanted, descriptor = receive(self._control, _OPENS)
+                except (EOFError, OSError):
+                    return
+                assert descriptor is not None
+                self._admit(socket.socket(fileno=descriptor), wanted)
+            if time.monotonic() >= pulse_at:
+                pulse_at = time.monotonic() + PULSE_SECONDS
+                self._residents.pulse()
+                if not self._residents.unload_unwanted(self._idle_limit) and not self._connections:
+                    _stop_reading(self._control)
+
+    def _admit(self, connection: socket.socket, wanted: Open) -> None:
+        if len(self._connections) >= MAX_CONNECTIONS:
+            crowd = f"'{wanted.subject.model}' has {MAX_CONNECTIONS} callers. Try again."
+            refuse(connection, BusyError(crowd))
+            return
+        # Python's own timeout would also make a send wait for a caller that does not read.
+        connection.setblocking(True)
+        idle = struct.pack("ll", math.ceil(self._idle_limit), 0)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, idle)
+        self._connections.add(connection)
+        threading.Thread(target=self._attend, args=(connection, wanted), daemon=True).start()
+
+    def _attend(self, connection: socket.socket, wanted: Open) -> None:
+        fault = None
+        try:
+            with self._residents.visiting(wanted) as resident:
+                send(connection, self._opened)
+                self._answer_calls(connection, resident)
+        except (EOFError, OSError):
+            pass
+        except EdgeError as error:
+            fault = error
+        except Exception as error:  # The other callers keep their worker.
+            fault = InferenceError(one_line(f"{type(error).__name__}: {error}"))
+        with self._lock, connection:
+            if fault is not None:
+                refuse(connection, fault)
+            self._connections.remove(connection)
+
+    def _answer_calls(self, connection: socket.socket, resident: Resident) -> None:
+        exchange = Exchange(connection)
+        while True:
+            try:
+                call, descriptor = receive(connection, _CALLS)
+            except BlockingIOError:
+                _stop_reading(connection)
+                continue
+            try:
+                # The outputs may be views of the inputs, which stay put until the answer is sent.
+                feeds = exchange.read(call.tensors, descriptor)
+                exchange.send(Answer, self._residents.run(resident, feeds))
+            except EdgeError as error:
+                send(connection, Refusal.of(error))
+
+    def _tell(self, pulse: Pulse) -> None:
+        with contextlib.suppress(OSError):
+            send(self._control, pulse)
+
+
+def _stop_reading(connection: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RD)
+
+
+def main() -> None:
+    descriptor, name, root, call_limit, idle_limit = sys.argv[1:]
+    control = socket.socket(fileno=int(descriptor))
+    signal.signal(signal.SIGTERM, lambda number, frame: _stop_reading(control))
+    Worker(control, name, Store(Path(root)), float(call_limit), float(idle_limit)).run()
+    os._exit(0)  # Runtimes can hang or abort while the interpreter shuts down.

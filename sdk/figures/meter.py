@@ -1,0 +1,101 @@
+"""Counts the calls on one loaded version, inside the app. Nothing here waits or does I/O."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from time import perf_counter
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from sdk.errors import EdgeError, InferenceError
+from sdk.figures import LAST_BUCKET, bucket_of
+from sdk.interface import Tensors
+from sdk.sharing.client import WorkerLostError
+from sdk.sharing.messages import Subject, Tally
+
+# The first answers are all searched for NaN, and those after a find; otherwise ten a second.
+_CHECKS_IN_A_ROW = 32
+_CHECK_SECONDS = 0.1
+_MOST_SUSPECTS = 4
+
+
+class Suspect(NamedTuple):
+    """A failed call, kept until the previous version has been tried on its inputs."""
+
+    kind: Literal["crash", "error", "nan"]
+    feeds: Tensors
+    worker: str | None
+
+
+class Meter:
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
+        self.on_probation = False
+        self.suspects: list[Suspect] = []
+        # The app has let go of the version, so no more calls will come.
+        self.closed = False
+        self._lock = threading.Lock()
+        self._latencies: dict[int, int] = {}
+        self._counts: Counter[str] = Counter()
+        self._checks_owed = _CHECKS_IN_A_ROW
+        self._check_at = 0.0
+
+    def answered(self, began: float, feeds: Tensors, outputs: Tensors) -> None:
+        now = perf_counter()
+        bucket = bucket_of(now - began)
+        with self._lock:
+            self._latencies[bucket] = self._latencies.get(bucket, 0) + 1
+        if self._checks_owed > 0 or now >= self._check_at:
+            self._checks_owed -= 1
+            self._check_at = now + _CHECK_SECONDS
+            self._check(feeds, outputs)
+
+    def failed(self, error: EdgeError, feeds: Tensors | None) -> None:
+        """`feeds` is None where the inputs did not pass their check."""
+        with self._lock:
+            self._counts["refused" if feeds is None else "errors"] += 1
+        if feeds is not None and isinstance(error, WorkerLostError):
+            if error.worker is not None:  # The agent itself counts a crash while loading.
+                self._suspect("crash", feeds, error.worker)
+        elif feeds is not None and isinstance(error, InferenceError):
+            self._suspect("error", feeds, None)
+
+    def take(self) -> Tally | None:
+        """What has been counted since the last time, if anything."""
+        with self._lock:
+            latencies, self._latencies = self._latencies, {}
+            counts, self._counts = self._counts, Counter()
+        if not latencies and not counts:
+            return None
+        in_range = {min(bucket, LAST_BUCKET): count for bucket, count in latencies.items()}
+        return Tally(self.subject, in_range, **counts)
+
+    def close(self) -> None:
+        self.closed = True
+
+    def _check(self, feeds: Tensors, outputs: Tensors) -> None:
+        found = holds_nan(outputs)
+        with self._lock:
+            self._counts["checked"] += 1
+            self._counts["nans"] += found
+        if found and self.on_probation:
+            self._checks_owed = _CHECKS_IN_A_ROW
+            self._suspect("nan", feeds, None)
+
+    def _suspect(
+        self, kind: Literal["crash", "error", "nan"], feeds: Tensors, worker: str | None
+    ) -> None:
+        if not self.on_probation or len(self.suspects) >= _MOST_SUSPECTS:
+            return
+        if all(np.isfinite(array).all() for array in feeds.values() if array.dtype.kind == "f"):
+            copies = {name: array.copy() for name, array in feeds.items()}
+            self.suspects.append(Suspect(kind, copies, worker))
+
+
+def holds_nan(tensors: Tensors) -> bool:
+    return any(
+        isinstance(array, np.ndarray) and array.dtype.kind == "f" and np.isnan(array).any()
+        for array in tensors.values()
+    )

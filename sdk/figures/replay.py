@@ -1,0 +1,34 @@
+"""Tries a failed call on the previous version, to learn whether the new one is to blame."""
+
+from __future__ import annotations
+
+from sdk.errors import EdgeError
+from sdk.figures.meter import Suspect, holds_nan
+from sdk.inputs import InputChecker
+from sdk.sharing.client import SharedRunner
+from sdk.sharing.messages import Subject
+from sdk.store import Release, Store
+
+
+def works_on(store: Store, model: str, release: Release, suspect: Suspect) -> bool:
+    """Whether `release` answers these inputs. It runs in the agent, in case it crashes."""
+    winner = release.race.selected
+    assert winner and winner.runtime and winner.provider and winner.threads
+    try:
+        manifest = store.manifest(release.version)
+        feeds = InputChecker(model, manifest.interface.inputs).from_mapping(suspect.feeds)
+        launch = store.launch(
+            manifest,
+            winner.variant,
+            winner.runtime,
+            winner.provider,
+            winner.threads,
+            release.example_shapes,
+        )
+        runner = SharedRunner(store, Subject(model, release.version), winner.variant, launch)
+        try:
+            return not holds_nan(runner.run(feeds))
+        finally:
+            runner.close()
+    except EdgeError:
+        return False

@@ -1,0 +1,1 @@
+"""Shared serving: how an app and the agent talk over the socket in the store."""

@@ -1,0 +1,147 @@
+"""What crosses the store's socket. A connection's first message says what it is for.
+
+Open -> Opened, then Call -> Answer    inference; the agent hands the connection to a worker
+Attach, then Tally or Fault            an app's live figures; nothing comes back
+Ask -> Snapshot                        the agent's current figures
+
+A `Refusal` can take the place of any reply. Readers ignore fields that they do not know.
+"""
+
+from __future__ import annotations
+
+from typing import Dict, Literal, Optional, Tuple, Union
+
+from msgspec import Struct
+
+from sdk import errors
+from sdk.figures import LAST_BUCKET, Figures
+from sdk.formats import check_digest, is_name
+from sdk.store import ExampleShapes
+
+SOCKET_FORMAT = 1
+_MOST_CALLS = 2**40
+
+
+class Message(Struct, frozen=True, tag=True, omit_defaults=True):
+    pass
+
+
+class Greeting(Message, frozen=True, kw_only=True):
+    # An app in a container may have a newer edgeship than the agent.
+    format: int = SOCKET_FORMAT
+
+
+class Subject(Struct, frozen=True):
+    model: str
+    version: str
+
+    def __post_init__(self) -> None:
+        if not is_name(self.model):
+            raise ValueError(f"{self.model[:80]!r} is not a model name")
+        check_digest(self.version)
+
+
+class Open(Greeting, frozen=True):
+    """Asks for one candidate of a stored version."""
+
+    subject: Subject
+    variant: str
+    runtime: str
+    provider: str
+    threads: int
+    example_shapes: ExampleShapes = {}
+
+    def __post_init__(self) -> None:
+        if self.threads < 1:
+            raise ValueError(f"cannot run on {self.threads} threads")
+
+    @property
+    def key(self) -> Tuple[object, ...]:
+        return self.subject, self.variant, self.runtime, self.provider, self.threads
+
+
+class Opened(Message, frozen=True):
+    # Tells one worker from the next, so that its crash counts once however many callers see it.
+    worker: str
+    # Seconds after which a call has certainly been answered, refused or ended.
+    patience: float
+
+
+class Placed(Struct, frozen=True, array_like=True):
+    """Where a tensor lies in the sender's shared memory."""
+
+    name: str
+    dtype: str
+    shape: Tuple[int, ...]
+    offset: int
+    size: int
+
+
+class Call(Message, frozen=True):
+    """Like `Answer`, it comes with a descriptor whenever the sender has new memory."""
+
+    tensors: Tuple[Placed, ...]
+
+
+class Answer(Message, frozen=True):
+    tensors: Tuple[Placed, ...]
+
+
+class Refusal(Message, frozen=True):
+    # The name of a class in `sdk.errors`.
+    kind: str
+    text: str
+
+    @classmethod
+    def of(cls, error: errors.EdgeError) -> Refusal:
+        known = next(each for each in type(error).__mro__ if each.__module__ == errors.__name__)
+        return cls(known.__name__, str(error)[:4000])
+
+    def error(self) -> errors.EdgeError:
+        kind = getattr(errors, self.kind, None)
+        if isinstance(kind, type) and issubclass(kind, errors.EdgeError):
+            return kind(self.text)
+        return errors.EdgeError(self.text)
+
+
+class Attach(Greeting, frozen=True):
+    """It may come with the descriptor of the app's crash note, and may be sent again."""
+
+
+class Tally(Message, frozen=True):
+    """Calls since the last tally."""
+
+    subject: Subject
+    # Answered calls, by their bucket in `sdk.figures`.
+    latencies: Dict[int, int] = {}
+    refused: int = 0
+    errors: int = 0
+    checked: int = 0
+    nans: int = 0
+
+    def __post_init__(self) -> None:
+        counts = (self.refused, self.errors, self.checked, self.nans, *self.latencies.values())
+        if not all(0 <= count < _MOST_CALLS for count in counts) or self.nans > self.checked:
+            raise ValueError("a count is out of range")
+        if not all(0 <= bucket <= LAST_BUCKET for bucket in self.latencies):
+            raise ValueError("a latency is out of range")
+
+
+class Fault(Message, frozen=True):
+    """A failure that is the version's own. It has no text: a runtime's errors quote inputs."""
+
+    subject: Subject
+    kind: Literal["crash", "error", "nan"]
+    worker: Optional[str] = None
+
+
+class Ask(Greeting, frozen=True):
+    pass
+
+
+class Snapshot(Message, frozen=True):
+    figures: Dict[str, Figures]
+
+
+FromApp = Union[Open, Call, Attach, Tally, Fault, Ask]
+ToApp = Union[Opened, Answer, Refusal, Snapshot]

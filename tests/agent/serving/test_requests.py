@@ -1,0 +1,163 @@
+"""Malformed, oversized and slow requests on the socket."""
+
+import array
+import os
+import socket
+
+import msgspec
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+import sdk
+from sdk.errors import InputError
+from sdk.limits import MAX_CONNECTIONS, MAX_SHARED_TENSOR_BYTES
+from sdk.sharing.channel import connect, receive, send
+from sdk.sharing.memory import Exchange, anonymous_file
+from sdk.sharing.messages import Attach, Call, FromApp, Open, Opened, Placed, Subject, ToApp
+from tests.bundles import X
+from tests.processes import eventually
+from tests.serving import workers
+
+
+def dial(store):
+    connection = connect(store)
+    connection.settimeout(60)
+    return connection
+
+
+def reply(connection):
+    message, descriptor = receive(connection, msgspec.json.Decoder(ToApp))
+    if descriptor is not None:
+        os.close(descriptor)
+    return message
+
+
+def opening(store):
+    subject = Subject("scaler", store.pointer("scaler").active.version)
+    return Open(
+        subject, "onnx-fp32", "onnxruntime", "cpu", sdk.load("scaler")._source.loaded.launch.threads
+    )
+
+
+def opened(store):
+    connection = dial(store)
+    send(connection, opening(store))
+    assert isinstance(reply(connection), Opened)
+    return connection
+
+
+def memory_of(size, sealed=True):
+    import fcntl
+
+    descriptor = anonymous_file()
+    os.ftruncate(descriptor, size)
+    fcntl.fcntl(descriptor, 1033, 2 * sealed)
+    return descriptor
+
+
+@pytest.fixture
+def bystander(open_desk):
+    """An app whose worker must come through the test, with no descriptor more than it had."""
+    open_desk()
+    model = sdk.load("scaler", shared=True)
+    model.infer(X)
+    [worker] = workers(os.getpid())
+    descriptors = worker.num_fds()
+    yield model
+    assert model.infer(X)[0, 0] == 2
+    assert workers(os.getpid()) == [worker]
+    eventually(lambda: worker.num_fds() == descriptors)
+
+
+def test_bad_greetings_are_refused(store, bystander):
+    good, encode = opening(store), msgspec.json.encode
+    tally = {"type": "Tally", "subject": good.subject}
+    for *before, packet, why in [
+        (b"\xff\x00 not json", "malformed"),
+        (b"[" * 60_000, "malformed"),
+        (b" " * 100_000, "is over 65.5 kB"),
+        (encode(Call(())), "out of place"),
+        (encode(tally), "out of place"),
+        (encode(replace(good, format=2)), "Upgrade the agent"),
+        (encode(good).replace(b"scaler", b"../x"), "not a model name"),
+        (encode(replace(good, subject=Subject("scaler", "0" * 64))), "damaged or missing"),
+        (encode(replace(good, variant="onnx-int8")), "onnx-int8"),
+        (encode(replace(good, runtime="other")), "cannot run other"),
+        (encode(Attach()), encode({**tally, "errors": -1}), "out of range"),
+        (encode(Attach()), encode({**tally, "latencies": {10**6: 1}}), "out of range"),
+    ]:
+        with dial(store) as connection:
+            for each in (*before, packet):
+                connection.send(each)
+            assert why in reply(connection).text
+
+
+def test_bad_calls_are_refused(store, bystander, tmp_path):
+    x = Placed("x", "f4", (1, 4), 0, 16)
+    (tmp_path / "file").write_bytes(bytes(64))
+    with opened(store) as connection:
+        for placed, descriptor, why in [
+            (x, None, "outside the shared memory"),
+            (x, memory_of(64, sealed=False), "not sealed"),
+            (x, os.open(tmp_path / "file", os.O_RDONLY), "cannot be read"),
+            (x, memory_of(MAX_SHARED_TENSOR_BYTES + 1), "is over"),
+            (replace(x, offset=64), memory_of(64), "outside the shared memory"),
+            (replace(x, shape=(2**62, 4)), None, "do not match"),
+            (replace(x, shape=(-1, -4)), None, "negative"),
+            (replace(x, dtype="O", shape=(2,)), None, "do not match"),
+            (replace(x, dtype="nonsense"), None, "cannot be read"),
+            (replace(x, dtype="str"), None, "cannot be read"),
+            (replace(x, dtype="i4"), None, "takes float32"),
+            (replace(x, name="z"), None, "has no input 'z'"),
+        ]:
+            send(connection, Call((placed,)), descriptor)
+            if descriptor is not None:
+                os.close(descriptor)
+            error = reply(connection).error()
+            assert isinstance(error, InputError) and why in str(error)
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [1] * 20))
+        connection.sendmsg([msgspec.json.encode(Call((x,)))], [rights])
+        assert "more descriptors" in reply(connection).text
+
+
+def test_silent_callers_are_dismissed_and_keep_no_one_out(store, bystander):
+    silent = []
+    for _ in range(MAX_CONNECTIONS + 20):
+        silent.append(eventually(lambda: _dial_unless_crowded(store)))
+    assert sdk.load("scaler", shared=True).infer(X)[0, 0] == 2
+    for connection in silent:
+        with connection:
+            assert "No request came within" in reply(connection).text
+
+
+def _dial_unless_crowded(store):
+    try:
+        return dial(store)
+    except sdk.BusyError:
+        return None
+
+
+def test_a_caller_that_reads_no_answers_is_dropped(store, bystander):
+    with opened(store) as connection, pytest.raises(ConnectionError):
+        Exchange(connection).send(Call, {"x": X})
+        for _ in range(100_000):
+            connection.send(msgspec.json.encode(Call((Placed("x", "f4", (1, 4), 0, 16),))))
+
+
+def test_every_type_of_tensor_crosses_unchanged():
+    tensors = {
+        "text": np.array([["é", ""], ["a\0b", "long" * 50]], object),
+        "scalar": np.array(1.5, np.float16),
+        "empty": np.zeros((0, 3), np.int64),
+        "mask": np.array([True, False, True]),
+        "strided": np.arange(24, dtype=np.uint8).reshape(2, 3, 4).T,
+    }
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with ours, theirs:
+        Exchange(ours).send(Call, tensors)
+        call, descriptor = receive(theirs, msgspec.json.Decoder(FromApp))
+        found = Exchange(theirs).read(call.tensors, descriptor)
+    assert list(found) == list(tensors)
+    for name, tensor in tensors.items():
+        np.testing.assert_array_equal(found[name], tensor, strict=True)
