@@ -51,7 +51,7 @@ class Installer:
         if active is not None and not self._entry.allow_interface_change:
             self._refuse_breaking_changes(active)
         lineup = line_up(self._manifest, self._capabilities, self._entry.require, allowed_cpus())
-        release = self._earlier_release()
+        release = self._earlier_release(lineup)
         if release is None and lineup.busy is not None:
             raise PostponedError(f"{lineup.busy.provider} is busy: {lineup.busy.reason}")
         if release is None and active is not None:
@@ -75,7 +75,7 @@ class Installer:
                 f"It would break apps: {shown}. If they are ready, add --allow-interface-change."
             )
 
-    def _earlier_release(self) -> Release | None:
+    def _earlier_release(self, lineup: Lineup) -> Release | None:
         """This version's own last race, if it still stands. That makes a rollback instant."""
         if self._pointer is None:
             return None
@@ -87,8 +87,21 @@ class Installer:
             if asked_again and _is_doubtful(release.race):
                 return None
             self._fetch(candidate.variant for candidate in release.race.passing)
+            if not self._engine_still_works(release, lineup):
+                return None
             return replace(release, catalog=self._entry.catalog or release.catalog)
         return None
+
+    def _engine_still_works(self, release: Release, lineup: Lineup) -> bool:
+        """Apps never compile, so a winner's engine that is lost or damaged is built again here."""
+        winner = release.race.selected
+        compiled = [
+            entrant
+            for entrant in lineup.entrants
+            if winner and entrant.ran_as(winner) and entrant.backend.provider == "tensorrt"
+        ]
+        track = Track(self._job, self._store, self._manifest, self._call_limit)
+        return all(each.verdict == "selected" for each in track.race(compiled).candidates)
 
     def _adapt_with_files_at_hand(self, lineup: Lineup) -> None:
         """When the runtimes change under the active version, apps cannot wait for a host."""

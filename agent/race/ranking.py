@@ -89,10 +89,11 @@ def accelerator_unused(
         # The host could not build its variant.
         reasons = [f"{left.name}: {left.reason}" for left in manifest.left_out]
         return "; ".join(reasons) or f"the bundle has no variant for {' or '.join(wanted)}"
-    # One that ran says more than one that is not installed.
-    tried.sort(key=lambda each: each.verdict == "unavailable")
-    first = {each.provider: each for each in reversed(tried)}
-    return "; ".join(f"{name}: {first[name].reason}" for name in wanted if name in first)
+    # One that ran says more than one that is not installed, and a native runtime is usual.
+    tried.sort(key=lambda each: (each.verdict == "unavailable", each.runtime == "onnxruntime"))
+    # The candidates themselves have the fixes.
+    why = {each.provider: str(each.reason).partition(". Fix: ")[0] for each in reversed(tried)}
+    return "; ".join(f"{name}: {why[name].rstrip('.')}" for name in wanted if name in why)
 
 
 def _accuracy(timed: Timed) -> float:

@@ -11,7 +11,7 @@ _LEAST_ROUND_TRIP = 0.05
 
 
 class Pace:
-    """Keeps two round trips' worth under way.
+    """Keeps a round trip's worth under way, and one piece more.
 
     More would only queue up: it delays keepalives and reports, and is lost when the link is cut.
     """
@@ -35,7 +35,7 @@ class Pace:
         """`gap` is the time since the piece before."""
         self._round_trip = min(self._round_trip, now - self._asked_at.pop(piece))
         self._gap += (gap - self._gap) / 4 if self._gap else gap
-        fitting = 2 * max(self._round_trip, _LEAST_ROUND_TRIP) / max(self._gap, 1e-6)
+        fitting = max(self._round_trip, _LEAST_ROUND_TRIP) / max(self._gap, 1e-6) + 1
         self.window = max(_LEAST_WINDOW, min(round(fitting), self.window + 1, PIECES_IN_FLIGHT))
         self.patience = min(max(4 * gap, _LEAST_PATIENCE), _MOST_PATIENCE)
 

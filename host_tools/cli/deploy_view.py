@@ -40,7 +40,7 @@ def render_deployment(console: PlainConsole, deployment: Deployment) -> None:
             rehearsal = " This is a rehearsal: this computer is not the board." * (
                 device.name == "local" and deployment.target != "local"
             )
-            console.print(
+            console.line_of(
                 f"{device.name}: the accelerator is NOT used.{rehearsal} "
                 f"{device.accelerator_unused}\n",
                 style="bold yellow",
@@ -48,7 +48,7 @@ def render_deployment(console: PlainConsole, deployment: Deployment) -> None:
         if device.candidates:
             _render_race(console, deployment, device)
         subject = f"'{deployment.model}' {deployment.version}"
-        console.print(_headline(subject, device), style=_STYLES.get(device.state, "bold red"))
+        console.line_of(_headline(subject, device), style=_STYLES.get(device.state, "bold red"))
         if device.under_load:
             console.print(
                 "Other work kept it busy, so the timings are rough. Deploy again to retime."
@@ -63,7 +63,7 @@ def render_deployment(console: PlainConsole, deployment: Deployment) -> None:
 def render_withdrawal(console: PlainConsole, withdrawal: Withdrawal) -> None:
     for device in withdrawal.devices:
         subject = f"'{withdrawal.model}' {withdrawal.versions.get(device.name, '')}".strip()
-        console.print(_headline(subject, device), style=_STYLES.get(device.state, "bold red"))
+        console.line_of(_headline(subject, device), style=_STYLES.get(device.state, "bold red"))
 
 
 def describe_placement(candidate: Candidate) -> str:
@@ -87,28 +87,32 @@ def describe_latency(milliseconds: float | None) -> str:
 def _render_race(console: PlainConsole, build: Build, device: DeviceOutcome) -> None:
     variants = {each.variant: each for each in build.variants}
     rows = table("variant", "size>", "accuracy", "runs on", "latency>", "verdict")
-    shown = set()
+    # A variant's best thread count speaks for the others; --json has them all.
+    best: dict[tuple[str | None, ...], Candidate] = {}
     for each in device.candidates:
-        # A variant's best thread count speaks for the others; --json has them all.
-        if (key := (each.variant, each.runtime, each.provider)) not in shown:
-            shown.add(key)
-            rows.add_row(
-                each.variant,
-                *_size_and_accuracy(variants.get(each.variant)),
-                describe_placement(each),
-                describe_latency(each.p50_ms),
-                _verdict(each),
-                style=_STYLES.get(each.verdict),
-            )
+        best.setdefault((each.variant, each.runtime, each.provider), each)
+    remarks: dict[str, dict[str, None]] = {}
+    listed = set()
+    for each in best.values():
+        place, verdict = describe_placement(each), each.verdict
+        # A runtime that is missing is missing for every variant: say so once, below.
+        no_runtime = verdict == "unavailable" and each.runtime is not None
+        if verdict == "slower" and each.reason:
+            verdict = each.reason
+        elif each.reason:
+            subject = place if no_runtime else " on ".join(filter(None, (each.variant, place)))
+            remarks.setdefault(each.reason, {})[subject] = None
+        if not (no_runtime and each.variant in listed):
+            listed.add(each.variant)
+            cells = (*_size_and_accuracy(variants.get(each.variant)), place)
+            latency, style = describe_latency(each.p50_ms), _STYLES.get(each.verdict)
+            rows.add_row(each.variant, *cells, latency, verdict, style=style)
     console.print(rows)
+    console.line()
+    for reason, subjects in remarks.items():
+        console.line_of(f"{', '.join(subjects)}: {reason}", style="dim")
     _render_legend(console, build)
     console.line()
-
-
-def _verdict(candidate: Candidate) -> str:
-    if candidate.verdict == "slower" and candidate.reason:
-        return candidate.reason
-    return f"{candidate.verdict}: {candidate.reason}" if candidate.reason else candidate.verdict
 
 
 def _headline(subject: str, device: DeviceOutcome) -> str:
@@ -154,7 +158,7 @@ def _render_preparation(console: PlainConsole, build: Build) -> None:
 def _render_notes(console: PlainConsole, build: Build) -> None:
     notes = [f"{each.variant}: {note}" for each in build.variants for note in each.notes]
     for note in (*notes, *build.notes):
-        console.print(f"Note: {note}", style="dim")
+        console.line_of(f"Note: {note}", style="dim")
 
 
 def _call_lines(name: str, interface: Interface) -> list[str]:

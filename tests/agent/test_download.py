@@ -47,9 +47,9 @@ def test_resuming_stops_at_what_a_power_cut_spoiled():
 
 
 @pytest.mark.parametrize(
-    ("round_trip", "gap", "window"), [(0.001, 0.001, 8), (0.4, 0.2, 4), (5, 5, 2), (1, 0.01, 8)]
+    ("round_trip", "gap", "window"), [(0.001, 0.001, 8), (0.4, 0.2, 3), (5, 5, 2), (1, 0.01, 8)]
 )
-def test_two_round_trips_of_pieces_are_in_flight(round_trip, gap, window):
+def test_a_round_trip_of_pieces_are_in_flight(round_trip, gap, window):
     pace = Pace()
     for piece in range(20):
         pace.asked(range(piece, piece + 1), now=piece)

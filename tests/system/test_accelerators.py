@@ -55,6 +55,11 @@ def test_a_jetson_builds_an_fp16_engine_and_apps_run_it_from_the_cache(edge_home
     check_app_runs_on("onnx-fp16", "tensorrt", env)
     assert cache() == built != {}
 
+    for path in built:
+        path.write_bytes(path.read_bytes()[:-9])
+    edge("deploy", MODEL, "--target", "jetson", "--device", "local", env=env)
+    check_app_runs_on("onnx-fp16", "tensorrt", env)
+
 
 def test_a_coral_runs_the_compiled_model(tmp_path, small_samples):
     env = {**os.environ, **coral.environment(tmp_path)}
@@ -65,8 +70,8 @@ def test_a_coral_runs_the_compiled_model(tmp_path, small_samples):
     assert winner["graph_share"] == 1
     check_app_runs_on("edgetpu-int8", "edgetpu", env)
 
-    # An app of its own holds the Edge TPU, and no agent is there to share it.
-    holder = "import sdk; model = sdk.load('fashion'); print(flush=True); input()"
+    # An app keeps the Edge TPU to itself.
+    holder = "import sdk; model = sdk.load('fashion', shared=False); print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", holder], env=env, **pipes) as app:
         app.stdout.readline()

@@ -17,9 +17,18 @@ from sdk.children import python_command
 from tests.bundles import X
 from tests.processes import eventually
 from tests.system.rig import deploy, factor_served, model_status
-from tests.tools import missing, program
+from tests.tools import program
 
 MEGABYTE = 1_000_000
+# What a board with no battery has: the time of day is the time since it booted.
+CLOCK_IN_1970 = """
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+int clock_gettime(clockid_t clock, struct timespec *now) {
+    return syscall(SYS_clock_gettime, clock == CLOCK_REALTIME ? CLOCK_MONOTONIC : clock, now);
+}
+"""
 
 
 def downloaded(agent):
@@ -84,27 +93,22 @@ def test_a_full_disk_is_reported_and_the_deployment_goes_on_when_there_is_room(r
     assert (update.result().state, factor_served()) == ("active", 3)
 
 
-def test_a_clock_in_1970_changes_nothing(rig, monkeypatch):
-    library = next(Path("/usr/lib").glob("*/faketime/libfaketime.so.1"), None)
-    clock = {
-        "LD_PRELOAD": str(library or missing("libfaketime")),
-        "FAKETIME": "@1970-01-02 00:00:00",
-        "FAKETIME_DONT_FAKE_MONOTONIC": "1",
-        "FAKETIME_FORCE_MONOTONIC_FIX": "0",
-    }
-    agent = rig.device()
-    monkeypatch.setenv("EDGE_STORE", agent.config.store)
+def test_a_clock_in_1970_changes_nothing(rig, agent):
+    source, library = rig.folder / "clock.c", rig.folder / "clock.so"
+    source.write_text(CLOCK_IN_1970)
+    subprocess.run([program("gcc"), "-shared", "-fPIC", "-o", library, source], check=True)
     deploy(rig.bundle(2))
     agent.stop()
-    agent.env = clock
+    agent.env = {"LD_PRELOAD": str(library)}
     agent.start()
     assert (deploy(rig.bundle(3)).state, factor_served()) == ("active", 3)
-    assert host_tools.logs("cam-1").lines[-1].startswith("1970-01-02")
+    assert host_tools.logs("cam-1").lines[-1].startswith("19")
 
 
 def test_a_corrupted_file_is_reported_and_fetched_again(rig, agent):
     deploy(rig.bundle(2))
-    deploy(rig.bundle(3))
+    bundle = rig.bundle(3)
+    deploy(bundle)
     app = sdk.load("scaler")
     [variant] = agent.store.manifest(agent.store.pointer("scaler").active.version).variants
     path = agent.store.blob_path(variant.file)
@@ -113,12 +117,9 @@ def test_a_corrupted_file_is_reported_and_fetched_again(rig, agent):
     assert (app.infer(X)[0, 0], restarted_app.infer(X)[0, 0]) == (3, 2)
 
     eventually(lambda: "is damaged" in agent.log)
-    shelf = rig.fleet.folder / "versions"
-    shelf.rename(shelf.with_name("away"))
     assert "stored file of onnx-fp32" in model_status().problem
-    shelf.with_name("away").replace(shelf)
-    # Any command that reaches the device also serves what it asks for.
-    eventually(lambda: model_status().problem is None)
+    assert deploy(bundle).state == "active"
+    assert model_status().problem is None
     eventually(lambda: restarted_app.infer(X)[0, 0] == 3)
     assert restarted_app.fallback is None
 

@@ -73,7 +73,8 @@ def test_an_absent_accelerator_has_a_row_only_where_it_is_expected(manifest):
     assert line_up(manifest, capabilities(), None, 2).absent == []
     jetson = replace(manifest, accelerators=("cuda",))
     absent = line_up(jetson, capabilities(cuda={"fix": "get it"}), None, 2).absent
-    assert accelerator_unused(jetson, absent, ["cuda"]) == "cuda: not installed. Fix: get it"
+    assert accelerator_unused(jetson, absent, ["cuda"]) == "cuda: not installed"
+    assert absent[0].reason == "not installed. Fix: get it"
 
 
 def test_only_the_required_provider_races(manifest):
