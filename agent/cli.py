@@ -25,7 +25,7 @@ from sdk.device_config import read_config
 from sdk.diagnosis import format_findings, has_problem
 from sdk.errors import EdgeError, InputError
 from sdk.locks import is_locked, locked
-from sdk.places import store_folders
+from sdk.places import local_config, store_folders
 from sdk.protocol.messages import ModelReport
 from sdk.runtimes import ACCELERATORS
 from sdk.store import Store
@@ -61,7 +61,8 @@ def build_parser() -> argparse.ArgumentParser:
         each.set_defaults(command=command)
         return each
 
-    run = add(_run, "run", "Take deployments until stopped.", config=True)
+    run = add(_run, "run", "Take deployments until stopped; by default as `local`.", config=False)
+    run.add_argument("--http", metavar="HOST:PORT", help="also serve the models over HTTP")
     # For the local device: end with the parent, whose pipe is our standard input.
     run.add_argument("--attached", action="store_true", help=argparse.SUPPRESS)
 
@@ -84,7 +85,12 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    config = read_config(arguments.config)
+    path = arguments.config or local_config()
+    if not (arguments.config or path.exists()):
+        raise InputError(
+            "There is no local device yet. Run `edge deploy MODEL` first, or give --config."
+        )
+    config = read_config(path)
     store = Store(Path(config.store))
     stopping: list[object] = []  # Not an Event: a signal handler must take no lock.
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -92,8 +98,15 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.attached:
         threading.Thread(target=lambda: stopping.append(os.read(0, 1)), daemon=True).start()
     with locked(store.lock, timeout=5, holder="Another agent"):
+        http = config.http if arguments.http is None else arguments.http
+        companions = []
+        if http is not None and not arguments.attached:
+            from agent.http.address import server_command
+
+            companions.append(server_command(http, config.http_token, path))
         journal.start_logging(store.agent)
-        Supervisor(config).run(lambda: bool(stopping), resume_later=not arguments.attached)
+        supervisor = Supervisor(config, companions)
+        supervisor.run(lambda: bool(stopping), resume_later=not arguments.attached)
     _show(arguments, {"name": config.name, "stopped": True}, [])
     return 0
 

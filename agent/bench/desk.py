@@ -9,13 +9,12 @@ from __future__ import annotations
 import logging
 import shutil
 import time
-from contextlib import nullcontext
-from typing import Callable, ContextManager
+from typing import Callable
 
 import msgspec
 
 from agent.bench.run import BenchRun, active_release
-from agent.job import Finished, Job
+from agent.job import Finished, Job, Lender
 from agent.reconciler import Reconciler
 from agent.store_writer import StoreWriter
 from agent.transfer.fetcher import Fetcher
@@ -57,7 +56,7 @@ class BenchDesk:
         puller: Puller,
         trust: Callable[[], Trust],
         call_limit: float,
-        borrow: Callable[[], ContextManager[object]] = nullcontext,
+        borrow: Lender,
     ) -> None:
         self.puller = puller
         self._store = store
@@ -81,10 +80,10 @@ class BenchDesk:
             if order.received or order.cancel:
                 raise EdgeError("The agent restarted during the benchmark. Run it again.")
             if work is not None and not work.done:
-                if time.monotonic() - work.heard < _GIVES_WAY_SECONDS:
+                if time.monotonic() - work.heard < _GIVES_WAY_SECONDS and not work.job.cancelled:
                     raise BusyError("Another benchmark is under way. Try again when it is over.")
                 self._give_up(work, "Another host's benchmark took its place.")
-                return Outcome(activity="stopping an abandoned benchmark")
+                return Outcome(activity="stopping an earlier benchmark")
             work = self._work = _Work(order, Job(self._borrow))
         work.heard = time.monotonic()
         if order.cancel:
@@ -130,7 +129,7 @@ class BenchDesk:
 
     def _carry_out(self, work: _Work) -> None:
         order, job, scratch = work.order, work.job, self._scratch
-        run = BenchRun(job, order, self._store, scratch, self._call_limit, self._borrow)
+        run = BenchRun(job, order, self._store, scratch, self._call_limit)
         try:
             scratch.create()
             if order.model is not None:

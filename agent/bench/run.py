@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
-from typing import Callable, ContextManager, Iterator, Sequence
+from typing import Iterator, Sequence
 
 from agent.job import Job
 from agent.outcomes import PostponedError
@@ -39,14 +39,12 @@ class BenchRun:
         store: Store,
         scratch: StoreWriter,
         call_limit: float,
-        borrow: Callable[[], ContextManager[object]],
     ) -> None:
         self._job = job
         self._order = order
         self._store = store
         self._scratch = scratch
         self._call_limit = call_limit
-        self._borrow = borrow
 
     def deployed(self, release: Release, capabilities: Sequence[Capability]) -> Iterator[Timing]:
         """Nothing crosses the link: a variant that the device lacks gets a row that says so."""
@@ -81,7 +79,7 @@ class BenchRun:
         sweep, job = self._order.sweep, self._job
         check_shapes(manifest.interface.inputs, sweep)
         inputs = self._scratch.blob_path(manifest.golden.inputs)
-        return Series(sweep, inputs, job.say, self._call_limit, job.spawn, self._borrow)
+        return Series(sweep, inputs, job.say, self._call_limit, job.spawn, job.accelerator_lent)
 
     def _link_files(self, manifest: Manifest) -> set[Blob]:
         self._job.say("checking the stored files")

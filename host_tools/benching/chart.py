@@ -5,7 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from host_tools.benching.runs import BenchRun, check_destination
 from sdk.bench.results import Timing
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _MOST_PANELS = 12
 _MARKERS = "osD^vP"
 # Names are text, whatever the user's matplotlib settings say.
-_PLAIN_TEXT = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
+_PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
 
 
 def check_chart_path(path: Path) -> None:

@@ -143,6 +143,7 @@ class Session:
         self.wait(lambda: self._replies[name, request.id] is not None, timeout)
         reply = self._replies.pop((name, request.id))
         if reply is None:
+            self._say_hello(peer)  # An agent renews its session after many requests.
             raise LinkError(f"Device '{name}' gave no answer within {timeout:g} s. Try again.")
         if reply.error is not None:
             raise EdgeError(f"Device '{name}' answered: {reply.error}")

@@ -1,0 +1,1 @@
+"""The Open Inference Protocol and Prometheus metrics, in a process beside the agent."""

@@ -1,0 +1,144 @@
+"""The routes. Whatever can block runs on a thread, so the event loop always answers."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Awaitable, Callable, TypeVar
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from agent.http import inference, metrics
+from agent.http.bodies import Bodies
+from agent.http.guard import Guard, refusal
+from agent.http.inference import JSON_LENGTH, TooLargeError
+from agent.http.models import Models
+from sdk.errors import BusyError, EdgeError, InputError, ModelNotFoundError, UnavailableError
+from sdk.hardware.sensors import read_sensors
+from sdk.limits import MAX_HTTP_CALLS_PER_MODEL, MAX_HTTP_CONNECTIONS
+from sdk.sharing.client import read_figures
+from sdk.store import Store
+from sdk.version import VERSION
+
+T = TypeVar("T")
+
+_STATUSES = (
+    (ModelNotFoundError, 404),
+    (TooLargeError, 413),
+    (InputError, 400),
+    (BusyError, 503),
+    (UnavailableError, 503),
+)
+
+
+def create_app(store: Store, token: str | None) -> ASGIApp:
+    api = _Api(store)
+    routes = [
+        Route("/v2", api.server_metadata),
+        Route("/v2/health/live", api.live),
+        Route("/v2/health/ready", api.ready),
+        Route("/metrics", api.metrics),
+    ]
+    for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+        routes += [
+            Route(model, api.model_metadata),
+            Route(f"{model}/ready", api.model_ready),
+            Route(f"{model}/infer", api.infer, methods=["POST"]),
+        ]
+    handlers = dict.fromkeys((HTTPException, EdgeError, Exception), _error_response)
+    app = Starlette(routes=routes, exception_handlers=handlers)
+    return Guard(app, token, api.responses)
+
+
+class _Api:
+    def __init__(self, store: Store) -> None:
+        self.responses: Counter[int] = Counter()
+        self._store = store
+        self._models = Models(store)
+        self._bodies = Bodies()
+        self._under_way: Counter[str] = Counter()
+        # A thread for each connection at most, so that one stuck model holds up no other.
+        self._threads = ThreadPoolExecutor(MAX_HTTP_CONNECTIONS)
+
+    async def server_metadata(self, request: Request) -> Response:
+        extensions = ["binary_tensor_data"]
+        return JSONResponse({"name": "edgeship", "version": VERSION, "extensions": extensions})
+
+    async def live(self, request: Request) -> Response:
+        return JSONResponse({"live": True})
+
+    async def ready(self, request: Request) -> Response:
+        await self._off_loop(read_figures, self._store)
+        if faults := await self._off_loop(self._models.faults):
+            raise UnavailableError(faults[0])
+        return JSONResponse({"live": True, "ready": True})
+
+    async def metrics(self, request: Request) -> Response:
+        figures = await self._off_loop(read_figures, self._store)
+        text = metrics.render_metrics(figures, await self._off_loop(read_sensors), self.responses)
+        return Response(text, headers={"Content-Type": metrics.CONTENT_TYPE})
+
+    async def model_metadata(self, request: Request) -> Response:
+        model = await self._for_model(request, self._models.get)
+        return JSONResponse(
+            {
+                "name": model.name,
+                "versions": [model.version],
+                "platform": "edgeship_bundle",
+                "inputs": [inference.describe_tensor(spec) for spec in model.inputs],
+                "outputs": [inference.describe_tensor(spec) for spec in model.outputs],
+                "parameters": {"variant": model.variant, "provider": model.provider},
+            }
+        )
+
+    async def model_ready(self, request: Request) -> Response:
+        model = await self._for_model(request, self._models.get)
+        return JSONResponse({"name": model.name, "ready": True})
+
+    async def infer(self, request: Request) -> Response:
+        length = request.headers.get(JSON_LENGTH)
+        if length is not None and not (length.isascii() and length.isdigit() and len(length) < 20):
+            raise InputError(f"{JSON_LENGTH} must be the number of bytes of the JSON.")
+        async with self._bodies.read(request) as body:
+            json_length = None if length is None else int(length)
+            answer = await self._for_model(request, self._infer, body, json_length)
+        if answer.json_length is None:
+            return Response(answer.body, media_type="application/json")
+        headers = {JSON_LENGTH: str(answer.json_length)}
+        return Response(answer.body, headers=headers, media_type="application/octet-stream")
+
+    def _infer(
+        self, name: str, version: str | None, body: bytes, json_length: int | None
+    ) -> inference.Answer:
+        model = self._models.get(name, version)
+        call = inference.read_request(body, json_length, model.inputs, model.outputs)
+        return inference.write_response(call, model.infer(call.feeds), name, model.version)
+
+    async def _for_model(self, request: Request, work: Callable[..., T], *arguments: Any) -> T:
+        name, version = request.path_params["name"], request.path_params.get("version")
+        if self._under_way[name] >= MAX_HTTP_CALLS_PER_MODEL:
+            raise BusyError(f"{MAX_HTTP_CALLS_PER_MODEL} calls wait for this model. Try again.")
+        self._under_way += Counter([name])
+        try:
+            return await self._off_loop(work, name, version, *arguments)
+        finally:
+            self._under_way -= Counter([name])  # Which drops a name that reaches zero.
+
+    def _off_loop(self, work: Callable[..., T], *arguments: Any) -> Awaitable[T]:
+        return asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        hint = ". Models are under /v2/models/NAME." * (error.status_code in (404, 405))
+        return refusal(error.status_code, error.detail + hint, error.headers)
+    if not isinstance(error, EdgeError):
+        return refusal(500, "The server failed. The agent's log has the cause.")
+    status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)
+    return refusal(status, error, {"Retry-After": "1"} if status == 503 else None)

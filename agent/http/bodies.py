@@ -1,0 +1,95 @@
+"""Reads requests' bodies within bounds of size, time and memory."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+import zlib
+from contextlib import asynccontextmanager
+from typing import AsyncIterator
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from agent.http.inference import TooLargeError
+from sdk.errors import BusyError, InputError
+from sdk.limits import KIB, MAX_HTTP_BODY_BYTES, MAX_HTTP_BUFFERED_BYTES, MIB
+
+# A client may pause this long, and beyond that must keep up the rate.
+PATIENCE_SECONDS = 5
+LEAST_BYTES_PER_SECOND = 16 * KIB
+
+_ENCODINGS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
+
+
+class Bodies:
+    """Used on the event loop only."""
+
+    def __init__(self) -> None:
+        self._buffered = 0
+
+    @asynccontextmanager
+    async def read(self, request: Request) -> AsyncIterator[bytearray]:
+        """The body, which counts against the memory of all requests until the block ends."""
+        if int(request.headers.get("content-length", 0)) > MAX_HTTP_BODY_BYTES:
+            raise _too_large()
+        body = bytearray()
+        try:
+            async for chunk in _unpacked(request):
+                if len(body) + len(chunk) > MAX_HTTP_BODY_BYTES:
+                    raise _too_large()
+                if self._buffered + len(chunk) > MAX_HTTP_BUFFERED_BYTES:
+                    raise BusyError("Other requests fill the server's memory. Try again.")
+                self._buffered += len(chunk)
+                body += chunk
+            yield body
+        finally:
+            self._buffered -= len(body)
+
+
+async def _unpacked(request: Request) -> AsyncIterator[bytes]:
+    encoding = request.headers.get("content-encoding", "identity").lower()
+    if encoding not in ("identity", *_ENCODINGS):
+        raise HTTPException(415, "Content-Encoding must be gzip or deflate, or be left out.")
+    unpacker = zlib.decompressobj(_ENCODINGS[encoding]) if encoding in _ENCODINGS else None
+    async for chunk in _chunks(request):
+        if unpacker is None:
+            yield chunk
+            continue
+        try:
+            # A piece at a time: a few bytes can unpack to very many.
+            while piece := unpacker.decompress(chunk, MIB):
+                yield piece
+                chunk = unpacker.unconsumed_tail
+                await asyncio.sleep(0)
+        except zlib.error as cause:
+            raise InputError(f"The body is not valid {encoding}: {cause}.") from cause
+        if unpacker.unused_data:
+            raise InputError(f"The body goes on after the end of its {encoding} data.")
+    if unpacker is not None and not unpacker.eof:
+        raise InputError(f"The body's {encoding} data is cut short.")
+
+
+async def _chunks(request: Request) -> AsyncIterator[bytes]:
+    began, received, more = time.monotonic(), 0, True
+    while more:
+        allowed = began + PATIENCE_SECONDS + received / LEAST_BYTES_PER_SECOND - time.monotonic()
+        try:
+            wait = min(max(allowed, 0.001), PATIENCE_SECONDS)
+            message = await asyncio.wait_for(request.receive(), wait)
+        except asyncio.TimeoutError:
+            why = (
+                f"The body came too slowly. Send {LEAST_BYTES_PER_SECOND // KIB} KiB a second, "
+                f"with no pause of {PATIENCE_SECONDS} s, and check Content-Length."
+            )
+            raise HTTPException(408, why, {"Connection": "close"}) from None
+        if message["type"] == "http.disconnect":
+            raise InputError("The client left before its body was whole.")
+        chunk, more = message.get("body", b""), message.get("more_body", False)
+        if (received := received + len(chunk)) > MAX_HTTP_BODY_BYTES:
+            raise _too_large()
+        yield chunk
+
+
+def _too_large() -> TooLargeError:
+    return TooLargeError(f"The body is over {MAX_HTTP_BODY_BYTES // MIB} MiB. Split the batch.")

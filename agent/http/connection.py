@@ -1,0 +1,97 @@
+"""Adds to uvicorn's connections the bounds that it lacks: time for headers, and for reading."""
+
+from __future__ import annotations
+
+import asyncio
+import socket
+import time
+from http import HTTPStatus
+from typing import Any
+
+import h11
+import msgspec
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from agent.http.bodies import LEAST_BYTES_PER_SECOND, PATIENCE_SECONDS
+from sdk.limits import KIB, MAX_HTTP_CONNECTIONS, MAX_HTTP_HEADER_BYTES
+
+
+class BoundedConnection(H11Protocol):
+    _request_timer: asyncio.TimerHandle | None = None
+    _reading_timer: asyncio.TimerHandle | None = None
+    _waiting_since = 0.0
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        # asyncio leaves Nagle's delay on for a socket that it did not make itself.
+        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._waiting_since = time.monotonic()
+        self._await_request()
+        everyone: list[Any] = [each for each in self.connections if not each.transport.is_closing()]
+        if len(everyone) > MAX_HTTP_CONNECTIONS:
+            # Those that only hold a connection must not lock out those that have work.
+            idle = (each for each in everyone if not each._is_answering())
+            longest = min(idle, key=lambda each: each._waiting_since)
+            longest._refuse(503, f"There are over {MAX_HTTP_CONNECTIONS} connections. Try again.")
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for timer in (self._request_timer, self._reading_timer):
+            if timer is not None:
+                timer.cancel()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        self._await_request()
+
+    def on_response_complete(self) -> None:
+        self._waiting_since = time.monotonic()
+        self._stop_request_timer()
+        super().on_response_complete()
+        if self.conn.their_state is not h11.IDLE or self.conn.trailing_data[0]:
+            self._await_request()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        limit = PATIENCE_SECONDS + self.transport.get_write_buffer_size() / LEAST_BYTES_PER_SECOND
+        self._reading_timer = self.loop.call_later(limit, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._reading_timer is not None:
+            self._reading_timer.cancel()
+
+    def send_400_response(self, msg: str) -> None:
+        size = MAX_HTTP_HEADER_BYTES // KIB
+        self._refuse(400, f"This is not an HTTP/1.1 request with up to {size} KiB of headers.")
+
+    def _is_answering(self) -> bool:
+        return self.cycle is not None and not self.cycle.response_complete
+
+    def _await_request(self) -> None:
+        """The timer covers a request's headers, and the rest of a body that was refused."""
+        if self._is_answering():
+            self._stop_request_timer()
+        elif self._request_timer is None:
+            why = f"The request's headers took over {PATIENCE_SECONDS} s."
+            self._request_timer = self.loop.call_later(PATIENCE_SECONDS, self._refuse, 408, why)
+
+    def _stop_request_timer(self) -> None:
+        if self._request_timer is not None:
+            self._request_timer.cancel()
+            self._request_timer = None
+
+    def _refuse(self, status: int, why: str) -> None:
+        # On a connection at rest, the client would take these words for its next call's answer.
+        at_rest = self.cycle is not None and not self._is_answering()
+        at_rest = at_rest and self.conn.their_state is h11.IDLE and not self.conn.trailing_data[0]
+        unanswered = self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE)
+        if unanswered and not at_rest and not self.transport.is_closing():
+            body = msgspec.json.encode({"error": why})
+            head = (
+                f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\nconnection: close\r\n"
+                f"content-type: application/json\r\ncontent-length: {len(body)}\r\n\r\n"
+            )
+            self.transport.write(head.encode() + body)
+        self.transport.close()
+        self.loop.call_later(PATIENCE_SECONDS, self.transport.abort)

@@ -1,0 +1,194 @@
+"""Reads an inference request and writes its response. Pure: bytes in, bytes out."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+
+import msgspec
+from msgspec import Raw, Struct
+
+from agent.http import tensors
+from sdk.errors import InputError
+from sdk.interface import Array, Tensors, TensorSpec
+from sdk.limits import MAX_HTTP_JSON_BYTES, MIB
+from sdk.text import suggest
+
+JSON_LENGTH = "Inference-Header-Content-Length"
+
+_MOST_AXES = 32
+# Triton's other extensions. Ignoring one would give an answer to another question.
+_UNSUPPORTED = ("classification", "shared_memory_region", "sequence_id")
+
+
+class TooLargeError(InputError):
+    """A request is beyond one of the server's limits."""
+
+
+class _Input(Struct):
+    name: str
+    shape: List[int]
+    datatype: str
+    parameters: Optional[Dict[str, Any]] = None
+    data: Raw = Raw()
+
+
+class _Output(Struct):
+    name: str
+    parameters: Optional[Dict[str, Any]] = None
+
+
+class _Request(Struct):
+    inputs: List[_Input]
+    id: Optional[str] = None
+    parameters: Optional[Dict[str, Any]] = None
+    outputs: Optional[List[_Output]] = None
+
+
+_DECODER = msgspec.json.Decoder(_Request)
+
+
+class Call(NamedTuple):
+    id: str | None
+    feeds: Tensors
+    # The outputs that are wanted, in order, and whether as bytes.
+    binary: dict[str, bool]
+
+
+class Answer(NamedTuple):
+    body: bytes
+    # None when the whole body is JSON.
+    json_length: int | None
+
+
+def read_request(
+    body: bytes,
+    json_length: int | None,
+    inputs: Sequence[TensorSpec],
+    outputs: Sequence[TensorSpec],
+) -> Call:
+    """Raises `InputError`. The model itself checks the inputs' names and shapes."""
+    if json_length == 0:
+        return Call(None, _bare_tensor(memoryview(body), inputs), {o.name: True for o in outputs})
+    length = len(body) if json_length is None else json_length
+    if length > len(body):
+        raise InputError(f"{JSON_LENGTH} is {length}, and the body has only {len(body)} bytes.")
+    if length > MAX_HTTP_JSON_BYTES:
+        raise TooLargeError(
+            f"The JSON is over {MAX_HTTP_JSON_BYTES // MIB} MiB. Send the tensors as binary data."
+        )
+    try:
+        request = _DECODER.decode(memoryview(body)[:length])
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as cause:
+        raise InputError(f"The body is no inference request: {cause}.") from cause
+    parts: list[Any] = [request, *request.inputs, *(request.outputs or ())]
+    for name in _UNSUPPORTED:
+        if any((part.parameters or {}).get(name) for part in parts):
+            raise InputError(f"This server has no {name!r} parameter. Leave it out.")
+    feeds = _read_inputs(request.inputs, memoryview(body)[length:], inputs)
+    return Call(request.id, feeds, _wanted_outputs(request, outputs))
+
+
+def write_response(call: Call, results: Tensors, model: str, version: str) -> Answer:
+    outputs, chunks = [], []
+    for name, binary in call.binary.items():
+        array = results[name]
+        output: dict[str, Any] = {
+            "name": name,
+            "datatype": tensors.datatype_of_array(array),
+            "shape": array.shape,
+        }
+        if binary:
+            chunks.append(tensors.to_bytes(array))
+            output["parameters"] = {"binary_data_size": len(chunks[-1])}
+        elif array.size > MAX_HTTP_JSON_BYTES // 4:
+            raise InputError(f"Output {name!r} has {array.size} values. Ask for it as binary data.")
+        else:
+            output["data"] = tensors.to_json(array)
+        outputs.append(output)
+    identity = {} if call.id is None else {"id": call.id}
+    document = {"model_name": model, "model_version": version, **identity, "outputs": outputs}
+    header = msgspec.json.encode(document)
+    return Answer(b"".join([header, *chunks]), len(header) if chunks else None)
+
+
+def describe_tensor(spec: TensorSpec) -> dict[str, object]:
+    sizes = ("?",) if spec.shape is None else spec.shape
+    shape = [size if isinstance(size, int) else -1 for size in sizes]
+    return {"name": spec.name, "datatype": tensors.datatype_of(spec.dtype), "shape": shape}
+
+
+def _read_inputs(given: list[_Input], binary: memoryview, specs: Sequence[TensorSpec]) -> Tensors:
+    feeds: Tensors = {}
+    datatypes = {spec.name: tensors.datatype_of(spec.dtype) for spec in specs}
+    for each in given:
+        size = (each.parameters or {}).get("binary_data_size")
+        try:
+            if each.name in feeds:
+                raise InputError("it is given twice")
+            if datatypes.get(each.name, each.datatype) != each.datatype:
+                raise InputError(
+                    f"the model takes {datatypes[each.name]}, not {each.datatype[:40]}"
+                )
+            feeds[each.name] = _read_input(each, size, binary)
+        except InputError as cause:
+            raise InputError(f"Input {each.name[:80]!r}: {str(cause).rstrip('.')}.") from cause
+        binary = binary[size or 0 :]
+    if len(binary):
+        raise InputError(f"{len(binary)} bytes belong to no input. Check each binary_data_size.")
+    return feeds
+
+
+def _read_input(given: _Input, size: object, binary: memoryview) -> Array:
+    if len(given.shape) > _MOST_AXES or not all(0 <= each < 2**63 for each in given.shape):
+        raise InputError(f"a shape is up to {_MOST_AXES} real sizes, none negative")
+    if (size is None) != bool(len(given.data)):
+        raise InputError("give either `data` or the parameter binary_data_size")
+    if size is None:
+        return tensors.from_json(given.data, given.datatype, given.shape)
+    if type(size) is not int or not 0 <= size <= len(binary):
+        raise InputError(
+            f"binary_data_size is {str(size)[:40]}, and {len(binary)} bytes are left after the "
+            f"JSON. Check it, and the header {JSON_LENGTH}"
+        )
+    return tensors.from_bytes(binary[:size], given.datatype, given.shape)
+
+
+def _bare_tensor(body: memoryview, specs: Sequence[TensorSpec]) -> Tensors:
+    """With no JSON at all, the body's length must tell the shape of the only input."""
+    spec = specs[0] if len(specs) == 1 else None
+    free = [size for size in (spec and spec.shape) or () if isinstance(size, str)]
+    if spec is None or spec.shape is None or spec.dtype == "str" or len(free) > 1:
+        raise InputError(
+            f"{JSON_LENGTH}: 0 needs a model with one numeric input that has at most one free "
+            "size. Describe the inputs in JSON."
+        )
+    datatype = tensors.datatype_of(spec.dtype)
+    fixed = math.prod(size for size in spec.shape if isinstance(size, int))
+    rows = max(1, len(body) // max(1, fixed * tensors.numpy_type(datatype).itemsize))
+    shape = [size if isinstance(size, int) else rows for size in spec.shape]
+    try:
+        return {spec.name: tensors.from_bytes(body, datatype, shape)}
+    except InputError as cause:
+        raise InputError(f"Input {spec.name!r}: {cause}.") from cause
+
+
+def _wanted_outputs(request: _Request, specs: Sequence[TensorSpec]) -> dict[str, bool]:
+    names = [spec.name for spec in specs]
+    default = _flag(request.parameters, "binary_data_output", False)
+    wanted: dict[str, bool] = {}
+    for output in request.outputs or map(_Output, names):
+        if output.name not in names:
+            name = output.name[:80]
+            raise InputError(f"The model has no output {name!r}. {suggest(name, names)}")
+        if output.name in wanted:
+            raise InputError(f"Output {output.name!r} is asked for twice. Name it once.")
+        wanted[output.name] = _flag(output.parameters, "binary_data", default)
+    return wanted
+
+
+def _flag(parameters: dict[str, Any] | None, name: str, default: bool) -> bool:
+    value = (parameters or {}).get(name, default)
+    if not isinstance(value, bool):
+        raise InputError(f"The parameter {name} must be true or false.")
+    return value

@@ -1,0 +1,91 @@
+"""The deployed models as this server holds them. The agent's workers run them."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+
+from sdk.errors import BusyError, EdgeError, ModelNotFoundError
+from sdk.formats import is_name
+from sdk.model import Model
+from sdk.sources import StoreSource
+from sdk.store import Release, Store
+from sdk.text import one_line, suggest
+
+log = logging.getLogger("edgeship")
+_RETRY_SECONDS = 5
+_LOAD_WAIT_SECONDS = 60
+
+
+class _Slot:
+    def __init__(self) -> None:
+        self.loading = threading.Lock()
+        self.model: Model | None = None
+        # What was last tried, and when that is worth trying again.
+        self.release: Release | None = None
+        self.retry_at = 0.0
+        self.fault: str | None = None
+
+
+class Models:
+    """Each `Model` stays on its version, so a response can name the one that really answered."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._slots: dict[str, _Slot] = {}
+
+    def release(self, name: str) -> Release:
+        """`name` comes from a URL. It is only ever looked up as a deployed name."""
+        pointer = self.store.pointer(name) if is_name(name) else None
+        if pointer is None:
+            self._slots.pop(name, None)
+            hint = suggest(name[:80], self.store.names())
+            raise ModelNotFoundError(f"No model {name[:80]!r} is deployed. {hint}")
+        return pointer.active
+
+    def get(self, name: str, version: str | None = None) -> Model:
+        """Blocks while a model loads, unless its last version can answer meanwhile."""
+        release, slot = self.release(name), self._slots.setdefault(name, _Slot())
+        if self._is_stale(slot, release):
+            stand_in = slot.model is not None and version is None
+            if slot.loading.acquire(timeout=0 if stand_in else _LOAD_WAIT_SECONDS):
+                try:
+                    if self._is_stale(slot, release):
+                        self._load(name, slot, release)
+                finally:
+                    slot.loading.release()
+        if (model := slot.model) is None:
+            raise BusyError(slot.fault or f"'{name}' is still loading. Try again.")
+        if version not in (None, model.version):
+            raise ModelNotFoundError(
+                f"'{name}' has version {model.version}, not {str(version)[:80]!r}. "
+                "Leave the version out to follow deployments."
+            )
+        return model
+
+    def faults(self) -> list[str]:
+        """Why models that were asked for could not be loaded. Each is tried again here."""
+        faults = []
+        for name, slot in list(self._slots.items()):
+            try:
+                self.get(name) if slot.model is None else self.release(name)
+            except ModelNotFoundError:
+                continue
+            except EdgeError as error:
+                faults.append(str(error))
+        return faults
+
+    def _is_stale(self, slot: _Slot, release: Release) -> bool:
+        return slot.release != release or time.monotonic() >= slot.retry_at
+
+    def _load(self, name: str, slot: _Slot, release: Release) -> None:
+        try:
+            slot.model = Model(StoreSource(self.store, name, follow=False, shared=True))
+            slot.fault, slot.retry_at = None, float("inf")
+        except (EdgeError, OSError) as error:
+            fault = one_line(error)
+            if fault != slot.fault:
+                log.warning("HTTP cannot load '%s'. %s", name, fault)
+            slot.fault, slot.retry_at = fault, time.monotonic() + _RETRY_SECONDS
+        slot.release = release

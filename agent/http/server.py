@@ -1,0 +1,63 @@
+"""The HTTP process. The supervisor starts it, and it ends when the supervisor does."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+import threading
+from pathlib import Path
+
+import uvicorn
+
+from agent import journal
+from agent.http.address import checked_address, listen
+from agent.http.app import create_app
+from agent.http.connection import BoundedConnection
+from sdk.device_config import read_config
+from sdk.errors import EdgeError
+from sdk.limits import MAX_HTTP_HEADER_BYTES
+from sdk.store import Store
+
+log = logging.getLogger("edgeship")
+_KEEP_ALIVE_SECONDS = 75
+_GOODBYE_SECONDS = 2
+
+
+def main() -> int:
+    try:
+        config = read_config(Path(sys.argv[2]))
+        address = checked_address(sys.argv[1], config.http_token)
+        listener = listen(address)
+    except EdgeError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 1
+    store = Store(Path(config.store))
+    journal.start_logging(store.agent)
+    # Only its errors: its warnings are one for each malformed request.
+    library = logging.getLogger("uvicorn.error")
+    library.handlers, library.propagate = log.handlers, False
+    settings = uvicorn.Config(
+        create_app(store, config.http_token),
+        http=BoundedConnection,
+        loop="asyncio",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level=logging.ERROR,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_GOODBYE_SECONDS,
+        h11_max_incomplete_event_size=MAX_HTTP_HEADER_BYTES,
+    )
+    threading.Thread(target=_end_with_the_supervisor, daemon=True).start()
+    log.info("HTTP is served on http://%s/v2", address)
+    uvicorn.Server(settings).run([listener])
+    os._exit(0)  # A plain exit would wait for threads that are stuck in a model.
+
+
+def _end_with_the_supervisor() -> None:
+    os.read(0, 1)
+    os._exit(0)  # At once: the next agent needs the port.

@@ -1,0 +1,355 @@
+"""The HTTP server of a real agent, with real clients."""
+
+import gzip
+import http.client
+import json
+import os
+import re
+import socket
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+
+import numpy as np
+import onnx
+import psutil
+import pytest
+import tritonclient.http as triton
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+
+import host_tools
+import sdk
+from sdk.children import python_command
+from sdk.device_config import render_config
+from sdk.limits import MAX_HTTP_BODY_BYTES, MAX_HTTP_CONNECTIONS, MAX_HTTP_JSON_BYTES, MIB
+from tests.bundles import Keys, X, scaler
+from tests.processes import Agent, Process, edge_agent, eventually, free_port, is_listening
+from tests.system.rig import scaler_bundle
+from tests.tools import ROOT, edge, program
+
+INFER = "/v2/models/scaler/infer"
+CALL = json.dumps(
+    {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": X.tolist()}]}
+)
+TOKEN = "a-token-for-this-test"
+
+
+def fetch(port, path, body=None, **headers):
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=90)) as client:
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        client.request("GET" if body is None else "POST", path, body, headers)
+        return answer_of(client.getresponse())
+
+
+def answer_of(response):
+    body = response.read()
+    is_json = response.headers["content-type"] == "application/json"
+    return response.status, json.loads(body) if is_json else body
+
+
+def raw(port, data):
+    client = socket.create_connection(("127.0.0.1", port), timeout=90)
+    client.sendall(data)
+    return client
+
+
+def reply_on(client):
+    response = http.client.HTTPResponse(client)
+    response.begin()
+    return answer_of(response)
+
+
+def head(*lines):
+    return "\r\n".join([f"POST {INFER} HTTP/1.1", "Host: localhost", *lines, "", ""]).encode()
+
+
+def factor(port, **headers):
+    status, answer = fetch(port, INFER, CALL, **headers)
+    assert status == 200, answer
+    return answer["outputs"][0]["data"][0]
+
+
+def wait_until_serving(process, port):
+    eventually(lambda: is_listening(port) or process.process.poll() is not None)
+    assert process.process.poll() is None, process.log
+
+
+def serving_agent(folder, **settings):
+    port, keys = free_port(), Keys()
+    agent = Agent(keys.config(folder / "store", http=f"127.0.0.1:{port}", **settings), folder)
+    edge_agent("load", keys.bundle(folder / "scaler.edge", 2), "--config", agent.config_path)
+    return agent, port
+
+
+def local_agent(folder, port):
+    command = python_command("agent.cli", "run", "--http", f"127.0.0.1:{port}")
+    return Process(command, folder / "agent.log")
+
+
+def server_of(agent):
+    children = psutil.Process(agent.process.pid).children()
+    return next(each for each in children if "agent.http.server" in each.cmdline())
+
+
+@pytest.fixture(scope="module")
+def port(tmp_path_factory):
+    agent, port = serving_agent(tmp_path_factory.mktemp("http"))
+    with agent:
+        wait_until_serving(agent, port)
+        yield port
+    assert "Traceback" not in agent.log, agent.log
+
+
+def test_tritonclient(port):
+    with triton.InferenceServerClient(f"127.0.0.1:{port}") as client:
+        assert client.is_server_live()
+        assert client.is_server_ready()
+        assert client.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+        metadata = client.get_model_metadata("scaler")
+        assert metadata["inputs"] == [{"name": "x", "datatype": "FP32", "shape": [-1, 4]}]
+        [version] = metadata["versions"]
+        assert client.is_model_ready("scaler", version)
+        assert not client.is_model_ready("scaler", "00000000")
+        assert not client.is_model_ready("absent")
+
+        x = np.random.default_rng(0).random((300, 4), np.float32)
+        for binary_in in (True, False):
+            tensor = triton.InferInput("x", x.shape, "FP32").set_data_from_numpy(x, binary_in)
+            for binary_out, packing in (
+                (True, None),
+                (False, None),
+                (True, "gzip"),
+                (False, "deflate"),
+            ):
+                result = client.infer(
+                    "scaler",
+                    [tensor],
+                    version,
+                    [triton.InferRequestedOutput("y", binary_out)],
+                    request_id="r-7",
+                    request_compression_algorithm=packing,
+                )
+                assert np.array_equal(result.as_numpy("y"), 2 * x)
+                assert ("data" in result.get_output("y")) != binary_out
+                assert result.get_response()["id"] == "r-7"
+                assert result.get_response()["model_version"] == version
+
+        wrong = triton.InferInput("x", [4], "FP32").set_data_from_numpy(x[0])
+        with pytest.raises(InferenceServerException, match=r"400.*takes \(N, 4\)"):
+            client.infer("scaler", [wrong])
+        with pytest.raises(InferenceServerException, match=r"404.*Did you mean 'scaler'"):
+            client.infer("scalar", [wrong])
+
+
+def test_metrics_count_the_calls(port):
+    def calls():
+        status, text = fetch(port, "/metrics")
+        assert status == 200, text
+        found = re.search(rb'^edgeship_model_calls_total\{model="scaler",.*\} (\d+)$', text, re.M)
+        return int(found[1]) if found else 0
+
+    before = calls()
+    for _ in range(3):
+        factor(port)
+    eventually(lambda: calls() >= before + 3)
+    assert b'edgeship_http_responses_total{code="200"}' in fetch(port, "/metrics")[1]
+
+
+def test_malformed_and_oversized_requests_are_refused(port, tmp_path):
+    (tmp_path / "file.onnx").write_bytes(scaler(9))
+    as_a_name = str(tmp_path / "file.onnx").replace("/", "%2F")
+    packs_well = gzip.compress(bytes(MAX_HTTP_BODY_BYTES + 1), 1)
+    for status, words, path, body, headers in [
+        (400, "no inference request", INFER, "{", {}),
+        (400, "takes FP32, not FP64", INFER, CALL.replace("FP32", "FP64"), {}),
+        (400, "no input 'z'", INFER, CALL.replace('"x"', '"z"'), {}),
+        (400, "number of bytes", INFER, CALL, {"Inference-Header-Content-Length": "-1"}),
+        (400, "has only", INFER, CALL, {"Inference-Header-Content-Length": "9999"}),
+        (400, "not valid gzip", INFER, CALL, {"Content-Encoding": "gzip"}),
+        (400, "cut short", INFER, gzip.compress(CALL.encode())[:-9], {"Content-Encoding": "gzip"}),
+        (415, "gzip or deflate", INFER, CALL, {"Content-Encoding": "br"}),
+        (413, "over 64 MiB", INFER, packs_well, {"Content-Encoding": "gzip"}),
+        (413, "as binary data", INFER, b" " * (MAX_HTTP_JSON_BYTES + 1), {}),
+        (404, "/v2/models/NAME", f"/v2/models/{as_a_name}/infer", CALL, {}),
+        (404, "No model 'file.onnx'", "/v2/models/file.onnx/infer", CALL, {}),
+        (404, "No model '..'", "/v2/models/%2E%2E/infer", CALL, {}),
+        (405, "Not Allowed", INFER, None, {}),
+        (403, "Web pages", INFER, CALL, {"Origin": "http://page.invalid"}),
+        (403, "Web pages", "/v2", None, {"Sec-Fetch-Site": "cross-site"}),
+        (403, "as localhost", INFER, CALL, {"Host": "127.0.0.1.page.invalid"}),
+    ]:
+        found, answer = fetch(port, path, body, **headers)
+        assert (found, words in answer["error"]) == (status, True), answer
+    for status, data in [
+        (413, head(f"Content-Length: {MAX_HTTP_BODY_BYTES + 1}")),
+        (400, b"\x16\x03 this is no HTTP\r\n\r\n"),
+        (400, head("X: " + "x" * 20_000)[:-4]),
+        (400, head("Transfer-Encoding: chunked") + b"no chunk\r\n"),
+    ]:
+        with raw(port, data) as client:
+            found, answer = reply_on(client)
+            assert (found, list(answer)) == (status, ["error"])
+    assert fetch(port, INFER, (bytes(MIB) for _ in range(65)))[0] == 413
+    assert factor(port) == 2
+
+
+def test_slow_clients_are_refused_and_disturb_no_one(port):
+    def drip(client):
+        with pytest.raises(OSError):
+            while not stop.wait(0.3):
+                client.sendall(b"x")
+
+    stop = threading.Event()
+    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+        stack.callback(stop.set)
+        crowd = [stack.enter_context(raw(port, b"")) for _ in range(MAX_HTTP_CONNECTIONS)]
+        starts = [
+            b"POST /",
+            head("Content-Length: 99") + b"{",
+            head("X: ")[:-4],
+            head("Content-Length: 9999"),
+        ]
+        slow = [stack.enter_context(raw(port, start)) for start in starts]
+        reused = stack.enter_context(
+            raw(port, head(f"Content-Length: {len(CALL)}") + CALL.encode())
+        )
+        dripping = [pool.submit(drip, client) for client in slow[2:]]
+        assert reply_on(reused)[0] == 200
+        reused.sendall(b"GET /v2 HT")
+        assert factor(port) == 2
+        assert reply_on(crowd[0])[0] in (503, 408)
+        assert [reply_on(client)[0] for client in (*slow, reused, crowd[-1])] == [408] * 6
+        for each in dripping:
+            each.result(90)
+
+
+def test_bodies_under_way_share_a_bound_on_memory(port):
+    nearly_whole = head(f"Content-Length: {MAX_HTTP_BODY_BYTES}") + bytes(MAX_HTTP_BODY_BYTES - 1)
+    with raw(port, nearly_whole) as first, raw(port, nearly_whole) as second:
+        statuses = {fetch(port, INFER, bytes(8 * MIB))[0], reply_on(first)[0], reply_on(second)[0]}
+    assert 503 in statuses
+    assert factor(port) == 2
+
+
+def test_a_token_and_a_server_that_dies(tmp_path):
+    agent, port = serving_agent(tmp_path, http_token=TOKEN)
+    right = {"Authorization": f"Bearer {TOKEN}", "Host": "cam-1.invalid"}
+    with agent:
+        wait_until_serving(agent, port)
+        for wrong in ("", "Bearer", f"Basic {TOKEN}", f"Bearer {TOKEN[:-1]}", "Bearer é"):
+            assert fetch(port, "/metrics", Authorization=wrong)[0] == 401
+        assert factor(port, **right) == 2
+        server = server_of(agent)
+        assert TOKEN not in f"{server.cmdline()} {server.environ()} {agent.log}"
+        server.kill()
+        eventually(lambda: agent.log.count("HTTP is served") == 2)
+        assert factor(port, **right) == 2
+        agent.kill()
+        eventually(lambda: not is_listening(port))
+
+
+def test_what_keeps_it_from_starting_is_said_at_once(tmp_path):
+    config = tmp_path / "agent.toml"
+    config.write_text(render_config(Keys().config(tmp_path / "store")))
+    assert "edge deploy" in edge_agent("run", "--http", "127.0.0.1:8000", status=2).stderr
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        taken = f"127.0.0.1:{other.getsockname()[1]}"
+        for address, words in ((taken, "choose another"), ("8000", "no address")):
+            assert (
+                words in edge_agent("run", "--config", config, "--http", address, status=2).stderr
+            )
+        (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['uvicorn'] = None")
+        bare = {"PYTHONPATH": str(tmp_path)}
+        refused = edge_agent("run", "--config", config, "--http", taken, status=1, env=bare)
+        assert "pip install starlette uvicorn" in refused.stderr
+
+
+def test_the_local_device_serves_through_a_redeployment(tmp_path):
+    factors = {host_tools.deploy(scaler_bundle(tmp_path, 2)).version: 2}
+    port, answers, stop = free_port(), [], threading.Event()
+
+    def keep_calling():
+        while not stop.wait(0.01):
+            answers.append(fetch(port, INFER, CALL))
+
+    with local_agent(tmp_path, port) as agent, ThreadPoolExecutor() as pool:
+        wait_until_serving(agent, port)
+        assert factor(port) == 2
+        callers = [pool.submit(keep_calling) for _ in range(2)]
+        try:
+            factors[host_tools.deploy(scaler_bundle(tmp_path, 3)).version] = 3
+            eventually(lambda: factor(port) == 3)
+        finally:
+            stop.set()
+        assert [caller.result() for caller in callers] == [None, None]
+        assert {status for status, _ in answers} == {200}
+        for _, answer in answers:
+            assert answer["outputs"][0]["data"][0] == factors[answer["model_version"]]
+        host_tools.remove("scaler")
+        assert fetch(port, INFER, CALL)[0] == 404
+    assert not is_listening(port)
+
+
+@pytest.mark.full
+def test_every_datatype_both_ways(tmp_path):
+    arrays = {"bool": np.array([True, False]), "str": np.array(["", "é\0模型"], object)}
+    for dtype in map(np.dtype, "bhiqBHIQefd"):
+        limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
+        arrays[dtype.name] = np.array([limits.min, limits.max], dtype)
+
+    def values(prefix):
+        kinds = {name: onnx.helper.np_dtype_to_tensor_dtype(a.dtype) for name, a in arrays.items()}
+        return [onnx.helper.make_tensor_value_info(prefix + n, k, [2]) for n, k in kinds.items()]
+
+    nodes = [onnx.helper.make_node("Identity", [name], [f"same_{name}"]) for name in arrays]
+    graph = onnx.helper.make_graph(nodes, "echo", values(""), values("same_"))
+    opsets = [onnx.helper.make_opsetid("", 17)]
+    onnx.save(
+        onnx.helper.make_model(graph, ir_version=8, opset_imports=opsets), tmp_path / "echo.onnx"
+    )
+    assert host_tools.deploy(tmp_path / "echo.onnx", variants=["onnx-fp32"]).succeeded
+    port = free_port()
+    with (
+        local_agent(tmp_path, port) as agent,
+        triton.InferenceServerClient(f"127.0.0.1:{port}") as client,
+    ):
+        wait_until_serving(agent, port)
+        for binary in (True, False):
+            inputs = [
+                triton.InferInput(name, [2], np_to_triton_dtype(array.dtype)).set_data_from_numpy(
+                    array, binary
+                )
+                for name, array in arrays.items()
+            ]
+            outputs = [triton.InferRequestedOutput(f"same_{name}", binary) for name in arrays]
+            result = client.infer("echo", inputs, outputs=outputs[::-1])
+            for name, array in arrays.items():
+                found = result.as_numpy(f"same_{name}")
+                assert found.dtype == array.dtype
+                wanted = (
+                    [text.encode() for text in array]
+                    if name == "str" and binary
+                    else array.tolist()
+                )
+                assert found.tolist() == wanted
+        only = client.infer("echo", inputs, outputs=outputs[:1]).get_response()["outputs"]
+        assert [output["name"] for output in only] == ["same_bool"]
+
+
+def test_the_manuals_example(tmp_path):
+    program("curl")
+    manual, port = (ROOT / "docs" / "http.md").read_text(), free_port()
+    setup, calls = re.findall(r"```sh\n(.*?)```", manual.replace(":8000", f":{port}"), re.S)
+    deploy, run = (line.split()[1:] for line in setup.splitlines())
+    edge(*deploy, cwd=ROOT)
+    with Process(python_command("agent.cli", *run), tmp_path / "agent.log") as agent:
+        wait_until_serving(agent, port)
+        direct = {"PATH": os.environ["PATH"]}  # With no proxy.
+        printed = subprocess.check_output(["sh", "-ec", calls], text=True, env=direct, timeout=90)
+        expected = sdk.load("fashion", shared=False).infer(np.zeros((1, 1, 28, 28), np.float32))
+    metadata, end = json.JSONDecoder().raw_decode(printed)
+    assert metadata["inputs"][0]["shape"] == [-1, 1, 28, 28]
+    np.testing.assert_allclose(
+        json.loads(printed[end:])["outputs"][0]["data"], expected[0], rtol=1e-5
+    )
