@@ -34,7 +34,7 @@ _STEPS = "host_tools.builder.onnx_steps"
 _EXAMPLES = 4
 # A model this small takes longer to hand to other threads than to run.
 _SMALL_BYTES = 2 * MIB
-_NOISE_PROVES_NOTHING = "only real inputs can prove int8; add --samples"
+NOISE_PROVES_NOTHING = "only real inputs can prove int8; add --samples"
 
 
 def launch_on_host(original: Original, file: Converted, runtime: str, target: Target) -> Launch:
@@ -82,7 +82,7 @@ class Workshop:
         is_new_int8 = recipe.precision == "int8" and self._original.precision != "int8"
         is_unprovable = is_new_int8 and self._judge.samples.synthetic
         if is_unprovable and not (named or recipe.needs_samples):
-            return LeftOut(name, "unproven", _NOISE_PROVES_NOTHING)
+            return LeftOut(name, "unproven", NOISE_PROVES_NOTHING)
         try:
             converted = self.convert(recipe)
             stored = self._store(converted, recipe)
@@ -97,7 +97,7 @@ class Workshop:
         accuracy = self._judge.verdict(answers)
         if is_unprovable and accuracy.verdict != "inaccurate":
             accuracy = msgspec.structs.replace(
-                accuracy, verdict="unproven", samples_needed=None, reason=_NOISE_PROVES_NOTHING
+                accuracy, verdict="unproven", samples_needed=None, reason=NOISE_PROVES_NOTHING
             )
         if accuracy.verdict == "passed" or (accuracy.verdict == "unproven" and named):
             return self._variant(recipe, converted, stored, accuracy, answers)

@@ -22,7 +22,7 @@ from sdk.errors import ConversionError, InferenceError
 # The first with `Where`, which the range probes use; TensorRT starts there too.
 _OLDEST_OPSET = 9
 # They count, rank or place things, and fp16 has whole numbers only up to 2,048.
-_ALWAYS_FP32 = {"CumSum", "GridSample", "Range", "RoiAlign", "TopK", *RANDOM_OPERATORS}
+ALWAYS_FP32 = {"CumSum", "GridSample", "Range", "RoiAlign", "TopK", *RANDOM_OPERATORS}
 _NAMES_SHOWN = 5
 
 
@@ -71,7 +71,7 @@ def _fp16_inputs(node: ir.Node, opset: int) -> list[int]:
     values = [value for value in (*node.inputs, *node.outputs) if value and value.name]
     if (
         node.domain
-        or node.op_type in _ALWAYS_FP32
+        or node.op_type in ALWAYS_FP32
         or any(bodies(node))
         or not all(isinstance(value.type, ir.TensorType) for value in values)
     ):

@@ -5,19 +5,19 @@ cannot tell which. So every mapping that the shapes allow is run, and the answer
 """
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from host_tools.converters.base import Converted, Source
+from host_tools.converters.layouts import disturbed, fits, moved, relative_error
 from host_tools.converters.tflite_check import batched_inputs
 from host_tools.converters.tflite_file import describe
 from host_tools.converters.tflite_graph import is_tflite
 from sdk.bundle.manifest import Binding
 from sdk.errors import ConversionError, InferenceError, InputError
-from sdk.interface import Array, Tensors, TensorSpec, format_shape
+from sdk.interface import Tensors, TensorSpec, format_shape
 from sdk.runtimes import open_runner
 from sdk.runtimes.base import Launch, Runner
 
@@ -37,7 +37,7 @@ def bind(source: Source, path: Path, tolerance: float = FLOAT_TOLERANCE) -> Conv
         Launch(path=str(source.path), runtime=runtime, provider="cpu", threads=1)
     )
     expected = [original.run(feeds) for feeds in probes]
-    choices = [list(_fits(s.name, probes[0][s.name].shape, file.inputs)) for s in source.inputs]
+    choices = [list(fits(s.name, probes[0][s.name].shape, file.inputs)) for s in source.inputs]
     trials = []
     try:
         for inputs in itertools.islice(itertools.product(*choices), _MAX_MAPPINGS):
@@ -95,61 +95,25 @@ def _open(source: Source, converted: Converted, outputs: tuple[TensorSpec, ...])
 def _probes(source: Source) -> list[Tensors]:
     """Examples with their floats disturbed, since a blank or symmetric one fits any layout."""
     random = np.random.default_rng(0)
-
-    def disturbed(array: Array) -> Array:
-        if array.dtype.kind != "f":
-            return array
-        # Towards the middle, so that the values stay in the range that the model knows.
-        middle = array.mean() if array.size > 1 and np.ptp(array) else array + 1
-        return np.asarray(array + (middle - array) * random.random(array.shape) / 4, array.dtype)
-
     rows = itertools.islice(itertools.cycle(single_rows(source, source.examples)), _PROBES)
-    return [{name: disturbed(array) for name, array in feeds.items()} for feeds in rows]
-
-
-def _fits(name: str, shape: tuple[int, ...], tensors: Sequence[TensorSpec]) -> Iterator[Binding]:
-    """Each way in which an array of `shape` can be one of `tensors`, the likeliest first."""
-    rank = len(shape)
-    same = tuple(range(rank))
-    orders = [same] if rank < 3 else [same, (0, *range(2, rank), 1), (0, rank - 1, *same[1:-1])]
-    for tensor in [found for found in tensors if found.name == name] or tensors:
-        sizes = tensor.shape or ()
-        if rank == 0 and set(sizes) <= {1}:
-            yield Binding(name, tensor.name)
-        elif len(sizes) == rank:
-            for axes in dict.fromkeys(orders):
-                if all(size in ("?", shape[axis]) for size, axis in zip(sizes, axes, strict=True)):
-                    yield Binding(name, tensor.name, None if axes == same else axes)
+    return [{name: disturbed(array, random) for name, array in feeds.items()} for feeds in rows]
 
 
 def _best(name: str, expected: list[Tensors], answers: list[Tensors]) -> tuple[float, Binding]:
     wanted = [outputs[name] for outputs in expected]
     tensors = [TensorSpec(key, array.dtype.name, array.shape) for key, array in answers[0].items()]
     matches = []
-    for binding in _fits(name, wanted[0].shape, tensors):
-        moved = [array.transpose(binding.axes) for array in wanted] if binding.axes else wanted
-        matches.append((_error(moved, [outputs[binding.tensor] for outputs in answers]), binding))
+    for binding in fits(name, wanted[0].shape, tensors):
+        laid_out = [moved(array, binding.axes) for array in wanted]
+        matches.append(
+            (relative_error(laid_out, [outputs[binding.tensor] for outputs in answers]), binding)
+        )
     if not matches:
         raise ConversionError(
             f"The TFLite file has no output that fits '{name}' {format_shape(wanted[0].shape)}. "
             f"It gives {_listed(tensors)}."
         )
     return min(matches, key=lambda match: match[0])
-
-
-def _error(expected: Sequence[Array], found: Sequence[Array]) -> float:
-    if [array.size for array in expected] != [array.size for array in found]:
-        return math.inf
-    wanted, got = (np.concatenate([array.ravel() for array in side]) for side in (expected, found))
-    if wanted.dtype.kind != "f":
-        return float(np.mean(wanted != got)) if wanted.size else 0.0
-    finite = np.isfinite(wanted)
-    wanted, got = wanted[finite].astype(np.float64), got[finite].astype(np.float64)
-    if not wanted.size or not np.isfinite(got).all():
-        return math.inf if wanted.size else 0.0
-    # An output that hardly varies is still allowed float32's own rounding.
-    spread = max(wanted.std(), 1e-3 * np.abs(wanted).max(), 1e-4)
-    return float(np.sqrt(np.mean((wanted - got) ** 2)) / spread)
 
 
 def _confirm_batch(
@@ -165,7 +129,8 @@ def _confirm_batch(
         differing = [
             f"output '{name}' differs"
             for name, array in found.items()
-            if array.shape != expected[name].shape or _error([expected[name]], [array]) > tolerance
+            if array.shape != expected[name].shape
+            or relative_error([expected[name]], [array]) > tolerance
         ]
     except (InferenceError, InputError, ValueError):
         differing = ["that fails"]

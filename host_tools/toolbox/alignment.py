@@ -25,7 +25,7 @@ from sdk.runtimes.base import Launch
 _MAX_PAIRINGS = 720
 _PROBES = 3
 # Between unrelated models every pairing is wrong, so a less likely one must be clearly better.
-_CLEARLY = 0.5
+_CLEARLY = 0.8
 
 
 @dataclass(frozen=True)
@@ -126,12 +126,13 @@ def _pair_outputs(
         for binding in _places(name, array, specs, expected[0]):
             found = [restored(x[binding.tensor], binding, array) for x in answers]
             error = relative_error(wanted, found) + 1e-6
-            trials.append((error / _CLEARLY if binding.axes else error, binding))
+            trials.append((error, binding))
         if name in answers[0]:  # If its shape or type is wrong, the verdict will say so.
             trials.append((math.inf, Binding(name, name)))
     chosen: dict[str, Binding] = {}
     total, used = 0.0, set()
-    for error, binding in sorted(trials, key=lambda trial: trial[0]):
+    trials.sort(key=lambda trial: trial[0] / _CLEARLY if trial[1].axes else trial[0])
+    for error, binding in trials:
         if binding.name not in chosen and binding.tensor not in used:
             chosen[binding.name] = binding
             used.add(binding.tensor)

@@ -9,7 +9,7 @@ from onnx import defs
 from host_tools.converters import fp16, int8, int8_dynamic
 from host_tools.converters.int8_common import has_weights
 from host_tools.graph.walking import constants, operator_name
-from host_tools.inspection.onnx_models import is_quantized as is_quantized
+from host_tools.inspection.onnx_models import is_quantized
 from sdk.errors import InputError
 from sdk.text import suggest
 

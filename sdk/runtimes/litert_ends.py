@@ -5,6 +5,7 @@ They go in a zip after the flatbuffer, where TFLite keeps label files too. Runti
 
 from __future__ import annotations
 
+import io
 import zipfile
 import zlib
 from pathlib import Path
@@ -34,9 +35,13 @@ class Ends(Struct, frozen=True):
 
 
 def append_ends(path: Path, ends: Ends) -> None:
-    with zipfile.ZipFile(path, "a") as archive:
+    # Not zipfile's own appending, which overwrites whatever follows a zip inside the model.
+    record = io.BytesIO()
+    with zipfile.ZipFile(record, "w") as archive:
         # A bare ZipInfo has a fixed date.
         archive.writestr(zipfile.ZipInfo(_MEMBER), msgspec.json.encode(ends))
+    with path.open("ab") as file:
+        file.write(record.getvalue())
 
 
 def read_ends(path: Path) -> Ends | None:
