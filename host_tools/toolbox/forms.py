@@ -66,7 +66,7 @@ def open_form(
         target = find_target(options.target)
         launch = launch_on_host(original, Converted(original.path), original.runtime, target)
         return Form(
-            "onnx",
+            "tflite" if original.runtime == "litert" else "onnx",
             replace(launch, outputs=original.outputs),
             original.judged,
             original.precision,

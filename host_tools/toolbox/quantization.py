@@ -126,7 +126,7 @@ def warnings_for(accuracy: Accuracy, speed: Speed, mode: str) -> tuple[str, ...]
         warnings.append(f"The result is {accuracy.verdict}: {accuracy.reason}.")
     if speed.speedup < 1 + _TIE:
         is_slower = speed.speedup < 1 - _TIE
-        how = f"{speed.result_ms / speed.original_ms:.2f}x slower" if is_slower else "no faster"
+        how = f"{1 / speed.speedup:.2f}x slower" if is_slower else "no faster"
         warnings.append(f"On this computer it is {how} than the original. {_IF_NOT_FASTER[mode]}")
     return tuple(warnings)
 

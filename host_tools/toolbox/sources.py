@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import zipfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -58,7 +57,7 @@ def identify(model: Model, folder: Path) -> Found:
     if isinstance(model, bytes | bytearray | memoryview) or hasattr(model, "read"):
         data, path = read_bytes(model), folder / "given"
         path.write_bytes(data)
-        kind = _format_of(path, data[:8])
+        kind = _format_of(path, data[:64])
         if kind == "onnx":  # Its loader's messages then speak of memory, not of this file.
             return Found(kind, data, name)
         return Found(kind, path.replace(path.with_suffix(SUFFIXES[kind][0])), name)
@@ -105,7 +104,8 @@ def _format_of(path: Path, head: bytes) -> str:
         return "tensorrt"
     if is_torch_source(path):
         return "pytorch"
-    return "bundle" if is_bundle_path(path) or zipfile.is_zipfile(path) else "onnx"
+    # A zip names its first member at byte 30.
+    return "bundle" if is_bundle_path(path) or head[30:43] == b"manifest.json" else "onnx"
 
 
 def _class_name(module: object) -> str:

@@ -32,8 +32,12 @@ def measure_speed(original: Launch, result: Launch, feeds: Tensors) -> Speed:
     launches = [replace(launch, settings=_QUIET_BETWEEN_CALLS) for launch in (original, result)]
     with closing(open_runner(launches[0])) as old, closing(open_runner(launches[1])) as new:
         _warm_up, *rounds = [(_turn(old, feeds), _turn(new, feeds)) for _ in range(1 + _ROUNDS)]
-    before, after = (float(f"{1000 * median(times):.4g}") for times in zip(*rounds, strict=True))
-    return Speed(before, after, round(median(a / b for a, b in rounds), 2), result.threads)
+    before, after = (_rounded(1000 * median(times)) for times in zip(*rounds, strict=True))
+    return Speed(before, after, _rounded(median(a / b for a, b in rounds)), result.threads)
+
+
+def _rounded(number: float) -> float:
+    return float(f"{number:.3g}")
 
 
 def _turn(runner: Runner, feeds: Tensors) -> float:
