@@ -126,6 +126,8 @@ def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:
 
 def _refuse_unknown(table: object, kind: type[Struct]) -> None:
     for key in table if isinstance(table, dict) else ():
+        if kind is Broker and key in DeviceConfig.__struct_fields__:
+            raise InputError(f"`{key}` is no setting of the broker. Move it above [broker].")
         if key not in kind.__struct_fields__:
             raise InputError(f"There is no setting {key!r}. {suggest(key, kind.__struct_fields__)}")
 

@@ -1,0 +1,49 @@
+import subprocess
+import sys
+
+import pytest
+
+from agent import doctor
+from agent.service.environment import choose_python
+from agent.service.unit import render_unit
+from sdk.errors import InputError
+from sdk.places import SYSTEM_ENVIRONMENT, SYSTEM_STORE
+from sdk.runtimes.base import Capability
+from sdk.store import Store
+from tests.tools import program
+
+
+@pytest.mark.parametrize(
+    ("answer", "words"), [("3 7 8", "Python 3.7.*--python PATH"), ("3 11 4", "32-bit.*64-bit")]
+)
+def test_a_python_that_cannot_work_is_refused_by_name(tmp_path, answer, words):
+    python = tmp_path / "python3"
+    python.write_text(f"#!/bin/sh\necho {answer}\n")
+    python.chmod(0o755)
+    with pytest.raises(InputError, match=words):
+        choose_python(str(python))
+
+
+@pytest.mark.parametrize("store", [str(SYSTEM_STORE), "/mnt/my disk/100%"])
+def test_systemd_accepts_the_unit_and_rates_it_safe(tmp_path, store):
+    unit = tmp_path / "edgeship-agent.service"
+    unit.write_text(render_unit(store).replace(f"{SYSTEM_ENVIRONMENT}/bin/edge-agent", "/bin/true"))
+    for check in (
+        ["verify", "--recursive-errors=no"],
+        ["security", "--offline=true", "--threshold=30"],
+    ):
+        command = [program("systemd-analyze"), *check, unit]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_the_doctors_fixes_suit_the_service(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "prefix", "/opt/edgeship/environments/1")
+    monkeypatch.setattr(sys, "executable", f"{sys.prefix}/bin/python")
+    broken = [
+        Capability("litert", "cpu", False, fix=f"{sys.executable} -m pip install x"),
+        Capability("litert", "edgetpu", False, fix='sudo usermod -aG apex "$USER"'),
+    ]
+    fixes = [finding.fix for finding in doctor.diagnose(Store(tmp_path), broken).findings]
+    assert "sudo /opt/edgeship/current/bin/python -m pip install x" in fixes
+    assert "sudo usermod -aG apex edgeship && sudo systemctl restart edgeship-agent" in fixes

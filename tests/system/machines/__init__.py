@@ -1,0 +1,1 @@
+"""Whole devices for the installer: this system in namespaces, and Debian in a virtual machine."""

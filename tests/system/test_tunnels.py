@@ -1,0 +1,134 @@
+"""Devices behind `ssh -R`, through a real sshd on loopback."""
+
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+from msgspec.structs import replace
+
+import host_tools
+from host_tools.fleet.devices import Device, SshAccess, find_device, new_config, register
+from host_tools.fleet.home import Fleet
+from host_tools.fleet.routes import connect
+from sdk.bundle.signing import SigningKey
+from sdk.children import ignore_progress
+from sdk.protocol.broker import Broker
+from tests.processes import Agent, Process, eventually, free_port, is_listening
+from tests.system.machines import openssh
+from tests.system.rig import scaler_bundle
+from tests.tools import ROOT, edge_json, program
+
+HOLD_A_SESSION = """
+from tests.system.test_tunnels import session
+with session() as held:
+    print(flush=True)
+    held.wait(lambda: False, 300)
+"""
+
+
+def enrol(name, destination):
+    fleet, port = Fleet.open(), free_port()
+    config = new_config(fleet, name, Broker.on_loopback(port))
+    key = SigningKey(config.device_key).public
+    register(fleet, Device(name, key, "local", {}, SshAccess(destination, port)))
+    return config
+
+
+def session():
+    fleet = Fleet.open()
+    return connect(fleet, [find_device(fleet, "cam-1")], ignore_progress)
+
+
+def ssh_processes(folder):
+    config = str(folder / "ssh_config")
+    return [
+        each for each in psutil.process_iter(["cmdline"]) if config in (each.info["cmdline"] or ())
+    ]
+
+
+def answers(held):
+    return held.ask(held.peers["cam-1"], "logs", tuple[str, ...], lines=1)
+
+
+@pytest.fixture
+def agent(tmp_path, monkeypatch):
+    if os.geteuid() == 0:
+        Path("/run/sshd").mkdir(exist_ok=True)  # sshd's empty chroot, which its service makes.
+    openssh.make_keys(tmp_path)
+    port = free_port()
+    settings = (f"ListenAddress 127.0.0.1:{port}", "PasswordAuthentication no")
+    (tmp_path / "sshd_config").write_text(openssh.server_config(tmp_path, *settings))
+    # A forward of the user's own that fails must not matter.
+    cam = ["HostName 127.0.0.1", f"Port {port}", f"LocalForward 127.0.0.1:{port} 127.0.0.1:{port}"]
+    hosts = {
+        "cam-1": [*cam, "ExitOnForwardFailure yes", "RemoteCommand tmux", "LogLevel QUIET"],
+        "off": ["HostName 127.0.0.1", f"Port {free_port()}"],
+        "stranger": [*cam, "HostKeyAlias unknown"],
+    }
+    monkeypatch.setenv("PATH", openssh.client_path(tmp_path, hosts))
+    config = replace(enrol("cam-1", "cam-1"), store=str(tmp_path / "store"))
+    sshd = [program("sshd"), "-D", "-e", "-f", tmp_path / "sshd_config"]
+    with Process(sshd, tmp_path / "sshd.log"), Agent(config, tmp_path) as started:
+        eventually(lambda: is_listening(port) and "runs as" in started.log)
+        yield started
+    eventually(lambda: not ssh_processes(tmp_path))
+
+
+def test_an_unreachable_device_has_sshs_words_and_stops_no_other(agent, tmp_path):
+    enrol("cam-2", "off")
+    enrol("cam-3", "stranger")
+    names = ["cam-1", "cam-2", "cam-3"]
+    good, off, stranger = host_tools.deploy(scaler_bundle(tmp_path, 2), devices=names).devices
+    assert (good.state, off.state, stranger.state) == ("active", "pending", "pending")
+    assert "Connection refused" in off.reason
+    assert "Host key verification failed" in stranger.reason
+    assert not ssh_processes(tmp_path)
+
+
+def test_a_dropped_tunnel_is_reopened(agent, tmp_path):
+    with session() as held:
+        [ssh] = ssh_processes(tmp_path)
+        ssh.kill()
+        assert held.wait(lambda: agent.log.count("is connected to") == 2, 90)
+        assert answers(held)
+
+
+def test_commands_share_a_tunnel_and_one_takes_over_from_another_that_is_killed(agent, tmp_path):
+    command = [sys.executable, "-c", HOLD_A_SESSION]
+    with ExitStack() as stack:
+        first = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT))
+        stack.callback(first.kill)
+        first.stdout.readline()
+        second = stack.enter_context(session())
+        assert answers(second)
+        [ssh] = ssh_processes(tmp_path)
+
+        first.kill()
+        assert second.wait(lambda: agent.log.count("is connected to") == 2, 90)
+        assert answers(second)
+        assert ssh not in ssh_processes(tmp_path)
+
+
+def test_a_listener_left_by_a_dead_link_is_evicted_and_another_hosts_is_not(agent, tmp_path):
+    command = [sys.executable, "-c", HOLD_A_SESSION]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=ROOT) as first:
+        first.stdout.readline()
+        [frozen] = ssh_processes(tmp_path)
+        frozen.suspend()  # To sshd, a laptop that has gone to sleep.
+        first.kill()
+    try:
+        record = Fleet.open().folder / "tunnels/cam-1.holder"
+        ours = record.read_text()
+        record.write_text(f"{ours.rpartition(' ')[0]} {'0' * 16}")
+        [device] = edge_json("status")["devices"]
+        assert not device["online"]
+        assert "another computer" in device["unreachable"]
+
+        record.write_text(ours)
+        assert host_tools.status().devices[0].online
+    finally:
+        frozen.kill()
