@@ -2,6 +2,7 @@
 
 Channels are grouped by their range in the reference, so that box coordinates in the hundreds cannot
 hide ruined scores in the same tensor. Nothing says which axis holds the channels, so each is tried.
+Nor can the huge negative numbers that mask some scores hide the rest.
 """
 
 from __future__ import annotations
@@ -24,6 +25,8 @@ _MAX_CHANNELS = 4096
 # With fewer values than these, a channel may look quiet, or look like a probability, by chance.
 _VALUES_FOR_A_RANGE = 3
 _VALUES_FOR_A_PROBABILITY = 64
+# Models mask a score by setting it to -10,000 or less, or by adding that.
+_MASKED_BELOW = -5000
 
 
 class Mismatch(Exception):
@@ -62,13 +65,15 @@ class _Group(NamedTuple):
     # Of a stack of samples; None for the whole tensor.
     axis: int | None = None
     channels: Array | None = None
+    skips_masks: bool = False
 
     def take(self, stack: Array) -> Array:
         """The group's values, in one row for each sample."""
-        values = stack if self.channels is None else stack.take(self.channels, self.axis)
-        return values.reshape(len(stack), values.size // len(stack))
+        return _rows(stack if self.channels is None else stack.take(self.channels, self.axis))
 
     def __str__(self) -> str:
+        if self.skips_masks:
+            return f"the unmasked values of '{self.output}'"
         if self.channels is None:
             return f"'{self.output}'"
         first, last = self.channels[0], self.channels[-1]
@@ -91,7 +96,10 @@ def measure_noise(expected: Sequence[Tensors], actual: Sequence[Tensors]) -> lis
             for stack in stacked(pairs):
                 wanted, got = _as_numbers(output, stack["wanted"], stack["got"])
                 for group, parts in moments:
-                    parts.append(_moments(group.take(wanted), group.take(got)))
+                    signal = group.take(wanted)
+                    if group.skips_masks:
+                        signal = np.where(_masks(signal), np.nan, signal)
+                    parts.append(_moments(signal, group.take(got)))
             noises += [_noise(group, *np.hstack(parts)) for group, parts in moments]
     return noises
 
@@ -112,7 +120,28 @@ def _as_numbers(name: str, wanted: Array, got: Array) -> tuple[Array, Array]:
         return np.ones(wanted.shape), np.asarray(wanted == got, np.float64)
     if (np.isfinite(wanted) & ~np.isfinite(got)).any():
         raise Mismatch(f"'{name}' has NaN or infinity where the original has none")
-    return wanted.astype(np.float64), got.astype(np.float64)
+    wanted, got = wanted.astype(np.float64), got.astype(np.float64)
+    if np.isinf(wanted).any() and not _keeps_infinities(_rows(wanted), _rows(got)):
+        raise Mismatch(f"'{name}' has NaN or an ordinary value where the original has infinity")
+    return wanted, got
+
+
+def _rows(stack: Array) -> Array:
+    return stack.reshape(len(stack), stack.size // len(stack))
+
+
+def _keeps_infinities(wanted: Array, got: Array) -> bool:
+    """A narrower type may clamp a mask, which must still lose to every real score."""
+    finite = np.where(np.isfinite(wanted), wanted, 0)
+    below, above = got < finite.min(axis=1)[:, None], got > finite.max(axis=1)[:, None]
+    return bool(below[wanted == -np.inf].all() and above[wanted == np.inf].all())
+
+
+def _masks(rows: Array) -> Array:
+    """Where a value is hugely negative, and far from all the others of its row."""
+    low = rows < _MASKED_BELOW
+    others = np.abs(rows).max(axis=1, keepdims=True, initial=0, where=~low & np.isfinite(rows))
+    return np.asarray(low & (others > 0) & (rows / _RANGE_GAP < -others))
 
 
 def _moments(wanted: Array, got: Array) -> Array:
@@ -139,6 +168,7 @@ class _Ranges:
     def __init__(self, shape: tuple[int, ...]) -> None:
         self.rank = len(shape)
         self.count = 0
+        self.has_masks = False
         self.by_axis = {
             axis: (np.full(size, np.inf), np.full(size, -np.inf))
             for axis, size in enumerate(shape)
@@ -148,6 +178,8 @@ class _Ranges:
     def add(self, values: Array) -> None:
         self.count += values.size
         values = np.where(np.isfinite(values), values, 0)
+        if not self.has_masks and values.min(initial=0) < _MASKED_BELOW:
+            self.has_masks = bool(_masks(_rows(values)).any())
         for axis, (low, high) in list(self.by_axis.items()):
             if values.ndim != self.rank or values.shape[axis] != len(low):
                 del self.by_axis[axis]
@@ -169,6 +201,8 @@ def _find_groups(expected: Iterable[Tensors]) -> list[_Group]:
     groups = []
     for name, seen in ranges.items():
         groups.append(_Group(name))
+        if seen.has_masks:
+            groups.append(_Group(name, skips_masks=True))
         for axis, (low, high) in seen.by_axis.items():
             parts = _split_by_range(low, high, seen.count // len(low))
             if len(parts) > 1:

@@ -76,6 +76,27 @@ def test_nan_fails_only_where_the_reference_has_none(bad):
     assert judge(rows(broken), rows(broken), Criteria()).verdict == "passed"
 
 
+@pytest.mark.parametrize("mask", [-1e4, -1e9, np.finfo("f").min, -np.inf])
+def test_masked_scores_cannot_hide_the_others(mask):
+    values, allowed = signal(50, 32), np.random.default_rng(2).random((50, 32)) < 0.7
+    expected, sound, ruined = (
+        rows(np.where(allowed, scores, mask)) for scores in (values, noisy(values, 0.01), -values)
+    )
+    assert judge(expected, sound, Criteria()).value == pytest.approx(40, abs=1)
+    assert judge(expected, ruined, Criteria()).verdict == "inaccurate"
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("instead", "verdict"),
+    [(65504, "passed"), (0, "inaccurate"), (-np.inf, "inaccurate"), (np.nan, "inaccurate")],
+)
+def test_an_infinity_must_stay_beyond_the_other_values(sign, instead, verdict):
+    values, other = signal(20, 8), signal(20, 8)
+    values[3, 3], other[3, 3] = sign * np.inf, sign * instead
+    assert judge(rows(values), rows(other), Criteria()).verdict == verdict
+
+
 @pytest.mark.parametrize(
     ("answer", "reason"),
     [({}, "no output"), ({"y": np.ones(3, "f")}, "shape"), ({"y": np.ones(2)}, "float64")],
