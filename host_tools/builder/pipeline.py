@@ -50,8 +50,12 @@ def build_files(
     The same model and options give the same manifest. Raises `InputError`, or `ConversionError`
     with every variant's reason when none can ship.
     """
+    # A typing error should not wait for the slow steps.
     if options.metric is not None:
-        load_metric(options.metric)  # A typing error should not wait for the slow steps.
+        load_metric(options.metric)
+    for file in options.variant_files.values():
+        if not Path(file).is_file():
+            raise InputError(f"There is no file '{file}'. Check --variant-file.")
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with (

@@ -6,32 +6,36 @@ far from the original's. The tensors that go into that step say how sound the mo
 
 import onnx_ir as ir
 
+from host_tools.graph.walking import bodies, reads
+
 _SELECTIONS = {"ArgMax", "ArgMin", "TopK", "NonMaxSuppression"}
-_LAYERS = {"Conv", "ConvTranspose", "Gemm", "MatMul", "LSTM", "GRU", "Attention"}
+_LAYERS = {
+    "Attention", "Conv", "ConvInteger", "ConvTranspose", "DeformConv", "Einsum", "GRU", "Gemm",
+    "LSTM", "MatMul", "MatMulInteger", "QLinearConv", "QLinearMatMul", "RNN",
+}  # fmt: skip
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 
 
 def judged_values(graph: ir.Graph) -> list[ir.Value]:
     """The outputs, with those that a final selection decides replaced by what feeds it."""
-    before_a_layer: set[ir.Node] = set()
+    before_a_layer: set[ir.Value] = set()
     for node in reversed(graph):
-        if any(_is_layer(reader) or reader in before_a_layer for reader in node.successors()):
-            before_a_layer.add(node)
+        if _is_layer(node) or before_a_layer.intersection(node.outputs):
+            before_a_layer.update(reads(node))
     selecting: dict[ir.Node | None, None] = {}
     varying = set(graph.inputs)
     for node in graph:
-        has_body = any(attr.type == ir.AttributeType.GRAPH for attr in node.attributes.values())
-        if node.op_type != "Shape" and (has_body or varying.intersection(node.inputs)):
+        if node.op_type != "Shape" and varying.intersection(reads(node)):
             varying.update(node.outputs)
-        is_final = node.op_type in _SELECTIONS and node not in before_a_layer
+        is_final = node.op_type in _SELECTIONS and before_a_layer.isdisjoint(node.outputs)
         if is_final or any(writer in selecting for writer in node.predecessors()):
             selecting[node] = None
     feeding = [
         value
         for node in selecting
         if node is not None
-        for value in node.inputs
-        if value in varying and value is not None and value.dtype in _FLOATS
+        for value in reads(node)
+        if value in varying and value.dtype in _FLOATS
         if not value.is_graph_input() and value.producer() not in selecting
     ]
     if not feeding:
@@ -42,7 +46,10 @@ def judged_values(graph: ir.Graph) -> list[ir.Value]:
 
 def _is_layer(node: ir.Node) -> bool:
     """A product with a small constant, such as corners from centres, is still post-processing."""
+    if node.domain not in ("", "ai.onnx.ml"):  # A function or custom operator may hold anything.
+        return True
     if node.op_type not in _LAYERS:
-        return False
-    weights = ir.convenience.get_const_tensor(node.inputs[1]) if node.inputs[1] else None
+        return any(_is_layer(inner) for body in bodies(node) for inner in body)
+    factor = node.inputs[1] if node.op_type in ("Gemm", "MatMul", "Conv") else None
+    weights = ir.convenience.get_const_tensor(factor) if factor else None
     return weights is None or weights.size > 16

@@ -5,17 +5,20 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import psutil
 import pytest
 
-from host_tools.builder import workshop
+from host_tools.builder import onnx_steps, workshop
 from host_tools.builder.onnx_steps import store_onnx
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.original import default_name
 from host_tools.builder.pipeline import build_files
+from host_tools.builder.selections import judged_values
 from host_tools.builder.variants import RECIPES
 from host_tools.builder.worker import Worker
 from host_tools.converters.base import Converted
+from host_tools.graph.optimizers import OPTIMIZERS
 from host_tools.targets import TARGETS
 from sdk.accuracy.golden import judge_golden, read_tensors
 from sdk.bundle.manifest import Blob, encode_manifest
@@ -202,6 +205,43 @@ def test_a_final_selection_is_judged_on_what_feeds_it(build, tmp_path):
     wanted = (*manifest.interface.outputs, *manifest.golden.judged)
     (answer,) = run(tmp_path / "out", manifest.variant("onnx-int8"), [{"x": X["x"][:1]}], wanted)
     assert answer["which"][0, 0] == answer["scores"].argmax()
+
+
+@pytest.mark.parametrize(
+    ("after", "judged"),
+    [
+        ("y = If(c) <then_branch = a () => (p) { p = MatMul(x, w) }, ELSE>", ["y"]),
+        (
+            "t = MatMul(x, w)  y = If(c) <then_branch = a () => (p) { p = Abs(t) }, ELSE>",
+            ["s", "t"],
+        ),
+        ('t = Where(c, x, x)  y = Einsum <equation = "ij,jk->ik"> (t, w)', ["y"]),
+        ("t = Where(c, x, x)  y = com.microsoft.FusedMatMul(t, w)", ["y"]),
+    ],
+)
+def test_layers_that_a_selection_routes_to_are_judged(after, judged):
+    after = after.replace("ELSE", "else_branch = b () => (q) { q = Neg(x) }")
+    text = f"""<ir_version: 8, opset_import: ["": 17, "com.microsoft": 1]>
+    g (float[1,64] x, float[64,64] w) => (float[1,64] y) <float[1,64] s, float[1,64] t> {{
+        s = MatMul(x, w)  best = ArgMax <axis = 1> (s)  c = Cast <to = 9> (best)  {after}
+    }}"""
+    graph = ir.from_onnx_text(text).graph
+    assert [value.name for value in judged_values(graph)] == judged
+
+
+def test_a_failed_optimizer_shows_in_the_notes(build, tmp_path, monkeypatch):
+    def broken(model, steps):
+        raise RuntimeError("no luck")
+
+    monkeypatch.setitem(OPTIMIZERS, "onnxslim", broken)
+    monkeypatch.setattr(workshop.Workshop, "_step", lambda _, s, *a: getattr(onnx_steps, s)(*a))
+    (variant,) = build(models.dense(tmp_path / "m.onnx")).variants
+    assert variant.notes == ("onnxslim failed and was left out: no luck",)
+
+
+def test_a_missing_variant_file_is_refused_before_the_model_is_read(build, tmp_path):
+    with pytest.raises(InputError, match=r"lost\.tflite"):
+        build("absent.onnx", target="coral", variant_files={"edgetpu-int8": "lost.tflite"})
 
 
 def test_external_weights_come_along_or_are_named(build, tmp_path):
