@@ -135,9 +135,11 @@ class Installer:
         others = [entrant for entrant in lineup.entrants if not entrant.ran_as(winner)]
         reason = f"only the weights changed, and {winner.variant} won the last race"
         try:
-            return self._race(lineup.without(others, reason))
+            release = self._race(lineup.without(others, reason))
         except RejectedError:
             return None
+        # The choice is still the last race's, and as rough as that was.
+        return replace(release, race=replace(release.race, under_load=last.race.under_load))
 
     def _race(self, lineup: Lineup) -> Release:
         if lineup.entrants:

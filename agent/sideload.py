@@ -58,16 +58,21 @@ def load_bundle(
                     hold.close()  # From here on, the ledger keeps the files from clean-up.
                     if held.state != "pending":
                         return True
+                elif hold.closed:  # Something newer has replaced it.
+                    return True
                 return time.monotonic() > deadline
 
             while not is_over(read_ledger(store)):
                 with contextlib.suppress(BusyError), locked(store.lock, timeout=0.2):
                     supervisor = Supervisor(replace(config, broker=None))
                     supervisor.run(lambda: is_over(supervisor.ledger))  # noqa: B023
-    reports = model_reports(store, read_ledger(store), {})
-    if model not in reports or not reports[model].loaded_by_hand:
-        return model, ModelReport(state="pending", reason="The agent has not taken it up.")
-    return model, reports[model]
+            taken_up = hold.closed
+    ledger = read_ledger(store)
+    if model in ledger.assignments and ledger.assignments[model].ticket == ticket:
+        return model, model_reports(store, ledger, {})[model]
+    if taken_up:
+        return model, ModelReport(state="superseded", reason="A newer deployment came first.")
+    return model, ModelReport(state="pending", reason="The agent has not taken it up.")
 
 
 def _check_signer(bundle: Bundle, config: DeviceConfig, ledger: Ledger) -> None:

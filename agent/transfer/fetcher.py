@@ -147,6 +147,9 @@ class Fetcher:
         except ChildError as cause:
             decoded.unlink(missing_ok=True)
             full = f"[Errno {errno.ENOSPC}]" in str(cause)
+            if base is not None and not full:
+                encoded.unlink()
+                raise BundleError(str(cause)) from cause
             why = "the disk is full. Free some space." if full else cause
             raise PostponedError(f"Unpacking {name} failed: {why}") from cause
         encoded.unlink()

@@ -77,11 +77,15 @@ def _state(peer: Peer, mine: VerifiedEntry) -> tuple[str, str | None]:
 def _doing(session: Session, peer: Peer, mine: VerifiedEntry) -> str:
     if fault := session.link_fault(peer):
         return f"cannot be reached: {fault}"
+    if silence := session.silence(peer):
+        return f"no answer for {silence // 10 * 10:.0f} s; waiting for it to come back"
     if not peer.online:
         return "offline; waiting for it to connect"
     activity = peer.activity
     if activity and (activity.model, activity.sequence) == (mine.entry.model, mine.entry.sequence):
         return activity.text
+    if activity:
+        return f"first working on '{activity.model}': {activity.text}"
     return _state(peer, mine)[1] or "waiting for it to start"
 
 

@@ -75,6 +75,7 @@ def deploy(
     with connect(fleet, chosen, progress) as session:
         manifest = session.shelf.manifest(version)
         name = build_options.name or manifest.name
+        _refuse_twin_name(session, name)
         catalogs = catalogs_for(session, name, dict.fromkeys(session.peers, version), progress)
         entries = {
             device: Entry(
@@ -123,6 +124,17 @@ def _target_of_bundle(
     return built_for
 
 
+def _refuse_twin_name(session: Session, name: str) -> None:
+    """Some file systems ignore case, and there the two would share one pointer."""
+    for peer in session.peers.values():
+        for other, known in peer.entries.items():
+            if other != name and other.lower() == name.lower() and known.entry.version:
+                raise InputError(
+                    f"'{peer.device.name}' has a model '{other}', which differs from '{name}' only "
+                    f"in case. Use --name {other}, or another name."
+                )
+
+
 def _common_target(devices: Sequence[Device]) -> str:
     targets = sorted({device.target for device in devices})
     if len(targets) > 1:
@@ -134,7 +146,8 @@ def _common_target(devices: Sequence[Device]) -> str:
 
 
 def _versions_in_use(session: Session) -> set[str]:
-    versions: set[str] = set()
+    known = (each for peer in session.peers.values() for each in peer.entries.values())
+    versions = {each.entry.version for each in known if each.entry.version}
     for device in all_devices(session.fleet):
         last = session.history.last_report(device)
         for model in last.report.models.values() if last else ():

@@ -26,6 +26,11 @@ class Peer:
     retained: Desired | None = None
     # What we have published, until it comes back from the broker.
     published: Desired | None = None
+    # The versions that this session sends to it. Were all sent, two commands would send twice.
+    offered: set[str] = field(default_factory=set)
+    # On the monotonic clock: when it last spoke, and when we last said hello.
+    heard_at: float = 0.0
+    greeted_at: float = 0.0
     _doubted: Report | None = None
 
     @property

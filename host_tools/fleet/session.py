@@ -14,6 +14,7 @@ from host_tools.fleet.home import Fleet, log_refusal
 from host_tools.fleet.peer import Peer
 from host_tools.fleet.shelf import Shelf
 from sdk.errors import EdgeError, LinkError, TrustError
+from sdk.formats import TooNewError
 from sdk.protocol import wire
 from sdk.protocol.broker import Broker
 from sdk.protocol.entries import VerifiedEntry, next_sequence
@@ -37,6 +38,8 @@ M = TypeVar("M", bound=Message)
 
 GREETING_SECONDS = 5
 _CONNECT_SECONDS = 30
+_FIRST_TRIES = 3
+_QUIET_SECONDS = 20
 _TICK_SECONDS = 0.2
 
 
@@ -50,8 +53,13 @@ class _Route:
     # Our own marker has come back, so the retained messages before it have all been read.
     caught_up: bool = False
     fault: str | None = None
+    failures: int = 0
     # The ids of the hellos that each device has yet to answer.
     greetings: dict[str, list[str]] = field(default_factory=dict)
+
+    @property
+    def is_given_up(self) -> bool:
+        return self.failures >= _FIRST_TRIES and not self.caught_up
 
 
 class Session:
@@ -82,12 +90,15 @@ class Session:
         self._route_of.update((peer.device.name, route) for peer in peers)
 
     def start(self) -> None:
-        """Wait until every broker has given us what it retains."""
-        self.wait(lambda: all(each.caught_up for each in self._routes.values()), _CONNECT_SECONDS)
-        for route in self._routes.values():
+        """Wait until every broker has given us what it retains, or has kept failing."""
+        routes = self._routes.values()
+        self.wait(
+            lambda: all(each.caught_up or each.failures >= _FIRST_TRIES for each in routes),
+            _CONNECT_SECONDS,
+        )
+        for route in routes:
             if not route.caught_up:
-                why = route.fault or "it does not pass our messages on. Check its access rules"
-                raise _link_error(route, why)
+                self._give_up(route, "it does not pass our messages on. Check its access rules")
 
     def close(self) -> None:
         for link in self._routes:
@@ -127,6 +138,7 @@ class Session:
         entry = replace(entry, sequence=sequence)
         signed = wire.sign(entry, self._key, self.fleet.id, peer.device.name)
         mine = peer.entries[entry.model] = VerifiedEntry(entry, signed)
+        peer.offered.update(filter(None, [entry.version]))
         self._merge(peer)
         return mine
 
@@ -149,6 +161,15 @@ class Session:
             raise EdgeError(f"Device '{name}' answered: {reply.error}")
         return _body(reply, kind)
 
+    def silence(self, peer: Peer) -> float | None:
+        """Seconds since a device spoke, if it has also let a hello pass. Sends the hellos."""
+        now = time.monotonic()
+        route = self._route_of.get(peer.device.name)
+        if route and route.caught_up and now - max(peer.heard_at, peer.greeted_at) > _QUIET_SECONDS:
+            self._say_hello(peer)
+        quiet = now - peer.heard_at
+        return quiet if peer.heard_at and quiet > _QUIET_SECONDS + GREETING_SECONDS else None
+
     def link_fault(self, peer: Peer) -> str | None:
         route = self._route_of.get(peer.device.name)
         return peer.unreachable or (route.fault if route else None)
@@ -163,15 +184,25 @@ class Session:
             log_refusal(TrustError(f"{event.size} bytes on {event.topic} is over the limit"))
         elif isinstance(event, Connected):
             route = self._routes[event.link]
-            route.fault = None
+            route.fault, route.failures = None, 0
             route.link.publish(route.topics.echo(route.link.client_id), b"echo")
         elif isinstance(event, Disconnected):
             route = self._routes[event.link]
             route.caught_up, route.fault = False, event.reason
+            route.failures += 1
             for peer in route.peers:
                 peer.retained = peer.published = None
             if event.lasting:
-                raise _link_error(route, event.reason)
+                self._give_up(route, event.reason)
+
+    def _give_up(self, route: _Route, why: str) -> None:
+        """One broker's failure ends the session only if there is no other."""
+        error = LinkError(f"Cannot use the broker {route.link.broker.url}: {route.fault or why}.")
+        route.failures = _FIRST_TRIES
+        for peer in route.peers:
+            peer.unreachable = str(error)
+        if all(each is route or each.is_given_up for each in self._routes.values()):
+            raise error
 
     def _receive(self, route: _Route, message: Received) -> None:
         if message.topic == route.topics.echo(route.link.client_id):
@@ -184,7 +215,8 @@ class Session:
         if (peer := self.peers.get(name)) is None:
             return
         if channel is Channel.WANT:
-            for piece in self.shelf.pieces(self._verified(peer, message, Want)):
+            want = self._verified(peer, message, Want)
+            for piece in self.shelf.pieces(want) if want.version in peer.offered else ():
                 route.link.publish(route.topics.of(name, Channel.PIECE), piece.encode())
         elif channel is Channel.DESIRED:
             self._take_desired(peer, message.payload)
@@ -202,10 +234,14 @@ class Session:
                 peer.retained = wire.decode(payload, Desired)
                 self.fleet.trust = self.fleet.trust.updated(peer.retained.keys, log_refusal)
                 peer.learn(peer.retained.entries, self.fleet.trust)
-        finally:
-            if peer.retained == peer.published:
-                peer.published = None
-            self._merge(peer)
+        except TrustError as error:
+            if isinstance(error.__cause__, TooNewError):
+                # Merging would erase what a newer host has published.
+                raise EdgeError(f"For device '{peer.device.name}', {error}") from error
+            log_refusal(error)
+        if peer.retained == peer.published:
+            peer.published = None
+        self._merge(peer)
 
     def _take_report(self, peer: Peer, report: Report, retained: bool) -> None:
         restarted = peer.hello is None or peer.hello.counter[0] != report.counter[0]
@@ -218,6 +254,9 @@ class Session:
         name = peer.device.name
         if reply.id in route.greetings.get(name, ()):
             del route.greetings[name]
+            if reply.error is not None:
+                peer.unreachable = f"Its agent cannot answer: {reply.error}"
+                return
             peer.take_hello(_body(reply, Hello), self.fleet.trust)
             if peer.report is not None:
                 self.history.keep_report(peer.device, peer.report, online=True)
@@ -238,6 +277,7 @@ class Session:
         request = Request(secrets.token_hex(8), "hello")
         waiting = self._route_of[peer.device.name].greetings.setdefault(peer.device.name, [])
         waiting[:] = [*waiting[-7:], request.id]
+        peer.greeted_at = time.monotonic()
         self._send(peer, request)
 
     def _send(self, peer: Peer, request: Request) -> None:
@@ -248,7 +288,10 @@ class Session:
 
     def _verified(self, peer: Peer, message: Received, kind: type[M]) -> M:
         device = peer.device
-        return wire.verify(message.payload, kind, [device.key], self.fleet.id, device.name)
+        verified = wire.verify(message.payload, kind, [device.key], self.fleet.id, device.name)
+        if not message.retained:
+            peer.heard_at = time.monotonic()
+        return verified
 
 
 def _body(reply: Reply, kind: type[T]) -> T:
@@ -256,7 +299,3 @@ def _body(reply: Reply, kind: type[T]) -> T:
         return msgspec.convert(reply.body, kind)
     except msgspec.ValidationError as cause:
         raise TrustError(f"a reply is malformed: {cause}") from cause
-
-
-def _link_error(route: _Route, why: str) -> LinkError:
-    return LinkError(f"Cannot use the broker {route.link.broker.url}: {why}.")

@@ -113,6 +113,8 @@ def _version_before(peer: Peer, name: str) -> Installed | None:
     if report is None or report.active is None:
         return None
     unsettled = last is not None and (last.signed != report.entry or report.state == "pending")
-    if last is not None and unsettled and last.entry.version != report.active.version:
+    held = {each.version for each in (report.active, report.previous) if each}
+    # A pending entry for the previous version is this very rollback, being asked for again.
+    if last is not None and unsettled and last.entry.version not in held:
         return report.active
     return report.previous

@@ -1,6 +1,7 @@
 """A day's work with a device behind Mosquitto."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import host_tools
 import sdk
 from sdk.errors import InputError, ModelNotFoundError
 from tests.bundles import X, scaler
+from tests.processes import eventually
 from tests.system.rig import deploy, factor_served
 from tests.tools import edge, edge_json
 
@@ -111,3 +113,44 @@ def test_target_and_tags_pick_the_devices_and_several_need_a_yes(rig):
     nobody = edge("deploy", bundle, "--tag", "site=east", status=2).stderr
     assert "edge device add" in nobody
     assert "--device local" in nobody
+
+
+def test_repeating_a_pending_rollback_does_not_undo_it(rig, agent):
+    good = host_tools.deploy(rig.bundle(2), devices=["cam-1"]).version
+    deploy(rig.bundle(3))
+    agent.stop()
+    assert [host_tools.rollback("scaler", timeout=0.1).versions for _ in "12"] == [
+        {"cam-1": good}
+    ] * 2
+    agent.start()
+    eventually(lambda: factor_served() == 2)
+
+
+def test_a_second_command_does_not_send_the_pieces_again(rig, agent):
+    bundles = [rig.bundle(2, name=name, padding=os.urandom(3_000_000)) for name in "ab"]
+    with ThreadPoolExecutor(2) as pool:
+        assert all(
+            3_000_000 < each.bytes_received < 3_600_000 for each in pool.map(deploy, bundles)
+        )
+    with pytest.raises(InputError, match="only in case"):
+        deploy(bundles[0], name="A")
+
+
+def test_a_device_that_falls_silent_is_shown_so(rig, agent, monkeypatch):
+    monkeypatch.setattr("host_tools.fleet.session._QUIET_SECONDS", 1)
+
+    def kill_once_it_works(text):
+        if "no answer for" in text:
+            raise KeyboardInterrupt
+        if text.startswith("cam-1:"):
+            agent.kill()
+
+    with pytest.raises(KeyboardInterrupt):
+        deploy(rig.bundle(2), progress=kill_once_it_works)
+
+
+def test_a_dead_broker_is_an_error_that_spares_the_devices_on_other_routes(rig, agent):
+    rig.mosquitto.kill()
+    result = host_tools.deploy(rig.bundle(2), devices=["cam-1", "local"])
+    assert [each.state for each in result.devices] == ["pending", "active"]
+    assert "Cannot use the broker" in result.devices[0].reason
