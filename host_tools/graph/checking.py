@@ -106,8 +106,8 @@ def original_answers(model: ir.Model, inputs: Sequence[Tensors]) -> list[Tensors
         shapes = ", ".join(f"{name} {format_shape(x.shape)}" for name, x in inputs[0].items())
         raise InputError(
             f"The original does not run in ONNX Runtime on {shapes or 'no inputs'}, so nothing "
-            f"can be compared with it: {cause}. Fix its inputs' sizes (edge simplify --shape), "
-            "or pass --no-check."
+            f"can be compared with it: {cause}. Give edge simplify its inputs' --shape or "
+            "--samples, or pass --no-check."
         ) from cause
 
 

@@ -1,6 +1,6 @@
 """The keywords that `build`, `deploy`, `compare`, `quantize` and `convert` share."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypedDict
 
@@ -9,28 +9,36 @@ from sdk.errors import InputError
 from sdk.text import suggest
 
 
-class CheckKeywords(TypedDict, total=False):
-    """What a model is run on, and how its answers are judged: see docs/building.md."""
+class SampleKeywords(TypedDict, total=False):
+    """What a model is run on: see docs/building.md."""
 
     samples: PathLike | Mapping[str, Any] | None
     shapes: Mapping[str, Sequence[int]]
-    max_drop: float
-    min_snr: float | None
-    task: str | None
-    metric: Any
     preprocess: str | None
     fit: str | None
     scale: float | None
     mean: float | Sequence[float] | None
     std: float | Sequence[float] | None
     channels: str | None
+
+
+class CheckKeywords(SampleKeywords, total=False):
+    """With those, how its answers are judged."""
+
+    max_drop: float
+    min_snr: float | None
+    task: str | None
+    metric: Any
     # For PyTorch: the arguments of `forward`, and by input name, the axes whose size may vary.
     example_inputs: object
     dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None
 
 
-def check_options(keywords: CheckKeywords, target: str = "local") -> BuildOptions:
-    known = CheckKeywords.__annotations__
+def check_options(
+    keywords: SampleKeywords,
+    target: str = "local",
+    known: Collection[str] = tuple(CheckKeywords.__annotations__),
+) -> BuildOptions:
     for name in keywords.keys() - known:
         raise InputError(f"There is no option {name!r} here. {suggest(name, known)}")
     return BuildOptions(target=target, **keywords)

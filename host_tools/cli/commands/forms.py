@@ -24,7 +24,7 @@ def convert(
     to: Annotated[
         str, Option(metavar="FORMAT", help="onnx, torchscript, tflite, edgetpu or tensorrt.")
     ],
-    out: Annotated[Path, Option("-o", "--out", help="The file to write.")],
+    out: Annotated[Path, Option("-o", "--output", help="The file to write.")],
     precision: Annotated[
         str | None,
         Option(
@@ -54,7 +54,7 @@ def quantize(
     mode: Annotated[
         str | None, Option(metavar="dynamic|static|fp16", help="Static int8 needs --samples.")
     ] = None,
-    out: Annotated[Path | None, Option("-o", "--out", help="The ONNX file to write.")] = None,
+    out: Annotated[Path | None, Option("-o", "--output", help="The ONNX file to write.")] = None,
     target: Target = None,
     options: Any,
     keep_inaccurate: Annotated[

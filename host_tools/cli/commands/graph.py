@@ -1,20 +1,21 @@
 """edge simplify, extract, split and edit."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from host_tools.cli import graph_view
+from host_tools.cli.option_groups import sample_options, with_groups
 from host_tools.cli.output import JsonFlag, show, showing_progress
-from host_tools.cli.values import parse_pairs, parse_shapes, parse_size
+from host_tools.cli.values import parse_pairs, parse_size
 from host_tools.graph.passes import PASSES
 from sdk.errors import InputError
 
 app = typer.Typer()
 
 Model = Annotated[Path, typer.Argument(help="An ONNX model. It is never changed.")]
-Output = Annotated[Path, typer.Option("-o", "--out", help="The file to write.")]
+Output = Annotated[Path, typer.Option("-o", "--output", help="The file to write.")]
 NoCheck = Annotated[
     bool,
     typer.Option("--no-check", help="Write the result without loading or comparing it."),
@@ -23,14 +24,14 @@ Names = list[str] | None
 
 
 @app.command()
+@with_groups(sample_options)
 def simplify(
     model: Annotated[
         Path | None, typer.Argument(help="An ONNX model. It is never changed.")
     ] = None,
-    out: Annotated[Path | None, typer.Option("-o", "--out", help="The file to write.")] = None,
-    shape: Annotated[
-        Names, typer.Option(metavar="INPUT=1x3x224x224", help="Fix an input's shape.")
-    ] = None,
+    *,
+    out: Annotated[Path | None, typer.Option("-o", "--output", help="The file to write.")] = None,
+    options: Any,
     skip: Annotated[Names, typer.Option(metavar="PASS", help="Leave a pass out.")] = None,
     list_passes: Annotated[bool, typer.Option("--list-passes", help="List the passes.")] = False,
     no_check: NoCheck = False,
@@ -42,16 +43,11 @@ def simplify(
         return
     if model is None or out is None:
         raise InputError("Name the model and the result: edge simplify model.onnx -o simple.onnx")
-    from host_tools.graph import simplification
+    from host_tools.toolbox import simplifying
 
     with showing_progress() as progress:
-        result = simplification.simplify(
-            model,
-            out,
-            shapes=parse_shapes(shape),
-            skip=skip or (),
-            check=not no_check,
-            progress=progress,
+        result = simplifying.simplify(
+            model, out, skip=skip or (), check=not no_check, progress=progress, **options
         )
     show(result, as_json, graph_view.simplified)
 
@@ -59,7 +55,8 @@ def simplify(
 @app.command()
 def extract(
     model: Model,
-    out: Output,
+    # Here --output names a tensor.
+    out: Annotated[Path, typer.Option("-o", help="The file to write.")],
     inputs: Annotated[
         Names, typer.Option("--input", metavar="NAME", help="A tensor or node to start at.")
     ] = None,
@@ -82,7 +79,7 @@ def extract(
 def split(
     model: Model,
     max_size: Annotated[str, typer.Option(metavar="500MB", help="The most that a part may take.")],
-    out: Annotated[Path, typer.Option("-o", "--out", help="A new or empty folder.")],
+    out: Annotated[Path, typer.Option("-o", "--output", help="A new or empty folder.")],
     no_check: NoCheck = False,
     as_json: JsonFlag = False,
 ) -> None:

@@ -1,11 +1,15 @@
 import json
 
+import numpy as np
 import onnx
 import pytest
+from PIL import Image
 from typer.testing import CliRunner
 
 from host_tools.cli.app import app
-from tests.host_tools.graph.models import chain
+from host_tools.toolbox.simplifying import simplify
+from sdk.errors import InputError
+from tests.host_tools.graph.models import chain, model
 from tests.tools import edge
 
 
@@ -34,9 +38,9 @@ def printed(line):
         ),
         ("simplify --list-passes", "fuse-batchnorm", "passes"),
         ("extract m.onnx --input b --output d -o {}", "Kept 2 of 6", "operators_after"),
-        ("split m.onnx --max-size 20kB -o {}", "part-3.onnx", "parts"),
+        ("split m.onnx --max-size 20kB --output {}", "part-3.onnx", "parts"),
         (
-            "edit m.onnx --remove-node squash --batch 4 --rename y=z -o {}",
+            "edit m.onnx --remove-node squash --batch 4 --rename y=z --output {}",
             "z: float32 (4,",
             "removed",
         ),
@@ -45,6 +49,34 @@ def printed(line):
 def test_command_prints_text_and_json(line, text, field):
     assert text in printed(line.format("first"))
     assert json.loads(printed(line.format("second") + " --json"))[field]
+
+
+def test_simplify_compares_on_the_samples_given(tmp_path):
+    np.save("rows.npy", np.ones((100, 64), "f"))
+    onnx.save(model("g (float[1,3,8,8] x) => (float[1,3,8,8] y) { y = Relu(x) }"), "image.onnx")
+    (tmp_path / "photos").mkdir()
+    Image.new("RGB", (20, 10)).save("photos/dark.png")
+    for given, count in [
+        ("m.onnx --samples rows.npy", 64),
+        ("image.onnx --samples photos --preprocess yolo", 1),
+    ]:
+        result = json.loads(printed(f"simplify {given} --output out.onnx --json"))
+        assert result["check"]["samples"] == count
+
+
+@pytest.mark.parametrize(
+    ("output", "options", "said"),
+    [
+        ("m.onnx", {"samples": {"x": np.ones((2, 64), "f")}}, "would change the input"),
+        ("out.onnx", {"samples": {"z": np.ones((2, 64), "f")}}, "neither an input"),
+        ("out.onnx", {"samples": "rows.npy", "check": False}, "no effect"),
+        ("out.onnx", {"preprocess": "yolo"}, "no images"),
+        ("out.onnx", {"max_drop": 2}, "no option 'max_drop'"),
+    ],
+)
+def test_simplify_refuses_samples_that_it_cannot_use(output, options, said):
+    with pytest.raises(InputError, match=said):
+        simplify("m.onnx", output, **options)
 
 
 def test_bad_input_exits_2_with_the_nearest_name():

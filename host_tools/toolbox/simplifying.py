@@ -1,0 +1,63 @@
+"""`simplify`, with samples in the forms that a build takes."""
+
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+from typing import Unpack
+
+import numpy as np
+
+from host_tools.builder.options import BuildOptions, PathLike
+from host_tools.builder.preparation import find_preparation
+from host_tools.builder.samples import load_samples
+from host_tools.graph import simplification
+from host_tools.graph.loading import ModelSource, load_model, source_path
+from host_tools.graph.shapes import fix_input_shapes
+from host_tools.graph.specs import input_specs
+from host_tools.toolbox.options import SampleKeywords, check_options
+from sdk.children import Progress, ignore_progress
+from sdk.errors import InputError
+from sdk.interface import Interface, Tensors
+
+# Both models' answers to them are held in memory.
+MAX_COMPARED_SAMPLES = 64
+
+
+def simplify(
+    model: ModelSource,
+    output: PathLike,
+    *,
+    skip: Collection[str] = (),
+    check: bool = True,
+    progress: Progress = ignore_progress,
+    **keywords: Unpack[SampleKeywords],
+) -> simplification.Simplified:
+    """Write a simplified model to `output`, unless its answers differ from the original's.
+
+    `shapes` fixes inputs, and `skip` names passes to leave out. The two models are compared on
+    `samples`, or else on seeded inputs. Raises `InputError`, or `ConversionError` on a mismatch.
+    """
+    options = check_options(keywords, known=SampleKeywords.__annotations__)
+    feeds: list[Tensors] = []
+    if options.samples is not None:
+        if not check:
+            raise InputError("--samples has no effect with --no-check. Leave one of them out.")
+        model = source_path(model) or load_model(model)  # A stream can be read only once.
+        feeds = _feeds(model, options)
+    elif options.prepares_images:
+        raise InputError("There are no images to prepare. Add --samples, or leave that out.")
+    shapes = options.shapes
+    return simplification.simplify(
+        model, output, shapes=shapes, skip=skip, samples=feeds, check=check, progress=progress
+    )
+
+
+def _feeds(model: ModelSource, options: BuildOptions) -> list[Tensors]:
+    sized = load_model(model)
+    fix_input_shapes(sized, options.shapes)
+    inputs = input_specs(sized)
+    interface = Interface(inputs, (), find_preparation(options, inputs))
+    with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
+        feeds = load_samples(options.samples, interface, Path(folder)).feeds
+        spread = np.linspace(0, len(feeds) - 1, min(len(feeds), MAX_COMPARED_SAMPLES))
+        return list(feeds.select(spread.round().astype(int).tolist()))
