@@ -80,7 +80,12 @@ def adopt_compiled(source: Source, file: Path) -> Converted:
     int8 = source.built.get("tflite-int8")
     if sibling.is_file() and _ends(Graph(sibling)) == _ends(compiled):
         uncompiled = Path(shutil.copyfile(sibling, source.folder / "model.tflite"))
-        int8 = bind(source, uncompiled, INT8_TOLERANCE)
+        try:
+            int8 = bind(source, uncompiled, INT8_TOLERANCE)
+        except ConversionError as cause:
+            raise ConversionError(
+                f"'{file.name}' may come from another model, or an older version of it. {cause}"
+            ) from cause
     elif int8 is None or _ends(Graph(int8.path)) != _ends(compiled):
         raise InputError(
             f"'{file}' cannot be checked: its inputs and outputs are not those of this build's "

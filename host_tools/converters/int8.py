@@ -12,6 +12,7 @@ from host_tools.converters.int8_common import (
     has_weights,
     load_float_model,
     needs_seven_bit_weights,
+    nothing_to_quantize,
     quantize_file,
     top_step,
 )
@@ -52,9 +53,7 @@ def quantize_static(
         node for node in nodes_to_quantize(model.graph, between) if node.name not in keep_float
     ]
     if not any(node.op_type in WEIGHTED for node in nodes):
-        raise NotApplicableError(
-            "the model has no float32 Conv, Gemm or MatMul weights to quantize"
-        )
+        raise nothing_to_quantize(model, "Conv, Gemm or MatMul")
     round_weights(model, nodes, source.calibration, top_step(seven_bit_weights), source.folder)
     feeds = iter(source.calibration)
 

@@ -17,6 +17,7 @@ from host_tools.converters.opsets import lowest_precision, raise_opset
 from host_tools.graph.loading import load_model
 from host_tools.graph.saving import needs_weights_file, save_model
 from host_tools.graph.shapes import infer_shapes
+from host_tools.graph.walking import bodies
 from host_tools.targets import Target
 
 SEVEN_BIT_NOTE = "weights use 7 bits, because this processor's 8-bit products saturate"
@@ -63,6 +64,12 @@ def has_weights(node: ir.Node) -> bool:
     """Whether the node's second input is a float32 constant of two or more axes."""
     weights = node.inputs[1].const_value if len(node.inputs) > 1 and node.inputs[1] else None
     return weights is not None and weights.dtype == ir.DataType.FLOAT and len(weights.shape) > 1
+
+
+def nothing_to_quantize(model: ir.Model, layers: str) -> NotApplicableError:
+    has_bodies = any(list(bodies(node)) for node in model.graph)
+    place = " outside If, Loop and Scan bodies, which stay in float" if has_bodies else ""
+    return NotApplicableError(f"the model has no float32 {layers} weights{place}")
 
 
 def quantize_file(

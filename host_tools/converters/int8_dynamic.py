@@ -9,6 +9,7 @@ from host_tools.converters.int8_common import (
     has_weights,
     load_float_model,
     needs_seven_bit_weights,
+    nothing_to_quantize,
     quantize_file,
     top_step,
 )
@@ -34,7 +35,7 @@ def quantize_dynamic(source: Source) -> Converted:
 
 def _quantize(model: ir.Model, source: Source) -> Converted:
     if not _weights(model, PRODUCTS):
-        raise NotApplicableError("the model has no float32 MatMul, Gemm or LSTM weights")
+        raise nothing_to_quantize(model, "MatMul, Gemm or LSTM")
     seven_bits = needs_seven_bit_weights(source.target)
     in_float = bypass_outliers(model, source.calibration, source.folder)
     layers = [

@@ -136,7 +136,7 @@ def test_a_foreign_file_is_bound_by_the_values_of_its_sibling(quantized, compile
     np.testing.assert_allclose(found["b"], [[0, 3] * 4], atol=0.03)
 
     other = source_of(tmp_path, "g (float[1,8] a) => (float[1,8] b) { b = Neg(a) }")
-    with pytest.raises(ConversionError, match="does not give the model's output 'b'"):
+    with pytest.raises(ConversionError, match=r"another model.*give the model's output 'b'"):
         adopt_compiled(following(other), file)
     (tmp_path / "m.tflite").unlink()
     with pytest.raises(InputError, match="cannot be checked"):

@@ -86,6 +86,16 @@ def test_each_kind_is_built_only_where_it_can_help(tmp_path):
         int8.to_static_int8(source(path, feeds))
 
 
+@pytest.mark.parametrize("convert", [int8.to_static_int8, int8_dynamic.to_dynamic_int8])
+def test_layers_in_a_branch_are_not_said_to_be_absent(tmp_path, convert):
+    text = """g (float[1,8] x, bool c) => (float[1,8] y) { y = If(c) <
+        then_branch = a () => (float[1,8] p) { p = MatMul(x, w) },
+        else_branch = b () => (float[1,8] q) { q = Neg(x) }> }"""
+    path = models.save(tmp_path / "m.onnx", text, w=np.eye(8, dtype="f"))
+    with pytest.raises(NotApplicableError, match="outside If, Loop and Scan"):
+        convert(source(path, [{"x": np.ones((1, 8), "f"), "c": np.array(True)}]))
+
+
 def test_the_runtime_runs_static_convolutions_in_int8(tmp_path):
     path = models.convolutions(tmp_path / "m.onnx")
     options = onnxruntime.SessionOptions()
