@@ -26,6 +26,8 @@ class Trial(Struct, kw_only=True, omit_defaults=True):
     max_latency_ms: Optional[float] = None
     health: str = "probation"
     reason: Optional[str] = None
+    # Why this version is back, where no entry's state can say so.
+    restored: Optional[str] = None
     calls: int = 0
     refused: int = 0
     errors: int = 0

@@ -105,14 +105,17 @@ class HealthWatch:
             f"{short(trial.version)} was rolled back to {short(previous.version)}. {trial.reason}"
         )
         assignment = self._ledger.assignments.get(model)
-        if assignment is not None and assignment.entry.version == trial.version:
+        overtaken = assignment is None or assignment.entry.version != trial.version
+        if assignment is not None and not overtaken:
             self._ledger.record(assignment, state="rolled_back", reason=reason)
         # The ledger goes first: after a power cut, its failing trial has this done again.
         self._save()
         if (restored := self._store.roll_back(model, trial.version)) is None:
             return False
         log.warning("'%s' %s", model, reason)
-        self._ledger.trials[model] = copy.deepcopy(self._keep_trial(model, restored))
+        trial = self._keep_trial(model, restored)
+        trial.restored = reason if overtaken else None
+        self._ledger.trials[model] = copy.deepcopy(trial)
         return True
 
     def _keep_trial(self, model: str, pointer: Pointer) -> Trial:

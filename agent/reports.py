@@ -53,7 +53,9 @@ def _model_report(store: Store, model: str, ledger: Ledger, problem: str | None)
     active, previous = pointer.active, pointer.previous
     if trial is not None and trial.version == active.version:
         failing = trial.reason and f"{trial.reason} It still serves, with no version to go back to."
-        report = replace(report, figures=trial.figures(), problem=problem or failing)
+        report = replace(
+            report, figures=trial.figures(), problem=problem or failing or trial.restored
+        )
     return replace(
         report,
         active=Installed(active.version, active.require, active.race),

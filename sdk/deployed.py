@@ -5,6 +5,8 @@ from __future__ import annotations
 import logging
 from contextlib import ExitStack
 
+from msgspec.structs import replace
+
 from sdk.bundle.manifest import Manifest, short
 from sdk.errors import (
     BundleError,
@@ -20,7 +22,7 @@ from sdk.race_results import Candidate
 from sdk.runtimes import find_backend, open_runner
 from sdk.runtimes.base import Launch, Runner
 from sdk.sharing.channel import SUPPORTED
-from sdk.sharing.client import SharedRunner
+from sdk.sharing.client import SharedRunner, WorkerLostError
 from sdk.sharing.messages import Subject
 from sdk.store import Release, Store
 
@@ -51,7 +53,7 @@ def load_release(
 ) -> Loaded:
     """Try the passing candidates, best first. Any that is passed over shows in `fallback`."""
     faults = list(passed_over or ())
-    damaged = False
+    damaged = provisional = False
     subject = Subject(name, release.version)
     with ExitStack() as cleanup:
         manifest = store.manifest(release.version)
@@ -62,11 +64,12 @@ def load_release(
         for candidate in release.race.passing:
             try:
                 launch = _launch(store, manifest, release, candidate)
-                runner = _open(store, manifest, subject, candidate.variant, launch, shared)
+                runner = _open(store, manifest, subject, candidate, launch, shared)
             except EdgeError as error:
                 if shared and (isinstance(error, (NoAgentError, BusyError)) or not SUPPORTED):
                     raise
                 damaged = damaged or isinstance(error, BundleError)
+                provisional = provisional or isinstance(error, (BusyError, WorkerLostError))
                 faults.append(f"{candidate.variant} on {candidate.provider}: {error}")
                 continue
             fallback = " ".join(dict.fromkeys(faults)) or None
@@ -82,6 +85,7 @@ def load_release(
                 interface=manifest.interface,
                 metadata=manifest.metadata,
                 fallback=fallback,
+                provisional=provisional,
                 meter=start_meter(store, subject, not isinstance(runner, SharedRunner)),
                 releases=[cleanup.pop_all().close],
             )
@@ -106,15 +110,17 @@ def _open(
     store: Store,
     manifest: Manifest,
     subject: Subject,
-    variant: str,
+    candidate: Candidate,
     launch: Launch,
     shared: bool | None,
 ) -> Runner:
     def here() -> Runner:
-        return open_stored(store, manifest, variant, launch)
+        return open_stored(store, manifest, candidate.variant, launch)
 
     def in_agent() -> Runner:
-        runner = SharedRunner(store, subject, variant, launch)
+        # The worker has the agent's cores, however few this process may use.
+        as_raced = replace(launch, threads=candidate.threads)
+        runner = SharedRunner(store, subject, candidate.variant, as_raced)
         runner.warm_up()
         return runner
 

@@ -35,6 +35,7 @@ class Loaded:
         interface: Interface,
         metadata: Mapping[str, str],
         fallback: str | None = None,
+        provisional: bool = False,
         releases: Sequence[Callable[[], None]] = (),
         meter: Meter | None = None,
     ) -> None:
@@ -47,6 +48,8 @@ class Loaded:
         self.interface = interface
         self.metadata = metadata
         self.fallback = fallback
+        # What made it fall back may pass by itself.
+        self.provisional = provisional
         self.shared = isinstance(runner, SharedRunner)
         self.meter = meter
         self.run = named_after(meter.subject, runner.run) if meter else runner.run

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import time
 from collections.abc import Mapping
@@ -16,7 +17,6 @@ from sdk.errors import EdgeError, InputError, ModelNotFoundError, NoAgentError
 from sdk.formats import is_name
 from sdk.interface import Array, Preparation, Tensors, TensorSpec
 from sdk.loaded import loading
-from sdk.model_files import MODEL_SUFFIXES
 from sdk.sources import FileSource, Source, StoreSource
 from sdk.store import find_store
 
@@ -42,23 +42,14 @@ class Model:
         A dict of arrays gives a dict. One array gives the output array, or a dict if there are
         several outputs. Raises `InputError` for a wrong name, type or shape.
         """
-        return self.infer_with_version(inputs)[0]
+        return self._call(inputs)[0]
 
     def infer_with_version(self, inputs: Any) -> tuple[Any, str]:
         """As `infer`, and the version that answered, which `version` may have moved on from."""
-        try:
-            return self._call(inputs)
-        except NoAgentError:
-            deadline = time.monotonic() + _AGENT_SECONDS
-        while True:
-            time.sleep(0.05)
-            try:
-                return self._call(inputs)
-            except NoAgentError:
-                if time.monotonic() >= deadline:
-                    raise
+        answer, version = self._call(inputs)
+        return answer, short(version)
 
-    def _call(self, inputs: Any) -> tuple[Any, str]:
+    def _call(self, inputs: Any, patient: bool = True) -> tuple[Any, str]:
         loaded = self._source.loaded
         if loaded.inherited:
             loaded = self._source.after_fork()
@@ -69,14 +60,26 @@ class Model:
             feeds = check.from_mapping(inputs) if named else check.from_array(inputs)
             began = perf_counter()
             outputs = loaded.run(feeds)
+        except NoAgentError:
+            if not patient:
+                raise
+            return self._call_once_the_agent_is_back(inputs)
         except EdgeError as error:
-            if meter is not None and not isinstance(error, NoAgentError):
+            if meter is not None:
                 meter.failed(error, None if isinstance(error, InputError) else feeds)
             raise
         if meter is not None:
             meter.answered(began, feeds, outputs)
         answer = outputs if named or loaded.only_output is None else outputs[loaded.only_output]
-        return answer, short(loaded.version)
+        return answer, loaded.version
+
+    def _call_once_the_agent_is_back(self, inputs: Any) -> tuple[Any, str]:
+        deadline = time.monotonic() + _AGENT_SECONDS
+        while time.monotonic() < deadline:
+            time.sleep(0.05)
+            with contextlib.suppress(NoAgentError):
+                return self._call(inputs, patient=False)
+        return self._call(inputs, patient=False)
 
     @property
     def name(self) -> str:
@@ -146,6 +149,8 @@ def load(name: str | os.PathLike[str], *, follow: bool = True, shared: bool | No
     try:
         store = find_store(name)
     except ModelNotFoundError:
+        from sdk.model_files import MODEL_SUFFIXES  # A deployed model needs no cryptography.
+
         if name.lower().endswith(MODEL_SUFFIXES) or (not is_name(name) and Path(name).exists()):
             return _load_file(Path(name), shared)
         raise
@@ -183,7 +188,7 @@ def infer(name: str, inputs: Any) -> Any:
     if model is None:
         with loading:
             model = _models[key] = _models.get(key) or load(name)
-    return model.infer(inputs)
+    return model._call(inputs)[0]
 
 
 _models: dict[tuple[str, str | None], Model] = {}

@@ -13,7 +13,6 @@ from sdk.compatibility import breaking_changes
 from sdk.deployed import handed_over, is_exclusive, load_deployed, load_release
 from sdk.errors import EdgeError
 from sdk.loaded import Loaded, loading
-from sdk.model_files import load_file
 from sdk.sharing.channel import is_served
 from sdk.store import Release, Store
 from sdk.watcher import watch
@@ -39,16 +38,18 @@ class Source(ABC):
 class FileSource(Source):
     def __init__(self, path: Path) -> None:
         self._path = path.absolute()
-        self.loaded = load_file(path)
+        self.loaded = _load_file(path)
 
     def _load_again(self) -> Loaded:
-        loaded = load_file(self._path)
+        loaded = _load_file(self._path)
         if loaded.version != self.loaded.version:
             raise EdgeError(f"{self._path} has changed since the parent loaded it. Load it again.")
         return loaded
 
 
 class StoreSource(Source):
+    _release: Release
+
     def __init__(self, store: Store, name: str, follow: bool, shared: bool | None = None) -> None:
         self._store = store
         self._name = name
@@ -56,7 +57,7 @@ class StoreSource(Source):
         self._shared = shared
         self._seen: object = self._stamps()
         self._retry_at = float("inf")
-        self.loaded, self._release = load_deployed(store, name, shared)
+        self._switch(*load_deployed(store, name, shared))
         # What the app was written for, which a rollback may return to.
         self._first_interface = self.loaded.interface
         watch(self)
@@ -110,12 +111,20 @@ class StoreSource(Source):
     def _switch(self, loaded: Loaded, release: Release) -> None:
         with loading:
             self.loaded, self._release = loaded, release
+        if loaded.provisional:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
 
     def _stay(self, why: str) -> None:
         log.warning("'%s' stays on %s. %s", self._name, short(self.loaded.version), why)
 
     def _stamps(self) -> object:
         return _stamp(self._store.pointer_path(self._name)), _stamp(self._store.socket)
+
+
+def _load_file(path: Path) -> Loaded:
+    from sdk.model_files import load_file  # A deployed model needs no cryptography.
+
+    return load_file(path)
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:

@@ -96,7 +96,7 @@ class Desk:
             self._rope.send(b".")
             self._thread.join()
             self._thread = None
-            for each in (self._listener, self._bell, self._rope):
+            for each in (self._bell, self._rope):
                 each.close()
         self._selector.close()
 
@@ -132,12 +132,13 @@ class Desk:
                     log.exception("Attending to the store's socket failed.")
                     time.sleep(_TICK_SECONDS)
                 self._changed.notify_all()
-        with contextlib.suppress(OSError):
-            self._store.socket.unlink()
         self._listener.close()
         for caller in list(self._callers.values()):
             self._release(caller).close()
         self._pool.close()
+        # Last: apps take it as the sign that they can have the Edge TPU.
+        with contextlib.suppress(OSError):
+            self._store.socket.unlink()
 
     def _accept(self) -> None:
         try:

@@ -18,6 +18,7 @@ import time
 from typing import Callable, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from agent.serving.pulse import PULSE_SECONDS, Pulse
 from sdk.bundle.manifest import short
@@ -25,6 +26,7 @@ from sdk.children import python_command
 from sdk.errors import BusyError, EdgeError, NoAgentError
 from sdk.limits import MAX_CONNECTIONS, MAX_MODELS_PER_DEVICE
 from sdk.runtimes import find_backend
+from sdk.runtimes.base import allowed_cpus
 from sdk.sharing.channel import receive, refuse, send
 from sdk.sharing.messages import Open, Subject
 from sdk.store import Store
@@ -112,6 +114,7 @@ class Pool:
         self._store.manifest(wanted.subject.version).variant(wanted.variant)
         if len(self._guests) >= MAX_CONNECTIONS:
             raise BusyError("The agent has too many callers waiting. Try again.")
+        wanted = replace(wanted, threads=min(wanted.threads, allowed_cpus()))
         room = _EXCLUSIVE if exclusive else wanted.key
         self._guests.append(_Guest(connection, wanted, room, time.monotonic() + _WAIT_SECONDS))
 

@@ -85,17 +85,18 @@ class Worker:
         threading.Thread(target=self._attend, args=(connection, wanted), daemon=True).start()
 
     def _attend(self, connection: socket.socket, wanted: Open) -> None:
-        fault = None
         try:
             with self._residents.visiting(wanted) as resident:
                 send(connection, self._opened)
                 self._answer_calls(connection, resident)
         except (EOFError, OSError):
-            pass
+            self._part_with(connection, None)
         except EdgeError as error:
-            fault = error
+            self._part_with(connection, error)
         except Exception as error:  # The other callers keep their worker.
-            fault = InferenceError(one_line(f"{type(error).__name__}: {error}"))
+            self._part_with(connection, InferenceError(one_line(repr(error))))
+
+    def _part_with(self, connection: socket.socket, fault: EdgeError | None) -> None:
         with self._lock, connection:
             if fault is not None:
                 refuse(connection, fault)

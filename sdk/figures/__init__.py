@@ -8,8 +8,8 @@ from typing import Mapping, Optional
 from msgspec import Struct
 
 # Latencies are counted in buckets that are 4% wide, from a microsecond to over an hour.
-_BUCKETS_PER_DOUBLING = 16
-LAST_BUCKET = 32 * _BUCKETS_PER_DOUBLING
+BUCKETS_PER_DOUBLING = 16
+LAST_BUCKET = 32 * BUCKETS_PER_DOUBLING
 
 
 class Figures(Struct, frozen=True, kw_only=True):
@@ -33,13 +33,9 @@ class Figures(Struct, frozen=True, kw_only=True):
     p99_ms: Optional[float] = None
 
 
-def bucket_of(seconds: float) -> int:
-    return int(math.log2(1 + seconds * 1e6) * _BUCKETS_PER_DOUBLING)
-
-
 def milliseconds_of(bucket: float) -> float:
     """Where a bucket begins."""
-    return (math.pow(2, bucket / _BUCKETS_PER_DOUBLING) - 1) / 1000
+    return (math.pow(2, bucket / BUCKETS_PER_DOUBLING) - 1) / 1000
 
 
 def percentile_ms(latencies: Mapping[int, float], share: float) -> Optional[float]:

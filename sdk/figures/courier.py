@@ -72,12 +72,13 @@ class _Route:
 
 
 class _Courier:
-    def __init__(self) -> None:
+    def __init__(self, note: int | None = None) -> None:
         self._routes: dict[Path, _Route] = {}
         self._lock = threading.Lock()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
-        self._note: int | None = None
+        # The file that `faulthandler` writes to.
+        self._note = note
         self._rest_until = 0.0
 
     def add(self, store: Store, meter: Meter, in_process: bool) -> None:
@@ -99,13 +100,15 @@ class _Courier:
         if self._thread is not None:
             self._thread.join(_EXIT_SECONDS)
 
-    def disown(self) -> None:
-        """In a forked child, let go of what is the parent's."""
+    def for_child(self) -> _Courier:
+        """After a fork, one that shares nothing with the parent's."""
         for route in self._routes.values():
             route.hang_up()
         if self._note is not None:
-            faulthandler.disable()
-            os.close(self._note)
+            own = anonymous_file()
+            os.dup2(own, self._note, inheritable=False)
+            os.close(own)
+        return _Courier(self._note)
 
     def _keep_crash_note(self) -> None:
         if self._note is None and not faulthandler.is_enabled():  # The app's own use comes first.
@@ -181,8 +184,7 @@ def start_meter(store: Store, subject: Subject, in_process: bool) -> Meter | Non
 
 def _start_afresh() -> None:
     global _courier
-    _courier.disown()
-    _courier = _Courier()
+    _courier = _courier.for_child()
 
 
 atexit.register(lambda: _courier.stop())

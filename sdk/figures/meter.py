@@ -10,8 +10,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from sdk.errors import EdgeError, InferenceError
-from sdk.figures import LAST_BUCKET, bucket_of
-from sdk.interface import Tensors
+from sdk.figures import BUCKETS_PER_DOUBLING, LAST_BUCKET
+from sdk.interface import Array, Tensors
 from sdk.sharing.client import WorkerLostError
 from sdk.sharing.messages import Subject, Tally
 
@@ -19,6 +19,7 @@ from sdk.sharing.messages import Subject, Tally
 _CHECKS_IN_A_ROW = 32
 _CHECK_SECONDS = 0.1
 _MOST_SUSPECTS = 4
+_MOST_UNSORTED = 1000
 
 
 class Suspect(NamedTuple):
@@ -36,21 +37,23 @@ class Meter:
         self.suspects: list[Suspect] = []
         # The app has let go of the version, so no more calls will come.
         self.closed = False
-        self._lock = threading.Lock()
-        self._latencies: dict[int, int] = {}
+        self._lock = threading.RLock()  # A signal handler may call the model too.
+        # A call only adds its time here. They are sorted into buckets later, and all at once.
+        self._seconds: list[float] = []
+        self._latencies: Counter[int] = Counter()
         self._counts: Counter[str] = Counter()
         self._checks_owed = _CHECKS_IN_A_ROW
         self._check_at = 0.0
 
     def answered(self, began: float, feeds: Tensors, outputs: Tensors) -> None:
         now = perf_counter()
-        bucket = bucket_of(now - began)
-        with self._lock:
-            self._latencies[bucket] = self._latencies.get(bucket, 0) + 1
+        self._seconds.append(now - began)
         if self._checks_owed > 0 or now >= self._check_at:
             self._checks_owed -= 1
             self._check_at = now + _CHECK_SECONDS
             self._check(feeds, outputs)
+            if len(self._seconds) > _MOST_UNSORTED:
+                self._sort()
 
     def failed(self, error: EdgeError, feeds: Tensors | None) -> None:
         """`feeds` is None where the inputs did not pass their check."""
@@ -64,16 +67,22 @@ class Meter:
 
     def take(self) -> Tally | None:
         """What has been counted since the last time, if anything."""
+        self._sort()
         with self._lock:
-            latencies, self._latencies = self._latencies, {}
+            latencies, self._latencies = self._latencies, Counter()
             counts, self._counts = self._counts, Counter()
         if not latencies and not counts:
             return None
-        in_range = {min(bucket, LAST_BUCKET): count for bucket, count in latencies.items()}
-        return Tally(self.subject, in_range, **counts)
+        return Tally(self.subject, dict(latencies), **counts)
 
     def close(self) -> None:
         self.closed = True
+
+    def _sort(self) -> None:
+        with self._lock:
+            seconds = np.array(self._seconds[:])
+            del self._seconds[: len(seconds)]
+            self._latencies.update(count_by_bucket(seconds))
 
     def _check(self, feeds: Tensors, outputs: Tensors) -> None:
         found = holds_nan(outputs)
@@ -92,6 +101,12 @@ class Meter:
         if all(np.isfinite(array).all() for array in feeds.values() if array.dtype.kind == "f"):
             copies = {name: array.copy() for name, array in feeds.items()}
             self.suspects.append(Suspect(kind, copies, worker))
+
+
+def count_by_bucket(seconds: Array) -> dict[int, int]:
+    buckets = np.minimum(np.log2(1 + seconds * 1e6) * BUCKETS_PER_DOUBLING, LAST_BUCKET)
+    counts = np.bincount(buckets.astype(np.intp))
+    return {int(bucket): int(counts[bucket]) for bucket in np.flatnonzero(counts)}
 
 
 def holds_nan(tensors: Tensors) -> bool:

@@ -21,6 +21,8 @@ from sdk.text import format_size, one_line
 SUPPORTED = sys.platform == "linux"
 _LONGEST_ADDRESS = 107
 _F_GET_SEALS = 1034
+# Linux's flags as plain numbers: arithmetic on the enums costs microseconds a call.
+_CTRUNC, _TRUNC, _DONTWAIT, _NOSIGNAL = 0x8, 0x20, 0x40, 0x4000
 _encode = msgspec.json.Encoder().encode
 
 
@@ -83,7 +85,7 @@ def send(connection: socket.socket, message: object, descriptor: int | None = No
     rights = []
     if descriptor is not None:
         rights.append((socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor])))
-    connection.sendmsg([_encode(message)], rights, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+    connection.sendmsg([_encode(message)], rights, _DONTWAIT | _NOSIGNAL)
 
 
 def seals_of(descriptor: int) -> int:
@@ -117,10 +119,10 @@ def receive(
     try:
         if not data:
             raise EOFError
-        if flags & socket.MSG_TRUNC:
+        if flags & _TRUNC:
             limit = format_size(MAX_SOCKET_MESSAGE_BYTES)
             raise InputError(f"The message is over {limit}. Tensors go in shared memory.")
-        if len(descriptors) > 1 or flags & socket.MSG_CTRUNC:
+        if len(descriptors) > 1 or flags & _CTRUNC:
             raise InputError("The message has more descriptors than can be taken. Send one.")
         try:
             message = decoder.decode(data)

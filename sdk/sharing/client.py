@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
-from typing import Any, Callable, Iterator, TypeVar
+from typing import Any, Callable, TypeVar
 
 import msgspec
 
@@ -78,17 +78,18 @@ class SharedRunner(Runner):
         limit = find_backend(self._open.runtime, self._open.provider).load_limit + _START_SECONDS
         with contextlib.ExitStack() as cleanup:
             connection = cleanup.enter_context(connect(self._store))
-            with self._minding_the_worker(None):
+            try:
                 opened = _greet(connection, self._open, limit)
+            except (EOFError, socket.timeout) as cause:
+                raise self._lost(None) from cause
             cleanup.pop_all()
         return _Line(connection, opened)
 
     def _run_on(self, line: _Line, feeds: Tensors) -> Tensors:
         reusable = False  # After an interrupt, the next caller would get this call's answer.
         try:
-            with self._minding_the_worker(line.worker):
-                line.exchange.send(Call, feeds)
-                reply, descriptor = receive(line.connection, _DECODER)
+            line.exchange.send(Call, feeds)
+            reply, descriptor = receive(line.connection, _DECODER)
             if isinstance(reply, Refusal):
                 reusable = True
                 raise reply.error()
@@ -96,23 +97,21 @@ class SharedRunner(Runner):
             outputs = {name: view.copy() for name, view in views.items()}
             reusable = True
             return outputs
+        except (EOFError, socket.timeout) as cause:
+            raise self._lost(line.worker) from cause
         finally:
             if reusable and len(self._spare) < _SPARE_LINES:
                 self._spare.append(line)
             else:
                 line.connection.close()
 
-    @contextlib.contextmanager
-    def _minding_the_worker(self, worker: str | None) -> Iterator[None]:
-        try:
-            yield
-        except (EOFError, socket.timeout) as cause:
-            lost = WorkerLostError(
-                f"The agent's worker for {self._title} crashed, hung or was stopped before it "
-                "answered. The next call starts a new one; `edge logs` has the cause."
-            )
-            lost.worker = worker
-            raise lost from cause
+    def _lost(self, worker: str | None) -> WorkerLostError:
+        lost = WorkerLostError(
+            f"The agent's worker for {self._title} crashed, hung or was stopped before it "
+            "answered. The next call starts a new one; `edge logs` has the cause."
+        )
+        lost.worker = worker
+        return lost
 
 
 class _Line:

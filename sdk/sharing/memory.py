@@ -41,6 +41,8 @@ class Exchange:
         self._connection = connection
         self._ours: mmap.mmap | None = None
         self._theirs: mmap.mmap | bytes = b""
+        # Nearly every message repeats the last one's layout.
+        self._last: tuple[Tuple[Placed, ...], Tensors] | None = None
 
     def send(self, kind: Callable[[Tuple[Placed, ...]], object], tensors: Tensors) -> None:
         placed, contents, end = [], [], 0
@@ -60,10 +62,16 @@ class Exchange:
 
     def read(self, placed: Tuple[Placed, ...], descriptor: int | None) -> Tensors:
         """Read-only views, which last until the other end sends again. Closes `descriptor`."""
+        if descriptor is None and self._last is not None and self._last[0] == placed:
+            return self._last[1]
+        self._last = None
         try:
             if descriptor is not None:
                 self._theirs = _map_theirs(descriptor)
-            return {where.name: self._view(where) for where in placed}
+            views = {where.name: self._view(where) for where in placed}
+            if all(where.dtype != _TEXT for where in placed):  # Text is a copy, not a view.
+                self._last = placed, views
+            return views
         except (OSError, ValueError, TypeError, OverflowError, msgspec.DecodeError) as cause:
             raise InputError(
                 f"The tensors cannot be read: {one_line(cause)}. Call the model through `sdk`."

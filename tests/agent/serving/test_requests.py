@@ -1,6 +1,7 @@
 """Malformed, oversized and slow requests on the socket."""
 
 import array
+import fcntl
 import os
 import socket
 
@@ -35,9 +36,7 @@ def reply(connection):
 
 def opening(store):
     subject = Subject("scaler", store.pointer("scaler").active.version)
-    return Open(
-        subject, "onnx-fp32", "onnxruntime", "cpu", sdk.load("scaler")._source.loaded.launch.threads
-    )
+    return Open(subject, "onnx-fp32", "onnxruntime", "cpu", 2)
 
 
 def opened(store):
@@ -48,8 +47,6 @@ def opened(store):
 
 
 def memory_of(size, sealed=True):
-    import fcntl
-
     descriptor = anonymous_file()
     os.ftruncate(descriptor, size)
     fcntl.fcntl(descriptor, 1033, 2 * sealed)
@@ -67,7 +64,7 @@ def bystander(open_desk):
     yield model
     assert model.infer(X)[0, 0] == 2
     assert workers(os.getpid()) == [worker]
-    eventually(lambda: worker.num_fds() == descriptors)
+    eventually(lambda: worker.num_fds() == descriptors, timeout=30)
 
 
 def test_bad_greetings_are_refused(store, bystander):

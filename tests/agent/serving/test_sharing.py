@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 import sdk
@@ -110,6 +111,7 @@ def test_a_killed_worker_is_replaced_unnoticed_and_a_hung_one_gives_an_error(ope
 
     [second] = my_workers()
     second.suspend()
+    eventually(lambda: all(psutil.Process(t.id).status() == "stopped" for t in second.threads()))
     # It never read the call, so that is safely sent again to its successor.
     assert model.infer(X)[0, 0] == 2
     assert "hung" in caplog.text and not second.is_running()
@@ -186,6 +188,19 @@ def test_what_cannot_be_shared_says_why(store, open_desk, tmp_path, monkeypatch)
         monkeypatch.setattr(module, "SUPPORTED", False)
     with pytest.raises(UnavailableError, match="needs Linux"):
         sdk.load("scaler", shared=True)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_a_user_outside_the_group_is_told_to_join_it(store, open_desk):
+    open_desk()
+    code = """
+import os, pathlib
+from sdk.store import Store
+os.chdir(sys.argv[1]), os.setgroups([int(sys.argv[2])]), os.setgid(54321), os.setuid(54321)
+read_figures(Store(pathlib.Path()))
+"""
+    assert run_app(code, store.root, str(os.getegid())).returncode == 0
+    assert "Join the group" in run_app(code, store.root, "54321").stderr
 
 
 def test_only_the_agents_group_may_connect(store, open_desk):
