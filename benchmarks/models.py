@@ -105,6 +105,17 @@ def _dinov2(path: Path) -> Tensors:
     return samples
 
 
+def _detr(path: Path) -> Tensors:
+    """Besides transformers, its backbone needs timm and torchvision."""
+    from benchmarks.models_torch import export_pretrained
+
+    samples, outputs = {"pixel_values": photo_crops(64, 480)}, ["logits", "pred_boxes"]
+    export_pretrained(
+        "facebook/detr-resnet-50", "AutoModelForObjectDetection", path, samples, outputs
+    )
+    return samples
+
+
 def _silero() -> Workload:
     """It has no samples file: a state and a scalar rate do not come in rows."""
 
@@ -129,6 +140,7 @@ _RECIPES: dict[str, _Recipe] = {
     "ppocr-rec": partial(_ppocr, "PP-OCRv6_rec_small", 200, 48, 320),
     "distilbert-sst2": _distilbert,
     "dinov2-small": _dinov2,
+    "detr-resnet50": _detr,
 }
 
 MODELS: dict[str, Callable[[], Workload]] = {
