@@ -1,6 +1,6 @@
 """How the time of `compare` and `quantize` grows with the graph.
 
-python -m benchmarks.forms [--nodes 500] [COMMAND]...
+python -m benchmarks.forms [--nodes 200] [COMMAND]...
 """
 
 import argparse
@@ -76,7 +76,7 @@ def _processor_seconds(command: Callable[[Path], object], path: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commands", nargs="*", help=", ".join(COMMANDS))
-    parser.add_argument("--nodes", type=int, default=500)
+    parser.add_argument("--nodes", type=int, default=200)
     arguments = parser.parse_args()
     if unknown := set(arguments.commands) - set(COMMANDS):
         parser.error(f"There is no command {min(unknown)!r}. Choose from {', '.join(COMMANDS)}.")
