@@ -6,49 +6,53 @@ from typing import TYPE_CHECKING, Any
 import sdk as _sdk  # noqa: F401 - silences ONNX Runtime's telemetry before anything imports it
 
 if TYPE_CHECKING:
-    from host_tools.fleet.bundles import build
-    from host_tools.fleet.checkup import doctor
-    from host_tools.fleet.deployment import deploy
-    from host_tools.fleet.monitoring import logs, status
-    from host_tools.fleet.withdrawal import remove, rollback
-    from host_tools.graph.editing import edit
-    from host_tools.graph.extraction import extract
-    from host_tools.graph.simplification import simplify
-    from host_tools.graph.splitting import split
-    from host_tools.inspection.inspector import inspect
-
-__all__ = [
-    "build",
-    "deploy",
-    "doctor",
-    "edit",
-    "extract",
-    "inspect",
-    "logs",
-    "remove",
-    "rollback",
-    "simplify",
-    "split",
-    "status",
-]
+    from host_tools.benching.benchmark import bench as bench
+    from host_tools.enrolment.adding import add_device as add_device
+    from host_tools.enrolment.brokers import init as init
+    from host_tools.enrolment.register import list_devices as list_devices
+    from host_tools.enrolment.register import remove_device as remove_device
+    from host_tools.fleet.bundles import build as build
+    from host_tools.fleet.checkup import doctor as doctor
+    from host_tools.fleet.deployment import deploy as deploy
+    from host_tools.fleet.monitoring import logs as logs
+    from host_tools.fleet.monitoring import status as status
+    from host_tools.fleet.withdrawal import remove as remove
+    from host_tools.fleet.withdrawal import rollback as rollback
+    from host_tools.graph.editing import edit as edit
+    from host_tools.graph.extraction import extract as extract
+    from host_tools.graph.splitting import split as split
+    from host_tools.inspection.inspector import inspect as inspect
+    from host_tools.toolbox.comparison import compare as compare
+    from host_tools.toolbox.conversion import convert as convert
+    from host_tools.toolbox.quantization import quantize as quantize
+    from host_tools.toolbox.simplifying import simplify as simplify
 
 # Imported on first use, so that `edge --help` loads neither onnx nor a runtime.
 _LATE = {
+    "add_device": "enrolment.adding",
+    "bench": "benching.benchmark",
     "build": "fleet.bundles",
+    "compare": "toolbox.comparison",
+    "convert": "toolbox.conversion",
     "deploy": "fleet.deployment",
     "doctor": "fleet.checkup",
     "edit": "graph.editing",
     "extract": "graph.extraction",
+    "init": "enrolment.brokers",
     "inspect": "inspection.inspector",
+    "list_devices": "enrolment.register",
     "logs": "fleet.monitoring",
+    "quantize": "toolbox.quantization",
     "remove": "fleet.withdrawal",
+    "remove_device": "enrolment.register",
     "rollback": "fleet.withdrawal",
-    "simplify": "graph.simplification",
+    "simplify": "toolbox.simplifying",
     "split": "graph.splitting",
     "status": "fleet.monitoring",
 }
 
 if not TYPE_CHECKING:
+    __all__ = list(_LATE)
 
     def __getattr__(name: str) -> Any:
         if name not in _LATE:
