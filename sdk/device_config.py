@@ -36,7 +36,6 @@ class DeviceConfig(Struct, frozen=True, kw_only=True):
     call_limit: int = 120
     http: Optional[str] = None
     http_token: Optional[str] = None
-    http: Optional[str] = None
     # When the host last chose `broker`. Enrolling again replaces it only by a later choice.
     broker_revision: int = 0
     # Without one the agent takes only what `edge-agent load` gives it.
@@ -51,7 +50,6 @@ _COMMENTS = {
     "device_key": "Secret: signs this device's reports.",
     "broker_revision": "Enrolling again replaces [broker] only if the host's is newer than this.",
     "store": "Where models are kept. Apps read it.",
-    "http": 'Also serve models over HTTP at this address, such as "127.0.0.1:8000".',
     "call_limit": "Seconds after which a model that has not answered counts as hung.",
     "http": 'To serve HTTP, set an address, as in: http = "127.0.0.1:8000"',
     "http_token": "Secret: beyond loopback, HTTP also needs an http_token, which clients send.",

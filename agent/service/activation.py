@@ -13,6 +13,7 @@ from typing import Optional, Tuple
 
 import msgspec
 
+from agent.doctor import diagnose
 from agent.service import account, runtimes
 from agent.service.configuration import settle
 from agent.service.environment import pip_install
@@ -27,6 +28,7 @@ from sdk.hardware.board import Board, read_board
 from sdk.installation import Installation, app_advice
 from sdk.own_wheel import WHEEL_NAME
 from sdk.places import SYSTEM_CONFIG, SYSTEM_ENVIRONMENT
+from sdk.store import Store
 from sdk.text import one_line, read_text_file
 
 _TARGETS = ("jetson", "coral", "rpi")
@@ -61,6 +63,8 @@ def activate(order: Order) -> Installation:
     config, text, notes = settle(order.config, order.source, held, order.keep_key)
     target = order.target or runtimes.choose_target(board)
     say(f"found {describe_board(board)}")
+    if (seen := runtimes.choose_target(board)) not in (target, "rpi"):
+        notes += (f"It looks like a {seen} device. To use its accelerator, add --target {seen}.",)
 
     notes += _install_runtimes(new, target, board, order.packages)
     if config.http:
@@ -80,7 +84,7 @@ def activate(order: Order) -> Installation:
         target=target,
         upgraded=old.environment is not None,
         broker=config.broker.url if config.broker else None,
-        doctor=diagnosis,
+        doctor=diagnose(Store(Path(config.store)), diagnosis.capabilities),
         app_command=shlex.join(pip),
         notes=(*notes, *account.admit_installer()),
     )
@@ -126,6 +130,8 @@ def _check(new: Path, old: Path | None, store: str, notes: tuple[str, ...]) -> D
     if lost or not _working(diagnosis):
         what = f"could no longer use {', '.join(sorted(lost))}" if lost else "could run no model"
         headline = f"The new agent {what}, so it was not put into service."
+        if lost:
+            headline += " To accept that, first run: sudo edge-agent uninstall"
         raise EdgeError("\n  ".join([headline, *notes, *format_findings(diagnosis.findings)]))
     return diagnosis
 

@@ -28,7 +28,7 @@ _INSTALL = "; ".join(
         # Whatever sudo has left unread, up to the mark, is dropped.
         f'while read -r line && [ "$line" != {MARK} ]; do :; done',
         'folder=$(mktemp -d) && cd "$folder" || exit',
-        "trap 'rm -rf \"$folder\"' EXIT",
+        "trap 'rm -rf \"$folder\"' EXIT; trap exit HUP INT PIPE TERM",
         "tar -xmf - || exit",
         f"python={SYSTEM_ENVIRONMENT.as_posix()}/bin/python",
         '[ -x "$python" ] || python=python3',

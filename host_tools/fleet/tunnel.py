@@ -22,7 +22,6 @@ _EVICT = (
     'grep -qa "$3" "/proc/$1/cmdline" && grep -Eq "^(sshd|dropbear)" "/proc/$2/comm" && kill "$2"'
 )
 _HOLDER = re.compile(r"\d+ \d+ [0-9a-f]+")
-_REFUSED = "remote port forwarding failed"
 _NEEDS_A_PERSON = re.compile(r"Permission denied|Host key verification failed")
 # The last command's tunnel may take a moment to go.
 _ATTEMPTS_ON_A_TAKEN_PORT = 3
@@ -41,6 +40,7 @@ class Tunnel:
         self._ssh, self._record, self._progress = ssh, record, progress
         self._device_port = device_port
         self._forward = ("-R", f"127.0.0.1:{device_port}:127.0.0.1:{broker_port}")
+        self._refusal = f"forwarding failed for listen port {device_port}"
         self._call: Call | None = None
         self._evicting = self._was_open = self._prompts = False
         self._failures = self._refusals = 0
@@ -60,7 +60,7 @@ class Tunnel:
             self._failed(call)
         elif self.is_open:
             return
-        elif any(_REFUSED in line for line in list(call.said)):
+        elif any(line.endswith(self._refusal) for line in list(call.said)):
             self._refused()
         elif call.marked:
             self._record.write_text(call.marked[-1][:100])

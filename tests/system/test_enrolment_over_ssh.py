@@ -138,6 +138,7 @@ def test_by_file_on_a_system_without_venv(board, tmp_path):
         'printf "Package: $name\\nVersion: 1\\nArchitecture: all\\nMaintainer: none\\n'
         'Description: venv\\n" | tee Packages >p/DEBIAN/control; dpkg-deb -b p venv.deb; '
         'printf "Filename: ./venv.deb\\nSize: $(stat -c %s venv.deb)\\n" >>Packages; '
+        "echo SHA256: $(sha256sum venv.deb | head -c 64) >>Packages; "
         "echo 'deb [trusted=yes] file:/srv/apt ./' >/etc/apt/sources.list; "
         "apt-get remove -y $name; rm -rf /usr/lib/python3.*/ensurepip"
     )

@@ -125,7 +125,7 @@ def test_a_broker_that_is_not_the_one_named_is_refused(authority):
             Broker(mosquitto.url, ca="other.pem"),
             Broker(mosquitto.url.replace("127.0.0.1", "localhost"), ca="ca.pem"),
         ):
-            with pytest.raises(LinkError, match="CERTIFICATE_VERIFY_FAILED.*--ca"):
+            with pytest.raises(LinkError, match=r"CERTIFICATE_VERIFY_FAILED.*--ca"):
                 init(broker)
 
 

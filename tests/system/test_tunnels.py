@@ -1,10 +1,8 @@
 """Devices behind `ssh -R`, through a real sshd on loopback."""
 
-import os
 import subprocess
 import sys
 from contextlib import ExitStack
-from pathlib import Path
 
 import psutil
 import pytest
@@ -17,10 +15,10 @@ from host_tools.fleet.routes import connect
 from sdk.bundle.signing import SigningKey
 from sdk.children import ignore_progress
 from sdk.protocol.broker import Broker
-from tests.processes import Agent, Process, eventually, free_port, is_listening
+from tests.processes import Agent, eventually, free_port
 from tests.system.machines import openssh
 from tests.system.rig import scaler_bundle
-from tests.tools import ROOT, edge_json, program
+from tests.tools import ROOT, edge_json
 
 HOLD_A_SESSION = """
 from tests.system.test_tunnels import session
@@ -56,14 +54,11 @@ def answers(held):
 
 @pytest.fixture
 def agent(tmp_path, monkeypatch):
-    if os.geteuid() == 0:
-        Path("/run/sshd").mkdir(exist_ok=True)  # sshd's empty chroot, which its service makes.
-    openssh.make_keys(tmp_path)
     port = free_port()
-    settings = (f"ListenAddress 127.0.0.1:{port}", "PasswordAuthentication no")
-    (tmp_path / "sshd_config").write_text(openssh.server_config(tmp_path, *settings))
-    # A forward of the user's own that fails must not matter.
+    server = openssh.LoopbackServer(tmp_path, port)
+    # Forwards of the user's own that fail must not matter.
     cam = ["HostName 127.0.0.1", f"Port {port}", f"LocalForward 127.0.0.1:{port} 127.0.0.1:{port}"]
+    cam.append(f"RemoteForward 127.0.0.1:{port} 127.0.0.1:{port}")
     hosts = {
         "cam-1": [*cam, "ExitOnForwardFailure yes", "RemoteCommand tmux", "LogLevel QUIET"],
         "off": ["HostName 127.0.0.1", f"Port {free_port()}"],
@@ -71,9 +66,8 @@ def agent(tmp_path, monkeypatch):
     }
     monkeypatch.setenv("PATH", openssh.client_path(tmp_path, hosts))
     config = replace(enrol("cam-1", "cam-1"), store=str(tmp_path / "store"))
-    sshd = [program("sshd"), "-D", "-e", "-f", tmp_path / "sshd_config"]
-    with Process(sshd, tmp_path / "sshd.log"), Agent(config, tmp_path) as started:
-        eventually(lambda: is_listening(port) and "runs as" in started.log)
+    with server, Agent(config, tmp_path) as started:
+        eventually(lambda: "runs as" in started.log)
         yield started
     eventually(lambda: not ssh_processes(tmp_path))
 

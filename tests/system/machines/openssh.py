@@ -3,7 +3,9 @@
 import os
 import shlex
 import subprocess
+from pathlib import Path
 
+from tests.processes import Process, eventually, is_listening
 from tests.tools import program
 
 
@@ -17,6 +19,28 @@ def server_config(folder, *settings):
     """`folder` is where the server finds the keys."""
     lines = [*settings, f"HostKey {folder}/host_key", f"AuthorizedKeysFile {folder}/user_key.pub"]
     return "\n".join([*lines, "StrictModes no", "UsePAM no", "PidFile none", "PermitUserRC no", ""])
+
+
+class LoopbackServer(Process):
+    """It lets in only the key in `folder`, as the user who runs it."""
+
+    def __init__(self, folder, port):
+        if os.geteuid() == 0:
+            Path("/run/sshd").mkdir(
+                exist_ok=True
+            )  # Its empty chroot, which its service would make.
+        make_keys(folder)
+        settings = (f"ListenAddress 127.0.0.1:{port}", "PasswordAuthentication no")
+        (folder / "sshd_config").write_text(server_config(folder, *settings))
+        command = [program("sshd"), "-D", "-e", "-f", folder / "sshd_config"]
+        super().__init__(command, folder / "sshd.log")
+        self.port = port
+
+    def start(self):
+        super().start()
+        eventually(lambda: is_listening(self.port) or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log
+        return self
 
 
 def client_path(folder, hosts):

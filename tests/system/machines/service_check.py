@@ -46,7 +46,7 @@ def main():
     [wheel] = Path().glob("*.whl")
     install = ("agent/service", "--config", "cam-1.toml", "--target", "coral")
     Path("/etc/pip.conf").write_text("[global]\nno-index = true\n")
-    run("useradd", "--create-home", "app")
+    run("useradd", "--create-home", "--user-group", "app")
     answer = json.loads(run(sys.executable, f"{wheel}/{install[0]}", *install[1:], "--json"))
     assert (answer["name"], answer["upgraded"]) == ("cam-1", False)
     assert (show("ActiveState"), show("Type")) == ("active", "notify")

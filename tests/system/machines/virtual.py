@@ -44,7 +44,7 @@ def boot(files, folder, timeout):
                 *(qemu, "-accel", "tcg", "-cpu", "Nehalem", "-m", "2560", "-no-reboot"),
                 *("-nic", "none", "-vga", "none", "-display", "none", "-monitor", "none"),
                 *("-serial", f"file:{console}", "-kernel", image / "kernel", "-initrd", initrd),
-                *("-append", f"{boot_options} systemd.show_status=no"),
+                *("-append", f"{boot_options} systemd.show_status=no no_timer_check"),
             ],
             check=True,
             timeout=timeout,
