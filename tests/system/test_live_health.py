@@ -64,13 +64,16 @@ for _ in range(5):
     assert (status.state, status.figures.health) == ("active", "probation")
     assert (status.figures.errors, status.figures.refused, status.figures.nans) == (5, 5, 0)
     assert 0 < status.figures.p50_ms <= status.figures.p99_ms
-    assert "calls refused for their inputs: 5" in edge("status").stdout
+    shown = edge("status").stdout
+    assert "scaler probation 10 5 0/5" in " ".join(shown.split())
+    assert "calls refused for their inputs: 5" in shown
 
     deploy(rig.bundle(4), name="first")
     assert run_app("for _ in range(9): sdk.infer('first', X * np.nan)").returncode == 0
-    eventually(lambda: figures(agent.store, "first").nans == 9)
-    agent.stop()
-    assert "is failing" not in agent.log
+    sdk.load("first").infer(X)  # Heard after any fault that the app had to report.
+    eventually(lambda: figures(agent.store, "first").calls == 10)
+    found = figures(agent.store, "first")
+    assert (found.nans, found.health) == (9, "probation")
 
 
 def test_an_app_that_ends_on_its_first_error_is_still_heard(rig, agent):
