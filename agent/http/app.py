@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any, Awaitable, Callable, TypeVar
 
 from starlette.applications import Starlette
@@ -21,7 +23,7 @@ from agent.http.inference import JSON_LENGTH, TooLargeError
 from agent.http.models import Models
 from sdk.errors import BusyError, EdgeError, InputError, ModelNotFoundError, UnavailableError
 from sdk.hardware.sensors import read_sensors
-from sdk.limits import MAX_HTTP_CALLS_PER_MODEL, MAX_HTTP_CONNECTIONS
+from sdk.limits import MAX_HTTP_CALLS_PER_MODEL, MAX_HTTP_CONNECTIONS, MIB
 from sdk.sharing.client import read_figures
 from sdk.store import Store
 from sdk.version import VERSION
@@ -63,6 +65,8 @@ class _Api:
         self._models = Models(store)
         self._bodies = Bodies()
         self._under_way: Counter[str] = Counter()
+        # Parsed JSON takes many times its size, and parsing gains nothing from threads.
+        self._parsing = threading.Lock()
         # A thread for each connection at most, so that one stuck model holds up no other.
         self._threads = ThreadPoolExecutor(MAX_HTTP_CONNECTIONS)
 
@@ -117,7 +121,9 @@ class _Api:
         self, name: str, version: str | None, body: bytes, json_length: int | None
     ) -> inference.Answer:
         model = self._models.get(name, version)
-        call = inference.read_request(body, json_length, model.inputs, model.outputs)
+        is_large = (len(body) if json_length is None else json_length) > MIB
+        with self._parsing if is_large else nullcontext():
+            call = inference.read_request(body, json_length, model.inputs, model.outputs)
         return inference.write_response(call, model.infer(call.feeds), name, model.version)
 
     async def _for_model(self, request: Request, work: Callable[..., T], *arguments: Any) -> T:

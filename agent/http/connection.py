@@ -53,8 +53,7 @@ class BoundedConnection(H11Protocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        limit = PATIENCE_SECONDS + self.transport.get_write_buffer_size() / LEAST_BYTES_PER_SECOND
-        self._reading_timer = self.loop.call_later(limit, self.transport.abort)
+        self._expect_reading(self.transport.get_write_buffer_size())
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -64,6 +63,16 @@ class BoundedConnection(H11Protocol):
     def send_400_response(self, msg: str) -> None:
         size = MAX_HTTP_HEADER_BYTES // KIB
         self._refuse(400, f"This is not an HTTP/1.1 request with up to {size} KiB of headers.")
+
+    def _expect_reading(self, most_unread: int) -> None:
+        """A response stays in memory until it is read, so its reader must keep up the rate too."""
+        if self.transport.get_write_buffer_size() > most_unread:
+            self.transport.abort()
+            return
+        most_unread -= PATIENCE_SECONDS * LEAST_BYTES_PER_SECOND
+        self._reading_timer = self.loop.call_later(
+            PATIENCE_SECONDS, self._expect_reading, most_unread
+        )
 
     def _is_answering(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete

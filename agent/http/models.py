@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from contextlib import suppress
 
 from sdk.errors import BusyError, EdgeError, ModelNotFoundError
 from sdk.formats import is_name
@@ -12,6 +13,7 @@ from sdk.model import Model
 from sdk.sources import StoreSource
 from sdk.store import Release, Store
 from sdk.text import one_line, suggest
+from sdk.watcher import watch
 
 log = logging.getLogger("edgeship")
 _RETRY_SECONDS = 5
@@ -34,6 +36,7 @@ class Models:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._slots: dict[str, _Slot] = {}
+        watch(self)
 
     def release(self, name: str) -> Release:
         """`name` comes from a URL. It is only ever looked up as a deployed name."""
@@ -64,16 +67,24 @@ class Models:
             )
         return model
 
+    def look(self) -> None:
+        """Follow deployments between calls too, or an old version would stay loaded and stored."""
+        for name, slot in list(self._slots.items()):
+            with suppress(EdgeError):  # The next call is told.
+                if self.release(name) != slot.release and not slot.loading.locked():
+                    self.get(name)
+
     def faults(self) -> list[str]:
         """Why models that were asked for could not be loaded. Each is tried again here."""
         faults = []
         for name, slot in list(self._slots.items()):
             try:
-                self.get(name) if slot.model is None else self.release(name)
+                if slot.model is None and slot.fault is not None:
+                    self.get(name)
+            except BusyError as error:
+                faults.append(str(error))
             except ModelNotFoundError:
                 continue
-            except EdgeError as error:
-                faults.append(str(error))
         return faults
 
     def _is_stale(self, slot: _Slot, release: Release) -> bool:

@@ -1,5 +1,6 @@
 """`bench`: decides what is timed where, and keeps the results."""
 
+import dataclasses
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -195,14 +196,17 @@ def _bench_offered(
             )
         versions = dict.fromkeys((device.name for device in devices), shelve_bundle(fleet, path))
         return _order(fleet, label_of(path), devices, sweep, versions, progress)
-    if launch_for_file(path).runtime not in ("onnxruntime", "litert"):
+    runtime = launch_for_file(path).runtime
+    if runtime not in ("onnxruntime", "litert"):
         raise InputError(
             f"{path} cannot be sent to a device. Give the ONNX model that it was made from."
         )
-    # --shape goes to the devices only: built in, it would also fix the batch size.
+    # Built in, --shape would also fix the batch size. Images cannot be prepared without it.
+    builds_shapes = runtime == "onnxruntime" and (options.prepares_images or not sweep.batches)
+    shapes = options.shapes if builds_shapes else {}
     built = {}
     for kind in dict.fromkeys(target or device.target for device in devices):
-        for_kind = BuildOptions(**{**vars(options), "target": kind, "shapes": {}})
+        for_kind = dataclasses.replace(options, target=kind, shapes=shapes)
         built[kind] = shelve_model(fleet, path, for_kind, progress)
     versions = {device.name: built[target or device.target] for device in devices}
     runs = _order(fleet, label_of(path), devices, sweep, versions, progress)

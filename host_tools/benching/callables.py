@@ -34,12 +34,14 @@ def time_callables(
     progress: Progress,
 ) -> Iterator[Timing]:
     """Each is called with the model's inputs in order: as tensors if a module, else as arrays."""
+    if not callables:
+        return
     samples = feeds.typical(read_tensors(inputs))
     base = {**feeds.shapes_of(samples[0]), **sweep.shapes}
     # A callable may well take batches that the model beside it cannot.
     free = [
         replace(spec, shape=("?", *spec.shape[1:]))
-        if spec.shape and isinstance(spec.shape[0], int) and spec.shape[0] == base[specs[0].name][0]
+        if spec.shape and spec.shape[0] == feeds.batch_of(specs, base)
         else spec
         for spec in specs
     ]

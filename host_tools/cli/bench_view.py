@@ -45,7 +45,7 @@ def render_benchmark(console: PlainConsole, benchmark: Benchmark) -> None:
             console.print()
         subject = " ".join(filter(None, (run.model, run.version)))
         when = f"{run.time.astimezone():%Y-%m-%d %H:%M}"
-        console.line_of(f"{subject} on {run.device}, {when}, {run.inputs} inputs", style="bold")
+        console.line_of(f"{subject} on {run.device}, {when}, inputs: {run.inputs}", style="bold")
         if run.measured:
             _render_figures(console, run.measured)
         for line in _remarks(run):

@@ -9,7 +9,9 @@ import host_tools
 import sdk
 from host_tools.benching.benchmark import bench
 from host_tools.benching.runs import bench_history
-from sdk.errors import InputError
+from host_tools.fleet.devices import find_device
+from host_tools.fleet.routes import connect
+from sdk.errors import InputError, LinkError
 from tests.bundles import X, scaler
 from tests.doubles import coral, jetson
 from tests.processes import eventually
@@ -63,6 +65,7 @@ def test_a_deployed_model_and_then_a_bundle_that_is_not(rig):
         bench("scaler", devices=["cam-1"], shapes={"x": (1, 9)})
 
 
+@pytest.mark.full
 def test_one_devices_trouble_does_not_cost_anothers_results(rig):
     rig.device("cam-1", tags={"site": "a"})
     rig.device("cam-2", tags={"site": "a"})
@@ -79,6 +82,7 @@ def test_one_devices_trouble_does_not_cost_anothers_results(rig):
     assert "does not answer" in offline.error
 
 
+@pytest.mark.full
 def test_a_deployment_stops_a_benchmark_and_a_second_host_waits(rig, monkeypatch):
     agent = rig.device()
     monkeypatch.setenv("EDGE_STORE", agent.config.store)
@@ -95,6 +99,7 @@ def test_a_deployment_stops_a_benchmark_and_a_second_host_waits(rig, monkeypatch
     assert sdk.infer("scaler", X)[0, 0] == 3
 
 
+@pytest.mark.full
 def test_an_interrupted_host_frees_the_device(rig):
     agent = rig.device()
     host_tools.deploy(rig.bundle(2), devices=["cam-1"])
@@ -107,6 +112,24 @@ def test_an_interrupted_host_frees_the_device(rig):
         bench("scaler", devices=["cam-1"], seconds=600, progress=interrupt)
     eventually(lambda: not (agent.store.agent / "bench").exists())
     assert bench("scaler", devices=["cam-1"], seconds=BRIEF).succeeded
+
+
+@pytest.mark.full
+def test_a_long_benchmark_outlasts_the_agents_session(rig):
+    rig.device()
+    with connect(rig.fleet, [find_device(rig.fleet, "cam-1")], print) as session:
+        peer = session.peers["cam-1"]
+        first = peer.hello.session
+
+        def ask(timeout):
+            return session.ask(peer, "logs", list[str], timeout, lines=1)
+
+        for _ in range(1025):
+            ask(90)
+        with pytest.raises(LinkError):
+            ask(0.1)
+        assert session.wait(lambda: peer.hello.session != first, 90)
+        assert ask(90)
 
 
 @pytest.mark.full

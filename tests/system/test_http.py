@@ -8,7 +8,7 @@ import re
 import socket
 import subprocess
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 
 import numpy as np
@@ -22,7 +22,13 @@ import host_tools
 import sdk
 from sdk.children import python_command
 from sdk.device_config import render_config
-from sdk.limits import MAX_HTTP_BODY_BYTES, MAX_HTTP_CONNECTIONS, MAX_HTTP_JSON_BYTES, MIB
+from sdk.limits import (
+    MAX_HTTP_BODY_BYTES,
+    MAX_HTTP_CALLS_PER_MODEL,
+    MAX_HTTP_CONNECTIONS,
+    MAX_HTTP_JSON_BYTES,
+    MIB,
+)
 from tests.bundles import Keys, X, scaler
 from tests.processes import Agent, Process, edge_agent, eventually, free_port, is_listening
 from tests.system.rig import scaler_bundle
@@ -224,12 +230,55 @@ def test_slow_clients_are_refused_and_disturb_no_one(port):
             each.result(90)
 
 
+@pytest.mark.full
+def test_a_client_that_does_not_read_is_dropped(port):
+    bare = head(f"Content-Length: {32 * MIB}", "Inference-Header-Content-Length: 0")
+    with raw(port, bare + bytes(32 * MIB)) as client:
+        ends = (("127.0.0.1", port), client.getsockname())
+        response = http.client.HTTPResponse(client)
+        response.begin()
+        assert response.status == 200
+        assert factor(port) == 2
+        eventually(
+            lambda: (
+                not any(
+                    (each.laddr, each.raddr) == ends and each.status == psutil.CONN_ESTABLISHED
+                    for each in psutil.net_connections("tcp4")
+                )
+            )
+        )
+        with pytest.raises((http.client.IncompleteRead, ConnectionError)):
+            response.read()
+
+
+@pytest.mark.full
 def test_bodies_under_way_share_a_bound_on_memory(port):
     nearly_whole = head(f"Content-Length: {MAX_HTTP_BODY_BYTES}") + bytes(MAX_HTTP_BODY_BYTES - 1)
     with raw(port, nearly_whole) as first, raw(port, nearly_whole) as second:
         statuses = {fetch(port, INFER, bytes(8 * MIB))[0], reply_on(first)[0], reply_on(second)[0]}
     assert 503 in statuses
     assert factor(port) == 2
+
+
+@pytest.mark.full
+def test_a_stuck_model_has_a_bounded_queue_and_holds_up_no_other(tmp_path):
+    agent, port = serving_agent(tmp_path)
+    edge_agent("load", tmp_path / "scaler.edge", "--name", "other", "--config", agent.config_path)
+    with agent, ThreadPoolExecutor(MAX_HTTP_CALLS_PER_MODEL + 1) as pool:
+        wait_until_serving(agent, port)
+        assert factor(port) == 2
+        children = psutil.Process(agent.process.pid).children()
+        [worker] = [each for each in children if "agent.serving.worker" in each.cmdline()]
+        worker.suspend()
+        try:
+            calls = [
+                pool.submit(fetch, port, INFER, CALL) for _ in range(MAX_HTTP_CALLS_PER_MODEL + 1)
+            ]
+            assert next(as_completed(calls)).result()[0] == 503
+            assert fetch(port, "/v2/models/other/infer", CALL)[0] == 200
+        finally:
+            worker.resume()
+        assert {call.result()[0] for call in calls} == {200, 503}
 
 
 def test_a_token_and_a_server_that_dies(tmp_path):
@@ -286,7 +335,11 @@ def test_the_local_device_serves_through_a_redeployment(tmp_path):
         assert {status for status, _ in answers} == {200}
         for _, answer in answers:
             assert answer["outputs"][0]["data"][0] == factors[answer["model_version"]]
+        # With no call to make it look, it still lets go of what is no longer deployed.
+        server = server_of(agent)
+        assert any("versions" in file.path for file in server.open_files())
         host_tools.remove("scaler")
+        eventually(lambda: not any("versions" in file.path for file in server.open_files()))
         assert fetch(port, INFER, CALL)[0] == 404
     assert not is_listening(port)
 

@@ -128,6 +128,7 @@ def test_a_tflite_file():
     assert (row.state, row.runs_on) == ("measured", "litert/cpu")
 
 
+@pytest.mark.full
 def test_an_onnx_file_runs_on_every_provider(model, monkeypatch):
     for name, value in jetson.environment(ort_providers=True, favour_fp16=False).items():
         monkeypatch.setenv(name, value)
@@ -159,8 +160,9 @@ def test_a_module_is_timed_beside_the_model_and_left_as_it_was(model, tmp_path):
 
 @pytest.mark.full
 def test_a_torchscript_file():
-    [row] = bench(FIXTURES / "pair.pt", seconds=BRIEF).runs[0].timings
-    assert (row.state, row.runs_on) == ("measured", "torch/cpu")
+    shapes = dict.fromkeys("ab", (1, 8))
+    [row] = bench(FIXTURES / "pair.pt", shapes=shapes, batches=[3], seconds=BRIEF).runs[0].timings
+    assert (row.state, row.runs_on, row.batch) == ("measured", "torch/cpu", 3)
 
 
 @pytest.mark.parametrize("name", ["=1+1", "@SUM(A1)", '_a,"b"\n$\\frac{$ <i>模型'])
