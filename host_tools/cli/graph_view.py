@@ -82,9 +82,11 @@ def _written(console: PlainConsole, result: Written) -> None:
 
 
 def _checked(check: Check) -> str:
+    inputs = "1 input" if check.samples == 1 else f"{check.samples} inputs"
     return {
         "identical": "Checked: it loads, and computes the outputs it kept as the original does.",
-        "ran": f"Checked by running both: the largest difference is {check.max_error:.2g}.",
+        "ran": f"Checked by running both on {inputs}: the largest difference is "
+        f"{check.max_error:.2g}.",
         "loaded": "Checked: it loads. Every output was meant to change, so none was compared.",
         "skipped": "Not checked.",
     }[check.method]

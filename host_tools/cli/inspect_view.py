@@ -63,7 +63,7 @@ def _totals(console: PlainConsole, report: ModelReport) -> None:
     work = f"{totals.multiply_adds:,}"
     if totals.uncounted:
         hint = "; --shape may tell" if report.format == "onnx" else ""
-        work = f"at least {work} ({totals.uncounted} operators are of unknown size{hint})"
+        work = f"at least {work} (operators of unknown size: {totals.uncounted}{hint})"
     quantized = sum(row.quantized for row in report.operators)
     types = ", ".join(f"{format_size(n)} {kind}" for kind, n in report.weight_bytes_by_type.items())
     facts(console, "Operators", [f"{totals.operators:,}"])

@@ -17,7 +17,7 @@ from host_tools.graph.naming import Index, name_nodes, values_of
 from host_tools.graph.removal import Removal, remove_nodes
 from host_tools.graph.running import ensure_types
 from host_tools.graph.shapes import refresh_shapes
-from host_tools.graph.staging import Written, destination, write_checked
+from host_tools.graph.staging import Written, onnx_destination, write_checked
 from host_tools.graph.walking import ancestry, bodies, downstream, names_of
 from host_tools.graph.weights import all_graphs
 from sdk.errors import InputError
@@ -53,7 +53,7 @@ def edit(
     that no removed node feeds must keep their answers, or `ConversionError` is raised.
     """
     original = load_model(model)
-    path = destination(output, original)
+    path = onnx_destination(output, original)
     if not (remove_nodes or remove_outputs or add_outputs or rename or batch is not None):
         raise InputError(
             "Name a change: --remove-node, --remove-output, --add-output, --rename or --batch."

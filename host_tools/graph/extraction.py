@@ -14,7 +14,7 @@ from host_tools.graph.loading import ModelSource, load_model
 from host_tools.graph.naming import Index
 from host_tools.graph.running import ensure_types
 from host_tools.graph.shapes import refresh_shapes
-from host_tools.graph.staging import Written, destination, write_checked
+from host_tools.graph.staging import Written, onnx_destination, write_checked
 from host_tools.graph.walking import (
     ancestry,
     constants,
@@ -48,7 +48,7 @@ def extract(
     model's own. Raises `InputError` for a cut that does not close.
     """
     original = load_model(model)
-    path = destination(output, original)
+    path = onnx_destination(output, original)
     if not inputs and not outputs:
         raise InputError("Name where to cut, with --input, --output or both.")
     refresh_shapes(original)

@@ -27,7 +27,7 @@ from host_tools.graph.optimizers import OPTIMIZERS, oversized_weights
 from host_tools.graph.passes import Steps, steps_without
 from host_tools.graph.shapes import Shapes, filled, fix_input_shapes, forget_shapes, infer_shapes
 from host_tools.graph.specs import dimensions
-from host_tools.graph.staging import Written, destination, write_checked
+from host_tools.graph.staging import Written, onnx_destination, write_checked
 from host_tools.graph.walking import count_operators, names_of
 from host_tools.graph.weights import weight_bytes
 from sdk.children import Progress, ignore_progress
@@ -77,7 +77,7 @@ def simplify(
     """
     steps_without(skip)
     original = load_model(model)
-    path = destination(output, original)
+    path = onnx_destination(output, original)
     fix_input_shapes(original, shapes or {})
     bare = _without_recorded_shapes(original)
     if check:

@@ -17,6 +17,7 @@ from host_tools.graph.specs import describe
 from sdk.errors import InferenceError, InputError
 from sdk.files import move_durably
 from sdk.interface import TensorSpec
+from sdk.model_files import MODEL_SUFFIXES
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,17 @@ def destination(output: str | os.PathLike[str], original: ir.Model) -> Path:
         if target.exists() and any(target.samefile(file) for file in files_of(original)):
             raise InputError(f"Writing '{target}' would change the input. Name another output.")
     return path
+
+
+def onnx_destination(output: str | os.PathLike[str], original: ir.Model) -> Path:
+    """Like `destination`, and not a name by which `sdk.load` would take it for another format."""
+    suffix = Path(output).suffix.lower()
+    if suffix != ".onnx" and suffix in MODEL_SUFFIXES:
+        raise InputError(
+            f"The result is ONNX, so it cannot be '{output}'. End its name in .onnx; "
+            "`edge convert` and `edge build` make the other forms."
+        )
+    return destination(output, original)
 
 
 def write_checked(

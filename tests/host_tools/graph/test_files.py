@@ -112,6 +112,13 @@ def test_output_may_not_be_the_input_or_its_weights(tmp_path, command):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
+def test_onnx_is_not_written_under_another_format_s_name(tmp_path, command):
+    with pytest.raises(InputError, match="The result is ONNX"):
+        COMMANDS[command](chain(), tmp_path / "out.tflite")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("command", COMMANDS)
 def test_model_beyond_the_size_thresholds_keeps_external_weights(tmp_path, monkeypatch, command):
     monkeypatch.setattr(saving, "MAX_READ_BACK_BYTES", 20_000)
     monkeypatch.setattr(optimizers, "MAX_VISIBLE_BYTES", 10_000)
