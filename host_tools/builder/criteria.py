@@ -27,16 +27,16 @@ def choose_criteria(
 ) -> tuple[Criteria, tuple[str, ...]]:
     """The criteria, with labels for every sample, and what the user should know about them."""
     max_drop, min_snr = float(options.max_drop), options.min_snr and float(options.min_snr)
-    if samples.synthetic:
-        return Criteria(max_drop, min_snr, synthetic=True), ()
-    if options.metric is not None:
-        metric = load_metric(options.metric)
-        return Criteria(max_drop, min_snr, metric=metric, labels=samples.labels), ()
     widths = _score_widths(expected)
     named = [output for output, width in widths.items() if max(width, 2) == len(names)]
     notes: list[str] = []
     if names and len(expected[0]) == len(widths) == 1 and not named:
         notes.append(f"there are {len(names)} class names for {max(widths.values())} scores")
+    if samples.synthetic:
+        return Criteria(max_drop, min_snr, synthetic=True), tuple(notes)
+    if options.metric is not None:
+        metric = load_metric(options.metric)
+        return Criteria(max_drop, min_snr, metric=metric, labels=samples.labels), tuple(notes)
     candidates = [ClassScores(expected, output) for output in named or widths]
     if samples.labels is not None and candidates:
         scores, labels, accuracy = _best_match(candidates, samples.labels, expected, names)

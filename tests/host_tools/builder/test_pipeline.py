@@ -239,6 +239,11 @@ def test_a_failed_optimizer_shows_in_the_notes(build, tmp_path, monkeypatch):
     assert variant.notes == ("onnxslim failed and was left out: no luck",)
 
 
+def test_too_few_class_names_are_noted_without_samples_too(build, tmp_path):
+    manifest = build(models.dense(tmp_path / "m.onnx"), class_names=["cat", "dog"])
+    assert "there are 2 class names for 16 scores" in manifest.notes
+
+
 def test_a_missing_variant_file_is_refused_before_the_model_is_read(build, tmp_path):
     with pytest.raises(InputError, match=r"lost\.tflite"):
         build("absent.onnx", target="coral", variant_files={"edgetpu-int8": "lost.tflite"})
