@@ -29,7 +29,7 @@ RECIPES = {
     recipe.name: recipe
     for recipe in (
         Recipe("onnx-fp32", "fp32", "onnxruntime", None),
-        Recipe("onnx-fp16", "fp16", "onnxruntime", f"{_IN}.fp16:to_fp16"),
+        Recipe("onnx-fp16", "fp16", "onnxruntime", f"{_IN}.fp16:to_fp16", calibrates=True),
         Recipe(
             "onnx-int8",
             "int8",

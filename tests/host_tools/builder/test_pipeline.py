@@ -239,6 +239,15 @@ def test_a_failed_optimizer_shows_in_the_notes(build, tmp_path, monkeypatch):
     assert variant.notes == ("onnxslim failed and was left out: no luck",)
 
 
+def test_fp16_alone_takes_its_ranges_from_the_samples(build, tmp_path):
+    text = "g (float[1,64] x) => (float[1,16] y) { big = MatMul(x, w)  y = Softsign(big) }"
+    rows = normal(200, 64)
+    rows[20:] *= 30_000
+    model = models.save(tmp_path / "m.onnx", text, w=normal(64, 16))
+    manifest = build(model, samples={"x": rows}, variants=["onnx-fp32", "onnx-fp16"])
+    assert "overflow" in manifest.left_out[0].reason
+
+
 def test_too_few_class_names_are_noted_without_samples_too(build, tmp_path):
     manifest = build(models.dense(tmp_path / "m.onnx"), class_names=["cat", "dog"])
     assert "there are 2 class names for 16 scores" in manifest.notes
