@@ -46,10 +46,7 @@ def collect(
     everyone = []
     for name, peer in session.peers.items():
         version, catalog = offers.get(name, (None, None))
-        deployed = peer.model(model) if model else None
-        # A device may lack some variants of the version that it runs.
-        wanted = version or (deployed and deployed.active and deployed.active.version)
-        peer.offered.update(filter(None, [wanted]))
+        peer.offered.update(filter(None, [version]))
         order = Order(
             id=secrets.token_hex(8), model=model, sweep=sweep, version=version, catalog=catalog
         )
