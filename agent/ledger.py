@@ -17,6 +17,7 @@ from sdk.race_results import Race
 
 LEDGER_FORMAT = 1
 _LONGEST_RETRY_SECONDS = 300
+_NO_ROOM = f"A device holds up to {MAX_MODELS_PER_DEVICE} models. Remove one."
 
 
 class Assignment(Struct, frozen=True, kw_only=True):
@@ -75,12 +76,11 @@ class Ledger(Struct, kw_only=True):
     def _assign(self, assignment: Assignment) -> None:
         model = assignment.entry.model
         others = sum(
-            name != model and each.entry.version is not None
+            name != model and each.entry.version is not None and each.reason != _NO_ROOM
             for name, each in self.assignments.items()
         )
         if assignment.entry.version is not None and others >= MAX_MODELS_PER_DEVICE:
-            reason = f"A device holds up to {MAX_MODELS_PER_DEVICE} models. Remove one."
-            assignment = replace(assignment, state="rejected", reason=reason)
+            assignment = replace(assignment, state="rejected", reason=_NO_ROOM)
         self.assignments[model] = assignment
 
 

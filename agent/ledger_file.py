@@ -10,7 +10,7 @@ from agent.ledger import LEDGER_FORMAT, Ledger
 from sdk.errors import BundleError
 from sdk.files import write_atomically
 from sdk.formats import TooNewError, decode_versioned
-from sdk.store import Store
+from sdk.store import Store, read_stored
 
 log = logging.getLogger("edgeship")
 _COPIES = ("ledger.json", "ledger.spare")
@@ -21,7 +21,7 @@ def read_ledger(store: Store) -> Ledger:
         path = store.agent / name
         try:
             return decode_versioned(
-                path.read_bytes(), Ledger, LEDGER_FORMAT, str(path), BundleError
+                read_stored(path), Ledger, LEDGER_FORMAT, str(path), BundleError
             )
         except FileNotFoundError:
             continue

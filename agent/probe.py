@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import sys
+import time
 from pathlib import Path
 from typing import Sequence
 
@@ -15,21 +16,38 @@ from sdk.runtimes.base import Capability, allowed_cpus
 from sdk.text import one_line
 
 _PROBE_SECONDS = 120
+_FIRST_DOUBT_SECONDS, _LAST_DOUBT_SECONDS = 30.0, 3600.0
 
 
 class Probe:
     def __init__(self) -> None:
         self.capabilities: tuple[Capability, ...] = ()
         self._stamp: object = None
+        self._doubt_at = float("inf")
+        self._doubt_seconds = _FIRST_DOUBT_SECONDS
 
     def is_stale(self) -> bool:
-        return self._stamp != _environment_stamp()
+        return time.monotonic() >= self._doubt_at or self._stamp != _environment_stamp()
+
+    def forget(self) -> None:
+        self._stamp = None
+
+    def doubt(self) -> None:
+        """Try again whatever is installed and did not work: someone may have mended it."""
+        self._doubt_at = 0.0 if self._has_failures() else float("inf")
 
     def current(self, job: Job) -> tuple[Capability, ...]:
         if self.is_stale() or any(each.busy for each in self.capabilities):
             stamp = _environment_stamp()
             self.capabilities, self._stamp = probe_all(job), stamp
+            # A driver may come up after the agent does.
+            wait = self._doubt_seconds if self._has_failures() else float("inf")
+            self._doubt_at = time.monotonic() + wait
+            self._doubt_seconds = min(2 * self._doubt_seconds, _LAST_DOUBT_SECONDS)
         return self.capabilities
+
+    def _has_failures(self) -> bool:
+        return any(each.version and not (each.available or each.busy) for each in self.capabilities)
 
 
 def probe_all(job: Job) -> tuple[Capability, ...]:

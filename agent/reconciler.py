@@ -9,6 +9,8 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Callable
 
+from msgspec.structs import replace
+
 from agent.checkup import Checkup
 from agent.installer import Installer
 from agent.job import Finished, Job, Lender
@@ -26,6 +28,7 @@ from sdk.text import one_line
 
 log = logging.getLogger("edgeship")
 _LOOK_SECONDS = 5
+_CLEAR_OUT_SECONDS = 600
 
 
 class Reconciler:
@@ -59,12 +62,23 @@ class Reconciler:
         self._model: str | None = None
         self._on_finish: Callable[[Finished], None] = lambda finished: None
         self._next_look = 0.0
+        self._next_clear_out = time.monotonic() + _CLEAR_OUT_SECONDS
 
     def assigned(self, model: str) -> None:
-        """A new entry makes the work on the model's last one pointless."""
+        """A new entry ends the work on the model's last one, unless it asks for just the same."""
         self.retries.forget(model)
-        if self.job is not None and self._model == model:
+        self.probe.doubt()
+        assignment = self._ledger.assignments[model]
+        if self.job is None:
+            return
+        if self.working_on and not self.job.cancelled and _is_repeat(self.working_on, assignment):
+            self.working_on = assignment
+        elif self._model == model or self._is_rollback(assignment):
             self.job.cancel()
+
+    def look_again(self) -> None:
+        self.probe.forget()
+        self._next_look = 0.0
 
     def rolled_back(self, model: str) -> None:
         """Mending the version that has gone would bring it back."""
@@ -76,23 +90,26 @@ class Reconciler:
         now = time.monotonic()
         if self.job is not None:
             return
-        pending = {each.entry.model: each for each in self._ledger.pending()}
+        urgent_first = sorted(self._ledger.pending(), key=self._is_rollback, reverse=True)
+        pending = {each.entry.model: each for each in urgent_first}
         due = [model for model in (*pending, *self.problems) if self.retries.is_due(model, now)]
         if due and due[0] in pending:
             assignment = self.working_on = pending[due[0]]
             work = partial(self._install, assignment.entry, self._unfinished())
-            self._start(due[0], work, partial(self._installed, assignment))
+            self._start(due[0], work, self._installed)
         elif due:
             work = partial(self._mend, due[0], self._unfinished())
             self._start(due[0], work, partial(self._mended, due[0]))
         elif now >= self._next_look:
             self._next_look = now + _LOOK_SECONDS
+            if now >= self._next_clear_out:  # For the versions that apps have let go of since.
+                self.clear_out()
             if self._checkup.is_due() or self.probe.is_stale():
                 self._start(None, partial(self._look_over, self._expected_models()), self._looked)
 
     def finish(self, finished: Finished) -> None:
-        self.job = self.working_on = self._model = None
         self._on_finish(finished)
+        self.job = self.working_on = self._model = None
 
     def stop(self) -> None:
         if self.job is not None:
@@ -100,6 +117,7 @@ class Reconciler:
             self.job.join(timeout=10)
 
     def clear_out(self) -> None:
+        self._next_clear_out = time.monotonic() + _CLEAR_OUT_SECONDS
         try:
             self._store.clear_out(self._unfinished())
         except OSError as error:
@@ -122,7 +140,9 @@ class Reconciler:
         fetcher = Fetcher(job, self._store, self._puller, trust, entry.version, entry.catalog)
         Installer(job, self._store, fetcher, entry, capabilities, self._call_limit).install()
 
-    def _installed(self, begun: Assignment, finished: Finished) -> None:
+    def _installed(self, finished: Finished) -> None:
+        begun = self.working_on
+        assert begun is not None
         model, version, error = begun.entry.model, begun.entry.version, finished.error
         received = begun.bytes_received + finished.job.bytes_received
         record = partial(self._ledger.record, begun, bytes_received=received)
@@ -186,6 +206,12 @@ class Reconciler:
         log.warning("%s must wait. %s", subject, error, exc_info=None if expected else error)
         return one_line(error if expected else f"{type(error).__name__}: {error}")
 
+    def _is_rollback(self, assignment: Assignment) -> bool:
+        """Then apps are running something bad, which cannot wait for another model's build."""
+        pointer = self._store.sound_pointer(assignment.entry.model)
+        older = pointer.releases[1:] if pointer else ()
+        return any(release.version == assignment.entry.version for release in older)
+
     def _expected_models(self) -> list[str]:
         assigned = self._ledger.assignments.items()
         active = [model for model, assignment in assigned if assignment.state == "active"]
@@ -197,3 +223,8 @@ class Reconciler:
         pointers = map(self._store.sound_pointer, self.problems)
         versions.update(pointer.active.version for pointer in pointers if pointer)
         return {version for version in versions if version}
+
+
+def _is_repeat(old: Assignment, new: Assignment) -> bool:
+    same = replace(new.entry, sequence=old.entry.sequence, catalog=old.entry.catalog) == old.entry
+    return same and new.state == "pending"

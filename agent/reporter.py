@@ -62,6 +62,12 @@ class Reporter:
             self._activity, self._activity_due = activity, time.monotonic() + _ACTIVITY_SECONDS
             self._uplink.send(Channel.PROGRESS, activity)
 
+    def end_work(self) -> None:
+        """An empty activity: a retry that ends as the last one did changes no report."""
+        if self._activity is not None:
+            self._uplink.send(Channel.PROGRESS, replace(self._activity, text=""))
+            self._activity = None
+
     def _publish_abridged(self) -> None:
         try:
             report = replace(self._report, models=abridged(self._report.models))

@@ -23,10 +23,12 @@ def model_reports(
 
 
 def abridged(models: Mapping[str, ModelReport]) -> dict[str, ModelReport]:
-    """For a report beyond the message limit: only the newest entry's race keeps its losers."""
+    """For a report beyond the message limit: only what concerns the newest entry stays whole."""
     newest = max(models, key=lambda model: models[model].sequence)
     return {
-        model: each if model == newest else _winner_only(each) for model, each in models.items()
+        model: each if model == newest else _winner_only(each)
+        for model, each in models.items()
+        if model == newest or each.state != "removed"
     }
 
 

@@ -55,14 +55,18 @@ class StoreWriter(Store):
                 new = replace(new, previous=old.active, previous_health=old.health)
             elif old is not None and old.previous and old.previous.version != release.version:
                 new = replace(new, previous=old.previous, previous_health=old.previous_health)
-            fits = new.previous is not None and self._fits(new.previous, release)
-            self.put_pointer(name, replace(new, previous_fits=fits))
+            if old is not None and "healthy" not in (new.health, new.previous_health):
+                proven = old.previous if old.previous_health == "healthy" else old.last_healthy
+                if proven and proven.version != release.version:
+                    new = replace(new, last_healthy=proven)
+            self._put_with_fit(name, new)
 
     def set_health(self, name: str, version: str, health: str) -> None:
         with _rewriting:
             pointer = self.sound_pointer(name)
             if pointer is not None and pointer.active.version == version:
-                self.put_pointer(name, replace(pointer, health=health))
+                kept = None if health == "healthy" else pointer.last_healthy
+                self.put_pointer(name, replace(pointer, health=health, last_healthy=kept))
 
     def roll_back(self, name: str, version: str) -> Pointer | None:
         """Put the previous version in the place of `version`, unless that is no longer active."""
@@ -71,8 +75,9 @@ class StoreWriter(Store):
             if old is None or old.previous is None or old.active.version != version:
                 return None
             restored = Pointer(active=old.previous, health=old.previous_health)
-            self.put_pointer(name, restored)
-            return restored
+            if old.last_healthy is not None:
+                restored = replace(restored, previous=old.last_healthy, previous_health="healthy")
+            return self._put_with_fit(name, restored)
 
     def put_pointer(self, name: str, pointer: Pointer) -> None:
         data = msgspec.json.encode(pointer)
@@ -124,6 +129,12 @@ class StoreWriter(Store):
         for folder in (self.models, self.versions, self.blobs, self.agent):
             for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
                 path.unlink(missing_ok=True)
+
+    def _put_with_fit(self, name: str, pointer: Pointer) -> Pointer:
+        fits = pointer.previous is not None and self._fits(pointer.previous, pointer.active)
+        pointer = replace(pointer, previous_fits=fits)
+        self.put_pointer(name, pointer)
+        return pointer
 
     def _fits(self, older: Release, newer: Release) -> bool:
         try:

@@ -167,6 +167,7 @@ class Supervisor:
         elif isinstance(event, Finished):
             self.reconciler.finish(event)
             self._changed()
+            self._reporter.end_work()
         elif isinstance(event, (Tally, Fault, Crashed)):
             job = self.reconciler.job
             busy = self._bench.computing or (job is not None and job.computing)
@@ -221,6 +222,12 @@ class Supervisor:
         return journal.last_lines(self._store.agent, int(request.arguments.get("lines", 100)))
 
     def _doctor(self, request: Request) -> object:
+        """With `afresh` the runtimes are tried again; with `patient`, None says to ask again."""
+        if request.arguments.get("afresh"):
+            self.reconciler.look_again()
+        trying = self.reconciler.probe.is_stale() and self.reconciler.working_on is None
+        if trying and request.arguments.get("patient"):
+            return None
         return diagnose(self._store, self.reconciler.probe.capabilities)
 
     def _retry_transfers(self) -> None:

@@ -57,10 +57,12 @@ class Pointer(Struct, frozen=True, kw_only=True):
     # Of the active version: "probation", "healthy" or "failing".
     health: str = "probation"
     previous_health: str = "probation"
+    # The last version that proved healthy, while neither of the two newer ones has.
+    last_healthy: Optional[Release] = None
 
     @property
     def releases(self) -> Tuple[Release, ...]:
-        return (self.active,) if self.previous is None else (self.active, self.previous)
+        return tuple(filter(None, (self.active, self.previous, self.last_healthy)))
 
 
 class Store:
@@ -104,7 +106,7 @@ class Store:
 
     def manifest(self, version: str) -> Manifest:
         try:
-            data = self.manifest_path(version).read_bytes()
+            data = read_stored(self.manifest_path(version))
         except FileNotFoundError:
             data = b""
         if Blob.of_bytes(data).sha256 != version:
@@ -116,7 +118,7 @@ class Store:
         if pointer.previous is None or pointer.previous_fits:
             return pointer.previous
         try:
-            new, old = (self.manifest(each.version).interface for each in pointer.releases)
+            new, old = (self.manifest(each.version).interface for each in pointer.releases[:2])
         except BundleError:
             return None
         return None if breaking_changes(old, new) else pointer.previous
@@ -124,7 +126,9 @@ class Store:
     def is_intact(self, blob: Blob) -> bool:
         try:
             return Blob.of_file(self.blob_path(blob)) == blob
-        except FileNotFoundError:
+        except PermissionError:
+            raise
+        except OSError:  # Missing, or on a block that the card can no longer read.
             return False
 
     def hold(self, version: str) -> IO[bytes]:
@@ -162,8 +166,18 @@ class Store:
         )
 
 
+def read_stored(path: Path) -> bytes:
+    """A worn card damages a file as often by failing to read it as by changing it."""
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, PermissionError):
+        raise
+    except OSError as cause:
+        raise BundleError(f"{path} is damaged: {cause.strerror}.") from cause
+
+
 def read_pointer(path: Path) -> Pointer:
-    return decode_versioned(path.read_bytes(), Pointer, STORE_FORMAT, str(path), BundleError)
+    return decode_versioned(read_stored(path), Pointer, STORE_FORMAT, str(path), BundleError)
 
 
 def find_store(name: str) -> Store:
@@ -171,7 +185,7 @@ def find_store(name: str) -> Store:
     stores = [Store(folder) for folder in store_folders()]
     for store in stores:
         try:
-            if is_name(name) and store.pointer_path(name).stat():
+            if is_name(name) and store.pointer_path(name).lstat():
                 return store
         except (FileNotFoundError, NotADirectoryError):
             continue

@@ -7,14 +7,17 @@ import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
 from host_tools.extras import install_command
 from host_tools.fleet.embedded_broker import embedded_broker
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.peer import Peer
 from host_tools.fleet.routes import connect
 from host_tools.fleet.selection import select_devices
+from host_tools.fleet.session import Session
 from sdk.children import Progress, ignore_progress, python_command
 from sdk.diagnosis import Diagnosis, Finding, has_problem
 from sdk.errors import EdgeError
@@ -22,6 +25,7 @@ from sdk.places import LOCAL_DEVICE, local_config
 from sdk.text import one_line
 from sdk.version import VERSION
 
+_PROBE_SECONDS = 600
 _EXTRAS = {
     "tflite": (("ai_edge_litert", "uv"), "TFLite and Edge TPU variants"),
     "torch": (("torch",), "PyTorch models"),
@@ -52,7 +56,8 @@ def doctor(*, devices: Sequence[str] = (), progress: Progress = ignore_progress)
         with connect(fleet, remote, progress) as session:
             for name, peer in session.peers.items():
                 try:
-                    found[name] = session.ask(peer, "doctor", Diagnosis)
+                    progress(f"{name}: trying the runtimes")
+                    found[name] = _diagnose_remote(session, peer)
                 except EdgeError as error:
                     host.append(Finding(name, "problem", str(error)))
     return Checkup(tuple(host), found)
@@ -96,6 +101,18 @@ def _broker_finding(fleet: Fleet, progress: Progress) -> Finding:
     except EdgeError as error:
         return Finding("broker", "problem", str(error), "edge init --broker URL")
     return Finding("broker", "ok", f"{fleet.settings.broker.url} takes and passes on messages")
+
+
+def _diagnose_remote(session: Session, peer: Peer) -> Diagnosis:
+    answer: Any = Diagnosis | None
+    for attempt in range(_PROBE_SECONDS):
+        diagnosis: Diagnosis | None = session.ask(
+            peer, "doctor", answer, afresh=attempt == 0, patient=True
+        )
+        if diagnosis is not None:
+            return diagnosis
+        session.wait(lambda: False, 1)
+    raise EdgeError(f"Trying its runtimes took over {_PROBE_SECONDS} s. See `edge logs`.")
 
 
 def _diagnose_local() -> Diagnosis:

@@ -223,7 +223,8 @@ class Session:
         elif channel is Channel.REPORT and message.payload:
             self._take_report(peer, self._verified(peer, message, Report), message.retained)
         elif channel is Channel.PROGRESS:
-            peer.activity = self._verified(peer, message, Activity)
+            activity = self._verified(peer, message, Activity)
+            peer.activity = activity if activity.text else None
         elif channel is Channel.REPLY:
             self._take_reply(route, peer, self._verified(peer, message, Reply))
 

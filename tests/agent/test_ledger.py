@@ -73,6 +73,7 @@ def test_one_model_too_many_is_rejected():
     ledger = Ledger()
     for number in range(MAX_MODELS_PER_DEVICE + 1):
         ledger.accept(entry(1, f"m{number}"))
+    ledger.accept(entry(2, "m0"))
     assert len(ledger.pending()) == MAX_MODELS_PER_DEVICE
 
 

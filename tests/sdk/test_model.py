@@ -162,6 +162,26 @@ def test_a_damaged_pointer_has_a_spare(store):
     assert sdk.infer("scaler", X)[0, 0] == 2
 
 
+def test_a_file_that_cannot_be_read_counts_as_damaged(store):
+    install(store.root, 3)
+    for path in (store.blob_path(active_variant(store).file), store.pointer_path("scaler")):
+        path.unlink()
+        path.symlink_to(path)  # Reading it fails, as on a worn card.
+    model = sdk.load("scaler")
+    assert (model.infer(X)[0, 0], "damaged" in model.fallback) == (2, True)
+
+
+def test_clean_up_spares_the_last_healthy_version_until_a_newer_one_is(store):
+    healthy = store.pointer("scaler").active.version
+    store.set_health("scaler", healthy, "healthy")
+    unproven = [install(store.root, factor) for factor in (3, 4, 5)]
+    store.clear_out(())
+    assert {path.stem for path in store.versions.iterdir()} == {healthy, *unproven[1:]}
+    assert store.roll_back("scaler", unproven[2]).previous.version == healthy
+    assert store.roll_back("scaler", unproven[1]).active.version == healthy
+    assert sdk.infer("scaler", X)[0, 0] == 2
+
+
 def test_files_load_by_path(tmp_path):
     (tmp_path / "m.onnx").write_bytes(scaler(7))
     assert sdk.load(str(tmp_path / "m.onnx")).infer(X)[0, 0] == 7

@@ -29,6 +29,33 @@ int clock_gettime(clockid_t clock, struct timespec *now) {
     return syscall(SYS_clock_gettime, clock == CLOCK_REALTIME ? CLOCK_MONOTONIC : clock, now);
 }
 """
+# Stands in for a driver that is not up yet, and for an engine that takes half an hour to build.
+GATED_RUNTIME = """
+import os, pathlib, sys, time
+if "sdk.children" in sys.argv:
+    import onnxruntime
+    here = pathlib.Path(__file__).parent
+
+    class Session(onnxruntime.InferenceSession):
+        def __init__(self, model, *arguments, **options):
+            if (here / "gate").read_text() == "crash":
+                os.abort()
+            if isinstance(model, str) and b"slow to load" in open(model, "rb").read():
+                with open(here / "loads", "a") as loads:
+                    loads.write(".")
+                time.sleep(600)
+            super().__init__(model, *arguments, **options)
+
+    onnxruntime.InferenceSession = Session
+"""
+
+
+def gated_runtime(folder, state):
+    site = folder / "site"
+    site.mkdir()
+    for name, text in (("sitecustomize.py", GATED_RUNTIME), ("gate", state), ("loads", "")):
+        (site / name).write_text(text)
+    return {"PYTHONPATH": str(site), "PYTHONDONTWRITEBYTECODE": "1"}, site / "gate"
 
 
 def downloaded(agent):
@@ -134,6 +161,41 @@ def test_a_wiped_store_is_filled_again(rig, agent):
     agent.store.root.rename(rig.folder / "gone")
     agent.start()
     assert (deploy(bundle).state, factor_served()) == ("active", 2)
+
+
+def test_a_runtime_that_failed_once_is_tried_again(rig):
+    env, gate = gated_runtime(rig.folder, "crash")
+    rig.device(env=env)
+    assert "crashed" in deploy(rig.bundle(2)).reason
+    gate.write_text("open")
+    assert deploy(rig.bundle(2)).state == "active"
+    gate.write_text("crash")
+    assert not host_tools.doctor(devices=["cam-1"]).healthy
+
+
+def test_a_long_build_survives_a_repeat_and_gives_way_to_a_rollback(rig, monkeypatch):
+    env, gate = gated_runtime(rig.folder, "open")
+    agent, loads = rig.device(env=env), gate.with_name("loads")
+    monkeypatch.setenv("EDGE_STORE", agent.config.store)
+    deploy(rig.bundle(2))
+    deploy(rig.bundle(3))
+    slow = rig.bundle(4, name="slow", padding=b"slow to load")
+
+    def deploy_until_it_loads():
+        def stop(text):
+            if "checking onnx-fp32" in text and loads.read_text():
+                raise KeyboardInterrupt
+
+        with pytest.raises(KeyboardInterrupt):
+            deploy(slow, progress=stop)
+
+    deploy_until_it_loads()
+    deploy_until_it_loads()
+    assert host_tools.rollback("scaler").succeeded
+    assert factor_served() == 2
+    # Once for both commands, and once more after the rollback.
+    eventually(lambda: len(loads.read_text()) >= 2)
+    assert loads.read_text() == ".."
 
 
 def test_two_hosts_at_once_lose_nothing(rig, agent):
