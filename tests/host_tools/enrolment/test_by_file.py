@@ -1,3 +1,4 @@
+import ast
 import json
 import shlex
 import subprocess
@@ -14,7 +15,7 @@ from host_tools.enrolment.register import list_devices, remove_device
 from sdk.bundle.signing import SigningKey, fingerprint
 from sdk.device_config import read_config
 from sdk.errors import InputError
-from sdk.own_wheel import WHEEL_NAME, own_wheel
+from sdk.own_wheel import WHEEL_INSTALLER, WHEEL_NAME, own_wheel
 from sdk.protocol.broker import Broker
 from tests.tools import edge, edge_json
 
@@ -109,3 +110,13 @@ def test_bad_input_changes_nothing(name, options, words):
     assert list_devices().devices == (first,)
     assert Path("a.toml").read_text() == text
     assert not Path("x").exists()
+
+
+def test_an_old_python_that_runs_the_installer_is_refused_by_name():
+    Path(WHEEL_NAME).write_bytes(own_wheel())
+    ast.parse(zipfile.ZipFile(WHEEL_NAME).read("agent/service/__main__.py"), feature_version=(3, 5))
+    code = f"import runpy, sys; sys.version_info = (3, 6); runpy.run_path({WHEEL_INSTALLER!r})"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "is Python 3.6" in result.stderr
+    assert "--python PATH" in result.stderr
