@@ -7,6 +7,7 @@ import sdk as _sdk  # noqa: F401 - silences ONNX Runtime's telemetry before anyt
 
 if TYPE_CHECKING:
     from host_tools.benching.benchmark import bench as bench
+    from host_tools.benching.runs import bench_history as bench_history
     from host_tools.enrolment.adding import add_device as add_device
     from host_tools.enrolment.brokers import init as init
     from host_tools.enrolment.register import list_devices as list_devices
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 _LATE = {
     "add_device": "enrolment.adding",
     "bench": "benching.benchmark",
+    "bench_history": "benching.runs",
     "build": "fleet.bundles",
     "compare": "toolbox.comparison",
     "convert": "toolbox.conversion",

@@ -5,7 +5,7 @@ import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Unpack
 
 from msgspec.structs import replace
 
@@ -19,6 +19,7 @@ from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.routes import connect
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
+from host_tools.toolbox.options import SampleKeywords
 from sdk.bench.results import Sweep
 from sdk.bench.series import Series
 from sdk.bundle.archive import is_bundle_path
@@ -33,19 +34,6 @@ from sdk.store import Store
 _CALL_LIMIT = 120
 
 
-class InputKeywords(TypedDict, total=False):
-    """The options that choose inputs, as in `build`."""
-
-    samples: PathLike | Mapping[str, Any] | None
-    shapes: Mapping[str, Sequence[int]]
-    preprocess: str | None
-    fit: str | None
-    scale: float | None
-    mean: float | Sequence[float] | None
-    std: float | Sequence[float] | None
-    channels: str | None
-
-
 def bench(
     model: PathLike,
     *,
@@ -58,7 +46,7 @@ def bench(
     beside: Callables | None = None,
     confirm: Confirm | bool = False,
     progress: Progress = ignore_progress,
-    **inputs: Unpack[InputKeywords],
+    **inputs: Unpack[SampleKeywords],
 ) -> Benchmark:
     """Time a deployed model by its name, or a file; by default on this computer.
 
@@ -67,7 +55,7 @@ def bench(
     """
     if not isinstance(model, str | os.PathLike):
         raise InputError("Give a model's name or file. A module or function goes in `beside`.")
-    if unknown := sorted(inputs.keys() - InputKeywords.__annotations__.keys()):
+    if unknown := sorted(inputs.keys() - SampleKeywords.__annotations__.keys()):
         raise InputError(f"bench has no option {unknown[0]!r}. See docs/bench.md.")
     options = BuildOptions(**inputs)
     if options.prepares_images and options.samples is None:

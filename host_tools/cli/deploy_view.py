@@ -1,5 +1,6 @@
 """How builds and deployments are shown."""
 
+from host_tools.cli.forms_view import MEASURES
 from host_tools.cli.output import PlainConsole, table
 from host_tools.fleet.bundles import Build, BuiltBundle, VariantSummary
 from host_tools.fleet.delivery import DeviceOutcome
@@ -10,11 +11,6 @@ from sdk.interface import Interface, format_shape
 from sdk.race_results import Candidate
 from sdk.text import format_size
 
-_MEASURES = {
-    "accuracy_drop": "drop in accuracy",
-    "expected_drop": "expected drop in accuracy",
-    "metric_drop": "drop in your metric",
-}
 _STYLES = {"selected": "bold green", "active": "bold green", "removed": "bold green"}
 
 
@@ -143,11 +139,11 @@ def _render_legend(console: PlainConsole, build: Build) -> None:
     for measure, check in checks.items():
         inputs = f"{check.samples} {'synthetic inputs' if check.synthetic else 'held-out samples'}"
         meaning = (
-            f"{_MEASURES.get(measure, measure)} in points (95% interval), limit {check.limit:g}"
+            f"{MEASURES.get(measure, measure)} in points (95% interval), limit {check.limit:g}"
         )
         if measure == "snr":
             meaning = f"signal to noise against the original, at least {check.limit:g} dB"
-        console.print(f"Accuracy: {meaning}, on {inputs}.", style="dim")
+        console.line_of(f"Accuracy: {meaning}, on {inputs}.", style="dim")
 
 
 def _render_preparation(console: PlainConsole, build: Build) -> None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from host_tools.toolbox.quantization import Quantized
     from sdk.bundle.manifest import Accuracy
 
-_MEASURES = {
+MEASURES = {
     "accuracy_drop": "drop in accuracy",
     "expected_drop": "expected drop in accuracy",
     "metric_drop": "drop in your metric",
@@ -129,7 +129,7 @@ def _accuracy(console: PlainConsole, accuracy: Accuracy, with_reason: bool = Tru
     interval = "" if low is None else f" (95% interval {low:.2f} to {high:.2f})"
     inputs = "synthetic inputs" if accuracy.synthetic else "samples"
     console.line_of(
-        f"Accuracy: {accuracy.verdict}. The {_MEASURES[accuracy.measure]} is {accuracy.value:.2f} "
+        f"Accuracy: {accuracy.verdict}. The {MEASURES[accuracy.measure]} is {accuracy.value:.2f} "
         f"{unit}{interval} on {accuracy.samples} {inputs}, and must be {bound} {accuracy.limit:g}.",
         style=_STYLES[accuracy.verdict],
     )

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from host_tools.builder.options import BuildOptions
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.shelf import Shelf
-from host_tools.toolbox.options import CheckKeywords
+from host_tools.toolbox.options import CheckKeywords, check_options
 from host_tools.toolbox.sources import identify, make_buildable
 from sdk.bundle.archive import BUNDLE_SUFFIX, is_bundle_path, open_bundle, write_bundle
 from sdk.bundle.manifest import Accuracy, Blob, Manifest, encode_manifest, short
@@ -80,12 +80,16 @@ def build(
         raise InputError(f"Cannot write {path}: its folder is missing, or it is one. Check -o.")
     if not os.access(path.absolute().parent, os.W_OK):
         raise InputError(f"Cannot write {path}: its folder is read-only. Choose another with -o.")
-    chosen, fleet = BuildOptions(target=target, **options), Fleet.open()
+    chosen, fleet = build_options(target, options), Fleet.open()
     with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
         manifest, data, seal = _build_and_seal(fleet, model, chosen, Path(folder), progress)
         write_bundle(path, data, seal, Path(folder))
     summary = summarise(manifest, Blob.of_bytes(data).sha256, manifest.name)
     return BuiltBundle(**vars(summary), path=path, size=path.stat().st_size)
+
+
+def build_options(target: str, keywords: BuildKeywords) -> BuildOptions:
+    return check_options(keywords, target, known=BuildKeywords.__annotations__)
 
 
 def shelve_model(fleet: Fleet, model: "Model", options: BuildOptions, progress: Progress) -> str:

@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
 from host_tools.builder.options import BuildOptions
-from host_tools.fleet.bundles import Build, BuildKeywords, shelve_bundle, shelve_model, summarise
+from host_tools.fleet.bundles import (
+    Build,
+    BuildKeywords,
+    build_options,
+    shelve_bundle,
+    shelve_model,
+    summarise,
+)
 from host_tools.fleet.delivery import DEFAULT_TIMEOUT, DeviceOutcome, check_timeout, deliver
 from host_tools.fleet.devices import Device, all_devices
 from host_tools.fleet.home import Fleet
@@ -23,6 +30,8 @@ from sdk.runtimes import ACCELERATORS
 
 if TYPE_CHECKING:
     from host_tools.graph.loading import ModelSource
+
+_DEFAULT_DROP = ("max_drop", BuildOptions.max_drop)
 
 
 @dataclass(frozen=True)
@@ -60,21 +69,21 @@ def deploy(
         raise InputError(f"--require is {require!r}. Give one of: {', '.join(ACCELERATORS)}.")
     bundle = Path(str(model)) if is_bundle_path(model) else None
     if bundle is not None:
-        target = _target_of_bundle(bundle, target, BuildOptions(name=options.get("name")), options)
+        target = _target_of_bundle(bundle, target, options)
     elif not (target or devices or tags):
         target = LOCAL_DEVICE
     fleet = Fleet.open()
     chosen = select_devices(fleet, devices, target, tags or {})
-    build_options = BuildOptions(target=target or _common_target(chosen), **options)
+    wanted = build_options(target or _common_target(chosen), options)
     confirm_many("Deploy to", chosen, bool(devices) or confirm)
 
     if bundle is not None:
         version = shelve_bundle(fleet, bundle)
     else:
-        version = shelve_model(fleet, model, build_options, progress)
+        version = shelve_model(fleet, model, wanted, progress)
     with connect(fleet, chosen, progress) as session:
         manifest = session.shelf.manifest(version)
-        name = build_options.name or manifest.name
+        name = wanted.name or manifest.name
         _refuse_twin_name(session, name)
         catalogs = catalogs_for(session, name, dict.fromkeys(session.peers, version), progress)
         entries = {
@@ -103,14 +112,10 @@ def catalogs_for(
     return catalogs
 
 
-def _target_of_bundle(
-    path: Path, target: str | None, plain: BuildOptions, options: BuildKeywords
-) -> str:
+def _target_of_bundle(path: Path, target: str | None, options: BuildKeywords) -> str:
     for option, value in options.items():
-        if isinstance(value, (list, tuple, dict)) and not value:
-            continue
-        default = getattr(plain, option, None)
-        if value is not None and (default is None or value != default):
+        unset = value is None or (isinstance(value, (list, tuple, dict)) and not value)
+        if not (unset or option == "name" or (option, value) == _DEFAULT_DROP):
             raise InputError(
                 f"{path} is built already, so `{option}` would be ignored. Give it to `edge build`."
             )
