@@ -98,13 +98,19 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.attached:
         threading.Thread(target=lambda: stopping.append(os.read(0, 1)), daemon=True).start()
     with locked(store.lock, timeout=5, holder="Another agent"):
+        journal.start_logging(store.agent)
         http = config.http if arguments.http is None else arguments.http
         companions = []
         if http is not None and not arguments.attached:
             from agent.http.address import server_command
 
-            companions.append(server_command(http, config.http_token, path))
-        journal.start_logging(store.agent)
+            try:
+                companions.append(server_command(http, config.http_token, path))
+            except EdgeError as error:
+                if arguments.http is not None:
+                    raise
+                # A service that stopped over this could no longer be reached, or serve its apps.
+                journal.log.error("HTTP is off until the next start. %s", error)
         supervisor = Supervisor(config, companions)
         supervisor.run(lambda: bool(stopping), resume_later=not arguments.attached)
     _show(arguments, {"name": config.name, "stopped": True}, [])

@@ -65,6 +65,8 @@ def _runtimes(board: Board, capabilities: Sequence[Capability]) -> Iterator[Find
             parts = (each.version, each.hardware, each.busy and "in use by another process")
             yield Finding(subject, "ok", ", ".join(part for part in parts if part))
             continue
+        if board.kind in ("rpi", "coral") and each.provider in _EXPECTED["jetson"]:
+            continue
         needed = each.provider in expected and not working.intersection(expected)
         broken = each.provider == "cpu" and (each.version is not None or not working)
         level = "problem" if needed or broken else "note"

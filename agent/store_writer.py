@@ -51,7 +51,7 @@ class StoreWriter(Store):
             old, new = self.sound_pointer(name), Pointer(active=release)
             if old is not None and old.active.version == release.version:
                 new = replace(old, active=release)
-            elif old is not None and old.health != "failing":
+            elif old is not None and (old.health != "failing" or old.previous is None):
                 new = replace(new, previous=old.active, previous_health=old.health)
             elif old is not None and old.previous and old.previous.version != release.version:
                 new = replace(new, previous=old.previous, previous_health=old.previous_health)

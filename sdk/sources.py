@@ -31,6 +31,9 @@ class Source(ABC):
                 self.loaded = self._load_again()
             return self.loaded
 
+    def look_soon(self) -> None:  # noqa: B027 - a file has nothing to look at
+        """Something has changed that the store does not show, such as an agent being killed."""
+
     @abstractmethod
     def _load_again(self) -> Loaded: ...
 
@@ -68,6 +71,9 @@ class StoreSource(Source):
         watch(self)
         return loaded
 
+    def look_soon(self) -> None:
+        self._seen = None
+
     def look(self) -> None:
         """Switch to a new deployment once it is loaded. Until then the old version answers."""
         stamp = self._stamps()
@@ -78,6 +84,9 @@ class StoreSource(Source):
             self._follow_agent()
             if self._follow:
                 self._follow_pointer()
+            elif self.loaded.fallback:
+                again = load_release(self._store, self._name, self._release, shared=self._shared)
+                self._switch(again, self._release)
         except (EdgeError, OSError) as error:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             self._stay(str(error))

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from sdk.children import python_command
 from sdk.errors import InputError, UnavailableError
 from sdk.hardware.fixes import pip
+from sdk.sharing.channel import SUPPORTED
 
 _ADDRESS = re.compile(r"(?:\[([^\]]+)\]|([^:]+)):([0-9]{1,5})")
 _TOKEN = re.compile(r"[!-~]{16,256}")
@@ -75,6 +76,8 @@ def listen(address: Address) -> socket.socket:
 def server_command(text: str, token: str | None, config: Path) -> list[str]:
     """Raises now for whatever would keep the server from starting. It reads the token itself."""
     address = checked_address(text, token)
+    if not SUPPORTED:
+        raise UnavailableError("HTTP stands on shared serving, which needs Linux. Use `sdk.infer`.")
     if not all(map(find_spec, _LIBRARIES)):
         raise UnavailableError(f"HTTP needs the `http` extra. Run: {pip('install', *_LIBRARIES)}")
     listen(address).close()

@@ -14,13 +14,14 @@ from typing import Optional, Tuple
 import msgspec
 
 from agent.doctor import diagnose
+from agent.http.address import checked_address
 from agent.service import account, runtimes
 from agent.service.configuration import settle
 from agent.service.environment import pip_install
 from agent.service.layout import STATE
 from agent.service.switch import Setup, switch
 from agent.service.system import apt_install, run, say, succeeds
-from agent.service.unit import render_unit
+from agent.service.unit import render_unit, systemd_version
 from sdk.bundle.signing import SigningKey
 from sdk.diagnosis import Diagnosis, describe_board, format_findings
 from sdk.errors import EdgeError, InputError
@@ -61,20 +62,26 @@ def activate(order: Order) -> Installation:
     new, old, board = Path(sys.prefix), Setup.in_service(), read_board()
     held = None if old.config is None else read_text_file(SYSTEM_CONFIG)
     config, text, notes = settle(order.config, order.source, held, order.keep_key)
+    if config.http:
+        checked_address(config.http, config.http_token)
     target = order.target or runtimes.choose_target(board)
     say(f"found {describe_board(board)}")
     if (seen := runtimes.choose_target(board)) not in (target, "rpi"):
         notes += (f"It looks like a {seen} device. To use its accelerator, add --target {seen}.",)
 
+    before = _working_in(old.environment, config.store)
+    if debs := [path for path in order.packages if path.endswith(".deb")]:
+        apt_install(*debs)
+        notes += ("The .deb files are installed for the whole system, and are not taken back.",)
     notes += _install_runtimes(new, target, board, order.packages)
     if config.http:
         say("installing the HTTP server")
         pip_install(new, f"{new / WHEEL_NAME}[http]")
     account.create(Path(config.store), edge_tpu=target == "coral" or runtimes.has_edge_tpu())
     say("trying the runtimes")
-    diagnosis = _check(new, old.environment, config.store, notes)
+    diagnosis = _check(new, before, config.store, notes)
     say("starting the service")
-    switch(old, Setup(new, text.encode(), render_unit(config.store).encode()))
+    switch(old, Setup(new, text.encode(), render_unit(config.store, systemd_version()).encode()))
 
     for_app = runtimes.app_requirements(target, board, runtimes.look_around())
     pip = ["python3", "-m", "pip", "install", str(SYSTEM_ENVIRONMENT / WHEEL_NAME), *for_app]
@@ -119,13 +126,16 @@ def _install_runtimes(
     return tuple(notes)
 
 
-def _check(new: Path, old: Path | None, store: str, notes: tuple[str, ...]) -> Diagnosis:
+def _working_in(environment: Path | None, store: str) -> set[str]:
+    try:
+        return _working(_diagnose(environment, store)) if environment is not None else set()
+    except EdgeError:
+        return set()
+
+
+def _check(new: Path, before: set[str], store: str, notes: tuple[str, ...]) -> Diagnosis:
     """Refuse an environment that runs nothing, or less than the one in service."""
     diagnosis = _diagnose(new, store)
-    try:
-        before = _working(_diagnose(old, store)) if old is not None else set()
-    except EdgeError:
-        before = set()
     lost = before - _working(diagnosis)
     if lost or not _working(diagnosis):
         what = f"could no longer use {', '.join(sorted(lost))}" if lost else "could run no model"

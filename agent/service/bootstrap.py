@@ -60,8 +60,6 @@ def install_and_show(arguments: argparse.Namespace, wheel: bytes | None = None) 
         environment.adopt_pip_settings()
         try:
             folder = environment.build(python, release, wheel or own_wheel())
-            if debs := [path for path in packages if path.endswith(".deb")]:
-                apt_install(*debs)
             answer = _activate(folder, order)
         finally:
             environment.clear_out()

@@ -62,7 +62,7 @@ RestrictSUIDSGID=yes
 # libusb learns of devices through netlink.
 RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6 AF_NETLINK
 SystemCallArchitectures=native
-SystemCallFilter=@system-service
+SystemCallFilter={calls}
 SystemCallErrorNumber=EPERM
 
 [Install]
@@ -70,8 +70,20 @@ WantedBy=multi-user.target
 """
 
 
-def render_unit(store: str) -> str:
+def systemd_version() -> int | None:
+    try:
+        return int(run("systemctl", "--version").split()[1])
+    except (EdgeError, IndexError, ValueError):
+        return None
+
+
+def render_unit(store: str, systemd: int | None = None) -> str:
+    # Before 239 there is no such set, and naming it would allow next to nothing.
+    old = systemd is not None and systemd < 239
     return _UNIT.format(
+        calls="~@clock @module @mount @obsolete @raw-io @reboot @swap"
+        if old
+        else "@system-service",
         service=SERVICE,
         user=SERVICE_USER,
         environment=SYSTEM_ENVIRONMENT,

@@ -145,17 +145,30 @@ class Session:
     def ask(
         self, peer: Peer, action: str, kind: type[T], timeout: float = 30, **arguments: Any
     ) -> T:
+        """The question is repeated while no answer comes, so `action` must bear that."""
         name = peer.device.name
         if peer.hello is None:
             why = peer.unreachable or "Check its power and its link."
             raise LinkError(f"Device '{name}' does not answer. {why}")
-        request = Request(secrets.token_hex(8), action, peer.hello.session, arguments)
-        self._replies[name, request.id] = None
-        self._send(peer, request)
-        self.wait(lambda: self._replies[name, request.id] is not None, timeout)
-        reply = self._replies.pop((name, request.id))
+        asked: list[tuple[str, str]] = []
+
+        def answer() -> Reply | None:
+            return next(filter(None, map(self._replies.get, asked)), None)
+
+        deadline, patience = time.monotonic() + timeout, float(GREETING_SECONDS)
+        while answer() is None and (left := deadline - time.monotonic()) > 0:
+            if asked:  # It was lost with a link, or the agent has a new session.
+                self._say_hello(peer)
+            request = Request(secrets.token_hex(8), action, peer.hello.session, arguments)
+            asked.append((name, request.id))
+            self._replies[asked[-1]] = None
+            self._send(peer, request)
+            self.wait(lambda: answer() is not None, min(left, patience))
+            patience *= 1.5
+        reply = answer()
+        for key in asked:
+            del self._replies[key]
         if reply is None:
-            self._say_hello(peer)  # An agent renews its session after many requests.
             raise LinkError(f"Device '{name}' gave no answer within {timeout:g} s. Try again.")
         if reply.error is not None:
             raise EdgeError(f"Device '{name}' answered: {reply.error}")

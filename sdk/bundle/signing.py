@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import hashlib
+import warnings
 from typing import Collection, NamedTuple
 
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from msgspec import Struct
 
 from sdk.errors import TrustError
+
+with warnings.catch_warnings():  # JetPack 5 has only Python 3.8, so its users cannot heed that.
+    warnings.filterwarnings("ignore", "Python 3.[0-9]+ is no longer supported")
+    from cryptography.exceptions import InvalidSignature
+    from cryptography.hazmat.primitives.asymmetric import ed25519
 
 EVERYONE = "*"
 
@@ -33,7 +37,7 @@ class Signed(Struct, frozen=True):
         if self.key not in trusted:
             raise TrustError(f"the {scope.kind} is signed by unknown key {fingerprint(self.key)}")
         try:
-            key = Ed25519PublicKey.from_public_bytes(bytes.fromhex(self.key))
+            key = ed25519.Ed25519PublicKey.from_public_bytes(bytes.fromhex(self.key))
             key.verify(self.signature, _covered_bytes(scope, self.payload))
         except (InvalidSignature, ValueError):
             raise TrustError(
@@ -49,9 +53,9 @@ class SigningKey:
     def __init__(self, secret: str | None = None) -> None:
         """Open the key with this hexadecimal secret, or make a new one."""
         self._key = (
-            Ed25519PrivateKey.generate()
+            ed25519.Ed25519PrivateKey.generate()
             if secret is None
-            else Ed25519PrivateKey.from_private_bytes(bytes.fromhex(secret))
+            else ed25519.Ed25519PrivateKey.from_private_bytes(bytes.fromhex(secret))
         )
         self.public = self._key.public_key().public_bytes_raw().hex()
 

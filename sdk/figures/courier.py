@@ -143,7 +143,7 @@ class _Courier:
                     self._routes.pop(route.store.root).hang_up()
 
     def _judge(self, route: _Route, meter: Meter, hurry: bool) -> None:
-        """Report the suspects that the previous version answers, or all where there is none."""
+        """Report the suspects that the previous version answers, where there is one."""
         pointer = route.pointer_on_probation(meter.subject)
         meter.on_probation = pointer is not None
         began = time.monotonic()
@@ -153,7 +153,11 @@ class _Courier:
             previous = route.store.way_back(pointer)
             suspects, meter.suspects = meter.suspects, []
             for suspect in suspects:
-                if not previous or works_on(route.store, meter.subject.model, previous, suspect):
+                if previous is None:  # Then an error may as well be the input's fault.
+                    counts = suspect.kind != "error"
+                else:
+                    counts = works_on(route.store, meter.subject.model, previous, suspect)
+                if counts:
                     route.send(Fault(meter.subject, suspect.kind, suspect.worker))
             now = time.monotonic()
             self._rest_until = now + min(_REST_FACTOR * (now - began), _LONGEST_REST_SECONDS)

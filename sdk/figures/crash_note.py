@@ -29,12 +29,11 @@ def named_after(
 def culprit(note: str) -> Subject | None:
     """The version that was running on the thread that crashed.
 
-    A runtime's own threads have no Python stack. For those, it is the only version in a call.
+    A thread with no Python stack may be a camera's as well as a runtime's, so it blames no one.
     """
     if "Fatal Python error" not in note:
         return None
-    _, known, after = note.partition("Current thread")
-    found = set(_FRAME.findall(after.partition("\n\n")[0] if known else note))
+    found = set(_FRAME.findall(note.partition("Current thread")[2].partition("\n\n")[0]))
     try:
         return Subject(*found.pop()) if len(found) == 1 else None
     except ValueError:

@@ -176,12 +176,11 @@ class _Connection:
         # paho's own queue has no bound.
         if self._client is None or not self.wait_for_backlog(MAX_QUEUED_MESSAGES - 1, timeout=5):
             return False
-        info = self._client.publish(topic, payload, qos=1, retain=retain)
-        if info.rc:
-            return False
-        with self._sent_changed:
-            self._sent.append((info, len(payload)))
-        return True
+        with self._sent_changed:  # The broker may hang up before the message is even noted.
+            info = self._client.publish(topic, payload, qos=1, retain=retain)
+            if not info.rc:
+                self._sent.append((info, len(payload)))
+        return not info.rc
 
     def wait_for_backlog(self, most: int, timeout: float) -> bool:
         deadline = time.monotonic() + timeout

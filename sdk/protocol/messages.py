@@ -23,7 +23,8 @@ PROTOCOL_FORMAT = 1
 class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Part of what the signature covers, so that no message can pass for one of another type.
     kind: ClassVar[str]
-    format: int = PROTOCOL_FORMAT
+    # A default is left off the wire, so this one stays 1 whatever the newest format is.
+    format: int = 1
 
 
 # Signed by a root key.

@@ -26,7 +26,7 @@ class Message(Struct, frozen=True, tag=True, omit_defaults=True):
     pass
 
 
-class Greeting(Message, frozen=True, kw_only=True):
+class Greeting(Message, frozen=True, kw_only=True, omit_defaults=False):
     # An app in a container may have a newer edgeship than the agent.
     format: int = SOCKET_FORMAT
 

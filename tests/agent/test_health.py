@@ -76,8 +76,7 @@ def test_a_crash_is_blamed_only_on_a_model_that_was_running_there():
     start = "Fatal Python error: Segmentation fault\n\n"
     assert culprit(f"{start}Current thread 1:\n{inside}\nThread 2:\n{outside}") == SUBJECT
     assert culprit(f"{start}Current thread 1:\n{outside}\nThread 2:\n{inside}") is None
-    assert culprit(f"{start}Thread 2:\n{inside}") == SUBJECT
-    assert culprit(f"{start}Thread 2:\n{inside}\n{inside.replace('scaler', 'other')}") is None
+    assert culprit(f"{start}Thread 2:\n{inside}") is None
 
 
 class Device:
@@ -147,13 +146,13 @@ def test_a_power_cut_in_a_rollback_only_delays_it(device, monkeypatch):
     assert (device.versions, device.report.state) == ([good], "rolled_back")
 
 
-def test_with_nothing_to_go_back_to_it_serves_on_and_is_not_kept(device):
+def test_with_nothing_to_go_back_to_it_serves_on_and_is_kept_for_want_of_a_better(device):
     first = device.deploy(2)
     assert device.fail(first) == []
     report = device.report
     assert (report.state, report.figures.health) == ("active", "failing")
     assert "no version to go back to" in report.problem
-    assert [device.deploy(3)] == device.versions
+    assert [device.deploy(3), first] == device.versions
     assert device.report.problem is None
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 
 import pytest
 
@@ -107,3 +108,11 @@ def test_doctor_tries_each_runtime(agent):
     levels = {finding["subject"]: finding["level"] for finding in found["findings"]}
     assert levels["onnxruntime on cpu"] == "ok"
     assert levels["tensorrt on tensorrt"] == "note"
+
+
+def test_a_taken_http_port_does_not_cost_the_device_its_agent(keys, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        config = keys.config(tmp_path / "store", http=f"127.0.0.1:{taken.getsockname()[1]}")
+        with Agent(config, tmp_path) as agent:
+            eventually(lambda: "runs as" in agent.log)
+    assert "ERROR HTTP is off" in agent.log

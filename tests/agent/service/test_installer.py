@@ -47,3 +47,8 @@ def test_the_doctors_fixes_suit_the_service(tmp_path, monkeypatch):
     fixes = [finding.fix for finding in doctor.diagnose(Store(tmp_path), broken).findings]
     assert "sudo /opt/edgeship/current/bin/python -m pip install x" in fixes
     assert "sudo usermod -aG apex edgeship && sudo systemctl restart edgeship-agent" in fixes
+
+
+def test_an_old_systemd_is_not_given_a_set_of_calls_that_it_lacks():
+    assert "@system-service" in render_unit("/store", 239)
+    assert "SystemCallFilter=~" in render_unit("/store", 237)

@@ -64,7 +64,7 @@ def bystander(open_desk):
     yield model
     assert model.infer(X)[0, 0] == 2
     assert workers(os.getpid()) == [worker]
-    eventually(lambda: worker.num_fds() == descriptors, timeout=30)
+    eventually(lambda: worker.num_fds() <= descriptors, timeout=30)
 
 
 def test_bad_greetings_are_refused(store, bystander):

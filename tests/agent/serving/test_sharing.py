@@ -78,8 +78,9 @@ def test_a_shared_model_follows_deployments_and_unused_workers_end(store, open_d
     assert (model.infer(X)[0, 0], pinned.infer(X)[0, 0], model.shared) == (4, 2, True)
 
 
+@pytest.mark.parametrize(("follow", "killed"), [(True, False), (False, True)])
 def test_the_agent_is_used_before_a_slower_candidate_and_only_while_it_runs(
-    store, open_desk, monkeypatch
+    store, open_desk, monkeypatch, follow, killed
 ):
     install(store.root, 3, variants={"onnx-fp16": scaler(3), "onnx-fp32": scaler(3, padding=b".")})
     open_runner = deployed.open_runner
@@ -90,14 +91,18 @@ def test_the_agent_is_used_before_a_slower_candidate_and_only_while_it_runs(
         return open_runner(launch)
 
     monkeypatch.setattr(deployed, "open_runner", lacking_fp16)
-    model = sdk.load("scaler")
+    model = sdk.load("scaler", follow=follow)
     assert (model.variant, model.shared) == ("onnx-fp32", False)
     assert "another runtime" in model.fallback
     desk = open_desk()
     eventually(lambda: model.shared)
     assert (model.variant, model.fallback, model.infer(X)[0, 0]) == ("onnx-fp16", None, 3)
     assert sdk.load("scaler", shared=False).variant == "onnx-fp32"
-    desk.stop()
+    with monkeypatch.context() as patch:
+        if killed:  # Then its socket stays behind.
+            patch.setattr("pathlib.Path.unlink", lambda *_, **__: None)
+        desk.stop()
+    assert store.socket.exists() == killed
     assert (model.infer(X)[0, 0], model.variant) == (3, "onnx-fp32")
 
 
