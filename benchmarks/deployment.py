@@ -1,5 +1,6 @@
 """The main job: `edge deploy`, then `sdk.infer`, against a default ONNX Runtime session."""
 
+import logging
 import statistics
 import subprocess
 import sys
@@ -129,4 +130,5 @@ def rows() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
+    logging.disable()  # The loaded models would remark on their stores' removal.
     sys.exit(0 if print_report("Deployment", rows()) else 1)

@@ -16,21 +16,21 @@ class InputChecker:
     def __init__(self, model: str, specs: Sequence[TensorSpec]) -> None:
         self._model = model
         self._checks = {spec.name: _TensorCheck(model, spec) for spec in specs}
+        self._only = next(iter(self._checks.items())) if len(specs) == 1 else None
 
     def from_array(self, value: Any) -> Tensors:
-        if len(self._checks) != 1:
+        if self._only is None:
             raise InputError(
                 f"'{self._model}' takes {len(self._checks)} inputs, and one array came. "
                 f"Pass a dict with the keys {list(self._checks)}."
             )
-        for name, check in self._checks.items():  # noqa: B007 - the quickest way to the only item
-            break
-        return {name: check(value)}
+        name, check = self._only
+        return {name: check.checked(value)}
 
     def from_mapping(self, values: Mapping[str, Any]) -> Tensors:
         if values.keys() != self._checks.keys():
             raise self._wrong_names(values)
-        return {name: check(values[name]) for name, check in self._checks.items()}
+        return {name: check.checked(values[name]) for name, check in self._checks.items()}
 
     def _wrong_names(self, values: Mapping[str, Any]) -> InputError:
         for name in values:
@@ -49,7 +49,7 @@ class _TensorCheck:
         # Nearly every call repeats the last one's shape.
         self._known_shape: tuple[int, ...] | None = None
 
-    def __call__(self, value: Any) -> Array:
+    def checked(self, value: Any) -> Array:
         array: Array = value
         if type(value) is not np.ndarray or value.dtype != self._dtype:
             array = self._as_array(value)

@@ -41,17 +41,19 @@ def contenders(field: Sequence[Timed]) -> list[Timed]:
     return [each for each in ranked if min(each.quickest) <= _HOPELESS * min(ranked[0].quickest)]
 
 
-def is_settled(finalists: Sequence[Timed]) -> bool:
-    """Whether more rounds could not change the winner."""
-    rounds = min(len(timed.medians) for timed in finalists)
-    if rounds < FEWEST_ROUNDS:
-        return False
+def undecided(finalists: Sequence[Timed]) -> list[Timed]:
+    """Those that need another round: none once more could not change the winner."""
+    if not finalists or min(len(timed.medians) for timed in finalists) < FEWEST_ROUNDS:
+        return list(finalists)
     leader, *others = sorted(finalists, key=lambda timed: timed.p50_ms)
-    return rounds >= MOST_ROUNDS or all(
-        (noise := leader.noise + other.noise) < _LEAST_TIE
-        or other.p50_ms / leader.p50_ms - 1 > _MOST_TIE + 3 * noise
+    rivals = [
+        other
         for other in others
-    )
+        if (noise := leader.noise + other.noise) >= _LEAST_TIE
+        and other.p50_ms / leader.p50_ms - 1 <= _MOST_TIE + 3 * noise
+    ]
+    spent = max(len(timed.medians) for timed in finalists) >= MOST_ROUNDS
+    return [leader, *rivals] if rivals and not spent else []
 
 
 def ranked(field: Sequence[Timed]) -> list[Candidate]:

@@ -52,7 +52,7 @@ class Track:
                 else:
                     self._qualify(entrant)
             self._keep_finalists()
-            while (finalists := self._finalists()) and not ranking.is_settled(finalists):
+            while finalists := ranking.undecided(self._finalists()):
                 self._job.say(f"timing {len(finalists)} of {len(entrants)} candidates")
                 for timed in finalists:
                     self._time_round(timed)

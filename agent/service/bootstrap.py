@@ -16,7 +16,7 @@ from typing import Any
 
 from agent.service import environment
 from agent.service.options import add_install_options
-from agent.service.system import administering, apt_install, say
+from agent.service.system import administering, say
 from sdk.errors import EdgeError, InputError
 from sdk.own_wheel import own_wheel
 from sdk.text import printable, read_text_file

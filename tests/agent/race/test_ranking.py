@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from agent.race.lineup import Entrant, line_up, thread_counts
-from agent.race.ranking import Timed, accelerator_unused, contenders, is_settled, ranked
+from agent.race.ranking import Timed, accelerator_unused, contenders, ranked, undecided
 from sdk.bundle.manifest import decode_manifest
 from sdk.runtimes import BACKENDS
 from sdk.runtimes.base import Capability
@@ -53,9 +53,10 @@ def test_noise_widens_a_tie_only_so_far(timed):
 
 def test_timing_stops_when_more_rounds_could_change_nothing(timed):
     steady, close = timed("onnx-fp32", *[10] * 4), timed("onnx-int8", 8, 12, 9, 11.5)
-    assert not is_settled([timed("onnx-fp32", 10, 10)])
-    assert not is_settled([steady, close])
-    assert is_settled([steady, timed("onnx-int8", 28, 32, 29, 31)])
+    early, beaten = timed("onnx-fp32", 10, 10), timed("onnx-int8", 28, 32, 29, 31)
+    assert undecided([early]) == [early]
+    assert undecided([beaten, close, steady]) == [steady, close]
+    assert undecided([steady, beaten]) == []
     assert contenders([timed("onnx-int8", 16), steady]) == [steady]
 
 
