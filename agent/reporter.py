@@ -28,7 +28,7 @@ class Reporter:
         self._uplink = uplink
         self._report = Report((starts, 0), VERSION, read_board())
         self._published = False
-        self._activity: Activity | None = None
+        self.activity: Activity | None = None
         self._activity_due = 0.0
 
     @property
@@ -45,7 +45,7 @@ class Reporter:
 
     def say_again(self) -> None:
         """Publish afresh, as when the broker may have lost what it retained."""
-        self._published, self._activity = False, None
+        self._published, self.activity = False, None
 
     def publish(self) -> None:
         if self._published or not self._uplink.connected:
@@ -58,15 +58,15 @@ class Reporter:
     def show_work(self, assignment: Assignment, job: Job) -> None:
         entry, received = assignment.entry, assignment.bytes_received + job.bytes_received
         activity = Activity(entry.model, entry.sequence, one_line(job.activity), received)
-        if job.activity and activity != self._activity and time.monotonic() >= self._activity_due:
-            self._activity, self._activity_due = activity, time.monotonic() + _ACTIVITY_SECONDS
+        if job.activity and activity != self.activity and time.monotonic() >= self._activity_due:
+            self.activity, self._activity_due = activity, time.monotonic() + _ACTIVITY_SECONDS
             self._uplink.send(Channel.PROGRESS, activity)
 
     def end_work(self) -> None:
         """An empty activity: a retry that ends as the last one did changes no report."""
-        if self._activity is not None:
-            self._uplink.send(Channel.PROGRESS, replace(self._activity, text=""))
-            self._activity = None
+        if self.activity is not None:
+            self._uplink.send(Channel.PROGRESS, replace(self.activity, text=""))
+            self.activity = None
 
     def _publish_abridged(self) -> None:
         try:

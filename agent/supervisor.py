@@ -213,7 +213,9 @@ class Supervisor:
         self._retry_transfers()
         self._changed()
         session, counter = self._requests.session, self._reporter.counter
-        return Hello(session, counter, read_sensors(), self._health.figures)
+        return Hello(
+            session, counter, read_sensors(), self._health.figures, self._reporter.activity
+        )
 
     def _new_puller(self) -> Puller:
         return Puller(lambda want: self._uplink.send(Channel.WANT, want), self._refuse)

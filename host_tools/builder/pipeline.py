@@ -105,6 +105,8 @@ def _build(
 
     gains_by_samples = samples.synthetic and original.runtime != "litert"
     notes = (*samples.notes, *judge.notes, *([_SYNTHETIC_NOTE] if gains_by_samples else []))
+    if target.name == "local" and not options.variants and original.runtime != "litert":
+        notes += (_tflite_note(variants, samples.synthetic),)
     manifest = Manifest(
         name=options.name or default_name(model),
         target=target.name,
@@ -123,6 +125,12 @@ def _build(
         notes=notes,
     )
     return manifest, workshop.shelf
+
+
+def _tflite_note(variants: tuple[Variant, ...], synthetic: bool) -> str:
+    names = [*(each.name for each in variants), "tflite-fp32", *["tflite-int8"] * (not synthetic)]
+    options = " ".join(f"--variant {name}" for name in names)
+    return f"TFLite is left out, to keep this quick. To race it too, add: {options}"
 
 
 def _wanted_variants(original: Original, options: BuildOptions) -> tuple[str, ...]:

@@ -70,3 +70,4 @@ class Peer:
             self.take_report(self._doubted, trust)
         elif self.report is not None and self.report.counter[0] > hello.counter[0]:
             self.report = None
+        self.activity = hello.activity

@@ -184,3 +184,4 @@ class Hello(Struct, frozen=True):
     sensors: Sensors
     # Up to the moment, by model.
     figures: Dict[str, Figures] = {}
+    activity: Optional[Activity] = None

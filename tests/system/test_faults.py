@@ -191,6 +191,7 @@ def test_a_long_build_survives_a_repeat_and_gives_way_to_a_rollback(rig, monkeyp
 
     deploy_until_it_loads()
     deploy_until_it_loads()
+    assert "checking onnx-fp32" in host_tools.status().devices[0].models[1].reason
     assert host_tools.rollback("scaler").succeeded
     assert factor_served() == 2
     # Once for both commands, and once more after the rollback.
