@@ -5,10 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from host_tools.targets import Target
+from sdk.accuracy.check import Criteria
 from sdk.bundle.manifest import Binding
 from sdk.children import Progress, ignore_progress
 from sdk.errors import ConversionError
 from sdk.interface import Tensors, TensorSpec
+from sdk.runtimes.base import Launch
+
+DEFAULT_TRIALS = 24
 
 
 class NotApplicableError(ConversionError):
@@ -33,6 +37,20 @@ class Converted:
 
 
 @dataclass(frozen=True)
+class Rehearsal:
+    """The accuracy check, on the calibration samples alone. It is all that may steer a search."""
+
+    # How the host runs a candidate, once `path` is replaced.
+    launch: Launch
+    # The original's answers, one for each of `Source.calibration`.
+    expected: Sequence[Tensors]
+    # With the labels of those samples, and a metric that can be pickled.
+    criteria: Criteria
+    # The most candidates that the search may try.
+    trials: int = DEFAULT_TRIALS
+
+
+@dataclass(frozen=True)
 class Source:
     # The simplified ONNX file. A converter never changes it.
     path: Path
@@ -48,3 +66,5 @@ class Source:
     # Variants built before this one, by name.
     built: Mapping[str, Converted] = field(default_factory=dict)
     progress: Progress = ignore_progress
+    # For a converter that searches.
+    rehearsal: Rehearsal | None = None
