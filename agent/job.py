@@ -26,6 +26,8 @@ class Job:
         self.accelerator_lent = accelerator_lent
         self.activity = ""
         self.bytes_received = 0
+        # Why data came through the broker instead of from the blob store.
+        self.detour: str | None = None
         self._cancelled = threading.Event()
         self._children: list[Child] = []
         self._lock = threading.Lock()

@@ -17,7 +17,7 @@ from sdk.errors import BundleError, ChildError, TrustError
 from sdk.files import move_durably
 from sdk.limits import MAX_MANIFEST_BYTES, MIB
 from sdk.protocol import wire
-from sdk.protocol.messages import Catalog, Parcel
+from sdk.protocol.messages import Catalog, Parcel, Source
 from sdk.protocol.trust import Trust
 from sdk.text import format_size
 
@@ -33,7 +33,9 @@ class Fetcher:
         trust: Trust,
         version: str,
         catalog: Blob | None,
+        source: Source | None = None,
     ) -> None:
+        self._source = source
         self._job = job
         self._store = store
         self._puller = puller

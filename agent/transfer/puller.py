@@ -26,7 +26,10 @@ _GRACE_SECONDS = 1.0
 class Puller:
     """The supervisor calls `deliver` and `nudge`; the job's thread calls `pull`."""
 
-    def __init__(self, send: Callable[[Want], object], refuse: Refuse) -> None:
+    def __init__(
+        self, send: Callable[[Want], object], refuse: Refuse, device_key: str | None = None
+    ) -> None:
+        self._device_key = device_key
         self._send = send
         self._refuse = refuse
         self._pieces: queue.Queue[Piece] = queue.Queue(4 * PIECES_IN_FLIGHT)

@@ -52,6 +52,7 @@ def deploy(
     require: str | None = None,
     allow_interface_change: bool = False,
     max_latency_ms: float | None = None,
+    max_threads: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     confirm: Confirm | bool = False,
     progress: Progress = ignore_progress,
@@ -65,6 +66,8 @@ def deploy(
     check_timeout(timeout)
     if max_latency_ms is not None and not 0 < max_latency_ms < float("inf"):
         raise InputError(f"--max-latency is {max_latency_ms:g}. Give milliseconds, above 0.")
+    if max_threads is not None and max_threads < 1:
+        raise InputError(f"--max-threads is {max_threads}. Give 1 or more.")
     if require is not None and require not in ACCELERATORS:
         raise InputError(f"--require is {require!r}. Give one of: {', '.join(ACCELERATORS)}.")
     bundle = Path(str(model)) if is_bundle_path(model) else None
@@ -88,7 +91,14 @@ def deploy(
         catalogs = catalogs_for(session, name, dict.fromkeys(session.peers, version), progress)
         entries = {
             device: Entry(
-                name, 0, version, catalog, require, allow_interface_change, max_latency_ms
+                name,
+                0,
+                version,
+                catalog,
+                require,
+                allow_interface_change,
+                max_latency_ms,
+                max_threads,
             )
             for device, catalog in catalogs.items()
         }

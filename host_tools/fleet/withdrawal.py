@@ -57,7 +57,15 @@ def rollback(
         versions = {device: installed.version for device, installed in wanted.items()}
         catalogs = catalogs_for(session, name, versions, progress)
         entries = {
-            device: Entry(name, 0, to.version, catalogs[device], to.require, allow_interface_change)
+            device: Entry(
+                name,
+                0,
+                to.version,
+                catalogs[device],
+                to.require,
+                allow_interface_change,
+                max_threads=to.max_threads,
+            )
             for device, to in wanted.items()
         }
         outcomes = deliver(session, entries, timeout, progress)

@@ -50,6 +50,41 @@ class DeviceRecord(Message, frozen=True):
 # Signed by a deploy key, for one device.
 
 
+class Installed(Struct, frozen=True, omit_defaults=True):
+    version: str
+    require: Optional[str] = None
+    race: Optional[Race] = None
+    max_threads: Optional[int] = None
+
+
+class Source(Struct, frozen=True, omit_defaults=True):
+    """A blob store, from which a device pulls a version's data before it asks the broker."""
+
+    # Each blob is at URL/SHA256.
+    url: str
+    # Requests are signed as S3 wants them, for this region. Without one, a key is sent as Basic.
+    region: Optional[str] = None
+    # "NAME:SECRET", encrypted to the device.
+    sealed_key: Optional[bytes] = None
+
+
+class Wave(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """An entry's place in a staged rollout. Hosts resume from it; devices only echo it."""
+
+    # The same whenever the same version and options go to the same selection of devices.
+    rollout: str
+    attempt: int
+    number: int
+    # How many devices the wave is meant to hold.
+    size: int
+    # The waves before have passed, and this one is everybody else.
+    last: bool = False
+    # What the device goes back to if the rollout is stopped. None removes the model.
+    before: Optional[Installed] = None
+    # Why the rollout was stopped, on the entry that takes the device back.
+    stopped: Optional[str] = None
+
+
 class Entry(Message, frozen=True):
     """What one device should have under one model name."""
 
@@ -63,12 +98,18 @@ class Entry(Message, frozen=True):
     allow_interface_change: bool = False
     # A median latency beyond this, soon after the switch, rolls the device back.
     max_latency_ms: Optional[float] = None
+    # No candidate may use more CPU threads.
+    max_threads: Optional[int] = None
+    source: Optional[Source] = None
+    wave: Optional[Wave] = None
 
     def __post_init__(self) -> None:
         if not is_name(self.model):
             raise ValueError(f"{self.model[:80]!r} is not a model name")
         if self.version is not None:
             check_digest(self.version)
+        if self.max_threads is not None and self.max_threads < 1:
+            raise ValueError(f"a model cannot run on {self.max_threads} threads")
 
 
 class Request(Message, frozen=True):
@@ -124,12 +165,6 @@ class Want(Message, frozen=True):
             raise ValueError(f"cannot serve {self.count} pieces from piece {self.first}")
 
 
-class Installed(Struct, frozen=True, omit_defaults=True):
-    version: str
-    require: Optional[str] = None
-    race: Optional[Race] = None
-
-
 class ModelReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The highest entry that the device has seen, and what became of it.
     entry: Optional[Signed] = None
@@ -139,6 +174,8 @@ class ModelReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     state: str
     reason: Optional[str] = None
     bytes_received: int = 0
+    # Why data came through the broker, although the entry names a blob store.
+    detour: Optional[str] = None
     # The race that got the entry rejected.
     race: Optional[Race] = None
     # What apps get, whatever became of the entry, and what is wrong with it.

@@ -43,6 +43,9 @@ def deploy(
     max_latency: Annotated[
         float | None, Option(metavar="MS", help="Roll back if apps' calls take longer than this.")
     ] = None,
+    max_threads: Annotated[
+        int | None, Option(metavar="N", help="Let the model use at most this many CPU threads.")
+    ] = None,
     timeout: Timeout = 3600,
     yes: Yes = False,
     as_json: JsonFlag = False,
@@ -59,6 +62,7 @@ def deploy(
             tags=parse_pairs(tag, "--tag"),
             require=require,
             max_latency_ms=max_latency,
+            max_threads=max_threads,
             allow_interface_change=allow_interface_change,
             timeout=timeout,
             confirm=confirmation(yes),
