@@ -15,7 +15,7 @@ from sdk.bundle.signing import SigningKey
 from sdk.device_config import DeviceConfig
 from sdk.interface import Interface, TensorSpec
 from sdk.protocol import wire
-from sdk.protocol.messages import KeyList
+from sdk.protocol.records import DEPLOY, Grant, KeyList
 from sdk.race_results import Candidate, Race
 from sdk.store import Release
 
@@ -117,7 +117,7 @@ class Keys:
         self.chain = (self.key_list(1, self.deploy),)
 
     def key_list(self, number, *deploy_keys, roots=None, signer=None):
-        keys = tuple(key.public for key in deploy_keys)
+        keys = tuple(Grant("test", DEPLOY, key.public) for key in deploy_keys)
         listed = KeyList(number, keys, tuple(key.public for key in roots or [self.root]))
         return wire.sign(listed, signer or self.root, self.fleet)
 

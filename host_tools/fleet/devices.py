@@ -17,7 +17,7 @@ from sdk.formats import check_name, decode_versioned, is_name
 from sdk.places import LOCAL_DEVICE
 from sdk.protocol import wire
 from sdk.protocol.broker import Broker
-from sdk.protocol.messages import DeviceRecord
+from sdk.protocol.records import DeviceRecord
 from sdk.text import suggest
 
 DEVICE_FORMAT = 1

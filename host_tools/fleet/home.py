@@ -25,7 +25,7 @@ from sdk.locks import locked
 from sdk.places import edge_home
 from sdk.protocol import wire
 from sdk.protocol.broker import Broker
-from sdk.protocol.messages import KeyList
+from sdk.protocol.records import DEPLOY, Grant, KeyList
 from sdk.protocol.trust import Trust
 from sdk.text import one_line
 
@@ -92,7 +92,7 @@ def _found_fleet(folder: Path) -> FleetFile:
             write_atomically(path, f"{SigningKey().reveal()}\n".encode(), PRIVATE)
     root, deploy = map(_read_key, paths)
     fleet = fingerprint(root.public)
-    keys = wire.sign(KeyList(1, (deploy.public,), (root.public,)), root, fleet)
+    keys = wire.sign(KeyList(1, (Grant("owner", DEPLOY, deploy.public),), (root.public,)), root, fleet)
     return FleetFile(id=fleet, root=root.public, keys=(keys,))
 
 

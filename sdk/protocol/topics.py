@@ -1,9 +1,17 @@
-"""MQTT topics: `PREFIX/FLEET/DEVICE/CHANNEL`, always subscribed to by their exact name."""
+"""MQTT topics, always subscribed to by their exact name.
+
+A device's are `PREFIX/FLEET/DEVICE/CHANNEL`. The others have an underscore in the place of its
+name, with which no name starts.
+"""
 
 from __future__ import annotations
 
+import hashlib
 from enum import Enum
 from typing import NamedTuple
+
+# 100,000 devices fill each to under half of a message.
+ROSTER_SHARDS = 1024
 
 
 class Channel(str, Enum):
@@ -14,10 +22,13 @@ class Channel(str, Enum):
     PROGRESS = "progress"
     WANT = "want"
     REPLY = "reply"
+    PRESENCE = "presence"
+    # The device both writes and reads it, to notice a twin. Hosts do neither.
+    TRACE = "trace"
 
 
 TO_DEVICE = (Channel.DESIRED, Channel.PIECE, Channel.REQUEST)
-FROM_DEVICE = (Channel.REPORT, Channel.PROGRESS, Channel.WANT, Channel.REPLY)
+FROM_DEVICE = (Channel.REPORT, Channel.PROGRESS, Channel.WANT, Channel.REPLY, Channel.PRESENCE)
 
 
 class Topics(NamedTuple):
@@ -28,8 +39,29 @@ class Topics(NamedTuple):
         return f"{self.prefix}/{self.fleet}/{device}/{channel.value}"
 
     def echo(self, client: str) -> str:
-        """A host's topic to itself. No device's name starts with an underscore."""
+        """A host's topic to itself."""
         return f"{self.prefix}/{self.fleet}/_echo/{client}"
+
+    @property
+    def keys(self) -> str:
+        return f"{self.prefix}/{self.fleet}/_fleet/keys"
+
+    @property
+    def standing(self) -> str:
+        return f"{self.prefix}/{self.fleet}/_fleet/standing"
+
+    def roster(self, shard: int) -> str:
+        return f"{self.prefix}/{self.fleet}/_fleet/roster/{shard:03x}"
+
+    def roll_call(self, token: str) -> str:
+        """Here and below, `token` is the fingerprint of a join token."""
+        return f"{self.prefix}/{self.fleet}/_join/{token}/_call"
+
+    def join_requests(self, token: str) -> str:
+        return f"{self.prefix}/{self.fleet}/_join/{token}/_ask"
+
+    def admission(self, token: str, device: str) -> str:
+        return f"{self.prefix}/{self.fleet}/_join/{token}/{device}"
 
     def parse(self, topic: str) -> tuple[str, Channel] | None:
         start, _, rest = topic.partition(f"{self.prefix}/{self.fleet}/")
@@ -38,3 +70,7 @@ class Topics(NamedTuple):
             return None if start else (device, Channel(channel))
         except ValueError:
             return None
+
+
+def shard_of(device: str) -> int:
+    return int.from_bytes(hashlib.sha256(device.encode()).digest()[:2], "big") % ROSTER_SHARDS

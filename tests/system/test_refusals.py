@@ -13,7 +13,8 @@ from sdk.bundle.signing import SigningKey
 from sdk.protocol import wire
 from sdk.protocol.link import Link, Received
 from sdk.protocol.mailbox import Mailbox
-from sdk.protocol.messages import Desired, Entry, KeyList, Report, Request
+from sdk.protocol.messages import Desired, Entry, Report, Request
+from sdk.protocol.records import KeyList
 from sdk.protocol.topics import Channel, Topics
 from tests.bundles import Keys
 from tests.processes import eventually
@@ -46,7 +47,7 @@ def test_a_device_refuses_and_logs_what_it_cannot_trust(rig, agent):
     def desired(*entries, keys=()):
         return Channel.DESIRED, wire.encode(Desired(keys, entries))
 
-    own_list = wire.sign(KeyList(9, (stranger.public,), (stranger.public,)), stranger, fleet)
+    own_list = wire.sign(KeyList(9, (), (stranger.public,)), stranger, fleet)
     cases = [
         (desired(replace(harmless, payload=harmless.payload.replace("z", "r"))), "altered"),
         (desired(wire.sign(removal, stranger, fleet, "cam-1")), "unknown key"),

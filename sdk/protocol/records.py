@@ -1,0 +1,128 @@
+"""The messages that say who belongs to a fleet, and what its newcomers get."""
+
+from __future__ import annotations
+
+from typing import Dict, Optional, Tuple
+
+from msgspec import Struct
+
+from sdk.bundle.signing import Signed, fingerprint
+from sdk.formats import check_digest, is_name
+from sdk.protocol.messages import Entry, Message
+
+# What a key may do: sign deployments, only read, or ask that a new device be let in.
+DEPLOY, WATCH, JOIN = "deploy", "watch", "join"
+
+
+class Grant(Struct, frozen=True, omit_defaults=True):
+    name: str
+    role: str
+    key: str
+    revoked: bool = False
+    # Of the devices that join with it.
+    target: Optional[str] = None
+    tags: Dict[str, str] = {}
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.key)
+
+
+# Signed by a root key.
+
+
+class KeyList(Message, frozen=True):
+    kind = "key list"
+    number: int
+    grants: Tuple[Grant, ...]
+    # The keys that may sign the next list, and device records.
+    roots: Tuple[str, ...]
+
+
+class DeviceRecord(Message, frozen=True):
+    """Everyone keeps the highest number for each name, so a removal is a record too."""
+
+    kind = "device record"
+    name: str
+    key: str
+    target: str
+    number: int
+    tags: Dict[str, str] = {}
+    removed: bool = False
+    # Only the host that enrolled it can reach it.
+    tunnelled: bool = False
+
+    def __post_init__(self) -> None:
+        if not is_name(self.name):
+            raise ValueError(f"{self.name[:80]!r} is not a device name")
+
+
+class Admission(Message, frozen=True):
+    """Tells a device that asked to join that it is in."""
+
+    kind = "admission"
+    key: str
+    # For its TLS key, where the fleet has an authority of its own.
+    certificate: Optional[str] = None
+
+
+# Signed by a deploy key.
+
+
+class StandingOrder(Message, frozen=True):
+    """What the devices of a target (None is any) that have these tags were last given."""
+
+    kind = "standing order"
+    entry: Entry
+    target: Optional[str] = None
+    tags: Dict[str, str] = {}
+
+
+# Signed by a join token.
+
+
+class JoinRequest(Message, frozen=True):
+    kind = "join request"
+    # Of the roll call that it answers, so that a recorded request is of no use later.
+    call: str
+    key: str
+    # PEM.
+    tls_key: str
+    # For the person who approves it.
+    hostname: str = ""
+    board: str = ""
+    serial: str = ""
+
+    def __post_init__(self) -> None:
+        check_digest(self.key)
+
+
+# Signed by the device.
+
+
+class Trace(Message, frozen=True):
+    """Left at each connection. A device that finds another's has a twin."""
+
+    kind = "trace"
+    run: str
+    connection: int
+
+
+# Not signed as a whole.
+
+
+class RollCall(Message, frozen=True):
+    kind = "roll call"
+    id: str
+
+
+class Dossier(Message, frozen=True):
+    """A retained document of the whole fleet: key lists, a shard of the roster, or orders."""
+
+    kind = "fleet document"
+    items: Tuple[Signed, ...] = ()
+
+
+def joining_name(token: str, key: str) -> str:
+    """The name follows from the key, so that no newcomer can ask for another device's."""
+    return f"{token}-{fingerprint(key)}"
