@@ -3,13 +3,16 @@
 import json
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
 from sdk.errors import EdgeError
+from sdk.figures import Figures
+from sdk.formats import is_digest, is_name
+from sdk.limits import MAX_MODELS_PER_DEVICE
 from sdk.protocol import wire
 from sdk.protocol.messages import Report
 
@@ -23,7 +26,17 @@ CREATE TABLE IF NOT EXISTS benchmarks (
     id INTEGER PRIMARY KEY, model TEXT NOT NULL, device TEXT NOT NULL, run TEXT NOT NULL
 );
 CREATE INDEX IF NOT EXISTS benchmarks_by_model ON benchmarks (model, id);
+CREATE TABLE IF NOT EXISTS latencies (
+    id INTEGER PRIMARY KEY, device TEXT NOT NULL, model TEXT NOT NULL, version TEXT NOT NULL,
+    at REAL NOT NULL, p50_ms REAL NOT NULL, p95_ms REAL, calls INTEGER, errors INTEGER
+);
+CREATE INDEX IF NOT EXISTS latencies_by_device ON latencies (device, model, id);
+CREATE INDEX IF NOT EXISTS latencies_by_model ON latencies (model, at);
 """
+_POINT = "device, version, at, p50_ms, p95_ms, calls, errors"
+POINTS_PER_DEVICE = 1000
+POINT_SECONDS = 300
+_LARGEST_COUNT = 2**63 - 1
 
 
 class LastReport(NamedTuple):
@@ -32,9 +45,31 @@ class LastReport(NamedTuple):
     seen: float | None
 
 
+class LatencyPoint(NamedTuple):
+    """A device's live figures for one model, at the time (by the host's clock) that they came."""
+
+    device: str
+    version: str
+    at: float
+    p50_ms: float
+    p95_ms: float | None
+    calls: int
+    errors: int
+
+
 class History:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        """One transaction, which makes many writes cheap. Other writers wait for its end."""
+        if self._database.in_transaction:
+            yield
+            return
+        self._database.execute("BEGIN IMMEDIATE")
+        with self._database:
+            yield
 
     def last_report(self, device: Device) -> LastReport | None:
         row = self._database.execute(
@@ -48,6 +83,70 @@ class History:
             "INSERT INTO reports VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE"
             " SET report = excluded.report, seen = coalesce(excluded.seen, seen)",
             (device.name, device.key, wire.encode(report), time.time() if online else None),
+        )
+        models = report.models.items()
+        self.keep_figures(device, {model: each.figures for model, each in models if each.figures})
+
+    def keep_figures(self, device: Device, figures: Mapping[str, Figures]) -> None:
+        """Note those that are news. A device keeps its last `POINTS_PER_DEVICE`."""
+        for model, each in list(figures.items())[:MAX_MODELS_PER_DEVICE]:
+            if each.p50_ms is not None and is_name(model) and is_digest(each.version):
+                calls, errors = (min(abs(n), _LARGEST_COUNT) for n in (each.calls, each.errors))
+                point = LatencyPoint(
+                    device.name, each.version, time.time(), each.p50_ms, each.p95_ms, calls, errors
+                )
+                with self.batch():
+                    self._keep_point(model, point)
+
+    def latencies(
+        self, model: str, device: str | None = None, since: float = 0.0
+    ) -> list[LatencyPoint]:
+        """Oldest first. Without `device`, those of all."""
+        rows = self._database.execute(
+            f"SELECT {_POINT} FROM latencies WHERE model = :model AND at >= :since"
+            f" {'AND device = :device' if device else ''} ORDER BY at, id",
+            {"model": model, "device": device, "since": since},
+        )
+        return [LatencyPoint(*row) for row in rows]
+
+    def latest_latencies(self, model: str) -> list[LatencyPoint]:
+        """The last point of each version on each device, oldest first."""
+        rows = self._database.execute(
+            f"SELECT {_POINT} FROM latencies WHERE id IN"
+            " (SELECT max(id) FROM latencies WHERE model = ? GROUP BY device, version)"
+            " ORDER BY at, id",
+            (model,),
+        )
+        return [LatencyPoint(*row) for row in rows]
+
+    def forget(self, device: str) -> None:
+        for table in ("reports", "latencies"):
+            self._database.execute(f"DELETE FROM {table} WHERE device = ?", (device,))
+
+    def _keep_point(self, model: str, point: LatencyPoint) -> None:
+        run = self._database.execute
+        recent = run(
+            f"SELECT id, {_POINT} FROM latencies WHERE device = ? AND model = ?"
+            " ORDER BY id DESC LIMIT 2",
+            (point.device, model),
+        ).fetchall()
+        known = [LatencyPoint(*row[1:]) for row in recent]
+        same = [each for each in known if each.version == point.version]
+        if same and same[0] is known[0]:
+            # A report repeats figures for hours, also after a hello has brought newer ones.
+            if point.calls <= same[0].calls:
+                return
+            # The newest point moves on, until it is far enough from the one before it to stay.
+            if len(same) == 2 and same[0].at - same[1].at < POINT_SECONDS:
+                run("DELETE FROM latencies WHERE id = ?", (recent[0][0],))
+        run(
+            f"INSERT INTO latencies (model, {_POINT}) VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            (model, *point),
+        )
+        run(
+            "DELETE FROM latencies WHERE id IN"
+            " (SELECT id FROM latencies WHERE device = ? ORDER BY id DESC LIMIT -1 OFFSET ?)",
+            (point.device, POINTS_PER_DEVICE),
         )
 
     def keep_benchmark(self, model: str, device: str, run: str) -> None:

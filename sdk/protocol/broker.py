@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import base64
 import ipaddress
 import re
 import ssl
 import tempfile
 from pathlib import Path
-from typing import Callable, Optional
+from typing import Any, Callable, Optional
 from urllib.parse import urlsplit
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError
 from sdk.text import read_text_file
 
 _PORTS = {"mqtt": 1883, "mqtts": 8883}
 # With fleet, device and channel after it, a topic stays within AWS IoT's seven slashes.
 _PREFIX = re.compile(r"[\w.-]{1,32}(/[\w.-]{1,32}){0,3}", re.ASCII)
+# What PKCS #8 puts before the 32 bytes of an Ed25519 key (RFC 8410).
+_ED25519_HEADER = bytes.fromhex("302e020100300506032b657004220420")
 
 
 class Broker(Struct, frozen=True, omit_defaults=True):
@@ -30,6 +34,8 @@ class Broker(Struct, frozen=True, omit_defaults=True):
     ca: Optional[str] = None
     certificate: Optional[str] = None
     private_key: Optional[str] = None
+    # The name that the broker's certificate must bear, if that is not the URL's host.
+    server_name: Optional[str] = None
     allow_plaintext: bool = False
     keepalive: int = 120
 
@@ -59,6 +65,10 @@ class Broker(Struct, frozen=True, omit_defaults=True):
             return self.host == "localhost" or ipaddress.ip_address(self.host).is_loopback
         except ValueError:
             return False
+
+    def with_login(self, certificate: str, key: SigningKey) -> Broker:
+        """Logging in with a certificate that was issued for `key`."""
+        return replace(self, certificate=certificate, private_key=private_key_pem(key))
 
     def at(self, folder: Path) -> Broker:
         """With the paths of its PEM files counted from `folder`."""
@@ -91,7 +101,9 @@ class Broker(Struct, frozen=True, omit_defaults=True):
                 f"{self.url} would send models and passwords unencrypted. Use mqtts://, or say so "
                 "with --allow-plaintext (`allow_plaintext = true` in an agent's config)."
             )
-        if not self.uses_tls and (self.ca or self.certificate or self.private_key):
+        if not self.uses_tls and (
+            self.ca or self.certificate or self.private_key or self.server_name
+        ):
             raise InputError(f"Certificates have no effect on {self.url}. Use mqtts://.")
         if self.private_key and not self.certificate:
             raise InputError("A private key needs its client certificate. Give both.")
@@ -110,6 +122,8 @@ class Broker(Struct, frozen=True, omit_defaults=True):
     def tls_context(self) -> ssl.SSLContext:
         try:
             context = ssl.create_default_context(cadata=_pem(self.ca) if self.ca else None)
+            if self.server_name:
+                _expect_name(context, self.server_name)
             if self.certificate:
                 with tempfile.TemporaryDirectory() as folder:  # `ssl` takes these only as a file.
                     chain = Path(folder, "client.pem")
@@ -121,6 +135,21 @@ class Broker(Struct, frozen=True, omit_defaults=True):
                 "PEM, and the key must match the certificate and have no passphrase."
             ) from cause
         return context
+
+
+def private_key_pem(key: SigningKey) -> str:
+    body = base64.b64encode(_ED25519_HEADER + bytes.fromhex(key.reveal())).decode()
+    return f"-----BEGIN PRIVATE KEY-----\n{body}\n-----END PRIVATE KEY-----\n"
+
+
+def _expect_name(context: ssl.SSLContext, name: str) -> None:
+    """paho always asks for the name that it dialled, and has no setting for another."""
+    wrap = context.wrap_socket
+
+    def wrap_for_name(sock: Any, **options: Any) -> ssl.SSLSocket:
+        return wrap(sock, **{**options, "server_hostname": name})
+
+    context.wrap_socket = wrap_for_name  # type: ignore[method-assign,assignment]
 
 
 def _is_inline(source: str) -> bool:

@@ -1,0 +1,1 @@
+"""The hub: stays up, serves model data, records reports, and restores or runs the broker."""

@@ -1,0 +1,114 @@
+"""The owner's side of the hub's broker: issues logins and revokes them.
+
+keys/authority.key  signs certificates and the revocation list; it never goes to the hub
+revoked.json        the revoked logins, oldest first
+"""
+
+import time
+
+import msgspec
+from msgspec.structs import replace
+
+from host_tools.fleet.home import PRIVATE, Fleet
+from host_tools.fleet.hub_messages import HubTopics
+from host_tools.fleet.line import Line
+from host_tools.hub.certificates import Authority, Role, login_name, server_name
+from sdk.bundle.signing import SigningKey
+from sdk.errors import EdgeError
+from sdk.files import write_atomically
+from sdk.formats import decode_versioned
+from sdk.locks import locked
+from sdk.protocol.broker import Broker
+
+REVOKED_FORMAT = 1
+# As many as fit one message. An older one can connect again, and still has no access to anything.
+_MOST_REVOKED = 4000
+
+
+class _Revoked(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = REVOKED_FORMAT
+    number: int = 0
+    logins: tuple[str, ...] = ()
+    # The number of the last list that the broker took.
+    published: int = 0
+
+
+def manages_broker(fleet: Fleet) -> bool:
+    """Whether the fleet's broker is the one that its hub runs."""
+    broker = fleet.settings.broker
+    return broker is not None and broker.server_name == server_name(fleet.id)
+
+
+def open_authority(fleet: Fleet, *, create: bool = False) -> Authority:
+    path = fleet.folder / "keys" / "authority.key"
+    if create:
+        with locked(fleet.folder / "authority.lock", timeout=30):
+            if not path.exists():
+                write_atomically(path, f"{SigningKey().reveal()}\n".encode(), PRIVATE)
+    try:
+        return Authority(SigningKey(path.read_text().strip()), fleet.id)
+    except (FileNotFoundError, ValueError):
+        raise EdgeError(
+            f"The key {path} is missing or damaged, and the hub's broker admits only whom it "
+            "certifies. Run this where `edge hub init` was run, or restore the key from a backup."
+        ) from None
+
+
+def issue_certificate(fleet: Fleet, role: Role, public_key: str) -> str:
+    """A client certificate, in PEM. It opens nothing until a signed record names the key."""
+    certificate = open_authority(fleet).client_certificate(role, public_key)
+    _mark(fleet, login_name(role, public_key), revoked=False)
+    return certificate
+
+
+def login_for(fleet: Fleet, role: Role, key: SigningKey) -> Broker | None:
+    """The fleet's broker, as the holder of `key` is to reach it."""
+    broker = fleet.settings.broker
+    if broker is None or not manages_broker(fleet):
+        return broker
+    return broker.with_login(issue_certificate(fleet, role, key.public), key)
+
+
+def revoke_certificate(fleet: Fleet, role: Role, public_key: str) -> None:
+    """Add to the revocation list, which `publish_revocations` then sends."""
+    if manages_broker(fleet):
+        _mark(fleet, login_name(role, public_key), revoked=True)
+
+
+def revocation_list(fleet: Fleet) -> bytes:
+    revoked = _read(fleet)
+    return open_authority(fleet).revocation_list(revoked.number, revoked.logins)
+
+
+def publish_revocations(fleet: Fleet) -> None:
+    """Give the hub the revocation list, if that has changed."""
+    broker, revoked = fleet.settings.broker, _read(fleet)
+    if broker is None or not manages_broker(fleet) or revoked.published == revoked.number:
+        return
+    with Line(broker, fleet.id) as line:
+        line.publish(
+            HubTopics(broker.prefix, fleet.id).revoked, revocation_list(fleet), retain=True
+        )
+        line.catch_up()
+    with locked(fleet.folder / "authority.lock", timeout=30):
+        _write(fleet, replace(_read(fleet), published=revoked.number))
+
+
+def _mark(fleet: Fleet, login: str, *, revoked: bool) -> None:
+    with locked(fleet.folder / "authority.lock", timeout=30):
+        held = _read(fleet)
+        if (login in held.logins) != revoked:
+            logins = [each for each in held.logins if each != login] + [login] * revoked
+            number = max(time.time_ns() // 1_000_000, held.number + 1)
+            _write(fleet, replace(held, number=number, logins=tuple(logins[-_MOST_REVOKED:])))
+
+
+def _read(fleet: Fleet) -> _Revoked:
+    path = fleet.folder / "revoked.json"
+    if not path.exists():
+        return _Revoked()
+    return decode_versioned(path.read_bytes(), _Revoked, REVOKED_FORMAT, str(path))
+
+
+def _write(fleet: Fleet, revoked: _Revoked) -> None:
+    write_atomically(fleet.folder / "revoked.json", msgspec.json.encode(revoked))
