@@ -37,8 +37,9 @@ __all__ = [
     "load",
 ]
 
-# ONNX Runtime's wheels send telemetry unless this is set before they are imported.
+# ONNX Runtime and OpenVINO send telemetry unless these are set before they are imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 # Imported on first use: the agent's supervisor uses this package, and must not load numpy.
 _LATE = {"Model": "model", "infer": "model", "load": "model", "TensorSpec": "interface"}

@@ -17,7 +17,7 @@ from sdk.limits import MAX_GOLDEN_BYTES, MAX_GOLDEN_SAMPLES
 MARGIN_DB = 6.0
 # It may also have this much, however exact the host was: accelerators round differently, and
 # recent GPUs multiply "fp32" with the 10-bit mantissa of fp16.
-FLOOR_DB = {"fp32": 40.0, "fp16": 30.0, "int8": 20.0}
+FLOOR_DB = {"fp32": 40.0, "fp16": 30.0, "bf16": 25.0, "int8": 20.0}
 
 
 class GoldenVerdict(NamedTuple):
