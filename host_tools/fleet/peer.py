@@ -17,6 +17,10 @@ class Peer:
     device: Device
     # Why there is no way to the device, where there is none.
     unreachable: str | None = None
+    # Whether it is connected, by the broker's word; None where the broker does not say.
+    present: bool | None = None
+    # Its session greets no one, so the broker's word has to do.
+    ungreeted: bool = False
     report: Report | None = None
     hello: Hello | None = None
     activity: Activity | None = None
@@ -35,8 +39,10 @@ class Peer:
 
     @property
     def online(self) -> bool:
-        """It has answered in this session, and the report that we hold is its last."""
-        if self.hello is None or self.report is None:
+        """It has answered in this session, has not left since, and our report is its last."""
+        if self.ungreeted:
+            return bool(self.present)
+        if self.hello is None or self.report is None or self.present is False:
             return False
         return self.report.counter >= self.hello.counter
 
@@ -66,6 +72,8 @@ class Peer:
     def take_hello(self, hello: Hello, trust: Trust) -> None:
         """A device whose store was wiped counts from zero again, and only its hello can say so."""
         self.hello = hello
+        if self.present is False:  # The will of its last connection came late.
+            self.present = True
         if self._doubted is not None and self._doubted.counter == hello.counter:
             self.take_report(self._doubted, trust)
         elif self.report is not None and self.report.counter[0] > hello.counter[0]:

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,10 +11,13 @@ from msgspec.structs import replace
 
 from host_tools.fleet.history import History
 from host_tools.fleet.home import Fleet, log_refusal
+from host_tools.fleet.lane import DEVICES_PER_LANE, FIRST_TRIES, Lane
 from host_tools.fleet.peer import Peer
 from host_tools.fleet.shelf import Shelf
+from sdk.bundle.signing import SigningKey
 from sdk.errors import EdgeError, LinkError, TrustError
 from sdk.formats import TooNewError
+from sdk.limits import MAX_INBOX_BYTES
 from sdk.protocol import wire
 from sdk.protocol.broker import Broker
 from sdk.protocol.entries import VerifiedEntry, next_sequence
@@ -31,93 +34,119 @@ from sdk.protocol.messages import (
     Request,
     Want,
 )
-from sdk.protocol.topics import FROM_DEVICE, Channel, Topics
+from sdk.protocol.presence import Presence
+from sdk.protocol.topics import Channel
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
 GREETING_SECONDS = 5
 _CONNECT_SECONDS = 30
-_FIRST_TRIES = 3
 _QUIET_SECONDS = 20
 _TICK_SECONDS = 0.2
-
-
-@dataclass
-class _Route:
-    """One broker, and the devices behind it."""
-
-    link: Link
-    topics: Topics
-    peers: Sequence[Peer]
-    # Our own marker has come back, so the retained messages before it have all been read.
-    caught_up: bool = False
-    fault: str | None = None
-    failures: int = 0
-    # The ids of the hellos that each device has yet to answer.
-    greetings: dict[str, list[str]] = field(default_factory=dict)
-
-    @property
-    def is_given_up(self) -> bool:
-        return self.failures >= _FIRST_TRIES and not self.caught_up
+_BATCH_SECONDS = 0.05
+_PIECE_POLL_SECONDS = 0.002
 
 
 class Session:
-    """Runs on its caller's thread: messages are handled only inside `wait`."""
+    """Runs on its caller's thread: messages are handled only inside `wait`.
 
-    def __init__(self, fleet: Fleet, history: History, peers: Sequence[Peer]) -> None:
+    One that is `keyless` greets no one. One that is `read_only` does not mend what the broker
+    retains either.
+    """
+
+    def __init__(
+        self,
+        fleet: Fleet,
+        history: History,
+        peers: Sequence[Peer],
+        *,
+        keyless: bool = False,
+        read_only: bool = False,
+    ) -> None:
         self.fleet = fleet
-        self.peers = {peer.device.name: peer for peer in peers}
+        self.peers: dict[str, Peer] = {}
         self.shelf = Shelf(fleet)
         self.history = history
         # Called between messages; one raises if something that the session needs has died.
         self.watchdogs: list[Callable[[], None]] = []
-        self._key = fleet.deploy_key()
+        # Called with each peer that a message may have changed.
+        self.observers: list[Callable[[Peer], None]] = []
+        self._keyless = keyless or read_only
+        self._read_only = read_only
         self._mailbox = Mailbox()
-        self._routes: dict[Link, _Route] = {}
-        self._route_of: dict[str, _Route] = {}
+        self._lanes: dict[Link, Lane] = {}
+        self._lane_of: dict[str, Lane] = {}
         self._replies: dict[tuple[str, str], Reply | None] = {}
+        self._unsaved: list[tuple[Peer, Report, bool]] = []
+        if not self._keyless:
+            _ = self._key  # Say now if it is missing.
         for peer in peers:
-            if last := history.last_report(peer.device):
-                peer.take_report(last.report, fleet.trust)
+            self._admit(peer)
 
     def add_route(self, broker: Broker, peers: Sequence[Peer]) -> None:
-        topics, client = Topics(broker.prefix, self.fleet.id), f"host-{secrets.token_hex(8)}"
-        channels = (Channel.DESIRED, *FROM_DEVICE)
-        names = [topics.of(peer.device.name, channel) for peer in peers for channel in channels]
-        link = Link(broker, client, [*names, topics.echo(client)], self._mailbox)
-        route = self._routes[link] = _Route(link, topics, peers)
-        self._route_of.update((peer.device.name, route) for peer in peers)
+        """Reach some of the session's peers through `broker`."""
+        for first in range(0, len(peers) or 1, DEVICES_PER_LANE):
+            self._mailbox.capacity = MAX_INBOX_BYTES * (len(self._lanes) + 1)
+            share = peers[first : first + DEVICES_PER_LANE]
+            lane = Lane(broker, self.fleet.id, share, self._mailbox)
+            self._lanes[lane.link] = lane
+            self._lane_of.update(dict.fromkeys(lane.peers, lane))
+
+    def add_peers(self, broker: Broker, peers: Sequence[Peer]) -> None:
+        """Follow more devices, in the place of any that have their names."""
+        if not peers:
+            return
+        for peer in peers:
+            self.drop_peer(peer.device.name)
+            self._admit(peer)
+        lanes = [lane for lane in self._lanes.values() if lane.link.broker == broker]
+        emptiest = min(lanes, key=lambda lane: len(lane.peers), default=None)
+        if emptiest is not None and len(emptiest.peers) < DEVICES_PER_LANE:
+            del self._lanes[emptiest.link]
+            emptiest.link.close()
+            for peer in emptiest.peers.values():
+                peer.retained = peer.published = None
+            peers = [*emptiest.peers.values(), *peers]
+        self.add_route(broker, peers)
+
+    def drop_peer(self, name: str) -> None:
+        self.peers.pop(name, None)
+        if lane := self._lane_of.pop(name, None):
+            del lane.peers[name]
 
     def start(self) -> None:
         """Wait until every broker has given us what it retains, or has kept failing."""
-        routes = self._routes.values()
-        self.wait(
-            lambda: all(each.caught_up or each.failures >= _FIRST_TRIES for each in routes),
+        lanes = self._lanes.values()
+        self._wait_while_it_shrinks(
+            lambda: sum(not (lane.caught_up or lane.is_given_up) for lane in lanes),
             _CONNECT_SECONDS,
         )
-        for route in routes:
-            if not route.caught_up:
-                self._give_up(route, "it does not pass our messages on. Check its access rules")
+        for lane in lanes:
+            if not lane.caught_up:
+                self._give_up(lane, "it does not pass our messages on. Check its access rules")
 
     def close(self) -> None:
-        for link in self._routes:
+        for link in self._lanes:
             link.close()
 
     def wait(
         self, until: Callable[[], bool], timeout: float, tick: Callable[[], None] = lambda: None
     ) -> bool:
-        """Handle messages until `until` holds; False if `timeout` passes first."""
+        """Handle messages until `until` holds; False if `timeout` passes first.
+
+        `until` is tried once for each batch of messages, so it may look at every peer.
+        """
         deadline, next_tick = time.monotonic() + timeout, 0.0
         while not until():
             now = time.monotonic()
             if now >= deadline:
                 return False
             if now >= next_tick:
-                next_tick = now + _TICK_SECONDS
                 for watchdog in (*self.watchdogs, tick):
                     watchdog()
-            self._handle(self._mailbox.get(min(_TICK_SECONDS, deadline - now)))
+                next_tick = time.monotonic() + _TICK_SECONDS
+            self._handle_batch(min(_TICK_SECONDS, deadline - now))
         return True
 
     def drain(self) -> None:
@@ -126,11 +155,27 @@ class Session:
         while time.monotonic() < deadline and (event := self._mailbox.get(0.02)) is not None:
             if isinstance(event, Received):
                 self._handle(event)
+        self._save_reports()
 
     def greet(self, timeout: float = GREETING_SECONDS) -> None:
-        """Give the devices a moment to say that they are online."""
-        reachable = [self.peers[name] for name in self._route_of]
-        self.wait(lambda: all(peer.online or peer.unreachable for peer in reachable), timeout)
+        """Give the devices a moment to say that they are online, and more while they still do."""
+
+        def awaited() -> int:
+            peers = (self.peers[name] for name in self._lane_of)
+            return sum(not (p.online or p.unreachable or p.present is False) for p in peers)
+
+        if not self._keyless:
+            self._wait_while_it_shrinks(awaited, timeout)
+
+    def say_hello(self, peer: Peer) -> None:
+        """Its answer brings `peer.hello` up to the moment. Needs the deploy key."""
+        if (lane := self._lane_of.get(peer.device.name)) is None:
+            return
+        request = Request(secrets.token_hex(8), "hello")
+        waiting = lane.greetings.setdefault(peer.device.name, [])
+        waiting[:] = [*waiting[-7:], request.id]
+        peer.greeted_at = time.monotonic()
+        self._send(peer, request)
 
     def assign(self, peer: Peer, entry: Entry) -> VerifiedEntry:
         """Publish an entry above all known ones. It is put back whenever a merge drops it."""
@@ -158,7 +203,7 @@ class Session:
         deadline, patience = time.monotonic() + timeout, float(GREETING_SECONDS)
         while answer() is None and (left := deadline - time.monotonic()) > 0:
             if asked:  # It was lost with a link, or the agent has a new session.
-                self._say_hello(peer)
+                self.say_hello(peer)
             request = Request(secrets.token_hex(8), action, peer.hello.session, arguments)
             asked.append((name, request.id))
             self._replies[asked[-1]] = None
@@ -177,69 +222,109 @@ class Session:
     def silence(self, peer: Peer) -> float | None:
         """Seconds since a device spoke, if it has also let a hello pass. Sends the hellos."""
         now = time.monotonic()
-        route = self._route_of.get(peer.device.name)
-        if route and route.caught_up and now - max(peer.heard_at, peer.greeted_at) > _QUIET_SECONDS:
-            self._say_hello(peer)
+        lane = self._lane_of.get(peer.device.name)
+        if lane and lane.caught_up and now - max(peer.heard_at, peer.greeted_at) > _QUIET_SECONDS:
+            self._greet(peer)
         quiet = now - peer.heard_at
         return quiet if peer.heard_at and quiet > _QUIET_SECONDS + GREETING_SECONDS else None
 
     def link_fault(self, peer: Peer) -> str | None:
-        route = self._route_of.get(peer.device.name)
-        return peer.unreachable or (route.fault if route else None)
+        lane = self._lane_of.get(peer.device.name)
+        return peer.unreachable or (lane.fault if lane else None)
+
+    @cached_property
+    def _key(self) -> SigningKey:
+        return self.fleet.deploy_key()
+
+    def _admit(self, peer: Peer) -> None:
+        self.peers[peer.device.name] = peer
+        peer.ungreeted = self._keyless
+        if last := self.history.last_report(peer.device):
+            peer.take_report(last.report, self.fleet.trust)
+
+    def _wait_while_it_shrinks(self, count: Callable[[], int], patience: float) -> None:
+        """A large fleet takes longer to answer. Only `patience` without progress ends the wait."""
+        least = count()
+        while least and self.wait(lambda: count() < least, patience):  # noqa: B023
+            least = count()
+
+    def _handle_batch(self, timeout: float) -> None:
+        """Wait for a message, and take those that have come with it."""
+        owing = any(lane.owes_pieces for lane in self._lanes.values())
+        event = self._mailbox.get(min(timeout, _PIECE_POLL_SECONDS) if owing else timeout)
+        deadline = time.monotonic() + _BATCH_SECONDS
+        while event is not None:
+            self._handle(event)
+            event = self._mailbox.get(0) if time.monotonic() < deadline else None
+        for lane in self._lanes.values():
+            lane.send_pieces(self.shelf)
+        self._save_reports()
 
     def _handle(self, event: object) -> None:
-        if isinstance(event, Received):
-            try:
-                self._receive(self._routes[event.link], event)
-            except TrustError as error:
-                log_refusal(error)
-        elif isinstance(event, Oversized):
+        if isinstance(event, Oversized):
             log_refusal(TrustError(f"{event.size} bytes on {event.topic} is over the limit"))
-        elif isinstance(event, Connected):
-            route = self._routes[event.link]
-            route.fault, route.failures = None, 0
-            route.link.publish(route.topics.echo(route.link.client_id), b"echo")
+        if not isinstance(event, (Received, Connected, Disconnected)):
+            return
+        if (lane := self._lanes.get(event.link)) is None:  # `add_peers` has replaced it.
+            return
+        if isinstance(event, Connected):
+            lane.fault, lane.failures = None, 0
+            lane.link.publish(lane.echo, b"echo")
         elif isinstance(event, Disconnected):
-            route = self._routes[event.link]
-            route.caught_up, route.fault = False, event.reason
-            route.failures += 1
-            for peer in route.peers:
-                peer.retained = peer.published = None
+            lane.lost(event.reason)
+            self._changed(*lane.peers.values())
             if event.lasting:
-                self._give_up(route, event.reason)
+                self._give_up(lane, event.reason)
+        elif event.topic == lane.echo:
+            self._catch_up(lane)
+        else:
+            name, channel = lane.topics.parse(event.topic) or ("", None)
+            if (peer := lane.peers.get(name)) is not None:
+                try:
+                    self._receive(lane, peer, channel, event)
+                except TrustError as error:
+                    log_refusal(error)
+                self._changed(peer)
 
-    def _give_up(self, route: _Route, why: str) -> None:
+    def _changed(self, *peers: Peer) -> None:
+        for observer in self.observers:
+            for peer in peers:
+                observer(peer)
+
+    def _give_up(self, lane: Lane, why: str) -> None:
         """One broker's failure ends the session only if there is no other."""
-        error = LinkError(f"Cannot use the broker {route.link.broker.url}: {route.fault or why}.")
-        route.failures = _FIRST_TRIES
-        for peer in route.peers:
-            peer.unreachable = str(error)
-        if all(each is route or each.is_given_up for each in self._routes.values()):
+        error = LinkError(f"Cannot use the broker {lane.link.broker.url}: {lane.fault or why}.")
+        lane.failures, lane.verdict = FIRST_TRIES, str(error)
+        for peer in lane.peers.values():
+            peer.unreachable = lane.verdict
+        if all(each is lane or each.is_given_up for each in self._lanes.values()):
             raise error
 
-    def _receive(self, route: _Route, message: Received) -> None:
-        if message.topic == route.topics.echo(route.link.client_id):
-            route.caught_up = True
-            for each in route.peers:
-                self._merge(each)
-                self._say_hello(each)
-            return
-        name, channel = route.topics.parse(message.topic) or ("", None)
-        if (peer := self.peers.get(name)) is None:
-            return
+    def _catch_up(self, lane: Lane) -> None:
+        lane.caught_up = True
+        for peer in lane.peers.values():
+            if peer.unreachable == lane.verdict:
+                peer.unreachable = None
+            self._merge(peer)
+            self._greet(peer)
+        self._changed(*lane.peers.values())
+
+    def _receive(self, lane: Lane, peer: Peer, channel: Channel | None, message: Received) -> None:
         if channel is Channel.WANT:
             want = self._verified(peer, message, Want)
-            for piece in self.shelf.pieces(want) if want.version in peer.offered else ():
-                route.link.publish(route.topics.of(name, Channel.PIECE), piece.encode())
+            if want.version in peer.offered:
+                lane.owe(peer.device.name, want)
         elif channel is Channel.DESIRED:
             self._take_desired(peer, message.payload)
         elif channel is Channel.REPORT and message.payload:
-            self._take_report(peer, self._verified(peer, message, Report), message.retained)
+            self._take_report(lane, peer, self._verified(peer, message, Report), message.retained)
         elif channel is Channel.PROGRESS:
             activity = self._verified(peer, message, Activity)
             peer.activity = activity if activity.text else None
         elif channel is Channel.REPLY:
-            self._take_reply(route, peer, self._verified(peer, message, Reply))
+            self._take_reply(lane, peer, self._verified(peer, message, Reply))
+        elif channel is Channel.PRESENCE and message.payload:
+            self._take_presence(lane, peer, self._verified(peer, message, Presence).online)
 
     def _take_desired(self, peer: Peer, payload: bytes) -> None:
         peer.retained = None
@@ -257,48 +342,63 @@ class Session:
             peer.published = None
         self._merge(peer)
 
-    def _take_report(self, peer: Peer, report: Report, retained: bool) -> None:
-        restarted = peer.hello is None or peer.hello.counter[0] != report.counter[0]
-        if restarted and not retained:
-            self._say_hello(peer)
-        peer.take_report(report, self.fleet.trust)
-        self.history.keep_report(peer.device, report, online=peer.online and not retained)
+    def _take_presence(self, lane: Lane, peer: Peer, present: bool) -> None:
+        if peer.report is not None and (present or peer.present):
+            self._unsaved.append((peer, peer.report, True))
+        peer.present = present
+        if not present:
+            peer.activity = None
+        elif lane.caught_up:
+            self._greet(peer)
 
-    def _take_reply(self, route: _Route, peer: Peer, reply: Reply) -> None:
+    def _take_report(self, lane: Lane, peer: Peer, report: Report, retained: bool) -> None:
+        restarted = peer.hello is None or peer.hello.counter[0] != report.counter[0]
+        greeted = peer.present and lane.greetings.get(peer.device.name)
+        if restarted and not retained and not greeted and not self._keyless:
+            self.say_hello(peer)
+        peer.take_report(report, self.fleet.trust)
+        self._unsaved.append((peer, report, peer.online and not retained))
+
+    def _take_reply(self, lane: Lane, peer: Peer, reply: Reply) -> None:
         name = peer.device.name
-        if reply.id in route.greetings.get(name, ()):
-            del route.greetings[name]
+        if reply.id in lane.greetings.get(name, ()):
+            del lane.greetings[name]
             if reply.error is not None:
                 peer.unreachable = f"Its agent cannot answer: {reply.error}"
                 return
-            peer.take_hello(_body(reply, Hello), self.fleet.trust)
+            hello = _body(reply, Hello)
+            peer.take_hello(hello, self.fleet.trust)
             if peer.report is not None:
-                self.history.keep_report(peer.device, peer.report, online=True)
+                self._unsaved.append((peer, peer.report, True))
+            if peer.report is None or peer.report.counter < hello.counter:  # It was dropped.
+                lane.link.reread(lane.topics.of(name, Channel.REPORT))
         elif (name, reply.id) in self._replies:
             self._replies[name, reply.id] = reply
 
+    def _save_reports(self) -> None:
+        unsaved, self._unsaved = self._unsaved, []
+        for peer, report, online in unsaved:
+            self.history.keep_report(peer.device, report, online=online)
+
     def _merge(self, peer: Peer) -> None:
         """MQTT has no compare-and-swap: publish the merge again whenever the broker's is less."""
-        route = self._route_of.get(peer.device.name)
-        desired = peer.desired(self.fleet.trust)
-        if route is None or not route.caught_up or desired in (peer.retained, peer.published):
+        lane = self._lane_of.get(peer.device.name)
+        if lane is None or not lane.caught_up or self._read_only:
             return
-        topic = route.topics.of(peer.device.name, Channel.DESIRED)
-        if route.link.publish(topic, wire.encode(desired), retain=True):
+        desired = peer.desired(self.fleet.trust)
+        if desired in (peer.retained, peer.published):
+            return
+        if lane.send(peer.device.name, Channel.DESIRED, wire.encode(desired), retain=True):
             peer.published = desired
 
-    def _say_hello(self, peer: Peer) -> None:
-        request = Request(secrets.token_hex(8), "hello")
-        waiting = self._route_of[peer.device.name].greetings.setdefault(peer.device.name, [])
-        waiting[:] = [*waiting[-7:], request.id]
-        peer.greeted_at = time.monotonic()
-        self._send(peer, request)
+    def _greet(self, peer: Peer) -> None:
+        if not self._keyless and peer.present is not False:
+            self.say_hello(peer)
 
     def _send(self, peer: Peer, request: Request) -> None:
         name = peer.device.name
-        route = self._route_of[name]
         payload = wire.encode(wire.sign(request, self._key, self.fleet.id, name))
-        route.link.publish(route.topics.of(name, Channel.REQUEST), payload)
+        self._lane_of[name].send(name, Channel.REQUEST, payload)
 
     def _verified(self, peer: Peer, message: Received, kind: type[M]) -> M:
         device = peer.device

@@ -55,6 +55,14 @@ class Oversized(NamedTuple):
     size: int
 
 
+class Beacon(NamedTuple):
+    """What the broker retains on `topic` while a link is up, and once it is down."""
+
+    topic: str
+    up: bytes
+    down: bytes
+
+
 class Link:
     """Stays connected until closed.
 
@@ -70,11 +78,13 @@ class Link:
         mailbox: Mailbox,
         *,
         trust_clock: bool = True,
+        beacon: Beacon | None = None,
     ) -> None:
         self.broker = broker
         self.client_id = client_id
         self.topics = topics
         self.mailbox = mailbox
+        self.beacon = beacon
         self._trust_clock = trust_clock
         self._connection: _Connection | None = None
         self._closing = threading.Event()
@@ -85,6 +95,17 @@ class Link:
     def connected(self) -> bool:
         connection = self._connection
         return connection is not None and connection.ready and not connection.ended.is_set()
+
+    @property
+    def backlog(self) -> int:
+        """Messages that the broker has yet to acknowledge."""
+        connection = self._connection
+        return connection.backlog() if connection else 0
+
+    def reread(self, topic: str) -> None:
+        """Have the broker send what it retains on one of our topics again."""
+        if (connection := self._connection) is not None:
+            connection.resubscribe(topic)
 
     def publish(self, topic: str, payload: bytes, *, retain: bool = False) -> bool:
         """Send at QoS 1. False when the link is down or too far behind."""
@@ -99,6 +120,8 @@ class Link:
         """Give the broker a moment to take what was sent, then disconnect."""
         self._closing.set()
         if (connection := self._connection) is not None:
+            if self.beacon is not None:  # An orderly end cancels the will.
+                connection.publish(self.beacon.topic, self.beacon.down, retain=True)
             connection.wait_for_backlog(0, timeout=2)
             connection.end("closed")
         self._thread.join(timeout=2)
@@ -120,11 +143,14 @@ class Link:
                 )
             self.mailbox.put(Disconnected(self, connection.reason, connection.lasting))
             failures = 1 if connection.ready and time.monotonic() - began > 10 else failures + 1
-            self._closing.wait(retry_delay(failures, self.broker.is_loopback))
+            one_of_many = self.beacon is not None
+            self._closing.wait(retry_delay(failures, self.broker.is_loopback, one_of_many))
 
 
-def retry_delay(failures: int, loopback: bool) -> float:
+def retry_delay(failures: int, loopback: bool, one_of_many: bool = False) -> float:
     """Jittered, so that a fleet does not return all at once. Trying a tunnel costs nothing."""
+    if one_of_many and not loopback:
+        return random.uniform(0.5, min(5 * 2 ** min(failures, 4), 60))
     longest = min(0.1 * 2 ** min(failures, 4), 1) if loopback else min(2 ** min(failures, 6), 60)
     return float(random.uniform(longest / 4, longest))
 
@@ -182,11 +208,15 @@ class _Connection:
                 self._sent.append((info, len(payload)))
         return not info.rc
 
+    def resubscribe(self, topic: str) -> None:
+        if self._client is not None and self.ready:
+            self._client.subscribe(topic, 1)
+
     def wait_for_backlog(self, most: int, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
         with self._sent_changed:
             while self.ready and not self.ended.is_set() and time.monotonic() < deadline:
-                if self._backlog() <= most:
+                if self.backlog() <= most:
                     return True
                 self._sent_changed.wait(0.02)
         return False
@@ -194,14 +224,15 @@ class _Connection:
     def refused_bytes(self) -> int:
         """The size of an unacknowledged message far larger than any that was taken, or 0."""
         with self._sent_changed:
-            self._backlog()
+            self.backlog()
             size = max((size for _, size in self._sent), default=0)
         return size if size > max(2 * self._largest_taken, 8 * KIB) else 0
 
-    def _backlog(self) -> int:
-        while self._sent and self._sent[0][0].is_published():
-            self._largest_taken = max(self._largest_taken, self._sent.popleft()[1])
-        return len(self._sent)
+    def backlog(self) -> int:
+        with self._sent_changed:
+            while self._sent and self._sent[0][0].is_published():
+                self._largest_taken = max(self._largest_taken, self._sent.popleft()[1])
+            return len(self._sent)
 
     def _connect(self, check_dates: bool) -> Client:
         broker = self._link.broker
@@ -216,6 +247,8 @@ class _Connection:
             if not check_dates:
                 context.verify_flags |= _NO_CHECK_TIME
             client.tls_set_context(context)
+        if (beacon := self._link.beacon) is not None:
+            client.will_set(beacon.topic, beacon.down, qos=1, retain=True)
         client.on_socket_open = self._on_socket_open
         client.on_connect = self._on_connect
         client.on_subscribe = self._on_subscribe
@@ -241,10 +274,12 @@ class _Connection:
             client.subscribe(topics[first : first + _TOPICS_PER_SUBSCRIBE])
 
     def _on_subscribe(self, client: Client, data: Any, mid: int, codes: Any, extra: Any) -> None:
-        self._unconfirmed -= 1
+        self._unconfirmed -= 1  # Below zero after `resubscribe`.
         if any(code.is_failure for code in codes):
             self.end("it refused a subscription. Check its access rules", lasting=True)
         elif self._unconfirmed == 0 and not self.ended.is_set():
+            if (beacon := self._link.beacon) is not None:
+                client.publish(beacon.topic, beacon.up, qos=1, retain=True)
             self.ready = True
             self._link.mailbox.put(Connected(self._link))
 

@@ -12,6 +12,7 @@ class Mailbox:
     """Bounded by bytes and never blocks a sender, so a flood cannot stall the network thread."""
 
     def __init__(self) -> None:
+        self.capacity = MAX_INBOX_BYTES
         self._events: deque[tuple[object, int]] = deque()
         self._bytes = 0
         self._changed = threading.Condition()
@@ -26,7 +27,7 @@ class Mailbox:
         """Add an event from the network, if there is room."""
         cost = size + KIB // 4
         with self._changed:
-            if self._bytes + cost > MAX_INBOX_BYTES:
+            if self._bytes + cost > self.capacity:
                 return False
             self._bytes += cost
             self._events.append((event, cost))

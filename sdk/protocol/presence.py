@@ -1,0 +1,23 @@
+"""Whether a device is connected, for readers that cannot or need not greet it."""
+
+from __future__ import annotations
+
+from sdk.bundle.signing import SigningKey
+from sdk.protocol import wire
+from sdk.protocol.link import Beacon
+from sdk.protocol.messages import Message
+from sdk.protocol.topics import Channel, Topics
+
+
+class Presence(Message, frozen=True):
+    """Retained. A hint: the broker notices a dead link only after one and a half keepalives."""
+
+    kind = "presence"
+    online: bool
+
+
+def beacon_of(device: str, key: SigningKey, topics: Topics) -> Beacon:
+    def signed(online: bool) -> bytes:
+        return wire.encode(wire.sign(Presence(online), key, topics.fleet, device))
+
+    return Beacon(topics.of(device, Channel.PRESENCE), signed(True), signed(False))
