@@ -35,10 +35,10 @@ class Fetcher:
         catalog: Blob | None,
         source: Source | None = None,
     ) -> None:
-        self._source = source
         self._job = job
         self._store = store
         self._puller = puller
+        self._blobs = puller.open_store(source) if source else None
         self._trust = trust
         self._version = version
         self._catalog_blob = catalog
@@ -53,7 +53,7 @@ class Fetcher:
             pass  # Not here yet, or damaged.
         catalog = self._open_catalog()
         try:
-            catalog.seal.verify(self._version, self._trust.fleet, self._trust.deploy_keys)
+            catalog.seal.verify(self._version, self._trust.fleet, self._trust.sealing_keys)
             parcel = self._parcels(self._version)[0]
             if parcel.file.size > MAX_MANIFEST_BYTES:
                 raise BundleError(f"its manifest is over {format_size(MAX_MANIFEST_BYTES)}")
@@ -124,7 +124,7 @@ class Fetcher:
         if blob.size > 2 * MAX_MANIFEST_BYTES:
             raise BundleError(f"a catalog or index of {format_size(blob.size)} is too large")
         path = self._folder / blob.sha256
-        self._puller.pull(self._job, self._version, blob, None, path)
+        self._puller.pull(self._job, self._version, blob, None, path, store=self._blobs)
         return path.read_bytes()
 
     def _unpack(self, parcel: Parcel, name: str) -> Path:
@@ -139,6 +139,7 @@ class Fetcher:
             self._pull_small(parcel.index) if parcel.index else None,
             encoded,
             lambda done: self._job.say(f"fetching {name}: {format_size(done)} of {total}"),
+            self._blobs,
         )
         self._job.say(f"unpacking {name}")
         base = self._store.blob_path(parcel.base) if parcel.base else None

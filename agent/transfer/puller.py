@@ -1,4 +1,4 @@
-"""Pulls one blob over MQTT into a file, carrying on from what the file already holds."""
+"""Pulls one blob into a file, from where that ends: from a blob store, or else over MQTT."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from typing import BinaryIO, Callable
 
 from agent.job import Job
 from agent.outcomes import PostponedError
-from agent.transfer.download import Download
+from agent.transfer.blob_puller import BlobPuller
 from agent.transfer.pace import Pace
 from sdk.bundle.manifest import Blob
 from sdk.errors import TrustError
 from sdk.limits import PIECE_BYTES, PIECES_IN_FLIGHT
-from sdk.protocol.messages import Want
+from sdk.protocol.download import Download
+from sdk.protocol.messages import Source, Want
 from sdk.protocol.trust import Refuse
 from sdk.protocol.wire import Piece
 
@@ -46,6 +47,9 @@ class Puller:
         """A host or the broker is back: requests that were under way may be lost."""
         self._nudged_at = time.monotonic()
 
+    def open_store(self, source: Source) -> BlobPuller:
+        return BlobPuller(source, self._device_key)
+
     def pull(
         self,
         job: Job,
@@ -54,6 +58,7 @@ class Puller:
         index: bytes | None,
         path: Path,
         on_progress: Callable[[int], None] = lambda done: None,
+        store: BlobPuller | None = None,
     ) -> None:
         download = Download(blob, index)
         path.touch()
@@ -63,12 +68,17 @@ class Puller:
                 while download.resume(file.read(PIECE_BYTES)):
                     job.check()
                 file.truncate(file.seek(min(download.done * PIECE_BYTES, blob.size)))
-                self._receive(job, version, download, file, on_progress)
+                if store is not None:
+                    store.pull(job, download, file, on_progress)
+                self._receive(job, version, download, file, on_progress, store and store.failure)
         finally:
             self._wanted = None
         if index is None and Blob.of_file(path) != blob:
             path.unlink()
-            raise PostponedError(f"File {blob.sha256[:8]} did not match its hash.")
+            if store is None or store.failure is not None:
+                raise PostponedError(f"File {blob.sha256[:8]} did not match its hash.")
+            store.fail(f"file {blob.sha256[:8]} does not match its hash")
+            self.pull(job, version, blob, index, path, on_progress, store)
 
     def _receive(
         self,
@@ -77,6 +87,7 @@ class Puller:
         download: Download,
         file: BinaryIO,
         on_progress: Callable[[int], None],
+        detour: str | None,
     ) -> None:
         pace, last_piece = self._pace, time.monotonic()
         pace.restart()
@@ -93,6 +104,8 @@ class Puller:
                 pace.restart()
             elif now - last_piece > pace.patience:
                 pace.gave_up()
+                if detour is not None:
+                    raise PostponedError(f"{detour} No host or hub sends the files either.")
                 raise PostponedError(
                     "No host is sending the model's files. Run the same `edge deploy` again: it "
                     "carries on from where it stopped."
@@ -100,6 +113,7 @@ class Puller:
             elif pieces := self._take(job, download):
                 file.writelines(pieces)
                 file.flush()
+                job.detour = detour
                 now = time.monotonic()
                 pace.arrived(download.done - 1, now - last_piece, now)
                 self._nudged_at, last_piece = None, now

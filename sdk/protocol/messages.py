@@ -102,6 +102,8 @@ class Entry(Message, frozen=True):
     max_threads: Optional[int] = None
     source: Optional[Source] = None
     wave: Optional[Wave] = None
+    # The number of the key list when it was signed.
+    epoch: int = 0
 
     def __post_init__(self) -> None:
         if not is_name(self.model):
@@ -194,6 +196,8 @@ class Report(Message, frozen=True):
     board: Board
     capabilities: Tuple[Capability, ...] = ()
     models: Dict[str, ModelReport] = {}
+    # Another device has lately connected with this one's key.
+    twin: bool = False
 
 
 class Activity(Message, frozen=True):

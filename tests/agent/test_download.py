@@ -4,11 +4,11 @@ import random
 
 import pytest
 
-from agent.transfer.download import Download
 from agent.transfer.pace import Pace
 from sdk.bundle.manifest import Blob
 from sdk.errors import TrustError
 from sdk.limits import PIECE_BYTES
+from sdk.protocol.download import Download
 
 DATA = os.urandom(20 * PIECE_BYTES + 5)
 PIECES = [DATA[start : start + PIECE_BYTES] for start in range(0, len(DATA), PIECE_BYTES)]

@@ -33,7 +33,7 @@ class Download:
         return expected is None or hashlib.sha256(data).digest() == expected
 
     def resume(self, data: bytes) -> bool:
-        """Count the next piece as done if `data`, found on disk, is that piece."""
+        """Count the next piece as done if `data`, from disk or from a stream, is that piece."""
         if self.complete or not self.is_genuine(self.done, data):
             return False
         self.done = self._requested = self.done + 1

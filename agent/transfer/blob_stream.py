@@ -1,0 +1,61 @@
+"""One request to a blob store, read on a thread of its own.
+
+A name lookup or a socket may block for long, and a job must stay free to give up or be cancelled.
+"""
+
+from __future__ import annotations
+
+import queue
+import threading
+from contextlib import suppress
+
+from sdk.bundle.manifest import Blob
+from sdk.limits import PIECE_BYTES, PIECES_IN_FLIGHT
+from sdk.protocol.blob_client import BlobClient, BlobStoreError
+from sdk.protocol.wire import Piece
+
+_POLL_SECONDS = 0.1
+
+
+class BlobStream:
+    """The pieces of `blob` from `first` on, or from earlier if the server knows no ranges."""
+
+    def __init__(self, client: BlobClient, blob: Blob, first: int) -> None:
+        self._pieces: queue.Queue[Piece | BlobStoreError] = queue.Queue(PIECES_IN_FLIGHT)
+        self._closed = threading.Event()
+        arguments = (client, blob, first)
+        threading.Thread(target=self._read, args=arguments, name="blob", daemon=True).start()
+
+    def take(self) -> Piece | None:
+        """The next piece, if it comes within a moment."""
+        try:
+            item = self._pieces.get(timeout=_POLL_SECONDS)
+        except queue.Empty:
+            return None
+        if isinstance(item, BlobStoreError):
+            raise item
+        return item
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _read(self, client: BlobClient, blob: Blob, first: int) -> None:
+        try:
+            with client.get(blob.sha256, first * PIECE_BYTES) as (response, begins):
+                for offset in range(begins, blob.size, PIECE_BYTES):
+                    size, data = min(PIECE_BYTES, blob.size - offset), bytearray()
+                    while len(data) < size:
+                        if self._closed.is_set():
+                            return
+                        if not (more := response.read1(size - len(data))):
+                            raise BlobStoreError("its answer ended early")
+                        data += more
+                    self._pass_on(Piece(blob.sha256, offset // PIECE_BYTES, bytes(data)))
+            raise BlobStoreError("its answer ended early")
+        except BlobStoreError as error:
+            self._pass_on(error)
+
+    def _pass_on(self, item: Piece | BlobStoreError) -> None:
+        while not self._closed.is_set():
+            with suppress(queue.Full):
+                return self._pieces.put(item, timeout=_POLL_SECONDS)
