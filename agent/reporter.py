@@ -35,7 +35,12 @@ class Reporter:
     def counter(self) -> tuple[int, int]:
         return self._report.counter
 
-    def update(self, capabilities: tuple[Capability, ...], models: dict[str, ModelReport]) -> None:
+    def update(
+        self,
+        capabilities: tuple[Capability, ...],
+        models: dict[str, ModelReport],
+        twin: bool = False,
+    ) -> None:
         # Why the others do not work is `doctor`'s to say; reports cross the link often.
         working = tuple(each for each in capabilities if each.available or each.busy)
         report = replace(self._report, capabilities=working, models=models)

@@ -80,4 +80,4 @@ class Lane:
         self.failures += 1
         self._owed.clear()
         for peer in self.peers.values():
-            peer.retained = peer.published = peer.present = None
+            peer.forget_broker()

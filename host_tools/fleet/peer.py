@@ -28,13 +28,18 @@ class Peer:
     entries: dict[str, VerifiedEntry] = field(default_factory=dict)
     # What the broker retains, as far as we know.
     retained: Desired | None = None
+    # Its signed report there, even if that is older than ours.
+    retained_report: bytes | None = None
+    # The broker's document is of a newer format, so a merge would erase what it says.
+    too_new: bool = False
     # What we have published, until it comes back from the broker.
     published: Desired | None = None
     # The versions that this session sends to it. Were all sent, two commands would send twice.
     offered: set[str] = field(default_factory=set)
-    # On the monotonic clock: when it last spoke, and when we last said hello.
+    # On the monotonic clock: when it last spoke, was greeted, and answered a hello.
     heard_at: float = 0.0
     greeted_at: float = 0.0
+    hello_at: float = 0.0
     _doubted: Report | None = None
 
     @property
@@ -48,6 +53,11 @@ class Peer:
 
     def model(self, name: str) -> ModelReport | None:
         return self.report.models.get(name) if self.report else None
+
+    def forget_broker(self) -> None:
+        """The link is gone, and the broker may have lost anything by the time it is back."""
+        self.retained = self.retained_report = self.published = self.present = None
+        self.too_new = False
 
     def learn(self, entries: Iterable[Signed], trust: Trust) -> None:
         known = {entry.signed for entry in self.entries.values()}

@@ -3,7 +3,8 @@
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from contextlib import suppress
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -51,8 +52,8 @@ _PIECE_POLL_SECONDS = 0.002
 class Session:
     """Runs on its caller's thread: messages are handled only inside `wait`.
 
-    One that is `keyless` greets no one. One that is `read_only` does not mend what the broker
-    retains either.
+    One that is `keyless` greets no one, and outlasts every fault of a broker. One that is
+    `read_only` is keyless, and does not mend what the broker retains.
     """
 
     def __init__(
@@ -78,7 +79,7 @@ class Session:
         self._lanes: dict[Link, Lane] = {}
         self._lane_of: dict[str, Lane] = {}
         self._replies: dict[tuple[str, str], Reply | None] = {}
-        self._unsaved: list[tuple[Peer, Report, bool]] = []
+        self._unsaved: list[Callable[[], None]] = []
         if not self._keyless:
             _ = self._key  # Say now if it is missing.
         for peer in peers:
@@ -106,7 +107,7 @@ class Session:
             del self._lanes[emptiest.link]
             emptiest.link.close()
             for peer in emptiest.peers.values():
-                peer.retained = peer.published = None
+                peer.forget_broker()
             peers = [*emptiest.peers.values(), *peers]
         self.add_route(broker, peers)
 
@@ -167,8 +168,8 @@ class Session:
         if not self._keyless:
             self._wait_while_it_shrinks(awaited, timeout)
 
-    def say_hello(self, peer: Peer) -> None:
-        """Its answer brings `peer.hello` up to the moment. Needs the deploy key."""
+    def refresh(self, peer: Peer) -> None:
+        """Say hello. Its answer brings `peer.hello` up to the moment. Needs the deploy key."""
         if (lane := self._lane_of.get(peer.device.name)) is None:
             return
         request = Request(secrets.token_hex(8), "hello")
@@ -203,7 +204,7 @@ class Session:
         deadline, patience = time.monotonic() + timeout, float(GREETING_SECONDS)
         while answer() is None and (left := deadline - time.monotonic()) > 0:
             if asked:  # It was lost with a link, or the agent has a new session.
-                self.say_hello(peer)
+                self.refresh(peer)
             request = Request(secrets.token_hex(8), action, peer.hello.session, arguments)
             asked.append((name, request.id))
             self._replies[asked[-1]] = None
@@ -231,6 +232,17 @@ class Session:
     def link_fault(self, peer: Peer) -> str | None:
         lane = self._lane_of.get(peer.device.name)
         return peer.unreachable or (lane.fault if lane else None)
+
+    def is_caught_up(self, peer: Peer) -> bool:
+        """All that the broker retains of the device has been read, and the link is still up."""
+        lane = self._lane_of.get(peer.device.name)
+        return lane is not None and lane.caught_up
+
+    def publish(
+        self, peer: Peer, channel: Channel, payload: bytes, *, retain: bool = False
+    ) -> bool:
+        lane = self._lane_of.get(peer.device.name)
+        return lane is not None and lane.send(peer.device.name, channel, payload, retain=retain)
 
     @cached_property
     def _key(self) -> SigningKey:
@@ -297,7 +309,8 @@ class Session:
         lane.failures, lane.verdict = FIRST_TRIES, str(error)
         for peer in lane.peers.values():
             peer.unreachable = lane.verdict
-        if all(each is lane or each.is_given_up for each in self._lanes.values()):
+        others = (each for each in self._lanes.values() if each is not lane)
+        if not self._keyless and all(each.is_given_up for each in others):
             raise error
 
     def _catch_up(self, lane: Lane) -> None:
@@ -316,8 +329,12 @@ class Session:
                 lane.owe(peer.device.name, want)
         elif channel is Channel.DESIRED:
             self._take_desired(peer, message.payload)
-        elif channel is Channel.REPORT and message.payload:
-            self._take_report(lane, peer, self._verified(peer, message, Report), message.retained)
+        elif channel is Channel.REPORT:
+            peer.retained_report = None
+            if message.payload:
+                report = self._verified(peer, message, Report)
+                peer.retained_report = message.payload
+                self._take_report(lane, peer, report, message.retained)
         elif channel is Channel.PROGRESS:
             activity = self._verified(peer, message, Activity)
             peer.activity = activity if activity.text else None
@@ -327,15 +344,15 @@ class Session:
             self._take_presence(lane, peer, self._verified(peer, message, Presence).online)
 
     def _take_desired(self, peer: Peer, payload: bytes) -> None:
-        peer.retained = None
+        peer.retained, peer.too_new = None, False
         try:
             if payload:
                 peer.retained = wire.decode(payload, Desired)
                 self.fleet.trust = self.fleet.trust.updated(peer.retained.keys, log_refusal)
                 peer.learn(peer.retained.entries, self.fleet.trust)
         except TrustError as error:
-            if isinstance(error.__cause__, TooNewError):
-                # Merging would erase what a newer host has published.
+            peer.too_new = isinstance(error.__cause__, TooNewError)
+            if peer.too_new and not self._keyless:
                 raise EdgeError(f"For device '{peer.device.name}', {error}") from error
             log_refusal(error)
         if peer.retained == peer.published:
@@ -344,7 +361,7 @@ class Session:
 
     def _take_presence(self, lane: Lane, peer: Peer, present: bool) -> None:
         if peer.report is not None and (present or peer.present):
-            self._unsaved.append((peer, peer.report, True))
+            self._keep_report(peer, peer.report, online=True)
         peer.present = present
         if not present:
             peer.activity = None
@@ -355,9 +372,9 @@ class Session:
         restarted = peer.hello is None or peer.hello.counter[0] != report.counter[0]
         greeted = peer.present and lane.greetings.get(peer.device.name)
         if restarted and not retained and not greeted and not self._keyless:
-            self.say_hello(peer)
+            self.refresh(peer)
         peer.take_report(report, self.fleet.trust)
-        self._unsaved.append((peer, report, peer.online and not retained))
+        self._keep_report(peer, report, online=peer.online and not retained)
 
     def _take_reply(self, lane: Lane, peer: Peer, reply: Reply) -> None:
         name = peer.device.name
@@ -366,39 +383,50 @@ class Session:
             if reply.error is not None:
                 peer.unreachable = f"Its agent cannot answer: {reply.error}"
                 return
-            hello = _body(reply, Hello)
-            peer.take_hello(hello, self.fleet.trust)
-            if peer.report is not None:
-                self._unsaved.append((peer, peer.report, True))
-            if peer.report is None or peer.report.counter < hello.counter:  # It was dropped.
-                lane.link.reread(lane.topics.of(name, Channel.REPORT))
+            self._take_hello(lane, peer, _body(reply, Hello))
         elif (name, reply.id) in self._replies:
             self._replies[name, reply.id] = reply
+        elif self._keyless:
+            with suppress(msgspec.ValidationError):  # It answers another host, perhaps its hello.
+                self._take_hello(lane, peer, msgspec.convert(reply.body, Hello))
+
+    def _take_hello(self, lane: Lane, peer: Peer, hello: Hello) -> None:
+        peer.take_hello(hello, self.fleet.trust)
+        peer.hello_at = time.monotonic()
+        if peer.report is not None:
+            self._keep_report(peer, peer.report, online=True)
+        if peer.report is None or peer.report.counter < hello.counter:  # The broker dropped it.
+            lane.link.reread(lane.topics.of(peer.device.name, Channel.REPORT))
+        self._unsaved.append(partial(self.history.keep_figures, peer.device, hello.figures))
+
+    def _keep_report(self, peer: Peer, report: Report, *, online: bool) -> None:
+        self._unsaved.append(partial(self.history.keep_report, peer.device, report, online=online))
 
     def _save_reports(self) -> None:
         unsaved, self._unsaved = self._unsaved, []
-        for peer, report, online in unsaved:
-            self.history.keep_report(peer.device, report, online=online)
+        if unsaved:
+            with self.history.batch():
+                for save in unsaved:
+                    save()
 
     def _merge(self, peer: Peer) -> None:
         """MQTT has no compare-and-swap: publish the merge again whenever the broker's is less."""
-        lane = self._lane_of.get(peer.device.name)
-        if lane is None or not lane.caught_up or self._read_only:
+        if self._read_only or peer.too_new or not self.is_caught_up(peer):
             return
         desired = peer.desired(self.fleet.trust)
         if desired in (peer.retained, peer.published):
             return
-        if lane.send(peer.device.name, Channel.DESIRED, wire.encode(desired), retain=True):
+        if self.publish(peer, Channel.DESIRED, wire.encode(desired), retain=True):
             peer.published = desired
 
     def _greet(self, peer: Peer) -> None:
         if not self._keyless and peer.present is not False:
-            self.say_hello(peer)
+            self.refresh(peer)
 
     def _send(self, peer: Peer, request: Request) -> None:
         name = peer.device.name
         payload = wire.encode(wire.sign(request, self._key, self.fleet.id, name))
-        self._lane_of[name].send(name, Channel.REQUEST, payload)
+        self.publish(peer, Channel.REQUEST, payload)
 
     def _verified(self, peer: Peer, message: Received, kind: type[M]) -> M:
         device = peer.device

@@ -11,6 +11,7 @@ from host_tools.fleet.home import Fleet
 from sdk.bundle.signing import SigningKey
 from tests.bundles import X, write_scaler_bundle
 from tests.processes import Agent, Mosquitto
+from tests.simulation.fleet import SimulatedFleet
 
 
 class Rig(ExitStack):
@@ -33,6 +34,12 @@ class Rig(ExitStack):
 
     def device(self, *arguments, **options):
         return self.enrol(*arguments, **options).start().wait_until_connected()
+
+    def simulate(self, count, **options):
+        """That many simulated devices, enrolled and connected."""
+        devices = SimulatedFleet(self.fleet, self.mosquitto.broker, self.folder, count, **options)
+        self.callback(devices.close)
+        return devices.start()
 
     def bundle(self, factor, **options):
         return scaler_bundle(self.folder, factor, **options)
