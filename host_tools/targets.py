@@ -17,7 +17,7 @@ class Target:
     max_ir_version: int | None = None
 
 
-_ONNX_CPU = ("onnx-fp32", "onnx-int8", "onnx-int8-dynamic")
+_ONNX_CPU = ("onnx-fp32", "onnx-int8", "onnx-int8-dynamic", "onnx-mixed")
 
 TARGETS = {
     target.name: target

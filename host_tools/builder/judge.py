@@ -1,12 +1,14 @@
 """Judges candidates against a reference on a set of samples."""
 
 import dataclasses
+import tempfile
 from collections.abc import Sequence
-from itertools import count
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
+from host_tools.builder.cache import Cache
 from host_tools.builder.criteria import choose_criteria
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.samples import Samples
@@ -37,33 +39,47 @@ class Judge:
         *,
         class_names: Sequence[str] = (),
         calibrate: bool = False,
+        cache: Cache | None = None,
     ) -> None:
         self.samples = samples
-        self._worker = worker
-        self._files = (folder / f"answers-{number}" for number in count())
+        self._worker, self._folder = worker, folder
+        self._cache = cache or Cache(worker.progress)
         self.expected = self._run_reference(reference)
-        calibrating, self._judging = samples.split(calibrate)
-        self.calibration = samples.feeds.select(calibrating)
-        criteria, self.notes = choose_criteria(options, samples, self.expected, class_names)
-        labels = criteria.labels and [criteria.labels[index] for index in self._judging]
-        self.criteria = dataclasses.replace(criteria, labels=labels)
+        self.calibrating, self._judging = samples.split(calibrate)
+        self.calibration = samples.feeds.select(self.calibrating)
+        self._criteria, self.notes = choose_criteria(options, samples, self.expected, class_names)
+        self.criteria = self.criteria_for(self._judging)
 
-    def run(self, candidate: Launch) -> TensorFile:
+    def criteria_for(self, indices: Sequence[int]) -> Criteria:
+        labels = self._criteria.labels and [self._criteria.labels[index] for index in indices]
+        return dataclasses.replace(self._criteria, labels=labels)
+
+    def run(self, candidate: Launch, title: str = "") -> TensorFile:
         """The candidate's answers to every sample. Raises `EdgeError` if it does not run."""
-        return self._worker.run(candidate, self.samples.feeds, next(self._files))
+        return self._answers(candidate, self.samples.feeds, title)
 
     def verdict(self, answers: TensorFile) -> Accuracy:
         expected, actual = (side.select(self._judging) for side in (self.expected, answers))
         return judge(expected, actual, self.criteria)
 
+    def _answers(self, launch: Launch, feeds: TensorFile, title: str = "") -> TensorFile:
+        """Answers are cached and verdicts never are, so new limits or a new metric always count."""
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        return self._cache.step(
+            lambda: self._worker.run(launch, feeds, folder / "answers"),
+            TensorFile,
+            given=("run", Path(launch.path), msgspec.structs.replace(launch, path=""), feeds),
+            into=folder,
+            title=title,
+        )
+
     def _run_reference(self, reference: Launch) -> TensorFile:
         kind = "synthetic inputs" if self.samples.synthetic else "the samples"
         fix = "Add --samples, or --shape." if self.samples.synthetic else "Check both."
         try:
-            expected = self.run(reference)
-            again = self._worker.run(
-                reference, self.samples.feeds.select([0, 0]), next(self._files)
-            )
+            title = f"Running the original on {len(self.samples.feeds)} samples"
+            expected = self.run(reference, title)
+            again = self._answers(reference, self.samples.feeds.select([0, 0]))
         except (InferenceError, ChildError) as cause:
             said = one_line(str(cause).replace(reference.path, "the file")).rstrip(".")
             if "load" in said.partition(":")[0]:

@@ -72,14 +72,16 @@ def simplify_file(source: Path, destination: Path) -> tuple[str, ...]:
     return notes
 
 
-def fit_to_target(source: Path, target: Target, destination: Path) -> tuple[Path, tuple[str, ...]]:
-    """A file that the target's oldest runtime loads, and a note if its opset had to change."""
+def fit_to_target(
+    source: Path, target: Target, destination: Path
+) -> tuple[Path | None, tuple[str, ...]]:
+    """A new file if the target's oldest runtime needs one, and a note if the opset changed."""
     model = load_model(source)
     opset, ir_version = opset_of(model), model.ir_version
     lower_opset(model, target.max_opset)
     lower_ir_version(model, target.max_ir_version)
     if (opset, ir_version) == (opset_of(model), model.ir_version):
-        return source, ()
+        return None, ()
     common.RemoveUnusedNodesPass()(model)
     save_model(model, destination)
     changed = opset != opset_of(model)

@@ -14,8 +14,10 @@ from sdk.text import suggest
 
 PathLike = str | os.PathLike[str]
 
+MAX_TRIALS = 1000
+_TFLITE = ("tflite-fp32", "tflite-int8")
 _CHOICES = {
-    "task": ("classify",),
+    "task": ("classify", "detect"),
     "preprocess": ("imagenet", "yolo"),
     "fit": ("stretch", "crop", "letterbox"),
     "channels": ("rgb", "bgr"),
@@ -33,6 +35,9 @@ class BuildOptions:
     shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     variants: Sequence[str] = ()
     variant_files: Mapping[str, PathLike] = field(default_factory=dict)
+    tflite: bool = False
+    trials: int | None = None
+    cache: bool = True
     max_drop: float = 1.0
     min_snr: float | None = None
     task: str | None = None
@@ -64,6 +69,7 @@ class BuildOptions:
             if not (key and isinstance(key, str) and isinstance(value, str)):
                 raise InputError(f"--meta takes KEY=VALUE as text, not {key!r} and {value!r}.")
         self._check_variants()
+        self._check_trials()
         self._check_accuracy()
         self._check_preparation()
 
@@ -74,7 +80,8 @@ class BuildOptions:
 
     @property
     def wanted_variants(self) -> tuple[str, ...]:
-        names = self.variants or (*find_target(self.target).variants, *self.variant_files)
+        added = (*(_TFLITE if self.tflite else ()), *self.variant_files)
+        names = self.variants or (*find_target(self.target).variants, *added)
         return tuple(dict.fromkeys(names))
 
     def _check_variants(self) -> None:
@@ -82,11 +89,26 @@ class BuildOptions:
             raise InputError(f"Give the variants as a list, such as [{self.variants!r}].")
         for name in self.variants:
             find_recipe(name)
+        if self.tflite and self.variants:
+            raise InputError(
+                "--tflite adds to the usual variants, which --variant replaces. Give one."
+            )
         for name in self.variant_files:
             if find_recipe(name).adopter is None:
                 raise InputError(f"--variant-file cannot supply {name}, only edgetpu-int8.")
             if name not in self.wanted_variants:
                 raise InputError(f"The file for {name} would go unused. Add --variant {name}.")
+
+    def _check_trials(self) -> None:
+        if self.trials is None:
+            return
+        if type(self.trials) is not int or not 1 <= self.trials <= MAX_TRIALS:
+            raise InputError(f"--trials is {self.trials!r}. Give a count from 1 to {MAX_TRIALS}.")
+        if not any(find_recipe(name).rescues for name in self.wanted_variants):
+            raise InputError(
+                "--trials bounds the search for onnx-mixed, which this build does not make. "
+                "Leave it out, or add --variant onnx-mixed."
+            )
 
     def _check_accuracy(self) -> None:
         if not (_is_number(self.max_drop) and 0 <= self.max_drop <= 100):
@@ -102,6 +124,7 @@ class BuildOptions:
         given = {
             "--metric": self.metric is not None,
             "--task": self.task is not None,
+            "--trials": self.trials is not None,
             "--max-drop": self.max_drop != BuildOptions.max_drop,
         }
         for option in given:

@@ -7,6 +7,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from host_tools.builder.cache import Cache
 from host_tools.builder.class_names import find_class_names
 from host_tools.builder.criteria import load_metric
 from host_tools.builder.golden import pick_golden
@@ -36,6 +37,7 @@ _TOOLS = {
     "onnxruntime": ("onnx", "onnx-ir", "onnxruntime", "onnxsim", "onnxslim"),
     "litert": ("ai-edge-litert",),
 }
+_TFLITE_NOTE = "TFLite is left out, to keep this quick. To race it too, add --tflite"
 _SYNTHETIC_NOTE = (
     "checked on synthetic inputs only; with --samples, int8 variants are built too, "
     "and accuracy is measured on your data"
@@ -74,6 +76,7 @@ def _build(
     model: "ModelSource", options: BuildOptions, scratch: Path, worker: Worker
 ) -> tuple[Manifest, Path]:
     target = find_target(options.target)
+    cache = Cache.of_user(worker.progress) if options.cache else Cache(worker.progress)
     worker.progress("Reading the model")
     original = open_original(model, options.shapes, scratch, worker)
     wanted = _wanted_variants(original, options)
@@ -82,9 +85,8 @@ def _build(
     interface = Interface(original.inputs, original.outputs, preparation, class_names)
     if preparation is not None:
         worker.progress(f"Preparing images: {preparation}")
-    samples = load_samples(options.samples, interface, scratch)
+    samples = load_samples(options.samples, interface, scratch, cache)
 
-    worker.progress(f"Running the original on {len(samples.feeds)} samples")
     judge = Judge(
         launch_on_host(original, Converted(original.path), original.runtime, target),
         samples,
@@ -93,9 +95,10 @@ def _build(
         scratch,
         class_names=class_names,
         calibrate=original.runtime != "litert" and any(RECIPES[name].calibrates for name in wanted),
+        cache=cache,
     )
     golden = pick_golden(samples.feeds, judge.expected)
-    workshop = Workshop(original, options, judge, golden, worker, scratch)
+    workshop = Workshop(original, options, judge, golden, worker, scratch, cache)
     results = [workshop.make(name) for name in wanted]
     variants = tuple(result for result in results if isinstance(result, Variant))
     left_out = tuple(result for result in results if isinstance(result, LeftOut))
@@ -105,8 +108,9 @@ def _build(
 
     gains_by_samples = samples.synthetic and original.runtime != "litert"
     notes = (*samples.notes, *judge.notes, *([_SYNTHETIC_NOTE] if gains_by_samples else []))
-    if target.name == "local" and not options.variants and original.runtime != "litert":
-        notes += (_tflite_note(variants, samples.synthetic),)
+    has_chosen = options.variants or options.tflite or original.runtime == "litert"
+    if target.name == "local" and not has_chosen:
+        notes += (_TFLITE_NOTE,)
     manifest = Manifest(
         name=options.name or default_name(model),
         target=target.name,
@@ -125,12 +129,6 @@ def _build(
         notes=notes,
     )
     return manifest, workshop.shelf
-
-
-def _tflite_note(variants: tuple[Variant, ...], synthetic: bool) -> str:
-    names = [*(each.name for each in variants), "tflite-fp32", *["tflite-int8"] * (not synthetic)]
-    options = " ".join(f"--variant {name}" for name in names)
-    return f"TFLite is left out, to keep this quick. To race it too, add: {options}"
 
 
 def _wanted_variants(original: Original, options: BuildOptions) -> tuple[str, ...]:

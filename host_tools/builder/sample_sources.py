@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +32,8 @@ class Rows(NamedTuple):
     length: int
     read: Callable[[int], Row]
     notes: tuple[str, ...] = ()
+    # Where every row is an image file: that file, and its class.
+    pictures: Sequence[tuple[Path, int | None]] = ()
 
 
 def find_rows(source: PathLike | Mapping[str, Any], interface: Interface, scratch: Path) -> Rows:
@@ -132,7 +135,9 @@ def _folder(folder: Path, interface: Interface, scratch: Path) -> Rows:
             raise InputError("The model has more inputs than the image. Give the samples as .npz.")
         return Row(f"'{path}'", {interface.preparation.input: pictures.read_picture(path)}, label)
 
-    return Rows(len(files), read, (*notes, *note))
+    has_arrays = any(path.suffix.lower() in _ARRAY_SUFFIXES for path in files)
+    labelled = () if has_arrays else list(zip_longest(files, classes))
+    return Rows(len(files), read, (*notes, *note), labelled)
 
 
 def _files_in(folder: Path) -> list[Path]:

@@ -1,6 +1,6 @@
 """The inputs that a build runs: read, fitted to the model, and split by their use."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from host_tools.builder.arrays import fit_row, fit_type, wrong_shape
+from host_tools.builder.cache import Cache
 from host_tools.builder.options import PathLike
 from host_tools.builder.preparation import implied_range
 from host_tools.builder.sample_sources import Row, find_rows, is_pixels
@@ -45,7 +46,10 @@ class Samples:
 
 
 def load_samples(
-    source: PathLike | Mapping[str, Any] | None, interface: Interface, folder: Path
+    source: PathLike | Mapping[str, Any] | None,
+    interface: Interface,
+    folder: Path,
+    cache: Cache | None = None,
 ) -> Samples:
     """Write the samples to a file in `folder`. Without a `source`, they are seeded noise."""
     path = folder / "samples"
@@ -55,14 +59,32 @@ def load_samples(
     rows = find_rows(source, interface, folder)
     if not rows.length:
         raise InputError("There are no samples: the arrays have no rows. Check --samples.")
-    notes, labels = list(rows.notes), []
-    if rows.length > MAX_SAMPLES:
-        notes.append(f"{MAX_SAMPLES} of the {rows.length} samples are used, spread evenly")
     chosen = np.linspace(0, rows.length - 1, min(rows.length, MAX_SAMPLES)).round().astype(int)
+    notes = rows.notes
+    if rows.length > MAX_SAMPLES:
+        notes += (f"{MAX_SAMPLES} of the {rows.length} samples are used, spread evenly",)
+    # Arrays are as quick to read as a cached copy of them; images are not.
+    pictures = [rows.pictures[index] for index in chosen] if rows.pictures else None
+    feeds, labels, remarks = (cache or Cache()).step(
+        lambda: _write_feeds(map(rows.read, chosen), interface, path),
+        tuple[TensorFile, list[Any], list[str]],
+        given=pictures and ("prepare", pictures, interface.inputs, interface.preparation),
+        into=folder,
+        title=f"Reading {len(chosen)} images" if pictures else "",
+    )
+    return Samples(feeds, _all_or_none(labels), notes=(*notes, *remarks))
+
+
+def _write_feeds(
+    rows: Iterable[Row], interface: Interface, path: Path
+) -> tuple[TensorFile, list[Any], list[str]]:
+    """The feeds, the label of each, and notes."""
+    labels: list[Any] = []
+    notes: list[str] = []
 
     def batches() -> Iterator[Tensors]:
         waiting: list[tuple[Tensors, Any]] = []
-        for row in map(rows.read, chosen):
+        for row in rows:
             waiting.append((_fit(row, interface), row.label))
             size = _rows_in_a_batch(waiting[0][0], interface.inputs)
             if len(waiting) == size:
@@ -77,7 +99,7 @@ def load_samples(
     file = TensorFile.write(path, batches())
     if interface.preparation is not None:
         notes += _range_warning(file, interface.preparation)
-    return Samples(file, _all_or_none(labels), notes=tuple(notes))
+    return file, labels, notes
 
 
 def _fit(row: Row, interface: Interface) -> Tensors:

@@ -14,8 +14,12 @@ class Stored(NamedTuple):
     ir_version: int | None = None
 
     @property
+    def blobs(self) -> tuple[Blob, ...]:
+        return (self.file, self.weights) if self.weights else (self.file,)
+
+    @property
     def size(self) -> int:
-        return self.file.size + (self.weights.size if self.weights else 0)
+        return sum(blob.size for blob in self.blobs)
 
 
 def shelve(path: Path, shelf: Path, *, keep: bool = False) -> Blob:

@@ -23,6 +23,10 @@ class Recipe:
     built_from: str | None = None
     # Takes a file that the user supplies with --variant-file, in place of the converter.
     adopter: str | None = None
+    # It starts a program that may change unseen, so its result is never cached.
+    uses_outside_tool: bool = False
+    # It searches for a form within the limit, once the first of these that applies has missed it.
+    rescues: tuple[str, ...] = ()
 
 
 RECIPES = {
@@ -53,6 +57,15 @@ RECIPES = {
             calibrates=True,
             needs_samples=True,
         ),
+        Recipe(
+            "onnx-mixed",
+            "int8",
+            "onnxruntime",
+            f"{_IN}.mixed:to_mixed",
+            calibrates=True,
+            needs_samples=True,
+            rescues=("onnx-int8-dynamic", "onnx-int8"),
+        ),
         Recipe("tflite-fp32", "fp32", "litert", f"{_IN}.tflite:to_tflite_fp32"),
         Recipe(
             "tflite-int8",
@@ -72,6 +85,7 @@ RECIPES = {
             needs_samples=True,
             built_from="tflite-int8",
             adopter=f"{_IN}.edgetpu:adopt_compiled",
+            uses_outside_tool=True,
         ),
     )
 }

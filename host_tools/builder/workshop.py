@@ -11,9 +11,11 @@ from typing import Any
 
 import msgspec
 
+from host_tools.builder.cache import Cache
 from host_tools.builder.judge import Judge
-from host_tools.builder.options import BuildOptions
+from host_tools.builder.options import BuildOptions, PathLike
 from host_tools.builder.original import Original
+from host_tools.builder.rescue import UNSTEERED_NOTE, plan_rehearsal, why_not_search
 from host_tools.builder.shelf import Stored, shelve
 from host_tools.builder.variants import RECIPES, Recipe
 from host_tools.builder.worker import Worker
@@ -26,6 +28,7 @@ from sdk.accuracy.tensor_file import TensorFile
 from sdk.bundle.manifest import Accuracy, LeftOut, Variant
 from sdk.children import report_progress
 from sdk.errors import ConversionError, EdgeError, InputError, UnavailableError
+from sdk.interface import TensorSpec
 from sdk.limits import MIB
 from sdk.runtimes.base import Launch, allowed_cpus
 from sdk.text import one_line
@@ -65,19 +68,35 @@ class Workshop:
         golden: list[int],
         worker: Worker,
         folder: Path,
+        cache: Cache | None = None,
     ) -> None:
         self.shelf = folder / "shelf"
         self.shelf.mkdir()
         self._original, self._options, self._judge = original, options, judge
         self._golden, self._worker, self._folder = golden, worker, folder
+        self._cache = cache or Cache(worker.progress)
         self._target = find_target(options.target)
         self._built: dict[str, Converted] = {}
         self._failures: dict[str, EdgeError] = {}
+        self._results: dict[str, Variant | LeftOut] = {}
         self._answers: dict[Path, TensorFile] = {}
         if original.runtime == "litert":
             self._built[own_variant(original)] = Converted(original.path)
 
     def make(self, name: str) -> Variant | LeftOut:
+        """The variant, judged. It is made once."""
+        if name not in self._results:
+            self._results[name] = self._needless(RECIPES[name]) or self._make(name)
+        return self._results[name]
+
+    def _needless(self, recipe: Recipe) -> LeftOut | None:
+        is_named = recipe.name in self._options.variants
+        if not recipe.rescues or is_named or not self._judge.calibration:
+            return None
+        reason = why_not_search(map(self.make, recipe.rescues))
+        return LeftOut(recipe.name, "unavailable", reason) if reason else None
+
+    def _make(self, name: str) -> Variant | LeftOut:
         recipe, named = RECIPES[name], name in self._options.variants
         is_new_int8 = recipe.precision == "int8" and self._original.precision != "int8"
         is_unprovable = is_new_int8 and self._judge.samples.synthetic
@@ -86,9 +105,8 @@ class Workshop:
         try:
             converted = self.convert(recipe)
             stored = self._store(converted, recipe)
-            self._worker.progress(f"Checking {name}")
             shipped = dataclasses.replace(converted, path=self.shelf / stored.file.sha256)
-            answers = self._run(converted.stand_in or shipped, recipe.runtime)
+            answers = self._run(converted.stand_in or shipped, recipe.runtime, f"Checking {name}")
         except EdgeError as error:
             if isinstance(error, InputError) and name in self._options.variant_files:
                 raise
@@ -163,41 +181,80 @@ class Workshop:
             base = self._fitted
         if recipe.converter is None:
             return base
-        self._worker.progress(f"Building {recipe.name}")
+        rehearsal = None
+        if recipe.rescues:
+            launch = launch_on_host(original, base, recipe.runtime, self._target)
+            rehearsal = plan_rehearsal(launch, self._judge, self._options)
         source = Source(
             path=base.path,
             inputs=original.inputs,
-            outputs=original.outputs if is_ready_made else self._step("outputs_of", base.path),
+            outputs=original.outputs if is_ready_made else self._outputs_of(base.path),
             calibration=self._judge.calibration,
             examples=(self._judge.calibration or self._judge.samples.feeds)[:_EXAMPLES],
             target=self._target,
             folder=Path(tempfile.mkdtemp(dir=self._folder)),
-            built=dict(self._built),
+            built={name: each for name, each in self._built.items() if name == recipe.built_from},
             progress=report_progress,
+            rehearsal=rehearsal,
         )
-        call = (recipe.converter, source) if file is None else (recipe.adopter, source, Path(file))
-        converted: Converted = self._worker.call(_call_converter, *call)
+        converted = self._run_converter(recipe, source, file)
+        if rehearsal and callable(self._options.metric):
+            return dataclasses.replace(converted, notes=(*converted.notes, UNSTEERED_NOTE))
         return converted
+
+    def _run_converter(self, recipe: Recipe, source: Source, file: PathLike | None) -> Converted:
+        call = (recipe.converter, source) if file is None else (recipe.adopter, source, Path(file))
+
+        def convert() -> Converted | str:
+            try:
+                converted: Converted = self._worker.call(_call_converter, *call)
+            except NotApplicableError as error:
+                if recipe.runtime != "onnxruntime":  # It may lack a tool, which is there next time.
+                    raise
+                return self._reason(error)
+            return converted
+
+        result = self._cache.step(
+            convert,
+            Converted | str,
+            given=_content_of(recipe, source),
+            into=source.folder,
+            title=f"Building {recipe.name}",
+        )
+        if isinstance(result, str):
+            raise NotApplicableError(result)
+        return result
 
     @cached_property
     def _simplified(self) -> Converted:
-        self._worker.progress("Simplifying the graph")
+        source, path = self._original.path, self._folder / "simple.onnx"
         try:
-            path = self._folder / "simple.onnx"
-            notes = self._step("simplify_file", self._original.path, path)
+            simple = self._cache.step(
+                lambda: Converted(path, notes=self._step("simplify_file", source, path)),
+                Converted,
+                given=("simplify", source),
+                into=self._folder,
+                title="Simplifying the graph",
+                # A note may tell of an optimizer that ran out of time or memory.
+                lasting=lambda made: not made.notes,
+            )
             self._require_same_answers(path)
         except EdgeError as error:
             note = f"the graph is not simplified: {self._reason(error)}"
-            return Converted(self._original.path, notes=(note,))
-        return Converted(path, notes=tuple(map(self._reason, notes)))
+            return Converted(source, notes=(note,))
+        return Converted(path, notes=tuple(map(self._reason, simple.notes)))
 
     @cached_property
     def _fitted(self) -> Converted:
         """The simplified graph, within the target's opset and IR version."""
         base = self._simplified
-        path, notes = self._step(
-            "fit_to_target", base.path, self._target, self._folder / "fit.onnx"
+        path, notes = self._cache.step(
+            lambda: self._step("fit_to_target", base.path, self._target, self._folder / "fit.onnx"),
+            tuple[Path | None, tuple[str, ...]],
+            given=("fit", base.path, self._target),
+            into=self._folder,
         )
+        path = path or base.path
         if notes:
             try:
                 self._require_same_answers(path)
@@ -222,14 +279,29 @@ class Workshop:
     def _store(self, converted: Converted, recipe: Recipe, target: Target | None = None) -> Stored:
         if recipe.runtime != "onnxruntime":
             return Stored(shelve(converted.path, self.shelf, keep=True))
-        stored: Stored = self._step("store_onnx", converted, target or self._target, self.shelf)
-        return stored
+        target = target or self._target
 
-    def _run(self, file: Converted, runtime: str) -> TensorFile:
+        def store() -> tuple[Stored, list[Path]]:
+            stored = self._step("store_onnx", converted, target, self.shelf)
+            return stored, [self.shelf / blob.sha256 for blob in stored.blobs]
+
+        given = ("store", converted.path, target.max_opset, target.max_ir_version)
+        return self._cache.step(store, tuple[Stored, list[Path]], given=given, into=self.shelf)[0]
+
+    def _outputs_of(self, path: Path) -> tuple[TensorSpec, ...]:
+        outputs: tuple[TensorSpec, ...] = self._cache.step(
+            lambda: self._step("outputs_of", path),
+            tuple[TensorSpec, ...],
+            given=("outputs", path),
+            into=self._folder,
+        )
+        return outputs
+
+    def _run(self, file: Converted, runtime: str, title: str = "") -> TensorFile:
         """Files on the shelf are named by content, so one that is there twice runs once."""
         if file.path not in self._answers:
             launch = launch_on_host(self._original, file, runtime, self._target)
-            self._answers[file.path] = self._judge.run(launch)
+            self._answers[file.path] = self._judge.run(launch, title)
         return self._answers[file.path]
 
     def _step(self, name: str, *arguments: Any) -> Any:
@@ -247,9 +319,21 @@ def own_variant(original: Original) -> str:
     return "tflite-int8" if original.precision == "int8" else "tflite-fp32"
 
 
+def _content_of(recipe: Recipe, source: Source) -> object:
+    """All that decides a converter's result, or None if code that is not ours has a say."""
+    rehearsal = source.rehearsal
+    if recipe.uses_outside_tool or (rehearsal and rehearsal.criteria.metric):
+        return None
+    if rehearsal:
+        launch = msgspec.structs.replace(rehearsal.launch, path="")
+        rehearsal = dataclasses.replace(rehearsal, launch=launch)
+    given = vars(source) | {"folder": None, "progress": None, "rehearsal": rehearsal}
+    return "convert", recipe.converter, given
+
+
 def _call_converter(name: str, *arguments: Any) -> Any:
     try:
         converter = resolve_name(name)
     except ImportError as cause:
-        raise NotApplicableError(f"its converter cannot be loaded: {cause}") from cause
+        raise UnavailableError(f"its converter cannot be loaded: {cause}") from cause
     return converter(*arguments)

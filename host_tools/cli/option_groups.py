@@ -112,7 +112,7 @@ def accuracy_options(
         float | None, Option(metavar="DB", help="The limit for outputs that are not class scores.")
     ] = None,
     task: Annotated[
-        str | None, Option(metavar="TASK", help="Judge the output as: classify.")
+        str | None, Option(metavar="TASK", help="Judge the output as: classify or detect.")
     ] = None,
     metric: Annotated[
         str | None, Option(metavar="MODULE:FUNCTION", help="Judge by your own measure.")
@@ -131,18 +131,31 @@ def bundle_options(
         list[str] | None,
         _many("--variant-file", "edgetpu-int8=FILE", "A variant that was compiled elsewhere."),
     ] = None,
+    tflite: Annotated[bool, Option("--tflite", help="Add the TFLite variants.")] = False,
+    trials: Annotated[
+        int | None, Option(metavar="COUNT", help="How many forms onnx-mixed may try.")
+    ] = None,
+    no_cache: Annotated[
+        bool, Option("--no-cache", help="Reuse no step of an earlier build, and keep none.")
+    ] = False,
     meta: Annotated[list[str] | None, _many("--meta", "KEY=VALUE", "Your own metadata.")] = None,
     class_names: Annotated[
         Path | None, Option(metavar="FILE", help="A text file with one class name on each line.")
     ] = None,
 ) -> "BuildKeywords":
-    return {
+    options: BuildKeywords = {
         "name": name,
         "variants": variant or (),
         "variant_files": parse_pairs(variant_file, "--variant-file"),
+        "trials": trials,
         "meta": parse_pairs(meta, "--meta"),
         "class_names": class_names,
     }
+    if tflite:
+        options["tflite"] = True
+    if no_cache:
+        options["cache"] = False
+    return options
 
 
 def _parse_scale(text: str) -> float:

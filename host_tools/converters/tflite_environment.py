@@ -15,10 +15,9 @@ import time
 from pathlib import Path
 from typing import Literal
 
-import platformdirs
-
 from host_tools.converters.base import NotApplicableError
 from host_tools.converters.tflite_graph import INSTALL_EXTRA
+from host_tools.places import user_cache
 from sdk.children import Progress
 from sdk.errors import ConversionError
 from sdk.text import one_line
@@ -87,10 +86,9 @@ def run_worker(
 
 
 def _folder() -> Path:
-    cache = os.environ.get("EDGE_CACHE") or platformdirs.user_cache_dir("edgeship", False)
     recipe = repr((CONVERTER, _REQUIREMENTS, sys.base_prefix, sys.version_info[:2]))
     digest = hashlib.sha256(recipe.encode()).hexdigest()[:12]
-    return Path(cache).absolute() / "tflite-converter" / digest
+    return user_cache() / "tflite-converter" / digest
 
 
 def _python(folder: Path) -> Path:

@@ -33,6 +33,9 @@ class BuildKeywords(CheckKeywords, total=False):
     name: str | None
     variants: Sequence[str]
     variant_files: Mapping[str, PathLike]
+    tflite: bool
+    trials: int | None
+    cache: bool
     meta: Mapping[str, str]
     class_names: PathLike | Sequence[str] | None
 

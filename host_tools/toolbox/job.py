@@ -56,7 +56,6 @@ class Job:
         preparation = find_preparation(options, original.inputs)
         interface = Interface(original.inputs, original.outputs, preparation, class_names)
         samples = load_samples(options.samples, interface, folder)
-        worker.progress(f"Running the original on {len(samples.feeds)} samples")
         self.launch = launch_on_host(
             original, Converted(original.path), original.runtime, find_target(options.target)
         )
