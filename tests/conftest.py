@@ -4,8 +4,10 @@ import pytest
 
 from tests.tools import CACHE
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 os.environ.setdefault("EDGE_CACHE", str(CACHE))
+# Few tests are about OpenVINO, and every deployment would wait for it.
+os.environ.setdefault("EDGE_SKIP_RUNTIMES", "openvino")
 
 
 def pytest_addoption(parser):

@@ -1,0 +1,104 @@
+"""One model's peers, built and judged once and then kept in the benchmarks' cache."""
+
+import hashlib
+import shutil
+import tempfile
+from dataclasses import replace
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from benchmarks.models import MODELS
+from benchmarks.models_cache import cached
+from benchmarks.report import hardware
+from benchmarks.speed_peers import PEERS, Infer, Job, open_onnxruntime
+from host_tools.builder.criteria import choose_criteria
+from host_tools.builder.options import BuildOptions
+from host_tools.builder.samples import Samples
+from sdk.accuracy.check import judge
+from sdk.accuracy.tensor_file import TensorFile
+from sdk.bundle.manifest import Accuracy
+from sdk.children import Child
+from sdk.errors import EdgeError
+from sdk.text import one_line
+
+_TOOLS = ("onnxruntime", "onnxslim", "ai-edge-litert", "ai-edge-quantizer", "openvino", "nncf")
+_BUILD_SECONDS = 3600
+
+
+class Entrant(msgspec.Struct, frozen=True):
+    # Inside the peer's folder, unless it is the original.
+    file: str | None = None
+    accuracy: Accuracy | None = None
+    failure: str | None = None
+
+
+class Field:
+    """The samples are split as `edge build` splits them: those that calibrate never judge."""
+
+    def __init__(self, model: str, scratch: Path) -> None:
+        self.workload, self._scratch = MODELS[model](), scratch
+        assert self.workload.samples is not None
+        with np.load(self.workload.samples) as file:
+            arrays = dict(file)
+        labels = arrays.pop("labels", None)
+        count = len(next(iter(arrays.values())))
+        rows = ({name: each[i : i + 1] for name, each in arrays.items()} for i in range(count))
+        feeds = TensorFile.write(scratch / "samples", rows)
+        self._samples = Samples(feeds, None if labels is None else list(labels[:, None]))
+        calibrating, self._judging = self._samples.split(calibrate=True)
+        job = Job(self.workload, feeds.select(calibrating), {}, scratch)
+        self._reference = open_onnxruntime(job, self.workload.path, 1)
+        self._job = replace(job, answers=self._reference(self.workload.feeds))
+
+    @cached_property
+    def _expected(self) -> TensorFile:
+        answers = map(self._reference, self._samples.feeds)
+        return TensorFile.write(self._scratch / "expected", answers)
+
+    def accuracy(self, infer: Infer) -> Accuracy:
+        feeds = self._samples.feeds.select(self._judging)
+        return self._judge(TensorFile.write(self._scratch / "answers", map(infer, feeds)))
+
+    def _judge(self, answers: TensorFile) -> Accuracy:
+        options = BuildOptions(samples=self.workload.samples)
+        criteria, _ = choose_criteria(options, self._samples, self._expected, ())
+        labels = criteria.labels and [criteria.labels[index] for index in self._judging]
+        expected = self._expected.select(self._judging)
+        return judge(expected, answers, replace(criteria, labels=labels))
+
+    def entrant(self, peer: str) -> Entrant:
+        return msgspec.json.decode((self._folder(peer) / "entrant.json").read_bytes(), type=Entrant)
+
+    def open(self, peer: str, threads: int) -> Infer:
+        path = self._folder(peer) / str(self.entrant(peer).file)
+        return PEERS[peer].open(self._job, path, threads)
+
+    def _folder(self, peer: str) -> Path:
+        facts = [hardware(), *map(metadata.version, _TOOLS)]
+        mark = hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
+        return cached(f"{self.workload.name}-{peer}-{mark}", lambda into: self._enter(peer, into))
+
+    def _enter(self, peer: str, folder: Path) -> None:
+        feeds = self._samples.feeds.select(self._judging)
+        with tempfile.TemporaryDirectory(dir=self._scratch) as work, Child() as child:
+            job = replace(self._job, folder=Path(work))
+            try:  # In a child, because some peers crash on some models.
+                path, answers = child.call(_make_and_run, peer, job, feeds, timeout=_BUILD_SECONDS)
+            except EdgeError as error:
+                entrant = Entrant(failure=one_line(error))
+            else:
+                is_made = path != self.workload.path
+                for file in path.parent.glob(f"{path.stem}.*") if is_made else ():
+                    shutil.move(file, folder / file.name)
+                entrant = Entrant(path.name if is_made else str(path), self._judge(answers))
+        (folder / "entrant.json").write_bytes(msgspec.json.encode(entrant))
+
+
+def _make_and_run(peer: str, job: Job, feeds: TensorFile) -> tuple[Path, TensorFile]:
+    path = PEERS[peer].make(job)
+    infer = PEERS[peer].open(job, path, 1)
+    return path, TensorFile.write(job.folder / "answers", map(infer, feeds))
