@@ -43,7 +43,7 @@ class Reporter:
     ) -> None:
         # Why the others do not work is `doctor`'s to say; reports cross the link often.
         working = tuple(each for each in capabilities if each.available or each.busy)
-        report = replace(self._report, capabilities=working, models=models)
+        report = replace(self._report, capabilities=working, models=models, twin=twin)
         if report != self._report:
             self._report = replace(report, counter=(self.counter[0], self.counter[1] + 1))
             self.say_again()

@@ -1,40 +1,41 @@
 """How status, logs and the doctor's findings are shown."""
 
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from statistics import median
 
 from host_tools.cli.deploy_view import describe_latency, describe_placement
 from host_tools.cli.output import PlainConsole, table
 from host_tools.fleet.checkup import Checkup
-from host_tools.fleet.monitoring import DeviceStatus, Logs, ModelStatus, Status
+from host_tools.fleet.monitoring import DeviceStatus, Logs, ModelStatus, Status, troubles
 from sdk.diagnosis import format_findings
+
+MOST_LISTED = 20
+_MOST_TROUBLES = 10
+_MOST_NAMES = 3
 
 
 def render_status(console: PlainConsole, status: Status) -> None:
     if not status.devices:
         console.print("Nothing is deployed yet. Start with `edge deploy MODEL.onnx`.")
         return
+    if len(status.devices) > MOST_LISTED:
+        _render_summary(console, status.devices)
+        return
     rows = table("device", "link", "model", "version", "variant", "runs on", "latency>", "state")
-    remarks = []
     for device in status.devices:
         if not device.models:
             rows.add_row(device.name, _link(device), "no models")
-        if device.unreachable:
-            remarks.append(f"{device.name}: {device.unreachable}")
-        if device.sensors and device.sensors.throttled:
-            remarks.append(f"{device.name}: heat or a weak supply is holding its clocks down.")
         for model in device.models:
             rows.add_row(device.name, _link(device), model.model, *_serving(model), model.state)
-            unused = model.accelerator_unused
-            about = (
-                model.reason,
-                model.problem,
-                unused and f"The accelerator is not used: {unused}",
-            )
-            remarks += [f"{device.name}, {model.model}: {text}" for text in about if text]
     console.print(rows)
     _render_figures(console, status)
-    for remark in remarks:
-        console.print(remark, style="yellow")
+    for device in status.devices:
+        for model_name, text in troubles(device):
+            subject = f"{device.name}, {model_name}" if model_name else device.name
+            console.print(f"{subject}: {text}", style="yellow")
 
 
 def render_logs(console: PlainConsole, logs: Logs) -> None:
@@ -50,6 +51,67 @@ def render_checkup(console: PlainConsole, checkup: Checkup) -> None:
             console.print(title, style="bold")
             for line in format_findings(findings):
                 console.line_of(f"  {line}", style="red" if line.startswith("problem") else None)
+
+
+def _render_summary(console: PlainConsole, devices: Sequence[DeviceStatus]) -> None:
+    outcomes: dict[tuple[str, ...], list[tuple[DeviceStatus, ModelStatus]]] = defaultdict(list)
+    for device in devices:
+        for model in device.models:
+            variant, provider = (
+                (model.selected.variant, model.selected.provider) if model.selected else ("", "")
+            )
+            key = (model.model, model.state, model.version or "none", variant, provider or "")
+            outcomes[key].append((device, model))
+    offline = [device.name for device in devices if not device.online]
+    console.print(f"{len(devices):,} devices, {len(devices) - len(offline):,} online", style="bold")
+    about = ("model", "state", "version", "variant", "runs on")
+    rows = table(*about, "devices>", "online>", "latency>", "live p50>", "calls>", "errors>")
+    for key, group in sorted(outcomes.items(), key=lambda each: (each[0][0], -len(each[1]))):
+        live = [model.figures for _, model in group if model.figures]
+        rows.add_row(
+            *key,
+            f"{len(group):,}",
+            f"{sum(device.online for device, _ in group):,}",
+            _median_latency(model.selected.p50_ms for _, model in group if model.selected),
+            _median_latency(each.p50_ms for each in live),
+            f"{sum(each.calls for each in live):,}",
+            f"{sum(each.errors + each.crashes + each.nans for each in live):,}",
+        )
+    if outcomes:
+        console.print(rows)
+    empty = [device.name for device in devices if not device.models]
+    for what, names in (("Offline", offline), ("Without models", empty)):
+        if names:
+            console.print(f"{what}: {_some_of(names)}")
+    _render_troubles_by_kind(console, devices)
+    console.print("For each device, use --device, --tag, --json or `edge dashboard`.", style="dim")
+
+
+def _render_troubles_by_kind(console: PlainConsole, devices: Sequence[DeviceStatus]) -> None:
+    """Troubles that differ only in their numbers are one kind, told in the first one's words."""
+    kinds: dict[tuple[str | None, str], tuple[str, list[str]]] = {}
+    for device in devices:
+        for model, text in troubles(device):
+            kinds.setdefault((model, re.sub(r"[\d.,]+", "", text)), (text, []))[1].append(
+                device.name
+            )
+    commonest = sorted(kinds.items(), key=lambda kind: -len(kind[1][1]))
+    for (model, _), (text, names) in commonest[:_MOST_TROUBLES]:
+        subject = f"{model} on {_some_of(names)}" if model else _some_of(names)
+        console.print(f"{subject}: {text}", style="yellow")
+    if rest := commonest[_MOST_TROUBLES:]:
+        names = sorted({name for _, (_, names) in rest for name in names})
+        console.print(f"Other troubles: {_some_of(names)}", style="yellow")
+
+
+def _some_of(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMES
+    return ", ".join(names[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def _median_latency(latencies: Iterable[float | None]) -> str:
+    known = [each for each in latencies if each is not None]
+    return describe_latency(median(known) if known else None)
 
 
 def _render_figures(console: PlainConsole, status: Status) -> None:

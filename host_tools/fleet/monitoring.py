@@ -1,6 +1,6 @@
 """`status` and `logs`: how the devices are doing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -33,6 +33,8 @@ class ModelStatus:
     reason: str | None
     version: str | None
     previous_version: str | None
+    # Why its data came through the broker, although there is a blob store.
+    detour: str | None
     # What is wrong with the version that serves, such as a damaged file.
     problem: str | None
     selected: Candidate | None
@@ -50,6 +52,8 @@ class DeviceStatus:
     online: bool
     # Why it could not be asked, where that is known.
     unreachable: str | None
+    # Another device has lately connected with its key.
+    twin: bool
     last_seen: datetime | None
     agent: str | None
     board: Board | None
@@ -92,7 +96,7 @@ def status(
             last = history.last_report(peer.device)
             if last is not None and peer.report is None:
                 peer.take_report(last.report, fleet.trust)
-            found.append(_device_status(peer, last.seen if last else None))
+            found.append(device_status(peer, last.seen if last else None))
     return Status(tuple(found))
 
 
@@ -114,7 +118,7 @@ def _worth_asking(device: Device) -> bool:
     return standing_agent_port() is not None and not is_locked(local_folder() / "lock")
 
 
-def _device_status(peer: Peer, seen: float | None) -> DeviceStatus:
+def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
     report = peer.report
     names = sorted({*peer.entries, *(report.models if report else ())})
     models = (_model_status(peer, name) for name in names)
@@ -124,12 +128,31 @@ def _device_status(peer: Peer, seen: float | None) -> DeviceStatus:
         tags=peer.device.tags,
         online=peer.online,
         unreachable=peer.unreachable,
+        twin=bool(report and report.twin),
         last_seen=datetime.fromtimestamp(int(seen), UTC) if seen else None,
         agent=report.agent if report else None,
         board=report.board if report else None,
         sensors=peer.hello.sensors if peer.hello else None,
         models=tuple(model for model in models if model.state != "removed"),
     )
+
+
+def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
+    """What there is to say of a device, each with the model that it concerns."""
+    if device.unreachable:
+        yield None, device.unreachable
+    if device.twin:
+        yield None, "Two devices use this identity: see docs/operators.md."
+    if device.sensors and device.sensors.throttled:
+        yield None, "heat or a weak supply is holding its clocks down."
+    for model in device.models:
+        about = (
+            model.reason,
+            model.problem,
+            model.accelerator_unused and f"The accelerator is not used: {model.accelerator_unused}",
+            model.detour and f"Fetched through the broker: {model.detour}",
+        )
+        yield from ((model.model, text) for text in about if text)
 
 
 def _model_status(peer: Peer, name: str) -> ModelStatus:
@@ -139,6 +162,8 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
         state, reason = "pending", "The device has not confirmed it yet."
     elif state == "pending" and peer.activity is not None and peer.activity.model == name:
         reason = peer.activity.text
+    elif known is not None and known.entry.wave and known.entry.wave.stopped and not reason:
+        reason = f"A rollout was stopped: {known.entry.wave.stopped}"
     race = (report.active and report.active.race) or Race()
     return ModelStatus(
         model=name,
@@ -146,6 +171,7 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
         reason=reason,
         version=short(report.active.version) if report.active else None,
         previous_version=short(report.previous.version) if report.previous else None,
+        detour=report.detour,
         problem=report.problem,
         selected=race.selected,
         candidates=race.candidates,

@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import msgspec
-from msgspec.structs import replace
 
 from host_tools.fleet.history import History
 from host_tools.fleet.home import Fleet, log_refusal
@@ -21,7 +20,7 @@ from sdk.formats import TooNewError
 from sdk.limits import MAX_INBOX_BYTES
 from sdk.protocol import wire
 from sdk.protocol.broker import Broker
-from sdk.protocol.entries import VerifiedEntry, next_sequence
+from sdk.protocol.entries import VerifiedEntry, sign_entry, still_trusted
 from sdk.protocol.link import Connected, Disconnected, Link, Oversized, Received
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.messages import (
@@ -180,10 +179,9 @@ class Session:
 
     def assign(self, peer: Peer, entry: Entry) -> VerifiedEntry:
         """Publish an entry above all known ones. It is put back whenever a merge drops it."""
-        sequence = next_sequence(time.time_ns() // 1_000_000, peer.entries.get(entry.model))
-        entry = replace(entry, sequence=sequence)
-        signed = wire.sign(entry, self._key, self.fleet.id, peer.device.name)
-        mine = peer.entries[entry.model] = VerifiedEntry(entry, signed)
+        highest, now_ms = peer.entries.get(entry.model), time.time_ns() // 1_000_000
+        mine = sign_entry(entry, highest, now_ms, self.fleet.trust, self._key, peer.device.name)
+        peer.entries[entry.model] = mine
         peer.offered.update(filter(None, [entry.version]))
         self._merge(peer)
         return mine
@@ -348,7 +346,7 @@ class Session:
         try:
             if payload:
                 peer.retained = wire.decode(payload, Desired)
-                self.fleet.trust = self.fleet.trust.updated(peer.retained.keys, log_refusal)
+                self.fleet.learn_keys(peer.retained.keys)
                 peer.learn(peer.retained.entries, self.fleet.trust)
         except TrustError as error:
             peer.too_new = isinstance(error.__cause__, TooNewError)
@@ -411,6 +409,7 @@ class Session:
 
     def _merge(self, peer: Peer) -> None:
         """MQTT has no compare-and-swap: publish the merge again whenever the broker's is less."""
+        peer.entries = still_trusted(peer.entries, self.fleet.trust)
         if self._read_only or peer.too_new or not self.is_caught_up(peer):
             return
         desired = peer.desired(self.fleet.trust)

@@ -26,6 +26,8 @@ log = logging.getLogger("edgeship")
 _HANDSHAKE_SECONDS = 30
 # AWS IoT takes no more in one SUBSCRIBE.
 _TOPICS_PER_SUBSCRIBE = 8
+# More at once would fill the broker's queue for us with retained messages, and it drops the rest.
+_SUBSCRIBES_UNDER_WAY = 32
 # OpenSSL's X509_V_ERR_CERT_NOT_YET_VALID and X509_V_FLAG_NO_CHECK_TIME.
 _NOT_YET_VALID, _NO_CHECK_TIME = 9, 0x200000
 
@@ -165,6 +167,7 @@ class _Connection:
         self.lasting = False
         self._link = link
         self._unconfirmed = 0
+        self._unsubscribed = deque(link.topics)
         self._sent: deque[tuple[MQTTMessageInfo, int]] = deque()
         self._largest_taken = 0
         self._sent_changed = threading.Condition()
@@ -268,13 +271,17 @@ class _Connection:
             lasting = str(code) != "Server unavailable"
             self.end(f"it refused the connection: {code}. Check the credentials", lasting)
             return
-        topics = [(topic, 1) for topic in self._link.topics]
-        for first in range(0, len(topics), _TOPICS_PER_SUBSCRIBE):
+        self._subscribe_to_more(client)
+
+    def _subscribe_to_more(self, client: Client) -> None:
+        while self._unsubscribed and self._unconfirmed < _SUBSCRIBES_UNDER_WAY:
+            count = min(len(self._unsubscribed), _TOPICS_PER_SUBSCRIBE)
             self._unconfirmed += 1
-            client.subscribe(topics[first : first + _TOPICS_PER_SUBSCRIBE])
+            client.subscribe([(self._unsubscribed.popleft(), 1) for _ in range(count)])
 
     def _on_subscribe(self, client: Client, data: Any, mid: int, codes: Any, extra: Any) -> None:
         self._unconfirmed -= 1  # Below zero after `resubscribe`.
+        self._subscribe_to_more(client)
         if any(code.is_failure for code in codes):
             self.end("it refused a subscription. Check its access rules", lasting=True)
         elif self._unconfirmed == 0 and not self.ended.is_set():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict, replace
 
-from host_tools.fleet.devices import Device, new_config, register
+from host_tools.fleet.devices import Device, new_config, register_all
 from sdk.bundle.signing import SigningKey
 from sdk.store import Store
 from tests.processes import eventually
@@ -37,11 +37,13 @@ class SimulatedFleet:
         self._configs, self._processes = {}, []
         if distant:
             broker = devices.DistantBroker(**asdict(broker))
+        enrolled = []
         for number, name in enumerate(self.names, 1):
             config = replace(new_config(fleet, name, broker), store=str(folder / "stores" / name))
             self._configs[name] = config
             own_tags = tags(number) if callable(tags) else tags or {}
-            register(fleet, Device(name, SigningKey(config.device_key).public, target, own_tags))
+            enrolled.append(Device(name, SigningKey(config.device_key).public, target, own_tags))
+        register_all(fleet, enrolled)
         tick_seconds = max(0.25, count / 500)
         for first in range(0, count, _DEVICES_PER_PROCESS):
             process = ProcessPoolExecutor(
