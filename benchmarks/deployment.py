@@ -23,8 +23,6 @@ from tests.bundles import X, install, scaler
 from tests.host_tools.builder.models import two_branch_detector
 from tests.system.rig import Rig, deploy
 
-_WITH_TFLITE = ("onnx-fp32", "onnx-int8", "tflite-fp32", "tflite-int8")
-
 
 def default_session(model: Path | bytes) -> Any:
     import onnxruntime
@@ -104,7 +102,7 @@ def idle_agent() -> Row:
 
 def example_seconds() -> Row:
     workload, seconds = MODELS["fashion"](), []
-    arguments = ("deploy", str(workload.path), "--samples", str(workload.samples))
+    arguments = ("deploy", str(workload.path), "--samples", str(workload.samples), "--no-cache")
     for _ in range(3):
         with scratch_home():
             began = time.monotonic()
@@ -125,7 +123,7 @@ def rows() -> Iterator[Row]:
     yield speed("ResNet-18", "resnet18", 2.5)
     yield speed("MiniLM", "minilm", 1.8)
     yield speed("PP-OCR classifier", "ppocr-cls", 0.95)
-    tflite = {"variants": _WITH_TFLITE, "shapes": MODELS["ppocr-cls"]().shapes}
+    tflite = {"tflite": True, "shapes": MODELS["ppocr-cls"]().shapes}
     yield speed("PP-OCR classifier, TFLite in the race", "ppocr-cls", 1.5, **tflite)
 
 

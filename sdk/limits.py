@@ -23,6 +23,9 @@ MAX_REASON_CHARACTERS = 600
 MAX_GOLDEN_SAMPLES = 64
 # Of a larger set, this many samples are used, spread evenly.
 MAX_SAMPLES = 10_000
+MAX_TRIALS = 1000
+# Of the build steps that a host keeps.
+MAX_CACHE_BYTES = 8 * GIB
 
 MAX_DELTA_SPANS = 65536
 

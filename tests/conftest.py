@@ -1,11 +1,12 @@
+import contextlib
 import os
+from pathlib import Path
 
 import pytest
 
 from tests.tools import CACHE
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
-os.environ.setdefault("EDGE_CACHE", str(CACHE))
 # Few tests are about OpenVINO, and every deployment would wait for it.
 os.environ.setdefault("EDGE_SKIP_RUNTIMES", "openvino")
 
@@ -19,6 +20,21 @@ def pytest_collection_modifyitems(config, items):
         slow = [item for item in items if item.get_closest_marker("full")]
         config.hook.pytest_deselected(items=slow)
         items[:] = [item for item in items if item not in slow]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def edge_cache(tmp_path_factory):
+    """Build steps are shared within this run only. The TFLite converter outlasts it."""
+    lasting = Path(os.environ.get("EDGE_CACHE") or CACHE) / "tflite-converter"
+    lasting.mkdir(parents=True, exist_ok=True)
+    run = tmp_path_factory.getbasetemp()
+    cache = (run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "cache"
+    cache.mkdir(exist_ok=True)
+    with contextlib.suppress(FileExistsError):
+        (cache / "tflite-converter").symlink_to(lasting.absolute())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EDGE_CACHE", str(cache))
+        yield
 
 
 @pytest.fixture(autouse=True)
