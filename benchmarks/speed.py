@@ -88,9 +88,7 @@ def contest(model: str) -> Contest:
                 accuracies[peer] = entrant.accuracy
         [device] = host_tools.deploy(field.workload.path, name=model, **_options(field)).devices
         for each in device.candidates:
-            _say(
-                f"{model}: {each.variant} {each.runtime} {each.threads} {each.p50_ms} {each.verdict}"
-            )
+            _say(f"{model}: {each}")
         if (won := device.selected) is None:
             sys.exit(f"{model} is {device.state}: {device.reason}")
         contestants = {peer: _at_its_best(field, peer) for peer in accuracies}
