@@ -111,7 +111,7 @@ def _revive(result: msgspec.Raw, kind: Any, folder: Path) -> Any:
 
 def _plain(value: object) -> object:
     if isinstance(value, TensorFile):
-        return value.path, value._offsets
+        return value.path, value.offsets
     raise NotImplementedError(f"the cache cannot tell what a {type(value).__name__} holds")
 
 

@@ -41,7 +41,7 @@ class TensorFile(Sequence[Tensors]):
 
     def __init__(self, path: Path, offsets: Sequence[int]) -> None:
         self.path = path
-        self._offsets = offsets
+        self.offsets = offsets
 
     @classmethod
     def write(cls, path: Path, samples: Iterable[Tensors]) -> TensorFile:
@@ -54,10 +54,10 @@ class TensorFile(Sequence[Tensors]):
         return cls(path, offsets)
 
     def select(self, indices: Iterable[int]) -> TensorFile:
-        return TensorFile(self.path, [self._offsets[index] for index in indices])
+        return TensorFile(self.path, [self.offsets[index] for index in indices])
 
     def __len__(self) -> int:
-        return len(self._offsets)
+        return len(self.offsets)
 
     @overload
     def __getitem__(self, index: int) -> Tensors: ...
@@ -67,13 +67,13 @@ class TensorFile(Sequence[Tensors]):
 
     def __getitem__(self, index: int | slice) -> Tensors | TensorFile:
         if isinstance(index, slice):
-            return TensorFile(self.path, self._offsets[index])
+            return TensorFile(self.path, self.offsets[index])
         return next(iter(self.select([index])))
 
     def __iter__(self) -> Iterator[Tensors]:
         end = self.path.stat().st_size
         with self.path.open("rb") as file:
-            for offset in self._offsets:
+            for offset in self.offsets:
                 file.seek(offset)
                 yield _read_sample(file, end)
 
