@@ -44,6 +44,7 @@ def _model_report(store: Store, model: str, ledger: Ledger, problem: str | None)
             state=assignment.state,
             reason=assignment.reason,
             bytes_received=assignment.bytes_received,
+            detour=assignment.detour,
             race=assignment.race,
         )
     try:

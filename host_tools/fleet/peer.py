@@ -28,7 +28,7 @@ class Peer:
     entries: dict[str, VerifiedEntry] = field(default_factory=dict)
     # What the broker retains, as far as we know.
     retained: Desired | None = None
-    # Its signed report there, even if that is older than ours.
+    # What it retains as the device's report, verified or not.
     retained_report: bytes | None = None
     # The broker's document is of a newer format, so a merge would erase what it says.
     too_new: bool = False

@@ -328,10 +328,9 @@ class Session:
         elif channel is Channel.DESIRED:
             self._take_desired(peer, message.payload)
         elif channel is Channel.REPORT:
-            peer.retained_report = None
+            peer.retained_report = message.payload or None
             if message.payload:
                 report = self._verified(peer, message, Report)
-                peer.retained_report = message.payload
                 self._take_report(lane, peer, report, message.retained)
         elif channel is Channel.PROGRESS:
             activity = self._verified(peer, message, Activity)

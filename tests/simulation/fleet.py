@@ -66,6 +66,7 @@ class SimulatedFleet:
         self._each(devices.stop, names)
 
     def close(self):
+        """As a power cut: no device says goodbye."""
         for process, _ in self._processes:
             process.shutdown(cancel_futures=True)
 
