@@ -111,8 +111,13 @@ def _run(arguments: argparse.Namespace) -> int:
                     raise
                 # A service that stopped over this could no longer be reached, or serve its apps.
                 journal.log.error("HTTP is off until the next start. %s", error)
-        supervisor = Supervisor(config, companions)
-        supervisor.run(lambda: bool(stopping), resume_later=not arguments.attached)
+        if config.join_token is not None:
+            from agent.joining import join
+
+            config = join(config, companions, lambda: bool(stopping))
+        if not stopping:
+            supervisor = Supervisor(config, companions)
+            supervisor.run(lambda: bool(stopping), resume_later=not arguments.attached)
     _show(arguments, {"name": config.name, "stopped": True}, [])
     return 0
 

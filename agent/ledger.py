@@ -13,11 +13,13 @@ from sdk.errors import TrustError
 from sdk.limits import MAX_MODELS_PER_DEVICE
 from sdk.protocol.entries import VerifiedEntry, rank_of
 from sdk.protocol.messages import Entry
+from sdk.protocol.trust import Trust
 from sdk.race_results import Race
 
 LEDGER_FORMAT = 1
 _LONGEST_RETRY_SECONDS = 300
 _NO_ROOM = f"A device holds up to {MAX_MODELS_PER_DEVICE} models. Remove one."
+_REVOKED = "The key that signed this deployment has been revoked. Deploy again."
 
 
 class Assignment(Struct, frozen=True, kw_only=True):
@@ -31,6 +33,8 @@ class Assignment(Struct, frozen=True, kw_only=True):
     reason: Optional[str] = None
     bytes_received: int = 0
     race: Optional[Race] = None
+    # Why the data came through the broker, and not from the blob store.
+    detour: Optional[str] = None
 
 
 class Ledger(Struct, kw_only=True):
@@ -46,12 +50,12 @@ class Ledger(Struct, kw_only=True):
         entry = offered.entry
         held = self.assignments.get(entry.model)
         if held is not None and held.signed is not None:
-            highest = rank_of(held.entry.sequence, held.signed)
+            highest = rank_of(held.entry, held.signed)
             if offered.rank == highest:
                 return False
             if offered.rank < highest:
                 raise TrustError(
-                    f"entry {entry.sequence} for '{entry.model}' is older than {highest[0]}"
+                    f"entry {entry.sequence} for '{entry.model}' is older than {highest[1]}"
                 )
         self._assign(Assignment(entry=entry, signed=offered.signed, bytes_received=size))
         return True
@@ -59,16 +63,34 @@ class Ledger(Struct, kw_only=True):
     def load_by_hand(self, entry: Entry, ticket: str) -> None:
         """Put a bundle in the place of the model's entry, until a higher entry comes."""
         held = self.assignments.get(entry.model)
-        sequence, signed = (held.entry.sequence, held.signed) if held else (0, None)
-        self._assign(
-            Assignment(entry=replace(entry, sequence=sequence), signed=signed, ticket=ticket)
-        )
+        if held is not None:
+            entry = replace(entry, sequence=held.entry.sequence, epoch=held.entry.epoch)
+        self._assign(Assignment(entry=entry, signed=held.signed if held else None, ticket=ticket))
 
     def record(self, begun: Assignment, **outcome: object) -> None:
         """Note what came of work on `begun`, unless something higher has replaced it meanwhile."""
         held = self.assignments[begun.entry.model]
         if (held.signed, held.ticket) == (begun.signed, begun.ticket):
             self.assignments[begun.entry.model] = replace(held, **outcome)
+
+    def drop_revoked(self, trust: Trust) -> list[str]:
+        """Reject what a revoked key asked for and is not done yet. What is done stays."""
+        dropped = [
+            each
+            for each in self.pending()
+            if each.signed and each.ticket is None and trust.has_revoked(each.signed.key)
+        ]
+        for each in dropped:
+            self.record(each, state="rejected", reason=_REVOKED)
+        return [each.entry.model for each in dropped]
+
+    def disown(self) -> None:
+        """In a clone: the entries were addressed to the original. Its models go on serving."""
+        self.assignments = {
+            model: replace(each, signed=None, entry=replace(each.entry, sequence=0, epoch=0))
+            for model, each in self.assignments.items()
+            if each.state == "active"
+        }
 
     def pending(self) -> list[Assignment]:
         return [each for each in self.assignments.values() if each.state == "pending"]

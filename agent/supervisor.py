@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from functools import partial
 from pathlib import Path
 from typing import Callable, Sequence
 
@@ -26,6 +27,7 @@ from agent.serving.desk import Desk
 from agent.serving.pool import Crashed
 from agent.store_writer import StoreWriter
 from agent.transfer.puller import Puller
+from agent.twin import TwinWatch
 from agent.uplink import Uplink
 from sdk.bundle.signing import Signed
 from sdk.device_config import DeviceConfig
@@ -36,6 +38,7 @@ from sdk.protocol.entries import verified_entries
 from sdk.protocol.link import Connected, Disconnected, Oversized, Received
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.messages import Desired, Hello, Request
+from sdk.protocol.records import Dossier, Trace
 from sdk.protocol.topics import Channel
 from sdk.protocol.trust import Trust
 from sdk.sharing.messages import Fault, Tally
@@ -67,6 +70,7 @@ class Supervisor:
         self._mailbox = Mailbox()
         self._uplink = Uplink(config, self._mailbox)
         self._reporter = Reporter(self._uplink, self.ledger.starts)
+        self._twin = TwinWatch()
         self._puller = self._new_puller()
         self._health = HealthWatch(self._store, self.ledger, self._save)
         self._desk = Desk(
@@ -144,7 +148,7 @@ class Supervisor:
         self._bench.tick()
         for companion in self._companions:
             companion.keep_running()
-        if self._health.is_due():
+        if self._health.is_due() or self._twin.has_left(time.monotonic()):
             self._changed()
         for handover in take_handovers(self._store):
             self._learn_keys(handover.keys)
@@ -174,6 +178,7 @@ class Supervisor:
             self._health.take(event, undisturbed=not busy)
         elif isinstance(event, Connected):
             self._set_link_status(f"connected to {event.link.broker.url}")
+            self._uplink.send(Channel.TRACE, self._twin.next_trace())
             self._reporter.say_again()
             self._reporter.publish()
             self._retry_transfers()
@@ -188,6 +193,13 @@ class Supervisor:
             self._bench.puller.deliver(piece)
         elif channel is Channel.DESIRED and message.payload:
             self._take_desired(wire.decode(message.payload, Desired), len(message.payload))
+        elif channel is Channel.TRACE and message.payload:
+            if self._twin.reveals(self._uplink.own(message.payload, Trace), time.monotonic()):
+                log.error("Another device uses this one's key. Enrol one of the two afresh.")
+                self._changed()
+        elif message.topic == self._uplink.topics.keys and message.payload:
+            self._learn_keys(wire.decode(message.payload, Dossier).items)
+            self._changed()
         elif channel is Channel.REQUEST:
             keys, fleet = self._trust.deploy_keys, self._trust.fleet
             request = wire.verify(message.payload, Request, keys, fleet, self._config.name)
@@ -197,6 +209,8 @@ class Supervisor:
         self._learn_keys(desired.keys)
         held = {assignment.signed for assignment in self.ledger.assignments.values()}
         new = [signed for signed in desired.entries if signed not in held]
+        if any(self._trust.has_revoked(signed.key) for signed in new):
+            self._refuse(TrustError("an entry is signed by a revoked key"))
         for offered in verified_entries(new, self._trust, self._config.name, self._refuse):
             try:
                 if self.ledger.accept(offered, size):
@@ -208,6 +222,9 @@ class Supervisor:
     def _learn_keys(self, lists: tuple[Signed, ...]) -> None:
         self._trust = self._trust.updated(lists, self._refuse)
         self.ledger.keys = self._trust.chain
+        for model in self.ledger.drop_revoked(self._trust):
+            log.warning("'%s' is rejected: the key that signed it is revoked.", model)
+            self.reconciler.assigned(model)
 
     def _hello(self, request: Request) -> Hello:
         self._retry_transfers()
@@ -218,7 +235,8 @@ class Supervisor:
         )
 
     def _new_puller(self) -> Puller:
-        return Puller(lambda want: self._uplink.send(Channel.WANT, want), self._refuse)
+        send = partial(self._uplink.send, Channel.WANT)
+        return Puller(send, self._refuse, self._config.device_key)
 
     def _logs(self, request: Request) -> list[str]:
         return journal.last_lines(self._store.agent, int(request.arguments.get("lines", 100)))
@@ -241,7 +259,7 @@ class Supervisor:
             self.reconciler.rolled_back(model)
         self._save()
         models = model_reports(self._store, self.ledger, self.reconciler.problems)
-        self._reporter.update(self.reconciler.probe.capabilities, models)
+        self._reporter.update(self.reconciler.probe.capabilities, models, self._twin.present)
         self._reporter.publish()
 
     def _save(self) -> None:

@@ -2,13 +2,25 @@
 
 from __future__ import annotations
 
+import hashlib
+from typing import TypeVar
+
 from sdk.bundle.signing import SigningKey
 from sdk.device_config import DeviceConfig
 from sdk.protocol import wire
 from sdk.protocol.link import Link
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.messages import Message
+from sdk.protocol.presence import beacon_of
 from sdk.protocol.topics import TO_DEVICE, Channel, Topics
+
+M = TypeVar("M", bound=Message)
+
+
+def client_id(config: DeviceConfig) -> str:
+    """Whoever knows a client's id can throw it off the broker, so only the device can tell it."""
+    secret = hashlib.sha256(f"client id {config.device_key}".encode()).hexdigest()
+    return f"{config.name}-{secret[:16]}"
 
 
 class Uplink:
@@ -17,19 +29,27 @@ class Uplink:
     def __init__(self, config: DeviceConfig, mailbox: Mailbox) -> None:
         self._config = config
         self._key = SigningKey(config.device_key)
-        self._topics = Topics(config.broker.prefix if config.broker else "", config.fleet)
+        self.topics = Topics(config.broker.prefix if config.broker else "", config.fleet)
         self._link: Link | None = None
-        if config.broker is not None:
-            topics = [self._topics.of(config.name, channel) for channel in TO_DEVICE]
-            client = f"{config.fleet}-{config.name}"
-            self._link = Link(config.broker, client, topics, mailbox, trust_clock=False)
+        if (broker := config.broker) is not None:
+            if config.certificate and broker.server_name and not broker.certificate:
+                broker = broker.with_login(config.certificate, self._key)
+            own = [self.topics.of(config.name, each) for each in (*TO_DEVICE, Channel.TRACE)]
+            self._link = Link(
+                broker,
+                client_id(config),
+                [self.topics.keys, *own],  # A revocation comes before the entries that it voids.
+                mailbox,
+                trust_clock=False,
+                beacon=beacon_of(config.name, self._key, self.topics),
+            )
 
     @property
     def connected(self) -> bool:
         return self._link is not None and self._link.connected
 
     def channel_of(self, topic: str) -> Channel | None:
-        device, channel = self._topics.parse(topic) or (None, None)
+        device, channel = self.topics.parse(topic) or (None, None)
         return channel if device == self._config.name else None
 
     def send(self, channel: Channel, message: Message) -> bool:
@@ -37,8 +57,12 @@ class Uplink:
             return False
         name = self._config.name
         payload = wire.encode(wire.sign(message, self._key, self._config.fleet, name))
-        retain = channel is Channel.REPORT
-        return self._link.publish(self._topics.of(name, channel), payload, retain=retain)
+        retain = channel in (Channel.REPORT, Channel.TRACE)
+        return self._link.publish(self.topics.of(name, channel), payload, retain=retain)
+
+    def own(self, payload: bytes, kind: type[M]) -> M:
+        """A message that this device's key has signed."""
+        return wire.verify(payload, kind, [self._key.public], self._config.fleet, self._config.name)
 
     def close(self) -> None:
         if self._link is not None:

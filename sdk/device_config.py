@@ -24,6 +24,7 @@ else:
     import tomli as tomllib
 
 CONFIG_FORMAT = 1
+SYSTEM_IDENTITY = (SYSTEM_STORE.parent / "identity.json").as_posix()
 
 
 class DeviceConfig(Struct, frozen=True, kw_only=True):
@@ -32,6 +33,10 @@ class DeviceConfig(Struct, frozen=True, kw_only=True):
     fleet: str
     root_key: str
     device_key: str
+    # In an image, in the place of `device_key`. Each clone then keeps its own in `identity`.
+    join_token: Optional[str] = None
+    identity: str = SYSTEM_IDENTITY
+    certificate: Optional[str] = None
     store: str = SYSTEM_STORE.as_posix()
     call_limit: int = 120
     http: Optional[str] = None
@@ -45,9 +50,13 @@ class DeviceConfig(Struct, frozen=True, kw_only=True):
         return f"DeviceConfig({self.name!r})"
 
 
+_LEFT_AS_COMMENTS = (("store", SYSTEM_STORE.as_posix()), ("identity", SYSTEM_IDENTITY))
 _COMMENTS = {
     "root_key": "The fleet's public root key. The device trusts only what it vouches for.",
     "device_key": "Secret: signs this device's reports.",
+    "join_token": "Secret: lets each clone of this image ask to join, under a name of its own.",
+    "identity": "Where a clone keeps the key that it makes at its first boot.",
+    "certificate": "For device_key. It logs in at the broker that the fleet's hub runs.",
     "broker_revision": "Enrolling again replaces [broker] only if the host's is newer than this.",
     "store": "Where models are kept. Apps read it.",
     "call_limit": "Seconds after which a model that has not answered counts as hung.",
@@ -61,10 +70,12 @@ def render_config(config: DeviceConfig) -> str:
     for key, value in asdict(config).items():
         if value is None or (key in ("device_key", "broker_revision") and not value):
             continue
+        if key == "identity" and config.join_token is None:
+            continue
         if key in _COMMENTS:
             lines.append(f"# {_COMMENTS[key]}")
         if key != "broker":
-            unset = key == "store" and value == SYSTEM_STORE.as_posix()
+            unset = (key, value) in _LEFT_AS_COMMENTS
             lines.append(f"{'# ' * unset}{key} = {_toml(value)}")
     if config.broker is not None:
         lines += ["", "[broker]"]
@@ -84,7 +95,13 @@ def parse_config(
     text: str, source: str, folder: Path | None = None, defaults: Mapping[str, Any] | None = None
 ) -> DeviceConfig:
     try:
-        settings = {**(defaults or {}), **_lower_keys(tomllib.loads(text))}
+        given = _lower_keys(tomllib.loads(text))
+        secret = "join_token" if "join_token" in given else "device_key"
+        if secret == "join_token" and "device_key" in given:
+            raise InputError("It has both `join_token` and `device_key`. Remove one.")
+        settings = {**(defaults or {}), **given}
+        if secret == "join_token":
+            settings["device_key"] = ""
         if isinstance(found := settings.get("format"), int) and found > CONFIG_FORMAT:
             raise InputError(
                 f"It has format {found}, and this edgeship reads up to {CONFIG_FORMAT}. "
@@ -96,15 +113,19 @@ def parse_config(
         if folder is not None:
             store = str(folder / os.path.expanduser(config.store))  # noqa: PTH111 - never raises
             config = replace(config, store=store, broker=config.broker and config.broker.at(folder))
+            if config.join_token is not None:
+                config = replace(config, identity=str(folder / config.identity))
         check_name(config.name, "device")
         check_name(config.fleet, "fleet")
-        for key in ("root_key", "device_key"):
+        for key in ("root_key", secret):
             if not is_digest(settings[key]):
                 raise InputError(f"`{key}` must be 64 hexadecimal digits. Enrol the device again.")
         if config.call_limit < 1:
             raise InputError("`call_limit` must be at least 1 second.")
         if config.broker is not None:
             config.broker.check()
+        elif config.join_token is not None:
+            raise InputError("`join_token` is of no use without a [broker].")
     except (tomllib.TOMLDecodeError, msgspec.ValidationError) as cause:
         raise InputError(f"{source}: {cause}. Correct that setting.") from cause
     except InputError as cause:
@@ -124,10 +145,11 @@ def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:
 
 def _refuse_unknown(table: object, kind: type[Struct]) -> None:
     for key in table if isinstance(table, dict) else ():
+        if key in kind.__struct_fields__:
+            continue
         if kind is Broker and key in DeviceConfig.__struct_fields__:
             raise InputError(f"`{key}` is no setting of the broker. Move it above [broker].")
-        if key not in kind.__struct_fields__:
-            raise InputError(f"There is no setting {key!r}. {suggest(key, kind.__struct_fields__)}")
+        raise InputError(f"There is no setting {key!r}. {suggest(key, kind.__struct_fields__)}")
 
 
 def _toml(value: object) -> str:

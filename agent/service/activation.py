@@ -87,7 +87,7 @@ def activate(order: Order) -> Installation:
     pip = ["python3", "-m", "pip", "install", str(SYSTEM_ENVIRONMENT / WHEEL_NAME), *for_app]
     return Installation(
         name=config.name,
-        key=SigningKey(config.device_key).public,
+        key=SigningKey(config.device_key).public if config.device_key else "",
         target=target,
         upgraded=old.environment is not None,
         broker=config.broker.url if config.broker else None,
@@ -171,10 +171,12 @@ def _working(diagnosis: Diagnosis) -> set[str]:
 
 def _describe(result: Installation) -> list[str]:
     done = "upgraded" if result.upgraded else "installed"
+    joining = "The disk can be cloned now. Each clone makes its own key, and waits for approval."
     return [
         f"The agent of '{result.name}' is {done} and running, as a {result.target} device.",
         *(f"  {line}" for line in format_findings(result.doctor.findings)),
         *result.notes,
+        *[joining] * (not result.key),
         *app_advice(result.app_command, result.target),
     ]
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
+from agent.identity import read_identity
 from agent.service.layout import PREVIOUS_CONFIG, is_hidden
 from sdk.device_config import DeviceConfig, parse_config, render_config
 from sdk.errors import InputError
@@ -33,11 +34,22 @@ def settle(offered_text: str, source: str, held_text: str | None, keep_key: bool
         return Settled(_usable(offered), offered_text)
 
     held = parse_config(held_text, str(SYSTEM_CONFIG), SYSTEM_CONFIG.parent)
+    if held.join_token is not None and offered.join_token is None:
+        # A clone is upgraded under its own name, and from then on is a device like any other.
+        identity = read_identity(Path(held.identity))
+        if identity is not None and identity.name == offered.name:
+            held = identity.applied_to(held)
+            held_text = render_config(held)
     if (held.fleet, held.name) != (offered.fleet, offered.name):
         whose = "this fleet" if held.fleet == offered.fleet else f"another fleet ({held.fleet})"
         raise InputError(
             f"This device is enrolled as '{held.name}' in {whose}. To enrol it afresh, first run "
             "on it: sudo edge-agent uninstall --purge"
+        )
+    if (held.join_token is None) != (offered.join_token is None):
+        raise InputError(
+            f"Here '{held.name}' names {'an image' if held.join_token else 'a device'}, and in "
+            f"{source} it does not. First run: sudo edge-agent uninstall --purge"
         )
     merged = _usable(_merged(held, offered, keep_key))
     if merged == held:

@@ -4,16 +4,22 @@ from host_tools.cli.output import PlainConsole, table
 from host_tools.enrolment.adding import Enrolment
 from host_tools.enrolment.brokers import FleetSummary
 from host_tools.enrolment.register import DeviceList, EnrolledDevice
+from host_tools.fleet.home import OWNER
 from sdk.diagnosis import format_findings
 from sdk.installation import app_advice
 
 
 def render_fleet(console: PlainConsole, fleet: FleetSummary) -> None:
-    console.line_of(f"Fleet {fleet.fleet}. Its keys are in {fleet.home}: keep a backup.")
+    if fleet.key == OWNER:
+        console.line_of(f"Fleet {fleet.fleet}. Its keys are in {fleet.home}: keep a backup.")
+    else:
+        console.line_of(f"Fleet {fleet.fleet}, {f'as {fleet.key!r}' if fleet.key else 'watched'}.")
     if fleet.broker is None:
         console.print("Devices are reached through ssh and the embedded broker.")
     else:
         console.line_of(f"Devices are reached through {fleet.broker}, under '{fleet.prefix}/'.")
+    if fleet.blobs is not None:
+        console.line_of(f"They fetch models from {fleet.blobs}.")
     for note in fleet.notes:
         console.line_of(note, style="yellow")
 

@@ -1,16 +1,22 @@
 """`init`: the fleet's keys, and the broker through which it reaches devices."""
 
+import os
 import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
+from host_tools.fleet.blob_settings import blob_settings
 from host_tools.fleet.devices import all_devices
-from host_tools.fleet.home import Fleet
+from host_tools.fleet.directory import refresh, share
+from host_tools.fleet.home import KEPT_SECRET, OWNER, PRIVATE, Fleet, FleetFile
+from host_tools.fleet.key_secret import read_secret
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError, LinkError
+from sdk.files import write_atomically
 from sdk.protocol.broker import Broker
 from sdk.protocol.link import Disconnected, Link, Received
 from sdk.protocol.mailbox import Mailbox
+from sdk.protocol.records import JOIN
 from sdk.protocol.topics import Topics
 
 _CONNECT_SECONDS, _ECHO_SECONDS = 50, 10
@@ -23,6 +29,9 @@ class FleetSummary:
     # None is the embedded broker, through ssh.
     broker: str | None
     prefix: str | None
+    blobs: str | None
+    # The name of the key that this home has: "owner", or one from `edge key add`.
+    key: str | None
     notes: tuple[str, ...]
 
 
@@ -30,28 +39,93 @@ def init(
     broker: Broker | None = None,
     *,
     embedded: bool = False,
+    blobs: str | None = None,
+    no_blobs: bool = False,
+    allow_plaintext: bool = False,
+    key_file: str | os.PathLike[str] | None = None,
     check: bool = True,
     progress: Progress = ignore_progress,
 ) -> FleetSummary:
-    """Make the fleet's keys if there are none. Set a stock `broker`, or go back to `embedded`."""
+    """Make the fleet's keys if there are none. Set a stock `broker`, or go back to `embedded`.
+
+    `blobs` is the URL of a store that devices fetch models from. With a `key_file` from `add_key`,
+    this home keeps that key and works on its fleet.
+    """
     if broker is not None and embedded:
         raise InputError("--broker and --embedded contradict each other. Give only one.")
+    if blobs is not None and no_blobs:
+        raise InputError("--blobs and --no-blobs contradict each other. Give only one.")
+    chooses = broker is not None or embedded or blobs is not None or no_blobs
+    if key_file is not None:
+        if chooses:
+            raise InputError("A key names its broker and blob store. Give --key-file alone.")
+        return _summary(_keep_key(Path(key_file), check), [])
     chosen = broker and broker.inlined()
+    store = None if blobs is None else blob_settings(blobs, allow_plaintext)
     fleet = Fleet.open()
-    before = fleet.settings.broker
+    if chooses:
+        fleet.require_owner("Choosing the broker or the blob store")
+    before = fleet.settings
     if chosen is not None and check:
         progress(f"trying {chosen.url}")
         _try(chosen, fleet.id)
+    if store is not None and check:
+        from host_tools.fleet.blobs import try_blobs
+
+        try_blobs(store, progress)
     if chosen is not None or embedded:
         fleet.set_broker(chosen)
-    now, notes = fleet.settings.broker, []
-    if now != before and (names := [each.name for each in all_devices(fleet) if not each.is_local]):
+    if store is not None or no_blobs:
+        fleet.set_blobs(store)
+    notes = _left_behind(fleet, before)
+    if chosen is not None and check and (fault := share(fleet)):
+        notes.append(fault)
+    return _summary(fleet, notes)
+
+
+def _keep_key(path: Path, check: bool) -> Fleet:
+    secret = read_secret(path)
+    fleet = Fleet.open(secret=secret)
+    if not fleet.settings.guest:
+        raise InputError(f"{fleet.folder} has this fleet's own keys, and needs no other.")
+    if check:
+        refresh(fleet)
+    kept = fleet.folder / KEPT_SECRET
+    kept.parent.mkdir(mode=0o700, exist_ok=True)
+    write_atomically(kept, f"{secret.reveal()}\n".encode(), PRIVATE)
+    return fleet
+
+
+def _left_behind(fleet: Fleet, before: FleetFile) -> list[str]:
+    moved, notes = fleet.settings.broker != before.broker, []
+    if moved and (names := [each.name for each in all_devices(fleet) if not each.is_local]):
         listed = ", ".join(names[:5]) + ", ..." * (len(names) > 5)
         notes.append(
             f"Enrolled devices keep their link until `edge device add` is repeated: {listed}."
         )
+    given = (each for each in fleet.trust.grants if not each.revoked and each.name != OWNER)
+    stale = [
+        each.name
+        for each in given
+        if moved or (fleet.settings.blobs != before.blobs and each.role != JOIN)
+    ]
+    if stale:
+        notes.append(
+            f"These keys hold the old settings: {', '.join(stale)}. Make new ones, and revoke them."
+        )
+    return notes
+
+
+def _summary(fleet: Fleet, notes: list[str]) -> FleetSummary:
+    broker, blobs, grant = fleet.settings.broker, fleet.settings.blobs, fleet.grant
     return FleetSummary(
-        fleet.id, fleet.folder, now.url if now else None, now.prefix if now else None, tuple(notes)
+        fleet=fleet.id,
+        home=fleet.folder,
+        broker=broker.url if broker else None,
+        prefix=broker.prefix if broker else None,
+        blobs=blobs.url if blobs else None,
+        key=grant.name if grant else None,
+        notes=tuple(notes),
     )
 
 

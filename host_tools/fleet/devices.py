@@ -1,38 +1,30 @@
 """The enrolled devices, and which of them a command means."""
 
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache
 
 import msgspec
 
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.roster import Row, open_roster
 from host_tools.targets import find_target
-from sdk.bundle.signing import Signed, SigningKey
+from sdk.bundle.signing import SigningKey
 from sdk.device_config import DeviceConfig
 from sdk.errors import InputError
-from sdk.files import write_atomically
-from sdk.formats import check_name, decode_versioned, is_name
+from sdk.formats import check_name, is_name
 from sdk.places import LOCAL_DEVICE
 from sdk.protocol import wire
 from sdk.protocol.broker import Broker
 from sdk.protocol.records import DeviceRecord
 from sdk.text import suggest
 
-DEVICE_FORMAT = 1
-
 
 class SshAccess(msgspec.Struct, frozen=True):
     destination: str
     # The port on the device's loopback where its agent expects a tunnel; None with a stock broker.
     tunnel_port: int | None = None
-
-
-class _DeviceFile(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = DEVICE_FORMAT
-    record: Signed
-    ssh: SshAccess | None = None
 
 
 @dataclass(frozen=True)
@@ -57,37 +49,40 @@ def new_config(fleet: Fleet, name: str, broker: Broker | None) -> DeviceConfig:
     return DeviceConfig(
         name=check_name(name, "device"),
         fleet=fleet.id,
-        root_key=fleet.settings.root,
+        root_key=fleet.trust.roots[0],
         device_key=SigningKey().reveal(),
         broker=broker,
     )
 
 
 def register(fleet: Fleet, device: Device) -> None:
-    find_target(device.target)
-    number = time.time_ns() // 1_000_000
-    record = DeviceRecord(device.name, device.key, device.target, number, dict(device.tags))
-    signed = wire.sign(record, fleet.root_key(), fleet.id, device.name)
-    path = _path(fleet, device.name)
-    path.parent.mkdir(exist_ok=True)
-    write_atomically(path, msgspec.json.encode(_DeviceFile(record=signed, ssh=device.ssh)))
+    register_all(fleet, [device])
+
+
+def register_all(fleet: Fleet, devices: Iterable[Device]) -> None:
+    """Other hosts learn of them at the next `directory.sync`."""
+    _sign_records(fleet, devices, removed=False)
 
 
 def unregister(fleet: Fleet, name: str) -> None:
-    _path(fleet, name).unlink()
+    _sign_records(fleet, [replace(find_device(fleet, name), tags={}, ssh=None)], removed=True)
 
 
 def read_device(fleet: Fleet, name: str) -> Device | None:
-    if not is_name(name) or not (path := _path(fleet, name)).exists():
-        return None
-    stored = decode_versioned(path.read_bytes(), _DeviceFile, DEVICE_FORMAT, str(path))
-    record = wire.verify(stored.record, DeviceRecord, fleet.trust.roots, fleet.id, name)
-    return Device(record.name, record.key, record.target, record.tags, stored.ssh)
+    with open_roster(fleet) as roster:
+        row = roster.row(name) if is_name(name) else None
+    return _device(row) if row and _is_ours(row) else None
 
 
 def all_devices(fleet: Fleet) -> list[Device]:
-    found = (read_device(fleet, path.stem) for path in (fleet.folder / "devices").glob("*.json"))
-    return sorted((device for device in found if device), key=lambda device: device.name)
+    """By name. Those that only another host can reach, through its tunnels, are left out."""
+    with open_roster(fleet) as roster:
+        return [_device(row) for row in roster.rows() if _is_ours(row)]
+
+
+def removed_devices(fleet: Fleet) -> list[Device]:
+    with open_roster(fleet) as roster:
+        return [_device(row) for row in roster.rows() if row.record.removed]
 
 
 def find_device(fleet: Fleet, name: str) -> Device:
@@ -101,5 +96,27 @@ def find_device(fleet: Fleet, name: str) -> Device:
     return device
 
 
-def _path(fleet: Fleet, name: str) -> Path:
-    return fleet.folder / "devices" / f"{name}.json"
+def _sign_records(fleet: Fleet, devices: Iterable[Device], *, removed: bool) -> None:
+    root = cache(fleet.root_key)
+    with open_roster(fleet) as roster, roster.writing():
+        for device in devices:
+            find_target(device.target)
+            held = roster.row(device.name)
+            number = max(time.time_ns() // 1_000_000, held.record.number + 1 if held else 1)
+            tags, tunnelled = dict(device.tags), device.tunnel_port is not None
+            record = DeviceRecord(
+                device.name, device.key, device.target, number, tags, removed, tunnelled
+            )
+            # Every home has a local device of its own, whose record never leaves it.
+            key = SigningKey() if device.is_local else root()
+            ssh = device.ssh and msgspec.json.encode(device.ssh).decode()
+            roster.put(Row(record, wire.sign(record, key, fleet.id, device.name), ssh))
+
+
+def _is_ours(row: Row) -> bool:
+    return not row.record.removed and (row.ssh is not None or not row.record.tunnelled)
+
+
+def _device(row: Row) -> Device:
+    ssh = msgspec.json.decode(row.ssh, type=SshAccess) if row.ssh else None
+    return Device(row.record.name, row.record.key, row.record.target, row.record.tags, ssh)

@@ -1,8 +1,9 @@
 """The fleet as `EDGE_HOME` keeps it: keys, trust and broker. Made on first use.
 
-fleet.json      the fleet's id, pinned root, key lists and broker
-keys/           root.key and deploy.key
-devices/        one signed record for each device
+fleet.json      the fleet's id, pinned root and key lists, and for its owner the broker
+keys/           the owner's root.key and deploy.key, or another operator's operator.key
+roster.sqlite   one signed record for each device
+standing.json   what each target and tags were last given
 versions/       each version's files, and the parcels that devices pull
 history.sqlite  what devices reported
 tunnels/        which running command holds the embedded broker and each tunnel
@@ -11,14 +12,17 @@ local/          the local device
 
 import logging
 import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
+from host_tools.fleet.blob_settings import BlobSettings
+from host_tools.fleet.key_secret import KeySecret, read_secret, secret_in_environment
 from sdk.bundle.signing import Signed, SigningKey, fingerprint
-from sdk.errors import EdgeError
+from sdk.errors import EdgeError, InputError, TrustError
 from sdk.files import write_atomically
 from sdk.formats import decode_versioned
 from sdk.locks import locked
@@ -33,6 +37,9 @@ log = logging.getLogger("edgeship")
 
 FLEET_FORMAT = 1
 PRIVATE = 0o600
+OWNER = "owner"
+KEPT_SECRET = Path("keys", "operator.key")
+_GIVE_A_KEY = "Set EDGE_KEY to a key from `edge key add`, or run `edge init --key-file FILE`."
 
 
 class FleetFile(msgspec.Struct, frozen=True, kw_only=True):
@@ -40,8 +47,11 @@ class FleetFile(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     root: str
     keys: tuple[Signed, ...]
+    # The fleet was founded elsewhere, so the root key is not here.
+    guest: bool = False
     broker: Broker | None = None
     broker_revision: int = 0
+    blobs: BlobSettings | None = None
 
 
 @dataclass
@@ -49,62 +59,200 @@ class Fleet:
     folder: Path
     settings: FleetFile
     trust: Trust
+    # None for the owner, and in a hub's own folder.
+    secret: KeySecret | None = None
 
     @classmethod
-    def open(cls) -> "Fleet":
+    def open(cls, *, found: bool = True, secret: KeySecret | None = None) -> "Fleet":
+        """An empty home follows the key that it is given; with none it founds a fleet."""
         folder = edge_home()
         path = folder / "fleet.json"
+        secret = secret or secret_in_environment()
+        if secret is None and (folder / KEPT_SECRET).exists():
+            secret = read_secret(folder / KEPT_SECRET)
         if not path.exists():
+            if secret is None and not found:
+                raise InputError(f"There is no fleet in {folder}. {_GIVE_A_KEY}")
             with locked(folder / "lock", timeout=30):
                 if not path.exists():
-                    _write_settings(folder, _found_fleet(folder))
-        settings = decode_versioned(path.read_bytes(), FleetFile, FLEET_FORMAT, str(path))
-        trust = Trust.pinned(settings.id, settings.root).updated(settings.keys, log_refusal)
-        return cls(folder, settings, trust)
+                    _write_settings(folder, _as_guest(secret) if secret else _found_fleet(folder))
+        return cls.at(folder, secret)
+
+    @classmethod
+    def at(cls, folder: Path, secret: KeySecret | None = None) -> "Fleet":
+        """A home that exists. The environment has no say."""
+        settings = _read_settings(folder)
+        if secret is None and settings.guest and settings.broker is None:
+            raise InputError(f"{folder} has no key for its fleet, {settings.id}. {_GIVE_A_KEY}")
+        if secret is not None and (secret.fleet, secret.root) != (settings.id, settings.root):
+            raise InputError(
+                f"The key is for fleet {secret.fleet}, and {folder} holds fleet {settings.id}. "
+                "Set EDGE_HOME to another folder."
+            )
+        fleet = cls(folder, settings, Trust.pinned(settings.id, settings.root), secret)
+        fleet.reload()
+        fleet.learn_keys(secret.keys if secret else ())
+        return fleet
+
+    def keyless_copy(self, folder: Path, broker: Broker) -> "Fleet":
+        """Make or update a home that follows this fleet through `broker`, and cannot sign."""
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        blobs = self.settings.blobs and replace(self.settings.blobs, write_key=None)
+        settings = replace(self.settings, guest=True, broker=broker, blobs=blobs)
+        with locked(folder / "fleet.lock", timeout=30):
+            if (folder / "fleet.json").exists():
+                held = _read_settings(folder)
+                if held.id != self.id or not held.guest:
+                    raise InputError(f"{folder} is the home of fleet {held.id}. Choose another.")
+                settings = replace(settings, keys=self.trust.updated(held.keys, log_refusal).chain)
+            _write_settings(folder, settings)
+        return Fleet.at(folder)
 
     @property
     def id(self) -> str:
         return self.settings.id
 
+    @property
+    def is_owner(self) -> bool:
+        return self.secret is None and not self.settings.guest
+
+    @property
+    def grant(self) -> Grant | None:
+        """What the key list says of the key that this command holds."""
+        key = self._own_key()
+        return key and self.trust.grant_of(key.public)
+
+    @property
+    def can_sign(self) -> bool:
+        key = self._own_key()
+        return key is not None and key.public in self.trust.deploy_keys
+
+    def require_owner(self, action: str) -> None:
+        if not self.is_owner:
+            raise InputError(
+                f"{action} needs the fleet's root key, which only its owner has. Run it "
+                "where the fleet was founded, without EDGE_KEY or EDGE_KEY_FILE."
+            )
+
+    def refuse_if_revoked(self) -> None:
+        if self.secret is not None and (grant := self.grant) and grant.revoked:
+            raise TrustError(
+                f"The key '{grant.name}' has been revoked. Ask the fleet's owner for another."
+            )
+
     def root_key(self) -> SigningKey:
-        return _read_key(self.folder / "keys" / "root.key")
+        self.require_owner("This")
+        key = self._key_among("root", self.trust.roots)
+        if key.public not in self.trust.roots:
+            raise TrustError(_replaced("root", self.folder))
+        return key
 
     def deploy_key(self) -> SigningKey:
-        return _read_key(self.folder / "keys" / "deploy.key")
+        self.refuse_if_revoked()
+        if (key := self._own_key()) is not None and key.public in self.trust.deploy_keys:
+            return key
+        if self.is_owner:
+            raise TrustError(_replaced("deploy", self.folder))
+        raise InputError(
+            "This command must sign, and here the fleet is only watched. Use a key that `edge key "
+            "add` made without --watch."
+        )
+
+    def key_path(self, role: str, *, coming: bool = False) -> Path:
+        """A `coming` key waits there while `edge key replace` is under way."""
+        return self.folder / "keys" / f"{role}.{'next' if coming else 'key'}"
+
+    def reload(self) -> None:
+        """Take in what other commands have saved."""
+        settings = _read_settings(self.folder)
+        if self.secret is not None:  # Its credentials are never saved.
+            settings = replace(settings, broker=self.secret.broker, blobs=self.secret.blobs)
+        self.settings, self.trust = settings, self.trust.updated(settings.keys, log_refusal)
+
+    def learn_keys(self, lists: Iterable[Signed]) -> None:
+        """Follow key lists, and save them: a revocation is never forgotten."""
+        learnt = self.trust.updated(lists, log_refusal)
+        if learnt.number == self.trust.number:
+            return
+
+        def with_keys(saved: FleetFile) -> FleetFile:
+            self.trust = learnt.updated(saved.keys, log_refusal)
+            return replace(saved, keys=self.trust.chain)
+
+        self._save(with_keys)
 
     def set_broker(self, broker: Broker | None) -> None:
         if broker == self.settings.broker:
             return
+        self.require_owner("Choosing the broker")
         revision = max(time.time_ns() // 1_000_000, self.settings.broker_revision + 1)
-        self.settings = replace(self.settings, broker=broker, broker_revision=revision)
-        _write_settings(self.folder, self.settings)
+        self._save(lambda saved: replace(saved, broker=broker, broker_revision=revision))
+
+    def set_blobs(self, blobs: BlobSettings | None) -> None:
+        self.require_owner("Choosing the blob store")
+        self._save(lambda saved: replace(saved, blobs=blobs))
+
+    def _save(self, change: Callable[[FleetFile], FleetFile]) -> None:
+        with locked(self.folder / "fleet.lock", timeout=30):
+            _write_settings(self.folder, change(_read_settings(self.folder)))
+        self.reload()
+
+    def _own_key(self) -> SigningKey | None:
+        if self.secret is not None:
+            return SigningKey(self.secret.private_key)
+        return self._key_among("deploy", self.trust.deploy_keys) if self.is_owner else None
+
+    def _key_among(self, role: str, trusted: tuple[str, ...]) -> SigningKey:
+        coming = self.key_path(role, coming=True)
+        if coming.exists() and (key := read_key(coming)).public in trusted:
+            return key
+        return read_key(self.key_path(role))
 
 
 def log_refusal(cause: Exception) -> None:
     log.warning("Refused a message: %s", one_line(cause))
 
 
-def _found_fleet(folder: Path) -> FleetFile:
-    (folder / "keys").mkdir(mode=0o700, exist_ok=True)
-    paths = [folder / "keys" / name for name in ("root.key", "deploy.key")]
-    for path in paths:
-        if not path.exists():  # A key that is there may be pinned on devices: never replace it.
-            write_atomically(path, f"{SigningKey().reveal()}\n".encode(), PRIVATE)
-    root, deploy = map(_read_key, paths)
-    fleet = fingerprint(root.public)
-    keys = wire.sign(KeyList(1, (Grant("owner", DEPLOY, deploy.public),), (root.public,)), root, fleet)
-    return FleetFile(id=fleet, root=root.public, keys=(keys,))
+def key_at(path: Path) -> SigningKey:
+    """Made if there is none. One that is there may be pinned on devices, so is never replaced."""
+    if not path.exists():
+        path.parent.mkdir(mode=0o700, exist_ok=True)
+        write_atomically(path, f"{SigningKey().reveal()}\n".encode(), PRIVATE)
+    return read_key(path)
 
 
-def _write_settings(folder: Path, settings: FleetFile) -> None:
-    data = msgspec.json.format(msgspec.json.encode(settings))
-    write_atomically(folder / "fleet.json", data, PRIVATE)  # It may hold the broker's password.
-
-
-def _read_key(path: Path) -> SigningKey:
+def read_key(path: Path) -> SigningKey:
     try:
         return SigningKey(path.read_text().strip())
     except (FileNotFoundError, ValueError):
         raise EdgeError(
             f"The key {path} is missing or damaged. Restore it from a backup."
         ) from None
+
+
+def _replaced(role: str, folder: Path) -> str:
+    return (
+        f"The {role} key in {folder} has been replaced. Use the EDGE_HOME in which `edge key "
+        "replace` was run."
+    )
+
+
+def _found_fleet(folder: Path) -> FleetFile:
+    root, deploy = (key_at(folder / "keys" / name) for name in ("root.key", "deploy.key"))
+    fleet = fingerprint(root.public)
+    keys = KeyList(1, (Grant(OWNER, DEPLOY, deploy.public),), (root.public,))
+    return FleetFile(id=fleet, root=root.public, keys=(wire.sign(keys, root, fleet),))
+
+
+def _as_guest(secret: KeySecret) -> FleetFile:
+    return FleetFile(id=secret.fleet, root=secret.root, keys=secret.keys, guest=True)
+
+
+def _read_settings(folder: Path) -> FleetFile:
+    path = folder / "fleet.json"
+    return decode_versioned(path.read_bytes(), FleetFile, FLEET_FORMAT, str(path))
+
+
+def _write_settings(folder: Path, settings: FleetFile) -> None:
+    data = msgspec.json.format(msgspec.json.encode(settings))
+    write_atomically(folder / "fleet.json", data, PRIVATE)  # It may hold passwords.

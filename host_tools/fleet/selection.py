@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from host_tools.fleet.devices import Device, all_devices, find_device
+from host_tools.fleet.devices import Device, all_devices, find_device, read_device
+from host_tools.fleet.directory import refresh
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.local import local_device
 from host_tools.targets import find_target
@@ -23,10 +24,14 @@ def select_devices(
         find_target(target)
     if names and tags:
         raise InputError("--device names the devices, so --tag would be ignored. Give only one.")
-    if names or (target == LOCAL_DEVICE and not tags):
+    if target == LOCAL_DEVICE and not (names or tags):
+        names = [LOCAL_DEVICE]
+    if not names or any(_needs_broker(fleet, name) for name in names):
+        refresh(fleet)
+    if names:
         return [
             local_device(fleet) if name == LOCAL_DEVICE else find_device(fleet, name)
-            for name in dict.fromkeys(names or [LOCAL_DEVICE])
+            for name in dict.fromkeys(names)
         ]
     chosen = [
         device
@@ -36,11 +41,23 @@ def select_devices(
     if not chosen and (target or tags):
         kind = f"{target} device" if target else "device"
         tagged = " with " + ", ".join(f"{k}={v}" for k, v in tags.items()) if tags else ""
+        if not fleet.is_owner:
+            raise InputError(
+                f"The broker lists no {kind}{tagged}. If it has lost its state, `edge hub` or "
+                "any command of the fleet's owner restores it."
+            )
         raise InputError(
             f"No {kind}{tagged} is enrolled. Enrol one with `edge device add NAME --ssh "
             "USER@HOST`, or rehearse on this computer with `--device local`."
         )
     return chosen
+
+
+def _needs_broker(fleet: Fleet, name: str) -> bool:
+    if name == LOCAL_DEVICE:
+        return False
+    device = read_device(fleet, name)
+    return device is None or device.tunnel_port is None
 
 
 def confirm_many(action: str, devices: Sequence[Device], confirm: Confirm | bool) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Dict, Optional, Tuple
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from sdk.bundle.signing import Signed, fingerprint
 from sdk.formats import check_digest, is_name
@@ -21,7 +21,7 @@ class Grant(Struct, frozen=True, omit_defaults=True):
     revoked: bool = False
     # Of the devices that join with it.
     target: Optional[str] = None
-    tags: Dict[str, str] = {}
+    tags: Dict[str, str] = field(default_factory=dict)
 
     @property
     def fingerprint(self) -> str:
@@ -47,7 +47,7 @@ class DeviceRecord(Message, frozen=True):
     key: str
     target: str
     number: int
-    tags: Dict[str, str] = {}
+    tags: Dict[str, str] = field(default_factory=dict)
     removed: bool = False
     # Only the host that enrolled it can reach it.
     tunnelled: bool = False
@@ -62,7 +62,7 @@ class Admission(Message, frozen=True):
 
     kind = "admission"
     key: str
-    # For its TLS key, where the fleet has an authority of its own.
+    # PEM, for that key, where the fleet has an authority of its own.
     certificate: Optional[str] = None
 
 
@@ -75,7 +75,7 @@ class StandingOrder(Message, frozen=True):
     kind = "standing order"
     entry: Entry
     target: Optional[str] = None
-    tags: Dict[str, str] = {}
+    tags: Dict[str, str] = field(default_factory=dict)
 
 
 # Signed by a join token.
@@ -86,8 +86,6 @@ class JoinRequest(Message, frozen=True):
     # Of the roll call that it answers, so that a recorded request is of no use later.
     call: str
     key: str
-    # PEM.
-    tls_key: str
     # For the person who approves it.
     hostname: str = ""
     board: str = ""

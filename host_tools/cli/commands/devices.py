@@ -42,12 +42,25 @@ def init(
     private_key: PrivateKey = None,
     prefix: Annotated[str | None, Option(metavar="TOPIC", help="Starts every topic.")] = None,
     allow_plaintext: Annotated[
-        bool, Option("--allow-plaintext", help="Accept mqtt:// off this computer.")
+        bool, Option("--allow-plaintext", help="Accept mqtt:// or http:// off this computer.")
     ] = False,
-    no_check: Annotated[bool, Option("--no-check", help="Do not try the broker.")] = False,
+    no_check: Annotated[bool, Option("--no-check", help="Try nothing first.")] = False,
     embedded: Annotated[
         bool, Option("--embedded", help="Go back to the embedded broker, through ssh.")
     ] = False,
+    blobs: Annotated[
+        str | None,
+        Option(
+            metavar="URL",
+            help="Where devices fetch models from: s3://BUCKET/PREFIX or https://HOST/PATH.",
+        ),
+    ] = None,
+    no_blobs: Annotated[
+        bool, Option("--no-blobs", help="Go back to sending models through the broker.")
+    ] = False,
+    key_file: Annotated[
+        Path | None, Option(metavar="FILE", help="Work on the fleet of this `edge key add` key.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Make the fleet's keys, and choose its broker. Devices on ssh need neither step."""
@@ -63,10 +76,21 @@ def init(
         settings = Broker(broker, "edgeship", username, password, ca, certificate, private_key)
         settings = replace(settings, allow_plaintext=allow_plaintext)
         settings = settings if prefix is None else replace(settings, prefix=prefix)
-    elif any((ca, username, password_file, certificate, private_key, prefix, allow_plaintext)):
+    elif any((ca, username, password_file, certificate, private_key, prefix)) or (
+        allow_plaintext and blobs is None
+    ):
         raise InputError("Those options describe a broker. Give --broker URL with them.")
     with showing_progress() as progress:
-        result = brokers.init(settings, embedded=embedded, check=not no_check, progress=progress)
+        result = brokers.init(
+            settings,
+            embedded=embedded,
+            blobs=blobs,
+            no_blobs=no_blobs,
+            allow_plaintext=allow_plaintext,
+            key_file=key_file,
+            check=not no_check,
+            progress=progress,
+        )
     show(result, as_json, render_fleet)
 
 

@@ -1,0 +1,250 @@
+"""Keeps this host and the broker agreed on the key lists, the roster and the standing orders.
+
+Each document is a set of signed items that merge by taking the highest, so it needs no key to
+follow one or to restore it. MQTT has no compare-and-swap: whoever finds that the broker's copy
+lacks something publishes the merge, and looks again.
+"""
+
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Self, TypeVar
+
+from host_tools.fleet.home import Fleet, log, log_refusal
+from host_tools.fleet.orders import merge_orders, orders_path, read_orders, verified_order
+from host_tools.fleet.roster import Row, open_roster
+from sdk.bundle.signing import Signed
+from sdk.errors import LinkError, TrustError
+from sdk.formats import TooNewError
+from sdk.places import LOCAL_DEVICE
+from sdk.protocol import wire
+from sdk.protocol.link import Connected, Disconnected, Link, Received
+from sdk.protocol.mailbox import Mailbox
+from sdk.protocol.records import DeviceRecord, Dossier
+from sdk.protocol.topics import ROSTER_SHARDS, Topics
+
+T = TypeVar("T")
+
+_PATIENCE_SECONDS = 30
+_LONGEST_PAUSE_SECONDS = 60
+
+
+def sync(fleet: Fleet, tries: int = 3) -> None:
+    """Learn what the broker holds, and give it what it lacks. With no broker there is no need."""
+    if fleet.settings.broker is not None:
+        with Follower(fleet, wait=False) as follower:
+            follower.settle(tries)
+
+
+def share(fleet: Fleet) -> str | None:
+    """Publish a change that is already saved. If that fails, say so: the change still stands."""
+    try:
+        sync(fleet)
+    except LinkError as error:
+        return f"{error} The next command here that reaches it publishes the change."
+    return None
+
+
+class Follower(ExitStack):
+    """Runs on its caller's thread, inside `poll`."""
+
+    def __init__(self, fleet: Fleet, *, wait: bool = True) -> None:
+        super().__init__()
+        self._fleet, self._wait = fleet, wait
+        self._broker = fleet.settings.broker
+        self._topics = Topics(self._broker.prefix if self._broker else "", fleet.id)
+        self._shards = {self._topics.roster(shard): shard for shard in range(ROSTER_SHARDS)}
+        self._documents = [self._topics.keys, self._topics.standing, *self._shards]
+        self._mailbox = Mailbox()
+        self._link: Link | None = None
+        self._retained: dict[str, bytes] = {}
+        # Topics whose retained copy we have yet to merge, and to compare with ours.
+        self._unread: set[str] = set()
+        self._unchecked: set[str] = set()
+        # Publishing ours would erase what a newer edgeship has put there.
+        self._too_new: set[str] = set()
+        # For each topic, when we last restored it and how long to leave it then.
+        self._pauses: dict[str, tuple[float, float]] = {}
+        # Once this marker is back, all that the broker had for us before it has come.
+        self._marker: bytes | None = None
+        self._connected = False
+        self._faults: list[Disconnected] = []
+        self._revision, self._list_number = 0, fleet.trust.number
+        self._stamps: tuple[object, ...] = ()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            self._roster = stack.enter_context(open_roster(self._fleet))
+            self._revision, _ = self._roster.changed_since(0)
+            if self._broker is not None:
+                client = f"host-{secrets.token_hex(8)}"
+                topics = [*self._documents, self._topics.echo(client)]
+                self._link = Link(self._broker, client, topics, self._mailbox)
+                stack.callback(self._link.close)
+                if self._wait:
+                    self.settle()
+            self.push(stack.pop_all())
+        return self
+
+    def poll(self, timeout: float = 0) -> bool:
+        """Whether the keys or the roster have changed, on the broker or in this home."""
+        for _ in range(2 * len(self._documents)):
+            if (event := self._mailbox.get(timeout)) is None:
+                break
+            self._handle(event)
+            timeout = 0
+        caught_up = self._connected and self._marker is None
+        if caught_up:
+            self._learn()
+        changed = self._notice_changes()
+        if caught_up and not self._unread:
+            self._restore()
+        return changed
+
+    def settle(self, tries: int = 3) -> None:
+        """Wait until neither side lacks anything."""
+        assert self._broker is not None
+        deadline, heard = time.monotonic() + _PATIENCE_SECONDS, 0
+        while not self._connected or self._marker or self._unread or self._unchecked:
+            why = None
+            if self._faults and (self._faults[-1].lasting or len(self._faults) >= tries):
+                why = self._faults[-1].reason
+            elif time.monotonic() > deadline:
+                why = "it does not pass our messages on. Check its access rules"
+            if why is not None:
+                doubt = "" if self._fleet.is_owner else " This key may also have been revoked."
+                raise LinkError(f"Cannot use the broker {self._broker.url}: {why}.{doubt}")
+            self.poll(0.05)
+            if len(self._retained) > heard:  # A large fleet on a slow link is no failure.
+                deadline, heard = time.monotonic() + _PATIENCE_SECONDS, len(self._retained)
+
+    def _handle(self, event: object) -> None:
+        if isinstance(event, Received):
+            if event.payload == self._marker:
+                self._marker = None
+            elif event.topic != self._topics.echo(event.link.client_id):
+                self._retained[event.topic] = event.payload
+                self._unread.add(event.topic)
+        elif isinstance(event, Connected):
+            self._connected, self._unchecked = True, set(self._documents)
+            self._send_marker()
+        elif isinstance(event, Disconnected):
+            self._connected, self._faults = False, [*self._faults[-8:], event]
+            self._retained.clear()
+            self._pauses.clear()
+
+    def _send_marker(self) -> None:
+        assert self._link is not None
+        self._marker = secrets.token_bytes(8)
+        self._link.publish(self._topics.echo(self._link.client_id), self._marker)
+
+    def _learn(self) -> None:
+        unread, self._unread = self._unread, set()
+        self._unchecked |= unread
+        self._too_new -= unread
+        fleet, topics = self._fleet, self._topics
+        if topics.keys in unread:
+            fleet.learn_keys(self._new_items(topics.keys, lambda signed: signed))
+        if topics.standing in unread:
+            orders = self._new_items(topics.standing, lambda it: verified_order(it, fleet.trust))
+            merge_orders(fleet, orders)
+        shards = unread & self._shards.keys()
+        if rows := [row for topic in shards for row in self._new_items(topic, self._verified_row)]:
+            self._roster.merge(rows)
+
+    def _verified_row(self, signed: Signed) -> Row:
+        name = wire.decode(signed.payload.encode(), DeviceRecord).name
+        if name == LOCAL_DEVICE:
+            raise TrustError("the roster cannot name the local device")
+        trust = self._fleet.trust
+        return Row(wire.verify(signed, DeviceRecord, trust.roots, trust.fleet, name), signed)
+
+    def _new_items(self, topic: str, verify: Callable[[Signed], T]) -> list[T]:
+        ours, verified = set(self._ours(topic)), []
+        for signed in self._theirs(topic):
+            try:
+                if signed not in ours and not self._fleet.trust.has_revoked(signed.key):
+                    verified.append(verify(signed))
+            except TrustError as error:
+                self._refuse(topic, error)
+        return verified
+
+    def _theirs(self, topic: str) -> tuple[Signed, ...]:
+        payload = self._retained.get(topic)
+        try:
+            return wire.decode(payload, Dossier).items if payload else ()
+        except TrustError as error:
+            self._retained[topic] = b""
+            self._refuse(topic, error)
+            return ()
+
+    def _ours(self, topic: str) -> tuple[Signed, ...]:
+        if topic == self._topics.keys:
+            return self._fleet.trust.chain
+        if topic == self._topics.standing:
+            return tuple(order.given.signed for order in read_orders(self._fleet))
+        return self._roster.shard(self._shards[topic])
+
+    def _refuse(self, topic: str, error: TrustError) -> None:
+        if isinstance(error.__cause__, TooNewError):
+            self._too_new.add(topic)
+        log_refusal(error)
+
+    def _notice_changes(self) -> bool:
+        files = (self._fleet.folder / "fleet.json", orders_path(self._fleet))
+        stamps = tuple(map(_stamp, files))
+        if stamps != self._stamps:
+            self._stamps = stamps
+            self._fleet.reload()
+            self._unchecked.add(self._topics.standing)
+        rekeyed = self._list_number != self._fleet.trust.number
+        if rekeyed:  # What we refused may be good now.
+            self._list_number = self._fleet.trust.number
+            self._unread.update(self._retained)
+            self._unchecked.update(self._documents)
+        self._revision, shards = self._roster.changed_since(self._revision)
+        self._unchecked.update(map(self._topics.roster, shards))
+        return rekeyed or bool(shards)
+
+    def _restore(self) -> None:
+        assert self._link is not None
+        published = False
+        # The key lists go first: readers need them for the rest.
+        for topic in sorted(self._unchecked, key=lambda each: each != self._topics.keys):
+            ours = self._ours(topic)
+            if topic in self._too_new or set(ours) <= set(self._theirs(topic)):
+                self._unchecked.remove(topic)
+            elif self._may_restore(topic):
+                published |= self._link.publish(topic, wire.encode(Dossier(ours)), retain=True)
+        if published:
+            self._send_marker()
+
+    def _may_restore(self, topic: str) -> bool:
+        """Ever more slowly, so that two hosts that cannot agree do not flood the broker."""
+        now = time.monotonic()
+        last, pause = self._pauses.get(topic, (now, 0.0))
+        if now < last + pause:
+            return False
+        longer = min(2 * pause + 0.01, _LONGEST_PAUSE_SECONDS)
+        self._pauses[topic] = (now, longer if now < last + 2 * pause + 1 else 0.0)
+        return True
+
+
+def refresh(fleet: Fleet) -> None:
+    """Before a command reads the roster. The owner wrote it, and so can go on without."""
+    try:
+        sync(fleet, tries=1 if fleet.is_owner else 3)
+    except LinkError as error:
+        if not fleet.is_owner:
+            raise
+        log.warning("Going by this computer's own records of the fleet. %s", error)
+    fleet.refuse_if_revoked()
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with suppress(FileNotFoundError):
+        status = path.stat()
+        return status.st_ino, status.st_mtime_ns
+    return None

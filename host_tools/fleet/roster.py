@@ -1,0 +1,109 @@
+"""This host's copy of the signed device records. Only verified ones get in."""
+
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from typing import NamedTuple
+
+from host_tools.fleet.home import Fleet
+from sdk.bundle.signing import Signed
+from sdk.errors import EdgeError
+from sdk.places import LOCAL_DEVICE
+from sdk.protocol import wire
+from sdk.protocol.records import DeviceRecord
+from sdk.protocol.topics import shard_of
+
+ROSTER_FORMAT = 1
+_SCHEMA = """
+CREATE TABLE IF NOT EXISTS records (
+    revision INTEGER PRIMARY KEY AUTOINCREMENT, name TEXT NOT NULL UNIQUE, shard INTEGER,
+    payload TEXT NOT NULL, signer TEXT NOT NULL, signature BLOB NOT NULL, ssh TEXT
+);
+CREATE INDEX IF NOT EXISTS records_by_shard ON records (shard);
+"""
+
+
+class Row(NamedTuple):
+    record: DeviceRecord
+    signed: Signed
+    # How this host logs in to the device, as JSON. It is not shared.
+    ssh: str | None = None
+
+
+class Roster:
+    """A record counts only while the root that signed it is trusted."""
+
+    def __init__(self, fleet: Fleet, database: sqlite3.Connection) -> None:
+        self._fleet = fleet
+        self._database = database
+
+    def row(self, name: str) -> Row | None:
+        return next(iter(self._rows("WHERE name = ?", name)), None)
+
+    def rows(self) -> list[Row]:
+        return self._rows("ORDER BY name")
+
+    def shard(self, number: int) -> tuple[Signed, ...]:
+        return tuple(row.signed for row in self._rows("WHERE shard = ? ORDER BY name", number))
+
+    def changed_since(self, revision: int) -> tuple[int, set[int]]:
+        """The present revision, and the shards that any command has written to since."""
+        rows = self._database.execute(
+            "SELECT shard, max(revision) FROM records NOT INDEXED"
+            " WHERE revision > ? AND shard IS NOT NULL GROUP BY shard",
+            (revision,),
+        ).fetchall()
+        return max((last for _, last in rows), default=revision), {shard for shard, _ in rows}
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        with self._database:
+            self._database.execute("BEGIN IMMEDIATE")
+            yield
+
+    def put(self, row: Row) -> None:
+        name, signed = row.record.name, row.signed
+        shard = None if name == LOCAL_DEVICE else shard_of(name)
+        self._database.execute(
+            "REPLACE INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?)",
+            (name, shard, signed.payload, signed.key, signed.signature, row.ssh),
+        )
+
+    def merge(self, offered: Iterable[Row]) -> None:
+        """Keep the highest for each name."""
+        with self.writing():
+            for row in offered:
+                held = self.row(row.record.name)
+                if held is None or _rank(row) > _rank(held):
+                    self.put(row._replace(ssh=held.ssh if held else None))
+
+    def _rows(self, clause: str, *values: object) -> list[Row]:
+        query = f"SELECT name, payload, signer, signature, ssh FROM records {clause}"
+        return [
+            Row(wire.decode(payload.encode(), DeviceRecord), Signed(payload, signer, mark), ssh)
+            for name, payload, signer, mark, ssh in self._database.execute(query, values)
+            if signer in self._fleet.trust.roots or name == LOCAL_DEVICE
+        ]
+
+
+def _rank(row: Row) -> tuple[int, str]:
+    return row.record.number, row.signed.payload
+
+
+@contextmanager
+def open_roster(fleet: Fleet) -> Iterator[Roster]:
+    path = fleet.folder / "roster.sqlite"
+    with closing(sqlite3.connect(path, timeout=30, isolation_level=None)) as database:
+        try:
+            [(found,)] = database.execute("PRAGMA user_version")
+            if found < ROSTER_FORMAT:
+                version = f"PRAGMA user_version = {ROSTER_FORMAT};"
+                database.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} {version} COMMIT;")
+            elif found > ROSTER_FORMAT:
+                raise EdgeError(f"{path} is from a newer edgeship. Upgrade edgeship.")
+            yield Roster(fleet, database)
+        except sqlite3.DatabaseError as cause:
+            raise EdgeError(
+                f"Cannot use {path}: {cause}. If it is damaged, restore it from a backup, or move "
+                "it aside: a stock broker has a copy of the records."
+            ) from cause

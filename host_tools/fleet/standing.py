@@ -1,0 +1,51 @@
+"""Remembers what a target and tags were given, so that a device that joins later gets it too."""
+
+import time
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from host_tools.fleet.devices import Device
+from host_tools.fleet.directory import share
+from host_tools.fleet.home import Fleet, log
+from host_tools.fleet.orders import merge_orders, read_orders, verified_order
+from sdk.places import LOCAL_DEVICE
+from sdk.protocol import wire
+from sdk.protocol.entries import placed_above
+from sdk.protocol.messages import Entry
+from sdk.protocol.records import StandingOrder
+
+
+def record_standing(
+    fleet: Fleet, entry: Entry, target: str | None, tags: Mapping[str, str]
+) -> None:
+    """Sign and publish an order. A removal is one too."""
+    if target == LOCAL_DEVICE:
+        return
+    sign_order(fleet, entry, target, tags)
+    if fault := share(fleet):
+        log.warning("Devices that join later may not get this change. %s", fault)
+
+
+def sign_order(fleet: Fleet, entry: Entry, target: str | None, tags: Mapping[str, str]) -> None:
+    rivals = [each.given for each in read_orders(fleet) if each.given.entry.model == entry.model]
+    if entry.catalog is None:
+        known = (each.entry.catalog for each in rivals if each.entry.version == entry.version)
+        entry = replace(entry, catalog=next(known, None))
+    now_ms = time.time_ns() // 1_000_000
+    entry = placed_above(entry, rivals[0] if rivals else None, now_ms, fleet.trust)
+    signed = wire.sign(StandingOrder(entry, target, dict(tags)), fleet.deploy_key(), fleet.id)
+    merge_orders(fleet, [verified_order(signed, fleet.trust)])
+
+
+def standing_entries(fleet: Fleet, device: Device) -> list[Entry]:
+    """For each model, the last that was given to devices such as this one."""
+    last: dict[str, Entry] = {}
+    for order in read_orders(fleet):
+        if order.covers(device.target, device.tags):
+            last.setdefault(order.given.entry.model, order.given.entry)
+    return [last[model] for model in sorted(last) if last[model].version]
+
+
+def standing_versions(fleet: Fleet) -> set[str]:
+    return {version for each in read_orders(fleet) if (version := each.given.entry.version)}
