@@ -69,7 +69,7 @@ class Follower(ExitStack):
         self._pauses: dict[str, tuple[float, float]] = {}
         # Once this marker is back, all that the broker had for us before it has come.
         self._marker: bytes | None = None
-        self._connected = False
+        self._connected = self._has_learnt = False
         self._faults: list[Disconnected] = []
         self._revision, self._list_number = 0, fleet.trust.number
         self._stamps: tuple[object, ...] = ()
@@ -99,15 +99,16 @@ class Follower(ExitStack):
         if caught_up:
             self._learn()
         changed = self._notice_changes()
+        self._has_learnt |= caught_up and not self._unread
         if caught_up and not self._unread:
             self._restore()
         return changed
 
     def settle(self, tries: int = 3) -> None:
-        """Wait until neither side lacks anything."""
+        """Wait until neither side lacks anything. One that only watches may be unable to write."""
         assert self._broker is not None
         deadline, heard = time.monotonic() + _PATIENCE_SECONDS, 0
-        while not self._connected or self._marker or self._unread or self._unchecked:
+        while not self._is_settled():
             why = None
             if self._faults and (self._faults[-1].lasting or len(self._faults) >= tries):
                 why = self._faults[-1].reason
@@ -119,6 +120,11 @@ class Follower(ExitStack):
             self.poll(0.05)
             if len(self._retained) > heard:  # A large fleet on a slow link is no failure.
                 deadline, heard = time.monotonic() + _PATIENCE_SECONDS, len(self._retained)
+
+    def _is_settled(self) -> bool:
+        if not (self._fleet.is_owner or self._fleet.can_sign):
+            return self._has_learnt
+        return self._connected and not (self._marker or self._unread or self._unchecked)
 
     def _handle(self, event: object) -> None:
         if isinstance(event, Received):
