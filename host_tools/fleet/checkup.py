@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 
 from host_tools.extras import install_command
+from host_tools.fleet.broker_checks import broker_findings
 from host_tools.fleet.embedded_broker import embedded_broker
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.peer import Peer
@@ -77,7 +78,8 @@ def _host_findings(fleet: Fleet, progress: Progress) -> Iterator[Finding]:
     if shutil.which("ssh") is None:
         yield Finding("ssh", "note", "not found; needed for --ssh", "install an OpenSSH client")
     progress("trying the broker")
-    yield _broker_finding(fleet, progress)
+    broker = fleet.settings.broker
+    yield from broker_findings(fleet, broker) if broker else [_embedded_finding()]
 
 
 def _compiler_finding() -> Finding:
@@ -90,17 +92,12 @@ def _compiler_finding() -> Finding:
     return Finding("Edge TPU compiler", "note", "not found; needed for --target coral", fix)
 
 
-def _broker_finding(fleet: Fleet, progress: Progress) -> Finding:
+def _embedded_finding() -> Finding:
     try:
-        if fleet.settings.broker is None:
-            with embedded_broker():
-                return Finding("broker", "ok", "the embedded one starts on loopback")
-        with connect(fleet, [], progress) as session:
-            session.add_route(fleet.settings.broker, [])
-            session.start()
+        with embedded_broker():
+            return Finding("broker", "ok", "the embedded one starts on loopback")
     except EdgeError as error:
         return Finding("broker", "problem", str(error), "edge init --broker URL")
-    return Finding("broker", "ok", f"{fleet.settings.broker.url} takes and passes on messages")
 
 
 def _diagnose_remote(session: Session, peer: Peer) -> Diagnosis:

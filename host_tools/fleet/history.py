@@ -22,6 +22,9 @@ CREATE TABLE IF NOT EXISTS reports (
     device TEXT NOT NULL, key TEXT NOT NULL, report BLOB NOT NULL, seen REAL,
     PRIMARY KEY (device, key)
 );
+CREATE TABLE IF NOT EXISTS retained (
+    device TEXT PRIMARY KEY, key TEXT NOT NULL, desired BLOB NOT NULL, report BLOB
+);
 CREATE TABLE IF NOT EXISTS benchmarks (
     id INTEGER PRIMARY KEY, model TEXT NOT NULL, device TEXT NOT NULL, run TEXT NOT NULL
 );
@@ -119,8 +122,22 @@ class History:
         )
         return [LatencyPoint(*row) for row in rows]
 
+    def retained(self, device: Device) -> tuple[bytes, bytes | None] | None:
+        """Its desired document and signed report, which only a hub keeps."""
+        row = self._database.execute(
+            "SELECT desired, report FROM retained WHERE device = ? AND key = ?",
+            (device.name, device.key),
+        ).fetchone()
+        return (row[0], row[1]) if row else None
+
+    def keep_retained(self, device: Device, desired: bytes, report: bytes | None) -> None:
+        self._database.execute(
+            "INSERT OR REPLACE INTO retained VALUES (?, ?, ?, ?)",
+            (device.name, device.key, desired, report),
+        )
+
     def forget(self, device: str) -> None:
-        for table in ("reports", "latencies"):
+        for table in ("reports", "retained", "latencies"):
             self._database.execute(f"DELETE FROM {table} WHERE device = ?", (device,))
 
     def _keep_point(self, model: str, point: LatencyPoint) -> None:

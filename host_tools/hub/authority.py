@@ -1,20 +1,19 @@
 """The owner's side of the hub's broker: issues logins and revokes them.
 
 keys/authority.key  signs certificates and the revocation list; it never goes to the hub
+keys/login.key      the owner's own login, which outlasts a change of its other keys
 revoked.json        the revoked logins, oldest first
 """
 
 import time
 
 import msgspec
-from msgspec.structs import replace
 
-from host_tools.fleet.home import PRIVATE, Fleet
+from host_tools.fleet.home import Fleet, read_key
 from host_tools.fleet.hub_messages import HubTopics
 from host_tools.fleet.line import Line
 from host_tools.hub.certificates import Authority, Role, login_name, server_name
 from sdk.bundle.signing import SigningKey
-from sdk.errors import EdgeError
 from sdk.files import write_atomically
 from sdk.formats import decode_versioned
 from sdk.locks import locked
@@ -29,8 +28,6 @@ class _Revoked(msgspec.Struct, frozen=True, kw_only=True):
     format: int = REVOKED_FORMAT
     number: int = 0
     logins: tuple[str, ...] = ()
-    # The number of the last list that the broker took.
-    published: int = 0
 
 
 def manages_broker(fleet: Fleet) -> bool:
@@ -39,19 +36,9 @@ def manages_broker(fleet: Fleet) -> bool:
     return broker is not None and broker.server_name == server_name(fleet.id)
 
 
-def open_authority(fleet: Fleet, *, create: bool = False) -> Authority:
-    path = fleet.folder / "keys" / "authority.key"
-    if create:
-        with locked(fleet.folder / "authority.lock", timeout=30):
-            if not path.exists():
-                write_atomically(path, f"{SigningKey().reveal()}\n".encode(), PRIVATE)
-    try:
-        return Authority(SigningKey(path.read_text().strip()), fleet.id)
-    except (FileNotFoundError, ValueError):
-        raise EdgeError(
-            f"The key {path} is missing or damaged, and the hub's broker admits only whom it "
-            "certifies. Run this where `edge hub init` was run, or restore the key from a backup."
-        ) from None
+def open_authority(fleet: Fleet) -> Authority:
+    fleet.require_owner("Certifying a login at the hub's broker")
+    return Authority(read_key(fleet.key_path("authority")), fleet.id)
 
 
 def issue_certificate(fleet: Fleet, role: Role, public_key: str) -> str:
@@ -81,17 +68,15 @@ def revocation_list(fleet: Fleet) -> bytes:
 
 
 def publish_revocations(fleet: Fleet) -> None:
-    """Give the hub the revocation list, if that has changed."""
+    """Give the hub the revocation list, if anything was ever revoked."""
     broker, revoked = fleet.settings.broker, _read(fleet)
-    if broker is None or not manages_broker(fleet) or revoked.published == revoked.number:
+    if broker is None or not manages_broker(fleet) or not revoked.number:
         return
     with Line(broker, fleet.id) as line:
         line.publish(
             HubTopics(broker.prefix, fleet.id).revoked, revocation_list(fleet), retain=True
         )
         line.catch_up()
-    with locked(fleet.folder / "authority.lock", timeout=30):
-        _write(fleet, replace(_read(fleet), published=revoked.number))
 
 
 def _mark(fleet: Fleet, login: str, *, revoked: bool) -> None:
@@ -100,7 +85,8 @@ def _mark(fleet: Fleet, login: str, *, revoked: bool) -> None:
         if (login in held.logins) != revoked:
             logins = [each for each in held.logins if each != login] + [login] * revoked
             number = max(time.time_ns() // 1_000_000, held.number + 1)
-            _write(fleet, replace(held, number=number, logins=tuple(logins[-_MOST_REVOKED:])))
+            now = _Revoked(number=number, logins=tuple(logins[-_MOST_REVOKED:]))
+            write_atomically(fleet.folder / "revoked.json", msgspec.json.encode(now))
 
 
 def _read(fleet: Fleet) -> _Revoked:
@@ -108,7 +94,3 @@ def _read(fleet: Fleet) -> _Revoked:
     if not path.exists():
         return _Revoked()
     return decode_versioned(path.read_bytes(), _Revoked, REVOKED_FORMAT, str(path))
-
-
-def _write(fleet: Fleet, revoked: _Revoked) -> None:
-    write_atomically(fleet.folder / "revoked.json", msgspec.json.encode(revoked))

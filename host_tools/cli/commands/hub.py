@@ -1,0 +1,82 @@
+"""`edge hub` and `edge hub init`."""
+
+import logging
+import shlex
+import signal
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+from typer import Option
+
+from host_tools.cli.output import JsonFlag, PlainConsole, show
+from sdk.errors import InputError
+
+if TYPE_CHECKING:
+    from host_tools.hub.setup import HubSetup
+
+app = typer.Typer()
+hub = typer.Typer()
+app.add_typer(hub, name="hub")
+
+
+@hub.callback(invoke_without_command=True)
+def run(
+    context: typer.Context,
+    config: Annotated[
+        Path | None, Option(metavar="FILE", help="The file that `edge hub init` wrote.")
+    ] = None,
+    data: Annotated[
+        Path | None, Option(metavar="FOLDER", help="For its state; else hub-data, beside FILE.")
+    ] = None,
+    verbose: Annotated[bool, Option("--verbose", help="Also log what its Mosquitto says.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Stay up on a server: serve models to late devices, and restore or run the broker."""
+    if context.invoked_subcommand is not None:
+        if config or data or verbose or as_json:
+            raise InputError("Options before `init` would be ignored. See `edge hub init --help`.")
+        return
+    if config is None:
+        raise InputError("Give --config FILE. The fleet's owner writes one with `edge hub init`.")
+    from host_tools.hub.service import run_hub
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("edgeship").setLevel(logging.DEBUG if verbose else logging.INFO)
+    stop = threading.Event()
+    for each in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(each, lambda *_: stop.set())
+    show(run_hub(config, data=data, stop=stop), as_json, lambda *_: None)
+
+
+@hub.command()
+def init(
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="FILE", help="Where to write the hub's config.")
+    ],
+    address: Annotated[
+        str | None,
+        Option(metavar="HOST[:PORT]", help="Also run Mosquitto, which devices will reach here."),
+    ] = None,
+    listen: Annotated[
+        str | None, Option(metavar="IP[:PORT]", help="Where Mosquitto listens; else everywhere.")
+    ] = None,
+    max_disk_gb: Annotated[float, Option(metavar="GB", help="The most model data to keep.")] = 20,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write a hub's config. It holds no key that signs."""
+    from host_tools.hub.setup import init_hub
+
+    result = init_hub(output, address=address, listen=listen, max_disk_gb=max_disk_gb)
+    show(result, as_json, _render_setup)
+
+
+def _render_setup(console: PlainConsole, setup: "HubSetup") -> None:
+    does = "runs the fleet's broker, at" if setup.runs_mosquitto else "uses the broker"
+    console.line_of(f"Wrote {setup.config}, which holds secrets. The hub {does} {setup.broker}.")
+    needs = "edgeship[host] and Mosquitto 2" if setup.runs_mosquitto else "edgeship[host]"
+    console.line_of(f"Move it to a server that has {needs}. There, run:")
+    console.line_of(f"  edge hub --config {shlex.quote(setup.config.name)}")
+    for note in setup.notes:
+        console.line_of(note, style="yellow")

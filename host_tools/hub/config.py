@@ -1,0 +1,122 @@
+"""The hub's config: one TOML file. It holds a login at the broker, and no key that signs."""
+
+import ipaddress
+import json
+import tomllib
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sdk.bundle.signing import Signed
+from sdk.errors import InputError
+from sdk.formats import check_name, is_digest
+from sdk.protocol.broker import Broker
+from sdk.text import read_text_file, suggest
+
+HUB_FORMAT = 1
+DEFAULT_DISK_GB = 20.0
+
+
+class MosquittoSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    # One of the server's addresses. Without it, all of them.
+    interface: str | None = None
+    port: int
+    program: str = "mosquitto"
+    # The logins that may use all of the fleet's topics: the owner's and the hub's own.
+    stewards: tuple[str, ...]
+    certificate: str
+    private_key: str
+    # As it was when this file was written, in DER. Later ones come through the broker.
+    revocation_list: bytes
+
+
+class HubConfig(Struct, frozen=True, kw_only=True):
+    format: int = HUB_FORMAT
+    fleet: str
+    root_key: str
+    max_disk_gb: float = DEFAULT_DISK_GB
+    keys: tuple[Signed, ...]
+    broker: Broker
+    mosquitto: MosquittoSettings | None = None
+
+    def __repr__(self) -> str:
+        return f"HubConfig({self.fleet!r})"
+
+    def check(self) -> "HubConfig":
+        check_name(self.fleet, "fleet")
+        if not is_digest(self.root_key):
+            raise InputError("`root_key` must be 64 hexadecimal digits. Run `edge hub init` again.")
+        if not 0 < self.max_disk_gb < float("inf"):
+            raise InputError(f"A limit of {self.max_disk_gb:g} GB holds nothing. Give more than 0.")
+        self.broker.check()
+        if (own := self.mosquitto) is not None:
+            if not 0 < own.port < 2**16:
+                raise InputError(f"{own.port} is not a port. Give 1 to 65535.")
+            if own.interface is not None and not _is_address(own.interface):
+                raise InputError(
+                    f"{own.interface!r} is not an IP address. Give one of the server's."
+                )
+            for steward in own.stewards:
+                check_name(steward, "login")
+        return self
+
+    def own_broker(self) -> Broker:
+        """How the hub reaches the broker: its own Mosquitto directly, whatever devices dial."""
+        if self.mosquitto is None:
+            return self.broker
+        host = self.mosquitto.interface or "0.0.0.0"
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        return replace(self.broker, url=broker_url(host, self.mosquitto.port))
+
+
+def broker_url(host: str, port: int) -> str:
+    return f"mqtts://[{host}]:{port}" if ":" in host else f"mqtts://{host}:{port}"
+
+
+def render_hub_config(config: HubConfig) -> str:
+    settings = msgspec.json.decode(msgspec.json.encode(config))
+    lines = ["# edgeship hub. This file holds secrets. Restart the hub after a change."]
+    tables = [("[[keys]]", each) for each in settings.pop("keys")]
+    tables[:0] = [(f"[{name}]", settings.pop(name)) for name in ("broker", "mosquitto")]
+    for header, table in [(None, settings), *tables]:
+        if table is not None:
+            lines += ["", header] if header else []
+            # JSON's strings, numbers, booleans and arrays are TOML's too.
+            lines += [f"{k} = {json.dumps(v, ensure_ascii=False)}" for k, v in table.items()]
+    return "\n".join(lines).replace("\x7f", "\\u007f") + "\n"
+
+
+def read_hub_config(path: Path) -> HubConfig:
+    """Paths of PEM files in `[broker]` count from the file's folder."""
+    text = read_text_file(path)
+    try:
+        settings = tomllib.loads(text)
+        if isinstance(found := settings.get("format"), int) and found > HUB_FORMAT:
+            raise InputError(
+                f"It has format {found}, and this edgeship reads up to {HUB_FORMAT}. "
+                "Upgrade edgeship."
+            )
+        _refuse_unknown(settings, HubConfig)
+        _refuse_unknown(settings.get("broker"), Broker)
+        _refuse_unknown(settings.get("mosquitto"), MosquittoSettings)
+        config = msgspec.convert(settings, HubConfig)
+        return replace(config, broker=config.broker.at(path.absolute().parent)).check()
+    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as cause:
+        raise InputError(f"{path}: {cause}. Correct that, or run `edge hub init` again.") from cause
+    except InputError as cause:
+        raise InputError(f"{path}: {cause}") from cause
+
+
+def _refuse_unknown(table: object, kind: type[Struct]) -> None:
+    for key in table if isinstance(table, dict) else ():
+        if key not in kind.__struct_fields__:
+            raise InputError(f"There is no setting {key!r}. {suggest(key, kind.__struct_fields__)}")
+
+
+def _is_address(text: str) -> bool:
+    try:
+        return "%" not in str(ipaddress.ip_address(text))  # A zone's name may be any text.
+    except ValueError:
+        return False

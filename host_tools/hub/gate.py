@@ -1,0 +1,147 @@
+"""Keeps the hub's own Mosquitto running, with the rules and revocations of the moment."""
+
+import logging
+import os
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+from paho.mqtt.client import Client
+from paho.mqtt.enums import CallbackAPIVersion
+
+from host_tools.fleet.home import PRIVATE
+from host_tools.hub.access import Rules, changed_logins, render_rules
+from host_tools.hub.certificates import read_revocations
+from host_tools.hub.config import MosquittoSettings
+from host_tools.hub.mosquitto import Mosquitto, find_mosquitto
+from sdk.errors import EdgeError, InputError, TrustError
+from sdk.files import write_atomically
+from sdk.limits import KIB, MAX_MESSAGE_BYTES, MIB
+from sdk.protocol.broker import Broker
+
+log = logging.getLogger("edgeship")
+
+_LONGEST_PAUSE_SECONDS = 30
+_SETTINGS = f"""\
+certfile server.pem
+keyfile server.key
+cafile authority.pem
+crlfile revoked.pem
+tls_version tlsv1.3
+require_certificate true
+use_identity_as_username true
+allow_anonymous false
+acl_file access.conf
+# Or all that an operator has published would vanish with their key's revocation.
+check_retain_source false
+# The hub restores what is retained. Mosquitto would write all of it for each change.
+persistence false
+max_packet_size {MAX_MESSAGE_BYTES + 8 * KIB}
+max_queued_messages 10000
+max_queued_bytes {32 * MIB}
+set_tcp_nodelay true
+sys_interval 0
+log_dest stderr
+log_timestamp false
+"""
+
+
+class Gate:
+    """`broker` is the hub's own login there. Making it starts Mosquitto."""
+
+    def __init__(
+        self, settings: MosquittoSettings, broker: Broker, folder: Path, rules: Rules
+    ) -> None:
+        self._program = find_mosquitto(settings.program)
+        self._broker, self._folder, self._rules = broker, folder, rules
+        self._authority = broker.inlined().ca or ""
+        self._revocations = -1
+        self._failures, self._start_at = 0, 0.0
+        folder.mkdir(mode=0o700, exist_ok=True)
+        self._write_files(settings)
+        self._mosquitto = Mosquitto(self._program, folder)
+        self._started_at = time.monotonic()
+        self._cutter = ThreadPoolExecutor(1, "cutter")
+
+    def admit(self, rules: Rules) -> None:
+        """Apply new rules, and cut every connection of a login whose rules have changed.
+
+        A revoked login is then gone. A new one that came too early has been denied its retained
+        messages without a word, and gets them by connecting again.
+        """
+        if changed := changed_logins(self._rules, rules):
+            self._write("access.conf", render_rules(rules))
+            self._rules = rules
+            self._reload()
+            for client in self._mosquitto.clients_of(changed):
+                self._cutter.submit(self._cut, client)
+
+    def revoke(self, revocation_list: bytes) -> None:
+        """Refuse the handshake of those on the list, if it is the authority's and newer."""
+        if self._keep_revocations(revocation_list):
+            self._reload()
+
+    def keep_running(self) -> None:
+        now = time.monotonic()
+        if self._mosquitto.running or now < self._start_at:
+            return
+        self._mosquitto.stop()
+        self._failures = 0 if now - self._started_at > 60 else self._failures + 1
+        self._started_at = now
+        self._start_at = now + min(2 ** min(self._failures, 8) / 4, _LONGEST_PAUSE_SECONDS)
+        log.warning("Mosquitto has ended, and is started again.")
+        try:
+            self._mosquitto = Mosquitto(self._program, self._folder)
+        except (EdgeError, OSError) as error:
+            log.error("%s", error)
+
+    def close(self) -> None:
+        self._mosquitto.stop()
+        self._cutter.shutdown(cancel_futures=True)
+
+    def _reload(self) -> None:
+        if not self._mosquitto.reload():
+            self._mosquitto.stop()  # Old rules must not stay in force. It starts with the new.
+
+    def _cut(self, client_id: str) -> None:
+        """MQTT has a broker drop a client when another connects with its id."""
+        client = Client(CallbackAPIVersion.VERSION2, client_id, reconnect_on_failure=False)
+        client.tls_set_context(self._broker.tls_context())
+        client.on_connect = lambda *_: client.disconnect()
+        try:
+            client.connect(self._broker.host, self._broker.port, keepalive=10)
+            client.loop_forever()
+        except (OSError, ValueError) as error:
+            log.warning("A connection could not be cut, and is held to the new rules: %s", error)
+
+    def _write_files(self, settings: MosquittoSettings) -> None:
+        lines = ["# Written by `edge hub` at each start."]
+        if sys.platform != "win32" and os.geteuid() == 0:
+            log.warning("The hub runs as root, and so does Mosquitto. Neither needs to.")
+            lines.append("user root")  # Or it would become a user who cannot read these files.
+        lines.append(f"listener {settings.port} {settings.interface or ''}".strip())
+        self._write("mosquitto.conf", "\n".join([*lines, _SETTINGS]))
+        self._write("server.pem", settings.certificate)
+        self._write("server.key", settings.private_key)
+        self._write("authority.pem", self._authority)
+        self._write("access.conf", render_rules(self._rules))
+        with suppress(FileNotFoundError, TrustError):  # The fleet may have a new authority.
+            self._keep_revocations((self._folder / "revoked.der").read_bytes())
+        try:
+            self._keep_revocations(settings.revocation_list)
+        except TrustError as cause:
+            raise InputError(f"In the config, {cause}. Run `edge hub init` again.") from cause
+
+    def _keep_revocations(self, data: bytes) -> bool:
+        number, pem = read_revocations(data, self._authority)
+        if number <= self._revocations:
+            return False
+        write_atomically(self._folder / "revoked.der", data, PRIVATE)
+        self._write("revoked.pem", pem.decode())
+        self._revocations = number
+        return True
+
+    def _write(self, name: str, text: str) -> None:
+        write_atomically(self._folder / name, text.encode(), PRIVATE)

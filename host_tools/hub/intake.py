@@ -1,0 +1,157 @@
+"""Answers hosts, and takes in the versions that they hand over."""
+
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from host_tools.fleet.home import Fleet, log_refusal
+from host_tools.fleet.hub_messages import HubAnswer, HubRequest, HubStatus, HubTopics
+from host_tools.hub.pull import Pull
+from host_tools.hub.stock import Stock
+from sdk.bundle.manifest import Blob, short
+from sdk.errors import EdgeError, TrustError
+from sdk.protocol import wire
+from sdk.protocol.broker import Broker
+from sdk.protocol.link import Connected, Disconnected, Link, Received
+from sdk.protocol.mailbox import Mailbox
+from sdk.protocol.wire import Piece
+from sdk.text import format_size, one_line
+from sdk.version import VERSION
+
+log = logging.getLogger("edgeship")
+
+_MOST_PULLS = 16
+# A host repeats its offer every few seconds, but on a slow link that waits behind its pieces.
+_SILENCE_SECONDS = 20
+_PATIENCE_SECONDS = 10
+
+
+@dataclass
+class _Handover:
+    pull: Pull
+    client: str
+    heard_at: float
+    moved_at: float
+
+
+class Intake:
+    """It has a link of its own, and is to have a thread: hashing must not hold up devices."""
+
+    def __init__(
+        self, fleet: Fleet, broker: Broker, stock: Stock, on_revocations: Callable[[bytes], None]
+    ) -> None:
+        self._fleet, self._stock, self._on_revocations = fleet, stock, on_revocations
+        self._topics = topics = HubTopics(broker.prefix, fleet.id)
+        self._mailbox = Mailbox()
+        # By version: two catalogs of one version share files, so they take turns.
+        self._handovers: dict[str, _Handover] = {}
+        # Each client's catalogs that were found whole, so that a repeated offer reads nothing.
+        self._finished: deque[tuple[str, str, Blob]] = deque(maxlen=64)
+        self._fault: str | None = None
+        names = [topics.request, topics.piece, topics.revoked]
+        self._link = Link(broker, f"hub-{secrets.token_hex(8)}", names, self._mailbox)
+
+    def step(self, timeout: float) -> None:
+        """Handle what comes next."""
+        event = self._mailbox.get(timeout)
+        if isinstance(event, Connected):
+            self._announce(running=True)
+            self._fault = None
+            log.info("The hub is connected to %s.", self._link.broker.url)
+        elif isinstance(event, Disconnected) and event.reason != self._fault:
+            self._fault = event.reason
+            log.warning("The hub is not connected to the broker: %s.", one_line(event.reason))
+        elif isinstance(event, Received) and event.payload:
+            try:
+                self._receive(event)
+            except TrustError as error:
+                log_refusal(error)
+        for handover in list(self._handovers.values()):
+            if time.monotonic() - handover.heard_at > _SILENCE_SECONDS:
+                self._end(handover.pull.version)
+
+    def close(self) -> None:
+        self._announce(running=False)
+        self._link.close()
+
+    def _receive(self, message: Received) -> None:
+        if message.topic == self._topics.revoked:
+            self._on_revocations(message.payload)
+        elif message.topic == self._topics.piece:
+            piece = Piece.decode(message.payload)
+            for handover in list(self._handovers.values()):
+                self._take_piece(handover, piece)
+        else:
+            keys = self._fleet.trust.deploy_keys
+            request = wire.verify(message.payload, HubRequest, keys, self._fleet.id)
+            if request.version is None or request.catalog is None:
+                self._answer(request.client, self._standing())
+            else:
+                self._take_offer(request.client, request.version, request.catalog)
+
+    def _take_offer(self, client: str, version: str, catalog: Blob) -> None:
+        handover = self._handovers.get(version)
+        if (client, version, catalog) in self._finished:
+            self._answer(client, replace(self._standing(catalog), held=True))
+        elif handover is not None and (handover.client, handover.pull.catalog) == (client, catalog):
+            now = handover.heard_at = time.monotonic()
+            if now - handover.moved_at > _PATIENCE_SECONDS:
+                handover.moved_at = now
+                handover.pull.ask_again()
+            self._carry_on(handover)
+        elif handover is not None or len(self._handovers) >= _MOST_PULLS:
+            ahead = (handover or next(iter(self._handovers.values()))).pull
+            self._answer(client, self._standing(catalog, ahead))
+        else:
+            self._stock.offered(version)
+            try:
+                pull = Pull(self._stock, version, catalog)
+            except (EdgeError, OSError) as error:
+                self._refuse(client, version, catalog, error)
+                return
+            now = time.monotonic()
+            handover = self._handovers[version] = _Handover(pull, client, now, now)
+            self._carry_on(handover)
+
+    def _take_piece(self, handover: _Handover, piece: Piece) -> None:
+        pull = handover.pull
+        try:
+            if pull.take(piece):
+                handover.heard_at = handover.moved_at = time.monotonic()
+                self._carry_on(handover)
+        except (EdgeError, OSError) as error:
+            self._refuse(handover.client, pull.version, pull.catalog, error)
+
+    def _carry_on(self, handover: _Handover) -> None:
+        pull = handover.pull
+        self._stock.offered(pull.version)
+        if pull.complete:
+            self._end(pull.version)
+            self._finished.append((handover.client, pull.version, pull.catalog))
+            log.info("The hub holds %s (%s).", short(pull.version), format_size(pull.total))
+        standing = self._standing(pull.catalog, pull)
+        self._answer(handover.client, replace(standing, held=pull.complete, want=pull.next_want()))
+
+    def _refuse(self, client: str, version: str, catalog: Blob, error: Exception) -> None:
+        self._end(version)
+        log.warning("The hub refuses %s: %s", short(version), one_line(error))
+        self._answer(client, replace(self._standing(catalog), refusal=one_line(error)))
+
+    def _end(self, version: str) -> None:
+        self._handovers.pop(version, None)
+        self._stock.recount(version)
+
+    def _standing(self, catalog: Blob | None = None, pull: Pull | None = None) -> HubAnswer:
+        answer = HubAnswer(VERSION, self._stock.used, self._stock.limit, catalog and catalog.sha256)
+        return replace(answer, done=pull.done, total=pull.total) if pull else answer
+
+    def _answer(self, client: str, answer: HubAnswer) -> None:
+        self._link.publish(self._topics.answer(client), wire.encode(answer))
+
+    def _announce(self, *, running: bool) -> None:
+        self._link.publish(self._topics.status, wire.encode(HubStatus(running)), retain=True)

@@ -1,0 +1,163 @@
+"""Runs Mosquitto as a child process, and reads from its log who is connected."""
+
+import logging
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import IO
+
+from sdk.errors import EdgeError, InputError, UnavailableError
+from sdk.locks import is_locked, try_lock
+from sdk.text import one_line
+
+log = logging.getLogger("edgeship")
+
+_PATIENCE_SECONDS = 20
+_MOST_CLIENTS = 200_000
+_OTHER_PLACES = ("/usr/sbin", "/usr/local/sbin", "/opt/homebrew/sbin")
+# A client chooses its id, so the login is taken from the line's very end.
+_ARRIVED = re.compile(r"New client connected from \S+ as (.*) \(p\d+, c\d, k\d+, u'([\w-]+)'\)\.")
+_LEFT = re.compile(
+    r"Client (.*?)(?: \[\S+\])? (?:disconnected|closed its connection|has exceeded timeout).*"
+)
+_RUNNING = re.compile(r"mosquitto version (\d+)\.\S+ running")
+
+
+def find_mosquitto(program: str) -> str:
+    if sys.platform == "win32":
+        raise InputError(
+            "Mosquitto cannot reload its rules on Windows. Run this hub on Linux or macOS."
+        )
+    found = shutil.which(program, path=os.pathsep.join([*os.get_exec_path(), *_OTHER_PLACES]))
+    if found is None:
+        raise UnavailableError(
+            f"{program!r} is not found. Install Mosquitto 2 (`apt install mosquitto` or `brew "
+            "install mosquitto`), or give its path as `program` under [mosquitto]."
+        )
+    return found
+
+
+class Mosquitto:
+    """One run of it, on `folder/mosquitto.conf`. Making it returns once it takes connections."""
+
+    def __init__(self, program: str, folder: Path) -> None:
+        self._folder = folder
+        self._clients: dict[str, str] = {}
+        self._last_lines: deque[str] = deque(maxlen=4)
+        self._version: int | None = None
+        self._reloads = 0
+        self._ended = False
+        self._changed = threading.Condition()
+        self._end_orphan()
+        _allow_many_connections()
+        with (folder / "pid").open("wb") as pid_file:
+            try_lock(pid_file)  # The child inherits it, so the id counts just as long as it lives.
+            self._process = subprocess.Popen(
+                [program, "-c", "mosquitto.conf"],
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                pass_fds=[pid_file.fileno()],
+                start_new_session=True,  # Ctrl-C is for the hub, which has last words to send.
+            )
+            pid_file.write(str(self._process.pid).encode())
+        self._reader = threading.Thread(
+            target=self._read_log, args=[self._process.stderr], name="mosquitto", daemon=True
+        )
+        self._reader.start()
+        with self._changed:
+            self._changed.wait_for(lambda: self._version or self._ended, _PATIENCE_SECONDS)
+        if (self._version or 0) < 2:
+            self.stop()
+            raise EdgeError(
+                f"Mosquitto did not start: {self.last_words} The hub needs version 2, with TLS, "
+                "and its port free; a system's own Mosquitto may hold that."
+            )
+
+    @property
+    def running(self) -> bool:
+        return self._process.poll() is None
+
+    @property
+    def last_words(self) -> str:
+        with self._changed:
+            return one_line(" ".join(self._last_lines))
+
+    def reload(self) -> bool:
+        """Have it read its rules and revocation list again. False if it does not respond."""
+        with self._changed:
+            before = self._reloads
+            if sys.platform != "win32":
+                self._process.send_signal(signal.SIGHUP)
+            self._changed.wait_for(lambda: self._reloads > before or self._ended, _PATIENCE_SECONDS)
+            return self._reloads > before
+
+    def clients_of(self, logins: Collection[str]) -> list[str]:
+        with self._changed:
+            return [client for client, login in self._clients.items() if login in logins]
+
+    def stop(self) -> None:
+        self._process.terminate()
+        try:
+            self._process.wait(5)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            self._process.wait()
+        self._reader.join(5)
+
+    def _end_orphan(self) -> None:
+        """One that a killed hub left behind holds the port, and learns of no revocation."""
+        path, deadline = self._folder / "pid", time.monotonic() + _PATIENCE_SECONDS
+        if is_locked(path):
+            with suppress(ValueError, ProcessLookupError):
+                os.kill(int(path.read_text()), signal.SIGTERM)
+        while is_locked(path):
+            if time.monotonic() > deadline:
+                raise EdgeError(f"An earlier Mosquitto still holds {path}. End that process.")
+            time.sleep(0.05)
+
+    def _read_log(self, stream: IO[bytes]) -> None:
+        with stream:
+            for line in stream:
+                with self._changed:
+                    self._note(line.decode(errors="replace").rstrip("\n"))
+        with self._changed:
+            self._ended = True
+            self._changed.notify_all()
+
+    def _note(self, line: str) -> None:
+        self._last_lines.append(line)
+        log.debug("Mosquitto: %s", one_line(line))
+        if found := _ARRIVED.fullmatch(line):
+            self._clients[found[1]] = found[2]
+            if len(self._clients) > _MOST_CLIENTS:
+                del self._clients[next(iter(self._clients))]
+        elif found := _LEFT.fullmatch(line):
+            self._clients.pop(found[1], None)
+        elif found := _RUNNING.fullmatch(line):
+            self._version = int(found[1])
+            self._changed.notify_all()
+        elif line == "Reloading config.":
+            self._reloads += 1
+            self._changed.notify_all()
+
+
+def _allow_many_connections() -> None:
+    """Each device takes a file descriptor, and the usual soft limit is 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = _MOST_CLIENTS if hard == resource.RLIM_INFINITY else min(hard, _MOST_CLIENTS)
+        with suppress(ValueError, OSError):  # macOS has a lower limit of its own.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

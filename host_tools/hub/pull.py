@@ -1,0 +1,94 @@
+"""Pulls one catalog and all that it names into the stock, carrying on from what is on the disk."""
+
+from collections.abc import Iterator
+
+from host_tools.hub.stock import Stock
+from sdk.bundle.manifest import Blob
+from sdk.errors import TrustError
+from sdk.files import move_durably
+from sdk.limits import MAX_MANIFEST_BYTES, PIECE_BYTES, PIECES_IN_FLIGHT
+from sdk.protocol import wire
+from sdk.protocol.download import Download
+from sdk.protocol.messages import Catalog, Want
+from sdk.protocol.wire import Piece
+from sdk.text import format_size
+
+
+class Pull:
+    """Each step vouches for the next: signed offer, catalog, a parcel's index, its pieces."""
+
+    def __init__(self, stock: Stock, version: str, catalog: Blob) -> None:
+        self.version, self.catalog = version, catalog
+        self.done, self.total = 0, catalog.size
+        self._stock = stock
+        self._downloads = self._each_download()
+        self._download = next(self._downloads, None)
+
+    @property
+    def complete(self) -> bool:
+        return self._download is None
+
+    def next_want(self) -> Want | None:
+        download = self._download
+        if download is None or not (wanted := download.next_request(PIECES_IN_FLIGHT)):
+            return None
+        return Want(self.version, download.blob.sha256, wanted.start, len(wanted))
+
+    def ask_again(self) -> None:
+        if self._download is not None:
+            self._download.ask_again()
+
+    def take(self, piece: Piece) -> bool:
+        """Whether it brought the pull further."""
+        download = self._download
+        if download is None or piece.blob != download.blob.sha256:
+            return False
+        ready = download.accept(piece.number, piece.data)
+        with self._stock.partial_path(self.version, download.blob).open("ab") as file:
+            file.writelines(ready)
+        self.done += sum(map(len, ready))
+        if download.complete:
+            self._download = next(self._downloads, None)
+        return bool(ready)
+
+    def _each_download(self) -> Iterator[Download]:
+        """Is resumed when the last that it gave is complete."""
+        yield from self._fetch({_small(self.catalog): None})
+        indexes: dict[Blob, Blob | None] = {}
+        for parcel in wire.decode(self._read(self.catalog), Catalog).parcels:
+            if parcel.index is not None:
+                indexes[_small(parcel.index)] = None
+            indexes[parcel.data] = parcel.index
+        self.total += sum(blob.size for blob in indexes)
+        yield from self._fetch(indexes)
+
+    def _fetch(self, indexes: dict[Blob, Blob | None]) -> Iterator[Download]:
+        stock, version = self._stock, self.version
+        lacking = [blob for blob in indexes if not stock.holds(version, blob)]
+        self.done += sum(blob.size for blob in indexes.keys() - lacking)
+        if lacking:
+            stock.reserve(version, lacking)
+        for blob in lacking:
+            index, path = indexes[blob], stock.partial_path(version, blob)
+            download = Download(blob, self._read(index) if index else None)
+            path.touch()
+            with path.open("r+b") as file:
+                while download.resume(file.read(PIECE_BYTES)):
+                    pass
+                self.done += file.truncate(min(download.done * PIECE_BYTES, blob.size))
+            if not download.complete:
+                yield download
+            if Blob.of_file(path) != blob:
+                path.unlink()
+                raise TrustError(f"file {blob.sha256[:8]} does not match its hash. Deploy again.")
+            move_durably(path, stock.path(version, blob))
+
+    def _read(self, blob: Blob) -> bytes:
+        return self._stock.path(self.version, blob).read_bytes()
+
+
+def _small(blob: Blob) -> Blob:
+    """Catalogs and indexes are read into memory."""
+    if blob.size > 2 * MAX_MANIFEST_BYTES:
+        raise TrustError(f"a catalog or index of {format_size(blob.size)} is too large.")
+    return blob

@@ -1,0 +1,179 @@
+"""`hub`: follows the whole fleet until it is told to stop. Its data folder holds:
+
+fleet.json, roster.sqlite, standing.json, history.sqlite, keys/   as in an operator's `EDGE_HOME`
+versions/    the model data that it serves
+mosquitto/   the files of the broker that it runs
+"""
+
+import logging
+import os
+import threading
+import time
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from host_tools.fleet.devices import Device, all_devices
+from host_tools.fleet.directory import Follower
+from host_tools.fleet.history import open_history
+from host_tools.fleet.home import KEPT_SECRET, PRIVATE, Fleet, log_refusal
+from host_tools.fleet.key_secret import KeySecret
+from host_tools.fleet.session import Session
+from host_tools.fleet.standing import standing_versions
+from host_tools.hub.access import Rules, access_rules
+from host_tools.hub.archive import Archive
+from host_tools.hub.config import HubConfig, read_hub_config
+from host_tools.hub.gate import Gate
+from host_tools.hub.intake import Intake
+from host_tools.hub.stock import Stock
+from sdk.bundle.signing import SigningKey
+from sdk.errors import InputError, TrustError
+from sdk.files import write_atomically
+from sdk.locks import locked
+from sdk.protocol.topics import Topics
+
+log = logging.getLogger("edgeship")
+
+_LOCK = "hub.lock"
+_SURVEY_SECONDS = 1
+_TIDY_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class HubRun:
+    """How things stood when it stopped."""
+
+    fleet: str
+    data: Path
+    devices: int
+    bytes_held: int
+
+
+def run_hub(
+    config: str | os.PathLike[str],
+    *,
+    data: str | os.PathLike[str] | None = None,
+    stop: threading.Event | None = None,
+) -> HubRun:
+    """Run until `stop` is set. It keeps its state in `data`, or in `hub-data` beside the config."""
+    path = Path(config).absolute()
+    settings = read_hub_config(path)
+    folder = Path(data).absolute() if data is not None else path.with_name("hub-data")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not (folder / _LOCK).exists() and any(p.name != "lost+found" for p in folder.iterdir()):
+        raise InputError(
+            f"{folder} holds files that are not a hub's, and a hub deletes what it does not need. "
+            "Give --data an empty folder."
+        )
+    with locked(folder / _LOCK, 0, "Another hub"), ExitStack() as stack:
+        hub = _Hub(settings, _open_home(settings, folder), stack)
+        hub.run(stop or threading.Event())
+    log.info("The hub has stopped.")
+    return HubRun(settings.fleet, folder, len(hub.session.peers), hub.stock.used)
+
+
+def _open_home(config: HubConfig, folder: Path) -> Fleet:
+    """A guest's home, on which `edge dashboard` runs too. No key list names its key."""
+    secret = KeySecret(
+        fleet=config.fleet,
+        root=config.root_key,
+        keys=config.keys,
+        private_key=SigningKey().reveal(),
+        broker=config.own_broker().inlined(),
+    )
+    fleet = Fleet.open(secret=secret, folder=folder)
+    (folder / KEPT_SECRET).parent.mkdir(mode=0o700, exist_ok=True)
+    write_atomically(folder / KEPT_SECRET, secret.reveal().encode(), PRIVATE)
+    return fleet
+
+
+class _Hub:
+    """Making it starts the parts, and `stack` ends them, the broker last."""
+
+    def __init__(self, config: HubConfig, fleet: Fleet, stack: ExitStack) -> None:
+        self._config, self._fleet, self._broker = config, fleet, config.own_broker()
+        devices = all_devices(fleet)
+        self._gate: Gate | None = None
+        if config.mosquitto is not None:
+            folder = fleet.folder / "mosquitto"
+            self._gate = Gate(config.mosquitto, self._broker, folder, self._rules(devices))
+            stack.callback(self._gate.close)
+        self._follower = stack.enter_context(Follower(fleet, wait=False))
+        self.session = Session(fleet, stack.enter_context(open_history(fleet)), [], keyless=True)
+        stack.callback(self.session.close)
+        self._archive = Archive(self.session)
+        stack.callback(self._archive.save)
+        stack.callback(self.session.drain)
+        self._follow(devices)
+        # These two are all that passes between the intake's thread and this one.
+        self._in_use = self._versions_in_use()
+        self._revocations: deque[bytes] = deque(maxlen=16)
+        self._survey_at = 0.0
+        self.stock = Stock(fleet.folder / "versions", round(config.max_disk_gb * 1e9))
+        self._intake = Intake(fleet, self._broker, self.stock, self._revocations.append)
+        stack.callback(self._intake.close)
+
+    def run(self, stop: threading.Event) -> None:
+        log.info("The hub of fleet %s keeps its data in %s.", self._fleet.id, self._fleet.folder)
+        ending = threading.Event()
+        with ThreadPoolExecutor(1, "intake") as thread:
+            intake = thread.submit(self._take_in, ending)
+            try:
+                self.session.wait(lambda: stop.is_set() or intake.done(), float("inf"), self._tick)
+            finally:
+                ending.set()
+        intake.result()
+
+    def _take_in(self, ending: threading.Event) -> None:
+        tidied, tidy_at = self._in_use, 0.0
+        while not ending.is_set():
+            if (in_use := self._in_use) != tidied or time.monotonic() > tidy_at:
+                self.stock.tidy(in_use)
+                tidied, tidy_at = in_use, time.monotonic() + _TIDY_SECONDS
+            self._intake.step(0.2)
+
+    def _tick(self) -> None:
+        changed = self._follower.poll()
+        devices = all_devices(self._fleet) if changed else None
+        if self._gate is not None:
+            self._gate.keep_running()
+            while self._revocations:
+                try:
+                    self._gate.revoke(self._revocations.popleft())
+                except TrustError as error:
+                    log_refusal(error)
+            if devices is not None:
+                self._gate.admit(self._rules(devices))
+        if devices is not None:
+            self._follow(devices)
+        self._archive.save()
+        if time.monotonic() > self._survey_at:
+            self._in_use = self._versions_in_use()
+            self._survey_at = time.monotonic() + _SURVEY_SECONDS
+
+    def _follow(self, devices: list[Device]) -> None:
+        peers = self.session.peers
+        wanted = {device.name: device for device in devices if not device.is_local}
+        gone = [name for name in peers if name not in wanted]
+        for name in gone:
+            self.session.drop_peer(name)
+            self._archive.forget(name)
+        new = [
+            device
+            for name, device in wanted.items()
+            if name not in peers or peers[name].device.key != device.key
+        ]
+        self.session.add_peers(self._broker, [self._archive.recall(device) for device in new])
+        if new or gone:
+            log.info("Devices that the hub follows: %d.", len(peers))
+
+    def _rules(self, devices: list[Device]) -> Rules:
+        stewards = self._config.mosquitto.stewards if self._config.mosquitto else ()
+        topics = Topics(self._broker.prefix, self._fleet.id)
+        return access_rules(topics, stewards, self._fleet.trust.grants, devices)
+
+    def _versions_in_use(self) -> frozenset[str]:
+        offered = (peer.offered for peer in self.session.peers.values())
+        return frozenset(standing_versions(self._fleet).union(*offered))
