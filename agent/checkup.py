@@ -9,9 +9,11 @@ from pathlib import Path
 
 from agent.job import Job
 from agent.store_writer import StoreWriter
-from sdk.bundle.manifest import short
+from sdk.bundle.manifest import Manifest, short
 from sdk.errors import BundleError
-from sdk.store import read_pointer
+from sdk.race_results import Candidate
+from sdk.runtimes import find_backend, kept
+from sdk.store import Store, read_pointer
 
 log = logging.getLogger("edgeship")
 # Flash can rot without touching a file's dates, so everything is hashed now and then.
@@ -54,13 +56,23 @@ class Checkup:
                 return f"The stored file of {name} in {short(active.version)} is damaged."
         if active.runtimes != runtimes:
             return "The device's runtimes have changed since its race."
+        if active.race.selected and has_damaged_graph(store, manifest, active.race.selected):
+            return f"The optimised graph of {short(active.version)} is damaged."
         return None
 
     def _store_stamp(self) -> list[tuple[Path, int, int]]:
         stamp = []
-        for folder in (self._store.models, self._store.versions, self._store.blobs):
+        graphs = sorted(self._store.cache.glob("*/kept-*"))
+        for folder in (self._store.models, self._store.versions, self._store.blobs, *graphs):
             for path in sorted(folder.glob("[!.]*")):
                 with contextlib.suppress(OSError):
                     stat = path.stat()
                     stamp.append((path, stat.st_size, stat.st_mtime_ns))
         return stamp
+
+
+def has_damaged_graph(store: Store, manifest: Manifest, winner: Candidate) -> bool:
+    assert winner.runtime and winner.provider
+    cache = store.cache / manifest.variant(winner.variant).file.sha256
+    keeps = find_backend(winner.runtime, winner.provider).keeps
+    return keeps and kept.is_damaged(cache, winner.runtime)

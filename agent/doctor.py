@@ -13,6 +13,7 @@ from sdk.hardware.board import Board, read_board
 from sdk.hardware.sensors import Sensors, read_sensors
 from sdk.limits import MIB
 from sdk.places import SERVICE, SERVICE_USER, SYSTEM_ENVIRONMENT
+from sdk.runtimes import find_backend
 from sdk.runtimes.base import Capability
 from sdk.store import Store
 from sdk.text import format_size
@@ -64,6 +65,8 @@ def _runtimes(board: Board, capabilities: Sequence[Capability]) -> Iterator[Find
         if each.available or each.busy:
             parts = (each.version, each.hardware, each.busy and "in use by another process")
             yield Finding(subject, "ok", ", ".join(part for part in parts if part))
+            continue
+        if each.version is None and find_backend(each.runtime, each.provider).rare:
             continue
         if board.kind in ("rpi", "coral") and each.provider in _EXPECTED["jetson"]:
             continue

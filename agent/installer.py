@@ -6,10 +6,11 @@ from typing import Iterable
 
 from msgspec.structs import replace
 
+from agent.checkup import has_damaged_graph
 from agent.job import Job
 from agent.outcomes import PostponedError, RejectedError
 from agent.probe import fingerprint
-from agent.race.lineup import Lineup, line_up
+from agent.race.lineup import Entrant, Lineup, line_up
 from agent.race.ranking import accelerator_unused
 from agent.race.track import Track
 from agent.store_writer import StoreWriter
@@ -18,7 +19,7 @@ from sdk.bundle.manifest import Blob, Manifest, short
 from sdk.compatibility import breaking_changes
 from sdk.errors import BundleError
 from sdk.protocol.messages import Entry
-from sdk.race_results import Race
+from sdk.race_results import Candidate, Race
 from sdk.runtimes.base import Capability, allowed_cpus
 from sdk.store import Release
 from sdk.text import one_line
@@ -50,7 +51,8 @@ class Installer:
         active = self._active_manifest()
         if active is not None and not self._entry.allow_interface_change:
             self._refuse_breaking_changes(active)
-        lineup = line_up(self._manifest, self._capabilities, self._entry.require, allowed_cpus())
+        cores = min(allowed_cpus(), self._entry.max_threads or allowed_cpus())
+        lineup = line_up(self._manifest, self._capabilities, self._entry.require, cores)
         release = self._earlier_release(lineup)
         if release is None and lineup.busy is not None:
             raise PostponedError(f"{lineup.busy.provider} is busy: {lineup.busy.reason}")
@@ -80,8 +82,7 @@ class Installer:
         if self._pointer is None:
             return None
         for release in self._pointer.releases:
-            conditions = (release.version, release.runtimes, release.require)
-            if conditions != (self._entry.version, self._runtimes, self._entry.require):
+            if release.version != self._entry.version or not self._raced_alike(release):
                 continue
             asked_again = release is self._pointer.active and self._entry.sequence > 0
             if asked_again and _is_doubtful(release.race):
@@ -92,14 +93,22 @@ class Installer:
             return replace(release, catalog=self._entry.catalog or release.catalog)
         return None
 
+    def _raced_alike(self, release: Release) -> bool:
+        now = (self._runtimes, self._entry.require, self._entry.max_threads)
+        return (release.runtimes, release.require, release.max_threads) == now
+
     def _engine_still_works(self, release: Release, lineup: Lineup) -> bool:
-        """Apps never compile, so a winner's engine that is lost or damaged is built again here."""
+        """Apps never compile, so a winner's engine that is lost or damaged is built again here.
+
+        So is its optimised graph.
+        """
         winner = release.race.selected
-        compiled = [
-            entrant
-            for entrant in lineup.entrants
-            if winner and entrant.ran_as(winner) and entrant.backend.provider == "tensorrt"
-        ]
+        if winner is None:
+            return False
+        is_needed = winner.provider == "tensorrt" or has_damaged_graph(
+            self._store, self._manifest, winner
+        )
+        compiled = [each for each in lineup.entrants if is_needed and each.ran_as(winner)]
         track = Track(self._job, self._store, self._manifest, self._call_limit)
         return all(each.verdict == "selected" for each in track.race(compiled).candidates)
 
@@ -126,17 +135,20 @@ class Installer:
         if (
             winner is None
             or last.version == self._entry.version
-            or (last.runtimes, last.require) != (self._runtimes, self._entry.require)
+            or not self._raced_alike(last)
             or active.architecture != new.architecture
             or not _variant_names(new) <= _variant_names(active)
             or {"failed", "inaccurate"} & _device_verdicts(last.race)
         ):
             return None
-        others = [entrant for entrant in lineup.entrants if not entrant.ran_as(winner)]
+        staying = _with_understudy(lineup, last.race)
+        others = [entrant for entrant in lineup.entrants if entrant not in staying]
         reason = f"only the weights changed, and {winner.variant} won the last race"
         try:
             release = self._race(lineup.without(others, reason))
         except RejectedError:
+            return None
+        if not any(_is_form(each, winner) for each in release.race.passing):
             return None
         # The choice is still the last race's, and as rough as that was.
         return replace(release, race=replace(release.race, under_load=last.race.under_load))
@@ -161,6 +173,7 @@ class Installer:
             self._runtimes,
             require,
             self._entry.catalog,
+            self._entry.max_threads,
         )
 
     def _fetch(self, variants: Iterable[str]) -> None:
@@ -175,6 +188,26 @@ class Installer:
     def _switch(self, release: Release) -> None:
         self._job.say(f"switching to {short(release.version)}")
         self._store.switch(self._entry.model, release)
+
+
+def _with_understudy(lineup: Lineup, last: Race) -> list[Entrant]:
+    """The last winner and, if a forked app could not use it, the best that runs its file."""
+    passed = [each for ran in last.passing for each in lineup.entrants if each.ran_as(ran)]
+    if not passed or last.selected is None or not passed[0].ran_as(last.selected):
+        return []
+    winner = passed[0]
+    if winner.backend.forks or not winner.backend.threaded:
+        return [winner]
+    same_file = (each for each in passed if each.variant.file == winner.variant.file)
+    return [winner, *[each for each in same_file if each.backend.forks][:1]]
+
+
+def _is_form(one: Candidate, other: Candidate) -> bool:
+    return (one.variant, one.runtime, one.provider) == (
+        other.variant,
+        other.runtime,
+        other.provider,
+    )
 
 
 def _device_verdicts(race: Race) -> set[str]:

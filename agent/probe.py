@@ -13,6 +13,7 @@ from agent.job import Job
 from sdk.errors import EdgeError
 from sdk.runtimes import BACKENDS
 from sdk.runtimes.base import Capability, allowed_cpus
+from sdk.runtimes.kept import processor
 from sdk.text import one_line
 
 _PROBE_SECONDS = 120
@@ -81,7 +82,7 @@ def fingerprint(capabilities: Sequence[Capability]) -> str:
         for each in capabilities
         if each.available or each.busy
     ]
-    return hashlib.sha256(repr((working, allowed_cpus())).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr((working, allowed_cpus(), processor())).encode()).hexdigest()[:16]
 
 
 def _environment_stamp() -> list[int]:

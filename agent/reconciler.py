@@ -137,7 +137,9 @@ class Reconciler:
         self._store.clear_out({entry.version, *unfinished})
         capabilities = self.probe.current(job)
         trust = self._trust()
-        fetcher = Fetcher(job, self._store, self._puller, trust, entry.version, entry.catalog)
+        fetcher = Fetcher(
+            job, self._store, self._puller, trust, entry.version, entry.catalog, entry.source
+        )
         Installer(job, self._store, fetcher, entry, capabilities, self._call_limit).install()
 
     def _installed(self, finished: Finished) -> None:
@@ -145,7 +147,8 @@ class Reconciler:
         assert begun is not None
         model, version, error = begun.entry.model, begun.entry.version, finished.error
         received = begun.bytes_received + finished.job.bytes_received
-        record = partial(self._ledger.record, begun, bytes_received=received)
+        detour = finished.job.detour or begun.detour
+        record = partial(self._ledger.record, begun, bytes_received=received, detour=detour)
         subject = f"'{model}' {short(version)}" if version else f"Removal of '{model}'"
         if isinstance(error, CancelledError):
             record()
@@ -168,6 +171,8 @@ class Reconciler:
         if pointer is not None:
             active = pointer.active
             entry = Entry(model, 0, active.version, active.catalog, active.require)
+            source = assignment.entry.source if assignment else None
+            entry = replace(entry, max_threads=active.max_threads, source=source)
         elif assignment is not None and assignment.state == "active":
             entry = assignment.entry
         else:
@@ -226,5 +231,8 @@ class Reconciler:
 
 
 def _is_repeat(old: Assignment, new: Assignment) -> bool:
-    same = replace(new.entry, sequence=old.entry.sequence, catalog=old.entry.catalog) == old.entry
-    return same and new.state == "pending"
+    was = old.entry
+    now = replace(
+        new.entry, sequence=was.sequence, catalog=was.catalog, source=was.source, wave=was.wave
+    )
+    return now == was and new.state == "pending"

@@ -70,12 +70,14 @@ def load_release(
                     raise
                 damaged = damaged or isinstance(error, BundleError)
                 provisional = provisional or isinstance(error, (BusyError, WorkerLostError))
-                faults.append(f"{candidate.variant} on {candidate.provider}: {error}")
+                faults.append(f"{candidate.variant} on {_place(candidate)}: {error}")
                 continue
-            fallback = " ".join(dict.fromkeys(faults)) or None
-            if fallback:
-                form = f"{short(release.version)} {candidate.variant} on {candidate.provider}"
-                log.warning("'%s' runs as %s, not as deployed. %s", name, form, fallback)
+            if faults:
+                form = f"{short(release.version)} {candidate.variant} on {_place(candidate)}"
+                log.warning("'%s' runs as %s, not as deployed. %s", name, form, _joined(faults))
+            if runner.slow_start:
+                log.warning("'%s': %s", name, runner.slow_start)
+                faults.append(runner.slow_start)
             return Loaded(
                 name=name,
                 version=release.version,
@@ -84,13 +86,17 @@ def load_release(
                 runner=runner,
                 interface=manifest.interface,
                 metadata=manifest.metadata,
-                fallback=fallback,
+                fallback=_joined(faults) or None,
                 provisional=provisional,
                 meter=start_meter(store, subject, not isinstance(runner, SharedRunner)),
                 releases=[cleanup.pop_all().close],
             )
     kind = BundleError if damaged else UnavailableError
-    raise kind(f"'{name}' {short(release.version)} cannot run. {' '.join(dict.fromkeys(faults))}")
+    raise kind(f"'{name}' {short(release.version)} cannot run. {_joined(faults)}")
+
+
+def _joined(faults: list[str]) -> str:
+    return " ".join(dict.fromkeys(faults))
 
 
 def open_stored(store: Store, manifest: Manifest, variant: str, launch: Launch) -> Runner:
@@ -144,6 +150,10 @@ def _open(
             if str(refusal) == str(error):
                 raise
             raise type(refusal)(f"{error} Nor can the agent run it: {refusal}") from error
+
+
+def _place(candidate: Candidate) -> str | None:
+    return "openvino" if candidate.runtime == "openvino" else candidate.provider
 
 
 def _launch(store: Store, manifest: Manifest, release: Release, candidate: Candidate) -> Launch:

@@ -15,6 +15,8 @@ class Candidate(Struct, frozen=True, kw_only=True):
     provider: Optional[str] = None
     threads: Optional[int] = None
     p50_ms: Optional[float] = None
+    # Processor time of one call, summed over its threads, when calls follow one another.
+    cpu_ms: Optional[float] = None
     # "selected", "slower", "inaccurate", "unproven", "unavailable", "failed" or "skipped".
     verdict: str
     reason: Optional[str] = None

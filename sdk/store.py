@@ -43,6 +43,8 @@ class Release(Struct, frozen=True):
     require: Optional[str] = None
     # Where to fetch files again that are damaged, or that a new runtime could use.
     catalog: Optional[Blob] = None
+    # The most threads that its calls may take, in an app or in the agent.
+    max_threads: Optional[int] = None
 
     def __post_init__(self) -> None:
         check_digest(self.version)

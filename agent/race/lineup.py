@@ -17,9 +17,19 @@ class Entrant(NamedTuple):
     threads: int
 
     def __str__(self) -> str:
-        if self.backend.provider != "cpu":
-            return f"{self.variant.name} on {self.backend.provider}"
-        return f"{self.variant.name} with {self.threads} thread{'s' * (self.threads > 1)}"
+        return f"{self.variant.name} {self.setting}"
+
+    @property
+    def setting(self) -> str:
+        """Where it runs, in words. The variant's usual runtime on the CPU goes without saying."""
+        backend = self.backend
+        if not backend.threaded:
+            return f"on {backend.provider}"
+        threads = f"with {self.threads} thread{'s' * (self.threads > 1)}"
+        if backend.provider != "cpu":
+            return f"on the {backend.provider} provider {threads}"
+        usual = next(each for each in BACKENDS if self.variant.name in each.variants)
+        return threads if backend == usual else f"on {backend.runtime} {threads}"
 
     def candidate(self, verdict: str, reason: object = None, **figures: float | None) -> Candidate:
         return Candidate(
@@ -74,7 +84,7 @@ def line_up(
                 absent.append(entrant.candidate("skipped", f"{require} is required"))
             else:
                 busy = capability if capability.busy else busy
-                counts = thread_counts(cores) if backend.provider == "cpu" else [cores]
+                counts = thread_counts(cores) if backend.threaded else [cores]
                 entrants += [Entrant(variant, backend, threads) for threads in counts]
     absent += [
         Candidate(variant=left.name, verdict=left.verdict, reason=one_line(left.reason))

@@ -23,6 +23,8 @@ class Timed(NamedTuple):
     # Milliseconds of each round: its median call, and its quickest.
     medians: list[float]
     quickest: list[float]
+    # And its processor time for a call.
+    costs: list[float]
 
     @property
     def p50_ms(self) -> float:
@@ -56,24 +58,34 @@ def undecided(finalists: Sequence[Timed]) -> list[Timed]:
     return [leader, *rivals] if rivals and not spent else []
 
 
-def ranked(field: Sequence[Timed]) -> list[Candidate]:
-    """Best first. On a tie the more accurate wins, then the one that leaves more cores free."""
-    if not field:
-        return []
+def choose(field: Sequence[Timed]) -> Timed:
+    """On a tie the more accurate wins, then the one that leaves more cores free."""
+    return max(_tied(field), key=_merit)
+
+
+def _tied(field: Sequence[Timed]) -> list[Timed]:
     by_time = sorted(field, key=lambda timed: timed.p50_ms)
-    fastest = by_time[0]
-    tied = [
+    # One that left after a single round may just have been lucky in it.
+    proven = [timed for timed in by_time if len(timed.medians) >= FEWEST_ROUNDS] or by_time
+    fastest = proven[0]
+    return [
         timed
-        for timed in by_time
+        for timed in proven
         if timed.p50_ms / fastest.p50_ms - 1
         <= min(max(timed.noise + fastest.noise, _LEAST_TIE), _MOST_TIE)
     ]
-    winner = max(tied, key=lambda each: (_accuracy(each), -each.entrant.threads))
+
+
+def ranked(field: Sequence[Timed]) -> list[Candidate]:
+    """Best first."""
+    if not field:
+        return []
+    winner, tied = choose(field), _tied(field)
     return [
         _candidate(winner, "selected", None),
         *(
             _candidate(timed, "slower", _why_not(timed, winner, timed in tied))
-            for timed in by_time
+            for timed in sorted(field, key=lambda timed: timed.p50_ms)
             if timed is not winner
         ),
     ]
@@ -102,11 +114,16 @@ def _accuracy(timed: Timed) -> float:
     return timed.entrant.variant.accuracy.snr_db
 
 
+def _merit(timed: Timed) -> tuple[float, int, bool]:
+    return _accuracy(timed), -timed.entrant.threads, timed.entrant.backend.forks
+
+
 def _why_not(timed: Timed, winner: Timed, tied: bool) -> str:
-    name = winner.entrant.variant.name
     same = timed.entrant.variant is winner.entrant.variant
-    rival = str(winner.entrant)[len(name) + 1 :] if same else name
-    if tied or timed.p50_ms <= winner.p50_ms:
+    rival = winner.entrant.setting if same else winner.entrant.variant.name
+    if not tied and timed.p50_ms <= winner.p50_ms:
+        return f"its quickest call in the first round was too slow to go on against {rival}"
+    if tied:
         better = "is more accurate" if _accuracy(winner) > _accuracy(timed) else "is as good"
         return f"level with {winner.entrant}, which {better}"
     ratio = timed.p50_ms / winner.p50_ms
@@ -118,6 +135,7 @@ def _candidate(timed: Timed, verdict: str, reason: str | None) -> Candidate:
         verdict,
         reason,
         p50_ms=float(f"{timed.p50_ms:.4g}"),
+        cpu_ms=float(f"{median(timed.costs):.3g}"),
         snr_db=round(timed.snr_db, 1),
         graph_share=timed.graph_share,
     )

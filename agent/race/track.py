@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -13,7 +14,7 @@ from agent.race.lineup import Entrant
 from agent.race.ranking import Timed
 from sdk.bundle.manifest import Manifest
 from sdk.children import Child
-from sdk.errors import BusyError, EdgeError, UnavailableError
+from sdk.errors import BusyError, ChildError, EdgeError, UnavailableError
 from sdk.hardware.load import LoadMeter, available_memory
 from sdk.limits import MIB
 from sdk.race_results import Candidate
@@ -22,6 +23,8 @@ from sdk.store import ExampleShapes, Store
 _LANE = "agent.race.lane"
 _ROUND_SECONDS = 0.05
 _MOST_FINALISTS = 4
+# An optimised graph is a convenience: it never takes the room for the next version.
+_SPARE_DISK = 256 * MIB
 
 
 class Results(NamedTuple):
@@ -35,6 +38,9 @@ class Track:
         self._job = job
         self._store = store
         self._manifest = manifest
+        self._golden = tuple(
+            map(store.blob_path, (manifest.golden.inputs, manifest.golden.outputs))
+        )
         self._call_limit = call_limit
         self._meter = LoadMeter()
         self._timed: list[Timed] = []
@@ -56,6 +62,8 @@ class Track:
                 self._job.say(f"timing {len(finalists)} of {len(entrants)} candidates")
                 for timed in finalists:
                     self._time_round(timed)
+            while self._timed and not self._settle(ranking.choose(self._timed)):
+                pass
         finally:
             for lane in self._lanes.values():
                 lane.close()
@@ -71,24 +79,11 @@ class Track:
                 self._finish_early(self._timed[-1])
 
     def _qualify(self, entrant: Entrant) -> None:
-        variant, backend, threads = entrant
-        golden = self._manifest.golden
-        inputs, outputs = map(self._store.blob_path, (golden.inputs, golden.outputs))
-        launch = self._store.launch(
-            self._manifest, variant.name, backend.runtime, backend.provider, threads, {}
-        )
-        lane = self._lanes[entrant] = self._job.spawn()
+        variant, backend, _ = entrant
         try:
-            self._shapes = self._job.call(
-                lane,
-                f"{_LANE}:load",
-                replace(launch, may_compile=True),
-                golden.judged,
-                inputs,
-                timeout=backend.load_limit,
-            )
+            lane = self._load(entrant)
             snr_db, wrong, share = self._job.call(
-                lane, f"{_LANE}:check", variant, inputs, outputs, timeout=self._call_limit
+                lane, f"{_LANE}:check", variant, *self._golden, timeout=self._call_limit
             )
         except EdgeError as error:
             self._lose_to(error, entrant)
@@ -101,14 +96,63 @@ class Track:
             reason = f"{backend.provider} took none of the graph, so it would run on the CPU"
             self._lose(entrant, entrant.candidate("unavailable", reason, graph_share=0))
         else:
-            self._timed.append(Timed(entrant, snr_db, share and round(share, 3), [], []))
+            self._timed.append(Timed(entrant, snr_db, share and round(share, 3), [], [], []))
             self._time_round(self._timed[-1])
+
+    def _load(self, entrant: Entrant) -> Child:
+        variant, backend, threads = entrant
+        launch = self._store.launch(
+            self._manifest, variant.name, backend.runtime, backend.provider, threads, {}
+        )
+        lane = self._lanes[entrant] = self._job.spawn()
+        self._shapes = self._job.call(
+            lane,
+            f"{_LANE}:load",
+            replace(launch, may_compile=True),
+            self._manifest.golden.judged,
+            self._golden[0],
+            timeout=backend.load_limit,
+        )
+        return lane
+
+    def _settle(self, winner: Timed) -> bool:
+        """Have it keep its optimised graph. Whether it is still the winner after that."""
+        entrant = winner.entrant
+        variant, backend, _ = entrant
+        if not backend.keeps:
+            return True
+        self._job.say(f"preparing {entrant} for a quick start")
+        for other in [each for each in self._lanes if each != entrant]:
+            self._lanes.pop(other).close()
+        has_room = shutil.disk_usage(self._store.root).free > 4 * variant.size + _SPARE_DISK
+        limit = 3 * backend.load_limit
+
+        def settle(keep: bool) -> str | None:
+            lane = self._lanes.get(entrant) or self._load(entrant)
+            arguments = (variant, *self._golden, keep)
+            wrong: str | None = self._job.call(lane, f"{_LANE}:settle", *arguments, timeout=limit)
+            return wrong
+
+        try:
+            try:
+                wrong = settle(has_room)
+            except ChildError:  # Keeping takes more memory than running, and is not needed.
+                self._lanes.pop(entrant).close()
+                wrong = settle(False)
+        except EdgeError as error:
+            self._lose_to(error, entrant)
+        else:
+            if wrong is None:
+                return True
+            self._lose(entrant, entrant.candidate("inaccurate", wrong))
+        self._timed.remove(winner)
+        return False
 
     def _time_round(self, timed: Timed) -> None:
         lane = self._lanes[timed.entrant]
         self._meter.start_round()
         try:
-            median_ms, quickest_ms, cpu_seconds = self._job.call(
+            median_ms, quickest_ms, cost_ms, cpu_seconds = self._job.call(
                 lane, f"{_LANE}:time_round", _ROUND_SECONDS, timeout=self._call_limit
             )
         except EdgeError as error:
@@ -118,6 +162,7 @@ class Track:
         self._meter.end_round(cpu_seconds)
         timed.medians.append(median_ms)
         timed.quickest.append(quickest_ms)
+        timed.costs.append(cost_ms)
 
     def _finalists(self) -> list[Timed]:
         return [timed for timed in self._timed if timed.entrant in self._lanes]

@@ -17,7 +17,7 @@ from sdk.limits import MAX_QUEUED_CALLS
 from sdk.runtimes import find_backend
 from sdk.runtimes.base import Runner, allowed_cpus
 from sdk.sharing.messages import Open, Subject
-from sdk.store import Store
+from sdk.store import Release, Store
 
 # An app that had the Edge TPU to itself lets go of it a moment after the agent appears.
 _HANDOVER_SECONDS = 3
@@ -31,12 +31,13 @@ class Resident:
         manifest = store.manifest(self.subject.version)
         if wanted.variant not in find_backend(wanted.runtime, wanted.provider).variants:
             raise InputError(f"{wanted.runtime} on {wanted.provider} runs no {wanted.variant!r}.")
+        cores = _cores_for(store, self.subject)
         launch = store.launch(
             manifest,
             wanted.variant,
             wanted.runtime,
             wanted.provider,
-            wanted.threads,
+            min(wanted.threads, cores),
             wanted.example_shapes,
         )
         patience = time.monotonic() + _HANDOVER_SECONDS * is_exclusive(launch)
@@ -52,7 +53,7 @@ class Resident:
             cleanup.callback(self.runner.close)
             self.close = cleanup.pop_all().close
         self.inputs = InputChecker(self.subject.model, manifest.interface.inputs)
-        at_once = allowed_cpus() // launch.threads if launch.provider == "cpu" else 1
+        at_once = cores // launch.threads if launch.provider == "cpu" else 1
         self.turns = threading.Semaphore(at_once)
         self.connections = 0
         self.last_used = time.monotonic()
@@ -150,6 +151,16 @@ class Residents:
         except (EdgeError, OSError):
             return False
         return pointer is not None and pointer.active.version == subject.version
+
+
+def _cores_for(store: Store, subject: Subject) -> int:
+    """All that the agent has, less those that --max-threads keeps for the apps."""
+    releases: tuple[Release, ...] = ()
+    with contextlib.suppress(BundleError):
+        pointer = store.pointer(subject.model)
+        releases = pointer.releases if pointer else ()
+    limits = [each.max_threads for each in releases if each.version == subject.version]
+    return min([allowed_cpus(), *filter(None, limits)])
 
 
 def _once_free(load: Callable[[], Runner], deadline: float) -> Runner:

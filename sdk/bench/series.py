@@ -145,7 +145,8 @@ class Series:
             yield row
 
     def _thread_counts(self, launch: Launch) -> Sequence[int]:
-        return (launch.provider == "cpu" and self._sweep.threads) or (launch.threads,)
+        threaded = find_backend(launch.runtime, launch.provider).threaded
+        return (threaded and self._sweep.threads) or (launch.threads,)
 
     def _time(self, subject: Subject, launch: Launch, row: Timing) -> Timing:
         if launch.threads > allowed_cpus():

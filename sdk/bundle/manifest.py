@@ -75,7 +75,7 @@ class Variant(Struct, frozen=True):
     """One form of the model that a device may race."""
 
     name: str
-    # "fp32", "fp16" or "int8": the lowest that it computes in.
+    # "fp32", "fp16", "bf16" or "int8": the lowest that it computes in.
     precision: str
     file: Blob
     accuracy: Accuracy

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import os
 from typing import NamedTuple
 
 from sdk.errors import UnavailableError
@@ -20,22 +21,38 @@ class Backend(NamedTuple):
     load_limit: float = 300
     # Only one process at a time can use it.
     exclusive: bool = False
+    # It computes on the processor, so it races with several numbers of threads.
+    threaded: bool = False
+    # Few builds of the runtime have it, so its absence is not worth a word.
+    rare: bool = False
+    # It still works in a child that was forked after it was used.
+    forks: bool = False
+    # It can keep its optimised graph: see kept.py.
+    keeps: bool = False
 
 
 _GPU_FLOAT = ("onnx-fp32", "onnx-fp16")
 _TENSORRT = (*_GPU_FLOAT, "onnx-int8-symmetric")
 _ONNX = (*_TENSORRT, "onnx-int8", "onnx-int8-dynamic", "onnx-mixed")
+_STATIC = ("onnx-fp32", "onnx-int8", "onnx-mixed")
+_OPENVINO = (*_STATIC, "onnx-bf16")
 
 BACKENDS = (
-    Backend("onnxruntime", "cpu", "ort", _ONNX),
+    Backend("onnxruntime", "cpu", "ort", _ONNX, threaded=True, forks=True, keeps=True),
     Backend("onnxruntime", "cuda", "ort", _GPU_FLOAT),
     Backend("onnxruntime", "tensorrt", "ort", _TENSORRT, load_limit=1800),
+    Backend("onnxruntime", "xnnpack", "ort", _STATIC, threaded=True, rare=True),
+    Backend("onnxruntime", "acl", "ort", ("onnx-fp32",), threaded=True, rare=True),
+    Backend("onnxruntime", "openvino", "ort", _STATIC, threaded=True, rare=True),
+    Backend("onnxruntime", "coreml", "ort", ("onnx-fp32",), rare=True),
+    Backend("onnxruntime", "directml", "ort", _GPU_FLOAT, rare=True),
+    Backend("openvino", "cpu", "openvino", _OPENVINO, threaded=True, keeps=True),
     Backend("tensorrt", "tensorrt", "trt", _TENSORRT, load_limit=1800),
-    Backend("litert", "cpu", "litert", ("tflite-fp32", "tflite-int8")),
+    Backend("litert", "cpu", "litert", ("tflite-fp32", "tflite-int8"), threaded=True, forks=True),
     Backend("litert", "edgetpu", "litert", ("edgetpu-int8",), exclusive=True),
-    Backend("torch", "cpu", "torchscript", ()),
+    Backend("torch", "cpu", "torchscript", (), threaded=True),
 )
-ACCELERATORS = tuple(dict.fromkeys(each.provider for each in BACKENDS if each.provider != "cpu"))
+ACCELERATORS = tuple(dict.fromkeys(each.provider for each in BACKENDS if not each.threaded))
 
 
 def find_backend(runtime: str, provider: str) -> Backend:
@@ -47,9 +64,16 @@ def find_backend(runtime: str, provider: str) -> Backend:
 
 def probe(runtime: str, provider: str) -> Capability:
     """Try a provider for real. It may crash the process, so call it in a child."""
+    if runtime in os.environ.get("EDGE_SKIP_RUNTIMES", "").replace(",", " ").split():
+        return Capability(runtime, provider, False, reason="EDGE_SKIP_RUNTIMES leaves it out.")
     module = importlib.import_module(f"{__name__}.{find_backend(runtime, provider).module}")
     capability: Capability = module.probe(provider)
     return capability
+
+
+def import_runtime(backend: Backend) -> None:
+    """Import the library of a backend that `keeps`, so that a load can be timed without that."""
+    importlib.import_module(f"{__name__}.{backend.module}").import_runtime()
 
 
 def open_runner(launch: Launch) -> Runner:

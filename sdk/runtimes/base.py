@@ -53,6 +53,8 @@ class Launch(Struct, frozen=True, kw_only=True):
     cache: Optional[str] = None
     # False in apps: they read the agent's cache, and never start a long build.
     may_compile: bool = True
+    # What to do about the optimised graph in `cache`: "read", "write" or "ignore" it.
+    kept_graph: str = "read"
 
 
 class Runner(ABC):
@@ -67,6 +69,10 @@ class Runner(ABC):
     outputs: Tuple[TensorSpec, ...]
     # What the file says of itself, where its format has a place for that.
     metadata: Mapping[str, str] = MappingProxyType({})
+    # Why it loaded the plain file, when there is an optimised graph.
+    slow_start: Optional[str] = None
+    # It is compiled for `example_shapes`, and loads another form when other sizes come.
+    is_specialised = False
 
     @abstractmethod
     def run(self, feeds: Tensors) -> Tensors: ...

@@ -1,16 +1,20 @@
-"""ONNX Runtime, on its CPU, CUDA or TensorRT provider."""
+"""ONNX Runtime, on its CPU provider or another."""
 
 from __future__ import annotations
 
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from sdk.errors import EdgeError, InferenceError
 from sdk.interface import Tensors, TensorSpec
 from sdk.runtimes.base import Capability, Launch, Runner
-from sdk.runtimes.ort_session import import_runtime, open_session, session_options
+from sdk.runtimes.kept import KeptGraph
+from sdk.runtimes.ort_session import NVIDIA, import_runtime, open_session, session_options
 from sdk.text import one_line, suggest
 
 _DTYPES = {"float": "float32", "double": "float64", "string": "str"}
+_WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
 
 
 class OrtRunner(Runner):
@@ -43,16 +47,39 @@ class OrtRunner(Runner):
 
 def open_runner(launch: Launch) -> Runner:
     ort = import_runtime()
-    if launch.provider != "cpu":
+    if launch.provider in NVIDIA:
         from sdk.runtimes.ort_gpu import open_gpu_runner
 
         return open_gpu_runner(ort, launch)
+    if launch.provider != "cpu":
+        from sdk.runtimes.ort_providers import ProviderRunner
+
+        return ProviderRunner(ort, launch)
+    kept = KeptGraph(launch, ort.__version__)
     try:
-        options = session_options(ort, launch.threads, launch.settings)
-        session = open_session(ort, launch.path, options, [("cpu", {})])
+        session = kept.read(partial(_open_kept, ort, launch)) or _open_plain(ort, launch, kept)
     except Exception as cause:
         raise InferenceError(f"ONNX Runtime cannot load the model: {one_line(cause)}") from cause
-    return OrtRunner(launch, session)
+    runner = OrtRunner(launch, session)
+    runner.slow_start = kept.problem
+    return runner
+
+
+def _open_kept(ort: Any, launch: Launch, path: Path) -> Any:
+    options = session_options(ort, launch.threads, launch.settings)
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return open_session(ort, str(path), options, [("cpu", {})])
+
+
+def _open_plain(ort: Any, launch: Launch, kept: KeptGraph) -> Any:
+    options = session_options(ort, launch.threads, launch.settings)
+    if not kept.is_wanted:
+        return open_session(ort, launch.path, options, [("cpu", {})])
+    with kept.writing() as path:
+        options.optimized_model_filepath = str(path)
+        # Weights in a file of their own are mapped, not parsed while other threads wait.
+        options.add_session_config_entry(_WEIGHTS_FILE, "weights")
+        return open_session(ort, launch.path, options, [("cpu", {})])
 
 
 def probe(provider: str) -> Capability:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import tempfile
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Dict, Optional
@@ -19,14 +18,8 @@ from sdk.runtimes import cuda, trt_cache
 from sdk.runtimes.base import Launch, Runner
 from sdk.runtimes.ort import OrtRunner
 from sdk.runtimes.ort_probe import check_provider
-from sdk.runtimes.ort_session import (
-    PROVIDERS,
-    Chain,
-    open_session,
-    release,
-    require_provider,
-    session_options,
-)
+from sdk.runtimes.ort_session import Chain, open_session, release, require_provider, session_options
+from sdk.runtimes.ort_share import measure_share
 from sdk.runtimes.trt_build import workspace_bytes
 from sdk.runtimes.trt_profiles import Profile, plan_profiles
 
@@ -60,17 +53,7 @@ class GpuRunner(OrtRunner):
         return super().run(feeds)
 
     def graph_share(self, feeds: Tensors) -> Optional[float]:
-        ours = PROVIDERS[self._launch.provider]
-        try:
-            placed = self._placement(feeds, self._chain)
-            total = len(placed)
-            elsewhere = total - placed.count(ours)
-            if self._launch.provider == "tensorrt" and 0 < elsewhere < total:
-                # An engine shows as one node, however many it stands for.
-                total = max(total, len(self._placement(feeds, [("cpu", {})])))
-        except Exception:  # No room for a second session, most likely.
-            return None
-        return 1 - elsewhere / total if total else None
+        return measure_share(self._ort, self._launch, self._chain, feeds)
 
     def close(self) -> None:
         if cuda.forked():
@@ -79,26 +62,6 @@ class GpuRunner(OrtRunner):
 
     def _failure(self, cause: Exception) -> EdgeError:
         return cuda.failure("ONNX Runtime failed to run the model", cause)
-
-    def _placement(self, feeds: Tensors, chain: Chain) -> list[str]:
-        """The provider of each node that runs, from the runtime's profiler."""
-        options = session_options(self._ort, self._launch.threads, self._launch.settings)
-        if chain is not self._chain:  # The graph as it is when providers take their shares.
-            options.graph_optimization_level = self._ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
-            options.enable_profiling = True
-            options.profile_file_prefix = str(Path(folder) / "profile")
-            session = open_session(self._ort, self._launch.path, options, chain)
-            session.run(None, feeds)
-            events = msgspec.json.decode(Path(session.end_profiling()).read_bytes())
-        nodes = {
-            event["name"]: event["args"]["provider"]
-            for event in events
-            if "provider" in event.get("args", ())
-            and not event["args"].get("op_name", "").startswith("Memcpy")
-            and not event["name"].startswith("InsertedPrecisionFreeCast")
-        }
-        return list(nodes.values())
 
 
 def open_gpu_runner(ort: Any, launch: Launch) -> Runner:

@@ -17,9 +17,11 @@ from sdk.limits import KIB
 from sdk.runtimes import cuda
 from sdk.runtimes.base import Capability
 from sdk.runtimes.ort_session import (
+    NVIDIA,
     import_runtime,
     installed_version,
     open_session,
+    provider_options,
     require_provider,
     session_options,
 )
@@ -48,18 +50,21 @@ def try_provider(provider: str) -> Capability:
 
 def check_provider(ort: Any, provider: str, log: IO[bytes] | None = None) -> None:
     """Raise `UnavailableError` or `BusyError` unless the provider gives a right answer."""
-    if provider != "cpu":
+    if provider in NVIDIA:
         cuda.claim_process()
     try:
-        session = open_session(ort, tiny_model(), session_options(ort, 1, {}), [(provider, {})])
+        chain = [(provider, provider_options(provider, 1))]
+        session = open_session(ort, tiny_model(), session_options(ort, 1, {}, provider), chain)
         answer = session.run(None, {"x": np.array([[-1, 2]], np.float32)})[0].tolist()
         if answer != [[0, 2]]:
             raise UnavailableError(f"it says that Relu(-1, 2) is {answer}")
     except Exception as cause:
         why = _logged_cause(log) or one_line(cause)
         subject = f"ONNX Runtime's {provider} provider does not work"
-        if isinstance(error := cuda.failure(subject, why), BusyError) and provider != "cpu":
+        if isinstance(error := cuda.failure(subject, why), BusyError) and provider in NVIDIA:
             raise error from cause
+        if provider not in ("cpu", *NVIDIA):
+            raise UnavailableError(f"{subject}: {why.rstrip('.')}.") from cause
         fix = "edge-agent doctor" if log is None else _fix(provider, why)
         raise fixes.FixableError(f"{subject}: {why.rstrip('.')}.", fix) from cause
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import json
 import os
 import platform
 import re
@@ -22,9 +23,25 @@ PROVIDERS = {
     "cpu": "CPUExecutionProvider",
     "cuda": "CUDAExecutionProvider",
     "tensorrt": "TensorrtExecutionProvider",
+    "xnnpack": "XnnpackExecutionProvider",
+    "acl": "ACLExecutionProvider",
+    "openvino": "OpenVINOExecutionProvider",
+    "coreml": "CoreMLExecutionProvider",
+    "directml": "DmlExecutionProvider",
 }
+NVIDIA = ("cuda", "tensorrt")
 # Providers by our names, best first, each with its options.
 Chain = Sequence[Tuple[str, Mapping[str, str]]]
+
+# For OpenVINO, as a provider or on its own.
+OPENVINO_SETTINGS = {
+    # Left alone, it computes in bf16 or fp16 where it can, and rounds activations to int8.
+    "INFERENCE_PRECISION_HINT": "f32",
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+    "KV_CACHE_PRECISION": "f32",
+    # It would pin the threads of every model to the same first cores.
+    "ENABLE_CPU_PINNING": "NO",
+}
 
 _INSTALL = ("install", "onnxruntime!=1.21.0")
 
@@ -77,16 +94,45 @@ def _refuse_known_crashes() -> None:
 def require_provider(ort: Any, provider: str) -> None:
     if PROVIDERS[provider] not in ort.get_available_providers():
         reason = f"This build of ONNX Runtime {ort.__version__} has no {provider} provider."
+        if provider not in NVIDIA:
+            raise UnavailableError(reason)
         raise fixes.FixableError(reason, fixes.install_onnxruntime_gpu(read_board()))
 
 
-def session_options(ort: Any, threads: int, settings: Mapping[str, str]) -> Any:
+def session_options(
+    ort: Any, threads: int, settings: Mapping[str, str], provider: str = "cpu"
+) -> Any:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # Whatever fails is raised too.
+    if provider in ("xnnpack", "openvino"):  # They bring threads of their own.
+        options.intra_op_num_threads = 1
+    if provider == "openvino":  # It optimises the plain graph better than a rewritten one.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if provider == "directml":
+        options.enable_mem_pattern = False
     for key, value in settings.items():
         options.add_session_config_entry(key, value)
     return options
+
+
+def provider_options(provider: str, threads: int) -> dict[str, str]:
+    """They hold each provider to the file's precision, and to its share of the cores."""
+    return {
+        "xnnpack": {"intra_op_num_threads": str(threads)},
+        "acl": {"enable_fast_math": "false"},
+        "openvino": {
+            "device_type": "CPU",
+            "precision": "FP32",
+            "num_of_threads": str(threads),
+            "num_streams": "1",
+            "load_config": json.dumps({"CPU": OPENVINO_SETTINGS}),
+        },
+        # The Neural Engine, and the older model format, compute in fp16.
+        "coreml": {"ModelFormat": "MLProgram", "MLComputeUnits": "CPUAndGPU"},
+        # Metacommands are the driver's own kernels, which may round to fp16.
+        "directml": {"disable_metacommands": "true"},
+    }.get(provider, {})
 
 
 def open_session(ort: Any, model: str | bytes, options: Any, chain: Chain) -> Any:

@@ -30,8 +30,10 @@ EXAMPLE_ACCURACY = 0.88
 
 
 def variants(backend):
-    """Those that race on the backend. onnx-mixed is made of the others' operators."""
-    return [name for name in backend.variants if name != "onnx-mixed"] or ["torchscript"]
+    """Those that race on the backend. onnx-mixed is made of the others' operators, and onnx-bf16
+    is onnx-fp32's file."""
+    names = [name for name in backend.variants if name not in ("onnx-mixed", "onnx-bf16")]
+    return names or ["torchscript"]
 
 
 def checks(variant):
@@ -42,6 +44,8 @@ def pair_launch(backend, variant, folder, edgetpu_model=None):
     """The test model in that variant, under a name without an extension, as in a store."""
     entry = json.loads((MODELS / "pair.json").read_text())[variant.replace("edgetpu", "tflite")]
     file = edgetpu_model if variant == "edgetpu-int8" else MODELS / entry["path"]
+    if variant == "onnx-int8" and "openvino" in (backend.runtime, backend.provider):
+        file = MODELS / "pair.int7.onnx"  # It has no setting against saturation: see below.
     folder.mkdir(parents=True, exist_ok=True)
     entry.update(
         path=str(shutil.copy(file, folder / "model")),

@@ -19,6 +19,7 @@ JETSONS = [("8.5", "cuda-python-11"), ("8.6", "pycuda"), ("10.3", "cuda-python")
 SETUPS = [
     (backend, board)
     for backend in BACKENDS
+    if not backend.rare
     for board in (JETSONS if backend.runtime == "tensorrt" else [()])
 ]
 
@@ -42,7 +43,7 @@ def test_runner(backend, board, tmp_path):
     elif backend.provider == "edgetpu":
         environment = coral.environment(tmp_path)
         compiled = compile_for_the_double(environment, tmp_path)
-    with Child(environment) as child:
+    with Child({**environment, "EDGE_SKIP_RUNTIMES": ""}) as child:
         found = child.call(probe, backend.runtime, backend.provider, timeout=300)
         if found.version is None and not environment:
             missing(backend.runtime)

@@ -21,7 +21,7 @@ def timed(manifest):
         variant = manifest.variant(name)
         exact = replace(variant.accuracy, snr_db=120 if name == "onnx-fp32" else 30)
         entrant = Entrant(replace(variant, accuracy=exact), BACKENDS[0], threads)
-        return Timed(entrant, exact.snr_db, 1.0, list(rounds), list(rounds))
+        return Timed(entrant, exact.snr_db, 1.0, list(rounds), list(rounds), list(rounds))
 
     return make
 

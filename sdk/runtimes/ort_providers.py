@@ -1,0 +1,48 @@
+"""The providers that only some builds of ONNX Runtime have: XNNPACK, ACL, OpenVINO, and so on."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from sdk.errors import InferenceError
+from sdk.interface import Tensors
+from sdk.runtimes.base import Launch
+from sdk.runtimes.forking import ProcessClaim
+from sdk.runtimes.ort import OrtRunner
+from sdk.runtimes.ort_session import (
+    open_session,
+    provider_options,
+    require_provider,
+    session_options,
+)
+from sdk.runtimes.ort_share import measure_share
+from sdk.text import one_line
+
+_claim = ProcessClaim("This provider of ONNX Runtime")
+
+
+class ProviderRunner(OrtRunner):
+    def __init__(self, ort: Any, launch: Launch) -> None:
+        require_provider(ort, launch.provider)
+        _claim.make()
+        self._ort, self._launch = ort, launch
+        self._chain = [(launch.provider, provider_options(launch.provider, launch.threads))]
+        # DirectML allows one call at a time, and in the others each takes all of the threads.
+        self._lock = threading.Lock()
+        try:
+            options = session_options(ort, launch.threads, launch.settings, launch.provider)
+            session = open_session(ort, launch.path, options, self._chain)
+        except Exception as cause:
+            raise InferenceError(
+                f"ONNX Runtime cannot load the model on {launch.provider}: {one_line(cause)}"
+            ) from cause
+        super().__init__(launch, session)
+
+    def run(self, feeds: Tensors) -> Tensors:
+        _claim.make()
+        with self._lock:
+            return super().run(feeds)
+
+    def graph_share(self, feeds: Tensors) -> float | None:
+        return measure_share(self._ort, self._launch, self._chain, feeds)
