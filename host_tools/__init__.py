@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from host_tools.graph.editing import edit as edit
     from host_tools.graph.extraction import extract as extract
     from host_tools.graph.splitting import split as split
+    from host_tools.hub.service import run_hub as run_hub
+    from host_tools.hub.setup import init_hub as init_hub
     from host_tools.inspection.inspector import inspect as inspect
     from host_tools.toolbox.comparison import compare as compare
     from host_tools.toolbox.conversion import convert as convert
@@ -41,6 +43,7 @@ _LATE = {
     "edit": "graph.editing",
     "extract": "graph.extraction",
     "init": "enrolment.brokers",
+    "init_hub": "hub.setup",
     "inspect": "inspection.inspector",
     "list_devices": "enrolment.register",
     "logs": "fleet.monitoring",
@@ -48,6 +51,7 @@ _LATE = {
     "remove": "fleet.withdrawal",
     "remove_device": "enrolment.register",
     "rollback": "fleet.withdrawal",
+    "run_hub": "hub.service",
     "simplify": "toolbox.simplifying",
     "split": "graph.splitting",
     "status": "fleet.monitoring",
