@@ -1,0 +1,30 @@
+"""A small YOLO-style detector of Fashion-MNIST items, made by `benchmarks.detector_training`.
+
+Fashion-MNIST is under the MIT licence; examples/README.md has its notice.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.detector_scenes import Scenes
+from benchmarks.models import Workload
+from benchmarks.models_cache import cached
+from sdk.interface import Array
+
+MODEL = Path(__file__).with_name("detector.onnx")
+SIDE = 192
+_SAMPLES = 400
+
+
+def unseen_scenes(count: int) -> tuple[Array, list[Array]]:
+    """Images of items from the test split, and their true boxes. More scenes extend fewer."""
+    return Scenes("t10k", SIDE, tries=12).draw(count)
+
+
+def detector() -> Workload:
+    def make(folder: Path) -> None:
+        np.savez(folder / "detector.npz", images=unseen_scenes(_SAMPLES)[0])
+
+    samples, feeds = cached("detector", make) / "detector.npz", {"images": unseen_scenes(1)[0]}
+    return Workload("detector", MODEL, {"images": (1, 3, SIDE, SIDE)}, samples, feeds)
