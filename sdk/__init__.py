@@ -20,6 +20,7 @@ from sdk.errors import (
 from sdk.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from sdk.images import Placement
     from sdk.interface import TensorSpec
     from sdk.model import Model, infer, load
 
@@ -30,6 +31,7 @@ __all__ = [
     "InputError",
     "Model",
     "ModelNotFoundError",
+    "Placement",
     "TensorSpec",
     "UnavailableError",
     "__version__",
@@ -42,7 +44,13 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 # Imported on first use: the agent's supervisor uses this package, and must not load numpy.
-_LATE = {"Model": "model", "infer": "model", "load": "model", "TensorSpec": "interface"}
+_LATE = {
+    "Model": "model",
+    "infer": "model",
+    "load": "model",
+    "Placement": "images",
+    "TensorSpec": "interface",
+}
 
 if not TYPE_CHECKING:
 

@@ -8,15 +8,16 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 from time import perf_counter
-from typing import Any, overload
+from typing import Any, Literal, NamedTuple, overload
 
 from numpy import ndarray
 
 from sdk.bundle.manifest import short
 from sdk.errors import EdgeError, InputError, ModelNotFoundError, NoAgentError
 from sdk.formats import is_name
+from sdk.images import Placement, place_image, prepare_image
 from sdk.interface import Array, Preparation, Tensors, TensorSpec
-from sdk.loaded import loading
+from sdk.loaded import Loaded, loading
 from sdk.sources import FileSource, Source, StoreSource
 from sdk.store import find_store
 
@@ -49,6 +50,24 @@ class Model:
         answer, version = self._call(inputs)
         return answer, short(version)
 
+    def infer_image(
+        self,
+        frame: Array,
+        *,
+        channels: Literal["rgb", "bgr", "grey"],
+        other_inputs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Prepare uint8 pixels of any size as the samples were prepared, and run the model.
+
+        `frame` is (height, width, 3), and `channels` is its order: OpenCV gives "bgr". The answer
+        is as from `infer` with one array. Raises `InputError` if no preparation is recorded.
+        """
+        return self._call(_Frame(frame, channels, other_inputs or {}))[0]
+
+    def placement(self, frame: Array) -> Placement:
+        """The scale and padding that `infer_image` gives a frame of this size."""
+        return place_image(frame, _recorded_preparation(self._source.loaded))
+
     def _call(self, inputs: Any, patient: bool = True) -> tuple[Any, str]:
         loaded = self._source.loaded
         if loaded.inherited:
@@ -57,7 +76,11 @@ class Model:
         meter, feeds = loaded.meter, None
         try:
             check = loaded.inputs
-            feeds = check.from_mapping(inputs) if named else check.from_array(inputs)
+            if type(inputs) is _Frame:
+                # Here, so that the version which prepares a frame is the one that runs it.
+                feeds = check.from_mapping(inputs.prepared_for(loaded))
+            else:
+                feeds = check.from_mapping(inputs) if named else check.from_array(inputs)
             began = perf_counter()
             outputs = loaded.run(feeds)
         except NoAgentError:
@@ -136,6 +159,30 @@ class Model:
     def __repr__(self) -> str:
         where = f"{self.provider}, shared" if self.shared else self.provider
         return f"<Model {self.name} {self.version} {self.variant or 'file'} on {where}>"
+
+
+class _Frame(NamedTuple):
+    pixels: Array
+    channels: str
+    other_inputs: Mapping[str, Any]
+
+    def prepared_for(self, loaded: Loaded) -> Tensors:
+        preparation = _recorded_preparation(loaded)
+        name = preparation.input
+        if name in self.other_inputs:
+            raise InputError(f"The frame is the input '{name}'. Take that out of `other_inputs`.")
+        dtype = next(spec.dtype for spec in loaded.interface.inputs if spec.name == name)
+        image = prepare_image(self.pixels, preparation, dtype, self.channels)
+        return {name: image, **self.other_inputs}
+
+
+def _recorded_preparation(loaded: Loaded) -> Preparation:
+    if loaded.interface.preparation is None:
+        raise InputError(
+            f"'{loaded.name}' does not record how its images are prepared. Build or deploy it with "
+            "--preprocess imagenet or yolo, or --fit and --scale; or pass a tensor to `infer`."
+        )
+    return loaded.interface.preparation
 
 
 def load(name: str | os.PathLike[str], *, follow: bool = True, shared: bool | None = None) -> Model:
