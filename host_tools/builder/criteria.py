@@ -1,8 +1,10 @@
 """Decides how a model is judged, from the options, the labels and the original's answers."""
 
+import contextlib
 import importlib
 import sys
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +12,9 @@ import numpy as np
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.samples import Samples
 from sdk.accuracy.check import DEFAULT_MIN_SNR, Criteria
+from sdk.accuracy.detections import count_confident
 from sdk.accuracy.drops import ClassScores, Metric, score_shape
+from sdk.accuracy.heads import CONFIDENT, Head, UnknownHead, find_head
 from sdk.accuracy.tensor_file import stacked
 from sdk.errors import InputError
 from sdk.interface import Array, Tensors
@@ -20,6 +24,7 @@ from sdk.text import suggest
 _CONFIDENT = 0.5
 # Training leaves logits well under this. Coordinates in pixels are not.
 _LARGEST_LOGIT = 100
+_SAMPLES_FOR_A_HINT = 8
 
 
 def choose_criteria(
@@ -37,6 +42,12 @@ def choose_criteria(
     if options.metric is not None:
         metric = load_metric(options.metric)
         return Criteria(max_drop, min_snr, metric=metric, labels=samples.labels), tuple(notes)
+    if options.task == "detect":
+        head = _detector_head(expected, names)
+        notes = [f"boxes are read from {head}"]
+        if samples.labels is not None:
+            notes.append("the labels are not used: --task detect needs none; --metric can use them")
+        return Criteria(max_drop, min_snr, head=head), tuple(notes)
     candidates = [ClassScores(expected, output) for output in named or widths]
     if samples.labels is not None and candidates:
         scores, labels, accuracy = _best_match(candidates, samples.labels, expected, names)
@@ -66,9 +77,31 @@ def choose_criteria(
     if options.max_drop != BuildOptions.max_drop:
         raise InputError(
             "--max-drop has no effect, because no output is known to hold class scores. "
-            "Add --task classify or --metric, or set --min-snr instead."
+            "Add --task classify, --task detect or --metric, or set --min-snr instead."
         )
+    with contextlib.suppress(UnknownHead):
+        few = list(islice(expected, _SAMPLES_FOR_A_HINT))
+        if count_confident(find_head(few, len(names)), few):
+            notes.append("this looks like a detector, which --task detect would judge by its boxes")
     return Criteria(max_drop, min_snr), tuple(notes)
+
+
+def _detector_head(expected: Sequence[Tensors], names: Sequence[str]) -> Head:
+    try:
+        head = find_head(expected, len(names))
+    except UnknownHead as cause:
+        fix = "Give --class-names, or" if "class names" in str(cause) else "Leave it out, or"
+        raise InputError(
+            f"--task detect cannot tell how to read this model's boxes: {cause}. "
+            f"{fix} score them yourself with --metric."
+        ) from cause
+    if not any(count_confident(head, [answer]) for answer in expected):
+        raise InputError(
+            f"The original finds no box with a score of {CONFIDENT} or more in the {len(expected)} "
+            "samples, so there is nothing to compare. Give samples that show its objects, and "
+            "check their preparation."
+        )
+    return head
 
 
 def load_metric(metric: str | Metric) -> Metric:

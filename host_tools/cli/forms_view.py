@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 MEASURES = {
     "accuracy_drop": "drop in accuracy",
     "expected_drop": "expected drop in accuracy",
+    "detection_drop": "drop in detections",
     "metric_drop": "drop in your metric",
     "snr": "signal to noise",
 }

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, Iterator, Sequence
+from typing import Any, Sequence
 
 import msgspec
 import numpy as np
 
+from sdk.accuracy.detections import detection_drop
 from sdk.accuracy.drops import ClassScores, Estimate, Metric, metric_drop, student_t
+from sdk.accuracy.head_noise import head_noise
+from sdk.accuracy.heads import Head
 from sdk.accuracy.noise import EXACT_DB, Mismatch, Noise, measure_noise
 from sdk.bundle.manifest import Accuracy
 from sdk.interface import Tensors
@@ -38,17 +41,21 @@ class Criteria:
     # One entry for each sample. With `scores` and no `metric`, the class of each of its rows.
     labels: Sequence[Any] | None = None
     synthetic: bool = False
+    # How to read a detector's boxes.
+    head: Head | None = None
 
     def snr_limit(self, output: str) -> float:
         if self.min_snr is not None:
             return self.min_snr
-        return FLOOR_SNR if self.metric or output == self.scores else DEFAULT_MIN_SNR
+        measured = self.head.outputs if self.head else (self.scores,)
+        return FLOOR_SNR if self.metric or output in measured else DEFAULT_MIN_SNR
 
 
 def judge(expected: Sequence[Tensors], actual: Sequence[Tensors], criteria: Criteria) -> Accuracy:
     """Judge every tensor of `expected`. The result shows the measure that decided the verdict."""
+    head = criteria.head
     try:
-        noises = measure_noise(expected, actual)
+        noises = head_noise(head, expected, actual) if head else measure_noise(expected, actual)
     except Mismatch as mismatch:
         limit = DEFAULT_MIN_SNR if criteria.min_snr is None else criteria.min_snr
         return Accuracy(
@@ -57,31 +64,34 @@ def judge(expected: Sequence[Tensors], actual: Sequence[Tensors], criteria: Crit
         )  # fmt: skip
     noises.sort(key=lambda noise: noise.snr_db - criteria.snr_limit(noise.output))
     snr_db = round(min(noise.snr_db for noise in noises), 2)
-    results = [
-        *(
-            _judge_drop(measure, estimate, criteria.max_drop, snr_db)
-            for measure, estimate in _drops(expected, actual, criteria)
-        ),
-        *(_judge_noise(noise, criteria.snr_limit(noise.output), snr_db) for noise in noises),
-    ]
-    if snr_db >= ROUNDING_SNR:
+    results = [_judge_noise(noise, criteria.snr_limit(noise.output), snr_db) for noise in noises]
+    if measured := drop(expected, actual, criteria):
+        results.insert(0, _judge_drop(*measured, criteria.max_drop, snr_db))
+    # A list's signal to noise says nothing of its boxes, so only its drop can vouch for them.
+    is_list = head is not None and not head.classes
+    if snr_db >= ROUNDING_SNR and not (is_list and results[0].value > 0.01):
         results = [_trusted(result) for result in results]
     decisive = min(results, key=lambda r: (_WORST_FIRST.index(r.verdict), -(r.samples_needed or 0)))
     return msgspec.structs.replace(decisive, synthetic=criteria.synthetic)
 
 
-def _drops(
+def drop(
     expected: Sequence[Tensors], actual: Sequence[Tensors], criteria: Criteria
-) -> Iterator[tuple[str, Estimate]]:
+) -> tuple[str, Estimate] | None:
+    """The task's measure and the points lost by it, if there is one. The shapes must be right."""
     labels = criteria.labels
     if criteria.metric:
         truth = expected if labels is None else labels
-        yield "metric_drop", metric_drop(criteria.metric, expected, actual, truth)
-    elif criteria.scores and labels is None:
-        yield "expected_drop", ClassScores(expected, criteria.scores).expected_drop(actual)
-    elif criteria.scores and labels is not None:
-        classes = np.concatenate([np.ravel(label) for label in labels])
-        yield "accuracy_drop", ClassScores(expected, criteria.scores).accuracy_drop(actual, classes)
+        return "metric_drop", metric_drop(criteria.metric, expected, actual, truth)
+    if criteria.head:
+        return "detection_drop", detection_drop(criteria.head, expected, actual)
+    if not criteria.scores:
+        return None
+    scores = ClassScores(expected, criteria.scores)
+    if labels is None:
+        return "expected_drop", scores.expected_drop(actual)
+    classes = np.concatenate([np.ravel(label) for label in labels])
+    return "accuracy_drop", scores.accuracy_drop(actual, classes)
 
 
 def _judge_drop(measure: str, estimate: Estimate, limit: float, snr_db: float) -> Accuracy:
@@ -92,6 +102,9 @@ def _judge_drop(measure: str, estimate: Estimate, limit: float, snr_db: float) -
         verdict, reason = "inaccurate", f"{found} is over the limit of {limit:g}"
         if interval is None or interval[0] <= limit:
             reason += f", though {samples} samples leave that in doubt"
+    elif measure == "detection_drop" and interval is None and samples > 1:
+        verdict = "unproven"
+        reason = f"the original is confident of no box in the {samples} judged samples"
     elif limit == 0 and (interval is None or interval[1] > 0):
         verdict, reason = "unproven", "no number of samples can prove a drop of 0; raise the limit"
     elif interval is None or interval[1] > 2 * limit:

@@ -1,0 +1,228 @@
+"""Finds a detector's head among a model's outputs, and tells how its columns are to be read.
+
+No file says which layout it has, so the original's answers must: a layout is taken only when its
+boxes and scores behave as such on every sample, and no other layout's do.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Sequence
+
+import numpy as np
+
+from sdk.interface import Array, Tensors, format_shape
+
+# The score from which YOLO's own tools show a box.
+CONFIDENT = 0.25
+# Rounding may carry a score this far beyond 0 to 1.
+_SLACK = 0.01
+# Boxes that stay under this are in shares of the image, not in pixels.
+_LARGEST_SHARE = 4.0
+# The share of rows whose third and fourth values lie beyond their first two. Second corners always
+# do, and a size seldom exceeds its centre's distance from the edge.
+_ORDERED_IN_CORNERS, _ORDERED_IN_CENTRES = 0.95, 0.6
+# The class scores of a cell with nothing in it sum to about 1 if objectness stands before them,
+# and to about 0 if not.
+_IDLE_WITH_OBJECTNESS, _IDLE_WITHOUT = (0.3, 4.0), 0.05
+
+
+class UnknownHead(Exception):
+    """No layout fits the outputs, or several do."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """An output that has one row for each box, in each image of its batch."""
+
+    output: str
+    columns_first: bool
+
+    def read(self, answer: Tensors) -> Array:
+        """As (images, rows, columns)."""
+        values = answer[self.output]
+        values = values[None] if values.ndim == 2 else values
+        return values.swapaxes(1, 2) if self.columns_first else values
+
+
+@dataclass(frozen=True)
+class Head:
+    boxes: Table
+    # x1, y1, x2, y2, rather than the centre and the size.
+    corners: bool
+    # The number of columns of class scores. 0 where each row has one score and a class number:
+    # such a head has chosen its boxes already, and lists them in no fixed order.
+    classes: int
+    objectness: bool = False
+    # Columns after the scores, such as mask coefficients or keypoints.
+    extras: int = 0
+    # Where the class scores are an output of their own. Any after the first are narrower ones for
+    # the same boxes, such as the best score of each, which a final TopK reads.
+    scores: tuple[Table, ...] = ()
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return tuple(table.output for table in (self.boxes, *self.scores))
+
+    def __str__(self) -> str:
+        parts = ["a box's corners" if self.corners else "a box's centre and size"]
+        parts += ["objectness"] if self.objectness else []
+        parts += [f"class scores ({self.classes})" if self.classes else "a score, a class number"]
+        parts += [f"other values ({self.extras})"] if self.extras else []
+        return f"{' and '.join(map(repr, self.outputs[:2]))} as {', '.join(parts)}"
+
+
+def find_head(expected: Sequence[Tensors], class_count: int = 0) -> Head:
+    """`class_count` is that of the model's class names, if it has any. Raises `UnknownHead`."""
+    surveys = _survey(expected)
+    boxes = [survey for survey in surveys if survey.starts_with_boxes]
+    heads = [
+        _list_head(survey) if survey.is_list else _grid_head(survey, expected, class_count)
+        for survey in boxes
+        if survey.score_columns(4) and (survey.is_list or survey.is_sparse[4])
+    ] or [head for survey in boxes if (head := _split_head(survey, surveys))]
+    if len(heads) > 1:
+        raise UnknownHead(f"it could read {'; or '.join(map(str, heads))}")
+    if not heads:
+        shapes = ", ".join(f"'{name}' {format_shape(x.shape)}" for name, x in expected[0].items())
+        raise UnknownHead(f"there are no rows of a box and scores from 0 to 1 in {shapes}")
+    return heads[0]
+
+
+class _Survey:
+    """What a table's columns hold, over all the samples."""
+
+    def __init__(self, table: Table, columns: int) -> None:
+        self.table, self.columns = table, columns
+        self.row_counts: list[int] = []
+        self.low, self.high = np.full(columns, np.inf), np.full(columns, -np.inf)
+        self._confident = np.zeros(columns)
+        self._boxes = self._ordered = 0
+        self._has_whole_sixth = columns == 6 or (columns > 6 and not table.columns_first)
+
+    def add(self, images: Array) -> None:
+        self.row_counts += [images.shape[1]] * len(images)
+        self.low = np.minimum(self.low, images.min(axis=(0, 1), initial=np.inf))
+        self.high = np.maximum(self.high, images.max(axis=(0, 1), initial=-np.inf))
+        self._confident += (images >= CONFIDENT).sum(axis=(0, 1))
+        if self.columns >= 4:
+            # The rows that only fill up a list, with one number throughout, have no say.
+            boxes = images[..., :4][(images[..., 1:4] != images[..., :1]).any(axis=2)]
+            self._boxes += len(boxes)
+            self._ordered += int((boxes[:, 2:] >= boxes[:, :2]).all(axis=1).sum())
+        if self._has_whole_sixth:
+            self._has_whole_sixth = np.array_equal(images[..., 5], np.rint(images[..., 5]))
+
+    @property
+    def _ordered_share(self) -> float:
+        return self._ordered / self._boxes if self._boxes else 1.0
+
+    @property
+    def is_sparse(self) -> Array:
+        """For each column, whether most rows are empty by it, as most cells of a grid are."""
+        return self._confident < sum(self.row_counts) / 2
+
+    @property
+    def is_grid(self) -> bool:
+        return min(self.row_counts) > self.columns
+
+    @property
+    def is_list(self) -> bool:
+        """Whether the sixth column holds class numbers. Zeros and ones alone might be scores."""
+        if not self._has_whole_sixth or self.low[5] < -1:
+            return False
+        return bool(self.high[5] > 1 or self._ordered_share > _ORDERED_IN_CORNERS)
+
+    @property
+    def starts_with_boxes(self) -> bool:
+        if self.columns < 4 or not (self.is_grid or self.is_list):
+            return False
+        has_sizes = self.low[2:4].min() >= -_SLACK * self.high[2:4].max()
+        return bool(has_sizes or self._ordered_share > _ORDERED_IN_CORNERS)
+
+    @property
+    def holds_scores(self) -> bool:
+        return self.is_grid and self.score_columns(0) == self.columns and bool(self.is_sparse.all())
+
+    def score_columns(self, first: int) -> int:
+        """How many columns in a row, from the `first` on, stay within 0 to 1."""
+        is_unit = (self.low[first:] >= -_SLACK) & (self.high[first:] <= 1 + _SLACK)
+        return int(np.argmin([*is_unit, False]))
+
+    def has_corners(self) -> bool:
+        if _ORDERED_IN_CENTRES < self._ordered_share <= _ORDERED_IN_CORNERS:
+            raise UnknownHead(f"the boxes of '{self.table.output}' may be corners or centres")
+        return self._ordered_share > _ORDERED_IN_CORNERS
+
+
+def _survey(expected: Sequence[Tensors]) -> list[_Survey]:
+    """Of each output that could be a table, in both orders of its axes."""
+    first = expected[0]
+    names = [name for name, x in first.items() if x.dtype.kind == "f" and x.ndim in (2, 3)]
+    tables = [Table(name, columns_first) for name in names for columns_first in (False, True)]
+    surveys = [_Survey(table, table.read(first).shape[2]) for table in tables]
+    for answer in expected:
+        for survey in list(surveys):
+            images = survey.table.read(answer)
+            if images.shape[2:] == (survey.columns,) and len(images):
+                survey.add(images)
+            else:
+                surveys.remove(survey)
+    return surveys
+
+
+def _list_head(survey: _Survey) -> Head:
+    return Head(survey.table, survey.has_corners(), classes=0, extras=survey.columns - 6)
+
+
+def _split_head(boxes: _Survey, surveys: Sequence[_Survey]) -> Head | None:
+    if boxes.columns != 4 or boxes.holds_scores:
+        return None
+    scores = [each for each in surveys if each.row_counts == boxes.row_counts and each.holds_scores]
+    scores.sort(key=lambda each: -each.columns)
+    if not scores:
+        return None
+    if len(scores) > 1 and scores[0].columns == scores[1].columns > 1:
+        names = " or ".join(repr(each.table.output) for each in scores[:2])
+        raise UnknownHead(f"the class scores may be in {names}")
+    tables = tuple(each.table for each in scores)
+    return Head(boxes.table, boxes.has_corners(), scores[0].columns, scores=tables)
+
+
+def _grid_head(survey: _Survey, expected: Sequence[Tensors], class_count: int) -> Head:
+    name, width = survey.table.output, survey.score_columns(4)
+    extras = survey.columns - 4 - width
+    if extras == 1:
+        raise UnknownHead(f"the last column of '{name}' may be an angle, which turns the boxes")
+    objectness = _shows_objectness(expected, survey.table, width)
+    if class_count:
+        surplus = width - class_count
+        if surplus not in (0, 1) or objectness not in (None, bool(surplus)):
+            raise UnknownHead(
+                f"the {width} scores in '{name}' do not fit {class_count} class names"
+            )
+        objectness = bool(surplus)
+    elif extras and survey.high[:4].max() < _LARGEST_SHARE:
+        # Keypoints are shares of the image too, then, and look like scores.
+        raise UnknownHead(f"only class names could tell where the scores of '{name}' end")
+    elif objectness is None:
+        raise UnknownHead(f"only class names could tell if column 4 of '{name}' is objectness")
+    return Head(survey.table, survey.has_corners(), width - objectness, objectness, extras)
+
+
+def _shows_objectness(expected: Sequence[Tensors], table: Table, width: int) -> bool | None:
+    """Whether the first of `width` scores is objectness, or a class. None if it cannot be told."""
+    idle, fired, seconded = [], 0, 0
+    for answer in expected:
+        scores = table.read(answer)[..., 4 : 4 + width]
+        idle.append(np.median(scores[..., 1:].sum(axis=2)))
+        others = scores[scores[..., 0] >= CONFIDENT][:, 1:]
+        fired += len(others)
+        seconded += int((others >= CONFIDENT).any(axis=1).sum())
+    usual = float(np.median(idle))
+    # Where objectness fires, so does a class. Where a class fires, another seldom does.
+    if usual < _IDLE_WITHOUT:
+        return None if seconded > 0.8 * fired else False
+    if _IDLE_WITH_OBJECTNESS[0] < usual < _IDLE_WITH_OBJECTNESS[1] and seconded >= 0.8 * fired:
+        return True
+    return None
