@@ -102,6 +102,30 @@ class Agent(Process):
         return self
 
 
+class Hub(Process):
+    """`edge hub` for the test's fleet. With `own_broker` it runs Mosquitto, on loopback."""
+
+    def __init__(self, folder, *, own_broker=False, **options):
+        from host_tools.hub.setup import init_hub  # Devices' tests use this file too.
+
+        address = f"127.0.0.1:{free_port()}" if own_broker else None
+        self.config = init_hub(folder / "hub.toml", address=address, **options).config
+        self.data = folder / "hub-data"
+        command = python_command("host_tools.cli.main", "hub", "--config", str(self.config))
+        super().__init__(command, folder / "hub.log", {"EDGE_HOME": str(folder / "no-home")})
+
+    def start(self):
+        before = self.log.count("is connected to") if self.log_path.exists() else 0
+        super().start()
+        eventually(lambda: self.log.count("is connected to") > before or self.process.poll())
+        assert self.process.poll() is None, self.log
+        return self
+
+    @property
+    def mosquitto_pid(self):
+        return int((self.data / "mosquitto" / "pid").read_text())
+
+
 def edge_agent(*arguments, status=0, env=None):
     command = python_command("agent.cli", *map(str, arguments))
     result = subprocess.run(

@@ -50,7 +50,7 @@ class _Trial:
 
     def retention(self) -> Finding:
         fix = (
-            "turn retained messages on (Mosquitto: retain_available true; EMQX: retainer.enable; "
+            "turn retained messages on (Mosquitto: retain_available true; EMQX: mqtt.retain_available; "
             "AWS IoT: allow iot:RetainPublish)"
         )
         return _finding("retained messages", "a later client gets them", fix, self._retain)
@@ -68,12 +68,13 @@ class _Trial:
         return _finding("topics", passed, _RULES, self._use_topics)
 
     def subscriptions(self) -> Finding:
+        count = min(self._broker.max_subscriptions or _SUBSCRIPTIONS, _SUBSCRIPTIONS)
         fix = (
-            f"allow {_SUBSCRIPTIONS} on a connection (EMQX: mqtt.max_subscriptions; AWS IoT: the "
-            "quota 'Subscriptions per connection')"
+            f"allow {count} on a connection (EMQX: mqtt.max_subscriptions), or give its limit to "
+            "`edge init` as --max-subscriptions (AWS IoT: 50)"
         )
-        many = [self._topics.of(f"{_NOBODY}{n}", TO_DEVICE[0]) for n in range(_SUBSCRIPTIONS - 1)]
-        passed = f"{_SUBSCRIPTIONS} on one connection"
+        many = [self._topics.of(f"{_NOBODY}{number}", TO_DEVICE[0]) for number in range(count - 1)]
+        passed = f"{count} on one connection"
         return _finding("subscriptions", passed, fix, lambda: self._echo(b"x", many))
 
     def _line(self, topics: list[str] | None = None) -> Line:

@@ -55,7 +55,8 @@ def _of_device(topics: Topics, name: str) -> tuple[str, ...]:
 def _of_grant(topics: Topics, grant: Grant) -> tuple[str, ...]:
     if grant.role == JOIN:
         token = grant.fingerprint
-        return f"read {topics.admission(token, '+')}", f"write {topics.join_requests(token)}"
+        read = (topics.keys, topics.admission(token, "+"))
+        return *(f"read {topic}" for topic in read), f"write {topics.join_requests(token)}"
     watching = (f"read {_all(topics)}", f"write {topics.echo('+')}")
     if grant.role == DEPLOY:
         # `+/request` and `+/piece` include the hub's.

@@ -1,6 +1,6 @@
 """`hub`: follows the whole fleet until it is told to stop. Its data folder holds:
 
-fleet.json, roster.sqlite, standing.json, history.sqlite, keys/   as in an operator's `EDGE_HOME`
+fleet.json, roster.sqlite, standing.json, history.sqlite   as in an operator's `EDGE_HOME`
 versions/    the model data that it serves
 mosquitto/   the files of the broker that it runs
 """
@@ -18,8 +18,7 @@ from pathlib import Path
 from host_tools.fleet.devices import Device, all_devices
 from host_tools.fleet.directory import Follower
 from host_tools.fleet.history import open_history
-from host_tools.fleet.home import KEPT_SECRET, PRIVATE, Fleet, log_refusal
-from host_tools.fleet.key_secret import KeySecret
+from host_tools.fleet.home import Fleet, FleetFile, log_refusal
 from host_tools.fleet.session import Session
 from host_tools.fleet.standing import standing_versions
 from host_tools.hub.access import Rules, access_rules
@@ -28,11 +27,10 @@ from host_tools.hub.config import HubConfig, read_hub_config
 from host_tools.hub.gate import Gate
 from host_tools.hub.intake import Intake
 from host_tools.hub.stock import Stock
-from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError, TrustError
-from sdk.files import write_atomically
 from sdk.locks import locked
 from sdk.protocol.topics import Topics
+from sdk.protocol.trust import Trust
 
 log = logging.getLogger("edgeship")
 
@@ -75,18 +73,10 @@ def run_hub(
 
 
 def _open_home(config: HubConfig, folder: Path) -> Fleet:
-    """A guest's home, on which `edge dashboard` runs too. No key list names its key."""
-    secret = KeySecret(
-        fleet=config.fleet,
-        root=config.root_key,
-        keys=config.keys,
-        private_key=SigningKey().reveal(),
-        broker=config.own_broker().inlined(),
-    )
-    fleet = Fleet.open(secret=secret, folder=folder)
-    (folder / KEPT_SECRET).parent.mkdir(mode=0o700, exist_ok=True)
-    write_atomically(folder / KEPT_SECRET, secret.reveal().encode(), PRIVATE)
-    return fleet
+    """A home with no key, on which `edge dashboard` runs too."""
+    settings = FleetFile(id=config.fleet, root=config.root_key, keys=config.keys)
+    trust = Trust.pinned(config.fleet, config.root_key).updated(config.keys, log_refusal)
+    return Fleet(folder, settings, trust).keyless_copy(folder, config.own_broker().inlined())
 
 
 class _Hub:

@@ -38,6 +38,8 @@ class Broker(Struct, frozen=True, omit_defaults=True):
     server_name: Optional[str] = None
     allow_plaintext: bool = False
     keepalive: int = 120
+    # Of one connection, where the broker has a limit: AWS IoT's is 50. A host then opens several.
+    max_subscriptions: Optional[int] = None
 
     def __repr__(self) -> str:
         return f"Broker({self.url!r})"
@@ -115,6 +117,8 @@ class Broker(Struct, frozen=True, omit_defaults=True):
             )
         if not 2 <= self.keepalive <= 1200:
             raise InputError(f"A keepalive of {self.keepalive} s is not within 2 to 1200.")
+        if self.max_subscriptions is not None and self.max_subscriptions < 20:
+            raise InputError(f"{self.max_subscriptions} subscriptions are too few. It takes 20.")
         if self.uses_tls:
             self.tls_context()
         return self
