@@ -233,6 +233,11 @@ class Reconciler:
 def _is_repeat(old: Assignment, new: Assignment) -> bool:
     was = old.entry
     now = replace(
-        new.entry, sequence=was.sequence, catalog=was.catalog, source=was.source, wave=was.wave
+        new.entry,
+        sequence=was.sequence,
+        catalog=was.catalog,
+        source=was.source,
+        wave=was.wave,
+        epoch=was.epoch,
     )
     return now == was and new.state == "pending"
