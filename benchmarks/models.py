@@ -131,6 +131,12 @@ def _silero() -> Workload:
     return _workload("silero", cached("silero", fetch) / "silero.onnx", None, feeds)
 
 
+def _detector() -> Workload:
+    from benchmarks.detector import detector
+
+    return detector()
+
+
 _RECIPES: dict[str, _Recipe] = {
     "resnet18": partial(_resnet, 18),
     "minilm": _minilm,
@@ -146,6 +152,7 @@ _RECIPES: dict[str, _Recipe] = {
 MODELS: dict[str, Callable[[], Workload]] = {
     "fashion": partial(_sampled, "fashion", EXAMPLES / "fashion.onnx", EXAMPLES / "fashion.npz"),
     **{name: partial(_made, name, recipe) for name, recipe in _RECIPES.items()},
+    "detector": _detector,
     "silero": _silero,
 }
 
