@@ -58,4 +58,5 @@ class BlobStream:
     def _pass_on(self, item: Piece | BlobStoreError) -> None:
         while not self._closed.is_set():
             with suppress(queue.Full):
-                return self._pieces.put(item, timeout=_POLL_SECONDS)
+                self._pieces.put(item, timeout=_POLL_SECONDS)
+                return

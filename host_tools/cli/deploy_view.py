@@ -1,17 +1,29 @@
 """How builds and deployments are shown."""
 
+from collections import Counter
+
 from host_tools.cli.forms_view import MEASURES
+from host_tools.cli.outcomes_view import (
+    LISTED_DEVICES,
+    render_outcome,
+    render_summary,
+    render_warnings,
+)
 from host_tools.cli.output import PlainConsole, table
+from host_tools.cli.race_view import describe_latency, describe_placement
 from host_tools.fleet.bundles import Build, BuiltBundle, VariantSummary
 from host_tools.fleet.delivery import DeviceOutcome
 from host_tools.fleet.deployment import Deployment
+from host_tools.fleet.rollout import Rollout
+from host_tools.fleet.supply import Shipment
 from host_tools.fleet.withdrawal import Withdrawal
 from sdk.bundle.manifest import Accuracy
 from sdk.interface import Interface, format_shape
 from sdk.race_results import Candidate
 from sdk.text import format_size
 
-_STYLES = {"selected": "bold green", "active": "bold green", "removed": "bold green"}
+_SOURCES = {"blobs": "the blob store", "hub": "the hub", "host": "this computer"}
+_RETIME = "so the timings are rough. Deploy again to retime."
 
 
 def render_bundle(console: PlainConsole, built: BuiltBundle) -> None:
@@ -29,60 +41,106 @@ def render_bundle(console: PlainConsole, built: BuiltBundle) -> None:
     )
 
 
+def announce_shipment(shipment: Shipment) -> None:
+    least, most = format_size(shipment.least_bytes), format_size(shipment.most_bytes)
+    size = most if least == most else f"{least} to {most}"
+    devices = f"{shipment.devices} device{'s' * (shipment.devices != 1)}"
+    if shipment.online < shipment.devices:
+        devices += f" ({shipment.devices - shipment.online} offline)"
+    line = f"To send: {size} in all to {devices}, from {_SOURCES[shipment.source]}."
+    if not shipment.most_bytes:
+        line = f"No files to send: this version is on {devices} already."
+    PlainConsole(stderr=True).line_of(line)
+
+
 def render_deployment(console: PlainConsole, deployment: Deployment) -> None:
     _render_preparation(console, deployment)
-    for device in deployment.devices:
-        if device.accelerator_unused:
-            rehearsal = " This is a rehearsal: this computer is not the board." * (
-                device.name == "local" and deployment.target != "local"
-            )
-            console.line_of(
-                f"{device.name}: the accelerator is NOT used.{rehearsal} "
-                f"{device.accelerator_unused}\n",
-                style="bold yellow",
-            )
-        if device.candidates:
-            _render_race(console, deployment, device)
-        subject = f"'{deployment.model}' {deployment.version}"
-        console.line_of(_headline(subject, device), style=_STYLES.get(device.state, "bold red"))
-        if device.under_load:
-            console.print(
-                "Other work kept it busy, so the timings are rough. Deploy again to retime."
-            )
+    devices, subject = deployment.devices, f"'{deployment.model}' {deployment.version}"
+
+    def accelerator_unused(device: DeviceOutcome) -> str | None:
+        rehearsal = "This is a rehearsal: this computer is not the board. " * (
+            device.name == "local" and deployment.target != "local"
+        )
+        return device.accelerator_unused and rehearsal + device.accelerator_unused
+
+    render_warnings(console, devices, "the accelerator is NOT used.", accelerator_unused)
+    render_warnings(console, devices, "data came through the broker.", lambda each: each.detour)
+    if len(devices) <= LISTED_DEVICES:
+        for device in devices:
+            if device.candidates:
+                _render_race(console, deployment, device)
+            render_outcome(console, subject, device)
+            if device.under_load:
+                console.print(f"Other work kept it busy, {_RETIME}")
+    else:
+        if example := next((device for device in devices if device.selected), None):
+            console.line_of(f"The race on {example.name}:\n")
+            _render_race(console, deployment, example)
+        render_summary(console, subject, devices)
+        if busy := sum(device.under_load for device in devices):
+            console.print(f"Other work kept {busy} of them busy, {_RETIME}")
+    _render_verdict(console, deployment)
     _render_notes(console, deployment)
-    if any(device.state == "active" for device in deployment.devices):
+    if any(device.state == "active" for device in devices):
         console.print("\nCall it from Python, on the device:\n")
         for line in _call_lines(deployment.model, deployment.interface):
             console.line_of(f"    {line}")
 
 
 def render_withdrawal(console: PlainConsole, withdrawal: Withdrawal) -> None:
+    name = f"'{withdrawal.model}'"
+    if len(withdrawal.devices) > LISTED_DEVICES:
+        counts = Counter(withdrawal.versions.values()).most_common()
+        versions = [f"{version} ({count})" for version, count in counts[:3]] + ["..."] * (
+            len(counts) > 3
+        )
+        subject = f"{name} back to {', '.join(versions)}" if counts else f"Removal of {name}"
+        render_summary(console, subject, withdrawal.devices)
+        return
     for device in withdrawal.devices:
-        subject = f"'{withdrawal.model}' {withdrawal.versions.get(device.name, '')}".strip()
-        console.line_of(_headline(subject, device), style=_STYLES.get(device.state, "bold red"))
+        subject = f"{name} {withdrawal.versions.get(device.name, '')}".strip()
+        render_outcome(console, subject, device)
 
 
-def describe_placement(candidate: Candidate) -> str:
-    if candidate.provider is None:
-        return ""
-    if candidate.provider == "cpu":
-        return f"cpu x{candidate.threads}" if candidate.p50_ms else "cpu"
-    native = candidate.runtime in (candidate.provider, "litert")
-    name = candidate.provider if native else f"{candidate.provider} in {candidate.runtime}"
-    if candidate.graph_share is None:
-        return name
-    return f"{name}, {candidate.graph_share:.0%} of the graph"
+def _render_verdict(console: PlainConsole, deployment: Deployment) -> None:
+    states, rollout = Counter(device.state for device in deployment.devices), deployment.rollout
+    if rollout is not None:
+        console.line_of(_describe_rollout(rollout), None if rollout.state == "passed" else "red")
+    if rollout is not None and rollout.state != "passed":
+        return
+    if states["pending"] and deployment.served_later:
+        source = _SOURCES[deployment.shipment.source]
+        console.line_of(f"Pending devices catch up from {source}. `edge status` shows how far.")
+    elif states["pending"]:
+        console.line_of(
+            "No hub or blob store serves pending devices: repeat this command for them."
+        )
+    if len(deployment.devices) > 1 and states["active"] < deployment.min_active:
+        console.line_of(
+            f"{states['active']} are active, and {deployment.min_active} must be (--min-active).",
+            style="red",
+        )
 
 
-def describe_latency(milliseconds: float | None) -> str:
-    if milliseconds is None:
-        return ""
-    return f"{milliseconds:.3g} ms" if milliseconds < 1000 else f"{milliseconds:.0f} ms"
+def _describe_rollout(rollout: Rollout) -> str:
+    subject = "The resumed rollout" if rollout.resumed else "The rollout"
+    waves = f" Devices in each wave: {', '.join(map(str, rollout.waves))}." * bool(rollout.waves)
+    if rollout.state == "stopped":
+        return (
+            f"{subject} was STOPPED, and its canaries sent back. {rollout.reason}{waves} "
+            "Repeating the command would try this version anew."
+        )
+    if rollout.state == "unfinished":
+        return (
+            f"{subject} is UNFINISHED: {rollout.reason}.{waves} Its canaries stay as they are. "
+            "Repeat the command to go on."
+        )
+    return f"{subject} passed.{waves}"
 
 
 def _render_race(console: PlainConsole, build: Build, device: DeviceOutcome) -> None:
     variants = {each.variant: each for each in build.variants}
-    rows = table("variant", "size>", "accuracy", "runs on", "latency>", "verdict")
+    rows = table("variant", "size>", "accuracy", "runs on", "latency>", "CPU time>", "verdict")
     # A variant's best thread count speaks for the others; --json has them all.
     best: dict[tuple[str | None, ...], Candidate] = {}
     for each in device.candidates:
@@ -101,25 +159,15 @@ def _render_race(console: PlainConsole, build: Build, device: DeviceOutcome) -> 
         if not (no_runtime and each.variant in listed):
             listed.add(each.variant)
             cells = (*_size_and_accuracy(variants.get(each.variant)), place)
-            latency, style = describe_latency(each.p50_ms), _STYLES.get(each.verdict)
-            rows.add_row(each.variant, *cells, latency, verdict, style=style)
+            times = map(describe_latency, (each.p50_ms, each.cpu_ms))
+            style = "bold green" if each.verdict == "selected" else None
+            rows.add_row(each.variant, *cells, *times, verdict, style=style)
     console.print(rows)
     console.line()
     for reason, subjects in remarks.items():
         console.line_of(f"{', '.join(subjects)}: {reason}", style="dim")
     _render_legend(console, build)
     console.line()
-
-
-def _headline(subject: str, device: DeviceOutcome) -> str:
-    line = f"{device.name}: {subject} is {device.state.replace('_', ' ')}"
-    if device.selected is None:
-        return f"{line}. {device.reason or ''}".strip()
-    winner = device.selected
-    line += f" as {winner.variant} on {winner.provider}, {describe_latency(winner.p50_ms)}"
-    if device.speedup and (winner.variant, winner.provider) != ("onnx-fp32", "cpu"):
-        line += f", {device.speedup:.1f}x the speed of plain fp32"
-    return f"{line}. {format_size(device.bytes_received)} sent."
 
 
 def _size_and_accuracy(variant: VariantSummary | None) -> tuple[str, str]:

@@ -20,9 +20,13 @@ from sdk.text import format_size
 _TRIAL = b"edgeship wrote this to try the store. It may be deleted.\n"
 
 
+def is_afield(device: Device) -> bool:
+    """It uses the fleet's broker. This computer and a device behind ssh are served by the host."""
+    return not (device.is_local or device.tunnel_port)
+
+
 def source_for(settings: BlobSettings | None, device: Device) -> Source | None:
-    """None also for this computer and for a device behind ssh: the host is their nearest source."""
-    if settings is None or device.is_local or device.tunnel_port:
+    if settings is None or not is_afield(device):
         return None
     key = settings.read_key
     sealed = seal(key.encode(), device.key) if key else None

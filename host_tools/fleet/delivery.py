@@ -1,34 +1,39 @@
-"""Publishes entries, and follows each until its device has settled it."""
+"""Follows published entries until their devices have settled them."""
 
+import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from host_tools.fleet.peer import Peer
 from host_tools.fleet.session import Session
 from sdk.children import Progress
-from sdk.errors import InputError
+from sdk.errors import InputError, LinkError
 from sdk.protocol.entries import VerifiedEntry
-from sdk.protocol.messages import Entry
 from sdk.race_results import Candidate, Race
 
 # A TensorRT engine may take half an hour to build.
 DEFAULT_TIMEOUT = 3600.0
+# Up to so many devices, each one's doings are shown. More are counted, and less often.
+_SHOWN_DEVICES, _COUNT_SECONDS = 3, 2.0
+_BROKER_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
 class DeviceOutcome:
     name: str
-    # "active", "pending", "rejected", "rolled_back", "superseded" or "removed".
+    # "active", "pending", "rejected", "rolled_back", "superseded", "held_back" or "removed".
     state: str
     reason: str | None
-    bytes_received: int
-    selected: Candidate | None
-    candidates: tuple[Candidate, ...]
+    bytes_received: int = 0
+    selected: Candidate | None = None
+    candidates: tuple[Candidate, ...] = ()
     # The winner's speed over that of fp32 on ONNX Runtime's CPU provider, where that raced.
-    speedup: float | None
-    under_load: bool
-    accelerator_unused: str | None
+    speedup: float | None = None
+    under_load: bool = False
+    accelerator_unused: str | None = None
+    # Why data came through the broker, and not from the blob store.
+    detour: str | None = None
 
 
 def check_timeout(timeout: float) -> None:
@@ -36,40 +41,82 @@ def check_timeout(timeout: float) -> None:
         raise InputError(f"--timeout is {timeout:g}. Give seconds, above 0.")
 
 
-def deliver(
-    session: Session, entries: Mapping[str, Entry], timeout: float, progress: Progress
+def follow(
+    session: Session,
+    sent: Mapping[str, VerifiedEntry],
+    needed: int,
+    deadline: float,
+    progress: Progress,
 ) -> list[DeviceOutcome]:
-    """Give each named device its entry. What has not settled by `timeout` is `pending`."""
-    sent = {name: session.assign(session.peers[name], entry) for name, entry in entries.items()}
-    waiting = dict(sent)
+    """Wait for the devices that are at work, and for others only while `needed` hangs on them."""
+    pairs = [(session.peers[name], mine) for name, mine in sent.items()]
+    count_at = 0.0
+
+    def pending() -> Iterator[tuple[Peer, VerifiedEntry]]:
+        return (p for p in pairs if state_of(*p)[0] == "pending" and not p[0].unreachable)
 
     def settled() -> bool:
-        for name in list(waiting):
-            peer = session.peers[name]
-            if _state(peer, waiting[name])[0] == "pending" and not peer.unreachable:
-                return False
-            del waiting[name]
-        return True
+        if any(not is_retained(*pair) or is_working(session, *pair) for pair in pending()):
+            return False
+        done = sum(state_of(*pair)[0] in ("active", "removed") for pair in pairs)
+        return done >= needed or done + sum(1 for _ in pending()) < needed
 
     def show() -> None:
-        doing = {name: _doing(session, session.peers[name], sent[name]) for name in waiting}
-        if len(doing) <= 3:
+        nonlocal count_at
+        if time.monotonic() < count_at:
+            return
+        doing = {peer.device.name: _doing(session, peer, mine) for peer, mine in pending()}
+        if len(pairs) <= _SHOWN_DEVICES:
             progress("; ".join(f"{name}: {text}" for name, text in doing.items()))
-        else:
-            states = Counter(_state(session.peers[name], sent[name])[0] for name in sent)
-            progress(", ".join(f"{count} {state}" for state, count in states.most_common()))
+            return
+        count_at = time.monotonic() + _COUNT_SECONDS
+        states = Counter(
+            state_of(peer, mine)[0] if peer.online or peer.device.name not in doing else "offline"
+            for peer, mine in pairs
+        )
+        counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
+        progress(f"{counts}; waiting for {needed}" if needed else counts)
 
-    session.wait(settled, timeout, show)
-    return [_outcome(session, session.peers[name], mine) for name, mine in sent.items()]
+    session.wait(settled, deadline - time.monotonic(), show)
+    return [outcome_of(session, *pair) for pair in pairs]
 
 
-def _state(peer: Peer, mine: VerifiedEntry) -> tuple[str, str | None]:
+def leave(
+    session: Session, sent: Mapping[str, VerifiedEntry], timeout: float
+) -> list[DeviceOutcome]:
+    """Wait only until the broker holds the entries."""
+    pairs = [(session.peers[name], mine) for name, mine in sent.items()]
+    patience = min(timeout, _BROKER_SECONDS)
+    if not session.wait(lambda: all(is_retained(*pair) for pair in pairs), patience):
+        lost = sum(not is_retained(*pair) for pair in pairs)
+        raise LinkError(
+            f"The broker has not taken the entries of {lost} of {len(pairs)} devices. Run "
+            "`edge doctor`, and then this command again."
+        )
+    return [outcome_of(session, *pair) for pair in pairs]
+
+
+def is_retained(peer: Peer, mine: VerifiedEntry) -> bool:
+    """The broker holds the entry, or a higher one has made it needless."""
+    if peer.entries.get(mine.entry.model) != mine:
+        return True
+    return peer.retained is not None and mine.signed in peer.retained.entries
+
+
+def is_working(session: Session, peer: Peer, mine: VerifiedEntry) -> bool:
+    """Of a device whose entry is pending: it is neither away nor kept waiting by a fault."""
+    if not (peer.online or (peer.present and peer.hello)) or session.silence(peer):
+        return False
+    return peer.activity is not None or state_of(peer, mine)[1] is None
+
+
+def state_of(peer: Peer, mine: VerifiedEntry) -> tuple[str, str | None]:
     report = peer.model(mine.entry.model)
     if report is not None and report.entry == mine.signed:
         if report.loaded_by_hand:
             return "superseded", "A bundle was loaded on the device with `edge-agent load`."
         return report.state, report.reason
-    if peer.entries[mine.entry.model] != mine:
+    if peer.entries.get(mine.entry.model) != mine:
         return "superseded", "Another host has since deployed under this name."
     return "pending", None
 
@@ -86,14 +133,14 @@ def _doing(session: Session, peer: Peer, mine: VerifiedEntry) -> str:
         return activity.text
     if activity:
         return f"first working on '{activity.model}': {activity.text}"
-    return _state(peer, mine)[1] or "waiting for it to start"
+    return state_of(peer, mine)[1] or "waiting for it to start"
 
 
-def _outcome(session: Session, peer: Peer, mine: VerifiedEntry) -> DeviceOutcome:
-    state, reason = _state(peer, mine)
-    report, race, received = peer.model(mine.entry.model), None, 0
+def outcome_of(session: Session, peer: Peer, mine: VerifiedEntry) -> DeviceOutcome:
+    state, reason = state_of(peer, mine)
+    report, race, received, detour = peer.model(mine.entry.model), None, 0, None
     if report is not None and report.entry == mine.signed:
-        received = report.bytes_received
+        received, detour = report.bytes_received, report.detour
         race = report.active.race if state == "active" and report.active else report.race
     if state == "pending":
         reason = reason or f"Not finished: {_doing(session, peer, mine)}"
@@ -110,6 +157,7 @@ def _outcome(session: Session, peer: Peer, mine: VerifiedEntry) -> DeviceOutcome
         speedup=_speedup(race),
         under_load=race.under_load,
         accelerator_unused=race.accelerator_unused,
+        detour=detour,
     )
 
 

@@ -1,11 +1,15 @@
 """`deploy`: build a model, send it to devices, and learn what each made of it."""
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
+from msgspec.structs import replace
+
 from host_tools.builder.options import BuildOptions
+from host_tools.fleet.blobs import is_afield
 from host_tools.fleet.bundles import (
     Build,
     BuildKeywords,
@@ -14,16 +18,19 @@ from host_tools.fleet.bundles import (
     shelve_model,
     summarise,
 )
-from host_tools.fleet.delivery import DEFAULT_TIMEOUT, DeviceOutcome, check_timeout, deliver
+from host_tools.fleet.delivery import DEFAULT_TIMEOUT, DeviceOutcome, follow, leave
 from host_tools.fleet.devices import Device, all_devices
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.pacing import check_pacing
+from host_tools.fleet.rollout import Conductor, Rollout
 from host_tools.fleet.routes import connect
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
 from host_tools.fleet.session import Session
+from host_tools.fleet.standing import record_standing, standing_versions
+from host_tools.fleet.supply import Shipment, Supply, hub_for
 from sdk.bundle.archive import is_bundle_path, open_bundle
-from sdk.bundle.manifest import Blob
 from sdk.children import Progress, ignore_progress
-from sdk.errors import InputError
+from sdk.errors import InputError, LinkError
 from sdk.places import LOCAL_DEVICE
 from sdk.protocol.messages import Entry
 from sdk.runtimes import ACCELERATORS
@@ -31,16 +38,23 @@ from sdk.runtimes import ACCELERATORS
 if TYPE_CHECKING:
     from host_tools.graph.loading import ModelSource
 
-_DEFAULT_DROP = ("max_drop", BuildOptions.max_drop)
-
 
 @dataclass(frozen=True)
 class Deployment(Build):
     devices: tuple[DeviceOutcome, ...]
+    shipment: Shipment
+    # To the blob store, which had the rest already.
+    uploaded_bytes: int
+    # A blob store or a hub serves the devices that are still pending.
+    served_later: bool
+    # How many devices had to become active.
+    min_active: int
+    rollout: Rollout | None
 
     @property
     def succeeded(self) -> bool:
-        return all(device.state == "active" for device in self.devices)
+        active = sum(device.state == "active" for device in self.devices)
+        return active >= self.min_active and (not self.rollout or self.rollout.state == "passed")
 
 
 def deploy(
@@ -53,8 +67,15 @@ def deploy(
     allow_interface_change: bool = False,
     max_latency_ms: float | None = None,
     max_threads: int | None = None,
+    canary: int | str | None = None,
+    soak: float | None = None,
+    min_calls: int | None = None,
+    max_failures: int | None = None,
+    min_active: int | str | None = None,
+    detach: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
     confirm: Confirm | bool = False,
+    announce: Callable[[Shipment], None] = lambda shipment: None,
     progress: Progress = ignore_progress,
     **options: Unpack[BuildKeywords],
 ) -> Deployment:
@@ -62,70 +83,112 @@ def deploy(
 
     A device's refusal is no error: it is that device's `state` and `reason`. To deploy to several
     devices that `devices` does not name, `confirm` must be true, or a function that says yes.
+    `announce` hears what is about to be sent, before `confirm` is asked. `canary` and
+    `min_active` are counts, or text such as "10%": see docs/deploying.md.
     """
-    check_timeout(timeout)
-    if max_latency_ms is not None and not 0 < max_latency_ms < float("inf"):
-        raise InputError(f"--max-latency is {max_latency_ms:g}. Give milliseconds, above 0.")
-    if max_threads is not None and max_threads < 1:
-        raise InputError(f"--max-threads is {max_threads}. Give 1 or more.")
-    if require is not None and require not in ACCELERATORS:
-        raise InputError(f"--require is {require!r}. Give one of: {', '.join(ACCELERATORS)}.")
+    pacing = check_pacing(
+        timeout,
+        min_active,
+        detach,
+        canary,
+        soak=soak,
+        min_calls=min_calls,
+        max_failures=max_failures,
+    )
+    _check_limits(require, max_latency_ms, max_threads)
     bundle = Path(str(model)) if is_bundle_path(model) else None
     if bundle is not None:
         target = _target_of_bundle(bundle, target, options)
     elif not (target or devices or tags):
         target = LOCAL_DEVICE
-    fleet = Fleet.open()
-    chosen = select_devices(fleet, devices, target, tags or {})
-    wanted = build_options(target or _common_target(chosen), options)
-    confirm_many("Deploy to", chosen, bool(devices) or confirm)
+    fleet, tags = Fleet.open(), dict(tags or {})
+    chosen = select_devices(fleet, devices, target, tags)
+    target = target or _common_target(chosen)
+    wanted, needed = build_options(target, options), pacing.needed(len(chosen))
+    if not callable(confirm):  # No one is there to ask, so the build need not be waited for.
+        confirm_many("Deploy to", chosen, bool(devices) or confirm)
 
-    if bundle is not None:
-        version = shelve_bundle(fleet, bundle)
-    else:
-        version = shelve_model(fleet, model, wanted, progress)
-    with connect(fleet, chosen, progress) as session:
-        manifest = session.shelf.manifest(version)
-        name = wanted.name or manifest.name
-        _refuse_twin_name(session, name)
-        catalogs = catalogs_for(session, name, dict.fromkeys(session.peers, version), progress)
-        entries = {
-            device: Entry(
-                name,
-                0,
-                version,
-                catalog,
-                require,
-                allow_interface_change,
-                max_latency_ms,
-                max_threads,
+    with hub_for(fleet, chosen) as hub:
+        if detach:
+            _check_detaching(chosen, served=hub is not None or fleet.settings.blobs is not None)
+        if bundle is not None:
+            version = shelve_bundle(fleet, bundle)
+        else:
+            version = shelve_model(fleet, model, wanted, progress)
+        with connect(fleet, chosen, progress) as session:
+            manifest = session.shelf.manifest(version)
+            name = wanted.name or manifest.name
+            _refuse_twin_name(session, name)
+            supply = Supply(session, hub, name, dict.fromkeys(session.peers, version), progress)
+            shipment = supply.shipment()
+            progress("")
+            announce(shipment)
+            confirm_many("Deploy to", chosen, bool(devices) or confirm)
+            uploaded = supply.stock()
+            if detach and not supply.outlasts_us:
+                why = " ".join(supply.notes) or "The hub has stopped answering."
+                raise LinkError(f"{why} So --detach is refused, and nothing was changed.")
+
+            entry = Entry(
+                name, 0, version, None, require, allow_interface_change, max_latency_ms, max_threads
             )
-            for device, catalog in catalogs.items()
-        }
-        outcomes = deliver(session, entries, timeout, progress)
-        session.shelf.prune({version, *_versions_in_use(session)})
-    return Deployment(**vars(summarise(manifest, version, name)), devices=tuple(outcomes))
+
+            def remember() -> None:
+                if not devices:
+                    whole = replace(entry, catalog=supply.whole_catalog(version))
+                    record_standing(fleet, whole, target, tags)
+
+            deadline, rollout = time.monotonic() + timeout, None
+            if pacing.staged is not None:
+                selection = (target, tags, sorted(set(devices)))
+                conductor = Conductor(session, supply, entry, selection, pacing.staged, progress)
+                rollout, outcomes = conductor.run(needed, deadline, on_pass=remember)
+            else:
+                sent = {device: supply.give(device, entry) for device in session.peers}
+                remember()
+                if detach:
+                    outcomes = leave(session, sent, timeout)
+                else:
+                    outcomes = follow(session, sent, needed, deadline, progress)
+            session.shelf.prune({version, *_versions_in_use(session)})
+    build = summarise(manifest, version, name)
+    return Deployment(
+        **vars(build) | {"notes": (*build.notes, *supply.notes)},
+        devices=tuple(outcomes),
+        shipment=shipment,
+        uploaded_bytes=uploaded,
+        served_later=supply.outlasts_us,
+        min_active=needed,
+        rollout=rollout,
+    )
 
 
-def catalogs_for(
-    session: Session, model: str, versions: Mapping[str, str], progress: Progress
-) -> dict[str, Blob | None]:
-    """For each device, the catalog of its version with deltas against what it runs now."""
-    packed: dict[tuple[str, str | None], Blob] = {}
-    catalogs: dict[str, Blob | None] = {}
-    for device, version in versions.items():
-        report = session.peers[device].model(model)
-        base = report.active.version if report and report.active else None
-        if (version, base) not in packed and session.shelf.has(version):
-            packed[version, base] = session.shelf.catalog(version, base, progress)
-        catalogs[device] = packed.get((version, base))
-    return catalogs
+def _check_limits(require: str | None, max_latency: float | None, max_threads: int | None) -> None:
+    if max_latency is not None and not 0 < max_latency < float("inf"):
+        raise InputError(f"--max-latency is {max_latency:g}. Give milliseconds, above 0.")
+    if max_threads is not None and not (isinstance(max_threads, int) and 0 < max_threads < 2**16):
+        raise InputError(f"--max-threads is {max_threads}. Give a number of threads, 1 or more.")
+    if require is not None and require not in ACCELERATORS:
+        raise InputError(f"--require is {require!r}. Give one of: {', '.join(ACCELERATORS)}.")
+
+
+def _check_detaching(devices: Sequence[Device], *, served: bool) -> None:
+    if near := next((device for device in devices if not is_afield(device)), None):
+        raise InputError(
+            f"'{near.name}' can be reached only while this command runs. Leave out --detach."
+        )
+    if not served:
+        raise InputError(
+            "After --detach, nothing would send devices the model. Start `edge hub` on a server, "
+            "set a store with `edge init --blobs URL`, or leave out --detach."
+        )
 
 
 def _target_of_bundle(path: Path, target: str | None, options: BuildKeywords) -> str:
     for option, value in options.items():
         unset = value is None or (isinstance(value, (list, tuple, dict)) and not value)
-        if not (unset or option == "name" or (option, value) == _DEFAULT_DROP):
+        default = isinstance(value, int | float) and value == getattr(BuildOptions, option, None)
+        if not (unset or default or option == "name"):
             raise InputError(
                 f"{path} is built already, so `{option}` would be ignored. Give it to `edge build`."
             )
@@ -167,4 +230,4 @@ def _versions_in_use(session: Session) -> set[str]:
         last = session.history.last_report(device)
         for model in last.report.models.values() if last else ():
             versions.update(each.version for each in (model.active, model.previous) if each)
-    return versions
+    return versions | standing_versions(session.fleet)

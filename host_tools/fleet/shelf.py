@@ -73,6 +73,30 @@ class Shelf:
         catalog = Catalog(Seal(seal.fleet, seal.signed), tuple(dict.fromkeys(parcels)))
         return self._keep(version, wire.encode(catalog))
 
+    def files(self, version: str, catalog: Blob) -> dict[Blob, Path]:
+        """A catalog, and all that it names."""
+        named = (
+            blob for each in self._listed(version, catalog) for blob in (each.data, each.index)
+        )
+        parcels = self._root / version / "parcels"
+        return {blob: parcels / blob.sha256 for blob in (*named, catalog) if blob}
+
+    def bounds(self, version: str, base: str | None, catalog: Blob) -> tuple[int, int]:
+        """The bytes for a device on `base`: of one variant at its smallest, and of all whole."""
+        manifest = self.manifest(version)
+        held = self.manifest(base).blobs if base and self.has(base) else ()
+        sizes: dict[str, list[int]] = {}
+        for parcel in self._listed(version, catalog):
+            size = parcel.data.size + (parcel.index.size if parcel.index else 0)
+            sizes.setdefault(parcel.file.sha256, []).append(size)
+
+        def least(*blobs: Blob) -> int:
+            return sum(min(sizes[blob.sha256]) for blob in blobs if blob not in held)
+
+        always = min(sizes[version]) + least(manifest.golden.inputs, manifest.golden.outputs)
+        variant = min(least(*each.blobs) for each in manifest.variants)
+        return catalog.size + always + variant, catalog.size + sum(map(max, sizes.values()))
+
     def pieces(self, want: Want) -> Iterator[Piece]:
         """What a device asked for; nothing if another host has that version."""
         path = self._root / want.version / "parcels" / want.blob
@@ -91,6 +115,10 @@ class Shelf:
                 old = time.time() - folder.stat().st_mtime > _SPARE_SECONDS
                 if old and (place >= _SPARE_VERSIONS or not self.has(folder.name)):
                     shutil.rmtree(folder, ignore_errors=True)
+
+    def _listed(self, version: str, catalog: Blob) -> tuple[Parcel, ...]:
+        path = self._root / version / "parcels" / catalog.sha256
+        return wire.decode(path.read_bytes(), Catalog).parcels
 
     def _deltas(self, version: str, new: Variant, base: str, old: Variant) -> Iterator[Parcel]:
         from host_tools.fleet.spans import matching_spans  # Loads onnx; few commands need it.

@@ -1,16 +1,22 @@
 """`rollback` and `remove`: new entries that take a deployment back."""
 
+import time
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from host_tools.fleet.delivery import DeviceOutcome, check_timeout, deliver
-from host_tools.fleet.deployment import catalogs_for
+from msgspec.structs import replace
+
+from host_tools.fleet.delivery import DeviceOutcome, follow
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.pacing import check_pacing
 from host_tools.fleet.peer import Peer
 from host_tools.fleet.routes import connect
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
 from host_tools.fleet.session import Session
+from host_tools.fleet.standing import record_standing
+from host_tools.fleet.supply import Supply
 from sdk.bundle.manifest import short
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError, ModelNotFoundError
@@ -18,6 +24,7 @@ from sdk.protocol.messages import Entry, Installed
 from sdk.text import suggest
 
 DEFAULT_TIMEOUT = 300.0
+_NO_WAY_BACK = "It has no earlier version, so it was left as it is. Deploy the one that you want."
 
 
 @dataclass(frozen=True)
@@ -26,10 +33,12 @@ class Withdrawal:
     devices: tuple[DeviceOutcome, ...]
     # For each device, the version that it was sent back to. Empty for a removal.
     versions: dict[str, str]
+    # How many devices had to finish.
+    min_active: int
 
     @property
     def succeeded(self) -> bool:
-        return all(device.state in ("active", "removed") for device in self.devices)
+        return sum(each.state in ("active", "removed") for each in self.devices) >= self.min_active
 
 
 def rollback(
@@ -39,37 +48,42 @@ def rollback(
     devices: Sequence[str] = (),
     tags: Mapping[str, str] | None = None,
     allow_interface_change: bool = False,
+    min_active: int | str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     confirm: Confirm | bool = False,
     progress: Progress = ignore_progress,
 ) -> Withdrawal:
     """Send devices back to the version that they had before; by default all that have `name`."""
-    check_timeout(timeout)
+    pacing = check_pacing(timeout, min_active)
     with _holders(name, target, devices, tags or {}, progress) as (session, peers):
         earlier = {peer.device.name: _version_before(peer, name) for peer in peers}
-        if stuck := [device for device, installed in earlier.items() if installed is None]:
+        wanted = {device: installed for device, installed in earlier.items() if installed}
+        stuck = [device for device in earlier if device not in wanted]
+        if stuck and (devices or not wanted):
             raise InputError(
                 f"'{name}' has no earlier version on {', '.join(stuck[:5])}. Deploy the one that "
                 "you want, or name the other devices with --device."
             )
-        confirm_many(f"Roll '{name}' back on", [p.device for p in peers], bool(devices) or confirm)
-        wanted = {device: installed for device, installed in earlier.items() if installed}
+        needed = pacing.needed(len(peers))
+        going = [session.peers[device].device for device in wanted]
+        confirm_many(f"Roll '{name}' back on", going, bool(devices) or confirm)
         versions = {device: installed.version for device, installed in wanted.items()}
-        catalogs = catalogs_for(session, name, versions, progress)
         entries = {
             device: Entry(
-                name,
-                0,
-                to.version,
-                catalogs[device],
-                to.require,
-                allow_interface_change,
-                max_threads=to.max_threads,
+                name, 0, to.version, None, to.require, allow_interface_change, None, to.max_threads
             )
             for device, to in wanted.items()
         }
-        outcomes = deliver(session, entries, timeout, progress)
-    return Withdrawal(name, tuple(outcomes), {each: short(to) for each, to in versions.items()})
+        # The devices hold the files, so no upload or hub can delay this.
+        supply = Supply(session, None, name, versions, progress, deltas=False)
+        sent = {device: supply.give(device, entry) for device, entry in entries.items()}
+        deadline = time.monotonic() + timeout
+        if not devices:
+            _remember(session, supply, entries, tags or {})
+        outcomes = follow(session, sent, min(needed, len(sent)), deadline, progress)
+    outcomes += [DeviceOutcome(each, "rejected", _NO_WAY_BACK) for each in stuck]
+    shown = {device: short(version) for device, version in versions.items()}
+    return Withdrawal(name, tuple(outcomes), shown, needed)
 
 
 def remove(
@@ -78,16 +92,34 @@ def remove(
     target: str | None = None,
     devices: Sequence[str] = (),
     tags: Mapping[str, str] | None = None,
+    min_active: int | str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     confirm: Confirm | bool = False,
     progress: Progress = ignore_progress,
 ) -> Withdrawal:
     """Delete a model from devices; by default from all that have it."""
-    check_timeout(timeout)
+    pacing = check_pacing(timeout, min_active)
     with _holders(name, target, devices, tags or {}, progress) as (session, peers):
+        needed, entry = pacing.needed(len(peers)), Entry(name, 0, None)
         confirm_many(f"Remove '{name}' from", [p.device for p in peers], bool(devices) or confirm)
-        entries = {peer.device.name: Entry(name, 0, None) for peer in peers}
-        return Withdrawal(name, tuple(deliver(session, entries, timeout, progress)), {})
+        sent = {peer.device.name: session.assign(peer, entry) for peer in peers}
+        if not devices:
+            record_standing(session.fleet, entry, target, tags or {})
+        outcomes = follow(session, sent, needed, time.monotonic() + timeout, progress)
+    return Withdrawal(name, tuple(outcomes), {}, needed)
+
+
+def _remember(
+    session: Session, supply: Supply, entries: Mapping[str, Entry], tags: Mapping[str, str]
+) -> None:
+    """Devices that join later get what most of their kind went back to."""
+    by_target: dict[str, Counter[Entry]] = {}
+    for device, entry in entries.items():
+        by_target.setdefault(session.peers[device].device.target, Counter())[entry] += 1
+    for target, counts in by_target.items():
+        [(entry, _)] = counts.most_common(1)
+        catalog = supply.whole_catalog(entry.version or "")
+        record_standing(session.fleet, replace(entry, catalog=catalog), target, tags)
 
 
 @contextmanager

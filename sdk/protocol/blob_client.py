@@ -43,7 +43,7 @@ class BlobStoreError(LinkError):
 
 
 class BlobClient:
-    """`key` is "NAME:SECRET". With a `region` it signs as S3 wants; without, it is sent as Basic."""
+    """`key` is "NAME:SECRET". With a `region` it signs as S3 wants; else it is sent as Basic."""
 
     def __init__(self, url: str, region: str | None = None, key: str | None = None) -> None:
         self._url = url.rstrip("/")

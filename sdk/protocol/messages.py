@@ -27,26 +27,6 @@ class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
     format: int = 1
 
 
-# Signed by a root key.
-
-
-class KeyList(Message, frozen=True):
-    kind = "key list"
-    number: int
-    deploy_keys: Tuple[str, ...]
-    # The keys that may sign the next list, and device records.
-    roots: Tuple[str, ...]
-
-
-class DeviceRecord(Message, frozen=True):
-    kind = "device record"
-    name: str
-    key: str
-    target: str
-    number: int
-    tags: Dict[str, str] = {}
-
-
 # Signed by a deploy key, for one device.
 
 
@@ -55,6 +35,8 @@ class Installed(Struct, frozen=True, omit_defaults=True):
     require: Optional[str] = None
     race: Optional[Race] = None
     max_threads: Optional[int] = None
+    # With it, a host that lacks the version can take it from the blob store and make deltas.
+    catalog: Optional[Blob] = None
 
 
 class Source(Struct, frozen=True, omit_defaults=True):

@@ -24,6 +24,14 @@ from host_tools.cli.values import parse_pairs
 
 app = typer.Typer()
 ModelName = Annotated[str, Argument(help="The name that it was deployed under.")]
+MinActive = Annotated[
+    str | None,
+    Option(metavar="N|N%", help="Succeed once so many devices are done; by default all must be."),
+]
+
+
+def _staging(metavar: str, summary: str) -> Any:
+    return Option(metavar=metavar, help=summary, rich_help_panel="Staged rollout")
 
 
 @app.command()
@@ -46,12 +54,28 @@ def deploy(
     max_threads: Annotated[
         int | None, Option(metavar="N", help="Let the model use at most this many CPU threads.")
     ] = None,
+    canary: Annotated[
+        str | None, _staging("N|N%", "Go in waves, the first of so many online devices.")
+    ] = None,
+    soak: Annotated[
+        float | None, _staging("SECONDS", "How long each wave is watched; 120 unless given.")
+    ] = None,
+    min_calls: Annotated[
+        int | None, _staging("N", "The calls that apps must make in a wave; 100 unless given.")
+    ] = None,
+    max_failures: Annotated[
+        int | None, _staging("N", "The canaries that may fail; none unless given.")
+    ] = None,
+    min_active: MinActive = None,
+    detach: Annotated[
+        bool, Option("--detach", help="Do not wait: a hub or blob store serves the devices.")
+    ] = False,
     timeout: Timeout = 3600,
     yes: Yes = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Build a model and put it on devices; by default on this computer."""
-    from host_tools.cli.deploy_view import render_deployment
+    from host_tools.cli.deploy_view import announce_shipment, render_deployment
     from host_tools.fleet import deployment
 
     with showing_progress() as progress:
@@ -63,7 +87,14 @@ def deploy(
             require=require,
             max_latency_ms=max_latency,
             max_threads=max_threads,
+            canary=canary,
+            soak=soak,
+            min_calls=min_calls,
+            max_failures=max_failures,
+            detach=detach,
+            announce=announce_shipment,
             allow_interface_change=allow_interface_change,
+            min_active=min_active,
             timeout=timeout,
             confirm=confirmation(yes),
             progress=progress,
@@ -101,6 +132,7 @@ def rollback(
     device: Devices = None,
     tag: Tags = None,
     allow_interface_change: AllowInterfaceChange = False,
+    min_active: MinActive = None,
     timeout: Timeout = 300,
     yes: Yes = False,
     as_json: JsonFlag = False,
@@ -116,6 +148,7 @@ def rollback(
             devices=device or (),
             tags=parse_pairs(tag, "--tag"),
             allow_interface_change=allow_interface_change,
+            min_active=min_active,
             timeout=timeout,
             confirm=confirmation(yes),
             progress=progress,
@@ -130,6 +163,7 @@ def remove(
     target: Target = None,
     device: Devices = None,
     tag: Tags = None,
+    min_active: MinActive = None,
     timeout: Timeout = 300,
     yes: Yes = False,
     as_json: JsonFlag = False,
@@ -144,6 +178,7 @@ def remove(
             target=target,
             devices=device or (),
             tags=parse_pairs(tag, "--tag"),
+            min_active=min_active,
             timeout=timeout,
             confirm=confirmation(yes),
             progress=progress,
