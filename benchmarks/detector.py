@@ -1,5 +1,8 @@
 """A small YOLO-style detector of Fashion-MNIST items, made by `benchmarks.detector_training`.
 
+It knows pale items on a dark ground, and takes a letterbox's grey padding for bags: give it whole
+frames with `--fit crop --scale 1/255`.
+
 Fashion-MNIST is under the MIT licence; examples/README.md has its notice.
 """
 

@@ -115,7 +115,8 @@ class _Survey:
 
     @property
     def _ordered_share(self) -> float:
-        return self._ordered / self._boxes if self._boxes else 1.0
+        is_empty = self.high[:4].max() <= 0
+        return self._ordered / self._boxes if self._boxes else float(is_empty)
 
     @property
     def is_sparse(self) -> Array:
@@ -135,7 +136,10 @@ class _Survey:
 
     @property
     def starts_with_boxes(self) -> bool:
-        if self.columns < 4 or not (self.is_grid or self.is_list):
+        # Class scores alone would pass for boxes in shares of the image, but for being mostly 0.
+        if self.columns < 4 or not (
+            self.is_list or (self.is_grid and not self.is_sparse[:4].all())
+        ):
             return False
         has_sizes = self.low[2:4].min() >= -_SLACK * self.high[2:4].max()
         return bool(has_sizes or self._ordered_share > _ORDERED_IN_CORNERS)
@@ -176,7 +180,7 @@ def _list_head(survey: _Survey) -> Head:
 
 
 def _split_head(boxes: _Survey, surveys: Sequence[_Survey]) -> Head | None:
-    if boxes.columns != 4 or boxes.holds_scores:
+    if boxes.columns != 4:
         return None
     scores = [each for each in surveys if each.row_counts == boxes.row_counts and each.holds_scores]
     scores.sort(key=lambda each: -each.columns)

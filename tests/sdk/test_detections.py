@@ -82,7 +82,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("classes", [1, 2, 4])
+@pytest.mark.parametrize("classes", [1, 2, 4, 9])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_layout_charges_a_quarter_for_one_object_of_four(layout, classes):
     right = grids(4, classes)
@@ -186,6 +186,7 @@ def unsure(grid):
         (grids(3)[:, 0], 0, r"no rows of a box .* 'y' \(1, 7\)"),
         (np.dstack([grids(3)[..., :4], np.log(grids(3)[..., 4:])]), 0, "no rows"),
         (np.random.default_rng(0).random((3, 100, 9)), 0, "no rows|class names"),
+        (grids(3, classes=9)[..., 4:], 0, "no rows"),
         (np.dstack([np.zeros((3, 10, 1)), listed(grids(3))]), 0, "no rows"),
         (with_extras(grids(3), 1), 0, "an angle"),
         (grids(3), 5, "do not fit 5 class names"),
