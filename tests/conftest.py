@@ -42,5 +42,6 @@ def edge_home(tmp_path_factory, monkeypatch):
     """No test reads or writes the user's own keys and models."""
     home = tmp_path_factory.mktemp("home")
     monkeypatch.setenv("EDGE_HOME", str(home))
-    monkeypatch.delenv("EDGE_STORE", raising=False)
+    for name in ("STORE", "KEY", "KEY_FILE", "BLOBS_READ_KEY", "BLOBS_WRITE_KEY"):
+        monkeypatch.delenv(f"EDGE_{name}", raising=False)
     return home
