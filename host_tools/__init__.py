@@ -9,7 +9,12 @@ if TYPE_CHECKING:
     from host_tools.benching.benchmark import bench as bench
     from host_tools.benching.runs import bench_history as bench_history
     from host_tools.enrolment.adding import add_device as add_device
+    from host_tools.enrolment.approval import approve_devices as approve_devices
     from host_tools.enrolment.brokers import init as init
+    from host_tools.enrolment.keys import add_key as add_key
+    from host_tools.enrolment.keys import list_keys as list_keys
+    from host_tools.enrolment.keys import replace_keys as replace_keys
+    from host_tools.enrolment.keys import revoke_key as revoke_key
     from host_tools.enrolment.register import list_devices as list_devices
     from host_tools.enrolment.register import remove_device as remove_device
     from host_tools.fleet.bundles import build as build
@@ -33,6 +38,8 @@ if TYPE_CHECKING:
 # Imported on first use, so that `edge --help` loads neither onnx nor a runtime.
 _LATE = {
     "add_device": "enrolment.adding",
+    "add_key": "enrolment.keys",
+    "approve_devices": "enrolment.approval",
     "bench": "benching.benchmark",
     "bench_history": "benching.runs",
     "build": "fleet.bundles",
@@ -46,10 +53,13 @@ _LATE = {
     "init_hub": "hub.setup",
     "inspect": "inspection.inspector",
     "list_devices": "enrolment.register",
+    "list_keys": "enrolment.keys",
     "logs": "fleet.monitoring",
     "quantize": "toolbox.quantization",
     "remove": "fleet.withdrawal",
     "remove_device": "enrolment.register",
+    "replace_keys": "enrolment.keys",
+    "revoke_key": "enrolment.keys",
     "rollback": "fleet.withdrawal",
     "run_hub": "hub.service",
     "simplify": "toolbox.simplifying",
