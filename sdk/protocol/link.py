@@ -252,6 +252,7 @@ class _Connection:
             client.tls_set_context(context)
         if (beacon := self._link.beacon) is not None:
             client.will_set(beacon.topic, beacon.down, qos=1, retain=True)
+        client.on_log = self._on_log
         client.on_socket_open = self._on_socket_open
         client.on_connect = self._on_connect
         client.on_subscribe = self._on_subscribe
@@ -266,7 +267,13 @@ class _Connection:
         with contextlib.suppress(OSError):
             sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
+    def _on_log(self, client: Client, data: Any, level: int, text: str) -> None:
+        # TLS 1.3 refuses a certificate only after the handshake, and paho merely logs that.
+        if "ALERT_CERTIFICATE_REVOKED" in text:
+            self.end("this login has been revoked. Ask the fleet's owner for another", lasting=True)
+
     def _on_connect(self, client: Client, data: Any, flags: Any, code: Any, extra: Any) -> None:
+        client.on_log = None  # It costs a formatted line for every packet.
         if code.is_failure:
             lasting = str(code) != "Server unavailable"
             self.end(f"it refused the connection: {code}. Check the credentials", lasting)
@@ -284,6 +291,8 @@ class _Connection:
         self._subscribe_to_more(client)
         if any(code.is_failure for code in codes):
             self.end("it refused a subscription. Check its access rules", lasting=True)
+        elif any(code.value == 0 for code in codes):
+            self.end("it grants only QoS 0. Allow QoS 1", lasting=True)
         elif self._unconfirmed == 0 and not self.ended.is_set():
             if (beacon := self._link.beacon) is not None:
                 client.publish(beacon.topic, beacon.up, qos=1, retain=True)
