@@ -76,7 +76,6 @@ def load_release(
                 form = f"{short(release.version)} {candidate.variant} on {_place(candidate)}"
                 log.warning("'%s' runs as %s, not as deployed. %s", name, form, _joined(faults))
             if runner.slow_start:
-                log.warning("'%s': %s", name, runner.slow_start)
                 faults.append(runner.slow_start)
             return Loaded(
                 name=name,

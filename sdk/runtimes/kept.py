@@ -8,6 +8,7 @@ made from, and is cleared out with that.
 from __future__ import annotations
 
 import functools
+import logging
 import platform
 import re
 import shutil
@@ -27,6 +28,7 @@ from sdk.runtimes.base import Launch
 from sdk.runtimes.trt_cache import digest, prepare_folder, shapes_key
 from sdk.text import one_line
 
+log = logging.getLogger("edgeship")
 T = TypeVar("T")
 
 KEPT_FORMAT = 1
@@ -74,6 +76,7 @@ class KeptGraph:
         except Exception as cause:  # The runtimes' errors share no base class.
             why = f"does not load ({one_line(cause)})"
         self.problem = f"Its optimised graph {why}, so it started slowly, from the plain file."
+        log.warning("%s: %s", self._folder, self.problem)
         return None
 
     @contextmanager

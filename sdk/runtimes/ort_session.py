@@ -43,6 +43,9 @@ OPENVINO_SETTINGS = {
     "ENABLE_CPU_PINNING": "NO",
 }
 
+# By default its threads spin for tens of milliseconds after a call, which is all the time between
+# two camera frames. Versions that do not know the setting ignore it.
+_SHORT_SPIN = {"session.intra_op.spin_duration_us": "2000"}
 _INSTALL = ("install", "onnxruntime!=1.21.0")
 
 
@@ -111,7 +114,7 @@ def session_options(
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if provider == "directml":
         options.enable_mem_pattern = False
-    for key, value in settings.items():
+    for key, value in {**_SHORT_SPIN, **settings}.items():
         options.add_session_config_entry(key, value)
     return options
 

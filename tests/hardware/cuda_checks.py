@@ -90,7 +90,11 @@ def main(binding, folder):
     ctypes.CDLL("libcuda.so.1").cuInit(0)  # As another library would have.
     refused_in_a_fork(lambda: open_runner(launch))
     print(probe("tensorrt", "tensorrt"), type(cuda.start()).__name__)
-    work = [(check, launches[name]) for name in launches for check in runner_checks.checks(name)]
+    work = [
+        (check, launches[name])
+        for name in launches
+        for check in runner_checks.checks(BACKEND, name)
+    ]
     work += [(buffers_are_pinned_and_given_back, launch)]
     work += [(a_full_gpu_is_busy_until_it_has_room, launch)]
     for check, given in work:

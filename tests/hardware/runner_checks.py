@@ -36,8 +36,9 @@ def variants(backend):
     return names or ["torchscript"]
 
 
-def checks(variant):
-    return [*_FOR_ALL, *_FOR_ONE.get(variant, ())]
+def checks(backend, variant):
+    keeping = [the_kept_graph_serves_in_place_of_the_file] if backend.keeps else []
+    return [*_FOR_ALL, *_FOR_ONE.get(variant, ()), *keeping]
 
 
 def pair_launch(backend, variant, folder, edgetpu_model=None):
@@ -116,10 +117,24 @@ def an_app_loads_what_the_race_left(launch):
     assert _files(Path(launch.cache)) == before, "the app wrote to the cache"
 
 
+def the_kept_graph_serves_in_place_of_the_file(launch):
+    for shapes in (launch.example_shapes, {}):
+        open_runner(replace(launch, example_shapes=shapes, kept_graph="write")).close()
+    before = _files(Path(launch.cache))
+    with closing(open_runner(replace(launch, path=f"{launch.path}-absent"))) as runner:
+        for start, stop in ((0, 1), (1, 4)):
+            expect(launch, runner.run(feeds(start, stop)), start, stop)
+        assert runner.slow_start is None, runner.slow_start
+    assert _files(Path(launch.cache)) == before, "the app wrote to the cache"
+
+
 def the_provider_takes_the_graph(launch):
     with closing(open_runner(launch)) as runner:
         share = runner.graph_share(feeds(0, 1))
-    assert share == 1 or (share is None and launch.provider == "edgetpu"), f"it took {share}"
+    if launch.provider in ("xnnpack", "acl", "coreml"):  # They have only some operators.
+        assert share is not None and 0 <= share <= 1, f"it took {share}"
+    else:
+        assert share == 1 or (share is None and launch.provider == "edgetpu"), f"it took {share}"
 
 
 def a_damaged_file_is_an_error(launch):

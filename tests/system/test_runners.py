@@ -50,7 +50,7 @@ def test_runner(backend, board, tmp_path):
         assert found.available, found.reason
         for variant in runner_checks.variants(backend):
             launch = runner_checks.pair_launch(backend, variant, tmp_path / variant, compiled)
-            for check in runner_checks.checks(variant):
+            for check in runner_checks.checks(backend, variant):
                 print(variant, check.__name__)
                 child.call(check, launch, timeout=300)
 

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from agent.race.lineup import Entrant, line_up, thread_counts
 from agent.race.ranking import Timed, accelerator_unused, contenders, ranked, undecided
 from sdk.bundle.manifest import decode_manifest
-from sdk.runtimes import BACKENDS
+from sdk.runtimes import BACKENDS, find_backend
 from sdk.runtimes.base import Capability
 from tests.bundles import make_version, scaler
 
@@ -49,6 +49,35 @@ def test_a_tie_goes_to_the_more_accurate_and_then_to_fewer_threads(timed):
 def test_noise_widens_a_tie_only_so_far(timed):
     field = [timed("onnx-int8", 5, 10, 15), timed("onnx-fp32", 6, 11, 16)]
     assert ranked(field)[0].variant == "onnx-int8"
+
+
+def test_one_lucky_round_does_not_beat_four(timed):
+    winner, other = ranked([timed("onnx-int8", 9), timed("onnx-fp32", *[10] * 4)])
+    assert (winner.variant, winner.cpu_ms) == ("onnx-fp32", 10) and "first round" in other.reason
+
+
+def test_a_tie_between_runtimes_goes_to_the_one_that_survives_a_fork(timed):
+    usual = timed("onnx-fp32", 10.1)
+    other = timed("onnx-fp32", 10)
+    other = other._replace(entrant=other.entrant._replace(backend=find_backend("openvino", "cpu")))
+    assert [each.runtime for each in ranked([other, usual])] == ["onnxruntime", "openvino"]
+
+
+def test_lowered_precision_races_only_as_a_variant_that_the_host_checked(manifest):
+    found = capabilities(cpu={"available": True})
+    entrants = line_up(manifest, found, None, 1).entrants
+    assert {each.variant.precision for each in entrants} == {"fp32", "int8"}
+    lowered = replace(manifest.variants[0], name="onnx-bf16", precision="bf16")
+    [entrant] = line_up(replace(manifest, variants=(lowered,)), found, None, 1).entrants
+    assert entrant.backend.runtime == "openvino"
+
+
+def test_a_provider_on_the_processor_races_with_each_number_of_threads(manifest):
+    entrants = line_up(manifest, capabilities(acl={"available": True}), None, 2).entrants
+    assert [str(each) for each in entrants if each.backend.provider == "acl"] == [
+        "onnx-fp32 on the acl provider with 2 threads",
+        "onnx-fp32 on the acl provider with 1 thread",
+    ]
 
 
 def test_timing_stops_when_more_rounds_could_change_nothing(timed):
