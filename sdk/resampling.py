@@ -6,6 +6,8 @@ axis is a product with a banded matrix, which is cut into small dense blocks for
 
 from __future__ import annotations
 
+import math
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +19,10 @@ _BLOCK = 8
 _MULTIPLICATIONS = 2**18
 # Of the pixels that are held as floats at a time: few enough to stay in the processor's cache.
 _STRIP_VALUES = 2**18
+_MOST_KEPT_VALUES = 2**23
+
+# Each thread keeps its working arrays: fresh pages for every frame cost more than the arithmetic.
+_kept = threading.local()
 
 
 class Filter(NamedTuple):
@@ -48,27 +54,44 @@ def triangle_filter(length: int, size: int, margin: float) -> Filter:
 
 
 def resample(pixels: Array, down: Filter, across: Filter) -> Array:
-    """Float32 planes (channels, height, width), not rounded, from (rows, columns, channels)."""
+    """Float32 planes (channels, height, width), not rounded, from (rows, columns, channels).
+
+    They are valid until this thread's next call.
+    """
     window = pixels[down.span, across.span]
     _, columns, channels = window.shape
-    turned = _shrink_and_turn(window, down)
-    planes = _shrink_and_turn(turned.reshape(columns, channels, -1), across)
-    return planes.reshape(channels, -1, planes.shape[1])[:, : down.size, : across.size]
-
-
-def _shrink_and_turn(source: Array, along: Filter) -> Array:
-    """Filter the first axis and make it the last, so that twice gives planes, with no transpose."""
-    blocks, taps = along.reads.shape
-    lanes = source[0].size
-    result = np.empty((lanes, blocks, _BLOCK), np.float32)
-    by_block = result.transpose(1, 0, 2)
-    strip = max(1, _STRIP_VALUES // (taps * lanes))
-    width = max(1, _MULTIPLICATIONS // (taps * _BLOCK))
+    blocks, taps = down.reads.shape
+    planes = _working_array("planes", channels, blocks * _BLOCK, across.size)
+    strip = max(1, _STRIP_VALUES // (max(taps, _BLOCK) * columns * channels))
     for start in range(0, blocks, strip):
         some = slice(start, start + strip)
-        values = source[along.reads[some]].astype(np.float32, copy=False)
-        values = values.reshape(-1, taps, lanes).transpose(0, 2, 1)
-        for left in range(0, lanes, width):
-            part = slice(left, left + width)
-            np.matmul(values[:, part], along.weights[some], out=by_block[some, part])
-    return result.reshape(lanes, -1)
+        rows = _working_array("read", *down.reads[some].shape, columns, channels)
+        rows[...] = window[down.reads[some]]
+        turned = _filter_and_turn(rows, down.weights[some]).reshape(columns, -1)
+        read = _working_array("read", *across.reads.shape, turned.shape[1])
+        turned.take(across.reads, axis=0, out=read, mode="clip")  # Any other mode makes a copy.
+        done = _filter_and_turn(read, across.weights).reshape(channels, len(rows) * _BLOCK, -1)
+        planes[:, start * _BLOCK : (start + strip) * _BLOCK] = done[..., : across.size]
+    return planes[:, : down.size]
+
+
+def _filter_and_turn(read: Array, weights: Array) -> Array:
+    """From (blocks, taps, ...) to (..., blocks, _BLOCK): done twice, it leaves planes of colour."""
+    blocks, taps, _ = weights.shape
+    lanes = read.reshape(blocks, taps, -1).transpose(0, 2, 1)
+    result = _working_array("filtered", lanes.shape[1], blocks, _BLOCK)
+    width = max(1, _MULTIPLICATIONS // (taps * _BLOCK))
+    for left in range(0, len(result), width):
+        part = slice(left, left + width)
+        np.matmul(lanes[:, part], weights, out=result[part].transpose(1, 0, 2))
+    return result
+
+
+def _working_array(name: str, *shape: int) -> Array:
+    size = math.prod(shape)
+    array: Array | None = getattr(_kept, name, None)
+    if array is None or array.size < size:
+        array = np.empty(size, np.float32)
+        if size <= _MOST_KEPT_VALUES:
+            setattr(_kept, name, array)
+    return array[:size].reshape(shape)
