@@ -13,6 +13,8 @@ from onnxruntime import quantization
 
 from benchmarks.models import Workload
 from host_tools.converters.tflite_environment import run_worker
+from host_tools.converters.tflite_graph import Graph
+from host_tools.converters.tflite_rewrites import tidy
 from sdk.children import ignore_progress
 from sdk.interface import Array, Tensors
 
@@ -163,7 +165,11 @@ def _litert_int8(job: Job) -> Path:
     from ai_edge_litert.interpreter import Interpreter
     from ai_edge_quantizer import quantizer, recipe
 
+    # Without edgeship's exact rewrites the quantizer fails on ResNets, so the peer gets them too.
     floats = _litert_fp32(job)
+    graph = Graph(floats)
+    tidy(graph)
+    graph.write(floats)
     interpreter = Interpreter(str(floats))
     [signature] = interpreter.get_signature_list()
     inputs = interpreter.get_signature_runner().get_input_details()
