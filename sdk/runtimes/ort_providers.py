@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-from sdk.errors import InferenceError
+from sdk.errors import UnavailableError
 from sdk.interface import Tensors
 from sdk.runtimes.base import Launch
 from sdk.runtimes.forking import ProcessClaim
@@ -34,7 +34,8 @@ class ProviderRunner(OrtRunner):
             options = session_options(ort, launch.threads, launch.settings, launch.provider)
             session = open_session(ort, launch.path, options, self._chain)
         except Exception as cause:
-            raise InferenceError(
+            # Mostly an operator that it lacks, which no second try would change.
+            raise UnavailableError(
                 f"ONNX Runtime cannot load the model on {launch.provider}: {one_line(cause)}"
             ) from cause
         super().__init__(launch, session)
