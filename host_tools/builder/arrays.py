@@ -1,10 +1,12 @@
 """Reads .npy and .npz files without unpickling, and fits their arrays to a model's inputs."""
 
+import mmap
 import shutil
 import tempfile
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -19,7 +21,7 @@ from sdk.text import format_size, suggest
 LABELS = "labels"
 # What numpy calls an array that was saved without a name.
 _UNNAMED = "arr_0"
-# Larger arrays are mapped from disk, so memory does not grow with the number of samples.
+# Larger arrays stay on disk, so memory does not grow with the number of samples.
 _MAX_IN_MEMORY_BYTES = 16 * MIB
 _DAMAGE = (ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
 
@@ -77,6 +79,16 @@ def _read_small(file: Any) -> Array:
         raise ValueError("an array claims more data than the file has") from cause
 
 
+def row_of(rows: Any, index: int) -> Array:
+    """One row. A file's is read, since each page that a mapping touches stays in the process."""
+    is_whole_file = isinstance(rows, np.memmap) and isinstance(rows.base, mmap.mmap)
+    if not (is_whole_file and rows.flags.c_contiguous and rows.mode == "r" and rows.filename):
+        return np.asarray(rows[index])
+    size = rows.size // len(rows)
+    offset = rows.offset + int(index) * size * rows.itemsize
+    return np.fromfile(rows.filename, rows.dtype, size, offset=offset).reshape(rows.shape[1:])
+
+
 def by_input(
     arrays: Mapping[str, Any], inputs: Sequence[TensorSpec], label: str
 ) -> tuple[dict[str, Any], Any]:
@@ -91,15 +103,17 @@ def by_input(
             f"{label} has one unnamed array, and the model takes {', '.join(map(repr, names))}. "
             "Give an .npz with an array for each."
         )
-    for name in rest:
-        if name not in names:
-            raise InputError(
-                f"{label} has an array {name!r}, which is neither an input nor {LABELS!r}. "
-                + suggest(str(name), [*names, LABELS])
-            )
-    if missing := [name for name in names if name not in rest]:
+    unknown = [name for name in rest if name not in names]
+    missing = [name for name in names if name not in rest]
+    if missing:
+        hint = f"Add one of that name, or rename {unknown[0]!r}." if unknown else "Add one."
+        if unknown and get_close_matches(str(unknown[0]), missing):
+            hint = f"It has {unknown[0]!r}. {suggest(str(unknown[0]), missing)}"
+        raise InputError(f"{label} has no array for the input {missing[0]!r}. {hint}")
+    if unknown:
         raise InputError(
-            f"{label} has no array for the input {missing[0]!r}. Add one of that name."
+            f"{label} has an array {unknown[0]!r}, which is neither an input nor {LABELS!r}. "
+            f"Remove it, or if it holds the labels, name it {LABELS!r}."
         )
     return {name: rest[name] for name in names}, labels
 

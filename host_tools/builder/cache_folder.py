@@ -19,9 +19,8 @@ from sdk.bundle.manifest import Blob
 from sdk.errors import EdgeError
 from sdk.files import TEMPORARY_SUFFIX
 from sdk.formats import decode_versioned
-from sdk.limits import GIB, MIB
+from sdk.limits import GIB, MAX_CACHE_BYTES, MIB
 
-MAX_CACHE_BYTES = 8 * GIB
 # A cache must never be what fills the disk.
 _SPARE_BYTES = GIB
 _BLOCK_BYTES = 4096

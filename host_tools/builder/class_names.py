@@ -3,6 +3,8 @@
 import ast
 import json
 import os
+import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -12,6 +14,10 @@ from sdk.text import read_text_file
 
 # Ultralytics writes `names`, and Hugging Face `id2label`.
 _METADATA_KEYS = ("names", "class_names", "classes", "labels", "id2label")
+# Read line by line, these would give their syntax as names.
+_STRUCTURED = (".json", ".yaml", ".yml", ".pbtxt", ".xml", ".toml")
+_TABLES = (".csv", ".tsv")
+_NUMBERED = re.compile(r"([0-9]{1,5})(?:\s*[:,;]\s*|\s+)(\S.*)")
 
 
 def find_class_names(
@@ -29,15 +35,23 @@ def find_class_names(
 
 def read_class_names(path: Path) -> tuple[str, ...]:
     """One name on each line, or a JSON list, or a mapping from class numbers."""
-    text = read_text_file(path).strip()
+    # The same name must be the same text to an app, however an editor spelt its accents and spaces.
+    text = unicodedata.normalize("NFC", read_text_file(path)).replace("\xa0", " ").strip()
     if names := _parse_collection(text):
         return names
-    if text.startswith(("{", '["', "[\n", "[\r", "['")):
-        raise InputError(f"'{path}' is no list of class names. Put one name on each line.")
-    names = tuple(line.strip() for line in text.splitlines() if line.strip())
-    if not names:
+    lines = tuple(line.strip() for line in text.split("\n") if line.strip())
+    if not lines:
         raise InputError(f"'{path}' has no class names. Put one on each line.")
-    return _without_numbers(names, path)
+    if path.suffix.lower() in _STRUCTURED or text.startswith(("{", '["', "[\n", "['")):
+        raise InputError(
+            f"'{path}' is no plain list of class names. Give a .txt file with one on each line, or "
+            'JSON such as ["cat", "dog"] or {"0": "cat", "1": "dog"}.'
+        )
+    if numbered := _by_number(lines, path):
+        return numbered
+    if re.search("[,;\t]", lines[0]) and (len(lines) == 1 or path.suffix.lower() in _TABLES):
+        raise InputError(f"'{path}' has several columns. Put one name alone on each line.")
+    return tuple(map(_unquoted, lines))
 
 
 def _parse_collection(text: str) -> tuple[str, ...]:
@@ -46,6 +60,8 @@ def _parse_collection(text: str) -> tuple[str, ...]:
     for parse in (json.loads, ast.literal_eval):
         try:
             names = parse(text)
+            if isinstance(names, dict):
+                names = next((names[key] for key in _METADATA_KEYS if key in names), names)
             if isinstance(names, dict):
                 by_number = {int(number): name for number, name in names.items()}
                 names = [by_number[number] for number in range(len(by_number))]
@@ -56,15 +72,23 @@ def _parse_collection(text: str) -> tuple[str, ...]:
     return ()
 
 
-def _without_numbers(lines: tuple[str, ...], path: Path) -> tuple[str, ...]:
+def _by_number(lines: tuple[str, ...], path: Path) -> tuple[str, ...]:
     """Coral's and TensorFlow's label files start each line with the class number, from 0."""
-    parts = [line.split(maxsplit=1) for line in lines]
-    numbers = [part[0].rstrip(":") for part in parts]
-    if numbers[0] != "0" or not all(len(part) == 2 for part in parts):
-        return lines
-    if not all(number.isdecimal() and len(number) < 6 for number in numbers):
-        return lines
-    by_number = {int(number): part[1] for number, part in zip(numbers, parts, strict=True)}
+    rows = [found.groups() for line in lines if (found := _NUMBERED.fullmatch(line))]
+    if len(rows) < len(lines):
+        return ()
+    by_number = {int(number): _unquoted(name) for number, name in rows}
+    if len(lines) > 1 and list(by_number) == list(range(1, len(lines) + 1)):
+        raise InputError(
+            f"'{path}' numbers its lines from 1, which leaves open what class 0 is. Number them "
+            "from 0, or if the numbers belong to the names, give a JSON list."
+        )
+    if int(rows[0][0]) != 0:
+        return ()
     if len(by_number) < len(lines):
         raise InputError(f"'{path}' gives one class number twice. Give each class one line.")
     return tuple(by_number.get(number, str(number)) for number in range(max(by_number) + 1))
+
+
+def _unquoted(name: str) -> str:
+    return name[1:-1] if re.fullmatch(r'"[^"]+"', name) else name

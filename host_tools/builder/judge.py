@@ -14,6 +14,7 @@ from host_tools.builder.options import BuildOptions
 from host_tools.builder.samples import Samples
 from host_tools.builder.worker import Worker
 from sdk.accuracy.check import ROUNDING_SNR, Criteria, judge
+from sdk.accuracy.drops import score_shape
 from sdk.accuracy.tensor_file import TensorFile
 from sdk.bundle.manifest import Accuracy
 from sdk.errors import ChildError, InferenceError, InputError
@@ -47,7 +48,7 @@ class Judge:
         self.expected = self._run_reference(reference)
         self.calibrating, self._judging = samples.split(calibrate)
         self.calibration = samples.feeds.select(self.calibrating)
-        self._criteria, self.notes = choose_criteria(options, samples, self.expected, class_names)
+        self._criteria, self.notes = self._choose_criteria(options, class_names)
         self.criteria = self.criteria_for(self._judging)
 
     def criteria_for(self, indices: Sequence[int]) -> Criteria:
@@ -61,6 +62,22 @@ class Judge:
     def verdict(self, answers: TensorFile) -> Accuracy:
         expected, actual = (side.select(self._judging) for side in (self.expected, answers))
         return judge(expected, actual, self.criteria)
+
+    def _choose_criteria(
+        self, options: BuildOptions, names: Sequence[str]
+    ) -> tuple[Criteria, tuple[str, ...]]:
+        criteria, notes = choose_criteria(options, self.samples, self.expected, names)
+        folders = self.samples.guessed_classes
+        if not (folders and criteria.scores and criteria.labels):
+            return criteria, notes
+        classes = max(2, score_shape(self.expected[0][criteria.scores].shape)[1])
+        if classes == folders:
+            return criteria, notes
+        # Each class after a missing folder would get the number of the one before.
+        unlabelled = dataclasses.replace(self.samples, labels=None)
+        criteria, notes = choose_criteria(options, unlabelled, self.expected, names)
+        note = f"the labels are not used: {folders} sub-folders cannot number {classes} classes"
+        return criteria, (*notes, f"{note}; add --class-names")
 
     def _answers(self, launch: Launch, feeds: TensorFile, title: str = "") -> TensorFile:
         """Answers are cached and verdicts never are, so new limits or a new metric always count."""

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,11 +11,11 @@ from host_tools.builder.variants import find_recipe
 from host_tools.targets import find_target
 from sdk.errors import InputError
 from sdk.formats import check_name
+from sdk.limits import MAX_TRIALS
 from sdk.text import suggest
 
 PathLike = str | os.PathLike[str]
 
-MAX_TRIALS = 1000
 _TFLITE = ("tflite-fp32", "tflite-int8")
 _CHOICES = {
     "task": ("classify", "detect"),
@@ -68,6 +69,8 @@ class BuildOptions:
         for key, value in self.meta.items():
             if not (key and isinstance(key, str) and isinstance(value, str)):
                 raise InputError(f"--meta takes KEY=VALUE as text, not {key!r} and {value!r}.")
+            if re.search("[\ud800-\udfff]", key + value):
+                raise InputError(f"--meta {key!r} is not UTF-8 text. Check the terminal's locale.")
         self._check_variants()
         self._check_trials()
         self._check_accuracy()

@@ -1,9 +1,11 @@
 """From the user's model to a manifest and its files: load, simplify, convert, judge."""
 
 import contextlib
+import os
 import shutil
 import tempfile
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,9 +19,10 @@ from host_tools.builder.original import Original, default_name, open_original
 from host_tools.builder.preparation import find_preparation
 from host_tools.builder.samples import load_samples
 from host_tools.builder.shelf import shelve
+from host_tools.builder.steps import launch_on_host
 from host_tools.builder.variants import RECIPES
 from host_tools.builder.worker import Worker
-from host_tools.builder.workshop import Workshop, launch_on_host, own_variant
+from host_tools.builder.workshop import Workshop, own_variant
 from host_tools.converters.base import Converted
 from host_tools.targets import find_target
 from sdk.accuracy.golden import write_tensors
@@ -27,6 +30,7 @@ from sdk.accuracy.tensor_file import TensorFile
 from sdk.bundle.manifest import Blob, Golden, LeftOut, Manifest, Variant
 from sdk.children import Progress, ignore_progress
 from sdk.errors import ConversionError, EdgeError, InputError
+from sdk.hardware.board import read_board
 from sdk.interface import Interface
 from sdk.version import VERSION
 
@@ -35,6 +39,7 @@ if TYPE_CHECKING:
 
 _TOOLS = {
     "onnxruntime": ("onnx", "onnx-ir", "onnxruntime", "onnxsim", "onnxslim"),
+    "openvino": ("openvino",),
     "litert": ("ai-edge-litert",),
 }
 _TFLITE_NOTE = "TFLite is left out, to keep this quick. To race it too, add --tflite"
@@ -136,7 +141,8 @@ def _wanted_variants(original: Original, options: BuildOptions) -> tuple[str, ..
         for name in options.variants if options.samples is None else ():
             if RECIPES[name].needs_samples and name not in options.variant_files:
                 raise InputError(f"{name} is calibrated on real inputs. Add --samples.")
-        return options.wanted_variants
+        is_open = options.target == "local" and options.samples is not None and not options.variants
+        return (*options.wanted_variants, *(["onnx-bf16"] if is_open and _has_bf16() else []))
     possible = (own_variant(original), *(["edgetpu-int8"] if original.precision == "int8" else []))
     for name in (*options.variants, *options.variant_files):
         if name not in possible:
@@ -149,6 +155,13 @@ def _wanted_variants(original: Original, options: BuildOptions) -> tuple[str, ..
     return (possible[0], *(name for name in options.wanted_variants if name == "edgetpu-int8"))
 
 
+def _has_bf16() -> bool:
+    """Whether this computer can check the variant, and then race it."""
+    skipped = os.environ.get("EDGE_SKIP_RUNTIMES", "")
+    has_runtime = find_spec("openvino") is not None and "openvino" not in skipped
+    return has_runtime and "avx512_bf16" in read_board().features
+
+
 def _shelve_tensors(tensors: TensorFile, shelf: Path) -> Blob:
     write_tensors(shelf / "tensors", tensors)
     return shelve(shelf / "tensors", shelf)
@@ -157,7 +170,7 @@ def _shelve_tensors(tensors: TensorFile, shelf: Path) -> Blob:
 def _tool_versions(original: Original, variants: tuple[Variant, ...]) -> dict[str, str]:
     versions = {"edgeship": VERSION}
     runtimes = {original.runtime, *(RECIPES[variant.name].runtime for variant in variants)}
-    if len(runtimes) > 1:
+    if "litert" in runtimes - {original.runtime}:
         from host_tools.converters.tflite_environment import CONVERTER
 
         tool, _, version = CONVERTER.partition("==")

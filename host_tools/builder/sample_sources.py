@@ -1,7 +1,6 @@
 """Finds the user's samples in an archive, a mapping or a folder, and reads them one at a time."""
 
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -10,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from host_tools.builder import pictures
-from host_tools.builder.arrays import by_input, fit_row, open_arrays
+from host_tools.builder.arrays import by_input, fit_row, open_arrays, row_of
+from host_tools.builder.folder_labels import classes_by_folder
 from host_tools.builder.options import PathLike
 from sdk.errors import InputError
 from sdk.interface import Array, Interface, Preparation, TensorSpec
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
-_LITTER = ("thumbs.db", "desktop.ini", "__macosx")
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 
 
 class Row(NamedTuple):
@@ -34,6 +34,7 @@ class Rows(NamedTuple):
     notes: tuple[str, ...] = ()
     # Where every row is an image file: that file, and its class.
     pictures: Sequence[tuple[Path, int | None]] = ()
+    guessed_classes: int = 0
 
 
 def find_rows(source: PathLike | Mapping[str, Any], interface: Interface, scratch: Path) -> Rows:
@@ -74,7 +75,7 @@ def _table(arrays: Mapping[str, Any], interface: Interface, origin: str) -> Rows
     def read(index: int) -> Row:
         try:
             row = {
-                name: np.asarray(rows[index if name in lengths else 0])
+                name: row_of(rows, index if name in lengths else 0)
                 for name, rows in columns.items()
             }
         except ValueError as cause:
@@ -92,7 +93,7 @@ def _column(value: Any, spec: TensorSpec, preparation: Preparation | None) -> An
     """The rows of an array, which may also be a single sample with no axis for rows."""
     if isinstance(value, list | tuple):
         return value
-    array = np.asarray(value)
+    array = value if isinstance(value, np.memmap) else np.asarray(value)
     if array.ndim == 0:
         return [array]
     if is_pixels(array, spec, preparation):
@@ -116,12 +117,17 @@ def _folder(folder: Path, interface: Interface, scratch: Path) -> Rows:
         raise InputError(f"'{folder}' has no images, .npy or .npz files. Check --samples.")
     notes = []
     if others := sorted({path.suffix.lower() or path.name for path in set(found) - set(files)}):
-        notes.append(f"{len(found) - len(files)} files are no samples: {', '.join(others[:5])}")
-    classes, note = _classes([path.relative_to(folder) for path in files], interface.class_names)
+        kinds = ", ".join(others[:5]).encode(errors="replace").decode()
+        notes.append(f"{len(found) - len(files)} of the files are not samples: {kinds}")
+    root = Path(os.path.commonpath([path.parent for path in files]))
+    folders = [path.name for path in root.iterdir() if path.is_dir() and _is_wanted(path.name)]
+    classes = classes_by_folder(
+        [path.relative_to(root) for path in files], folders, interface.class_names
+    )
 
     def read(index: int) -> Row:
         path = files[index]
-        label = classes[index] if classes else None
+        label = classes.numbers[index] if classes.numbers else None
         if path.suffix.lower() in _ARRAY_SUFFIXES:
             arrays, own = by_input(open_arrays(path, scratch), interface.inputs, f"'{path}'")
             return Row(f"'{path}'", arrays, label if own is None else own)
@@ -136,51 +142,23 @@ def _folder(folder: Path, interface: Interface, scratch: Path) -> Rows:
         return Row(f"'{path}'", {interface.preparation.input: pictures.read_picture(path)}, label)
 
     has_arrays = any(path.suffix.lower() in _ARRAY_SUFFIXES for path in files)
-    labelled = () if has_arrays else list(zip_longest(files, classes))
-    return Rows(len(files), read, (*notes, *note), labelled)
+    labelled = () if has_arrays else list(zip_longest(files, classes.numbers))
+    return Rows(len(files), read, (*notes, *classes.notes), labelled, classes.guessed)
 
 
 def _files_in(folder: Path) -> list[Path]:
     def refuse(cause: OSError) -> None:
         raise InputError(f"Cannot read '{cause.filename}': {cause.strerror}. Check its rights.")
 
-    def is_wanted(name: str) -> bool:
-        return not name.startswith(".") and name.lower() not in _LITTER
-
     files = []
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         here = Path(parent)
         above = {path.resolve() for path in (here, *here.parents)}
         # A link back to a folder above would never end.
-        folders[:] = [n for n in folders if is_wanted(n) and (here / n).resolve() not in above]
-        files += [here / name for name in names if is_wanted(name)]
+        folders[:] = [n for n in folders if _is_wanted(n) and (here / n).resolve() not in above]
+        files += [here / name for name in names if _is_wanted(name)]
     return sorted(files, key=lambda path: path.parts)
 
 
-def _classes(files: Sequence[Path], names: Sequence[str]) -> tuple[list[int], tuple[str, ...]]:
-    """The class of each file by its sub-folder, or none; and what the user should know of that."""
-    folders = sorted({path.parts[0] for path in files if len(path.parts) > 1})
-    if len(folders) < 2:
-        return [], ()
-    if any(len(path.parts) == 1 for path in files):
-        return [], ("sub-folders give no labels, because some samples are in none",)
-    by_name = {_plain(name): number for number, name in enumerate(names)}
-    unknown = [folder for folder in folders if _plain(folder) not in by_name]
-    notes: tuple[str, ...] = ()
-    if not unknown:
-        numbers = {folder: by_name[_plain(folder)] for folder in folders}
-    elif all(folder.isdecimal() for folder in folders):
-        numbers = {folder: int(folder) for folder in folders}
-    elif names:
-        return [], (f"sub-folders give no labels, because {unknown[0]!r} is not a class name",)
-    else:
-        numbers = {folder: number for number, folder in enumerate(folders)}
-        notes = (
-            "sub-folders are taken as classes in alphabetical order; --class-names sets another",
-        )
-    return [numbers[path.parts[0]] for path in files], notes
-
-
-def _plain(name: str) -> str:
-    """A class name as a folder can spell it: "T-shirt/top" is also "t_shirt_top"."""
-    return re.sub(r"[\W_]+", "", name.casefold()) or name
+def _is_wanted(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in _LITTER

@@ -33,6 +33,8 @@ class Samples:
     labels: Sequence[Array] | None = None
     synthetic: bool = False
     notes: tuple[str, ...] = ()
+    # How many sub-folders there are, where only their order gave the labels.
+    guessed_classes: int = 0
 
     def split(self, calibrate: bool) -> tuple[list[int], list[int]]:
         """Indices of the samples that calibrate, and of the others, which judge."""
@@ -72,7 +74,7 @@ def load_samples(
         into=folder,
         title=f"Reading {len(chosen)} images" if pictures else "",
     )
-    return Samples(feeds, _all_or_none(labels), notes=(*notes, *remarks))
+    return Samples(feeds, _all_or_none(labels), False, (*notes, *remarks), rows.guessed_classes)
 
 
 def _write_feeds(
@@ -152,9 +154,8 @@ def _all_or_none(labels: list[Any]) -> list[Array] | None:
 
 
 def _range_warning(feeds: TensorFile, preparation: Preparation) -> list[str]:
-    ends = np.array(
-        [(x.min(), x.max()) for x in (feed[preparation.input] for feed in feeds)], float
-    )
+    images = (feed[preparation.input] for feed in feeds)
+    ends = np.array([(image.min(), image.max()) for image in images], float)
     low, high = ends.min(), ends.max()
     least, most = implied_range(preparation)
     span = most - least

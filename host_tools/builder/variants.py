@@ -28,12 +28,17 @@ class Recipe:
     # It searches for a form within the limit, once the first of these that applies has missed it.
     rescues: tuple[str, ...] = ()
 
+    @property
+    def is_onnx(self) -> bool:
+        return self.runtime != "litert"
+
 
 RECIPES = {
     recipe.name: recipe
     for recipe in (
         Recipe("onnx-fp32", "fp32", "onnxruntime", None),
         Recipe("onnx-fp16", "fp16", "onnxruntime", f"{_IN}.fp16:to_fp16", calibrates=True),
+        Recipe("onnx-bf16", "bf16", "openvino", None),
         Recipe(
             "onnx-int8",
             "int8",

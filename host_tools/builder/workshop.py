@@ -2,9 +2,7 @@
 
 import contextlib
 import dataclasses
-import re
 import tempfile
-from functools import cached_property
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -16,47 +14,22 @@ from host_tools.builder.judge import Judge
 from host_tools.builder.options import BuildOptions, PathLike
 from host_tools.builder.original import Original
 from host_tools.builder.rescue import UNSTEERED_NOTE, plan_rehearsal, why_not_search
-from host_tools.builder.shelf import Stored, shelve
+from host_tools.builder.shelf import Stored
+from host_tools.builder.steps import Steps, launch_on_host
 from host_tools.builder.variants import RECIPES, Recipe
 from host_tools.builder.worker import Worker
 from host_tools.converters.base import Converted, NotApplicableError, Source
-from host_tools.targets import Target, find_target
-from sdk.accuracy.check import ROUNDING_SNR
+from host_tools.targets import find_target
 from sdk.accuracy.golden import worst_snr
 from sdk.accuracy.noise import Mismatch
 from sdk.accuracy.tensor_file import TensorFile
 from sdk.bundle.manifest import Accuracy, LeftOut, Variant
 from sdk.children import report_progress
-from sdk.errors import ConversionError, EdgeError, InputError, UnavailableError
-from sdk.interface import TensorSpec
-from sdk.limits import MIB
-from sdk.runtimes.base import Launch, allowed_cpus
-from sdk.text import one_line
+from sdk.errors import EdgeError, InputError, UnavailableError
 
-_STEPS = "host_tools.builder.onnx_steps"
 _EXAMPLES = 4
-# A model this small takes longer to hand to other threads than to run.
-_SMALL_BYTES = 2 * MIB
+_FINEST_FIRST = ("fp32", "fp16", "bf16", "int8")
 NOISE_PROVES_NOTHING = "only real inputs can prove int8; add --samples"
-
-
-def launch_on_host(original: Original, file: Converted, runtime: str, target: Target) -> Launch:
-    # Threads that spin while they wait make a build crawl on a busy computer.
-    settings = {"session.intra_op.allow_spinning": "0"}
-    if target.name != "local":
-        # int8 products saturate on x86 without VNNI and never on Arm, so take the slow, exact way.
-        settings["session.x64quantprecision"] = "1"
-    return Launch(
-        path=str(file.path),
-        runtime=runtime,
-        provider="cpu",
-        threads=allowed_cpus() if original.size > _SMALL_BYTES else 1,
-        inputs=original.inputs,
-        outputs=original.judged,
-        input_bindings=file.input_bindings,
-        output_bindings=file.output_bindings,
-        settings=settings,
-    )
 
 
 class Workshop:
@@ -70,16 +43,15 @@ class Workshop:
         folder: Path,
         cache: Cache | None = None,
     ) -> None:
-        self.shelf = folder / "shelf"
-        self.shelf.mkdir()
         self._original, self._options, self._judge = original, options, judge
         self._golden, self._worker, self._folder = golden, worker, folder
         self._cache = cache or Cache(worker.progress)
         self._target = find_target(options.target)
+        self._steps = Steps(original, self._target, judge, worker, folder, self._cache)
+        self.shelf = self._steps.shelf
         self._built: dict[str, Converted] = {}
         self._failures: dict[str, EdgeError] = {}
         self._results: dict[str, Variant | LeftOut] = {}
-        self._answers: dict[Path, TensorFile] = {}
         if original.runtime == "litert":
             self._built[own_variant(original)] = Converted(original.path)
 
@@ -98,24 +70,27 @@ class Workshop:
 
     def _make(self, name: str) -> Variant | LeftOut:
         recipe, named = RECIPES[name], name in self._options.variants
-        is_new_int8 = recipe.precision == "int8" and self._original.precision != "int8"
-        is_unprovable = is_new_int8 and self._judge.samples.synthetic
+        is_coarse = recipe.precision in ("int8", "bf16") and self._original.precision != "int8"
+        is_unprovable = is_coarse and self._judge.samples.synthetic
+        unproven = NOISE_PROVES_NOTHING.replace("int8", recipe.precision)
         if is_unprovable and not (named or recipe.needs_samples):
-            return LeftOut(name, "unproven", NOISE_PROVES_NOTHING)
+            return LeftOut(name, "unproven", unproven)
         try:
             converted = self.convert(recipe)
-            stored = self._store(converted, recipe)
+            stored = self._steps.store(converted, recipe)
             shipped = dataclasses.replace(converted, path=self.shelf / stored.file.sha256)
-            answers = self._run(converted.stand_in or shipped, recipe.runtime, f"Checking {name}")
+            answers = self._steps.run(converted.stand_in or shipped, recipe, f"Checking {name}")
         except EdgeError as error:
             if isinstance(error, InputError) and name in self._options.variant_files:
                 raise
             is_absent = isinstance(error, NotApplicableError | UnavailableError)
-            return LeftOut(name, "unavailable" if is_absent else "failed", self._reason(error))
+            return LeftOut(
+                name, "unavailable" if is_absent else "failed", self._steps.reason(error)
+            )
         accuracy = self._judge.verdict(answers)
         if is_unprovable and accuracy.verdict != "inaccurate":
             accuracy = msgspec.structs.replace(
-                accuracy, verdict="unproven", samples_needed=None, reason=NOISE_PROVES_NOTHING
+                accuracy, verdict="unproven", samples_needed=None, reason=unproven
             )
         if accuracy.verdict == "passed" or (accuracy.verdict == "unproven" and named):
             return self._variant(recipe, converted, stored, accuracy, answers)
@@ -136,9 +111,7 @@ class Workshop:
             return LeftOut(recipe.name, "inaccurate", str(mismatch), stored.size)
         return Variant(
             name=recipe.name,
-            precision=max(
-                recipe.precision, self._original.precision, key=("fp32", "fp16", "int8").index
-            ),
+            precision=max(recipe.precision, self._original.precision, key=_FINEST_FIRST.index),
             file=stored.file,
             accuracy=accuracy,
             golden_snr_db=golden_snr_db,
@@ -176,9 +149,9 @@ class Workshop:
             # The user's own file may come with the one that it was made from.
             with contextlib.suppress(*([EdgeError] if file else [])):
                 self.convert(RECIPES[recipe.built_from])
-        base = Converted(original.path) if is_ready_made else self._simplified
-        if recipe.runtime == "onnxruntime":
-            base = self._fitted
+        base = Converted(original.path) if is_ready_made else self._steps.simplified
+        if recipe.is_onnx:
+            base = self._steps.fitted
         if recipe.converter is None:
             return base
         rehearsal = None
@@ -188,7 +161,7 @@ class Workshop:
         source = Source(
             path=base.path,
             inputs=original.inputs,
-            outputs=original.outputs if is_ready_made else self._outputs_of(base.path),
+            outputs=original.outputs if is_ready_made else self._steps.outputs_of(base.path),
             calibration=self._judge.calibration,
             examples=(self._judge.calibration or self._judge.samples.feeds)[:_EXAMPLES],
             target=self._target,
@@ -209,9 +182,9 @@ class Workshop:
             try:
                 converted: Converted = self._worker.call(_call_converter, *call)
             except NotApplicableError as error:
-                if recipe.runtime != "onnxruntime":  # It may lack a tool, which is there next time.
+                if not recipe.is_onnx:  # It may lack a tool, which is there next time.
                     raise
-                return self._reason(error)
+                return self._steps.reason(error)
             return converted
 
         result = self._cache.step(
@@ -224,94 +197,6 @@ class Workshop:
         if isinstance(result, str):
             raise NotApplicableError(result)
         return result
-
-    @cached_property
-    def _simplified(self) -> Converted:
-        source, path = self._original.path, self._folder / "simple.onnx"
-        try:
-            simple = self._cache.step(
-                lambda: Converted(path, notes=self._step("simplify_file", source, path)),
-                Converted,
-                given=("simplify", source),
-                into=self._folder,
-                title="Simplifying the graph",
-                # A note may tell of an optimizer that ran out of time or memory.
-                lasting=lambda made: not made.notes,
-            )
-            self._require_same_answers(path)
-        except EdgeError as error:
-            note = f"the graph is not simplified: {self._reason(error)}"
-            return Converted(source, notes=(note,))
-        return Converted(path, notes=tuple(map(self._reason, simple.notes)))
-
-    @cached_property
-    def _fitted(self) -> Converted:
-        """The simplified graph, within the target's opset and IR version."""
-        base = self._simplified
-        path, notes = self._cache.step(
-            lambda: self._step("fit_to_target", base.path, self._target, self._folder / "fit.onnx"),
-            tuple[Path | None, tuple[str, ...]],
-            given=("fit", base.path, self._target),
-            into=self._folder,
-        )
-        path = path or base.path
-        if notes:
-            try:
-                self._require_same_answers(path)
-            except EdgeError as error:
-                opset = self._target.max_opset
-                raise NotApplicableError(
-                    f"{notes[0]} for the target, and then fails ({self._reason(error)}); "
-                    f"export the model with opset {opset}"
-                ) from error
-        return Converted(path, notes=(*base.notes, *notes))
-
-    def _require_same_answers(self, path: Path) -> None:
-        stored = self._store(Converted(path), RECIPES["onnx-fp32"], find_target("local"))
-        answers = self._run(Converted(self.shelf / stored.file.sha256), "onnxruntime")
-        try:
-            snr_db, where = worst_snr(self._judge.expected, answers)
-        except Mismatch as mismatch:
-            raise ConversionError(str(mismatch)) from mismatch
-        if snr_db < ROUNDING_SNR:
-            raise ConversionError(f"that changes {where}, to a signal to noise of {snr_db:.0f} dB")
-
-    def _store(self, converted: Converted, recipe: Recipe, target: Target | None = None) -> Stored:
-        if recipe.runtime != "onnxruntime":
-            return Stored(shelve(converted.path, self.shelf, keep=True))
-        target = target or self._target
-
-        def store() -> tuple[Stored, list[Path]]:
-            stored = self._step("store_onnx", converted, target, self.shelf)
-            return stored, [self.shelf / blob.sha256 for blob in stored.blobs]
-
-        given = ("store", converted.path, target.max_opset, target.max_ir_version)
-        return self._cache.step(store, tuple[Stored, list[Path]], given=given, into=self.shelf)[0]
-
-    def _outputs_of(self, path: Path) -> tuple[TensorSpec, ...]:
-        outputs: tuple[TensorSpec, ...] = self._cache.step(
-            lambda: self._step("outputs_of", path),
-            tuple[TensorSpec, ...],
-            given=("outputs", path),
-            into=self._folder,
-        )
-        return outputs
-
-    def _run(self, file: Converted, runtime: str, title: str = "") -> TensorFile:
-        """Files on the shelf are named by content, so one that is there twice runs once."""
-        if file.path not in self._answers:
-            launch = launch_on_host(self._original, file, runtime, self._target)
-            self._answers[file.path] = self._judge.run(launch, title)
-        return self._answers[file.path]
-
-    def _step(self, name: str, *arguments: Any) -> Any:
-        return self._worker.call(f"{_STEPS}:{name}", *arguments)
-
-    def _reason(self, error: EdgeError | str) -> str:
-        """The error without what changes from run to run, since it goes into the manifest."""
-        folders = "|".join(re.escape(str(path)) for path in (self._folder, tempfile.gettempdir()))
-        text = re.sub(rf"(?:{folders})[\\/][^\s'\":,)]*", "<file>", str(error))
-        return one_line(re.sub(r"\d{4}-\d\d-\d\d[ T][\d:.]+|0x[0-9a-f]{6,}", "", text))
 
 
 def own_variant(original: Original) -> str:

@@ -3,15 +3,43 @@
 import importlib
 import pkgutil
 from collections.abc import Sequence
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from host_tools.cli import commands
-from host_tools.cli.output import PlainConsole, print_json
+from host_tools.cli.output import PlainConsole, as_utf8, print_json
 from sdk.errors import EdgeError, InputError
 from sdk.version import VERSION
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+# As people come to need them: deploying, the fleet, then the tools for one model.
+_ORDER = (
+    *("deploy", "build", "status", "rollback", "remove", "logs", "bench", "doctor", "dashboard"),
+    *("init", "device", "key", "hub"),
+    *("inspect", "simplify", "extract", "split", "edit", "convert", "quantize", "compare"),
+)
+
+
+class _Commands(TyperGroup):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        places = {name: place for place, name in enumerate(_ORDER)}
+        listed = sorted(self.commands, key=lambda name: places.get(name, len(places)))
+        self.commands = {name: self.commands[name] for name in listed}
+        _keep_summaries_whole(self)
+
+
+def _keep_summaries_whole(group: Any) -> None:
+    """Without a `short_help`, a list of commands cuts each summary to one line."""
+    for command in getattr(group, "commands", {}).values():
+        command.short_help = command.short_help or (command.help or "").partition("\n\n")[0]
+        _keep_summaries_whole(command)
+
+
+app = typer.Typer(
+    cls=_Commands, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
 for _module in pkgutil.iter_modules(commands.__path__):
     app.add_typer(importlib.import_module(f"{commands.__name__}.{_module.name}").app)
 
@@ -35,15 +63,18 @@ def run(arguments: Sequence[str]) -> int:
         return 130
     except typer.TyperException as error:
         message, status = _usage_message(error), 2
-    except (EdgeError, OSError) as error:
+    except EdgeError as error:
         message, status = str(error), 2 if isinstance(error, InputError) else 1
+    except OSError as error:
+        about_a_file = f"Cannot use '{error.filename}': {error.strerror}. Check the path."
+        message, status = about_a_file if error.filename else str(error), 1
     PlainConsole(stderr=True).line_of(f"Error: {message}", style="red")
     if "--json" in arguments:
-        print_json({"error": message})
+        print_json({"error": as_utf8(message)})
     return status
 
 
 def _usage_message(error: Exception) -> str:
     command = getattr(getattr(error, "ctx", None), "command_path", "edge")
     said = error.format_message() if hasattr(error, "format_message") else str(error)
-    return f"{said} See `{command} --help`."
+    return f"{said if said.endswith(('.', '?')) else said + '.'} See `{command} --help`."

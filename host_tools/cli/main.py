@@ -1,6 +1,7 @@
 """Entry point of `edge`. Devices have it too, so it must load on their Python."""
 
 import importlib.util
+import io
 import signal
 import sys
 
@@ -17,6 +18,8 @@ def main() -> int:
         return 2
     from host_tools.cli.app import run
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may be beyond the output's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     # Being terminated cleans up just as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     return run(sys.argv[1:])

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
-from host_tools.cli.values import parse_floats, parse_pairs, parse_shapes
+from host_tools.cli.values import parse_amount, parse_floats, parse_pairs, parse_shapes
 from sdk.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,7 +24,13 @@ def _many(flag: str, metavar: str, summary: str) -> Any:
     return Option(flag, metavar=metavar, help=f"{summary} May be repeated.")
 
 
-Target = Annotated[str | None, Option(metavar="KIND", help="local, rpi, jetson or coral.")]
+def _lower(text: str | None) -> str | None:
+    return text and text.lower()
+
+
+Target = Annotated[
+    str | None, Option(metavar="KIND", callback=_lower, help="local, rpi, jetson or coral.")
+]
 Devices = Annotated[list[str] | None, _many("--device", "NAME", "A device, by its name.")]
 Tags = Annotated[list[str] | None, _many("--tag", "KEY=VALUE", "A tag of the devices.")]
 Yes = Annotated[bool, Option("--yes", help="Go ahead on several devices without asking.")]
@@ -95,21 +101,21 @@ def sample_options(
     return {
         "samples": samples,
         "shapes": parse_shapes(shape),
-        "preprocess": preprocess,
-        "fit": fit,
+        "preprocess": _lower(preprocess),
+        "fit": _lower(fit),
         "scale": None if scale is None else _parse_scale(scale),
         "mean": None if mean is None else parse_floats(mean, "--mean"),
         "std": None if std is None else parse_floats(std, "--std"),
-        "channels": channels,
+        "channels": _lower(channels),
     }
 
 
 def accuracy_options(
     max_drop: Annotated[
-        float, Option(metavar="POINTS", help="The accuracy that a variant may lose.")
-    ] = 1.0,
+        str, Option(metavar="POINTS", help="The accuracy that a variant may lose.")
+    ] = "1",
     min_snr: Annotated[
-        float | None, Option(metavar="DB", help="The limit for outputs that are not class scores.")
+        str | None, Option(metavar="DB", help="The limit for outputs that are not class scores.")
     ] = None,
     task: Annotated[
         str | None, Option(metavar="TASK", help="Judge the output as: classify or detect.")
@@ -118,7 +124,12 @@ def accuracy_options(
         str | None, Option(metavar="MODULE:FUNCTION", help="Judge by your own measure.")
     ] = None,
 ) -> "BuildKeywords":
-    return {"max_drop": max_drop, "min_snr": min_snr, "task": task, "metric": metric}
+    return {
+        "max_drop": parse_amount(max_drop, "--max-drop", "%"),
+        "min_snr": None if min_snr is None else parse_amount(min_snr, "--min-snr", "dB"),
+        "task": _lower(task),
+        "metric": metric,
+    }
 
 
 def bundle_options(
@@ -145,7 +156,7 @@ def bundle_options(
 ) -> "BuildKeywords":
     options: BuildKeywords = {
         "name": name,
-        "variants": variant or (),
+        "variants": [each.lower() for each in variant or ()],
         "variant_files": parse_pairs(variant_file, "--variant-file"),
         "trials": trials,
         "meta": parse_pairs(meta, "--meta"),

@@ -31,7 +31,7 @@ class PlainConsole(Console):
             self.width = max(self.width, 120)
 
     def render_str(self, text: str, **options):  # type: ignore[no-untyped-def]  # noqa: ANN003, ANN201
-        return super().render_str(printable(text), **options)
+        return super().render_str(printable(as_utf8(text)), **options)
 
     def line_of(self, text: str, style: str | None = None) -> None:
         """Print a line that may be copied, so never broken by wrapping."""
@@ -90,7 +90,12 @@ def showing_progress() -> Iterator[Progress]:
     yield print_step
 
 
+def as_utf8(text: str) -> str:
+    """A file's name may hold bytes that are no text, and that JSON cannot carry."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def _encode_path(value: object) -> str:
     if isinstance(value, PurePath):
-        return str(value)
+        return as_utf8(str(value))
     raise NotImplementedError(f"{type(value).__name__} has no JSON form")

@@ -79,14 +79,15 @@ def build(
     path = Path(output)
     if not is_bundle_path(path):
         raise InputError(f"{path} is no name for a bundle. End it in {BUNDLE_SUFFIX}.")
-    if not path.absolute().parent.is_dir() or path.is_dir():
+    written = Path(os.path.realpath(path))  # A link stays one.
+    if not written.parent.is_dir() or written.is_dir():
         raise InputError(f"Cannot write {path}: its folder is missing, or it is one. Check -o.")
-    if not os.access(path.absolute().parent, os.W_OK):
+    if not os.access(written.parent, os.W_OK):
         raise InputError(f"Cannot write {path}: its folder is read-only. Choose another with -o.")
     chosen, fleet = build_options(target, options), Fleet.open()
     with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
         manifest, data, seal = _build_and_seal(fleet, model, chosen, Path(folder), progress)
-        write_bundle(path, data, seal, Path(folder))
+        write_bundle(written, data, seal, Path(folder))
     summary = summarise(manifest, Blob.of_bytes(data).sha256, manifest.name)
     return BuiltBundle(**vars(summary), path=path, size=path.stat().st_size)
 

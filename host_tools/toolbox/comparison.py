@@ -183,11 +183,11 @@ def _judge(
     reference = replace(first.launch, outputs=tensors)
     candidate = replace(second.launch, outputs=second.tensors) if selects else second.launch
 
-    worker.progress(f"Running both on {len(samples.feeds)} samples")
     names = first.class_names or second.class_names
     judged_launch = replace(reference, outputs=judged)
     judge = Judge(judged_launch, samples, options, worker, folder, class_names=names)
     expected = judge.expected if judged == tensors else judge.run(reference)
+    worker.progress("Running the second model")
     alignment: Alignment = worker.call(align, reference, candidate, samples.feeds)
     answers: TensorFile = worker.call(
         run_aligned, candidate, alignment, samples.feeds, expected, folder / "aligned"

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from host_tools.builder.class_names import find_class_names
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.original import Original, open_original
+from host_tools.builder.steps import launch_on_host
 from host_tools.builder.worker import Worker
-from host_tools.builder.workshop import launch_on_host
 from host_tools.converters.base import Converted
 from host_tools.converters.pytorch import export_torchscript
 from host_tools.converters.tflite_file import describe

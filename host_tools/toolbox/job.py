@@ -11,9 +11,10 @@ from host_tools.builder.judge import Judge
 from host_tools.builder.original import open_original
 from host_tools.builder.preparation import find_preparation
 from host_tools.builder.samples import load_samples
+from host_tools.builder.steps import launch_on_host
 from host_tools.builder.variants import Recipe
 from host_tools.builder.worker import Worker
-from host_tools.builder.workshop import Workshop, launch_on_host
+from host_tools.builder.workshop import Workshop
 from host_tools.converters.base import Converted
 from host_tools.graph.loading import load_model
 from host_tools.graph.saving import check_destination

@@ -121,7 +121,7 @@ def edit(
         remove_nodes=remove_node or (),
         remove_outputs=remove_output or (),
         add_outputs=add_output or (),
-        rename=parse_pairs(rename, "--rename"),
+        rename=parse_pairs(rename, "--rename", at_last=True),
         batch=int(batch) if batch and batch.isdecimal() and len(batch) < 10 else batch,
         check=not no_check,
     )

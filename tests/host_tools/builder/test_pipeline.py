@@ -1,6 +1,5 @@
 import dataclasses
 import os
-from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +8,14 @@ import onnx_ir as ir
 import psutil
 import pytest
 
-from host_tools.builder import onnx_steps, workshop
+from host_tools.builder import onnx_steps
 from host_tools.builder.onnx_steps import store_onnx
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.original import default_name
 from host_tools.builder.pipeline import build_files
 from host_tools.builder.selections import judged_values
+from host_tools.builder.steps import Steps
 from host_tools.builder.variants import RECIPES
-from host_tools.builder.worker import Worker
 from host_tools.converters.base import Converted
 from host_tools.graph.optimizers import OPTIMIZERS
 from host_tools.targets import TARGETS
@@ -33,20 +32,11 @@ from tests.tools import ROOT
 X = {"x": normal(200, 64)}
 
 
-@pytest.fixture(scope="module")
-def warm_worker():
-    with Worker() as worker:
-        yield worker
-
-
 @pytest.fixture
-def build(tmp_path, warm_worker, monkeypatch):
-    """Builds share one real child process, which saves each test its start."""
-
+def build(tmp_path, shared_worker):
     def build(model, into="out", **options):
-        return build_files(model, BuildOptions(**options), tmp_path / into)
+        return build_files(model, BuildOptions(cache=False, **options), tmp_path / into)
 
-    monkeypatch.setattr("host_tools.builder.pipeline.Worker", lambda _: nullcontext(warm_worker))
     return build
 
 
@@ -62,7 +52,7 @@ def verdicts(manifest):
 
 
 def test_the_example_builds_alike_twice_and_passes_its_own_golden_check(tmp_path):
-    options = BuildOptions(samples=ROOT / "examples/fashion.npz")
+    options = BuildOptions(samples=ROOT / "examples/fashion.npz", cache=False)
     children = psutil.Process().children()
     first, second = (
         build_files(ROOT / "examples/fashion.onnx", options, tmp_path / name) for name in "ab"
@@ -73,7 +63,9 @@ def test_the_example_builds_alike_twice_and_passes_its_own_golden_check(tmp_path
         "onnx-fp32": "passed",
         "onnx-int8": "passed",
         "onnx-int8-dynamic": "unavailable",
+        "onnx-mixed": "unavailable",
     }
+    assert first.left_out[-1].reason == "not needed: onnx-int8 is within the limit"
     int8 = first.variant("onnx-int8")
     assert (int8.accuracy.measure, int8.accuracy.samples) == ("accuracy_drop", 2000 - 128)
     assert int8.size < first.variant("onnx-fp32").size / 3
@@ -94,6 +86,7 @@ def test_without_samples_only_floats_ship_and_the_notes_say_why(build, tmp_path)
         "onnx-fp32": "passed",
         "onnx-int8": "unavailable",
         "onnx-int8-dynamic": "unproven",
+        "onnx-mixed": "unavailable",
     }
     assert manifest.variants[0].accuracy.synthetic and "--samples" in manifest.notes[0]
 
@@ -156,29 +149,56 @@ def crash(source):
     os.abort()
 
 
-def use_converter(monkeypatch, function):
-    converter = f"tests.host_tools.builder.test_pipeline:{function.__name__}"
-    monkeypatch.setitem(
-        RECIPES, "onnx-int8", dataclasses.replace(RECIPES["onnx-int8"], converter=converter)
-    )
+def use_converter(monkeypatch, function, name="onnx-int8"):
+    converter = f"{function.__module__}:{function.__name__}"
+    monkeypatch.setitem(RECIPES, name, dataclasses.replace(RECIPES[name], converter=converter))
 
 
 def test_the_check_catches_scores_that_collapse(build, tmp_path, monkeypatch):
     use_converter(monkeypatch, quantize_everything)
     manifest = build(models.two_branch_detector(tmp_path / "m.onnx"), samples={"x": normal(99, 32)})
-    (collapsed,) = manifest.left_out
+    collapsed = manifest.left_out[0]
     assert collapsed.verdict == "inaccurate" and "channels 4 to 11" in collapsed.reason
 
 
 def test_a_crash_stops_no_other_variant_and_leaves_no_path(build, tmp_path, monkeypatch):
     use_converter(monkeypatch, crash)
     manifest = build(models.dense(tmp_path / "m.onnx"), samples=X)
-    assert list(verdicts(manifest).values()) == ["passed", "passed", "failed"]
+    assert list(verdicts(manifest).values()) == ["passed", "passed", "failed", "unavailable"]
     assert "no luck with <file>" in manifest.left_out[0].reason
 
 
+def show_rehearsal(source):
+    """Ships the float graph, and tells in its notes what a search was given."""
+    rehearsal = source.rehearsal
+    metric = rehearsal.criteria.metric and rehearsal.criteria.metric([], [])
+    counts = (len(source.calibration), len(rehearsal.expected), rehearsal.trials, metric)
+    return Converted(source.path, notes=(repr(counts),))
+
+
+def half(outputs, truth):
+    return 0.5
+
+
+def test_a_search_waits_for_int8_to_miss_the_limit_or_to_be_named(build, tmp_path, monkeypatch):
+    use_converter(monkeypatch, show_rehearsal, "onnx-mixed")
+    model, named = models.dense(tmp_path / "m.onnx"), {"variants": ["onnx-mixed"], "samples": X}
+    assert "not needed: onnx-int8-dynamic" in build(model, samples=X).left_out[-1].reason
+    rescued = build(model, samples=X, min_snr=90, trials=3).variant("onnx-mixed")
+    assert rescued.notes == ("(50, 50, 3, None)",) and rescued.accuracy.samples == 150
+    steered = build(model, metric="tests.host_tools.builder.test_pipeline:half", **named)
+    assert steered.variants[0].notes[0].endswith("0.5)")
+    unsteered = build(model, metric=lambda *_: 1, **named)
+    assert "went by signal to noise" in unsteered.variants[0].notes[1]
+
+
+def test_tflite_joins_the_usual_variants():
+    wanted = BuildOptions(tflite=True).wanted_variants
+    assert wanted == (*TARGETS["local"].variants, "tflite-fp32", "tflite-int8")
+
+
 def test_a_simplifier_that_changes_answers_is_overruled(build, tmp_path, monkeypatch):
-    step = workshop.Workshop._step
+    step = Steps._step
 
     def faulty(self, name, *arguments):
         if name != "simplify_file":
@@ -186,7 +206,7 @@ def test_a_simplifier_that_changes_answers_is_overruled(build, tmp_path, monkeyp
         models.dense(arguments[1], seed=9)
         return ()
 
-    monkeypatch.setattr(workshop.Workshop, "_step", faulty)
+    monkeypatch.setattr(Steps, "_step", faulty)
     variant = build(models.dense(tmp_path / "m.onnx")).variants[0]
     assert variant.accuracy.snr_db == 150 and "not simplified" in variant.notes[0]
 
@@ -234,7 +254,7 @@ def test_a_failed_optimizer_shows_in_the_notes(build, tmp_path, monkeypatch):
         raise RuntimeError("no luck")
 
     monkeypatch.setitem(OPTIMIZERS, "onnxslim", broken)
-    monkeypatch.setattr(workshop.Workshop, "_step", lambda _, s, *a: getattr(onnx_steps, s)(*a))
+    monkeypatch.setattr(Steps, "_step", lambda _, s, *a: getattr(onnx_steps, s)(*a))
     (variant,) = build(models.dense(tmp_path / "m.onnx")).variants
     assert variant.notes == ("onnxslim failed and was left out: no luck",)
 
@@ -339,9 +359,8 @@ def test_a_metric_is_found_in_the_working_folder(build, tmp_path, monkeypatch):
         "    return 1 - max(abs(a['y'] - b['y']).max() for a, b in zip(outputs, original))\n"
     )
     manifest = build(models.dense(tmp_path / "m.onnx"), samples=X, metric="my_measures:close")
-    assert {item.accuracy.measure for item in (*manifest.variants, *manifest.left_out)} == {
-        "metric_drop"
-    }
+    judged = (*manifest.variants, *manifest.left_out)
+    assert {item.accuracy.measure for item in judged if item.accuracy} == {"metric_drop"}
     assert verdicts(manifest)["onnx-int8"] == "inaccurate"
     with pytest.raises(InputError, match="Did you mean 'close'"):
         build("m.onnx", samples=X, metric="my_measures:clse")
@@ -386,7 +405,7 @@ def test_twin_node_names_and_weights_among_the_inputs_do_no_harm(build, tmp_path
     }"""
     manifest = build(models.save(tmp_path / "m.onnx", text, w=normal(64, 16) / 9), samples=X)
     assert [spec.name for spec in manifest.interface.inputs] == ["x"]
-    assert list(verdicts(manifest).values()) == ["passed"] * 3
+    assert list(verdicts(manifest).values()) == ["passed"] * 3 + ["unavailable"]
 
 
 def test_names_in_other_scripts_stay_apart():

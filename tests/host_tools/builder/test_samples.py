@@ -69,6 +69,8 @@ def test_lone_samples_scalars_and_fixed_batches(load):
     ("arrays", "message"),
     [
         ({"xs": CLEAN}, "Did you mean 'x'"),
+        ({"images": CLEAN, "labels": np.arange(5)}, "rename 'images'"),
+        ({"x": CLEAN, "y": np.arange(5)}, "name it 'labels'"),
         ({"labels": np.arange(5)}, "no array for the input 'x'"),
         ({"x": CLEAN[..., :5]}, r"shape \(3, 8, 5\).*\(N, 3, 8, 6\)"),
         ({"x": CLEAN.astype(np.uint8)}, "--preprocess"),
@@ -113,7 +115,7 @@ def test_pictures_of_every_kind_give_the_same_pixels(load, tmp_path):
         (tmp_path / litter).write_text("?")
     samples = load(tmp_path, **PLAIN)
     assert joined(samples).shape == (8, 3, 8, 6) and (joined(samples) == grey).all()
-    assert samples.notes == ("1 files are no samples: .txt",)
+    assert samples.notes == ("1 of the files are not samples: .txt",)
     with pytest.raises(InputError, match="never guessed"):
         load(tmp_path)
     (tmp_path / "broken.jpg").write_text("?")
@@ -128,14 +130,32 @@ def test_pictures_of_every_kind_give_the_same_pixels(load, tmp_path):
         (["Cat", "t_shirt"], ("T-shirt", "dog", "cat"), [2, 0]),
         (["10", "2"], (), [10, 2]),
         (["day", "night"], ("cat", "dog"), None),
+        (["val/cat", "val/dog"], (), [0, 1]),
+        (["cafe\u0301", "tea"], ("tea", "caf\xe9"), [1, 0]),
+        (["crane", "tea"], ("crane", "tea", "crane"), None),
     ],
 )
 def test_sub_folders_give_labels(load, tmp_path, folders, names, labels):
     for size, folder in enumerate(folders, 5):
-        (tmp_path / folder).mkdir()
+        (tmp_path / folder).mkdir(parents=True)
         Image.new("RGB", (size, 40)).save(tmp_path / folder / "a.jpg")
     (tmp_path / folders[0] / "loop").symlink_to(tmp_path)
     assert load(tmp_path, names=names, **PLAIN).labels == labels
+
+
+def test_an_empty_class_keeps_its_number_and_thumbnails_are_no_samples(load, tmp_path):
+    (tmp_path / "b").mkdir()
+    for folder in ("a", "a/@eaDir", "c"):
+        (tmp_path / folder).mkdir()
+        Image.new("RGB", (6, 8)).save(tmp_path / folder / "a.jpg")
+    assert load(tmp_path, **PLAIN).labels == [0, 2]
+
+
+def test_a_mapped_array_of_the_callers_may_be_any_view(load, tmp_path):
+    np.save(tmp_path / "a.npy", CLEAN)
+    mapped = np.load(tmp_path / "a.npy", mmap_mode="r")
+    for part in (slice(None), slice(2, None), slice(None, None, 2)):
+        assert (joined(load({"x": mapped[part]})) == CLEAN[part]).all()
 
 
 def test_unprepared_floats_get_a_warning(load):
@@ -194,6 +214,11 @@ def test_a_preparation_must_suit_the_input(dtype, shape, message):
         ({"max_drop": float("nan")}, "--max-drop"),
         ({"min_snr": -3}, "--min-snr"),
         ({"max_drop": 2}, "no effect"),
+        ({"trials": 2}, "no effect"),
+        ({"trials": 0, "samples": "s"}, "from 1 to"),
+        ({"trials": 2, "samples": "s", "target": "jetson"}, "does not make"),
+        ({"tflite": True, "variants": ["onnx-fp32"]}, "Give one"),
+        ({"meta": {"by": "\udcff"}}, "UTF-8"),
         ({"task": "classify"}, "no effect"),
         ({"metric": "score", "samples": "s"}, "module:function"),
         ({"metric": "a:b", "task": "classify", "samples": "s"}, "only one"),
@@ -210,12 +235,32 @@ def test_bad_options_are_named(options, message):
         "\ufeffcafé\r\n\r\n tea cup \r\n".encode(),
         "café\ntea cup".encode("utf-16"),
         "0 café\n1  tea cup\n".encode(),
+        "cafe\u0301\ntea\xa0cup".encode(),
+        '0,café\n1,"tea cup"'.encode(),
+        '"café"\n"tea cup"'.encode(),
+        '{"dim": 8, "id2label": {"0": "café", "1": "tea cup"}}'.encode(),
         b'{"1": "tea cup", "0": "caf\\u00e9"}',
     ],
 )
 def test_class_names_as_people_save_them(tmp_path, content):
     (tmp_path / "names.txt").write_bytes(content)
     assert find_class_names(tmp_path / "names.txt", {"names": "['other']"}) == ("café", "tea cup")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("data.yaml", "names:\n  0: cat\n  1: dog", "no plain list"),
+        ("names.json", '// saved today\n["cat", "dog"]', "no plain list"),
+        ("names.csv", "id,name\n0,cat\n1,dog", "columns"),
+        ("names.txt", "cat,dog", "columns"),
+        ("names.txt", "1 cat\n2 dog", "from 1"),
+    ],
+)
+def test_class_names_that_would_be_misread_are_refused(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        find_class_names(tmp_path / name, {})
 
 
 @pytest.fixture

@@ -1,10 +1,12 @@
 import pytest
 
-from host_tools.cli.values import parse_floats, parse_pairs, parse_shapes, parse_size
+from host_tools.cli.values import parse_amount, parse_floats, parse_pairs, parse_shapes, parse_size
 from sdk.errors import InputError
 
 
-@pytest.mark.parametrize("sizes", ["1x3x224", "1,3,224", "[1, 3, 224]", "(1, 3, 224)"])
+@pytest.mark.parametrize(
+    "sizes", ["1x3x224", "1,3,224", "[1, 3, 224]", "(1, 3, 224)", " 1 3 224", "1\xd73\xd7224"]
+)
 @pytest.mark.parametrize("name", ["image", "input:0", "/a/b", "k=v"])
 def test_shapes(name, sizes):
     assert parse_shapes([f"{name}={sizes}"]) == {name: (1, 3, 224)}
@@ -18,6 +20,7 @@ def test_bad_shapes(texts):
 
 def test_pairs():
     assert parse_pairs(["a=b=c", "d="], "--tag") == {"a": "b=c", "d": ""}
+    assert parse_pairs(["a=b=c"], "--rename", at_last=True) == {"a=b": "c"}
     for texts in (["a"], ["=b"], ["a=1", "a=2"]):
         with pytest.raises(InputError, match="--tag"):
             parse_pairs(texts, "--tag")
@@ -29,6 +32,12 @@ def test_sizes():
     for text in ("", "0", "-1MB", "MB", "5 apples", "1e999"):
         with pytest.raises(InputError, match="500MB"):
             parse_size(text)
+
+
+def test_amounts():
+    assert [parse_amount(text, "--min-snr", "dB") for text in ("30", "30dB", "30 db")] == [30] * 3
+    with pytest.raises(InputError, match="--max-drop"):
+        parse_amount("0,5", "--max-drop", "%")
 
 
 def test_floats():

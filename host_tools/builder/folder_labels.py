@@ -1,0 +1,51 @@
+"""Labels from the layout of a folder that has one sub-folder for each class."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+_GUESS_NOTE = "sub-folders are taken as classes in alphabetical order; --class-names sets another"
+
+
+class Classes(NamedTuple):
+    # One for each file, or none.
+    numbers: Sequence[int] = ()
+    notes: tuple[str, ...] = ()
+    # How many classes there are, where only the order of the folders gave their numbers.
+    guessed: int = 0
+
+
+def classes_by_folder(
+    files: Sequence[Path], folders: Sequence[str], names: Sequence[str]
+) -> Classes:
+    """`folders` includes the empty ones, which keep their place in the order."""
+    used = sorted({path.parts[0] for path in files if len(path.parts) > 1})
+    if len(used) < 2:
+        return Classes()
+    if any(len(path.parts) == 1 for path in files):
+        return _refused("some samples are in none")
+    by_name: dict[str, list[int]] = {}
+    for number, name in enumerate(names):
+        by_name.setdefault(_plain(name), []).append(number)
+    unclear = [folder for folder in used if len(by_name.get(_plain(folder), ())) != 1]
+    if not unclear:
+        return Classes([by_name[_plain(path.parts[0])][0] for path in files])
+    if all(folder.isdecimal() for folder in used):
+        return Classes([int(path.parts[0]) for path in files])
+    if names:
+        fault = "names several classes" if _plain(unclear[0]) in by_name else "is not a class name"
+        return _refused(f"{unclear[0]!r} {fault}")
+    numbers = {folder: number for number, folder in enumerate(sorted(folders))}
+    return Classes([numbers[path.parts[0]] for path in files], (_GUESS_NOTE,), len(folders))
+
+
+def _refused(cause: str) -> Classes:
+    return Classes(notes=(f"sub-folders give no labels, because {cause}",))
+
+
+def _plain(name: str) -> str:
+    """A class name as a folder can spell it: "T-shirt/top" is also "t_shirt_top"."""
+    # macOS keeps an accent apart from its letter.
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()) or name

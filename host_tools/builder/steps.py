@@ -1,0 +1,159 @@
+"""The steps that all variants share: simplify, fit to the target, store, and run."""
+
+import re
+import tempfile
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from host_tools.builder.cache import Cache
+from host_tools.builder.judge import Judge
+from host_tools.builder.original import Original
+from host_tools.builder.shelf import Stored, shelve
+from host_tools.builder.variants import RECIPES, Recipe
+from host_tools.builder.worker import Worker
+from host_tools.converters.base import Converted, NotApplicableError
+from host_tools.targets import Target, find_target
+from sdk.accuracy.check import ROUNDING_SNR
+from sdk.accuracy.golden import worst_snr
+from sdk.accuracy.noise import Mismatch
+from sdk.accuracy.tensor_file import TensorFile
+from sdk.errors import ConversionError, EdgeError
+from sdk.interface import TensorSpec
+from sdk.limits import MIB
+from sdk.runtimes.base import Launch, allowed_cpus
+from sdk.text import one_line
+
+_STEPS = "host_tools.builder.onnx_steps"
+# A model this small takes longer to hand to other threads than to run.
+_SMALL_BYTES = 2 * MIB
+
+
+def launch_on_host(original: Original, file: Converted, runtime: str, target: Target) -> Launch:
+    # Threads that spin while they wait make a build crawl on a busy computer.
+    settings = {"session.intra_op.allow_spinning": "0"}
+    if target.name != "local":
+        # int8 products saturate on x86 without VNNI and never on Arm, so take the slow, exact way.
+        settings["session.x64quantprecision"] = "1"
+    return Launch(
+        path=str(file.path),
+        runtime=runtime,
+        provider="cpu",
+        threads=allowed_cpus() if original.size > _SMALL_BYTES else 1,
+        inputs=original.inputs,
+        outputs=original.judged,
+        input_bindings=file.input_bindings,
+        output_bindings=file.output_bindings,
+        settings=settings,
+    )
+
+
+class Steps:
+    def __init__(
+        self,
+        original: Original,
+        target: Target,
+        judge: Judge,
+        worker: Worker,
+        folder: Path,
+        cache: Cache,
+    ) -> None:
+        self.shelf = folder / "shelf"
+        self.shelf.mkdir()
+        self._original, self._target, self._judge = original, target, judge
+        self._worker, self._folder, self._cache = worker, folder, cache
+        self._answers: dict[tuple[Path, str], TensorFile] = {}
+
+    @cached_property
+    def simplified(self) -> Converted:
+        source, path = self._original.path, self._folder / "simple.onnx"
+        try:
+            simple = self._cache.step(
+                lambda: Converted(path, notes=self._step("simplify_file", source, path)),
+                Converted,
+                given=("simplify", source),
+                into=self._folder,
+                title="Simplifying the graph",
+                # A note may tell of an optimizer that ran out of time or memory.
+                lasting=lambda made: not made.notes,
+            )
+            self._require_same_answers(path)
+        except EdgeError as error:
+            note = f"the graph is not simplified: {self.reason(error)}"
+            return Converted(source, notes=(note,))
+        return Converted(path, notes=tuple(map(self.reason, simple.notes)))
+
+    @cached_property
+    def fitted(self) -> Converted:
+        """The simplified graph, within the target's opset and IR version."""
+        base = self.simplified
+        path, notes = self._cache.step(
+            lambda: self._step("fit_to_target", base.path, self._target, self._folder / "fit.onnx"),
+            tuple[Path | None, tuple[str, ...]],
+            given=("fit", base.path, self._target),
+            into=self._folder,
+        )
+        path = path or base.path
+        if notes:
+            try:
+                self._require_same_answers(path)
+            except EdgeError as error:
+                opset = self._target.max_opset
+                raise NotApplicableError(
+                    f"{notes[0]} for the target, and then fails ({self.reason(error)}); "
+                    f"export the model with opset {opset}"
+                ) from error
+        return Converted(path, notes=(*base.notes, *notes))
+
+    def _require_same_answers(self, path: Path) -> None:
+        plain = RECIPES["onnx-fp32"]
+        stored = self.store(Converted(path), plain, find_target("local"))
+        answers = self.run(Converted(self.shelf / stored.file.sha256), plain)
+        try:
+            snr_db, where = worst_snr(self._judge.expected, answers)
+        except Mismatch as mismatch:
+            raise ConversionError(str(mismatch)) from mismatch
+        if snr_db < ROUNDING_SNR:
+            raise ConversionError(f"that changes {where}, to a signal to noise of {snr_db:.0f} dB")
+
+    def store(self, converted: Converted, recipe: Recipe, target: Target | None = None) -> Stored:
+        if not recipe.is_onnx:
+            return Stored(shelve(converted.path, self.shelf, keep=True))
+        target = target or self._target
+
+        def store() -> tuple[Stored, list[Path]]:
+            stored = self._step("store_onnx", converted, target, self.shelf)
+            return stored, [self.shelf / blob.sha256 for blob in stored.blobs]
+
+        given = ("store", converted.path, target.max_opset, target.max_ir_version)
+        return self._cache.step(store, tuple[Stored, list[Path]], given=given, into=self.shelf)[0]
+
+    def outputs_of(self, path: Path) -> tuple[TensorSpec, ...]:
+        outputs: tuple[TensorSpec, ...] = self._cache.step(
+            lambda: self._step("outputs_of", path),
+            tuple[TensorSpec, ...],
+            given=("outputs", path),
+            into=self._folder,
+        )
+        return outputs
+
+    def run(self, file: Converted, recipe: Recipe, title: str = "") -> TensorFile:
+        """Files on the shelf are named by content, so one that is there twice runs once."""
+        key = (file.path, recipe.runtime)
+        if key not in self._answers:
+            launch = launch_on_host(self._original, file, recipe.runtime, self._target)
+            if recipe.runtime == "openvino":  # Its precision is a setting, and not in the file.
+                launch = msgspec.structs.replace(launch, precision=recipe.precision, settings={})
+            self._answers[key] = self._judge.run(launch, title)
+        return self._answers[key]
+
+    def _step(self, name: str, *arguments: Any) -> Any:
+        return self._worker.call(f"{_STEPS}:{name}", *arguments)
+
+    def reason(self, error: EdgeError | str) -> str:
+        """The error without what changes from run to run, since it goes into the manifest."""
+        folders = "|".join(re.escape(str(path)) for path in (self._folder, tempfile.gettempdir()))
+        text = re.sub(rf"(?:{folders})[\\/][^\s'\":,)]*", "<file>", str(error))
+        return one_line(re.sub(r"\d{4}-\d\d-\d\d[ T][\d:.]+|0x[0-9a-f]{6,}", "", text))
