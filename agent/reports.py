@@ -61,8 +61,11 @@ def _model_report(store: Store, model: str, ledger: Ledger, problem: str | None)
         )
     return replace(
         report,
-        active=Installed(active.version, active.require, active.race),
-        previous=previous and Installed(previous.version, previous.require),
+        active=Installed(
+            active.version, active.require, active.race, active.max_threads, catalog=active.catalog
+        ),
+        previous=previous
+        and Installed(previous.version, previous.require, None, previous.max_threads),
     )
 
 

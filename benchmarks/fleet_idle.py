@@ -78,7 +78,7 @@ def measure(with_app: bool) -> dict[str, float]:
         connection = _settled_bytes(seconds=5) - before
 
         os.environ["EDGE_STORE"] = agent.config.store
-        model = sdk.load("scaler") if with_app else None
+        model = sdk.load("scaler", follow=False) if with_app else None
         print("waiting", flush=True)
         pings, before, began = _pings(rig), _ip_bytes(), time.monotonic()
         while _pings(rig) == pings:

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from statistics import median
 
-from host_tools.cli.deploy_view import describe_latency, describe_placement
 from host_tools.cli.output import PlainConsole, table
+from host_tools.cli.race_view import describe_latency, describe_placement
 from host_tools.fleet.checkup import Checkup
 from host_tools.fleet.monitoring import DeviceStatus, Logs, ModelStatus, Status, troubles
 from sdk.diagnosis import format_findings
+from sdk.race_results import Candidate
 
 MOST_LISTED = 20
 _MOST_TROUBLES = 10
@@ -58,9 +59,9 @@ def _render_summary(console: PlainConsole, devices: Sequence[DeviceStatus]) -> N
     for device in devices:
         for model in device.models:
             variant, provider = (
-                (model.selected.variant, model.selected.provider) if model.selected else ("", "")
+                (model.selected.variant, _runs_on(model.selected)) if model.selected else ("", "")
             )
-            key = (model.model, model.state, model.version or "none", variant, provider or "")
+            key = (model.model, model.state, model.version or "none", variant, provider)
             outcomes[key].append((device, model))
     offline = [device.name for device in devices if not device.online]
     console.print(f"{len(devices):,} devices, {len(devices) - len(offline):,} online", style="bold")
@@ -102,6 +103,10 @@ def _render_troubles_by_kind(console: PlainConsole, devices: Sequence[DeviceStat
     if rest := commonest[_MOST_TROUBLES:]:
         names = sorted({name for _, (_, names) in rest for name in names})
         console.print(f"Other troubles: {_some_of(names)}", style="yellow")
+
+
+def _runs_on(winner: Candidate) -> str:
+    return " ".join(dict.fromkeys(filter(None, (winner.runtime, winner.provider))))
 
 
 def _some_of(names: Sequence[str]) -> str:

@@ -14,11 +14,19 @@ from sdk.protocol.topics import FROM_DEVICE, Channel, Topics
 
 # Mosquitto queues 1,000 messages for a client, and drops the rest without a word. What this many
 # devices retain, or say at one moment, stays well within that.
-DEVICES_PER_LANE = 100
+_MOST_DEVICES = 100
+_CHANNELS = (Channel.DESIRED, *FROM_DEVICE)
 FIRST_TRIES = 3
 # Pieces wait here and not in the link, where they would hold up everything else.
 _PIECES_UNDER_WAY = 2 * PIECES_IN_FLIGHT
 _OWED_PER_DEVICE = 2 * PIECES_IN_FLIGHT
+
+
+def lane_size(broker: Broker) -> int:
+    """How many devices one connection follows."""
+    if broker.max_subscriptions is None:
+        return _MOST_DEVICES
+    return min(_MOST_DEVICES, (broker.max_subscriptions - 1) // len(_CHANNELS))
 
 
 class Lane:
@@ -37,8 +45,7 @@ class Lane:
         self._owed: dict[str, dict[Want, None]] = {}
         client = f"host-{secrets.token_hex(8)}"
         self.echo = self.topics.echo(client)
-        channels = (Channel.DESIRED, *FROM_DEVICE)
-        names = [self.topics.of(name, channel) for name in self.peers for channel in channels]
+        names = [self.topics.of(name, channel) for name in self.peers for channel in _CHANNELS]
         self.link = Link(broker, client, [*names, self.echo], mailbox)
 
     @property

@@ -11,7 +11,7 @@ import msgspec
 
 from host_tools.fleet.history import History
 from host_tools.fleet.home import Fleet, log_refusal
-from host_tools.fleet.lane import DEVICES_PER_LANE, FIRST_TRIES, Lane
+from host_tools.fleet.lane import FIRST_TRIES, Lane, lane_size
 from host_tools.fleet.peer import Peer
 from host_tools.fleet.shelf import Shelf
 from sdk.bundle.signing import SigningKey
@@ -86,9 +86,9 @@ class Session:
 
     def add_route(self, broker: Broker, peers: Sequence[Peer]) -> None:
         """Reach some of the session's peers through `broker`."""
-        for first in range(0, len(peers) or 1, DEVICES_PER_LANE):
+        for first in range(0, len(peers) or 1, lane_size(broker)):
             self._mailbox.capacity = MAX_INBOX_BYTES * (len(self._lanes) + 1)
-            share = peers[first : first + DEVICES_PER_LANE]
+            share = peers[first : first + lane_size(broker)]
             lane = Lane(broker, self.fleet.id, share, self._mailbox)
             self._lanes[lane.link] = lane
             self._lane_of.update(dict.fromkeys(lane.peers, lane))
@@ -102,7 +102,7 @@ class Session:
             self._admit(peer)
         lanes = [lane for lane in self._lanes.values() if lane.link.broker == broker]
         emptiest = min(lanes, key=lambda lane: len(lane.peers), default=None)
-        if emptiest is not None and len(emptiest.peers) < DEVICES_PER_LANE:
+        if emptiest is not None and len(emptiest.peers) < lane_size(broker):
             del self._lanes[emptiest.link]
             emptiest.link.close()
             for peer in emptiest.peers.values():

@@ -11,6 +11,7 @@ import math
 import multiprocessing
 import os
 import random
+import sys
 import threading
 import time
 from contextlib import nullcontext
@@ -137,6 +138,9 @@ class _Device:
 
 def prepare(log, tick_seconds):
     logging.basicConfig(filename=log, level=logging.WARNING)
+    # A thread that waits for the interpreter's lock wakes this often, and there are hundreds.
+    sys.setswitchinterval(1)
+    os.nice(19)
     working = tuple(
         Capability(each.runtime, each.provider, works, "0" if works else None)
         for each in BACKENDS
