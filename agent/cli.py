@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Iterable, Sequence
 
 import msgspec
+from msgspec.structs import replace
 
 from agent import journal
 from agent.doctor import diagnose
@@ -21,6 +22,7 @@ from agent.reports import model_reports
 from agent.service.options import add_install_options
 from agent.supervisor import Supervisor
 from sdk.bundle.manifest import short
+from sdk.bundle.signing import SigningKey
 from sdk.device_config import read_config
 from sdk.diagnosis import format_findings, has_problem
 from sdk.errors import EdgeError, InputError
@@ -125,9 +127,12 @@ def _run(arguments: argparse.Namespace) -> int:
 def _load(arguments: argparse.Namespace) -> int:
     from agent.sideload import load_bundle  # The service itself needs no zip reader.
 
+    config = read_config(arguments.config)
+    if config.join_token is not None:  # An image has no key, and loading sends nothing.
+        config = replace(config, device_key=SigningKey().reveal())
     model, report = load_bundle(
         arguments.bundle,
-        read_config(arguments.config),
+        config,
         name=arguments.name,
         require=arguments.require,
         allow_interface_change=arguments.allow_interface_change,

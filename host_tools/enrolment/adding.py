@@ -8,7 +8,15 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from host_tools.enrolment.offers import Credentials, check_tags, offer_for
+from host_tools.enrolment.grants import share_revocation
+from host_tools.enrolment.offers import (
+    Credentials,
+    certified,
+    check_device_target,
+    check_folder_of,
+    check_tags,
+    offer_for,
+)
 from host_tools.enrolment.register import EnrolledDevice, summary
 from host_tools.enrolment.remote import AskPassword, run_installer
 from host_tools.fleet.devices import Device, SshAccess, all_devices, read_device, register
@@ -16,7 +24,7 @@ from host_tools.fleet.home import PRIVATE, Fleet
 from host_tools.fleet.routes import connect
 from host_tools.fleet.ssh import Ssh, check_destination
 from host_tools.fleet.tunnel import DEVICE_PORT
-from host_tools.targets import find_target
+from host_tools.hub.authority import revoke_certificate
 from sdk.bundle.signing import SigningKey
 from sdk.children import Progress, ignore_progress
 from sdk.device_config import DeviceConfig, parse_config, render_config
@@ -24,6 +32,7 @@ from sdk.diagnosis import Diagnosis
 from sdk.errors import InputError, LinkError
 from sdk.files import write_atomically
 from sdk.formats import check_name
+from sdk.installation import Installation
 from sdk.own_wheel import WHEEL_INSTALLER, WHEEL_NAME, own_wheel
 from sdk.places import LOCAL_DEVICE, SERVICE
 from sdk.protocol.broker import Broker
@@ -84,6 +93,7 @@ def add_device(
     destination unless they are given. A tag with an empty value is removed.
     """
     fleet = Fleet.open()
+    fleet.require_owner("Enrolling a device")
     known = _check_name(fleet, name)
     if ssh is None and output is None and known is not None and known.ssh is not None:
         ssh = known.ssh.destination
@@ -91,8 +101,8 @@ def add_device(
         raise InputError(
             "Give either --ssh USER@HOST, or -o FILE to install on the device by hand."
         )
-    if target is not None and find_target(target).name == LOCAL_DEVICE:
-        raise InputError("The target 'local' is this computer. For any other CPU, use 'rpi'.")
+    if target is not None:
+        check_device_target(target)
     merged = {**(known.tags if known else {}), **check_tags(tags or {})}
     request = _Request(
         fleet=fleet,
@@ -119,10 +129,18 @@ def _over_ssh(
     ask_password: AskPassword | None,
     progress: Progress,
 ) -> Enrolment:
-    files = {WHEEL_NAME: own_wheel(), "agent.toml": render_config(offer).encode()}
-    files |= {path.name: path.read_bytes() for path in request.packages}
+    files = {WHEEL_NAME: own_wheel(), **{path.name: path.read_bytes() for path in request.packages}}
     arguments = [*request.installer_arguments("agent.toml"), "--keep-key"]
-    done = run_installer(ssh, files, arguments, request.python, ask_password, progress)
+
+    def install(config: DeviceConfig) -> Installation:
+        sent = {**files, "agent.toml": render_config(config).encode()}
+        return run_installer(ssh, sent, arguments, request.python, ask_password, progress)
+
+    expected = request.known.key if request.known else SigningKey(offer.device_key).public
+    offer = certified(request.fleet, offer, expected)
+    done = install(offer)
+    if offer.certificate is not None and done.key != expected:  # Only now is its key known.
+        install(certified(request.fleet, offer, done.key))
 
     # The device's own config has the last word on where its agent listens.
     link, stock = Broker(done.broker) if done.broker else None, request.fleet.settings.broker
@@ -135,6 +153,8 @@ def _over_ssh(
     notes = list(done.notes)
     if request.known is not None and request.known.key != done.key:
         notes.append(f"'{device.name}' has a new key. The one that it had is no longer accepted.")
+        revoke_certificate(request.fleet, "device", request.known.key)
+    notes += _share(request.fleet, device, request.known)
     if port is not None and stock is not None:
         notes.append(f"This device is reached through ssh, and not through {stock.url}.")
     doctor, unreachable = done.doctor, None
@@ -169,8 +189,7 @@ def _ask_the_service(
 
 def _by_file(request: _Request, path: Path, credentials: Credentials | None) -> Enrolment:
     fleet, known = request.fleet, request.known
-    if not path.absolute().parent.is_dir():
-        raise InputError(f"There is no folder {path.parent}. Make it, or choose another -o.")
+    check_folder_of(path)
     tunnel = known is not None and known.tunnel_port is not None
     offer = offer_for(fleet, request.name, credentials, may_tunnel=tunnel)
     written = _key_in(path, offer)
@@ -188,15 +207,16 @@ def _by_file(request: _Request, path: Path, credentials: Credentials | None) -> 
     if request.target is None:
         notes.append(f"It counts as '{_PLAIN_TARGET}'. For a Jetson or a Coral, give --target.")
 
-    wheel = path.with_name(WHEEL_NAME)
+    key = known.key if known else SigningKey(offer.device_key).public
+    offer, wheel = certified(fleet, offer, key), path.with_name(WHEEL_NAME)
     write_atomically(wheel, own_wheel())
     write_atomically(path, render_config(offer).encode(), PRIVATE)
     access = known.ssh if known else None
     if access is not None and not (offer.broker and offer.broker.is_loopback):
         access = SshAccess(access.destination)
-    key = known.key if known else SigningKey(offer.device_key).public
     device = Device(request.name, key, request.target or _PLAIN_TARGET, request.tags, access)
     register(fleet, device)
+    notes += _share(fleet, device, known)
     python = request.python or "python3"
     command = ["sudo", python, WHEEL_INSTALLER, *request.installer_arguments(path.name)]
     return Enrolment(
@@ -205,6 +225,12 @@ def _by_file(request: _Request, path: Path, credentials: Credentials | None) -> 
         files=(path, wheel, *request.packages),
         install_command=shlex.join(command),
     )
+
+
+def _share(fleet: Fleet, device: Device, known: Device | None) -> list[str]:
+    """Only a device that is or was on the broker concerns other hosts."""
+    private = device.tunnel_port and (known is None or known.tunnel_port)
+    return [] if private or (fault := share_revocation(fleet)) is None else [fault]
 
 
 def _key_in(path: Path, offer: DeviceConfig) -> str:

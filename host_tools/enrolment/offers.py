@@ -1,17 +1,25 @@
-"""The config that a host offers a device."""
+"""What a host offers a device or another operator: a config, and a login at the broker."""
 
+import os
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 from msgspec.structs import replace
 
 from host_tools.fleet.devices import new_config
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.tunnel import DEVICE_PORT
+from host_tools.hub.authority import issue_certificate, login_for, manages_broker
+from host_tools.hub.certificates import Role
+from host_tools.targets import find_target
+from sdk.bundle.signing import SigningKey
 from sdk.device_config import DeviceConfig
 from sdk.errors import InputError
 from sdk.formats import check_name
+from sdk.own_wheel import WHEEL_NAME
+from sdk.places import LOCAL_DEVICE
 from sdk.protocol.broker import Broker
 
 _MAX_TAGS, _MAX_TAG_CHARACTERS = 32, 128
@@ -19,7 +27,7 @@ _MAX_TAGS, _MAX_TAG_CHARACTERS = 32, 128
 
 @dataclass(frozen=True)
 class Credentials:
-    """A device's own login at the broker, in place of the host's. PEM is text or a path."""
+    """Someone's own login at the broker, in place of the host's. PEM is text or a path."""
 
     username: str | None = None
     password: str | None = field(default=None, repr=False)
@@ -40,10 +48,59 @@ def offer_for(
                 "Credentials are for a broker that the device can reach, and none is set. Run "
                 "`edge init --broker URL` first."
             )
-        broker = replace(broker, **asdict(credentials)).inlined()
+        broker = _with_credentials(fleet, broker, credentials)
         revision = max(revision, time.time_ns() // 1_000_000)
+    elif broker is not None and manages_broker(
+        fleet
+    ):  # That login is the owner's: see `certified`.
+        broker = replace(broker, certificate=None, private_key=None)
     config = new_config(fleet, name, Broker.on_loopback(DEVICE_PORT) if tunnel else broker)
     return replace(config, broker_revision=revision)
+
+
+def certified(fleet: Fleet, offer: DeviceConfig, key: str) -> DeviceConfig:
+    """With a certificate for the device's public `key`, if its broker is the hub's."""
+    if not (offer.broker and offer.broker.server_name and manages_broker(fleet)):
+        return offer
+    return replace(offer, certificate=issue_certificate(fleet, "device", key))
+
+
+def shared_broker(
+    fleet: Fleet, role: Role, key: SigningKey, credentials: Credentials | None
+) -> Broker:
+    """The broker, as the holder of a new key or join token is to reach it."""
+    broker = login_for(fleet, role, key)
+    if broker is None:
+        raise InputError(
+            "Other computers reach the fleet through a broker, and none is set. Run `edge init "
+            "--broker URL`, or `edge hub init`."
+        )
+    return broker if credentials is None else _with_credentials(fleet, broker, credentials)
+
+
+def _with_credentials(fleet: Fleet, broker: Broker, credentials: Credentials) -> Broker:
+    if manages_broker(fleet):
+        raise InputError("The hub's broker takes only the logins that edgeship makes. Give none.")
+    return replace(broker, **asdict(credentials)).inlined()
+
+
+def check_folder_of(path: Path) -> None:
+    if not path.absolute().parent.is_dir():
+        raise InputError(f"There is no folder {path.parent}. Make it, or choose another -o.")
+
+
+def check_new_file(path: Path) -> Path:
+    check_folder_of(path)
+    if path.exists() or path.name in ("-", WHEEL_NAME):
+        raise InputError(f"{path} exists, or cannot take a secret. Give -o the name of a new file.")
+    if not os.access(path.absolute().parent, os.W_OK):
+        raise InputError(f"Cannot write {path}: its folder is read-only. Choose another -o.")
+    return path
+
+
+def check_device_target(target: str) -> None:
+    if find_target(target).name == LOCAL_DEVICE:
+        raise InputError("The target 'local' is this computer. For any other CPU, use 'rpi'.")
 
 
 def check_tags(tags: Mapping[str, str]) -> Mapping[str, str]:

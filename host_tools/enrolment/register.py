@@ -3,11 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from host_tools.enrolment.grants import share_revocation
 from host_tools.fleet.devices import Device, all_devices, find_device, unregister
+from host_tools.fleet.directory import refresh
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.line import Line
+from host_tools.hub.authority import revoke_certificate
 from sdk.bundle.signing import fingerprint
-from sdk.errors import InputError
+from sdk.errors import InputError, LinkError
 from sdk.places import LOCAL_DEVICE
+from sdk.protocol.topics import Channel, Topics
 
 
 @dataclass(frozen=True)
@@ -22,6 +27,12 @@ class EnrolledDevice:
 
 
 @dataclass(frozen=True)
+class RemovedDevice(EnrolledDevice):
+    # Why the broker has not been told yet.
+    unpublished: str | None
+
+
+@dataclass(frozen=True)
 class DeviceList:
     devices: tuple[EnrolledDevice, ...]
 
@@ -29,19 +40,37 @@ class DeviceList:
 def list_devices() -> DeviceList:
     """The enrolled devices. It contacts none of them."""
     fleet = Fleet.open()
+    if not fleet.is_owner:
+        refresh(fleet)
     return DeviceList(
         tuple(summary(fleet, each) for each in all_devices(fleet) if not each.is_local)
     )
 
 
-def remove_device(name: str) -> EnrolledDevice:
+def remove_device(name: str) -> RemovedDevice:
     """Stop accepting a device's key. The device is not contacted, and its models go on serving."""
     if name == LOCAL_DEVICE:
         raise InputError("'local' is this computer. Remove its models with `edge remove NAME`.")
     fleet = Fleet.open()
+    fleet.require_owner("Removing a device")
     device = find_device(fleet, name)
+    revoke_certificate(fleet, "device", device.key)
     unregister(fleet, name)
-    return summary(fleet, device)
+    unpublished = None if device.tunnel_port else share_revocation(fleet) or _clear(fleet, name)
+    return RemovedDevice(**vars(summary(fleet, device)), unpublished=unpublished)
+
+
+def _clear(fleet: Fleet, name: str) -> str | None:
+    """Drop what the broker retains, which a later device of that name would otherwise find."""
+    if (broker := fleet.settings.broker) is None:
+        return None
+    try:
+        with Line(broker, fleet.id) as line:
+            for channel in (Channel.DESIRED, Channel.REPORT, Channel.PRESENCE, Channel.TRACE):
+                line.publish(Topics(broker.prefix, fleet.id).of(name, channel), b"", retain=True)
+    except LinkError as error:
+        return str(error)
+    return None
 
 
 def summary(fleet: Fleet, device: Device) -> EnrolledDevice:

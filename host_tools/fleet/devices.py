@@ -68,6 +68,16 @@ def unregister(fleet: Fleet, name: str) -> None:
     _sign_records(fleet, [replace(find_device(fleet, name), tags={}, ssh=None)], removed=True)
 
 
+def sign_roster_again(fleet: Fleet) -> None:
+    """With the newest root key, and removals too."""
+    root = fleet.root_key()
+    with open_roster(fleet) as roster, roster.writing():
+        for record, signed, ssh in roster.rows():
+            if signed.key != root.public and record.name != LOCAL_DEVICE:
+                anew = msgspec.structs.replace(record, number=record.number + 1)
+                roster.put(Row(anew, wire.sign(anew, root, fleet.id, record.name), ssh))
+
+
 def read_device(fleet: Fleet, name: str) -> Device | None:
     with open_roster(fleet) as roster:
         row = roster.row(name) if is_name(name) else None

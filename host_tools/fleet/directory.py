@@ -7,6 +7,7 @@ lacks something publishes the merge, and looks again.
 
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -58,7 +59,7 @@ class Follower(ExitStack):
         self._shards = {self._topics.roster(shard): shard for shard in range(ROSTER_SHARDS)}
         self._documents = [self._topics.keys, self._topics.standing, *self._shards]
         self._mailbox = Mailbox()
-        self._link: Link | None = None
+        self._link_of: dict[str, Link] = {}
         self._retained: dict[str, bytes] = {}
         # Topics whose retained copy we have yet to merge, and to compare with ours.
         self._unread: set[str] = set()
@@ -67,10 +68,12 @@ class Follower(ExitStack):
         self._too_new: set[str] = set()
         # For each topic, when we last restored it and how long to leave it then.
         self._pauses: dict[str, tuple[float, float]] = {}
-        # Once this marker is back, all that the broker had for us before it has come.
-        self._marker: bytes | None = None
-        self._connected = self._has_learnt = False
-        self._faults: list[Disconnected] = []
+        # The links that are down, or whose marker is out. Once that is back, all that the broker
+        # had for us before it has come.
+        self._awaited: dict[Link, bytes | None] = {}
+        self._has_learnt = False
+        self._fault: Disconnected | None = None
+        self._failures: Counter[Link] = Counter()
         self._revision, self._list_number = 0, fleet.trust.number
         self._stamps: tuple[object, ...] = ()
 
@@ -79,10 +82,16 @@ class Follower(ExitStack):
             self._roster = stack.enter_context(open_roster(self._fleet))
             self._revision, _ = self._roster.changed_since(0)
             if self._broker is not None:
-                client = f"host-{secrets.token_hex(8)}"
-                topics = [*self._documents, self._topics.echo(client)]
-                self._link = Link(self._broker, client, topics, self._mailbox)
-                stack.callback(self._link.close)
+                each = (self._broker.max_subscriptions or len(self._documents) + 1) - 1
+                for first in range(0, len(self._documents), each):
+                    client = f"host-{secrets.token_hex(8)}"
+                    topics = self._documents[first : first + each]
+                    link = Link(
+                        self._broker, client, [*topics, self._topics.echo(client)], self._mailbox
+                    )
+                    stack.callback(link.close)
+                    self._link_of.update(dict.fromkeys(topics, link))
+                    self._awaited[link] = None
                 if self._wait:
                     self.settle()
             self.push(stack.pop_all())
@@ -95,7 +104,7 @@ class Follower(ExitStack):
                 break
             self._handle(event)
             timeout = 0
-        caught_up = self._connected and self._marker is None
+        caught_up = bool(self._link_of) and not self._awaited
         if caught_up:
             self._learn()
         changed = self._notice_changes()
@@ -110,8 +119,8 @@ class Follower(ExitStack):
         deadline, heard = time.monotonic() + _PATIENCE_SECONDS, 0
         while not self._is_settled():
             why = None
-            if self._faults and (self._faults[-1].lasting or len(self._faults) >= tries):
-                why = self._faults[-1].reason
+            if self._fault and (self._fault.lasting or self._failures[self._fault.link] >= tries):
+                why = self._fault.reason
             elif time.monotonic() > deadline:
                 why = "it does not pass our messages on. Check its access rules"
             if why is not None:
@@ -124,27 +133,30 @@ class Follower(ExitStack):
     def _is_settled(self) -> bool:
         if not (self._fleet.is_owner or self._fleet.can_sign):
             return self._has_learnt
-        return self._connected and not (self._marker or self._unread or self._unchecked)
+        return not (self._awaited or self._unread or self._unchecked)
 
     def _handle(self, event: object) -> None:
         if isinstance(event, Received):
-            if event.payload == self._marker:
-                self._marker = None
-            elif event.topic != self._topics.echo(event.link.client_id):
+            if event.topic in self._link_of:
+                if event.topic in self._unread:  # Its writer counts on our having seen it.
+                    self._learn()
                 self._retained[event.topic] = event.payload
                 self._unread.add(event.topic)
+            elif event.payload == self._awaited.get(event.link):
+                del self._awaited[event.link]
         elif isinstance(event, Connected):
-            self._connected, self._unchecked = True, set(self._documents)
-            self._send_marker()
+            self._unchecked.update(self._link_of.keys() & event.link.topics)
+            self._send_marker(event.link)
         elif isinstance(event, Disconnected):
-            self._connected, self._faults = False, [*self._faults[-8:], event]
-            self._retained.clear()
-            self._pauses.clear()
+            self._fault, self._awaited[event.link] = event, None
+            self._failures[event.link] += 1
+            for topic in event.link.topics:
+                self._retained.pop(topic, None)
+                self._pauses.pop(topic, None)
 
-    def _send_marker(self) -> None:
-        assert self._link is not None
-        self._marker = secrets.token_bytes(8)
-        self._link.publish(self._topics.echo(self._link.client_id), self._marker)
+    def _send_marker(self, link: Link) -> None:
+        marker = self._awaited[link] = secrets.token_bytes(8)
+        link.publish(self._topics.echo(link.client_id), marker)
 
     def _learn(self) -> None:
         unread, self._unread = self._unread, set()
@@ -215,17 +227,21 @@ class Follower(ExitStack):
         return rekeyed or bool(shards)
 
     def _restore(self) -> None:
-        assert self._link is not None
-        published = False
+        used = set()
         # The key lists go first: readers need them for the rest.
         for topic in sorted(self._unchecked, key=lambda each: each != self._topics.keys):
             ours = self._ours(topic)
             if topic in self._too_new or set(ours) <= set(self._theirs(topic)):
                 self._unchecked.remove(topic)
             elif self._may_restore(topic):
-                published |= self._link.publish(topic, wire.encode(Dossier(ours)), retain=True)
-        if published:
-            self._send_marker()
+                try:
+                    self._link_of[topic].publish(topic, wire.encode(Dossier(ours)), retain=True)
+                    used.add(self._link_of[topic])
+                except LinkError as error:
+                    log.error("Other hosts miss some devices. %s Give devices fewer tags.", error)
+                    self._unchecked.remove(topic)
+        for link in used:
+            self._send_marker(link)
 
     def _may_restore(self, topic: str) -> bool:
         """Ever more slowly, so that two hosts that cannot agree do not flood the broker."""

@@ -63,11 +63,9 @@ class Fleet:
     secret: KeySecret | None = None
 
     @classmethod
-    def open(
-        cls, *, found: bool = True, secret: KeySecret | None = None, folder: Path | None = None
-    ) -> "Fleet":
+    def open(cls, *, found: bool = True, secret: KeySecret | None = None) -> "Fleet":
         """An empty home follows the key that it is given; with none it founds a fleet."""
-        folder = folder or edge_home()
+        folder = edge_home()
         path = folder / "fleet.json"
         secret = secret or secret_in_environment()
         if secret is None and (folder / KEPT_SECRET).exists():

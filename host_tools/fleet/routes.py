@@ -29,13 +29,18 @@ def connect(
     devices: Sequence[Device],
     progress: Progress,
     logins: Mapping[str, Ssh] | None = None,
+    *,
+    greet: bool = True,
+    may_watch: bool = False,
 ) -> Iterator[Session]:
     """A session in which the online devices have said hello. It leaves nothing running.
 
-    `logins` holds ssh connections that are open already, by device.
+    `logins` holds ssh connections that are open already, by device. With `may_watch`, a key that
+    cannot sign will do: it reads what the broker retains.
     """
     with open_history(fleet) as history, ExitStack() as stack:
-        session = Session(fleet, history, [Peer(device) for device in devices])
+        watches = may_watch and not (fleet.is_owner or fleet.can_sign)
+        session = Session(fleet, history, [Peer(device) for device in devices], read_only=watches)
         stack.callback(session.close)
         local = [peer for peer in session.peers.values() if peer.device.is_local]
         tunnelled = [peer for peer in session.peers.values() if peer.device.tunnel_port]
@@ -62,7 +67,8 @@ def connect(
             session.wait(tunnels.settled, _TUNNEL_SECONDS)
         if local and not session.wait(lambda: local[0].online, _LOCAL_START_SECONDS):
             raise LinkError("The local agent does not answer. Run `edge doctor`.")
-        session.greet()
+        if greet:
+            session.greet()
         yield session
 
 

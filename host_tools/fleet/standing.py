@@ -1,14 +1,14 @@
 """Remembers what a target and tags were given, so that a device that joins later gets it too."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from host_tools.fleet.devices import Device
 from host_tools.fleet.directory import share
 from host_tools.fleet.home import Fleet, log
-from host_tools.fleet.orders import merge_orders, read_orders, verified_order
+from host_tools.fleet.orders import Order, merge_orders, read_orders, verified_order
 from sdk.places import LOCAL_DEVICE
 from sdk.protocol import wire
 from sdk.protocol.entries import placed_above
@@ -38,10 +38,10 @@ def sign_order(fleet: Fleet, entry: Entry, target: str | None, tags: Mapping[str
     merge_orders(fleet, [verified_order(signed, fleet.trust)])
 
 
-def standing_entries(fleet: Fleet, device: Device) -> list[Entry]:
-    """For each model, the last that was given to devices such as this one."""
+def standing_entries(orders: Sequence[Order], device: Device) -> list[Entry]:
+    """For each model, the last of `read_orders` that was given to devices such as this one."""
     last: dict[str, Entry] = {}
-    for order in read_orders(fleet):
+    for order in orders:
         if order.covers(device.target, device.tags):
             last.setdefault(order.given.entry.model, order.given.entry)
     return [last[model] for model in sorted(last) if last[model].version]

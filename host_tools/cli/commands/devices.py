@@ -9,6 +9,15 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from host_tools.cli.logins import (
+    Certificate,
+    PasswordFile,
+    PrivateKey,
+    Username,
+    broker_password,
+    credentials_from,
+    line_of_input,
+)
 from host_tools.cli.output import JsonFlag, PlainConsole, show, showing_progress
 from host_tools.cli.values import parse_pairs
 from sdk.errors import InputError
@@ -18,14 +27,6 @@ devices = typer.Typer(help="Enrol, list and remove devices.", no_args_is_help=Tr
 app.add_typer(devices, name="device")
 
 Name = Annotated[str, Argument(help="The device's name.")]
-Username = Annotated[str | None, Option(metavar="NAME", help="The user at the broker.")]
-PasswordFile = Annotated[
-    Path | None, Option(metavar="FILE", help="Holds that user's password; - is standard input.")
-]
-Certificate = Annotated[str | None, Option(metavar="PEM", help="A client certificate's file.")]
-PrivateKey = Annotated[
-    str | None, Option(metavar="PEM", help="The file of that certificate's key.")
-]
 
 
 @app.command()
@@ -41,6 +42,9 @@ def init(
     certificate: Certificate = None,
     private_key: PrivateKey = None,
     prefix: Annotated[str | None, Option(metavar="TOPIC", help="Starts every topic.")] = None,
+    max_subscriptions: Annotated[
+        int | None, Option(metavar="N", help="Its limit for one connection: 50 on AWS IoT.")
+    ] = None,
     allow_plaintext: Annotated[
         bool, Option("--allow-plaintext", help="Accept mqtt:// or http:// off this computer.")
     ] = False,
@@ -72,13 +76,15 @@ def init(
 
     settings = None
     if broker is not None:
-        password = _broker_password(username, password_file)
+        password = broker_password(username, password_file)
         settings = Broker(broker, "edgeship", username, password, ca, certificate, private_key)
-        settings = replace(settings, allow_plaintext=allow_plaintext)
+        settings = replace(
+            settings, allow_plaintext=allow_plaintext, max_subscriptions=max_subscriptions
+        )
         settings = settings if prefix is None else replace(settings, prefix=prefix)
-    elif any((ca, username, password_file, certificate, private_key, prefix)) or (
-        allow_plaintext and blobs is None
-    ):
+    elif any(
+        (ca, username, password_file, certificate, private_key, prefix, max_subscriptions)
+    ) or (allow_plaintext and blobs is None):
         raise InputError("Those options describe a broker. Give --broker URL with them.")
     with showing_progress() as progress:
         result = brokers.init(
@@ -125,12 +131,7 @@ def add(
     """Install the agent on a device and enrol it. Repeat to upgrade it."""
     from host_tools.cli.devices_view import render_enrolment
     from host_tools.enrolment.adding import add_device
-    from host_tools.enrolment.offers import Credentials
 
-    credentials = None
-    if username or password_file or certificate or private_key:
-        password = _broker_password(username, password_file)
-        credentials = Credentials(username, password, certificate, private_key)
     result = add_device(
         name,
         ssh=ssh,
@@ -139,12 +140,61 @@ def add(
         tags=parse_pairs(tag, "--tag"),
         python=python,
         packages=package or (),
-        credentials=credentials,
+        credentials=credentials_from(username, password_file, certificate, private_key),
         ask_password=_sudo_password(sudo_password_stdin),
         progress=PlainConsole(stderr=True).line_of,  # A spinner would wipe the prompts.
     )
     show(result, as_json, render_enrolment)
     raise typer.Exit(1 if result.unreachable else 0)
+
+
+@devices.command()
+def image(
+    name: Annotated[str, Argument(help="Names the join token, and starts each clone's name.")],
+    output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="Gets the config.")],
+    target: Annotated[str, Option(metavar="KIND", help="jetson, coral or rpi.")],
+    tag: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Tag each clone.")] = None,
+    username: Username = None,
+    password_file: PasswordFile = None,
+    certificate: Certificate = None,
+    private_key: PrivateKey = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write the config for a disk image. Each clone makes its own key, and asks to join."""
+    from host_tools.cli.devices_view import render_image
+    from host_tools.enrolment.join_tokens import create_join_token
+
+    login = credentials_from(username, password_file, certificate, private_key)
+    tags = parse_pairs(tag, "--tag")
+    show(
+        create_join_token(name, output, target=target, tags=tags, credentials=login),
+        as_json,
+        render_image,
+    )
+
+
+@devices.command()
+def approve(
+    names: Annotated[list[str] | None, Argument(help="With none, list those that wait.")] = None,
+    everyone: Annotated[bool, Option("--all", help="Approve all that wait.")] = False,
+    wait: Annotated[
+        float, Option(metavar="SECONDS", help="How long to listen for another device.")
+    ] = 5,
+    timeout: Annotated[
+        float, Option(metavar="SECONDS", help="How long to follow the models that they get.")
+    ] = 600,
+    as_json: JsonFlag = False,
+) -> None:
+    """Let clones of an image into the fleet. They get what their tags were given."""
+    from host_tools.cli.devices_view import render_approval
+    from host_tools.enrolment.approval import approve_devices
+
+    with showing_progress() as progress:
+        result = approve_devices(
+            names or (), everyone=everyone, wait=wait, timeout=timeout, progress=progress
+        )
+    show(result, as_json, render_approval)
+    raise typer.Exit(0 if result.succeeded else 1)
 
 
 @devices.command("list")
@@ -162,28 +212,13 @@ def remove(name: Name, as_json: JsonFlag = False) -> None:
     from host_tools.cli.devices_view import render_removal
     from host_tools.enrolment.register import remove_device
 
-    show(remove_device(name), as_json, render_removal)
-
-
-def _broker_password(username: str | None, file: Path | None) -> str | None:
-    """Never an option's value, which other users and the shell's history would see."""
-    from sdk.text import read_text_file
-
-    if file is None:
-        asked = username and sys.stdin.isatty()
-        return (asked and getpass.getpass(f"Password of {username} at the broker: ")) or None
-    password = _line_of_input() if str(file) == "-" else read_text_file(file).partition("\n")[0]
-    if not password:
-        raise InputError(f"--password-file {file} holds no password on its first line.")
-    return password
+    result = remove_device(name)
+    show(result, as_json, render_removal)
+    raise typer.Exit(1 if result.unpublished else 0)
 
 
 def _sudo_password(from_stdin: bool) -> Callable[[str], str] | None:
     if from_stdin:
-        password = _line_of_input()
+        password = line_of_input()
         return lambda prompt: password
     return getpass.getpass if sys.stdin.isatty() else None
-
-
-def _line_of_input() -> str:
-    return sys.stdin.readline(4096).removeprefix("\ufeff").rstrip("\r\n")

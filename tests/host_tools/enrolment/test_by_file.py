@@ -17,6 +17,7 @@ from sdk.device_config import read_config
 from sdk.errors import InputError
 from sdk.own_wheel import WHEEL_INSTALLER, WHEEL_NAME, own_wheel
 from sdk.protocol.broker import Broker
+from tests.processes import free_port
 from tests.tools import edge, edge_json
 
 
@@ -74,8 +75,10 @@ def test_repeating_keeps_key_target_and_tags():
 
 
 def test_a_device_may_have_credentials_of_its_own():
-    init(Broker("mqtts://broker.example", username="host", password="sesame"), check=False)
-    add_device("cam-1", output="a.toml", credentials=Credentials("cam-1", "its own"))
+    nobody = f"mqtts://127.0.0.1:{free_port()}"
+    init(Broker(nobody, username="host", password="sesame"), check=False)
+    added = add_device("cam-1", output="a.toml", credentials=Credentials("cam-1", "its own"))
+    assert "Cannot use the broker" in added.notes[-1]
     assert read_config(Path("a.toml")).broker.password == "its own"
     assert "sesame" not in Path("a.toml").read_text()
 

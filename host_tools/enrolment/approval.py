@@ -1,0 +1,158 @@
+"""`device approve`: lets clones into the fleet, and gives them what their tags were given."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from host_tools.enrolment.roll_call import Answer, Applicant, call_the_roll
+from host_tools.fleet.blobs import source_for
+from host_tools.fleet.delivery import DeviceOutcome, check_timeout, follow, leave
+from host_tools.fleet.devices import Device, all_devices, register_all
+from host_tools.fleet.directory import refresh, sync
+from host_tools.fleet.home import Fleet
+from host_tools.fleet.hub_client import find_hub
+from host_tools.fleet.line import Line
+from host_tools.fleet.orders import read_orders
+from host_tools.fleet.routes import connect
+from host_tools.fleet.session import Session
+from host_tools.fleet.standing import standing_entries
+from host_tools.hub.authority import issue_certificate, manages_broker
+from sdk.bundle.manifest import short
+from sdk.children import Progress, ignore_progress
+from sdk.errors import InputError
+from sdk.protocol import wire
+from sdk.protocol.entries import VerifiedEntry
+from sdk.protocol.records import Admission, Dossier
+from sdk.protocol.topics import Topics
+from sdk.text import suggest
+
+DEFAULT_WAIT, DEFAULT_TIMEOUT = 5.0, 600.0
+
+
+@dataclass(frozen=True)
+class GivenModel:
+    model: str
+    version: str
+    devices: tuple[DeviceOutcome, ...]
+
+
+@dataclass(frozen=True)
+class Approval:
+    approved: tuple[Applicant, ...]
+    waiting: tuple[Applicant, ...]
+    models: tuple[GivenModel, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def succeeded(self) -> bool:
+        return all(each.state == "active" for model in self.models for each in model.devices)
+
+
+def approve_devices(
+    names: Sequence[str] = (),
+    *,
+    everyone: bool = False,
+    wait: float = DEFAULT_WAIT,
+    timeout: float = DEFAULT_TIMEOUT,
+    progress: Progress = ignore_progress,
+) -> Approval:
+    """Approve the named clones, or `everyone` that waits. With neither, only list them.
+
+    A clone must be online, and answer within `wait` seconds of the one before. The models that
+    the approved ones are given are then followed for up to `timeout` seconds.
+    """
+    _check(names, everyone, wait, timeout)
+    fleet = Fleet.open()
+    if names or everyone:
+        fleet.require_owner("Approving a device")
+    refresh(fleet)
+    fleet.deploy_key()  # One that only watches may not call the roll.
+    progress("calling the devices that wait")
+    answers = call_the_roll(fleet, names, wait)
+    enrolled = {each.name: each.key for each in all_devices(fleet)}
+    # One that is enrolled with this key has missed its admission, and gets it again.
+    answers = {
+        name: each for name, each in answers.items() if enrolled.get(name, each.key) == each.key
+    }
+    if silent := [name for name in names if name not in answers]:
+        why = "is enrolled already." if silent[0] in enrolled else "does not answer."
+        raise InputError(
+            f"Nothing was approved: {silent[0]!r} {why} {suggest(silent[0], list(answers))} A "
+            "device must be online, and its image's token not revoked."
+        )
+    chosen = [each for name, each in answers.items() if everyone or name in names]
+    waiting = [each.applicant for name, each in answers.items() if not (everyone or name in names)]
+    models, notes = _enrol(fleet, chosen, timeout, progress) if chosen else ([], [])
+    approved = tuple(each.applicant for each in chosen)
+    return Approval(approved, tuple(waiting), tuple(models), tuple(notes))
+
+
+def _check(names: Sequence[str], everyone: bool, wait: float, timeout: float) -> None:
+    if isinstance(names, str):
+        raise InputError(f"Give the devices as a list, such as [{names!r}].")
+    if names and everyone:
+        raise InputError("Give either names or --all.")
+    if not 0 < wait <= 3600:
+        raise InputError(f"--wait is {wait:g}. Give seconds, above 0 and up to 3600.")
+    check_timeout(timeout)
+
+
+def _enrol(
+    fleet: Fleet, chosen: Sequence[Answer], timeout: float, progress: Progress
+) -> tuple[list[GivenModel], list[str]]:
+    """The admissions go last: after an interruption the devices still wait, and are asked again."""
+    devices = [
+        Device(it.applicant.name, it.key, it.applicant.target, it.token.tags) for it in chosen
+    ]
+    register_all(fleet, devices)
+    sync(fleet)
+    orders = read_orders(fleet)
+    if not any(standing_entries(orders, device) for device in devices):
+        _admit(fleet, chosen)
+        return [], []
+    with find_hub(fleet) as hub:
+        served = hub is not None or fleet.settings.blobs is not None
+    with connect(fleet, devices, progress, greet=False) as session:
+        given = _give(session, serve=not served)
+        outcomes = {key: leave(session, sent, timeout) for key, sent in given.items()}
+        _admit(fleet, chosen)
+        deadline, notes = time.monotonic() + timeout, []
+        for (model, version), sent in given.items():
+            if served or session.shelf.has(version):
+                outcomes[model, version] = follow(session, sent, len(sent), deadline, progress)
+            else:
+                notes.append(
+                    f"Nothing serves the files of '{model}' {short(version)}: another host "
+                    "deployed it, and there is no hub or blob store. Deploy it again."
+                )
+    models = [GivenModel(name, short(to), tuple(its)) for (name, to), its in outcomes.items()]
+    return models, notes
+
+
+def _give(session: Session, *, serve: bool) -> dict[tuple[str, str], dict[str, VerifiedEntry]]:
+    """By model and version, each device's entry."""
+    given: dict[tuple[str, str], dict[str, VerifiedEntry]] = {}
+    orders = read_orders(session.fleet)
+    for name, peer in session.peers.items():
+        source = source_for(session.fleet.settings.blobs, peer.device)
+        for entry in standing_entries(orders, peer.device):
+            mine = session.assign(peer, replace(entry, source=source, wave=None))
+            given.setdefault((entry.model, entry.version or ""), {})[name] = mine
+        if not serve:  # It would get each piece twice.
+            peer.offered.clear()
+    return given
+
+
+def _admit(fleet: Fleet, chosen: Sequence[Answer]) -> None:
+    broker, root = fleet.settings.broker, fleet.root_key()
+    assert broker is not None
+    topics = Topics(broker.prefix, fleet.id)
+    with Line(broker, fleet.id) as line:
+        for applicant, key, token in chosen:
+            certificate = issue_certificate(fleet, "device", key) if manages_broker(fleet) else None
+            signed = wire.sign(Admission(key, certificate), root, fleet.id, applicant.name)
+            topic = topics.admission(token.fingerprint, applicant.name)
+            line.publish(topic, wire.encode(Dossier((*fleet.trust.chain, signed))), retain=True)
+        line.catch_up()

@@ -1,0 +1,69 @@
+"""The owner's edits to the signed key list."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from host_tools.fleet.directory import refresh, share
+from host_tools.fleet.home import OWNER, Fleet, log
+from host_tools.hub.authority import publish_revocations
+from sdk.errors import InputError, LinkError
+from sdk.formats import check_name
+from sdk.locks import locked
+from sdk.protocol import wire
+from sdk.protocol.records import Grant, KeyList
+from sdk.text import suggest
+
+# The list travels in every device's desired state.
+_MOST_GRANTS, _MOST_REVOKED = 64, 32
+
+
+@contextmanager
+def editing_keys(action: str) -> Iterator[Fleet]:
+    """The owner's fleet with its newest list, which no other command edits meanwhile."""
+    fleet = Fleet.open()
+    fleet.require_owner(action)
+    with locked(fleet.folder / "keys.lock", timeout=120, holder="Another `edge key` command"):
+        fleet.reload()
+        refresh(fleet)
+        yield fleet
+
+
+def sign_list(fleet: Fleet, grants: Iterable[Grant], roots: tuple[str, ...] | None = None) -> None:
+    """A key that drops off the list is refused like any stranger's."""
+    listed = list(grants)
+    forgotten = [each for each in listed if each.revoked][:-_MOST_REVOKED]
+    kept = tuple(each for each in listed if each not in forgotten)
+    keys = KeyList(fleet.trust.number + 1, kept, roots or fleet.trust.roots)
+    fleet.learn_keys([wire.sign(keys, fleet.root_key(), fleet.id)])
+
+
+def check_new_name(fleet: Fleet, name: str) -> None:
+    names = [each.name for each in live_grants(fleet)]
+    if check_name(name, "key") in (OWNER, *names):
+        raise InputError(f"There is a key or join token '{name}' already. Choose another name.")
+    if len(names) >= _MOST_GRANTS:
+        raise InputError(f"A fleet has up to {_MOST_GRANTS} keys and join tokens. Revoke one.")
+
+
+def live_grants(fleet: Fleet) -> list[Grant]:
+    return [each for each in fleet.trust.grants if not each.revoked]
+
+
+def find_grant(fleet: Fleet, name: str) -> Grant:
+    """The live one of that name, or else the last that had it."""
+    named = [each for each in (*fleet.trust.grants, *live_grants(fleet)) if each.name == name]
+    if not named:
+        known = [each.name for each in live_grants(fleet)]
+        raise InputError(f"There is no key or join token {name!r}. {suggest(name, known)}")
+    return named[-1]
+
+
+def share_revocation(fleet: Fleet) -> str | None:
+    """Why the broker has not been told, if it has not."""
+    if fault := share(fleet):
+        return fault
+    try:
+        publish_revocations(fleet)
+    except LinkError as error:
+        log.warning("The hub gets the list of revoked certificates next time. %s", error)
+    return None

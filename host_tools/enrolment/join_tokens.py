@@ -1,0 +1,79 @@
+"""`device image`: the config for a disk image, whose every clone asks to join the fleet."""
+
+import os
+import shlex
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from host_tools.enrolment.grants import check_new_name, editing_keys, sign_list
+from host_tools.enrolment.keys import KeySummary, summarise_key
+from host_tools.enrolment.offers import (
+    Credentials,
+    check_device_target,
+    check_new_file,
+    check_tags,
+    shared_broker,
+)
+from host_tools.fleet.directory import share
+from host_tools.fleet.home import PRIVATE
+from sdk.bundle.signing import SigningKey
+from sdk.device_config import DeviceConfig, render_config
+from sdk.errors import InputError
+from sdk.files import write_atomically
+from sdk.formats import check_name, is_name
+from sdk.own_wheel import WHEEL_INSTALLER, WHEEL_NAME, own_wheel
+from sdk.protocol.records import JOIN, Grant, joining_name
+
+
+@dataclass(frozen=True)
+class JoinToken:
+    token: KeySummary
+    # What to copy to the device whose disk is to be cloned, and what to run there.
+    files: tuple[Path, ...]
+    install_command: str
+    notes: tuple[str, ...]
+
+
+def create_join_token(
+    name: str,
+    output: str | os.PathLike[str],
+    *,
+    target: str,
+    tags: Mapping[str, str] | None = None,
+    credentials: Credentials | None = None,
+) -> JoinToken:
+    """Write a config with a join token, which `revoke_key(name)` takes back.
+
+    Clones are named `name` and twelve digits, and get the `target` and `tags`.
+    """
+    path, token = check_new_file(Path(output)), SigningKey()
+    if not is_name(joining_name(check_name(name, "image"), token.public)):
+        raise InputError(f"{name!r} leaves no room for the digits that follow it. Shorten it.")
+    check_device_target(target)
+    given = {key: value for key, value in check_tags(tags or {}).items() if value}
+    with editing_keys("Making a join token") as fleet:
+        check_new_name(fleet, name)
+        broker = shared_broker(fleet, "token", token, credentials)
+        config = DeviceConfig(
+            name=name,
+            fleet=fleet.id,
+            root_key=fleet.trust.roots[0],
+            device_key="",
+            join_token=token.reveal(),
+            broker_revision=time.time_ns() // 1_000_000,
+            broker=broker,
+        )
+        wheel = path.with_name(WHEEL_NAME)
+        write_atomically(wheel, own_wheel())
+        grant = Grant(name, JOIN, token.public, target=target, tags=given)
+        sign_list(fleet, [*fleet.trust.grants, grant])
+        write_atomically(path, render_config(config).encode(), PRIVATE)
+        notes = [share(fleet)]
+    if broker.is_loopback:
+        notes.append(f"The broker is {broker.url}, which no other computer can reach.")
+    command = ["sudo", "python3", WHEEL_INSTALLER, f"--config={path.name}", f"--target={target}"]
+    return JoinToken(
+        summarise_key(grant), (path, wheel), shlex.join(command), tuple(filter(None, notes))
+    )

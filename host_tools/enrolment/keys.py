@@ -1,0 +1,168 @@
+"""`edge key`: gives other operators a key, takes one back, and replaces the owner's own."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from host_tools.enrolment.grants import (
+    check_new_name,
+    editing_keys,
+    find_grant,
+    live_grants,
+    share_revocation,
+    sign_list,
+)
+from host_tools.enrolment.legacy import Legacy, settle_legacy
+from host_tools.enrolment.offers import Credentials, check_new_file, shared_broker
+from host_tools.fleet.devices import sign_roster_again
+from host_tools.fleet.directory import refresh, share, sync
+from host_tools.fleet.home import OWNER, PRIVATE, Fleet, key_at
+from host_tools.fleet.key_secret import KeySecret
+from host_tools.hub.authority import manages_broker, revoke_certificate
+from sdk.bundle.signing import SigningKey, fingerprint
+from sdk.errors import InputError, LinkError
+from sdk.files import move_durably, write_atomically
+from sdk.protocol.records import DEPLOY, JOIN, WATCH, Grant
+
+
+@dataclass(frozen=True)
+class KeySummary:
+    name: str
+    # "deploy", "watch" or "join".
+    role: str
+    fingerprint: str
+    revoked: bool
+    # Of the devices that join with it.
+    target: str | None
+    tags: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class KeyListing:
+    fleet: str
+    root: str
+    keys: tuple[KeySummary, ...]
+
+
+@dataclass(frozen=True)
+class AddedKey:
+    key: KeySummary
+    path: Path
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Revocation:
+    key: KeySummary
+    # None for a key that signs no deployments, or when the broker could not be read.
+    legacy: Legacy | None
+    # Why the broker has not been told yet.
+    unpublished: str | None
+    notes: tuple[str, ...]
+
+
+def list_keys() -> KeyListing:
+    """The deploy keys, watching keys and join tokens, with those lately revoked."""
+    fleet = Fleet.open()
+    if not fleet.is_owner:
+        refresh(fleet)
+    keys = tuple(map(summarise_key, fleet.trust.grants))
+    return KeyListing(fleet.id, fingerprint(fleet.trust.roots[-1]), keys)
+
+
+def add_key(
+    name: str,
+    output: str | os.PathLike[str],
+    *,
+    watch: bool = False,
+    credentials: Credentials | None = None,
+) -> AddedKey:
+    """Write the one secret with which another computer deploys, or with `watch` only looks on."""
+    path, key = check_new_file(Path(output)), SigningKey()
+    with editing_keys("Adding a key") as fleet:
+        check_new_name(fleet, name)
+        broker, blobs = shared_broker(fleet, "operator", key, credentials), fleet.settings.blobs
+        grant = Grant(name, WATCH if watch else DEPLOY, key.public)
+        sign_list(fleet, [*fleet.trust.grants, grant])
+        secret = KeySecret(
+            fleet=fleet.id,
+            root=fleet.settings.root,
+            keys=fleet.trust.chain,
+            private_key=key.reveal(),
+            broker=broker,
+            blobs=replace(blobs, write_key=None) if blobs and watch else blobs,
+        )
+        write_atomically(path, f"{secret.reveal()}\n".encode(), PRIVATE)
+        notes = [share(fleet)]
+    if broker.is_loopback:
+        notes.append(f"The broker is {broker.url}, so the key works only on this computer.")
+    return AddedKey(summarise_key(grant), path, tuple(filter(None, notes)))
+
+
+def revoke_key(name: str, *, adopt: bool = False) -> Revocation:
+    """Refuse a key or a join token from now on. What is installed goes on serving.
+
+    What the key signed and devices have yet to do is void, unless you `adopt` it: do that for a
+    key that is retired, never for one that is stolen.
+    """
+    if name == OWNER:
+        raise InputError(f"'{OWNER}' is the fleet's own key. Run `edge key replace` instead.")
+    with editing_keys("Revoking a key") as fleet:
+        grant, legacy, notes = find_grant(fleet, name), None, []
+        if adopt and (grant.role != DEPLOY or grant.revoked):
+            raise InputError(f"'{name}' has no deployments that count. Leave --adopt out.")
+        if grant.role == DEPLOY and not grant.revoked:
+            try:
+                legacy = settle_legacy(fleet, [grant.key], adopt=adopt)
+            except LinkError as error:
+                if adopt:
+                    raise
+                notes.append(f"What it had signed could not be listed. {error}")
+        revoke_certificate(fleet, "token" if grant.role == JOIN else "operator", grant.key)
+        revoked = replace(grant, revoked=True)
+        if not grant.revoked:
+            sign_list(fleet, [*(each for each in fleet.trust.grants if each != grant), revoked])
+        unpublished = share_revocation(fleet)
+    if fleet.settings.broker is not None and not manages_broker(fleet):
+        notes.append("Its holder still knows a login of the broker. Change that at the broker.")
+    if fleet.settings.blobs is not None and grant.role != JOIN:
+        notes.append("Its holder still knows the blob store's keys. Change them at the store.")
+    return Revocation(summarise_key(revoked), legacy, unpublished, tuple(notes))
+
+
+def replace_keys(*, adopt: bool = False) -> Revocation:
+    """Make a new root key and a new deploy key for the owner. Devices follow by themselves.
+
+    `adopt` is as for `revoke_key`. After an interruption, repeating this finishes it.
+    """
+    with editing_keys("Replacing the fleet's keys") as fleet:
+        fleet.root_key()  # Make no new keys without the old one.
+        sync(fleet)
+        root, deploy = (key_at(fleet.key_path(role, coming=True)) for role in ("root", "deploy"))
+        heir = Grant(OWNER, DEPLOY, deploy.public)
+        if root.public not in fleet.trust.roots:
+            # Old and new both count for a moment, so that no device is ever without a record.
+            grants = [*(each for each in fleet.trust.grants if each != heir), heir]
+            sign_list(fleet, grants, (*fleet.trust.roots, root.public))
+        sign_roster_again(fleet)
+        sync(fleet)
+        old = [each for each in live_grants(fleet) if each.name == OWNER and each != heir]
+        legacy = settle_legacy(fleet, [each.key for each in old], adopt=adopt)
+        kept = [each for each in fleet.trust.grants if each not in old]
+        sign_list(fleet, [*kept, *(replace(each, revoked=True) for each in old)], (root.public,))
+        for role in ("root", "deploy"):
+            move_durably(fleet.key_path(role, coming=True), fleet.key_path(role))
+        unpublished = share(fleet)
+    notes = [f"Back up {fleet.folder} again: an earlier backup can no longer sign."]
+    if manages_broker(fleet):
+        notes.append("The hub's certificate authority, and your login at its broker, are the same.")
+    return Revocation(summarise_key(heir), legacy, unpublished, tuple(notes))
+
+
+def summarise_key(grant: Grant) -> KeySummary:
+    return KeySummary(
+        grant.name, grant.role, grant.fingerprint, grant.revoked, grant.target, grant.tags
+    )
