@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.hub_client import seek_hub
-from host_tools.fleet.lane import DEVICES_PER_LANE
 from host_tools.fleet.line import Line
 from sdk.diagnosis import Finding
 from sdk.errors import EdgeError, LinkError
@@ -16,7 +15,8 @@ from sdk.version import VERSION
 
 # In the place of a device's name, which never starts with an underscore.
 _NOBODY = "_doctor"
-_SUBSCRIPTIONS = max(ROSTER_SHARDS + 3, DEVICES_PER_LANE * (len(FROM_DEVICE) + 1) + 1)
+# The most that one connection needs: the roster, the keys, the standing orders and an echo.
+_SUBSCRIPTIONS = ROSTER_SHARDS + 3
 _ECHO_SECONDS = 10
 _RULES = "give this login the rules that docs/hub.md lists"
 
@@ -50,8 +50,8 @@ class _Trial:
 
     def retention(self) -> Finding:
         fix = (
-            "turn retained messages on (Mosquitto: retain_available true; EMQX: mqtt.retain_available; "
-            "AWS IoT: allow iot:RetainPublish)"
+            "turn retained messages on (Mosquitto and EMQX: retain_available; AWS IoT: allow "
+            "iot:RetainPublish)"
         )
         return _finding("retained messages", "a later client gets them", fix, self._retain)
 
@@ -81,8 +81,12 @@ class _Trial:
         return Line(self._broker, self._fleet.id, lambda _: topics or ())
 
     def _connect(self) -> None:
-        with self._line():
-            pass
+        try:
+            with self._line():
+                pass
+        except LinkError as error:
+            if "only QoS 0" not in str(error):  # It took the login; that is for the next check.
+                raise
 
     def _echo(self, payload: bytes, also: list[str] | None = None) -> None:
         with self._line(also) as line:
