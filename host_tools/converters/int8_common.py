@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import onnxruntime
 from onnx_ir.passes import common
 from onnxruntime.quantization.quant_utils import get_qmin_qmax_for_qType
 
-from host_tools.converters.base import Converted, NotApplicableError
+from host_tools.converters.base import Converted, NotApplicableError, Source
 from host_tools.converters.opsets import lowest_precision, raise_opset
 from host_tools.graph.loading import load_model
 from host_tools.graph.saving import needs_weights_file, save_model
@@ -40,6 +41,11 @@ def needs_seven_bit_weights(target: Target) -> bool:
     session = onnxruntime.InferenceSession(probe, providers=["CPUExecutionProvider"])
     feeds = {"x": np.full((4, 64), 255, np.uint8), "w": np.full((64, 16), 127, np.int8)}
     return bool((session.run(None, feeds)[0] != 64 * 255 * 127).any())
+
+
+def require_samples(source: Source) -> None:
+    if not source.calibration:
+        raise NotApplicableError("it is calibrated on real inputs; add --samples")
 
 
 def top_step(seven_bits: bool) -> int:
@@ -75,12 +81,12 @@ def nothing_to_quantize(model: ir.Model, layers: str) -> NotApplicableError:
 def quantize_file(
     quantizer: Callable[..., None],
     model: ir.Model,
-    folder: Path,
+    result: Path,
     notes: tuple[str, ...],
     **options: Any,
 ) -> Converted:
-    """Run one of ONNX Runtime's quantizers, and leave its result as a tidy file in `folder`."""
-    before, after, result = (folder / f"{name}.onnx" for name in ("float", "quantized", "model"))
+    """Run one of ONNX Runtime's quantizers, and leave its result as a tidy file."""
+    before, after = result.with_name("float.onnx"), result.with_name("quantized.onnx")
     save_model(model, before)
     logging.disable(logging.WARNING)  # It advises on steps that have been taken.
     try:
@@ -91,7 +97,11 @@ def quantize_file(
     quantized.ir_version = model.ir_version
     quantized.metadata_props.clear()
     quantized.metadata_props.update(model.metadata_props)
-    common.RemoveUnusedNodesPass()(quantized)
-    common.RemoveUnusedOpsetsPass()(quantized)
-    common.NameFixPass()(quantized)
-    return Converted(result, save_model(quantized, result), notes=notes)
+    return replace(save_tidily(quantized, result), notes=notes)
+
+
+def save_tidily(model: ir.Model, path: Path) -> Converted:
+    common.RemoveUnusedNodesPass()(model)
+    common.RemoveUnusedOpsetsPass()(model)
+    common.NameFixPass()(model)
+    return Converted(path, save_model(model, path))

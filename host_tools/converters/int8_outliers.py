@@ -11,7 +11,9 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from host_tools.converters.int8_rounding import layer_inputs, owns_weights
+from host_tools.converters.int8_edits import data_of
+from host_tools.converters.int8_probe import channel_peaks
+from host_tools.converters.int8_rounding import owns_weights
 from sdk.interface import Array, Tensors
 
 # Against the peak of the median channel: what makes a layer worth the extra steps, and an outlier.
@@ -27,12 +29,8 @@ def bypass_outliers(model: ir.Model, samples: Sequence[Tensors], folder: Path) -
     layers = [node for node in model.graph if node.op_type == "MatMul" and owns_weights(node)]
     if not (layers and samples):
         return []
-    peaks: list[Array] = [np.zeros(1) for _ in layers]
-    for inputs in layer_inputs(model, layers, samples, folder):
-        for index, values in enumerate(inputs):
-            peak = np.abs(values).max(axis=tuple(range(values.ndim - 1)), initial=0)
-            peaks[index] = np.maximum(peaks[index], peak)
-    outliers = zip(layers, map(_outliers, peaks), strict=True)
+    peaks = channel_peaks(model, map(data_of, layers), samples, folder, axis=-1)
+    outliers = [(node, _outliers(peaks[data_of(node)])) for node in layers]
     bypasses = [_bypass(model.graph, node, found) for node, found in outliers if len(found)]
     common.NameFixPass()(model)
     return bypasses

@@ -6,43 +6,24 @@ quantizer will choose. On 7 bits, this wins back more than the lost bit.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
-from host_tools.graph.saving import save_model
+from host_tools.converters.int8_edits import data_of, weights_of
+from host_tools.converters.int8_probe import watch
+from host_tools.converters.int8_qdq import output_axis, weight_steps, whole_steps
 from sdk.interface import Array, Tensors
-from sdk.runtimes import open_runner
-from sdk.runtimes.base import Launch
 
 # Errors cancel within blocks of this many inputs. Time and memory grow in step with it.
 _BLOCK = 576
 # Input vectors to gather for each layer, and to multiply in one go.
 _ROWS = 8192
 _ROWS_AT_ONCE = 512
-
-
-def layer_inputs(
-    model: ir.Model, nodes: Sequence[ir.Node], samples: Sequence[Tensors], folder: Path
-) -> Iterator[list[Array]]:
-    """For each sample, the first input of each of `nodes`."""
-    values = [node.inputs[0] for node in nodes if node.inputs[0] is not None]
-    added = [value for value in dict.fromkeys(values) if not value.is_graph_output()]
-    added = [value for value in added if not value.is_graph_input()]
-    model.graph.outputs.extend(added)
-    try:
-        save_model(model, folder / "probed.onnx")
-    finally:
-        for value in added:
-            model.graph.outputs.remove(value)
-    path = str(folder / "probed.onnx")
-    runner = open_runner(Launch(path=path, runtime="onnxruntime", provider="cpu", threads=1))
-    for feeds in samples:
-        tensors = {**feeds, **runner.run(feeds)}
-        yield [tensors[value.name or ""] for value in values]
+_INPUTS_AT_ONCE = 32
 
 
 def owns_weights(node: ir.Node) -> bool:
@@ -58,20 +39,49 @@ def owns_weights(node: ir.Node) -> bool:
     return node.op_type == "Conv" or is_matrix
 
 
+class Rounded(dict[str, Array]):
+    """Rounded weights, by the name of their layer."""
+
+    def apply(self, layers: Iterable[ir.Node]) -> None:
+        for node in layers:
+            if node.name in self and (value := node.inputs[1]) is not None:
+                value.const_value = ir.tensor(self[node.name], name=value.name)
+
+    def weights_for(self, layer: ir.Node, top: int) -> Array:
+        """What the layer computes with in int8. If it is not listed, the nearest steps."""
+        weights = self.get(layer.name or "", weights_of(layer))
+        axis = output_axis(layer)
+        steps = weight_steps(weights, axis, top)
+        return np.asarray(whole_steps(weights, steps) * steps, np.float32)
+
+
+class Rounding:
+    """Learns from the inputs of `nodes`, for each of `samples` in turn."""
+
+    def __init__(self, nodes: Sequence[ir.Node], samples: int) -> None:
+        self._layers = [_Layer(node) for node in nodes if owns_weights(node)]
+        self._random = np.random.default_rng(0)
+        self._rows = math.ceil(_ROWS / max(samples, 1))
+
+    def observe(self, tensors: Mapping[ir.Value, Array]) -> None:
+        for layer in self._layers:
+            layer.observe(tensors[data_of(layer.node)], self._rows, self._random)
+
+    def weights(self, top: int) -> Rounded:
+        """On whole steps from `-top` to `top` per channel."""
+        return Rounded({layer.node.name or "": layer.round(top) for layer in self._layers})
+
+
 def round_weights(
     model: ir.Model, nodes: Sequence[ir.Node], samples: Sequence[Tensors], top: int, folder: Path
-) -> None:
-    """Move the weights of `nodes` to whole steps from `-top` to `top` per channel, in place."""
-    layers = [_Layer(node) for node in nodes if owns_weights(node)]
-    if not (layers and samples):
-        return
-    random = np.random.default_rng(0)
-    rows = math.ceil(_ROWS / len(samples))
-    for inputs in layer_inputs(model, [layer.node for layer in layers], samples, folder):
-        for layer, values in zip(layers, inputs, strict=True):
-            layer.observe(values, rows, random)
-    for layer in layers:
-        layer.round(top)
+) -> Rounded:
+    owners = [node for node in nodes if owns_weights(node)]
+    if not (owners and samples):
+        return Rounded()
+    rounding = Rounding(owners, len(samples))
+    for tensors in watch(model, map(data_of, owners), samples, folder):
+        rounding.observe(tensors)
+    return rounding.weights(top)
 
 
 class _Layer:
@@ -79,9 +89,7 @@ class _Layer:
 
     def __init__(self, node: ir.Node) -> None:
         self.node = node
-        weights = node.inputs[1]
-        assert weights is not None and weights.const_value is not None
-        self._value, self._shape = weights, weights.const_value.shape.numpy()
+        self._shape = weights_of(node).shape
         self._groups = node.attributes.get_int("group", 1) or 1
         self._inputs_first = node.op_type != "Conv" and not node.attributes.get_int("transB")
         self._width = self._shape[0] if self._inputs_first else math.prod(self._shape[1:])
@@ -103,12 +111,11 @@ class _Layer:
         if sum(map(len, self._waiting)) >= _ROWS_AT_ONCE:
             self._absorb()
 
-    def round(self, top: int) -> None:
+    def round(self, top: int) -> Array:
         self._absorb()
-        assert self._value.const_value is not None
-        weights = self._value.const_value.numpy()
+        weights = weights_of(self.node)
         if not (self._seen and np.isfinite(self._moments).all() and np.isfinite(weights).all()):
-            return
+            return weights
         matrix = (weights.T if self._inputs_first else weights).reshape(
             self._groups, -1, self._width
         )
@@ -118,7 +125,7 @@ class _Layer:
         whole = whole.reshape(self._groups, -1, matrix.shape[1])[:, : self._width]
         rounded = (whole.swapaxes(1, 2) * step).reshape(-1, self._width)
         rounded = (rounded.T if self._inputs_first else rounded).reshape(self._shape)
-        self._value.const_value = ir.tensor(np.ascontiguousarray(rounded), name=self._value.name)
+        return np.ascontiguousarray(rounded)
 
     def _windows(self, values: Array) -> Array:
         """What the kernel covers at each position, as (batch, *position, channel, *kernel)."""
@@ -159,11 +166,14 @@ class _Layer:
 def _round_in_turn(exact: Array, feedback: Array, top: int) -> Array:
     """Round (blocks, inputs, outputs) one input at a time."""
     whole, errors = np.empty_like(exact), np.empty_like(exact)
-    for index in range(exact.shape[1]):
-        wanted = exact[:, index]
-        owed = (feedback[:, index : index + 1, :index] @ errors[:, :index])[:, 0]
-        # Each channel's largest weight sets its grid, so that one stays where it is.
-        owed[np.abs(wanted) > top - 1e-3] = 0
-        whole[:, index] = np.rint(wanted + owed).clip(-top, top)
-        errors[:, index] = wanted - whole[:, index]
+    # Each channel's largest weight sets its grid, so that one stays where it is.
+    is_free = np.abs(exact) <= top - 1e-3
+    for start in range(0, exact.shape[1], _INPUTS_AT_ONCE):
+        end = min(start + _INPUTS_AT_ONCE, exact.shape[1])
+        earlier = feedback[:, start:end, :start] @ errors[:, :start]
+        for index in range(start, end):
+            recent = feedback[:, index : index + 1, start:index] @ errors[:, start:index]
+            owed = (earlier[:, index - start] + recent[:, 0]) * is_free[:, index]
+            whole[:, index] = np.rint(exact[:, index] + owed).clip(-top, top)
+            errors[:, index] = exact[:, index] - whole[:, index]
     return whole

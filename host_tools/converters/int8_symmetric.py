@@ -3,16 +3,26 @@
 from dataclasses import replace
 
 import onnx_ir as ir
+from onnxruntime import quantization
 
 from host_tools.converters.base import Converted, Source
-from host_tools.converters.int8 import quantize_static
+from host_tools.converters.int8_common import (
+    load_float_model,
+    quantize_file,
+    require_samples,
+    top_step,
+)
+from host_tools.converters.int8_rounding import round_weights
+from host_tools.converters.int8_static import weighted_layers
 from host_tools.converters.tensorrt_check import quantization_faults
 from host_tools.graph.loading import load_model
 from host_tools.graph.naming import fresh_tensor_names, name_nodes
 from host_tools.graph.saving import save_model
 from sdk.errors import ConversionError
+from sdk.interface import Tensors
 
 _FOR_TENSORRT = {
+    "ActivationSymmetric": True,
     # It refuses an int32 bias.
     "QuantizeBias": False,
     # Version 8 refuses int8 weights, so they stay float in the file, each behind its own pair.
@@ -24,13 +34,39 @@ _FOR_TENSORRT = {
 
 
 def to_symmetric_int8(source: Source) -> Converted:
-    quantized = quantize_static(source, symmetric=True, between=(), extra_options=_FOR_TENSORRT)
+    quantized = _quantize_layers(source)
     model = load_model(quantized.path)
     _quantize_shortcuts(model)
     if faults := quantization_faults(model):
         raise ConversionError(f"TensorRT would refuse the result: {faults[0]}")
     path = source.folder / "symmetric.onnx"
     return replace(quantized, path=path, weights=save_model(model, path))
+
+
+def _quantize_layers(source: Source) -> Converted:
+    require_samples(source)
+    model = load_float_model(source.path)
+    layers, feeds = weighted_layers(model), iter(source.calibration)
+    top = top_step(seven_bits=False)
+    round_weights(model, layers, source.calibration, top, source.folder).apply(layers)
+
+    class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+        def get_next(self) -> Tensors | None:
+            return next(feeds, None)
+
+    return quantize_file(
+        quantization.quantize_static,
+        model,
+        source.folder / "model.onnx",
+        notes=(),
+        calibration_data_reader=Reader(),
+        nodes_to_quantize=[node.name for node in layers],
+        op_types_to_quantize=sorted({node.op_type for node in layers}),
+        per_channel=True,
+        activation_type=quantization.QuantType.QInt8,
+        weight_type=quantization.QuantType.QInt8,
+        extra_options=_FOR_TENSORRT,
+    )
 
 
 def _quantize_shortcuts(model: ir.Model) -> None:

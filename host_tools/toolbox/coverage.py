@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from onnx import defs
 
-from host_tools.converters import fp16, int8, int8_dynamic
+from host_tools.converters import fp16, int8_dynamic, int8_qdq, int8_static
 from host_tools.converters.int8_common import has_weights
 from host_tools.graph.walking import constants, operator_name
 from host_tools.inspection.onnx_models import is_quantized
@@ -44,7 +44,7 @@ def quantizable_operators(mode: str | None = None) -> dict[str, tuple[str, ...]]
     }
     modes = {
         "dynamic": tuple(sorted(int8_dynamic.PRODUCTS)),
-        "static": tuple(sorted({*int8.WEIGHTED, *int8.BETWEEN_CONVOLUTIONS})),
+        "static": tuple(sorted({*int8_qdq.WEIGHTED, *int8_static.BETWEEN_CONVOLUTIONS})),
         "fp16": tuple(sorted(halved - {"Shape", "Size"})),
     }
     return modes if mode is None else {mode: modes[check_mode(mode)]}
@@ -74,7 +74,7 @@ def coverage(before: ir.Model, after: ir.Model, mode: str) -> tuple[Coverage, ..
 
 
 def _lacks_weights(node: ir.Node, mode: str) -> bool:
-    needs_them = node.op_type in (*int8.WEIGHTED, *int8_dynamic.PRODUCTS)
+    needs_them = node.op_type in (*int8_qdq.WEIGHTED, *int8_dynamic.PRODUCTS)
     return mode != "fp16" and needs_them and not has_weights(node)
 
 

@@ -53,7 +53,7 @@ def test_rounding_beats_nearest_and_stays_on_the_grid(tmp_path, node, shape, wei
     original = models.save(tmp_path / "m.onnx", text, w=w)
     nearest = models.save(tmp_path / "nearest.onnx", text, w=np.rint(w / step) * step)
     model = load_float_model(original)
-    round_weights(model, list(model.graph), feeds[:60], 15, tmp_path)
+    round_weights(model, list(model.graph), feeds[:60], 15, tmp_path).apply(model.graph)
     steps = model.graph.initializers["w"].const_value.numpy() / step
     np.testing.assert_allclose(steps, np.rint(steps), atol=1e-4)
     np.testing.assert_allclose(np.abs(steps).max(axis=axes), 15, atol=1e-4)

@@ -1,0 +1,73 @@
+"""Calibrators: each chooses the range that a tensor's 256 steps cover."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from sdk.interface import Array
+
+_BINS = 2048
+_VALUES_PER_SAMPLE = 1 << 16
+
+
+class Range(NamedTuple):
+    """It always holds zero."""
+
+    low: float = 0.0
+    high: float = 0.0
+
+    def including(self, values: Array) -> "Range":
+        low, high = values.min(initial=self.low), values.max(initial=self.high)
+        if not np.isfinite([low, high]).all():
+            return self.including(values[np.isfinite(values)])
+        return Range(float(low), float(high))
+
+    def grid(self) -> tuple[np.float32, np.uint8]:
+        """The scale and the zero point."""
+        scale = (self.high - self.low) / 255
+        scale = scale if scale > 1e-30 else 1 / 255
+        return np.float32(scale), np.uint8(round(-self.low / scale))
+
+
+Ranges = Mapping[str, Range]
+
+
+def clipped_ranges(full: Ranges, samples: Iterable[Mapping[str, Array]]) -> dict[str, Ranges]:
+    """Ranges that give up rare extremes for finer steps, by the name of their calibrator."""
+    counts = {name: np.zeros(_BINS) for name in full}
+    random = np.random.default_rng(0)
+    for tensors in samples:
+        for name, array in tensors.items():
+            values, weight = array.ravel(), max(1, array.size / _VALUES_PER_SAMPLE)
+            if weight > 1:
+                values = values[random.integers(array.size, size=_VALUES_PER_SAMPLE)]
+            if full[name].high - full[name].low > 1e-20:
+                counts[name] += weight * np.histogram(values, _BINS, full[name])[0]
+    return {
+        "least-squares": {name: _least_squares(full[name], counts[name]) for name in full},
+        "percentile": {name: _percentile(full[name], counts[name], 1e-5) for name in full},
+    }
+
+
+def _percentile(full: Range, counts: Array, tail: float) -> Range:
+    if not counts.any():
+        return full
+    edges, shares = np.linspace(*full, _BINS + 1), np.cumsum(counts) / counts.sum()
+    first, last = np.searchsorted(shares, [tail, 1 - tail])
+    return Range(min(0, edges[first]), max(0, edges[last + 1]))
+
+
+def _least_squares(full: Range, counts: Array) -> Range:
+    if not counts.any():
+        return full
+    edges = np.linspace(*full, _BINS + 1)
+    centres, shares = (edges[1:] + edges[:-1]) / 2, np.linspace(1, 0.05, 39)
+    lows, highs = full.low * shares, full.high * shares
+    below = np.square(np.maximum(lows[:, None] - centres, 0)) @ counts
+    above = np.square(np.maximum(centres - highs[:, None], 0)) @ counts
+    # Zero is always exact, and after a Relu it is much of the tensor.
+    rounded = counts[np.abs(centres) > edges[1] - edges[0]].sum()
+    rounding = rounded * np.square((highs - lows[:, None]) / 255) / 12
+    low, high = np.unravel_index(np.argmin(below[:, None] + above + rounding), rounding.shape)
+    return Range(lows[low], highs[high])

@@ -1,0 +1,84 @@
+"""Scores a search's candidates by the user's accuracy check, with a margin.
+
+The finalist is judged on other samples, so one that only just passes here would often fail there.
+"""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import msgspec
+import numpy as np
+
+from host_tools.converters.base import Converted, Rehearsal
+from sdk.accuracy.check import judge
+from sdk.accuracy.noise import EXACT_DB, Mismatch, measure_noise
+from sdk.accuracy.tensor_file import TensorFile
+from sdk.interface import Array, Tensors
+from sdk.runtimes import open_runner
+
+_MARGIN_DB = 1.0
+# A drop grows about as the square of the error, so this asks for half the limit.
+_STRESS = math.sqrt(2)
+
+
+@dataclass(frozen=True)
+class Score:
+    passes: bool
+    # The power of the noise, as a share of what the limit allows.
+    error: float
+
+
+class Scorer:
+    def __init__(self, rehearsal: Rehearsal, calibration: Sequence[Tensors], part: slice) -> None:
+        self.feeds, self._expected = calibration[part], rehearsal.expected[part]
+        self.judged = list(self._expected[0])
+        self._launch, criteria = rehearsal.launch, rehearsal.criteria
+        # On so few samples labels mostly show luck, and the expected drop needs none.
+        labels = criteria.labels[part] if criteria.metric and criteria.labels else None
+        self._criteria = dataclasses.replace(criteria, labels=labels)
+
+    def score(self, candidate: Converted) -> Score:
+        runner = open_runner(msgspec.structs.replace(self._launch, path=str(candidate.path)))
+        try:
+            answers = TensorFile.write(
+                candidate.path.with_name("answers"), map(runner.run, self.feeds)
+            )
+        finally:
+            runner.close()
+        error = self.error(self._expected, answers)
+        return Score(error <= 10 ** (-_MARGIN_DB / 10) and self._keeps_the_task(answers), error)
+
+    def error(self, expected: Sequence[Tensors], actual: Sequence[Tensors]) -> float:
+        try:
+            noises = measure_noise(expected, actual)
+        except Mismatch:
+            return math.inf
+        short_db = max(self._criteria.snr_limit(noise.output) - noise.snr_db for noise in noises)
+        return float(10 ** (short_db / 10))
+
+    def _keeps_the_task(self, answers: TensorFile) -> bool:
+        """Each error counts twice, once mirrored, as it could as well have gone the other way."""
+        criteria, folder = self._criteria, answers.path.parent
+        if criteria.labels is not None:
+            criteria = dataclasses.replace(criteria, labels=[*criteria.labels] * 2)
+        expected = TensorFile.write(folder / "twice", chain(self._expected, self._expected))
+        stressed = TensorFile.write(folder / "stressed", _stressed(self._expected, answers))
+        criteria = dataclasses.replace(criteria, min_snr=-EXACT_DB)
+        return judge(expected, stressed, criteria).verdict != "inaccurate"
+
+
+def _stressed(expected: Iterable[Tensors], actual: Iterable[Tensors]) -> Iterator[Tensors]:
+    for gain in (_STRESS, -_STRESS):
+        for wanted, got in zip(expected, actual, strict=True):
+            yield {name: _amplified(wanted[name], got[name], gain) for name in wanted}
+
+
+def _amplified(wanted: Array, got: Array, gain: float) -> Array:
+    if wanted.dtype.kind != "f" or not np.isfinite(wanted).all():
+        return got
+    amplified = wanted + gain * (got - wanted)
+    are_probabilities = wanted.min(initial=0) >= 0 and wanted.max(initial=0) <= 1
+    return np.asarray(amplified.clip(0, 1) if are_probabilities else amplified, wanted.dtype)

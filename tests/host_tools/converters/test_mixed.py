@@ -1,0 +1,163 @@
+import numpy as np
+import onnxruntime
+import pytest
+
+from host_tools.builder.options import BuildOptions
+from host_tools.builder.pipeline import build_files
+from host_tools.builder.samples import Samples
+from host_tools.converters import int8, int8_dynamic
+from host_tools.converters.base import Rehearsal, Source
+from host_tools.converters.int8_balance import balance_channels
+from host_tools.converters.int8_common import load_float_model
+from host_tools.converters.mixed import to_mixed
+from host_tools.graph.loading import load_model
+from host_tools.targets import TARGETS
+from sdk.accuracy.check import Criteria, judge
+from sdk.runtimes.base import Launch
+from tests.host_tools.builder import models
+from tests.host_tools.builder.models import normal
+from tests.host_tools.converters.test_int8 import answers, snr
+
+IMAGES = [{"x": x} for x in normal(48, 1, 8, 6, 6, seed=9)]
+ROWS = [{"x": x} for x in normal(48, 4, 32, seed=9)]
+
+
+def chain(path, layer, shape, weights):
+    """Five layers. The third finds its signal on top of a huge value, which it cancels."""
+    text = f"""g (float{list(shape)} x) => (float{list(shape)} y) {{
+        a = {layer} (x, w1)
+        b = {layer} (a, w2)
+        c = Sin(b)
+        d = Add(c, offset)
+        e = {layer} (d, w3)
+        f = Sub(e, shift)
+        g = Sin(f)
+        h = {layer} (g, w4)
+        y = {layer} (h, w5)
+    }}"""
+    w = {f"w{n}": normal(*weights, seed=n) / np.float32(weights[0]) ** 0.5 for n in range(1, 6)}
+    sums = w["w3"].sum(axis=1)[None] if layer == "Conv" else w["w3"].sum(axis=0)
+    offset = np.float32(300)
+    return models.save(path, text, offset=np.array(offset), shift=offset * sums, **w)
+
+
+def convolutions(path):
+    return chain(path, "Conv", (1, 8, 6, 6), (8, 8, 1, 1))
+
+
+def products(path):
+    return chain(path, "MatMul", (4, 32), (32, 32))
+
+
+def source(path, feeds, trials=24, said=None, **criteria):
+    (folder := path.parent / "work").mkdir(exist_ok=True)
+    launch = Launch(path="", runtime="onnxruntime", provider="cpu", threads=1)
+    rehearsal = Rehearsal(launch, answers(path, feeds), Criteria(**criteria), trials)
+    progress = ([] if said is None else said).append
+    return Source(path, (), (), feeds, feeds, TARGETS["local"], folder, {}, progress, rehearsal)
+
+
+def kernels(path):
+    """The operators that the runtime really runs."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(path.with_name("fused.onnx"))
+    onnxruntime.InferenceSession(path, options)
+    return [node.op_type for node in load_model(path.with_name("fused.onnx")).graph]
+
+
+@pytest.mark.parametrize(
+    ("make", "feeds", "full", "kernel"),
+    [
+        (convolutions, IMAGES, int8.to_static_int8, "QLinearConv"),
+        (products, ROWS, int8_dynamic.to_dynamic_int8, "DynamicQuantizeMatMul"),
+    ],
+)
+def test_the_one_layer_at_fault_stays_in_float(tmp_path, make, feeds, full, kernel):
+    path = make(tmp_path / "m.onnx")
+    assert snr(path, full(source(path, feeds[:32])).path, feeds[32:]) < 15
+    mixed = to_mixed(source(path, feeds[:32]))
+    assert snr(path, mixed.path, feeds[32:]) > 20
+    assert kernels(mixed.path).count(kernel) == 4
+    assert any(note.startswith("1 of 5 layers") for note in mixed.notes)
+    first = mixed.path.read_bytes()
+    assert to_mixed(source(path, feeds[:32])).path.read_bytes() == first
+
+
+@pytest.mark.parametrize("trials", [1, 2, 4])
+def test_the_search_ends_with_its_trials_and_says_so(tmp_path, trials):
+    said = []
+    mixed = to_mixed(source(convolutions(tmp_path / "m.onnx"), IMAGES, trials, said, min_snr=90))
+    assert sum("trial" in line for line in said) == trials
+    assert any(f"none of {trials} trials" in n and "--trials" in n for n in mixed.notes)
+
+
+def test_the_search_follows_the_users_measure(tmp_path):
+    path = convolutions(tmp_path / "m.onnx")
+
+    def closeness(outputs, truth):
+        errors = [
+            np.abs(got["y"] - wanted["y"]).mean()
+            for got, wanted in zip(outputs, truth, strict=True)
+        ]
+        return 1 - min(1, np.mean(errors))
+
+    def in_int8(max_drop):
+        criteria = {"metric": closeness, "max_drop": max_drop, "min_snr": -20}
+        mixed = to_mixed(source(path, IMAGES[:32], **criteria)).path
+        unseen = (answers(file, IMAGES[32:]) for file in (path, mixed))
+        assert judge(*unseen, Criteria(**criteria)).verdict == "passed"
+        return kernels(mixed).count("QLinearConv")
+
+    assert in_int8(95) == 5 and in_int8(5) == 4 and 0 < in_int8(1) < 4
+
+
+def test_a_float_layer_between_int8_ones_is_not_quantized_by_the_runtime(tmp_path):
+    text = """g (float[1,8,6,6] x) => (float[1,8,6,6] y) {
+        a = Conv(x, u)  b = Conv(a, v)  c = Relu(b)  y = Conv(c, w)
+    }"""
+    weights = {name: normal(8, 8, 1, 1, seed=ord(name)) for name in "uvw"}
+    model = load_float_model(models.save(tmp_path / "m.onnx", text, **weights))
+    plan = int8.StaticInt8(model, IMAGES, True, tmp_path)
+    written = plan.write(tmp_path / "mixed.onnx", [plan.layers[1].name])
+    assert kernels(written.path).count("QLinearConv") == 2
+
+
+def test_uneven_channels_are_evened_out_with_every_layer_in_int8(tmp_path):
+    text = """g (float[1,8,6,6] x) => (float[1,8,6,6] y) {
+        a = Conv(x, u, bias)  b = Relu(a)
+        c = Conv <group = 8, pads = [1,1,1,1]> (b, v)
+        d = Add(b, c)
+        y = Conv(d, w)
+    }"""
+    loudness = np.array([20, 1, 1, 1, 1, 1, 1, 1], "f").reshape(8, 1, 1, 1)
+    path = models.save(
+        tmp_path / "m.onnx",
+        text,
+        u=normal(8, 8, 1, 1) * loudness,
+        bias=normal(8, seed=3),
+        v=normal(8, 1, 3, 3, seed=1) / 3,
+        w=normal(8, 8, 1, 1, seed=2) / loudness.swapaxes(0, 1),
+    )
+    balance_channels(model := load_float_model(path), IMAGES, tmp_path)
+    assert snr(path, model, IMAGES) > 100
+    plain = snr(path, int8.to_static_int8(source(path, IMAGES[:32])).path, IMAGES[32:])
+    mixed = to_mixed(source(path, IMAGES[:32], min_snr=plain + 5)).path
+    assert kernels(mixed).count("QLinearConv") == 3 and snr(path, mixed, IMAGES[32:]) > plain + 5
+
+
+def test_a_build_is_rescued_and_the_judging_samples_never_steer(tmp_path):
+    path, samples = products(tmp_path / "m.onnx"), np.stack([row["x"] for row in ROWS])
+
+    def build(into, **options):
+        options = BuildOptions(samples={"x": samples}, cache=False, **options)
+        return build_files(path, options, tmp_path / into)
+
+    first = build("first")
+    assert {each.name: each.verdict for each in first.left_out}["onnx-int8-dynamic"] == "inaccurate"
+    rescued = first.variant("onnx-mixed")
+    assert rescued.accuracy.verdict == "passed"
+    _, judging = Samples(ROWS).split(calibrate=True)
+    samples[judging] *= 0.5
+    second = build("second", variants=["onnx-mixed"]).variant("onnx-mixed")
+    assert second.file == rescued.file and second.accuracy != rescued.accuracy
