@@ -93,7 +93,12 @@ def own_identity(image: DeviceConfig, hardware: Hardware, disown: Callable[[], N
     if held is not None and held.fleet == image.fleet and not held.hardware.differs_from(hardware):
         addresses = tuple(sorted({*held.hardware.addresses, *hardware.addresses})[:16])
         known = Hardware(held.hardware.serial or hardware.serial, addresses)
-        return held if known == held.hardware else save(path, replace(held, hardware=known))
+        # While it waits, it may be given a token of another name.
+        name = (
+            held.name if held.admitted else joining_name(image.name, SigningKey(held.secret).public)
+        )
+        now = replace(held, name=name, hardware=known)
+        return held if now == held else save(path, now)
     if held is not None:
         log.warning("This disk was '%s' on another board or in another fleet.", held.name)
     if path.exists():

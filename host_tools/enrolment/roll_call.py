@@ -46,8 +46,8 @@ def call_the_roll(fleet: Fleet, sought: Collection[str], patience: float) -> dic
     token_of = {topics.join_requests(each.fingerprint): each for each in tokens}
     answers: dict[str, Answer] = {}
     with Line(broker, fleet.id, lambda _: list(token_of)) as line:
-        for token in tokens:
-            line.publish(topics.roll_call(token.fingerprint), wire.encode(call))
+        for each in tokens:
+            line.publish(topics.roll_call(each.fingerprint), wire.encode(call))
         deadline = time.monotonic() + patience
         while tokens and time.monotonic() < deadline and len(answers) < MOST_APPLICANTS:
             if sought and all(name in answers for name in sought):

@@ -119,7 +119,7 @@ def _sign_records(fleet: Fleet, devices: Iterable[Device], *, removed: bool) -> 
             )
             # Every home has a local device of its own, whose record never leaves it.
             key = SigningKey() if device.is_local else root()
-            ssh = device.ssh and msgspec.json.encode(device.ssh).decode()
+            ssh = msgspec.json.encode(device.ssh).decode() if device.ssh else None
             roster.put(Row(record, wire.sign(record, key, fleet.id, device.name), ssh))
 
 

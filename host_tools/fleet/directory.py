@@ -97,6 +97,11 @@ class Follower(ExitStack):
             self.push(stack.pop_all())
         return self
 
+    @property
+    def in_step(self) -> bool:
+        """The broker is connected, and neither it nor this home lacks anything."""
+        return not (self._awaited or self._unread or self._unchecked)
+
     def poll(self, timeout: float = 0) -> bool:
         """Whether the keys or the roster have changed, on the broker or in this home."""
         for _ in range(2 * len(self._documents)):
@@ -131,9 +136,7 @@ class Follower(ExitStack):
                 deadline, heard = time.monotonic() + _PATIENCE_SECONDS, len(self._retained)
 
     def _is_settled(self) -> bool:
-        if not (self._fleet.is_owner or self._fleet.can_sign):
-            return self._has_learnt
-        return not (self._awaited or self._unread or self._unchecked)
+        return self.in_step if self._fleet.is_owner or self._fleet.can_sign else self._has_learnt
 
     def _handle(self, event: object) -> None:
         if isinstance(event, Received):

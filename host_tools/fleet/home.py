@@ -1,7 +1,7 @@
 """The fleet as `EDGE_HOME` keeps it: keys, trust and broker. Made on first use.
 
 fleet.json      the fleet's id, pinned root and key lists, and for its owner the broker
-keys/           the owner's root.key and deploy.key, or another operator's operator.key
+keys/           the owner's keys, or another operator's secret in operator.key
 roster.sqlite   one signed record for each device
 standing.json   what each target and tags were last given
 versions/       each version's files, and the parcels that devices pull
@@ -120,7 +120,7 @@ class Fleet:
     def grant(self) -> Grant | None:
         """What the key list says of the key that this command holds."""
         key = self._own_key()
-        return key and self.trust.grant_of(key.public)
+        return self.trust.grant_of(key.public) if key else None
 
     @property
     def can_sign(self) -> bool:

@@ -12,7 +12,7 @@ from host_tools.enrolment.join_tokens import create_join_token
 from host_tools.enrolment.keys import add_key, replace_keys, revoke_key
 from sdk.device_config import read_config
 from sdk.errors import InputError
-from tests.processes import Agent, Hub, eventually
+from tests.processes import Agent, Hub, edge_agent, eventually
 from tests.system.rig import factor_served, scaler_bundle
 from tests.tools import edge, edge_json
 
@@ -64,6 +64,20 @@ def test_a_clone_waits_then_gets_what_its_tags_were_given(rig, boot, monkeypatch
     with pytest.raises(InputError, match="Nothing was approved"):
         approve_devices([third.name])
     assert [each.online for each in host_tools.status().devices] == [True, True]
+
+
+@pytest.mark.full
+def test_a_model_that_is_loaded_into_an_image_serves_while_its_clone_waits(rig, boot, monkeypatch):
+    image = rig.folder / "pi.toml"
+    create_join_token("pi", image, target="rpi")
+    clone = boot(image)
+    clone.stop()
+    edge_agent("load", rig.bundle(2), "--config", clone.config_path)
+    clone.start()
+    eventually(lambda: clone.log.count(WAITS) == 2)
+    monkeypatch.setenv("EDGE_STORE", clone.store_path)
+    assert factor_served() == 2
+    assert clone.name in edge("device", "approve", "--wait", "10").stdout
 
 
 @pytest.mark.full
