@@ -1,4 +1,8 @@
-"""Runs in a child process: loads one candidate, checks it, and times it when asked."""
+"""Runs in a child process: loads a candidate, checks it, and times it when asked.
+
+Each function's first argument is the candidate's number of threads, which tells it from the others
+that are loaded here.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -22,80 +27,101 @@ from sdk.store import ExampleShapes
 # A load that takes less processor time is not worth a second copy on the disk.
 _QUICK_LOAD_SECONDS = 0.03
 
-_launch: Launch
-_runner: Runner
-_feeds: Tensors
-_load_seconds: float
+
+class _Exam(NamedTuple):
+    variant: Variant
+    inputs: Path
+    outputs: Path
+
+    def judge(self, runner: Runner) -> GoldenVerdict:
+        answers = [runner.run(feeds) for feeds in read_tensors(self.inputs)]
+        return judge_golden(read_tensors(self.outputs), answers, self.variant)
 
 
-def load(launch: Launch, judged: tuple[TensorSpec, ...], inputs: Path) -> ExampleShapes:
-    global _launch, _runner, _feeds, _load_seconds
+class _Loaded(NamedTuple):
+    launch: Launch
+    exam: _Exam
+    feeds: Tensors
+    runner: Runner
+    load_seconds: float
+
+
+_loaded: dict[int, _Loaded] = {}
+
+
+def load(
+    threads: int,
+    launch: Launch,
+    variant: Variant,
+    judged: tuple[TensorSpec, ...],
+    inputs: Path,
+    outputs: Path,
+) -> ExampleShapes:
     yield_to_apps()
     golden = read_tensors(inputs)
     shapes = {name: tuple(dict.fromkeys(row[name].shape for row in golden)) for name in golden[0]}
-    outputs = {spec.name: spec for spec in (*judged, *launch.outputs)}
-    _launch = replace(
-        launch, outputs=tuple(outputs.values()), example_shapes=shapes, kept_graph="ignore"
-    )
+    specs = tuple({spec.name: spec for spec in (*judged, *launch.outputs)}.values())
+    launch = replace(launch, outputs=specs, example_shapes=shapes, kept_graph="ignore")
+    by_size = sorted(golden, key=lambda row: sum(array.size for array in row.values()))
     if (backend := find_backend(launch.runtime, launch.provider)).keeps:
         import_runtime(backend)
-    _runner, _load_seconds = _open_timed(_launch)
-    by_size = sorted(golden, key=lambda row: sum(array.size for array in row.values()))
-    _feeds = by_size[len(by_size) // 2]
+    exam = _Exam(variant, inputs, outputs)
+    _loaded[threads] = _Loaded(launch, exam, by_size[len(by_size) // 2], *_open_timed(launch))
     return shapes
 
 
-def check(variant: Variant, inputs: Path, outputs: Path) -> tuple[float, str | None, float | None]:
+def unload(threads: int) -> None:
+    if threads in _loaded:
+        _loaded.pop(threads).runner.close()
+
+
+def check(threads: int) -> tuple[float, str | None, float | None]:
     """Signal to noise on the golden inputs, why that is too low, and the provider's graph share."""
-    verdict = _judge(_runner, variant, inputs, outputs)
-    return verdict.snr_db, verdict.reason, _runner.graph_share(_feeds)
+    loaded = _loaded[threads]
+    verdict = loaded.exam.judge(loaded.runner)
+    return verdict.snr_db, verdict.reason, loaded.runner.graph_share(loaded.feeds)
 
 
-def time_round(seconds: float) -> tuple[float, float, float, float]:
+def time_round(threads: int, seconds: float) -> tuple[float, float, float, float]:
     """In ms, the median call, the quickest, and a call's processor time; then all, in seconds."""
+    loaded = _loaded[threads]
     cpu_before, before = time.process_time(), time.perf_counter()
-    calls = time_calls(partial(_runner.run, _feeds), seconds)
+    calls = time_calls(partial(loaded.runner.run, loaded.feeds), seconds)
     cores_used = (time.process_time() - cpu_before) / (time.perf_counter() - before)
     _wait_until_quiet()
     cost_ms = 1000 * cores_used * fmean(calls)
     return 1000 * median(calls), 1000 * min(calls), cost_ms, time.process_time() - cpu_before
 
 
-def settle(variant: Variant, inputs: Path, outputs: Path, has_room: bool) -> str | None:
-    """Make the winner ready for apps, or say why it is wrong after all. It ends the timing."""
-    global _runner
-    assert _launch.cache is not None
-    cache = Path(_launch.cache)
-    general = [replace(_launch, example_shapes={})] if _runner.is_specialised else []
-    _runner.close()
-    del _runner
-    kept.discard(cache, _launch.runtime)
-    if has_room and _load_seconds > _QUICK_LOAD_SECONDS:
-        with suppress(EdgeError):
-            if all(_keep(form, variant, inputs, outputs) for form in (_launch, *general)):
-                return None
-        kept.discard(cache, _launch.runtime)
+def settle(threads: int, has_room: bool) -> str | None:
+    """Make the winner ready for apps, or say why it is wrong after all. It is unloaded."""
+    launch, exam, _, runner, load_seconds = _loaded[threads]
+    assert launch.cache is not None
     # Apps get this form when their sizes differ from the samples'.
-    return _judge(open_runner(general[0]), variant, inputs, outputs).reason if general else None
+    general = [replace(launch, example_shapes={})] if runner.is_specialised else []
+    del runner
+    unload(threads)
+    kept.discard(Path(launch.cache), launch.runtime)
+    if has_room and load_seconds > _QUICK_LOAD_SECONDS:
+        with suppress(EdgeError):
+            if all(_keep(form, exam, load_seconds) for form in (launch, *general)):
+                return None
+        kept.discard(Path(launch.cache), launch.runtime)
+    return exam.judge(open_runner(general[0])).reason if general else None
 
 
-def _keep(launch: Launch, variant: Variant, inputs: Path, outputs: Path) -> bool:
-    """Keep the optimised graph. Whether it loads, answers rightly, and saves time."""
+def _keep(launch: Launch, exam: _Exam, plain_seconds: float) -> bool:
+    """Keep the optimised graph. Whether it loads, saves time, and answers rightly."""
     open_runner(replace(launch, kept_graph="write")).close()
     runner, seconds = _open_timed(replace(launch, kept_graph="read"))
     with closing(runner):
-        pays = runner.slow_start is None and seconds < _load_seconds
-        return pays and _judge(runner, variant, inputs, outputs).reason is None
+        pays = runner.slow_start is None and seconds < plain_seconds
+        return pays and exam.judge(runner).reason is None
 
 
 def _open_timed(launch: Launch) -> tuple[Runner, float]:
     before = time.process_time()
     return open_runner(launch), time.process_time() - before
-
-
-def _judge(runner: Runner, variant: Variant, inputs: Path, outputs: Path) -> GoldenVerdict:
-    answers = [runner.run(feeds) for feeds in read_tensors(inputs)]
-    return judge_golden(read_tensors(outputs), answers, variant)
 
 
 def _wait_until_quiet() -> None:

@@ -121,6 +121,8 @@ def _merit(timed: Timed) -> tuple[float, int, bool]:
 def _why_not(timed: Timed, winner: Timed, tied: bool) -> str:
     same = timed.entrant.variant is winner.entrant.variant
     rival = winner.entrant.setting if same else winner.entrant.variant.name
+    if same and timed.entrant.backend != winner.entrant.backend and rival.startswith("with"):
+        rival = f"on {winner.entrant.backend.runtime}"
     if not tied and timed.p50_ms <= winner.p50_ms:
         return f"its quickest call in the first round was too slow to go on against {rival}"
     if tied:

@@ -3,24 +3,22 @@
 from __future__ import annotations
 
 import shutil
+from functools import partial
 from typing import NamedTuple
-
-from msgspec.structs import replace
 
 from agent.job import Job
 from agent.outcomes import PostponedError
 from agent.race import ranking
+from agent.race.lanes import Lanes
 from agent.race.lineup import Entrant
 from agent.race.ranking import Timed
 from sdk.bundle.manifest import Manifest
-from sdk.children import Child
 from sdk.errors import BusyError, ChildError, EdgeError, UnavailableError
 from sdk.hardware.load import LoadMeter, available_memory
 from sdk.limits import MIB
 from sdk.race_results import Candidate
 from sdk.store import ExampleShapes, Store
 
-_LANE = "agent.race.lane"
 _ROUND_SECONDS = 0.05
 _MOST_FINALISTS = 4
 # An optimised graph is a convenience: it never takes the room for the next version.
@@ -37,16 +35,10 @@ class Track:
     def __init__(self, job: Job, store: Store, manifest: Manifest, call_limit: float) -> None:
         self._job = job
         self._store = store
-        self._manifest = manifest
-        self._golden = tuple(
-            map(store.blob_path, (manifest.golden.inputs, manifest.golden.outputs))
-        )
-        self._call_limit = call_limit
         self._meter = LoadMeter()
         self._timed: list[Timed] = []
         self._lost: list[Candidate] = []
-        self._lanes: dict[Entrant, Child] = {}
-        self._shapes: ExampleShapes = {}
+        self._lanes = Lanes(job, store, manifest, call_limit)
 
     def race(self, entrants: list[Entrant]) -> Results:
         try:
@@ -65,11 +57,12 @@ class Track:
             while self._timed and not self._settle(ranking.choose(self._timed)):
                 pass
         finally:
-            for lane in self._lanes.values():
-                lane.close()
+            self._lanes.close()
         # A lone entrant won nothing that load could have changed.
         under_load = self._meter.under_load and len(self._timed) > 1
-        return Results([*ranking.ranked(self._timed), *self._lost], under_load, self._shapes)
+        return Results(
+            [*ranking.ranked(self._timed), *self._lost], under_load, self._lanes.example_shapes
+        )
 
     def _race_alone(self, entrant: Entrant) -> None:
         """Apps wait while it has their accelerator, so it does not stay for the turns."""
@@ -81,10 +74,7 @@ class Track:
     def _qualify(self, entrant: Entrant) -> None:
         variant, backend, _ = entrant
         try:
-            lane = self._load(entrant)
-            snr_db, wrong, share = self._job.call(
-                lane, f"{_LANE}:check", variant, *self._golden, timeout=self._call_limit
-            )
+            snr_db, wrong, share = self._lanes.call(entrant, "check")
         except EdgeError as error:
             self._lose_to(error, entrant)
             return
@@ -99,22 +89,6 @@ class Track:
             self._timed.append(Timed(entrant, snr_db, share and round(share, 3), [], [], []))
             self._time_round(self._timed[-1])
 
-    def _load(self, entrant: Entrant) -> Child:
-        variant, backend, threads = entrant
-        launch = self._store.launch(
-            self._manifest, variant.name, backend.runtime, backend.provider, threads, {}
-        )
-        lane = self._lanes[entrant] = self._job.spawn()
-        self._shapes = self._job.call(
-            lane,
-            f"{_LANE}:load",
-            replace(launch, may_compile=True),
-            self._manifest.golden.judged,
-            self._golden[0],
-            timeout=backend.load_limit,
-        )
-        return lane
-
     def _settle(self, winner: Timed) -> bool:
         """Have it keep its optimised graph. Whether it is still the winner after that."""
         entrant = winner.entrant
@@ -122,22 +96,14 @@ class Track:
         if not backend.keeps:
             return True
         self._job.say(f"preparing {entrant} for a quick start")
-        for other in [each for each in self._lanes if each != entrant]:
-            self._lanes.pop(other).close()
+        self._lanes.unload_all_but(entrant)
         has_room = shutil.disk_usage(self._store.root).free > 4 * variant.size + _SPARE_DISK
-        limit = 3 * backend.load_limit
-
-        def settle(keep: bool) -> str | None:
-            lane = self._lanes.get(entrant) or self._load(entrant)
-            arguments = (variant, *self._golden, keep)
-            wrong: str | None = self._job.call(lane, f"{_LANE}:settle", *arguments, timeout=limit)
-            return wrong
-
+        settle = partial(self._lanes.call, entrant, "settle", limit=3 * backend.load_limit)
         try:
             try:
                 wrong = settle(has_room)
             except ChildError:  # Keeping takes more memory than running, and is not needed.
-                self._lanes.pop(entrant).close()
+                self._lanes.unload(entrant)
                 wrong = settle(False)
         except EdgeError as error:
             self._lose_to(error, entrant)
@@ -149,11 +115,10 @@ class Track:
         return False
 
     def _time_round(self, timed: Timed) -> None:
-        lane = self._lanes[timed.entrant]
         self._meter.start_round()
         try:
-            median_ms, quickest_ms, cost_ms, cpu_seconds = self._job.call(
-                lane, f"{_LANE}:time_round", _ROUND_SECONDS, timeout=self._call_limit
+            median_ms, quickest_ms, cost_ms, cpu_seconds = self._lanes.call(
+                timed.entrant, "time_round", _ROUND_SECONDS
             )
         except EdgeError as error:
             self._timed.remove(timed)
@@ -173,7 +138,7 @@ class Track:
         keep = ranking.contenders(finalists)[:_MOST_FINALISTS]
         for timed in finalists:
             if timed not in keep:
-                self._lanes.pop(timed.entrant).close()
+                self._lanes.unload(timed.entrant, coming=room_for)
         while room_for and keep and available_memory() < 3 * room_for.variant.size + 256 * MIB:
             self._finish_early(keep.pop())
 
@@ -181,8 +146,7 @@ class Track:
         """It leaves the turns, so it gets its rounds now."""
         while timed.entrant in self._lanes and len(timed.medians) < ranking.FEWEST_ROUNDS:
             self._time_round(timed)
-        if timed.entrant in self._lanes:
-            self._lanes.pop(timed.entrant).close()
+        self._lanes.unload(timed.entrant)
 
     def _lose_to(self, error: EdgeError, entrant: Entrant) -> None:
         if isinstance(error, BusyError):
@@ -191,5 +155,5 @@ class Track:
         self._lose(entrant, entrant.candidate(verdict, error))
 
     def _lose(self, entrant: Entrant, candidate: Candidate) -> None:
-        self._lanes.pop(entrant).close()
+        self._lanes.unload(entrant)
         self._lost.append(candidate)
