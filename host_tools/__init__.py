@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from host_tools.enrolment.adding import add_device as add_device
     from host_tools.enrolment.approval import approve_devices as approve_devices
     from host_tools.enrolment.brokers import init as init
+    from host_tools.enrolment.join_tokens import create_join_token as create_join_token
     from host_tools.enrolment.keys import add_key as add_key
     from host_tools.enrolment.keys import list_keys as list_keys
     from host_tools.enrolment.keys import replace_keys as replace_keys
@@ -45,6 +46,7 @@ _LATE = {
     "build": "fleet.bundles",
     "compare": "toolbox.comparison",
     "convert": "toolbox.conversion",
+    "create_join_token": "enrolment.join_tokens",
     "deploy": "fleet.deployment",
     "doctor": "fleet.checkup",
     "edit": "graph.editing",
