@@ -47,10 +47,10 @@ def fuse_for_static(model: ir.Model) -> dict[ir.Value, float]:
     for gelu in _gelus(model):
         floors[gelu.source] = _GELU_FLOOR if gelu.is_alone else -math.inf
     for node in _nodes(model, "Div"):
-        if divisor := scalar_of(node.inputs[1]):  # Only Mul has an int8 kernel.
-            if not any(reader.op_type == "Erf" for reader in node.successors()):
-                step = _Steps(node, edit)
-                step.finish(step("Mul", data_of(node), 1 / weights_of(node)))
+        # Only Mul has an int8 kernel.
+        if scalar_of(node.inputs[1]) and all(each.op_type != "Erf" for each in node.successors()):
+            step = _Steps(node, edit)
+            step.finish(step("Mul", data_of(node), 1 / weights_of(node)))
     common.RemoveUnusedNodesPass()(model)
     return floors
 

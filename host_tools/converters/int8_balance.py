@@ -1,7 +1,7 @@
 """Evens out the channels of the tensors between convolutions, with the same answers.
 
-All of a tensor shares one int8 scale, so a quiet channel gets few steps. The convolutions that write
-a channel can make it louder, if those that read it make up for that. It costs nothing at run time.
+All of a tensor shares one int8 scale, so a quiet channel gets few steps. The convolutions that
+write a channel can make it louder, if those that read it make up for that. It costs no time.
 """
 
 from collections.abc import Sequence
@@ -13,14 +13,14 @@ import onnx_ir as ir
 
 from host_tools.converters.int8_common import has_weights
 from host_tools.converters.int8_edits import Editor, constant_of, operand, weights_of
-from host_tools.converters.int8_probe import channel_peaks, spread
+from host_tools.converters.int8_probe import channel_peaks
 from sdk.interface import Array, Tensors
 
 # Each of these passes on a channel's positive factor.
 _CHANNELWISE = ("Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool")
-_SAMPLES = 32
 # A channel that the samples hardly woke may be as loud as the others on the next input.
 _QUIETEST = 16
+_DEPTHWISE_STRENGTH = 0.75
 
 
 @dataclass
@@ -34,7 +34,10 @@ class _Stream:
     is_pinned: bool = False
 
 
-def balance_channels(model: ir.Model, samples: Sequence[Tensors], folder: Path) -> None:
+def balance_channels(
+    model: ir.Model, samples: Sequence[Tensors], strength: float, folder: Path
+) -> None:
+    """`strength` is the share of the unevenness that moves into the readers' weights."""
     streams = [stream for stream in _streams(model.graph) if not stream.is_pinned]
     # What a Relu cuts off is never quantized.
     watched = [
@@ -44,24 +47,25 @@ def balance_channels(model: ir.Model, samples: Sequence[Tensors], folder: Path) 
     if not streams:
         return
     everything = [value for values in watched for value in values]
-    peaks = channel_peaks(model, everything, spread(samples, _SAMPLES), folder, axis=1)
+    peaks = channel_peaks(model, everything, samples, folder, axis=1)
     editor = Editor(model)
     for stream, values in zip(streams, watched, strict=True):
         found = [peaks[value] for value in values]
         if len({len(peak) for peak in found}) == 1 and np.isfinite(found).all():
-            _amplify(editor, stream, _gains(stream, found))
+            _amplify(editor, stream, _gains(stream, found, strength))
 
 
-def _gains(stream: _Stream, peaks: Sequence[Array]) -> Array:
+def _gains(stream: _Stream, peaks: Sequence[Array], strength: float) -> Array:
     shares = np.max([peak / max(peak.max(), 1e-30) for peak in peaks], axis=0)
-    # Where a reader mixes channels, its weights get as uneven as the inputs get even: meet halfway.
-    power = 0.75 if all(weights_of(node).shape[1] == 1 for node in stream.readers) else 0.5
+    # A depthwise convolution has a scale for each channel, so uneven weights do it no harm.
+    is_depthwise = all(weights_of(node).shape[1] == 1 for node in stream.readers)
+    power = max(strength, _DEPTHWISE_STRENGTH) if is_depthwise else strength
     return np.asarray(np.maximum(shares, 1 / _QUIETEST) ** -power, np.float32)
 
 
 def _amplify(editor: Editor, stream: _Stream, gains: Array) -> None:
     for value in stream.values:
-        editor.mark_scaled(value)
+        editor.mark_changed(value)
     for node in stream.writers:
         weights = weights_of(node)
         editor.set_constant(node, 1, weights * gains.reshape(-1, *[1] * (weights.ndim - 1)))

@@ -100,10 +100,10 @@ class Editor:
         else:
             node.replace_input_with(index, self.constant(f"{node.name}/input_{index}", array))
 
-    def mark_scaled(self, value: ir.Value) -> None:
-        """Rename it, or `edge compare --layers` would take its new scale for an error."""
-        if not (value.name or "").endswith("_scaled"):
-            value.name = self.tensor_name(f"{value.name}_scaled")
+    def mark_changed(self, value: ir.Value) -> None:
+        """Rename it, or `edge compare --layers` would take its new values for an error."""
+        if not (value.name or "").endswith("_changed"):
+            value.name = self.tensor_name(f"{value.name}_changed")
 
     def replace(self, node: ir.Node, result: ir.Value) -> None:
         """Remove `node`. In place of its output stands `result`, under that output's name."""

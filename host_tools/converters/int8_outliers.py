@@ -4,14 +4,13 @@ All of a tensor shares one int8 scale. In transformers a handful of channels are
 larger than the others, and leave those with a few steps each (the finding of LLM.int8).
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common
 
-from host_tools.converters.int8_edits import data_of
+from host_tools.converters.int8_edits import Editor, constant_of, data_of, sole_reader, weights_of
 from host_tools.converters.int8_probe import channel_peaks
 from host_tools.converters.int8_rounding import owns_weights
 from sdk.interface import Array, Tensors
@@ -30,9 +29,11 @@ def bypass_outliers(model: ir.Model, samples: Sequence[Tensors], folder: Path) -
     if not (layers and samples):
         return []
     peaks = channel_peaks(model, map(data_of, layers), samples, folder, axis=-1)
-    outliers = [(node, _outliers(peaks[data_of(node)])) for node in layers]
-    bypasses = [_bypass(model.graph, node, found) for node, found in outliers if len(found)]
-    common.NameFixPass()(model)
+    edit, bypasses = Editor(model), []
+    for value, found in peaks.items():
+        if len(channels := _outliers(found)):
+            readers = [node for node in layers if data_of(node) is value]
+            bypasses += _bypass(edit, readers, channels)
     return bypasses
 
 
@@ -43,31 +44,29 @@ def _outliers(peaks: Array) -> Array:
     return np.sort(largest[peaks[largest] > _OUTSIZED * usual])
 
 
-def _bypass(graph: ir.Graph, node: ir.Node, channels: Array) -> ir.Node:
+def _bypass(edit: Editor, layers: Sequence[ir.Node], channels: Array) -> Iterator[ir.Node]:
     """x @ w becomes (x * others) @ w + x[..., channels] @ w[channels]."""
-    activations, weights = node.inputs
-    assert activations is not None and weights is not None and weights.const_value is not None
-    matrix, (result,) = weights.const_value.numpy(), node.outputs
-    others = np.ones(len(matrix), np.float32)
+    first, x = layers[0], data_of(layers[0])
+    others = np.ones(len(weights_of(first)), np.float32)
     others[channels] = 0
-
-    def constant(role: str, array: Array) -> ir.Value:
-        name = f"{weights.name}/{role}"
-        value = ir.val(name, const_value=ir.tensor(array, name=name))
-        graph.register_initializer(value)
-        return value
-
-    def step(op_type: str, inputs: list[ir.Value], **attributes: int) -> ir.Node:
-        added = ir.node(op_type, inputs, attributes, name=f"{node.name}/{op_type}_outliers")
-        added.outputs[0].type = activations.type
-        return added
-
-    masked = step("Mul", [activations, constant("others", others)])
-    picked = step("Gather", [activations, constant("outliers", channels.astype(np.int64))], axis=-1)
-    small = step("MatMul", [picked.outputs[0], constant("outlier_weights", matrix[channels])])
-    large = step("MatMul", [masked.outputs[0], weights])
-    total = step("Add", [large.outputs[0], small.outputs[0]])
-    weights.const_value = ir.tensor(matrix * others[:, None], name=weights.name)
-    steps = [masked, picked, small, large, total]
-    ir.convenience.replace_nodes_and_values(graph, node, [node], steps, [result], total.outputs)
-    return small
+    masked = edit.before(first, "Mul", [x, edit.constant("others", others)], f"{x.name}_usual")
+    indices = edit.constant("outliers", channels.astype(np.int64))
+    picked = edit.before(first, "Gather", [x, indices], f"{x.name}_outsized", axis=-1)
+    masked.type = picked.type = x.type
+    for node in layers:
+        matrix, stem = weights_of(node), f"{node.name}_outliers"
+        node.replace_input_with(0, masked)
+        edit.set_constant(node, 1, matrix * others[:, None])
+        # The int8 kernel adds a bias for free, if nothing comes between.
+        plus = sole_reader(node.outputs[0])
+        is_bias = (
+            plus and plus.op_type == "Add" and any(constant_of(v) is not None for v in plus.inputs)
+        )
+        last = plus if plus and is_bias else node
+        small = edit.node("MatMul", [picked, edit.constant(stem, matrix[channels])], stem)
+        total = edit.node("Add", [last.outputs[0], small.outputs[0]], stem)
+        edit.graph.insert_after(last, [small, total])
+        edit.take_over(last.outputs[0], total.outputs[0], but=[total])
+        for part in (node.outputs[0], last.outputs[0]):
+            edit.mark_changed(part)
+        yield small

@@ -40,7 +40,7 @@ def smooth_inputs(model: ir.Model, samples: Sequence[Tensors], folder: Path) -> 
         gains = np.asarray(np.maximum(peaks / usual, 1) ** -0.5, np.float32)
         for node, index in factors[value]:
             edit.set_constant(node, index, constant_of(node.inputs[index]) * gains)
-            edit.mark_scaled(node.outputs[0])
+            edit.mark_changed(node.outputs[0])
         for node in readers[value]:
             edit.set_constant(node, 1, weights_of(node) / gains[:, None])
 

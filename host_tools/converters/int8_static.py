@@ -1,7 +1,9 @@
 """A model that has been calibrated once, and can be written in int8 with any layers in float."""
 
+import copy
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Self
 
 import onnx_ir as ir
 
@@ -42,13 +44,13 @@ class StaticInt8:
         samples: Sequence[Tensors],
         seven_bits: bool,
         folder: Path,
-        balance: bool = False,
+        balance: float = 0,
     ) -> None:
-        self.model, self.layers = model, weighted_layers(model)
+        self.model, self.layers, self.balance = model, weighted_layers(model), balance
         self._samples, self._top, self._folder = samples, top_step(seven_bits), folder
         floors = fuse_for_static(model)
         if balance:
-            balance_channels(model, samples, folder)
+            balance_channels(model, samples, balance, folder)
         nodes = [*self.layers, *_on_the_way(model.graph, self.layers)]
         touched = (value for node in nodes for value in (*activations_of(node), *results_of(node)))
         self._values = [value for value in dict.fromkeys(touched) if value.const_value is None]
@@ -62,10 +64,15 @@ class StaticInt8:
         self.rounded = rounding.weights(self._top)
         self.ranges: Ranges = {value.name or "": covered for value, covered in ranges.items()}
 
-    def other_calibrations(self) -> dict[str, Ranges]:
+    def other_calibrations(self) -> dict[str, Self]:
+        """The same plan with the ranges of each other calibrator, by its name."""
         seen = watch(self.model, self._values, self._samples, self._folder)
         named = ({value.name or "": array for value, array in each.items()} for each in seen)
-        return clipped_ranges(self.ranges, named)
+        plans = {}
+        for calibrator, ranges in clipped_ranges(self.ranges, named).items():
+            plans[calibrator] = copy.copy(self)
+            plans[calibrator].ranges = ranges
+        return plans
 
     def write(self, path: Path, in_float: Collection[str] = ()) -> Converted:
         model = self.model.clone()

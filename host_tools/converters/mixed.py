@@ -1,9 +1,9 @@
 """int8 with the fewest layers in float, for a model that full int8 makes too inaccurate."""
 
-import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from functools import partial
+
+import onnx_ir as ir
 
 from host_tools.converters.base import Converted, NotApplicableError, Source
 from host_tools.converters.int8_common import (
@@ -17,6 +17,8 @@ from host_tools.converters.int8_static import StaticInt8
 from host_tools.converters.mixed_ranking import Layer, rank_layers
 from host_tools.converters.mixed_score import Score, Scorer
 
+# How much of the unevenness of channels moves into the weights. The best differs among models.
+_BALANCES = (0.5, 0.75)
 # Taking back a layer with less of the work than this is not worth a trial.
 _WORTH_A_TRIAL = 0.02
 _NAMES_SHOWN = 4
@@ -25,63 +27,70 @@ _NAMES_SHOWN = 4
 def to_mixed(source: Source) -> Converted:
     """Half of the calibration samples fit the candidates, and the other half score them."""
     require_samples(source)
-    rehearsal = source.rehearsal
-    assert rehearsal is not None
     if len(source.calibration) < 2:
-        raise NotApplicableError("it needs two calibration samples or more; give 8 samples or more")
-    model, seven_bits = load_float_model(source.path), needs_seven_bit_weights(source.target)
-    kind = DynamicInt8 if suits_dynamic(model) else partial(StaticInt8, balance=True)
-    source.progress("onnx-mixed: calibrating")
-    plan = kind(model, source.calibration[::2], seven_bits, source.folder)
-    scorer = Scorer(rehearsal, source.calibration, slice(1, None, 2))
-    search = _Search(plan, scorer, rehearsal.trials, source)
-    notes = search.run()
-    finalist = plan.write(source.folder / "model.onnx", search.in_float)
-    extra = (SEVEN_BIT_NOTE,) if seven_bits else ()
-    return replace(finalist, notes=(*notes, *finalist.notes, *extra))
+        raise NotApplicableError("it needs two calibration samples; give at least 8 samples")
+    return _Search(source).run()
 
 
 class _Search:
-    def __init__(
-        self, plan: StaticInt8 | DynamicInt8, scorer: Scorer, trials: int, source: Source
-    ) -> None:
-        self._plan, self._scorer, self._source = plan, scorer, source
-        self._trials, self._used = trials, 0
-        # The finalist's float layers.
-        self.in_float: list[str] = []
+    _plan: StaticInt8 | DynamicInt8
 
-    def run(self) -> list[str]:
-        """Leaves the plan and `in_float` at the finalist, and returns notes about that."""
-        score, notes = self._try((), "full int8"), []
-        if isinstance(self._plan, StaticInt8):
-            score, calibrator = self._choose_calibrator(self._plan, score)
-            notes.append(f"static int8, with {calibrator} ranges")
-        if not score.passes and len(self._plan.layers) > 1:
+    def __init__(self, source: Source) -> None:
+        assert source.rehearsal is not None
+        self._source, self._seven_bits = source, needs_seven_bit_weights(source.target)
+        self._fitting = source.calibration[::2]
+        self._scorer = Scorer(source.rehearsal, source.calibration, slice(1, None, 2))
+        self._trials, self._used = source.rehearsal.trials, 0
+
+    def run(self) -> Converted:
+        model, folder = load_float_model(self._source.path), self._source.folder
+        self._source.progress("onnx-mixed: calibrating")
+        if suits_dynamic(model):
+            self._plan = DynamicInt8(model, self._fitting, self._seven_bits, folder)
+            passes, notes = self._try((), "full int8").passes, ["dynamic int8"]
+        else:
+            passes, note = self._calibrate(model)
+            notes = [note]
+        floats: Sequence[Layer] = ()
+        if not passes and len(self._plan.layers) > 1:
             layers = rank_layers(self._plan, self._scorer, self._source)
             count, passes = self._fewest_that_pass(layers)
             floats = self._take_back(layers[:count]) if passes else layers[:count]
-            self.in_float, score = [layer.name for layer in floats], replace(score, passes=passes)
             notes.append(_describe(floats, len(layers)))
-        if not score.passes:
+        if not passes:
             more = "; raise --trials" if self._used == self._trials else ""
             notes.append(f"none of {self._used} trials left a margin on calibration samples{more}")
-        return notes
+        finalist = self._plan.write(folder / "model.onnx", [layer.name for layer in floats])
+        notes += [*finalist.notes, *(SEVEN_BIT_NOTE,) * self._seven_bits]
+        return replace(finalist, notes=tuple(notes))
 
     def _try(self, in_float: Collection[str], label: str) -> Score:
         self._used += 1
         self._source.progress(f"onnx-mixed: trial {self._used} of at most {self._trials}, {label}")
         return self._scorer.score(self._plan.write(self._source.folder / "trial.onnx", in_float))
 
-    def _choose_calibrator(self, plan: StaticInt8, first: Score) -> tuple[Score, str]:
-        """They are equally fast, so the most accurate wins even if an earlier one passed."""
-        tried = [(first, "min-max", plan.ranges)]
-        # Ranking needs trials more than calibrators do.
-        if spare := (self._trials - self._used + 1) // 3:
-            for name, ranges in itertools.islice(plan.other_calibrations().items(), spare):
-                plan.ranges = ranges
-                tried.append((self._try((), f"{name} ranges"), name, ranges))
-        score, name, plan.ranges = min(tried, key=lambda trial: trial[0].error)
-        return score, name
+    def _calibrate(self, model: ir.Model) -> tuple[bool, str]:
+        """Settle on the best plan with every layer in int8. They are all equally fast."""
+        tried: list[tuple[Score, StaticInt8, str]] = []
+
+        def is_settled_by(plan: StaticInt8, calibrator: str) -> bool:
+            label = f"channels {plan.balance:.0%} evened out, {calibrator} ranges"
+            self._plan = plan
+            tried.append((self._try((), label), plan, label))
+            tried.sort(key=lambda trial: (not trial[0].passes, trial[0].error))
+            # Most trials are kept for the layers.
+            return tried[0][0].passes or self._used >= self._trials // 3
+
+        for balance in _BALANCES:
+            arguments = (self._fitting, self._seven_bits, self._source.folder, balance)
+            if is_settled_by(StaticInt8(model.clone(), *arguments), "min-max"):
+                break
+        else:
+            for calibrator, plan in tried[0][1].other_calibrations().items():
+                if is_settled_by(plan, calibrator):
+                    break
+        score, self._plan, label = tried[0]
+        return score.passes, f"static int8, {label}"
 
     def _fewest_that_pass(self, layers: Sequence[Layer]) -> tuple[int, bool]:
         """How many of the worst layers must be float, by bisection, and whether that passed."""

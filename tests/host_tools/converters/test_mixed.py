@@ -139,7 +139,7 @@ def test_uneven_channels_are_evened_out_with_every_layer_in_int8(tmp_path):
         v=normal(8, 1, 3, 3, seed=1) / 3,
         w=normal(8, 8, 1, 1, seed=2) / loudness.swapaxes(0, 1),
     )
-    balance_channels(model := load_float_model(path), IMAGES, tmp_path)
+    balance_channels(model := load_float_model(path), IMAGES, 0.5, tmp_path)
     assert snr(path, model, IMAGES) > 100
     plain = snr(path, int8.to_static_int8(source(path, IMAGES[:32])).path, IMAGES[32:])
     mixed = to_mixed(source(path, IMAGES[:32], min_snr=plain + 5)).path
