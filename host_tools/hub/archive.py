@@ -40,10 +40,17 @@ class Archive:
         self._offer(peer)
         return peer
 
-    def forget(self, name: str) -> None:
-        for table in (self._kept, self._unsaved, self._restored):
-            table.pop(name, None)
-        self._session.history.forget(name)
+    def drop(self, name: str, *, removed: bool) -> None:
+        """Stop following a device. One that was `removed` leaves nothing, here or on the broker."""
+        self.save()
+        if removed:
+            # Its owner has cleared these, and we may have put them back meanwhile.
+            for channel in (Channel.DESIRED, Channel.REPORT):
+                self._session.publish(self._session.peers[name], channel, b"", retain=True)
+            self._session.history.forget(name)
+        self._session.drop_peer(name)
+        del self._kept[name]
+        self._restored.pop(name, None)
 
     def save(self) -> None:
         if self._unsaved:

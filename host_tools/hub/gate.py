@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -74,20 +75,24 @@ class Gate:
         if changed := changed_logins(self._rules, rules):
             self._write("access.conf", render_rules(rules))
             self._rules = rules
-            self._reload()
-            for client in self._mosquitto.clients_of(changed):
-                self._cutter.submit(self._cut, client)
+            self._reload(cutting=changed.__contains__)
 
     def revoke(self, revocation_list: bytes) -> None:
         """Refuse the handshake of those on the list, if it is the authority's and newer."""
         if self._keep_revocations(revocation_list):
-            self._reload()
+            # One that was cut may have connected again before the list came.
+            self._reload(cutting=lambda login: login not in self._rules)
 
-    def keep_running(self) -> None:
+    @property
+    def needs_restart(self) -> bool:
+        """Mosquitto has ended, and any pause after its last start is over."""
+        return not self._mosquitto.running and time.monotonic() >= self._start_at
+
+    def restart(self, rules: Rules) -> None:
         now = time.monotonic()
-        if self._mosquitto.running or now < self._start_at:
-            return
         self._mosquitto.stop()
+        self._write("access.conf", render_rules(rules))
+        self._rules = rules
         self._failures = 0 if now - self._started_at > 60 else self._failures + 1
         self._started_at = now
         self._start_at = now + min(2 ** min(self._failures, 8) / 4, _LONGEST_PAUSE_SECONDS)
@@ -101,9 +106,13 @@ class Gate:
         self._mosquitto.stop()
         self._cutter.shutdown(cancel_futures=True)
 
-    def _reload(self) -> None:
+    def _reload(self, cutting: Callable[[str], bool]) -> None:
         if not self._mosquitto.reload():
             self._mosquitto.stop()  # Old rules must not stay in force. It starts with the new.
+            return
+        for client, login in self._mosquitto.clients().items():
+            if cutting(login):
+                self._cutter.submit(self._cut, client)
 
     def _cut(self, client_id: str) -> None:
         """MQTT has a broker drop a client when another connects with its id."""

@@ -17,7 +17,7 @@ from sdk.bundle.manifest import Blob, short
 from sdk.errors import EdgeError, TrustError
 from sdk.protocol import wire
 from sdk.protocol.broker import Broker
-from sdk.protocol.link import Connected, Disconnected, Link, Received
+from sdk.protocol.link import Beacon, Connected, Disconnected, Link, Received
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.wire import Piece
 from sdk.text import format_size, one_line
@@ -53,14 +53,16 @@ class Intake:
         # Each client's catalogs that were found whole, so that a repeated offer reads nothing.
         self._finished: deque[tuple[str, str, Blob]] = deque(maxlen=64)
         self._fault: str | None = None
-        names = [topics.request, topics.piece, topics.revoked]
-        self._link = Link(broker, f"hub-{secrets.token_hex(8)}", names, self._mailbox)
+        names = [topics.status, topics.request, topics.piece, topics.revoked]
+        up, down = (wire.encode(HubStatus(running)) for running in (True, False))
+        self._beacon = Beacon(topics.status, up, down)
+        client = f"hub-{secrets.token_hex(8)}"
+        self._link = Link(broker, client, names, self._mailbox, beacon=self._beacon)
 
     def step(self, timeout: float) -> None:
         """Handle what comes next."""
         event = self._mailbox.get(timeout)
         if isinstance(event, Connected):
-            self._announce(running=True)
             self._fault = None
             log.info("The hub is connected to %s.", self._link.broker.url)
         elif isinstance(event, Disconnected) and event.reason != self._fault:
@@ -76,11 +78,14 @@ class Intake:
                 self._end(handover.pull.version)
 
     def close(self) -> None:
-        self._announce(running=False)
         self._link.close()
 
     def _receive(self, message: Received) -> None:
-        if message.topic == self._topics.revoked:
+        if message.topic == self._topics.status:
+            # The will of an earlier connection may come long after this one has begun.
+            if message.payload == self._beacon.down and not message.retained:
+                self._link.publish(self._topics.status, self._beacon.up, retain=True)
+        elif message.topic == self._topics.revoked:
             self._on_revocations(message.payload)
         elif message.topic == self._topics.piece:
             piece = Piece.decode(message.payload)
@@ -152,6 +157,3 @@ class Intake:
 
     def _answer(self, client: str, answer: HubAnswer) -> None:
         self._link.publish(self._topics.answer(client), wire.encode(answer))
-
-    def _announce(self, *, running: bool) -> None:
-        self._link.publish(self._topics.status, wire.encode(HubStatus(running)), retain=True)

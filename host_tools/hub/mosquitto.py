@@ -10,7 +10,6 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -102,9 +101,10 @@ class Mosquitto:
             self._changed.wait_for(lambda: self._reloads > before or self._ended, _PATIENCE_SECONDS)
             return self._reloads > before
 
-    def clients_of(self, logins: Collection[str]) -> list[str]:
+    def clients(self) -> dict[str, str]:
+        """The login of each client id that is connected."""
         with self._changed:
-            return [client for client, login in self._clients.items() if login in logins]
+            return dict(self._clients)
 
     def stop(self) -> None:
         self._process.terminate()

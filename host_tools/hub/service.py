@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from host_tools.fleet.devices import Device, all_devices
+from host_tools.fleet.devices import all_devices, removed_devices
 from host_tools.fleet.directory import Follower
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet, FleetFile, log_refusal
@@ -29,6 +29,7 @@ from host_tools.hub.intake import Intake
 from host_tools.hub.stock import Stock
 from sdk.errors import InputError, TrustError
 from sdk.locks import locked
+from sdk.protocol.records import JOIN
 from sdk.protocol.topics import Topics
 from sdk.protocol.trust import Trust
 
@@ -37,6 +38,8 @@ log = logging.getLogger("edgeship")
 _LOCK = "hub.lock"
 _SURVEY_SECONDS = 1
 _TIDY_SECONDS = 3600
+_RESTORE_SECONDS = 20
+_REFUSALS_A_MINUTE = 60
 
 
 @dataclass(frozen=True)
@@ -66,6 +69,8 @@ def run_hub(
             "Give --data an empty folder."
         )
     with locked(folder / _LOCK, 0, "Another hub"), ExitStack() as stack:
+        log.addFilter(limit := _RefusalLimit())
+        stack.callback(log.removeFilter, limit)
         hub = _Hub(settings, _open_home(settings, folder), stack)
         hub.run(stop or threading.Event())
     log.info("The hub has stopped.")
@@ -79,16 +84,36 @@ def _open_home(config: HubConfig, folder: Path) -> Fleet:
     return Fleet(folder, settings, trust).keyless_copy(folder, config.own_broker().inlined())
 
 
+class _RefusalLimit(logging.Filter):
+    """A device that sends junk must not fill the server's disk through the log."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._times: deque[float] = deque(maxlen=_REFUSALS_A_MINUTE)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if record.funcName != log_refusal.__name__:
+            return True
+        now = time.monotonic()
+        if len(self._times) == _REFUSALS_A_MINUTE and now - self._times[0] < 60:
+            return False
+        self._times.append(now)
+        return True
+
+
 class _Hub:
     """Making it starts the parts, and `stack` ends them, the broker last."""
 
     def __init__(self, config: HubConfig, fleet: Fleet, stack: ExitStack) -> None:
         self._config, self._fleet, self._broker = config, fleet, config.own_broker()
-        devices = all_devices(fleet)
+        self._devices = all_devices(fleet)
         self._gate: Gate | None = None
+        # Since when our own broker, which starts empty, has been lacking the fleet's records.
+        self._empty_since: float | None = time.monotonic()
+        self._noticed_empty = False
         if config.mosquitto is not None:
             folder = fleet.folder / "mosquitto"
-            self._gate = Gate(config.mosquitto, self._broker, folder, self._rules(devices))
+            self._gate = Gate(config.mosquitto, self._broker, folder, self._rules())
             stack.callback(self._gate.close)
         self._follower = stack.enter_context(Follower(fleet, wait=False))
         self.session = Session(fleet, stack.enter_context(open_history(fleet)), [], keyless=True)
@@ -96,7 +121,7 @@ class _Hub:
         self._archive = Archive(self.session)
         stack.callback(self._archive.save)
         stack.callback(self.session.drain)
-        self._follow(devices)
+        self._follow()
         # These two are all that passes between the intake's thread and this one.
         self._in_use = self._versions_in_use()
         self._revocations: deque[bytes] = deque(maxlen=16)
@@ -125,44 +150,59 @@ class _Hub:
             self._intake.step(0.2)
 
     def _tick(self) -> None:
-        changed = self._follower.poll()
-        devices = all_devices(self._fleet) if changed else None
+        if changed := self._follower.poll():
+            self._devices = all_devices(self._fleet)
         if self._gate is not None:
-            self._gate.keep_running()
-            while self._revocations:
-                try:
-                    self._gate.revoke(self._revocations.popleft())
-                except TrustError as error:
-                    log_refusal(error)
-            if devices is not None:
-                self._gate.admit(self._rules(devices))
-        if devices is not None:
-            self._follow(devices)
+            self._tend(self._gate, changed)
+        if changed:
+            self._follow()
         self._archive.save()
         if time.monotonic() > self._survey_at:
             self._in_use = self._versions_in_use()
             self._survey_at = time.monotonic() + _SURVEY_SECONDS
 
-    def _follow(self, devices: list[Device]) -> None:
+    def _tend(self, gate: Gate, changed: bool) -> None:
+        if gate.needs_restart:
+            self._empty_since, self._noticed_empty = time.monotonic(), False
+            gate.restart(self._rules())
+        elif self._empty_since is not None:
+            whole = self._follower.in_step and all(
+                map(self.session.is_caught_up, self.session.peers.values())
+            )
+            # Word that the last broker has gone may still be on its way.
+            self._noticed_empty |= not whole
+            waited = time.monotonic() - self._empty_since
+            if (whole and self._noticed_empty) or waited > _RESTORE_SECONDS:
+                self._empty_since, changed = None, True
+        while self._revocations:
+            try:
+                gate.revoke(self._revocations.popleft())
+            except TrustError as error:
+                log_refusal(error)
+        if changed:
+            gate.admit(self._rules())
+
+    def _follow(self) -> None:
         peers = self.session.peers
-        wanted = {device.name: device for device in devices if not device.is_local}
-        gone = [name for name in peers if name not in wanted]
+        wanted = {device.name: device for device in self._devices if not device.is_local}
+        keys = {name: device.key for name, device in wanted.items()}
+        gone = [name for name, peer in peers.items() if keys.get(name) != peer.device.key]
+        # The others have a new key, or await their record from a new root.
+        removed = {device.name for device in removed_devices(self._fleet)} if gone else set()
         for name in gone:
-            self.session.drop_peer(name)
-            self._archive.forget(name)
-        new = [
-            device
-            for name, device in wanted.items()
-            if name not in peers or peers[name].device.key != device.key
-        ]
+            self._archive.drop(name, removed=name in removed)
+        new = [device for name, device in wanted.items() if name not in peers]
         self.session.add_peers(self._broker, [self._archive.recall(device) for device in new])
         if new or gone:
             log.info("Devices that the hub follows: %d.", len(peers))
 
-    def _rules(self, devices: list[Device]) -> Rules:
+    def _rules(self) -> Rules:
+        """Operators wait for the records to be back: with no copy, they would go by a part."""
         stewards = self._config.mosquitto.stewards if self._config.mosquitto else ()
         topics = Topics(self._broker.prefix, self._fleet.id)
-        return access_rules(topics, stewards, self._fleet.trust.grants, devices)
+        restored = self._empty_since is None
+        grants = [each for each in self._fleet.trust.grants if restored or each.role == JOIN]
+        return access_rules(topics, stewards, grants, self._devices)
 
     def _versions_in_use(self) -> frozenset[str]:
         offered = (peer.offered for peer in self.session.peers.values())
