@@ -10,6 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from agent.store_writer import StoreWriter
+from sdk.bundle.archive import open_bundle
 from sdk.children import call_in_child
 from sdk.errors import UnavailableError
 from sdk.hardware.board import read_board
@@ -19,7 +20,7 @@ from sdk.runtimes import Launch, open_runner, probe
 from sdk.runtimes.openvino_library import is_installed
 from tests.bundles import install
 from tests.system.rig import deploy, factor_served
-from tests.tools import ROOT, missing
+from tests.tools import ROOT, edge, edge_json, missing
 
 # Any attempt at the network is recorded, and goes no further.
 NO_NETWORK = """
@@ -154,3 +155,23 @@ def test_it_races_and_new_weights_leave_a_candidate_for_forked_apps(rig, agent, 
         "openvino",
     }
     assert factor_served() == 3
+
+
+@pytest.mark.full
+def test_bf16_is_checked_in_full_on_the_host_before_it_races(tmp_path, monkeypatch):
+    asked, bundle = tmp_path / "asked", tmp_path / "fashion.edge"
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT / "tests/doubles/bf16"), str(ROOT)]))
+    monkeypatch.setenv("BF16_DOUBLE_LOG", str(asked))
+    monkeypatch.setenv("EDGE_CACHE", str(tmp_path / "cache"))
+    model, samples = (ROOT / f"examples/fashion.{kind}" for kind in ("onnx", "npz"))
+    variants = ("--variant", "onnx-fp32", "--variant", "onnx-bf16")
+    edge("build", model, "--samples", samples, *variants, "-o", bundle)
+    assert set(asked.read_text().split()) == {"bf16"}
+    with open_bundle(bundle) as opened:
+        plain, lowered = map(opened.manifest.variant, ("onnx-fp32", "onnx-bf16"))
+    assert (lowered.file, lowered.precision) == (plain.file, "bf16")
+    assert lowered.accuracy.verdict == "passed" and lowered.accuracy.samples > 1000
+
+    [device] = edge_json("deploy", bundle, "--max-threads", 1)["devices"]
+    [raced] = [each for each in device["candidates"] if each["variant"] == "onnx-bf16"]
+    assert raced["runtime"] == "openvino" and raced["p50_ms"] > 0
