@@ -106,7 +106,7 @@ def _render_troubles_by_kind(console: PlainConsole, devices: Sequence[DeviceStat
 
 
 def _runs_on(winner: Candidate) -> str:
-    return " ".join(dict.fromkeys(filter(None, (winner.runtime, winner.provider))))
+    return (winner.runtime if winner.runtime == "openvino" else winner.provider) or ""
 
 
 def _some_of(names: Sequence[str]) -> str:

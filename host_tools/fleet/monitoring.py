@@ -86,7 +86,7 @@ def status(
     asked = [device for device in chosen if _worth_asking(device)]
     try:
         if asked:
-            with connect(fleet, asked, progress) as session:
+            with connect(fleet, asked, progress, may_watch=True) as session:
                 peers.update(session.peers)
     except LinkError as error:
         peers.update((device.name, Peer(device, unreachable=str(error))) for device in asked)
@@ -181,8 +181,9 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
 
 
 def _figures(peer: Peer, name: str, report: ModelReport) -> Figures | None:
-    fresh = peer.hello.figures.get(name) if peer.hello else None
-    for figures in (fresh, report.figures):
+    told = peer.hello.figures.get(name) if peer.hello else None
+    outdated = peer.hello and peer.report and peer.hello.counter < peer.report.counter
+    for figures in (None if outdated else told, report.figures):
         if figures and report.active and figures.version == report.active.version:
             return replace(figures, version=short(figures.version))
     return None

@@ -136,11 +136,13 @@ class _Device:
         self._thread.join()
 
 
-def prepare(log, tick_seconds):
+def prepare(log, fleet_size):
+    crowded = fleet_size > 50
     logging.basicConfig(filename=log, level=logging.WARNING)
     # A thread that waits for the interpreter's lock wakes this often, and there are hundreds.
     sys.setswitchinterval(1)
-    os.nice(19)
+    if crowded:  # The broker and the host would have computers of their own.
+        os.nice(19)
     working = tuple(
         Capability(each.runtime, each.provider, works, "0" if works else None)
         for each in BACKENDS
@@ -151,7 +153,7 @@ def prepare(log, tick_seconds):
         "agent.probe.probe_all": lambda job: working,
         "agent.installer.Track": _Track,
         "agent.supervisor.Desk": _Desk,
-        "agent.supervisor._TICK_SECONDS": tick_seconds,
+        "agent.supervisor._TICK_SECONDS": 2 if crowded else 0.25,
         "agent.reporter.read_board": lambda: BOARD,
         "os.fsync": lambda descriptor: None,
     }

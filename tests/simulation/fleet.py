@@ -44,10 +44,9 @@ class SimulatedFleet:
             own_tags = tags(number) if callable(tags) else tags or {}
             enrolled.append(Device(name, SigningKey(config.device_key).public, target, own_tags))
         register_all(fleet, enrolled)
-        tick_seconds = max(0.25, count / 500)
         for first in range(0, count, _DEVICES_PER_PROCESS):
             process = ProcessPoolExecutor(
-                1, multiprocessing.get_context("spawn"), devices.prepare, (self.log, tick_seconds)
+                1, multiprocessing.get_context("spawn"), devices.prepare, (self.log, count)
             )
             self._processes.append((process, self.names[first : first + _DEVICES_PER_PROCESS]))
 

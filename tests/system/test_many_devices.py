@@ -43,7 +43,7 @@ def test_all_become_active_survive_a_broker_restart_and_are_summarised(rig, monk
     assert "24 devices, 19 online" in summary
     assert "Offline: sim-0001, sim-0002, sim-0003 and 2 more" in summary
     [row] = [line.split() for line in summary.splitlines() if line.startswith("scaler")]
-    assert row[1:8] == ["active", deployment.version, "onnx-fp32", "onnxruntime", "cpu", "24", "19"]
+    assert row[1:7] == ["active", deployment.version, "onnx-fp32", "cpu", "24", "19"]
     assert "sim-0024" not in summary
 
 

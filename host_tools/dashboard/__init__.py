@@ -1,0 +1,1 @@
+"""`edge dashboard`: a read-only page about the fleet, served on loopback."""

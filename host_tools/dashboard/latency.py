@@ -1,0 +1,97 @@
+"""Live latency over time and across versions, cut down to what a chart can show."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median
+
+from host_tools.fleet.history import History, LatencyPoint
+from sdk.bundle.manifest import short
+
+_STEPS = 60
+_MOST_VERSIONS = 6
+
+
+@dataclass(frozen=True)
+class Step:
+    """Medians over the devices that told of one version in one stretch of time."""
+
+    version: str
+    at: float
+    p50_ms: float
+    p95_ms: float | None
+    devices: int
+
+
+@dataclass(frozen=True)
+class VersionLatency:
+    """Of each device's last median."""
+
+    version: str
+    devices: int
+    p50_ms: float
+    # The tenth and the ninetieth percentile among the devices.
+    low_ms: float
+    high_ms: float
+    # Its time over that of the version before, on the devices that ran both.
+    ratio: float | None
+
+
+@dataclass(frozen=True)
+class Latency:
+    steps: list[Step]
+    # Oldest first.
+    versions: list[VersionLatency]
+
+
+def read_latency(history: History, model: str, device: str | None, hours: float) -> Latency:
+    points = history.latencies(model, device, since=time.time() - 3600 * hours)
+    latest = [each for each in history.latest_latencies(model) if device in (None, each.device)]
+    return Latency(over_time(points), across_versions(latest))
+
+
+def over_time(points: Sequence[LatencyPoint]) -> list[Step]:
+    """`points` come oldest first. A device counts once in a step, however often it spoke."""
+    if not points:
+        return []
+    width = max((points[-1].at - points[0].at) / _STEPS, 1)
+    steps: dict[tuple[int, str], dict[str, LatencyPoint]] = defaultdict(dict)
+    for point in points:
+        steps[int((point.at - points[0].at) // width), point.version][point.device] = point
+    return [_step(list(devices.values())) for devices in steps.values()]
+
+
+def across_versions(latest: Sequence[LatencyPoint]) -> list[VersionLatency]:
+    told: dict[str, list[LatencyPoint]] = defaultdict(list)
+    for point in latest:
+        told[point.version].append(point)
+    newest = sorted(told.values(), key=lambda points: median(each.at for each in points))
+    shown = newest[-_MOST_VERSIONS:]
+    return [_version(points, before) for before, points in pairwise([[], *shown])]
+
+
+def _step(points: Sequence[LatencyPoint]) -> Step:
+    tails = [each.p95_ms for each in points if each.p95_ms is not None]
+    return Step(
+        version=short(points[0].version),
+        at=median(each.at for each in points),
+        p50_ms=median(each.p50_ms for each in points),
+        p95_ms=median(tails) if tails else None,
+        devices=len(points),
+    )
+
+
+def _version(points: Sequence[LatencyPoint], before: Sequence[LatencyPoint]) -> VersionLatency:
+    times = sorted(each.p50_ms for each in points)
+    earlier = {each.device: each.p50_ms for each in before if each.p50_ms > 0}
+    ratios = [each.p50_ms / earlier[each.device] for each in points if each.device in earlier]
+    return VersionLatency(
+        version=short(points[0].version),
+        devices=len(times),
+        p50_ms=median(times),
+        low_ms=times[len(times) // 10],
+        high_ms=times[-1 - len(times) // 10],
+        ratio=median(ratios) if ratios else None,
+    )

@@ -1,0 +1,72 @@
+// One device: its board, and for one of its models the race and the live figures.
+
+import { h } from "./dom.js";
+import { latency, number } from "./format.js";
+import { latencyCards } from "./latency.js";
+import { badge, callout, card, choices, linkState, note, tags, version } from "./parts.js";
+import { raceChart } from "./race.js";
+import { link, route } from "./route.js";
+
+export function deviceView(feed, name) {
+  const row = feed.devices.get(name);
+  const back = (!row || feed.devices.size > 1) && h("a.back", { href: link({ device: null }) }, "← All devices");
+  if (!row) return h("main", back, h("h1", { tabindex: -1 }, name), note("No device of this name is enrolled."));
+  const detail = feed.device(name);
+  const status = detail?.status;
+  const chosen = route().model ?? feed.rollouts[0]?.model;
+  const model = status?.models.find((each) => each.model === chosen) ?? status?.models[0];
+  return h("main",
+    back,
+    h("div.heading",
+      h("h1", { tabindex: -1 }, name), linkState(row), tags(row),
+      status?.models.length > 1 && choices("Model",
+        status.models.map((each) => [each.model, link({ model: each.model }), each === model]))),
+    status ? h("p.facts.muted", facts(status).map((fact) => h("span", fact))) : note(detail?.error ?? "Loading…"),
+    h("div.alerts", row.alerts.map((alert) => callout("warn", alert))),
+    model && modelCards(feed, row, model, detail.lost_races),
+    status && !model && card("No models", null,
+      note("Give it one with ", h("code", `edge deploy MODEL.onnx --device ${name}`), ".")));
+}
+
+function facts({ target, board, sensors, agent }) {
+  return [
+    board?.model ?? `target ${target}`,
+    board?.os,
+    board?.jetpack && `JetPack ${board.jetpack}`,
+    board && `${board.cores} cores`,
+    board?.memory_bytes && `${(board.memory_bytes / 2 ** 30).toFixed(1)} GiB`,
+    agent && `agent ${agent}`,
+    sensors?.temperature_c && `${sensors.temperature_c} °C`,
+    sensors?.power_w && `${sensors.power_w} W`,
+    sensors?.power_mode && `power mode ${sensors.power_mode}`,
+  ].filter(Boolean);
+}
+
+function modelCards(feed, row, model, lostRaces) {
+  const { wanted } = row.models.find((each) => each.model === model.model) ?? {};
+  const lost = Object.hasOwn(lostRaces, model.model) && lostRaces[model.model];
+  const calm = ["active", "pending"].includes(model.state);
+  return [
+    card([model.model, " ", version(model.version)], badge(model.state),
+      calm && model.reason && callout("busy", model.state === "pending" && wanted && [version(wanted), " "], model.reason),
+      figures(model)),
+    model.candidates.length > 0 && card("The race", h("span.muted", "Median time of one call, on this device"),
+      raceChart(model.candidates)),
+    lost && card(["The race that rejected ", version(wanted)], null, raceChart(lost.candidates)),
+    latencyCards(feed, model.model, row.name),
+  ];
+}
+
+function figures({ figures: live, selected, previous_version }) {
+  const items = [
+    ["Runs as", selected?.variant ?? "–"],
+    ["Health", live?.health ?? "–"],
+    ["Calls", number(live?.calls ?? 0)],
+    ["Errors", number(live ? live.errors + live.crashes + live.nans : 0)],
+    ["p50", latency(live?.p50_ms)],
+    ["p95", latency(live?.p95_ms)],
+    ["p99", latency(live?.p99_ms)],
+    ["Previous", version(previous_version)],
+  ];
+  return h("dl.figures", items.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+}

@@ -1,0 +1,47 @@
+// Views build fresh elements, and `patch` carries the differences over to the page. Focus, text
+// selection and scrolling so survive each update. Strings only ever become text nodes.
+
+const SVG = "http://www.w3.org/2000/svg";
+const SVG_TAGS = new Set(["svg", "polyline", "polygon"]);
+
+/** `h("a.chip.on", {href}, "text", ...)`. The attributes may be left out; false ones are. */
+export function h(selector, ...rest) {
+  const [tag, ...classes] = selector.split(".");
+  const element = SVG_TAGS.has(tag) ? document.createElementNS(SVG, tag) : document.createElement(tag);
+  const { class: more, ...attributes } = rest[0]?.constructor === Object ? rest.shift() : {};
+  attributes.class = [...classes, more].filter(Boolean).join(" ") || null;
+  for (const [name, value] of Object.entries(attributes)) {
+    if (isShown(value)) setAttribute(element, name, String(value));
+  }
+  element.append(...rest.flat(Infinity).filter(isShown));
+  return element;
+}
+
+export function patch(old, fresh) {
+  if (old.nodeName !== fresh.nodeName) return old.replaceWith(fresh);
+  if (old.nodeType === Node.TEXT_NODE) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return;
+  }
+  for (const name of old.getAttributeNames()) {
+    if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (old.getAttribute(name) !== value) setAttribute(old, name, value);
+  }
+  if (old.nodeName === "INPUT" && old.value !== fresh.value) old.value = fresh.value;
+  const olds = [...old.childNodes];
+  const news = [...fresh.childNodes];
+  news.forEach((node, place) => (olds[place] ? patch(olds[place], node) : old.append(node)));
+  olds.slice(news.length).forEach((node) => node.remove());
+}
+
+function isShown(value) {
+  return value !== null && value !== undefined && value !== false;
+}
+
+function setAttribute(element, name, value) {
+  // The content security policy refuses the style attribute, but not the property.
+  if (name === "style") element.style.cssText = value;
+  else element.setAttribute(name, value);
+}

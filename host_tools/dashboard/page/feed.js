@@ -1,0 +1,76 @@
+// Asks the server for what has changed, once a second while the tab can be seen.
+
+const POLL_MS = 1000;
+const LATENCY_MS = 5000;
+const PATIENCE_MS = 8000;
+
+export class Feed {
+  source = null;
+  devices = new Map();
+  rollouts = [];
+  /** When the server last answered, if it has since stopped. */
+  lostAt = null;
+  #revision = "";
+  #heardAt = Date.now();
+  #answers = new Map();
+  #wanted = new Set();
+
+  constructor(onChange) {
+    this.onChange = onChange;
+  }
+
+  async run() {
+    for (;;) {
+      if (!document.hidden) await this.#poll();
+      await new Promise((wake) => setTimeout(wake, POLL_MS));
+    }
+  }
+
+  /** These give the last answer, `{error}`, or nothing yet. It is kept fresh while it is used. */
+  device = (name) => this.#use("device", { name }, POLL_MS);
+  latency = (query) => this.#use("latency", query, LATENCY_MS);
+
+  async #poll() {
+    try {
+      const changes = await get(`api/fleet?since=${this.#revision}`);
+      if (changes.whole) this.devices.clear();
+      for (const device of changes.devices) this.devices.set(device.name, device);
+      ({ source: this.source, rollouts: this.rollouts, revision: this.#revision } = changes);
+      [this.#heardAt, this.lostAt] = [Date.now(), null];
+    } catch {
+      this.lostAt = this.#heardAt;
+    }
+    this.#wanted.clear();
+    this.onChange();
+    for (const path of this.#answers.keys()) {
+      if (!this.#wanted.has(path)) this.#answers.delete(path);
+    }
+  }
+
+  #use(kind, query, freshMs) {
+    const path = `api/${kind}?${new URLSearchParams(query)}`;
+    const answer = this.#answers.get(path) ?? { askedAt: 0 };
+    this.#answers.set(path, answer);
+    this.#wanted.add(path);
+    if (!answer.asking && !this.lostAt && Date.now() - answer.askedAt >= freshMs) this.#ask(path, answer);
+    return answer.data;
+  }
+
+  async #ask(path, answer) {
+    answer.asking = true;
+    try {
+      answer.data = await get(path);
+    } catch (error) {
+      answer.data ??= { error: error.message };
+    }
+    [answer.asking, answer.askedAt] = [false, Date.now()];
+    this.onChange();
+  }
+}
+
+async function get(path) {
+  const response = await fetch(path, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  const data = await response.json();
+  if (!response.ok) throw new Error(data.error);
+  return data;
+}

@@ -1,0 +1,44 @@
+// Numbers, times and states in words.
+
+const STATES = new Map([
+  ["active", { label: "Active", tone: "good" }],
+  ["pending", { label: "Pending", tone: "busy" }],
+  ["rejected", { label: "Rejected", tone: "bad" }],
+  ["rolled_back", { label: "Rolled back", tone: "warn" }],
+  ["removed", { label: "Removed", tone: "idle" }],
+]);
+const AGES = [[86400, "d"], [3600, "h"], [60, "min"]];
+
+/** A newer agent may report a state that is not listed. */
+export const stateOf = (state) => STATES.get(state) ?? { label: state, tone: "idle" };
+export const inOrder = (states) =>
+  [...new Set([...STATES.keys(), ...Object.keys(states)])]
+    .filter((state) => Object.hasOwn(states, state))
+    .map((state) => [state, states[state]]);
+
+export const number = (value) => value.toLocaleString("en");
+export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
+export const percent = (share) => `${(100 * share).toFixed(2)}%`;
+export const sum = (values) => values.reduce((total, value) => total + value, 0);
+
+export function latency(ms) {
+  if (ms === null || ms === undefined) return "–";
+  return `${ms < 1000 ? Number(ms.toPrecision(3)) : number(Math.round(ms))} ms`;
+}
+
+export function ago(when) {
+  const seconds = (Date.now() - new Date(when)) / 1000;
+  const [size, unit] = AGES.find(([size]) => seconds >= size) ?? [];
+  return size ? `${Math.floor(seconds / size)} ${unit} ago` : "just now";
+}
+
+export function placement({ runtime, provider, threads }) {
+  if (!provider) return "";
+  return provider === "cpu" ? `${runtime}, cpu ×${threads}` : [...new Set([runtime, provider])].join(", ");
+}
+
+export function median(values) {
+  const sorted = values.filter((value) => typeof value === "number").sort((a, b) => a - b);
+  const middle = (sorted.length - 1) / 2;
+  return sorted.length ? (sorted[Math.floor(middle)] + sorted[Math.ceil(middle)]) / 2 : null;
+}

@@ -1,0 +1,134 @@
+"""What the page lists of each device, and the progress of each model's newest deployment. Pure."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from host_tools.fleet.monitoring import DeviceStatus, ModelStatus, troubles
+from sdk.bundle.manifest import short
+from sdk.protocol.messages import Entry
+from sdk.race_results import Candidate
+
+_CALM = ("active", "pending")
+
+
+@dataclass(frozen=True)
+class ModelRow:
+    model: str
+    state: str
+    reason: str | None
+    # The version that serves, and the one that it was last given.
+    version: str | None
+    wanted: str | None
+    winner: Candidate | None
+    health: str | None
+    live_p50_ms: float | None
+    calls: int
+
+
+@dataclass(frozen=True)
+class DeviceRow:
+    name: str
+    target: str
+    tags: Mapping[str, str]
+    # "online" or "offline"; "idle" where only a command makes a link; "unknown" without the broker.
+    link: str
+    last_seen: datetime | None
+    board: str | None
+    # What someone should look into.
+    alerts: tuple[str, ...]
+    models: tuple[ModelRow, ...]
+
+
+@dataclass(frozen=True)
+class WaveProgress:
+    number: int
+    last: bool
+    states: Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    model: str
+    # None for a removal, and for a stopped rollout, whose devices each go back to their own.
+    version: str | None
+    # Milliseconds, by the clock of the host that deployed.
+    given_at: int
+    states: Mapping[str, int]
+    # Empty unless it is staged.
+    waves: tuple[WaveProgress, ...]
+    stopped: str | None
+
+
+def device_row(status: DeviceStatus, link: str, entries: Mapping[str, Entry]) -> DeviceRow:
+    return DeviceRow(
+        name=status.name,
+        target=status.target,
+        tags=status.tags,
+        link=link,
+        last_seen=status.last_seen,
+        board=status.board.model if status.board else None,
+        alerts=_alerts(status),
+        models=tuple(_model_row(model, entries.get(model.model)) for model in status.models),
+    )
+
+
+def rollouts(devices: Iterable[tuple[DeviceRow, Mapping[str, Entry]]]) -> list[Rollout]:
+    """Newest first."""
+    given: dict[str, list[tuple[Entry, str]]] = defaultdict(list)
+    for row, entries in devices:
+        states = {model.model: model.state for model in row.models}
+        for model, entry in entries.items():
+            if model in states or (entry.wave and entry.wave.stopped):
+                given[model].append((entry, states.get(model, "removed")))
+    return sorted(map(_newest_rollout, given.values()), key=lambda each: -each.given_at)
+
+
+def _newest_rollout(given: Sequence[tuple[Entry, str]]) -> Rollout:
+    newest = max((entry for entry, _ in given), key=lambda entry: (entry.epoch, entry.sequence))
+    members = [(entry, state) for entry, state in given if _are_one_rollout(entry, newest)]
+    waves: dict[tuple[int, bool], Counter[str]] = defaultdict(Counter)
+    for entry, state in members:
+        if entry.wave:
+            waves[entry.wave.number, entry.wave.last][state] += 1
+    stopped = newest.wave.stopped if newest.wave else None
+    return Rollout(
+        model=newest.model,
+        version=short(newest.version) if newest.version and not stopped else None,
+        given_at=newest.sequence,
+        states=Counter(state for _, state in members),
+        waves=tuple(WaveProgress(*wave, states) for wave, states in sorted(waves.items())),
+        stopped=stopped,
+    )
+
+
+def _are_one_rollout(entry: Entry, newest: Entry) -> bool:
+    if entry.wave is None or newest.wave is None:
+        return entry.version == newest.version
+    return (entry.wave.rollout, entry.wave.attempt) == (newest.wave.rollout, newest.wave.attempt)
+
+
+def _model_row(status: ModelStatus, entry: Entry | None) -> ModelRow:
+    live = status.figures
+    return ModelRow(
+        model=status.model,
+        state=status.state,
+        reason=status.reason,
+        version=status.version,
+        wanted=short(entry.version) if entry and entry.version else None,
+        winner=status.selected,
+        health=live.health if live else None,
+        live_p50_ms=live.p50_ms if live else None,
+        calls=live.calls if live else 0,
+    )
+
+
+def _alerts(status: DeviceStatus) -> tuple[str, ...]:
+    """Work under way is no alert, and the broker's troubles are shown once for all."""
+    calm = {(model.model, model.reason) for model in status.models if model.state in _CALM}
+    return tuple(
+        f"{model}: {text}" if model else text
+        for model, text in troubles(status)
+        if (model, text) not in calm and text != status.unreachable
+    )
