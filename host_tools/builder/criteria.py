@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import sys
 from collections.abc import Sequence
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +23,6 @@ from sdk.text import suggest
 _CONFIDENT = 0.5
 # Training leaves logits well under this. Coordinates in pixels are not.
 _LARGEST_LOGIT = 100
-_SAMPLES_FOR_A_HINT = 8
 
 
 def choose_criteria(
@@ -74,15 +72,16 @@ def choose_criteria(
         if not likeliest.normalised:
             min_snr = min_snr or DEFAULT_MIN_SNR
         return Criteria(max_drop, min_snr, likeliest.name), tuple(notes)
+    with contextlib.suppress(InputError):
+        # Boxes can be pixels off at 30 dB, so what is plainly a detector faces both measures.
+        head = _detector_head(expected, names)
+        notes.append(f"boxes are read from {head}; --task detect would judge by them alone")
+        return Criteria(max_drop, min_snr or DEFAULT_MIN_SNR, head=head), tuple(notes)
     if options.max_drop != BuildOptions.max_drop:
         raise InputError(
-            "--max-drop has no effect, because no output is known to hold class scores. "
+            "--max-drop has no effect, because no output is known to hold class scores or boxes. "
             "Add --task classify, --task detect or --metric, or set --min-snr instead."
         )
-    with contextlib.suppress(UnknownHead):
-        few = list(islice(expected, _SAMPLES_FOR_A_HINT))
-        if count_confident(find_head(few, len(names)), few):
-            notes.append("this looks like a detector, which --task detect would judge by its boxes")
     return Criteria(max_drop, min_snr), tuple(notes)
 
 

@@ -98,7 +98,7 @@ class _Survey:
         self.low, self.high = np.full(columns, np.inf), np.full(columns, -np.inf)
         self._confident = np.zeros(columns)
         self._boxes = self._ordered = 0
-        self._has_whole_sixth = columns == 6 or (columns > 6 and not table.columns_first)
+        self.may_be_list = columns == 6 or (columns > 6 and not table.columns_first)
 
     def add(self, images: Array) -> None:
         self.row_counts += [images.shape[1]] * len(images)
@@ -110,8 +110,8 @@ class _Survey:
             boxes = images[..., :4][(images[..., 1:4] != images[..., :1]).any(axis=2)]
             self._boxes += len(boxes)
             self._ordered += int((boxes[:, 2:] >= boxes[:, :2]).all(axis=1).sum())
-        if self._has_whole_sixth:
-            self._has_whole_sixth = np.array_equal(images[..., 5], np.rint(images[..., 5]))
+        if self.may_be_list:
+            self.may_be_list = np.array_equal(images[..., 5], np.rint(images[..., 5]))
 
     @property
     def _ordered_share(self) -> float:
@@ -130,7 +130,7 @@ class _Survey:
     @property
     def is_list(self) -> bool:
         """Whether the sixth column holds class numbers. Zeros and ones alone might be scores."""
-        if not self._has_whole_sixth or self.low[5] < -1:
+        if not self.may_be_list or self.low[5] < -1:
             return False
         return bool(self.high[5] > 1 or self._ordered_share > _ORDERED_IN_CORNERS)
 
@@ -168,10 +168,13 @@ def _survey(expected: Sequence[Tensors]) -> list[_Survey]:
     for answer in expected:
         for survey in list(surveys):
             images = survey.table.read(answer)
-            if images.shape[2:] == (survey.columns,) and len(images):
+            is_alike = images.shape[2:] == (survey.columns,) and len(images) > 0
+            if is_alike:
                 survey.add(images)
-            else:
+            if not (is_alike and (survey.is_grid or survey.may_be_list)):
                 surveys.remove(survey)
+        if not surveys:
+            break
     return surveys
 
 

@@ -89,11 +89,13 @@ def chosen(outputs, names=(), **options):
     return choose_criteria(options, RealSamples(), answers(outputs), names)
 
 
-def test_the_task_is_suggested_but_never_assumed():
+def test_without_the_task_a_plain_detector_faces_both_measures():
     criteria, notes = chosen(grids(3))
-    assert criteria.head is None
+    assert (criteria.head.classes, criteria.snr_limit("y")) == (3, 20)
     assert "--task detect" in notes[0]
-    assert chosen(np.random.default_rng(0).normal(size=(3, 64, 16)))[1] == ()
+    assert chosen(grids(3), task="detect")[0].snr_limit("y") == 10
+    criteria, notes = chosen(np.random.default_rng(0).normal(size=(3, 64, 16)))
+    assert (criteria.head, notes) == (None, ())
 
 
 def test_what_cannot_be_judged_by_boxes_is_an_error():
