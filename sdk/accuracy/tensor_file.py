@@ -20,7 +20,9 @@ from sdk.limits import MIB
 
 MAGIC = b"edgeship tensors 1\n"
 
-_NUMBER_TYPES = {dtype.name: dtype.newbyteorder("<") for dtype in map(np.dtype, "?bhiqBHIQefdFD")}
+# By name, which gives the platform's usual int64: OpenVINO refuses its twin, "long long".
+_NAMES = [np.dtype(code).name for code in "?bhiqBHIQefdFD"]
+_NUMBER_TYPES = {name: np.dtype(name).newbyteorder("<") for name in _NAMES}
 _TYPE_NAMES = {dtype: name for name, dtype in _NUMBER_TYPES.items()}
 DTYPES = frozenset({"str", *_NUMBER_TYPES})
 _STACK_BYTES = MIB
