@@ -123,6 +123,9 @@ class _Form:
             raise InferenceError(f"OpenVINO failed to run the model: {_why(cause)}") from cause
 
     def _wrap(self, array: Array) -> Any:
+        # numpy has two types that are both int64, and it knows only the usual one.
+        if array.dtype.char in "qQ":
+            array = array.view(array.dtype.name)
         # It can borrow only memory that it could write to.
         return self._tensor(array, shared_memory=array.flags.writeable and array.size > 0)
 

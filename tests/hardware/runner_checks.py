@@ -152,8 +152,10 @@ def sizes_may_depend_on_int64_values(launch):
     outputs = (TensorSpec("twice", "int64", ("N", "T")), TensorSpec("found", "int64", (2, "K")))
     tokens = replace(_other(launch, "tokens", inputs, outputs), example_shapes={"ids": ((1, 4),)})
     with closing(open_runner(tokens)) as runner:
-        for rows in ([[0, 5, 0, 7]], [[0]], [list(range(40))] * 2, [[3, 0]]):
-            ids = np.array(rows, np.int64)
+        calls = ([[0, 5, 0, 7]], [[0]], [list(range(40))] * 2, [[3, 0]])
+        # Both are int64, and a runtime may know only one of them.
+        for rows, dtype in zip(calls, (np.longlong, np.int64) * 2):
+            ids = np.array(rows, dtype)
             twice, found = runner.run({"ids": ids}).values()
             assert (twice.dtype, found.dtype) == (np.int64, np.int64)
             assert twice.tolist() == (2 * ids).tolist()
