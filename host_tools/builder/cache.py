@@ -62,7 +62,8 @@ class Cache:
         if record is not None:
             for name, blob in record.files.items():
                 self._blobs[_stamp(into / name)] = blob
-            return _revive(record.result, kind, into)
+            reused: T = _revive(record.result, kind, into)
+            return reused
         result = work()
         if folder and lasting(result) and toolchain_digest() == self._toolchain:
             try:

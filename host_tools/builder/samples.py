@@ -56,8 +56,8 @@ def load_samples(
     """Write the samples to a file in `folder`. Without a `source`, they are seeded noise."""
     path = folder / "samples"
     if source is None:
-        feeds = synthetic_inputs(interface.inputs, SYNTHETIC_SAMPLES)
-        return Samples(TensorFile.write(path, feeds), synthetic=True)
+        noise = synthetic_inputs(interface.inputs, SYNTHETIC_SAMPLES)
+        return Samples(TensorFile.write(path, noise), synthetic=True)
     rows = find_rows(source, interface, folder)
     if not rows.length:
         raise InputError("There are no samples: the arrays have no rows. Check --samples.")
