@@ -1,6 +1,8 @@
 """Clones of one image join a fleet, on a plain Mosquitto and on the one that the hub runs."""
 
+import json
 import os
+import shutil
 from contextlib import ExitStack
 
 import pytest
@@ -12,7 +14,8 @@ from host_tools.enrolment.join_tokens import create_join_token
 from host_tools.enrolment.keys import add_key, replace_keys, revoke_key
 from sdk.device_config import read_config
 from sdk.errors import InputError
-from tests.processes import Agent, Hub, edge_agent, eventually
+from tests.processes import Agent, Hub, Process, edge_agent, eventually
+from tests.system.machines.namespaces import PASSWORD, Board
 from tests.system.rig import factor_served, scaler_bundle
 from tests.tools import edge, edge_json
 
@@ -111,3 +114,31 @@ def test_on_the_hubs_broker_each_has_its_own_login_until_it_is_revoked(tmp_path,
         assert [(each.name, each.online) for each in host_tools.status().devices] == [
             (clone.name, True)
         ]
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+def test_the_installer_takes_an_image_and_ssh_later_upgrades_its_clone(tmp_path):
+    with Board(tmp_path) as board, ExitStack() as stack:
+        board.boot()
+
+        def run(*arguments, **options):
+            return json.loads(board.edge(*arguments, "--json", cwd=tmp_path, **options).stdout)
+
+        run("hub", "init", "--address", "192.0.2.1", "-o", "hub.toml")
+        command = board.edge_command("hub", "--config", tmp_path / "hub.toml")
+        hub = stack.enter_context(Process(command, tmp_path / "hub.log"))
+        eventually(lambda: "is connected to" in hub.log)
+        token = run("device", "image", "pi", "--target", "rpi", "-o", "pi.toml")
+        for file in token["files"]:
+            shutil.copy(tmp_path / file, board.path("/root"))
+        assert "can be cloned now" in board.run(token["install_command"])
+        [clone] = eventually(lambda: run("device", "approve", "--all")["approved"])
+        assert clone["hostname"] == "cam-1"
+
+        add = ("device", "add", clone["name"], "--ssh", "me@cam-1", "--sudo-password-stdin")
+        [joined] = run("device", "list")["devices"]
+        assert run(*add, input=f"{PASSWORD}\n")["device"] == {**joined, "ssh": "me@cam-1"}
+        # Forgotten, its key is known again only once the installer has run.
+        run("device", "remove", clone["name"])
+        assert run(*add, input=f"{PASSWORD}\n")["device"]["fingerprint"] == joined["fingerprint"]

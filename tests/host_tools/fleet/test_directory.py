@@ -133,6 +133,7 @@ def test_a_newcomer_gets_the_last_order_that_covers_it(guest):
     assert given("rpi") == [A]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("step", ["sign_roster_again", "settle_legacy", "move_durably"])
 def test_an_interrupted_replacement_of_the_root_can_be_finished(owner, guest, step):
     reader, old = guest("ci"), owner.root_key().public
