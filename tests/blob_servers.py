@@ -1,9 +1,11 @@
 """Blob stores on loopback: a small HTTP server that can misbehave, and SeaweedFS for S3."""
 
 import json
+import signal
 import ssl
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 from tests.processes import Process, eventually, free_port, is_listening
 from tests.tools import program
@@ -107,7 +109,7 @@ class Seaweed(Process):
             "s3.config": folder / "s3.json",
             "s3.port.iceberg": 0,
         }
-        self.port = ports["s3.port"]
+        self.port, self._ports = ports["s3.port"], list(ports.values())
         self.endpoint = f"http://127.0.0.1:{self.port}"
         flags = [f"-{name}={value}" for name, value in settings.items()]
         command = [program("weed"), f"-logdir={folder}", "server", *flags]
@@ -118,3 +120,10 @@ class Seaweed(Process):
         eventually(lambda: is_listening(self.port) or self.process.poll() is not None)
         assert self.process.poll() is None, self.log
         return self
+
+    def stop(self):
+        """Its data is of no use now, and a clean stop is slow."""
+        super().stop(signal.SIGKILL)
+        for port in self._ports:  # It has no option for the place of its gRPC sockets.
+            for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                path.unlink()

@@ -89,6 +89,11 @@ def render_deployment(console: PlainConsole, deployment: Deployment) -> None:
 
 def render_withdrawal(console: PlainConsole, withdrawal: Withdrawal) -> None:
     name = f"'{withdrawal.model}'"
+    if withdrawal.untouched:
+        console.line_of(
+            f"This undoes an unfinished rollout. The {withdrawal.untouched} devices that it had "
+            "not reached stay as they are."
+        )
     if len(withdrawal.devices) > LISTED_DEVICES:
         counts = Counter(withdrawal.versions.values()).most_common()
         versions = [f"{version} ({count})" for version, count in counts[:3]] + ["..."] * (

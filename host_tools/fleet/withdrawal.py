@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from host_tools.fleet.delivery import DeviceOutcome, follow
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.muster import unfinished_canaries
 from host_tools.fleet.pacing import check_pacing
 from host_tools.fleet.peer import Peer
 from host_tools.fleet.routes import connect
@@ -35,6 +36,8 @@ class Withdrawal:
     versions: dict[str, str]
     # How many devices had to finish.
     min_active: int
+    # Devices that were left alone, because the unfinished rollout that this undoes spared them.
+    untouched: int = 0
 
     @property
     def succeeded(self) -> bool:
@@ -55,7 +58,9 @@ def rollback(
 ) -> Withdrawal:
     """Send devices back to the version that they had before; by default all that have `name`."""
     pacing = check_pacing(timeout, min_active)
-    with _holders(name, target, devices, tags or {}, progress) as (session, peers):
+    with _holders(name, target, devices, tags or {}, progress) as (session, holders):
+        canaries = [] if devices else unfinished_canaries(holders, name)
+        peers = canaries or holders
         earlier = {peer.device.name: _version_before(peer, name) for peer in peers}
         wanted = {device: installed for device, installed in earlier.items() if installed}
         stuck = [device for device in earlier if device not in wanted]
@@ -78,12 +83,12 @@ def rollback(
         supply = Supply(session, None, name, versions, progress, deltas=False)
         sent = {device: supply.give(device, entry) for device, entry in entries.items()}
         deadline = time.monotonic() + timeout
-        if not devices:
+        if not (devices or canaries):
             _remember(session, supply, entries, tags or {})
         outcomes = follow(session, sent, min(needed, len(sent)), deadline, progress)
     outcomes += [DeviceOutcome(each, "rejected", _NO_WAY_BACK) for each in stuck]
     shown = {device: short(version) for device, version in versions.items()}
-    return Withdrawal(name, tuple(outcomes), shown, needed)
+    return Withdrawal(name, tuple(outcomes), shown, needed, len(holders) - len(peers))
 
 
 def remove(
@@ -148,7 +153,10 @@ def _models_of(peer: Peer) -> set[str]:
 
 
 def _version_before(peer: Peer, name: str) -> Installed | None:
-    """Before the last deployment: if that is still pending, the version that serves now."""
+    """Before the last deployment: if that is still pending, the version that serves now.
+
+    Never the version of a stopped rollout, which its canaries hold as their previous one.
+    """
     report, last = peer.model(name), peer.entries.get(name)
     if report is None or report.active is None:
         return None
@@ -157,4 +165,5 @@ def _version_before(peer: Peer, name: str) -> Installed | None:
     # A pending entry for the previous version is this very rollback, being asked for again.
     if last is not None and unsettled and last.entry.version not in held:
         return report.active
-    return report.previous
+    failed = last.entry.wave.failed_version if last and last.entry.wave else None
+    return None if report.previous and report.previous.version == failed else report.previous

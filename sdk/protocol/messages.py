@@ -63,8 +63,9 @@ class Wave(Struct, frozen=True, kw_only=True, omit_defaults=True):
     last: bool = False
     # What the device goes back to if the rollout is stopped. None removes the model.
     before: Optional[Installed] = None
-    # Why the rollout was stopped, on the entry that takes the device back.
+    # On the entry that takes the device back: why the rollout was stopped, and what it was of.
     stopped: Optional[str] = None
+    failed_version: Optional[str] = None
 
 
 class Entry(Message, frozen=True):
