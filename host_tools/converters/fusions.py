@@ -21,6 +21,7 @@ from host_tools.converters.int8_rounding import owns_weights
 
 # Below these, the activation is zero, or nearer to it than any int8 step.
 _GELU_FLOOR = -4.0
+_SILU_FLOOR = -8.0
 _HARD_SWISH_FLOOR = -3.0
 
 
@@ -38,14 +39,13 @@ def fuse_for_dynamic(model: ir.Model) -> None:
 
 def fuse_for_static(model: ir.Model) -> dict[ir.Value, float]:
     """Returns the tensors whose values make no difference below a floor, each with its floor."""
-    edit, floors = Editor(model), {}
+    edit = Editor(model)
+    kinds = ((_gelus, _GELU_FLOOR), (_silus, _SILU_FLOOR), (_hard_swishes, _HARD_SWISH_FLOOR))
+    floors = {each.source: floor for find, floor in kinds for each in find(model) if each.is_alone}
     for node in _nodes(model, "ReduceMean"):
         _restate_as_pool(node, edit)
     for swish in _hard_swishes(model):
-        floors[swish.source] = _HARD_SWISH_FLOOR if swish.is_alone else -math.inf
         _restate_with_clip(swish, edit)
-    for gelu in _gelus(model):
-        floors[gelu.source] = _GELU_FLOOR if gelu.is_alone else -math.inf
     for node in _nodes(model, "Div"):
         # Only Mul has an int8 kernel.
         if scalar_of(node.inputs[1]) and all(each.op_type != "Erf" for each in node.successors()):
@@ -146,6 +146,13 @@ def _restate_with_tanh(gelu: _Activation, edit: Editor) -> None:
     cubic = step("Add", x, step("Mul", step("Pow", x, 3), 0.044715))
     gate = step("Add", step("Tanh", step("Mul", cubic, math.sqrt(2 / math.pi))), 1)
     step.finish(step("Mul", step("Mul", x, 0.5), gate))
+
+
+def _silus(model: ir.Model) -> Iterator[_Activation]:
+    for node in _nodes(model, "Sigmoid"):
+        source, last = data_of(node), sole_reader(node.outputs[0])
+        if last and _other_operand(last, "Mul", node.outputs[0]) is source:
+            yield _Activation(source, last, _has_readers(source, 2))
 
 
 def _hard_swishes(model: ir.Model) -> Iterator[_Activation]:

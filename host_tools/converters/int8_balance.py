@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from host_tools.converters.int8_common import has_weights
-from host_tools.converters.int8_edits import Editor, constant_of, operand, weights_of
+from host_tools.converters.int8_edits import Editor, constant_of, is_gate, operand, weights_of
 from host_tools.converters.int8_probe import channel_peaks
 from sdk.interface import Array, Tensors
 
@@ -123,14 +123,9 @@ def _carried(node: ir.Node) -> list[ir.Value]:
     if node.op_type == "Add" and len(ranks) == 1 and None not in ranks:
         return inputs
     if node.op_type == "Mul":
-        others = [value for value in inputs if not _is_gate(value)]
+        others = [value for value in inputs if not is_gate(value)]
         return others if len(others) == 1 and len(ranks) == 1 else []
     return []
-
-
-def _is_gate(value: ir.Value) -> bool:
-    writer = value.producer()
-    return writer is not None and writer.op_type in ("Sigmoid", "HardSigmoid")
 
 
 def _is_convolution(node: ir.Node) -> bool:

@@ -88,6 +88,7 @@ def quantize_file(
     """Run one of ONNX Runtime's quantizers, and leave its result as a tidy file."""
     before, after = result.with_name("float.onnx"), result.with_name("quantized.onnx")
     save_model(model, before)
+    Path(f"{after}.data").unlink(missing_ok=True)  # The quantizer would append to it.
     logging.disable(logging.WARNING)  # It advises on steps that have been taken.
     try:
         quantizer(before, after, use_external_data_format=needs_weights_file(model), **options)

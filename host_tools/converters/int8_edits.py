@@ -43,6 +43,11 @@ def sole_reader(value: ir.Value) -> ir.Node | None:
     return readers[0] if is_private and readers[0].graph is value.graph else None
 
 
+def is_gate(value: ir.Value) -> bool:
+    writer = value.producer()
+    return writer is not None and writer.op_type in ("Sigmoid", "HardSigmoid")
+
+
 class Editor:
     """Adds constants and nodes to a model's main graph, under names that are not yet taken."""
 

@@ -18,7 +18,7 @@ from host_tools.converters.int8_edits import (
     sole_reader,
     weights_of,
 )
-from host_tools.converters.int8_ranges import Range, Ranges
+from host_tools.converters.int8_ranges import SMALLEST_STEP, Range, Ranges
 from sdk.interface import Array
 
 WEIGHTED = ("Conv", "Gemm", "MatMul")
@@ -166,7 +166,7 @@ def weight_steps(weights: Array, axis: int, top: int) -> Array:
     """The step of each output channel, shaped to divide the weights."""
     others = tuple(other for other in range(weights.ndim) if other != axis)
     peaks = np.abs(weights).max(others, initial=0, keepdims=True)
-    return np.asarray(np.maximum(peaks / np.float32(top), 1e-20), np.float32)
+    return np.asarray(np.maximum(peaks / np.float32(top), SMALLEST_STEP), np.float32)
 
 
 def whole_steps(weights: Array, steps: Array) -> Array:

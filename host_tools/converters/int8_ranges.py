@@ -7,6 +7,8 @@ import numpy as np
 
 from sdk.interface import Array
 
+# The product of two steps is a bias's step, and must stay far from the least float32.
+SMALLEST_STEP = 1e-12
 _BINS = 2048
 _VALUES_PER_SAMPLE = 1 << 16
 
@@ -26,7 +28,7 @@ class Range(NamedTuple):
     def grid(self) -> tuple[np.float32, np.uint8]:
         """The scale and the zero point."""
         scale = (self.high - self.low) / 255
-        scale = scale if scale > 1e-30 else 1 / 255
+        scale = scale if scale > SMALLEST_STEP else 1 / 255
         return np.float32(scale), np.uint8(round(-self.low / scale))
 
 

@@ -16,7 +16,7 @@ from host_tools.converters.int8_common import (
     save_tidily,
     top_step,
 )
-from host_tools.converters.int8_edits import Editor, data_of
+from host_tools.converters.int8_edits import Editor, data_of, is_gate
 from host_tools.converters.int8_probe import watch
 from host_tools.converters.int8_qdq import MOVERS, WEIGHTED, activations_of, results_of, write_qdq
 from host_tools.converters.int8_ranges import Range, Ranges, clipped_ranges
@@ -140,5 +140,7 @@ def _spares_a_trip(node: ir.Node, whole: set[ir.Value], read: set[ir.Value]) -> 
     if node.op_type == "MaxPool":  # The same answers, from a much quicker kernel.
         return True
     missing = [value for value in varying if value not in whole]
-    # A product's gate, or one of many parts, is cheaper to quantize than all the rest to restore.
-    return not missing or (len(missing) < len(varying) and node.op_type in ("Mul", "Add", "Concat"))
+    if node.op_type == "Mul" and missing and not is_gate(missing[0]):
+        return False
+    # A gate, or one of several parts, is cheaper to quantize than all the rest is to restore.
+    return len(missing) < len(varying)

@@ -13,8 +13,9 @@ import msgspec
 import numpy as np
 
 from host_tools.converters.base import Converted, Rehearsal
-from sdk.accuracy.check import judge
-from sdk.accuracy.noise import EXACT_DB, Mismatch, measure_noise
+from sdk.accuracy.check import drop
+from sdk.accuracy.head_noise import head_noise
+from sdk.accuracy.noise import Mismatch, measure_noise
 from sdk.accuracy.tensor_file import TensorFile
 from sdk.interface import Array, Tensors
 from sdk.runtimes import open_runner
@@ -27,7 +28,7 @@ _STRESS = math.sqrt(2)
 @dataclass(frozen=True)
 class Score:
     passes: bool
-    # The power of the noise, as a share of what the limit allows.
+    # The power of the error, as a share of what the limit allows.
     error: float
 
 
@@ -52,22 +53,30 @@ class Scorer:
         return Score(error <= 10 ** (-_MARGIN_DB / 10) and self._keeps_the_task(answers), error)
 
     def error(self, expected: Sequence[Tensors], actual: Sequence[Tensors]) -> float:
+        head = self._criteria.head
         try:
-            noises = measure_noise(expected, actual)
+            noises = head_noise(head, expected, actual) if head else measure_noise(expected, actual)
         except Mismatch:
             return math.inf
         short_db = max(self._criteria.snr_limit(noise.output) - noise.snr_db for noise in noises)
-        return float(10 ** (short_db / 10))
+        # Of the drops, only a detector's is smooth enough to tell small errors apart.
+        found = drop(expected, actual, self._criteria) if head else None
+        spent = found[1].value / max(self._criteria.max_drop, 1e-3) if found else 0
+        return float(max(10 ** (short_db / 10), spent))
 
     def _keeps_the_task(self, answers: TensorFile) -> bool:
-        """Each error counts twice, once mirrored, as it could as well have gone the other way."""
         criteria, folder = self._criteria, answers.path.parent
+        found = drop(self._expected, answers, criteria)
+        if found is None or (found[1].interval and found[1].interval[1] <= criteria.max_drop):
+            return True
+        # Few samples seldom prove that, so see whether larger errors are within the limit too.
+        # Each counts twice, once mirrored, as it could as well have gone the other way.
         if criteria.labels is not None:
             criteria = dataclasses.replace(criteria, labels=[*criteria.labels] * 2)
         expected = TensorFile.write(folder / "twice", chain(self._expected, self._expected))
         stressed = TensorFile.write(folder / "stressed", _stressed(self._expected, answers))
-        criteria = dataclasses.replace(criteria, min_snr=-EXACT_DB)
-        return judge(expected, stressed, criteria).verdict != "inaccurate"
+        found = drop(expected, stressed, criteria)
+        return found is not None and found[1].value <= criteria.max_drop
 
 
 def _stressed(expected: Iterable[Tensors], actual: Iterable[Tensors]) -> Iterator[Tensors]:

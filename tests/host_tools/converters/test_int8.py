@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -6,7 +7,9 @@ from host_tools.converters import int8, int8_dynamic
 from host_tools.converters.base import NotApplicableError, Source
 from host_tools.converters.int8_common import load_float_model
 from host_tools.converters.int8_outliers import bypass_outliers
+from host_tools.converters.int8_ranges import Range, clipped_ranges
 from host_tools.converters.int8_rounding import round_weights
+from host_tools.converters.int8_smoothing import smooth_inputs
 from host_tools.converters.opsets import lower_ir_version, lower_opset
 from host_tools.graph.loading import load_model
 from host_tools.graph.saving import serialize
@@ -124,3 +127,43 @@ def test_an_ir_version_is_not_lowered_under_its_types(tmp_path):
     text = "g (float8e4m3fn[4] x) => (float[4] y) { y = Cast <to = 1> (x) }"
     with pytest.raises(NotApplicableError, match=r"version 9 .* up to 8.*float8"):
         lower_ir_version(load_model(models.save(tmp_path / "m.onnx", text, 19, 9)), 8)
+
+
+def test_static_int8_keeps_inner_outputs_shared_weights_and_what_a_branch_reads(tmp_path):
+    text = """g (float[1,4,6,6] x) => (float[1,4,6,6] y, float[1,4,6,6] b, float[1,4,6,6] z) {
+        a = Conv(x, w, bias)  b = Relu(a)
+        c = Conv(b, w)  d = Add(c, c)  y = Conv(d, w)
+        z = If(always) <
+            then_branch = t () => (float[1,4,6,6] p) { p = Neg(c) },
+            else_branch = e () => (float[1,4,6,6] q) { q = Abs(c) }>
+    }"""
+    w, feeds = normal(4, 4, 1, 1), [{"x": x} for x in normal(40, 1, 4, 6, 6, seed=1)]
+    w[2] = 0  # A dead channel, whose bias must survive.
+    path = models.save(tmp_path / "m.onnx", text, w=w, bias=np.ones(4, "f"), always=np.array(True))
+    quantized = int8.to_static_int8(source(path, feeds)).path
+    onnx.checker.check_model(quantized, full_check=True)
+    before, after = (
+        [dict(zip("ybz", session.run([*"ybz"], feed), strict=True)) for feed in feeds]
+        for session in map(onnxruntime.InferenceSession, (path, quantized))
+    )
+    assert 25 < worst_snr(before, after)[0] < 60
+
+
+def test_a_layer_norm_takes_up_the_unevenness_of_its_channels(tmp_path):
+    text = """g (float[N,64] x) => (float[N,16] y) {
+        n = LayerNormalization(x, gain, shift)  a = MatMul(n, v)  b = MatMul(n, w)  y = Add(a, b)
+    }"""
+    gain = np.where(np.arange(64) % 3, 1, 9).astype("f")
+    weights = {"v": normal(64, 16), "w": normal(64, 16, seed=1), "shift": normal(64, seed=2) / 9}
+    path = models.save(tmp_path / "m.onnx", text, gain=gain, **weights)
+    feeds = [{"x": x} for x in normal(30, 4, 64, seed=3)]
+    smooth_inputs(model := load_float_model(path), feeds, tmp_path)
+    assert snr(path, model, feeds) > 100
+    assert model.graph.initializers["gain"].const_value.numpy().max() < 4
+
+
+def test_other_calibrators_give_up_only_rare_extremes():
+    values = np.append(np.abs(normal(60_000)), np.float32(9))
+    samples = [{"t": values}] + [{"t": values[:-1]}] * 9
+    for ranges in clipped_ranges({"t": Range().including(values)}, samples).values():
+        assert ranges["t"].low == 0 and 3.5 < ranges["t"].high < 7
