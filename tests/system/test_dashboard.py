@@ -11,6 +11,7 @@ from msgspec.structs import replace
 import host_tools
 import sdk
 from host_tools.fleet.devices import Device, register_all
+from host_tools.fleet.directory import sync
 from host_tools.fleet.history import open_history
 from sdk.bundle.signing import SigningKey
 from sdk.children import python_command
@@ -82,6 +83,7 @@ def test_from_an_empty_home_to_the_local_device_and_a_lost_connection(browser, t
 
 def test_on_a_hub_s_server_it_follows_a_rollout_and_live_calls(browser, rig, agent):
     others = rig.simulate(9)
+    sync(rig.fleet)
     with Hub(rig.folder) as hub, Dashboard(rig.folder, hub.data) as dashboard:
         assert not (hub.data / "keys" / "deploy.key").exists()
         browser.open(dashboard.url, scheme="dark")
