@@ -68,7 +68,7 @@ def test_simplify_compares_on_the_samples_given(tmp_path):
     ("output", "options", "said"),
     [
         ("m.onnx", {"samples": {"x": np.ones((2, 64), "f")}}, "would change the input"),
-        ("out.onnx", {"samples": {"z": np.ones((2, 64), "f")}}, "neither an input"),
+        ("out.onnx", {"samples": {"z": np.ones((2, 64), "f")}}, "no array for the input"),
         ("out.onnx", {"samples": "rows.npy", "check": False}, "no effect"),
         ("out.onnx", {"preprocess": "yolo"}, "no images"),
         ("out.onnx", {"max_drop": 2}, "no option 'max_drop'"),
