@@ -1,6 +1,6 @@
 """One request to a blob store, read on a thread of its own.
 
-A name lookup or a socket may block for long, and a job must stay free to give up or be cancelled.
+A socket's time limit covers neither a name lookup nor a server that sends a byte now and then.
 """
 
 from __future__ import annotations
@@ -26,12 +26,11 @@ class BlobStream:
         arguments = (client, blob, first)
         threading.Thread(target=self._read, args=arguments, name="blob", daemon=True).start()
 
-    def take(self) -> Piece | None:
-        """The next piece, if it comes within a moment."""
+    def take(self, timeout: float) -> Piece:
         try:
-            item = self._pieces.get(timeout=_POLL_SECONDS)
+            item = self._pieces.get(timeout=timeout)
         except queue.Empty:
-            return None
+            raise BlobStoreError(f"no piece came in {timeout:g} s") from None
         if isinstance(item, BlobStoreError):
             raise item
         return item

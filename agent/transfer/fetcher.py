@@ -38,12 +38,12 @@ class Fetcher:
         self._job = job
         self._store = store
         self._puller = puller
-        self._blobs = puller.open_store(source) if source else None
+        self._blobs = puller.open_store(source, self._helper) if source else None
         self._trust = trust
         self._version = version
         self._catalog_blob = catalog
         self._catalog: Catalog | None = None
-        self._decoder: Child | None = None
+        self._child: Child | None = None
         self._folder = store.partial / version
 
     def manifest(self) -> Manifest:
@@ -76,8 +76,8 @@ class Fetcher:
             self._store.require_room(sum(blob.size for blob in ways) + largest - on_disk)
         for blob, parcels in ways.items():
             self._fetch(blob, blobs[blob], parcels)
-        if self._decoder is not None:
-            self._decoder.close()
+        if self._child is not None:
+            self._child.close()
 
     def _fetch(self, blob: Blob, name: str, parcels: list[Parcel]) -> None:
         for parcel in parcels:
@@ -120,6 +120,12 @@ class Fetcher:
                 raise RejectedError(f"The catalog is refused: {cause}") from cause
         return self._catalog
 
+    def _helper(self) -> Child:
+        """The process that decodes, and that talks to a blob store."""
+        if self._child is None or not self._child.alive:
+            self._child = self._job.spawn()
+        return self._child
+
     def _pull_small(self, blob: Blob) -> bytes:
         if blob.size > 2 * MAX_MANIFEST_BYTES:
             raise BundleError(f"a catalog or index of {format_size(blob.size)} is too large")
@@ -130,8 +136,7 @@ class Fetcher:
     def _unpack(self, parcel: Parcel, name: str) -> Path:
         encoded, decoded = self._folder / parcel.data.sha256, self._folder / "decoded"
         total = format_size(parcel.data.size)
-        if self._decoder is None or not self._decoder.alive:
-            self._decoder = self._job.spawn()
+        self._helper()  # It starts while the first pieces come.
         self._puller.pull(
             self._job,
             self._version,
@@ -146,7 +151,7 @@ class Fetcher:
         arguments = (encoded, decoded, parcel.file.size, base)
         try:
             limit = 120 + parcel.file.size / MIB
-            self._job.call(self._decoder, "sdk.bundle.codec:decode", *arguments, timeout=limit)
+            self._job.call(self._helper(), "sdk.bundle.codec:decode", *arguments, timeout=limit)
         except ChildError as cause:
             decoded.unlink(missing_ok=True)
             full = f"[Errno {errno.ENOSPC}]" in str(cause)

@@ -12,9 +12,11 @@ from agent.job import Job
 from agent.outcomes import PostponedError
 from agent.transfer.blob_puller import BlobPuller
 from agent.transfer.pace import Pace
+from agent.transfer.partial import resumed
 from sdk.bundle.manifest import Blob
+from sdk.children import Child
 from sdk.errors import TrustError
-from sdk.limits import PIECE_BYTES, PIECES_IN_FLIGHT
+from sdk.limits import PIECES_IN_FLIGHT
 from sdk.protocol.download import Download
 from sdk.protocol.messages import Source, Want
 from sdk.protocol.trust import Refuse
@@ -28,7 +30,7 @@ class Puller:
     """The supervisor calls `deliver` and `nudge`; the job's thread calls `pull`."""
 
     def __init__(
-        self, send: Callable[[Want], object], refuse: Refuse, device_key: str | None = None
+        self, send: Callable[[Want], object], refuse: Refuse, device_key: str = ""
     ) -> None:
         self._device_key = device_key
         self._send = send
@@ -47,8 +49,8 @@ class Puller:
         """A host or the broker is back: requests that were under way may be lost."""
         self._nudged_at = time.monotonic()
 
-    def open_store(self, source: Source) -> BlobPuller:
-        return BlobPuller(source, self._device_key)
+    def open_store(self, source: Source, child: Callable[[], Child]) -> BlobPuller:
+        return BlobPuller(source, self._device_key, child)
 
     def pull(
         self,
@@ -60,25 +62,18 @@ class Puller:
         on_progress: Callable[[int], None] = lambda done: None,
         store: BlobPuller | None = None,
     ) -> None:
-        download = Download(blob, index)
-        path.touch()
+        if store is not None:
+            store.pull(job, blob, index, path, on_progress)
+        download, detour = Download(blob, index), store.failure if store else None
         self._wanted = blob.sha256
         try:
-            with path.open("r+b") as file:
-                while download.resume(file.read(PIECE_BYTES)):
-                    job.check()
-                file.truncate(file.seek(min(download.done * PIECE_BYTES, blob.size)))
-                if store is not None:
-                    store.pull(job, download, file, on_progress)
-                self._receive(job, version, download, file, on_progress, store and store.failure)
+            with resumed(download, path, job.check) as file:
+                self._receive(job, version, download, file, on_progress, detour)
         finally:
             self._wanted = None
         if index is None and Blob.of_file(path) != blob:
             path.unlink()
-            if store is None or store.failure is not None:
-                raise PostponedError(f"File {blob.sha256[:8]} did not match its hash.")
-            store.fail(f"file {blob.sha256[:8]} does not match its hash")
-            self.pull(job, version, blob, index, path, on_progress, store)
+            raise PostponedError(f"File {blob.sha256[:8]} did not match its hash.")
 
     def _receive(
         self,

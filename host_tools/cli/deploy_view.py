@@ -47,7 +47,7 @@ def announce_shipment(shipment: Shipment) -> None:
     devices = f"{shipment.devices} device{'s' * (shipment.devices != 1)}"
     if shipment.online < shipment.devices:
         devices += f" ({shipment.devices - shipment.online} offline)"
-    line = f"To send: {size} in all to {devices}, from {_SOURCES[shipment.source]}."
+    line = f"Files to send: {size} in all to {devices}, from {_SOURCES[shipment.source]}."
     if not shipment.most_bytes:
         line = f"No files to send: this version is on {devices} already."
     PlainConsole(stderr=True).line_of(line)

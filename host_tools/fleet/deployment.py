@@ -151,9 +151,9 @@ def deploy(
                 else:
                     outcomes = follow(session, sent, needed, deadline, progress)
             session.shelf.prune({version, *_versions_in_use(session)})
-    build = summarise(manifest, version, name)
+    manifest = replace(manifest, notes=(*manifest.notes, *supply.notes))
     return Deployment(
-        **vars(build) | {"notes": (*build.notes, *supply.notes)},
+        **vars(summarise(manifest, version, name)),
         devices=tuple(outcomes),
         shipment=shipment,
         uploaded_bytes=uploaded,

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -100,8 +101,9 @@ class Supply:
 
     def stock(self) -> int:
         """Fill the blob store and the hub, before any entry names the data. Gives the upload."""
-        uploaded, files = 0, {}
+        uploaded = 0
         if self._store is not None and self._catalogs:
+            files: dict[Blob, Path] = {}
             for (version, _), catalog in self._catalogs.items():
                 files |= self._session.shelf.files(version, catalog)
             uploaded = blobs.upload(self._store, files, self._progress)

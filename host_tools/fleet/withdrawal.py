@@ -2,9 +2,10 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -23,6 +24,8 @@ from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError, ModelNotFoundError
 from sdk.protocol.messages import Entry, Installed
 from sdk.text import suggest
+
+T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 300.0
 _NO_WAY_BACK = "It has no earlier version, so it was left as it is. Deploy the one that you want."
@@ -63,6 +66,8 @@ def rollback(
         peers = canaries or holders
         earlier = {peer.device.name: _version_before(peer, name) for peer in peers}
         wanted = {device: installed for device, installed in earlier.items() if installed}
+        if not devices:
+            wanted |= _for_the_empty_handed(peers, name, wanted)
         stuck = [device for device in earlier if device not in wanted]
         if stuck and (devices or not wanted):
             raise InputError(
@@ -118,13 +123,32 @@ def _remember(
     session: Session, supply: Supply, entries: Mapping[str, Entry], tags: Mapping[str, str]
 ) -> None:
     """Devices that join later get what most of their kind went back to."""
-    by_target: dict[str, Counter[Entry]] = {}
-    for device, entry in entries.items():
-        by_target.setdefault(session.peers[device].device.target, Counter())[entry] += 1
-    for target, counts in by_target.items():
-        [(entry, _)] = counts.most_common(1)
+    for target, entry in _commonest(session.peers.values(), entries).items():
         catalog = supply.whole_catalog(entry.version or "")
         record_standing(session.fleet, replace(entry, catalog=catalog), target, tags)
+
+
+def _for_the_empty_handed(
+    peers: Sequence[Peer], name: str, wanted: Mapping[str, Installed]
+) -> dict[str, Installed]:
+    """A device that has no version yet would otherwise go on to install the withdrawn one."""
+    usual = _commonest(
+        peers, {device: replace(to, race=None, catalog=None) for device, to in wanted.items()}
+    )
+    return {
+        peer.device.name: usual[peer.device.target]
+        for peer in peers
+        if peer.device.target in usual and not ((report := peer.model(name)) and report.active)
+    }
+
+
+def _commonest(peers: Iterable[Peer], choices: Mapping[str, T]) -> dict[str, T]:
+    """For each target, the choice that most of its devices have."""
+    counts: dict[str, Counter[T]] = {}
+    for peer in peers:
+        if peer.device.name in choices:
+            counts.setdefault(peer.device.target, Counter())[choices[peer.device.name]] += 1
+    return {target: each.most_common(1)[0][0] for target, each in counts.items()}
 
 
 @contextmanager

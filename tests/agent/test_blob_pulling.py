@@ -5,7 +5,6 @@ import datetime
 import hashlib
 import ipaddress
 import os
-import threading
 from urllib.parse import urlsplit
 
 import pytest
@@ -15,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from agent.job import Job
 from agent.outcomes import CancelledError, PostponedError
-from agent.transfer import blob_puller, pace
+from agent.transfer import blob_download, pace
 from agent.transfer.puller import Puller
 from sdk.bundle.manifest import Blob
 from sdk.bundle.signing import SigningKey
@@ -34,15 +33,23 @@ INDEX = b"".join(hashlib.sha256(piece).digest() for piece in PIECES)
 KEY = SigningKey()
 
 
+class InProcess:
+    """Saves each test the start of a child."""
+
+    def call(self, function, *arguments, **options):
+        return blob_download.fetch(*arguments)
+
+
 class Device:
     """With `host`, something answers on the broker too."""
 
     def __init__(self, path):
         self.path, self.job, self.host, self.wanted = path, Job(), False, []
         self.puller = Puller(self._answer, pytest.fail, KEY.reveal())
+        self.child = InProcess
 
     def pull(self, url, index=INDEX, **source):
-        store = self.puller.open_store(Source(url, **source))
+        store = self.puller.open_store(Source(url, **source), self.child)
         self.puller.pull(self.job, "0" * 64, BLOB, index, self.path, store=store)
         assert self.path.read_bytes() == DATA
 
@@ -54,7 +61,7 @@ class Device:
 
 @pytest.fixture
 def device(tmp_path, monkeypatch):
-    monkeypatch.setattr(blob_puller, "_PAUSE_SECONDS", 0)
+    monkeypatch.setattr(blob_download, "_PAUSE_SECONDS", 0)
     monkeypatch.setattr(pace, "_LEAST_PATIENCE", 0.2)
     return Device(tmp_path / "partial")
 
@@ -112,13 +119,17 @@ def test_with_no_source_left_the_reason_names_the_store(device, store):
 def test_a_server_that_hangs_is_given_up_and_a_cancelled_job_does_not_wait(
     device, store, monkeypatch
 ):
-    store.faults, device.host = [hang] * 4, True
+    def cancel_and_hang(handler, data):
+        device.job.cancel()
+        hang(handler, data)
+
+    store.faults, device.host = [hang] * 3, True
     with monkeypatch.context() as patch:
-        patch.setattr(blob_puller, "_SECONDS_FOR_A_PIECE", 0.05)
+        patch.setattr(blob_download, "_SECONDS_FOR_A_PIECE", 0.05)
         device.pull(store.url)
     assert "no piece came" in device.job.detour
     device.path.unlink()
-    threading.Timer(0.1, device.job.cancel).start()
+    store.faults, device.child = [cancel_and_hang], device.job.spawn
     with pytest.raises(CancelledError):
         device.pull(store.url)
 

@@ -156,6 +156,12 @@ def test_min_active_decides_the_exit_status_and_nothing_is_sent_unconfirmed(rig,
     assert "No hub or blob store" in enough.stdout
     short = edge("deploy", bundle, "--yes", "--min-active", 11, "--timeout", 1, "--json", status=1)
     assert len(json.loads(short.stdout)["devices"]) == 12
+
+    rig.enrol("new", "rpi")
+    host_tools.deploy(bundle, confirm=True, min_active=10)
+    back = host_tools.rollback("scaler", confirm=True, min_active=10)
+    assert (back.succeeded, len(back.versions)) == (True, 13)
+    assert set(back.versions.values()) == {fleet.good[:8]}
     assert "10 removed" in edge("remove", "scaler", "--yes", "--min-active", 10).stdout
 
 
