@@ -108,7 +108,7 @@ def deploy(
     if not callable(confirm):  # No one is there to ask, so the build need not be waited for.
         confirm_many("Deploy to", chosen, bool(devices) or confirm)
 
-    with hub_for(fleet, chosen) as hub:
+    with hub_for(fleet, chosen, strict=detach) as hub:
         if detach:
             _check_detaching(chosen, served=hub is not None or fleet.settings.blobs is not None)
         if bundle is not None:

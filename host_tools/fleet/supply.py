@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from host_tools.fleet.restock import restock
 from host_tools.fleet.session import Session
 from sdk.bundle.manifest import Blob, short
 from sdk.children import Progress
-from sdk.errors import EdgeError
+from sdk.errors import EdgeError, LinkError
 from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry
 
@@ -37,8 +37,15 @@ class Shipment:
 
 
 @contextmanager
-def hub_for(fleet: Fleet, devices: Sequence[Device]) -> Iterator[HubClient | None]:
-    with find_hub(fleet) if any(map(blobs.is_afield, devices)) else nullcontext() as hub:
+def hub_for(
+    fleet: Fleet, devices: Sequence[Device], *, strict: bool = False
+) -> Iterator[HubClient | None]:
+    """A broker that is down is left for the session to report, unless `strict`."""
+    with ExitStack() as stack:
+        hub = None
+        if any(map(blobs.is_afield, devices)):
+            with nullcontext() if strict else suppress(LinkError):
+                hub = stack.enter_context(find_hub(fleet))
         yield hub
 
 
