@@ -37,7 +37,7 @@ class GpuRunner(OrtRunner):
     def __init__(self, ort: Any, launch: Launch, chain: Chain, profile: Profile) -> None:
         self._ort, self._launch, self._chain, self._profile = ort, launch, chain, profile
         try:
-            options = session_options(ort, launch.threads, launch.settings)
+            options = session_options(ort, launch.threads, launch.settings, launch.provider)
             session = open_session(ort, launch.path, options, chain)
         except Exception as cause:
             error = cuda.failure(f"ONNX Runtime cannot load the model on {launch.provider}", cause)

@@ -46,6 +46,8 @@ OPENVINO_SETTINGS = {
 # By default its threads spin for tens of milliseconds after a call, which is all the time between
 # two camera frames. Versions that do not know the setting ignore it.
 _SHORT_SPIN = {"session.intra_op.spin_duration_us": "2000"}
+# On the CPU this fused kernel is several times slower than the two that it replaces.
+_NO_SLOW_FUSION = {"optimization.disable_specified_optimizers": "SkipLayerNormFusion"}
 _INSTALL = ("install", "onnxruntime!=1.21.0")
 
 
@@ -114,7 +116,8 @@ def session_options(
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if provider == "directml":
         options.enable_mem_pattern = False
-    for key, value in {**_SHORT_SPIN, **settings}.items():
+    ours = {**_SHORT_SPIN, **(_NO_SLOW_FUSION if provider == "cpu" else {})}
+    for key, value in {**ours, **settings}.items():
         options.add_session_config_entry(key, value)
     return options
 

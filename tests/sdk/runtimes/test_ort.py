@@ -82,3 +82,9 @@ def test_a_version_that_would_crash_is_not_imported(tmp_path):
     with Child({"PYTHONPATH": str(tmp_path)}) as child:
         found = child.call(probe, "onnxruntime", "cpu", timeout=120)
     assert (found.available, found.version) == (False, "1.16.3") and "numpy<2" in found.fix
+
+
+def test_a_setting_of_the_caller_overrides_ours():
+    key, options = "session.intra_op.spin_duration_us", ort_session.session_options
+    assert options(onnxruntime, 2, {}).get_session_config_entry(key) == "2000"
+    assert options(onnxruntime, 2, {key: "0"}).get_session_config_entry(key) == "0"
