@@ -7,7 +7,7 @@ that is revoked, or was never enrolled, has no rule at all.
 from collections.abc import Iterable, Mapping
 
 from host_tools.fleet.devices import Device
-from host_tools.hub.certificates import login_name
+from host_tools.hub.certificates import Role, login_name
 from sdk.formats import is_digest
 from sdk.protocol.records import DEPLOY, JOIN, WATCH, Grant
 from sdk.protocol.topics import FROM_DEVICE, TO_DEVICE, Channel, Topics
@@ -22,7 +22,7 @@ def access_rules(
     rules: dict[str, tuple[str, ...]] = dict.fromkeys(stewards, (f"readwrite {_all(topics)}",))
     for grant in grants:
         if not grant.revoked and is_digest(grant.key):
-            role = "token" if grant.role == JOIN else "operator"
+            role: Role = "token" if grant.role == JOIN else "operator"
             rules[login_name(role, grant.key)] = _of_grant(topics, grant)
     for device in devices:
         if is_digest(device.key):

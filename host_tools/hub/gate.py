@@ -118,7 +118,11 @@ class Gate:
         """MQTT has a broker drop a client when another connects with its id."""
         client = Client(CallbackAPIVersion.VERSION2, client_id, reconnect_on_failure=False)
         client.tls_set_context(self._broker.tls_context())
-        client.on_connect = lambda *_: client.disconnect()
+
+        def leave(*_: object) -> None:
+            client.disconnect()
+
+        client.on_connect = leave
         try:
             client.connect(self._broker.host, self._broker.port, keepalive=10)
             client.loop_forever()

@@ -152,7 +152,8 @@ class Intake:
         self._stock.recount(version)
 
     def _standing(self, catalog: Blob | None = None, pull: Pull | None = None) -> HubAnswer:
-        answer = HubAnswer(VERSION, self._stock.used, self._stock.limit, catalog and catalog.sha256)
+        about = catalog.sha256 if catalog else None
+        answer = HubAnswer(VERSION, self._stock.used, self._stock.limit, about)
         return replace(answer, done=pull.done, total=pull.total) if pull else answer
 
     def _answer(self, client: str, answer: HubAnswer) -> None:

@@ -22,6 +22,7 @@ from host_tools.fleet.devices import (
 from host_tools.fleet.directory import sync
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.hub_client import seek_hub
 from host_tools.fleet.key_secret import read_secret
 from host_tools.fleet.line import Line
 from host_tools.hub.authority import login_for
@@ -256,6 +257,32 @@ def test_a_full_hub_refuses_a_version_and_the_host_serves_it_instead(rig, agent)
         host_tools.deploy(bundle, devices=["cam-1"], detach=True)
     deployment = host_tools.deploy(bundle, devices=["cam-1"], timeout=120)
     assert deployment.devices[0].state == "active" and not deployment.served_later
+
+
+@pytest.mark.full
+def test_new_root_keys_cost_the_hub_no_device_and_no_data(managed):
+    config = managed.enrol("cam-1")
+    bundle = scaler_bundle(managed.folder, 2, target="rpi")
+    deployment = host_tools.deploy(bundle, devices=["cam-1"], detach=True)
+    host_tools.replace_keys(adopt=True)
+    agent = managed.agent(config)
+    eventually(lambda: version_on(agent) == deployment.version)
+
+
+@pytest.mark.full
+def test_the_host_serves_in_the_place_of_a_hub_that_dies(rig):
+    agent, hub = rig.enrol(), rig.enter_context(Hub(rig.folder))
+
+    def switch_over(text):
+        if "offline" in text and agent.process is None:  # The hand-over is done.
+            hub.kill()
+            agent.start()
+
+    bundle = rig.bundle(2, padding=padding(200_000))
+    deployment = host_tools.deploy(bundle, devices=["cam-1"], timeout=120, progress=switch_over)
+    assert deployment.shipment.source == "hub" and deployment.devices[0].state == "active"
+    with seek_hub(rig.fleet) as client:
+        assert not client.alive
 
 
 @pytest.mark.full
