@@ -1,6 +1,7 @@
 """How long the host makes people wait: `edge --help`, deploying again, and many samples."""
 
 import contextlib
+import itertools
 import os
 import statistics
 import subprocess
@@ -34,11 +35,12 @@ def edge(*arguments: object) -> Cost:
     with tempfile.TemporaryFile("w+") as said:
         began, peak = time.monotonic(), 0
         process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=said)
-        while process.poll() is None:
+        for turn in itertools.takewhile(lambda _: process.poll() is None, itertools.count()):
             with contextlib.suppress(psutil.Error):  # One of them has just ended.
-                family = (process, *process.children(recursive=True))
+                if turn % 20 == 0:  # Listing them is slow, and would take time from the command.
+                    family = (process, *process.children(recursive=True))
                 peak = max(peak, sum(member.memory_info().rss for member in family))
-            time.sleep(0.02)
+            time.sleep(0.025)
         if process.returncode:
             said.seek(0)
             raise SystemExit(said.read())
