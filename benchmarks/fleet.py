@@ -62,7 +62,7 @@ def restart(rig: Rig, devices: SimulatedFleet) -> Iterator[Row]:
     logged = len(rig.mosquitto.log)
     rig.mosquitto.start()
     eventually(lambda: time.sleep(1) or len(devices.connected()) == len(devices.names), 300)
-    arrivals = re.findall(r"(\d+): New client connected .*-sim-", rig.mosquitto.log[logged:])
+    arrivals = re.findall(r"(\d+): New client connected .* as sim-", rig.mosquitto.log[logged:])
     seconds = Counter(map(int, arrivals))
     sound = [
         device

@@ -67,10 +67,10 @@ def _render_summary(console: PlainConsole, devices: Sequence[DeviceStatus]) -> N
     console.print(f"{len(devices):,} devices, {len(devices) - len(offline):,} online", style="bold")
     about = ("model", "state", "version", "variant", "runs on")
     rows = table(*about, "devices>", "online>", "latency>", "live p50>", "calls>", "errors>")
-    for key, group in sorted(outcomes.items(), key=lambda each: (each[0][0], -len(each[1]))):
+    for outcome, group in sorted(outcomes.items(), key=lambda each: (each[0][0], -len(each[1]))):
         live = [model.figures for _, model in group if model.figures]
         rows.add_row(
-            *key,
+            *outcome,
             f"{len(group):,}",
             f"{sum(device.online for device, _ in group):,}",
             _median_latency(model.selected.p50_ms for _, model in group if model.selected),

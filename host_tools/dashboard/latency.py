@@ -59,7 +59,8 @@ def over_time(points: Sequence[LatencyPoint]) -> list[Step]:
     width = max((points[-1].at - points[0].at) / _STEPS, 1)
     steps: dict[tuple[int, str], dict[str, LatencyPoint]] = defaultdict(dict)
     for point in points:
-        steps[int((point.at - points[0].at) // width), point.version][point.device] = point
+        place = min(int((point.at - points[0].at) // width), _STEPS - 1)
+        steps[place, point.version][point.device] = point
     return [_step(list(devices.values())) for devices in steps.values()]
 
 

@@ -11,18 +11,15 @@ import msgspec
 
 from host_tools.fleet.history import History
 from host_tools.fleet.home import Fleet, log_refusal
-from host_tools.fleet.lane import FIRST_TRIES, Lane, lane_size
+from host_tools.fleet.lane import Lane
 from host_tools.fleet.peer import Peer
-from host_tools.fleet.shelf import Shelf
+from host_tools.fleet.switchboard import Switchboard
 from sdk.bundle.signing import SigningKey
 from sdk.errors import EdgeError, LinkError, TrustError
 from sdk.formats import TooNewError
-from sdk.limits import MAX_INBOX_BYTES
 from sdk.protocol import wire
-from sdk.protocol.broker import Broker
 from sdk.protocol.entries import VerifiedEntry, sign_entry, still_trusted
-from sdk.protocol.link import Connected, Disconnected, Link, Oversized, Received
-from sdk.protocol.mailbox import Mailbox
+from sdk.protocol.link import Received
 from sdk.protocol.messages import (
     Activity,
     Desired,
@@ -41,14 +38,10 @@ T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
 GREETING_SECONDS = 5
-_CONNECT_SECONDS = 30
 _QUIET_SECONDS = 20
-_TICK_SECONDS = 0.2
-_BATCH_SECONDS = 0.05
-_PIECE_POLL_SECONDS = 0.002
 
 
-class Session:
+class Session(Switchboard):
     """Runs on its caller's thread: messages are handled only inside `wait`.
 
     One that is `keyless` greets no one, and outlasts every fault of a broker. One that is
@@ -64,98 +57,16 @@ class Session:
         keyless: bool = False,
         read_only: bool = False,
     ) -> None:
-        self.fleet = fleet
-        self.peers: dict[str, Peer] = {}
-        self.shelf = Shelf(fleet)
-        self.history = history
-        # Called between messages; one raises if something that the session needs has died.
-        self.watchdogs: list[Callable[[], None]] = []
-        # Called with each peer that a message may have changed.
-        self.observers: list[Callable[[Peer], None]] = []
         self._keyless = keyless or read_only
+        super().__init__(fleet, patient=self._keyless)
+        self.history = history
         self._read_only = read_only
-        self._mailbox = Mailbox()
-        self._lanes: dict[Link, Lane] = {}
-        self._lane_of: dict[str, Lane] = {}
         self._replies: dict[tuple[str, str], Reply | None] = {}
         self._unsaved: list[Callable[[], None]] = []
         if not self._keyless:
             _ = self._key  # Say now if it is missing.
         for peer in peers:
             self._admit(peer)
-
-    def add_route(self, broker: Broker, peers: Sequence[Peer]) -> None:
-        """Reach some of the session's peers through `broker`."""
-        for first in range(0, len(peers) or 1, lane_size(broker)):
-            self._mailbox.capacity = MAX_INBOX_BYTES * (len(self._lanes) + 1)
-            share = peers[first : first + lane_size(broker)]
-            lane = Lane(broker, self.fleet.id, share, self._mailbox)
-            self._lanes[lane.link] = lane
-            self._lane_of.update(dict.fromkeys(lane.peers, lane))
-
-    def add_peers(self, broker: Broker, peers: Sequence[Peer]) -> None:
-        """Follow more devices, in the place of any that have their names."""
-        if not peers:
-            return
-        for peer in peers:
-            self.drop_peer(peer.device.name)
-            self._admit(peer)
-        lanes = [lane for lane in self._lanes.values() if lane.link.broker == broker]
-        emptiest = min(lanes, key=lambda lane: len(lane.peers), default=None)
-        if emptiest is not None and len(emptiest.peers) < lane_size(broker):
-            del self._lanes[emptiest.link]
-            emptiest.link.close()
-            for peer in emptiest.peers.values():
-                peer.forget_broker()
-            peers = [*emptiest.peers.values(), *peers]
-        self.add_route(broker, peers)
-
-    def drop_peer(self, name: str) -> None:
-        self.peers.pop(name, None)
-        if lane := self._lane_of.pop(name, None):
-            del lane.peers[name]
-
-    def start(self) -> None:
-        """Wait until every broker has given us what it retains, or has kept failing."""
-        lanes = self._lanes.values()
-        self._wait_while_it_shrinks(
-            lambda: sum(not (lane.caught_up or lane.is_given_up) for lane in lanes),
-            _CONNECT_SECONDS,
-        )
-        for lane in lanes:
-            if not lane.caught_up:
-                self._give_up(lane, "it does not pass our messages on. Check its access rules")
-
-    def close(self) -> None:
-        for link in self._lanes:
-            link.close()
-
-    def wait(
-        self, until: Callable[[], bool], timeout: float, tick: Callable[[], None] = lambda: None
-    ) -> bool:
-        """Handle messages until `until` holds; False if `timeout` passes first.
-
-        `until` is tried once for each batch of messages, so it may look at every peer.
-        """
-        deadline, next_tick = time.monotonic() + timeout, 0.0
-        while not until():
-            now = time.monotonic()
-            if now >= deadline:
-                return False
-            if now >= next_tick:
-                for watchdog in (*self.watchdogs, tick):
-                    watchdog()
-                next_tick = time.monotonic() + _TICK_SECONDS
-            self._handle_batch(min(_TICK_SECONDS, deadline - now))
-        return True
-
-    def drain(self) -> None:
-        """Take in the last reports."""
-        deadline = time.monotonic() + 1
-        while time.monotonic() < deadline and (event := self._mailbox.get(0.02)) is not None:
-            if isinstance(event, Received):
-                self._handle(event)
-        self._save_reports()
 
     def greet(self, timeout: float = GREETING_SECONDS) -> None:
         """Give the devices a moment to say that they are online, and more while they still do."""
@@ -227,21 +138,6 @@ class Session:
         quiet = now - peer.heard_at
         return quiet if peer.heard_at and quiet > _QUIET_SECONDS + GREETING_SECONDS else None
 
-    def link_fault(self, peer: Peer) -> str | None:
-        lane = self._lane_of.get(peer.device.name)
-        return peer.unreachable or (lane.fault if lane else None)
-
-    def is_caught_up(self, peer: Peer) -> bool:
-        """All that the broker retains of the device has been read, and the link is still up."""
-        lane = self._lane_of.get(peer.device.name)
-        return lane is not None and lane.caught_up
-
-    def publish(
-        self, peer: Peer, channel: Channel, payload: bytes, *, retain: bool = False
-    ) -> bool:
-        lane = self._lane_of.get(peer.device.name)
-        return lane is not None and lane.send(peer.device.name, channel, payload, retain=retain)
-
     @cached_property
     def _key(self) -> SigningKey:
         return self.fleet.deploy_key()
@@ -252,73 +148,9 @@ class Session:
         if last := self.history.last_report(peer.device):
             peer.take_report(last.report, self.fleet.trust)
 
-    def _wait_while_it_shrinks(self, count: Callable[[], int], patience: float) -> None:
-        """A large fleet takes longer to answer. Only `patience` without progress ends the wait."""
-        least = count()
-        while least and self.wait(lambda: count() < least, patience):  # noqa: B023
-            least = count()
-
-    def _handle_batch(self, timeout: float) -> None:
-        """Wait for a message, and take those that have come with it."""
-        owing = any(lane.owes_pieces for lane in self._lanes.values())
-        event = self._mailbox.get(min(timeout, _PIECE_POLL_SECONDS) if owing else timeout)
-        deadline = time.monotonic() + _BATCH_SECONDS
-        while event is not None:
-            self._handle(event)
-            event = self._mailbox.get(0) if time.monotonic() < deadline else None
-        for lane in self._lanes.values():
-            lane.send_pieces(self.shelf)
-        self._save_reports()
-
-    def _handle(self, event: object) -> None:
-        if isinstance(event, Oversized):
-            log_refusal(TrustError(f"{event.size} bytes on {event.topic} is over the limit"))
-        if not isinstance(event, (Received, Connected, Disconnected)):
-            return
-        if (lane := self._lanes.get(event.link)) is None:  # `add_peers` has replaced it.
-            return
-        if isinstance(event, Connected):
-            lane.fault, lane.failures = None, 0
-            lane.link.publish(lane.echo, b"echo")
-        elif isinstance(event, Disconnected):
-            lane.lost(event.reason)
-            self._changed(*lane.peers.values())
-            if event.lasting:
-                self._give_up(lane, event.reason)
-        elif event.topic == lane.echo:
-            self._catch_up(lane)
-        else:
-            name, channel = lane.topics.parse(event.topic) or ("", None)
-            if (peer := lane.peers.get(name)) is not None:
-                try:
-                    self._receive(lane, peer, channel, event)
-                except TrustError as error:
-                    log_refusal(error)
-                self._changed(peer)
-
-    def _changed(self, *peers: Peer) -> None:
-        for observer in self.observers:
-            for peer in peers:
-                observer(peer)
-
-    def _give_up(self, lane: Lane, why: str) -> None:
-        """One broker's failure ends the session only if there is no other."""
-        error = LinkError(f"Cannot use the broker {lane.link.broker.url}: {lane.fault or why}.")
-        lane.failures, lane.verdict = FIRST_TRIES, str(error)
-        for peer in lane.peers.values():
-            peer.unreachable = lane.verdict
-        others = (each for each in self._lanes.values() if each is not lane)
-        if not self._keyless and all(each.is_given_up for each in others):
-            raise error
-
-    def _catch_up(self, lane: Lane) -> None:
-        lane.caught_up = True
-        for peer in lane.peers.values():
-            if peer.unreachable == lane.verdict:
-                peer.unreachable = None
-            self._merge(peer)
-            self._greet(peer)
-        self._changed(*lane.peers.values())
+    def _begin_with(self, peer: Peer) -> None:
+        self._merge(peer)
+        self._greet(peer)
 
     def _receive(self, lane: Lane, peer: Peer, channel: Channel | None, message: Received) -> None:
         if channel is Channel.WANT:
@@ -399,7 +231,7 @@ class Session:
     def _keep_report(self, peer: Peer, report: Report, *, online: bool) -> None:
         self._unsaved.append(partial(self.history.keep_report, peer.device, report, online=online))
 
-    def _save_reports(self) -> None:
+    def _end_batch(self) -> None:
         unsaved, self._unsaved = self._unsaved, []
         if unsaved:
             with self.history.batch():

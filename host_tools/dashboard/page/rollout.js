@@ -22,7 +22,7 @@ export function rolloutCard(rollout, rows) {
     h("div.legend",
       inOrder(states).map(([state, size]) => key(stateOf(state).tone, labelOf(state, stopped), size)),
       outside > 0 && key("idle", "Not given this version", outside),
-      rows.some(({ device }) => device.link === "offline") && h("span.muted", dot("hollow"), "Offline")),
+      !stopped && rows.some(({ device }) => device.link === "offline") && h("span.muted", dot("hollow"), "Offline")),
     waves.length > 0 && !stopped && h("ol.waves", waves.map(wave)),
     rows.length <= MOST_SQUARES && !stopped &&
       h("div.squares", { class: rows.length <= 120 && "large", "aria-hidden": "true" },
