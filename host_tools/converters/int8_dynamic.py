@@ -21,7 +21,6 @@ from host_tools.converters.int8_common import (
 from host_tools.converters.int8_edits import Editor, data_of
 from host_tools.converters.int8_outliers import bypass_outliers
 from host_tools.converters.int8_rounding import round_weights
-from host_tools.converters.int8_smoothing import smooth_inputs
 from sdk.interface import Tensors
 
 PRODUCTS = ("MatMul", "Gemm", "LSTM")
@@ -62,7 +61,6 @@ class DynamicInt8:
             raise nothing_to_quantize(model, "MatMul, Gemm or LSTM")
         self.model, self._seven_bits = model, seven_bits
         fuse_for_dynamic(model)
-        smooth_inputs(model, samples, folder)
         self._bypasses = [node.name or "" for node in bypass_outliers(model, samples, folder)]
         self.layers = [
             node

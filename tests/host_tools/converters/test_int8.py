@@ -9,7 +9,6 @@ from host_tools.converters.int8_common import load_float_model
 from host_tools.converters.int8_outliers import bypass_outliers
 from host_tools.converters.int8_ranges import Range, clipped_ranges
 from host_tools.converters.int8_rounding import round_weights
-from host_tools.converters.int8_smoothing import smooth_inputs
 from host_tools.converters.opsets import lower_ir_version, lower_opset
 from host_tools.graph.loading import load_model
 from host_tools.graph.saving import serialize
@@ -147,19 +146,6 @@ def test_static_int8_keeps_inner_outputs_shared_weights_and_what_a_branch_reads(
         for session in map(onnxruntime.InferenceSession, (path, quantized))
     )
     assert 25 < worst_snr(before, after)[0] < 60
-
-
-def test_a_layer_norm_takes_up_the_unevenness_of_its_channels(tmp_path):
-    text = """g (float[N,64] x) => (float[N,16] y) {
-        n = LayerNormalization(x, gain, shift)  a = MatMul(n, v)  b = MatMul(n, w)  y = Add(a, b)
-    }"""
-    gain = np.where(np.arange(64) % 3, 1, 9).astype("f")
-    weights = {"v": normal(64, 16), "w": normal(64, 16, seed=1), "shift": normal(64, seed=2) / 9}
-    path = models.save(tmp_path / "m.onnx", text, gain=gain, **weights)
-    feeds = [{"x": x} for x in normal(30, 4, 64, seed=3)]
-    smooth_inputs(model := load_float_model(path), feeds, tmp_path)
-    assert snr(path, model, feeds) > 100
-    assert model.graph.initializers["gain"].const_value.numpy().max() < 4
 
 
 def test_other_calibrators_give_up_only_rare_extremes():
