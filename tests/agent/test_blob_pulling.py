@@ -5,7 +5,6 @@ import datetime
 import hashlib
 import ipaddress
 import os
-from urllib.parse import urlsplit
 
 import pytest
 from cryptography import x509
@@ -20,7 +19,6 @@ from sdk.bundle.manifest import Blob
 from sdk.bundle.signing import SigningKey
 from sdk.errors import TrustError
 from sdk.limits import PIECE_BYTES
-from sdk.protocol.blob_client import s3_signature
 from sdk.protocol.messages import Source
 from sdk.protocol.sealing import seal, unseal
 from sdk.protocol.wire import Piece
@@ -195,14 +193,3 @@ def test_a_slow_clock_excuses_only_a_certificates_date(
         store.files[BLOB.sha256] = DATA
         device.pull(store.url)
     assert refusal in device.job.detour if refusal else device.job.detour is None
-
-
-def test_the_signature_is_that_of_the_aws_library():
-    auth = pytest.importorskip("botocore.auth")
-    url = "https://bucket.s3.eu-west-1.amazonaws.com/models/abc"
-    request = pytest.importorskip("botocore.awsrequest").AWSRequest("GET", url)
-    credentials = pytest.importorskip("botocore.credentials").Credentials("name", "se/cr:et")
-    auth.S3SigV4Auth(credentials, "s3", "eu-west-1").add_auth(request)
-    moment = datetime.datetime.strptime(request.headers["X-Amz-Date"], "%Y%m%dT%H%M%S%z")
-    ours = s3_signature("GET", urlsplit(url), "eu-west-1", "name:se/cr:et", moment.timestamp())
-    assert ours["Authorization"] == request.headers["Authorization"]

@@ -2,12 +2,18 @@
 
 import os
 import socket
+from datetime import datetime
+from urllib.parse import urlsplit
 
 import pytest
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
 
 from host_tools.fleet.blob_settings import READ_KEY, WRITE_KEY, blob_settings
 from host_tools.fleet.blob_writers import open_writer
 from sdk.errors import InputError
+from sdk.protocol.blob_client import s3_signature
 
 
 @pytest.mark.parametrize(
@@ -61,3 +67,11 @@ def test_missing_credentials_are_not_sought_on_the_network(monkeypatch, tmp_path
     monkeypatch.setattr(socket, "getaddrinfo", lambda *to, **_: pytest.fail(f"looked up {to}"))
     with pytest.raises(InputError, match=f"Set {WRITE_KEY}"):
         open_writer(blob_settings("s3://abc?endpoint=http://127.0.0.1:9"))
+
+
+def test_a_device_signs_as_the_aws_library_does():
+    request = AWSRequest("GET", "https://bucket.s3.eu-west-1.amazonaws.com/models/abc")
+    S3SigV4Auth(Credentials("name", "se/cr:et"), "s3", "eu-west-1").add_auth(request)
+    moment = datetime.strptime(request.headers["X-Amz-Date"], "%Y%m%dT%H%M%S%z").timestamp()
+    ours = s3_signature("GET", urlsplit(request.url), "eu-west-1", "name:se/cr:et", moment)
+    assert ours["Authorization"] == request.headers["Authorization"]
