@@ -18,7 +18,7 @@ from host_tools.fleet.orders import read_orders
 from host_tools.fleet.routes import connect
 from host_tools.fleet.session import Session
 from host_tools.fleet.standing import standing_entries
-from host_tools.hub.authority import issue_certificate, manages_broker
+from host_tools.hub.authority import issue_certificate, manages_broker, publish_revocations
 from sdk.bundle.manifest import short
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError
@@ -156,3 +156,4 @@ def _admit(fleet: Fleet, chosen: Sequence[Answer]) -> None:
             topic = topics.admission(token.fingerprint, applicant.name)
             line.publish(topic, wire.encode(Dossier((*fleet.trust.chain, signed))), retain=True)
         line.catch_up()
+    publish_revocations(fleet)  # A key that was once removed has just left that list.
