@@ -41,7 +41,7 @@ def test_the_example_deploys_and_then_serves_with_no_agent(edge_home, tmp_path):
     result = edge("deploy", MODEL, "--samples", SAMPLES, "--meta", "run=[7]", cwd=tmp_path)
     for expected in ("onnx-fp32", "onnx-int8", "selected", 'sdk.infer("fashion", image)'):
         assert expected in result.stdout
-    assert "--variant tflite-fp32 --variant tflite-int8" in result.stdout
+    assert "add --tflite" in result.stdout
     assert "checking" in result.stderr
     assert processes_of(edge_home) == []
     assert stat.S_IMODE((edge_home / "keys/deploy.key").stat().st_mode) == 0o600
