@@ -15,12 +15,12 @@ import numpy as np
 from host_tools.converters.base import Converted, Rehearsal
 from sdk.accuracy.check import drop
 from sdk.accuracy.head_noise import head_noise
-from sdk.accuracy.noise import Mismatch, measure_noise
+from sdk.accuracy.noise import Mismatch, Noise, measure_noise
 from sdk.accuracy.tensor_file import TensorFile
 from sdk.interface import Array, Tensors
 from sdk.runtimes import open_runner
 
-_MARGIN_DB = 1.0
+_MARGINS_DB = (1.0, 4.0)
 # A drop grows about as the square of the error, so this asks for half the limit.
 _STRESS = math.sqrt(2)
 
@@ -50,19 +50,34 @@ class Scorer:
         finally:
             runner.close()
         error = self.error(self._expected, answers)
-        return Score(error <= 10 ** (-_MARGIN_DB / 10) and self._keeps_the_task(answers), error)
+        passes = error < math.inf and self._is_quiet(answers) and self._keeps_the_task(answers)
+        return Score(passes, error)
 
     def error(self, expected: Sequence[Tensors], actual: Sequence[Tensors]) -> float:
         head = self._criteria.head
         try:
-            noises = head_noise(head, expected, actual) if head else measure_noise(expected, actual)
+            short_db = -min(room for room, _ in self._rooms(expected, actual))
         except Mismatch:
             return math.inf
-        short_db = max(self._criteria.snr_limit(noise.output) - noise.snr_db for noise in noises)
         # Of the drops, only a detector's is smooth enough to tell small errors apart.
         found = drop(expected, actual, self._criteria) if head else None
         spent = found[1].value / max(self._criteria.max_drop, 1e-3) if found else 0
         return float(max(10 ** (short_db / 10), spent))
+
+    def _rooms(
+        self, expected: Sequence[Tensors], actual: Sequence[Tensors]
+    ) -> list[tuple[float, Noise]]:
+        """The noise of each group of channels, with how many dB it has to spare."""
+        head, limit = self._criteria.head, self._criteria.snr_limit
+        noises = head_noise(head, expected, actual) if head else measure_noise(expected, actual)
+        return [(noise.snr_db - limit(noise.output), noise) for noise in noises]
+
+    def _is_quiet(self, answers: TensorFile) -> bool:
+        """Where a few samples hold most of the error, others may well hold more."""
+        return all(
+            room >= np.clip(2 * noise.standard_error_db if len(answers) > 1 else 0, *_MARGINS_DB)
+            for room, noise in self._rooms(self._expected, answers)
+        )
 
     def _keeps_the_task(self, answers: TensorFile) -> bool:
         criteria, folder = self._criteria, answers.path.parent
