@@ -8,6 +8,7 @@ import sdk as _sdk  # noqa: F401 - silences ONNX Runtime's telemetry before anyt
 if TYPE_CHECKING:
     from host_tools.benching.benchmark import bench as bench
     from host_tools.benching.runs import bench_history as bench_history
+    from host_tools.dashboard.server import open_dashboard as open_dashboard
     from host_tools.enrolment.adding import add_device as add_device
     from host_tools.enrolment.approval import approve_devices as approve_devices
     from host_tools.enrolment.brokers import init as init
@@ -57,6 +58,7 @@ _LATE = {
     "list_devices": "enrolment.register",
     "list_keys": "enrolment.keys",
     "logs": "fleet.monitoring",
+    "open_dashboard": "dashboard.server",
     "quantize": "toolbox.quantization",
     "remove": "fleet.withdrawal",
     "remove_device": "enrolment.register",
