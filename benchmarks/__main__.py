@@ -3,7 +3,20 @@
 import subprocess
 import sys
 
-NAMES = ("deployment", "serving", "transfer", "tunnel", "toolbox", "forms")
+NAMES = (
+    "speed",
+    "camera",
+    "detection",
+    "race",
+    "turnaround",
+    "deployment",
+    "serving",
+    "transfer",
+    "tunnel",
+    "fleet",
+    "toolbox",
+    "forms",
+)
 
 if __name__ == "__main__":
     chosen = sys.argv[1:] or NAMES

@@ -14,7 +14,7 @@ import host_tools
 import sdk
 from benchmarks.models import MODELS
 from benchmarks.models_cache import from_wheel
-from benchmarks.models_samples import _PHOTOS
+from benchmarks.models_samples import PHOTOS
 from benchmarks.report import Row, at_least, at_most, print_report, time_interleaved
 from benchmarks.scratch import scratch_home
 from sdk.images import prepare_image
@@ -28,7 +28,7 @@ def frames(count: int) -> Iterator[Image.Image]:
     """Overlapping crops of a few photos, each of 640x480."""
     photos = [
         Image.open(io.BytesIO(from_wheel(wheel, member))).convert("RGB")
-        for wheel, members in _PHOTOS.items()
+        for wheel, members in PHOTOS.items()
         for member in members
     ]
     rng = random.Random(0)

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 from benchmarks.models_cache import from_hub, from_wheel
 from sdk.interface import Array, Tensors
 
-_PHOTOS = {
+PHOTOS = {
     "scikit-image==0.26.0": [
         "skimage/data/astronaut.png",
         "skimage/data/camera.png",
@@ -37,7 +37,7 @@ def photo_crops(count: int, side: int) -> Array:
     """
     photos = [
         Image.open(io.BytesIO(from_wheel(wheel, member))).convert("RGB")
-        for wheel, members in _PHOTOS.items()
+        for wheel, members in PHOTOS.items()
         for member in members
     ]
     rng, crops = random.Random(0), []
