@@ -178,7 +178,7 @@ def _restate_as_pool(node: ir.Node, edit: Editor) -> None:
     shape, given = data_of(node).shape, constant_of(operand(node, 1))
     axes = node.attributes.get_ints("axes", ()) if given is None else given.tolist()
     is_spatial = shape is not None and len(shape) == 4 and sorted(a % 4 for a in axes) == [2, 3]
-    if is_spatial and node.attributes.get_int("keepdims", 1):
+    if is_spatial and node.attributes.get_int("keepdims", 1) == 1:
         step = _Steps(node, edit)
         step.finish(step("GlobalAveragePool", data_of(node)))
 

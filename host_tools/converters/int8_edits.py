@@ -61,7 +61,7 @@ class Editor:
 
     def constant(self, stem: str, array: Any) -> ir.Value:
         tensor = ir.tensor(np.asarray(array, order="C"), name=self._tensors.like(stem))
-        value = ir.val(tensor.name, tensor.dtype, tensor.shape, const_value=tensor)
+        value = ir.val(tensor.name, tensor.dtype, ir.Shape(np.shape(array)), const_value=tensor)
         self.graph.register_initializer(value)
         return value
 
@@ -81,7 +81,8 @@ class Editor:
 
     def copy(self, node: ir.Node, *first_inputs: ir.Value) -> ir.Node:
         inputs = [*first_inputs, *node.inputs[len(first_inputs) :]]
-        return self.node(node.op_type, inputs, f"{node.name}_copy", **node.attributes)
+        attributes: dict[str, Any] = dict(node.attributes)
+        return self.node(node.op_type, inputs, f"{node.name}_copy", **attributes)
 
     def before(
         self,

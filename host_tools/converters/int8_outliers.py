@@ -29,7 +29,8 @@ def bypass_outliers(model: ir.Model, samples: Sequence[Tensors], folder: Path) -
     if not (layers and samples):
         return []
     peaks = channel_peaks(model, map(data_of, layers), samples, folder, axis=-1)
-    edit, bypasses = Editor(model), []
+    edit = Editor(model)
+    bypasses: list[ir.Node] = []
     for value, found in peaks.items():
         if len(channels := _outliers(found)):
             readers = [node for node in layers if data_of(node) is value]

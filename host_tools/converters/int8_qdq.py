@@ -126,18 +126,19 @@ class _Writer:
     def _quantize_weights(self, node: ir.Node, input_scale: np.float32) -> None:
         weights, bias = weights_of(node), constant_of(operand(node, 2))
         axis = output_axis(node)
-        has_bias = bias is not None and bias.shape == (weights.shape[axis],)
+        if bias is not None and bias.shape != (weights.shape[axis],):
+            bias = None  # It stays in float.
         key = (node.inputs[1], axis)
-        if has_bias or key not in self._weights:
+        if bias is not None or key not in self._weights:
             steps = weight_steps(weights, axis, self._top)
             scale = steps.ravel()
-            if has_bias:  # A channel that is all but dead must still fit its bias in 32 bits.
+            if bias is not None:  # A channel that is all but dead must still fit it in 32 bits.
                 scale = np.maximum(scale, np.abs(bias / input_scale) / np.float32(_LARGEST_BIAS))
             whole = whole_steps(weights, scale.reshape(steps.shape))
             self._weights[key] = (self._per_channel(node, 1, whole, scale, axis), scale)
         restored, scale = self._weights[key]
         node.replace_input_with(1, restored)
-        if has_bias:
+        if bias is not None:
             whole = np.rint(bias / (scale * input_scale).astype(np.float64)).astype(np.int32)
             node.replace_input_with(2, self._per_channel(node, 2, whole, scale * input_scale, 0))
 

@@ -44,7 +44,7 @@ class Rounded(dict[str, Array]):
 
     def apply(self, layers: Iterable[ir.Node]) -> None:
         for node in layers:
-            if node.name in self and (value := node.inputs[1]) is not None:
+            if node.name and node.name in self and (value := node.inputs[1]) is not None:
                 value.const_value = ir.tensor(self[node.name], name=value.name)
 
     def weights_for(self, layer: ir.Node, top: int) -> Array:

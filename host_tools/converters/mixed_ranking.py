@@ -68,7 +68,7 @@ def _sizes(plan: StaticInt8 | DynamicInt8, sample: Tensors, source: Source) -> n
         weights = weights_of(node)
         each = weights.size / weights.shape[output_axis(node)]
         sizes.append((tensors[written].size * each, tensors[read].size + tensors[written].size))
-    return np.array(sizes).T + 1
+    return np.asarray(np.array(sizes).T + 1)
 
 
 def _switchable(plan: StaticInt8 | DynamicInt8) -> tuple[ir.Model, str]:
