@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import os
-import sys
 from pathlib import Path
 from typing import Any, Mapping, Optional
 
@@ -12,16 +10,12 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
+from sdk.config_text import parse_settings, refuse_unknown, setting_line
 from sdk.errors import InputError
 from sdk.formats import check_name, is_digest
 from sdk.places import SYSTEM_STORE
 from sdk.protocol.broker import Broker
-from sdk.text import read_text_file, suggest
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+from sdk.text import read_text_file
 
 CONFIG_FORMAT = 1
 SYSTEM_IDENTITY = (SYSTEM_STORE.parent / "identity.json").as_posix()
@@ -76,11 +70,11 @@ def render_config(config: DeviceConfig) -> str:
             lines.append(f"# {_COMMENTS[key]}")
         if key != "broker":
             unset = (key, value) in _LEFT_AS_COMMENTS
-            lines.append(f"{'# ' * unset}{key} = {_toml(value)}")
+            lines.append("# " * unset + setting_line(key, value))
     if config.broker is not None:
         lines += ["", "[broker]"]
         settings = msgspec.to_builtins(config.broker)
-        lines += [f"{key} = {_toml(value)}" for key, value in settings.items()]
+        lines += [setting_line(key, value) for key, value in settings.items()]
     return "\n".join(lines) + "\n"
 
 
@@ -95,20 +89,14 @@ def parse_config(
     text: str, source: str, folder: Path | None = None, defaults: Mapping[str, Any] | None = None
 ) -> DeviceConfig:
     try:
-        given = _lower_keys(tomllib.loads(text))
+        given = parse_settings(text, CONFIG_FORMAT)
         secret = "join_token" if "join_token" in given else "device_key"
         if secret == "join_token" and "device_key" in given:
             raise InputError("It has both `join_token` and `device_key`. Remove one.")
         settings = {**(defaults or {}), **given}
         if secret == "join_token":
             settings["device_key"] = ""
-        if isinstance(found := settings.get("format"), int) and found > CONFIG_FORMAT:
-            raise InputError(
-                f"It has format {found}, and this edgeship reads up to {CONFIG_FORMAT}. "
-                "Upgrade edgeship."
-            )
-        _refuse_unknown(settings, DeviceConfig)
-        _refuse_unknown(settings.get("broker"), Broker)
+        refuse_unknown(settings, DeviceConfig, broker=Broker)
         config = msgspec.convert(settings, DeviceConfig)
         if folder is not None:
             store = str(folder / os.path.expanduser(config.store))  # noqa: PTH111 - never raises
@@ -126,32 +114,8 @@ def parse_config(
             config.broker.check()
         elif config.join_token is not None:
             raise InputError("`join_token` is of no use without a [broker].")
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as cause:
+    except msgspec.ValidationError as cause:
         raise InputError(f"{source}: {cause}. Correct that setting.") from cause
     except InputError as cause:
         raise InputError(f"{source}: {cause}") from cause
     return config
-
-
-def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:
-    lowered = {
-        key.lower().replace("-", "_"): _lower_keys(value) if isinstance(value, dict) else value
-        for key, value in table.items()
-    }
-    if len(lowered) < len(table):
-        raise InputError("A setting is given twice, in different spellings. Remove one.")
-    return lowered
-
-
-def _refuse_unknown(table: object, kind: type[Struct]) -> None:
-    for key in table if isinstance(table, dict) else ():
-        if key in kind.__struct_fields__:
-            continue
-        if kind is Broker and key in DeviceConfig.__struct_fields__:
-            raise InputError(f"`{key}` is no setting of the broker. Move it above [broker].")
-        raise InputError(f"There is no setting {key!r}. {suggest(key, kind.__struct_fields__)}")
-
-
-def _toml(value: object) -> str:
-    # JSON's strings, numbers and booleans are TOML's too.
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

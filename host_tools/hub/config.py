@@ -1,8 +1,6 @@
 """The hub's config: one TOML file. It holds a login at the broker, and no key that signs."""
 
 import ipaddress
-import json
-import tomllib
 from pathlib import Path
 
 import msgspec
@@ -10,10 +8,11 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sdk.bundle.signing import Signed
+from sdk.config_text import parse_settings, refuse_unknown, setting_line
 from sdk.errors import InputError
 from sdk.formats import check_name, is_digest
 from sdk.protocol.broker import Broker
-from sdk.text import read_text_file, suggest
+from sdk.text import read_text_file
 
 HUB_FORMAT = 1
 DEFAULT_DISK_GB = 20.0
@@ -83,36 +82,22 @@ def render_hub_config(config: HubConfig) -> str:
     for header, table in [(None, settings), *tables]:
         if table is not None:
             lines += ["", header] if header else []
-            # JSON's strings, numbers, booleans and arrays are TOML's too.
-            lines += [f"{k} = {json.dumps(v, ensure_ascii=False)}" for k, v in table.items()]
-    return "\n".join(lines).replace("\x7f", "\\u007f") + "\n"
+            lines += [setting_line(key, value) for key, value in table.items()]
+    return "\n".join(lines) + "\n"
 
 
 def read_hub_config(path: Path) -> HubConfig:
     """Paths of PEM files in `[broker]` count from the file's folder."""
     text = read_text_file(path)
     try:
-        settings = tomllib.loads(text)
-        if isinstance(found := settings.get("format"), int) and found > HUB_FORMAT:
-            raise InputError(
-                f"It has format {found}, and this edgeship reads up to {HUB_FORMAT}. "
-                "Upgrade edgeship."
-            )
-        _refuse_unknown(settings, HubConfig)
-        _refuse_unknown(settings.get("broker"), Broker)
-        _refuse_unknown(settings.get("mosquitto"), MosquittoSettings)
+        settings = parse_settings(text, HUB_FORMAT)
+        refuse_unknown(settings, HubConfig, broker=Broker, mosquitto=MosquittoSettings)
         config = msgspec.convert(settings, HubConfig)
         return replace(config, broker=config.broker.at(path.absolute().parent)).check()
-    except (tomllib.TOMLDecodeError, msgspec.ValidationError) as cause:
+    except msgspec.ValidationError as cause:
         raise InputError(f"{path}: {cause}. Correct that, or run `edge hub init` again.") from cause
     except InputError as cause:
         raise InputError(f"{path}: {cause}") from cause
-
-
-def _refuse_unknown(table: object, kind: type[Struct]) -> None:
-    for key in table if isinstance(table, dict) else ():
-        if key not in kind.__struct_fields__:
-            raise InputError(f"There is no setting {key!r}. {suggest(key, kind.__struct_fields__)}")
 
 
 def _is_address(text: str) -> bool:
