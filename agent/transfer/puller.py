@@ -97,7 +97,8 @@ class Puller:
                 self._nudged_at, last_piece = None, now
                 download.ask_again()
                 pace.restart()
-            elif now - last_piece > pace.patience:
+            # On a board that has stalled, the piece may have come meanwhile.
+            elif now - last_piece > pace.patience and self._pieces.empty():
                 pace.gave_up()
                 if detour is not None:
                     raise PostponedError(f"{detour} No host or hub sends the files either.")

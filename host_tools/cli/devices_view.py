@@ -11,6 +11,7 @@ from host_tools.enrolment.brokers import FleetSummary
 from host_tools.enrolment.join_tokens import JoinToken
 from host_tools.enrolment.register import DeviceList, RemovedDevice
 from host_tools.enrolment.roll_call import Applicant
+from host_tools.enrolment.welcome import GivenModel
 from host_tools.fleet.home import OWNER
 from sdk.diagnosis import format_findings
 from sdk.installation import app_advice
@@ -37,6 +38,7 @@ def render_enrolment(console: PlainConsole, enrolment: Enrolment) -> None:
     console.print(f"'{device.name}' is {done}, as a {device.target} device.", style="bold")
     for line in format_findings(enrolment.doctor.findings) if enrolment.doctor else ():
         console.line_of(f"  {line}", style="red" if line.startswith("problem") else None)
+    _render_given(console, enrolment.models)
     for note in enrolment.notes:
         console.line_of(note, style="yellow")
     if enrolment.unreachable:
@@ -71,17 +73,22 @@ def render_approval(console: PlainConsole, approval: Approval) -> None:
     if approval.approved:
         console.print(f"Approved: {len(approval.approved)}", style="bold")
         _render_applicants(console, approval.approved)
-    for given in approval.models:
-        outcomes = Counter((each.state, each.reason or "") for each in given.devices)
-        for (state, reason), count in outcomes.most_common(10):
-            line = f"'{given.model}' {given.version} is {state} on {count}. {reason}"
-            console.line_of(line.strip(), style=None if state == "active" else "red")
+    _render_given(console, approval.models)
     for note in approval.notes:
         console.line_of(note, style="yellow")
     if approval.waiting:
         console.print(f"Waiting: {len(approval.waiting)}", style="bold")
         _render_applicants(console, approval.waiting)
         console.line_of("Approve them by name, or with: edge device approve --all")
+
+
+def _render_given(console: PlainConsole, models: Sequence[GivenModel]) -> None:
+    for given in models:
+        outcomes = Counter((each.state, each.reason or "") for each in given.devices)
+        for (state, reason), count in outcomes.most_common(10):
+            line = f"'{given.model}' {given.version} is {state} on {count}. {reason}"
+            style = {"active": None, "pending": "yellow"}.get(state, "red")
+            console.line_of(line.strip(), style=style)
 
 
 def _render_applicants(console: PlainConsole, applicants: Sequence[Applicant]) -> None:

@@ -3,6 +3,7 @@
 import os
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,9 +20,12 @@ from host_tools.enrolment.offers import (
 )
 from host_tools.enrolment.register import EnrolledDevice, summary
 from host_tools.enrolment.remote import AskPassword, run_installer
+from host_tools.enrolment.welcome import Due, GivenModel
 from host_tools.fleet.devices import Device, SshAccess, all_devices, read_device, register
 from host_tools.fleet.home import PRIVATE, Fleet
+from host_tools.fleet.peer import Peer
 from host_tools.fleet.routes import connect
+from host_tools.fleet.session import Session
 from host_tools.fleet.ssh import Ssh, check_destination
 from host_tools.fleet.tunnel import DEVICE_PORT
 from host_tools.hub.authority import revoke_certificate
@@ -48,6 +52,8 @@ _PROBE_SECONDS = 300
 class Enrolment:
     device: EnrolledDevice
     notes: tuple[str, ...]
+    # What it now gets because its target and tags were given it.
+    models: tuple[GivenModel, ...] = ()
     # Over ssh. `unreachable` says why the running agent was not heard through its link.
     upgraded: bool = False
     unreachable: str | None = None
@@ -90,7 +96,8 @@ def add_device(
     """Install the agent through `ssh`, or write to `output` the config that installs it.
 
     For a device that is enrolled, this is an upgrade: it keeps its key, target, tags and ssh
-    destination unless they are given. A tag with an empty value is removed.
+    destination unless they are given. A tag with an empty value is removed. The device gets the
+    models that its target and tags were given.
     """
     fleet = Fleet.open()
     fleet.require_owner("Enrolling a device")
@@ -114,7 +121,7 @@ def add_device(
         packages=tuple(map(_check_package, packages)),
     )
     if output is not None:
-        return _by_file(request, Path(output), credentials)
+        return _by_file(request, Path(output), credentials, progress)
     with_login = Ssh(check_destination(ssh or ""))
     offer = offer_for(fleet, name, credentials, may_tunnel=True)
     progress(f"logging in to {ssh}")
@@ -158,13 +165,21 @@ def _over_ssh(
     if port is not None and stock is not None:
         notes.append(f"This device is reached through ssh, and not through {stock.url}.")
     doctor, unreachable = done.doctor, None
+    due = Due(request.fleet, device, request.known)
+    given = due.missed()
     try:
-        doctor = _ask_the_service(request.fleet, device, ssh, progress) or doctor
+        with connect(request.fleet, [device], progress, {device.name: ssh}) as session:
+            peer = session.peers[device.name]
+            session.greet(_HELLO_SECONDS)
+            if peer.online or (port is None and not peer.unreachable):
+                given = due.give(session, progress, stay=peer.online)
+            doctor = _ask_the_service(session, peer) or doctor
     except LinkError as error:
         unreachable = str(error)
     return Enrolment(
         device=summary(request.fleet, device),
-        notes=tuple(notes),
+        notes=(*notes, *given.notes),
+        models=given.models,
         upgraded=done.upgraded,
         unreachable=unreachable,
         doctor=doctor,
@@ -172,22 +187,19 @@ def _over_ssh(
     )
 
 
-def _ask_the_service(
-    fleet: Fleet, device: Device, ssh: Ssh, progress: Progress
-) -> Diagnosis | None:
+def _ask_the_service(session: Session, peer: Peer) -> Diagnosis | None:
     """Proves the link, and shows what the agent can reach from inside its sandbox."""
-    with connect(fleet, [device], progress, {device.name: ssh}) as session:
-        peer = session.peers[device.name]
-        session.greet(_HELLO_SECONDS)
-        if not peer.online:
-            look = f"The agent does not answer. On the device, see: journalctl -u {SERVICE}"
-            raise LinkError(peer.unreachable or look)
-        if not session.wait(lambda: bool(peer.report and peer.report.capabilities), _PROBE_SECONDS):
-            return None
-        return session.ask(peer, "doctor", Diagnosis)
+    if not peer.online:
+        look = f"The agent does not answer. On the device, see: journalctl -u {SERVICE}"
+        raise LinkError(peer.unreachable or look)
+    if not session.wait(lambda: bool(peer.report and peer.report.capabilities), _PROBE_SECONDS):
+        return None
+    return session.ask(peer, "doctor", Diagnosis)
 
 
-def _by_file(request: _Request, path: Path, credentials: Credentials | None) -> Enrolment:
+def _by_file(
+    request: _Request, path: Path, credentials: Credentials | None, progress: Progress
+) -> Enrolment:
     fleet, known = request.fleet, request.known
     check_folder_of(path)
     tunnel = known is not None and known.tunnel_port is not None
@@ -216,12 +228,18 @@ def _by_file(request: _Request, path: Path, credentials: Credentials | None) -> 
         access = SshAccess(access.destination)
     device = Device(request.name, key, request.target or _PLAIN_TARGET, request.tags, access)
     register(fleet, device)
-    notes += _share(fleet, device, known)
+    faults, due = _share(fleet, device, known), Due(fleet, device, known)
+    notes += faults
+    given = due.missed()
+    if due.entries and fleet.settings.broker and not (faults or device.tunnel_port):
+        with suppress(LinkError), connect(fleet, [device], progress, greet=False) as session:
+            given = due.give(session, progress, stay=False)
     python = request.python or "python3"
     command = ["sudo", python, WHEEL_INSTALLER, *request.installer_arguments(path.name)]
     return Enrolment(
         device=summary(fleet, device),
-        notes=tuple(notes),
+        notes=(*notes, *given.notes),
+        models=given.models,
         files=(path, wheel, *request.packages),
         install_command=shlex.join(command),
     )

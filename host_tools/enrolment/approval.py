@@ -1,41 +1,28 @@
 """`device approve`: lets clones into the fleet, and gives them what their tags were given."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-from msgspec.structs import replace
+from functools import partial
 
 from host_tools.enrolment.roll_call import Answer, Applicant, call_the_roll
-from host_tools.fleet.blobs import source_for
-from host_tools.fleet.delivery import DeviceOutcome, check_timeout, follow, leave
+from host_tools.enrolment.welcome import DEFAULT_TIMEOUT, GivenModel, Welcome, welcome
+from host_tools.fleet.delivery import check_timeout
 from host_tools.fleet.devices import Device, all_devices, register_all
 from host_tools.fleet.directory import refresh, sync
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.hub_client import find_hub
 from host_tools.fleet.line import Line
 from host_tools.fleet.orders import read_orders
 from host_tools.fleet.routes import connect
-from host_tools.fleet.session import Session
 from host_tools.fleet.standing import standing_entries
 from host_tools.hub.authority import issue_certificate, manages_broker, publish_revocations
-from sdk.bundle.manifest import short
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError
 from sdk.protocol import wire
-from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.records import Admission, Dossier
 from sdk.protocol.topics import Topics
 from sdk.text import suggest
 
-DEFAULT_WAIT, DEFAULT_TIMEOUT = 5.0, 600.0
-
-
-@dataclass(frozen=True)
-class GivenModel:
-    model: str
-    version: str
-    devices: tuple[DeviceOutcome, ...]
+DEFAULT_WAIT = 5.0
 
 
 @dataclass(frozen=True)
@@ -73,8 +60,12 @@ def approve_devices(
     answers = call_the_roll(fleet, names, wait)
     enrolled = {each.name: each.key for each in all_devices(fleet)}
     # One that is enrolled with this key has missed its admission, and gets it again.
+    # Another's key is refused: removing the newcomer would revoke that device's login too.
+    holders = {key: name for name, key in enrolled.items()}
     answers = {
-        name: each for name, each in answers.items() if enrolled.get(name, each.key) == each.key
+        name: each
+        for name, each in answers.items()
+        if (enrolled.get(name, each.key), holders.get(each.key, name)) == (each.key, name)
     }
     if silent := [name for name in names if name not in answers]:
         why = "is enrolled already." if silent[0] in enrolled else "does not answer."
@@ -84,9 +75,9 @@ def approve_devices(
         )
     chosen = [each for name, each in answers.items() if everyone or name in names]
     waiting = [each.applicant for name, each in answers.items() if not (everyone or name in names)]
-    models, notes = _enrol(fleet, chosen, timeout, progress) if chosen else ([], [])
+    models, notes = _enrol(fleet, chosen, timeout, progress) if chosen else Welcome()
     approved = tuple(each.applicant for each in chosen)
-    return Approval(approved, tuple(waiting), tuple(models), tuple(notes))
+    return Approval(approved, tuple(waiting), models, notes)
 
 
 def _check(names: Sequence[str], everyone: bool, wait: float, timeout: float) -> None:
@@ -99,9 +90,7 @@ def _check(names: Sequence[str], everyone: bool, wait: float, timeout: float) ->
     check_timeout(timeout)
 
 
-def _enrol(
-    fleet: Fleet, chosen: Sequence[Answer], timeout: float, progress: Progress
-) -> tuple[list[GivenModel], list[str]]:
+def _enrol(fleet: Fleet, chosen: Sequence[Answer], timeout: float, progress: Progress) -> Welcome:
     """The admissions go last: after an interruption the devices still wait, and are asked again."""
     devices = [
         Device(it.applicant.name, it.key, it.applicant.target, it.token.tags) for it in chosen
@@ -109,40 +98,13 @@ def _enrol(
     register_all(fleet, devices)
     sync(fleet)
     orders = read_orders(fleet)
-    if not any(standing_entries(orders, device) for device in devices):
+    due = {device.name: standing_entries(orders, device) for device in devices}
+    if not any(due.values()):
         _admit(fleet, chosen)
-        return [], []
-    with find_hub(fleet) as hub:
-        served = hub is not None or fleet.settings.blobs is not None
+        return Welcome()
     with connect(fleet, devices, progress, greet=False) as session:
-        given = _give(session, serve=not served)
-        outcomes = {key: leave(session, sent, timeout) for key, sent in given.items()}
-        _admit(fleet, chosen)
-        deadline, notes = time.monotonic() + timeout, []
-        for (model, version), sent in given.items():
-            if served or session.shelf.has(version):
-                outcomes[model, version] = follow(session, sent, len(sent), deadline, progress)
-            else:
-                notes.append(
-                    f"Nothing serves the files of '{model}' {short(version)}: another host "
-                    "deployed it, and there is no hub or blob store. Deploy it again."
-                )
-    models = [GivenModel(name, short(to), tuple(its)) for (name, to), its in outcomes.items()]
-    return models, notes
-
-
-def _give(session: Session, *, serve: bool) -> dict[tuple[str, str], dict[str, VerifiedEntry]]:
-    """By model and version, each device's entry."""
-    given: dict[tuple[str, str], dict[str, VerifiedEntry]] = {}
-    orders = read_orders(session.fleet)
-    for name, peer in session.peers.items():
-        source = source_for(session.fleet.settings.blobs, peer.device)
-        for entry in standing_entries(orders, peer.device):
-            mine = session.assign(peer, replace(entry, source=source, wave=None))
-            given.setdefault((entry.model, entry.version or ""), {})[name] = mine
-        if not serve:  # It would get each piece twice.
-            peer.offered.clear()
-    return given
+        admit = partial(_admit, fleet, chosen)
+        return welcome(session, due, progress, timeout=timeout, once_given=admit)
 
 
 def _admit(fleet: Fleet, chosen: Sequence[Answer]) -> None:

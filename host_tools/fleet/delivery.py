@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from host_tools.fleet.blobs import is_afield
 from host_tools.fleet.peer import Peer
 from host_tools.fleet.session import Session
 from sdk.children import Progress
@@ -17,6 +18,8 @@ DEFAULT_TIMEOUT = 3600.0
 # Up to so many devices, each one's doings are shown. More are counted, and less often.
 _SHOWN_DEVICES, _COUNT_SECONDS = 3, 2.0
 _BROKER_SECONDS = 300.0
+# The longest that a device pauses before it connects again.
+_AWAY_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,15 @@ def follow(
     needed: int,
     deadline: float,
     progress: Progress,
+    *,
+    insist: bool = False,
 ) -> list[DeviceOutcome]:
-    """Wait for the devices that are at work, and for others only while `needed` hangs on them."""
+    """Wait for the devices that are at work, and for others only while `needed` hangs on them.
+
+    One that is offline gets only the time to reconnect, unless we `insist`.
+    """
     pairs = [(session.peers[name], mine) for name, mine in sent.items()]
-    count_at = 0.0
+    began, count_at = time.monotonic(), 0.0
 
     def pending() -> Iterator[tuple[Peer, VerifiedEntry]]:
         return (p for p in pairs if state_of(*p)[0] == "pending" and not p[0].unreachable)
@@ -59,7 +67,8 @@ def follow(
         if any(not is_retained(*pair) or is_working(session, *pair) for pair in pending()):
             return False
         done = sum(state_of(*pair)[0] in ("active", "removed") for pair in pairs)
-        return done >= needed or done + sum(1 for _ in pending()) < needed
+        awaited = sum(insist or not _is_away(session, *pair, began) for pair in pending())
+        return done >= needed or done + awaited < needed
 
     def show() -> None:
         nonlocal count_at
@@ -108,6 +117,15 @@ def is_working(session: Session, peer: Peer, mine: VerifiedEntry) -> bool:
     if not (peer.online or (peer.present and peer.hello)) or session.silence(peer):
         return False
     return peer.activity is not None or state_of(peer, mine)[1] is None
+
+
+def _is_away(session: Session, peer: Peer, mine: VerifiedEntry, since: float) -> bool:
+    """Never one that we were serving, and that has no other source: poor links come back."""
+    if not (is_afield(peer.device) and session.is_caught_up(peer)):
+        return False
+    if peer.heard_at and mine.entry.version in peer.offered and mine.entry.source is None:
+        return False
+    return time.monotonic() - max(peer.heard_at, since) > _AWAY_SECONDS
 
 
 def state_of(peer: Peer, mine: VerifiedEntry) -> tuple[str, str | None]:

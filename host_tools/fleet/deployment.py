@@ -142,14 +142,16 @@ def deploy(
             if pacing.staged is not None:
                 selection = (target, tags, sorted(set(devices)))
                 conductor = Conductor(session, supply, entry, selection, pacing.staged, progress)
-                rollout, outcomes = conductor.run(needed, deadline, on_pass=remember)
+                rollout, outcomes = conductor.run(needed, deadline, remember, insist=pacing.insists)
             else:
                 sent = {device: supply.give(device, entry) for device in session.peers}
                 remember()
                 if detach:
                     outcomes = leave(session, sent, timeout)
                 else:
-                    outcomes = follow(session, sent, needed, deadline, progress)
+                    outcomes = follow(
+                        session, sent, needed, deadline, progress, insist=pacing.insists
+                    )
             session.shelf.prune({version, *_versions_in_use(session)})
     manifest = replace(manifest, notes=(*manifest.notes, *supply.notes))
     return Deployment(

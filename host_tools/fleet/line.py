@@ -49,7 +49,7 @@ class Line:
 
     def catch_up(self, seconds: float = 20) -> list[Received]:
         """All that comes before our own marker: the broker has then dealt with what we sent."""
-        marker, received = secrets.token_bytes(8), []
+        marker, received = secrets.token_bytes(8), list[Received]()
         self.publish(self.echo, marker)
         for event in self._events(seconds):
             if isinstance(event, Disconnected):
@@ -61,7 +61,7 @@ class Line:
         raise self._failure("it does not pass our messages on. Check its access rules")
 
     def _await_connection(self) -> None:
-        failures, early = 0, []
+        failures, early = 0, list[Received]()
         for event in self._events(_CONNECT_SECONDS):
             if isinstance(event, Connected):
                 self._early = early

@@ -15,6 +15,11 @@ class Pacing:
     detach: bool
     staged: Policy | None
 
+    @property
+    def insists(self) -> bool:
+        """Whoever names a number of devices has offline ones waited for, until the timeout."""
+        return self.min_active is not None
+
     def needed(self, devices: int) -> int:
         """How many of the chosen devices must become active."""
         if self.min_active is None:

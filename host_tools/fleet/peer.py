@@ -9,7 +9,7 @@ from sdk.bundle.signing import Signed
 from sdk.errors import TrustError
 from sdk.protocol.entries import VerifiedEntry, merged, verified_entries
 from sdk.protocol.messages import Activity, Desired, Hello, ModelReport, Report
-from sdk.protocol.trust import Trust
+from sdk.protocol.trust import Refuse, Trust
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Peer:
     retained: Desired | None = None
     # What it retains as the device's report, verified or not.
     retained_report: bytes | None = None
-    # The broker's document is of a newer format, so a merge would erase what it says.
+    # Some of the broker's document is of a newer format, so a merge would erase what it says.
     too_new: bool = False
     # What we have published, until it comes back from the broker.
     published: Desired | None = None
@@ -59,10 +59,10 @@ class Peer:
         self.retained = self.retained_report = self.published = self.present = None
         self.too_new = False
 
-    def learn(self, entries: Iterable[Signed], trust: Trust) -> None:
+    def learn(self, entries: Iterable[Signed], trust: Trust, refuse: Refuse = log_refusal) -> None:
         known = {entry.signed for entry in self.entries.values()}
         new = (signed for signed in entries if signed not in known)
-        verified = verified_entries(new, trust, self.device.name, log_refusal)
+        verified = verified_entries(new, trust, self.device.name, refuse)
         self.entries = merged(self.entries, verified)
 
     def desired(self, trust: Trust) -> Desired:

@@ -54,7 +54,7 @@ class Conductor:
         self._progress = progress
 
     def run(
-        self, needed: int, deadline: float, on_pass: Callable[[], None]
+        self, needed: int, deadline: float, on_pass: Callable[[], None], *, insist: bool
     ) -> tuple[Rollout, list[DeviceOutcome]]:
         """`needed` devices are waited for after the last wave is out."""
         resumed = bool(self._members)
@@ -66,7 +66,7 @@ class Conductor:
             self._offer_again(self._muster.holders)
             on_pass()
             given = self._muster.holders | self._members
-            follow(self._session, given, needed, deadline, self._progress)
+            follow(self._session, given, needed, deadline, self._progress, insist=insist)
             state, reason = "passed", None
         elif isinstance(step, Stop):
             outcomes = self._retreat(step.reason)

@@ -16,7 +16,7 @@ from host_tools.fleet.peer import Peer
 from host_tools.fleet.switchboard import Switchboard
 from sdk.bundle.signing import SigningKey
 from sdk.errors import EdgeError, LinkError, TrustError
-from sdk.formats import TooNewError
+from sdk.formats import is_too_new
 from sdk.protocol import wire
 from sdk.protocol.entries import VerifiedEntry, sign_entry, still_trusted
 from sdk.protocol.link import Received
@@ -63,6 +63,8 @@ class Session(Switchboard):
         self._read_only = read_only
         self._replies: dict[tuple[str, str], Reply | None] = {}
         self._unsaved: list[Callable[[], None]] = []
+        # The devices whose desired state the link was too far behind to take.
+        self._unsent: list[str] = []
         if not self._keyless:
             _ = self._key  # Say now if it is missing.
         for peer in peers:
@@ -173,17 +175,20 @@ class Session(Switchboard):
             self._take_presence(lane, peer, self._verified(peer, message, Presence).online)
 
     def _take_desired(self, peer: Peer, payload: bytes) -> None:
-        peer.retained, peer.too_new = None, False
+        peer.retained, refusals = None, list[TrustError]()
         try:
             if payload:
                 peer.retained = wire.decode(payload, Desired)
                 self.fleet.learn_keys(peer.retained.keys)
-                peer.learn(peer.retained.entries, self.fleet.trust)
+                peer.learn(peer.retained.entries, self.fleet.trust, refusals.append)
         except TrustError as error:
-            peer.too_new = isinstance(error.__cause__, TooNewError)
-            if peer.too_new and not self._keyless:
-                raise EdgeError(f"For device '{peer.device.name}', {error}") from error
-            log_refusal(error)
+            refusals.append(error)
+        too_new = [each for each in refusals if is_too_new(each)]
+        peer.too_new = bool(too_new)
+        if too_new and not self._keyless:
+            raise EdgeError(f"For device '{peer.device.name}', {too_new[0]}") from too_new[0]
+        for refusal in refusals:
+            log_refusal(refusal)
         if peer.retained == peer.published:
             peer.published = None
         self._merge(peer)
@@ -237,6 +242,11 @@ class Session(Switchboard):
             with self.history.batch():
                 for save in unsaved:
                     save()
+        while self._unsent:
+            if peer := self.peers.get(name := self._unsent.pop()):
+                self._merge(peer)
+            if self._unsent[-1:] == [name]:
+                break
 
     def _merge(self, peer: Peer) -> None:
         """MQTT has no compare-and-swap: publish the merge again whenever the broker's is less."""
@@ -248,6 +258,8 @@ class Session(Switchboard):
             return
         if self.publish(peer, Channel.DESIRED, wire.encode(desired), retain=True):
             peer.published = desired
+        elif peer.device.name not in self._unsent:
+            self._unsent.append(peer.device.name)
 
     def _greet(self, peer: Peer) -> None:
         if not self._keyless and peer.present is not False:

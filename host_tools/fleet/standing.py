@@ -1,6 +1,7 @@
 """Remembers what a target and tags were given, so that a device that joins later gets it too."""
 
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
@@ -23,6 +24,32 @@ def record_standing(
     if target == LOCAL_DEVICE:
         return
     sign_order(fleet, entry, target, tags)
+    _publish(fleet)
+
+
+def record_rollback(
+    fleet: Fleet, model: str, taken: Sequence[tuple[Device, Entry]], tags: Mapping[str, str]
+) -> None:
+    """Each order, within `tags`, now gives what most of its devices went back to. None widens."""
+    orders = [each for each in read_orders(fleet) if each.given.entry.model == model]
+    counts = [Counter[Entry]() for _ in orders]
+    for device, entry in taken:
+        for order, count in zip(orders, counts, strict=True):
+            if order.covers(device.target, device.tags):
+                count[entry] += 1
+                break
+    changed = False
+    for order, count in zip(reversed(orders), reversed(counts), strict=True):
+        if changed:  # It must stay above the orders that it was above.
+            sign_order(fleet, order.given.entry, order.target, order.tags)
+        if count and order.given.entry.version:
+            sign_order(fleet, count.most_common(1)[0][0], order.target, {**order.tags, **tags})
+            changed = True
+    if changed:
+        _publish(fleet)
+
+
+def _publish(fleet: Fleet) -> None:
     if fault := share(fleet):
         log.warning("Devices that join later may not get this change. %s", fault)
 

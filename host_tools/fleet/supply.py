@@ -137,7 +137,8 @@ class Supply:
         return known
 
     def _catalog(self, name: str, entry: Entry) -> Blob | None:
-        return self._catalogs.get((entry.version or "", self._bases[name]))
+        """Ours or, for a version that this host lacks, the one that the entry came with."""
+        return self._catalogs.get((entry.version or "", self._bases[name]), entry.catalog)
 
     def _offer(self, name: str, entry: Entry) -> None:
         if entry.version is not None:

@@ -2,14 +2,13 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar
 
 from msgspec.structs import replace
 
-from host_tools.fleet.delivery import DeviceOutcome, follow
+from host_tools.fleet.delivery import DeviceOutcome, follow, state_of
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.muster import unfinished_canaries
 from host_tools.fleet.pacing import check_pacing
@@ -17,15 +16,13 @@ from host_tools.fleet.peer import Peer
 from host_tools.fleet.routes import connect
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
 from host_tools.fleet.session import Session
-from host_tools.fleet.standing import record_standing
+from host_tools.fleet.standing import record_rollback, record_standing
 from host_tools.fleet.supply import Supply
 from sdk.bundle.manifest import short
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError, ModelNotFoundError
 from sdk.protocol.messages import Entry, Installed
 from sdk.text import suggest
-
-T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 300.0
 _NO_WAY_BACK = "It has no earlier version, so it was left as it is. Deploy the one that you want."
@@ -64,7 +61,7 @@ def rollback(
     with _holders(name, target, devices, tags or {}, progress) as (session, holders):
         canaries = [] if devices else unfinished_canaries(holders, name)
         peers = canaries or holders
-        earlier = {peer.device.name: _version_before(peer, name) for peer in peers}
+        earlier = _versions_before(peers, name)
         wanted = {device: installed for device, installed in earlier.items() if installed}
         if not devices:
             wanted |= _for_the_empty_handed(peers, name, wanted)
@@ -78,19 +75,29 @@ def rollback(
         going = [session.peers[device].device for device in wanted]
         confirm_many(f"Roll '{name}' back on", going, bool(devices) or confirm)
         versions = {device: installed.version for device, installed in wanted.items()}
+        # The devices hold the files, so no upload or hub can delay this.
+        supply = Supply(session, None, name, versions, progress, deltas=False)
+        # Others may need them, from where the devices got theirs if this host lacks the version.
+        catalogs = {to.version: to.catalog for to in earlier.values() if to and to.catalog}
         entries = {
             device: Entry(
-                name, 0, to.version, None, to.require, allow_interface_change, None, to.max_threads
+                name,
+                0,
+                to.version,
+                supply.whole_catalog(to.version) or catalogs.get(to.version),
+                to.require,
+                allow_interface_change,
+                max_threads=to.max_threads,
             )
             for device, to in wanted.items()
         }
-        # The devices hold the files, so no upload or hub can delay this.
-        supply = Supply(session, None, name, versions, progress, deltas=False)
         sent = {device: supply.give(device, entry) for device, entry in entries.items()}
         deadline = time.monotonic() + timeout
         if not (devices or canaries):
-            _remember(session, supply, entries, tags or {})
-        outcomes = follow(session, sent, min(needed, len(sent)), deadline, progress)
+            taken = [(device, entries[device.name]) for device in going]
+            record_rollback(session.fleet, name, taken, tags or {})
+        awaited = min(needed, len(sent))
+        outcomes = follow(session, sent, awaited, deadline, progress, insist=pacing.insists)
     outcomes += [DeviceOutcome(each, "rejected", _NO_WAY_BACK) for each in stuck]
     shown = {device: short(version) for device, version in versions.items()}
     return Withdrawal(name, tuple(outcomes), shown, needed, len(holders) - len(peers))
@@ -115,40 +122,27 @@ def remove(
         sent = {peer.device.name: session.assign(peer, entry) for peer in peers}
         if not devices:
             record_standing(session.fleet, entry, target, tags or {})
-        outcomes = follow(session, sent, needed, time.monotonic() + timeout, progress)
+        deadline = time.monotonic() + timeout
+        outcomes = follow(session, sent, needed, deadline, progress, insist=pacing.insists)
     return Withdrawal(name, tuple(outcomes), {}, needed)
-
-
-def _remember(
-    session: Session, supply: Supply, entries: Mapping[str, Entry], tags: Mapping[str, str]
-) -> None:
-    """Devices that join later get what most of their kind went back to."""
-    for target, entry in _commonest(session.peers.values(), entries).items():
-        catalog = supply.whole_catalog(entry.version or "")
-        record_standing(session.fleet, replace(entry, catalog=catalog), target, tags)
 
 
 def _for_the_empty_handed(
     peers: Sequence[Peer], name: str, wanted: Mapping[str, Installed]
 ) -> dict[str, Installed]:
     """A device that has no version yet would otherwise go on to install the withdrawn one."""
-    usual = _commonest(
-        peers, {device: replace(to, race=None, catalog=None) for device, to in wanted.items()}
-    )
+    counts: dict[str, Counter[Installed]] = {}
+    for peer in peers:
+        if to := wanted.get(peer.device.name):
+            counts.setdefault(peer.device.target, Counter())[
+                replace(to, race=None, catalog=None)
+            ] += 1
+    usual = {target: each.most_common(1)[0][0] for target, each in counts.items()}
     return {
         peer.device.name: usual[peer.device.target]
         for peer in peers
         if peer.device.target in usual and not ((report := peer.model(name)) and report.active)
     }
-
-
-def _commonest(peers: Iterable[Peer], choices: Mapping[str, T]) -> dict[str, T]:
-    """For each target, the choice that most of its devices have."""
-    counts: dict[str, Counter[T]] = {}
-    for peer in peers:
-        if peer.device.name in choices:
-            counts.setdefault(peer.device.target, Counter())[choices[peer.device.name]] += 1
-    return {target: each.most_common(1)[0][0] for target, each in counts.items()}
 
 
 @contextmanager
@@ -174,6 +168,20 @@ def _models_of(peer: Peer) -> set[str]:
     reported = peer.report.models.items() if peer.report else ()
     assigned = {model for model, known in peer.entries.items() if known.entry.version}
     return assigned | {model for model, report in reported if report.active}
+
+
+def _versions_before(peers: Sequence[Peer], name: str) -> dict[str, Installed | None]:
+    """A device that refused what the others are now taken off, or left it, is back already."""
+    last = [(peer, known) for peer in peers if (known := peer.entries.get(name))]
+    back = [pair for pair in last if state_of(*pair)[0] in ("rejected", "rolled_back")]
+    spared = {peer.device.name for peer, _ in back}
+    withdrawn = {known.entry.version for peer, known in last if peer.device.name not in spared}
+    earlier = {peer.device.name: _version_before(peer, name) for peer in peers}
+    for peer, known in back:
+        active = report.active if (report := peer.model(name)) else None
+        if active and active.version != known.entry.version and known.entry.version in withdrawn:
+            earlier[peer.device.name] = active
+    return earlier
 
 
 def _version_before(peer: Peer, name: str) -> Installed | None:

@@ -5,6 +5,7 @@ import datetime
 import hashlib
 import ipaddress
 import os
+import time
 
 import pytest
 from cryptography import x509
@@ -69,6 +70,17 @@ def store():
     with WebStore() as started:
         started.files[BLOB.sha256] = DATA
         yield started
+
+
+def test_a_piece_that_came_while_the_device_stalled_is_taken(device):
+    device.host = True
+    device.puller.pull(device.job, "0" * 64, BLOB, INDEX, device.path, stall_once())
+    assert device.path.read_bytes() == DATA
+
+
+def stall_once():
+    pauses = [0.3]
+    return lambda done: time.sleep(pauses.pop() if pauses else 0)
 
 
 def cut(handler, data):

@@ -14,6 +14,7 @@ from host_tools.fleet.home import Fleet
 from host_tools.fleet.routes import connect
 from sdk.bundle.signing import SigningKey
 from sdk.children import ignore_progress
+from sdk.installation import Installation
 from sdk.protocol.broker import Broker
 from tests.processes import Agent, eventually, free_port
 from tests.system.machines import openssh
@@ -81,6 +82,22 @@ def test_an_unreachable_device_has_sshs_words_and_stops_no_other(agent, tmp_path
     assert "Connection refused" in off.reason
     assert "Host key verification failed" in stranger.reason
     assert not ssh_processes(tmp_path)
+
+
+@pytest.mark.full
+def test_a_device_that_is_retagged_over_ssh_gets_its_new_tags_model(agent, tmp_path, monkeypatch):
+    key, url = SigningKey(agent.config.device_key).public, agent.config.broker.url
+    installed = Installation("cam-1", key, "rpi", True, url, None, "", ())
+    monkeypatch.setattr("host_tools.enrolment.adding.run_installer", lambda *_: installed)
+    versions = []
+    for factor, site in ((2, "south"), (3, "north")):
+        assert host_tools.add_device("cam-1", tags={"site": site}).models == ()
+        bundle = scaler_bundle(tmp_path, factor, target="rpi")
+        versions.append(host_tools.deploy(bundle, tags={"site": site}).version)
+    back = host_tools.add_device("cam-1", tags={"site": "south"})
+    [given] = back.models
+    assert (given.version, given.devices[0].state) == (versions[0], "active")
+    assert (back.unreachable, back.notes) == (None, ())
 
 
 def test_a_dropped_tunnel_is_reopened(agent, tmp_path):
