@@ -15,7 +15,7 @@ from sdk.bundle.signing import SigningKey
 from sdk.device_config import SYSTEM_IDENTITY, DeviceConfig
 from sdk.errors import EdgeError
 from sdk.files import write_atomically
-from sdk.formats import TooNewError, check_digest, decode_versioned
+from sdk.formats import check_digest, decode_versioned, is_too_new
 from sdk.hardware.sysfs import find, read_text
 from sdk.limits import KIB
 from sdk.protocol.records import joining_name
@@ -116,7 +116,7 @@ def read_identity(path: Path) -> Identity | None:
     except FileNotFoundError:
         return None
     except EdgeError as error:
-        if isinstance(error.__cause__, TooNewError):
+        if is_too_new(error):
             raise
         log.error("%s is damaged, so this device must join again.", path)  # `error` may quote it.
         return None

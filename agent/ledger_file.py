@@ -9,7 +9,7 @@ import msgspec
 from agent.ledger import LEDGER_FORMAT, Ledger
 from sdk.errors import BundleError
 from sdk.files import write_atomically
-from sdk.formats import TooNewError, decode_versioned
+from sdk.formats import decode_versioned, is_too_new
 from sdk.store import Store, read_stored
 
 log = logging.getLogger("edgeship")
@@ -26,7 +26,7 @@ def read_ledger(store: Store) -> Ledger:
         except FileNotFoundError:
             continue
         except BundleError as error:
-            if isinstance(error.__cause__, TooNewError):
+            if is_too_new(error):
                 raise
             log.warning("%s", error)
     return Ledger()

@@ -57,6 +57,7 @@ class Supervisor:
         self._config = config
         self._store = StoreWriter(Path(config.store))
         self._store.create()
+        self._store.refuse_if_newer()
         self._store.clear_temporary_files()
         self._refuse = journal.Refusals()
         self.ledger = read_ledger(self._store)

@@ -18,7 +18,7 @@ from host_tools.fleet.orders import merge_orders, orders_path, read_orders, veri
 from host_tools.fleet.roster import Row, open_roster
 from sdk.bundle.signing import Signed
 from sdk.errors import LinkError, TrustError
-from sdk.formats import TooNewError
+from sdk.formats import is_too_new
 from sdk.places import LOCAL_DEVICE
 from sdk.protocol import wire
 from sdk.protocol.link import Connected, Disconnected, Link, Received
@@ -209,7 +209,7 @@ class Follower(ExitStack):
         return self._roster.shard(self._shards[topic])
 
     def _refuse(self, topic: str, error: TrustError) -> None:
-        if isinstance(error.__cause__, TooNewError):
+        if is_too_new(error):
             self._too_new.add(topic)
         log_refusal(error)
 

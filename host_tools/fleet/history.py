@@ -83,7 +83,8 @@ class History:
 
     def keep_report(self, device: Device, report: Report, *, online: bool) -> None:
         self._database.execute(
-            "INSERT INTO reports VALUES (?, ?, ?, ?) ON CONFLICT DO UPDATE"
+            "INSERT INTO reports (device, key, report, seen) VALUES (?, ?, ?, ?)"
+            " ON CONFLICT (device, key) DO UPDATE"
             " SET report = excluded.report, seen = coalesce(excluded.seen, seen)",
             (device.name, device.key, wire.encode(report), time.time() if online else None),
         )
@@ -132,7 +133,7 @@ class History:
 
     def keep_retained(self, device: Device, desired: bytes, report: bytes | None) -> None:
         self._database.execute(
-            "INSERT OR REPLACE INTO retained VALUES (?, ?, ?, ?)",
+            "INSERT OR REPLACE INTO retained (device, key, desired, report) VALUES (?, ?, ?, ?)",
             (device.name, device.key, desired, report),
         )
 

@@ -65,7 +65,8 @@ class Roster:
         name, signed = row.record.name, row.signed
         shard = None if name == LOCAL_DEVICE else shard_of(name)
         self._database.execute(
-            "REPLACE INTO records VALUES (NULL, ?, ?, ?, ?, ?, ?)",
+            "REPLACE INTO records (name, shard, payload, signer, signature, ssh)"
+            " VALUES (?, ?, ?, ?, ?, ?)",
             (name, shard, signed.payload, signed.key, signed.signature, row.ssh),
         )
 
@@ -100,7 +101,10 @@ def open_roster(fleet: Fleet) -> Iterator[Roster]:
                 version = f"PRAGMA user_version = {ROSTER_FORMAT};"
                 database.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} {version} COMMIT;")
             elif found > ROSTER_FORMAT:
-                raise EdgeError(f"{path} is from a newer edgeship. Upgrade edgeship.")
+                raise EdgeError(
+                    f"{path} has format {found}, and this edgeship reads up to {ROSTER_FORMAT}. "
+                    "Upgrade edgeship."
+                )
             yield Roster(fleet, database)
         except sqlite3.DatabaseError as cause:
             raise EdgeError(

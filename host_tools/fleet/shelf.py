@@ -17,7 +17,7 @@ import msgspec
 from host_tools.fleet.home import Fleet
 from sdk.bundle import codec
 from sdk.bundle.manifest import Blob, Manifest, Variant, decode_manifest
-from sdk.bundle.seal import Seal
+from sdk.bundle.seal import Seal, decode_seal
 from sdk.children import Progress
 from sdk.files import move_durably, write_atomically
 from sdk.formats import is_digest
@@ -69,7 +69,7 @@ class Shelf:
                 if variant.name in earlier:
                     progress(f"working out what changed in {variant.name}")
                     parcels += self._deltas(version, variant, base, earlier[variant.name])
-        seal = msgspec.json.decode((folder / "seal.json").read_bytes(), type=Seal)
+        seal = decode_seal((folder / "seal.json").read_bytes(), str(folder / "seal.json"))
         catalog = Catalog(Seal(seal.fleet, seal.signed), tuple(dict.fromkeys(parcels)))
         return self._keep(version, wire.encode(catalog))
 
