@@ -10,10 +10,10 @@ import ssl
 import threading
 import time
 from collections import deque
-from typing import Any, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 from paho.mqtt.client import Client, MQTTMessage, MQTTMessageInfo
-from paho.mqtt.enums import CallbackAPIVersion
+from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 
 from sdk.errors import LinkError
 from sdk.limits import KIB, MAX_MESSAGE_BYTES, MAX_QUEUED_MESSAGES
@@ -157,6 +157,19 @@ def retry_delay(failures: int, loopback: bool, one_of_many: bool = False) -> flo
     return float(random.uniform(longest / 4, longest))
 
 
+class _Client(Client):
+    """paho calls nothing when an error ends its thread, and the link would seem up for ever."""
+
+    on_crash: Callable[[str], None]
+
+    def loop_forever(self, *arguments: Any, **options: Any) -> MQTTErrorCode:
+        try:
+            return super().loop_forever(*arguments, **options)
+        except Exception as error:
+            self.on_crash(f"a packet could not be handled ({type(error).__name__})")
+            return MQTTErrorCode.MQTT_ERR_PROTOCOL
+
+
 class _Connection:
     """One attempt, on a paho client of its own, whose queue ends with it."""
 
@@ -192,7 +205,8 @@ class _Connection:
         if not closing.is_set():
             self.ended.wait()
         client.disconnect()
-        client.loop_stop()
+        with contextlib.suppress(AttributeError):  # paho's thread ended just before the join.
+            client.loop_stop()
         if (sock := client.socket()) is not None:
             sock.close()
 
@@ -239,7 +253,7 @@ class _Connection:
 
     def _connect(self, check_dates: bool) -> Client:
         broker = self._link.broker
-        client = Client(
+        client = _Client(
             CallbackAPIVersion.VERSION2, self._link.client_id, reconnect_on_failure=False
         )
         client.connect_timeout = 15
@@ -252,6 +266,7 @@ class _Connection:
             client.tls_set_context(context)
         if (beacon := self._link.beacon) is not None:
             client.will_set(beacon.topic, beacon.down, qos=1, retain=True)
+        client.on_crash = self.end
         client.on_log = self._on_log
         client.on_socket_open = self._on_socket_open
         client.on_connect = self._on_connect

@@ -3,6 +3,7 @@
 from contextlib import closing
 
 import pytest
+from paho.mqtt.client import Client
 
 from sdk.errors import LinkError
 from sdk.limits import MAX_INBOX_BYTES, MAX_MESSAGE_BYTES
@@ -28,6 +29,17 @@ def test_it_subscribes_again_when_the_broker_has_restarted(tmp_path):
             next_event(mailbox, Disconnected)
             assert not link.publish("t/19", b"into the void")
             server.start()
+
+
+def test_it_connects_again_after_errors_in_and_around_pahos_thread(tmp_path, monkeypatch):
+    stop, mailbox = Client.loop_stop, Mailbox()
+    monkeypatch.setattr(Client, "loop_stop", lambda client: stop(client).join())
+    monkeypatch.setattr(mailbox, "offer", lambda *_: 1 / 0)
+    with Mosquitto(tmp_path) as server, closing(Link(server.broker, "a", ["t"], mailbox)) as link:
+        next_event(mailbox, Connected)
+        link.publish("t", b"x")
+        assert "ZeroDivisionError" in next_event(mailbox, Disconnected).reason
+        next_event(mailbox, Connected)
 
 
 def test_a_broker_with_a_small_packet_limit_gives_a_size_hint(tmp_path):
