@@ -19,6 +19,10 @@ class TooNewError(Exception):
     """The cause of a refusal where the document is not damaged, and so must not be replaced."""
 
 
+def is_too_new(error: Exception) -> bool:
+    return isinstance(error.__cause__, TooNewError)
+
+
 class _Header(msgspec.Struct):
     format: int = 1
 

@@ -12,6 +12,7 @@ run/                    the running agent's socket, for its group only
 
 from __future__ import annotations
 
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Dict, Optional, Tuple
 
@@ -20,7 +21,7 @@ from msgspec import Struct
 from sdk.bundle.manifest import Blob, Manifest, decode_manifest, short
 from sdk.compatibility import breaking_changes
 from sdk.errors import BundleError, ModelNotFoundError
-from sdk.formats import check_digest, decode_versioned, is_name
+from sdk.formats import check_digest, decode_versioned, is_name, is_too_new
 from sdk.locks import try_lock
 from sdk.places import store_folders
 from sdk.race_results import Race
@@ -101,10 +102,19 @@ class Store:
         except FileNotFoundError:
             return None
         except BundleError as damage:
+            if not is_too_new(damage):
+                with suppress(BundleError, FileNotFoundError):
+                    return read_pointer(self.spare_path(name))
+            raise
+
+    def refuse_if_newer(self) -> None:
+        """For a writer, which would take a newer edgeship's pointers for damaged, and mend them."""
+        for name in self.names():
             try:
-                return read_pointer(self.spare_path(name))
-            except (BundleError, FileNotFoundError):
-                raise damage from None
+                self.pointer(name)
+            except BundleError as error:
+                if is_too_new(error):
+                    raise
 
     def manifest(self, version: str) -> Manifest:
         try:

@@ -8,16 +8,15 @@ import zipfile
 import zlib
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Iterator
+from typing import IO, Iterator
 
 import msgspec
 
 from sdk.bundle.manifest import Blob, decode_manifest
-from sdk.bundle.seal import Seal
+from sdk.bundle.seal import Seal, decode_seal
 from sdk.bundle.signing import fingerprint
 from sdk.errors import BundleError, InputError, TrustError
 from sdk.files import replacing
-from sdk.formats import decode_versioned
 from sdk.limits import MAX_BUNDLE_FILES, MAX_MANIFEST_BYTES, MIB
 
 BUNDLE_SUFFIX = ".edge"
@@ -34,7 +33,7 @@ class Bundle:
         self._path = path
         self.manifest_bytes = self._read(_MANIFEST)
         self.version = Blob.of_bytes(self.manifest_bytes).sha256
-        self.seal = decode_versioned(self._read(_SEAL), Seal, 1, f"{path}'s seal", BundleError)
+        self.seal = decode_seal(self._read(_SEAL), f"{path}'s seal")
         self.signer = fingerprint(self.seal.signed.key)
         try:
             self.seal.verify(self.version, self.seal.fleet, [self.seal.signed.key])
@@ -49,7 +48,7 @@ class Bundle:
         destination = folder / blob.sha256
         digest, left = hashlib.sha256(), blob.size
         with _reading(self._path), replacing(destination) as out:
-            with self._archive.open(f"files/{blob.sha256}") as source:
+            with self._open(f"files/{blob.sha256}") as source:
                 while left and (block := source.read(min(left, MIB))):
                     digest.update(block)
                     left -= out.write(block)
@@ -57,8 +56,17 @@ class Bundle:
                 raise _damaged(self._path, f"file {blob.sha256[:8]} does not match its hash")
         return destination
 
+    def _open(self, name: str) -> IO[bytes]:
+        member = self._archive.getinfo(name)
+        # zipfile unpacks bzip2 and LZMA whole, so a few bytes of either could fill the memory.
+        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+            raise _damaged(self._path, f"its {name} has a compression other than deflate")
+        if not 0 <= member.header_offset < self._archive.start_dir:
+            raise _damaged(self._path, f"its {name} lies outside it")
+        return self._archive.open(member)
+
     def _read(self, name: str) -> bytes:
-        with _reading(self._path), self._archive.open(name) as file:
+        with _reading(self._path), self._open(name) as file:
             data = file.read(MAX_MANIFEST_BYTES + 1)
         if len(data) > MAX_MANIFEST_BYTES:
             raise _damaged(self._path, f"its {name} is over {MAX_MANIFEST_BYTES} bytes")
@@ -68,12 +76,16 @@ class Bundle:
 @contextmanager
 def open_bundle(path: Path) -> Iterator[Bundle]:
     try:
-        with _reading(path):
-            archive = zipfile.ZipFile(path)
+        file = path.open("rb")
     except OSError as cause:
         raise InputError(f"Cannot read {path}: {cause.strerror}. Check the path.") from cause
-    with archive:
-        yield Bundle(archive, path)
+    with file:
+        try:
+            archive = zipfile.ZipFile(file)
+        except (*_DAMAGE, OSError, ValueError, OverflowError) as cause:  # From a wild seek.
+            raise _damaged(path, str(cause)) from cause
+        with archive:
+            yield Bundle(archive, path)
 
 
 def write_bundle(path: Path, manifest_bytes: bytes, seal: Seal, files: Path) -> None:

@@ -7,7 +7,11 @@ from typing import Collection, Tuple
 from msgspec import Struct
 
 from sdk.bundle.signing import Scope, Signed, SigningKey
-from sdk.errors import TrustError
+from sdk.errors import BundleError, TrustError
+from sdk.formats import decode_versioned
+
+# A seal without a `format` has format 1, as a message does.
+SEAL_FORMAT = 1
 
 
 class Seal(Struct, frozen=True):
@@ -23,3 +27,7 @@ class Seal(Struct, frozen=True):
     def verify(self, version: str, fleet: str, trusted: Collection[str]) -> None:
         if self.signed.verified(Scope("bundle", fleet), trusted) != version.encode():
             raise TrustError("the bundle's signature is for another manifest")
+
+
+def decode_seal(data: bytes, subject: str) -> Seal:
+    return decode_versioned(data, Seal, SEAL_FORMAT, subject, BundleError)
