@@ -44,6 +44,12 @@ def fuse_for_static(model: ir.Model) -> dict[ir.Value, float]:
     floors = {each.source: floor for find, floor in kinds for each in find(model) if each.is_alone}
     for node in _nodes(model, "ReduceMean"):
         _restate_as_pool(node, edit)
+    for node in _nodes(model, "AveragePool"):
+        # Its int8 kernel refuses the attribute, even where that changes nothing.
+        if set(node.attributes.get_ints("dilations", ())) == {1}:
+            del node.attributes["dilations"]
+    for node in _nodes(model, "Gemm"):
+        _absorb_alpha(node, edit)
     for swish in _hard_swishes(model):
         _restate_with_clip(swish, edit)
     for node in _nodes(model, "Div"):
@@ -181,6 +187,14 @@ def _restate_as_pool(node: ir.Node, edit: Editor) -> None:
     if is_spatial and node.attributes.get_int("keepdims", 1) == 1:
         step = _Steps(node, edit)
         step.finish(step("GlobalAveragePool", data_of(node)))
+
+
+def _absorb_alpha(gemm: ir.Node, edit: Editor) -> None:
+    """In int8, ONNX Runtime 1.19 would multiply the bias by it too."""
+    alpha, weights = gemm.attributes.get_float("alpha", 1.0), constant_of(gemm.inputs[1])
+    if alpha != 1 and weights is not None:
+        edit.set_constant(gemm, 1, weights * np.float32(alpha))
+        del gemm.attributes["alpha"]
 
 
 def _absorb_factor(product: ir.Node, edit: Editor) -> None:

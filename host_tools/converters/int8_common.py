@@ -67,9 +67,12 @@ def load_float_model(path: Path) -> ir.Model:
 
 
 def has_weights(node: ir.Node) -> bool:
-    """Whether the node's second input is a float32 constant of two or more axes."""
+    """Whether the node's second input is a float32 constant that int8 kernels can take."""
     weights = node.inputs[1].const_value if len(node.inputs) > 1 and node.inputs[1] else None
-    return weights is not None and weights.dtype == ir.DataType.FLOAT and len(weights.shape) > 1
+    if weights is None or weights.dtype != ir.DataType.FLOAT:
+        return False
+    # The int8 product refuses a scale for each column of a stack of matrices.
+    return len(weights.shape) == 2 if node.op_type == "MatMul" else len(weights.shape) > 1
 
 
 def nothing_to_quantize(model: ir.Model, layers: str) -> NotApplicableError:

@@ -76,12 +76,13 @@ class DynamicInt8:
         note = f"outsized input channels of {len(self._bypasses)} layers stay in float"
         # The quantizer turns a Gemm into a MatMul of this name first.
         aliases = [f"{name}_MatMul" for name in in_float]
+        unfit = [n.name for n in model.graph if n.op_type == "MatMul" and not has_weights(n)]
         return quantize_file(
             quantization.quantize_dynamic,
             model,
             path,
             notes=(note,) if self._bypasses else (),
-            nodes_to_exclude=[*self._bypasses, *in_float, *aliases],
+            nodes_to_exclude=[*self._bypasses, *in_float, *aliases, *unfit],
             op_types_to_quantize=[*PRODUCTS],
             per_channel=True,
             reduce_range=self._seven_bits,

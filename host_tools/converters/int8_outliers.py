@@ -31,10 +31,11 @@ def bypass_outliers(model: ir.Model, samples: Sequence[Tensors], folder: Path) -
     peaks = channel_peaks(model, map(data_of, layers), samples, folder, axis=-1)
     edit = Editor(model)
     bypasses: list[ir.Node] = []
+    # Found first, since a bypass hands the layer's readers another tensor.
+    readers = {value: [node for node in layers if data_of(node) is value] for value in peaks}
     for value, found in peaks.items():
         if len(channels := _outliers(found)):
-            readers = [node for node in layers if data_of(node) is value]
-            bypasses += _bypass(edit, readers, channels)
+            bypasses += _bypass(edit, readers[value], channels)
     return bypasses
 
 

@@ -46,6 +46,19 @@ def results_of(node: ir.Node) -> list[ir.Value]:
     return list(node.outputs)
 
 
+def breaks_in_int8(node: ir.Node) -> bool:
+    """Whether ONNX Runtime, 1.19 or later, has an int8 kernel for it that fails or is wrong."""
+    given = node.attributes
+    if node.op_type == "AveragePool":
+        counts_overhang = given.get_int("ceil_mode") and given.get_int("count_include_pad")
+        return bool(counts_overhang) or "dilations" in given
+    return node.op_type == "Resize" and (
+        "axes" in given
+        or given.get_string("mode") == "cubic"
+        or given.get_string("coordinate_transformation_mode") == "tf_crop_and_resize"
+    )
+
+
 def _is_clamp(node: ir.Node) -> bool:
     return node.op_type == "Relu" or (node.op_type == "Clip" and scalar_of(operand(node, 1)) == 0)
 
@@ -56,7 +69,7 @@ def write_qdq(model: ir.Model, nodes: Collection[ir.Node], ranges: Ranges, top: 
     for node in [node for node in model.graph if node in nodes]:
         writer.quantize(node)
     for node in [node for node in model.graph if node not in nodes]:
-        if node.op_type in (*WEIGHTED, "ConvTranspose"):
+        if node.op_type in (*WEIGHTED, "ConvTranspose") or breaks_in_int8(node):
             writer.keep_float(node)
 
 
@@ -95,6 +108,11 @@ class _Writer:
         if data_of(layer) in self._range and any(r.op_type == "QuantizeLinear" for r in readers):
             copy = self._editor.before(layer, "Sum", [data_of(layer)], f"{layer.name}_in_float")
             layer.replace_input_with(0, copy)
+        if layer.op_type == "Resize" and (data := data_of(layer)).const_value is None:
+            # It also turns channels last, which such a Resize fails on, but not past a Reshape.
+            shape = self._editor.before(layer, "Shape", [data], f"{layer.name}_shape")
+            same = self._editor.before(layer, "Reshape", [data, shape], f"{layer.name}_as_is")
+            layer.replace_input_with(0, same)
 
     def _read(self, value: ir.Value, reader: ir.Node) -> ir.Value:
         if value in self._range:

@@ -1,5 +1,6 @@
 """A model that has been calibrated once, and can be written in int8 with any layers in float."""
 
+import contextlib
 import copy
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Self
 
 import onnx_ir as ir
 
-from host_tools.converters.base import Converted
+from host_tools.converters.base import Converted, NotApplicableError
 from host_tools.converters.fusions import fuse_for_static
 from host_tools.converters.int8_balance import balance_channels
 from host_tools.converters.int8_common import (
@@ -18,9 +19,17 @@ from host_tools.converters.int8_common import (
 )
 from host_tools.converters.int8_edits import Editor, data_of, is_gate
 from host_tools.converters.int8_probe import watch
-from host_tools.converters.int8_qdq import MOVERS, WEIGHTED, activations_of, results_of, write_qdq
+from host_tools.converters.int8_qdq import (
+    MOVERS,
+    WEIGHTED,
+    activations_of,
+    breaks_in_int8,
+    results_of,
+    write_qdq,
+)
 from host_tools.converters.int8_ranges import Range, Ranges, clipped_ranges
 from host_tools.converters.int8_rounding import Rounding
+from host_tools.converters.opsets import lower_opset, opset_of
 from sdk.interface import Tensors
 
 # Operators with int8 kernels, worth keeping in int8 on the way from one convolution to the next.
@@ -79,6 +88,10 @@ class StaticInt8:
         layers = [node for node in weighted_layers(model) if node.name not in in_float]
         self.rounded.apply(layers)
         write_qdq(model, {*layers, *_joints(model.graph, layers)}, self.ranges, self._top)
+        if opset_of(model) == 21 and any(node.op_type == "MatMul" for node in layers):
+            # ONNX Runtime 1.19 reads this opset, but lacks the QLinearMatMul that it fuses into.
+            with contextlib.suppress(NotApplicableError):
+                lower_opset(model, 20)
         return save_tidily(model, path)
 
     def imitate(self, layer: ir.Node, edit: Editor) -> list[ir.Node]:
@@ -117,7 +130,8 @@ def _on_the_way(graph: ir.Graph, layers: Collection[ir.Node]) -> list[ir.Node]:
 
 def _has_kernel(node: ir.Node) -> bool:
     is_float = all(value.dtype == ir.DataType.FLOAT for value in node.outputs)
-    return node.op_type in BETWEEN_CONVOLUTIONS - {"Relu", "Clip"} and is_float and not node.domain
+    is_listed = node.op_type in BETWEEN_CONVOLUTIONS - {"Relu", "Clip"} and not node.domain
+    return is_listed and is_float and not breaks_in_int8(node)
 
 
 def _joints(graph: ir.Graph, layers: Collection[ir.Node]) -> set[ir.Node]:

@@ -84,6 +84,8 @@ class Scorer:
         found = drop(self._expected, answers, criteria)
         if found is None or (found[1].interval and found[1].interval[1] <= criteria.max_drop):
             return True
+        if criteria.head and not criteria.head.classes:  # A list's rows do not pair up by place.
+            return found[1].value <= criteria.max_drop / _STRESS**2
         # Few samples seldom prove that, so see whether larger errors are within the limit too.
         # Each counts twice, once mirrored, as it could as well have gone the other way.
         if criteria.labels is not None:

@@ -153,3 +153,57 @@ def test_other_calibrators_give_up_only_rare_extremes():
     samples = [{"t": values}] + [{"t": values[:-1]}] * 9
     for ranges in clipped_ranges({"t": Range().including(values)}, samples).values():
         assert ranges["t"].low == 0 and 3.5 < ranges["t"].high < 7
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        "AveragePool <kernel_shape = [2,2], dilations = [1,1]> (a)",
+        "AveragePool <kernel_shape = [2,2], dilations = [2,2]> (a)",
+        "AveragePool <kernel_shape = [3,3], strides = [2,2], ceil_mode = 1, count_include_pad = 1>"
+        " (a)",
+        "Resize <axes = [2,3]> (a, , twice)",
+    ],
+)
+def test_what_breaks_in_int8_kernels_is_kept_from_them(tmp_path, middle):
+    text = f"""g (float[1,4,8,8] x) => (float[1,4,?,?] y) {{
+        a = Conv(x, w)  b = {middle}  y = Conv(b, w)
+    }}"""
+    twice = np.full(2, 2, "f")
+    path = models.save(tmp_path / "m.onnx", text, 19, 9, w=normal(4, 4, 1, 1), twice=twice)
+    feeds = [{"x": x} for x in normal(8, 1, 4, 8, 8, seed=1)]
+    assert snr(path, int8.to_static_int8(source(path, feeds)).path, feeds) > 25
+
+
+def test_static_int8_avoids_what_onnx_runtime_1_19_gets_wrong(tmp_path):
+    text = """g (float[1,4,4,4] x) => (float[1,8] y) {
+        a = Conv(x, u)  b = Resize <mode = "cubic"> (a, , scales)  c = Conv(b, u)
+        d = Flatten(c)  e = MatMul(d, v)  y = Gemm <alpha = 0.5> (e, w, bias)
+    }"""
+    constants = {"u": normal(4, 4, 1, 1), "v": normal(256, 8), "w": normal(8, 8), "bias": normal(8)}
+    scales = np.array([1, 1, 2, 2], "f")
+    path = models.save(tmp_path / "m.onnx", text, 21, 10, scales=scales, **constants)
+    feeds = [{"x": x} for x in normal(8, 1, 4, 4, 4, seed=1)]
+    model = load_model(int8.to_static_int8(source(path, feeds)).path)
+    nodes = {node.op_type: node for node in model.graph}
+    assert model.opset_imports[""] == 20 and "alpha" not in nodes["Gemm"].attributes
+    assert nodes["Resize"].inputs[0].producer().op_type == "Reshape"
+    assert snr(path, model, feeds) > 25
+
+
+@pytest.mark.parametrize("convert", [int8.to_static_int8, int8_dynamic.to_dynamic_int8])
+def test_a_stack_of_matrices_stays_in_float(tmp_path, convert):
+    text = "g (float[4,8,8] x) => (float[4,8,8] y) { a = MatMul(x, w)  y = MatMul(a, stack) }"
+    path = models.save(tmp_path / "m.onnx", text, w=normal(8, 8), stack=normal(4, 8, 8, seed=1))
+    feeds = [{"x": x} for x in normal(8, 4, 8, 8, seed=2)]
+    assert 25 < snr(path, convert(source(path, feeds)).path, feeds) < 60
+
+
+def test_outsized_channels_go_around_two_products_in_a_row(tmp_path):
+    sizes = np.where(np.arange(64) == 3, 200, 1).astype("f")
+    text = "g (float[N,64] x) => (float[N,16] y) { a = MatMul(x, v)  y = MatMul(a, w) }"
+    v, w = normal(64, 64) / sizes[:, None] * sizes, normal(64, 16, seed=1) / sizes[:, None]
+    model = load_float_model(path := models.save(tmp_path / "m.onnx", text, v=v, w=w))
+    feeds = [{"x": x * sizes} for x in normal(20, 4, 64, seed=2)]
+    assert len(bypass_outliers(model, feeds, tmp_path)) == 2
+    assert snr(path, model, feeds) > 100

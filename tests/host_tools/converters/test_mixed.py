@@ -6,13 +6,15 @@ from host_tools.builder.options import BuildOptions
 from host_tools.builder.pipeline import build_files
 from host_tools.builder.samples import Samples
 from host_tools.converters import int8, int8_dynamic
-from host_tools.converters.base import Rehearsal, Source
+from host_tools.converters.base import Converted, Rehearsal, Source
 from host_tools.converters.int8_balance import balance_channels
 from host_tools.converters.int8_common import load_float_model
 from host_tools.converters.mixed import to_mixed
+from host_tools.converters.mixed_score import Scorer
 from host_tools.graph.loading import load_model
 from host_tools.targets import TARGETS
 from sdk.accuracy.check import Criteria, judge
+from sdk.accuracy.heads import Head, Table
 from sdk.runtimes.base import Launch
 from tests.host_tools.builder import models
 from tests.host_tools.builder.models import normal
@@ -161,3 +163,14 @@ def test_a_build_is_rescued_and_the_judging_samples_never_steer(tmp_path):
     samples[judging] *= 0.5
     second = build("second", variants=["onnx-mixed"]).variant("onnx-mixed")
     assert second.file == rescued.file and second.accuracy != rescued.accuracy
+
+
+def test_a_list_of_boxes_is_scored_whatever_its_order_and_length(tmp_path):
+    """The candidate reverses each list, and drops the last row, which is empty."""
+    text = "g (float[1,3,6] x) => (float[1,2,6] y) { y = Gather <axis = 1> (x, rows) }"
+    candidate = models.save(tmp_path / "m.onnx", text, rows=np.array([1, 0]))
+    boxes = np.array([[[10, 10, 50, 50, 0.9, 2], [90, 90, 160, 150, 0.6, 0], [0] * 6]], "f")
+    launch = Launch(path="", runtime="onnxruntime", provider="cpu", threads=1)
+    criteria = Criteria(head=Head(Table("y", columns_first=False), corners=True, classes=0))
+    scorer = Scorer(Rehearsal(launch, [{"y": boxes}] * 4, criteria), [{"x": boxes}] * 4, slice(4))
+    assert scorer.score(Converted(candidate)).passes
