@@ -110,9 +110,11 @@ def _open_variant(path: Path, name: str | None, folder: Path) -> Form:
     )
     bound = Converted(file, None, variant.input_bindings, variant.output_bindings)
     launch = launch_on_host(original, bound, backend.runtime, find_target(manifest.target))
+    # The file of onnx-bf16 is that of onnx-fp32, and only its launch has the precision.
+    launch = replace(launch, provider=backend.provider, precision=variant.precision)
     return Form(
         "tflite" if backend.runtime == "litert" else "onnx",
-        replace(launch, provider=backend.provider, outputs=interface.outputs),
+        replace(launch, outputs=interface.outputs),
         judged,
         variant.precision,
         interface.preparation,

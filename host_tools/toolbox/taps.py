@@ -44,6 +44,11 @@ def tap(form: Form, path: Path) -> Tapped:
             "The Edge TPU does not show its inner tensors, so --layers cannot work. "
             "Give the int8 file that it was compiled from."
         )
+    if form.launch.runtime == "openvino":
+        raise InputError(
+            "OpenVINO does not show its inner tensors, so --layers cannot work for bf16. "
+            "Leave --layers out."
+        )
     return _tap_onnx(form) if form.format == "onnx" else _tap_tflite(form, path)
 
 

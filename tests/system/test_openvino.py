@@ -10,9 +10,10 @@ import pytest
 from msgspec.structs import replace
 
 from agent.store_writer import StoreWriter
+from host_tools.toolbox.comparison import compare
 from sdk.bundle.archive import open_bundle
 from sdk.children import call_in_child
-from sdk.errors import UnavailableError
+from sdk.errors import InputError, UnavailableError
 from sdk.hardware.board import read_board
 from sdk.interface import TensorSpec
 from sdk.race_results import Race
@@ -171,6 +172,12 @@ def test_bf16_is_checked_in_full_on_the_host_before_it_races(tmp_path, monkeypat
         plain, lowered = map(opened.manifest.variant, ("onnx-fp32", "onnx-bf16"))
     assert (lowered.file, lowered.precision) == (plain.file, "bf16")
     assert lowered.accuracy.verdict == "passed" and lowered.accuracy.samples > 1000
+
+    asked.unlink()
+    edge("compare", model, f"{bundle}:onnx-bf16")
+    assert set(asked.read_text().split()) == {"bf16"}
+    with pytest.raises(InputError, match="--layers cannot work for bf16"):
+        compare(model, f"{bundle}:onnx-bf16", layers=True)
 
     [device] = edge_json("deploy", bundle, "--max-threads", 1)["devices"]
     [raced] = [each for each in device["candidates"] if each["variant"] == "onnx-bf16"]
