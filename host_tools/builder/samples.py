@@ -23,6 +23,8 @@ SYNTHETIC_SAMPLES = 8
 # Ranges settle within about this many; every further sample is worth more as a judge.
 MAX_CALIBRATION_SAMPLES = 128
 _CALIBRATION_SHARE = 0.25
+# What full white becomes when a 16-bit file holds 14-bit data.
+_DARK = 64
 
 
 @dataclass(frozen=True)
@@ -83,11 +85,17 @@ def _write_feeds(
     """The feeds, the label of each, and notes."""
     labels: list[Any] = []
     notes: list[str] = []
+    peaks: list[int] = []
 
     def batches() -> Iterator[Tensors]:
         waiting: list[tuple[Tensors, Any]] = []
         for row in rows:
             waiting.append((_fit(row, interface), row.label))
+            peaks.extend(
+                int(row.arrays[spec.name].max())
+                for spec in interface.inputs
+                if is_pixels(row.arrays[spec.name], spec, interface.preparation)
+            )
             size = _rows_in_a_batch(waiting[0][0], interface.inputs)
             if len(waiting) == size:
                 labels.append(row.label if size == 1 else [label for _, label in waiting])
@@ -99,7 +107,12 @@ def _write_feeds(
             notes.append(f"the last {len(waiting)} samples do not fill a batch, and are not used")
 
     file = TensorFile.write(path, batches())
-    if interface.preparation is not None:
+    if peaks and max(peaks) <= _DARK:
+        notes.append(
+            f"no pixel of the images is above {max(peaks)} of 255; if they hold 10 to 14 bits in "
+            "16-bit files, scale them as the app scales its frames"
+        )
+    elif interface.preparation is not None:
         notes += _range_warning(file, interface.preparation)
     return file, labels, notes
 

@@ -41,7 +41,8 @@ def _libraries() -> list[str]:
     # Not `sys.path`, to which some libraries add folders of their own as they load.
     added = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     folders = filter(None, (*added, *site.getsitepackages(), site.getusersitepackages()))
-    return sorted({path.name for folder in folders for path in Path(folder).glob("*.dist-info")})
+    # Debian's and some of conda's packages have an .egg-info in place of a .dist-info.
+    return sorted({path.name for folder in folders for path in Path(folder).glob("*.*-info")})
 
 
 @cache

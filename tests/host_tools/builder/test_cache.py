@@ -237,8 +237,9 @@ def test_other_code_libraries_or_processors_make_another_toolchain(tmp_path, mon
     os.utime(converter, (0, 0))
     assert toolchain.toolchain_digest() is None
     digests.append(digest_in_a_new_process())
-    (tmp_path / "onnx-99.dist-info").mkdir()
-    digests.append(digest_in_a_new_process())
+    for record in ("onnx-99.dist-info", "Pillow-99.egg-info"):
+        (tmp_path / record).mkdir()
+        digests.append(digest_in_a_new_process())
     monkeypatch.setattr(toolchain, "_processor", lambda: ("another",))
     digests.append(digest_in_a_new_process())
-    assert digests[0] == digests[1] and len(set(digests)) == 4
+    assert digests[0] == digests[1] and len(set(digests)) == 5

@@ -123,6 +123,15 @@ def test_pictures_of_every_kind_give_the_same_pixels(load, tmp_path):
         load(tmp_path, **PLAIN)
 
 
+def test_twelve_bits_in_a_16_bit_picture_get_a_warning(load, tmp_path):
+    ramp = np.linspace(0, 4095, 48).astype(np.uint16).reshape(8, 6)
+    Image.fromarray(ramp).save(tmp_path / "a.png")
+    [note] = load(tmp_path, **PLAIN).notes
+    assert "above 16 of 255" in note
+    Image.fromarray(ramp * 16).save(tmp_path / "b.png")
+    assert not load(tmp_path, **PLAIN).notes
+
+
 @pytest.mark.parametrize(
     ("folders", "names", "labels"),
     [
