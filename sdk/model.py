@@ -143,7 +143,7 @@ class Model:
 
     @property
     def provider(self) -> str:
-        """What it runs on: "cpu", "cuda", "tensorrt" or "edgetpu"."""
+        """What it runs on, such as "cpu", "cuda", "tensorrt" or "edgetpu"."""
         return self._source.loaded.launch.provider
 
     @property
