@@ -118,6 +118,11 @@ def _read_proto(source: ModelSource, label: str) -> onnx.ModelProto:
     try:
         proto.ParseFromString(data)
     except DecodeError as cause:
+        if "MaxDepth" in str(cause):
+            raise InputError(
+                f"{label} nests If, Loop or Scan about 30 deep or more, which protobuf cannot "
+                "read. Export it with fewer levels."
+            ) from cause
         raise InputError(
             f"{label} is not an ONNX model, or is truncated. Export or download it again."
         ) from cause

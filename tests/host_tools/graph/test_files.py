@@ -239,3 +239,12 @@ def test_synthetic_inputs_repeat_and_suit_their_names():
     assert not np.array_equal(first["input_ids"], second["input_ids"])
     assert first["attention_mask"].all() and not first["token_type_ids"].any()
     assert (first["image"].shape, first["sr"].shape, first["sr"]) == ((1, 64, 64, 3), (), 16000)
+
+
+def test_a_model_nested_too_deeply_is_not_called_truncated():
+    proto = onnx.ModelProto(ir_version=8)
+    graph = proto.graph
+    for _ in range(40):
+        graph = graph.node.add(op_type="If").attribute.add(name="then_branch").g
+    with pytest.raises(InputError, match="fewer levels"):
+        load_model(proto.SerializeToString())
