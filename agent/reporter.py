@@ -29,6 +29,7 @@ class Reporter:
         self._report = Report((starts, 0), VERSION, read_board())
         self._published = False
         self.activity: Activity | None = None
+        self._activity_sent: Activity | None = None
         self._activity_due = 0.0
 
     @property
@@ -50,7 +51,7 @@ class Reporter:
 
     def say_again(self) -> None:
         """Publish afresh, as when the broker may have lost what it retained."""
-        self._published, self.activity = False, None
+        self._published, self._activity_sent = False, None
 
     def publish(self) -> None:
         if self._published or not self._uplink.connected:
@@ -63,15 +64,18 @@ class Reporter:
     def show_work(self, assignment: Assignment, job: Job) -> None:
         entry, received = assignment.entry, assignment.bytes_received + job.bytes_received
         activity = Activity(entry.model, entry.sequence, one_line(job.activity), received)
-        if job.activity and activity != self.activity and time.monotonic() >= self._activity_due:
-            self.activity, self._activity_due = activity, time.monotonic() + _ACTIVITY_SECONDS
+        if not job.activity:
+            return
+        self.activity = activity
+        if activity != self._activity_sent and time.monotonic() >= self._activity_due:
+            self._activity_sent, self._activity_due = activity, time.monotonic() + _ACTIVITY_SECONDS
             self._uplink.send(Channel.PROGRESS, activity)
 
     def end_work(self) -> None:
         """An empty activity: a retry that ends as the last one did changes no report."""
         if self.activity is not None:
             self._uplink.send(Channel.PROGRESS, replace(self.activity, text=""))
-            self.activity = None
+            self.activity = self._activity_sent = None
 
     def _publish_abridged(self) -> None:
         try:

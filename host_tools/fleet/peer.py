@@ -76,7 +76,10 @@ class Peer:
             if report != self.report and not vouched:
                 self._doubted = report
                 raise TrustError(f"a report of '{self.device.name}' is older than its last")
-        self.report, self.activity, self._doubted = report, None, None
+        # A hello tells what the device has been doing since the report that it names.
+        if self.hello is None or self.hello.counter != report.counter:
+            self.activity = None
+        self.report, self._doubted = report, None
         self.learn((each.entry for each in report.models.values() if each.entry), trust)
 
     def take_hello(self, hello: Hello, trust: Trust) -> None:

@@ -96,9 +96,12 @@ class Mosquitto:
         """Have it read its rules and revocation list again. False if it does not respond."""
         with self._changed:
             before = self._reloads
-            if sys.platform != "win32":
-                self._process.send_signal(signal.SIGHUP)
-            self._changed.wait_for(lambda: self._reloads > before or self._ended, _PATIENCE_SECONDS)
+            # It loses a signal that comes while it is still busy with the last reload.
+            for _ in range(_PATIENCE_SECONDS):
+                if sys.platform != "win32":
+                    self._process.send_signal(signal.SIGHUP)
+                if self._changed.wait_for(lambda: self._reloads > before or self._ended, 1):
+                    break
             return self._reloads > before
 
     def clients(self) -> dict[str, str]:
