@@ -1,6 +1,7 @@
 """Keeps the hub's own Mosquitto running, with the rules and revocations of the moment."""
 
 import logging
+import math
 import os
 import sys
 import time
@@ -24,6 +25,7 @@ from sdk.protocol.broker import Broker
 
 log = logging.getLogger("edgeship")
 
+_HANDSHAKE_SECONDS = 5
 _LONGEST_PAUSE_SECONDS = 30
 _SETTINGS = f"""\
 certfile server.pem
@@ -58,7 +60,7 @@ class Gate:
         self._program = find_mosquitto(settings.program)
         self._broker, self._folder, self._rules = broker, folder, rules
         self._authority = broker.inlined().ca or ""
-        self._revocations = -1
+        self._revocations, self._sweep_at = -1, math.inf
         self._failures, self._start_at = 0, 0.0
         folder.mkdir(mode=0o700, exist_ok=True)
         self._write_files(settings)
@@ -81,7 +83,14 @@ class Gate:
         """Refuse the handshake of those on the list, if it is the authority's and newer."""
         if self._keep_revocations(revocation_list):
             # One that was cut may have connected again before the list came.
-            self._reload(cutting=lambda login: login not in self._rules)
+            self._reload(cutting=self._has_no_rights)
+            self._sweep_at = time.monotonic() + _HANDSHAKE_SECONDS
+
+    def sweep(self) -> None:
+        """Cut those whose handshake was under way when the last revocation list came."""
+        if time.monotonic() >= self._sweep_at:
+            self._sweep_at = math.inf
+            self._cut_all(self._has_no_rights)
 
     @property
     def needs_restart(self) -> bool:
@@ -110,6 +119,12 @@ class Gate:
         if not self._mosquitto.reload():
             self._mosquitto.stop()  # Old rules must not stay in force. It starts with the new.
             return
+        self._cut_all(cutting)
+
+    def _has_no_rights(self, login: str) -> bool:
+        return login not in self._rules
+
+    def _cut_all(self, cutting: Callable[[str], bool]) -> None:
         for client, login in self._mosquitto.clients().items():
             if cutting(login):
                 self._cutter.submit(self._cut, client)

@@ -181,6 +181,7 @@ class _Hub:
                 log_refusal(error)
         if changed:
             gate.admit(self._rules())
+        gate.sweep()
 
     def _follow(self) -> None:
         peers = self.session.peers
