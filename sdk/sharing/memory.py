@@ -114,7 +114,7 @@ class Exchange:
             content = self._theirs[where.offset : where.offset + where.size]
             texts = msgspec.json.decode(content, type=Tuple[str, ...])
             return np.array(texts, object).reshape(where.shape)
-        if not where.dtype.isalnum():
+        if not (where.dtype.isalnum() and where.dtype[0].isalpha()):  # numpy evaluates a count.
             raise ValueError(f"{where.name!r} has no known type")
         dtype = np.dtype(where.dtype)
         if dtype.kind not in "biufc" or math.prod(where.shape) * dtype.itemsize != where.size:

@@ -158,3 +158,8 @@ def test_every_type_of_tensor_crosses_unchanged():
     assert list(found) == list(tensors)
     for name, tensor in tensors.items():
         np.testing.assert_array_equal(found[name], tensor, strict=True)
+
+
+def test_a_type_that_numpy_would_evaluate_is_refused():
+    with pytest.raises(InputError, match="no known type"):
+        Exchange(None).read((Placed("x", "08", (0,), 0, 0),), None)
