@@ -23,6 +23,10 @@ def parse_settings(text: str, newest: int) -> dict[str, Any]:
         settings = _lower_keys(tomllib.loads(text))
     except tomllib.TOMLDecodeError as cause:
         raise InputError(f"{cause}. Correct that setting.") from cause
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as cause:
+        raise InputError("A value is too long or too deeply nested. Correct it.") from cause
     if isinstance(found := settings.get("format"), int) and found > newest:
         raise InputError(
             f"It has format {found}, and this edgeship reads up to {newest}. Upgrade edgeship."

@@ -41,6 +41,7 @@ def test_the_store_is_the_files_or_else_the_environments(path, monkeypatch):
         ("call_limit =", "call_limt =", "Did you mean 'call_limit'"),
         ("= 120", '= "soon"', "call_limit"),
         ("format = 1", "format = 2", "Upgrade"),
+        pytest.param("= 120", "= " + "[" * 5000, "nested", id="nesting"),
         ('b"', '"', "64 hexadecimal"),
         ("mqtts", "mqtt", "allow_plaintext"),
         ("mqtts://", "mqtts://me:sesame@", "may not hold"),

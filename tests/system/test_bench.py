@@ -11,7 +11,7 @@ from host_tools.benching.benchmark import bench
 from host_tools.benching.runs import bench_history
 from host_tools.fleet.devices import find_device
 from host_tools.fleet.routes import connect
-from sdk.errors import InputError, LinkError
+from sdk.errors import InputError
 from tests.bundles import X, scaler
 from tests.doubles import coral, jetson
 from tests.processes import eventually
@@ -120,16 +120,9 @@ def test_a_long_benchmark_outlasts_the_agents_session(rig):
     with connect(rig.fleet, [find_device(rig.fleet, "cam-1")], print) as session:
         peer = session.peers["cam-1"]
         first = peer.hello.session
-
-        def ask(timeout):
-            return session.ask(peer, "logs", list[str], timeout, lines=1)
-
-        for _ in range(1025):
-            ask(90)
-        with pytest.raises(LinkError):
-            ask(0.1)
-        assert session.wait(lambda: peer.hello.session != first, 90)
-        assert ask(90)
+        for _ in range(1026):  # One more than a session of the agent answers.
+            assert session.ask(peer, "logs", list[str], 90, lines=1)
+        assert peer.hello.session != first
 
 
 @pytest.mark.full
