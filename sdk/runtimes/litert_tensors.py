@@ -38,7 +38,7 @@ class Port:
         elif array.dtype != self._stored and self.spec.dtype != "str":
             array = self._cast(array)
         if self._axes is not None:
-            array = array.transpose(self._axes)
+            array = _interleaved(array.transpose(self._axes))
         if array.ndim == 0:
             return array.reshape([1] * len(self._sizes))
         if array.shape != self._sizes and not self._allows(array.shape):
@@ -84,6 +84,16 @@ class Port:
                 "TFLite file takes. Deploy an ONNX variant for such values."
             )
         return cast
+
+
+def _interleaved(array: Array) -> Array:
+    """numpy copies along the last axis, which is slow when that holds only an image's channels."""
+    if array.flags.c_contiguous or array.shape[-1] > 4:
+        return array
+    packed = np.empty(array.shape, array.dtype)
+    for channel in range(array.shape[-1]):
+        packed[..., channel] = array[..., channel]
+    return packed
 
 
 def own_spec(name: str, details: Mapping[str, Any]) -> TensorSpec:
