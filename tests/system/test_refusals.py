@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from paho.mqtt import publish
 
 import host_tools
-from host_tools.fleet.shelf import Shelf
+from host_tools.fleet.supply.shelf import Shelf
 from sdk.bundle.signing import SigningKey
 from sdk.protocol import wire
 from sdk.protocol.link import Link, Received
@@ -88,15 +88,16 @@ def test_a_device_rejects_a_bundle_that_a_trusted_key_did_not_sign(rig, agent, m
 
 def test_a_file_that_differs_from_its_manifest_is_rejected(rig, agent, monkeypatch):
     deploy(rig.bundle(2))
-    catalog = Shelf.catalog
+    put = Shelf.put
 
-    def swap_file_first(shelf, version, *arguments):
+    def put_then_damage(shelf, *arguments):
+        version = put(shelf, *arguments)
         [variant] = shelf.manifest(version).variants
         path = rig.fleet.folder / "versions" / version / variant.file.sha256
         path.write_bytes(path.read_bytes()[::-1])
-        return catalog(shelf, version, *arguments)
+        return version
 
-    monkeypatch.setattr(Shelf, "catalog", swap_file_first)
+    monkeypatch.setattr(Shelf, "put", put_then_damage)
     outcome = deploy(rig.bundle(3))
     assert (outcome.state, factor_served()) == ("rejected", 2)
     assert "does not match its hash" in outcome.reason
