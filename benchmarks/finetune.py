@@ -19,8 +19,8 @@ from benchmarks.models import EXAMPLES
 from benchmarks.models_cache import cached
 from benchmarks.report import Row, at_least, at_most, print_report, time_interleaved
 from host_tools.converters.base import Source
-from host_tools.converters.int8 import to_static_int8
-from host_tools.fleet.spans import matching_spans
+from host_tools.converters.int8.static import to_static_int8
+from host_tools.fleet.supply.spans import matching_spans
 from host_tools.graph.loading import load_model
 from host_tools.graph.specs import input_specs, output_specs
 from host_tools.targets import TARGETS

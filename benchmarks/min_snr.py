@@ -13,7 +13,7 @@ import numpy as np
 import onnx_ir as ir
 
 from benchmarks.models import MODELS
-from host_tools.converters.int8_common import has_weights, load_float_model
+from host_tools.converters.int8.readying import has_weights, load_float_model
 from host_tools.graph.saving import save_model
 from sdk.accuracy.check import DEFAULT_MAX_DROP
 from sdk.accuracy.golden import worst_snr

@@ -12,9 +12,9 @@ import onnxruntime
 from onnxruntime import quantization
 
 from benchmarks.models import Workload
-from host_tools.converters.tflite_environment import run_worker
-from host_tools.converters.tflite_graph import Graph
-from host_tools.converters.tflite_rewrites import tidy
+from host_tools.converters.tflite.environment import run_worker
+from host_tools.converters.tflite.graph import Graph
+from host_tools.converters.tflite.rewrites import tidy
 from sdk.children import ignore_progress
 from sdk.interface import Array, Tensors
 

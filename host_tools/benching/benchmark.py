@@ -15,9 +15,9 @@ from host_tools.benching.files import prepare_bundle, prepare_file
 from host_tools.benching.runs import Benchmark, BenchRun, keep_runs, label_of
 from host_tools.builder.options import BuildOptions, PathLike
 from host_tools.fleet.bundles import shelve_bundle, shelve_model
+from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.routes import connect
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
 from host_tools.toolbox.options import SampleKeywords
 from sdk.bench.results import Sweep

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec.structs import replace
 
-from host_tools.fleet.peer import Peer
-from host_tools.fleet.session import Session
+from host_tools.fleet.connection.peer import Peer
+from host_tools.fleet.connection.session import Session
 from sdk.bench.results import Order, Outcome, Sweep, Timing
 from sdk.bundle.manifest import Blob
 from sdk.children import Progress

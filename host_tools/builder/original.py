@@ -85,7 +85,7 @@ def _is_tflite(path: Path) -> bool:
 
 
 def _open_tflite(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> Original:
-    from host_tools.converters.tflite_file import describe
+    from host_tools.converters.tflite.interface import describe
 
     if shapes:
         raise InputError("--shape cannot change a ready-made TFLite model. Leave it out.")

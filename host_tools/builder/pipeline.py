@@ -171,7 +171,7 @@ def _tool_versions(original: Original, variants: tuple[Variant, ...]) -> dict[st
     versions = {"edgeship": VERSION}
     runtimes = {original.runtime, *(RECIPES[variant.name].runtime for variant in variants)}
     if "litert" in runtimes - {original.runtime}:
-        from host_tools.converters.tflite_environment import CONVERTER
+        from host_tools.converters.tflite.environment import CONVERTER
 
         tool, _, version = CONVERTER.partition("==")
         versions[tool] = version

@@ -14,8 +14,8 @@ from host_tools.cli.race_view import describe_latency, describe_placement
 from host_tools.fleet.bundles import Build, BuiltBundle, VariantSummary
 from host_tools.fleet.delivery import DeviceOutcome
 from host_tools.fleet.deployment import Deployment
-from host_tools.fleet.rollout import Rollout
-from host_tools.fleet.supply import Shipment
+from host_tools.fleet.rollout.conductor import Rollout
+from host_tools.fleet.supply.supplier import Shipment
 from host_tools.fleet.withdrawal import Withdrawal
 from sdk.bundle.manifest import Accuracy
 from sdk.interface import Interface, format_shape

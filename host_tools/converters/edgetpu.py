@@ -10,9 +10,9 @@ from pathlib import Path
 
 from host_tools.converters.base import Converted, NotApplicableError, Source
 from host_tools.converters.edgetpu_check import Unmapped, unmapped_operators
-from host_tools.converters.tflite_binding import INT8_TOLERANCE, bind
-from host_tools.converters.tflite_file import describe
-from host_tools.converters.tflite_graph import Graph, tally
+from host_tools.converters.tflite.binding import INT8_TOLERANCE, bind
+from host_tools.converters.tflite.graph import Graph, tally
+from host_tools.converters.tflite.interface import describe
 from sdk.bundle.manifest import Binding
 from sdk.errors import ConversionError, InputError
 from sdk.interface import TensorSpec

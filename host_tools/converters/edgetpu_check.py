@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from host_tools.converters.tflite_graph import Graph, Operator
+from host_tools.converters.tflite.graph import Graph, Operator
 from sdk.runtimes.litert_edgetpu import CUSTOM_OPERATOR
 
 # The operators that map, by the newest version that TFLite had when the compiler was released.

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from host_tools.converters.base import Converted, Source
 from host_tools.converters.fp16 import to_fp16
-from host_tools.converters.int8_symmetric import to_symmetric_int8
+from host_tools.converters.int8.symmetric import to_symmetric_int8
 from host_tools.converters.opsets import lowest_precision
 from host_tools.graph.loading import load_model
 from host_tools.graph.specs import input_specs, output_specs

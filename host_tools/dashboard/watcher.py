@@ -10,14 +10,14 @@ import msgspec
 
 from host_tools.dashboard.board import Board, Card, Source
 from host_tools.dashboard.rows import device_row
+from host_tools.fleet.connection.peer import Peer
+from host_tools.fleet.connection.session import Session
 from host_tools.fleet.devices import Device, all_devices
 from host_tools.fleet.directory import Follower
 from host_tools.fleet.history import History, open_history
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.key_secret import secret_in_environment
 from host_tools.fleet.monitoring import ModelStatus, device_status
-from host_tools.fleet.peer import Peer
-from host_tools.fleet.session import Session
 from sdk.bundle.manifest import short
 from sdk.errors import EdgeError
 from sdk.hardware.sensors import Sensors

@@ -21,13 +21,13 @@ from host_tools.enrolment.offers import (
 from host_tools.enrolment.register import EnrolledDevice, summary
 from host_tools.enrolment.remote import AskPassword, run_installer
 from host_tools.enrolment.welcome import Due, GivenModel
+from host_tools.fleet.connection.peer import Peer
+from host_tools.fleet.connection.routes import connect
+from host_tools.fleet.connection.session import Session
+from host_tools.fleet.connection.ssh import Ssh, check_destination
+from host_tools.fleet.connection.tunnel import DEVICE_PORT
 from host_tools.fleet.devices import Device, SshAccess, all_devices, read_device, register
 from host_tools.fleet.home import PRIVATE, Fleet
-from host_tools.fleet.peer import Peer
-from host_tools.fleet.routes import connect
-from host_tools.fleet.session import Session
-from host_tools.fleet.ssh import Ssh, check_destination
-from host_tools.fleet.tunnel import DEVICE_PORT
 from host_tools.hub.authority import revoke_certificate
 from sdk.bundle.signing import SigningKey
 from sdk.children import Progress, ignore_progress

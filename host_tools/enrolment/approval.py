@@ -6,13 +6,13 @@ from functools import partial
 
 from host_tools.enrolment.roll_call import Answer, Applicant, call_the_roll
 from host_tools.enrolment.welcome import DEFAULT_TIMEOUT, GivenModel, Welcome, welcome
+from host_tools.fleet.connection.line import Line
+from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.delivery import check_timeout
 from host_tools.fleet.devices import Device, all_devices, register_all
 from host_tools.fleet.directory import refresh, sync
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.line import Line
 from host_tools.fleet.orders import read_orders
-from host_tools.fleet.routes import connect
 from host_tools.fleet.standing import standing_entries
 from host_tools.hub.authority import issue_certificate, manages_broker, publish_revocations
 from sdk.children import Progress, ignore_progress

@@ -5,11 +5,11 @@ import secrets
 from dataclasses import dataclass
 from pathlib import Path
 
-from host_tools.fleet.blob_settings import blob_settings
 from host_tools.fleet.devices import all_devices
 from host_tools.fleet.directory import refresh, share
 from host_tools.fleet.home import KEPT_SECRET, OWNER, PRIVATE, Fleet, FleetFile
 from host_tools.fleet.key_secret import read_secret
+from host_tools.fleet.supply.blob_settings import blob_settings
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError, LinkError
 from sdk.files import write_atomically
@@ -70,7 +70,7 @@ def init(
         progress(f"trying {chosen.url}")
         _try(chosen, fleet.id)
     if store is not None and check:
-        from host_tools.fleet.blobs import try_blobs
+        from host_tools.fleet.supply.blobs import try_blobs
 
         try_blobs(store, progress)
     if chosen is not None or embedded:

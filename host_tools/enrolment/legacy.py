@@ -4,14 +4,14 @@ from collections.abc import Collection
 from contextlib import closing
 from dataclasses import dataclass
 
+from host_tools.fleet.connection.peer import Peer
+from host_tools.fleet.connection.session import Session
 from host_tools.fleet.delivery import leave, state_of
 from host_tools.fleet.devices import all_devices
 from host_tools.fleet.directory import sync
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.orders import read_orders
-from host_tools.fleet.peer import Peer
-from host_tools.fleet.session import Session
 from host_tools.fleet.standing import sign_order
 
 _PUBLISH_SECONDS = 60

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from host_tools.fleet.connection.tunnel import DEVICE_PORT
 from host_tools.fleet.devices import new_config
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.tunnel import DEVICE_PORT
 from host_tools.hub.authority import issue_certificate, login_for, manages_broker
 from host_tools.hub.certificates import Role
 from host_tools.targets import find_target

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from host_tools.enrolment.grants import share_revocation
+from host_tools.fleet.connection.line import Line
 from host_tools.fleet.devices import Device, all_devices, find_device, unregister
 from host_tools.fleet.directory import refresh
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.line import Line
 from host_tools.hub.authority import revoke_certificate
 from sdk.bundle.signing import fingerprint
 from sdk.errors import InputError, LinkError

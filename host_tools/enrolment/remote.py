@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
-from host_tools.fleet.ssh import MARK, Ssh
+from host_tools.fleet.connection.ssh import MARK, Ssh
 from sdk.children import Progress
 from sdk.errors import EdgeError, InputError
 from sdk.installation import Installation

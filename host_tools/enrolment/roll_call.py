@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from host_tools.enrolment.grants import live_grants
+from host_tools.fleet.connection.line import Line
 from host_tools.fleet.home import Fleet, log_refusal
-from host_tools.fleet.line import Line
 from sdk.errors import TrustError
 from sdk.protocol import wire
 from sdk.protocol.records import JOIN, Grant, JoinRequest, RollCall, joining_name

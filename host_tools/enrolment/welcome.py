@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from host_tools.fleet.connection.session import Session
 from host_tools.fleet.delivery import DeviceOutcome, follow, leave
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.orders import read_orders
-from host_tools.fleet.session import Session
 from host_tools.fleet.standing import standing_entries
-from host_tools.fleet.supply import Supply, hub_for
+from host_tools.fleet.supply.supplier import Supply, hub_for
 from sdk.bundle.manifest import short
 from sdk.children import Progress
 from sdk.errors import EdgeError

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from host_tools.builder.options import BuildOptions
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.shelf import Shelf
+from host_tools.fleet.supply.shelf import Shelf
 from host_tools.toolbox.options import CheckKeywords, check_options
 from host_tools.toolbox.sources import identify, make_buildable
 from sdk.bundle.archive import BUNDLE_SUFFIX, is_bundle_path, open_bundle, write_bundle

@@ -12,13 +12,13 @@ from typing import Any
 import msgspec
 
 from host_tools.extras import install_command
-from host_tools.fleet.broker_checks import broker_findings
-from host_tools.fleet.embedded_broker import embedded_broker
+from host_tools.fleet.connection.broker_checks import broker_findings
+from host_tools.fleet.connection.embedded_broker import embedded_broker
+from host_tools.fleet.connection.peer import Peer
+from host_tools.fleet.connection.routes import connect
+from host_tools.fleet.connection.session import Session
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.peer import Peer
-from host_tools.fleet.routes import connect
 from host_tools.fleet.selection import select_devices
-from host_tools.fleet.session import Session
 from sdk.children import Progress, ignore_progress, python_command
 from sdk.diagnosis import Diagnosis, Finding, has_problem
 from sdk.errors import EdgeError

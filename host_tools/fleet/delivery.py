@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from host_tools.fleet.blobs import is_afield
-from host_tools.fleet.peer import Peer
-from host_tools.fleet.session import Session
+from host_tools.fleet.connection.peer import Peer
+from host_tools.fleet.connection.session import Session
+from host_tools.fleet.supply.blobs import is_afield
 from sdk.children import Progress
 from sdk.errors import InputError, LinkError
 from sdk.protocol.entries import VerifiedEntry

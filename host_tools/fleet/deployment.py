@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Unpack
 from msgspec.structs import replace
 
 from host_tools.builder.options import BuildOptions
-from host_tools.fleet.blobs import is_afield
 from host_tools.fleet.bundles import (
     Build,
     BuildKeywords,
@@ -18,16 +17,17 @@ from host_tools.fleet.bundles import (
     shelve_model,
     summarise,
 )
+from host_tools.fleet.connection.routes import connect
+from host_tools.fleet.connection.session import Session
 from host_tools.fleet.delivery import DEFAULT_TIMEOUT, DeviceOutcome, follow, leave
 from host_tools.fleet.devices import Device, all_devices
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.pacing import check_pacing
-from host_tools.fleet.rollout import Conductor, Rollout
-from host_tools.fleet.routes import connect
+from host_tools.fleet.rollout.conductor import Conductor, Rollout
+from host_tools.fleet.rollout.pacing import check_pacing
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
-from host_tools.fleet.session import Session
 from host_tools.fleet.standing import record_standing, standing_versions
-from host_tools.fleet.supply import Shipment, Supply, hub_for
+from host_tools.fleet.supply.blobs import is_afield
+from host_tools.fleet.supply.supplier import Shipment, Supply, hub_for
 from sdk.bundle.archive import is_bundle_path, open_bundle
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError, LinkError

@@ -19,8 +19,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from host_tools.fleet.blob_settings import BlobSettings
 from host_tools.fleet.key_secret import KeySecret, read_secret, secret_in_environment
+from host_tools.fleet.supply.blob_settings import BlobSettings
 from sdk.bundle.signing import Signed, SigningKey, fingerprint
 from sdk.errors import EdgeError, InputError, TrustError
 from sdk.files import write_atomically

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from host_tools.fleet.blob_settings import BlobSettings
+from host_tools.fleet.supply.blob_settings import BlobSettings
 from sdk.bundle.signing import Signed
 from sdk.errors import InputError
 from sdk.formats import decode_versioned, is_digest

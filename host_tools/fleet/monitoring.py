@@ -6,12 +6,12 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
+from host_tools.fleet.connection.local import standing_agent_port
+from host_tools.fleet.connection.peer import Peer
+from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.devices import Device
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.local import standing_agent_port
-from host_tools.fleet.peer import Peer
-from host_tools.fleet.routes import connect
 from host_tools.fleet.selection import select_devices
 from sdk.bundle.manifest import short
 from sdk.children import Progress, ignore_progress

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from host_tools.fleet.connection.peer import Peer
+from host_tools.fleet.connection.routes import connect
+from host_tools.fleet.connection.session import Session
 from host_tools.fleet.delivery import DeviceOutcome, follow, state_of
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.muster import unfinished_canaries
-from host_tools.fleet.pacing import check_pacing
-from host_tools.fleet.peer import Peer
-from host_tools.fleet.routes import connect
+from host_tools.fleet.rollout.muster import unfinished_canaries
+from host_tools.fleet.rollout.pacing import check_pacing
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
-from host_tools.fleet.session import Session
 from host_tools.fleet.standing import record_rollback, record_standing
-from host_tools.fleet.supply import Supply
+from host_tools.fleet.supply.supplier import Supply
 from sdk.bundle.manifest import short
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError, ModelNotFoundError

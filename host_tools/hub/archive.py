@@ -3,9 +3,9 @@
 from contextlib import suppress
 from typing import NamedTuple
 
+from host_tools.fleet.connection.peer import Peer
+from host_tools.fleet.connection.session import Session
 from host_tools.fleet.devices import Device
-from host_tools.fleet.peer import Peer
-from host_tools.fleet.session import Session
 from sdk.errors import TrustError
 from sdk.protocol import wire
 from sdk.protocol.messages import Desired, Report

@@ -9,9 +9,9 @@ import time
 
 import msgspec
 
+from host_tools.fleet.connection.line import Line
 from host_tools.fleet.home import Fleet, read_key
-from host_tools.fleet.hub_messages import HubTopics
-from host_tools.fleet.line import Line
+from host_tools.fleet.supply.hub_messages import HubTopics
 from host_tools.hub.certificates import Authority, Role, login_name, server_name
 from sdk.bundle.signing import SigningKey
 from sdk.files import write_atomically

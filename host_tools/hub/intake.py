@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from host_tools.fleet.home import Fleet, log_refusal
-from host_tools.fleet.hub_messages import HubAnswer, HubRequest, HubStatus, HubTopics
+from host_tools.fleet.supply.hub_messages import HubAnswer, HubRequest, HubStatus, HubTopics
 from host_tools.hub.pull import Pull
 from host_tools.hub.stock import Stock
 from sdk.bundle.manifest import Blob, short

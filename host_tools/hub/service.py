@@ -15,11 +15,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from host_tools.fleet.connection.session import Session
 from host_tools.fleet.devices import all_devices, removed_devices
 from host_tools.fleet.directory import Follower
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet, FleetFile, log_refusal
-from host_tools.fleet.session import Session
 from host_tools.fleet.standing import standing_versions
 from host_tools.hub.access import Rules, access_rules
 from host_tools.hub.archive import Archive

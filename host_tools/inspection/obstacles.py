@@ -4,12 +4,12 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from host_tools.converters import tflite_check
 from host_tools.converters.base import NotApplicableError
 from host_tools.converters.edgetpu_check import unmapped_operators
 from host_tools.converters.opsets import lower_ir_version, lower_opset
 from host_tools.converters.tensorrt_check import unsupported
-from host_tools.converters.tflite_graph import Graph
+from host_tools.converters.tflite import check as tflite_check
+from host_tools.converters.tflite.graph import Graph
 from host_tools.graph.loading import load_model
 from host_tools.graph.running import load_without_weights
 from host_tools.graph.specs import input_specs, output_specs

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from host_tools.converters.tflite_file import describe
-from host_tools.converters.tflite_graph import Graph, Operator, schema
+from host_tools.converters.tflite.graph import Graph, Operator, schema
+from host_tools.converters.tflite.interface import describe
 from host_tools.inspection.report import (
     SHOWN_VALUES,
     ModelReport,

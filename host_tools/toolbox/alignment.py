@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from host_tools.converters.layouts import disturbed, fits, moved, moved_back, relative_error
+from host_tools.converters.tflite.layouts import disturbed, fits, moved, moved_back, relative_error
 from sdk.accuracy.tensor_file import TensorFile
 from sdk.bundle.manifest import Binding
 from sdk.errors import InferenceError, InputError

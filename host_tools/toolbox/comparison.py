@@ -18,7 +18,7 @@ from host_tools.builder.preparation import find_preparation
 from host_tools.builder.samples import Samples, load_samples
 from host_tools.builder.worker import Worker
 from host_tools.builder.workshop import NOISE_PROVES_NOTHING
-from host_tools.converters.layouts import layouts
+from host_tools.converters.tflite.layouts import layouts
 from host_tools.graph.shapes import Shapes, fix_input_shapes, to_shape
 from host_tools.graph.specs import dimensions
 from host_tools.toolbox.alignment import Alignment, align, run_aligned

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.variants import RECIPES
 from host_tools.builder.worker import Worker
-from host_tools.converters.pytorch import export_onnx, export_torchscript
+from host_tools.converters.pytorch.export import export_onnx, export_torchscript
 from host_tools.converters.tensorrt import build_engine
-from host_tools.converters.tflite_graph import Graph
+from host_tools.converters.tflite.graph import Graph
 from host_tools.graph.checking import Check
 from host_tools.graph.loading import load_model
 from host_tools.graph.staging import write_checked

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from onnx import defs
 
-from host_tools.converters import fp16, int8_dynamic, int8_qdq, int8_static
-from host_tools.converters.int8_common import has_weights
+from host_tools.converters import fp16
+from host_tools.converters.int8 import calibrated as int8_static
+from host_tools.converters.int8 import dynamic as int8_dynamic
+from host_tools.converters.int8 import qdq as int8_qdq
+from host_tools.converters.int8.readying import has_weights
 from host_tools.graph.walking import constants, operator_name
 from host_tools.inspection.onnx_models import is_quantized
 from sdk.errors import InputError

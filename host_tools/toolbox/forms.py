@@ -14,8 +14,8 @@ from host_tools.builder.original import Original, open_original
 from host_tools.builder.steps import launch_on_host
 from host_tools.builder.worker import Worker
 from host_tools.converters.base import Converted
-from host_tools.converters.pytorch import export_torchscript
-from host_tools.converters.tflite_file import describe
+from host_tools.converters.pytorch.export import export_torchscript
+from host_tools.converters.tflite.interface import describe
 from host_tools.targets import find_target
 from host_tools.toolbox.sources import Found, Model, export_keywords, identify
 from sdk.bundle.archive import open_bundle

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from host_tools.converters.layouts import layouts, moved_back
+from host_tools.converters.tflite.layouts import layouts, moved_back
 from host_tools.toolbox.alignment import Alignment, restored
 from host_tools.toolbox.forms import Form
 from host_tools.toolbox.taps import Step, tap

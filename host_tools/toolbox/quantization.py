@@ -29,7 +29,7 @@ _RECIPES = {
     # A build skips this variant for a convolutional model. Here the user has asked for it.
     "dynamic": dataclasses.replace(
         RECIPES["onnx-int8-dynamic"],
-        converter="host_tools.converters.int8_dynamic:quantize_dynamic",
+        converter="host_tools.converters.int8.dynamic:quantize_dynamic",
     ),
     "static": RECIPES["onnx-int8"],
     "fp16": RECIPES["onnx-fp16"],

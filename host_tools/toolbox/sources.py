@@ -48,7 +48,7 @@ def identify(model: Model, folder: Path) -> Found:
     name = default_name(model)
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".onnx":
         return Found("onnx", Path(model), name)  # Spares a deployment the imports below.
-    from host_tools.converters.pytorch import is_torch_source
+    from host_tools.converters.pytorch.export import is_torch_source
     from host_tools.graph.loading import check_file, read_bytes, source_path
 
     path = source_path(model)
@@ -77,7 +77,7 @@ def make_buildable(
     if found.format != "pytorch":
         refuse_pytorch_options(options)
         return Buildable(found.model, options)
-    from host_tools.converters.pytorch import export_onnx
+    from host_tools.converters.pytorch.export import export_onnx
 
     progress("Exporting from PyTorch")
     export = export_onnx(found.model, folder / "exported.onnx", **export_keywords(options))
@@ -96,7 +96,7 @@ def refuse_pytorch_options(options: BuildOptions) -> None:
 
 
 def _format_of(path: Path, head: bytes) -> str:
-    from host_tools.converters.pytorch import is_torch_source
+    from host_tools.converters.pytorch.export import is_torch_source
 
     if head[4:8] == b"TFL3":
         return "tflite"

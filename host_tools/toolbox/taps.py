@@ -10,7 +10,7 @@ import onnx_ir as ir
 from msgspec.structs import replace
 from onnx_ir.passes import common
 
-from host_tools.converters.tflite_graph import Graph
+from host_tools.converters.tflite.graph import Graph
 from host_tools.graph.loading import load_model
 from host_tools.graph.naming import name_nodes
 from host_tools.graph.running import answers

@@ -8,13 +8,13 @@ from contextlib import closing
 
 import pytest
 
-from host_tools.fleet import hub_messages
 from host_tools.fleet.devices import Device, all_devices, register
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.key_secret import parse_secret, read_secret
 from host_tools.fleet.orders import read_orders
-from host_tools.fleet.shelf import Shelf
+from host_tools.fleet.supply import hub_messages
+from host_tools.fleet.supply.shelf import Shelf
 from host_tools.hub.authority import issue_certificate, revocation_list
 from host_tools.hub.config import read_hub_config
 from sdk.device_config import read_config

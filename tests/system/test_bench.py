@@ -9,8 +9,8 @@ import host_tools
 import sdk
 from host_tools.benching.benchmark import bench
 from host_tools.benching.runs import bench_history
+from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.devices import find_device
-from host_tools.fleet.routes import connect
 from sdk.errors import InputError
 from tests.bundles import X, scaler
 from tests.doubles import coral, jetson

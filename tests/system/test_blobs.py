@@ -13,10 +13,10 @@ from botocore.exceptions import ClientError
 import host_tools
 from host_tools.cli.deploy_view import render_deployment
 from host_tools.cli.output import PlainConsole
-from host_tools.fleet.blob_settings import READ_KEY, WRITE_KEY
+from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.devices import all_devices
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.routes import connect
+from host_tools.fleet.supply.blob_settings import READ_KEY, WRITE_KEY
 from sdk.errors import LinkError
 from sdk.protocol import blob_client, wire
 from sdk.protocol.blob_client import BlobClient

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 import host_tools
 from host_tools.enrolment.join_tokens import create_join_token
 from host_tools.enrolment.keys import add_key, revoke_key
+from host_tools.fleet.connection.line import Line
 from host_tools.fleet.devices import (
     Device,
     all_devices,
@@ -22,9 +23,8 @@ from host_tools.fleet.devices import (
 from host_tools.fleet.directory import sync
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.hub_client import seek_hub
 from host_tools.fleet.key_secret import read_secret
-from host_tools.fleet.line import Line
+from host_tools.fleet.supply.hub_client import seek_hub
 from host_tools.hub.authority import login_for
 from sdk.bundle.signing import SigningKey
 from sdk.device_config import read_config

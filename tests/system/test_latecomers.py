@@ -6,10 +6,10 @@ from msgspec.structs import replace
 import host_tools
 from host_tools.enrolment import approval
 from host_tools.enrolment.roll_call import Answer, Applicant
+from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.devices import Device, find_device
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.orders import read_orders
-from host_tools.fleet.routes import connect
 from host_tools.fleet.standing import record_rollback, record_standing, standing_entries
 from sdk.children import ignore_progress
 from sdk.device_config import read_config

@@ -3,10 +3,10 @@
 import os
 
 import host_tools
+from host_tools.fleet.connection.peer import Peer
+from host_tools.fleet.connection.session import Session
 from host_tools.fleet.devices import all_devices
 from host_tools.fleet.history import open_history
-from host_tools.fleet.peer import Peer
-from host_tools.fleet.session import Session
 from sdk.protocol.topics import Channel
 from tests.processes import eventually
 from tests.tools import edge
@@ -26,7 +26,7 @@ def online(session):
 
 
 def test_all_become_active_survive_a_broker_restart_and_are_summarised(rig, monkeypatch):
-    monkeypatch.setattr("host_tools.fleet.lane._MOST_DEVICES", 10)
+    monkeypatch.setattr("host_tools.fleet.connection.lane._MOST_DEVICES", 10)
     devices = rig.simulate(24, target="rpi")
     bundle = rig.bundle(2, target="rpi", padding=os.urandom(150_000))
     deployment = host_tools.deploy(bundle, confirm=True, timeout=300)

@@ -12,7 +12,7 @@ from benchmarks.models import EXAMPLES, MODELS
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.pipeline import build_files
 from host_tools.converters.edgetpu_check import unmapped_operators
-from host_tools.converters.tflite_graph import Graph
+from host_tools.converters.tflite.graph import Graph
 from sdk.children import Child
 from sdk.runtimes import open_runner, probe
 from sdk.runtimes.base import Launch

@@ -9,9 +9,9 @@ import pytest
 from msgspec.structs import replace
 
 import host_tools
+from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.devices import Device, SshAccess, find_device, new_config, register
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.routes import connect
 from sdk.bundle.signing import SigningKey
 from sdk.children import ignore_progress
 from sdk.installation import Installation

@@ -7,7 +7,7 @@ import pytest
 
 from host_tools.converters.base import Converted, NotApplicableError
 from host_tools.converters.edgetpu import COMPILER_VARIABLE, adopt_compiled, to_edgetpu
-from host_tools.converters.tflite_file import describe
+from host_tools.converters.tflite.interface import describe
 from sdk.children import Child
 from sdk.errors import ConversionError, InputError
 from tests.doubles import coral

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from host_tools.converters import int8, int8_dynamic
-from host_tools.converters.fusions import fuse_for_dynamic, fuse_for_static
-from host_tools.converters.int8_common import load_float_model
+from host_tools.converters.int8 import dynamic as int8_dynamic
+from host_tools.converters.int8 import static as int8
+from host_tools.converters.int8.fusions import fuse_for_dynamic, fuse_for_static
+from host_tools.converters.int8.readying import load_float_model
 from host_tools.graph.loading import load_model
 from tests.host_tools.builder import models
 from tests.host_tools.builder.models import normal

@@ -3,12 +3,13 @@ import onnx
 import onnxruntime
 import pytest
 
-from host_tools.converters import int8, int8_dynamic
 from host_tools.converters.base import NotApplicableError, Source
-from host_tools.converters.int8_common import load_float_model
-from host_tools.converters.int8_outliers import bypass_outliers
-from host_tools.converters.int8_ranges import Range, clipped_ranges
-from host_tools.converters.int8_rounding import round_weights
+from host_tools.converters.int8 import dynamic as int8_dynamic
+from host_tools.converters.int8 import static as int8
+from host_tools.converters.int8.outliers import bypass_outliers
+from host_tools.converters.int8.ranges import Range, clipped_ranges
+from host_tools.converters.int8.readying import load_float_model
+from host_tools.converters.int8.rounding import round_weights
 from host_tools.converters.opsets import lower_ir_version, lower_opset
 from host_tools.graph.loading import load_model
 from host_tools.graph.saving import serialize

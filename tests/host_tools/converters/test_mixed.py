@@ -5,12 +5,13 @@ import pytest
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.pipeline import build_files
 from host_tools.builder.samples import Samples
-from host_tools.converters import int8, int8_dynamic
 from host_tools.converters.base import Converted, Rehearsal, Source
-from host_tools.converters.int8_balance import balance_channels
-from host_tools.converters.int8_common import load_float_model
-from host_tools.converters.mixed import to_mixed
-from host_tools.converters.mixed_score import Scorer
+from host_tools.converters.int8 import dynamic as int8_dynamic
+from host_tools.converters.int8 import static as int8
+from host_tools.converters.int8.balance import balance_channels
+from host_tools.converters.int8.mixed import to_mixed
+from host_tools.converters.int8.mixed_score import Scorer
+from host_tools.converters.int8.readying import load_float_model
 from host_tools.graph.loading import load_model
 from host_tools.targets import TARGETS
 from sdk.accuracy.check import Criteria, judge

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 import pytest
 
-from host_tools.converters.pytorch import export_onnx, export_torchscript, is_torch_source
+from host_tools.converters.pytorch.export import export_onnx, export_torchscript, is_torch_source
 from sdk.errors import ConversionError, InferenceError, InputError, UnavailableError
 from sdk.interface import TensorSpec
 from sdk.runtimes import open_runner, probe
@@ -328,7 +328,7 @@ def test_telling_sources_apart_imports_no_torch(tmp_path):
     assert is_torch_source(cnn())
     torch.jit.script(cnn()).save(tmp_path / "script")
     script = (
-        "import sys; from host_tools.converters.pytorch import is_torch_source as is_torch; "
+        "import sys; from host_tools.converters.pytorch.export import is_torch_source as is_torch; "
         "print([is_torch(x) for x in (*sys.argv[1:], b'', 7)], 'torch' in sys.modules)"
     )
     paths = [tmp_path / "script", ROOT / "examples" / "fashion.onnx", tmp_path / "absent"]

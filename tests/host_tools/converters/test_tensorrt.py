@@ -4,8 +4,8 @@ import onnxruntime
 import pytest
 
 from host_tools.converters.base import NotApplicableError, Source
-from host_tools.converters.int8 import to_static_int8
-from host_tools.converters.int8_symmetric import to_symmetric_int8
+from host_tools.converters.int8.static import to_static_int8
+from host_tools.converters.int8.symmetric import to_symmetric_int8
 from host_tools.converters.tensorrt import build_engine
 from host_tools.converters.tensorrt_check import unsupported
 from host_tools.graph.loading import load_model

@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from host_tools.converters import tflite_environment
 from host_tools.converters.base import NotApplicableError
-from host_tools.converters.tflite_check import CONVERTIBLE
-from host_tools.converters.tflite_environment import converter_python
+from host_tools.converters.tflite import environment as tflite_environment
+from host_tools.converters.tflite.check import CONVERTIBLE
+from host_tools.converters.tflite.environment import converter_python
 from sdk.children import ignore_progress
 
 

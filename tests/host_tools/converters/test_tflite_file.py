@@ -1,6 +1,6 @@
 import pytest
 
-from host_tools.converters.tflite_file import describe
+from host_tools.converters.tflite.interface import describe
 from sdk.errors import InputError
 from sdk.interface import TensorSpec
 from sdk.runtimes import open_runner

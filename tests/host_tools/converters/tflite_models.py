@@ -10,7 +10,7 @@ from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
 from host_tools.converters.base import Source
-from host_tools.converters.tflite import to_tflite_fp32, to_tflite_int8
+from host_tools.converters.tflite.variants import to_tflite_fp32, to_tflite_int8
 from host_tools.graph.loading import load_model
 from host_tools.graph.specs import input_specs, output_specs
 from host_tools.graph.synthetic import example_shapes

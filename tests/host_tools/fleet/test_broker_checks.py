@@ -2,9 +2,9 @@
 
 import pytest
 
-from host_tools.fleet.broker_checks import broker_findings
+from host_tools.fleet.connection.broker_checks import broker_findings
+from host_tools.fleet.connection.line import Line
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.line import Line
 from sdk.protocol.broker import Broker
 from tests.processes import Mosquitto, free_port
 

@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from host_tools.fleet.lane import Lane, lane_size
+from host_tools.fleet.connection.lane import Lane, lane_size
 from sdk.protocol.broker import Broker
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.messages import Want
@@ -16,7 +16,7 @@ def test_devices_take_turns_and_one_that_asks_twice_is_served_once(monkeypatch):
         sent.append((topic.split("/")[2], Piece.decode(payload).number))
 
     link = SimpleNamespace(backlog=1000, publish=publish)
-    monkeypatch.setattr("host_tools.fleet.lane.Link", lambda *_: link)
+    monkeypatch.setattr("host_tools.fleet.connection.lane.Link", lambda *_: link)
     shelf = SimpleNamespace(pieces=lambda want: [Piece(want.blob, want.first, b"x")])
     lane = Lane(Broker.on_loopback(1), "fleet", [], Mailbox())
     for device, count in (("a", 2), ("b", 2), ("a", 3)):

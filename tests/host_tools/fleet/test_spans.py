@@ -5,7 +5,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from host_tools.fleet.spans import matching_spans
+from host_tools.fleet.supply.spans import matching_spans
 from sdk.bundle.codec import decode, encode
 from tests.tools import ROOT, missing
 

@@ -3,9 +3,9 @@
 import pytest
 from msgspec.structs import replace
 
-from host_tools.fleet.pacing import check_pacing
-from host_tools.fleet.shares import Share
-from host_tools.fleet.waves import (
+from host_tools.fleet.rollout.pacing import check_pacing
+from host_tools.fleet.rollout.shares import Share
+from host_tools.fleet.rollout.waves import (
     STUCK_SECONDS,
     Give,
     Phase,

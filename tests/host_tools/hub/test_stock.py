@@ -8,7 +8,7 @@ import pytest
 
 from host_tools.fleet.bundles import shelve_bundle
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.shelf import Shelf
+from host_tools.fleet.supply.shelf import Shelf
 from host_tools.hub.pull import Pull
 from host_tools.hub.stock import Stock
 from sdk.children import ignore_progress

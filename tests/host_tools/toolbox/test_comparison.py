@@ -2,7 +2,7 @@ import io
 
 import pytest
 
-from host_tools.converters.tflite_graph import Graph
+from host_tools.converters.tflite.graph import Graph
 from host_tools.fleet.bundles import build
 from host_tools.toolbox.comparison import compare
 from sdk.bundle.manifest import Binding

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import sdk
-from host_tools.converters.tflite_file import describe
+from host_tools.converters.tflite.interface import describe
 from host_tools.toolbox.comparison import compare
 from host_tools.toolbox.conversion import convert
 from sdk.children import Child

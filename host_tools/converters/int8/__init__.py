@@ -1,0 +1,1 @@
+"""int8: static, dynamic, symmetric for TensorRT, and mixed with float where accuracy needs it."""

@@ -1,0 +1,102 @@
+"""Dynamic int8: the weights of matrix products, with activations scaled anew on every call."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+from onnxruntime import quantization
+
+from host_tools.converters.base import Converted, NotApplicableError, Source
+from host_tools.converters.int8.edits import Editor, data_of
+from host_tools.converters.int8.fusions import fuse_for_dynamic
+from host_tools.converters.int8.outliers import bypass_outliers
+from host_tools.converters.int8.readying import (
+    SEVEN_BIT_NOTE,
+    has_weights,
+    load_float_model,
+    needs_seven_bit_weights,
+    nothing_to_quantize,
+    quantize_file,
+    top_step,
+)
+from host_tools.converters.int8.rounding import round_weights
+from sdk.interface import Tensors
+
+PRODUCTS = ("MatMul", "Gemm", "LSTM")
+
+
+def to_dynamic_int8(source: Source) -> Converted:
+    model = load_float_model(source.path)
+    if _weights(model, PRODUCTS) and not suits_dynamic(model):
+        raise NotApplicableError("the work is in convolutions, which only static int8 speeds up")
+    return _quantize(model, source)
+
+
+def quantize_dynamic(source: Source) -> Converted:
+    """Quantize the matrix products, however little of the work they are."""
+    return _quantize(load_float_model(source.path), source)
+
+
+def suits_dynamic(model: ir.Model) -> bool:
+    # A convolution uses each weight at many positions, so it does most of the work long before it
+    # holds most of the weights. Quantized dynamically, it gets several times slower.
+    return _weights(model, PRODUCTS) >= max(1, 4 * _weights(model, ("Conv", "ConvTranspose")))
+
+
+def _quantize(model: ir.Model, source: Source) -> Converted:
+    seven_bits = needs_seven_bit_weights(source.target)
+    plan = DynamicInt8(model, source.calibration, seven_bits, source.folder)
+    converted = plan.write(source.folder / "model.onnx")
+    return replace(converted, notes=(SEVEN_BIT_NOTE,) * seven_bits + converted.notes)
+
+
+class DynamicInt8:
+    """A model that has been prepared once, and can be written with any layers in float."""
+
+    def __init__(
+        self, model: ir.Model, samples: Sequence[Tensors], seven_bits: bool, folder: Path
+    ) -> None:
+        if not _weights(model, PRODUCTS):
+            raise nothing_to_quantize(model, "MatMul, Gemm or LSTM")
+        self.model, self._seven_bits = model, seven_bits
+        fuse_for_dynamic(model)
+        self._bypasses = [node.name or "" for node in bypass_outliers(model, samples, folder)]
+        self.layers = [
+            node
+            for node in model.graph
+            if node.op_type in ("MatMul", "Gemm") and has_weights(node)
+            if node.name not in self._bypasses
+        ]
+        self._rounded = round_weights(model, self.layers, samples, top_step(seven_bits), folder)
+
+    def write(self, path: Path, in_float: Collection[str] = ()) -> Converted:
+        model = self.model.clone()
+        self._rounded.apply(node for node in model.graph if node.name not in in_float)
+        note = f"outsized input channels of {len(self._bypasses)} layers stay in float"
+        # The quantizer turns a Gemm into a MatMul of this name first.
+        aliases = [f"{name}_MatMul" for name in in_float]
+        unfit = [n.name for n in model.graph if n.op_type == "MatMul" and not has_weights(n)]
+        return quantize_file(
+            quantization.quantize_dynamic,
+            model,
+            path,
+            notes=(note,) if self._bypasses else (),
+            nodes_to_exclude=[*self._bypasses, *in_float, *aliases, *unfit],
+            op_types_to_quantize=[*PRODUCTS],
+            per_channel=True,
+            reduce_range=self._seven_bits,
+        )
+
+    def imitate(self, layer: ir.Node, edit: Editor) -> list[ir.Node]:
+        """Float nodes that compute what the layer, in a copy of the model, does in int8."""
+        whole = edit.node("DynamicQuantizeLinear", [data_of(layer)], "whole", results=3)
+        restored = edit.node("DequantizeLinear", whole.outputs, "restored")
+        weights = self._rounded.weights_for(layer, top_step(self._seven_bits))
+        product = edit.copy(layer, restored.outputs[0], edit.constant("rounded", weights))
+        return [whole, restored, product]
+
+
+def _weights(model: ir.Model, op_types: tuple[str, ...]) -> int:
+    layers = (node for node in model.graph if node.op_type in op_types and has_weights(node))
+    return sum(node.inputs[1].const_value.size for node in layers)  # type: ignore[union-attr, misc]

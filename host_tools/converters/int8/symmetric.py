@@ -1,0 +1,92 @@
+"""int8 in the one form that TensorRT builds: signed, around zero, on the inputs of each layer."""
+
+from dataclasses import replace
+
+import onnx_ir as ir
+from onnxruntime import quantization
+
+from host_tools.converters.base import Converted, Source
+from host_tools.converters.int8.calibrated import weighted_layers
+from host_tools.converters.int8.readying import (
+    load_float_model,
+    quantize_file,
+    require_samples,
+    top_step,
+)
+from host_tools.converters.int8.rounding import round_weights
+from host_tools.converters.tensorrt_check import quantization_faults
+from host_tools.graph.loading import load_model
+from host_tools.graph.naming import fresh_tensor_names, name_nodes
+from host_tools.graph.saving import save_model
+from sdk.errors import ConversionError
+from sdk.interface import Tensors
+
+_FOR_TENSORRT = {
+    "ActivationSymmetric": True,
+    # It refuses an int32 bias.
+    "QuantizeBias": False,
+    # Version 8 refuses int8 weights, so they stay float in the file, each behind its own pair.
+    "AddQDQPairToWeight": True,
+    "DedicatedQDQPair": True,
+    # It fuses a layer with its activation only if nothing stands between them.
+    "OpTypesToExcludeOutputQuantization": ["Conv", "Gemm", "MatMul"],
+}
+
+
+def to_symmetric_int8(source: Source) -> Converted:
+    quantized = _quantize_layers(source)
+    model = load_model(quantized.path)
+    _quantize_shortcuts(model)
+    if faults := quantization_faults(model):
+        raise ConversionError(f"TensorRT would refuse the result: {faults[0]}")
+    path = source.folder / "symmetric.onnx"
+    return replace(quantized, path=path, weights=save_model(model, path))
+
+
+def _quantize_layers(source: Source) -> Converted:
+    require_samples(source)
+    model = load_float_model(source.path)
+    layers, feeds = weighted_layers(model), iter(source.calibration)
+    top = top_step(seven_bits=False)
+    round_weights(model, layers, source.calibration, top, source.folder).apply(layers)
+
+    class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+        def get_next(self) -> Tensors | None:
+            return next(feeds, None)
+
+    return quantize_file(
+        quantization.quantize_static,
+        model,
+        source.folder / "model.onnx",
+        notes=(),
+        calibration_data_reader=Reader(),
+        nodes_to_quantize=[node.name for node in layers],
+        op_types_to_quantize=sorted({node.op_type for node in layers}),
+        per_channel=True,
+        activation_type=quantization.QuantType.QInt8,
+        weight_type=quantization.QuantType.QInt8,
+        extra_options=_FOR_TENSORRT,
+    )
+
+
+def _quantize_shortcuts(model: ir.Model) -> None:
+    """With its shortcut in int8 too, TensorRT runs a residual block's end as one int8 kernel."""
+    graph, fresh = model.graph, fresh_tensor_names(model)
+    for node in [node for node in graph if node.op_type == "Add"]:
+        for branch, shortcut in (node.inputs, node.inputs[::-1]):
+            assert branch is not None and shortcut is not None
+            writer = branch.producer()
+            known = [
+                reader for reader in shortcut.consumers() if reader.op_type == "QuantizeLinear"
+            ]
+            if writer and writer.op_type == "Conv" and known and not shortcut.is_initializer():
+                value, scaling = shortcut, known[0].inputs[1:]
+                for operator in ("QuantizeLinear", "DequantizeLinear"):
+                    result = ir.Value(name=fresh.like(f"{shortcut.name}_shortcut"))
+                    graph.insert_before(
+                        node, ir.node(operator, [value, *scaling], outputs=[result])
+                    )
+                    value = result
+                node.replace_input_with(node.inputs.index(shortcut), value)
+                break
+    name_nodes(model)

@@ -1,0 +1,135 @@
+"""Exports PyTorch models to ONNX and TorchScript. Importing this module does not import PyTorch."""
+
+import io
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from host_tools.graph.loading import check_file, read_bytes, source_label, source_path
+from host_tools.graph.saving import check_destination
+from sdk.errors import InputError
+from sdk.interface import TensorSpec
+from sdk.runtimes.torchscript_files import file_kind, import_torch, load_script
+
+# By input name: {axis: name}, or a list of axes. Axes that share a name share a size.
+DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
+Shapes = Mapping[str, Sequence[int]]
+
+_SUFFIXES = (".pt", ".pth", ".pt2", ".ckpt", ".ts", ".torchscript")
+
+
+@dataclass(frozen=True)
+class ExportReport:
+    path: Path
+    # External ONNX weights, for a model too large for one file.
+    weights: Path | None
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    # How the model's code became a graph: "trace", "script" or "torch.export".
+    method: str
+    # None for TorchScript.
+    opset: int | None
+    # The input shapes of each comparison with the model, the example's first.
+    checked_shapes: tuple[dict[str, tuple[int, ...]], ...]
+    # The lowest signal to noise in those comparisons.
+    snr_db: float
+    # What the user should know. No paths and no times.
+    notes: tuple[str, ...]
+
+
+def is_torch_source(source: object) -> bool:
+    """Whether this is a module, an exported program, or a PyTorch file, even one to be refused."""
+    if _is_in_memory(source):
+        return True
+    path = source_path(source)  # type: ignore[arg-type]
+    if path is not None and path.suffix.lower() in _SUFFIXES:
+        return True
+    try:
+        with _open(source) as file:
+            return file_kind(file) is not None
+    except (InputError, OSError):
+        return False
+
+
+def export_onnx(
+    source: object,
+    output: str | os.PathLike[str],
+    *,
+    example_inputs: object = None,
+    dynamic_axes: DynamicAxes | None = None,
+    shapes: Shapes | None = None,
+    opset: int = 17,
+) -> ExportReport:
+    """Write `source` as ONNX, once that answers as it does in evaluation mode on the CPU.
+
+    `source` is a `torch.nn.Module`, an exported program, or a TorchScript or .pt2 file, and is left
+    as it is. Such files are programs: give only one that you would run.
+
+    `example_inputs` are the arguments of `forward`: one tensor or array, a tuple, or a dict by
+    name. Those that are not tensors become constants. Without them, `shapes` fixes the shape of
+    inputs by name; a file that records its shapes needs neither. The export is compared with the
+    model on the example, on other values, and at other sizes of each dynamic axis.
+    """
+    path = Path(output)
+    model = _read(source, path)
+    from host_tools.converters.pytorch.attempts import export
+
+    return export(model, path, example_inputs, dynamic_axes, shapes or {}, opset)
+
+
+def export_torchscript(
+    source: object,
+    output: str | os.PathLike[str],
+    *,
+    example_inputs: object = None,
+    dynamic_axes: DynamicAxes | None = None,
+    shapes: Shapes | None = None,
+) -> ExportReport:
+    """As `export_onnx`, for TorchScript. The file records its tensors' names for `sdk.load`.
+
+    Its `forward` takes the inputs in order, and returns the output, or a flat tuple of several.
+    """
+    path = Path(output)
+    model = _read(source, path)
+    from host_tools.converters.pytorch.attempts import export
+
+    return export(model, path, example_inputs, dynamic_axes, shapes or {}, opset=None)
+
+
+def _is_in_memory(source: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(source, torch.nn.Module | torch.export.ExportedProgram)
+
+
+def _open(source: Any) -> BinaryIO:
+    path = source_path(source)
+    if path is None:
+        return io.BytesIO(read_bytes(source))
+    check_file(path)
+    return path.open("rb")
+
+
+def _read(source: Any, output: Path) -> Any:
+    """A module or an exported program; for a TorchScript file, the module and its signature."""
+    check_destination(output)
+    if _is_in_memory(source):
+        return source
+    if isinstance(source, Mapping):
+        raise InputError("A state dict has weights but no code. Load it into the model; give that.")
+    label, path = source_label(source), source_path(source)
+    with _open(source) as file:
+        if path is not None and output.exists() and output.samefile(path):
+            raise InputError(f"{label} is also the output, and would be lost. Name another output.")
+        if file_kind(file) != "pt2":
+            return load_script(file, label)
+        torch = import_torch()
+        try:
+            return torch.export.load(file)
+        except Exception as cause:
+            raise InputError(
+                f"PyTorch {torch.__version__} cannot load {label}. Save it again with this "
+                "version's torch.export.save."
+            ) from cause

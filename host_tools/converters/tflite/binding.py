@@ -1,0 +1,147 @@
+"""Finds the original model's tensors in a TFLite file, and proves the match by values.
+
+The converter moves channels last in some tensors and not in others, and a shape such as 1x8x8x8
+cannot tell which. So every mapping that the shapes allow is run, and the answers decide.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from host_tools.converters.base import Converted, Source
+from host_tools.converters.tflite.check import batched_inputs
+from host_tools.converters.tflite.graph import is_tflite
+from host_tools.converters.tflite.interface import describe
+from host_tools.converters.tflite.layouts import disturbed, fits, moved, relative_error
+from sdk.bundle.manifest import Binding
+from sdk.errors import ConversionError, InferenceError, InputError
+from sdk.interface import Tensors, TensorSpec, format_shape
+from sdk.runtimes import open_runner
+from sdk.runtimes.base import Launch, Runner
+
+_MAX_MAPPINGS = 256
+_PROBES = 3
+# Shares of an output's spread. They tell a wrong mapping from rounding; accuracy is judged later.
+FLOAT_TOLERANCE = 0.01
+INT8_TOLERANCE = 0.5
+
+
+def bind(source: Source, path: Path, tolerance: float = FLOAT_TOLERANCE) -> Converted:
+    """`path` with the bindings under which it answers as the source does."""
+    file = describe(path)
+    probes = _probes(source)
+    runtime = "litert" if is_tflite(source.path) else "onnxruntime"
+    original = open_runner(
+        Launch(path=str(source.path), runtime=runtime, provider="cpu", threads=1)
+    )
+    expected = [original.run(feeds) for feeds in probes]
+    choices = [list(fits(s.name, probes[0][s.name].shape, file.inputs)) for s in source.inputs]
+    trials = []
+    try:
+        for inputs in itertools.islice(itertools.product(*choices), _MAX_MAPPINGS):
+            if len({binding.tensor for binding in inputs}) == len(file.inputs):
+                runner = _open(source, Converted(path, input_bindings=inputs), file.outputs)
+                answers = [runner.run(feeds) for feeds in probes]
+                trials.append((inputs, [_best(s.name, expected, answers) for s in source.outputs]))
+        if not trials:
+            raise ConversionError(
+                f"The TFLite file takes {_listed(file.inputs)}, which does not fit the model's "
+                f"{_listed(source.inputs)}."
+            )
+        inputs, outputs = min(trials, key=lambda trial: sum(error for error, _ in trial[1]))
+        error, worst = max(outputs, key=lambda output: output[0])
+        if error > tolerance:
+            raise ConversionError(
+                f"The TFLite file does not give the model's output '{worst.name}': at best it is "
+                f"off by {error:.0%} of its spread. Find the operator at fault by cutting the "
+                "model with `edge extract`."
+            )
+        bound = Converted(path, None, inputs, tuple(binding for _, binding in outputs))
+        _confirm_batch(source, bound, original, probes, tolerance)
+    except InferenceError as cause:
+        raise ConversionError(f"The converted file does not run. {cause}") from cause
+    return bound
+
+
+def open_bound(source: Source, converted: Converted) -> Runner:
+    return _open(source, converted, source.outputs)
+
+
+def single_rows(source: Source, samples: Sequence[Tensors]) -> Iterator[Tensors]:
+    """Each sample's rows, as feeds with a batch of one."""
+    batched = batched_inputs(source.inputs)
+    for feeds in samples:
+        for row in range(min((len(feeds[name]) for name in batched), default=1)):
+            yield {**feeds, **{name: feeds[name][row : row + 1] for name in batched}}
+
+
+def _open(source: Source, converted: Converted, outputs: tuple[TensorSpec, ...]) -> Runner:
+    return open_runner(
+        Launch(
+            path=str(converted.path),
+            runtime="litert",
+            provider="cpu",
+            threads=1,
+            inputs=source.inputs,
+            outputs=outputs,
+            input_bindings=converted.input_bindings,
+            output_bindings=converted.output_bindings,
+        )
+    )
+
+
+def _probes(source: Source) -> list[Tensors]:
+    """Examples with their floats disturbed, since a blank or symmetric one fits any layout."""
+    random = np.random.default_rng(0)
+    rows = itertools.islice(itertools.cycle(single_rows(source, source.examples)), _PROBES)
+    return [{name: disturbed(array, random) for name, array in feeds.items()} for feeds in rows]
+
+
+def _best(name: str, expected: list[Tensors], answers: list[Tensors]) -> tuple[float, Binding]:
+    wanted = [outputs[name] for outputs in expected]
+    tensors = [TensorSpec(key, array.dtype.name, array.shape) for key, array in answers[0].items()]
+    matches = []
+    for binding in fits(name, wanted[0].shape, tensors):
+        laid_out = [moved(array, binding.axes) for array in wanted]
+        matches.append(
+            (relative_error(laid_out, [outputs[binding.tensor] for outputs in answers]), binding)
+        )
+    if not matches:
+        raise ConversionError(
+            f"The TFLite file has no output that fits '{name}' {format_shape(wanted[0].shape)}. "
+            f"It gives {_listed(tensors)}."
+        )
+    return min(matches, key=lambda match: match[0])
+
+
+def _confirm_batch(
+    source: Source, bound: Converted, original: Runner, probes: list[Tensors], tolerance: float
+) -> None:
+    """The runner serves a batch row by row, which is right only if rows never meet."""
+    batched = batched_inputs(source.inputs)
+    if not batched:
+        return
+    batch = probes[0] | {name: np.concatenate([row[name] for row in probes]) for name in batched}
+    try:
+        expected, found = original.run(batch), open_bound(source, bound).run(batch)
+        differing = [
+            f"output '{name}' differs"
+            for name, array in found.items()
+            if array.shape != expected[name].shape
+            or relative_error([expected[name]], [array]) > tolerance
+        ]
+    except (InferenceError, InputError, ValueError):
+        differing = ["that fails"]
+    if differing:
+        example = "x".join(map(str, probes[0][batched[0]].shape))
+        raise ConversionError(
+            f"The first dimension of '{batched[0]}' may vary, and TFLite needs fixed shapes. Run "
+            f"on one row at a time, {differing[0]}. Fix the size, such as with "
+            f"--shape {batched[0]}={example}"
+        )
+
+
+def _listed(specs: Sequence[TensorSpec]) -> str:
+    return ", ".join(f"'{spec.name}' {format_shape(spec.shape)}" for spec in specs)

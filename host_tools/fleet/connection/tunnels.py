@@ -1,0 +1,86 @@
+"""The embedded broker and the tunnels to it, shared by the commands that run at one time.
+
+A device has one port, so `edge status` during a deployment cannot have a tunnel of its own. The
+broker and each tunnel have a lock: whichever command holds it runs that part, the others use it,
+and one of them takes over when the holder ends. Links and transfers resume by themselves.
+"""
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+
+from host_tools.fleet.connection.embedded_broker import embedded_broker
+from host_tools.fleet.connection.peer import Peer
+from host_tools.fleet.connection.ssh import Ssh
+from host_tools.fleet.connection.tunnel import Tunnel
+from host_tools.fleet.home import Fleet
+from sdk.children import Progress
+from sdk.errors import BusyError, LinkError
+from sdk.locks import locked
+from sdk.protocol.broker import Broker
+
+
+class Tunnels:
+    broker: Broker
+
+    def __init__(
+        self, fleet: Fleet, peers: Sequence[Peer], progress: Progress, logins: Mapping[str, Ssh]
+    ) -> None:
+        self._folder = fleet.folder / "tunnels"
+        self._peers, self._progress, self._logins = peers, progress, logins
+        self._tunnels: dict[str, Tunnel] = {}
+        self._runs_broker = False
+        self._stack = ExitStack()
+
+    def __enter__(self) -> "Tunnels":
+        record = self._folder / "port"
+        with self._stack, locked(self._folder / "starting", 90, "Another `edge` command"):
+            port = 0
+            with suppress(FileNotFoundError, ValueError):
+                port = int(record.read_text())
+            if self._take("broker"):
+                # The last port if it can be had, since other commands may be waiting there.
+                try:
+                    port = self._run_broker(port)
+                except LinkError:
+                    port = self._run_broker(0)
+                record.write_text(str(port))
+            self.broker = Broker.on_loopback(port)
+            self._stack = self._stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    def tend(self) -> None:
+        if not self._runs_broker and self._take("broker"):
+            try:
+                self._run_broker(self.broker.port)
+            except LinkError:  # A killed command's broker lets go of the port a moment later.
+                self._run_broker(self.broker.port)
+        for peer in self._peers:
+            name, access = peer.device.name, peer.device.ssh
+            assert access is not None
+            assert access.tunnel_port is not None
+            if name not in self._tunnels and self._take(f"{name}.lock"):
+                ssh = self._logins.get(name) or Ssh(access.destination)
+                ports, record = (access.tunnel_port, self.broker.port), f"{name}.holder"
+                self._tunnels[name] = Tunnel(ssh, *ports, self._folder / record, self._progress)
+                self._stack.callback(self._tunnels[name].close)
+            if tunnel := self._tunnels.get(name):
+                tunnel.tend()
+                peer.unreachable = tunnel.fault
+
+    def settled(self) -> bool:
+        """Each tunnel that is ours is open, or has failed."""
+        return all(tunnel.is_open or tunnel.fault for tunnel in self._tunnels.values())
+
+    def _take(self, lock: str) -> bool:
+        with suppress(BusyError):
+            self._stack.enter_context(locked(self._folder / lock, timeout=0))
+            return True
+        return False
+
+    def _run_broker(self, port: int) -> int:
+        broker = self._stack.enter_context(embedded_broker(port))
+        self._runs_broker = True
+        return broker.port

@@ -1,0 +1,1 @@
+"""Deploying in waves, with a way back."""

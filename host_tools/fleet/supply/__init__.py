@@ -1,0 +1,1 @@
+"""What devices pull, and who serves it: this host, a hub or a blob store."""

@@ -1,0 +1,39 @@
+"""Puts a version back on the shelf from the blob store."""
+
+from pathlib import Path
+
+from host_tools.fleet.supply.blob_settings import BlobSettings
+from host_tools.fleet.supply.blobs import download
+from host_tools.fleet.supply.shelf import Shelf
+from sdk.bundle import codec
+from sdk.bundle.manifest import Blob, decode_manifest, short
+from sdk.errors import BundleError
+from sdk.limits import MAX_MANIFEST_BYTES
+from sdk.protocol import wire
+from sdk.protocol.messages import Catalog
+from sdk.protocol.trust import Trust
+
+
+def restock(shelf: Shelf, store: BlobSettings, version: str, catalog: Blob, trust: Trust) -> None:
+    """`catalog` is only a device's word. The seal and the hashes prove what is shelved."""
+    with shelf.staging() as folder:
+        packed = folder / "packed"
+        if catalog.size > 2 * MAX_MANIFEST_BYTES:
+            raise BundleError(f"The catalog of {short(version)} is too large.")
+        download(store, catalog, packed)
+        listed = wire.decode(packed.read_bytes(), Catalog)
+        listed.seal.verify(version, trust.fleet, trust.sealing_keys)
+        whole = {each.file.sha256: each for each in listed.parcels if each.base is None}
+
+        def unpack(sha256: str) -> Path:
+            if (parcel := whole.get(sha256)) is not None:
+                download(store, parcel.data, packed)
+                codec.decode(packed, folder / sha256, parcel.file.size, None)
+            if parcel is None or Blob.of_file(folder / sha256) != parcel.file:
+                raise BundleError(f"The catalog of {short(version)} lacks one of its files.")
+            return folder / sha256
+
+        manifest = unpack(version).read_bytes()
+        for blob in decode_manifest(manifest).blobs:
+            unpack(blob.sha256)
+        shelf.put(manifest, listed.seal, folder)
