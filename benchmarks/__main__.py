@@ -12,6 +12,7 @@ NAMES = (
     "deployment",
     "serving",
     "transfer",
+    "finetune",
     "tunnel",
     "fleet",
     "toolbox",

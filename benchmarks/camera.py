@@ -13,8 +13,8 @@ from PIL import Image
 import host_tools
 import sdk
 from benchmarks.models import MODELS
-from benchmarks.models_cache import from_wheel
-from benchmarks.models_samples import PHOTOS
+from benchmarks.models.cache import from_wheel
+from benchmarks.models.samples import PHOTOS
 from benchmarks.report import Row, at_least, at_most, print_report, time_interleaved
 from benchmarks.scratch import scratch_home
 from sdk.images import prepare_image

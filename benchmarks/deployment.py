@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 import host_tools
 import sdk
@@ -18,13 +17,11 @@ from benchmarks.models import MODELS
 from benchmarks.report import Row, at_least, at_most, print_report, time_interleaved
 from benchmarks.scratch import scratch_home
 from sdk.children import python_command
-from sdk.limits import MIB
-from tests.bundles import X, install, scaler
+from tests.bundles import X, install
 from tests.host_tools.builder.models import two_branch_detector
-from tests.system.rig import Rig, deploy
 
 
-def default_session(model: Path | bytes) -> Any:
+def default_session(model: Path) -> Any:
     import onnxruntime
 
     return onnxruntime.InferenceSession(model)
@@ -62,20 +59,6 @@ def detector_scores() -> Row:
     return at_most(what, error, 0.05, "{:.3f}")
 
 
-def added_microseconds() -> Row:
-    """On a model so small that the call is all there is to time."""
-    with scratch_home() as folder:
-        install(folder / "home/local/store", 2)
-        session = default_session(scaler(2))
-        calls = {
-            "bare": lambda: session.run(None, {"x": X}),
-            "edgeship": lambda: sdk.infer("scaler", X),
-        }
-        timings = time_interleaved(calls)
-    added = 1e6 * (timings["edgeship"].seconds - timings["bare"].seconds)
-    return at_most("Time that `sdk.infer` adds to `session.run`", added, 10, "{:.1f} µs")
-
-
 def seconds_to_follow() -> Row:
     with scratch_home() as folder:
         install(folder / "home/local/store", 1)
@@ -87,17 +70,6 @@ def seconds_to_follow() -> Row:
                 time.sleep(0.001)
             longest = max(longest, time.monotonic() - began)
     return at_most("A running app follows a switch, longest of 10", longest, 2, "{:.2f} s")
-
-
-def idle_agent() -> Row:
-    with scratch_home() as folder, Rig(folder) as rig:
-        agent = rig.device()
-        deploy(rig.bundle(2))
-        time.sleep(8)
-        supervisor = psutil.Process(agent.process.pid)
-        family = (supervisor, *supervisor.children(recursive=True))
-        resident = sum(process.memory_info().rss for process in family) / MIB
-    return at_most("Idle agent, connected, after a deployment", resident, 40, "{:.1f} MiB")
 
 
 def example_seconds() -> Row:
@@ -116,8 +88,6 @@ def example_seconds() -> Row:
 
 def rows() -> Iterator[Row]:
     yield example_seconds()
-    yield idle_agent()
-    yield added_microseconds()
     yield seconds_to_follow()
     yield detector_scores()
     yield speed("ResNet-18", "resnet18", 2.5)

@@ -20,7 +20,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 import sdk  # noqa: F401  It turns off ONNX Runtime's telemetry.
-from benchmarks.detector import MODEL, unseen_scenes
+from benchmarks.models.detector import MODEL, unseen_scenes
 from benchmarks.report import Row, at_least, at_most, markdown_table, print_report
 from sdk.accuracy.check import DEFAULT_MAX_DROP, Criteria, drop, judge
 from sdk.accuracy.heads import find_head

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.models import EXAMPLES
-from benchmarks.models_cache import cached
+from benchmarks.models.cache import cached
 from benchmarks.report import Row, at_least, at_most, print_report, time_interleaved
 from host_tools.converters.base import Source
 from host_tools.converters.int8.static import to_static_int8
@@ -55,7 +55,7 @@ def fine_tuned_pair() -> FineTunedPair:
 def _train_pair(folder: Path) -> None:
     import torch
 
-    from benchmarks.models_torch import resnet
+    from benchmarks.models.pytorch import resnet
     from examples.train_fashion import CLASS_NAMES, accuracy, export, read_split, train
 
     torch.manual_seed(0)

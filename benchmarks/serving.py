@@ -5,7 +5,6 @@ import logging
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,6 +17,7 @@ import psutil
 import host_tools
 import sdk
 from benchmarks.report import Row, at_most, print_report, time_interleaved
+from benchmarks.scratch import scratch_home
 from sdk.children import python_command
 from sdk.limits import MIB
 from sdk.places import local_config, local_store
@@ -25,6 +25,7 @@ from sdk.runtimes.ort_session import import_runtime, open_session, session_optio
 from sdk.sharing.channel import is_served
 from sdk.sharing.client import read_figures
 from sdk.store import Store
+from tests.system.rig import Rig, deploy
 
 # They compute next to nothing, so that the difference is not lost in the model's own noise.
 MODELS = {
@@ -45,7 +46,7 @@ def deploy_models(folder: Path) -> None:
 
 
 @contextmanager
-def standing_agent(store: Store) -> Iterator[psutil.Process]:
+def standing_agent(store: Store) -> Iterator[None]:
     command = python_command("agent.cli", "run", "--config", str(local_config()))
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as agent:
         try:
@@ -56,7 +57,7 @@ def standing_agent(store: Store) -> Iterator[psutil.Process]:
                     raise SystemExit(f"The agent ended with status {agent.returncode}.")
                 time.sleep(0.5)
                 quiet = quiet + 1 if is_served(store) and not process.children() else 0
-            yield process
+            yield
         finally:
             agent.terminate()
 
@@ -92,22 +93,29 @@ def compare(store: Store, name: str, rounds: int) -> Iterator[Row]:
     yield at_most(f"Shared over in process, {TITLES[name]}", added * 1e3, 0.3, "{:.3f} ms")
 
 
+def idle_agent() -> Row:
+    with scratch_home() as folder, Rig(folder) as rig:
+        agent = rig.device()
+        deploy(rig.bundle(2))
+        time.sleep(8)
+        supervisor = psutil.Process(agent.process.pid)
+        family = (supervisor, *supervisor.children(recursive=True))
+        resident = sum(process.memory_info().rss for process in family) / MIB
+    return at_most("Idle agent, connected, after a deployment", resident, 40, "{:.1f} MiB")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
     rounds = parser.parse_args().rounds
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["EDGE_HOME"] = folder
+    with scratch_home() as folder:
         os.environ["EDGE_STORE"] = str(local_store())
         store = Store(local_store())
-        deploy_models(Path(folder))
-        with standing_agent(store) as agent:
-            rows = [
-                at_most("Idle agent, resident", agent.memory_info().rss / MIB, 40, "{:.1f} MiB")
-            ]
-            rows += [row for name in MODELS for row in compare(store, name, rounds)]
+        deploy_models(folder)
+        with standing_agent(store):
+            rows = [row for name in MODELS for row in compare(store, name, rounds)]
         logging.disable()  # The loaded models would remark on their store's removal.
-    return 0 if print_report("Serving", rows) else 1
+    return 0 if print_report("Serving", [*rows, idle_agent()]) else 1
 
 
 if __name__ == "__main__":

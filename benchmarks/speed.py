@@ -15,11 +15,11 @@ from typing import Any
 
 import host_tools
 import sdk
+from benchmarks.chart import Mark, draw_chart
+from benchmarks.peers.field import Field
+from benchmarks.peers.runtimes import BASELINE, PEERS, Infer
 from benchmarks.report import Row, at_least, markdown_table, print_report, time_interleaved
 from benchmarks.scratch import scratch_home
-from benchmarks.speed_chart import Mark, draw_chart
-from benchmarks.speed_field import Field
-from benchmarks.speed_peers import BASELINE, PEERS, Infer
 from sdk.bundle.manifest import Accuracy
 from sdk.runtimes.base import allowed_cpus
 

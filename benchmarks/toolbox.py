@@ -16,9 +16,9 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.models import MODELS
+from benchmarks.models.graphs import heavy_graph, inpainting_graph
+from benchmarks.peers.simplifiers import PEERS, operators_left
 from benchmarks.report import Row, at_most, print_report, time_interleaved
-from benchmarks.toolbox_graphs import heavy_graph, inpainting_graph
-from benchmarks.toolbox_peers import PEERS, operators_left
 from host_tools.graph.editing import edit
 from host_tools.graph.extraction import extract
 from host_tools.graph.shapes import Shapes

@@ -5,7 +5,8 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from benchmarks import models_cache, report
+from benchmarks.models import cache as models_cache
+from benchmarks import report
 from benchmarks.models import MODELS
 
 

@@ -16,7 +16,7 @@ from sdk.errors import InputError
 from tests.sdk.test_detections import answers, grids
 from tests.tools import ROOT, edge, missing
 
-DETECTOR = ROOT / "benchmarks/detector.onnx"
+DETECTOR = ROOT / "benchmarks/models/detector.onnx"
 TROUSER = 1
 CROP = {"fit": "crop", "scale": 1 / 255}
 

@@ -86,7 +86,7 @@ def test_bad_input_exits_2_with_the_nearest_name():
 
 @pytest.mark.full
 def test_simplify_gives_the_same_bytes_in_every_process(tmp_path, monkeypatch):
-    from benchmarks.toolbox_graphs import inpainting_graph
+    from benchmarks.models.graphs import inpainting_graph
 
     inpainting_graph(tmp_path / "in.onnx", 200)
     for seed in "12":

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from benchmarks.toolbox_graphs import inpainting_graph
+from benchmarks.models.graphs import inpainting_graph
 from host_tools.graph import optimizers
 from host_tools.graph.checking import check_close
 from host_tools.graph.passes import PASSES, steps_without

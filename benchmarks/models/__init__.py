@@ -1,9 +1,5 @@
-"""Real models and samples for the benchmarks, fetched or made on first use.
+"""Real models and samples for the benchmarks, fetched or made on first use."""
 
-`python -m benchmarks.models [NAME]...` prepares them ahead of a run.
-"""
-
-import argparse
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -12,12 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.models_cache import cached, from_hub, from_wheel
-from benchmarks.models_samples import photo_crops, printed_text, tokens
+from benchmarks.models.cache import cached, from_hub, from_wheel
+from benchmarks.models.samples import photo_crops, printed_text, tokens
 from sdk.interface import Tensors
-from sdk.text import suggest
 
-EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
+EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 _SAMPLES = 400
 _TOKENS = 64
 
@@ -59,7 +54,7 @@ def _made(name: str, recipe: _Recipe) -> Workload:
 
 
 def _resnet(depth: int, path: Path) -> Tensors:
-    from benchmarks.models_torch import export, resnet
+    from benchmarks.models.pytorch import export, resnet
 
     samples = {"image": photo_crops(_SAMPLES, 224)}
     export(resnet(depth), path, samples, ["scores"])
@@ -85,7 +80,7 @@ def _ppocr_classifier(path: Path) -> Tensors:
 
 
 def _distilbert(path: Path) -> Tensors:
-    from benchmarks.models_torch import export_pretrained
+    from benchmarks.models.pytorch import export_pretrained
 
     samples = tokens(_SAMPLES, _TOKENS)
     del samples["token_type_ids"]
@@ -95,7 +90,7 @@ def _distilbert(path: Path) -> Tensors:
 
 
 def _dinov2(path: Path) -> Tensors:
-    from benchmarks.models_torch import export_pretrained
+    from benchmarks.models.pytorch import export_pretrained
 
     samples, outputs = (
         {"pixel_values": photo_crops(64, 224)},
@@ -107,7 +102,7 @@ def _dinov2(path: Path) -> Tensors:
 
 def _detr(path: Path) -> Tensors:
     """Besides transformers, its backbone needs timm and torchvision."""
-    from benchmarks.models_torch import export_pretrained
+    from benchmarks.models.pytorch import export_pretrained
 
     samples, outputs = {"pixel_values": photo_crops(64, 480)}, ["logits", "pred_boxes"]
     export_pretrained(
@@ -132,7 +127,7 @@ def _silero() -> Workload:
 
 
 def _detector() -> Workload:
-    from benchmarks.detector import detector
+    from benchmarks.models.detector import detector
 
     return detector()
 
@@ -155,16 +150,3 @@ MODELS: dict[str, Callable[[], Workload]] = {
     "detector": _detector,
     "silero": _silero,
 }
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(MODELS))
-    for name in parser.parse_args().names or MODELS:
-        if name not in MODELS:
-            parser.error(f"There is no model {name!r}. {suggest(name, MODELS)}")
-        print(MODELS[name]())
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,7 @@
 """Train the benchmarks' detector, and write detector.onnx beside this script.
 
-`python -m benchmarks.detector_training` takes about five minutes on one core. It needs PyTorch
-and Fashion-MNIST (on Debian or Ubuntu: apt install dataset-fashion-mnist).
+`python -m benchmarks.models.detector_training` takes about five minutes on one core. It needs
+PyTorch and Fashion-MNIST (on Debian or Ubuntu: apt install dataset-fashion-mnist).
 
 The network has the shape of a small YOLOv8: split-and-join blocks with SiLU, an anchor-free head
 at two scales that predicts a distribution for each side of a box, and one output of
@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from benchmarks.detector import MODEL, SIDE
-from benchmarks.detector_scenes import Scenes
+from benchmarks.models.detector import MODEL, SIDE
+from benchmarks.models.detector_scenes import Scenes
 from examples.train_fashion import CLASS_NAMES
 from sdk.interface import Array
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from benchmarks.models_cache import from_hub
+from benchmarks.models.cache import from_hub
 from sdk.errors import UnavailableError
 from sdk.interface import Tensors
 

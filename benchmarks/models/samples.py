@@ -10,7 +10,7 @@ from pydoc_data.topics import topics
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from benchmarks.models_cache import from_hub, from_wheel
+from benchmarks.models.cache import from_hub, from_wheel
 from sdk.interface import Array, Tensors
 
 PHOTOS = {

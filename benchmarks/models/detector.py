@@ -1,4 +1,4 @@
-"""A small YOLO-style detector of Fashion-MNIST items, made by `benchmarks.detector_training`.
+"""A small YOLO-style detector of Fashion-MNIST items, made by detector_training.py.
 
 It knows pale items on a dark ground, and takes a letterbox's grey padding for bags: give it whole
 frames with `--fit crop --scale 1/255`.
@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.detector_scenes import Scenes
 from benchmarks.models import Workload
-from benchmarks.models_cache import cached
+from benchmarks.models.cache import cached
+from benchmarks.models.detector_scenes import Scenes
 from sdk.interface import Array
 
 MODEL = Path(__file__).with_name("detector.onnx")

@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 
 from benchmarks.models import MODELS
-from benchmarks.models_cache import cached
+from benchmarks.models.cache import cached
+from benchmarks.peers.runtimes import PEERS, Infer, Job, open_onnxruntime
 from benchmarks.report import hardware
-from benchmarks.speed_peers import PEERS, Infer, Job, open_onnxruntime
 from host_tools.builder.criteria import choose_criteria
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.samples import Samples

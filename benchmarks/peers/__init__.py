@@ -1,0 +1,1 @@
+"""The tools that edgeship is measured against."""
