@@ -5,9 +5,8 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from benchmarks.models import cache as models_cache
 from benchmarks import report
-from benchmarks.models import MODELS
+from benchmarks.models import MODELS, cache
 
 
 def test_the_example_is_small_and_accurate():
@@ -20,7 +19,7 @@ def test_the_example_is_small_and_accurate():
 
 
 def test_a_cached_folder_is_made_once_and_never_kept_half_made(tmp_path, monkeypatch):
-    monkeypatch.setattr(models_cache, "CACHE", tmp_path)
+    monkeypatch.setattr(cache, "CACHE", tmp_path)
     made = []
 
     def fail(folder):
@@ -28,9 +27,9 @@ def test_a_cached_folder_is_made_once_and_never_kept_half_made(tmp_path, monkeyp
         raise OSError
 
     with pytest.raises(OSError):
-        models_cache.cached("model", fail)
+        cache.cached("model", fail)
     with ThreadPoolExecutor(3) as pool:
-        folders = set(pool.map(lambda _: models_cache.cached("model", made.append), range(3)))
+        folders = set(pool.map(lambda _: cache.cached("model", made.append), range(3)))
     assert len(made) == 1
     assert [list(folder.iterdir()) for folder in folders] == [[]]
 
