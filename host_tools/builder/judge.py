@@ -48,12 +48,7 @@ class Judge:
         self.expected = self._run_reference(reference)
         self.calibrating, self._judging = samples.split(calibrate)
         self.calibration = samples.feeds.select(self.calibrating)
-        self._criteria, self.notes = self._choose_criteria(options, class_names)
-        self.criteria = self.criteria_for(self._judging)
-
-    def criteria_for(self, indices: Sequence[int]) -> Criteria:
-        labels = self._criteria.labels and [self._criteria.labels[index] for index in indices]
-        return dataclasses.replace(self._criteria, labels=labels)
+        self.criteria, self.notes = self._choose_criteria(options, class_names)
 
     def run(self, candidate: Launch, title: str = "") -> TensorFile:
         """The candidate's answers to every sample. Raises `EdgeError` if it does not run."""
@@ -61,7 +56,7 @@ class Judge:
 
     def verdict(self, answers: TensorFile) -> Accuracy:
         expected, actual = (side.select(self._judging) for side in (self.expected, answers))
-        return judge(expected, actual, self.criteria)
+        return judge(expected, actual, self.criteria.select(self._judging))
 
     def _choose_criteria(
         self, options: BuildOptions, names: Sequence[str]

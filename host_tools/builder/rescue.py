@@ -32,7 +32,7 @@ def why_not_search(plainer: Iterable[Variant | LeftOut]) -> str | None:
 
 def plan_rehearsal(launch: Launch, judge: Judge, options: BuildOptions) -> Rehearsal:
     """The check on the calibration samples, fit to be sent to the worker."""
-    criteria = judge.criteria_for(judge.calibrating)
+    criteria = judge.criteria.select(judge.calibrating)
     if isinstance(options.metric, str):
         criteria = dataclasses.replace(criteria, metric=partial(_call_metric, options.metric))
     elif options.metric is not None:  # A function of the caller's exists only in their process.

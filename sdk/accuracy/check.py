@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Sequence
 
 import msgspec
@@ -43,6 +43,10 @@ class Criteria:
     synthetic: bool = False
     # How to read a detector's boxes.
     head: Head | None = None
+
+    def select(self, indices: Sequence[int]) -> Criteria:
+        """The criteria for only these of the samples."""
+        return replace(self, labels=self.labels and [self.labels[index] for index in indices])
 
     def snr_limit(self, output: str) -> float:
         if self.min_snr is not None:
