@@ -1,6 +1,7 @@
 """A program that is written against a release keeps working in every later one."""
 
 from tests import surface
+from tests.commands import command_reference
 
 _REWRITE = "Run `python -m tests.surface`."
 
@@ -17,4 +18,4 @@ def test_no_name_becomes_public_by_accident():
 
 
 def test_the_command_reference_is_that_of_the_code():
-    assert surface.REFERENCE.read_text() == surface.command_reference(), _REWRITE
+    assert surface.REFERENCE.read_text() == command_reference(), _REWRITE
