@@ -66,9 +66,8 @@ class Field:
     def _judge(self, answers: TensorFile) -> Accuracy:
         options = BuildOptions(samples=self.workload.samples)
         criteria, _ = choose_criteria(options, self._samples, self._expected, ())
-        labels = criteria.labels and [criteria.labels[index] for index in self._judging]
         expected = self._expected.select(self._judging)
-        return judge(expected, answers, replace(criteria, labels=labels))
+        return judge(expected, answers, criteria.select(self._judging))
 
     def entrant(self, peer: str) -> Entrant:
         return msgspec.json.decode((self._folder(peer) / "entrant.json").read_bytes(), type=Entrant)
