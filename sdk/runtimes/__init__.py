@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import importlib.util
 import os
 from typing import NamedTuple
 
@@ -29,6 +30,8 @@ class Backend(NamedTuple):
     forks: bool = False
     # It can keep its optimised graph: see kept.py.
     keeps: bool = False
+    # int8 races on it only once the host has put it through the full check on this runtime.
+    int8_kernels: str | None = None
 
 
 _GPU_FLOAT = ("onnx-fp32", "onnx-fp16")
@@ -43,10 +46,14 @@ BACKENDS = (
     Backend("onnxruntime", "tensorrt", "ort", _TENSORRT, load_limit=1800),
     Backend("onnxruntime", "xnnpack", "ort", _STATIC, threaded=True, rare=True),
     Backend("onnxruntime", "acl", "ort", ("onnx-fp32",), threaded=True, rare=True),
-    Backend("onnxruntime", "openvino", "ort", _STATIC, threaded=True, rare=True),
+    Backend(
+        "onnxruntime", "openvino", "ort", _STATIC, threaded=True, rare=True, int8_kernels="openvino"
+    ),
     Backend("onnxruntime", "coreml", "ort", ("onnx-fp32",), rare=True),
     Backend("onnxruntime", "directml", "ort", _GPU_FLOAT, rare=True),
-    Backend("openvino", "cpu", "openvino", _OPENVINO, threaded=True, keeps=True),
+    Backend(
+        "openvino", "cpu", "openvino", _OPENVINO, threaded=True, keeps=True, int8_kernels="openvino"
+    ),
     Backend("tensorrt", "tensorrt", "trt", _TENSORRT, load_limit=1800),
     Backend("litert", "cpu", "litert", ("tflite-fp32", "tflite-int8"), threaded=True, forks=True),
     Backend("litert", "edgetpu", "litert", ("edgetpu-int8",), exclusive=True),
@@ -62,9 +69,18 @@ def find_backend(runtime: str, provider: str) -> Backend:
     raise UnavailableError(f"This edgeship cannot run {runtime} on {provider}. Upgrade edgeship.")
 
 
+def is_offered(runtime: str) -> bool:
+    """Whether the package of that name is installed, and not left out. It imports nothing."""
+    return not _is_skipped(runtime) and importlib.util.find_spec(runtime) is not None
+
+
+def _is_skipped(runtime: str) -> bool:
+    return runtime in os.environ.get("EDGE_SKIP_RUNTIMES", "").replace(",", " ").split()
+
+
 def probe(runtime: str, provider: str) -> Capability:
     """Try a provider for real. It may crash the process, so call it in a child."""
-    if runtime in os.environ.get("EDGE_SKIP_RUNTIMES", "").replace(",", " ").split():
+    if _is_skipped(runtime):
         return Capability(runtime, provider, False, reason="EDGE_SKIP_RUNTIMES leaves it out.")
     module = importlib.import_module(f"{__name__}.{find_backend(runtime, provider).module}")
     capability: Capability = module.probe(provider)
