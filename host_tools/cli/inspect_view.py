@@ -10,7 +10,7 @@ from host_tools.inspection.report import (
     TargetCheck,
     TensorDetail,
 )
-from sdk.bundle.manifest import Accuracy, short
+from sdk.bundle.manifest import Accuracy
 from sdk.interface import format_shape
 from sdk.text import format_size
 
@@ -23,9 +23,9 @@ def render(console: PlainConsole, report: ModelReport | BundleReport) -> None:
     if isinstance(report, BundleReport):
         _bundle(console, report)
         console.line_of(f"\nInside {report.variant} (--variant picks another)", style="bold")
-    _model(console, report.model if isinstance(report, BundleReport) else report)
-    if report.target is not None:
-        _target(console, report.target)
+    _model(console, report.contents if isinstance(report, BundleReport) else report)
+    if report.on_target is not None:
+        _target(console, report.on_target)
 
 
 def facts(console: PlainConsole, label: str, lines: Iterable[object]) -> None:
@@ -107,38 +107,28 @@ def _span(values: Sequence[float]) -> str:
 
 
 def _bundle(console: PlainConsole, report: BundleReport) -> None:
-    manifest, interface = report.manifest, report.manifest.interface
-    names = interface.class_names
+    interface, names = report.interface, report.interface.class_names
     more = f", and {len(names) - _SHOWN_CLASSES} more" if len(names) > _SHOWN_CLASSES else ""
-    facts(
-        console, "Bundle", [f"{manifest.name} {short(report.version)}, {format_size(report.size)}"]
-    )
-    facts(console, "Target", [", ".join((manifest.target, *manifest.accelerators))])
+    tools = ", ".join(map(" ".join, report.tools.items()))
+    facts(console, "Bundle", [f"{report.model} {report.version}, {format_size(report.size)}"])
+    facts(console, "Target", [report.target])
     facts(console, "Signed by", [report.signer])
     facts(console, "Inputs", interface.inputs)
     facts(console, "Outputs", interface.outputs)
     facts(console, "Preparation", [interface.preparation] if interface.preparation else [])
     facts(console, "Classes", [", ".join(names[:_SHOWN_CLASSES]) + more] if names else [])
-    facts(console, "Metadata", _pairs(manifest.metadata))
-    facts(
-        console,
-        "Tools",
-        [", ".join(map(" ".join, manifest.tools.items()))] if manifest.tools else [],
-    )
-    facts(console, "Notes", manifest.notes)
+    facts(console, "Metadata", _pairs(report.metadata))
+    facts(console, "Tools", [tools] if tools else [])
+    facts(console, "Notes", report.notes)
     rows = table("Variant", "Size>", "Verdict", "Accuracy", "Notes")
-    for variant in manifest.variants:
-        notes = list(variant.notes)
-        if variant.mapped_operators:
-            notes.append("{} of {} operators on the accelerator".format(*variant.mapped_operators))
-        size, accuracy = format_size(variant.size), variant.accuracy
-        rows.add_row(variant.name, size, accuracy.verdict, _accuracy(accuracy), "; ".join(notes))
-    for left in manifest.left_out:
-        size = "" if left.size is None else format_size(left.size)
-        measured = _accuracy(left.accuracy) if left.accuracy else ""
-        rows.add_row(
-            left.name, size, f"left out: {left.verdict}", measured, left.reason, style="dim"
-        )
+    for each in report.variants:
+        size = "" if each.size is None else format_size(each.size)
+        measured = _accuracy(each.accuracy) if each.accuracy else ""
+        if each.verdict == "shipped" and each.accuracy:
+            verdict, remarks, style = each.accuracy.verdict, "; ".join(each.notes), None
+        else:
+            verdict, remarks, style = f"left out: {each.verdict}", each.reason or "", "dim"
+        rows.add_row(each.variant, size, verdict, measured, remarks, style=style)
     console.print("", rows)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from host_tools.builder.summary import summarise
 from host_tools.graph.collector import collecting_rarely
 from host_tools.graph.loading import ModelSource, check_file, load_model, read_bytes, source_path
 from host_tools.graph.shapes import Shapes, fix_input_shapes
@@ -74,11 +75,11 @@ def _model(
         if shapes:
             raise InputError("The shapes in a TFLite model are set. Leave out --shape.")
         report = describe_tflite(source, nodes)
-        return replace(report, target=check_tflite(source, target) if target else None)
+        return replace(report, on_target=check_tflite(source, target) if target else None)
     model = load_model(source)
     fix_input_shapes(model, shapes or {})
     report = describe_onnx(model, nodes)
-    return replace(report, target=check_onnx(model, target) if target else None)
+    return replace(report, on_target=check_onnx(model, target) if target else None)
 
 
 def _bundle(
@@ -96,12 +97,13 @@ def _bundle(
         chosen = manifest.variants[0] if variant is None else manifest.variant(variant)
         files = [bundle.extract(blob, scratch) for blob in chosen.blobs]
     return BundleReport(
+        **vars(summarise(manifest, bundle.version, manifest.name)),
         format="bundle",
         size=path.stat().st_size,
-        version=bundle.version,
         signer=bundle.signer,
-        manifest=manifest,
+        metadata=manifest.metadata,
+        tools=manifest.tools,
         variant=chosen.name,
-        model=_model(files[0], nodes, None, shapes),
-        target=check_bundle(manifest, target) if target else None,
+        contents=_model(files[0], nodes, None, shapes),
+        on_target=check_bundle(manifest, target) if target else None,
     )

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
-from sdk.bundle.manifest import Manifest
+from host_tools.builder.summary import Build
 from sdk.interface import Dimension, TensorSpec
 
 # The row for weights that no operator works on.
@@ -98,21 +98,22 @@ class ModelReport:
     totals: Totals
     weight_bytes_by_type: dict[str, int]
     nodes: tuple[NodeDetail, ...] | None
-    target: TargetCheck | None = None
+    on_target: TargetCheck | None = None
 
 
 @dataclass(frozen=True)
-class BundleReport:
+class BundleReport(Build):
     format: Literal["bundle"]
     size: int
-    version: str
     # The fingerprint of the key that signed it. Only a device decides whether to trust that key.
     signer: str
-    manifest: Manifest
-    # The variant that `model` describes.
+    metadata: dict[str, str]
+    # What built it, with versions.
+    tools: dict[str, str]
+    # The variant that `contents` describes.
     variant: str
-    model: ModelReport
-    target: TargetCheck | None
+    contents: ModelReport
+    on_target: TargetCheck | None
 
 
 class Tally:

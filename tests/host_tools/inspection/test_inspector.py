@@ -23,7 +23,8 @@ FIXTURES = ROOT / "tests" / "fixtures" / "runners"
 
 def reasons(source, target):
     return [
-        (found.runtime, found.reason) for found in inspect(source, target=target).target.obstacles
+        (found.runtime, found.reason)
+        for found in inspect(source, target=target).on_target.obstacles
     ]
 
 
@@ -123,7 +124,7 @@ def test_target_names_operators_by_runtime():
     assert reasons(FIXTURES / "pair.fp32.tflite", "rpi") == []
 
 
-def test_bundle_shows_its_manifest_and_one_variant(tmp_path):
+def test_bundle_shows_its_build_and_one_variant(tmp_path):
     tflite = (FIXTURES / "pair.int8.tflite").read_bytes()
     left_out = (LeftOut("onnx-int8", "inaccurate", "it loses 9 points"),)
     variants = {"onnx-fp32": bundles.scaler(2), "tflite-int8": tflite}
@@ -132,11 +133,12 @@ def test_bundle_shows_its_manifest_and_one_variant(tmp_path):
     with zipfile.ZipFile(path) as archive:
         version = hashlib.sha256(archive.read("manifest.json")).hexdigest()
     report = inspect(path.read_bytes(), target="coral")
-    assert (report.variant, report.model.operators[0].operator) == ("onnx-fp32", "Mul")
-    assert [found.runtime for found in report.target.obstacles] == ["edgetpu"]
-    assert inspect(path, variant="tflite-int8").model.format == "tflite"
+    assert (report.variant, report.contents.operators[0].operator) == ("onnx-fp32", "Mul")
+    assert [found.runtime for found in report.on_target.obstacles] == ["edgetpu"]
+    assert inspect(path, variant="tflite-int8").contents.format == "tflite"
     document = edge_json("inspect", path)
-    assert (document["version"], document["manifest"]["name"]) == (version, "scaler")
+    assert (document["version"], document["model"]) == (version[:8], "scaler")
+    assert [each["verdict"] for each in document["variants"]] == [*["shipped"] * 2, "inaccurate"]
     assert "it loses 9 points" in CliRunner().invoke(app, ["inspect", str(path)]).stdout
 
 

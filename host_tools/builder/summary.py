@@ -1,0 +1,49 @@
+"""What commands tell of a build. The manifest's other fields are for devices."""
+
+from dataclasses import dataclass
+
+from sdk.bundle.manifest import Accuracy, Manifest, Variant, short
+from sdk.interface import Interface
+
+
+@dataclass(frozen=True)
+class VariantSummary:
+    variant: str
+    # "shipped", or why not: "inaccurate", "unproven", "unavailable" or "failed".
+    verdict: str
+    reason: str | None
+    size: int | None
+    accuracy: Accuracy | None
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Build:
+    model: str
+    version: str
+    target: str
+    interface: Interface
+    variants: tuple[VariantSummary, ...]
+    notes: tuple[str, ...]
+
+
+def summarise(manifest: Manifest, version: str, name: str) -> Build:
+    shipped = (
+        VariantSummary(each.name, "shipped", None, each.size, each.accuracy, _notes(each))
+        for each in manifest.variants
+    )
+    left_out = (
+        VariantSummary(each.name, each.verdict, each.reason, each.size, each.accuracy, ())
+        for each in manifest.left_out
+    )
+    variants = (*shipped, *left_out)
+    return Build(
+        name, short(version), manifest.target, manifest.interface, variants, manifest.notes
+    )
+
+
+def _notes(variant: Variant) -> tuple[str, ...]:
+    if variant.mapped_operators is None:
+        return variant.notes
+    mapped, total = variant.mapped_operators
+    return (*variant.notes, f"{mapped} of {total} operators run on the Edge TPU")
