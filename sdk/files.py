@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import os
 import secrets
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, Iterator
 
 from sdk.limits import MIB
 
 TEMPORARY_SUFFIX = ".tmp"
+_IS_WINDOWS = os.name == "nt"
 
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o644) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` once the block ends without an error."""
-    temporary = path.with_name(f".{path.name[:80]}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
+    # A name may take 255 bytes, and a character four.
+    temporary = path.with_name(f".{path.name[:60]}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
     try:
         with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
         move_durably(temporary, path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(temporary)):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+        raise
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o644) -> None:
@@ -35,16 +44,29 @@ def move_durably(source: Path, destination: Path) -> None:
     """Flush `source` to disk, rename it, and flush the rename."""
     with source.open("rb+") as file:
         os.fsync(file.fileno())
-    source.replace(destination)
+    _rename(source, destination)
     sync_folder(destination.parent)
 
 
+def _rename(source: Path, destination: Path) -> None:
+    """Windows refuses while a reader or a virus scanner has either file open, which soon passes."""
+    for pause in (0.01, 0.05, 0.2, 0.5, 1) if _IS_WINDOWS else ():
+        with suppress(PermissionError):
+            source.replace(destination)
+            return
+        time.sleep(pause)
+    source.replace(destination)
+
+
 def sync_folder(folder: Path) -> None:
-    if os.name == "nt":  # Windows cannot open a folder, and journals renames by itself.
+    if _IS_WINDOWS:  # Windows cannot open a folder, and journals renames by itself.
         return
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Network shares may lack this.
+            raise
     finally:
         os.close(descriptor)
 

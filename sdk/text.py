@@ -4,14 +4,22 @@ from __future__ import annotations
 
 import codecs
 import difflib
+import errno
 import re
 from pathlib import Path
 from typing import Iterable
 
 from sdk.errors import InputError
-from sdk.limits import MAX_REASON_CHARACTERS, MAX_TEXT_FILE_BYTES
+from sdk.limits import GIB, KIB, MAX_REASON_CHARACTERS, MAX_TEXT_FILE_BYTES, MIB
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_REMEDIES = {
+    errno.EACCES: "Check its permissions, and its folder's",
+    errno.EPERM: "Check its permissions, and its folder's",
+    errno.EROFS: "Choose a place that can be written",
+    errno.EISDIR: "Give a file",
+    errno.ENOSPC: "Free some of the disk",
+}
 
 
 def format_size(size: float) -> str:
@@ -19,6 +27,22 @@ def format_size(size: float) -> str:
         if size >= scale:
             return f"{size / scale:.1f} {unit}"
     return f"{size:.0f} B"
+
+
+def format_limit(size: int) -> str:
+    """A limit in bytes, as docs/limits.md spells it."""
+    for unit, scale in (("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
+        if size % scale == 0:
+            return f"{size // scale} {unit}"
+    return f"{size} bytes"
+
+
+def file_trouble(error: OSError, verb: str = "use", path: object = None) -> str:
+    """What the system said of a file, and the next step. `path` defaults to the error's own."""
+    path, said = path or error.filename, error.strerror or str(error)
+    if path is None:
+        return f"{said.rstrip('.')}."
+    return f"Cannot {verb} '{path}': {said}. {_REMEDIES.get(error.errno or 0, 'Check the path')}."
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
@@ -50,9 +74,12 @@ def read_text_file(path: Path) -> str:
         with path.open("rb") as file:
             data = file.read(MAX_TEXT_FILE_BYTES + 1)
     except OSError as cause:
-        raise InputError(f"Cannot read {path}: {cause.strerror}. Check the path.") from cause
+        raise InputError(file_trouble(cause, "read", path)) from cause
     if len(data) > MAX_TEXT_FILE_BYTES:
-        raise InputError(f"{path} is over {format_size(MAX_TEXT_FILE_BYTES)}. Check the path.")
+        raise InputError(
+            f"{path} is over {format_limit(MAX_TEXT_FILE_BYTES)}, the limit for a text file. "
+            "Check the path."
+        )
     encoding = "utf-8-sig"
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encoding = "utf-16"

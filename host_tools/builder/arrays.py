@@ -3,39 +3,38 @@
 import mmap
 import shutil
 import tempfile
-import zipfile
-import zlib
 from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from tokenize import TokenError
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from sdk.errors import InputError
 from sdk.interface import Array, Dimension, TensorSpec, format_shape
-from sdk.limits import MAX_FILE_BYTES, MIB
-from sdk.text import format_size, suggest
+from sdk.limits import MAX_FILE_BYTES, MAX_SAMPLE_BYTES, MIB
+from sdk.text import file_trouble, format_limit, format_size, suggest
+from sdk.zips import ZIP_DAMAGE, open_member, open_zip
 
 LABELS = "labels"
 # What numpy calls an array that was saved without a name.
 _UNNAMED = "arr_0"
 # Larger arrays stay on disk, so memory does not grow with the number of samples.
 _MAX_IN_MEMORY_BYTES = 16 * MIB
-_DAMAGE = (ValueError, EOFError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error)
+_DAMAGE = (*ZIP_DAMAGE, ValueError, OverflowError, TokenError)
 
 
-def open_arrays(path: Path, scratch: Path) -> dict[str, Array]:
+def open_arrays(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> dict[str, Array]:
     try:
         with path.open("rb") as file:
             head = file.read(32)
         if head.startswith(b"\x93NUMPY"):
             return {_UNNAMED: np.load(path, mmap_mode="r", allow_pickle=False)}
         if head.startswith(b"PK"):
-            return _open_archive(path, scratch)
+            return _open_archive(path, inputs, scratch)
     except OSError as cause:
-        raise InputError(f"Cannot read '{path}': {cause.strerror}. Check --samples.") from cause
+        raise InputError(file_trouble(cause, "read", path)) from cause
     except InputError:
         raise
     except _DAMAGE as cause:
@@ -44,49 +43,74 @@ def open_arrays(path: Path, scratch: Path) -> dict[str, Array]:
                 f"'{path}' holds Python objects, which are never unpickled. Save plain arrays; "
                 "samples of different sizes go in a folder, one file each."
             ) from cause
-        raise InputError(f"'{path}' is damaged or cut short: {cause}. Save it again.") from cause
+        raise InputError(f"'{path}' is damaged: {cause}. Save it again with numpy.") from cause
     if head.startswith(b"version https://git-lfs"):
         raise InputError(f"'{path}' is a Git LFS pointer, not the file itself. Run: git lfs pull")
     what = "is not an .npz or .npy file" if head else "is empty"
     raise InputError(f"'{path}' {what}. Give one of those, or a folder of images or arrays.")
 
 
-def _open_archive(path: Path, scratch: Path) -> dict[str, Array]:
-    arrays = {}
-    with zipfile.ZipFile(path) as archive:
-        members = [member for member in archive.infolist() if member.filename.endswith(".npy")]
-        if not members:
+def _open_archive(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> dict[str, Array]:
+    with open_zip(path) as archive:
+        sizes = {
+            member.filename.removesuffix(".npy"): member.file_size
+            for member in archive.infolist()
+            if member.filename.endswith(".npy")
+        }
+        if not sizes:
             raise InputError(f"'{path}' holds no arrays. If it holds images, unpack it first.")
-        size = sum(member.file_size for member in members)
-        if size > min(MAX_FILE_BYTES, shutil.disk_usage(scratch).free):
-            raise InputError(f"'{path}' unpacks to {format_size(size)}. Give fewer samples.")
-        for member in members:
-            with archive.open(member) as packed:
-                if member.file_size <= _MAX_IN_MEMORY_BYTES:
-                    array = _read_small(packed)
-                else:
-                    with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as unpacked:
-                        shutil.copyfileobj(packed, unpacked)
-                    array = np.load(unpacked.name, mmap_mode="r", allow_pickle=False)
-            arrays[member.filename.removesuffix(".npy")] = array
+        by_input(sizes, inputs, f"'{path}'")  # So that nothing needless is unpacked.
+        _check_room(path, sum(sizes.values()), scratch)
+        arrays = {}
+        for name, size in sizes.items():
+            with open_member(archive, f"{name}.npy") as packed:
+                is_small = size <= _MAX_IN_MEMORY_BYTES
+                arrays[name] = _read_small(packed) if is_small else _unpack(packed, scratch)
     return arrays
 
 
-def _read_small(file: Any) -> Array:
+def _check_room(path: Path, size: int, scratch: Path) -> None:
+    found = f"'{path}' unpacks to {format_size(size)}"
+    if size > MAX_FILE_BYTES:
+        raise InputError(
+            f"{found}, over the limit of {format_limit(MAX_FILE_BYTES)}. Give fewer samples."
+        )
+    if size > shutil.disk_usage(scratch).free:
+        raise InputError(f"{found}, and the disk has no room for that. Give fewer samples.")
+
+
+def _read_small(file: IO[bytes]) -> Array:
     try:
         return np.asarray(np.lib.format.read_array(file, allow_pickle=False))
     except MemoryError as cause:
         raise ValueError("an array claims more data than the file has") from cause
 
 
-def row_of(rows: Any, index: int) -> Array:
+def _unpack(packed: IO[bytes], scratch: Path) -> Any:
+    with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as unpacked:
+        shutil.copyfileobj(packed, unpacked)
+    return np.lib.format.open_memmap(unpacked.name, mode="r")
+
+
+def check_sample_size(sample: Any, origin: str) -> None:
+    """For what is mapped from a file, before any of it is read."""
+    # Strings of no length take no room in the file, and a pointer each once they are read.
+    if isinstance(sample, np.ndarray) and sample.size * (sample.itemsize or 8) > MAX_SAMPLE_BYTES:
+        raise InputError(
+            f"{origin} has a sample of shape {format_shape(sample.shape)}, over the limit of "
+            f"{format_limit(MAX_SAMPLE_BYTES)}. Give smaller samples, one in each row."
+        )
+
+
+def row_of(rows: Any, index: int, origin: str) -> Array:
     """One row. A file's is read, since each page that a mapping touches stays in the process."""
+    row = np.asarray(rows[index])
+    check_sample_size(row, origin)
     is_whole_file = isinstance(rows, np.memmap) and isinstance(rows.base, mmap.mmap)
     if not (is_whole_file and rows.flags.c_contiguous and rows.mode == "r" and rows.filename):
-        return np.asarray(rows[index])
-    size = rows.size // len(rows)
-    offset = rows.offset + int(index) * size * rows.itemsize
-    return np.fromfile(rows.filename, rows.dtype, size, offset=offset).reshape(rows.shape[1:])
+        return row
+    offset = rows.offset + int(index) * row.size * rows.itemsize
+    return np.fromfile(rows.filename, rows.dtype, row.size, offset=offset).reshape(row.shape)
 
 
 def by_input(

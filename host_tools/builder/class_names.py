@@ -7,17 +7,19 @@ import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from host_tools.builder.options import PathLike
 from sdk.errors import InputError
-from sdk.text import read_text_file
+from sdk.limits import MAX_PYTHON_NAMES_BYTES
+from sdk.text import format_limit, read_text_file
 
 # Ultralytics writes `names`, and Hugging Face `id2label`.
 _METADATA_KEYS = ("names", "class_names", "classes", "labels", "id2label")
 # Read line by line, these would give their syntax as names.
 _STRUCTURED = (".json", ".yaml", ".yml", ".pbtxt", ".xml", ".toml")
 _TABLES = (".csv", ".tsv")
-_NUMBERED = re.compile(r"([0-9]{1,5})(?:\s*[:,;]\s*|\s+)(\S.*)")
+_NUMBERED = re.compile(r"([0-9]{1,6})(?:\s*[:,;]\s*|\s+)(\S.*)")
 
 
 def find_class_names(
@@ -44,8 +46,9 @@ def read_class_names(path: Path) -> tuple[str, ...]:
         raise InputError(f"'{path}' has no class names. Put one on each line.")
     if path.suffix.lower() in _STRUCTURED or text.startswith(("{", '["', "[\n", "['")):
         raise InputError(
-            f"'{path}' is no plain list of class names. Give a .txt file with one on each line, or "
-            'JSON such as ["cat", "dog"] or {"0": "cat", "1": "dog"}.'
+            f"'{path}' is no plain list of class names. Give a .txt file with one on each line, "
+            'JSON such as ["cat", "dog"] or {"0": "cat", "1": "dog"}, or up to '
+            f"{format_limit(MAX_PYTHON_NAMES_BYTES)} of the same in Python's spelling."
         )
     if numbered := _by_number(lines, path):
         return numbered
@@ -57,7 +60,7 @@ def read_class_names(path: Path) -> tuple[str, ...]:
 def _parse_collection(text: str) -> tuple[str, ...]:
     if not text.lstrip().startswith(("[", "{")):
         return ()
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, _parse_python):
         try:
             names = parse(text)
             if isinstance(names, dict):
@@ -70,6 +73,11 @@ def _parse_collection(text: str) -> tuple[str, ...]:
         if isinstance(names, list) and all(isinstance(name, str) for name in names):
             return tuple(names)
     return ()
+
+
+def _parse_python(text: str) -> Any:
+    """Python's parser takes a few hundred times the text's size in memory."""
+    return ast.literal_eval(text) if len(text) <= MAX_PYTHON_NAMES_BYTES else None
 
 
 def _by_number(lines: tuple[str, ...], path: Path) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sdk.errors import InputError
 from sdk.interface import Tensors
 from sdk.limits import KIB, MAX_GOLDEN_BYTES
-from sdk.text import format_size
+from sdk.text import format_limit, format_size
 
 _MOST_SAMPLES = 8
 # They cross a poor link. Only the smallest and the largest sample may go beyond this.
@@ -23,7 +23,7 @@ def pick_golden(feeds: Sequence[Tensors], expected: Sequence[Tensors]) -> list[i
     if cost(chosen) > MAX_GOLDEN_BYTES:
         raise InputError(
             f"The smallest and largest sample take {format_size(cost(chosen))} with their answers, "
-            f"and a bundle holds {format_size(MAX_GOLDEN_BYTES)} of them. Give smaller samples."
+            f"and a bundle holds {format_limit(MAX_GOLDEN_BYTES)} of them. Give smaller samples."
         )
     for step in range(1, _MOST_SAMPLES):
         more = chosen | {step * len(feeds) // _MOST_SAMPLES}

@@ -32,6 +32,7 @@ from sdk.children import Progress, ignore_progress
 from sdk.errors import ConversionError, EdgeError, InputError
 from sdk.hardware.board import read_board
 from sdk.interface import Interface
+from sdk.text import file_trouble
 from sdk.version import VERSION
 
 if TYPE_CHECKING:
@@ -61,12 +62,17 @@ def build_files(
     if options.metric is not None:
         load_metric(options.metric)
     for file in options.variant_files.values():
-        if not Path(file).is_file():
-            raise InputError(f"There is no file '{file}'. Check --variant-file.")
+        try:
+            Path(file).open("rb").close()
+        except OSError as cause:
+            raise InputError(file_trouble(cause, "read the --variant-file")) from cause
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with (
-            tempfile.TemporaryDirectory(prefix=".build-", dir=folder.resolve()) as scratch,
+            # On Windows, an error still holds the mapped samples, which then cannot be deleted.
+            tempfile.TemporaryDirectory(
+                prefix=".build-", dir=folder.resolve(), ignore_cleanup_errors=True
+            ) as scratch,
             Worker(progress) as worker,
         ):
             manifest, shelf = _build(model, options, Path(scratch), worker)

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from host_tools.builder import pictures
-from host_tools.builder.arrays import by_input, fit_row, open_arrays, row_of
+from host_tools.builder.arrays import by_input, check_sample_size, fit_row, open_arrays, row_of
 from host_tools.builder.folder_labels import classes_by_folder
 from host_tools.builder.options import PathLike
 from sdk.errors import InputError
 from sdk.interface import Array, Interface, Preparation, TensorSpec
+from sdk.text import file_trouble
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
@@ -45,11 +46,15 @@ def find_rows(source: PathLike | Mapping[str, Any], interface: Interface, scratc
             f"The samples are a {type(source).__name__}. Give a path, or a dict by input name."
         )
     path = Path(source)
-    if path.is_dir():
+    try:
+        is_folder = path.is_dir()
+    except OSError as cause:
+        raise InputError(file_trouble(cause, "read")) from cause
+    if is_folder:
         return _folder(path, interface, scratch)
     if path.suffix.lower() in pictures.SUFFIXES:
         raise InputError(f"'{path}' is one image. Give a folder of them.")
-    return _table(open_arrays(path, scratch), interface, f"'{path}'")
+    return _table(open_arrays(path, interface.inputs, scratch), interface, f"'{path}'")
 
 
 def is_pixels(array: Array, spec: TensorSpec, preparation: Preparation | None) -> bool:
@@ -75,12 +80,16 @@ def _table(arrays: Mapping[str, Any], interface: Interface, origin: str) -> Rows
     def read(index: int) -> Row:
         try:
             row = {
-                name: row_of(rows, index if name in lengths else 0)
+                name: row_of(rows, index if name in lengths else 0, origin)
                 for name, rows in columns.items()
             }
+        except InputError:
+            raise
         except ValueError as cause:
             raise InputError(f"{origin} has a ragged row, {index}. Give arrays.") from cause
-        return Row(origin, row, None if labels is None else labels[index])
+        label = None if labels is None else labels[index]
+        check_sample_size(label, origin)
+        return Row(origin, row, label)
 
     return Rows(max(lengths.values(), default=1), read)
 
@@ -129,7 +138,10 @@ def _folder(folder: Path, interface: Interface, scratch: Path) -> Rows:
         path = files[index]
         label = classes.numbers[index] if classes.numbers else None
         if path.suffix.lower() in _ARRAY_SUFFIXES:
-            arrays, own = by_input(open_arrays(path, scratch), interface.inputs, f"'{path}'")
+            held = open_arrays(path, interface.inputs, scratch)
+            for array in held.values():
+                check_sample_size(array, f"'{path}'")
+            arrays, own = by_input(held, interface.inputs, f"'{path}'")
             return Row(f"'{path}'", arrays, label if own is None else own)
         if interface.preparation is None:
             raise InputError(
@@ -148,7 +160,7 @@ def _folder(folder: Path, interface: Interface, scratch: Path) -> Rows:
 
 def _files_in(folder: Path) -> list[Path]:
     def refuse(cause: OSError) -> None:
-        raise InputError(f"Cannot read '{cause.filename}': {cause.strerror}. Check its rights.")
+        raise InputError(file_trouble(cause, "read"))
 
     files = []
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):

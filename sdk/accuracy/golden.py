@@ -11,7 +11,7 @@ from sdk.accuracy.tensor_file import TensorFile, read_samples
 from sdk.bundle.manifest import Variant
 from sdk.errors import BundleError
 from sdk.interface import Tensors
-from sdk.limits import MAX_GOLDEN_BYTES, MAX_GOLDEN_SAMPLES
+from sdk.limits import MAX_GOLDEN_SAMPLES
 
 # A device may have twice the error that the host measured.
 MARGIN_DB = 6.0
@@ -33,11 +33,8 @@ def write_tensors(path: Path, samples: Iterable[Tensors]) -> None:
 
 def read_tensors(path: Path) -> list[Tensors]:
     """Read a bundle's golden inputs or outputs. Raises `BundleError`."""
-    size = path.stat().st_size
-    if size > MAX_GOLDEN_BYTES:
-        raise BundleError(f"Golden tensors of {size} bytes are over {MAX_GOLDEN_BYTES}, the limit.")
     with path.open("rb") as file:
-        samples = list(islice(read_samples(file, size), MAX_GOLDEN_SAMPLES + 1))
+        samples = list(islice(read_samples(file, path.stat().st_size), MAX_GOLDEN_SAMPLES + 1))
     if not (1 <= len(samples) <= MAX_GOLDEN_SAMPLES):
         raise BundleError(f"A bundle needs from 1 to {MAX_GOLDEN_SAMPLES} golden samples.")
     return samples

@@ -6,7 +6,6 @@ little-endian numbers in C order, or a JSON list for strings. Nothing in it is e
 
 from __future__ import annotations
 
-import math
 from itertools import groupby, islice
 from pathlib import Path
 from typing import BinaryIO, Iterable, Iterator, List, Sequence, Tuple, overload
@@ -16,7 +15,8 @@ import numpy as np
 
 from sdk.errors import BundleError
 from sdk.interface import Array, Tensors
-from sdk.limits import MIB
+from sdk.limits import MAX_TENSOR_HEADER_BYTES, MIB
+from sdk.text import format_limit
 
 MAGIC = b"edgeship tensors 1\n"
 
@@ -117,13 +117,17 @@ def _write_sample(file: BinaryIO, sample: Tensors) -> None:
 
 
 def _read_sample(file: BinaryIO, end: int) -> Tensors:
-    def take(size: int, most: int = end) -> bytes:
-        if not 0 <= size <= min(most, end - file.tell()):
+    def take(size: int) -> bytes:
+        if not 0 <= size <= end - file.tell():
             raise ValueError("it is cut short")
         return file.read(size)
 
     try:
-        entries = _HEADER.decode(take(int.from_bytes(take(4), "little"), MIB))
+        length = int.from_bytes(take(4), "little")
+        if length > MAX_TENSOR_HEADER_BYTES:
+            limit = format_limit(MAX_TENSOR_HEADER_BYTES)
+            raise ValueError(f"a sample's list of tensors is over the limit of {limit}")
+        entries = _HEADER.decode(take(length))
         return {entry.name: _decode(entry, take(entry.size)) for entry in entries}
     except (ValueError, OverflowError, RecursionError, msgspec.DecodeError) as cause:
         raise BundleError(f"A tensor file is damaged: {cause}. Build the model again.") from cause
@@ -136,6 +140,6 @@ def _decode(entry: _Entry, data: bytes) -> Array:
         values = np.frombuffer(data, _NUMBER_TYPES[entry.dtype]).copy()
     else:
         raise ValueError(f"{entry.dtype[:40]!r} is not a tensor type")
-    if values.size != math.prod(entry.shape):
-        raise ValueError(f"{values.size} values do not fill the shape {entry.shape}")
+    if min(entry.shape, default=0) < 0:  # numpy would work such a size out by itself.
+        raise ValueError("a shape is negative")
     return values.reshape(entry.shape)

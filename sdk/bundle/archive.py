@@ -5,24 +5,24 @@ from __future__ import annotations
 import hashlib
 import shutil
 import zipfile
-import zlib
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Iterator
+from typing import Iterator
 
 import msgspec
 
 from sdk.bundle.manifest import Blob, decode_manifest
 from sdk.bundle.seal import Seal, decode_seal
 from sdk.bundle.signing import fingerprint
-from sdk.errors import BundleError, InputError, TrustError
+from sdk.errors import BundleError, EdgeError, InputError, TrustError
 from sdk.files import replacing
-from sdk.limits import MAX_BUNDLE_FILES, MAX_MANIFEST_BYTES, MIB
+from sdk.limits import MAX_MANIFEST_BYTES, MIB
+from sdk.text import file_trouble, format_limit, format_size
+from sdk.zips import ZIP_DAMAGE, open_member, open_zip
 
 BUNDLE_SUFFIX = ".edge"
 _MANIFEST = "manifest.json"
 _SEAL = "seal.json"
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, UnicodeDecodeError)
 
 
 class Bundle:
@@ -40,52 +40,46 @@ class Bundle:
         except TrustError as cause:
             raise _damaged(path, "its manifest does not match its signature") from cause
         self.manifest = decode_manifest(self.manifest_bytes)
-        if len(self.manifest.blobs) > MAX_BUNDLE_FILES:
-            raise _damaged(path, f"it names over {MAX_BUNDLE_FILES} files")
 
     def extract(self, blob: Blob, folder: Path) -> Path:
         """Copy one file to `folder`. It appears there only once its hash is right."""
         destination = folder / blob.sha256
         digest, left = hashlib.sha256(), blob.size
-        with _reading(self._path), replacing(destination) as out:
-            with self._open(f"files/{blob.sha256}") as source:
+        name = f"files/{blob.sha256}"
+        with _reading(self._path), open_member(self._archive, name) as source:
+            if self._archive.getinfo(name).file_size < blob.size:
+                raise _damaged(self._path, f"file {blob.sha256[:8]} is cut short")
+            if blob.size > shutil.disk_usage(folder).free:
+                raise EdgeError(
+                    f"{self._path} holds a file of {format_size(blob.size)}, and {folder} has no "
+                    "room for it. Free some of its disk."
+                )
+            with replacing(destination) as out:
                 while left and (block := source.read(min(left, MIB))):
                     digest.update(block)
                     left -= out.write(block)
-            if left or digest.hexdigest() != blob.sha256:
-                raise _damaged(self._path, f"file {blob.sha256[:8]} does not match its hash")
+                if left or digest.hexdigest() != blob.sha256:
+                    raise _damaged(self._path, f"file {blob.sha256[:8]} does not match its hash")
         return destination
 
-    def _open(self, name: str) -> IO[bytes]:
-        member = self._archive.getinfo(name)
-        # zipfile unpacks bzip2 and LZMA whole, so a few bytes of either could fill the memory.
-        if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            raise _damaged(self._path, f"its {name} has a compression other than deflate")
-        if not 0 <= member.header_offset < self._archive.start_dir:
-            raise _damaged(self._path, f"its {name} lies outside it")
-        return self._archive.open(member)
-
     def _read(self, name: str) -> bytes:
-        with _reading(self._path), self._open(name) as file:
+        with _reading(self._path), open_member(self._archive, name) as file:
             data = file.read(MAX_MANIFEST_BYTES + 1)
         if len(data) > MAX_MANIFEST_BYTES:
-            raise _damaged(self._path, f"its {name} is over {MAX_MANIFEST_BYTES} bytes")
+            limit = format_limit(MAX_MANIFEST_BYTES)
+            raise _damaged(self._path, f"its {name} is over the limit of {limit}")
         return data
 
 
 @contextmanager
 def open_bundle(path: Path) -> Iterator[Bundle]:
-    try:
-        file = path.open("rb")
-    except OSError as cause:
-        raise InputError(f"Cannot read {path}: {cause.strerror}. Check the path.") from cause
-    with file:
+    with ExitStack() as stack:
         try:
-            archive = zipfile.ZipFile(file)
-        except (*_DAMAGE, OSError, ValueError, OverflowError) as cause:  # From a wild seek.
-            raise _damaged(path, str(cause)) from cause
-        with archive:
-            yield Bundle(archive, path)
+            with _reading(path):
+                archive = stack.enter_context(open_zip(path))
+        except OSError as cause:
+            raise InputError(file_trouble(cause, "read", path)) from cause
+        yield Bundle(archive, path)
 
 
 def write_bundle(path: Path, manifest_bytes: bytes, seal: Seal, files: Path) -> None:
@@ -109,8 +103,8 @@ def is_bundle_path(source: object) -> bool:
 def _reading(path: Path) -> Iterator[None]:
     try:
         yield
-    except _DAMAGE as cause:
-        raise _damaged(path, str(cause).strip('"')) from cause
+    except ZIP_DAMAGE as cause:
+        raise _damaged(path, str(cause)) from cause
 
 
 def _damaged(path: Path, why: str) -> BundleError:

@@ -242,7 +242,7 @@ def _read_head(packed: BinaryIO, size: int, base: Path | None) -> tuple[list[Spa
     if base_size and (base is None or base.stat().st_size != base_size):
         raise BundleError(f"The delta needs another base, of {base_size} bytes. Fetch the file.")
     if count > MAX_DELTA_SPANS:
-        raise malformed(f"it has {count} spans")
+        raise malformed(f"it has {count} spans, over the limit of {MAX_DELTA_SPANS}")
 
     spans, end = [], 0
     table = read_frame(packed, count * _SPAN.size) if count else b""

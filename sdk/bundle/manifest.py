@@ -12,11 +12,12 @@ from typing import Dict, Optional, Tuple
 import msgspec
 from msgspec import Struct
 
-from sdk.errors import BundleError
+from sdk.errors import BundleError, InputError
 from sdk.files import sha256_of_file
 from sdk.formats import check_digest, decode_versioned
 from sdk.interface import Interface, TensorSpec
-from sdk.limits import MAX_FILE_BYTES
+from sdk.limits import MAX_BUNDLE_FILES, MAX_FILE_BYTES, MAX_GOLDEN_BYTES, MAX_MANIFEST_BYTES
+from sdk.text import format_limit, format_size
 
 MANIFEST_FORMAT = 1
 
@@ -30,7 +31,8 @@ class Blob(Struct, frozen=True):
     def __post_init__(self) -> None:
         check_digest(self.sha256)
         if not 0 <= self.size <= MAX_FILE_BYTES:
-            raise ValueError(f"a file of {self.size} bytes is beyond the limit of {MAX_FILE_BYTES}")
+            limit = format_limit(MAX_FILE_BYTES)
+            raise ValueError(f"a file of {self.size} bytes is beyond the limit of {limit}")
 
     @classmethod
     def of_bytes(cls, data: bytes) -> Blob:
@@ -120,6 +122,11 @@ class Golden(Struct, frozen=True):
     # outputs, except that the tensors feeding a final ArgMax, TopK or NMS stand in for its result.
     judged: Tuple[TensorSpec, ...]
 
+    def __post_init__(self) -> None:
+        if max(self.inputs.size, self.outputs.size) > MAX_GOLDEN_BYTES:
+            limit = format_limit(MAX_GOLDEN_BYTES)
+            raise InputError(f"the golden tensors are over the limit of {limit}")
+
 
 class Manifest(Struct, frozen=True, kw_only=True):
     format: int = MANIFEST_FORMAT
@@ -138,6 +145,10 @@ class Manifest(Struct, frozen=True, kw_only=True):
     metadata: Dict[str, str] = {}
     tools: Dict[str, str] = {}
 
+    def __post_init__(self) -> None:
+        if len(self.blobs) > MAX_BUNDLE_FILES:
+            raise ValueError(f"it names more files than the limit of {MAX_BUNDLE_FILES}")
+
     @property
     def blobs(self) -> Tuple[Blob, ...]:
         """Every file of the bundle, each once."""
@@ -153,7 +164,13 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    return msgspec.json.encode(manifest, order="deterministic")
+    data = msgspec.json.encode(manifest, order="deterministic")
+    if len(data) > MAX_MANIFEST_BYTES:
+        raise InputError(
+            f"The manifest would take {format_size(len(data))}, over the limit of "
+            f"{format_limit(MAX_MANIFEST_BYTES)}. Shorten the model's metadata or class names."
+        )
+    return data
 
 
 def decode_manifest(data: bytes) -> Manifest:

@@ -40,7 +40,7 @@ def test_the_same_input_gives_the_same_file(tmp_path):
     [
         (lambda name, data: data.replace(b'"local"', b'"coral"'), "does not match its signature"),
         (lambda name, data: data[:-1] + b"!" if "/" in name else data, "does not match its hash"),
-        (lambda name, data: None if "/" in name else data, "no item named"),
+        (lambda name, data: None if "/" in name else data, "it has no files/"),
         (lambda name, data: b"{" if name == "seal.json" else data, "seal is malformed"),
     ],
 )
