@@ -2,7 +2,7 @@
 
 from host_tools.cli.output import PlainConsole, table
 from host_tools.enrolment.keys import AddedKey, KeyListing, Revocation
-from host_tools.enrolment.legacy import Legacy
+from host_tools.enrolment.succession import KeyDeployments
 
 
 def render_keys(console: PlainConsole, listing: KeyListing) -> None:
@@ -29,21 +29,21 @@ def render_revocation(console: PlainConsole, result: Revocation) -> None:
     key = result.key
     done = f"'{key.name}' is revoked." if key.revoked else "The root and deploy keys are replaced."
     console.line_of(done, style="bold")
-    if result.legacy is not None:
-        _render_legacy(console, result.legacy)
+    if result.deployments is not None:
+        _render_deployments(console, result.deployments)
     for note in result.notes:
         console.line_of(note, style="yellow")
     if result.unpublished:
         console.line_of(f"Devices do not know yet. {result.unpublished}", style="red")
 
 
-def _render_legacy(console: PlainConsole, legacy: Legacy) -> None:
-    fate = "is signed anew" if legacy.adopted else "is void: deploy again"
-    for model, names in legacy.serving.items():
+def _render_deployments(console: PlainConsole, deployments: KeyDeployments) -> None:
+    fate = "is signed anew" if deployments.adopted else "is void: deploy again"
+    for model, names in deployments.serving.items():
         console.line_of(f"'{model}', as that key deployed it, goes on serving on {_some(names)}.")
-    for model, names in legacy.pending.items():
+    for model, names in deployments.pending.items():
         console.line_of(f"Its pending change of '{model}' on {_some(names)} {fate}.")
-    for model in legacy.standing:
+    for model in deployments.standing:
         console.line_of(f"Its order of '{model}' for devices that join later {fate}.")
 
 
