@@ -56,6 +56,10 @@ MAX_LIVE_KEYS = 64
 MAX_REVOKED_KEYS = 32
 # Clones that one roll call takes.
 MAX_APPLICANTS = 10_000
+MAX_LATENCY_POINTS = 1000
+MAX_HANDOVERS = 16
+# The hub's revocation list must fit a message.
+MAX_REVOKED_LOGINS = 4000
 
 # --- MQTT
 

@@ -13,6 +13,7 @@ from sdk.errors import InputError
 from sdk.limits import GIB, KIB, MAX_REASON_CHARACTERS, MAX_TEXT_FILE_BYTES, MIB
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_SIZE = re.compile(r"(\d{1,15}\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 _REMEDIES = {
     errno.EACCES: "Check its permissions, and its folder's",
     errno.EPERM: "Check its permissions, and its folder's",
@@ -27,6 +28,18 @@ def format_size(size: float) -> str:
         if size >= scale:
             return f"{size / scale:.1f} {unit}"
     return f"{size:.0f} B"
+
+
+def parse_size(text: str, option: str = "The size") -> int:
+    """Bytes, from 500MB, 0.5GiB or a plain number. MB is 1000 kB, and MiB is 1024 KiB."""
+    size = 0
+    if match := _SIZE.fullmatch(text.strip()):
+        number, prefix, binary = match.groups()
+        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
+        size = round(float(number) * (1024 if binary else 1000) ** power)
+    if size < 1:
+        raise InputError(f"{option} must be like 500MB or 0.5GiB, and above zero, not {text!r}.")
+    return size
 
 
 def format_limit(size: int) -> str:

@@ -1,11 +1,9 @@
 """From the user's model to a manifest and its files: load, simplify, convert, judge."""
 
 import contextlib
-import os
 import shutil
 import tempfile
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,6 +30,7 @@ from sdk.children import Progress, ignore_progress
 from sdk.errors import ConversionError, EdgeError, InputError
 from sdk.hardware.board import read_board
 from sdk.interface import Interface
+from sdk.runtimes import is_offered
 from sdk.text import file_trouble
 from sdk.version import VERSION
 
@@ -163,9 +162,7 @@ def _wanted_variants(original: Original, options: BuildOptions) -> tuple[str, ..
 
 def _has_bf16() -> bool:
     """Whether this computer can check the variant, and then race it."""
-    skipped = os.environ.get("EDGE_SKIP_RUNTIMES", "")
-    has_runtime = find_spec("openvino") is not None and "openvino" not in skipped
-    return has_runtime and "avx512_bf16" in read_board().features
+    return is_offered("openvino") and "avx512_bf16" in read_board().features
 
 
 def _shelve_tensors(tensors: TensorFile, shelf: Path) -> Blob:
@@ -176,6 +173,7 @@ def _shelve_tensors(tensors: TensorFile, shelf: Path) -> Blob:
 def _tool_versions(original: Original, variants: tuple[Variant, ...]) -> dict[str, str]:
     versions = {"edgeship": VERSION}
     runtimes = {original.runtime, *(RECIPES[variant.name].runtime for variant in variants)}
+    runtimes |= {each.runtime for variant in variants for each in variant.rechecks}
     if "litert" in runtimes - {original.runtime}:
         from host_tools.converters.tflite.environment import CONVERTER
 

@@ -13,6 +13,7 @@ from host_tools.builder.cache import Cache
 from host_tools.builder.judge import Judge
 from host_tools.builder.options import BuildOptions, PathLike
 from host_tools.builder.original import Original
+from host_tools.builder.recheck import with_rechecks
 from host_tools.builder.rescue import UNSTEERED_NOTE, plan_rehearsal, why_not_search
 from host_tools.builder.shelf import Stored
 from host_tools.builder.steps import Steps, launch_on_host
@@ -93,7 +94,10 @@ class Workshop:
                 accuracy, verdict="unproven", samples_needed=None, reason=unproven
             )
         if accuracy.verdict == "passed" or (accuracy.verdict == "unproven" and named):
-            return self._variant(recipe, converted, stored, accuracy, answers)
+            made = self._variant(recipe, converted, stored, accuracy, answers)
+            if isinstance(made, LeftOut):
+                return made
+            return with_rechecks(made, shipped, self._steps, self._judge)
         return LeftOut(name, accuracy.verdict, accuracy.reason or "", stored.size, accuracy)
 
     def _variant(

@@ -73,6 +73,15 @@ class Accuracy(Struct, frozen=True):
     reason: Optional[str] = None
 
 
+class Recheck(Struct, frozen=True):
+    """The host's check of a variant on another runtime, which has kernels of its own."""
+
+    runtime: str
+    # "passed", "inaccurate", "unproven" or "unavailable".
+    verdict: str
+    reason: Optional[str] = None
+
+
 class Variant(Struct, frozen=True):
     """One form of the model that a device may race."""
 
@@ -92,6 +101,7 @@ class Variant(Struct, frozen=True):
     # Operators that a compiler mapped to the accelerator, and all operators.
     mapped_operators: Optional[Tuple[int, int]] = None
     notes: Tuple[str, ...] = ()
+    rechecks: Tuple[Recheck, ...] = ()
 
     @property
     def blobs(self) -> Tuple[Blob, ...]:

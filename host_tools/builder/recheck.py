@@ -1,0 +1,34 @@
+"""Judges an int8 variant again, on each other runtime whose own kernels would run it."""
+
+import dataclasses
+
+import msgspec
+
+from host_tools.builder.judge import Judge
+from host_tools.builder.steps import Steps
+from host_tools.builder.variants import RECIPES
+from host_tools.converters.base import Converted
+from sdk.bundle.manifest import Recheck, Variant
+from sdk.errors import EdgeError
+from sdk.runtimes import BACKENDS, is_offered
+
+
+def with_rechecks(variant: Variant, file: Converted, steps: Steps, judge: Judge) -> Variant:
+    """A runtime that this computer lacks gets no verdict, and so no place in the race."""
+    backends = (each for each in BACKENDS if variant.name in each.variants)
+    runtimes = dict.fromkeys(each.int8_kernels for each in backends if variant.precision == "int8")
+    rechecks = tuple(
+        _recheck(variant.name, runtime, file, steps, judge)
+        for runtime in runtimes
+        if runtime and runtime != RECIPES[variant.name].runtime and is_offered(runtime)
+    )
+    return msgspec.structs.replace(variant, rechecks=rechecks)
+
+
+def _recheck(name: str, runtime: str, file: Converted, steps: Steps, judge: Judge) -> Recheck:
+    recipe = dataclasses.replace(RECIPES[name], runtime=runtime)
+    try:
+        accuracy = judge.verdict(steps.run(file, recipe, f"Checking {name} on {runtime}"))
+    except EdgeError as error:
+        return Recheck(runtime, "unavailable", steps.reason(error))
+    return Recheck(runtime, accuracy.verdict, accuracy.reason)
