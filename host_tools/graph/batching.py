@@ -7,10 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from host_tools.graph.checking import Check, check_close, original_answers, result_answers
+from host_tools.graph.checking import (
+    Check,
+    check_close,
+    checkable_inputs,
+    original_answers,
+    result_answers,
+)
 from host_tools.graph.naming import fresh_tensor_names
 from host_tools.graph.shapes import filled, forget_shapes, infer_shapes, is_fixed, to_shape
-from host_tools.graph.specs import dimensions, input_specs
+from host_tools.graph.specs import dimensions
 from host_tools.graph.synthetic import synthetic_inputs
 from host_tools.graph.walking import constants, downstream
 from sdk.errors import InputError
@@ -128,7 +134,7 @@ def _freed_target(target: list[int], result: ir.Shape | None, old: int) -> list[
 def check_batch(original: ir.Model, result: ir.Model, names: dict[str, str]) -> Check:
     """Compare the rows of the result with the original's. `names` gives what was renamed."""
     batch, new = find_batch(original), find_batch(result).size
-    specs = input_specs(original)
+    specs = checkable_inputs(original)
     expected, inputs = [], []
     for rows in [new] if isinstance(new, int) else _TRIED_SIZES:
         step = batch.size if isinstance(batch.size, int) else rows

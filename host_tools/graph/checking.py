@@ -10,9 +10,10 @@ import onnx_ir as ir
 
 from host_tools.graph.fingerprints import Fingerprints
 from host_tools.graph.running import answers
-from host_tools.graph.specs import input_specs
+from host_tools.graph.specs import describe
 from host_tools.graph.synthetic import example_shapes, synthetic_inputs
 from host_tools.graph.walking import RANDOM_OPERATORS, count_operators
+from sdk.accuracy.tensor_file import DTYPES
 from sdk.errors import ConversionError, InferenceError, InputError
 from sdk.interface import Array, Tensors, TensorSpec, format_shape
 
@@ -77,14 +78,25 @@ def showing_raw_scores(model: ir.Model) -> Iterator[None]:
         graph.remove(taps, safe=True)
 
 
+def checkable_inputs(model: ir.Model) -> tuple[TensorSpec, ...]:
+    specs = tuple(map(describe, model.graph.inputs))
+    for spec in specs:
+        if spec.dtype not in DTYPES:
+            raise InputError(
+                f"The check cannot feed the input {spec.name!r}, whose type is {spec.dtype}. "
+                "Pass --no-check to go on without it."
+            )
+    return specs
+
+
 def reference_run(
     model: ir.Model, samples: Sequence[Tensors] = ()
 ) -> tuple[list[Tensors], list[Tensors]]:
     """Inputs, and the original's answers. Made-up inputs come in two sizes where sizes may vary."""
-    specs = () if samples else input_specs(model)
+    specs = checkable_inputs(model)
     inputs = list(samples) or synthetic_inputs(specs, SAMPLES)
     expected = original_answers(model, inputs)
-    for vary_all in (True, False):
+    for vary_all in () if samples else (True, False):
         larger = _larger(specs, vary_all)
         if larger is not None:
             # A size that is declared free often is not, and then the original fails as well.

@@ -21,9 +21,8 @@ from host_tools.graph.staging import Written, onnx_destination, write_checked
 from host_tools.graph.walking import ancestry, bodies, downstream, names_of
 from host_tools.graph.weights import all_graphs
 from sdk.errors import InputError
+from sdk.limits import MAX_EDIT_BATCH
 from sdk.text import suggest
-
-MAX_BATCH = 65536
 
 
 @dataclass(frozen=True)
@@ -104,14 +103,13 @@ def edit(
 
 
 def _check_batch_value(batch: int | str | None) -> None:
-    if batch is None or (
-        batch.isidentifier() if isinstance(batch, str) else 0 < batch <= MAX_BATCH
-    ):
+    if batch is None:
         return
-    raise InputError(
-        f"--batch takes a size from 1 to {MAX_BATCH}, or a name such as N to leave it free, "
-        f"not {batch!r}."
-    )
+    if not (batch.isidentifier() if isinstance(batch, str) else 0 < batch <= MAX_EDIT_BATCH):
+        raise InputError(
+            f"--batch takes a size from 1 to {MAX_EDIT_BATCH}, or a name such as N to leave it "
+            f"free, not {batch!r}."
+        )
 
 
 def _change_outputs(

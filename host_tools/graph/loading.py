@@ -9,11 +9,15 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from host_tools.graph.file_checks import check_file, check_head, invalid_model
 from host_tools.graph.naming import name_nodes
+from host_tools.graph.nesting import check_nesting, too_deep
 from host_tools.graph.walking import reads
-from host_tools.graph.weights import all_tensors, in_memory, is_bulky, replace_tensors, weight_bytes
+from host_tools.graph.weight_files import locate_weights
+from host_tools.graph.weights import all_tensors, is_bulky, replace_tensors, weight_bytes
 from sdk.errors import InputError
-from sdk.text import one_line
+from sdk.limits import MAX_ONNX_BYTES
+from sdk.text import format_limit, one_line
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | IO[bytes] | onnx.ModelProto | ir.Model
 
@@ -21,7 +25,6 @@ _FILES = "edgeship.files"
 _CONSTANT_FORMS = {"value"} | {
     f"value_{kind}{plural}" for kind in ("float", "int", "string") for plural in ("", "s")
 }
-_LFS_POINTER = b"version https://git-lfs"
 # Before this IR version, every weight had to be listed as an input too.
 _IR_WITH_PLAIN_WEIGHTS = 4
 
@@ -37,14 +40,13 @@ def load_model(source: ModelSource) -> ir.Model:
         model = _copy_of(source, label)
     else:
         model = _deserialize(_read_proto(source, label), label)
-    weights = _WeightFiles(path, label)
-    replace_tensors(model, weights.locate)
+    weight_files = locate_weights(model, path, label)
     inputs = [value for value in model.graph.inputs if not value.is_initializer()]
     model.graph.inputs.clear()
     model.graph.inputs.extend(inputs)
     model.ir_version = max(model.ir_version, _IR_WITH_PLAIN_WEIGHTS)
     name_nodes(model)
-    model.meta[_FILES] = (*([path] if path else []), *weights.files)
+    model.meta[_FILES] = (*([path] if path else []), *weight_files)
     return model
 
 
@@ -73,30 +75,6 @@ def source_label(source: ModelSource) -> str:
     return "The model" if path is None else f"'{path}'"
 
 
-def check_file(path: Path) -> bytes:
-    """Refuse what cannot be a model of any format; return the file's first bytes."""
-    if path.is_dir():
-        raise InputError(f"'{path}' is a folder. Give the model file in it.")
-    if not path.exists():
-        raise InputError(f"'{path}' does not exist. Check the path.")
-    if not path.is_file():
-        raise InputError(f"'{path}' is not a regular file. Save the model to a file first.")
-    try:
-        with path.open("rb") as file:
-            head = file.read(64)
-    except OSError as cause:
-        raise InputError(f"Cannot read '{path}': {cause.strerror}. Check its rights.") from cause
-    _check_head(head, f"'{path}'")
-    return head
-
-
-def _check_head(head: bytes, label: str) -> None:
-    if not head:
-        raise InputError(f"{label} is empty. Export or download it again.")
-    if head.startswith(_LFS_POINTER):
-        raise InputError(f"{label} is a Git LFS pointer, not the file itself. Run: git lfs pull")
-
-
 def _read_proto(source: ModelSource, label: str) -> onnx.ModelProto:
     proto = onnx.ModelProto()
     if isinstance(source, onnx.ModelProto):
@@ -105,24 +83,21 @@ def _read_proto(source: ModelSource, label: str) -> onnx.ModelProto:
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         _refuse_other_formats(check_file(path), label)
-        if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
+        if path.stat().st_size > MAX_ONNX_BYTES:
             raise InputError(
-                f"{label} is over 2 GB, which no ONNX file can be. "
+                f"{label} is over {format_limit(MAX_ONNX_BYTES + 1)}, which no ONNX file can be. "
                 "Give the .onnx file, with its external weights beside it."
             )
         data = path.read_bytes()
     else:
         data = read_bytes(source)
-        _check_head(data[:64], label)
+        check_head(data[:64], label)
         _refuse_other_formats(data[:64], label)
     try:
         proto.ParseFromString(data)
     except DecodeError as cause:
         if "MaxDepth" in str(cause):
-            raise InputError(
-                f"{label} nests If, Loop or Scan about 30 deep or more, which protobuf cannot "
-                "read. Export it with fewer levels."
-            ) from cause
+            raise too_deep(label) from cause
         raise InputError(
             f"{label} is not an ONNX model, or is truncated. Export or download it again."
         ) from cause
@@ -182,11 +157,13 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
         _put_in_order(model)
         _check_constants(model)
     except (ir.serde.SerdeError, TypeError, ValueError) as cause:
-        raise _invalid(label, cause) from cause
+        raise invalid_model(label, _first_cause(cause)) from cause
+    check_nesting(model, label)
     return model
 
 
 def _copy_of(source: ir.Model, label: str) -> ir.Model:
+    check_nesting(source, label)
     try:
         model = source.clone()
     except RuntimeError as cause:
@@ -232,87 +209,7 @@ def _check_constants(model: ir.Model) -> None:
             tensor.numpy()
 
 
-def _invalid(label: str, cause: BaseException) -> InputError:
-    while cause.__cause__ is not None:
-        cause = cause.__cause__
-    return InputError(f"{label} is not a valid ONNX model: {one_line(cause)}. Export it again.")
-
-
-class _WeightFiles:
-    """Finds and checks the files that external tensors name."""
-
-    def __init__(self, model_path: Path | None, label: str) -> None:
-        self._model_path, self._label = model_path, label
-        self._found: dict[tuple[str, str], tuple[Path, int]] = {}
-
-    @property
-    def files(self) -> tuple[Path, ...]:
-        return tuple(dict.fromkeys(path for path, _ in self._found.values()))
-
-    def locate(self, tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-        if tensor.dtype == ir.DataType.UNDEFINED:
-            raise _invalid(self._label, ValueError(f"the weight {tensor.name!r} has no type"))
-        if not isinstance(tensor, ir.ExternalTensor):
-            return tensor
-        key = (os.fspath(tensor.base_dir), os.fspath(tensor.location))
-        if key not in self._found:
-            self._found[key] = self._find(*key)
-        path, size = self._found[key]
-        offset = tensor.offset or 0
-        if offset < 0 or tensor.length not in (None, 0, tensor.nbytes):
-            raise _invalid(self._label, ValueError(f"{tensor.name!r} has a wrong offset or length"))
-        if size < offset + tensor.nbytes:
-            check_file(path)
-            raise InputError(
-                f"The weights file '{path}' is too short: {tensor.name!r} ends at byte "
-                f"{offset + tensor.nbytes}, and the file has {size}. Copy or download it again."
-            )
-        located = external_tensor(tensor, path.name, offset, path.parent)
-        return located if is_bulky(located) else in_memory(located)
-
-    def _find(self, base: str, location: str) -> tuple[Path, int]:
-        if base:
-            folders = [Path(base).resolve()]
-        elif self._model_path is not None:
-            # A download cache links both the model and its weights into one other folder.
-            folders = [self._model_path.parent.resolve(), self._model_path.resolve().parent]
-        else:
-            raise InputError(
-                f"{self._label} keeps its weights in {location!r}, which cannot be found from "
-                "memory. Give the path of the .onnx file instead."
-            )
-        named = folders[0] / location.replace("\0", " ")
-        path = Path(os.path.realpath(named))
-        if Path(location).is_absolute() or not any(map(path.is_relative_to, folders)):
-            raise InputError(
-                f"{self._label} takes weights from {location!r}, outside its own folder. "
-                "Save it again with the weights beside it."
-            )
-        if not path.is_file():
-            raise InputError(
-                f"{self._label} keeps its weights in {location!r}, which is missing. "
-                f"Copy that file to '{named}'."
-            )
-        status = path.stat()
-        if status.st_nlink > 1:
-            raise InputError(
-                f"The weights file '{path}' is a hard link, which ONNX refuses to read. "
-                "Put a plain copy in its place."
-            )
-        return path, status.st_size
-
-
-def external_tensor(
-    like: ir.TensorProtocol, location: str, offset: int, folder: Path
-) -> ir.ExternalTensor:
-    return ir.ExternalTensor(
-        location,
-        offset,
-        like.nbytes,
-        like.dtype,
-        shape=ir.Shape(like.shape.numpy()),
-        name=like.name or "",
-        doc_string=like.doc_string,
-        metadata_props=dict(like.metadata_props),
-        base_dir=folder,
-    )
+def _first_cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return one_line(error)

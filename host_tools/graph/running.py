@@ -15,15 +15,13 @@ from host_tools.graph.walking import names_of
 from host_tools.graph.weights import is_bulky, weight_bytes, weights_to_inputs
 from sdk.errors import InferenceError, InputError
 from sdk.interface import Array, Tensors
-from sdk.limits import MIB
+from sdk.limits import MAX_CHECK_SECONDS, MIB
 from sdk.runtimes.base import allowed_cpus
 from sdk.text import one_line
 
 # A model with more weights runs a region at a time, so its size does not decide the memory used.
 MAX_WHOLE_BYTES = 128 * MIB
 REGION_BYTES = 64 * MIB
-# Made-up inputs can keep a Loop going for ever.
-MAX_RUN_SECONDS = 600
 
 
 def open_session(model: Path | bytes) -> Any:
@@ -116,13 +114,13 @@ def _run(session: Any, available: Tensors) -> Tensors:
     feeds = {i.name: available[i.name] for i in session.get_inputs() if i.name in available}
     options = ort.RunOptions()
     options.log_severity_level = 4
-    timer = threading.Timer(MAX_RUN_SECONDS, setattr, (options, "terminate", True))
+    timer = threading.Timer(MAX_CHECK_SECONDS, setattr, (options, "terminate", True))
     timer.daemon = True
     timer.start()
     try:
         return dict(zip(names, session.run(names, feeds, options), strict=True))
     except Exception as cause:
-        reason = f"no answer within {MAX_RUN_SECONDS} s" if options.terminate else one_line(cause)
+        reason = f"no answer within {MAX_CHECK_SECONDS} s" if options.terminate else one_line(cause)
         raise InferenceError(reason) from cause
     finally:
         timer.cancel()

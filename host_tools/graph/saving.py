@@ -8,9 +8,9 @@ from typing import BinaryIO
 
 import onnx_ir as ir
 
-from host_tools.graph.loading import external_tensor
 from host_tools.graph.weights import (
     all_tensors,
+    external_tensor,
     in_memory,
     is_bulky,
     tensors_replaced,

@@ -20,6 +20,12 @@ def describe(value: ir.Value) -> TensorSpec:
     return TensorSpec(value.name or "", type_name(value.type), dimensions(value.shape))
 
 
+def describe_ends(model: ir.Model) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
+    """`describe` for the inputs, and for the outputs."""
+    graph = model.graph
+    return tuple(map(describe, graph.inputs)), tuple(map(describe, graph.outputs))
+
+
 def type_name(kind: ir.TypeProtocol | None) -> str:
     if isinstance(kind, ir.SequenceType):
         return f"sequence of {type_name(kind.elem_type)}"

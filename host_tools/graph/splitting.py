@@ -15,7 +15,7 @@ from host_tools.graph.loading import ModelSource, load_model
 from host_tools.graph.running import ensure_types
 from host_tools.graph.saving import save_model, serialize
 from host_tools.graph.shapes import refresh_shapes
-from host_tools.graph.specs import describe
+from host_tools.graph.specs import describe_ends
 from host_tools.graph.staging import read_back, staging_folder
 from host_tools.graph.walking import names_of
 from host_tools.graph.weights import value_bytes, weight_bytes
@@ -23,11 +23,11 @@ from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError
 from sdk.files import move_durably, write_atomically
 from sdk.interface import TensorSpec
+from sdk.limits import MAX_SPLIT_PARTS
 from sdk.text import format_size
 
 CHAIN_FILE = "parts.json"
 CHAIN_FORMAT = 1
-MAX_PARTS = 1000
 
 
 @dataclass(frozen=True)
@@ -89,10 +89,7 @@ def split(
         verdict = (
             _compare(original, [staged / p.file for p in parts]) if check else Check("skipped")
         )
-        ends = (
-            tuple(map(describe, end)) for end in (original.graph.inputs, original.graph.outputs)
-        )
-        chain = msgspec.json.encode(Chain(CHAIN_FORMAT, next(ends), next(ends), tuple(parts)))
+        chain = msgspec.json.encode(Chain(CHAIN_FORMAT, *describe_ends(original), tuple(parts)))
         write_atomically(staged / CHAIN_FILE, msgspec.json.format(chain) + b"\n")
         if is_new:
             staged.rename(folder)
@@ -106,9 +103,9 @@ def _plan(model: ir.Model, max_size: int) -> list[Region]:
     refresh_shapes(model)
     header = len(serialize(cut(model, Region((), (), ())))) + 16
     regions = divide(model, max_size - header)
-    if len(regions) > MAX_PARTS:
+    if len(regions) > MAX_SPLIT_PARTS:
         raise InputError(
-            f"That would make {len(regions):,} parts, and the limit is {MAX_PARTS:,}. "
+            f"That would make {len(regions):,} parts, and the limit is {MAX_SPLIT_PARTS:,}. "
             "Give a larger --max-size."
         )
     ensure_types(model, (value for region in regions for value in region.outputs))
@@ -130,8 +127,7 @@ def _write_part(part: ir.Model, path: Path, max_size: int) -> Part:
             f"{what} takes {format_size(size)} with its weights, and cannot be divided to fit "
             f"{format_size(max_size)}. Give a larger --max-size."
         )
-    inputs, outputs = (tuple(map(describe, end)) for end in (part.graph.inputs, part.graph.outputs))
-    return Part(path.name, weights.name if weights else None, size, inputs, outputs)
+    return Part(path.name, weights.name if weights else None, size, *describe_ends(part))
 
 
 def _compare(original: ir.Model, paths: list[Path]) -> Check:

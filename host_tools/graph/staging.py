@@ -13,11 +13,12 @@ from host_tools.graph.checking import Check, mismatch
 from host_tools.graph.loading import files_of, load_model
 from host_tools.graph.running import open_session
 from host_tools.graph.saving import check_destination, default_weights_name, save_model
-from host_tools.graph.specs import describe
+from host_tools.graph.specs import describe_ends
 from sdk.errors import InferenceError, InputError
 from sdk.files import move_durably
 from sdk.interface import TensorSpec
 from sdk.model_files import MODEL_SUFFIXES
+from sdk.text import file_trouble
 
 
 @dataclass(frozen=True)
@@ -70,8 +71,7 @@ def write_checked(
             move_durably(weights, path.with_name(weights.name))
             weights = path.with_name(weights.name)
         move_durably(staged, path)
-    inputs, outputs = (tuple(map(describe, v)) for v in (model.graph.inputs, model.graph.outputs))
-    return Written(path, weights, size, inputs, outputs, check)
+    return Written(path, weights, size, *describe_ends(model), check)
 
 
 def read_back(path: Path) -> ir.Model:
@@ -91,6 +91,6 @@ def staging_folder(parent: Path) -> Iterator[Path]:
     try:
         temporary = tempfile.TemporaryDirectory(dir=parent, prefix=".edge-", suffix=".tmp")
     except OSError as cause:
-        raise InputError(f"Cannot write in '{parent}': {cause.strerror}. Name another.") from cause
+        raise InputError(file_trouble(cause, "write in", parent)) from cause
     with temporary as name:
         yield Path(name)

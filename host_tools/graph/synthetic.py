@@ -11,7 +11,7 @@ import numpy as np
 
 from sdk.errors import InputError
 from sdk.interface import Array, Dimension, Tensors, TensorSpec, format_shape
-from sdk.limits import GIB
+from sdk.limits import MAX_SYNTHETIC_ELEMENTS
 
 # Detectors halve an image five times or so, and need each half to be whole.
 _IMAGE_SIDE = 64
@@ -21,7 +21,6 @@ _AUDIO_LENGTH = 512
 _SAMPLE_RATE = 16000
 # Below the size of any real vocabulary.
 _TOKEN_IDS = 100
-_MAX_ELEMENTS = GIB // 4
 _SAMPLE_RATE_NAME = re.compile(r"^sr$|sampl(e|ing)_?rate")
 
 
@@ -51,7 +50,7 @@ def example_shapes(specs: Sequence[TensorSpec]) -> dict[str, tuple[int, ...]]:
                 guess = _likely_size(spec, spec.shape, axis, audio)
                 size = guess if size == "?" else named.setdefault(size, guess)
             sizes.append(size)
-        if math.prod(sizes) > _MAX_ELEMENTS:
+        if math.prod(sizes) > MAX_SYNTHETIC_ELEMENTS:
             raise InputError(
                 f"Input {spec.name!r} of shape {format_shape(tuple(sizes))} is too large to try "
                 "the model on. Give a smaller shape."

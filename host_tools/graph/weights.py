@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import onnx_ir as ir
 
@@ -77,6 +78,22 @@ def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
     if not isinstance(tensor, ir.ExternalTensor):
         return tensor
     return ir.external_data.convert_tensors_from_external([tensor])[0]
+
+
+def external_tensor(
+    like: ir.TensorProtocol, location: str, offset: int, folder: Path
+) -> ir.ExternalTensor:
+    return ir.ExternalTensor(
+        location,
+        offset,
+        like.nbytes,
+        like.dtype,
+        shape=ir.Shape(like.shape.numpy()),
+        name=like.name or "",
+        doc_string=like.doc_string,
+        metadata_props=dict(like.metadata_props),
+        base_dir=folder,
+    )
 
 
 def weights_to_inputs(graph: ir.Graph, values: Iterable[ir.Value]) -> dict[str, ir.TensorProtocol]:

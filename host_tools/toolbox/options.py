@@ -39,7 +39,7 @@ def check_options(
     target: str = "local",
     known: Collection[str] = tuple(CheckKeywords.__annotations__),
 ) -> BuildOptions:
-    for name in keywords.keys() - known:
+    for name in sorted(keywords.keys() - known):
         raise InputError(f"There is no option {name!r} here. {suggest(name, known)}")
     return BuildOptions(target=target, **keywords)
 

@@ -11,16 +11,14 @@ from host_tools.builder.options import BuildOptions, PathLike
 from host_tools.builder.preparation import find_preparation
 from host_tools.builder.samples import load_samples
 from host_tools.graph import simplification
+from host_tools.graph.checking import checkable_inputs
 from host_tools.graph.loading import ModelSource, load_model, source_path
 from host_tools.graph.shapes import fix_input_shapes
-from host_tools.graph.specs import input_specs
 from host_tools.toolbox.options import SampleKeywords, check_options
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError
 from sdk.interface import Interface, Tensors
-
-# Both models' answers to them are held in memory.
-MAX_COMPARED_SAMPLES = 64
+from sdk.limits import MAX_SIMPLIFY_SAMPLES
 
 
 def simplify(
@@ -55,9 +53,9 @@ def simplify(
 def _feeds(model: ModelSource, options: BuildOptions) -> list[Tensors]:
     sized = load_model(model)
     fix_input_shapes(sized, options.shapes)
-    inputs = input_specs(sized)
+    inputs = checkable_inputs(sized)
     interface = Interface(inputs, (), find_preparation(options, inputs))
     with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
         feeds = load_samples(options.samples, interface, Path(folder)).feeds
-        spread = np.linspace(0, len(feeds) - 1, min(len(feeds), MAX_COMPARED_SAMPLES))
+        spread = np.linspace(0, len(feeds) - 1, min(len(feeds), MAX_SIMPLIFY_SAMPLES))
         return list(feeds.select(spread.round().astype(int).tolist()))

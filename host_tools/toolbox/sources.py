@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.original import default_name
+from host_tools.graph.file_checks import check_file
 from sdk.bundle.archive import BUNDLE_SUFFIX, is_bundle_path
 from sdk.children import Progress
 from sdk.errors import InputError
@@ -49,7 +50,7 @@ def identify(model: Model, folder: Path) -> Found:
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".onnx":
         return Found("onnx", Path(model), name)  # Spares a deployment the imports below.
     from host_tools.converters.pytorch.export import is_torch_source
-    from host_tools.graph.loading import check_file, read_bytes, source_path
+    from host_tools.graph.loading import read_bytes, source_path
 
     path = source_path(model)
     if path is not None:

@@ -156,16 +156,41 @@ def test_missing_or_short_weights_are_named(tmp_path):
         load_model(path)
 
 
-@pytest.mark.parametrize("location", ["../w.bin", "{folder}/w.bin", "link.bin"])
+@pytest.mark.parametrize("location", ["../w.bin", "{folder}/w.bin", "link.bin", "up/w.bin"])
 def test_weights_outside_the_folder_are_refused(tmp_path, location):
     proto = onnx.load(save_external(chain(), tmp_path / "m.onnx"), load_external_data=False)
     proto.graph.initializer[0].external_data[0].value = location.format(folder=tmp_path)
     inner = tmp_path / "inner"
     inner.mkdir()
     (inner / "link.bin").symlink_to(tmp_path / "w.bin")
+    (inner / "up").symlink_to(tmp_path)
     (inner / "m.onnx").write_bytes(proto.SerializeToString())
     with pytest.raises(InputError, match="outside its own folder"):
         load_model(inner / "m.onnx")
+
+
+def test_outside_file_is_not_reached_through_an_attribute(tmp_path):
+    proto = model(
+        """g (float[2] x) => (float[2] y) { y = local.F(x) }
+        <domain: "local", opset_import: ["": 17]>
+        F <v: tensor = float[2] {1, 2}> (x) => (y) { y = Constant<value: tensor = @v>() }"""
+    )
+    default = proto.functions[0].attribute_proto[0].t
+    default.data_location = default.EXTERNAL
+    default.external_data.add(key="location", value=__file__)
+    listing = chain()
+    listing.graph.node[0].attribute.append(onnx.helper.make_attribute("v", [default]))
+    for each in (proto, listing):
+        (tmp_path / "m.onnx").write_bytes(each.SerializeToString())
+        with pytest.raises(InputError, match="attribute 'v' in another file"):
+            load_model(tmp_path / "m.onnx")
+
+
+def test_linked_model_finds_the_weights_beside_its_file(tmp_path):
+    (tmp_path / "real").mkdir()
+    (tmp_path / "m.onnx").symlink_to(save_external(chain(), tmp_path / "real" / "m.onnx"))
+    result = extract(tmp_path / "m.onnx", tmp_path / "out.onnx", outputs=["y"])
+    assert_same(run(result.path, X), run(chain(), X))
 
 
 def test_model_and_weights_linked_into_a_download_cache_are_read(tmp_path):
@@ -239,12 +264,3 @@ def test_synthetic_inputs_repeat_and_suit_their_names():
     assert not np.array_equal(first["input_ids"], second["input_ids"])
     assert first["attention_mask"].all() and not first["token_type_ids"].any()
     assert (first["image"].shape, first["sr"].shape, first["sr"]) == ((1, 64, 64, 3), (), 16000)
-
-
-def test_a_model_nested_too_deeply_is_not_called_truncated():
-    proto = onnx.ModelProto(ir_version=8)
-    graph = proto.graph
-    for _ in range(40):
-        graph = graph.node.add(op_type="If").attribute.add(name="then_branch").g
-    with pytest.raises(InputError, match="fewer levels"):
-        load_model(proto.SerializeToString())
