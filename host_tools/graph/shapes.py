@@ -8,8 +8,9 @@ import onnx_ir as ir
 from host_tools.graph.specs import dimensions
 from host_tools.graph.weights import all_graphs, is_bulky, tensors_replaced
 from sdk.errors import InputError
+from sdk.input_shapes import shapes_by_input
 from sdk.interface import Dimension, format_shape
-from sdk.text import one_line, suggest
+from sdk.text import one_line
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -17,10 +18,9 @@ Shapes = Mapping[str, Sequence[int]]
 def fix_input_shapes(model: ir.Model, shapes: Shapes) -> None:
     """Set the named inputs' shapes. Other inputs follow where they share a dimension's name."""
     inputs = {value.name or "": value for value in model.graph.inputs}
+    shapes = shapes_by_input(shapes, inputs)
     named: dict[str, int] = {}
     for name, sizes in shapes.items():
-        if name not in inputs:
-            raise InputError(f"The model has no input {name!r}. {suggest(name, inputs)}")
         declared = dimensions(inputs[name].shape)
         _check_fit(name, declared, tuple(sizes))
         for old, new in zip(declared or (), sizes, strict=False):
