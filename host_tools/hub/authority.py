@@ -16,12 +16,11 @@ from host_tools.hub.certificates import Authority, Role, login_name, server_name
 from sdk.bundle.signing import SigningKey
 from sdk.files import write_atomically
 from sdk.formats import decode_versioned
+from sdk.limits import MAX_REVOKED_LOGINS
 from sdk.locks import locked
 from sdk.protocol.broker import Broker
 
 REVOKED_FORMAT = 1
-# As many as fit one message. An older one can connect again, and still has no access to anything.
-_MOST_REVOKED = 4000
 
 
 class _Revoked(msgspec.Struct, frozen=True, kw_only=True):
@@ -85,7 +84,7 @@ def _mark(fleet: Fleet, login: str, *, revoked: bool) -> None:
         if (login in held.logins) != revoked:
             logins = [each for each in held.logins if each != login] + [login] * revoked
             number = max(time.time_ns() // 1_000_000, held.number + 1)
-            now = _Revoked(number=number, logins=tuple(logins[-_MOST_REVOKED:]))
+            now = _Revoked(number=number, logins=tuple(logins[-MAX_REVOKED_LOGINS:]))
             write_atomically(fleet.folder / "revoked.json", msgspec.json.encode(now))
 
 

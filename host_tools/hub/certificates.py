@@ -7,7 +7,8 @@ are valid from 1970 and never expire: a board may have no clock, and may be beyo
 import hashlib
 from collections.abc import Iterable
 from datetime import UTC, datetime
-from typing import Literal
+from functools import lru_cache
+from typing import Literal, NamedTuple
 
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
@@ -54,7 +55,7 @@ class Authority:
     def revocation_list(self, number: int, logins: Iterable[str]) -> bytes:
         """In DER, which is what fits most into one message."""
         revoked = [
-            x509.RevokedCertificateBuilder(_serial(login), _ALWAYS).build() for login in logins
+            x509.RevokedCertificateBuilder(serial_of(login), _ALWAYS).build() for login in logins
         ]
         builder = x509.CertificateRevocationListBuilder(
             _subject(self._name), _ALWAYS, _FOR_EVER, [], revoked
@@ -83,7 +84,7 @@ class Authority:
             .issuer_name(_subject(self._name))
             .subject_name(_subject(name))
             .public_key(key)
-            .serial_number(_serial(public_key if serves else name))
+            .serial_number(serial_of(public_key if serves else name))
             .not_valid_before(_ALWAYS)
             .not_valid_after(_FOR_EVER)
             .add_extension(x509.BasicConstraints(is_own, 0 if is_own else None), critical=True)
@@ -104,14 +105,21 @@ class Authority:
         return x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
 
 
-def read_revocations(data: bytes, authority: str) -> tuple[int, bytes]:
-    """The number and the PEM of a revocation list, if `authority` (a certificate) signed it."""
+class Revocations(NamedTuple):
+    number: int
+    pem: str
+    serials: frozenset[int]
+
+
+def read_revocations(data: bytes, authority: str) -> Revocations:
+    """A revocation list, if `authority` (a certificate) signed it."""
     key = x509.load_pem_x509_certificate(authority.encode()).public_key()
     try:
         found = x509.load_der_x509_crl(data)
         if isinstance(key, Ed25519PublicKey) and found.is_signature_valid(key):
             number = found.extensions.get_extension_for_class(x509.CRLNumber).value.crl_number
-            return number, found.public_bytes(Encoding.PEM)
+            serials = frozenset(each.serial_number for each in found)
+            return Revocations(number, found.public_bytes(Encoding.PEM).decode(), serials)
     except (ValueError, x509.InvalidVersion, x509.ExtensionNotFound) as cause:
         raise TrustError(f"a revocation list is malformed: {cause}") from cause
     raise TrustError("a revocation list is not signed by the fleet's certificate authority")
@@ -121,6 +129,7 @@ def _subject(name: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
 
 
-def _serial(name: str) -> int:
+@lru_cache(maxsize=2**16)
+def serial_of(name: str) -> int:
     """It follows from the name, so revoking needs no record of what was issued."""
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "big") >> 1 or 1

@@ -12,10 +12,10 @@ from sdk.config_text import parse_settings, refuse_unknown, setting_line
 from sdk.errors import InputError
 from sdk.formats import check_name, is_digest
 from sdk.protocol.broker import Broker
-from sdk.text import read_text_file
+from sdk.text import parse_size, read_text_file
 
 HUB_FORMAT = 1
-DEFAULT_DISK_GB = 20.0
+DEFAULT_MAX_DISK = "20GB"
 
 
 class MosquittoSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -35,7 +35,7 @@ class HubConfig(Struct, frozen=True, kw_only=True):
     format: int = HUB_FORMAT
     fleet: str
     root_key: str
-    max_disk_gb: float = DEFAULT_DISK_GB
+    max_disk: str = DEFAULT_MAX_DISK
     keys: tuple[Signed, ...]
     broker: Broker
     mosquitto: MosquittoSettings | None = None
@@ -47,8 +47,7 @@ class HubConfig(Struct, frozen=True, kw_only=True):
         check_name(self.fleet, "fleet")
         if not is_digest(self.root_key):
             raise InputError("`root_key` must be 64 hexadecimal digits. Run `edge hub init` again.")
-        if not 0 < self.max_disk_gb < float("inf"):
-            raise InputError(f"A limit of {self.max_disk_gb:g} GB holds nothing. Give more than 0.")
+        self.max_disk_bytes()
         self.broker.check()
         if (own := self.mosquitto) is not None:
             if not 0 < own.port < 2**16:
@@ -60,6 +59,9 @@ class HubConfig(Struct, frozen=True, kw_only=True):
             for steward in own.stewards:
                 check_name(steward, "login")
         return self
+
+    def max_disk_bytes(self) -> int:
+        return parse_size(self.max_disk, "`max_disk`")
 
     def own_broker(self) -> Broker:
         """How the hub reaches the broker: its own Mosquitto directly, whatever devices dial."""

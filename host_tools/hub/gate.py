@@ -1,12 +1,15 @@
-"""Keeps the hub's own Mosquitto running, with the rules and revocations of the moment."""
+"""Keeps the hub's own Mosquitto running, with the rules and revocations of the moment.
+
+Mosquitto checks a certificate only in the handshake, and says nothing when it withholds a retained
+message. So a connection may last only while its certificate is not revoked, and its login's rules
+are those that it began under. A thread cuts any other, whenever it appears.
+"""
 
 import logging
-import math
 import os
 import sys
+import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,9 +18,9 @@ from paho.mqtt.enums import CallbackAPIVersion
 
 from host_tools.fleet.home import PRIVATE
 from host_tools.hub.access import Rules, changed_logins, render_rules
-from host_tools.hub.certificates import read_revocations
+from host_tools.hub.certificates import read_revocations, serial_of
 from host_tools.hub.config import MosquittoSettings
-from host_tools.hub.mosquitto import Mosquitto, find_mosquitto
+from host_tools.hub.mosquitto import Connection, Mosquitto, find_mosquitto
 from sdk.errors import EdgeError, InputError, TrustError
 from sdk.files import write_atomically
 from sdk.limits import KIB, MAX_MESSAGE_BYTES, MIB
@@ -25,7 +28,7 @@ from sdk.protocol.broker import Broker
 
 log = logging.getLogger("edgeship")
 
-_HANDSHAKE_SECONDS = 5
+_PATROL_SECONDS = 0.25
 _LONGEST_PAUSE_SECONDS = 30
 _SETTINGS = f"""\
 certfile server.pem
@@ -60,37 +63,29 @@ class Gate:
         self._program = find_mosquitto(settings.program)
         self._broker, self._folder, self._rules = broker, folder, rules
         self._authority = broker.inlined().ca or ""
-        self._revocations, self._sweep_at = -1, math.inf
+        self._list_number, self._revoked = -1, frozenset[int]()
+        # When each login's rules last changed.
+        self._changed_at: dict[str, float] = {}
         self._failures, self._start_at = 0, 0.0
         folder.mkdir(mode=0o700, exist_ok=True)
         self._write_files(settings)
         self._mosquitto = Mosquitto(self._program, folder)
         self._started_at = time.monotonic()
-        self._cutter = ThreadPoolExecutor(1, "cutter")
+        self._closing = threading.Event()
+        self._patrol = threading.Thread(target=self._keep_cutting, name="gate", daemon=True)
+        self._patrol.start()
 
     def admit(self, rules: Rules) -> None:
-        """Apply new rules, and cut every connection of a login whose rules have changed.
-
-        A revoked login is then gone. A new one that came too early has been denied its retained
-        messages without a word, and gets them by connecting again.
-        """
         if changed := changed_logins(self._rules, rules):
             self._write("access.conf", render_rules(rules))
             self._rules = rules
-            self._reload(cutting=changed.__contains__)
+            self._reload()
+            self._changed_at.update(dict.fromkeys(changed, self._mosquitto.reloaded_at))
 
     def revoke(self, revocation_list: bytes) -> None:
-        """Refuse the handshake of those on the list, if it is the authority's and newer."""
+        """Shut out those on the list, if it is the authority's and newer."""
         if self._keep_revocations(revocation_list):
-            # One that was cut may have connected again before the list came.
-            self._reload(cutting=self._has_no_rights)
-            self._sweep_at = time.monotonic() + _HANDSHAKE_SECONDS
-
-    def sweep(self) -> None:
-        """Cut those whose handshake was under way when the last revocation list came."""
-        if time.monotonic() >= self._sweep_at:
-            self._sweep_at = math.inf
-            self._cut_all(self._has_no_rights)
+            self._reload()
 
     @property
     def needs_restart(self) -> bool:
@@ -112,22 +107,24 @@ class Gate:
             log.error("%s", error)
 
     def close(self) -> None:
+        self._closing.set()
         self._mosquitto.stop()
-        self._cutter.shutdown(cancel_futures=True)
+        self._patrol.join()
 
-    def _reload(self, cutting: Callable[[str], bool]) -> None:
+    def _reload(self) -> None:
         if not self._mosquitto.reload():
             self._mosquitto.stop()  # Old rules must not stay in force. It starts with the new.
-            return
-        self._cut_all(cutting)
 
-    def _has_no_rights(self, login: str) -> bool:
-        return login not in self._rules
+    def _keep_cutting(self) -> None:
+        while not self._closing.wait(_PATROL_SECONDS):
+            mosquitto = self._mosquitto
+            for client_id, connection in mosquitto.connections().items():
+                if self._is_outdated(connection) and mosquitto.running:
+                    self._cut(client_id)
 
-    def _cut_all(self, cutting: Callable[[str], bool]) -> None:
-        for client, login in self._mosquitto.clients().items():
-            if cutting(login):
-                self._cutter.submit(self._cut, client)
+    def _is_outdated(self, connection: Connection) -> bool:
+        login, since = connection
+        return since < self._changed_at.get(login, since) or serial_of(login) in self._revoked
 
     def _cut(self, client_id: str) -> None:
         """MQTT has a broker drop a client when another connects with its id."""
@@ -163,12 +160,12 @@ class Gate:
             raise InputError(f"In the config, {cause}. Run `edge hub init` again.") from cause
 
     def _keep_revocations(self, data: bytes) -> bool:
-        number, pem = read_revocations(data, self._authority)
-        if number <= self._revocations:
+        found = read_revocations(data, self._authority)
+        if found.number <= self._list_number:
             return False
         write_atomically(self._folder / "revoked.der", data, PRIVATE)
-        self._write("revoked.pem", pem.decode())
-        self._revocations = number
+        self._write("revoked.pem", found.pem)
+        self._list_number, self._revoked = found.number, found.serials
         return True
 
     def _write(self, name: str, text: str) -> None:

@@ -15,6 +15,7 @@ from host_tools.hub.pull import Pull
 from host_tools.hub.stock import Stock
 from sdk.bundle.manifest import Blob, short
 from sdk.errors import EdgeError, TrustError
+from sdk.limits import MAX_HANDOVERS
 from sdk.protocol import wire
 from sdk.protocol.broker import Broker
 from sdk.protocol.link import Beacon, Connected, Disconnected, Link, Received
@@ -25,7 +26,6 @@ from sdk.version import VERSION
 
 log = logging.getLogger("edgeship")
 
-_MOST_PULLS = 16
 # A host repeats its offer every few seconds, but on a slow link that waits behind its pieces.
 _SILENCE_SECONDS = 20
 _PATIENCE_SECONDS = 10
@@ -109,7 +109,7 @@ class Intake:
                 handover.moved_at = now
                 handover.pull.ask_again()
             self._carry_on(handover)
-        elif handover is not None or len(self._handovers) >= _MOST_PULLS:
+        elif handover is not None or len(self._handovers) >= MAX_HANDOVERS:
             ahead = (handover or next(iter(self._handovers.values()))).pull
             self._answer(client, self._standing(catalog, ahead))
         else:

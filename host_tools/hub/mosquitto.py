@@ -12,7 +12,7 @@ import time
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 from sdk.errors import EdgeError, InputError, UnavailableError
 from sdk.locks import is_locked, try_lock
@@ -29,6 +29,12 @@ _LEFT = re.compile(
     r"Client (.*?)(?: \[\S+\])? (?:disconnected|closed its connection|has exceeded timeout).*"
 )
 _RUNNING = re.compile(r"mosquitto version (\d+)\.\S+ running")
+
+
+class Connection(NamedTuple):
+    login: str
+    # On the monotonic clock.
+    since: float
 
 
 def find_mosquitto(program: str) -> str:
@@ -49,11 +55,12 @@ class Mosquitto:
     """One run of it, on `folder/mosquitto.conf`. Making it returns once it takes connections."""
 
     def __init__(self, program: str, folder: Path) -> None:
+        # Times are those at which its log was read, and so are in the order of what it did.
+        self.reloaded_at = 0.0
         self._folder = folder
-        self._clients: dict[str, str] = {}
+        self._connections: dict[str, Connection] = {}
         self._last_lines: deque[str] = deque(maxlen=4)
         self._version: int | None = None
-        self._reloads = 0
         self._ended = False
         self._changed = threading.Condition()
         self._end_orphan()
@@ -95,19 +102,19 @@ class Mosquitto:
     def reload(self) -> bool:
         """Have it read its rules and revocation list again. False if it does not respond."""
         with self._changed:
-            before = self._reloads
+            before = self.reloaded_at
             # It loses a signal that comes while it is still busy with the last reload.
             for _ in range(_PATIENCE_SECONDS):
                 if sys.platform != "win32":
                     self._process.send_signal(signal.SIGHUP)
-                if self._changed.wait_for(lambda: self._reloads > before or self._ended, 1):
+                if self._changed.wait_for(lambda: self.reloaded_at > before or self._ended, 1):
                     break
-            return self._reloads > before
+            return self.reloaded_at > before
 
-    def clients(self) -> dict[str, str]:
-        """The login of each client id that is connected."""
+    def connections(self) -> dict[str, Connection]:
+        """By client id."""
         with self._changed:
-            return dict(self._clients)
+            return dict(self._connections)
 
     def stop(self) -> None:
         self._process.terminate()
@@ -142,16 +149,16 @@ class Mosquitto:
         self._last_lines.append(line)
         log.debug("Mosquitto: %s", one_line(line))
         if found := _ARRIVED.fullmatch(line):
-            self._clients[found[1]] = found[2]
-            if len(self._clients) > _MOST_CLIENTS:
-                del self._clients[next(iter(self._clients))]
+            self._connections[found[1]] = Connection(found[2], time.monotonic())
+            if len(self._connections) > _MOST_CLIENTS:
+                del self._connections[next(iter(self._connections))]
         elif found := _LEFT.fullmatch(line):
-            self._clients.pop(found[1], None)
+            self._connections.pop(found[1], None)
         elif found := _RUNNING.fullmatch(line):
             self._version = int(found[1])
             self._changed.notify_all()
         elif line == "Reloading config.":
-            self._reloads += 1
+            self.reloaded_at = time.monotonic()
             self._changed.notify_all()
 
 

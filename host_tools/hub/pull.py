@@ -6,7 +6,7 @@ from host_tools.hub.stock import Stock
 from sdk.bundle.manifest import Blob
 from sdk.errors import TrustError
 from sdk.files import move_durably
-from sdk.limits import MAX_MANIFEST_BYTES, PIECE_BYTES, PIECES_IN_FLIGHT
+from sdk.limits import MAX_CATALOG_BYTES, PIECE_BYTES, PIECES_IN_FLIGHT
 from sdk.protocol import wire
 from sdk.protocol.download import Download
 from sdk.protocol.messages import Catalog, Want
@@ -89,6 +89,6 @@ class Pull:
 
 def _small(blob: Blob) -> Blob:
     """Catalogs and indexes are read into memory."""
-    if blob.size > 2 * MAX_MANIFEST_BYTES:
+    if blob.size > MAX_CATALOG_BYTES:
         raise TrustError(f"a catalog or index of {format_size(blob.size)} is too large.")
     return blob

@@ -1,9 +1,4 @@
-"""`hub`: follows the whole fleet until it is told to stop. Its data folder holds:
-
-fleet.json, roster.sqlite, standing.json, history.sqlite   as in an operator's `EDGE_HOME`
-versions/    the model data that it serves
-mosquitto/   the files of the broker that it runs
-"""
+"""`hub`: follows the whole fleet until it is told to stop."""
 
 import logging
 import os
@@ -19,23 +14,21 @@ from host_tools.fleet.connection.session import Session
 from host_tools.fleet.devices import all_devices, removed_devices
 from host_tools.fleet.directory import Follower
 from host_tools.fleet.history import open_history
-from host_tools.fleet.home import Fleet, FleetFile, log_refusal
+from host_tools.fleet.home import Fleet, log_refusal
 from host_tools.fleet.standing import standing_versions
 from host_tools.hub.access import Rules, access_rules
 from host_tools.hub.archive import Archive
 from host_tools.hub.config import HubConfig, read_hub_config
+from host_tools.hub.data import open_data
 from host_tools.hub.gate import Gate
 from host_tools.hub.intake import Intake
 from host_tools.hub.stock import Stock
-from sdk.errors import InputError, TrustError
-from sdk.locks import locked
+from sdk.errors import TrustError
 from sdk.protocol.records import JOIN
 from sdk.protocol.topics import Topics
-from sdk.protocol.trust import Trust
 
 log = logging.getLogger("edgeship")
 
-_LOCK = "hub.lock"
 _SURVEY_SECONDS = 1
 _TIDY_SECONDS = 3600
 _RESTORE_SECONDS = 20
@@ -44,12 +37,8 @@ _REFUSALS_A_MINUTE = 60
 
 @dataclass(frozen=True)
 class HubRun:
-    """How things stood when it stopped."""
-
     fleet: str
     data: Path
-    devices: int
-    bytes_held: int
 
 
 def run_hub(
@@ -62,26 +51,12 @@ def run_hub(
     path = Path(config).absolute()
     settings = read_hub_config(path)
     folder = Path(data).absolute() if data is not None else path.with_name("hub-data")
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if not (folder / _LOCK).exists() and any(p.name != "lost+found" for p in folder.iterdir()):
-        raise InputError(
-            f"{folder} holds files that are not a hub's, and a hub deletes what it does not need. "
-            "Give --data an empty folder."
-        )
-    with locked(folder / _LOCK, 0, "Another hub"), ExitStack() as stack:
+    with open_data(folder, settings) as fleet, ExitStack() as stack:
         log.addFilter(limit := _RefusalLimit())
         stack.callback(log.removeFilter, limit)
-        hub = _Hub(settings, _open_home(settings, folder), stack)
-        hub.run(stop or threading.Event())
+        _Hub(settings, fleet, stack).run(stop or threading.Event())
     log.info("The hub has stopped.")
-    return HubRun(settings.fleet, folder, len(hub.session.peers), hub.stock.used)
-
-
-def _open_home(config: HubConfig, folder: Path) -> Fleet:
-    """A home with no key, on which `edge dashboard` runs too."""
-    settings = FleetFile(id=config.fleet, root=config.root_key, keys=config.keys)
-    trust = Trust.pinned(config.fleet, config.root_key).updated(config.keys, log_refusal)
-    return Fleet(folder, settings, trust).keyless_copy(folder, config.own_broker().inlined())
+    return HubRun(settings.fleet, folder)
 
 
 class _RefusalLimit(logging.Filter):
@@ -116,18 +91,18 @@ class _Hub:
             self._gate = Gate(config.mosquitto, self._broker, folder, self._rules())
             stack.callback(self._gate.close)
         self._follower = stack.enter_context(Follower(fleet, wait=False))
-        self.session = Session(fleet, stack.enter_context(open_history(fleet)), [], keyless=True)
-        stack.callback(self.session.close)
-        self._archive = Archive(self.session)
+        self._session = Session(fleet, stack.enter_context(open_history(fleet)), [], keyless=True)
+        stack.callback(self._session.close)
+        self._archive = Archive(self._session)
         stack.callback(self._archive.save)
-        stack.callback(self.session.drain)
+        stack.callback(self._session.drain)
         self._follow()
         # These two are all that passes between the intake's thread and this one.
         self._in_use = self._versions_in_use()
         self._revocations: deque[bytes] = deque(maxlen=16)
         self._survey_at = 0.0
-        self.stock = Stock(fleet.folder / "versions", round(config.max_disk_gb * 1e9))
-        self._intake = Intake(fleet, self._broker, self.stock, self._revocations.append)
+        self._stock = Stock(fleet.folder / "versions", config.max_disk_bytes())
+        self._intake = Intake(fleet, self._broker, self._stock, self._revocations.append)
         stack.callback(self._intake.close)
 
     def run(self, stop: threading.Event) -> None:
@@ -136,7 +111,7 @@ class _Hub:
         with ThreadPoolExecutor(1, "intake") as thread:
             intake = thread.submit(self._take_in, ending)
             try:
-                self.session.wait(lambda: stop.is_set() or intake.done(), float("inf"), self._tick)
+                self._session.wait(lambda: stop.is_set() or intake.done(), float("inf"), self._tick)
             finally:
                 ending.set()
         intake.result()
@@ -145,7 +120,7 @@ class _Hub:
         tidied, tidy_at = self._in_use, 0.0
         while not ending.is_set():
             if (in_use := self._in_use) != tidied or time.monotonic() > tidy_at:
-                self.stock.tidy(in_use)
+                self._stock.tidy(in_use)
                 tidied, tidy_at = in_use, time.monotonic() + _TIDY_SECONDS
             self._intake.step(0.2)
 
@@ -167,7 +142,7 @@ class _Hub:
             gate.restart(self._rules())
         elif self._empty_since is not None:
             whole = self._follower.in_step and all(
-                map(self.session.is_caught_up, self.session.peers.values())
+                map(self._session.is_caught_up, self._session.peers.values())
             )
             # Word that the last broker has gone may still be on its way.
             self._noticed_empty |= not whole
@@ -181,10 +156,9 @@ class _Hub:
                 log_refusal(error)
         if changed:
             gate.admit(self._rules())
-        gate.sweep()
 
     def _follow(self) -> None:
-        peers = self.session.peers
+        peers = self._session.peers
         wanted = {device.name: device for device in self._devices if not device.is_local}
         keys = {name: device.key for name, device in wanted.items()}
         gone = [name for name, peer in peers.items() if keys.get(name) != peer.device.key]
@@ -193,7 +167,7 @@ class _Hub:
         for name in gone:
             self._archive.drop(name, removed=name in removed)
         new = [device for name, device in wanted.items() if name not in peers]
-        self.session.add_peers(self._broker, [self._archive.recall(device) for device in new])
+        self._session.add_peers(self._broker, [self._archive.recall(device) for device in new])
         if new or gone:
             log.info("Devices that the hub follows: %d.", len(peers))
 
@@ -206,5 +180,5 @@ class _Hub:
         return access_rules(topics, stewards, grants, self._devices)
 
     def _versions_in_use(self) -> frozenset[str]:
-        offered = (peer.offered for peer in self.session.peers.values())
+        offered = (peer.offered for peer in self._session.peers.values())
         return frozenset(standing_versions(self._fleet).union(*offered))

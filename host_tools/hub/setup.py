@@ -12,7 +12,7 @@ from host_tools.fleet.home import OWNER, PRIVATE, Fleet, key_at
 from host_tools.hub.authority import manages_broker, open_authority, revocation_list
 from host_tools.hub.certificates import login_name, server_name
 from host_tools.hub.config import (
-    DEFAULT_DISK_GB,
+    DEFAULT_MAX_DISK,
     HubConfig,
     MosquittoSettings,
     broker_url,
@@ -41,7 +41,7 @@ def init_hub(
     *,
     address: str | None = None,
     listen: str | None = None,
-    max_disk_gb: float = DEFAULT_DISK_GB,
+    max_disk: str = DEFAULT_MAX_DISK,
 ) -> HubSetup:
     """Write the file that `run_hub` needs.
 
@@ -69,7 +69,7 @@ def init_hub(
     config = HubConfig(
         fleet=fleet.id,
         root_key=fleet.settings.root,
-        max_disk_gb=float(max_disk_gb),
+        max_disk=str(max_disk),
         keys=fleet.trust.chain,
         broker=broker,
     ).check()

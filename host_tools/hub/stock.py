@@ -64,7 +64,7 @@ class Stock:
         room = min(self.limit - self.used, free)
         spare = [each for each in self._unused() if each != version]
         if needed > (most := room + sum(self._sizes[each] for each in spare)):
-            fix = "Free some of its disk" if room == free else "Raise its `max_disk_gb`"
+            fix = "Free some of its disk" if room == free else "Raise its `max_disk`"
             raise EdgeError(
                 f"it needs {format_size(needed)} more, and has room for "
                 f"{format_size(max(most, 0))}. {fix}, or remove models from devices."
@@ -96,7 +96,7 @@ class Stock:
         since = time.monotonic() - _GRACE_SECONDS
         self._offered_at = {version: at for version, at in self._offered_at.items() if at > since}
         unused = self._sizes.keys() - self._in_use - self._offered_at.keys()
-        return sorted(unused, key=self._last_used)
+        return sorted(unused, key=lambda version: (self._last_used(version), version))
 
     def _last_used(self, version: str) -> float:
         return (self._folder / version).stat().st_mtime

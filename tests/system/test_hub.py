@@ -3,7 +3,9 @@
 import os
 import random
 import signal
-from contextlib import ExitStack
+import socket
+import ssl
+from contextlib import ExitStack, suppress
 
 import pytest
 from msgspec.structs import replace
@@ -26,6 +28,7 @@ from host_tools.fleet.home import Fleet
 from host_tools.fleet.key_secret import read_secret
 from host_tools.fleet.supply.hub_client import seek_hub
 from host_tools.hub.authority import login_for
+from host_tools.hub.certificates import login_name
 from sdk.bundle.signing import SigningKey
 from sdk.device_config import read_config
 from sdk.errors import LinkError
@@ -34,6 +37,9 @@ from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.topics import Channel, Topics, shard_of
 from tests.processes import Agent, Hub, eventually
 from tests.system.rig import scaler_bundle
+
+# MQTT's first packet, from the client "slow", with no keepalive.
+CONNECT_FOR_EVER = b"\x10\x10\x00\x04MQTT\x04\x02\x00\x00\x00\x04slow"
 
 
 def padding(size):
@@ -104,15 +110,23 @@ class Managed(ExitStack):
         register(self.fleet, Device(name, key.public, "rpi", {}))
         if publish:
             sync(self.fleet)
-            self.await_rule(f"{name}/desired")
+            # It says so once the rules are in force. An earlier connection would be cut.
+            followed = f"follows: {len(all_devices(self.fleet))}."
+            eventually(lambda: followed in self.hub.log)
         broker = login_for(self.fleet, "device", key)
         return replace(config, broker=broker, store=str(self.folder / f"{name}-store"))
 
     def agent(self, config):
         return self.enter_context(Agent(config, self.folder))
 
-    def await_rule(self, text):
-        eventually(lambda: text in (self.hub.data / "mosquitto" / "access.conf").read_text())
+    def add_key(self, name):
+        """Its login, whose rules are in force once the next `enrol` has returned."""
+        add_key(name, path := self.folder / f"{name}.key")
+        rules = self.hub.data / "mosquitto" / "access.conf"
+        secret = read_secret(path)
+        login = login_name("operator", SigningKey(secret.private_key).public)
+        eventually(lambda: login in rules.read_text())
+        return secret.broker
 
     def retained(self, *topics):
         return retained(self.fleet.settings.broker, self.fleet, topics)
@@ -202,10 +216,9 @@ def test_a_device_can_use_only_its_own_topics(managed):
 
 def test_a_revoked_device_key_or_token_is_cut_off_and_stays_out(managed):
     fleet, topics = managed.fleet, managed.topics
-    add_key("ci", managed.folder / "ci.key")
     create_join_token("image", managed.folder / "image.toml", target="rpi")
     logins = {
-        "ci": read_secret(managed.folder / "ci.key").broker,
+        "ci": managed.add_key("ci"),
         "image": read_config(managed.folder / "image.toml").broker,
         "cam-1": managed.enrol("cam-1").broker,
     }
@@ -229,6 +242,18 @@ def test_a_revoked_device_key_or_token_is_cut_off_and_stays_out(managed):
     assert is_refused(logins["cam-1"], fleet) and not is_refused(fleet.settings.broker, fleet)
 
 
+def test_a_handshake_from_before_a_revocation_is_cut_whenever_it_logs_in(managed):
+    broker = managed.enrol("cam-1").broker
+    plain = socket.create_connection((broker.host, broker.port), timeout=90)
+    with broker.tls_context().wrap_socket(plain, server_hostname=broker.host) as slow:
+        host_tools.remove_device("cam-1")
+        eventually(lambda: is_refused(broker, managed.fleet))
+        with suppress(ConnectionError, ssl.SSLEOFError):  # It is the timeout that fails the test.
+            slow.sendall(CONNECT_FOR_EVER)
+            while slow.recv(16):
+                pass
+
+
 def test_a_device_that_connects_before_its_record_is_published_is_not_left_deaf(managed):
     config = managed.enrol("cam-1", publish=False)
     _, mailbox = managed.listen(config.broker, [managed.topics.keys])
@@ -239,10 +264,10 @@ def test_a_device_that_connects_before_its_record_is_published_is_not_left_deaf(
 
 @pytest.mark.full
 def test_an_operator_never_sees_the_broker_before_its_records_are_back(managed):
+    operator = managed.add_key("ci")
     managed.enrol("cam-1")
-    add_key("ci", managed.folder / "ci.key")
     roster = managed.topics.roster(shard_of("cam-1"))
-    _, mailbox = managed.listen(read_secret(managed.folder / "ci.key").broker, [roster])
+    _, mailbox = managed.listen(operator, [roster])
     os.kill(managed.hub.mosquitto_pid, signal.SIGKILL)
     eventually(lambda: isinstance(mailbox.get(0.1), Disconnected))
     first = eventually(lambda: isinstance(event := mailbox.get(0.1), Received) and event)
@@ -251,9 +276,9 @@ def test_an_operator_never_sees_the_broker_before_its_records_are_back(managed):
 
 @pytest.mark.full
 def test_a_full_hub_refuses_a_version_and_the_host_serves_it_instead(rig, agent):
-    rig.enter_context(Hub(rig.folder, max_disk_gb=0.0001))
+    rig.enter_context(Hub(rig.folder, max_disk="100kB"))
     bundle = rig.bundle(2, padding=padding(200_000))
-    with pytest.raises(LinkError, match="max_disk_gb"):
+    with pytest.raises(LinkError, match="max_disk"):
         host_tools.deploy(bundle, devices=["cam-1"], detach=True)
     deployment = host_tools.deploy(bundle, devices=["cam-1"], timeout=120)
     assert deployment.devices[0].state == "active" and not deployment.served_later

@@ -62,13 +62,13 @@ def init(
     listen: Annotated[
         str | None, Option(metavar="IP[:PORT]", help="Where Mosquitto listens; else everywhere.")
     ] = None,
-    max_disk_gb: Annotated[float, Option(metavar="GB", help="The most model data to keep.")] = 20,
+    max_disk: Annotated[str, Option(metavar="SIZE", help="The most model data to keep.")] = "20GB",
     as_json: JsonFlag = False,
 ) -> None:
     """Write a hub's config. It holds no key that signs."""
     from host_tools.hub.setup import init_hub
 
-    result = init_hub(output, address=address, listen=listen, max_disk_gb=max_disk_gb)
+    result = init_hub(output, address=address, listen=listen, max_disk=max_disk)
     show(result, as_json, _render_setup)
 
 

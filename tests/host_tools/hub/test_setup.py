@@ -24,7 +24,7 @@ from host_tools.hub.service import run_hub
 from host_tools.hub.setup import init_hub
 from sdk.bundle.signing import SigningKey
 from sdk.errors import EdgeError, InputError, TrustError
-from sdk.limits import MAX_MESSAGE_BYTES
+from sdk.limits import MAX_MESSAGE_BYTES, MAX_REVOKED_LOGINS
 from sdk.protocol.broker import Broker, private_key_pem
 from tests.tools import program
 
@@ -96,19 +96,17 @@ def test_the_revocation_list_is_the_authoritys_and_fits_a_message(path):
         issue_certificate(fleet, "device", key.public).encode()
     )
     revoke_certificate(fleet, "device", key.public)
-    number, pem = read_revocations(revocation_list(fleet), fleet.settings.broker.ca)
-    assert [each.serial_number for each in x509.load_pem_x509_crl(pem)] == [
-        certificate.serial_number
-    ]
+    number, _, serials = read_revocations(revocation_list(fleet), fleet.settings.broker.ca)
+    assert serials == {certificate.serial_number}
     issue_certificate(fleet, "device", key.public)  # It is enrolled again, with its old key.
-    later, pem = read_revocations(revocation_list(fleet), fleet.settings.broker.ca)
-    assert later > number and len(x509.load_pem_x509_crl(pem)) == 0
+    later, _, serials = read_revocations(revocation_list(fleet), fleet.settings.broker.ca)
+    assert later > number and not serials
 
     forged = Authority(SigningKey(), fleet.id).revocation_list(later + 1, [])
     for data in (forged, b"junk"):
         with pytest.raises(TrustError):
             read_revocations(data, fleet.settings.broker.ca)
-    logins = [login_name("device", str(each)) for each in range(4000)]
+    logins = [login_name("device", str(each)) for each in range(MAX_REVOKED_LOGINS)]
     assert len(open_authority(fleet).revocation_list(later, logins)) <= MAX_MESSAGE_BYTES
 
 
@@ -120,7 +118,7 @@ def test_the_revocation_list_is_the_authoritys_and_fits_a_message(path):
         ({"address": "127.0.0.1:70000"}, "takes HOST"),
         ({"address": "127.0.0.1\nuser root"}, "takes HOST"),
         ({"address": "127.0.0.1", "listen": "localhost"}, "not an IP address"),
-        ({"address": "127.0.0.1", "max_disk_gb": 0}, "holds nothing"),
+        ({"address": "127.0.0.1", "max_disk": "0GB"}, "above zero"),
     ],
 )
 def test_bad_options_change_nothing(tmp_path, options, said):
@@ -142,7 +140,7 @@ def test_a_hub_on_a_stock_broker_gets_its_settings_whatever_their_text(tmp_path)
     ("old", "new", "said"),
     [
         ("format = 1", "format = 2", "Upgrade edgeship"),
-        ("max_disk_gb", "max_disk", "max_disk_gb"),
+        ("max_disk", "max_dsik", "max_disk"),
         ("stewards = [", 'stewards = ["x\\ntopic readwrite #", ', "cannot name a login"),
     ],
 )

@@ -89,7 +89,7 @@ def test_room_is_made_only_from_versions_that_no_device_is_to_get(tmp_path, shel
         stock.offered(version)
         feed(Pull(stock, version, catalog), shelf)
     stock.tidy(frozenset({one[0]}))  # The entries of the second are yet to come.
-    with pytest.raises(EdgeError, match="Raise its `max_disk_gb`"):
+    with pytest.raises(EdgeError, match="Raise its `max_disk`"):
         feed(Pull(stock, *three), shelf)
     assert held(folder) >= {one[0], two[0]}
 
