@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from host_tools.builder.summary import Build, VariantSummary
 from host_tools.cli.forms_view import MEASURES
 from host_tools.cli.outcomes_view import (
     LISTED_DEVICES,
@@ -11,7 +12,7 @@ from host_tools.cli.outcomes_view import (
 )
 from host_tools.cli.output import PlainConsole, table
 from host_tools.cli.race_view import describe_latency, describe_placement
-from host_tools.fleet.bundles import Build, BuiltBundle, VariantSummary
+from host_tools.fleet.bundles import BuiltBundle
 from host_tools.fleet.delivery import DeviceOutcome
 from host_tools.fleet.deployment import Deployment
 from host_tools.fleet.rollout.conductor import Rollout
@@ -64,7 +65,9 @@ def render_deployment(console: PlainConsole, deployment: Deployment) -> None:
         return device.accelerator_unused and rehearsal + device.accelerator_unused
 
     render_warnings(console, devices, "the accelerator is NOT used.", accelerator_unused)
-    render_warnings(console, devices, "data came through the broker.", lambda each: each.detour)
+    render_warnings(
+        console, devices, "data came through the broker.", lambda each: each.blob_store_unused
+    )
     if len(devices) <= LISTED_DEVICES:
         for device in devices:
             if device.candidates:
@@ -91,9 +94,17 @@ def render_withdrawal(console: PlainConsole, withdrawal: Withdrawal) -> None:
     name = f"'{withdrawal.model}'"
     if withdrawal.untouched:
         console.line_of(
-            f"This undoes an unfinished rollout. The {withdrawal.untouched} devices that it had "
-            "not reached stay as they are."
+            "The last deployment was a rollout that did not pass. Devices that it never reached "
+            f"stay as they are: {withdrawal.untouched}."
         )
+    if withdrawal.already_back:
+        console.line_of(
+            f"Rolled back before, and left so: {withdrawal.already_back} of "
+            f"{len(withdrawal.devices)}. For another version, deploy it.",
+            style="yellow",
+        )
+    if not withdrawal.devices:
+        console.line_of(f"No device has {name}, and those that join later no longer get it.")
     if len(withdrawal.devices) > LISTED_DEVICES:
         counts = Counter(withdrawal.versions.values()).most_common()
         versions = [f"{version} ({count})" for version, count in counts[:3]] + ["..."] * (

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Unpack
 from msgspec.structs import replace
 
 from host_tools.builder.options import BuildOptions
+from host_tools.builder.summary import Build, summarise
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.supply.shelf import Shelf
 from host_tools.toolbox.options import CheckKeywords, check_options
 from host_tools.toolbox.sources import identify, make_buildable
 from sdk.bundle.archive import BUNDLE_SUFFIX, is_bundle_path, open_bundle, write_bundle
-from sdk.bundle.manifest import Accuracy, Blob, Manifest, encode_manifest, short
+from sdk.bundle.manifest import Blob, Manifest, encode_manifest
 from sdk.bundle.seal import Seal
 from sdk.children import Progress, ignore_progress
 from sdk.errors import BundleError, InputError, TrustError
-from sdk.interface import Interface
 
 if TYPE_CHECKING:
     from host_tools.toolbox.sources import Model
@@ -38,27 +38,6 @@ class BuildKeywords(CheckKeywords, total=False):
     cache: bool
     meta: Mapping[str, str]
     class_names: PathLike | Sequence[str] | None
-
-
-@dataclass(frozen=True)
-class VariantSummary:
-    variant: str
-    # "shipped", or why not: "inaccurate", "unproven", "unavailable" or "failed".
-    verdict: str
-    reason: str | None
-    size: int | None
-    accuracy: Accuracy | None
-    notes: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Build:
-    model: str
-    version: str
-    target: str
-    interface: Interface
-    variants: tuple[VariantSummary, ...]
-    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -117,21 +96,6 @@ def shelve_bundle(fleet: Fleet, path: Path) -> str:
         for blob in bundle.manifest.blobs:
             bundle.extract(blob, folder)
         return shelf.put(bundle.manifest_bytes, bundle.seal, folder)
-
-
-def summarise(manifest: Manifest, version: str, name: str) -> Build:
-    shipped = (
-        VariantSummary(each.name, "shipped", None, each.size, each.accuracy, each.notes)
-        for each in manifest.variants
-    )
-    left_out = (
-        VariantSummary(each.name, each.verdict, each.reason, each.size, each.accuracy, ())
-        for each in manifest.left_out
-    )
-    variants = (*shipped, *left_out)
-    return Build(
-        name, short(version), manifest.target, manifest.interface, variants, manifest.notes
-    )
 
 
 def _build_and_seal(

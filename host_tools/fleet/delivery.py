@@ -1,8 +1,8 @@
 """Follows published entries until their devices have settled them."""
 
 import time
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from host_tools.fleet.connection.peer import Peer
@@ -21,6 +21,8 @@ _BROKER_SECONDS = 300.0
 # The longest that a device pauses before it connects again.
 _AWAY_SECONDS = 60.0
 
+_Pair = tuple[Peer, VerifiedEntry]
+
 
 @dataclass(frozen=True)
 class DeviceOutcome:
@@ -36,7 +38,7 @@ class DeviceOutcome:
     under_load: bool = False
     accelerator_unused: str | None = None
     # Why data came through the broker, and not from the blob store.
-    detour: str | None = None
+    blob_store_unused: str | None = None
 
 
 def check_timeout(timeout: float) -> None:
@@ -59,12 +61,18 @@ def follow(
     """
     pairs = [(session.peers[name], mine) for name, mine in sent.items()]
     began, count_at = time.monotonic(), 0.0
+    ring = deque(pairs)
 
-    def pending() -> Iterator[tuple[Peer, VerifiedEntry]]:
-        return (p for p in pairs if state_of(*p)[0] == "pending" and not p[0].unreachable)
+    def pending() -> Iterator[_Pair]:
+        return (pair for pair in pairs if _is_pending(*pair))
+
+    def is_busy(peer: Peer, mine: VerifiedEntry) -> bool:
+        if not _is_pending(peer, mine):
+            return False
+        return not is_retained(peer, mine) or is_working(session, peer, mine)
 
     def settled() -> bool:
-        if any(not is_retained(*pair) or is_working(session, *pair) for pair in pending()):
+        if _any_in(ring, is_busy):
             return False
         done = sum(state_of(*pair)[0] in ("active", "removed") for pair in pairs)
         awaited = sum(insist or not _is_away(session, *pair, began) for pair in pending())
@@ -105,6 +113,19 @@ def leave(
     return [outcome_of(session, *pair) for pair in pairs]
 
 
+def _any_in(ring: deque[_Pair], holds: Callable[[Peer, VerifiedEntry], bool]) -> bool:
+    """It starts where it last stopped, so asking after each message does not pass all devices."""
+    for _ in range(len(ring)):
+        if holds(*ring[0]):
+            return True
+        ring.rotate(-1)
+    return False
+
+
+def _is_pending(peer: Peer, mine: VerifiedEntry) -> bool:
+    return state_of(peer, mine)[0] == "pending" and not peer.unreachable
+
+
 def is_retained(peer: Peer, mine: VerifiedEntry) -> bool:
     """The broker holds the entry, or a higher one has made it needless."""
     if peer.entries.get(mine.entry.model) != mine:
@@ -136,7 +157,7 @@ def state_of(peer: Peer, mine: VerifiedEntry) -> tuple[str, str | None]:
         return report.state, report.reason
     if peer.entries.get(mine.entry.model) != mine:
         return "superseded", "Another host has since deployed under this name."
-    return "pending", None
+    return "pending", peer.needs_upgrade
 
 
 def _doing(session: Session, peer: Peer, mine: VerifiedEntry) -> str:
@@ -175,7 +196,7 @@ def outcome_of(session: Session, peer: Peer, mine: VerifiedEntry) -> DeviceOutco
         speedup=_speedup(race),
         under_load=race.under_load,
         accelerator_unused=race.accelerator_unused,
-        detour=detour,
+        blob_store_unused=detour,
     )
 
 

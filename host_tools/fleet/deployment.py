@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Unpack
 from msgspec.structs import replace
 
 from host_tools.builder.options import BuildOptions
+from host_tools.builder.summary import Build, summarise
 from host_tools.fleet.bundles import (
-    Build,
     BuildKeywords,
     build_options,
     shelve_bundle,
     shelve_model,
-    summarise,
 )
 from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.connection.session import Session

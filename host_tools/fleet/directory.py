@@ -171,7 +171,7 @@ class Follower(ExitStack):
         if topics.standing in unread:
             orders = self._new_items(topics.standing, lambda it: verified_order(it, fleet.trust))
             merge_orders(fleet, orders)
-        shards = unread & self._shards.keys()
+        shards = sorted(unread & self._shards.keys())
         if rows := [row for topic in shards for row in self._new_items(topic, self._verified_row)]:
             self._roster.merge(rows)
 
@@ -232,7 +232,7 @@ class Follower(ExitStack):
     def _restore(self) -> None:
         used = set()
         # The key lists go first: readers need them for the rest.
-        for topic in sorted(self._unchecked, key=lambda each: each != self._topics.keys):
+        for topic in sorted(self._unchecked, key=lambda each: (each != self._topics.keys, each)):
             ours = self._ours(topic)
             if topic in self._too_new or set(ours) <= set(self._theirs(topic)):
                 self._unchecked.remove(topic)

@@ -12,7 +12,7 @@ from host_tools.fleet.home import Fleet
 from sdk.errors import EdgeError
 from sdk.figures import Figures
 from sdk.formats import is_digest, is_name
-from sdk.limits import MAX_MODELS_PER_DEVICE
+from sdk.limits import MAX_LATENCY_POINTS, MAX_MODELS_PER_DEVICE
 from sdk.protocol import wire
 from sdk.protocol.messages import Report
 
@@ -37,7 +37,6 @@ CREATE INDEX IF NOT EXISTS latencies_by_device ON latencies (device, model, id);
 CREATE INDEX IF NOT EXISTS latencies_by_model ON latencies (model, at);
 """
 _POINT = "device, version, at, p50_ms, p95_ms, calls, errors"
-POINTS_PER_DEVICE = 1000
 POINT_SECONDS = 300
 _LARGEST_COUNT = 2**63 - 1
 
@@ -92,7 +91,7 @@ class History:
         self.keep_figures(device, {model: each.figures for model, each in models if each.figures})
 
     def keep_figures(self, device: Device, figures: Mapping[str, Figures]) -> None:
-        """Note those that are news. A device keeps its last `POINTS_PER_DEVICE`."""
+        """Note those that are news. A device keeps its last `MAX_LATENCY_POINTS`."""
         for model, each in list(figures.items())[:MAX_MODELS_PER_DEVICE]:
             if each.p50_ms is not None and is_name(model) and is_digest(each.version):
                 calls, errors = (min(abs(n), _LARGEST_COUNT) for n in (each.calls, each.errors))
@@ -164,7 +163,7 @@ class History:
         run(
             "DELETE FROM latencies WHERE id IN"
             " (SELECT id FROM latencies WHERE device = ? ORDER BY id DESC LIMIT -1 OFFSET ?)",
-            (point.device, POINTS_PER_DEVICE),
+            (point.device, MAX_LATENCY_POINTS),
         )
 
     def keep_benchmark(self, model: str, device: str, run: str) -> None:

@@ -34,7 +34,7 @@ class ModelStatus:
     version: str | None
     previous_version: str | None
     # Why its data came through the broker, although there is a blob store.
-    detour: str | None
+    blob_store_unused: str | None
     # What is wrong with the version that serves, such as a damaged file.
     problem: str | None
     selected: Candidate | None
@@ -53,7 +53,7 @@ class DeviceStatus:
     # Why it could not be asked, where that is known.
     unreachable: str | None
     # Another device has lately connected with its key.
-    twin: bool
+    duplicate_identity: bool
     last_seen: datetime | None
     agent: str | None
     board: Board | None
@@ -128,7 +128,7 @@ def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
         tags=peer.device.tags,
         online=peer.online,
         unreachable=peer.unreachable,
-        twin=bool(report and report.twin),
+        duplicate_identity=bool(report and report.twin),
         last_seen=datetime.fromtimestamp(int(seen), UTC) if seen else None,
         agent=report.agent if report else None,
         board=report.board if report else None,
@@ -141,7 +141,7 @@ def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
     """What there is to say of a device, each with the model that it concerns."""
     if device.unreachable:
         yield None, device.unreachable
-    if device.twin:
+    if device.duplicate_identity:
         yield None, "Two devices use this identity: see docs/operators.md."
     if device.sensors and device.sensors.throttled:
         yield None, "heat or a weak supply is holding its clocks down."
@@ -150,7 +150,7 @@ def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
             model.reason,
             model.problem,
             model.accelerator_unused and f"The accelerator is not used: {model.accelerator_unused}",
-            model.detour and f"Fetched through the broker: {model.detour}",
+            model.blob_store_unused and f"Fetched through the broker: {model.blob_store_unused}",
         )
         yield from ((model.model, text) for text in about if text)
 
@@ -159,7 +159,7 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
     report, known = peer.model(name) or ModelReport(state="pending"), peer.entries.get(name)
     state, reason = report.state, report.reason
     if known is not None and known.signed != report.entry:
-        state, reason = "pending", "The device has not confirmed it yet."
+        state, reason = "pending", peer.needs_upgrade or "The device has not confirmed it yet."
     elif state == "pending" and peer.activity is not None and peer.activity.model == name:
         reason = peer.activity.text
     elif known is not None and known.entry.wave and known.entry.wave.stopped and not reason:
@@ -171,7 +171,7 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
         reason=reason,
         version=short(report.active.version) if report.active else None,
         previous_version=short(report.previous.version) if report.previous else None,
-        detour=report.detour,
+        blob_store_unused=report.detour,
         problem=report.problem,
         selected=race.selected,
         candidates=race.candidates,

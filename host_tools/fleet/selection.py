@@ -15,7 +15,12 @@ Confirm = Callable[[str], bool]
 
 
 def select_devices(
-    fleet: Fleet, names: Sequence[str], target: str | None, tags: Mapping[str, str]
+    fleet: Fleet,
+    names: Sequence[str],
+    target: str | None,
+    tags: Mapping[str, str],
+    *,
+    or_none: bool = False,
 ) -> list[Device]:
     """The named devices, or else all that are of `target` and have the `tags`."""
     if isinstance(names, str):
@@ -38,7 +43,7 @@ def select_devices(
         for device in all_devices(fleet)
         if target in (None, device.target) and tags.items() <= device.tags.items()
     ]
-    if not chosen and (target or tags):
+    if not chosen and (target or tags) and not or_none:
         kind = f"{target} device" if target else "device"
         tagged = " with " + ", ".join(f"{k}={v}" for k, v in tags.items()) if tags else ""
         if not fleet.is_owner:

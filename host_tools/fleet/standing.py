@@ -74,5 +74,18 @@ def standing_entries(orders: Sequence[Order], device: Device) -> list[Entry]:
     return [last[model] for model in sorted(last) if last[model].version]
 
 
+def is_ordered_within(
+    fleet: Fleet, model: str, target: str | None, tags: Mapping[str, str]
+) -> bool:
+    """Whether an order gives `model` to devices that are all of `target`, and have the `tags`."""
+    return any(
+        order.given.entry.model == model
+        and order.given.entry.version is not None
+        and target in (None, order.target)
+        and tags.items() <= order.tags.items()
+        for order in read_orders(fleet)
+    )
+
+
 def standing_versions(fleet: Fleet) -> set[str]:
     return {version for each in read_orders(fleet) if (version := each.given.entry.version)}

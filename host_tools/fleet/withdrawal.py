@@ -1,9 +1,7 @@
 """`rollback` and `remove`: new entries that take a deployment back."""
 
 import time
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -13,15 +11,22 @@ from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.connection.session import Session
 from host_tools.fleet.delivery import DeviceOutcome, follow, state_of
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.rollout.muster import unfinished_canaries
+from host_tools.fleet.rollout.muster import unpassed_canaries
 from host_tools.fleet.rollout.pacing import check_pacing
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
-from host_tools.fleet.standing import record_rollback, record_standing
+from host_tools.fleet.standing import (
+    is_ordered_within,
+    record_rollback,
+    record_standing,
+    standing_versions,
+)
 from host_tools.fleet.supply.supplier import Supply
+from host_tools.fleet.way_back import as_order, for_latecomers, last_rollback, ways_back
 from sdk.bundle.manifest import short
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError, ModelNotFoundError
-from sdk.protocol.messages import Entry, Installed
+from sdk.protocol.entries import VerifiedEntry
+from sdk.protocol.messages import Entry
 from sdk.text import suggest
 
 DEFAULT_TIMEOUT = 300.0
@@ -36,8 +41,10 @@ class Withdrawal:
     versions: dict[str, str]
     # How many devices had to finish.
     min_active: int
-    # Devices that were left alone, because the unfinished rollout that this undoes spared them.
+    # Devices that were left alone, because the rollout that this undoes never reached them.
     untouched: int = 0
+    # Of `devices`, those that an earlier rollback had taken back.
+    already_back: int = 0
 
     @property
     def succeeded(self) -> bool:
@@ -56,51 +63,43 @@ def rollback(
     confirm: Confirm | bool = False,
     progress: Progress = ignore_progress,
 ) -> Withdrawal:
-    """Send devices back to the version that they had before; by default all that have `name`."""
-    pacing = check_pacing(timeout, min_active)
-    with _holders(name, target, devices, tags or {}, progress) as (session, holders):
-        canaries = [] if devices else unfinished_canaries(holders, name)
+    """Take back the last deployment of `name`; by default on all devices that have it.
+
+    A device that has been rolled back stays as it is, so a repeat only finishes the job.
+    """
+    pacing, fleet, tags = check_pacing(timeout, min_active), Fleet.open(), tags or {}
+    with connect(fleet, select_devices(fleet, devices, target, tags), progress) as session:
+        holders = _holders(session, name, named=bool(devices))
+        canaries = [] if devices else unpassed_canaries(holders, name)
         peers = canaries or holders
-        earlier = _versions_before(peers, name)
-        wanted = {device: installed for device, installed in earlier.items() if installed}
+        entries = ways_back(peers, name)
         if not devices:
-            wanted |= _for_the_empty_handed(peers, name, wanted)
-        stuck = [device for device in earlier if device not in wanted]
-        if stuck and (devices or not wanted):
+            entries |= for_latecomers(peers, name, entries)
+        stuck = [peer.device.name for peer in peers if peer.device.name not in entries]
+        if stuck and (devices or not entries):
+            otherwise = ", or name only the other devices" if entries else ""
             raise InputError(
                 f"'{name}' has no earlier version on {', '.join(stuck[:5])}. Deploy the one that "
-                "you want, or name the other devices with --device."
+                f"you want{otherwise}."
             )
-        needed = pacing.needed(len(peers))
-        going = [session.peers[device].device for device in wanted]
+        needed, back = pacing.needed(len(peers)), _back_already(peers, name)
+        going = [session.peers[device].device for device in entries if device not in back]
         confirm_many(f"Roll '{name}' back on", going, bool(devices) or confirm)
-        versions = {device: installed.version for device, installed in wanted.items()}
+        if allow_interface_change:
+            entries = {d: replace(each, allow_interface_change=True) for d, each in entries.items()}
+        versions = {device: entry.version for device, entry in entries.items() if entry.version}
         # The devices hold the files, so no upload or hub can delay this.
         supply = Supply(session, None, name, versions, progress, deltas=False)
-        # Others may need them, from where the devices got theirs if this host lacks the version.
-        catalogs = {to.version: to.catalog for to in earlier.values() if to and to.catalog}
-        entries = {
-            device: Entry(
-                name,
-                0,
-                to.version,
-                supply.whole_catalog(to.version) or catalogs.get(to.version),
-                to.require,
-                allow_interface_change,
-                max_threads=to.max_threads,
-            )
-            for device, to in wanted.items()
-        }
-        sent = {device: supply.give(device, entry) for device, entry in entries.items()}
+        sent = {each: back.get(each) or supply.give(each, entries[each]) for each in entries}
         deadline = time.monotonic() + timeout
-        if not (devices or canaries):
-            taken = [(device, entries[device.name]) for device in going]
-            record_rollback(session.fleet, name, taken, tags or {})
+        if not devices and (not canaries or _undoes_an_order(fleet, sent)):
+            taken = [(session.peers[each].device, as_order(sent[each].entry)) for each in versions]
+            record_rollback(fleet, name, taken, tags)
         awaited = min(needed, len(sent))
         outcomes = follow(session, sent, awaited, deadline, progress, insist=pacing.insists)
     outcomes += [DeviceOutcome(each, "rejected", _NO_WAY_BACK) for each in stuck]
     shown = {device: short(version) for device, version in versions.items()}
-    return Withdrawal(name, tuple(outcomes), shown, needed, len(holders) - len(peers))
+    return Withdrawal(name, tuple(outcomes), shown, needed, len(holders) - len(peers), len(back))
 
 
 def remove(
@@ -114,54 +113,31 @@ def remove(
     confirm: Confirm | bool = False,
     progress: Progress = ignore_progress,
 ) -> Withdrawal:
-    """Delete a model from devices; by default from all that have it."""
-    pacing = check_pacing(timeout, min_active)
-    with _holders(name, target, devices, tags or {}, progress) as (session, peers):
+    """Delete a model from devices; by default from all that have it, or would on joining."""
+    pacing, fleet, tags = check_pacing(timeout, min_active), Fleet.open(), tags or {}
+    chosen = select_devices(fleet, devices, target, tags, or_none=True)
+    ordered = not devices and is_ordered_within(fleet, name, target, tags)
+    with connect(fleet, chosen, progress) as session:
+        peers = _holders(session, name, named=bool(devices), or_none=ordered)
         needed, entry = pacing.needed(len(peers)), Entry(name, 0, None)
         confirm_many(f"Remove '{name}' from", [p.device for p in peers], bool(devices) or confirm)
         sent = {peer.device.name: session.assign(peer, entry) for peer in peers}
         if not devices:
-            record_standing(session.fleet, entry, target, tags or {})
+            record_standing(fleet, entry, target, tags)
         deadline = time.monotonic() + timeout
         outcomes = follow(session, sent, needed, deadline, progress, insist=pacing.insists)
     return Withdrawal(name, tuple(outcomes), {}, needed)
 
 
-def _for_the_empty_handed(
-    peers: Sequence[Peer], name: str, wanted: Mapping[str, Installed]
-) -> dict[str, Installed]:
-    """A device that has no version yet would otherwise go on to install the withdrawn one."""
-    counts: dict[str, Counter[Installed]] = {}
-    for peer in peers:
-        if to := wanted.get(peer.device.name):
-            counts.setdefault(peer.device.target, Counter())[
-                replace(to, race=None, catalog=None)
-            ] += 1
-    usual = {target: each.most_common(1)[0][0] for target, each in counts.items()}
-    return {
-        peer.device.name: usual[peer.device.target]
-        for peer in peers
-        if peer.device.target in usual and not ((report := peer.model(name)) and report.active)
-    }
-
-
-@contextmanager
-def _holders(
-    name: str,
-    target: str | None,
-    devices: Sequence[str],
-    tags: Mapping[str, str],
-    progress: Progress,
-) -> Iterator[tuple[Session, list[Peer]]]:
-    fleet = Fleet.open()
-    with connect(fleet, select_devices(fleet, devices, target, tags), progress) as session:
-        models = {device: _models_of(peer) for device, peer in session.peers.items()}
-        lacking = [device for device in models if name not in models[device]]
-        if len(lacking) == len(models) or (devices and lacking):
-            known = sorted({model for each in models.values() for model in each})
-            where = f"on {', '.join(lacking[:5])}" if devices else "on any device"
-            raise ModelNotFoundError(f"No model {name!r} is {where}. {suggest(name, known)}")
-        yield session, [peer for device, peer in session.peers.items() if name in models[device]]
+def _holders(session: Session, name: str, *, named: bool, or_none: bool = False) -> list[Peer]:
+    """The devices that have the model, which those that were `named` all must."""
+    models = {device: _models_of(peer) for device, peer in session.peers.items()}
+    lacking = [device for device in models if name not in models[device]]
+    if (named and lacking) or (len(lacking) == len(models) and not or_none):
+        known = sorted({model for each in models.values() for model in each})
+        where = ", ".join(lacking[:5]) if named else "any of the chosen devices"
+        raise ModelNotFoundError(f"No model {name!r} is on {where}. {suggest(name, known)}")
+    return [peer for device, peer in session.peers.items() if name in models[device]]
 
 
 def _models_of(peer: Peer) -> set[str]:
@@ -170,32 +146,16 @@ def _models_of(peer: Peer) -> set[str]:
     return assigned | {model for model, report in reported if report.active}
 
 
-def _versions_before(peers: Sequence[Peer], name: str) -> dict[str, Installed | None]:
-    """A device that refused what the others are now taken off, or left it, is back already."""
-    last = [(peer, known) for peer in peers if (known := peer.entries.get(name))]
-    back = [pair for pair in last if state_of(*pair)[0] in ("rejected", "rolled_back")]
-    spared = {peer.device.name for peer, _ in back}
-    withdrawn = {known.entry.version for peer, known in last if peer.device.name not in spared}
-    earlier = {peer.device.name: _version_before(peer, name) for peer in peers}
-    for peer, known in back:
-        active = report.active if (report := peer.model(name)) else None
-        if active and active.version != known.entry.version and known.entry.version in withdrawn:
-            earlier[peer.device.name] = active
-    return earlier
+def _back_already(peers: Sequence[Peer], name: str) -> dict[str, VerifiedEntry]:
+    """They get no new entry, which an offline one could not confirm."""
+    return {
+        peer.device.name: known
+        for peer in peers
+        if (known := last_rollback(peer, name)) and state_of(peer, known)[0] == "active"
+    }
 
 
-def _version_before(peer: Peer, name: str) -> Installed | None:
-    """Before the last deployment: if that is still pending, the version that serves now.
-
-    Never the version of a stopped rollout, which its canaries hold as their previous one.
-    """
-    report, last = peer.model(name), peer.entries.get(name)
-    if report is None or report.active is None:
-        return None
-    unsettled = last is not None and (last.signed != report.entry or report.state == "pending")
-    held = {each.version for each in (report.active, report.previous) if each}
-    # A pending entry for the previous version is this very rollback, being asked for again.
-    if last is not None and unsettled and last.entry.version not in held:
-        return report.active
-    failed = last.entry.wave.failed_version if last and last.entry.wave else None
-    return None if report.previous and report.previous.version == failed else report.previous
+def _undoes_an_order(fleet: Fleet, sent: Mapping[str, VerifiedEntry]) -> bool:
+    """A narrow choice of devices may hold only the canaries of a rollout that has passed."""
+    withdrawn = {each.entry.undoes.version for each in sent.values() if each.entry.undoes}
+    return not withdrawn.isdisjoint(standing_versions(fleet))

@@ -63,9 +63,15 @@ class Wave(Struct, frozen=True, kw_only=True, omit_defaults=True):
     last: bool = False
     # What the device goes back to if the rollout is stopped. None removes the model.
     before: Optional[Installed] = None
-    # On the entry that takes the device back: why the rollout was stopped, and what it was of.
+    # On the entry that takes the device back: why the rollout was stopped.
     stopped: Optional[str] = None
-    failed_version: Optional[str] = None
+
+
+class Undone(Struct, frozen=True, omit_defaults=True):
+    """What a rollback takes back. Hosts read it, so that a repeat goes no further."""
+
+    version: Optional[str] = None
+    wave: Optional[Wave] = None
 
 
 class Entry(Message, frozen=True):
@@ -85,6 +91,8 @@ class Entry(Message, frozen=True):
     max_threads: Optional[int] = None
     source: Optional[Source] = None
     wave: Optional[Wave] = None
+    # Set if the entry is a rollback.
+    undoes: Optional[Undone] = None
     # The number of the key list when it was signed.
     epoch: int = 0
 
@@ -181,6 +189,8 @@ class Report(Message, frozen=True):
     models: Dict[str, ModelReport] = {}
     # Another device has lately connected with this one's key.
     twin: bool = False
+    # Why the agent cannot read what it was last sent, until it is upgraded.
+    too_new: Optional[str] = None
 
 
 class Activity(Message, frozen=True):

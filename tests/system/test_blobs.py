@@ -54,7 +54,7 @@ def test_a_detached_deployment_is_served_by_the_store_and_a_detour_is_shown(
     update = host_tools.deploy(second, confirm=True)
     received = sum(device.bytes_received for device in update.devices)
     assert update.shipment.least_bytes <= received < len(WEIGHTS) / 10, "it was no delta"
-    assert [device.detour for device in update.devices] == [None, None]
+    assert [device.blob_store_unused for device in update.devices] == [None, None]
 
     def refuse(handler, data):
         handler.answer(403)
@@ -65,7 +65,7 @@ def test_a_detached_deployment_is_served_by_the_store_and_a_detour_is_shown(
     store.faults = [only_the_hosts_check, refuse, refuse]
     detoured = host_tools.deploy(third, confirm=True)
     assert detoured.succeeded
-    assert all("403 Forbidden" in device.detour for device in detoured.devices)
+    assert all("403 Forbidden" in device.blob_store_unused for device in detoured.devices)
     render_deployment(PlainConsole(), detoured)
     assert "sim-0002: data came through the broker" in capsys.readouterr().out
     assert "s3cret" not in fleet.log.read_text()
@@ -74,7 +74,7 @@ def test_a_detached_deployment_is_served_by_the_store_and_a_detour_is_shown(
 @pytest.fixture
 def s3(rig, monkeypatch):
     """A bucket named "models"."""
-    monkeypatch.setenv("AWS_EC2_METAWEIGHTS_DISABLED", "true")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     server = rig.enter_context(Seaweed(rig.folder / "s3"))
     name, secret = server.WRITE_KEY.split(":")
     client = boto3.Session(name, secret).client("s3", "us-east-1", endpoint_url=server.endpoint)
@@ -109,7 +109,7 @@ def test_a_private_bucket_serves_a_device_that_comes_back_later(rig, s3, monkeyp
     eventually(lambda: "is active" in agent.log or "must wait" in agent.log)
     assert factor_served() == 2, agent.log
     again = host_tools.deploy(bundle, devices=["cam-1"])
-    assert (again.uploaded_bytes, again.devices[0].detour) == (0, None)
+    assert (again.uploaded_bytes, again.devices[0].blob_store_unused) == (0, None)
 
     with connect(Fleet.open(), all_devices(Fleet.open()), print) as session:
         peer = session.peers["cam-1"]

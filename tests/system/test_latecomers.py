@@ -13,7 +13,7 @@ from host_tools.fleet.orders import read_orders
 from host_tools.fleet.standing import record_rollback, record_standing, standing_entries
 from sdk.children import ignore_progress
 from sdk.device_config import read_config
-from sdk.errors import EdgeError
+from sdk.errors import EdgeError, ModelNotFoundError
 from sdk.protocol import wire
 from sdk.protocol.messages import Desired, Entry
 from sdk.protocol.records import JOIN, Grant
@@ -52,6 +52,35 @@ def test_an_added_device_gets_what_a_ci_job_rolled_its_tag_back_to(rig):
 
     assert host_tools.remove("scaler", devices=["new"]).succeeded
     assert given(host_tools.add_device("new", output=rig.folder / "upgrade.toml")) == []
+
+
+def test_repeating_a_rollback_finishes_it_and_turns_no_device_round(rig):
+    fleet = rig.simulate(3, target="rpi")
+    early, asleep, _ = fleet.names
+    good, _ = (host_tools.deploy(rig.bundle(n, target="rpi"), confirm=True) for n in (2, 3))
+    assert host_tools.rollback("scaler", devices=[early]).succeeded
+    fleet.stop([asleep])
+    first = host_tools.rollback("scaler", confirm=True, min_active=2)
+    assert [each.state for each in first.devices] == ["active", "pending", "active"]
+    fleet.stop([early])
+    fleet.start([asleep])
+    second = host_tools.rollback("scaler", confirm=True)
+    assert (first.already_back, second.succeeded) == (1, True)
+    assert host_tools.rollback("scaler").already_back == 3
+    assert {version[:8] for version in fleet.versions().values()} == {good.version}
+    [order] = read_orders(rig.fleet)
+    assert (order.given.entry.version[:8], order.given.entry.undoes) == (good.version, None)
+
+
+def test_a_standing_order_can_be_removed_when_no_device_is_left():
+    fleet = Fleet.open()
+    record_standing(fleet, Entry("m", 0, B), "rpi", NORTH)
+    with pytest.raises(ModelNotFoundError):
+        host_tools.remove("m", tags={"site": "nroth"})
+    assert host_tools.remove("m", target="rpi").succeeded
+    assert standing_entries(read_orders(fleet), Device("new", A, "rpi", NORTH)) == []
+    with pytest.raises(ModelNotFoundError):
+        host_tools.remove("m")
 
 
 def test_a_rollback_keeps_the_reach_and_the_order_of_standing_orders():

@@ -9,6 +9,7 @@ import pytest
 import host_tools
 from host_tools.cli.deploy_view import render_deployment, render_withdrawal
 from host_tools.cli.output import PlainConsole
+from host_tools.fleet.orders import read_orders
 from sdk.bundle.archive import open_bundle
 from sdk.errors import InputError
 from tests.processes import Process, eventually
@@ -108,8 +109,9 @@ def test_without_calls_nothing_passes_and_a_late_failure_is_found_on_resuming(ri
     assert failing in stopped.rollout.reason
     fleet.start([asleep])
     eventually(lambda: set(fleet.versions().values()) == {fleet.good})
-    with pytest.raises(InputError, match="no earlier version"):
-        host_tools.rollback("scaler", devices=[asleep])
+    needless = host_tools.rollback("scaler", confirm=True)
+    assert (len(needless.devices), needless.untouched) == (3, 9)
+    assert set(fleet.versions().values()) == {fleet.good}
 
     retried = roll_out(bundle, canary=3, min_calls=0, min_active=10)
     assert (retried.succeeded, retried.rollout.resumed) == (True, False)
@@ -138,7 +140,20 @@ def test_a_rollout_yields_to_a_rollback_which_spares_the_rest(rig, fleet):
     assert "another command" in result.rollout.reason
     assert states(result) == {"superseded": 1, "held_back": 11}
     assert (states(undone[0]), undone[0].untouched) == ({"active": 1}, 11)
+    again = host_tools.rollback("scaler")
+    assert (again.already_back, again.untouched) == (1, 11)
     assert set(fleet.versions().values()) == {fleet.good}
+
+
+@pytest.mark.full
+def test_a_rollout_that_passed_with_canaries_alone_is_rolled_back_as_any_deployment(rig):
+    rig.simulate(2, target="rpi", tags=lambda number: {"n": str(number)})
+    good = host_tools.deploy(rig.bundle(2, target="rpi"), confirm=True).version
+    passed = roll_out(rig.bundle(3, target="rpi"), tags={"n": "1"}, min_calls=0)
+    assert (passed.succeeded, passed.rollout.waves) == (True, (1,))
+    back = host_tools.rollback("scaler", confirm=True)
+    assert (back.untouched, back.versions["sim-0001"]) == (0, good)
+    assert {each.given.entry.version[:8] for each in read_orders(rig.fleet)} == {good}
 
 
 @pytest.mark.full

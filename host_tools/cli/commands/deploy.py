@@ -137,7 +137,7 @@ def rollback(
     yes: Yes = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Send devices back to a model's previous version."""
+    """Take back a model's last deployment. Repeating this goes no further."""
     from host_tools.cli.deploy_view import render_withdrawal
     from host_tools.fleet import withdrawal
 

@@ -51,6 +51,12 @@ class Peer:
             return False
         return self.report.counter >= self.hello.counter
 
+    @property
+    def needs_upgrade(self) -> str | None:
+        """Why its agent cannot read what it was last sent, if it cannot."""
+        why = self.report.too_new if self.report else None
+        return why and f"Its agent is too old: {why} Run `edge device add {self.device.name}`."
+
     def model(self, name: str) -> ModelReport | None:
         return self.report.models.get(name) if self.report else None
 

@@ -1,5 +1,6 @@
 """A session's connections, and the loop that hands on what they bring."""
 
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -148,9 +149,15 @@ class Switchboard(ABC):
 
     def _wait_while_it_shrinks(self, count: Callable[[], int], patience: float) -> None:
         """A large fleet takes longer to answer. Only `patience` without progress ends the wait."""
-        least = count()
-        while least and self.wait(lambda: count() < least, patience):  # noqa: B023
-            least = count()
+        least, deadline = math.inf, 0.0
+
+        def is_over() -> bool:
+            nonlocal least, deadline
+            if (left := count()) < least:
+                least, deadline = left, time.monotonic() + patience
+            return not left or time.monotonic() >= deadline
+
+        self.wait(is_over, math.inf)
 
     def _handle_batch(self, timeout: float) -> None:
         """Wait for a message, and take those that have come with it."""
@@ -161,7 +168,8 @@ class Switchboard(ABC):
             self._handle(event)
             event = self._mailbox.get(0) if time.monotonic() < deadline else None
         for lane in self._lanes.values():
-            lane.send_pieces(self.shelf)
+            if lane.owes_pieces:
+                lane.send_pieces(self.shelf)
         self._end_batch()
 
     def _handle(self, event: object) -> None:

@@ -25,7 +25,7 @@ from host_tools.fleet.rollout.waves import (
 from host_tools.fleet.supply.supplier import Supply
 from sdk.children import Progress
 from sdk.protocol.entries import VerifiedEntry
-from sdk.protocol.messages import Entry, Wave
+from sdk.protocol.messages import Entry, Undone, Wave
 
 _STEP_SECONDS = 0.5
 # How often a canary is asked for its figures: an eighth of the soak, within these.
@@ -73,6 +73,7 @@ class Conductor:
         if isinstance(step, Release):
             rest = [name for name in self._muster.concerned() if name not in self._members]
             self._give(rest, step.number, len(rest), last=True)
+            self._show_that_it_passed()
             self._offer_again(self._muster.holders)
             on_pass()
             given = self._muster.holders | self._members
@@ -152,6 +153,16 @@ class Conductor:
             wave = self._muster.wave_for(name, number, size, last=last)
             self._members[name] = self._supply.give(name, replace(self._wanted, wave=wave))
 
+    def _show_that_it_passed(self) -> None:
+        """Where the canaries were all the devices, no entry would say so to a later command."""
+        waves = {name: mine.entry.wave for name, mine in self._members.items() if mine.entry.wave}
+        peers = self._session.peers
+        serving = [name for name in waves if self._standing(peers[name]).phase is Phase.SERVING]
+        if serving and not any(wave.last for wave in waves.values()):
+            name = max(serving, key=lambda name: waves[name].number)
+            entry = replace(self._wanted, wave=replace(waves[name], last=True))
+            self._members[name] = self._supply.give(name, entry)
+
     def _offer_again(self, entries: dict[str, VerifiedEntry]) -> None:
         """An unfinished entry may name a catalog that only the interrupted host had."""
         for name, known in entries.items():
@@ -187,8 +198,8 @@ class Conductor:
         return outcomes
 
     def _way_back(self, wave: Wave, reason: str) -> Entry:
-        wave = replace(wave, stopped=reason, failed_version=self._wanted.version)
-        entry = Entry(self._wanted.model, 0, None, wave=wave)
+        wave, undone = replace(wave, stopped=reason), Undone(self._wanted.version)
+        entry = Entry(self._wanted.model, 0, None, wave=wave, undoes=undone)
         if wave.before is None:
             return entry
         return replace(

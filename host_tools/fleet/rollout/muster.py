@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.delivery import state_of
+from host_tools.fleet.way_back import as_order
 from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry, Wave
 
@@ -79,27 +80,30 @@ class Muster:
         return wave is not None and (wave.rollout, wave.attempt) == (self._id, self._attempt)
 
     def _is_wanted(self, peer: Peer, known: VerifiedEntry) -> bool:
-        plain = replace(known.entry, sequence=0, epoch=0, catalog=None, source=None, wave=None)
+        plain = replace(as_order(known.entry), catalog=None)
         return plain == self._wanted and state_of(peer, known)[0] in ("active", "pending")
 
     def _entry(self, name: str) -> VerifiedEntry | None:
         return self._peers[name].entries.get(self._wanted.model)
 
 
-def unfinished_canaries(peers: Sequence[Peer], model: str) -> list[Peer]:
-    """If the last deployment of `model` is a rollout that has not ended, the devices it reached."""
+def unpassed_canaries(peers: Sequence[Peer], model: str) -> list[Peer]:
+    """If the last deployment of `model` is a rollout that did not pass, the devices it reached."""
     entries = [(peer, known) for peer in peers if (known := peer.entries.get(model))]
     newest = max((known for _, known in entries), key=lambda known: known.rank, default=None)
-    if newest is None or (latest := newest.entry.wave) is None:
+    if newest is None or (latest := _wave_of(newest.entry)) is None:
         return []
     reached = [
         (peer, wave)
         for peer, known in entries
-        if (wave := known.entry.wave)
+        if (wave := _wave_of(known.entry))
         and (wave.rollout, wave.attempt) == (latest.rollout, latest.attempt)
     ]
-    ended = any(wave.last or wave.stopped for _, wave in reached)
-    return [] if ended else [peer for peer, _ in reached]
+    return [] if any(wave.last for _, wave in reached) else [peer for peer, _ in reached]
+
+
+def _wave_of(entry: Entry) -> Wave | None:
+    return entry.wave or (entry.undoes.wave if entry.undoes else None)
 
 
 def _digest(data: bytes) -> str:

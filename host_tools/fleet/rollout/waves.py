@@ -93,7 +93,7 @@ class Planner:
         if stopped := next((wave.stopped for wave in waves if wave.stopped), None):
             return Stop(stopped)
         latest = max(waves, key=lambda wave: wave.number, default=None)
-        if latest is not None and latest.last:
+        if latest is not None and any(wave.last for wave in waves):
             return Release(latest.number)
         failed = [each for each in devices if each.phase is Phase.FAILED]
         if len(failed) > self._policy.max_failures:

@@ -156,5 +156,6 @@ def find_hub(fleet: Fleet) -> Iterator[HubClient | None]:
 def _is_running(status: Received) -> bool:
     try:
         return wire.decode(status.payload, HubStatus).running
-    except TrustError:
+    except TrustError as error:
+        log_refusal(error)
         return False

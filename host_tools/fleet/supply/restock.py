@@ -8,7 +8,7 @@ from host_tools.fleet.supply.shelf import Shelf
 from sdk.bundle import codec
 from sdk.bundle.manifest import Blob, decode_manifest, short
 from sdk.errors import BundleError
-from sdk.limits import MAX_MANIFEST_BYTES
+from sdk.limits import MAX_CATALOG_BYTES
 from sdk.protocol import wire
 from sdk.protocol.messages import Catalog
 from sdk.protocol.trust import Trust
@@ -18,7 +18,7 @@ def restock(shelf: Shelf, store: BlobSettings, version: str, catalog: Blob, trus
     """`catalog` is only a device's word. The seal and the hashes prove what is shelved."""
     with shelf.staging() as folder:
         packed = folder / "packed"
-        if catalog.size > 2 * MAX_MANIFEST_BYTES:
+        if catalog.size > MAX_CATALOG_BYTES:
             raise BundleError(f"The catalog of {short(version)} is too large.")
         download(store, catalog, packed)
         listed = wire.decode(packed.read_bytes(), Catalog)

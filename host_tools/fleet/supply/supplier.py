@@ -67,19 +67,20 @@ class Supply:
         self._model = model
         self._versions = versions
         self._progress = progress
-        self._afield = {name for name in versions if blobs.is_afield(session.peers[name].device)}
+        afield = (name for name in versions if blobs.is_afield(session.peers[name].device))
+        self._afield = dict.fromkeys(afield)
         self._store = session.fleet.settings.blobs if self._afield else None
         self._hub = hub
         self._hub_serves = False
         self._given: dict[str, str] = {}
         self._bases = {name: self._running(name) if deltas else None for name in versions}
         self._restock_bases()
-        pairs = {(version, self._bases[name]) for name, version in versions.items()}
+        pairs = [(version, self._bases[name]) for name, version in versions.items()]
         # Whole, for devices that join later.
-        pairs |= {(versions[name], None) for name in self._afield}
+        pairs += [(versions[name], None) for name in self._afield]
         self._catalogs = {
             (version, base): session.shelf.catalog(version, base, progress)
-            for version, base in pairs
+            for version, base in dict.fromkeys(pairs)
             if session.shelf.has(version)
         }
 

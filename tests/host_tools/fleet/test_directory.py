@@ -129,12 +129,12 @@ def test_a_newcomer_gets_the_last_order_that_covers_it(guest):
     record_standing(Fleet.open(), Entry("m", 0, None), None, {"site": "north"})
     assert (given("rpi"), given("rpi", site="north")) == ([A], [])
     record_standing(guest("stolen"), Entry("other", 0, B), "rpi", {})
-    assert keys.revoke_key("stolen").legacy.standing == ["other"]
+    assert keys.revoke_key("stolen").deployments.standing == ["other"]
     assert given("rpi") == [A]
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("step", ["sign_roster_again", "settle_legacy", "move_durably"])
+@pytest.mark.parametrize("step", ["sign_roster_again", "settle_deployments", "move_durably"])
 def test_an_interrupted_replacement_of_the_root_can_be_finished(owner, guest, step):
     reader, old = guest("ci"), owner.root_key().public
     with pytest.MonkeyPatch.context() as patch:

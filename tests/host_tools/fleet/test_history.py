@@ -53,7 +53,7 @@ def test_each_version_keeps_its_last_point(history, note):
 
 
 def test_no_device_can_grow_the_history_beyond_its_share(history, note, monkeypatch):
-    monkeypatch.setattr(module, "POINTS_PER_DEVICE", 5)
+    monkeypatch.setattr(module, "MAX_LATENCY_POINTS", 5)
     note(0, 1, device="cam-2", model="m0")
     for number in range(20):
         note(number, 2**70, model=f"m{number}")
