@@ -14,7 +14,7 @@ from host_tools.benching.devices import collect
 from host_tools.benching.files import prepare_bundle, prepare_file
 from host_tools.benching.runs import Benchmark, BenchRun, keep_runs, label_of
 from host_tools.builder.options import BuildOptions, PathLike
-from host_tools.fleet.bundles import shelve_bundle, shelve_model
+from host_tools.fleet.bundles import store_bundle, store_model
 from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
@@ -124,7 +124,8 @@ def _bench_file_here(
     path: Path, sweep: Sweep, options: BuildOptions, beside: Callables, progress: Progress
 ) -> BenchRun:
     prepare = prepare_bundle if is_bundle_path(path) else prepare_file
-    with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
+    # Windows cannot delete a file that is still mapped, and that must not cost the timings.
+    with tempfile.TemporaryDirectory(prefix="edgeship-", ignore_cleanup_errors=True) as folder:
         ready = prepare(path, sweep, options, Path(folder), progress)
         timings = (
             *Series(sweep, ready.inputs, progress, _CALL_LIMIT).run(ready.subjects),
@@ -182,7 +183,7 @@ def _bench_offered(
                 "On devices a bundle is timed on its golden inputs, so --samples would be "
                 "ignored. Give it to `edge build`."
             )
-        versions = dict.fromkeys((device.name for device in devices), shelve_bundle(fleet, path))
+        versions = dict.fromkeys((device.name for device in devices), store_bundle(fleet, path))
         return _order(fleet, label_of(path), devices, sweep, versions, progress)
     runtime = launch_for_file(path).runtime
     if runtime not in ("onnxruntime", "litert"):
@@ -195,7 +196,7 @@ def _bench_offered(
     built = {}
     for kind in dict.fromkeys(target or device.target for device in devices):
         for_kind = dataclasses.replace(options, target=kind, shapes=shapes)
-        built[kind] = shelve_model(fleet, path, for_kind, progress)
+        built[kind] = store_model(fleet, path, for_kind, progress)
     versions = {device.name: built[target or device.target] for device in devices}
     runs = _order(fleet, label_of(path), devices, sweep, versions, progress)
     origin = "synthetic" if options.samples is None else "samples"
@@ -212,7 +213,8 @@ def _order(
 ) -> list[BenchRun]:
     with connect(fleet, devices, progress) as session:
         catalogs = {
-            each: session.shelf.catalog(each, None, progress) for each in {*versions.values()}
+            each: session.version_store.catalog(each, None, progress)
+            for each in {*versions.values()}
         }
         offers = {device: (each, catalogs[each]) for device, each in versions.items()}
         found = collect(session, None if offers else model, sweep, offers, progress)

@@ -6,7 +6,7 @@ from functools import partial
 
 from host_tools.enrolment.roll_call import Answer, Applicant, call_the_roll
 from host_tools.enrolment.welcome import DEFAULT_TIMEOUT, GivenModel, Welcome, welcome
-from host_tools.fleet.connection.line import Line
+from host_tools.fleet.connection.blocking_link import BlockingLink
 from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.delivery import check_timeout
 from host_tools.fleet.devices import Device, all_devices, register_all
@@ -111,11 +111,11 @@ def _admit(fleet: Fleet, chosen: Sequence[Answer]) -> None:
     broker, root = fleet.settings.broker, fleet.root_key()
     assert broker is not None
     topics = Topics(broker.prefix, fleet.id)
-    with Line(broker, fleet.id) as line:
+    with BlockingLink(broker, fleet.id) as link:
         for applicant, key, token in chosen:
             certificate = issue_certificate(fleet, "device", key) if manages_broker(fleet) else None
             signed = wire.sign(Admission(key, certificate), root, fleet.id, applicant.name)
             topic = topics.admission(token.fingerprint, applicant.name)
-            line.publish(topic, wire.encode(Dossier((*fleet.trust.chain, signed))), retain=True)
-        line.catch_up()
+            link.publish(topic, wire.encode(Dossier((*fleet.trust.chain, signed))), retain=True)
+        link.catch_up()
     publish_revocations(fleet)  # A key that was once removed has just left that list.

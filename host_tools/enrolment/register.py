@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from host_tools.enrolment.grants import share_revocation
-from host_tools.fleet.connection.line import Line
+from host_tools.fleet.connection.blocking_link import BlockingLink
 from host_tools.fleet.devices import Device, all_devices, find_device, unregister
 from host_tools.fleet.directory import refresh
 from host_tools.fleet.home import Fleet
@@ -65,9 +65,9 @@ def _clear(fleet: Fleet, name: str) -> str | None:
     if (broker := fleet.settings.broker) is None:
         return None
     try:
-        with Line(broker, fleet.id) as line:
+        with BlockingLink(broker, fleet.id) as link:
             for channel in (Channel.DESIRED, Channel.REPORT, Channel.PRESENCE, Channel.TRACE):
-                line.publish(Topics(broker.prefix, fleet.id).of(name, channel), b"", retain=True)
+                link.publish(Topics(broker.prefix, fleet.id).of(name, channel), b"", retain=True)
     except LinkError as error:
         return str(error)
     return None

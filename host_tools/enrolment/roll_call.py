@@ -7,15 +7,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from host_tools.enrolment.grants import live_grants
-from host_tools.fleet.connection.line import Line
+from host_tools.fleet.connection.blocking_link import BlockingLink
 from host_tools.fleet.home import Fleet, log_refusal
 from sdk.errors import TrustError
+from sdk.limits import MAX_APPLICANTS
 from sdk.protocol import wire
-from sdk.protocol.records import JOIN, Grant, JoinRequest, RollCall, joining_name
+from sdk.protocol.records import JOIN, Application, Grant, JoinRequest, RollCall, joining_name
 from sdk.protocol.topics import Topics
 from sdk.text import one_line
-
-MOST_APPLICANTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -45,28 +44,34 @@ def call_the_roll(fleet: Fleet, sought: Collection[str], patience: float) -> dic
     tokens = [each for each in live_grants(fleet) if each.role == JOIN]
     token_of = {topics.join_requests(each.fingerprint): each for each in tokens}
     answers: dict[str, Answer] = {}
-    with Line(broker, fleet.id, lambda _: list(token_of)) as line:
+    with BlockingLink(broker, fleet.id, lambda _: list(token_of)) as link:
         for each in tokens:
-            line.publish(topics.roll_call(each.fingerprint), wire.encode(call))
+            link.publish(topics.roll_call(each.fingerprint), wire.encode(call))
         deadline = time.monotonic() + patience
-        while tokens and time.monotonic() < deadline and len(answers) < MOST_APPLICANTS:
+        while tokens and time.monotonic() < deadline and len(answers) < MAX_APPLICANTS:
             if sought and all(name in answers for name in sought):
                 break
-            for message in line.messages(0.1):
+            for message in link.messages(0.1):
                 if (token := token_of.get(message.topic)) is None:
                     continue
                 try:
-                    request = wire.verify(message.payload, JoinRequest, [token.key], fleet.id)
+                    answer = read_answer(message.payload, token, fleet.id, call)
                 except TrustError as error:
                     log_refusal(error)
                     continue
-                name = joining_name(token.name, request.key)
-                if request.call == call.id and name not in answers:
-                    answers[name] = Answer(_applicant(name, token, request), request.key, token)
+                if answer is not None and answer.applicant.name not in answers:
+                    answers[answer.applicant.name] = answer
                     deadline = time.monotonic() + patience
     return dict(sorted(answers.items()))
 
 
-def _applicant(name: str, token: Grant, request: JoinRequest) -> Applicant:
-    said = (one_line(text[:80]) for text in (request.hostname, request.board, request.serial))
-    return Applicant(name, token.name, token.target or "", token.tags, *said)
+def read_answer(payload: bytes, token: Grant, fleet: str, call: RollCall) -> Answer | None:
+    """Both the token and the clone's own key must have signed. None if it answers another call."""
+    signed = wire.verify(payload, JoinRequest, [token.key], fleet).application
+    name = joining_name(token.name, signed.key)
+    said = wire.verify(signed, Application, [signed.key], fleet, name)
+    if said.call != call.id:
+        return None
+    details = (one_line(text[:80]) for text in (said.hostname, said.board, said.serial))
+    applicant = Applicant(name, token.name, token.target or "", token.tags, *details)
+    return Answer(applicant, signed.key, token)

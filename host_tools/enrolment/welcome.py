@@ -79,7 +79,7 @@ def welcome(
     outcomes, served, notes = {}, {}, []
     with hub_for(session.fleet, [session.peers[name].device for name in due if due[name]]) as hub:
         for (model, version), entries in wanted.items():
-            held, versions = session.shelf.has(version), dict.fromkeys(entries, version)
+            held, versions = session.version_store.has(version), dict.fromkeys(entries, version)
             supply = Supply(session, hub, model, versions, progress, deltas=held)
             try:
                 supply.stock()  # The hub or the store may be newer than the deployment.

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.summary import Build, summarise
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.supply.shelf import Shelf
+from host_tools.fleet.supply.version_store import VersionStore
 from host_tools.toolbox.options import CheckKeywords, check_options
 from host_tools.toolbox.sources import identify, make_buildable
 from sdk.bundle.archive import BUNDLE_SUFFIX, is_bundle_path, open_bundle, write_bundle
@@ -75,17 +75,17 @@ def build_options(target: str, keywords: BuildKeywords) -> BuildOptions:
     return check_options(keywords, target, known=BuildKeywords.__annotations__)
 
 
-def shelve_model(fleet: Fleet, model: "Model", options: BuildOptions, progress: Progress) -> str:
-    """Build a model onto the shelf, and give its version."""
-    shelf = Shelf(fleet)
-    with shelf.staging() as folder:
+def store_model(fleet: Fleet, model: "Model", options: BuildOptions, progress: Progress) -> str:
+    """Build a model onto the version store, and give its version."""
+    version_store = VersionStore(fleet)
+    with version_store.staging() as folder:
         _, data, seal = _build_and_seal(fleet, model, options, folder, progress)
-        return shelf.put(data, seal, folder)
+        return version_store.put(data, seal, folder)
 
 
-def shelve_bundle(fleet: Fleet, path: Path) -> str:
-    shelf = Shelf(fleet)
-    with open_bundle(path) as bundle, shelf.staging() as folder:
+def store_bundle(fleet: Fleet, path: Path) -> str:
+    version_store = VersionStore(fleet)
+    with open_bundle(path) as bundle, version_store.staging() as folder:
         try:
             bundle.seal.verify(bundle.version, fleet.id, fleet.trust.deploy_keys)
         except TrustError as cause:
@@ -95,7 +95,7 @@ def shelve_bundle(fleet: Fleet, path: Path) -> str:
             ) from cause
         for blob in bundle.manifest.blobs:
             bundle.extract(blob, folder)
-        return shelf.put(bundle.manifest_bytes, bundle.seal, folder)
+        return version_store.put(bundle.manifest_bytes, bundle.seal, folder)
 
 
 def _build_and_seal(

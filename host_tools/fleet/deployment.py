@@ -13,8 +13,8 @@ from host_tools.builder.summary import Build, summarise
 from host_tools.fleet.bundles import (
     BuildKeywords,
     build_options,
-    shelve_bundle,
-    shelve_model,
+    store_bundle,
+    store_model,
 )
 from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.connection.session import Session
@@ -111,11 +111,11 @@ def deploy(
         if detach:
             _check_detaching(chosen, served=hub is not None or fleet.settings.blobs is not None)
         if bundle is not None:
-            version = shelve_bundle(fleet, bundle)
+            version = store_bundle(fleet, bundle)
         else:
-            version = shelve_model(fleet, model, wanted, progress)
+            version = store_model(fleet, model, wanted, progress)
         with connect(fleet, chosen, progress) as session:
-            manifest = session.shelf.manifest(version)
+            manifest = session.version_store.manifest(version)
             name = wanted.name or manifest.name
             _refuse_twin_name(session, name)
             supply = Supply(session, hub, name, dict.fromkeys(session.peers, version), progress)
@@ -151,7 +151,7 @@ def deploy(
                     outcomes = follow(
                         session, sent, needed, deadline, progress, insist=pacing.insists
                     )
-            session.shelf.prune({version, *_versions_in_use(session)})
+            session.version_store.prune({version, *_versions_in_use(session)})
     manifest = replace(manifest, notes=(*manifest.notes, *supply.notes))
     return Deployment(
         **vars(summarise(manifest, version, name)),

@@ -11,7 +11,7 @@ from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.connection.session import Session
 from host_tools.fleet.delivery import DeviceOutcome, follow, state_of
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.rollout.muster import unpassed_canaries
+from host_tools.fleet.rollout.membership import unpassed_canaries
 from host_tools.fleet.rollout.pacing import check_pacing
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
 from host_tools.fleet.standing import (

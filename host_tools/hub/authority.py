@@ -9,7 +9,7 @@ import time
 
 import msgspec
 
-from host_tools.fleet.connection.line import Line
+from host_tools.fleet.connection.blocking_link import BlockingLink
 from host_tools.fleet.home import Fleet, read_key
 from host_tools.fleet.supply.hub_messages import HubTopics
 from host_tools.hub.certificates import Authority, Role, login_name, server_name
@@ -71,11 +71,11 @@ def publish_revocations(fleet: Fleet) -> None:
     broker, revoked = fleet.settings.broker, _read(fleet)
     if broker is None or not manages_broker(fleet) or not revoked.number:
         return
-    with Line(broker, fleet.id) as line:
-        line.publish(
+    with BlockingLink(broker, fleet.id) as link:
+        link.publish(
             HubTopics(broker.prefix, fleet.id).revoked, revocation_list(fleet), retain=True
         )
-        line.catch_up()
+        link.catch_up()
 
 
 def _mark(fleet: Fleet, login: str, *, revoked: bool) -> None:

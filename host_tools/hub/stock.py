@@ -1,4 +1,4 @@
-"""The model data on the hub's disk, within a limit. Laid out as a host's shelf, which serves it."""
+"""The model data on the hub's disk, within a limit. Laid out for `VersionStore` to serve."""
 
 import logging
 import os

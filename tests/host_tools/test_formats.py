@@ -14,7 +14,7 @@ from host_tools.fleet.home import Fleet
 from host_tools.fleet.key_secret import parse_secret, read_secret
 from host_tools.fleet.orders import read_orders
 from host_tools.fleet.supply import hub_messages
-from host_tools.fleet.supply.shelf import Shelf
+from host_tools.fleet.supply.version_store import VersionStore
 from host_tools.hub.authority import issue_certificate, revocation_list
 from host_tools.hub.config import read_hub_config
 from sdk.device_config import read_config
@@ -45,10 +45,10 @@ def test_the_home_still_signs_for_its_devices(fleet):
 
 def test_the_standing_order_names_a_version_that_can_still_be_sent(fleet):
     [order] = read_orders(fleet)
-    entry, shelf = order.given.entry, Shelf(fleet)
+    entry, version_store = order.given.entry, VersionStore(fleet)
     assert (entry.model, order.target, order.tags) == ("scaler", "rpi", {"site": "north"})
-    assert shelf.manifest(entry.version).name == "scaler"
-    assert all(path.exists() for path in shelf.files(entry.version, entry.catalog).values())
+    assert version_store.manifest(entry.version).name == "scaler"
+    assert all(path.exists() for path in version_store.files(entry.version, entry.catalog).values())
 
 
 def test_the_history(fleet):

@@ -4,20 +4,23 @@ import os
 import random
 import shlex
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 import host_tools
 import sdk
-from sdk.children import python_command
+from host_tools.fleet.supply.version_store import VersionStore
+from sdk.limits import PIECE_BYTES
 from tests.bundles import X
 from tests.processes import eventually
 from tests.system.rig import deploy, factor_served, model_status
-from tests.tools import program
+from tests.tools import ROOT, program
 
 MEGABYTE = 1_000_000
 # What a board with no battery has: the time of day is the time since it booted.
@@ -48,6 +51,12 @@ if "sdk.children" in sys.argv:
 
     onnxruntime.InferenceSession = Session
 """
+STALLING_HOST = """
+import sys
+from tests.system.test_faults import MEGABYTE, deploy, stalling_after
+with stalling_after(4 * MEGABYTE):
+    deploy(sys.argv[1])
+"""
 
 
 def gated_runtime(folder, state):
@@ -68,26 +77,39 @@ def downloaded(agent):
     return max(sizes, default=0)
 
 
+@contextmanager
+def stalling_after(size):
+    """This host sends no more of a file, so that a transfer is still under way however late."""
+    pieces = VersionStore.pieces
+
+    def first_pieces(version_store, want):
+        return [each for each in pieces(version_store, want) if each.number * PIECE_BYTES <= size]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(VersionStore, "pieces", first_pieces)
+        yield
+
+
 def test_a_broker_that_restarts_without_its_state_only_delays_a_transfer(rig, agent):
     deploy(rig.bundle(2))
     with ThreadPoolExecutor(1) as pool:
-        update = pool.submit(deploy, rig.bundle(3, padding=os.urandom(60 * MEGABYTE)))
-        eventually(lambda: downloaded(agent) > MEGABYTE)
-        rig.mosquitto.kill()
+        with stalling_after(4 * MEGABYTE):
+            update = pool.submit(deploy, rig.bundle(3, padding=os.urandom(8 * MEGABYTE)))
+            eventually(lambda: downloaded(agent) > 4 * MEGABYTE)
+            rig.mosquitto.kill()
         eventually(lambda: "not connected" in agent.log)
         assert factor_served() == 2
         rig.mosquitto.start()
     assert update.result().state == "active"
-    assert update.result().bytes_received < 62 * MEGABYTE
+    assert update.result().bytes_received < 10 * MEGABYTE
     assert factor_served() == 3
 
 
 def test_a_transfer_resumes_from_disk_after_both_ends_are_killed(rig, agent):
     deploy(rig.bundle(2))
-    update = rig.bundle(3, padding=os.urandom(80 * MEGABYTE))
-    command = python_command("host_tools.cli.main", "deploy", str(update), "--device", "cam-1")
-    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as host:
-        eventually(lambda: downloaded(agent) > 10 * MEGABYTE)
+    update = rig.bundle(3, padding=os.urandom(8 * MEGABYTE))
+    with subprocess.Popen([sys.executable, "-c", STALLING_HOST, update], cwd=ROOT) as host:
+        eventually(lambda: downloaded(agent) > 4 * MEGABYTE)
         host.kill()
     eventually(lambda: "No host is sending" in agent.log)
     agent.kill()
@@ -97,7 +119,7 @@ def test_a_transfer_resumes_from_disk_after_both_ends_are_killed(rig, agent):
     agent.start()
     outcome = deploy(update)
     assert (outcome.state, factor_served()) == ("active", 3)
-    assert outcome.bytes_received < 81 * MEGABYTE - held
+    assert outcome.bytes_received < 9 * MEGABYTE - held
 
 
 def test_a_full_disk_is_reported_and_the_deployment_goes_on_when_there_is_room(rig, monkeypatch):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 import host_tools
 from host_tools.enrolment.join_tokens import create_join_token
 from host_tools.enrolment.keys import add_key, revoke_key
-from host_tools.fleet.connection.line import Line
+from host_tools.fleet.connection.blocking_link import BlockingLink
 from host_tools.fleet.devices import (
     Device,
     all_devices,
@@ -47,8 +47,8 @@ def padding(size):
 
 
 def retained(broker, fleet, topics):
-    with Line(broker, fleet.id, lambda _: topics) as line:
-        return {each.topic: each.payload for each in line.catch_up()}
+    with BlockingLink(broker, fleet.id, lambda _: topics) as link:
+        return {each.topic: each.payload for each in link.catch_up()}
 
 
 def version_on(agent):
@@ -149,7 +149,7 @@ def managed(tmp_path):
 
 def is_refused(broker, fleet):
     try:
-        with Line(broker, fleet.id):
+        with BlockingLink(broker, fleet.id):
             return False
     except LinkError:
         return True
@@ -196,7 +196,7 @@ def test_a_device_can_use_only_its_own_topics(managed):
         return heard
 
     last_the_trace = [*sorted(set(everything) - {own[Channel.TRACE]}), own[Channel.TRACE]]
-    with Line(fleet.settings.broker, fleet.id, lambda _: everything) as owner:
+    with BlockingLink(fleet.settings.broker, fleet.id, lambda _: everything) as owner:
         for topic in last_the_trace:
             link.publish(topic, b"from the device")
         heard_by_the_device(b"from the device")
@@ -224,9 +224,9 @@ def test_a_revoked_device_key_or_token_is_cut_off_and_stays_out(managed):
     }
     _, bystander = managed.listen(managed.enrol("cam-2").broker, ["#"])
     left = topics.of("nobody", Channel.DESIRED)
-    with Line(logins["ci"], fleet.id) as line:
-        line.publish(left, b"the operator's", retain=True)
-        line.catch_up()
+    with BlockingLink(logins["ci"], fleet.id) as link:
+        link.publish(left, b"the operator's", retain=True)
+        link.catch_up()
 
     for name, broker in logins.items():
         link, mailbox = managed.listen(broker, [topics.keys])

@@ -26,7 +26,7 @@ def online(session):
 
 
 def test_all_become_active_survive_a_broker_restart_and_are_summarised(rig, monkeypatch):
-    monkeypatch.setattr("host_tools.fleet.connection.lane._MOST_DEVICES", 10)
+    monkeypatch.setattr("host_tools.fleet.connection.peer_group._MOST_DEVICES", 10)
     devices = rig.simulate(24, target="rpi")
     bundle = rig.bundle(2, target="rpi", padding=os.urandom(150_000))
     deployment = host_tools.deploy(bundle, confirm=True, timeout=300)
@@ -66,11 +66,11 @@ def test_a_report_that_the_broker_dropped_is_read_again(rig, monkeypatch):
     [name] = rig.simulate(1, target="rpi").names
     receive, dropped = Session._receive, []
 
-    def lose_reports_before_the_hello(session, lane, peer, channel, message):
+    def lose_reports_before_the_hello(session, group, peer, channel, message):
         if channel is Channel.REPORT and peer.hello is None:
             dropped.append(message)
         else:
-            receive(session, lane, peer, channel, message)
+            receive(session, group, peer, channel, message)
 
     monkeypatch.setattr(Session, "_receive", lose_reports_before_the_hello)
     session = following(rig, all_devices(rig.fleet))

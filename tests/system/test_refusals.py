@@ -1,5 +1,6 @@
 """Messages that a device or host must refuse, sent through the test's own Mosquitto."""
 
+import json
 import logging
 from contextlib import closing
 
@@ -8,8 +9,9 @@ from msgspec.structs import replace
 from paho.mqtt import publish
 
 import host_tools
-from host_tools.fleet.supply.shelf import Shelf
+from host_tools.fleet.supply.version_store import VersionStore
 from sdk.bundle.signing import SigningKey
+from sdk.hardware.board import read_board
 from sdk.protocol import wire
 from sdk.protocol.link import Link, Received
 from sdk.protocol.mailbox import Mailbox
@@ -17,6 +19,7 @@ from sdk.protocol.messages import Desired, Entry, Report, Request
 from sdk.protocol.records import KeyList
 from sdk.protocol.topics import Channel, Topics
 from tests.bundles import Keys
+from tests.formats import NEWER, as_json, with_added_fields
 from tests.processes import eventually
 from tests.system.rig import deploy, factor_served, model_status
 
@@ -76,6 +79,49 @@ def test_a_device_refuses_and_logs_what_it_cannot_trust(rig, agent):
     assert deploy(rig.bundle(4)).state == "active"
 
 
+def test_what_a_later_release_adds_is_ignored_and_a_newer_format_is_reported(
+    rig, agent, monkeypatch, caplog
+):
+    def later_encode(document):
+        return json.dumps(with_added_fields(as_json(document), document)).encode()
+
+    def too_new():
+        own = SigningKey(agent.config.device_key).public
+        report = wire.verify(retained(rig, Channel.REPORT), Report, [own], rig.fleet.id, "cam-1")
+        return report.too_new or ""
+
+    with monkeypatch.context() as patch:
+        patch.setattr(wire, "encode", later_encode)
+        assert (deploy(rig.bundle(2)).state, factor_served()) == ("active", 2)
+    desired = retained(rig, Channel.DESIRED)
+    assert b"added_later" in desired
+    assert "Refused" not in agent.log
+
+    def signed(message, key=None):
+        return wire.sign(message, key or rig.fleet.deploy_key(), rig.fleet.id, "cam-1")
+
+    for channel, document, kind in (
+        (Channel.DESIRED, Desired(format=NEWER), "desired state"),
+        (Channel.DESIRED, Desired((signed(KeyList(9, (), (), format=NEWER)),)), "key list"),
+        (Channel.DESIRED, Desired((), (signed(Entry("scaler", 1, None, format=NEWER)),)), "entry"),
+        (Channel.REQUEST, signed(Request("1", "hello", format=NEWER)), "request"),
+    ):
+        send(rig, channel, wire.encode(document))
+        eventually(lambda: f"the {kind} has format {NEWER}" in too_new())  # noqa: B023
+        assert too_new().endswith("Upgrade edgeship.")
+        send(rig, Channel.DESIRED, desired)
+    assert model_status().state == "active"
+    eventually(lambda: not too_new())
+
+    agent.stop()
+    report = Report((9, 9), "9.0", read_board(), format=NEWER)
+    payload = wire.encode(signed(report, SigningKey(agent.config.device_key)))
+    send(rig, Channel.REPORT, payload, retain=True)
+    host_tools.status()
+    assert f"the report has format {NEWER}" in caplog.text
+    assert "Upgrade edgeship" in caplog.text
+
+
 def test_a_device_rejects_a_bundle_that_a_trusted_key_did_not_sign(rig, agent, monkeypatch):
     deploy(rig.bundle(2))
     stranger = Keys(rig.fleet.id)
@@ -88,16 +134,16 @@ def test_a_device_rejects_a_bundle_that_a_trusted_key_did_not_sign(rig, agent, m
 
 def test_a_file_that_differs_from_its_manifest_is_rejected(rig, agent, monkeypatch):
     deploy(rig.bundle(2))
-    put = Shelf.put
+    put = VersionStore.put
 
-    def put_then_damage(shelf, *arguments):
-        version = put(shelf, *arguments)
-        [variant] = shelf.manifest(version).variants
+    def put_then_damage(version_store, *arguments):
+        version = put(version_store, *arguments)
+        [variant] = version_store.manifest(version).variants
         path = rig.fleet.folder / "versions" / version / variant.file.sha256
         path.write_bytes(path.read_bytes()[::-1])
         return version
 
-    monkeypatch.setattr(Shelf, "put", put_then_damage)
+    monkeypatch.setattr(VersionStore, "put", put_then_damage)
     outcome = deploy(rig.bundle(3))
     assert (outcome.state, factor_served()) == ("rejected", 2)
     assert "does not match its hash" in outcome.reason

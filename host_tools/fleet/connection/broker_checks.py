@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from host_tools.fleet.connection.line import Line
+from host_tools.fleet.connection.blocking_link import BlockingLink
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.supply.hub_client import seek_hub
 from sdk.diagnosis import Finding
@@ -77,29 +77,29 @@ class _Trial:
         passed = f"{count} on one connection"
         return _finding("subscriptions", passed, fix, lambda: self._echo(b"x", many))
 
-    def _line(self, topics: list[str] | None = None) -> Line:
-        return Line(self._broker, self._fleet.id, lambda _: topics or ())
+    def _link(self, topics: list[str] | None = None) -> BlockingLink:
+        return BlockingLink(self._broker, self._fleet.id, lambda _: topics or ())
 
     def _connect(self) -> None:
         try:
-            with self._line():
+            with self._link():
                 pass
         except LinkError as error:
             if "only QoS 0" not in str(error):  # It took the login; that is for the next check.
                 raise
 
     def _echo(self, payload: bytes, also: list[str] | None = None) -> None:
-        with self._line(also) as line:
-            line.publish(line.echo, payload)
-            if not any(each.payload == payload for each in line.catch_up(_ECHO_SECONDS)):
+        with self._link(also) as link:
+            link.publish(link.echo, payload)
+            if not any(each.payload == payload for each in link.catch_up(_ECHO_SECONDS)):
                 raise LinkError(f"It dropped a message of {format_size(len(payload))}.")
 
     def _retain(self) -> None:
-        with self._line() as writer:
+        with self._link() as writer:
             writer.publish(writer.echo, b"x", retain=True)
             try:
                 writer.catch_up(_ECHO_SECONDS)
-                with self._line([writer.echo]) as reader:
+                with self._link([writer.echo]) as reader:
                     if not any(each.retained for each in reader.catch_up(_ECHO_SECONDS)):
                         raise LinkError("A client that subscribed later did not get one.")
             finally:
@@ -112,10 +112,10 @@ class _Trial:
             written = [topics.of(_NOBODY, channel) for channel in TO_DEVICE]
             written.append(f"{topics.roster(0).rpartition('/')[0]}/{_NOBODY}")
         read = [topics.keys, topics.standing, *(topics.of(_NOBODY, each) for each in FROM_DEVICE)]
-        with self._line([*written, *read]) as line:
+        with self._link([*written, *read]) as link:
             for topic in written:
-                line.publish(topic, b"x")
-            back = {each.topic for each in line.catch_up(_ECHO_SECONDS)}
+                link.publish(topic, b"x")
+            back = {each.topic for each in link.catch_up(_ECHO_SECONDS)}
         if denied := [topic.replace(_NOBODY, "+") for topic in written if topic not in back]:
             raise LinkError(f"It passes nothing on under {', '.join(denied)}.")
 

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from host_tools.fleet.connection.lane import Lane
 from host_tools.fleet.connection.peer import Peer
-from host_tools.fleet.connection.switchboard import Switchboard
+from host_tools.fleet.connection.peer_group import PeerGroup
+from host_tools.fleet.connection.session_loop import SessionLoop
 from host_tools.fleet.history import History
 from host_tools.fleet.home import Fleet, log_refusal
 from sdk.bundle.signing import SigningKey
@@ -41,7 +41,7 @@ GREETING_SECONDS = 5
 _QUIET_SECONDS = 20
 
 
-class Session(Switchboard):
+class Session(SessionLoop):
     """Runs on its caller's thread: messages are handled only inside `wait`.
 
     One that is `keyless` greets no one, and outlasts every fault of a broker. One that is
@@ -74,7 +74,7 @@ class Session(Switchboard):
         """Give the devices a moment to say that they are online, and more while they still do."""
 
         def awaited() -> int:
-            peers = (self.peers[name] for name in self._lane_of)
+            peers = (self.peers[name] for name in self._group_of)
             return sum(not (p.online or p.unreachable or p.present is False) for p in peers)
 
         if not self._keyless:
@@ -82,10 +82,10 @@ class Session(Switchboard):
 
     def refresh(self, peer: Peer) -> None:
         """Say hello. Its answer brings `peer.hello` up to the moment. Needs the deploy key."""
-        if (lane := self._lane_of.get(peer.device.name)) is None:
+        if (group := self._group_of.get(peer.device.name)) is None:
             return
         request = Request(secrets.token_hex(8), "hello")
-        waiting = lane.greetings.setdefault(peer.device.name, [])
+        waiting = group.greetings.setdefault(peer.device.name, [])
         waiting[:] = [*waiting[-7:], request.id]
         peer.greeted_at = time.monotonic()
         self._send(peer, request)
@@ -134,8 +134,8 @@ class Session(Switchboard):
     def silence(self, peer: Peer) -> float | None:
         """Seconds since a device spoke, if it has also let a hello pass. Sends the hellos."""
         now = time.monotonic()
-        lane = self._lane_of.get(peer.device.name)
-        if lane and lane.caught_up and now - max(peer.heard_at, peer.greeted_at) > _QUIET_SECONDS:
+        group = self._group_of.get(peer.device.name)
+        if group and group.caught_up and now - max(peer.heard_at, peer.greeted_at) > _QUIET_SECONDS:
             self._greet(peer)
         quiet = now - peer.heard_at
         return quiet if peer.heard_at and quiet > _QUIET_SECONDS + GREETING_SECONDS else None
@@ -154,25 +154,27 @@ class Session(Switchboard):
         self._merge(peer)
         self._greet(peer)
 
-    def _receive(self, lane: Lane, peer: Peer, channel: Channel | None, message: Received) -> None:
+    def _receive(
+        self, group: PeerGroup, peer: Peer, channel: Channel | None, message: Received
+    ) -> None:
         if channel is Channel.WANT:
             want = self._verified(peer, message, Want)
             if want.version in peer.offered:
-                lane.owe(peer.device.name, want)
+                group.owe(peer.device.name, want)
         elif channel is Channel.DESIRED:
             self._take_desired(peer, message.payload)
         elif channel is Channel.REPORT:
             peer.retained_report = message.payload or None
             if message.payload:
                 report = self._verified(peer, message, Report)
-                self._take_report(lane, peer, report, message.retained)
+                self._take_report(group, peer, report, message.retained)
         elif channel is Channel.PROGRESS:
             activity = self._verified(peer, message, Activity)
             peer.activity = activity if activity.text else None
         elif channel is Channel.REPLY:
-            self._take_reply(lane, peer, self._verified(peer, message, Reply))
+            self._take_reply(group, peer, self._verified(peer, message, Reply))
         elif channel is Channel.PRESENCE and message.payload:
-            self._take_presence(lane, peer, self._verified(peer, message, Presence).online)
+            self._take_presence(group, peer, self._verified(peer, message, Presence).online)
 
     def _take_desired(self, peer: Peer, payload: bytes) -> None:
         peer.retained, refusals = None, list[TrustError]()
@@ -193,44 +195,44 @@ class Session(Switchboard):
             peer.published = None
         self._merge(peer)
 
-    def _take_presence(self, lane: Lane, peer: Peer, present: bool) -> None:
+    def _take_presence(self, group: PeerGroup, peer: Peer, present: bool) -> None:
         if peer.report is not None and (present or peer.present):
             self._keep_report(peer, peer.report, online=True)
         peer.present = present
         if not present:
             peer.activity = None
-        elif lane.caught_up:
+        elif group.caught_up:
             self._greet(peer)
 
-    def _take_report(self, lane: Lane, peer: Peer, report: Report, retained: bool) -> None:
+    def _take_report(self, group: PeerGroup, peer: Peer, report: Report, retained: bool) -> None:
         restarted = peer.hello is None or peer.hello.counter[0] != report.counter[0]
-        greeted = peer.present and lane.greetings.get(peer.device.name)
+        greeted = peer.present and group.greetings.get(peer.device.name)
         if restarted and not retained and not greeted and not self._keyless:
             self.refresh(peer)
         peer.take_report(report, self.fleet.trust)
         self._keep_report(peer, report, online=peer.online and not retained)
 
-    def _take_reply(self, lane: Lane, peer: Peer, reply: Reply) -> None:
+    def _take_reply(self, group: PeerGroup, peer: Peer, reply: Reply) -> None:
         name = peer.device.name
-        if reply.id in lane.greetings.get(name, ()):
-            del lane.greetings[name]
+        if reply.id in group.greetings.get(name, ()):
+            del group.greetings[name]
             if reply.error is not None:
                 peer.unreachable = f"Its agent cannot answer: {reply.error}"
                 return
-            self._take_hello(lane, peer, _body(reply, Hello))
+            self._take_hello(group, peer, _body(reply, Hello))
         elif (name, reply.id) in self._replies:
             self._replies[name, reply.id] = reply
         elif self._keyless:
             with suppress(msgspec.ValidationError):  # It answers another host, perhaps its hello.
-                self._take_hello(lane, peer, msgspec.convert(reply.body, Hello))
+                self._take_hello(group, peer, msgspec.convert(reply.body, Hello))
 
-    def _take_hello(self, lane: Lane, peer: Peer, hello: Hello) -> None:
+    def _take_hello(self, group: PeerGroup, peer: Peer, hello: Hello) -> None:
         peer.take_hello(hello, self.fleet.trust)
         peer.hello_at = time.monotonic()
         if peer.report is not None:
             self._keep_report(peer, peer.report, online=True)
         if peer.report is None or peer.report.counter < hello.counter:  # The broker dropped it.
-            lane.link.reread(lane.topics.of(peer.device.name, Channel.REPORT))
+            group.link.reread(group.topics.of(peer.device.name, Channel.REPORT))
         self._unsaved.append(partial(self.history.keep_figures, peer.device, hello.figures))
 
     def _keep_report(self, peer: Peer, report: Report, *, online: bool) -> None:

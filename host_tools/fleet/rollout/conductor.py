@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.connection.session import Session
 from host_tools.fleet.delivery import DeviceOutcome, follow, is_working, outcome_of, state_of
-from host_tools.fleet.rollout.muster import Muster
+from host_tools.fleet.rollout.membership import Membership
 from host_tools.fleet.rollout.waves import (
     Give,
     Phase,
@@ -57,8 +57,8 @@ class Conductor:
         self._session = session
         self._supply = supply
         self._wanted = wanted
-        self._muster = Muster(session.peers, wanted, selection)
-        self._members = self._muster.members
+        self._membership = Membership(session.peers, wanted, selection)
+        self._members = self._membership.members
         self._planner = Planner(policy)
         self._poll = min(max(policy.soak / 8, _POLL_SECONDS[0]), _POLL_SECONDS[1])
         self._progress = progress
@@ -71,12 +71,12 @@ class Conductor:
         step = self._watch(deadline)
         outcomes: dict[str, DeviceOutcome] = {}
         if isinstance(step, Release):
-            rest = [name for name in self._muster.concerned() if name not in self._members]
+            rest = [name for name in self._membership.concerned() if name not in self._members]
             self._give(rest, step.number, len(rest), last=True)
             self._show_that_it_passed()
-            self._offer_again(self._muster.holders)
+            self._offer_again(self._membership.holders)
             on_pass()
-            given = self._muster.holders | self._members
+            given = self._membership.holders | self._members
             follow(self._session, given, needed, deadline, self._progress, insist=insist)
             state, reason = "passed", None
         elif isinstance(step, Stop):
@@ -84,7 +84,7 @@ class Conductor:
             state, reason = "stopped", step.reason
         else:
             state, reason = "unfinished", step.reason
-        rollout = Rollout(state, reason, self._muster.wave_sizes(), resumed)
+        rollout = Rollout(state, reason, self._membership.wave_sizes(), resumed)
         return rollout, [outcomes.get(name) or self._outcome(name) for name in self._session.peers]
 
     def _watch(self, deadline: float) -> Release | Stop | Wait:
@@ -111,13 +111,15 @@ class Conductor:
         return step
 
     def _decide(self) -> Step:
-        self._muster.update()
-        peers = (self._session.peers[name] for name in self._muster.concerned())
+        self._membership.update()
+        peers = (self._session.peers[name] for name in self._membership.concerned())
         return self._planner.step(list(map(self._standing, peers)), time.monotonic())
 
     def _taken_from_us(self) -> str | None:
         """A canary that was overtaken; or, before there is any, a device that might have been."""
-        return next(filter(self._muster.is_overtaken, self._members or self._session.peers), None)
+        return next(
+            filter(self._membership.is_overtaken, self._members or self._session.peers), None
+        )
 
     def _standing(self, peer: Peer) -> Standing:
         name, mine = peer.device.name, self._members.get(peer.device.name)
@@ -150,7 +152,7 @@ class Conductor:
 
     def _give(self, names: list[str], number: int, size: int, *, last: bool = False) -> None:
         for name in names:
-            wave = self._muster.wave_for(name, number, size, last=last)
+            wave = self._membership.wave_for(name, number, size, last=last)
             self._members[name] = self._supply.give(name, replace(self._wanted, wave=wave))
 
     def _show_that_it_passed(self) -> None:
@@ -175,7 +177,7 @@ class Conductor:
         outcomes: dict[str, DeviceOutcome] = {}
         for name, mine in self._members.items():
             peer, wave = self._session.peers[name], mine.entry.wave
-            if wave is None or self._muster.is_overtaken(name):
+            if wave is None or self._membership.is_overtaken(name):
                 continue
             outcome, standing = outcome_of(self._session, peer, mine), self._standing(peer)
             own = standing.reason if standing.phase is Phase.FAILED and not wave.stopped else None
@@ -211,8 +213,8 @@ class Conductor:
         )
 
     def _outcome(self, name: str) -> DeviceOutcome:
-        if mine := self._members.get(name) or self._muster.holders.get(name):
+        if mine := self._members.get(name) or self._membership.holders.get(name):
             return outcome_of(self._session, self._session.peers[name], mine)
-        if self._muster.is_overtaken(name):
+        if self._membership.is_overtaken(name):
             return DeviceOutcome(name, "superseded", "Another host has since deployed to it.")
         return DeviceOutcome(name, "held_back", "The rollout did not reach it.")

@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from host_tools.fleet.connection.line import Line
+from host_tools.fleet.connection.blocking_link import BlockingLink
 from host_tools.fleet.home import Fleet, log_refusal
 from host_tools.fleet.supply.hub_messages import HubAnswer, HubRequest, HubStatus, HubTopics
-from host_tools.fleet.supply.shelf import Shelf
+from host_tools.fleet.supply.version_store import VersionStore
 from sdk.bundle.manifest import Blob, short
 from sdk.children import Progress, ignore_progress
 from sdk.errors import EdgeError, LinkError, TrustError
@@ -29,11 +29,11 @@ _STALL_SECONDS = 120
 class HubClient:
     """A thread asks the hub every few seconds how things stand, and sends what it wants."""
 
-    def __init__(self, fleet: Fleet, line: Line, topics: HubTopics) -> None:
-        self._fleet, self._line, self._topics = fleet, line, topics
+    def __init__(self, fleet: Fleet, link: BlockingLink, topics: HubTopics) -> None:
+        self._fleet, self._link, self._topics = fleet, link, topics
         self._key = fleet.deploy_key()
-        self._shelf = Shelf(fleet)
-        self._request = HubRequest(line.client)
+        self._version_store = VersionStore(fleet)
+        self._request = HubRequest(link.client)
         self._ask_at = 0.0
         self._heard_at: float | None = None
         self._changed = threading.Condition()
@@ -61,7 +61,7 @@ class HubClient:
                 self._offer(version, catalog, progress)
         finally:
             with self._changed:
-                self._request = HubRequest(self._line.client)
+                self._request = HubRequest(self._link.client)
 
     def close(self) -> None:
         self._closing.set()
@@ -69,7 +69,7 @@ class HubClient:
 
     def _offer(self, version: str, catalog: Blob, progress: Progress) -> None:
         with self._changed:
-            self._request, self._standing = HubRequest(self._line.client, version, catalog), None
+            self._request, self._standing = HubRequest(self._link.client, version, catalog), None
         self._ask()
         done, moved_at = 0, time.monotonic()
         while time.monotonic() - moved_at < _STALL_SECONDS:
@@ -96,7 +96,7 @@ class HubClient:
         while not self._closing.is_set():
             if time.monotonic() >= self._ask_at:
                 self._ask()
-            for message in self._line.messages(0.1):
+            for message in self._link.messages(0.1):
                 try:
                     self._take(message)
                 except (TrustError, OSError) as error:
@@ -105,7 +105,7 @@ class HubClient:
     def _ask(self) -> None:
         self._ask_at = time.monotonic() + _ASK_SECONDS
         signed = wire.sign(self._request, self._key, self._fleet.id)
-        self._line.publish(self._topics.request, wire.encode(signed))
+        self._link.publish(self._topics.request, wire.encode(signed))
 
     def _take(self, message: Received) -> None:
         if message.topic == self._topics.status:
@@ -119,8 +119,8 @@ class HubClient:
                 self._standing = answer
             self._changed.notify_all()
         if answer.want and answer.want.version == request.version:
-            for piece in self._shelf.pieces(answer.want):
-                self._line.publish(self._topics.piece, piece.encode())
+            for piece in self._version_store.pieces(answer.want):
+                self._link.publish(self._topics.piece, piece.encode())
 
 
 @contextmanager
@@ -131,12 +131,14 @@ def seek_hub(fleet: Fleet) -> Iterator[HubClient | None]:
         yield None
         return
     topics = HubTopics(broker.prefix, fleet.id)
-    with Line(broker, fleet.id, lambda client: [topics.status, topics.answer(client)]) as line:
-        announced = [each for each in line.catch_up() if each.payload]
+    with BlockingLink(
+        broker, fleet.id, lambda client: [topics.status, topics.answer(client)]
+    ) as link:
+        announced = [each for each in link.catch_up() if each.payload]
         if not announced:
             yield None
             return
-        hub = HubClient(fleet, line, topics)
+        hub = HubClient(fleet, link, topics)
         try:
             hub.wait_until_alive(_FIRST_ANSWER_SECONDS if _is_running(announced[-1]) else 0)
             yield hub

@@ -1,10 +1,10 @@
-"""Puts a version back on the shelf from the blob store."""
+"""Puts a version back on the version store from the blob store."""
 
 from pathlib import Path
 
 from host_tools.fleet.supply.blob_settings import BlobSettings
 from host_tools.fleet.supply.blobs import download
-from host_tools.fleet.supply.shelf import Shelf
+from host_tools.fleet.supply.version_store import VersionStore
 from sdk.bundle import codec
 from sdk.bundle.manifest import Blob, decode_manifest, short
 from sdk.errors import BundleError
@@ -14,9 +14,11 @@ from sdk.protocol.messages import Catalog
 from sdk.protocol.trust import Trust
 
 
-def restock(shelf: Shelf, store: BlobSettings, version: str, catalog: Blob, trust: Trust) -> None:
-    """`catalog` is only a device's word. The seal and the hashes prove what is shelved."""
-    with shelf.staging() as folder:
+def restock(
+    version_store: VersionStore, store: BlobSettings, version: str, catalog: Blob, trust: Trust
+) -> None:
+    """`catalog` is only a device's word. The seal and the hashes prove what is stored."""
+    with version_store.staging() as folder:
         packed = folder / "packed"
         if catalog.size > MAX_CATALOG_BYTES:
             raise BundleError(f"The catalog of {short(version)} is too large.")
@@ -36,4 +38,4 @@ def restock(shelf: Shelf, store: BlobSettings, version: str, catalog: Blob, trus
         manifest = unpack(version).read_bytes()
         for blob in decode_manifest(manifest).blobs:
             unpack(blob.sha256)
-        shelf.put(manifest, listed.seal, folder)
+        version_store.put(manifest, listed.seal, folder)

@@ -79,9 +79,9 @@ class Supply:
         # Whole, for devices that join later.
         pairs += [(versions[name], None) for name in self._afield]
         self._catalogs = {
-            (version, base): session.shelf.catalog(version, base, progress)
+            (version, base): session.version_store.catalog(version, base, progress)
             for version, base in dict.fromkeys(pairs)
-            if session.shelf.has(version)
+            if session.version_store.has(version)
         }
 
     @property
@@ -102,7 +102,7 @@ class Supply:
         least = most = 0
         for pair, count in lacking.items():
             if pair in self._catalogs:
-                low, high = self._session.shelf.bounds(*pair, self._catalogs[pair])
+                low, high = self._session.version_store.bounds(*pair, self._catalogs[pair])
                 least, most = least + count * low, most + count * high
         source = "blobs" if self._store else "hub" if self._hub else "host"
         return Shipment(len(peers), sum(peer.online for peer in peers), least, most, source)
@@ -113,7 +113,7 @@ class Supply:
         if self._store is not None and self._catalogs:
             files: dict[Blob, Path] = {}
             for (version, _), catalog in self._catalogs.items():
-                files |= self._session.shelf.files(version, catalog)
+                files |= self._session.version_store.files(version, catalog)
             uploaded = blobs.upload(self._store, files, self._progress)
         if self._hub is not None:
             self._hand_over(self._hub)
@@ -170,8 +170,8 @@ class Supply:
         self._session.watchdogs.append(follow_the_hub)
 
     def _restock_bases(self) -> None:
-        """A CI job starts with an empty shelf, and would send whole files every time."""
-        shelf, peers = self._session.shelf, self._session.peers
+        """A CI job starts with an empty version store, and would send whole files every time."""
+        version_store, peers = self._session.version_store, self._session.peers
         if self._store is None:
             return
         reports = (
@@ -182,10 +182,12 @@ class Supply:
         running = [report.active for report in reports if report and report.active]
         catalogs = {each.version: each.catalog for each in running if each.catalog}
         for base, _ in Counter(each.version for each in running).most_common(_RESTOCKED_BASES):
-            if base in catalogs and not shelf.has(base):
+            if base in catalogs and not version_store.has(base):
                 self._progress(f"fetching {short(base)} from the blob store, to send only changes")
                 try:
-                    restock(shelf, self._store, base, catalogs[base], self._session.fleet.trust)
+                    restock(
+                        version_store, self._store, base, catalogs[base], self._session.fleet.trust
+                    )
                 except EdgeError as error:
                     self.notes.append(f"Devices on {short(base)} get whole files. {error}")
 

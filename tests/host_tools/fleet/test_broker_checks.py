@@ -2,8 +2,8 @@
 
 import pytest
 
+from host_tools.fleet.connection.blocking_link import BlockingLink
 from host_tools.fleet.connection.broker_checks import broker_findings
-from host_tools.fleet.connection.line import Line
 from host_tools.fleet.home import Fleet
 from sdk.protocol.broker import Broker
 from tests.processes import Mosquitto, free_port
@@ -39,8 +39,8 @@ def test_what_a_broker_lacks_is_named_with_its_fix(tmp_path, setting, subject, s
 def test_a_broker_with_its_defaults_passes_and_is_left_as_it_was(tmp_path):
     with Mosquitto(tmp_path) as mosquitto:
         assert problems(mosquitto.broker) == {}
-        with Line(mosquitto.broker, "any", lambda _: ["edgeship/#"]) as line:
-            assert line.catch_up() == []
+        with BlockingLink(mosquitto.broker, "any", lambda _: ["edgeship/#"]) as link:
+            assert link.catch_up() == []
 
 
 def test_a_broker_that_is_down_is_one_problem():

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from paho.mqtt import publish
 
 from host_tools.enrolment import keys
-from host_tools.fleet.connection.line import Line
+from host_tools.fleet.connection.blocking_link import BlockingLink
 from host_tools.fleet.connection.local import local_device
 from host_tools.fleet.devices import Device, all_devices, register_all, unregister
 from host_tools.fleet.directory import Follower, sync
@@ -85,8 +85,8 @@ def test_an_old_or_forged_record_changes_nothing_and_is_overwritten(owner, guest
     for payload in (wire.encode(Dossier((old, forged))), b"{"):
         retain(mosquitto, topic, payload)
         assert names(reader) == ["pi-1", "pi-2"]
-        with Line(mosquitto.broker, owner.id, lambda _: [topic]) as line:
-            assert b"removed" in line.catch_up()[0].payload
+        with BlockingLink(mosquitto.broker, owner.id, lambda _: [topic]) as link:
+            assert b"removed" in link.catch_up()[0].payload
 
 
 def test_a_document_of_a_newer_format_is_left_alone(owner, mosquitto, caplog):
@@ -94,8 +94,8 @@ def test_a_document_of_a_newer_format_is_left_alone(owner, mosquitto, caplog):
     retain(mosquitto, topic, b'{"format":2}')
     sync(owner)
     assert "Upgrade edgeship" in caplog.text
-    with Line(mosquitto.broker, owner.id, lambda _: [topic]) as line:
-        assert line.catch_up()[0].payload == b'{"format":2}'
+    with BlockingLink(mosquitto.broker, owner.id, lambda _: [topic]) as link:
+        assert link.catch_up()[0].payload == b'{"format":2}'
 
 
 def test_orders_that_are_given_at_once_are_all_kept(guest):

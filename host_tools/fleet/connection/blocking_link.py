@@ -15,7 +15,7 @@ _CONNECT_SECONDS = 50
 _TRIES = 3
 
 
-class Line:
+class BlockingLink:
     """Entering connects. `topics` gives those to subscribe to, from the client's id."""
 
     def __init__(

@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 
 from host_tools.fleet.connection.peer import Peer
-from host_tools.fleet.supply.shelf import Shelf
+from host_tools.fleet.supply.version_store import VersionStore
 from sdk.limits import PIECES_IN_FLIGHT
 from sdk.protocol.broker import Broker
 from sdk.protocol.link import Link
@@ -22,14 +22,14 @@ _PIECES_UNDER_WAY = 2 * PIECES_IN_FLIGHT
 _OWED_PER_DEVICE = 2 * PIECES_IN_FLIGHT
 
 
-def lane_size(broker: Broker) -> int:
+def group_size(broker: Broker) -> int:
     """How many devices one connection follows."""
     if broker.max_subscriptions is None:
         return _MOST_DEVICES
     return min(_MOST_DEVICES, (broker.max_subscriptions - 1) // len(_CHANNELS))
 
 
-class Lane:
+class PeerGroup:
     def __init__(self, broker: Broker, fleet: str, peers: Sequence[Peer], mailbox: Mailbox) -> None:
         self.peers = {peer.device.name: peer for peer in peers}
         self.topics = Topics(broker.prefix, fleet)
@@ -67,7 +67,7 @@ class Lane:
         for oldest in list(owed)[:-_OWED_PER_DEVICE]:
             del owed[oldest]
 
-    def send_pieces(self, shelf: Shelf) -> None:
+    def send_pieces(self, version_store: VersionStore) -> None:
         """As many as the link takes without waiting, one for each device in turn."""
         for _ in range(_PIECES_UNDER_WAY - self.link.backlog):
             if not self._owed:
@@ -78,7 +78,7 @@ class Lane:
             del owed[want]
             if owed:
                 self._owed[device] = owed
-            for piece in shelf.pieces(want):
+            for piece in version_store.pieces(want):
                 self.send(device, Channel.PIECE, piece.encode())
 
     def lost(self, reason: str) -> None:

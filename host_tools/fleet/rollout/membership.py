@@ -14,7 +14,7 @@ from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry, Wave
 
 
-class Muster:
+class Membership:
     """`selection` says how the devices were chosen. A canary vouches for that selection only."""
 
     def __init__(self, peers: Mapping[str, Peer], wanted: Entry, selection: object) -> None:

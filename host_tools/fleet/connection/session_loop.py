@@ -5,10 +5,10 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
-from host_tools.fleet.connection.lane import FIRST_TRIES, Lane, lane_size
 from host_tools.fleet.connection.peer import Peer
+from host_tools.fleet.connection.peer_group import FIRST_TRIES, PeerGroup, group_size
 from host_tools.fleet.home import Fleet, log_refusal
-from host_tools.fleet.supply.shelf import Shelf
+from host_tools.fleet.supply.version_store import VersionStore
 from sdk.errors import LinkError, TrustError
 from sdk.limits import MAX_INBOX_BYTES
 from sdk.protocol.broker import Broker
@@ -22,30 +22,30 @@ _BATCH_SECONDS = 0.05
 _PIECE_POLL_SECONDS = 0.002
 
 
-class Switchboard(ABC):
+class SessionLoop(ABC):
     """Runs on its caller's thread. One that is `patient` outlasts every fault of a broker."""
 
     def __init__(self, fleet: Fleet, *, patient: bool) -> None:
         self.fleet = fleet
         self.peers: dict[str, Peer] = {}
-        self.shelf = Shelf(fleet)
+        self.version_store = VersionStore(fleet)
         # Called between messages; one raises if something that the session needs has died.
         self.watchdogs: list[Callable[[], None]] = []
         # Called with each peer that a message may have changed.
         self.observers: list[Callable[[Peer], None]] = []
         self._patient = patient
         self._mailbox = Mailbox()
-        self._lanes: dict[Link, Lane] = {}
-        self._lane_of: dict[str, Lane] = {}
+        self._groups: dict[Link, PeerGroup] = {}
+        self._group_of: dict[str, PeerGroup] = {}
 
     def add_route(self, broker: Broker, peers: Sequence[Peer]) -> None:
         """Reach some of the session's peers through `broker`."""
-        for first in range(0, len(peers) or 1, lane_size(broker)):
-            self._mailbox.capacity = MAX_INBOX_BYTES * (len(self._lanes) + 1)
-            share = peers[first : first + lane_size(broker)]
-            lane = Lane(broker, self.fleet.id, share, self._mailbox)
-            self._lanes[lane.link] = lane
-            self._lane_of.update(dict.fromkeys(lane.peers, lane))
+        for first in range(0, len(peers) or 1, group_size(broker)):
+            self._mailbox.capacity = MAX_INBOX_BYTES * (len(self._groups) + 1)
+            share = peers[first : first + group_size(broker)]
+            group = PeerGroup(broker, self.fleet.id, share, self._mailbox)
+            self._groups[group.link] = group
+            self._group_of.update(dict.fromkeys(group.peers, group))
 
     def add_peers(self, broker: Broker, peers: Sequence[Peer]) -> None:
         """Follow more devices, in the place of any that have their names."""
@@ -54,10 +54,10 @@ class Switchboard(ABC):
         for peer in peers:
             self.drop_peer(peer.device.name)
             self._admit(peer)
-        lanes = [lane for lane in self._lanes.values() if lane.link.broker == broker]
-        emptiest = min(lanes, key=lambda lane: len(lane.peers), default=None)
-        if emptiest is not None and len(emptiest.peers) < lane_size(broker):
-            del self._lanes[emptiest.link]
+        groups = [group for group in self._groups.values() if group.link.broker == broker]
+        emptiest = min(groups, key=lambda group: len(group.peers), default=None)
+        if emptiest is not None and len(emptiest.peers) < group_size(broker):
+            del self._groups[emptiest.link]
             emptiest.link.close()
             for peer in emptiest.peers.values():
                 peer.forget_broker()
@@ -66,22 +66,22 @@ class Switchboard(ABC):
 
     def drop_peer(self, name: str) -> None:
         self.peers.pop(name, None)
-        if lane := self._lane_of.pop(name, None):
-            del lane.peers[name]
+        if group := self._group_of.pop(name, None):
+            del group.peers[name]
 
     def start(self) -> None:
         """Wait until every broker has given us what it retains, or has kept failing."""
-        lanes = self._lanes.values()
+        groups = self._groups.values()
         self._wait_while_it_shrinks(
-            lambda: sum(not (lane.caught_up or lane.is_given_up) for lane in lanes),
+            lambda: sum(not (group.caught_up or group.is_given_up) for group in groups),
             _CONNECT_SECONDS,
         )
-        for lane in lanes:
-            if not lane.caught_up:
-                self._give_up(lane, "it does not pass our messages on. Check its access rules")
+        for group in groups:
+            if not group.caught_up:
+                self._give_up(group, "it does not pass our messages on. Check its access rules")
 
     def close(self) -> None:
-        for link in self._lanes:
+        for link in self._groups:
             link.close()
 
     def wait(
@@ -117,19 +117,19 @@ class Switchboard(ABC):
         self._end_batch()
 
     def link_fault(self, peer: Peer) -> str | None:
-        lane = self._lane_of.get(peer.device.name)
-        return peer.unreachable or (lane.fault if lane else None)
+        group = self._group_of.get(peer.device.name)
+        return peer.unreachable or (group.fault if group else None)
 
     def is_caught_up(self, peer: Peer) -> bool:
         """All that the broker retains of the device has been read, and the link is still up."""
-        lane = self._lane_of.get(peer.device.name)
-        return lane is not None and lane.caught_up
+        group = self._group_of.get(peer.device.name)
+        return group is not None and group.caught_up
 
     def publish(
         self, peer: Peer, channel: Channel, payload: bytes, *, retain: bool = False
     ) -> bool:
-        lane = self._lane_of.get(peer.device.name)
-        return lane is not None and lane.send(peer.device.name, channel, payload, retain=retain)
+        group = self._group_of.get(peer.device.name)
+        return group is not None and group.send(peer.device.name, channel, payload, retain=retain)
 
     @abstractmethod
     def _admit(self, peer: Peer) -> None:
@@ -140,7 +140,9 @@ class Switchboard(ABC):
         """All that the broker retains of it has come."""
 
     @abstractmethod
-    def _receive(self, lane: Lane, peer: Peer, channel: Channel | None, message: Received) -> None:
+    def _receive(
+        self, group: PeerGroup, peer: Peer, channel: Channel | None, message: Received
+    ) -> None:
         """A `TrustError` refuses the message."""
 
     @abstractmethod
@@ -161,15 +163,15 @@ class Switchboard(ABC):
 
     def _handle_batch(self, timeout: float) -> None:
         """Wait for a message, and take those that have come with it."""
-        owing = any(lane.owes_pieces for lane in self._lanes.values())
+        owing = any(group.owes_pieces for group in self._groups.values())
         event = self._mailbox.get(min(timeout, _PIECE_POLL_SECONDS) if owing else timeout)
         deadline = time.monotonic() + _BATCH_SECONDS
         while event is not None:
             self._handle(event)
             event = self._mailbox.get(0) if time.monotonic() < deadline else None
-        for lane in self._lanes.values():
-            if lane.owes_pieces:
-                lane.send_pieces(self.shelf)
+        for group in self._groups.values():
+            if group.owes_pieces:
+                group.send_pieces(self.version_store)
         self._end_batch()
 
     def _handle(self, event: object) -> None:
@@ -177,23 +179,23 @@ class Switchboard(ABC):
             log_refusal(TrustError(f"{event.size} bytes on {event.topic} is over the limit"))
         if not isinstance(event, (Received, Connected, Disconnected)):
             return
-        if (lane := self._lanes.get(event.link)) is None:  # `add_peers` has replaced it.
+        if (group := self._groups.get(event.link)) is None:  # `add_peers` has replaced it.
             return
         if isinstance(event, Connected):
-            lane.fault, lane.failures = None, 0
-            lane.link.publish(lane.echo, b"echo")
+            group.fault, group.failures = None, 0
+            group.link.publish(group.echo, b"echo")
         elif isinstance(event, Disconnected):
-            lane.lost(event.reason)
-            self._changed(*lane.peers.values())
+            group.lost(event.reason)
+            self._changed(*group.peers.values())
             if event.lasting:
-                self._give_up(lane, event.reason)
-        elif event.topic == lane.echo:
-            self._catch_up(lane)
+                self._give_up(group, event.reason)
+        elif event.topic == group.echo:
+            self._catch_up(group)
         else:
-            name, channel = lane.topics.parse(event.topic) or ("", None)
-            if (peer := lane.peers.get(name)) is not None:
+            name, channel = group.topics.parse(event.topic) or ("", None)
+            if (peer := group.peers.get(name)) is not None:
                 try:
-                    self._receive(lane, peer, channel, event)
+                    self._receive(group, peer, channel, event)
                 except TrustError as error:
                     log_refusal(error)
                 self._changed(peer)
@@ -203,20 +205,20 @@ class Switchboard(ABC):
             for peer in peers:
                 observer(peer)
 
-    def _give_up(self, lane: Lane, why: str) -> None:
+    def _give_up(self, group: PeerGroup, why: str) -> None:
         """One broker's failure ends the session only if there is no other."""
-        error = LinkError(f"Cannot use the broker {lane.link.broker.url}: {lane.fault or why}.")
-        lane.failures, lane.verdict = FIRST_TRIES, str(error)
-        for peer in lane.peers.values():
-            peer.unreachable = lane.verdict
-        others = (each for each in self._lanes.values() if each is not lane)
+        error = LinkError(f"Cannot use the broker {group.link.broker.url}: {group.fault or why}.")
+        group.failures, group.verdict = FIRST_TRIES, str(error)
+        for peer in group.peers.values():
+            peer.unreachable = group.verdict
+        others = (each for each in self._groups.values() if each is not group)
         if not self._patient and all(each.is_given_up for each in others):
             raise error
 
-    def _catch_up(self, lane: Lane) -> None:
-        lane.caught_up = True
-        for peer in lane.peers.values():
-            if peer.unreachable == lane.verdict:
+    def _catch_up(self, group: PeerGroup) -> None:
+        group.caught_up = True
+        for peer in group.peers.values():
+            if peer.unreachable == group.verdict:
                 peer.unreachable = None
             self._begin_with(peer)
-        self._changed(*lane.peers.values())
+        self._changed(*group.peers.values())

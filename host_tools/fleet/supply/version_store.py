@@ -30,7 +30,7 @@ _SPARE_VERSIONS = 8
 _SPARE_SECONDS = 24 * 3600
 
 
-class Shelf:
+class VersionStore:
     def __init__(self, fleet: Fleet) -> None:
         self._root = fleet.folder / "versions"
         self._root.mkdir(exist_ok=True)
