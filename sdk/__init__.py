@@ -21,7 +21,7 @@ from sdk.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from sdk.images import Placement
-    from sdk.interface import TensorSpec
+    from sdk.interface import Preparation, TensorSpec
     from sdk.model import Model, infer, load
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "Model",
     "ModelNotFoundError",
     "Placement",
+    "Preparation",
     "TensorSpec",
     "UnavailableError",
     "__version__",
@@ -49,6 +50,7 @@ _LATE = {
     "infer": "model",
     "load": "model",
     "Placement": "images",
+    "Preparation": "interface",
     "TensorSpec": "interface",
 }
 
