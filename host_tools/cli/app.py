@@ -11,6 +11,7 @@ from typer.core import TyperGroup
 from host_tools.cli import commands
 from host_tools.cli.output import PlainConsole, as_utf8, print_json
 from sdk.errors import EdgeError, InputError
+from sdk.text import file_trouble
 from sdk.version import VERSION
 
 # As people come to need them: deploying, the fleet, then the tools for one model.
@@ -38,7 +39,11 @@ def _keep_summaries_whole(group: Any) -> None:
 
 
 app = typer.Typer(
-    cls=_Commands, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    cls=_Commands,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _module in pkgutil.iter_modules(commands.__path__):
     app.add_typer(importlib.import_module(f"{commands.__name__}.{_module.name}").app)
@@ -62,12 +67,14 @@ def run(arguments: Sequence[str]) -> int:
     except typer.Abort:
         return 130
     except typer.TyperException as error:
+        if str(error).startswith("Usage:"):  # A group without a command gives its help.
+            typer.echo(str(error), err=True)
+            return 2
         message, status = _usage_message(error), 2
     except EdgeError as error:
         message, status = str(error), 2 if isinstance(error, InputError) else 1
     except OSError as error:
-        about_a_file = f"Cannot use '{error.filename}': {error.strerror}. Check the path."
-        message, status = about_a_file if error.filename else str(error), 1
+        message, status = file_trouble(error), 1
     PlainConsole(stderr=True).line_of(f"Error: {message}", style="red")
     if "--json" in arguments:
         print_json({"error": as_utf8(message)})

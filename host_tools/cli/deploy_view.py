@@ -10,7 +10,7 @@ from host_tools.cli.outcomes_view import (
     render_summary,
     render_warnings,
 )
-from host_tools.cli.output import PlainConsole, table
+from host_tools.cli.output import PlainConsole, counted, remark, render_notes, table
 from host_tools.cli.race_view import describe_latency, describe_placement
 from host_tools.fleet.bundles import BuiltBundle
 from host_tools.fleet.delivery import DeviceOutcome
@@ -30,10 +30,12 @@ _RETIME = "so the timings are rough. Deploy again to retime."
 def render_bundle(console: PlainConsole, built: BuiltBundle) -> None:
     _render_preparation(console, built)
     rows = table("variant", "size>", "accuracy", "verdict")
-    for each in built.variants:
+    for each in filter(_was_tried, built.variants):
         verdict = f"{each.verdict}: {each.reason}" if each.reason else each.verdict
         rows.add_row(each.variant, *_size_and_accuracy(each), verdict)
     console.print(rows)
+    console.line()
+    _render_untried(console, built)
     _render_legend(console, built)
     _render_notes(console, built)
     console.line_of(
@@ -45,13 +47,13 @@ def render_bundle(console: PlainConsole, built: BuiltBundle) -> None:
 def announce_shipment(shipment: Shipment) -> None:
     least, most = format_size(shipment.least_bytes), format_size(shipment.most_bytes)
     size = most if least == most else f"{least} to {most}"
-    devices = f"{shipment.devices} device{'s' * (shipment.devices != 1)}"
+    devices = counted(shipment.devices, "device")
     if shipment.online < shipment.devices:
         devices += f" ({shipment.devices - shipment.online} offline)"
     line = f"Files to send: {size} in all to {devices}, from {_SOURCES[shipment.source]}."
     if not shipment.most_bytes:
         line = f"No files to send: this version is on {devices} already."
-    PlainConsole(stderr=True).line_of(line)
+    remark(line)
 
 
 def render_deployment(console: PlainConsole, deployment: Deployment) -> None:
@@ -160,7 +162,8 @@ def _render_race(console: PlainConsole, build: Build, device: DeviceOutcome) -> 
     # A variant's best thread count speaks for the others; --json has them all.
     best: dict[tuple[str | None, ...], Candidate] = {}
     for each in device.candidates:
-        best.setdefault((each.variant, each.runtime, each.provider), each)
+        if each.variant not in variants or _was_tried(variants[each.variant]):
+            best.setdefault((each.variant, each.runtime, each.provider), each)
     remarks: dict[str, dict[str, None]] = {}
     listed = set()
     for each in best.values():
@@ -182,8 +185,23 @@ def _render_race(console: PlainConsole, build: Build, device: DeviceOutcome) -> 
     console.line()
     for reason, subjects in remarks.items():
         console.line_of(f"{', '.join(subjects)}: {reason}", style="dim")
+    _render_untried(console, build)
     _render_legend(console, build)
     console.line()
+
+
+def _was_tried(variant: VariantSummary) -> bool:
+    return variant.size is not None or variant.verdict not in ("unavailable", "unproven")
+
+
+def _render_untried(console: PlainConsole, build: Build) -> None:
+    """They have no figures, and in the table they would look like failures."""
+    names: dict[str | None, list[str]] = {}
+    for each in build.variants:
+        if not _was_tried(each):
+            names.setdefault(each.reason, []).append(each.variant)
+    for reason, variants in names.items():
+        console.line_of(f"Not built: {', '.join(variants)} ({reason})", style="dim")
 
 
 def _size_and_accuracy(variant: VariantSummary | None) -> tuple[str, str]:
@@ -216,9 +234,12 @@ def _render_preparation(console: PlainConsole, build: Build) -> None:
 
 
 def _render_notes(console: PlainConsole, build: Build) -> None:
-    notes = [f"{each.variant}: {note}" for each in build.variants for note in each.notes]
-    for note in (*notes, *build.notes):
-        console.line_of(f"Note: {note}", style="dim")
+    subjects: dict[str, list[str]] = {}
+    for each in build.variants:
+        for note in each.notes:
+            subjects.setdefault(note, []).append(each.variant)
+    render_notes(console, (f"{', '.join(names)}: {note}" for note, names in subjects.items()))
+    render_notes(console, build.notes)
 
 
 def _call_lines(name: str, interface: Interface) -> list[str]:
@@ -229,7 +250,11 @@ def _call_lines(name: str, interface: Interface) -> list[str]:
     if len(inputs) == 1:
         result = variable(outputs[0].name, "output") if len(outputs) == 1 else "outputs"
         call = f'{result} = sdk.infer("{name}", {variable(inputs[0].name, "array")})'
-        return ["import sdk", f"{call}  # {inputs[0].dtype} {format_shape(inputs[0].shape)}"]
+        lines = ["import sdk", f"{call}  # {inputs[0].dtype} {format_shape(inputs[0].shape)}"]
+        if interface.preparation is not None:
+            call = f'{result} = sdk.load("{name}").infer_image(frame, channels="bgr")'
+            lines.append(f"{call}  # or from a camera's frame")
+        return lines
     entries = [
         f"    {spec.name!r}: {variable(spec.name, f'array{n}')},"
         f"  # {spec.dtype} {format_shape(spec.shape)}"

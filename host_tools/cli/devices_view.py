@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from host_tools.cli.monitor_view import render_findings
 from host_tools.cli.output import PlainConsole, table
 from host_tools.enrolment.adding import Enrolment
 from host_tools.enrolment.approval import Approval
@@ -13,7 +14,6 @@ from host_tools.enrolment.register import DeviceList, RemovedDevice
 from host_tools.enrolment.roll_call import Applicant
 from host_tools.enrolment.welcome import GivenModel
 from host_tools.fleet.home import OWNER
-from sdk.diagnosis import format_findings
 from sdk.installation import app_advice
 
 
@@ -36,8 +36,8 @@ def render_enrolment(console: PlainConsole, enrolment: Enrolment) -> None:
     device = enrolment.device
     done = "upgraded" if enrolment.upgraded else "enrolled"
     console.print(f"'{device.name}' is {done}, as a {device.target} device.", style="bold")
-    for line in format_findings(enrolment.doctor.findings) if enrolment.doctor else ():
-        console.line_of(f"  {line}", style="red" if line.startswith("problem") else None)
+    if enrolment.doctor:
+        render_findings(console, enrolment.doctor.findings)
     _render_given(console, enrolment.models)
     for note in enrolment.notes:
         console.line_of(note, style="yellow")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from host_tools.cli.output import PlainConsole, table
+from host_tools.cli.output import PlainConsole, render_notes, some_of, table
 from sdk.interface import format_shape
 from sdk.text import format_size
 
@@ -28,7 +28,7 @@ _SHOWN_LAYERS = 60
 _SHOWN_SUSPECTS = 8
 
 
-def converted(console: PlainConsole, result: Conversion) -> None:
+def render_conversion(console: PlainConsole, result: Conversion) -> None:
     weights = f", with its weights in {result.weights}" if result.weights else ""
     form = " ".join(filter(None, (result.format, result.precision)))
     console.line_of(f"Wrote {result.path} ({form}, {format_size(result.size)}){weights}")
@@ -46,17 +46,19 @@ def converted(console: PlainConsole, result: Conversion) -> None:
         )
     if result.accuracy:
         _accuracy(console, result.accuracy)
-    _notes(console, result.notes)
+    render_notes(console, result.notes)
 
 
-def operators(console: PlainConsole, listing: Mapping[str, Mapping[str, Sequence[str]]]) -> None:
+def render_operators(
+    console: PlainConsole, listing: Mapping[str, Mapping[str, Sequence[str]]]
+) -> None:
     rows = table("Mode", "Operators")
     for mode, names in listing["modes"].items():
         rows.add_row(mode, ", ".join(names))
     console.print(rows)
 
 
-def quantized(console: PlainConsole, result: Quantized) -> None:
+def render_quantization(console: PlainConsole, result: Quantized) -> None:
     rows = table("Operator", "Nodes>", "Quantized")
     for row in result.operators:
         rows.add_row(
@@ -72,12 +74,12 @@ def quantized(console: PlainConsole, result: Quantized) -> None:
         f"{speed.result_ms:g} ms, {speed.speedup:.2f}x"
     )
     _accuracy(console, result.accuracy, with_reason=False)
-    _notes(console, result.notes)
+    render_notes(console, result.notes)
     for warning in result.warnings:
         console.line_of(f"Warning: {warning}", style="bold yellow")
 
 
-def compared(console: PlainConsole, result: Comparison) -> None:
+def render_comparison(console: PlainConsole, result: Comparison) -> None:
     for role, bindings in (("Input", result.inputs), ("Output", result.outputs)):
         for each in bindings:
             if each.tensor != each.name or each.axes:
@@ -87,7 +89,7 @@ def compared(console: PlainConsole, result: Comparison) -> None:
     if result.layers:
         _layers(console, result.layers)
     _accuracy(console, result.accuracy)
-    _notes(console, result.notes)
+    render_notes(console, result.notes)
 
 
 def _layers(console: PlainConsole, report: LayerReport) -> None:
@@ -116,12 +118,8 @@ def _layers(console: PlainConsole, report: LayerReport) -> None:
         style="bold",
     )
     if report.suspects:
-        more = len(report.suspects) - _SHOWN_SUSPECTS
-        console.line_of(
-            "It may start in what leads there and has no counterpart: "
-            + ", ".join(report.suspects[:_SHOWN_SUSPECTS])
-            + (f" and {more} more." if more > 0 else ".")
-        )
+        suspects = some_of(report.suspects, _SHOWN_SUSPECTS)
+        console.line_of(f"It may start in what leads there and has no counterpart: {suspects}.")
 
 
 def _accuracy(console: PlainConsole, accuracy: Accuracy, with_reason: bool = True) -> None:
@@ -149,8 +147,3 @@ def _stored(stored: StoredTensor) -> str:
 
 def _moved(axes: tuple[int, ...] | None) -> str:
     return f", transposed by {format_shape(axes)}" if axes else ""
-
-
-def _notes(console: PlainConsole, notes: Sequence[str]) -> None:
-    for note in notes:
-        console.line_of(f"Note: {note}", style="dim")

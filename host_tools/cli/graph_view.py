@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from host_tools.cli.output import PlainConsole, table
+from host_tools.cli.output import PlainConsole, counted, some_of, table
 from sdk.text import format_size
 
 if TYPE_CHECKING:
@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 _SHOWN_NAMES = 20
 
 
-def passes(console: PlainConsole, listing: Mapping[str, Sequence[Pass]]) -> None:
+def render_passes(console: PlainConsole, listing: Mapping[str, Sequence[Pass]]) -> None:
     rows = table("Pass", "What it does")
     for entry in listing["passes"]:
         rows.add_row(entry.name, entry.description)
     console.print(rows)
 
 
-def simplified(console: PlainConsole, result: Simplified) -> None:
+def render_simplified(console: PlainConsole, result: Simplified) -> None:
     rows = table("Operator", "Before>", "After>", "Change>")
     counts = [(row.operator, row.before, row.after) for row in result.by_operator]
     for name, before, after in [*counts, ("All", result.operators_before, result.operators_after)]:
@@ -40,22 +40,25 @@ def simplified(console: PlainConsole, result: Simplified) -> None:
     _written(console, result)
 
 
-def extracted(console: PlainConsole, result: Extracted) -> None:
+def render_extracted(console: PlainConsole, result: Extracted) -> None:
     console.line_of(f"Kept {result.operators_after:,} of {result.operators_before:,} operators.")
     _written(console, result)
 
 
-def split(console: PlainConsole, result: Split) -> None:
+def render_split(console: PlainConsole, result: Split) -> None:
     rows = table("Part", "Size>", "Takes", "Gives")
     for part in result.parts:
-        ends = (_some([spec.name for spec in end]) for end in (part.inputs, part.outputs))
+        ends = (
+            some_of([spec.name for spec in end], _SHOWN_NAMES)
+            for end in (part.inputs, part.outputs)
+        )
         rows.add_row(part.file, format_size(part.size), *ends)
     console.print(rows, "")
     console.line_of(f"Wrote {result.chain}, which says how the parts chain.")
     console.line_of(_checked(result.check))
 
 
-def edited(console: PlainConsole, result: Edited) -> None:
+def render_edited(console: PlainConsole, result: Edited) -> None:
     for removal in result.removed:
         if removal.joined_to is None:
             outcome = f"{removal.reason}, so what depends on it is dropped"
@@ -68,7 +71,7 @@ def edited(console: PlainConsole, result: Edited) -> None:
         ("outputs", result.dropped_outputs),
     ):
         if names:
-            console.line_of(f"Dropped {kind}: {_some(names)}", style="yellow")
+            console.line_of(f"Dropped {kind}: {some_of(names, _SHOWN_NAMES)}", style="yellow")
     _written(console, result)
 
 
@@ -82,7 +85,7 @@ def _written(console: PlainConsole, result: Written) -> None:
 
 
 def _checked(check: Check) -> str:
-    inputs = "1 input" if check.samples == 1 else f"{check.samples} inputs"
+    inputs = counted(check.samples, "input")
     return {
         "identical": "Checked: it loads, and computes the outputs it kept as the original does.",
         "ran": f"Checked by running both on {inputs}: the largest difference is "
@@ -90,10 +93,3 @@ def _checked(check: Check) -> str:
         "loaded": "Checked: it loads. Every output was meant to change, so none was compared.",
         "skipped": "Not checked.",
     }[check.method]
-
-
-def _some(names: Sequence[str]) -> str:
-    hidden = len(names) - _SHOWN_NAMES
-    return ", ".join(names[:_SHOWN_NAMES]) + (
-        f" and {hidden} more (see --json)" if hidden > 0 else ""
-    )

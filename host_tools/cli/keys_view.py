@@ -1,6 +1,6 @@
 """How keys and their revocation are shown."""
 
-from host_tools.cli.output import PlainConsole, table
+from host_tools.cli.output import PlainConsole, some_of, table
 from host_tools.enrolment.keys import AddedKey, KeyListing, Revocation
 from host_tools.enrolment.succession import KeyDeployments
 
@@ -40,12 +40,10 @@ def render_revocation(console: PlainConsole, result: Revocation) -> None:
 def _render_deployments(console: PlainConsole, deployments: KeyDeployments) -> None:
     fate = "is signed anew" if deployments.adopted else "is void: deploy again"
     for model, names in deployments.serving.items():
-        console.line_of(f"'{model}', as that key deployed it, goes on serving on {_some(names)}.")
+        console.line_of(
+            f"'{model}', as that key deployed it, goes on serving on {some_of(names, 5)}."
+        )
     for model, names in deployments.pending.items():
-        console.line_of(f"Its pending change of '{model}' on {_some(names)} {fate}.")
+        console.line_of(f"Its pending change of '{model}' on {some_of(names, 5)} {fate}.")
     for model in deployments.standing:
         console.line_of(f"Its order of '{model}' for devices that join later {fate}.")
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names) if len(names) <= 5 else f"{len(names)} devices"

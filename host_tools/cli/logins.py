@@ -1,25 +1,25 @@
-"""The options that give a login at the broker."""
+"""Logins and passwords. A password is never an option's value, which other users could see."""
 
 import getpass
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from sdk.errors import InputError
+from sdk.text import read_text_file
 
 if TYPE_CHECKING:
     from host_tools.enrolment.offers import Credentials
 
 Username = Annotated[str | None, Option(metavar="NAME", help="The user at the broker.")]
 PasswordFile = Annotated[
-    Path | None, Option(metavar="FILE", help="Holds that user's password; - is standard input.")
+    Path | None, Option(metavar="FILE", help="That user's password; - is standard input.")
 ]
-Certificate = Annotated[str | None, Option(metavar="PEM", help="A client certificate's file.")]
-PrivateKey = Annotated[
-    str | None, Option(metavar="PEM", help="The file of that certificate's key.")
-]
+Certificate = Annotated[str | None, Option(metavar="FILE", help="A client certificate, as PEM.")]
+PrivateKey = Annotated[str | None, Option(metavar="FILE", help="That certificate's key, as PEM.")]
 
 
 def credentials_from(
@@ -33,17 +33,26 @@ def credentials_from(
 
 
 def broker_password(username: str | None, file: Path | None) -> str | None:
-    """Never an option's value, which other users and the shell's history would see."""
-    from sdk.text import read_text_file
+    if file is not None:
+        return _password_in(file, "--password-file")
+    if username and sys.stdin.isatty():
+        return getpass.getpass(f"Password of {username} at the broker: ") or None
+    return None
 
+
+def sudo_password(file: Path | None) -> Callable[[str], str] | None:
+    """What answers sudo's prompt, if anything can."""
     if file is None:
-        asked = username and sys.stdin.isatty()
-        return (asked and getpass.getpass(f"Password of {username} at the broker: ")) or None
-    password = line_of_input() if str(file) == "-" else read_text_file(file).partition("\n")[0]
+        return getpass.getpass if sys.stdin.isatty() else None
+    password = _password_in(file, "--sudo-password-file")
+    return lambda prompt: password
+
+
+def _password_in(file: Path, option: str) -> str:
+    if str(file) == "-":
+        password = sys.stdin.readline(4096).removeprefix("\ufeff").rstrip("\r\n")
+    else:
+        password = read_text_file(file).partition("\n")[0]
     if not password:
-        raise InputError(f"--password-file {file} holds no password on its first line.")
+        raise InputError(f"{option} {file} holds no password on its first line.")
     return password
-
-
-def line_of_input() -> str:
-    return sys.stdin.readline(4096).removeprefix("\ufeff").rstrip("\r\n")

@@ -6,16 +6,15 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from statistics import median
 
-from host_tools.cli.output import PlainConsole, table
+from host_tools.cli.output import PlainConsole, some_of, table
 from host_tools.cli.race_view import describe_latency, describe_placement
 from host_tools.fleet.checkup import Checkup
 from host_tools.fleet.monitoring import DeviceStatus, Logs, ModelStatus, Status, troubles
-from sdk.diagnosis import format_findings
+from sdk.diagnosis import Finding, format_findings
 from sdk.race_results import Candidate
 
 MOST_LISTED = 20
 _MOST_TROUBLES = 10
-_MOST_NAMES = 3
 
 
 def render_status(console: PlainConsole, status: Status) -> None:
@@ -30,7 +29,7 @@ def render_status(console: PlainConsole, status: Status) -> None:
         if not device.models:
             rows.add_row(device.name, _link(device), "no models")
         for model in device.models:
-            rows.add_row(device.name, _link(device), model.model, *_serving(model), model.state)
+            rows.add_row(device.name, _link(device), model.model, *_serving(model), _state(model))
     console.print(rows)
     _render_figures(console, status)
     for device in status.devices:
@@ -50,8 +49,12 @@ def render_checkup(console: PlainConsole, checkup: Checkup) -> None:
     for title, findings in sections.items():
         if findings:
             console.print(title, style="bold")
-            for line in format_findings(findings):
-                console.line_of(f"  {line}", style="red" if line.startswith("problem") else None)
+            render_findings(console, findings)
+
+
+def render_findings(console: PlainConsole, findings: Sequence[Finding]) -> None:
+    for line in format_findings(findings):
+        console.line_of(f"  {line}", style="red" if line.startswith("problem") else None)
 
 
 def _render_summary(console: PlainConsole, devices: Sequence[DeviceStatus]) -> None:
@@ -61,7 +64,7 @@ def _render_summary(console: PlainConsole, devices: Sequence[DeviceStatus]) -> N
             variant, provider = (
                 (model.selected.variant, _runs_on(model.selected)) if model.selected else ("", "")
             )
-            key = (model.model, model.state, model.version or "none", variant, provider)
+            key = (model.model, _state(model), model.version or "none", variant, provider)
             outcomes[key].append((device, model))
     offline = [device.name for device in devices if not device.online]
     console.print(f"{len(devices):,} devices, {len(devices) - len(offline):,} online", style="bold")
@@ -83,7 +86,7 @@ def _render_summary(console: PlainConsole, devices: Sequence[DeviceStatus]) -> N
     empty = [device.name for device in devices if not device.models]
     for what, names in (("Offline", offline), ("Without models", empty)):
         if names:
-            console.print(f"{what}: {_some_of(names)}")
+            console.print(f"{what}: {some_of(names)}")
     _render_troubles_by_kind(console, devices)
     console.print("For each device, use --device, --tag, --json or `edge dashboard`.", style="dim")
 
@@ -98,20 +101,15 @@ def _render_troubles_by_kind(console: PlainConsole, devices: Sequence[DeviceStat
             )
     commonest = sorted(kinds.items(), key=lambda kind: -len(kind[1][1]))
     for (model, _), (text, names) in commonest[:_MOST_TROUBLES]:
-        subject = f"{model} on {_some_of(names)}" if model else _some_of(names)
+        subject = f"{model} on {some_of(names)}" if model else some_of(names)
         console.print(f"{subject}: {text}", style="yellow")
     if rest := commonest[_MOST_TROUBLES:]:
         names = sorted({name for _, (_, names) in rest for name in names})
-        console.print(f"Other troubles: {_some_of(names)}", style="yellow")
+        console.print(f"Other troubles: {some_of(names)}", style="yellow")
 
 
 def _runs_on(winner: Candidate) -> str:
     return (winner.runtime if winner.runtime == "openvino" else winner.provider) or ""
-
-
-def _some_of(names: Sequence[str]) -> str:
-    more = len(names) - _MOST_NAMES
-    return ", ".join(names[:_MOST_NAMES]) + (f" and {more:,} more" if more > 0 else "")
 
 
 def _median_latency(latencies: Iterable[float | None]) -> str:
@@ -138,6 +136,12 @@ def _render_figures(console: PlainConsole, status: Status) -> None:
         console.print(rows)
     for remark in remarks:
         console.print(remark)
+
+
+def _state(model: ModelStatus) -> str:
+    """It stands beside the version that serves, which may not be the one that it is about."""
+    is_about_another = model.version is not None and model.state in ("pending", "rejected")
+    return f"update {model.state}" if is_about_another else model.state
 
 
 def _serving(model: ModelStatus) -> tuple[str, ...]:

@@ -3,15 +3,15 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Option
 
-from host_tools.cli.values import parse_amount, parse_floats, parse_pairs, parse_shapes
-from sdk.errors import InputError
+from host_tools.cli.values import parse_amount, parse_floats, parse_pairs, parse_scale, parse_shapes
+from host_tools.targets import TARGETS
 
 if TYPE_CHECKING:
     from host_tools.fleet.bundles import BuildKeywords
@@ -20,19 +20,33 @@ if TYPE_CHECKING:
 Command = Callable[..., None]
 
 
-def _many(flag: str, metavar: str, summary: str) -> Any:
+def repeated(flag: str, metavar: str, summary: str) -> Any:
     return Option(flag, metavar=metavar, help=f"{summary} May be repeated.")
 
 
-def _lower(text: str | None) -> str | None:
-    return text and text.lower()
+def keyword(flag: str, metavar: str, summary: str) -> Any:
+    """An option that takes one of a few words, in any letter case."""
+    return Option(flag, metavar=metavar, help=summary, callback=lambda text: text and text.lower())
+
+
+def output_option(summary: str, metavar: str = "FILE") -> Any:
+    return Option("-o", "--output", metavar=metavar, help=summary)
+
+
+def one_of(words: Iterable[str]) -> str:
+    *others, last = words
+    return f"{', '.join(others)} or {last}"
 
 
 Target = Annotated[
-    str | None, Option(metavar="KIND", callback=_lower, help="local, rpi, jetson or coral.")
+    str | None, keyword("--target", "KIND", f"The kind of device: {one_of(TARGETS)}.")
 ]
-Devices = Annotated[list[str] | None, _many("--device", "NAME", "A device, by its name.")]
-Tags = Annotated[list[str] | None, _many("--tag", "KEY=VALUE", "A tag of the devices.")]
+Shapes = Annotated[
+    list[str] | None,
+    repeated("--shape", "[INPUT=]1x3x224x224", "Fix an input's shape; name it if there are more."),
+]
+Devices = Annotated[list[str] | None, repeated("--device", "NAME", "The device of this name.")]
+Tags = Annotated[list[str] | None, repeated("--tag", "KEY=VALUE", "The devices with this tag.")]
 Yes = Annotated[bool, Option("--yes", help="Go ahead on several devices without asking.")]
 Timeout = Annotated[float, Option(metavar="SECONDS", help="How long to wait for the devices.")]
 AllowInterfaceChange = Annotated[
@@ -80,14 +94,12 @@ def sample_options(
             metavar="PATH", help="Real inputs: an .npz, an .npy, or a folder of images or arrays."
         ),
     ] = None,
-    shape: Annotated[
-        list[str] | None, _many("--shape", "INPUT=1x3x224x224", "Fix an input's shape.")
-    ] = None,
+    shape: Shapes = None,
     preprocess: Annotated[
-        str | None, Option(metavar="NAME", help="Prepare images as imagenet or yolo does.")
+        str | None, keyword("--preprocess", "NAME", "Prepare images as imagenet or yolo does.")
     ] = None,
     fit: Annotated[
-        str | None, Option(metavar="HOW", help="Size images by stretch, crop or letterbox.")
+        str | None, keyword("--fit", "HOW", "Size images by stretch, crop or letterbox.")
     ] = None,
     scale: Annotated[
         str | None, Option(metavar="NUMBER", help="Multiply pixels by this, such as 1/255.")
@@ -95,18 +107,18 @@ def sample_options(
     mean: Annotated[str | None, Option(metavar="R,G,B", help="Then subtract this.")] = None,
     std: Annotated[str | None, Option(metavar="R,G,B", help="Then divide by this.")] = None,
     channels: Annotated[
-        str | None, Option(metavar="ORDER", help="The model takes rgb or bgr.")
+        str | None, keyword("--channels", "ORDER", "The model takes rgb or bgr.")
     ] = None,
 ) -> "BuildKeywords":
     return {
         "samples": samples,
         "shapes": parse_shapes(shape),
-        "preprocess": _lower(preprocess),
-        "fit": _lower(fit),
-        "scale": None if scale is None else _parse_scale(scale),
+        "preprocess": preprocess,
+        "fit": fit,
+        "scale": None if scale is None else parse_scale(scale),
         "mean": None if mean is None else parse_floats(mean, "--mean"),
         "std": None if std is None else parse_floats(std, "--std"),
-        "channels": _lower(channels),
+        "channels": channels,
     }
 
 
@@ -115,10 +127,11 @@ def accuracy_options(
         str, Option(metavar="POINTS", help="The accuracy that a variant may lose.")
     ] = "1",
     min_snr: Annotated[
-        str | None, Option(metavar="DB", help="The limit for outputs that are not class scores.")
+        str | None,
+        Option(metavar="DB", help="The least signal to noise, where that is the measure."),
     ] = None,
     task: Annotated[
-        str | None, Option(metavar="TASK", help="Judge the output as: classify or detect.")
+        str | None, keyword("--task", "TASK", "What the model does: classify or detect.")
     ] = None,
     metric: Annotated[
         str | None, Option(metavar="MODULE:FUNCTION", help="Judge by your own measure.")
@@ -127,7 +140,7 @@ def accuracy_options(
     return {
         "max_drop": parse_amount(max_drop, "--max-drop", "%"),
         "min_snr": None if min_snr is None else parse_amount(min_snr, "--min-snr", "dB"),
-        "task": _lower(task),
+        "task": task,
         "metric": metric,
     }
 
@@ -135,23 +148,25 @@ def accuracy_options(
 def bundle_options(
     name: Annotated[
         str | None,
-        Option("--name", metavar="NAME", help="What apps call it; else the file's stem."),
+        Option("--name", metavar="NAME", help="What apps call it. [default: the file's stem]"),
     ] = None,
-    variant: Annotated[list[str] | None, _many("--variant", "NAME", "Only this variant.")] = None,
+    variant: Annotated[
+        list[str] | None, repeated("--variant", "NAME", "Build only this variant.")
+    ] = None,
     variant_file: Annotated[
         list[str] | None,
-        _many("--variant-file", "edgetpu-int8=FILE", "A variant that was compiled elsewhere."),
+        repeated("--variant-file", "edgetpu-int8=FILE", "A variant that was compiled elsewhere."),
     ] = None,
     tflite: Annotated[bool, Option("--tflite", help="Add the TFLite variants.")] = False,
     trials: Annotated[
-        int | None, Option(metavar="COUNT", help="How many forms onnx-mixed may try.")
+        int | None, Option(metavar="N", help="How many forms onnx-mixed may try.")
     ] = None,
     no_cache: Annotated[
         bool, Option("--no-cache", help="Reuse no step of an earlier build, and keep none.")
     ] = False,
-    meta: Annotated[list[str] | None, _many("--meta", "KEY=VALUE", "Your own metadata.")] = None,
+    meta: Annotated[list[str] | None, repeated("--meta", "KEY=VALUE", "Your own metadata.")] = None,
     class_names: Annotated[
-        Path | None, Option(metavar="FILE", help="A text file with one class name on each line.")
+        Path | None, Option(metavar="FILE", help="The class names: one on each line, or as JSON.")
     ] = None,
 ) -> "BuildKeywords":
     options: BuildKeywords = {
@@ -167,10 +182,3 @@ def bundle_options(
     if no_cache:
         options["cache"] = False
     return options
-
-
-def _parse_scale(text: str) -> float:
-    parts = [parse_floats(part, "--scale") for part in text.split("/", 1)]
-    if any(len(part) != 1 or part[0] == 0 for part in parts):
-        raise InputError(f"--scale is {text!r}. Give one number above 0, or a ratio such as 1/255.")
-    return parts[0][0] / (parts[1][0] if len(parts) > 1 else 1)

@@ -4,13 +4,13 @@ import re
 import statistics
 from collections.abc import Callable, Hashable, Sequence
 
-from host_tools.cli.output import PlainConsole
+from host_tools.cli.output import PlainConsole, some_of
 from host_tools.cli.race_view import describe_latency, describe_winner
 from host_tools.fleet.delivery import DeviceOutcome
 from sdk.text import format_size
 
 LISTED_DEVICES = 5
-_NAMED_DEVICES, _SHOWN_GROUPS = 3, 6
+_SHOWN_GROUPS = 6
 _STYLES = {"active": "bold green", "removed": "bold green", "pending": "yellow", "held_back": "dim"}
 
 Group = list[DeviceOutcome]
@@ -83,10 +83,7 @@ def _detail(group: Group) -> str:
 
 
 def _names(group: Group) -> str:
-    more = len(group) - _NAMED_DEVICES
-    return ", ".join(each.name for each in group[:_NAMED_DEVICES]) + f" and {more} more" * (
-        more > 0
-    )
+    return some_of([each.name for each in group])
 
 
 def _without_numbers(text: str | None) -> str:

@@ -3,7 +3,7 @@
 import re
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Annotated, TypeVar
@@ -46,6 +46,11 @@ def show(result: T, as_json: bool, render: Callable[[PlainConsole, T], None]) ->
         render(PlainConsole(), result)
 
 
+def remark(text: str) -> None:
+    """Say something that is no part of the result."""
+    PlainConsole(stderr=True).line_of(text)
+
+
 def print_json(document: object) -> None:
     encoded = msgspec.json.encode(document, enc_hook=_encode_path)
     sys.stdout.buffer.write(msgspec.json.format(encoded) + b"\n")
@@ -61,6 +66,20 @@ def table(*headers: str) -> Table:
     return result
 
 
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    more = len(names) - most
+    return ", ".join(names[:most]) + (f" and {more:,} more" if more > 0 else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def render_notes(console: PlainConsole, notes: Iterable[str]) -> None:
+    for note in notes:
+        console.line_of(f"Note: {note}", style="dim")
+
+
 @contextmanager
 def showing_progress() -> Iterator[Progress]:
     """A spinner on a terminal; elsewhere a line for each new step.
@@ -72,7 +91,7 @@ def showing_progress() -> Iterator[Progress]:
         with console.status("") as status:
 
             def spin(text: str) -> None:
-                status.update(console.render_str(text))
+                status.update(console.render_str(_as_step(text)))
                 (status.start if text else status.stop)()
 
             yield spin
@@ -84,7 +103,7 @@ def showing_progress() -> Iterator[Progress]:
         # A count that creeps up is no new step, and would flood a log.
         step, now = re.sub(r"[\d.]+ [kMG]?B of", "", text), time.monotonic()
         if text and (step != last[0] or (text != last[1] and now > last[2] + 5)):
-            console.line_of(text)
+            console.line_of(_as_step(text))
             last = (step, text, now)
 
     yield print_step
@@ -93,6 +112,11 @@ def showing_progress() -> Iterator[Progress]:
 def as_utf8(text: str) -> str:
     """A file's name may hold bytes that are no text, and that JSON cannot carry."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def _as_step(text: str) -> str:
+    """A step reads "Packing the files" when alone, and "cam-1: packing the files" after a name."""
+    return text[0].upper() + text[1:] if re.match("[a-z]+ing( |$)", text) else text
 
 
 def _encode_path(value: object) -> str:

@@ -1,28 +1,31 @@
-"""Parses the values of options: shapes, pairs, sizes and lists of numbers."""
+"""Parses the values of options: shapes, pairs, amounts and lists of numbers."""
 
 import math
 import re
 from collections.abc import Iterable
 
 from sdk.errors import InputError
-
-_SIZE = re.compile(r"(\d{1,15}\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+from sdk.input_shapes import ONLY_INPUT
 
 
 def parse_shapes(texts: Iterable[str] | None) -> dict[str, tuple[int, ...]]:
-    """INPUT=1x3x224x224, INPUT=1,3,224,224 or INPUT=[1, 3, 224, 224]; INPUT=[] is a scalar."""
+    """1x3x224x224, 1,3,224,224 or [1, 3, 224, 224], each with or without INPUT=. [] is a scalar."""
     shapes: dict[str, tuple[int, ...]] = {}
     for text in texts or ():
-        name, _, sizes = (part.strip() for part in text.rpartition("="))
+        name, equals, sizes = (part.strip() for part in text.rpartition("="))
         parts = re.split(r"\s*[xX\u00d7,]\s*|\s+", _unbracketed(sizes).removesuffix(","))
         parts = [] if sizes in ("[]", "()") else parts
-        if not name or not all(re.fullmatch(r"[1-9][0-9]{0,8}", part) for part in parts):
+        if (equals and not name) or not all(re.fullmatch("[1-9][0-9]{0,8}", x) for x in parts):
             raise InputError(
-                f"--shape takes an input's name and sizes of 1 or more, not {text!r}. "
-                "Write it like: --shape image=1x3x224x224"
+                f"--shape takes sizes of 1 or more, not {text!r}. Write it like 1x3x224x224, "
+                "or like image=1x3x224x224 for one of several inputs."
             )
+        name = name or ONLY_INPUT
         if name in shapes:
-            raise InputError(f"--shape names {name!r} twice. Give it once.")
+            raise InputError(
+                f"--shape is given twice for {repr(name) if name else 'the same input'}. "
+                "Give it once for each input, as INPUT=1x3x224x224."
+            )
         shapes[name] = tuple(map(int, parts))
     return shapes
 
@@ -42,27 +45,32 @@ def parse_pairs(
     return pairs
 
 
-def parse_size(text: str, option: str = "The size") -> int:
-    """Bytes, from 500MB, 0.5GiB or a plain number. MB is 1000 kB, and MiB is 1024 KiB."""
-    size = 0
-    if match := _SIZE.fullmatch(text.strip()):
-        number, prefix, binary = match.groups()
-        power = "kmgt".index(prefix.lower()) + 1 if prefix else 0
-        size = round(float(number) * (1024 if binary else 1000) ** power)
-    if size < 1:
-        raise InputError(f"{option} must be like 500MB or 0.5GiB, and above zero, not {text!r}.")
-    return size
-
-
-def parse_floats(text: str, option: str = "The option") -> tuple[float, ...]:
+def parse_floats(text: str, option: str) -> tuple[float, ...]:
     """Finite numbers with commas between them, such as 0.485,0.456,0.406."""
     try:
-        numbers = tuple(float(part) for part in re.split(r"\s*,\s*|\s+", _unbracketed(text)))
+        numbers = tuple(map(float, _listed(text)))
     except ValueError:
         numbers = ()
     if not numbers or not all(map(math.isfinite, numbers)):
         raise InputError(f"{option} takes numbers such as 0.485,0.456,0.406, not {text!r}.")
     return numbers
+
+
+def parse_counts(texts: Iterable[str] | None, option: str) -> list[int]:
+    """Whole numbers, from an option that is repeated or given a list such as 1,4,16."""
+    parts = [part for text in texts or () for part in _listed(text)]
+    for part in parts:
+        if not re.fullmatch("[0-9]{1,9}", part):
+            raise InputError(f"{option} takes whole numbers such as 1,4,16, not {part!r}.")
+    return list(map(int, parts))
+
+
+def parse_scale(text: str) -> float:
+    """A number, or a ratio such as 1/255."""
+    parts = [parse_floats(part, "--scale") for part in text.split("/", 1)]
+    if any(len(part) != 1 or part[0] == 0 for part in parts):
+        raise InputError(f"--scale is {text!r}. Give one number above 0, or a ratio such as 1/255.")
+    return parts[0][0] / (parts[1][0] if len(parts) > 1 else 1)
 
 
 def parse_amount(text: str, option: str, unit: str) -> float:
@@ -71,6 +79,10 @@ def parse_amount(text: str, option: str, unit: str) -> float:
         return float(text.strip().lower().removesuffix(unit.lower()))
     except ValueError:
         raise InputError(f"{option} takes a number such as 1.5 or 20, not {text!r}.") from None
+
+
+def _listed(text: str) -> list[str]:
+    return re.split(r"\s*,\s*|\s+", _unbracketed(text))
 
 
 def _unbracketed(text: str) -> str:

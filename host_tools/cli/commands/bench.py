@@ -1,6 +1,5 @@
 """`edge bench`."""
 
-import re
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,11 +12,12 @@ from host_tools.cli.option_groups import (
     Target,
     Yes,
     confirmation,
+    repeated,
     sample_options,
     with_groups,
 )
-from host_tools.cli.output import JsonFlag, show, showing_progress
-from host_tools.cli.values import parse_pairs
+from host_tools.cli.output import JsonFlag, remark, show, showing_progress
+from host_tools.cli.values import parse_counts, parse_pairs
 from sdk.errors import InputError
 
 app = typer.Typer()
@@ -35,14 +35,14 @@ def bench(
     device: Devices = None,
     tag: Tags = None,
     batch: Annotated[
-        list[str] | None, Option(metavar="SIZE", help="A batch size. Repeat it, or write 1,4,16.")
+        list[str] | None, repeated("--batch", "N", "A batch size, or a list such as 1,4,16.")
     ] = None,
     threads: Annotated[
-        list[str] | None, Option(metavar="COUNT", help="A thread count. Repeat it, or write 1,2,4.")
+        list[str] | None, repeated("--threads", "N", "A thread count, or a list such as 1,2,4.")
     ] = None,
     seconds: Annotated[
         float | None,
-        Option("--seconds", metavar="SECONDS", help="Time each row this long; else 1."),
+        Option("--seconds", metavar="SECONDS", help="How long each row is timed. [default: 1]"),
     ] = None,
     options: Any,
     csv: Annotated[
@@ -54,7 +54,7 @@ def bench(
     ] = None,
     history: Annotated[bool, Option("--history", help="Show earlier runs; time nothing.")] = False,
     last: Annotated[
-        int | None, Option(metavar="COUNT", help="With --history, how many runs; else 10.")
+        int | None, Option(metavar="N", help="With --history, how many runs. [default: 10]")
     ] = None,
     yes: Yes = False,
     as_json: JsonFlag = False,
@@ -80,8 +80,8 @@ def bench(
                 target=target,
                 devices=device or (),
                 tags=parse_pairs(tag, "--tag"),
-                batches=_counts(batch, "--batch"),
-                threads=_counts(threads, "--threads"),
+                batches=parse_counts(batch, "--batch"),
+                threads=parse_counts(threads, "--threads"),
                 seconds=1.0 if seconds is None else seconds,
                 confirm=confirmation(yes),
                 progress=progress,
@@ -89,17 +89,11 @@ def bench(
             )
     if csv is not None:
         result.write_csv(csv)
+        remark(f"Wrote {csv}")
     if plot is not None and not any(run.measured for run in result.runs):
-        typer.echo("Nothing was measured, so there is no plot.", err=True)
+        remark("Nothing was measured, so there is no plot.")
     elif plot is not None:
         result.plot(plot)
+        remark(f"Wrote {plot}")
     show(result, as_json, render_benchmark)
     raise typer.Exit(0 if history or result.succeeded else 1)
-
-
-def _counts(texts: list[str] | None, option: str) -> list[int]:
-    parts = [part.strip() for text in texts or () for part in text.split(",")]
-    for part in parts:
-        if not re.fullmatch("[0-9]{1,9}", part):
-            raise InputError(f"{option} takes whole numbers such as 1,4,16, not {part!r}.")
-    return list(map(int, parts))

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from host_tools.cli.output import JsonFlag, show
+from host_tools.cli.output import JsonFlag, remark, show
 
 app = typer.Typer()
 
@@ -17,7 +17,9 @@ app = typer.Typer()
 def dashboard(
     port: Annotated[
         int | None,
-        Option(metavar="NUMBER", help="The port on 127.0.0.1: 8470, or 0 for any free one."),
+        Option(
+            "--port", metavar="PORT", help="On 127.0.0.1; 0 takes any free one. [default: 8470]"
+        ),
     ] = None,
     open_browser: Annotated[bool, Option("--open", help="Open it in your browser.")] = False,
     as_json: JsonFlag = False,
@@ -30,6 +32,6 @@ def dashboard(
         told = f"The dashboard is at {served.url} until you press Ctrl-C."
         show(served, as_json, lambda console, _: console.line_of(told))
         if open_browser and not webbrowser.open(served.url):
-            typer.echo("No browser was found. Open the address yourself.", err=True)
+            remark("No browser was found. Open the address yourself.")
         while True:
             time.sleep(3600)

@@ -16,22 +16,20 @@ from host_tools.cli.option_groups import (
     accuracy_options,
     bundle_options,
     confirmation,
+    keyword,
+    output_option,
     sample_options,
     with_groups,
 )
 from host_tools.cli.output import JsonFlag, show, showing_progress
-from host_tools.cli.values import parse_pairs
+from host_tools.cli.values import parse_amount, parse_pairs
 
 app = typer.Typer()
 ModelName = Annotated[str, Argument(help="The name that it was deployed under.")]
 MinActive = Annotated[
     str | None,
-    Option(metavar="N|N%", help="Succeed once so many devices are done; by default all must be."),
+    Option(metavar="N|N%", help="Succeed once so many devices are done. [default: all]"),
 ]
-
-
-def _staging(metavar: str, summary: str) -> Any:
-    return Option(metavar=metavar, help=summary, rich_help_panel="Staged rollout")
 
 
 @app.command()
@@ -45,26 +43,28 @@ def deploy(
     options: Any,
     require: Annotated[
         str | None,
-        Option(metavar="PROVIDER", help="Reject unless it runs on tensorrt, cuda or edgetpu."),
+        keyword("--require", "PROVIDER", "Reject unless it runs on tensorrt, cuda or edgetpu."),
     ] = None,
     allow_interface_change: AllowInterfaceChange = False,
     max_latency: Annotated[
-        float | None, Option(metavar="MS", help="Roll back if apps' calls take longer than this.")
+        str | None, Option(metavar="MS", help="Roll back if apps' calls take longer than this.")
     ] = None,
     max_threads: Annotated[
         int | None, Option(metavar="N", help="Let the model use at most this many CPU threads.")
     ] = None,
     canary: Annotated[
-        str | None, _staging("N|N%", "Go in waves, the first of so many online devices.")
+        str | None, Option(metavar="N|N%", help="Go in waves, the first of so many online devices.")
     ] = None,
     soak: Annotated[
-        float | None, _staging("SECONDS", "How long each wave is watched; 120 unless given.")
+        float | None,
+        Option(metavar="SECONDS", help="How long each wave is watched. [default: 120]"),
     ] = None,
     min_calls: Annotated[
-        int | None, _staging("N", "The calls that apps must make in a wave; 100 unless given.")
+        int | None,
+        Option(metavar="N", help="The calls that apps must make in a wave. [default: 100]"),
     ] = None,
     max_failures: Annotated[
-        int | None, _staging("N", "The canaries that may fail; none unless given.")
+        int | None, Option(metavar="N", help="The canaries that may fail. [default: 0]")
     ] = None,
     min_active: MinActive = None,
     detach: Annotated[
@@ -78,6 +78,7 @@ def deploy(
     from host_tools.cli.deploy_view import announce_shipment, render_deployment
     from host_tools.fleet import deployment
 
+    latency = None if max_latency is None else parse_amount(max_latency, "--max-latency", "ms")
     with showing_progress() as progress:
         result = deployment.deploy(
             model,
@@ -85,7 +86,7 @@ def deploy(
             devices=device or (),
             tags=parse_pairs(tag, "--tag"),
             require=require,
-            max_latency_ms=max_latency,
+            max_latency_ms=latency,
             max_threads=max_threads,
             canary=canary,
             soak=soak,
@@ -107,9 +108,9 @@ def deploy(
 @app.command()
 @with_groups(sample_options, accuracy_options, bundle_options)
 def build(
-    model: Annotated[Path, Argument(help="The model file.")],
+    model: Annotated[Path, Argument(help="An ONNX, TFLite, TorchScript or .pt2 file.")],
     *,
-    output: Annotated[Path, Option("--output", "-o", metavar="FILE.edge", help="The bundle.")],
+    output: Annotated[Path, output_option("The .edge bundle to write.")],
     target: Target = None,
     options: Any,
     as_json: JsonFlag = False,

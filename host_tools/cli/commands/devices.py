@@ -1,8 +1,5 @@
 """`edge init` and `edge device`."""
 
-import getpass
-import sys
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -16,10 +13,12 @@ from host_tools.cli.logins import (
     Username,
     broker_password,
     credentials_from,
-    line_of_input,
+    sudo_password,
 )
-from host_tools.cli.output import JsonFlag, PlainConsole, show, showing_progress
+from host_tools.cli.option_groups import keyword, one_of, output_option, repeated
+from host_tools.cli.output import JsonFlag, remark, show, showing_progress
 from host_tools.cli.values import parse_pairs
+from host_tools.targets import TARGETS
 from sdk.errors import InputError
 
 app = typer.Typer()
@@ -27,6 +26,7 @@ devices = typer.Typer(help="Enrol, list and remove devices.", no_args_is_help=Tr
 app.add_typer(devices, name="device")
 
 Name = Annotated[str, Argument(help="The device's name.")]
+_KINDS = f"The kind of device: {one_of(name for name in TARGETS if name != 'local')}."
 
 
 @app.command()
@@ -35,20 +35,24 @@ def init(
         str | None, Option(metavar="URL", help="A stock broker: mqtts://HOST[:PORT].")
     ] = None,
     ca: Annotated[
-        str | None, Option(metavar="PEM", help="Its authority, if the system does not trust it.")
+        str | None, Option(metavar="FILE", help="Its authority as PEM, if the system lacks it.")
     ] = None,
     username: Username = None,
     password_file: PasswordFile = None,
     certificate: Certificate = None,
     private_key: PrivateKey = None,
-    prefix: Annotated[str | None, Option(metavar="TOPIC", help="Starts every topic.")] = None,
+    prefix: Annotated[
+        str | None, Option(metavar="TOPIC", help="Starts every topic. [default: edgeship]")
+    ] = None,
     max_subscriptions: Annotated[
-        int | None, Option(metavar="N", help="Its limit for one connection: 50 on AWS IoT.")
+        int | None, Option(metavar="N", help="The broker's limit on a connection: 50 on AWS IoT.")
     ] = None,
     allow_plaintext: Annotated[
         bool, Option("--allow-plaintext", help="Accept mqtt:// or http:// off this computer.")
     ] = False,
-    no_check: Annotated[bool, Option("--no-check", help="Try nothing first.")] = False,
+    no_check: Annotated[
+        bool, Option("--no-check", help="Save without trying the broker or the blob store.")
+    ] = False,
     embedded: Annotated[
         bool, Option("--embedded", help="Go back to the embedded broker, through ssh.")
     ] = False,
@@ -105,23 +109,23 @@ def add(
     name: Name,
     ssh: Annotated[str | None, Option(metavar="USER@HOST", help="Install through ssh.")] = None,
     output: Annotated[
-        Path | None, Option("-o", "--output", metavar="FILE", help="Write its config instead.")
+        Path | None, output_option("The config to write, for installing by hand.")
     ] = None,
     target: Annotated[
-        str | None, Option(metavar="KIND", help="jetson, coral or rpi. Over ssh it is found out.")
+        str | None, keyword("--target", "KIND", f"{_KINDS} Over ssh it is found out.")
     ] = None,
     tag: Annotated[
-        list[str] | None, Option(metavar="KEY=VALUE", help="Set a tag; KEY= removes it.")
+        list[str] | None, repeated("--tag", "KEY=VALUE", "Set a tag; KEY= removes it.")
     ] = None,
     python: Annotated[
         str | None, Option(metavar="PATH", help="The device's Python, if not the system's.")
     ] = None,
     package: Annotated[
-        list[Path] | None, Option(metavar="FILE", help="A .whl or .deb to install there too.")
+        list[Path] | None, repeated("--package", "FILE", "A .whl or .deb to install too.")
     ] = None,
-    sudo_password_stdin: Annotated[
-        bool, Option("--sudo-password-stdin", help="Read sudo's password from standard input.")
-    ] = False,
+    sudo_password_file: Annotated[
+        Path | None, Option(metavar="FILE", help="The password for sudo; - is standard input.")
+    ] = None,
     username: Username = None,
     password_file: PasswordFile = None,
     certificate: Certificate = None,
@@ -141,8 +145,8 @@ def add(
         python=python,
         packages=package or (),
         credentials=credentials_from(username, password_file, certificate, private_key),
-        ask_password=_sudo_password(sudo_password_stdin),
-        progress=PlainConsole(stderr=True).line_of,  # A spinner would wipe the prompts.
+        ask_password=sudo_password(sudo_password_file),
+        progress=remark,  # A spinner would wipe the prompts.
     )
     show(result, as_json, render_enrolment)
     raise typer.Exit(1 if result.unreachable else 0)
@@ -151,9 +155,9 @@ def add(
 @devices.command()
 def image(
     name: Annotated[str, Argument(help="Names the join token, and starts each clone's name.")],
-    output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="Gets the config.")],
-    target: Annotated[str, Option(metavar="KIND", help="jetson, coral or rpi.")],
-    tag: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Tag each clone.")] = None,
+    output: Annotated[Path, output_option("The config to write.")],
+    target: Annotated[str, keyword("--target", "KIND", _KINDS)],
+    tag: Annotated[list[str] | None, repeated("--tag", "KEY=VALUE", "Tag each clone.")] = None,
     username: Username = None,
     password_file: PasswordFile = None,
     certificate: Certificate = None,
@@ -166,11 +170,8 @@ def image(
 
     login = credentials_from(username, password_file, certificate, private_key)
     tags = parse_pairs(tag, "--tag")
-    show(
-        create_join_token(name, output, target=target, tags=tags, credentials=login),
-        as_json,
-        render_image,
-    )
+    result = create_join_token(name, output, target=target, tags=tags, credentials=login)
+    show(result, as_json, render_image)
 
 
 @devices.command()
@@ -178,10 +179,10 @@ def approve(
     names: Annotated[list[str] | None, Argument(help="With none, list those that wait.")] = None,
     everyone: Annotated[bool, Option("--all", help="Approve all that wait.")] = False,
     wait: Annotated[
-        float, Option(metavar="SECONDS", help="How long to listen for another device.")
+        float, Option(metavar="SECONDS", help="How long to listen for one more clone.")
     ] = 5,
     timeout: Annotated[
-        float, Option(metavar="SECONDS", help="How long to follow the models that they get.")
+        float, Option(metavar="SECONDS", help="How long to wait for their models.")
     ] = 600,
     as_json: JsonFlag = False,
 ) -> None:
@@ -215,10 +216,3 @@ def remove(name: Name, as_json: JsonFlag = False) -> None:
     result = remove_device(name)
     show(result, as_json, render_removal)
     raise typer.Exit(1 if result.unpublished else 0)
-
-
-def _sudo_password(from_stdin: bool) -> Callable[[str], str] | None:
-    if from_stdin:
-        password = line_of_input()
-        return lambda prompt: password
-    return getpass.getpass if sys.stdin.isatty() else None

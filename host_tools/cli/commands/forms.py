@@ -7,7 +7,14 @@ import typer
 from typer import Argument, Option
 
 from host_tools.cli import forms_view
-from host_tools.cli.option_groups import Target, accuracy_options, sample_options, with_groups
+from host_tools.cli.option_groups import (
+    Target,
+    accuracy_options,
+    keyword,
+    output_option,
+    sample_options,
+    with_groups,
+)
 from host_tools.cli.output import JsonFlag, show, showing_progress
 from sdk.errors import InputError
 
@@ -22,17 +29,18 @@ def convert(
     model: Annotated[Path, Argument(help=_MODEL)],
     *,
     to: Annotated[
-        str, Option(metavar="FORMAT", help="onnx, torchscript, tflite, edgetpu or tensorrt.")
+        str, keyword("--to", "FORMAT", "One of onnx, torchscript, tflite, edgetpu or tensorrt.")
     ],
-    out: Annotated[Path, Option("-o", "--output", help="The file to write.")],
+    out: Annotated[Path, output_option("The file to write.")],
     precision: Annotated[
         str | None,
-        Option(
-            metavar="fp32|fp16|int8",
-            help="By default TFLite is int8 with --samples and fp32 without; an engine is fp16.",
+        keyword(
+            "--precision",
+            "fp32|fp16|int8",
+            "By default TFLite is int8 with --samples and fp32 without; an engine is fp16.",
         ),
     ] = None,
-    opset: Annotated[int | None, Option(help="For --to onnx; 17 by default.")] = None,
+    opset: Annotated[int | None, Option(metavar="N", help="For --to onnx. [default: 17]")] = None,
     options: Any,
     as_json: JsonFlag = False,
 ) -> None:
@@ -43,7 +51,7 @@ def convert(
         result = conversion.convert(
             model, out, to=to, precision=precision, opset=opset, progress=progress, **options
         )
-    show(result, as_json, forms_view.converted)
+    show(result, as_json, forms_view.render_conversion)
 
 
 @app.command()
@@ -52,9 +60,9 @@ def quantize(
     model: Annotated[Path | None, Argument(help=_MODEL)] = None,
     *,
     mode: Annotated[
-        str | None, Option(metavar="dynamic|static|fp16", help="Static int8 needs --samples.")
+        str | None, keyword("--mode", "dynamic|static|fp16", "Static int8 needs --samples.")
     ] = None,
-    out: Annotated[Path | None, Option("-o", "--output", help="The ONNX file to write.")] = None,
+    out: Annotated[Path | None, output_option("The file to write.")] = None,
     target: Target = None,
     options: Any,
     keep_inaccurate: Annotated[
@@ -71,7 +79,7 @@ def quantize(
 
         if model is not None or out is not None:
             raise InputError("--list-ops quantizes nothing. Leave it out, or the model and -o.")
-        show({"modes": quantizable_operators(mode)}, as_json, forms_view.operators)
+        show({"modes": quantizable_operators(mode)}, as_json, forms_view.render_operators)
         return
     if model is None or mode is None or out is None:
         raise InputError(
@@ -90,7 +98,7 @@ def quantize(
             progress=progress,
             **options,
         )
-    show(result, as_json, forms_view.quantized)
+    show(result, as_json, forms_view.render_quantization)
     raise typer.Exit(1 if result.accuracy.verdict == "inaccurate" else 0)
 
 
@@ -119,5 +127,5 @@ def compare(
             progress=progress,
             **options,
         )
-    show(result, as_json, forms_view.compared)
+    show(result, as_json, forms_view.render_comparison)
     raise typer.Exit(1 if result.differs else 0)

@@ -1,24 +1,25 @@
-"""edge simplify, extract, split and edit."""
+"""`edge simplify`, `extract`, `split` and `edit`."""
 
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer import Argument, Option
 
 from host_tools.cli import graph_view
-from host_tools.cli.option_groups import sample_options, with_groups
+from host_tools.cli.option_groups import output_option, repeated, sample_options, with_groups
 from host_tools.cli.output import JsonFlag, show, showing_progress
-from host_tools.cli.values import parse_pairs, parse_size
+from host_tools.cli.values import parse_pairs
 from host_tools.graph.passes import PASSES
 from sdk.errors import InputError
+from sdk.text import parse_size
 
 app = typer.Typer()
 
-Model = Annotated[Path, typer.Argument(help="An ONNX model. It is never changed.")]
-Output = Annotated[Path, typer.Option("-o", "--output", help="The file to write.")]
+Model = Annotated[Path, Argument(help="An ONNX model. It is never changed.")]
 NoCheck = Annotated[
     bool,
-    typer.Option("--no-check", help="Write the result without loading or comparing it."),
+    Option("--no-check", help="Write the result without loading or comparing it."),
 ]
 Names = list[str] | None
 
@@ -26,20 +27,18 @@ Names = list[str] | None
 @app.command()
 @with_groups(sample_options)
 def simplify(
-    model: Annotated[
-        Path | None, typer.Argument(help="An ONNX model. It is never changed.")
-    ] = None,
+    model: Annotated[Path | None, Argument(help="An ONNX model. It is never changed.")] = None,
     *,
-    out: Annotated[Path | None, typer.Option("-o", "--output", help="The file to write.")] = None,
+    out: Annotated[Path | None, output_option("The file to write.")] = None,
     options: Any,
-    skip: Annotated[Names, typer.Option(metavar="PASS", help="Leave a pass out.")] = None,
-    list_passes: Annotated[bool, typer.Option("--list-passes", help="List the passes.")] = False,
+    skip: Annotated[Names, repeated("--skip", "PASS", "Leave a pass out.")] = None,
+    list_passes: Annotated[bool, Option("--list-passes", help="List the passes.")] = False,
     no_check: NoCheck = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Fold constants, remove dead nodes and fuse operators, keeping the answers."""
     if list_passes:
-        show({"passes": PASSES}, as_json, graph_view.passes)
+        show({"passes": PASSES}, as_json, graph_view.render_passes)
         return
     if model is None or out is None:
         raise InputError("Name the model and the result: edge simplify model.onnx -o simple.onnx")
@@ -49,20 +48,16 @@ def simplify(
         result = simplifying.simplify(
             model, out, skip=skip or (), check=not no_check, progress=progress, **options
         )
-    show(result, as_json, graph_view.simplified)
+    show(result, as_json, graph_view.render_simplified)
 
 
 @app.command()
 def extract(
     model: Model,
     # Here --output names a tensor.
-    out: Annotated[Path, typer.Option("-o", help="The file to write.")],
-    inputs: Annotated[
-        Names, typer.Option("--input", metavar="NAME", help="A tensor or node to start at.")
-    ] = None,
-    outputs: Annotated[
-        Names, typer.Option("--output", metavar="NAME", help="A tensor or node to end at.")
-    ] = None,
+    out: Annotated[Path, Option("-o", metavar="FILE", help="The file to write.")],
+    inputs: Annotated[Names, repeated("--input", "NAME", "A tensor or node to start at.")] = None,
+    outputs: Annotated[Names, repeated("--output", "NAME", "A tensor or node to end at.")] = None,
     no_check: NoCheck = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -72,14 +67,14 @@ def extract(
     result = extraction.extract(
         model, out, inputs=inputs or (), outputs=outputs or (), check=not no_check
     )
-    show(result, as_json, graph_view.extracted)
+    show(result, as_json, graph_view.render_extracted)
 
 
 @app.command()
 def split(
     model: Model,
-    max_size: Annotated[str, typer.Option(metavar="500MB", help="The most that a part may take.")],
-    out: Annotated[Path, typer.Option("-o", "--output", help="A new or empty folder.")],
+    max_size: Annotated[str, Option(metavar="SIZE", help="The most for a part, such as 500MB.")],
+    out: Annotated[Path, output_option("A new or empty folder.", "FOLDER")],
     no_check: NoCheck = False,
     as_json: JsonFlag = False,
 ) -> None:
@@ -89,25 +84,25 @@ def split(
     size = parse_size(max_size, "--max-size")
     with showing_progress() as progress:
         result = splitting.split(model, out, max_size=size, check=not no_check, progress=progress)
-    show(result, as_json, graph_view.split)
+    show(result, as_json, graph_view.render_split)
 
 
 @app.command()
 def edit(
     model: Model,
-    out: Output,
+    out: Annotated[Path, output_option("The file to write.")],
     remove_node: Annotated[
-        Names, typer.Option(metavar="NODE", help="Bypass a node, or drop what depends on it.")
+        Names, repeated("--remove-node", "NODE", "Bypass a node, or drop what depends on it.")
     ] = None,
-    remove_output: Annotated[Names, typer.Option(metavar="TENSOR", help="Drop an output.")] = None,
+    remove_output: Annotated[
+        Names, repeated("--remove-output", "TENSOR", "Drop an output.")
+    ] = None,
     add_output: Annotated[
-        Names, typer.Option(metavar="TENSOR", help="Make an inner tensor an output.")
+        Names, repeated("--add-output", "TENSOR", "Make an inner tensor an output.")
     ] = None,
-    rename: Annotated[
-        Names, typer.Option(metavar="OLD=NEW", help="Rename a tensor or node.")
-    ] = None,
+    rename: Annotated[Names, repeated("--rename", "OLD=NEW", "Rename a tensor or node.")] = None,
     batch: Annotated[
-        str | None, typer.Option(metavar="4|N", help="Set the batch size; a name leaves it free.")
+        str | None, Option(metavar="4|N", help="Set the batch size, or free it under a name.")
     ] = None,
     no_check: NoCheck = False,
     as_json: JsonFlag = False,
@@ -125,4 +120,4 @@ def edit(
         batch=int(batch) if batch and batch.isdecimal() and len(batch) < 10 else batch,
         check=not no_check,
     )
-    show(result, as_json, graph_view.edited)
+    show(result, as_json, graph_view.render_edited)

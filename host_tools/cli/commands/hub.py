@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
+from host_tools.cli.option_groups import output_option
 from host_tools.cli.output import JsonFlag, PlainConsole, show
 from sdk.errors import InputError
 
@@ -28,7 +29,8 @@ def run(
         Path | None, Option(metavar="FILE", help="The file that `edge hub init` wrote.")
     ] = None,
     data: Annotated[
-        Path | None, Option(metavar="FOLDER", help="For its state; else hub-data, beside FILE.")
+        Path | None,
+        Option(metavar="FOLDER", help="For its state. [default: hub-data, beside FILE]"),
     ] = None,
     verbose: Annotated[bool, Option("--verbose", help="Also log what its Mosquitto says.")] = False,
     as_json: JsonFlag = False,
@@ -52,15 +54,14 @@ def run(
 
 @hub.command()
 def init(
-    output: Annotated[
-        Path, Option("--output", "-o", metavar="FILE", help="Where to write the hub's config.")
-    ],
+    output: Annotated[Path, output_option("The config to write.")],
     address: Annotated[
         str | None,
         Option(metavar="HOST[:PORT]", help="Also run Mosquitto, which devices will reach here."),
     ] = None,
     listen: Annotated[
-        str | None, Option(metavar="IP[:PORT]", help="Where Mosquitto listens; else everywhere.")
+        str | None,
+        Option(metavar="IP[:PORT]", help="Where Mosquitto listens. [default: everywhere]"),
     ] = None,
     max_disk: Annotated[str, Option(metavar="SIZE", help="The most model data to keep.")] = "20GB",
     as_json: JsonFlag = False,

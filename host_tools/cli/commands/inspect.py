@@ -1,31 +1,32 @@
-"""edge inspect."""
+"""`edge inspect`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
+from host_tools.cli.option_groups import Shapes, keyword, one_of
 from host_tools.cli.output import JsonFlag, show
 from host_tools.cli.values import parse_shapes
+from host_tools.targets import TARGETS
 
 app = typer.Typer()
 
 
 @app.command()
 def inspect(
-    file: Annotated[Path, typer.Argument(help="An ONNX model, a TFLite model or a bundle.")],
+    file: Annotated[Path, Argument(help="An ONNX model, a TFLite model or a bundle.")],
     nodes: Annotated[
-        bool, typer.Option("--nodes", help="List every node: attributes, shapes, quantization.")
+        bool, Option("--nodes", help="List every node: attributes, shapes, quantization.")
     ] = False,
     target: Annotated[
-        str | None, typer.Option(help="Say what would not run on local, rpi, jetson or coral.")
+        str | None, keyword("--target", "KIND", f"Say what would not run on {one_of(TARGETS)}.")
     ] = None,
-    shape: Annotated[
-        list[str] | None,
-        typer.Option(metavar="INPUT=1x3x224x224", help="Work out shapes for this input size."),
-    ] = None,
+    shape: Shapes = None,
     variant: Annotated[
-        str | None, typer.Option(help="The variant of a bundle to look into; else its first.")
+        str | None,
+        keyword("--variant", "NAME", "The bundle's variant to look into. [default: its first]"),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:

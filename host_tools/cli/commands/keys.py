@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 from host_tools.cli.logins import Certificate, PasswordFile, PrivateKey, Username, credentials_from
+from host_tools.cli.option_groups import output_option
 from host_tools.cli.output import JsonFlag, show
 
 app = typer.Typer()
@@ -24,7 +25,7 @@ Adopt = Annotated[
 @keys.command()
 def add(
     name: Annotated[str, Argument(help="Whose it is, such as ci.")],
-    output: Annotated[Path, Option("-o", "--output", metavar="FILE", help="Gets the secret.")],
+    output: Annotated[Path, output_option("The secret file to write.")],
     watch: Annotated[bool, Option("--watch", help="It may look on, and not deploy.")] = False,
     username: Username = None,
     password_file: PasswordFile = None,

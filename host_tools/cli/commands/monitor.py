@@ -30,7 +30,7 @@ def status(
 @app.command()
 def logs(
     device: Annotated[str, Argument(help="The device's name.")],
-    lines: Annotated[int, Option(metavar="COUNT", help="How many of the last lines.")] = 100,
+    lines: Annotated[int, Option(metavar="N", help="How many of the last lines.")] = 100,
     as_json: JsonFlag = False,
 ) -> None:
     """Show a device's agent log."""
