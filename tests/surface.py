@@ -1,6 +1,7 @@
 """Lists what users' programs may rely on: names, arguments, flags, routes and JSON fields.
 
-`python -m tests.surface` rewrites the two files that are made from it.
+`python -m tests.surface` rewrites the list, and the command reference. A result's class is named
+only to group its fields: the class is not exported, and may be renamed.
 """
 
 import dataclasses
@@ -14,17 +15,34 @@ import msgspec
 import host_tools
 import sdk
 from agent.http.app import create_app
+from agent.http.metrics import render_metrics
+from agent.service.removal import Uninstallation
+from agent.summaries import AgentRun, AgentStatus, ModelSummary
+from host_tools.hub.config import HubConfig
+from sdk.device_config import DeviceConfig
+from sdk.diagnosis import Diagnosis
+from sdk.figures import Figures
+from sdk.hardware.sensors import Sensors
+from sdk.installation import Installation
 from sdk.store import Store
-from tests.commands import all_commands, command_reference, flags
+from tests.commands import agent_commands, all_commands, command_reference, flags
 from tests.tools import ROOT
 
 PUBLIC = ROOT / "tests/fixtures/public.txt"
 REFERENCE = ROOT / "docs/commands.md"
+_AGENT_RESULTS = {
+    "run": AgentRun,
+    "load": ModelSummary,
+    "status": AgentStatus,
+    "doctor": Diagnosis,
+    "install": Installation,
+    "uninstall": Uninstallation,
+}
 
 
 def public_names():
-    lines = [*_commands(), *_sdk_names(), *_host_names(), *_routes(), *_variables()]
-    return sorted(set(lines))
+    kinds = (_commands, _sdk_names, _host_names, _agent_results, _settings, _http, _variables)
+    return sorted({line for kind in kinds for line in kind()})
 
 
 def _commands():
@@ -60,6 +78,18 @@ def _host_names():
         yield from _fields(returned, set())
 
 
+def _agent_results():
+    for command in agent_commands():
+        result = _AGENT_RESULTS[command.name.split()[-1]]
+        yield f"{command.name} gives {result.__name__}"
+        yield from _fields(result, set())
+
+
+def _settings():
+    for file, config in {"agent.toml": DeviceConfig, "hub.toml": HubConfig}.items():
+        yield from (line.replace("json", file, 1) for line in _fields(config, set()))
+
+
 def _parameters(name, function):
     parameters = inspect.signature(function).parameters.values()
     for position, each in enumerate(p for p in parameters if p.name != "self"):
@@ -87,11 +117,16 @@ def _fields(kind, seen):
                 parts = ", ".join(each.__name__ for each in _records(inner))
                 yield f"json {record.__name__}.{name}" + (f": {parts}" if parts else "")
                 yield from _fields(inner, seen)
+        if hasattr(record, "succeeded"):
+            yield f"property {record.__name__}.succeeded"
 
 
-def _routes():
-    routes = create_app(Store(Path("unused")), token=None)._app.routes
-    return [f"http {method} {route.path}" for route in routes for method in route.methods]
+def _http():
+    for route in create_app(Store(Path("unused")), token=None)._app.routes:
+        yield from (f"http {method} {route.path}" for method in route.methods - {"HEAD"})
+    figures = Figures(version="0", health="healthy", p50_ms=1, p95_ms=1, p99_ms=1)
+    metrics = render_metrics({"model": figures}, Sensors(1, True, 1), {200: 1})
+    yield from (f"metric {name}" for name in re.findall(r"^# TYPE (.+)", metrics, re.MULTILINE))
 
 
 def _variables():
