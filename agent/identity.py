@@ -63,7 +63,7 @@ class Identity(Struct, frozen=True, kw_only=True):
             device_key=self.secret,
             join_token=None,
             identity=SYSTEM_IDENTITY,
-            certificate=self.certificate,
+            device_certificate=self.certificate,
             broker=broker,
         )
 

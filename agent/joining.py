@@ -24,7 +24,7 @@ from sdk.hardware.board import read_board
 from sdk.protocol import wire
 from sdk.protocol.link import Connected, Disconnected, Link, Received
 from sdk.protocol.mailbox import Mailbox
-from sdk.protocol.records import Admission, Dossier, JoinRequest, RollCall
+from sdk.protocol.records import Admission, Application, Dossier, JoinRequest, RollCall
 from sdk.protocol.topics import Topics
 from sdk.protocol.trust import Trust
 from sdk.text import one_line
@@ -61,15 +61,13 @@ class Applicant:
         self.identity = identity
         self._path = Path(image.identity)
         self._token = SigningKey(image.join_token)
-        self._key = SigningKey(identity.secret).public
+        self._key = SigningKey(identity.secret)
         self._trust = Trust.pinned(image.fleet, image.root_key)
         self._refuse = journal.Refusals()
         self._calls: deque[str] = deque(maxlen=4)
         self._status = ""
-        self._topics, token = (
-            Topics(image.broker.prefix, image.fleet),
-            fingerprint(self._token.public),
-        )
+        self._topics = Topics(image.broker.prefix, image.fleet)
+        token = fingerprint(self._token.public)
         self._roll_call = self._topics.roll_call(token)
         self._requests = self._topics.join_requests(token)
         self._admission = self._topics.admission(token, identity.name)
@@ -79,7 +77,7 @@ class Applicant:
             f"{client_id(identity.applied_to(image))}-new",
             [self._topics.keys, self._roll_call, self._admission],
             self._mailbox,
-            trust_clock=False,
+            on_device=True,
         )
 
     def poll(self) -> bool:
@@ -115,23 +113,22 @@ class Applicant:
             *lists, signed = items
             trust = self._trust = self._trust.updated(lists, self._refuse)
             admission = wire.verify(signed, Admission, trust.roots, trust.fleet, self.identity.name)
-            if admission.key != self._key:
+            if admission.key != self._key.public:
                 raise TrustError("the admission is for another key")
             admitted = replace(self.identity, admitted=True, certificate=admission.certificate)
             self.identity = save(self._path, admitted)
             self._say("has joined the fleet")
 
     def _ask(self, call: str) -> None:
-        hardware = self.identity.hardware
-        request = JoinRequest(
+        hardware, fleet = self.identity.hardware, self._trust.fleet
+        application = Application(
             call,
-            self._key,
             hostname=socket.gethostname(),
             board=read_board().model or "",
             serial=hardware.serial or " ".join(hardware.addresses),
         )
-        signed = wire.sign(request, self._token, self._trust.fleet)
-        self._link.publish(self._requests, wire.encode(signed))
+        request = JoinRequest(wire.sign(application, self._key, fleet, self.identity.name))
+        self._link.publish(self._requests, wire.encode(wire.sign(request, self._token, fleet)))
 
     def _say(self, status: str) -> None:
         if status != self._status:

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
 import time
 
 
+@functools.lru_cache(maxsize=None)
+def _take_from_environment() -> tuple[str, int]:
+    """So that no child speaks for the service. Kept: an admitted clone starts a new supervisor."""
+    return os.environ.pop("NOTIFY_SOCKET", ""), int(os.environ.pop("WATCHDOG_USEC", "0"))
+
+
 class Notifier:
     def __init__(self) -> None:
-        # Taken out of the environment, so that no child speaks for the service.
-        address = os.environ.pop("NOTIFY_SOCKET", "")
+        address, watchdog_microseconds = _take_from_environment()
         self._address = "\0" + address[1:] if address.startswith("@") else address
-        self._interval = int(os.environ.pop("WATCHDOG_USEC", "0")) / 4e6
+        self._interval = watchdog_microseconds / 4e6
         self._last_sign_of_life = 0.0
         self._status = ""
 

@@ -238,6 +238,7 @@ def _is_repeat(old: Assignment, new: Assignment) -> bool:
         catalog=was.catalog,
         source=was.source,
         wave=was.wave,
+        undoes=was.undoes,
         epoch=was.epoch,
     )
     return now == was and new.state == "pending"

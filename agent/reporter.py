@@ -28,9 +28,11 @@ class Reporter:
         self._uplink = uplink
         self._report = Report((starts, 0), VERSION, read_board())
         self._published = False
+        self._report_due = 0.0
         self.activity: Activity | None = None
         self._activity_sent: Activity | None = None
         self._activity_due = 0.0
+        self._ended: Activity | None = None
 
     @property
     def counter(self) -> tuple[int, int]:
@@ -40,11 +42,14 @@ class Reporter:
         self,
         capabilities: tuple[Capability, ...],
         models: dict[str, ModelReport],
-        twin: bool = False,
+        twin: bool,
+        too_new: str | None,
     ) -> None:
         # Why the others do not work is `doctor`'s to say; reports cross the link often.
         working = tuple(each for each in capabilities if each.available or each.busy)
-        report = replace(self._report, capabilities=working, models=models, twin=twin)
+        report = replace(
+            self._report, capabilities=working, models=models, twin=twin, too_new=too_new
+        )
         if report != self._report:
             self._report = replace(report, counter=(self.counter[0], self.counter[1] + 1))
             self.say_again()
@@ -54,19 +59,23 @@ class Reporter:
         self._published, self._activity_sent = False, None
 
     def publish(self) -> None:
-        if self._published or not self._uplink.connected:
-            return
-        try:
-            self._published = self._uplink.send(Channel.REPORT, self._report)
-        except LinkError:
-            self._publish_abridged()
+        if not self._published and self._uplink.connected and time.monotonic() >= self._report_due:
+            self._report_due = time.monotonic() + self._uplink.report_gap
+            try:
+                self._published = self._uplink.send(Channel.REPORT, self._report)
+            except LinkError:
+                self._publish_abridged()
+        # After the report, or a host would take the outcome before for this work's.
+        if self._published and self._ended is not None:
+            self._uplink.send(Channel.PROGRESS, self._ended)
+            self._ended = None
 
     def show_work(self, assignment: Assignment, job: Job) -> None:
-        entry, received = assignment.entry, assignment.bytes_received + job.bytes_received
-        activity = Activity(entry.model, entry.sequence, one_line(job.activity), received)
         if not job.activity:
             return
-        self.activity = activity
+        entry, received = assignment.entry, assignment.bytes_received + job.bytes_received
+        activity = Activity(entry.model, entry.sequence, one_line(job.activity), received)
+        self.activity, self._ended = activity, None
         if activity != self._activity_sent and time.monotonic() >= self._activity_due:
             self._activity_sent, self._activity_due = activity, time.monotonic() + _ACTIVITY_SECONDS
             self._uplink.send(Channel.PROGRESS, activity)
@@ -74,8 +83,9 @@ class Reporter:
     def end_work(self) -> None:
         """An empty activity: a retry that ends as the last one did changes no report."""
         if self.activity is not None:
-            self._uplink.send(Channel.PROGRESS, replace(self.activity, text=""))
+            self._ended = replace(self.activity, text="")
             self.activity = self._activity_sent = None
+            self.publish()
 
     def _publish_abridged(self) -> None:
         try:

@@ -7,22 +7,25 @@ import os
 import secrets
 import time
 from pathlib import Path
+from typing import IO
 
 from msgspec.structs import replace
 
-from agent.handover import Handover, hand_over
+from agent.handover import Handover, hand_over, raise_if_refused
 from agent.ledger import Ledger
 from agent.ledger_file import read_ledger
 from agent.reports import model_reports
 from agent.store_writer import StoreWriter
+from agent.summaries import ModelSummary
 from agent.supervisor import Supervisor
 from sdk.bundle.archive import Bundle, open_bundle
 from sdk.device_config import DeviceConfig
-from sdk.errors import BundleError, BusyError, TrustError
+from sdk.errors import BundleError, BusyError, InputError, TrustError
 from sdk.formats import check_name
 from sdk.locks import locked
 from sdk.protocol.messages import Entry, ModelReport
 from sdk.protocol.trust import Trust
+from sdk.store import Store
 
 
 def load_bundle(
@@ -32,9 +35,14 @@ def load_bundle(
     name: str | None,
     require: str | None,
     allow_interface_change: bool,
+    max_threads: int | None,
     timeout: float,
-) -> tuple[str, ModelReport]:
-    """Install a bundle, through the running agent if there is one. Gives its name and outcome."""
+) -> ModelSummary:
+    """Install a bundle, through the running agent if there is one."""
+    if max_threads is not None and not 0 < max_threads < 2**16:
+        raise InputError(f"--max-threads is {max_threads}. Give a number of threads, 1 or more.")
+    if not 0 < timeout < float("inf"):
+        raise InputError(f"--timeout is {timeout:g}. Give seconds, above 0.")
     store = StoreWriter(Path(config.store))
     deadline = time.monotonic() + timeout
     with open_bundle(path) as bundle:
@@ -49,30 +57,40 @@ def load_bundle(
             for blob in lacking:
                 bundle.extract(blob, store.blobs)
             entry = Entry(model, 0, bundle.version, None, require, allow_interface_change)
-            ticket = secrets.token_hex(8)
-            hand_over(store, Handover(ticket, entry, bundle.seal.keys))
+            entry = replace(entry, max_threads=max_threads)
+            handover = Handover(ticket=secrets.token_hex(8), entry=entry, keys=bundle.seal.keys)
+            hand_over(store, handover)
+            return ModelSummary.of(model, _see_through(handover, store, config, hold, deadline))
 
-            def is_over(ledger: Ledger) -> bool:
-                held = ledger.assignments.get(model)
-                if held is not None and held.ticket == ticket:
-                    hold.close()  # From here on, the ledger keeps the files from clean-up.
-                    if held.state != "pending":
-                        return True
-                elif hold.closed:  # Something newer has replaced it.
-                    return True
-                return time.monotonic() > deadline
 
-            while not is_over(read_ledger(store)):
-                with contextlib.suppress(BusyError), locked(store.lock, timeout=0.2):
-                    supervisor = Supervisor(replace(config, broker=None))
-                    supervisor.run(lambda: is_over(supervisor.ledger))  # noqa: B023
-            taken_up = hold.closed
-    ledger = read_ledger(store)
-    if model in ledger.assignments and ledger.assignments[model].ticket == ticket:
-        return model, model_reports(store, ledger, {})[model]
-    if taken_up:
-        return model, ModelReport(state="superseded", reason="A newer deployment came first.")
-    return model, ModelReport(state="pending", reason="The agent has not taken it up.")
+def _see_through(
+    handover: Handover, store: Store, config: DeviceConfig, hold: IO[bytes], deadline: float
+) -> ModelReport:
+    """Wait for the agent, or be the agent while none runs. `hold` is closed once it has begun."""
+    model = handover.entry.model
+
+    def is_taken_up(ledger: Ledger) -> bool:
+        return model in ledger.assignments and ledger.assignments[model].ticket == handover.ticket
+
+    def is_over(ledger: Ledger) -> bool:
+        if is_taken_up(ledger):
+            hold.close()  # From here on, the ledger keeps the files from clean-up.
+            if ledger.assignments[model].state != "pending":
+                return True
+        elif hold.closed:  # Something newer has replaced it.
+            return True
+        return time.monotonic() > deadline
+
+    while not is_over(ledger := read_ledger(store)):
+        raise_if_refused(store, handover)
+        with contextlib.suppress(BusyError), locked(store.lock, timeout=0.2):
+            supervisor = Supervisor(replace(config, broker=None))
+            supervisor.run(lambda: is_over(supervisor.ledger))  # noqa: B023
+    if is_taken_up(ledger):
+        return model_reports(store, ledger, {})[model]
+    if hold.closed:
+        return ModelReport(state="superseded", reason="A newer deployment came first.")
+    return ModelReport(state="pending", reason="The agent has not taken it up.")
 
 
 def _check_signer(bundle: Bundle, config: DeviceConfig, ledger: Ledger) -> None:
@@ -93,9 +111,13 @@ def _become_owner_of(folder: Path) -> None:
         return
     import pwd
 
-    if uid := folder.stat().st_uid:
-        owner = pwd.getpwuid(uid)
-        os.initgroups(owner.pw_name, owner.pw_gid)
-        os.setgid(owner.pw_gid)
-        os.setuid(uid)
+    if (stat := folder.stat()).st_uid:
+        try:
+            owner = pwd.getpwuid(stat.st_uid)
+            os.initgroups(owner.pw_name, owner.pw_gid)
+            os.setgid(owner.pw_gid)
+        except KeyError:  # A container's user may have no name here.
+            os.setgroups([])
+            os.setgid(stat.st_gid)
+        os.setuid(stat.st_uid)
         os.umask(0o022)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import time
-from functools import partial
 from pathlib import Path
 from typing import Callable, Sequence
 
@@ -32,15 +31,16 @@ from agent.uplink import Uplink
 from sdk.bundle.signing import Signed
 from sdk.device_config import DeviceConfig
 from sdk.errors import TrustError
+from sdk.formats import is_too_new
 from sdk.hardware.sensors import read_sensors
 from sdk.protocol import wire
 from sdk.protocol.entries import verified_entries
-from sdk.protocol.link import Connected, Disconnected, Oversized, Received
+from sdk.protocol.link import Connected, Disconnected, Oversized, Received, Resumed
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.messages import Desired, Hello, Request
 from sdk.protocol.records import Dossier, Trace
 from sdk.protocol.topics import Channel
-from sdk.protocol.trust import Trust
+from sdk.protocol.trust import Refuse, Trust
 from sdk.sharing.messages import Fault, Tally
 from sdk.text import one_line
 from sdk.version import VERSION
@@ -59,11 +59,13 @@ class Supervisor:
         self._store.create()
         self._store.refuse_if_newer()
         self._store.clear_temporary_files()
-        self._refuse = journal.Refusals()
+        self._log_refusal = journal.Refusals()
+        # By topic: why its last message cannot be read without an upgrade.
+        self._too_new: dict[str, str] = {}
         self.ledger = read_ledger(self._store)
         self.ledger.starts += 1
         pinned = Trust.pinned(config.fleet, config.root_key)
-        self._trust = pinned.updated(self.ledger.keys, self._refuse)
+        self._trust = pinned.updated(self.ledger.keys, self._log_refusal)
         self._saved = b""
         self._save_due: float | None = 0.0
         self._link_status = "not connected"
@@ -75,7 +77,7 @@ class Supervisor:
         self._puller = self._new_puller()
         self._health = HealthWatch(self._store, self.ledger, self._save)
         self._desk = Desk(
-            self._store, self._mailbox, lambda: self._health.figures, config.call_limit
+            self._store, self._mailbox, lambda: self._health.figures, config.call_timeout
         )
         self._companions = [Companion(command, self._store) for command in companions]
         self.reconciler = Reconciler(
@@ -84,7 +86,7 @@ class Supervisor:
             lambda: self._trust,
             self._puller,
             self._mailbox,
-            config.call_limit,
+            config.call_timeout,
             self._desk.accelerator_lent,
         )
         self._bench = BenchDesk(
@@ -92,7 +94,7 @@ class Supervisor:
             self.reconciler,
             self._new_puller(),
             lambda: self._trust,
-            config.call_limit,
+            config.call_timeout,
             self._desk.accelerator_lent,
         )
         self._requests = Requests(
@@ -152,7 +154,7 @@ class Supervisor:
         if self._health.is_due() or self._twin.has_left(time.monotonic()):
             self._changed()
         for handover in take_handovers(self._store):
-            self._learn_keys(handover.keys)
+            self._learn_keys(handover.keys, self._log_refusal)
             self.ledger.load_by_hand(handover.entry, handover.ticket)
             self.reconciler.assigned(handover.entry.model)
             self._changed()
@@ -163,12 +165,12 @@ class Supervisor:
 
     def _handle(self, event: object) -> None:
         if isinstance(event, Received):
-            try:
-                self._receive(event)
-            except TrustError as error:
-                self._refuse(error)
+            self._receive(event)
         elif isinstance(event, Oversized):
-            self._refuse(TrustError(f"{event.size} bytes on {event.topic} is over the limit"))
+            self._log_refusal(TrustError(f"{event.size} bytes on {event.topic} is over the limit"))
+        elif isinstance(event, Resumed):
+            self._puller.nudge()
+            self._bench.puller.nudge()
         elif isinstance(event, Finished):
             self.reconciler.finish(event)
             self._changed()
@@ -184,44 +186,60 @@ class Supervisor:
             self._reporter.publish()
             self._retry_transfers()
         elif isinstance(event, Disconnected):
-            self._set_link_status(f"not connected to {event.link.broker.url}: {event.reason}")
+            self._set_link_status(self._uplink.absence(event))
 
     def _receive(self, message: Received) -> None:
+        """Only the log tells of a bad message. One that is too new goes into the report too."""
+        refusals: list[TrustError] = []
+        try:
+            self._take(message, refusals.append)
+        except TrustError as error:
+            refusals.append(error)
+        was = self._too_new.pop(message.topic, None)
+        for error in refusals:
+            self._log_refusal(error)
+            if is_too_new(error):
+                self._too_new[message.topic] = one_line(error)
+        if self._too_new.get(message.topic) != was:
+            self._changed()
+
+    def _take(self, message: Received, refuse: Refuse) -> None:
         channel = self._uplink.channel_of(message.topic)
         if channel is Channel.PIECE:
             piece = wire.Piece.decode(message.payload)
             self._puller.deliver(piece)
             self._bench.puller.deliver(piece)
         elif channel is Channel.DESIRED and message.payload:
-            self._take_desired(wire.decode(message.payload, Desired), len(message.payload))
+            self._take_desired(message.payload, refuse)
         elif channel is Channel.TRACE and message.payload:
             if self._twin.reveals(self._uplink.own(message.payload, Trace), time.monotonic()):
                 log.error("Another device uses this one's key. Enrol one of the two afresh.")
                 self._changed()
         elif message.topic == self._uplink.topics.keys and message.payload:
-            self._learn_keys(wire.decode(message.payload, Dossier).items)
+            self._learn_keys(wire.decode(message.payload, Dossier).items, refuse)
             self._changed()
         elif channel is Channel.REQUEST:
             keys, fleet = self._trust.deploy_keys, self._trust.fleet
             request = wire.verify(message.payload, Request, keys, fleet, self._config.name)
             self._uplink.send(Channel.REPLY, self._requests.answer(request))
 
-    def _take_desired(self, desired: Desired, size: int) -> None:
-        self._learn_keys(desired.keys)
+    def _take_desired(self, payload: bytes, refuse: Refuse) -> None:
+        desired = wire.decode(payload, Desired)
+        self._learn_keys(desired.keys, refuse)
         held = {assignment.signed for assignment in self.ledger.assignments.values()}
         new = [signed for signed in desired.entries if signed not in held]
         if any(self._trust.has_revoked(signed.key) for signed in new):
-            self._refuse(TrustError("an entry is signed by a revoked key"))
-        for offered in verified_entries(new, self._trust, self._config.name, self._refuse):
+            refuse(TrustError("an entry is signed by a revoked key"))
+        for offered in verified_entries(new, self._trust, self._config.name, refuse):
             try:
-                if self.ledger.accept(offered, size):
+                if self.ledger.accept(offered, len(payload)):
                     self.reconciler.assigned(offered.entry.model)
             except TrustError as error:
-                self._refuse(error)
+                refuse(error)
         self._changed()
 
-    def _learn_keys(self, lists: tuple[Signed, ...]) -> None:
-        self._trust = self._trust.updated(lists, self._refuse)
+    def _learn_keys(self, lists: tuple[Signed, ...], refuse: Refuse) -> None:
+        self._trust = self._trust.updated(lists, refuse)
         self.ledger.keys = self._trust.chain
         for model in self.ledger.drop_revoked(self._trust):
             log.warning("'%s' is rejected: the key that signed it is revoked.", model)
@@ -236,8 +254,7 @@ class Supervisor:
         )
 
     def _new_puller(self) -> Puller:
-        send = partial(self._uplink.send, Channel.WANT)
-        return Puller(send, self._refuse, self._config.device_key)
+        return Puller(self._uplink.ask_for, self._log_refusal, self._config.device_key)
 
     def _logs(self, request: Request) -> list[str]:
         return journal.last_lines(self._store.agent, int(request.arguments.get("lines", 100)))
@@ -260,7 +277,9 @@ class Supervisor:
             self.reconciler.rolled_back(model)
         self._save()
         models = model_reports(self._store, self.ledger, self.reconciler.problems)
-        self._reporter.update(self.reconciler.probe.capabilities, models, self._twin.present)
+        too_new = min(self._too_new.values(), default=None)
+        capabilities = self.reconciler.probe.capabilities
+        self._reporter.update(capabilities, models, self._twin.present, too_new)
         self._reporter.publish()
 
     def _save(self) -> None:

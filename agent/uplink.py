@@ -7,14 +7,18 @@ from typing import TypeVar
 
 from sdk.bundle.signing import SigningKey
 from sdk.device_config import DeviceConfig
+from sdk.places import LOCAL_DEVICE
 from sdk.protocol import wire
-from sdk.protocol.link import Link
+from sdk.protocol.broker import TUNNEL_PORT
+from sdk.protocol.link import Disconnected, Link
 from sdk.protocol.mailbox import Mailbox
-from sdk.protocol.messages import Message
+from sdk.protocol.messages import Message, Want
 from sdk.protocol.presence import beacon_of
 from sdk.protocol.topics import TO_DEVICE, Channel, Topics
 
 M = TypeVar("M", bound=Message)
+# A hub and several commands may each answer the same want.
+_SENDERS = 4
 
 
 def client_id(config: DeviceConfig) -> str:
@@ -32,21 +36,35 @@ class Uplink:
         self.topics = Topics(config.broker.prefix if config.broker else "", config.fleet)
         self._link: Link | None = None
         if (broker := config.broker) is not None:
-            if config.certificate and broker.server_name and not broker.certificate:
-                broker = broker.with_login(config.certificate, self._key)
+            if config.device_certificate and broker.server_name and not broker.certificate:
+                broker = broker.with_login(config.device_certificate, self._key)
             own = [self.topics.of(config.name, each) for each in (*TO_DEVICE, Channel.TRACE)]
             self._link = Link(
                 broker,
                 client_id(config),
                 [self.topics.keys, *own],  # A revocation comes before the entries that it voids.
                 mailbox,
-                trust_clock=False,
+                on_device=True,
                 beacon=beacon_of(config.name, self._key, self.topics),
             )
 
     @property
     def connected(self) -> bool:
         return self._link is not None and self._link.connected
+
+    @property
+    def report_gap(self) -> float:
+        """Seconds. AWS IoT takes one retained message a second on a topic, and drops the rest."""
+        broker = self._config.broker
+        return 0.0 if broker is None or broker.is_loopback else 1.25
+
+    def absence(self, event: Disconnected) -> str:
+        """The local device's broker, and a tunnel, are there only while a command runs."""
+        broker = event.link.broker
+        at_desk = self._config.name == LOCAL_DEVICE or broker.port == TUNNEL_PORT
+        if at_desk and broker.is_loopback and not event.lasting:
+            return "waiting for an `edge` command"
+        return f"not connected to {broker.url}: {event.reason}"
 
     def channel_of(self, topic: str) -> Channel | None:
         device, channel = self.topics.parse(topic) or (None, None)
@@ -59,6 +77,12 @@ class Uplink:
         payload = wire.encode(wire.sign(message, self._key, self._config.fleet, name))
         retain = channel in (Channel.REPORT, Channel.TRACE)
         return self._link.publish(self.topics.of(name, channel), payload, retain=retain)
+
+    def ask_for(self, want: Want) -> None:
+        if self._link is not None:
+            pieces = self.topics.of(self._config.name, Channel.PIECE)
+            self._link.expect(pieces, _SENDERS * want.count)
+            self.send(Channel.WANT, want)
 
     def own(self, payload: bytes, kind: type[M]) -> M:
         """A message that this device's key has signed."""

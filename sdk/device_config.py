@@ -30,9 +30,9 @@ class DeviceConfig(Struct, frozen=True, kw_only=True):
     # In an image, in the place of `device_key`. Each clone then keeps its own in `identity`.
     join_token: Optional[str] = None
     identity: str = SYSTEM_IDENTITY
-    certificate: Optional[str] = None
+    device_certificate: Optional[str] = None
     store: str = SYSTEM_STORE.as_posix()
-    call_limit: int = 120
+    call_timeout: int = 120
     http: Optional[str] = None
     http_token: Optional[str] = None
     # When the host last chose `broker`. Enrolling again replaces it only by a later choice.
@@ -50,10 +50,10 @@ _COMMENTS = {
     "device_key": "Secret: signs this device's reports.",
     "join_token": "Secret: lets each clone of this image ask to join, under a name of its own.",
     "identity": "Where a clone keeps the key that it makes at its first boot.",
-    "certificate": "For device_key. It logs in at the broker that the fleet's hub runs.",
+    "device_certificate": "Logs device_key in at the broker that the fleet's hub runs.",
     "broker_revision": "Enrolling again replaces [broker] only if the host's is newer than this.",
     "store": "Where models are kept. Apps read it.",
-    "call_limit": "Seconds after which a model that has not answered counts as hung.",
+    "call_timeout": "Seconds after which a model that has not answered counts as hung.",
     "http": 'To serve HTTP, set an address, as in: http = "127.0.0.1:8000"',
     "http_token": "Secret: beyond loopback, HTTP also needs an http_token, which clients send.",
 }
@@ -81,7 +81,7 @@ def render_config(config: DeviceConfig) -> str:
 def read_config(path: Path) -> DeviceConfig:
     """Paths in the file count from its folder. One that names no store leaves it to EDGE_STORE."""
     named = os.environ.get("EDGE_STORE")
-    defaults = {"store": str(Path(named).expanduser().absolute())} if named else {}
+    defaults = {"store": _whole_path("EDGE_STORE", named, Path.cwd())} if named else {}
     return parse_config(read_text_file(path), str(path), path.absolute().parent, defaults)
 
 
@@ -99,17 +99,17 @@ def parse_config(
         refuse_unknown(settings, DeviceConfig, broker=Broker)
         config = msgspec.convert(settings, DeviceConfig)
         if folder is not None:
-            store = str(folder / os.path.expanduser(config.store))  # noqa: PTH111 - never raises
+            store = _whole_path("store", config.store, folder)
             config = replace(config, store=store, broker=config.broker and config.broker.at(folder))
             if config.join_token is not None:
-                config = replace(config, identity=str(folder / config.identity))
+                config = replace(config, identity=_whole_path("identity", config.identity, folder))
         check_name(config.name, "device")
         check_name(config.fleet, "fleet")
         for key in ("root_key", secret):
             if not is_digest(settings[key]):
                 raise InputError(f"`{key}` must be 64 hexadecimal digits. Enrol the device again.")
-        if config.call_limit < 1:
-            raise InputError("`call_limit` must be at least 1 second.")
+        if config.call_timeout < 1:
+            raise InputError("`call_timeout` must be at least 1 second.")
         if config.broker is not None:
             config.broker.check()
         elif config.join_token is not None:
@@ -119,3 +119,15 @@ def parse_config(
     except InputError as cause:
         raise InputError(f"{source}: {cause}") from cause
     return config
+
+
+def _whole_path(setting: str, path: str, folder: Path) -> str:
+    if not path.strip() or any(character < " " for character in path):
+        raise InputError(
+            f"`{setting}` is {path!r}, which is no path. In TOML, write a path with backslashes "
+            "between single quotes."
+        )
+    expanded = os.path.expanduser(path)  # noqa: PTH111 - never raises
+    if expanded.startswith("~"):
+        raise InputError(f"`{setting}` is {path!r}, and there is no such home. Give a whole path.")
+    return str(folder / expanded)

@@ -13,7 +13,7 @@ import zipfile
 from importlib import metadata
 from pathlib import Path
 
-from sdk.errors import EdgeError
+from sdk.errors import EdgeError, InputError
 from sdk.version import VERSION
 
 WHEEL_NAME = f"edgeship-{VERSION}-py3-none-any.whl"
@@ -37,6 +37,13 @@ def own_wheel() -> bytes:
             entry.create_system, entry.external_attr = 3, 0o100644 << 16
             wheel.writestr(entry, data, zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
+
+
+def check_package(path: Path) -> Path:
+    """A file that the installer is to install beside the wheel."""
+    if path.suffix not in (".whl", ".deb") or not path.is_file():
+        raise InputError(f"--package takes a .whl or .deb file, and {path} is not one.")
+    return path
 
 
 def _code() -> dict[str, bytes]:

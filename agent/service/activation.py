@@ -25,6 +25,7 @@ from agent.service.unit import render_unit, systemd_version
 from sdk.bundle.signing import SigningKey
 from sdk.diagnosis import Diagnosis, describe_board, format_findings
 from sdk.errors import EdgeError, InputError
+from sdk.hardware.accelerators import has_edge_tpu
 from sdk.hardware.board import Board, read_board
 from sdk.installation import Installation, app_advice
 from sdk.own_wheel import WHEEL_NAME
@@ -64,9 +65,10 @@ def activate(order: Order) -> Installation:
     config, text, notes = settle(order.config, order.source, held, order.keep_key)
     if config.http:
         checked_address(config.http, config.http_token)
-    target = order.target or runtimes.choose_target(board)
+    seen = runtimes.choose_target(board)
+    target = order.target or seen
     say(f"found {describe_board(board)}")
-    if (seen := runtimes.choose_target(board)) not in (target, "rpi"):
+    if seen not in (target, "rpi"):
         notes += (f"It looks like a {seen} device. To use its accelerator, add --target {seen}.",)
 
     before = _working_in(old.environment, config.store)
@@ -77,7 +79,7 @@ def activate(order: Order) -> Installation:
     if config.http:
         say("installing the HTTP server")
         pip_install(new, f"{new / WHEEL_NAME}[http]")
-    account.create(Path(config.store), edge_tpu=target == "coral" or runtimes.has_edge_tpu())
+    account.create(Path(config.store), edge_tpu=target == "coral" or has_edge_tpu())
     say("trying the runtimes")
     diagnosis = _check(new, before, config.store, notes)
     say("starting the service")
@@ -176,7 +178,7 @@ def _describe(result: Installation) -> list[str]:
         f"The agent of '{result.name}' is {done} and running, as a {result.target} device.",
         *(f"  {line}" for line in format_findings(result.doctor.findings)),
         *result.notes,
-        *[joining] * (not result.key),
+        *(() if result.key else (joining,)),
         *app_advice(result.app_command, result.target),
     ]
 

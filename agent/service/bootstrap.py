@@ -18,14 +18,13 @@ from agent.service import environment
 from agent.service.options import add_install_options
 from agent.service.system import administering, say
 from sdk.errors import EdgeError, InputError
-from sdk.own_wheel import own_wheel
+from sdk.own_wheel import check_package, own_wheel
 from sdk.text import printable, read_text_file
 
 
 def main(wheel: str) -> int:
     parser = argparse.ArgumentParser(description="Install or upgrade edgeship's systemd service.")
-    parser.add_argument("--config", type=Path, required=True, help="from `edge device add -o`")
-    parser.add_argument("--json", action="store_true", help="print one JSON document")
+    parser.add_argument("--json", action="store_true", help="Print one JSON document.")
     add_install_options(parser)
     arguments = parser.parse_args()
     try:
@@ -43,10 +42,7 @@ def main(wheel: str) -> int:
 
 def install_and_show(arguments: argparse.Namespace, wheel: bytes | None = None) -> int:
     """Exit status 0 once the service runs, whatever the doctor goes on to find."""
-    for package in arguments.package:
-        if package.suffix not in (".whl", ".deb") or not package.is_file():
-            raise InputError(f"--package takes a .whl or .deb file, and {package} is not one.")
-    packages = [str(path.absolute()) for path in arguments.package]
+    packages = [str(check_package(path).absolute()) for path in arguments.package]
     order = {
         "config": read_text_file(arguments.config),
         "source": str(arguments.config),

@@ -17,16 +17,16 @@ from sdk.errors import InputError
 from sdk.places import SERVICE, SERVICE_USER, SYSTEM_CONFIG
 
 
-class Removal(Struct, frozen=True):
+class Uninstallation(Struct, frozen=True):
     removed: Tuple[str, ...]
     kept: Tuple[str, ...]
 
     def lines(self) -> list[str]:
         lines = [f"Removed {', '.join(self.removed)}." if self.removed else "Nothing to remove."]
-        return lines + [f"Kept {', '.join(self.kept)}."] * bool(self.kept)
+        return [*lines, f"Kept {', '.join(self.kept)}."] if self.kept else lines
 
 
-def uninstall(*, purge: bool) -> Removal:
+def uninstall(*, purge: bool) -> Uninstallation:
     """Without `purge`, the key and the models stay, and apps go on using them."""
     with administering():
         data = [SYSTEM_CONFIG.parent, STATE]
@@ -48,7 +48,7 @@ def uninstall(*, purge: bool) -> Removal:
             succeeds("groupdel", SERVICE_USER)
             removed.append(f"the user {SERVICE_USER}")
         kept = [str(path) for path in (*data, *elsewhere) if path.exists()]
-    return Removal(tuple(removed), tuple(kept))
+    return Uninstallation(tuple(removed), tuple(kept))
 
 
 def _remove(path: Path) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import re
-import shlex
 import sys
 from importlib import metadata
 from pathlib import Path
@@ -12,13 +11,11 @@ from typing import NamedTuple, Sequence
 
 from agent.service.system import run
 from sdk.errors import EdgeError
+from sdk.hardware.accelerators import has_edge_tpu
 from sdk.hardware.board import Board
-from sdk.hardware.fixes import install_cuda_python
-from sdk.hardware.sysfs import find, read_text
+from sdk.hardware.fixes import cuda_python_requirement
 
 _ONNXRUNTIME = "onnxruntime>=1.16,!=1.21.0"
-# USB, before and after its firmware is loaded; then PCIe.
-_EDGE_TPUS = {("1a6e", "089a"), ("18d1", "9302"), ("0x1ac1", "0x089a")}
 # By the TensorFlow version that a libedgetpu was built for.
 _LITERT_FOR = {(2, 19): "ai-edge-litert==2.0.2"}
 
@@ -51,15 +48,6 @@ def choose_target(board: Board, root: Path = Path("/")) -> str:
     return "coral" if board.kind == "coral" or has_edge_tpu(root) else "rpi"
 
 
-def has_edge_tpu(root: Path = Path("/")) -> bool:
-    buses = (("usb", "idVendor", "idProduct"), ("pci", "vendor", "device"))
-    return any(
-        (read_text(device / vendor), read_text(device / product)) in _EDGE_TPUS
-        for bus, vendor, product in buses
-        for device in find(root / "sys/bus" / bus / "devices", "*")
-    )
-
-
 def look_around() -> Present:
     names = ("onnxruntime", "tflite_runtime", "ai_edge_litert")
     importlib.invalidate_caches()
@@ -76,7 +64,7 @@ def needs(target: str, board: Board, present: Present) -> list[Need]:
     if "onnxruntime" not in present.modules:
         found.append(Need("ONNX Runtime", (_ONNXRUNTIME,)))
     if target == "jetson" and "cuda" not in present.modules:
-        found.append(Need("CUDA bindings", (_cuda_python(board),)))
+        found.append(Need("CUDA bindings", (cuda_python_requirement(board),)))
     if target != "jetson" and not present.modules & {"tflite_runtime", "ai_edge_litert"}:
         found.append(Need("LiteRT", _litert(target, present)))
     return [Need(each.purpose, (*each.requirements, *numpy_limit(present))) for each in found]
@@ -95,7 +83,7 @@ def displaced_by(packages: Sequence[str]) -> list[str]:
 
 def app_requirements(target: str, board: Board, present: Present) -> tuple[str, ...]:
     if target == "jetson":  # No onnxruntime: the CPU one would overwrite the app's GPU one.
-        return (_cuda_python(board), *numpy_limit(present))
+        return (cuda_python_requirement(board), *numpy_limit(present))
     if target == "coral" and "tflite_runtime" in present.modules and _built_for(present) is None:
         return (_ONNXRUNTIME, *numpy_limit(present))  # Coral's own comes from the system.
     return (_ONNXRUNTIME, *_litert(target, present))
@@ -104,11 +92,6 @@ def app_requirements(target: str, board: Board, present: Present) -> tuple[str, 
 def numpy_limit(present: Present) -> tuple[str, ...]:
     """The system's runtimes were built for its numpy, and crash with the next major version."""
     return ("numpy<2",) if present.numpy_major < 2 else ()
-
-
-def _cuda_python(board: Board) -> str:
-    """What the doctor would tell a person to install."""
-    return shlex.split(install_cuda_python(board))[-1]
 
 
 def _litert(target: str, present: Present) -> tuple[str, ...]:

@@ -15,11 +15,11 @@ from sdk.bundle.manifest import Blob, Manifest, decode_manifest, short
 from sdk.children import Child
 from sdk.errors import BundleError, ChildError, TrustError
 from sdk.files import move_durably
-from sdk.limits import MAX_MANIFEST_BYTES, MIB
+from sdk.limits import MAX_CATALOG_BYTES, MAX_MANIFEST_BYTES, MIB
 from sdk.protocol import wire
 from sdk.protocol.messages import Catalog, Parcel, Source
 from sdk.protocol.trust import Trust
-from sdk.text import format_size
+from sdk.text import format_limit, format_size
 
 log = logging.getLogger("edgeship")
 
@@ -56,7 +56,7 @@ class Fetcher:
             catalog.seal.verify(self._version, self._trust.fleet, self._trust.sealing_keys)
             parcel = self._parcels(self._version)[0]
             if parcel.file.size > MAX_MANIFEST_BYTES:
-                raise BundleError(f"its manifest is over {format_size(MAX_MANIFEST_BYTES)}")
+                raise BundleError(f"its manifest is over {format_limit(MAX_MANIFEST_BYTES)}")
             data = self._unpack(parcel, "the manifest").read_bytes()
             manifest = decode_manifest(data)
         except (TrustError, BundleError) as cause:
@@ -127,8 +127,8 @@ class Fetcher:
         return self._child
 
     def _pull_small(self, blob: Blob) -> bytes:
-        if blob.size > 2 * MAX_MANIFEST_BYTES:
-            raise BundleError(f"a catalog or index of {format_size(blob.size)} is too large")
+        if blob.size > MAX_CATALOG_BYTES:
+            raise BundleError(f"a catalog or index is over {format_limit(MAX_CATALOG_BYTES)}")
         path = self._folder / blob.sha256
         self._puller.pull(self._job, self._version, blob, None, path, store=self._blobs)
         return path.read_bytes()

@@ -25,7 +25,6 @@ from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.connection.session import Session
 from host_tools.fleet.connection.ssh import Ssh, check_destination
-from host_tools.fleet.connection.tunnel import DEVICE_PORT
 from host_tools.fleet.devices import Device, SshAccess, all_devices, read_device, register
 from host_tools.fleet.home import PRIVATE, Fleet
 from host_tools.hub.authority import revoke_certificate
@@ -37,9 +36,9 @@ from sdk.errors import InputError, LinkError
 from sdk.files import write_atomically
 from sdk.formats import check_name
 from sdk.installation import Installation
-from sdk.own_wheel import WHEEL_INSTALLER, WHEEL_NAME, own_wheel
+from sdk.own_wheel import WHEEL_INSTALLER, WHEEL_NAME, check_package, own_wheel
 from sdk.places import LOCAL_DEVICE, SERVICE
-from sdk.protocol.broker import Broker
+from sdk.protocol.broker import TUNNEL_PORT, Broker
 from sdk.text import read_text_file
 
 # Any board whose models run on its processor.
@@ -118,7 +117,7 @@ def add_device(
         target=target or (known.target if known else None),
         tags={key: value for key, value in merged.items() if value},
         python=python,
-        packages=tuple(map(_check_package, packages)),
+        packages=tuple(check_package(Path(each)) for each in packages),
     )
     if output is not None:
         return _by_file(request, Path(output), credentials, progress)
@@ -146,13 +145,13 @@ def _over_ssh(
     expected = request.known.key if request.known else SigningKey(offer.device_key).public
     offer = certified(request.fleet, offer, expected)
     done = install(offer)
-    if offer.certificate is not None and done.key != expected:  # Only now is its key known.
+    if offer.device_certificate and done.key != expected:  # Only now is its key known.
         install(certified(request.fleet, offer, done.key))
 
     # The device's own config has the last word on where its agent listens.
     link, stock = Broker(done.broker) if done.broker else None, request.fleet.settings.broker
     port = None
-    if link and link.is_loopback and (link.port == DEVICE_PORT or not stock or stock.is_loopback):
+    if link and link.is_loopback and (link.port == TUNNEL_PORT or not stock or stock.is_loopback):
         port = link.port
     access = SshAccess(ssh.destination, port)
     device = Device(request.name, done.key, done.target, request.tags, access)
@@ -272,10 +271,3 @@ def _check_name(fleet: Fleet, name: str) -> Device | None:
         if other.name != name and other.name.lower() == name.lower():
             raise InputError(f"'{other.name}' is enrolled already. Use that name, or another.")
     return read_device(fleet, name)
-
-
-def _check_package(given: str | os.PathLike[str]) -> Path:
-    path = Path(given)
-    if path.suffix not in (".whl", ".deb") or not path.is_file():
-        raise InputError(f"--package takes a .whl or .deb file, and {path} is not one.")
-    return path

@@ -8,13 +8,11 @@ from host_tools.fleet.home import OWNER, Fleet, log
 from host_tools.hub.authority import publish_revocations
 from sdk.errors import InputError, LinkError
 from sdk.formats import check_name
+from sdk.limits import MAX_LIVE_KEYS, MAX_REVOKED_KEYS
 from sdk.locks import locked
 from sdk.protocol import wire
 from sdk.protocol.records import Grant, KeyList
 from sdk.text import suggest
-
-# The list travels in every device's desired state.
-_MOST_GRANTS, _MOST_REVOKED = 64, 32
 
 
 @contextmanager
@@ -31,7 +29,7 @@ def editing_keys(action: str) -> Iterator[Fleet]:
 def sign_list(fleet: Fleet, grants: Iterable[Grant], roots: tuple[str, ...] | None = None) -> None:
     """A key that drops off the list is refused like any stranger's."""
     listed = list(grants)
-    forgotten = [each for each in listed if each.revoked][:-_MOST_REVOKED]
+    forgotten = [each for each in listed if each.revoked][:-MAX_REVOKED_KEYS]
     kept = tuple(each for each in listed if each not in forgotten)
     keys = KeyList(fleet.trust.number + 1, kept, roots or fleet.trust.roots)
     fleet.learn_keys([wire.sign(keys, fleet.root_key(), fleet.id)])
@@ -41,8 +39,8 @@ def check_new_name(fleet: Fleet, name: str) -> None:
     names = [each.name for each in live_grants(fleet)]
     if check_name(name, "key") in (OWNER, *names):
         raise InputError(f"There is a key or join token '{name}' already. Choose another name.")
-    if len(names) >= _MOST_GRANTS:
-        raise InputError(f"A fleet has up to {_MOST_GRANTS} keys and join tokens. Revoke one.")
+    if len(names) >= MAX_LIVE_KEYS:
+        raise InputError(f"A fleet has up to {MAX_LIVE_KEYS} keys and join tokens. Revoke one.")
 
 
 def live_grants(fleet: Fleet) -> list[Grant]:

@@ -15,8 +15,8 @@ from host_tools.enrolment.grants import (
     share_revocation,
     sign_list,
 )
-from host_tools.enrolment.legacy import Legacy, settle_legacy
 from host_tools.enrolment.offers import Credentials, check_new_file, shared_broker
+from host_tools.enrolment.succession import KeyDeployments, settle_deployments
 from host_tools.fleet.devices import sign_roster_again
 from host_tools.fleet.directory import refresh, share, sync
 from host_tools.fleet.home import OWNER, PRIVATE, Fleet, key_at
@@ -58,7 +58,7 @@ class AddedKey:
 class Revocation:
     key: KeySummary
     # None for a key that signs no deployments, or when the broker could not be read.
-    legacy: Legacy | None
+    deployments: KeyDeployments | None
     # Why the broker has not been told yet.
     unpublished: str | None
     notes: tuple[str, ...]
@@ -111,12 +111,12 @@ def revoke_key(name: str, *, adopt: bool = False) -> Revocation:
     if name == OWNER:
         raise InputError(f"'{OWNER}' is the fleet's own key. Run `edge key replace` instead.")
     with editing_keys("Revoking a key") as fleet:
-        grant, legacy, notes = find_grant(fleet, name), None, []
+        grant, deployments, notes = find_grant(fleet, name), None, []
         if adopt and (grant.role != DEPLOY or grant.revoked):
             raise InputError(f"'{name}' has no deployments that count. Leave --adopt out.")
         if grant.role == DEPLOY and not grant.revoked:
             try:
-                legacy = settle_legacy(fleet, [grant.key], adopt=adopt)
+                deployments = settle_deployments(fleet, [grant.key], adopt=adopt)
             except LinkError as error:
                 if adopt:
                     raise
@@ -130,7 +130,7 @@ def revoke_key(name: str, *, adopt: bool = False) -> Revocation:
         notes.append("Its holder still knows a login of the broker. Change that at the broker.")
     if fleet.settings.blobs is not None and grant.role != JOIN:
         notes.append("Its holder still knows the blob store's keys. Change them at the store.")
-    return Revocation(summarise_key(revoked), legacy, unpublished, tuple(notes))
+    return Revocation(summarise_key(revoked), deployments, unpublished, tuple(notes))
 
 
 def replace_keys(*, adopt: bool = False) -> Revocation:
@@ -150,7 +150,7 @@ def replace_keys(*, adopt: bool = False) -> Revocation:
         sign_roster_again(fleet)
         sync(fleet)
         old = [each for each in live_grants(fleet) if each.name == OWNER and each != heir]
-        legacy = settle_legacy(fleet, [each.key for each in old], adopt=adopt)
+        deployments = settle_deployments(fleet, [each.key for each in old], adopt=adopt)
         kept = [each for each in fleet.trust.grants if each not in old]
         sign_list(fleet, [*kept, *(replace(each, revoked=True) for each in old)], (root.public,))
         for role in ("root", "deploy"):
@@ -159,7 +159,7 @@ def replace_keys(*, adopt: bool = False) -> Revocation:
     notes = [f"Back up {fleet.folder} again: an earlier backup can no longer sign."]
     if manages_broker(fleet):
         notes.append("The hub's certificate authority, and your login at its broker, are the same.")
-    return Revocation(summarise_key(heir), legacy, unpublished, tuple(notes))
+    return Revocation(summarise_key(heir), deployments, unpublished, tuple(notes))
 
 
 def summarise_key(grant: Grant) -> KeySummary:

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from host_tools.fleet.connection.tunnel import DEVICE_PORT
 from host_tools.fleet.devices import new_config
 from host_tools.fleet.home import Fleet
 from host_tools.hub.authority import issue_certificate, login_for, manages_broker
@@ -20,7 +19,7 @@ from sdk.errors import InputError
 from sdk.formats import check_name
 from sdk.own_wheel import WHEEL_NAME
 from sdk.places import LOCAL_DEVICE
-from sdk.protocol.broker import Broker
+from sdk.protocol.broker import TUNNEL_PORT, Broker
 
 _MAX_TAGS, _MAX_TAG_CHARACTERS = 32, 128
 
@@ -50,11 +49,10 @@ def offer_for(
             )
         broker = _with_credentials(fleet, broker, credentials)
         revision = max(revision, time.time_ns() // 1_000_000)
-    elif broker is not None and manages_broker(
-        fleet
-    ):  # That login is the owner's: see `certified`.
+    elif broker is not None and manages_broker(fleet):
+        # That login is the owner's. The device's own comes from `certified`.
         broker = replace(broker, certificate=None, private_key=None)
-    config = new_config(fleet, name, Broker.on_loopback(DEVICE_PORT) if tunnel else broker)
+    config = new_config(fleet, name, Broker.on_loopback(TUNNEL_PORT) if tunnel else broker)
     return replace(config, broker_revision=revision)
 
 
@@ -62,7 +60,7 @@ def certified(fleet: Fleet, offer: DeviceConfig, key: str) -> DeviceConfig:
     """With a certificate for the device's public `key`, if its broker is the hub's."""
     if not (offer.broker and offer.broker.server_name and manages_broker(fleet)):
         return offer
-    return replace(offer, certificate=issue_certificate(fleet, "device", key))
+    return replace(offer, device_certificate=issue_certificate(fleet, "device", key))
 
 
 def shared_broker(

@@ -93,7 +93,7 @@ def _become_root(ssh: Ssh, ask_password: AskPassword | None) -> tuple[str, bytes
     if ask_password is None:
         raise InputError(
             f"sudo on {ssh.destination} wants a password, and there is no terminal to ask on. "
-            "Give it with --sudo-password-stdin."
+            "Give it with --sudo-password-file FILE."
         )
     tried: list[bytes] = []
     for _ in range(3):

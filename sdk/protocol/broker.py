@@ -18,6 +18,8 @@ from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError
 from sdk.text import read_text_file
 
+# Where, on a device's loopback, a host's ssh tunnel ends.
+TUNNEL_PORT = 18830
 _PORTS = {"mqtt": 1883, "mqtts": 8883}
 # With fleet, device and channel after it, a topic stays within AWS IoT's seven slashes.
 _PREFIX = re.compile(r"[\w.-]{1,32}(/[\w.-]{1,32}){0,3}", re.ASCII)
@@ -88,9 +90,7 @@ class Broker(Struct, frozen=True, omit_defaults=True):
 
     def check(self) -> Broker:
         """Refuse settings that cannot work, or that would quietly be unsafe."""
-        if (
-            "@" in self.url or "?" in self.url
-        ):  # Not repeated in the message: it may hold a password.
+        if "@" in self.url or "?" in self.url:  # Never quoted: it may hold a password.
             raise InputError("The broker's URL may not hold a user or password. Give them apart.")
         try:
             valid = bool(urlsplit(self.url).scheme in _PORTS and self.host and self.port)

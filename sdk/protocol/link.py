@@ -16,7 +16,8 @@ from paho.mqtt.client import Client, MQTTMessage, MQTTMessageInfo
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 
 from sdk.errors import LinkError
-from sdk.limits import KIB, MAX_MESSAGE_BYTES, MAX_QUEUED_MESSAGES
+from sdk.limits import KIB, MAX_MESSAGE_BYTES, MAX_MESSAGES_PER_SECOND, MAX_QUEUED_MESSAGES
+from sdk.protocol.allowance import Allowance
 from sdk.protocol.broker import Broker
 from sdk.protocol.mailbox import Mailbox
 from sdk.text import format_size
@@ -57,6 +58,12 @@ class Oversized(NamedTuple):
     size: int
 
 
+class Resumed(NamedTuple):
+    """The link listens again to a topic that was flooded. What came meanwhile is lost."""
+
+    topic: str
+
+
 class Beacon(NamedTuple):
     """What the broker retains on `topic` while a link is up, and once it is down."""
 
@@ -69,7 +76,7 @@ class Link:
     """Stays connected until closed.
 
     Every connection starts clean: nothing is queued while it is down, and whoever gets `Connected`
-    says again what matters.
+    says again what matters. One that is `on_device` trusts no clock, and rests a flooded topic.
     """
 
     def __init__(
@@ -79,7 +86,7 @@ class Link:
         topics: Sequence[str],
         mailbox: Mailbox,
         *,
-        trust_clock: bool = True,
+        on_device: bool = False,
         beacon: Beacon | None = None,
     ) -> None:
         self.broker = broker
@@ -87,7 +94,7 @@ class Link:
         self.topics = topics
         self.mailbox = mailbox
         self.beacon = beacon
-        self._trust_clock = trust_clock
+        self.on_device = on_device
         self._connection: _Connection | None = None
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._stay_connected, name="link", daemon=True)
@@ -108,6 +115,11 @@ class Link:
         """Have the broker send what it retains on one of our topics again."""
         if (connection := self._connection) is not None:
             connection.resubscribe(topic)
+
+    def expect(self, topic: str, count: int) -> None:
+        """That many messages are about to be asked for, and are no flood."""
+        if (connection := self._connection) is not None:
+            connection.allowances[topic].expect(count)
 
     def publish(self, topic: str, payload: bytes, *, retain: bool = False) -> bool:
         """Send at QoS 1. False when the link is down or too far behind."""
@@ -134,7 +146,7 @@ class Link:
         while not self._closing.is_set():
             began = time.monotonic()
             connection = self._connection = _Connection(self)
-            connection.run(self._trust_clock, self._closing)
+            connection.run(self._closing)
             # A broker answers a message over its size limit by hanging up, and says no more.
             cut_short = cut_short + 1 if connection.refused_bytes() else 0
             if cut_short >= 3:
@@ -178,6 +190,8 @@ class _Connection:
         self.ended = threading.Event()
         self.reason = ""
         self.lasting = False
+        limited = link.topics if link.on_device else ()
+        self.allowances = {topic: Allowance(time.monotonic()) for topic in limited}
         self._link = link
         self._unconfirmed = 0
         self._unsubscribed = deque(link.topics)
@@ -186,12 +200,12 @@ class _Connection:
         self._sent_changed = threading.Condition()
         self._client: Client | None = None
 
-    def run(self, trust_clock: bool, closing: threading.Event) -> None:
+    def run(self, closing: threading.Event) -> None:
         try:
             try:
                 client = self._connect(check_dates=True)
             except ssl.SSLCertVerificationError as error:
-                if trust_clock or error.verify_code != _NOT_YET_VALID:
+                if not self._link.on_device or error.verify_code != _NOT_YET_VALID:
                     raise
                 log.warning("The clock is behind the broker's certificate; its dates are ignored.")
                 client = self._connect(check_dates=False)
@@ -203,7 +217,7 @@ class _Connection:
         if not closing.is_set() and not self.ended.wait(_HANDSHAKE_SECONDS) and not self.ready:
             self.end("it did not answer")
         if not closing.is_set():
-            self.ended.wait()
+            self._watch_acknowledgements()
         client.disconnect()
         with contextlib.suppress(AttributeError):  # paho's thread ended just before the join.
             client.loop_stop()
@@ -250,6 +264,16 @@ class _Connection:
             while self._sent and self._sent[0][0].is_published():
                 self._largest_taken = max(self._largest_taken, self._sent.popleft()[1])
             return len(self._sent)
+
+    def _watch_acknowledgements(self) -> None:
+        """Until the end. AWS IoT drops what is over a quota in silence, and paho never resends."""
+        overdue = None
+        while not self.ended.wait(2 * self._link.broker.keepalive):
+            with self._sent_changed:
+                oldest = self._sent[0] if self.backlog() else None
+            if oldest is not None and oldest is overdue:
+                self.end("it left a message unacknowledged")
+            overdue = oldest
 
     def _connect(self, check_dates: bool) -> Client:
         broker = self._link.broker
@@ -315,6 +339,8 @@ class _Connection:
             self._link.mailbox.put(Connected(self._link))
 
     def _on_message(self, client: Client, data: Any, message: MQTTMessage) -> None:
+        if not self._admit(client, message):
+            return
         event: object = Oversized(message.topic, len(message.payload))
         size = 0
         if len(message.payload) <= MAX_MESSAGE_BYTES:
@@ -323,6 +349,34 @@ class _Connection:
         if not self._link.mailbox.offer(event, size):
             # Connecting again brings back whatever retained message was dropped.
             self.end("more messages came than could be handled")
+
+    def _admit(self, client: Client, message: MQTTMessage) -> bool:
+        """Unsubscribing keeps a flood off the link too, and leaves the other topics working."""
+        topic, size, now = message.topic, len(message.payload), time.monotonic()
+        if (allowance := self.allowances.get(topic)) is None:
+            return True
+        if allowance.resting:
+            return False
+        # A rest would only fetch a retained message again, however large.
+        if allowance.spend(min(size, MAX_MESSAGE_BYTES) if message.retain else size, now):
+            return True
+        if allowance.is_calm(now):
+            log.warning(
+                "More is sent to %s than the limit of %d small messages a second. The topic is "
+                "ignored for some seconds at a time, until that ends. Stop its publisher.",
+                *(topic, MAX_MESSAGES_PER_SECOND),
+            )
+        timer = threading.Timer(allowance.rest(now), self._resume, (client, topic))
+        timer.daemon = True
+        client.unsubscribe(topic)
+        timer.start()
+        return False
+
+    def _resume(self, client: Client, topic: str) -> None:
+        if not self.ended.is_set():
+            self.allowances[topic].resting = False
+            client.subscribe(topic, 1)  # Which brings what the broker retains by now.
+            self._link.mailbox.put(Resumed(topic))
 
     def _on_publish(self, *_: Any) -> None:
         if self._sent_changed.acquire(blocking=False):

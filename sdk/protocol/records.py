@@ -82,20 +82,28 @@ class StandingOrder(Message, frozen=True):
 
 
 class JoinRequest(Message, frozen=True):
+    """Vouches that an `Application` comes from a clone of the token's image."""
+
     kind = "join request"
-    # Of the roll call that it answers, so that a recorded request is of no use later.
+    application: Signed
+
+    def __post_init__(self) -> None:
+        check_digest(self.application.key)
+
+
+# Signed by the device.
+
+
+class Application(Message, frozen=True):
+    """Its signature proves that a clone holds the key, and covers the name that it would get."""
+
+    kind = "application"
+    # Of the roll call that it answers, so that a recorded one is of no use later.
     call: str
-    key: str
     # For the person who approves it.
     hostname: str = ""
     board: str = ""
     serial: str = ""
-
-    def __post_init__(self) -> None:
-        check_digest(self.key)
-
-
-# Signed by the device.
 
 
 class Trace(Message, frozen=True):

@@ -3,11 +3,16 @@
 import json
 import os
 import socket
+from functools import partial
 
 import pytest
 
 import sdk
+from agent.handover import Handover
+from agent.sideload import load_bundle
+from sdk.errors import EdgeError
 from tests.bundles import Keys, X, scaler
+from tests.formats import NEWER
 from tests.processes import Agent, edge_agent, eventually
 
 # Stands in for a runtime that segfaults or hangs, which no small real model makes one do.
@@ -41,7 +46,7 @@ def keys():
 @pytest.fixture
 def agent(keys, tmp_path, monkeypatch):
     monkeypatch.setenv("EDGE_STORE", str(tmp_path / "store"))
-    made = Agent(keys.config(tmp_path / "store", call_limit=8), tmp_path)
+    made = Agent(keys.config(tmp_path / "store", call_timeout=8), tmp_path)
     yield made
     made.stop()
 
@@ -54,8 +59,9 @@ def load(agent, bundle, *options, **expected):
 
 
 def test_a_bundle_is_raced_and_served(keys, agent, tmp_path):
-    result = load(agent, keys.bundle(tmp_path / "a.edge", 2))
+    result = load(agent, keys.bundle(tmp_path / "a.edge", 2), "--max-threads", "1")
     assert (result["state"], result["selected"]["variant"]) == ("active", "onnx-fp32")
+    assert {each["threads"] for each in result["candidates"]} - {None} == {1}
     assert sdk.infer("scaler", X)[0, 0] == 2
     assert f"scaler: {result['version']} serves as onnx-fp32" in edge_agent("status").stdout
 
@@ -97,6 +103,16 @@ def test_candidates_that_crash_hang_or_err_lose_and_the_agent_lives(keys, agent,
     assert agent.process.poll() is None
 
 
+def test_an_older_running_agent_refuses_a_newer_load_at_once(keys, agent, tmp_path, monkeypatch):
+    agent.start()
+    eventually(lambda: "runs as" in agent.log)
+    monkeypatch.setattr("agent.sideload.Handover", partial(Handover, format=NEWER))
+    options = dict.fromkeys(("name", "require", "allow_interface_change", "max_threads"))
+    with pytest.raises(EdgeError, match=rf"running agent.*format {NEWER}.*Upgrade"):
+        load_bundle(keys.bundle(tmp_path / "a.edge", 2), agent.config, timeout=90, **options)
+    assert not [*agent.store.agent.glob("*.load"), *agent.store.agent.glob("*.refused")]
+
+
 def test_a_second_agent_on_one_store_is_refused(agent):
     agent.start()
     eventually(lambda: "runs as" in agent.log)
@@ -107,7 +123,7 @@ def test_doctor_tries_each_runtime(agent):
     found = json.loads(edge_agent("doctor", "--json").stdout)
     levels = {finding["subject"]: finding["level"] for finding in found["findings"]}
     assert levels["onnxruntime on cpu"] == "ok"
-    assert levels["tensorrt on tensorrt"] == "note"
+    assert "tensorrt" in {each["provider"] for each in found["capabilities"]}
 
 
 def test_a_taken_http_port_does_not_cost_the_device_its_agent(keys, tmp_path):

@@ -38,9 +38,13 @@ def test_the_store_is_the_files_or_else_the_environments(path, monkeypatch):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("call_limit =", "call_limt =", "Did you mean 'call_limit'"),
-        ("= 120", '= "soon"', "call_limit"),
+        ("call_timeout =", "call_timout =", "Did you mean 'call_timeout'"),
+        ("= 120", '= "soon"', "call_timeout"),
         ("format = 1", "format = 2", "Upgrade"),
+        ("format = 1", r'store = "a\u0000b"', "`store`.*no path"),
+        ("format = 1", r'store = "C:\new"', "single quotes"),
+        ("format = 1", 'store = ""', "`store`.*no path"),
+        ("format = 1", 'store = "~nobody-here/store"', "no such home"),
         pytest.param("= 120", "= " + "[" * 5000, "nested", id="nesting"),
         ('b"', '"', "64 hexadecimal"),
         ("mqtts", "mqtt", "allow_plaintext"),

@@ -31,7 +31,7 @@ def board(tmp_path):
 
 
 def add(board, *options, password=PASSWORD, status=0):
-    options = (*options, "--sudo-password-stdin", "--json")
+    options = (*options, "--sudo-password-file", "-", "--json")
     return json.loads(board.edge(*ADD, *options, input=f"{password}\n", status=status).stdout)
 
 
@@ -166,7 +166,7 @@ def test_by_file_on_a_system_without_venv(board, tmp_path):
 
 
 def test_refusals_change_nothing(board):
-    assert "--sudo-password-stdin" in board.edge(*ADD, status=2).stderr
+    assert "--sudo-password-file" in board.edge(*ADD, status=2).stderr
     assert "sudo on me@cam-1 refused" in add(board, password="wrong", status=2)["error"]
     odd = "/no such/$(touch /srv/ran)'python"
     assert f"has no {odd}" in add(board, "--python", odd, status=2)["error"]

@@ -136,7 +136,7 @@ def test_the_installer_takes_an_image_and_ssh_later_upgrades_its_clone(tmp_path)
         [clone] = eventually(lambda: run("device", "approve", "--all")["approved"])
         assert clone["hostname"] == "cam-1"
 
-        add = ("device", "add", clone["name"], "--ssh", "me@cam-1", "--sudo-password-stdin")
+        add = ("device", "add", clone["name"], "--ssh", "me@cam-1", "--sudo-password-file", "-")
         [joined] = run("device", "list")["devices"]
         assert run(*add, input=f"{PASSWORD}\n")["device"] == {**joined, "ssh": "me@cam-1"}
         # Forgotten, its key is known again only once the installer has run.

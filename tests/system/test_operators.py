@@ -92,7 +92,7 @@ def test_a_revoked_key_is_refused_and_what_it_installed_can_be_rolled_back_to(ri
     send(Entry("scaler", 2**63 - 1, "f" * 64, Blob("e" * 64, 100)))
     eventually(lambda: model_status().state == "pending")
     revocation = revoke_key("ci")
-    assert (revocation.legacy.pending, revocation.unpublished) == ({"scaler": ["cam-1"]}, None)
+    assert (revocation.deployments.pending, revocation.unpublished) == ({"scaler": ["cam-1"]}, None)
     eventually(lambda: "the key that signed it is revoked" in agent.log)
 
     send(Entry("scaler", 2**64, None))
@@ -110,11 +110,11 @@ def test_a_device_that_was_away_follows_new_keys_and_gets_what_was_adopted(rig, 
     away = rig.enrol(target="rpi")
     with operator("ci"):
         host_tools.deploy(rig.bundle(2), devices=["cam-1"], timeout=0.5)
-    assert revoke_key("ci", adopt=True).legacy.pending == {"scaler": ["cam-1"]}
+    assert revoke_key("ci", adopt=True).deployments.pending == {"scaler": ["cam-1"]}
     with operator("lab"):
         pass
     old = Fleet.open().root_key().public
-    assert replace_keys(adopt=True).legacy.pending == {"scaler": ["cam-1"]}
+    assert replace_keys(adopt=True).deployments.pending == {"scaler": ["cam-1"]}
     assert old not in Fleet.open().trust.roots
 
     away.start().wait_until_connected()
@@ -163,8 +163,8 @@ def test_the_key_commands_show_no_secret(rig, tmp_path):
 
 @pytest.mark.full
 def test_two_devices_with_one_identity_are_reported(rig, agent, tmp_path):
-    assert not statuses()[0].twin
+    assert not statuses()[0].duplicate_identity
     (tmp_path / "copy").mkdir()
     with Agent(replace(agent.config, store=str(tmp_path / "copy/store")), tmp_path / "copy"):
         eventually(lambda: "Another device uses this one's key" in agent.log)
-        eventually(lambda: statuses()[0].twin)
+        eventually(lambda: statuses()[0].duplicate_identity)

@@ -32,7 +32,7 @@ def test_a_file_with_a_key_or_a_setting_of_its_own_is_obeyed():
     settled = offer(replace(AGAIN, http="127.0.0.1:8000"))
     config = parse_config(settled.text, "text")
     assert (config.device_key, config.http) == (AGAIN.device_key, "127.0.0.1:8000")
-    assert (config.call_limit, config.broker.keepalive) == (30, 20)
+    assert (config.call_timeout, config.broker.keepalive) == (30, 20)
     assert "device_key, http" in settled.notes[0]
     assert AGAIN.device_key not in settled.notes[0]
 
@@ -40,7 +40,7 @@ def test_a_file_with_a_key_or_a_setting_of_its_own_is_obeyed():
 def test_only_a_later_choice_replaces_the_broker():
     stock = Broker("mqtts://broker.example")
     moved = offer(replace(AGAIN, broker=stock, broker_revision=5), keep_key=True)
-    assert (moved.config.broker, moved.config.call_limit) == (stock, 30)
+    assert (moved.config.broker, moved.config.call_timeout) == (stock, 30)
     assert moved.config.device_key == FIRST.device_key
     assert offer(FIRST, moved.text).config.broker == stock
     assert offer(replace(FIRST, broker=None, broker_revision=9), moved.text).config.broker == stock

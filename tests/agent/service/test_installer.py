@@ -42,7 +42,7 @@ def test_the_doctors_fixes_suit_the_service(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "executable", f"{sys.prefix}/bin/python")
     broken = [
         Capability("litert", "cpu", False, fix=f"{sys.executable} -m pip install x"),
-        Capability("litert", "edgetpu", False, fix='sudo usermod -aG apex "$USER"'),
+        Capability("litert", "edgetpu", False, version="2.0", fix='sudo usermod -aG apex "$USER"'),
     ]
     fixes = [finding.fix for finding in doctor.diagnose(Store(tmp_path), broken).findings]
     assert "sudo /opt/edgeship/current/bin/python -m pip install x" in fixes

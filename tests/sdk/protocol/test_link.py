@@ -3,7 +3,8 @@
 from contextlib import closing
 
 import pytest
-from paho.mqtt.client import Client
+from msgspec.structs import replace
+from paho.mqtt.client import Client, MQTTMessageInfo
 
 from sdk.errors import LinkError
 from sdk.limits import MAX_INBOX_BYTES, MAX_MESSAGE_BYTES
@@ -54,6 +55,19 @@ def test_a_broker_with_a_small_packet_limit_gives_a_size_hint(tmp_path):
         assert "20.0 kB. Raise its packet size limit" in ended.reason
         with pytest.raises(LinkError, match="the limit is"):
             link.publish("t", bytes(MAX_MESSAGE_BYTES + 1))
+
+
+@pytest.mark.full
+def test_it_starts_afresh_when_a_message_is_never_acknowledged(tmp_path, monkeypatch):
+    monkeypatch.setattr(MQTTMessageInfo, "is_published", lambda _: False)
+    mailbox = Mailbox()
+    with Mosquitto(tmp_path) as server:
+        broker = replace(server.broker, keepalive=4)
+        with closing(Link(broker, "a", ["t"], mailbox)) as link:
+            next_event(mailbox, Connected)
+            link.publish("t", b"over the quota")
+            assert "unacknowledged" in next_event(mailbox, Disconnected).reason
+            next_event(mailbox, Connected)
 
 
 def test_the_mailbox_drops_a_flood_but_never_our_own_events():

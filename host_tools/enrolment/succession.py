@@ -18,7 +18,7 @@ _PUBLISH_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Legacy:
+class KeyDeployments:
     # By model: the devices that run what the key deployed, and those that had yet to get it.
     serving: dict[str, list[str]]
     pending: dict[str, list[str]]
@@ -28,11 +28,11 @@ class Legacy:
     adopted: bool
 
 
-def settle_legacy(fleet: Fleet, keys: Collection[str], *, adopt: bool) -> Legacy:
+def settle_deployments(fleet: Fleet, keys: Collection[str], *, adopt: bool) -> KeyDeployments:
     """Devices behind ssh are left out: only this host deploys to them, and it waits for each."""
     orders = read_orders(fleet)
     standing = {each.given.entry.model for each in orders if each.given.signed.key in keys}
-    legacy = Legacy({}, {}, sorted(standing), adopt)
+    deployments = KeyDeployments({}, {}, sorted(standing), adopt)
     if adopt:
         for order in reversed(orders):  # The others too, so that their order stays.
             if order.given.entry.model in standing:
@@ -40,7 +40,7 @@ def settle_legacy(fleet: Fleet, keys: Collection[str], *, adopt: bool) -> Legacy
         sync(fleet)
     peers = [Peer(each) for each in all_devices(fleet) if not (each.is_local or each.tunnel_port)]
     if fleet.settings.broker is None or not peers:
-        return legacy
+        return deployments
     with (
         open_history(fleet) as history,
         closing(Session(fleet, history, peers, read_only=not adopt)) as session,
@@ -51,10 +51,10 @@ def settle_legacy(fleet: Fleet, keys: Collection[str], *, adopt: bool) -> Legacy
             for model, known in peer.entries.items():
                 state = state_of(peer, known)[0] if known.signed.key in keys else None
                 if state in ("active", "pending"):
-                    found = legacy.serving if state == "active" else legacy.pending
+                    found = deployments.serving if state == "active" else deployments.pending
                     found.setdefault(model, []).append(peer.device.name)
-        for model, names in legacy.pending.items() if adopt else ():
+        for model, names in deployments.pending.items() if adopt else ():
             waiting = (session.peers[name] for name in names)
             sent = {p.device.name: session.assign(p, p.entries[model].entry) for p in waiting}
             leave(session, sent, _PUBLISH_SECONDS)
-    return legacy
+    return deployments

@@ -1,0 +1,70 @@
+"""What `edge-agent` prints of a device and its models, as text or with `--json`."""
+
+from __future__ import annotations
+
+from typing import Optional, Tuple
+
+from msgspec import Struct
+
+from sdk.bundle.manifest import short
+from sdk.protocol.messages import ModelReport
+from sdk.race_results import Candidate, Race
+
+
+class ModelSummary(Struct, frozen=True, kw_only=True):
+    model: str
+    # Of the last deployment, with the race that decided it.
+    state: str
+    reason: Optional[str]
+    candidates: Tuple[Candidate, ...]
+    # Of the version that serves, whatever became of the last deployment.
+    version: Optional[str]
+    selected: Optional[Candidate]
+    accelerator_unused: Optional[str]
+    problem: Optional[str]
+
+    @classmethod
+    def of(cls, model: str, report: ModelReport) -> ModelSummary:
+        serving = (report.active and report.active.race) or Race()
+        return cls(
+            model=model,
+            state=report.state,
+            reason=report.reason,
+            candidates=(report.race or serving).candidates,
+            version=short(report.active.version) if report.active else None,
+            selected=serving.selected,
+            accelerator_unused=serving.accelerator_unused,
+            problem=report.problem,
+        )
+
+    def lines(self) -> list[str]:
+        serves = "nothing serves"
+        if (winner := self.selected) is not None:
+            serves = (
+                f"{self.version} serves as {winner.variant} on {winner.provider}, "
+                f"{winner.p50_ms} ms"
+            )
+        remarks = (
+            self.accelerator_unused and f"The accelerator is not used: {self.accelerator_unused}",
+            self.problem,
+            self.state != "active" and f"The last deployment is {self.state}. {self.reason or ''}",
+        )
+        return [f"{self.model}: {serves}", *(f"  {each}".rstrip() for each in remarks if each)]
+
+
+class AgentStatus(Struct, frozen=True):
+    store: str
+    running: bool
+    models: Tuple[ModelSummary, ...]
+
+    def lines(self) -> list[str]:
+        models = [line for model in self.models for line in model.lines()]
+        return [
+            f"The agent of {self.store} is {'running' if self.running else 'not running'}.",
+            *(models or ["No model is deployed."]),
+        ]
+
+
+class AgentRun(Struct, frozen=True):
+    # A clone's own, once it has made one.
+    name: str
