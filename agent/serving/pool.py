@@ -24,7 +24,7 @@ from agent.serving.pulse import PULSE_SECONDS, Pulse
 from sdk.bundle.manifest import short
 from sdk.children import python_command
 from sdk.errors import BusyError, EdgeError, NoAgentError
-from sdk.limits import MAX_CONNECTIONS, MAX_MODELS_PER_DEVICE
+from sdk.limits import MAX_CONNECTIONS, MAX_WORKERS
 from sdk.runtimes import find_backend
 from sdk.runtimes.base import allowed_cpus
 from sdk.sharing.channel import receive, refuse, send
@@ -113,7 +113,7 @@ class Pool:
         exclusive = find_backend(wanted.runtime, wanted.provider).exclusive
         self._store.manifest(wanted.subject.version).variant(wanted.variant)
         if len(self._guests) >= MAX_CONNECTIONS:
-            raise BusyError("The agent has too many callers waiting. Try again.")
+            raise BusyError(f"{MAX_CONNECTIONS} callers wait for a worker already. Try again.")
         wanted = replace(wanted, threads=min(wanted.threads, allowed_cpus()))
         room = _EXCLUSIVE if exclusive else wanted.key
         self._guests.append(_Guest(connection, wanted, room, time.monotonic() + _WAIT_SECONDS))
@@ -168,7 +168,7 @@ class Pool:
         if room not in self._workers:
             if room in self._pauses and now < self._pauses[room][1]:
                 raise BusyError("its worker keeps crashing")
-            if len(self._workers) >= 2 * MAX_MODELS_PER_DEVICE:
+            if len(self._workers) >= MAX_WORKERS:
                 raise BusyError(f"the agent runs {len(self._workers)} workers already")
             worker = self._workers[room] = _Worker(self._store, *self._limits)
             self._selector.register(

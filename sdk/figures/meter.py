@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from sdk.errors import EdgeError, InferenceError
+from sdk.errors import BusyError, EdgeError, InferenceError
 from sdk.figures import BUCKETS_PER_DOUBLING, LAST_BUCKET
 from sdk.interface import Array, Tensors
 from sdk.sharing.client import WorkerLostError
@@ -57,6 +57,8 @@ class Meter:
 
     def failed(self, error: EdgeError, feeds: Tensors | None) -> None:
         """`feeds` is None where the inputs did not pass their check."""
+        if isinstance(error, BusyError):  # It never reached the model.
+            return
         with self._lock:
             self._counts["refused" if feeds is None else "errors"] += 1
         if feeds is not None and isinstance(error, WorkerLostError):

@@ -16,7 +16,7 @@ from sdk.errors import BusyError, EdgeError, InputError, NoAgentError, Unavailab
 from sdk.limits import MAX_SOCKET_MESSAGE_BYTES
 from sdk.sharing.messages import Refusal
 from sdk.store import Store
-from sdk.text import format_size, one_line
+from sdk.text import format_limit, one_line
 
 SUPPORTED = sys.platform == "linux"
 _LONGEST_ADDRESS = 107
@@ -120,7 +120,7 @@ def receive(
         if not data:
             raise EOFError
         if flags & _TRUNC:
-            limit = format_size(MAX_SOCKET_MESSAGE_BYTES)
+            limit = format_limit(MAX_SOCKET_MESSAGE_BYTES)
             raise InputError(f"The message is over {limit}. Tensors go in shared memory.")
         if len(descriptors) > 1 or flags & _CTRUNC:
             raise InputError("The message has more descriptors than can be taken. Send one.")

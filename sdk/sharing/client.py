@@ -91,6 +91,7 @@ class SharedRunner(Runner):
             line.exchange.send(Call, feeds)
             reply, descriptor = receive(line.connection, _DECODER)
             if isinstance(reply, Refusal):
+                line.exchange.start_afresh()
                 reusable = True
                 raise reply.error()
             views = line.exchange.read(reply.tensors, descriptor)

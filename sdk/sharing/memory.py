@@ -17,7 +17,7 @@ from sdk.interface import Array, Tensors
 from sdk.limits import MAX_SHARED_TENSOR_BYTES, MIB
 from sdk.sharing.channel import seals_of, send
 from sdk.sharing.messages import Placed
-from sdk.text import format_size, one_line
+from sdk.text import format_limit, one_line
 
 # Python builds made against an old C library lack these, and `os.memfd_create`.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
@@ -67,6 +67,7 @@ class Exchange:
         self._last = None
         try:
             if descriptor is not None:
+                self._theirs = b""  # If the new cannot be mapped, the old must not pass for it.
                 self._theirs = _map_theirs(descriptor)
             views = {where.name: self._view(where) for where in placed}
             if all(where.dtype != _TEXT for where in placed):  # Text is a copy, not a view.
@@ -80,6 +81,10 @@ class Exchange:
             if descriptor is not None:
                 os.close(descriptor)
 
+    def start_afresh(self) -> None:
+        """Send new memory with the next message, in case the other end could not take the last."""
+        self._ours = None
+
     def _fits(self, size: int) -> bool:
         # One large call must not pin its memory for good.
         return self._ours is not None and size <= len(self._ours) <= max(8 * size, 16 * MIB)
@@ -89,8 +94,8 @@ class Exchange:
 
         if size > MAX_SHARED_TENSOR_BYTES:
             raise InputError(
-                f"The tensors take {format_size(size)}, and a shared call carries up to "
-                f"{format_size(MAX_SHARED_TENSOR_BYTES)}. Use a smaller batch."
+                f"The tensors take {size:,} bytes, and a shared call carries up to "
+                f"{format_limit(MAX_SHARED_TENSOR_BYTES)}. Use a smaller batch."
             )
         capacity = max(mmap.PAGESIZE, 1 << (size - 1).bit_length())
         descriptor = None
@@ -102,7 +107,7 @@ class Exchange:
         except OSError as cause:
             if descriptor is not None:
                 os.close(descriptor)
-            raise BusyError(f"There is no shared memory to be had: {cause}. Try again.") from cause
+            raise _no_memory(cause) from cause
         return descriptor
 
     def _view(self, where: Placed) -> Array:
@@ -138,5 +143,12 @@ def _map_theirs(descriptor: int) -> mmap.mmap:
         raise ValueError("the shared memory is not sealed against shrinking")
     size = os.fstat(descriptor).st_size
     if size > MAX_SHARED_TENSOR_BYTES:
-        raise ValueError(f"the shared memory is over {format_size(MAX_SHARED_TENSOR_BYTES)}")
-    return mmap.mmap(descriptor, size, access=mmap.ACCESS_READ)
+        raise ValueError(f"the shared memory is over {format_limit(MAX_SHARED_TENSOR_BYTES)}")
+    try:
+        return mmap.mmap(descriptor, size, access=mmap.ACCESS_READ)
+    except OSError as cause:
+        raise _no_memory(cause) from cause
+
+
+def _no_memory(cause: OSError) -> BusyError:
+    return BusyError(f"There is no shared memory to be had: {cause}. Try again, or send less.")

@@ -7,18 +7,19 @@ import socket
 
 import msgspec
 import numpy as np
+import psutil
 import pytest
 from msgspec.structs import replace
 
 import sdk
-from sdk.errors import InputError
-from sdk.limits import MAX_CONNECTIONS, MAX_SHARED_TENSOR_BYTES
+from sdk.errors import BusyError, InputError
+from sdk.limits import MAX_CONNECTIONS, MAX_SHARED_TENSOR_BYTES, MAX_SOCKET_MESSAGE_BYTES, MIB
 from sdk.sharing.channel import connect, receive, send
 from sdk.sharing.memory import Exchange, anonymous_file
 from sdk.sharing.messages import Attach, Call, FromApp, Open, Opened, Placed, Subject, ToApp
 from tests.bundles import X
 from tests.processes import eventually
-from tests.serving import workers
+from tests.serving import attempt, workers
 
 
 def dial(store):
@@ -73,7 +74,7 @@ def test_bad_greetings_are_refused(store, bystander):
     for *before, packet, why in [
         (b"\xff\x00 not json", "malformed"),
         (b"[" * 60_000, "malformed"),
-        (b" " * 100_000, "is over 65.5 kB"),
+        (b" " * (MAX_SOCKET_MESSAGE_BYTES + 1), "is over 64 KiB"),
         (encode(Call(())), "out of place"),
         (encode(tally), "out of place"),
         (encode(replace(good, format=2)), "Upgrade the agent"),
@@ -98,7 +99,7 @@ def test_bad_calls_are_refused(store, bystander, tmp_path):
             (x, None, "outside the shared memory"),
             (x, memory_of(64, sealed=False), "not sealed"),
             (x, os.open(tmp_path / "file", os.O_RDONLY), "cannot be read"),
-            (x, memory_of(MAX_SHARED_TENSOR_BYTES + 1), "is over"),
+            (x, memory_of(MAX_SHARED_TENSOR_BYTES + 1), "is over 512 MiB"),
             (replace(x, offset=64), memory_of(64), "outside the shared memory"),
             (replace(x, shape=(2**62, 4)), None, "do not match"),
             (replace(x, shape=(-1, -4)), None, "negative"),
@@ -163,3 +164,13 @@ def test_every_type_of_tensor_crosses_unchanged():
 def test_a_type_that_numpy_would_evaluate_is_refused():
     with pytest.raises(InputError, match="no known type"):
         Exchange(None).read((Placed("x", "08", (0,), 0, 0),), None)
+
+
+def test_a_worker_that_is_out_of_memory_says_so_and_never_answers_from_old_inputs(bystander):
+    [worker] = workers(os.getpid())
+    before = worker.rlimit(psutil.RLIMIT_AS)
+    worker.rlimit(psutil.RLIMIT_AS, (worker.memory_info().vms + 8 * MIB, before[1]))
+    refusal = attempt(bystander, np.zeros((MIB, 4), np.float32))
+    worker.rlimit(psutil.RLIMIT_AS, before)
+    assert bystander.infer(X + 1)[0, 0] == 4
+    assert isinstance(refusal, BusyError) and "memory" in str(refusal)
