@@ -21,7 +21,14 @@ from agent.http.bodies import Bodies
 from agent.http.guard import Guard, refusal
 from agent.http.inference import JSON_LENGTH, TooLargeError
 from agent.http.models import Models
-from sdk.errors import BusyError, EdgeError, InputError, ModelNotFoundError, UnavailableError
+from sdk.errors import (
+    BundleError,
+    BusyError,
+    EdgeError,
+    InputError,
+    ModelNotFoundError,
+    UnavailableError,
+)
 from sdk.hardware.sensors import read_sensors
 from sdk.limits import MAX_HTTP_CALLS_PER_MODEL, MAX_HTTP_CONNECTIONS, MIB
 from sdk.sharing.client import read_figures
@@ -33,6 +40,7 @@ T = TypeVar("T")
 _STATUSES = (
     (ModelNotFoundError, 404),
     (TooLargeError, 413),
+    (BundleError, 503),  # The store is damaged, which is no fault of the request.
     (InputError, 400),
     (BusyError, 503),
     (UnavailableError, 503),
@@ -42,7 +50,9 @@ _STATUSES = (
 def create_app(store: Store, token: str | None) -> ASGIApp:
     api = _Api(store)
     routes = [
+        # The protocol's text has the first, and its OpenAPI file the second.
         Route("/v2", api.server_metadata),
+        Route("/v2/", api.server_metadata),
         Route("/v2/health/live", api.live),
         Route("/v2/health/ready", api.ready),
         Route("/metrics", api.metrics),
@@ -53,8 +63,9 @@ def create_app(store: Store, token: str | None) -> ASGIApp:
             Route(f"{model}/ready", api.model_ready),
             Route(f"{model}/infer", api.infer, methods=["POST"]),
         ]
-    handlers = dict.fromkeys((HTTPException, EdgeError, Exception), _error_response)
+    handlers = dict.fromkeys((HTTPException, EdgeError, MemoryError, Exception), _error_response)
     app = Starlette(routes=routes, exception_handlers=handlers)
+    app.router.redirect_slashes = False  # A redirect has no error text, and loses a proxy's TLS.
     return Guard(app, token, api.responses)
 
 
@@ -144,6 +155,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         hint = ". Models are under /v2/models/NAME." * (error.status_code in (404, 405))
         return refusal(error.status_code, error.detail + hint, error.headers)
+    if isinstance(error, MemoryError):
+        error = BusyError("The server is out of memory. Try again, or send a smaller batch.")
     if not isinstance(error, EdgeError):
         return refusal(500, "The server failed. The agent's log has the cause.")
     status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 500)

@@ -13,11 +13,14 @@ from starlette.requests import Request
 
 from agent.http.inference import TooLargeError
 from sdk.errors import BusyError, InputError
-from sdk.limits import KIB, MAX_HTTP_BODY_BYTES, MAX_HTTP_BUFFERED_BYTES, MIB
-
-# A client may pause this long, and beyond that must keep up the rate.
-PATIENCE_SECONDS = 5
-LEAST_BYTES_PER_SECOND = 16 * KIB
+from sdk.limits import (
+    MAX_HTTP_BODY_BYTES,
+    MAX_HTTP_BUFFERED_BYTES,
+    MAX_HTTP_PAUSE_SECONDS,
+    MIB,
+    MIN_HTTP_BYTES_PER_SECOND,
+)
+from sdk.text import format_limit
 
 _ENCODINGS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
@@ -39,7 +42,8 @@ class Bodies:
                 if len(body) + len(chunk) > MAX_HTTP_BODY_BYTES:
                     raise _too_large()
                 if self._buffered + len(chunk) > MAX_HTTP_BUFFERED_BYTES:
-                    raise BusyError("Other requests fill the server's memory. Try again.")
+                    limit = format_limit(MAX_HTTP_BUFFERED_BYTES)
+                    raise BusyError(f"The requests under way fill {limit}. Try again.")
                 self._buffered += len(chunk)
                 body += chunk
             yield body
@@ -73,14 +77,14 @@ async def _unpacked(request: Request) -> AsyncIterator[bytes]:
 async def _chunks(request: Request) -> AsyncIterator[bytes]:
     began, received, more = time.monotonic(), 0, True
     while more:
-        allowed = began + PATIENCE_SECONDS + received / LEAST_BYTES_PER_SECOND - time.monotonic()
+        due = began + MAX_HTTP_PAUSE_SECONDS + received / MIN_HTTP_BYTES_PER_SECOND
         try:
-            wait = min(max(allowed, 0.001), PATIENCE_SECONDS)
+            wait = min(max(due - time.monotonic(), 0.001), MAX_HTTP_PAUSE_SECONDS)
             message = await asyncio.wait_for(request.receive(), wait)
         except asyncio.TimeoutError:
             why = (
-                f"The body came too slowly. Send {LEAST_BYTES_PER_SECOND // KIB} KiB a second, "
-                f"with no pause of {PATIENCE_SECONDS} s, and check Content-Length."
+                f"The body came too slowly. Send {format_limit(MIN_HTTP_BYTES_PER_SECOND)} a "
+                f"second, with no pause of {MAX_HTTP_PAUSE_SECONDS} s, and check Content-Length."
             )
             raise HTTPException(408, why, {"Connection": "close"}) from None
         if message["type"] == "http.disconnect":
@@ -92,4 +96,4 @@ async def _chunks(request: Request) -> AsyncIterator[bytes]:
 
 
 def _too_large() -> TooLargeError:
-    return TooLargeError(f"The body is over {MAX_HTTP_BODY_BYTES // MIB} MiB. Split the batch.")
+    return TooLargeError(f"The body is over {format_limit(MAX_HTTP_BODY_BYTES)}. Split the batch.")

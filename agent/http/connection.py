@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import fcntl
 import socket
+import sys
+import termios
 import time
 from http import HTTPStatus
 from typing import Any
@@ -12,8 +15,10 @@ import h11
 import msgspec
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from agent.http.bodies import LEAST_BYTES_PER_SECOND, PATIENCE_SECONDS
-from sdk.limits import KIB, MAX_HTTP_CONNECTIONS, MAX_HTTP_HEADER_BYTES
+from agent.http.guard import MALFORMED
+from sdk.limits import MAX_HTTP_CONNECTIONS, MAX_HTTP_PAUSE_SECONDS, MIN_HTTP_BYTES_PER_SECOND
+
+_BYTES_PER_PAUSE = MAX_HTTP_PAUSE_SECONDS * MIN_HTTP_BYTES_PER_SECOND
 
 
 class BoundedConnection(H11Protocol):
@@ -53,7 +58,7 @@ class BoundedConnection(H11Protocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._expect_reading(self.transport.get_write_buffer_size())
+        self._expect_reading(self._unread() + _BYTES_PER_PAUSE)
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -61,18 +66,21 @@ class BoundedConnection(H11Protocol):
             self._reading_timer.cancel()
 
     def send_400_response(self, msg: str) -> None:
-        size = MAX_HTTP_HEADER_BYTES // KIB
-        self._refuse(400, f"This is not an HTTP/1.1 request with up to {size} KiB of headers.")
+        self._refuse(400, MALFORMED)
 
     def _expect_reading(self, most_unread: int) -> None:
         """A response stays in memory until it is read, so its reader must keep up the rate too."""
-        if self.transport.get_write_buffer_size() > most_unread:
+        if self._unread() > most_unread:
             self.transport.abort()
             return
-        most_unread -= PATIENCE_SECONDS * LEAST_BYTES_PER_SECOND
         self._reading_timer = self.loop.call_later(
-            PATIENCE_SECONDS, self._expect_reading, most_unread
+            MAX_HTTP_PAUSE_SECONDS, self._expect_reading, most_unread - _BYTES_PER_PAUSE
         )
+
+    def _unread(self) -> int:
+        # The kernel holds megabytes, and takes no more until a third of them has gone.
+        held = fcntl.ioctl(self.transport.get_extra_info("socket"), termios.TIOCOUTQ, bytes(4))
+        return self.transport.get_write_buffer_size() + int.from_bytes(held, sys.byteorder)
 
     def _is_answering(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
@@ -82,8 +90,10 @@ class BoundedConnection(H11Protocol):
         if self._is_answering():
             self._stop_request_timer()
         elif self._request_timer is None:
-            why = f"The request's headers took over {PATIENCE_SECONDS} s."
-            self._request_timer = self.loop.call_later(PATIENCE_SECONDS, self._refuse, 408, why)
+            why = f"The request's headers took over {MAX_HTTP_PAUSE_SECONDS} s."
+            self._request_timer = self.loop.call_later(
+                MAX_HTTP_PAUSE_SECONDS, self._refuse, 408, why
+            )
 
     def _stop_request_timer(self) -> None:
         if self._request_timer is not None:
@@ -103,4 +113,4 @@ class BoundedConnection(H11Protocol):
             )
             self.transport.write(head.encode() + body)
         self.transport.close()
-        self.loop.call_later(PATIENCE_SECONDS, self.transport.abort)
+        self.loop.call_later(MAX_HTTP_PAUSE_SECONDS, self.transport.abort)

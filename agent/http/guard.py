@@ -12,7 +12,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from agent.http.address import is_loopback
-from sdk.text import one_line
+from sdk.limits import MAX_HTTP_HEADER_BYTES
+from sdk.text import format_limit, one_line
+
+MALFORMED = (
+    f"This is no HTTP/1.1 request with up to {format_limit(MAX_HTTP_HEADER_BYTES)} of headers."
+)
 
 
 def refusal(status: int, why: object, headers: Mapping[str, str] | None = None) -> Response:
@@ -34,9 +39,14 @@ class Guard:
                 self._responses[message["status"]] += 1
             await send(message)
 
-        await (self._refuse(Headers(scope=scope)) or self._app)(scope, receive, counting)
+        await (self._refuse(scope) or self._app)(scope, receive, counting)
 
-    def _refuse(self, headers: Headers) -> Response | None:
+    def _refuse(self, scope: Scope) -> Response | None:
+        headers = Headers(scope=scope)
+        # uvicorn's own bound holds only for headers that arrive in several parts.
+        parts = (scope["raw_path"], scope["query_string"], *map(b": ".join, headers.raw))
+        if sum(len(part) + 2 for part in parts) > MAX_HTTP_HEADER_BYTES:
+            return refusal(400, MALFORMED)
         if self._token is not None:
             scheme, _, given = headers.get("authorization", "").partition(" ")
             right = hmac.compare_digest(given.strip().encode(), self._token.encode())

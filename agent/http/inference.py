@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Dict, List, NamedTuple, Optional, Sequence
+from contextlib import suppress
+from typing import Any, List, NamedTuple, Optional, Sequence, Union
 
 import msgspec
 from msgspec import Raw, Struct
 
-from agent.http import tensors
+from agent.http import json_data, tensors
 from sdk.errors import InputError
 from sdk.interface import Array, Tensors, TensorSpec
-from sdk.limits import MAX_HTTP_JSON_BYTES, MIB
-from sdk.text import suggest
+from sdk.limits import MAX_HTTP_AXES, MAX_HTTP_JSON_BYTES, MAX_HTTP_OBJECTS
+from sdk.text import format_limit, suggest
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 
-_MOST_AXES = 32
 # Triton's other extensions. Ignoring one would give an answer to another question.
 _UNSUPPORTED = ("classification", "shared_memory_region", "sequence_id")
 
@@ -25,26 +25,38 @@ class TooLargeError(InputError):
     """A request is beyond one of the server's limits."""
 
 
+class _Parameters(Struct):
+    """Those of a request, an input and an output. Any other is skipped unparsed."""
+
+    binary_data_size: Optional[int] = None
+    binary_data: Optional[bool] = None
+    binary_data_output: Optional[bool] = None
+    classification: Optional[int] = None
+    shared_memory_region: Optional[str] = None
+    sequence_id: Union[int, str, None] = None
+
+
 class _Input(Struct):
     name: str
     shape: List[int]
     datatype: str
-    parameters: Optional[Dict[str, Any]] = None
-    data: Raw = Raw()
+    parameters: Optional[_Parameters] = None
+    data: Raw = Raw(b"null")
 
 
 class _Output(Struct):
     name: str
-    parameters: Optional[Dict[str, Any]] = None
+    parameters: Optional[_Parameters] = None
 
 
 class _Request(Struct):
     inputs: List[_Input]
     id: Optional[str] = None
-    parameters: Optional[Dict[str, Any]] = None
+    parameters: Optional[_Parameters] = None
     outputs: Optional[List[_Output]] = None
 
 
+_NO_PARAMETERS = _Parameters()
 _DECODER = msgspec.json.Decoder(_Request)
 
 
@@ -67,23 +79,19 @@ def read_request(
     inputs: Sequence[TensorSpec],
     outputs: Sequence[TensorSpec],
 ) -> Call:
-    """Raises `InputError`. The model itself checks the inputs' names and shapes."""
+    """Raises `InputError`. The model itself checks the shapes, and that no input is left out."""
     if json_length == 0:
         return Call(None, _bare_tensor(memoryview(body), inputs), {o.name: True for o in outputs})
     length = len(body) if json_length is None else json_length
     if length > len(body):
         raise InputError(f"{JSON_LENGTH} is {length}, and the body has only {len(body)} bytes.")
     if length > MAX_HTTP_JSON_BYTES:
-        raise TooLargeError(
-            f"The JSON is over {MAX_HTTP_JSON_BYTES // MIB} MiB. Send the tensors as binary data."
-        )
-    try:
-        request = _DECODER.decode(memoryview(body)[:length])
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as cause:
-        raise InputError(f"The body is no inference request: {cause}.") from cause
+        limit = format_limit(MAX_HTTP_JSON_BYTES)
+        raise TooLargeError(f"The JSON is over {limit}. Send the tensors as binary data.")
+    request = _decode(memoryview(body)[:length])
     parts: list[Any] = [request, *request.inputs, *(request.outputs or ())]
     for name in _UNSUPPORTED:
-        if any((part.parameters or {}).get(name) for part in parts):
+        if any(getattr(part.parameters, name, None) for part in parts):
             raise InputError(f"This server has no {name!r} parameter. Leave it out.")
     feeds = _read_inputs(request.inputs, memoryview(body)[length:], inputs)
     return Call(request.id, feeds, _wanted_outputs(request, outputs))
@@ -101,10 +109,13 @@ def write_response(call: Call, results: Tensors, model: str, version: str) -> An
         if binary:
             chunks.append(tensors.to_bytes(array))
             output["parameters"] = {"binary_data_size": len(chunks[-1])}
-        elif array.size > MAX_HTTP_JSON_BYTES // 4:
-            raise InputError(f"Output {name!r} has {array.size} values. Ask for it as binary data.")
+        elif array.size > MAX_HTTP_OBJECTS:
+            raise InputError(
+                f"Output {name!r} has {array.size:,} values, and JSON carries up to "
+                f"{MAX_HTTP_OBJECTS:,}. Ask for it as binary data."
+            )
         else:
-            output["data"] = tensors.to_json(array)
+            output["data"] = json_data.to_json(array)
         outputs.append(output)
     identity = {} if call.id is None else {"id": call.id}
     document = {"model_name": model, "model_version": version, **identity, "outputs": outputs}
@@ -118,15 +129,27 @@ def describe_tensor(spec: TensorSpec) -> dict[str, object]:
     return {"name": spec.name, "datatype": tensors.datatype_of(spec.dtype), "shape": shape}
 
 
+def _decode(text: memoryview) -> _Request:
+    malformed = (msgspec.DecodeError, UnicodeDecodeError, RecursionError)
+    try:
+        return _DECODER.decode(text)
+    except malformed as cause:
+        with suppress(*malformed):
+            return _DECODER.decode(json_data.quote_not_finite(bytes(text)))
+        raise InputError(f"The body is no inference request: {cause}.") from cause
+
+
 def _read_inputs(given: list[_Input], binary: memoryview, specs: Sequence[TensorSpec]) -> Tensors:
     feeds: Tensors = {}
     datatypes = {spec.name: tensors.datatype_of(spec.dtype) for spec in specs}
     for each in given:
-        size = (each.parameters or {}).get("binary_data_size")
+        if each.name not in datatypes:
+            raise _unknown("input", each.name, list(datatypes))
+        size = (each.parameters or _NO_PARAMETERS).binary_data_size
         try:
             if each.name in feeds:
                 raise InputError("it is given twice")
-            if datatypes.get(each.name, each.datatype) != each.datatype:
+            if datatypes[each.name] != each.datatype:
                 raise InputError(
                     f"the model takes {datatypes[each.name]}, not {each.datatype[:40]}"
                 )
@@ -139,17 +162,18 @@ def _read_inputs(given: list[_Input], binary: memoryview, specs: Sequence[Tensor
     return feeds
 
 
-def _read_input(given: _Input, size: object, binary: memoryview) -> Array:
-    if len(given.shape) > _MOST_AXES or not all(0 <= each < 2**63 for each in given.shape):
-        raise InputError(f"a shape is up to {_MOST_AXES} real sizes, none negative")
-    if (size is None) != bool(len(given.data)):
+def _read_input(given: _Input, size: int | None, binary: memoryview) -> Array:
+    if len(given.shape) > MAX_HTTP_AXES or not all(0 <= each < 2**63 for each in given.shape):
+        raise InputError(f"a shape is up to {MAX_HTTP_AXES} real sizes, none negative")
+    data = bytes(given.data)
+    if (size is None) == (data == b"null"):
         raise InputError("give either `data` or the parameter binary_data_size")
     if size is None:
-        return tensors.from_json(given.data, given.datatype, given.shape)
-    if type(size) is not int or not 0 <= size <= len(binary):
+        return json_data.from_json(data, given.datatype, given.shape)
+    if not 0 <= size <= len(binary):
         raise InputError(
-            f"binary_data_size is {str(size)[:40]}, and {len(binary)} bytes are left after the "
-            f"JSON. Check it, and the header {JSON_LENGTH}"
+            f"binary_data_size is {size}, and {len(binary)} bytes are left after the JSON. "
+            f"Check it, and the header {JSON_LENGTH}"
         )
     return tensors.from_bytes(binary[:size], given.datatype, given.shape)
 
@@ -175,20 +199,17 @@ def _bare_tensor(body: memoryview, specs: Sequence[TensorSpec]) -> Tensors:
 
 def _wanted_outputs(request: _Request, specs: Sequence[TensorSpec]) -> dict[str, bool]:
     names = [spec.name for spec in specs]
-    default = _flag(request.parameters, "binary_data_output", False)
+    default = bool((request.parameters or _NO_PARAMETERS).binary_data_output)
     wanted: dict[str, bool] = {}
     for output in request.outputs or map(_Output, names):
         if output.name not in names:
-            name = output.name[:80]
-            raise InputError(f"The model has no output {name!r}. {suggest(name, names)}")
+            raise _unknown("output", output.name, names)
         if output.name in wanted:
             raise InputError(f"Output {output.name!r} is asked for twice. Name it once.")
-        wanted[output.name] = _flag(output.parameters, "binary_data", default)
+        binary = (output.parameters or _NO_PARAMETERS).binary_data
+        wanted[output.name] = default if binary is None else binary
     return wanted
 
 
-def _flag(parameters: dict[str, Any] | None, name: str, default: bool) -> bool:
-    value = (parameters or {}).get(name, default)
-    if not isinstance(value, bool):
-        raise InputError(f"The parameter {name} must be true or false.")
-    return value
+def _unknown(kind: str, name: str, names: Sequence[str]) -> InputError:
+    return InputError(f"The model has no {kind} {name[:80]!r}. {suggest(name[:80], names)}")

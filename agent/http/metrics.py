@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Iterable, Iterator, Mapping, Tuple
+from typing import Iterable, Iterator, Mapping, Sequence, Tuple
 
+from sdk.bundle.manifest import short
 from sdk.figures import Figures
 from sdk.hardware.sensors import Sensors
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-_Sample = Tuple[Mapping[str, object], "float | None"]
+_Labels = Mapping[str, object]
+_Sample = Tuple[_Labels, "float | None"]
+_HEALTHS = ("probation", "healthy", "failing")
 _COUNTERS = {
     "calls": "Calls that reached the model, failed ones included.",
-    "refused": "Calls with a wrong name, type or shape.",
+    "refused": "Calls whose inputs the model refused.",
     "errors": "Calls that failed in the model.",
     "crashes": "Processes that died in a call.",
     "checked": "Answers that were searched for NaN.",
@@ -23,19 +26,20 @@ _COUNTERS = {
 def render_metrics(
     figures: Mapping[str, Figures], sensors: Sensors, responses: Mapping[int, int]
 ) -> str:
-    models = [({"model": name, "version": each.version}, each) for name, each in figures.items()]
+    models = [
+        ({"model": name, "version": short(each.version)}, each) for name, each in figures.items()
+    ]
     lines: list[str] = []
     for field, summary in _COUNTERS.items():
         counts = ((labels, getattr(each, field)) for labels, each in models)
         lines += _family(f"model_{field}_total", "counter", summary, counts)
-    latencies = [
-        ({**labels, "quantile": quantile}, milliseconds and round(milliseconds / 1000, 9))
+    lines += _latency(models)
+    health = (
+        ({**labels, "health": health}, each.health == health)
         for labels, each in models
-        for quantile, milliseconds in ((0.5, each.p50_ms), (0.95, each.p95_ms), (0.99, each.p99_ms))
-    ]
-    lines += _family("model_latency_seconds", "summary", "Of the latest answers.", latencies)
-    health = (({**labels, "health": each.health}, 1) for labels, each in models)
-    lines += _family("model_health", "gauge", "1, with the model's health as a label.", health)
+        for health in _HEALTHS
+    )
+    lines += _family("model_health", "gauge", "1 for the model's health, 0 for the others.", health)
     for name, summary, reading in (
         ("temperature_celsius", "Of the hottest processor.", sensors.temperature_c),
         ("throttled", "1 while heat or a weak supply holds the clocks down.", sensors.throttled),
@@ -47,14 +51,30 @@ def render_metrics(
     return "".join(f"{line}\n" for line in lines)
 
 
-def _family(name: str, kind: str, summary: str, samples: Iterable[_Sample]) -> Iterator[str]:
-    known = [(labels, value) for labels, value in samples if value is not None]
-    if known:
-        yield f"# HELP edgeship_{name} {summary}"
-        yield f"# TYPE edgeship_{name} {kind}"
-    for labels, value in known:
-        pairs = ",".join(f'{label}="{_escaped(str(text))}"' for label, text in labels.items())
-        yield f"edgeship_{name}{f'{{{pairs}}}' if pairs else ''} {+value}"
+def _latency(models: Sequence[tuple[_Labels, Figures]]) -> Iterator[str]:
+    """A summary needs its count, or OpenTelemetry's collector drops it."""
+    name = "model_latency_seconds"
+    if models:
+        yield from _heading(name, "summary", "Quantiles of the latest answers.")
+    for labels, each in models:
+        for quantile, ms in ((0.5, each.p50_ms), (0.95, each.p95_ms), (0.99, each.p99_ms)):
+            if ms is not None:
+                yield _line(name, {**labels, "quantile": quantile}, round(ms / 1000, 9))
+        yield _line(f"{name}_count", labels, each.calls - each.errors)
+
+
+def _family(name: str, kind: str, summary: str, samples: Iterable[_Sample]) -> list[str]:
+    lines = [_line(name, labels, value) for labels, value in samples if value is not None]
+    return lines and _heading(name, kind, summary) + lines
+
+
+def _heading(name: str, kind: str, summary: str) -> list[str]:
+    return [f"# HELP edgeship_{name} {summary}", f"# TYPE edgeship_{name} {kind}"]
+
+
+def _line(name: str, labels: _Labels, value: float) -> str:
+    pairs = ",".join(f'{label}="{_escaped(str(text))}"' for label, text in labels.items())
+    return f"edgeship_{name}{f'{{{pairs}}}' if pairs else ''} {+value}"
 
 
 def _escaped(text: str) -> str:

@@ -1,6 +1,8 @@
 """The Open Inference Protocol's bodies, the address and the metrics, with no server."""
 
 import json
+import re
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from sdk.errors import InputError
 from sdk.figures import Figures
 from sdk.hardware.sensors import Sensors
 from sdk.interface import TensorSpec
+from sdk.limits import MAX_HTTP_AXES, MAX_HTTP_OBJECTS, MIB
 
 Y = [TensorSpec("y", "float32", ("N",))]
 
@@ -21,14 +24,56 @@ def read(datatype="FP32", shape=(2,), binary=None, request=None, **fields):
         fields.setdefault("parameters", {"binary_data_size": len(binary)})
     tensor = {"name": "x", "datatype": datatype, "shape": shape, **fields}
     header = json.dumps({"inputs": [tensor], **(request or {})}).encode()
-    return read_request(header + (binary or b""), None if binary is None else len(header), [], Y)
+    dtype = "str" if datatype == "BYTES" else datatype.lower().replace("fp", "float")
+    length = None if binary is None else len(header)
+    return read_request(header + (binary or b""), length, [TensorSpec("x", dtype, None)], Y)
 
 
-def test_data_may_be_flat_or_nested():
-    flat, nested = (read(shape=(2, 2), data=data) for data in ([1, 2, 3, 4], [[1, 2], [3, 4]]))
-    assert flat.feeds["x"].tolist() == nested.feeds["x"].tolist() == [[1, 2], [3, 4]]
-    assert read(shape=(), data=[5]).feeds["x"].shape == ()
-    assert read(shape=(0, 3), data=[]).feeds["x"].shape == (0, 3)
+@pytest.mark.parametrize("shape", [(), (1,), (2, 3), (2, 1, 2), (0, 3), (2, 0), (3, 30_000)])
+@pytest.mark.parametrize(
+    ("datatype", "dtype"), [("BOOL", bool), ("INT64", np.int64), ("FP32", "f4"), ("BYTES", str)]
+)
+def test_data_may_be_flat_or_nested_and_comes_back_flat(datatype, dtype, shape):
+    array = np.random.default_rng(0).integers(0, 3, shape).astype(dtype)
+    for data in (array.tolist(), array.ravel().tolist()):
+        found = read(datatype, shape, data=data).feeds["x"]
+        assert (found.shape, found.tolist()) == (shape, array.tolist())
+    answer = write_response(Call(None, {}, {"y": False}), {"y": found}, "m", "v")
+    output = {"name": "y", "datatype": datatype, "shape": list(shape), "data": data}
+    assert json.loads(answer.body)["outputs"] == [output]
+
+
+def test_nan_and_infinity_are_taken_bare_too_and_never_change_a_text():
+    values = [np.nan, np.inf, -np.inf]
+    np.testing.assert_array_equal(read(shape=(3,), data=values).feeds["x"], values)
+    assert read("BYTES", data=["NaN", "[a, b"]).feeds["x"].tolist() == ["NaN", "[a, b"]
+    with pytest.raises(InputError, match="no inference request"):
+        read(shape=(3,), data=values, request={"id": "a NaN"})
+
+
+def test_null_stands_for_what_is_left_out():
+    call = read(binary=bytes(8), data=None, request={"parameters": {"binary_data_output": None}})
+    assert (call.feeds["x"].tolist(), call.binary) == ([0, 0], {"y": False})
+
+
+@pytest.mark.parametrize(("value", "shape"), [("0", []), ("[[[0]]]", [1, 1, 1])])
+def test_json_takes_a_small_multiple_of_its_size(value, shape):
+    count, specs = MIB // len(value), [TensorSpec("x", "uint8", None)]
+    about = f'"name": "x", "datatype": "UINT8", "shape": {[count, *shape]}'
+    data, unknown = ",".join([value] * count), ",".join(["{}"] * 100_000)
+    body = f'{{"inputs": [{{{about}, "data": [{data}]}}], "parameters": {{"a": [{unknown}]}}}}'
+    tracemalloc.start()
+    try:
+        assert read_request(body.encode(), None, specs, Y).feeds["x"].size == count
+        assert tracemalloc.get_traced_memory()[1] < 10 * len(body)
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_output_too_long_for_json_names_the_limit():
+    outputs = {"y": np.zeros(MAX_HTTP_OBJECTS + 1, np.uint8)}
+    with pytest.raises(InputError, match=r"up to 4,000,000\. Ask for it as binary"):
+        write_response(Call(None, {}, {"y": False}), outputs, "m", "v")
 
 
 def test_nan_and_infinity_survive_strict_json():
@@ -60,16 +105,22 @@ def test_a_bare_body_is_the_only_input():
         ({"data": [1, None]}, "is not FP32"),
         ({"data": [1, True]}, "is not FP32"),
         ({"data": [1, "2"]}, "is not FP32"),
-        ({"data": 7}, "is not FP32"),
+        ({"data": 7, "shape": (1,)}, "neither a flat list"),
+        ({"data": [1, 2], "name": "z"}, "no input 'z'"),
         ({"data": [1, 1e39]}, "beyond the range"),
         ({"data": [1, 256], "datatype": "UINT8"}, "beyond the range"),
         ({"data": [1, -1], "datatype": "UINT64"}, "beyond the range"),
         ({"data": [1, 1.5], "datatype": "INT32"}, "is not INT32"),
         ({"data": [1, 0], "datatype": "BOOL"}, "is not BOOL"),
-        ({"data": [[1, 2, 3], [4]], "shape": (2, 2)}, "not nested as its shape"),
-        ({"data": [1, 2], "datatype": "fp32"}, "no datatype"),
+        ({"data": [[1, 2, 3], [4]], "shape": (2, 2)}, "nor nested as its shape"),
+        ({"data": [["a"], "b"], "datatype": "BYTES"}, "not BYTES|nor nested"),
+        ({"data": ["a", 2], "datatype": "BYTES"}, "not BYTES"),
+        ({"data": ["," * MAX_HTTP_OBJECTS], "datatype": "BYTES"}, "over 4,000,000"),
+        ({"binary": b"", "datatype": "BYTES", "shape": (MAX_HTTP_OBJECTS + 1,)}, "over 4,000,000"),
+        ({"data": [1, 2], "datatype": "fp32"}, "takes FP32, not fp32"),
+        ({"data": [1, 2], "datatype": "COMPLEX64"}, "no datatype"),
         ({"data": [1, 2], "shape": (-1, -2)}, "none negative"),
-        ({"data": [1], "shape": (1,) * 33}, "up to 32"),
+        ({"data": [1], "shape": (1,) * (MAX_HTTP_AXES + 1)}, "up to 32"),
         ({"data": [], "shape": (0, 2**62, 2**62)}, "too large"),
         ({"data": [1], "shape": (2**40, 2**40)}, "values, not 1"),
         ({}, "either"),
@@ -118,10 +169,31 @@ def test_addresses():
 
 
 def test_metrics_escape_labels_and_leave_out_what_is_unknown():
-    figures = {'a"\\\nb': Figures(version="v", health="healthy", calls=3, p50_ms=1.5)}
-    lines = render_metrics(figures, Sensors(throttled=True), {200: 2}).splitlines()
-    labels = r'model="a\"\\\nb",version="v"'
-    assert f"edgeship_model_calls_total{{{labels}}} 3" in lines
-    assert f'edgeship_model_latency_seconds{{{labels},quantile="0.5"}} 0.0015' in lines
-    assert {"edgeship_throttled 1", 'edgeship_http_responses_total{code="200"} 2'} <= set(lines)
+    found = Figures(version="f" * 64, health="healthy", calls=3, errors=1, p50_ms=1.5)
+    lines = render_metrics({'a"\\\nb': found}, Sensors(throttled=True), {200: 2}).splitlines()
+    labels = r'model="a\"\\\nb",version="ffffffff"'
+    assert {
+        f"edgeship_model_calls_total{{{labels}}} 3",
+        f'edgeship_model_latency_seconds{{{labels},quantile="0.5"}} 0.0015',
+        f"edgeship_model_latency_seconds_count{{{labels}}} 2",
+        f'edgeship_model_health{{{labels},health="healthy"}} 1',
+        f'edgeship_model_health{{{labels},health="failing"}} 0',
+        "edgeship_throttled 1",
+        'edgeship_http_responses_total{code="200"} 2',
+    } <= set(lines)
     assert not [line for line in lines if "temperature" in line or "0.99" in line]
+
+
+def test_the_metrics_keep_their_names_and_types():
+    figures = {"m": Figures(version="f" * 64, health="healthy")}
+    text = render_metrics(figures, Sensors(50.0, False, 4.0), {200: 2})
+    counters = ("calls", "refused", "errors", "crashes", "checked", "nans")
+    assert dict(re.findall(r"^# TYPE edgeship_(\w+) (\w+)$", text, re.M)) == {
+        **{f"model_{name}_total": "counter" for name in counters},
+        "model_latency_seconds": "summary",
+        "model_health": "gauge",
+        "temperature_celsius": "gauge",
+        "throttled": "gauge",
+        "power_watts": "gauge",
+        "http_responses_total": "counter",
+    }
