@@ -78,7 +78,9 @@ class BenchDesk:
         work = self._work
         if work is None or work.order.id != order.id:
             if order.received or order.cancel:
-                raise EdgeError("The agent restarted during the benchmark. Run it again.")
+                raise EdgeError(
+                    "The agent restarted, or took another benchmark. Run this one again."
+                )
             if work is not None and not work.done:
                 if time.monotonic() - work.heard < _GIVES_WAY_SECONDS and not work.job.cancelled:
                     raise BusyError("Another benchmark is under way. Try again when it is over.")

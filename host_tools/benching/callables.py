@@ -37,7 +37,7 @@ def time_callables(
     if not callables:
         return
     samples = feeds.typical(read_tensors(inputs))
-    base = {**feeds.shapes_of(samples[0]), **sweep.shapes}
+    base = feeds.shapes_of(samples[0], sweep.shapes)
     # A callable may well take batches that the model beside it cannot.
     free = [
         replace(spec, shape=("?", *spec.shape[1:]))

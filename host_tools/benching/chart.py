@@ -11,12 +11,12 @@ from host_tools.benching.runs import BenchRun, check_destination
 from sdk.bench.results import Timing
 from sdk.errors import InputError
 from sdk.files import replacing
+from sdk.limits import MAX_BENCH_PANELS
 from sdk.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_PANELS = 12
 _MARKERS = "osD^vP"
 # Names are text, whatever the user's matplotlib settings say.
 _PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
@@ -35,9 +35,9 @@ def draw_chart(runs: Sequence[BenchRun], path: Path) -> None:
     panels = [(run, lines) for run in runs if (lines := _lines(run))]
     if not panels:
         raise InputError(f"Nothing was measured, so {path} is not drawn.")
-    if len(panels) > _MOST_PANELS:
+    if len(panels) > MAX_BENCH_PANELS:
         raise InputError(
-            f"{len(panels)} runs are too many for one picture. Plot up to {_MOST_PANELS} with "
+            f"{len(panels)} runs are too many for one picture. Plot up to {MAX_BENCH_PANELS} with "
             "`edge bench --history --device NAME --last COUNT --plot FILE`."
         )
     # A line looks the same in every panel.

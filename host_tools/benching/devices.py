@@ -14,12 +14,11 @@ from sdk.bench.results import Order, Outcome, Sweep, Timing
 from sdk.bundle.manifest import Blob
 from sdk.children import Progress
 from sdk.errors import EdgeError, LinkError
+from sdk.limits import MAX_BENCH_TIMINGS
 
 # Seconds allowed for each further try at one answer: a model's files may be ahead of it.
 _PATIENCE = (10, 20, 40, 80)
 _LEAST_PAUSE, _MOST_PAUSE = 0.1, 2.0
-# More than the largest sweep of every variant can give.
-_MOST_TIMINGS = 10_000
 
 
 @dataclass
@@ -72,8 +71,8 @@ def _poll(session: Session, each: Collected) -> None:
         each.last = each.ask(session, _PATIENCE[each.silences])
         each.silences = 0
         each.timings += each.last.timings
-        if len(each.timings) > _MOST_TIMINGS:
-            raise EdgeError(f"It sent over {_MOST_TIMINGS} timings. Ask for a smaller sweep.")
+        if len(each.timings) > MAX_BENCH_TIMINGS:
+            raise EdgeError(f"It sent over {MAX_BENCH_TIMINGS} timings. Ask for a smaller sweep.")
     except EdgeError as error:
         each.silences += 1
         was_online = isinstance(error, LinkError) and each.peer.hello is not None

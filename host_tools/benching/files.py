@@ -1,23 +1,28 @@
 """Makes a model file or a bundle ready to be timed on this computer, with no agent."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 from msgspec.structs import replace
 
 from host_tools.benching.runs import label_of
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.preparation import find_preparation
 from host_tools.builder.samples import load_samples
+from host_tools.graph.synthetic import example_shapes, synthetic_inputs
 from sdk.accuracy.golden import write_tensors
+from sdk.bench import feeds
 from sdk.bench.results import Sweep, Timing
 from sdk.bench.series import Subject, backends_for, check_shapes, split_backends, subjects_of
 from sdk.bundle.archive import open_bundle
 from sdk.children import Child, Progress, call_in_child
 from sdk.errors import ChildError, InputError
 from sdk.files import sha256_of_file
-from sdk.interface import Interface, TensorSpec
+from sdk.input_shapes import shapes_by_input
+from sdk.interface import Interface, Tensors, TensorSpec
 from sdk.model_files import launch_for_file, load_file
 from sdk.runtimes import Backend, find_backend, probe
 from sdk.runtimes.base import Capability
@@ -25,7 +30,6 @@ from sdk.store import Store
 from sdk.text import one_line
 
 _PROBE_SECONDS = 120
-_SAMPLES = 8
 
 
 @dataclass(frozen=True)
@@ -102,16 +106,27 @@ def _probe(backends: Sequence[Backend], progress: Progress) -> list[Capability]:
 
 
 def _write_inputs(interface: Interface, options: BuildOptions, folder: Path) -> tuple[Path, str]:
+    shapes = shapes_by_input(options.shapes, [spec.name for spec in interface.inputs])
     specs = tuple(
-        replace(spec, shape=tuple(options.shapes[spec.name]))
-        if spec.name in options.shapes
-        else spec
-        for spec in interface.inputs
+        replace(spec, shape=shapes.get(spec.name, spec.shape)) for spec in interface.inputs
     )
+    path = folder / "inputs"
+    if options.samples is None:
+        write_tensors(path, _noise(specs))
+        return path, "synthetic"
     preparation = find_preparation(options, specs) or interface.preparation
-    samples = load_samples(
+    given = load_samples(
         options.samples, replace(interface, inputs=specs, preparation=preparation), folder
-    )
-    spread = samples.feeds[:: max(1, len(samples.feeds) // _SAMPLES)][:_SAMPLES]
-    write_tensors(folder / "inputs", spread)
-    return folder / "inputs", "synthetic" if samples.synthetic else "samples"
+    ).feeds
+    write_tensors(path, given[:: max(1, len(given) // feeds.MOST_FEEDS)][: feeds.MOST_FEEDS])
+    return path, "samples"
+
+
+def _noise(specs: Sequence[TensorSpec]) -> list[Tensors]:
+    shapes = example_shapes(specs)
+    size = sum(math.prod(shapes[spec.name]) * np.dtype(spec.dtype).itemsize for spec in specs)
+    try:
+        count = feeds.count_for(size)
+    except InputError as cause:
+        raise InputError(f"Nothing can be timed: {cause}. Give a smaller --shape.") from cause
+    return synthetic_inputs(specs, count)

@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
 from sdk.bench.results import Timing
-from sdk.errors import InputError
+from sdk.errors import EdgeError, InputError
 
 
 class BenchRun(Struct, frozen=True, kw_only=True):
@@ -25,7 +25,7 @@ class BenchRun(Struct, frozen=True, kw_only=True):
     time: datetime = field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
     # "golden", "samples" or "synthetic".
     inputs: str
-    # What `--shape` fixed.
+    # As `--shape` gave them: an empty name stands for the only input.
     shapes: dict[str, tuple[int, ...]]
     timings: tuple[Timing, ...]
     # Why it stopped short. The timings up to then are kept.
@@ -76,9 +76,16 @@ def bench_history(
         raise InputError(f"--last is {last}. Give 1 or more.")
     if isinstance(devices, str):
         raise InputError(f"Give the devices as a list, such as [{devices!r}].")
-    with open_history(Fleet.open()) as history:
+    fleet = Fleet.open()
+    with open_history(fleet) as history:
         kept = history.benchmarks(model and label_of(Path(model)), devices, last)
-    return Benchmark(tuple(msgspec.json.decode(run, type=BenchRun) for run in kept))
+    try:
+        return Benchmark(tuple(msgspec.json.decode(run, type=BenchRun) for run in kept))
+    except msgspec.DecodeError as cause:
+        raise EdgeError(
+            f"A run in {fleet.folder / 'history.sqlite'} is damaged: {cause}. "
+            "Leave it out with --last or --device."
+        ) from cause
 
 
 def label_of(path: Path) -> str:

@@ -28,12 +28,17 @@ def write_csv(runs: Sequence[BenchRun], path: Path) -> None:
     writer = csv.writer(text)
     writer.writerow([*_RUN_COLUMNS, *Timing.__struct_fields__])
     for run in runs:
-        shapes = " ".join(f"{name}={'x'.join(map(str, size))}" for name, size in run.shapes.items())
+        shapes = " ".join(_as_option(name, shape) for name, shape in run.shapes.items())
         about = (run.model, run.version, run.device, run.time.isoformat(), run.inputs, shapes)
         stopped = [Timing(variant="", state="failed", reason=run.error)] if run.error else []
         for timing in (*run.timings, *stopped):
             writer.writerow(map(_cell, (*about, *astuple(timing))))
     write_atomically(path, text.getvalue().encode(errors="replace"))
+
+
+def _as_option(name: str, shape: Sequence[int]) -> str:
+    sizes = "x".join(map(str, shape))
+    return f"{name}={sizes}" if name else sizes
 
 
 def _cell(value: object) -> object:

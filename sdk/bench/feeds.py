@@ -9,14 +9,15 @@ import numpy as np
 
 from sdk.errors import InputError
 from sdk.hardware.load import available_memory
+from sdk.input_shapes import shapes_by_input
 from sdk.interface import Array, Tensors, TensorSpec, format_shape
 from sdk.limits import MAX_BENCH_INPUT_BYTES, MIB
-from sdk.text import format_size
+from sdk.text import format_limit, format_size
 
 Shapes = Mapping[str, Sequence[int]]
 
 # Calls take turns on a few inputs, since the work may depend on the values.
-_MOST_FEEDS = 8
+MOST_FEEDS = 8
 _FEEDS_BYTES = 8 * MIB
 
 
@@ -27,8 +28,10 @@ def typical(samples: Sequence[Tensors]) -> list[Tensors]:
     return [sample for sample in samples if shapes_of(sample) == middle]
 
 
-def shapes_of(sample: Tensors) -> dict[str, tuple[int, ...]]:
-    return {name: array.shape for name, array in sample.items()}
+def shapes_of(sample: Tensors, wanted: Shapes | None = None) -> dict[str, tuple[int, ...]]:
+    """Its own, except for those that are `wanted` instead."""
+    own = {name: array.shape for name, array in sample.items()}
+    return {**own, **shapes_by_input(wanted or {}, own)}
 
 
 def batch_of(specs: Sequence[TensorSpec], shapes: Shapes) -> int:
@@ -65,13 +68,20 @@ def with_batch(
 def fitted(samples: Sequence[Tensors], shapes: Shapes) -> list[Tensors]:
     """Inputs of exactly `shapes`, whose values are those of the samples, repeated or cut short."""
     size = sum(math.prod(shapes[name]) * array.itemsize for name, array in samples[0].items())
-    if size > min(MAX_BENCH_INPUT_BYTES, available_memory() / 4):
-        raise InputError(f"inputs of {format_size(size)} are too large for this computer")
-    count = min(_MOST_FEEDS, max(1, _FEEDS_BYTES // max(size, 1)))
     return [
         {name: _wrapped(name, array, shapes[name]) for name, array in sample.items()}
-        for sample in samples[:count]
+        for sample in samples[: count_for(size)]
     ]
+
+
+def count_for(size: int) -> int:
+    """How many inputs the calls take turns on, where those of one call take `size` bytes."""
+    if size > MAX_BENCH_INPUT_BYTES:
+        limit = format_limit(MAX_BENCH_INPUT_BYTES)
+        raise InputError(f"one call's inputs take {size:,} bytes, over the limit of {limit}")
+    if size > available_memory() / 4:
+        raise InputError(f"inputs of {format_size(size)} take over a quarter of the free memory")
+    return min(MOST_FEEDS, max(1, _FEEDS_BYTES // max(size, 1)))
 
 
 def _lead(specs: Sequence[TensorSpec], shapes: Shapes) -> TensorSpec | None:

@@ -13,12 +13,13 @@ from sdk.bench.results import Sweep, Timing
 from sdk.bundle.manifest import Manifest
 from sdk.children import Child, Progress
 from sdk.errors import BusyError, EdgeError, InputError, UnavailableError
+from sdk.input_shapes import shapes_by_input
 from sdk.interface import TensorSpec, format_shape
 from sdk.race_results import Race
 from sdk.runtimes import BACKENDS, Backend, find_backend
 from sdk.runtimes.base import Capability, Launch, allowed_cpus
 from sdk.store import Store
-from sdk.text import one_line, suggest
+from sdk.text import one_line
 
 _TRIAL = "sdk.bench.trial"
 
@@ -41,9 +42,7 @@ class Subject(NamedTuple):
 
 def check_shapes(specs: Sequence[TensorSpec], sweep: Sweep) -> None:
     declared = {spec.name: spec for spec in specs}
-    for name, shape in sweep.shapes.items():
-        if name not in declared:
-            raise InputError(f"--shape names no input: {name!r}. {suggest(name, declared)}")
+    for name, shape in shapes_by_input(sweep.shapes, declared).items():
         wanted = declared[name].shape
         if wanted is not None and (
             len(wanted) != len(shape)
@@ -102,7 +101,7 @@ def subjects_of(
                 Subject(variant.name, launch, deployed, mapped[0] / mapped[1] if mapped else None)
             )
     absent += [
-        Timing(variant=left.name, reason=one_line(f"it is not in the bundle: {left.reason}"))
+        Timing(variant=left.name, reason=one_line(f"not in the bundle ({left.reason})"))
         for left in manifest.left_out
     ]
     return subjects, absent

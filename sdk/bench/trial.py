@@ -35,7 +35,7 @@ def load(launch: Launch, inputs: Path, sweep: Sweep, timing: Timing) -> Timing:
     samples = read_tensors(inputs)
     seen = [feeds.shapes_of(sample) for sample in samples]
     samples = feeds.typical(samples)
-    base = {**feeds.shapes_of(samples[0]), **sweep.shapes}
+    base = feeds.shapes_of(samples[0], sweep.shapes)
     shapes = feeds.with_batch(launch.inputs, base, timing.batch)
     _feeds = feeds.fitted(samples, shapes)
     # The deployed engine serves the shapes that it was built for; one more serves all the others.

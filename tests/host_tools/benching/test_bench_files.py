@@ -10,8 +10,12 @@ import pytest
 
 from host_tools.benching.benchmark import bench
 from host_tools.benching.runs import Benchmark, BenchRun, bench_history
+from host_tools.fleet.history import open_history
+from host_tools.fleet.home import Fleet
 from sdk.bench.results import Timing
-from sdk.errors import InputError
+from sdk.errors import EdgeError, InputError
+from sdk.input_shapes import ONLY_INPUT
+from sdk.limits import MAX_BENCH_INPUT_BYTES, MAX_BENCH_PANELS
 from tests.bundles import Keys, scaler
 from tests.doubles import jetson
 from tests.tools import ROOT, edge, edge_json, missing
@@ -97,7 +101,7 @@ def test_the_users_samples_and_shapes_reach_the_model(tmp_path):
     samples = {"x": np.full((3, 5), 7, np.float32)}
     [run] = bench(free, samples=samples, batches=[2], seconds=BRIEF, beside=spy).runs
     assert (run.inputs, seen.pop().tolist()) == ("samples", [[7] * 5] * 2)
-    [run] = bench(free, shapes={"x": (3, 9)}, seconds=BRIEF, beside=spy).runs
+    [run] = bench(free, shapes={ONLY_INPUT: (3, 9)}, seconds=BRIEF, beside=spy).runs
     assert (seen.pop().shape, [row.batch for row in run.measured]) == ((3, 9), [3, 3])
 
 
@@ -165,11 +169,41 @@ def test_a_torchscript_file():
     assert (row.state, row.runs_on, row.batch) == ("measured", "torch/cpu", 3)
 
 
+def one_run(name):
+    timing = Timing(variant=name, batch=1, state="measured", p50_ms=1.0, p95_ms=2.0)
+    about = {"version": "0", "device": "local", "inputs": "golden", "shapes": {ONLY_INPUT: (1, 4)}}
+    return BenchRun(model=name, timings=(timing,), **about)
+
+
+def test_the_csv_keeps_its_columns_and_gains_new_ones_only_at_the_end(tmp_path):
+    Benchmark((one_run("m"),)).write_csv(tmp_path / "out.csv")
+    heading, line = (tmp_path / "out.csv").read_text(encoding="utf-8").splitlines()
+    assert heading.startswith(
+        "model,version,device,time,inputs,shapes,variant,runtime,provider,threads,batch,state,"
+        "reason,deployed,calls,mean_ms,min_ms,max_ms,p50_ms,p95_ms,p99_ms,samples_per_second,"
+        "load_ms,peak_memory_bytes,graph_share,under_load,temperature_c,throttled,power_w,power_mode"
+    )
+    assert ",golden,1x4,m,,,,1,measured,,false," in line
+
+
+def test_too_many_runs_for_a_chart_and_a_damaged_one_are_explained(tmp_path):
+    with pytest.raises(InputError, match="up to 12"):
+        Benchmark((one_run("m"),) * (MAX_BENCH_PANELS + 1)).plot(tmp_path / "out.svg")
+    with open_history(Fleet.open()) as history:
+        history.keep_benchmark("m", "local", "{")
+    with pytest.raises(EdgeError, match=r"history\.sqlite is damaged"):
+        bench_history()
+
+
+def test_noise_beyond_the_limit_is_refused_before_it_is_made(tmp_path):
+    wide = onnx_file(tmp_path / "w.onnx", "g (double[L] x) => (double[L] y) { y = Neg(x) }")
+    with pytest.raises(InputError, match="limit of 1 GiB"):
+        bench(wide, shapes={"x": (MAX_BENCH_INPUT_BYTES // 8 + 1,)})
+
+
 @pytest.mark.parametrize("name", ["=1+1", "@SUM(A1)", '_a,"b"\n$\\frac{$ <i>模型'])
 def test_names_stay_text(name, tmp_path):
-    timing = Timing(variant=name, batch=1, state="measured", p50_ms=1.0, p95_ms=2.0)
-    about = {"version": "0", "device": "local", "inputs": "golden", "shapes": {}}
-    result = Benchmark((BenchRun(model=name, timings=(timing,), **about),))
+    result = Benchmark((one_run(name),))
     result.write_csv(tmp_path / "out.csv")
     with (tmp_path / "out.csv").open(newline="", encoding="utf-8") as file:
         [line] = csv.DictReader(file)
@@ -187,7 +221,7 @@ def test_bad_input_is_refused_before_anything_is_timed(model, tmp_path):
         (tmp_path / "pair.pt", {"devices": ["local"]}, "cannot be sent"),
         ("a/b", {}, "cannot name a model"),
         ("deployed", {"samples": "x.npz"}, "golden inputs"),
-        (model, {"shapes": {"z": (1, 4)}}, "names no input"),
+        (model, {"shapes": {"z": (1, 4)}}, "no input 'z'"),
         (model, {"shapes": {"x": (1, 5)}}, "does not fit"),
         (model, {"batches": 4}, "as lists"),
         (model, {"target": "jetson"}, "No jetson device"),

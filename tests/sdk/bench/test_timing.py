@@ -1,4 +1,5 @@
 import itertools
+import threading
 import time
 
 import numpy as np
@@ -11,6 +12,7 @@ from sdk.bench.stopwatch import time_calls, with_figures
 from sdk.errors import InputError
 from sdk.hardware.sensors import Sensors
 from sdk.interface import TensorSpec
+from sdk.limits import MAX_BENCH_BATCH, MAX_BENCH_INPUT_BYTES, MAX_BENCH_SECONDS, MAX_BENCH_SWEEP
 
 
 def test_figures_of_known_durations():
@@ -47,7 +49,13 @@ def test_sensors_are_read_during_the_calls():
 
 
 def test_a_board_that_does_not_tell_gives_no_figure():
-    found = under_watch(lambda: (time.sleep(0.02) or Timing(variant="v"), 0.0), 0.01, Sensors)
+    was_read = threading.Event()
+
+    def measure():
+        assert was_read.wait(90)
+        return Timing(variant="v"), 0.0
+
+    found = under_watch(measure, 0.01, lambda: was_read.set() or Sensors())
     assert (found.temperature_c, found.throttled, found.power_w) == (None, None, None)
 
 
@@ -77,22 +85,24 @@ def test_larger_inputs_repeat_the_real_values():
     )
     assert feed["ids"].tolist() == [[7, 8, 7], [7, 8, 7]]
     assert feed["rate"].shape == ()
-    with pytest.raises(InputError, match="too large"):
-        feeds.fitted([{"ids": np.array([[7, 8]])}], {"ids": (4096, 10**9)})
+    with pytest.raises(InputError, match="limit of 1 GiB"):
+        feeds.fitted([{"x": np.zeros((1, 1), np.uint8)}], {"x": (1, MAX_BENCH_INPUT_BYTES + 1)})
 
 
 @pytest.mark.parametrize(
-    "wrong",
+    ("wrong", "words"),
     [
-        {"batches": (0,)},
-        {"batches": (1.5,)},
-        {"batches": tuple(range(1, 18))},
-        {"threads": (-1,)},
-        {"seconds": float("nan")},
-        {"seconds": 0},
-        {"shapes": {"x": (0, 4)}},
+        ({"batches": (0,)}, "1 to 4096"),
+        ({"batches": (1.5,)}, "1 to 4096"),
+        ({"batches": (MAX_BENCH_BATCH + 1,)}, "1 to 4096"),
+        ({"threads": (MAX_BENCH_BATCH + 1,)}, "1 to 4096"),
+        ({"batches": tuple(range(1, MAX_BENCH_SWEEP + 2))}, "up to 16"),
+        ({"seconds": MAX_BENCH_SECONDS + 0.1}, "up to 600"),
+        ({"seconds": float("nan")}, "up to 600"),
+        ({"seconds": 0}, "more than 0"),
+        ({"shapes": {"x": (0, 4)}}, "1 or more"),
     ],
 )
-def test_a_sweep_is_bounded(wrong):
-    with pytest.raises(InputError):
+def test_a_sweep_is_bounded(wrong, words):
+    with pytest.raises(InputError, match=words):
         Sweep(**wrong)
