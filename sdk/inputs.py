@@ -45,7 +45,13 @@ class _TensorCheck:
     def __init__(self, model: str, spec: TensorSpec) -> None:
         self.spec = spec
         self._model = model
-        self._dtype = np.dtype(object if spec.dtype == "str" else spec.dtype)
+        try:
+            self._dtype = np.dtype(object if spec.dtype == "str" else spec.dtype)
+        except TypeError as cause:
+            raise InputError(
+                f"Input '{spec.name}' of '{model}' is {spec.dtype}, which is no numpy array. "
+                "Export the model with plain tensors as its inputs."
+            ) from cause
         # Nearly every call repeats the last one's shape.
         self._known_shape: tuple[int, ...] | None = None
 
@@ -69,6 +75,8 @@ class _TensorCheck:
             return array.astype(object)
         # Python's own numbers have no width, so they take the model's where they fit it.
         if not hasattr(value, "dtype") and isinstance(value, (list, tuple, int, float)):
+            if array.size == 0:
+                return array.astype(self._dtype)
             if self._dtype.kind == "f" and array.dtype.kind in "if" and array.dtype.itemsize == 8:
                 return array.astype(self._dtype)
             if self._dtype.kind in "iu" and array.dtype.kind == "i":

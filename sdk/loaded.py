@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 import threading
 import weakref
@@ -13,6 +12,7 @@ from sdk.figures.meter import Meter
 from sdk.inputs import InputChecker
 from sdk.interface import Interface
 from sdk.runtimes.base import Launch, Runner
+from sdk.runtimes.forking import leak
 from sdk.sharing.client import SharedRunner
 
 # Held while a runtime loads a model, so that no child is forked with its locks taken.
@@ -80,8 +80,8 @@ def _after_fork_in_child() -> None:
         loaded.inherited = True
         if loaded.shared:  # Its connections are the parent's.
             loaded.runner.close()
-        # Freeing an inherited session waits for ever on threads that the child lacks: leak it.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))
+        # Freeing an inherited session waits for ever on threads that the child lacks.
+        leak(loaded)
     _after_fork_in_parent()
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,6 +16,7 @@ from sdk.interface import Interface
 from sdk.loaded import Loaded, loading
 from sdk.runtimes import BACKENDS, open_runner
 from sdk.runtimes.base import Launch, allowed_cpus
+from sdk.runtimes.litert_edgetpu import is_compiled
 from sdk.runtimes.litert_ends import with_original_ends
 from sdk.store import Store
 
@@ -63,15 +63,10 @@ def launch_for_file(path: Path) -> Launch:
     if path.stat().st_size == 0:
         raise InputError(f"{path} is empty. Export or copy it again.")
     runtime, provider = _BACKEND_BY_SUFFIX[path.suffix.lower()]
-    if runtime == "litert" and _contains(path, b"edgetpu-custom-op"):
+    if runtime == "litert" and is_compiled(str(path)):
         provider = "edgetpu"
     launch = Launch(path=str(path), runtime=runtime, provider=provider, threads=allowed_cpus())
     return with_original_ends(launch) if runtime == "litert" else launch
-
-
-def _contains(path: Path, needle: bytes) -> bool:
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return data.find(needle) >= 0
 
 
 def _load_bundle(path: Path, variant_name: str | None) -> Loaded:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -26,17 +27,22 @@ class FixableError(UnavailableError):
         return f"{self.reason} Run: {self.fix}"
 
 
-def unavailable(runtime: str, provider: str, error: EdgeError, version: str | None) -> Capability:
+def unavailable(
+    runtime: str, provider: str, error: EdgeError, version: str | None, hardware: str | None = None
+) -> Capability:
     """What a probe reports when it ends in `error`."""
     reason, fix = (error.reason, error.fix) if isinstance(error, FixableError) else (error, None)
     busy = isinstance(error, BusyError)
     return Capability(
-        runtime, provider, False, version, busy=busy, reason=one_line(reason), fix=fix
+        runtime, provider, False, version, hardware, busy=busy, reason=one_line(reason), fix=fix
     )
 
 
 def pip(*arguments: str) -> str:
-    return shlex.join([sys.executable, "-m", "pip", *arguments])
+    words = [sys.executable, "-m", "pip", *arguments]
+    if sys.platform == "win32":  # Its shell knows no single quotes.
+        return " ".join(f'"{word}"' if re.search(r"[ <>!&]", word) else word for word in words)
+    return shlex.join(words)
 
 
 def install_tensorrt(board: Board, root: Path = Path("/")) -> str:
@@ -51,8 +57,12 @@ def install_tensorrt(board: Board, root: Path = Path("/")) -> str:
     return shlex.join([python, "-m", "venv", "--system-site-packages", folder])
 
 
+def cuda_python_requirement(board: Board) -> str:
+    return _CUDA_PYTHON.get(_jetpack_major(board), "cuda-python")
+
+
 def install_cuda_python(board: Board) -> str:
-    return pip("install", _CUDA_PYTHON.get(_jetpack_major(board), "cuda-python"))
+    return pip("install", cuda_python_requirement(board))
 
 
 def install_onnxruntime_gpu(board: Board) -> str:

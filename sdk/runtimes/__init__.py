@@ -30,6 +30,8 @@ class Backend(NamedTuple):
     forks: bool = False
     # It can keep its optimised graph: see kept.py.
     keeps: bool = False
+    # It computes in float64 where the model does. Others round that to fp32 without a word.
+    float64: bool = False
     # int8 races on it only once the host has put it through the full check on this runtime.
     int8_kernels: str | None = None
 
@@ -41,8 +43,10 @@ _STATIC = ("onnx-fp32", "onnx-int8", "onnx-mixed")
 _OPENVINO = (*_STATIC, "onnx-bf16")
 
 BACKENDS = (
-    Backend("onnxruntime", "cpu", "ort", _ONNX, threaded=True, forks=True, keeps=True),
-    Backend("onnxruntime", "cuda", "ort", _GPU_FLOAT),
+    Backend(
+        "onnxruntime", "cpu", "ort", _ONNX, threaded=True, forks=True, keeps=True, float64=True
+    ),
+    Backend("onnxruntime", "cuda", "ort", _GPU_FLOAT, float64=True),
     Backend("onnxruntime", "tensorrt", "ort", _TENSORRT, load_limit=1800),
     Backend("onnxruntime", "xnnpack", "ort", _STATIC, threaded=True, rare=True),
     Backend("onnxruntime", "acl", "ort", ("onnx-fp32",), threaded=True, rare=True),
@@ -57,7 +61,7 @@ BACKENDS = (
     Backend("tensorrt", "tensorrt", "trt", _TENSORRT, load_limit=1800),
     Backend("litert", "cpu", "litert", ("tflite-fp32", "tflite-int8"), threaded=True, forks=True),
     Backend("litert", "edgetpu", "litert", ("edgetpu-int8",), exclusive=True),
-    Backend("torch", "cpu", "torchscript", (), threaded=True),
+    Backend("torch", "cpu", "torchscript", (), threaded=True, float64=True),
 )
 ACCELERATORS = tuple(dict.fromkeys(each.provider for each in BACKENDS if not each.threaded))
 

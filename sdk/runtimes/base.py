@@ -10,7 +10,8 @@ from typing import Dict, Mapping, Optional, Tuple
 from msgspec import Struct
 
 from sdk.bundle.manifest import Binding
-from sdk.interface import Tensors, TensorSpec
+from sdk.errors import InputError
+from sdk.interface import Array, Tensors, TensorSpec
 
 
 class Capability(Struct, frozen=True, omit_defaults=True):
@@ -83,6 +84,16 @@ class Runner(ABC):
 
     def close(self) -> None:  # noqa: B027 - most runtimes have nothing to release by hand
         """Release the accelerator. No call may be running or follow."""
+
+
+def check_32_bits(name: str, array: Array, runtime: str) -> None:
+    """For a runtime that takes 64-bit integers, and cuts them to 32 without a word."""
+    is_wide = array.dtype.itemsize == 8 and array.dtype.kind in "iu"
+    if is_wide and array.size and not -(2**31) <= array.min() <= array.max() < 2**31:
+        raise InputError(
+            f"Input {name!r} has values beyond 32 bits, which {runtime} cannot hold. "
+            "To race without it, set EDGE_SKIP_RUNTIMES for the agent."
+        )
 
 
 def allowed_cpus() -> int:

@@ -6,8 +6,6 @@ TensorRT and PyTorch use, and leaves the calling thread as it found it.
 
 from __future__ import annotations
 
-import ctypes
-import os
 import re
 import threading
 from contextlib import contextmanager
@@ -15,9 +13,10 @@ from typing import Iterator
 
 import numpy as np
 
-from sdk.errors import BusyError, EdgeError, InferenceError, UnavailableError
+from sdk.errors import BusyError, EdgeError, InferenceError
 from sdk.interface import Array
-from sdk.runtimes.cuda_drivers import AFTER_FORK, Driver, Memory, load_driver
+from sdk.runtimes.cuda_drivers import Driver, Memory, load_driver
+from sdk.runtimes.forking import ProcessClaim, leak
 from sdk.text import one_line
 
 _OUT_OF_MEMORY = re.compile(
@@ -28,36 +27,18 @@ _OUT_OF_MEMORY = re.compile(
 
 _lock = threading.Lock()
 _driver: Driver | None = None
-_started_in: int | None = None
+claim = ProcessClaim("CUDA")
 
 
 def start() -> Driver:
     """The first GPU. Raises `UnavailableError`, or `BusyError` when it has no room for us."""
     global _driver
-    claim_process()
+    claim.make()
     with _lock:
         if _driver is None:
             _driver = load_driver()
             leak(_driver)  # At exit, the context must outlive whatever was made in it.
         return _driver
-
-
-def claim_process() -> None:
-    """Note that CUDA is about to be used here, or raise if it was before a fork."""
-    global _started_in
-    if _started_in is None:
-        _started_in = os.getpid()
-    elif _started_in != os.getpid():
-        raise UnavailableError(AFTER_FORK)
-
-
-def forked() -> bool:
-    return _started_in not in (None, os.getpid())
-
-
-def leak(thing: object) -> None:
-    """Keep `thing` from ever being destroyed, even when Python exits."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
 
 
 def failure(subject: str, cause: object) -> EdgeError:

@@ -14,12 +14,9 @@ from sdk.errors import BusyError, EdgeError, InferenceError, UnavailableError
 from sdk.hardware import fixes
 from sdk.hardware.board import read_board
 from sdk.interface import Array
+from sdk.runtimes.forking import after_fork
 from sdk.text import one_line
 
-AFTER_FORK = (
-    "CUDA was started before this process was forked, and cannot work in it. Load the model after "
-    "the fork only, or use multiprocessing's 'spawn' start method."
-)
 _OUT_OF_MEMORY = "The GPU is out of memory. Stop what else uses it, then try again."
 # CU_STREAM_NON_BLOCKING: our work does not wait for other libraries' on the default stream.
 _NON_BLOCKING = 1
@@ -217,5 +214,6 @@ def load_driver() -> Driver:
         raise fixes.FixableError(reason, fixes.install_cuda_python(board))
     # What cuInit says when another library, such as PyTorch, started CUDA before a fork.
     if "NOT_INITIALIZED" in faults[0] or "initialization error" in faults[0]:
-        raise UnavailableError(f"CUDA does not start ({faults[0]}). Most likely, {AFTER_FORK}")
+        likely = after_fork("CUDA")
+        raise UnavailableError(f"CUDA does not start ({faults[0]}). Most likely, {likely}")
     raise fixes.FixableError(f"CUDA does not start: {faults[0]}.", fixes.reach_gpu(board))

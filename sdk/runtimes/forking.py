@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 
 from sdk.errors import UnavailableError
@@ -18,10 +19,22 @@ class ProcessClaim:
 
     def make(self) -> None:
         """Note that the library is about to be used here, or raise if it was before a fork."""
-        if self._owner is None:
+        if self._owner != os.getpid():
+            self.check()
             self._owner = os.getpid()
-        elif self._owner != os.getpid():
-            raise UnavailableError(
-                f"{self._library} was started before this process was forked, and cannot work in "
-                "it. Load the model after the fork only, or use multiprocessing's 'spawn' method."
-            )
+
+    def check(self) -> None:
+        if self.inherited:
+            raise UnavailableError(after_fork(self._library))
+
+
+def after_fork(library: str) -> str:
+    return (
+        f"{library} was started before this process was forked, and cannot work in it. Load the "
+        "model after the fork only, or use multiprocessing's 'spawn' method."
+    )
+
+
+def leak(thing: object) -> None:
+    """Keep `thing` from ever being destroyed, even when Python exits."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))

@@ -25,7 +25,7 @@ from sdk.formats import decode_versioned
 from sdk.hardware.sysfs import read_text
 from sdk.limits import KIB
 from sdk.runtimes.base import Launch
-from sdk.runtimes.trt_cache import digest, prepare_folder, shapes_key
+from sdk.runtimes.cache_folder import digest, prepare_folder, shapes_key
 from sdk.text import one_line
 
 log = logging.getLogger("edgeship")

@@ -6,17 +6,18 @@ import base64
 import importlib
 import sys
 import threading
+from pathlib import Path
 from types import ModuleType
 from typing import Any, Sequence
 
 import numpy as np
 
 from sdk.bundle.manifest import Binding
-from sdk.errors import BusyError, InferenceError, InputError, UnavailableError
-from sdk.interface import Tensors, TensorSpec
+from sdk.errors import EdgeError, InferenceError, InputError
+from sdk.hardware import fixes
+from sdk.interface import Array, Tensors, TensorSpec
 from sdk.runtimes import litert_edgetpu
 from sdk.runtimes.base import Capability, Launch, Runner
-from sdk.runtimes.litert_edgetpu import SetupError
 from sdk.runtimes.litert_tensors import Port, own_spec
 from sdk.text import one_line, suggest
 
@@ -80,13 +81,23 @@ class LiteRtRunner(Runner):
                 if shapes != self._shapes:
                     self._resize(shapes)
                 for index, array in arrays.items():
-                    self._interpreter.set_tensor(index, array)
+                    if array.size:  # An empty tensor has no memory to be set.
+                        self._interpreter.set_tensor(index, array)
                 self._interpreter.invoke()
-                # `get_tensor` copies, so the next call cannot overwrite these.
-                raw = [self._interpreter.get_tensor(port.index) for port in self._output_ports]
+                raw = [self._read(port.index) for port in self._output_ports]
             except (RuntimeError, ValueError) as cause:
                 raise InferenceError(f"TFLite failed to run: {one_line(cause)}") from cause
         return {port.spec.name: port.decode(array) for port, array in zip(self._output_ports, raw)}
+
+    def _read(self, index: int) -> Array:
+        """A copy, which the next call cannot overwrite."""
+        try:
+            return self._interpreter.get_tensor(index)  # type: ignore[no-any-return]
+        except ValueError:  # It refuses an empty one, such as a frame's boxes when there are none.
+            for details in self._interpreter.get_output_details():
+                if details["index"] == index and 0 in details["shape"]:
+                    return np.zeros(details["shape"], details["dtype"])
+            raise
 
     def _resize(self, shapes: dict[int, tuple[int, ...]]) -> None:
         self._shapes = {}  # Should this fail half-way, the next call starts over.
@@ -109,12 +120,8 @@ def probe(provider: str) -> Capability:
         version = sys.modules[runtime.__name__.partition(".")[0]].__version__
         if provider == "edgetpu":
             litert_edgetpu.load_delegate(runtime)
-    except SetupError as error:
-        return Capability(
-            "litert", provider, False, version, hardware, reason=error.reason, fix=error.fix
-        )
-    except BusyError as error:
-        return Capability("litert", provider, False, version, hardware, True, str(error))
+    except EdgeError as error:
+        return fixes.unavailable("litert", provider, error, version, hardware)
     return Capability("litert", provider, True, version, hardware)
 
 
@@ -130,13 +137,13 @@ def _import_runtime() -> ModuleType:
         except ImportError as cause:
             if cause.name not in (package, f"{package}.interpreter"):
                 reason = f"{package} is installed and does not import: {one_line(cause)}."
-    raise SetupError(reason, _install_command())
+    raise fixes.FixableError(reason, _install_command())
 
 
 def _install_command() -> str:
     if sys.version_info[:2] >= (3, 9) and sys.maxsize > 2**32:
-        return "pip install --upgrade ai-edge-litert"
-    return "pip install tflite-runtime 'numpy<2'"
+        return fixes.pip("install", "--upgrade", "ai-edge-litert")
+    return fixes.pip("install", "tflite-runtime", "numpy<2")
 
 
 def _working_runtime() -> ModuleType:
@@ -153,16 +160,15 @@ def _working_runtime() -> ModuleType:
         package = runtime.__name__.partition(".")[0].replace("_", "-")
         if package == "tflite-runtime" and not np.__version__.startswith("1."):
             reason = f"tflite-runtime does not work with numpy {np.__version__}."
-            raise SetupError(reason, "pip install 'numpy<2'") from cause
+            raise fixes.FixableError(reason, fixes.pip("install", "numpy<2")) from cause
         reason = f"{package} cannot run a model: {one_line(cause)}."
-        raise SetupError(reason, f"pip install --force-reinstall {package}") from cause
+        fix = fixes.pip("install", "--force-reinstall", package)
+        raise fixes.FixableError(reason, fix) from cause
     return runtime
 
 
 def _load(launch: Launch) -> Any:
     runtime = _import_runtime()
-    if launch.provider not in ("cpu", "edgetpu"):
-        raise UnavailableError(f"TFLite has no provider '{launch.provider}'.")
     delegates = []
     try:
         if launch.provider == "edgetpu":
@@ -174,7 +180,7 @@ def _load(launch: Launch) -> Any:
                 )
             delegates.append(litert_edgetpu.load_delegate(runtime))
         interpreter = runtime.Interpreter(
-            model_path=launch.path, experimental_delegates=delegates, num_threads=launch.threads
+            **_source(launch.path), experimental_delegates=delegates, num_threads=launch.threads
         )
         interpreter.allocate_tensors()
     except (OSError, RuntimeError, SystemError, ValueError) as cause:
@@ -187,6 +193,13 @@ def _load(launch: Launch) -> Any:
     if litert_edgetpu.CUSTOM_OPERATOR in problem and launch.provider == "cpu":
         problem = "it is compiled for the Edge TPU. On the CPU, use the file it was compiled from."
     raise InferenceError(f"TFLite cannot load the model: {problem}")
+
+
+def _source(path: str) -> dict[str, Any]:
+    # On Windows it opens a path in the local code page, having encoded it in UTF-8.
+    if sys.platform == "win32" and not path.isascii():
+        return {"model_content": Path(path).read_bytes()}
+    return {"model_path": path}
 
 
 def _named_tensors(interpreter: Any) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -216,11 +229,11 @@ def _ports(
     bound = {binding.name: binding for binding in bindings}
     ports = []
     for spec in specs or [own_spec(name, details) for name, details in tensors.items()]:
-        binding = bound.get(spec.name, Binding(spec.name, spec.name))
-        if binding.tensor not in known:
+        binding = bound.get(spec.name)
+        name = binding.tensor if binding else spec.name
+        if name not in known:
             raise InferenceError(
-                f"The TFLite file has no tensor '{binding.tensor}'. "
-                + suggest(binding.tensor, tensors)
+                f"The TFLite file has no tensor '{name}'. {suggest(name, tensors)}"
             )
-        ports.append(Port(spec, known[binding.tensor], binding.axes))
+        ports.append(Port(spec, known[name], binding))
     return ports

@@ -11,24 +11,17 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from sdk.errors import BusyError, UnavailableError
+from sdk.errors import BusyError
+from sdk.hardware.fixes import FixableError
+from sdk.runtimes.forking import ProcessClaim
 
 CUSTOM_OPERATOR = "edgetpu-custom-op"
 
 _LIBRARIES = {"darwin": "libedgetpu.1.dylib", "win32": "edgetpu.dll"}
 _LIBRARY = _LIBRARIES.get(sys.platform, "libedgetpu.so.1")
 _RELEASES = "https://github.com/feranick/libedgetpu/releases"
-
-
-class SetupError(UnavailableError):
-    """Something is missing, and the command `fix` supplies it."""
-
-    def __init__(self, reason: str, fix: str) -> None:
-        super().__init__(reason, fix)
-        self.reason, self.fix = reason, fix
-
-    def __str__(self) -> str:
-        return f"{self.reason} Run: {self.fix}"
+# A forked child is handed the parent's open device, without the threads that drive it.
+_claim = ProcessClaim("The Edge TPU")
 
 
 class Device(NamedTuple):
@@ -65,7 +58,7 @@ def list_devices() -> list[Device]:
     try:
         library = ctypes.CDLL(_LIBRARY)
     except OSError as cause:
-        raise SetupError(
+        raise FixableError(
             f"The Edge TPU library does not load ({cause}). Download the libedgetpu1-std package "
             f"for this system and TFLite version from {_RELEASES}.",
             "sudo apt install ./libedgetpu1-std_*.deb",
@@ -84,17 +77,18 @@ def list_devices() -> list[Device]:
 
 def load_delegate(runtime: ModuleType) -> Any:
     """Take hold of an Edge TPU, until the last reference to the result is dropped."""
+    _claim.check()
     # The library fails in the same words whether the device is absent, forbidden or in use.
     devices = list_devices()
     if not devices:
-        raise SetupError(
+        raise FixableError(
             "No Edge TPU is connected. Plug in the USB accelerator, or load the driver of an M.2 "
             "or PCIe card.",
             "sudo modprobe apex",
         )
     pycoral = find_pycoral()
     try:
-        return pycoral.load_edgetpu_delegate() if pycoral else runtime.load_delegate(_LIBRARY)
+        delegate = pycoral.load_edgetpu_delegate() if pycoral else runtime.load_delegate(_LIBRARY)
     except ValueError as cause:
         if any(map(_may_open, devices)):
             raise BusyError(
@@ -102,11 +96,13 @@ def load_delegate(runtime: ModuleType) -> Any:
                 "none is, unplug it and plug it in again."
             ) from cause
         group = "plugdev" if devices[0].bus == "usb" else "apex"
-        raise SetupError(
+        raise FixableError(
             f"This user may not open the Edge TPU at {devices[0].path}. Join the group '{group}', "
             "then log in again.",
             f'sudo usermod -aG {group} "$USER"',
         ) from cause
+    _claim.make()
+    return delegate
 
 
 def _may_open(device: Device) -> bool:

@@ -6,19 +6,23 @@ from typing import Any, Mapping
 
 import numpy as np
 
+from sdk.bundle.manifest import Binding
 from sdk.errors import InputError
 from sdk.interface import Array, TensorSpec, format_shape
+from sdk.runtimes.base import check_32_bits
 
 
 class Port:
-    """One input or output of an interpreter. `axes` is that of the tensor's `Binding`."""
+    """One input or output of an interpreter. Only a file that we converted has a `binding`."""
 
     def __init__(
-        self, spec: TensorSpec, details: Mapping[str, Any], axes: tuple[int, ...] | None
+        self, spec: TensorSpec, details: Mapping[str, Any], binding: Binding | None
     ) -> None:
         self.spec = spec
         self.index = int(details["index"])
-        self._axes = axes
+        self._axes = axes = binding.axes if binding else None
+        # The converter may take int64, and cast it to int32 inside the file.
+        self._narrows = binding is not None and spec.dtype in ("int64", "uint64")
         self._inverse = None if axes is None else tuple(np.argsort(axes).tolist())
         self._stored = np.dtype(details["dtype"])
         self._scale, self._zero_point = _quantization(details)
@@ -33,6 +37,8 @@ class Port:
         )
 
     def encode(self, array: Array) -> Array:
+        if self._narrows:
+            check_32_bits(self.spec.name, array, "a converted TFLite file")
         if self._scale:
             array = self._quantize(array)
         elif array.dtype != self._stored and self.spec.dtype != "str":

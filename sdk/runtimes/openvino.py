@@ -14,7 +14,7 @@ from sdk.files import sha256_of_file
 from sdk.formats import is_digest
 from sdk.hardware import fixes
 from sdk.interface import Array, Tensors, TensorSpec
-from sdk.runtimes.base import Capability, Launch, Runner
+from sdk.runtimes.base import Capability, Launch, Runner, check_32_bits
 from sdk.runtimes.forking import ProcessClaim
 from sdk.runtimes.kept import KeptGraph
 from sdk.runtimes.openvino_library import import_runtime, is_installed
@@ -112,6 +112,7 @@ class _Form:
         request = self._request
         try:
             for name, place in self._inputs:
+                check_32_bits(name, feeds[name], "OpenVINO")
                 request.set_input_tensor(place, self._wrap(feeds[name]))
             request.infer(share_outputs=True)
             # `astype` copies, so the next call cannot overwrite these.

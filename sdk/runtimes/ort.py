@@ -41,6 +41,9 @@ class OrtRunner(Runner):
             outputs[name] = outputs[name].copy()
         return outputs
 
+    def close(self) -> None:
+        self._session = None  # It maps the weights, and Windows deletes no file that is mapped.
+
     def _failure(self, cause: Exception) -> EdgeError:
         return InferenceError(f"ONNX Runtime failed to run the model: {one_line(cause)}")
 

@@ -9,13 +9,16 @@ from typing import Any, Dict, Optional
 import msgspec
 
 from sdk.children import report_progress
-from sdk.errors import BusyError, EdgeError, InferenceError
+from sdk.errors import BusyError, EdgeError, InferenceError, UnavailableError
 from sdk.files import write_atomically
+from sdk.formats import decode_versioned
 from sdk.hardware.board import read_board
 from sdk.interface import Tensors
 from sdk.limits import GIB
 from sdk.runtimes import cuda, trt_cache
 from sdk.runtimes.base import Launch, Runner
+from sdk.runtimes.cache_folder import model_key, prepare_folder, shapes_key
+from sdk.runtimes.forking import leak
 from sdk.runtimes.ort import OrtRunner
 from sdk.runtimes.ort_probe import check_provider
 from sdk.runtimes.ort_session import Chain, open_session, release, require_provider, session_options
@@ -23,6 +26,7 @@ from sdk.runtimes.ort_share import measure_share
 from sdk.runtimes.trt_build import workspace_bytes
 from sdk.runtimes.trt_profiles import Profile, plan_profiles
 
+RECEIPT_FORMAT = 1
 _RECEIPT = "built.json"
 
 
@@ -31,6 +35,7 @@ class _Receipt(msgspec.Struct):
 
     profile: Profile
     sizes: Dict[str, int]
+    format: int = RECEIPT_FORMAT
 
 
 class GpuRunner(OrtRunner):
@@ -47,7 +52,7 @@ class GpuRunner(OrtRunner):
         super().__init__(launch, session)
 
     def run(self, feeds: Tensors) -> Tensors:
-        cuda.claim_process()
+        cuda.claim.make()
         for name, span in self._profile.items():
             span.check(name, feeds[name].shape)
         return super().run(feeds)
@@ -56,9 +61,9 @@ class GpuRunner(OrtRunner):
         return measure_share(self._ort, self._launch, self._chain, feeds)
 
     def close(self) -> None:
-        if cuda.forked():
-            cuda.leak(self._session)
-        self._session = None
+        if cuda.claim.inherited:
+            leak(self._session)
+        super().close()
 
     def _failure(self, cause: Exception) -> EdgeError:
         return cuda.failure("ONNX Runtime failed to run the model", cause)
@@ -66,7 +71,7 @@ class GpuRunner(OrtRunner):
 
 def open_gpu_runner(ort: Any, launch: Launch) -> Runner:
     require_provider(ort, launch.provider)
-    cuda.claim_process()
+    cuda.claim.make()
     if launch.provider == "cuda":
         return GpuRunner(ort, launch, [("cuda", _cuda_options(ort, launch))], {})
     try:
@@ -79,7 +84,7 @@ def _open_tensorrt(ort: Any, launch: Launch) -> Runner:
     folder = None
     if launch.cache is not None:
         # The provider puts the GPU's kind in its file names, and fails on another TensorRT's.
-        key = f"{ort.__version__}-{trt_cache.model_key(launch)}-{trt_cache.shapes_key(launch)}"
+        key = f"{ort.__version__}-{model_key(launch)}-{shapes_key(launch)}"
         folder = Path(launch.cache) / f"onnxruntime-{key}"
         if (profile := _built_profile(folder)) is not None:
             with suppress(InferenceError):
@@ -91,6 +96,12 @@ def _open_tensorrt(ort: Any, launch: Launch) -> Runner:
         for spec in launch.inputs
     }
     *roomy, exact = plan_profiles(declared, launch.example_shapes)
+    for name in exact:
+        if ":" in name or "," in name:  # Its options are "name:shape,name:shape", with no escapes.
+            raise UnavailableError(
+                f"ONNX Runtime's TensorRT provider cannot be told the sizes of input {name!r}. "
+                "Rename it with `edge edit --rename`, or fix its sizes with --shape."
+            )
     for profile in roomy:
         with suppress(InferenceError, BusyError):
             return _build(ort, launch, profile, folder)
@@ -99,14 +110,16 @@ def _open_tensorrt(ort: Any, launch: Launch) -> Runner:
 
 def _build(ort: Any, launch: Launch, profile: Profile, folder: Path | None) -> Runner:
     if folder is not None:
-        trt_cache.prepare_folder(folder)
+        prepare_folder(folder)
         for path in folder.iterdir():
             if path.suffix != ".timing":
                 path.unlink()
     report_progress(f"building the {launch.precision} TensorRT engine in ONNX Runtime")
     runner = GpuRunner(ort, launch, _chain(ort, launch, profile, folder), profile)
     if folder is not None:
-        sizes = {path.name: path.stat().st_size for path in folder.glob("*.engine")}
+        # It also builds again when an engine's profile file is lost.
+        built = (*folder.glob("*.engine"), *folder.glob("*.profile"))
+        sizes = {path.name: path.stat().st_size for path in built}
         write_atomically(folder / _RECEIPT, msgspec.json.encode(_Receipt(profile, sizes)))
         for path in folder.iterdir():
             path.chmod(0o644)
@@ -114,8 +127,9 @@ def _build(ort: Any, launch: Launch, profile: Profile, folder: Path | None) -> R
 
 
 def _built_profile(folder: Path) -> Profile | None:
-    with suppress(OSError, msgspec.DecodeError):
-        receipt = msgspec.json.decode((folder / _RECEIPT).read_bytes(), type=_Receipt)
+    with suppress(OSError, EdgeError):
+        data = (folder / _RECEIPT).read_bytes()
+        receipt = decode_versioned(data, _Receipt, RECEIPT_FORMAT, "The engine's receipt")
         if all((folder / name).stat().st_size == size for name, size in receipt.sizes.items()):
             return receipt.profile
     return None
@@ -139,6 +153,6 @@ def _chain(ort: Any, launch: Launch, profile: Profile, folder: Path | None) -> C
 def _cuda_options(ort: Any, launch: Launch) -> dict[str, str]:
     # By default the arena doubles, in memory that a Jetson shares with everything else.
     options = {"arena_extend_strategy": "kSameAsRequested"}
-    if launch.precision == "fp32" and release(ort.__version__) >= (1, 19):
+    if launch.precision == "fp32" and release(ort.__version__) >= (1, 18):
         options["use_tf32"] = "0"  # On by default, and only as exact as fp16.
     return options

@@ -17,6 +17,7 @@ from sdk.limits import KIB
 from sdk.runtimes import cuda
 from sdk.runtimes.base import Capability
 from sdk.runtimes.ort_session import (
+    INSTALL,
     NVIDIA,
     import_runtime,
     installed_version,
@@ -51,7 +52,7 @@ def try_provider(provider: str) -> Capability:
 def check_provider(ort: Any, provider: str, log: IO[bytes] | None = None) -> None:
     """Raise `UnavailableError` or `BusyError` unless the provider gives a right answer."""
     if provider in NVIDIA:
-        cuda.claim_process()
+        cuda.claim.make()
     try:
         chain = [(provider, provider_options(provider, 1))]
         session = open_session(ort, tiny_model(), session_options(ort, 1, {}, provider), chain)
@@ -89,7 +90,7 @@ def tiny_model(opset: int = _OPSET, ir_version: int = _IR_VERSION) -> bytes:
 def _fix(provider: str, why: str) -> str:
     board = read_board()
     if provider == "cpu":
-        return fixes.pip("install", "--force-reinstall", "onnxruntime!=1.21.0")
+        return fixes.pip(*INSTALL, "--force-reinstall")
     if "cannot open shared object" not in why:
         return fixes.reach_gpu(board)
     if board.kind == "jetson":  # The wheel is for another JetPack's CUDA or cuDNN.

@@ -7,7 +7,7 @@ from typing import Any
 
 from sdk.errors import UnavailableError
 from sdk.interface import Tensors
-from sdk.runtimes.base import Launch
+from sdk.runtimes.base import Launch, check_32_bits
 from sdk.runtimes.forking import ProcessClaim
 from sdk.runtimes.ort import OrtRunner
 from sdk.runtimes.ort_session import (
@@ -19,6 +19,7 @@ from sdk.runtimes.ort_session import (
 from sdk.runtimes.ort_share import measure_share
 from sdk.text import one_line
 
+_NARROWING = ("openvino", "coreml")
 _claim = ProcessClaim("This provider of ONNX Runtime")
 
 
@@ -42,6 +43,9 @@ class ProviderRunner(OrtRunner):
 
     def run(self, feeds: Tensors) -> Tensors:
         _claim.make()
+        if self._launch.provider in _NARROWING:
+            for name, array in feeds.items():
+                check_32_bits(name, array, f"the {self._launch.provider} provider")
         with self._lock:
             return super().run(feeds)
 

@@ -48,7 +48,7 @@ OPENVINO_SETTINGS = {
 _SHORT_SPIN = {"session.intra_op.spin_duration_us": "2000"}
 # On the CPU this fused kernel is several times slower than the two that it replaces.
 _NO_SLOW_FUSION = {"optimization.disable_specified_optimizers": "SkipLayerNormFusion"}
-_INSTALL = ("install", "onnxruntime!=1.21.0")
+INSTALL = ("install", "onnxruntime!=1.21.0")
 
 
 def import_runtime() -> Any:
@@ -59,11 +59,11 @@ def import_runtime() -> Any:
         import onnxruntime
     except ImportError as cause:
         if isinstance(cause, ModuleNotFoundError) and cause.name == "onnxruntime":
-            reason, fix = "ONNX Runtime is not installed.", fixes.pip(*_INSTALL)
+            reason, fix = "ONNX Runtime is not installed.", fixes.pip(*INSTALL)
         else:
             reason = f"ONNX Runtime is installed, but does not load: {one_line(cause)}."
             board = read_board()
-            fix = fixes.pip(*_INSTALL, "--force-reinstall")
+            fix = fixes.pip(*INSTALL, "--force-reinstall")
             fix = fixes.install_onnxruntime_gpu(board) if board.kind == "jetson" else fix
         raise fixes.FixableError(reason, fix) from cause
     return onnxruntime
@@ -93,7 +93,7 @@ def _refuse_known_crashes() -> None:
     on_arm = platform.machine() == "aarch64"
     if release(version) == (1, 21, 0) and on_arm and "asimdhp" not in read_board().features:
         reason = "ONNX Runtime 1.21.0 uses instructions that this processor lacks."
-        raise fixes.FixableError(reason, fixes.pip(*_INSTALL))
+        raise fixes.FixableError(reason, fixes.pip(*INSTALL))
 
 
 def require_provider(ort: Any, provider: str) -> None:

@@ -7,11 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Iterator
 
+import numpy as np
+
 from sdk.errors import InferenceError, InputError, UnavailableError
+from sdk.hardware import fixes
 from sdk.interface import Tensors, TensorSpec
 from sdk.runtimes.base import Capability, Launch, Runner
+from sdk.runtimes.forking import ProcessClaim
 from sdk.runtimes.torchscript_files import (
-    INSTALL,
     Signature,
     import_torch,
     load_script,
@@ -20,13 +23,14 @@ from sdk.runtimes.torchscript_files import (
     reason,
 )
 
+# In a forked child it would wait for ever on the threads of its pool.
+_claim = ProcessClaim("PyTorch")
 _changing_threads = threading.Lock()
 
 
 class TorchScriptRunner(Runner):
     def __init__(self, launch: Launch) -> None:
-        if launch.provider != "cpu":
-            raise UnavailableError(f"TorchScript runs on the cpu only, not on {launch.provider}.")
+        _claim.make()
         with Path(launch.path).open("rb") as file:
             self._module, signature = load_script(file, launch.path)
         self._torch, self._threads = import_torch(), launch.threads
@@ -72,8 +76,6 @@ class TorchScriptRunner(Runner):
                 self._torch.set_num_threads(before)
 
     def _find_outputs(self, signature: Signature) -> tuple[TensorSpec, ...]:
-        import numpy as np
-
         shapes = signature.example_shapes
         if any(spec.name not in shapes for spec in self.inputs):
             raise InputError(
@@ -92,9 +94,7 @@ def probe(provider: str) -> Capability:
     try:
         torch = import_torch()
     except UnavailableError as error:
-        return Capability("torch", provider, False, reason=str(error), fix=INSTALL)
-    if provider != "cpu":
-        return Capability("torch", provider, False, reason="TorchScript runs on the cpu only")
+        return fixes.unavailable("torch", provider, error, None)
     version = str(torch.__version__)
     try:
         torch.jit.CompilationUnit("def f(x):\n  return x + x\n").f(torch.ones(1)).numpy()

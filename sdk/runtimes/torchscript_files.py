@@ -10,14 +10,14 @@ from typing import Any, BinaryIO, Dict, Literal, Tuple
 
 from msgspec import Struct
 
-from sdk.errors import InputError, UnavailableError
+from sdk.errors import InputError
 from sdk.formats import decode_versioned
+from sdk.hardware import fixes
 from sdk.interface import TensorSpec
 from sdk.text import one_line
 
 SIGNATURE_FILE = "edgeship.json"
 
-INSTALL = "pip install torch"
 _PICKLE_STARTS = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 _NUMBER_TYPES = {"int": "int64", "float": "float64", "bool": "bool"}
 # Operators that hand on their first argument's values, and so its type.
@@ -39,7 +39,8 @@ def import_torch() -> Any:
     try:
         import torch
     except (ImportError, OSError) as cause:
-        raise UnavailableError(f"PyTorch cannot be imported ({cause}). Run: {INSTALL}") from cause
+        fix = fixes.pip("install", "torch")
+        raise fixes.FixableError(f"PyTorch cannot be imported ({cause}).", fix) from cause
     return torch
 
 

@@ -15,7 +15,9 @@ from sdk.hardware import fixes
 from sdk.interface import Tensors
 from sdk.runtimes import cuda, trt_cache
 from sdk.runtimes.base import Capability, Launch, Runner
+from sdk.runtimes.cache_folder import prepare_folder
 from sdk.runtimes.cuda_drivers import Driver
+from sdk.runtimes.forking import leak
 from sdk.runtimes.trt_build import build
 from sdk.runtimes.trt_engine import Engine
 from sdk.runtimes.trt_library import Library, load_library
@@ -46,7 +48,7 @@ class TensorRtRunner(Runner):
                 raise InferenceError(f"The model has no {kind} {name!r}. {suggest(name, names)}")
 
     def run(self, feeds: Tensors) -> Tensors:
-        cuda.claim_process()  # Before the lock, which a fork may have copied while it was held.
+        cuda.claim.make()  # Before the lock, which a fork may have copied while it was held.
         with self._lock, cuda.current(self._gpu):
             return self._engine.run(feeds, self.outputs)
 
@@ -117,7 +119,7 @@ def _open_engine(library: Library, gpu: Driver, launch: Launch) -> Engine:
     if not launch.may_compile:
         raise trt_cache.not_built(what)
     if launch.cache is not None:
-        trt_cache.prepare_folder(Path(launch.cache))
+        prepare_folder(Path(launch.cache))
     timings = cache.timings() if cache else b""
     built = build(
         library, gpu, launch.path, launch.precision, launch.example_shapes, report_progress, timings
@@ -144,8 +146,8 @@ def _read_engine(path: Path) -> memoryview | None:
 
 def _release(engine: Engine, gpu: Driver, lock: threading.Lock) -> None:
     # At exit a daemon thread may still be running the model, and a fork must not touch CUDA.
-    if cuda.forked() or not lock.acquire(timeout=5):
-        cuda.leak(engine)
+    if cuda.claim.inherited or not lock.acquire(timeout=5):
+        leak(engine)
         return
     try:
         with suppress(EdgeError), cuda.current(gpu):  # After a GPU fault, nothing can be freed.

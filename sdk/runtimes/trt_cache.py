@@ -1,22 +1,21 @@
 """Engines on disk. One fits only the model, precision, TensorRT and GPU that it was built for.
 
-The agent writes; apps read, as other users and perhaps from a read-only mount.
+The agent writes; apps read, as other users and perhaps from a read-only mount. A file is its
+content and a checksum, with no format number: another layout needs another name than "tensorrt-".
 """
 
 from __future__ import annotations
 
-import hashlib
-import os
-import re
 import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Iterator
 
 from sdk.errors import InferenceError, UnavailableError
-from sdk.files import replacing, sha256_of_file
+from sdk.files import replacing
 from sdk.limits import MIB
 from sdk.runtimes.base import Launch
+from sdk.runtimes.cache_folder import digest, model_key, shapes_key
 
 _MAX_TIMINGS_BYTES = 64 * MIB
 
@@ -65,37 +64,6 @@ def not_built(what: str) -> UnavailableError:
     return UnavailableError(
         f"No engine of this model has been built for {what}, or it is damaged, and an app never "
         "starts a build. The agent builds one when it races the model: deploy it again."
-    )
-
-
-def prepare_folder(folder: Path) -> None:
-    """Fail before a build of many minutes, not after it."""
-    try:
-        for level in (*reversed(folder.parents), folder):
-            if not level.exists():
-                level.mkdir(exist_ok=True)
-                level.chmod(0o755)  # Whatever the service's umask.
-    except OSError as cause:
-        raise InferenceError(f"There is no place for the engine: {cause}.") from cause
-    if not os.access(folder, os.W_OK):
-        raise InferenceError(f"There is no place for the engine: {folder} is read-only.")
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()[:12]
-
-
-def model_key(launch: Launch) -> str:
-    path = Path(launch.path)
-    # A store names each file by its hash already.
-    content = path.name if re.fullmatch("[0-9a-f]{64}", path.name) else sha256_of_file(path)
-    return f"{content[:16]}-{launch.precision}"
-
-
-def shapes_key(launch: Launch) -> str:
-    examples = launch.example_shapes
-    return digest(
-        repr([(name, sorted(set(map(tuple, examples[name])))) for name in sorted(examples)])
     )
 
 

@@ -7,9 +7,10 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from sdk.errors import EdgeError, InferenceError, InputError
+from sdk.errors import EdgeError, InferenceError
 from sdk.interface import Array, Tensors, TensorSpec
 from sdk.runtimes import cuda
+from sdk.runtimes.base import check_32_bits
 from sdk.runtimes.cuda_drivers import Driver, Memory, Stream
 from sdk.runtimes.trt_library import Library
 from sdk.runtimes.trt_profiles import Shape, Span
@@ -143,13 +144,9 @@ class Engine:
             self._check(self._context.set_input_shape(tensor.name, array.shape), "take the input")
             tensor.shape = array.shape
         self._bind(tensor)
-        pinned = tensor.pinned()
-        np.copyto(pinned, array, casting="same_kind")
-        if array.dtype == np.int64 and tensor.dtype == "int32" and (pinned != array).any():
-            raise InputError(
-                f"Input {tensor.name!r} has values beyond 32 bits, which TensorRT "
-                f"{self._library.version} cannot hold. Use TensorRT 10, or another runtime."
-            )
+        if tensor.dtype == "int32":
+            check_32_bits(tensor.name, array, f"TensorRT {self._library.version}")
+        np.copyto(tensor.pinned(), array, casting="same_kind")
 
     def _plan(self, tensor: _Tensor) -> None:
         if tensor.allocator is not None:

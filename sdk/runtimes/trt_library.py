@@ -10,6 +10,7 @@ from sdk.errors import EdgeError
 from sdk.hardware import fixes
 from sdk.hardware.board import read_board
 from sdk.runtimes import cuda
+from sdk.runtimes.forking import leak
 from sdk.text import one_line
 
 
@@ -31,7 +32,7 @@ class Library:
                     errors.append(msg)
 
         self.logger = Logger()
-        cuda.leak(self.logger)  # Engines still log while they are destroyed at exit.
+        leak(self.logger)  # Engines still log while they are destroyed at exit.
 
     def forget_errors(self) -> None:
         self._errors.clear()

@@ -12,6 +12,7 @@ import pytest
 
 import sdk
 from agent.store_writer import StoreWriter
+from sdk.inputs import InputChecker
 from tests.bundles import Keys, X, install, scaler
 from tests.processes import eventually
 from tests.tools import ROOT
@@ -75,6 +76,13 @@ def test_a_model_describes_itself(store):
 def test_a_wrong_input_is_named(store, inputs, message):
     with pytest.raises(sdk.InputError, match=message):
         sdk.infer("scaler", inputs)
+
+
+def test_python_values_take_the_models_type_and_a_sequence_is_refused():
+    check = InputChecker("m", [sdk.TensorSpec("ids", "int32", ("N",))])
+    assert [check.from_array(ids)["ids"].dtype for ids in ([], [1, 2])] == [np.int32] * 2
+    with pytest.raises(sdk.InputError, match=r"'x' of 'm' is seq\(tensor"):
+        InputChecker("m", [sdk.TensorSpec("x", "seq(tensor(float))", None)])
 
 
 def test_an_unknown_name_gives_the_nearest(store):

@@ -119,6 +119,23 @@ def test_int64_is_never_cut_to_the_files_int32(tmp_path):
         runner.run({"a": small << 40, "b": small})
 
 
+def test_a_converted_file_may_cut_int64_inside_and_a_ready_made_one_does_not(tmp_path):
+    path, large = adder(tmp_path, dtype="int64"), np.int64([[1, 2, 3]]) << 40
+    assert open_runner(launch(path)).run({"a": large, "b": large})["y"][0, 0] == 2**41
+    converted = open_runner(launch(path, input_bindings=(Binding("a", "a"),)))
+    with pytest.raises(InputError, match="'a' has values beyond 32 bits"):
+        converted.run({"a": large, "b": large})
+
+
+def test_finding_nothing_is_an_empty_answer(tmp_path):
+    found = tensor("y", (-1, 1), "int64")
+    path = write_tflite(tmp_path / "where", "WHERE", [tensor("a", (-1,), "bool")], found)
+    runner = open_runner(launch(path))
+    for mask in ([False, False], [False, True], [], [True]):
+        answer = runner.run({"a": np.array(mask, bool)})["y"]
+        np.testing.assert_array_equal(answer, np.argwhere(mask), strict=True)
+
+
 @pytest.mark.parametrize("content", [b"", b"not a model at all"])
 @pytest.mark.parametrize("provider", ["cpu", "edgetpu"])
 def test_a_damaged_file_is_an_inference_error(tmp_path, content, provider):
@@ -162,6 +179,12 @@ def test_a_held_edge_tpu_is_busy_until_its_runner_closes(tmp_path, compiled):
         assert edge_tpu_in(other).available
 
 
+def test_a_forked_child_does_not_wait_on_its_parents_edge_tpu(tmp_path, compiled):
+    with Child(coral.environment(tmp_path)) as child:
+        child.call(app.hold, launch(compiled, "edgetpu"), timeout=120)
+        assert child.call(app.is_refused_after_fork, launch(compiled, "edgetpu"), timeout=120)
+
+
 def test_an_absent_edge_tpu_is_not_busy(tmp_path, compiled):
     with Child(coral.environment(tmp_path, connected=False)) as child:
         found = edge_tpu_in(child)
@@ -191,4 +214,4 @@ def test_a_missing_runtime_gives_its_install_command(tmp_path):
     with Child({"PYTHONPATH": str(tmp_path)}) as child:
         found = child.call(probe, "litert", "cpu", timeout=120)
     assert (found.available, found.version) == (False, None)
-    assert found.fix == "pip install --upgrade ai-edge-litert"
+    assert found.fix.endswith(" -m pip install --upgrade ai-edge-litert")

@@ -9,8 +9,9 @@ import sys
 import pytest
 
 from sdk.children import Child
-from sdk.runtimes import BACKENDS, probe
+from sdk.runtimes import BACKENDS, find_backend, probe
 from tests.doubles import coral, jetson
+from tests.doubles.coral import app
 from tests.hardware import runner_checks
 from tests.tools import ROOT, missing
 
@@ -53,6 +54,14 @@ def test_runner(backend, board, tmp_path):
             for check in runner_checks.checks(backend, variant):
                 print(variant, check.__name__)
                 child.call(check, launch, timeout=300)
+
+
+@pytest.mark.full
+def test_torchscript_refuses_a_forked_child_where_it_would_hang(tmp_path):
+    launch = runner_checks.pair_launch(find_backend("torch", "cpu"), "torchscript", tmp_path)
+    with Child() as child:
+        child.call(app.hold, launch, timeout=300)
+        assert child.call(app.is_refused_after_fork, launch, timeout=300)
 
 
 def hardware_check(folder, environment, *arguments):

@@ -1,5 +1,8 @@
 """What tests call inside a child process that has another TFLite runtime, or an Edge TPU."""
 
+import os
+
+from sdk.errors import UnavailableError
 from sdk.runtimes import open_runner
 
 _held = []
@@ -19,3 +22,14 @@ def hold(launch):
 
 def release():
     _held[-1].close()
+
+
+def is_refused_after_fork(launch):
+    if (child := os.fork()) == 0:
+        try:
+            open_runner(launch)
+        except UnavailableError as error:
+            os._exit(0 if "forked" in str(error) else 1)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] == 0

@@ -109,6 +109,21 @@ def test_another_tensorrt_or_gpu_builds_its_own_engine(jetson, runtime, change):
     assert board.load(runtime=runtime) and board.engine()
 
 
+def test_a_receipt_from_a_newer_edgeship_is_passed_over(jetson):
+    board = jetson()
+    board.load(runtime="onnxruntime")
+    (receipt,) = board.cache.rglob("built.json")
+    receipt.write_text(receipt.read_text().replace('"format":1', '"format":2'))
+    with pytest.raises(UnavailableError, match="No engine"):
+        board.load(runtime="onnxruntime", may_compile=False)
+    assert board.load(runtime="onnxruntime")
+
+
+def test_the_provider_is_not_given_a_name_that_it_would_misread(jetson):
+    with pytest.raises(UnavailableError, match=r"'a:0'.*--rename"):
+        jetson().load(runtime="onnxruntime", inputs=(TensorSpec("a:0", "float32", ("N", 8)),))
+
+
 def test_the_cache_tells_models_and_profiles_apart(jetson):
     board = jetson()
     large = {"a": ((20, 8),), "b": ((20, 8),)}
