@@ -82,6 +82,8 @@ def line_up(
                     absent.append(entrant.candidate("unavailable", obstacle))
             elif require not in (None, backend.provider):
                 absent.append(entrant.candidate("skipped", f"{require} is required"))
+            elif doubt := _doubt(manifest, variant, backend):
+                absent.append(entrant.candidate(*doubt))
             else:
                 busy = capability if capability.busy else busy
                 counts = thread_counts(cores) if backend.threaded else [cores]
@@ -113,3 +115,21 @@ def _obstacle(variant: Variant, capability: Capability) -> str | None:
                 f"loads up to {newest}. Upgrade the runtime, or export with a lower {what}"
             )
     return None
+
+
+def _doubt(manifest: Manifest, variant: Variant, backend: Backend) -> tuple[str, str] | None:
+    """A verdict and its reason, if the backend would compute otherwise than the host checked."""
+    if variant.name == "onnx-fp32" and not backend.float64:
+        for spec in (*manifest.interface.inputs, *manifest.interface.outputs):
+            if spec.dtype == "float64":
+                return "unavailable", f"'{spec.name}' is float64, which it would round to fp32"
+    runtime = backend.int8_kernels
+    if runtime is None or variant.precision != "int8":
+        return None
+    recheck = next((each for each in variant.rechecks if each.runtime == runtime), None)
+    if recheck is None:
+        return "unproven", f"the host did not check it on {runtime}. Install that there too"
+    # `--variant` admits one that is unproven.
+    if recheck.verdict in ("passed", variant.accuracy.verdict):
+        return None
+    return recheck.verdict, f"on the host's {runtime}, {recheck.reason}"

@@ -74,7 +74,7 @@ class Track:
     def _qualify(self, entrant: Entrant) -> None:
         variant, backend, _ = entrant
         try:
-            snr_db, wrong, share = self._lanes.call(entrant, "check")
+            snr_db, wrong, share = self._check(entrant)
         except EdgeError as error:
             self._lose_to(error, entrant)
             return
@@ -88,6 +88,18 @@ class Track:
         else:
             self._timed.append(Timed(entrant, snr_db, share and round(share, 3), [], [], []))
             self._time_round(self._timed[-1])
+
+    def _check(self, entrant: Entrant) -> tuple[float, str | None, float | None]:
+        try:
+            return self._lanes.call(entrant, "check")  # type: ignore[no-any-return]
+        except BusyError:
+            if entrant.backend.exclusive or not self._finalists():
+                raise
+        # The finalists may be what fills the GPU, and they would again in every later race.
+        self._lanes.unload(entrant)
+        for timed in self._finalists():
+            self._finish_early(timed)
+        return self._check(entrant)
 
     def _settle(self, winner: Timed) -> bool:
         """Have it keep its optimised graph. Whether it is still the winner after that."""

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from agent.store_writer import StoreWriter
 from host_tools.toolbox.comparison import compare
 from sdk.bundle.archive import open_bundle
-from sdk.children import call_in_child
+from sdk.children import Child, call_in_child
 from sdk.errors import InputError, UnavailableError
 from sdk.hardware.board import read_board
 from sdk.interface import TensorSpec
@@ -107,6 +107,40 @@ def launch_of(folder, graph, **options):
 
 def run_once(launch, feeds):
     return open_runner(launch).run(feeds)
+
+
+def test_integers_beyond_its_32_bits_are_refused(tmp_path):
+    launch = launch_of(tmp_path, "(int64[1] x) => (int64[1] y) { y = Abs(x) }")
+    with Child() as child:
+        assert child.call(run_once, launch, {"x": np.int64([-5])}, timeout=300)["y"] == 5
+        with pytest.raises(InputError, match="beyond 32 bits"):
+            child.call(run_once, launch, {"x": np.int64([2**31])}, timeout=300)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("antialias", [0, 1])
+def test_int8_is_judged_in_full_on_its_own_kernels(tmp_path, antialias):
+    """2026.5 drops `antialias` in int8, which is no more than the golden check lets pass."""
+    random = np.random.default_rng(0)
+    model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["" : 18]>
+        g (float[1,3,32,32] x) => (float[1,4,16,16] y) <float[4] half = {{1, 1, 0.5, 0.5}}> {{
+        c = Conv<pads = [1,1,1,1]>(x, w)  t = Tanh(c)
+        r = Resize<mode = "linear", antialias = {antialias}>(t, , half)  y = Conv(r, v) }}""")
+    for name, shape in (("w", (16, 3, 3, 3)), ("v", (4, 16, 1, 1))):
+        weights = random.normal(0, 0.2, shape).astype(np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weights, name))
+    path, samples, bundle = (tmp_path / f"m.{kind}" for kind in ("onnx", "npy", "edge"))
+    onnx.save(model, path)
+    np.save(samples, np.kron(random.random((40, 3, 8, 8)), np.ones((4, 4))).astype(np.float32))
+    options = ("--samples", samples, "--variant", "onnx-int8", "--min-snr", 30)
+    edge("build", path, *options, "-o", bundle)
+
+    [device] = edge_json("deploy", bundle, "--max-threads", 1)["devices"]
+    [raced] = [each for each in device["candidates"] if each["runtime"] == "openvino"]
+    if antialias:
+        assert raced["verdict"] == "inaccurate" and "on the host's openvino" in raced["reason"]
+    else:
+        assert raced["p50_ms"] > 0
 
 
 def test_scalars_booleans_echoes_and_unread_inputs(tmp_path):

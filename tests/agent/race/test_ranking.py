@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from agent.race.lineup import Entrant, line_up, thread_counts
 from agent.race.ranking import Timed, accelerator_unused, contenders, ranked, undecided
-from sdk.bundle.manifest import decode_manifest
+from sdk.bundle.manifest import Recheck, decode_manifest
 from sdk.runtimes import BACKENDS, find_backend
 from sdk.runtimes.base import Capability
 from tests.bundles import make_version, scaler
@@ -70,6 +70,43 @@ def test_lowered_precision_races_only_as_a_variant_that_the_host_checked(manifes
     lowered = replace(manifest.variants[0], name="onnx-bf16", precision="bf16")
     [entrant] = line_up(replace(manifest, variants=(lowered,)), found, None, 1).entrants
     assert entrant.backend.runtime == "openvino"
+
+
+@pytest.mark.parametrize(
+    ("on_host", "rechecks", "verdict"),
+    [
+        ("passed", (), "unproven"),
+        ("passed", (Recheck("openvino", "inaccurate", "22 dB"),), "inaccurate"),
+        ("passed", (Recheck("openvino", "unproven", "too few"),), "unproven"),
+        ("unproven", (Recheck("openvino", "unproven", "too few"),), None),
+        ("passed", (Recheck("openvino", "passed"),), None),
+    ],
+)
+def test_int8_races_on_openvino_only_if_the_host_vouches_for_it(
+    manifest, on_host, rechecks, verdict
+):
+    plain, int8 = manifest.variants
+    int8 = replace(int8, accuracy=replace(int8.accuracy, verdict=on_host), rechecks=rechecks)
+    found = capabilities(cpu={"available": True}, openvino={"available": True})
+    lineup = line_up(replace(manifest, variants=(plain, int8)), found, None, 1)
+    assert len(lineup.entrants) == (4 if verdict else 6)
+    assert [(each.variant, each.verdict) for each in lineup.absent] == (
+        [("onnx-int8", verdict)] * 2 if verdict else []
+    )
+
+
+def test_float64_races_only_where_it_stays_float64(manifest):
+    wide = (replace(manifest.interface.outputs[0], dtype="float64"),)
+    manifest = replace(
+        manifest,
+        variants=manifest.variants[:1],
+        interface=replace(manifest.interface, outputs=wide),
+    )
+    lineup = line_up(manifest, capabilities(cpu={"available": True}), None, 1)
+    assert [each.backend.runtime for each in lineup.entrants] == ["onnxruntime"]
+    assert [each.reason for each in lineup.absent] == [
+        "'y' is float64, which it would round to fp32"
+    ]
 
 
 def test_a_provider_on_the_processor_races_with_each_number_of_threads(manifest):
