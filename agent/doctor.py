@@ -9,6 +9,7 @@ from typing import Iterator, Sequence
 
 from agent.serving import access
 from sdk.diagnosis import Diagnosis, Finding, describe_board
+from sdk.hardware.accelerators import has_edge_tpu, has_nvidia_gpu
 from sdk.hardware.board import Board, read_board
 from sdk.hardware.sensors import Sensors, read_sensors
 from sdk.limits import MIB
@@ -22,6 +23,8 @@ from sdk.version import VERSION
 _LITTLE_DISK = 256 * MIB
 # What each kind of board is bought for.
 _EXPECTED = {"jetson": ("tensorrt", "cuda"), "coral": ("edgetpu",)}
+_GPU, _EDGE_TPU = "NVIDIA GPU", "Edge TPU"
+_HARDWARE = {"tensorrt": _GPU, "cuda": _GPU, "edgetpu": _EDGE_TPU}
 
 
 def diagnose(store: Store, capabilities: Sequence[Capability]) -> Diagnosis:
@@ -60,20 +63,29 @@ def _sensors(sensors: Sensors) -> Iterator[Finding]:
 def _runtimes(board: Board, capabilities: Sequence[Capability]) -> Iterator[Finding]:
     working = {each.provider for each in capabilities if each.available or each.busy}
     expected = _EXPECTED.get(board.kind, ())
+    lacking = [each for each in _lacking_hardware() if each not in expected]
+    unmentioned = []
     for each in capabilities:
         subject = f"{each.runtime} on {each.provider}"
         if each.available or each.busy:
             parts = (each.version, each.hardware, each.busy and "in use by another process")
             yield Finding(subject, "ok", ", ".join(part for part in parts if part))
-            continue
-        if each.version is None and find_backend(each.runtime, each.provider).rare:
-            continue
-        if board.kind in ("rpi", "coral") and each.provider in _EXPECTED["jetson"]:
-            continue
-        needed = each.provider in expected and not working.intersection(expected)
-        broken = each.provider == "cpu" and (each.version is not None or not working)
-        level = "problem" if needed or broken else "note"
-        yield Finding(subject, level, each.reason or "it does not work here", _fix(each))
+        elif each.version is None and each.provider in lacking:
+            # Its fix would be of no use, and may replace a runtime that works.
+            unmentioned.append(f"no {_HARDWARE[each.provider]}")
+        elif each.version is not None or not find_backend(each.runtime, each.provider).rare:
+            needed = each.provider in expected and not working.intersection(expected)
+            broken = each.provider == "cpu" and (each.version is not None or not working)
+            level = "problem" if needed or broken else "note"
+            yield Finding(subject, level, each.reason or "it does not work here", _fix(each))
+    if unmentioned:
+        yield Finding("accelerators", "note", ", ".join(dict.fromkeys(unmentioned)))
+
+
+def _lacking_hardware() -> list[str]:
+    """The providers whose hardware is not plugged in."""
+    found = {_GPU: has_nvidia_gpu(), _EDGE_TPU: has_edge_tpu()}
+    return [provider for provider, hardware in _HARDWARE.items() if not found[hardware]]
 
 
 def _fix(capability: Capability) -> str | None:
