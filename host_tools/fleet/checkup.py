@@ -114,9 +114,11 @@ def _diagnose_remote(session: Session, peer: Peer) -> Diagnosis:
 
 def _diagnose_local() -> Diagnosis:
     command = python_command("agent.cli", "doctor", "--json", "--config", str(local_config()))
-    result = subprocess.run(command, capture_output=True, timeout=900, check=False)
     try:
+        result = subprocess.run(command, capture_output=True, timeout=_PROBE_SECONDS, check=False)
         return msgspec.json.decode(result.stdout, type=Diagnosis)
+    except subprocess.TimeoutExpired:
+        raise EdgeError(f"Trying the runtimes took over {_PROBE_SECONDS} s. Try again.") from None
     except msgspec.DecodeError:
         said = one_line(result.stderr.decode(errors="replace")[-400:])
         raise EdgeError(f"`edge-agent doctor` failed: {said} Install edgeship again.") from None

@@ -69,7 +69,7 @@ def follow(
     def is_busy(peer: Peer, mine: VerifiedEntry) -> bool:
         if not _is_pending(peer, mine):
             return False
-        return not is_retained(peer, mine) or is_working(session, peer, mine)
+        return _is_under_way(peer, mine) or is_working(session, peer, mine)
 
     def settled() -> bool:
         if _any_in(ring, is_busy):
@@ -103,9 +103,9 @@ def leave(
 ) -> list[DeviceOutcome]:
     """Wait only until the broker holds the entries."""
     pairs = [(session.peers[name], mine) for name, mine in sent.items()]
-    patience = min(timeout, _BROKER_SECONDS)
-    if not session.wait(lambda: all(is_retained(*pair) for pair in pairs), patience):
-        lost = sum(not is_retained(*pair) for pair in pairs)
+    ring, patience = deque(pairs), min(timeout, _BROKER_SECONDS)
+    if not session.wait(lambda: not _any_in(ring, _is_under_way), patience):
+        lost = sum(_is_under_way(*pair) for pair in pairs)
         raise LinkError(
             f"The broker has not taken the entries of {lost} of {len(pairs)} devices. Run "
             "`edge doctor`, and then this command again."
@@ -126,11 +126,11 @@ def _is_pending(peer: Peer, mine: VerifiedEntry) -> bool:
     return state_of(peer, mine)[0] == "pending" and not peer.unreachable
 
 
-def is_retained(peer: Peer, mine: VerifiedEntry) -> bool:
-    """The broker holds the entry, or a higher one has made it needless."""
+def _is_under_way(peer: Peer, mine: VerifiedEntry) -> bool:
+    """The broker does not hold the entry yet, and no higher one has made it needless."""
     if peer.entries.get(mine.entry.model) != mine:
-        return True
-    return peer.retained is not None and mine.signed in peer.retained.entries
+        return False
+    return peer.retained is None or mine.signed not in peer.retained.entries
 
 
 def is_working(session: Session, peer: Peer, mine: VerifiedEntry) -> bool:

@@ -117,7 +117,7 @@ def deploy(
         with connect(fleet, chosen, progress) as session:
             manifest = session.version_store.manifest(version)
             name = wanted.name or manifest.name
-            _refuse_twin_name(session, name)
+            _refuse_name_in_other_case(session, name)
             supply = Supply(session, hub, name, dict.fromkeys(session.peers, version), progress)
             shipment = supply.shipment()
             progress("")
@@ -203,7 +203,7 @@ def _target_of_bundle(path: Path, target: str | None, options: BuildKeywords) ->
     return built_for
 
 
-def _refuse_twin_name(session: Session, name: str) -> None:
+def _refuse_name_in_other_case(session: Session, name: str) -> None:
     """Some file systems ignore case, and there the two would share one pointer."""
     for peer in session.peers.values():
         for other, known in peer.entries.items():

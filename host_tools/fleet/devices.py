@@ -1,4 +1,4 @@
-"""The enrolled devices, and which of them a command means."""
+"""The enrolled devices, as the roster has them."""
 
 import time
 from collections.abc import Iterable, Mapping

@@ -11,6 +11,7 @@ from sdk.bundle.signing import Signed
 from sdk.config_text import parse_settings, refuse_unknown, setting_line
 from sdk.errors import InputError
 from sdk.formats import check_name, is_digest
+from sdk.limits import PIECE_BYTES
 from sdk.protocol.broker import Broker
 from sdk.text import parse_size, read_text_file
 
@@ -47,7 +48,8 @@ class HubConfig(Struct, frozen=True, kw_only=True):
         check_name(self.fleet, "fleet")
         if not is_digest(self.root_key):
             raise InputError("`root_key` must be 64 hexadecimal digits. Run `edge hub init` again.")
-        self.max_disk_bytes()
+        if (size := self.max_disk_bytes()) < PIECE_BYTES:
+            raise InputError(f"A `max_disk` of {size} bytes holds nothing. Write it like 20GB.")
         self.broker.check()
         if (own := self.mosquitto) is not None:
             if not 0 < own.port < 2**16:

@@ -95,14 +95,14 @@ class Intake:
             keys = self._fleet.trust.deploy_keys
             request = wire.verify(message.payload, HubRequest, keys, self._fleet.id)
             if request.version is None or request.catalog is None:
-                self._answer(request.client, self._standing())
+                self._answer(request.client, self._summary())
             else:
                 self._take_offer(request.client, request.version, request.catalog)
 
     def _take_offer(self, client: str, version: str, catalog: Blob) -> None:
         handover = self._handovers.get(version)
         if (client, version, catalog) in self._finished:
-            self._answer(client, replace(self._standing(catalog), held=True))
+            self._answer(client, replace(self._summary(catalog), held=True))
         elif handover is not None and (handover.client, handover.pull.catalog) == (client, catalog):
             now = handover.heard_at = time.monotonic()
             if now - handover.moved_at > _PATIENCE_SECONDS:
@@ -111,7 +111,7 @@ class Intake:
             self._carry_on(handover)
         elif handover is not None or len(self._handovers) >= MAX_HANDOVERS:
             ahead = (handover or next(iter(self._handovers.values()))).pull
-            self._answer(client, self._standing(catalog, ahead))
+            self._answer(client, self._summary(catalog, ahead))
         else:
             self._stock.offered(version)
             try:
@@ -139,19 +139,19 @@ class Intake:
             self._end(pull.version)
             self._finished.append((handover.client, pull.version, pull.catalog))
             log.info("The hub holds %s (%s).", short(pull.version), format_size(pull.total))
-        standing = self._standing(pull.catalog, pull)
-        self._answer(handover.client, replace(standing, held=pull.complete, want=pull.next_want()))
+        summary = self._summary(pull.catalog, pull)
+        self._answer(handover.client, replace(summary, held=pull.complete, want=pull.next_want()))
 
     def _refuse(self, client: str, version: str, catalog: Blob, error: Exception) -> None:
         self._end(version)
         log.warning("The hub refuses %s: %s", short(version), one_line(error))
-        self._answer(client, replace(self._standing(catalog), refusal=one_line(error)))
+        self._answer(client, replace(self._summary(catalog), refusal=one_line(error)))
 
     def _end(self, version: str) -> None:
         self._handovers.pop(version, None)
         self._stock.recount(version)
 
-    def _standing(self, catalog: Blob | None = None, pull: Pull | None = None) -> HubAnswer:
+    def _summary(self, catalog: Blob | None = None, pull: Pull | None = None) -> HubAnswer:
         about = catalog.sha256 if catalog else None
         answer = HubAnswer(VERSION, self._stock.used, self._stock.limit, about)
         return replace(answer, done=pull.done, total=pull.total) if pull else answer

@@ -22,6 +22,7 @@ log = logging.getLogger("edgeship")
 
 _PATIENCE_SECONDS = 20
 _MOST_CLIENTS = 200_000
+_MACOS_OPEN_MAX = 10_240
 _OTHER_PLACES = ("/usr/sbin", "/usr/local/sbin", "/opt/homebrew/sbin")
 # A client chooses its id, so the login is taken from the line's very end.
 _ARRIVED = re.compile(r"New client connected from \S+ as (.*) \(p\d+, c\d, k\d+, u'([\w-]+)'\)\.")
@@ -163,11 +164,12 @@ class Mosquitto:
 
 
 def _allow_many_connections() -> None:
-    """Each device takes a file descriptor, and the usual soft limit is 1,024."""
+    """Each device takes a file descriptor, and the usual soft limit is 1,024, or 256 on macOS."""
     if sys.platform != "win32":
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         wanted = _MOST_CLIENTS if hard == resource.RLIM_INFINITY else min(hard, _MOST_CLIENTS)
-        with suppress(ValueError, OSError):  # macOS has a lower limit of its own.
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+        for most in (min(wanted, _MACOS_OPEN_MAX), wanted):  # macOS may refuse the second.
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))

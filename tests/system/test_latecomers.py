@@ -108,8 +108,7 @@ def test_an_offline_device_is_waited_for_only_with_min_active(rig, monkeypatch):
         if waits[-1] and sum(waits) == 5:
             fleet.start()
 
-    assert host_tools.deploy(bundle, progress=come_back).devices[0].state == "pending"
-    waits.clear()
+    assert host_tools.deploy(bundle).devices[0].state == "pending"
     assert host_tools.deploy(bundle, progress=come_back, min_active=1).succeeded
 
 

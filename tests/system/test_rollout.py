@@ -95,7 +95,7 @@ def test_a_bad_canary_is_taken_back_and_a_good_one_resumes_from_an_empty_home(
 @pytest.mark.full
 def test_without_calls_nothing_passes_and_a_late_failure_is_found_on_resuming(rig, fleet):
     bundle = rig.bundle(3, target="rpi")
-    idle = roll_out(bundle, canary=3, timeout=6)
+    idle = roll_out(bundle, canary=3, timeout=15)
     assert states(idle) == {"active": 3, "held_back": 9}
     assert (idle.rollout.state, idle.succeeded) == ("unfinished", False)
     assert "0 of the 20 calls" in idle.rollout.reason

@@ -93,6 +93,7 @@ def test_a_password_and_a_prefix_and_no_secret_is_shown(authority, tmp_path):
         runs.append(edge("device", "add", "cam-1", "-o", "enrol.toml", "--json"))
         Path("ca.pem").unlink()  # The one file is enough.
         with agent_from("enrol.toml") as agent:
+            agent.wait_until_connected()
             bundle = scaler_bundle(tmp_path, 2, target="rpi")
             assert host_tools.deploy(bundle, devices=["cam-1"]).devices[0].state == "active"
             runs += [edge("status", "--json"), edge("logs", "cam-1"), edge("device", "list")]

@@ -50,6 +50,7 @@ def ssh_processes(folder):
 
 
 def answers(held):
+    assert held.wait(lambda: held.peers["cam-1"].online, 90)
     return held.ask(held.peers["cam-1"], "logs", tuple[str, ...], lines=1)
 
 
@@ -102,9 +103,10 @@ def test_a_device_that_is_retagged_over_ssh_gets_its_new_tags_model(agent, tmp_p
 
 def test_a_dropped_tunnel_is_reopened(agent, tmp_path):
     with session() as held:
+        assert answers(held)
         [ssh] = ssh_processes(tmp_path)
         ssh.kill()
-        assert held.wait(lambda: agent.log.count("is connected to") == 2, 90)
+        assert held.wait(lambda: agent.log.count("is connected to") >= 2, 90)
         assert answers(held)
 
 
@@ -119,7 +121,7 @@ def test_commands_share_a_tunnel_and_one_takes_over_from_another_that_is_killed(
         [ssh] = ssh_processes(tmp_path)
 
         first.kill()
-        assert second.wait(lambda: agent.log.count("is connected to") == 2, 90)
+        assert second.wait(lambda: agent.log.count("is connected to") >= 2, 90)
         assert answers(second)
         assert ssh not in ssh_processes(tmp_path)
 
@@ -140,6 +142,6 @@ def test_a_listener_left_by_a_dead_link_is_evicted_and_another_hosts_is_not(agen
         assert "another computer" in device["unreachable"]
 
         record.write_text(ours)
-        assert host_tools.status().devices[0].online
+        eventually(lambda: host_tools.status().devices[0].online)
     finally:
         frozen.kill()

@@ -33,7 +33,7 @@ def local_device(fleet: Fleet) -> Device:
     return device
 
 
-def standing_agent_port() -> int | None:
+def running_agent_port() -> int | None:
     """Where an agent that is already running on the local store looks for its broker."""
     if is_locked(Store(local_store()).lock) and (broker := _read().broker):
         return broker.port

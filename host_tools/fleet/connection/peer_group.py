@@ -12,8 +12,8 @@ from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.messages import Want
 from sdk.protocol.topics import FROM_DEVICE, Channel, Topics
 
-# Mosquitto queues 1,000 messages for a client, and drops the rest without a word. What this many
-# devices retain, or say at one moment, stays well within that.
+# Mosquitto, EMQX and HiveMQ queue 1,000 messages for a client, and drop the rest without a word.
+# What this many devices retain, or say at one moment, stays well within that.
 _MOST_DEVICES = 100
 _CHANNELS = (Channel.DESIRED, *FROM_DEVICE)
 FIRST_TRIES = 3

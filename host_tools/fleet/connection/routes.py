@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 from host_tools.fleet.connection.embedded_broker import embedded_broker
-from host_tools.fleet.connection.local import LocalAgent, standing_agent_port
+from host_tools.fleet.connection.local import LocalAgent, running_agent_port
 from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.connection.session import Session
 from host_tools.fleet.connection.ssh import Ssh
@@ -75,7 +75,7 @@ def connect(
 def _reach_local(session: Session, peer: Peer, stack: ExitStack, progress: Progress) -> None:
     turn = local_folder() / "lock"
     stack.enter_context(locked(turn, _LOCAL_TURN_SECONDS, "Another `edge` command", progress))
-    broker = stack.enter_context(embedded_broker(standing_agent_port() or 0))
+    broker = stack.enter_context(embedded_broker(running_agent_port() or 0))
     # In reverse: the agent stops, its last report is read, and only then the broker goes.
     stack.callback(session.close)
     stack.callback(session.drain)

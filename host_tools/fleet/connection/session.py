@@ -104,6 +104,8 @@ class Session(SessionLoop):
     ) -> T:
         """The question is repeated while no answer comes, so `action` must bear that."""
         name = peer.device.name
+        if peer.present and not peer.unreachable:  # On a poor link, the greeting was too short.
+            self.wait(lambda: peer.hello is not None, timeout)
         if peer.hello is None:
             why = peer.unreachable or "Check its power and its link."
             raise LinkError(f"Device '{name}' does not answer. {why}")

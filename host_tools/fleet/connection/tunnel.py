@@ -12,9 +12,6 @@ from sdk.errors import LinkError
 
 log = logging.getLogger("edgeship")
 
-# The port that an enrolled agent tries. Below the range that Linux hands out to clients.
-DEVICE_PORT = 18830
-
 _HOLD = f'echo; echo "{MARK}$$ $PPID $1"; {WAIT_FOR_US}'
 # When a link dies silently, sshd keeps its listener for hours. This ends that one sshd: only if our
 # script, known by its token, still runs under it.
@@ -63,7 +60,7 @@ class Tunnel:
         elif any(line.endswith(self._refusal) for line in list(call.said)):
             self._refused()
         elif call.marked:
-            self._record.write_text(call.marked[-1][:100])
+            self._record.write_text(call.marked[-1][:100], "utf-8")
             self.is_open = self._was_open = True
             self._failures = self._refusals = 0
         elif time.monotonic() > self._due:
@@ -103,7 +100,7 @@ class Tunnel:
     def _refused(self) -> None:
         self.close()
         self._refusals += 1
-        holder = self._record.read_text() if self._record.exists() else ""
+        holder = self._record.read_text("utf-8") if self._record.exists() else ""
         if self._refusals >= _ATTEMPTS_ON_A_TAKEN_PORT:
             self.fault = (
                 f"sshd on {self._ssh.destination} will not open port {self._device_port} for the "

@@ -1,4 +1,4 @@
-"""Carries out a staged rollout: reads the devices' standing, and does what the planner says."""
+"""Carries out a staged rollout: reads the devices' positions, and does what the planner says."""
 
 import time
 from collections.abc import Callable
@@ -16,8 +16,8 @@ from host_tools.fleet.rollout.waves import (
     Phase,
     Planner,
     Policy,
+    Position,
     Release,
-    Standing,
     Step,
     Stop,
     Wait,
@@ -113,7 +113,7 @@ class Conductor:
     def _decide(self) -> Step:
         self._membership.update()
         peers = (self._session.peers[name] for name in self._membership.concerned())
-        return self._planner.step(list(map(self._standing, peers)), time.monotonic())
+        return self._planner.step(list(map(self._position, peers)), time.monotonic())
 
     def _taken_from_us(self) -> str | None:
         """A canary that was overtaken; or, before there is any, a device that might have been."""
@@ -121,26 +121,26 @@ class Conductor:
             filter(self._membership.is_overtaken, self._members or self._session.peers), None
         )
 
-    def _standing(self, peer: Peer) -> Standing:
+    def _position(self, peer: Peer) -> Position:
         name, mine = peer.device.name, self._members.get(peer.device.name)
         if mine is None:
-            return Standing(name, Phase.SPARE if peer.online else Phase.OFFLINE)
+            return Position(name, Phase.SPARE if peer.online else Phase.OFFLINE)
         wave, (state, reason) = mine.entry.wave, state_of(peer, mine)
         if state in ("rejected", "rolled_back"):
-            return Standing(name, Phase.FAILED, wave, reason)
+            return Position(name, Phase.FAILED, wave, reason)
         report = peer.model(self._wanted.model)
         if state != "active" or report is None:
             working = state == "pending" and is_working(self._session, peer, mine)
-            return Standing(name, Phase.WORKING if working else Phase.STUCK, wave)
+            return Position(name, Phase.WORKING if working else Phase.STUCK, wave)
         if report.figures and report.figures.health == "failing":  # With no way back of its own.
-            return Standing(name, Phase.FAILED, wave, report.problem or "It fails in live use.")
+            return Position(name, Phase.FAILED, wave, report.problem or "It fails in live use.")
         if not peer.hello or peer.present is False or self._session.silence(peer):
-            return Standing(name, Phase.SILENT, wave)
+            return Position(name, Phase.SILENT, wave)
         live = peer.hello.figures.get(self._wanted.model)
         # A hello that is ahead of our report may come just after a failure.
         if live is None or live.version != self._wanted.version or not peer.online:
-            return Standing(name, Phase.SERVING, wave)
-        return Standing(name, Phase.SERVING, wave, None, live.calls, peer.hello_at)
+            return Position(name, Phase.SERVING, wave)
+        return Position(name, Phase.SERVING, wave, None, live.calls, peer.hello_at)
 
     def _ask_for_figures(self) -> None:
         now = time.monotonic()
@@ -159,7 +159,7 @@ class Conductor:
         """Where the canaries were all the devices, no entry would say so to a later command."""
         waves = {name: mine.entry.wave for name, mine in self._members.items() if mine.entry.wave}
         peers = self._session.peers
-        serving = [name for name in waves if self._standing(peers[name]).phase is Phase.SERVING]
+        serving = [name for name in waves if self._position(peers[name]).phase is Phase.SERVING]
         if serving and not any(wave.last for wave in waves.values()):
             name = max(serving, key=lambda name: waves[name].number)
             entry = replace(self._wanted, wave=replace(waves[name], last=True))
@@ -179,8 +179,8 @@ class Conductor:
             peer, wave = self._session.peers[name], mine.entry.wave
             if wave is None or self._membership.is_overtaken(name):
                 continue
-            outcome, standing = outcome_of(self._session, peer, mine), self._standing(peer)
-            own = standing.reason if standing.phase is Phase.FAILED and not wave.stopped else None
+            outcome, position = outcome_of(self._session, peer, mine), self._position(peer)
+            own = position.reason if position.phase is Phase.FAILED and not wave.stopped else None
             outcomes[name] = changed(
                 outcome,
                 state="rejected" if outcome.state == "rejected" else "rolled_back",

@@ -1,4 +1,4 @@
-"""What a staged rollout does next. Pure: the devices' standing and the time are arguments.
+"""What a staged rollout does next. Pure: the devices' positions and the time are arguments.
 
 All that must outlast the command is in the devices' entries. A planner remembers only how long
 it has watched, so a new one watches the current wave afresh and repeats nothing else.
@@ -47,7 +47,7 @@ class Phase(Enum):
     FAILED = auto()
 
 
-class Standing(NamedTuple):
+class Position(NamedTuple):
     name: str
     phase: Phase
     wave: Wave | None = None
@@ -87,7 +87,7 @@ class Planner:
         # The wave that is being soaked, and until when.
         self._soak: tuple[int, float] | None = None
 
-    def step(self, devices: Sequence[Standing], now: float) -> Step:
+    def step(self, devices: Sequence[Position], now: float) -> Step:
         """`devices` come in the order in which they are to be picked."""
         waves = [each.wave for each in devices if each.wave]
         if stopped := next((wave.stopped for wave in waves if wave.stopped), None):
@@ -118,13 +118,13 @@ class Planner:
             return Release(latest.number + 1)
         return Give(spare[:size], latest.number + 1, size)
 
-    def _is_lost(self, device: Standing, now: float) -> bool:
+    def _is_lost(self, device: Position, now: float) -> bool:
         if device.phase is not Phase.STUCK:
             self._stuck_since.pop(device.name, None)
             return device.phase is Phase.FAILED
         return now - self._stuck_since.setdefault(device.name, now) >= STUCK_SECONDS
 
-    def _doubt(self, wave: Sequence[Standing], number: int, now: float) -> str | None:
+    def _doubt(self, wave: Sequence[Position], number: int, now: float) -> str | None:
         """Why the wave has not passed yet."""
         serving = [each for each in wave if each.phase is Phase.SERVING]
         if lack := self._lack(wave, serving):
@@ -136,7 +136,7 @@ class Planner:
             return f"watching the health of {len(serving)} for {self._policy.soak:g} s"
         return None
 
-    def _lack(self, wave: Sequence[Standing], serving: Sequence[Standing]) -> str | None:
+    def _lack(self, wave: Sequence[Position], serving: Sequence[Position]) -> str | None:
         silent = sum(each.phase is Phase.SILENT for each in wave)
         calls, needed = sum(each.calls for each in serving), self._policy.min_calls
         if not wave:

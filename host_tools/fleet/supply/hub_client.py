@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from host_tools.fleet.connection.blocking_link import BlockingLink
@@ -11,7 +11,7 @@ from host_tools.fleet.home import Fleet, log_refusal
 from host_tools.fleet.supply.hub_messages import HubAnswer, HubRequest, HubStatus, HubTopics
 from host_tools.fleet.supply.version_store import VersionStore
 from sdk.bundle.manifest import Blob, short
-from sdk.children import Progress, ignore_progress
+from sdk.children import Progress
 from sdk.errors import EdgeError, LinkError, TrustError
 from sdk.protocol import wire
 from sdk.protocol.link import Received
@@ -40,7 +40,7 @@ class HubClient:
         self._closing = threading.Event()
         # The last answer, and the last that concerns the catalog on offer.
         self.answer: HubAnswer | None = None
-        self._standing: HubAnswer | None = None
+        self._about_offer: HubAnswer | None = None
         self._thread = threading.Thread(target=self._converse, name="hub", daemon=True)
         self._thread.start()
 
@@ -52,13 +52,10 @@ class HubClient:
         with self._changed:
             return self._changed.wait_for(lambda: self.alive, seconds)
 
-    def hand_over(
-        self, version: str, catalogs: Iterable[Blob], progress: Progress = ignore_progress
-    ) -> None:
-        """Return once the hub has the catalogs on its disk, with all that they name."""
+    def hand_over(self, version: str, catalog: Blob, progress: Progress) -> None:
+        """Return once the hub has the catalog on its disk, with all that it names."""
         try:
-            for catalog in dict.fromkeys(catalogs):
-                self._offer(version, catalog, progress)
+            self._offer(version, catalog, progress)
         finally:
             with self._changed:
                 self._request = HubRequest(self._link.client)
@@ -69,23 +66,23 @@ class HubClient:
 
     def _offer(self, version: str, catalog: Blob, progress: Progress) -> None:
         with self._changed:
-            self._request, self._standing = HubRequest(self._link.client, version, catalog), None
+            self._request, self._about_offer = HubRequest(self._link.client, version, catalog), None
         self._ask()
         done, moved_at = 0, time.monotonic()
         while time.monotonic() - moved_at < _STALL_SECONDS:
             with self._changed:
-                if not (self._standing and self._standing.held):
+                if not (self._about_offer and self._about_offer.held):
                     self._changed.wait(0.2)
-                standing = self._standing
-            if standing is None:
+                answer = self._about_offer
+            if answer is None:
                 continue
-            if standing.held:
+            if answer.held:
                 return
-            if standing.refusal:
-                raise EdgeError(f"The hub refuses {short(version)}: {one_line(standing.refusal)}")
-            if standing.done != done:
-                done, moved_at = standing.done, time.monotonic()
-                sizes = f"{format_size(done)} of {format_size(standing.total)}"
+            if answer.refusal:
+                raise EdgeError(f"The hub refuses {short(version)}: {one_line(answer.refusal)}")
+            if answer.done != done:
+                done, moved_at = answer.done, time.monotonic()
+                sizes = f"{format_size(done)} of {format_size(answer.total)}"
                 progress(f"handing the files to the hub: {sizes}")
         raise LinkError(
             f"The hub has taken no more of {short(version)} for {_STALL_SECONDS} s. See its log, "
@@ -116,7 +113,7 @@ class HubClient:
         with self._changed:
             request, self.answer, self._heard_at = self._request, answer, time.monotonic()
             if request.catalog and answer.catalog == request.catalog.sha256:
-                self._standing = answer
+                self._about_offer = answer
             self._changed.notify_all()
         if answer.want and answer.want.version == request.version:
             for piece in self._version_store.pieces(answer.want):

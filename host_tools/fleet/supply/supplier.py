@@ -155,7 +155,7 @@ class Supply:
     def _hand_over(self, hub: HubClient) -> None:
         try:
             for (version, _), catalog in self._catalogs.items():
-                hub.hand_over(version, [catalog], self._progress)
+                hub.hand_over(version, catalog, self._progress)
         except EdgeError as error:
             self.notes.append(f"The hub will not serve this version. {error}")
             return

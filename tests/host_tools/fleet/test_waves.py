@@ -11,8 +11,8 @@ from host_tools.fleet.rollout.waves import (
     Phase,
     Planner,
     Policy,
+    Position,
     Release,
-    Standing,
     Stop,
     Wait,
 )
@@ -23,7 +23,7 @@ from sdk.protocol.messages import Wave
 class Fleet:
     def __init__(self, online, offline=0, canary="10%", **policy):
         phases = [Phase.OFFLINE] * offline + [Phase.SPARE] * online
-        self.devices = {f"d{n}": Standing(f"d{n}", phase) for n, phase in enumerate(phases)}
+        self.devices = {f"d{n}": Position(f"d{n}", phase) for n, phase in enumerate(phases)}
         self.policy = Policy(Share.parse(canary, "--canary"), **{"soak": 10, **policy})
         self.planner, self.now = Planner(self.policy), 0.0
 

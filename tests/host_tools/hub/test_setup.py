@@ -118,7 +118,7 @@ def test_the_revocation_list_is_the_authoritys_and_fits_a_message(path):
         ({"address": "127.0.0.1:70000"}, "takes HOST"),
         ({"address": "127.0.0.1\nuser root"}, "takes HOST"),
         ({"address": "127.0.0.1", "listen": "localhost"}, "not an IP address"),
-        ({"address": "127.0.0.1", "max_disk": "0GB"}, "above zero"),
+        ({"address": "127.0.0.1", "max_disk": "20"}, "20 bytes holds nothing"),
     ],
 )
 def test_bad_options_change_nothing(tmp_path, options, said):
