@@ -1,7 +1,7 @@
 """Compares a changed model with its original."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -54,28 +54,20 @@ def check_identical(expected: Fingerprints, found: Fingerprints) -> Check:
     return Check("identical" if expected else "loaded")
 
 
-@contextmanager
-def showing_raw_scores(model: ir.Model) -> Iterator[None]:
-    """Meanwhile, the model also gives what feeds a final Sigmoid or the like.
+def show_raw_scores(model: ir.Model) -> None:
+    """Make the model also give what feeds a final Sigmoid or the like.
 
     That step can hide any error: on noise, a detector's Sigmoid is zero everywhere.
     """
-    graph, taps = model.graph, []
-    for value in graph.outputs:
+    graph = model.graph
+    for value in list(graph.outputs):
         node = value.producer()
         while node is not None and node.op_type == "Identity" and node.inputs[0] is not None:
             node = node.inputs[0].producer()
         if node is not None and node.op_type in _SQUASHING and not node.domain:
             tap = ir.Value(name=f"{value.name}, before its {node.op_type}")
-            taps.append(ir.node("Identity", node.inputs[:1], outputs=[tap], name=tap.name))
-    graph.extend(taps)
-    graph.outputs.extend(node.outputs[0] for node in taps)
-    try:
-        yield
-    finally:
-        for node in taps:
-            graph.outputs.remove(node.outputs[0])
-        graph.remove(taps, safe=True)
+            graph.append(ir.node("Identity", node.inputs[:1], outputs=[tap], name=tap.name))
+            graph.outputs.append(tap)
 
 
 def checkable_inputs(model: ir.Model) -> tuple[TensorSpec, ...]:

@@ -32,5 +32,9 @@ def check_head(head: bytes, label: str) -> None:
         raise InputError(f"{label} is a Git LFS pointer, not the file itself. Run: git lfs pull")
 
 
+def is_tflite(head: bytes) -> bool:
+    return head[4:8] == b"TFL3"
+
+
 def invalid_model(label: str, problem: str) -> InputError:
     return InputError(f"{label} is not a valid ONNX model: {problem}. Export it again.")

@@ -60,7 +60,6 @@ class _Tracer:
         if function is None:
             return key, self._model.opset_imports.get(key[0])
         if key not in self._functions:
-            self._functions[key] = b"recursive"
             defaults = [a for a in function.attributes.values() if a.value is not None]
             self._functions[key] = _digest(
                 self._graph(function.graph, 0), [self._attribute(a, 0) for a in defaults]

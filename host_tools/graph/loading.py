@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from host_tools.graph.file_checks import check_file, check_head, invalid_model
+from host_tools.graph.file_checks import check_file, check_head, invalid_model, is_tflite
 from host_tools.graph.naming import name_nodes
 from host_tools.graph.nesting import check_nesting, too_deep
 from host_tools.graph.walking import reads
@@ -127,7 +127,7 @@ def read_bytes(source: object) -> bytes:
 
 
 def _refuse_other_formats(head: bytes, label: str) -> None:
-    if head[4:8] == b"TFL3":
+    if is_tflite(head):
         raise InputError(f"{label} is a TFLite model, and this needs ONNX. Give the original.")
     if head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04", b"\x80\x05")):
         raise InputError(

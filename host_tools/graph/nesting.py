@@ -17,8 +17,9 @@ def check_nesting(model: ir.Model, label: str) -> None:
     """Takes time by the size of the file, not by what it expands to."""
     survey = _Survey(model, label)
     inlined = survey.graph(model.graph, depth=0, callers=())
-    for key in model.functions:  # Some steps also read those that nothing calls.
-        survey.function(key, depth=0, callers=())
+    for key in model.functions:
+        if key not in survey.known:  # Inlining also expands those that nothing calls.
+            inlined.include(survey.function(key, depth=0, callers=()))
     if inlined.nodes > MAX_INLINED_NODES:
         raise InputError(
             f"{label} has local functions that expand to {inlined.nodes:,} nodes, and the limit is "
@@ -60,7 +61,7 @@ _Callers = tuple[ir.OperatorIdentifier, ...]
 class _Survey:
     def __init__(self, model: ir.Model, label: str) -> None:
         self._functions, self._label = model.functions, label
-        self._known: dict[ir.OperatorIdentifier, _Extent] = {}
+        self.known: dict[ir.OperatorIdentifier, _Extent] = {}
 
     def graph(self, graph: ir.Graph, depth: int, callers: _Callers) -> _Extent:
         self._check_depths(depth, len(callers))
@@ -86,9 +87,9 @@ class _Survey:
         return extent
 
     def function(self, key: ir.OperatorIdentifier, depth: int, callers: _Callers) -> _Extent:
-        if key not in self._known:
-            self._known[key] = self.graph(self._functions[key].graph, depth, (*callers, key))
-        return self._known[key]
+        if key not in self.known:
+            self.known[key] = self.graph(self._functions[key].graph, depth, (*callers, key))
+        return self.known[key]
 
     def _refuse_graph_arguments(self, call: ir.Node) -> None:
         """A function may use one any number of times, which would hide its depth and size."""

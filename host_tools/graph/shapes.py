@@ -1,11 +1,12 @@
 """Fixes the shapes of inputs, and works out those of every other tensor."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
 
 from host_tools.graph.specs import dimensions
+from host_tools.graph.walking import bodies
 from host_tools.graph.weights import all_graphs, is_bulky, tensors_replaced
 from sdk.errors import InputError
 from sdk.input_shapes import shapes_by_input
@@ -13,6 +14,8 @@ from sdk.interface import Dimension, format_shape
 from sdk.text import one_line
 
 Shapes = Mapping[str, Sequence[int]]
+# The names of a Loop, and of an output of its body.
+_Row = tuple[str | None, str | None]
 
 
 def fix_input_shapes(model: ir.Model, shapes: Shapes) -> None:
@@ -68,7 +71,7 @@ def forget_shapes(model: ir.Model) -> dict[ir.Value, ir.Shape]:
 
 def refresh_shapes(model: ir.Model) -> None:
     """Work out every shape anew. What was recorded only fills the gaps, since it may be stale."""
-    recorded = forget_shapes(model)
+    rows, recorded = loop_row_shapes(model), forget_shapes(model)
     infer_shapes(model)
     fixed = all(is_fixed(value.shape) for value in model.graph.inputs)
     outputs = set(model.graph.outputs)
@@ -77,6 +80,26 @@ def refresh_shapes(model: ir.Model) -> None:
         trusted = fixed or value in outputs
         kept = [None if isinstance(size, int) and not trusted else size for size in old]
         value.shape = filled(value.shape, ir.Shape(kept))
+    restore_loop_rows(model, rows)
+
+
+def loop_row_shapes(model: ir.Model) -> dict[_Row, ir.Shape]:
+    """Recorded shapes that are part of the answer: a Loop that never runs gives zero such rows."""
+    return {key: value.shape for key, value in _loop_rows(model) if value.shape is not None}
+
+
+def restore_loop_rows(model: ir.Model, shapes: Mapping[_Row, ir.Shape]) -> None:
+    for key, value in _loop_rows(model):
+        if key in shapes and not is_fixed(value.shape):
+            value.shape = shapes[key]
+
+
+def _loop_rows(model: ir.Model) -> Iterator[tuple[_Row, ir.Value]]:
+    for node in (node for graph in all_graphs(model) for node in graph if node.op_type == "Loop"):
+        for body in bodies(node):
+            # The condition and the carried values come first.
+            for value in list(body.outputs)[len(body.inputs) - 1 :]:
+                yield (node.name, value.name), value
 
 
 def filled(shape: ir.Shape | None, fallback: ir.Shape | None) -> ir.Shape | None:

@@ -17,15 +17,24 @@ from host_tools.graph.checking import (
     check_close,
     reference_run,
     result_answers,
-    showing_raw_scores,
+    show_raw_scores,
 )
 from host_tools.graph.collector import collecting_rarely
 from host_tools.graph.cutting import with_header_of
+from host_tools.graph.inlining import inline_functions
 from host_tools.graph.loading import ModelSource, load_model, size_of
 from host_tools.graph.naming import name_nodes
 from host_tools.graph.optimizers import OPTIMIZERS, oversized_weights
 from host_tools.graph.passes import Steps, steps_without
-from host_tools.graph.shapes import Shapes, filled, fix_input_shapes, forget_shapes, infer_shapes
+from host_tools.graph.shapes import (
+    Shapes,
+    filled,
+    fix_input_shapes,
+    forget_shapes,
+    infer_shapes,
+    loop_row_shapes,
+    restore_loop_rows,
+)
 from host_tools.graph.specs import dimensions
 from host_tools.graph.staging import Written, onnx_destination, write_checked
 from host_tools.graph.walking import count_operators, names_of
@@ -36,7 +45,7 @@ from sdk.interface import Tensors
 from sdk.limits import MIB
 from sdk.text import one_line
 
-MAX_TURNS = 30
+_MOST_TURNS = 30
 _COLLECT_ABOVE_BYTES = 32 * MIB
 _FREE_SIZE = "edgeship_free_"
 _ADVICE = "Leave out the pass at fault with --skip; --list-passes names them."
@@ -70,11 +79,7 @@ def simplify(
     check: bool = True,
     progress: Progress = ignore_progress,
 ) -> Simplified:
-    """Write a simplified model to `output`, unless its answers differ from the original's.
-
-    `shapes` fixes inputs, and `skip` names passes to leave out. The two models are compared on
-    `samples`, or else on seeded inputs. Raises `InputError`, or `ConversionError` on a mismatch.
-    """
+    """`host_tools.simplify`, with samples that are ready to feed."""
     steps_without(skip)
     original = load_model(model)
     path = onnx_destination(output, original)
@@ -82,15 +87,16 @@ def simplify(
     bare = _without_recorded_shapes(original)
     if check:
         progress("Running the original")
-        with showing_raw_scores(bare):
-            inputs, expected = reference_run(bare, samples)
+        reference = bare.clone()
+        restore_loop_rows(reference, loop_row_shapes(original))
+        show_raw_scores(reference)
+        inputs, expected = reference_run(reference, samples)
     result, notes = _simplified(bare, original, skip, progress)
 
     def compare(saved: ir.Model) -> Check:
         progress("Comparing the answers")
-        with showing_raw_scores(saved):
-            found = result_answers(saved, inputs, _ADVICE)
-        return check_close(expected, found, _ADVICE)
+        show_raw_scores(saved)
+        return check_close(expected, result_answers(saved, inputs, _ADVICE), _ADVICE)
 
     written = write_checked(result, path, compare if check else None)
     before, after = count_operators(original), count_operators(result)
@@ -105,31 +111,27 @@ def simplify(
     )
 
 
-def simplify_model(
-    model: ir.Model, shapes: Shapes | None = None, skip: Collection[str] = ()
-) -> ir.Model:
+def simplify_model(model: ir.Model, shapes: Shapes | None = None) -> ir.Model:
     """A simplified copy with the same interface, metadata, opset and IR version. Not checked."""
-    return simplify_with_notes(model, shapes, skip)[0]
+    return simplify_with_notes(model, shapes)[0]
 
 
+@collecting_rarely()
 def simplify_with_notes(
-    model: ir.Model,
-    shapes: Shapes | None = None,
-    skip: Collection[str] = (),
-    progress: Progress = ignore_progress,
+    model: ir.Model, shapes: Shapes | None = None
 ) -> tuple[ir.Model, tuple[str, ...]]:
     """Like `simplify_model`, with a sentence for each thing that could not be done."""
     original = load_model(model)
     fix_input_shapes(original, shapes or {})
-    return _simplified(_without_recorded_shapes(original), original, skip, progress)
+    return _simplified(_without_recorded_shapes(original), original, (), ignore_progress)
 
 
 def _simplified(
     current: ir.Model, original: ir.Model, skip: Collection[str], progress: Progress
 ) -> tuple[ir.Model, tuple[str, ...]]:
     steps = steps_without(skip)
-    if current.functions and "inline-functions" not in skip:
-        common.InlinePass()(current)
+    if "inline-functions" not in skip:
+        inline_functions(current)
     _name_free_sizes(current)
     _tidy(current)
     notes = []
@@ -143,7 +145,7 @@ def _take_turns(model: ir.Model, steps: Steps, progress: Progress) -> tuple[ir.M
     count = count_operators(model).total()
     failures: dict[str, str] = {}
     settled: set[str] = set()
-    for name in itertools.islice(itertools.cycle(OPTIMIZERS), MAX_TURNS):
+    for name in itertools.islice(itertools.cycle(OPTIMIZERS), _MOST_TURNS):
         if name in settled or name in failures:
             continue
         progress(f"Simplifying {count:,} operators with {name}")
@@ -229,6 +231,7 @@ def _finished(result: ir.Model, original: ir.Model) -> ir.Model:
         new.shape = old.shape
     forget_shapes(result)
     infer_shapes(result)
+    restore_loop_rows(result, loop_row_shapes(original))
     for new, old in interface:
         new.type, new.shape = old.type or new.type, filled(new.shape, old.shape)
         new.doc_string = old.doc_string

@@ -96,7 +96,6 @@ def count_operators(model: ir.Model) -> Counter[str]:
             key = node.op_identifier()
             if key in model.functions:
                 if key not in called:
-                    called[key] = Counter()
                     called[key] = count(model.functions[key].graph)
                 counts += called[key]
             elif node.op_type != "Constant":

@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from host_tools.builder.summary import summarise
 from host_tools.graph.collector import collecting_rarely
-from host_tools.graph.file_checks import check_file
+from host_tools.graph.file_checks import check_file, is_tflite
 from host_tools.graph.loading import ModelSource, load_model, read_bytes, source_path
 from host_tools.graph.shapes import Shapes, fix_input_shapes
 from host_tools.inspection.obstacles import check_bundle, check_onnx, check_tflite
@@ -40,7 +40,7 @@ def inspect(
     an ONNX model's inputs. `variant` picks the file of a bundle to look into; else it is the first.
     """
     device = None if target is None else find_target(target)
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(prefix="edgeship-") as scratch:
         source = _as_file_or_onnx(model, Path(scratch))
         if isinstance(source, Path) and _is_bundle(source):
             return _bundle(source, Path(scratch), nodes, device, shapes, variant)
@@ -56,7 +56,7 @@ def _as_file_or_onnx(model: ModelSource, scratch: Path) -> ModelSource:
     if isinstance(model, onnx.ModelProto | ir.Model):
         return model
     data = read_bytes(model)
-    if not (data.startswith(_ZIP) or data[4:8] == b"TFL3"):
+    if not (data.startswith(_ZIP) or is_tflite(data)):
         return source_path(model) or data
     (scratch / "model").write_bytes(data)
     return scratch / "model"
@@ -71,7 +71,7 @@ def _model(
     source: ModelSource, nodes: bool, target: Target | None, shapes: Shapes | None
 ) -> ModelReport:
     if isinstance(source, Path) and (
-        check_file(source)[4:8] == b"TFL3" or source.suffix == ".tflite"
+        is_tflite(check_file(source)) or source.suffix.lower() == ".tflite"
     ):
         if shapes:
             raise InputError("The shapes in a TFLite model are set. Leave out --shape.")

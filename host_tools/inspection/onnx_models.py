@@ -6,11 +6,12 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from host_tools.graph.batching import find_batch
+from host_tools.graph.inlining import inline_functions
 from host_tools.graph.loading import load_model, size_of
 from host_tools.graph.shapes import refresh_shapes, to_shape
 from host_tools.graph.specs import describe, dimensions, dtype_name
 from host_tools.graph.walking import ancestry, bodies, constants, count_operators, operator_name
-from host_tools.graph.weights import tensor_attributes, tensor_bytes
+from host_tools.graph.weights import in_memory, tensor_attributes, tensor_bytes
 from host_tools.inspection.onnx_work import multiply_adds
 from host_tools.inspection.report import (
     SHOWN_VALUES,
@@ -59,8 +60,7 @@ def describe_onnx(model: ir.Model, nodes: bool) -> ModelReport:
 
 def _tally(original: ir.Model) -> Tally:
     model = load_model(original)
-    if model.functions:
-        common.InlinePass()(model)
+    inline_functions(model)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     tally = Tally()
     tally.counts = count_operators(model)
@@ -193,10 +193,9 @@ def _scaling(value: ir.Value) -> Quantization | None:
     for node, first in places:
         scale, zero = (_weight(v) for v in (*node.inputs[first:], None, None)[:2])
         if scale is not None:
-            scales = tuple(scale.numpy().astype(float).ravel().tolist())
-            zeros = (
-                (0,) * len(scales) if zero is None else zero.numpy().astype(int).ravel().tolist()
-            )
+            # Not mapped: Windows could not remove a bundle's unpacked weights.
+            scales = tuple(map(float, in_memory(scale).numpy().flat))
+            zeros = [0] * len(scales) if zero is None else map(int, in_memory(zero).numpy().flat)
             axis = node.attributes.get_int("axis", 0 if node.op_type == "QLinearConv" else 1)
             return Quantization(scales, tuple(zeros), axis if len(scales) > 1 else None)
     return None

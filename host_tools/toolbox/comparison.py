@@ -19,6 +19,7 @@ from host_tools.builder.samples import Samples, load_samples
 from host_tools.builder.worker import Worker
 from host_tools.builder.workshop import NOISE_PROVES_NOTHING
 from host_tools.converters.tflite.layouts import layouts
+from host_tools.graph.collector import collecting_rarely
 from host_tools.graph.shapes import Shapes, fix_input_shapes, to_shape
 from host_tools.graph.specs import dimensions
 from host_tools.toolbox.alignment import Alignment, align, run_aligned
@@ -32,6 +33,10 @@ from sdk.bundle.manifest import Accuracy, Binding
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError
 from sdk.interface import Array, Dimension, Interface, TensorSpec
+
+_OUT_OF_RANGE_NOTE = (
+    "made-up inputs may lie outside the ranges that int8 was calibrated on; add --samples"
+)
 
 
 @dataclass(frozen=True)
@@ -52,6 +57,7 @@ class Comparison:
         return self.accuracy.verdict == "inaccurate"
 
 
+@collecting_rarely()
 def compare(
     reference: Model,
     candidate: Model,
@@ -79,11 +85,13 @@ def compare(
             report = worker.call(
                 compare_layers, first, second, alignment, samples.feeds, chosen.min_snr, folder
             )
-    is_rounded = second.precision == "int8" and accuracy.snr_db < ROUNDING_SNR
-    if samples.synthetic and is_rounded and accuracy.verdict != "inaccurate":
-        accuracy = replace(
-            accuracy, verdict="unproven", samples_needed=None, reason=NOISE_PROVES_NOTHING
-        )
+    if samples.synthetic and second.precision == "int8":
+        if accuracy.verdict == "inaccurate":
+            notes.append(_OUT_OF_RANGE_NOTE)
+        elif accuracy.snr_db < ROUNDING_SNR:
+            accuracy = replace(
+                accuracy, verdict="unproven", samples_needed=None, reason=NOISE_PROVES_NOTHING
+            )
     paired = {binding.tensor for binding in alignment.outputs}
     if extra := [spec.name for spec in second.launch.outputs if spec.name not in paired]:
         notes.append(f"only the second model has the outputs {', '.join(extra)}")

@@ -7,10 +7,10 @@ import onnx_ir as ir
 from onnx import defs
 
 from host_tools.converters import fp16
-from host_tools.converters.int8 import calibrated as int8_static
-from host_tools.converters.int8 import dynamic as int8_dynamic
-from host_tools.converters.int8 import qdq as int8_qdq
+from host_tools.converters.int8.dynamic import PRODUCTS
+from host_tools.converters.int8.qdq import WEIGHTED
 from host_tools.converters.int8.readying import has_weights
+from host_tools.converters.int8.static import BETWEEN_CONVOLUTIONS
 from host_tools.graph.walking import constants, operator_name
 from host_tools.inspection.onnx_models import is_quantized
 from sdk.errors import InputError
@@ -46,8 +46,8 @@ def quantizable_operators(mode: str | None = None) -> dict[str, tuple[str, ...]]
         and any("tensor(float16)" in formal.types for formal in schema.inputs)
     }
     modes = {
-        "dynamic": tuple(sorted(int8_dynamic.PRODUCTS)),
-        "static": tuple(sorted({*int8_qdq.WEIGHTED, *int8_static.BETWEEN_CONVOLUTIONS})),
+        "dynamic": tuple(sorted(PRODUCTS)),
+        "static": tuple(sorted({*WEIGHTED, *BETWEEN_CONVOLUTIONS})),
         "fp16": tuple(sorted(halved - {"Shape", "Size"})),
     }
     return modes if mode is None else {mode: modes[check_mode(mode)]}
@@ -77,7 +77,7 @@ def coverage(before: ir.Model, after: ir.Model, mode: str) -> tuple[Coverage, ..
 
 
 def _lacks_weights(node: ir.Node, mode: str) -> bool:
-    needs_them = node.op_type in (*int8_qdq.WEIGHTED, *int8_dynamic.PRODUCTS)
+    needs_them = node.op_type in (*WEIGHTED, *PRODUCTS)
     return mode != "fp16" and needs_them and not has_weights(node)
 
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from host_tools.converters.tflite.layouts import layouts, moved_back
+from host_tools.graph.collector import collecting_rarely
 from host_tools.toolbox.alignment import Alignment, restored
 from host_tools.toolbox.forms import Form
 from host_tools.toolbox.taps import Step, tap
@@ -65,6 +66,7 @@ class LayerReport:
     samples: int
 
 
+@collecting_rarely()
 def compare_layers(
     first: Form,
     second: Form,

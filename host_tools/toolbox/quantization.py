@@ -13,6 +13,7 @@ from host_tools.builder.variants import RECIPES, Recipe
 from host_tools.builder.worker import Worker
 from host_tools.converters.opsets import opset_of
 from host_tools.graph.checking import Check
+from host_tools.graph.collector import collecting_rarely
 from host_tools.graph.cutting import with_header_of
 from host_tools.graph.loading import load_model, size_of
 from host_tools.graph.staging import write_checked
@@ -60,6 +61,7 @@ class Quantized:
     notes: tuple[str, ...]
 
 
+@collecting_rarely()
 def quantize(
     model: Model,
     output: str | os.PathLike[str],

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.original import default_name
-from host_tools.graph.file_checks import check_file
+from host_tools.graph.file_checks import check_file, is_tflite
 from sdk.bundle.archive import BUNDLE_SUFFIX, is_bundle_path
 from sdk.children import Progress
 from sdk.errors import InputError
@@ -99,7 +99,7 @@ def refuse_pytorch_options(options: BuildOptions) -> None:
 def _format_of(path: Path, head: bytes) -> str:
     from host_tools.converters.pytorch.export import is_torch_source
 
-    if head[4:8] == b"TFL3":
+    if is_tflite(head):
         return "tflite"
     if head[1:4] == b"trt" or path.suffix.lower() in SUFFIXES["tensorrt"]:
         return "tensorrt"

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 from msgspec.structs import replace
-from onnx_ir.passes import common
 
 from host_tools.converters.tflite.graph import Graph
+from host_tools.graph.inlining import inline_functions
 from host_tools.graph.loading import load_model
 from host_tools.graph.naming import name_nodes
 from host_tools.graph.running import answers
@@ -54,7 +54,7 @@ def tap(form: Form, path: Path) -> Tapped:
 
 def _tap_onnx(form: Form) -> Tapped:
     model = load_model(form.launch.path)
-    common.InlinePass()(model)
+    inline_functions(model)
     name_nodes(model)
     graph = model.graph
     varying = downstream(graph, graph.inputs)

@@ -7,7 +7,7 @@ import host_tools
 from host_tools.graph.loading import load_model
 from sdk.errors import InputError
 from sdk.limits import MAX_BODY_DEPTH, MAX_FUNCTION_DEPTH
-from tests.host_tools.graph.models import assert_same, model, noise, run
+from tests.host_tools.graph.models import assert_same, model, noise, operators, run
 
 MAIN = "g (float[2] x, bool c) => (float[2] y)"
 
@@ -40,6 +40,12 @@ def nested_calls(depth, last="y = Tanh(x)"):
 def doubling(times, last="y = Tanh(x)"):
     calls = (f"h = local.F{i}(x, c)  y = local.F{i}(h, c)" for i in range(1, times + 1))
     return calling(*calls, last)
+
+
+def doubling_uncalled():
+    proto = doubling(30)
+    proto.graph.CopyFrom(calling(main="y = Tanh(x)").graph)
+    return proto
 
 
 def doubling_a_constant():
@@ -80,6 +86,7 @@ def beyond_protobuf():
         (lambda: calling("y = local.F1(x, c)", inside_ifs(1, "local.F0(x, c)")), "calls itself"),
         (lambda: calling("y = local.F0(x, c)", main="y = Tanh(x)"), "calls itself"),
         (lambda: doubling(60), "expand to [0-9,]+ nodes"),
+        (doubling_uncalled, "expand to [0-9,]+ nodes"),
         (passing_a_graph, "passes a graph to the local function 'local.F0'"),
         (doubling_a_constant, "constants expand to over"),
     ],
@@ -87,6 +94,17 @@ def beyond_protobuf():
 def test_model_beyond_a_bound_is_refused(make, message):
     with pytest.raises(InputError, match=message):
         load_model(make().SerializeToString())
+
+
+def test_function_may_name_an_opset_in_which_its_operators_are_the_same(tmp_path):
+    proto = calling("y = Tanh(x)")
+    proto.functions[0].opset_import[0].version = 18
+    onnx.checker.check_model(proto)
+    assert host_tools.inspect(proto).totals.operators == 1
+    assert operators(host_tools.simplify(proto, tmp_path / "out.onnx").path) == ["Tanh"]
+    proto.functions[0].opset_import[0].version = 11
+    with pytest.raises(InputError, match=r"cannot be inlined.*version 11"):
+        host_tools.inspect(proto)
 
 
 def test_graph_in_memory_is_checked_before_it_is_copied():

@@ -7,6 +7,7 @@ import pytest
 from benchmarks.models.graphs import inpainting_graph
 from host_tools.graph import optimizers
 from host_tools.graph.checking import check_close
+from host_tools.graph.extraction import extract
 from host_tools.graph.passes import PASSES, steps_without
 from host_tools.graph.simplification import simplify
 from sdk.errors import ConversionError, InputError
@@ -219,3 +220,20 @@ def test_model_that_cannot_be_compared_needs_no_check(out):
 def test_bad_options_are_explained(out, options, message):
     with pytest.raises(InputError, match=message):
         simplify(chain(), out, **options)
+
+
+def test_loop_that_never_runs_keeps_the_shape_of_its_empty_result(tmp_path):
+    proto = model(
+        """g (int64 trips, float[N] x) => (float[?,4] y) <bool go = {1}> {
+            y = Loop(trips, go) <body = step (int64 i, bool on) => (bool still, float[4] row) {
+                still = Identity(on)  row = Neg(x)
+            }>
+        }"""
+    )
+    feeds = {"trips": np.array(0), "x": noise(4)}
+    assert run(proto, feeds)["y"].shape == (0, 4)
+    for result in (
+        simplify(proto, tmp_path / "simple.onnx", samples=[feeds]),
+        extract(proto, tmp_path / "part.onnx", outputs=["y"]),
+    ):
+        assert run(result.path, feeds)["y"].shape == (0, 4)

@@ -93,6 +93,12 @@ def test_noise_does_not_prove_int8(int8_tflite):
     assert compare(cubes(), int8_tflite.path.read_bytes()).accuracy.verdict == "unproven"
 
 
+@pytest.mark.full
+def test_int8_that_fails_on_noise_asks_for_samples(int8_tflite):
+    result = compare(cubes(w2=noise(8, 8, 3, 3, seed=9)), int8_tflite.path)
+    assert result.differs and "add --samples" in result.notes[-1]
+
+
 def test_a_final_argmax_is_judged_on_its_scores_and_must_agree_too():
     text = "g (float[1,9] x) => (int64[1,1] y) { s = Sigmoid(x) y = %s<axis=1>(s) }"
     same = compare(model(text % "ArgMax"), model(text % "ArgMax"))

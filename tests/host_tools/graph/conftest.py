@@ -1,0 +1,3 @@
+from tests.host_tools.builder.conftest import shared_worker, warm_worker
+
+__all__ = ["shared_worker", "warm_worker"]
