@@ -1,6 +1,7 @@
 """Reads the commands of `edge` and `edge-agent` from their parsers, and writes the reference."""
 
 import argparse
+import functools
 import re
 import typing
 
@@ -29,7 +30,7 @@ class Command(typing.NamedTuple):
 
 
 def host_commands(command=None, name="edge"):
-    command = command or typer.main.get_command(app)
+    command = command or _edge()
     if not hasattr(command, "commands") or (name != "edge" and command.invoke_without_command):
         context = typer.Context(command)
         arguments, options = [], []
@@ -58,26 +59,46 @@ def all_commands():
     return (*host_commands(), *agent_commands())
 
 
+def parse(words):
+    """Put a command line through its real parser, which raises if it is wrong. Nothing is run."""
+    program, *arguments = words
+    if program == "edge-agent":
+        return build_parser().parse_args(arguments)
+    assert program == "edge"
+    command = _edge()
+    while arguments and arguments[0] in getattr(command, "commands", ()):
+        command = command.commands[arguments.pop(0)]
+    is_a_group = hasattr(command, "commands")
+    assert not is_a_group or arguments[0].startswith("-"), f"There is no such command: {words}"
+    return command.make_context(" ".join(words), arguments)
+
+
+@functools.cache
+def _edge():
+    return typer.main.get_command(app)
+
+
 def _typed(action):
     value = action.metavar or "|".join(action.choices or ()) or action.dest.upper()
     return ", ".join(action.option_strings) + (f" {value}" if action.nargs != 0 else "")
 
 
 def command_reference():
-    """An option that several commands share is explained where it first appears."""
+    """A run of options that several commands share is explained where it first appears."""
     parts, explained = [_INTRODUCTION], {}
     for command in all_commands():
         usage = " ".join([command.name, *(typed for typed, _ in command.arguments)])
         parts.append(f"## `{usage}`\n\n{command.summary}\n")
-        rows, shared = [each for each in command.arguments if each[1]], {}
-        for option in command.options:
-            if option[0] == "--json":
-                continue
-            if explained.setdefault(option, command.name) == command.name:
-                rows.append(option)
-            else:
-                shared.setdefault(explained[option], []).append(f"`{flags(option[0])[-1]}`")
-        if rows:
+        options, by_first = [each for each in command.options if each[0] != "--json"], {}
+        for option in options:
+            by_first.setdefault(explained.setdefault(option, command.name), []).append(option)
+        shared = {
+            first: [f"`{flags(typed)[-1]}`" for typed, _ in group]
+            for first, group in by_first.items()
+            if first != command.name and len(group) > 2
+        }
+        own = [each for each in options if explained[each] not in shared]
+        if rows := [each for each in command.arguments if each[1]] + own:
             lines = (f"| `{_cell(typed)}` | {_cell(_sentence(text))} |" for typed, text in rows)
             parts.append("\n".join(["| | |", "|---|---|", *lines]) + "\n")
         parts += [f"As in `{first}`: {', '.join(named)}.\n" for first, named in shared.items()]

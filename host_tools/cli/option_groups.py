@@ -43,7 +43,7 @@ Target = Annotated[
 ]
 Shapes = Annotated[
     list[str] | None,
-    repeated("--shape", "[INPUT=]1x3x224x224", "Fix an input's shape; name it if there are more."),
+    repeated("--shape", "[INPUT=]1x3x224x224", "Fix the only input's shape, or the named one's."),
 ]
 Devices = Annotated[list[str] | None, repeated("--device", "NAME", "The device of this name.")]
 Tags = Annotated[list[str] | None, repeated("--tag", "KEY=VALUE", "The devices with this tag.")]

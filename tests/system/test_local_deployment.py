@@ -1,13 +1,11 @@
-"""`edge deploy` on this computer, as a new user would try it."""
+"""`edge deploy` on this computer. test_readme.py has the example."""
 
 import json
 import os
 import signal
-import stat
 import subprocess
 from functools import partial
 
-import numpy as np
 import psutil
 import pytest
 
@@ -17,7 +15,7 @@ from tests.bundles import X, scaler
 from tests.system.rig import scaler_bundle
 from tests.tools import ROOT, edge, edge_json
 
-MODEL, SAMPLES = ROOT / "examples/fashion.onnx", ROOT / "examples/fashion.npz"
+MODEL = ROOT / "examples/fashion.onnx"
 
 
 def processes_of(home):
@@ -35,40 +33,14 @@ def stored_files(home):
     return {path for path in store.rglob("*") if path.is_file() and path.parent.name != "agent"}
 
 
-def test_the_example_deploys_and_then_serves_with_no_agent(edge_home, tmp_path):
-    for name in ("agent", "sdk", "host_tools"):
-        (tmp_path / f"{name}.py").write_text("raise SystemExit('imported the user\\'s file')")
-    result = edge("deploy", MODEL, "--samples", SAMPLES, "--meta", "run=[7]", cwd=tmp_path)
-    for expected in ("onnx-fp32", "onnx-int8", "selected", 'sdk.infer("fashion", image)'):
-        assert expected in result.stdout
-    assert "add --tflite" in result.stdout
-    assert "checking" in result.stderr
-    assert processes_of(edge_home) == []
-    assert stat.S_IMODE((edge_home / "keys/deploy.key").stat().st_mode) == 0o600
-
-    samples = np.load(SAMPLES)
-    scores = sdk.infer("fashion", samples["image"])
-    original = sdk.load(MODEL).infer(samples["image"])
-    right = [np.mean(each.argmax(1) == samples["labels"]) for each in (scores, original)]
-    assert right[0] >= right[1] - 0.01 > 0.85
-    model = sdk.load("fashion")
-    assert (model.metadata["run"], len(model.class_names)) == ("[7]", 10)
-    assert model.version in edge("status").stdout
-
-    built = edge_json(
-        "build", MODEL, "--samples", SAMPLES, "--meta", "run=[7]", "-o", tmp_path / "f.edge"
-    )
-    assert built["version"] == model.version
-    assert edge_json("inspect", tmp_path / "f.edge")["version"].startswith(model.version)
-
-
 def test_json_has_the_promised_fields_and_rollback_needs_no_options(tmp_path):
     (tmp_path / "my model.onnx").write_bytes(scaler(2))
-    first = edge_json("deploy", tmp_path / "my model.onnx")
+    first = edge_json("deploy", tmp_path / "my model.onnx", "--meta", "run=[7]")
     [device] = first["devices"]
     assert (first["model"], len(first["version"])) == ("my-model", 8)
     assert (device["name"], device["state"], device["reason"]) == ("local", "active", None)
     assert device["bytes_received"] > 0
+    assert sdk.load("my-model").metadata["run"] == "[7]"
     assert {"variant", "runtime", "provider", "threads", "p50_ms"} <= device["selected"].keys()
     assert all({"verdict", "reason", "p50_ms"} <= each.keys() for each in device["candidates"])
 

@@ -1,6 +1,8 @@
 import subprocess
 
+from host_tools.cli.app import run
 from sdk.children import python_command
+from tests.commands import all_commands, flags
 
 HEAVY = {
     *("numpy", "onnx", "onnx_ir", "onnxruntime", "openvino", "torch", "ai_edge_litert", "PIL"),
@@ -17,3 +19,20 @@ def test_help_loads_nothing_heavy_and_lists_whole_summaries_in_the_order_of_use(
     assert "typer" in loaded and not loaded & HEAVY
     commands = done.stdout.partition("Commands:")[2]
     assert commands.split()[0] == "deploy" and "..." not in commands
+
+
+def test_a_flag_takes_the_same_kind_of_value_in_every_command():
+    values = {}
+    for command in all_commands():
+        for typed, _ in command.options:
+            values.setdefault(flags(typed)[-1], set()).add(typed.rpartition(" ")[2])
+    # `edge edit --batch` may be a name, and `edge extract --output` is a tensor.
+    assert {flag for flag, kinds in values.items() if len(kinds) > 1} == {"--batch", "--output"}
+    assert [flag for flag, kinds in values.items() if "<" in "".join(kinds)] == []
+
+
+def test_a_group_alone_lists_its_commands(capsys):
+    assert run(["device"]) == 2
+    said = capsys.readouterr().err
+    assert said.startswith("Usage: edge device") and "approve" in said
+    assert run(["device", "add", "-h"]) == 0

@@ -1,7 +1,15 @@
 import pytest
 
-from host_tools.cli.values import parse_amount, parse_floats, parse_pairs, parse_shapes, parse_size
+from host_tools.cli.values import (
+    parse_amount,
+    parse_counts,
+    parse_floats,
+    parse_pairs,
+    parse_shapes,
+)
 from sdk.errors import InputError
+from sdk.input_shapes import shapes_by_input
+from sdk.text import parse_size
 
 
 @pytest.mark.parametrize(
@@ -10,12 +18,35 @@ from sdk.errors import InputError
 @pytest.mark.parametrize("name", ["image", "input:0", "/a/b", "k=v"])
 def test_shapes(name, sizes):
     assert parse_shapes([f"{name}={sizes}"]) == {name: (1, 3, 224)}
+    assert shapes_by_input(parse_shapes([sizes]), [name]) == {name: (1, 3, 224)}
 
 
-@pytest.mark.parametrize("texts", [["1x3"], ["x="], ["x=0"], ["x=-1"], ["x=1xN"], ["x=1", "x=2"]])
+@pytest.mark.parametrize(
+    "texts", [["=1x3"], ["1", "2"], [""], ["x="], ["x=0"], ["x=-1"], ["x=1xN"], ["x=1", "x=2"]]
+)
 def test_bad_shapes(texts):
     with pytest.raises(InputError, match="--shape"):
         parse_shapes(texts)
+
+
+@pytest.mark.parametrize(
+    ("texts", "inputs", "said"),
+    [
+        (["1x3"], ["ids", "mask"], "has 2: ids, mask. Write it like: --shape INPUT=1x3"),
+        (["1x3", "ids=1x4"], ["ids"], "once"),
+        (["idz=1x3"], ["ids"], "Did you mean 'ids'"),
+    ],
+)
+def test_a_shape_is_never_given_to_an_input_by_guessing(texts, inputs, said):
+    with pytest.raises(InputError, match=said):
+        shapes_by_input(parse_shapes(texts), inputs)
+
+
+def test_counts():
+    assert parse_counts(["1,2", "[3, 4]", "5 6", "7"], "--batch") == [1, 2, 3, 4, 5, 6, 7]
+    for text in ("", "1,,2", "-1", "1.5"):
+        with pytest.raises(InputError, match="--batch"):
+            parse_counts([text], "--batch")
 
 
 def test_pairs():
@@ -41,7 +72,7 @@ def test_amounts():
 
 
 def test_floats():
-    assert parse_floats("[0.5, 1,-2]") == (0.5, 1, -2)
+    assert parse_floats("[0.5, 1,-2]", "--mean") == (0.5, 1, -2)
     for text in ("", "1,,2", "nan", "red"):
         with pytest.raises(InputError, match="--mean"):
             parse_floats(text, "--mean")
