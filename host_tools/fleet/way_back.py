@@ -15,8 +15,32 @@ from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry, Installed, Undone
 
 
-def ways_back(peers: Sequence[Peer], model: str) -> dict[str, Entry]:
-    """The entry for each device that has somewhere to go."""
+def ways_back(peers: Sequence[Peer], model: str, *, named: bool) -> dict[str, Entry]:
+    """The entry for each device that has somewhere to go. One that is `named` follows no other."""
+    entries = _to_earlier_versions(peers, model)
+    # Others may need the files, from where these devices got theirs if this host lacks them.
+    catalogs = {each.version: each.catalog for each in entries.values() if each.catalog}
+    if not named:
+        entries |= _for_latecomers(peers, model, entries)
+    return {
+        name: replace(each, catalog=catalogs.get(each.version)) for name, each in entries.items()
+    }
+
+
+def as_order(entry: Entry) -> Entry:
+    """Without what concerns only one device, or one moment."""
+    return replace(entry, sequence=0, epoch=0, source=None, wave=None, undoes=None)
+
+
+def last_rollback(peer: Peer, model: str) -> VerifiedEntry | None:
+    """The device's entry, if that is a rollback and nothing was loaded by hand since."""
+    known = peer.entries.get(model)
+    if known and known.entry.undoes and state_of(peer, known)[0] != "superseded":
+        return known
+    return None
+
+
+def _to_earlier_versions(peers: Sequence[Peer], model: str) -> dict[str, Entry]:
     withdrawn = {_undone(peer, model).version for peer in peers if not _refused(peer, model)}
     entries = {}
     for peer in peers:
@@ -35,7 +59,7 @@ def ways_back(peers: Sequence[Peer], model: str) -> dict[str, Entry]:
     return entries
 
 
-def for_latecomers(
+def _for_latecomers(
     peers: Sequence[Peer], model: str, entries: Mapping[str, Entry]
 ) -> dict[str, Entry]:
     """What most of its kind go back to, for a device that runs no other version.
@@ -54,19 +78,6 @@ def for_latecomers(
             if active is None or active.version == entry.version:
                 found[peer.device.name] = replace(entry, undoes=_undone(peer, model))
     return found
-
-
-def as_order(entry: Entry) -> Entry:
-    """Without what concerns only one device, or one moment."""
-    return replace(entry, sequence=0, epoch=0, source=None, wave=None, undoes=None)
-
-
-def last_rollback(peer: Peer, model: str) -> VerifiedEntry | None:
-    """The device's entry, if that is a rollback and nothing was loaded by hand since."""
-    known = peer.entries.get(model)
-    if known and known.entry.undoes and state_of(peer, known)[0] != "superseded":
-        return known
-    return None
 
 
 def _version_before(peer: Peer, model: str, withdrawn: set[str | None]) -> Installed | None:

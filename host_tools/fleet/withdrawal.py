@@ -21,7 +21,7 @@ from host_tools.fleet.standing import (
     standing_versions,
 )
 from host_tools.fleet.supply.supplier import Supply
-from host_tools.fleet.way_back import as_order, for_latecomers, last_rollback, ways_back
+from host_tools.fleet.way_back import as_order, last_rollback, ways_back
 from sdk.bundle.manifest import short
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError, ModelNotFoundError
@@ -72,9 +72,7 @@ def rollback(
         holders = _holders(session, name, named=bool(devices))
         canaries = [] if devices else unpassed_canaries(holders, name)
         peers = canaries or holders
-        entries = ways_back(peers, name)
-        if not devices:
-            entries |= for_latecomers(peers, name, entries)
+        entries = ways_back(peers, name, named=bool(devices))
         stuck = [peer.device.name for peer in peers if peer.device.name not in entries]
         if stuck and (devices or not entries):
             otherwise = ", or name only the other devices" if entries else ""

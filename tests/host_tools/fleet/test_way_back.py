@@ -8,7 +8,7 @@ from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.supply.supplier import Supply
-from host_tools.fleet.way_back import for_latecomers, ways_back
+from host_tools.fleet.way_back import ways_back
 from sdk.bundle.signing import Signed
 from sdk.children import ignore_progress
 from sdk.hardware.board import Board
@@ -37,8 +37,7 @@ def test_all_end_on_one_version_whether_or_not_the_first_has_gone_back(first):
         peer("joined-since", "2", "active", "2"),
         peer("no-way-back", "3", "active", "3"),
     ]
-    entries = ways_back(peers, "m")
-    entries |= for_latecomers(peers, "m", entries)
+    entries = ways_back(peers, "m", named=False)
     assert list(entries) == [each.device.name for each in peers[:-1]]
     assert all(each.version == "2" * 64 and each.undoes for each in entries.values())
 
