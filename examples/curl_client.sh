@@ -1,7 +1,7 @@
 #!/bin/sh
 # Draws a pair of trousers, and asks the agent's HTTP server what it is. Class 1 is "Trouser".
 #
-#   edge deploy examples/fashion.onnx
+#   edge deploy examples/fashion.onnx --samples examples/fashion.npz
 #   edge-agent run --http 127.0.0.1:8000    # in another terminal
 #   examples/curl_client.sh [URL]
 #

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from statistics import median
 
 from host_tools.cli.output import PlainConsole, some_of, table
-from host_tools.cli.race_view import describe_latency, describe_placement
+from host_tools.cli.race_view import describe_latency, describe_placement, unusual_runtime
 from host_tools.fleet.checkup import Checkup
 from host_tools.fleet.monitoring import DeviceStatus, Logs, ModelStatus, Status, troubles
 from sdk.diagnosis import Finding, format_findings
@@ -52,7 +52,7 @@ def render_checkup(console: PlainConsole, checkup: Checkup) -> None:
             render_findings(console, findings)
 
 
-def render_findings(console: PlainConsole, findings: Sequence[Finding]) -> None:
+def render_findings(console: PlainConsole, findings: tuple[Finding, ...]) -> None:
     for line in format_findings(findings):
         console.line_of(f"  {line}", style="red" if line.startswith("problem") else None)
 
@@ -109,7 +109,7 @@ def _render_troubles_by_kind(console: PlainConsole, devices: Sequence[DeviceStat
 
 
 def _runs_on(winner: Candidate) -> str:
-    return (winner.runtime if winner.runtime == "openvino" else winner.provider) or ""
+    return unusual_runtime(winner) or winner.provider or ""
 
 
 def _median_latency(latencies: Iterable[float | None]) -> str:

@@ -3,16 +3,22 @@
 from sdk.race_results import Candidate
 
 
+def unusual_runtime(candidate: Candidate) -> str | None:
+    """The runtime's name, unless the variant or the provider implies it."""
+    is_implied = candidate.runtime in ("onnxruntime", "litert", candidate.provider)
+    return None if is_implied else candidate.runtime
+
+
 def describe_winner(candidate: Candidate) -> str:
-    runtime = " with openvino" * (candidate.runtime == "openvino")
-    return f"{candidate.variant} on {candidate.provider}{runtime}"
+    winner, runtime = f"{candidate.variant} on {candidate.provider}", unusual_runtime(candidate)
+    return f"{winner} with {runtime}" if runtime else winner
 
 
 def describe_placement(candidate: Candidate) -> str:
     if candidate.provider is None:
         return ""
     if candidate.provider == "cpu":
-        place = "openvino cpu" if candidate.runtime == "openvino" else "cpu"
+        place = f"{unusual_runtime(candidate) or ''} cpu".strip()
         return f"{place} x{candidate.threads}" if candidate.p50_ms else place
     native = candidate.runtime in (candidate.provider, "litert")
     name = candidate.provider if native else f"{candidate.provider} in {candidate.runtime}"
