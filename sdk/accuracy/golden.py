@@ -18,6 +18,8 @@ MARGIN_DB = 6.0
 # It may also have this much, however exact the host was: accelerators round differently, and
 # recent GPUs multiply "fp32" with the 10-bit mantissa of fp16.
 FLOOR_DB = {"fp32": 40.0, "fp16": 30.0, "bf16": 25.0, "int8": 20.0}
+# What a device may lose to rounding where the host itself is near the user's limit, or under it.
+SLACK_DB = 3.0
 
 
 class GoldenVerdict(NamedTuple):
@@ -57,6 +59,9 @@ def judge_golden(
         return GoldenVerdict(-EXACT_DB, str(mismatch))
     floor = FLOOR_DB.get(variant.precision, max(FLOOR_DB.values()))
     needed = min(variant.golden_snr_db - MARGIN_DB, floor)
+    if variant.accuracy.measure == "snr":
+        # The floor never excuses what the user's own limit forbids.
+        needed = max(needed, min(variant.accuracy.limit, variant.golden_snr_db - SLACK_DB))
     if snr_db >= needed:
         return GoldenVerdict(snr_db, None)
     return GoldenVerdict(

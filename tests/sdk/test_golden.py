@@ -16,8 +16,8 @@ SAMPLE = {
 }
 
 
-def variant(precision, host_db):
-    accuracy = Accuracy("passed", "snr", host_db, None, 20, 1, host_db)
+def variant(precision, host_db, measure="expected_drop", limit=1):
+    accuracy = Accuracy("passed", measure, host_db, None, limit, 1, host_db)
     return Variant("v", precision, Blob.of_bytes(b""), accuracy, host_db)
 
 
@@ -72,6 +72,17 @@ def test_a_device_gets_the_margin_or_the_floor(precision, host_db, device_db, pa
     actual = values + noise * 10 ** (-device_db / 20)
     verdict = judge_golden([{"y": values}], [{"y": actual}], variant(precision, host_db))
     assert verdict.snr_db == pytest.approx(device_db, abs=0.5)
+    assert (verdict.reason is None) == passes
+
+
+@pytest.mark.parametrize(
+    ("host_db", "device_db", "passes"),
+    [(39, 22, False), (39, 31, True), (31, 29, True), (31, 27, False)],
+)
+def test_the_users_limit_holds_on_the_device_but_for_rounding(host_db, device_db, passes):
+    values, noise = np.random.default_rng(0).normal(size=(2, 1, 5000))
+    actual = values + noise * 10 ** (-device_db / 20)
+    verdict = judge_golden([{"y": values}], [{"y": actual}], variant("int8", host_db, "snr", 30))
     assert (verdict.reason is None) == passes
 
 
