@@ -1,13 +1,18 @@
 """What a host or a hub stored or heard in the first release must open for ever."""
 
 import base64
+import json
+import re
 import shutil
 import sqlite3
 import zlib
 from contextlib import closing
 
+import msgspec
 import pytest
 
+import sdk
+from host_tools.benching.runs import bench_history
 from host_tools.fleet.devices import Device, all_devices, register
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
@@ -15,12 +20,23 @@ from host_tools.fleet.key_secret import parse_secret, read_secret
 from host_tools.fleet.orders import read_orders
 from host_tools.fleet.supply import hub_messages
 from host_tools.fleet.supply.version_store import VersionStore
+from host_tools.graph.splitting import Chain
 from host_tools.hub.authority import issue_certificate, revocation_list
 from host_tools.hub.config import read_hub_config
 from sdk.device_config import read_config
 from sdk.errors import EdgeError, InputError
 from sdk.protocol.trust import Trust
-from tests.formats import FIRST, NEWER, check_document, check_message, through_file
+from tests.bundles import X
+from tests.formats import (
+    FIRST,
+    NEWER,
+    as_json,
+    check_document,
+    check_message,
+    lost,
+    through_file,
+    with_added_fields,
+)
 
 
 @pytest.fixture
@@ -29,9 +45,9 @@ def fleet(edge_home):
     return Fleet.open()
 
 
-def execute(path, statement):
+def execute(path, statement, *values):
     with closing(sqlite3.connect(path, isolation_level=None)) as database:
-        return database.execute(statement).fetchall()
+        return database.execute(statement, values).fetchall()
 
 
 def test_the_home_still_signs_for_its_devices(fleet):
@@ -59,6 +75,31 @@ def test_the_history(fleet):
         assert history.retained(device)
     assert (report.models["scaler"].state, seen) == ("active", 1_700_000_000)
     assert (point.device, point.p50_ms, point.calls) == ("cam-1", 0.5, 40)
+
+
+def test_a_benchmarks_run(fleet):
+    path = fleet.folder / "history.sqlite"
+    [(text,)], [run] = execute(path, "SELECT run FROM benchmarks"), bench_history().runs
+    assert lost(json.loads(text), as_json(run)) == [] and run.measured[0].p50_ms == 0.375
+    later = json.dumps(with_added_fields(json.loads(text), run))
+    execute(path, "UPDATE benchmarks SET run = ?", later)
+    assert bench_history().runs == (run,)
+
+
+def test_the_parts_of_a_split_model():
+    """Users' own code reads the list, so today's must still have every field that it had."""
+    written = json.loads((FIRST / "parts/parts.json").read_bytes())
+    chain, tensors = msgspec.convert(written, Chain), {"x": X}
+    assert lost(written, as_json(chain)) == [] and (chain.format, len(chain.parts)) == (1, 2)
+    for part in chain.parts:
+        feeds = {spec.name: tensors[spec.name] for spec in part.inputs}
+        tensors |= sdk.load(FIRST / "parts" / part.file).infer(feeds)
+    assert tensors["y"].tolist() == (3 * X).tolist()
+
+
+def test_no_fixture_names_the_computer_that_wrote_it():
+    for path in sorted(path for path in FIRST.rglob("*") if path.is_file()):
+        assert not re.search(rb"""["' ]/(home|root|tmp|Users)/""", path.read_bytes()), path
 
 
 def test_the_fleets_file(fleet):

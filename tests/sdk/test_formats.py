@@ -10,9 +10,11 @@ import msgspec
 import pytest
 
 import sdk
+from agent.handover import read_handover
 from agent.identity import read_identity
 from agent.ledger_file import read_ledger
 from sdk.accuracy.golden import read_tensors
+from sdk.bench.results import Order, Outcome
 from sdk.bundle import codec
 from sdk.bundle.archive import open_bundle
 from sdk.bundle.manifest import Blob, decode_manifest
@@ -79,7 +81,7 @@ def test_the_manifest_and_the_seal():
 
 def test_the_store_serves_its_model_and_the_one_before(store):
     assert sdk.load("scaler", follow=False).infer(X).tolist() == (3 * X).tolist()
-    [variant] = store.manifest(store.pointer("scaler").active.version).variants
+    variant = store.manifest(store.pointer("scaler").active.version).variant("onnx-fp32")
     store.blob_path(variant.file).write_bytes(b"damaged")
     assert sdk.load("scaler", follow=False).infer(X).tolist() == (2 * X).tolist()
 
@@ -100,6 +102,13 @@ def test_the_ledger(store):
     path = store.agent / "ledger.json"
     read = through_file(path, lambda: read_ledger(store))
     assert check_document(path.read_bytes(), read, BundleError).pending() == []
+
+
+def test_a_bundle_that_was_handed_to_the_agent(store):
+    path = store.agent / "t1.load"
+    read = through_file(path, lambda: read_handover(path))
+    handover = check_document(path.read_bytes(), read, BundleError)
+    assert handover.entry.version == store.pointer("scaler").active.version
 
 
 def test_a_clones_identity(tmp_path, config):
@@ -130,6 +139,14 @@ def test_what_messages_carry_inside(config, trust):
     assert lost(body, as_json(msgspec.convert(body, messages.Hello))) == []
     piece = wire.Piece.decode((FIRST / "messages/piece").read_bytes())
     assert piece == (message("Entry", trust).catalog.sha256, 258, b"data")
+
+
+@pytest.mark.parametrize("kind", [Order, Outcome])
+def test_a_benchmarks_order_and_outcome(kind):
+    written = json.loads((FIRST / f"bench/{kind.__name__}.json").read_bytes())
+    value = msgspec.convert(written, kind)
+    assert lost(written, as_json(value)) == []
+    assert msgspec.convert(with_added_fields(written, value), kind) == value
 
 
 def test_every_parcel_decodes_to_its_file(store, trust, tmp_path):

@@ -1,3 +1,4 @@
+import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -176,6 +177,17 @@ def test_damage_to_any_file_is_noticed_and_mended(step, steps, damage):
         step("a")
         step("a")
     assert len(files) == 3 and len(step.done) == 4
+
+
+def test_a_record_of_a_newer_format_or_another_program_is_made_again(step, steps):
+    step("a")
+    [record] = steps.glob("*.step")
+    for body in (b'{"format":99,"result":1,"files":{}}', b"[]"):
+        digest = hashlib.sha256(record.stem.encode() + body).hexdigest()
+        record.write_bytes(digest.encode() + b"\n" + body)
+        step("a")
+        step("a")
+    assert step.done == list("aaa")
 
 
 def test_what_was_used_longest_ago_goes_first(step, steps):
