@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from host_tools.graph.file_checks import check_head
 from sdk.errors import InputError
 from sdk.interface import Array, Dimension, TensorSpec, format_shape
 from sdk.limits import MAX_FILE_BYTES, MAX_SAMPLE_BYTES, MIB
@@ -44,10 +45,10 @@ def open_arrays(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> dict
                 "samples of different sizes go in a folder, one file each."
             ) from cause
         raise InputError(f"'{path}' is damaged: {cause}. Save it again with numpy.") from cause
-    if head.startswith(b"version https://git-lfs"):
-        raise InputError(f"'{path}' is a Git LFS pointer, not the file itself. Run: git lfs pull")
-    what = "is not an .npz or .npy file" if head else "is empty"
-    raise InputError(f"'{path}' {what}. Give one of those, or a folder of images or arrays.")
+    check_head(head, f"'{path}'")
+    raise InputError(
+        f"'{path}' is not an .npz or .npy file. Give one of those, or a folder of images or arrays."
+    )
 
 
 def _open_archive(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> dict[str, Array]:

@@ -11,11 +11,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from host_tools.builder.worker import Worker
+from host_tools.graph.file_checks import check_file, is_tflite
 from sdk.errors import ChildError, InputError
 from sdk.interface import TensorSpec
 
 if TYPE_CHECKING:
     from host_tools.graph.loading import ModelSource
+
+_OPEN_ONNX = "host_tools.builder.onnx_steps:open_onnx"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +40,7 @@ def open_original(
     model: "ModelSource", shapes: Mapping[str, Sequence[int]], folder: Path, worker: Worker
 ) -> Original:
     path = Path(model) if isinstance(model, str | os.PathLike) else _write_out(model, folder)
-    step = _open_tflite if _is_tflite(path) else "host_tools.builder.onnx_steps:open_onnx"
+    step = _open_tflite if is_tflite(check_file(path)) else _OPEN_ONNX
     try:
         original: Original = worker.call(step, path, dict(shapes), folder)
     except ChildError as cause:
@@ -67,21 +70,11 @@ def _write_out(model: "ModelSource", folder: Path) -> Path:
 
     path = folder / "given"
     data = read_bytes(model) if isinstance(model, bytes) or hasattr(model, "read") else b""
-    if data[4:8] == b"TFL3":
+    if is_tflite(data):
         path.write_bytes(data)
     else:
         save_model(load_model(source_path(model) or data or model), path)
     return path
-
-
-def _is_tflite(path: Path) -> bool:
-    try:
-        if not path.is_file():
-            return False
-        with path.open("rb") as file:
-            return file.read(8)[4:] == b"TFL3"
-    except OSError:  # The ONNX loader says what is wrong with it.
-        return False
 
 
 def _open_tflite(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> Original:
