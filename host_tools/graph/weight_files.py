@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
 import onnx_ir as ir
@@ -32,13 +33,12 @@ def locate_weights(model: ir.Model, model_path: Path | None, label: str) -> tupl
 
 def _tensors_that_are_no_weights(model: ir.Model) -> Iterator[tuple[str, object]]:
     """A function's defaults, and lists of tensors: `replace_tensors` does not reach them."""
-    for function in model.functions.values():
-        yield from ((name, default.value) for name, default in function.attributes.items())
+    defaults = [each for f in model.functions.values() for each in f.attributes.values()]
+    yield from ((each.name, each.value) for each in defaults)
     nodes = (node for graph in all_graphs(model) for node in graph)
-    for holder in (*model.functions.values(), *nodes):
-        for name, attribute in holder.attributes.items():
-            if attribute.type == ir.AttributeType.TENSORS:
-                yield from ((name, tensor) for tensor in attribute.value or ())
+    for each in chain(defaults, (each for node in nodes for each in node.attributes.values())):
+        if each.type == ir.AttributeType.TENSORS:
+            yield from ((each.name, tensor) for tensor in each.value or ())
 
 
 class _Finder:
