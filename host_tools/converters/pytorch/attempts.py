@@ -16,9 +16,10 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from host_tools.converters.pytorch import checks
+from host_tools.converters.pytorch.calls import Flat
 from host_tools.converters.pytorch.checks import Trial
 from host_tools.converters.pytorch.export import DynamicAxes, ExportReport, Shapes
-from host_tools.converters.pytorch.program import Flat, Program, as_tensors, make_program
+from host_tools.converters.pytorch.program import Program, as_tensors, make_program
 from host_tools.graph.loading import load_model
 from host_tools.graph.saving import save_model
 from host_tools.graph.specs import input_specs, output_specs
@@ -228,7 +229,7 @@ def _silenced() -> Iterator[None]:
     level, stdout = logging.root.manager.disable, os.dup(1)
     try:
         logging.disable(logging.ERROR)
-        with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
+        with Path(os.devnull).open("w", encoding="utf-8") as nowhere, redirect_stdout(nowhere):
             os.dup2(nowhere.fileno(), 1)
             with redirect_stderr(nowhere):
                 yield

@@ -32,12 +32,8 @@ def make_trials(program: Program) -> list[Trial]:
     trials += _accepted(program, _other_values(example))
     varied, sizes = trials[-1].feeds, _dynamic_sizes(program, example)
     for label, size in sizes.items():
-        # Axes with different names may still have to agree, like those of ids and their mask.
-        for labels in ([label], [other for other in sizes if sizes[other] == size]):
-            others = [
-                dict.fromkeys(labels, new) for new in sorted({1, size + 1, 2 * size} - {size})
-            ]
-            resized = [_resized(program, varied, {**sizes, **each}) for each in others]
+        for changes in _ways_to_vary(label, sizes):
+            resized = [_resized(program, varied, sizes | change) for change in changes]
             if accepted := _accepted(program, resized):
                 trials += accepted
                 break
@@ -47,6 +43,14 @@ def make_trials(program: Program) -> list[Trial]:
                 f"{size}. Take it out of dynamic_axes, or free that size in the model's code."
             )
     return trials
+
+
+def _ways_to_vary(label: str, sizes: dict[str, int]) -> Iterator[list[dict[str, int]]]:
+    """Axes with different names may still be tied: equal, as of ids and mask, or in proportion."""
+    size = sizes[label]
+    for labels in ([label], [other for other in sizes if sizes[other] == size]):
+        yield [dict.fromkeys(labels, new) for new in sorted({1, size + 1, 2 * size} - {size})]
+    yield [{other: 2 * sizes[other] for other in sizes}]
 
 
 def _accepted(program: Program, inputs: list[Tensors]) -> list[Trial]:

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from host_tools.graph.loading import check_file, read_bytes, source_label, source_path
+from host_tools.graph.file_checks import check_file
+from host_tools.graph.loading import read_bytes, source_label, source_path
 from host_tools.graph.saving import check_destination
 from sdk.errors import InputError
 from sdk.interface import TensorSpec

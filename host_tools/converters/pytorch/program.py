@@ -1,6 +1,5 @@
 """Gives every kind of PyTorch model one form: a private copy, with named tensors in and out."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,13 +8,23 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from host_tools.converters.pytorch.calls import (
+    Call,
+    Flat,
+    example_call,
+    named_call,
+    on_cpu,
+    parameter_names,
+)
 from host_tools.converters.pytorch.cloning import evaluation_copy, program_copy
 from host_tools.converters.pytorch.export import DynamicAxes, Shapes
 from host_tools.graph.synthetic import synthetic_inputs
 from sdk.errors import InputError
+from sdk.input_shapes import ONLY_INPUT, shapes_by_input
 from sdk.interface import Tensors, TensorSpec
 from sdk.runtimes.torchscript_files import (
     Signature,
+    dtype_name,
     named_leaves,
     number_arguments,
     reason,
@@ -24,40 +33,6 @@ from sdk.runtimes.torchscript_files import (
 from sdk.text import suggest
 
 Axes = dict[str, dict[int, str]]
-
-
-@dataclass(frozen=True)
-class Call:
-    """The arguments of `forward`, each under its name. The first `positional` go by position."""
-
-    arguments: dict[str, Any]
-    positional: int
-
-    def tensors(self) -> dict[str, Any]:
-        leaves = named_leaves(self.arguments)
-        return {name: leaf for name, leaf in leaves.items() if torch.is_tensor(leaf)}
-
-
-class Flat(torch.nn.Module):  # type: ignore[misc]
-    """A model that takes the tensors of `call` in order, and returns a tensor or a flat tuple."""
-
-    def __init__(self, model: Any, call: Call) -> None:
-        super().__init__()
-        self.model, self.call, self.training = model, call, False
-
-    def forward(self, *tensors: Any) -> Any:
-        outputs = tuple(self.named(tensors).values())
-        return outputs[0] if len(outputs) == 1 else outputs
-
-    def named(self, tensors: Sequence[Any]) -> dict[str, Any]:
-        remaining = iter(tensors)
-        filled = pytree.tree_map_only(torch.Tensor, lambda _: next(remaining), self.call.arguments)
-        items, count = list(filled.items()), self.call.positional
-        return named_leaves(self.model(*(x for _, x in items[:count]), **dict(items[count:])))
-
-    def train(self, mode: bool = True) -> "Flat":
-        """Exporters switch modes, which the module of an exported program refuses."""
-        return self
 
 
 @dataclass(frozen=True)
@@ -86,11 +61,13 @@ def make_program(
         raise InputError("Example inputs have their own shapes. Give them or shapes, not both.")
     notes = []
     if example_inputs is not None:
-        call = _bind(model, example_inputs, signature)
+        call = example_call(model, example_inputs, signature)
     elif recorded is not None and not shapes:
         call = recorded
     else:
-        call = _invent(model, signature or _eager_signature(model, shapes), shapes, recorded)
+        known = signature or _eager_signature(model, shapes)
+        shapes = shapes_by_input(shapes, [spec.name for spec in known.inputs])
+        call = _invent(model, known, shapes, recorded)
         notes.append("No example inputs were given, so the export was checked on synthetic ones.")
     if constants := [x for x in named_leaves(call.arguments) if x not in call.tensors()]:
         notes.append(f"Not tensors, and so fixed at the example's values: {', '.join(constants)}.")
@@ -102,15 +79,16 @@ def make_program(
     names = tuple(f"{name}_out" if name in example else name for name in outputs)
     if dynamic_axes is None:
         dynamic_axes = {
-            spec.name: {
-                axis: size
-                for axis, size in enumerate(spec.shape or ())
-                if isinstance(size, str) and size != "?"
-            }
+            spec.name: _named_axes(spec)
             for spec in (signature.inputs if signature else ())
             if spec.name in example and spec.name not in shapes
         }
     return Program(module, example, names, _check_axes(dynamic_axes, example, names), tuple(notes))
+
+
+def _named_axes(spec: TensorSpec) -> dict[int, str]:
+    sizes = enumerate(spec.shape or ())
+    return {axis: size for axis, size in sizes if isinstance(size, str) and size != "?"}
 
 
 def _private_copy(source: Any) -> tuple[Any, Signature | None, Call | None]:
@@ -127,57 +105,20 @@ def _from_exported(program: Any) -> tuple[Any, Signature, Call | None]:
     values = {node.name: node.meta.get("val") for node in program.graph.nodes}
     traced = [values.get(name, name) for name in program.graph_signature.user_inputs]
     positional, by_name = pytree.tree_unflatten(traced, program.call_spec.in_spec)
-    layout = _named_call(model, positional, by_name)
+    layout = named_call(model, positional, by_name)
     inputs = tuple(
         TensorSpec(
             name,
-            str(tensor.dtype).removeprefix("torch."),
+            dtype_name(tensor.dtype),
             tuple(size if isinstance(size, int) else str(size) for size in tensor.shape),
         )
         for name, tensor in layout.tensors().items()
     )
     if not program.example_inputs:
         return model, Signature(inputs, (), {}), None
-    recorded = _named_call(model, *pytree.tree_map(_on_cpu, program.example_inputs))
+    recorded = on_cpu(named_call(model, *program.example_inputs))
     example_shapes = {name: tuple(tensor.shape) for name, tensor in recorded.tensors().items()}
     return model, Signature(inputs, (), example_shapes), recorded
-
-
-def _bind(model: Any, example_inputs: Any, signature: Signature | None) -> Call:
-    if isinstance(example_inputs, Mapping):
-        example_inputs = dict(example_inputs)
-    example_inputs = pytree.tree_map(_on_cpu, example_inputs)
-    known = [spec.name for spec in signature.inputs] if signature else []
-    if isinstance(example_inputs, dict):
-        if sorted(example_inputs) != sorted(known):
-            return _named_call(model, (), example_inputs)
-        example_inputs = [example_inputs[name] for name in known]
-    values = example_inputs if isinstance(example_inputs, tuple | list) else [example_inputs]
-    if isinstance(model, torch.jit.ScriptModule) and len(values) == len(known):
-        return Call(dict(zip(known, values, strict=True)), len(values))
-    return _named_call(model, values, {})
-
-
-def _named_call(model: Any, positional: Sequence[Any], by_name: Mapping[str, Any]) -> Call:
-    names = _parameters(model)
-    for index in range(len(names), len(positional)):
-        names.append(f"input_{index}")
-    order = {name: index for index, name in enumerate(names)}
-    keywords = sorted(by_name.items(), key=lambda item: order.get(item[0], len(order)))
-    return Call(dict([*zip(names, positional, strict=False), *keywords]), len(positional))
-
-
-def _parameters(model: Any) -> list[str]:
-    if isinstance(model, torch.jit.ScriptModule):
-        return [argument.name for argument in model.forward.schema.arguments[1:]]
-    parameters = inspect.signature(model.forward).parameters.values()
-    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-
-
-def _on_cpu(value: Any) -> Any:
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return torch.tensor(value.copy())
-    return value.detach().cpu() if torch.is_tensor(value) else value
 
 
 def _eager_signature(model: Any, shapes: Shapes) -> Signature:
@@ -185,30 +126,26 @@ def _eager_signature(model: Any, shapes: Shapes) -> Signature:
         return script_signature(model, "The model")
     if not shapes:
         raise InputError("A module needs example_inputs, such as torch.rand(1, 3, 224, 224).")
-    names = _parameters(model)
-    _check_names(shapes, names)
-    return Signature(tuple(TensorSpec(x, "float32", None) for x in names if x in shapes), (), {})
+    names = parameter_names(model)
+    # A shape without a name is that of the first parameter, as a lone example is.
+    given = shapes_by_input(shapes, names[:1] if ONLY_INPUT in shapes else names)
+    return Signature(tuple(TensorSpec(x, "float32", None) for x in names if x in given), (), {})
 
 
 def _invent(model: Any, signature: Signature, shapes: Shapes, recorded: Call | None) -> Call:
     """Synthetic arguments for a model that came without an example."""
-    _check_names(shapes, [spec.name for spec in signature.inputs])
     if isinstance(model, torch.jit.ScriptModule) and (numbers := number_arguments(model)):
         for spec in signature.inputs:
             if spec.name in numbers:
                 raise InputError(f"Argument {spec.name!r} is a number. Give it in example_inputs.")
-    sizes = {**signature.example_shapes, **{name: tuple(shape) for name, shape in shapes.items()}}
+    sizes = signature.example_shapes | {name: tuple(shape) for name, shape in shapes.items()}
     specs = [TensorSpec(x.name, x.dtype, sizes.get(x.name, x.shape)) for x in signature.inputs]
     feeds = synthetic_inputs(specs, 1)[0]
 
     def call_with(values: Tensors) -> Call:
         tensors = dict(zip(values, as_tensors(values), strict=True))
         if recorded is not None:
-            remaining = iter(tensors.values())
-            filled = pytree.tree_map_only(
-                torch.Tensor, lambda _: next(remaining), recorded.arguments
-            )
-            return Call(filled, recorded.positional)
+            return recorded.holding(tensors.values())
         return Call(tensors, len(tensors) if isinstance(model, torch.jit.ScriptModule) else 0)
 
     try:
@@ -254,9 +191,11 @@ def _as_arrays(tensors: Mapping[str, Any], role: str) -> Tensors:
     arrays = {}
     for name, tensor in tensors.items():
         if not torch.is_tensor(tensor):
-            raise InputError(f"{role} {name!r} is a {type(tensor).__name__}. Make it a tensor.")
+            raise InputError(f"{role} {name!r} has type {type(tensor).__name__}. Make it a tensor.")
+        if tensor.layout != torch.strided:
+            raise InputError(f"{role} {name!r} is {tensor.layout}. Use .to_dense().")
         try:
-            arrays[name] = tensor.detach().numpy().copy()
+            arrays[name] = tensor.numpy(force=True).copy()
         except TypeError as cause:
             raise InputError(
                 f"{role} {name!r} is {tensor.dtype}, which has no numpy form. Use .float()."
@@ -264,17 +203,13 @@ def _as_arrays(tensors: Mapping[str, Any], role: str) -> Tensors:
     return arrays
 
 
-def _check_names(given: Mapping[str, object], known: Sequence[str]) -> None:
-    for name in given:
-        if name not in known:
-            raise InputError(f"The model has no tensor {name!r}. {suggest(name, known)}")
-
-
 def _check_axes(dynamic_axes: DynamicAxes, example: Tensors, outputs: Sequence[str]) -> Axes:
-    _check_names(dynamic_axes, [*example, *outputs])
+    known = [*example, *outputs]
     axes: Axes = {}
     sizes: dict[str, int] = {}
     for name, listed in dynamic_axes.items():
+        if name not in known:
+            raise InputError(f"The model has no tensor {name!r}. {suggest(name, known)}")
         if not isinstance(listed, Mapping | list | tuple):
             raise InputError(f"Give the dynamic axes of {name!r} as {{0: 'batch'}} or as [0].")
         for axis in listed:
@@ -284,6 +219,11 @@ def _check_axes(dynamic_axes: DynamicAxes, example: Tensors, outputs: Sequence[s
                 if axis not in range(-len(shape), len(shape)):
                     raise InputError(f"Input {name!r} has no axis {axis!r}: its shape is {shape}.")
                 axis %= len(shape)
+                if not shape[axis]:
+                    raise InputError(
+                        f"Input {name!r} is empty along its dynamic axis {axis}, so there are no "
+                        "values to check with. Give an example that has some."
+                    )
                 if sizes.setdefault(label, shape[axis]) != shape[axis]:
                     raise InputError(
                         f"The axes named {label!r} have sizes {sizes[label]} and {shape[axis]} in "

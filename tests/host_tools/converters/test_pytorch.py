@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import threading
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -159,6 +160,44 @@ def test_nested_arguments_and_results_are_flattened(output):
     assert "gain" in report.notes[0]
 
 
+@dataclass(frozen=True)
+class Pair:
+    a: torch.Tensor
+    b: torch.Tensor
+
+
+class Packed(nn.Module):
+    def forward(self, pair, batch, x):
+        return pair.a - 2 * pair.b + 3 * batch["c"] - 4 * x
+
+
+def test_tensors_in_a_dataclass_or_any_mapping_are_inputs(output):
+    export(
+        Packed(),
+        output,
+        example_inputs=(Pair(*torch.rand(2, 3)), UserDict(c=np.ones(3, "f")), torch.rand(3)),
+    )
+    a, b, c, x = torch.rand(4, 3)
+    expected = {"output": Packed()(Pair(a, b), {"c": c}, x)}
+    assert_answers(output, expected, pair_a=a, pair_b=b, batch_c=c, x=x)
+
+
+class Halves(nn.Module):
+    def forward(self, x, pairs):
+        return x + pairs.reshape(-1, 2).sum(1)
+
+
+@pytest.mark.full
+def test_axes_that_are_in_proportion_stay_dynamic(tmp_path):
+    size = torch.export.Dim("size", max=64)
+    example, free = (torch.rand(3), torch.rand(6)), ({0: size}, {0: 2 * size})
+    path = export(
+        torch.export.export(Halves(), example, dynamic_shapes=free), tmp_path / "m.onnx"
+    ).path
+    x, pairs = torch.rand(5), torch.rand(10)
+    assert_answers(path, {"output": Halves()(x, pairs)}, x=x, pairs=pairs)
+
+
 def test_frozen_attention_exports_under_inference_mode(tmp_path):
     model = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).requires_grad_(False).eval()
     x, path = torch.rand(2, 5, 8), tmp_path / "model.onnx"
@@ -237,6 +276,13 @@ def test_a_scripted_file_takes_shapes(output, tmp_path):
     assert_answers(output, model(**feeds), **feeds)
 
 
+def test_a_shape_needs_no_name_for_the_only_input(tmp_path):
+    torch.jit.script(cnn()).save(tmp_path / "scripted.pt")
+    for source in (cnn(), tmp_path / "scripted.pt"):
+        report = export_onnx(source, tmp_path / "model.onnx", shapes={"": (2, 1, 6, 6)})
+        assert [spec.shape for spec in report.inputs] == [(2, 1, 6, 6)]
+
+
 def test_our_torchscript_converts_on_with_its_names_and_axes(tmp_path):
     model, feeds = Encoder(), text(3, 8)
     first = export(model, tmp_path / "a.pt", example_inputs=text(), dynamic_axes=TEXT_AXES)
@@ -302,7 +348,13 @@ def test_a_checkpoint_is_refused_without_being_unpickled(tmp_path, save):
         (cnn().state_dict(), {}, "state dict"),
         (Function(lambda x: x.view(36)), {"dynamic_axes": {"x": {0: "n"}}}, "axis 'n' is 2"),
         (Function(lambda x: x + torch.rand(1)), {}, "from call to call"),
-        (Function(lambda x: "cat"), {}, "is a str"),
+        (Function(lambda x: "cat"), {}, "has type str"),
+        (Function(lambda x: x.to_sparse()), {}, "to_dense"),
+        (
+            cnn(),
+            {"example_inputs": torch.ones(0, 1, 6, 6), "dynamic_axes": {"input": [0]}},
+            "empty",
+        ),
         (Function(lambda x: x.bfloat16()), {}, "no numpy form"),
         (Path("absent.pt"), {}, "does not exist"),
     ],
@@ -340,7 +392,7 @@ def test_a_missing_torch_gives_the_install_command(tmp_path, monkeypatch):
     assert probe("torch", "cpu").available
     data = torch.jit.script(cnn()).save_to_buffer()
     monkeypatch.setitem(sys.modules, "torch", None)
-    assert probe("torch", "cpu").fix == "pip install torch"
+    assert probe("torch", "cpu").fix.endswith("pip install torch")
     with pytest.raises(UnavailableError, match="pip install torch"):
         export_onnx(data, tmp_path / "model.onnx")
 
