@@ -12,6 +12,7 @@ from onnx_ir.passes import common
 from host_tools.converters.base import Converted, NotApplicableError, Source
 from host_tools.converters.fp16_ranges import is_single, needing_fp32
 from host_tools.converters.opsets import lowest_precision, opset_of, raise_opset
+from host_tools.graph.collector import collecting_rarely
 from host_tools.graph.loading import load_model
 from host_tools.graph.naming import fresh_tensor_names, name_nodes
 from host_tools.graph.saving import save_model
@@ -26,6 +27,7 @@ ALWAYS_FP32 = {"CumSum", "GridSample", "Range", "RoiAlign", "TopK", *RANDOM_OPER
 _NAMES_SHOWN = 5
 
 
+@collecting_rarely()
 def to_fp16(source: Source) -> Converted:
     model = load_model(source.path)
     if (precision := lowest_precision(model)) != "fp32":

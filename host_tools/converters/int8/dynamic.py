@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import onnx_ir as ir
@@ -10,6 +11,7 @@ from onnxruntime import quantization
 from host_tools.converters.base import Converted, NotApplicableError, Source
 from host_tools.converters.int8.edits import Editor, data_of
 from host_tools.converters.int8.fusions import fuse_for_dynamic
+from host_tools.converters.int8.ort_quantizer import LAYERS_AT_ONCE, quantize_in_parts, quantized
 from host_tools.converters.int8.outliers import bypass_outliers
 from host_tools.converters.int8.readying import (
     SEVEN_BIT_NOTE,
@@ -17,10 +19,11 @@ from host_tools.converters.int8.readying import (
     load_float_model,
     needs_seven_bit_weights,
     nothing_to_quantize,
-    quantize_file,
+    save_tidily,
     top_step,
 )
 from host_tools.converters.int8.rounding import round_weights
+from host_tools.graph.collector import collecting_rarely
 from sdk.interface import Tensors
 
 PRODUCTS = ("MatMul", "Gemm", "LSTM")
@@ -44,6 +47,7 @@ def suits_dynamic(model: ir.Model) -> bool:
     return _weights(model, PRODUCTS) >= max(1, 4 * _weights(model, ("Conv", "ConvTranspose")))
 
 
+@collecting_rarely()
 def _quantize(model: ir.Model, source: Source) -> Converted:
     seven_bits = needs_seven_bit_weights(source.target)
     plan = DynamicInt8(model, source.calibration, seven_bits, source.folder)
@@ -61,32 +65,34 @@ class DynamicInt8:
             raise nothing_to_quantize(model, "MatMul, Gemm or LSTM")
         self.model, self._seven_bits = model, seven_bits
         fuse_for_dynamic(model)
-        self._bypasses = [node.name or "" for node in bypass_outliers(model, samples, folder)]
-        self.layers = [
-            node
-            for node in model.graph
-            if node.op_type in ("MatMul", "Gemm") and has_weights(node)
-            if node.name not in self._bypasses
-        ]
+        self._bypasses = {node.name for node in bypass_outliers(model, samples, folder)}
+        products = _layers(model, ("MatMul", "Gemm"))
+        self.layers = [node for node in products if node.name not in self._bypasses]
         self._rounded = round_weights(model, self.layers, samples, top_step(seven_bits), folder)
 
     def write(self, path: Path, in_float: Collection[str] = ()) -> Converted:
         model = self.model.clone()
         self._rounded.apply(node for node in model.graph if node.name not in in_float)
-        note = f"outsized input channels of {len(self._bypasses)} layers stay in float"
+        floats = {*self._bypasses, *in_float}
         # The quantizer turns a Gemm into a MatMul of this name first.
-        aliases = [f"{name}_MatMul" for name in in_float]
-        unfit = [n.name for n in model.graph if n.op_type == "MatMul" and not has_weights(n)]
-        return quantize_file(
+        aliases = {f"{name}_MatMul" for name in in_float}
+        unfit = {n.name for n in model.graph if n.op_type == "MatMul" and not has_weights(n)}
+        quantizer = partial(
             quantization.quantize_dynamic,
-            model,
-            path,
-            notes=(note,) if self._bypasses else (),
-            nodes_to_exclude=[*self._bypasses, *in_float, *aliases, *unfit],
+            nodes_to_exclude=[*floats, *aliases, *unfit],
             op_types_to_quantize=[*PRODUCTS],
             per_channel=True,
             reduce_range=self._seven_bits,
         )
+        layers = [node for node in _layers(model, PRODUCTS) if node.name not in floats]
+        if len(layers) > LAYERS_AT_ONCE:
+            quantize_in_parts(quantizer, model, layers, path.parent)
+            converted = save_tidily(model, path)
+        else:
+            with quantized(quantizer, model, path.parent) as result:
+                converted = save_tidily(result, path)
+        note = f"outsized input channels of {len(self._bypasses)} layers stay in float"
+        return replace(converted, notes=(note,) if self._bypasses else ())
 
     def imitate(self, layer: ir.Node, edit: Editor) -> list[ir.Node]:
         """Float nodes that compute what the layer, in a copy of the model, does in int8."""
@@ -97,6 +103,9 @@ class DynamicInt8:
         return [whole, restored, product]
 
 
+def _layers(model: ir.Model, op_types: tuple[str, ...]) -> list[ir.Node]:
+    return [node for node in model.graph if node.op_type in op_types and has_weights(node)]
+
+
 def _weights(model: ir.Model, op_types: tuple[str, ...]) -> int:
-    layers = (node for node in model.graph if node.op_type in op_types and has_weights(node))
-    return sum(node.inputs[1].const_value.size for node in layers)  # type: ignore[union-attr, misc]
+    return sum(node.inputs[1].const_value.size for node in _layers(model, op_types))  # type: ignore[union-attr, misc]

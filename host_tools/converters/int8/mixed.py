@@ -6,7 +6,6 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from host_tools.converters.base import Converted, NotApplicableError, Source
-from host_tools.converters.int8.calibrated import StaticInt8
 from host_tools.converters.int8.dynamic import DynamicInt8, suits_dynamic
 from host_tools.converters.int8.mixed_ranking import Layer, rank_layers
 from host_tools.converters.int8.mixed_score import Score, Scorer
@@ -16,6 +15,7 @@ from host_tools.converters.int8.readying import (
     needs_seven_bit_weights,
     require_samples,
 )
+from host_tools.converters.int8.static import StaticInt8
 
 # How much of the unevenness of channels moves into the weights. The best differs among models.
 _BALANCES = (0.5, 0.75)

@@ -10,12 +10,12 @@ import numpy as np
 import onnx_ir as ir
 
 from host_tools.converters.base import Source
-from host_tools.converters.int8.calibrated import StaticInt8
 from host_tools.converters.int8.dynamic import DynamicInt8
 from host_tools.converters.int8.edits import Editor, data_of, weights_of
 from host_tools.converters.int8.mixed_score import Scorer
 from host_tools.converters.int8.probe import open_model, spread, watch
 from host_tools.converters.int8.qdq import output_axis
+from host_tools.converters.int8.static import StaticInt8
 from sdk.interface import Tensors
 
 # A float layer among static int8 ones restores, transposes and quantizes its tensors. That takes

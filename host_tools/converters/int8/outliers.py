@@ -4,6 +4,7 @@ All of a tensor shares one int8 scale. In transformers a handful of channels are
 larger than the others, and leave those with a few steps each (the finding of LLM.int8).
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -32,7 +33,9 @@ def bypass_outliers(model: ir.Model, samples: Sequence[Tensors], folder: Path) -
     edit = Editor(model)
     bypasses: list[ir.Node] = []
     # Found first, since a bypass hands the layer's readers another tensor.
-    readers = {value: [node for node in layers if data_of(node) is value] for value in peaks}
+    readers = defaultdict(list)
+    for node in layers:
+        readers[data_of(node)].append(node)
     for value, found in peaks.items():
         if len(channels := _outliers(found)):
             bypasses += _bypass(edit, readers[value], channels)

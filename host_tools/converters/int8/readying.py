@@ -1,10 +1,7 @@
 """What static and dynamic int8 share: the model made ready, and the range of its weights."""
 
-import logging
-from collections.abc import Callable
-from dataclasses import replace
+import contextlib
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -14,9 +11,9 @@ from onnx_ir.passes import common
 from onnxruntime.quantization.quant_utils import get_qmin_qmax_for_qType
 
 from host_tools.converters.base import Converted, NotApplicableError, Source
-from host_tools.converters.opsets import lowest_precision, raise_opset
+from host_tools.converters.opsets import lower_opset, lowest_precision, raise_opset
 from host_tools.graph.loading import load_model
-from host_tools.graph.saving import needs_weights_file, save_model
+from host_tools.graph.saving import save_model
 from host_tools.graph.shapes import infer_shapes
 from host_tools.graph.walking import bodies
 from host_tools.targets import Target
@@ -24,6 +21,8 @@ from host_tools.targets import Target
 SEVEN_BIT_NOTE = "weights use 7 bits, because this processor's 8-bit products saturate"
 
 _PER_CHANNEL_OPSET = 13
+# ONNX Runtime reads a new opset some releases before it has that opset's QuantizeLinear.
+_NEWEST_OPSET_WITH_KERNELS = 27
 _SATURATION_PROBE = """
 <ir_version: 7, opset_import: ["" : 13]>
 probe (uint8[4,64] x, int8[64,16] w) => (int32[4,16] y) { y = MatMulInteger(x, w) }
@@ -55,11 +54,13 @@ def top_step(seven_bits: bool) -> int:
 
 
 def load_float_model(path: Path) -> ir.Model:
-    """The model with named nodes, typed tensors, plain weights and an opset of 13 or later."""
+    """The model with named nodes, typed tensors, plain weights and an opset that has int8."""
     model = load_model(path)
     if lowest_precision(model) == "int8":
         raise NotApplicableError("the model is quantized already")
     model = raise_opset(model, _PER_CHANNEL_OPSET)
+    with contextlib.suppress(NotApplicableError):
+        lower_opset(model, _NEWEST_OPSET_WITH_KERNELS)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     common.NameFixPass()(model)
     infer_shapes(model)
@@ -79,29 +80,6 @@ def nothing_to_quantize(model: ir.Model, layers: str) -> NotApplicableError:
     has_bodies = any(list(bodies(node)) for node in model.graph)
     place = " outside If, Loop and Scan bodies, which stay in float" if has_bodies else ""
     return NotApplicableError(f"the model has no float32 {layers} weights{place}")
-
-
-def quantize_file(
-    quantizer: Callable[..., None],
-    model: ir.Model,
-    result: Path,
-    notes: tuple[str, ...],
-    **options: Any,
-) -> Converted:
-    """Run one of ONNX Runtime's quantizers, and leave its result as a tidy file."""
-    before, after = result.with_name("float.onnx"), result.with_name("quantized.onnx")
-    save_model(model, before)
-    Path(f"{after}.data").unlink(missing_ok=True)  # The quantizer would append to it.
-    logging.disable(logging.WARNING)  # It advises on steps that have been taken.
-    try:
-        quantizer(before, after, use_external_data_format=needs_weights_file(model), **options)
-    finally:
-        logging.disable(logging.NOTSET)
-    quantized = load_model(after)
-    quantized.ir_version = model.ir_version
-    quantized.metadata_props.clear()
-    quantized.metadata_props.update(model.metadata_props)
-    return replace(save_tidily(quantized, result), notes=notes)
 
 
 def save_tidily(model: ir.Model, path: Path) -> Converted:

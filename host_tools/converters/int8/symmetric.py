@@ -1,20 +1,22 @@
 """int8 in the one form that TensorRT builds: signed, around zero, on the inputs of each layer."""
 
-from dataclasses import replace
+from functools import partial
 
 import onnx_ir as ir
 from onnxruntime import quantization
 
 from host_tools.converters.base import Converted, Source
-from host_tools.converters.int8.calibrated import weighted_layers
+from host_tools.converters.int8.ort_quantizer import quantized
 from host_tools.converters.int8.readying import (
     load_float_model,
-    quantize_file,
     require_samples,
+    save_tidily,
     top_step,
 )
 from host_tools.converters.int8.rounding import round_weights
+from host_tools.converters.int8.static import weighted_layers
 from host_tools.converters.tensorrt_check import quantization_faults
+from host_tools.graph.collector import collecting_rarely
 from host_tools.graph.loading import load_model
 from host_tools.graph.naming import fresh_tensor_names, name_nodes
 from host_tools.graph.saving import save_model
@@ -33,14 +35,14 @@ _FOR_TENSORRT = {
 }
 
 
+@collecting_rarely()
 def to_symmetric_int8(source: Source) -> Converted:
-    quantized = _quantize_layers(source)
-    model = load_model(quantized.path)
+    model = load_model(_quantize_layers(source).path)
     _quantize_shortcuts(model)
     if faults := quantization_faults(model):
         raise ConversionError(f"TensorRT would refuse the result: {faults[0]}")
     path = source.folder / "symmetric.onnx"
-    return replace(quantized, path=path, weights=save_model(model, path))
+    return Converted(path, save_model(model, path))
 
 
 def _quantize_layers(source: Source) -> Converted:
@@ -54,11 +56,8 @@ def _quantize_layers(source: Source) -> Converted:
         def get_next(self) -> Tensors | None:
             return next(feeds, None)
 
-    return quantize_file(
+    quantizer = partial(
         quantization.quantize_static,
-        model,
-        source.folder / "model.onnx",
-        notes=(),
         calibration_data_reader=Reader(),
         nodes_to_quantize=[node.name for node in layers],
         op_types_to_quantize=sorted({node.op_type for node in layers}),
@@ -67,6 +66,8 @@ def _quantize_layers(source: Source) -> Converted:
         weight_type=quantization.QuantType.QInt8,
         extra_options=_FOR_TENSORRT,
     )
+    with quantized(quantizer, model, source.folder) as result:
+        return save_tidily(result, source.folder / "model.onnx")
 
 
 def _quantize_shortcuts(model: ir.Model) -> None:

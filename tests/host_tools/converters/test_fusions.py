@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from host_tools.converters.int8 import dynamic as int8_dynamic
-from host_tools.converters.int8 import static as int8
+from host_tools.converters.int8.dynamic import to_dynamic_int8
 from host_tools.converters.int8.fusions import fuse_for_dynamic, fuse_for_static
 from host_tools.converters.int8.readying import load_float_model
+from host_tools.converters.int8.static import to_static_int8
 from host_tools.graph.loading import load_model
 from tests.host_tools.builder import models
 from tests.host_tools.builder.models import normal
@@ -36,7 +36,7 @@ def test_each_spelling_of_gelu_gets_the_quick_kernel_from_standard_operators(tmp
     path = between_products(tmp_path / "m.onnx", f"{GATE}  {halving}")
     fuse_for_dynamic(model := load_float_model(path))
     assert 60 < snr(path, model, ROWS) < 100
-    quantized = int8_dynamic.to_dynamic_int8(source(path, ROWS)).path
+    quantized = to_dynamic_int8(source(path, ROWS)).path
     assert {node.domain for node in load_model(quantized).graph} == {""}
     assert kernels(quantized) == ["DynamicQuantizeMatMul", "FastGelu", "DynamicQuantizeMatMul"]
 
@@ -72,7 +72,7 @@ def test_mobile_blocks_run_in_int8_from_end_to_end(tmp_path, steps):
     path = models.save(tmp_path / "m.onnx", text, **weights, **CONSTANTS)
     fuse_for_static(model := load_float_model(path))
     assert snr(path, model, IMAGES) > 100
-    quantized = int8.to_static_int8(source(path, IMAGES[:32])).path
+    quantized = to_static_int8(source(path, IMAGES[:32])).path
     assert snr(path, quantized, IMAGES[32:]) > 25
     first, *inner, last = kernels(quantized)
     assert (first, last) == ("QuantizeLinear", "DequantizeLinear")

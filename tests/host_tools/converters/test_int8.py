@@ -1,15 +1,19 @@
+from collections import Counter
+
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnx.numpy_helper import to_array
 
 from host_tools.converters.base import NotApplicableError, Source
-from host_tools.converters.int8 import dynamic as int8_dynamic
-from host_tools.converters.int8 import static as int8
+from host_tools.converters.int8 import dynamic, ort_quantizer
+from host_tools.converters.int8.dynamic import to_dynamic_int8
 from host_tools.converters.int8.outliers import bypass_outliers
 from host_tools.converters.int8.ranges import Range, clipped_ranges
 from host_tools.converters.int8.readying import load_float_model
 from host_tools.converters.int8.rounding import round_weights
+from host_tools.converters.int8.static import to_static_int8
 from host_tools.converters.opsets import lower_ir_version, lower_opset
 from host_tools.graph.loading import load_model
 from host_tools.graph.saving import serialize
@@ -71,25 +75,25 @@ def test_outsized_channels_go_around_the_int8_product(tmp_path):
     model = load_float_model(path)
     assert len(bypass_outliers(model, feeds, tmp_path)) == 1
     assert snr(path, model, feeds) > 100
-    blind = snr(path, int8_dynamic.to_dynamic_int8(source(path, [])).path, feeds[30:])
-    tuned = snr(path, int8_dynamic.to_dynamic_int8(source(path, feeds[:30])).path, feeds[30:])
+    blind = snr(path, to_dynamic_int8(source(path, [])).path, feeds[30:])
+    tuned = snr(path, to_dynamic_int8(source(path, feeds[:30])).path, feeds[30:])
     assert blind < 15 and tuned > 30
 
 
 def test_each_kind_is_built_only_where_it_can_help(tmp_path):
     path, feeds = models.convolutions(tmp_path / "m.onnx"), correlated((1, 3, 8, 8), 8)
     with pytest.raises(NotApplicableError, match="no float32 MatMul"):
-        int8_dynamic.to_dynamic_int8(source(path, feeds))
-    quantized = int8.to_static_int8(source(path, feeds)).path
+        to_dynamic_int8(source(path, feeds))
+    quantized = to_static_int8(source(path, feeds)).path
     assert snr(path, quantized, feeds) > 30
     with pytest.raises(NotApplicableError, match="quantized already"):
-        int8.to_static_int8(source(quantized, feeds))
+        to_static_int8(source(quantized, feeds))
     models.save(path, "g (float[1,3,8,8] x) => (float[1,3,8,8] y) { y = Relu(x) }")
     with pytest.raises(NotApplicableError, match="no float32 Conv"):
-        int8.to_static_int8(source(path, feeds))
+        to_static_int8(source(path, feeds))
 
 
-@pytest.mark.parametrize("convert", [int8.to_static_int8, int8_dynamic.to_dynamic_int8])
+@pytest.mark.parametrize("convert", [to_static_int8, to_dynamic_int8])
 def test_layers_in_a_branch_are_not_said_to_be_absent(tmp_path, convert):
     text = """g (float[1,8] x, bool c) => (float[1,8] y) { y = If(c) <
         then_branch = a () => (float[1,8] p) { p = MatMul(x, w) },
@@ -104,7 +108,7 @@ def test_the_runtime_runs_static_convolutions_in_int8(tmp_path):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
     options.optimized_model_filepath = str(tmp_path / "fused.onnx")
-    quantized = int8.to_static_int8(source(path, correlated((1, 3, 8, 8), 4)))
+    quantized = to_static_int8(source(path, correlated((1, 3, 8, 8), 4)))
     onnxruntime.InferenceSession(quantized.path, options)
     fused = [node.op_type for node in load_model(tmp_path / "fused.onnx").graph]
     assert fused == ["QuantizeLinear", "QLinearConv", "QLinearConv", "DequantizeLinear"]
@@ -140,7 +144,7 @@ def test_static_int8_keeps_inner_outputs_shared_weights_and_what_a_branch_reads(
     w, feeds = normal(4, 4, 1, 1), [{"x": x} for x in normal(40, 1, 4, 6, 6, seed=1)]
     w[2] = 0  # A dead channel, whose bias must survive.
     path = models.save(tmp_path / "m.onnx", text, w=w, bias=np.ones(4, "f"), always=np.array(True))
-    quantized = int8.to_static_int8(source(path, feeds)).path
+    quantized = to_static_int8(source(path, feeds)).path
     onnx.checker.check_model(quantized, full_check=True)
     before, after = (
         [dict(zip("ybz", session.run([*"ybz"], feed), strict=True)) for feed in feeds]
@@ -173,7 +177,7 @@ def test_what_breaks_in_int8_kernels_is_kept_from_them(tmp_path, middle):
     twice = np.full(2, 2, "f")
     path = models.save(tmp_path / "m.onnx", text, 19, 9, w=normal(4, 4, 1, 1), twice=twice)
     feeds = [{"x": x} for x in normal(8, 1, 4, 8, 8, seed=1)]
-    assert snr(path, int8.to_static_int8(source(path, feeds)).path, feeds) > 25
+    assert snr(path, to_static_int8(source(path, feeds)).path, feeds) > 25
 
 
 def test_static_int8_avoids_what_onnx_runtime_1_19_gets_wrong(tmp_path):
@@ -185,14 +189,14 @@ def test_static_int8_avoids_what_onnx_runtime_1_19_gets_wrong(tmp_path):
     scales = np.array([1, 1, 2, 2], "f")
     path = models.save(tmp_path / "m.onnx", text, 21, 10, scales=scales, **constants)
     feeds = [{"x": x} for x in normal(8, 1, 4, 4, 4, seed=1)]
-    model = load_model(int8.to_static_int8(source(path, feeds)).path)
+    model = load_model(to_static_int8(source(path, feeds)).path)
     nodes = {node.op_type: node for node in model.graph}
     assert model.opset_imports[""] == 20 and "alpha" not in nodes["Gemm"].attributes
     assert nodes["Resize"].inputs[0].producer().op_type == "Reshape"
     assert snr(path, model, feeds) > 25
 
 
-@pytest.mark.parametrize("convert", [int8.to_static_int8, int8_dynamic.to_dynamic_int8])
+@pytest.mark.parametrize("convert", [to_static_int8, to_dynamic_int8])
 def test_a_stack_of_matrices_stays_in_float(tmp_path, convert):
     text = "g (float[4,8,8] x) => (float[4,8,8] y) { a = MatMul(x, w)  y = MatMul(a, stack) }"
     path = models.save(tmp_path / "m.onnx", text, w=normal(8, 8), stack=normal(4, 8, 8, seed=1))
@@ -208,3 +212,38 @@ def test_outsized_channels_go_around_two_products_in_a_row(tmp_path):
     feeds = [{"x": x * sizes} for x in normal(20, 4, 64, seed=2)]
     assert len(bypass_outliers(model, feeds, tmp_path)) == 2
     assert snr(path, model, feeds) > 100
+
+
+@pytest.mark.parametrize("at_once", [1, 3])
+def test_dynamic_int8_in_parts_is_the_same_as_in_one_go(tmp_path, monkeypatch, at_once):
+    text = """g (float[4,8] x) => (float[4,8] y, float[4,8] a) {
+        a = MatMul(x, u)  r = Relu(a)  b = Gemm <transB = 1> (r, v, bias)
+        c = MatMul(b, u)  d = MatMul(b, w)  e = Add(c, d)  f = Unsqueeze(e, one)
+        all, last = LSTM <hidden_size = 2> (f, gates, state)  h = Squeeze(last, zero)
+        i = Gemm(h, wide)  j = Add(i, e)  y = Gemm <transB = 1> (j, v)
+    }"""
+    shapes = {"u": (8, 8), "v": (8, 8), "w": (8, 8), "bias": (8,), "wide": (2, 8)}
+    shapes |= {"gates": (1, 8, 8), "state": (1, 8, 2)}
+    weights = {name: normal(*shape, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+    path = models.save(tmp_path / "m.onnx", text, zero=np.array([0]), one=np.array([1]), **weights)
+    feeds = [{"x": x} for x in normal(8, 4, 8, seed=9)]
+    whole = onnx.load(to_dynamic_int8(source(path, feeds)).path)
+    for module in (dynamic, ort_quantizer):
+        monkeypatch.setattr(module, "LAYERS_AT_ONCE", at_once)
+    parts = onnx.load(to_dynamic_int8(source(path, feeds)).path)
+
+    def contents(model):
+        nodes = Counter((n.op_type, n.name, *n.input, *n.output) for n in model.graph.node)
+        return nodes, {w.name: to_array(w).tobytes() for w in model.graph.initializer}
+
+    onnx.checker.check_model(parts, full_check=True)
+    assert contents(parts) == contents(whole)
+    assert {"MatMulInteger", "DynamicQuantizeLSTM"} < {node.op_type for node in parts.graph.node}
+    assert snr(whole, parts, feeds) == 150
+
+
+def test_static_int8_takes_an_opset_that_is_newer_than_the_int8_kernels(tmp_path):
+    text = "g (float[4,8] x) => (float[4,8] y) { y = MatMul(x, w) }"
+    path = models.save(tmp_path / "m.onnx", text, 28, 13, w=normal(8, 8))
+    feeds = correlated((4, 8), 8)
+    assert snr(path, to_static_int8(source(path, feeds)).path, feeds) > 25

@@ -6,12 +6,12 @@ from host_tools.builder.options import BuildOptions
 from host_tools.builder.pipeline import build_files
 from host_tools.builder.samples import Samples
 from host_tools.converters.base import Converted, Rehearsal, Source
-from host_tools.converters.int8 import dynamic as int8_dynamic
-from host_tools.converters.int8 import static as int8
 from host_tools.converters.int8.balance import balance_channels
+from host_tools.converters.int8.dynamic import to_dynamic_int8
 from host_tools.converters.int8.mixed import to_mixed
 from host_tools.converters.int8.mixed_score import Scorer
 from host_tools.converters.int8.readying import load_float_model
+from host_tools.converters.int8.static import StaticInt8, to_static_int8
 from host_tools.graph.loading import load_model
 from host_tools.targets import TARGETS
 from sdk.accuracy.check import Criteria, judge
@@ -72,8 +72,8 @@ def kernels(path):
 @pytest.mark.parametrize(
     ("make", "feeds", "full", "kernel"),
     [
-        (convolutions, IMAGES, int8.to_static_int8, "QLinearConv"),
-        (products, ROWS, int8_dynamic.to_dynamic_int8, "DynamicQuantizeMatMul"),
+        (convolutions, IMAGES, to_static_int8, "QLinearConv"),
+        (products, ROWS, to_dynamic_int8, "DynamicQuantizeMatMul"),
     ],
 )
 def test_the_one_layer_at_fault_stays_in_float(tmp_path, make, feeds, full, kernel):
@@ -121,7 +121,7 @@ def test_a_float_layer_between_int8_ones_is_not_quantized_by_the_runtime(tmp_pat
     }"""
     weights = {name: normal(8, 8, 1, 1, seed=ord(name)) for name in "uvw"}
     model = load_float_model(models.save(tmp_path / "m.onnx", text, **weights))
-    plan = int8.StaticInt8(model, IMAGES, True, tmp_path)
+    plan = StaticInt8(model, IMAGES, True, tmp_path)
     written = plan.write(tmp_path / "mixed.onnx", [plan.layers[1].name])
     assert kernels(written.path).count("QLinearConv") == 2
 
@@ -144,7 +144,7 @@ def test_uneven_channels_are_evened_out_with_every_layer_in_int8(tmp_path):
     )
     balance_channels(model := load_float_model(path), IMAGES, 0.5, tmp_path)
     assert snr(path, model, IMAGES) > 100
-    plain = snr(path, int8.to_static_int8(source(path, IMAGES[:32])).path, IMAGES[32:])
+    plain = snr(path, to_static_int8(source(path, IMAGES[:32])).path, IMAGES[32:])
     mixed = to_mixed(source(path, IMAGES[:32], min_snr=plain + 5)).path
     assert kernels(mixed).count("QLinearConv") == 3 and snr(path, mixed, IMAGES[32:]) > plain + 5
 
