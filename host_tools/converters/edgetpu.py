@@ -27,6 +27,7 @@ _LOG_ROW = re.compile(r"^(\S+) +(\d+) +(\S.*?)\s*$", re.MULTILINE)
 _VERSION = re.compile(r"Edge TPU Compiler version (\S+)")
 _STREAMED = re.compile(r"streaming uncached model parameters: ([\d.]+)(\w+)")
 _MOST_CAUSES_NAMED = 4
+_LAST_CHARACTERS = 300
 
 
 def to_edgetpu(source: Source) -> Converted:
@@ -158,19 +159,23 @@ def _compile(command: list[str], folder: Path, expected: list[Unmapped]) -> str:
         problem = getattr(cause, "strerror", None) or f"no result in {_COMPILE_SECONDS} s"
         raise ConversionError(f"The Edge TPU compiler did not run: {problem}.") from cause
     said = done.stdout.decode(errors="replace")
-    if done.returncode:
-        last_words = one_line(said)[-300:] or f"exit status {done.returncode}"
+    has_result = all((folder / f"model_edgetpu.{kind}").is_file() for kind in ("tflite", "log"))
+    # A wrapper may hide its status, and a search prints this for attempts before one that works.
+    if done.returncode or (not has_result and "Compilation failed" in said):
+        last_words = one_line(said.strip()[-_LAST_CHARACTERS:]) or f"exit status {done.returncode}"
         raise ConversionError(f"The Edge TPU compiler failed: {last_words} {_forecast(expected)}")
-    if not all((folder / f"model_edgetpu.{kind}").is_file() for kind in ("tflite", "log")):
+    if not has_result:
         raise ConversionError(
             f"The Edge TPU compiler left no result in its working folder. If {COMPILER_VARIABLE} "
-            "starts a container, mount that folder: -v {folder}:/work -w /work"
+            "has --out_dir or --num_segments, leave that out. If it starts a container, mount "
+            "that folder: -v {folder}:/work -w /work"
         )
     return said
 
 
 def _read_log(log: Path) -> tuple[int, list[Unmapped]]:
-    rows = _LOG_ROW.findall(log.read_text(errors="replace").partition("\nOperator ")[2])
+    table = log.read_text("utf-8", errors="replace").partition("\nOperator ")[2]
+    rows = _LOG_ROW.findall(table)
     if not rows:
         raise ConversionError("The Edge TPU compiler's log has no table of operators.")
     mapped = sum(int(count) for _, count, status in rows if status == _MAPPED)

@@ -1,6 +1,6 @@
 """What TensorRT would refuse in a model, told without TensorRT.
 
-The facts are from the operator tables of NVIDIA's ONNX parser for TensorRT 8.5 and 10.15. A model
+The facts are from NVIDIA's ONNX parser for TensorRT 8.5 or 10.15, whichever is stricter. A model
 that passes may still fail to build; the device has the last word.
 """
 
@@ -11,6 +11,7 @@ from typing import Any
 import onnx_ir as ir
 from onnx import defs
 
+from host_tools.converters.int8.edits import operand
 from host_tools.graph.specs import type_name
 from host_tools.graph.walking import constants, operator_name
 from host_tools.graph.weights import all_graphs
@@ -31,8 +32,17 @@ _LATER = {
 }
 _OPSET_OF_JETPACK_5 = 17
 _TYPES = {"bool", "int8", "uint8", "int32", "int64", "float16", "float32", "float64"}
-# Their second input must be known when the engine is built.
-_CONSTANT_INPUT = {"CumSum": "axis", "OneHot": "depth", "Squeeze": "axes", "Unsqueeze": "axes"}
+# The inputs that must be known when the engine is built, by their places.
+_CONSTANT_INPUTS = {
+    "CumSum": {1: "axis"},
+    "InstanceNormalization": {1: "scale", 2: "B"},
+    "OneHot": {1: "depth"},
+    "Slice": {3: "axes"},
+    "Squeeze": {1: "axes"},
+    "TopK": {1: "K"},
+    "Unsqueeze": {1: "axes"},
+}
+_UNSIGNED_OR_WIDE = {ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16, ir.DataType.INT32}
 
 
 def unsupported(model: ir.Model) -> list[str]:
@@ -73,15 +83,17 @@ def _operator_faults(node: ir.Node, fixed: set[ir.Value]) -> Iterator[str]:
         yield "is not supported"
     elif kind in _LATER or not defs.has(kind, _OPSET_OF_JETPACK_5):
         yield "needs a later TensorRT than JetPack 5's 8.5"
-    second = node.inputs[1] if len(node.inputs) > 1 else None
-    if kind in _CONSTANT_INPUT and second is not None and second not in fixed:
-        yield f"needs a constant {_CONSTANT_INPUT[kind]!r}"
+    for place, role in _CONSTANT_INPUTS.get(kind, {}).items():
+        if (value := operand(node, place)) is not None and value not in fixed:
+            yield f"needs a constant {role!r}"
     if kind == "MaxPool" and len(node.outputs) > 1 and node.outputs[1].name:
         yield "cannot give its indices"
     if kind.endswith("Pool") and set(_attribute(node, "dilations", ())) - {1}:
         yield "cannot be dilated"
     if kind == "Resize" and _attribute(node, "antialias", 0):
         yield "cannot antialias"
+    if _attribute(node, "coordinate_transformation_mode", "") == "tf_crop_and_resize":
+        yield "cannot crop"
     if kind == "ScatterND" and _attribute(node, "reduction", "none") != "none":
         yield "cannot reduce"
 
@@ -89,11 +101,11 @@ def _operator_faults(node: ir.Node, fixed: set[ir.Value]) -> Iterator[str]:
 def _quantization_faults(node: ir.Node) -> Iterator[str]:
     if node.op_type not in ("QuantizeLinear", "DequantizeLinear"):
         return
-    given = node.inputs[2] if len(node.inputs) > 2 else None
-    zero = ir.convenience.get_const_tensor(given) if given else None
-    if zero is not None and (
-        zero.dtype in (ir.DataType.UINT8, ir.DataType.INT32) or zero.numpy().any()
-    ):
+    given = (operand(node, 1), operand(node, 2))
+    scale, zero = (ir.convenience.get_const_tensor(value) if value else None for value in given)
+    if scale is not None and not (scale.numpy() > 0).all():
+        yield "needs scales above zero"
+    if zero is not None and (zero.dtype in _UNSIGNED_OR_WIDE or zero.numpy().any()):
         yield "must be int8 with a zero point of 0, as in the variant onnx-int8-symmetric"
 
 

@@ -74,7 +74,10 @@ def _activations(graph: Graph, path: Path, feeds: Sequence[Feed]) -> Iterator[tu
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It warns that keeping every tensor takes memory.
-        interpreter = Interpreter(str(path), num_threads=1, experimental_preserve_all_tensors=True)
+        # By its content, since Windows cannot write again to a file that is mapped.
+        interpreter = Interpreter(
+            model_content=path.read_bytes(), num_threads=1, experimental_preserve_all_tensors=True
+        )
     interpreter.allocate_tensors()
     computed = [*graph.inputs, *(index for found in graph.operators for index in found.outputs)]
     floats = [index for index in computed if graph.dtype(index) == "float32"]

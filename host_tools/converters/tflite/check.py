@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from host_tools.graph.specs import input_specs
+from host_tools.graph.weights import all_graphs
 from sdk.interface import TensorSpec, format_shape
 
 # The ONNX operators that onnx2tf can lower to TFLite's builtins; a test compares the two lists.
@@ -48,14 +49,12 @@ def batched_inputs(inputs: Sequence[TensorSpec]) -> list[str]:
 
 def shape_problems(inputs: Sequence[TensorSpec]) -> list[str]:
     """Only a batch may vary: the first dimension, of one size for all the inputs that have it."""
-    batches = [spec.shape[0] for spec in inputs if spec.shape and isinstance(spec.shape[0], str)]
+    batches = {spec.shape[0] for spec in inputs if spec.shape and isinstance(spec.shape[0], str)}
+    first_fixed = 1 if len(batches) == 1 else 0
     problems = []
     for spec in inputs:
         shape = ("?",) if spec.shape is None else spec.shape
-        varying = [
-            size for size in shape[1 if len(set(batches)) == 1 else 0 :] if isinstance(size, str)
-        ]
-        if varying or spec.shape is None:
+        if spec.shape is None or any(isinstance(size, str) for size in shape[first_fixed:]):
             sizes = [str(size) if isinstance(size, int) else "SIZE" for size in shape]
             problems.append(
                 f"Input '{spec.name}' has shape {format_shape(spec.shape)}, and in TFLite only the "
@@ -66,11 +65,10 @@ def shape_problems(inputs: Sequence[TensorSpec]) -> list[str]:
 
 def graph_problems(model: ir.Model) -> list[str]:
     functions = {(function.domain, function.name) for function in model.functions.values()}
-    graphs: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
     unknown = [
         node
-        for graph in graphs
-        for node in ir.traversal.RecursiveGraphIterator(graph)
+        for graph in all_graphs(model)
+        for node in graph
         if node.op_type not in CONVERTIBLE
         and node.op_type != "Constant"
         and (node.domain, node.op_type) not in functions

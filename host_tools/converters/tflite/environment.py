@@ -12,11 +12,12 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 from host_tools.converters.base import NotApplicableError
-from host_tools.converters.tflite.graph import INSTALL_EXTRA
+from host_tools.converters.tflite.hosts import missing_extra, require_converter_wheels
 from host_tools.places import user_cache
 from sdk.children import Progress
 from sdk.errors import ConversionError
@@ -48,6 +49,7 @@ def converter_python(progress: Progress) -> Path:
     folder = _folder()
     if _python(folder).exists():
         return _python(folder)
+    require_converter_wheels()
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         _remove_abandoned(folder.parent)
@@ -70,15 +72,7 @@ def run_worker(
     job: Literal["convert", "quantize"], source: Path, result: Path, progress: Progress
 ) -> None:
     """Run one job of `worker.py`, or raise the last thing that it said."""
-    command: list[str | Path] = [
-        converter_python(progress),
-        "-s",
-        "-P",
-        _WORKER,
-        job,
-        source,
-        result,
-    ]
+    command = (converter_python(progress), "-s", "-P", _WORKER, job, source, result)
     environment = {name: text for name, text in os.environ.items() if not name.startswith("PYTHON")}
     environment.update(ORT_DISABLE_TELEMETRY="1", PYTHONHASHSEED="0", PYTHONUTF8="1")
     if problem := _run(command, environment=environment, last_lines=1):
@@ -99,7 +93,7 @@ def _make(folder: Path, progress: Progress) -> None:
     try:
         from uv import find_uv_bin
     except ImportError as cause:
-        raise NotApplicableError(INSTALL_EXTRA) from cause
+        raise missing_extra() from cause
     # Given a version in place of a path, uv downloads an interpreter if it finds none.
     base = sys.executable if sys.version_info[:2] <= _NEWEST_PYTHON_WITH_WHEELS else "3.12"
     install = ["pip", "install", "--python", str(_python(folder)), "--only-binary", ":all:"]
@@ -127,7 +121,7 @@ def _remove_abandoned(parent: Path) -> None:
 
 
 def _run(
-    command: list[str | Path],
+    command: Sequence[str | Path],
     *,
     environment: dict[str, str] | None = None,
     folder: Path | None = None,
@@ -145,9 +139,9 @@ def _run(
         )
     except subprocess.TimeoutExpired:
         return f"it did not finish within {_STEP_SECONDS} s"
+    if done.returncode == 0:
+        return None
     if done.returncode < 0:
         return f"it crashed with signal {-done.returncode}"
     said = done.stderr.decode(errors="replace").strip().splitlines()[-last_lines:]
-    return (
-        (one_line(" ".join(said)) or f"exit status {done.returncode}") if done.returncode else None
-    )
+    return one_line(" ".join(said)) or f"exit status {done.returncode}"

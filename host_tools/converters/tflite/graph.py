@@ -11,12 +11,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from host_tools.converters.base import NotApplicableError
-from host_tools.graph.loading import check_file
+from host_tools.converters.tflite.hosts import missing_extra
+from host_tools.graph.file_checks import check_file
 from sdk.errors import InputError
 from sdk.interface import Array
-
-INSTALL_EXTRA = "TFLite needs an extra. In edgeship's folder, run: pip install '.[host,tflite]'"
 
 # An `OperatorT` of the TFLite schema. Tensors go by their index; -1 is an input left out.
 Operator: TypeAlias = Any
@@ -26,7 +24,7 @@ def flatbuffer_tools() -> ModuleType:
     try:
         from ai_edge_litert.tools import flatbuffer_utils
     except ImportError as cause:
-        raise NotApplicableError(INSTALL_EXTRA) from cause
+        raise missing_extra() from cause
     tools: ModuleType = flatbuffer_utils
     return tools
 

@@ -10,6 +10,7 @@ from host_tools.converters.tflite.binding import bind, open_bound, single_rows
 from host_tools.converters.tflite.check import batched_inputs, graph_problems, shape_problems
 from host_tools.converters.tflite.environment import run_worker
 from host_tools.converters.tflite.graph import Graph, flatbuffer_tools, tally
+from host_tools.converters.tflite.layouts import moved
 from host_tools.converters.tflite.quantization import quantize
 from host_tools.converters.tflite.rewrites import tidy
 from host_tools.graph.loading import load_model
@@ -45,10 +46,7 @@ def to_tflite_int8(source: Source) -> Converted:
     if len(original.model.subgraphs) > 1:
         raise NotApplicableError("A model with a Loop, an If or a recurrent layer stays in float.")
     feeds = [
-        {
-            found.tensor: row[found.name].transpose(found.axes) if found.axes else row[found.name]
-            for found in floats.input_bindings
-        }
+        {found.tensor: moved(row[found.name], found.axes) for found in floats.input_bindings}
         for row in single_rows(source, source.calibration)
     ]
     path = source.folder / "model.tflite"

@@ -88,6 +88,13 @@ def test_a_failing_compiler_is_quoted(compile_with):
         compile_with("crash")
 
 
+def test_the_end_of_a_long_failure_is_quoted_whatever_the_status(quantized, monkeypatch):
+    code = "print('Try to compile segment. ' * 200, 'Out of ideas. Compilation failed!')"
+    monkeypatch.setenv(COMPILER_VARIABLE, shlex.join([sys.executable, "-c", code]))
+    with pytest.raises(ConversionError, match=r"compiler failed: .*Out of ideas"):
+        to_edgetpu(following(quantized))
+
+
 def test_a_ready_made_file_keeps_the_names_of_its_signature(compile_with, tmp_path):
     source = ready_made(tmp_path, "RELU")
     feeds = {"x": np.float32([[-1, 2] * 4])}

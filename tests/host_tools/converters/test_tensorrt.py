@@ -119,3 +119,14 @@ def test_the_static_check_names_each_obstacle_once():
         "Det is not supported ('Det_4' and 1 more)",
     ]
     assert unsupported(load_model(EXAMPLE)) == []
+
+
+def test_the_static_check_knows_what_must_be_constant_or_positive():
+    model = parse(
+        """g (float[1,4] x, int64[1] k) => (float[1,?] y) <float scale = {0}, int16 zero = {0}> {
+        q = QuantizeLinear(x, scale, zero)  y, places = TopK(x, k) }""",
+        opset=21,
+    )
+    count, scale, zero = unsupported(load_model(model))
+    assert "TopK needs a constant 'K'" in count
+    assert "scales above zero" in scale and "must be int8" in zero

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from host_tools.converters.base import NotApplicableError
-from host_tools.converters.tflite import environment as tflite_environment
+from host_tools.converters.tflite import environment
 from host_tools.converters.tflite.check import CONVERTIBLE
 from host_tools.converters.tflite.environment import converter_python
 from sdk.children import ignore_progress
@@ -50,6 +50,27 @@ def test_an_interrupted_maker_leaves_no_environment_and_old_remains_go(cache):
     assert [path.name for path in cache.iterdir()] == ["making-now"]
 
 
+@pytest.mark.parametrize(
+    ("system", "machine", "build", "macos", "cause"),
+    [
+        ("Darwin", "x86_64", "macosx-10.9-universal2", "15.1", "Intel Macs"),
+        ("Darwin", "arm64", "macosx-10.9-universal2", "13.6", "macOS 14, and this is 13.6"),
+        ("Windows", "ARM64", "win-arm64", "", "win-arm64"),
+        ("Linux", "riscv64", "linux-riscv64", "", "Linux on riscv64"),
+    ],
+)
+def test_a_computer_without_wheels_is_refused_by_name(
+    cache, monkeypatch, system, machine, build, macos, cause
+):
+    monkeypatch.setattr("platform.system", lambda: system)
+    monkeypatch.setattr("platform.machine", lambda: machine)
+    monkeypatch.setattr("platform.mac_ver", lambda: (macos, (), machine))
+    monkeypatch.setattr("sysconfig.get_platform", lambda: build)
+    with pytest.raises(NotApplicableError, match=cause):
+        converter_python(pytest.fail)
+    assert not cache.exists()
+
+
 def test_a_cache_that_cannot_be_written_is_explained(cache):
     cache.touch()
     with pytest.raises(NotApplicableError, match="EDGE_CACHE"):
@@ -59,7 +80,7 @@ def test_a_cache_that_cannot_be_written_is_explained(cache):
 @pytest.mark.full
 def test_two_makers_replace_a_broken_environment_with_only_the_hosts_python(cache, monkeypatch):
     monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
-    (tflite_environment._folder() / "bin").mkdir(parents=True)
+    (environment._folder() / "bin").mkdir(parents=True)
     steps = []
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(converter_python, [steps.append] * 2)
