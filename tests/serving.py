@@ -47,11 +47,11 @@ def error_on_large(factor):
     return _model(nodes, table=[factor * index for index in range(10)])
 
 
-def workers(parent):
+def workers(parent, module="agent.serving.worker"):
     found = []
     for child in psutil.Process(parent).children():
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "agent.serving.worker" in child.cmdline():
+            if module in child.cmdline():
                 found.append(child)
     return found
 

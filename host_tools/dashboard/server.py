@@ -20,12 +20,12 @@ from host_tools.dashboard.latency import read_latency
 from host_tools.dashboard.watcher import keep_current, open_fleet
 from host_tools.fleet.history import open_history
 from sdk.errors import EdgeError, InputError
+from sdk.limits import MAX_DASHBOARD_CONNECTIONS
 from sdk.places import edge_home
 
 DEFAULT_PORT = 8470
 _ADDRESS = "127.0.0.1"
 _HOSTS = (_ADDRESS, "localhost", "[::1]")
-_MOST_CONNECTIONS = 64
 _MOST_HOURS = 24 * 3660
 _TYPES = {
     "css": "text/css; charset=utf-8",
@@ -85,7 +85,7 @@ class _Server(ThreadingTCPServer):
     # On Windows this would let two servers share the port.
     allow_reuse_address = sys.platform != "win32"
     daemon_threads = True
-    request_queue_size = _MOST_CONNECTIONS
+    request_queue_size = MAX_DASHBOARD_CONNECTIONS
 
     def __init__(self, port: int, board: Board) -> None:
         self.board = board
@@ -95,7 +95,7 @@ class _Server(ThreadingTCPServer):
             if (kind := _TYPES.get(file.name.rpartition(".")[2]))
         }
         self.page["/"] = self.page.pop("/index.html")
-        self._slots = threading.Semaphore(_MOST_CONNECTIONS)
+        self._slots = threading.Semaphore(MAX_DASHBOARD_CONNECTIONS)
         super().__init__((_ADDRESS, port), _Handler)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:

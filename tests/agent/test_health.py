@@ -9,8 +9,9 @@ from agent.health_watch import HealthWatch
 from agent.ledger_file import read_ledger, write_ledger
 from agent.reports import model_reports
 from agent.store_writer import StoreWriter
+from sdk.errors import BusyError, InferenceError
 from sdk.figures.crash_note import culprit
-from sdk.figures.meter import count_by_bucket
+from sdk.figures.meter import Meter, count_by_bucket
 from sdk.protocol.messages import Entry
 from sdk.sharing.messages import Fault, Subject, Tally
 from tests.bundles import install
@@ -68,6 +69,13 @@ def test_probation_runs_from_the_first_call_and_ends(count, seconds):
     for _ in range(5):
         trial.blame(Fault(SUBJECT, "nan"))
     assert trial.health == "healthy"
+
+
+def test_a_call_that_was_turned_away_is_no_error_of_the_model():
+    meter = Meter(SUBJECT)
+    for error in (BusyError(), InferenceError()):
+        meter.failed(error, {})
+    assert meter.take().errors == 1
 
 
 def test_a_crash_is_blamed_only_on_a_model_that_was_running_there():

@@ -8,6 +8,7 @@ import re
 import socket
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing
 
@@ -26,11 +27,15 @@ from sdk.limits import (
     MAX_HTTP_BODY_BYTES,
     MAX_HTTP_CALLS_PER_MODEL,
     MAX_HTTP_CONNECTIONS,
+    MAX_HTTP_HEADER_BYTES,
     MAX_HTTP_JSON_BYTES,
+    MAX_HTTP_PAUSE_SECONDS,
     MIB,
+    MIN_HTTP_BYTES_PER_SECOND,
 )
 from tests.bundles import Keys, X, scaler
 from tests.processes import Agent, Process, edge_agent, eventually, free_port, is_listening
+from tests.serving import workers
 from tests.system.rig import scaler_bundle
 from tests.tools import ROOT, edge, program
 
@@ -77,7 +82,13 @@ def factor(port, **headers):
 
 
 def wait_until_serving(process, port):
-    eventually(lambda: is_listening(port) or process.process.poll() is not None)
+    # The port is no sign: the agent listens on it for a moment, to learn that it is free.
+    eventually(
+        lambda: (
+            f"served on http://127.0.0.1:{port}" in process.log
+            or process.process.poll() is not None
+        )
+    )
     assert process.process.poll() is None, process.log
 
 
@@ -94,15 +105,18 @@ def local_agent(folder, port):
 
 
 def server_of(agent):
-    children = psutil.Process(agent.process.pid).children()
-    return next(each for each in children if "agent.http.server" in each.cmdline())
+    [server] = workers(agent.process.pid, "agent.http.server")
+    return server
 
 
 @pytest.fixture(scope="module")
 def port(tmp_path_factory):
+    """Of a server that has little memory to spare."""
     agent, port = serving_agent(tmp_path_factory.mktemp("http"))
     with agent:
         wait_until_serving(agent, port)
+        server = server_of(agent)
+        server.rlimit(psutil.RLIMIT_DATA, (server.memory_info().data + 384 * MIB,) * 2)
         yield port
     assert "Traceback" not in agent.log, agent.log
 
@@ -141,6 +155,13 @@ def test_tritonclient(port):
                 assert result.get_response()["id"] == "r-7"
                 assert result.get_response()["model_version"] == version
 
+        for odd in (np.zeros((0, 4), np.float32), np.float32([[np.nan, np.inf, -np.inf, 0]])):
+            for binary in (True, False):
+                tensor = triton.InferInput("x", odd.shape, "FP32").set_data_from_numpy(odd, binary)
+                wanted = [triton.InferRequestedOutput("y", binary)]
+                found = client.infer("scaler", [tensor], outputs=wanted).as_numpy("y")
+                np.testing.assert_array_equal(found, odd, strict=True)
+
         wrong = triton.InferInput("x", [4], "FP32").set_data_from_numpy(x[0])
         with pytest.raises(InferenceServerException, match=r"400.*takes \(N, 4\)"):
             client.infer("scaler", [wrong])
@@ -176,10 +197,12 @@ def test_malformed_and_oversized_requests_are_refused(port, tmp_path):
         (400, "cut short", INFER, gzip.compress(CALL.encode())[:-9], {"Content-Encoding": "gzip"}),
         (415, "gzip or deflate", INFER, CALL, {"Content-Encoding": "br"}),
         (413, "over 64 MiB", INFER, packs_well, {"Content-Encoding": "gzip"}),
-        (413, "as binary data", INFER, b" " * (MAX_HTTP_JSON_BYTES + 1), {}),
+        (413, "over 16 MiB", INFER, b" " * (MAX_HTTP_JSON_BYTES + 1), {}),
         (404, "/v2/models/NAME", f"/v2/models/{as_a_name}/infer", CALL, {}),
         (404, "No model 'file.onnx'", "/v2/models/file.onnx/infer", CALL, {}),
         (404, "No model '..'", "/v2/models/%2E%2E/infer", CALL, {}),
+        (400, "16 KiB of headers", INFER, CALL, {"X": "x" * MAX_HTTP_HEADER_BYTES}),
+        (404, "/v2/models/NAME", "/v2/models/scaler/", None, {}),
         (405, "Not Allowed", INFER, None, {}),
         (403, "Web pages", INFER, CALL, {"Origin": "http://page.invalid"}),
         (403, "Web pages", "/v2", None, {"Sec-Fetch-Site": "cross-site"}),
@@ -197,7 +220,8 @@ def test_malformed_and_oversized_requests_are_refused(port, tmp_path):
             found, answer = reply_on(client)
             assert (found, list(answer)) == (status, ["error"])
     assert fetch(port, INFER, (bytes(MIB) for _ in range(65)))[0] == 413
-    assert factor(port) == 2
+    assert factor(port, X="x" * (MAX_HTTP_HEADER_BYTES - 200)) == 2
+    assert fetch(port, "/v2/") == fetch(port, "/v2")
 
 
 def test_slow_clients_are_refused_and_disturb_no_one(port):
@@ -231,6 +255,18 @@ def test_slow_clients_are_refused_and_disturb_no_one(port):
 
 
 @pytest.mark.full
+def test_a_client_that_reads_slowly_but_keeps_the_rate_gets_it_all(port):
+    bare = head(f"Content-Length: {32 * MIB}", "Inference-Header-Content-Length: 0")
+    with raw(port, bare + bytes(32 * MIB)) as client:
+        response = http.client.HTTPResponse(client)
+        response.begin()
+        for _ in range(2 * MAX_HTTP_PAUSE_SECONDS + 2):
+            response.read(8 * MIN_HTTP_BYTES_PER_SECOND)
+            time.sleep(1)
+        assert response.read()  # Which raises if it is cut short.
+
+
+@pytest.mark.full
 def test_a_client_that_does_not_read_is_dropped(port):
     bare = head(f"Content-Length: {32 * MIB}", "Inference-Header-Content-Length: 0")
     with raw(port, bare + bytes(32 * MIB)) as client:
@@ -254,9 +290,13 @@ def test_a_client_that_does_not_read_is_dropped(port):
 @pytest.mark.full
 def test_bodies_under_way_share_a_bound_on_memory(port):
     nearly_whole = head(f"Content-Length: {MAX_HTTP_BODY_BYTES}") + bytes(MAX_HTTP_BODY_BYTES - 1)
-    with raw(port, nearly_whole) as first, raw(port, nearly_whole) as second:
-        statuses = {fetch(port, INFER, bytes(8 * MIB))[0], reply_on(first)[0], reply_on(second)[0]}
-    assert 503 in statuses
+
+    def crowded():
+        with raw(port, nearly_whole) as first, raw(port, nearly_whole) as second:
+            answers = [fetch(port, INFER, bytes(8 * MIB)), reply_on(first), reply_on(second)]
+        return any(status == 503 and "128 MiB" in answer["error"] for status, answer in answers)
+
+    eventually(crowded)  # On a slow machine, one may time out before the next is whole.
     assert factor(port) == 2
 
 
@@ -267,8 +307,7 @@ def test_a_stuck_model_has_a_bounded_queue_and_holds_up_no_other(tmp_path):
     with agent, ThreadPoolExecutor(MAX_HTTP_CALLS_PER_MODEL + 1) as pool:
         wait_until_serving(agent, port)
         assert factor(port) == 2
-        children = psutil.Process(agent.process.pid).children()
-        [worker] = [each for each in children if "agent.serving.worker" in each.cmdline()]
+        [worker] = workers(agent.process.pid)
         worker.suspend()
         try:
             calls = [
@@ -289,6 +328,8 @@ def test_a_token_and_a_server_that_dies(tmp_path):
         for wrong in ("", "Bearer", f"Basic {TOKEN}", f"Bearer {TOKEN[:-1]}", "Bearer é"):
             assert fetch(port, "/metrics", Authorization=wrong)[0] == 401
         assert factor(port, **right) == 2
+        (agent.store.models / "damaged.json").write_text("{")
+        assert fetch(port, "/v2/models/damaged", **right)[0] == 503
         server = server_of(agent)
         assert TOKEN not in f"{server.cmdline()} {server.environ()} {agent.log}"
         server.kill()
@@ -350,10 +391,14 @@ def test_every_datatype_both_ways(tmp_path):
     for dtype in map(np.dtype, "bhiqBHIQefd"):
         limits = np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
         arrays[dtype.name] = np.array([limits.min, limits.max], dtype)
+    arrays.update(flag=np.array(True), scalar=np.array(1.5, np.float32))
 
     def values(prefix):
-        kinds = {name: onnx.helper.np_dtype_to_tensor_dtype(a.dtype) for name, a in arrays.items()}
-        return [onnx.helper.make_tensor_value_info(prefix + n, k, [2]) for n, k in kinds.items()]
+        kind_of = onnx.helper.np_dtype_to_tensor_dtype
+        return [
+            onnx.helper.make_tensor_value_info(prefix + name, kind_of(array.dtype), array.shape)
+            for name, array in arrays.items()
+        ]
 
     nodes = [onnx.helper.make_node("Identity", [name], [f"same_{name}"]) for name in arrays]
     graph = onnx.helper.make_graph(nodes, "echo", values(""), values("same_"))
@@ -370,9 +415,9 @@ def test_every_datatype_both_ways(tmp_path):
         wait_until_serving(agent, port)
         for binary in (True, False):
             inputs = [
-                triton.InferInput(name, [2], np_to_triton_dtype(array.dtype)).set_data_from_numpy(
-                    array, binary
-                )
+                triton.InferInput(
+                    name, array.shape, np_to_triton_dtype(array.dtype)
+                ).set_data_from_numpy(array, binary)
                 for name, array in arrays.items()
             ]
             outputs = [triton.InferRequestedOutput(f"same_{name}", binary) for name in arrays]
@@ -395,7 +440,7 @@ def test_the_manuals_example(tmp_path):
     manual, port = (ROOT / "docs" / "http.md").read_text(), free_port()
     setup, calls = re.findall(r"```sh\n(.*?)```", manual.replace(":8000", f":{port}"), re.S)
     deploy, run = (line.split()[1:] for line in setup.splitlines())
-    edge(*deploy, cwd=ROOT)
+    edge(*deploy, "--variant", "onnx-fp32", cwd=ROOT)  # A whole race would only take longer.
     with Process(python_command("agent.cli", *run), tmp_path / "agent.log") as agent:
         wait_until_serving(agent, port)
         direct = {"PATH": os.environ["PATH"]}  # With no proxy.

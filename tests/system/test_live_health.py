@@ -14,7 +14,6 @@ from tests.serving import (
     nan_on_negatives,
     run_app,
     serving,
-    workers,
 )
 from tests.system.rig import deploy, factor_served, model_status
 from tests.tools import edge
@@ -55,10 +54,11 @@ for _ in range(5):
     assert isinstance(attempt(model, LARGE), sdk.InferenceError)
     assert isinstance(attempt(model, X[0]), sdk.InputError)
     model.infer(X)
-"""
+eventually(lambda: workers(int(sys.argv[1])))  # The inputs are replayed.
+""",
+        str(agent.process.pid),
     )
     assert app.returncode == 0, app.stderr
-    assert workers(agent.process.pid), "the inputs were not replayed"
     eventually(lambda: figures(agent.store).calls == 10)
     status = model_status()
     assert (status.state, status.figures.health) == ("active", "probation")

@@ -4,6 +4,7 @@ import array
 import fcntl
 import os
 import socket
+from contextlib import ExitStack
 
 import msgspec
 import numpy as np
@@ -15,6 +16,7 @@ import sdk
 from sdk.errors import BusyError, InputError
 from sdk.limits import MAX_CONNECTIONS, MAX_SHARED_TENSOR_BYTES, MAX_SOCKET_MESSAGE_BYTES, MIB
 from sdk.sharing.channel import connect, receive, send
+from sdk.sharing.client import read_figures
 from sdk.sharing.memory import Exchange, anonymous_file
 from sdk.sharing.messages import Attach, Call, FromApp, Open, Opened, Placed, Subject, ToApp
 from tests.bundles import X
@@ -123,10 +125,36 @@ def test_silent_callers_are_dismissed_and_keep_no_one_out(store, bystander):
     silent = []
     for _ in range(MAX_CONNECTIONS + 20):
         silent.append(eventually(lambda: _dial_unless_crowded(store)))
+    assert silent[0].recv(1, socket.MSG_PEEK)  # It is dismissed, so the backlog has room again.
     assert sdk.load("scaler", shared=True).infer(X)[0, 0] == 2
     for connection in silent:
         with connection:
             assert "No request came within" in reply(connection).text
+
+
+def test_a_worker_takes_only_so_many_callers(store, bystander):
+    with ExitStack() as crowd:
+        for _ in range(MAX_CONNECTIONS - 1):
+            crowd.enter_context(opened(store))
+        with dial(store) as connection:
+            send(connection, opening(store))
+            error = reply(connection).error()
+    assert isinstance(error, BusyError) and "128 callers" in str(error)
+
+
+def test_only_so_many_apps_send_figures(store, open_desk):
+    open_desk()
+    with ExitStack() as crowd:
+        for _ in range(MAX_CONNECTIONS + 1):
+            connection = crowd.enter_context(dial(store))
+            send(connection, Attach())
+            assert read_figures(store) == {}  # By now the desk has heard it.
+        assert "128 apps" in reply(connection).text
+
+
+def test_inputs_beyond_the_limit_are_refused(bystander):
+    with pytest.raises(InputError, match=r"up to 512 MiB\. Use a smaller batch"):
+        bystander.infer(np.zeros((MAX_SHARED_TENSOR_BYTES // 16 + 1, 4), np.float32))
 
 
 def _dial_unless_crowded(store):

@@ -15,7 +15,7 @@ from agent.serving import access
 from sdk import deployed
 from sdk.errors import BusyError, InferenceError, InputError, UnavailableError
 from sdk.limits import MAX_QUEUED_CALLS
-from sdk.sharing import channel, memory
+from sdk.sharing import channel
 from tests.bundles import X, install, scaler
 from tests.processes import eventually
 from tests.serving import LARGE, attempt, error_on_large, run_app, workers
@@ -183,12 +183,6 @@ def test_what_cannot_be_shared_says_why(store, open_desk, tmp_path, monkeypatch)
         sdk.load(tmp_path / "model.onnx", shared=True)
 
     open_desk()
-    model = sdk.load("scaler", shared=True)
-    monkeypatch.setattr(memory, "MAX_SHARED_TENSOR_BYTES", 10_000)
-    with pytest.raises(InputError, match="smaller batch"):
-        model.infer(np.tile(X, (1000, 1)))
-    assert model.infer(X)[0, 0] == 2
-
     for module in (channel, deployed):
         monkeypatch.setattr(module, "SUPPORTED", False)
     with pytest.raises(UnavailableError, match="needs Linux"):

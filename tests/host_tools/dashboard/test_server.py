@@ -1,6 +1,6 @@
 import json
 import socket
-from contextlib import closing
+from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
@@ -11,6 +11,7 @@ from host_tools.fleet.devices import Device, register, unregister
 from host_tools.fleet.home import Fleet
 from sdk.bundle.signing import SigningKey
 from sdk.errors import EdgeError, InputError
+from sdk.limits import MAX_DASHBOARD_CONNECTIONS
 from tests.processes import eventually
 
 
@@ -71,6 +72,20 @@ def test_a_page_gets_only_what_has_changed_and_learns_of_removals(port):
     assert names(third) == ["b"]
     assert changes(port, "nonsense")["whole"]
     assert ask(port, "/api/latency?model=m&hours=soon")[0] == 400
+
+
+def test_a_connection_beyond_the_limit_is_closed(port, monkeypatch):
+    monkeypatch.setattr("host_tools.dashboard.server._Handler.timeout", None)
+
+    def is_answered():
+        with suppress(ConnectionError):
+            return ask(port, "/")[0] == 200
+
+    with ExitStack() as crowd:
+        for _ in range(MAX_DASHBOARD_CONNECTIONS):
+            crowd.enter_context(socket.create_connection(("127.0.0.1", port)))
+        assert not is_answered()
+    eventually(is_answered)
 
 
 def test_a_port_that_cannot_be_used_is_explained():
