@@ -21,8 +21,10 @@ import numpy as np
 
 with atheris.instrument_imports(include=["sdk", "agent", "host_tools", "tomllib"]):
     from agent.http.inference import read_request, write_response
-    from host_tools.fleet import hub_messages  # noqa: F401 - its messages are fuzzed too
+    from host_tools.builder.arrays import open_arrays
+    from host_tools.builder.class_names import read_class_names
     from host_tools.fleet.key_secret import parse_secret
+    from host_tools.fleet.supply import hub_messages  # noqa: F401 - its messages are fuzzed too
     from host_tools.hub.config import read_hub_config
     from sdk.accuracy.tensor_file import TensorFile, read_samples
     from sdk.bundle import codec, codec_blocks  # noqa: F401 - or it is not instrumented
@@ -183,7 +185,48 @@ def config(folder):
     return run, [*seeds, plain.encode(), plain.encode("utf-16")]
 
 
-TARGETS = (archive, delta, tensor_file, wire_messages, socket_messages, http_tensors, config)
+def samples(folder):
+    path, rows = folder / "samples.npz", np.ones((2, 3), "f")
+
+    def run(data):
+        path.write_bytes(data)
+        open_arrays(path, [TensorSpec("x", "float32", ("N", 3))], folder)
+
+    seeds = []
+    for save in (np.save, np.savez, np.savez_compressed):
+        save(file := io.BytesIO(), rows)
+        seeds.append(file.getvalue())
+    return run, seeds
+
+
+def class_names(folder):
+    def run(data):
+        for path in (folder / "names.txt", folder / "names.csv"):
+            path.write_bytes(data)
+            with contextlib.suppress(EdgeError):
+                msgspec.json.encode(read_class_names(path))
+
+    texts = (
+        "a\nb c",
+        '0,a\n1,"b, c"',
+        '["a", "\\ud83d\\ude00"]',
+        "{0: 'a'}",
+        '{"names": {"0": "a"}}',
+    )
+    return run, [text.encode() for text in texts]
+
+
+TARGETS = (
+    archive,
+    delta,
+    tensor_file,
+    wire_messages,
+    socket_messages,
+    http_tensors,
+    config,
+    samples,
+    class_names,
+)
 
 
 def fuzz(name, seconds, results, scratch):

@@ -44,7 +44,10 @@ def open_arrays(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> dict
                 f"'{path}' holds Python objects, which are never unpickled. Save plain arrays; "
                 "samples of different sizes go in a folder, one file each."
             ) from cause
-        raise InputError(f"'{path}' is damaged: {cause}. Save it again with numpy.") from cause
+        raise InputError(
+            f"'{path}' is damaged, or no file of arrays: {cause}. Save it again with numpy; "
+            "unpack a zip of images."
+        ) from cause
     check_head(head, f"'{path}'")
     raise InputError(
         f"'{path}' is not an .npz or .npy file. Give one of those, or a folder of images or arrays."
