@@ -73,7 +73,8 @@ def test_the_first_deployment_and_the_call_from_python(clone, edge_home, tmp_pat
     assert wording(deployed.stdout) == wording(shown)
     for expected in ("onnx-fp32", "onnx-int8", "add --tflite", 'sdk.infer("fashion", image)'):
         assert expected in deployed.stdout
-    assert "checking" in deployed.stderr
+    assert "Not built: onnx-int8-dynamic (" in deployed.stdout
+    assert "local: " in deployed.stderr
     assert processes_of(edge_home) == []
     assert stat.S_IMODE((edge_home / "keys/deploy.key").stat().st_mode) == 0o600
 
