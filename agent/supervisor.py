@@ -196,10 +196,10 @@ class Supervisor:
         except TrustError as error:
             refusals.append(error)
         was = self._too_new.pop(message.topic, None)
-        for error in refusals:
-            self._log_refusal(error)
-            if is_too_new(error):
-                self._too_new[message.topic] = one_line(error)
+        for refusal in refusals:
+            self._log_refusal(refusal)
+            if is_too_new(refusal):
+                self._too_new[message.topic] = one_line(refusal)
         if self._too_new.get(message.topic) != was:
             self._changed()
 

@@ -17,6 +17,7 @@ from urllib.error import HTTPError, URLError
 from urllib.parse import SplitResult, urljoin, urlsplit
 
 from sdk.errors import LinkError
+from sdk.protocol.broker import NO_CHECK_TIME, NOT_YET_VALID
 from sdk.text import one_line
 
 _SILENT_SECONDS = 30
@@ -24,8 +25,6 @@ _MOST_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
 # S3 refuses a signature whose time is 15 minutes off.
 _TOLERATED_SKEW_SECONDS = 60
-# OpenSSL's X509_V_ERR_CERT_NOT_YET_VALID and X509_V_FLAG_NO_CHECK_TIME.
-_NOT_YET_VALID, _IGNORE_DATES = 9, 0x200000
 _NO_BODY = hashlib.sha256().hexdigest()
 
 
@@ -136,9 +135,9 @@ class BlobClient:
 
     def _ignore_dates(self, cause: object) -> bool:
         """A certificate from the future means a clock that is behind. Its chain and name count."""
-        if self._tls is None or getattr(cause, "verify_code", None) != _NOT_YET_VALID:
+        if self._tls is None or getattr(cause, "verify_code", None) != NOT_YET_VALID:
             return False
-        self._tls.verify_flags |= _IGNORE_DATES
+        self._tls.verify_flags |= NO_CHECK_TIME
         return True
 
 

@@ -20,6 +20,8 @@ from sdk.text import read_text_file
 
 # Where, on a device's loopback, a host's ssh tunnel ends.
 TUNNEL_PORT = 18830
+# OpenSSL's X509_V_ERR_CERT_NOT_YET_VALID and X509_V_FLAG_NO_CHECK_TIME, for a clock that is behind.
+NOT_YET_VALID, NO_CHECK_TIME = 9, 0x200000
 _PORTS = {"mqtt": 1883, "mqtts": 8883}
 # With fleet, device and channel after it, a topic stays within AWS IoT's seven slashes.
 _PREFIX = re.compile(r"[\w.-]{1,32}(/[\w.-]{1,32}){0,3}", re.ASCII)

@@ -18,23 +18,23 @@ from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 from sdk.errors import LinkError
 from sdk.limits import KIB, MAX_MESSAGE_BYTES, MAX_MESSAGES_PER_SECOND, MAX_QUEUED_MESSAGES
 from sdk.protocol.allowance import Allowance
-from sdk.protocol.broker import Broker
+from sdk.protocol.broker import NO_CHECK_TIME, NOT_YET_VALID, Broker
 from sdk.protocol.mailbox import Mailbox
 from sdk.text import format_size
 
 log = logging.getLogger("edgeship")
 
 _HANDSHAKE_SECONDS = 30
+# EMQX, HiveMQ and AWS IoT send retained messages some time after they confirm a subscription.
+_LULL_SECONDS = 0.5
 # AWS IoT takes no more in one SUBSCRIBE.
 _TOPICS_PER_SUBSCRIBE = 8
 # More at once would fill the broker's queue for us with retained messages, and it drops the rest.
 _SUBSCRIBES_UNDER_WAY = 32
-# OpenSSL's X509_V_ERR_CERT_NOT_YET_VALID and X509_V_FLAG_NO_CHECK_TIME.
-_NOT_YET_VALID, _NO_CHECK_TIME = 9, 0x200000
 
 
 class Connected(NamedTuple):
-    """The broker has confirmed every subscription."""
+    """The broker has confirmed every subscription, and a far one has paused in what it retains."""
 
     link: Link
 
@@ -194,6 +194,12 @@ class _Connection:
         self.allowances = {topic: Allowance(time.monotonic()) for topic in limited}
         self._link = link
         self._unconfirmed = 0
+        # Set once every subscription is confirmed, or at the end.
+        self._answered = threading.Event()
+        # A host concludes from what is absent, unless the broker is known to answer in order.
+        in_order = link.broker.is_loopback or link.broker.server_name is not None
+        self._awaits_lull = not (link.on_device or in_order)
+        self._retained_at = 0.0
         self._unsubscribed = deque(link.topics)
         self._sent: deque[tuple[MQTTMessageInfo, int]] = deque()
         self._largest_taken = 0
@@ -205,7 +211,7 @@ class _Connection:
             try:
                 client = self._connect(check_dates=True)
             except ssl.SSLCertVerificationError as error:
-                if not self._link.on_device or error.verify_code != _NOT_YET_VALID:
+                if not self._link.on_device or error.verify_code != NOT_YET_VALID:
                     raise
                 log.warning("The clock is behind the broker's certificate; its dates are ignored.")
                 client = self._connect(check_dates=False)
@@ -214,9 +220,12 @@ class _Connection:
             return
         self._client = client
         client.loop_start()
-        if not closing.is_set() and not self.ended.wait(_HANDSHAKE_SECONDS) and not self.ready:
-            self.end("it did not answer")
         if not closing.is_set():
+            if not self._answered.wait(_HANDSHAKE_SECONDS):
+                self.end("it did not answer")
+            elif self._awaits_lull:
+                self._wait_for_lull()
+                self._announce(client)
             self._watch_acknowledgements()
         client.disconnect()
         with contextlib.suppress(AttributeError):  # paho's thread ended just before the join.
@@ -228,6 +237,7 @@ class _Connection:
         if not self.ended.is_set():
             self.reason, self.lasting = reason, lasting
             self.ended.set()
+            self._answered.set()
 
     def publish(self, topic: str, payload: bytes, retain: bool) -> bool:
         # paho's own queue has no bound.
@@ -265,6 +275,19 @@ class _Connection:
                 self._largest_taken = max(self._largest_taken, self._sent.popleft()[1])
             return len(self._sent)
 
+    def _wait_for_lull(self) -> None:
+        latest = time.monotonic() + _HANDSHAKE_SECONDS
+        while (left := min(self._retained_at + _LULL_SECONDS, latest) - time.monotonic()) > 0:
+            if self.ended.wait(left):
+                return
+
+    def _announce(self, client: Client) -> None:
+        if not self.ended.is_set():
+            if (beacon := self._link.beacon) is not None:
+                client.publish(beacon.topic, beacon.up, qos=1, retain=True)
+            self.ready = True
+            self._link.mailbox.put(Connected(self._link))
+
     def _watch_acknowledgements(self) -> None:
         """Until the end. AWS IoT drops what is over a quota in silence, and paho never resends."""
         overdue = None
@@ -286,7 +309,7 @@ class _Connection:
         if broker.uses_tls:
             context = broker.tls_context()
             if not check_dates:
-                context.verify_flags |= _NO_CHECK_TIME
+                context.verify_flags |= NO_CHECK_TIME
             client.tls_set_context(context)
         if (beacon := self._link.beacon) is not None:
             client.will_set(beacon.topic, beacon.down, qos=1, retain=True)
@@ -332,13 +355,15 @@ class _Connection:
             self.end("it refused a subscription. Check its access rules", lasting=True)
         elif any(code.value == 0 for code in codes):
             self.end("it grants only QoS 0. Allow QoS 1", lasting=True)
-        elif self._unconfirmed == 0 and not self.ended.is_set():
-            if (beacon := self._link.beacon) is not None:
-                client.publish(beacon.topic, beacon.up, qos=1, retain=True)
-            self.ready = True
-            self._link.mailbox.put(Connected(self._link))
+        elif self._unconfirmed == 0:
+            self._retained_at = time.monotonic()
+            if not self._awaits_lull:
+                self._announce(client)
+            self._answered.set()
 
     def _on_message(self, client: Client, data: Any, message: MQTTMessage) -> None:
+        if message.retain:
+            self._retained_at = time.monotonic()
         if not self._admit(client, message):
             return
         event: object = Oversized(message.topic, len(message.payload))

@@ -4,10 +4,12 @@ from contextlib import closing
 
 import pytest
 from msgspec.structs import replace
+from paho.mqtt import publish
 from paho.mqtt.client import Client, MQTTMessageInfo
 
 from sdk.errors import LinkError
 from sdk.limits import MAX_INBOX_BYTES, MAX_MESSAGE_BYTES
+from sdk.protocol.broker import Broker
 from sdk.protocol.link import Connected, Disconnected, Link, Received
 from sdk.protocol.mailbox import Mailbox
 from tests.processes import Mosquitto
@@ -41,6 +43,16 @@ def test_it_connects_again_after_errors_in_and_around_pahos_thread(tmp_path, mon
         link.publish("t", b"x")
         assert "ZeroDivisionError" in next_event(mailbox, Disconnected).reason
         next_event(mailbox, Connected)
+
+
+def test_a_host_is_connected_to_a_far_broker_once_it_has_what_is_retained(tmp_path, monkeypatch):
+    monkeypatch.setattr(Broker, "is_loopback", False)
+    monkeypatch.setattr("sdk.protocol.link._LULL_SECONDS", 2)
+    mailbox = Mailbox()
+    with Mosquitto(tmp_path) as server:
+        publish.single("t", b"kept", 1, retain=True, hostname="127.0.0.1", port=server.port)
+        with closing(Link(server.broker, "a", ["t"], mailbox)):
+            assert [type(mailbox.get(60)) for _ in "12"] == [Received, Connected]
 
 
 def test_a_broker_with_a_small_packet_limit_gives_a_size_hint(tmp_path):
