@@ -65,7 +65,7 @@ class LiteRtRunner(Runner):
 
     def _run_rows(self, feeds: Tensors, count: int) -> Tensors:
         if count == 0:
-            blank = {n: np.zeros((1, *feeds[n].shape[1:]), feeds[n].dtype) for n in self._batched}
+            blank = {name: _blank_row(feeds[name]) for name in self._batched}
             return {name: row[:0] for name, row in self._run_once({**feeds, **blank}).items()}
         rows = [
             self._run_once({**feeds, **{name: feeds[name][i : i + 1] for name in self._batched}})
@@ -105,6 +105,10 @@ class LiteRtRunner(Runner):
             self._interpreter.resize_tensor_input(index, shape)
         self._interpreter.allocate_tensors()
         self._shapes = shapes
+
+
+def _blank_row(like: Array) -> Array:
+    return np.full((1, *like.shape[1:]), "" if like.dtype == object else 0, like.dtype)
 
 
 def open_runner(launch: Launch) -> Runner:

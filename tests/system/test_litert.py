@@ -102,6 +102,16 @@ def test_an_empty_batch_gives_an_empty_answer(tmp_path):
     assert batched(adder(tmp_path)).run({"a": empty, "b": empty})["y"].shape == (0, 3)
 
 
+def test_so_does_an_empty_batch_of_text(tmp_path):
+    first = tensor("first", (1,), "int32", values=0)
+    a, y = (tensor(name, (1,), "string") for name in "ay")
+    path = write_tflite(tmp_path / "text", "GATHER", [a, first], y, options="GatherOptions")
+    a, y = (TensorSpec(name, "str", ("N",)) for name in "ay")
+    runner = open_runner(launch(path, inputs=(a,), outputs=(y,)))
+    for words in ([], ["é", "b"]):
+        assert runner.run({"a": np.array(words, object)})["y"].tolist() == words
+
+
 def test_shapes_that_the_file_cannot_take_are_refused(tmp_path):
     runner = batched(adder(tmp_path))
     two, three, wide = (np.ones(shape, np.float32) for shape in [(2, 3), (3, 3), (1, 4)])

@@ -69,7 +69,9 @@ def test_each_candidate_answers_exactly(rig, monkeypatch, graph, calls, skipped,
     plain, active = onnxruntime.InferenceSession(path), store.pointer("kinds").active
     assert sorted(each.runtime for each in active.race.passing) == runtimes
     for candidate in active.race.passing:
-        store.switch("kinds", replace(active, race=Race((replace(candidate, verdict="selected"),))))
+        if candidate.verdict != "selected":
+            race = Race((replace(candidate, verdict="selected"),))
+            store.switch("kinds", replace(active, race=race))
         for shared in (False, True):
             model = sdk.load("kinds", follow=False, shared=shared)
             for feeds in calls:
