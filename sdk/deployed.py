@@ -152,7 +152,9 @@ def _open(
 
 
 def _place(candidate: Candidate) -> str | None:
-    return "openvino" if candidate.runtime == "openvino" else candidate.provider
+    return (
+        candidate.provider if candidate.runtime in ("onnxruntime", "litert") else candidate.runtime
+    )
 
 
 def _launch(store: Store, manifest: Manifest, release: Release, candidate: Candidate) -> Launch:

@@ -147,8 +147,12 @@ def test_clean_up_spares_a_version_while_a_reader_holds_it(store):
     store.clear_out(())
     assert len(list(store.versions.iterdir())) == 3
     del held
-    store.clear_out(())
-    assert len(list(store.versions.iterdir())) == 2
+
+    def is_cleared():  # The watcher's thread may be looking at the model just now.
+        store.clear_out(())
+        return len(list(store.versions.iterdir())) == 2
+
+    eventually(is_cleared)
 
 
 def test_a_damaged_file_never_answers_and_the_fallback_shows(store, caplog):
