@@ -20,6 +20,8 @@ MAX_CHECK_SECONDS = 600
 MAX_SIMPLIFY_SAMPLES = 64
 MAX_SPLIT_PARTS = 1000
 MAX_EDIT_BATCH = 65536
+# A flatbuffer holds 2 GiB, and onnx2tf splits a model into several files from half of that.
+MAX_TFLITE_WEIGHT_BYTES = GIB
 
 # --- Builds
 

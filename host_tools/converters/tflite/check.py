@@ -8,6 +8,8 @@ import onnx_ir as ir
 from host_tools.graph.specs import input_specs
 from host_tools.graph.weights import all_graphs
 from sdk.interface import TensorSpec, format_shape
+from sdk.limits import MAX_TFLITE_WEIGHT_BYTES
+from sdk.text import format_limit
 
 # The ONNX operators that onnx2tf can lower to TFLite's builtins; a test compares the two lists.
 _CONVERTIBLE = """
@@ -34,8 +36,6 @@ _CONVERTIBLE = """
     ThresholdedRelu Tile TopK Transpose Trilu Unique Unsqueeze Upsample Where Xor
 """
 CONVERTIBLE = frozenset(_CONVERTIBLE.split())
-# A flatbuffer holds 2 GiB, and onnx2tf splits a model into several files from half of that.
-_MAX_WEIGHT_BYTES = 2**30
 
 
 def unconvertible(model: ir.Model) -> list[str]:
@@ -82,6 +82,9 @@ def graph_problems(model: ir.Model) -> list[str]:
             "cut it off with `edge extract`."
         )
     weights = (value.const_value for value in model.graph.initializers.values())
-    if sum(tensor.nbytes for tensor in weights if tensor is not None) > _MAX_WEIGHT_BYTES:
-        problems.append("The weights exceed 1 GiB, the most for one TFLite file. See `edge split`.")
+    if sum(tensor.nbytes for tensor in weights if tensor is not None) > MAX_TFLITE_WEIGHT_BYTES:
+        problems.append(
+            f"The weights exceed {format_limit(MAX_TFLITE_WEIGHT_BYTES)}, the most for one TFLite "
+            "file. See `edge split`."
+        )
     return problems
