@@ -13,6 +13,7 @@ from host_tools.converters.base import Converted, NotApplicableError, Source
 from host_tools.converters.fp16_ranges import is_single, needing_fp32
 from host_tools.converters.opsets import lowest_precision, opset_of, raise_opset
 from host_tools.graph.collector import collecting_rarely
+from host_tools.graph.inlining import inline_functions
 from host_tools.graph.loading import load_model
 from host_tools.graph.naming import fresh_tensor_names, name_nodes
 from host_tools.graph.saving import save_model
@@ -32,8 +33,8 @@ def to_fp16(source: Source) -> Converted:
     model = load_model(source.path)
     if (precision := lowest_precision(model)) != "fp32":
         raise NotApplicableError(f"the model is {precision} already")
+    inline_functions(model)
     model = raise_opset(model, _OLDEST_OPSET)
-    common.InlinePass()(model)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     name_nodes(model)
     infer_shapes(model)

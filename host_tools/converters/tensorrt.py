@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from host_tools.converters.base import Converted, Source
+from host_tools.converters.base import Converted, NotApplicableError, Source
 from host_tools.converters.fp16 import to_fp16
 from host_tools.converters.int8.symmetric import to_symmetric_int8
 from host_tools.converters.opsets import lowest_precision
@@ -69,7 +69,13 @@ def build_engine(
             raise UnavailableError(f"{capability.reason}{fix}")
         converted = Converted(Path(onnx_path))
         if found != precision and (convert := _CONVERTERS[precision]):
-            converted = convert(_source(model, onnx_path, shapes, samples, Path(folder), progress))
+            source = _source(model, onnx_path, shapes, samples, Path(folder), progress)
+            try:
+                converted = convert(source)
+            except NotApplicableError as cause:
+                raise ConversionError(
+                    f"The model has no {precision} form: {cause}. Give --precision fp32."
+                ) from cause
         try:
             taken = child.call(
                 "sdk.runtimes.trt:build_file",

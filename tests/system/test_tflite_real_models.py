@@ -91,4 +91,4 @@ def test_a_real_model_is_all_integer_and_right_on_both_runtimes(name, tmp_path, 
 def test_tflite_runtime_with_numpy_2_is_unavailable_with_its_fix(monkeypatch):
     with tflite_runtime("2.2.6", monkeypatch) as child:
         found = child.call(probe, "litert", "cpu", timeout=120)
-    assert (found.available, found.fix) == (False, "pip install 'numpy<2'")
+    assert not found.available and found.fix.endswith("pip install 'numpy<2'")

@@ -45,7 +45,9 @@ def export(
     """Write ONNX of that `opset`, or TorchScript when it is None."""
     if opset is not None and opset not in range(_OLDEST_OPSET, onnx.defs.onnx_opset_version() + 1):
         raise InputError(f"PyTorch cannot export opset {opset!r}. Use one such as 17.")
-    with _isolated() as warned, tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
+    # Windows cannot delete weights that are still mapped.
+    scratch = tempfile.TemporaryDirectory(prefix="edgeship-", ignore_cleanup_errors=True)
+    with _isolated() as warned, scratch as folder:
         program = make_program(source, example_inputs, dynamic_axes, shapes)
         trials = checks.make_trials(program)
         reads_values = _reads_values(program)

@@ -12,9 +12,9 @@ import numpy as np
 
 from host_tools.converters.base import Converted, Source
 from host_tools.converters.tflite.check import batched_inputs
-from host_tools.converters.tflite.graph import is_tflite
 from host_tools.converters.tflite.interface import describe
 from host_tools.converters.tflite.layouts import disturbed, fits, moved, relative_error
+from host_tools.graph.file_checks import check_file, is_tflite
 from sdk.bundle.manifest import Binding
 from sdk.errors import ConversionError, InferenceError, InputError
 from sdk.interface import Tensors, TensorSpec, format_shape
@@ -32,7 +32,7 @@ def bind(source: Source, path: Path, tolerance: float = FLOAT_TOLERANCE) -> Conv
     """`path` with the bindings under which it answers as the source does."""
     file = describe(path)
     probes = _probes(source)
-    runtime = "litert" if is_tflite(source.path) else "onnxruntime"
+    runtime = "litert" if is_tflite(check_file(source.path)) else "onnxruntime"
     original = open_runner(
         Launch(path=str(source.path), runtime=runtime, provider="cpu", threads=1)
     )

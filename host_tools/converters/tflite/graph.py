@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from host_tools.converters.tflite.hosts import missing_extra
-from host_tools.graph.file_checks import check_file
+from host_tools.graph.file_checks import check_file, is_tflite
 from sdk.errors import InputError
 from sdk.interface import Array
 
@@ -39,10 +39,6 @@ def _names(enumeration: str) -> dict[int, str]:
     return {value: name for name, value in members.items() if name.isupper()}
 
 
-def is_tflite(path: Path) -> bool:
-    return check_file(path)[4:8] == b"TFL3"
-
-
 def tally(kinds: Iterable[str]) -> str:
     """Such as "2 GELU, 1 DIV"."""
     return ", ".join(f"{count} {kind}" for kind, count in Counter(kinds).most_common())
@@ -50,7 +46,7 @@ def tally(kinds: Iterable[str]) -> str:
 
 class Graph:
     def __init__(self, path: Path) -> None:
-        if not is_tflite(path):
+        if not is_tflite(check_file(path)):
             raise InputError(f"'{path}' is not a TFLite model. Give a .tflite file.")
         try:
             self.model = flatbuffer_tools().read_model_from_bytearray(path.read_bytes())

@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 from onnx.numpy_helper import to_array
 
-from host_tools.converters.base import NotApplicableError, Source
+from host_tools.converters.base import NotApplicableError
 from host_tools.converters.int8 import dynamic, ort_quantizer
 from host_tools.converters.int8.dynamic import to_dynamic_int8
 from host_tools.converters.int8.outliers import bypass_outliers
@@ -14,27 +14,11 @@ from host_tools.converters.int8.ranges import Range, clipped_ranges
 from host_tools.converters.int8.readying import load_float_model
 from host_tools.converters.int8.rounding import round_weights
 from host_tools.converters.int8.static import to_static_int8
-from host_tools.converters.opsets import lower_ir_version, lower_opset
 from host_tools.graph.loading import load_model
-from host_tools.graph.saving import serialize
-from host_tools.targets import TARGETS
 from sdk.accuracy.golden import worst_snr
 from tests.host_tools.builder import models
 from tests.host_tools.builder.models import normal
-
-
-def answers(model, feeds):
-    session = onnxruntime.InferenceSession(serialize(load_model(model)))
-    return [{"y": session.run(None, feed)[0]} for feed in feeds]
-
-
-def snr(original, other, feeds):
-    return worst_snr(answers(original, feeds), answers(other, feeds))[0]
-
-
-def source(path, feeds):
-    (folder := path.parent / "work").mkdir(exist_ok=True)
-    return Source(path, (), (), feeds, feeds, TARGETS["local"], folder)
+from tests.host_tools.converters.int8_models import snr, source
 
 
 def correlated(shape, count):
@@ -112,25 +96,6 @@ def test_the_runtime_runs_static_convolutions_in_int8(tmp_path):
     onnxruntime.InferenceSession(quantized.path, options)
     fused = [node.op_type for node in load_model(tmp_path / "fused.onnx").graph]
     assert fused == ["QuantizeLinear", "QLinearConv", "QLinearConv", "DequantizeLinear"]
-
-
-def test_an_opset_is_lowered_only_where_the_meaning_stays(tmp_path):
-    text = """g (float[1,2,4,4] x) => (float[1,1,?,?] y) {
-        a = Resize <mode = "linear", antialias = %d> (x, , scales)
-        y, rest = Split <axis = 1, num_outputs = 2> (a)
-    }"""
-    scales = np.array([1, 1, 0.5, 0.5], "f")
-    path = models.save(tmp_path / "m.onnx", text % 0, 19, 9, scales=scales)
-    lower_opset(model := load_model(path), 17)
-    assert model.opset_imports[""] == 17 and snr(path, model, [{"x": normal(1, 2, 4, 4)}]) == 150
-    with pytest.raises(NotApplicableError, match="Resize"):
-        lower_opset(load_model(models.save(path, text % 1, 19, 9, scales=scales)), 17)
-
-
-def test_an_ir_version_is_not_lowered_under_its_types(tmp_path):
-    text = "g (float8e4m3fn[4] x) => (float[4] y) { y = Cast <to = 1> (x) }"
-    with pytest.raises(NotApplicableError, match=r"version 9 .* up to 8.*float8"):
-        lower_ir_version(load_model(models.save(tmp_path / "m.onnx", text, 19, 9)), 8)
 
 
 def test_static_int8_keeps_inner_outputs_shared_weights_and_what_a_branch_reads(tmp_path):

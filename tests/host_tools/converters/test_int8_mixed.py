@@ -1,5 +1,4 @@
 import numpy as np
-import onnxruntime
 import pytest
 
 from host_tools.builder.options import BuildOptions
@@ -12,17 +11,13 @@ from host_tools.converters.int8.mixed import to_mixed
 from host_tools.converters.int8.mixed_score import Scorer
 from host_tools.converters.int8.readying import load_float_model
 from host_tools.converters.int8.static import StaticInt8, to_static_int8
-from host_tools.graph.loading import load_model
 from host_tools.targets import TARGETS
 from sdk.accuracy.check import Criteria, judge
 from sdk.accuracy.heads import Head, Table
 from sdk.runtimes.base import Launch
 from tests.host_tools.builder import models
 from tests.host_tools.builder.models import normal
-from tests.host_tools.converters.test_int8 import answers, snr
-
-IMAGES = [{"x": x} for x in normal(48, 1, 8, 6, 6, seed=9)]
-ROWS = [{"x": x} for x in normal(48, 4, 32, seed=9)]
+from tests.host_tools.converters.int8_models import IMAGES, ROWS, answers, kernels, snr
 
 
 def chain(path, layer, shape, weights):
@@ -58,15 +53,6 @@ def source(path, feeds, trials=24, said=None, **criteria):
     rehearsal = Rehearsal(launch, answers(path, feeds), Criteria(**criteria), trials)
     progress = ([] if said is None else said).append
     return Source(path, (), (), feeds, feeds, TARGETS["local"], folder, {}, progress, rehearsal)
-
-
-def kernels(path):
-    """The operators that the runtime really runs."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
-    options.optimized_model_filepath = str(path.with_name("fused.onnx"))
-    onnxruntime.InferenceSession(path, options)
-    return [node.op_type for node in load_model(path.with_name("fused.onnx")).graph]
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,7 @@ from host_tools.converters.int8.static import to_static_int8
 from host_tools.graph.loading import load_model
 from tests.host_tools.builder import models
 from tests.host_tools.builder.models import normal
-from tests.host_tools.converters.test_int8 import snr
-from tests.host_tools.converters.test_mixed import IMAGES, ROWS, kernels, source
+from tests.host_tools.converters.int8_models import IMAGES, ROWS, kernels, snr, source
 
 NUMBERS = {"root": 2**0.5, "one": 1, "half": 0.5, "zero": 0, "three": 3, "six": 6}
 CONSTANTS = {name: np.array(number, "f") for name, number in NUMBERS.items()}
