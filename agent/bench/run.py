@@ -69,9 +69,8 @@ class BenchRun:
             files = [(variant.name, blob) for variant in variants for blob in variant.blobs]
             fetcher.files([("the golden inputs", manifest.golden.inputs), *files])
         except PostponedError as cause:
-            raise EdgeError(
-                f"The files did not arrive: {cause}".partition(" Run the")[0]
-            ) from cause
+            why = str(cause).partition(" Run the")[0]  # That advice is for a deployment.
+            raise EdgeError(f"The files did not arrive: {why}") from cause
         yield from series.run(subjects)
         yield from absent
 

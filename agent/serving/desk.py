@@ -41,7 +41,7 @@ _DECODER = msgspec.json.Decoder(FromApp)
 _GREETING_SECONDS = 2
 _TICK_SECONDS = 0.05
 # A worker unloads a model that no one has called for this long.
-IDLE_SECONDS = 600
+_IDLE_SECONDS = 600
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Desk:
         mailbox: Mailbox,
         figures: Callable[[], Dict[str, Figures]],
         call_limit: float,
-        idle_limit: float = IDLE_SECONDS,
+        idle_limit: float = _IDLE_SECONDS,
     ) -> None:
         self._store = store
         self._mailbox = mailbox

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import secrets
 import selectors
 import signal
@@ -64,7 +63,6 @@ class _Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
-                env={"ORT_DISABLE_TELEMETRY": "1", **os.environ},
                 start_new_session=True,
             )
             cleanup.pop_all()

@@ -130,10 +130,8 @@ class Residents:
             self._load_lock.release()
 
     def _load(self, wanted: Open) -> Resident:
-        limit, thread = (
-            find_backend(wanted.runtime, wanted.provider).load_limit,
-            threading.get_ident(),
-        )
+        limit = find_backend(wanted.runtime, wanted.provider).load_limit
+        thread = threading.get_ident()
         self._loading, self._deadlines[thread] = wanted.subject, time.monotonic() + limit
         self.pulse()
         try:

@@ -1,11 +1,9 @@
 """Times the user's own functions and PyTorch modules, in this process, on a model's inputs."""
 
 import sys
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +13,7 @@ from sdk.accuracy.golden import read_tensors
 from sdk.bench import feeds
 from sdk.bench.conditions import under_watch
 from sdk.bench.results import Sweep, Timing
-from sdk.bench.stopwatch import time_calls, with_figures
-from sdk.bench.trial import LEAST_CALLS
+from sdk.bench.stopwatch import check_threads, time_row
 from sdk.children import Progress
 from sdk.errors import InputError
 from sdk.interface import Array, TensorSpec
@@ -54,7 +51,7 @@ def time_callables(
                 fitted = feeds.fitted(samples, shapes)
                 arguments = [[feed[spec.name].copy() for spec in specs] for feed in fitted]
                 with _calls(function, arguments, row.threads) as calls:
-                    row = under_watch(partial(_measure, row, calls, sweep.seconds), sweep.seconds)
+                    row = under_watch(partial(time_row, row, calls, sweep.seconds), sweep.seconds)
             except InputError as error:
                 row = replace(row, state="skipped", reason=one_line(error))
             except Exception as error:
@@ -73,14 +70,6 @@ def _rows(name: str, function: object, sweep: Sweep) -> list[Timing]:
     return [replace(row, threads=count, batch=batch) for count in counts for batch in batches]
 
 
-def _measure(
-    row: Timing, calls: Sequence[Callable[[], object]], seconds: float
-) -> tuple[Timing, float]:
-    cpu_before, turns = time.process_time(), cycle(calls)
-    durations = time_calls(lambda: next(turns)(), seconds, LEAST_CALLS)
-    return with_figures(row, durations), time.process_time() - cpu_before
-
-
 @contextmanager
 def _calls(
     function: Any, arguments: list[list[Array]], threads: int | None
@@ -88,8 +77,7 @@ def _calls(
     if threads is None:
         yield [partial(function, *arrays) for arrays in arguments]
         return
-    if threads > allowed_cpus():
-        raise InputError(f"{threads} threads are more than the {allowed_cpus()} cores here")
+    check_threads(threads)
     torch, device = sys.modules["torch"], _device_of(function)
 
     def call(*tensors: Any) -> None:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from sdk.bench.conditions import under_watch
 from sdk.bench.results import Sweep, Timing
+from sdk.bench.stopwatch import check_threads
 from sdk.bundle.manifest import Manifest
 from sdk.children import Child, Progress
 from sdk.errors import BusyError, EdgeError, InputError, UnavailableError
@@ -148,10 +149,7 @@ class Series:
         return (threaded and self._sweep.threads) or (launch.threads,)
 
     def _time(self, subject: Subject, launch: Launch, row: Timing) -> Timing:
-        if launch.threads > allowed_cpus():
-            raise InputError(
-                f"{launch.threads} threads are more than the {allowed_cpus()} cores here"
-            )
+        check_threads(launch.threads)
         backend, seconds = find_backend(launch.runtime, launch.provider), self._sweep.seconds
         loading = (f"{_TRIAL}:load", launch, self._inputs, self._sweep, row)
         load_limit = backend.load_limit + self._call_limit

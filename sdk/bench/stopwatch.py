@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 import os
 import time
+from itertools import cycle
 from typing import Callable, Sequence
 
 from msgspec.structs import replace
 
 from sdk.bench.results import Timing
+from sdk.errors import InputError
+from sdk.runtimes.base import allowed_cpus
 
 _NICENESS = 10
-_MOST_CALLS = 1_000_000
+_LEAST_CALLS, _MOST_CALLS = 10, 1_000_000
 # A slow model gets this long to reach `least_calls`.
 _PATIENCE_SECONDS = 20
 
@@ -22,6 +25,15 @@ def time_calls(call: Callable[[], object], seconds: float, least_calls: int = 1)
     # The first calls wake the runtime's threads and refill the caches.
     _calls_for(call, seconds / 4, 1)
     return _calls_for(call, seconds, least_calls)
+
+
+def time_row(
+    row: Timing, calls: Sequence[Callable[[], object]], seconds: float
+) -> tuple[Timing, float]:
+    """The figures of `calls`, which take turns, and the processor seconds that they took."""
+    cpu_before, turns = time.process_time(), cycle(calls)
+    durations = time_calls(lambda: next(turns)(), seconds, _LEAST_CALLS)
+    return with_figures(row, durations), time.process_time() - cpu_before
 
 
 def with_figures(timing: Timing, durations: Sequence[float]) -> Timing:
@@ -48,6 +60,11 @@ def with_figures(timing: Timing, durations: Sequence[float]) -> Timing:
 
 def rounded(figure: float) -> float:
     return float(f"{figure:.4g}")
+
+
+def check_threads(threads: int) -> None:
+    if threads > allowed_cpus():
+        raise InputError(f"{threads} threads are more than the {allowed_cpus()} cores here")
 
 
 def yield_to_apps() -> None:

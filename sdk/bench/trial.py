@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from contextlib import suppress
-from itertools import cycle
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from sdk.accuracy.golden import read_tensors
 from sdk.bench import feeds
 from sdk.bench.results import Sweep, Timing
-from sdk.bench.stopwatch import rounded, time_calls, with_figures, yield_to_apps
+from sdk.bench.stopwatch import rounded, time_row, yield_to_apps
 from sdk.errors import InputError
 from sdk.hardware.sysfs import read_text
 from sdk.interface import Tensors
@@ -21,7 +21,8 @@ from sdk.limits import KIB
 from sdk.runtimes import open_runner
 from sdk.runtimes.base import Launch, Runner
 
-LEAST_CALLS = 10
+# A float, and its places in the list of durations and in the sorted copy.
+_BYTES_PER_CALL = 48
 _runner: Runner
 _feeds: list[Tensors]
 
@@ -55,14 +56,12 @@ def load(launch: Launch, inputs: Path, sweep: Sweep, timing: Timing) -> Timing:
 
 def measure(timing: Timing, seconds: float) -> tuple[Timing, float]:
     """The figures, and the processor seconds that were spent on them."""
-    cpu_before, turns = time.process_time(), cycle(_feeds)
     peak = _peak_memory()
-    durations = time_calls(lambda: _runner.run(next(turns)), seconds, LEAST_CALLS)
+    timing, cpu_seconds = time_row(timing, [partial(_runner.run, each) for each in _feeds], seconds)
     if (after := _peak_memory()) is not None and peak is not None:
-        # The list of durations is ours, not the model's.
-        peak = max(peak, after - sys.getsizeof(durations) - 32 * len(durations))
-    timing = replace(with_figures(timing, durations), peak_memory_bytes=peak)
-    return timing, time.process_time() - cpu_before
+        # What the timing itself took is not the model's.
+        peak = max(peak, after - _BYTES_PER_CALL * (timing.calls or 0))
+    return replace(timing, peak_memory_bytes=peak), cpu_seconds
 
 
 def graph_share() -> float | None:
