@@ -36,7 +36,7 @@ function facts({ target, board, sensors, agent }) {
     board && `${board.cores} cores`,
     board?.memory_bytes && `${(board.memory_bytes / 2 ** 30).toFixed(1)} GiB`,
     agent && `agent ${agent}`,
-    sensors?.temperature_c && `${sensors.temperature_c} °C`,
+    Number.isFinite(sensors?.temperature_c) && `${sensors.temperature_c} °C`,
     sensors?.power_w && `${sensors.power_w} W`,
     sensors?.power_mode && `power mode ${sensors.power_mode}`,
   ].filter(Boolean);

@@ -21,7 +21,8 @@ export class Feed {
 
   async run() {
     for (;;) {
-      if (!document.hidden) await this.#poll();
+      // A view that fails to draw must not end the polling, or the page would freeze as "Live".
+      if (!document.hidden) await this.#poll().catch(reportError);
       await new Promise((wake) => setTimeout(wake, POLL_MS));
     }
   }
