@@ -35,7 +35,7 @@ def find_class_names(
         return next((names for names in found if names), ())
     if isinstance(given, str | os.PathLike):
         return read_class_names(Path(given))
-    if not len(given) or not all(isinstance(name, str) for name in given):
+    if not len(given) or not all(map(_is_text, given)):
         raise InputError("Give the class names as a file, or as a list of one or more strings.")
     return tuple(map(str, given))
 
@@ -80,9 +80,14 @@ def _parse_collection(text: str) -> tuple[str, ...]:
                 names = [by_number[number] for number in range(len(by_number))]
         except (ValueError, SyntaxError, TypeError, KeyError, RecursionError, MemoryError):
             continue
-        if isinstance(names, list) and all(isinstance(name, str) for name in names):
+        if isinstance(names, list) and all(map(_is_text, names)):
             return tuple(names)
     return ()
+
+
+def _is_text(name: object) -> bool:
+    """An escape can spell half of a character, which no manifest can hold."""
+    return isinstance(name, str) and not re.search("[\ud800-\udfff]", name)
 
 
 def _parse_python(text: str) -> Any:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import sys
 import zipfile
 
@@ -55,6 +56,8 @@ class Cell:
         return path
 
     def bundle_refusals(self, name):
+        # The agent does not unpack a file that an earlier case has left it.
+        shutil.rmtree(self.folder / "store", ignore_errors=True)
         with pytest.raises(InputError) as loading:
             self.call(capped.load, name)
         lines = (f"edge inspect {name}", f"edge-agent load {name} --config agent.toml")

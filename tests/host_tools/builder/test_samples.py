@@ -262,6 +262,7 @@ def test_class_names_as_people_save_them(tmp_path, content):
         ("data.yaml", "names:\n  0: cat\n  1: dog", "no plain list"),
         ("names.json", '// saved today\n["cat", "dog"]', "no plain list"),
         ("names.csv", "id,name\n0,cat\n1,dog", "columns"),
+        ("names.json", '["cat", "\\ud83d"]', "no plain list"),
         ("names.txt", "cat,dog", "columns"),
         ("names.txt", "1 cat\n2 dog", "from 1"),
     ],
