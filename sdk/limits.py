@@ -52,6 +52,8 @@ MAX_DELTA_SPANS = 65536
 # --- Devices and the fleet
 
 MAX_MODELS_PER_DEVICE = 32
+MAX_TAGS = 32
+MAX_TAG_CHARACTERS = 128
 MAX_REASON_CHARACTERS = 600
 # Keys and join tokens in the key list, which travels in every device's desired state.
 MAX_LIVE_KEYS = 64

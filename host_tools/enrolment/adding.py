@@ -115,7 +115,7 @@ def add_device(
         name=name,
         known=known,
         target=target or (known.target if known else None),
-        tags={key: value for key, value in merged.items() if value},
+        tags=check_tags({key: value for key, value in merged.items() if value}),
         python=python,
         packages=tuple(check_package(Path(each)) for each in packages),
     )

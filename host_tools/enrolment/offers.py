@@ -17,11 +17,10 @@ from sdk.bundle.signing import SigningKey
 from sdk.device_config import DeviceConfig
 from sdk.errors import InputError
 from sdk.formats import check_name
+from sdk.limits import MAX_TAG_CHARACTERS, MAX_TAGS
 from sdk.own_wheel import WHEEL_NAME
 from sdk.places import LOCAL_DEVICE
 from sdk.protocol.broker import TUNNEL_PORT, Broker
-
-_MAX_TAGS, _MAX_TAG_CHARACTERS = 32, 128
 
 
 @dataclass(frozen=True)
@@ -102,12 +101,12 @@ def check_device_target(target: str) -> None:
 
 
 def check_tags(tags: Mapping[str, str]) -> Mapping[str, str]:
-    if len(tags) > _MAX_TAGS:
-        raise InputError(f"{len(tags)} tags are too many. Give up to {_MAX_TAGS}.")
+    if len(tags) > MAX_TAGS:
+        raise InputError(f"{len(tags)} tags are too many. Give up to {MAX_TAGS}.")
     for key, value in tags.items():
         check_name(key, "tag")
-        if len(value) > _MAX_TAG_CHARACTERS or not value.isprintable():
+        if len(value) > MAX_TAG_CHARACTERS or not value.isprintable():
             raise InputError(
-                f"The tag {key!r} must be one line of up to {_MAX_TAG_CHARACTERS} characters."
+                f"The tag {key!r} must be one line of up to {MAX_TAG_CHARACTERS} characters."
             )
     return tags
