@@ -62,7 +62,7 @@ class DynamicInt8:
         self, model: ir.Model, samples: Sequence[Tensors], seven_bits: bool, folder: Path
     ) -> None:
         if not _weights(model, PRODUCTS):
-            raise nothing_to_quantize(model, "MatMul, Gemm or LSTM")
+            raise nothing_to_quantize(model, "MatMul, plain Gemm or LSTM")
         self.model, self._seven_bits = model, seven_bits
         fuse_for_dynamic(model)
         self._bypasses = {node.name for node in bypass_outliers(model, samples, folder)}
@@ -104,7 +104,14 @@ class DynamicInt8:
 
 
 def _layers(model: ir.Model, op_types: tuple[str, ...]) -> list[ir.Node]:
-    return [node for node in model.graph if node.op_type in op_types and has_weights(node)]
+    layers = (node for node in model.graph if node.op_type in op_types and has_weights(node))
+    return [node for node in layers if node.op_type != "Gemm" or _is_plain_product(node)]
+
+
+def _is_plain_product(gemm: ir.Node) -> bool:
+    """The quantizer leaves any other Gemm in float, so rounding its weights would only harm."""
+    factors = {gemm.attributes.get_float(name, 1.0) for name in ("alpha", "beta")}
+    return factors == {1} and not gemm.attributes.get_int("transA")
 
 
 def _weights(model: ir.Model, op_types: tuple[str, ...]) -> int:

@@ -1,12 +1,16 @@
 """int8 in the one form that TensorRT builds: signed, around zero, on the inputs of each layer."""
 
+from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 import onnx_ir as ir
 from onnxruntime import quantization
 
 from host_tools.converters.base import Converted, Source
+from host_tools.converters.int8.edits import Editor, constant_of, operand, weights_of
 from host_tools.converters.int8.ort_quantizer import quantized
+from host_tools.converters.int8.qdq import output_axis
 from host_tools.converters.int8.readying import (
     load_float_model,
     require_samples,
@@ -49,6 +53,7 @@ def _quantize_layers(source: Source) -> Converted:
     require_samples(source)
     model = load_float_model(source.path)
     layers, feeds = weighted_layers(model), iter(source.calibration)
+    _detach_unusual_biases(model, layers)
     top = top_step(seven_bits=False)
     round_weights(model, layers, source.calibration, top, source.folder).apply(layers)
 
@@ -68,6 +73,23 @@ def _quantize_layers(source: Source) -> Converted:
     )
     with quantized(quantizer, model, source.folder) as result:
         return save_tidily(result, source.folder / "model.onnx")
+
+
+def _detach_unusual_biases(model: ir.Model, layers: Sequence[ir.Node]) -> None:
+    """The quantizer drops a Gemm's beta, and fails on a bias that is not one for each channel."""
+    edit = Editor(model)
+    for gemm in layers:
+        bias, beta = constant_of(operand(gemm, 2)), gemm.attributes.get_float("beta", 1.0)
+        if bias is None or (
+            beta == 1 and bias.shape == (weights_of(gemm).shape[output_axis(gemm)],)
+        ):
+            continue
+        stem, product = f"{gemm.name}_bias", gemm.outputs[0]
+        total = edit.node("Add", [product, edit.constant(stem, bias * np.float32(beta))], stem)
+        edit.graph.insert_after(gemm, total)
+        edit.take_over(product, total.outputs[0], but=[total])
+        edit.mark_changed(product)
+        gemm.resize_inputs(2)
 
 
 def _quantize_shortcuts(model: ir.Model) -> None:

@@ -169,6 +169,14 @@ def test_a_stack_of_matrices_stays_in_float(tmp_path, convert):
     assert 25 < snr(path, convert(source(path, feeds)).path, feeds) < 60
 
 
+@pytest.mark.parametrize("attribute", ["alpha = 2.0", "beta = 0.5", "transA = 1"])
+def test_a_gemm_that_would_stay_in_float_is_not_passed_off_as_dynamic_int8(tmp_path, attribute):
+    text = f"g (float[8,8] x) => (float[8,8] y) {{ y = Gemm <{attribute}> (x, w, bias) }}"
+    path = models.save(tmp_path / "m.onnx", text, w=normal(8, 8), bias=normal(8))
+    with pytest.raises(NotApplicableError, match="Gemm"):
+        to_dynamic_int8(source(path, correlated((8, 8), 4)))
+
+
 def test_outsized_channels_go_around_two_products_in_a_row(tmp_path):
     sizes = np.where(np.arange(64) == 3, 200, 1).astype("f")
     text = "g (float[N,64] x) => (float[N,16] y) { a = MatMul(x, v)  y = MatMul(a, w) }"

@@ -9,10 +9,13 @@ from host_tools.converters.int8.symmetric import to_symmetric_int8
 from host_tools.converters.tensorrt import build_engine
 from host_tools.converters.tensorrt_check import unsupported
 from host_tools.graph.loading import load_model
+from host_tools.graph.running import answers
 from host_tools.targets import find_target
+from sdk.accuracy.golden import worst_snr
 from sdk.children import Child
 from sdk.errors import ConversionError, InputError, UnavailableError
 from tests.doubles.jetson import environment
+from tests.host_tools.builder.models import normal, save
 from tests.tools import ROOT
 
 EXAMPLE = ROOT / "examples/fashion.onnx"
@@ -101,6 +104,19 @@ def test_symmetric_int8_has_the_form_that_tensorrt_fuses(tmp_path):
     assert "zero point of 0" in unsupported(load_model(for_cpu.path))[0]
     with pytest.raises(NotApplicableError, match="--samples"):
         to_symmetric_int8(source(path, tmp_path / "none", []))
+
+
+@pytest.mark.parametrize(
+    ("beta", "shape"), [(0.5, (6,)), (1.0, (1, 6)), (2.0, (4, 1)), (1.0, (1,))]
+)
+def test_symmetric_int8_keeps_any_bias_of_a_gemm(tmp_path, beta, shape):
+    text = f"g (float[4,8] x) => (float[4,6] y) {{ y = Gemm <beta = {beta}> (x, w, bias) }}"
+    path = save(tmp_path / "m.onnx", text, w=normal(8, 6), bias=5 + normal(*shape))
+    samples = [{"x": x} for x in normal(8, 4, 8, seed=1)]
+    result = to_symmetric_int8(source(path, tmp_path / "work", samples)).path
+    # Unfused, since this processor's int8 products may saturate.
+    found, expected = (answers(load_model(file), samples) for file in (result, path))
+    assert worst_snr(expected, found)[0] > 30
 
 
 def test_the_static_check_names_each_obstacle_once():
