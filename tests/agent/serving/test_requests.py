@@ -19,7 +19,7 @@ from sdk.sharing.channel import connect, receive, send
 from sdk.sharing.client import read_figures
 from sdk.sharing.memory import Exchange, anonymous_file
 from sdk.sharing.messages import Attach, Call, FromApp, Open, Opened, Placed, Subject, ToApp
-from tests.bundles import X
+from tests.bundles import X, install
 from tests.processes import eventually
 from tests.serving import attempt, workers
 
@@ -140,6 +140,14 @@ def test_a_worker_takes_only_so_many_callers(store, bystander):
             send(connection, opening(store))
             error = reply(connection).error()
     assert isinstance(error, BusyError) and "128 callers" in str(error)
+
+
+def test_only_so_many_workers_are_started(store, bystander, monkeypatch):
+    monkeypatch.setattr("agent.serving.pool.MAX_WORKERS", 1)
+    monkeypatch.setattr("agent.serving.pool._WAIT_SECONDS", 0)
+    install(store.root, 3, name="other")
+    with pytest.raises(BusyError, match="runs 1 workers already"):
+        sdk.load("other", shared=True)
 
 
 def test_only_so_many_apps_send_figures(store, open_desk):
