@@ -1,3 +1,4 @@
+import contextlib
 import os
 import subprocess
 import sys
@@ -48,4 +49,5 @@ def test_a_busy_child_ends_when_its_parent_is_killed():
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, cwd=ROOT) as parent:
         child = psutil.Process(int(parent.stdout.readline()))
         parent.kill()
-    eventually(lambda: not psutil.wait_procs([child], 0.1)[1] or child.status() == "zombie")
+    with contextlib.suppress(psutil.NoSuchProcess):  # It may be reaped at any moment.
+        eventually(lambda: child.status() == psutil.STATUS_ZOMBIE)

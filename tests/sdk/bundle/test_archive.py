@@ -1,11 +1,12 @@
 import random
 import zipfile
+from types import SimpleNamespace
 
 import pytest
 
 from sdk.bundle.archive import open_bundle
 from sdk.bundle.manifest import decode_manifest
-from sdk.errors import BundleError
+from sdk.errors import BundleError, EdgeError
 from tests.bundles import Keys, scaler
 
 
@@ -106,3 +107,10 @@ def test_a_compression_that_unpacks_without_bound_is_refused(bundle, tmp_path, m
 def test_a_file_never_unpacks_beyond_its_signed_size(bundle, tmp_path):
     rewrite(bundle, lambda name, data: data + bytes(2**20) * ("/" in name), zipfile.ZIP_DEFLATED)
     assert extract_all(bundle, tmp_path)[-1].read_bytes() == scaler(2)
+
+
+def test_a_file_that_the_disk_cannot_hold_is_refused_unread(bundle, tmp_path, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda folder: SimpleNamespace(free=10))
+    with pytest.raises(EdgeError, match="no room"):
+        extract_all(bundle, tmp_path)
+    assert list(tmp_path.iterdir()) == [bundle]
