@@ -31,7 +31,7 @@ from sdk.protocol import wire
 from sdk.protocol.broker import Broker
 from sdk.protocol.records import DEPLOY, Grant, KeyList
 from sdk.protocol.trust import Trust
-from sdk.text import one_line
+from sdk.text import file_trouble, one_line
 
 log = logging.getLogger("edgeship")
 
@@ -65,9 +65,16 @@ class Fleet:
     @classmethod
     def open(cls, *, found: bool = True, secret: KeySecret | None = None) -> "Fleet":
         """An empty home follows the key that it is given; with none it founds a fleet."""
-        folder = edge_home()
+        try:
+            return cls._open(edge_home(), secret or secret_in_environment(), found=found)
+        except OSError as cause:
+            raise InputError(
+                f"{file_trouble(cause)} EDGE_HOME chooses where the keys and history are kept."
+            ) from cause
+
+    @classmethod
+    def _open(cls, folder: Path, secret: KeySecret | None, *, found: bool) -> "Fleet":
         path = folder / "fleet.json"
-        secret = secret or secret_in_environment()
         if secret is None and (folder / KEPT_SECRET).exists():
             secret = read_secret(folder / KEPT_SECRET)
         if not path.exists():
