@@ -30,6 +30,8 @@ MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b>'
 class Dashboard(Process):
     def __init__(self, folder, home=None):
         command = python_command("host_tools.cli.main", "dashboard", "--json", "--port", "0")
+        # Tests that a shell runs in the background ignore Ctrl-C, and so would their children.
+        command[2] = f"import signal as s; s.signal(s.SIGINT, s.default_int_handler); {command[2]}"
         super().__init__(command, folder / "dashboard.log", home and {"EDGE_HOME": str(home)})
 
     def start(self):
