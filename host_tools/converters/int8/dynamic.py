@@ -62,7 +62,7 @@ class DynamicInt8:
         self, model: ir.Model, samples: Sequence[Tensors], seven_bits: bool, folder: Path
     ) -> None:
         if not _weights(model, PRODUCTS):
-            raise nothing_to_quantize(model, "MatMul, plain Gemm or LSTM")
+            raise nothing_to_quantize(model, "MatMul, Gemm or LSTM")
         self.model, self._seven_bits = model, seven_bits
         fuse_for_dynamic(model)
         self._bypasses = {node.name for node in bypass_outliers(model, samples, folder)}

@@ -79,7 +79,7 @@ def has_weights(node: ir.Node) -> bool:
 def nothing_to_quantize(model: ir.Model, layers: str) -> NotApplicableError:
     has_bodies = any(list(bodies(node)) for node in model.graph)
     place = " outside If, Loop and Scan bodies, which stay in float" if has_bodies else ""
-    return NotApplicableError(f"the model has no float32 {layers} weights{place}")
+    return NotApplicableError(f"the model has no float32 {layers} that int8 can take{place}")
 
 
 def save_tidily(model: ir.Model, path: Path) -> Converted:
