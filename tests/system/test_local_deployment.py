@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 from functools import partial
@@ -61,7 +62,8 @@ def test_an_interrupted_deployment_leaves_the_old_version_and_nothing_else(
     # A shell's background job ignores Ctrl-C, and so would its children.
     heed = partial(signal.signal, signal.SIGINT, signal.default_int_handler)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed) as host:
-        assert any("fetching onnx-fp32" in line for line in host.stderr)
+        # Progress is sampled, so on a fast computer the first step may go unseen.
+        assert any(re.search("(fetching|unpacking|checking) onnx", line) for line in host.stderr)
         host.send_signal(how)
         assert "Traceback" not in host.stderr.read()
     assert host.returncode != 0
