@@ -1,6 +1,7 @@
 """Real brokers and agents, as processes that a test starts and ends."""
 
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -13,6 +14,9 @@ from sdk.protocol.broker import Broker
 from sdk.store import Store
 from tests.tools import program
 
+_RESERVED_PORTS = 64
+_reservations = []
+
 
 def eventually(condition, timeout=90):
     """Wait for `condition` and give its value. The limit is only there to end a failing test."""
@@ -24,8 +28,24 @@ def eventually(condition, timeout=90):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
+    """One that neither the system nor another test process hands out, while a server is down.
+
+    It is below the range of clients' ports, and a UDP socket on the same number reserves it.
+    """
+    for _ in range(1000):
+        port = 20_000 + secrets.randbelow(12_000)
+        reservation = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            reservation.bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            reservation.close()
+            continue
+        _reservations.append(reservation)
+        if len(_reservations) > _RESERVED_PORTS:
+            _reservations.pop(0).close()
+        return port
+    raise OSError("no port is free")
 
 
 def is_listening(port):
