@@ -55,7 +55,9 @@ def collect(
         while waiting := [each for each in everyone if not each.last.done]:
             session.wait(lambda: False, pause)
             pause = min(max(1.15 * pause, _LEAST_PAUSE), _MOST_PAUSE)
-            for each in waiting:
+            # One silent device a round: the others give up if we keep them waiting for minutes.
+            silent = [each for each in waiting if each.silences]
+            for each in [each for each in waiting if not each.silences] + silent[:1]:
                 _poll(session, each)
             progress(_doing(everyone))
     except KeyboardInterrupt:
