@@ -4,20 +4,31 @@ python -m benchmarks.forms [--nodes 200] [COMMAND]...
 """
 
 import argparse
-import os
+import gc
+import math
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from pkgutil import resolve_name
+from statistics import median
+from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import onnx
+import onnxruntime
 from onnx import helper, numpy_helper
 
 from benchmarks.report import Row, at_most, print_report
+from host_tools.builder.worker import Worker
+from host_tools.toolbox import speed
 from host_tools.toolbox.comparison import compare
 from host_tools.toolbox.quantization import quantize
 
+_LOADING = "ONNX Runtime's own loading, which each of those repeats"
 _SHAPE = (1, 8, 8, 8)
 _SAMPLES = {"t0": np.random.default_rng(0).normal(size=(16, *_SHAPE[1:])).astype(np.float32)}
 
@@ -56,21 +67,54 @@ def chain(path: Path, nodes: int) -> Path:
 
 
 def scaling(folder: Path, nodes: int, names: Sequence[str]) -> Iterator[Row]:
-    """Processor seconds, the worker's included."""
-    paths = [chain(folder / f"{size}.onnx", size) for size in (3, nodes, 10 * nodes)]
-    for name in names:
-        COMMANDS[name](paths[0])
-        fixed, small, large = (_processor_seconds(COMMANDS[name], path) for path in paths)
-        what = f"Time of {name} for {10 * nodes:,} nodes over that for {nodes:,}"
-        yield at_most(what, large / small, 12, "{:.1f}x")
-        growth = (large - fixed) / max(small - fixed, 0.01)
-        yield Row(f"The same, less the {fixed:.1f} s of starting", "", f"{growth:.1f}x")
+    """The processor seconds that a step to ten times the nodes adds, over those of the step before.
+
+    In step with the graph, that is 10, whatever a command costs at any size.
+    """
+    sizes = (nodes // 10, nodes, 10 * nodes)
+    paths = [chain(folder / f"{size}.onnx", size) for size in sizes]
+    for name, command in {**{name: COMMANDS[name] for name in names}, _LOADING: _load}.items():
+        with _without_fixed_costs():
+            command(paths[0])  # It imports what it needs.
+            # The difference of the first two is the divisor, so they are repeated.
+            least, small, large = (
+                median(_processor_seconds(command, path) for _ in range(rounds))
+                for path, rounds in zip(paths, (3, 3, 1), strict=True)
+            )
+        what = "Growth of {}: {:,}, {:,} and {:,} nodes".format(name, *sizes)
+        what += f" in {least:.2f}, {small:.2f} and {large:.1f} s"
+        growth = (large - small) / (small - least) if small > least else math.inf
+        if name in COMMANDS:
+            yield at_most(what, growth, 12, "{:.1f}x")
+        else:
+            yield Row(what, "", f"{growth:.1f}x")
+
+
+@contextmanager
+def _without_fixed_costs() -> Iterator[None]:
+    """Starting a worker and timing for a set while take seconds, whose noise drowns a small graph.
+
+    So the worker's calls run in this process, and each turn of `quantize`'s timing is one call.
+    """
+
+    def call_here(_: Worker, function: Any, *arguments: Any, timeout: float = 0) -> Any:
+        return (resolve_name(function) if isinstance(function, str) else function)(*arguments)
+
+    with patch.object(Worker, "call", call_here), patch.object(speed, "_TURN_SECONDS", 0):
+        yield
+
+
+def _load(path: Path) -> None:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
 def _processor_seconds(command: Callable[[Path], object], path: Path) -> float:
-    before = sum(os.times()[:4])
+    gc.collect()  # Or it would pay for the graphs of the run before.
+    before = time.process_time()
     command(path)
-    return sum(os.times()[:4]) - before
+    return time.process_time() - before
 
 
 def main() -> None:
