@@ -58,6 +58,8 @@ def find_batch(model: ir.Model) -> Batch:
 def set_batch(model: ir.Model, size: Dimension) -> None:
     """Give a model whose shapes are known the batch `size`: a number, or a name to free it."""
     batch = find_batch(model)
+    if batch.size == 0:
+        raise InputError("The first input's first size is 0, which is no batch. Leave out --batch.")
     inputs = [value for value in model.graph.inputs if value.name in batch.axes]
     if isinstance(batch.size, int) and batch.size != size:
         _free_constants(model, inputs, batch.size)

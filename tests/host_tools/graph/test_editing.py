@@ -152,3 +152,9 @@ def test_batch_that_cannot_change_writes_nothing(out, body):
 def test_bad_edit_is_explained(out, options, message):
     with pytest.raises(InputError, match=message):
         edit(chain(), out, **options)
+
+
+def test_size_of_zero_is_no_batch(tmp_path):
+    proto = model("g (float[0,4] x) => (float[0,4] y) { y = Relu(x) }")
+    with pytest.raises(InputError, match="no batch"):
+        edit(proto, tmp_path / "out.onnx", batch="N")
