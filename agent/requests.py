@@ -6,11 +6,14 @@ import secrets
 from collections import deque
 from typing import Any, Callable, Mapping
 
+import msgspec
+
 from sdk.errors import EdgeError, TrustError
 from sdk.protocol.messages import Reply, Request
 from sdk.text import one_line
 
 _REMEMBERED = 1024
+_UPGRADE = "Upgrade it with `edge device add`."
 
 Handler = Callable[[Request], Any]
 
@@ -27,12 +30,13 @@ class Requests:
         self._admit(request)
         handler = self._handlers.get(request.action)
         if handler is None:
-            error = f"This agent cannot {request.action!r}. Upgrade it with `edge device add`."
-            return Reply(request.id, error=one_line(error))
+            return _failure(request, f"This agent cannot {request.action!r}. {_UPGRADE}")
         try:
             return Reply(request.id, body=handler(request))
+        except msgspec.ValidationError as error:  # Not a ValueError in Python 3.8's msgspec.
+            return _failure(request, f"This agent cannot read the request: {error}. {_UPGRADE}")
         except (EdgeError, OSError, ValueError, TypeError) as error:
-            return Reply(request.id, error=one_line(error))
+            return _failure(request, error)
 
     def _admit(self, request: Request) -> None:
         if request.id in self._answered or request.id in self._answered_in_session:
@@ -45,3 +49,7 @@ class Requests:
         self._answered_in_session.add(request.id)
         if len(self._answered_in_session) > _REMEMBERED:
             self.session, self._answered_in_session = secrets.token_hex(8), set()
+
+
+def _failure(request: Request, why: object) -> Reply:
+    return Reply(request.id, error=one_line(why))

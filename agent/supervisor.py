@@ -30,7 +30,7 @@ from agent.twin import TwinWatch
 from agent.uplink import Uplink
 from sdk.bundle.signing import Signed
 from sdk.device_config import DeviceConfig
-from sdk.errors import TrustError
+from sdk.errors import LinkError, TrustError
 from sdk.formats import is_too_new
 from sdk.hardware.sensors import read_sensors
 from sdk.protocol import wire
@@ -221,7 +221,10 @@ class Supervisor:
         elif channel is Channel.REQUEST:
             keys, fleet = self._trust.deploy_keys, self._trust.fleet
             request = wire.verify(message.payload, Request, keys, fleet, self._config.name)
-            self._uplink.send(Channel.REPLY, self._requests.answer(request))
+            try:
+                self._uplink.send(Channel.REPLY, self._requests.answer(request))
+            except LinkError as error:
+                refuse(TrustError(f"a request's answer is too large. {error}"))
 
     def _take_desired(self, payload: bytes, refuse: Refuse) -> None:
         desired = wire.decode(payload, Desired)

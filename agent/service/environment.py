@@ -28,7 +28,10 @@ def choose_python(named: str | None) -> tuple[Path, str]:
     if found is None:
         raise InputError(f"There is no Python at {named}. Give --python the path of one.")
     python = Path(found).resolve()
-    major, minor, pointer_bytes = map(int, run(python, "-E", "-c", _DESCRIBE).split())
+    try:
+        major, minor, pointer_bytes = map(int, run(python, "-E", "-c", _DESCRIBE).split())
+    except ValueError:
+        raise InputError(f"{python} is not Python. Give --python the path of one.") from None
     if pointer_bytes != 8:
         raise InputError(
             f"{python} is a {8 * pointer_bytes}-bit Python, for which there are no runtimes. "

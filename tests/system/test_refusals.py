@@ -12,6 +12,7 @@ import host_tools
 from host_tools.fleet.supply.version_store import VersionStore
 from sdk.bundle.signing import SigningKey
 from sdk.hardware.board import read_board
+from sdk.limits import MAX_MESSAGE_BYTES
 from sdk.protocol import wire
 from sdk.protocol.link import Link, Received
 from sdk.protocol.mailbox import Mailbox
@@ -50,6 +51,7 @@ def test_a_device_refuses_and_logs_what_it_cannot_trust(rig, agent):
     def desired(*entries, keys=()):
         return Channel.DESIRED, wire.encode(Desired(keys, entries))
 
+    wordy = Request("x" * (MAX_MESSAGE_BYTES - 240), "hello")
     own_list = wire.sign(KeyList(9, (), (stranger.public,)), stranger, fleet)
     cases = [
         (desired(replace(harmless, payload=harmless.payload.replace("z", "r"))), "altered"),
@@ -64,6 +66,7 @@ def test_a_device_refuses_and_logs_what_it_cannot_trust(rig, agent):
         ((Channel.DESIRED, b'{"format":2}'), "Upgrade edgeship"),
         ((Channel.PIECE, b"short"), "a piece cannot be"),
         ((Channel.REQUEST, hello), "is a repeat"),
+        ((Channel.REQUEST, wire.encode(wire.sign(wordy, key, fleet, "cam-1"))), "too large"),
         (
             (Channel.REQUEST, wire.encode(wire.sign(Request("2", "logs"), key, fleet, "cam-1"))),
             "earlier session",

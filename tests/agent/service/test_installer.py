@@ -14,7 +14,8 @@ from tests.tools import program
 
 
 @pytest.mark.parametrize(
-    ("answer", "words"), [("3 7 8", "Python 3.7.*--python PATH"), ("3 11 4", "32-bit.*64-bit")]
+    ("answer", "words"),
+    [("3 7 8", "Python 3.7.*--python PATH"), ("3 11 4", "32-bit.*64-bit"), ("", "is not Python")],
 )
 def test_a_python_that_cannot_work_is_refused_by_name(tmp_path, answer, words):
     python = tmp_path / "python3"
