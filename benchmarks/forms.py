@@ -34,8 +34,9 @@ _SAMPLES = {"t0": np.random.default_rng(0).normal(size=(16, *_SHAPE[1:])).astype
 
 
 def _quantizing(mode: str) -> Callable[[Path], object]:
+    # A result that is accurate enough gets further checks, so every size must count as one.
     return lambda path: quantize(
-        path, path.with_name("out.onnx"), mode=mode, samples=_SAMPLES, keep_inaccurate=True
+        path, path.with_name("out.onnx"), mode=mode, samples=_SAMPLES, min_snr=1
     )
 
 
