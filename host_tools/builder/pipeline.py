@@ -110,7 +110,7 @@ def _build(
     golden = pick_golden(samples.feeds, judge.expected)
     workshop = Workshop(original, options, judge, golden, worker, scratch, cache)
     results = [workshop.make(name) for name in wanted]
-    variants = tuple(result for result in results if isinstance(result, Variant))
+    variants = tuple(workshop.rechecked(each) for each in results if isinstance(each, Variant))
     left_out = tuple(result for result in results if isinstance(result, LeftOut))
     if not variants:
         reasons = "".join(f"\n  {item.name} ({item.verdict}): {item.reason}" for item in left_out)

@@ -62,6 +62,11 @@ class Workshop:
             self._results[name] = self._needless(RECIPES[name]) or self._make(name)
         return self._results[name]
 
+    def rechecked(self, variant: Variant) -> Variant:
+        """With the verdicts of the other runtimes that a device may race it on."""
+        file = dataclasses.replace(self._built[variant.name], path=self.shelf / variant.file.sha256)
+        return with_rechecks(variant, file, self._steps, self._judge)
+
     def _needless(self, recipe: Recipe) -> LeftOut | None:
         is_named = recipe.name in self._options.variants
         if not recipe.rescues or is_named or not self._judge.calibration:
@@ -94,10 +99,7 @@ class Workshop:
                 accuracy, verdict="unproven", samples_needed=None, reason=unproven
             )
         if accuracy.verdict == "passed" or (accuracy.verdict == "unproven" and named):
-            made = self._variant(recipe, converted, stored, accuracy, answers)
-            if isinstance(made, LeftOut):
-                return made
-            return with_rechecks(made, shipped, self._steps, self._judge)
+            return self._variant(recipe, converted, stored, accuracy, answers)
         return LeftOut(name, accuracy.verdict, accuracy.reason or "", stored.size, accuracy)
 
     def _variant(
