@@ -41,12 +41,11 @@ def last_rollback(peer: Peer, model: str) -> VerifiedEntry | None:
 
 
 def _to_earlier_versions(peers: Sequence[Peer], model: str) -> dict[str, Entry]:
-    withdrawn = {_undone(peer, model).version for peer in peers if not _refused(peer, model)}
     entries = {}
     for peer in peers:
         if known := last_rollback(peer, model):
             entries[peer.device.name] = known.entry
-        elif to := _version_before(peer, model, withdrawn):
+        elif to := _version_before(peer, model):
             entries[peer.device.name] = Entry(
                 model,
                 0,
@@ -80,16 +79,15 @@ def _for_latecomers(
     return found
 
 
-def _version_before(peer: Peer, model: str, withdrawn: set[str | None]) -> Installed | None:
+def _version_before(peer: Peer, model: str) -> Installed | None:
     report, last = peer.model(model), peer.entries.get(model)
     if report is None or report.active is None:
         return None
-    if last is not None and last.entry.version != report.active.version:
-        # It never got to the version that is withdrawn, or has left it by itself.
-        pending = state_of(peer, last)[0] == "pending"
-        if pending or (_refused(peer, model) and last.entry.version in withdrawn):
-            return report.active
-    return report.previous
+    if last is None or last.entry.version == report.active.version:
+        return report.previous
+    # It never got to the version that is withdrawn, or has left it by itself.
+    is_back = state_of(peer, last)[0] in ("pending", "rejected", "rolled_back")
+    return report.active if is_back else report.previous
 
 
 def _undone(peer: Peer, model: str) -> Undone:
@@ -97,11 +95,6 @@ def _undone(peer: Peer, model: str) -> Undone:
     if known is None:
         return Undone()
     return known.entry.undoes or Undone(known.entry.version, known.entry.wave)
-
-
-def _refused(peer: Peer, model: str) -> bool:
-    known = peer.entries.get(model)
-    return known is not None and state_of(peer, known)[0] in ("rejected", "rolled_back")
 
 
 def _active(peer: Peer, model: str) -> Installed | None:

@@ -42,6 +42,12 @@ def test_all_end_on_one_version_whether_or_not_the_first_has_gone_back(first):
     assert all(each.version == "2" * 64 and each.undoes for each in entries.values())
 
 
+@pytest.mark.parametrize(("state", "held"), [("rejected", "21"), ("rolled_back", "2")])
+def test_a_deployment_that_serves_nowhere_is_all_that_is_taken_back(state, held):
+    [entry] = ways_back([peer("only", "3", state, held)], "m", named=False).values()
+    assert (entry.version, entry.undoes.version) == ("2" * 64, "3" * 64)
+
+
 def test_catalogs_are_packed_in_the_order_of_the_devices():
     peers, packed = {base: peer(base, base, "active", base) for base in "918273645"}, []
     store = SimpleNamespace(has=bool, catalog=lambda version, base, _: packed.append(base))
