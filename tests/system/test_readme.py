@@ -62,7 +62,7 @@ def span(start):
 def wording(output):
     """The lines that every computer prints, without the figures and names that a race decides."""
     lines = re.findall(r"^(?:variant |Accuracy: |local: |.* selected).*", output, re.MULTILINE)
-    varying = r"\S*\d\S*|[0-9a-f]{8}|onnx\S*|openvino|with|the speed of plain"
+    varying = r"\S*\d\S*|[0-9a-f]{8}|[kM]B|onnx\S*|openvino|with|the speed of plain"
     return [re.findall(r"\w+", re.sub(varying, "", line)) for line in lines]
 
 
