@@ -20,7 +20,7 @@ def with_rechecks(variant: Variant, file: Converted, steps: Steps, judge: Judge)
     rechecks = tuple(
         _recheck(variant.name, runtime, file, steps, judge)
         for runtime in runtimes
-        if runtime and runtime != RECIPES[variant.name].runtime and is_offered(runtime)
+        if runtime and is_offered(runtime)
     )
     return msgspec.structs.replace(variant, rechecks=rechecks)
 

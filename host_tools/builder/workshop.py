@@ -147,6 +147,8 @@ class Workshop:
         is_ready_made = original.runtime == "litert"
         if is_ready_made and recipe.name != "edgetpu-int8":
             raise NotApplicableError(f"the model is a ready-made {own_variant(original)} file")
+        if recipe.precision == "bf16" and original.precision == "int8":
+            raise NotApplicableError("the model is quantized already")
         file = self._options.variant_files.get(recipe.name)
         if recipe.needs_samples and not (is_ready_made or file or self._judge.calibration):
             fix = "add --samples" if self._judge.samples.synthetic else "give more than one sample"

@@ -100,6 +100,14 @@ def test_naming_a_variant_admits_it_unproven_but_never_inaccurate(build, tmp_pat
     assert not list((tmp_path / "none").iterdir())
 
 
+def test_a_quantized_model_has_no_bf16_form(build, tmp_path):
+    text = """g (float[N,4] x) => (float[N,4] y) <float step = {0.1}> {
+        whole = QuantizeLinear(x, step)  y = DequantizeLinear(whole, step)
+    }"""
+    with pytest.raises(ConversionError, match=r"onnx-bf16 \(unavailable\): .*quantized already"):
+        build(models.save(tmp_path / "m.onnx", text), variants=["onnx-bf16"])
+
+
 def test_a_fine_tune_keeps_the_golden_inputs_and_the_architecture(build, tmp_path):
     old, new = (build(models.dense(tmp_path / "m.onnx", seed), samples=X) for seed in (1, 2))
     assert (old.golden.inputs, old.architecture) == (new.golden.inputs, new.architecture)
