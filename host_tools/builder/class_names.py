@@ -118,10 +118,8 @@ def _by_number(lines: list[str], path: Path) -> tuple[str, ...]:
     if not rows:
         return ()
     if len(rows) < len(lines):
-        if len(rows) * 2 >= len(lines) and [int(number) for number, _ in rows[:2]] in (
-            [0, 1],
-            [1, 2],
-        ):
+        counts_up = [int(number) for number, _ in rows[:2]] in ([0, 1], [1, 2])
+        if counts_up and len(rows) * 2 >= len(lines):
             stray = next(line for line in lines if not _NUMBERED.fullmatch(line))
             raise InputError(
                 f"'{path}' numbers its lines, but not {one_line(stray)!r}. Number or remove that "
