@@ -56,11 +56,12 @@ class Reporter:
 
     def say_again(self) -> None:
         """Publish afresh, as when the broker may have lost what it retained."""
-        self._published, self._activity_sent = False, None
+        self._published = False
 
     def publish(self) -> None:
         if not self._published and self._uplink.connected and time.monotonic() >= self._report_due:
             self._report_due = time.monotonic() + self._uplink.report_gap
+            self._activity_sent = None  # A host forgets it with each new report.
             try:
                 self._published = self._uplink.send(Channel.REPORT, self._report)
             except LinkError:

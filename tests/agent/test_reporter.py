@@ -6,7 +6,7 @@ from agent.reporter import Reporter
 from sdk.protocol.messages import Entry, ModelReport
 
 
-def test_reports_keep_their_gap_and_the_end_of_work_follows_the_last(monkeypatch):
+def test_reports_keep_their_gap_and_word_of_the_work_follows_each(monkeypatch):
     sent, clock = [], SimpleNamespace(monotonic=lambda: 100)
     monkeypatch.setattr("agent.reporter.time", clock)
 
@@ -16,7 +16,8 @@ def test_reports_keep_their_gap_and_the_end_of_work_follows_the_last(monkeypatch
 
     reporter, job = Reporter(SimpleNamespace(connected=True, report_gap=1, send=send), 1), Job()
     job.say("racing")
-    reporter.show_work(Assignment(entry=Entry("m", 1, None), signed=None), job)
+    work = Assignment(entry=Entry("m", 1, None), signed=None)
+    reporter.show_work(work, job)
     for state in ("pending", "rejected", "active"):
         reporter.update((), {"m": ModelReport(state=state)}, False, None)
         reporter.publish()
@@ -25,3 +26,11 @@ def test_reports_keep_their_gap_and_the_end_of_work_follows_the_last(monkeypatch
     clock.monotonic = lambda: 101
     reporter.publish()
     assert sent == ["racing", "pending", "active", ""]
+
+    sent.clear()
+    reporter.update((), {"m": ModelReport(state="pending")}, False, None)
+    for now in (101, 102, 103):
+        clock.monotonic = lambda now=now: now
+        reporter.show_work(work, job)
+        reporter.publish()
+    assert sent == ["racing", "pending", "racing"]
