@@ -202,7 +202,7 @@ class _Connection:
         self._retained_at = 0.0
         self._unsubscribed = deque(link.topics)
         self._sent: deque[tuple[MQTTMessageInfo, int]] = deque()
-        self._largest_taken = 0
+        self._largest_taken = self._largest_failed = 0
         self._sent_changed = threading.Condition()
         self._client: Client | None = None
 
@@ -245,7 +245,9 @@ class _Connection:
             return False
         with self._sent_changed:  # The broker may hang up before the message is even noted.
             info = self._client.publish(topic, payload, qos=1, retain=retain)
-            if not info.rc:
+            if info.rc:  # Which paho also says of one that was sent, if the hang-up came at once.
+                self._largest_failed = max(self._largest_failed, len(payload))
+            else:
                 self._sent.append((info, len(payload)))
         return not info.rc
 
@@ -266,7 +268,7 @@ class _Connection:
         """The size of an unacknowledged message far larger than any that was taken, or 0."""
         with self._sent_changed:
             self.backlog()
-            size = max((size for _, size in self._sent), default=0)
+            size = max([self._largest_failed, *(size for _, size in self._sent)])
         return size if size > max(2 * self._largest_taken, 8 * KIB) else 0
 
     def backlog(self) -> int:
