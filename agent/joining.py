@@ -22,7 +22,8 @@ from sdk.device_config import DeviceConfig
 from sdk.errors import TrustError
 from sdk.hardware.board import read_board
 from sdk.protocol import wire
-from sdk.protocol.link import Connected, Disconnected, Link, Received
+from sdk.protocol.link import Link
+from sdk.protocol.link_events import Connected, Disconnected, Received
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.records import Admission, Application, Dossier, JoinRequest, RollCall
 from sdk.protocol.topics import Topics

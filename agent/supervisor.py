@@ -35,7 +35,7 @@ from sdk.formats import is_too_new
 from sdk.hardware.sensors import read_sensors
 from sdk.protocol import wire
 from sdk.protocol.entries import verified_entries
-from sdk.protocol.link import Connected, Disconnected, Oversized, Received, Resumed
+from sdk.protocol.link_events import Connected, Disconnected, Oversized, Received, Resumed
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.messages import Desired, Hello, Request
 from sdk.protocol.records import Dossier, Trace

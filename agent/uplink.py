@@ -10,7 +10,8 @@ from sdk.device_config import DeviceConfig
 from sdk.places import LOCAL_DEVICE
 from sdk.protocol import wire
 from sdk.protocol.broker import TUNNEL_PORT
-from sdk.protocol.link import Disconnected, Link
+from sdk.protocol.link import Link
+from sdk.protocol.link_events import Disconnected
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.messages import Message, Want
 from sdk.protocol.presence import beacon_of

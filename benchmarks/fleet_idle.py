@@ -17,7 +17,8 @@ import sdk
 from benchmarks.report import Row, at_most
 from benchmarks.scratch import scratch_home
 from sdk.protocol.broker import Broker
-from sdk.protocol.link import Link, Received
+from sdk.protocol.link import Link
+from sdk.protocol.link_events import Received
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.topics import Channel, Topics
 from tests.bundles import X, scaler

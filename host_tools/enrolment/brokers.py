@@ -14,7 +14,8 @@ from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError, LinkError
 from sdk.files import write_atomically
 from sdk.protocol.broker import Broker
-from sdk.protocol.link import Disconnected, Link, Received
+from sdk.protocol.link import Link
+from sdk.protocol.link_events import Disconnected, Received
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.records import JOIN
 from sdk.protocol.topics import Topics

@@ -21,7 +21,8 @@ from sdk.errors import LinkError, TrustError
 from sdk.formats import is_too_new
 from sdk.places import LOCAL_DEVICE
 from sdk.protocol import wire
-from sdk.protocol.link import Connected, Disconnected, Link, Received
+from sdk.protocol.link import Link
+from sdk.protocol.link_events import Connected, Disconnected, Received
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.records import DeviceRecord, Dossier
 from sdk.protocol.topics import ROSTER_SHARDS, Topics

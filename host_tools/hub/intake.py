@@ -18,7 +18,8 @@ from sdk.errors import EdgeError, TrustError
 from sdk.limits import MAX_HANDOVERS
 from sdk.protocol import wire
 from sdk.protocol.broker import Broker
-from sdk.protocol.link import Beacon, Connected, Disconnected, Link, Received
+from sdk.protocol.link import Beacon, Link
+from sdk.protocol.link_events import Connected, Disconnected, Received
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.wire import Piece
 from sdk.text import format_size, one_line

@@ -10,7 +10,8 @@ import pytest
 from paho.mqtt import publish
 
 from sdk.limits import MAX_MESSAGE_BURST, MAX_MESSAGE_BYTES, MIB, PIECE_BYTES
-from sdk.protocol.link import Connected, Link, Received
+from sdk.protocol.link import Link
+from sdk.protocol.link_events import Connected, Received
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.topics import Channel, Topics
 from tests.processes import Mosquitto, eventually

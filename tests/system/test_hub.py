@@ -34,7 +34,8 @@ from host_tools.hub.certificates import login_name
 from sdk.bundle.signing import SigningKey
 from sdk.device_config import read_config
 from sdk.errors import LinkError
-from sdk.protocol.link import Connected, Disconnected, Link, Received
+from sdk.protocol.link import Link
+from sdk.protocol.link_events import Connected, Disconnected, Received
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.topics import Channel, Topics, shard_of
 from tests.processes import Agent, Hub, eventually

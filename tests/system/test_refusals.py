@@ -14,7 +14,8 @@ from sdk.bundle.signing import SigningKey
 from sdk.hardware.board import read_board
 from sdk.limits import MAX_MESSAGE_BYTES
 from sdk.protocol import wire
-from sdk.protocol.link import Link, Received
+from sdk.protocol.link import Link
+from sdk.protocol.link_events import Received
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.messages import Desired, Entry, Report, Request
 from sdk.protocol.records import KeyList

@@ -7,7 +7,8 @@ from typing import Self
 
 from sdk.errors import LinkError
 from sdk.protocol.broker import Broker
-from sdk.protocol.link import Connected, Disconnected, Link, Received
+from sdk.protocol.link import Link
+from sdk.protocol.link_events import Connected, Disconnected, Received
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.topics import Topics
 

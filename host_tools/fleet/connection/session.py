@@ -19,7 +19,7 @@ from sdk.errors import EdgeError, LinkError, TrustError
 from sdk.formats import is_too_new
 from sdk.protocol import wire
 from sdk.protocol.entries import VerifiedEntry, sign_entry, still_trusted
-from sdk.protocol.link import Received
+from sdk.protocol.link_events import Received
 from sdk.protocol.messages import (
     Activity,
     Desired,

@@ -12,7 +12,8 @@ from host_tools.fleet.supply.version_store import VersionStore
 from sdk.errors import LinkError, TrustError
 from sdk.limits import MAX_INBOX_BYTES
 from sdk.protocol.broker import Broker
-from sdk.protocol.link import Connected, Disconnected, Link, Oversized, Received
+from sdk.protocol.link import Link
+from sdk.protocol.link_events import Connected, Disconnected, Oversized, Received
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.topics import Channel
 

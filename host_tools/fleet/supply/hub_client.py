@@ -14,7 +14,7 @@ from sdk.bundle.manifest import Blob, short
 from sdk.children import Progress
 from sdk.errors import EdgeError, LinkError, TrustError
 from sdk.protocol import wire
-from sdk.protocol.link import Received
+from sdk.protocol.link_events import Received
 from sdk.text import format_size, one_line
 
 log = logging.getLogger("edgeship")

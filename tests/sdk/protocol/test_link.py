@@ -10,7 +10,8 @@ from paho.mqtt.client import Client, MQTTMessageInfo
 from sdk.errors import LinkError
 from sdk.limits import MAX_INBOX_BYTES, MAX_MESSAGE_BYTES
 from sdk.protocol.broker import Broker
-from sdk.protocol.link import Connected, Disconnected, Link, Received
+from sdk.protocol.link import Link
+from sdk.protocol.link_events import Connected, Disconnected, Received
 from sdk.protocol.mailbox import Mailbox
 from tests.processes import Mosquitto
 
@@ -47,7 +48,7 @@ def test_it_connects_again_after_errors_in_and_around_pahos_thread(tmp_path, mon
 
 def test_a_host_is_connected_to_a_far_broker_once_it_has_what_is_retained(tmp_path, monkeypatch):
     monkeypatch.setattr(Broker, "is_loopback", False)
-    monkeypatch.setattr("sdk.protocol.link._LULL_SECONDS", 2)
+    monkeypatch.setattr("sdk.protocol.connection._LULL_SECONDS", 2)
     mailbox = Mailbox()
     with Mosquitto(tmp_path) as server:
         publish.single("t", b"kept", 1, retain=True, hostname="127.0.0.1", port=server.port)

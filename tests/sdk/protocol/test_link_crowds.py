@@ -3,7 +3,8 @@
 from collections import Counter
 from contextlib import closing
 
-from sdk.protocol.link import Link, Received, retry_delay
+from sdk.protocol.link import Link, retry_delay
+from sdk.protocol.link_events import Received
 from sdk.protocol.mailbox import Mailbox
 from tests.processes import Mosquitto, eventually
 
