@@ -187,7 +187,8 @@ class Installer:
 
     def _switch(self, release: Release) -> None:
         self._job.say(f"switching to {short(release.version)}")
-        self._store.switch(self._entry.model, release)
+        undoes = self._entry.undoes
+        self._store.switch(self._entry.model, release, undoes.version if undoes else None)
 
 
 def _with_understudy(lineup: Lineup, last: Race) -> list[Entrant]:

@@ -45,13 +45,13 @@ class StoreWriter(Store):
         """Keep a manifest whose seal has been verified."""
         write_atomically(self.manifest_path(Blob.of_bytes(data).sha256), data)
 
-    def switch(self, name: str, release: Release) -> None:
-        """Make `release` the one that apps get, in one rename."""
+    def switch(self, name: str, release: Release, withdrawn: str | None = None) -> None:
+        """Make `release` the one that apps get, in one rename. Nothing returns to `withdrawn`."""
         with _rewriting:
             old, new = self.sound_pointer(name), Pointer(active=release)
             if old is not None and old.active.version == release.version:
                 new = replace(old, active=release)
-            elif old is not None and (old.health != "failing" or old.previous is None):
+            elif old is not None and _is_worth_keeping(old, withdrawn):
                 new = replace(new, previous=old.active, previous_health=old.health)
             elif old is not None and old.previous and old.previous.version != release.version:
                 new = replace(new, previous=old.previous, previous_health=old.previous_health)
@@ -142,6 +142,11 @@ class StoreWriter(Store):
         except BundleError:
             return False
         return not breaking_changes(wanted, offered)
+
+
+def _is_worth_keeping(old: Pointer, withdrawn: str | None) -> bool:
+    """A failing version is a way back only where there is no other."""
+    return old.active.version != withdrawn and (old.health != "failing" or old.previous is None)
 
 
 def _delete_unless_held(manifest: Path) -> bool:

@@ -68,7 +68,7 @@ class Wave(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Undone(Struct, frozen=True, omit_defaults=True):
-    """What a rollback takes back. Hosts read it, so that a repeat goes no further."""
+    """What a rollback takes back. The device drops it, and a repeat goes no further."""
 
     version: Optional[str] = None
     wave: Optional[Wave] = None

@@ -115,6 +115,17 @@ def test_target_and_tags_pick_the_devices_and_several_need_a_yes(rig):
     assert "--device local" in nobody
 
 
+def test_no_later_rollback_returns_to_a_withdrawn_version(rig, agent):
+    good = rig.bundle(2)
+    deploy(good)
+    deploy(rig.bundle(3))
+    assert host_tools.rollback("scaler").succeeded
+    deploy(good)
+    with pytest.raises(InputError, match="no earlier version"):
+        host_tools.rollback("scaler")
+    assert factor_served() == 2
+
+
 def test_repeating_a_pending_rollback_does_not_undo_it(rig, agent):
     good = host_tools.deploy(rig.bundle(2), devices=["cam-1"]).version
     deploy(rig.bundle(3))
