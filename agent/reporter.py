@@ -21,6 +21,7 @@ from sdk.version import VERSION
 
 log = logging.getLogger("edgeship")
 _ACTIVITY_SECONDS = 0.5
+_QUICK_WORK_SECONDS = 1
 
 
 class Reporter:
@@ -28,7 +29,7 @@ class Reporter:
         self._uplink = uplink
         self._report = Report((starts, 0), VERSION, read_board())
         self._published = False
-        self._report_due = 0.0
+        self._report_due = self._held_until = 0.0
         self.activity: Activity | None = None
         self._activity_sent: Activity | None = None
         self._activity_due = 0.0
@@ -58,8 +59,13 @@ class Reporter:
         """Publish afresh, as when the broker may have lost what it retained."""
         self._published = False
 
+    def await_outcome(self) -> None:
+        """The work should end in a moment, and a report of `pending` would double its bytes."""
+        self._held_until = time.monotonic() + _QUICK_WORK_SECONDS
+
     def publish(self) -> None:
-        if not self._published and self._uplink.connected and time.monotonic() >= self._report_due:
+        is_due = time.monotonic() >= max(self._report_due, self._held_until)
+        if not self._published and self._uplink.connected and is_due:
             self._report_due = time.monotonic() + self._uplink.report_gap
             self._activity_sent = None  # A host forgets it with each new report.
             try:
@@ -83,10 +89,11 @@ class Reporter:
 
     def end_work(self) -> None:
         """An empty activity: a retry that ends as the last one did changes no report."""
+        self._held_until = 0.0
         if self.activity is not None:
             self._ended = replace(self.activity, text="")
             self.activity = self._activity_sent = None
-            self.publish()
+        self.publish()
 
     def _publish_abridged(self) -> None:
         try:

@@ -237,6 +237,9 @@ class Supervisor:
             try:
                 if self.ledger.accept(offered, len(payload)):
                     self.reconciler.assigned(offered.entry.model)
+                    pointer = self._store.sound_pointer(offered.entry.model)
+                    if pointer is not None and pointer.active.version == offered.entry.version:
+                        self._reporter.await_outcome()
             except TrustError as error:
                 refuse(error)
         self._changed()

@@ -34,3 +34,22 @@ def test_reports_keep_their_gap_and_word_of_the_work_follows_each(monkeypatch):
         reporter.show_work(work, job)
         reporter.publish()
     assert sent == ["racing", "pending", "racing"]
+
+
+def test_quick_work_is_reported_once_and_slow_work_as_pending_too(monkeypatch):
+    sent, clock = [], SimpleNamespace(monotonic=lambda: 100)
+    monkeypatch.setattr("agent.reporter.time", clock)
+
+    def send(channel, report):
+        sent.append(report.models["m"].state)
+        return True
+
+    reporter = Reporter(SimpleNamespace(connected=True, report_gap=0, send=send), 1)
+    for ends_at in (100, 102):
+        reporter.await_outcome()
+        reporter.update((), {"m": ModelReport(state="pending")}, False, None)
+        clock.monotonic = lambda now=ends_at: now
+        reporter.publish()
+        reporter.update((), {"m": ModelReport(state="active")}, False, None)
+        reporter.end_work()
+    assert sent == ["active", "pending", "active"]
