@@ -13,6 +13,7 @@ from pathlib import Path
 from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 
+from agent.uplink import client_id
 from benchmarks.finetune import fine_tuned_pair, patch_from_bytes
 from benchmarks.report import Row, at_least, at_most, print_report
 from benchmarks.scratch import scratch_home
@@ -31,11 +32,13 @@ def updates() -> Iterator[Row]:
             """MQTT payload to and from the device, as the broker logged it; and the winner."""
             logged = len(rig.mosquitto.log)
             winner = deploy(model, name="model", samples=pair.samples).selected.variant
-            log, client = rig.mosquitto.log[logged:], f"{rig.fleet.id}-cam-1"
+            log, client = rig.mosquitto.log[logged:], client_id(agent.config)
             down, up = (
                 sum(map(int, re.findall(rf"PUBLISH {way} {client} .*\((\d+) bytes", log)))
                 for way in ("to", "from")
             )
+            if not (down and up):
+                raise SystemExit(f"Mosquitto's log shows no messages of {client} to count.")
             manifest = agent.store.manifest(agent.store.pointer("model").active.version)
             return down, up, agent.store.blob_path(manifest.variant(winner).file), winner
 
