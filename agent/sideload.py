@@ -20,9 +20,10 @@ from agent.summaries import ModelSummary
 from agent.supervisor import Supervisor
 from sdk.bundle.archive import Bundle, open_bundle
 from sdk.device_config import DeviceConfig
-from sdk.errors import BundleError, BusyError, InputError, TrustError
+from sdk.errors import BundleError, BusyError, TrustError
 from sdk.formats import check_name
 from sdk.locks import locked
+from sdk.options import check_max_threads, check_timeout
 from sdk.protocol.messages import Entry, ModelReport
 from sdk.protocol.trust import Trust
 from sdk.store import Store
@@ -39,10 +40,8 @@ def load_bundle(
     timeout: float,
 ) -> ModelSummary:
     """Install a bundle, through the running agent if there is one."""
-    if max_threads is not None and not 0 < max_threads < 2**16:
-        raise InputError(f"--max-threads is {max_threads}. Give a number of threads, 1 or more.")
-    if not 0 < timeout < float("inf"):
-        raise InputError(f"--timeout is {timeout:g}. Give seconds, above 0.")
+    check_max_threads(max_threads)
+    check_timeout(timeout)
     store = StoreWriter(Path(config.store))
     deadline = time.monotonic() + timeout
     with open_bundle(path) as bundle:

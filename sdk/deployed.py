@@ -18,7 +18,7 @@ from sdk.errors import (
 )
 from sdk.figures.courier import start_meter
 from sdk.loaded import Loaded, loading
-from sdk.race_results import Candidate
+from sdk.race_results import Candidate, place_of
 from sdk.runtimes import find_backend, open_runner
 from sdk.runtimes.base import Launch, Runner
 from sdk.sharing.channel import SUPPORTED
@@ -70,10 +70,10 @@ def load_release(
                     raise
                 damaged = damaged or isinstance(error, BundleError)
                 provisional = provisional or isinstance(error, (BusyError, WorkerLostError))
-                faults.append(f"{candidate.variant} on {_place(candidate)}: {error}")
+                faults.append(f"{candidate.variant} on {place_of(candidate)}: {error}")
                 continue
             if faults:
-                form = f"{short(release.version)} {candidate.variant} on {_place(candidate)}"
+                form = f"{short(release.version)} {candidate.variant} on {place_of(candidate)}"
                 log.warning("'%s' runs as %s, not as deployed. %s", name, form, _joined(faults))
             if runner.slow_start:
                 faults.append(runner.slow_start)
@@ -149,12 +149,6 @@ def _open(
             if str(refusal) == str(error):
                 raise
             raise type(refusal)(f"{error} Nor can the agent run it: {refusal}") from error
-
-
-def _place(candidate: Candidate) -> str | None:
-    return (
-        candidate.provider if candidate.runtime in ("onnxruntime", "litert") else candidate.runtime
-    )
 
 
 def _launch(store: Store, manifest: Manifest, release: Release, candidate: Candidate) -> Launch:

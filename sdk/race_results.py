@@ -41,3 +41,9 @@ class Race(Struct, frozen=True):
     @property
     def selected(self) -> Optional[Candidate]:
         return next(iter(self.passing), None)
+
+
+def place_of(candidate: Candidate) -> str:
+    """One word for where it runs: the provider, unless the runtime is the telling part."""
+    is_usual = candidate.runtime in ("onnxruntime", "litert", None)
+    return (candidate.provider if is_usual else candidate.runtime) or ""

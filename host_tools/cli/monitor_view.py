@@ -7,11 +7,11 @@ from datetime import UTC, datetime
 from statistics import median
 
 from host_tools.cli.output import PlainConsole, some_of, table
-from host_tools.cli.race_view import describe_latency, describe_placement, unusual_runtime
+from host_tools.cli.race_view import describe_latency, describe_placement
 from host_tools.fleet.checkup import Checkup
 from host_tools.fleet.monitoring import DeviceStatus, Logs, ModelStatus, Status, troubles
 from sdk.diagnosis import Finding, format_findings
-from sdk.race_results import Candidate
+from sdk.race_results import place_of
 
 MOST_LISTED = 20
 _MOST_TROUBLES = 10
@@ -62,7 +62,7 @@ def _render_summary(console: PlainConsole, devices: Sequence[DeviceStatus]) -> N
     for device in devices:
         for model in device.models:
             variant, provider = (
-                (model.selected.variant, _runs_on(model.selected)) if model.selected else ("", "")
+                (model.selected.variant, place_of(model.selected)) if model.selected else ("", "")
             )
             key = (model.model, _state(model), model.version or "none", variant, provider)
             outcomes[key].append((device, model))
@@ -106,10 +106,6 @@ def _render_troubles_by_kind(console: PlainConsole, devices: Sequence[DeviceStat
     if rest := commonest[_MOST_TROUBLES:]:
         names = sorted({name for _, (_, names) in rest for name in names})
         console.print(f"Other troubles: {some_of(names)}", style="yellow")
-
-
-def _runs_on(winner: Candidate) -> str:
-    return unusual_runtime(winner) or winner.provider or ""
 
 
 def _median_latency(latencies: Iterable[float | None]) -> str:

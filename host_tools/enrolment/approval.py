@@ -8,7 +8,6 @@ from host_tools.enrolment.roll_call import Answer, Applicant, call_the_roll
 from host_tools.enrolment.welcome import DEFAULT_TIMEOUT, GivenModel, Welcome, welcome
 from host_tools.fleet.connection.blocking_link import BlockingLink
 from host_tools.fleet.connection.routes import connect
-from host_tools.fleet.delivery import check_timeout
 from host_tools.fleet.devices import Device, all_devices, register_all
 from host_tools.fleet.directory import refresh, sync
 from host_tools.fleet.home import Fleet
@@ -17,6 +16,7 @@ from host_tools.fleet.standing import standing_entries
 from host_tools.hub.authority import issue_certificate, manages_broker, publish_revocations
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError
+from sdk.options import check_timeout
 from sdk.protocol import wire
 from sdk.protocol.records import Admission, Dossier
 from sdk.protocol.topics import Topics

@@ -9,7 +9,7 @@ from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.connection.session import Session
 from host_tools.fleet.supply.blobs import is_afield
 from sdk.children import Progress
-from sdk.errors import InputError, LinkError
+from sdk.errors import LinkError
 from sdk.protocol.entries import VerifiedEntry
 from sdk.race_results import Candidate, Race
 
@@ -39,11 +39,6 @@ class DeviceOutcome:
     accelerator_unused: str | None = None
     # Why data came through the broker, and not from the blob store.
     blob_store_unused: str | None = None
-
-
-def check_timeout(timeout: float) -> None:
-    if not 0 < timeout < float("inf"):
-        raise InputError(f"--timeout is {timeout:g}. Give seconds, above 0.")
 
 
 def follow(

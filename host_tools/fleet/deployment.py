@@ -30,6 +30,7 @@ from host_tools.fleet.supply.supplier import Shipment, Supply, hub_for
 from sdk.bundle.archive import is_bundle_path, open_bundle
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError, LinkError
+from sdk.options import check_max_threads
 from sdk.places import LOCAL_DEVICE
 from sdk.protocol.messages import Entry
 from sdk.runtimes import ACCELERATORS
@@ -167,8 +168,7 @@ def deploy(
 def _check_limits(require: str | None, max_latency: float | None, max_threads: int | None) -> None:
     if max_latency is not None and not 0 < max_latency < float("inf"):
         raise InputError(f"--max-latency is {max_latency:g}. Give milliseconds, above 0.")
-    if max_threads is not None and not (isinstance(max_threads, int) and 0 < max_threads < 2**16):
-        raise InputError(f"--max-threads is {max_threads}. Give a number of threads, 1 or more.")
+    check_max_threads(max_threads)
     if require is not None and require not in ACCELERATORS:
         raise InputError(f"--require is {require!r}. Give one of: {', '.join(ACCELERATORS)}.")
 

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from host_tools.fleet.delivery import check_timeout
 from host_tools.fleet.rollout.shares import Share
 from host_tools.fleet.rollout.waves import Policy
 from sdk.errors import InputError
+from sdk.options import check_timeout
 
 
 @dataclass(frozen=True)

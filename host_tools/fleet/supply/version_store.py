@@ -121,9 +121,8 @@ class VersionStore:
         return wire.decode(path.read_bytes(), Catalog).parcels
 
     def _deltas(self, version: str, new: Variant, base: str, old: Variant) -> Iterator[Parcel]:
-        from host_tools.fleet.supply.spans import (
-            matching_spans,  # Loads onnx; few commands need it.
-        )
+        # It loads onnx, which few commands need.
+        from host_tools.fleet.supply.spans import matching_spans
 
         here, there = self._root / version, self._root / base
         graphs = (here / new.file.sha256, there / old.file.sha256)

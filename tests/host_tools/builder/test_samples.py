@@ -265,6 +265,11 @@ def test_class_names_as_people_save_them(tmp_path, content):
         ("names.json", '["cat", "\\ud83d"]', "no plain list"),
         ("names.txt", "cat,dog", "columns"),
         ("names.txt", "1 cat\n2 dog", "from 1"),
+        ("names.txt", "# pets\n0 cat\n1 dog", "but not '# pets'"),
+        ("names.csv", "0,cat,n01\n1,dog,n02", "as in '0,cat,n01'"),
+        ("names.csv", "5,cat\n9,dog", "from 0"),
+        ("names.csv", '0,"cat\nflap"\n1,dog', "broken row"),
+        ("names.csv", ",,\n,,", "no class names"),
     ],
 )
 def test_class_names_that_would_be_misread_are_refused(tmp_path, name, content, message):
@@ -279,22 +284,6 @@ def test_class_names_that_would_be_misread_are_refused(tmp_path, name, content, 
 def test_class_names_from_a_spreadsheet(tmp_path, content):
     (tmp_path / "names.csv").write_text(content)
     assert find_class_names(tmp_path / "names.csv", {}) == ("cat", "dog, big")
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("names.txt", "# pets\n0 cat\n1 dog", "but not '# pets'"),
-        ("names.csv", "0,cat,n01\n1,dog,n02", "as in '0,cat,n01'"),
-        ("names.csv", "5,cat\n9,dog", "from 0"),
-        ("names.csv", '0,"cat\nflap"\n1,dog', "broken row"),
-        ("names.csv", ",,\n,,", "no class names"),
-    ],
-)
-def test_a_stray_line_or_column_never_becomes_a_class_name(tmp_path, name, content, message):
-    (tmp_path / name).write_text(content)
-    with pytest.raises(InputError, match=message):
-        find_class_names(tmp_path / name, {})
 
 
 @pytest.fixture
