@@ -15,7 +15,7 @@ from agent.race.ranking import accelerator_unused
 from agent.race.track import Track
 from agent.store_writer import StoreWriter
 from agent.transfer.fetcher import Fetcher
-from sdk.bundle.manifest import Blob, Manifest, short
+from sdk.bundle.manifest import Manifest, short
 from sdk.compatibility import breaking_changes
 from sdk.errors import BundleError
 from sdk.protocol.messages import Entry
@@ -177,11 +177,7 @@ class Installer:
         )
 
     def _fetch(self, variants: Iterable[str]) -> None:
-        golden = self._manifest.golden
-        files: list[tuple[str, Blob]] = [
-            ("the golden inputs", golden.inputs),
-            ("the golden outputs", golden.outputs),
-        ]
+        files = [("the golden inputs", blob) for blob in self._manifest.golden.replayed_blobs]
         files += [(name, blob) for name in variants for blob in self._manifest.variant(name).blobs]
         self._fetcher.files(files)
 

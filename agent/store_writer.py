@@ -12,7 +12,7 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.outcomes import PostponedError
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.compatibility import breaking_changes
 from sdk.errors import BundleError
 from sdk.files import TEMPORARY_SUFFIX, sync_folder, write_atomically

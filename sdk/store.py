@@ -18,7 +18,8 @@ from typing import IO, Dict, Optional, Tuple
 
 from msgspec import Struct
 
-from sdk.bundle.manifest import Blob, Manifest, decode_manifest, short
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import Manifest, decode_manifest, short
 from sdk.compatibility import breaking_changes
 from sdk.errors import BundleError, ModelNotFoundError
 from sdk.formats import check_digest, decode_versioned, is_name, is_too_new

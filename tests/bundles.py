@@ -9,7 +9,9 @@ import numpy as np
 from agent.store_writer import StoreWriter
 from sdk.accuracy.golden import write_tensors
 from sdk.bundle.archive import write_bundle
-from sdk.bundle.manifest import Accuracy, Blob, Golden, Manifest, Variant, encode_manifest
+from sdk.bundle.blob import Blob
+from sdk.bundle.golden import Golden
+from sdk.bundle.manifest import Accuracy, Manifest, Variant, encode_manifest
 from sdk.bundle.seal import Seal
 from sdk.bundle.signing import SigningKey
 from sdk.device_config import DeviceConfig

@@ -12,7 +12,8 @@ from agent.store_writer import StoreWriter
 from agent.transfer.fetcher import Fetcher
 from sdk.bench.results import Order, Timing
 from sdk.bench.series import Series, check_shapes, subjects_of
-from sdk.bundle.manifest import Blob, Manifest
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import Manifest
 from sdk.errors import EdgeError, ModelNotFoundError
 from sdk.runtimes.base import Capability
 from sdk.store import Release, Store

@@ -9,7 +9,8 @@ from typing import BinaryIO
 
 from agent.transfer.blob_stream import BlobStream
 from agent.transfer.partial import resumed
-from sdk.bundle.manifest import Blob, short
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import short
 from sdk.children import report_progress
 from sdk.errors import TrustError
 from sdk.protocol.blob_client import BlobClient, BlobStoreError

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Callable
 
 from agent.job import Job
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.children import Child
 from sdk.errors import ChildError
 from sdk.protocol.messages import Source

@@ -9,7 +9,7 @@ import queue
 import threading
 from contextlib import suppress
 
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.limits import PIECE_BYTES, PIECES_IN_FLIGHT
 from sdk.protocol.blob_client import BlobClient, BlobStoreError
 from sdk.protocol.wire import Piece

@@ -11,7 +11,8 @@ from agent.job import Job
 from agent.outcomes import PostponedError, RejectedError
 from agent.store_writer import StoreWriter
 from agent.transfer.puller import Puller
-from sdk.bundle.manifest import Blob, Manifest, decode_manifest, short
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import Manifest, decode_manifest, short
 from sdk.children import Child
 from sdk.errors import BundleError, ChildError, TrustError
 from sdk.files import move_durably

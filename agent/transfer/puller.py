@@ -13,7 +13,7 @@ from agent.outcomes import PostponedError
 from agent.transfer.blob_puller import BlobPuller
 from agent.transfer.pace import Pace
 from agent.transfer.partial import resumed
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.children import Child
 from sdk.errors import TrustError
 from sdk.limits import PIECES_IN_FLIGHT

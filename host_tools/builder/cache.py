@@ -12,7 +12,7 @@ from host_tools.builder.cache_folder import CacheFolder
 from host_tools.builder.toolchain import toolchain_digest
 from host_tools.places import user_cache
 from sdk.accuracy.tensor_file import TensorFile
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.children import Progress, ignore_progress
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.errors import EdgeError
 from sdk.files import TEMPORARY_SUFFIX
 from sdk.formats import decode_versioned

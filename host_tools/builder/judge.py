@@ -42,7 +42,7 @@ class Judge:
         calibrate: bool = False,
         cache: Cache | None = None,
     ) -> None:
-        self.samples = samples
+        self.reference, self.samples = reference, samples
         self._worker, self._folder = worker, folder
         self._cache = cache or Cache(worker.progress)
         self.expected = self._run_reference(reference)
@@ -52,7 +52,7 @@ class Judge:
 
     def run(self, candidate: Launch, title: str = "") -> TensorFile:
         """The candidate's answers to every sample. Raises `EdgeError` if it does not run."""
-        return self._answers(candidate, self.samples.feeds, title)
+        return self.answers(candidate, self.samples.feeds, title)
 
     def verdict(self, answers: TensorFile) -> Accuracy:
         expected, actual = (side.select(self._judging) for side in (self.expected, answers))
@@ -74,7 +74,7 @@ class Judge:
         note = f"the labels are not used: {folders} sub-folders cannot number {classes} classes"
         return criteria, (*notes, f"{note}; add --class-names")
 
-    def _answers(self, launch: Launch, feeds: TensorFile, title: str = "") -> TensorFile:
+    def answers(self, launch: Launch, feeds: TensorFile, title: str = "") -> TensorFile:
         """Answers are cached and verdicts never are, so new limits or a new metric always count."""
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         return self._cache.step(
@@ -91,7 +91,7 @@ class Judge:
         try:
             title = f"Running the original on {len(self.samples.feeds)} samples"
             expected = self.run(reference, title)
-            again = self._answers(reference, self.samples.feeds.select([0, 0]))
+            again = self.answers(reference, self.samples.feeds.select([0, 0]))
         except (InferenceError, ChildError) as cause:
             said = one_line(str(cause).replace(reference.path, "the file")).rstrip(".")
             if "load" in said.partition(":")[0]:

@@ -8,7 +8,6 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from host_tools.builder.original import Original
-from host_tools.builder.selections import judged_values
 from host_tools.builder.shelf import Stored, shelve
 from host_tools.converters.base import Converted, NotApplicableError
 from host_tools.converters.opsets import (
@@ -19,13 +18,14 @@ from host_tools.converters.opsets import (
 )
 from host_tools.graph.loading import load_model
 from host_tools.graph.saving import needs_weights_file, save_model
+from host_tools.graph.selections import judged_values
 from host_tools.graph.shapes import fix_input_shapes, infer_shapes, refresh_shapes
 from host_tools.graph.simplification import simplify_with_notes
 from host_tools.graph.specs import describe, input_specs, output_specs
 from host_tools.graph.weights import all_graphs, weight_bytes
 from host_tools.targets import Target
 from sdk.accuracy.tensor_file import DTYPES
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.errors import InputError
 from sdk.interface import TensorSpec
 from sdk.runtimes import probe

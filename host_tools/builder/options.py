@@ -19,6 +19,7 @@ PathLike = str | os.PathLike[str]
 _TFLITE = ("tflite-fp32", "tflite-int8")
 _CHOICES = {
     "task": ("classify", "detect"),
+    "golden": ("generated", "samples"),
     "preprocess": ("imagenet", "yolo"),
     "fit": ("stretch", "crop", "letterbox"),
     "channels": ("rgb", "bgr"),
@@ -39,6 +40,7 @@ class BuildOptions:
     tflite: bool = False
     trials: int | None = None
     cache: bool = True
+    golden: str | None = None
     max_drop: float = 1.0
     min_snr: float | None = None
     task: str | None = None

@@ -10,22 +10,19 @@ from typing import TYPE_CHECKING
 from host_tools.builder.cache import Cache
 from host_tools.builder.class_names import find_class_names
 from host_tools.builder.criteria import load_metric
-from host_tools.builder.golden import pick_golden
+from host_tools.builder.golden import GoldenSet
 from host_tools.builder.judge import Judge
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.original import Original, default_name, open_original
 from host_tools.builder.preparation import find_preparation
 from host_tools.builder.samples import load_samples
-from host_tools.builder.shelf import shelve
 from host_tools.builder.steps import launch_on_host
 from host_tools.builder.variants import RECIPES
 from host_tools.builder.worker import Worker
 from host_tools.builder.workshop import Workshop, own_variant
 from host_tools.converters.base import Converted
 from host_tools.targets import find_target
-from sdk.accuracy.golden import write_tensors
-from sdk.accuracy.tensor_file import TensorFile
-from sdk.bundle.manifest import Blob, Golden, LeftOut, Manifest, Variant
+from sdk.bundle.manifest import LeftOut, Manifest, Variant
 from sdk.children import Progress, ignore_progress
 from sdk.errors import ConversionError, EdgeError, InputError
 from sdk.hardware.board import read_board
@@ -107,10 +104,11 @@ def _build(
         calibrate=original.runtime != "litert" and any(RECIPES[name].calibrates for name in wanted),
         cache=cache,
     )
-    golden = pick_golden(samples.feeds, judge.expected)
-    workshop = Workshop(original, options, judge, golden, worker, scratch, cache)
+    golden = GoldenSet(judge, interface, original.judged, options.golden or "generated", scratch)
+    workshop = Workshop(original, options, judge, worker, scratch, cache)
     results = [workshop.make(name) for name in wanted]
-    variants = tuple(workshop.rechecked(each) for each in results if isinstance(each, Variant))
+    results = [workshop.for_devices(x, golden) if isinstance(x, Variant) else x for x in results]
+    variants = tuple(result for result in results if isinstance(result, Variant))
     left_out = tuple(result for result in results if isinstance(result, LeftOut))
     if not variants:
         reasons = "".join(f"\n  {item.name} ({item.verdict}): {item.reason}" for item in left_out)
@@ -129,11 +127,7 @@ def _build(
         architecture=original.architecture,
         variants=variants,
         left_out=left_out,
-        golden=Golden(
-            _shelve_tensors(samples.feeds.select(golden), workshop.shelf),
-            _shelve_tensors(judge.expected.select(golden), workshop.shelf),
-            original.judged,
-        ),
+        golden=golden.shelve(workshop.shelf),
         metadata={**original.metadata, **options.meta},
         tools=_tool_versions(original, variants),
         notes=notes,
@@ -163,11 +157,6 @@ def _wanted_variants(original: Original, options: BuildOptions) -> tuple[str, ..
 def _has_bf16() -> bool:
     """Whether this computer can check the variant, and then race it."""
     return is_offered("openvino") and "avx512_bf16" in read_board().features
-
-
-def _shelve_tensors(tensors: TensorFile, shelf: Path) -> Blob:
-    write_tensors(shelf / "tensors", tensors)
-    return shelve(shelf / "tensors", shelf)
 
 
 def _tool_versions(original: Original, variants: tuple[Variant, ...]) -> dict[str, str]:

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 
 
 class Stored(NamedTuple):

@@ -143,11 +143,14 @@ class Steps:
         """Files on the shelf are named by content, so one that is there twice runs once."""
         key = (file.path, recipe.runtime)
         if key not in self._answers:
-            launch = launch_on_host(self._original, file, recipe.runtime, self._target)
-            if recipe.runtime == "openvino":  # Its precision is a setting, and not in the file.
-                launch = msgspec.structs.replace(launch, precision=recipe.precision, settings={})
-            self._answers[key] = self._judge.run(launch, title)
+            self._answers[key] = self._judge.run(self.launch(file, recipe), title)
         return self._answers[key]
+
+    def launch(self, file: Converted, recipe: Recipe) -> Launch:
+        launch = launch_on_host(self._original, file, recipe.runtime, self._target)
+        if recipe.runtime == "openvino":  # Its precision is a setting, and not in the file.
+            return msgspec.structs.replace(launch, precision=recipe.precision, settings={})
+        return launch
 
     def _step(self, name: str, *arguments: Any) -> Any:
         return self._worker.call(f"{_STEPS}:{name}", *arguments)

@@ -10,6 +10,7 @@ from typing import Any
 import msgspec
 
 from host_tools.builder.cache import Cache
+from host_tools.builder.golden import GoldenSet
 from host_tools.builder.judge import Judge
 from host_tools.builder.options import BuildOptions, PathLike
 from host_tools.builder.original import Original
@@ -21,9 +22,7 @@ from host_tools.builder.variants import RECIPES, Recipe
 from host_tools.builder.worker import Worker
 from host_tools.converters.base import Converted, NotApplicableError, Source
 from host_tools.targets import find_target
-from sdk.accuracy.golden import worst_snr
 from sdk.accuracy.noise import Mismatch
-from sdk.accuracy.tensor_file import TensorFile
 from sdk.bundle.manifest import Accuracy, LeftOut, Variant
 from sdk.children import report_progress
 from sdk.errors import EdgeError, InputError, UnavailableError
@@ -39,13 +38,12 @@ class Workshop:
         original: Original,
         options: BuildOptions,
         judge: Judge,
-        golden: list[int],
         worker: Worker,
         folder: Path,
         cache: Cache | None = None,
     ) -> None:
         self._original, self._options, self._judge = original, options, judge
-        self._golden, self._worker, self._folder = golden, worker, folder
+        self._worker, self._folder = worker, folder
         self._cache = cache or Cache(worker.progress)
         self._target = find_target(options.target)
         self._steps = Steps(original, self._target, judge, worker, folder, self._cache)
@@ -62,10 +60,24 @@ class Workshop:
             self._results[name] = self._needless(RECIPES[name]) or self._make(name)
         return self._results[name]
 
-    def rechecked(self, variant: Variant) -> Variant:
-        """With the verdicts of the other runtimes that a device may race it on."""
-        file = dataclasses.replace(self._built[variant.name], path=self.shelf / variant.file.sha256)
-        return with_rechecks(variant, file, self._steps, self._judge)
+    def for_devices(self, variant: Variant, golden: GoldenSet) -> Variant | LeftOut:
+        """With the verdicts of the other runtimes that may race it, and its golden figures."""
+        converted = self._built[variant.name]
+        file = dataclasses.replace(converted, path=self.shelf / variant.file.sha256)
+        variant = with_rechecks(variant, file, self._steps, self._judge)
+        recipe = RECIPES[variant.name]
+        others = (each.runtime for each in variant.rechecks if each.verdict == "passed")
+        launches = [
+            self._steps.launch(
+                converted.stand_in or file, dataclasses.replace(recipe, runtime=each)
+            )
+            for each in (recipe.runtime, *others)
+        ]
+        try:
+            return golden.measured(variant, launches)
+        except (Mismatch, EdgeError) as cause:
+            reason = f"on the golden inputs, {self._steps.reason(str(cause))}"
+            return LeftOut(variant.name, "inaccurate", reason, variant.size)
 
     def _needless(self, recipe: Recipe) -> LeftOut | None:
         is_named = recipe.name in self._options.variants
@@ -99,7 +111,7 @@ class Workshop:
                 accuracy, verdict="unproven", samples_needed=None, reason=unproven
             )
         if accuracy.verdict == "passed" or (accuracy.verdict == "unproven" and named):
-            return self._variant(recipe, converted, stored, accuracy, answers)
+            return self._variant(recipe, converted, stored, accuracy)
         return LeftOut(name, accuracy.verdict, accuracy.reason or "", stored.size, accuracy)
 
     def _variant(
@@ -108,19 +120,13 @@ class Workshop:
         converted: Converted,
         stored: Stored,
         accuracy: Accuracy,
-        answers: TensorFile,
-    ) -> Variant | LeftOut:
-        try:
-            golden = (side.select(self._golden) for side in (self._judge.expected, answers))
-            golden_snr_db, _ = worst_snr(*golden)
-        except Mismatch as mismatch:  # A golden sample may be one that calibrated.
-            return LeftOut(recipe.name, "inaccurate", str(mismatch), stored.size)
+    ) -> Variant:
         return Variant(
             name=recipe.name,
             precision=max(recipe.precision, self._original.precision, key=_FINEST_FIRST.index),
             file=stored.file,
             accuracy=accuracy,
-            golden_snr_db=golden_snr_db,
+            golden_snr_db=accuracy.snr_db,
             weights=stored.weights,
             opset=stored.opset,
             ir_version=stored.ir_version,

@@ -34,6 +34,8 @@ class Converted:
     notes: tuple[str, ...] = ()
     # The file that gives the same answers on the host, when `path` needs an accelerator.
     stand_in: "Converted | None" = None
+    # How many times larger than the calibration's an input may be before something overflows.
+    headroom: float | None = None
 
 
 @dataclass(frozen=True)

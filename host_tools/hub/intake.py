@@ -13,7 +13,8 @@ from host_tools.fleet.home import Fleet, log_refusal
 from host_tools.fleet.supply.hub_messages import HubAnswer, HubRequest, HubStatus, HubTopics
 from host_tools.hub.pull import Pull
 from host_tools.hub.stock import Stock
-from sdk.bundle.manifest import Blob, short
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import short
 from sdk.errors import EdgeError, TrustError
 from sdk.limits import MAX_HANDOVERS
 from sdk.protocol import wire

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from host_tools.hub.stock import Stock
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.errors import TrustError
 from sdk.files import move_durably
 from sdk.limits import MAX_CATALOG_BYTES, PIECE_BYTES, PIECES_IN_FLIGHT

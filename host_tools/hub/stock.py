@@ -6,7 +6,8 @@ import shutil
 import time
 from pathlib import Path
 
-from sdk.bundle.manifest import Blob, short
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import short
 from sdk.errors import EdgeError
 from sdk.formats import is_digest
 from sdk.limits import MIB

@@ -69,7 +69,7 @@ class Job:
             class_names=class_names,
             calibrate=calibrate and original.runtime != "litert",
         )
-        self.workshop = Workshop(original, options, self.judge, [0], worker, folder)
+        self.workshop = Workshop(original, options, self.judge, worker, folder)
         self.notes = (*source.notes, *samples.notes, *self.judge.notes)
 
     def make(self, recipe: Recipe) -> tuple[Converted, Accuracy]:

@@ -7,7 +7,7 @@ from typing import Dict, Optional, Tuple
 
 from msgspec import Struct
 
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.errors import InputError
 from sdk.formats import check_digest, check_name
 from sdk.limits import MAX_BENCH_BATCH, MAX_BENCH_SECONDS, MAX_BENCH_SWEEP

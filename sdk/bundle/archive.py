@@ -11,7 +11,8 @@ from typing import Iterator
 
 import msgspec
 
-from sdk.bundle.manifest import Blob, decode_manifest
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import decode_manifest
 from sdk.bundle.seal import Seal, decode_seal
 from sdk.bundle.signing import fingerprint
 from sdk.errors import BundleError, EdgeError, InputError, TrustError

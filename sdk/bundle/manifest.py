@@ -5,42 +5,21 @@ It holds no time and no path, so the same input gives the same bytes. Their SHA-
 
 from __future__ import annotations
 
-import hashlib
-from pathlib import Path
 from typing import Dict, Optional, Tuple
 
 import msgspec
 from msgspec import Struct
 
+from sdk.bundle.blob import Blob
+from sdk.bundle.golden import Golden
+from sdk.bundle.guard import Guard
 from sdk.errors import BundleError, InputError
-from sdk.files import sha256_of_file
-from sdk.formats import check_digest, decode_versioned
-from sdk.interface import Interface, TensorSpec
-from sdk.limits import MAX_BUNDLE_FILES, MAX_FILE_BYTES, MAX_GOLDEN_BYTES, MAX_MANIFEST_BYTES
+from sdk.formats import decode_versioned
+from sdk.interface import Interface
+from sdk.limits import MAX_BUNDLE_FILES, MAX_MANIFEST_BYTES
 from sdk.text import format_limit, format_size
 
 MANIFEST_FORMAT = 1
-
-
-class Blob(Struct, frozen=True):
-    """A file, named by its content. Bundles and stores keep it under the name `sha256`."""
-
-    sha256: str
-    size: int
-
-    def __post_init__(self) -> None:
-        check_digest(self.sha256)
-        if not 0 <= self.size <= MAX_FILE_BYTES:
-            limit = format_limit(MAX_FILE_BYTES)
-            raise ValueError(f"a file of {self.size} bytes is beyond the limit of {limit}")
-
-    @classmethod
-    def of_bytes(cls, data: bytes) -> Blob:
-        return cls(hashlib.sha256(data).hexdigest(), len(data))
-
-    @classmethod
-    def of_file(cls, path: Path) -> Blob:
-        return cls(sha256_of_file(path), path.stat().st_size)
 
 
 class Binding(Struct, frozen=True):
@@ -102,6 +81,10 @@ class Variant(Struct, frozen=True):
     mapped_operators: Optional[Tuple[int, int]] = None
     notes: Tuple[str, ...] = ()
     rechecks: Tuple[Recheck, ...] = ()
+    # Of a lossy variant. Calls outside its ranges must go to one of its fallbacks.
+    guard: Optional[Guard] = None
+    # Signal to noise of each part of the replay, on the host's worst runtime for this variant.
+    replay_snr_db: Tuple[float, ...] = ()
 
     @property
     def blobs(self) -> Tuple[Blob, ...]:
@@ -123,21 +106,6 @@ class LeftOut(Struct, frozen=True):
     accuracy: Optional[Accuracy] = None
 
 
-class Golden(Struct, frozen=True):
-    """A few inputs and the original model's answers, for the device to check each candidate."""
-
-    inputs: Blob
-    outputs: Blob
-    # The tensors that are compared. Every variant has them as outputs. They are the model's own
-    # outputs, except that the tensors feeding a final ArgMax, TopK or NMS stand in for its result.
-    judged: Tuple[TensorSpec, ...]
-
-    def __post_init__(self) -> None:
-        if max(self.inputs.size, self.outputs.size) > MAX_GOLDEN_BYTES:
-            limit = format_limit(MAX_GOLDEN_BYTES)
-            raise InputError(f"the golden tensors are over the limit of {limit}")
-
-
 class Manifest(Struct, frozen=True, kw_only=True):
     format: int = MANIFEST_FORMAT
     name: str
@@ -148,8 +116,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
     # Hash of the graph's structure without its weights: equal after a mere fine-tune.
     architecture: str
     variants: Tuple[Variant, ...]
+    # Float variants that guards name, and that do not race.
+    fallbacks: Tuple[Variant, ...] = ()
     left_out: Tuple[LeftOut, ...] = ()
     golden: Golden
+    # Why the model needs 64-bit integer arithmetic, which some runtimes cut to 32 bits.
+    wide_integers: Optional[str] = None
     # What the user should know about the build as a whole.
     notes: Tuple[str, ...] = ()
     metadata: Dict[str, str] = {}
@@ -162,11 +134,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
     @property
     def blobs(self) -> Tuple[Blob, ...]:
         """Every file of the bundle, each once."""
-        files = [blob for variant in self.variants for blob in variant.blobs]
-        return tuple(dict.fromkeys([self.golden.inputs, self.golden.outputs, *files]))
+        files = [blob for variant in (*self.variants, *self.fallbacks) for blob in variant.blobs]
+        return tuple(dict.fromkeys([*self.golden.blobs, *files]))
 
     def variant(self, name: str) -> Variant:
-        for variant in self.variants:
+        for variant in (*self.variants, *self.fallbacks):
             if variant.name == name:
                 return variant
         held = ", ".join(variant.name for variant in self.variants)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.errors import TrustError
 from sdk.limits import PIECE_BYTES
 

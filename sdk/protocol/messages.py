@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Dict, Optional, Tuple
 
 from msgspec import Struct
 
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.bundle.seal import Seal
 from sdk.bundle.signing import Signed
 from sdk.figures import Figures

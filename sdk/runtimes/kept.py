@@ -18,7 +18,7 @@ from typing import Callable, Dict, Iterator, TypeVar
 
 import msgspec
 
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.errors import BundleError
 from sdk.files import write_atomically
 from sdk.formats import decode_versioned

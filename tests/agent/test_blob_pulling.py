@@ -16,7 +16,7 @@ from agent.job import Job
 from agent.outcomes import CancelledError, PostponedError
 from agent.transfer import blob_download, pace
 from agent.transfer.puller import Puller
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.bundle.signing import SigningKey
 from sdk.errors import TrustError
 from sdk.limits import PIECE_BYTES

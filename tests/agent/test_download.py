@@ -5,7 +5,7 @@ import random
 import pytest
 
 from agent.transfer.pace import Pace
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.errors import TrustError
 from sdk.limits import PIECE_BYTES
 from sdk.protocol.download import Download

@@ -16,7 +16,7 @@ from agent.ledger_file import read_ledger, write_ledger
 from agent.outcomes import CancelledError, PostponedError
 from agent.reconciler import Reconciler
 from agent.store_writer import StoreWriter
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.bundle.signing import SigningKey
 from sdk.errors import TrustError
 from sdk.files import write_atomically

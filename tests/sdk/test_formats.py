@@ -17,7 +17,8 @@ from sdk.accuracy.golden import read_tensors
 from sdk.bench.results import Order, Outcome
 from sdk.bundle import codec
 from sdk.bundle.archive import open_bundle
-from sdk.bundle.manifest import Blob, decode_manifest
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import decode_manifest
 from sdk.bundle.seal import decode_seal
 from sdk.device_config import parse_config, read_config
 from sdk.errors import BundleError, EdgeError, InputError

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from sdk.accuracy.golden import judge_golden, read_tensors, write_tensors
-from sdk.bundle.manifest import Accuracy, Blob, Variant
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import Accuracy, Variant
 from sdk.errors import BundleError
 
 SAMPLE = {

@@ -11,7 +11,7 @@ import numpy as np
 import zstandard
 
 from sdk.accuracy.tensor_file import MAGIC
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.bundle.seal import Seal
 from sdk.limits import GIB, MIB
 from tests.bundles import make_version

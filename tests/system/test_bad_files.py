@@ -11,7 +11,7 @@ import pytest
 
 from sdk.accuracy.golden import read_tensors
 from sdk.bundle import codec
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.children import Child
 from sdk.device_config import render_config
 from sdk.errors import BundleError, ChildError, InputError

@@ -14,7 +14,7 @@ from host_tools.enrolment.keys import add_key, list_keys, replace_keys, revoke_k
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.key_secret import read_secret
 from host_tools.fleet.orders import read_orders
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError, TrustError
 from sdk.protocol import wire

@@ -8,7 +8,7 @@ from pathlib import Path
 from host_tools.fleet.devices import Device
 from host_tools.fleet.supply.blob_settings import READ_KEY, WRITE_KEY, BlobSettings
 from host_tools.fleet.supply.blob_writers import open_writer
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.children import Progress
 from sdk.errors import LinkError
 from sdk.limits import MIB

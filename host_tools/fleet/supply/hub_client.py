@@ -10,7 +10,8 @@ from host_tools.fleet.connection.blocking_link import BlockingLink
 from host_tools.fleet.home import Fleet, log_refusal
 from host_tools.fleet.supply.hub_messages import HubAnswer, HubRequest, HubStatus, HubTopics
 from host_tools.fleet.supply.version_store import VersionStore
-from sdk.bundle.manifest import Blob, short
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import short
 from sdk.children import Progress
 from sdk.errors import EdgeError, LinkError, TrustError
 from sdk.protocol import wire

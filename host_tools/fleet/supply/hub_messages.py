@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.formats import check_digest, is_name
 from sdk.protocol.messages import Message, Want
 

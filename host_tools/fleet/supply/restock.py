@@ -6,7 +6,8 @@ from host_tools.fleet.supply.blob_settings import BlobSettings
 from host_tools.fleet.supply.blobs import download
 from host_tools.fleet.supply.version_store import VersionStore
 from sdk.bundle import codec
-from sdk.bundle.manifest import Blob, decode_manifest, short
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import decode_manifest, short
 from sdk.errors import BundleError
 from sdk.limits import MAX_CATALOG_BYTES
 from sdk.protocol import wire

@@ -15,7 +15,8 @@ from host_tools.fleet.home import Fleet
 from host_tools.fleet.supply import blobs
 from host_tools.fleet.supply.hub_client import HubClient, find_hub
 from host_tools.fleet.supply.restock import restock
-from sdk.bundle.manifest import Blob, short
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import short
 from sdk.children import Progress
 from sdk.errors import EdgeError, LinkError
 from sdk.protocol.entries import VerifiedEntry

@@ -16,7 +16,8 @@ import msgspec
 
 from host_tools.fleet.home import Fleet
 from sdk.bundle import codec
-from sdk.bundle.manifest import Blob, Manifest, Variant, decode_manifest
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import Manifest, Variant, decode_manifest
 from sdk.bundle.seal import Seal, decode_seal
 from sdk.children import Progress
 from sdk.files import move_durably, write_atomically
@@ -93,7 +94,7 @@ class VersionStore:
         def least(*blobs: Blob) -> int:
             return sum(min(sizes[blob.sha256]) for blob in blobs if blob not in held)
 
-        always = min(sizes[version]) + least(manifest.golden.inputs, manifest.golden.outputs)
+        always = min(sizes[version]) + least(*manifest.golden.replayed_blobs)
         variant = min(least(*each.blobs) for each in manifest.variants)
         return catalog.size + always + variant, catalog.size + sum(map(max, sizes.values()))
 

@@ -15,7 +15,7 @@ from host_tools.builder.cache_folder import CacheFolder
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.pipeline import build_files
 from host_tools.converters.base import Converted, NotApplicableError
-from sdk.bundle.manifest import Blob
+from sdk.bundle.blob import Blob
 from sdk.errors import ConversionError
 from tests.host_tools.builder import models
 from tests.host_tools.builder.models import normal

@@ -13,14 +13,15 @@ from host_tools.builder.onnx_steps import store_onnx
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.original import default_name
 from host_tools.builder.pipeline import build_files
-from host_tools.builder.selections import judged_values
 from host_tools.builder.steps import Steps
 from host_tools.builder.variants import RECIPES
 from host_tools.converters.base import Converted
 from host_tools.graph.optimizers import OPTIMIZERS
+from host_tools.graph.selections import judged_values
 from host_tools.targets import TARGETS
 from sdk.accuracy.golden import judge_golden, read_tensors
-from sdk.bundle.manifest import Blob, encode_manifest
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import encode_manifest
 from sdk.errors import ConversionError, InputError
 from sdk.runtimes import open_runner
 from sdk.runtimes.base import Launch

@@ -16,20 +16,26 @@ _LAYERS = {
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 
 
-def judged_values(graph: ir.Graph) -> list[ir.Value]:
-    """The outputs, with those that a final selection decides replaced by what feeds it."""
+def selecting_nodes(graph: ir.Graph) -> dict[ir.Node | None, None]:
+    """Each final selection and all that follows it, in the graph's order. These stay in float."""
     before_a_layer: set[ir.Value] = set()
     for node in reversed(graph):
         if _is_layer(node) or before_a_layer.intersection(node.outputs):
             before_a_layer.update(reads(node))
     selecting: dict[ir.Node | None, None] = {}
-    varying = set(graph.inputs)
     for node in graph:
-        if node.op_type != "Shape" and varying.intersection(reads(node)):
-            varying.update(node.outputs)
         is_final = node.op_type in _SELECTIONS and before_a_layer.isdisjoint(node.outputs)
         if is_final or any(writer in selecting for writer in node.predecessors()):
             selecting[node] = None
+    return selecting
+
+
+def judged_values(graph: ir.Graph) -> list[ir.Value]:
+    """The outputs, with those that a final selection decides replaced by what feeds it."""
+    selecting, varying = selecting_nodes(graph), set(graph.inputs)
+    for node in graph:
+        if node.op_type != "Shape" and varying.intersection(reads(node)):
+            varying.update(node.outputs)
     feeding = [
         value
         for node in selecting

@@ -1,0 +1,39 @@
+"""What the manifest says of a lossy variant: where it was proved, and what answers elsewhere."""
+
+from __future__ import annotations
+
+from typing import Optional, Tuple
+
+from msgspec import Struct
+
+
+class CheckedRange(Struct, frozen=True, omit_defaults=True):
+    """The calls for which a variant passed the check, as far as one input decides that."""
+
+    input: str
+    # The least and greatest size of each axis. None, or no entry at all, sets no bound.
+    sizes: Tuple[Tuple[int, Optional[int]], ...] = ()
+    # Every value lies between these: one pair, or one for each place along the last axis.
+    low: Tuple[float, ...] = ()
+    high: Tuple[float, ...] = ()
+    # No item of a batch is fainter than this, by `sdk.checked_range.amplitude`.
+    least_amplitude: float = 0.0
+    # Whether the first axis is the batch.
+    batched: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.low) != len(self.high):
+            raise ValueError(f"the range of {self.input[:80]!r} has ends that do not pair up")
+
+
+class Fallback(Struct, frozen=True):
+    """A variant that computes in float, and the runtime on whose CPU provider it runs."""
+
+    variant: str
+    runtime: str
+
+
+class Guard(Struct, frozen=True):
+    ranges: Tuple[CheckedRange, ...]
+    # Best first. A device needs only one of them: the first that works there.
+    fallbacks: Tuple[Fallback, ...]
