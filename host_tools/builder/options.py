@@ -130,6 +130,7 @@ class BuildOptions:
             "--metric": self.metric is not None,
             "--task": self.task is not None,
             "--trials": self.trials is not None,
+            "--golden samples": self.golden == "samples",
             "--max-drop": self.max_drop != BuildOptions.max_drop,
         }
         for option in given:

@@ -164,6 +164,15 @@ def bundle_options(
     no_cache: Annotated[
         bool, Option("--no-cache", help="Reuse no step of an earlier build, and keep none.")
     ] = False,
+    golden: Annotated[
+        str | None,
+        keyword(
+            "--golden",
+            "KIND",
+            "What a device checks itself on: generated inputs, or some of your samples, which "
+            "then travel in the bundle. [default: generated]",
+        ),
+    ] = None,
     meta: Annotated[list[str] | None, repeated("--meta", "KEY=VALUE", "Your own metadata.")] = None,
     class_names: Annotated[
         Path | None, Option(metavar="FILE", help="The class names: one on each line, or as JSON.")
@@ -174,6 +183,7 @@ def bundle_options(
         "variants": [each.lower() for each in variant or ()],
         "variant_files": parse_pairs(variant_file, "--variant-file"),
         "trials": trials,
+        "golden": golden,
         "meta": parse_pairs(meta, "--meta"),
         "class_names": class_names,
     }

@@ -37,6 +37,7 @@ class BuildKeywords(CheckKeywords, total=False):
     tflite: bool
     trials: int | None
     cache: bool
+    golden: str | None
     meta: Mapping[str, str]
     class_names: PathLike | Sequence[str] | None
 

@@ -224,6 +224,8 @@ def test_a_preparation_must_suit_the_input(dtype, shape, message):
         ({"min_snr": -3}, "--min-snr"),
         ({"max_drop": 2}, "no effect"),
         ({"trials": 2}, "no effect"),
+        ({"golden": "samples"}, "--golden samples has no effect.*Add --samples"),
+        ({"golden": "sample", "samples": "s"}, "Did you mean 'samples'"),
         ({"trials": 0, "samples": "s"}, "from 1 to"),
         ({"trials": 2, "samples": "s", "target": "jetson"}, "does not make"),
         ({"tflite": True, "variants": ["onnx-fp32"]}, "Give one"),
