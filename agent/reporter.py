@@ -13,7 +13,7 @@ from agent.reports import abridged
 from agent.uplink import Uplink
 from sdk.errors import LinkError
 from sdk.hardware.board import read_board
-from sdk.protocol.messages import Activity, ModelReport, Report
+from sdk.protocol.messages import FEATURES, Activity, ModelReport, Report
 from sdk.protocol.topics import Channel
 from sdk.runtimes.base import Capability
 from sdk.text import one_line
@@ -27,7 +27,7 @@ _QUICK_WORK_SECONDS = 1
 class Reporter:
     def __init__(self, uplink: Uplink, starts: int) -> None:
         self._uplink = uplink
-        self._report = Report((starts, 0), VERSION, read_board())
+        self._report = Report((starts, 0), VERSION, read_board(), features=FEATURES)
         self._published = False
         self._report_due = self._held_until = 0.0
         self.activity: Activity | None = None

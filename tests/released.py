@@ -7,6 +7,7 @@ import sys
 import tarfile
 import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 from sdk.children import python_command
 from tests.tools import CACHE, ROOT, missing, program
@@ -29,7 +30,7 @@ def released_root():
                 archive.extraction_filter = getattr(tarfile, "data_filter", None)
                 archive.extractall(f"{scratch}/code")
             with suppress(OSError):  # Another test process was first.
-                os.rename(f"{scratch}/code", root)
+                Path(scratch, "code").rename(root)
     return root
 
 

@@ -1,6 +1,10 @@
 """The manifest: all that a device must know about one version of a model.
 
 It holds no time and no path, so the same input gives the same bytes. Their SHA-256 is the version.
+
+One version serves every release of the agent and the sdk. The first release ignores a guard, but
+passes over a variant whose name it does not know, so a guarded variant is stored as NAME+guard.
+It also looks for files only under `variants`, so the fallbacks are listed there too.
 """
 
 from __future__ import annotations
@@ -9,6 +13,7 @@ from typing import Dict, Optional, Tuple
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sdk.bundle.blob import Blob
 from sdk.bundle.golden import Golden
@@ -20,6 +25,7 @@ from sdk.limits import MAX_BUNDLE_FILES, MAX_MANIFEST_BYTES
 from sdk.text import format_limit, format_size
 
 MANIFEST_FORMAT = 1
+_GUARD_MARK = "+guard"
 
 
 class Binding(Struct, frozen=True):
@@ -118,6 +124,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     variants: Tuple[Variant, ...]
     # Float variants that guards name, and that do not race.
     fallbacks: Tuple[Variant, ...] = ()
+    # The operator lets agents that have no guard run the guarded variants. Others still guard them.
+    allow_unguarded: bool = False
     left_out: Tuple[LeftOut, ...] = ()
     golden: Golden
     # Why the model needs 64-bit integer arithmetic, which some runtimes cut to 32 bits.
@@ -146,7 +154,12 @@ class Manifest(Struct, frozen=True, kw_only=True):
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    data = msgspec.json.encode(manifest, order="deterministic")
+    mark = "" if manifest.allow_unguarded else _GUARD_MARK
+    racing = (
+        replace(each, name=each.name + mark) if each.guard else each for each in manifest.variants
+    )
+    stored = replace(manifest, variants=(*racing, *manifest.fallbacks))
+    data = msgspec.json.encode(stored, order="deterministic")
     if len(data) > MAX_MANIFEST_BYTES:
         raise InputError(
             f"The manifest would take {format_size(len(data))}, over the limit of "
@@ -156,7 +169,18 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 
 def decode_manifest(data: bytes) -> Manifest:
-    return decode_versioned(data, Manifest, MANIFEST_FORMAT, "The manifest", BundleError)
+    stored = decode_versioned(data, Manifest, MANIFEST_FORMAT, "The manifest", BundleError)
+    racing = (
+        replace(each, name=unmarked(each.name)) if each.guard else each
+        for each in stored.variants
+        if each not in stored.fallbacks
+    )
+    return replace(stored, variants=tuple(racing))
+
+
+def unmarked(stored_name: str) -> str:
+    """A variant's own name, from the one that an agent without a guard knows it by."""
+    return stored_name.partition(_GUARD_MARK)[0]
 
 
 def short(version: str) -> str:
