@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import logging
 from pathlib import Path
-from typing import Iterable
+from typing import Container, Iterable
 
 from agent.job import Job
 from agent.outcomes import PostponedError, RejectedError
@@ -70,7 +70,10 @@ class Fetcher:
         self._job.say("checking the stored files")
         blobs = {blob: name for name, blob in named}
         lacking = [blob for blob in blobs if not self._store.is_intact(blob)]
-        ways = {blob: self._parcels(blob.sha256) for blob in lacking}
+        ways: dict[Blob, list[Parcel]] = {}
+        # A fallback may be a delta against its variant, which then has to come first.
+        for blob in sorted(lacking, key=lambda blob: self._has_base_among(blob, lacking)):
+            ways[blob] = self._parcels(blob.sha256, ways)
         if ways:
             on_disk = sum(path.stat().st_size for path in self._folder.iterdir())
             largest = max(parcels[0].data.size for parcels in ways.values())
@@ -93,13 +96,17 @@ class Fetcher:
                 )
         raise RejectedError(f"The catalog has no whole file for {name}. Deploy again.")
 
-    def _parcels(self, sha256: str) -> list[Parcel]:
-        """The ways to get a file, smallest first."""
+    def _has_base_among(self, file: Blob, others: Container[Blob]) -> bool:
+        parcels = self._open_catalog().parcels
+        return any(each.file == file and each.base in others for each in parcels)
+
+    def _parcels(self, sha256: str, coming: Container[Blob] = ()) -> list[Parcel]:
+        """The ways to get a file, smallest first, once the files that are `coming` are here."""
         usable = [
             parcel
             for parcel in self._open_catalog().parcels
             if parcel.file.sha256 == sha256
-            and (parcel.base is None or self._store.is_intact(parcel.base))
+            and (parcel.base is None or parcel.base in coming or self._store.is_intact(parcel.base))
         ]
         if not usable:
             raise RejectedError(f"The catalog lacks file {short(sha256)}. Deploy again.")

@@ -145,6 +145,11 @@ class Manifest(Struct, frozen=True, kw_only=True):
         files = [blob for variant in (*self.variants, *self.fallbacks) for blob in variant.blobs]
         return tuple(dict.fromkeys([*self.golden.blobs, *files]))
 
+    def fallbacks_of(self, variant: Variant) -> Tuple[Variant, ...]:
+        """Those that its guard names, best first."""
+        named = variant.guard.fallbacks if variant.guard else ()
+        return tuple(map(self.variant, dict.fromkeys(each.variant for each in named)))
+
     def variant(self, name: str) -> Variant:
         for variant in (*self.variants, *self.fallbacks):
             if variant.name == name:
@@ -170,10 +175,11 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 def decode_manifest(data: bytes) -> Manifest:
     stored = decode_versioned(data, Manifest, MANIFEST_FORMAT, "The manifest", BundleError)
+    fallbacks = {each.name for each in stored.fallbacks}
     racing = (
         replace(each, name=unmarked(each.name)) if each.guard else each
         for each in stored.variants
-        if each not in stored.fallbacks
+        if each.name not in fallbacks
     )
     return replace(stored, variants=tuple(racing))
 

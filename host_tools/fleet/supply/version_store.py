@@ -8,9 +8,10 @@ import hashlib
 import shutil
 import tempfile
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -29,6 +30,15 @@ from sdk.protocol.wire import Piece
 
 _SPARE_VERSIONS = 8
 _SPARE_SECONDS = 24 * 3600
+
+
+class _Change(NamedTuple):
+    """A file, and the one that it may be sent as a delta against."""
+
+    file: Blob
+    base: Blob
+    base_path: Path
+    spans: list[codec.Span]
 
 
 class VersionStore:
@@ -59,17 +69,26 @@ class VersionStore:
         return decode_manifest((self._root / version / version).read_bytes())
 
     def catalog(self, version: str, base: str | None, progress: Progress) -> Blob:
-        """Pack a version for a device that holds `base`: every file whole, and as a delta."""
+        """Pack a version for a device that holds `base`: every file whole, and as a delta.
+
+        A fallback that has its variant's weights is a delta against that variant, whatever `base`.
+        """
         folder, manifest = self._root / version, self.manifest(version)
         progress("packing the files")
         files = (Blob.of_file(folder / version), *manifest.blobs)
         parcels = [self._parcel(version, blob) for blob in files]
+        derived = set()
+        for fallback, changes in self._sharing_weights(version):
+            parcels += self._deltas(version, changes)
+            derived.add(fallback.name)
         if base is not None and base != version and self.has(base):
-            earlier = {variant.name: variant for variant in self.manifest(base).variants}
-            for variant in manifest.variants:
-                if variant.name in earlier:
+            before = self.manifest(base)
+            earlier = {each.name: each for each in (*before.variants, *before.fallbacks)}
+            for variant in (*manifest.variants, *manifest.fallbacks):
+                if variant.name in earlier and variant.name not in derived:
                     progress(f"working out what changed in {variant.name}")
-                    parcels += self._deltas(version, variant, base, earlier[variant.name])
+                    old = earlier[variant.name]
+                    parcels += self._deltas(version, self._changes(version, variant, base, old))
         seal = decode_seal((folder / "seal.json").read_bytes(), str(folder / "seal.json"))
         catalog = Catalog(Seal(seal.fleet, seal.signed), tuple(dict.fromkeys(parcels)))
         return self._keep(version, wire.encode(catalog))
@@ -94,8 +113,12 @@ class VersionStore:
         def least(*blobs: Blob) -> int:
             return sum(min(sizes[blob.sha256]) for blob in blobs if blob not in held)
 
+        def with_fallback(variant: Variant) -> int:
+            fallbacks = (least(*each.blobs) for each in manifest.fallbacks_of(variant))
+            return least(*variant.blobs) + min(fallbacks, default=0)
+
         always = min(sizes[version]) + least(*manifest.golden.replayed_blobs)
-        variant = min(least(*each.blobs) for each in manifest.variants)
+        variant = min(map(with_fallback, manifest.variants))
         return catalog.size + always + variant, catalog.size + sum(map(max, sizes.values()))
 
     def pieces(self, want: Want) -> Iterator[Piece]:
@@ -121,7 +144,20 @@ class VersionStore:
         path = self._root / version / "parcels" / catalog.sha256
         return wire.decode(path.read_bytes(), Catalog).parcels
 
-    def _deltas(self, version: str, new: Variant, base: str, old: Variant) -> Iterator[Parcel]:
+    def _sharing_weights(self, version: str) -> Iterator[tuple[Variant, list[_Change]]]:
+        """Each fallback that is mostly its variant's tensors, and how it differs from that."""
+        manifest = self.manifest(version)
+        for variant in manifest.variants:
+            for fallback in manifest.fallbacks_of(variant):
+                if fallback in manifest.fallbacks:
+                    changes = list(self._changes(version, fallback, version, variant))
+                    unpaired = sum(
+                        each.file.size - sum(span.length for span in each.spans) for each in changes
+                    )
+                    if unpaired < fallback.size / 2:
+                        yield fallback, changes
+
+    def _changes(self, version: str, new: Variant, base: str, old: Variant) -> Iterator[_Change]:
         # It loads onnx, which few commands need.
         from host_tools.fleet.supply.spans import matching_spans
 
@@ -132,14 +168,16 @@ class VersionStore:
                 continue
             paths = (here / file.sha256, there / base_file.sha256)
             spans = matching_spans(*paths) if file == new.file else matching_spans(*paths, *graphs)
-            delta = self._parcel(version, file, (base_file, paths[1], spans))
-            if delta.data.size < self._parcel(version, file).data.size:
+            yield _Change(file, base_file, paths[1], spans)
+
+    def _deltas(self, version: str, changes: Iterable[_Change]) -> Iterator[Parcel]:
+        for change in changes:
+            delta = self._parcel(version, change.file, change)
+            if delta.data.size < self._parcel(version, change.file).data.size:
                 yield delta
 
-    def _parcel(
-        self, version: str, file: Blob, against: tuple[Blob, Path, list[codec.Span]] | None = None
-    ) -> Parcel:
-        base, base_path, spans = against or (None, None, [])
+    def _parcel(self, version: str, file: Blob, change: _Change | None = None) -> Parcel:
+        _, base, base_path, spans = change or (file, None, None, [])
         parcels = self._root / version / "parcels"
         record = parcels / f"{file.sha256[:16]}-{base.sha256[:16] if base else 'whole'}.json"
         with suppress(FileNotFoundError, msgspec.DecodeError):
