@@ -13,7 +13,8 @@ from agent.reports import abridged
 from agent.uplink import Uplink
 from sdk.errors import LinkError
 from sdk.hardware.board import read_board
-from sdk.protocol.messages import FEATURES, Activity, ModelReport, Report
+from sdk.protocol.features import FEATURES
+from sdk.protocol.messages import Activity, ModelReport, Report
 from sdk.protocol.topics import Channel
 from sdk.runtimes.base import Capability
 from sdk.text import one_line

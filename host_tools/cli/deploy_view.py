@@ -66,6 +66,7 @@ def render_deployment(console: PlainConsole, deployment: Deployment) -> None:
         )
         return device.accelerator_unused and rehearsal + device.accelerator_unused
 
+    render_warnings(console, devices, "the agent is too old.", lambda each: each.old_agent)
     render_warnings(console, devices, "the accelerator is NOT used.", accelerator_unused)
     render_warnings(
         console, devices, "data came through the broker.", lambda each: each.blob_store_unused

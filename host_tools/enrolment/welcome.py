@@ -3,18 +3,20 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import NamedTuple
 
 from host_tools.fleet.connection.session import Session
 from host_tools.fleet.delivery import DeviceOutcome, follow, leave
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.old_agents import refuse_old_agents
 from host_tools.fleet.orders import read_orders
 from host_tools.fleet.standing import standing_entries
 from host_tools.fleet.supply.supplier import Supply, hub_for
 from sdk.bundle.manifest import short
 from sdk.children import Progress
-from sdk.errors import EdgeError
+from sdk.errors import EdgeError, InputError
 from sdk.protocol.messages import Entry
 
 DEFAULT_TIMEOUT = 600.0
@@ -73,10 +75,18 @@ def welcome(
 ) -> Welcome:
     """Publish each device's `due` entries and, with `stay`, follow them for up to `timeout`."""
     wanted: dict[tuple[str, str], dict[str, Entry]] = {}
+    outcomes, served, notes = {}, {}, []
+    manifest_of = cache(session.version_store.manifest)
     for name, its_entries in due.items():
         for entry in its_entries:
-            wanted.setdefault((entry.model, entry.version or ""), {})[name] = entry
-    outcomes, served, notes = {}, {}, []
+            version = entry.version or ""
+            try:
+                if session.version_store.has(version):
+                    refuse_old_agents([session.peers[name]], manifest_of(version), entry.require)
+            except InputError as error:
+                notes.append(f"'{entry.model}': {error}")
+            else:
+                wanted.setdefault((entry.model, version), {})[name] = entry
     with hub_for(session.fleet, [session.peers[name].device for name in due if due[name]]) as hub:
         for (model, version), entries in wanted.items():
             held, versions = session.version_store.has(version), dict.fromkeys(entries, version)

@@ -67,7 +67,8 @@ def build(
         raise InputError(f"Cannot write {path}: its folder is read-only. Choose another with -o.")
     chosen, fleet = build_options(target, options), Fleet.open()
     with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
-        manifest, data, seal = _build_and_seal(fleet, model, chosen, Path(folder), progress)
+        manifest = _build(model, chosen, Path(folder), progress)
+        data, seal = _sealed(fleet, manifest)
         write_bundle(written, data, seal, Path(folder))
     summary = summarise(manifest, Blob.of_bytes(data).sha256, manifest.name)
     return BuiltBundle(**vars(summary), path=path, size=path.stat().st_size)
@@ -77,15 +78,24 @@ def build_options(target: str, keywords: BuildKeywords) -> BuildOptions:
     return check_options(keywords, target, known=BuildKeywords.__annotations__)
 
 
-def store_model(fleet: Fleet, model: "Model", options: BuildOptions, progress: Progress) -> str:
+def store_model(
+    fleet: Fleet,
+    model: "Model",
+    options: BuildOptions,
+    progress: Progress,
+    *,
+    allow_unguarded: bool = False,
+) -> str:
     """Build a model onto the version store, and give its version."""
     version_store = VersionStore(fleet)
     with version_store.staging() as folder:
-        _, data, seal = _build_and_seal(fleet, model, options, folder, progress)
-        return version_store.put(data, seal, folder)
+        manifest = _build(model, options, folder, progress)
+        if allow_unguarded:
+            manifest = _for_agents_without_guard(manifest)
+        return version_store.put(*_sealed(fleet, manifest), folder)
 
 
-def store_bundle(fleet: Fleet, path: Path) -> str:
+def store_bundle(fleet: Fleet, path: Path, *, allow_unguarded: bool = False) -> str:
     version_store = VersionStore(fleet)
     with open_bundle(path) as bundle, version_store.staging() as folder:
         try:
@@ -97,12 +107,18 @@ def store_bundle(fleet: Fleet, path: Path) -> str:
             ) from cause
         for blob in bundle.manifest.blobs:
             bundle.extract(blob, folder)
+        manifest = _for_agents_without_guard(bundle.manifest)
+        if allow_unguarded and manifest != bundle.manifest:
+            return version_store.put(*_sealed(fleet, manifest), folder)
         return version_store.put(bundle.manifest_bytes, bundle.seal, folder)
 
 
-def _build_and_seal(
-    fleet: Fleet, model: "Model", options: BuildOptions, folder: Path, progress: Progress
-) -> tuple[Manifest, bytes, Seal]:
+def _for_agents_without_guard(manifest: Manifest) -> Manifest:
+    """Another version, if it has any guard: the choice is signed with the rest."""
+    return replace(manifest, allow_unguarded=any(each.guard for each in manifest.variants))
+
+
+def _build(model: "Model", options: BuildOptions, folder: Path, progress: Progress) -> Manifest:
     from host_tools.builder.pipeline import build_files  # Loads onnx, which a bundle does not need.
 
     with tempfile.TemporaryDirectory(prefix="edgeship-") as scratch:
@@ -110,7 +126,10 @@ def _build_and_seal(
         source = make_buildable(found, options, Path(scratch), progress)
         manifest = build_files(source.model, source.options, folder, progress)
     notes = (*source.notes, *manifest.notes)
-    manifest = replace(manifest, name=options.name or found.name, notes=notes)
+    return replace(manifest, name=options.name or found.name, notes=notes)
+
+
+def _sealed(fleet: Fleet, manifest: Manifest) -> tuple[bytes, Seal]:
     data = encode_manifest(manifest)
     seal = Seal.of(Blob.of_bytes(data).sha256, fleet.id, fleet.deploy_key(), fleet.trust.chain)
-    return manifest, data, seal
+    return data, seal

@@ -39,6 +39,8 @@ class DeviceOutcome:
     accelerator_unused: str | None = None
     # Why data came through the broker, and not from the blob store.
     blob_store_unused: str | None = None
+    # What its agent does otherwise than a current one, until it is upgraded.
+    old_agent: str | None = None
 
 
 def follow(

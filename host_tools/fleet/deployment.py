@@ -21,6 +21,7 @@ from host_tools.fleet.connection.session import Session
 from host_tools.fleet.delivery import DEFAULT_TIMEOUT, DeviceOutcome, follow, leave
 from host_tools.fleet.devices import Device, all_devices
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.old_agents import explained, refuse_old_agents
 from host_tools.fleet.rollout.conductor import Conductor, Rollout
 from host_tools.fleet.rollout.pacing import check_pacing
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
@@ -65,6 +66,7 @@ def deploy(
     tags: Mapping[str, str] | None = None,
     require: str | None = None,
     allow_interface_change: bool = False,
+    allow_unguarded: bool = False,
     max_latency_ms: float | None = None,
     max_threads: int | None = None,
     canary: int | str | None = None,
@@ -84,7 +86,8 @@ def deploy(
     A device's refusal is no error: it is that device's `state` and `reason`. To deploy to several
     devices that `devices` does not name, `confirm` must be true, or a function that says yes.
     `announce` hears what is about to be sent, before `confirm` is asked. `canary` and
-    `min_active` are counts, or text such as "10%": see docs/deploying.md.
+    `min_active` are counts, or text such as "10%": see docs/deploying.md. `allow_unguarded` lets
+    agents that are too old to have the guard run lossy variants.
     """
     pacing = check_pacing(
         timeout,
@@ -112,13 +115,14 @@ def deploy(
         if detach:
             _check_detaching(chosen, served=hub is not None or fleet.settings.blobs is not None)
         if bundle is not None:
-            version = store_bundle(fleet, bundle)
+            version = store_bundle(fleet, bundle, allow_unguarded=allow_unguarded)
         else:
-            version = store_model(fleet, model, wanted, progress)
+            version = store_model(fleet, model, wanted, progress, allow_unguarded=allow_unguarded)
         with connect(fleet, chosen, progress) as session:
             manifest = session.version_store.manifest(version)
             name = wanted.name or manifest.name
             _refuse_name_in_other_case(session, name)
+            refuse_old_agents(session.peers.values(), manifest, require)
             supply = Supply(session, hub, name, dict.fromkeys(session.peers, version), progress)
             shipment = supply.shipment()
             progress("")
@@ -152,6 +156,7 @@ def deploy(
                     outcomes = follow(
                         session, sent, needed, deadline, progress, insist=pacing.insists
                     )
+            outcomes = [explained(each, session.peers[each.name], manifest) for each in outcomes]
             session.version_store.prune({version, *_versions_in_use(session)})
     manifest = replace(manifest, notes=(*manifest.notes, *supply.notes))
     return Deployment(

@@ -19,13 +19,6 @@ from sdk.runtimes.base import Capability
 
 PROTOCOL_FORMAT = 1
 
-# What an agent may say that it can do. The first release's says nothing.
-# It sends a call outside a variant's checked range to the fallback.
-GUARD = "guard"
-# It keeps a model that needs 64-bit integers off the runtimes that narrow them.
-WIDE_INTEGERS = "wide_integers"
-FEATURES = (GUARD, WIDE_INTEGERS)
-
 
 class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Part of what the signature covers, so that no message can pass for one of another type.
@@ -198,7 +191,7 @@ class Report(Message, frozen=True):
     twin: bool = False
     # Why the agent cannot read what it was last sent, until it is upgraded.
     too_new: Optional[str] = None
-    # Which of `FEATURES` the agent has.
+    # What the agent can do: see features.py.
     features: Tuple[str, ...] = ()
 
 

@@ -46,6 +46,10 @@ def deploy(
         keyword("--require", "PROVIDER", "Reject unless it runs on tensorrt, cuda or edgetpu."),
     ] = None,
     allow_interface_change: AllowInterfaceChange = False,
+    allow_unguarded: Annotated[
+        bool,
+        Option("--allow-unguarded", help="Let agents too old for the guard run lossy variants."),
+    ] = False,
     max_latency: Annotated[
         str | None, Option(metavar="MS", help="Roll back if apps' calls take longer than this.")
     ] = None,
@@ -95,6 +99,7 @@ def deploy(
             detach=detach,
             announce=announce_shipment,
             allow_interface_change=allow_interface_change,
+            allow_unguarded=allow_unguarded,
             min_active=min_active,
             timeout=timeout,
             confirm=confirmation(yes),

@@ -1,0 +1,20 @@
+"""What an agent's report may say that it can do. The first release's says nothing."""
+
+from __future__ import annotations
+
+from sdk.bundle.manifest import Manifest
+
+# It sends a call outside a variant's checked range to the fallback.
+GUARD = "guard"
+# It keeps a model that needs 64-bit integers off the runtimes that narrow them.
+WIDE_INTEGERS = "wide_integers"
+FEATURES = (GUARD, WIDE_INTEGERS)
+
+
+def features_used(manifest: Manifest) -> tuple[str, ...]:
+    """Those without which an agent would race this version differently."""
+    is_used = {
+        GUARD: any(variant.guard for variant in manifest.variants),
+        WIDE_INTEGERS: manifest.wide_integers is not None,
+    }
+    return tuple(feature for feature in FEATURES if is_used[feature])
