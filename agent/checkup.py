@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from agent.job import Job
+from agent.probe import race_stamp
 from agent.store_writer import StoreWriter
 from sdk.bundle.manifest import Manifest, short
 from sdk.errors import BundleError
@@ -54,8 +55,9 @@ class Checkup:
             job.check()
             if not all(map(store.is_intact, manifest.variant(name).blobs)):
                 return f"The stored file of {name} in {short(active.version)} is damaged."
-        if active.runtimes != runtimes:
-            return "The device's runtimes have changed since its race."
+        if active.runtimes != race_stamp(runtimes, manifest):
+            changed = "agent has" if active.runtimes == runtimes else "runtimes have"
+            return f"The device's {changed} changed since its race."
         if active.race.selected and has_damaged_graph(store, manifest, active.race.selected):
             return f"The optimised graph of {short(active.version)} is damaged."
         return None

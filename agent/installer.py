@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from agent.checkup import has_damaged_graph
 from agent.job import Job
 from agent.outcomes import PostponedError, RejectedError
-from agent.probe import fingerprint
+from agent.probe import fingerprint, race_stamp
 from agent.race.lineup import Entrant, Lineup, line_up
 from agent.race.ranking import accelerator_unused
 from agent.race.track import Track
@@ -42,10 +42,10 @@ class Installer:
         self._fetcher = fetcher
         self._entry = entry
         self._capabilities = capabilities
-        self._runtimes = fingerprint(capabilities)
         self._call_limit = call_limit
         self._pointer = store.sound_pointer(entry.model)
         self._manifest = fetcher.manifest()
+        self._runtimes = race_stamp(fingerprint(capabilities), self._manifest)
 
     def install(self) -> None:
         active = self._active_manifest()
@@ -113,10 +113,10 @@ class Installer:
         return all(each.verdict == "selected" for each in track.race(compiled).candidates)
 
     def _adapt_with_files_at_hand(self, lineup: Lineup) -> None:
-        """When the runtimes change under the active version, apps cannot wait for a host."""
+        """When the runtimes change under a version that is here, apps cannot wait for a host."""
         assert self._pointer is not None
-        active = self._pointer.active
-        if active.version != self._entry.version or active.runtimes in (self._runtimes, ""):
+        held = [each for each in self._pointer.releases if each.version == self._entry.version]
+        if not held or held[0].runtimes in (self._runtimes, ""):
             return
         lacking = [
             entrant

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Sequence
 
 from agent.job import Job
+from sdk.bundle.manifest import Manifest
 from sdk.errors import EdgeError
+from sdk.protocol.features import features_used
 from sdk.runtimes import BACKENDS
 from sdk.runtimes.base import Capability, allowed_cpus
 from sdk.runtimes.kept import processor
@@ -83,6 +85,11 @@ def fingerprint(capabilities: Sequence[Capability]) -> str:
         if each.available or each.busy
     ]
     return hashlib.sha256(repr((working, allowed_cpus(), processor())).encode()).hexdigest()[:16]
+
+
+def race_stamp(runtimes: str, manifest: Manifest) -> str:
+    """A `fingerprint` for one version. An agent that lacked a feature it uses wrote another."""
+    return "+".join((runtimes, *features_used(manifest)))
 
 
 def _environment_stamp() -> list[int]:
