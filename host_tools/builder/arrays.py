@@ -187,6 +187,8 @@ def fit_type(array: Array, spec: TensorSpec, label: str) -> Array:
         fix = f"Convert them to {spec.dtype} as the model expects them."
         if array.dtype == np.uint8 and array.ndim == 4:
             fix = "If they are pixels, say how to prepare them: --preprocess, or --fit and --scale."
+        elif found in "iu" and wanted == "f" and array.ndim == 4:
+            fix = f"Give pixels as uint8 from 0 to 255, or as {spec.dtype} that is prepared."
         raise InputError(f"{label} has {array.dtype} values for the input {spec}. {fix}")
     with np.errstate(over="ignore"):
         fitted = np.asarray(array, spec.dtype, order="C")

@@ -23,6 +23,7 @@ _CHOICES = {
     "preprocess": ("imagenet", "yolo"),
     "fit": ("stretch", "crop", "letterbox"),
     "channels": ("rgb", "bgr"),
+    "sample_channels": ("rgb", "bgr"),
 }
 
 
@@ -51,6 +52,7 @@ class BuildOptions:
     mean: float | Sequence[float] | None = None
     std: float | Sequence[float] | None = None
     channels: str | None = None
+    sample_channels: str | None = None
     meta: Mapping[str, str] = field(default_factory=dict)
     # A text file with one name on each line, or the names.
     class_names: PathLike | Sequence[str] | None = None
@@ -65,9 +67,8 @@ class BuildOptions:
         for option, choices in _CHOICES.items():
             value = getattr(self, option)
             if value is not None and value not in choices:
-                raise InputError(
-                    f"There is no --{option} {value!r}. {suggest(str(value), choices)}"
-                )
+                flag = f"--{option.replace('_', '-')}"
+                raise InputError(f"There is no {flag} {value!r}. {suggest(str(value), choices)}")
         for key, value in self.meta.items():
             if not (key and isinstance(key, str) and isinstance(value, str)):
                 raise InputError(f"--meta takes KEY=VALUE as text, not {key!r} and {value!r}.")
@@ -130,6 +131,7 @@ class BuildOptions:
             "--metric": self.metric is not None,
             "--task": self.task is not None,
             "--trials": self.trials is not None,
+            "--sample-channels": self.sample_channels is not None,
             "--golden samples": self.golden == "samples",
             "--max-drop": self.max_drop != BuildOptions.max_drop,
         }

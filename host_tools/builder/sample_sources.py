@@ -27,6 +27,15 @@ class Row(NamedTuple):
     origin: str
     arrays: dict[str, Array]
     label: Any = None
+    # Its place among the rows of its origin, where that has several.
+    place: int | None = None
+    # Where it is an image file.
+    picture: pictures.Picture | None = None
+
+    @property
+    def name(self) -> str:
+        origin = self.origin.replace("The ", "the ", 1)
+        return origin if self.place is None else f"Row {self.place} of {origin}"
 
 
 class Rows(NamedTuple):
@@ -89,7 +98,7 @@ def _table(arrays: Mapping[str, Any], interface: Interface, origin: str) -> Rows
             raise InputError(f"{origin} has a ragged row, {index}. Give arrays.") from cause
         label = None if labels is None else labels[index]
         check_sample_size(label, origin)
-        return Row(origin, row, label)
+        return Row(origin, row, label, int(index))
 
     return Rows(max(lengths.values(), default=1), read)
 
@@ -151,7 +160,9 @@ def _folder(folder: Path, interface: Interface, scratch: Path) -> Rows:
             )
         if len(interface.inputs) > 1:
             raise InputError("The model has more inputs than the image. Give the samples as .npz.")
-        return Row(f"'{path}'", {interface.preparation.input: pictures.read_picture(path)}, label)
+        picture = pictures.read_picture(path)
+        arrays = {interface.preparation.input: picture.pixels}
+        return Row(f"'{path}'", arrays, label, picture=picture)
 
     has_arrays = any(path.suffix.lower() in _ARRAY_SUFFIXES for path in files)
     labelled = () if has_arrays else list(zip_longest(files, classes.numbers))

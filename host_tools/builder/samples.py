@@ -10,21 +10,18 @@ import numpy as np
 from host_tools.builder.arrays import fit_row, fit_type, wrong_shape
 from host_tools.builder.cache import Cache
 from host_tools.builder.options import PathLike
-from host_tools.builder.preparation import implied_range
+from host_tools.builder.sample_images import UNUSED_ORDER, SampleImages
 from host_tools.builder.sample_sources import Row, find_rows, is_pixels
 from host_tools.graph.synthetic import synthetic_inputs
 from sdk.accuracy.tensor_file import TensorFile
 from sdk.errors import InputError
-from sdk.images import prepare_image
-from sdk.interface import Array, Interface, Preparation, Tensors, TensorSpec
+from sdk.interface import Array, Interface, Tensors, TensorSpec
 from sdk.limits import MAX_SAMPLES
 
 SYNTHETIC_SAMPLES = 8
 # Ranges settle within about this many; every further sample is worth more as a judge.
 MAX_CALIBRATION_SAMPLES = 128
 _CALIBRATION_SHARE = 0.25
-# What full white becomes when a 16-bit file holds 14-bit data.
-_DARK = 64
 
 
 @dataclass(frozen=True)
@@ -54,13 +51,20 @@ def load_samples(
     interface: Interface,
     folder: Path,
     cache: Cache | None = None,
+    *,
+    channels: str | None = None,
 ) -> Samples:
-    """Write the samples to a file in `folder`. Without a `source`, they are seeded noise."""
+    """Write the samples to a file in `folder`. Without a `source`, they are seeded noise.
+
+    `channels` is the order of the colours in uint8 arrays, if the user has stated it.
+    """
     path = folder / "samples"
     if source is None:
         noise = synthetic_inputs(interface.inputs, SYNTHETIC_SAMPLES)
         return Samples(TensorFile.write(path, noise), synthetic=True)
     rows = find_rows(source, interface, folder)
+    if channels and (interface.preparation is None or rows.pictures):
+        raise InputError(UNUSED_ORDER)
     if not rows.length:
         raise InputError("There are no samples: the arrays have no rows. Check --samples.")
     chosen = np.linspace(0, rows.length - 1, min(rows.length, MAX_SAMPLES)).round().astype(int)
@@ -70,7 +74,7 @@ def load_samples(
     # Arrays are as quick to read as a cached copy of them; images are not.
     pictures = [rows.pictures[index] for index in chosen] if rows.pictures else None
     feeds, labels, remarks = (cache or Cache()).step(
-        lambda: _write_feeds(map(rows.read, chosen), interface, path),
+        lambda: _write_feeds(map(rows.read, chosen), interface, channels, path),
         tuple[TensorFile, list[Any], list[str]],
         given=pictures and ("prepare", pictures, interface.inputs, interface.preparation),
         into=folder,
@@ -80,22 +84,17 @@ def load_samples(
 
 
 def _write_feeds(
-    rows: Iterable[Row], interface: Interface, path: Path
+    rows: Iterable[Row], interface: Interface, channels: str | None, path: Path
 ) -> tuple[TensorFile, list[Any], list[str]]:
     """The feeds, the label of each, and notes."""
     labels: list[Any] = []
     notes: list[str] = []
-    peaks: list[int] = []
+    images = SampleImages(interface.preparation, channels) if interface.preparation else None
 
     def batches() -> Iterator[Tensors]:
         waiting: list[tuple[Tensors, Any]] = []
         for row in rows:
-            waiting.append((_fit(row, interface), row.label))
-            peaks.extend(
-                int(row.arrays[spec.name].max())
-                for spec in interface.inputs
-                if is_pixels(row.arrays[spec.name], spec, interface.preparation)
-            )
+            waiting.append((_fit(row, interface, images), row.label))
             size = _rows_in_a_batch(waiting[0][0], interface.inputs)
             if len(waiting) == size:
                 labels.append(row.label if size == 1 else [label for _, label in waiting])
@@ -107,35 +106,27 @@ def _write_feeds(
             notes.append(f"the last {len(waiting)} samples do not fill a batch, and are not used")
 
     file = TensorFile.write(path, batches())
-    if peaks and max(peaks) <= _DARK:
-        notes.append(
-            f"no pixel of the images is above {max(peaks)} of 255; if they hold 10 to 14 bits in "
-            "16-bit files, scale them as the app scales its frames"
-        )
-    elif interface.preparation is not None:
-        notes += _range_warning(file, interface.preparation)
+    if images:
+        images.check()
     return file, labels, notes
 
 
-def _fit(row: Row, interface: Interface) -> Tensors:
-    feed = {}
+def _fit(row: Row, interface: Interface, images: SampleImages | None) -> Tensors:
+    feed, preparation = {}, interface.preparation
     for spec in interface.inputs:
         array = row.arrays[spec.name]
-        if interface.preparation and is_pixels(array, spec, interface.preparation):
-            array = prepare_image(_channels_last(array), interface.preparation, spec.dtype)
+        is_raw = is_pixels(array, spec, preparation)
+        if images and is_raw:
+            array = images.prepare(row, spec.dtype)
         fitted = fit_row(array, spec)
         if fitted is None:
             raise wrong_shape(
                 f"A sample in {row.origin.replace('The ', 'the ', 1)}", array.shape, spec
             )
         feed[spec.name] = fit_type(fitted, spec, row.origin)
+        if images and preparation and spec.name == preparation.input and not is_raw:
+            images.accept(row, feed[spec.name])
     return feed
-
-
-def _channels_last(pixels: Array) -> Array:
-    image = pixels[0] if pixels.ndim == 4 and len(pixels) == 1 else pixels
-    is_planar = image.ndim == 3 and len(image) in (1, 3) and image.shape[2] not in (1, 3, 4)
-    return np.moveaxis(image, 0, 2) if is_planar else image
 
 
 def _rows_in_a_batch(feed: Tensors, inputs: Sequence[TensorSpec]) -> int:
@@ -164,17 +155,3 @@ def _all_or_none(labels: list[Any]) -> list[Array] | None:
     if any(lacking) and not all(lacking):
         raise InputError(f"{sum(lacking)} samples have no label. Label all of them, or none.")
     return None if any(lacking) else arrays
-
-
-def _range_warning(feeds: TensorFile, preparation: Preparation) -> list[str]:
-    images = (feed[preparation.input] for feed in feeds)
-    ends = np.array([(image.min(), image.max()) for image in images], float)
-    low, high = ends.min(), ends.max()
-    least, most = implied_range(preparation)
-    span = most - least
-    if least - span / 4 <= low and high <= most + span / 4 and high - low >= span / 50:
-        return []
-    return [
-        f"the samples run from {low:.3g} to {high:.3g}, and the preparation gives {least:.3g} to "
-        f"{most:.3g}; float samples must be prepared already"
-    ]

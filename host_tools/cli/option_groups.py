@@ -109,6 +109,10 @@ def sample_options(
     channels: Annotated[
         str | None, keyword("--channels", "ORDER", "The model takes rgb or bgr.")
     ] = None,
+    sample_channels: Annotated[
+        str | None,
+        keyword("--sample-channels", "ORDER", "uint8 arrays of samples are rgb, or bgr (OpenCV)."),
+    ] = None,
 ) -> "BuildKeywords":
     return {
         "samples": samples,
@@ -119,6 +123,7 @@ def sample_options(
         "mean": None if mean is None else parse_floats(mean, "--mean"),
         "std": None if std is None else parse_floats(std, "--std"),
         "channels": channels,
+        "sample_channels": sample_channels,
     }
 
 

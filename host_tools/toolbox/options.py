@@ -20,6 +20,7 @@ class SampleKeywords(TypedDict, total=False):
     mean: float | Sequence[float] | None
     std: float | Sequence[float] | None
     channels: str | None
+    sample_channels: str | None
 
 
 class CheckKeywords(SampleKeywords, total=False):

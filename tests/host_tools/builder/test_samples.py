@@ -123,15 +123,6 @@ def test_pictures_of_every_kind_give_the_same_pixels(load, tmp_path):
         load(tmp_path, **PLAIN)
 
 
-def test_twelve_bits_in_a_16_bit_picture_get_a_warning(load, tmp_path):
-    ramp = np.linspace(0, 4095, 48).astype(np.uint16).reshape(8, 6)
-    Image.fromarray(ramp).save(tmp_path / "a.png")
-    [note] = load(tmp_path, **PLAIN).notes
-    assert "above 16 of 255" in note
-    Image.fromarray(ramp * 16).save(tmp_path / "b.png")
-    assert not load(tmp_path, **PLAIN).notes
-
-
 @pytest.mark.parametrize(
     ("folders", "names", "labels"),
     [
@@ -165,11 +156,6 @@ def test_a_mapped_array_of_the_callers_may_be_any_view(load, tmp_path):
     mapped = np.load(tmp_path / "a.npy", mmap_mode="r")
     for part in (slice(None), slice(2, None), slice(None, None, 2)):
         assert (joined(load({"x": mapped[part]})) == CLEAN[part]).all()
-
-
-def test_unprepared_floats_get_a_warning(load):
-    assert not load({"x": CLEAN.clip(-2, 2)}, preprocess="imagenet").notes
-    assert "prepared already" in load({"x": CLEAN * 100}, preprocess="imagenet").notes[0]
 
 
 def test_calibration_never_judges_and_spans_a_sorted_set(load):
@@ -223,6 +209,8 @@ def test_a_preparation_must_suit_the_input(dtype, shape, message):
         ({"max_drop": float("nan")}, "--max-drop"),
         ({"min_snr": -3}, "--min-snr"),
         ({"max_drop": 2}, "no effect"),
+        ({"sample_channels": "bgr"}, "--sample-channels has no effect"),
+        ({"sample_channels": "brg", "samples": "s"}, "no --sample-channels 'brg'"),
         ({"trials": 2}, "no effect"),
         ({"golden": "samples"}, "--golden samples has no effect.*Add --samples"),
         ({"golden": "sample", "samples": "s"}, "Did you mean 'samples'"),
