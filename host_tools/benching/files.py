@@ -115,9 +115,8 @@ def _write_inputs(interface: Interface, options: BuildOptions, folder: Path) -> 
         write_tensors(path, _noise(specs))
         return path, "synthetic"
     preparation = find_preparation(options, specs) or interface.preparation
-    given = load_samples(
-        options.samples, replace(interface, inputs=specs, preparation=preparation), folder
-    ).feeds
+    sized = replace(interface, inputs=specs, preparation=preparation)
+    given = load_samples(options.samples, sized, folder, channels=options.sample_channels).feeds
     write_tensors(path, given[:: max(1, len(given) // feeds.MOST_FEEDS)][: feeds.MOST_FEEDS])
     return path, "samples"
 

@@ -92,7 +92,9 @@ def _build(
     interface = Interface(original.inputs, original.outputs, preparation, class_names)
     if preparation is not None:
         worker.progress(f"Preparing images: {preparation}")
-    samples = load_samples(options.samples, interface, scratch, cache)
+    samples = load_samples(
+        options.samples, interface, scratch, cache, channels=options.sample_channels
+    )
 
     judge = Judge(
         launch_on_host(original, Converted(original.path), original.runtime, target),

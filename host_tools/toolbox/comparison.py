@@ -140,7 +140,7 @@ def _load_samples(first: Form, second: Form, options: BuildOptions, folder: Path
     shared = second.preparation if first.launch.inputs == second.launch.inputs else None
     preparation = find_preparation(options, inputs) or first.preparation or shared
     interface = Interface(inputs, first.launch.outputs, preparation, first.class_names)
-    return load_samples(options.samples, interface, folder)
+    return load_samples(options.samples, interface, folder, channels=options.sample_channels)
 
 
 def _with_shapes(specs: Sequence[TensorSpec], shapes: Shapes) -> list[TensorSpec]:

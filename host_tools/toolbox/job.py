@@ -56,7 +56,7 @@ class Job:
         class_names = find_class_names(None, original.metadata)
         preparation = find_preparation(options, original.inputs)
         interface = Interface(original.inputs, original.outputs, preparation, class_names)
-        samples = load_samples(options.samples, interface, folder)
+        samples = load_samples(options.samples, interface, folder, channels=options.sample_channels)
         self.launch = launch_on_host(
             original, Converted(original.path), original.runtime, find_target(options.target)
         )

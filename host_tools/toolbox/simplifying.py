@@ -56,6 +56,7 @@ def _feeds(model: ModelSource, options: BuildOptions) -> list[Tensors]:
     inputs = checkable_inputs(sized)
     interface = Interface(inputs, (), find_preparation(options, inputs))
     with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
-        feeds = load_samples(options.samples, interface, Path(folder)).feeds
+        channels = options.sample_channels
+        feeds = load_samples(options.samples, interface, Path(folder), channels=channels).feeds
         spread = np.linspace(0, len(feeds) - 1, min(len(feeds), MAX_SIMPLIFY_SAMPLES))
         return list(feeds.select(spread.round().astype(int).tolist()))
