@@ -15,6 +15,8 @@ class VariantSummary:
     size: int | None
     accuracy: Accuracy | None
     notes: tuple[str, ...]
+    # Of a guarded variant: what answers outside its checked range, best first.
+    fallbacks: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -28,10 +30,7 @@ class Build:
 
 
 def summarise(manifest: Manifest, version: str, name: str) -> Build:
-    shipped = (
-        VariantSummary(each.name, "shipped", None, each.size, each.accuracy, _notes(each))
-        for each in manifest.variants
-    )
+    shipped = (_shipped(each, manifest) for each in manifest.variants)
     left_out = (
         VariantSummary(each.name, each.verdict, each.reason, each.size, each.accuracy, ())
         for each in manifest.left_out
@@ -39,6 +38,13 @@ def summarise(manifest: Manifest, version: str, name: str) -> Build:
     variants = (*shipped, *left_out)
     return Build(
         name, short(version), manifest.target, manifest.interface, variants, manifest.notes
+    )
+
+
+def _shipped(variant: Variant, manifest: Manifest) -> VariantSummary:
+    fallbacks = tuple(each.name for each in manifest.fallbacks_of(variant))
+    return VariantSummary(
+        variant.name, "shipped", None, variant.size, variant.accuracy, _notes(variant), fallbacks
     )
 
 

@@ -218,15 +218,23 @@ def _accuracy(accuracy: Accuracy) -> str:
 
 
 def _render_legend(console: PlainConsole, build: Build) -> None:
-    checks = {each.accuracy.measure: each.accuracy for each in build.variants if each.accuracy}
+    judged = {each.variant: each.accuracy for each in build.variants if each.accuracy}
+    checks = {check.measure: check for check in judged.values()}
     for measure, check in checks.items():
+        names = ", ".join(name for name, its in judged.items() if its.measure == measure)
+        subject = f"Accuracy of {names}" if len(checks) > 1 else "Accuracy"
         inputs = f"{check.samples} {'synthetic inputs' if check.synthetic else 'held-out samples'}"
         meaning = (
             f"{MEASURES.get(measure, measure)} in points (95% interval), limit {check.limit:g}"
         )
         if measure == "snr":
             meaning = f"signal to noise against the original, at least {check.limit:g} dB"
-        console.line_of(f"Accuracy: {meaning}, on {inputs}.", style="dim")
+        console.line_of(f"{subject}: {meaning}, on {inputs}.", style="dim")
+    for each in build.variants:
+        if each.fallbacks:
+            fallbacks = " or ".join(each.fallbacks)
+            line = f"{each.variant} is guarded: outside its checked range, {fallbacks} answers."
+            console.line_of(line, style="dim")
 
 
 def _render_preparation(console: PlainConsole, build: Build) -> None:

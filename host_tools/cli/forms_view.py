@@ -20,6 +20,11 @@ MEASURES = {
     "accuracy_drop": "drop in accuracy",
     "expected_drop": "expected drop in accuracy",
     "detection_drop": "drop in detections",
+    "class_drop": "drop in the worst class",
+    "label_drop": "drop in the worst label",
+    "sequence_drop": "drop in whole sequences",
+    "mask_drop": "drop in the overlap of masks",
+    "selection_drop": "drop in the selected results",
     "metric_drop": "drop in your metric",
     "snr": "signal to noise",
 }
