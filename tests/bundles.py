@@ -137,9 +137,9 @@ class Keys:
         return write_scaler_bundle(path, factor, self.fleet, self.deploy, self.chain, **options)
 
 
-def write_scaler_bundle(path, factor, fleet, key, chain, **options):
+def write_scaler_bundle(path, factor, fleet, key, chain, make=make_version, **options):
     with tempfile.TemporaryDirectory() as folder:
-        data = make_version(Path(folder), factor, **options)
+        data = make(Path(folder), factor, **options)
         seal = Seal.of(Blob.of_bytes(data).sha256, fleet, key, chain)
         write_bundle(path, data, seal, Path(folder))
     return path

@@ -21,7 +21,7 @@ from host_tools.fleet.connection.session import Session
 from host_tools.fleet.delivery import DEFAULT_TIMEOUT, DeviceOutcome, follow, leave
 from host_tools.fleet.devices import Device, all_devices
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.old_agents import explained, refuse_old_agents
+from host_tools.fleet.old_agents import explained, is_trying_runtimes, refuse_old_agents
 from host_tools.fleet.rollout.conductor import Conductor, Rollout
 from host_tools.fleet.rollout.pacing import check_pacing
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
@@ -29,6 +29,7 @@ from host_tools.fleet.standing import record_standing, standing_versions
 from host_tools.fleet.supply.blobs import is_afield
 from host_tools.fleet.supply.supplier import Shipment, Supply, hub_for
 from sdk.bundle.archive import is_bundle_path, open_bundle
+from sdk.bundle.manifest import Manifest
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError, LinkError
 from sdk.options import check_max_threads
@@ -38,6 +39,9 @@ from sdk.runtimes import ACCELERATORS
 
 if TYPE_CHECKING:
     from host_tools.graph.loading import ModelSource
+
+# How long an old agent that has just started gets to list its runtimes.
+_PROBE_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -122,7 +126,7 @@ def deploy(
             manifest = session.version_store.manifest(version)
             name = wanted.name or manifest.name
             _refuse_name_in_other_case(session, name)
-            refuse_old_agents(session.peers.values(), manifest, require)
+            _check_agents(session, manifest, require)
             supply = Supply(session, hub, name, dict.fromkeys(session.peers, version), progress)
             shipment = supply.shipment()
             progress("")
@@ -217,6 +221,13 @@ def _refuse_name_in_other_case(session: Session, name: str) -> None:
                     f"'{peer.device.name}' has a model '{other}', which differs from '{name}' only "
                     f"in case. Use --name {other}, or another name."
                 )
+
+
+def _check_agents(session: Session, manifest: Manifest, require: str | None) -> None:
+    peers = session.peers.values()
+    trying = [peer for peer in peers if is_trying_runtimes(peer, manifest)]
+    session.wait(lambda: not any(is_trying_runtimes(p, manifest) for p in trying), _PROBE_SECONDS)
+    refuse_old_agents(peers, manifest, require)
 
 
 def _common_target(devices: Sequence[Device]) -> str:

@@ -30,6 +30,12 @@ def refuse_old_agents(peers: Iterable[Peer], manifest: Manifest, require: str | 
         raise InputError(" ".join(_refusal(its, why) for why, its in names.items()))
 
 
+def is_trying_runtimes(peer: Peer, manifest: Manifest) -> bool:
+    """Of an old agent that has just started: what it may be given depends on what it finds."""
+    report = peer.report
+    return bool(peer.online and report and not report.capabilities and _lacking(report, manifest))
+
+
 def explained(outcome: DeviceOutcome, peer: Peer, manifest: Manifest) -> DeviceOutcome:
     """With what the device does for want of a guard, and with the variants' own names."""
     if peer.report is None or GUARD not in _lacking(peer.report, manifest):
@@ -63,7 +69,7 @@ def _refusal(names: list[str], why: str) -> str:
 def _obstacle(report: Report, manifest: Manifest, require: str | None) -> str | None:
     lacking = _lacking(report, manifest)
     if WIDE_INTEGERS in lacking and (place := _narrowing_place(report, manifest, require)):
-        return f"It would try {place}, which cuts this model's 64-bit integers to 32."
+        return f"It may try {place}, which cuts this model's 64-bit integers to 32."
     if GUARD not in lacking or manifest.allow_unguarded:
         return None
     loss = _loss_without_guard(report, manifest, require)
@@ -93,16 +99,15 @@ def _loss_without_guard(report: Report, manifest: Manifest, require: str | None)
 
 def _narrowing_place(report: Report, manifest: Manifest, require: str | None) -> str | None:
     raced = (each for each in manifest.variants if manifest.allow_unguarded or not each.guard)
-    found = {(each.runtime, each.provider) for each in report.capabilities}
     for backend in _backends([*raced, *manifest.fallbacks]):
-        tried = (backend.runtime, backend.provider) in found and require in (None, backend.provider)
+        tried = _may_have(report, backend) and require in (None, backend.provider)
         if tried and not backend.float64:
             return backend.runtime if backend.provider == "cpu" else backend.provider
     return None
 
 
 def _may_have(report: Report, backend: Backend) -> bool:
-    """An agent that has just started has not tried its runtimes yet."""
+    """One that has listed no runtime yet may have any."""
     found = {(each.runtime, each.provider) for each in report.capabilities}
     return not found or (backend.runtime, backend.provider) in found
 
