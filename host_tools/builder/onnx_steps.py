@@ -16,6 +16,7 @@ from host_tools.converters.opsets import (
     lowest_precision,
     opset_of,
 )
+from host_tools.graph.integers import wide_integers
 from host_tools.graph.loading import load_model
 from host_tools.graph.saving import needs_weights_file, save_model
 from host_tools.graph.selections import judged_values
@@ -62,6 +63,7 @@ def open_onnx(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> 
         judged=tuple(declared.get(value.name or "") or describe(value) for value in judged),
         architecture=architecture,
         metadata=dict(model.metadata_props),
+        wide_integers=wide_integers(model),
     )
 
 

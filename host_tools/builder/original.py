@@ -34,6 +34,8 @@ class Original:
     judged: tuple[TensorSpec, ...]
     architecture: str
     metadata: Mapping[str, str] = field(default_factory=dict)
+    # As in the manifest.
+    wide_integers: str | None = None
 
 
 def open_original(

@@ -130,6 +130,7 @@ def _build(
         variants=variants,
         left_out=left_out,
         golden=golden.shelve(workshop.shelf),
+        wide_integers=original.wide_integers,
         metadata={**original.metadata, **options.meta},
         tools=_tool_versions(original, variants),
         notes=notes,

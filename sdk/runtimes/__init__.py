@@ -32,6 +32,10 @@ class Backend(NamedTuple):
     keeps: bool = False
     # It computes in float64 where the model does. Others round that to fp32 without a word.
     float64: bool = False
+    # Its arithmetic on 64-bit integers is exact. Others work in 32 bits, or even in float32.
+    int64: bool = False
+    # Given an fp16 file, it may also run in fp16 the nodes that the file keeps in fp32.
+    spreads_fp16: bool = False
     # int8 races on it only once the host has put it through the full check on this runtime.
     int8_kernels: str | None = None
 
@@ -44,12 +48,21 @@ _OPENVINO = (*_STATIC, "onnx-bf16")
 
 BACKENDS = (
     Backend(
-        "onnxruntime", "cpu", "ort", _ONNX, threaded=True, forks=True, keeps=True, float64=True
+        "onnxruntime",
+        "cpu",
+        "ort",
+        _ONNX,
+        threaded=True,
+        forks=True,
+        keeps=True,
+        float64=True,
+        int64=True,
     ),
-    Backend("onnxruntime", "cuda", "ort", _GPU_FLOAT, float64=True),
-    Backend("onnxruntime", "tensorrt", "ort", _TENSORRT, load_limit=1800),
-    Backend("onnxruntime", "xnnpack", "ort", _STATIC, threaded=True, rare=True),
-    Backend("onnxruntime", "acl", "ort", ("onnx-fp32",), threaded=True, rare=True),
+    Backend("onnxruntime", "cuda", "ort", _GPU_FLOAT, float64=True, int64=True),
+    Backend("onnxruntime", "tensorrt", "ort", _TENSORRT, load_limit=1800, spreads_fp16=True),
+    # These two leave integers to the CPU provider.
+    Backend("onnxruntime", "xnnpack", "ort", _STATIC, threaded=True, rare=True, int64=True),
+    Backend("onnxruntime", "acl", "ort", ("onnx-fp32",), threaded=True, rare=True, int64=True),
     Backend(
         "onnxruntime", "openvino", "ort", _STATIC, threaded=True, rare=True, int8_kernels="openvino"
     ),
@@ -61,7 +74,7 @@ BACKENDS = (
     Backend("tensorrt", "tensorrt", "trt", _TENSORRT, load_limit=1800),
     Backend("litert", "cpu", "litert", ("tflite-fp32", "tflite-int8"), threaded=True, forks=True),
     Backend("litert", "edgetpu", "litert", ("edgetpu-int8",), exclusive=True),
-    Backend("torch", "cpu", "torchscript", (), threaded=True, float64=True),
+    Backend("torch", "cpu", "torchscript", (), threaded=True, float64=True, int64=True),
 )
 ACCELERATORS = tuple(dict.fromkeys(each.provider for each in BACKENDS if not each.threaded))
 

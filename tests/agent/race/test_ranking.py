@@ -148,3 +148,28 @@ def test_only_the_required_provider_races(manifest):
     lineup = line_up(manifest, capabilities(cuda={"busy": True}), "cuda", 2)
     assert {entrant.backend.provider for entrant in lineup.entrants} == {"cuda"}
     assert lineup.busy.provider == "cuda"
+
+
+def test_wide_integers_race_only_where_they_stay_exact(manifest):
+    manifest = replace(manifest, variants=manifest.variants[:1], wide_integers="it hashes ids")
+    everywhere = {each.provider: {"available": True} for each in BACKENDS}
+    lineup = line_up(manifest, capabilities(**everywhere), None, 1)
+    assert {(each.backend.runtime, each.backend.provider) for each in lineup.entrants} == {
+        ("onnxruntime", provider) for provider in ("cpu", "cuda", "xnnpack", "acl")
+    }
+    assert {each.reason for each in lineup.absent} == {
+        "it hashes ids, which it would not keep exact"
+    }
+
+
+def test_a_final_selection_races_in_fp16_only_where_it_stays_in_fp32(manifest):
+    half = replace(manifest.variants[0], name="onnx-fp16", precision="fp16")
+    manifest, found = (
+        replace(manifest, variants=(half,)),
+        capabilities(cpu={"available": False}, tensorrt={"available": True}),
+    )
+    assert len(line_up(manifest, found, None, 1).entrants) == 2
+    scores = (replace(manifest.interface.outputs[0], name="scores"),)
+    selecting = replace(manifest, golden=replace(manifest.golden, judged=scores))
+    [entrant] = line_up(selecting, found, None, 1).entrants
+    assert entrant.backend.runtime == "tensorrt"
