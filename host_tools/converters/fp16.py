@@ -10,13 +10,14 @@ from onnx import defs
 from onnx_ir.passes import common
 
 from host_tools.converters.base import Converted, NotApplicableError, Source
-from host_tools.converters.fp16_ranges import is_single, needing_fp32
+from host_tools.converters.fp16_ranges import headroom, is_single, measure_peaks, needing_fp32
 from host_tools.converters.opsets import lowest_precision, opset_of, raise_opset
 from host_tools.graph.collector import collecting_rarely
 from host_tools.graph.inlining import inline_functions
 from host_tools.graph.loading import load_model
 from host_tools.graph.naming import fresh_tensor_names, name_nodes
 from host_tools.graph.saving import save_model
+from host_tools.graph.selections import selecting_nodes
 from host_tools.graph.shapes import infer_shapes
 from host_tools.graph.walking import RANDOM_OPERATORS, bodies, reads
 from sdk.errors import ConversionError, InferenceError
@@ -39,33 +40,38 @@ def to_fp16(source: Source) -> Converted:
     name_nodes(model)
     infer_shapes(model)
     source.progress("Measuring ranges for fp16")
+    samples = source.calibration or source.examples
     try:
-        delicate = needing_fp32(model, source.calibration or source.examples)
+        measured = measure_peaks(model, samples)
     except InferenceError as cause:
         raise ConversionError(f"the model's ranges cannot be measured: {cause}") from cause
-    able = _able_nodes(model)
+    able, delicate = _able_nodes(model), needing_fp32(model, measured)
     halved = {node: inputs for node, inputs in able.items() if node not in delicate}
     if not any(is_single(value) for node in halved for value in node.outputs):
         raise NotApplicableError(
             "every float32 operator of the model would overflow or vanish in fp16"
             if able
-            else "no float32 operator outside If and Loop bodies has an fp16 form"
+            else "no float32 operator outside If and Loop bodies, and before a final ArgMax, "
+            "TopK or NMS, has an fp16 form"
         )
+    room = headroom(model, halved, samples, measured)
     _halve(model, halved)
     path = source.folder / "model.onnx"
     kept = [node.name or "" for node in able if node in delicate]
-    return Converted(path, save_model(model, path), notes=_notes(kept, bool(source.calibration)))
+    notes = _notes(kept, bool(source.calibration))
+    return Converted(path, save_model(model, path), notes=notes, headroom=room)
 
 
 def _able_nodes(model: ir.Model) -> dict[ir.Node, list[int]]:
     """The nodes that have an fp16 form, each with the places of the inputs that then are fp16."""
-    able = {}
+    able, selecting = {}, selecting_nodes(model.graph)
     # Arithmetic on sizes must be exact, so only what follows from the inputs' values is changed.
     data = set(model.graph.inputs)
     for node in model.graph:
         if node.op_type not in ("Shape", "Size") and not data.isdisjoint(reads(node)):
             data.update(node.outputs)
-            if places := _fp16_inputs(node, opset_of(model) or _OLDEST_OPSET):
+            places = _fp16_inputs(node, opset_of(model) or _OLDEST_OPSET)
+            if places and node not in selecting:
                 able[node] = places
     return able
 

@@ -1,19 +1,24 @@
-"""Finds the tensors that fp16 cannot hold.
+"""Finds the tensors that fp16 cannot hold, and how much room the others leave.
 
 Running the converted model would not tell: ONNX Runtime's CPU computes it in fp32 anyway.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 
 import numpy as np
 import onnx_ir as ir
 
 from host_tools.graph.naming import fresh_tensor_names
 from host_tools.graph.running import answers
+from host_tools.graph.walking import downstream
+from sdk.errors import InferenceError
 from sdk.interface import Tensors
 
-# fp16 ends at 65,504, and inputs will come that are larger than any sample.
-LARGEST = 65504 / 4
+# fp16 ends at the first, and rounds to infinity from the second on.
+_END, _INFINITE = 65504, 65520
+# Inputs will come that are larger than any sample.
+LARGEST = _END / 4
 # Below its smallest normal number, fp16 loses digits and then gives zero.
 SMALLEST = 2.0**-14
 
@@ -24,15 +29,21 @@ _SQUARING = {
 }
 _SUMS = {"ReduceMean", "ReduceSum"}
 _ON_THE_WAY_TO_A_DIVISOR = {"Sqrt", "Pow", "Reciprocal", "Expand", "Reshape", "Unsqueeze"}
+_MOST_DOUBLINGS = 16
+_SAMPLES_GROWN = 3
+
+# The largest finite magnitude of each float32 tensor. An infinity is one in fp16 too.
+Peaks = dict[ir.Value | None, float]
 
 
 def is_single(value: ir.Value | None) -> bool:
     return value is not None and value.type == ir.TensorType(ir.DataType.FLOAT)
 
 
-def needing_fp32(model: ir.Model, samples: Sequence[Tensors]) -> set[ir.Node]:
+def needing_fp32(model: ir.Model, measured: Sequence[Peaks]) -> set[ir.Node]:
     """The nodes of the main graph that read or write such a tensor."""
-    peaks = _peaks(model, samples)
+    peaks = _weight_peaks(model.graph)
+    peaks.update({value: max(each[value] for each in measured) for value in measured[0]})
     delicate = {value for value, peak in peaks.items() if peak > LARGEST or 0 < peak < SMALLEST}
     for value in model.graph.initializers.values():
         weight = value.const_value
@@ -51,6 +62,41 @@ def needing_fp32(model: ir.Model, samples: Sequence[Tensors]) -> set[ir.Node]:
     }
 
 
+def headroom(
+    model: ir.Model,
+    halved: Collection[ir.Node],
+    samples: Sequence[Tensors],
+    measured: Sequence[Peaks],
+) -> float | None:
+    """The factor by which the float inputs can grow, or None if no `halved` node follows them."""
+    inputs = [each for each in model.graph.inputs if each.dtype and each.dtype.is_floating_point()]
+    growing, names = downstream(model.graph, inputs), {value.name for value in inputs}
+    ends = {value for node in halved for value in (*node.inputs, *node.outputs)}
+    narrowed = ends & growing & measured[0].keys()
+    squared = narrowed & {node.inputs[0] for node in halved if node.op_type in _SQUARING}
+    if not narrowed:
+        return None
+
+    def largest(peaks: Peaks) -> float:
+        return max(max(peaks[v], peaks[v] ** 2 if v in squared else 0) for v in narrowed)
+
+    order = sorted(range(len(samples)), key=lambda index: -largest(measured[index]))
+    most = _END / max(largest(measured[order[0]]), _END / 2**_MOST_DOUBLINGS)
+    # Products and exponentials grow faster than the inputs, so the way there is tried in steps.
+    factors = [*(2.0**power for power in range(1, _MOST_DOUBLINGS) if 2**power < most), most]
+    loudest = [samples[index] for index in order[:_SAMPLES_GROWN]]
+    grown = [
+        {name: np.asarray(x * factor) if name in names else x for name, x in sample.items()}
+        for factor in factors
+        for sample in loudest
+    ]
+    with suppress(InferenceError):  # Then the original refuses such inputs too.
+        for index, peaks in enumerate(measure_peaks(model, grown)):
+            if largest(peaks) >= _INFINITE:
+                return [1.0, *factors][index // len(loudest)]
+    return most
+
+
 def _towards_divisor(value: ir.Value, operators: set[str]) -> Iterator[ir.Value]:
     """What one of `operators` makes of `value`, and the steps from there to a divisor."""
     for reader in value.consumers():
@@ -65,22 +111,27 @@ def _is_summed_square(node: ir.Node) -> bool:
     return square and any(after.op_type in _SUMS for after in node.successors())
 
 
-def _peaks(model: ir.Model, samples: Sequence[Tensors]) -> dict[ir.Value | None, float]:
-    """The largest finite magnitude of each float32 tensor. An infinity is one in fp16 too."""
-    graph = model.graph
-    peaks: dict[ir.Value | None, float] = {}
+def _weight_peaks(graph: ir.Graph) -> Peaks:
+    peaks: Peaks = {}
     for value in graph.initializers.values():
         if is_single(value) and value.const_value is not None:
             size = np.abs(value.const_value.numpy())
             peaks[value] = float(np.max(size, where=np.isfinite(size), initial=0))
+    return peaks
+
+
+def measure_peaks(model: ir.Model, samples: Sequence[Tensors]) -> list[Peaks]:
+    """Those of the inputs and the computed tensors, for each sample."""
+    graph = model.graph
     computed = [*graph.inputs, *(value for node in graph for value in node.outputs if value.name)]
     watched = {value.name: value for value in computed if is_single(value)}
-    if watched:
-        probe, names = _with_probes(model, list(watched))
-        results = answers(probe, samples)
-        for value, name in zip(watched.values(), names, strict=True):
-            peaks[value] = max(float(result[name]) for result in results)
-    return peaks
+    if not watched:
+        return [{} for _ in samples]
+    probe, names = _with_probes(model, list(watched))
+    return [
+        {value: float(result[name]) for value, name in zip(watched.values(), names, strict=True)}
+        for result in answers(probe, samples)
+    ]
 
 
 def _with_probes(model: ir.Model, names: Sequence[str | None]) -> tuple[ir.Model, list[str]]:

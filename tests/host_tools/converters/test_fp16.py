@@ -101,6 +101,34 @@ def test_sizes_branches_and_integers_keep_their_types(tmp_path):
     assert in_fp16(converted) == ["Relu", "Resize"]
 
 
+def test_all_that_follows_a_final_selection_stays_in_fp32(tmp_path):
+    graph = """g (float[1,4000] x) => (float[1,2] y) <int64[1] k = {1}> {
+        r = Relu(x)  best, place = TopK(r, k)  kind = Cast<to = 1>(place)
+        y = Concat<axis = 1>(best, kind) }"""
+    x = full(0, (1, 4000))
+    x[0, 3001] = 1
+    converted = convert(tmp_path, graph, [{"x": x}])
+    assert in_fp16(converted) == ["Relu"]
+    assert really_run(converted, x).tolist() == [[1, 3001]]
+
+
+@pytest.mark.parametrize(
+    ("step", "expected"),
+    [("Mul(r, ten)", 65504 / 20), ("Mul(r, r)", 64), ("Exp(r)", 4), ("ReduceL2(r)", 64)],
+)
+def test_inputs_can_grow_by_the_headroom_without_overflow(tmp_path, step, expected):
+    graph = f"g (float[1,1] x) => (float[1,1] y) <float ten = {{10}}> {{ r = Relu(x) y = {step} }}"
+    converted = convert(tmp_path, graph, [{"x": full(seen, (1, 1))} for seen in (1, 2, 0)])
+    assert converted.headroom == pytest.approx(expected)
+    assert np.isfinite(really_run(converted, full(1.999 * expected, (1, 1))))
+
+
+def test_token_ids_have_no_headroom(tmp_path):
+    graph = """g (int64[1] x) => (float[1] y) <float[2] table = {1, 2}> {
+        e = Gather(table, x)  y = Relu(e) }"""
+    assert convert(tmp_path, graph, [{"x": np.array([1])}]).headroom is None
+
+
 def test_an_empty_tensor_and_an_old_opset_convert(tmp_path):
     graph = "g (float[N,4] x) => (float[N,4] y) { y = Relu(x) }"
     assert in_fp16(convert(tmp_path, graph, [{"x": full(0, (0, 4))}], opset=7)) == ["Relu"]
