@@ -52,7 +52,8 @@ class FloatImages:
             if max(abs(low - least), abs(high - most)) > (most - least) / 10
         ]
         self._images: list[_Image] = []
-        self._darkest, self._brightest = np.inf, -np.inf
+        # Of each channel, since the means alone may lie many levels apart.
+        self._darkest, self._brightest = np.array(np.inf), np.array(-np.inf)
 
     def add(self, batch: Array, name: str) -> None:
         for values in batch:
@@ -60,7 +61,7 @@ class FloatImages:
 
     def check(self) -> None:
         images = self._images
-        if 0 < self._brightest - self._darkest < _MIN_LEVELS:
+        if 0 < (self._brightest - self._darkest).max() < _MIN_LEVELS:
             self._refuse(images)
         for low, high in self._others:
             if high - low < 0.6 * (self._range[1] - self._range[0]):
@@ -85,8 +86,8 @@ class FloatImages:
                 if _lies_in(image, (low, high)) and _are_whole(steps):
                     self._refuse([image])
         self._images.append(image)
-        self._darkest = min(self._darkest, levels.min())
-        self._brightest = max(self._brightest, levels.max())
+        self._darkest = np.minimum(self._darkest, levels.min(axis=1))
+        self._brightest = np.maximum(self._brightest, levels.max(axis=1))
 
     def _check_filling(self, low: float, high: float) -> None:
         unsure = [each for each in self._images if not each.is_exact and each.low < each.high]

@@ -33,10 +33,10 @@ PLAIN = SCALES["0 to 255"][0]
 
 @pytest.fixture
 def load(tmp_path_factory):
-    def load(source, **keywords):
+    def load(source, inputs=INPUTS, **keywords):
         source = {"x": source} if isinstance(source, np.ndarray) else source
         options = BuildOptions(samples=source, **keywords)
-        interface = Interface(INPUTS, (), find_preparation(options, INPUTS))
+        interface = Interface(inputs, (), find_preparation(options, inputs))
         folder = tmp_path_factory.mktemp("scratch")
         samples = load_samples(source, interface, folder, channels=options.sample_channels)
         assert not samples.notes
@@ -92,6 +92,36 @@ def test_dim_pale_and_blank_pictures_that_were_prepared_are_taken(load, stated):
         np.concatenate([pixels(), pixels(0, 0), pixels(0, 1), pixels(255, 255)]),
     ):
         np.testing.assert_allclose(load(prepare(pictures), **options), prepare(pictures), 0, 1e-4)
+
+
+@pytest.mark.parametrize("given", ["0 to 1", "-1 to 1", "imagenet"])
+def test_unequal_means_do_not_hide_a_scale_that_is_far_too_small(load, given):
+    caffe = {**PLAIN, "mean": (104, 117, 123)}
+    with pytest.raises(InputError, match="not on the scale"):
+        load(SCALES[given][1](pixels(60, 200, resized=True)), **caffe)
+    assert load(pixels() - caffe["mean"], **caffe).max() == 255 - 104
+
+
+def test_floats_of_0_to_1_that_were_cast_to_uint8_are_refused_unless_they_may_be_masks(load):
+    cast, grey = pixels(0, 1).astype(np.uint8), (TensorSpec("x", "float32", (1, 1, SIDE, SIDE)),)
+    for given, options in ((cast, PLAIN), (cast[..., 0], {**PLAIN, "scale": 0.5, "inputs": grey})):
+        with pytest.raises(InputError, match=r"Row 0 of the mapping.*no pixel above 1"):
+            load(given, **options)
+    assert (load(cast[..., 0], grey, **PLAIN) == cast[..., :1]).all()
+    assert load(np.concatenate([cast, pixels().astype(np.uint8)]), **PLAIN).max() == 255
+
+
+def test_12_bits_are_refused_for_an_input_that_could_hold_them(load):
+    inputs = (TensorSpec("x", "int32", INPUTS[0].shape),)
+    with pytest.raises(InputError, match=r"Row 0 .* integers from .* gives 0 to 255"):
+        load(pixels(0, 4095).astype(np.uint16), inputs, **PLAIN)
+    assert (load(pixels().astype(np.uint16), inputs, **PLAIN) == pixels()).all()
+
+
+@pytest.mark.parametrize("shape", [(40, -1), (4, 10, SIDE, SIDE, 3), (20, 6, SIDE, SIDE)])
+def test_flattened_and_stacked_pixels_are_refused_by_name(load, shape):
+    with pytest.raises(InputError, match=r"Row 0 of the mapping.*not one image"):
+        load(pixels().astype(np.uint8).reshape(shape), **PLAIN)
 
 
 def test_a_rounded_scale_and_padding_contradict_nothing(load):
