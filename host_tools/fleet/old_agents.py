@@ -101,7 +101,7 @@ def _narrowing_place(report: Report, manifest: Manifest, require: str | None) ->
     raced = (each for each in manifest.variants if manifest.allow_unguarded or not each.guard)
     for backend in _backends([*raced, *manifest.fallbacks]):
         tried = _may_have(report, backend) and require in (None, backend.provider)
-        if tried and not backend.float64:
+        if tried and not backend.int64:
             return backend.runtime if backend.provider == "cpu" else backend.provider
     return None
 

@@ -15,6 +15,7 @@ from sdk.runtimes.base import Capability
 from tests.lossy import make_guarded_version
 
 CPU, TPU, OPENVINO = ("onnxruntime", "cpu"), ("litert", "edgetpu"), ("openvino", "cpu")
+TENSORRT = ("tensorrt", "tensorrt")
 CORAL = {"racing": ["onnx-fp32", "edgetpu-int8"], "accelerators": ("edgetpu",)}
 WIDE = {"wide_integers": "it multiplies int64"}
 
@@ -33,6 +34,8 @@ def peer(backends, features=(), name="cam-1"):
         (CORAL, [], None, "cannot run edgetpu-int8"),
         (CORAL, [CPU], "edgetpu", "nothing else runs on edgetpu"),
         (WIDE, [CPU, OPENVINO], None, "may try openvino"),
+        (WIDE, [CPU, TENSORRT], None, "may try tensorrt"),
+        (WIDE, [CPU, ("onnxruntime", "tensorrt")], None, "may try tensorrt"),
         (WIDE, [], None, "64-bit integers"),
         ({**WIDE, "allow_unguarded": True}, [CPU, OPENVINO], None, "may try openvino"),
     ],
@@ -47,10 +50,12 @@ def test_only_an_old_agent_is_refused(tmp_path, version, backends, require, why)
     ("version", "backends", "require"),
     [
         ({}, [CPU], None),
-        ({"accelerators": ("tensorrt",)}, [CPU, ("tensorrt", "tensorrt")], "tensorrt"),
+        ({"accelerators": ("tensorrt",)}, [CPU, TENSORRT], "tensorrt"),
         (CORAL, [CPU], None),
         ({**CORAL, "allow_unguarded": True}, [CPU, TPU], "edgetpu"),
         (WIDE, [CPU], None),
+        (WIDE, [CPU, ("onnxruntime", "xnnpack"), ("onnxruntime", "cuda")], None),
+        (WIDE, [CPU, ("onnxruntime", "cuda"), TENSORRT], "cuda"),
     ],
 )
 def test_an_old_agent_gets_what_costs_it_only_speed(tmp_path, version, backends, require):
