@@ -62,8 +62,9 @@ class Runner(ABC):
     """A loaded model: named arrays in, named arrays out.
 
     `run` gets checked, C-contiguous inputs of the types in `inputs`. It is safe to call from many
-    threads, returns exactly `outputs` in that order, and the caller owns those arrays. It runs on
-    the provider that was asked for or raises: `UnavailableError`, `BusyError` or `InferenceError`.
+    threads, returns exactly `outputs` in that order, and the caller owns those arrays. No call
+    leaves a trace in a later answer. It runs on the provider that was asked for or raises:
+    `UnavailableError`, `BusyError` or `InferenceError`.
     """
 
     inputs: Tuple[TensorSpec, ...]
@@ -88,7 +89,7 @@ class Runner(ABC):
 
 def check_32_bits(name: str, array: Array, runtime: str) -> None:
     """For a runtime that takes 64-bit integers, and cuts them to 32 without a word."""
-    is_wide = array.dtype.itemsize == 8 and array.dtype.kind in "iu"
+    is_wide = (array.dtype.kind, array.dtype.itemsize) in (("i", 8), ("u", 8), ("u", 4))
     if is_wide and array.size and not -(2**31) <= array.min() <= array.max() < 2**31:
         raise InputError(
             f"Input {name!r} has values beyond 32 bits, which {runtime} cannot hold. "

@@ -18,6 +18,7 @@ from sdk.hardware import fixes
 from sdk.interface import Array, Tensors, TensorSpec
 from sdk.runtimes import litert_edgetpu
 from sdk.runtimes.base import Capability, Launch, Runner
+from sdk.runtimes.litert_state import State, find_state
 from sdk.runtimes.litert_tensors import Port, own_spec
 from sdk.text import one_line, suggest
 
@@ -34,8 +35,12 @@ class LiteRtRunner(Runner):
     def __init__(self, launch: Launch) -> None:
         self._provider = launch.provider
         self._lock = threading.Lock()
-        self._interpreter = _load(launch)
+        self._interpreter, self._options = _load(launch)
+        self._is_used = False
         try:
+            self._state = find_state(launch.path)
+            if self._state is State.LASTING:  # The file may be replaced while the model is in use.
+                self._options.update(model_path=None, model_content=Path(launch.path).read_bytes())
             inputs, outputs = _named_tensors(self._interpreter)
             self._input_ports = _ports(inputs, launch.inputs, launch.input_bindings)
             self._output_ports = _ports(outputs, launch.outputs, launch.output_bindings)
@@ -62,6 +67,7 @@ class LiteRtRunner(Runner):
 
     def close(self) -> None:
         self._interpreter = None
+        self._options.clear()  # They hold the Edge TPU too.
 
     def _run_rows(self, feeds: Tensors, count: int) -> Tensors:
         if count == 0:
@@ -78,6 +84,8 @@ class LiteRtRunner(Runner):
         shapes = {index: array.shape for index, array in arrays.items()}
         with self._lock:
             try:
+                if self._state is not State.NONE:
+                    self._forget_last_call()
                 if shapes != self._shapes:
                     self._resize(shapes)
                 for index, array in arrays.items():
@@ -88,6 +96,14 @@ class LiteRtRunner(Runner):
             except (RuntimeError, ValueError) as cause:
                 raise InferenceError(f"TFLite failed to run: {one_line(cause)}") from cause
         return {port.spec.name: port.decode(array) for port, array in zip(self._output_ports, raw)}
+
+    def _forget_last_call(self) -> None:
+        if self._is_used and self._state is State.RESETTABLE:
+            self._interpreter.reset_all_variables()
+        elif self._is_used:
+            self._interpreter = _import_runtime().Interpreter(**self._options)
+            self._shapes = {}  # So that its tensors are allocated.
+        self._is_used = True
 
     def _read(self, index: int) -> Array:
         """A copy, which the next call cannot overwrite."""
@@ -171,7 +187,8 @@ def _working_runtime() -> ModuleType:
     return runtime
 
 
-def _load(launch: Launch) -> Any:
+def _load(launch: Launch) -> tuple[Any, dict[str, Any]]:
+    """An interpreter, and the arguments that made it."""
     runtime = _import_runtime()
     delegates = []
     try:
@@ -183,16 +200,16 @@ def _load(launch: Launch) -> Any:
                     "Use `edge convert --to edgetpu`."
                 )
             delegates.append(litert_edgetpu.load_delegate(runtime))
-        interpreter = runtime.Interpreter(
-            **_source(launch.path), experimental_delegates=delegates, num_threads=launch.threads
-        )
+        options = _source(launch.path)
+        options.update(experimental_delegates=delegates, num_threads=launch.threads)
+        interpreter = runtime.Interpreter(**options)
         interpreter.allocate_tensors()
     except (OSError, RuntimeError, SystemError, ValueError) as cause:
         # The traceback keeps frames alive, and they would keep the Edge TPU from other processes.
         problem = one_line(cause)
     else:
-        return interpreter
-    interpreter = delegates = None  # type: ignore[assignment]
+        return interpreter, options
+    interpreter = delegates = options = None  # type: ignore[assignment]
     _working_runtime()
     if litert_edgetpu.CUSTOM_OPERATOR in problem and launch.provider == "cpu":
         problem = "it is compiled for the Edge TPU. On the CPU, use the file it was compiled from."

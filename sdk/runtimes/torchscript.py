@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import threading
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Iterator
+from typing import Any, Iterator
 
 import numpy as np
 
@@ -22,10 +23,11 @@ from sdk.runtimes.torchscript_files import (
     number_arguments,
     reason,
 )
+from sdk.runtimes.torchscript_state import changes_itself
 
 # In a forked child it would wait for ever on the threads of its pool.
 _claim = ProcessClaim("PyTorch")
-_changing_threads = threading.Lock()
+_changing_settings = threading.Lock()
 
 
 class TorchScriptRunner(Runner):
@@ -35,6 +37,8 @@ class TorchScriptRunner(Runner):
             self._module, signature = load_script(file, launch.path)
         self._torch, self._threads = import_torch(), launch.threads
         self._numbers = number_arguments(self._module)
+        # Nothing short of loading it again undoes all that a module can do to itself.
+        self._saved = Path(launch.path).read_bytes() if changes_itself(self._module) else None
         self.inputs = launch.inputs or signature.inputs
         self.outputs = launch.outputs or signature.outputs or self._find_outputs(signature)
 
@@ -46,14 +50,17 @@ class TorchScriptRunner(Runner):
 
     def _call(self, feeds: Tensors) -> Tensors:
         try:
-            with self._torch.no_grad(), self._thread_limit():
+            module = self._module
+            if self._saved is not None:
+                module = self._torch.jit.load(io.BytesIO(self._saved), map_location="cpu").eval()
+            with self._torch.no_grad(), self._no_autocast(), self._own_settings():
                 # Copies both ways: a model may write to its input, or return its own buffer.
                 tensors = {spec.name: self._torch.tensor(feeds[spec.name]) for spec in self.inputs}
                 arguments = [
                     tensor.item() if name in self._numbers else tensor
                     for name, tensor in tensors.items()
                 ]
-                results = named_leaves(self._module(*arguments))
+                results = named_leaves(module(*arguments))
                 return {
                     name: self._torch.as_tensor(value).detach().numpy().copy()
                     for name, value in results.items()
@@ -61,19 +68,27 @@ class TorchScriptRunner(Runner):
         except Exception as cause:
             raise InferenceError(f"PyTorch failed to run the model: {reason(cause)}") from cause
 
+    def _no_autocast(self) -> Any:
+        return self._torch.autocast("cpu", enabled=False)
+
     @contextmanager
-    def _thread_limit(self) -> Iterator[None]:
-        """The app shares PyTorch's one thread count, so only lower it, and only for a call."""
-        if self._torch.get_num_threads() <= self._threads and not _changing_threads.locked():
+    def _own_settings(self) -> Iterator[None]:
+        """The app shares PyTorch's threads and precision, so change them only for a call."""
+        torch, onednn = self._torch, self._torch.backends.mkldnn
+        is_lowered = _is_precision_lowered(torch)
+        is_fit = torch.get_num_threads() <= self._threads and not is_lowered
+        if is_fit and not _changing_settings.locked():
             yield
             return
-        with _changing_threads:
-            before = self._torch.get_num_threads()
-            self._torch.set_num_threads(min(before, self._threads))
+        with _changing_settings:
+            threads, was_enabled = torch.get_num_threads(), onednn.enabled
+            torch.set_num_threads(min(threads, self._threads))
+            onednn.enabled = was_enabled and not is_lowered
             try:
                 yield
             finally:
-                self._torch.set_num_threads(before)
+                torch.set_num_threads(threads)
+                onednn.enabled = was_enabled
 
     def _find_outputs(self, signature: Signature) -> tuple[TensorSpec, ...]:
         shapes = signature.example_shapes
@@ -84,6 +99,15 @@ class TorchScriptRunner(Runner):
             )
         arrays = self._call({x.name: np.ones(shapes[x.name], x.dtype) for x in self.inputs})
         return tuple(TensorSpec(name, array.dtype.name, None) for name, array in arrays.items())
+
+
+def _is_precision_lowered(torch: Any) -> bool:
+    """Whether the app lets oneDNN compute float32 in TF32 or bf16. No other CPU kernel does."""
+    onednn = torch.backends.mkldnn
+    if not hasattr(onednn, "matmul"):  # Older versions have one setting.
+        return bool(torch.get_float32_matmul_precision() != "highest")
+    kinds = (onednn.matmul, onednn.conv, onednn.rnn)
+    return any(kind.fp32_precision in ("tf32", "bf16") for kind in kinds)
 
 
 def open_runner(launch: Launch) -> Runner:

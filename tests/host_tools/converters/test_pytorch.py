@@ -19,6 +19,7 @@ from sdk.errors import ConversionError, InferenceError, InputError, UnavailableE
 from sdk.interface import TensorSpec
 from sdk.runtimes import open_runner, probe
 from sdk.runtimes.base import Launch
+from sdk.runtimes.torchscript_state import changes_itself
 from tests.tools import ROOT
 
 # In CI a missing torch fails.
@@ -429,3 +430,52 @@ def test_runner_gives_each_thread_its_own_arrays_and_leaves_torch_alone(tmp_path
     assert [result["output_0"][0] for result in results] == list(range(40))
     assert not x.any() and not results[0]["output_1"].any()
     assert torch.get_num_threads() == threads and torch.is_grad_enabled()
+
+
+class Remembering(nn.Module):
+    """Gives `x + 1` on its first call, whichever way it keeps count."""
+
+    __constants__ = ("way",)
+
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.calls = way, 0
+        self.register_buffer("total", torch.zeros(2))
+
+    def forward(self, x):
+        if self.way == "in place":
+            self.total.add_(1)
+        elif self.way == "through a view":
+            self.total[:].copy_(self.total + 1)
+        elif self.way == "assigned":
+            self.total = self.total + 1
+        elif self.way == "a number":
+            self.calls += 1
+        else:
+            return (x + self.total).add_(1)
+        return x + self.total + self.calls
+
+
+@pytest.mark.parametrize("way", ["in place", "through a view", "assigned", "a number", "none"])
+def test_runner_forgets_what_a_call_does_to_the_module(tmp_path, way):
+    script = torch.jit.script(nn.Sequential(Remembering(way)))
+    script.save(tmp_path / "scripted.pt")
+    runner = load(tmp_path / "scripted.pt")
+    for _ in range(3):
+        [answer] = runner.run({runner.inputs[0].name: np.float32([1, 2])}).values()
+        assert answer.tolist() == [2, 3]
+    assert changes_itself(script) == (way != "none")
+
+
+def test_runner_keeps_fp32_whatever_the_app_has_chosen(tmp_path):
+    model, x, path = nn.Linear(64, 64), torch.rand(32, 64), tmp_path / "traced.pt"
+    torch.jit.trace(model, x).save(path)
+    expected, runner = model(x).detach().numpy(), load(path)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        with torch.autocast("cpu"):
+            [found] = runner.run({runner.inputs[0].name: x.numpy()}).values()
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    assert torch.backends.mkldnn.enabled

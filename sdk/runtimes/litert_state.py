@@ -1,0 +1,92 @@
+"""Finds what a TFLite file carries over from one call to the next.
+
+The interpreter does not tell, and tflite-runtime has no schema, so the flatbuffer is read here.
+"""
+
+from __future__ import annotations
+
+import mmap
+import struct
+from enum import Enum, auto
+from pathlib import Path
+
+from sdk.errors import InferenceError
+
+# Builtin operators, and the numbers of the fields that are read, from TFLite's schema.
+_CALL_ONCE, _ASSIGN_VARIABLE = 129, 144
+_MODEL_CODES, _MODEL_SUBGRAPHS = 1, 2
+_CODE_BUILTIN = 3
+_SUBGRAPH_TENSORS, _SUBGRAPH_OPERATORS = 0, 3
+_TENSOR_IS_VARIABLE = 5
+_OPERATOR_CODE, _OPERATOR_OPTIONS = 0, 4
+_CALL_ONCE_SUBGRAPH = 0
+
+
+class State(Enum):
+    NONE = auto()
+    # Variable tensors of the main graph, as a fused LSTM has. `reset_all_variables` clears them.
+    RESETTABLE = auto()
+    # Resource variables, or variable tensors in a loop. Only a new interpreter is sure to lack it.
+    LASTING = auto()
+
+
+def find_state(path: str) -> State:
+    try:
+        with Path(path).open("rb") as file, mmap.mmap(
+            file.fileno(), 0, access=mmap.ACCESS_READ
+        ) as data:
+            return _state_of(_Table(data, 0))
+    except (OSError, LookupError, ValueError, struct.error) as cause:
+        raise InferenceError(f"The TFLite file cannot be read: {cause}. Copy it again.") from cause
+
+
+def _state_of(model: _Table) -> State:
+    subgraphs = model.tables(_MODEL_SUBGRAPHS)
+    has_variables = [
+        any(tensor.number(_TENSOR_IS_VARIABLE, "B") for tensor in each.tables(_SUBGRAPH_TENSORS))
+        for each in subgraphs
+    ]
+    codes = [code.number(_CODE_BUILTIN, "i") for code in model.tables(_MODEL_CODES)]
+    assigning, initialising = set(), set()
+    for index, subgraph in enumerate(subgraphs if _ASSIGN_VARIABLE in codes else ()):
+        for operator in subgraph.tables(_SUBGRAPH_OPERATORS):
+            code = codes[operator.number(_OPERATOR_CODE, "I")]
+            if code == _ASSIGN_VARIABLE:
+                assigning.add(index)
+            elif code == _CALL_ONCE and (options := operator.table(_OPERATOR_OPTIONS)):
+                initialising.add(options.number(_CALL_ONCE_SUBGRAPH, "i"))
+    # A variable that is only ever initialised is a weight.
+    if assigning - initialising or any(has_variables[1:]):
+        return State.LASTING
+    return State.RESETTABLE if any(has_variables) else State.NONE
+
+
+class _Table:
+    """The flatbuffer table that the offset at `pointer` leads to."""
+
+    def __init__(self, data: mmap.mmap, pointer: int) -> None:
+        self._data = data
+        self._start = pointer + self._read("I", pointer)
+
+    def number(self, field: int, kind: str) -> int:
+        place = self._place(field)
+        return self._read(kind, place) if place else 0
+
+    def table(self, field: int) -> _Table | None:
+        place = self._place(field)
+        return _Table(self._data, place) if place else None
+
+    def tables(self, field: int) -> list[_Table]:
+        if not (place := self._place(field)):
+            return []
+        vector = place + self._read("I", place)
+        return [_Table(self._data, vector + 4 + 4 * i) for i in range(self._read("I", vector))]
+
+    def _place(self, field: int) -> int:
+        """0 for a field that is left out."""
+        layout, entry = self._start - self._read("i", self._start), 4 + 2 * field
+        offset = self._read("H", layout + entry) if entry < self._read("H", layout) else 0
+        return self._start + offset if offset else 0
+
+    def _read(self, kind: str, place: int) -> int:
+        return int(struct.unpack_from(f"<{kind}", self._data, place)[0])
