@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any, Dict, Optional
 
@@ -15,8 +15,8 @@ from sdk.formats import decode_versioned
 from sdk.hardware.board import read_board
 from sdk.interface import Tensors
 from sdk.limits import GIB
-from sdk.runtimes import cuda, trt_cache
-from sdk.runtimes.base import Launch, Runner
+from sdk.runtimes import cuda, tf32, trt_cache
+from sdk.runtimes.base import Launch, Runner, check_32_bits
 from sdk.runtimes.cache_folder import model_key, prepare_folder, shapes_key
 from sdk.runtimes.forking import leak
 from sdk.runtimes.ort import OrtRunner
@@ -36,6 +36,8 @@ class _Receipt(msgspec.Struct):
     profile: Profile
     sizes: Dict[str, int]
     format: int = RECEIPT_FORMAT
+    # Whether the build was free to use TF32.
+    tf32: bool = True
 
 
 class GpuRunner(OrtRunner):
@@ -55,6 +57,9 @@ class GpuRunner(OrtRunner):
         cuda.claim.make()
         for name, span in self._profile.items():
             span.check(name, feeds[name].shape)
+        if self._launch.provider == "tensorrt":
+            for name, array in feeds.items():
+                check_32_bits(name, array, "the tensorrt provider")
         return super().run(feeds)
 
     def graph_share(self, feeds: Tensors) -> Optional[float]:
@@ -72,8 +77,10 @@ class GpuRunner(OrtRunner):
 def open_gpu_runner(ort: Any, launch: Launch) -> Runner:
     require_provider(ort, launch.provider)
     cuda.claim.make()
+    if launch.provider == "tensorrt" or "use_tf32" not in _cuda_options(ort):
+        tf32.forbid()
     if launch.provider == "cuda":
-        return GpuRunner(ort, launch, [("cuda", _cuda_options(ort, launch))], {})
+        return GpuRunner(ort, launch, [("cuda", _cuda_options(ort))], {})
     try:
         return _open_tensorrt(ort, launch)
     except OSError as cause:
@@ -86,9 +93,12 @@ def _open_tensorrt(ort: Any, launch: Launch) -> Runner:
         # The provider puts the GPU's kind in its file names, and fails on another TensorRT's.
         key = f"{ort.__version__}-{model_key(launch)}-{shapes_key(launch)}"
         folder = Path(launch.cache) / f"onnxruntime-{key}"
-        if (profile := _built_profile(folder)) is not None:
-            with suppress(InferenceError):
-                return GpuRunner(ort, launch, _chain(ort, launch, profile, folder), profile)
+        receipt = _intact_receipt(folder)
+        # An app cannot replace an engine with TF32, so it uses that until the agent has.
+        if receipt is not None and not (receipt.tf32 and launch.may_compile):
+            chain = _chain(ort, launch, receipt.profile, folder)
+            with suppress(InferenceError), tf32.users_setting() if receipt.tf32 else nullcontext():
+                return GpuRunner(ort, launch, chain, receipt.profile)
     if not launch.may_compile:
         raise trt_cache.not_built(f"ONNX Runtime {ort.__version__} and this TensorRT")
     declared = {
@@ -120,18 +130,19 @@ def _build(ort: Any, launch: Launch, profile: Profile, folder: Path | None) -> R
         # It also builds again when an engine's profile file is lost.
         built = (*folder.glob("*.engine"), *folder.glob("*.profile"))
         sizes = {path.name: path.stat().st_size for path in built}
-        write_atomically(folder / _RECEIPT, msgspec.json.encode(_Receipt(profile, sizes)))
+        receipt = _Receipt(profile, sizes, tf32=False)
+        write_atomically(folder / _RECEIPT, msgspec.json.encode(receipt))
         for path in folder.iterdir():
             path.chmod(0o644)
     return runner
 
 
-def _built_profile(folder: Path) -> Profile | None:
+def _intact_receipt(folder: Path) -> _Receipt | None:
     with suppress(OSError, EdgeError):
         data = (folder / _RECEIPT).read_bytes()
         receipt = decode_versioned(data, _Receipt, RECEIPT_FORMAT, "The engine's receipt")
         if all((folder / name).stat().st_size == size for name, size in receipt.sizes.items()):
-            return receipt.profile
+            return receipt
     return None
 
 
@@ -147,12 +158,12 @@ def _chain(ort: Any, launch: Launch, profile: Profile, folder: Path | None) -> C
         options[f"trt_profile_{bound}_shapes"] = ",".join(
             f"{name}:{'x'.join(map(str, span[index]))}" for name, span in profile.items()
         )
-    return [("tensorrt", options), ("cuda", _cuda_options(ort, launch))]
+    return [("tensorrt", options), ("cuda", _cuda_options(ort))]
 
 
-def _cuda_options(ort: Any, launch: Launch) -> dict[str, str]:
+def _cuda_options(ort: Any) -> dict[str, str]:
     # By default the arena doubles, in memory that a Jetson shares with everything else.
     options = {"arena_extend_strategy": "kSameAsRequested"}
-    if launch.precision == "fp32" and release(ort.__version__) >= (1, 18):
+    if release(ort.__version__) >= (1, 18):
         options["use_tf32"] = "0"  # On by default, and only as exact as fp16.
     return options

@@ -13,7 +13,7 @@ from sdk.errors import EdgeError, InferenceError
 from sdk.files import replacing
 from sdk.hardware import fixes
 from sdk.interface import Tensors
-from sdk.runtimes import cuda, trt_cache
+from sdk.runtimes import cuda, tf32, trt_cache
 from sdk.runtimes.base import Capability, Launch, Runner
 from sdk.runtimes.cache_folder import prepare_folder
 from sdk.runtimes.cuda_drivers import Driver
@@ -30,7 +30,7 @@ class TensorRtRunner(Runner):
         library = load_library()
         self._gpu = cuda.start()
         self._lock = threading.Lock()
-        with cuda.current(self._gpu):
+        with cuda.current(self._gpu), tf32.users_setting():
             try:
                 self._engine = _open_engine(library, self._gpu, launch)
             except OSError as cause:

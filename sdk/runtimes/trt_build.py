@@ -85,7 +85,7 @@ def _input_shapes(network: Any) -> dict[str, tuple[int, ...]]:
 
 
 def _honour_float_types(trt: Any, network: Any) -> None:
-    """TensorRT 8 would run in fp16 even the layers that were left in fp32 because they overflow."""
+    """TensorRT 8 would run in fp16 even the layers that were left in fp32 on purpose."""
     single, half = trt.DataType.FLOAT, trt.DataType.HALF
     has_half = False
     for layer in map(network.get_layer, range(network.num_layers)):
@@ -96,12 +96,13 @@ def _honour_float_types(trt: Any, network: Any) -> None:
             has_half = True
         elif (
             not _strongly_typed(trt)
-            and set(outputs) == {single}
+            and outputs[:1] == [single]
             and (single in inputs or not inputs)
         ):
             layer.precision = single
-            for index in range(layer.num_outputs):
-                layer.set_output_type(index, single)
+            for index, dtype in enumerate(outputs):
+                if dtype == single:  # A TopK gives indices too.
+                    layer.set_output_type(index, single)
     if not has_half:
         raise InferenceError(
             "The model has no fp16 tensor, so its engine would be fp32. "
@@ -112,9 +113,9 @@ def _honour_float_types(trt: Any, network: Any) -> None:
 def _configure(trt: Any, builder: Any, gpu: Driver, precision: str, profile: Profile) -> Any:
     config = builder.create_builder_config()
     config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace_bytes(gpu.memory_bytes))
-    if precision == "fp32":
-        config.clear_flag(trt.BuilderFlag.TF32)  # On by default, and only as exact as fp16.
-    elif not _strongly_typed(trt):
+    # On by default, and only as exact as fp16. An fp16 or int8 file keeps some layers in fp32 too.
+    config.clear_flag(trt.BuilderFlag.TF32)
+    if precision != "fp32" and not _strongly_typed(trt):
         config.set_flag(trt.BuilderFlag.FP16 if precision == "fp16" else trt.BuilderFlag.INT8)
         config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
     if profile:

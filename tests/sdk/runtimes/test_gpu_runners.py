@@ -166,10 +166,10 @@ def test_the_next_version_reuses_the_timings(jetson):
     [
         (
             "8.6",
-            ["FP16", "PREFER_PRECISION_CONSTRAINTS", "TF32"],
+            ["FP16", "PREFER_PRECISION_CONSTRAINTS"],
             ["Mul", "ReduceMean", "Sqrt", "Div"],
         ),
-        ("10.3", ["TF32"], []),
+        ("10.3", [], []),
     ],
 )
 def test_the_files_own_types_decide_the_precision(jetson, version, flags, pinned):
@@ -315,3 +315,42 @@ def test_operators_left_to_the_cpu_are_counted(jetson, provider):
     board = jetson()
     board.load("determinant.onnx", "onnxruntime", provider)
     assert board.evaluate("runner.graph_share(x)", x={"x": np.ones((1, 2, 2), np.float32)}) == 0.75
+
+
+@pytest.mark.parametrize(
+    ("provider", "version", "for_the_process"),
+    [("cuda", "1.18.0", False), ("cuda", "1.16.3", True), ("tensorrt", "1.18.0", True)],
+)
+def test_no_provider_multiplies_in_tf32(jetson, provider, version, for_the_process):
+    board = jetson()
+    board.probe("onnxruntime", "cpu")
+    board.child.call(exec, f"import onnxruntime; onnxruntime.__version__ = {version!r}", timeout=60)
+    board.load(runtime="onnxruntime", provider=provider)
+    assert board.evaluate("runner._session.uses_tf32") is False
+    override = board.child.call(os.getenv, "NVIDIA_TF32_OVERRIDE", timeout=60)
+    assert override == ("0" if for_the_process else None)
+
+
+def test_an_engine_still_loads_beside_a_provider_without_tf32(jetson):
+    jetson().load()
+    app = jetson()
+    app.load(runtime="onnxruntime")
+    assert not app.load(may_compile=False)
+    assert app.child.call(os.getenv, "NVIDIA_TF32_OVERRIDE", timeout=60) == "0"
+
+
+def test_the_providers_engine_is_built_again_if_it_may_use_tf32(jetson):
+    board = jetson()
+    board.load(runtime="onnxruntime")
+    [receipt] = board.cache.glob("*/built.json")
+    older = {key: value for key, value in json.loads(receipt.read_text()).items() if key != "tf32"}
+    receipt.write_text(json.dumps(older))
+    assert not board.load(runtime="onnxruntime", may_compile=False)
+    assert [board.load(runtime="onnxruntime") for _ in range(2)] == [True, False]
+
+
+def test_the_tensorrt_provider_refuses_integers_that_it_would_cut(jetson):
+    board, ids = jetson(), (TensorSpec("ids", "int64", ("N", "T")),)
+    board.load("tokens.onnx", "onnxruntime", inputs=ids, example_shapes={"ids": ((1, 4),)})
+    with pytest.raises(InputError, match="beyond 32 bits"):
+        board.run({"ids": np.array([[2**40]])})

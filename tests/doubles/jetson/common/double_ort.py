@@ -34,6 +34,9 @@ def install(ort):
             # Like the real one, it goes to the CPU without a word.
             usable = offered if double_gpu.NAME else [CPU]
             self._chain = [name for name in dict.fromkeys([*asked, CPU]) if name in usable]
+            self.uses_tf32 = os.environ.get("NVIDIA_TF32_OVERRIDE") != "0" and (
+                TENSORRT in asked or asked.get(CUDA, {}).get("use_tf32") != "0"
+            )
             super().__init__(path_or_bytes, sess_options, [CPU], **options)
             if self._chain[0] == TENSORRT and "trt_engine_cache_path" in asked[TENSORRT]:
                 _use_cache(path_or_bytes, asked[TENSORRT])

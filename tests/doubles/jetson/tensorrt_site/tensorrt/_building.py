@@ -1,4 +1,5 @@
 import json
+import os
 import weakref
 import zlib
 from pathlib import Path
@@ -277,6 +278,7 @@ class Builder:
             "fp16": half,
             "kept_fp32": [layer._node.op for layer in network._layers if layer._precision],
             "reused_timings": layers in timed,
+            "tf32_override": os.environ.get("NVIDIA_TF32_OVERRIDE"),
         }
         timed.append(layers)
         return IHostMemory(serialize(model, profile=profile, outputs=outputs, **facts))

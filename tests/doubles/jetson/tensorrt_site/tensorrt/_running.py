@@ -1,5 +1,6 @@
 import json
 import math
+import os
 import threading
 import weakref
 from contextlib import contextmanager, nullcontext
@@ -134,6 +135,8 @@ class ICudaEngine:
 
     def create_execution_context(self):
         gpu.require_context()
+        if self._facts.get("tf32_override") != os.environ.get("NVIDIA_TF32_OVERRIDE"):
+            return fail("Myelin: NVIDIA_TF32_OVERRIDE differs between build and execution.")
         return IExecutionContext(self)
 
     def _known(self, name):
