@@ -26,15 +26,26 @@ class Placement(NamedTuple):
     pad_y: float
 
     def to_frame(self, points: Any) -> Array:
-        """From the input's pixels to the frame's, for rows of x, y or of x1, y1, x2, y2."""
+        """From the input's pixels to the frame's, for rows of x, y or of x1, y1, x2, y2.
+
+        A box may be followed by its score and class, which stay as they are.
+        """
         values = np.asarray(points, np.float32)
-        if values.ndim == 0 or values.shape[-1] % 2:
+        if _are_detections(values):
+            return np.concatenate([self.to_frame(values[..., :4]), values[..., 4:]], axis=-1)
+        if values.shape != (0,) and values.shape[-1:] not in ((2,), (4,)):
             raise InputError(
                 f"The points have shape {values.shape}. Pass rows of x, y or of x1, y1, x2, y2, "
-                "without scores or classes."
+                "without scores or classes: `rows[..., :4]` of detections, `rows[..., :2]` of "
+                "keypoints, or `rows.reshape(-1, 2)` of polygons."
             )
         pairs = values.reshape(-1, 2) - (self.pad_x, self.pad_y)
         return np.asarray(pairs / (self.scale_x, self.scale_y), np.float32).reshape(values.shape)
+
+
+def _are_detections(rows: Array) -> bool:
+    """Six values could also be three points, but then neither of the last two would be a score."""
+    return rows.shape[-1:] == (6,) and any((np.abs(rows[..., i]) <= 1).all() for i in (4, 5))
 
 
 def prepare_image(

@@ -99,6 +99,16 @@ def test_a_placement_leads_back_to_the_spot_in_the_frame(preparation, size):
         placement.to_frame([1, 2, 3, 4, 0.9])
 
 
+def test_a_placement_moves_a_detections_box_and_nothing_else():
+    placement = sdk.Placement(0.5, 0.5, 0, 80)
+    moved = placement.to_frame([[[10, 90, 20, 100, 0.75, 17]]])
+    assert moved.tolist() == [[[20, 20, 40, 40, 0.75, 17]]]
+    assert placement.to_frame(np.zeros((0, 6))).shape == (0, 6)
+    for ambiguous in ([10, 90, 20, 100, 30, 110], [10, 90, 20, 100, 0.1, 0.2, 0.3, 0.4]):
+        with pytest.raises(sdk.InputError, match="without scores"):
+            placement.to_frame([ambiguous])
+
+
 def test_a_model_prepares_a_frame_as_it_records(store):
     model, frame = sdk.load("scaler"), picture(40, 120, 3)
     wanted = 2 * prepare_image(frame[..., ::-1].copy(), LETTERBOX)
