@@ -8,12 +8,13 @@ import pytest
 
 import host_tools
 from sdk.errors import InputError
+from sdk.runtimes.openvino_library import is_installed
 from tests.doubles import coral
 from tests.lossy import FALLBACK, make_guarded_version
 from tests.processes import Hub, eventually
 from tests.released import as_released, released_command, run_released, upgrade
 from tests.system.rig import deploy, model_status
-from tests.tools import ROOT, edge
+from tests.tools import ROOT, edge, missing
 
 MODEL, SAMPLES = ROOT / "examples/fashion.onnx", ROOT / "examples/fashion.npz"
 WEIGHTS = os.urandom(200_000)
@@ -132,3 +133,22 @@ def test_an_old_coral_is_not_taken_off_its_edge_tpu(rig, monkeypatch):
     with pytest.raises(InputError, match=r"'cam-1'.*nothing else runs on edgetpu"):
         deploy(bundle)
     assert deploy(bundle, allow_unguarded=True, require="edgetpu").selected.provider == "edgetpu"
+
+
+@pytest.mark.full
+def test_a_model_with_wide_integers_reaches_no_old_agent_that_would_cut_them(rig):
+    if not is_installed():
+        missing("openvino")
+    bundle = rig.bundle(2, wide_integers="it hashes ids")
+    old_device(rig, env={"EDGE_SKIP_RUNTIMES": "openvino"})
+    assert deploy(bundle).state == "active"
+
+    agent = old_device(rig, "cam-2", env={"EDGE_SKIP_RUNTIMES": ""})
+    with pytest.raises(InputError, match=r"'cam-2' is too old.*may try openvino"):
+        host_tools.deploy(bundle, devices=["cam-2"], allow_unguarded=True)
+    assert agent.store.pointer("scaler") is None
+
+    upgrade(agent).wait_until_connected()
+    eventually(lambda: host_tools.status(devices=["cam-2"]).devices[0].online)
+    [outcome] = host_tools.deploy(bundle, devices=["cam-2"]).devices
+    assert {each.runtime for each in outcome.candidates if each.p50_ms} == {"onnxruntime"}
