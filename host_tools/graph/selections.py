@@ -14,6 +14,8 @@ _LAYERS = {
     "LSTM", "MatMul", "MatMulInteger", "QLinearConv", "QLinearMatMul", "RNN",
 }  # fmt: skip
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
+# A product with more weights is a layer, and no post-processing.
+MOST_TAIL_WEIGHTS = 16
 
 
 def selecting_nodes(graph: ir.Graph) -> dict[ir.Node | None, None]:
@@ -58,4 +60,4 @@ def _is_layer(node: ir.Node) -> bool:
         return any(_is_layer(inner) for body in bodies(node) for inner in body)
     factor = node.inputs[1] if node.op_type in ("Gemm", "MatMul", "Conv") else None
     weights = ir.convenience.get_const_tensor(factor) if factor else None
-    return weights is None or weights.size > 16
+    return weights is None or weights.size > MOST_TAIL_WEIGHTS

@@ -82,6 +82,7 @@ def _activations(graph: Graph, path: Path, feeds: Sequence[Feed]) -> Iterator[tu
     computed = [*graph.inputs, *(index for found in graph.operators for index in found.outputs)]
     floats = [index for index in computed if graph.dtype(index) == "float32"]
     for feed in feeds:
+        interpreter.reset_all_variables()  # A fused LSTM keeps its state in them.
         for index in graph.inputs:
             array = np.asarray(feed[graph.name(index)], graph.dtype(index))
             interpreter.set_tensor(index, array.reshape(graph.shape(index)))

@@ -3,7 +3,7 @@
 import copy
 import struct
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -130,6 +130,26 @@ class Graph:
         tensor.name, tensor.buffer = f"{self.name(like)}/{len(self.tensors)}".encode(), 0
         self.tensors.append(tensor)
         return len(self.tensors) - 1
+
+    def copy_tensor(self, other: "Graph", index: int) -> int:
+        tensor = copy.copy(other.tensors[index])
+        self.model.buffers.append(other.model.buffers[tensor.buffer])
+        tensor.name = f"{other.name(index)}/{len(self.tensors)}".encode()
+        tensor.buffer = len(self.model.buffers) - 1
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def copy_operator(
+        self, other: "Graph", operator: Operator, placed: Callable[[int], int]
+    ) -> Operator:
+        """`placed` gives this graph's tensor for one of the other's."""
+        made = copy.copy(operator)
+        made.inputs, made.outputs = (
+            list(map(placed, ends)) for ends in (made.inputs, made.outputs)
+        )
+        self.model.operatorCodes.append(other.code(operator))
+        made.opcodeIndex = len(self.model.operatorCodes) - 1
+        return made
 
     def add_constant(self, values: Array) -> int:
         """A float32 constant. Edits always add one, since operators may share the old."""

@@ -13,6 +13,7 @@ from host_tools.converters.tflite.graph import Graph, flatbuffer_tools, tally
 from host_tools.converters.tflite.layouts import moved
 from host_tools.converters.tflite.quantization import quantize
 from host_tools.converters.tflite.rewrites import tidy
+from host_tools.converters.tflite.tail import join_tail
 from host_tools.graph.loading import load_model
 from host_tools.graph.saving import save_model
 from host_tools.graph.simplification import simplify_model
@@ -52,9 +53,10 @@ def to_tflite_int8(source: Source) -> Converted:
     path = source.folder / "model.tflite"
     quantize(floats.path, feeds, path, source.progress)
     graph = Graph(path)
-    graph.name_ends(*original.end_names())
+    notes = (*floats.notes, *_float_remains(graph))
+    join_tail(graph, original)
     graph.write(path)
-    converted = replace(floats, path=path, notes=(*floats.notes, *_float_remains(graph)))
+    converted = replace(floats, path=path, notes=notes)
     try:
         open_bound(source, converted).run(source.calibration[0])
     except InferenceError as cause:

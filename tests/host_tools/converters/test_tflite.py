@@ -2,6 +2,8 @@ import sys
 from dataclasses import replace
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 
 from host_tools.converters.base import NotApplicableError
@@ -141,6 +143,47 @@ def test_integers_and_scalars_keep_their_types_and_float_remains_are_named(tmp_p
         np.testing.assert_allclose(found[name], array, atol=1e-5, strict=True)
     assert int8.notes == ("These operators stay in float: 1 SIN.",)
     assert "SIN" in [row.operator for row in unmapped_operators(int8.path)]
+
+
+# The scores and boxes are outputs too, as in a build. Each tail makes `y` of them, and of `x`.
+DETECTOR = """
+g (float[1,4,6,6] x, float[1] zoom) => (float[1,8,36] scores, float[1,36,4] boxes, float[?,?,?] y)
+<int64[3] by_class = {1,8,36}, int64[3] by_side = {1,4,36}, int64[2] flat = {1,288},
+ int64[1] k = {3}, int64[1] one = {1}, int64[1] last = {2}, int64 cells = {36}, float side = {640},
+ float iou = {0.5}>
+{   a = Conv(x, ws)  b = Sigmoid(a)  scores = Reshape(b, by_class)
+    c = Conv(x, wb)  d = Sigmoid(c)  e = Mul(d, side)  f = Reshape(e, by_side)
+    boxes = Transpose<perm=[0,2,1]>(f)
+    %s }"""
+TAILS = {
+    "TopK": """all = Reshape(scores, flat)  best, place = TopK(all, k)
+        cell = Mod(place, cells)  row = Squeeze(cell)  found = Gather<axis=1>(boxes, row)
+        class = Div(place, cells)  kind = Cast<to=1>(class)  zoomed = Mul(found, zoom)
+        p = Unsqueeze(best, last)  q = Unsqueeze(kind, last)  y = Concat<axis=2>(zoomed, p, q)""",
+    "ArgMin": """worst = ArgMin<axis=1>(scores)  kind = Cast<to=1>(worst)
+        pixels = Reshape(x, by_side)  moved = Add(kind, pixels)  y = Mul(moved, zoom)""",
+    # The two runtimes' NMS order equal scores differently, so these are made to differ.
+    "NMS": """top = ReduceMax<axes=[1]>(scores)  untied = Add(top, ramp)
+        picked = NonMaxSuppression(boxes, untied, k, iou)
+        column = Gather<axis=1>(picked, last)  row = Squeeze(column, one)
+        found = Gather<axis=1>(boxes, row)  y = Mul(found, zoom)""",
+}
+
+
+@pytest.mark.parametrize("kind", ["TopK", "ArgMin", pytest.param("NMS", marks=pytest.mark.full)])
+def test_int8_gives_the_originals_selection_of_its_own_scores(tmp_path, kind):
+    text, ramp = DETECTOR % TAILS[kind], np.arange(36, dtype=np.float32) / 1e6
+    source = source_of(tmp_path, text, ws=(8, 4, 1, 1), wb=(4, 4, 1, 1), ramp=ramp)
+    _, int8 = both_variants(source)
+    cut = onnx.utils.Extractor(onnx.load(source.path))
+    ending = cut.extract_model(["x", "zoom", "scores", "boxes"], ["y"]).SerializeToString()
+    for feeds in source.calibration[:4]:
+        expected, found = answers(source, int8, feeds)
+        assert 25 < snr_db(expected["scores"], found["scores"]) < 70
+        judged = {name: found[name] for name in ("scores", "boxes")}
+        [selected] = onnxruntime.InferenceSession(ending).run(None, feeds | judged)
+        np.testing.assert_allclose(found["y"], selected, rtol=1e-6, strict=True)
+    assert "CONV_2D" not in [row.operator for row in unmapped_operators(int8.path)]
 
 
 def test_a_batch_whose_rows_meet_is_refused(tmp_path):

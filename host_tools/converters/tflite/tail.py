@@ -1,0 +1,106 @@
+"""Keeps the end of a model in float when it picks winners with an ArgMax, TopK or NMS.
+
+In int8 an index, a score and a box would share one scale, and close scores would tie. So the graph
+is cut after its last layers, only the part before is quantized, and the tail is joined on again.
+"""
+
+import math
+from collections.abc import Iterable
+
+from host_tools.converters.base import NotApplicableError
+from host_tools.converters.tflite.graph import Graph, Operator
+from host_tools.converters.tflite.rewrites import WEIGHTED
+from host_tools.graph.selections import MOST_TAIL_WEIGHTS
+
+_SELECTIONS = ("ARG_MAX", "ARG_MIN", "TOPK_V2", *(f"NON_MAX_SUPPRESSION_V{n}" for n in (4, 5)))
+_PRODUCTS = (*WEIGHTED, "BATCH_MATMUL", "CONV_3D", "TRANSPOSE_CONV", "UNIDIRECTIONAL_SEQUENCE_LSTM")
+_RESIZES = ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
+# The first version of DEQUANTIZE that takes int8.
+_DEQUANTIZE_VERSION = 2
+
+
+def cut_tail(graph: Graph) -> None:
+    """Leave the head, which also gives whatever the tail reads from it."""
+    if not (tail := _tail(graph)):
+        return
+    graph.inputs[:], graph.outputs[:] = _ends_of_head(graph, tail)
+    graph.operators[:] = [operator for operator in graph.operators if operator not in tail]
+    if not graph.operators:
+        raise NotApplicableError("No layer comes before the final ArgMax, TopK or NMS.")
+    graph.name_ends(*graph.end_names())
+
+
+def join_tail(head: Graph, whole: Graph) -> None:
+    """Give the quantized `head` the tail of `whole`, and its inputs and outputs."""
+    tail = _tail(whole)
+    inputs, outputs = _ends_of_head(whole, tail)
+    in_head = dict(zip([*inputs, *outputs], [*head.inputs, *head.outputs], strict=True))
+    in_tail = {-1: -1}
+
+    def placed(index: int) -> int:
+        if index in in_tail:
+            return in_tail[index]
+        if index in in_head and head.dtype(in_head[index]) == whole.dtype(index):
+            return in_head[index]
+        in_tail[index] = copy = head.copy_tensor(whole, index)
+        if index in inputs:
+            head.operators.insert(0, head.new_operator("QUANTIZE", [copy], in_head.pop(index)))
+        elif index in outputs:
+            head.operators.append(head.new_operator("DEQUANTIZE", [in_head[index]], copy))
+            head.code(head.operators[-1]).version = _DEQUANTIZE_VERSION
+        return copy
+
+    for operator in tail:
+        head.operators.append(head.copy_operator(whole, operator, placed))
+    for ends, wanted in ((head.inputs, whole.inputs), (head.outputs, whole.outputs)):
+        ends[:] = [in_head[index] if index in in_head else placed(index) for index in wanted]
+    head.name_ends(*whole.end_names())
+
+
+def _tail(graph: Graph) -> list[Operator]:
+    """All that lies between the last layers and a final selection, and all that follows that."""
+    selections = graph.of_kind(*_SELECTIONS)
+    selected = _following(graph.operators, selections)
+    layers = [each for each in graph.operators if _is_layer(graph, each, each in selected)]
+    head = _leading_to(graph.operators, layers)
+    rest = [operator for operator in graph.operators if operator not in head]
+    tail = _following(rest, _leading_to(rest, _following(rest, selections)))
+    return [operator for operator in rest if operator in tail]
+
+
+def _is_layer(graph: Graph, operator: Operator, is_after_a_selection: bool) -> bool:
+    kind = graph.kind(operator)
+    if is_after_a_selection:
+        return kind in _PRODUCTS and math.prod(graph.shape(operator.inputs[1])) > MOST_TAIL_WEIGHTS
+    is_embedding = kind == "GATHER" and graph.is_constant(operator.inputs[0])
+    return is_embedding or kind in (*_PRODUCTS, *_RESIZES)
+
+
+def _following(operators: list[Operator], starts: Iterable[Operator]) -> set[Operator]:
+    return _reached(operators, set(starts), "inputs", "outputs")
+
+
+def _leading_to(operators: list[Operator], ends: Iterable[Operator]) -> set[Operator]:
+    return _reached(operators[::-1], set(ends), "outputs", "inputs")
+
+
+def _reached(operators: list[Operator], seeds: set[Operator], near: str, far: str) -> set[Operator]:
+    reached, tensors = set(), set[int]()
+    for operator in operators:
+        if operator in seeds or tensors.intersection(getattr(operator, near)):
+            reached.add(operator)
+            tensors.update(getattr(operator, far))
+    return reached
+
+
+def _ends_of_head(graph: Graph, tail: list[Operator]) -> tuple[list[int], list[int]]:
+    head = [operator for operator in graph.operators if operator not in tail]
+    tail_reads = {index for operator in tail for index in operator.inputs}
+    tail_writes = {index for operator in tail for index in operator.outputs}
+    only_for_tail = tail_reads.difference(graph.outputs, *(operator.inputs for operator in head))
+    crossing = [index for operator in head for index in operator.outputs if index in tail_reads]
+    outputs = [index for index in graph.outputs if index not in tail_writes]
+    return (
+        [index for index in graph.inputs if index not in only_for_tail],
+        [*outputs, *(index for index in crossing if index not in outputs)],
+    )
