@@ -8,7 +8,6 @@ import threading
 from pathlib import Path
 from typing import Collection
 
-import msgspec
 from msgspec.structs import replace
 
 from agent.outcomes import PostponedError
@@ -19,7 +18,7 @@ from sdk.files import TEMPORARY_SUFFIX, sync_folder, write_atomically
 from sdk.formats import is_digest
 from sdk.limits import MIB
 from sdk.locks import try_lock
-from sdk.store import Pointer, Release, Store
+from sdk.store import Pointer, Release, Store, encode_pointer
 from sdk.text import format_size
 
 # Left free, so that a deployment never takes the room that the ledger and the system need.
@@ -80,7 +79,7 @@ class StoreWriter(Store):
             return self._put_with_fit(name, restored)
 
     def put_pointer(self, name: str, pointer: Pointer) -> None:
-        data = msgspec.json.encode(pointer)
+        data = encode_pointer(pointer)
         write_atomically(self.spare_path(name), data)
         write_atomically(self.pointer_path(name), data)
 

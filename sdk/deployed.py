@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import logging
 from contextlib import ExitStack
+from functools import partial
+from typing import Callable, Sequence
 
 from msgspec.structs import replace
 
+from sdk.bundle.guard import Fallback
 from sdk.bundle.manifest import Manifest, short
 from sdk.errors import (
     BundleError,
@@ -17,9 +20,10 @@ from sdk.errors import (
     UnavailableError,
 )
 from sdk.figures.courier import start_meter
-from sdk.loaded import Loaded, loading
+from sdk.guarded import GuardedRunner
+from sdk.loaded import Loaded, open_here
 from sdk.race_results import Candidate, place_of
-from sdk.runtimes import find_backend, open_runner
+from sdk.runtimes import find_backend
 from sdk.runtimes.base import Launch, Runner
 from sdk.sharing.channel import SUPPORTED
 from sdk.sharing.client import SharedRunner, WorkerLostError
@@ -30,7 +34,7 @@ log = logging.getLogger("edgeship")
 
 
 def load_deployed(store: Store, name: str, shared: bool | None = None) -> tuple[Loaded, Release]:
-    """The active version or, if its files are damaged, the one before."""
+    """The active version or, if no form of it is left undamaged, the one before."""
     pointer = store.pointer(name)
     if pointer is None:
         raise ModelNotFoundError(f"'{name}' was removed from {store.root}. Deploy it again.")
@@ -51,7 +55,7 @@ def load_release(
     passed_over: list[str] | None = None,
     shared: bool | None = None,
 ) -> Loaded:
-    """Try the passing candidates, best first. Any that is passed over shows in `fallback`."""
+    """Try the passing candidates, then their fallbacks. Any passed over shows in `fallback`."""
     faults = list(passed_over or ())
     damaged = provisional = False
     subject = Subject(name, release.version)
@@ -61,10 +65,12 @@ def load_release(
             cleanup.enter_context(store.hold(release.version))
         except FileNotFoundError as cause:
             raise BundleError(f"Version {short(release.version)} was cleared out.") from cause
-        for candidate in release.race.passing:
+        for candidate in release.race.usable:
+            if release.require not in (None, candidate.provider) and not damaged:
+                continue  # A fallback. Only another version's answers would be worse.
             try:
                 launch = _launch(store, manifest, release, candidate)
-                runner = _open(store, manifest, subject, candidate, launch, shared)
+                runner = _open(store, manifest, subject, release, candidate, launch, shared)
             except EdgeError as error:
                 if shared and (isinstance(error, (NoAgentError, BusyError)) or not SUPPORTED):
                     raise
@@ -77,6 +83,7 @@ def load_release(
                 log.warning("'%s' runs as %s, not as deployed. %s", name, form, _joined(faults))
             if runner.slow_start:
                 faults.append(runner.slow_start)
+            in_process = not isinstance(runner, SharedRunner)
             return Loaded(
                 name=name,
                 version=release.version,
@@ -86,8 +93,9 @@ def load_release(
                 interface=manifest.interface,
                 metadata=manifest.metadata,
                 fallback=_joined(faults) or None,
+                float_fallback=candidate.fallback,
                 provisional=provisional,
-                meter=start_meter(store, subject, not isinstance(runner, SharedRunner)),
+                meter=start_meter(store, subject, in_process, candidate.fallback is not None),
                 releases=[cleanup.pop_all().close],
             )
     kind = BundleError if damaged else UnavailableError
@@ -98,13 +106,36 @@ def _joined(faults: list[str]) -> str:
     return " ".join(dict.fromkeys(faults))
 
 
-def open_stored(store: Store, manifest: Manifest, variant: str, launch: Launch) -> Runner:
-    """Load a stored variant into this process."""
+def open_stored(
+    store: Store,
+    manifest: Manifest,
+    variant: str,
+    launch: Launch,
+    fallback: Fallback | None = None,
+    stand_ins: Sequence[Callable[[], Runner]] = (),
+) -> Runner:
+    """Load a stored variant into this process, with its guard if it has one.
+
+    `stand_ins` are tried if this process cannot run the fallback.
+    """
+    guard = manifest.variant(variant).guard
+    _check_intact(store, manifest, variant, "its stored file")
+    # An agent that knows no guard names no fallback.
+    if guard is None or (fallback is None and manifest.allow_unguarded):
+        return open_here(launch)
+    if fallback is None or fallback not in guard.fallbacks:
+        raise UnavailableError(f"{variant} runs only with its fallback. Upgrade edgeship.")
+    _check_intact(store, manifest, fallback.variant, f"its fallback, {fallback.variant},")
+    on_cpu = store.launch(manifest, fallback.variant, fallback.runtime, "cpu", launch.threads, {})
+    # It is hashed again when it loads, which may be much later.
+    own = partial(open_stored, store, manifest, fallback.variant, on_cpu)
+    return GuardedRunner(open_here(launch), guard, [own, *stand_ins])
+
+
+def _check_intact(store: Store, manifest: Manifest, variant: str, title: str) -> None:
     # A flipped bit in the weights would load, and silently change the answers.
     if not all(map(store.is_intact, manifest.variant(variant).blobs)):
-        raise BundleError("its stored file is damaged. Deploy the model again.")
-    with loading:
-        return open_runner(launch)
+        raise BundleError(f"{title} is damaged. Deploy the model again.")
 
 
 def is_exclusive(launch: Launch) -> bool:
@@ -115,19 +146,19 @@ def _open(
     store: Store,
     manifest: Manifest,
     subject: Subject,
+    release: Release,
     candidate: Candidate,
     launch: Launch,
     shared: bool | None,
 ) -> Runner:
     def here() -> Runner:
-        return open_stored(store, manifest, candidate.variant, launch)
+        stand_ins = _stand_ins(store, manifest, subject, release, candidate)
+        return open_stored(
+            store, manifest, candidate.variant, launch, candidate.fallback, stand_ins
+        )
 
     def in_agent() -> Runner:
-        # The worker has the agent's cores, however few this process may use.
-        as_raced = replace(launch, threads=candidate.threads)
-        runner = SharedRunner(store, subject, candidate.variant, as_raced)
-        runner.warm_up()
-        return runner
+        return _open_shared(store, subject, candidate, launch)
 
     if shared is not None or not SUPPORTED:
         return in_agent() if shared else here()
@@ -151,6 +182,32 @@ def _open(
             raise type(refusal)(f"{error} Nor can the agent run it: {refusal}") from error
 
 
+def _open_shared(store: Store, subject: Subject, candidate: Candidate, launch: Launch) -> Runner:
+    # The worker has the agent's cores, however few this process may use.
+    as_raced = replace(launch, threads=candidate.threads)
+    runner = SharedRunner(store, subject, candidate.variant, as_raced, candidate.fallback)
+    runner.warm_up()
+    return runner
+
+
+def _stand_ins(
+    store: Store, manifest: Manifest, subject: Subject, release: Release, guarded: Candidate
+) -> list[Callable[[], Runner]]:
+    """For a fallback that this process cannot run: another float form here, or it in the agent."""
+    if guarded.fallback is None:
+        return []
+    own = (guarded.fallback.variant, guarded.fallback.runtime, "cpu")
+    here: dict[object, Callable[[], Runner]] = {}
+    in_agent: list[Callable[[], Runner]] = []
+    for each in release.race.without_guards().passing:
+        launch = _launch(store, manifest, release, each)
+        if each.form != own:
+            here.setdefault(each.form, partial(open_stored, store, manifest, each.variant, launch))
+        elif not in_agent:
+            in_agent.append(partial(_open_shared, store, subject, each, launch))
+    return [*here.values(), *in_agent]
+
+
 def _launch(store: Store, manifest: Manifest, release: Release, candidate: Candidate) -> Launch:
     assert candidate.runtime and candidate.provider and candidate.threads
     return store.launch(
@@ -172,10 +229,11 @@ def handed_over(store: Store, loaded: Loaded) -> Loaded:
         version=loaded.version,
         variant=loaded.variant,
         launch=loaded.launch,
-        runner=SharedRunner(store, subject, loaded.variant, loaded.launch),
+        runner=SharedRunner(store, subject, loaded.variant, loaded.launch, loaded.float_fallback),
         interface=loaded.interface,
         metadata=loaded.metadata,
         fallback=loaded.fallback,
+        float_fallback=loaded.float_fallback,
         releases=[store.hold(loaded.version).close],
-        meter=start_meter(store, subject, in_process=False),
+        meter=start_meter(store, subject, in_process=False, guarded=bool(loaded.float_fallback)),
     )

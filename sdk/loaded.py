@@ -7,10 +7,13 @@ import threading
 import weakref
 from typing import Callable, Mapping, Sequence
 
+from sdk.bundle.guard import Fallback
 from sdk.figures.crash_note import named_after
 from sdk.figures.meter import Meter
+from sdk.guarded import GuardedRunner
 from sdk.inputs import InputChecker
 from sdk.interface import Interface
+from sdk.runtimes import open_runner
 from sdk.runtimes.base import Launch, Runner
 from sdk.runtimes.forking import leak
 from sdk.sharing.client import SharedRunner
@@ -35,6 +38,7 @@ class Loaded:
         interface: Interface,
         metadata: Mapping[str, str],
         fallback: str | None = None,
+        float_fallback: Fallback | None = None,
         provisional: bool = False,
         releases: Sequence[Callable[[], None]] = (),
         meter: Meter | None = None,
@@ -48,6 +52,8 @@ class Loaded:
         self.interface = interface
         self.metadata = metadata
         self.fallback = fallback
+        self.float_fallback = float_fallback
+        self.warned_of_unchecked = False
         # What made it fall back may pass by itself.
         self.provisional = provisional
         self.shared = isinstance(runner, SharedRunner)
@@ -60,9 +66,23 @@ class Loaded:
         with loading:
             _alive.add(self)
 
+    @property
+    def guard_fault(self) -> str | None:
+        return self.runner.fault if isinstance(self.runner, GuardedRunner) else None
+
+    def finish_loading(self) -> None:
+        """Load now what would load in the background."""
+        if isinstance(self.runner, GuardedRunner):
+            self.runner.look()
+
     def __del__(self) -> None:
         for release in self._releases:
             release()
+
+
+def open_here(launch: Launch) -> Runner:
+    with loading:
+        return open_runner(launch)
 
 
 def _before_fork() -> None:
@@ -78,8 +98,10 @@ def _after_fork_in_parent() -> None:
 def _after_fork_in_child() -> None:
     for loaded in _alive_at_fork:
         loaded.inherited = True
-        if loaded.shared:  # Its connections are the parent's.
-            loaded.runner.close()
+        runner = loaded.runner
+        last = runner.fallback if isinstance(runner, GuardedRunner) else runner
+        if isinstance(last, SharedRunner):  # Its connections are the parent's.
+            last.close()
         # Freeing an inherited session waits for ever on threads that the child lacks.
         leak(loaded)
     _after_fork_in_parent()

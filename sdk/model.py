@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
+import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,12 +17,14 @@ from numpy import ndarray
 from sdk.bundle.manifest import short
 from sdk.errors import EdgeError, InputError, ModelNotFoundError, NoAgentError
 from sdk.formats import is_name
+from sdk.guarded import Unchecked
 from sdk.images import Placement, place_image, prepare_image
 from sdk.interface import Array, Preparation, Tensors, TensorSpec
 from sdk.loaded import Loaded, loading
 from sdk.sources import FileSource, Source, StoreSource
 from sdk.store import find_store
 
+log = logging.getLogger("edgeship")
 # How long a shared call waits for an agent that is restarting.
 _AGENT_SECONDS = 10
 
@@ -30,6 +34,8 @@ class Model:
 
     def __init__(self, source: Source) -> None:
         self._source = source
+        self._counting = threading.RLock()
+        self._unchecked_calls = 0
 
     @overload
     def infer(self, inputs: Mapping[str, Any]) -> Tensors: ...
@@ -71,6 +77,7 @@ class Model:
     def _call(self, inputs: Any, patient: bool = True) -> tuple[Any, str]:
         loaded = self._source.loaded
         if loaded.inherited:
+            self._counting = threading.RLock()  # A thread of the parent may have held it.
             loaded = self._source.after_fork()
         named = type(inputs) is not ndarray and isinstance(inputs, Mapping)
         meter, feeds = loaded.meter, None
@@ -91,10 +98,29 @@ class Model:
             if meter is not None:
                 meter.failed(error, None if isinstance(error, InputError) else feeds)
             raise
-        if meter is not None:
+        if type(outputs) is Unchecked:
+            outputs = self._count_unchecked(loaded, feeds, outputs)
+        elif meter is not None:
             meter.answered(began, feeds, outputs)
         answer = outputs if named or loaded.only_output is None else outputs[loaded.only_output]
         return answer, loaded.version
+
+    def _count_unchecked(self, loaded: Loaded, feeds: Tensors, outputs: Unchecked) -> Tensors:
+        with self._counting:
+            self._unchecked_calls += 1
+        if loaded.meter is not None:
+            loaded.meter.fell_back(feeds, outputs)
+        if not loaded.warned_of_unchecked:
+            loaded.warned_of_unchecked = True
+            how = "without its float fallback" if outputs.unguarded else "with its float fallback"
+            log.warning(
+                "'%s' answered a call %s: %s. If such inputs are common, add some to --samples. "
+                "This is logged once.",
+                loaded.name,
+                how,
+                outputs.reason,
+            )
+        return dict(outputs)
 
     def _call_once_the_agent_is_back(self, inputs: Any) -> tuple[Any, str]:
         deadline = time.monotonic() + _AGENT_SECONDS
@@ -153,8 +179,14 @@ class Model:
 
     @property
     def fallback(self) -> str | None:
-        """Why this process does not run the deployed winner; None when it does."""
-        return self._source.loaded.fallback
+        """Why this process does not run the deployed winner as deployed; None when it does."""
+        loaded = self._source.loaded
+        return " ".join(filter(None, (loaded.fallback, loaded.guard_fault))) or None
+
+    @property
+    def unchecked_calls(self) -> int:
+        """How many of its calls lay outside the checked range of the variant."""
+        return self._unchecked_calls
 
     def __repr__(self) -> str:
         where = f"{self.provider}, shared" if self.shared else self.provider

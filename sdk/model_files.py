@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import atexit
+import os
+import shutil
 import tempfile
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -12,9 +16,10 @@ from sdk.bundle.archive import BUNDLE_SUFFIX, open_bundle
 from sdk.bundle.manifest import Manifest, Variant
 from sdk.errors import InferenceError, InputError, UnavailableError
 from sdk.files import sha256_of_file
+from sdk.guarded import GuardedRunner
 from sdk.interface import Interface
-from sdk.loaded import Loaded, loading
-from sdk.runtimes import BACKENDS, open_runner
+from sdk.loaded import Loaded, open_here
+from sdk.runtimes import BACKENDS
 from sdk.runtimes.base import Launch, allowed_cpus
 from sdk.runtimes.litert_edgetpu import is_compiled
 from sdk.runtimes.litert_ends import with_original_ends
@@ -40,8 +45,7 @@ def load_file(path: Path, variant: str | None = None) -> Loaded:
         return _load_bundle(path, variant)
     launch = launch_for_file(path)
     try:
-        with loading:
-            runner = open_runner(launch)
+        runner = open_here(launch)
     except InferenceError as cause:
         raise InputError(f"{path}: {cause} Check the file with `edge inspect`.") from cause
     return Loaded(
@@ -73,24 +77,35 @@ def _load_bundle(path: Path, variant_name: str | None) -> Loaded:
     faults = []
     with open_bundle(path) as bundle, ExitStack() as cleanup:
         manifest = bundle.manifest
-        store = Store(Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="edgeship-"))))
+        store = Store(Path(tempfile.mkdtemp(prefix="edgeship-")))
+        remove = partial(_remove, store.root, os.getpid())
+        atexit.register(remove)
+        cleanup.callback(atexit.unregister, remove)
+        cleanup.callback(remove)
         store.blobs.mkdir()
         for variant in _most_exact_first(manifest, variant_name):
             backend = next((each for each in BACKENDS if variant.name in each.variants), None)
             if backend is None:
                 faults.append(f"{variant.name}: this edgeship has no runtime for it.")
                 continue
-            for blob in variant.blobs:
-                bundle.extract(blob, store.blobs)
+            for each in (variant, *manifest.fallbacks_of(variant)):
+                for blob in each.blobs:
+                    bundle.extract(blob, store.blobs)
             launch = store.launch(
                 manifest, variant.name, backend.runtime, backend.provider, allowed_cpus(), {}
             )
             try:
-                with loading:
-                    runner = open_runner(replace(launch, may_compile=True))
+                runner = open_here(replace(launch, may_compile=True))
             except UnavailableError as error:
                 faults.append(f"{variant.name}: {error}")
                 continue
+            if variant.guard is not None:
+                forms = (
+                    store.launch(manifest, each.variant, each.runtime, "cpu", launch.threads, {})
+                    for each in variant.guard.fallbacks
+                )
+                ways = [partial(open_here, form) for form in forms]
+                runner = GuardedRunner(runner, variant.guard, ways)
             return Loaded(
                 name=manifest.name,
                 version=bundle.version,
@@ -103,6 +118,11 @@ def _load_bundle(path: Path, variant_name: str | None) -> Loaded:
                 releases=[cleanup.pop_all().close],
             )
     raise UnavailableError(f"No variant of {path} runs here. {' '.join(faults)}")
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child may end before the parent has loaded its fallback.
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _most_exact_first(manifest: Manifest, only: str | None) -> list[Variant]:

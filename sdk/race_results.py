@@ -5,6 +5,9 @@ from __future__ import annotations
 from typing import Optional, Tuple
 
 from msgspec import Struct
+from msgspec.structs import replace
+
+from sdk.bundle.guard import Fallback
 
 
 class Candidate(Struct, frozen=True, kw_only=True):
@@ -24,6 +27,12 @@ class Candidate(Struct, frozen=True, kw_only=True):
     snr_db: Optional[float] = None
     # The share of the operators that the provider ran itself, 0 to 1.
     graph_share: Optional[float] = None
+    # Of a guarded variant that passed: the fallback that works on this device.
+    fallback: Optional[Fallback] = None
+
+    @property
+    def form(self) -> Tuple[str, Optional[str], Optional[str]]:
+        return self.variant, self.runtime, self.provider
 
 
 class Race(Struct, frozen=True):
@@ -41,6 +50,32 @@ class Race(Struct, frozen=True):
     @property
     def selected(self) -> Optional[Candidate]:
         return next(iter(self.passing), None)
+
+    @property
+    def fallbacks(self) -> Tuple[Candidate, ...]:
+        """Those of the passing candidates, as candidates, unless they passed as such."""
+        found = {each.form: each for each in self.passing}
+        for each in self.passing:
+            if each.fallback is not None:
+                spare = Candidate(
+                    variant=each.fallback.variant,
+                    runtime=each.fallback.runtime,
+                    provider="cpu",
+                    threads=each.threads,
+                    verdict="slower",
+                )
+                found.setdefault(spare.form, spare)
+        return tuple(each for each in found.values() if each not in self.passing)
+
+    @property
+    def usable(self) -> Tuple[Candidate, ...]:
+        """All that may answer a call, best first."""
+        return (*self.passing, *self.fallbacks)
+
+    def without_guards(self) -> Race:
+        """The race as it is for an app that cannot guard a variant."""
+        first, *rest = (each for each in self.usable if each.fallback is None)
+        return replace(self, candidates=(replace(first, verdict="selected", reason=None), *rest))
 
 
 def place_of(candidate: Candidate) -> str:

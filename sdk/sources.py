@@ -115,6 +115,7 @@ class StoreSource(Source):
                 )
                 return
             loaded = load_release(self._store, self._name, pointer.active, shared=self._shared)
+            loaded.finish_loading()
             self._switch(loaded, pointer.active)
 
     def _switch(self, loaded: Loaded, release: Release) -> None:

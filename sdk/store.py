@@ -7,16 +7,18 @@ blobs/SHA256            model files and golden tensors
 cache/SHA256/           what a runtime compiled from that file
 partial/VERSION/        downloads under way
 agent/                  the agent's ledger, log and lock
-run/                    the running agent's socket, for its group only
+run/                    the running agent's socket, and figures left for it; for its group only
 """
 
 from __future__ import annotations
 
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, Dict, Optional, Tuple
+from typing import IO, Callable, Dict, Optional, Tuple
 
+import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import Manifest, decode_manifest, short
@@ -25,12 +27,13 @@ from sdk.errors import BundleError, ModelNotFoundError
 from sdk.formats import check_digest, decode_versioned, is_name, is_too_new
 from sdk.locks import try_lock
 from sdk.places import store_folders
-from sdk.race_results import Race
+from sdk.race_results import Candidate, Race
 from sdk.runtimes.base import Launch, allowed_cpus
 from sdk.text import suggest
 
 STORE_FORMAT = 1
 
+LOST_POINTER = "Its pointer in the store is damaged or missing."
 ExampleShapes = Dict[str, Tuple[Tuple[int, ...], ...]]
 
 
@@ -47,6 +50,8 @@ class Release(Struct, frozen=True):
     catalog: Optional[Blob] = None
     # The most threads that its calls may take, in an app or in the agent.
     max_threads: Optional[int] = None
+    # Set only in the file. An sdk without guards reads `race`, which then has only float variants.
+    guarded_race: Optional[Race] = None
 
     def __post_init__(self) -> None:
         check_digest(self.version)
@@ -144,6 +149,49 @@ class Store:
         except OSError:  # Missing, or on a block that the card can no longer read.
             return False
 
+    def damage(self, name: str, check: Callable[[], None] = lambda: None) -> str | None:
+        """What is damaged of the active version, and what apps get. `check` may interrupt."""
+        try:
+            pointer = self.pointer(name)
+        except BundleError as error:
+            return str(error) if is_too_new(error) else LOST_POINTER
+        if pointer is None:
+            return None
+        active, previous = pointer.active, pointer.previous
+        try:
+            damaged, intact = self._sort_out(active, check)
+        except BundleError as error:
+            what, intact = str(error), []
+        else:
+            if not damaged:
+                return None
+            what = f"The stored file of {damaged[0]} in {short(active.version)} is damaged."
+        if intact:
+            is_winner = intact[0] == active.race.selected
+            return what if is_winner else f"{what} Apps that start now get {intact[0].variant}."
+        with suppress(BundleError):
+            if previous and pointer.previous_fits and self._sort_out(previous, check)[1]:
+                before = f"the previous version, {short(previous.version)}"
+                return f"{what} Apps that start now get {before}."
+        return f"{what} Apps cannot load the model."
+
+    def _sort_out(
+        self, release: Release, check: Callable[[], None]
+    ) -> tuple[list[str], list[Candidate]]:
+        """The variants that are damaged, and the candidates that need none of them."""
+        manifest, damaged = self.manifest(release.version), []
+        for name in dict.fromkeys(each.variant for each in release.race.usable):
+            check()
+            if not all(map(self.is_intact, manifest.variant(name).blobs)):
+                damaged.append(name)
+        intact = [
+            each
+            for each in release.race.usable
+            if each.variant not in damaged
+            and not (each.fallback and each.fallback.variant in damaged)
+        ]
+        return damaged, intact
+
     def hold(self, version: str) -> IO[bytes]:
         """Keep a version from being cleared out until the returned file is closed."""
         file = self.manifest_path(version).open("rb")
@@ -190,7 +238,28 @@ def read_stored(path: Path) -> bytes:
 
 
 def read_pointer(path: Path) -> Pointer:
-    return decode_versioned(read_stored(path), Pointer, STORE_FORMAT, str(path), BundleError)
+    stored = decode_versioned(read_stored(path), Pointer, STORE_FORMAT, str(path), BundleError)
+    return _with_each(
+        stored, lambda each: replace(each, race=each.guarded_race or each.race, guarded_race=None)
+    )
+
+
+def encode_pointer(pointer: Pointer) -> bytes:
+    def stored(release: Release) -> Release:
+        if not any(each.fallback for each in release.race.passing):
+            return release
+        return replace(release, race=release.race.without_guards(), guarded_race=release.race)
+
+    return msgspec.json.encode(_with_each(pointer, stored))
+
+
+def _with_each(pointer: Pointer, change: Callable[[Release], Release]) -> Pointer:
+    return replace(
+        pointer,
+        active=change(pointer.active),
+        previous=pointer.previous and change(pointer.previous),
+        last_healthy=pointer.last_healthy and change(pointer.last_healthy),
+    )
 
 
 def find_store(name: str) -> Store:

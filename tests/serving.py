@@ -47,6 +47,12 @@ def error_on_large(factor):
     return _model(nodes, table=[factor * index for index in range(10)])
 
 
+def clipping(factor):
+    """The file of `x * factor`, where `x` is clipped at 0 and 10 as an int8 input would be."""
+    nodes = [("Clip", "x low high", "b"), ("Mul", "b factor", "y")]
+    return _model(nodes, factor=factor, low=0, high=10)["onnx-fp32"]
+
+
 def workers(parent, module="agent.serving.worker"):
     found = []
     for child in psutil.Process(parent).children():

@@ -8,7 +8,8 @@ import time
 from typing import Callable, Iterator
 
 from agent.serving.pulse import Pulse
-from sdk.bundle.manifest import short
+from sdk.bundle.guard import Fallback
+from sdk.bundle.manifest import Manifest, short
 from sdk.deployed import is_exclusive, open_stored
 from sdk.errors import BundleError, BusyError, EdgeError, InferenceError, InputError
 from sdk.inputs import InputChecker
@@ -29,7 +30,7 @@ class Resident:
     def __init__(self, store: Store, wanted: Open) -> None:
         self.subject = wanted.subject
         manifest = store.manifest(self.subject.version)
-        if wanted.variant not in find_backend(wanted.runtime, wanted.provider).variants:
+        if not _may_run(manifest, wanted):
             raise InputError(f"{wanted.runtime} on {wanted.provider} runs no {wanted.variant!r}.")
         cores = _cores_for(store, self.subject)
         launch = store.launch(
@@ -48,7 +49,8 @@ class Resident:
                 version = short(self.subject.version)
                 raise BundleError(f"Version {version} was cleared out.") from cause
             self.runner = _once_free(
-                lambda: open_stored(store, manifest, wanted.variant, launch), patience
+                lambda: open_stored(store, manifest, wanted.variant, launch, wanted.fallback),
+                patience,
             )
             cleanup.callback(self.runner.close)
             self.close = cleanup.pop_all().close
@@ -149,6 +151,15 @@ class Residents:
         except (EdgeError, OSError):
             return False
         return pointer is not None and pointer.active.version == subject.version
+
+
+def _may_run(manifest: Manifest, wanted: Open) -> bool:
+    if wanted.variant in find_backend(wanted.runtime, wanted.provider).variants:
+        return True
+    named = (
+        each for variant in manifest.variants if variant.guard for each in variant.guard.fallbacks
+    )
+    return wanted.provider == "cpu" and Fallback(wanted.variant, wanted.runtime) in named
 
 
 def _cores_for(store: Store, subject: Subject) -> int:

@@ -16,6 +16,7 @@ import struct
 import sys
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -23,6 +24,7 @@ import msgspec
 from agent.serving.pulse import PULSE_SECONDS, Pulse
 from agent.serving.residents import Resident, Residents
 from sdk.errors import BusyError, EdgeError, InferenceError
+from sdk.guarded import Unchecked
 from sdk.limits import MAX_CONNECTIONS
 from sdk.sharing.channel import receive, refuse, send
 from sdk.sharing.memory import Exchange
@@ -113,7 +115,12 @@ class Worker:
             try:
                 # The outputs may be views of the inputs, which stay put until the answer is sent.
                 feeds = exchange.read(call.tensors, descriptor)
-                exchange.send(Answer, self._residents.run(resident, feeds))
+                outputs = self._residents.run(resident, feeds)
+                if isinstance(outputs, Unchecked):
+                    answer = partial(Answer, unchecked=outputs.reason, unguarded=outputs.unguarded)
+                    exchange.send(answer, outputs)
+                else:
+                    exchange.send(Answer, outputs)
             except EdgeError as error:
                 send(connection, Refusal.of(error))
 

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import math
-from typing import Mapping, Optional
+from typing import Dict, Mapping, Optional
 
 from msgspec import Struct
 
 # Latencies are counted in buckets that are 4% wide, from a microsecond to over an hour.
 BUCKETS_PER_DOUBLING = 16
 LAST_BUCKET = 32 * BUCKETS_PER_DOUBLING
+# Under 1% of ordinary calls leave the checked range.
+_MANY_SHARE, _MANY_CALLS = 0.05, 5
+_MOST_REASONS = 8
 
 
 class Figures(Struct, frozen=True, kw_only=True):
@@ -27,10 +30,51 @@ class Figures(Struct, frozen=True, kw_only=True):
     # Answers that were searched for NaN, and those that held one.
     checked: int = 0
     nans: int = 0
-    # Of the last few thousand answers.
+    # Calls outside the checked range, which the float fallback answered, and the commonest reason.
+    unchecked_calls: int = 0
+    unchecked_reason: Optional[str] = None
+    # Those of them that the lossy variant answered after all, as the app could run no fallback.
+    unguarded_calls: int = 0
+    # An app whose sdk has no guard has lately called, and so ran a float variant, not the winner.
+    old_sdk: bool = False
+    # Of the last few thousand answers, less the fallback's.
     p50_ms: Optional[float] = None
     p95_ms: Optional[float] = None
     p99_ms: Optional[float] = None
+
+    def warnings(self) -> list[str]:
+        """Where apps get less than the race found, each with the next step."""
+        found = []
+        if self.unguarded_calls:
+            found.append(
+                f"Answers may be wrong: {self.unguarded_calls:,} of the calls outside the checked "
+                "range found no float fallback that runs. The app's log says what it lacks."
+            )
+        guarded = self.unchecked_calls - self.unguarded_calls
+        if guarded >= max(_MANY_CALLS, _MANY_SHARE * self.calls):
+            why = f" Most often, {self.unchecked_reason}." if self.unchecked_reason else ""
+            found.append(
+                f"{guarded:,} of {self.calls:,} calls were outside the checked range, "
+                f"so the slower float fallback answered them.{why} "
+                "Add such inputs to --samples, and deploy again."
+            )
+        if self.old_sdk:
+            found.append(
+                "An app with an old sdk has no guard, so it runs a float variant and not the "
+                "winner. Upgrade edgeship in that app."
+            )
+        return found
+
+
+def count_reason(reasons: Dict[str, int], reason: str, calls: int) -> None:
+    """Few are kept. A new one takes over the rarest's count, so that a common one can rise."""
+    if reason not in reasons and len(reasons) >= _MOST_REASONS:
+        calls += reasons.pop(min(reasons, key=reasons.__getitem__))
+    reasons[reason] = reasons.get(reason, 0) + calls
+
+
+def commonest(reasons: Mapping[str, int]) -> Optional[str]:
+    return max(reasons, key=reasons.__getitem__, default=None)
 
 
 def milliseconds_of(bucket: float) -> float:

@@ -13,8 +13,10 @@ import time
 from pathlib import Path
 
 from sdk.errors import EdgeError
+from sdk.figures.left import leave
 from sdk.figures.meter import Meter
 from sdk.figures.replay import works_on
+from sdk.places import local_store
 from sdk.sharing.channel import SUPPORTED, connect, send
 from sdk.sharing.memory import anonymous_file
 from sdk.sharing.messages import Attach, Fault, Subject
@@ -32,6 +34,7 @@ class _Route:
 
     def __init__(self, store: Store) -> None:
         self.store = store
+        self.is_local = store.root == local_store()
         self.meters: list[Meter] = []
         self._connection: socket.socket | None = None
         self._note_sent: int | None = None
@@ -61,14 +64,16 @@ class _Route:
             self._connection.close()
             self._connection = None
 
-    def pointer_on_probation(self, subject: Subject) -> Pointer | None:
+    def pointer_to(self, subject: Subject) -> Pointer | None:
         try:
             pointer = self.store.pointer(subject.model)
         except (EdgeError, OSError):
             return None
-        if pointer and (pointer.active.version, pointer.health) == (subject.version, "probation"):
-            return pointer
-        return None
+        return pointer if pointer and pointer.active.version == subject.version else None
+
+    def pointer_on_probation(self, subject: Subject) -> Pointer | None:
+        pointer = self.pointer_to(subject)
+        return pointer if pointer and pointer.health == "probation" else None
 
 
 class _Courier:
@@ -137,6 +142,10 @@ class _Courier:
                         route.send(tally)
                     if tally is not None or meter.suspects:
                         self._judge(route, meter, hurry=last or meter.closed)
+            elif route.is_local:  # None may come, and `edge status` must show the unchecked calls.
+                for meter in list(route.meters):
+                    if meter.guarded and meter.has_news and route.pointer_to(meter.subject):
+                        leave(route.store, meter.subject.model, meter.take)
             with self._lock:
                 route.meters = [meter for meter in route.meters if meter not in finished]
                 if not route.meters:
@@ -177,11 +186,11 @@ def _is_closed(connection: socket.socket) -> bool:
 _courier = _Courier()
 
 
-def start_meter(store: Store, subject: Subject, in_process: bool) -> Meter | None:
+def start_meter(store: Store, subject: Subject, in_process: bool, guarded: bool) -> Meter | None:
     """A meter that reports to the store's agent until it is closed. None off Linux."""
     if not SUPPORTED:
         return None
-    meter = Meter(subject)
+    meter = Meter(subject, guarded)
     _courier.add(store, meter, in_process)
     return meter
 

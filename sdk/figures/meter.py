@@ -10,10 +10,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from sdk.errors import BusyError, EdgeError, InferenceError
-from sdk.figures import BUCKETS_PER_DOUBLING, LAST_BUCKET
+from sdk.figures import BUCKETS_PER_DOUBLING, LAST_BUCKET, commonest, count_reason
+from sdk.guarded import Unchecked
 from sdk.interface import Array, Tensors
 from sdk.sharing.client import WorkerLostError
-from sdk.sharing.messages import Subject, Tally
+from sdk.sharing.messages import LONGEST_REASON, Subject, Tally
 
 # The first answers are all searched for NaN, and those after a find; otherwise ten a second.
 _CHECKS_IN_A_ROW = 32
@@ -31,8 +32,9 @@ class Suspect(NamedTuple):
 
 
 class Meter:
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Subject, guarded: bool = False) -> None:
         self.subject = subject
+        self.guarded = guarded
         self.on_probation = False
         self.suspects: list[Suspect] = []
         # The app has let go of the version, so no more calls will come.
@@ -42,6 +44,7 @@ class Meter:
         self._seconds: list[float] = []
         self._latencies: Counter[int] = Counter()
         self._counts: Counter[str] = Counter()
+        self._reasons: dict[str, int] = {}
         self._checks_owed = _CHECKS_IN_A_ROW
         self._check_at = 0.0
 
@@ -49,11 +52,20 @@ class Meter:
         now = perf_counter()
         self._seconds.append(now - began)
         if self._checks_owed > 0 or now >= self._check_at:
-            self._checks_owed -= 1
-            self._check_at = now + _CHECK_SECONDS
-            self._check(feeds, outputs)
-            if len(self._seconds) > _MOST_UNSORTED:
-                self._sort()
+            self._check(now, feeds, outputs)
+
+    def fell_back(self, feeds: Tensors, outputs: Unchecked) -> None:
+        with self._lock:
+            self._counts["unchecked_calls"] += 1
+            self._counts["unguarded_calls"] += outputs.unguarded
+            count_reason(self._reasons, outputs.reason[:LONGEST_REASON], 1)
+        now = perf_counter()
+        if self._checks_owed > 0 or now >= self._check_at:
+            self._check(now, feeds, outputs)
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._seconds or self._latencies or self._counts)
 
     def failed(self, error: EdgeError, feeds: Tensors | None) -> None:
         """`feeds` is None where the inputs did not pass their check."""
@@ -73,9 +85,10 @@ class Meter:
         with self._lock:
             latencies, self._latencies = self._latencies, Counter()
             counts, self._counts = self._counts, Counter()
+            reason, self._reasons = commonest(self._reasons), {}
         if not latencies and not counts:
             return None
-        return Tally(self.subject, dict(latencies), **counts)
+        return Tally(self.subject, dict(latencies), unchecked_reason=reason, guards=True, **counts)
 
     def close(self) -> None:
         self.closed = True
@@ -86,7 +99,11 @@ class Meter:
             del self._seconds[: len(seconds)]
             self._latencies.update(count_by_bucket(seconds))
 
-    def _check(self, feeds: Tensors, outputs: Tensors) -> None:
+    def _check(self, now: float, feeds: Tensors, outputs: Tensors) -> None:
+        self._checks_owed -= 1
+        self._check_at = now + _CHECK_SECONDS
+        if len(self._seconds) > _MOST_UNSORTED:
+            self._sort()
         found = holds_nan(outputs)
         with self._lock:
             self._counts["checked"] += 1

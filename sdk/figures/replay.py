@@ -25,7 +25,8 @@ def works_on(store: Store, model: str, release: Release, suspect: Suspect) -> bo
             winner.threads,
             release.example_shapes,
         )
-        runner = SharedRunner(store, Subject(model, release.version), winner.variant, launch)
+        subject = Subject(model, release.version)
+        runner = SharedRunner(store, subject, winner.variant, launch, winner.fallback)
         try:
             return not holds_nan(runner.run(feeds))
         finally:

@@ -9,9 +9,11 @@ from typing import Any, Callable, TypeVar
 
 import msgspec
 
+from sdk.bundle.guard import Fallback
 from sdk.bundle.manifest import short
 from sdk.errors import BusyError, InferenceError, NoAgentError
 from sdk.figures import Figures
+from sdk.guarded import Unchecked
 from sdk.interface import Tensors
 from sdk.runtimes import find_backend
 from sdk.runtimes.base import Launch, Runner
@@ -39,11 +41,24 @@ class WorkerLostError(InferenceError):
 class SharedRunner(Runner):
     """Each call under way has a connection to itself, so none waits here for another."""
 
-    def __init__(self, store: Store, subject: Subject, variant: str, launch: Launch) -> None:
+    def __init__(
+        self,
+        store: Store,
+        subject: Subject,
+        variant: str,
+        launch: Launch,
+        fallback: Fallback | None = None,
+    ) -> None:
         self.inputs, self.outputs = launch.inputs, launch.outputs
         self._store = store
         self._open = Open(
-            subject, variant, launch.runtime, launch.provider, launch.threads, launch.example_shapes
+            subject,
+            variant,
+            launch.runtime,
+            launch.provider,
+            launch.threads,
+            launch.example_shapes,
+            fallback,
         )
         self._title = f"'{subject.model}' {short(subject.version)}"
         self._spare: list[_Line] = []
@@ -97,7 +112,9 @@ class SharedRunner(Runner):
             views = line.exchange.read(reply.tensors, descriptor)
             outputs = {name: view.copy() for name, view in views.items()}
             reusable = True
-            return outputs
+            if reply.unchecked is None:
+                return outputs
+            return Unchecked(outputs, reply.unchecked, reply.unguarded)
         except (EOFError, socket.timeout) as cause:
             raise self._lost(line.worker) from cause
         finally:

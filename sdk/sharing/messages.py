@@ -14,11 +14,13 @@ from typing import Dict, Literal, Optional, Tuple, Union
 from msgspec import Struct
 
 from sdk import errors
+from sdk.bundle.guard import Fallback
 from sdk.figures import LAST_BUCKET, Figures
 from sdk.formats import check_digest, is_name
 from sdk.store import ExampleShapes
 
 SOCKET_FORMAT = 1
+LONGEST_REASON = 200
 _MOST_CALLS = 2**40
 
 
@@ -50,6 +52,8 @@ class Open(Greeting, frozen=True):
     provider: str
     threads: int
     example_shapes: ExampleShapes = {}
+    # Of a guarded variant, which the worker then guards.
+    fallback: Optional[Fallback] = None
 
     def __post_init__(self) -> None:
         if self.threads < 1:
@@ -57,7 +61,7 @@ class Open(Greeting, frozen=True):
 
     @property
     def key(self) -> Tuple[object, ...]:
-        return self.subject, self.variant, self.runtime, self.provider, self.threads
+        return self.subject, self.variant, self.runtime, self.provider, self.threads, self.fallback
 
 
 class Opened(Message, frozen=True):
@@ -85,6 +89,9 @@ class Call(Message, frozen=True):
 
 class Answer(Message, frozen=True):
     tensors: Tuple[Placed, ...]
+    # As in `Unchecked`, for a call outside the checked range.
+    unchecked: Optional[str] = None
+    unguarded: bool = False
 
 
 class Refusal(Message, frozen=True):
@@ -118,9 +125,22 @@ class Tally(Message, frozen=True):
     errors: int = 0
     checked: int = 0
     nans: int = 0
+    # As in `Figures`. They are not among `latencies`.
+    unchecked_calls: int = 0
+    unguarded_calls: int = 0
+    unchecked_reason: Optional[str] = None
+    # The app's sdk knows of guards.
+    guards: bool = False
+
+    @property
+    def calls(self) -> int:
+        return sum(self.latencies.values()) + self.errors + self.unchecked_calls
 
     def __post_init__(self) -> None:
-        counts = (self.refused, self.errors, self.checked, self.nans, *self.latencies.values())
+        if len(self.unchecked_reason or "") > LONGEST_REASON:
+            raise ValueError("a reason is too long")
+        counts = [self.refused, self.errors, self.checked, self.nans]
+        counts += (self.unchecked_calls, self.unguarded_calls, *self.latencies.values())
         if not all(0 <= count < _MOST_CALLS for count in counts) or self.nans > self.checked:
             raise ValueError("a count is out of range")
         if not all(0 <= bucket <= LAST_BUCKET for bucket in self.latencies):
