@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Iterable
+from functools import partial
+from typing import Iterable, Iterator
 
 from msgspec.structs import replace
 
@@ -15,11 +16,11 @@ from agent.race.ranking import accelerator_unused
 from agent.race.track import Track
 from agent.store_writer import StoreWriter
 from agent.transfer.fetcher import Fetcher
-from sdk.bundle.manifest import Manifest, short
+from sdk.bundle.manifest import Manifest, Variant, short
 from sdk.compatibility import breaking_changes
 from sdk.errors import BundleError
 from sdk.protocol.messages import Entry
-from sdk.race_results import Candidate, Race
+from sdk.race_results import Race
 from sdk.runtimes.base import Capability, allowed_cpus
 from sdk.store import Release
 from sdk.text import one_line
@@ -87,7 +88,7 @@ class Installer:
             asked_again = release is self._pointer.active and self._entry.sequence > 0
             if asked_again and _is_doubtful(release.race):
                 return None
-            self._fetch(candidate.variant for candidate in release.race.passing)
+            self._fetch(candidate.variant for candidate in release.race.usable)
             if not self._engine_still_works(release, lineup):
                 return None
             return replace(release, catalog=self._entry.catalog or release.catalog)
@@ -121,14 +122,17 @@ class Installer:
         lacking = [
             entrant
             for entrant in lineup.entrants
-            if not all(self._store.blob_path(blob).exists() for blob in entrant.variant.blobs)
+            if not all(map(self._is_at_hand, lineup.needs([entrant])))
         ]
         if 0 < len(lacking) < len(lineup.entrants):
             release = self._race(lineup.without(lacking, "its file is not on the device yet"))
             self._switch(replace(release, runtimes=""))
 
+    def _is_at_hand(self, variant: Variant) -> bool:
+        return all(self._store.blob_path(blob).exists() for blob in variant.blobs)
+
     def _last_winner_alone(self, lineup: Lineup, active: Manifest) -> Release | None:
-        """New weights change no speed, so only the last winner need cross the link."""
+        """New weights change no speed, so only the last winner and its fallback need be fetched."""
         assert self._pointer is not None
         last, new = self._pointer.active, self._manifest
         winner = last.race.selected
@@ -145,19 +149,19 @@ class Installer:
         others = [entrant for entrant in lineup.entrants if entrant not in staying]
         reason = f"only the weights changed, and {winner.variant} won the last race"
         try:
-            release = self._race(lineup.without(others, reason))
+            release = self._race(lineup.without(others, reason).preferring(winner.fallback))
         except RejectedError:
             return None
-        if not any(_is_form(each, winner) for each in release.race.passing):
+        if not any(each.form == winner.form for each in release.race.passing):
             return None
         # The choice is still the last race's, and as rough as that was.
         return replace(release, race=replace(release.race, under_load=last.race.under_load))
 
     def _race(self, lineup: Lineup) -> Release:
         if lineup.entrants:
-            self._fetch(entrant.variant.name for entrant in lineup.entrants)
+            self._fetch(variant.name for variant in lineup.needs(lineup.entrants))
         track = Track(self._job, self._store, self._manifest, self._call_limit)
-        results = track.race(lineup.entrants)
+        results = track.race(lineup.entrants, partial(self._fallbacks, lineup))
         candidates = (*results.candidates, *lineup.absent)
         require = self._entry.require
         wanted = (require,) if require else self._manifest.accelerators
@@ -175,6 +179,17 @@ class Installer:
             self._entry.catalog,
             self._entry.max_threads,
         )
+
+    def _fallbacks(self, lineup: Lineup, variant: Variant) -> Iterator[Entrant]:
+        """The best came with the variant. Another is fetched only once that has failed."""
+        best, *others = lineup.fallbacks[variant.name]
+        yield best
+        for entrant in others:
+            try:
+                self._fetch([entrant.variant.name])
+            except RejectedError:  # No host offers it.
+                continue
+            yield entrant
 
     def _fetch(self, variants: Iterable[str]) -> None:
         files = [("the golden inputs", blob) for blob in self._manifest.golden.replayed_blobs]
@@ -197,14 +212,6 @@ def _with_understudy(lineup: Lineup, last: Race) -> list[Entrant]:
         return [winner]
     same_file = (each for each in passed if each.variant.file == winner.variant.file)
     return [winner, *[each for each in same_file if each.backend.forks][:1]]
-
-
-def _is_form(one: Candidate, other: Candidate) -> bool:
-    return (one.variant, one.runtime, one.provider) == (
-        other.variant,
-        other.runtime,
-        other.provider,
-    )
 
 
 def _device_verdicts(race: Race) -> set[str]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Sequence
+from typing import Mapping, NamedTuple, Sequence
 
+from sdk.bundle.guard import Fallback
 from sdk.bundle.manifest import Manifest, Variant
 from sdk.race_results import Candidate
-from sdk.runtimes import BACKENDS, Backend
+from sdk.runtimes import BACKENDS, Backend, find_backend
 from sdk.runtimes.base import Capability
 from sdk.text import one_line
 
@@ -28,8 +29,12 @@ class Entrant(NamedTuple):
         threads = f"with {self.threads} thread{'s' * (self.threads > 1)}"
         if backend.provider != "cpu":
             return f"on the {backend.provider} provider {threads}"
-        usual = next(each for each in BACKENDS if self.variant.name in each.variants)
+        usual = next((each for each in BACKENDS if self.variant.name in each.variants), backend)
         return threads if backend == usual else f"on {backend.runtime} {threads}"
+
+    @property
+    def as_fallback(self) -> Fallback:
+        return Fallback(self.variant.name, self.backend.runtime)
 
     def candidate(self, verdict: str, reason: object = None, **figures: float | None) -> Candidate:
         return Candidate(
@@ -53,12 +58,29 @@ class Lineup(NamedTuple):
     absent: list[Candidate]
     # An accelerator that would race, but is held by another process for now.
     busy: Capability | None
+    # By guarded variant: its fallbacks whose runtime is here, best first.
+    fallbacks: Mapping[str, Sequence[Entrant]]
+
+    def needs(self, entrants: Sequence[Entrant]) -> list[Variant]:
+        """The variants whose files their race takes: their own, then each one's best fallback."""
+        own = [entrant.variant for entrant in entrants]
+        return [*own, *(self.fallbacks[each.name][0].variant for each in own if each.guard)]
+
+    def preferring(self, proven: Fallback | None) -> Lineup:
+        """With that fallback first, so that one which failed here before is not fetched again."""
+        return self._replace(
+            fallbacks={
+                name: sorted(offered, key=lambda each: each.as_fallback != proven)
+                for name, offered in self.fallbacks.items()
+            }
+        )
 
     def without(self, leaving: Sequence[Entrant], reason: str) -> Lineup:
         return Lineup(
             [entrant for entrant in self.entrants if entrant not in leaving],
             [*(entrant.candidate("skipped", reason) for entrant in leaving), *self.absent],
             self.busy,
+            self.fallbacks,
         )
 
 
@@ -68,7 +90,9 @@ def line_up(
     found = {(each.runtime, each.provider): each for each in capabilities}
     expected = {*manifest.accelerators, require}
     entrants, absent, busy = [], [], None
+    fallbacks: dict[str, list[Entrant]] = {}
     for variant in manifest.variants:
+        fallbacks[variant.name], no_fallback = _fallbacks(manifest, variant, found, cores)
         backends = [backend for backend in BACKENDS if variant.name in backend.variants]
         if not backends:
             reason = "this agent does not know the variant. Upgrade it with `edge device add`"
@@ -84,6 +108,8 @@ def line_up(
                 absent.append(entrant.candidate("skipped", f"{require} is required"))
             elif doubt := _doubt(manifest, variant, backend):
                 absent.append(entrant.candidate(*doubt))
+            elif no_fallback:
+                absent.append(entrant.candidate("unavailable", no_fallback))
             else:
                 busy = capability if capability.busy else busy
                 counts = thread_counts(cores) if backend.threaded else [cores]
@@ -92,12 +118,30 @@ def line_up(
         Candidate(variant=left.name, verdict=left.verdict, reason=one_line(left.reason))
         for left in manifest.left_out
     ]
-    return Lineup(entrants, absent, busy)
+    return Lineup(entrants, absent, busy, fallbacks)
 
 
 def thread_counts(cores: int) -> list[int]:
     """Most first. Small models are often quickest on few."""
     return sorted({n for n in (1, 2, 4, cores // 2, cores) if 1 <= n <= cores}, reverse=True)
+
+
+def _fallbacks(
+    manifest: Manifest, variant: Variant, found: Mapping[tuple[str, str], Capability], cores: int
+) -> tuple[list[Entrant], str | None]:
+    """Those of its fallbacks that can run here and, if it needs one and has none, why."""
+    able, why = [], []
+    for each in variant.guard.fallbacks if variant.guard else ():
+        spare, capability = manifest.variant(each.variant), found.get((each.runtime, "cpu"))
+        if capability is None:
+            why.append(f"{spare.name}: this agent does not know {each.runtime}")
+        elif obstacle := _obstacle(spare, capability):
+            why.append(f"{spare.name}: {obstacle}")
+        else:
+            able.append(Entrant(spare, find_backend(each.runtime, "cpu"), cores))
+    if able or variant.guard is None:
+        return able, None
+    return [], f"it needs a float fallback, and none runs here. {next(iter(why), '')}".strip()
 
 
 def _obstacle(variant: Variant, capability: Capability) -> str | None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import shutil
 from functools import partial
-from typing import NamedTuple
+from typing import Callable, Iterable, NamedTuple
+
+from msgspec.structs import replace
 
 from agent.job import Job
 from agent.outcomes import PostponedError
@@ -12,7 +14,8 @@ from agent.race import ranking
 from agent.race.lanes import Lanes
 from agent.race.lineup import Entrant
 from agent.race.ranking import Timed
-from sdk.bundle.manifest import Manifest
+from sdk.bundle.guard import Fallback
+from sdk.bundle.manifest import Manifest, Variant
 from sdk.errors import BusyError, ChildError, EdgeError, UnavailableError
 from sdk.hardware.load import LoadMeter, available_memory
 from sdk.limits import MIB
@@ -39,8 +42,17 @@ class Track:
         self._timed: list[Timed] = []
         self._lost: list[Candidate] = []
         self._lanes = Lanes(job, store, manifest, call_limit)
+        # Why each fallback that was tried is wrong; None for one that is right.
+        self._tried: dict[Fallback, str | None] = {}
+        # By guarded variant.
+        self._fallbacks: dict[str, Fallback] = {}
 
-    def race(self, entrants: list[Entrant]) -> Results:
+    def race(
+        self,
+        entrants: list[Entrant],
+        fallbacks: Callable[[Variant], Iterable[Entrant]] | None = None,
+    ) -> Results:
+        """A guarded variant passes only with one of its `fallbacks`, where those are given."""
         try:
             for number, entrant in enumerate(entrants, 1):
                 self._job.say(f"checking {entrant} ({number} of {len(entrants)})")
@@ -49,6 +61,8 @@ class Track:
                     self._race_alone(entrant)
                 else:
                     self._qualify(entrant)
+            if fallbacks is not None:
+                self._find_fallbacks(fallbacks)
             self._keep_finalists()
             while finalists := ranking.undecided(self._finalists()):
                 self._job.say(f"timing {len(finalists)} of {len(entrants)} candidates")
@@ -60,9 +74,42 @@ class Track:
             self._lanes.close()
         # A lone entrant won nothing that load could have changed.
         under_load = self._meter.under_load and len(self._timed) > 1
-        return Results(
-            [*ranking.ranked(self._timed), *self._lost], under_load, self._lanes.example_shapes
-        )
+        passing = [
+            replace(each, fallback=self._fallbacks.get(each.variant))
+            for each in ranking.ranked(self._timed)
+        ]
+        return Results([*passing, *self._lost], under_load, self._lanes.example_shapes)
+
+    def _find_fallbacks(self, offered: Callable[[Variant], Iterable[Entrant]]) -> None:
+        variants = {timed.entrant.variant.name: timed.entrant.variant for timed in self._timed}
+        for variant in (each for each in variants.values() if each.guard):
+            faults = []
+            for entrant in offered(variant):
+                fallback = entrant.as_fallback
+                if fallback not in self._tried:
+                    self._tried[fallback] = self._fault_of(entrant)
+                if self._tried[fallback] is None:
+                    self._fallbacks[variant.name] = fallback
+                    break
+                faults.append(f"{fallback.variant}: {self._tried[fallback]}")
+            else:
+                reason = f"it needs a float fallback, and none works here. {'; '.join(faults)}"
+                for timed in [each for each in self._timed if each.entrant.variant is variant]:
+                    self._timed.remove(timed)
+                    self._lose(timed.entrant, timed.entrant.candidate("failed", reason))
+
+    def _fault_of(self, fallback: Entrant) -> str | None:
+        """It is checked as a candidate is, unless it has passed as one. It is not timed."""
+        if any(timed.entrant[:2] == fallback[:2] for timed in self._timed):
+            return None
+        self._job.say(f"checking the fallback {fallback.variant.name}")
+        self._keep_finalists(room_for=fallback)
+        try:
+            return self._check(fallback)[1]
+        except EdgeError as error:
+            return str(error)
+        finally:
+            self._lanes.unload(fallback)
 
     def _race_alone(self, entrant: Entrant) -> None:
         """Apps wait while it has their accelerator, so it does not stay for the turns."""

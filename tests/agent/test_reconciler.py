@@ -126,7 +126,7 @@ class Device:
         return SimpleNamespace(manifest=manifest, files=files)
 
     def _track(self, job, store, manifest, call_limit):
-        def race(entrants):
+        def race(entrants, fallbacks=None):
             verdict = "inaccurate" if manifest.architecture == "bad" else "selected"
             candidates = [each.candidate(verdict) for each in entrants[:1]]
             return SimpleNamespace(candidates=candidates, under_load=False, example_shapes={})
