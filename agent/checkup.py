@@ -14,7 +14,7 @@ from sdk.bundle.manifest import Manifest, short
 from sdk.errors import BundleError
 from sdk.race_results import Candidate
 from sdk.runtimes import find_backend, kept
-from sdk.store import Store, read_pointer
+from sdk.store import LOST_POINTER, Store, read_pointer
 
 log = logging.getLogger("edgeship")
 # Flash can rot without touching a file's dates, so everything is hashed now and then.
@@ -40,21 +40,16 @@ class Checkup:
         store = self._store
         pointer = store.sound_pointer(model)
         if pointer is None:
-            return "Its pointer in the store is damaged or missing."
+            return LOST_POINTER
         try:
             read_pointer(store.pointer_path(model))
         except BundleError:
             log.warning("The pointer of '%s' was damaged, and is restored from its spare.", model)
             store.put_pointer(model, pointer)
+        if damage := store.damage(model, job.check):
+            return damage
         active = pointer.active
-        try:
-            manifest = store.manifest(active.version)
-        except BundleError as error:
-            return str(error)
-        for name in dict.fromkeys(candidate.variant for candidate in active.race.passing):
-            job.check()
-            if not all(map(store.is_intact, manifest.variant(name).blobs)):
-                return f"The stored file of {name} in {short(active.version)} is damaged."
+        manifest = store.manifest(active.version)
         if active.runtimes != race_stamp(runtimes, manifest):
             changed = "agent has" if active.runtimes == runtimes else "runtimes have"
             return f"The device's {changed} changed since its race."

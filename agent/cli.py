@@ -16,9 +16,8 @@ from msgspec.structs import replace
 from agent import journal
 from agent.doctor import diagnose
 from agent.job import Job
-from agent.ledger_file import read_ledger
 from agent.probe import probe_all
-from agent.reports import model_reports
+from agent.reports import reports_from_outside
 from agent.service.options import add_install_options
 from agent.summaries import AgentRun, AgentStatus, ModelSummary
 from agent.supervisor import Supervisor
@@ -189,7 +188,7 @@ def _uninstall(arguments: argparse.Namespace) -> int:
 
 def _status(arguments: argparse.Namespace) -> int:
     store = _chosen_store(arguments)
-    reports = model_reports(store, read_ledger(store), {})
+    reports = reports_from_outside(store)
     held = (ModelSummary.of(name, it) for name, it in reports.items() if it.state != "removed")
     status = AgentStatus(str(store.root), is_locked(store.lock), tuple(held))
     _show(arguments, status, status.lines())

@@ -6,7 +6,7 @@ from typing import Dict, List, Optional
 
 from msgspec import Struct
 
-from sdk.figures import Figures, milliseconds_of, percentile_ms
+from sdk.figures import Figures, commonest, count_reason, milliseconds_of, percentile_ms
 from sdk.sharing.messages import Fault, Tally
 
 # Probation runs from the first call: for this long and this many calls, or else for a day.
@@ -14,6 +14,7 @@ PROBATION_SECONDS, PROBATION_CALLS, LONGEST_PROBATION_SECONDS = 600, 100, 24 * 3
 FAULTS_TO_FAIL = 3
 CALLS_TO_JUDGE_LATENCY = 20
 _RECENT_CALLS = 4000
+_OLD_SDK_SECONDS = 600
 _FAULTS = {"crash": "crashed or hung", "error": "failed", "nan": "gave NaN"}
 
 
@@ -34,6 +35,12 @@ class Trial(Struct, kw_only=True, omit_defaults=True):
     crashes: int = 0
     checked: int = 0
     nans: int = 0
+    unchecked_calls: int = 0
+    unguarded_calls: int = 0
+    unchecked_reasons: Dict[str, int] = {}
+    # Whether the winner has a guard; and for how long yet an app that has none is reported.
+    guarded: bool = False
+    old_sdk_seconds: float = 0
     # By bucket. Halved now and then, so that old calls fade.
     latencies: Dict[int, float] = {}
     # During probation: its seconds so far, the version's own faults, and the calls that were timed.
@@ -45,17 +52,25 @@ class Trial(Struct, kw_only=True, omit_defaults=True):
     def count(self, tally: Tally, undisturbed: bool) -> None:
         """Calls are held to the latency limit only if the agent's own work left them in peace."""
         answered = sum(tally.latencies.values())
-        self.calls += answered + tally.errors
+        self.calls += tally.calls
         self.refused += tally.refused
         self.errors += tally.errors
         self.checked += tally.checked
         self.nans += tally.nans
+        self.unchecked_calls += tally.unchecked_calls
+        self.unguarded_calls += tally.unguarded_calls
+        if tally.unchecked_reason is not None:
+            count_reason(self.unchecked_reasons, tally.unchecked_reason, tally.unchecked_calls)
+        # Such an app runs a float variant, whose times say nothing of the winner.
+        is_old = self.guarded and not tally.guards
+        if is_old:
+            self.old_sdk_seconds = _OLD_SDK_SECONDS
         if sum(self.latencies.values()) > _RECENT_CALLS:
             self.latencies = {key: n / 2 for key, n in self.latencies.items() if n > 0.1}
         for bucket, count in tally.latencies.items():
             self.latencies[bucket] = self.latencies.get(bucket, 0) + count
         limit = self.max_latency_ms
-        if self.health == "probation" and limit is not None and undisturbed:
+        if self.health == "probation" and limit is not None and undisturbed and not is_old:
             self.timed += answered
             self.slow += sum(
                 n for key, n in tally.latencies.items() if milliseconds_of(key) > limit
@@ -75,6 +90,7 @@ class Trial(Struct, kw_only=True, omit_defaults=True):
             self._fail(f"It {did} {len(self.faults)} times in live use.")
 
     def age(self, seconds: float) -> None:
+        self.old_sdk_seconds = max(0, self.old_sdk_seconds - seconds)
         if self.health != "probation" or not self.calls:
             return
         self.seconds += seconds
@@ -92,6 +108,10 @@ class Trial(Struct, kw_only=True, omit_defaults=True):
             crashes=self.crashes,
             checked=self.checked,
             nans=self.nans,
+            unchecked_calls=self.unchecked_calls,
+            unguarded_calls=self.unguarded_calls,
+            unchecked_reason=commonest(self.unchecked_reasons),
+            old_sdk=self.old_sdk_seconds > 0,
             p50_ms=percentile_ms(self.latencies, 0.5),
             p95_ms=percentile_ms(self.latencies, 0.95),
             p99_ms=percentile_ms(self.latencies, 0.99),

@@ -13,6 +13,7 @@ from agent.serving.pool import Crashed
 from agent.store_writer import StoreWriter
 from sdk.bundle.manifest import short
 from sdk.figures import Figures
+from sdk.figures.left import left_tallies
 from sdk.sharing.messages import Fault, Tally
 from sdk.store import Pointer
 
@@ -82,12 +83,19 @@ class HealthWatch:
             except OSError as error:
                 log.warning("The health of '%s' cannot be written to the store: %s", model, error)
                 self._review_at = time.monotonic() + _RETRY_SECONDS
+        self._take_left()
         self.figures = {model: trial.figures() for model, trial in self._trials.items()}
         return rolled_back
 
     def record(self) -> None:
         self._ledger.trials = copy.deepcopy(self._trials)
         self._record_at = time.monotonic() + _RECORD_SECONDS
+
+    def _take_left(self) -> None:
+        """Count what apps left while no agent ran. No one knows what disturbed those calls."""
+        for tally in left_tallies(self._store, take=True):
+            self.take(tally, undisturbed=False)
+            self.record()
 
     def _review(self, model: str, pointer: Pointer) -> bool:
         trial = self._keep_trial(model, pointer)
@@ -129,6 +137,8 @@ class HealthWatch:
             entry, limit = _name_of(assignment), assignment.entry.max_latency_ms
             if assignment.state in ("pending", "active") and trial.entry != entry:
                 trial = Trial(version=version, entry=entry, max_latency_ms=limit)
+        winner = pointer.active.race.selected
+        trial.guarded = winner is not None and winner.fallback is not None
         self._trials[model] = trial
         return trial
 

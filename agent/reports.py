@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Mapping
 
 from msgspec.structs import replace
 
 from agent.ledger import Ledger
-from sdk.errors import BundleError
+from agent.ledger_file import read_ledger
+from sdk.errors import BundleError, EdgeError
+from sdk.figures.left import with_left
 from sdk.protocol.messages import Installed, ModelReport
 from sdk.race_results import Race
 from sdk.store import Store
@@ -20,6 +23,22 @@ def model_reports(
         model: _model_report(store, model, ledger, problems.get(model))
         for model in sorted({*ledger.assignments, *store.names()})
     }
+
+
+def reports_from_outside(store: Store) -> dict[str, ModelReport]:
+    """For a command on the device, whether or not an agent runs. It hashes the files itself."""
+    from sdk.sharing.client import read_figures  # It loads numpy, which the service does without.
+
+    problems = {model: damage for model in store.names() if (damage := store.damage(model))}
+    reports, live = model_reports(store, read_ledger(store), problems), {}
+    with suppress(EdgeError):
+        live = read_figures(store)
+    for model, report in reports.items():
+        if report.active is not None:
+            known = live.get(model, report.figures)
+            figures = with_left(store, model, report.active.version, known)
+            reports[model] = replace(report, figures=figures)
+    return reports
 
 
 def abridged(models: Mapping[str, ModelReport]) -> dict[str, ModelReport]:

@@ -5,9 +5,11 @@ from __future__ import annotations
 from typing import Optional, Tuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sdk.bundle.manifest import short
-from sdk.protocol.messages import ModelReport
+from sdk.figures import Figures
+from sdk.protocol.messages import ModelReport, shown_state
 from sdk.race_results import Candidate, Race
 
 
@@ -22,19 +24,22 @@ class ModelSummary(Struct, frozen=True, kw_only=True):
     selected: Optional[Candidate]
     accelerator_unused: Optional[str]
     problem: Optional[str]
+    figures: Optional[Figures]
 
     @classmethod
     def of(cls, model: str, report: ModelReport) -> ModelSummary:
         serving = (report.active and report.active.race) or Race()
         return cls(
             model=model,
-            state=report.state,
+            state=shown_state(report.state, report.problem),
             reason=report.reason,
             candidates=(report.race or serving).candidates,
             version=short(report.active.version) if report.active else None,
             selected=serving.selected,
             accelerator_unused=serving.accelerator_unused,
             problem=report.problem,
+            figures=report.figures
+            and replace(report.figures, version=short(report.figures.version)),
         )
 
     def lines(self) -> list[str]:
@@ -47,6 +52,7 @@ class ModelSummary(Struct, frozen=True, kw_only=True):
         remarks = (
             self.accelerator_unused and f"The accelerator is not used: {self.accelerator_unused}",
             self.problem,
+            *(self.figures.warnings() if self.figures else ()),
             self.state != "active" and f"The last deployment is {self.state}. {self.reason or ''}",
         )
         return [f"{self.model}: {serves}", *(f"  {each}".rstrip() for each in remarks if each)]

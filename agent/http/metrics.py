@@ -20,6 +20,8 @@ _COUNTERS = {
     "crashes": "Processes that died in a call.",
     "checked": "Answers that were searched for NaN.",
     "nans": "Searched answers that held a NaN.",
+    "unchecked_calls": "Calls outside the checked range, which go to the float fallback.",
+    "unguarded_calls": "Unchecked calls for which no fallback could run.",
 }
 
 
@@ -60,7 +62,7 @@ def _latency(models: Sequence[tuple[_Labels, Figures]]) -> Iterator[str]:
         for quantile, ms in ((0.5, each.p50_ms), (0.95, each.p95_ms), (0.99, each.p99_ms)):
             if ms is not None:
                 yield _line(name, {**labels, "quantile": quantile}, round(ms / 1000, 9))
-        yield _line(f"{name}_count", labels, each.calls - each.errors)
+        yield _line(f"{name}_count", labels, each.calls - each.errors - each.unchecked_calls)
 
 
 def _family(name: str, kind: str, summary: str, samples: Iterable[_Sample]) -> list[str]:

@@ -124,7 +124,11 @@ def _render_figures(console: PlainConsole, status: Status) -> None:
             counts = (f"{live.calls:,}", f"{live.errors:,}", f"{live.nans}/{live.checked}")
             latencies = map(describe_latency, (live.p50_ms, live.p95_ms, live.p99_ms))
             rows.add_row(device.name, model.model, live.health, *counts, *latencies)
-            others = {"crashes": live.crashes, "calls refused for their inputs": live.refused}
+            others = {
+                "crashes": live.crashes,
+                "calls refused for their inputs": live.refused,
+                "calls outside the checked range": live.unchecked_calls,
+            }
             if text := "; ".join(f"{what}: {count:,}" for what, count in others.items() if count):
                 remarks.append(f"{device.name}, {model.model}: {text}")
     if rows.row_count:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from dataclasses import replace as changed
 from datetime import UTC, datetime
 
 from msgspec.structs import replace
@@ -12,23 +13,26 @@ from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.devices import Device
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.local_store import damage_of
 from host_tools.fleet.selection import select_devices
 from sdk.bundle.manifest import short
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError, LinkError
 from sdk.figures import Figures
+from sdk.figures.left import with_left
 from sdk.hardware.board import Board
 from sdk.hardware.sensors import Sensors
 from sdk.locks import is_locked
-from sdk.places import local_folder
-from sdk.protocol.messages import ModelReport
+from sdk.places import local_folder, local_store
+from sdk.protocol.messages import ModelReport, shown_state
 from sdk.race_results import Candidate, Race
+from sdk.store import Store
 
 
 @dataclass(frozen=True)
 class ModelStatus:
     model: str
-    # Of the last deployment, which need not be the version that serves.
+    # Of the last deployment, which need not be the version that serves; or "damaged".
     state: str
     reason: str | None
     version: str | None
@@ -121,7 +125,9 @@ def _worth_asking(device: Device) -> bool:
 def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
     report = peer.report
     names = sorted({*peer.entries, *(report.models if report else ())})
-    models = (_model_status(peer, name) for name in names)
+    models = [_model_status(peer, name) for name in names]
+    if peer.device.is_local and peer.hello is None:
+        models = [_as_stored(model) for model in models]
     return DeviceStatus(
         name=peer.device.name,
         target=peer.device.target,
@@ -151,6 +157,7 @@ def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
             model.problem,
             model.accelerator_unused and f"The accelerator is not used: {model.accelerator_unused}",
             model.blob_store_unused and f"Fetched through the broker: {model.blob_store_unused}",
+            *(model.figures.warnings() if model.figures else ()),
         )
         yield from ((model.model, text) for text in about if text)
 
@@ -167,7 +174,7 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
     race = (report.active and report.active.race) or Race()
     return ModelStatus(
         model=name,
-        state=state,
+        state=shown_state(state, report.problem),
         reason=reason,
         version=short(report.active.version) if report.active else None,
         previous_version=short(report.previous.version) if report.previous else None,
@@ -177,6 +184,20 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
         candidates=race.candidates,
         accelerator_unused=race.accelerator_unused,
         figures=_figures(peer, name, report),
+    )
+
+
+def _as_stored(model: ModelStatus) -> ModelStatus:
+    """No agent watches the local device between commands, so its store is asked instead."""
+    if model.version is None:
+        return model
+    store = Store(local_store())
+    damage = damage_of(store, model.model)
+    return changed(
+        model,
+        state=shown_state(model.state, damage),
+        problem=f"{damage} Deploy it again." if damage else model.problem,
+        figures=with_left(store, model.model, model.version, model.figures),
     )
 
 

@@ -167,6 +167,7 @@ def test_a_corrupted_file_is_reported_and_fetched_again(rig, agent):
 
     eventually(lambda: "is damaged" in agent.log)
     assert "stored file of onnx-fp32" in model_status().problem
+    assert model_status().state == "damaged"
     assert deploy(bundle).state == "active"
     assert model_status().problem is None
     eventually(lambda: restarted_app.infer(X)[0, 0] == 3)

@@ -63,6 +63,7 @@ function figures({ figures: live, selected, previous_version }) {
     ["Health", live?.health ?? "–"],
     ["Calls", number(live?.calls ?? 0)],
     ["Errors", number(live ? live.errors + live.crashes + live.nans : 0)],
+    ["Unchecked", number(live?.unchecked_calls ?? 0)],
     ["p50", latency(live?.p50_ms)],
     ["p95", latency(live?.p95_ms)],
     ["p99", latency(live?.p99_ms)],

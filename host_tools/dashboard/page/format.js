@@ -5,6 +5,7 @@ const STATES = new Map([
   ["pending", { label: "Pending", tone: "busy" }],
   ["rejected", { label: "Rejected", tone: "bad" }],
   ["rolled_back", { label: "Rolled back", tone: "warn" }],
+  ["damaged", { label: "Damaged", tone: "bad" }],
   ["removed", { label: "Removed", tone: "idle" }],
 ]);
 const AGES = [[86400, "d"], [3600, "h"], [60, "min"]];
