@@ -49,7 +49,7 @@ def updates() -> Iterator[Row]:
             f"Update after a fine-tune ({accuracy}, {winner}, {format_size(down + up)} both ways)"
         )
         share = (down + up) / pair.after.stat().st_size
-        yield at_most(f"{what}, against the fp32 file", share, 0.1, "{:.1%}")
+        yield at_most(f"{what}, against the fp32 file", share, 0.06, "{:.1%}")
         patch = patch_from_bytes(new, old)
         what = f"The same, against `zstd --patch-from` on the winner ({format_size(patch)})"
         yield at_most(what, (down + up) / patch, 1, "{:.0%}")
