@@ -7,6 +7,7 @@ NAMES = (
     "speed",
     "camera",
     "detection",
+    "robustness",
     "race",
     "turnaround",
     "deployment",

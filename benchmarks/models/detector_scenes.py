@@ -18,10 +18,7 @@ class Scenes:
     """A seeded supply of scenes from the "train" or "t10k" split."""
 
     def __init__(self, split: str, side: int, tries: int) -> None:
-        if not DATA.is_dir():
-            raise FileNotFoundError(f"{DATA} is missing. Install dataset-fashion-mnist.")
-        self._items = _read(f"{split}-images-idx3", 16).reshape(-1, 28, 28)
-        self._classes = _read(f"{split}-labels-idx1", 8)
+        self._items, self._classes = fashion_items(split)
         self._side, self._tries = side, tries
         self._rng = np.random.default_rng(0)
 
@@ -46,6 +43,13 @@ class Scenes:
                 rows.append((*box, self._classes[index]))
         image = np.asarray(ground).transpose(2, 0, 1) / np.float32(255)
         return image, np.array(rows, np.float32)
+
+
+def fashion_items(split: str) -> tuple[Array, Array]:
+    """The grey pixels and the classes of the "train" or "t10k" split."""
+    if not DATA.is_dir():
+        raise FileNotFoundError(f"{DATA} is missing. Install dataset-fashion-mnist.")
+    return _read(f"{split}-images-idx3", 16).reshape(-1, 28, 28), _read(f"{split}-labels-idx1", 8)
 
 
 def _read(name: str, header: int) -> Array:

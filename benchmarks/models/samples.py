@@ -35,13 +35,22 @@ def photo_crops(count: int, side: int) -> Array:
 
     The crops overlap, so they show that two models agree, but not how accurate either is.
     """
-    photos = [
+    return _tensor(crop_pixels(count, side, seed=0)[0], _IMAGENET_MEAN, _IMAGENET_STD)
+
+
+def photos() -> list[Image.Image]:
+    return [
         Image.open(io.BytesIO(from_wheel(wheel, member))).convert("RGB")
         for wheel, members in PHOTOS.items()
         for member in members
     ]
-    rng, crops = random.Random(0), []
-    for photo in rng.choices(photos, k=count):
+
+
+def crop_pixels(count: int, side: int, seed: int) -> tuple[Array, list[int]]:
+    """Square crops, and which of the `photos` each is from."""
+    rng, crops, wholes = random.Random(seed), [], photos()
+    chosen = rng.choices(range(len(wholes)), k=count)
+    for photo in (wholes[index] for index in chosen):
         size = int(min(photo.size) * rng.uniform(0.5, 1))
         left, top = (rng.randint(0, extent - size) for extent in photo.size)
         box = (left, top, left + size, top + size)
@@ -49,7 +58,7 @@ def photo_crops(count: int, side: int) -> Array:
         crops.append(
             crop.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if rng.random() < 0.5 else crop
         )
-    return _tensor(crops, _IMAGENET_MEAN, _IMAGENET_STD)
+    return np.stack([np.asarray(crop) for crop in crops]), chosen
 
 
 def passages(count: int) -> list[str]:
@@ -86,8 +95,13 @@ def _word_pieces(text: str, vocabulary: dict[str, int]) -> Iterator[str]:
 
 
 def printed_text(count: int, height: int, width: int) -> Array:
-    """Rendered `passages` in -1..1, a line to every 48 rows, in varied sizes and colours."""
-    rng, pages = random.Random(0), []
+    """`text_pixels` in -1..1."""
+    return _tensor(text_pixels(count, height, width, seed=0), (0.5,) * 3, (0.5,) * 3)
+
+
+def text_pixels(count: int, height: int, width: int, seed: int) -> Array:
+    """Rendered `passages`, a line to every 48 rows, in varied sizes and colours."""
+    rng, pages = random.Random(seed), []
     for passage in passages(count):
         paper, ink = (tuple(rng.choices(range(low, low + 90), k=3)) for low in (165, 0))
         page = Image.new("RGB", (width, height), paper)
@@ -96,10 +110,10 @@ def printed_text(count: int, height: int, width: int) -> Array:
             font = ImageFont.load_default(rng.randint(26, 38))
             ImageDraw.Draw(page).text((rng.randint(0, 8), top + 24), line, ink, font, anchor="lm")
         pages.append(page)
-    return _tensor(pages, (0.5,) * 3, (0.5,) * 3)
+    return np.stack([np.asarray(page) for page in pages])
 
 
-def _tensor(images: list[Image.Image], mean: tuple[float, ...], std: tuple[float, ...]) -> Array:
-    pixels = np.stack([np.asarray(image) for image in images]) / np.float32(255)
+def _tensor(images: Array, mean: tuple[float, ...], std: tuple[float, ...]) -> Array:
+    pixels = images / np.float32(255)
     pixels = (pixels - np.array(mean, np.float32)) / np.array(std, np.float32)
     return np.ascontiguousarray(pixels.transpose(0, 3, 1, 2))

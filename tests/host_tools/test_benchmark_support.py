@@ -5,8 +5,12 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from benchmarks import report
+import sdk
+from agent.store_writer import StoreWriter
+from benchmarks import report, robustness
 from benchmarks.models import MODELS, cache
+from benchmarks.models.studies import Round, Study
+from tests.lossy import INSIDE, OUTSIDE, install_clipping
 
 
 def test_the_example_is_small_and_accurate():
@@ -46,3 +50,16 @@ def test_a_missed_target_fails_the_report(capsys):
     assert report.print_report("T", [report.at_least("a", 2.5, 2.5), report.Row("b", "", "1")])
     assert not report.print_report("T", [report.at_most("a|b", 3, 2)])
     assert r"| a\|b | at most 2.00x | 3.00x | **missed** |" in capsys.readouterr().out
+
+
+def test_robustness_counts_each_conditions_own_loss_and_unchecked_calls(tmp_path, monkeypatch):
+    monkeypatch.setenv("EDGE_STORE", str(tmp_path))
+    install_clipping(StoreWriter(tmp_path), 2)
+    calls = Round([{"x": INSIDE}] * 3 + [{"x": OUTSIDE}], lambda ys: np.vstack(ys)[:, 1])
+    study = Study("Scaler", "its second value", tmp_path, {}, {"bright": lambda _: calls}, rounds=3)
+    with sdk.load("scaler") as model:
+        clear = robustness.measure(study, "bright", lambda feeds: 2 * feeds["x"] + 5, model)
+        close = robustness.measure(study, "bright", lambda feeds: 3 * feeds["x"], model)
+    assert (clear.loss, clear.calls, clear.unchecked_calls) == (5, 4, 1)
+    # This interval holds the target, so every round is drawn.
+    assert (close.loss, close.calls, close.unchecked_calls) == (1.25, 12, 3)
