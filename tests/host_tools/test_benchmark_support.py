@@ -57,9 +57,9 @@ def test_robustness_counts_each_conditions_own_loss_and_unchecked_calls(tmp_path
     install_clipping(StoreWriter(tmp_path), 2)
     calls = Round([{"x": INSIDE}] * 3 + [{"x": OUTSIDE}], lambda ys: np.vstack(ys)[:, 1])
     study = Study("Scaler", "its second value", tmp_path, {}, {"bright": lambda _: calls}, rounds=3)
-    with sdk.load("scaler") as model:
-        clear = robustness.measure(study, "bright", lambda feeds: 2 * feeds["x"] + 5, model)
-        close = robustness.measure(study, "bright", lambda feeds: 3 * feeds["x"], model)
+    model = sdk.load("scaler", follow=False)
+    clear = robustness.measure(study, "bright", lambda feeds: 2 * feeds["x"] + 5, model)
+    close = robustness.measure(study, "bright", lambda feeds: 3 * feeds["x"], model)
     assert (clear.loss, clear.calls, clear.unchecked_calls) == (5, 4, 1)
     # This interval holds the target, so every round is drawn.
     assert (close.loss, close.calls, close.unchecked_calls) == (1.25, 12, 3)
