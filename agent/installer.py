@@ -129,7 +129,7 @@ class Installer:
             self._switch(replace(release, runtimes=""))
 
     def _is_at_hand(self, variant: Variant) -> bool:
-        return all(self._store.blob_path(blob).exists() for blob in variant.blobs)
+        return all(map(self._store.holds, variant.blobs))
 
     def _last_winner_alone(self, lineup: Lineup, active: Manifest) -> Release | None:
         """New weights change no speed, so only the last winner and its fallback need be fetched."""
@@ -192,9 +192,12 @@ class Installer:
             yield entrant
 
     def _fetch(self, variants: Iterable[str]) -> None:
-        files = [("the golden inputs", blob) for blob in self._manifest.golden.replayed_blobs]
-        files += [(name, blob) for name in variants for blob in self._manifest.variant(name).blobs]
-        self._fetcher.files(files)
+        files = [(name, blob) for name in variants for blob in self._manifest.variant(name).blobs]
+        golden = self._manifest.golden
+        if all(self._store.holds(blob) for _, blob in files):  # Or else a host is needed anyway.
+            golden = golden.as_held(self._store.holds)
+        replayed = [("the golden inputs", blob) for blob in golden.replayed_blobs]
+        self._fetcher.files([*replayed, *files])
 
     def _switch(self, release: Release) -> None:
         self._job.say(f"switching to {short(release.version)}")

@@ -19,7 +19,8 @@ from agent.race.lineup import line_up
 from agent.race.track import Track
 from benchmarks.models import MODELS, Workload
 from benchmarks.report import Row, print_report, time_interleaved
-from sdk.accuracy.golden import read_tensors
+from sdk.accuracy.golden import read_inputs
+from sdk.bench.feeds import typical
 from sdk.interface import TensorSpec
 from sdk.places import local_store
 from sdk.race_results import Candidate
@@ -54,7 +55,7 @@ def losses(name: str, runs: int) -> tuple[list[float], Row]:
     chosen = [Track(Job(), store, manifest, 60).race(entrants).candidates[0] for _ in range(runs)]
     seconds = (time.perf_counter() - began) / runs
 
-    feeds = read_tensors(store.blob_path(manifest.golden.inputs))[0]
+    feeds = typical(read_inputs(store.blob_path(manifest.golden.replayed_inputs)))[0]
     forms = {" ".join(map(str, form)): form for form in map(form_of, release.race.passing)}
     runners = {
         title: open_runner(store.launch(manifest, *form, release.example_shapes))

@@ -141,6 +141,9 @@ class Store:
             return None
         return None if breaking_changes(old, new) else pointer.previous
 
+    def holds(self, blob: Blob) -> bool:
+        return self.blob_path(blob).exists()
+
     def is_intact(self, blob: Blob) -> bool:
         try:
             return Blob.of_file(self.blob_path(blob)) == blob

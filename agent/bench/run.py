@@ -52,7 +52,7 @@ class BenchRun:
         manifest = self._store.manifest(release.version)
         subjects, absent = subjects_of(manifest, self._scratch, capabilities, release.race)
         held = self._link_files(manifest)
-        if manifest.golden.inputs not in held:
+        if self._inputs(manifest) not in held:
             raise EdgeError("The model's golden inputs are damaged. Deploy it again.")
         lacking = [each for each in subjects if not held >= {*manifest.variant(each.variant).blobs}]
         yield from self._series(manifest).run([each for each in subjects if each not in lacking])
@@ -68,7 +68,7 @@ class BenchRun:
             self._link_files(manifest)
             variants = [manifest.variant(each.variant) for each in subjects]
             files = [(variant.name, blob) for variant in variants for blob in variant.blobs]
-            fetcher.files([("the golden inputs", manifest.golden.inputs), *files])
+            fetcher.files([("the golden inputs", self._inputs(manifest)), *files])
         except PostponedError as cause:
             why = str(cause).partition(" Run the")[0]  # That advice is for a deployment.
             raise EdgeError(f"The files did not arrive: {why}") from cause
@@ -78,8 +78,11 @@ class BenchRun:
     def _series(self, manifest: Manifest) -> Series:
         sweep, job = self._order.sweep, self._job
         check_shapes(manifest.interface.inputs, sweep)
-        inputs = self._scratch.blob_path(manifest.golden.inputs)
+        inputs = self._scratch.blob_path(self._inputs(manifest))
         return Series(sweep, inputs, job.say, self._call_limit, job.spawn, job.accelerator_lent)
+
+    def _inputs(self, manifest: Manifest) -> Blob:
+        return manifest.golden.as_held(self._store.holds).replayed_inputs
 
     def _link_files(self, manifest: Manifest) -> set[Blob]:
         self._job.say("checking the stored files")

@@ -11,31 +11,50 @@ from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 from statistics import fmean, median
-from typing import NamedTuple
+from typing import Iterator, NamedTuple, Sequence
 
 from msgspec.structs import replace
 
-from sdk.accuracy.golden import GoldenVerdict, judge_golden, read_tensors
+from sdk.accuracy.golden import GoldenVerdict, input_shapes, judge_golden, read_inputs, read_tensors
+from sdk.accuracy.replay import Answers
+from sdk.bench.feeds import typical
 from sdk.bench.stopwatch import time_calls, yield_to_apps
+from sdk.bundle.golden import Golden
 from sdk.bundle.manifest import Variant
 from sdk.errors import EdgeError
-from sdk.interface import Tensors, TensorSpec
+from sdk.interface import Tensors
 from sdk.runtimes import find_backend, import_runtime, kept, open_runner
 from sdk.runtimes.base import Launch, Runner
 from sdk.store import ExampleShapes
 
 # A load that takes less processor time is not worth a second copy on the disk.
 _QUICK_LOAD_SECONDS = 0.03
+# The first two golden inputs are the smallest and the largest.
+_FEWEST_INPUTS = 2
+# The same kernels have passed here already, with another number of threads.
+_OTHER_THREADS_SECONDS = 2.0
 
 
 class _Exam(NamedTuple):
     variant: Variant
+    golden: Golden
     inputs: Path
-    outputs: Path
+    answers: Path
+    seconds: float
 
     def judge(self, runner: Runner) -> GoldenVerdict:
-        answers = [runner.run(feeds) for feeds in read_tensors(self.inputs)]
-        return judge_golden(read_tensors(self.outputs), answers, self.variant)
+        inputs = read_inputs(self.inputs)
+        if self.golden.replay is None:
+            actual = [runner.run(feeds) for feeds in inputs]
+            return judge_golden(read_tensors(self.answers), actual, self.variant)
+        return Answers.read(self.answers).judge(self._in_time(runner, inputs), self.variant)
+
+    def _in_time(self, runner: Runner, inputs: Sequence[Tensors]) -> Iterator[Tensors]:
+        began = time.monotonic()
+        for done, feeds in enumerate(inputs, 1):
+            yield runner.run(feeds)
+            if done >= _FEWEST_INPUTS and time.monotonic() - began > self.seconds:
+                return
 
 
 class _Loaded(NamedTuple):
@@ -47,26 +66,28 @@ class _Loaded(NamedTuple):
 
 
 _loaded: dict[int, _Loaded] = {}
+_passed: set[int] = set()
 
 
 def load(
     threads: int,
     launch: Launch,
     variant: Variant,
-    judged: tuple[TensorSpec, ...],
+    golden: Golden,
     inputs: Path,
-    outputs: Path,
+    answers: Path,
+    seconds: float,
 ) -> ExampleShapes:
     yield_to_apps()
-    golden = read_tensors(inputs)
-    shapes = {name: tuple(dict.fromkeys(row[name].shape for row in golden)) for name in golden[0]}
-    specs = tuple({spec.name: spec for spec in (*judged, *launch.outputs)}.values())
+    feeds = read_inputs(inputs)
+    rows = input_shapes(feeds)
+    shapes = {name: tuple(dict.fromkeys(row[name] for row in rows)) for name in rows[0]}
+    specs = tuple({spec.name: spec for spec in (*golden.judged, *launch.outputs)}.values())
     launch = replace(launch, outputs=specs, example_shapes=shapes, kept_graph="ignore")
-    by_size = sorted(golden, key=lambda row: sum(array.size for array in row.values()))
     if (backend := find_backend(launch.runtime, launch.provider)).keeps:
         import_runtime(backend)
-    exam = _Exam(variant, inputs, outputs)
-    _loaded[threads] = _Loaded(launch, exam, by_size[len(by_size) // 2], *_open_timed(launch))
+    exam = _Exam(variant, golden, inputs, answers, seconds)
+    _loaded[threads] = _Loaded(launch, exam, typical(feeds)[0], *_open_timed(launch))
     return shapes
 
 
@@ -78,7 +99,10 @@ def unload(threads: int) -> None:
 def check(threads: int) -> tuple[float, str | None, float | None]:
     """Signal to noise on the golden inputs, why that is too low, and the provider's graph share."""
     loaded = _loaded[threads]
-    verdict = loaded.exam.judge(loaded.runner)
+    exam = loaded.exam._replace(seconds=_OTHER_THREADS_SECONDS) if _passed else loaded.exam
+    verdict = exam.judge(loaded.runner)
+    if verdict.reason is None:
+        _passed.add(threads)
     return verdict.snr_db, verdict.reason, loaded.runner.graph_share(loaded.feeds)
 
 

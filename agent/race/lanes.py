@@ -15,6 +15,8 @@ from sdk.errors import EdgeError
 from sdk.store import ExampleShapes, Store
 
 _LANE = "agent.race.lane"
+# A candidate that is too slow to answer every golden input in this time is judged on fewer.
+_REPLAY_SECONDS = 20.0
 
 
 class Lanes:
@@ -66,9 +68,10 @@ class Lanes:
         launch = self._store.launch(
             self._manifest, variant.name, backend.runtime, backend.provider, threads, {}
         )
-        golden = self._manifest.golden
-        files = map(self._store.blob_path, (golden.inputs, golden.outputs))
-        arguments = (replace(launch, may_compile=True), variant, golden.judged, *files)
+        golden = self._manifest.golden.as_held(self._store.holds)
+        files = map(self._store.blob_path, golden.replayed_blobs)
+        seconds = min(_REPLAY_SECONDS, self._call_limit / 4)
+        arguments = (replace(launch, may_compile=True), variant, golden, *files, seconds)
         self.example_shapes = self._call(entrant, "load", *arguments, limit=backend.load_limit)
 
     def _call(self, entrant: Entrant, function: str, *arguments: Any, limit: float) -> Any:

@@ -161,7 +161,8 @@ def _bench_deployed(
     store = Store(local_store())
     if beside and (pointer := store.pointer(name)):
         manifest = store.manifest(pointer.active.version)
-        specs, golden = manifest.interface.inputs, store.blob_path(manifest.golden.inputs)
+        specs = manifest.interface.inputs
+        golden = store.blob_path(manifest.golden.as_held(store.holds).replayed_inputs)
         more = time_callables(beside, specs, golden, sweep, progress)
         runs = [replace(runs[0], timings=(*runs[0].timings, *more))]
     return runs

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from sdk.accuracy.golden import read_tensors
+from sdk.accuracy.golden import read_inputs
 from sdk.bench import feeds
 from sdk.bench.conditions import under_watch
 from sdk.bench.results import Sweep, Timing
@@ -33,7 +33,7 @@ def time_callables(
     """Each is called with the model's inputs in order: as tensors if a module, else as arrays."""
     if not callables:
         return
-    samples = feeds.typical(read_tensors(inputs))
+    samples = feeds.typical(read_inputs(inputs))
     base = feeds.shapes_of(samples[0], sweep.shapes)
     # A callable may well take batches that the model beside it cannot.
     free = [

@@ -54,9 +54,9 @@ def prepare_bundle(
         backends = [each for variant in manifest.variants for each in backends_for(variant.name)]
         subjects, absent = subjects_of(manifest, store, _probe(backends, progress))
         needed = [blob for each in subjects for blob in manifest.variant(each.variant).blobs]
-        for blob in {manifest.golden.inputs, *needed}:
+        for blob in {manifest.golden.replayed_inputs, *needed}:
             bundle.extract(blob, store.blobs)
-    inputs, origin = store.blob_path(manifest.golden.inputs), "golden"
+    inputs, origin = store.blob_path(manifest.golden.replayed_inputs), "golden"
     if options.samples is not None:
         inputs, origin = _write_inputs(manifest.interface, options, folder)
     return Prepared(bundle.version, manifest.interface.inputs, inputs, origin, subjects, absent)

@@ -1,26 +1,44 @@
-"""Picks the few samples that a bundle carries for the device's own check."""
+"""The golden inputs that a bundle carries for the device's check, and the host's error on them."""
 
-from collections.abc import Sequence
+import contextlib
+import math
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import msgspec
+import numpy as np
+from msgspec.structs import replace
 
+from host_tools.builder.golden_answers import allow_for_rounding, jittered, subsample
+from host_tools.builder.golden_recipes import recipes, spread_by_size
 from host_tools.builder.judge import Judge
+from host_tools.builder.original import Original
 from host_tools.builder.shelf import shelve
-from sdk.accuracy.golden import worst_snr, write_tensors
+from host_tools.builder.worker import Worker
+from sdk.accuracy.generated import Generated, Recipe
+from sdk.accuracy.golden import worst_snr
+from sdk.accuracy.noise import Mismatch
+from sdk.accuracy.replay import snr_db
 from sdk.accuracy.tensor_file import TensorFile
 from sdk.bundle.blob import Blob
-from sdk.bundle.golden import Golden
+from sdk.bundle.golden import Golden, Replay
 from sdk.bundle.manifest import Variant
-from sdk.errors import InputError
-from sdk.interface import Interface, Tensors, TensorSpec
+from sdk.errors import ChildError, InferenceError, InputError
+from sdk.interface import Array, Interface, Tensors
 from sdk.limits import KIB, MAX_GOLDEN_BYTES
 from sdk.runtimes.base import Launch
-from sdk.text import format_limit, format_size
+from sdk.text import format_limit, format_size, one_line
 
-_MOST_SAMPLES = 8
-# They cross a poor link. Only the smallest and the largest sample may go beyond this.
+# Golden files cross a poor link. Of whole tensors, only the smallest and largest may go beyond it.
 _BUDGET_BYTES = 256 * KIB
+# The answers cross it again with every fine-tune, so a small model gets fewer.
+_SHARE_OF_THE_MODEL, _LEAST_BYTES = 0.005, 4 * KIB
+_MOST_SAMPLES, _MOST_WHOLE, _MOST_JITTERED = 32, 8, 16
+# With fewer inputs than this, how much an error varies from one to the next is not known.
+_FEWEST_INPUTS = 8
+# The figures of two equally good runtimes lie this many standard errors apart once in 400 times.
+_STANDARD_ERRORS = 4
+_ROUND_LIKE_A_GPU = "host_tools.converters.fp16_rounding:with_fp16_rounding"
 
 
 class GoldenSet:
@@ -30,48 +48,148 @@ class GoldenSet:
         self,
         judge: Judge,
         interface: Interface,
-        judged: tuple[TensorSpec, ...],
+        original: Original,
         kind: str,
         folder: Path,
+        worker: Worker,
     ) -> None:
-        self._judge, self._judged = judge, judged
-        self._feeds = judge.samples.feeds.select(pick_golden(judge.samples.feeds, judge.expected))
-        self._expected = judge.answers(judge.reference, self._feeds)
+        self._judge, self._judged = judge, original.judged
+        self._folder, self._worker = folder, worker
+        self._recipe: Recipe | None = None
+        if kind == "samples":
+            chosen = _pick_samples(judge.samples.feeds, judge.expected)
+            self._feeds = judge.samples.feeds.select(chosen)
+            self._expected = judge.expected.select(chosen)
+        else:
+            self._recipe, self._feeds, self._expected = self._generate(interface)
+        most = _MOST_WHOLE if self._recipe else _MOST_SAMPLES
+        self._whole = _count_within_budget(self._feeds[:most], self._expected[:most])
+        budget = min(
+            max(int(original.size * _SHARE_OF_THE_MODEL), _LEAST_BYTES), _BUDGET_BYTES // 2
+        )
+        self._answers = subsample(self._expected, judge.expected, budget)
+        if any(spec.dtype in ("float32", "float64") for spec in interface.inputs):
+            self._allow_for_rounding()
 
     def measured(self, variant: Variant, launches: Sequence[Launch]) -> Variant:
-        """With its error on each runtime, its own first. Raises `Mismatch` or `EdgeError`."""
-        snr_db, _ = worst_snr(self._expected, self._judge.answers(launches[0], self._feeds))
-        return msgspec.structs.replace(variant, golden_snr_db=snr_db)
+        """With its error on the worst of these runtimes. Raises `Mismatch` or `EdgeError`."""
+        if variant.precision == "fp16" and launches[0].runtime == "onnxruntime":
+            files = Path(launches[0].path), self._folder / f"{variant.name}-rounding.onnx"
+            rounding = self._worker.call(_ROUND_LIKE_A_GPU, *files)
+            launches = [*launches, replace(launches[0], path=str(rounding))]
+        runs = [self._judge.answers(launch, self._feeds) for launch in launches]
+        errors = [self._answers.errors(run) for run in runs]
+        whole = self._expected[: self._whole]
+        return replace(
+            variant,
+            golden_snr_db=min(worst_snr(whole, run[: self._whole])[0] for run in runs),
+            replay_snr_db=tuple(np.min([snr_db(each) for each in errors], axis=0).tolist()),
+            replay_chance_db=tuple(np.max([_chance_db(each) for each in errors], axis=0).tolist()),
+        )
 
     def shelve(self, shelf: Path) -> Golden:
-        files = (_shelve_tensors(tensors, shelf) for tensors in (self._feeds, self._expected))
-        return Golden(next(files), next(files), self._judged)
+        path = shelf / "golden"
 
+        def whole(tensors: TensorFile) -> Blob:
+            return shelve(TensorFile.write(path, tensors[: self._whole]).path, shelf)
 
-def _shelve_tensors(tensors: TensorFile, shelf: Path) -> Blob:
-    write_tensors(shelf / "tensors", tensors)
-    return shelve(shelf / "tensors", shelf)
+        inputs, outputs = whole(self._feeds), whole(self._expected)
+        replayed = inputs
+        if self._recipe is not None:
+            path.write_bytes(msgspec.json.encode(self._recipe))
+            replayed = shelve(path, shelf)
+        self._answers.write(path)
+        return Golden(inputs, outputs, self._judged, Replay(replayed, shelve(path, shelf)))
 
+    def _allow_for_rounding(self) -> None:
+        moved = map(jittered, self._feeds[:_MOST_JITTERED])
+        feeds = TensorFile.write(self._folder / "jittered", moved)
+        # Where a last bit decides a shape or an index, nothing is learnt about rounding.
+        with contextlib.suppress(Mismatch, InferenceError):
+            answers = self._judge.answers(self._judge.reference, feeds)
+            self._answers = allow_for_rounding(self._answers, answers)
 
-def pick_golden(feeds: Sequence[Tensors], expected: Sequence[Tensors]) -> list[int]:
-    """Indices of the samples. They depend on sizes alone, so a fine-tune gets the same ones."""
-    sizes = [_size(feed) for feed in feeds]
-    chosen = {sizes.index(min(sizes)), sizes.index(max(sizes))}
-
-    def cost(indices: set[int]) -> int:
-        return sum(sizes[index] + _size(expected[index]) for index in indices)
-
-    if cost(chosen) > MAX_GOLDEN_BYTES:
+    def _generate(self, interface: Interface) -> tuple[Recipe, TensorFile, TensorFile]:
+        judge, trouble = self._judge, ""
+        for attempt, recipe in enumerate(recipes(judge.samples.feeds, interface)):
+            feeds = TensorFile.write(self._folder / f"generated-{attempt}", Generated(recipe))
+            try:
+                expected = judge.answers(judge.reference, feeds)
+            except (InferenceError, ChildError) as cause:
+                said = one_line(str(cause).replace(judge.reference.path, "the file")).rstrip(".")
+                trouble = trouble or f"fails on them ({said})"
+                continue
+            if usable := _usable(recipe, expected, judge.expected):
+                recipe = replace(recipe, seeds=tuple(usable))
+                return recipe, feeds.select(usable), expected.select(usable)
+            trouble = trouble or "answers them with NaN or infinity"
+        way_out = "--samples and " if judge.samples.synthetic else ""
         raise InputError(
-            f"The smallest and largest sample take {format_size(cost(chosen))} with their answers, "
-            f"and a bundle holds {format_limit(MAX_GOLDEN_BYTES)} of them. Give smaller samples."
+            f"A device checks each variant on generated inputs, and the original model {trouble}. "
+            f"To have it use real samples, which then travel in the bundle, add {way_out}"
+            "--golden samples."
         )
-    for step in range(1, _MOST_SAMPLES):
-        more = chosen | {step * len(feeds) // _MOST_SAMPLES}
-        if len(more) <= _MOST_SAMPLES and cost(more) <= _BUDGET_BYTES:
-            chosen = more
-    return sorted(chosen, key=lambda index: (sizes[index], index))
 
 
-def _size(tensors: Tensors) -> int:
-    return sum(values.nbytes for values in tensors.values())
+def _usable(recipe: Recipe, expected: TensorFile, usual: TensorFile) -> list[int]:
+    """The inputs that the original answers with numbers, or none if they leave a size out."""
+
+    def unsound(answer: Tensors) -> set[str]:
+        return {n for n, x in answer.items() if x.dtype.kind == "f" and not np.isfinite(x).all()}
+
+    def is_void(answer: Tensors) -> bool:
+        return all(x.dtype.kind == "f" and not np.isfinite(x).any() for x in answer.values())
+
+    faults = [unsound(answer) for answer in expected]
+    # Some outputs have such values by design, as masked scores do.
+    excused = set[str]().union(*map(unsound, usual)) if any(faults) else set()
+    usable = [
+        seed
+        for seed, names in enumerate(faults)
+        if not names or (names <= excused and not is_void(expected[seed]))
+    ]
+    layouts = len(recipe.layouts)
+    ends = [next((n for n in usable if n % layouts == end % layouts), None) for end in (0, 1)]
+    if None in ends or len(usable) < min(_FEWEST_INPUTS, len(expected)):
+        return []
+    return sorted(usable, key=lambda seed: ends.index(seed) if seed in ends else len(ends))
+
+
+def _pick_samples(feeds: TensorFile, expected: TensorFile) -> list[int]:
+    """Their indices. They depend on sizes alone, so a fine-tune gets the same ones."""
+    evenly = (step * len(feeds) // _MOST_SAMPLES for step in range(_MOST_SAMPLES))
+    chosen = list(dict.fromkeys([*spread_by_size(feeds), *evenly]))[:_MOST_SAMPLES]
+    return chosen[: _count_within_budget(feeds.select(chosen), expected.select(chosen))]
+
+
+def _count_within_budget(feeds: TensorFile, expected: TensorFile) -> int:
+    """How many of the first go whole into a bundle. Those are the smallest and the largest."""
+    sizes = [_size(feed.values()) for feed in feeds[:2]]
+    needed = len(set(sizes))
+    costs = np.cumsum(
+        [
+            _size([*feed.values(), *answer.values()])
+            for feed, answer in zip(feeds, expected, strict=True)
+        ]
+    )
+    if costs[needed - 1] > MAX_GOLDEN_BYTES:
+        raise InputError(
+            f"The smallest and largest sample take {format_size(costs[needed - 1])} with their "
+            f"answers, and a bundle holds {format_limit(MAX_GOLDEN_BYTES)} of them. "
+            "Give smaller samples."
+        )
+    return max(needed, int((costs <= _BUDGET_BYTES).sum()))
+
+
+def _size(arrays: Iterable[Array]) -> int:
+    return sum(values.nbytes for values in arrays)
+
+
+def _chance_db(errors: Array) -> Array:
+    """For each part. It is large where a few inputs make most of the error."""
+    count = errors.shape[1]
+    with np.errstate(all="ignore"):
+        spread = np.nan_to_num((errors / errors.mean(axis=1, keepdims=True)).std(axis=1))
+    if count < _FEWEST_INPUTS:
+        spread = np.maximum(spread, 0.5)
+    return np.asarray((_STANDARD_ERRORS * 10 / math.log(10) * spread / math.sqrt(count)).round(1))

@@ -106,7 +106,7 @@ def _build(
         calibrate=original.runtime != "litert" and any(RECIPES[name].calibrates for name in wanted),
         cache=cache,
     )
-    golden = GoldenSet(judge, interface, original.judged, options.golden or "generated", scratch)
+    golden = GoldenSet(judge, interface, original, options.golden or "generated", scratch, worker)
     workshop = Workshop(original, options, judge, worker, scratch, cache)
     results = [workshop.make(name) for name in wanted]
     results = [workshop.for_devices(x, golden) if isinstance(x, Variant) else x for x in results]

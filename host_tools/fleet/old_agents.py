@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.delivery import DeviceOutcome
-from sdk.bundle.manifest import Manifest, Variant, unmarked
+from sdk.bundle.manifest import REPLAY_FILES, Manifest, Variant, unmarked
 from sdk.errors import InputError
 from sdk.protocol.features import GUARD, WIDE_INTEGERS, features_used
 from sdk.protocol.messages import Report
@@ -38,6 +38,8 @@ def is_trying_runtimes(peer: Peer, manifest: Manifest) -> bool:
 
 def explained(outcome: DeviceOutcome, peer: Peer, manifest: Manifest) -> DeviceOutcome:
     """With what the device does for want of a guard, and with the variants' own names."""
+    variants = tuple(each for each in outcome.candidates if each.variant != REPLAY_FILES)
+    outcome = changed(outcome, candidates=variants)
     if peer.report is None or GUARD not in _lacking(peer.report, manifest):
         return outcome
     guarded = _names(each for each in manifest.variants if each.guard)

@@ -1,4 +1,7 @@
-"""The device's check: a few inputs replayed against the original model's answers."""
+"""Reads golden inputs, and judges a candidate where there are only a few whole answers.
+
+The first release's bundles have no more than those. Today's are judged by `replay.py`.
+"""
 
 from __future__ import annotations
 
@@ -6,10 +9,12 @@ from itertools import islice
 from pathlib import Path
 from typing import Iterable, NamedTuple, Sequence
 
+from sdk.accuracy.generated import RECIPE_FORMAT, Generated, Recipe
 from sdk.accuracy.noise import EXACT_DB, Mismatch, measure_noise
 from sdk.accuracy.tensor_file import TensorFile, read_samples
 from sdk.bundle.manifest import Variant
 from sdk.errors import BundleError
+from sdk.formats import decode_versioned
 from sdk.interface import Tensors
 from sdk.limits import MAX_GOLDEN_SAMPLES
 
@@ -40,6 +45,25 @@ def read_tensors(path: Path) -> list[Tensors]:
     if not (1 <= len(samples) <= MAX_GOLDEN_SAMPLES):
         raise BundleError(f"A bundle needs from 1 to {MAX_GOLDEN_SAMPLES} golden samples.")
     return samples
+
+
+def read_inputs(path: Path) -> Sequence[Tensors]:
+    """Golden inputs, from a recipe or a file of tensors. Raises `BundleError`."""
+    with path.open("rb") as file:
+        if file.read(1) != b"{":
+            return read_tensors(path)
+    subject = "The recipe for the golden inputs"
+    return Generated(
+        decode_versioned(path.read_bytes(), Recipe, RECIPE_FORMAT, subject, BundleError)
+    )
+
+
+def input_shapes(inputs: Sequence[Tensors]) -> list[dict[str, tuple[int, ...]]]:
+    """Of each input, without generating any."""
+    if isinstance(inputs, Generated):
+        layouts = map(inputs.recipe.layout_of, inputs.recipe.seeds)
+        return [{name: slot.shape for name, slot in layout.items()} for layout in layouts]
+    return [{name: array.shape for name, array in feeds.items()} for feeds in inputs]
 
 
 def worst_snr(expected: Sequence[Tensors], actual: Sequence[Tensors]) -> tuple[float, str]:

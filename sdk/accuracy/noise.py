@@ -87,7 +87,7 @@ def measure_noise(expected: Sequence[Tensors], actual: Sequence[Tensors]) -> lis
     """Compare every tensor of `expected`. Raises `Mismatch`."""
     if len(expected) != len(actual):
         raise Mismatch(f"it gave {len(actual)} answers to {len(expected)} inputs")
-    groups = _find_groups(expected)
+    groups = find_groups(expected)
     noises = []
     with np.errstate(over="ignore", invalid="ignore"):
         for output, alike in groupby(groups, lambda group: group.output):
@@ -135,6 +135,13 @@ def _keeps_infinities(wanted: Array, got: Array) -> bool:
     finite = np.where(np.isfinite(wanted), wanted, 0)
     below, above = got < finite.min(axis=1)[:, None], got > finite.max(axis=1)[:, None]
     return bool(below[wanted == -np.inf].all() and above[wanted == np.inf].all())
+
+
+def find_masks(stack: Array) -> Array:
+    """Where the answers of a stack have a score masked."""
+    if not (stack < _MASKED_BELOW).any():
+        return np.zeros(stack.shape, bool)
+    return _masks(_rows(stack)).reshape(stack.shape)
 
 
 def _masks(rows: Array) -> Array:
@@ -189,7 +196,7 @@ class _Ranges:
                 np.maximum(high, values.max(others), out=high)
 
 
-def _find_groups(expected: Iterable[Tensors]) -> list[_Group]:
+def find_groups(expected: Iterable[Tensors]) -> list[_Group]:
     ranges: dict[str, _Ranges] = {}
     for stack in stacked(expected):
         for name, values in stack.items():

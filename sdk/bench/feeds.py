@@ -1,4 +1,4 @@
-"""Fits real inputs to the shape and batch size that are to be timed."""
+"""Fits inputs to the shape and batch size that are to be timed."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
+from sdk.accuracy.golden import input_shapes
 from sdk.errors import InputError
 from sdk.hardware.load import available_memory
 from sdk.input_shapes import shapes_by_input
@@ -22,10 +23,13 @@ _FEEDS_BYTES = 8 * MIB
 
 
 def typical(samples: Sequence[Tensors]) -> list[Tensors]:
-    """The samples that are shaped like the one of middle size."""
-    by_size = sorted(samples, key=lambda sample: sum(array.size for array in sample.values()))
-    middle = shapes_of(by_size[len(by_size) // 2])
-    return [sample for sample in samples if shapes_of(sample) == middle]
+    """As many as calls take turns on, of the samples shaped like the one of middle size."""
+    shapes = input_shapes(samples)
+    middle = sorted(shapes, key=lambda each: sum(map(math.prod, each.values())))[len(shapes) // 2]
+    first, *others = (index for index, each in enumerate(shapes) if each == middle)
+    feeds = samples[first]
+    count = _count_within_budget(sum(array.nbytes for array in feeds.values()))
+    return [feeds, *(samples[index] for index in others[: count - 1])]
 
 
 def shapes_of(sample: Tensors, wanted: Shapes | None = None) -> dict[str, tuple[int, ...]]:
@@ -81,6 +85,10 @@ def count_for(size: int) -> int:
         raise InputError(f"one call's inputs take {size:,} bytes, over the limit of {limit}")
     if size > available_memory() / 4:
         raise InputError(f"inputs of {format_size(size)} take over a quarter of the free memory")
+    return _count_within_budget(size)
+
+
+def _count_within_budget(size: int) -> int:
     return min(MOST_FEEDS, max(1, _FEEDS_BYTES // max(size, 1)))
 
 

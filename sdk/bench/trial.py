@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from sdk.accuracy.golden import read_tensors
+from sdk.accuracy.golden import input_shapes, read_inputs
 from sdk.bench import feeds
 from sdk.bench.results import Sweep, Timing
 from sdk.bench.stopwatch import rounded, time_row, yield_to_apps
@@ -33,8 +33,8 @@ def load(launch: Launch, inputs: Path, sweep: Sweep, timing: Timing) -> Timing:
     yield_to_apps()
     with suppress(OSError):  # If a batch exhausts the memory, this process goes, and no app.
         Path("/proc/self/oom_score_adj").write_text("1000")
-    samples = read_tensors(inputs)
-    seen = [feeds.shapes_of(sample) for sample in samples]
+    samples = read_inputs(inputs)
+    seen = input_shapes(samples)
     samples = feeds.typical(samples)
     base = feeds.shapes_of(samples[0], sweep.shapes)
     shapes = feeds.with_batch(launch.inputs, base, timing.batch)

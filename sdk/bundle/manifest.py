@@ -4,7 +4,8 @@ It holds no time and no path, so the same input gives the same bytes. Their SHA-
 
 One version serves every release of the agent and the sdk. The first release ignores a guard, but
 passes over a variant whose name it does not know, so a guarded variant is stored as NAME+guard.
-It also looks for files only under `variants`, so the fallbacks are listed there too.
+It also looks for files only under `variants`, so the fallbacks are listed there too, and so are
+the replay's files, which an old hub would otherwise not pass on.
 """
 
 from __future__ import annotations
@@ -26,6 +27,8 @@ from sdk.text import format_limit, format_size
 
 MANIFEST_FORMAT = 1
 _GUARD_MARK = "+guard"
+# The stored variant that only lists the replay's files.
+REPLAY_FILES = "replay+files"
 
 
 class Binding(Struct, frozen=True):
@@ -75,7 +78,7 @@ class Variant(Struct, frozen=True):
     precision: str
     file: Blob
     accuracy: Accuracy
-    # Signal to noise on the golden inputs, as the host measured it.
+    # Signal to noise on the whole golden tensors, on the host's worst runtime for this variant.
     golden_snr_db: float
     # External ONNX weights. `file` refers to them by their hash, as a sibling.
     weights: Optional[Blob] = None
@@ -91,6 +94,8 @@ class Variant(Struct, frozen=True):
     guard: Optional[Guard] = None
     # Signal to noise of each part of the replay, on the host's worst runtime for this variant.
     replay_snr_db: Tuple[float, ...] = ()
+    # How much lower each may come out by chance, on a runtime that is just as good.
+    replay_chance_db: Tuple[float, ...] = ()
 
     @property
     def blobs(self) -> Tuple[Blob, ...]:
@@ -163,7 +168,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
     racing = (
         replace(each, name=each.name + mark) if each.guard else each for each in manifest.variants
     )
-    stored = replace(manifest, variants=(*racing, *manifest.fallbacks))
+    stored = replace(manifest, variants=(*racing, *manifest.fallbacks, *_replay_files(manifest)))
     data = msgspec.json.encode(stored, order="deterministic")
     if len(data) > MAX_MANIFEST_BYTES:
         raise InputError(
@@ -173,13 +178,21 @@ def encode_manifest(manifest: Manifest) -> bytes:
     return data
 
 
+def _replay_files(manifest: Manifest) -> Tuple[Variant, ...]:
+    replay = manifest.golden.replay
+    if replay is None:
+        return ()
+    accuracy = Accuracy("unproven", "snr", 0, None, 0, 0, 0)
+    return (Variant(REPLAY_FILES, "fp32", replay.answers, accuracy, 0, weights=replay.inputs),)
+
+
 def decode_manifest(data: bytes) -> Manifest:
     stored = decode_versioned(data, Manifest, MANIFEST_FORMAT, "The manifest", BundleError)
-    fallbacks = {each.name for each in stored.fallbacks}
+    only_listed = {REPLAY_FILES, *(each.name for each in stored.fallbacks)}
     racing = (
         replace(each, name=unmarked(each.name)) if each.guard else each
         for each in stored.variants
-        if each.name not in fallbacks
+        if each.name not in only_listed
     )
     return replace(stored, variants=tuple(racing))
 

@@ -152,3 +152,27 @@ def test_a_model_with_wide_integers_reaches_no_old_agent_that_would_cut_them(rig
     eventually(lambda: host_tools.status(devices=["cam-2"]).devices[0].online)
     [outcome] = host_tools.deploy(bundle, devices=["cam-2"]).devices
     assert {each.runtime for each in outcome.candidates if each.p50_ms} == {"onnxruntime"}
+
+
+@pytest.mark.full
+def test_each_agent_gets_only_its_own_golden_files_also_through_an_old_hub(rig):
+    old, new = old_device(rig), rig.device("cam-2")
+    hub = rig.enter_context(as_released(Hub(rig.folder)))
+    for number in "12":
+        options = {"variants": ["onnx-fp32"], "meta": {"number": number}}
+        result = host_tools.deploy(MODEL, samples=SAMPLES, devices=["cam-1", "cam-2"], **options)
+        assert result.shipment.source == "hub"
+        for outcome in result.devices:
+            assert outcome.state == "active"
+            assert {each.variant for each in outcome.candidates} == {"onnx-fp32"}
+    version = new.store.pointer("fashion").active.version
+    golden = new.store.manifest(version).golden
+    assert [old.store.holds(blob) for blob in golden.blobs] == [True, True, False, False]
+    assert [new.store.holds(blob) for blob in golden.blobs] == [False, False, True, True]
+
+    upgrade(old)
+    hub.stop()
+    for folder in (rig.fleet.folder / "versions").iterdir():
+        folder.rename(rig.folder / folder.name)
+    host_tools.rollback("fashion", devices=["cam-1"], timeout=1)
+    eventually(lambda: old.store.pointer("fashion").active.version != version)
