@@ -11,10 +11,11 @@ from agent.job import Job
 from agent.probe import race_stamp
 from agent.store_writer import StoreWriter
 from sdk.bundle.manifest import Manifest, short
+from sdk.damage import LOST_POINTER, find_damage
 from sdk.errors import BundleError
 from sdk.race_results import Candidate
 from sdk.runtimes import find_backend, kept
-from sdk.store import LOST_POINTER, Store, read_pointer
+from sdk.store import Store, read_pointer
 
 log = logging.getLogger("edgeship")
 # Flash can rot without touching a file's dates, so everything is hashed now and then.
@@ -46,7 +47,7 @@ class Checkup:
         except BundleError:
             log.warning("The pointer of '%s' was damaged, and is restored from its spare.", model)
             store.put_pointer(model, pointer)
-        if damage := store.damage(model, job.check):
+        if damage := find_damage(store, model, job.check):
             return damage
         active = pointer.active
         manifest = store.manifest(active.version)

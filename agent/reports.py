@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from agent.ledger import Ledger
 from agent.ledger_file import read_ledger
+from sdk.damage import find_damage
 from sdk.errors import BundleError, EdgeError
 from sdk.figures.left import with_left
 from sdk.protocol.messages import Installed, ModelReport
@@ -29,7 +30,7 @@ def reports_from_outside(store: Store) -> dict[str, ModelReport]:
     """For a command on the device, whether or not an agent runs. It hashes the files itself."""
     from sdk.sharing.client import read_figures  # It loads numpy, which the service does without.
 
-    problems = {model: damage for model in store.names() if (damage := store.damage(model))}
+    problems = {model: damage for model in store.names() if (damage := find_damage(store, model))}
     reports, live = model_reports(store, read_ledger(store), problems), {}
     with suppress(EdgeError):
         live = read_figures(store)

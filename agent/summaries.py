@@ -8,8 +8,9 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sdk.bundle.manifest import short
+from sdk.damage import shown_state
 from sdk.figures import Figures
-from sdk.protocol.messages import ModelReport, shown_state
+from sdk.protocol.messages import ModelReport
 from sdk.race_results import Candidate, Race
 
 

@@ -27,13 +27,12 @@ from sdk.errors import BundleError, ModelNotFoundError
 from sdk.formats import check_digest, decode_versioned, is_name, is_too_new
 from sdk.locks import try_lock
 from sdk.places import store_folders
-from sdk.race_results import Candidate, Race
+from sdk.race_results import Race
 from sdk.runtimes.base import Launch, allowed_cpus
 from sdk.text import suggest
 
 STORE_FORMAT = 1
 
-LOST_POINTER = "Its pointer in the store is damaged or missing."
 ExampleShapes = Dict[str, Tuple[Tuple[int, ...], ...]]
 
 
@@ -151,49 +150,6 @@ class Store:
             raise
         except OSError:  # Missing, or on a block that the card can no longer read.
             return False
-
-    def damage(self, name: str, check: Callable[[], None] = lambda: None) -> str | None:
-        """What is damaged of the active version, and what apps get. `check` may interrupt."""
-        try:
-            pointer = self.pointer(name)
-        except BundleError as error:
-            return str(error) if is_too_new(error) else LOST_POINTER
-        if pointer is None:
-            return None
-        active, previous = pointer.active, pointer.previous
-        try:
-            damaged, intact = self._sort_out(active, check)
-        except BundleError as error:
-            what, intact = str(error), []
-        else:
-            if not damaged:
-                return None
-            what = f"The stored file of {damaged[0]} in {short(active.version)} is damaged."
-        if intact:
-            is_winner = intact[0] == active.race.selected
-            return what if is_winner else f"{what} Apps that start now get {intact[0].variant}."
-        with suppress(BundleError):
-            if previous and pointer.previous_fits and self._sort_out(previous, check)[1]:
-                before = f"the previous version, {short(previous.version)}"
-                return f"{what} Apps that start now get {before}."
-        return f"{what} Apps cannot load the model."
-
-    def _sort_out(
-        self, release: Release, check: Callable[[], None]
-    ) -> tuple[list[str], list[Candidate]]:
-        """The variants that are damaged, and the candidates that need none of them."""
-        manifest, damaged = self.manifest(release.version), []
-        for name in dict.fromkeys(each.variant for each in release.race.usable):
-            check()
-            if not all(map(self.is_intact, manifest.variant(name).blobs)):
-                damaged.append(name)
-        intact = [
-            each
-            for each in release.race.usable
-            if each.variant not in damaged
-            and not (each.fallback and each.fallback.variant in damaged)
-        ]
-        return damaged, intact
 
     def hold(self, version: str) -> IO[bytes]:
         """Keep a version from being cleared out until the returned file is closed."""

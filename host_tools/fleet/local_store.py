@@ -4,7 +4,8 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from sdk.store import LOST_POINTER, Store
+from sdk.damage import find_damage
+from sdk.store import Store
 
 
 def damage_of(store: Store, model: str) -> str | None:
@@ -20,5 +21,4 @@ def damage_of(store: Store, model: str) -> str | None:
 
 @lru_cache(maxsize=64)
 def _damage(root: Path, model: str, stamps: object) -> str | None:
-    store = Store(root)
-    return store.damage(model) if store.pointer_path(model).exists() else LOST_POINTER
+    return find_damage(Store(root), model)

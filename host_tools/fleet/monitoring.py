@@ -17,6 +17,7 @@ from host_tools.fleet.local_store import damage_of
 from host_tools.fleet.selection import select_devices
 from sdk.bundle.manifest import short
 from sdk.children import Progress, ignore_progress
+from sdk.damage import shown_state
 from sdk.errors import InputError, LinkError
 from sdk.figures import Figures
 from sdk.figures.left import with_left
@@ -24,7 +25,7 @@ from sdk.hardware.board import Board
 from sdk.hardware.sensors import Sensors
 from sdk.locks import is_locked
 from sdk.places import local_folder, local_store
-from sdk.protocol.messages import ModelReport, shown_state
+from sdk.protocol.messages import ModelReport
 from sdk.race_results import Candidate, Race
 from sdk.store import Store
 

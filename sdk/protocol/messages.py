@@ -179,11 +179,6 @@ class ModelReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
     figures: Optional[Figures] = None
 
 
-def shown_state(state: str, problem: Optional[str]) -> str:
-    """A damaged version is not shown as active. Every release's agent tells it by these words."""
-    return "damaged" if state == "active" and " is damaged" in (problem or "") else state
-
-
 class Report(Message, frozen=True):
     kind = "report"
     # Starts of the agent, and reports since: devices have no clock to order them by.
