@@ -49,7 +49,7 @@ def make_clipping(folder, factor, files=None, fallbacks=None, **fields):
     return encode_manifest(replace(manifest, variants=tuple(racing), fallbacks=tuple(spare)))
 
 
-def install_clipping(store, factor, **options):
+def install_clipping(store, factor, runtime="onnxruntime", **options):
     """Put such a version straight into a store, as the agent leaves it. Gives the version."""
     store.create()
     data = make_clipping(store.blobs, factor, **options)
@@ -57,7 +57,7 @@ def install_clipping(store, factor, **options):
     [variant], version = decode_manifest(data).variants, Blob.of_bytes(data).sha256
     winner = Candidate(
         variant=variant.name,
-        runtime="onnxruntime",
+        runtime=runtime,
         provider="cpu",
         threads=1,
         verdict="selected",

@@ -8,6 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 import sdk
+from agent.health import Trial
 from agent.store_writer import StoreWriter
 from sdk import guarded
 from sdk.bundle.guard import Fallback, Guard
@@ -36,6 +37,16 @@ def test_only_a_call_outside_the_range_goes_to_the_fallback(store, caplog):
     assert (model.variant, model.unchecked_calls, model.fallback) == ("onnx-int8", 3, None)
     [logged] = caplog.messages
     assert "with its float fallback: input 'x' has values beyond" in logged
+
+
+def test_a_variant_on_openvino_is_guarded(store):
+    pytest.importorskip("openvino")
+    install_clipping(store, 2, runtime="openvino")
+    app = """
+model = sdk.load("scaler")
+print("openvino" in sys.modules, model.infer(X).item(3), model.infer(LARGE).item(3), model.fallback)
+"""
+    assert run_app(app).stdout.split() == ["True", "8.0", "2000.0", "None"]
 
 
 def test_a_bundle_file_is_guarded(tmp_path):
@@ -93,6 +104,10 @@ def test_an_app_that_can_run_no_fallback_is_answered_and_told(store, caplog):
     assert "may be wrong" in model.fallback
     assert (model.infer(OUTSIDE).max(), model.unchecked_calls) == (20, 1)
     assert "without its float fallback" in caplog.messages[-1]
+    if model._source.loaded.meter is not None:
+        trial = Trial(version="0" * 64)
+        trial.count(model._source.loaded.meter.take(), undisturbed=True)
+        assert trial.figures().warnings()[0].startswith("Answers may be wrong: 1 of the calls")
 
 
 class Picky(Runner):

@@ -103,6 +103,27 @@ def test_new_weights_bring_the_proven_fallback_alone_and_a_damaged_one_is_mended
 
 
 @pytest.mark.full
+def test_the_agent_runs_a_fallback_whose_runtime_the_app_lacks(rig, agent):
+    x, y = (tensor(name, (1, 4), "float32") for name in "xy")
+    relu, absolute = (
+        write_tflite(rig.folder / kind, kind, [x], y).read_bytes() for kind in ("RELU", "ABS")
+    )
+    files = {"tflite-int8": relu, "tflite-int8-fallback": absolute, FALLBACK: scaler(1)}
+    offered = [Fallback("tflite-int8-fallback", "litert"), Fallback(FALLBACK, "onnxruntime")]
+    app = """
+sys.modules["onnxruntime"] = None
+model = sdk.load("scaler")
+print(model.shared, model.infer(-X).item(3), model.infer(-X).item(3), bool(model.fallback))
+"""
+    deploy(guarded(rig, 1, files=files, fallbacks=offered))
+    assert run_app(app).stdout.split() == ["False", "4.0", "4.0", "False"]
+    del files["tflite-int8-fallback"]
+    deploy(guarded(rig, 1, files=files, fallbacks=offered[1:]))
+    assert run_app(app).stdout.split() == ["False", "-4.0", "-4.0", "False"]
+    eventually(lambda: figures(agent.store).unchecked_calls == 2)
+
+
+@pytest.mark.full
 def test_an_onnx_fallback_guards_an_edge_tpu_that_is_required(rig, tmp_path):
     board = coral.environment(tmp_path)
     agent = rig.device(env=board)
