@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple, Sequence
 
 from sdk.bundle.guard import Fallback
 from sdk.bundle.manifest import Manifest, Variant
@@ -36,7 +36,7 @@ class Entrant(NamedTuple):
     def as_fallback(self) -> Fallback:
         return Fallback(self.variant.name, self.backend.runtime)
 
-    def candidate(self, verdict: str, reason: object = None, **figures: float | None) -> Candidate:
+    def candidate(self, verdict: str, reason: object = None, **figures: Any) -> Candidate:
         return Candidate(
             variant=self.variant.name,
             runtime=self.backend.runtime,

@@ -39,6 +39,7 @@ def test_only_a_call_outside_the_range_goes_to_the_fallback(store, caplog):
     assert "with its float fallback: input 'x' has values beyond" in logged
 
 
+@pytest.mark.full
 def test_a_variant_on_openvino_is_guarded(store):
     pytest.importorskip("openvino")
     install_clipping(store, 2, runtime="openvino")

@@ -2,12 +2,14 @@
 
 import json
 
+import msgspec
 import pytest
 
 import host_tools
 import sdk
 from agent.store_writer import StoreWriter
 from sdk.bundle.guard import Fallback
+from sdk.figures.left import left_tallies
 from sdk.places import local_store
 from tests.bundles import scaler
 from tests.doubles import coral
@@ -144,8 +146,7 @@ def test_an_onnx_fallback_guards_an_edge_tpu_that_is_required(rig, tmp_path):
 
 def test_status_of_the_local_device_counts_and_sees_damage_with_no_agent(tmp_path):
     def local():
-        [device] = json.loads(edge("status", "--json").stdout)["devices"]
-        return device["models"][0]
+        return msgspec.to_builtins(host_tools.status().devices[0].models[0])
 
     for factor in (3, 2):
         host_tools.deploy(scaler_bundle(tmp_path, factor, make=make_clipping), devices=["local"])
@@ -153,7 +154,10 @@ def test_status_of_the_local_device_counts_and_sees_damage_with_no_agent(tmp_pat
     for _ in range(2):
         assert run_app(app).stdout.split() == ["20.0", "2000.0", "2000.0"]
     [on_device] = json.loads(edge_agent("status", "--json").stdout)["models"]
-    for model in (on_device, local(), local()):
+    before = local()
+    host_tools.logs("local")  # Its agent takes over what the apps left.
+    assert not left_tallies(StoreWriter(local_store()), take=False)
+    for model in (on_device, before, local()):
         assert (model["state"], model["figures"]["calls"]) == ("active", 6)
         assert model["figures"]["unchecked_calls"] == 4
 

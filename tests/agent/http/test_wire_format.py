@@ -188,6 +188,7 @@ def test_the_metrics_keep_their_names_and_types():
     figures = {"m": Figures(version="f" * 64, health="healthy")}
     text = render_metrics(figures, Sensors(50.0, False, 4.0), {200: 2})
     counters = ("calls", "refused", "errors", "crashes", "checked", "nans")
+    counters += ("unchecked_calls", "unguarded_calls")
     assert dict(re.findall(r"^# TYPE edgeship_(\w+) (\w+)$", text, re.M)) == {
         **{f"model_{name}_total": "counter" for name in counters},
         "model_latency_seconds": "summary",

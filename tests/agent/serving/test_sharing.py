@@ -83,14 +83,14 @@ def test_the_agent_is_used_before_a_slower_candidate_and_only_while_it_runs(
     store, open_desk, monkeypatch, follow, killed
 ):
     install(store.root, 3, variants={"onnx-fp16": scaler(3), "onnx-fp32": scaler(3, padding=b".")})
-    open_runner = deployed.open_runner
+    open_here = deployed.open_here
 
     def lacking_fp16(launch):
         if launch.precision == "fp16":
             raise UnavailableError("This app has another runtime.")
-        return open_runner(launch)
+        return open_here(launch)
 
-    monkeypatch.setattr(deployed, "open_runner", lacking_fp16)
+    monkeypatch.setattr(deployed, "open_here", lacking_fp16)
     model = sdk.load("scaler", follow=follow)
     assert (model.variant, model.shared) == ("onnx-fp32", False)
     assert "another runtime" in model.fallback
