@@ -1,5 +1,6 @@
 """Compares a changed model with its original."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -84,17 +85,25 @@ def checkable_inputs(model: ir.Model) -> tuple[TensorSpec, ...]:
 def reference_run(
     model: ir.Model, samples: Sequence[Tensors] = ()
 ) -> tuple[list[Tensors], list[Tensors]]:
-    """Inputs, and the original's answers. Made-up inputs come in two sizes where sizes may vary."""
+    """Inputs, and the original's answers. Made-up inputs come in several sizes, if those vary."""
     specs = checkable_inputs(model)
     inputs = list(samples) or synthetic_inputs(specs, SAMPLES)
     expected = original_answers(model, inputs)
-    for vary_all in () if samples else (True, False):
-        larger = _larger(specs, vary_all)
-        if larger is not None:
-            # A size that is declared free often is not, and then the original fails as well.
-            with suppress(InferenceError, InputError):
-                more = synthetic_inputs(larger, 1, seed=1)
-                return inputs + more, expected + answers(model, more)
+
+    def try_sizes(sized: list[TensorSpec] | None) -> bool:
+        # A size that is declared free often is not, and then the original fails as well.
+        with suppress(InferenceError, InputError):
+            if sized is not None:
+                more = synthetic_inputs(sized, 1, seed=1)
+                expected.extend(answers(model, more))
+                inputs.extend(more)
+                return True
+        return False
+
+    if not samples:
+        if not try_sizes(_larger(specs, vary_all=True)):
+            try_sizes(_larger(specs, vary_all=False))
+        try_sizes(_untied(specs))
     return inputs, expected
 
 
@@ -171,3 +180,17 @@ def _larger(specs: Sequence[TensorSpec], vary_all: bool) -> list[TensorSpec] | N
                 sizes[axis] += sizes[axis] // 2
         larger.append(TensorSpec(spec.name, spec.dtype, tuple(sizes)))
     return larger if any(spec.shape != examples[spec.name] for spec in larger) else None
+
+
+def _untied(specs: Sequence[TensorSpec]) -> list[TensorSpec] | None:
+    """The specs with other sizes for each further use of a name; None if no name is used twice."""
+    examples, uses = example_shapes(specs), Counter[str]()
+    untied = []
+    for spec in specs:
+        sizes = list(examples[spec.name])
+        for axis, declared in enumerate(spec.shape or ()):
+            if isinstance(declared, str):
+                uses[declared] += 1
+                sizes[axis] *= uses[declared]
+        untied.append(TensorSpec(spec.name, spec.dtype, tuple(sizes)))
+    return untied if max(uses.values(), default=0) > 1 else None

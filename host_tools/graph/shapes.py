@@ -1,5 +1,6 @@
 """Fixes the shapes of inputs, and works out those of every other tensor."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx
@@ -22,13 +23,15 @@ def fix_input_shapes(model: ir.Model, shapes: Shapes) -> None:
     """Set the named inputs' shapes. Other inputs follow where they share a dimension's name."""
     inputs = {value.name or "": value for value in model.graph.inputs}
     shapes = shapes_by_input(shapes, inputs)
-    named: dict[str, int] = {}
+    given = defaultdict(set)
     for name, sizes in shapes.items():
         declared = dimensions(inputs[name].shape)
         _check_fit(name, declared, tuple(sizes))
         for old, new in zip(declared or (), sizes, strict=False):
             if isinstance(old, str) and old != "?":
-                named.setdefault(old, int(new))
+                given[old].add(int(new))
+    # A name that stands for several sizes, as "None" may, says nothing about another input's.
+    named = {old: min(news) for old, news in given.items() if len(news) == 1}
     for name, value in inputs.items():
         if name in shapes:
             value.shape = ir.Shape([int(size) for size in shapes[name]])
@@ -52,6 +55,30 @@ def _check_fit(name: str, declared: tuple[int | str, ...] | None, sizes: tuple[i
             "fit. Only sizes that may vary can be set; a fixed batch size is changed by: "
             "edge edit --batch"
         )
+
+
+def untie_sizes(model: ir.Model) -> None:
+    """Leave no two sizes of the inputs with one name, which tools and runtimes take to be equal.
+
+    Nothing makes them so: exporters name every free size "None" or "batch", and calls may differ.
+    """
+    inputs = {value: dimensions(value.shape) or () for value in model.graph.inputs}
+    uses = Counter(size for sizes in inputs.values() for size in sizes if isinstance(size, str))
+    tied = {name for name, count in uses.items() if count > 1} - {"?"}
+    for value in shaped_values(model):
+        sizes = dimensions(value.shape) or ()
+        if tied.intersection(sizes):
+            value.shape = to_shape(
+                (f"{value.name}[{axis}]" if value in inputs else "?") if size in tied else size
+                for axis, size in enumerate(sizes)
+            )
+
+
+def shaped_values(model: ir.Model) -> Iterator[ir.Value]:
+    """The inputs and computed tensors that have a shape, in bodies too."""
+    for graph in all_graphs(model):
+        values = (*graph.inputs, *(value for node in graph for value in node.outputs))
+        yield from (value for value in values if value.shape is not None)
 
 
 def forget_shapes(model: ir.Model) -> dict[ir.Value, ir.Shape]:

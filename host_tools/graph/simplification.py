@@ -34,6 +34,8 @@ from host_tools.graph.shapes import (
     infer_shapes,
     loop_row_shapes,
     restore_loop_rows,
+    shaped_values,
+    to_shape,
 )
 from host_tools.graph.specs import dimensions
 from host_tools.graph.staging import Written, onnx_destination, write_checked
@@ -172,22 +174,34 @@ def _take_turns(model: ir.Model, steps: Steps, progress: Progress) -> tuple[ir.M
 def _without_recorded_shapes(model: ir.Model) -> ir.Model:
     """A copy that trusts no recorded size: a stale one would be folded into a constant."""
     copy = load_model(model)
-    recorded = forget_shapes(copy)
-    infer_shapes(copy)
-    for value in copy.graph.outputs:
-        if value.shape is None and value in recorded:  # ONNX's checker demands a rank.
-            value.shape = ir.Shape([None] * len(recorded[value]))
+    _infer_anew(copy, forget_shapes(copy))
     return copy
 
 
+def _infer_anew(model: ir.Model, recorded: dict[ir.Value, ir.Shape]) -> None:
+    infer_shapes(model)
+    for value in model.graph.outputs:
+        if value.shape is None and value in recorded:  # ONNX's checker demands a rank.
+            value.shape = ir.Shape([None] * len(recorded[value]))
+
+
 def _name_free_sizes(model: ir.Model) -> None:
-    """Optimizers take two sizes without a name to be equal."""
-    numbers = itertools.count()
-    for value in model.graph.inputs:
-        if (sizes := dimensions(value.shape)) is not None:
-            value.shape = ir.Shape(
-                [f"{_FREE_SIZE}{next(numbers)}" if size == "?" else size for size in sizes]
-            )
+    """Give each its own name, so that only sizes which inference proves equal share one.
+
+    Optimizers take two sizes with the same name, or with none, to be equal.
+    """
+    names = (f"{_FREE_SIZE}{number}" for number in itertools.count())
+    recorded = forget_shapes(model)
+    for value in shaped_values(model):
+        sizes = dimensions(value.shape) or ()
+        value.shape = ir.Shape([next(names) if isinstance(size, str) else size for size in sizes])
+    _infer_anew(model, recorded)
+
+
+def _unname_free_sizes(model: ir.Model) -> None:
+    for value in shaped_values(model):
+        sizes = dimensions(value.shape) or ()
+        value.shape = to_shape("?" if str(size).startswith(_FREE_SIZE) else size for size in sizes)
 
 
 def _tidy(model: ir.Model) -> None:
@@ -227,9 +241,10 @@ def _finished(result: ir.Model, original: ir.Model) -> ir.Model:
             strict=True,
         )
     )
+    forget_shapes(result)
+    _unname_free_sizes(result)
     for new, old in interface[: len(graph.inputs)]:
         new.shape = old.shape
-    forget_shapes(result)
     infer_shapes(result)
     restore_loop_rows(result, loop_row_shapes(original))
     for new, old in interface:

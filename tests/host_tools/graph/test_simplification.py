@@ -2,6 +2,7 @@ from collections import Counter
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 from benchmarks.models.graphs import inpainting_graph
@@ -237,3 +238,36 @@ def test_loop_that_never_runs_keeps_the_shape_of_its_empty_result(tmp_path):
         extract(proto, tmp_path / "part.onnx", outputs=["y"]),
     ):
         assert run(result.path, feeds)["y"].shape == (0, 4)
+
+
+REGROUPED = """g (float[N,N,4] x) => (float[A,B,4] y)
+    <int64[1] first = {0}, int64[1] second = {1}, int64[1] four = {4}> {
+    r = Relu(x)  s = Shape(r)  rows = Gather(s, first)  columns = Gather(s, second)
+    t = Concat<axis=0>(columns, rows, four)  q = Reshape(r, t)  y = Neg(q) }"""
+STRETCHED = """g (float[N,4] x, float[N,4] like) => (float[A,4] y) {
+    r = Relu(x)  s = Shape(like)  e = Expand(r, s)  y = Neg(e) }"""
+
+
+@pytest.mark.parametrize(
+    ("text", "shapes", "expected"),
+    [(REGROUPED, {"x": (2, 3, 4)}, (3, 2, 4)), (STRETCHED, {"x": (1, 4), "like": (5, 4)}, (5, 4))],
+    ids=["in one input", "in two"],
+)
+def test_sizes_with_one_name_may_differ(out, text, shapes, expected):
+    simplify(model(text), out)
+    feeds = {name: np.ones(shape, np.float32) for name, shape in shapes.items()}
+    [found] = onnxruntime.InferenceSession(out).run(None, feeds)
+    assert found.shape == expected
+    assert onnx.load(out).graph.input == model(text).graph.input
+
+
+def test_the_check_tries_sizes_with_one_name_apart(out, monkeypatch):
+    def assuming(graph, steps):
+        [reshape] = [node for node in graph.graph if node.op_type == "Reshape"] or [None]
+        if reshape:
+            reshape.outputs[0].replace_all_uses_with(reshape.inputs[0])
+        return graph
+
+    monkeypatch.setitem(optimizers.OPTIMIZERS, "onnxsim", assuming)
+    with pytest.raises(ConversionError, match="Nothing was written"):
+        simplify(model(REGROUPED.replace("N,N,4", "batch,batch,4")), out)
