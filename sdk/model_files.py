@@ -88,6 +88,9 @@ def _load_bundle(path: Path, variant_name: str | None) -> Loaded:
             if backend is None:
                 faults.append(f"{variant.name}: this edgeship has no runtime for it.")
                 continue
+            if reason := backend.why_inexact(manifest.wide_integers):
+                faults.append(f"{variant.name} on {backend.runtime}: {reason}.")
+                continue
             for each in (variant, *manifest.fallbacks_of(variant)):
                 for blob in each.blobs:
                     bundle.extract(blob, store.blobs)

@@ -167,8 +167,8 @@ def _doubt(manifest: Manifest, variant: Variant, backend: Backend) -> tuple[str,
         for spec in (*manifest.interface.inputs, *manifest.interface.outputs):
             if spec.dtype == "float64":
                 return "unavailable", f"'{spec.name}' is float64, which it would round to fp32"
-    if manifest.wide_integers and not backend.int64:
-        return "unavailable", f"{manifest.wide_integers}, which it would not keep exact"
+    if reason := backend.why_inexact(manifest.wide_integers):
+        return "unavailable", reason
     ends_in_selection = not set(manifest.interface.outputs) <= set(manifest.golden.judged)
     if variant.precision == "fp16" and backend.spreads_fp16 and ends_in_selection:
         return "unavailable", "it may run the final ArgMax, TopK or NMS in fp16 too"

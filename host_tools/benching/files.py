@@ -77,7 +77,9 @@ def prepare_file(
     working, absent = backends, list[Timing]()
     if launch.runtime == "onnxruntime":
         backends = backends_for("onnx-fp32")
-        working, absent = split_backends(label_of(path), backends, _probe(backends, progress))
+        wide = call_in_child(_wide_integers_in, path, timeout=backends[0].load_limit)
+        found = _probe(backends, progress)
+        working, absent = split_backends(label_of(path), backends, found, wide_integers=wide)
     launch = replace(launch, inputs=interface.inputs, cache=str(folder / "cache"))
     subjects = [
         Subject(label_of(path), replace(launch, runtime=each.runtime, provider=each.provider))
@@ -88,6 +90,17 @@ def prepare_file(
 
 def _interface_of(path: Path) -> Interface:
     return load_file(path).interface
+
+
+def _wide_integers_in(path: Path) -> str | None:
+    # Imported in the child alone, as onnx is slow to load.
+    from host_tools.graph.integers import wide_integers
+    from host_tools.graph.loading import load_model
+
+    try:
+        return wide_integers(load_model(path))
+    except InputError:  # ONNX Runtime takes some files that ONNX's own tools refuse.
+        return None
 
 
 def _probe(backends: Sequence[Backend], progress: Progress) -> list[Capability]:

@@ -20,7 +20,7 @@ from host_tools.graph.integers import wide_integers
 from host_tools.graph.loading import load_model
 from host_tools.graph.saving import needs_weights_file, save_model
 from host_tools.graph.selections import judged_values
-from host_tools.graph.shapes import fix_input_shapes, infer_shapes, refresh_shapes
+from host_tools.graph.shapes import fix_input_shapes, infer_shapes, refresh_shapes, untie_sizes
 from host_tools.graph.simplification import simplify_with_notes
 from host_tools.graph.specs import describe, input_specs, output_specs
 from host_tools.graph.weights import all_graphs, weight_bytes
@@ -97,6 +97,7 @@ def outputs_of(path: Path) -> tuple[TensorSpec, ...]:
 def store_onnx(converted: Converted, target: Target, shelf: Path) -> Stored:
     """Put the file on the shelf, with external weights in one file that is named by its hash."""
     model = load_model(converted.path)
+    untie_sizes(model)
     lower_opset(model, target.max_opset)
     lower_ir_version(model, target.max_ir_version)
     draft = shelf / "draft.onnx"

@@ -11,6 +11,7 @@ from host_tools.converters.base import Converted, NotApplicableError, Source
 from host_tools.converters.fp16 import to_fp16
 from host_tools.converters.int8.symmetric import to_symmetric_int8
 from host_tools.converters.opsets import lowest_precision
+from host_tools.graph.integers import narrowing_problem
 from host_tools.graph.loading import load_model
 from host_tools.graph.specs import input_specs, output_specs
 from host_tools.graph.staging import destination
@@ -76,6 +77,8 @@ def build_engine(
                 raise ConversionError(
                     f"The model has no {precision} form: {cause}. Give --precision fp32."
                 ) from cause
+        if narrowing := narrowing_problem(model, "TensorRT"):
+            raise ConversionError(narrowing)
         try:
             taken = child.call(
                 "sdk.runtimes.trt:build_file",

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx import defs
 
 from host_tools.converters.int8.edits import operand
+from host_tools.graph.integers import wide_integers
 from host_tools.graph.specs import type_name
 from host_tools.graph.walking import constants, operator_name
 from host_tools.graph.weights import all_graphs
@@ -54,7 +55,9 @@ def unsupported(model: ir.Model) -> list[str]:
         if value.type is not None and (kind := type_name(value.type)) not in _TYPES
     ]
     operators = _grouped(model, lambda node: _operator_faults(node, fixed))
-    return [*ends, *operators, *quantization_faults(model)]
+    wide = wide_integers(model)
+    narrowed = [f"{wide}, which TensorRT would not keep exact"] if wide else []
+    return [*ends, *operators, *narrowed, *quantization_faults(model)]
 
 
 def quantization_faults(model: ir.Model) -> list[str]:

@@ -74,7 +74,7 @@ def within_type(bounds: Bounds, value: ir.Value) -> Bounds:
         return Bounds(0, 1, bounds.origin)
     if value.dtype is None or not is_integer(value):
         return bounds
-    low, high = value.dtype.min, value.dtype.max
+    low, high = float(value.dtype.min), float(value.dtype.max)
     if bounds.low > high or bounds.high < low:
         return Bounds(low, high, bounds.origin)
     return Bounds(max(bounds.low, low), min(bounds.high, high), bounds.origin)
@@ -220,4 +220,4 @@ def _product(a: Bounds, b: Bounds, whole: bool) -> float:
 
 
 def _power(base: float, exponent: float) -> float:
-    return 2.0 ** min(math.log2(max(base, 1)) * max(exponent, 1), 64)
+    return math.exp2(min(math.log2(max(base, 1)) * max(exponent, 1), 64))

@@ -61,6 +61,16 @@ def wide_integers(model: ir.Model) -> str | None:
     return None
 
 
+def narrowing_problem(model: ir.Model, runtime: str) -> str | None:
+    """The same as a refusal, for a `runtime` that would narrow them."""
+    if not (reason := wide_integers(model)):
+        return None
+    return (
+        f"{runtime} would change the answers: {reason}. Run the model on ONNX Runtime, or cut "
+        "that step off with `edge extract` and do it in the app."
+    )
+
+
 class _Walk:
     def __init__(self, graph: ir.Graph) -> None:
         self._bounds: dict[ir.Value, Bounds] = {}

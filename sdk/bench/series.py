@@ -60,6 +60,7 @@ def split_backends(
     backends: Sequence[Backend],
     capabilities: Sequence[Capability],
     expected: Sequence[str] = (),
+    wide_integers: str | None = None,
 ) -> tuple[list[Backend], list[Timing]]:
     """The backends that work here, and a row for each that should and does not."""
     found = {(each.runtime, each.provider): each for each in capabilities}
@@ -69,11 +70,14 @@ def split_backends(
         absent.append(Timing(variant=variant, state="unavailable", reason=reason))
     for backend in backends:
         capability = found[backend.runtime, backend.provider]
-        if capability.available or capability.busy:
+        works = capability.available or capability.busy
+        inexact = backend.why_inexact(wide_integers)
+        if works and not inexact:
             working.append(backend)
-        elif backend is backends[0] or capability.version or backend.provider in expected:
+        elif works or backend is backends[0] or capability.version or backend.provider in expected:
             row = Timing(variant=variant, runtime=backend.runtime, provider=backend.provider)
-            absent.append(replace(row, state="unavailable", reason=one_line(capability.reason)))
+            reason = one_line(inexact or capability.reason)
+            absent.append(replace(row, state="unavailable", reason=reason))
     return working, absent
 
 
@@ -89,7 +93,11 @@ def subjects_of(
     subjects, absent = [], []
     for variant in manifest.variants:
         working, rows = split_backends(
-            variant.name, backends_for(variant.name), capabilities, manifest.accelerators
+            variant.name,
+            backends_for(variant.name),
+            capabilities,
+            manifest.accelerators,
+            manifest.wide_integers,
         )
         absent += rows
         mapped = variant.mapped_operators

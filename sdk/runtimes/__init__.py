@@ -39,6 +39,12 @@ class Backend(NamedTuple):
     # int8 races on it only once the host has put it through the full check on this runtime.
     int8_kernels: str | None = None
 
+    def why_inexact(self, wide_integers: str | None) -> str | None:
+        """Why it must not run a model with that `Manifest.wide_integers`, if so."""
+        if wide_integers and not self.int64:
+            return f"{wide_integers}, which it would not keep exact"
+        return None
+
 
 _GPU_FLOAT = ("onnx-fp32", "onnx-fp16")
 _TENSORRT = (*_GPU_FLOAT, "onnx-int8-symmetric")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from host_tools.graph.integers import narrowing_problem
 from host_tools.graph.specs import input_specs
 from host_tools.graph.weights import all_graphs
 from sdk.interface import TensorSpec, format_shape
@@ -81,6 +82,8 @@ def graph_problems(model: ir.Model) -> list[str]:
             f"The operator {kind} has no TFLite form ({where}). Export the model without it, or "
             "cut it off with `edge extract`."
         )
+    if narrowing := narrowing_problem(model, "TFLite"):
+        problems.append(narrowing)
     weights = (value.const_value for value in model.graph.initializers.values())
     if sum(tensor.nbytes for tensor in weights if tensor is not None) > MAX_TFLITE_WEIGHT_BYTES:
         problems.append(
