@@ -68,8 +68,7 @@ class GoldenSet:
             max(int(original.size * _SHARE_OF_THE_MODEL), _LEAST_BYTES), _BUDGET_BYTES // 2
         )
         self._answers = subsample(self._expected, judge.expected, budget)
-        if any(spec.dtype in ("float32", "float64") for spec in interface.inputs):
-            self._allow_for_rounding()
+        self._allow_for_rounding(original.precision == "int8")
 
     def measured(self, variant: Variant, launches: Sequence[Launch]) -> Variant:
         """With its error on the worst of these runtimes. Raises `Mismatch` or `EdgeError`."""
@@ -101,13 +100,15 @@ class GoldenSet:
         self._answers.write(path)
         return Golden(inputs, outputs, self._judged, Replay(replayed, shelve(path, shelf)))
 
-    def _allow_for_rounding(self) -> None:
-        moved = map(jittered, self._feeds[:_MOST_JITTERED])
+    def _allow_for_rounding(self, is_quantized: bool) -> None:
+        moved = (jittered(feeds, is_quantized) for feeds in self._feeds[:_MOST_JITTERED])
         feeds = TensorFile.write(self._folder / "jittered", moved)
+        if all(np.array_equal(values, self._feeds[0][name]) for name, values in feeds[0].items()):
+            return
         # Where a last bit decides a shape or an index, nothing is learnt about rounding.
         with contextlib.suppress(Mismatch, InferenceError):
             answers = self._judge.answers(self._judge.reference, feeds)
-            self._answers = allow_for_rounding(self._answers, answers)
+            self._answers = allow_for_rounding(self._answers, answers, is_quantized)
 
     def _generate(self, interface: Interface) -> tuple[Recipe, TensorFile, TensorFile]:
         judge, trouble = self._judge, ""

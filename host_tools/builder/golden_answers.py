@@ -19,8 +19,10 @@ from sdk.interface import Array, Tensors
 _MOST_STUDIED, _MOST_VALUES = 32, 2**16
 # Up to this many channels of a row each mean something by themselves, as a regression's do.
 _FEW_CHANNELS = 16
-# `jittered` moves a value by four times what rounding does. A runtime rounds at every layer.
-_JITTER, _JITTERS_ALLOWED_DB = 2.0**-22, 20.0
+# A few of a float's last bits; and half of an 8-bit step, as a share of the range.
+_JITTER, _QUANTIZED_JITTER = 2.0**-22, 0.5 / 255
+# How much worse than jitter a runtime's rounding may be, and what even a touchy model must reach.
+_ROUNDING_DB, _QUANTIZED_ROUNDING_DB = (20.0, FLOOR_DB["fp32"]), (6.0, 6.0)
 # Sums in another order differ by a few of their last bits, also where no input has a part in them.
 _LAST_BITS = 2.0**-21
 
@@ -55,26 +57,33 @@ def subsample(expected: TensorFile, usual: TensorFile, budget: int) -> Answers:
     return Answers(outline, values)
 
 
-def jittered(feeds: Tensors) -> Tensors:
+def jittered(feeds: Tensors, is_quantized: bool) -> Tensors:
     """The same inputs but for their last bits, which makes every later rounding fall anew."""
 
     def jitter(values: Array) -> Array:
-        if values.dtype not in (np.float32, np.float64):
+        noise = hash_stream.noise("jitter", values.shape)
+        if is_quantized and values.size and values.dtype.name in ("float32", "int8", "uint8"):
+            low, high = float(values.min()), float(values.max())
+            moved = (values + noise * (high - low) * _QUANTIZED_JITTER).clip(low, high)
+            return np.asarray(moved if values.dtype.kind == "f" else np.rint(moved), values.dtype)
+        if values.dtype.name not in ("float32", "float64"):
             return values
-        moved = values * (1 + _JITTER * hash_stream.noise("jitter", values.shape))
         # Whole numbers may be indices or flags, and no runtime rounds them.
-        return np.asarray(np.where(values == np.rint(values), values, moved), values.dtype)
+        moved = np.where(values == np.rint(values), values, values * (1 + _JITTER * noise))
+        return np.asarray(moved, values.dtype)
 
     return {name: jitter(values) for name, values in feeds.items()}
 
 
-def allow_for_rounding(answers: Answers, to_jittered: Sequence[Tensors]) -> Answers:
+def allow_for_rounding(
+    answers: Answers, to_jittered: Sequence[Tensors], is_quantized: bool
+) -> Answers:
     """A model that magnifies the last bits of its inputs does the same to a runtime's rounding."""
-    reached = snr_db(answers.errors(to_jittered)) - _JITTERS_ALLOWED_DB
-    # However touchy a model is, a runtime may not be far off.
+    allowance, least = _QUANTIZED_ROUNDING_DB if is_quantized else _ROUNDING_DB
+    reached = (snr_db(answers.errors(to_jittered)) - allowance).clip(least).round(1)
     parts = (
-        replace(part, rounding_db=min(part.rounding_db, max(round(float(db), 1), FLOOR_DB["fp32"])))
-        for part, db in zip(answers.outline.parts, reached, strict=True)
+        replace(part, rounding_db=min(part.rounding_db, db))
+        for part, db in zip(answers.outline.parts, reached.tolist(), strict=True)
     )
     return answers._replace(outline=replace(answers.outline, parts=tuple(parts)))
 
