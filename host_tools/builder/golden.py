@@ -55,13 +55,9 @@ class GoldenSet:
     ) -> None:
         self._judge, self._judged = judge, original.judged
         self._folder, self._worker = folder, worker
-        self._recipe: Recipe | None = None
-        if kind == "samples":
-            chosen = _pick_samples(judge.samples.feeds, judge.expected)
-            self._feeds = judge.samples.feeds.select(chosen)
-            self._expected = judge.expected.select(chosen)
-        else:
-            self._recipe, self._feeds, self._expected = self._generate(interface)
+        self._recipe, self._feeds, self._expected = (
+            self._samples() if kind == "samples" else self._generate(interface)
+        )
         most = _MOST_WHOLE if self._recipe else _MOST_SAMPLES
         self._whole = _count_within_budget(self._feeds[:most], self._expected[:most])
         budget = min(
@@ -110,7 +106,12 @@ class GoldenSet:
             answers = self._judge.answers(self._judge.reference, feeds)
             self._answers = allow_for_rounding(self._answers, answers, is_quantized)
 
-    def _generate(self, interface: Interface) -> tuple[Recipe, TensorFile, TensorFile]:
+    def _samples(self) -> tuple[None, TensorFile, TensorFile]:
+        feeds, expected = self._judge.samples.feeds, self._judge.expected
+        chosen = _pick_samples(feeds, expected)
+        return None, feeds.select(chosen), expected.select(chosen)
+
+    def _generate(self, interface: Interface) -> tuple[Recipe | None, TensorFile, TensorFile]:
         judge, trouble = self._judge, ""
         for attempt, recipe in enumerate(recipes(judge.samples.feeds, interface)):
             feeds = TensorFile.write(self._folder / f"generated-{attempt}", Generated(recipe))
@@ -124,11 +125,11 @@ class GoldenSet:
                 recipe = replace(recipe, seeds=tuple(usable))
                 return recipe, feeds.select(usable), expected.select(usable)
             trouble = trouble or "answers them with NaN or infinity"
-        way_out = "--samples and " if judge.samples.synthetic else ""
+        if judge.samples.synthetic:  # They are made up too, and the model is known to take them.
+            return self._samples()
         raise InputError(
             f"A device checks each variant on generated inputs, and the original model {trouble}. "
-            f"To have it use real samples, which then travel in the bundle, add {way_out}"
-            "--golden samples."
+            "To have it use real samples, which then travel in the bundle, add --golden samples."
         )
 
 

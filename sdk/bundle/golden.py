@@ -17,7 +17,7 @@ from sdk.text import format_limit
 class Replay(Struct, frozen=True):
     """Dozens of inputs, and a subsample of the original model's answers to them."""
 
-    # A recipe that generates them or, with `--golden samples`, a file of tensors.
+    # A recipe that generates them, or a file of tensors, as with `--golden samples`.
     inputs: Blob
     answers: Blob
 

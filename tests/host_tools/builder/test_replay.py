@@ -245,3 +245,18 @@ def test_litert_passes_on_any_of_its_kernels(build, monkeypatch):
         monkeypatch.setattr(interpreter, "Interpreter", chosen)
         for name in ("tflite-fp32", "tflite-int8"):
             assert built.fault(name, built.runtime(name, "litert")) is None
+
+
+def test_a_quantized_original_may_round_other_ways_but_not_be_wrong(build, tmp_path):
+    text = """g (float[N,64] x) => (float[N,16] y) <float step = {0.5}> {
+        a = MatMul(x, w)  whole = QuantizeLinear(a, step, zero)
+        y = DequantizeLinear(whole, step, zero)
+    }"""
+    w = normal(64, 16) / 8
+    built = build(models.save(tmp_path / "m.onnx", text, w=w, zero=np.array(0, np.int8)))
+
+    def other_kernels(feeds):
+        return {"y": np.rint(rounded(feeds["x"], 6) @ rounded(w, 6) * 2) / 2}
+
+    assert built.fault("onnx-fp32", other_kernels) is None
+    assert built.fault("onnx-fp32", faulty(other_kernels, after=lambda y: y * 1.5))
