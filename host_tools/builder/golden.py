@@ -38,7 +38,7 @@ _MOST_SAMPLES, _MOST_WHOLE, _MOST_JITTERED = 32, 8, 16
 _FEWEST_INPUTS = 8
 # The figures of two equally good runtimes lie this many standard errors apart once in 400 times.
 _STANDARD_ERRORS = 4
-_ROUND_LIKE_A_GPU = "host_tools.converters.fp16_rounding:with_fp16_rounding"
+_ADD_FP16_ROUNDING = "host_tools.converters.fp16_rounding:with_fp16_rounding"
 
 
 class GoldenSet:
@@ -70,7 +70,7 @@ class GoldenSet:
         """With its error on the worst of these runtimes. Raises `Mismatch` or `EdgeError`."""
         if variant.precision == "fp16" and launches[0].runtime == "onnxruntime":
             files = Path(launches[0].path), self._folder / f"{variant.name}-rounding.onnx"
-            rounding = self._worker.call(_ROUND_LIKE_A_GPU, *files)
+            rounding = self._worker.call(_ADD_FP16_ROUNDING, *files)
             launches = [*launches, replace(launches[0], path=str(rounding))]
         runs = [self._judge.answers(launch, self._feeds) for launch in launches]
         errors = [self._answers.errors(run) for run in runs]

@@ -1,4 +1,4 @@
-"""Makes a processor round an fp16 model's tensors as a GPU does.
+"""Makes a processor round an fp16 model's tensors as fp16 hardware does.
 
 ONNX Runtime's CPU provider computes such a model in fp32, and drops the casts between its nodes.
 So the rounding is written as arithmetic, which no optimiser removes.
@@ -18,8 +18,6 @@ from host_tools.graph.shapes import infer_shapes
 
 # fp32 has this many more bits than fp16.
 _DROPPED_BITS = 13
-# Tensor cores may keep a sum in fp16, and then round it after every eight products.
-_PRODUCTS_BETWEEN_ROUNDINGS = 8
 
 
 @collecting_rarely()
@@ -59,12 +57,14 @@ def with_fp16_rounding(source: Path, destination: Path) -> Path:
 
 
 def _bits_lost(node: ir.Node) -> int:
-    """Rounding a growing sum n times errs as much as once, in steps sqrt(n / 2) times as large."""
-    roundings = _products_in_a_sum(node) / _PRODUCTS_BETWEEN_ROUNDINGS
-    return _DROPPED_BITS + round(math.log2(max(roundings / 2, 1)) / 2)
+    """Arm's kernels keep a sum in fp16 and round it after each term, and a GPU's may.
+
+    Rounding a growing sum n times errs as much as rounding it once, in steps sqrt(n / 2) as large.
+    """
+    return _DROPPED_BITS + round(math.log2(max(_terms_in_a_sum(node) / 2, 1)) / 2)
 
 
-def _products_in_a_sum(node: ir.Node) -> int:
+def _terms_in_a_sum(node: ir.Node) -> int:
     weights = node.inputs[1] if node.op_type in ("Conv", "Gemm", "MatMul") else None
     if weights is None or weights.shape is None:
         return 1

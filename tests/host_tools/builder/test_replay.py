@@ -75,7 +75,7 @@ def convolutions(tmp_path_factory):
 
 
 def rounded(values, bits):
-    """With that many bits after the first. fp16 and TF32 have 10, and bf16 has 7."""
+    """With that many bits after the first. fp16 and TF32 have 10."""
     fraction, exponent = np.frexp(values)
     return np.ldexp(np.rint(fraction * 2 ** (bits + 1)) / 2 ** (bits + 1), exponent)
 
@@ -121,7 +121,7 @@ def test_broken_runtimes_lose(convolutions, variant, fault, said):
     ("variant", "fault"),
     [
         pytest.param("onnx-fp32", {"before": lambda x: rounded(x, 10)}, id="TF32"),
-        pytest.param("onnx-fp16", {"before": lambda x: rounded(x, 7)}, id="bf16"),
+        pytest.param("onnx-fp16", {"after": lambda y: y * 1.01}, id="a scale is 1% off"),
         pytest.param("onnx-int8", {"after": lambda y: y * 1.07}, id="a scale is 7% off"),
     ],
 )
@@ -136,15 +136,15 @@ def test_fp16_may_round_every_tensor_and_keep_its_sums_in_fp16(build, tmp_path):
     text = "g (float[N,1024] x) => (float[N,16] y) { y = MatMul(x, w) }"
     built = build(models.save(tmp_path / "m.onnx", text, w=w), variants=["onnx-fp16"])
 
-    def tensor_cores(feeds):
+    def fp16_kernels(feeds):
         products = rounded(feeds["x"], 10).T * rounded(w, 10)
         total = np.zeros((1, 16), np.float16)
-        for step in products.reshape(-1, 8, 16).sum(axis=1):
+        for step in products:
             total = (total + step).astype(np.float16)
         return {"y": total.astype(np.float32)}
 
-    assert built.fault("onnx-fp16", tensor_cores) is None
-    assert built.manifest.variants[0].replay_snr_db[0] > 50
+    assert built.fault("onnx-fp16", fp16_kernels) is None
+    assert built.manifest.variants[0].replay_snr_db[0] > 42
 
 
 def test_the_host_rounds_between_fp16_nodes(tmp_path):
