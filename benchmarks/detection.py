@@ -22,7 +22,8 @@ from pycocotools.cocoeval import COCOeval
 import sdk  # noqa: F401  It turns off ONNX Runtime's telemetry.
 from benchmarks.models.detector import MODEL, unseen_scenes
 from benchmarks.report import Row, at_least, at_most, markdown_table, print_report
-from sdk.accuracy.check import DEFAULT_MAX_DROP, Criteria, drop, judge
+from sdk.accuracy.check import DEFAULT_MAX_DROP, Criteria, judge
+from sdk.accuracy.detections import compare_detections
 from sdk.accuracy.heads import find_head
 from sdk.interface import Array
 from sdk.runtimes import open_runner
@@ -154,13 +155,13 @@ def measure() -> tuple[float, list[Result]]:
     images, truths = scenes[:_SCENES], truths[:_SCENES]
     right = _answers(MODEL, images)
     best, expected = true_map(right, truths), [{"output0": answer[None]} for answer in right]
-    criteria, results = Criteria(head=find_head(expected)), []
+    head, results = find_head(expected), []
     for name, answers in _versions(images, scenes[_SCENES:], right):
         actual = [{"output0": answer[None]} for answer in answers]
-        accuracy, measured = judge(expected, actual, criteria), drop(expected, actual, criteria)
-        assert measured is not None
+        accuracy = judge(expected, actual, Criteria(head=head))
+        drop = compare_detections(head, expected, actual).drop
         lost = best - true_map(answers, truths)
-        results.append(Result(name, lost, measured[1].value, accuracy.verdict, accuracy.snr_db))
+        results.append(Result(name, lost, drop.value, accuracy.verdict, accuracy.snr_db))
     return best, sorted(results, key=lambda result: result.true_drop)
 
 

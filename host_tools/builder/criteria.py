@@ -3,7 +3,8 @@
 import contextlib
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,11 @@ import numpy as np
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.samples import Samples
 from sdk.accuracy.check import DEFAULT_MIN_SNR, Criteria
+from sdk.accuracy.decisions import Decision
 from sdk.accuracy.detections import count_confident
 from sdk.accuracy.drops import ClassScores, Metric, score_shape
 from sdk.accuracy.heads import CONFIDENT, Head, UnknownHead, find_head
+from sdk.accuracy.readings import are_plainly_logits, find_decisions
 from sdk.accuracy.tensor_file import stacked
 from sdk.errors import InputError
 from sdk.interface import Array, Tensors
@@ -21,68 +24,133 @@ from sdk.text import suggest
 
 # The mean probability of the top class, from which an output looks like class scores.
 _CONFIDENT = 0.5
+# Among many probabilities it is enough that the top one is this many times its even share.
+_TIMES_CHANCE = 20
 # Training leaves logits well under this. Coordinates in pixels are not.
 _LARGEST_LOGIT = 100
 
 
 def choose_criteria(
-    options: BuildOptions, samples: Samples, expected: Sequence[Tensors], names: Sequence[str]
+    options: BuildOptions,
+    samples: Samples,
+    expected: Sequence[Tensors],
+    names: Sequence[str],
+    picks: Sequence[Decision] = (),
 ) -> tuple[Criteria, tuple[str, ...]]:
-    """The criteria, with labels for every sample, and what the user should know about them."""
-    max_drop, min_snr = float(options.max_drop), options.min_snr and float(options.min_snr)
+    """The criteria, with labels for every sample, and what the user should know about them.
+
+    The original's answers and the options set the limits. Labels and names only add measures.
+    """
+    limits = Criteria(float(options.max_drop), options.min_snr and float(options.min_snr))
     widths = _score_widths(expected)
     named = [output for output, width in widths.items() if max(width, 2) == len(names)]
     notes: list[str] = []
     if names and len(expected[0]) == len(widths) == 1 and not named:
         notes.append(f"there are {len(names)} class names for {max(widths.values())} scores")
     if samples.synthetic:
-        return Criteria(max_drop, min_snr, synthetic=True), tuple(notes)
+        return replace(limits, synthetic=True), tuple(notes)
     if options.metric is not None:
         metric = load_metric(options.metric)
-        return Criteria(max_drop, min_snr, metric=metric, labels=samples.labels), tuple(notes)
+        return replace(limits, metric=metric, labels=samples.labels, channels=False), tuple(notes)
+    decisions = find_decisions(expected, picks)
     if options.task == "detect":
         head = _detector_head(expected, names)
         notes = [f"boxes are read from {head}"]
         if samples.labels is not None:
             notes.append("the labels are not used: --task detect needs none; --metric can use them")
-        return Criteria(max_drop, min_snr, head=head), tuple(notes)
-    candidates = [ClassScores(expected, output) for output in named or widths]
-    if samples.labels is not None and candidates:
-        scores, labels, accuracy = _best_match(candidates, samples.labels, expected, names)
+        return _with_head(replace(limits, decisions=decisions), head), tuple(notes)
+
+    candidates = {output: ClassScores(expected, output) for output in widths}
+    told, labels = _told_scores(candidates, named, samples, expected, names, notes)
+    criteria = _from_answers(replace(limits, decisions=decisions), candidates, widths, expected)
+    may_hold_boxes = not options.task and (criteria.scores is None or len(expected[0]) > 1)
+    if may_hold_boxes and (guessed := _any_head(expected, names)):
+        # Boxes can be pixels off at 30 dB, so what is plainly a detector faces both measures.
+        notes.append(f"boxes are read from {guessed}; --task detect would judge by them alone")
+        criteria = replace(criteria, min_snr=criteria.min_snr or DEFAULT_MIN_SNR)
+        criteria = _with_head(criteria, guessed)
+    if options.task:
+        told = told or criteria.scores or next(iter(widths), None)
+        if told is None:
+            raise InputError(
+                "--task classify needs a float output with one row of scores for each sample, and "
+                "the model has none. Leave it out, or give --metric."
+            )
+        criteria = replace(_with_scores(criteria, candidates[told]), min_snr=limits.min_snr)
+    elif told and told != criteria.scores:
+        criteria = _with_scores(criteria, candidates[told])
+    if options.max_drop != BuildOptions.max_drop and not (criteria.head or criteria.decisions):
+        raise InputError(
+            "--max-drop has no effect, because no output is known to hold class scores or boxes. "
+            "Add --task classify, --task detect or --metric, or set --min-snr instead."
+        )
+    return replace(criteria, labels=labels), tuple(notes)
+
+
+def _told_scores(
+    candidates: Mapping[str, ClassScores],
+    named: Sequence[str],
+    samples: Samples,
+    expected: Sequence[Tensors],
+    names: Sequence[str],
+    notes: list[str],
+) -> tuple[str | None, list[Array] | None]:
+    """The output that the labels or class names belong to, and the labels' class numbers."""
+    possible = [candidates[output] for output in named or candidates]
+    if samples.labels is not None and possible:
+        scores, labels, accuracy = _best_match(possible, samples.labels, expected, names)
         if _beats_chance(accuracy, labels, scores.choices):
-            return Criteria(max_drop, min_snr, scores.name, labels=labels), tuple(notes)
-        # A model that is wrong anyway has no accuracy to lose, and any variant would pass.
+            return scores.name, labels
         notes.append(
             f"the labels are not used: the original gets {accuracy:.0%} of them right, which is "
             "no better than chance; check their order and the preparation"
         )
     elif samples.labels is not None:
         notes.append("the labels are not used: no output holds class scores; --metric can use them")
-    confidence = {scores.name: _confidence(scores, widths[scores.name]) for scores in candidates}
-    likeliest = max(candidates, key=lambda scores: confidence[scores.name], default=None)
-    if likeliest is not None and (options.task or named):
-        return Criteria(max_drop, min_snr, likeliest.name), tuple(notes)
-    if options.task:
-        raise InputError(
-            "--task classify needs a float output with one row of scores for each sample, and the "
-            "model has none. Leave it out, or give --metric."
-        )
-    if likeliest is not None and confidence[likeliest.name] >= _CONFIDENT:
+    return max(named, key=lambda output: candidates[output].first.mean(), default=None), None
+
+
+def _from_answers(
+    criteria: Criteria,
+    candidates: Mapping[str, ClassScores],
+    widths: Mapping[str, int],
+    expected: Sequence[Tensors],
+) -> Criteria:
+    """With each output that looks like class scores. The likeliest heads the report."""
+    confidence = {name: _confidence(scores, widths[name]) for name, scores in candidates.items()}
+    min_snr = criteria.min_snr
+    for name in sorted(filter(confidence.get, candidates), key=confidence.__getitem__):
+        if candidates[name].normalised:
+            is_plain = confidence[name] >= min(_CONFIDENT, _TIMES_CHANCE / widths[name])
+        else:
+            is_plain = are_plainly_logits(Decision(name), expected)
         # Any spread of numbers looks confident after a softmax, so mere logits face both measures.
-        if not likeliest.normalised:
-            min_snr = min_snr or DEFAULT_MIN_SNR
-        return Criteria(max_drop, min_snr, likeliest.name), tuple(notes)
-    with contextlib.suppress(InputError):
-        # Boxes can be pixels off at 30 dB, so what is plainly a detector faces both measures.
-        head = _detector_head(expected, names)
-        notes.append(f"boxes are read from {head}; --task detect would judge by them alone")
-        return Criteria(max_drop, min_snr or DEFAULT_MIN_SNR, head=head), tuple(notes)
-    if options.max_drop != BuildOptions.max_drop:
-        raise InputError(
-            "--max-drop has no effect, because no output is known to hold class scores or boxes. "
-            "Add --task classify, --task detect or --metric, or set --min-snr instead."
-        )
-    return Criteria(max_drop, min_snr), tuple(notes)
+        if is_plain or confidence[name] >= _CONFIDENT:
+            criteria = _with_scores(criteria, candidates[name])
+            criteria = replace(criteria, min_snr=min_snr) if is_plain else criteria
+    return criteria
+
+
+def _with_scores(criteria: Criteria, scores: ClassScores) -> Criteria:
+    """One more measure, and the full limit on signal to noise."""
+    decisions = criteria.decisions
+    if not any(each.output == scores.name and each.picks_one for each in decisions):
+        decisions += (Decision(scores.name, normalised=scores.normalised),)
+    min_snr = criteria.min_snr or DEFAULT_MIN_SNR
+    return replace(criteria, scores=scores.name, decisions=decisions, min_snr=min_snr)
+
+
+def _with_head(criteria: Criteria, head: Head) -> Criteria:
+    others = tuple(each for each in criteria.decisions if each.output not in head.outputs)
+    return replace(criteria, head=head, decisions=others)
+
+
+def _any_head(expected: Sequence[Tensors], names: Sequence[str]) -> Head | None:
+    """Names that do not fit must not hide a head that can be read without them."""
+    for attempt in (names, ()) if names else ((),):
+        with contextlib.suppress(InputError):
+            return _detector_head(expected, attempt)
+    return None
 
 
 def _detector_head(expected: Sequence[Tensors], names: Sequence[str]) -> Head:

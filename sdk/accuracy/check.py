@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Sequence
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 import msgspec
 import numpy as np
 
-from sdk.accuracy.detections import detection_drop
+from sdk.accuracy.channels import ChannelNoise, channel_noise
+from sdk.accuracy.class_losses import CLASS_ALLOWANCE, ClassLosses
+from sdk.accuracy.decisions import Decision, compare_decisions
+from sdk.accuracy.detections import compare_detections
 from sdk.accuracy.drops import ClassScores, Estimate, Metric, metric_drop, student_t
 from sdk.accuracy.head_noise import head_noise
 from sdk.accuracy.heads import Head
@@ -43,6 +46,10 @@ class Criteria:
     synthetic: bool = False
     # How to read a detector's boxes.
     head: Head | None = None
+    # How to read the other outputs that hold decisions.
+    decisions: tuple[Decision, ...] = ()
+    # Whether each channel is held to its own variation.
+    channels: bool = True
 
     def select(self, indices: Sequence[int]) -> Criteria:
         """The criteria for only these of the samples."""
@@ -54,12 +61,33 @@ class Criteria:
         measured = self.head.outputs if self.head else (self.scores,)
         return FLOOR_SNR if self.metric or output in measured else DEFAULT_MIN_SNR
 
+    def regressions(self, outputs: Iterable[str]) -> list[str]:
+        """The outputs whose channels may each be a quantity, rather than a score among others."""
+        if self.synthetic or not self.channels:
+            return []
+        scores = {
+            each.output for each in self.decisions if each.normalised and each.rule != "labels"
+        }
+        scores.update(self.head.outputs if self.head else ())
+        scores.update([self.scores] if self.scores and self.min_snr is None else ())
+        return [name for name in outputs if name not in scores]
+
+
+class Drop(NamedTuple):
+    """The points lost by one measure."""
+
+    measure: str
+    estimate: Estimate
+    # The output that it is of, where it is of one.
+    output: str | None = None
+    by_class: ClassLosses | None = None
+    decision: Decision | None = None
+
 
 def judge(expected: Sequence[Tensors], actual: Sequence[Tensors], criteria: Criteria) -> Accuracy:
     """Judge every tensor of `expected`. The result shows the measure that decided the verdict."""
-    head = criteria.head
     try:
-        noises = head_noise(head, expected, actual) if head else measure_noise(expected, actual)
+        noises = noises_of(expected, actual, criteria)
     except Mismatch as mismatch:
         limit = DEFAULT_MIN_SNR if criteria.min_snr is None else criteria.min_snr
         return Accuracy(
@@ -69,33 +97,95 @@ def judge(expected: Sequence[Tensors], actual: Sequence[Tensors], criteria: Crit
     noises.sort(key=lambda noise: noise.snr_db - criteria.snr_limit(noise.output))
     snr_db = round(min(noise.snr_db for noise in noises), 2)
     results = [_judge_noise(noise, criteria.snr_limit(noise.output), snr_db) for noise in noises]
-    if measured := drop(expected, actual, criteria):
-        results.insert(0, _judge_drop(*measured, criteria.max_drop, snr_db))
+    drops = list(measure_drops(expected, actual, criteria))
+    judged = [_judge_drop(each.measure, each.estimate, criteria.max_drop, snr_db) for each in drops]
+    # A drop heads the report where the task is known, rather than guessed for one more measure.
+    is_task = criteria.metric or criteria.head or criteria.scores
+    results = [*judged, *results] if is_task else [*results, *judged]
+    results += _class_failures(drops, criteria, snr_db)
+    for channel, limit in channel_limits(expected, actual, criteria):
+        if channel.snr_db < limit:
+            reason = _under_the_limit(channel.snr_db, channel.where, limit)
+            figures = (round(float(channel.snr_db), 2), None, limit, len(expected), snr_db)
+            results.append(Accuracy("inaccurate", "snr", *figures, reason=reason))
     # A list's signal to noise says nothing of its boxes, so only its drop can vouch for them.
-    is_list = head is not None and not head.classes
+    is_list = criteria.head is not None and not criteria.head.classes
     if snr_db >= ROUNDING_SNR and not (is_list and results[0].value > 0.01):
         results = [_trusted(result) for result in results]
     decisive = min(results, key=lambda r: (_WORST_FIRST.index(r.verdict), -(r.samples_needed or 0)))
     return msgspec.structs.replace(decisive, synthetic=criteria.synthetic)
 
 
-def drop(
+def judge_classes(
+    expected: Sequence[Tensors], actual: Sequence[Tensors], criteria: Criteria, snr_db: float
+) -> Accuracy | None:
+    """The failure of a class, if one is lost. The shapes must be right."""
+    drops = measure_drops(expected, actual, replace(criteria, labels=None, metric=None))
+    return next(iter(_class_failures(list(drops), criteria, snr_db)), None)
+
+
+def noises_of(
     expected: Sequence[Tensors], actual: Sequence[Tensors], criteria: Criteria
-) -> tuple[str, Estimate] | None:
-    """The task's measure and the points lost by it, if there is one. The shapes must be right."""
-    labels = criteria.labels
+) -> list[Noise]:
+    """Raises `Mismatch`. Once it has not, the shapes are right."""
+    head = criteria.head
+    return head_noise(head, expected, actual) if head else measure_noise(expected, actual)
+
+
+def measure_drops(
+    expected: Sequence[Tensors],
+    actual: Sequence[Tensors],
+    criteria: Criteria,
+    usual: Sequence[Tensors] = (),
+) -> Iterator[Drop]:
+    """By every measure that applies, the task's own first. Labels only ever add one."""
+    labels, decisions = criteria.labels, criteria.decisions
     if criteria.metric:
         truth = expected if labels is None else labels
-        return "metric_drop", metric_drop(criteria.metric, expected, actual, truth)
-    if criteria.head:
-        return "detection_drop", detection_drop(criteria.head, expected, actual)
-    if not criteria.scores:
-        return None
-    scores = ClassScores(expected, criteria.scores)
-    if labels is None:
-        return "expected_drop", scores.expected_drop(actual)
-    classes = np.concatenate([np.ravel(label) for label in labels])
-    return "accuracy_drop", scores.accuracy_drop(actual, classes)
+        yield Drop("metric_drop", metric_drop(criteria.metric, expected, actual, truth))
+    elif criteria.head:
+        estimate, losses = compare_detections(criteria.head, expected, actual, usual)
+        yield Drop("detection_drop", estimate, criteria.head.boxes.output, losses)
+    if criteria.scores and not criteria.metric:
+        scores = ClassScores(expected, criteria.scores)
+        if labels is not None:
+            classes = np.concatenate([np.ravel(label) for label in labels])
+            yield Drop("accuracy_drop", scores.accuracy_drop(actual, classes))
+        own = [each for each in decisions if each.output == scores.name and each.picks_one]
+        first = own[0] if own else Decision(scores.name, normalised=scores.normalised)
+        decisions = tuple(dict.fromkeys([first, *decisions]))
+    for decision in decisions:
+        estimate, losses = compare_decisions(decision, expected, actual)
+        yield Drop(decision.measure, estimate, decision.output, losses, decision)
+
+
+def channel_limits(
+    expected: Sequence[Tensors],
+    actual: Sequence[Tensors],
+    criteria: Criteria,
+    usual: Sequence[Tensors] = (),
+) -> Iterator[tuple[ChannelNoise, float]]:
+    """The noisiest channels of each output, with their limits."""
+    for name in criteria.regressions(expected[0]):
+        for channel in channel_noise(name, expected, actual, usual):
+            yield channel, criteria.snr_limit(name) - channel.slack_db
+
+
+def _class_failures(drops: Sequence[Drop], criteria: Criteria, snr_db: float) -> list[Accuracy]:
+    failures, limit = [], CLASS_ALLOWANCE * criteria.max_drop
+    for each in drops:
+        if worst := each.by_class and each.by_class.worst(criteria.max_drop):
+            reason = (
+                f"class {worst.number} of '{each.output}' loses {worst.drop:.0f} points on its "
+                f"{worst.items} samples, over the limit of {limit:g} for one class"
+            )
+            figures = (round(worst.drop, 3), None, limit, worst.items, snr_db)
+            failures.append(Accuracy("inaccurate", "class_drop", *figures, reason=reason))
+    return failures
+
+
+def _under_the_limit(snr_db: float, where: str, limit: float) -> str:
+    return f"signal to noise of {snr_db:.1f} dB in {where} is under the limit of {limit:g} dB"
 
 
 def _judge_drop(measure: str, estimate: Estimate, limit: float, snr_db: float) -> Accuracy:
@@ -129,7 +219,7 @@ def _judge_noise(noise: Noise, limit: float, snr_db: float) -> Accuracy:
     room = value - (limit - _TWICE_THE_ERROR_DB)
     verdict, needed, reason = "passed", None, None
     if value < limit:
-        verdict, reason = "inaccurate", f"{found} is under the limit of {limit:g} dB"
+        verdict, reason = "inaccurate", _under_the_limit(value, noise.where, limit)
     elif half is None or half > room:
         needed = _samples_needed(samples, half, room)
         verdict, reason = "unproven", _too_few(found, samples, needed)

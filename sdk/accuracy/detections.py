@@ -10,57 +10,72 @@ The square is what a moved score costs on average over all thresholds, as mAP is
 
 from __future__ import annotations
 
-import math
 from typing import Iterator, Sequence
 
 import numpy as np
 
 from sdk.accuracy.boxes import SAME_OBJECT, Found, find_boxes, overlaps
-from sdk.accuracy.drops import Estimate, student_t
+from sdk.accuracy.class_losses import ClassLosses
+from sdk.accuracy.decisions import Changes
+from sdk.accuracy.drops import Estimate, share_drop
 from sdk.accuracy.heads import CONFIDENT, Head
-from sdk.interface import Tensors
+from sdk.interface import Array, Tensors
 
 
 def count_confident(head: Head, answers: Sequence[Tensors]) -> int:
     images = (found for answer in answers for found in find_boxes(head, answer))
-    return sum(int((found.scores[found.objects] >= CONFIDENT).sum()) for found in images)
+    return sum(len(_confident_scores(found)) for found in images)
 
 
-def detection_drop(head: Head, expected: Sequence[Tensors], actual: Sequence[Tensors]) -> Estimate:
-    """The interval is None where the original is confident of no box, or there is one sample."""
-    tallies = np.zeros((len(expected), 3))
+def confident_classes(head: Head, answer: Tensors) -> Array:
+    classes = (found.classes[found.scores >= CONFIDENT] for found in find_boxes(head, answer))
+    return np.unique(np.concatenate([np.zeros(0), *classes]))
+
+
+def compare_detections(
+    head: Head,
+    expected: Sequence[Tensors],
+    actual: Sequence[Tensors],
+    usual: Sequence[Tensors] = (),
+) -> Changes:
+    """The interval is None where the original is confident of no box, or there is one sample.
+
+    Stressed copies show the objects of their `usual` answers, even where the original misses them.
+    """
+    tallies, losses = np.zeros((len(expected), 3)), ClassLosses()
     for tally, wanted, got in zip(tallies, expected, actual):
-        for pair in zip(find_boxes(head, wanted), find_boxes(head, got)):
-            tally += _tally(*pair)
+        for ours, theirs in zip(find_boxes(head, wanted), find_boxes(head, got)):
+            classes, held, lost = _costs(ours, theirs)
+            losses.add_item(classes, held, lost)
+            confident = _confident_scores(ours)
+            tally += lost.sum(), np.square(confident).sum(), len(confident)
     costs, worths, objects = tallies.T
-    count = len(tallies)
-    if not objects.any():
-        return Estimate(100.0 if costs.any() else 0.0, None, count)
-    value = float(costs.sum() / worths.sum())
-    if count < 2:
-        return Estimate(100 * min(value, 1), None, count)
-    # The boxes of a sample go wrong together, so samples are what is counted. One more, in which a
-    # usual box is lost, keeps a few samples on which nothing changed from passing for proof.
-    usual = worths.sum() / objects.sum()
-    costs, worths = np.append(costs, usual), np.append(worths, usual)
-    centre = float(costs.sum() / worths.sum())
-    spread = float((costs - centre * worths).std(ddof=1) / worths.mean())
-    half = student_t(count + 1) * spread / math.sqrt(count + 1)
-    value, low, high = (100 * min(max(x, 0), 1) for x in (value, value - half, centre + half))
-    return Estimate(value, (low, max(high, value)), count)
+    for index, answer in enumerate(usual[: len(worths)]):
+        worth = sum(np.square(_confident_scores(each)).sum() for each in find_boxes(head, answer))
+        worths[index] = max(worths[index], worth)
+    if not worths.any():
+        return Changes(Estimate(100.0 if costs.any() else 0.0, None, len(costs)), losses)
+    # One more usual box lost keeps a few samples on which nothing changed from passing for proof.
+    return Changes(share_drop(costs, worths, worths.sum() / max(objects.sum(), 1)), losses)
 
 
-def _tally(wanted: Found, got: Found) -> tuple[float, float, int]:
-    """What an image's differences cost, what its confident objects are worth, and their number."""
+def _confident_scores(found: Found) -> Array:
+    scores = found.scores[found.objects]
+    return np.asarray(scores[scores >= CONFIDENT])
+
+
+def _costs(wanted: Found, got: Found) -> tuple[Array, Array, Array]:
+    """For each object that either side is confident of: its class, its worth and its cost."""
     ours, theirs = wanted.scores[wanted.objects], got.scores[got.objects]
-    missed, spurious = ours >= CONFIDENT, theirs >= CONFIDENT
-    worth, objects = float(np.square(ours[missed]).sum()), int(missed.sum())
-    cost = 0.0
+    counted, spurious = ours >= CONFIDENT, theirs >= CONFIDENT
+    costs = np.square(ours)
     for row, column, fit in match_objects(wanted, got):
         p, s = ours[row], theirs[column]
-        cost += (p - s) ** 2 + 2 * p * s * (1 - fit)
-        missed[row] = spurious[column] = False
-    return cost + np.square(ours[missed]).sum() + np.square(theirs[spurious]).sum(), worth, objects
+        costs[row] = (p - s) ** 2 + 2 * p * s * (1 - fit)
+        counted[row], spurious[column] = True, False
+    classes = np.append(wanted.classes[wanted.objects][counted], got.classes[got.objects][spurious])
+    # A class is held to whole objects, so that a faint box that comes or goes is no loss of it.
+    return classes, np.ones(len(classes)), np.append(costs[counted], np.square(theirs[spurious]))
 
 
 def match_objects(wanted: Found, got: Found) -> Iterator[tuple[int, int, float]]:

@@ -45,12 +45,11 @@ class ClassScores:
         # Values from 0 to 1 have been through their softmax or sigmoid already.
         self.normalised = bool(ends.min() >= 0 and self.peak <= 1.001)
         summaries = [
-            (rows.argmax(axis=1), *np.partition(rows, -2)[:, -2:].T, rows.sum(axis=1))
+            (rows.argmax(axis=1), rows.max(axis=1), rows.sum(axis=1))
             for rows in self._probabilities(expected)
         ]
-        # For each item: the top class, the two highest probabilities, and the sum of them all.
-        self.choices, self.second, self.first, self.total = map(np.concatenate, zip(*summaries))
-        self._expected = expected
+        # For each item: the top class, its probability, and the sum of them all.
+        self.choices, self.first, self.total = map(np.concatenate, zip(*summaries))
 
     def _scores(self, answers: Iterable[Tensors]) -> Iterator[Array]:
         for stack in stacked({self.name: sample[self.name]} for sample in answers):
@@ -80,14 +79,35 @@ class ClassScores:
         half = _Z * math.sqrt((losing + gaining - centre**2) / (count + 2))
         return _in_points((lost - gained) / count, centre - half, centre + half, count)
 
-    def expected_drop(self, actual: Sequence[Tensors]) -> Estimate:
-        rows = (row for rows in self._probabilities(self._expected) for row in rows)
-        drops = self.first - [row[choice] for row, choice in zip(rows, self._choices(actual))]
-        # Most drops are zero, so the interval allows for one more answer changed at a usual cost.
-        padded = np.append(drops, np.mean(self.first - self.second))
-        half = student_t(len(padded)) * padded.std(ddof=1) / math.sqrt(len(padded))
-        value = float(np.mean(drops))
-        return _in_points(value, max(0, value - half), padded.mean() + half, len(drops))
+
+def mean_drop(costs: Array, unseen: float | None = None) -> Estimate:
+    """Of items that each lose from 0 to 1. The interval allows for one more that loses `unseen`."""
+    value = float(costs.mean()) if len(costs) else 0.0
+    padded = costs if unseen is None else np.append(costs, unseen)
+    if len(padded) < 2:
+        return Estimate(100 * value, None, len(costs))
+    half = student_t(len(padded)) * padded.std(ddof=1) / math.sqrt(len(padded))
+    return _in_points(value, max(0, value - half), max(value, padded.mean() + half), len(costs))
+
+
+def share_drop(costs: Array, worths: Array, unseen: float | None = None) -> Estimate:
+    """All costs as a share of all worth. What one item holds goes wrong together, so items count.
+
+    The interval allows for one more item, which is worth `unseen` and is lost.
+    """
+    count = len(costs)
+    value = float(costs.sum() / worths.sum()) if worths.any() else 0.0
+    if count < 2:
+        return Estimate(100 * min(value, 1), None, count)
+    if unseen is not None:
+        costs, worths = np.append(costs, unseen), np.append(worths, unseen)
+    if not worths.any():
+        return Estimate(0.0, (0.0, 0.0), count)
+    centre = float(costs.sum() / worths.sum())
+    spread = float((costs - centre * worths).std(ddof=1) / worths.mean())
+    half = student_t(len(costs)) * spread / math.sqrt(len(costs))
+    value, low, high = (100 * min(max(x, 0), 1) for x in (value, value - half, centre + half))
+    return Estimate(value, (low, max(high, value)), count)
 
 
 def metric_drop(

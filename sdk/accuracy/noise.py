@@ -21,7 +21,7 @@ EXACT_DB = 150.0
 
 # Channels are in different groups when their peaks are this far apart, with none between.
 _RANGE_GAP = 8.0
-_MAX_CHANNELS = 4096
+MAX_CHANNELS = 4096
 # With fewer values than these, a channel may look quiet, or look like a probability, by chance.
 _VALUES_FOR_A_RANGE = 3
 _VALUES_FOR_A_PROBABILITY = 64
@@ -179,14 +179,13 @@ class _Ranges:
         self.by_axis = {
             axis: (np.full(size, np.inf), np.full(size, -np.inf))
             for axis, size in enumerate(shape)
-            if axis and 1 < size <= _MAX_CHANNELS
+            if axis and 1 < size <= MAX_CHANNELS
         }
 
     def add(self, values: Array) -> None:
         self.count += values.size
         values = np.where(np.isfinite(values), values, 0)
-        if not self.has_masks and values.min(initial=0) < _MASKED_BELOW:
-            self.has_masks = bool(_masks(_rows(values)).any())
+        self.has_masks = self.has_masks or bool(find_masks(values).any())
         for axis, (low, high) in list(self.by_axis.items()):
             if values.ndim != self.rank or values.shape[axis] != len(low):
                 del self.by_axis[axis]

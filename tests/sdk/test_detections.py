@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from sdk.accuracy.check import Criteria, drop, judge
+from sdk.accuracy.check import Criteria, judge
+from sdk.accuracy.detections import compare_detections
 from sdk.accuracy.heads import UnknownHead, find_head
 
 CELLS, CLASSES, OBJECTS = 120, 3, 4
@@ -58,9 +59,9 @@ def judged(right, other, layout=np.asarray):
 
 def points(right, other, layout=np.asarray, names=0):
     expected = answers(layout(right))
-    return drop(expected, answers(layout(other)), Criteria(head=find_head(expected, names)))[
-        1
-    ].value
+    return compare_detections(
+        find_head(expected, names), expected, answers(layout(other))
+    ).drop.value
 
 
 LAYOUTS = {

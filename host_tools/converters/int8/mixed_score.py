@@ -13,9 +13,8 @@ import msgspec
 import numpy as np
 
 from host_tools.converters.base import Converted, Rehearsal
-from sdk.accuracy.check import drop
-from sdk.accuracy.head_noise import head_noise
-from sdk.accuracy.noise import Mismatch, Noise, measure_noise
+from sdk.accuracy.check import channel_limits, measure_drops, noises_of
+from sdk.accuracy.noise import Mismatch, Noise
 from sdk.accuracy.tensor_file import TensorFile
 from sdk.interface import Array, Tensors
 from sdk.runtimes import open_runner
@@ -54,49 +53,53 @@ class Scorer:
         return Score(passes, error)
 
     def error(self, expected: Sequence[Tensors], actual: Sequence[Tensors]) -> float:
-        head = self._criteria.head
+        criteria = self._criteria
         try:
-            short_db = -min(room for room, _ in self._rooms(expected, actual))
+            rooms = [room for room, _ in self._rooms(expected, actual)]
         except Mismatch:
             return math.inf
+        rooms += [x.snr_db - limit for x, limit in channel_limits(expected, actual, criteria)]
         # Of the drops, only a detector's is smooth enough to tell small errors apart.
-        found = drop(expected, actual, self._criteria) if head else None
-        spent = found[1].value / max(self._criteria.max_drop, 1e-3) if found else 0
-        return float(max(10 ** (short_db / 10), spent))
+        drop = next(measure_drops(expected, actual, criteria)) if criteria.head else None
+        spent = drop.estimate.value / max(criteria.max_drop, 1e-3) if drop else 0
+        return float(max(10 ** (-min(rooms) / 10), spent))
 
     def _rooms(
         self, expected: Sequence[Tensors], actual: Sequence[Tensors]
     ) -> list[tuple[float, Noise]]:
         """The noise of each group of channels, with how many dB it has to spare."""
-        head, limit = self._criteria.head, self._criteria.snr_limit
-        noises = head_noise(head, expected, actual) if head else measure_noise(expected, actual)
+        noises, limit = noises_of(expected, actual, self._criteria), self._criteria.snr_limit
         return [(noise.snr_db - limit(noise.output), noise) for noise in noises]
 
     def _is_quiet(self, answers: TensorFile) -> bool:
         """Where a few samples hold most of the error, others may well hold more."""
-        return all(
+        channels = channel_limits(self._expected, answers, self._criteria)
+        return all(each.snr_db >= limit + _MARGINS_DB[0] for each, limit in channels) and all(
             room >= np.clip(2 * noise.standard_error_db if len(answers) > 1 else 0, *_MARGINS_DB)
             for room, noise in self._rooms(self._expected, answers)
         )
 
     def _keeps_the_task(self, answers: TensorFile) -> bool:
         criteria, folder = self._criteria, answers.path.parent
-        found = drop(self._expected, answers, criteria)
-        if found is None or (found[1].interval and found[1].interval[1] <= criteria.max_drop):
+        drops = list(measure_drops(self._expected, answers, criteria))
+        if any(each.by_class and each.by_class.worst(criteria.max_drop) for each in drops):
+            return False
+        estimates = [each.estimate for each in drops]
+        if all(each.interval and each.interval[1] <= criteria.max_drop for each in estimates):
             return True
         if criteria.head and not criteria.head.classes:  # A list's rows do not pair up by place.
-            return found[1].value <= criteria.max_drop / _STRESS**2
+            return all(each.value <= criteria.max_drop / _STRESS**2 for each in estimates)
         # Few samples seldom prove that, so see whether larger errors are within the limit too.
         # Each counts twice, once mirrored, as it could as well have gone the other way.
         if criteria.labels is not None:
             criteria = dataclasses.replace(criteria, labels=[*criteria.labels] * 2)
         expected = TensorFile.write(folder / "twice", chain(self._expected, self._expected))
-        stressed = TensorFile.write(folder / "stressed", _stressed(self._expected, answers))
-        found = drop(expected, stressed, criteria)
-        return found is not None and found[1].value <= criteria.max_drop
+        amplified = TensorFile.write(folder / "amplified", _amplify(self._expected, answers))
+        drops = list(measure_drops(expected, amplified, criteria))
+        return all(each.estimate.value <= criteria.max_drop for each in drops)
 
 
-def _stressed(expected: Iterable[Tensors], actual: Iterable[Tensors]) -> Iterator[Tensors]:
+def _amplify(expected: Iterable[Tensors], actual: Iterable[Tensors]) -> Iterator[Tensors]:
     for gain in (_STRESS, -_STRESS):
         for wanted, got in zip(expected, actual, strict=True):
             yield {name: _amplified(wanted[name], got[name], gain) for name in wanted}

@@ -320,3 +320,13 @@ def test_an_output_is_class_scores_only_for_a_reason(criteria):
         criteria(flat, max_drop=2)
     with pytest.raises(InputError, match="one row of scores"):
         criteria(normal(30, 4, 4), task="classify")
+
+
+@pytest.mark.parametrize("outputs", [ONE_HOT, 8 * ONE_HOT, ONE_HOT / 10 - 3, normal(30, 3) + 100])
+def test_labels_and_class_names_only_add_measures(criteria, outputs):
+    plain, _ = criteria(outputs)
+    for more in ({"labels": outputs.argmax(axis=1)}, {"names": tuple("abc")}):
+        told, _ = criteria(outputs, **more)
+        assert told.scores == "y" and told.snr_limit("y") == plain.snr_limit("y")
+        assert told.regressions(["y"]) == plain.regressions(["y"])
+        assert set(told.decisions) >= set(plain.decisions)
