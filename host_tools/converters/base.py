@@ -36,6 +36,10 @@ class Converted:
     stand_in: "Converted | None" = None
     # How many times larger than the calibration's an input may be before something overflows.
     headroom: float | None = None
+    # The rows of a batch share one scale, so a loud row coarsens the others.
+    shares_scales: bool = False
+    # The same int8 weights with float activations, which travels as a small delta against `path`.
+    in_float: "Converted | None" = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Rehearsal:
 
     # How the host runs a candidate, once `path` is replaced.
     launch: Launch
-    # The original's answers, one for each of `Source.calibration`.
+    # The original's answers, one for each real sample of `Source.calibration`.
     expected: Sequence[Tensors]
     # With the labels of those samples, and a metric that can be pickled.
     criteria: Criteria
@@ -58,7 +62,7 @@ class Source:
     path: Path
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    # The user's samples that may calibrate, each ready to feed. Empty when there are none.
+    # The user's samples that may calibrate, and then stressed copies. Empty when there are none.
     calibration: Sequence[Tensors]
     # A few valid inputs: from `calibration`, or else synthetic.
     examples: Sequence[Tensors]

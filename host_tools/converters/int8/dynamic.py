@@ -9,8 +9,9 @@ import onnx_ir as ir
 from onnxruntime import quantization
 
 from host_tools.converters.base import Converted, NotApplicableError, Source
-from host_tools.converters.int8.edits import Editor, data_of
+from host_tools.converters.int8.edits import Editor, data_of, weights_of
 from host_tools.converters.int8.fusions import fuse_for_dynamic
+from host_tools.converters.int8.in_float import write_in_float
 from host_tools.converters.int8.ort_quantizer import LAYERS_AT_ONCE, quantize_in_parts, quantized
 from host_tools.converters.int8.outliers import bypass_outliers
 from host_tools.converters.int8.readying import (
@@ -24,6 +25,7 @@ from host_tools.converters.int8.readying import (
 )
 from host_tools.converters.int8.rounding import round_weights
 from host_tools.graph.collector import collecting_rarely
+from host_tools.graph.selections import selecting_nodes
 from sdk.interface import Tensors
 
 PRODUCTS = ("MatMul", "Gemm", "LSTM")
@@ -51,7 +53,7 @@ def suits_dynamic(model: ir.Model) -> bool:
 def _quantize(model: ir.Model, source: Source) -> Converted:
     seven_bits = needs_seven_bit_weights(source.target)
     plan = DynamicInt8(model, source.calibration, seven_bits, source.folder)
-    converted = plan.write(source.folder / "model.onnx")
+    converted = plan.finish(source.folder)
     return replace(converted, notes=(SEVEN_BIT_NOTE,) * seven_bits + converted.notes)
 
 
@@ -67,11 +69,26 @@ class DynamicInt8:
         fuse_for_dynamic(model)
         self._bypasses = {node.name for node in bypass_outliers(model, samples, folder)}
         products = _layers(model, ("MatMul", "Gemm"))
-        self.layers = [node for node in products if node.name not in self._bypasses]
+        self._selecting = {node.name or "" for node in selecting_nodes(model.graph) if node}
+        floats = self._bypasses | self._selecting
+        self.layers = [node for node in products if node.name not in floats]
         self._rounded = round_weights(model, self.layers, samples, top_step(seven_bits), folder)
 
+    def finish(self, folder: Path, in_float: Collection[str] = ()) -> Converted:
+        """The variant's file, and its fallback."""
+        model, names = self.model.clone(), {node.name for node in self.layers} - {*in_float}
+        layers = [node for node in model.graph if node.name in names]
+        self._rounded.apply(layers)
+        edit = Editor(model)
+        for gemm in (node for node in layers if node.attributes.get_int("transB")):
+            edit.set_constant(gemm, 1, weights_of(gemm).T)  # As the quantizer stores them.
+            del gemm.attributes["transB"]
+        fallback = write_in_float(model, layers, top_step(self._seven_bits), folder / "float.onnx")
+        converted = self.write(folder / "model.onnx", in_float)
+        return replace(converted, shares_scales=True, in_float=fallback)
+
     def write(self, path: Path, in_float: Collection[str] = ()) -> Converted:
-        model = self.model.clone()
+        model, in_float = self.model.clone(), {*in_float, *self._selecting}
         self._rounded.apply(node for node in model.graph if node.name not in in_float)
         floats = {*self._bypasses, *in_float}
         # The quantizer turns a Gemm into a MatMul of this name first.

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import onnx_ir as ir
 
@@ -16,6 +17,7 @@ from host_tools.converters.int8.readying import (
     require_samples,
 )
 from host_tools.converters.int8.static import StaticInt8
+from sdk.accuracy.tensor_file import TensorFile
 
 # How much of the unevenness of channels moves into the weights. The best differs among models.
 _BALANCES = (0.5, 0.75)
@@ -27,7 +29,8 @@ _NAMES_SHOWN = 4
 def to_mixed(source: Source) -> Converted:
     """Half of the calibration samples fit the candidates, and the other half score them."""
     require_samples(source)
-    if len(source.calibration) < 2:
+    assert source.rehearsal is not None
+    if len(source.rehearsal.expected) < 2:
         raise NotApplicableError("it needs two calibration samples; give at least 8 samples")
     return _Search(source).run()
 
@@ -38,8 +41,10 @@ class _Search:
     def __init__(self, source: Source) -> None:
         assert source.rehearsal is not None
         self._source, self._seven_bits = source, needs_seven_bit_weights(source.target)
-        self._fitting = source.calibration[::2]
-        self._scorer = Scorer(source.rehearsal, source.calibration, slice(1, None, 2))
+        real = len(source.rehearsal.expected)
+        fitting = chain(source.calibration[:real:2], source.calibration[real:])
+        self._fitting = TensorFile.write(source.folder / "fitting", fitting)
+        self._scorer = Scorer(source.rehearsal, source.calibration, slice(1, real, 2))
         self._trials, self._used = source.rehearsal.trials, 0
 
     def run(self) -> Converted:
@@ -60,7 +65,7 @@ class _Search:
         if not passes:
             more = "; raise --trials" if self._used == self._trials else ""
             notes.append(f"none of {self._used} trials left a margin on calibration samples{more}")
-        finalist = self._plan.write(folder / "model.onnx", [layer.name for layer in floats])
+        finalist = self._plan.finish(folder, [layer.name for layer in floats])
         notes += [*finalist.notes, *(SEVEN_BIT_NOTE,) * self._seven_bits]
         return replace(finalist, notes=tuple(notes))
 

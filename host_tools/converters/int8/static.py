@@ -11,8 +11,9 @@ import onnx_ir as ir
 
 from host_tools.converters.base import Converted, NotApplicableError, Source
 from host_tools.converters.int8.balance import balance_channels
-from host_tools.converters.int8.edits import Editor, data_of, is_gate
+from host_tools.converters.int8.edits import Editor, data_of, is_gate, weights_of
 from host_tools.converters.int8.fusions import fuse_for_static
+from host_tools.converters.int8.in_float import write_in_float
 from host_tools.converters.int8.probe import watch
 from host_tools.converters.int8.qdq import (
     MOVERS,
@@ -36,6 +37,8 @@ from host_tools.converters.int8.readying import (
 from host_tools.converters.int8.rounding import Rounding
 from host_tools.converters.opsets import lower_opset, opset_of
 from host_tools.graph.collector import collecting_rarely
+from host_tools.graph.selections import selecting_nodes
+from host_tools.graph.walking import ancestry, downstream
 from sdk.interface import Tensors
 
 # Operators with int8 kernels, worth keeping in int8 on the way from one convolution to the next.
@@ -43,6 +46,7 @@ BETWEEN_CONVOLUTIONS = MOVERS | {
     "Add", "Mul", "Relu", "Clip", "LeakyRelu", "Sigmoid", "Concat", "AveragePool",
     "GlobalAveragePool",
 }  # fmt: skip
+_FEW_WEIGHTS = 16
 
 
 @collecting_rarely()
@@ -50,15 +54,26 @@ def to_static_int8(source: Source) -> Converted:
     require_samples(source)
     seven_bits = needs_seven_bit_weights(source.target)
     plan = StaticInt8(load_float_model(source.path), source.calibration, seven_bits, source.folder)
-    converted = plan.write(source.folder / "model.onnx")
+    converted = plan.clipped().finish(source.folder)
     return replace(converted, notes=(SEVEN_BIT_NOTE,) if seven_bits else ())
 
 
 def weighted_layers(model: ir.Model) -> list[ir.Node]:
+    """Without those that decode the results, such as a detector's distances from their bins."""
     layers = [node for node in model.graph if node.op_type in WEIGHTED and has_weights(node)]
+    decoding = set(selecting_nodes(model.graph)) | _last_steps(model.graph)
+    layers = [node for node in layers if node not in decoding]
     if not layers:
         raise nothing_to_quantize(model, "Conv, Gemm or MatMul")
     return layers
+
+
+def _last_steps(graph: ir.Graph) -> set[ir.Node]:
+    """What follows the last layers that have more than a few weights."""
+    sizes = {n: weights_of(n).size for n in graph if n.op_type in WEIGHTED and has_weights(n)}
+    large = [node for node, size in sizes.items() if size > _FEW_WEIGHTS]
+    earlier = ancestry(value for node in large for value in node.outputs)[0]
+    return set(graph) - set(earlier) if large else set()
 
 
 class StaticInt8:
@@ -90,6 +105,19 @@ class StaticInt8:
         self.rounded = rounding.weights(self._top)
         self.ranges: Ranges = {value.name or "": covered for value, covered in ranges.items()}
 
+    def clipped(self) -> Self:
+        """With least-squares ranges between convolutions, where a rare extreme is one pixel.
+
+        At either end of the model a rare large value may be the very answer.
+        """
+        plan = self.other_calibrations()["least-squares"]
+        convolutions = [node for node in self.layers if node.op_type == "Conv"]
+        after = downstream(self.model.graph, (node.outputs[0] for node in convolutions))
+        before = ancestry(map(data_of, convolutions))[0]
+        inner = {value.name for node in before for value in node.outputs if value in after}
+        plan.ranges = {x: (plan if x in inner else self).ranges[x] for x in self.ranges}
+        return plan
+
     def other_calibrations(self) -> dict[str, Self]:
         """The same plan with the ranges of each other calibrator, by its name."""
         seen = watch(self.model, self._values, self._samples, self._folder)
@@ -100,10 +128,19 @@ class StaticInt8:
             plans[calibrator].ranges = ranges
         return plans
 
-    def write(self, path: Path, in_float: Collection[str] = ()) -> Converted:
+    def finish(self, folder: Path, in_float: Collection[str] = ()) -> Converted:
+        """The variant's file, and its fallback."""
+        fallback = write_in_float(*self._rounded_copy(in_float), self._top, folder / "float.onnx")
+        return replace(self.write(folder / "model.onnx", in_float), in_float=fallback)
+
+    def _rounded_copy(self, in_float: Collection[str]) -> tuple[ir.Model, list[ir.Node]]:
         model = self.model.clone()
         layers = [node for node in weighted_layers(model) if node.name not in in_float]
         self.rounded.apply(layers)
+        return model, layers
+
+    def write(self, path: Path, in_float: Collection[str] = ()) -> Converted:
+        model, layers = self._rounded_copy(in_float)
         write_qdq(model, {*layers, *_joints(model.graph, layers)}, self.ranges, self._top)
         if opset_of(model) == 21 and any(node.op_type == "MatMul" for node in layers):
             # ONNX Runtime 1.19 reads this opset, but lacks the QLinearMatMul that it fuses into.
