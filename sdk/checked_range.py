@@ -5,6 +5,7 @@ It runs in every call, so it uses the few numpy operations that take under a mic
 
 from __future__ import annotations
 
+import math
 from typing import Sequence
 
 import numpy as np
@@ -14,23 +15,27 @@ from sdk.interface import Array, Tensors, format_shape
 
 # An amplitude is taken from about this many of an item's values.
 _POINTS = 256
+_MOST_COLOURS = 4
 
 
-def amplitude(item: Array) -> float:
-    """The mean difference between neighbours among some evenly spaced values.
+def amplitudes(values: Array, batched: bool) -> Array:
+    """For each item, the mean difference between neighbours among some evenly spaced values.
 
     Unlike the span or the deviation, it is low for a dark picture even with a lamp or a letterbox.
     """
-    points = item.ravel()[:: _stride(item.size)].astype(np.float64)
-    return float(np.abs(np.diff(points)).mean()) if len(points) > 1 else 0.0
+    items = len(values) if batched else 1
+    points = values.reshape(items, -1)[:, :: _stride(values.shape, items)].astype(np.float64)
+    return np.asarray(np.abs(np.diff(points)).sum(axis=1) / max(points.shape[1] - 1, 1))
 
 
-def _stride(size: int) -> int:
-    # Free of the factors that channels and widths have, so it walks across columns too.
-    stride = max(1, size // _POINTS)
+def _stride(shape: tuple[int, ...], items: int) -> int:
+    # It keeps to one colour of a picture, whose offsets from the others are no amplitude.
+    colours = shape[-1] if len(shape) > 2 and shape[-1] <= _MOST_COLOURS else 1
+    stride = max(1, math.prod(shape) // (items * colours * _POINTS))
+    # Free of the factors that widths have, so it walks across columns too.
     while stride > 1 and any(stride % factor == 0 for factor in (2, 3, 5, 7)):
         stride += 1
-    return stride
+    return stride * colours
 
 
 class RangeCheck:
@@ -50,52 +55,58 @@ class RangeCheck:
 
 class _InputCheck:
     def __init__(self, checked: CheckedRange) -> None:
-        self._checked = checked
-        self._name = f"input '{checked.input}'"
-        self._beyond = f"{self._name} has values beyond the checked range"
-        self._faint = f"{self._name} is fainter than the checked range"
+        self._checked, self._name = checked, f"input '{checked.input}'"
         self._ends = (checked.low[0], checked.high[0]) if len(checked.low) == 1 else None
-        self._columns = np.array([checked.low, checked.high]) if len(checked.low) > 1 else None
-        # Nearly every call repeats the last one's shape: that shape, its items and their stride.
-        self._known: tuple[tuple[int, ...] | None, int, int] = (None, 0, 0)
+        self._columns = None
+        if len(checked.low) > 1:
+            later_axes = (1,) * (-1 - checked.axis)
+            ends = np.reshape([checked.low, checked.high], (2, -1, *later_axes))
+            self._columns = tuple(ends.astype(np.float32))
+        self._least, self._most = checked.least_amplitude, checked.most_amplitude or math.inf
+        self._has_amplitude = self._least > 0 or self._most < math.inf
+        # Nearly every call repeats the last one's shape: that, and the stride of a lone item.
+        self._known: tuple[tuple[int, ...] | None, int] = (None, 0)
 
     def outside(self, values: Array) -> str | None:
-        shape, items, stride = self._known
+        shape, stride = self._known
         if values.shape != shape:
             if not self._has_checked_size(values):
                 return f"{self._name} has the unchecked shape {format_shape(values.shape)}"
-            items = len(values) if self._checked.batched else 1
-            stride = _stride(values.size // items)
-            self._known = values.shape, items, stride
+            is_alone = len(values) == 1 if self._checked.batched else True
+            stride = _stride(values.shape, 1) if is_alone and values.dtype == np.float32 else 0
+            self._known = values.shape, stride
         # Both searches stop at a NaN, which then fails its comparison.
         if self._ends is not None:
             low, high = self._ends
             if not (low <= values.item(values.argmin()) and values.item(values.argmax()) <= high):
-                return self._beyond
+                return f"{self._name} has values beyond the checked range"
         elif self._columns is not None:
             inside = (values >= self._columns[0]) & (values <= self._columns[1])
             if not inside.item(inside.argmin()):
-                return self._beyond
-        least = self._checked.least_amplitude
-        if least and _least_amplitude(values, items, stride) < least:
-            return self._faint
+                return f"{self._name} has values beyond the checked range"
+        if not self._has_amplitude:
+            return None
+        if stride:  # The same as `amplitudes`, in a third of the time.
+            points = values.ravel()[::stride]
+            steps = points[1:] - points[:-1]
+            return self._amplitude_fault(float(np.sign(steps).dot(steps)) / (len(steps) or 1))
+        faults = map(self._amplitude_fault, amplitudes(values, self._checked.batched).tolist())
+        return next(filter(None, faults), None)
+
+    def _amplitude_fault(self, amplitude: float) -> str | None:
+        if amplitude > self._most:
+            return f"{self._name} varies more strongly than the checked range"
+        if amplitude < self._least and (amplitude or not self._checked.flat):
+            return f"{self._name} is fainter than the checked range"
         return None
 
     def _has_checked_size(self, values: Array) -> bool:
-        sizes = self._checked.sizes
-        if not values.size or (sizes and len(sizes) != values.ndim):
+        checked = self._checked
+        if not values.size or (checked.sizes and len(checked.sizes) != values.ndim):
             return False
-        if self._columns is not None and values.shape[-1:] != self._columns.shape[1:]:
+        if self._columns is not None and (
+            values.ndim < -checked.axis or values.shape[checked.axis] != len(checked.low)
+        ):
             return False
-        pairs = zip(values.shape, sizes)
+        pairs = zip(values.shape, checked.sizes)
         return all(least <= size <= (most or size) for size, (least, most) in pairs)
-
-
-def _least_amplitude(values: Array, items: int, stride: int) -> float:
-    """The least `amplitude` among the items of a batch."""
-    points = values.ravel()[::stride] if items == 1 else values.reshape(items, -1)[:, ::stride].T
-    if points.dtype != np.float32:
-        points = points.astype(np.float64)
-    steps = points[1:] - points[:-1]
-    totals = np.sign(steps).dot(steps) if items == 1 else np.abs(steps).sum(axis=0).min()
-    return float(totals) / max(len(steps), 1)

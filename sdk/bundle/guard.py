@@ -13,11 +13,16 @@ class CheckedRange(Struct, frozen=True, omit_defaults=True):
     input: str
     # The least and greatest size of each axis. None, or no entry at all, sets no bound.
     sizes: Tuple[Tuple[int, Optional[int]], ...] = ()
-    # Every value lies between these: one pair, or one for each place along the last axis.
+    # Every value lies between these: one pair, or one for each column along `axis`.
     low: Tuple[float, ...] = ()
     high: Tuple[float, ...] = ()
-    # No item of a batch is fainter than this, by `sdk.checked_range.amplitude`.
+    # Counted from the end.
+    axis: int = -1
+    # Each item of a batch lies between these, by `sdk.checked_range.amplitudes`.
     least_amplitude: float = 0.0
+    most_amplitude: Optional[float] = None
+    # Whether an amplitude of exactly 0 is in the range too, as digital silence may be.
+    flat: bool = False
     # Whether the first axis is the batch.
     batched: bool = False
 
