@@ -2,32 +2,54 @@
 
 import dataclasses
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from host_tools.builder.cache import Cache
+from host_tools.builder.calibration import (
+    across_classes,
+    add_stressed_copies,
+    samples_by_class,
+    with_every_class,
+)
 from host_tools.builder.criteria import choose_criteria
 from host_tools.builder.options import BuildOptions
+from host_tools.builder.original import Structure
 from host_tools.builder.samples import Samples
-from host_tools.builder.worker import Worker
-from sdk.accuracy.check import ROUNDING_SNR, Criteria, judge
+from host_tools.builder.worker import Subject, Worker
+from host_tools.probing.batches import Batches, check_batches
+from host_tools.probing.extents import Extent, survey
+from host_tools.probing.probes import Trial
+from host_tools.probing.selection import check_selection
+from sdk.accuracy.check import (
+    DEFAULT_MIN_SNR,
+    FLOOR_SNR,
+    ROUNDING_SNR,
+    Criteria,
+    judge,
+    judge_classes,
+)
 from sdk.accuracy.drops import score_shape
 from sdk.accuracy.tensor_file import TensorFile
 from sdk.bundle.manifest import Accuracy
 from sdk.errors import ChildError, InferenceError, InputError
-from sdk.interface import Array
+from sdk.interface import Array, Preparation
 from sdk.runtimes.base import Launch
 from sdk.text import one_line
+
+_MOST_RETRIED = 512
 
 
 class Judge:
     """Runs the reference once, and then any number of candidates.
 
     The tensors in `reference.outputs` are judged, by the accuracy options in `options`. With
-    `calibrate`, some samples are set aside as `calibration`, and those never judge.
+    `calibrate`, some samples are set aside for `calibration`. Those can only fail a class.
     """
 
     def __init__(
@@ -38,30 +60,127 @@ class Judge:
         worker: Worker,
         folder: Path,
         *,
+        structure: Structure | None = None,
+        preparation: Preparation | None = None,
         class_names: Sequence[str] = (),
         calibrate: bool = False,
         cache: Cache | None = None,
     ) -> None:
         self.reference, self.samples = reference, samples
+        self._structure, self._preparation = structure or Structure(), preparation
         self._worker, self._folder = worker, folder
         self._cache = cache or Cache(worker.progress)
         self.expected = self._run_reference(reference)
-        self.calibrating, self._judging = samples.split(calibrate)
-        self.calibration = samples.feeds.select(self.calibrating)
         self.criteria, self.notes = self._choose_criteria(options, class_names)
+        self._classes = samples_by_class(self.criteria, self.expected)
+        count, (chosen, _) = len(samples.feeds), samples.split(calibrate)
+        calibrating = with_every_class(chosen, self._classes, count) if chosen else set()
+        self.calibrating = sorted(calibrating)
+        self._judging = sorted(set(range(count)) - calibrating)
+
+    @cached_property
+    def extents(self) -> tuple[Extent, ...]:
+        inputs, feeds = self.reference.inputs, self.samples.feeds
+        return survey(inputs, feeds, self._preparation, self._structure.lookups)
+
+    @cached_property
+    def calibration(self) -> TensorFile:
+        """The samples that calibrate, and after them some stressed copies."""
+        real, usual = (x.select(self.calibrating) for x in (self.samples.feeds, self.expected))
+        if not real:
+            return real
+        given: dict[str, Any] = {"samples": real, "usual": usual, "extents": self.extents}
+        widened: TensorFile = self.examine(add_stressed_copies, [], TensorFile, **given)
+        return widened
 
     def run(self, candidate: Launch, title: str = "") -> TensorFile:
         """The candidate's answers to every sample. Raises `EdgeError` if it does not run."""
         return self.answers(candidate, self.samples.feeds, title)
 
-    def verdict(self, answers: TensorFile) -> Accuracy:
+    def verdict(self, answers: TensorFile, candidate: Subject | None = None) -> Accuracy:
+        """Given the `candidate` itself, what it makes of a final selection is judged too."""
         expected, actual = (side.select(self._judging) for side in (self.expected, answers))
-        return judge(expected, actual, self.criteria.select(self._judging))
+        accuracy = judge(expected, actual, self.criteria.select(self._judging))
+        failure = None
+        if accuracy.verdict != "inaccurate" and self.calibrating:
+            failure = judge_classes(self.expected, answers, self.criteria, accuracy.snr_db)
+        if accuracy.verdict != "inaccurate" and candidate and not failure:
+            failure = self._selection_failure(candidate, accuracy)
+        return msgspec.structs.replace(failure, snr_db=accuracy.snr_db) if failure else accuracy
+
+    def batches(self, candidate: Subject, accuracy: Accuracy) -> Batches:
+        if not any(each.batched for each in self.extents):
+            return Batches()
+        found: Batches = self.examine(
+            check_batches, [candidate], Batches, trial=self.trial(accuracy)
+        )
+        return found
+
+    def trial(self, accuracy: Accuracy) -> Trial:
+        """For the checks that run a candidate again, which has that `accuracy` on the samples."""
+        criteria = dataclasses.replace(self.criteria, labels=None, metric=None)
+        if self.criteria.metric and criteria.min_snr is None:
+            # The metric needs labels. What passed it must not get twice as noisy.
+            limit = min(DEFAULT_MIN_SNR, max(FLOOR_SNR, accuracy.snr_db - 3))
+            criteria = dataclasses.replace(criteria, min_snr=limit)
+        order = across_classes(self._judging, self._classes)[:_MOST_RETRIED]
+        feeds, usual = (side.select(order) for side in (self.samples.feeds, self.expected))
+        return Trial(feeds, usual, self.extents, criteria)
+
+    def examine(
+        self,
+        check: Callable[..., Any],
+        subjects: Sequence[Subject],
+        kind: Any,
+        *,
+        title: str = "",
+        reference: Launch | None = None,
+        **given: Any,
+    ) -> Any:
+        """Call `check` in the worker, with the reference and the `subjects` loaded."""
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        models = (reference or self.reference, *subjects)
+        launches = [_by_content(each) for each in models if isinstance(each, Launch)]
+        return self._cache.step(
+            lambda: self._worker.run_with(check, models, folder=folder, **given),
+            kind,
+            given=(check.__name__, launches, given) if len(launches) == len(models) else None,
+            into=folder,
+            title=title,
+        )
+
+    def answers(self, launch: Launch, feeds: TensorFile, title: str = "") -> TensorFile:
+        """Answers are cached and verdicts never are, so new limits or a new metric always count."""
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        return self._cache.step(
+            lambda: self._worker.run(launch, feeds, folder / "answers"),
+            TensorFile,
+            given=("run", *_by_content(launch), feeds),
+            into=folder,
+            title=title,
+        )
+
+    def _selection_failure(self, candidate: Subject, accuracy: Accuracy) -> Accuracy | None:
+        tail, results = self._structure.tail, self._structure.results
+        if tail is None:
+            return None
+        replace = msgspec.structs.replace
+        if isinstance(candidate, Launch):
+            candidate = replace(candidate, outputs=(*self.reference.outputs, *results))
+        failure: Accuracy | None = self.examine(
+            check_selection,
+            [candidate, replace(self.reference, path=str(tail), inputs=(), outputs=())],
+            Accuracy | None,
+            reference=replace(self.reference, outputs=results),
+            trial=self.trial(accuracy),
+        )
+        return failure
 
     def _choose_criteria(
         self, options: BuildOptions, names: Sequence[str]
     ) -> tuple[Criteria, tuple[str, ...]]:
-        criteria, notes = choose_criteria(options, self.samples, self.expected, names)
+        given = (self.expected, names, self._structure.picks)
+        criteria, notes = choose_criteria(options, self.samples, *given)
         folders = self.samples.guessed_classes
         if not (folders and criteria.scores and criteria.labels):
             return criteria, notes
@@ -70,20 +189,9 @@ class Judge:
             return criteria, notes
         # Each class after a missing folder would get the number of the one before.
         unlabelled = dataclasses.replace(self.samples, labels=None)
-        criteria, notes = choose_criteria(options, unlabelled, self.expected, names)
+        criteria, notes = choose_criteria(options, unlabelled, *given)
         note = f"the labels are not used: {folders} sub-folders cannot number {classes} classes"
         return criteria, (*notes, f"{note}; add --class-names")
-
-    def answers(self, launch: Launch, feeds: TensorFile, title: str = "") -> TensorFile:
-        """Answers are cached and verdicts never are, so new limits or a new metric always count."""
-        folder = Path(tempfile.mkdtemp(dir=self._folder))
-        return self._cache.step(
-            lambda: self._worker.run(launch, feeds, folder / "answers"),
-            TensorFile,
-            given=("run", Path(launch.path), msgspec.structs.replace(launch, path=""), feeds),
-            into=folder,
-            title=title,
-        )
 
     def _run_reference(self, reference: Launch) -> TensorFile:
         kind = "synthetic inputs" if self.samples.synthetic else "the samples"
@@ -109,3 +217,7 @@ class Judge:
 
 def _is_void(values: Array) -> bool:
     return values.dtype.kind == "f" and values.size > 0 and not np.isfinite(values).any()
+
+
+def _by_content(launch: Launch) -> tuple[Path, Launch]:
+    return Path(launch.path), msgspec.structs.replace(launch, path="")

@@ -9,6 +9,7 @@ from onnx_ir.passes import common
 
 from host_tools.builder.original import Original
 from host_tools.builder.shelf import Stored, shelve
+from host_tools.builder.structure import read_structure
 from host_tools.converters.base import Converted, NotApplicableError
 from host_tools.converters.opsets import (
     lower_ir_version,
@@ -64,6 +65,7 @@ def open_onnx(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> 
         architecture=architecture,
         metadata=dict(model.metadata_props),
         wide_integers=wide_integers(model),
+        structure=read_structure(model, judged, folder),
     )
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from host_tools.builder.worker import Worker
 from host_tools.graph.file_checks import check_file, is_tflite
+from sdk.accuracy.decisions import Decision
 from sdk.errors import ChildError, InputError
 from sdk.interface import TensorSpec
 
@@ -19,6 +20,19 @@ if TYPE_CHECKING:
     from host_tools.graph.loading import ModelSource
 
 _OPEN_ONNX = "host_tools.builder.onnx_steps:open_onnx"
+
+
+@dataclass(frozen=True)
+class Structure:
+    """What its graph tells the accuracy check."""
+
+    # The steps from the judged tensors to the outputs that a final selection decides, and those.
+    tail: Path | None = None
+    results: tuple[TensorSpec, ...] = ()
+    # The judged tensors whose winner that selection picks.
+    picks: tuple[Decision, ...] = ()
+    # The inputs that only pick rows of a table, as token ids do.
+    lookups: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +50,7 @@ class Original:
     metadata: Mapping[str, str] = field(default_factory=dict)
     # As in the manifest.
     wide_integers: str | None = None
+    structure: Structure = Structure()
 
 
 def open_original(

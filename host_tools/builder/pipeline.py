@@ -16,6 +16,7 @@ from host_tools.builder.options import BuildOptions
 from host_tools.builder.original import Original, default_name, open_original
 from host_tools.builder.preparation import find_preparation
 from host_tools.builder.samples import load_samples
+from host_tools.builder.shipping import Shipping
 from host_tools.builder.steps import launch_on_host
 from host_tools.builder.variants import RECIPES
 from host_tools.builder.worker import Worker
@@ -102,14 +103,16 @@ def _build(
         options,
         worker,
         scratch,
+        structure=original.structure,
+        preparation=preparation,
         class_names=class_names,
         calibrate=original.runtime != "litert" and any(RECIPES[name].calibrates for name in wanted),
         cache=cache,
     )
     golden = GoldenSet(judge, interface, original, options.golden or "generated", scratch, worker)
     workshop = Workshop(original, options, judge, worker, scratch, cache)
-    results = [workshop.make(name) for name in wanted]
-    results = [workshop.for_devices(x, golden) if isinstance(x, Variant) else x for x in results]
+    shipping = Shipping(workshop, golden, wanted, options.variants)
+    results = [shipping.ship(RECIPES[name]) for name in wanted]
     variants = tuple(result for result in results if isinstance(result, Variant))
     left_out = tuple(result for result in results if isinstance(result, LeftOut))
     if not variants:
@@ -128,14 +131,15 @@ def _build(
         interface=interface,
         architecture=original.architecture,
         variants=variants,
+        fallbacks=shipping.fallbacks(variants),
         left_out=left_out,
-        golden=golden.shelve(workshop.shelf),
+        golden=golden.shelve(workshop.steps.shelf),
         wide_integers=original.wide_integers,
         metadata={**original.metadata, **options.meta},
         tools=_tool_versions(original, variants),
         notes=notes,
     )
-    return manifest, workshop.shelf
+    return manifest, workshop.steps.shelf
 
 
 def _wanted_variants(original: Original, options: BuildOptions) -> tuple[str, ...]:

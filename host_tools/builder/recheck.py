@@ -4,31 +4,29 @@ import dataclasses
 
 import msgspec
 
-from host_tools.builder.judge import Judge
 from host_tools.builder.steps import Steps
-from host_tools.builder.variants import RECIPES
+from host_tools.builder.variants import Recipe
 from host_tools.converters.base import Converted
 from sdk.bundle.manifest import Recheck, Variant
 from sdk.errors import EdgeError
 from sdk.runtimes import BACKENDS, is_offered
 
 
-def with_rechecks(variant: Variant, file: Converted, steps: Steps, judge: Judge) -> Variant:
+def with_rechecks(variant: Variant, recipe: Recipe, file: Converted, steps: Steps) -> Variant:
     """A runtime that this computer lacks gets no verdict, and so no place in the race."""
     backends = (each for each in BACKENDS if variant.name in each.variants)
     runtimes = dict.fromkeys(each.int8_kernels for each in backends if variant.precision == "int8")
     rechecks = tuple(
-        _recheck(variant.name, runtime, file, steps, judge)
+        _recheck(dataclasses.replace(recipe, runtime=runtime), file, steps)
         for runtime in runtimes
         if runtime and is_offered(runtime)
     )
     return msgspec.structs.replace(variant, rechecks=rechecks)
 
 
-def _recheck(name: str, runtime: str, file: Converted, steps: Steps, judge: Judge) -> Recheck:
-    recipe = dataclasses.replace(RECIPES[name], runtime=runtime)
+def _recheck(recipe: Recipe, file: Converted, steps: Steps) -> Recheck:
     try:
-        accuracy = judge.verdict(steps.run(file, recipe, f"Checking {name} on {runtime}"))
+        accuracy = steps.check(file, recipe, f"Checking {recipe.name} on {recipe.runtime}")
     except EdgeError as error:
-        return Recheck(runtime, "unavailable", steps.reason(error))
-    return Recheck(runtime, accuracy.verdict, accuracy.reason)
+        return Recheck(recipe.runtime, "unavailable", steps.reason(error))
+    return Recheck(recipe.runtime, accuracy.verdict, accuracy.reason)

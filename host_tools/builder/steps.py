@@ -20,6 +20,7 @@ from sdk.accuracy.check import ROUNDING_SNR
 from sdk.accuracy.golden import worst_snr
 from sdk.accuracy.noise import Mismatch
 from sdk.accuracy.tensor_file import TensorFile
+from sdk.bundle.manifest import Accuracy
 from sdk.errors import ConversionError, EdgeError
 from sdk.interface import TensorSpec
 from sdk.limits import MIB
@@ -145,6 +146,9 @@ class Steps:
         if key not in self._answers:
             self._answers[key] = self._judge.run(self.launch(file, recipe), title)
         return self._answers[key]
+
+    def check(self, file: Converted, recipe: Recipe, title: str = "") -> Accuracy:
+        return self._judge.verdict(self.run(file, recipe, title), self.launch(file, recipe))
 
     def launch(self, file: Converted, recipe: Recipe) -> Launch:
         launch = launch_on_host(self._original, file, recipe.runtime, self._target)

@@ -6,6 +6,7 @@ from sdk.errors import InputError
 from sdk.text import suggest
 
 _IN = "host_tools.converters"
+_OF_TFLITE = ("tflite-fp32", "onnx-fp32")
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,18 @@ class Recipe:
     uses_outside_tool: bool = False
     # It searches for a form within the limit, once the first of these that applies has missed it.
     rescues: tuple[str, ...] = ()
+    # If it is lossy: the exact variants that may answer outside its range, its own format's first.
+    fallbacks: tuple[str, ...] = ("onnx-fp32",)
+    # It is the `in_float` file of that variant.
+    in_float_of: str | None = None
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.precision != "fp32"
+
+    @property
+    def in_float(self) -> "Recipe":
+        return Recipe(f"{self.name}-fallback", "fp32", self.runtime, None, in_float_of=self.name)
 
     @property
     def is_onnx(self) -> bool:
@@ -80,6 +93,7 @@ RECIPES = {
             calibrates=True,
             needs_samples=True,
             built_from="tflite-fp32",
+            fallbacks=_OF_TFLITE,
         ),
         Recipe(
             "edgetpu-int8",
@@ -91,6 +105,7 @@ RECIPES = {
             built_from="tflite-int8",
             adopter=f"{_IN}.edgetpu:adopt_compiled",
             uses_outside_tool=True,
+            fallbacks=_OF_TFLITE,
         ),
     )
 }

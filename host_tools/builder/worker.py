@@ -1,13 +1,20 @@
 """The child process in which a build converts and runs models."""
 
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from sdk.accuracy.tensor_file import TensorFile
 from sdk.children import Child, Progress, ignore_progress
 from sdk.errors import ChildError
+from sdk.interface import Tensors
 from sdk.runtimes import open_runner
-from sdk.runtimes.base import Launch
+from sdk.runtimes.base import Launch, Runner
+
+# A model to run, or else a function that opens it and can be pickled.
+Subject = Launch | Callable[[], Runner]
 
 # Seconds. The first TFLite conversion also installs its converter.
 STEP_LIMIT = 3600
@@ -43,16 +50,32 @@ class Worker:
             self.close()
             raise
 
-    def run(self, launch: Launch, feeds: TensorFile, answers: Path) -> TensorFile:
+    def run(self, launch: Subject, feeds: TensorFile, answers: Path) -> TensorFile:
         """Run a model on every sample, and leave its answers in the file `answers`."""
         limit = _LOAD_LIMIT + _SAMPLE_LIMIT * len(feeds)
         result: TensorFile = self.call(_run, launch, feeds, answers, timeout=limit)
         return result
 
+    def run_with(self, check: Callable[..., Any], models: Sequence[Subject], **given: Any) -> Any:
+        """Call `check` with a function that runs each of the models, and then with `given`."""
+        return self.call(_run_with, check, models, given)
 
-def _run(launch: Launch, feeds: TensorFile, answers: Path) -> TensorFile:
-    runner = open_runner(launch)
-    try:
+
+def _run_with(check: Callable[..., Any], models: Sequence[Subject], given: dict[str, Any]) -> Any:
+    with ExitStack() as stack:
+        runners = [stack.enter_context(_opened(each)) for each in models]
+        return check(*(partial(_run_on_its_own, runner) for runner in runners), **given)
+
+
+def _run_on_its_own(runner: Runner, tensors: Tensors) -> Tensors:
+    """A part of a model takes only some of the tensors."""
+    return runner.run({spec.name: tensors[spec.name] for spec in runner.inputs})
+
+
+def _run(model: Subject, feeds: TensorFile, answers: Path) -> TensorFile:
+    with _opened(model) as runner:
         return TensorFile.write(answers, map(runner.run, feeds))
-    finally:
-        runner.close()
+
+
+def _opened(model: Subject) -> closing[Runner]:
+    return closing(open_runner(model) if isinstance(model, Launch) else model())

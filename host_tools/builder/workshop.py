@@ -10,19 +10,17 @@ from typing import Any
 import msgspec
 
 from host_tools.builder.cache import Cache
-from host_tools.builder.golden import GoldenSet
 from host_tools.builder.judge import Judge
 from host_tools.builder.options import BuildOptions, PathLike
 from host_tools.builder.original import Original
-from host_tools.builder.recheck import with_rechecks
-from host_tools.builder.rescue import UNSTEERED_NOTE, plan_rehearsal, why_not_search
+from host_tools.builder.rescue import UNSTEERED_NOTE, plan_rehearsal
 from host_tools.builder.shelf import Stored
 from host_tools.builder.steps import Steps, launch_on_host
 from host_tools.builder.variants import RECIPES, Recipe
 from host_tools.builder.worker import Worker
 from host_tools.converters.base import Converted, NotApplicableError, Source
 from host_tools.targets import find_target
-from sdk.accuracy.noise import Mismatch
+from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import Accuracy, LeftOut, Variant
 from sdk.children import report_progress
 from sdk.errors import EdgeError, InputError, UnavailableError
@@ -42,70 +40,42 @@ class Workshop:
         folder: Path,
         cache: Cache | None = None,
     ) -> None:
-        self._original, self._options, self._judge = original, options, judge
+        self.original, self._options, self.judge = original, options, judge
         self._worker, self._folder = worker, folder
         self._cache = cache or Cache(worker.progress)
         self._target = find_target(options.target)
-        self._steps = Steps(original, self._target, judge, worker, folder, self._cache)
-        self.shelf = self._steps.shelf
+        self.steps = Steps(original, self._target, judge, worker, folder, self._cache)
         self._built: dict[str, Converted] = {}
         self._failures: dict[str, EdgeError] = {}
-        self._results: dict[str, Variant | LeftOut] = {}
         if original.runtime == "litert":
             self._built[own_variant(original)] = Converted(original.path)
 
-    def make(self, name: str) -> Variant | LeftOut:
-        """The variant, judged. It is made once."""
-        if name not in self._results:
-            self._results[name] = self._needless(RECIPES[name]) or self._make(name)
-        return self._results[name]
+    def file_of(self, variant: Variant) -> Converted:
+        """What the host runs to get the answers of a variant that it has made."""
+        return self._runnable(self._built[variant.name], variant.file)
 
-    def for_devices(self, variant: Variant, golden: GoldenSet) -> Variant | LeftOut:
-        """With the verdicts of the other runtimes that may race it, and its golden figures."""
-        converted = self._built[variant.name]
-        file = dataclasses.replace(converted, path=self.shelf / variant.file.sha256)
-        variant = with_rechecks(variant, file, self._steps, self._judge)
-        recipe = RECIPES[variant.name]
-        others = (each.runtime for each in variant.rechecks if each.verdict == "passed")
-        launches = [
-            self._steps.launch(
-                converted.stand_in or file, dataclasses.replace(recipe, runtime=each)
-            )
-            for each in (recipe.runtime, *others)
-        ]
-        try:
-            return golden.measured(variant, launches)
-        except (Mismatch, EdgeError) as cause:
-            reason = f"on the golden inputs, {self._steps.reason(str(cause))}"
-            return LeftOut(variant.name, "inaccurate", reason, variant.size)
+    def _runnable(self, converted: Converted, stored: Blob) -> Converted:
+        shelved = dataclasses.replace(converted, path=self.steps.shelf / stored.sha256)
+        return converted.stand_in or shelved
 
-    def _needless(self, recipe: Recipe) -> LeftOut | None:
-        is_named = recipe.name in self._options.variants
-        if not recipe.rescues or is_named or not self._judge.calibration:
-            return None
-        reason = why_not_search(map(self.make, recipe.rescues))
-        return LeftOut(recipe.name, "unavailable", reason) if reason else None
-
-    def _make(self, name: str) -> Variant | LeftOut:
-        recipe, named = RECIPES[name], name in self._options.variants
-        is_coarse = recipe.precision in ("int8", "bf16") and self._original.precision != "int8"
-        is_unprovable = is_coarse and self._judge.samples.synthetic
+    def make(self, recipe: Recipe) -> Variant | LeftOut:
+        """The variant, judged on the samples."""
+        name, named = recipe.name, recipe.name in self._options.variants
+        is_coarse = recipe.precision in ("int8", "bf16") and self.original.precision != "int8"
+        is_unprovable = is_coarse and self.judge.samples.synthetic
         unproven = NOISE_PROVES_NOTHING.replace("int8", recipe.precision)
         if is_unprovable and not (named or recipe.needs_samples):
             return LeftOut(name, "unproven", unproven)
         try:
             converted = self.convert(recipe)
-            stored = self._steps.store(converted, recipe)
-            shipped = dataclasses.replace(converted, path=self.shelf / stored.file.sha256)
-            answers = self._steps.run(converted.stand_in or shipped, recipe, f"Checking {name}")
+            stored = self.steps.store(converted, recipe)
+            file = self._runnable(converted, stored.file)
+            accuracy = self.steps.check(file, recipe, f"Checking {name}")
         except EdgeError as error:
             if isinstance(error, InputError) and name in self._options.variant_files:
                 raise
             is_absent = isinstance(error, NotApplicableError | UnavailableError)
-            return LeftOut(
-                name, "unavailable" if is_absent else "failed", self._steps.reason(error)
-            )
-        accuracy = self._judge.verdict(answers)
+            return LeftOut(name, "unavailable" if is_absent else "failed", self.steps.reason(error))
         if is_unprovable and accuracy.verdict != "inaccurate":
             accuracy = msgspec.structs.replace(
                 accuracy, verdict="unproven", samples_needed=None, reason=unproven
@@ -123,7 +93,7 @@ class Workshop:
     ) -> Variant:
         return Variant(
             name=recipe.name,
-            precision=max(recipe.precision, self._original.precision, key=_FINEST_FIRST.index),
+            precision=max(recipe.precision, self.original.precision, key=_FINEST_FIRST.index),
             file=stored.file,
             accuracy=accuracy,
             golden_snr_db=accuracy.snr_db,
@@ -149,35 +119,39 @@ class Workshop:
         return self._built[recipe.name]
 
     def _convert_anew(self, recipe: Recipe) -> Converted:
-        original = self._original
+        original = self.original
         is_ready_made = original.runtime == "litert"
         if is_ready_made and recipe.name != "edgetpu-int8":
             raise NotApplicableError(f"the model is a ready-made {own_variant(original)} file")
         if recipe.precision == "bf16" and original.precision == "int8":
             raise NotApplicableError("the model is quantized already")
         file = self._options.variant_files.get(recipe.name)
-        if recipe.needs_samples and not (is_ready_made or file or self._judge.calibration):
-            fix = "add --samples" if self._judge.samples.synthetic else "give more than one sample"
+        if recipe.needs_samples and not (is_ready_made or file or self.judge.calibrating):
+            fix = "add --samples" if self.judge.samples.synthetic else "give more than one sample"
             raise NotApplicableError(f"it is calibrated on real inputs; {fix}")
+        if recipe.in_float_of:
+            in_float = self._built[recipe.in_float_of].in_float
+            assert in_float is not None
+            return in_float
         if recipe.built_from:
             # The user's own file may come with the one that it was made from.
             with contextlib.suppress(*([EdgeError] if file else [])):
                 self.convert(RECIPES[recipe.built_from])
-        base = Converted(original.path) if is_ready_made else self._steps.simplified
+        base = Converted(original.path) if is_ready_made else self.steps.simplified
         if recipe.is_onnx:
-            base = self._steps.fitted
+            base = self.steps.fitted
         if recipe.converter is None:
             return base
         rehearsal = None
         if recipe.rescues:
             launch = launch_on_host(original, base, recipe.runtime, self._target)
-            rehearsal = plan_rehearsal(launch, self._judge, self._options)
+            rehearsal = plan_rehearsal(launch, self.judge, self._options)
         source = Source(
             path=base.path,
             inputs=original.inputs,
-            outputs=original.outputs if is_ready_made else self._steps.outputs_of(base.path),
-            calibration=self._judge.calibration,
-            examples=(self._judge.calibration or self._judge.samples.feeds)[:_EXAMPLES],
+            outputs=original.outputs if is_ready_made else self.steps.outputs_of(base.path),
+            calibration=self.judge.calibration,
+            examples=(self.judge.calibration or self.judge.samples.feeds)[:_EXAMPLES],
             target=self._target,
             folder=Path(tempfile.mkdtemp(dir=self._folder)),
             built={name: each for name, each in self._built.items() if name == recipe.built_from},
@@ -198,7 +172,7 @@ class Workshop:
             except NotApplicableError as error:
                 if not recipe.is_onnx:  # It may lack a tool, which is there next time.
                     raise
-                return self._steps.reason(error)
+                return self.steps.reason(error)
             return converted
 
         result = self._cache.step(

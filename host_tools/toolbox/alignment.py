@@ -9,18 +9,16 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 
 from host_tools.converters.tflite.layouts import disturbed, fits, moved, moved_back, relative_error
-from sdk.accuracy.tensor_file import TensorFile
 from sdk.bundle.manifest import Binding
 from sdk.errors import InferenceError, InputError
 from sdk.interface import Array, Tensors, TensorSpec
 from sdk.runtimes import open_runner
-from sdk.runtimes.base import Launch
+from sdk.runtimes.base import Launch, Runner
 
 _MAX_PAIRINGS = 720
 _PROBES = 3
@@ -86,12 +84,22 @@ def align(reference: Launch, candidate: Launch, samples: Sequence[Tensors]) -> A
     )
 
 
-def run_aligned(
-    candidate: Launch, alignment: Alignment, samples: TensorFile, like: TensorFile, path: Path
-) -> TensorFile:
-    with closing(open_runner(candidate)) as runner:
-        answers = (runner.run(alignment.feed(feeds, candidate.inputs)) for feeds in samples)
-        return TensorFile.write(path, map(alignment.read, answers, like))
+class AlignedRunner(Runner):
+    """The candidate, with the names, layout and types of the reference. `like` is an answer."""
+
+    def __init__(
+        self, reference: Launch, candidate: Launch, alignment: Alignment, like: Tensors
+    ) -> None:
+        self.inputs, self.outputs = reference.inputs, reference.outputs
+        self._specs, self._alignment, self._like = candidate.inputs, alignment, like
+        self._runner = open_runner(candidate)
+
+    def run(self, feeds: Tensors) -> Tensors:
+        answers = self._runner.run(self._alignment.feed(feeds, self._specs))
+        return self._alignment.read(answers, self._like)
+
+    def close(self) -> None:
+        self._runner.close()
 
 
 def _places(name: str, array: Array, specs: Sequence[TensorSpec], taken: Tensors) -> list[Binding]:

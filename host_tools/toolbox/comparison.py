@@ -5,6 +5,7 @@ import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Unpack
 
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 
 from host_tools.builder.judge import Judge
 from host_tools.builder.options import BuildOptions
+from host_tools.builder.original import Structure
 from host_tools.builder.preparation import find_preparation
 from host_tools.builder.samples import Samples, load_samples
 from host_tools.builder.worker import Worker
@@ -22,17 +24,16 @@ from host_tools.converters.tflite.layouts import layouts
 from host_tools.graph.collector import collecting_rarely
 from host_tools.graph.shapes import Shapes, fix_input_shapes, to_shape
 from host_tools.graph.specs import dimensions
-from host_tools.toolbox.alignment import Alignment, align, run_aligned
+from host_tools.toolbox.alignment import AlignedRunner, Alignment, align
 from host_tools.toolbox.forms import Form, find_form, open_form
 from host_tools.toolbox.layers import LayerReport, compare_layers
 from host_tools.toolbox.options import CheckKeywords, check_options
 from host_tools.toolbox.sources import Found, Model, refuse_pytorch_options
 from sdk.accuracy.check import ROUNDING_SNR
-from sdk.accuracy.tensor_file import TensorFile
 from sdk.bundle.manifest import Accuracy, Binding
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError
-from sdk.interface import Array, Dimension, Interface, TensorSpec
+from sdk.interface import Dimension, Interface, TensorSpec
 
 _OUT_OF_RANGE_NOTE = (
     "made-up inputs may lie outside the ranges that int8 was calibrated on; add --samples"
@@ -193,14 +194,22 @@ def _judge(
 
     names = first.class_names or second.class_names
     judged_launch = replace(reference, outputs=judged)
-    judge = Judge(judged_launch, samples, options, worker, folder, class_names=names)
-    expected = judge.expected if judged == tensors else judge.run(reference)
+    judge = Judge(
+        judged_launch,
+        samples,
+        options,
+        worker,
+        folder,
+        structure=first.structure if shows_more else Structure(lookups=first.structure.lookups),
+        class_names=names,
+    )
+    (like,) = judge.answers(reference, samples.feeds[:1])
     worker.progress("Running the second model")
     alignment: Alignment = worker.call(align, reference, candidate, samples.feeds)
-    answers: TensorFile = worker.call(
-        run_aligned, candidate, alignment, samples.feeds, expected, folder / "aligned"
-    )
-    accuracy = judge.verdict(answers)
+    aligned = partial(AlignedRunner, reference, candidate, alignment, like)
+    accuracy = judge.verdict(worker.run(aligned, samples.feeds, folder / "aligned"), aligned)
+    if accuracy.verdict != "inaccurate":
+        accuracy = judge.batches(aligned, accuracy).failure or accuracy
     if not selects:
         return judge, alignment, accuracy, []
     if not shows_more:
@@ -209,27 +218,10 @@ def _judge(
             "that step, so a mere near tie counts as an error"
         )
         return judge, alignment, accuracy, [note]
-    results = [spec.name for spec in first.launch.outputs if spec not in judged]
-    same = sum(
-        all(_is_same(wanted[name], found.get(name)) for name in results)
-        for wanted, found in zip(expected, answers, strict=True)
-    )
-    note = (
-        f"judged on {', '.join(spec.name for spec in judged)}, before the final selection; "
-        f"its result ({', '.join(results)}) is the same on {same} of {len(answers)} samples"
-    )
-    if accuracy.snr_db >= 2 * ROUNDING_SNR and same < len(answers) / 2:
-        reason = "the final selection gives other results from the same scores"
-        accuracy = replace(accuracy, verdict="inaccurate", reason=reason)
+    results = ", ".join(spec.name for spec in first.launch.outputs if spec not in judged)
+    note = f"judged on {', '.join(spec.name for spec in judged)}, before the final selection"
+    note += f", and on its result ({results})" if first.structure.tail else ""
     return judge, alignment, accuracy, [note]
-
-
-def _is_same(wanted: Array, found: Array | None) -> bool:
-    if found is None or found.shape != wanted.shape:
-        return False
-    if wanted.dtype.kind != "f":
-        return np.array_equal(found, wanted)
-    return np.allclose(found, wanted, rtol=1e-2, atol=1e-3, equal_nan=True)
 
 
 def _label(model: object) -> str | None:

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.variants import RECIPES
 from host_tools.builder.worker import Worker
+from host_tools.converters.base import Converted
 from host_tools.converters.pytorch.export import export_onnx, export_torchscript
 from host_tools.converters.tensorrt import build_engine
 from host_tools.converters.tflite.graph import Graph
@@ -254,7 +255,9 @@ def _to_engine(
     worker.progress("Checking the engine")
     on_gpu = replace(job.launch, path=str(engine.path), runtime="tensorrt", provider="tensorrt")
     try:
-        accuracy = job.judge.verdict(job.judge.run(on_gpu))
+        accuracy = job.judge.verdict(job.judge.run(on_gpu), on_gpu)
+        if accuracy.verdict != "inaccurate" and precision != "fp32":
+            accuracy = job.beyond_the_samples(on_gpu, Converted(engine.path), accuracy)
     except (InferenceError, ChildError) as cause:
         raise ConversionError(f"The engine does not run, so it was not written: {cause}") from cause
     refuse_inaccurate(accuracy, _ADVICE)

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from host_tools.builder.class_names import find_class_names
 from host_tools.builder.options import BuildOptions
-from host_tools.builder.original import Original, open_original
+from host_tools.builder.original import Original, Structure, open_original
 from host_tools.builder.steps import launch_on_host
 from host_tools.builder.worker import Worker
 from host_tools.converters.base import Converted
@@ -42,6 +42,7 @@ class Form:
     preparation: Preparation | None = None
     class_names: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    structure: Structure = dataclasses.field(default_factory=Structure)
 
     @property
     def tensors(self) -> tuple[TensorSpec, ...]:
@@ -71,6 +72,7 @@ def open_form(
             original.judged,
             original.precision,
             class_names=find_class_names(None, original.metadata),
+            structure=original.structure,
         )
     if found.format == "pytorch":
         return _open_pytorch(found.model, options, folder, worker)

@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from host_tools.builder.class_names import find_class_names
+from host_tools.builder.guards import NoRangeError, RangeFinder, bounds_anything, describe_range
 from host_tools.builder.judge import Judge
 from host_tools.builder.original import open_original
 from host_tools.builder.preparation import find_preparation
@@ -24,6 +27,9 @@ from host_tools.toolbox.sources import SUFFIXES, Buildable, Found, Model, identi
 from sdk.bundle.manifest import Accuracy, LeftOut
 from sdk.errors import ChildError, ConversionError, InputError
 from sdk.interface import Interface
+from sdk.runtimes.base import Launch
+
+_UNGUARDED = "A plain file cannot tell other inputs; `edge deploy` answers those in float"
 
 
 @contextmanager
@@ -66,11 +72,13 @@ class Job:
             options,
             worker,
             folder,
+            structure=original.structure,
+            preparation=preparation,
             class_names=class_names,
             calibrate=calibrate and original.runtime != "litert",
         )
         self.workshop = Workshop(original, options, self.judge, worker, folder)
-        self.notes = (*source.notes, *samples.notes, *self.judge.notes)
+        self.notes: tuple[str, ...] = (*source.notes, *samples.notes, *self.judge.notes)
 
     def make(self, recipe: Recipe) -> tuple[Converted, Accuracy]:
         """The file and its verdict, whatever that is. Raises when there is no file that runs."""
@@ -78,11 +86,29 @@ class Job:
             converted = self.workshop.convert(recipe)
         except (ConversionError, ChildError) as cause:
             raise _not_made(recipe, cause) from cause
-        result = self.workshop.make(recipe.name)
-        if result.accuracy is None:
-            assert isinstance(result, LeftOut)
-            raise _not_made(recipe, result.reason)
-        return converted, result.accuracy
+        result = self.workshop.make(recipe)
+        if isinstance(result, LeftOut):
+            if result.accuracy is None:
+                raise _not_made(recipe, result.reason)
+            return converted, result.accuracy
+        if not recipe.is_lossy or self.original.runtime == "litert":
+            return converted, result.accuracy
+        launch = self.workshop.steps.launch(self.workshop.file_of(result), recipe)
+        return converted, self.beyond_the_samples(launch, converted, result.accuracy)
+
+    def beyond_the_samples(self, launch: Launch, file: Converted, accuracy: Accuracy) -> Accuracy:
+        """A plain file has no guard, so what a build would send to the fallback is said here."""
+        if failure := self.judge.batches(launch, accuracy).failure:
+            return failure
+        finder = RangeFinder(self.judge, self.original.size)
+        try:
+            ranges = finder.ranges("the result", [launch], file, accuracy)
+            finder.notes(ranges)
+        except NoRangeError as error:
+            return replace(accuracy, verdict="inaccurate", samples_needed=None, reason=str(error))
+        if bounds := "; ".join(map(describe_range, filter(bounds_anything, ranges))):
+            self.notes += (f"it is checked only for {bounds}. {_UNGUARDED}",)
+        return accuracy
 
 
 def refuse_inaccurate(accuracy: Accuracy, advice: str) -> None:

@@ -63,7 +63,9 @@ def test_only_what_a_change_affects_is_redone(build, tmp_path, shared_worker, mo
     strict, done = build(model, **options, min_snr=90, max_drop=2, meta={"by": "me"})
     assert (done, strict.left_out[0].verdict) == ([], "inaccurate")
     _, done = build(model, **options | {"variants": [*TWO, "onnx-int8-dynamic"]})
-    assert done == ["Building onnx-int8-dynamic", "Checking onnx-int8-dynamic"]
+    assert [step.split()[:2] for step in done] == [
+        [verb, "onnx-int8-dynamic"] for verb in ("Building", "Checking", "Probing")
+    ]
     _, done = build(model, **options | {"samples": {"x": X["x"] * 2}})
     assert "Building onnx-int8" in done and "Simplifying the graph" not in done
 

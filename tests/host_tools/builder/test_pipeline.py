@@ -194,7 +194,7 @@ def test_a_search_waits_for_int8_to_miss_the_limit_or_to_be_named(build, tmp_pat
     model, named = models.dense(tmp_path / "m.onnx"), {"variants": ["onnx-mixed"], "samples": X}
     assert "not needed: onnx-int8-dynamic" in build(model, samples=X).left_out[-1].reason
     rescued = build(model, samples=X, min_snr=90, trials=3).variant("onnx-mixed")
-    assert rescued.notes == ("(50, 50, 3, None)",) and rescued.accuracy.samples == 150
+    assert rescued.notes == ("(150, 50, 3, None)",) and rescued.accuracy.samples == 150
     steered = build(model, metric="tests.host_tools.builder.test_pipeline:half", **named)
     assert steered.variants[0].notes[0].endswith("0.5)")
     unsteered = build(model, metric=lambda *_: 1, **named)

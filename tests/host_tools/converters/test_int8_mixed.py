@@ -147,7 +147,9 @@ def test_a_build_is_rescued_and_the_judging_samples_never_steer(tmp_path):
     rescued = first.variant("onnx-mixed")
     assert rescued.accuracy.verdict == "passed"
     _, judging = Samples(ROWS).split(calibrate=True)
-    samples[judging] *= 0.5
+    # Only their extremes count, for the range that the stressed copies reach.
+    is_extreme = np.abs(samples) >= np.quantile(np.abs(samples), 0.3, axis=0)
+    samples[judging] *= np.where(is_extreme, 1, 0.5)[judging]
     second = build("second", variants=["onnx-mixed"]).variant("onnx-mixed")
     assert second.file == rescued.file and second.accuracy != rescued.accuracy
 

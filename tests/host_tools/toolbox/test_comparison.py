@@ -1,5 +1,6 @@
 import io
 
+import numpy as np
 import pytest
 
 from host_tools.converters.tflite.graph import Graph
@@ -102,8 +103,28 @@ def test_int8_that_fails_on_noise_asks_for_samples(int8_tflite):
 def test_a_final_argmax_is_judged_on_its_scores_and_must_agree_too():
     text = "g (float[1,9] x) => (int64[1,1] y) { s = Sigmoid(x) y = %s<axis=1>(s) }"
     same = compare(model(text % "ArgMax"), model(text % "ArgMax"))
-    assert not same.differs and "judged on s" in same.notes[0] and "8 of 8" in same.notes[0]
-    assert compare(model(text % "ArgMax"), model(text % "ArgMin")).differs
+    assert not same.differs and "judged on s" in same.notes[0]
+    other = compare(model(text % "ArgMax"), model(text % "ArgMin")).accuracy
+    assert (other.verdict, other.measure, other.value) == ("inaccurate", "selection_drop", 100)
+
+
+def test_a_result_that_is_narrowed_after_its_selection_differs():
+    text = """g (float[1,9] x) => (float[1,2] y) {
+        s = Sigmoid(x) best, index = TopK(s, k) kind = Cast <to = 1> (index)
+        row = Concat <axis = 1> (best, kind) y = %s(row) }"""
+    exact, rounded = (model(text % last, k=np.array([1])) for last in ("Identity", "Round"))
+    assert compare(exact, rounded).accuracy.measure == "selection_drop"
+
+
+def test_a_tie_may_be_broken_either_way():
+    text = "g (float[1,9] x) => (int64[1,1] y) { s = Round(x) y = ArgMax <axis = 1%s> (s) }"
+    assert not compare(model(text % ""), model(text % ", select_last_index = 1")).differs
+
+
+def test_a_difference_that_only_batches_show_is_found():
+    text = "g (float[N,9] x) => (float[N,9] y) { m = ReduceMax <axes = [%s]> (x) y = Sub(x, m) }"
+    result = compare(model(text % "1"), model(text % "0, 1"))
+    assert result.differs and "in batches of 8" in result.accuracy.reason
 
 
 @pytest.mark.full

@@ -106,3 +106,14 @@ def test_each_mode_lists_its_operators():
     assert "Conv" in modes["static"] and "Conv" not in modes["dynamic"]
     assert "Softmax" in modes["fp16"] and "TopK" not in modes["fp16"]
     assert quantizable_operators("dynamic") == {"dynamic": tuple(modes["dynamic"])}
+
+
+def test_a_file_has_no_guard_so_batches_must_pass_and_its_range_is_said(tmp_path):
+    text = "g (float[N,16] x) => (float[N,4] y) { a = MatMul(x, w) y = LpNormalization(a) }"
+    embedder, path = model(text, w=noise(16, 4)), tmp_path / "int8.onnx"
+    uneven = noise(300, 16, seed=1) * np.geomspace(1e-3, 1, 300, dtype="f")[:, None]
+    with pytest.raises(ConversionError, match="in batches of 64"):
+        quantize(embedder, path, mode="dynamic", samples={"x": uneven})
+    even = np.sign(noise(300, 16, seed=1)) * np.linspace(0.9, 1, 16, dtype="f")
+    notes = quantize(embedder, path, mode="static", samples={"x": even}).notes
+    assert any("checked only for 'x' from -1.01 to 1.01" in note for note in notes)

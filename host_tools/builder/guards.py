@@ -1,0 +1,94 @@
+"""Gives a lossy variant its guard: the range in which it is checked, and its float fallbacks."""
+
+import math
+from collections.abc import Sequence
+
+from host_tools.builder.judge import Judge
+from host_tools.converters.base import Converted
+from host_tools.probing.probes import Trial
+from host_tools.probing.search import Checked, Traits, fallback_fault, find_range
+from sdk.bundle.guard import CheckedRange
+from sdk.bundle.manifest import Accuracy
+from sdk.checked_range import RangeCheck
+from sdk.errors import ConversionError
+from sdk.runtimes.base import Launch
+
+# Fewer copies make a probe's verdict a matter of luck. Small models can afford more.
+_COPIES, _VALUES_IN_A_PROBE = (32, 128), 2**21
+# Of huge inputs or answers, even 32 would take gigabytes.
+_FEWEST_COPIES, _MOST_VALUES_IN_A_PROBE = 8, 2**26
+# Shares of the samples outside the range: worth a note, and too many for the variant to be of use.
+_MANY_OUTSIDE, _TOO_MANY_OUTSIDE = 0.01, 0.25
+
+
+class NoRangeError(ConversionError):
+    """A variant passes on the samples as they are, and on too little else."""
+
+
+class RangeFinder:
+    def __init__(self, judge: Judge, model_size: int) -> None:
+        self._judge, self._model_size = judge, model_size
+
+    def ranges(
+        self, name: str, launches: Sequence[Launch], converted: Converted, accuracy: Accuracy
+    ) -> tuple[CheckedRange, ...]:
+        """Where it passes on every one of `launches`, for each input. Raises `NoRangeError`."""
+        judge = self._judge
+        batch = min(judge.batches(launch, accuracy).rows for launch in launches)
+        checked: Checked = judge.examine(
+            find_range,
+            launches,
+            Checked,
+            title=f"Probing {name} beyond the samples",
+            trial=self._trial(accuracy),
+            traits=Traits(batch, converted.shares_scales, converted.headroom),
+        )
+        if checked.fault:
+            raise NoRangeError(checked.fault)
+        return checked.ranges
+
+    def notes(self, ranges: Sequence[CheckedRange]) -> tuple[str, ...]:
+        """Of the samples that would go to the fallback. Raises `NoRangeError`."""
+        feeds = self._judge.samples.feeds
+        reasons = list(filter(None, map(RangeCheck(ranges).outside, feeds)))
+        share = len(reasons) / len(feeds)
+        if share <= _MANY_OUTSIDE:
+            return ()
+        found = f"{share:.0%} of the samples lie outside the range where it passes ({reasons[0]})"
+        if share > _TOO_MANY_OUTSIDE:
+            raise NoRangeError(found)
+        return (f"{found}, and its float fallback answers such calls",)
+
+    def holds_beyond(
+        self, fallback: Launch, ranges: Sequence[CheckedRange], accuracy: Accuracy
+    ) -> bool:
+        """Whether a fallback with rounded weights passes outside the `ranges`."""
+        trial = self._trial(accuracy)
+        return not self._judge.examine(fallback_fault, [fallback], str, trial=trial, ranges=ranges)
+
+    def _trial(self, accuracy: Accuracy) -> Trial:
+        trial = self._judge.trial(accuracy)
+        inputs = sum(math.prod(most for _, most in each.sizes) for each in trial.extents)
+        values = 1 + inputs + sum(answer.size for answer in trial.usual[0].values())
+        # A text model's inputs are small and its work is not.
+        count = _VALUES_IN_A_PROBE // max(values, self._model_size // 256)
+        count = min(max(count, _COPIES[0]), _COPIES[1], _MOST_VALUES_IN_A_PROBE // values)
+        return trial.first(max(count, _FEWEST_COPIES))
+
+
+def bounds_anything(checked: CheckedRange) -> bool:
+    has_sizes = any(least > 1 or most is not None for least, most in checked.sizes)
+    return bool(has_sizes or checked.low)
+
+
+def describe_range(checked: CheckedRange) -> str:
+    parts = []
+    if checked.low:
+        columns = ", with bounds for each column" if len(checked.low) > 1 else ""
+        parts.append(f"from {min(checked.low):.3g} to {max(checked.high):.3g}{columns}")
+    if checked.least_amplitude:
+        parts.append(f"with an amplitude of at least {checked.least_amplitude:.2g}")
+    if any(least != most for least, most in checked.sizes):
+        sizes = (f"{a} to {b}" if b and a != b else str(b or "any") for a, b in checked.sizes)
+        parts.append(f"of shape ({', '.join(sizes)})")
+    return f"'{checked.input}' {', '.join(parts)}".strip()
