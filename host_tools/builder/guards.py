@@ -14,7 +14,7 @@ from sdk.errors import ConversionError
 from sdk.runtimes.base import Launch
 
 # Fewer copies make a probe's verdict a matter of luck. Small models can afford more.
-_COPIES, _VALUES_IN_A_PROBE = (32, 128), 2**21
+_COPIES, _VALUES_IN_A_PROBE = (32, 64), 2**21
 # Of huge inputs or answers, even 32 would take gigabytes.
 _FEWEST_COPIES, _MOST_VALUES_IN_A_PROBE = 8, 2**26
 # Shares of the samples outside the range: worth a note, and too many for the variant to be of use.

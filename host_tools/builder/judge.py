@@ -102,7 +102,8 @@ class Judge:
         expected, actual = (side.select(self._judging) for side in (self.expected, answers))
         accuracy = judge(expected, actual, self.criteria.select(self._judging))
         failure = None
-        if accuracy.verdict != "inaccurate" and self.calibrating:
+        is_exact = accuracy.snr_db >= 2 * ROUNDING_SNR
+        if accuracy.verdict != "inaccurate" and self.calibrating and not is_exact:
             failure = judge_classes(self.expected, answers, self.criteria, accuracy.snr_db)
         if accuracy.verdict != "inaccurate" and candidate and not failure:
             failure = self._selection_failure(candidate, accuracy)

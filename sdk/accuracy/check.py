@@ -147,12 +147,16 @@ def measure_drops(
         estimate, losses = compare_detections(criteria.head, expected, actual, usual)
         yield Drop("detection_drop", estimate, criteria.head.boxes.output, losses)
     if criteria.scores and not criteria.metric:
-        scores = ClassScores(expected, criteria.scores)
         if labels is not None:
             classes = np.concatenate([np.ravel(label) for label in labels])
-            yield Drop("accuracy_drop", scores.accuracy_drop(actual, classes))
-        own = [each for each in decisions if each.output == scores.name and each.picks_one]
-        first = own[0] if own else Decision(scores.name, normalised=scores.normalised)
+            yield Drop(
+                "accuracy_drop",
+                ClassScores(expected, criteria.scores).accuracy_drop(actual, classes),
+            )
+        own = (each for each in decisions if each.output == criteria.scores and each.picks_one)
+        first = next(own, None) or Decision(
+            criteria.scores, normalised=ClassScores(expected, criteria.scores).normalised
+        )
         decisions = tuple(dict.fromkeys([first, *decisions]))
     for decision in decisions:
         estimate, losses = compare_decisions(decision, expected, actual)

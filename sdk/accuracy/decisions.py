@@ -50,20 +50,20 @@ class Decision:
 
     def tables(self, answers: Iterable[Tensors]) -> Iterator[Array]:
         """Runs of the answers' items, as (items, positions, classes)."""
-        for stack in stacked({self.output: answer[self.output]} for answer in answers):
-            values = stack[self.output]
-            if not values.size:
-                continue
-            is_batched = values.ndim > 2 and self.axis != 0
-            items = math.prod(values.shape[:2]) if is_batched else len(values)
-            if self.axis is not None:
-                values = np.moveaxis(values, self.axis + 1, -1)
-                table = values.reshape(items, -1, values.shape[-1])
-            elif self.positions or self.rule == "decided":
-                table = values.reshape(items, -1, 1)
-            else:
-                table = values.reshape(items, 1, -1)
-            yield table if self.rule == "decided" else self._as_scores(table.astype(np.float64))
+        stacks = stacked({self.output: answer[self.output]} for answer in answers)
+        return (self._table(stack[self.output]) for stack in stacks if stack[self.output].size)
+
+    def _table(self, values: Array) -> Array:
+        is_batched = values.ndim > 2 and self.axis != 0
+        items = math.prod(values.shape[:2]) if is_batched else len(values)
+        if self.axis is not None:
+            values = np.moveaxis(values, self.axis + 1, -1)
+            table = values.reshape(items, -1, values.shape[-1])
+        elif self.positions or self.rule == "decided":
+            table = values.reshape(items, -1, 1)
+        else:
+            table = values.reshape(items, 1, -1)
+        return table if self.rule == "decided" else self._as_scores(table.astype(np.float64))
 
     def _as_scores(self, table: Array) -> Array:
         if self.rule == "lowest":
@@ -82,14 +82,19 @@ class Decision:
 
     def classes_of(self, answers: Iterable[Tensors]) -> Iterator[Array]:
         """For each answer, the classes that it holds."""
-        for answer in answers:
-            found = [np.zeros(0, np.intp)]
-            for table in self.tables([answer]):
-                if self.rule == "labels":
-                    found.append(np.nonzero(self.probabilities(table) > 0.5)[2])
-                else:
-                    found.append((table if self.rule == "decided" else table.argmax(2)).ravel())
-            yield np.unique(np.concatenate(found))
+        for stack in stacked({self.output: answer[self.output]} for answer in answers):
+            values = stack[self.output]
+            if not values.size:
+                yield from (np.zeros(0) for _ in values)
+            elif self.rule == "labels":
+                is_on = self.probabilities(self._table(values)) > 0.5
+                yield from map(
+                    np.flatnonzero, is_on.reshape(len(values), -1, is_on.shape[2]).any(1)
+                )
+            else:
+                table = self._table(values)
+                choices = table if self.rule == "decided" else table.argmax(axis=2)
+                yield from map(np.unique, choices.reshape(len(values), -1))
 
 
 class Changes(NamedTuple):

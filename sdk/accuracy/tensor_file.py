@@ -25,7 +25,7 @@ _NAMES = [np.dtype(code).name for code in "?bhiqBHIQefdFD"]
 _NUMBER_TYPES = {name: np.dtype(name).newbyteorder("<") for name in _NAMES}
 _TYPE_NAMES = {dtype: name for name, dtype in _NUMBER_TYPES.items()}
 DTYPES = frozenset({"str", *_NUMBER_TYPES})
-_STACK_BYTES = MIB
+_STACK_BYTES = _SMALL_BYTES = MIB
 
 
 class _Entry(msgspec.Struct):
@@ -44,6 +44,11 @@ class TensorFile(Sequence[Tensors]):
     def __init__(self, path: Path, offsets: Sequence[int]) -> None:
         self.path = path
         self.offsets = offsets
+        # By offset. A check passes over a small file many times, and decoding is most of that.
+        self._decoded: dict[int, Tensors] = {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return TensorFile, (self.path, self.offsets)
 
     @classmethod
     def write(cls, path: Path, samples: Iterable[Tensors]) -> TensorFile:
@@ -56,7 +61,12 @@ class TensorFile(Sequence[Tensors]):
         return cls(path, offsets)
 
     def select(self, indices: Iterable[int]) -> TensorFile:
-        return TensorFile(self.path, [self.offsets[index] for index in indices])
+        return self._part([self.offsets[index] for index in indices])
+
+    def _part(self, offsets: Sequence[int]) -> TensorFile:
+        part = TensorFile(self.path, offsets)
+        part._decoded = self._decoded
+        return part
 
     def __len__(self) -> int:
         return len(self.offsets)
@@ -69,15 +79,21 @@ class TensorFile(Sequence[Tensors]):
 
     def __getitem__(self, index: int | slice) -> Tensors | TensorFile:
         if isinstance(index, slice):
-            return TensorFile(self.path, self.offsets[index])
+            return self._part(self.offsets[index])
         return next(iter(self.select([index])))
 
     def __iter__(self) -> Iterator[Tensors]:
         end = self.path.stat().st_size
         with self.path.open("rb") as file:
             for offset in self.offsets:
-                file.seek(offset)
-                yield _read_sample(file, end)
+                sample = self._decoded.get(offset)
+                if sample is None:
+                    file.seek(offset)
+                    sample = _read_sample(file, end)
+                if end <= _SMALL_BYTES:
+                    self._decoded[offset] = sample
+                    sample = {name: values.copy() for name, values in sample.items()}
+                yield sample
 
 
 def read_samples(file: BinaryIO, end: int) -> Iterator[Tensors]:

@@ -14,7 +14,7 @@ from host_tools.converters.int8.balance import balance_channels
 from host_tools.converters.int8.edits import Editor, data_of, is_gate, weights_of
 from host_tools.converters.int8.fusions import fuse_for_static
 from host_tools.converters.int8.in_float import write_in_float
-from host_tools.converters.int8.probe import watch
+from host_tools.converters.int8.probe import spread, watch
 from host_tools.converters.int8.qdq import (
     MOVERS,
     WEIGHTED,
@@ -47,6 +47,7 @@ BETWEEN_CONVOLUTIONS = MOVERS | {
     "GlobalAveragePool",
 }  # fmt: skip
 _FEW_WEIGHTS = 16
+_SAMPLES_FOR_A_HISTOGRAM = 100
 
 
 @collecting_rarely()
@@ -120,7 +121,8 @@ class StaticInt8:
 
     def other_calibrations(self) -> dict[str, Self]:
         """The same plan with the ranges of each other calibrator, by its name."""
-        seen = watch(self.model, self._values, self._samples, self._folder)
+        some = spread(self._samples, _SAMPLES_FOR_A_HISTOGRAM)
+        seen = watch(self.model, self._values, some, self._folder)
         named = ({value.name or "": array for value, array in each.items()} for each in seen)
         plans = {}
         for calibrator, ranges in clipped_ranges(self.ranges, named).items():
