@@ -7,6 +7,7 @@ NAMES = (
     "speed",
     "camera",
     "detection",
+    "limits",
     "robustness",
     "race",
     "turnaround",

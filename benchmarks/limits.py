@@ -1,9 +1,10 @@
-"""Sets signal to noise against task accuracy on real models, to fix the default of --min-snr.
+"""Sets the check's verdicts against task accuracy on real models, to fix its default limits.
 
-Each model's weights are rounded to ever fewer steps. The default belongs where tasks begin to lose
-the one point that --max-drop allows.
+Each model's weights are rounded to ever fewer steps, and every version is judged as a build judges
+it, without labels. The limits belong where tasks begin to lose the point that --max-drop allows.
 """
 
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,18 +14,23 @@ import numpy as np
 import onnx_ir as ir
 
 from benchmarks.models import MODELS
+from benchmarks.report import Row, at_most, print_report
+from host_tools.builder.criteria import choose_criteria
+from host_tools.builder.options import BuildOptions
+from host_tools.builder.samples import Samples
 from host_tools.converters.int8.readying import has_weights, load_float_model
 from host_tools.graph.saving import save_model
-from sdk.accuracy.check import DEFAULT_MAX_DROP
-from sdk.accuracy.golden import worst_snr
+from sdk.accuracy.check import DEFAULT_MAX_DROP, DEFAULT_MIN_SNR, judge
+from sdk.accuracy.probe_check import probe_fault
 from sdk.interface import Array, Tensors
 from sdk.runtimes import open_runner
 from sdk.runtimes.base import Launch
 
 # Steps from zero to each channel's largest weight.
-_STEPS = (511, 255, 127, 63, 31, 15, 11, 7, 5, 3)
+_STEPS = (8191, 2047, 511, 255, 127, 63, 31, 15, 11, 7, 5, 3)
 # Rounding any further says nothing more.
 _HOPELESS_DB = 10
+_COPIES_IN_A_PROBE = 64
 
 
 class Task(NamedTuple):
@@ -33,6 +39,14 @@ class Task(NamedTuple):
     feeds: list[Tensors]
     # From the outputs, and the original's, to a score from 0 to 1.
     score: Callable[[Sequence[Array], Sequence[Array]], float]
+    # Where `feeds` are stressed copies of these, a probe of a few of them gives the verdict.
+    unstressed: list[Tensors] | None = None
+
+
+class Version(NamedTuple):
+    snr_db: float
+    points_lost: float
+    is_refused: bool
 
 
 def _rows(model: str, count: int) -> tuple[list[Tensors], Array | None]:
@@ -49,6 +63,23 @@ def _classify(model: str) -> Task:
         return float((np.concatenate(outputs).argmax(axis=1) == labels).mean())
 
     return Task(model, "top-1 accuracy", feeds, accuracy)
+
+
+def _classify_in_the_dark() -> Task:
+    task = _classify("fashion")
+    dark = [{"image": feeds["image"] / 4} for feeds in task.feeds]
+    return Task("fashion", "top-1 accuracy in a quarter of the light", dark, task.score, task.feeds)
+
+
+def _read_text() -> Task:
+    def text(scores: Array) -> list[int]:
+        best = scores[0].argmax(axis=1)
+        return list(best[(best != 0) & (np.diff(best, prepend=0) != 0)])
+
+    def lines(outputs: Sequence[Array], original: Sequence[Array]) -> float:
+        return float(np.mean([text(a) == text(b) for a, b in zip(outputs, original, strict=True)]))
+
+    return Task("ppocr-rec", "lines read as the original does", _rows("ppocr-rec", 100)[0], lines)
 
 
 def _retrieve() -> Task:
@@ -75,7 +106,7 @@ def _find_text() -> Task:
         found, wanted = (np.concatenate(side) > 0.3 for side in (outputs, original))
         return float((found & wanted).sum() / (found | wanted).sum())
 
-    return Task("ppocr-det", "IoU with the original's mask", _rows("ppocr-det", 6)[0], overlap)
+    return Task("ppocr-det", "IoU with the original's mask", _rows("ppocr-det", 8)[0], overlap)
 
 
 def _answers(model: ir.Model, feeds: Sequence[Tensors]) -> list[Array]:
@@ -99,26 +130,46 @@ def _coarsen(model: ir.Model, steps: int) -> ir.Model:
     return model
 
 
-def _curve(task: Task) -> Iterator[tuple[float, float]]:
+def _versions(task: Task) -> Iterator[Version]:
     path = MODELS[task.model]().path
+
+    def named(outputs: Sequence[Array]) -> list[Tensors]:
+        return [{"y": each} for each in outputs]
+
     original = _answers(load_float_model(path), task.feeds)
-    best = task.score(original, original)
+    best, expected = task.score(original, original), named(original)
+    usual = (
+        named(_answers(load_float_model(path), task.unstressed)) if task.unstressed else expected
+    )
+    criteria, _ = choose_criteria(BuildOptions(), Samples(task.feeds), usual, ())
     for steps in _STEPS:
         outputs = _answers(_coarsen(load_float_model(path), steps), task.feeds)
-        snr_db, _ = worst_snr(*([{"y": y} for y in side] for side in (original, outputs)))
-        yield snr_db, 100 * (best - task.score(outputs, original))
-        if snr_db < _HOPELESS_DB:
+        accuracy = judge(expected, named(outputs), criteria)
+        is_refused = accuracy.verdict == "inaccurate"
+        if task.unstressed:
+            probe = (side[:_COPIES_IN_A_PROBE] for side in (expected, named(outputs), usual))
+            is_refused = probe_fault(*probe, criteria) is not None
+        yield Version(accuracy.snr_db, 100 * (best - task.score(outputs, original)), is_refused)
+        if accuracy.snr_db < _HOPELESS_DB:
             return
 
 
-def main() -> None:
-    for task in (_classify("fashion"), _classify("ppocr-cls"), _retrieve(), _find_text()):
-        curve = list(_curve(task))
-        points = ", ".join(f"{snr_db:.1f} dB: {drop:+.2f}" for snr_db, drop in curve)
-        print(f"{task.model}, points of {task.what} lost, {len(task.feeds)} inputs\n  {points}")
-        if harmful := [snr_db for snr_db, drop in curve if drop > DEFAULT_MAX_DROP]:
-            print(f"  the cleanest that loses over a point has {max(harmful):.1f} dB", flush=True)
+def rows(task: Task) -> Iterator[Row]:
+    versions = list(_versions(task))
+    curve = (f"{x.snr_db:.0f} dB {x.points_lost:+.2f}{'*' * x.is_refused}" for x in versions)
+    yield Row("Points lost by each version (* is refused)", "", ", ".join(curve))
+    passed = max(each.points_lost for each in versions if not each.is_refused)
+    yield at_most("Most lost by one that is not refused", passed, DEFAULT_MAX_DROP, "{:.2f}")
+    refused = min(each.points_lost for each in versions if each.is_refused)
+    yield Row("Least lost by one that is", "", f"{refused:.2f}")
+    quiet = max(each.points_lost for each in versions if each.snr_db >= DEFAULT_MIN_SNR)
+    yield Row(f"Most lost by one with {DEFAULT_MIN_SNR:g} dB", "", f"{quiet:.2f}")
 
 
 if __name__ == "__main__":
-    main()
+    classifiers = (_classify("fashion"), _classify_in_the_dark(), _classify("ppocr-cls"))
+    verdicts = [
+        print_report(f"Limits: {task.model}, {task.what}, {len(task.feeds)} inputs", rows(task))
+        for task in (*classifiers, _retrieve(), _find_text(), _read_text())
+    ]
+    sys.exit(0 if all(verdicts) else 1)
