@@ -23,9 +23,14 @@ def amplitudes(values: Array, batched: bool) -> Array:
 
     Unlike the span or the deviation, it is low for a dark picture even with a lamp or a letterbox.
     """
-    items = len(values) if batched else 1
-    points = values.reshape(items, -1)[:, :: _stride(values.shape, items)].astype(np.float64)
+    points = spaced_values(values, batched)
     return np.asarray(np.abs(np.diff(points)).sum(axis=1) / max(points.shape[1] - 1, 1))
+
+
+def spaced_values(values: Array, batched: bool) -> Array:
+    """A row for each item."""
+    items = len(values) if batched else 1
+    return values.reshape(items, -1)[:, :: _stride(values.shape, items)].astype(np.float64)
 
 
 def _stride(shape: tuple[int, ...], items: int) -> int:
@@ -64,6 +69,7 @@ class _InputCheck:
             self._columns = tuple(ends.astype(np.float32))
         self._least, self._most = checked.least_amplitude, checked.most_amplitude or math.inf
         self._has_amplitude = self._least > 0 or self._most < math.inf
+        self._has_offset = (checked.most_floor, checked.least_ceiling) != (None, None)
         # Nearly every call repeats the last one's shape: that, and the stride of a lone item.
         self._known: tuple[tuple[int, ...] | None, int] = (None, 0)
 
@@ -84,6 +90,8 @@ class _InputCheck:
             inside = (values >= self._columns[0]) & (values <= self._columns[1])
             if not inside.item(inside.argmin()):
                 return f"{self._name} has values beyond the checked range"
+        if self._has_offset and self._is_offset(values):
+            return f"{self._name} has an offset, such as haze, beyond the checked range"
         if not self._has_amplitude:
             return None
         if stride:  # The same as `amplitudes`, in a third of the time.
@@ -92,6 +100,12 @@ class _InputCheck:
             return self._amplitude_fault(float(np.sign(steps).dot(steps)) / (len(steps) or 1))
         faults = map(self._amplitude_fault, amplitudes(values, self._checked.batched).tolist())
         return next(filter(None, faults), None)
+
+    def _is_offset(self, values: Array) -> bool:
+        floor, ceiling = self._checked.most_floor, self._checked.least_ceiling
+        points = spaced_values(values, self._checked.batched)
+        is_raised = floor is not None and points.min(axis=1).max() > floor
+        return bool(is_raised or (ceiling is not None and points.max(axis=1).min() < ceiling))
 
     def _amplitude_fault(self, amplitude: float) -> str | None:
         if amplitude > self._most:

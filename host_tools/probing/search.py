@@ -16,6 +16,8 @@ from host_tools.probing.stress import (
     Random,
     brighter,
     fainter,
+    floor_of,
+    offset,
     other_size,
     resizable_axes,
     resized,
@@ -39,6 +41,7 @@ _MOST_VALUES, _FEWEST_COPIES = 2**23, 8
 _MOST_SIGNALS = 4
 # The share of the samples that a bound may cut off before it is worth avoiding.
 _RARE = 0.01
+_OFFSET_BOUNDS = ("most_floor", "least_ceiling")
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,8 @@ class _Search:
     def run(self) -> Checked:
         for boxes in self._boxes():
             strongest = dict.fromkeys((each.input for each in self._signals), 0.0)
-            if not (fault := self._stress(boxes, strongest)):
+            offsets: dict[str, float] = {}
+            if not (fault := self._stress(boxes, strongest, offsets)):
                 break
         else:
             return Checked(fault=fault)
@@ -115,6 +119,7 @@ class _Search:
                         max(strongest[extent.input], 1.25 * extent.amplitudes.max())
                     ),
                     flat=bool((extent.amplitudes == 0).mean() >= _RARE / 2),
+                    **offsets,
                 )
             ranges.append(self._with_batch(checked, extent, batch))
         return Checked(tuple(ranges))
@@ -129,15 +134,41 @@ class _Search:
         for share in _SHARES if has_margin else (1,):
             yield {name: seen.towards(wide, share) for name, (seen, wide) in pairs.items()}
 
-    def _stress(self, boxes: Boxes, strongest: dict[str, float]) -> str:
+    def _stress(self, boxes: Boxes, strongest: dict[str, float], offsets: dict[str, float]) -> str:
+        """Fills in the greatest amplitudes that passed, and any bounds on an offset."""
         for label, change in _stresses(self._extents, boxes).items():
             if fault := _first_fault(self._prober, {label: change}):
+                if label == "shifted" and self._bound_offset(boxes, offsets):
+                    continue
                 return fault
             for feeds in self._prober.feeds:
                 for each in self._signals:
                     found = amplitudes(feeds[each.input], each.batched).max()
                     strongest[each.input] = max(strongest[each.input], float(found))
         return ""
+
+    def _bound_offset(self, boxes: Boxes, offsets: dict[str, float]) -> bool:
+        """Whether smaller shifts pass than those of the last probe. It needs a lone signal."""
+        if len(boxes) > 1 or not self._signals or self._signals[0].columns is not None:
+            return False
+        (extent,), prober = self._signals, self._prober
+        box = boxes[extent.input]
+        step = float(np.max(box.high - box.low)) / 255
+        ladders = []
+        for sign in (1, -1):
+            seen, tried = (
+                max(floor_of(feeds[extent.input], extent, sign) for feeds in each)
+                for each in (prober.trial.feeds, prober.feeds)
+            )
+            ladders.append([seen + step + share * max(tried - seen, 0) for share in _SHARES])
+        for field, sign, ladder in zip(_OFFSET_BOUNDS, (1, -1), ladders, strict=True):
+            shift = partial(offset, extent=extent, box=box, sign=sign)
+            floor = next((x for x in ladder if not prober.fault(partial(shift, floor=x))), None)
+            if floor is None:
+                return False
+            if floor != ladder[0]:
+                offsets[field] = _short(sign * floor)
+        return True
 
     def _faintest(self, boxes: Boxes) -> tuple[int, dict[str, float]]:
         """The largest batch, and each signal's least amplitude."""

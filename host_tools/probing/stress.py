@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from host_tools.probing.extents import Box, Extent
-from sdk.checked_range import amplitudes
+from sdk.checked_range import amplitudes, spaced_values
 from sdk.interface import Array, Tensors
 
 # Its sequence is frozen for good, and these copies reach a bundle's hash.
@@ -101,6 +101,18 @@ def fainter(feeds: Tensors, extent: Extent, amplitude: float, darker: bool) -> T
         return feeds
     pivot = extent.black if darker and extent.black is not None else _level(values, extent)
     return feeds | {extent.input: _like(values, pivot + (values - pivot) * (amplitude / own))}
+
+
+def floor_of(values: Array, extent: Extent, sign: int) -> float:
+    """As the guard finds it. With a `sign` of -1 it is the ceiling, negated."""
+    return float((sign * spaced_values(values, extent.batched)).min(axis=1).max())
+
+
+def offset(feeds: Tensors, extent: Extent, box: Box, sign: int, floor: float) -> Tensors:
+    """One input shifted up, or down, until `floor_of` is that floor."""
+    values = feeds[extent.input]
+    shift = sign * max(floor - floor_of(values, extent, sign), 0)
+    return feeds | {extent.input: _like(values, np.clip(values + np.float64(shift), *box))}
 
 
 def resizable_axes(extent: Extent) -> list[int]:

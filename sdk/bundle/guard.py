@@ -23,6 +23,10 @@ class CheckedRange(Struct, frozen=True, omit_defaults=True):
     most_amplitude: Optional[float] = None
     # Whether an amplitude of exactly 0 is in the range too, as digital silence may be.
     flat: bool = False
+    # Of the values that an amplitude is taken from, the least lies under the first of these, and
+    # the greatest over the second. They keep out an offset, such as haze.
+    most_floor: Optional[float] = None
+    least_ceiling: Optional[float] = None
     # Whether the first axis is the batch.
     batched: bool = False
 
