@@ -33,6 +33,13 @@ def spaced_values(values: Array, batched: bool) -> Array:
     return values.reshape(items, -1)[:, :: _stride(values.shape, items)].astype(np.float64)
 
 
+def nonzeros(values: Array, batched: bool) -> list[int]:
+    """For each item."""
+    if not batched or len(values) == 1:
+        return [int(np.count_nonzero(values))]
+    return list(np.count_nonzero(values.reshape(len(values), -1), axis=1).tolist())
+
+
 def _stride(shape: tuple[int, ...], items: int) -> int:
     # It keeps to one colour of a picture, whose offsets from the others are no amplitude.
     colours = shape[-1] if len(shape) > 2 and shape[-1] <= _MOST_COLOURS else 1
@@ -90,6 +97,10 @@ class _InputCheck:
             inside = (values >= self._columns[0]) & (values <= self._columns[1])
             if not inside.item(inside.argmin()):
                 return f"{self._name} has values beyond the checked range"
+        if self._checked.nonzeros:
+            counts, (fewest, most) = nonzeros(values, self._checked.batched), self._checked.nonzeros
+            if min(counts) < fewest or max(counts) > most:
+                return f"{self._name} has fewer or more values set than the checked range"
         if self._has_offset and self._is_offset(values):
             return f"{self._name} has an offset, such as haze, beyond the checked range"
         if not self._has_amplitude:

@@ -16,7 +16,7 @@ from sdk.accuracy.decisions import Decision
 from sdk.accuracy.detections import count_confident
 from sdk.accuracy.drops import ClassScores, Metric, score_shape
 from sdk.accuracy.heads import CONFIDENT, Head, UnknownHead, find_head
-from sdk.accuracy.readings import are_plainly_logits, find_decisions
+from sdk.accuracy.readings import LARGEST_LOGIT, are_plainly_logits, find_decisions
 from sdk.accuracy.tensor_file import stacked
 from sdk.errors import InputError
 from sdk.interface import Array, Tensors
@@ -26,8 +26,6 @@ from sdk.text import suggest
 _CONFIDENT = 0.5
 # Among many probabilities it is enough that the top one is this many times its even share.
 _TIMES_CHANCE = 20
-# Training leaves logits well under this. Coordinates in pixels are not.
-_LARGEST_LOGIT = 100
 
 
 def choose_criteria(
@@ -212,7 +210,7 @@ def _score_widths(expected: Sequence[Tensors]) -> dict[str, int]:
 def _confidence(scores: ClassScores, width: int) -> float:
     """0 for what is likely something else: one number, huge ones, or shares not summing to 1."""
     is_distribution = width > 1 and np.allclose(scores.total, 1, atol=0.05)
-    return float(scores.first.mean()) if is_distribution and scores.peak < _LARGEST_LOGIT else 0.0
+    return float(scores.first.mean()) if is_distribution and scores.peak < LARGEST_LOGIT else 0.0
 
 
 def _best_match(

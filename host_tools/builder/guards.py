@@ -52,12 +52,18 @@ class RangeFinder:
         feeds = self._judge.samples.feeds
         reasons = list(filter(None, map(RangeCheck(ranges).outside, feeds)))
         share = len(reasons) / len(feeds)
+        constants = tuple(
+            f"input '{each.input}' is {each.low[0]:g} throughout the samples, so the float "
+            "fallback answers every call in which it is not"
+            for each in ranges
+            if len(each.low) == 1 and each.low == each.high and each.sizes
+        )
         if share <= _MANY_OUTSIDE:
-            return ()
+            return constants
         found = f"{share:.0%} of the samples lie outside the range where it passes ({reasons[0]})"
         if share > _TOO_MANY_OUTSIDE:
             raise NoRangeError(found)
-        return (f"{found}, and its float fallback answers such calls",)
+        return (*constants, f"{found}, and its float fallback answers such calls")
 
     def holds_beyond(
         self, fallback: Launch, ranges: Sequence[CheckedRange], accuracy: Accuracy
@@ -78,7 +84,7 @@ class RangeFinder:
 
 def bounds_anything(checked: CheckedRange) -> bool:
     has_sizes = any(least > 1 or most is not None for least, most in checked.sizes)
-    return bool(has_sizes or checked.low)
+    return bool(has_sizes or checked.low or checked.nonzeros)
 
 
 def describe_range(checked: CheckedRange) -> str:

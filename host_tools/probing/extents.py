@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sdk.accuracy.tensor_file import stacked
-from sdk.checked_range import amplitudes
+from sdk.checked_range import amplitudes, nonzeros
 from sdk.interface import Array, Preparation, Tensors, TensorSpec
 
 # More would be the pixels of a flattened picture, whose bounds would show a fixed camera's scene.
@@ -19,6 +19,8 @@ _NARROW = 0.4
 _MARGINS = (0.25, 1.5)
 # This share of the samples reaching one same value shows the end of a scale, such as white.
 _SATURATED = 0.1
+# The share of values that are not 0 in a sparse input, such as the counts of words.
+_SPARSE = 0.15
 # An item of fewer values has no amplitude to speak of.
 _VALUES_FOR_AN_AMPLITUDE = 16
 
@@ -56,6 +58,8 @@ class Extent:
     # The value of no signal at all, and the amplitude of each item. None where that means nothing.
     black: Array | None = None
     amplitudes: Array | None = None
+    # Of a mask, flags or a sparse input: the fewest and the most values in an item that are not 0.
+    nonzeros: tuple[int, int] | None = None
 
     @property
     def batched(self) -> bool:
@@ -92,11 +96,13 @@ class _Survey:
         self._ends: dict[int | None, list[Array]] = {}
         self._amplitudes: list[Array] = []
         self._distinct: set[float] = set()
+        self._nonzeros: list[int] = []
+        self._values = 0
 
     def add(self, stack: Array) -> None:
         shape = stack.shape[1:]
         self._shapes.add(shape)
-        if stack.dtype.kind not in "fiu" or not stack.size:
+        if stack.dtype.kind not in "fiub" or not stack.size:
             return
         for axis in (None, *_column_axes(shape)):
             table = stack[..., None] if axis is None else np.moveaxis(stack, axis, -1)
@@ -105,8 +111,11 @@ class _Survey:
             self._ends.setdefault(axis, []).append(ends)
         if len(self._distinct) <= 2:
             self._distinct.update(np.unique(stack)[:3].tolist())
+        batched, self._values = 0 in self._open and len(shape) > 1, self._values + stack.size
         with np.errstate(invalid="ignore"):
-            self._amplitudes += [amplitudes(x, 0 in self._open and x.ndim > 1) for x in stack]
+            self._amplitudes += [amplitudes(values, batched) for values in stack]
+        if len(shape) < 4 or len(self._distinct) <= 2:
+            self._nonzeros += [count for values in stack for count in nonzeros(values, batched)]
 
     def extent(self, preparation: Preparation | None, is_lookup: bool) -> Extent:
         name, shapes = self.spec.name, sorted(self._shapes)
@@ -120,13 +129,17 @@ class _Survey:
             for axis, parts in self._ends.items()
             if axis is None or sizes[axis][0] == sizes[axis][1]
         }
+        is_image = preparation is not None and preparation.input == name
+        is_mask = self._distinct in ({1}, {0, 1}) and not is_image
+        is_sparse = len(sizes) < 4 and 0 < sum(self._nonzeros) < _SPARSE * self._values
+        if is_mask or (is_sparse and not is_lookup):
+            plain = replace(plain, nonzeros=(min(self._nonzeros), max(self._nonzeros)))
         if is_lookup or not ends or not np.isfinite(ends[None]).all():
             return plain
-        is_image = preparation is not None and preparation.input == name
-        columns = None if is_image else _columns(ends)
+        columns = None if is_image or is_sparse else _columns(ends)
         seen, wide = (_shaped(box, columns) for box in _boxes(*ends[columns]))
         dtype = np.dtype(self.spec.dtype)
-        if self._distinct in ({1}, {0, 1}) and not is_image:  # A mask, which pads a batch with 0.
+        if is_mask:
             return replace(plain, seen=Box(np.zeros(()), np.ones(())))
         is_count = dtype.kind != "f" and dtype.itemsize > 2
         if is_count or (len(self._distinct) <= 2 and not is_image):
@@ -168,6 +181,9 @@ def _columns(ends: dict[int | None, Array]) -> int | None:
 def _boxes(lows: Array, highs: Array) -> tuple[Box, Box]:
     """From (samples, columns): what was seen, and that with a margin."""
     low, high = lows.min(axis=0), highs.max(axis=0)
+    # A category that no sample has is a column of zeros among others of zeros and ones.
+    if ((low == 0) & (high == 1)).any():
+        high = np.where((low == 0) & (high == 0), 1, high)
     least, most = (share * (high - low) / 2 for share in _MARGINS)
 
     def beyond(ends: Array) -> Array:
@@ -178,7 +194,7 @@ def _boxes(lows: Array, highs: Array) -> tuple[Box, Box]:
         # What never changes its sign may feed a root or a logarithm.
         return np.asarray(np.where(end <= 0, np.minimum(reach, 0), reach))
 
-    return Box(low, high), Box(-beyond(-lows), beyond(highs))
+    return Box(low, high), Box(-beyond(-lows), np.maximum(beyond(highs), high))
 
 
 def _shaped(box: Box, columns: int | None) -> Box:

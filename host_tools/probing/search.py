@@ -25,7 +25,7 @@ from host_tools.probing.stress import (
     stresses_for,
 )
 from sdk.bundle.guard import CheckedRange
-from sdk.checked_range import amplitudes
+from sdk.checked_range import amplitudes, nonzeros
 
 Boxes = Mapping[str, Box]
 
@@ -41,6 +41,7 @@ _MOST_VALUES, _FEWEST_COPIES = 2**23, 8
 _MOST_SIGNALS = 4
 # The share of the samples that a bound may cut off before it is worth avoiding.
 _RARE = 0.01
+_WIDEST_TABLE = 64
 _OFFSET_BOUNDS = ("most_floor", "least_ceiling")
 
 
@@ -86,6 +87,7 @@ class _Search:
     def __init__(self, prober: Prober, traits: Traits) -> None:
         self._prober, self._traits, self._extents = prober, traits, prober.trial.extents
         self._signals = [each for each in self._extents if each.amplitudes is not None]
+        self._nonzeros = {each.input: each.nonzeros for each in self._extents if each.nonzeros}
 
     def of_made_up_inputs(self) -> Checked:
         """They say nothing of the real ones, so only what overflows or mixes rows is bounded."""
@@ -121,6 +123,7 @@ class _Search:
                     flat=bool((extent.amplitudes == 0).mean() >= _RARE / 2),
                     **offsets,
                 )
+            checked = replace(checked, nonzeros=self._nonzeros.get(extent.input))
             ranges.append(self._with_batch(checked, extent, batch))
         return Checked(tuple(ranges))
 
@@ -203,7 +206,12 @@ class _Search:
             has_failed = failing < len(ladder)
             middle = (passing + failing) // 2 if has_failed else passing + _STEPS_AT_ONCE
             passing, failing = (middle, failing) if passes(ladder[middle]) else (passing, middle)
-        return 0.0 if failing == len(ladder) and passes(0) else float(ladder[passing])
+        if failing == len(ladder) and passes(0):
+            return 0.0
+        # A table's row of like values is as ordinary as any, and the check has judged such rows.
+        is_table = len(extent.sizes) == 2 and extent.sizes[1][1] <= _WIDEST_TABLE
+        ordinary = np.quantile(extent.amplitudes, _RARE / 4) if is_table else math.inf
+        return float(min(ladder[passing], ordinary))
 
     def _sizes(self) -> dict[str, list[tuple[int, int | None]]]:
         bounds = {each.input: list(each.sizes) for each in self._extents}
@@ -229,9 +237,17 @@ class _Search:
             }
             if sizes and sizes not in tried:
                 if not self._prober.fault(partial(resized, sizes=sizes), count):
+                    self._admit_nonzeros()
                     return sizes
                 tried.append(sizes)
         return {}
+
+    def _admit_nonzeros(self) -> None:
+        """Those of the last probe."""
+        for each in (each for each in self._extents if each.nonzeros):
+            found = [n for x in self._prober.feeds for n in nonzeros(x[each.input], each.batched)]
+            found += self._nonzeros[each.input]
+            self._nonzeros[each.input] = min(found), max(found)
 
     def _with_batch(self, checked: CheckedRange, extent: Extent, batch: int) -> CheckedRange:
         if not extent.batched:

@@ -60,12 +60,27 @@ def recoloured(values: Array, extent: Extent, box: Box, random: Random) -> Array
     return np.asarray(box.low + shares.take(order, extent.colours) * gains * (box.high - box.low))
 
 
+def with_a_tone(values: Array, extent: Extent, box: Box, random: Random) -> Array:
+    """It puts into one frequency what the samples may spread over all, as a worn bearing does."""
+    if not _is_a_wave(extent):
+        return values
+    steps = np.arange(values.shape[-1]) * np.pi * random.uniform() ** 2
+    tone = np.sin(steps + random.uniform(0, 2 * np.pi)) * (box.high - box.low) / 2
+    share = random.choice([0.3, 0.9])
+    return np.asarray((1 - share) * values + share * (tone + (box.high + box.low) / 2))
+
+
+def _is_a_wave(extent: Extent) -> bool:
+    is_signal = extent.amplitudes is not None and not extent.nonzeros
+    return is_signal and len(extent.sizes) < 4 and extent.columns != -1 and extent.sizes[-1][0] > 16
+
+
 def stresses_for(extents: Sequence[Extent]) -> dict[str, Stress]:
     """By what they make of a copy."""
-    found = {"stronger": brighter, "higher-contrast": more_contrast}
+    found: dict[str, Stress] = {"stronger": brighter, "higher-contrast": more_contrast}
     found |= {"shifted": shifted, "noisy": noisy}
-    has_colours = any(each.colours for each in extents)
-    return {**found, "recoloured": recoloured} if has_colours else {**found}
+    found |= {"recoloured": recoloured} if any(each.colours for each in extents) else {}
+    return found | ({"tonal": with_a_tone} if any(map(_is_a_wave, extents)) else {})
 
 
 def stressed(
@@ -81,7 +96,8 @@ def stressed(
         values, box = feeds[extent.input], boxes.get(extent.input)
         if box is not None and values.size:
             result = stress(values.astype(np.float64), extent, box, random)
-            changed[extent.input] = _like(values, np.clip(result, *box))
+            result = np.clip(result, *box) * ((values != 0) if extent.nonzeros else 1)
+            changed[extent.input] = _like(values, result)
     return changed
 
 

@@ -14,11 +14,13 @@ from sdk.interface import Array, Tensors
 _FEWEST_VALUES = 8
 # Up to this many channels each mean something to an app. More are features or positions.
 _FEW, _FEW_BEFORE_A_SEQUENCE = 64, 16
-# One of many may be this much noisier than the limit, while all together meet it.
-MANY_CHANNELS_SLACK_DB = 10.0
+# How much noisier than the limit one of many channels may be, or a channel's typical values.
+SLACK_DB = 10.0
+_MOST_KEPT, _KEPT_OF_AN_ANSWER = 2**14, 32
 
 
 class ChannelNoise(NamedTuple):
+    output: str
     where: str
     snr_db: float
     # How far it may lie under the output's limit.
@@ -30,8 +32,12 @@ def channel_noise(
     expected: Sequence[Tensors],
     actual: Sequence[Tensors],
     usual: Sequence[Tensors] = (),
+    is_quantity: bool = False,
 ) -> Iterator[ChannelNoise]:
-    """The worst channels of one output. `usual` answers count too, where they vary more."""
+    """The worst channels of one output. `usual` answers count too, where they vary more.
+
+    Of a quantity the median counts too, since a few huge values can own all of its variance.
+    """
     known = _gather(name, usual, usual)
     for axis, sums in _gather(name, expected, actual).items():
         if not sums.is_known:
@@ -48,10 +54,17 @@ def channel_noise(
         worst = int(ratios.argmin())
         where = f"'{name}'" if len(idle) == 1 else f"channel {judged[worst]} of '{name}'"
         where += f" (axis {axis})" if sums.rank > 2 else ""
-        yield ChannelNoise(where, ratios[worst], 0 if sums.are_few else MANY_CHANNELS_SLACK_DB)
+        yield ChannelNoise(name, where, ratios[worst], 0 if sums.are_few else SLACK_DB)
+        if is_quantity and sums.are_few:
+            spread, error = sums.typical()
+            if other is not None and len(other.count) == len(spread):
+                spread = np.maximum(spread, other.typical()[0])
+            ratios = np.where(idle | (spread == 0), EXACT_DB, _decibels(spread**2, error**2))
+            where = f"the typical values of channel {ratios.argmin()} of '{name}'"
+            yield ChannelNoise(name, where, ratios.min(), SLACK_DB)
         if not sums.are_few:
             together = _decibels(variation.sum(), error.sum())
-            yield ChannelNoise(f"'{name}' without its offsets", float(together), 0)
+            yield ChannelNoise(name, f"'{name}' without its offsets", float(together), 0)
 
 
 def _decibels(signal: Array, error: Array) -> Array:
@@ -69,6 +82,8 @@ class _Sums:
         self.count, self._total, self._energy, self.error = np.zeros((4, size))
         self._low, self._high = np.full(size, np.inf), np.full(size, -np.inf)
         self._answers = 0
+        # Some values and their squared errors, as (2, rows, channels).
+        self._some = np.zeros((2, 0, size))
 
     def add(self, wanted: Array, errors: Array, counts: Array, axis: int) -> None:
         """For a stack of answers, which are zero wherever they do not count."""
@@ -78,8 +93,19 @@ class _Sums:
         self._total += wanted.sum(others)
         self._energy += np.square(wanted).sum(others)
         self.error += errors.sum(others)
+        if self.are_few and self._some.shape[1] < _MOST_KEPT:
+            pairs = np.moveaxis(np.array([wanted, errors]), axis + 2, -1)
+            pairs = pairs.reshape(2, -1, len(self.count))
+            step = max(1, pairs.shape[1] // (len(wanted) * _KEPT_OF_AN_ANSWER)) | 1
+            self._some = np.concatenate([self._some, pairs[:, ::step]], axis=1)
         np.minimum(self._low, wanted.min(others), out=self._low)
         np.maximum(self._high, wanted.max(others), out=self._high)
+
+    def typical(self) -> tuple[Array, Array]:
+        """The median distance of a value from the median, and the median error."""
+        values, errors = self._some
+        spread = np.median(np.abs(values - np.median(values, axis=0)), axis=0)
+        return spread, np.sqrt(np.median(errors, axis=0))
 
     @property
     def is_known(self) -> bool:

@@ -171,7 +171,9 @@ def channel_limits(
 ) -> Iterator[tuple[ChannelNoise, float]]:
     """The noisiest channels of each output, with their limits."""
     for name in criteria.regressions(expected[0]):
-        for channel in channel_noise(name, expected, actual, usual):
+        # A lone number is read as a logit too, but is as likely a quantity.
+        decided = (x for x in criteria.decisions if x.output == name and expected[0][name].size > 1)
+        for channel in channel_noise(name, expected, actual, usual, not any(decided)):
             yield channel, criteria.snr_limit(name) - channel.slack_db
 
 

@@ -88,9 +88,8 @@ class Decision:
                 yield from (np.zeros(0) for _ in values)
             elif self.rule == "labels":
                 is_on = self.probabilities(self._table(values)) > 0.5
-                yield from map(
-                    np.flatnonzero, is_on.reshape(len(values), -1, is_on.shape[2]).any(1)
-                )
+                by_answer = is_on.reshape(len(values), -1, is_on.shape[2])
+                yield from (np.flatnonzero(each.any(axis=0)) for each in by_answer)
             else:
                 table = self._table(values)
                 choices = table if self.rule == "decided" else table.argmax(axis=2)

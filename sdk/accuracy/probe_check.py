@@ -8,6 +8,9 @@ from __future__ import annotations
 
 from typing import Iterator, Sequence
 
+import numpy as np
+
+from sdk.accuracy.channels import SLACK_DB
 from sdk.accuracy.check import Criteria, channel_limits, measure_drops, noises_of
 from sdk.accuracy.decisions import smooth_drop
 from sdk.accuracy.drops import Estimate
@@ -48,7 +51,8 @@ def _faults(
         if noise.snr_db + chance < limit and noise.output not in small:
             yield f"signal to noise of {noise.snr_db:.1f} dB in {noise.where}"
     for channel, limit in channel_limits(expected, actual, criteria, usual):
-        if channel.snr_db + _CHANCE_DB < limit:
+        slack = SLACK_DB if _are_scores(channel.output, usual) else 0
+        if channel.snr_db + _CHANCE_DB + slack < limit:
             yield f"signal to noise of {channel.snr_db:.1f} dB in {channel.where}"
     for found in measure_drops(expected, actual, criteria, usual):
         estimate, decision = found.estimate, found.decision
@@ -58,6 +62,13 @@ def _faults(
             yield f"{found.measure.replace('_', ' ')} of {estimate.value:.2f} points"
         if worst := found.by_class and found.by_class.worst(criteria.max_drop):
             yield f"class {worst.number} loses {worst.drop:.0f} points"
+
+
+def _are_scores(name: str, usual: Sequence[Tensors]) -> bool:
+    """Probabilities, which a drop measures. Coordinates from 0 to 1 do not keep to the ends."""
+    values = np.concatenate([answer[name].ravel()[:4096] for answer in usual])
+    is_decided = np.abs(values - 0.5) > 0.35
+    return bool(values.min() >= 0 and values.max() <= 1 and is_decided.mean() > 0.6)
 
 
 def _is_beyond(estimate: Estimate, limit: float) -> bool:

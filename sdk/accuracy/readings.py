@@ -19,6 +19,8 @@ _SURVEYED, _SURVEYED_VALUES = 64, 2**22
 _CLEAR_LEAD = 0.25
 # Of a bell curve's values a fifth lie within a quarter of its size from zero. Of logits, few do.
 _UNDECIDED_SHARE = 0.05
+# Training leaves logits well under this. Coordinates in pixels are not.
+LARGEST_LOGIT = 100
 
 
 def find_decisions(
@@ -85,6 +87,8 @@ def _read(
         lead, axis = max((_usual_lead(answers, axis), axis) for axis in axes)
         if lead >= _CLEAR_LEAD:
             return Decision(name, "highest", axis, False, positions)
+    if not long_axes and -LARGEST_LOGIT < low < 0 < high < LARGEST_LOGIT:
+        return Decision(name)
     if not (normalised or _shuns_zero(answers)):
         return None
     # (N, 1, H, W) is one mask, and (N, C, H, W) or (N, T, C) is one for each label.

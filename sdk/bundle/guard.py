@@ -27,6 +27,8 @@ class CheckedRange(Struct, frozen=True, omit_defaults=True):
     # the greatest over the second. They keep out an offset, such as haze.
     most_floor: Optional[float] = None
     least_ceiling: Optional[float] = None
+    # Of a mask, flags or a sparse input: the fewest and the most values in an item that are not 0.
+    nonzeros: Optional[Tuple[int, int]] = None
     # Whether the first axis is the batch.
     batched: bool = False
 

@@ -138,3 +138,19 @@ def test_features_are_not_taken_for_decisions():
     assert not are_plainly_logits(Decision("y"), rows(embeddings))
     assert not are_plainly_logits(Decision("y"), rows(np.maximum(embeddings, 0) ** 3))
     assert are_plainly_logits(Decision("y"), rows(logits))
+
+
+def test_a_few_huge_values_cannot_hide_the_typical_ones():
+    right = np.exp(2.5 * normal(1000, 1))
+    result = judged(right, np.round(right / 4) * 4)
+    assert result.snr_db > 30
+    assert result.verdict == "inaccurate" and "typical values" in result.reason
+
+
+def test_a_lone_logit_is_a_yes_or_a_no():
+    right = np.random.default_rng(0).laplace(0, 10, (1000, 1))
+    result = judged(right, right + 1.3 * normal(1000, 1, seed=1))
+    assert result.snr_db > 20 and (result.verdict, result.measure) == (
+        "inaccurate",
+        "expected_drop",
+    )

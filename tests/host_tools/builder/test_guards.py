@@ -189,3 +189,25 @@ def test_what_follows_a_selection_stays_in_float(build, tmp_path):
     for variant in built.lossy:
         best, kind, *scaled = built.run(variant.name, x=v.T[5:6] / 2)[0]
         assert kind == 5 and scaled == pytest.approx([640 * best, 5e-3])
+
+
+@pytest.mark.parametrize("sizes", [1, np.linspace(0.5, 1, 64)], ids=["flags", "sparse"])
+def test_rows_with_more_values_set_than_any_sample_go_to_the_fallback(build, tmp_path, sizes):
+    def rows(share, count):
+        return np.float32((np.random.default_rng(count).random((count, 64)) < share) * sizes)
+
+    model = mlp(tmp_path / "m.onnx", np.abs(normal(64, 32)), np.abs(normal(32, 1)))
+    built = build(model, samples={"x": rows(0.1, 400)}, variants=["onnx-int8"])
+    assert sum(bool(built.outside("onnx-int8", x=row[None])) for row in rows(0.1, 300)) <= 3
+    dense = rows(0.6, 1)
+    assert built.run("onnx-int8", x=dense) < 0.9 * built.run("onnx-fp32", x=dense)
+    assert built.guarded("onnx-int8", x=dense) == built.run("onnx-fp32", x=dense)
+
+
+def test_a_tone_is_calibrated_though_the_samples_are_noise(build, tmp_path):
+    waves = np.cos(np.outer(np.arange(128), np.linspace(0, np.pi, 128)))
+    model = mlp(tmp_path / "m.onnx", waves, np.eye(128)[:, 30:31])
+    built = build(model, samples={"x": normal(400, 128)}, variants=["onnx-int8"], min_snr=12)
+    tone = np.float32(normal(1, 128, seed=3) / 2 + 2 * waves[:, 30])
+    assert not built.outside("onnx-int8", x=tone)
+    assert built.run("onnx-int8", x=tone).item() == pytest.approx(tone[0] @ waves[:, 30], rel=0.03)
