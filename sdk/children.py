@@ -46,7 +46,8 @@ def ignore_progress(text: str) -> None:
 class Child:
     """A Python process that runs one call at a time and keeps its state between calls.
 
-    It ends when it is closed, when a call outlasts its limit, and when this process dies.
+    It ends when it is closed, when a call outlasts its limit, and when this process dies. The
+    processes that it started end with it.
     """
 
     def __init__(self, env: Mapping[str, str] | None = None) -> None:
@@ -68,8 +69,9 @@ class Child:
                 (self._read_stderr, self._process.stderr),
             )
         ]
-        for reader in self._readers:
-            reader.start()
+        self._reaper = threading.Thread(target=self._reap, daemon=True)
+        for thread in (*self._readers, self._reaper):
+            thread.start()
 
     def __enter__(self) -> Child:
         return self
@@ -125,10 +127,15 @@ class Child:
     def close(self) -> None:
         if self._process.returncode is None:
             _kill_group(self._process.pid)
-            self._process.wait()
+        self._reaper.join()
         assert self._process.stdin is not None
         with contextlib.suppress(OSError):
             self._process.stdin.close()
+
+    def _reap(self) -> None:
+        self._process.wait()
+        # At once: what is left may hold our pipes open, and an empty group's id is used again.
+        _kill_group(self._process.pid)
 
     def _read_replies(self, pipe: IO[bytes]) -> None:
         try:
@@ -145,8 +152,7 @@ class Child:
                     self._last_words.append(line.strip())
 
     def _describe_end(self) -> str:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(timeout=5)
+        self._reaper.join(timeout=5)
         self.close()
         self._readers[1].join(timeout=1)
         status = self._process.returncode

@@ -1,4 +1,3 @@
-import contextlib
 import os
 import subprocess
 import sys
@@ -34,6 +33,25 @@ def test_a_crash_and_a_hang_are_errors_that_say_so():
         assert not child.alive
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    "start", ["subprocess.Popen(['sleep', '60'])", "os.fork() or time.sleep(60)"]
+)
+def test_what_a_child_started_ends_when_it_crashes(start):
+    with Child() as child:
+        child.call(exec, f"import os, subprocess, time; {start}", {}, timeout=60)
+        [left] = psutil.Process(child.pid).children()
+        with pytest.raises(ChildError, match="crashed with SIGSEGV"):
+            child.call("ctypes:string_at", 0, timeout=30)
+        eventually(lambda: has_ended(left), 30)
+
+
 def test_the_working_folder_is_never_imported_from(tmp_path, monkeypatch):
     for name in ("sdk", "agent", "pickle"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('imported from the working folder')")
@@ -49,5 +67,4 @@ def test_a_busy_child_ends_when_its_parent_is_killed():
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE, cwd=ROOT) as parent:
         child = psutil.Process(int(parent.stdout.readline()))
         parent.kill()
-    with contextlib.suppress(psutil.NoSuchProcess):  # It may be reaped at any moment.
-        eventually(lambda: child.status() == psutil.STATUS_ZOMBIE)
+    eventually(lambda: has_ended(child))
