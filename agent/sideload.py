@@ -85,6 +85,8 @@ def _see_through(
         with contextlib.suppress(BusyError), locked(store.lock, timeout=0.2):
             supervisor = Supervisor(replace(config, broker=None))
             supervisor.run(lambda: is_over(supervisor.ledger))  # noqa: B023
+            # A quick rejection is followed by a clean-up while `hold` is still open.
+            supervisor.reconciler.clear_out()
     if is_taken_up(ledger):
         return model_reports(store, ledger, {})[model]
     if hold.closed:

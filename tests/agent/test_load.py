@@ -77,6 +77,15 @@ def test_a_foreign_or_wrong_bundle_changes_nothing(keys, agent, tmp_path):
     assert len(list(agent.store.versions.iterdir())) == 1
 
 
+def test_a_bundle_that_is_rejected_at_once_leaves_no_file(keys, agent, tmp_path, monkeypatch):
+    # The rejection then comes within the supervisor's first round.
+    monkeypatch.setattr("agent.supervisor._TICK_SECONDS", 90)
+    options = {"name": None, "allow_interface_change": False, "max_threads": None, "timeout": 90}
+    bundle = keys.bundle(tmp_path / "a.edge", 2)
+    assert load_bundle(bundle, agent.config, require="cuda", **options).state == "rejected"
+    assert [*agent.store.versions.iterdir(), *agent.store.blobs.iterdir()] == []
+
+
 def test_candidates_that_crash_hang_or_err_lose_and_the_agent_lives(keys, agent, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(FAULTY_RUNTIME)
     agent.env = {"PYTHONPATH": str(tmp_path)}
