@@ -72,13 +72,23 @@ class Model:
 
     def placement(self, frame: Array) -> Placement:
         """The scale and padding that `infer_image` gives a frame of this size."""
-        return place_image(frame, _recorded_preparation(self._source.loaded))
+        return place_image(frame, _recorded_preparation(self._current()))
+
+    def _current(self) -> Loaded:
+        """What the next call gets, so that a forked child pairs it with the right class names."""
+        with contextlib.suppress(EdgeError, OSError):  # That call is told.
+            if self._source.loaded.inherited and self._source.is_behind():
+                return self._after_fork()
+        return self._source.loaded
+
+    def _after_fork(self) -> Loaded:
+        self._counting = threading.RLock()  # A thread of the parent may have held it.
+        return self._source.after_fork()
 
     def _call(self, inputs: Any, patient: bool = True) -> tuple[Any, str]:
         loaded = self._source.loaded
         if loaded.inherited:
-            self._counting = threading.RLock()  # A thread of the parent may have held it.
-            loaded = self._source.after_fork()
+            loaded = self._after_fork()
         named = type(inputs) is not ndarray and isinstance(inputs, Mapping)
         meter, feeds = loaded.meter, None
         try:
@@ -138,49 +148,49 @@ class Model:
     @property
     def version(self) -> str:
         """The eight digits that `edge deploy` and `edge status` show."""
-        return short(self._source.loaded.version)
+        return short(self._current().version)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return self._source.loaded.interface.inputs
+        return self._current().interface.inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return self._source.loaded.interface.outputs
+        return self._current().interface.outputs
 
     @property
     def metadata(self) -> dict[str, str]:
         """The model file's own metadata, and what `--meta` added."""
-        return dict(self._source.loaded.metadata)
+        return dict(self._current().metadata)
 
     @property
     def class_names(self) -> tuple[str, ...]:
-        return self._source.loaded.interface.class_names
+        return self._current().interface.class_names
 
     @property
     def preparation(self) -> Preparation | None:
         """How the sample images were prepared, where that was given."""
-        return self._source.loaded.interface.preparation
+        return self._current().interface.preparation
 
     @property
     def variant(self) -> str | None:
         """The variant that answers, such as "onnx-int8"; None for a plain model file."""
-        return self._source.loaded.variant
+        return self._current().variant
 
     @property
     def provider(self) -> str:
         """What it runs on, such as "cpu", "cuda", "tensorrt" or "edgetpu"."""
-        return self._source.loaded.launch.provider
+        return self._current().launch.provider
 
     @property
     def shared(self) -> bool:
         """Whether the agent runs it, rather than this process."""
-        return self._source.loaded.shared
+        return self._current().shared
 
     @property
     def fallback(self) -> str | None:
         """Why this process does not run the deployed winner as deployed; None when it does."""
-        loaded = self._source.loaded
+        loaded = self._current()
         return " ".join(filter(None, (loaded.fallback, loaded.guard_fault))) or None
 
     @property
@@ -237,7 +247,7 @@ def load(name: str | os.PathLike[str], *, follow: bool = True, shared: bool | No
     model = Model(StoreSource(store, name, follow, shared))
     # Loading again is how an app accepts a changed interface, for `infer` too.
     kept = _models.get(_key(name))
-    if follow and kept is not None and kept.version != model.version:
+    if follow and kept is not None and short(kept._source.loaded.version) != model.version:
         if shared is None:
             _models[_key(name)] = model
         else:

@@ -31,6 +31,10 @@ class Source(ABC):
                 self.loaded = self._load_again()
             return self.loaded
 
+    def is_behind(self) -> bool:
+        """In a forked child: whether its first call would load another version."""
+        return False
+
     def look_soon(self) -> None:  # noqa: B027 - a file has nothing to look at
         """Something has changed that the store does not show, such as an agent being killed."""
 
@@ -65,8 +69,18 @@ class StoreSource(Source):
         self._first_interface = self.loaded.interface
         watch(self)
 
+    def is_behind(self) -> bool:
+        pointer = self._store.pointer(self._name) if self._follow else None
+        return pointer is not None and pointer.active != self._release
+
     def _load_again(self) -> Loaded:
-        loaded = load_release(self._store, self._name, self._release, shared=self._shared)
+        """Nothing has followed deployments since the fork, which may have been days ago."""
+        try:
+            if self.is_behind() and (release := self._successor()) is not None:
+                self._switch(self._load(release), release)
+        except (EdgeError, OSError) as error:
+            self._stay(str(error))
+        loaded = self._load(self._release) if self.loaded.inherited else self.loaded
         self._seen = None
         watch(self)
         return loaded
@@ -82,11 +96,12 @@ class StoreSource(Source):
         self._seen, self._retry_at = stamp, float("inf")
         try:
             self._follow_agent()
-            if self._follow:
-                self._follow_pointer()
-            elif self.loaded.fallback:
-                again = load_release(self._store, self._name, self._release, shared=self._shared)
-                self._switch(again, self._release)
+            if self._follow and (release := self._successor()) is not None:
+                loaded = self._load(release)
+                loaded.finish_loading()
+                self._switch(loaded, release)
+            elif not self._follow and self.loaded.fallback:
+                self._switch(self._load(self._release), self._release)
         except (EdgeError, OSError) as error:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             self._stay(str(error))
@@ -101,22 +116,24 @@ class StoreSource(Source):
         elif not self.loaded.shared and is_exclusive(self.loaded.launch) and is_served(self._store):
             self._switch(handed_over(self._store, self.loaded), self._release)
 
-    def _follow_pointer(self) -> None:
+    def _successor(self) -> Release | None:
+        """The active release, if it should be loaded and the app can use it."""
         pointer = self._store.pointer(self._name)
         if pointer is None:
             self._stay("It was removed from the store.")
         elif pointer.active != self._release or self.loaded.fallback:
             new = self._store.manifest(pointer.active.version).interface
             changes = breaking_changes(self.loaded.interface, new)
-            if changes and breaking_changes(self._first_interface, new):
-                self._stay(
-                    f"In {short(pointer.active.version)}, {'; '.join(changes)}. "
-                    "Load the model again to use it."
-                )
-                return
-            loaded = load_release(self._store, self._name, pointer.active, shared=self._shared)
-            loaded.finish_loading()
-            self._switch(loaded, pointer.active)
+            if not (changes and breaking_changes(self._first_interface, new)):
+                return pointer.active
+            self._stay(
+                f"In {short(pointer.active.version)}, {'; '.join(changes)}. "
+                "Load the model again to use it."
+            )
+        return None
+
+    def _load(self, release: Release) -> Loaded:
+        return load_release(self._store, self._name, release, shared=self._shared)
 
     def _switch(self, loaded: Loaded, release: Release) -> None:
         with loading:

@@ -226,6 +226,20 @@ print(model.infer(X).shape)
     assert printed == "0 0 0 (1, 4)"
 
 
+def test_a_forked_child_starts_on_the_version_that_is_deployed_by_then(store):
+    printed = run_python(f"""
+import os, sdk
+from tests.bundles import X, install
+called, asked, pinned = (sdk.load("scaler", follow=follow) for follow in (True, True, False))
+if os.fork() == 0:
+    version = install({str(store.root)!r}, 3)
+    print(called.infer(X)[0, 0], asked.version == version[:8], pinned.infer(X)[0, 0], flush=True)
+    os._exit(0)
+os.wait()
+""")
+    assert printed == "3.0 True 2.0"
+
+
 def test_importing_loads_no_runtime_and_silences_telemetry():
     printed = run_python("""
 import os, sys
