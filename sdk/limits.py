@@ -103,6 +103,8 @@ MAX_HTTP_OBJECTS = 4_000_000
 # A client may pause this long, and beyond that must keep up the rate.
 MAX_HTTP_PAUSE_SECONDS = 5
 MIN_HTTP_BYTES_PER_SECOND = 16 * KIB
+# For the rest of a body whose request was refused.
+MAX_HTTP_DISCARD_SECONDS = 60
 # Of all the requests that are under way.
 MAX_HTTP_BUFFERED_BYTES = 128 * MIB
 MAX_HTTP_CALLS_PER_MODEL = 32

@@ -75,7 +75,8 @@ class _Api:
         self._store = store
         self._models = Models(store)
         self._bodies = Bodies()
-        self._under_way: Counter[str] = Counter()
+        # By name and version, so that the calls stuck in one version do not count for the next.
+        self._under_way: Counter[tuple[str, str | None]] = Counter()
         # Parsed JSON takes many times its size, and parsing gains nothing from threads.
         self._parsing = threading.Lock()
         # A thread for each connection at most, so that one stuck model holds up no other.
@@ -139,13 +140,14 @@ class _Api:
 
     async def _for_model(self, request: Request, work: Callable[..., T], *arguments: Any) -> T:
         name, version = request.path_params["name"], request.path_params.get("version")
-        if self._under_way[name] >= MAX_HTTP_CALLS_PER_MODEL:
+        key = (name, self._models.answering(name))
+        if self._under_way[key] >= MAX_HTTP_CALLS_PER_MODEL:
             raise BusyError(f"{MAX_HTTP_CALLS_PER_MODEL} calls wait for this model. Try again.")
-        self._under_way += Counter([name])
+        self._under_way += Counter([key])
         try:
             return await self._off_loop(work, name, version, *arguments)
         finally:
-            self._under_way -= Counter([name])  # Which drops a name that reaches zero.
+            self._under_way -= Counter([key])  # Which drops a key that reaches zero.
 
     def _off_loop(self, work: Callable[..., T], *arguments: Any) -> Awaitable[T]:
         return asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)

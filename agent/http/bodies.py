@@ -5,17 +5,19 @@ from __future__ import annotations
 import asyncio
 import time
 import zlib
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import AsyncIterator
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
+from starlette.types import Receive
 
 from agent.http.inference import TooLargeError
 from sdk.errors import BusyError, InputError
 from sdk.limits import (
     MAX_HTTP_BODY_BYTES,
     MAX_HTTP_BUFFERED_BYTES,
+    MAX_HTTP_DISCARD_SECONDS,
     MAX_HTTP_PAUSE_SECONDS,
     MIB,
     MIN_HTTP_BYTES_PER_SECOND,
@@ -38,6 +40,13 @@ class Bodies:
             raise _too_large()
         body = bytearray()
         try:
+            await self._fill(body, request)
+            yield body
+        finally:
+            self._buffered -= len(body)
+
+    async def _fill(self, body: bytearray, request: Request) -> None:
+        try:
             async for chunk in _unpacked(request):
                 if len(body) + len(chunk) > MAX_HTTP_BODY_BYTES:
                     raise _too_large()
@@ -46,9 +55,22 @@ class Bodies:
                     raise BusyError(f"The requests under way fill {limit}. Try again.")
                 self._buffered += len(chunk)
                 body += chunk
-            yield body
-        finally:
+        except Exception:
+            # The error's traceback would keep it for as long as the client goes on sending.
             self._buffered -= len(body)
+            body.clear()
+            raise
+
+
+async def discard(receive: Receive) -> None:
+    """Read the rest of a refused body, for as long as it keeps coming."""
+
+    async def read_on() -> None:
+        async for _ in _chunks(receive, limit=float("inf")):
+            pass
+
+    with suppress(HTTPException, InputError, asyncio.TimeoutError):
+        await asyncio.wait_for(read_on(), MAX_HTTP_DISCARD_SECONDS)
 
 
 async def _unpacked(request: Request) -> AsyncIterator[bytes]:
@@ -56,7 +78,7 @@ async def _unpacked(request: Request) -> AsyncIterator[bytes]:
     if encoding not in ("identity", *_ENCODINGS):
         raise HTTPException(415, "Content-Encoding must be gzip or deflate, or be left out.")
     unpacker = zlib.decompressobj(_ENCODINGS[encoding]) if encoding in _ENCODINGS else None
-    async for chunk in _chunks(request):
+    async for chunk in _chunks(request.receive, MAX_HTTP_BODY_BYTES):
         if unpacker is None:
             yield chunk
             continue
@@ -74,13 +96,13 @@ async def _unpacked(request: Request) -> AsyncIterator[bytes]:
         raise InputError(f"The body's {encoding} data is cut short.")
 
 
-async def _chunks(request: Request) -> AsyncIterator[bytes]:
+async def _chunks(receive: Receive, limit: float) -> AsyncIterator[bytes]:
     began, received, more = time.monotonic(), 0, True
     while more:
         due = began + MAX_HTTP_PAUSE_SECONDS + received / MIN_HTTP_BYTES_PER_SECOND
         try:
             wait = min(max(due - time.monotonic(), 0.001), MAX_HTTP_PAUSE_SECONDS)
-            message = await asyncio.wait_for(request.receive(), wait)
+            message = await asyncio.wait_for(receive(), wait)
         except asyncio.TimeoutError:
             why = (
                 f"The body came too slowly. Send {format_limit(MIN_HTTP_BYTES_PER_SECOND)} a "
@@ -90,7 +112,7 @@ async def _chunks(request: Request) -> AsyncIterator[bytes]:
         if message["type"] == "http.disconnect":
             raise InputError("The client left before its body was whole.")
         chunk, more = message.get("body", b""), message.get("more_body", False)
-        if (received := received + len(chunk)) > MAX_HTTP_BODY_BYTES:
+        if (received := received + len(chunk)) > limit:
             raise _too_large()
         yield chunk
 

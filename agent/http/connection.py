@@ -35,7 +35,7 @@ class BoundedConnection(H11Protocol):
         everyone: list[Any] = [each for each in self.connections if not each.transport.is_closing()]
         if len(everyone) > MAX_HTTP_CONNECTIONS:
             # Those that only hold a connection must not lock out those that have work.
-            idle = (each for each in everyone if not each._is_answering())
+            idle = (each for each in everyone if not each._is_answering() or each._is_refused())
             longest = min(idle, key=lambda each: each._waiting_since)
             longest._refuse(503, f"There are over {MAX_HTTP_CONNECTIONS} connections. Try again.")
 
@@ -84,6 +84,10 @@ class BoundedConnection(H11Protocol):
 
     def _is_answering(self) -> bool:
         return self.cycle is not None and not self.cycle.response_complete
+
+    def _is_refused(self) -> bool:
+        """It has its answer, and is still sending."""
+        return self.conn.our_state is h11.SEND_BODY and self.conn.their_state is h11.SEND_BODY
 
     def _await_request(self) -> None:
         """The timer covers a request's headers, and the rest of a body that was refused."""

@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from agent.http.address import is_loopback
+from agent.http.bodies import discard
 from sdk.limits import MAX_HTTP_HEADER_BYTES
 from sdk.text import format_limit, one_line
 
@@ -34,12 +35,27 @@ class Guard:
         self._responses = responses
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def counting(message: Message) -> None:
+        status, unread = 0, True
+
+        async def reading() -> Message:
+            nonlocal unread
+            message = await receive()
+            unread = message.get("more_body", False)
+            return message
+
+        async def answering(message: Message) -> None:
+            nonlocal status
             if message["type"] == "http.response.start":
-                self._responses[message["status"]] += 1
+                status = message["status"]
+                self._responses[status] += 1
+            elif unread and status >= 400 and status != 408:
+                # Most clients send all before they read, and would see only a reset connection.
+                await send({**message, "more_body": True})
+                await discard(receive)
+                message = {"type": "http.response.body"}
             await send(message)
 
-        await (self._refuse(scope) or self._app)(scope, receive, counting)
+        await (self._refuse(scope) or self._app)(scope, reading, answering)
 
     def _refuse(self, scope: Scope) -> Response | None:
         headers = Headers(scope=scope)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from sdk.errors import BusyError, EdgeError, ModelNotFoundError
 from sdk.formats import is_name
 from sdk.model import Model
+from sdk.sharing.client import SharedRunner
 from sdk.sources import StoreSource
 from sdk.store import Release, Store
 from sdk.text import one_line, suggest
@@ -18,16 +19,25 @@ from sdk.watcher import watch
 log = logging.getLogger("edgeship")
 _RETRY_SECONDS = 5
 _LOAD_WAIT_SECONDS = 60
+# How long the calls under way get to finish, once their version is withdrawn.
+_GRACE_SECONDS = 2
 
 
 class _Slot:
     def __init__(self) -> None:
         self.loading = threading.Lock()
         self.model: Model | None = None
+        self.source: StoreSource | None = None
         # What was last tried, and when that is worth trying again.
         self.release: Release | None = None
         self.retry_at = 0.0
         self.fault: str | None = None
+
+    def withdraw(self) -> None:
+        """Calls that hang in the version would keep threads and memory from its successor."""
+        source, self.model, self.source = self.source, None, None
+        if source is not None and isinstance(runner := source.loaded.runner, SharedRunner):
+            threading.Timer(_GRACE_SECONDS, runner.withdraw).start()
 
 
 class Models:
@@ -42,22 +52,30 @@ class Models:
         """`name` comes from a URL. It is only ever looked up as a deployed name."""
         pointer = self.store.pointer(name) if is_name(name) else None
         if pointer is None:
-            self._slots.pop(name, None)
+            if (slot := self._slots.pop(name, None)) is not None:
+                slot.withdraw()
             hint = suggest(name[:80], self.store.names())
             raise ModelNotFoundError(f"No model {name[:80]!r} is deployed. {hint}")
         return pointer.active
+
+    def answering(self, name: str) -> str | None:
+        """The version that a call would get now, if one is loaded. It never blocks."""
+        model = slot.model if (slot := self._slots.get(name)) else None
+        return None if model is None else model.version
 
     def get(self, name: str, version: str | None = None) -> Model:
         """Blocks while a model loads, unless its last version can answer meanwhile."""
         release, slot = self.release(name), self._slots.setdefault(name, _Slot())
         if self._is_stale(slot, release):
-            stand_in = slot.model is not None and version is None
+            stand_in = slot.model if version is None else None
             if slot.loading.acquire(timeout=0 if stand_in else _LOAD_WAIT_SECONDS):
                 try:
                     if self._is_stale(slot, release):
                         self._load(name, slot, release)
                 finally:
                     slot.loading.release()
+            elif stand_in:
+                return stand_in
         if (model := slot.model) is None:
             raise BusyError(slot.fault or f"'{name}' is still loading. Try again.")
         if version not in (None, model.version):
@@ -90,9 +108,17 @@ class Models:
     def _is_stale(self, slot: _Slot, release: Release) -> bool:
         return slot.release != release or time.monotonic() >= slot.retry_at
 
+    def _is_kept(self, name: str, version: str) -> bool:
+        """A version that is only replaced stays in the pointer. A rollback takes it out."""
+        pointer = self.store.pointer(name)
+        return pointer is not None and any(each.version == version for each in pointer.releases)
+
     def _load(self, name: str, slot: _Slot, release: Release) -> None:
         try:
-            slot.model = Model(StoreSource(self.store, name, follow=False, shared=True))
+            if slot.source is not None and not self._is_kept(name, slot.source.loaded.version):
+                slot.withdraw()
+            source = StoreSource(self.store, name, follow=False, shared=True)
+            slot.source, slot.model = source, Model(source)
             slot.fault, slot.retry_at = None, float("inf")
         except (EdgeError, OSError) as error:
             fault = one_line(error)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import socket
+import threading
+import weakref
 from typing import Any, Callable, TypeVar
 
 import msgspec
@@ -62,6 +64,9 @@ class SharedRunner(Runner):
         )
         self._title = f"'{subject.model}' {short(subject.version)}"
         self._spare: list[_Line] = []
+        self._connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        self._connecting = threading.Lock()
+        self._withdrawn = False
 
     def warm_up(self) -> None:
         """Have the agent load the model now, or raise why it cannot."""
@@ -75,12 +80,27 @@ class SharedRunner(Runner):
             while True:
                 self._spare.pop().connection.close()
 
+    def withdraw(self) -> None:
+        """End the calls under way, and all later ones, with a `BusyError`."""
+        with self._connecting:
+            self._withdrawn = True
+            for connection in self._connections:
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+
+    def _refuse_if_withdrawn(self) -> None:
+        if self._withdrawn:
+            raise BusyError(f"{self._title} was withdrawn before it answered. Try again.")
+
     def _persistently(self, attempt: Callable[[], T]) -> T:
         for _ in range(_ATTEMPTS):
             try:
                 return attempt()
             except ConnectionError:  # The other end had gone before it read the message.
                 self.close()
+            except WorkerLostError:
+                self._refuse_if_withdrawn()
+                raise
         raise BusyError(f"The worker of {self._title} keeps ending. See `edge logs`.")
 
     def _take_line(self) -> _Line:
@@ -93,6 +113,9 @@ class SharedRunner(Runner):
         limit = find_backend(self._open.runtime, self._open.provider).load_limit + _START_SECONDS
         with contextlib.ExitStack() as cleanup:
             connection = cleanup.enter_context(connect(self._store))
+            with self._connecting:
+                self._refuse_if_withdrawn()
+                self._connections.add(connection)
             try:
                 opened = _greet(connection, self._open, limit)
             except (EOFError, socket.timeout) as cause:

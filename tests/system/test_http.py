@@ -21,6 +21,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 import host_tools
 import sdk
+from agent.store_writer import StoreWriter
 from sdk.children import python_command
 from sdk.device_config import render_config
 from sdk.limits import (
@@ -33,7 +34,7 @@ from sdk.limits import (
     MIB,
     MIN_HTTP_BYTES_PER_SECOND,
 )
-from tests.bundles import Keys, X, scaler
+from tests.bundles import Keys, X, install, scaler
 from tests.processes import Agent, Process, edge_agent, eventually, free_port, is_listening
 from tests.serving import workers
 from tests.system.rig import scaler_bundle
@@ -224,6 +225,13 @@ def test_malformed_and_oversized_requests_are_refused(port, tmp_path):
     assert fetch(port, "/v2/") == fetch(port, "/v2")
 
 
+def test_a_refusal_reaches_a_client_that_sends_all_before_it_reads(port):
+    body = bytes(MAX_HTTP_BODY_BYTES + 1)
+    assert fetch(port, INFER, body, Connection="close")[0] == 413
+    assert fetch(port, INFER, body, Connection="close", Origin="http://page.invalid")[0] == 403
+    assert fetch(port, "/v2/nowhere", body, Connection="close")[0] == 404
+
+
 def test_slow_clients_are_refused_and_disturb_no_one(port):
     def drip(client):
         with pytest.raises(OSError):
@@ -318,6 +326,29 @@ def test_a_stuck_model_has_a_bounded_queue_and_holds_up_no_other(tmp_path):
         finally:
             worker.resume()
         assert {call.result()[0] for call in calls} == {200, 503}
+
+
+@pytest.mark.full
+def test_a_rollback_frees_the_server_from_a_version_that_hangs(tmp_path):
+    agent, port = serving_agent(tmp_path)
+    bad = install(agent.store.root, 3)
+    with agent, ThreadPoolExecutor(MAX_HTTP_CALLS_PER_MODEL + 1) as pool:
+        wait_until_serving(agent, port)
+        eventually(lambda: "is sound again" in agent.log)  # It has had its race.
+        assert factor(port) == 3
+        [worker] = workers(agent.process.pid)
+        worker.suspend()
+        try:
+            calls = [
+                pool.submit(fetch, port, INFER, CALL) for _ in range(MAX_HTTP_CALLS_PER_MODEL + 1)
+            ]
+            assert "calls wait" in next(as_completed(calls)).result()[1]["error"]
+            StoreWriter(agent.store.root).roll_back("scaler", bad)
+            stuck = [call.result()[1]["error"] for call in calls]
+            assert sum("was withdrawn" in each for each in stuck) == MAX_HTTP_CALLS_PER_MODEL
+            assert factor(port) == 2
+        finally:
+            worker.resume()
 
 
 def test_a_token_and_a_server_that_dies(tmp_path):
