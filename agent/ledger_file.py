@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from pathlib import Path
 
 import msgspec
 
@@ -14,6 +15,10 @@ from sdk.store import Store, read_stored
 
 log = logging.getLogger("edgeship")
 _COPIES = ("ledger.json", "ledger.spare")
+
+
+def ledger_path(store: Store) -> Path:
+    return store.agent / _COPIES[0]
 
 
 def read_ledger(store: Store) -> Ledger:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from functools import partial
 from pathlib import Path
 from typing import Callable, Sequence
 
@@ -16,7 +17,7 @@ from agent.doctor import diagnose
 from agent.handover import take_handovers
 from agent.health_watch import HealthWatch
 from agent.job import Finished
-from agent.ledger_file import read_ledger, write_ledger
+from agent.ledger_file import ledger_path, read_ledger, write_ledger
 from agent.notify import Notifier
 from agent.reconciler import Reconciler
 from agent.reporter import Reporter
@@ -24,6 +25,7 @@ from agent.reports import model_reports
 from agent.requests import Requests
 from agent.serving.desk import Desk
 from agent.serving.pool import Crashed
+from agent.store_watch import StoreWatch
 from agent.store_writer import StoreWriter
 from agent.transfer.puller import Puller
 from agent.twin import TwinWatch
@@ -111,12 +113,18 @@ class Supervisor:
         notifier = Notifier()
         self._changed()
         self._desk.start()
+        own_files = {
+            self._store.socket: self._desk.listen_again,
+            ledger_path(self._store): partial(write_ledger, self._store, self.ledger),
+        }
+        store_watch = StoreWatch(self._store, own_files)
         notifier.ready()
         next_tick = 0.0
         try:
             while not should_stop():
                 if time.monotonic() >= next_tick:
                     next_tick = time.monotonic() + _TICK_SECONDS
+                    store_watch.tick()
                     self._tick(notifier)
                 self.reconciler.start_what_is_due()
                 self._handle(self._mailbox.get(_TICK_SECONDS))
@@ -131,6 +139,7 @@ class Supervisor:
             if not resume_later:
                 self._abandon_pending()
             self._uplink.close()
+            store_watch.close()
 
     def _abandon_pending(self) -> None:
         """Give up what is unfinished, and leave no trace of it in the store."""

@@ -90,6 +90,16 @@ class Desk:
         self._thread = threading.Thread(target=self._run, name="desk", daemon=True)
         self._thread.start()
 
+    def listen_again(self) -> None:
+        """Make a new socket for one that was deleted. Whoever is connected stays so."""
+        if self._thread is None:
+            return
+        with self._changed:
+            old, self._listener = self._listener, listen(self._store)
+            self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
+            self._selector.unregister(old)
+            old.close()
+
     def stop(self) -> None:
         if self._thread is not None:
             self._stopping = True

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 from functools import partial
 
@@ -9,11 +10,14 @@ import pytest
 
 import sdk
 from agent.handover import Handover
+from agent.ledger_file import read_ledger
 from agent.sideload import load_bundle
 from sdk.errors import EdgeError
+from sdk.locks import is_locked
 from tests.bundles import Keys, X, scaler
 from tests.formats import NEWER
 from tests.processes import Agent, edge_agent, eventually
+from tests.serving import NEGATIVE, nan_on_negatives, serving
 
 # Stands in for a runtime that segfaults or hangs, which no small real model makes one do.
 FAULTY_RUNTIME = """
@@ -84,6 +88,19 @@ def test_a_bundle_that_is_rejected_at_once_leaves_no_file(keys, agent, tmp_path,
     bundle = keys.bundle(tmp_path / "a.edge", 2)
     assert load_bundle(bundle, agent.config, require="cuda", **options).state == "rejected"
     assert [*agent.store.versions.iterdir(), *agent.store.blobs.iterdir()] == []
+
+
+def test_an_agent_whose_store_was_emptied_still_serves_and_rolls_back(keys, agent, tmp_path):
+    serving(agent)
+    eventually(lambda: read_ledger(agent.store).starts)
+    shutil.rmtree(agent.store.root)
+    eventually(lambda: "were deleted, and are back" in agent.log)
+    assert is_locked(agent.store.lock)
+    assert read_ledger(agent.store).starts == 1
+    load(agent, keys.bundle(tmp_path / "a.edge", 2))
+    load(agent, keys.bundle(tmp_path / "b.edge", 3, variants=nan_on_negatives(3)))
+    model = sdk.load("scaler", shared=True)
+    eventually(lambda: model.infer(NEGATIVE)[0, 0] == -2)
 
 
 def test_candidates_that_crash_hang_or_err_lose_and_the_agent_lives(keys, agent, tmp_path):
