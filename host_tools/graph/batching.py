@@ -15,6 +15,7 @@ from host_tools.graph.checking import (
     result_answers,
 )
 from host_tools.graph.naming import fresh_tensor_names
+from host_tools.graph.recurrent import BATCH_AXES, is_recurrent, recurrent_batch_axes
 from host_tools.graph.shapes import filled, forget_shapes, infer_shapes, is_fixed, to_shape
 from host_tools.graph.specs import dimensions
 from host_tools.graph.synthetic import synthetic_inputs
@@ -37,16 +38,19 @@ class Batch:
 
 
 def find_batch(model: ir.Model) -> Batch:
-    """The batch is the first dimension of the first input that has any."""
+    """The batch is the first dimension of the first input that has any, unless a layer says not."""
     shapes = {value.name or "": dimensions(value.shape) for value in model.graph.inputs}
-    size = next((shape[0] for shape in shapes.values() if shape), None)
+    known = recurrent_batch_axes(model)
+    size = next((shape[known.get(name, 0)] for name, shape in shapes.items() if shape), None)
     if size is None:
         raise InputError("No input has a batch dimension. `edge inspect` shows their shapes.")
     axes = {}
     for name, shape in shapes.items():
         if not shape:
             continue
-        if shape[0] == size or (isinstance(size, str) and shape[0] == "?"):
+        if name in known and (shape[known[name]] == size or isinstance(shape[known[name]], str)):
+            axes[name] = known[name]
+        elif shape[0] == size or (isinstance(size, str) and shape[0] == "?"):
             axes[name] = 0
         elif isinstance(size, str) and shape.count(size) == 1:  # Such as a recurrent state.
             axes[name] = shape.index(size)
@@ -85,7 +89,7 @@ def set_batch(model: ir.Model, size: Dimension) -> None:
 
 
 def _free_constants(model: ir.Model, inputs: list[ir.Value], old: int) -> None:
-    """Make each Reshape and Resize of batched data take the batch size from that data."""
+    """Make each Reshape, Resize and recurrent layer take the batch size from its data."""
     fresh, steady = fresh_tensor_names(model), constants(model.graph)
     batched = downstream(model.graph, inputs)
 
@@ -99,7 +103,21 @@ def _free_constants(model: ir.Model, inputs: list[ir.Value], old: int) -> None:
     def numbers(node: ir.Node, values: Sequence[int]) -> ir.Value:
         return before(node, "Constant", value=ir.tensor(np.array(values, np.int64)))
 
+    def repeat_for_rows(node: ir.Node, sequence: ir.Value, slot: int) -> None:
+        """A stored first state, or stored lengths."""
+        stored, axis = node.inputs[slot], BATCH_AXES[slot]
+        if stored is not None and stored in steady:
+            counts = before(node, "Gather", before(node, "Shape", sequence), numbers(node, [1]))
+            if axis:
+                one = numbers(node, [1])
+                counts = before(node, "Concat", one, counts, one, axis=0)
+            row = before(node, "Gather", stored, numbers(node, [0]), axis=axis)
+            node.replace_input_with(slot, before(node, "Tile", row, counts))
+
     for node in list(model.graph.all_nodes()):
+        if is_recurrent(node) and (sequence := node.inputs[0]) and sequence not in steady:
+            for slot in sorted(BATCH_AXES.keys() & range(1, len(node.inputs))):
+                repeat_for_rows(node, sequence, slot)
         slot = {"Reshape": 1, "Resize": 3}.get(node.op_type, len(node.inputs))
         if node.domain or slot >= len(node.inputs):
             continue
@@ -111,12 +129,25 @@ def _free_constants(model: ir.Model, inputs: list[ir.Value], old: int) -> None:
             continue
         target = tensor.numpy().tolist()
         if node.op_type == "Reshape":
-            if (freed := _freed_target(target, node.outputs[0].shape, old)) != target:
+            if target[1:2] == [old] and -1 not in target and _has_time_first(node):
+                node.replace_input_with(slot, numbers(node, [target[0], -1, *target[2:]]))
+            elif (freed := _freed_target(target, node.outputs[0].shape, old)) != target:
                 node.replace_input_with(slot, numbers(node, freed))
         elif target[:1] == [old] and "axes" not in node.attributes:
             first = before(node, "Gather", before(node, "Shape", data), numbers(node, [0]))
             sizes = before(node, "Concat", first, numbers(node, target[1:]), axis=0)
             node.replace_input_with(slot, sizes)
+
+
+def _has_time_first(reshape: ir.Node) -> bool:
+    """Whether it shapes a recurrent layer's input, or joins the directions of its output."""
+    if any(is_recurrent(n) and BATCH_AXES.get(i) == 1 for n, i in reshape.outputs[0].uses()):
+        return True
+    return any(
+        tuple(node.attributes.get_ints("perm", ())) == (0, 2, 1, 3)
+        and any(map(is_recurrent, node.predecessors()))
+        for node in reshape.predecessors()
+    )
 
 
 def _freed_target(target: list[int], result: ir.Shape | None, old: int) -> list[int]:

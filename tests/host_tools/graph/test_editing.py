@@ -3,7 +3,9 @@ import onnx
 import pytest
 
 from host_tools.graph.editing import edit
+from host_tools.graph.loading import load_model
 from host_tools.graph.removal import Removal
+from host_tools.graph.specs import input_specs
 from sdk.errors import ConversionError, InputError
 from tests.host_tools.graph import models
 from tests.host_tools.graph.models import assert_same, chain, model, noise, operators, run
@@ -158,3 +160,55 @@ def test_size_of_zero_is_no_batch(tmp_path):
     proto = model("g (float[0,4] x) => (float[0,4] y) { y = Relu(x) }")
     with pytest.raises(InputError, match="no batch"):
         edit(proto, tmp_path / "out.onnx", batch="N")
+
+
+def recurrent(form, batch):
+    """Models as exporters write them for one size of batch."""
+    ends, body = {
+        "a state as an input": (
+            "(float[B,6,8] x, float[1,B,4] h) => (float[1,B,4] y)",
+            't = Transpose<perm=[1,0,2]>(x)  "", y = GRU<hidden_size=4>(t, W3, R3, "", "", h)',
+        ),
+        "time first, and a stored state": (
+            "(float[6,B,8] x) => (float[6,1,B,4] y)",
+            'y = LSTM<hidden_size=4>(x, W4, R4, "", lengths, stored, stored)',
+        ),
+        "both states in the first input": (
+            "(float[2,B,4] state, float[B,8] x) => (float[2,B,4] y)",
+            """h, c = Split(state)  t = Reshape(x, step)
+            "", hn, cn = LSTM<hidden_size=4>(t, W4, R4, "", "", h, c)
+            y = Concat<axis=0>(hn, cn)""",
+        ),
+        "one step": (
+            "(float[1,B,8] x) => (float[1,B,4] y)",
+            "a = GRU<hidden_size=4>(x, W3, R3)  b = Transpose<perm=[0,2,1,3]>(a)"
+            "  y = Reshape(b, joined)",
+        ),
+    }[form]
+    weights = {f"{name}{gates}": noise(1, 4 * gates, width) for gates in (3, 4)
+               for name, width in (("W", 8), ("R", 4))}  # fmt: skip
+    sized = {
+        "stored": np.tile(noise(1, 1, 4), (1, batch, 1)),
+        "lengths": np.full(batch, 5, np.int32),
+        "step": np.int64([1, batch, 8]),
+        "joined": np.int64([1, batch, 4]),
+    }
+    return model(f"g {ends.replace('B', str(batch))} {{ {body} }}", **weights, **sized)
+
+
+@pytest.mark.parametrize(("old", "new"), [(1, "N"), (2, 5)])
+@pytest.mark.parametrize(
+    "form",
+    [
+        "a state as an input",
+        "time first, and a stored state",
+        "both states in the first input",
+        "one step",
+    ],
+)
+def test_batch_of_a_recurrent_layer_is_its_second_axis(out, form, old, new):
+    result, wanted = edit(recurrent(form, old), out, batch=new), recurrent(form, 5)
+    shapes = {spec.name: spec.shape for spec in input_specs(load_model(wanted))}
+    feeds = {name: noise(*shape) for name, shape in shapes.items()}
+    assert_same(run(out, feeds), run(wanted, feeds))
+    assert result.outputs[0].shape[-2] in (new, "?")
