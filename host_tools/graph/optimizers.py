@@ -23,8 +23,8 @@ from sdk.limits import MIB
 
 # onnxsim and onnxslim hold several copies of every weight that they see.
 MAX_VISIBLE_BYTES = 512 * MIB
-# A folded Expand or Tile must not swell a file that travels over a poor link.
-MAX_FOLDED_BYTES = 64 * MIB
+# Its own default.
+_MOST_ONNXSCRIPT_ELEMENTS = 512 * 512
 
 _BATCHED_GEMM = "fuse_matmul_add_bias_into_gemm_batched"
 
@@ -41,12 +41,12 @@ def run_onnxsim(model: ir.Model, steps: Steps) -> ir.Model:
     # The first call also registers the steps that the second lists.
     offered = core._list_other_optimizers() + core._list_optimizers()
 
-    def run(steps: set[str], proto: onnx.ModelProto) -> onnx.ModelProto:
+    def run(chosen: set[str], proto: onnx.ModelProto) -> onnx.ModelProto:
         result: onnx.ModelProto = onnxsim.simplify(
             proto,
-            skipped_optimizers=[name for name in offered if name not in steps],
-            skip_constant_folding="constant_folding" not in steps,
-            tensor_size_threshold=f"{MAX_FOLDED_BYTES // MIB}MB",
+            skipped_optimizers=[name for name in offered if name not in chosen],
+            skip_constant_folding="constant_folding" not in chosen,
+            tensor_size_threshold=f"{steps.folded_bytes}B",
         )[0]
         return result
 
@@ -55,7 +55,7 @@ def run_onnxsim(model: ir.Model, steps: Steps) -> ir.Model:
     if _BATCHED_GEMM in wanted and any(map(_is_dense_layer, model.graph)):
         choices.append(wanted)
     starts = [*(model.clone() for _ in choices[1:]), model]
-    results = map(_through_protobuf, starts, (partial(run, steps) for steps in choices))
+    results = map(_through_protobuf, starts, (partial(run, chosen) for chosen in choices))
     return min(results, key=lambda result: count_operators(result).total())
 
 
@@ -81,7 +81,7 @@ def run_onnxslim(model: ir.Model, steps: Steps) -> ir.Model:
             no_shape_infer=True,
             skip_optimizations=[name for name in stages if name not in wanted],
             skip_fusion_patterns=[name for name in get_fusion_patterns() if name not in wanted],
-            size_threshold=MAX_FOLDED_BYTES,
+            size_threshold=steps.folded_bytes,
         )
         return result
 
@@ -96,7 +96,8 @@ def run_onnxscript(model: ir.Model, steps: Steps) -> ir.Model:
     infer_shapes(model)
     # Its folding also removes no-ops.
     if "constant_folding" in wanted and "no_op_cast_rule" in wanted:
-        optimizer.fold_constants(model, onnx_shape_inference=False)
+        most = min(steps.folded_bytes // 8, _MOST_ONNXSCRIPT_ELEMENTS)
+        optimizer.fold_constants(model, onnx_shape_inference=False, output_size_limit=most)
     chosen = [getattr(rules, name) for name in wanted if name != "constant_folding"]
     if chosen:
         rewriter.RewritePass(chosen)(model)

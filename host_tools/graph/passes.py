@@ -1,10 +1,13 @@
 """The passes that a user can skip, and what each is called in the libraries that do the work."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sdk.errors import InputError
+from sdk.limits import MIB
 from sdk.text import suggest
+
+MAX_FOLDED_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,13 @@ class Steps:
     onnxsim: str = ""
     onnxslim: str = ""
     onnxscript: str = ""
+    # The largest tensor that an Expand, a Tile or the like is folded into.
+    folded_bytes: int = MAX_FOLDED_BYTES
+
+    def without_folding(self) -> "Steps":
+        lists = (self.onnxsim, self.onnxslim, self.onnxscript)
+        sim, slim, script = (names.replace("constant_folding", "") for names in lists)
+        return replace(self, onnxsim=sim, onnxslim=slim, onnxscript=script)
 
 
 # Left out on purpose: fusions into ONNX Runtime's private operators (attention), and

@@ -7,7 +7,7 @@ import gc
 import itertools
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 from onnx_ir.passes import common
@@ -25,7 +25,7 @@ from host_tools.graph.inlining import inline_functions
 from host_tools.graph.loading import ModelSource, load_model, size_of
 from host_tools.graph.naming import name_nodes
 from host_tools.graph.optimizers import OPTIMIZERS, oversized_weights
-from host_tools.graph.passes import Steps, steps_without
+from host_tools.graph.passes import MAX_FOLDED_BYTES, Steps, steps_without
 from host_tools.graph.shapes import (
     Shapes,
     filled,
@@ -49,6 +49,9 @@ from sdk.text import one_line
 
 _MOST_TURNS = 30
 _COLLECT_ABOVE_BYTES = 32 * MIB
+# Folding must not swell a file that travels over a poor link.
+_LEAST_FOLDED_BYTES = 128 * 1024
+_FOLDED_SHARE = 1 / 32
 _FREE_SIZE = "edgeship_free_"
 _ADVICE = "Leave out the pass at fault with --skip; --list-passes names them."
 
@@ -113,25 +116,36 @@ def simplify(
     )
 
 
-def simplify_model(model: ir.Model, shapes: Shapes | None = None) -> ir.Model:
-    """A simplified copy with the same interface, metadata, opset and IR version. Not checked."""
-    return simplify_with_notes(model, shapes)[0]
+def simplify_model(
+    model: ir.Model, shapes: Shapes | None = None, folded_bytes: int | None = None
+) -> ir.Model:
+    """A simplified copy with the same interface, metadata, opset and IR version. Not checked.
+
+    `folded_bytes` bounds a folded tensor. By default that is a small share of the weights.
+    """
+    return simplify_with_notes(model, shapes, folded_bytes)[0]
 
 
 @collecting_rarely()
 def simplify_with_notes(
-    model: ir.Model, shapes: Shapes | None = None
+    model: ir.Model, shapes: Shapes | None = None, folded_bytes: int | None = None
 ) -> tuple[ir.Model, tuple[str, ...]]:
     """Like `simplify_model`, with a sentence for each thing that could not be done."""
     original = load_model(model)
     fix_input_shapes(original, shapes or {})
-    return _simplified(_without_recorded_shapes(original), original, (), ignore_progress)
+    bare = _without_recorded_shapes(original)
+    return _simplified(bare, original, (), ignore_progress, folded_bytes)
 
 
 def _simplified(
-    current: ir.Model, original: ir.Model, skip: Collection[str], progress: Progress
+    current: ir.Model,
+    original: ir.Model,
+    skip: Collection[str],
+    progress: Progress,
+    folded_bytes: int | None = None,
 ) -> tuple[ir.Model, tuple[str, ...]]:
-    steps = steps_without(skip)
+    share = max(int(weight_bytes(current) * _FOLDED_SHARE), _LEAST_FOLDED_BYTES)
+    steps = replace(steps_without(skip), folded_bytes=folded_bytes or min(share, MAX_FOLDED_BYTES))
     if "inline-functions" not in skip:
         inline_functions(current)
     _name_free_sizes(current)
@@ -147,12 +161,16 @@ def _take_turns(model: ir.Model, steps: Steps, progress: Progress) -> tuple[ir.M
     count = count_operators(model).total()
     failures: dict[str, str] = {}
     settled: set[str] = set()
+    # Weights that are stored as float16 double when their Cast is folded.
+    most_bytes = 2 * weight_bytes(model) + 4 * steps.folded_bytes
     for name in itertools.islice(itertools.cycle(OPTIMIZERS), _MOST_TURNS):
         if name in settled or name in failures:
             continue
         progress(f"Simplifying {count:,} operators with {name}")
         try:
             candidate = OPTIMIZERS[name](model.clone(), steps)
+            if weight_bytes(candidate) > most_bytes:  # Their own limits miss a broadcast.
+                candidate = OPTIMIZERS[name](model.clone(), steps.without_folding())
             _restore_interface(candidate, model)
             _tidy(candidate)
         except Exception as cause:  # They raise whatever they meet, and the others may still help.

@@ -271,3 +271,23 @@ def test_the_check_tries_sizes_with_one_name_apart(out, monkeypatch):
     monkeypatch.setitem(optimizers.OPTIMIZERS, "onnxsim", assuming)
     with pytest.raises(ConversionError, match="Nothing was written"):
         simplify(model(REGROUPED.replace("N,N,4", "batch,batch,4")), out)
+
+
+@pytest.mark.parametrize(
+    "large",
+    [
+        "big = ConstantOfShape<value = float[1] {2}>(sizes)",
+        "sides = Shape(x)  big = Expand(one, sides)",
+        "row = Range(one, last, one)  column = Reshape(row, upright)  big = Mul(row, column)",
+    ],
+)
+def test_folding_does_not_swell_a_small_file(tmp_path, large):
+    proto = model(
+        f"""g (float[500,500] x) => (float[500,500] y)
+        <int64[2] sizes = {{500,500}}, int64[2] upright = {{500,1}}, float one = {{1}},
+         float last = {{501}}> {{
+            {large}  two = Add(one, one)  z = Mul(x, two)  y = Sub(z, big) }}"""
+    )
+    result = simplify(proto, tmp_path / "out.onnx")
+    assert result.size < 10_000
+    assert "Add" not in operators(result.path)
