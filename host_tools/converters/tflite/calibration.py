@@ -45,6 +45,15 @@ def measure(graph: Graph, path: Path, feeds: Sequence[Feed]) -> dict[int, Channe
     return seen
 
 
+def spans(graph: Graph, path: Path, feeds: Sequence[Feed]) -> dict[int, float]:
+    """The width that int8 would have to cover for each tensor, which includes zero."""
+    ranges: dict[int, Range] = {}
+    for index, values in _activations(graph, path, feeds):
+        low, high = ranges.get(index, (0, 0))
+        ranges[index] = min(low, float(values.min())), max(high, float(values.max()))
+    return {index: high - low for index, (low, high) in ranges.items()}
+
+
 def trim_outliers(
     graph: Graph, path: Path, feeds: Sequence[Feed], ranges: Mapping[int, Range]
 ) -> dict[int, Range]:

@@ -21,7 +21,7 @@ from host_tools.converters.tflite.rewrites import (
     tidy,
     with_constant,
 )
-from host_tools.converters.tflite.tail import cut_tail
+from host_tools.converters.tflite.tail import Tail, cut_tail
 from sdk.children import Progress
 from sdk.interface import Array
 
@@ -35,11 +35,13 @@ _USEFUL_INPUTS: dict[str, Range] = {
 _NARROWEST_RANGE = 1e-6
 
 
-def quantize(float_file: Path, feeds: Sequence[Feed], result: Path, progress: Progress) -> None:
+def quantize(
+    float_file: Path, tail: Tail, feeds: Sequence[Feed], result: Path, progress: Progress
+) -> None:
     """Write all but the tail, which `join_tail` then adds."""
     staged = result.with_name("staged.tflite")
     graph = Graph(float_file)
-    cut_tail(graph)
+    cut_tail(graph, tail)
     for swish in graph.of_kind("HARD_SWISH"):
         _lower_hard_swish(graph, swish)
     tidy(graph)

@@ -1,15 +1,19 @@
-"""Keeps the end of a model in float when it picks winners with an ArgMax, TopK or NMS.
+"""Keeps the end of a model in float when it picks winners, or joins values of unlike ranges.
 
 In int8 an index, a score and a box would share one scale, and close scores would tie. So the graph
 is cut after its last layers, only the part before is quantized, and the tail is joined on again.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
 
 from host_tools.converters.base import NotApplicableError
+from host_tools.converters.tflite.calibration import Feed, spans
 from host_tools.converters.tflite.graph import Graph, Operator
-from host_tools.converters.tflite.rewrites import WEIGHTED
+from host_tools.converters.tflite.rewrites import WEIGHTED, with_constant
 from host_tools.graph.selections import MOST_TAIL_WEIGHTS
 
 _SELECTIONS = ("ARG_MAX", "ARG_MIN", "TOPK_V2", *(f"NON_MAX_SUPPRESSION_V{n}" for n in (4, 5)))
@@ -17,11 +21,30 @@ _PRODUCTS = (*WEIGHTED, "BATCH_MATMUL", "CONV_3D", "TRANSPOSE_CONV", "UNIDIRECTI
 _RESIZES = ("RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR")
 # The first version of DEQUANTIZE that takes int8.
 _DEQUANTIZE_VERSION = 2
+# The narrower part of such a join would keep under 5 of its 8 bits.
+_UNLIKE_RATIO = 8
+
+# Places in the list of a graph's operators.
+Tail = Sequence[int]
 
 
-def cut_tail(graph: Graph) -> None:
+def find_tail(graph: Graph, path: Path, feeds: Sequence[Feed]) -> Tail:
+    """All that lies between the last layers and a final selection or join, and all that follows."""
+    selections = graph.of_kind(*_SELECTIONS)
+    selected = _following(graph.operators, selections)
+    layers = [each for each in graph.operators if _is_layer(graph, each, each in selected)]
+    head = _leading_to(graph.operators, layers)
+    rest = [operator for operator in graph.operators if operator not in head]
+    after_layers = _following(graph.operators, layers)
+    ending = [each for each in rest if each in after_layers and each not in selected]
+    causes = [*selections, *_unlike_joins(graph, ending, path, feeds)]
+    tail = _following(rest, _leading_to(rest, _following(rest, causes)))
+    return [place for place, operator in enumerate(graph.operators) if operator in tail]
+
+
+def cut_tail(graph: Graph, places: Tail) -> None:
     """Leave the head, which also gives whatever the tail reads from it."""
-    if not (tail := _tail(graph)):
+    if not (tail := [graph.operators[place] for place in places]):
         return
     graph.inputs[:], graph.outputs[:] = _ends_of_head(graph, tail)
     graph.operators[:] = [operator for operator in graph.operators if operator not in tail]
@@ -30,9 +53,9 @@ def cut_tail(graph: Graph) -> None:
     graph.name_ends(*graph.end_names())
 
 
-def join_tail(head: Graph, whole: Graph) -> None:
+def join_tail(head: Graph, whole: Graph, places: Tail) -> None:
     """Give the quantized `head` the tail of `whole`, and its inputs and outputs."""
-    tail = _tail(whole)
+    tail = [whole.operators[place] for place in places]
     inputs, outputs = _ends_of_head(whole, tail)
     in_head = dict(zip([*inputs, *outputs], [*head.inputs, *head.outputs], strict=True))
     in_tail = {-1: -1}
@@ -57,15 +80,24 @@ def join_tail(head: Graph, whole: Graph) -> None:
     head.name_ends(*whole.end_names())
 
 
-def _tail(graph: Graph) -> list[Operator]:
-    """All that lies between the last layers and a final selection, and all that follows that."""
-    selections = graph.of_kind(*_SELECTIONS)
-    selected = _following(graph.operators, selections)
-    layers = [each for each in graph.operators if _is_layer(graph, each, each in selected)]
-    head = _leading_to(graph.operators, layers)
-    rest = [operator for operator in graph.operators if operator not in head]
-    tail = _following(rest, _leading_to(rest, _following(rest, selections)))
-    return [operator for operator in rest if operator in tail]
+def _unlike_joins(
+    graph: Graph, operators: list[Operator], path: Path, feeds: Sequence[Feed]
+) -> list[Operator]:
+    """Those that put wide and narrow values in one tensor, as a detector does boxes and scores."""
+    joins = [each for each in operators if graph.kind(each) in ("CONCATENATION", "PACK")]
+    widths = spans(graph, path, feeds) if joins else {}
+    parts = {
+        join: np.array([widths.get(index, 0) for index in (*join.inputs, *join.outputs)])
+        for join in joins
+    }
+    for operator in operators:
+        if graph.kind(operator) == "MUL" and (found := with_constant(graph, operator)):
+            parts[operator] = np.abs(found[1])
+    return [
+        operator
+        for operator, sizes in parts.items()
+        if (sizes[sizes > 0] * _UNLIKE_RATIO < sizes.max()).any()
+    ]
 
 
 def _is_layer(graph: Graph, operator: Operator, is_after_a_selection: bool) -> bool:

@@ -11,21 +11,34 @@ from host_tools.converters.tflite.check import batched_inputs, graph_problems, s
 from host_tools.converters.tflite.environment import run_worker
 from host_tools.converters.tflite.graph import Graph, flatbuffer_tools, tally
 from host_tools.converters.tflite.layouts import moved
+from host_tools.converters.tflite.lowering import lower
 from host_tools.converters.tflite.quantization import quantize
 from host_tools.converters.tflite.rewrites import tidy
-from host_tools.converters.tflite.tail import join_tail
+from host_tools.converters.tflite.tail import find_tail, join_tail
 from host_tools.graph.loading import load_model
+from host_tools.graph.passes import MAX_FOLDED_BYTES
 from host_tools.graph.saving import save_model
 from host_tools.graph.simplification import simplify_model
+from host_tools.graph.walking import constants
 from sdk.errors import ConversionError, InferenceError
 from sdk.text import one_line
 
+# The quantizer needs ranges from inside these, which no run shows.
+_FUSED_LAYERS = [
+    f"{ways}DIRECTIONAL_SEQUENCE_{kind}" for ways in ("UNI", "BI") for kind in ("LSTM", "RNN")
+]
+
 
 def to_tflite_fp32(source: Source) -> Converted:
+    return _convert(source, source.folder / "model.tflite", may_fuse=True)
+
+
+def _convert(source: Source, path: Path, may_fuse: bool) -> Converted:
     flatbuffer_tools()  # Name a missing extra before the converter is downloaded.
     model = _fixed_model(source)
+    lower(model, may_fuse)
     names = _use_plain_names(model)
-    plain, path = source.folder / "plain.onnx", source.folder / "model.tflite"
+    plain = source.folder / "plain.onnx"
     save_model(model, plain)
     source.progress("Converting to TFLite")
     run_worker("convert", plain, path, source.progress)
@@ -44,17 +57,25 @@ def to_tflite_int8(source: Source) -> Converted:
         raise NotApplicableError("int8 needs real inputs to calibrate on. Give --samples.")
     floats = source.built["tflite-fp32"]
     original = Graph(floats.path)
-    if len(original.model.subgraphs) > 1:
-        raise NotApplicableError("A model with a Loop, an If or a recurrent layer stays in float.")
+    if original.of_kind(*_FUSED_LAYERS):
+        floats = _convert(source, source.folder / "unrolled.tflite", may_fuse=False)
+        original = Graph(floats.path)
+    if len(original.model.subgraphs) > 1 or original.of_kind(*_FUSED_LAYERS):
+        raise NotApplicableError(
+            "A model with a Loop, an If or a recurrent layer of many steps stays in float."
+        )
     feeds = [
         {found.tensor: moved(row[found.name], found.axes) for found in floats.input_bindings}
         for row in single_rows(source, source.calibration)
     ]
     path = source.folder / "model.tflite"
-    quantize(floats.path, feeds, path, source.progress)
+    tail = find_tail(original, floats.path, feeds)
+    quantize(floats.path, tail, feeds, path, source.progress)
     graph = Graph(path)
     notes = (*floats.notes, *_float_remains(graph))
-    join_tail(graph, original)
+    if tail:
+        notes += (f"The {len(tail)} operators after the last layers stay in float.",)
+    join_tail(graph, original, tail)
     graph.write(path)
     converted = replace(floats, path=path, notes=notes)
     try:
@@ -79,16 +100,23 @@ def _fixed_model(source: Source) -> ir.Model:
     if problems := shape_problems(source.inputs):
         raise NotApplicableError(" ".join(problems))
     model = load_model(source.path)
-    if batched_inputs(source.inputs):
+    if batched_inputs(source.inputs) or _has_unfolded_constants(model):
         shapes = {
             spec.name: tuple(size if isinstance(size, int) else 1 for size in spec.shape)
             for spec in source.inputs
             if spec.shape
         }
-        model = simplify_model(model, shapes)
+        model = simplify_model(model, shapes, MAX_FOLDED_BYTES)
     if problems := graph_problems(model):
         raise NotApplicableError(" ".join(problems))
     return model
+
+
+def _has_unfolded_constants(model: ir.Model) -> bool:
+    """Large ones are left so to keep a file small, and TFLite would compute them in every call."""
+    steady = constants(model.graph)
+    stored = ("Constant", "DequantizeLinear")
+    return any(node.op_type not in stored and node.outputs[0] in steady for node in model.graph)
 
 
 def _use_plain_names(model: ir.Model) -> dict[str, str]:

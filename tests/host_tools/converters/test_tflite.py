@@ -141,7 +141,7 @@ def test_integers_and_scalars_keep_their_types_and_float_remains_are_named(tmp_p
     expected, found = answers(source, fp32, feeds[5])
     for name, array in expected.items():
         np.testing.assert_allclose(found[name], array, atol=1e-5, strict=True)
-    assert int8.notes == ("These operators stay in float: 1 SIN.",)
+    assert int8.notes[0] == "These operators stay in float: 1 SIN."
     assert "SIN" in [row.operator for row in unmapped_operators(int8.path)]
 
 
@@ -183,6 +183,24 @@ def test_int8_gives_the_originals_selection_of_its_own_scores(tmp_path, kind):
         judged = {name: found[name] for name in ("scores", "boxes")}
         [selected] = onnxruntime.InferenceSession(ending).run(None, feeds | judged)
         np.testing.assert_allclose(found["y"], selected, rtol=1e-6, strict=True)
+    assert "CONV_2D" not in [row.operator for row in unmapped_operators(int8.path)]
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "boxes = Mul(b, side)  y = Concat<axis=1>(boxes, scores)",
+        pytest.param("c = Concat<axis=1>(b, scores)  y = Mul(c, sides)", marks=pytest.mark.full),
+    ],
+)
+def test_int8_scores_do_not_share_the_scale_of_the_boxes(tmp_path, ending):
+    text = f"""g (float[1,4,6,6] x) => (float[1,8,6,6] y) <float side = {{640}}> {{
+        a = Conv(x, wb)  b = Sigmoid(a)  s = Conv(x, ws)  scores = Sigmoid(s)  {ending} }}"""
+    sides = np.float32([640] * 4 + [1] * 4).reshape(8, 1, 1)
+    source = source_of(tmp_path, text, ws=(4, 4, 1, 1), wb=(4, 4, 1, 1), sides=sides)
+    _, int8 = both_variants(source)
+    expected, found = answers(source, int8, source.examples[0])
+    assert snr_db(expected["y"][:, 4:], found["y"][:, 4:]) > 30
     assert "CONV_2D" not in [row.operator for row in unmapped_operators(int8.path)]
 
 

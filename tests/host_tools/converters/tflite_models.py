@@ -19,10 +19,10 @@ from sdk.runtimes import open_runner
 from sdk.runtimes.base import Launch
 
 
-def source_of(folder, text, samples=16, **weights):
+def source_of(folder, text, samples=16, opset=17, **weights):
     """A converter's source. Weights are given as arrays, or as shapes to fill at random."""
     random = np.random.default_rng(0)
-    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> {text}')
     for name, given in weights.items():
         if isinstance(given, tuple):
             given = random.normal(0, 1.5 / np.sqrt(np.prod(given[1:])), given).astype(np.float32)
