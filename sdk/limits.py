@@ -32,8 +32,8 @@ MAX_IMAGE_PIXELS = 160_000_000
 # As in JPEG. Resizing takes memory by the length of a side.
 MAX_IMAGE_SIDE = 65_535
 MAX_TEXT_FILE_BYTES = 16 * MIB
-# Class names that are spelt as a Python list or dict.
-MAX_PYTHON_NAMES_BYTES = MIB
+# Class names that are spelt in YAML, or as a Python list or dict.
+MAX_NAMES_DOCUMENT_BYTES = MIB
 MAX_TRIALS = 1000
 MAX_CACHE_BYTES = 8 * GIB
 

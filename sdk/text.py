@@ -5,12 +5,16 @@ from __future__ import annotations
 import codecs
 import difflib
 import errno
+import json
+import logging
 import re
 from pathlib import Path
-from typing import Iterable
+from typing import Callable, Iterable
 
 from sdk.errors import InputError
 from sdk.limits import GIB, KIB, MAX_REASON_CHARACTERS, MAX_TEXT_FILE_BYTES, MIB
+
+log = logging.getLogger("edgeship")
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _SIZE = re.compile(r"(\d{1,15}\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
@@ -81,8 +85,12 @@ def one_line(cause: object) -> str:
     return text if len(text) <= MAX_REASON_CHARACTERS else text[: MAX_REASON_CHARACTERS - 3] + "..."
 
 
-def read_text_file(path: Path) -> str:
-    """A file that a person saved, as UTF-8 or UTF-16 and with any line ending."""
+def read_text_file(path: Path, detect: Callable[[bytes], str | None] = json.detect_encoding) -> str:
+    """A file that a person saved, with any line ending. `detect` names the encoding of its bytes.
+
+    The default tells UTF-8, UTF-16 and UTF-32 apart, and never guesses a code page: a password
+    must not change, and the installer has only the standard library.
+    """
     try:
         with path.open("rb") as file:
             data = file.read(MAX_TEXT_FILE_BYTES + 1)
@@ -93,12 +101,11 @@ def read_text_file(path: Path) -> str:
             f"{path} is over {format_limit(MAX_TEXT_FILE_BYTES)}, the limit for a text file. "
             "Check the path."
         )
-    encoding = "utf-8-sig"
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif b"\0" in data[:2]:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    encoding = detect(data) or "utf-8"
     try:
-        return re.sub(r"\r\n?", "\n", data.decode(encoding))
+        text = data.decode(encoding)
     except UnicodeDecodeError as cause:
-        raise InputError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from cause
+        raise InputError(f"{path} is not Unicode text. Save it as UTF-8.") from cause
+    if codecs.lookup(encoding).name not in ("ascii", "utf-8", "utf-8-sig"):
+        log.warning("Read %s as %s. If that is wrong, save it as UTF-8.", path, encoding)
+    return re.sub(r"\r\n?", "\n", text)

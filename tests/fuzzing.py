@@ -201,7 +201,7 @@ def samples(folder):
 
 def class_names(folder):
     def run(data):
-        for path in (folder / "names.txt", folder / "names.csv"):
+        for path in (folder / "names.txt", folder / "names.csv", folder / "names.yaml"):
             path.write_bytes(data)
             with contextlib.suppress(EdgeError):
                 msgspec.json.encode(read_class_names(path))
@@ -211,6 +211,7 @@ def class_names(folder):
         '0,a\n1,"b, c"',
         '["a", "\\ud83d\\ude00"]',
         "{0: 'a'}",
+        "names:\n  0: a",
         '{"names": {"0": "a"}}',
     )
     return run, [text.encode() for text in texts]

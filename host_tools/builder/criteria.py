@@ -43,8 +43,6 @@ def choose_criteria(
     widths = _score_widths(expected)
     named = [output for output, width in widths.items() if max(width, 2) == len(names)]
     notes: list[str] = []
-    if names and len(expected[0]) == len(widths) == 1 and not named:
-        notes.append(f"there are {len(names)} class names for {max(widths.values())} scores")
     if samples.synthetic:
         return replace(limits, synthetic=True), tuple(notes)
     if options.metric is not None:

@@ -17,6 +17,7 @@ from host_tools.builder.calibration import (
     samples_by_class,
     with_every_class,
 )
+from host_tools.builder.class_names import ClassNames, place_names
 from host_tools.builder.criteria import choose_criteria
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.original import Structure
@@ -62,7 +63,7 @@ class Judge:
         *,
         structure: Structure | None = None,
         preparation: Preparation | None = None,
-        class_names: Sequence[str] = (),
+        class_names: ClassNames | None = None,
         calibrate: bool = False,
         cache: Cache | None = None,
     ) -> None:
@@ -71,7 +72,10 @@ class Judge:
         self._worker, self._folder = worker, folder
         self._cache = cache or Cache(worker.progress)
         self.expected = self._run_reference(reference)
-        self.criteria, self.notes = self._choose_criteria(options, class_names)
+        selects = self._structure.tail is not None
+        self.class_names, placed = place_names(class_names or ClassNames(), self.expected, selects)
+        self.criteria, notes = self._choose_criteria(options, self.class_names)
+        self.notes = (*placed, *notes)
         self._classes = samples_by_class(self.criteria, self.expected)
         count, (chosen, _) = len(samples.feeds), samples.split(calibrate)
         calibrating = with_every_class(chosen, self._classes, count) if chosen else set()

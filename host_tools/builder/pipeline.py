@@ -89,8 +89,8 @@ def _build(
     original = open_original(model, options.shapes, scratch, worker)
     wanted = _wanted_variants(original, options)
     preparation = find_preparation(options, original.inputs)
-    class_names = find_class_names(options.class_names, original.metadata)
-    interface = Interface(original.inputs, original.outputs, preparation, class_names)
+    class_names = find_class_names(options.class_names, original)
+    interface = Interface(original.inputs, original.outputs, preparation, class_names.names)
     if preparation is not None:
         worker.progress(f"Preparing images: {preparation}")
     samples = load_samples(
@@ -109,6 +109,7 @@ def _build(
         calibrate=original.runtime != "litert" and any(RECIPES[name].calibrates for name in wanted),
         cache=cache,
     )
+    interface = Interface(original.inputs, original.outputs, preparation, judge.class_names)
     golden = GoldenSet(judge, interface, original, options.golden or "generated", scratch, worker)
     workshop = Workshop(original, options, judge, worker, scratch, cache)
     shipping = Shipping(workshop, golden, wanted, options.variants)

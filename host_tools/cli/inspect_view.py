@@ -116,7 +116,8 @@ def _bundle(console: PlainConsole, report: BundleReport) -> None:
     facts(console, "Inputs", interface.inputs)
     facts(console, "Outputs", interface.outputs)
     facts(console, "Preparation", [interface.preparation] if interface.preparation else [])
-    facts(console, "Classes", [", ".join(names[:_SHOWN_CLASSES]) + more] if names else [])
+    shown = [name if name.strip() else repr(name) for name in names[:_SHOWN_CLASSES]]
+    facts(console, "Classes", [", ".join(shown) + more] if names else [])
     facts(console, "Metadata", _pairs(report.metadata))
     facts(console, "Tools", [tools] if tools else [])
     facts(console, "Notes", report.notes)

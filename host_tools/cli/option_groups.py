@@ -180,7 +180,7 @@ def bundle_options(
     ] = None,
     meta: Annotated[list[str] | None, repeated("--meta", "KEY=VALUE", "Your own metadata.")] = None,
     class_names: Annotated[
-        Path | None, Option(metavar="FILE", help="The class names: one on each line, or as JSON.")
+        Path | None, Option(metavar="FILE", help="The class names: lines, a table, JSON or YAML.")
     ] = None,
 ) -> "BuildKeywords":
     options: BuildKeywords = {

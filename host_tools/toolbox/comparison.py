@@ -13,6 +13,7 @@ import numpy as np
 import onnx_ir as ir
 from msgspec.structs import replace
 
+from host_tools.builder.class_names import ClassNames
 from host_tools.builder.judge import Judge
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.original import Structure
@@ -201,7 +202,7 @@ def _judge(
         worker,
         folder,
         structure=first.structure if shows_more else Structure(lookups=first.structure.lookups),
-        class_names=names,
+        class_names=ClassNames(names),
     )
     (like,) = judge.answers(reference, samples.feeds[:1])
     worker.progress("Running the second model")

@@ -71,7 +71,7 @@ def open_form(
             replace(launch, outputs=original.outputs),
             original.judged,
             original.precision,
-            class_names=find_class_names(None, original.metadata),
+            class_names=find_class_names(None, original).names,
             structure=original.structure,
         )
     if found.format == "pytorch":

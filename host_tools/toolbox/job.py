@@ -59,9 +59,9 @@ class Job:
         options = source.options
         worker.progress("Reading the model")
         self.original = original = open_original(source.model, options.shapes, folder, worker)
-        class_names = find_class_names(None, original.metadata)
+        class_names = find_class_names(None, original)
         preparation = find_preparation(options, original.inputs)
-        interface = Interface(original.inputs, original.outputs, preparation, class_names)
+        interface = Interface(original.inputs, original.outputs, preparation, class_names.names)
         samples = load_samples(options.samples, interface, folder, channels=options.sample_channels)
         self.launch = launch_on_host(
             original, Converted(original.path), original.runtime, find_target(options.target)

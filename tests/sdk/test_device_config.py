@@ -21,10 +21,17 @@ def path(tmp_path):
     return tmp_path / "agent.toml"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_it_reads_back_as_windows_saves_it(path, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_it_reads_back_as_windows_saves_it(path, encoding, caplog):
     path.write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
     assert read_config(path) == CONFIG
+    assert (f"as {encoding}." in caplog.text) == ("8" not in encoding)
+
+
+def test_a_code_page_is_never_guessed(path):
+    path.write_bytes("# Küche\n".encode("cp1252") + TEXT.encode())
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        read_config(path)
 
 
 def test_the_store_is_the_files_or_else_the_environments(path, monkeypatch):

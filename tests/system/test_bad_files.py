@@ -224,7 +224,7 @@ def test_an_image(cell, size):
         "huge": (lambda: b"a\n" * (9 * MIB), "over 16 MiB"),
         "Python's spelling": (lambda: b"[" + b"'a'," * (3 * MIB) + b"]", "up to 1 MiB"),
         "deep": (lambda: b'{"a":' * 100_000, "no plain list"),
-        "too much for a manifest": (lambda: (b'"' * 999 + b"\n") * 9000, "limit of 16 MiB"),
+        "too much for a manifest": (lambda: (b'"' * 2_250_000 + b"\n") * 4, "limit of 16 MiB"),
     }
 )
 def test_class_names(cell, make, said):

@@ -277,9 +277,17 @@ def test_fp16_alone_takes_its_ranges_from_the_samples(build, tmp_path):
     assert "overflow" in manifest.left_out[0].reason
 
 
-def test_too_few_class_names_are_noted_without_samples_too(build, tmp_path):
-    manifest = build(models.dense(tmp_path / "m.onnx"), class_names=["cat", "dog"])
-    assert "there are 2 class names for 16 scores" in manifest.notes
+def test_too_few_class_names_are_refused_without_samples_too(build, tmp_path):
+    with pytest.raises(InputError, match="2 class names for 16 scores"):
+        build(models.dense(tmp_path / "m.onnx"), class_names=["cat", "dog"])
+
+
+def test_a_recognisers_own_dictionary_gets_its_blank_and_space(build, tmp_path):
+    text = "g (float[N,9,8] x) => (float[N,9,5] y) { a = MatMul(x, w) y = Add(a, b) }"
+    weights = {"w": normal(8, 5), "b": np.float32([9, 0, 0, 0, 0])}
+    path = models.save(tmp_path / "m.onnx", text, metadata={"character": "#\n\u3000\n1"}, **weights)
+    manifest = build(path, variants=["onnx-fp32"])
+    assert manifest.interface.class_names == ("", "#", "\u3000", "1", " ")
 
 
 def test_a_missing_variant_file_is_refused_before_the_model_is_read(build, tmp_path):

@@ -3,7 +3,6 @@ import pytest
 from PIL import Image
 
 from host_tools.builder import samples as samples_module
-from host_tools.builder.class_names import find_class_names
 from host_tools.builder.criteria import choose_criteria
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.preparation import find_preparation
@@ -226,54 +225,6 @@ def test_a_preparation_must_suit_the_input(dtype, shape, message):
 def test_bad_options_are_named(options, message):
     with pytest.raises(InputError, match=message):
         BuildOptions(**options)
-
-
-@pytest.mark.parametrize(
-    "content",
-    [
-        "\ufeffcafé\r\n\r\n tea cup \r\n".encode(),
-        "café\ntea cup".encode("utf-16"),
-        "0 café\n1  tea cup\n".encode(),
-        "cafe\u0301\ntea\xa0cup".encode(),
-        '0,café\n1,"tea cup"'.encode(),
-        '"café"\n"tea cup"'.encode(),
-        '{"dim": 8, "id2label": {"0": "café", "1": "tea cup"}}'.encode(),
-        b'{"1": "tea cup", "0": "caf\\u00e9"}',
-    ],
-)
-def test_class_names_as_people_save_them(tmp_path, content):
-    (tmp_path / "names.txt").write_bytes(content)
-    assert find_class_names(tmp_path / "names.txt", {"names": "['other']"}) == ("café", "tea cup")
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "message"),
-    [
-        ("data.yaml", "names:\n  0: cat\n  1: dog", "no plain list"),
-        ("names.json", '// saved today\n["cat", "dog"]', "no plain list"),
-        ("names.csv", "id,name\n0,cat\n1,dog", "columns"),
-        ("names.json", '["cat", "\\ud83d"]', "no plain list"),
-        ("names.txt", "cat,dog", "columns"),
-        ("names.txt", "1 cat\n2 dog", "from 1"),
-        ("names.txt", "# pets\n0 cat\n1 dog", "but not '# pets'"),
-        ("names.csv", "0,cat,n01\n1,dog,n02", "as in '0,cat,n01'"),
-        ("names.csv", "5,cat\n9,dog", "from 0"),
-        ("names.csv", '0,"cat\nflap"\n1,dog', "broken row"),
-        ("names.csv", ",,\n,,", "no class names"),
-    ],
-)
-def test_class_names_that_would_be_misread_are_refused(tmp_path, name, content, message):
-    (tmp_path / name).write_text(content)
-    with pytest.raises(InputError, match=message):
-        find_class_names(tmp_path / name, {})
-
-
-@pytest.mark.parametrize(
-    "content", ['0,cat,\n1,"dog, big",\n,,\n', '"0";"cat"\n"1";"dog, big"', 'cat,\n"dog, big",']
-)
-def test_class_names_from_a_spreadsheet(tmp_path, content):
-    (tmp_path / "names.csv").write_text(content)
-    assert find_class_names(tmp_path / "names.csv", {}) == ("cat", "dog, big")
 
 
 @pytest.fixture
