@@ -73,7 +73,7 @@ class Supervisor:
         self._link_status = "not connected"
 
         self._mailbox = Mailbox()
-        self._uplink = Uplink(config, self._mailbox)
+        self._uplink = Uplink(config, self._trust, self._mailbox)
         self._reporter = Reporter(self._uplink, self.ledger.starts)
         self._twin = TwinWatch()
         self._puller = self._new_puller()
@@ -256,6 +256,7 @@ class Supervisor:
     def _learn_keys(self, lists: tuple[Signed, ...], refuse: Refuse) -> None:
         self._trust = self._trust.updated(lists, refuse)
         self.ledger.keys = self._trust.chain
+        self._uplink.follow(self._trust)
         for model in self.ledger.drop_revoked(self._trust):
             log.warning("'%s' is rejected: the key that signed it is revoked.", model)
             self.reconciler.assigned(model)

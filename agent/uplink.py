@@ -9,13 +9,13 @@ from sdk.bundle.signing import SigningKey
 from sdk.device_config import DeviceConfig
 from sdk.places import LOCAL_DEVICE
 from sdk.protocol import wire
-from sdk.protocol.broker import TUNNEL_PORT
 from sdk.protocol.link import Link
 from sdk.protocol.link_events import Disconnected
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.messages import Message, Want
 from sdk.protocol.presence import beacon_of
 from sdk.protocol.topics import TO_DEVICE, Channel, Topics
+from sdk.protocol.trust import Trust
 
 M = TypeVar("M", bound=Message)
 # A hub and several commands may each answer the same want.
@@ -31,7 +31,7 @@ def client_id(config: DeviceConfig) -> str:
 class Uplink:
     """With no broker in the config, it is simply never connected."""
 
-    def __init__(self, config: DeviceConfig, mailbox: Mailbox) -> None:
+    def __init__(self, config: DeviceConfig, trust: Trust, mailbox: Mailbox) -> None:
         self._config = config
         self._key = SigningKey(config.device_key)
         self.topics = Topics(config.broker.prefix if config.broker else "", config.fleet)
@@ -41,7 +41,7 @@ class Uplink:
                 broker = broker.with_login(config.device_certificate, self._key)
             own = [self.topics.of(config.name, each) for each in (*TO_DEVICE, Channel.TRACE)]
             self._link = Link(
-                broker,
+                trust.narrowed(broker),
                 client_id(config),
                 [self.topics.keys, *own],  # A revocation comes before the entries that it voids.
                 mailbox,
@@ -62,10 +62,15 @@ class Uplink:
     def absence(self, event: Disconnected) -> str:
         """The local device's broker, and a tunnel, are there only while a command runs."""
         broker = event.link.broker
-        at_desk = self._config.name == LOCAL_DEVICE or broker.port == TUNNEL_PORT
-        if at_desk and broker.is_loopback and not event.lasting:
+        at_desk = broker.is_tunnel or (self._config.name == LOCAL_DEVICE and broker.is_loopback)
+        if at_desk and not event.lasting:
             return "waiting for an `edge` command"
         return f"not connected to {broker.url}: {event.reason}"
+
+    def follow(self, trust: Trust) -> None:
+        """From the next connection on."""
+        if self._link is not None:
+            self._link.broker = trust.narrowed(self._link.broker)
 
     def channel_of(self, topic: str) -> Channel | None:
         device, channel = self.topics.parse(topic) or (None, None)

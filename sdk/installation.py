@@ -22,6 +22,8 @@ class Installation(Struct, frozen=True):
     # Gives the app's own environment `sdk`.
     app_command: str
     notes: Tuple[str, ...]
+    # As whom the agent logs in at its broker.
+    username: Optional[str] = None
 
 
 def app_advice(app_command: str, target: str) -> list[str]:

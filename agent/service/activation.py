@@ -96,6 +96,7 @@ def activate(order: Order) -> Installation:
         doctor=diagnose(Store(Path(config.store)), diagnosis.capabilities),
         app_command=shlex.join(pip),
         notes=(*notes, *account.admit_installer()),
+        username=config.broker.username if config.broker else None,
     )
 
 

@@ -53,7 +53,7 @@ def settle(offered_text: str, source: str, held_text: str | None, keep_key: bool
         )
     merged = _usable(_merged(held, offered, keep_key))
     if merged == held:
-        edited = offered.broker != held.broker and not keep_key
+        edited = offered.broker not in (None, held.broker) and not keep_key
         note = f"[broker] in {SYSTEM_CONFIG} differs from that in {source}, and is kept."
         return Settled(held, held_text, (note,) * edited)
     changed = [key for key, value in asdict(merged).items() if value != getattr(held, key)]
@@ -68,7 +68,10 @@ def _merged(held: DeviceConfig, offered: DeviceConfig, keep_key: bool) -> Device
         chosen.pop("device_key", None)
     has_newer_broker = offered.broker_revision > held.broker_revision or held.broker is None
     link = offered if has_newer_broker and offered.broker is not None else held
-    chosen.update(broker=link.broker, broker_revision=link.broker_revision)
+    broker, login = link.broker, offered.broker
+    if broker and broker.is_loopback and login and login.is_tunnel and login.password:
+        broker = replace(broker, username=login.username, password=login.password)
+    chosen.update(broker=broker, broker_revision=link.broker_revision)
     return replace(held, **chosen)
 
 

@@ -86,7 +86,10 @@ class Fetcher:
     def _fetch(self, blob: Blob, name: str, parcels: list[Parcel]) -> None:
         for parcel in parcels:
             try:
-                move_durably(self._unpack(parcel, name), self._store.blob_path(blob))
+                unpacked = self._unpack(parcel, name)
+                if blob in self.manifest().golden.private_blobs:  # No app reads them.
+                    unpacked.chmod(0o600)
+                move_durably(unpacked, self._store.blob_path(blob))
                 return
             except BundleError as cause:
                 if parcel.base is None:
@@ -121,7 +124,7 @@ class Fetcher:
                 )
             self._job.say("fetching the catalog")
             self._store.require_room(0)
-            self._folder.mkdir(exist_ok=True)
+            self._folder.mkdir(mode=0o700, exist_ok=True)
             try:
                 self._catalog = wire.decode(self._pull_small(self._catalog_blob), Catalog)
             except (TrustError, BundleError) as cause:

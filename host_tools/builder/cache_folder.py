@@ -15,6 +15,7 @@ from typing import BinaryIO
 
 import msgspec
 
+from host_tools.places import make_private
 from sdk.bundle.blob import Blob
 from sdk.errors import EdgeError
 from sdk.files import TEMPORARY_SUFFIX
@@ -59,7 +60,7 @@ class CacheFolder:
         size = sum(blob.size for blob in files.values())
         if size > self._limit / 2:
             raise OSError("the step's files are too large for it")
-        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds the user's samples.
+        make_private(self.path)  # It holds the user's samples.
         if shutil.disk_usage(self.path).free < size + _SPARE_BYTES:
             raise OSError("the disk is nearly full")
         for path, blob in files.items():

@@ -12,7 +12,7 @@ from sdk.errors import InputError
 from sdk.text import read_text_file
 
 if TYPE_CHECKING:
-    from host_tools.enrolment.offers import Credentials
+    from host_tools.fleet.logins import Credentials
 
 Username = Annotated[str | None, Option(metavar="NAME", help="The user at the broker.")]
 PasswordFile = Annotated[
@@ -20,12 +20,13 @@ PasswordFile = Annotated[
 ]
 Certificate = Annotated[str | None, Option(metavar="FILE", help="A client certificate, as PEM.")]
 PrivateKey = Annotated[str | None, Option(metavar="FILE", help="That certificate's key, as PEM.")]
+ShareLogin = Annotated[bool, Option("--share-login", help="Hand it your own login at the broker.")]
 
 
 def credentials_from(
     username: str | None, password_file: Path | None, certificate: str | None, key: str | None
 ) -> "Credentials | None":
-    from host_tools.enrolment.offers import Credentials
+    from host_tools.fleet.logins import Credentials
 
     if not (username or password_file or certificate or key):
         return None

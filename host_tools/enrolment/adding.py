@@ -11,7 +11,6 @@ from msgspec.structs import replace
 
 from host_tools.enrolment.grants import share_revocation
 from host_tools.enrolment.offers import (
-    Credentials,
     certified,
     check_device_target,
     check_folder_of,
@@ -27,6 +26,7 @@ from host_tools.fleet.connection.session import Session
 from host_tools.fleet.connection.ssh import Ssh, check_destination
 from host_tools.fleet.devices import Device, SshAccess, all_devices, read_device, register
 from host_tools.fleet.home import PRIVATE, Fleet
+from host_tools.fleet.logins import GIVE_A_LOGIN, Credentials, LoginChoice
 from host_tools.hub.authority import revoke_certificate
 from sdk.bundle.signing import SigningKey
 from sdk.children import Progress, ignore_progress
@@ -72,6 +72,7 @@ class _Request:
     tags: Mapping[str, str]
     python: str | None
     packages: tuple[Path, ...]
+    login: LoginChoice
 
     def installer_arguments(self, config: str) -> list[str]:
         options = [("config", config), ("target", self.target), ("python", self.python)]
@@ -89,6 +90,7 @@ def add_device(
     python: str | None = None,
     packages: Sequence[str | os.PathLike[str]] = (),
     credentials: Credentials | None = None,
+    share_login: bool = False,
     ask_password: AskPassword | None = None,
     progress: Progress = ignore_progress,
 ) -> Enrolment:
@@ -96,7 +98,8 @@ def add_device(
 
     For a device that is enrolled, this is an upgrade: it keeps its key, target, tags and ssh
     destination unless they are given. A tag with an empty value is removed. The device gets the
-    models that its target and tags were given.
+    models that its target and tags were given. At a stock broker it logs in with `credentials`,
+    or with `share_login` as the owner does.
     """
     fleet = Fleet.open()
     fleet.require_owner("Enrolling a device")
@@ -118,11 +121,12 @@ def add_device(
         tags=check_tags({key: value for key, value in merged.items() if value}),
         python=python,
         packages=tuple(check_package(Path(each)) for each in packages),
+        login=LoginChoice(credentials, share_login),
     )
     if output is not None:
-        return _by_file(request, Path(output), credentials, progress)
+        return _by_file(request, Path(output), progress)
     with_login = Ssh(check_destination(ssh or ""))
-    offer = offer_for(fleet, name, credentials, may_tunnel=True)
+    offer = offer_for(fleet, name, request.login, known, over_ssh=True)
     progress(f"logging in to {ssh}")
     with with_login.logged_in() as login:
         return _over_ssh(request, login, offer, ask_password, progress)
@@ -154,6 +158,8 @@ def _over_ssh(
     if link and link.is_loopback and (link.port == TUNNEL_PORT or not stock or stock.is_loopback):
         port = link.port
     access = SshAccess(ssh.destination, port)
+    if port is not None and done.username == request.name:
+        access = replace(access, password=_tunnel_password(offer, request.known))
     device = Device(request.name, done.key, done.target, request.tags, access)
     register(request.fleet, device)
     notes = list(done.notes)
@@ -163,6 +169,10 @@ def _over_ssh(
     notes += _share(request.fleet, device, request.known)
     if port is not None and stock is not None:
         notes.append(f"This device is reached through ssh, and not through {stock.url}.")
+    if stock is not None and done.broker != stock.url and _lacks_login(request, offer):
+        notes.append(f"It has yet to move to {stock.url}. {GIVE_A_LOGIN}")
+    if stock and done.username and done.username == stock.username and not request.login.is_made:
+        notes.append(f"It holds your own login at the broker. {GIVE_A_LOGIN}")
     doctor, unreachable = done.doctor, None
     due = Due(request.fleet, device, request.known)
     given = due.missed()
@@ -186,6 +196,20 @@ def _over_ssh(
     )
 
 
+def _tunnel_password(offer: DeviceConfig, known: Device | None) -> str | None:
+    if offer.broker is not None and offer.broker.is_tunnel:
+        return offer.broker.password
+    return known.ssh.password if known and known.ssh else None
+
+
+def _lacks_login(request: _Request, offer: DeviceConfig) -> bool:
+    """Whether only that keeps the offer from naming the fleet's broker."""
+    stock = request.fleet.settings.broker
+    if stock is None:
+        return False
+    return offer.broker is None or (offer.broker.is_tunnel and not stock.is_loopback)
+
+
 def _ask_the_service(session: Session, peer: Peer) -> Diagnosis | None:
     """Proves the link, and shows what the agent can reach from inside its sandbox."""
     if not peer.online:
@@ -196,21 +220,22 @@ def _ask_the_service(session: Session, peer: Peer) -> Diagnosis | None:
     return session.ask(peer, "doctor", Diagnosis)
 
 
-def _by_file(
-    request: _Request, path: Path, credentials: Credentials | None, progress: Progress
-) -> Enrolment:
+def _by_file(request: _Request, path: Path, progress: Progress) -> Enrolment:
     fleet, known = request.fleet, request.known
     check_folder_of(path)
-    tunnel = known is not None and known.tunnel_port is not None
-    offer = offer_for(fleet, request.name, credentials, may_tunnel=tunnel)
+    offer = offer_for(fleet, request.name, request.login, known, over_ssh=False)
     written = _key_in(path, offer)
     notes = []
     if known is not None and (not written or SigningKey(written).public != known.key):
         offer = replace(offer, device_key="")
         notes.append("The device keeps its key, so this file only upgrades it.")
     elif known is not None:
+        if _lacks_login(request, offer):  # The file may be the one that first installs it.
+            raise InputError(f"{path} is to hold a login at the broker. {GIVE_A_LOGIN}")
         offer = replace(offer, device_key=written)
-    if offer.broker is None:
+    if _lacks_login(request, offer):
+        notes.append(f"It keeps its link and its login too. To change them: {GIVE_A_LOGIN}")
+    elif offer.broker is None:
         notes.append(
             "No broker is set, so this device takes only bundles from `edge-agent load`. To deploy "
             "to it, run `edge init --broker URL` and repeat this command."

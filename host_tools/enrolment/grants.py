@@ -10,8 +10,7 @@ from sdk.errors import InputError, LinkError
 from sdk.formats import check_name
 from sdk.limits import MAX_LIVE_KEYS, MAX_REVOKED_KEYS
 from sdk.locks import locked
-from sdk.protocol import wire
-from sdk.protocol.records import Grant, KeyList
+from sdk.protocol.records import Grant
 from sdk.text import suggest
 
 
@@ -31,8 +30,7 @@ def sign_list(fleet: Fleet, grants: Iterable[Grant], roots: tuple[str, ...] | No
     listed = list(grants)
     forgotten = [each for each in listed if each.revoked][:-MAX_REVOKED_KEYS]
     kept = tuple(each for each in listed if each not in forgotten)
-    keys = KeyList(fleet.trust.number + 1, kept, roots or fleet.trust.roots)
-    fleet.learn_keys([wire.sign(keys, fleet.root_key(), fleet.id)])
+    fleet.sign_keys(kept, roots)
 
 
 def check_new_name(fleet: Fleet, name: str) -> None:

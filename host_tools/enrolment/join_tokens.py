@@ -10,7 +10,6 @@ from pathlib import Path
 from host_tools.enrolment.grants import check_new_name, editing_keys, sign_list
 from host_tools.enrolment.keys import KeySummary, summarise_key
 from host_tools.enrolment.offers import (
-    Credentials,
     check_device_target,
     check_new_file,
     check_tags,
@@ -18,6 +17,7 @@ from host_tools.enrolment.offers import (
 )
 from host_tools.fleet.directory import share
 from host_tools.fleet.home import PRIVATE
+from host_tools.fleet.logins import Credentials, LoginChoice
 from sdk.bundle.signing import SigningKey
 from sdk.device_config import DeviceConfig, render_config
 from sdk.errors import InputError
@@ -43,6 +43,7 @@ def create_join_token(
     target: str,
     tags: Mapping[str, str] | None = None,
     credentials: Credentials | None = None,
+    share_login: bool = False,
 ) -> JoinToken:
     """Write a config with a join token, which `revoke_key(name)` takes back.
 
@@ -55,7 +56,7 @@ def create_join_token(
     given = {key: value for key, value in check_tags(tags or {}).items() if value}
     with editing_keys("Making a join token") as fleet:
         check_new_name(fleet, name)
-        broker = shared_broker(fleet, "token", token, credentials)
+        broker = shared_broker(fleet, "token", token, LoginChoice(credentials, share_login))
         config = DeviceConfig(
             name=name,
             fleet=fleet.id,

@@ -15,12 +15,13 @@ from host_tools.enrolment.grants import (
     share_revocation,
     sign_list,
 )
-from host_tools.enrolment.offers import Credentials, check_new_file, shared_broker
+from host_tools.enrolment.offers import check_new_file, shared_broker
 from host_tools.enrolment.succession import KeyDeployments, settle_deployments
 from host_tools.fleet.devices import sign_roster_again
 from host_tools.fleet.directory import refresh, share, sync
 from host_tools.fleet.home import OWNER, PRIVATE, Fleet, key_at
 from host_tools.fleet.key_secret import KeySecret
+from host_tools.fleet.logins import Credentials, LoginChoice
 from host_tools.hub.authority import manages_broker, revoke_certificate
 from sdk.bundle.signing import SigningKey, fingerprint
 from sdk.errors import InputError, LinkError
@@ -79,12 +80,14 @@ def add_key(
     *,
     watch: bool = False,
     credentials: Credentials | None = None,
+    share_login: bool = False,
 ) -> AddedKey:
     """Write the one secret with which another computer deploys, or with `watch` only looks on."""
     path, key = check_new_file(Path(output)), SigningKey()
     with editing_keys("Adding a key") as fleet:
         check_new_name(fleet, name)
-        broker, blobs = shared_broker(fleet, "operator", key, credentials), fleet.settings.blobs
+        broker = shared_broker(fleet, "operator", key, LoginChoice(credentials, share_login))
+        blobs = fleet.settings.blobs
         grant = Grant(name, WATCH if watch else DEPLOY, key.public)
         sign_list(fleet, [*fleet.trust.grants, grant])
         secret = KeySecret(

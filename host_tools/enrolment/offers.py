@@ -3,13 +3,14 @@
 import os
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from host_tools.fleet.devices import new_config
+from host_tools.fleet.connection.embedded_broker import loopback_login, new_password
+from host_tools.fleet.devices import Device, new_config
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.logins import LoginChoice
 from host_tools.hub.authority import issue_certificate, login_for, manages_broker
 from host_tools.hub.certificates import Role
 from host_tools.targets import find_target
@@ -23,36 +24,39 @@ from sdk.places import LOCAL_DEVICE
 from sdk.protocol.broker import TUNNEL_PORT, Broker
 
 
-@dataclass(frozen=True)
-class Credentials:
-    """Someone's own login at the broker, in place of the host's. PEM is text or a path."""
-
-    username: str | None = None
-    password: str | None = field(default=None, repr=False)
-    certificate: str | None = None
-    private_key: str | None = field(default=None, repr=False)
-
-
 def offer_for(
-    fleet: Fleet, name: str, credentials: Credentials | None, *, may_tunnel: bool
+    fleet: Fleet, name: str, login: LoginChoice, known: Device | None, *, over_ssh: bool
 ) -> DeviceConfig:
-    """With a new key, which a device that has one ignores."""
+    """With a new key, which a device that has one ignores.
+
+    A `known` device for which there is no login is offered no other link than it has.
+    """
     broker, revision = fleet.settings.broker, fleet.settings.broker_revision
+    has_tunnel = known is not None and known.tunnel_port is not None
     # A broker on this computer's loopback is out of a device's reach.
-    tunnel = may_tunnel and (broker is None or broker.is_loopback)
-    if credentials is not None:
-        if broker is None or tunnel:
+    tunnel = (over_ssh or has_tunnel) and (broker is None or broker.is_loopback)
+    if broker is None or tunnel:
+        if login.is_made:
             raise InputError(
                 "Credentials are for a broker that the device can reach, and none is set. Run "
                 "`edge init --broker URL` first."
             )
-        broker = _with_credentials(fleet, broker, credentials)
-        revision = max(revision, time.time_ns() // 1_000_000)
-    elif broker is not None and manages_broker(fleet):
+    elif manages_broker(fleet):
+        login.refuse_at_hub()
         # That login is the owner's. The device's own comes from `certified`.
         broker = replace(broker, certificate=None, private_key=None)
-    config = new_config(fleet, name, Broker.on_loopback(TUNNEL_PORT) if tunnel else broker)
-    return replace(config, broker_revision=revision)
+    elif known is not None and broker.has_login and not login.is_made:
+        broker, revision, tunnel = None, 0, has_tunnel
+    else:
+        broker = login.at(broker, f"'{name}'")
+        if login.is_made:
+            revision = max(revision, time.time_ns() // 1_000_000)
+    if tunnel:
+        password = known.ssh.password if known and known.ssh else None
+        if over_ssh and password is None:  # A file may never be installed.
+            password = new_password()
+        broker = loopback_login(TUNNEL_PORT, name, password)
+    return replace(new_config(fleet, name, broker), broker_revision=revision)
 
 
 def certified(fleet: Fleet, offer: DeviceConfig, key: str) -> DeviceConfig:
@@ -62,23 +66,18 @@ def certified(fleet: Fleet, offer: DeviceConfig, key: str) -> DeviceConfig:
     return replace(offer, device_certificate=issue_certificate(fleet, "device", key))
 
 
-def shared_broker(
-    fleet: Fleet, role: Role, key: SigningKey, credentials: Credentials | None
-) -> Broker:
+def shared_broker(fleet: Fleet, role: Role, key: SigningKey, login: LoginChoice) -> Broker:
     """The broker, as the holder of a new key or join token is to reach it."""
-    broker = login_for(fleet, role, key)
+    broker = fleet.settings.broker
     if broker is None:
         raise InputError(
             "Other computers reach the fleet through a broker, and none is set. Run `edge init "
             "--broker URL`, or `edge hub init`."
         )
-    return broker if credentials is None else _with_credentials(fleet, broker, credentials)
-
-
-def _with_credentials(fleet: Fleet, broker: Broker, credentials: Credentials) -> Broker:
-    if manages_broker(fleet):
-        raise InputError("The hub's broker takes only the logins that edgeship makes. Give none.")
-    return replace(broker, **asdict(credentials)).inlined()
+    if not manages_broker(fleet):
+        return login.at(broker, "The image" if role == "token" else "The key")
+    login.refuse_at_hub()
+    return login_for(fleet, role, key)
 
 
 def check_folder_of(path: Path) -> None:

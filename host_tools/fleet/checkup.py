@@ -13,7 +13,7 @@ import msgspec
 
 from host_tools.extras import install_command
 from host_tools.fleet.connection.broker_checks import broker_findings
-from host_tools.fleet.connection.embedded_broker import embedded_broker
+from host_tools.fleet.connection.embedded_broker import Door, Guest, embedded_broker
 from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.connection.session import Session
@@ -94,7 +94,7 @@ def _compiler_finding() -> Finding:
 
 def _embedded_finding() -> Finding:
     try:
-        with embedded_broker():
+        with embedded_broker(Door("", dict[str, Guest]().get)):
             return Finding("broker", "ok", "the embedded one starts on loopback")
     except EdgeError as error:
         return Finding("broker", "problem", str(error), "edge init --broker URL")

@@ -25,6 +25,11 @@ class SshAccess(msgspec.Struct, frozen=True):
     destination: str
     # The port on the device's loopback where its agent expects a tunnel; None with a stock broker.
     tunnel_port: int | None = None
+    # With which the agent logs in through that tunnel.
+    password: str | None = None
+
+    def __repr__(self) -> str:
+        return f"SshAccess({self.destination!r}, {self.tunnel_port})"
 
 
 @dataclass(frozen=True)

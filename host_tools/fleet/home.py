@@ -13,6 +13,7 @@ local/          the local device
 import logging
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,7 @@ from msgspec.structs import replace
 
 from host_tools.fleet.key_secret import KeySecret, read_secret, secret_in_environment
 from host_tools.fleet.supply.blob_settings import BlobSettings
+from host_tools.places import make_private
 from sdk.bundle.signing import Signed, SigningKey, fingerprint
 from sdk.errors import EdgeError, InputError, TrustError
 from sdk.files import write_atomically
@@ -77,9 +79,10 @@ class Fleet:
         path = folder / "fleet.json"
         if secret is None and (folder / KEPT_SECRET).exists():
             secret = read_secret(folder / KEPT_SECRET)
+        if not (path.exists() or secret or found):
+            raise InputError(f"There is no fleet in {folder}. {_GIVE_A_KEY}")
+        keep_private(folder)
         if not path.exists():
-            if secret is None and not found:
-                raise InputError(f"There is no fleet in {folder}. {_GIVE_A_KEY}")
             with locked(folder / "lock", timeout=30):
                 if not path.exists():
                     _write_settings(folder, _as_guest(secret) if secret else _found_fleet(folder))
@@ -174,7 +177,9 @@ class Fleet:
         settings = _read_settings(self.folder)
         if self.secret is not None:  # Its credentials are never saved.
             settings = replace(settings, broker=self.secret.broker, blobs=self.secret.blobs)
-        self.settings, self.trust = settings, self.trust.updated(settings.keys, log_refusal)
+        self.trust = self.trust.updated(settings.keys, log_refusal)
+        broker = settings.broker and self.trust.narrowed(settings.broker)
+        self.settings = replace(settings, broker=broker)
 
     def learn_keys(self, lists: Iterable[Signed]) -> None:
         """Follow key lists, and save them: a revocation is never forgotten."""
@@ -187,6 +192,18 @@ class Fleet:
             return replace(saved, keys=self.trust.chain)
 
         self._save(with_keys)
+
+    def sign_keys(
+        self,
+        grants: tuple[Grant, ...],
+        roots: tuple[str, ...] | None = None,
+        hub_generation: int = 0,
+    ) -> None:
+        """Sign the next key list, and follow it. The caller holds keys.lock."""
+        held = self.trust
+        generation = max(hub_generation, held.hub_generation)
+        keys = KeyList(held.number + 1, grants, roots or held.roots, generation)
+        self.learn_keys([wire.sign(keys, self.root_key(), self.id)])
 
     def set_broker(self, broker: Broker | None) -> None:
         if broker == self.settings.broker:
@@ -218,6 +235,20 @@ class Fleet:
 
 def log_refusal(cause: Exception) -> None:
     log.warning("Refused a message: %s", one_line(cause))
+
+
+def keep_private(home: Path) -> None:
+    """In a folder that has to stay open, such as a container's volume, the parts are closed."""
+    if make_private(home):
+        return
+    for name in ("roster.sqlite", "history.sqlite"):
+        if not (home / name).exists():
+            (home / name).touch(PRIVATE)
+        with suppress(OSError):  # Then a folder cannot be closed either.
+            (home / name).chmod(PRIVATE)
+    closed = [make_private(home / name) for name in ("versions", "tunnels", "local")]
+    if not all(closed):
+        log.warning("Other users can read %s. Move it to a folder of your own.", home)
 
 
 def key_at(path: Path) -> SigningKey:

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
-from host_tools.fleet.connection.local import running_agent_port
+from host_tools.fleet.connection.local import running_agent_link
 from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.devices import Device
@@ -120,7 +120,7 @@ def _worth_asking(device: Device) -> bool:
     """The local device changes only while its agent runs, and that command keeps the history."""
     if not device.is_local:
         return True
-    return running_agent_port() is not None and not is_locked(local_folder() / "lock")
+    return running_agent_link() is not None and not is_locked(local_folder() / "lock")
 
 
 def device_status(peer: Peer, seen: float | None) -> DeviceStatus:

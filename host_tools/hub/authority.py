@@ -12,13 +12,14 @@ import msgspec
 from host_tools.fleet.connection.blocking_link import BlockingLink
 from host_tools.fleet.home import Fleet, read_key
 from host_tools.fleet.supply.hub_messages import HubTopics
-from host_tools.hub.certificates import Authority, Role, login_name, server_name
+from host_tools.hub.certificates import Authority, Role, login_name
 from sdk.bundle.signing import SigningKey
 from sdk.files import write_atomically
 from sdk.formats import decode_versioned
 from sdk.limits import MAX_REVOKED_LOGINS
 from sdk.locks import locked
 from sdk.protocol.broker import Broker
+from sdk.protocol.hub_names import generation_of
 
 REVOKED_FORMAT = 1
 
@@ -32,7 +33,7 @@ class _Revoked(msgspec.Struct, frozen=True, kw_only=True):
 def manages_broker(fleet: Fleet) -> bool:
     """Whether the fleet's broker is the one that its hub runs."""
     broker = fleet.settings.broker
-    return broker is not None and broker.server_name == server_name(fleet.id)
+    return broker is not None and generation_of(broker, fleet.id) is not None
 
 
 def open_authority(fleet: Fleet) -> Authority:
@@ -47,11 +48,10 @@ def issue_certificate(fleet: Fleet, role: Role, public_key: str) -> str:
     return certificate
 
 
-def login_for(fleet: Fleet, role: Role, key: SigningKey) -> Broker | None:
-    """The fleet's broker, as the holder of `key` is to reach it."""
+def login_for(fleet: Fleet, role: Role, key: SigningKey) -> Broker:
+    """The hub's broker, as the holder of `key` is to reach it."""
     broker = fleet.settings.broker
-    if broker is None or not manages_broker(fleet):
-        return broker
+    assert broker is not None
     return broker.with_login(issue_certificate(fleet, role, key.public), key)
 
 

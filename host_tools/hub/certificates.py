@@ -17,6 +17,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from sdk.bundle.signing import SigningKey
 from sdk.errors import TrustError
+from sdk.protocol.hub_names import server_names
 
 Role = Literal["device", "operator", "token", "owner", "hub"]
 
@@ -28,11 +29,6 @@ _FOR_EVER = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC)
 def login_name(role: Role, public_key: str) -> str:
     """The certificate's common name, which the broker takes as the user's."""
     return f"{role}-{public_key[:32]}"
-
-
-def server_name(fleet: str) -> str:
-    """What the broker's certificate bears in place of an address, so that the hub can move."""
-    return f"{fleet}.edgeship.invalid"
 
 
 class Authority:
@@ -49,8 +45,9 @@ class Authority:
         name = login_name(role, public_key)
         return self._certify(name, public_key, ExtendedKeyUsageOID.CLIENT_AUTH)
 
-    def server_certificate(self, public_key: str) -> str:
-        return self._certify(server_name(self._fleet), public_key, ExtendedKeyUsageOID.SERVER_AUTH)
+    def server_certificate(self, public_key: str, generation: int) -> str:
+        names = server_names(self._fleet, generation)
+        return self._certify(names[-1], public_key, ExtendedKeyUsageOID.SERVER_AUTH, names)
 
     def revocation_list(self, number: int, logins: Iterable[str]) -> bytes:
         """In DER, which is what fits most into one message."""
@@ -64,7 +61,13 @@ class Authority:
         builder = builder.add_extension(self._identifier(), critical=False)
         return builder.sign(self._key, None).public_bytes(Encoding.DER)
 
-    def _certify(self, name: str, public_key: str, purpose: x509.ObjectIdentifier | None) -> str:
+    def _certify(
+        self,
+        name: str,
+        public_key: str,
+        purpose: x509.ObjectIdentifier | None,
+        hosts: Iterable[str] = (),
+    ) -> str:
         """Without a `purpose`, the authority's own. The same arguments give the same bytes."""
         key, is_own = Ed25519PublicKey.from_public_bytes(bytes.fromhex(public_key)), purpose is None
         serves = purpose == ExtendedKeyUsageOID.SERVER_AUTH
@@ -97,7 +100,7 @@ class Authority:
             builder = builder.add_extension(x509.ExtendedKeyUsage([purpose]), critical=False)
         if serves:
             builder = builder.add_extension(
-                x509.SubjectAlternativeName([x509.DNSName(name)]), False
+                x509.SubjectAlternativeName(map(x509.DNSName, hosts)), False
             )
         return builder.sign(self._key, None).public_bytes(Encoding.PEM).decode()
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from host_tools.fleet.home import Fleet, FleetFile, log_refusal
+from host_tools.fleet.home import Fleet, FleetFile, keep_private, log_refusal
 from host_tools.hub.config import HubConfig
 from sdk.errors import InputError
 from sdk.files import write_atomically
@@ -40,12 +40,19 @@ def open_data(folder: Path, config: HubConfig) -> Iterator[Fleet]:
             f"{folder} holds files that are not a hub's, and a hub deletes what it does not need. "
             "Give --data an empty folder."
         )
+    keep_private(folder)
     with locked(folder / _LOCK, 0, "Another hub"):
         if not mark.exists():
             write_atomically(mark, msgspec.json.encode(_Mark()))
         settings = FleetFile(id=config.fleet, root=config.root_key, keys=config.keys)
         trust = Trust.pinned(config.fleet, config.root_key).updated(config.keys, log_refusal)
-        yield Fleet(folder, settings, trust).keyless_copy(folder, config.own_broker().inlined())
+        fleet = Fleet(folder, settings, trust).keyless_copy(folder, config.own_broker().inlined())
+        if fleet.trust.narrowed(config.broker) != config.broker:
+            raise InputError(
+                "This config's credentials have been replaced. Give --config the newest file that "
+                "`edge hub init` wrote."
+            )
+        yield fleet
 
 
 def _is_harmless(name: str) -> bool:

@@ -124,6 +124,8 @@ class Gate:
 
     def _is_outdated(self, connection: Connection) -> bool:
         login, since = connection
+        if login.startswith("hub-") and login not in self._rules:  # That of an earlier config.
+            return True
         return since < self._changed_at.get(login, since) or serial_of(login) in self._revoked
 
     def _cut(self, client_id: str) -> None:

@@ -8,9 +8,11 @@ from urllib.parse import urlsplit
 from msgspec.structs import replace
 
 from host_tools.fleet.devices import all_devices
+from host_tools.fleet.directory import refresh
 from host_tools.fleet.home import OWNER, PRIVATE, Fleet, key_at
+from host_tools.fleet.logins import Credentials, LoginChoice
 from host_tools.hub.authority import manages_broker, open_authority, revocation_list
-from host_tools.hub.certificates import login_name, server_name
+from host_tools.hub.certificates import login_name
 from host_tools.hub.config import (
     DEFAULT_MAX_DISK,
     HubConfig,
@@ -23,8 +25,14 @@ from sdk.errors import InputError
 from sdk.files import write_atomically
 from sdk.locks import locked
 from sdk.protocol.broker import Broker, private_key_pem
+from sdk.protocol.hub_names import generation_of, server_name
 
 _PORT = 8883
+_REVOKED_NOTE = (
+    "Start the hub with this file now: this computer no longer accepts the old one, and each "
+    "device follows once it has reached the new one. Upgrade agents of the first release with "
+    "`edge device add`, and make keys and images again: they know only the old credentials."
+)
 
 
 @dataclass(frozen=True)
@@ -42,11 +50,17 @@ def init_hub(
     address: str | None = None,
     listen: str | None = None,
     max_disk: str = DEFAULT_MAX_DISK,
+    credentials: Credentials | None = None,
+    share_login: bool = False,
+    revoke_old: bool = False,
 ) -> HubSetup:
     """Write the file that `run_hub` needs.
 
     With `address`, the HOST[:PORT] at which devices reach its server, the hub also runs Mosquitto,
     and that becomes the fleet's broker. It listens on `listen`, IP[:PORT], or else everywhere.
+    With `revoke_old`, no earlier config can pass for that broker any more.
+
+    At a stock broker the hub logs in with `credentials`, or with `share_login` as the owner does.
     """
     path = Path(output).absolute()
     if path.is_dir() or not path.parent.is_dir():
@@ -73,16 +87,38 @@ def init_hub(
         keys=fleet.trust.chain,
         broker=broker,
     ).check()
+    login, notes = LoginChoice(credentials, share_login), list[str]()
+    if revoke_old and not was_managed:
+        raise InputError(
+            "--revoke-old is for a hub that runs the fleet's broker. At a broker of your own, "
+            "change the hub's login there, and give the new one with --username or --certificate."
+        )
     if address is not None or was_managed:
-        broker, config = _with_mosquitto(fleet, config, listen)
+        login.refuse_at_hub()
+        broker, config = _with_mosquitto(fleet, config, listen, revoke_old)
+    else:
+        config = replace(config, broker=login.at(broker, "The hub"))
+    if revoke_old:
+        config = _revoke_old(fleet, config.check(), broker)
+        notes.append(_REVOKED_NOTE)
     write_atomically(path, render_hub_config(config.check()).encode(), PRIVATE)
     fleet.set_broker(broker)
-    notes = _notes(fleet, config, moved=before is None or before.url != broker.url)
-    return HubSetup(fleet.id, path, broker.url, config.mosquitto is not None, notes)
+    notes += _notes(fleet, moved=before is None or before.url != broker.url)
+    return HubSetup(fleet.id, path, broker.url, config.mosquitto is not None, tuple(notes))
+
+
+def _revoke_old(fleet: Fleet, config: HubConfig, owners: Broker) -> HubConfig:
+    """The config with a key list that names its generation. The hub then publishes that list."""
+    with locked(fleet.folder / "keys.lock", timeout=120, holder="Another `edge key` command"):
+        fleet.reload()
+        refresh(fleet)
+        fleet.set_broker(owners)
+        fleet.sign_keys(fleet.trust.grants, hub_generation=generation_of(owners, fleet.id) or 0)
+    return replace(config, keys=fleet.trust.chain)
 
 
 def _with_mosquitto(
-    fleet: Fleet, config: HubConfig, listen: str | None
+    fleet: Fleet, config: HubConfig, listen: str | None, anew: bool
 ) -> tuple[Broker, HubConfig]:
     """The owner's login, and the config with the hub's."""
     broker, interface = config.broker, None
@@ -95,12 +131,14 @@ def _with_mosquitto(
         key_at(fleet.key_path("authority"))
         owner = key_at(fleet.key_path("login"))
     authority, hub, server = open_authority(fleet), SigningKey(), SigningKey()
-    broker = replace(broker, ca=authority.own_certificate(), server_name=server_name(fleet.id))
+    generation = max(generation_of(broker, fleet.id) or 0, fleet.trust.hub_generation) + anew
+    name = server_name(fleet.id, generation)
+    broker = replace(broker, ca=authority.own_certificate(), server_name=name)
     mosquitto = MosquittoSettings(
         interface=interface,
         port=port,
         stewards=(login_name("owner", owner.public), login_name("hub", hub.public)),
-        certificate=authority.server_certificate(server.public),
+        certificate=authority.server_certificate(server.public, generation),
         private_key=private_key_pem(server),
         revocation_list=revocation_list(fleet),
     )
@@ -120,12 +158,8 @@ def _host_and_port(text: str, option: str, default_port: int) -> tuple[str, int]
     raise InputError(f"{option} takes HOST[:PORT], with an IPv6 address in brackets.")
 
 
-def _notes(fleet: Fleet, config: HubConfig, *, moved: bool) -> tuple[str, ...]:
+def _notes(fleet: Fleet, *, moved: bool) -> list[str]:
     notes = []
-    if config.mosquitto is None and (config.broker.username or config.broker.certificate):
-        notes.append(
-            "The file holds your own login at the broker. To give the hub another, edit [broker]."
-        )
     if moved and (count := sum(not device.is_local for device in all_devices(fleet))):
         notes.append(
             f"Enrolled devices ({count}) keep their link until `edge device add` is repeated."
@@ -133,4 +167,4 @@ def _notes(fleet: Fleet, config: HubConfig, *, moved: bool) -> tuple[str, ...]:
     granted = [each.name for each in fleet.trust.grants if each.name != OWNER and not each.revoked]
     if moved and granted:
         notes.append(f"These keys name the old broker; make them again: {', '.join(granted)}.")
-    return tuple(notes)
+    return notes

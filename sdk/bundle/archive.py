@@ -55,7 +55,7 @@ class Bundle:
                     f"{self._path} holds a file of {format_size(blob.size)}, and {folder} has no "
                     "room for it. Free some of its disk."
                 )
-            with replacing(destination) as out:
+            with replacing(destination, _mode(blob in self.manifest.golden.private_blobs)) as out:
                 while left and (block := source.read(min(left, MIB))):
                     digest.update(block)
                     left -= out.write(block)
@@ -85,11 +85,13 @@ def open_bundle(path: Path) -> Iterator[Bundle]:
 
 def write_bundle(path: Path, manifest_bytes: bytes, seal: Seal, files: Path) -> None:
     """Write a bundle whose files lie in the folder `files`. Equal input gives equal bytes."""
-    with replacing(path) as out, zipfile.ZipFile(out, "w") as archive:
+    manifest = decode_manifest(manifest_bytes)
+    mode = _mode(bool(manifest.golden.private_blobs))
+    with replacing(path, mode) as out, zipfile.ZipFile(out, "w") as archive:
         # A bare ZipInfo has a fixed date.
         archive.writestr(zipfile.ZipInfo(_MANIFEST), manifest_bytes)
         archive.writestr(zipfile.ZipInfo(_SEAL), msgspec.json.encode(seal))
-        for blob in decode_manifest(manifest_bytes).blobs:
+        for blob in manifest.blobs:
             member = zipfile.ZipInfo(f"files/{blob.sha256}")
             member.file_size = blob.size
             with (files / blob.sha256).open("rb") as source, archive.open(member, "w") as target:
@@ -98,6 +100,10 @@ def write_bundle(path: Path, manifest_bytes: bytes, seal: Seal, files: Path) -> 
 
 def is_bundle_path(source: object) -> bool:
     return isinstance(source, (str, Path)) and Path(source).suffix.lower() == BUNDLE_SUFFIX
+
+
+def _mode(holds_samples: bool) -> int:
+    return 0o600 if holds_samples else 0o644
 
 
 @contextmanager

@@ -53,6 +53,11 @@ class Golden(Struct, frozen=True):
     def replayed_inputs(self) -> Blob:
         return self.replayed_blobs[0]
 
+    @property
+    def private_blobs(self) -> Tuple[Blob, ...]:
+        """All its files if the inputs are samples, and none if a recipe generates them."""
+        return self.blobs if self.replayed_inputs == self.inputs else ()
+
     def as_held(self, holds: Callable[[Blob], bool]) -> Golden:
         """Without its `replay`, on a device that got this version under the first release's agent.
 

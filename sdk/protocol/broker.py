@@ -72,6 +72,14 @@ class Broker(Struct, frozen=True, omit_defaults=True):
         except ValueError:
             return False
 
+    @property
+    def is_tunnel(self) -> bool:
+        return self.is_loopback and self.port == TUNNEL_PORT
+
+    @property
+    def has_login(self) -> bool:
+        return bool(self.username or self.certificate)
+
     def with_login(self, certificate: str, key: SigningKey) -> Broker:
         """Logging in with a certificate that was issued for `key`."""
         return replace(self, certificate=certificate, private_key=private_key_pem(key))

@@ -17,6 +17,7 @@ from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 from sdk.limits import KIB, MAX_MESSAGE_BYTES, MAX_MESSAGES_PER_SECOND, MAX_QUEUED_MESSAGES
 from sdk.protocol.allowance import Allowance
 from sdk.protocol.broker import NO_CHECK_TIME, NOT_YET_VALID
+from sdk.protocol.hub_names import DOMAIN
 from sdk.protocol.link_events import Connected, Oversized, Received, Resumed
 
 if TYPE_CHECKING:
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("edgeship")
 
 _HANDSHAKE_SECONDS = 30
+# OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH.
+_HOSTNAME_MISMATCH = 62
 # EMQX, HiveMQ and AWS IoT send retained messages some time after they confirm a subscription.
 _LULL_SECONDS = 0.5
 # AWS IoT takes no more in one SUBSCRIBE.
@@ -80,7 +83,7 @@ class Connection:
                 log.warning("The clock is behind the broker's certificate; its dates are ignored.")
                 client = self._connect(check_dates=False)
         except Exception as error:  # Whatever it was, this thread must live to try again.
-            self.end(str(error), lasting=isinstance(error, ssl.SSLCertVerificationError))
+            self.end(self._explain(error), isinstance(error, ssl.SSLCertVerificationError))
             return
         self._client = client
         client.loop_start()
@@ -140,6 +143,12 @@ class Connection:
             while self._sent and self._sent[0][0].is_published():
                 self._largest_taken = max(self._largest_taken, self._sent.popleft()[1])
             return len(self._sent)
+
+    def _explain(self, error: Exception) -> str:
+        misnamed = getattr(error, "verify_code", None) == _HOSTNAME_MISMATCH
+        if misnamed and (self._link.broker.server_name or "").endswith(DOMAIN):
+            return "its credentials have been replaced. Start the hub with its newest config"
+        return str(error)
 
     def _wait_for_lull(self) -> None:
         latest = time.monotonic() + _HANDSHAKE_SECONDS

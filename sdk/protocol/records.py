@@ -37,6 +37,8 @@ class KeyList(Message, frozen=True):
     grants: Tuple[Grant, ...]
     # The keys that may sign the next list, and device records.
     roots: Tuple[str, ...]
+    # How often the hub's credentials have been replaced.
+    hub_generation: int = 0
 
 
 class DeviceRecord(Message, frozen=True):

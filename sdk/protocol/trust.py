@@ -7,6 +7,8 @@ from typing import Callable, Iterable, NamedTuple
 from sdk.bundle.signing import Signed
 from sdk.errors import TrustError
 from sdk.protocol import wire
+from sdk.protocol.broker import Broker
+from sdk.protocol.hub_names import at_least
 from sdk.protocol.records import DEPLOY, Grant, KeyList
 
 Refuse = Callable[[TrustError], None]
@@ -20,6 +22,7 @@ class Trust(NamedTuple):
     # The lists that lead here from the pinned root: each that changed the roots, and the last.
     chain: tuple[Signed, ...] = ()
     last_changed_roots: bool = False
+    hub_generation: int = 0
 
     @classmethod
     def pinned(cls, fleet: str, root: str) -> Trust:
@@ -40,6 +43,10 @@ class Trust(NamedTuple):
     def has_revoked(self, key: str) -> bool:
         grant = self.grant_of(key)
         return grant is not None and grant.revoked
+
+    def narrowed(self, broker: Broker) -> Broker:
+        """So that a hub whose credentials have been replaced cannot pass for it."""
+        return at_least(broker, self.fleet, self.hub_generation)
 
     def updated(self, lists: Iterable[Signed], refuse: Refuse) -> Trust:
         """Follow each list that is newer than ours and signed by a root that we trust by then."""
@@ -62,5 +69,6 @@ class Trust(NamedTuple):
                 keys.number,
                 (*kept, signed),
                 last_changed_roots=keys.roots != trust.roots,
+                hub_generation=max(keys.hub_generation, trust.hub_generation),
             )
         return trust

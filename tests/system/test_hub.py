@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import signal
 import socket
 import ssl
@@ -12,6 +13,7 @@ import pytest
 from msgspec.structs import replace
 
 import host_tools
+from agent.ledger_file import read_ledger
 from host_tools.enrolment.join_tokens import create_join_token
 from host_tools.enrolment.keys import add_key, revoke_key
 from host_tools.fleet.connection.blocking_link import BlockingLink
@@ -31,9 +33,10 @@ from host_tools.fleet.orders import read_orders
 from host_tools.fleet.supply.hub_client import seek_hub
 from host_tools.hub.authority import login_for
 from host_tools.hub.certificates import login_name
+from host_tools.hub.config import read_hub_config
 from sdk.bundle.signing import SigningKey
 from sdk.device_config import read_config
-from sdk.errors import LinkError
+from sdk.errors import InputError, LinkError
 from sdk.protocol.link import Link
 from sdk.protocol.link_events import Connected, Disconnected, Received
 from sdk.protocol.mailbox import Mailbox
@@ -271,6 +274,37 @@ def test_a_handshake_from_before_a_revocation_is_cut_whenever_it_logs_in(managed
             slow.sendall(CONNECT_FOR_EVER)
             while slow.recv(16):
                 pass
+
+
+@pytest.mark.full
+def test_a_device_follows_new_credentials_and_then_refuses_the_old_hub(managed):
+    hub, agent = managed.hub, managed.agent(managed.enrol("cam-1")).wait_until_connected()
+    old, new = hub.config.read_text(), managed.folder / "new.toml"
+    old_login = read_hub_config(hub.config).broker
+    host_tools.init_hub(new, revoke_old=True)
+    with pytest.raises(LinkError, match="credentials have been replaced"):
+        sync(Fleet.open())
+
+    hub.stop()
+    hub.config.write_text(new.read_text())
+    hub.start()
+    eventually(lambda: read_ledger(agent.store).keys == Fleet.open().trust.chain)
+    assert eventually(lambda: host_tools.status().devices[0].online)
+    link, mailbox = managed.listen(old_login, [managed.topics.keys])
+    assert isinstance(mailbox.get(30), Disconnected)
+    link.close()
+
+    hub.stop()
+    hub.config.write_text(old)
+    with pytest.raises(InputError, match="have been replaced"):
+        host_tools.run_hub(hub.config)
+    shutil.rmtree(hub.data)
+    hub.start()
+    eventually(lambda: "credentials have been replaced" in agent.log)
+    agent.stop()
+    refusals = agent.log.count("have been replaced")
+    agent.start()
+    eventually(lambda: agent.log.count("have been replaced") > refusals)
 
 
 def test_a_device_that_connects_before_its_record_is_published_is_not_left_deaf(managed):

@@ -90,7 +90,7 @@ def test_a_password_and_a_prefix_and_no_secret_is_shown(authority, tmp_path):
         runs.append(
             edge("init", *options, "--password-file", "-", "--json", input=f"{PASSWORD}\r\n")
         )
-        runs.append(edge("device", "add", "cam-1", "-o", "enrol.toml", "--json"))
+        runs.append(edge("device", "add", "cam-1", "-o", "enrol.toml", "--share-login", "--json"))
         Path("ca.pem").unlink()  # The one file is enough.
         with agent_from("enrol.toml") as agent:
             agent.wait_until_connected()
@@ -112,7 +112,7 @@ def test_client_certificates(authority):
         with pytest.raises(InputError, match="must match"):
             init(replace(mine, private_key="server.key"))
         init(replace(mine, private_key="client.key"))
-        add_device("cam-1", output="enrol.toml")
+        add_device("cam-1", output="enrol.toml", share_login=True)
         with agent_from("enrol.toml") as agent:
             agent.wait_until_connected()
             assert eventually(lambda: host_tools.status().devices[0].online)

@@ -9,14 +9,20 @@ import pytest
 from msgspec.structs import replace
 
 import host_tools
+from agent.service.configuration import settle
+from host_tools.fleet.connection.blocking_link import BlockingLink
+from host_tools.fleet.connection.embedded_broker import loopback_login
 from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.devices import Device, SshAccess, find_device, new_config, register
 from host_tools.fleet.home import Fleet
 from sdk.bundle.signing import SigningKey
 from sdk.children import ignore_progress
+from sdk.device_config import read_config, render_config
+from sdk.errors import LinkError
 from sdk.installation import Installation
-from sdk.protocol.broker import Broker
+from sdk.places import SYSTEM_STORE
 from tests.processes import Agent, eventually, free_port
+from tests.released import as_released, upgrade
 from tests.system.machines import openssh
 from tests.system.rig import scaler_bundle
 from tests.tools import ROOT, edge_json
@@ -29,11 +35,11 @@ with session() as held:
 """
 
 
-def enrol(name, destination):
+def enrol(name, destination, password="sesame"):
     fleet, port = Fleet.open(), free_port()
-    config = new_config(fleet, name, Broker.on_loopback(port))
+    config = new_config(fleet, name, loopback_login(port, name, password))
     key = SigningKey(config.device_key).public
-    register(fleet, Device(name, key, "local", {}, SshAccess(destination, port)))
+    register(fleet, Device(name, key, "local", {}, SshAccess(destination, port, password)))
     return config
 
 
@@ -88,7 +94,7 @@ def test_an_unreachable_device_has_sshs_words_and_stops_no_other(agent, tmp_path
 @pytest.mark.full
 def test_a_device_that_is_retagged_over_ssh_gets_its_new_tags_model(agent, tmp_path, monkeypatch):
     key, url = SigningKey(agent.config.device_key).public, agent.config.broker.url
-    installed = Installation("cam-1", key, "rpi", True, url, None, "", ())
+    installed = Installation("cam-1", key, "rpi", True, url, None, "", (), "cam-1")
     monkeypatch.setattr("host_tools.enrolment.adding.run_installer", lambda *_: installed)
     versions = []
     for factor, site in ((2, "south"), (3, "north")):
@@ -99,6 +105,38 @@ def test_a_device_that_is_retagged_over_ssh_gets_its_new_tags_model(agent, tmp_p
     [given] = back.models
     assert (given.version, given.devices[0].state) == (versions[0], "active")
     assert (back.unreachable, back.notes) == (None, ())
+
+
+@pytest.mark.full
+def test_a_device_of_the_first_release_works_until_it_is_given_a_password(
+    agent, tmp_path, monkeypatch, caplog
+):
+    agent.stop()
+    config = replace(enrol("cam-1", "cam-1", None), store=str(tmp_path / "old-store"))
+    with as_released(Agent(config, tmp_path)) as old, session() as held:
+        assert answers(held)
+        with pytest.raises(LinkError, match="refused the connection"):
+            BlockingLink(config.broker, config.fleet).__enter__()
+    assert "`edge device add cam-1`" in caplog.text
+
+    def install(ssh, files, *_):
+        """What the installer does to the config and the service, without root."""
+        settled = settle(files["agent.toml"].decode(), "offer", render_config(installed), True)
+        broker, key = settled.config.broker, SigningKey(config.device_key).public
+        old.config_path.write_text(render_config(replace(config, broker=broker)))
+        upgrade(old)
+        return Installation("cam-1", key, "rpi", True, broker.url, None, "", (), broker.username)
+
+    installed = replace(config, store=SYSTEM_STORE.as_posix())
+    monkeypatch.setattr("host_tools.enrolment.adding.run_installer", install)
+    caplog.clear()
+    try:
+        assert host_tools.add_device("cam-1", target="rpi").unreachable is None
+    finally:
+        old.stop()
+    password = find_device(Fleet.open(), "cam-1").ssh.password
+    assert password and password == read_config(old.config_path).broker.password
+    assert "no password" not in caplog.text
 
 
 def test_a_dropped_tunnel_is_reopened(agent, tmp_path):

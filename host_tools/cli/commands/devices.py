@@ -10,6 +10,7 @@ from host_tools.cli.logins import (
     Certificate,
     PasswordFile,
     PrivateKey,
+    ShareLogin,
     Username,
     broker_password,
     credentials_from,
@@ -130,6 +131,7 @@ def add(
     password_file: PasswordFile = None,
     certificate: Certificate = None,
     private_key: PrivateKey = None,
+    share_login: ShareLogin = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Install the agent on a device and enrol it. Repeat to upgrade it."""
@@ -145,6 +147,7 @@ def add(
         python=python,
         packages=package or (),
         credentials=credentials_from(username, password_file, certificate, private_key),
+        share_login=share_login,
         ask_password=sudo_password(sudo_password_file),
         progress=remark,  # A spinner would wipe the prompts.
     )
@@ -162,6 +165,7 @@ def image(
     password_file: PasswordFile = None,
     certificate: Certificate = None,
     private_key: PrivateKey = None,
+    share_login: ShareLogin = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write the config for a disk image. Each clone makes its own key, and asks to join."""
@@ -170,7 +174,9 @@ def image(
 
     login = credentials_from(username, password_file, certificate, private_key)
     tags = parse_pairs(tag, "--tag")
-    result = create_join_token(name, output, target=target, tags=tags, credentials=login)
+    result = create_join_token(
+        name, output, target=target, tags=tags, credentials=login, share_login=share_login
+    )
     show(result, as_json, render_image)
 
 

@@ -10,6 +10,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
+from host_tools.cli.logins import (
+    Certificate,
+    PasswordFile,
+    PrivateKey,
+    ShareLogin,
+    Username,
+    credentials_from,
+)
 from host_tools.cli.option_groups import output_option
 from host_tools.cli.output import JsonFlag, PlainConsole, show
 from sdk.errors import InputError
@@ -64,12 +72,28 @@ def init(
         Option(metavar="IP[:PORT]", help="Where Mosquitto listens. [default: everywhere]"),
     ] = None,
     max_disk: Annotated[str, Option(metavar="SIZE", help="The most model data to keep.")] = "20GB",
+    revoke_old: Annotated[
+        bool, Option("--revoke-old", help="Have devices refuse a hub with any earlier config.")
+    ] = False,
+    username: Username = None,
+    password_file: PasswordFile = None,
+    certificate: Certificate = None,
+    private_key: PrivateKey = None,
+    share_login: ShareLogin = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a hub's config. It holds no key that signs."""
     from host_tools.hub.setup import init_hub
 
-    result = init_hub(output, address=address, listen=listen, max_disk=max_disk)
+    result = init_hub(
+        output,
+        address=address,
+        listen=listen,
+        max_disk=max_disk,
+        credentials=credentials_from(username, password_file, certificate, private_key),
+        share_login=share_login,
+        revoke_old=revoke_old,
+    )
     show(result, as_json, _render_setup)
 
 

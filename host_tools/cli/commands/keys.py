@@ -6,7 +6,14 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from host_tools.cli.logins import Certificate, PasswordFile, PrivateKey, Username, credentials_from
+from host_tools.cli.logins import (
+    Certificate,
+    PasswordFile,
+    PrivateKey,
+    ShareLogin,
+    Username,
+    credentials_from,
+)
 from host_tools.cli.option_groups import output_option
 from host_tools.cli.output import JsonFlag, show
 
@@ -31,6 +38,7 @@ def add(
     password_file: PasswordFile = None,
     certificate: Certificate = None,
     private_key: PrivateKey = None,
+    share_login: ShareLogin = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write the one secret with which another computer deploys to this fleet."""
@@ -38,7 +46,8 @@ def add(
     from host_tools.enrolment.keys import add_key
 
     credentials = credentials_from(username, password_file, certificate, private_key)
-    show(add_key(name, output, watch=watch, credentials=credentials), as_json, render_added_key)
+    added = add_key(name, output, watch=watch, credentials=credentials, share_login=share_login)
+    show(added, as_json, render_added_key)
 
 
 @keys.command("list")

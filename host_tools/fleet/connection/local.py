@@ -33,11 +33,9 @@ def local_device(fleet: Fleet) -> Device:
     return device
 
 
-def running_agent_port() -> int | None:
-    """Where an agent that is already running on the local store looks for its broker."""
-    if is_locked(Store(local_store()).lock) and (broker := _read().broker):
-        return broker.port
-    return None
+def running_agent_link() -> Broker | None:
+    """Where and how an agent that is already running on the local store logs in."""
+    return _read().broker if is_locked(Store(local_store()).lock) else None
 
 
 class LocalAgent:

@@ -3,8 +3,14 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
-from host_tools.fleet.connection.embedded_broker import embedded_broker
-from host_tools.fleet.connection.local import LocalAgent, running_agent_port
+from host_tools.fleet.connection.embedded_broker import (
+    Door,
+    Guest,
+    embedded_broker,
+    loopback_login,
+    new_password,
+)
+from host_tools.fleet.connection.local import LocalAgent, running_agent_link
 from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.connection.session import Session
 from host_tools.fleet.connection.ssh import Ssh
@@ -75,10 +81,13 @@ def connect(
 def _reach_local(session: Session, peer: Peer, stack: ExitStack, progress: Progress) -> None:
     turn = local_folder() / "lock"
     stack.enter_context(locked(turn, _LOCAL_TURN_SECONDS, "Another `edge` command", progress))
-    broker = stack.enter_context(embedded_broker(running_agent_port() or 0))
+    running = running_agent_link()
+    port, password = (running.port, running.password) if running else (0, new_password())
+    guests = {peer.device.name: Guest(peer.device.key, password)}
+    broker = stack.enter_context(embedded_broker(Door(session.fleet.id, guests.get), port))
     # In reverse: the agent stops, its last report is read, and only then the broker goes.
     stack.callback(session.close)
     stack.callback(session.drain)
-    agent = stack.enter_context(LocalAgent(broker))
+    agent = stack.enter_context(LocalAgent(loopback_login(broker.port, peer.device.name, password)))
     session.watchdogs.append(agent.ensure_running)
     session.add_route(broker, [peer])

@@ -7,12 +7,21 @@ and one of them takes over when the holder ends. Links and transfers resume by t
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
 
-from host_tools.fleet.connection.embedded_broker import embedded_broker
+from host_tools.fleet.connection.embedded_broker import (
+    HOST,
+    Door,
+    Guest,
+    embedded_broker,
+    loopback_login,
+)
 from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.connection.ssh import Ssh
 from host_tools.fleet.connection.tunnel import Tunnel
-from host_tools.fleet.home import Fleet
+from host_tools.fleet.devices import read_device
+from host_tools.fleet.home import Fleet, key_at, log
 from sdk.children import Progress
 from sdk.errors import BusyError, LinkError
 from sdk.locks import locked
@@ -21,10 +30,12 @@ from sdk.protocol.broker import Broker
 
 class Tunnels:
     broker: Broker
+    _door: Door
 
     def __init__(
         self, fleet: Fleet, peers: Sequence[Peer], progress: Progress, logins: Mapping[str, Ssh]
     ) -> None:
+        self._fleet = fleet
         self._folder = fleet.folder / "tunnels"
         self._peers, self._progress, self._logins = peers, progress, logins
         self._tunnels: dict[str, Tunnel] = {}
@@ -34,6 +45,8 @@ class Tunnels:
     def __enter__(self) -> "Tunnels":
         record = self._folder / "port"
         with self._stack, locked(self._folder / "starting", 90, "Another `edge` command"):
+            password = key_at(self._folder / "login.key").reveal()
+            self._door = Door(self._fleet.id, partial(_tunnelled, self._fleet.folder), password)
             port = 0
             with suppress(FileNotFoundError, ValueError):
                 port = int(record.read_text())
@@ -44,8 +57,15 @@ class Tunnels:
                 except LinkError:
                     port = self._run_broker(0)
                 record.write_text(str(port))
-            self.broker = Broker.on_loopback(port)
+            self.broker = loopback_login(port, HOST, password)
             self._stack = self._stack.pop_all()
+        devices = (peer.device for peer in self._peers)
+        if names := [each.name for each in devices if each.ssh and not each.ssh.password]:
+            log.warning(
+                "Devices with no password for their tunnel: %d. Give each one, as with `edge "
+                "device add %s`.",
+                *(len(names), names[0]),
+            )
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -81,6 +101,14 @@ class Tunnels:
         return False
 
     def _run_broker(self, port: int) -> int:
-        broker = self._stack.enter_context(embedded_broker(port))
+        broker = self._stack.enter_context(embedded_broker(self._door, port))
         self._runs_broker = True
         return broker.port
+
+
+def _tunnelled(home: Path, name: str) -> Guest | None:
+    """Read at each login: another command may enrol or remove a device while the broker runs."""
+    device = read_device(Fleet.at(home), name)
+    if device is None or device.ssh is None or device.ssh.tunnel_port is None:
+        return None
+    return Guest(device.key, device.ssh.password)

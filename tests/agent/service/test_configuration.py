@@ -4,7 +4,7 @@ from msgspec.structs import replace
 from agent.service.configuration import settle
 from sdk.device_config import DeviceConfig, parse_config, render_config
 from sdk.errors import InputError
-from sdk.protocol.broker import Broker
+from sdk.protocol.broker import TUNNEL_PORT, Broker
 
 FIRST = DeviceConfig(
     name="cam-1", fleet="f", root_key="a" * 64, device_key="b" * 64, broker=Broker.on_loopback(1)
@@ -60,3 +60,13 @@ def test_only_a_later_choice_replaces_the_broker():
 def test_refusals(change, held, words):
     with pytest.raises(InputError, match=words):
         offer(replace(FIRST, **change), held)
+
+
+def test_a_tunnel_gets_its_password_and_keeps_its_edits():
+    tunnel = replace(Broker.on_loopback(TUNNEL_PORT), username="cam-1", password="sesame")
+    offered = replace(AGAIN, broker=tunnel)
+    given = offer(offered, keep_key=True)
+    assert given.config.broker == replace(tunnel, url=FIRST.broker.url, keepalive=20)
+    assert "sesame" not in given.notes[0]
+    stock = replace(FIRST, broker=Broker("mqtts://broker.example", username="its own"))
+    assert offer(offered, render_config(stock), keep_key=True).config == stock

@@ -10,8 +10,8 @@ import pytest
 
 from host_tools.enrolment.adding import add_device
 from host_tools.enrolment.brokers import init
-from host_tools.enrolment.offers import Credentials
 from host_tools.enrolment.register import list_devices, remove_device
+from host_tools.fleet.logins import Credentials
 from sdk.bundle.signing import SigningKey, fingerprint
 from sdk.device_config import read_config
 from sdk.errors import InputError

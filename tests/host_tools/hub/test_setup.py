@@ -10,6 +10,7 @@ import pytest
 from cryptography import x509
 from msgspec.structs import replace
 
+from host_tools.enrolment.keys import add_key
 from host_tools.fleet.home import Fleet
 from host_tools.hub.authority import (
     issue_certificate,
@@ -26,6 +27,7 @@ from sdk.bundle.signing import SigningKey
 from sdk.errors import EdgeError, InputError, TrustError
 from sdk.limits import MAX_MESSAGE_BYTES, MAX_REVOKED_LOGINS
 from sdk.protocol.broker import Broker, private_key_pem
+from sdk.protocol.trust import Trust
 from tests.tools import program
 
 
@@ -90,6 +92,24 @@ def test_only_the_brokers_certificate_passes_for_the_broker(path, tmp_path):
         shake_hands(other, own.certificate, own.private_key, tmp_path)
 
 
+def test_a_revoked_config_passes_only_with_those_who_have_not_heard(path, tmp_path):
+    key, logins, servers = SigningKey(), [], []
+    for options in ({}, {"revoke_old": True}, {"revoke_old": True}, {}):
+        servers.append(read_hub_config(init_hub(path, **options).config).mosquitto)
+        logins.append(login_for(Fleet.open(), "device", key))
+    add_key("ci", tmp_path / "ci.key")  # A later list keeps the generation.
+    asleep, pinned = logins[0], Trust.pinned(Fleet.open().id, Fleet.open().settings.root)
+    informed = pinned.updated(Fleet.open().trust.chain, pytest.fail).narrowed(asleep)
+    assert informed == logins[2] == logins[3] == pinned.narrowed(logins[2])
+    for own in servers:
+        shake_hands(asleep, own.certificate, own.private_key, tmp_path)
+    for own in servers[2:]:
+        shake_hands(informed, own.certificate, own.private_key, tmp_path)
+    for own in servers[:2]:
+        with pytest.raises(ssl.SSLCertVerificationError, match="mismatch"):
+            shake_hands(informed, own.certificate, own.private_key, tmp_path)
+
+
 def test_the_revocation_list_is_the_authoritys_and_fits_a_message(path):
     fleet, key = Fleet.open(), SigningKey()
     certificate = x509.load_pem_x509_certificate(
@@ -114,6 +134,8 @@ def test_the_revocation_list_is_the_authoritys_and_fits_a_message(path):
     ("options", "said"),
     [
         ({}, "has no broker"),
+        ({"address": "127.0.0.1", "revoke_old": True}, "runs the fleet's broker"),
+        ({"address": "127.0.0.1", "share_login": True}, "Give none"),
         ({"address": "mqtts://127.0.0.1"}, "takes HOST"),
         ({"address": "127.0.0.1:70000"}, "takes HOST"),
         ({"address": "127.0.0.1\nuser root"}, "takes HOST"),
@@ -130,10 +152,9 @@ def test_bad_options_change_nothing(tmp_path, options, said):
 def test_a_hub_on_a_stock_broker_gets_its_settings_whatever_their_text(tmp_path):
     broker = Broker("mqtt://127.0.0.1:1", username='"\n[mosquitto]', password="\\é\x7f")
     Fleet.open().set_broker(broker)
-    setup = init_hub(tmp_path / "hub.toml")
+    setup = init_hub(tmp_path / "hub.toml", share_login=True)
     config = read_hub_config(setup.config)
     assert (config.broker, config.mosquitto) == (broker, None)
-    assert "your own login" in setup.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,53 @@
+"""The login that a device, an image, a key or a hub gets at a stock broker."""
+
+from dataclasses import asdict, dataclass, field
+
+from msgspec.structs import replace
+
+from sdk.errors import InputError
+from sdk.protocol.broker import Broker
+
+GIVE_A_LOGIN = (
+    "Make a login for it at the broker, and give that with --username and --password-file, or "
+    "--certificate and --private-key. To hand it your own, add --share-login."
+)
+
+
+@dataclass(frozen=True)
+class Credentials:
+    """Someone's own login at the broker, in place of the host's. PEM is text or a path."""
+
+    username: str | None = None
+    password: str | None = field(default=None, repr=False)
+    certificate: str | None = None
+    private_key: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class LoginChoice:
+    """What the user said of the login: one of its own, the owner's, or nothing."""
+
+    credentials: Credentials | None = None
+    share: bool = False
+
+    def __post_init__(self) -> None:
+        if self.credentials is not None and self.share:
+            raise InputError("--share-login hands out your own login. Give no other with it.")
+
+    @property
+    def is_made(self) -> bool:
+        return self.credentials is not None or self.share
+
+    def at(self, owners: Broker, holder: str) -> Broker:
+        """The owner's broker, as `holder` is to reach it."""
+        if self.credentials is not None:
+            return replace(owners, **asdict(self.credentials)).inlined()
+        if owners.has_login and not self.share:
+            raise InputError(f"{holder} needs a login at {owners.url}. {GIVE_A_LOGIN}")
+        return owners
+
+    def refuse_at_hub(self) -> None:
+        if self.is_made:
+            raise InputError(
+                "The hub's broker takes only the logins that edgeship makes. Give none."
+            )

@@ -1,0 +1,42 @@
+"""The names by which the hub's broker is known. They stand for no address, so the hub can move.
+
+Each replacement of the hub's credentials starts a generation with a new name. A certificate bears
+the names up to its own, so whoever has heard of a later generation refuses it in the handshake.
+"""
+
+from __future__ import annotations
+
+import re
+
+from msgspec.structs import replace
+
+from sdk.protocol.broker import Broker
+
+DOMAIN = ".edgeship.invalid"
+# A device that has slept through more replacements than this is enrolled again.
+_GENERATIONS_SERVED = 100
+
+
+def server_name(fleet: str, generation: int) -> str:
+    return f"g{generation}.{fleet}{DOMAIN}" if generation else f"{fleet}{DOMAIN}"
+
+
+def server_names(fleet: str, generation: int) -> list[str]:
+    """Those of one certificate."""
+    first = max(0, generation - _GENERATIONS_SERVED)
+    return [server_name(fleet, each) for each in range(first, generation + 1)]
+
+
+def generation_of(broker: Broker, fleet: str) -> int | None:
+    """None for any broker but that of this fleet's hub."""
+    pattern = rf"(?:g(\d{{1,9}})\.)?{re.escape(server_name(fleet, 0))}"
+    found = re.fullmatch(pattern, broker.server_name or "")
+    return int(found[1] or 0) if found else None
+
+
+def at_least(broker: Broker, fleet: str, generation: int) -> Broker:
+    """Expecting that generation, if it is the hub's broker and an earlier one was expected."""
+    expected = generation_of(broker, fleet)
+    if expected is None or expected >= generation:
+        return broker
+    return replace(broker, server_name=server_name(fleet, generation))

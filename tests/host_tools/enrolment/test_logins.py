@@ -1,0 +1,56 @@
+"""Who gets which login at a stock broker."""
+
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+import host_tools
+from host_tools.fleet.home import Fleet
+from host_tools.fleet.key_secret import read_secret
+from host_tools.fleet.logins import Credentials
+from host_tools.hub.config import read_hub_config
+from sdk.device_config import read_config
+from sdk.errors import InputError
+from sdk.protocol.broker import Broker
+from tests.processes import Mosquitto
+
+OWN = Credentials("other", "its own")
+HOLDERS = {
+    "device": (partial(host_tools.add_device, "cam-1"), read_config),
+    "image": (partial(host_tools.create_join_token, "cam", target="rpi"), read_config),
+    "key": (partial(host_tools.add_key, "viewer", watch=True), read_secret),
+    "hub": (host_tools.init_hub, read_hub_config),
+}
+
+
+@pytest.fixture(autouse=True)
+def owner(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with Mosquitto(tmp_path) as mosquitto:
+        Fleet.open().set_broker(Broker(mosquitto.broker.url, username="owner", password="sesame"))
+        yield
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+@pytest.mark.parametrize(
+    ("options", "password"), [({"credentials": OWN}, "its own"), ({"share_login": True}, "sesame")]
+)
+def test_the_owners_login_is_handed_out_only_by_name(holder, options, password):
+    write, read = HOLDERS[holder]
+    for unclear in ({}, {"credentials": OWN, "share_login": True}):
+        with pytest.raises(InputError, match="--share-login"):
+            write(output="out", **unclear)
+    assert not Path("out").exists()
+    write(output="out", **options)
+    assert read(Path("out")).broker.password == password
+
+
+def test_an_upgrade_leaves_a_device_its_login():
+    host_tools.add_device("cam-1", output="first.toml", credentials=OWN)
+    upgrade = host_tools.add_device("cam-1", output="upgrade.toml")
+    assert "[broker]" not in Path("upgrade.toml").read_text().splitlines()
+    assert any("keeps its link" in note for note in upgrade.notes)
+    with pytest.raises(InputError, match="--share-login"):
+        host_tools.add_device("cam-1", output="first.toml")
+    assert read_config(Path("first.toml")).broker.password == "its own"
