@@ -17,6 +17,7 @@ from host_tools.converters.opsets import (
     lowest_precision,
     opset_of,
 )
+from host_tools.graph.defaults import frozen_notes
 from host_tools.graph.integers import wide_integers
 from host_tools.graph.loading import load_model
 from host_tools.graph.saving import needs_weights_file, save_model
@@ -66,6 +67,7 @@ def open_onnx(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> 
         metadata=dict(model.metadata_props),
         wide_integers=wide_integers(model),
         structure=read_structure(model, judged, folder),
+        notes=frozen_notes(model),
     )
 
 

@@ -51,6 +51,7 @@ class Original:
     # As in the manifest.
     wide_integers: str | None = None
     structure: Structure = Structure()
+    notes: tuple[str, ...] = ()
 
 
 def open_original(
@@ -82,6 +83,7 @@ def default_name(model: "ModelSource") -> str:
 
 
 def _write_out(model: "ModelSource", folder: Path) -> Path:
+    from host_tools.graph.defaults import defaults_of, restore_defaults
     from host_tools.graph.loading import load_model, read_bytes, source_path
     from host_tools.graph.saving import save_model
 
@@ -90,7 +92,9 @@ def _write_out(model: "ModelSource", folder: Path) -> Path:
     if is_tflite(data):
         path.write_bytes(data)
     else:
-        save_model(load_model(source_path(model) or data or model), path)
+        loaded = load_model(source_path(model) or data or model)
+        restore_defaults(loaded, defaults_of(loaded))
+        save_model(loaded, path)
     return path
 
 

@@ -138,7 +138,7 @@ def _build(
         wide_integers=original.wide_integers,
         metadata={**original.metadata, **options.meta},
         tools=_tool_versions(original, variants),
-        notes=notes,
+        notes=(*original.notes, *notes),
     )
     return manifest, workshop.steps.shelf
 

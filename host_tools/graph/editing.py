@@ -10,6 +10,7 @@ from host_tools.graph.batching import check_batch, set_batch
 from host_tools.graph.checking import Check, check_identical
 from host_tools.graph.collector import collecting_rarely
 from host_tools.graph.cutting import cut, region_between
+from host_tools.graph.defaults import defaults_of, restore_defaults
 from host_tools.graph.extraction import outputs_named
 from host_tools.graph.fingerprints import fingerprints, unknowns
 from host_tools.graph.loading import ModelSource, load_model
@@ -77,6 +78,7 @@ def edit(
         set_batch(result, batch)
     names = _rename(result, rename or {})
     name_nodes(result)
+    restore_defaults(result, [names.get(name, name) for name in defaults_of(original)])
 
     def compare(saved: ir.Model) -> Check:
         given = unknowns(kept_inputs)

@@ -9,6 +9,7 @@ import onnx_ir as ir
 from host_tools.graph.checking import Check, check_identical
 from host_tools.graph.collector import collecting_rarely
 from host_tools.graph.cutting import Region, cut, region_between
+from host_tools.graph.defaults import defaults_of, restore_defaults
 from host_tools.graph.fingerprints import fingerprints, unknowns
 from host_tools.graph.loading import ModelSource, load_model
 from host_tools.graph.naming import Index
@@ -55,6 +56,7 @@ def extract(
     region = _region(original, inputs, outputs)
     ensure_types(original, [*region.inputs, *region.outputs])
     part = cut(original, region)
+    restore_defaults(part, defaults_of(original))
 
     def compare(saved: ir.Model) -> Check:
         given, wanted = unknowns(names_of(region.inputs)), names_of(region.outputs)

@@ -9,7 +9,9 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from host_tools.graph.defaults import IR_WITH_PLAIN_WEIGHTS, defaults_of, freeze_defaults
 from host_tools.graph.file_checks import check_file, check_head, invalid_model, is_tflite
+from host_tools.graph.maps import is_map, remove_map_types
 from host_tools.graph.naming import name_nodes
 from host_tools.graph.nesting import check_nesting, too_deep
 from host_tools.graph.walking import reads
@@ -25,8 +27,6 @@ _FILES = "edgeship.files"
 _CONSTANT_FORMS = {"value"} | {
     f"value_{kind}{plural}" for kind in ("float", "int", "string") for plural in ("", "s")
 }
-# Before this IR version, every weight had to be listed as an input too.
-_IR_WITH_PLAIN_WEIGHTS = 4
 
 
 def load_model(source: ModelSource) -> ir.Model:
@@ -41,10 +41,8 @@ def load_model(source: ModelSource) -> ir.Model:
     else:
         model = _deserialize(_read_proto(source, label), label)
     weight_files = locate_weights(model, path, label)
-    inputs = [value for value in model.graph.inputs if not value.is_initializer()]
-    model.graph.inputs.clear()
-    model.graph.inputs.extend(inputs)
-    model.ir_version = max(model.ir_version, _IR_WITH_PLAIN_WEIGHTS)
+    freeze_defaults(model, defaults_of(source) if isinstance(source, ir.Model) else ())
+    model.ir_version = max(model.ir_version, IR_WITH_PLAIN_WEIGHTS)
     name_nodes(model)
     model.meta[_FILES] = (*([path] if path else []), *weight_files)
     return model
@@ -144,13 +142,12 @@ def _deserialize(proto: onnx.ModelProto, label: str) -> ir.Model:
         )
     if proto.graph.sparse_initializer:
         raise InputError(f"{label} has sparse weights, which are not supported. Export them dense.")
+    remove_map_types(proto.graph)
     for value in (*proto.graph.input, *proto.graph.output):
-        if value.type.HasField("map_type") or value.type.sequence_type.elem_type.HasField(
-            "map_type"
-        ):
+        if is_map(value.type):
             raise InputError(
                 f"{label} has a map, {value.name!r}, among its inputs and outputs. Export it with "
-                "tensors only; in skl2onnx, that is options={'zipmap': False}."
+                "tensors only."
             )
     try:
         model = ir.from_proto(proto)

@@ -14,6 +14,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from host_tools.graph.maps import remove_map_types
 from host_tools.graph.passes import Steps
 from host_tools.graph.saving import serialize
 from host_tools.graph.shapes import infer_shapes
@@ -134,7 +135,9 @@ def _through_protobuf(
 ) -> ir.Model:
     hidden = weights_to_inputs(model.graph, oversized_weights(model))
     with _one_at_a_time:
-        result = ir.from_proto(run(onnx.load_from_string(serialize(model))))
+        proto = run(onnx.load_from_string(serialize(model)))
+    remove_map_types(proto.graph)
+    result = ir.from_proto(proto)
     for value in [value for value in result.graph.inputs if value.name in hidden]:
         result.graph.inputs.remove(value)
         value.const_value = hidden[value.name or ""]

@@ -10,6 +10,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from host_tools.graph.cutting import cut, divide, region_between
+from host_tools.graph.maps import zipped_scores
 from host_tools.graph.saving import serialize
 from host_tools.graph.walking import names_of
 from host_tools.graph.weights import is_bulky, weight_bytes, weights_to_inputs
@@ -67,7 +68,9 @@ def answers(model: ir.Model, samples: Sequence[Tensors]) -> list[Tensors]:
 
 def ensure_types(model: ir.Model, values: Iterable[ir.Value]) -> None:
     """Ask ONNX Runtime for the types that ONNX cannot infer: those after its private operators."""
-    untyped = [value for value in dict.fromkeys(values) if value.type is None]
+    untyped = [
+        value for value in dict.fromkeys(values) if value.type is None and not zipped_scores(value)
+    ]
     if not untyped:
         return
     probe = cut(model, region_between(model.graph, model.graph.inputs, untyped))

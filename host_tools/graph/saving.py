@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 import onnx_ir as ir
 
+from host_tools.graph.maps import restore_map_types
 from host_tools.graph.weights import (
     all_tensors,
     external_tensor,
@@ -44,7 +45,7 @@ def save_model(
     weights = path.with_name(weights_name or default_weights_name(path))
     with replacing(path) as model_file, replacing(weights) as weights_file:
         with _stored_in(model, weights_file, weights):
-            model_file.write(ir.to_proto(model).SerializeToString(deterministic=True))
+            model_file.write(_message(model))
         model_file.flush()  # A full disk must show before either file is replaced.
     return weights
 
@@ -52,7 +53,13 @@ def save_model(
 def serialize(model: ir.Model) -> bytes:
     """The model as one self-contained message."""
     with tensors_replaced(model, in_memory):
-        data: bytes = ir.to_proto(model).SerializeToString(deterministic=True)
+        return _message(model)
+
+
+def _message(model: ir.Model) -> bytes:
+    proto = ir.to_proto(model)
+    restore_map_types(proto.graph)
+    data: bytes = proto.SerializeToString(deterministic=True)
     return data
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
+from host_tools.graph.maps import is_map
 from host_tools.graph.specs import dimensions
 from host_tools.graph.walking import bodies
 from host_tools.graph.weights import all_graphs, is_bulky, tensors_replaced
@@ -179,7 +180,7 @@ def _copy_types(source: onnx.GraphProto, graph: ir.Graph) -> None:
     types = {info.name: info.type for info in (*source.value_info, *source.output)}
     for proto, node in zip(source.node, graph, strict=True):
         for value in node.outputs:
-            if (found := types.get(value.name or "")) is not None:
+            if (found := types.get(value.name or "")) is not None and not is_map(found):
                 value.type = ir.serde.deserialize_type_proto_for_type(found) or value.type
                 shape = ir.serde.deserialize_type_proto_for_shape(found)
                 if shape is not None:

@@ -21,6 +21,7 @@ from host_tools.graph.checking import (
 )
 from host_tools.graph.collector import collecting_rarely
 from host_tools.graph.cutting import with_header_of
+from host_tools.graph.defaults import frozen_notes
 from host_tools.graph.inlining import inline_functions
 from host_tools.graph.loading import ModelSource, load_model, size_of
 from host_tools.graph.naming import name_nodes
@@ -112,7 +113,7 @@ def simplify(
         operators_before=before.total(),
         operators_after=after.total(),
         by_operator=tuple(OperatorChange(name, before[name], after[name]) for name in names),
-        notes=notes,
+        notes=(*frozen_notes(original), *notes),
     )
 
 

@@ -2,6 +2,7 @@
 
 import onnx_ir as ir
 
+from host_tools.graph.maps import zipped_scores
 from sdk.errors import InputError
 from sdk.interface import Dimension, TensorSpec
 
@@ -17,7 +18,8 @@ def output_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
 
 def describe(value: ir.Value) -> TensorSpec:
     """Like the above for any value, even one that is no tensor or whose type is unknown."""
-    return TensorSpec(value.name or "", type_name(value.type), dimensions(value.shape))
+    kind = "sequence of maps" if zipped_scores(value) else type_name(value.type)
+    return TensorSpec(value.name or "", kind, dimensions(value.shape))
 
 
 def describe_ends(model: ir.Model) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
@@ -53,6 +55,8 @@ def _tensor_spec(value: ir.Value, role: str) -> TensorSpec:
     if isinstance(value.type, ir.TensorType) and spec.dtype != "unknown":
         return spec
     fix = f"edge edit --remove-output {spec.name}" if role == "Output" else "edge extract"
+    if scores := zipped_scores(value):
+        fix += "" if scores.is_graph_output() else f" --add-output {scores.name}"
     raise InputError(
         f"{role} {spec.name!r} is not a plain tensor (its type: {spec.dtype}). "
         f"Export the model with tensors only, or cut that part off with: {fix}"

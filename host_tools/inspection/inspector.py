@@ -19,6 +19,7 @@ from host_tools.inspection.report import BundleReport, ModelReport
 from host_tools.inspection.tflite_models import describe_tflite
 from host_tools.targets import Target, find_target
 from sdk.bundle.archive import is_bundle_path, open_bundle
+from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError
 
 _ZIP = b"PK\x03\x04"
@@ -33,11 +34,13 @@ def inspect(
     target: str | None = None,
     shapes: Shapes | None = None,
     variant: str | None = None,
+    progress: Progress = ignore_progress,
 ) -> ModelReport | BundleReport:
-    """Describe an ONNX model, a TFLite model or a bundle. The model is not run.
+    """Describe an ONNX model, a TFLite model or a bundle.
 
     `nodes` lists every node, and `target` what would not run on that kind of device. `shapes` fixes
     an ONNX model's inputs. `variant` picks the file of a bundle to look into; else it is the first.
+    The model is not run, unless it is ONNX and `target` takes TFLite: then converting is tried.
     """
     device = None if target is None else find_target(target)
     with tempfile.TemporaryDirectory(prefix="edgeship-") as scratch:
@@ -46,7 +49,7 @@ def inspect(
             return _bundle(source, Path(scratch), nodes, device, shapes, variant)
         if variant is not None:
             raise InputError("Only a bundle has variants. Leave out --variant.")
-        return _model(source, nodes, device, shapes)
+        return _model(source, nodes, device, shapes, progress)
 
 
 def _as_file_or_onnx(model: ModelSource, scratch: Path) -> ModelSource:
@@ -68,7 +71,11 @@ def _is_bundle(path: Path) -> bool:
 
 
 def _model(
-    source: ModelSource, nodes: bool, target: Target | None, shapes: Shapes | None
+    source: ModelSource,
+    nodes: bool,
+    target: Target | None,
+    shapes: Shapes | None,
+    progress: Progress = ignore_progress,
 ) -> ModelReport:
     if isinstance(source, Path) and (
         is_tflite(check_file(source)) or source.suffix.lower() == ".tflite"
@@ -80,7 +87,7 @@ def _model(
     model = load_model(source)
     fix_input_shapes(model, shapes or {})
     report = describe_onnx(model, nodes)
-    return replace(report, on_target=check_onnx(model, target) if target else None)
+    return replace(report, on_target=check_onnx(model, target, progress) if target else None)
 
 
 def _bundle(

@@ -8,22 +8,24 @@ from host_tools.converters.base import NotApplicableError
 from host_tools.converters.edgetpu_check import unmapped_operators
 from host_tools.converters.opsets import lower_ir_version, lower_opset
 from host_tools.converters.tensorrt_check import unsupported
-from host_tools.converters.tflite import check as tflite_check
 from host_tools.converters.tflite.graph import Graph
+from host_tools.graph.defaults import frozen_notes
 from host_tools.graph.loading import load_model
 from host_tools.graph.running import load_without_weights
 from host_tools.graph.specs import input_specs, output_specs
 from host_tools.inspection.report import Obstacle, TargetCheck
 from host_tools.inspection.tflite_models import subgraphs
+from host_tools.inspection.trial import try_tflite
 from host_tools.targets import Target
 from sdk.bundle.manifest import Manifest
+from sdk.children import Progress
 from sdk.errors import InferenceError, InputError
 from sdk.runtimes.litert_edgetpu import CUSTOM_OPERATOR
 
 
-def check_onnx(model: ir.Model, target: Target) -> TargetCheck:
+def check_onnx(model: ir.Model, target: Target, progress: Progress) -> TargetCheck:
     obstacles = [Obstacle("onnxruntime", reason) for reason in _runtime_problems(model)]
-    notes = []
+    notes = [_sentence(note) for note in frozen_notes(model)]
     if newer := _too_new(model.opset_imports.get(""), model.ir_version, target):
         problems = _lowering_problems(model, target)
         obstacles += (Obstacle("onnxruntime", reason) for reason in problems or newer)
@@ -36,7 +38,9 @@ def check_onnx(model: ir.Model, target: Target) -> TargetCheck:
     if "tensorrt" in target.accelerators:
         obstacles += (Obstacle("tensorrt", reason) for reason in unsupported(model))
     if _runs_tflite(target):
-        obstacles += (Obstacle("tflite", reason) for reason in tflite_check.unconvertible(model))
+        problems, untried = try_tflite(model, progress)
+        obstacles += (Obstacle("tflite", reason) for reason in problems)
+        notes += untried
     if "edgetpu" in target.accelerators:
         notes.append(
             "What the Edge TPU maps shows only in the int8 TFLite form. Make that with "
@@ -116,5 +120,9 @@ def _lowering_problems(model: ir.Model, target: Target) -> list[str]:
         lower_opset(lowered, target.max_opset)
         lower_ir_version(lowered, target.max_ir_version)
     except NotApplicableError as error:
-        return [f"{str(error)[0].upper()}{str(error)[1:]}."]
+        return [f"{_sentence(str(error))}."]
     return []
+
+
+def _sentence(text: str) -> str:
+    return text[0].upper() + text[1:]

@@ -8,6 +8,7 @@ from onnx_ir.passes import common
 from host_tools.graph.batching import find_batch
 from host_tools.graph.inlining import inline_functions
 from host_tools.graph.loading import load_model, size_of
+from host_tools.graph.quantized import is_quantized
 from host_tools.graph.shapes import refresh_shapes, to_shape
 from host_tools.graph.specs import describe, dimensions, dtype_name
 from host_tools.graph.walking import ancestry, bodies, constants, count_operators, operator_name
@@ -23,19 +24,6 @@ from host_tools.inspection.report import (
     TensorDetail,
 )
 from sdk.interface import format_shape
-
-_CONVERSIONS = ("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear")
-_INTEGER_OPERATORS = (
-    "QLinear",
-    "QGemm",
-    "QAttention",
-    "DynamicQuantize",
-    "MatMulNBits",
-    "MatMulInteger",
-    "ConvInteger",
-    "GatherBlockQuantized",
-)
-_BYTES = (ir.DataType.INT8, ir.DataType.UINT8)
 
 
 def describe_onnx(model: ir.Model, nodes: bool) -> ModelReport:
@@ -89,22 +77,6 @@ def _add_weights(tally: Tally, operator: str, values: list[ir.Value], seen: set[
             parameters = 0 if tensor.dtype == ir.DataType.INT64 else tensor.size
             tally.add_weight(operator, dtype_name(tensor.dtype), tensor_bytes(tensor), parameters)
         seen.add(value)
-
-
-def is_quantized(node: ir.Node, steady: set[ir.Value]) -> bool:
-    if node.op_type in _CONVERSIONS:
-        return False
-    if node.op_type.startswith(_INTEGER_OPERATORS):
-        return True
-    inputs = [value for value in node.inputs if value is not None]
-    restored = [v for v in inputs if (p := v.producer()) and p.op_type == "DequantizeLinear"]
-    if any(value in steady for value in restored):
-        return True
-    if node.op_type == "Gather" and inputs[0] in steady and inputs[0].dtype in _BYTES:
-        return True
-    readers = [reader.op_type for value in node.outputs for reader in value.consumers()]
-    computed = [value for value in inputs if value not in steady]
-    return bool(restored) and restored == computed and set(readers) == {"QuantizeLinear"}
 
 
 def _set_free_batch_to_one(model: ir.Model) -> bool:

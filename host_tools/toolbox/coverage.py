@@ -11,8 +11,8 @@ from host_tools.converters.int8.dynamic import PRODUCTS
 from host_tools.converters.int8.qdq import WEIGHTED
 from host_tools.converters.int8.readying import has_weights
 from host_tools.converters.int8.static import BETWEEN_CONVOLUTIONS
+from host_tools.graph.quantized import is_quantized
 from host_tools.graph.walking import constants, operator_name
-from host_tools.inspection.onnx_models import is_quantized
 from sdk.errors import InputError
 from sdk.text import suggest
 

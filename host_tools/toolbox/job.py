@@ -79,6 +79,7 @@ class Job:
         )
         self.workshop = Workshop(original, options, self.judge, worker, folder)
         self.notes: tuple[str, ...] = (*source.notes, *samples.notes, *self.judge.notes)
+        self.notes += original.notes
 
     def make(self, recipe: Recipe) -> tuple[Converted, Accuracy]:
         """The file and its verdict, whatever that is. Raises when there is no file that runs."""

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from host_tools.cli.option_groups import Shapes, keyword, one_of
-from host_tools.cli.output import JsonFlag, show
+from host_tools.cli.output import JsonFlag, show, showing_progress
 from host_tools.cli.values import parse_shapes
 from host_tools.targets import TARGETS
 
@@ -34,7 +34,9 @@ def inspect(
     from host_tools.cli.inspect_view import render
     from host_tools.inspection import inspector
 
-    report = inspector.inspect(
-        file, nodes=nodes, target=target, shapes=parse_shapes(shape), variant=variant
-    )
+    shapes = parse_shapes(shape)
+    with showing_progress() as progress:
+        report = inspector.inspect(
+            file, nodes=nodes, target=target, shapes=shapes, variant=variant, progress=progress
+        )
     show(report, as_json, render)

@@ -26,7 +26,7 @@ def test_an_input_may_have_any_name_or_go_without(name, tmp_path, capsys):
     model.graph.input[0].name = model.graph.node[0].input[0] = name
     onnx.save(model, path)
     for shape in ("2x3", "[2, 3]", f"{name}=2,3"):
-        assert inputs("inspect", path, "--shape", shape, "--target", "RPi") == {name: [2, 3]}
+        assert inputs("inspect", path, "--shape", shape, "--target", "Jetson") == {name: [2, 3]}
     assert [*inputs("edit", path, "--rename", f"{name}=z", "-o", tmp_path / "e.onnx")] == ["z"]
 
 

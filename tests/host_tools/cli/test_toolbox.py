@@ -30,7 +30,7 @@ def printed(line):
 @pytest.mark.parametrize(
     ("line", "text", "field"),
     [
-        ("inspect m.onnx --nodes --target rpi", "[red]relu   Relu", "totals"),
+        ("inspect m.onnx --nodes --target jetson", "[red]relu   Relu", "totals"),
         (
             "simplify m.onnx --shape x=2x64 --skip fuse-pad -o {}",
             "y: float32 (2, 64)",

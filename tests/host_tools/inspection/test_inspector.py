@@ -1,5 +1,6 @@
 import hashlib
 import io
+import sys
 import zipfile
 
 import numpy as np
@@ -105,10 +106,11 @@ def test_damaged_tflite_is_explained():
 
 def test_target_names_both_versions():
     proto = model("g (float[2] x) => (float[2] y) { y = Gelu(x) }", opset=20)
-    assert reasons(proto, "rpi") == []
+    assert reasons(proto, "local") == []
     assert any("opset 20" in text and "up to 17" in text for _, text in reasons(proto, "jetson"))
     relu = model("g (float[2] x) => (float[2] y) { y = Relu(x) }", ir_version=11)
-    [(_, text)] = reasons(relu, "rpi")
+    relu.graph.input[0].type.tensor_type.ClearField("shape")  # Spares the trial conversion.
+    text = dict(reasons(relu, "rpi"))["onnxruntime"]
     assert "IR version 11" in text and "up to 10" in text
 
 
@@ -122,6 +124,33 @@ def test_target_names_operators_by_runtime():
         "edgetpu"
     }
     assert reasons(FIXTURES / "pair.fp32.tflite", "rpi") == []
+
+
+def test_target_says_what_converting_would():
+    refused = model(
+        """g (float[1,2,4,4,4] x) => (float[1,2,2,2,2] y) {
+        y = MaxPool<kernel_shape=[2,2,2], strides=[2,2,2]>(x) }"""
+    )
+    [(runtime, text)] = reasons(refused, "rpi")
+    assert runtime == "tflite" and "MaxPool" in text
+
+
+@pytest.mark.full
+def test_an_operator_that_simplifying_removes_is_no_obstacle():
+    proto = model(
+        """g (float[1,2] x) => (float[1,2] y) <int64 first = {0}> {
+        s = SequenceConstruct(x)  a = SequenceAt(s, first)  y = Relu(a) }"""
+    )
+    check = inspect(proto, target="rpi").on_target
+    assert (check.obstacles, check.notes) == ((), ())
+
+
+def test_without_the_converter_operators_are_still_looked_up(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ai_edge_litert.tools", None)
+    proto = model("g (float[1,2] x) => (int32[1,1] y) { y = Multinomial(x) }")
+    check = inspect(proto, target="rpi").on_target
+    assert "Multinomial has no TFLite form" in check.obstacles[0].reason
+    assert "could not be tried" in check.notes[0]
 
 
 def test_bundle_shows_its_build_and_one_variant(tmp_path):
