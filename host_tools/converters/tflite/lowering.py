@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import ArrayLike
 from onnx_ir.passes import common
 
 from host_tools.converters.int8.edits import Editor, data_of
@@ -13,6 +15,9 @@ from host_tools.graph.cutting import cut, region_between
 from host_tools.graph.recurrent import LAYERS, is_recurrent
 from host_tools.graph.running import answers
 from host_tools.graph.shapes import infer_shapes, is_fixed
+
+# Outside any picture, and near enough for float32 to count in ones.
+_FAR = -(2**22)
 
 
 def lower(model: ir.Model, may_fuse: bool = True) -> None:
@@ -23,7 +28,7 @@ def lower(model: ir.Model, may_fuse: bool = True) -> None:
     edit = Editor(model)
     rules: dict[str, Callable[[ir.Node, Editor], None]] = {
         **dict.fromkeys(LAYERS, partial(lower_recurrent, may_fuse=may_fuse)),
-        "NonMaxSuppression": _use_corners,
+        "NonMaxSuppression": _restate_boxes,
         "Resize": lambda node, edit: _pick_nearest(node, edit, model),
         "Upsample": _state_coordinates,
     }
@@ -39,20 +44,32 @@ def lower(model: ir.Model, may_fuse: bool = True) -> None:
         infer_shapes(model)
 
 
-def _use_corners(node: ir.Node, edit: Editor) -> None:
-    """TFLite's NMS takes two corners of each box, not its centre and size."""
-    if not node.attributes.get_int("center_point_box", 0):
-        return
-    stem = f"{node.name}_corners"
+def _restate_boxes(node: ir.Node, edit: Editor) -> None:
+    """TFLite's NMS takes two corners, not a centre and a size. It picks an empty box for ever."""
+    boxes, stem = data_of(node), f"{node.name}_boxes"
+    count = boxes.shape[1] if boxes.shape else None
+
+    def op(kind: str, *operands: ir.Value | ArrayLike, **attributes: Any) -> ir.Value:
+        inputs = [
+            each if isinstance(each, ir.Value) else edit.constant(stem, np.float32(each))  # type: ignore[arg-type]
+            for each in operands
+        ]
+        return edit.before(node, kind, inputs, stem, **attributes)
 
     def columns(*indices: int) -> ir.Value:
-        picked = edit.constant(stem, np.array(indices, np.int64))
-        return edit.before(node, "Gather", [data_of(node), picked], stem, axis=2)
+        return op("Gather", boxes, edit.constant(stem, np.array(indices, np.int64)), axis=2)
 
-    halves = edit.constant(stem, np.array([-0.5, -0.5, 0.5, 0.5], np.float32))
-    offsets = edit.before(node, "Mul", [columns(3, 2, 3, 2), halves], stem)
-    node.replace_input_with(0, edit.before(node, "Add", [columns(1, 0, 1, 0), offsets], stem))
-    del node.attributes["center_point_box"]
+    if node.attributes.get_int("center_point_box", 0):
+        del node.attributes["center_point_box"]
+        sizes = op("Relu", columns(3, 2, 3, 2))  # A box of negative size is empty.
+        boxes = op("Add", columns(1, 0, 1, 0), op("Mul", sizes, [-0.5, -0.5, 0.5, 0.5]))
+    if isinstance(count, int):
+        # In ONNX an empty box overlaps no other, so each gets a far place of its own.
+        area = op("Mul", op("Sub", columns(2), columns(0)), op("Sub", columns(3), columns(1)))
+        is_whole = op("Cast", op("Greater", op("Abs", area), [0]), to=ir.DataType.FLOAT)
+        places = _FAR - 2 * np.arange(count).reshape(1, -1, 1) + np.array([0, 0, 1, 1])
+        boxes = op("Add", op("Mul", boxes, is_whole), op("Mul", op("Sub", [1], is_whole), places))
+    node.replace_input_with(0, boxes)
 
 
 def _state_coordinates(node: ir.Node, edit: Editor) -> None:

@@ -33,6 +33,9 @@ def find_tail(graph: Graph, path: Path, feeds: Sequence[Feed]) -> Tail:
     selections = graph.of_kind(*_SELECTIONS)
     selected = _following(graph.operators, selections)
     layers = [each for each in graph.operators if _is_layer(graph, each, each in selected)]
+    # YOLO decodes a box's side as a small product of a softmax.
+    decoding = _following(graph.operators, graph.of_kind("SOFTMAX"))
+    layers = [each for each in layers if not (each in decoding and _is_small_product(graph, each))]
     head = _leading_to(graph.operators, layers)
     rest = [operator for operator in graph.operators if operator not in head]
     after_layers = _following(graph.operators, layers)
@@ -103,9 +106,14 @@ def _unlike_joins(
 def _is_layer(graph: Graph, operator: Operator, is_after_a_selection: bool) -> bool:
     kind = graph.kind(operator)
     if is_after_a_selection:
-        return kind in _PRODUCTS and math.prod(graph.shape(operator.inputs[1])) > MOST_TAIL_WEIGHTS
+        return kind in _PRODUCTS and not _is_small_product(graph, operator)
     is_embedding = kind == "GATHER" and graph.is_constant(operator.inputs[0])
     return is_embedding or kind in (*_PRODUCTS, *_RESIZES)
+
+
+def _is_small_product(graph: Graph, operator: Operator) -> bool:
+    is_product = graph.kind(operator) in _PRODUCTS
+    return is_product and math.prod(graph.shape(operator.inputs[1])) <= MOST_TAIL_WEIGHTS
 
 
 def _following(operators: list[Operator], starts: Iterable[Operator]) -> set[Operator]:

@@ -100,12 +100,13 @@ def test_each_way_to_pick_the_nearest_pixel_converts(tmp_path):
     assert_same(*answers(source, to_tflite_fp32(source), source.examples[0]))
 
 
-def test_nms_on_centred_boxes_converts(tmp_path):
-    text = """g (float[1,16,4] raw, float[1,1,16] scores) => (int64[K,3] kept)
-    <int64[1] most = {16}, float[1] overlap = {0.1}> {
-        boxes = Abs(raw)
-        kept = NonMaxSuppression<center_point_box=1>(boxes, scores, most, overlap) }"""
-    source = source_of(tmp_path, text)
+@pytest.mark.parametrize("centred", [1, pytest.param(0, marks=pytest.mark.full)])
+def test_nms_converts_even_where_boxes_are_empty(tmp_path, centred):
+    text = """g (float[1,64,4] raw, float[1,1,64] scores) => (int64[K,3] kept)
+    <int64[1] most = {64}, float[1] overlap = {0.02}> {
+        boxes = Relu(raw)
+        kept = NonMaxSuppression<center_point_box=%d>(boxes, scores, most, overlap) }"""
+    source = source_of(tmp_path, text % centred)
     expected, found = answers(source, to_tflite_fp32(source), source.calibration[5])
-    assert 1 < len(expected["kept"]) < 16
+    assert 1 < len(expected["kept"]) < 64
     assert_same(found, expected)
