@@ -24,6 +24,8 @@ _REMEDIES = {
     errno.EROFS: "Choose a place that can be written",
     errno.EISDIR: "Give a file",
     errno.ENOSPC: "Free some of the disk",
+    errno.EDQUOT: "Free some of the disk, or raise your quota",
+    errno.EFBIG: "Raise the limit on a file's size (ulimit -f), or use another disk",
 }
 
 
@@ -58,7 +60,8 @@ def file_trouble(error: OSError, verb: str = "use", path: object = None) -> str:
     """What the system said of a file, and the next step. `path` defaults to the error's own."""
     path, said = path or error.filename, error.strerror or str(error)
     if path is None:
-        return f"{said.rstrip('.')}."
+        remedy = _REMEDIES.get(error.errno or 0)
+        return f"{said.rstrip('.')}." + (f" {remedy}." if remedy else "")
     return f"Cannot {verb} '{path}': {said}. {_REMEDIES.get(error.errno or 0, 'Check the path')}."
 
 

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from host_tools.disk import raise_if_full
 from host_tools.graph.file_checks import check_head
 from sdk.errors import InputError
 from sdk.interface import Array, Dimension, TensorSpec, format_shape
@@ -35,6 +36,7 @@ def open_arrays(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> dict
         if head.startswith(b"PK"):
             return _open_archive(path, inputs, scratch)
     except OSError as cause:
+        raise_if_full(cause)
         raise InputError(file_trouble(cause, "read", path)) from cause
     except InputError:
         raise

@@ -76,7 +76,8 @@ def build_files(
             for blob in manifest.blobs:
                 shutil.move(shelf / blob.sha256, folder / blob.sha256)
     except OSError as cause:
-        raise EdgeError(f"Cannot build in '{folder}': {cause.strerror or cause}.") from cause
+        verb = "use" if cause.filename else "build in"
+        raise EdgeError(file_trouble(cause, verb, cause.filename or folder)) from cause
     return manifest
 
 

@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+from host_tools.disk import raise_if_full
 from sdk.accuracy.tensor_file import TensorFile
 from sdk.children import Child, Progress, ignore_progress
-from sdk.errors import ChildError
+from sdk.errors import ChildError, EdgeError
 from sdk.interface import Tensors
 from sdk.runtimes import open_runner
 from sdk.runtimes.base import Launch, Runner
@@ -46,8 +47,10 @@ class Worker:
         self._child = self._child or Child(_REPEATABLE)
         try:
             return self._child.call(function, *arguments, timeout=timeout, progress=self.progress)
-        except ChildError:
-            self.close()
+        except EdgeError as error:
+            if isinstance(error, ChildError):
+                self.close()
+            raise_if_full(error)
             raise
 
     def run(self, launch: Subject, feeds: TensorFile, answers: Path) -> TensorFile:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
+from host_tools.disk import database_trouble
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
 from sdk.errors import EdgeError
@@ -200,6 +201,5 @@ def open_history(fleet: Fleet) -> Iterator[History]:
             database.execute("PRAGMA synchronous = NORMAL")
             yield History(database)
     except sqlite3.DatabaseError as cause:
-        raise EdgeError(
-            f"Cannot use {path}: {cause}. If it is damaged, move it aside; devices report again."
-        ) from cause
+        advice = "If it is damaged, move it aside; devices report again."
+        raise database_trouble(path, cause, advice) from cause

@@ -20,6 +20,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from host_tools.disk import raise_if_full
 from host_tools.fleet.key_secret import KeySecret, read_secret, secret_in_environment
 from host_tools.fleet.supply.blob_settings import BlobSettings
 from host_tools.places import make_private
@@ -70,6 +71,7 @@ class Fleet:
         try:
             return cls._open(edge_home(), secret or secret_in_environment(), found=found)
         except OSError as cause:
+            raise_if_full(cause)
             raise InputError(
                 f"{file_trouble(cause)} EDGE_HOME chooses where the keys and history are kept."
             ) from cause

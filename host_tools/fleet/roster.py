@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
+from host_tools.disk import database_trouble
 from host_tools.fleet.home import Fleet
 from sdk.bundle.signing import Signed
 from sdk.errors import EdgeError
@@ -94,8 +95,8 @@ def _rank(row: Row) -> tuple[int, str]:
 @contextmanager
 def open_roster(fleet: Fleet) -> Iterator[Roster]:
     path = fleet.folder / "roster.sqlite"
-    with closing(sqlite3.connect(path, timeout=30, isolation_level=None)) as database:
-        try:
+    try:
+        with closing(sqlite3.connect(path, timeout=30, isolation_level=None)) as database:
             [(found,)] = database.execute("PRAGMA user_version")
             if found < ROSTER_FORMAT:
                 version = f"PRAGMA user_version = {ROSTER_FORMAT};"
@@ -106,8 +107,9 @@ def open_roster(fleet: Fleet) -> Iterator[Roster]:
                     "Upgrade edgeship."
                 )
             yield Roster(fleet, database)
-        except sqlite3.DatabaseError as cause:
-            raise EdgeError(
-                f"Cannot use {path}: {cause}. If it is damaged, restore it from a backup, or move "
-                "it aside: a stock broker has a copy of the records."
-            ) from cause
+    except sqlite3.DatabaseError as cause:
+        advice = (
+            "If it is damaged, restore it from a backup, or move it aside: a stock broker has a "
+            "copy of the records."
+        )
+        raise database_trouble(path, cause, advice) from cause

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from host_tools.disk import raise_if_full
 from host_tools.graph.checking import (
     Check,
     check_close,
@@ -175,6 +176,7 @@ def _take_turns(model: ir.Model, steps: Steps, progress: Progress) -> tuple[ir.M
             _restore_interface(candidate, model)
             _tidy(candidate)
         except Exception as cause:  # They raise whatever they meet, and the others may still help.
+            raise_if_full(cause)
             failures[name] = f"{name} failed and was left out: {one_line(cause)}"
             continue
         if weight_bytes(candidate) > _COLLECT_ABOVE_BYTES:

@@ -20,6 +20,7 @@ from host_tools.converters.pytorch.calls import Flat
 from host_tools.converters.pytorch.checks import Trial
 from host_tools.converters.pytorch.export import DynamicAxes, ExportReport, Shapes
 from host_tools.converters.pytorch.program import Program, as_tensors, make_program
+from host_tools.disk import raise_if_full
 from host_tools.graph.loading import load_model
 from host_tools.graph.saving import save_model
 from host_tools.graph.specs import input_specs, output_specs
@@ -59,6 +60,7 @@ def export(
                 snr_db = _draft(program, trials, method, draft, opset)
                 break
             except Exception as cause:
+                raise_if_full(cause)
                 faults.append(f"{method}: {reason(cause)}")
         else:
             raise ConversionError(
