@@ -3,11 +3,12 @@
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from host_tools.benching.runs import BenchRun, check_destination
+from host_tools.benching.runs import BenchRun
+from host_tools.outputs import CHART, check_output
 from sdk.bench.results import Timing
 from sdk.errors import InputError
 from sdk.files import replacing
@@ -22,8 +23,10 @@ _MARKERS = "osD^vP"
 _PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
 
 
-def check_chart_path(path: Path) -> None:
-    check_destination(path, "--plot", (".png", ".svg", ".pdf"))
+def check_chart_path(path: Path, inputs: Iterable[object] = ()) -> None:
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"--plot cannot write {path}. End it in .png or .svg or .pdf.")
+    check_output(path, CHART, inputs, "--plot")
 
 
 def draw_chart(runs: Sequence[BenchRun], path: Path) -> None:

@@ -91,11 +91,3 @@ def bench_history(
 def label_of(path: Path) -> str:
     """A file's name as valid text, whatever bytes the file system holds."""
     return os.fsencode(path.name).decode(errors="replace")
-
-
-def check_destination(path: Path, option: str, suffixes: Sequence[str] = ()) -> None:
-    if suffixes and path.suffix.lower() not in suffixes:
-        raise InputError(f"{option} cannot write {path}. End it in {' or '.join(suffixes)}.")
-    folder = path.absolute().parent
-    if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"{option} cannot write {path}. Name a file in a folder that is writable.")

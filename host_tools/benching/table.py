@@ -2,24 +2,27 @@
 
 import csv
 import io
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from msgspec.structs import astuple
 
-from host_tools.benching.runs import BenchRun, check_destination
+from host_tools.benching.runs import BenchRun
+from host_tools.outputs import Kind, check_output, starts_with
 from sdk.bench.results import Timing
 from sdk.errors import InputError
 from sdk.files import write_atomically
 from sdk.model_files import MODEL_SUFFIXES
 
 _RUN_COLUMNS = ("model", "version", "device", "time", "inputs", "shapes")
+_HEADER = ",".join(_RUN_COLUMNS).encode()
+_TABLE = Kind("table from `edge bench`", lambda path: starts_with(path, _HEADER))
 
 
-def check_csv_path(path: Path) -> None:
+def check_csv_path(path: Path, inputs: Iterable[object] = ()) -> None:
     if path.suffix.lower() in MODEL_SUFFIXES:
-        raise InputError(f"--csv would write over the model {path}. Name a .csv file.")
-    check_destination(path, "--csv")
+        raise InputError(f"{path} is a name for a model. Name a .csv file.")
+    check_output(path, _TABLE, inputs, "--csv")
 
 
 def write_csv(runs: Sequence[BenchRun], path: Path) -> None:

@@ -85,6 +85,12 @@ class BuildOptions:
         return any(value is not None for value in given)
 
     @property
+    def inputs(self) -> tuple[object, ...]:
+        """The options that may name a file to read."""
+        metric = self.metric.rpartition(":")[0] if isinstance(self.metric, str) else None
+        return (self.samples, self.class_names, metric, *self.variant_files.values())
+
+    @property
     def wanted_variants(self) -> tuple[str, ...]:
         added = (*(_TFLITE if self.tflite else ()), *self.variant_files)
         names = self.variants or (*find_target(self.target).variants, *added)

@@ -14,7 +14,6 @@ from host_tools.converters.opsets import lowest_precision
 from host_tools.graph.integers import narrowing_problem
 from host_tools.graph.loading import load_model
 from host_tools.graph.specs import input_specs, output_specs
-from host_tools.graph.staging import destination
 from host_tools.graph.synthetic import synthetic_inputs
 from host_tools.targets import find_target
 from sdk.children import Child, Progress, ignore_progress
@@ -57,7 +56,6 @@ def build_engine(
     if precision not in _CONVERTERS:
         raise InputError(f"There is no precision {precision!r}. {suggest(precision, _CONVERTERS)}")
     model = load_model(onnx_path)
-    output = destination(output, model)
     if (found := lowest_precision(model)) not in ("fp32", precision):
         raise InputError(f"'{onnx_path}' is {found} already. Build it as {found}.")
     if (found, precision) == ("fp32", "int8") and not samples:

@@ -6,16 +6,19 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
+from host_tools.configs import config_kind, outdated_link, settings_in, write_config
 from host_tools.enrolment.grants import share_revocation
 from host_tools.enrolment.offers import (
     certified,
     check_device_target,
-    check_folder_of,
+    check_secret_file,
     check_tags,
     offer_for,
+    wheel_beside,
 )
 from host_tools.enrolment.register import EnrolledDevice, summary
 from host_tools.enrolment.remote import AskPassword, run_installer
@@ -25,12 +28,12 @@ from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.connection.session import Session
 from host_tools.fleet.connection.ssh import Ssh, check_destination
 from host_tools.fleet.devices import Device, SshAccess, all_devices, read_device, register
-from host_tools.fleet.home import PRIVATE, Fleet
+from host_tools.fleet.home import Fleet
 from host_tools.fleet.logins import GIVE_A_LOGIN, Credentials, LoginChoice
-from host_tools.hub.authority import revoke_certificate
+from host_tools.hub.authority import manages_broker, revoke_certificate
 from sdk.bundle.signing import SigningKey
 from sdk.children import Progress, ignore_progress
-from sdk.device_config import DeviceConfig, parse_config, render_config
+from sdk.device_config import CONFIG_FORMAT, DeviceConfig, parse_config, render_config
 from sdk.diagnosis import Diagnosis
 from sdk.errors import InputError, LinkError
 from sdk.files import write_atomically
@@ -222,9 +225,14 @@ def _ask_the_service(session: Session, peer: Peer) -> Diagnosis | None:
 
 def _by_file(request: _Request, path: Path, progress: Progress) -> Enrolment:
     fleet, known = request.fleet, request.known
-    check_folder_of(path)
-    offer = offer_for(fleet, request.name, request.login, known, over_ssh=False)
-    written = _key_in(path, offer)
+    own = {"fleet": fleet.id, "name": request.name, "join_token": None}
+    check_secret_file(path, config_kind(f"config of '{request.name}'", CONFIG_FORMAT, **own))
+    wheel = wheel_beside(path, request.packages)
+    login, held = request.login, settings_in(path, CONFIG_FORMAT)
+    if not (manages_broker(fleet) or (known and known.tunnel_port)):
+        login = login.or_kept(held, fleet.settings.broker)
+    offer = offer_for(fleet, request.name, login, known, over_ssh=False)
+    written = _key_in(path) if held else ""
     notes = []
     if known is not None and (not written or SigningKey(written).public != known.key):
         offer = replace(offer, device_key="")
@@ -244,9 +252,9 @@ def _by_file(request: _Request, path: Path, progress: Progress) -> Enrolment:
         notes.append(f"It counts as '{_PLAIN_TARGET}'. For a Jetson or a Coral, give --target.")
 
     key = known.key if known else SigningKey(offer.device_key).public
-    offer, wheel = certified(fleet, offer, key), path.with_name(WHEEL_NAME)
+    offer = certified(fleet, offer, key)
     write_atomically(wheel, own_wheel())
-    write_atomically(path, render_config(offer).encode(), PRIVATE)
+    notes += write_config(path, render_config(offer), _outdated(held, request, offer))
     access = known.ssh if known else None
     if access is not None and not (offer.broker and offer.broker.is_loopback):
         access = SshAccess(access.destination)
@@ -275,17 +283,24 @@ def _share(fleet: Fleet, device: Device, known: Device | None) -> list[str]:
     return [] if private or (fault := share_revocation(fleet)) is None else [fault]
 
 
-def _key_in(path: Path, offer: DeviceConfig) -> str:
-    """The key in an earlier config of this device. Any other file is not ours to overwrite."""
-    if not path.exists():
-        return ""
-    try:
-        earlier = parse_config(read_text_file(path), str(path), None, {"device_key": "0" * 64})
-    except InputError:
-        earlier = None
-    if earlier is None or (earlier.fleet, earlier.name) != (offer.fleet, offer.name):
-        raise InputError(f"{path} exists, and is no config of '{offer.name}'. Choose another -o.")
-    return earlier.device_key
+def _key_in(path: Path) -> str:
+    """The key in an earlier config of this device."""
+    return parse_config(read_text_file(path), str(path), None, {"device_key": "0" * 64}).device_key
+
+
+def _outdated(held: Mapping[str, Any], request: _Request, offer: DeviceConfig) -> list[str]:
+    """The settings of an earlier config that are the host's to write."""
+    settings, is_given = request.fleet.settings, request.login.is_made
+    is_tunnel = offer.broker is not None and offer.broker.is_tunnel
+    moved = is_tunnel or settings.broker_revision > held.get("broker_revision", 0)
+    is_issued = is_tunnel or offer.device_certificate is not None or "device_certificate" in held
+    link = outdated_link(held, settings.broker, moved=moved, new_login=is_given or is_issued)
+    renewed = ["format", "root_key", "device_key", "device_certificate", *link]
+    if moved or is_given:
+        renewed.append("broker_revision")
+    if offer.broker is None and (moved or "broker.password" in link):
+        renewed.append("broker")
+    return renewed
 
 
 def _check_name(fleet: Fleet, name: str) -> Device | None:

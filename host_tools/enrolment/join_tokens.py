@@ -11,9 +11,10 @@ from host_tools.enrolment.grants import check_new_name, editing_keys, sign_list
 from host_tools.enrolment.keys import KeySummary, summarise_key
 from host_tools.enrolment.offers import (
     check_device_target,
-    check_new_file,
+    check_secret_file,
     check_tags,
     shared_broker,
+    wheel_beside,
 )
 from host_tools.fleet.directory import share
 from host_tools.fleet.home import PRIVATE
@@ -23,7 +24,7 @@ from sdk.device_config import DeviceConfig, render_config
 from sdk.errors import InputError
 from sdk.files import write_atomically
 from sdk.formats import check_name, is_name
-from sdk.own_wheel import WHEEL_INSTALLER, WHEEL_NAME, own_wheel
+from sdk.own_wheel import WHEEL_INSTALLER, own_wheel
 from sdk.protocol.records import JOIN, Grant, joining_name
 
 
@@ -49,7 +50,8 @@ def create_join_token(
 
     Clones are named `name` and twelve digits, and get the `target` and `tags`.
     """
-    path, token = check_new_file(Path(output)), SigningKey()
+    path, token = check_secret_file(Path(output)), SigningKey()
+    wheel = wheel_beside(path)
     if not is_name(joining_name(check_name(name, "image"), token.public)):
         raise InputError(f"{name!r} leaves no room for the digits that follow it. Shorten it.")
     check_device_target(target)
@@ -66,7 +68,6 @@ def create_join_token(
             broker_revision=time.time_ns() // 1_000_000,
             broker=broker,
         )
-        wheel = path.with_name(WHEEL_NAME)
         write_atomically(wheel, own_wheel())
         grant = Grant(name, JOIN, token.public, target=target, tags=given)
         sign_list(fleet, [*fleet.trust.grants, grant])

@@ -15,7 +15,7 @@ from host_tools.enrolment.grants import (
     share_revocation,
     sign_list,
 )
-from host_tools.enrolment.offers import check_new_file, shared_broker
+from host_tools.enrolment.offers import check_secret_file, shared_broker
 from host_tools.enrolment.succession import KeyDeployments, settle_deployments
 from host_tools.fleet.devices import sign_roster_again
 from host_tools.fleet.directory import refresh, share, sync
@@ -83,7 +83,7 @@ def add_key(
     share_login: bool = False,
 ) -> AddedKey:
     """Write the one secret with which another computer deploys, or with `watch` only looks on."""
-    path, key = check_new_file(Path(output)), SigningKey()
+    path, key = check_secret_file(Path(output)), SigningKey()
     with editing_keys("Adding a key") as fleet:
         check_new_name(fleet, name)
         broker = shared_broker(fleet, "operator", key, LoginChoice(credentials, share_login))

@@ -1,8 +1,7 @@
 """What a host offers a device or another operator: a config, and a login at the broker."""
 
-import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,6 +12,7 @@ from host_tools.fleet.home import Fleet
 from host_tools.fleet.logins import LoginChoice
 from host_tools.hub.authority import issue_certificate, login_for, manages_broker
 from host_tools.hub.certificates import Role
+from host_tools.outputs import SECRET, WHEEL, Kind, check_output
 from host_tools.targets import find_target
 from sdk.bundle.signing import SigningKey
 from sdk.device_config import DeviceConfig
@@ -80,18 +80,14 @@ def shared_broker(fleet: Fleet, role: Role, key: SigningKey, login: LoginChoice)
     return login_for(fleet, role, key)
 
 
-def check_folder_of(path: Path) -> None:
-    if not path.absolute().parent.is_dir():
-        raise InputError(f"There is no folder {path.parent}. Make it, or choose another -o.")
+def check_secret_file(path: Path, kind: Kind = SECRET, inputs: Iterable[object] = ()) -> Path:
+    if path.name in ("-", WHEEL_NAME):
+        raise InputError(f"{path} cannot take a secret. Give -o another name.")
+    return check_output(path, kind, inputs)
 
 
-def check_new_file(path: Path) -> Path:
-    check_folder_of(path)
-    if path.exists() or path.name in ("-", WHEEL_NAME):
-        raise InputError(f"{path} exists, or cannot take a secret. Give -o the name of a new file.")
-    if not os.access(path.absolute().parent, os.W_OK):
-        raise InputError(f"Cannot write {path}: its folder is read-only. Choose another -o.")
-    return path
+def wheel_beside(config: Path, inputs: Iterable[object] = ()) -> Path:
+    return check_output(config.with_name(WHEEL_NAME), WHEEL, inputs, "folder in -o")
 
 
 def check_device_target(target: str) -> None:

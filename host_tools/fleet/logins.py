@@ -1,6 +1,8 @@
 """The login that a device, an image, a key or a hub gets at a stock broker."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -37,6 +39,15 @@ class LoginChoice:
     @property
     def is_made(self) -> bool:
         return self.credentials is not None or self.share
+
+    def or_kept(self, config: Mapping[str, Any], owners: Broker | None) -> "LoginChoice":
+        """If nothing was said, an earlier `config` with a login of its own needs no other."""
+        table = config.get("broker")
+        if self.is_made or owners is None or not isinstance(table, dict):
+            return self
+        user = (table.get("username"), table.get("certificate"))
+        is_own = any(user) and user != (owners.username, owners.certificate)
+        return LoginChoice(Credentials()) if is_own else self
 
     def at(self, owners: Broker, holder: str) -> Broker:
         """The owner's broker, as `holder` is to reach it."""

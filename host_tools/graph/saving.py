@@ -17,7 +17,6 @@ from host_tools.graph.weights import (
     tensors_replaced,
     weight_bytes,
 )
-from sdk.errors import InputError
 from sdk.files import replacing, write_atomically
 from sdk.limits import GIB, MIB
 
@@ -38,7 +37,6 @@ def save_model(
     file's path is returned.
     """
     path = Path(path)
-    check_destination(path)
     if weights_name is None and not needs_weights_file(model):
         write_atomically(path, serialize(model))
         return None
@@ -70,15 +68,6 @@ def needs_weights_file(model: ir.Model) -> bool:
 
 def default_weights_name(path: Path) -> str:
     return f"{path.name}.data"
-
-
-def check_destination(path: Path) -> None:
-    if path.is_dir():
-        raise InputError(f"'{path}' is a folder. Name a file, such as '{path / 'model.onnx'}'.")
-    if path.exists() and not path.is_file():
-        raise InputError(f"'{path}' is not a regular file. Name another output.")
-    if not path.parent.is_dir():
-        raise InputError(f"The folder '{path.parent}' does not exist. Make it, or name another.")
 
 
 @contextmanager

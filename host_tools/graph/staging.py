@@ -9,11 +9,13 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from host_tools.disk import raise_if_full
 from host_tools.graph.checking import Check, mismatch
 from host_tools.graph.loading import files_of, load_model
 from host_tools.graph.running import open_session
-from host_tools.graph.saving import check_destination, default_weights_name, save_model
+from host_tools.graph.saving import default_weights_name, needs_weights_file, save_model
 from host_tools.graph.specs import describe_ends
+from host_tools.outputs import ONNX, check_output, spare_inputs, weights_name_for
 from sdk.errors import InferenceError, InputError
 from sdk.files import move_durably
 from sdk.interface import TensorSpec
@@ -35,25 +37,17 @@ class Written:
     check: Check
 
 
-def destination(output: str | os.PathLike[str], original: ir.Model) -> Path:
-    """The output's path, once it is clear that writing there spares the original's files."""
-    path = Path(output)
-    check_destination(path)
-    for target in (path, path.with_name(default_weights_name(path))):
-        if target.exists() and any(target.samefile(file) for file in files_of(original)):
-            raise InputError(f"Writing '{target}' would change the input. Name another output.")
-    return path
-
-
 def onnx_destination(output: str | os.PathLike[str], original: ir.Model) -> Path:
-    """Like `destination`, and not a name by which `sdk.load` would take it for another format."""
+    """The output's path, unless writing there harms a file, or `sdk.load` would misread it."""
     suffix = Path(output).suffix.lower()
     if suffix != ".onnx" and suffix in MODEL_SUFFIXES:
         raise InputError(
             f"The result is ONNX, so it cannot be '{output}'. End its name in .onnx; "
             "`edge convert` and `edge build` make the other forms."
         )
-    return destination(output, original)
+    path = check_output(output, ONNX, files_of(original))
+    spare_inputs(path.with_name(default_weights_name(path)), files_of(original))
+    return path
 
 
 def write_checked(
@@ -62,7 +56,8 @@ def write_checked(
     """Write `model` if it loads, and if `compare` accepts it as read back from the disk."""
     with staging_folder(path.parent) as folder:
         staged = folder / path.name
-        weights = save_model(model, staged)
+        name = weights_name_for(path) if needs_weights_file(model) else None
+        weights = save_model(model, staged, weights_name=name)
         size = sum(file.stat().st_size for file in folder.iterdir())
         check = Check("skipped") if compare is None else compare(read_back(staged))
         if weights is not None:
@@ -91,6 +86,7 @@ def staging_folder(parent: Path) -> Iterator[Path]:
     try:
         temporary = tempfile.TemporaryDirectory(dir=parent, prefix=".edge-", suffix=".tmp")
     except OSError as cause:
+        raise_if_full(cause)
         raise InputError(file_trouble(cause, "write in", parent)) from cause
     with temporary as name:
         yield Path(name)

@@ -7,22 +7,24 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
+from host_tools.configs import config_kind, outdated_link, settings_in, write_config
 from host_tools.fleet.devices import all_devices
 from host_tools.fleet.directory import refresh
-from host_tools.fleet.home import OWNER, PRIVATE, Fleet, key_at
+from host_tools.fleet.home import OWNER, Fleet, key_at
 from host_tools.fleet.logins import Credentials, LoginChoice
 from host_tools.hub.authority import manages_broker, open_authority, revocation_list
 from host_tools.hub.certificates import login_name
 from host_tools.hub.config import (
     DEFAULT_MAX_DISK,
+    HUB_FORMAT,
     HubConfig,
     MosquittoSettings,
     broker_url,
     render_hub_config,
 )
+from host_tools.outputs import check_output
 from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError
-from sdk.files import write_atomically
 from sdk.locks import locked
 from sdk.protocol.broker import Broker, private_key_pem
 from sdk.protocol.hub_names import generation_of, server_name
@@ -49,7 +51,7 @@ def init_hub(
     *,
     address: str | None = None,
     listen: str | None = None,
-    max_disk: str = DEFAULT_MAX_DISK,
+    max_disk: str | None = None,
     credentials: Credentials | None = None,
     share_login: bool = False,
     revoke_old: bool = False,
@@ -61,12 +63,14 @@ def init_hub(
     With `revoke_old`, no earlier config can pass for that broker any more.
 
     At a stock broker the hub logs in with `credentials`, or with `share_login` as the owner does.
+    An earlier config at `output` keeps the settings that are not given.
     """
     path = Path(output).absolute()
-    if path.is_dir() or not path.parent.is_dir():
-        raise InputError(f"Cannot write {path}. Give a file's name, in a folder that exists.")
     fleet = Fleet.open()
     fleet.require_owner("`edge hub init`")
+    # A device's config has a name, and a hub's has none.
+    kind = config_kind("config of this fleet's hub", HUB_FORMAT, fleet=fleet.id, name=None)
+    held = settings_in(check_output(path, kind), HUB_FORMAT)
     before, was_managed = fleet.settings.broker, manages_broker(fleet)
     if address is not None:
         url = broker_url(*_host_and_port(address, "--address", _PORT))
@@ -83,7 +87,7 @@ def init_hub(
     config = HubConfig(
         fleet=fleet.id,
         root_key=fleet.settings.root,
-        max_disk=str(max_disk),
+        max_disk=DEFAULT_MAX_DISK if max_disk is None else str(max_disk),
         keys=fleet.trust.chain,
         broker=broker,
     ).check()
@@ -97,11 +101,16 @@ def init_hub(
         login.refuse_at_hub()
         broker, config = _with_mosquitto(fleet, config, listen, revoke_old)
     else:
-        config = replace(config, broker=login.at(broker, "The hub"))
+        config = replace(config, broker=login.or_kept(held, broker).at(broker, "The hub"))
+    renewed = _outdated(path, fleet, broker, new_login=login.is_made or bool(config.mosquitto))
+    if listen is not None or (before is not None and before.url != broker.url):
+        renewed += ["mosquitto.interface", "mosquitto.port"]
+    if max_disk is not None:
+        renewed.append("max_disk")
     if revoke_old:
         config = _revoke_old(fleet, config.check(), broker)
         notes.append(_REVOKED_NOTE)
-    write_atomically(path, render_hub_config(config.check()).encode(), PRIVATE)
+    notes += write_config(path, render_hub_config(config.check()), renewed)
     fleet.set_broker(broker)
     notes += _notes(fleet, moved=before is None or before.url != broker.url)
     return HubSetup(fleet.id, path, broker.url, config.mosquitto is not None, tuple(notes))
@@ -115,6 +124,20 @@ def _revoke_old(fleet: Fleet, config: HubConfig, owners: Broker) -> HubConfig:
         fleet.set_broker(owners)
         fleet.sign_keys(fleet.trust.grants, hub_generation=generation_of(owners, fleet.id) or 0)
     return replace(config, keys=fleet.trust.chain)
+
+
+def _outdated(path: Path, fleet: Fleet, broker: Broker, *, new_login: bool) -> list[str]:
+    """The settings of an earlier config that are the host's to write."""
+    if not (held := settings_in(path, HUB_FORMAT)):
+        return []
+    before, saved_ms = fleet.settings.broker, path.stat().st_mtime_ns // 1_000_000
+    moved = broker != before or fleet.settings.broker_revision >= saved_ms
+    issued = ("stewards", "certificate", "private_key", "revocation_list")
+    return [
+        *("format", "root_key", "keys", "mosquitto"),
+        *(f"mosquitto.{key}" for key in issued),
+        *outdated_link(held, before, moved=moved, new_login=new_login or "mosquitto" in held),
+    ]
 
 
 def _with_mosquitto(

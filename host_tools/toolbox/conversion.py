@@ -101,7 +101,7 @@ def convert(
     """
     chosen, path = check_options(options), Path(output)
     _check_choices(to, precision, opset, chosen)
-    with starting(model, path, _FORMATS[to][0]) as (found, folder):
+    with starting(model, path, _FORMATS[to][0], chosen) as (found, folder):
         if to in ("onnx", "torchscript"):
             return _export(found, path, to, opset, options, folder, progress)
         if found.format == "tflite" and to != "edgetpu":

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from host_tools.builder.class_names import find_class_names
 from host_tools.builder.guards import NoRangeError, RangeFinder, bounds_anything, describe_range
 from host_tools.builder.judge import Judge
+from host_tools.builder.options import BuildOptions
 from host_tools.builder.original import open_original
 from host_tools.builder.preparation import find_preparation
 from host_tools.builder.samples import load_samples
@@ -19,9 +20,8 @@ from host_tools.builder.variants import Recipe
 from host_tools.builder.worker import Worker
 from host_tools.builder.workshop import Workshop
 from host_tools.converters.base import Converted
-from host_tools.graph.loading import load_model
-from host_tools.graph.saving import check_destination
-from host_tools.graph.staging import destination, staging_folder
+from host_tools.graph.loading import files_of, load_model
+from host_tools.outputs import ENGINE, ONNX, TFLITE, TORCHSCRIPT, check_output, spare_inputs
 from host_tools.targets import find_target
 from host_tools.toolbox.sources import SUFFIXES, Buildable, Found, Model, identify
 from sdk.bundle.manifest import Accuracy, LeftOut
@@ -29,26 +29,23 @@ from sdk.errors import ChildError, ConversionError, InputError
 from sdk.interface import Interface
 from sdk.runtimes.base import Launch
 
+_KINDS = {"onnx": ONNX, "tflite": TFLITE, "tensorrt": ENGINE, "pytorch": TORCHSCRIPT}
 _UNGUARDED = "A plain file cannot tell other inputs; `edge deploy` answers those in float"
 
 
 @contextmanager
 def starting(
-    model: Model, output: str | os.PathLike[str], kind: str
+    model: Model, output: str | os.PathLike[str], kind: str, options: BuildOptions
 ) -> Iterator[tuple[Found, Path]]:
     """The model and a scratch folder, once a file of that `kind` is known to be writable."""
     path = Path(output)
-    check_destination(path)
     if any(path.suffix.lower() in SUFFIXES[other] for other in SUFFIXES.keys() - {kind}):
         raise InputError(f"'{path}' is a name for another format. End it in {SUFFIXES[kind][0]}.")
-    with staging_folder(path.parent):
-        pass  # A folder that is read-only should not wait for the slow steps.
+    check_output(path, _KINDS[kind], (model, *options.inputs))
     with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
         found = identify(model, Path(folder))
         if found.format == "onnx":
-            destination(path, load_model(found.model))
-        elif isinstance(found.model, Path) and path.exists() and path.samefile(found.model):
-            raise InputError(f"Writing '{path}' would change the input. Name another output.")
+            spare_inputs(path, files_of(load_model(found.model)))
         yield found, Path(folder)
 
 

@@ -81,7 +81,7 @@ def quantize(
     if recipe.needs_samples and chosen.samples is None:
         raise InputError("--mode static is calibrated on real inputs. Add --samples.")
     chosen = dataclasses.replace(chosen, variants=[recipe.name])
-    with starting(model, output, "onnx") as (found, folder), Worker(progress) as worker:
+    with starting(model, output, "onnx", chosen) as (found, folder), Worker(progress) as worker:
         if found.format == "tflite":
             raise InputError(
                 "A TFLite file cannot be quantized. Give its ONNX model to: "

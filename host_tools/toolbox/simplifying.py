@@ -14,6 +14,7 @@ from host_tools.graph import simplification
 from host_tools.graph.checking import checkable_inputs
 from host_tools.graph.loading import ModelSource, load_model, source_path
 from host_tools.graph.shapes import fix_input_shapes
+from host_tools.outputs import spare_inputs
 from host_tools.toolbox.options import SampleKeywords, check_options
 from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError
@@ -36,6 +37,7 @@ def simplify(
     `samples`, or else on seeded inputs. Raises `InputError`, or `ConversionError` on a mismatch.
     """
     options = check_options(keywords, known=SampleKeywords.__annotations__)
+    spare_inputs(Path(output), options.inputs)
     feeds: list[Tensors] = []
     if options.samples is not None:
         if not check:

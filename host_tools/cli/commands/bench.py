@@ -63,10 +63,13 @@ def bench(
     from host_tools.benching import benchmark, chart, runs, table
     from host_tools.cli.bench_view import render_benchmark
 
+    inputs = (model, options.get("samples"))
+    if csv is not None and plot is not None and csv.resolve() == plot.resolve():
+        raise InputError("--csv and --plot name the same file. Give each its own.")
     if csv is not None:
-        table.check_csv_path(csv)
+        table.check_csv_path(csv, inputs)
     if plot is not None:
-        chart.check_chart_path(plot)
+        chart.check_chart_path(plot, inputs)
     if history:
         if any((target, tag, batch, threads, seconds is not None, *options.values())):
             raise InputError("--history times nothing. Give it only a model, --device and --last.")

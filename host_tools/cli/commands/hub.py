@@ -71,7 +71,9 @@ def init(
         str | None,
         Option(metavar="IP[:PORT]", help="Where Mosquitto listens. [default: everywhere]"),
     ] = None,
-    max_disk: Annotated[str, Option(metavar="SIZE", help="The most model data to keep.")] = "20GB",
+    max_disk: Annotated[
+        str | None, Option(metavar="SIZE", help="The most model data to keep. [default: 20GB]")
+    ] = None,
     revoke_old: Annotated[
         bool, Option("--revoke-old", help="Have devices refuse a hub with any earlier config.")
     ] = False,

@@ -10,7 +10,6 @@ from typing import Any, BinaryIO
 
 from host_tools.graph.file_checks import check_file
 from host_tools.graph.loading import read_bytes, source_label, source_path
-from host_tools.graph.saving import check_destination
 from sdk.errors import InputError
 from sdk.interface import TensorSpec
 from sdk.runtimes.torchscript_files import file_kind, import_torch, load_script
@@ -75,7 +74,7 @@ def export_onnx(
     model on the example, on other values, and at other sizes of each dynamic axis.
     """
     path = Path(output)
-    model = _read(source, path)
+    model = _read(source)
     from host_tools.converters.pytorch.attempts import export
 
     return export(model, path, example_inputs, dynamic_axes, shapes or {}, opset)
@@ -94,7 +93,7 @@ def export_torchscript(
     Its `forward` takes the inputs in order, and returns the output, or a flat tuple of several.
     """
     path = Path(output)
-    model = _read(source, path)
+    model = _read(source)
     from host_tools.converters.pytorch.attempts import export
 
     return export(model, path, example_inputs, dynamic_axes, shapes or {}, opset=None)
@@ -113,17 +112,14 @@ def _open(source: Any) -> BinaryIO:
     return path.open("rb")
 
 
-def _read(source: Any, output: Path) -> Any:
+def _read(source: Any) -> Any:
     """A module or an exported program; for a TorchScript file, the module and its signature."""
-    check_destination(output)
     if _is_in_memory(source):
         return source
     if isinstance(source, Mapping):
         raise InputError("A state dict has weights but no code. Load it into the model; give that.")
-    label, path = source_label(source), source_path(source)
+    label = source_label(source)
     with _open(source) as file:
-        if path is not None and output.exists() and output.samefile(path):
-            raise InputError(f"{label} is also the output, and would be lost. Name another output.")
         if file_kind(file) != "pt2":
             return load_script(file, label)
         torch = import_torch()

@@ -367,10 +367,8 @@ def test_bad_input_names_the_cause(tmp_path, model, options, cause):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_source_file_is_never_the_output_and_must_be_whole(tmp_path):
+def test_a_source_file_must_be_whole(tmp_path):
     path = export(cnn(), tmp_path / "model.pt", shapes={"input": (1, 1, 6, 6)}).path
-    with pytest.raises(InputError, match="also the output"):
-        export(path, path)
     path.write_bytes(path.read_bytes()[:999])
     assert is_torch_source(path)
     with pytest.raises(InputError, match="not a whole"):
