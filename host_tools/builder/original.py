@@ -119,6 +119,6 @@ def _open_tflite(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) 
         outputs=outputs,
         judged=outputs,
         architecture=hashlib.sha256(
-            repr((inputs, outputs, described.precision)).encode()
+            repr((inputs, outputs, described.precision, described.wiring)).encode()
         ).hexdigest(),
     )

@@ -10,7 +10,7 @@ from host_tools.cli.outcomes_view import (
     render_summary,
     render_warnings,
 )
-from host_tools.cli.output import PlainConsole, counted, remark, render_notes, table
+from host_tools.cli.output import PlainConsole, counted, remark, render_notes, some_of, table
 from host_tools.cli.race_view import describe_latency, describe_placement
 from host_tools.fleet.bundles import BuiltBundle
 from host_tools.fleet.delivery import DeviceOutcome
@@ -53,6 +53,10 @@ def announce_shipment(shipment: Shipment) -> None:
     line = f"Files to send: {size} in all to {devices}, from {_SOURCES[shipment.source]}."
     if not shipment.most_bytes:
         line = f"No files to send: this version is on {devices} already."
+    for each in shipment.replaces[:LISTED_DEVICES]:
+        remark(f"This replaces {each} on {some_of(each.devices)}.")
+    if len(shipment.replaces) > LISTED_DEVICES:
+        remark(f"It also replaces {counted(len(shipment.replaces) - LISTED_DEVICES, 'version')}.")
     remark(line)
 
 
@@ -85,6 +89,10 @@ def render_deployment(console: PlainConsole, deployment: Deployment) -> None:
         render_summary(console, subject, devices)
         if busy := sum(device.under_load for device in devices):
             console.print(f"Other work kept {busy} of them busy, {_RETIME}")
+    active = {device.name for device in devices if device.state == "active"}
+    for each in deployment.shipment.replaces[:LISTED_DEVICES]:
+        if done := [name for name in each.devices if name in active]:
+            console.line_of(f"It replaced {each} on {some_of(done)}.")
     _render_verdict(console, deployment)
     _render_notes(console, deployment)
     if any(device.state == "active" for device in devices):

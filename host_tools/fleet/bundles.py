@@ -12,7 +12,9 @@ from msgspec.structs import replace
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.summary import Build, summarise
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.replacement import note_bundle_origin, note_origin
 from host_tools.fleet.supply.version_store import VersionStore
+from host_tools.outputs import BUNDLE, check_output
 from host_tools.toolbox.options import CheckKeywords, check_options
 from host_tools.toolbox.sources import identify, make_buildable
 from sdk.bundle.archive import BUNDLE_SUFFIX, is_bundle_path, open_bundle, write_bundle
@@ -60,17 +62,17 @@ def build(
     path = Path(output)
     if not is_bundle_path(path):
         raise InputError(f"{path} is no name for a bundle. End it in {BUNDLE_SUFFIX}.")
+    chosen = build_options(target, options)
     written = Path(os.path.realpath(path))  # A link stays one.
-    if not written.parent.is_dir() or written.is_dir():
-        raise InputError(f"Cannot write {path}: its folder is missing, or it is one. Check -o.")
-    if not os.access(written.parent, os.W_OK):
-        raise InputError(f"Cannot write {path}: its folder is read-only. Choose another with -o.")
-    chosen, fleet = build_options(target, options), Fleet.open()
+    check_output(written, BUNDLE, (model, *chosen.inputs))
+    fleet = Fleet.open()
     with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
         manifest = _build(model, chosen, Path(folder), progress)
         data, seal = _sealed(fleet, manifest)
         write_bundle(written, data, seal, Path(folder))
-    summary = summarise(manifest, Blob.of_bytes(data).sha256, manifest.name)
+    version = Blob.of_bytes(data).sha256
+    note_origin(fleet, version, model, named=chosen.name is not None)
+    summary = summarise(manifest, version, manifest.name)
     return BuiltBundle(**vars(summary), path=path, size=path.stat().st_size)
 
 
@@ -92,7 +94,9 @@ def store_model(
         manifest = _build(model, options, folder, progress)
         if allow_unguarded:
             manifest = _for_agents_without_guard(manifest)
-        return version_store.put(*_sealed(fleet, manifest), folder)
+        version = version_store.put(*_sealed(fleet, manifest), folder)
+    note_origin(fleet, version, model, named=options.name is not None)
+    return version
 
 
 def store_bundle(fleet: Fleet, path: Path, *, allow_unguarded: bool = False) -> str:
@@ -109,8 +113,11 @@ def store_bundle(fleet: Fleet, path: Path, *, allow_unguarded: bool = False) -> 
             bundle.extract(blob, folder)
         manifest = _for_agents_without_guard(bundle.manifest)
         if allow_unguarded and manifest != bundle.manifest:
-            return version_store.put(*_sealed(fleet, manifest), folder)
-        return version_store.put(bundle.manifest_bytes, bundle.seal, folder)
+            version = version_store.put(*_sealed(fleet, manifest), folder)
+        else:
+            version = version_store.put(bundle.manifest_bytes, bundle.seal, folder)
+    note_bundle_origin(fleet, version, path, built_as=bundle.version)
+    return version
 
 
 def _for_agents_without_guard(manifest: Manifest) -> Manifest:

@@ -1,5 +1,6 @@
 """`deploy`: build a model, send it to devices, and learn what each made of it."""
 
+import dataclasses
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from host_tools.fleet.delivery import DEFAULT_TIMEOUT, DeviceOutcome, follow, le
 from host_tools.fleet.devices import Device, all_devices
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.old_agents import explained, is_trying_runtimes, refuse_old_agents
+from host_tools.fleet.replacement import check_replacement
 from host_tools.fleet.rollout.conductor import Conductor, Rollout
 from host_tools.fleet.rollout.pacing import check_pacing
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
@@ -126,9 +128,10 @@ def deploy(
             manifest = session.version_store.manifest(version)
             name = wanted.name or manifest.name
             _refuse_name_in_other_case(session, name)
+            replaces = check_replacement(session, name, version, named=wanted.name is not None)
             _check_agents(session, manifest, require)
             supply = Supply(session, hub, name, dict.fromkeys(session.peers, version), progress)
-            shipment = supply.shipment()
+            shipment = dataclasses.replace(supply.shipment(), replaces=replaces)
             progress("")
             announce(shipment)
             confirm_many("Deploy to", chosen, bool(devices) or confirm)

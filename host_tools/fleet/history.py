@@ -1,10 +1,12 @@
 """What devices have reported and measured, kept in SQLite so that several commands can share it."""
 
 import json
+import os
 import sqlite3
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 from host_tools.disk import database_trouble
@@ -37,6 +39,14 @@ CREATE TABLE IF NOT EXISTS latencies (
 CREATE INDEX IF NOT EXISTS latencies_by_device ON latencies (device, model, id);
 CREATE INDEX IF NOT EXISTS latencies_by_model ON latencies (model, at);
 """
+# Apart from the schema, since a history of the first release lacks it.
+_ORIGINS = """
+CREATE TABLE IF NOT EXISTS origins (
+    id INTEGER PRIMARY KEY, version TEXT NOT NULL, folder BLOB NOT NULL, named INTEGER NOT NULL,
+    UNIQUE (version, folder)
+)
+"""
+_MOST_ORIGINS = 100_000
 _POINT = "device, version, at, p50_ms, p95_ms, calls, errors"
 POINT_SECONDS = 300
 _LARGEST_COUNT = 2**63 - 1
@@ -58,6 +68,14 @@ class LatencyPoint(NamedTuple):
     p95_ms: float | None
     calls: int
     errors: int
+
+
+class Origin(NamedTuple):
+    """Where on this host a version's model lay. No manifest says that."""
+
+    folder: Path
+    # The user chose the name in its manifest.
+    named: bool
 
 
 class History:
@@ -166,6 +184,24 @@ class History:
             " (SELECT id FROM latencies WHERE device = ? ORDER BY id DESC LIMIT -1 OFFSET ?)",
             (point.device, MAX_LATENCY_POINTS),
         )
+
+    def keep_origin(self, version: str, origin: Origin) -> None:
+        run = self._database.execute
+        with self.batch():
+            run(_ORIGINS)
+            added = run(
+                "INSERT OR REPLACE INTO origins (version, folder, named) VALUES (?, ?, ?)",
+                (version, os.fsencode(origin.folder), origin.named),
+            )
+            run("DELETE FROM origins WHERE id <= ? - ?", (added.lastrowid, _MOST_ORIGINS))
+
+    def origins(self, version: str) -> list[Origin]:
+        """The latest first."""
+        self._database.execute(_ORIGINS)
+        rows = self._database.execute(
+            "SELECT folder, named FROM origins WHERE version = ? ORDER BY id DESC", (version,)
+        )
+        return [Origin(Path(os.fsdecode(folder)), bool(named)) for folder, named in rows]
 
     def keep_benchmark(self, model: str, device: str, run: str) -> None:
         """`run` is a JSON document."""

@@ -19,6 +19,8 @@ class Description:
     # "fp32", "fp16" or "int8": the lowest that it stores or computes in.
     precision: str
     compiled_for_edgetpu: bool
+    # Each operator, with the shapes that it reads. New weights leave it as it is.
+    wiring: tuple[tuple[str, tuple[tuple[int, ...], ...]], ...]
 
 
 def describe(path: Path) -> Description:
@@ -34,6 +36,10 @@ def describe(path: Path) -> Description:
         tuple(_spec(graph, index, outputs.get(index)) for index in graph.outputs),
         "int8" if compiled else _precision(graph),
         compiled,
+        tuple(
+            (graph.kind(each), tuple(graph.shape(i) for i in each.inputs or () if i >= 0))
+            for each in graph.operators or ()
+        ),
     )
 
 

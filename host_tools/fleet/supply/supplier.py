@@ -12,6 +12,7 @@ from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.connection.session import Session
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.replacement import Replaced
 from host_tools.fleet.supply import blobs
 from host_tools.fleet.supply.hub_client import HubClient, find_hub
 from host_tools.fleet.supply.restock import restock
@@ -35,6 +36,8 @@ class Shipment:
     most_bytes: int
     # Who serves the data: "blobs", "hub" or "host".
     source: str
+    # The other versions that the devices have under the model's name.
+    replaces: tuple[Replaced, ...] = ()
 
 
 @contextmanager
