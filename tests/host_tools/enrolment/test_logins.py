@@ -51,6 +51,8 @@ def test_an_upgrade_leaves_a_device_its_login():
     upgrade = host_tools.add_device("cam-1", output="upgrade.toml")
     assert "[broker]" not in Path("upgrade.toml").read_text().splitlines()
     assert any("keeps its link" in note for note in upgrade.notes)
+    host_tools.add_device("cam-1", output="first.toml")
+    assert read_config(Path("first.toml")).broker.password == "its own"
+    host_tools.add_device("cam-1", output="first.toml", share_login=True)
     with pytest.raises(InputError, match="--share-login"):
         host_tools.add_device("cam-1", output="first.toml")
-    assert read_config(Path("first.toml")).broker.password == "its own"
