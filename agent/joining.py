@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from agent import journal
 from agent.identity import Identity, own_identity, read_hardware, save
 from agent.ledger_file import read_ledger, write_ledger
+from agent.removals import Removals
 from agent.store_writer import StoreWriter
 from agent.supervisor import Supervisor
 from agent.uplink import client_id
@@ -51,6 +52,7 @@ def _disown(image: DeviceConfig) -> None:
     store.create()
     ledger = read_ledger(store)
     ledger.disown()
+    Removals(store).clear()
     write_ledger(store, ledger)
 
 

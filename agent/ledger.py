@@ -11,7 +11,7 @@ from agent.health import Trial
 from sdk.bundle.signing import Signed
 from sdk.errors import TrustError
 from sdk.limits import MAX_MODELS_PER_DEVICE
-from sdk.protocol.entries import VerifiedEntry, rank_of
+from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry
 from sdk.protocol.trust import Trust
 from sdk.race_results import Race
@@ -45,17 +45,18 @@ class Ledger(Struct, kw_only=True):
     # Of each model's active version.
     trials: Dict[str, Trial] = {}
 
-    def accept(self, offered: VerifiedEntry, size: int = 0) -> bool:
-        """Take an entry that is higher than the model's last. A repeat changes nothing."""
+    def accept(self, offered: VerifiedEntry, size: int = 0, trust: Trust | None = None) -> bool:
+        """Take an entry that is later than the model's last. A repeat changes nothing."""
         entry = offered.entry
         held = self.assignments.get(entry.model)
         if held is not None and held.signed is not None:
-            highest = rank_of(held.entry, held.signed)
-            if offered.rank == highest:
+            last = VerifiedEntry(held.entry, held.signed)
+            if offered.rank == last.rank:
                 return False
-            if offered.rank < highest:
+            has_lapsed = trust is not None and held.signed.key not in trust.deploy_keys
+            if offered.recency < last.recency and not (has_lapsed and offered.rank > last.rank):
                 raise TrustError(
-                    f"entry {entry.sequence} for '{entry.model}' is older than {highest[1]}"
+                    f"entry {entry.sequence} for '{entry.model}' is older than {last.rank[1]}"
                 )
         self._assign(Assignment(entry=entry, signed=offered.signed, bytes_received=size))
         return True

@@ -11,6 +11,7 @@ from agent.job import Job
 from agent.ledger import Assignment
 from agent.reports import abridged
 from agent.uplink import Uplink
+from sdk.bundle.signing import Signed
 from sdk.errors import LinkError
 from sdk.hardware.board import read_board
 from sdk.protocol.features import FEATURES
@@ -46,11 +47,12 @@ class Reporter:
         models: dict[str, ModelReport],
         twin: bool,
         too_new: str | None,
+        keys: tuple[Signed, ...] = (),
     ) -> None:
         # Why the others do not work is `doctor`'s to say; reports cross the link often.
         working = tuple(each for each in capabilities if each.available or each.busy)
         report = replace(
-            self._report, capabilities=working, models=models, twin=twin, too_new=too_new
+            self._report, capabilities=working, models=models, twin=twin, too_new=too_new, keys=keys
         )
         if report != self._report:
             self._report = replace(report, counter=(self.counter[0], self.counter[1] + 1))

@@ -125,7 +125,7 @@ class StoreWriter(Store):
 
     def clear_temporary_files(self) -> None:
         """Delete what a power cut left half written."""
-        for folder in (self.models, self.versions, self.blobs, self.agent):
+        for folder in (self.models, self.versions, self.blobs, self.agent, self.removals):
             for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
                 path.unlink(missing_ok=True)
 

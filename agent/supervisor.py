@@ -13,6 +13,7 @@ import msgspec
 from agent import journal
 from agent.bench.desk import BenchDesk
 from agent.companions import Companion
+from agent.desired import recall_removal, take_entries
 from agent.doctor import diagnose
 from agent.handover import take_handovers
 from agent.health_watch import HealthWatch
@@ -20,6 +21,7 @@ from agent.job import Finished
 from agent.ledger_file import ledger_path, read_ledger, write_ledger
 from agent.notify import Notifier
 from agent.reconciler import Reconciler
+from agent.removals import Removals
 from agent.reporter import Reporter
 from agent.reports import model_reports
 from agent.requests import Requests
@@ -36,7 +38,6 @@ from sdk.errors import LinkError, TrustError
 from sdk.formats import is_too_new
 from sdk.hardware.sensors import read_sensors
 from sdk.protocol import wire
-from sdk.protocol.entries import verified_entries
 from sdk.protocol.link_events import Connected, Disconnected, Oversized, Received, Resumed
 from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.messages import Desired, Hello, Request
@@ -66,6 +67,7 @@ class Supervisor:
         self._too_new: dict[str, str] = {}
         self.ledger = read_ledger(self._store)
         self.ledger.starts += 1
+        self._removals = Removals(self._store)
         pinned = Trust.pinned(config.fleet, config.root_key)
         self._trust = pinned.updated(self.ledger.keys, self._log_refusal)
         self._saved = b""
@@ -164,6 +166,7 @@ class Supervisor:
             self._changed()
         for handover in take_handovers(self._store):
             self._learn_keys(handover.keys, self._log_refusal)
+            recall_removal(self.ledger, self._removals, handover.entry.model)
             self.ledger.load_by_hand(handover.entry, handover.ticket)
             self.reconciler.assigned(handover.entry.model)
             self._changed()
@@ -238,19 +241,14 @@ class Supervisor:
     def _take_desired(self, payload: bytes, refuse: Refuse) -> None:
         desired = wire.decode(payload, Desired)
         self._learn_keys(desired.keys, refuse)
-        held = {assignment.signed for assignment in self.ledger.assignments.values()}
-        new = [signed for signed in desired.entries if signed not in held]
-        if any(self._trust.has_revoked(signed.key) for signed in new):
-            refuse(TrustError("an entry is signed by a revoked key"))
-        for offered in verified_entries(new, self._trust, self._config.name, refuse):
-            try:
-                if self.ledger.accept(offered, len(payload)):
-                    self.reconciler.assigned(offered.entry.model)
-                    pointer = self._store.sound_pointer(offered.entry.model)
-                    if pointer is not None and pointer.active.version == offered.entry.version:
-                        self._reporter.await_outcome()
-            except TrustError as error:
-                refuse(error)
+        name, size = self._config.name, len(payload)
+        for entry in take_entries(
+            self.ledger, self._removals, desired.entries, self._trust, name, size, refuse
+        ):
+            self.reconciler.assigned(entry.model)
+            pointer = self._store.sound_pointer(entry.model)
+            if pointer is not None and pointer.active.version == entry.version:
+                self._reporter.await_outcome()
         self._changed()
 
     def _learn_keys(self, lists: tuple[Signed, ...], refuse: Refuse) -> None:
@@ -295,7 +293,7 @@ class Supervisor:
         models = model_reports(self._store, self.ledger, self.reconciler.problems)
         too_new = min(self._too_new.values(), default=None)
         capabilities = self.reconciler.probe.capabilities
-        self._reporter.update(capabilities, models, self._twin.present, too_new)
+        self._reporter.update(capabilities, models, self._twin.present, too_new, self._trust.chain)
         self._reporter.publish()
 
     def _save(self) -> None:

@@ -17,6 +17,7 @@ NAMES = (
     "finetune",
     "tunnel",
     "fleet",
+    "removed_names",
     "toolbox",
     "forms",
 )

@@ -52,6 +52,10 @@ MAX_DELTA_SPANS = 65536
 # --- Devices and the fleet
 
 MAX_MODELS_PER_DEVICE = 32
+# The removals that a device keeps on disk, so that no old entry brings a model back.
+MAX_REMOVED_NAMES = 102_400
+# In a device's desired state, and among the standing orders.
+MAX_LISTED_REMOVALS = 64
 MAX_TAGS = 32
 MAX_TAG_CHARACTERS = 128
 MAX_REASON_CHARACTERS = 600

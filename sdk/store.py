@@ -7,6 +7,7 @@ blobs/SHA256            model files and golden tensors
 cache/SHA256/           what a runtime compiled from that file
 partial/VERSION/        downloads under way
 agent/                  the agent's ledger, log and lock
+agent/removals/         the finished removals that have left the ledger
 run/                    the running agent's socket, and figures left for it; for its group only
 """
 
@@ -84,6 +85,7 @@ class Store:
         self.agent = root / "agent"
         # Held by the one agent that may write here.
         self.lock = self.agent / "lock"
+        self.removals = self.agent / "removals"
         self.socket = root / "run" / "agent.sock"
 
     def names(self) -> list[str]:

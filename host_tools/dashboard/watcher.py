@@ -10,6 +10,7 @@ import msgspec
 
 from host_tools.dashboard.board import Board, Card, Source
 from host_tools.dashboard.rows import device_row
+from host_tools.fleet.connection.memory import recall
 from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.connection.session import Session
 from host_tools.fleet.devices import Device, all_devices
@@ -131,15 +132,14 @@ class _Watcher:
         return "online" if peer.online else "offline"
 
     def _recorded_card(self, device: Device) -> Card:
-        history, peer = self._session.history, Peer(device)
-        if last := history.last_report(device):
-            peer.take_report(last.report, self._fleet.trust)
-        if device.is_local and last:
+        history = self._session.history
+        peer = recall(Peer(device), self._fleet, history)
+        if device.is_local and peer.report:
             try:
                 figures = read_figures(Store(local_store()))
             except EdgeError:  # No agent runs between commands, unless the user keeps one.
                 return _card(peer, "idle", history)
-            peer.hello = Hello("", last.report.counter, Sensors(), figures)
+            peer.hello = Hello("", peer.report.counter, Sensors(), figures)
             history.keep_figures(device, figures)
         return _card(peer, "online" if peer.online else "idle", history)
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from host_tools.fleet.directory import refresh, share
+from host_tools.fleet.directory import share
 from host_tools.fleet.home import OWNER, Fleet, log
+from host_tools.fleet.key_uptake import catch_up
 from host_tools.hub.authority import publish_revocations
-from sdk.errors import InputError, LinkError
+from sdk.errors import InputError, LinkError, TrustError
 from sdk.formats import check_name
 from sdk.limits import MAX_LIVE_KEYS, MAX_REVOKED_KEYS
 from sdk.locks import locked
@@ -15,13 +16,22 @@ from sdk.text import suggest
 
 
 @contextmanager
-def editing_keys(action: str) -> Iterator[Fleet]:
-    """The owner's fleet with its newest list, which no other command edits meanwhile."""
+def editing_keys(action: str, *, urgent: bool = False) -> Iterator[Fleet]:
+    """The owner's fleet with its newest list, which no other command edits meanwhile.
+
+    Only an `urgent` edit goes ahead in a home that is known to be behind.
+    """
     fleet = Fleet.open()
     fleet.require_owner(action)
     with locked(fleet.folder / "keys.lock", timeout=120, holder="Another `edge key` command"):
         fleet.reload()
-        refresh(fleet)
+        behind = catch_up(fleet)
+        if behind and not urgent:
+            raise TrustError(behind)
+        if behind:
+            log.warning("%s Check `edge key list`: later changes to keys are undone.", behind)
+        if fleet.trust.is_forked:  # An old agent reads only the last list.
+            sign_list(fleet, fleet.trust.grants)
         yield fleet
 
 

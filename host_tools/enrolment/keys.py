@@ -21,6 +21,7 @@ from host_tools.fleet.devices import sign_roster_again
 from host_tools.fleet.directory import refresh, share, sync
 from host_tools.fleet.home import OWNER, PRIVATE, Fleet, key_at
 from host_tools.fleet.key_secret import KeySecret
+from host_tools.fleet.key_uptake import spread
 from host_tools.fleet.logins import Credentials, LoginChoice
 from host_tools.hub.authority import manages_broker, revoke_certificate
 from sdk.bundle.signing import SigningKey, fingerprint
@@ -60,7 +61,7 @@ class Revocation:
     key: KeySummary
     # None for a key that signs no deployments, or when the broker could not be read.
     deployments: KeyDeployments | None
-    # Why the broker has not been told yet.
+    # Why the broker has not been told yet, or a device that is online has not taken it.
     unpublished: str | None
     notes: tuple[str, ...]
 
@@ -113,7 +114,7 @@ def revoke_key(name: str, *, adopt: bool = False) -> Revocation:
     """
     if name == OWNER:
         raise InputError(f"'{OWNER}' is the fleet's own key. Run `edge key replace` instead.")
-    with editing_keys("Revoking a key") as fleet:
+    with editing_keys("Revoking a key", urgent=True) as fleet:
         grant, deployments, notes = find_grant(fleet, name), None, []
         if adopt and (grant.role != DEPLOY or grant.revoked):
             raise InputError(f"'{name}' has no deployments that count. Leave --adopt out.")
@@ -128,7 +129,9 @@ def revoke_key(name: str, *, adopt: bool = False) -> Revocation:
         revoked = replace(grant, revoked=True)
         if not grant.revoked:
             sign_list(fleet, [*(each for each in fleet.trust.grants if each != grant), revoked])
-        unpublished = share_revocation(fleet)
+        uptake = spread(fleet)
+        unpublished = share_revocation(fleet) or uptake.fault
+        notes += uptake.notes
     if fleet.settings.broker is not None and not manages_broker(fleet):
         notes.append("Its holder still knows a login of the broker. Change that at the broker.")
     if fleet.settings.blobs is not None and grant.role != JOIN:
@@ -158,8 +161,8 @@ def replace_keys(*, adopt: bool = False) -> Revocation:
         sign_list(fleet, [*kept, *(replace(each, revoked=True) for each in old)], (root.public,))
         for role in ("root", "deploy"):
             move_durably(fleet.key_path(role, coming=True), fleet.key_path(role))
-        unpublished = share(fleet)
-    notes = [f"Back up {fleet.folder} again: an earlier backup can no longer sign."]
+        unpublished, told = spread(fleet)
+    notes = [*told, f"Back up {fleet.folder} again: an earlier backup can no longer sign."]
     if manages_broker(fleet):
         notes.append("The hub's certificate authority, and your login at its broker, are the same.")
     return Revocation(summarise_key(heir), deployments, unpublished, tuple(notes))

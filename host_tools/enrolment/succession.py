@@ -1,16 +1,12 @@
 """What a key that is about to be revoked has signed, and taking that over."""
 
 from collections.abc import Collection
-from contextlib import closing
 from dataclasses import dataclass
 
-from host_tools.fleet.connection.peer import Peer
-from host_tools.fleet.connection.session import Session
 from host_tools.fleet.delivery import leave, state_of
-from host_tools.fleet.devices import all_devices
 from host_tools.fleet.directory import sync
-from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.key_uptake import broker_session
 from host_tools.fleet.orders import read_orders
 from host_tools.fleet.standing import sign_order
 
@@ -29,7 +25,6 @@ class KeyDeployments:
 
 
 def settle_deployments(fleet: Fleet, keys: Collection[str], *, adopt: bool) -> KeyDeployments:
-    """Devices behind ssh are left out: only this host deploys to them, and it waits for each."""
     orders = read_orders(fleet)
     standing = {each.given.entry.model for each in orders if each.given.signed.key in keys}
     deployments = KeyDeployments({}, {}, sorted(standing), adopt)
@@ -38,16 +33,8 @@ def settle_deployments(fleet: Fleet, keys: Collection[str], *, adopt: bool) -> K
             if order.given.entry.model in standing:
                 sign_order(fleet, order.given.entry, order.target, order.tags)
         sync(fleet)
-    peers = [Peer(each) for each in all_devices(fleet) if not (each.is_local or each.tunnel_port)]
-    if fleet.settings.broker is None or not peers:
-        return deployments
-    with (
-        open_history(fleet) as history,
-        closing(Session(fleet, history, peers, read_only=not adopt)) as session,
-    ):
-        session.add_route(fleet.settings.broker, peers)
-        session.start()
-        for peer in peers:
+    with broker_session(fleet, read_only=not adopt) as session:
+        for peer in session.peers.values():
             for model, known in peer.entries.items():
                 state = state_of(peer, known)[0] if known.signed.key in keys else None
                 if state in ("active", "pending"):

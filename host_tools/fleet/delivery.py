@@ -120,12 +120,13 @@ def _any_in(ring: deque[_Pair], holds: Callable[[Peer, VerifiedEntry], bool]) ->
 
 
 def _is_pending(peer: Peer, mine: VerifiedEntry) -> bool:
-    return state_of(peer, mine)[0] == "pending" and not peer.unreachable
+    hopeless = peer.unreachable or peer.refuses(mine)
+    return state_of(peer, mine)[0] == "pending" and not hopeless
 
 
 def _is_under_way(peer: Peer, mine: VerifiedEntry) -> bool:
     """The broker does not hold the entry yet, and no higher one has made it needless."""
-    if peer.entries.get(mine.entry.model) != mine:
+    if peer.entries.get(mine.entry.model) != mine or peer.has_removed(mine):
         return False
     return peer.retained is None or mine.signed not in peer.retained.entries
 
@@ -152,9 +153,12 @@ def state_of(peer: Peer, mine: VerifiedEntry) -> tuple[str, str | None]:
         if report.loaded_by_hand:
             return "superseded", "A bundle was loaded on the device with `edge-agent load`."
         return report.state, report.reason
-    if peer.entries.get(mine.entry.model) != mine:
+    known = peer.entries.get(mine.entry.model)
+    if (known, report, mine.entry.version) == (None, None, None):  # The name is forgotten by now.
+        return "removed", None
+    if known != mine:
         return "superseded", "Another host has since deployed under this name."
-    return "pending", peer.needs_upgrade
+    return "pending", peer.obstacle(mine)
 
 
 def _doing(session: Session, peer: Peer, mine: VerifiedEntry) -> str:

@@ -75,7 +75,7 @@ class Follower(ExitStack):
         self._has_learnt = False
         self._fault: Disconnected | None = None
         self._failures: Counter[Link] = Counter()
-        self._revision, self._list_number = 0, fleet.trust.number
+        self._revision, self._key_lists = 0, fleet.trust.chain
         self._stamps: tuple[object, ...] = ()
 
     def __enter__(self) -> Self:
@@ -221,9 +221,9 @@ class Follower(ExitStack):
             self._stamps = stamps
             self._fleet.reload()
             self._unchecked.add(self._topics.standing)
-        rekeyed = self._list_number != self._fleet.trust.number
+        rekeyed = self._key_lists != self._fleet.trust.chain
         if rekeyed:  # What we refused may be good now.
-            self._list_number = self._fleet.trust.number
+            self._key_lists = self._fleet.trust.chain
             self._unread.update(self._retained)
             self._unchecked.update(self._documents)
         self._revision, shards = self._roster.changed_since(self._revision)
@@ -258,15 +258,17 @@ class Follower(ExitStack):
         return True
 
 
-def refresh(fleet: Fleet) -> None:
-    """Before a command reads the roster. The owner wrote it, and so can go on without."""
+def refresh(fleet: Fleet) -> bool:
+    """Before a command reads the roster. The owner wrote it, and goes on without: then False."""
     try:
         sync(fleet, tries=1 if fleet.is_owner else 3)
     except LinkError as error:
         if not fleet.is_owner:
             raise
         log.warning("Going by this computer's own records of the fleet. %s", error)
+        return False
     fleet.refuse_if_revoked()
+    return True
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -142,7 +142,7 @@ class History:
         return [LatencyPoint(*row) for row in rows]
 
     def retained(self, device: Device) -> tuple[bytes, bytes | None] | None:
-        """Its desired document and signed report, which only a hub keeps."""
+        """Its entries, as a desired document, and its signed report, which only a hub keeps."""
         row = self._database.execute(
             "SELECT desired, report FROM retained WHERE device = ? AND key = ?",
             (device.name, device.key),

@@ -5,7 +5,7 @@ keys/           the owner's keys, or another operator's secret in operator.key
 roster.sqlite   one signed record for each device
 standing.json   what each target and tags were last given
 versions/       each version's files, and the parcels that devices pull
-history.sqlite  what devices reported
+history.sqlite  what devices were asked for, and what they reported
 tunnels/        which running command holds the embedded broker and each tunnel
 local/          the local device
 """
@@ -186,7 +186,7 @@ class Fleet:
     def learn_keys(self, lists: Iterable[Signed]) -> None:
         """Follow key lists, and save them: a revocation is never forgotten."""
         learnt = self.trust.updated(lists, log_refusal)
-        if learnt.number == self.trust.number:
+        if learnt.chain == self.trust.chain:
             return
 
         def with_keys(saved: FleetFile) -> FleetFile:
@@ -204,7 +204,9 @@ class Fleet:
         """Sign the next key list, and follow it. The caller holds keys.lock."""
         held = self.trust
         generation = max(hub_generation, held.hub_generation)
-        keys = KeyList(held.number + 1, grants, roots or held.roots, generation)
+        # The clock puts it above the lists that a home which was restored from a backup has lost.
+        number = max(time.time_ns() // 1_000_000, held.number + 1)
+        keys = KeyList(number, grants, roots or held.roots, generation)
         self.learn_keys([wire.sign(keys, self.root_key(), self.id)])
 
     def set_broker(self, broker: Broker | None) -> None:

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from host_tools.fleet.connection.local import running_agent_link
+from host_tools.fleet.connection.memory import recall
 from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.devices import Device
@@ -57,6 +58,8 @@ class DeviceStatus:
     online: bool
     # Why it could not be asked, where that is known.
     unreachable: str | None
+    # What shows that this home lacks a key list which the device has.
+    home_behind: str | None
     # Another device has lately connected with its key.
     duplicate_identity: bool
     last_seen: datetime | None
@@ -99,8 +102,8 @@ def status(
         found = []
         for peer in peers.values():
             last = history.last_report(peer.device)
-            if last is not None and peer.report is None:
-                peer.take_report(last.report, fleet.trust)
+            if peer.report is None:
+                recall(peer, fleet, history)
             found.append(device_status(peer, last.seen if last else None))
     return Status(tuple(found))
 
@@ -125,7 +128,9 @@ def _worth_asking(device: Device) -> bool:
 
 def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
     report = peer.report
-    names = sorted({*peer.entries, *(report.models if report else ())})
+    # The removal of a name that the device does not report leaves nothing to show.
+    wanted = (name for name, known in peer.entries.items() if known.entry.version)
+    names = sorted({*wanted, *(report.models if report else ())})
     models = [_model_status(peer, name) for name in names]
     if peer.device.is_local and peer.hello is None:
         models = [_as_stored(model) for model in models]
@@ -135,6 +140,7 @@ def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
         tags=peer.device.tags,
         online=peer.online,
         unreachable=peer.unreachable,
+        home_behind=peer.home_behind,
         duplicate_identity=bool(report and report.twin),
         last_seen=datetime.fromtimestamp(int(seen), UTC) if seen else None,
         agent=report.agent if report else None,
@@ -148,6 +154,8 @@ def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
     """What there is to say of a device, each with the model that it concerns."""
     if device.unreachable:
         yield None, device.unreachable
+    if device.home_behind:
+        yield None, device.home_behind
     if device.duplicate_identity:
         yield None, "Two devices use this identity: see docs/operators.md."
     if device.sensors and device.sensors.throttled:
@@ -167,7 +175,7 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
     report, known = peer.model(name) or ModelReport(state="pending"), peer.entries.get(name)
     state, reason = report.state, report.reason
     if known is not None and known.signed != report.entry:
-        state, reason = "pending", peer.needs_upgrade or "The device has not confirmed it yet."
+        state, reason = "pending", peer.obstacle(known) or "The device has not confirmed it yet."
     elif state == "pending" and peer.activity is not None and peer.activity.model == name:
         reason = peer.activity.text
     elif known is not None and known.entry.wave and known.entry.wave.stopped and not reason:

@@ -1,6 +1,6 @@
 """This host's copy of the standing orders: what each target and tags were last given."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -9,11 +9,11 @@ from host_tools.fleet.home import Fleet
 from sdk.bundle.signing import Signed
 from sdk.errors import EdgeError, TrustError
 from sdk.files import write_atomically
-from sdk.limits import MAX_MESSAGE_BYTES
+from sdk.limits import MAX_LISTED_REMOVALS, MAX_MESSAGE_BYTES
 from sdk.locks import locked
 from sdk.protocol import wire
 from sdk.protocol.entries import VerifiedEntry, check_epoch
-from sdk.protocol.records import Dossier, StandingOrder
+from sdk.protocol.records import Dossier, StandingOrder, Sweep
 from sdk.protocol.trust import Trust
 
 
@@ -21,6 +21,11 @@ class Order(NamedTuple):
     given: VerifiedEntry
     target: str | None
     tags: Mapping[str, str]
+    sweep: Sweep | None = None
+
+    @property
+    def model(self) -> str:
+        return self.given.entry.model
 
     def covers(self, target: str | None, tags: Mapping[str, str]) -> bool:
         return self.target in (None, target) and self.tags.items() <= tags.items()
@@ -28,7 +33,8 @@ class Order(NamedTuple):
 
 def verified_order(signed: Signed, trust: Trust) -> Order:
     order = wire.verify(signed, StandingOrder, trust.deploy_keys, trust.fleet)
-    return Order(VerifiedEntry(check_epoch(order.entry, trust), signed), order.target, order.tags)
+    given = VerifiedEntry(check_epoch(order.entry, trust), signed)
+    return Order(given, order.target, order.tags, order.sweep)
 
 
 def orders_path(fleet: Fleet) -> Path:
@@ -36,7 +42,7 @@ def orders_path(fleet: Fleet) -> Path:
 
 
 def read_orders(fleet: Fleet) -> list[Order]:
-    """Highest first. Those of a revoked key no longer count."""
+    """Latest first. Those of a revoked key no longer count."""
     try:
         items = wire.decode(orders_path(fleet).read_bytes(), Dossier).items
     except FileNotFoundError:
@@ -50,15 +56,21 @@ def read_orders(fleet: Fleet) -> list[Order]:
     return orders
 
 
+def ordered_models(fleet: Fleet) -> set[str]:
+    return _live_models(read_orders(fleet))
+
+
+def spent_removals(orders: Sequence[Order]) -> list[Order]:
+    """Those of models that no order gives. They serve only to void another host's old copies."""
+    live = _live_models(orders)
+    return [each for each in orders if each.model not in live and each.sweep is None]
+
+
 def merge_orders(fleet: Fleet, offered: Iterable[Order]) -> None:
-    """An order is dropped once a higher one, for the same model, covers all of its devices."""
     with locked(fleet.folder / "standing.lock", timeout=30):
         fleet.reload()  # Or another command's orders, under a newer key list, would be dropped.
-        held, kept = read_orders(fleet), list[Order]()
-        for order in sorted([*held, *offered], key=lambda each: each.given.rank, reverse=True):
-            rivals = (each for each in kept if each.given.entry.model == order.given.entry.model)
-            if not any(each.covers(order.target, order.tags) for each in rivals):
-                kept.append(order)
+        held = read_orders(fleet)
+        kept = _in_force([*held, *offered])
         if kept == held:
             return
         data = wire.encode(Dossier(tuple(each.given.signed for each in kept)))
@@ -68,3 +80,22 @@ def merge_orders(fleet: Fleet, offered: Iterable[Order]) -> None:
                 "Deploy or remove a model for a whole --target: that replaces those for its tags."
             )
         write_atomically(orders_path(fleet), data)
+
+
+def _in_force(orders: list[Order]) -> list[Order]:
+    """An order goes once it is swept, or a later one for its model covers all of its devices."""
+    sweeps = [each.sweep for each in orders if each.sweep]
+    kept, later = list[Order](), dict[str, list[Order]]()
+    for order in sorted(orders, key=lambda each: each.given.recency, reverse=True):
+        rivals, sequence = later.setdefault(order.model, []), order.given.entry.sequence
+        swept = any(sequence <= each.up_to and order.model not in each.spares for each in sweeps)
+        if not (swept or any(each.covers(order.target, order.tags) for each in rivals)):
+            rivals.append(order)
+            kept.append(order)
+    # Only the first release leaves so many. The next order sweeps them properly.
+    surplus = {each.given.signed for each in spent_removals(kept)[MAX_LISTED_REMOVALS:]}
+    return [each for each in kept if each.given.signed not in surplus]
+
+
+def _live_models(orders: Iterable[Order]) -> set[str]:
+    return {each.model for each in orders if each.given.entry.version}

@@ -9,12 +9,16 @@ from msgspec.structs import replace
 from host_tools.fleet.devices import Device
 from host_tools.fleet.directory import share
 from host_tools.fleet.home import Fleet, log
-from host_tools.fleet.orders import Order, merge_orders, read_orders, verified_order
+from host_tools.fleet.orders import Order, merge_orders, read_orders, spent_removals, verified_order
 from sdk.places import LOCAL_DEVICE
 from sdk.protocol import wire
 from sdk.protocol.entries import placed_above
 from sdk.protocol.messages import Entry
-from sdk.protocol.records import StandingOrder
+from sdk.protocol.records import StandingOrder, Sweep
+
+_SWEEP_AT = 16
+# A sweep travels as the removal of this name, which hosts of the first release pass on.
+_SWEEPER = "edgeship.sweep"
 
 
 def record_standing(
@@ -55,14 +59,31 @@ def _publish(fleet: Fleet) -> None:
 
 
 def sign_order(fleet: Fleet, entry: Entry, target: str | None, tags: Mapping[str, str]) -> None:
-    rivals = [each.given for each in read_orders(fleet) if each.given.entry.model == entry.model]
+    orders, now_ms = read_orders(fleet), time.time_ns() // 1_000_000
     if entry.catalog is None:
-        known = (each.entry.catalog for each in rivals if each.entry.version == entry.version)
+        given = (each.given.entry for each in orders if each.model == entry.model)
+        known = (each.catalog for each in given if each.version == entry.version)
         entry = replace(entry, catalog=next(known, None))
-    now_ms = time.time_ns() // 1_000_000
-    entry = placed_above(entry, rivals[0] if rivals else None, now_ms, fleet.trust)
-    signed = wire.sign(StandingOrder(entry, target, dict(tags)), fleet.deploy_key(), fleet.id)
-    merge_orders(fleet, [verified_order(signed, fleet.trust)])
+    new = _sweep(fleet, orders, now_ms)
+    # Above the removals too, or a slow clock could put it among those that are swept.
+    rivals = (it.given for it in orders if it.model == entry.model or not it.given.entry.version)
+    entry = placed_above(entry, next(rivals, None), now_ms, fleet.trust)
+    new.append(StandingOrder(entry, target, dict(tags)))
+    signed = (wire.sign(each, fleet.deploy_key(), fleet.id) for each in new)
+    merge_orders(fleet, [verified_order(each, fleet.trust) for each in signed])
+
+
+def _sweep(fleet: Fleet, orders: Sequence[Order], now_ms: int) -> list[StandingOrder]:
+    """Once removals pile up, one order takes the place of the older half."""
+    spent = spent_removals(orders)
+    if len(spent) < _SWEEP_AT:
+        return []
+    up_to = min(spent[_SWEEP_AT // 2].given.entry.sequence, now_ms)
+    up_to = max([up_to, *(each.sweep.up_to for each in orders if each.sweep)])
+    spares = sorted({each.model for each in orders if each.given.entry.version})
+    last = next((each.given for each in orders if each.sweep), None)
+    entry = placed_above(Entry(_SWEEPER, 0, None), last, up_to + 1, fleet.trust)
+    return [StandingOrder(entry, sweep=Sweep(up_to, tuple(spares)))]
 
 
 def standing_entries(orders: Sequence[Order], device: Device) -> list[Entry]:

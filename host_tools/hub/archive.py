@@ -1,8 +1,6 @@
-"""What the broker retains for each device, as it was signed, kept on disk to be put back."""
+"""Each device's report, as it was signed, kept on disk to be put back on the broker."""
 
-from contextlib import suppress
-from typing import NamedTuple
-
+from host_tools.fleet.connection.memory import recall
 from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.connection.session import Session
 from host_tools.fleet.devices import Device
@@ -12,17 +10,12 @@ from sdk.protocol.messages import Desired, Report
 from sdk.protocol.topics import Channel
 
 
-class _Kept(NamedTuple):
-    desired: Desired
-    report: bytes | None
-
-
 class Archive:
-    """An observer of the hub's session. The session itself mends the desired documents."""
+    """An observer of the hub's session. The session itself keeps and mends the desired state."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._kept: dict[str, _Kept] = {}
+        self._kept: dict[str, bytes | None] = {}
         self._unsaved: dict[str, Peer] = {}
         # Reports that we have put back, until the broker's copy is seen again.
         self._restored: dict[str, bytes] = {}
@@ -30,13 +23,9 @@ class Archive:
 
     def recall(self, device: Device) -> Peer:
         """The device as it was last known."""
-        peer, fleet = Peer(device), self._session.fleet
-        kept = _Kept(Desired(), None)
-        if found := self._session.history.retained(device):
-            with suppress(TrustError):  # A damaged row is as good as none.
-                kept = _Kept(wire.decode(found[0], Desired), found[1])
-        peer.learn(kept.desired.entries, fleet.trust)
-        self._kept[device.name] = kept
+        history = self._session.history
+        peer, row = recall(Peer(device), self._session.fleet, history), history.retained(device)
+        self._kept[device.name] = row[1] if row else None
         self._offer(peer)
         return peer
 
@@ -53,25 +42,24 @@ class Archive:
         self._restored.pop(name, None)
 
     def save(self) -> None:
+        history = self._session.history
         if self._unsaved:
-            with self._session.history.batch():
+            with history.batch():
                 for name, peer in self._unsaved.items():
-                    desired, report = self._kept[name]
-                    self._session.history.keep_retained(peer.device, wire.encode(desired), report)
+                    row = history.retained(peer.device)
+                    desired = row[0] if row else wire.encode(Desired())
+                    history.keep_retained(peer.device, desired, self._kept[name])
             self._unsaved.clear()
 
     def _observe(self, peer: Peer) -> None:
-        name = peer.device.name
-        kept, seen = self._kept[name], peer.retained_report
-        report = seen if seen and seen != kept.report and self._is_latest(peer, seen) else None
-        entries = tuple(each.signed for each in peer.entries.values())
-        if (now := _Kept(Desired(entries=entries), report or kept.report)) != kept:
-            self._kept[name], self._unsaved[name] = now, peer
-            self._offer(peer)
+        name, seen = peer.device.name, peer.retained_report
+        if seen and seen != self._kept[name] and self._is_latest(peer, seen):
+            self._kept[name], self._unsaved[name] = seen, peer
+        self._offer(peer)
         if not self._session.is_caught_up(peer):
             self._restored.pop(name, None)
-        elif now.report is not None:
-            self._restore(peer, now.report)
+        elif (report := self._kept[name]) is not None:
+            self._restore(peer, report)
 
     def _restore(self, peer: Peer, report: bytes) -> None:
         """Fill a gap. The device's own may have come just before ours: then that goes back too."""

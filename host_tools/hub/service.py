@@ -15,6 +15,7 @@ from host_tools.fleet.devices import all_devices, removed_devices
 from host_tools.fleet.directory import Follower
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet, log_refusal
+from host_tools.fleet.orders import ordered_models
 from host_tools.fleet.standing import standing_versions
 from host_tools.hub.access import Rules, access_rules
 from host_tools.hub.archive import Archive
@@ -134,6 +135,7 @@ class _Hub:
         self._archive.save()
         if time.monotonic() > self._survey_at:
             self._in_use = self._versions_in_use()
+            self._session.ordered = ordered_models(self._fleet)
             self._survey_at = time.monotonic() + _SURVEY_SECONDS
 
     def _tend(self, gate: Gate, changed: bool) -> None:

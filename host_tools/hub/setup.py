@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from host_tools.configs import config_kind, outdated_link, settings_in, write_config
 from host_tools.fleet.devices import all_devices
-from host_tools.fleet.directory import refresh
 from host_tools.fleet.home import OWNER, Fleet, key_at
+from host_tools.fleet.key_uptake import catch_up
 from host_tools.fleet.logins import Credentials, LoginChoice
 from host_tools.hub.authority import manages_broker, open_authority, revocation_list
 from host_tools.hub.certificates import login_name
@@ -120,7 +120,7 @@ def _revoke_old(fleet: Fleet, config: HubConfig, owners: Broker) -> HubConfig:
     """The config with a key list that names its generation. The hub then publishes that list."""
     with locked(fleet.folder / "keys.lock", timeout=120, holder="Another `edge key` command"):
         fleet.reload()
-        refresh(fleet)
+        catch_up(fleet)
         fleet.set_broker(owners)
         fleet.sign_keys(fleet.trust.grants, hub_generation=generation_of(owners, fleet.id) or 0)
     return replace(config, keys=fleet.trust.chain)

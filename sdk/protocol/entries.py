@@ -1,8 +1,9 @@
-"""The order of entries. Everyone keeps the highest for each model, so merges never conflict."""
+"""The order of entries. Everyone keeps only one for each model, so merges never conflict."""
 
 from __future__ import annotations
 
 import hashlib
+from contextlib import suppress
 from typing import Iterable, Iterator, NamedTuple
 
 from msgspec.structs import replace
@@ -13,6 +14,9 @@ from sdk.protocol import wire
 from sdk.protocol.messages import Entry
 from sdk.protocol.trust import Refuse, Trust
 
+# No clock gives a higher sequence.
+_END_OF_TIME = 2**48
+
 
 class VerifiedEntry(NamedTuple):
     entry: Entry
@@ -20,12 +24,14 @@ class VerifiedEntry(NamedTuple):
 
     @property
     def rank(self) -> tuple[int, int, str]:
-        return rank_of(self.entry, self.signed)
+        """The epoch comes first, so that no sequence of a revoked key blocks those that follow."""
+        digest = hashlib.sha256(self.signed.payload.encode()).hexdigest()
+        return self.entry.epoch, self.entry.sequence, digest
 
-
-def rank_of(entry: Entry, signed: Signed) -> tuple[int, int, str]:
-    """The epoch comes first, so that no sequence of a revoked key can block those that follow."""
-    return entry.epoch, entry.sequence, hashlib.sha256(signed.payload.encode()).hexdigest()
+    @property
+    def recency(self) -> tuple[int, tuple[int, int, str]]:
+        """Among trusted entries the last one wins, even if its signer had an old key list."""
+        return min(self.entry.sequence, _END_OF_TIME), self.rank
 
 
 def check_epoch(entry: Entry, trust: Trust) -> Entry:
@@ -50,19 +56,27 @@ def verified_entries(
             yield VerifiedEntry(entry, signed)
 
 
+def claimed_entries(entries: Iterable[Signed]) -> Iterator[VerifiedEntry]:
+    """What those that are well formed say. No signature is checked."""
+    for signed in entries:
+        with suppress(TrustError):
+            yield VerifiedEntry(wire.decode(signed.payload.encode(), Entry), signed)
+
+
 def merged(
     held: dict[str, VerifiedEntry], others: Iterable[VerifiedEntry]
 ) -> dict[str, VerifiedEntry]:
     result = dict(held)
     for other in others:
         mine = result.get(other.entry.model)
-        if mine is None or other.rank > mine.rank:
+        if mine is None or other.recency > mine.recency:
             result[other.entry.model] = other
     return result
 
 
 def still_trusted(held: dict[str, VerifiedEntry], trust: Trust) -> dict[str, VerifiedEntry]:
-    return {model: each for model, each in held.items() if not trust.has_revoked(each.signed.key)}
+    keys = trust.deploy_keys
+    return {model: each for model, each in held.items() if each.signed.key in keys}
 
 
 def sign_entry(
@@ -78,8 +92,10 @@ def sign_entry(
 
 
 def placed_above(entry: Entry, highest: VerifiedEntry | None, now_ms: int, trust: Trust) -> Entry:
-    rival = highest if highest and highest.entry.epoch == trust.number else None
-    return replace(entry, epoch=trust.number, sequence=next_sequence(now_ms, rival))
+    sequence = next_sequence(now_ms, highest)
+    if highest and highest.entry.epoch < trust.number:  # A thief's count is not carried on.
+        sequence = min(sequence, _END_OF_TIME)
+    return replace(entry, epoch=trust.number, sequence=sequence)
 
 
 def next_sequence(now_ms: int, highest: VerifiedEntry | None) -> int:

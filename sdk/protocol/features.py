@@ -8,7 +8,13 @@ from sdk.bundle.manifest import Manifest
 GUARD = "guard"
 # It keeps a model that needs 64-bit integers off the runtimes that narrow them.
 WIDE_INTEGERS = "wide_integers"
-FEATURES = (GUARD, WIDE_INTEGERS)
+# Its report carries its key lists.
+KEY_LISTS = "key_lists"
+# Its report lists a finished removal whenever the desired state names the model.
+REMOVALS = "removals"
+# It takes the later of two entries, even if that one's signer had an older key list.
+LATEST_WINS = "latest_wins"
+FEATURES = (GUARD, WIDE_INTEGERS, KEY_LISTS, REMOVALS, LATEST_WINS)
 
 
 def features_used(manifest: Manifest) -> tuple[str, ...]:
@@ -17,4 +23,4 @@ def features_used(manifest: Manifest) -> tuple[str, ...]:
         GUARD: any(variant.guard for variant in manifest.variants),
         WIDE_INTEGERS: manifest.wide_integers is not None,
     }
-    return tuple(feature for feature in FEATURES if is_used[feature])
+    return tuple(feature for feature, used in is_used.items() if used)

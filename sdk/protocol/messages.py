@@ -193,6 +193,8 @@ class Report(Message, frozen=True):
     too_new: Optional[str] = None
     # What the agent can do: see features.py.
     features: Tuple[str, ...] = ()
+    # The key lists that it holds, from which a host that is behind catches up.
+    keys: Tuple[Signed, ...] = ()
 
 
 class Activity(Message, frozen=True):

@@ -71,6 +71,13 @@ class Admission(Message, frozen=True):
 # Signed by a deploy key.
 
 
+class Sweep(Struct, frozen=True):
+    """Stands for many removals: the orders up to a sequence are void, but for these models'."""
+
+    up_to: int
+    spares: Tuple[str, ...] = ()
+
+
 class StandingOrder(Message, frozen=True):
     """What the devices of a target (None is any) that have these tags were last given."""
 
@@ -78,6 +85,7 @@ class StandingOrder(Message, frozen=True):
     entry: Entry
     target: Optional[str] = None
     tags: Dict[str, str] = field(default_factory=dict)
+    sweep: Optional[Sweep] = None
 
 
 # Signed by a join token.

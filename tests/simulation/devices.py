@@ -90,6 +90,9 @@ class _Desk:
     def start(self):
         pass
 
+    def listen_again(self):
+        pass
+
     def stop(self):
         pass
 

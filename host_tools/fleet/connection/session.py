@@ -4,21 +4,23 @@ import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
 
+from host_tools.fleet.connection.memory import recall, remember
 from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.connection.peer_group import PeerGroup
 from host_tools.fleet.connection.session_loop import SessionLoop
 from host_tools.fleet.history import History
 from host_tools.fleet.home import Fleet, log_refusal
+from host_tools.fleet.orders import ordered_models
 from sdk.bundle.signing import SigningKey
 from sdk.errors import EdgeError, LinkError, TrustError
 from sdk.formats import is_too_new
 from sdk.protocol import wire
-from sdk.protocol.entries import VerifiedEntry, sign_entry, still_trusted
+from sdk.protocol.entries import VerifiedEntry, sign_entry
 from sdk.protocol.link_events import Received
 from sdk.protocol.messages import (
     Activity,
@@ -65,10 +67,18 @@ class Session(SessionLoop):
         self._unsaved: list[Callable[[], None]] = []
         # The devices whose desired state the link was too far behind to take.
         self._unsent: list[str] = []
-        if not self._keyless:
-            _ = self._key  # Say now if it is missing.
+        # The devices whose entries may have changed since the home last got them.
+        self._touched: dict[str, Peer] = {}
+        # The models that standing orders give. A long session renews them.
+        self.ordered = ordered_models(fleet)
+        self._key_lists = fleet.trust.chain
+        self._own_key = None if self._keyless else fleet.deploy_key()  # Say now if it is missing.
         for peer in peers:
             self._admit(peer)
+
+    def close(self) -> None:
+        super().close()
+        self._save()
 
     def greet(self, timeout: float = GREETING_SECONDS) -> None:
         """Give the devices a moment to say that they are online, and more while they still do."""
@@ -78,7 +88,7 @@ class Session(SessionLoop):
             return sum(not (p.online or p.unreachable or p.present is False) for p in peers)
 
         if not self._keyless:
-            self._wait_while_it_shrinks(awaited, timeout)
+            self.wait_while_it_shrinks(awaited, timeout)
 
     def refresh(self, peer: Peer) -> None:
         """Say hello. Its answer brings `peer.hello` up to the moment. Needs the deploy key."""
@@ -92,7 +102,7 @@ class Session(SessionLoop):
 
     def assign(self, peer: Peer, entry: Entry) -> VerifiedEntry:
         """Publish an entry above all known ones. It is put back whenever a merge drops it."""
-        highest, now_ms = peer.entries.get(entry.model), time.time_ns() // 1_000_000
+        highest, now_ms = peer.latest(entry.model), time.time_ns() // 1_000_000
         mine = sign_entry(entry, highest, now_ms, self.fleet.trust, self._key, peer.device.name)
         peer.entries[entry.model] = mine
         peer.offered.update(filter(None, [entry.version]))
@@ -142,15 +152,17 @@ class Session(SessionLoop):
         quiet = now - peer.heard_at
         return quiet if peer.heard_at and quiet > _QUIET_SECONDS + GREETING_SECONDS else None
 
-    @cached_property
+    @property
     def _key(self) -> SigningKey:
-        return self.fleet.deploy_key()
+        """Asking the home again fails with the reason, if ours was revoked or replaced."""
+        if self._own_key is None or self._own_key.public not in self.fleet.trust.deploy_keys:
+            self._own_key = self.fleet.deploy_key()
+        return self._own_key
 
     def _admit(self, peer: Peer) -> None:
         self.peers[peer.device.name] = peer
         peer.ungreeted = self._keyless
-        if last := self.history.last_report(peer.device):
-            peer.take_report(last.report, self.fleet.trust)
+        recall(peer, self.fleet, self.history)
 
     def _begin_with(self, peer: Peer) -> None:
         self._merge(peer)
@@ -207,12 +219,14 @@ class Session(SessionLoop):
             self._greet(peer)
 
     def _take_report(self, group: PeerGroup, peer: Peer, report: Report, retained: bool) -> None:
+        self.fleet.learn_keys(report.keys)
         restarted = peer.hello is None or peer.hello.counter[0] != report.counter[0]
         greeted = peer.present and group.greetings.get(peer.device.name)
         if restarted and not retained and not greeted and not self._keyless:
             self.refresh(peer)
         peer.take_report(report, self.fleet.trust)
         self._keep_report(peer, report, online=peer.online and not retained)
+        self._merge(peer)
 
     def _take_reply(self, group: PeerGroup, peer: Peer, reply: Reply) -> None:
         name = peer.device.name
@@ -241,24 +255,39 @@ class Session(SessionLoop):
         self._unsaved.append(partial(self.history.keep_report, peer.device, report, online=online))
 
     def _end_batch(self) -> None:
-        unsaved, self._unsaved = self._unsaved, []
-        if unsaved:
-            with self.history.batch():
-                for save in unsaved:
-                    save()
+        if self._key_lists != self.fleet.trust.chain:
+            self._key_lists = self.fleet.trust.chain
+            if not self._keyless:
+                _ = self._key  # Say now if the new lists have taken it away.
+            for each in self.peers.values():
+                self._merge(each)
+            self._changed(*self.peers.values())
+        self._save()
         while self._unsent:
             if peer := self.peers.get(name := self._unsent.pop()):
                 self._merge(peer)
             if self._unsent[-1:] == [name]:
                 break
 
+    def _save(self) -> None:
+        unsaved, self._unsaved = self._unsaved, []
+        touched, self._touched = self._touched, {}
+        changed = [peer for peer in touched.values() if peer.unspent() != peer.stored]
+        if unsaved or changed:
+            with self.history.batch():
+                for save in unsaved:
+                    save()
+                for peer in changed:
+                    remember(peer, self.fleet.trust, self.history)
+
     def _merge(self, peer: Peer) -> None:
         """MQTT has no compare-and-swap: publish the merge again whenever the broker's is less."""
-        peer.entries = still_trusted(peer.entries, self.fleet.trust)
+        peer.follow(self.fleet.trust)
+        self._touched[peer.device.name] = peer
         if self._read_only or peer.too_new or not self.is_caught_up(peer):
             return
-        desired = peer.desired(self.fleet.trust)
-        if desired in (peer.retained, peer.published):
+        desired = peer.desired(self.fleet.trust, self.ordered)
+        if _covers(peer.retained, desired) or _covers(peer.published, desired):
             return
         if self.publish(peer, Channel.DESIRED, wire.encode(desired), retain=True):
             peer.published = desired
@@ -280,6 +309,15 @@ class Session(SessionLoop):
         if not message.retained:
             peer.heard_at = time.monotonic()
         return verified
+
+
+def _covers(document: Desired | None, ours: Desired) -> bool:
+    """One that has more is left alone, or two hosts would undo each other's without end."""
+    return (
+        document is not None
+        and document.keys == ours.keys
+        and set(document.entries).issuperset(ours.entries)
+    )
 
 
 def _body(reply: Reply, kind: type[T]) -> T:

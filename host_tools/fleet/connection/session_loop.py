@@ -73,7 +73,7 @@ class SessionLoop(ABC):
     def start(self) -> None:
         """Wait until every broker has given us what it retains, or has kept failing."""
         groups = self._groups.values()
-        self._wait_while_it_shrinks(
+        self.wait_while_it_shrinks(
             lambda: sum(not (group.caught_up or group.is_given_up) for group in groups),
             _CONNECT_SECONDS,
         )
@@ -108,6 +108,18 @@ class SessionLoop(ABC):
             self._handle_batch(min(_TICK_SECONDS, deadline - now))
             while (left := next_try - time.monotonic()) > 0:
                 self._handle_batch(left)
+
+    def wait_while_it_shrinks(self, count: Callable[[], int], patience: float) -> None:
+        """A large fleet takes longer to answer. Only `patience` without progress ends the wait."""
+        least, deadline = math.inf, 0.0
+
+        def is_over() -> bool:
+            nonlocal least, deadline
+            if (left := count()) < least:
+                least, deadline = left, time.monotonic() + patience
+            return not left or time.monotonic() >= deadline
+
+        self.wait(is_over, math.inf)
 
     def drain(self) -> None:
         """Take in the last reports."""
@@ -149,18 +161,6 @@ class SessionLoop(ABC):
     @abstractmethod
     def _end_batch(self) -> None:
         """The messages that came together have been received."""
-
-    def _wait_while_it_shrinks(self, count: Callable[[], int], patience: float) -> None:
-        """A large fleet takes longer to answer. Only `patience` without progress ends the wait."""
-        least, deadline = math.inf, 0.0
-
-        def is_over() -> bool:
-            nonlocal least, deadline
-            if (left := count()) < least:
-                least, deadline = left, time.monotonic() + patience
-            return not left or time.monotonic() >= deadline
-
-        self.wait(is_over, math.inf)
 
     def _handle_batch(self, timeout: float) -> None:
         """Wait for a message, and take those that have come with it."""

@@ -5,6 +5,7 @@ from sdk.bundle.signing import SigningKey
 from sdk.errors import TrustError
 from sdk.protocol import wire
 from sdk.protocol.messages import Entry, Request
+from sdk.protocol.records import DEPLOY, Grant, KeyList
 from sdk.protocol.trust import Trust
 from tests.bundles import Keys
 
@@ -49,3 +50,22 @@ def test_a_successor_root_takes_over_and_the_chain_leads_to_it():
     trust = pinned.updated(lists, refused.append)
     assert (trust.number, trust.deploy_keys, len(refused)) == (4, (heir.public,), 1)
     assert pinned.updated(trust.chain, refused.append) == trust
+
+
+@pytest.mark.parametrize("number", [2, 3, 4])
+def test_a_revocation_outlasts_a_list_that_was_signed_without_knowing_of_it(number):
+    keys, ci, lab, refused = Keys(), SigningKey().public, SigningKey().public, []
+
+    def revoking(number, key):
+        grants = tuple(Grant(each[:8], DEPLOY, each, each == key) for each in (ci, lab))
+        return wire.sign(KeyList(number, grants, (keys.root.public,)), keys.root, keys.fleet)
+
+    pinned = Trust.pinned(keys.fleet, keys.root.public)
+    lost, restored = revoking(3, ci), revoking(number, lab)
+    trust = pinned.updated([lost], refused.append).updated([restored], refused.append)
+    assert (trust.deploy_keys, trust.is_forked) == ((), True)
+    assert pinned.updated([restored], refused.append).updated([lost], refused.append) == trust
+    assert pinned.updated(trust.chain, refused.append) == trust
+    mended = wire.sign(KeyList(5, trust.grants, trust.roots), keys.root, keys.fleet)
+    assert trust.updated([mended], refused.append).chain == (mended,)
+    assert not refused
