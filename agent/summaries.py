@@ -50,6 +50,7 @@ class ModelSummary(Struct, frozen=True, kw_only=True):
                 f"{self.version} serves as {winner.variant} on {winner.provider}, "
                 f"{winner.p50_ms} ms"
             )
+            serves += f" for {winner.timed_on}" if winner.timed_on else ""
         remarks = (
             self.accelerator_unused and f"The accelerator is not used: {self.accelerator_unused}",
             self.problem,

@@ -16,6 +16,8 @@ else:  # The agent's supervisor reads interfaces, and must not load numpy.
 Tensors = Dict[str, Array]
 Dimension = Union[int, str]
 
+_NAMED_INPUTS, _LONGEST_NAME = 3, 32
+
 
 class TensorSpec(Struct, frozen=True):
     """One input or output.
@@ -66,3 +68,12 @@ class Interface(Struct, frozen=True):
 
 def format_shape(shape: Optional[Tuple[Dimension, ...]]) -> str:
     return "(any shape)" if shape is None else f"({', '.join(map(str, shape))})"
+
+
+def describe_sizes(feeds: Tensors) -> str:
+    """Such as "images 1x3x320x320". It is short enough for a report, however many there are."""
+    sized = [(name, array.shape) for name, array in feeds.items() if array.shape]
+    named = (f"{name[:_LONGEST_NAME]} {'x'.join(map(str, shape))}" for name, shape in sized)
+    rest = len(sized[_NAMED_INPUTS:])
+    text = ", ".join(list(named)[:_NAMED_INPUTS]) or "single numbers"
+    return f"{text} and {rest} more" if rest else text

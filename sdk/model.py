@@ -241,7 +241,9 @@ def load(name: str | os.PathLike[str], *, follow: bool = True, shared: bool | No
     except ModelNotFoundError:
         from sdk.model_files import MODEL_SUFFIXES  # A deployed model needs no cryptography.
 
-        if name.lower().endswith(MODEL_SUFFIXES) or (not is_name(name) and Path(name).exists()):
+        path = Path(name)
+        is_there = path.is_file() and path.suffix if is_name(name) else path.exists()
+        if is_there or name.lower().endswith(MODEL_SUFFIXES):
             return _load_file(Path(name), shared)
         raise
     model = Model(StoreSource(store, name, follow, shared))

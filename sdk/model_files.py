@@ -37,6 +37,10 @@ _BACKEND_BY_SUFFIX = {
     ".torchscript": ("torch", "cpu"),
 }
 MODEL_SUFFIXES = (BUNDLE_SUFFIX, *_BACKEND_BY_SUFFIX)
+_NOT_RUN = {
+    ".pt2": "a .pt2 program. Run: edge convert FILE --to onnx -o OUT.onnx",
+    ".ort": "in ONNX Runtime's own ORT format. Give the .onnx file that it was made from.",
+}
 
 
 def load_file(path: Path, variant: str | None = None) -> Loaded:
@@ -60,6 +64,8 @@ def load_file(path: Path, variant: str | None = None) -> Loaded:
 
 
 def launch_for_file(path: Path) -> Launch:
+    if advice := _NOT_RUN.get(path.suffix.lower()):
+        raise InputError(f"{path} is {advice}")
     if path.suffix.lower() not in _BACKEND_BY_SUFFIX:
         raise InputError(f"{path} is not a model file. Give one of: {', '.join(MODEL_SUFFIXES)}.")
     if not path.is_file():

@@ -18,6 +18,8 @@ class Candidate(Struct, frozen=True, kw_only=True):
     provider: Optional[str] = None
     threads: Optional[int] = None
     p50_ms: Optional[float] = None
+    # The size of the inputs that it was timed on, such as "images 1x3x320x320".
+    timed_on: Optional[str] = None
     # Processor time of one call, summed over its threads, when calls follow one another.
     cpu_ms: Optional[float] = None
     # "selected", "slower", "inaccurate", "unproven", "unavailable", "failed" or "skipped".

@@ -22,7 +22,7 @@ from sdk.bench.stopwatch import time_calls, yield_to_apps
 from sdk.bundle.golden import Golden
 from sdk.bundle.manifest import Variant
 from sdk.errors import EdgeError
-from sdk.interface import Tensors
+from sdk.interface import Tensors, describe_sizes
 from sdk.runtimes import find_backend, import_runtime, kept, open_runner
 from sdk.runtimes.base import Launch, Runner
 from sdk.store import ExampleShapes
@@ -77,7 +77,8 @@ def load(
     inputs: Path,
     answers: Path,
     seconds: float,
-) -> ExampleShapes:
+) -> tuple[ExampleShapes, str]:
+    """The shapes of the golden inputs, and in words, those of the one that is timed."""
     yield_to_apps()
     feeds = read_inputs(inputs)
     rows = input_shapes(feeds)
@@ -88,7 +89,7 @@ def load(
         import_runtime(backend)
     exam = _Exam(variant, golden, inputs, answers, seconds)
     _loaded[threads] = _Loaded(launch, exam, typical(feeds)[0], *_open_timed(launch))
-    return shapes
+    return shapes, describe_sizes(_loaded[threads].feeds)
 
 
 def unload(threads: int) -> None:

@@ -22,6 +22,7 @@ _REPLAY_SECONDS = 20.0
 class Lanes:
     def __init__(self, job: Job, store: Store, manifest: Manifest, call_limit: float) -> None:
         self.example_shapes: ExampleShapes = {}
+        self.timed_on: str | None = None
         self._job = job
         self._store = store
         self._manifest = manifest
@@ -71,8 +72,10 @@ class Lanes:
         golden = self._manifest.golden.as_held(self._store.holds)
         files = map(self._store.blob_path, golden.replayed_blobs)
         seconds = min(_REPLAY_SECONDS, self._call_limit / 4)
-        arguments = (replace(launch, may_compile=True), variant, golden, *files, seconds)
-        self.example_shapes = self._call(entrant, "load", *arguments, limit=backend.load_limit)
+        launch = replace(launch, may_compile=True, holds_noise=self._manifest.draws_noise)
+        arguments = (launch, variant, golden, *files, seconds)
+        loaded = self._call(entrant, "load", *arguments, limit=backend.load_limit)
+        self.example_shapes, self.timed_on = loaded
 
     def _call(self, entrant: Entrant, function: str, *arguments: Any, limit: float) -> Any:
         child, name = self._loaded[entrant], f"{_LANE}:{function}"

@@ -169,6 +169,8 @@ def _doubt(manifest: Manifest, variant: Variant, backend: Backend) -> tuple[str,
                 return "unavailable", f"'{spec.name}' is float64, which it would round to fp32"
     if reason := backend.why_inexact(manifest.wide_integers):
         return "unavailable", reason
+    if manifest.draws_noise and not backend.noise:
+        return "unavailable", "the model draws random numbers, which cannot be checked there"
     ends_in_selection = not set(manifest.interface.outputs) <= set(manifest.golden.judged)
     if variant.precision == "fp16" and backend.spreads_fp16 and ends_in_selection:
         return "unavailable", "it may run the final ArgMax, TopK or NMS in fp16 too"

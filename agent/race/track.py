@@ -75,7 +75,7 @@ class Track:
         # A lone entrant won nothing that load could have changed.
         under_load = self._meter.under_load and len(self._timed) > 1
         passing = [
-            replace(each, fallback=self._fallbacks.get(each.variant))
+            replace(each, fallback=self._fallbacks.get(each.variant), timed_on=self._lanes.timed_on)
             for each in ranking.ranked(self._timed)
         ]
         return Results([*passing, *self._lost], under_load, self._lanes.example_shapes)

@@ -16,7 +16,7 @@ from sdk.bench.results import Sweep, Timing
 from sdk.bench.stopwatch import check_threads, time_row
 from sdk.children import Progress
 from sdk.errors import InputError
-from sdk.interface import Array, TensorSpec
+from sdk.interface import Array, TensorSpec, describe_sizes
 from sdk.runtimes.base import allowed_cpus
 from sdk.text import one_line
 
@@ -49,6 +49,7 @@ def time_callables(
                 shapes = feeds.with_batch(free, base, row.batch)
                 row = replace(row, batch=feeds.batch_of(free, shapes))
                 fitted = feeds.fitted(samples, shapes)
+                row = replace(row, timed_on=describe_sizes(fitted[0]))
                 arguments = [[feed[spec.name].copy() for spec in specs] for feed in fitted]
                 with _calls(function, arguments, row.threads) as calls:
                     row = under_watch(partial(time_row, row, calls, sweep.seconds), sweep.seconds)

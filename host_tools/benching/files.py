@@ -1,7 +1,7 @@
 """Makes a model file or a bundle ready to be timed on this computer, with no agent."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,8 @@ from host_tools.benching.runs import label_of
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.preparation import find_preparation
 from host_tools.builder.samples import load_samples
-from host_tools.graph.synthetic import example_shapes, synthetic_inputs
+from host_tools.graph.synthetic import synthetic_inputs
+from host_tools.graph.synthetic_shapes import example_shapes
 from sdk.accuracy.golden import write_tensors
 from sdk.bench import feeds
 from sdk.bench.results import Sweep, Timing
@@ -58,7 +59,7 @@ def prepare_bundle(
             bundle.extract(blob, store.blobs)
     inputs, origin = store.blob_path(manifest.golden.replayed_inputs), "golden"
     if options.samples is not None:
-        inputs, origin = _write_inputs(manifest.interface, options, folder)
+        inputs, origin = _write_inputs(manifest.interface, manifest.metadata, options, folder)
     return Prepared(bundle.version, manifest.interface.inputs, inputs, origin, subjects, absent)
 
 
@@ -69,11 +70,11 @@ def prepare_file(
     backends = [find_backend(launch.runtime, launch.provider)]
     progress(f"reading {label_of(path)}")
     try:
-        interface = call_in_child(_interface_of, path, timeout=backends[0].load_limit)
+        interface, metadata = call_in_child(_interface_of, path, timeout=backends[0].load_limit)
     except ChildError as cause:
         raise InputError(f"Cannot load {path}: {cause}. Check it with `edge inspect`.") from cause
     check_shapes(interface.inputs, sweep)
-    inputs, origin = _write_inputs(interface, options, folder)
+    inputs, origin = _write_inputs(interface, metadata, options, folder)
     working, absent = backends, list[Timing]()
     if launch.runtime == "onnxruntime":
         backends = backends_for("onnx-fp32")
@@ -88,8 +89,9 @@ def prepare_file(
     return Prepared(sha256_of_file(path), interface.inputs, inputs, origin, subjects, absent)
 
 
-def _interface_of(path: Path) -> Interface:
-    return load_file(path).interface
+def _interface_of(path: Path) -> tuple[Interface, dict[str, str]]:
+    loaded = load_file(path)
+    return loaded.interface, dict(loaded.metadata)
 
 
 def _wide_integers_in(path: Path) -> str | None:
@@ -118,14 +120,16 @@ def _probe(backends: Sequence[Backend], progress: Progress) -> list[Capability]:
     return found
 
 
-def _write_inputs(interface: Interface, options: BuildOptions, folder: Path) -> tuple[Path, str]:
+def _write_inputs(
+    interface: Interface, metadata: Mapping[str, str], options: BuildOptions, folder: Path
+) -> tuple[Path, str]:
     shapes = shapes_by_input(options.shapes, [spec.name for spec in interface.inputs])
     specs = tuple(
         replace(spec, shape=shapes.get(spec.name, spec.shape)) for spec in interface.inputs
     )
     path = folder / "inputs"
     if options.samples is None:
-        write_tensors(path, _noise(specs))
+        write_tensors(path, _noise(specs, metadata))
         return path, "synthetic"
     preparation = find_preparation(options, specs) or interface.preparation
     sized = replace(interface, inputs=specs, preparation=preparation)
@@ -134,11 +138,11 @@ def _write_inputs(interface: Interface, options: BuildOptions, folder: Path) -> 
     return path, "samples"
 
 
-def _noise(specs: Sequence[TensorSpec]) -> list[Tensors]:
-    shapes = example_shapes(specs)
+def _noise(specs: Sequence[TensorSpec], metadata: Mapping[str, str]) -> list[Tensors]:
+    shapes = example_shapes(specs, metadata)
     size = sum(math.prod(shapes[spec.name]) * np.dtype(spec.dtype).itemsize for spec in specs)
     try:
         count = feeds.count_for(size)
     except InputError as cause:
         raise InputError(f"Nothing can be timed: {cause}. Give a smaller --shape.") from cause
-    return synthetic_inputs(specs, count)
+    return synthetic_inputs(specs, count, shapes=shapes)

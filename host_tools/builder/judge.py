@@ -1,5 +1,6 @@
 """Judges candidates against a reference on a set of samples."""
 
+import contextlib
 import dataclasses
 import tempfile
 from collections.abc import Callable, Sequence
@@ -202,8 +203,7 @@ class Judge:
         kind = "synthetic inputs" if self.samples.synthetic else "the samples"
         fix = "Add --samples, or --shape." if self.samples.synthetic else "Check both."
         try:
-            title = f"Running the original on {len(self.samples.feeds)} samples"
-            expected = self.run(reference, title)
+            expected = self._run_at_any_size(reference)
             again = self.answers(reference, self.samples.feeds.select([0, 0]))
         except (InferenceError, ChildError) as cause:
             said = one_line(str(cause).replace(reference.path, "the file")).rstrip(".")
@@ -215,9 +215,23 @@ class Judge:
         if judge(again[:1], again[1:], Criteria()).snr_db < ROUNDING_SNR:
             raise InputError(
                 "The original model answers the same input differently each time, so nothing can "
-                "be checked against it. Export it with its random numbers as an input."
+                "be checked against it. Export it with its random numbers as an input. "
+                "`edge deploy` takes ONNX's own random operators as they are."
             )
         return expected
+
+    def _run_at_any_size(self, reference: Launch) -> TensorFile:
+        """Synthetic samples become those of the first size that the model takes."""
+        title = f"Running the original on {len(self.samples.feeds)} samples"
+        try:
+            return self.run(reference, title)
+        except InferenceError:
+            for make in self.samples.other_sizes:
+                with contextlib.suppress(InferenceError):
+                    expected = self.answers(reference, feeds := make(), title)
+                    self.samples = dataclasses.replace(self.samples, feeds=feeds)
+                    return expected
+            raise
 
 
 def _is_void(values: Array) -> bool:

@@ -20,6 +20,7 @@ from host_tools.converters.opsets import (
 from host_tools.graph.defaults import frozen_notes
 from host_tools.graph.integers import wide_integers
 from host_tools.graph.loading import load_model
+from host_tools.graph.noise import add_noise_switch, hold_noise, random_nodes
 from host_tools.graph.saving import needs_weights_file, save_model
 from host_tools.graph.selections import judged_values
 from host_tools.graph.shapes import fix_input_shapes, infer_shapes, refresh_shapes, untie_sizes
@@ -68,7 +69,19 @@ def open_onnx(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> 
         wide_integers=wide_integers(model),
         structure=read_structure(model, judged, folder),
         notes=frozen_notes(model),
+        steady=_steady_copy(model, folder / "steady.onnx") if random_nodes(model) else None,
     )
+
+
+def _steady_copy(model: ir.Model, path: Path) -> Path | None:
+    """None if no output depends on what it draws."""
+    steady = load_model(model)
+    common.RemoveUnusedNodesPass()(steady)
+    if not random_nodes(steady):
+        return None
+    hold_noise(steady)
+    save_model(steady, path)
+    return path
 
 
 def simplify_file(source: Path, destination: Path) -> tuple[str, ...]:
@@ -104,6 +117,7 @@ def store_onnx(converted: Converted, target: Target, shelf: Path) -> Stored:
     untie_sizes(model)
     lower_opset(model, target.max_opset)
     lower_ir_version(model, target.max_ir_version)
+    add_noise_switch(model)
     draft = shelf / "draft.onnx"
     weights: Blob | None = None
     if needs_weights_file(model):

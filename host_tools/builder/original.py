@@ -52,6 +52,12 @@ class Original:
     wide_integers: str | None = None
     structure: Structure = Structure()
     notes: tuple[str, ...] = ()
+    # If it draws random numbers: a copy that holds them still, and so can be checked against.
+    steady: Path | None = None
+
+    @property
+    def draws_noise(self) -> bool:
+        return self.steady is not None
 
 
 def open_original(

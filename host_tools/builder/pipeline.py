@@ -95,11 +95,18 @@ def _build(
     if preparation is not None:
         worker.progress(f"Preparing images: {preparation}")
     samples = load_samples(
-        options.samples, interface, scratch, cache, channels=options.sample_channels
+        options.samples,
+        interface,
+        scratch,
+        cache,
+        channels=options.sample_channels,
+        metadata={**original.metadata, **options.meta},
     )
 
+    has_other_forms = original.runtime != "litert" and not original.draws_noise
+    reference = Converted(original.steady or original.path)
     judge = Judge(
-        launch_on_host(original, Converted(original.path), original.runtime, target),
+        launch_on_host(original, reference, original.runtime, target),
         samples,
         options,
         worker,
@@ -107,7 +114,7 @@ def _build(
         structure=original.structure,
         preparation=preparation,
         class_names=class_names,
-        calibrate=original.runtime != "litert" and any(RECIPES[name].calibrates for name in wanted),
+        calibrate=has_other_forms and any(RECIPES[name].calibrates for name in wanted),
         cache=cache,
     )
     interface = Interface(original.inputs, original.outputs, preparation, judge.class_names)
@@ -121,9 +128,9 @@ def _build(
         reasons = "".join(f"\n  {item.name} ({item.verdict}): {item.reason}" for item in left_out)
         raise ConversionError(f"No variant can be shipped.{reasons}")
 
-    gains_by_samples = samples.synthetic and original.runtime != "litert"
+    gains_by_samples = samples.synthetic and has_other_forms
     notes = (*samples.notes, *judge.notes, *([_SYNTHETIC_NOTE] if gains_by_samples else []))
-    has_chosen = options.variants or options.tflite or original.runtime == "litert"
+    has_chosen = options.variants or options.tflite or not has_other_forms
     if target.name == "local" and not has_chosen:
         notes += (_TFLITE_NOTE,)
     manifest = Manifest(
@@ -137,6 +144,7 @@ def _build(
         left_out=left_out,
         golden=golden.shelve(workshop.steps.shelf),
         wide_integers=original.wide_integers,
+        draws_noise=original.draws_noise,
         metadata={**original.metadata, **options.meta},
         tools=_tool_versions(original, variants),
         notes=(*original.notes, *notes),

@@ -1,7 +1,8 @@
 """The inputs that a build runs: read, fitted to the model, and split by their use."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from host_tools.builder.options import PathLike
 from host_tools.builder.sample_images import UNUSED_ORDER, SampleImages
 from host_tools.builder.sample_sources import Row, find_rows, is_pixels
 from host_tools.graph.synthetic import synthetic_inputs
+from host_tools.graph.synthetic_shapes import Shapes, shape_guesses
 from sdk.accuracy.tensor_file import TensorFile
 from sdk.errors import InputError
 from sdk.interface import Array, Interface, Tensors, TensorSpec
@@ -34,6 +36,8 @@ class Samples:
     notes: tuple[str, ...] = ()
     # How many sub-folders there are, where only their order gave the labels.
     guessed_classes: int = 0
+    # Each makes synthetic feeds of other sizes, for a model that does not take these.
+    other_sizes: Sequence[Callable[[], TensorFile]] = ()
 
     def split(self, calibrate: bool) -> tuple[list[int], list[int]]:
         """Indices of the samples that calibrate, and of the others, which judge."""
@@ -53,15 +57,20 @@ def load_samples(
     cache: Cache | None = None,
     *,
     channels: str | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> Samples:
     """Write the samples to a file in `folder`. Without a `source`, they are seeded noise.
 
-    `channels` is the order of the colours in uint8 arrays, if the user has stated it.
+    `channels` is the order of the colours in uint8 arrays, if the user has stated it. The
+    model's `metadata` may give the size of the noise.
     """
     path = folder / "samples"
     if source is None:
-        noise = synthetic_inputs(interface.inputs, SYNTHETIC_SAMPLES)
-        return Samples(TensorFile.write(path, noise), synthetic=True)
+        likeliest, *others = (
+            partial(_write_noise, interface.inputs, shapes, folder / f"synthetic-{number}")
+            for number, shapes in enumerate(shape_guesses(interface.inputs, metadata))
+        )
+        return Samples(likeliest(), synthetic=True, other_sizes=others)
     rows = find_rows(source, interface, folder)
     if channels and (interface.preparation is None or rows.pictures):
         raise InputError(UNUSED_ORDER)
@@ -81,6 +90,10 @@ def load_samples(
         title=f"Reading {len(chosen)} images" if pictures else "",
     )
     return Samples(feeds, _all_or_none(labels), False, (*notes, *remarks), rows.guessed_classes)
+
+
+def _write_noise(inputs: Sequence[TensorSpec], shapes: Shapes, path: Path) -> TensorFile:
+    return TensorFile.write(path, synthetic_inputs(inputs, SYNTHETIC_SAMPLES, shapes=shapes))
 
 
 def _write_feeds(

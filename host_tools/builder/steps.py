@@ -48,6 +48,7 @@ def launch_on_host(original: Original, file: Converted, runtime: str, target: Ta
         input_bindings=file.input_bindings,
         output_bindings=file.output_bindings,
         settings=settings,
+        holds_noise=original.draws_noise,
     )
 
 

@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from host_tools.builder.original import Structure
 from host_tools.graph.cutting import cut, region_between
+from host_tools.graph.noise import hold_noise
 from host_tools.graph.saving import save_model
 from host_tools.graph.selections import selecting_nodes
 from host_tools.graph.specs import describe
@@ -25,7 +26,9 @@ def read_structure(model: ir.Model, judged: Sequence[ir.Value], folder: Path) ->
         return Structure(lookups=lookups)
     sources = ancestry(results, stop=set(judged))[1]
     inputs = [value for value in sources if not value.is_initializer()]
-    save_model(cut(model, region_between(graph, inputs, results)), folder / "tail.onnx")
+    tail = cut(model, region_between(graph, inputs, results))
+    hold_noise(tail)
+    save_model(tail, folder / "tail.onnx")
     picks = tuple(each for each in _picks(graph) if each.output in {v.name for v in judged})
     return Structure(folder / "tail.onnx", tuple(map(describe, results)), picks, lookups)
 

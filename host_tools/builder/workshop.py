@@ -61,6 +61,8 @@ class Workshop:
     def make(self, recipe: Recipe) -> Variant | LeftOut:
         """The variant, judged on the samples."""
         name, named = recipe.name, recipe.name in self._options.variants
+        if self.original.draws_noise and name != "onnx-fp32":
+            return LeftOut(name, "unavailable", "a model that draws noise ships only as onnx-fp32")
         is_coarse = recipe.precision in ("int8", "bf16") and self.original.precision != "int8"
         is_unprovable = is_coarse and self.judge.samples.synthetic
         unproven = NOISE_PROVES_NOTHING.replace("int8", recipe.precision)

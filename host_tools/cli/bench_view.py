@@ -76,6 +76,8 @@ def _render_figures(console: PlainConsole, rows: Sequence[Timing]) -> None:
     legend += ["~ timed under load, so rough"] * any(row.under_load for row in rows)
     legend += {f"power mode {row.power_mode}" for row in rows if row.power_mode}
     console.line_of("; ".join(legend) + ".", style="dim")
+    if sizes := dict.fromkeys(row.timed_on for row in rows if row.timed_on):
+        console.line_of(f"Timed on {'; '.join(sizes)}.", style="dim")
 
 
 def _remarks(run: BenchRun) -> list[str]:

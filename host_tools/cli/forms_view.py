@@ -76,7 +76,7 @@ def render_quantization(console: PlainConsole, result: Quantized) -> None:
     console.line_of(f"Size: {format_size(result.size_before)} -> {format_size(result.size)}")
     console.line_of(
         f"Speed on this computer, cpu x{speed.threads}: {speed.original_ms:g} ms -> "
-        f"{speed.result_ms:g} ms, {speed.speedup:.2f}x"
+        f"{speed.result_ms:g} ms, {speed.speedup:.2f}x, for {speed.timed_on}"
     )
     _accuracy(console, result.accuracy, with_reason=False)
     render_notes(console, result.notes)

@@ -31,6 +31,7 @@ def render_status(console: PlainConsole, status: Status) -> None:
         for model in device.models:
             rows.add_row(device.name, _link(device), model.model, *_serving(model), _state(model))
     console.print(rows)
+    _render_sizes(console, status.devices)
     _render_figures(console, status)
     for device in status.devices:
         for model_name, text in troubles(device):
@@ -83,12 +84,20 @@ def _render_summary(console: PlainConsole, devices: Sequence[DeviceStatus]) -> N
         )
     if outcomes:
         console.print(rows)
+        _render_sizes(console, devices)
     empty = [device.name for device in devices if not device.models]
     for what, names in (("Offline", offline), ("Without models", empty)):
         if names:
             console.print(f"{what}: {some_of(names)}")
     _render_troubles_by_kind(console, devices)
     console.print("For each device, use --device, --tag, --json or `edge dashboard`.", style="dim")
+
+
+def _render_sizes(console: PlainConsole, devices: Sequence[DeviceStatus]) -> None:
+    winners = ((each.model, each.selected) for device in devices for each in device.models)
+    sizes = {(name, each.timed_on) for name, each in winners if each and each.timed_on}
+    for name, size in sorted(sizes)[:MOST_LISTED]:
+        console.line_of(f"The latency of {name} is for {size}.", style="dim")
 
 
 def _render_troubles_by_kind(console: PlainConsole, devices: Sequence[DeviceStatus]) -> None:

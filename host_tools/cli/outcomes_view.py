@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Hashable, Sequence
 
 from host_tools.cli.output import PlainConsole, some_of
-from host_tools.cli.race_view import describe_latency, describe_winner
+from host_tools.cli.race_view import describe_latency, describe_size, describe_winner
 from host_tools.fleet.delivery import DeviceOutcome
 from sdk.text import format_size
 
@@ -22,6 +22,7 @@ def render_outcome(console: PlainConsole, subject: str, device: DeviceOutcome) -
         line = f"{line}. {device.reason or ''}".strip()
     else:
         line += f" as {describe_winner(winner)}, {describe_latency(winner.p50_ms)}"
+        line += describe_size(winner)
         plain = (winner.variant, winner.runtime, winner.provider)
         if device.speedup and plain != ("onnx-fp32", "onnxruntime", "cpu"):
             line += f", {device.speedup:.1f}x the speed of plain fp32"
@@ -79,7 +80,7 @@ def _detail(group: Group) -> str:
     times = [each.selected.p50_ms or 0 for each in group if each.selected]
     median, worst = describe_latency(statistics.median(times)), describe_latency(max(times))
     spread = median if median == worst else f"median {median}, slowest {worst}"
-    return f": {describe_winner(first.selected)}, {spread}"
+    return f": {describe_winner(first.selected)}, {spread}{describe_size(first.selected)}"
 
 
 def _names(group: Group) -> str:

@@ -27,6 +27,11 @@ def describe_placement(candidate: Candidate) -> str:
     return f"{name}, {candidate.graph_share:.0%} of the graph"
 
 
+def describe_size(candidate: Candidate) -> str:
+    """To follow a latency. The first release's agent does not report it."""
+    return f" for {candidate.timed_on}" if candidate.timed_on else ""
+
+
 def describe_latency(milliseconds: float | None) -> str:
     if milliseconds is None:
         return ""

@@ -30,6 +30,7 @@ from host_tools.fleet.selection import Confirm, confirm_many, select_devices
 from host_tools.fleet.standing import record_standing, standing_versions
 from host_tools.fleet.supply.blobs import is_afield
 from host_tools.fleet.supply.supplier import Shipment, Supply, hub_for
+from host_tools.toolbox.options import refuse_unknown
 from sdk.bundle.archive import is_bundle_path, open_bundle
 from sdk.bundle.manifest import Manifest
 from sdk.children import Progress, ignore_progress
@@ -198,6 +199,7 @@ def _check_detaching(devices: Sequence[Device], *, served: bool) -> None:
 
 
 def _target_of_bundle(path: Path, target: str | None, options: BuildKeywords) -> str:
+    refuse_unknown(options, BuildKeywords.__annotations__)
     for option, value in options.items():
         unset = value is None or (isinstance(value, (list, tuple, dict)) and not value)
         default = isinstance(value, int | float) and value == getattr(BuildOptions, option, None)

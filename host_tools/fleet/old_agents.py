@@ -13,7 +13,7 @@ from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.delivery import DeviceOutcome
 from sdk.bundle.manifest import REPLAY_FILES, Manifest, Variant, unmarked
 from sdk.errors import InputError
-from sdk.protocol.features import GUARD, WIDE_INTEGERS, features_used
+from sdk.protocol.features import GUARD, HELD_NOISE, WIDE_INTEGERS, features_used
 from sdk.protocol.messages import Report
 from sdk.runtimes import BACKENDS, Backend
 
@@ -70,6 +70,8 @@ def _refusal(names: list[str], why: str) -> str:
 
 def _obstacle(report: Report, manifest: Manifest, require: str | None) -> str | None:
     lacking = _lacking(report, manifest)
+    if HELD_NOISE in lacking:
+        return "It cannot check a model that draws random numbers."
     if WIDE_INTEGERS in lacking and (place := _narrowing_place(report, manifest, require)):
         return f"It may try {place}, which cuts this model's 64-bit integers to 32."
     if GUARD not in lacking or manifest.allow_unguarded:

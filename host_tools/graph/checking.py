@@ -10,13 +10,15 @@ import numpy as np
 import onnx_ir as ir
 
 from host_tools.graph.fingerprints import Fingerprints
+from host_tools.graph.noise import random_nodes
 from host_tools.graph.running import answers
 from host_tools.graph.specs import describe
-from host_tools.graph.synthetic import example_shapes, synthetic_inputs
-from host_tools.graph.walking import RANDOM_OPERATORS, count_operators
+from host_tools.graph.synthetic import synthetic_inputs
+from host_tools.graph.synthetic_shapes import Shapes, shape_guesses
 from sdk.accuracy.tensor_file import DTYPES
 from sdk.errors import ConversionError, InferenceError, InputError
 from sdk.interface import Array, Tensors, TensorSpec, format_shape
+from sdk.runtimes.base import NOISE_SWITCH
 
 SAMPLES = 2
 # An element may be off by a share of itself, plus a share of the output's largest. The second is
@@ -87,8 +89,9 @@ def reference_run(
 ) -> tuple[list[Tensors], list[Tensors]]:
     """Inputs, and the original's answers. Made-up inputs come in several sizes, if those vary."""
     specs = checkable_inputs(model)
-    inputs = list(samples) or synthetic_inputs(specs, SAMPLES)
-    expected = original_answers(model, inputs)
+    if samples:
+        return list(samples), original_answers(model, samples)
+    shapes, inputs, expected = _first_that_runs(model, specs)
 
     def try_sizes(sized: list[TensorSpec] | None) -> bool:
         # A size that is declared free often is not, and then the original fails as well.
@@ -100,15 +103,28 @@ def reference_run(
                 return True
         return False
 
-    if not samples:
-        if not try_sizes(_larger(specs, vary_all=True)):
-            try_sizes(_larger(specs, vary_all=False))
-        try_sizes(_untied(specs))
+    if not try_sizes(_larger(specs, shapes, vary_all=True)):
+        try_sizes(_larger(specs, shapes, vary_all=False))
+    try_sizes(_untied(specs, shapes))
     return inputs, expected
 
 
+def _first_that_runs(
+    model: ir.Model, specs: Sequence[TensorSpec]
+) -> tuple[Shapes, list[Tensors], list[Tensors]]:
+    errors = []
+    for shapes in shape_guesses(specs, model.metadata_props):
+        inputs = synthetic_inputs(specs, SAMPLES, shapes=shapes)
+        try:
+            return shapes, inputs, original_answers(model, inputs)
+        except InputError as error:
+            errors.append(error)
+    raise errors[0]
+
+
 def original_answers(model: ir.Model, inputs: Sequence[Tensors]) -> list[Tensors]:
-    if drawn := RANDOM_OPERATORS.intersection(count_operators(model)):
+    drawn = {node.op_type for node in random_nodes(model)}
+    if drawn and NOISE_SWITCH not in model.graph.initializers:
         raise InputError(
             f"The model draws random numbers ({min(drawn)}), so its answers cannot be compared. "
             "Pass --no-check to go on without that."
@@ -167,9 +183,10 @@ def _error(name: str, old: Array, new: Array, advice: str) -> float:
     return worst
 
 
-def _larger(specs: Sequence[TensorSpec], vary_all: bool) -> list[TensorSpec] | None:
+def _larger(
+    specs: Sequence[TensorSpec], examples: Shapes, vary_all: bool
+) -> list[TensorSpec] | None:
     """The specs with a batch of 2, and other free sizes grown too; None if none is free."""
-    examples = example_shapes(specs)
     larger = []
     for spec in specs:
         sizes = list(examples[spec.name])
@@ -182,9 +199,9 @@ def _larger(specs: Sequence[TensorSpec], vary_all: bool) -> list[TensorSpec] | N
     return larger if any(spec.shape != examples[spec.name] for spec in larger) else None
 
 
-def _untied(specs: Sequence[TensorSpec]) -> list[TensorSpec] | None:
+def _untied(specs: Sequence[TensorSpec], examples: Shapes) -> list[TensorSpec] | None:
     """The specs with other sizes for each further use of a name; None if no name is used twice."""
-    examples, uses = example_shapes(specs), Counter[str]()
+    uses = Counter[str]()
     untied = []
     for spec in specs:
         sizes = list(examples[spec.name])

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 from pathlib import Path
 from typing import IO, TypeAlias
 
@@ -27,6 +28,17 @@ _FILES = "edgeship.files"
 _CONSTANT_FORMS = {"value"} | {
     f"value_{kind}{plural}" for kind in ("float", "int", "string") for plural in ("", "s")
 }
+_EXPORT = "Export the model as ONNX from the framework that it was trained in"
+# How each starts.
+_OTHER_FORMATS = (
+    (rb"....ORTM", "in ONNX Runtime's own ORT format", "Give the .onnx file that it was made from"),
+    (rb"....ET\d\d", "an ExecuTorch program", _EXPORT),
+    (rb"\x89HDF", "an HDF5 file, as Keras saves", _EXPORT),
+    (rb"GGUF", "a GGUF file", _EXPORT),
+    (rb'....\x00{4}{"', "a safetensors file, with weights but no graph", _EXPORT),
+    (rb"\s*<\?xml", "XML, as OpenVINO saves", _EXPORT),
+    (rb"(?i)\s*<(!doctype|html)", "a web page", "Download the model by its raw link"),
+)
 
 
 def load_model(source: ModelSource) -> ir.Model:
@@ -127,6 +139,9 @@ def read_bytes(source: object) -> bytes:
 def _refuse_other_formats(head: bytes, label: str) -> None:
     if is_tflite(head):
         raise InputError(f"{label} is a TFLite model, and this needs ONNX. Give the original.")
+    for signature, kind, advice in _OTHER_FORMATS:
+        if re.match(signature, head, re.DOTALL):
+            raise InputError(f"{label} is {kind}, and this needs ONNX. {advice}.")
     if head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04", b"\x80\x05")):
         raise InputError(
             f"{label} is a zip archive or a pickle, and this needs ONNX. "

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from host_tools.graph.walking import bodies, reads
 
-_SELECTIONS = {"ArgMax", "ArgMin", "TopK", "NonMaxSuppression"}
+_SELECTIONS = {"ArgMax", "ArgMin", "TopK", "Multinomial", "NonMaxSuppression"}
 _LAYERS = {
     "Attention", "Conv", "ConvInteger", "ConvTranspose", "DeformConv", "Einsum", "GRU", "Gemm",
     "LSTM", "MatMul", "MatMulInteger", "QLinearConv", "QLinearMatMul", "RNN",

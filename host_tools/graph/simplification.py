@@ -26,6 +26,7 @@ from host_tools.graph.defaults import frozen_notes
 from host_tools.graph.inlining import inline_functions
 from host_tools.graph.loading import ModelSource, load_model, size_of
 from host_tools.graph.naming import name_nodes
+from host_tools.graph.noise import hold_noise, random_nodes
 from host_tools.graph.optimizers import OPTIMIZERS, oversized_weights
 from host_tools.graph.passes import MAX_FOLDED_BYTES, Steps, steps_without
 from host_tools.graph.shapes import (
@@ -97,12 +98,14 @@ def simplify(
         reference = bare.clone()
         restore_loop_rows(reference, loop_row_shapes(original))
         show_raw_scores(reference)
+        hold_noise(reference)
         inputs, expected = reference_run(reference, samples)
     result, notes = _simplified(bare, original, skip, progress)
 
     def compare(saved: ir.Model) -> Check:
         progress("Comparing the answers")
         show_raw_scores(saved)
+        hold_noise(saved)
         return check_close(expected, result_answers(saved, inputs, _ADVICE), _ADVICE)
 
     written = write_checked(result, path, compare if check else None)
@@ -175,6 +178,9 @@ def _take_turns(model: ir.Model, steps: Steps, progress: Progress) -> tuple[ir.M
                 candidate = OPTIMIZERS[name](model.clone(), steps.without_folding())
             _restore_interface(candidate, model)
             _tidy(candidate)
+            # With the noise held still, no check would see two draws merged, or one folded away.
+            if len(random_nodes(candidate)) != len(random_nodes(model)):
+                raise ValueError("it changed what the model draws at random")
         except Exception as cause:  # They raise whatever they meet, and the others may still help.
             raise_if_full(cause)
             failures[name] = f"{name} failed and was left out: {one_line(cause)}"

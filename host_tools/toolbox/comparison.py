@@ -85,7 +85,13 @@ def compare(
         if layers:
             progress("Comparing the layers")
             report = worker.call(
-                compare_layers, first, second, alignment, samples.feeds, chosen.min_snr, folder
+                compare_layers,
+                first,
+                second,
+                alignment,
+                judge.samples.feeds,
+                chosen.min_snr,
+                folder,
             )
     if samples.synthetic and second.precision == "int8":
         if accuracy.verdict == "inaccurate":

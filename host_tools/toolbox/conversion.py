@@ -20,6 +20,7 @@ from host_tools.graph.checking import Check
 from host_tools.graph.loading import load_model
 from host_tools.graph.staging import write_checked
 from host_tools.toolbox.comparison import compare
+from host_tools.toolbox.export_samples import sample_reader
 from host_tools.toolbox.job import Job, refuse_inaccurate, starting
 from host_tools.toolbox.options import CheckKeywords, check_options, given_options
 from host_tools.toolbox.sources import Buildable, Found, Model, export_keywords, make_buildable
@@ -40,6 +41,9 @@ _FORMATS = {
     "tensorrt": ("tensorrt", ("fp32", "fp16", "int8")),
 }
 _ADVICE = "Try a higher --precision or more samples, or set the limit with --max-drop or --min-snr."
+_NOT_COMPARED = (
+    "It was not compared on the samples, which cannot be done with a state, fixed numbers or noise."
+)
 
 
 @dataclass(frozen=True)
@@ -163,9 +167,12 @@ def _export(
         keywords = export_keywords(chosen)
         if opset is not None:
             keywords["opset"] = opset
+        keywords["samples"] = sample_reader(chosen, folder)
         export = export_onnx(found.model, folder / "exported.onnx", **keywords)
         notes = export.notes
-        if chosen.samples is not None:
+        if chosen.samples is not None and (export.state or export.fixed or export.draws_noise):
+            notes += (_NOT_COMPARED,)
+        elif chosen.samples is not None:
             comparison = compare(found.model, export.path, progress=progress, **options)
             accuracy, notes = comparison.accuracy, (*notes, *comparison.notes)
             refuse_inaccurate(accuracy, "The model may branch on values: script it, and try again.")

@@ -59,7 +59,13 @@ class Job:
         class_names = find_class_names(None, original)
         preparation = find_preparation(options, original.inputs)
         interface = Interface(original.inputs, original.outputs, preparation, class_names.names)
-        samples = load_samples(options.samples, interface, folder, channels=options.sample_channels)
+        samples = load_samples(
+            options.samples,
+            interface,
+            folder,
+            channels=options.sample_channels,
+            metadata=original.metadata,
+        )
         self.launch = launch_on_host(
             original, Converted(original.path), original.runtime, find_target(options.target)
         )

@@ -40,9 +40,13 @@ def check_options(
     target: str = "local",
     known: Collection[str] = tuple(CheckKeywords.__annotations__),
 ) -> BuildOptions:
+    refuse_unknown(keywords, known)
+    return BuildOptions(target=target, **keywords)
+
+
+def refuse_unknown(keywords: Mapping[str, object], known: Collection[str]) -> None:
     for name in sorted(keywords.keys() - known):
         raise InputError(f"There is no option {name!r} here. {suggest(name, known)}")
-    return BuildOptions(target=target, **keywords)
 
 
 def given_options(options: BuildOptions) -> list[str]:

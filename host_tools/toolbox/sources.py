@@ -79,10 +79,22 @@ def make_buildable(
         refuse_pytorch_options(options)
         return Buildable(found.model, options)
     from host_tools.converters.pytorch.export import export_onnx
+    from host_tools.toolbox.export_samples import sample_reader, samples_for
 
     progress("Exporting from PyTorch")
-    export = export_onnx(found.model, folder / "exported.onnx", **export_keywords(options))
-    rest = dataclasses.replace(options, shapes={}, example_inputs=None, dynamic_axes=None)
+    export = export_onnx(
+        found.model,
+        folder / "exported.onnx",
+        samples=sample_reader(options, folder),
+        **export_keywords(options),
+    )
+    rest = dataclasses.replace(
+        options,
+        shapes={},
+        example_inputs=None,
+        dynamic_axes=None,
+        samples=samples_for(export, options, folder),
+    )
     return Buildable(export.path, rest, tuple(f"PyTorch export: {note}" for note in export.notes))
 
 

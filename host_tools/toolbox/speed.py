@@ -7,7 +7,7 @@ from statistics import median
 
 from msgspec.structs import replace
 
-from sdk.interface import Tensors
+from sdk.interface import Tensors, describe_sizes
 from sdk.runtimes import open_runner
 from sdk.runtimes.base import Launch, Runner
 
@@ -26,6 +26,8 @@ class Speed:
     # The median of the rounds' ratios. 2.0 is twice as fast.
     speedup: float
     threads: int
+    # The size of the inputs.
+    timed_on: str = ""
 
 
 def measure_speed(original: Launch, result: Launch, feeds: Tensors) -> Speed:
@@ -33,7 +35,8 @@ def measure_speed(original: Launch, result: Launch, feeds: Tensors) -> Speed:
     with closing(open_runner(launches[0])) as old, closing(open_runner(launches[1])) as new:
         _warm_up, *rounds = [(_turn(old, feeds), _turn(new, feeds)) for _ in range(1 + _ROUNDS)]
     before, after = (_rounded(1000 * median(times)) for times in zip(*rounds, strict=True))
-    return Speed(before, after, _rounded(median(a / b for a, b in rounds)), result.threads)
+    speedup = _rounded(median(a / b for a, b in rounds))
+    return Speed(before, after, speedup, result.threads, describe_sizes(feeds))
 
 
 def _rounded(number: float) -> float:

@@ -74,6 +74,8 @@ class Timing(Struct, frozen=True, kw_only=True):
     throttled: Optional[bool] = None
     power_w: Optional[float] = None
     power_mode: Optional[str] = None
+    # The size of the inputs, such as "images 1x3x320x320".
+    timed_on: Optional[str] = None
 
     @property
     def runs_on(self) -> str:

@@ -16,7 +16,7 @@ from sdk.bench.results import Sweep, Timing
 from sdk.bench.stopwatch import rounded, time_row, yield_to_apps
 from sdk.errors import InputError
 from sdk.hardware.sysfs import read_text
-from sdk.interface import Tensors
+from sdk.interface import Tensors, describe_sizes
 from sdk.limits import KIB
 from sdk.runtimes import open_runner
 from sdk.runtimes.base import Launch, Runner
@@ -51,7 +51,8 @@ def load(launch: Launch, inputs: Path, sweep: Sweep, timing: Timing) -> Timing:
     _runner = open_runner(replace(launch, example_shapes=examples, may_compile=True))
     load_ms = rounded(1000 * (time.perf_counter() - began))
     _runner.run(_feeds[0])
-    return replace(timing, batch=feeds.batch_of(launch.inputs, shapes), load_ms=load_ms)
+    batch = feeds.batch_of(launch.inputs, shapes)
+    return replace(timing, batch=batch, timed_on=describe_sizes(_feeds[0]), load_ms=load_ms)
 
 
 def measure(timing: Timing, seconds: float) -> tuple[Timing, float]:

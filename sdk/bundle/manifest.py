@@ -135,6 +135,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     golden: Golden
     # Why the model needs 64-bit integer arithmetic, which some runtimes cut to 32 bits.
     wide_integers: Optional[str] = None
+    # Its files have `NOISE_SWITCH`, and the golden answers are those with the noise held still.
+    draws_noise: bool = False
     # What the user should know about the build as a whole.
     notes: Tuple[str, ...] = ()
     metadata: Dict[str, str] = {}

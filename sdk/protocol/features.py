@@ -14,7 +14,9 @@ KEY_LISTS = "key_lists"
 REMOVALS = "removals"
 # It takes the later of two entries, even if that one's signer had an older key list.
 LATEST_WINS = "latest_wins"
-FEATURES = (GUARD, WIDE_INTEGERS, KEY_LISTS, REMOVALS, LATEST_WINS)
+# It holds a model's random numbers still for the replay.
+HELD_NOISE = "held_noise"
+FEATURES = (GUARD, WIDE_INTEGERS, KEY_LISTS, REMOVALS, LATEST_WINS, HELD_NOISE)
 
 
 def features_used(manifest: Manifest) -> tuple[str, ...]:
@@ -22,5 +24,6 @@ def features_used(manifest: Manifest) -> tuple[str, ...]:
     is_used = {
         GUARD: any(variant.guard for variant in manifest.variants),
         WIDE_INTEGERS: manifest.wide_integers is not None,
+        HELD_NOISE: manifest.draws_noise,
     }
     return tuple(feature for feature, used in is_used.items() if used)

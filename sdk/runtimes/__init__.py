@@ -34,6 +34,8 @@ class Backend(NamedTuple):
     float64: bool = False
     # Its arithmetic on 64-bit integers is exact. Others work in 32 bits, or even in float32.
     int64: bool = False
+    # It draws new noise on every call, and can hold it still for the replay.
+    noise: bool = False
     # Given an fp16 file, it may also run in fp16 the nodes that the file keeps in fp32.
     spreads_fp16: bool = False
     # int8 races on it only once the host has put it through the full check on this runtime.
@@ -63,8 +65,9 @@ BACKENDS = (
         keeps=True,
         float64=True,
         int64=True,
+        noise=True,
     ),
-    Backend("onnxruntime", "cuda", "ort", _GPU_FLOAT, float64=True, int64=True),
+    Backend("onnxruntime", "cuda", "ort", _GPU_FLOAT, float64=True, int64=True, noise=True),
     Backend("onnxruntime", "tensorrt", "ort", _TENSORRT, load_limit=1800, spreads_fp16=True),
     # These two leave integers to the CPU provider.
     Backend("onnxruntime", "xnnpack", "ort", _STATIC, threaded=True, rare=True, int64=True),

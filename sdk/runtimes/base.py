@@ -13,6 +13,9 @@ from sdk.bundle.manifest import Binding
 from sdk.errors import InputError
 from sdk.interface import Array, Tensors, TensorSpec
 
+# An input with a default, in the file of a model that draws noise. Only checks feed it.
+NOISE_SWITCH = "edgeship_hold_noise"
+
 
 class Capability(Struct, frozen=True, omit_defaults=True):
     """Whether one provider of one runtime works here, found by really using it."""
@@ -56,6 +59,8 @@ class Launch(Struct, frozen=True, kw_only=True):
     may_compile: bool = True
     # What to do about the optimised graph in `cache`: "read", "write" or "ignore" it.
     kept_graph: str = "read"
+    # For checks: a file that has `NOISE_SWITCH` answers with a fixed pattern for its noise.
+    holds_noise: bool = False
 
 
 class Runner(ABC):

@@ -6,9 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from sdk.errors import EdgeError, InferenceError
 from sdk.interface import Tensors, TensorSpec
-from sdk.runtimes.base import Capability, Launch, Runner
+from sdk.runtimes.base import NOISE_SWITCH, Capability, Launch, Runner
 from sdk.runtimes.kept import KeptGraph
 from sdk.runtimes.ort_session import NVIDIA, import_runtime, open_session, session_options
 from sdk.text import one_line, suggest
@@ -31,8 +33,13 @@ class OrtRunner(Runner):
                 raise InferenceError(f"The model has no output {name!r}. {suggest(name, known)}")
         # For an input that is also an output, most versions hand back the caller's own memory.
         self._echoed = [spec.name for spec in self.inputs if spec.name in self._names]
+        self._holds_noise = launch.holds_noise and any(
+            each.name == NOISE_SWITCH for each in session.get_overridable_initializers()
+        )
 
     def run(self, feeds: Tensors) -> Tensors:
+        if self._holds_noise:
+            feeds = {**feeds, NOISE_SWITCH: np.array(True)}
         try:
             outputs = dict(zip(self._names, self._session.run(self._names, feeds)))
         except Exception as cause:

@@ -77,6 +77,12 @@ def has_weights(node: ir.Node) -> bool:
 
 
 def nothing_to_quantize(model: ir.Model, layers: str) -> NotApplicableError:
+    for kind, name in ((ir.DataType.FLOAT16, "fp16"), (ir.DataType.DOUBLE, "float64")):
+        if any(each.dtype == kind for each in model.graph.initializers.values()):
+            return NotApplicableError(
+                f"the model's weights are {name}, and int8 is made from float32 {layers} layers; "
+                "give the float32 model"
+            )
     has_bodies = any(list(bodies(node)) for node in model.graph)
     place = " outside If, Loop and Scan bodies, which stay in float" if has_bodies else ""
     return NotApplicableError(f"the model has no float32 {layers} that int8 can take{place}")

@@ -18,10 +18,11 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from host_tools.converters.pytorch import checks
 from host_tools.converters.pytorch.calls import Flat
 from host_tools.converters.pytorch.checks import Trial
-from host_tools.converters.pytorch.export import DynamicAxes, ExportReport, Shapes
+from host_tools.converters.pytorch.export import DynamicAxes, ExportReport, SampleReader, Shapes
 from host_tools.converters.pytorch.program import Program, as_tensors, make_program
 from host_tools.disk import raise_if_full
 from host_tools.graph.loading import load_model
+from host_tools.graph.noise import hold_noise
 from host_tools.graph.saving import save_model
 from host_tools.graph.specs import input_specs, output_specs
 from sdk.errors import ConversionError, InputError
@@ -42,6 +43,8 @@ def export(
     dynamic_axes: DynamicAxes | None,
     shapes: Shapes,
     opset: int | None,
+    samples: SampleReader | None = None,
+    fix_numbers: bool = False,
 ) -> ExportReport:
     """Write ONNX of that `opset`, or TorchScript when it is None."""
     if opset is not None and opset not in range(_OLDEST_OPSET, onnx.defs.onnx_opset_version() + 1):
@@ -49,7 +52,7 @@ def export(
     # Windows cannot delete weights that are still mapped.
     scratch = tempfile.TemporaryDirectory(prefix="edgeship-", ignore_cleanup_errors=True)
     with _isolated() as warned, scratch as folder:
-        program = make_program(source, example_inputs, dynamic_axes, shapes)
+        program = make_program(source, example_inputs, dynamic_axes, shapes, samples, fix_numbers)
         trials = checks.make_trials(program)
         reads_values = _reads_values(program)
         faults = []
@@ -63,6 +66,8 @@ def export(
                 raise_if_full(cause)
                 faults.append(f"{method}: {reason(cause)}")
         else:
+            if program.numbers:  # Some operators take only constants, as for a kernel's size.
+                return export(source, output, None, dynamic_axes, shapes, opset, samples, True)
             raise ConversionError(
                 "No export answers as the model does, so nothing was written.\n  "
                 + "\n  ".join(faults)
@@ -93,6 +98,9 @@ def export(
         checked_shapes=tuple(_shapes(trial) for trial in trials),
         snr_db=snr_db,
         notes=tuple(notes),
+        state=program.state,
+        fixed=program.fixed,
+        draws_noise=program.draws_noise,
     )
 
 
@@ -130,9 +138,14 @@ def _draft(
             _trace(module, program) if method == "script" else module, program, method, raw, opset
         )
         _tidy(raw, path, program, trials, opset)
+        if program.draws_noise:
+            hold_noise(steady := load_model(path))
+            save_model(steady, path := path.with_name("steady.onnx"))
     runtime = "torch" if opset is None else "onnxruntime"
     launch = Launch(path=str(path), runtime=runtime, provider="cpu", threads=allowed_cpus())
-    return checks.check(open_runner(launch), trials)
+    runner = open_runner(launch)
+    with program.holding_noise():
+        return checks.check(runner, trials)
 
 
 def _trace(module: Flat, program: Program) -> Any:

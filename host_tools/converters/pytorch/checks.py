@@ -31,6 +31,7 @@ def make_trials(program: Program) -> list[Trial]:
     trials = [Trial(example, program.run(example))]
     trials += _accepted(program, _other_values(example))
     varied, sizes = trials[-1].feeds, _dynamic_sizes(program, example)
+    trials += _accepted(program, [varied | each for each in _other_numbers(program)])
     for label, size in sizes.items():
         for changes in _ways_to_vary(label, sizes):
             resized = [_resized(program, varied, sizes | change) for change in changes]
@@ -40,7 +41,8 @@ def make_trials(program: Program) -> list[Trial]:
         else:
             raise InputError(
                 f"The model fails when the axis {label!r} is {size + 1} or {2 * size} instead of "
-                f"{size}. Take it out of dynamic_axes, or free that size in the model's code."
+                f"{size}. Fix that size with --shape or by leaving it out of dynamic_axes, "
+                "or free it in the model's code."
             )
     return trials
 
@@ -76,6 +78,13 @@ def _other_values(example: Tensors) -> list[Tensors]:
         return padded
 
     return [{name: draw(array, sign) for name, array in example.items()} for sign in (-1, 1)]
+
+
+def _other_numbers(program: Program) -> Iterator[Tensors]:
+    for name in program.numbers:
+        value = program.example[name]
+        others = [~value] if value.dtype == bool else [value + 1, value // 2]
+        yield from ({name: np.asarray(other, value.dtype)} for other in others)
 
 
 def _dynamic_sizes(program: Program, feeds: Tensors) -> dict[str, int]:

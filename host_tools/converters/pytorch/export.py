@@ -3,7 +3,7 @@
 import io
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -11,12 +11,14 @@ from typing import Any, BinaryIO
 from host_tools.graph.file_checks import check_file
 from host_tools.graph.loading import read_bytes, source_label, source_path
 from sdk.errors import InputError
-from sdk.interface import TensorSpec
+from sdk.interface import Tensors, TensorSpec
 from sdk.runtimes.torchscript_files import file_kind, import_torch, load_script
 
 # By input name: {axis: name}, or a list of axes. Axes that share a name share a size.
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 Shapes = Mapping[str, Sequence[int]]
+# Reads the user's samples, for a model with these inputs.
+SampleReader = Callable[[Sequence[TensorSpec]], Sequence[Tensors]]
 
 _SUFFIXES = (".pt", ".pth", ".pt2", ".ckpt", ".ts", ".torchscript")
 
@@ -38,6 +40,11 @@ class ExportReport:
     snr_db: float
     # What the user should know. No paths and no times.
     notes: tuple[str, ...]
+    # The inputs that hold what a TorchScript module kept to itself. Each has an output NAME_out.
+    state: tuple[str, ...] = ()
+    # Its number arguments that became constants.
+    fixed: tuple[TensorSpec, ...] = ()
+    draws_noise: bool = False
 
 
 def is_torch_source(source: object) -> bool:
@@ -62,6 +69,7 @@ def export_onnx(
     dynamic_axes: DynamicAxes | None = None,
     shapes: Shapes | None = None,
     opset: int = 17,
+    samples: SampleReader | None = None,
 ) -> ExportReport:
     """Write `source` as ONNX, once that answers as it does in evaluation mode on the CPU.
 
@@ -71,13 +79,14 @@ def export_onnx(
     `example_inputs` are the arguments of `forward`: one tensor or array, a tuple, or a dict by
     name. Those that are not tensors become constants. Without them, `shapes` fixes the shape of
     inputs by name; a file that records its shapes needs neither. The export is compared with the
-    model on the example, on other values, and at other sizes of each dynamic axis.
+    model on the example, on other values, and at other sizes of each dynamic axis. `samples` give
+    the example's values for the number arguments of TorchScript.
     """
     path = Path(output)
     model = _read(source)
     from host_tools.converters.pytorch.attempts import export
 
-    return export(model, path, example_inputs, dynamic_axes, shapes or {}, opset)
+    return export(model, path, example_inputs, dynamic_axes, shapes or {}, opset, samples)
 
 
 def export_torchscript(

@@ -1,6 +1,7 @@
 """Gives every kind of PyTorch model one form: a private copy, with named tensors in and out."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,8 +18,11 @@ from host_tools.converters.pytorch.calls import (
     parameter_names,
 )
 from host_tools.converters.pytorch.cloning import evaluation_copy, program_copy
-from host_tools.converters.pytorch.export import DynamicAxes, Shapes
+from host_tools.converters.pytorch.export import DynamicAxes, SampleReader, Shapes
+from host_tools.converters.pytorch.held_noise import HeldNoise
+from host_tools.converters.pytorch.scripts import spare, with_tensors_for, without_state
 from host_tools.graph.synthetic import synthetic_inputs
+from host_tools.graph.synthetic_shapes import SAMPLE_RATE_NAME
 from sdk.errors import InputError
 from sdk.input_shapes import ONLY_INPUT, shapes_by_input
 from sdk.interface import Tensors, TensorSpec
@@ -43,9 +47,19 @@ class Program:
     # Of inputs, and of any outputs that the caller listed.
     axes: Axes
     notes: tuple[str, ...]
+    # Of TorchScript: the inputs that it takes as numbers, and those that it kept to itself.
+    numbers: tuple[str, ...] = ()
+    state: tuple[str, ...] = ()
+    # The numbers that are no inputs, because they became constants.
+    fixed: tuple[TensorSpec, ...] = ()
+    draws_noise: bool = False
 
     def run(self, feeds: Tensors) -> Tensors:
-        return dict(zip(self.output_names, _run(self.module, feeds).values(), strict=True))
+        with self.holding_noise():
+            return dict(zip(self.output_names, _run(self.module, feeds).values(), strict=True))
+
+    def holding_noise(self) -> AbstractContextManager[object]:
+        return HeldNoise() if self.draws_noise else nullcontext()
 
 
 def as_tensors(feeds: Tensors) -> tuple[Any, ...]:
@@ -54,36 +68,68 @@ def as_tensors(feeds: Tensors) -> tuple[Any, ...]:
 
 
 def make_program(
-    source: Any, example_inputs: object, dynamic_axes: DynamicAxes | None, shapes: Shapes
+    source: Any,
+    example_inputs: object,
+    dynamic_axes: DynamicAxes | None,
+    shapes: Shapes,
+    samples: SampleReader | None = None,
+    fix_numbers: bool = False,
 ) -> Program:
+    """A TorchScript module's numbers stay inputs, unless it has a state or we `fix_numbers`."""
     model, signature, recorded = _private_copy(source)
     if example_inputs is not None and shapes:
         raise InputError("Example inputs have their own shapes. Give them or shapes, not both.")
-    notes = []
+    notes: list[str] = []
+    numbers: list[TensorSpec] = []
+    unknown: list[str] = []
     if example_inputs is not None:
         call = example_call(model, example_inputs, signature)
     elif recorded is not None and not shapes:
         call = recorded
     else:
         known = signature or _eager_signature(model, shapes)
-        shapes = shapes_by_input(shapes, [spec.name for spec in known.inputs])
-        call = _invent(model, known, shapes, recorded)
+        scalars = number_arguments(model) if isinstance(model, torch.jit.ScriptModule) else set()
+        numbers = [spec for spec in known.inputs if spec.name in scalars]
+        shapes = shapes_by_input(shapes, [x.name for x in known.inputs if x not in numbers])
+        call, unknown = _invent(model, known, shapes, recorded, numbers, samples)
         notes.append("No example inputs were given, so the export was checked on synthetic ones.")
-    if constants := [x for x in named_leaves(call.arguments) if x not in call.tensors()]:
+    stateless = without_state(model, call)
+    live = () if stateless or fix_numbers else tuple(spec.name for spec in numbers)
+    if live:
+        model = with_tensors_for(live, model, list(call.arguments))
+        arrays = {spec.name: np.array(call.arguments[spec.name], spec.dtype) for spec in numbers}
+        call = on_cpu(Call(call.arguments | arrays, call.positional))
+    elif unknown:
+        raise InputError(
+            f"Argument {unknown[0]!r} is a number that the export must fix. Give --samples in "
+            "which it has one value."
+        )
+    elif numbers:
+        values = ", ".join(f"{spec.name} = {call.arguments[spec.name]}" for spec in numbers)
+        notes.append(f"These numbers are fixed, and so no inputs: {values}.")
+    elif constants := [x for x in named_leaves(call.arguments) if x not in call.tensors()]:
         notes.append(f"Not tensors, and so fixed at the example's values: {', '.join(constants)}.")
+    model, call, state = stateless or (model, call, ())
+    if state:
+        notes.append(
+            f"The model keeps a state, which is now in the inputs {', '.join(state)}. Start with "
+            f"zeros, and give each call the last one's {', '.join(f'{x}_out' for x in state)}."
+        )
 
     module, example = Flat(model, call), _as_arrays(call.tensors(), "Input")
-    outputs = _run_example(module, example)
+    outputs, draws_noise = _run_example(module, example)
+    outputs = outputs[: len(outputs) - len(state)]
     if signature and len(signature.outputs) == len(outputs):
         outputs = [spec.name for spec in signature.outputs]
-    names = tuple(f"{name}_out" if name in example else name for name in outputs)
+    names = tuple(f"{name}_out" if name in example else name for name in (*outputs, *state))
     if dynamic_axes is None:
         dynamic_axes = {
             spec.name: _named_axes(spec)
             for spec in (signature.inputs if signature else ())
             if spec.name in example and spec.name not in shapes
         }
-    return Program(module, example, names, _check_axes(dynamic_axes, example, names), tuple(notes))
+    axes, fixed = _check_axes(dynamic_axes, example, names), () if live else tuple(numbers)
+    return Program(module, example, names, axes, tuple(notes), live, state, fixed, draws_noise)
 
 
 def _named_axes(spec: TensorSpec) -> dict[int, str]:
@@ -132,27 +178,39 @@ def _eager_signature(model: Any, shapes: Shapes) -> Signature:
     return Signature(tuple(TensorSpec(x, "float32", None) for x in names if x in given), (), {})
 
 
-def _invent(model: Any, signature: Signature, shapes: Shapes, recorded: Call | None) -> Call:
-    """Synthetic arguments for a model that came without an example."""
-    if isinstance(model, torch.jit.ScriptModule) and (numbers := number_arguments(model)):
-        for spec in signature.inputs:
-            if spec.name in numbers:
-                raise InputError(f"Argument {spec.name!r} is a number. Give it in example_inputs.")
+def _invent(
+    model: Any,
+    signature: Signature,
+    shapes: Shapes,
+    recorded: Call | None,
+    numbers: Sequence[TensorSpec],
+    samples: SampleReader | None,
+) -> tuple[Call, list[str]]:
+    """Synthetic arguments for a model without an example, and the `numbers` that are in doubt."""
     sizes = signature.example_shapes | {name: tuple(shape) for name, shape in shapes.items()}
     specs = [TensorSpec(x.name, x.dtype, sizes.get(x.name, x.shape)) for x in signature.inputs]
     feeds = synthetic_inputs(specs, 1)[0]
+    names = [spec.name for spec in numbers]
+    unknown = [name for name in names if not SAMPLE_RATE_NAME.search(name.lower())]
+    if names and samples:
+        rows = samples(specs)
+        feeds |= {name: rows[0][name] for name in names}
+        unknown = [name for name in names if any(row[name] != feeds[name] for row in rows)]
+    given = {name: feeds[name].item() for name in names}
 
     def call_with(values: Tensors) -> Call:
-        tensors = dict(zip(values, as_tensors(values), strict=True))
+        tensors = dict(zip(values, as_tensors(values), strict=True)) | given
         if recorded is not None:
             return recorded.holding(tensors.values())
         return Call(tensors, len(tensors) if isinstance(model, torch.jit.ScriptModule) else 0)
 
     try:
-        _run(Flat(model, call_with(feeds)), feeds)
+        _run(
+            Flat(spare(model), call_with(feeds)), {n: x for n, x in feeds.items() if n not in given}
+        )
     except Exception:  # Perhaps the integers index a small table.
         feeds = {name: x.clip(0, 1) if x.dtype.kind == "i" else x for name, x in feeds.items()}
-    return call_with(feeds)
+    return call_with(feeds), unknown
 
 
 def _run(module: Flat, feeds: Tensors) -> Tensors:
@@ -160,8 +218,8 @@ def _run(module: Flat, feeds: Tensors) -> Tensors:
         return _as_arrays(module.named(as_tensors(feeds)), "Output")
 
 
-def _run_example(module: Flat, example: Tensors) -> list[str]:
-    """Make sure that the model runs, and the same way twice; return its outputs' names."""
+def _run_example(module: Flat, example: Tensors) -> tuple[list[str], bool]:
+    """Make sure that the model runs. Returns its outputs' names, and whether it draws noise."""
     if not example:
         raise InputError("The example inputs hold no tensor. Give the tensors that forward takes.")
     try:
@@ -177,14 +235,24 @@ def _run_example(module: Flat, example: Tensors) -> list[str]:
         ) from cause
     if not first:
         raise InputError("The model returns no tensor. Make forward return its results.")
+    if (name := _changed(first, second)) is None:
+        return list(first), False
+    with HeldNoise() as held:
+        is_steady = _changed(_run(module, example), _run(module, example)) is None
+    if not (held.was_drawn and is_steady):
+        raise InputError(
+            f"Output {name!r} changes from call to call, so no export can be checked. Pass the "
+            "model's state in as inputs, and draw random numbers with torch.rand or torch.randn."
+        )
+    return list(first), True
+
+
+def _changed(first: Tensors, second: Tensors) -> str | None:
     for name, values in first.items():
         again = second.get(name, np.empty(0))
         if values.shape != again.shape or not np.allclose(values, again, 1e-4, equal_nan=True):
-            raise InputError(
-                f"Output {name!r} changes from call to call, so no export can be checked. Pass the "
-                "model's state or random numbers in as inputs."
-            )
-    return list(first)
+            return name
+    return None
 
 
 def _as_arrays(tensors: Mapping[str, Any], role: str) -> Tensors:

@@ -17,7 +17,7 @@ MILLISECONDS = {"onnx-fp32": 10.0, "onnx-fp16": 8.0}
 
 class SmallGpu(set):
     def __init__(self, room):
-        self.room, self.example_shapes = room, {}
+        self.room, self.example_shapes, self.timed_on = room, {}, None
 
     def call(self, entrant, function, *arguments):
         self.add(entrant)

@@ -181,7 +181,8 @@ def test_the_csv_keeps_its_columns_and_gains_new_ones_only_at_the_end(tmp_path):
     assert heading.startswith(
         "model,version,device,time,inputs,shapes,variant,runtime,provider,threads,batch,state,"
         "reason,deployed,calls,mean_ms,min_ms,max_ms,p50_ms,p95_ms,p99_ms,samples_per_second,"
-        "load_ms,peak_memory_bytes,graph_share,under_load,temperature_c,throttled,power_w,power_mode"
+        "load_ms,peak_memory_bytes,graph_share,under_load,temperature_c,throttled,power_w,"
+        "power_mode,timed_on"
     )
     assert ",golden,1x4,m,,,,1,measured,,false," in line
 

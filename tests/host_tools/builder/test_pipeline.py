@@ -405,7 +405,7 @@ def test_a_model_that_does_not_run_is_bad_input(build, tmp_path):
 @pytest.mark.parametrize(
     ("text", "opset", "message"),
     [
-        ("g (float[3] x) => (float[3] y) { y = RandomNormalLike(x) }", 17, "differently each time"),
+        ("g (float[3] x) => (float[3] y) { y = RandomNormalLike(x) }", 8, "opset 9 or later"),
         ("g (bfloat16[3] x) => (float[3] y) { y = Cast <to = 1> (x) }", 17, "numpy lacks"),
         ("g (float[3] x) => (float[3] y) { y = Relu(x) }", 99, "opset 99.* up to"),
     ],

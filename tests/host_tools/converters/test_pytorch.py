@@ -348,7 +348,7 @@ def test_a_checkpoint_is_refused_without_being_unpickled(tmp_path, save):
         (cnn(), {"opset": 99}, "opset 99"),
         (cnn().state_dict(), {}, "state dict"),
         (Function(lambda x: x.view(36)), {"dynamic_axes": {"x": {0: "n"}}}, "axis 'n' is 2"),
-        (Function(lambda x: x + torch.rand(1)), {}, "from call to call"),
+        (Function(lambda x: x + torch.randint(10**6, (1,))), {}, "from call to call"),
         (Function(lambda x: "cat"), {}, "has type str"),
         (Function(lambda x: x.to_sparse()), {}, "to_dense"),
         (

@@ -13,7 +13,7 @@ from host_tools.converters.base import Source
 from host_tools.converters.tflite.variants import to_tflite_fp32, to_tflite_int8
 from host_tools.graph.loading import load_model
 from host_tools.graph.specs import input_specs, output_specs
-from host_tools.graph.synthetic import example_shapes
+from host_tools.graph.synthetic_shapes import example_shapes
 from host_tools.targets import TARGETS
 from sdk.runtimes import open_runner
 from sdk.runtimes.base import Launch

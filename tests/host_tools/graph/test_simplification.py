@@ -203,7 +203,7 @@ def test_comparison_sees_small_values_beside_large_ones(found):
 
 
 def test_model_that_cannot_be_compared_needs_no_check(out):
-    proto = model("g (float[2] x) => (float[2] y) { r = RandomNormalLike(x)  y = Add(x, r) }")
+    proto = model("g (bfloat16[2] x) => (float[2] y) { y = Cast <to = 1> (x) }")
     with pytest.raises(InputError, match="--no-check"):
         simplify(proto, out)
     assert simplify(proto, out, check=False).check.method == "skipped"

@@ -18,7 +18,6 @@ pytestmark = pytest.mark.usefixtures("shared_worker")
 WAYS = [standard.loaded, standard.simplified, standard.built]
 FAIR_REFUSAL = re.compile(
     r"[Ii]nput .*(seq|optional)|Output .* not a plain tensor|has no inputs|only NaN or infinity"
-    r"|draws random numbers|answers the same input differently"
 )
 
 

@@ -1,0 +1,52 @@
+"""Samples are for the arguments of `forward`, and its export may take other inputs than those."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from host_tools.builder.arrays import LABELS
+from host_tools.builder.options import BuildOptions, PathLike
+from host_tools.builder.preparation import find_preparation
+from host_tools.builder.samples import Samples, load_samples
+from host_tools.converters.pytorch.export import ExportReport, SampleReader
+from sdk.interface import Interface, TensorSpec
+from sdk.runtimes import open_runner
+from sdk.runtimes.base import Launch
+
+
+def sample_reader(options: BuildOptions, folder: Path) -> SampleReader | None:
+    if options.samples is None:
+        return None
+    return lambda inputs: _read(options, inputs, folder).feeds
+
+
+def samples_for(
+    export: ExportReport, options: BuildOptions, folder: Path
+) -> PathLike | Mapping[str, Any] | None:
+    """Without the numbers that were fixed, and with the state that their order leads to."""
+    if options.samples is None or not (export.state or export.fixed):
+        return options.samples
+    own = [spec for spec in export.inputs if spec.name not in export.state]
+    given = _read(options, [*own, *export.fixed], folder)
+    rows = [{spec.name: feeds[spec.name] for spec in own} for feeds in given.feeds]
+    if export.state:
+        kinds, shapes = {x.name: x.dtype for x in export.inputs}, export.checked_shapes[0]
+        state = {name: np.zeros(shapes[name], kinds[name]) for name in export.state}
+        launch = Launch(path=str(export.path), runtime="onnxruntime", provider="cpu", threads=1)
+        with closing(open_runner(launch)) as runner:
+            for row in rows:
+                row.update(state)
+                outputs = runner.run(row)
+                state = {name: outputs[f"{name}_out"] for name in state}
+    columns = {spec.name: [row[spec.name] for row in rows] for spec in export.inputs}
+    return columns if given.labels is None else {**columns, LABELS: list(given.labels)}
+
+
+def _read(options: BuildOptions, inputs: Sequence[TensorSpec], folder: Path) -> Samples:
+    interface = Interface(tuple(inputs), (), find_preparation(options, tuple(inputs)))
+    scratch = Path(tempfile.mkdtemp(dir=folder))
+    return load_samples(options.samples, interface, scratch, channels=options.sample_channels)
