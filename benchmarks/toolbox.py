@@ -1,12 +1,14 @@
 """The model toolbox beside onnxsim, onnxslim and onnxscript's optimizer.
 
-    python -m benchmarks.toolbox [operators] [inpainting] [heavy] [scaling] [--model NAME]...
+    python -m benchmarks.toolbox [operators] [inpainting] [heavy] [build] [scaling]
+                                 [--model NAME]...
 
 `heavy` needs 5 GB of free space in the temporary folder.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -14,6 +16,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks.models import MODELS
 from benchmarks.models.graphs import heavy_graph, inpainting_graph
@@ -21,6 +24,8 @@ from benchmarks.peers.simplifiers import PEERS, operators_left
 from benchmarks.report import Row, at_most, print_report, time_interleaved
 from host_tools.graph.editing import edit
 from host_tools.graph.extraction import extract
+from host_tools.graph.loading import load_model
+from host_tools.graph.saving import serialize
 from host_tools.graph.shapes import Shapes
 from host_tools.graph.simplification import simplify
 from host_tools.graph.splitting import split
@@ -93,6 +98,18 @@ def heavy(folder: Path) -> Iterator[Row]:
             yield at_most(what, peak / 1e6, 400, "{:.0f} MB")
 
 
+def build(folder: Path) -> Iterator[Row]:
+    path = folder / "one-file.onnx"
+    heavy_graph(path, layers=30, width=1600)
+    path.write_bytes(serialize(load_model(path)))
+    options = ("--target=rpi", "--variant=onnx-fp32", "--no-cache", "-o", folder / "out.edge")
+    with patch.dict(os.environ, EDGE_HOME=str(folder / "home")):
+        _, _, peak = _edge("build", path, *options)
+    size = path.stat().st_size
+    what = f"{size / 1e6:.0f} MB model, resident over its size: `build --variant onnx-fp32`"
+    yield at_most(what, peak / size, 5, "{:.1f}x")
+
+
 def scaling(folder: Path) -> Iterator[Row]:
     """Times the functions, since the seconds of imports in a command would flatter the ratio."""
     paths = {"small": folder / "small.onnx", "large": folder / "large.onnx"}
@@ -137,7 +154,13 @@ def _edge(*arguments: object) -> tuple[dict, float, int]:
 
 
 def main() -> None:
-    parts = {"operators": operators, "inpainting": inpainting, "heavy": heavy, "scaling": scaling}
+    parts = {
+        "operators": operators,
+        "inpainting": inpainting,
+        "heavy": heavy,
+        "build": build,
+        "scaling": scaling,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
     parser.add_argument("--model", action="append", choices=list(MODELS))

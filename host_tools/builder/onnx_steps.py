@@ -21,7 +21,7 @@ from host_tools.graph.defaults import frozen_notes
 from host_tools.graph.integers import wide_integers
 from host_tools.graph.loading import load_model
 from host_tools.graph.noise import add_noise_switch, hold_noise, random_nodes
-from host_tools.graph.saving import needs_weights_file, save_model
+from host_tools.graph.saving import needs_weights_file, save_model, weights_on_disk
 from host_tools.graph.selections import judged_values
 from host_tools.graph.shapes import fix_input_shapes, infer_shapes, refresh_shapes, untie_sizes
 from host_tools.graph.simplification import simplify_with_notes
@@ -86,8 +86,10 @@ def _steady_copy(model: ir.Model, path: Path) -> Path | None:
 
 def simplify_file(source: Path, destination: Path) -> tuple[str, ...]:
     """Returns a note for each thing that could not be done."""
-    model, notes = simplify_with_notes(load_model(source))
-    save_model(model, destination)
+    model = load_model(source)
+    with weights_on_disk(model, destination.parent):
+        simple, notes = simplify_with_notes(model)
+        save_model(simple, destination)
     return notes
 
 

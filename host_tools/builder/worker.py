@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from host_tools.disk import raise_if_full
+from host_tools.graph.collector import collect_before_reading
 from sdk.accuracy.tensor_file import TensorFile
 from sdk.children import Child, Progress, ignore_progress
 from sdk.errors import ChildError, EdgeError
@@ -81,4 +82,7 @@ def _run(model: Subject, feeds: TensorFile, answers: Path) -> TensorFile:
 
 
 def _opened(model: Subject) -> closing[Runner]:
-    return closing(open_runner(model) if isinstance(model, Launch) else model())
+    if not isinstance(model, Launch):
+        return closing(model())
+    collect_before_reading(Path(model.path))
+    return closing(open_runner(model))

@@ -1,10 +1,21 @@
-"""Keeps Python's cycle collector from walking a large graph over and over."""
+"""Runs Python's cycle collector when that frees a large model, and otherwise rarely."""
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from sdk.limits import MIB
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 200_000
+COLLECT_ABOVE_BYTES = 32 * MIB
+
+
+def collect_before_reading(path: Path) -> None:
+    """A graph is full of reference cycles, so the last one's weights may still be in memory."""
+    with suppress(OSError):  # The reader says what is wrong with it.
+        if path.stat().st_size > COLLECT_ABOVE_BYTES:
+            gc.collect()
 
 
 @contextmanager

@@ -41,7 +41,9 @@ class _Tracer:
             return b""
         if value not in self.known:
             weight = value.const_value
-            self.known[value] = _digest("free", value.name) if weight is None else _tensor(weight)
+            self.known[value] = (
+                _digest("free", value.name) if weight is None else tensor_fingerprint(weight)
+            )
         return self.known[value]
 
     def run(self, nodes: Iterable[ir.Node], depth: int) -> None:
@@ -78,7 +80,7 @@ class _Tracer:
         if attribute.type == ir.AttributeType.GRAPH:
             return attribute.name, self._graph(attribute.as_graph(), depth)
         if attribute.type == ir.AttributeType.TENSOR:
-            return attribute.name, _tensor(attribute.as_tensor())
+            return attribute.name, tensor_fingerprint(attribute.as_tensor())
         return ir.serde.serialize_attribute(attribute).SerializeToString(deterministic=True)
 
 
@@ -90,7 +92,7 @@ class _Sink:
         self.write = self.hash.update
 
 
-def _tensor(tensor: ir.TensorProtocol) -> bytes:
+def tensor_fingerprint(tensor: ir.TensorProtocol) -> bytes:
     sink = _Sink()
     if isinstance(tensor, ir.ExternalTensor):
         tensor.tofile(sink)

@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from host_tools.graph.collector import collect_before_reading
 from host_tools.graph.defaults import IR_WITH_PLAIN_WEIGHTS, defaults_of, freeze_defaults
 from host_tools.graph.file_checks import check_file, check_head, invalid_model, is_tflite
 from host_tools.graph.maps import is_map, remove_map_types
@@ -17,7 +18,7 @@ from host_tools.graph.naming import name_nodes
 from host_tools.graph.nesting import check_nesting, too_deep
 from host_tools.graph.walking import reads
 from host_tools.graph.weight_files import locate_weights
-from host_tools.graph.weights import all_tensors, is_bulky, replace_tensors, weight_bytes
+from host_tools.graph.weights import all_tensors, detached, is_bulky, replace_tensors, weight_bytes
 from sdk.errors import InputError
 from sdk.limits import MAX_ONNX_BYTES
 from sdk.text import format_limit, one_line
@@ -98,6 +99,7 @@ def _read_proto(source: ModelSource, label: str) -> onnx.ModelProto:
                 f"{label} is over {format_limit(MAX_ONNX_BYTES + 1)}, which no ONNX file can be. "
                 "Give the .onnx file, with its external weights beside it."
             )
+        collect_before_reading(path)
         data = path.read_bytes()
     else:
         data = read_bytes(source)
@@ -192,7 +194,7 @@ def _own_tensor(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
         return copy.copy(tensor)
     if is_bulky(tensor):
         return ir.LazyTensor(lambda: tensor, tensor.dtype, tensor.shape, name=tensor.name)
-    return ir.serde.TensorProtoTensor(copy.deepcopy(tensor.raw))
+    return detached(tensor)
 
 
 def _put_in_order(model: ir.Model) -> None:

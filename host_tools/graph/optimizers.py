@@ -14,16 +14,11 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from host_tools.graph.maps import remove_map_types
 from host_tools.graph.passes import Steps
-from host_tools.graph.saving import serialize
+from host_tools.graph.portions import Optimize, through_protobuf
 from host_tools.graph.shapes import infer_shapes
 from host_tools.graph.walking import count_operators
-from host_tools.graph.weights import value_bytes, weights_to_inputs
-from sdk.limits import MIB
 
-# onnxsim and onnxslim hold several copies of every weight that they see.
-MAX_VISIBLE_BYTES = 512 * MIB
 # Its own default.
 _MOST_ONNXSCRIPT_ELEMENTS = 512 * 512
 
@@ -106,17 +101,6 @@ def run_onnxscript(model: ir.Model, steps: Steps) -> ir.Model:
     return model
 
 
-def oversized_weights(model: ir.Model) -> list[ir.Value]:
-    """The largest weights, as many as must be hidden for the rest to fit in memory."""
-    weights = sorted(model.graph.initializers.values(), key=value_bytes)
-    excess = sum(map(value_bytes, weights)) - MAX_VISIBLE_BYTES
-    hidden = []
-    while excess > 0:
-        hidden.append(weights.pop())
-        excess -= value_bytes(hidden[-1])
-    return hidden
-
-
 @contextmanager
 def _hidden(package: str) -> Iterator[None]:
     """onnxsim imports PyTorch if it can, which takes seconds, for tools that are not used here."""
@@ -130,19 +114,9 @@ def _hidden(package: str) -> Iterator[None]:
         del sys.modules[package]
 
 
-def _through_protobuf(
-    model: ir.Model, run: Callable[[onnx.ModelProto], onnx.ModelProto]
-) -> ir.Model:
-    hidden = weights_to_inputs(model.graph, oversized_weights(model))
+def _through_protobuf(model: ir.Model, run: Optimize) -> ir.Model:
     with _one_at_a_time:
-        proto = run(onnx.load_from_string(serialize(model)))
-    remove_map_types(proto.graph)
-    result = ir.from_proto(proto)
-    for value in [value for value in result.graph.inputs if value.name in hidden]:
-        result.graph.inputs.remove(value)
-        value.const_value = hidden[value.name or ""]
-        result.graph.register_initializer(value)
-    return result
+        return through_protobuf(model, run)
 
 
 OPTIMIZERS: dict[str, Callable[[ir.Model, Steps], ir.Model]] = {

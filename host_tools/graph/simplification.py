@@ -20,15 +20,16 @@ from host_tools.graph.checking import (
     result_answers,
     show_raw_scores,
 )
-from host_tools.graph.collector import collecting_rarely
+from host_tools.graph.collector import COLLECT_ABOVE_BYTES, collecting_rarely
 from host_tools.graph.cutting import with_header_of
 from host_tools.graph.defaults import frozen_notes
 from host_tools.graph.inlining import inline_functions
 from host_tools.graph.loading import ModelSource, load_model, size_of
 from host_tools.graph.naming import name_nodes
 from host_tools.graph.noise import hold_noise, random_nodes
-from host_tools.graph.optimizers import OPTIMIZERS, oversized_weights
+from host_tools.graph.optimizers import OPTIMIZERS
 from host_tools.graph.passes import MAX_FOLDED_BYTES, Steps, steps_without
+from host_tools.graph.portions import left_unfolded, merge_equal_weights
 from host_tools.graph.shapes import (
     Shapes,
     filled,
@@ -47,11 +48,9 @@ from host_tools.graph.weights import weight_bytes
 from sdk.children import Progress, ignore_progress
 from sdk.errors import ConversionError
 from sdk.interface import Tensors
-from sdk.limits import MIB
 from sdk.text import one_line
 
 _MOST_TURNS = 30
-_COLLECT_ABOVE_BYTES = 32 * MIB
 # Folding must not swell a file that travels over a poor link.
 _LEAST_FOLDED_BYTES = 128 * 1024
 _FOLDED_SHARE = 1 / 32
@@ -155,10 +154,12 @@ def _simplified(
         inline_functions(current)
     _name_free_sizes(current)
     _tidy(current)
-    notes = []
-    if hidden := oversized_weights(current):
-        notes.append(f"The {len(hidden)} largest weights were kept out of constant folding.")
+    if "merge-duplicates" not in skip:
+        merge_equal_weights(current)
     current, failures = _take_turns(current, steps, progress)
+    notes = []
+    if hidden := left_unfolded(current):
+        notes.append(f"The {len(hidden)} largest weights were kept out of constant folding.")
     return _finished(current, original), (*notes, *failures)
 
 
@@ -185,7 +186,7 @@ def _take_turns(model: ir.Model, steps: Steps, progress: Progress) -> tuple[ir.M
             raise_if_full(cause)
             failures[name] = f"{name} failed and was left out: {one_line(cause)}"
             continue
-        if weight_bytes(candidate) > _COLLECT_ABOVE_BYTES:
+        if weight_bytes(candidate) > COLLECT_ABOVE_BYTES:
             gc.collect()  # Earlier turns' copies of the weights hang in reference cycles.
         left = count_operators(candidate).total()
         if left < count:

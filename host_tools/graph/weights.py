@@ -1,13 +1,20 @@
 """Finds the tensors that a model holds, wherever they are kept, without reading them."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import onnx_ir as ir
 
+from sdk.errors import InputError
+from sdk.limits import KIB
+
 # Smaller tensors may be shapes or axes, which shape inference must be able to read in place.
 INLINE_BYTES = 1024
+# Copies of smaller tensors add little to a large model's memory.
+LARGE_BYTES = 128 * KIB
 
 Replace = Callable[[ir.TensorProtocol], ir.TensorProtocol]
 
@@ -72,6 +79,38 @@ def weight_bytes(model: ir.Model) -> int:
 
 def is_bulky(tensor: ir.TensorProtocol) -> bool:
     return tensor.dtype != ir.DataType.STRING and tensor.nbytes > INLINE_BYTES
+
+
+def is_large(tensor: ir.TensorProtocol) -> bool:
+    return is_bulky(tensor) and tensor.nbytes > LARGE_BYTES
+
+
+def detached(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
+    """A tensor that was read from protobuf keeps the whole message in memory. This one does not."""
+    if isinstance(tensor, ir.serde.TensorProtoTensor):
+        return ir.serde.TensorProtoTensor(copy.deepcopy(tensor.raw))
+    return tensor
+
+
+def lazy_tensor(like: ir.TensorProtocol, read: Callable[[], ir.TensorProtocol]) -> ir.LazyTensor:
+    return ir.LazyTensor(
+        read,
+        like.dtype,
+        ir.Shape(like.shape.numpy()),
+        name=like.name,
+        doc_string=like.doc_string,
+        metadata_props=dict(like.metadata_props),
+    )
+
+
+def write_tensor(tensor: ir.TensorProtocol, file: BinaryIO) -> None:
+    if isinstance(tensor, ir.ExternalTensor):
+        tensor.tofile(file)
+    elif (written := file.write(tensor.tobytes())) != tensor.nbytes:
+        raise InputError(
+            f"The weight {tensor.name!r} has {written:,} bytes, and its shape needs "
+            f"{tensor.nbytes:,}. Export the model again."
+        )
 
 
 def in_memory(tensor: ir.TensorProtocol) -> ir.TensorProtocol:

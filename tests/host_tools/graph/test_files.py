@@ -6,7 +6,7 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from host_tools.graph import optimizers, running, saving
+from host_tools.graph import portions, running, saving
 from host_tools.graph.editing import edit
 from host_tools.graph.extraction import extract
 from host_tools.graph.loading import load_model
@@ -121,7 +121,7 @@ def test_onnx_is_not_written_under_another_format_s_name(tmp_path, command):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_model_beyond_the_size_thresholds_keeps_external_weights(tmp_path, monkeypatch, command):
     monkeypatch.setattr(saving, "MAX_READ_BACK_BYTES", 20_000)
-    monkeypatch.setattr(optimizers, "MAX_VISIBLE_BYTES", 10_000)
+    monkeypatch.setattr(portions, "MAX_VISIBLE_BYTES", 10_000)
     monkeypatch.setattr(running, "MAX_WHOLE_BYTES", 20_000)
     monkeypatch.setattr(running, "REGION_BYTES", 20_000)
     source = save_external(chain(), tmp_path / "in.onnx")
