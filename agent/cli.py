@@ -18,7 +18,7 @@ from agent.doctor import diagnose
 from agent.job import Job
 from agent.probe import probe_all
 from agent.reports import reports_from_outside
-from agent.service.options import add_install_options
+from agent.service.options import INTERRUPTED_INSTALL, add_install_options
 from agent.summaries import AgentRun, AgentStatus, ModelSummary
 from agent.supervisor import Supervisor
 from sdk.bundle.signing import SigningKey
@@ -32,6 +32,12 @@ from sdk.store import Store
 from sdk.text import file_trouble, printable
 from sdk.version import VERSION
 
+# What Ctrl-C leaves, where the interrupt itself does not say.
+_AFTERMATH = {
+    "install": INTERRUPTED_INSTALL,
+    "uninstall": "The service may be partly removed. Run the same command again to finish.",
+}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
@@ -42,7 +48,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"Error: {message}", file=sys.stderr)
         _show(arguments, {"error": message}, [])
         return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
+        message = f"Interrupted. {str(interrupt) or arguments.aftermath}"
+        print(message, file=sys.stderr)
+        _show(arguments, {"error": message}, [])
         return 130
     return status
 
@@ -55,7 +64,7 @@ def build_parser() -> argparse.ArgumentParser:
     def add(command: object, name: str, summary: str) -> argparse.ArgumentParser:
         each = commands.add_parser(name, help=summary, description=summary)
         each.add_argument("--json", action="store_true", help="Print one JSON document.")
-        each.set_defaults(command=command)
+        each.set_defaults(command=command, aftermath=_AFTERMATH.get(name, "No model was changed."))
         return each
 
     run = add(_run, "run", "Take deployments until stopped; by default as `local`.")

@@ -59,7 +59,14 @@ def load_bundle(
             entry = replace(entry, max_threads=max_threads)
             handover = Handover(ticket=secrets.token_hex(8), entry=entry, keys=bundle.seal.keys)
             hand_over(store, handover)
-            return ModelSummary.of(model, _see_through(handover, store, config, hold, deadline))
+            try:
+                report = _see_through(handover, store, config, hold, deadline)
+            except KeyboardInterrupt:
+                raise KeyboardInterrupt(
+                    f"Loading '{model}' is not cancelled: the agent goes on with it, now or when "
+                    "it next runs. `edge-agent status` shows how it ends."
+                ) from None
+            return ModelSummary.of(model, report)
 
 
 def _see_through(

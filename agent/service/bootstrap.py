@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from agent.service import environment
-from agent.service.options import add_install_options
+from agent.service.options import INTERRUPTED_INSTALL, add_install_options
 from agent.service.system import administering, say
 from sdk.errors import EdgeError, InputError
 from sdk.own_wheel import check_package, own_wheel
@@ -37,6 +37,7 @@ def main(wheel: str) -> int:
             say(f"Error: {error}")
         return status
     except KeyboardInterrupt:
+        say(f"Interrupted. {INTERRUPTED_INSTALL}")
         return 130
 
 

@@ -3,6 +3,11 @@
 import argparse
 from pathlib import Path
 
+INTERRUPTED_INSTALL = (
+    "Unless the new agent had already started, the device has the agent that it had before. "
+    "Run the same command again to finish."
+)
+
 
 def add_install_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument

@@ -9,6 +9,7 @@ import typer
 from typer.core import TyperGroup
 
 from host_tools.cli import commands
+from host_tools.cli.interruption import aftermath
 from host_tools.cli.output import PlainConsole, as_utf8, print_json
 from sdk.errors import EdgeError, InputError
 from sdk.text import file_trouble
@@ -29,6 +30,12 @@ class _Commands(TyperGroup):
         listed = sorted(self.commands, key=lambda name: places.get(name, len(places)))
         self.commands = {name: self.commands[name] for name in listed}
         _keep_summaries_whole(self)
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt as interrupt:  # typer would end without a word.
+            raise typer.Abort from interrupt
 
 
 def _keep_summaries_whole(group: Any) -> None:
@@ -61,11 +68,11 @@ def _root(
 
 
 def run(arguments: Sequence[str]) -> int:
-    """0 done, 1 the job failed, 2 bad usage or input."""
+    """0 done, 1 the job failed, 2 bad usage or input, 130 interrupted."""
     try:
         return int(app(arguments, prog_name="edge", standalone_mode=False) or 0)
-    except typer.Abort:
-        return 130
+    except typer.Abort as abort:
+        message, status = aftermath(arguments, abort.__cause__ or abort), 130
     except typer.TyperException as error:
         if str(error).startswith("Usage:"):  # A group without a command gives its help.
             typer.echo(str(error), err=True)
@@ -75,7 +82,8 @@ def run(arguments: Sequence[str]) -> int:
         message, status = str(error), 2 if isinstance(error, InputError) else 1
     except OSError as error:
         message, status = file_trouble(error), 1
-    PlainConsole(stderr=True).line_of(f"Error: {message}", style="red")
+    shown = message if status == 130 else f"Error: {message}"
+    PlainConsole(stderr=True).line_of(shown, style="red")
     if "--json" in arguments:
         print_json({"error": as_utf8(message)})
     return status

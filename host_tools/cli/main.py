@@ -16,8 +16,11 @@ def main() -> int:
             file=sys.stderr,
         )
         return 2
-    from host_tools.cli.app import run
-
+    try:
+        from host_tools.cli.app import run
+    except KeyboardInterrupt:
+        print("Interrupted. Nothing was changed.", file=sys.stderr)
+        return 130
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may be beyond the output's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     # Being terminated cleans up just as Ctrl-C does.

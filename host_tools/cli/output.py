@@ -40,10 +40,14 @@ class PlainConsole(Console):
 
 def show(result: T, as_json: bool, render: Callable[[PlainConsole, T], None]) -> None:
     """Print a command's result: a dataclass or struct, whose fields are its JSON."""
-    if as_json:
-        print_json(result)
-    else:
-        render(PlainConsole(), result)
+    try:
+        if as_json:
+            print_json(result)
+        else:
+            render(PlainConsole(), result)
+    except KeyboardInterrupt as interrupt:
+        interrupt.add_note("The command had ended, and only its report is cut short.")
+        raise
 
 
 def remark(text: str) -> None:

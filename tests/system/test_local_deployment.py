@@ -65,9 +65,12 @@ def test_an_interrupted_deployment_leaves_the_old_version_and_nothing_else(
         # Progress is sampled, so on a fast computer the first step may go unseen.
         assert any(re.search("(fetching|unpacking|checking) onnx", line) for line in host.stderr)
         host.send_signal(how)
-        assert "Traceback" not in host.stderr.read()
-    assert host.returncode != 0
-    if how == signal.SIGKILL:
+        said = host.stderr.read()
+    assert "Traceback" not in said
+    if how == signal.SIGINT:
+        assert (host.returncode, "did not take effect on local." in said) == (130, True), said
+    else:
+        assert host.returncode != 0
         psutil.wait_procs(processes_of(edge_home), timeout=60)
     assert processes_of(edge_home) == []
     assert stored_files(edge_home) == before

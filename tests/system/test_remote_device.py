@@ -156,8 +156,11 @@ def test_a_device_that_falls_silent_is_shown_so(rig, agent, monkeypatch):
         if text.startswith("cam-1:"):
             agent.kill()
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as interrupt:
         deploy(rig.bundle(2), progress=kill_once_it_works)
+    said = " ".join(interrupt.value.__notes__)
+    assert "is not cancelled, and may still take effect on cam-1." in said
+    assert "`edge rollback scaler` takes it back." in said
 
 
 def test_a_dead_broker_is_an_error_that_spares_the_devices_on_other_routes(rig, agent):

@@ -72,7 +72,7 @@ def test_a_bad_canary_is_taken_back_and_a_good_one_resumes_from_an_empty_home(
     eventually(lambda: sum(each.online for each in host_tools.status(target="rpi").devices) == 11)
     assert set(fleet.versions().values()) == {fleet.good}
 
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt, match="The rollout stays at 8 of 12 devices"):
         roll_out(better, progress=interrupt_at("wave 2: watching"))
     assert Counter(fleet.versions().values()) == {version_of(better): 8, fleet.good: 4}
     become_ci_job(rig, monkeypatch)

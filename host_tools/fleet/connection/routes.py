@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
+from host_tools.fleet.connection.aftermath import noting_aftermath
 from host_tools.fleet.connection.embedded_broker import (
     Door,
     Guest,
@@ -47,6 +48,7 @@ def connect(
     with open_history(fleet) as history, ExitStack() as stack:
         watches = may_watch and not (fleet.is_owner or fleet.can_sign)
         session = Session(fleet, history, [Peer(device) for device in devices], read_only=watches)
+        stack.enter_context(noting_aftermath(session))  # Once `local` has sent its last report.
         stack.callback(session.close)
         local = [peer for peer in session.peers.values() if peer.device.is_local]
         tunnelled = [peer for peer in session.peers.values() if peer.device.tunnel_port]

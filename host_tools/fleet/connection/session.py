@@ -62,6 +62,8 @@ class Session(SessionLoop):
         self._keyless = keyless or read_only
         super().__init__(fleet, patient=self._keyless)
         self.history = history
+        # By device and model: the last entry that this session gave.
+        self.assigned: dict[tuple[str, str], VerifiedEntry] = {}
         self._read_only = read_only
         self._replies: dict[tuple[str, str], Reply | None] = {}
         self._unsaved: list[Callable[[], None]] = []
@@ -104,7 +106,7 @@ class Session(SessionLoop):
         """Publish an entry above all known ones. It is put back whenever a merge drops it."""
         highest, now_ms = peer.latest(entry.model), time.time_ns() // 1_000_000
         mine = sign_entry(entry, highest, now_ms, self.fleet.trust, self._key, peer.device.name)
-        peer.entries[entry.model] = mine
+        peer.entries[entry.model] = self.assigned[peer.device.name, entry.model] = mine
         peer.offered.update(filter(None, [entry.version]))
         self._merge(peer)
         return mine

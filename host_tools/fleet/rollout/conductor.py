@@ -68,7 +68,14 @@ class Conductor:
     ) -> tuple[Rollout, list[DeviceOutcome]]:
         """`needed` devices are waited for after the last wave is out."""
         resumed = bool(self._members)
-        step = self._watch(deadline)
+        try:
+            step = self._watch(deadline)
+        except KeyboardInterrupt as interrupt:
+            interrupt.add_note(
+                f"The rollout stays at {len(self._members):,} of {len(self._session.peers):,} "
+                "devices until the same command resumes it."
+            )
+            raise
         outcomes: dict[str, DeviceOutcome] = {}
         if isinstance(step, Release):
             rest = [name for name in self._membership.concerned() if name not in self._members]
