@@ -115,7 +115,7 @@ class Supervisor:
         notifier = Notifier()
         self._changed()
         self._desk.start()
-        own_files = {
+        own_files: dict[Path, Callable[[], None]] = {
             self._store.socket: self._desk.listen_again,
             ledger_path(self._store): partial(write_ledger, self._store, self.ledger),
         }
