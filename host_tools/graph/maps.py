@@ -9,7 +9,7 @@ from onnx import TensorProto, helper
 
 
 def is_map(kind: onnx.TypeProto) -> bool:
-    return kind.HasField("map_type") or kind.sequence_type.elem_type.HasField("map_type")
+    return any(each.HasField("map_type") for each in (kind, kind.sequence_type.elem_type))
 
 
 def zipped_scores(value: ir.Value) -> ir.Value | None:

@@ -1,6 +1,7 @@
 """Reads, edits and writes the main graph of a TFLite file."""
 
 import copy
+import hashlib
 import struct
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -206,14 +207,18 @@ class Graph:
         position = self.operators.index(old)
         self.operators[position : position + 1] = new
 
-    def write(self, path: Path) -> None:
-        """Write one flatbuffer with the weights inside it, less whatever edits left unused."""
+    def write(self, path: Path, share_weights: bool = True) -> None:
+        """Write one flatbuffer with the weights inside it, less whatever edits left unused.
+
+        Equal weights are stored once, unless the file is for a tool that changes them in place.
+        """
         model = copy.copy(self.model)
         model.subgraphs = copy.deepcopy(self.model.subgraphs)
         model.signatureDefs = copy.deepcopy(self.model.signatureDefs)
         model.metadata = model.metadataBuffer = None
         _keep_tensors(model, sorted(self._used_tensors()))
-        _drop_unused_buffers_and_codes(model)
+        _store_buffers(model, share_weights)
+        _drop_unused_codes(model)
         path.write_bytes(flatbuffer_tools().convert_object_to_bytearray(model))
 
     def _used_tensors(self) -> set[int]:
@@ -236,15 +241,26 @@ def _keep_tensors(model: Any, kept: list[int]) -> None:
             entry.tensorIndex = moved[entry.tensorIndex]
 
 
-def _drop_unused_buffers_and_codes(model: Any) -> None:
-    buffers = {0: 0}  # The format reserves the first, which is empty.
+def _store_buffers(model: Any, share: bool) -> None:
+    buffers = [schema().BufferT()]  # The format reserves the first, which is empty.
+    places: dict[object, int] = {}
+    for tensor in (tensor for subgraph in model.subgraphs for tensor in subgraph.tensors):
+        buffer = model.buffers[tensor.buffer]
+        if buffer.data is None or not len(buffer.data):
+            tensor.buffer = 0
+            continue
+        key = hashlib.sha256(bytes(buffer.data)).digest() if share else len(buffers)
+        tensor.buffer = places.setdefault(key, len(buffers))
+        if tensor.buffer == len(buffers):
+            buffers.append(buffer)
+    model.buffers = buffers
+
+
+def _drop_unused_codes(model: Any) -> None:
     codes: dict[tuple[Any, ...], tuple[int, Any]] = {}
     for subgraph in model.subgraphs:
-        for tensor in subgraph.tensors:
-            tensor.buffer = buffers.setdefault(int(tensor.buffer), len(buffers))
         for operator in subgraph.operators:
             code = model.operatorCodes[operator.opcodeIndex]
             key = tuple(vars(code).values())
             operator.opcodeIndex = codes.setdefault(key, (len(codes), code))[0]
-    model.buffers = [model.buffers[index] for index in buffers]
     model.operatorCodes = [code for _, code in codes.values()]

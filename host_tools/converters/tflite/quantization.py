@@ -64,7 +64,7 @@ def quantize(
     for layer in graph.operators:
         if has_plain_weights(graph, layer) and layer.inputs[0] in seen:
             _correct_bias(graph, layer, seen[layer.inputs[0]].mean)
-    graph.write(staged)
+    graph.write(staged, share_weights=False)
     run_worker("quantize", staged, result, progress)
 
 

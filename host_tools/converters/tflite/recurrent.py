@@ -31,20 +31,23 @@ _PARAMETERS = {
     "HardSigmoid": ("alpha", "beta"),
 }
 _Activation = Callable[[ir.Value], ir.Value]
+# From one step's input and the state to the next state.
+_Step = Callable[..., list[ir.Value]]
 
 
 def lower_recurrent(node: ir.Node, edit: Editor, may_fuse: bool) -> None:
     stored = (operand(node, slot) for slot in (1, 2, 3, _PEEPHOLES))
     if any(value and value.const_value is None for value in stored):
         return
-    if is_fixed(data_of(node).shape) and not node.attributes.get_int("layout", 0):
-        _Layer(node, edit).lower(may_fuse)
+    shape = data_of(node).shape
+    if shape is not None and is_fixed(shape) and not node.attributes.get_int("layout", 0):
+        _Layer(node, edit, shape.numpy()).lower(may_fuse)
 
 
 class _Layer:
-    def __init__(self, node: ir.Node, edit: Editor) -> None:
+    def __init__(self, node: ir.Node, edit: Editor, sizes: tuple[int, ...]) -> None:
         self._node, self._edit = node, edit
-        self._steps, self._batch, self._width = data_of(node).shape.numpy()  # type: ignore[union-attr]
+        self._steps, self._batch, self._width = sizes
         self._directions, _, self._hidden = self._weights(2).shape
         self._direction = node.attributes.get_string("direction", "forward")
         self._usual = _USUAL_ACTIVATIONS[node.op_type] * self._directions
@@ -120,8 +123,12 @@ class _Layer:
         own, recurrent = np.split(biases.astype(weights.dtype), 2)
         # A step at a time, since the Edge TPU multiplies only single rows.
         inputs = list(map(self._shared_dense(weights, own), x))
-        cell = {"LSTM": self._lstm, "GRU": self._gru, "RNN": self._rnn}[node.op_type]
-        step = cell(side, recurrent, *activations)
+        cells: dict[str, Callable[..., _Step]] = {
+            "LSTM": self._lstm,
+            "GRU": self._gru,
+            "RNN": self._rnn,
+        }
+        step = cells[node.op_type](side, recurrent, *activations)
         state = [self._first_state(slot, side) for slot in STATES[: 1 + (node.op_type == "LSTM")]]
         answers = {}
         for t in sorted(range(self._steps), reverse=self._is_backward(side)):
@@ -138,7 +145,7 @@ class _Layer:
 
     def _lstm(
         self, side: int, bias: Array, f: _Activation, g: _Activation, h: _Activation
-    ) -> Callable[..., list[ir.Value]]:
+    ) -> _Step:
         remember = self._shared_dense(self._weights(2)[side], bias)
         has_peepholes = operand(self._node, _PEEPHOLES) is not None
         peepholes = np.split(self._weights(_PEEPHOLES)[side], 3) if has_peepholes else []
@@ -162,9 +169,7 @@ class _Layer:
 
         return step
 
-    def _gru(
-        self, side: int, bias: Array, f: _Activation, g: _Activation
-    ) -> Callable[..., list[ir.Value]]:
+    def _gru(self, side: int, bias: Array, f: _Activation, g: _Activation) -> _Step:
         parts = np.split(self._weights(2)[side], 3), np.split(bias, 3)
         *gates, remember = map(self._shared_dense, *parts)
 
@@ -182,7 +187,7 @@ class _Layer:
 
         return step
 
-    def _rnn(self, side: int, bias: Array, f: _Activation) -> Callable[..., list[ir.Value]]:
+    def _rnn(self, side: int, bias: Array, f: _Activation) -> _Step:
         remember = self._shared_dense(self._weights(2)[side], bias)
         return lambda x, hidden: [f(self._clip(self._op("Add", x, remember(hidden))))]
 

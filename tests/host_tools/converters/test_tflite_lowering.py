@@ -80,6 +80,13 @@ def test_a_recurrent_layer_converts_to_int8(tmp_path, form):
     assert "FULLY_CONNECTED" not in [row.operator for row in unmapped_operators(int8.path)]
 
 
+@pytest.mark.full
+def test_the_steps_of_a_layer_share_its_weights(tmp_path):
+    text = 'g (float[8,1,64] x) => (float[1,1,64] y) { "", y = GRU<hidden_size=64>(x, W, R) }'
+    source = source_of(tmp_path, text, W=(1, 192, 64), R=(1, 192, 64))
+    assert to_tflite_fp32(source).path.stat().st_size < 1.5 * source.path.stat().st_size
+
+
 def test_a_linear_upsample_converts(tmp_path):
     text = """g (float[1,3,4,4] x) => (float[1,3,8,8] y, float[1,3,8,8] z) {
         y = Upsample<mode="linear">(x, scales)  z = Upsample(x, scales) }"""
@@ -87,6 +94,7 @@ def test_a_linear_upsample_converts(tmp_path):
     assert_same(*answers(source, to_tflite_fp32(source), source.examples[0]))
 
 
+@pytest.mark.full
 def test_each_way_to_pick_the_nearest_pixel_converts(tmp_path):
     ways = [
         f'coordinate_transformation_mode="{coordinates}", nearest_mode="{rounding}"'

@@ -16,7 +16,7 @@ from sdk.bundle.manifest import LeftOut
 from sdk.errors import InputError
 from tests import bundles
 from tests.host_tools.graph import models
-from tests.host_tools.graph.models import chain, model
+from tests.host_tools.graph.models import chain, model, save_external
 from tests.tools import ROOT, edge_json
 
 FIXTURES = ROOT / "tests" / "fixtures" / "runners"
@@ -136,12 +136,13 @@ def test_target_says_what_converting_would():
 
 
 @pytest.mark.full
-def test_an_operator_that_simplifying_removes_is_no_obstacle():
+def test_an_operator_that_simplifying_removes_is_no_obstacle(tmp_path):
     proto = model(
-        """g (float[1,2] x) => (float[1,2] y) <int64 first = {0}> {
-        s = SequenceConstruct(x)  a = SequenceAt(s, first)  y = Relu(a) }"""
+        """g (float[1,2] x) => (float[1,200] y) <int64 first = {0}> {
+        s = SequenceConstruct(x)  a = SequenceAt(s, first)  y = MatMul(a, w) }""",
+        w=(2, 200),
     )
-    check = inspect(proto, target="rpi").on_target
+    check = inspect(save_external(proto, tmp_path / "m.onnx"), target="rpi").on_target
     assert (check.obstacles, check.notes) == ((), ())
 
 
