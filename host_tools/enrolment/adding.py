@@ -29,7 +29,7 @@ from host_tools.fleet.connection.session import Session
 from host_tools.fleet.connection.ssh import Ssh, check_destination
 from host_tools.fleet.devices import Device, SshAccess, all_devices, read_device, register
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.logins import GIVE_A_LOGIN, Credentials, LoginChoice
+from host_tools.fleet.logins import GIVE_A_LOGIN, Credentials, LoginChoice, user_in
 from host_tools.hub.authority import manages_broker, revoke_certificate
 from sdk.bundle.signing import SigningKey
 from sdk.children import Progress, ignore_progress
@@ -229,11 +229,16 @@ def _by_file(request: _Request, path: Path, progress: Progress) -> Enrolment:
     check_secret_file(path, config_kind(f"config of '{request.name}'", CONFIG_FORMAT, **own))
     wheel = wheel_beside(path, request.packages)
     login, held = request.login, settings_in(path, CONFIG_FORMAT)
+    stock, notes = fleet.settings.broker, []
     if not (manages_broker(fleet) or (known and known.tunnel_port)):
-        login = login.or_kept(held, fleet.settings.broker)
+        login = login.or_kept(held, stock)
+        is_left_open = known is None or user_in(held) == (None, None)
+        if stock and stock.has_login and not login.is_made and is_left_open:
+            # The file can still be completed by hand, unlike an enrolment over ssh.
+            login = LoginChoice(Credentials())
+            notes.append(f"{path} holds no login yet, so the device cannot connect. {GIVE_A_LOGIN}")
     offer = offer_for(fleet, request.name, login, known, over_ssh=False)
     written = _key_in(path) if held else ""
-    notes = []
     if known is not None and (not written or SigningKey(written).public != known.key):
         offer = replace(offer, device_key="")
         notes.append("The device keeps its key, so this file only upgrades it.")

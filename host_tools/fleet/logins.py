@@ -42,10 +42,9 @@ class LoginChoice:
 
     def or_kept(self, config: Mapping[str, Any], owners: Broker | None) -> "LoginChoice":
         """If nothing was said, an earlier `config` with a login of its own needs no other."""
-        table = config.get("broker")
-        if self.is_made or owners is None or not isinstance(table, dict):
+        user = user_in(config)
+        if self.is_made or owners is None or user is None:
             return self
-        user = (table.get("username"), table.get("certificate"))
         is_own = any(user) and user != (owners.username, owners.certificate)
         return LoginChoice(Credentials()) if is_own else self
 
@@ -62,3 +61,9 @@ class LoginChoice:
             raise InputError(
                 "The hub's broker takes only the logins that edgeship makes. Give none."
             )
+
+
+def user_in(config: Mapping[str, Any]) -> tuple[str | None, str | None] | None:
+    """The username and the certificate in a config's broker table, if it has that table."""
+    table = config.get("broker")
+    return (table.get("username"), table.get("certificate")) if isinstance(table, dict) else None

@@ -30,6 +30,10 @@ from sdk.protocol.broker import Broker, private_key_pem
 from sdk.protocol.hub_names import generation_of, server_name
 
 _PORT = 8883
+_OWNERS_LOGIN_NOTE = (
+    "The file holds your own login at the broker. If others can reach the hub's server, give the "
+    "hub a login of its own, with --username or --certificate."
+)
 _REVOKED_NOTE = (
     "Start the hub with this file now: this computer no longer accepts the old one, and each "
     "device follows once it has reached the new one. Upgrade agents of the first release with "
@@ -53,7 +57,6 @@ def init_hub(
     listen: str | None = None,
     max_disk: str | None = None,
     credentials: Credentials | None = None,
-    share_login: bool = False,
     revoke_old: bool = False,
 ) -> HubSetup:
     """Write the file that `run_hub` needs.
@@ -62,7 +65,7 @@ def init_hub(
     and that becomes the fleet's broker. It listens on `listen`, IP[:PORT], or else everywhere.
     With `revoke_old`, no earlier config can pass for that broker any more.
 
-    At a stock broker the hub logs in with `credentials`, or with `share_login` as the owner does.
+    At a stock broker the hub logs in with `credentials`, or else as the owner does.
     An earlier config at `output` keeps the settings that are not given.
     """
     path = Path(output).absolute()
@@ -91,7 +94,7 @@ def init_hub(
         keys=fleet.trust.chain,
         broker=broker,
     ).check()
-    login, notes = LoginChoice(credentials, share_login), list[str]()
+    login, notes = LoginChoice(credentials), list[str]()
     if revoke_old and not was_managed:
         raise InputError(
             "--revoke-old is for a hub that runs the fleet's broker. At a broker of your own, "
@@ -101,7 +104,10 @@ def init_hub(
         login.refuse_at_hub()
         broker, config = _with_mosquitto(fleet, config, listen, revoke_old)
     else:
-        config = replace(config, broker=login.or_kept(held, broker).at(broker, "The hub"))
+        if (own := login.or_kept(held, broker)).is_made:
+            config = replace(config, broker=own.at(broker, "The hub"))
+        elif broker.has_login:
+            notes.append(_OWNERS_LOGIN_NOTE)
     renewed = _outdated(path, fleet, broker, new_login=login.is_made or bool(config.mosquitto))
     if listen is not None or (before is not None and before.url != broker.url):
         renewed += ["mosquitto.interface", "mosquitto.port"]

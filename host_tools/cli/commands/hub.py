@@ -14,7 +14,6 @@ from host_tools.cli.logins import (
     Certificate,
     PasswordFile,
     PrivateKey,
-    ShareLogin,
     Username,
     credentials_from,
 )
@@ -81,7 +80,6 @@ def init(
     password_file: PasswordFile = None,
     certificate: Certificate = None,
     private_key: PrivateKey = None,
-    share_login: ShareLogin = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a hub's config. It holds no key that signs."""
@@ -93,7 +91,6 @@ def init(
         listen=listen,
         max_disk=max_disk,
         credentials=credentials_from(username, password_file, certificate, private_key),
-        share_login=share_login,
         revoke_old=revoke_old,
     )
     show(result, as_json, _render_setup)

@@ -20,7 +20,6 @@ HOLDERS = {
     "device": (partial(host_tools.add_device, "cam-1"), read_config),
     "image": (partial(host_tools.create_join_token, "cam", target="rpi"), read_config),
     "key": (partial(host_tools.add_key, "viewer", watch=True), read_secret),
-    "hub": (host_tools.init_hub, read_hub_config),
 }
 
 
@@ -38,12 +37,27 @@ def owner(tmp_path, monkeypatch):
 )
 def test_the_owners_login_is_handed_out_only_by_name(holder, options, password):
     write, read = HOLDERS[holder]
-    for unclear in ({}, {"credentials": OWN, "share_login": True}):
+    both = {"credentials": OWN, "share_login": True}
+    for unclear in (both,) if holder == "device" else ({}, both):
         with pytest.raises(InputError, match="--share-login"):
             write(output="out", **unclear)
     assert not Path("out").exists()
     write(output="out", **options)
     assert read(Path("out")).broker.password == password
+
+
+def test_a_device_without_a_login_gets_a_config_that_says_so():
+    for _ in range(2):
+        notes = host_tools.add_device("cam-1", output="cam.toml").notes
+        assert read_config(Path("cam.toml")).broker.password is None
+        assert any("holds no login yet" in note for note in notes)
+
+
+def test_a_hub_logs_in_as_its_owner_until_it_has_a_login_of_its_own():
+    assert any("your own login" in note for note in host_tools.init_hub("hub.toml").notes)
+    host_tools.init_hub("hub.toml", credentials=OWN)
+    assert not any("your own login" in note for note in host_tools.init_hub("hub.toml").notes)
+    assert read_hub_config(Path("hub.toml")).broker.password == "its own"
 
 
 def test_an_upgrade_leaves_a_device_its_login():

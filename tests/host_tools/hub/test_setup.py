@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from host_tools.enrolment.keys import add_key
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.logins import Credentials
 from host_tools.hub.authority import (
     issue_certificate,
     login_for,
@@ -135,7 +136,7 @@ def test_the_revocation_list_is_the_authoritys_and_fits_a_message(path):
     [
         ({}, "has no broker"),
         ({"address": "127.0.0.1", "revoke_old": True}, "runs the fleet's broker"),
-        ({"address": "127.0.0.1", "share_login": True}, "Give none"),
+        ({"address": "127.0.0.1", "credentials": Credentials("hub")}, "Give none"),
         ({"address": "mqtts://127.0.0.1"}, "takes HOST"),
         ({"address": "127.0.0.1:70000"}, "takes HOST"),
         ({"address": "127.0.0.1\nuser root"}, "takes HOST"),
@@ -152,7 +153,7 @@ def test_bad_options_change_nothing(tmp_path, options, said):
 def test_a_hub_on_a_stock_broker_gets_its_settings_whatever_their_text(tmp_path):
     broker = Broker("mqtt://127.0.0.1:1", username='"\n[mosquitto]', password="\\é\x7f")
     Fleet.open().set_broker(broker)
-    setup = init_hub(tmp_path / "hub.toml", share_login=True)
+    setup = init_hub(tmp_path / "hub.toml")
     config = read_hub_config(setup.config)
     assert (config.broker, config.mosquitto) == (broker, None)
 
