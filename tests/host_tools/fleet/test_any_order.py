@@ -36,7 +36,7 @@ TEN_THOUSAND = [range(first, first + 2500) for first in range(200, 10_200, 2500)
 class World:
     def __init__(self, seed):
         self.dice, self.story = random.Random(seed), []
-        self.network = Network()
+        self.network, self.models = Network(), MODELS[: self.dice.randint(1, len(MODELS))]
         self.homes = {name: Home(name) for name in OPERATORS}
         self.devices = {name: MemoryDevice(name) for name in DEVICES}
         for device in self.devices.values():
@@ -55,12 +55,14 @@ class World:
             self.remove: 5,
             self.status: 2,
             self.toggle_a_device: 4,
-            self.lose_the_broker: 3,
+            self.lose_the_broker: 4,
             self.back_up: 1,
             self.restore: 2,
-            self.change_keys: 2,
+            self.change_keys: 3,
         }
-        for step in self.dice.choices(list(steps), list(steps.values()), k=STEPS):
+        # Each sequence has its own mix, so that rare combinations are common in some.
+        weights = [weight * self.dice.choice((0.1, 1, 2)) for weight in steps.values()]
+        for step in self.dice.choices(list(steps), weights, k=STEPS):
             operator = self.dice.choice(OPERATORS)
             self.story.append(f"{operator}: {step.__name__}")
             step(operator)
@@ -73,7 +75,7 @@ class World:
     # Steps.
 
     def deploy(self, operator):
-        model, version = self.dice.choice(MODELS), f"{len(self.asked):x}".ljust(64, "f")
+        model, version = self.dice.choice(self.models), f"{len(self.asked):x}".ljust(64, "f")
         self._command(operator, lambda peers: [(each, Entry(model, 0, version)) for each in peers])
 
     def rollback(self, operator):
@@ -138,6 +140,7 @@ class World:
         status = device_status(peer, None)
         shown = {each.model: each for each in status.models}
         assert status.online == bool(device.network)
+        assert not device.network or self.homes[operator].fleet.trust == device.trust
         for model in MODELS:
             wanted, state = self.knows[operator][device.name, model], None
             if model in shown:
@@ -187,7 +190,7 @@ class World:
 
     def _some_model(self, peers):
         known = {model for peer in peers for model, it in peer.entries.items() if it.entry.version}
-        return self.dice.choice(sorted(known) or MODELS)
+        return self.dice.choice(sorted(known) or self.models)
 
     @staticmethod
     def _carried_out(device, model):
