@@ -128,10 +128,8 @@ def _worth_asking(device: Device) -> bool:
 
 def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
     report = peer.report
-    # The removal of a name that the device does not report leaves nothing to show.
-    wanted = (name for name, known in peer.entries.items() if known.entry.version)
-    names = sorted({*wanted, *(report.models if report else ())})
-    models = [_model_status(peer, name) for name in names]
+    names = sorted({*peer.entries, *(report.models if report else ())})
+    models = [_model_status(peer, name) for name in names if not _is_gone(peer, name)]
     if peer.device.is_local and peer.hello is None:
         models = [_as_stored(model) for model in models]
     return DeviceStatus(
@@ -169,6 +167,16 @@ def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
             *(model.figures.warnings() if model.figures else ()),
         )
         yield from ((model.model, text) for text in about if text)
+
+
+def _is_gone(peer: Peer, name: str) -> bool:
+    """The removal of a model of which the device has nothing is not worth showing."""
+    known, report = peer.entries.get(name), peer.model(name)
+    if known is None or known.entry.version:
+        return False
+    if report is None:
+        return True
+    return report.entry == known.signed and not (report.active or report.reason or report.problem)
 
 
 def _model_status(peer: Peer, name: str) -> ModelStatus:

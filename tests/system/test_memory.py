@@ -9,6 +9,7 @@ from host_tools.enrolment.keys import add_key, list_keys, replace_keys, revoke_k
 from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.devices import find_device
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.monitoring import device_status as device_status_of
 from sdk.children import ignore_progress
 from sdk.errors import TrustError
 from sdk.protocol.messages import Entry
@@ -132,6 +133,8 @@ def test_more_removals_than_fit_a_message_are_carried_out_and_leave_no_trace(rig
             stalled.setattr(session, "publish", lambda *_, **__: False)
             for number in range(400):
                 session.assign(peer, Entry(f"exp-{number}", 0, None))
+        assert session.wait(lambda: bool(peer.report and peer.report.models), 300)
+        assert device_status_of(peer, None).models == ()
         assert session.wait(lambda: not peer.unspent(), 300)
     assert deploy(rig.bundle(2)).state == "active"
     assert states() == {"scaler": "active"}
