@@ -13,7 +13,8 @@ import sdk
 from agent.handover import read_handover
 from agent.identity import read_identity
 from agent.ledger_file import read_ledger
-from sdk.accuracy.golden import read_tensors
+from sdk.accuracy.golden import read_inputs, read_tensors
+from sdk.accuracy.replay import Answers
 from sdk.bench.results import Order, Outcome
 from sdk.bundle import codec
 from sdk.bundle.archive import open_bundle
@@ -85,6 +86,22 @@ def test_the_store_serves_its_model_and_the_one_before(store):
     variant = store.manifest(store.pointer("scaler").active.version).variant("onnx-fp32")
     store.blob_path(variant.file).write_bytes(b"damaged")
     assert sdk.load("scaler", follow=False).infer(X).tolist() == (2 * X).tolist()
+
+
+def test_a_stored_guard_and_replay_still_work(tmp_path, monkeypatch):
+    monkeypatch.setenv("EDGE_STORE", str(tmp_path / "store"))
+    store = Store(shutil.copytree(FIRST.with_name("guarded"), tmp_path / "store"))
+    model = sdk.load("tripler", follow=False)
+    assert model.infer(X / 4) == pytest.approx(3 * X / 4, abs=0.1)
+    assert model.infer(100 * X).tolist() == (300 * X).tolist()
+    assert (model.variant, model.unchecked_calls) == ("onnx-int8", 1)
+
+    manifest = store.manifest(store.pointer("tripler").active.version)
+    recipe, answers = map(store.blob_path, manifest.golden.replayed_blobs)
+    for factor, passes in ((3, True), (3.3, False)):
+        found = ({"y": factor * feeds["x"]} for feeds in read_inputs(recipe))
+        verdict = Answers.read(answers).judge(found, manifest.variant("onnx-int8"))
+        assert (verdict.reason is None) == passes
 
 
 def test_the_pointer_and_that_a_newer_one_is_not_taken_for_damaged(store):
