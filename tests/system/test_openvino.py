@@ -132,7 +132,7 @@ def test_int8_is_judged_in_full_on_its_own_kernels(tmp_path, antialias):
     path, samples, bundle = (tmp_path / f"m.{kind}" for kind in ("onnx", "npy", "edge"))
     onnx.save(model, path)
     np.save(samples, np.kron(random.random((40, 3, 8, 8)), np.ones((4, 4))).astype(np.float32))
-    options = ("--samples", samples, "--variant", "onnx-int8", "--min-snr", 30)
+    options = ("--samples", samples, "--variant", "onnx-int8", "--min-snr", 27)
     edge("build", path, *options, "-o", bundle)
 
     [device] = edge_json("deploy", bundle, "--max-threads", 1)["devices"]

@@ -137,4 +137,11 @@ def _on_noise_or_sample(command, case, *paths, **options):
         except InputError as refusal:
             if "--samples" not in str(refusal):
                 raise
-    command(*paths, samples={name: [row] for name, row in case.feeds.items()}, **options)
+    options["samples"] = {name: [row] for name, row in case.feeds.items()}
+    try:
+        command(*paths, **options)
+    except InputError as refusal:
+        # One sample cannot show how a shape that is an input follows from the other inputs.
+        if "add --golden samples" not in str(refusal):
+            raise
+        command(*paths, **options, golden="samples")

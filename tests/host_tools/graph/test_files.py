@@ -40,7 +40,7 @@ COMMANDS = {
         (b"", "is empty"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n", "git lfs pull"),
         (chain().SerializeToString()[:5000], "truncated"),
-        (b"<html>Not found</html>", "not an ONNX model"),
+        (b"<html>Not found</html>", "is a web page"),
         (b"\x08\x08", "not a whole ONNX model"),
         (b"\x1c\0\0\0TFL3", "is a TFLite model"),
         (b"PK\x03\x04", "edge convert"),
