@@ -13,10 +13,11 @@ from agent.store_writer import StoreWriter
 from sdk.race_results import Race
 from tests.system.rig import deploy
 
+# Arithmetic on the ids would keep it off OpenVINO.
 NUMBERS = """(float gain, bool flip, uint8[N,2] pixels, int64[N,2] ids, float[0,2] past)
-    => (float twice, bool other, int64[N,2] sums, uint8[N,2] same, float[0,2] none) {
-    twice = Add(gain, gain)  other = Not(flip)  wide = Cast<to = 7>(pixels)  sums = Add(wide, ids)
-    same = Identity(pixels)  none = Relu(past) }"""
+    => (float twice, bool other, int64[N,4] both, uint8[N,2] same, float[0,2] none) {
+    twice = Add(gain, gain)  other = Not(flip)  wide = Cast<to = 7>(pixels)
+    both = Concat<axis = 1>(wide, ids)  same = Identity(pixels)  none = Relu(past) }"""
 # Only ONNX Runtime has these types.
 OTHERS = """(string[N] words, double[N] times) => (string[N] same, double[K] late)
     <double noon = {1e9}> { same = Identity(words)  is = Greater(times, noon)
