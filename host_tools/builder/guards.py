@@ -1,6 +1,5 @@
 """Gives a lossy variant its guard: the range in which it is checked, and its float fallbacks."""
 
-import math
 from collections.abc import Sequence
 
 from host_tools.builder.judge import Judge
@@ -30,12 +29,18 @@ class RangeFinder:
         self._judge, self._model_size = judge, model_size
 
     def ranges(
-        self, name: str, launches: Sequence[Launch], converted: Converted, accuracy: Accuracy
+        self,
+        name: str,
+        launches: Sequence[Launch],
+        converted: Converted,
+        accuracy: Accuracy,
+        batch: int,
     ) -> tuple[CheckedRange, ...]:
-        """Where it passes on every one of `launches`, for each input. Raises `NoRangeError`."""
-        judge = self._judge
-        batch = min(judge.batches(launch, accuracy).rows for launch in launches)
-        checked: Checked = judge.examine(
+        """Where it passes on every one of `launches`, for each input. Raises `NoRangeError`.
+
+        `batch` is the most rows that passed on all of them.
+        """
+        checked: Checked = self._judge.examine(
             find_range,
             launches,
             Checked,
@@ -74,8 +79,7 @@ class RangeFinder:
 
     def _trial(self, accuracy: Accuracy) -> Trial:
         trial = self._judge.trial(accuracy)
-        inputs = sum(math.prod(most for _, most in each.sizes) for each in trial.extents)
-        values = 1 + inputs + sum(answer.size for answer in trial.usual[0].values())
+        values = 1 + trial.input_values + sum(answer.size for answer in trial.usual[0].values())
         # A text model's inputs are small and its work is not.
         count = _VALUES_IN_A_PROBE // max(values, self._model_size // 256)
         count = min(max(count, _COPIES[0]), _COPIES[1], _MOST_VALUES_IN_A_PROBE // values)

@@ -73,7 +73,8 @@ class Shipping:
 
     def _guarded(self, variant: Variant, recipe: Recipe, launches: Sequence[Launch]) -> Variant:
         converted = self._workshop.convert(recipe)
-        ranges = self._finder.ranges(variant.name, launches, converted, variant.accuracy)
+        batch = min(self._workshop.judge.batches(each, variant.accuracy).rows for each in launches)
+        ranges = self._finder.ranges(variant.name, launches, converted, variant.accuracy, batch)
         notes = self._finder.notes(ranges)
         if not any(map(bounds_anything, ranges)):
             return variant

@@ -28,7 +28,7 @@ def check_batches(original: Run, variant: Run, *, trial: Trial, folder: Path) ->
     names = [each.input for each in trial.extents if each.batched]
     if not names or len(trial.feeds) < 2:
         return Batches()
-    values = sum(int(np.prod([most for _, most in each.sizes])) for each in trial.extents)
+    values = trial.input_values
     size = min(len(trial.feeds), int(np.clip(_MOST_VALUES // max(values, 1), 2, _MOST_SAMPLES)))
     starts = range(0, len(trial.feeds) - size + 1, size)
     groups = [trial.feeds[start : start + size] for start in starts]

@@ -1,5 +1,6 @@
 """Runs the original and a variant on changed copies of some samples, and compares them."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,6 +29,11 @@ class Trial:
     extents: tuple[Extent, ...]
     # Without labels, which a changed sample may no longer have.
     criteria: Criteria
+
+    @property
+    def input_values(self) -> int:
+        """How many values the largest inputs hold together."""
+        return sum(math.prod(most for _, most in each.sizes) for each in self.extents)
 
     def first(self, count: int) -> "Trial":
         return Trial(self.feeds[:count], self.usual[:count], self.extents, self.criteria)

@@ -225,7 +225,7 @@ class _Search:
     def _resize(self, growth: float) -> dict[str, dict[int, int]]:
         """The sizes, if they pass. A file may leave a height open that its layers fix."""
         count = max(_FEWEST_COPIES, int(len(self._prober.trial.feeds) / max(growth, 1)))
-        values = sum(math.prod(most for _, most in each.sizes) for each in self._extents)
+        values = self._prober.trial.input_values
         tried = []
         for some in (slice(None), slice(-1, None)) if values * growth <= _MOST_VALUES else ():
             sizes = {

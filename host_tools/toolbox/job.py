@@ -102,11 +102,12 @@ class Job:
 
     def beyond_the_samples(self, launch: Launch, file: Converted, accuracy: Accuracy) -> Accuracy:
         """A plain file has no guard, so what a build would send to the fallback is said here."""
-        if failure := self.judge.batches(launch, accuracy).failure:
-            return failure
+        batches = self.judge.batches(launch, accuracy)
+        if batches.failure:
+            return batches.failure
         finder = RangeFinder(self.judge, self.original.size)
         try:
-            ranges = finder.ranges("the result", [launch], file, accuracy)
+            ranges = finder.ranges("the result", [launch], file, accuracy, batches.rows)
             finder.notes(ranges)
         except NoRangeError as error:
             return replace(accuracy, verdict="inaccurate", samples_needed=None, reason=str(error))

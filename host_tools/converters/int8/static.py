@@ -111,11 +111,13 @@ class StaticInt8:
 
         At either end of the model a rare large value may be the very answer.
         """
-        plan = self.other_calibrations()["least-squares"]
         convolutions = [node for node in self.layers if node.op_type == "Conv"]
         after = downstream(self.model.graph, (node.outputs[0] for node in convolutions))
         before = ancestry(map(data_of, convolutions))[0]
         inner = {value.name for node in before for value in node.outputs if value in after}
+        if inner.isdisjoint(self.ranges):
+            return self
+        plan = self.other_calibrations()["least-squares"]
         plan.ranges = {x: (plan if x in inner else self).ranges[x] for x in self.ranges}
         return plan
 
