@@ -1,6 +1,8 @@
-"""The manual's commands are those of the real parsers, and its links lead somewhere."""
+"""The manual's commands parse, its how-to pages run as typed, and its links lead somewhere."""
 
+import ast
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -8,7 +10,9 @@ import typer
 
 from tests import pages
 from tests.commands import all_commands, flags, parse
-from tests.tools import ROOT
+from tests.processes import is_listening
+from tests.reader import Reader
+from tests.tools import ROOT, program
 
 FLAGS = {
     command.name: {"--help", *(flag for typed, _ in command.options for flag in flags(typed))}
@@ -23,6 +27,14 @@ OTHER_FLAGS = {
 each_page = pytest.mark.parametrize(
     "page", pages.PAGES, ids=lambda page: page.relative_to(ROOT).as_posix()
 )
+# The how-to pages that take under about 3 s. The others run with --full.
+QUICK = ()
+HOW_TO = [
+    pytest.param(page, id=page.stem, marks=() if page.stem in QUICK else pytest.mark.full)
+    for page in pages.PAGES
+    if page.parent.name == "how-to"
+    and any(block.runs for block in pages.blocks(page.read_text("utf-8")))
+]
 
 
 def wrong_in(mention):
@@ -38,6 +50,52 @@ def wrong_in(mention):
 def mentions(spans):
     found = (re.search(r"(?:^|sudo |=\S+ )(edge(-agent)? [^&;]*)", span) for span in spans)
     return [each[1] for each in found if each]
+
+
+@pytest.mark.parametrize("page", HOW_TO)
+def test_each_how_to_page_runs_as_typed(page, tmp_path):
+    with Reader(tmp_path) as reader:
+        reader.follow(page.read_text("utf-8"))
+
+
+def test_a_reader_keeps_variables_starts_servers_and_stops_at_a_failure(tmp_path):
+    page = """
+        ```sh
+        mkdir served && cd served && WORD=hello && echo $WORD > index.html
+        ```
+        ```sh server
+        python -m http.server --bind 127.0.0.1 --directory . "$(echo 127.0.0.1:8000 | cut -d: -f2)"
+        ```
+        ```sh board
+        false
+        ```
+        ```python
+        import http.client, os
+        connection = http.client.HTTPConnection("127.0.0.1:8000")
+        ```
+        ```python
+        connection.request("GET", "/")
+        print(os.environ["WORD"], connection.getresponse().read())
+        ```
+    """
+    with Reader(tmp_path) as reader:
+        assert reader.follow(page)[-1].stdout == "hello b'hello\\n'\n"
+        for language, code in (("sh", "false\ntrue"), ("python", "1 / 0")):
+            with pytest.raises(AssertionError, match="This block failed"):
+                reader.run(pages.Block(language, "", code))
+        assert is_listening(reader.ports["8000"])
+    assert not is_listening(reader.ports["8000"])
+
+
+@each_page
+def test_each_block_of_code_is_well_formed(page):
+    blocks = pages.blocks(page.read_text("utf-8"))
+    assert [block.mark for block in blocks if block.mark not in pages.MARKS] == []
+    for block in blocks:
+        if block.language == "python":
+            ast.parse(block.code)
+        elif block.language == "sh":
+            subprocess.run([program("bash"), "-n"], input=block.code, text=True, check=True)
 
 
 @each_page

@@ -11,12 +11,8 @@
 import os
 import re
 import shlex
-import shutil
 import stat
-import subprocess
-import sys
 import tomllib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,34 +20,18 @@ import pytest
 import sdk
 from tests import pages
 from tests.commands import parse
+from tests.reader import Reader
 from tests.system.test_local_deployment import processes_of
-from tests.tools import ROOT, edge, edge_json, missing, program
+from tests.tools import ROOT, edge, edge_json
 
 README = (ROOT / "README.md").read_text("utf-8")
 MODEL, SAMPLES = ROOT / "examples/fashion.onnx", ROOT / "examples/fashion.npz"
 
 
 @pytest.fixture
-def clone(tmp_path):
-    """As much of a clone as the README uses, in which the installing is already done."""
-    if not Path(sys.prefix, "bin/edge").exists():
-        missing("an environment with edgeship")
-    clone = tmp_path / "my clone"
-    (clone / "scripts").mkdir(parents=True)
-    shutil.copy(ROOT / "scripts/edge", clone / "scripts")
-    (clone / "scripts/environment").symlink_to(program("true"))
-    (clone / ".venv").symlink_to(sys.prefix)
-    (clone / "examples").symlink_to(ROOT / "examples")
-    for name in ("agent", "sdk", "host_tools"):
-        (clone / f"{name}.py").write_text("raise SystemExit('imported a file of the user')")
-    return clone
-
-
-def typed(commands, folder):
-    shell = [program("bash"), "-ec", commands]
-    result = subprocess.run(shell, cwd=folder, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return result
+def reader(tmp_path):
+    with Reader(tmp_path) as started:
+        yield started
 
 
 def span(start):
@@ -66,9 +46,14 @@ def wording(output):
     return [re.findall(r"\w+", re.sub(varying, "", line)) for line in lines]
 
 
-def test_the_first_deployment_and_the_call_from_python(clone, edge_home, tmp_path):
-    deployed = typed(pages.blocks(README, "sh")[0], clone)
-    [shown] = pages.blocks(README, "text")
+def test_the_first_deployment_and_the_call_from_python(reader, edge_home, tmp_path):
+    decoys = [reader.clone / f"{name}.py" for name in ("agent", "sdk", "host_tools")]
+    for decoy in decoys:
+        decoy.write_text("raise SystemExit('imported a file of the user')")
+    deployed = reader.run(pages.blocks(README, "sh")[0])
+    for decoy in decoys:
+        decoy.unlink()
+    [(_, _, shown)] = pages.blocks(README, "text")
     assert len(wording(shown)) == 4
     assert wording(deployed.stdout) == wording(shown)
     for expected in ("onnx-fp32", "onnx-int8", "add --tflite", 'sdk.infer("fashion", image)'):
@@ -79,9 +64,8 @@ def test_the_first_deployment_and_the_call_from_python(clone, edge_home, tmp_pat
     assert stat.S_IMODE((edge_home / "keys/deploy.key").stat().st_mode) == 0o600
 
     [app] = pages.blocks(README, "python")
-    (tmp_path / "app.py").write_text(app)
-    called = typed(f"{span('source ')}; python {shlex.quote(str(tmp_path / 'app.py'))}", clone)
-    assert called.stdout.splitlines() == re.findall(r"^print.*# (.*)", app, re.MULTILINE)
+    called = reader.run(app)
+    assert called.stdout.splitlines() == re.findall(r"^print.*# (.*)", app.code, re.MULTILINE)
 
     samples, model = np.load(SAMPLES), sdk.load("fashion")
     answers = (each.infer(samples["image"]).argmax(1) for each in (model, sdk.load(MODEL)))
@@ -95,7 +79,7 @@ def test_the_first_deployment_and_the_call_from_python(clone, edge_home, tmp_pat
 
 
 def test_the_other_commands_parse():
-    lines = [line for block in pages.blocks(README, "sh")[1:] for line in block.splitlines()]
+    lines = [line for block in pages.blocks(README, "sh")[1:] for line in block.code.splitlines()]
     assert lines
     for line in lines:
         parse(shlex.split(line))
