@@ -11,11 +11,11 @@ from agent.serving import access
 from sdk.diagnosis import Diagnosis, Finding, describe_board
 from sdk.hardware.accelerators import has_edge_tpu, has_nvidia_gpu
 from sdk.hardware.board import Board, read_board
+from sdk.hardware.capability import Capability
 from sdk.hardware.sensors import Sensors, read_sensors
 from sdk.limits import MIB
 from sdk.places import SERVICE, SERVICE_USER, SYSTEM_ENVIRONMENT
 from sdk.runtimes import find_backend
-from sdk.runtimes.base import Capability
 from sdk.store import Store
 from sdk.text import format_size
 from sdk.version import VERSION

@@ -19,9 +19,10 @@ from agent.transfer.fetcher import Fetcher
 from sdk.bundle.manifest import Manifest, Variant, short
 from sdk.compatibility import breaking_changes
 from sdk.errors import BundleError
+from sdk.hardware.capability import Capability
+from sdk.hardware.cpus import allowed_cpus
 from sdk.protocol.messages import Entry
 from sdk.race_results import Race
-from sdk.runtimes.base import Capability, allowed_cpus
 from sdk.store import Release
 from sdk.text import one_line
 

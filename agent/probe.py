@@ -12,9 +12,10 @@ from typing import Sequence
 from agent.job import Job
 from sdk.bundle.manifest import Manifest
 from sdk.errors import EdgeError
+from sdk.hardware.capability import Capability
+from sdk.hardware.cpus import allowed_cpus
 from sdk.protocol.features import features_used
 from sdk.runtimes import BACKENDS
-from sdk.runtimes.base import Capability, allowed_cpus
 from sdk.runtimes.kept import processor
 from sdk.text import one_line
 

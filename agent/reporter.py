@@ -14,10 +14,10 @@ from agent.uplink import Uplink
 from sdk.bundle.signing import Signed
 from sdk.errors import LinkError
 from sdk.hardware.board import read_board
+from sdk.hardware.capability import Capability
 from sdk.protocol.features import FEATURES
 from sdk.protocol.messages import Activity, ModelReport, Report
 from sdk.protocol.topics import Channel
-from sdk.runtimes.base import Capability
 from sdk.text import one_line
 from sdk.version import VERSION
 

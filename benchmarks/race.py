@@ -21,11 +21,11 @@ from benchmarks.models import MODELS, Workload
 from benchmarks.report import Row, print_report, time_interleaved
 from sdk.accuracy.golden import read_inputs
 from sdk.bench.feeds import typical
+from sdk.hardware.cpus import allowed_cpus
 from sdk.interface import TensorSpec
 from sdk.places import local_store
 from sdk.race_results import Candidate
 from sdk.runtimes import Launch, open_runner, probe
-from sdk.runtimes.base import allowed_cpus
 from sdk.runtimes.ort_session import import_runtime
 from sdk.store import Store
 

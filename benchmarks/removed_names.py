@@ -17,7 +17,7 @@ from host_tools import deploy, remove, status
 from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.devices import all_devices
 from host_tools.fleet.standing import sign_order
-from sdk.children import ignore_progress
+from sdk.base.progress import ignore_progress
 from sdk.protocol.messages import Entry
 from tests.system.rig import Rig
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sdk.runtimes.base import allowed_cpus
+from sdk.hardware.cpus import allowed_cpus
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from benchmarks.peers.runtimes import BASELINE, PEERS, Infer
 from benchmarks.report import Row, at_least, markdown_table, print_report, time_interleaved
 from benchmarks.scratch import scratch_home
 from sdk.bundle.manifest import Accuracy
-from sdk.runtimes.base import allowed_cpus
+from sdk.hardware.cpus import allowed_cpus
 
 OURS = "edgeship"
 TITLES = {

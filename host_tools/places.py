@@ -7,6 +7,8 @@ from pathlib import Path
 
 import platformdirs
 
+PathLike = str | os.PathLike[str]
+
 
 def user_cache() -> Path:
     folder = os.environ.get("EDGE_CACHE") or platformdirs.user_cache_dir("edgeship", False)

@@ -19,10 +19,10 @@ from collections import deque
 from pathlib import Path
 from typing import IO, Any, Callable, Mapping, TypeVar, overload
 
+from sdk.base.progress import Progress, ignore_progress
 from sdk.errors import ChildError, EdgeError
 
 T = TypeVar("T")
-Progress = Callable[[str], None]
 
 # `python -c` and `-m` put the working folder first on the path, where a user's own `agent.py` or
 # `sdk.py` would be found before ours. `-I` would also drop PYTHONPATH, which boards rely on.
@@ -37,10 +37,6 @@ def python_command(module: str, *arguments: str) -> list[str]:
     """The command that runs `main()` of one of our modules, from this very installation."""
     root = str(Path(__file__).resolve().parent.parent)
     return [sys.executable, "-c", _BOOTSTRAP, root, module, *arguments]
-
-
-def ignore_progress(text: str) -> None:
-    """The `Progress` of a caller that shows none."""
 
 
 class Child:

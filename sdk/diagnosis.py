@@ -7,8 +7,8 @@ from typing import Optional, Tuple
 from msgspec import Struct
 
 from sdk.hardware.board import Board
+from sdk.hardware.capability import Capability
 from sdk.hardware.sensors import Sensors
-from sdk.runtimes.base import Capability
 from sdk.text import format_size
 
 

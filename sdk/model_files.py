@@ -17,10 +17,11 @@ from sdk.bundle.manifest import Manifest, Variant
 from sdk.errors import InferenceError, InputError, UnavailableError
 from sdk.files import sha256_of_file
 from sdk.guarded import GuardedRunner
+from sdk.hardware.cpus import allowed_cpus
 from sdk.interface import Interface
 from sdk.loaded import Loaded, open_here
 from sdk.runtimes import BACKENDS
-from sdk.runtimes.base import Launch, allowed_cpus
+from sdk.runtimes.base import Launch
 from sdk.runtimes.litert_edgetpu import is_compiled
 from sdk.runtimes.litert_ends import with_original_ends
 from sdk.store import Store

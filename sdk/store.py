@@ -26,10 +26,11 @@ from sdk.bundle.manifest import Manifest, decode_manifest, short
 from sdk.compatibility import breaking_changes
 from sdk.errors import BundleError, ModelNotFoundError
 from sdk.formats import check_digest, decode_versioned, is_name, is_too_new
+from sdk.hardware.cpus import allowed_cpus
 from sdk.locks import try_lock
 from sdk.places import store_folders
 from sdk.race_results import Race
-from sdk.runtimes.base import Launch, allowed_cpus
+from sdk.runtimes.base import Launch
 from sdk.text import suggest
 
 STORE_FORMAT = 1

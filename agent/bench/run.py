@@ -15,7 +15,7 @@ from sdk.bench.series import Series, check_shapes, subjects_of
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import Manifest
 from sdk.errors import EdgeError, ModelNotFoundError
-from sdk.runtimes.base import Capability
+from sdk.hardware.capability import Capability
 from sdk.store import Release, Store
 from sdk.text import suggest
 

@@ -6,9 +6,9 @@ from typing import Any, Mapping, NamedTuple, Sequence
 
 from sdk.bundle.guard import Fallback
 from sdk.bundle.manifest import Manifest, Variant
+from sdk.hardware.capability import Capability
 from sdk.race_results import Candidate
 from sdk.runtimes import BACKENDS, Backend, find_backend
-from sdk.runtimes.base import Capability
 from sdk.text import one_line
 
 

@@ -23,9 +23,9 @@ from agent.serving.pulse import PULSE_SECONDS, Pulse
 from sdk.bundle.manifest import short
 from sdk.children import python_command
 from sdk.errors import BusyError, EdgeError, NoAgentError
+from sdk.hardware.cpus import allowed_cpus
 from sdk.limits import MAX_CONNECTIONS, MAX_WORKERS
 from sdk.runtimes import find_backend
-from sdk.runtimes.base import allowed_cpus
 from sdk.sharing.channel import receive, refuse, send
 from sdk.sharing.messages import Open, Subject
 from sdk.store import Store

@@ -12,11 +12,12 @@ from sdk.bundle.guard import Fallback
 from sdk.bundle.manifest import Manifest, short
 from sdk.deployed import is_exclusive, open_stored
 from sdk.errors import BundleError, BusyError, EdgeError, InferenceError, InputError
+from sdk.hardware.cpus import allowed_cpus
 from sdk.inputs import InputChecker
 from sdk.interface import Tensors
 from sdk.limits import MAX_QUEUED_CALLS
 from sdk.runtimes import find_backend
-from sdk.runtimes.base import Runner, allowed_cpus
+from sdk.runtimes.base import Runner
 from sdk.sharing.messages import Open, Subject
 from sdk.store import Release, Store
 

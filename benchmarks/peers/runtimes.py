@@ -15,7 +15,7 @@ from benchmarks.models import Workload
 from host_tools.converters.tflite.environment import run_worker
 from host_tools.converters.tflite.graph import Graph
 from host_tools.converters.tflite.rewrites import tidy
-from sdk.children import ignore_progress
+from sdk.base.progress import ignore_progress
 from sdk.interface import Array, Tensors
 
 Infer = Callable[[Tensors], Tensors]

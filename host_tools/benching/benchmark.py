@@ -12,19 +12,21 @@ from msgspec.structs import replace
 from host_tools.benching.callables import Callables, time_callables
 from host_tools.benching.devices import collect
 from host_tools.benching.files import prepare_bundle, prepare_file
-from host_tools.benching.runs import Benchmark, BenchRun, keep_runs, label_of
-from host_tools.builder.options import BuildOptions, PathLike
+from host_tools.benching.results import BenchRun
+from host_tools.benching.runs import Benchmark, keep_runs, label_of
+from host_tools.builder.options import BuildOptions
 from host_tools.fleet.bundles import store_bundle, store_model
 from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
+from host_tools.places import PathLike
 from host_tools.toolbox.options import SampleKeywords
+from sdk.base.progress import Progress, ignore_progress
 from sdk.bench.results import Sweep
 from sdk.bench.series import Series
 from sdk.bundle.archive import is_bundle_path
 from sdk.bundle.manifest import short
-from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError
 from sdk.formats import check_name, is_name
 from sdk.model_files import MODEL_SUFFIXES, launch_for_file

@@ -10,14 +10,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from sdk.accuracy.golden import read_inputs
+from sdk.base.progress import Progress
 from sdk.bench import feeds
 from sdk.bench.conditions import under_watch
 from sdk.bench.results import Sweep, Timing
 from sdk.bench.stopwatch import check_threads, time_row
-from sdk.children import Progress
 from sdk.errors import InputError
+from sdk.hardware.cpus import allowed_cpus
 from sdk.interface import Array, TensorSpec, describe_sizes
-from sdk.runtimes.base import allowed_cpus
 from sdk.text import one_line
 
 Callables = Mapping[str, Callable[..., object]]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from host_tools.benching.runs import BenchRun
+from host_tools.benching.results import BenchRun
 from host_tools.outputs import CHART, check_output
 from sdk.bench.results import Timing
 from sdk.errors import InputError

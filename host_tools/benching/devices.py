@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.connection.session import Session
+from sdk.base.progress import Progress
 from sdk.bench.results import Order, Outcome, Sweep, Timing
 from sdk.bundle.blob import Blob
-from sdk.children import Progress
 from sdk.errors import EdgeError, LinkError
 from sdk.limits import MAX_BENCH_TIMINGS
 

@@ -15,18 +15,19 @@ from host_tools.builder.samples import load_samples
 from host_tools.graph.synthetic import synthetic_inputs
 from host_tools.graph.synthetic_shapes import example_shapes
 from sdk.accuracy.golden import write_tensors
+from sdk.base.progress import Progress
 from sdk.bench import feeds
 from sdk.bench.results import Sweep, Timing
 from sdk.bench.series import Subject, backends_for, check_shapes, split_backends, subjects_of
 from sdk.bundle.archive import open_bundle
-from sdk.children import Child, Progress, call_in_child
+from sdk.children import Child, call_in_child
 from sdk.errors import ChildError, InputError
 from sdk.files import sha256_of_file
+from sdk.hardware.capability import Capability
 from sdk.input_shapes import shapes_by_input
 from sdk.interface import Interface, Tensors, TensorSpec
 from sdk.model_files import launch_for_file, load_file
 from sdk.runtimes import Backend, find_backend, probe
-from sdk.runtimes.base import Capability
 from sdk.store import Store
 from sdk.text import one_line
 

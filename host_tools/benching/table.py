@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import astuple
 
-from host_tools.benching.runs import BenchRun
+from host_tools.benching.results import BenchRun
 from host_tools.outputs import Kind, check_output, starts_with
 from sdk.bench.results import Timing
 from sdk.errors import InputError

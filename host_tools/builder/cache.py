@@ -12,8 +12,8 @@ from host_tools.builder.cache_folder import CacheFolder
 from host_tools.builder.toolchain import toolchain_digest
 from host_tools.places import user_cache
 from sdk.accuracy.tensor_file import TensorFile
+from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.blob import Blob
-from sdk.children import Progress, ignore_progress
 
 T = TypeVar("T")
 

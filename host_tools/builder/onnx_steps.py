@@ -31,9 +31,9 @@ from host_tools.targets import Target
 from sdk.accuracy.tensor_file import DTYPES
 from sdk.bundle.blob import Blob
 from sdk.errors import InputError
+from sdk.hardware.capability import Capability
 from sdk.interface import TensorSpec
 from sdk.runtimes import probe
-from sdk.runtimes.base import Capability
 
 
 def open_onnx(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> Original:

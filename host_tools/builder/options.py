@@ -1,20 +1,18 @@
 """What the user can say about a build."""
 
 import math
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from host_tools.builder.variants import find_recipe
+from host_tools.places import PathLike
 from host_tools.targets import find_target
 from sdk.errors import InputError
 from sdk.formats import check_name
 from sdk.limits import MAX_TRIALS
 from sdk.text import suggest
-
-PathLike = str | os.PathLike[str]
 
 _TFLITE = ("tflite-fp32", "tflite-int8")
 _CHOICES = {

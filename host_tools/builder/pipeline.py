@@ -23,8 +23,8 @@ from host_tools.builder.worker import Worker
 from host_tools.builder.workshop import Workshop, own_variant
 from host_tools.converters.base import Converted
 from host_tools.targets import find_target
+from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.manifest import LeftOut, Manifest, Variant
-from sdk.children import Progress, ignore_progress
 from sdk.errors import ConversionError, EdgeError, InputError
 from sdk.hardware.board import read_board
 from sdk.interface import Interface

@@ -11,7 +11,7 @@ import numpy as np
 from host_tools.builder import pictures
 from host_tools.builder.arrays import by_input, check_sample_size, fit_row, open_arrays, row_of
 from host_tools.builder.folder_labels import classes_by_folder
-from host_tools.builder.options import PathLike
+from host_tools.places import PathLike
 from sdk.errors import InputError
 from sdk.interface import Array, Interface, Preparation, TensorSpec
 from sdk.text import file_trouble

@@ -10,11 +10,11 @@ import numpy as np
 
 from host_tools.builder.arrays import fit_row, fit_type, wrong_shape
 from host_tools.builder.cache import Cache
-from host_tools.builder.options import PathLike
 from host_tools.builder.sample_images import UNUSED_ORDER, SampleImages
 from host_tools.builder.sample_sources import Row, find_rows, is_pixels
 from host_tools.graph.synthetic import synthetic_inputs
 from host_tools.graph.synthetic_shapes import Shapes, shape_guesses
+from host_tools.places import PathLike
 from sdk.accuracy.tensor_file import TensorFile
 from sdk.errors import InputError
 from sdk.interface import Array, Interface, Tensors, TensorSpec

@@ -22,9 +22,10 @@ from sdk.accuracy.noise import Mismatch
 from sdk.accuracy.tensor_file import TensorFile
 from sdk.bundle.manifest import Accuracy
 from sdk.errors import ConversionError, EdgeError
+from sdk.hardware.cpus import allowed_cpus
 from sdk.interface import TensorSpec
 from sdk.limits import MIB
-from sdk.runtimes.base import Launch, allowed_cpus
+from sdk.runtimes.base import Launch
 from sdk.text import one_line
 
 _STEPS = "host_tools.builder.onnx_steps"

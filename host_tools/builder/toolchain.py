@@ -8,7 +8,7 @@ import sys
 from functools import cache
 from pathlib import Path
 
-from sdk.runtimes.base import allowed_cpus
+from sdk.hardware.cpus import allowed_cpus
 
 _ROOT = Path(__file__).resolve().parents[2]
 _PROCESSOR_FACTS = ("model name", "flags", "Features", "CPU implementer", "CPU part")

@@ -9,7 +9,8 @@ from typing import Any, Self
 from host_tools.disk import raise_if_full
 from host_tools.graph.collector import collect_before_reading
 from sdk.accuracy.tensor_file import TensorFile
-from sdk.children import Child, Progress, ignore_progress
+from sdk.base.progress import Progress, ignore_progress
+from sdk.children import Child
 from sdk.errors import ChildError, EdgeError
 from sdk.interface import Tensors
 from sdk.runtimes import open_runner

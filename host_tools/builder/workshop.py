@@ -11,7 +11,7 @@ import msgspec
 
 from host_tools.builder.cache import Cache
 from host_tools.builder.judge import Judge
-from host_tools.builder.options import BuildOptions, PathLike
+from host_tools.builder.options import BuildOptions
 from host_tools.builder.original import Original
 from host_tools.builder.rescue import UNSTEERED_NOTE, plan_rehearsal
 from host_tools.builder.shelf import Stored
@@ -19,6 +19,7 @@ from host_tools.builder.steps import Steps, launch_on_host
 from host_tools.builder.variants import RECIPES, Recipe
 from host_tools.builder.worker import Worker
 from host_tools.converters.base import Converted, NotApplicableError, Source
+from host_tools.places import PathLike
 from host_tools.targets import find_target
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import Accuracy, LeftOut, Variant

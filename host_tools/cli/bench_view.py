@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from host_tools.benching.runs import Benchmark, BenchRun
+from host_tools.benching.results import BenchRun
+from host_tools.benching.runs import Benchmark
 from host_tools.cli.output import PlainConsole, table
 from sdk.bench.results import Timing
 

@@ -14,7 +14,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from sdk.children import Progress
+from sdk.base.progress import Progress
 from sdk.text import printable
 
 T = TypeVar("T")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from host_tools.targets import Target
 from sdk.accuracy.check import Criteria
+from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.manifest import Binding
-from sdk.children import Progress, ignore_progress
 from sdk.errors import ConversionError
 from sdk.interface import Tensors, TensorSpec
 from sdk.runtimes.base import Launch

@@ -16,7 +16,8 @@ from host_tools.graph.loading import load_model
 from host_tools.graph.specs import input_specs, output_specs
 from host_tools.graph.synthetic import synthetic_inputs
 from host_tools.targets import find_target
-from sdk.children import Child, Progress, ignore_progress
+from sdk.base.progress import Progress, ignore_progress
+from sdk.children import Child
 from sdk.errors import ConversionError, InferenceError, InputError, UnavailableError
 from sdk.interface import Tensors, TensorSpec
 from sdk.runtimes import find_backend, probe

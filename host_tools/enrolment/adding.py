@@ -31,8 +31,8 @@ from host_tools.fleet.devices import Device, SshAccess, all_devices, read_device
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.logins import GIVE_A_LOGIN, Credentials, LoginChoice, user_in
 from host_tools.hub.authority import manages_broker, revoke_certificate
+from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.signing import SigningKey
-from sdk.children import Progress, ignore_progress
 from sdk.device_config import CONFIG_FORMAT, DeviceConfig, parse_config, render_config
 from sdk.diagnosis import Diagnosis
 from sdk.errors import InputError, LinkError

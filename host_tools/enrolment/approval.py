@@ -14,7 +14,7 @@ from host_tools.fleet.home import Fleet
 from host_tools.fleet.orders import read_orders
 from host_tools.fleet.standing import standing_entries
 from host_tools.hub.authority import issue_certificate, manages_broker, publish_revocations
-from sdk.children import Progress, ignore_progress
+from sdk.base.progress import Progress, ignore_progress
 from sdk.errors import InputError
 from sdk.options import check_timeout
 from sdk.protocol import wire

@@ -10,7 +10,7 @@ from host_tools.fleet.directory import refresh, share
 from host_tools.fleet.home import KEPT_SECRET, OWNER, PRIVATE, Fleet, FleetFile
 from host_tools.fleet.key_secret import read_secret
 from host_tools.fleet.supply.blob_settings import blob_settings
-from sdk.children import Progress, ignore_progress
+from sdk.base.progress import Progress, ignore_progress
 from sdk.errors import InputError, LinkError
 from sdk.files import write_atomically
 from sdk.protocol.broker import Broker

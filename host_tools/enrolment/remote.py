@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import msgspec
 
 from host_tools.fleet.connection.ssh import MARK, Ssh
-from sdk.children import Progress
+from sdk.base.progress import Progress
 from sdk.errors import EdgeError, InputError
 from sdk.installation import Installation
 from sdk.own_wheel import WHEEL_INSTALLER

@@ -14,8 +14,8 @@ from host_tools.fleet.old_agents import refuse_old_agents
 from host_tools.fleet.orders import read_orders
 from host_tools.fleet.standing import standing_entries
 from host_tools.fleet.supply.supplier import Supply, hub_for
+from sdk.base.progress import Progress
 from sdk.bundle.manifest import short
-from sdk.children import Progress
 from sdk.errors import EdgeError, InputError
 from sdk.protocol.messages import Entry
 

@@ -17,11 +17,11 @@ from host_tools.fleet.supply.version_store import VersionStore
 from host_tools.outputs import BUNDLE, check_output
 from host_tools.toolbox.options import CheckKeywords, check_options
 from host_tools.toolbox.sources import identify, make_buildable
+from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.archive import BUNDLE_SUFFIX, is_bundle_path, open_bundle, write_bundle
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import Manifest, encode_manifest
 from sdk.bundle.seal import Seal
-from sdk.children import Progress, ignore_progress
 from sdk.errors import BundleError, InputError, TrustError
 
 if TYPE_CHECKING:

@@ -19,7 +19,8 @@ from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.connection.session import Session
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import select_devices
-from sdk.children import Progress, ignore_progress, python_command
+from sdk.base.progress import Progress, ignore_progress
+from sdk.children import python_command
 from sdk.diagnosis import Diagnosis, Finding, has_problem
 from sdk.errors import EdgeError
 from sdk.places import LOCAL_DEVICE, local_config

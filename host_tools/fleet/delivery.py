@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from host_tools.fleet.connection.peer import Peer
 from host_tools.fleet.connection.session import Session
 from host_tools.fleet.supply.blobs import is_afield
-from sdk.children import Progress
+from sdk.base.progress import Progress
 from sdk.errors import LinkError
 from sdk.protocol.entries import VerifiedEntry
 from sdk.race_results import Candidate, Race

@@ -31,9 +31,9 @@ from host_tools.fleet.standing import record_standing, standing_versions
 from host_tools.fleet.supply.blobs import is_afield
 from host_tools.fleet.supply.supplier import Shipment, Supply, hub_for
 from host_tools.toolbox.options import refuse_unknown
+from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.archive import is_bundle_path, open_bundle
 from sdk.bundle.manifest import Manifest
-from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError, LinkError
 from sdk.options import check_max_threads
 from sdk.places import LOCAL_DEVICE

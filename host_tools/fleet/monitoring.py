@@ -16,8 +16,8 @@ from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.local_store import damage_of
 from host_tools.fleet.selection import select_devices
+from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.manifest import short
-from sdk.children import Progress, ignore_progress
 from sdk.damage import shown_state
 from sdk.errors import InputError, LinkError
 from sdk.figures import Figures

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from host_tools.fleet.connection.local import local_device
 from host_tools.fleet.devices import Device, all_devices, find_device, read_device
 from host_tools.fleet.directory import refresh
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.local_device import local_device
 from host_tools.targets import find_target
 from sdk.errors import InputError
 from sdk.places import LOCAL_DEVICE

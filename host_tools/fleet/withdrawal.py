@@ -22,8 +22,8 @@ from host_tools.fleet.standing import (
 )
 from host_tools.fleet.supply.supplier import Supply
 from host_tools.fleet.way_back import as_order, last_rollback, ways_back
+from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.manifest import short
-from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError, ModelNotFoundError
 from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry

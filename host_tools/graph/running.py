@@ -15,9 +15,9 @@ from host_tools.graph.saving import serialize
 from host_tools.graph.walking import names_of
 from host_tools.graph.weights import is_bulky, weight_bytes, weights_to_inputs
 from sdk.errors import InferenceError, InputError
+from sdk.hardware.cpus import allowed_cpus
 from sdk.interface import Array, Tensors
 from sdk.limits import MAX_CHECK_SECONDS, MIB
-from sdk.runtimes.base import allowed_cpus
 from sdk.text import one_line
 
 # A model with more weights runs a region at a time, so its size does not decide the memory used.

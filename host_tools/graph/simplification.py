@@ -45,7 +45,7 @@ from host_tools.graph.specs import dimensions
 from host_tools.graph.staging import Written, onnx_destination, write_checked
 from host_tools.graph.walking import count_operators, names_of
 from host_tools.graph.weights import weight_bytes
-from sdk.children import Progress, ignore_progress
+from sdk.base.progress import Progress, ignore_progress
 from sdk.errors import ConversionError
 from sdk.interface import Tensors
 from sdk.text import one_line

@@ -19,7 +19,7 @@ from host_tools.graph.specs import describe_ends
 from host_tools.graph.staging import read_back, staging_folder
 from host_tools.graph.walking import names_of
 from host_tools.graph.weights import value_bytes, weight_bytes
-from sdk.children import Progress, ignore_progress
+from sdk.base.progress import Progress, ignore_progress
 from sdk.errors import InputError
 from sdk.files import move_durably, write_atomically
 from sdk.interface import TensorSpec

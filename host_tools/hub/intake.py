@@ -19,9 +19,10 @@ from sdk.errors import EdgeError, TrustError
 from sdk.limits import MAX_HANDOVERS
 from sdk.protocol import wire
 from sdk.protocol.broker import Broker
-from sdk.protocol.link import Beacon, Link
+from sdk.protocol.link import Link
 from sdk.protocol.link_events import Connected, Disconnected, Received
 from sdk.protocol.mailbox import Mailbox
+from sdk.protocol.presence import Beacon
 from sdk.protocol.wire import Piece
 from sdk.text import format_size, one_line
 from sdk.version import VERSION

@@ -18,8 +18,8 @@ from host_tools.inspection.onnx_models import describe_onnx
 from host_tools.inspection.report import BundleReport, ModelReport
 from host_tools.inspection.tflite_models import describe_tflite
 from host_tools.targets import Target, find_target
+from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.archive import is_bundle_path, open_bundle
-from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError
 
 _ZIP = b"PK\x03\x04"

@@ -17,8 +17,8 @@ from host_tools.inspection.report import Obstacle, TargetCheck
 from host_tools.inspection.tflite_models import subgraphs
 from host_tools.inspection.trial import try_tflite
 from host_tools.targets import Target
+from sdk.base.progress import Progress
 from sdk.bundle.manifest import Manifest
-from sdk.children import Progress
 from sdk.errors import InferenceError, InputError
 from sdk.runtimes.litert_edgetpu import CUSTOM_OPERATOR
 

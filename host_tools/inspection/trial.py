@@ -12,7 +12,7 @@ from host_tools.converters.tflite.graph import flatbuffer_tools
 from host_tools.graph.specs import input_specs
 from host_tools.graph.weights import weight_bytes
 from host_tools.toolbox.conversion import convert
-from sdk.children import Progress
+from sdk.base.progress import Progress
 from sdk.errors import ConversionError, EdgeError
 from sdk.limits import MAX_TFLITE_WEIGHT_BYTES
 

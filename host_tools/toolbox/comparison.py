@@ -31,8 +31,8 @@ from host_tools.toolbox.layers import LayerReport, compare_layers
 from host_tools.toolbox.options import CheckKeywords, check_options
 from host_tools.toolbox.sources import Found, Model, refuse_pytorch_options
 from sdk.accuracy.check import ROUNDING_SNR
+from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.manifest import Accuracy, Binding
-from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError
 from sdk.interface import Dimension, Interface, TensorSpec
 

@@ -24,8 +24,8 @@ from host_tools.toolbox.export_samples import sample_reader
 from host_tools.toolbox.job import Job, refuse_inaccurate, starting
 from host_tools.toolbox.options import CheckKeywords, check_options, given_options
 from host_tools.toolbox.sources import Buildable, Found, Model, export_keywords, make_buildable
+from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.manifest import Accuracy, Binding
-from sdk.children import Progress, ignore_progress
 from sdk.errors import ChildError, ConversionError, InferenceError, InputError
 from sdk.files import replacing
 from sdk.interface import TensorSpec

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from host_tools.builder.arrays import LABELS
-from host_tools.builder.options import BuildOptions, PathLike
+from host_tools.builder.options import BuildOptions
 from host_tools.builder.preparation import find_preparation
 from host_tools.builder.samples import Samples, load_samples
-from host_tools.converters.pytorch.export import ExportReport, SampleReader
+from host_tools.converters.pytorch.base import ExportReport, SampleReader
+from host_tools.places import PathLike
 from sdk.interface import Interface, TensorSpec
 from sdk.runtimes import open_runner
 from sdk.runtimes.base import Launch

@@ -20,9 +20,10 @@ from host_tools.targets import find_target
 from host_tools.toolbox.sources import Found, Model, export_keywords, identify
 from sdk.bundle.archive import open_bundle
 from sdk.errors import ChildError, InferenceError, InputError
+from sdk.hardware.cpus import allowed_cpus
 from sdk.interface import Preparation, TensorSpec
 from sdk.runtimes import BACKENDS, open_runner
-from sdk.runtimes.base import Launch, allowed_cpus
+from sdk.runtimes.base import Launch
 from sdk.runtimes.litert_ends import read_ends, with_original_ends
 from sdk.runtimes.torchscript_files import file_kind, load_script
 

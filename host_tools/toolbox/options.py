@@ -4,7 +4,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypedDict
 
-from host_tools.builder.options import BuildOptions, PathLike
+from host_tools.builder.options import BuildOptions
+from host_tools.places import PathLike
 from sdk.errors import InputError
 from sdk.text import suggest
 

@@ -22,8 +22,8 @@ from host_tools.toolbox.job import Job, refuse_inaccurate, starting
 from host_tools.toolbox.options import CheckKeywords, check_options
 from host_tools.toolbox.sources import Model, make_buildable
 from host_tools.toolbox.speed import Speed, measure_speed
+from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.manifest import Accuracy
-from sdk.children import Progress, ignore_progress
 from sdk.errors import InputError
 
 _RECIPES = {

@@ -7,7 +7,7 @@ from typing import Unpack
 
 import numpy as np
 
-from host_tools.builder.options import BuildOptions, PathLike
+from host_tools.builder.options import BuildOptions
 from host_tools.builder.preparation import find_preparation
 from host_tools.builder.samples import load_samples
 from host_tools.graph import simplification
@@ -15,8 +15,9 @@ from host_tools.graph.checking import checkable_inputs
 from host_tools.graph.loading import ModelSource, load_model, source_path
 from host_tools.graph.shapes import fix_input_shapes
 from host_tools.outputs import spare_inputs
+from host_tools.places import PathLike
 from host_tools.toolbox.options import SampleKeywords, check_options
-from sdk.children import Progress, ignore_progress
+from sdk.base.progress import Progress, ignore_progress
 from sdk.errors import InputError
 from sdk.interface import Interface, Tensors
 from sdk.limits import MAX_SIMPLIFY_SAMPLES

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.original import default_name
 from host_tools.graph.file_checks import check_file, is_tflite
+from sdk.base.progress import Progress
 from sdk.bundle.archive import BUNDLE_SUFFIX, is_bundle_path
-from sdk.children import Progress
 from sdk.errors import InputError
 
 if TYPE_CHECKING:

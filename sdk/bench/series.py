@@ -8,17 +8,20 @@ from typing import Any, Callable, ContextManager, Iterator, NamedTuple, Sequence
 
 from msgspec.structs import replace
 
+from sdk.base.progress import Progress
 from sdk.bench.conditions import under_watch
 from sdk.bench.results import Sweep, Timing
 from sdk.bench.stopwatch import check_threads
 from sdk.bundle.manifest import Manifest
-from sdk.children import Child, Progress
+from sdk.children import Child
 from sdk.errors import BusyError, EdgeError, InputError, UnavailableError
+from sdk.hardware.capability import Capability
+from sdk.hardware.cpus import allowed_cpus
 from sdk.input_shapes import shapes_by_input
 from sdk.interface import TensorSpec, format_shape
 from sdk.race_results import Race
 from sdk.runtimes import BACKENDS, Backend, find_backend
-from sdk.runtimes.base import Capability, Launch, allowed_cpus
+from sdk.runtimes.base import Launch
 from sdk.store import Store
 from sdk.text import one_line
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from sdk.bench.results import Timing
 from sdk.errors import InputError
-from sdk.runtimes.base import allowed_cpus
+from sdk.hardware.cpus import allowed_cpus
 
 _NICENESS = 10
 _LEAST_CALLS, _MOST_CALLS = 10, 1_000_000

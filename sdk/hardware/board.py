@@ -11,9 +11,9 @@ from typing import Optional, Tuple
 
 from msgspec import Struct
 
+from sdk.hardware.cpus import allowed_cpus
 from sdk.hardware.sysfs import read_text
 from sdk.limits import KIB
-from sdk.runtimes.base import allowed_cpus
 
 # The instruction sets that decide which precision wins, as /proc/cpuinfo names them.
 _FEATURES = (

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sdk.errors import BusyError, EdgeError, UnavailableError
 from sdk.hardware.board import Board
-from sdk.runtimes.base import Capability
+from sdk.hardware.capability import Capability
 from sdk.text import one_line
 
 # Unpinned, pip picks bindings for the newest CUDA, whatever the board has.

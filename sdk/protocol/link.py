@@ -5,7 +5,7 @@ from __future__ import annotations
 import random
 import threading
 import time
-from typing import NamedTuple, Sequence
+from typing import Sequence
 
 from sdk.errors import LinkError
 from sdk.limits import KIB, MAX_MESSAGE_BYTES
@@ -13,15 +13,8 @@ from sdk.protocol.broker import Broker
 from sdk.protocol.connection import Connection
 from sdk.protocol.link_events import Disconnected
 from sdk.protocol.mailbox import Mailbox
+from sdk.protocol.presence import Beacon
 from sdk.text import format_size
-
-
-class Beacon(NamedTuple):
-    """What the broker retains on `topic` while a link is up, and once it is down."""
-
-    topic: str
-    up: bytes
-    down: bytes
 
 
 class Link:

@@ -12,10 +12,10 @@ from sdk.bundle.signing import Signed
 from sdk.figures import Figures
 from sdk.formats import check_digest, is_name
 from sdk.hardware.board import Board
+from sdk.hardware.capability import Capability
 from sdk.hardware.sensors import Sensors
 from sdk.limits import PIECES_IN_FLIGHT
 from sdk.race_results import Race
-from sdk.runtimes.base import Capability
 
 PROTOCOL_FORMAT = 1
 

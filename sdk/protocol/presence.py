@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from sdk.bundle.signing import SigningKey
 from sdk.protocol import wire
-from sdk.protocol.link import Beacon
 from sdk.protocol.messages import Message
 from sdk.protocol.topics import Channel, Topics
 
@@ -14,6 +15,14 @@ class Presence(Message, frozen=True):
 
     kind = "presence"
     online: bool
+
+
+class Beacon(NamedTuple):
+    """What the broker retains on `topic` while a link is up, and once it is down."""
+
+    topic: str
+    up: bytes
+    down: bytes
 
 
 def beacon_of(device: str, key: SigningKey, topics: Topics) -> Beacon:

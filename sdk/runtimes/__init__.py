@@ -8,7 +8,8 @@ import os
 from typing import NamedTuple
 
 from sdk.errors import UnavailableError
-from sdk.runtimes.base import Capability, Launch, Runner
+from sdk.hardware.capability import Capability
+from sdk.runtimes.base import Launch, Runner
 
 
 class Backend(NamedTuple):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from abc import ABC, abstractmethod
 from types import MappingProxyType
 from typing import Dict, Mapping, Optional, Tuple
@@ -15,25 +14,6 @@ from sdk.interface import Array, Tensors, TensorSpec
 
 # An input with a default, in the file of a model that draws noise. Only checks feed it.
 NOISE_SWITCH = "edgeship_hold_noise"
-
-
-class Capability(Struct, frozen=True, omit_defaults=True):
-    """Whether one provider of one runtime works here, found by really using it."""
-
-    runtime: str
-    provider: str
-    available: bool
-    # The runtime's version; None when the runtime, or this provider of it, is not installed.
-    version: Optional[str] = None
-    # The accelerator's name, such as a GPU model.
-    hardware: Optional[str] = None
-    # It is there, but another process holds it for now.
-    busy: bool = False
-    reason: Optional[str] = None
-    # The command that would make it available.
-    fix: Optional[str] = None
-    max_opset: Optional[int] = None
-    max_ir_version: Optional[int] = None
 
 
 class Launch(Struct, frozen=True, kw_only=True):
@@ -100,10 +80,3 @@ def check_32_bits(name: str, array: Array, runtime: str) -> None:
             f"Input {name!r} has values beyond 32 bits, which {runtime} cannot hold. "
             "To race without it, set EDGE_SKIP_RUNTIMES for the agent."
         )
-
-
-def allowed_cpus() -> int:
-    """Cores that this process may use, which a container or `taskset` can limit."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1

@@ -15,9 +15,10 @@ import numpy as np
 from sdk.bundle.manifest import Binding
 from sdk.errors import EdgeError, InferenceError, InputError
 from sdk.hardware import fixes
+from sdk.hardware.capability import Capability
 from sdk.interface import Array, Tensors, TensorSpec
 from sdk.runtimes import litert_edgetpu
-from sdk.runtimes.base import Capability, Launch, Runner
+from sdk.runtimes.base import Launch, Runner
 from sdk.runtimes.litert_state import State, find_state
 from sdk.runtimes.litert_tensors import Port, own_spec
 from sdk.text import one_line, suggest

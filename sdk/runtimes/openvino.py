@@ -13,8 +13,9 @@ from sdk.errors import EdgeError, InferenceError, UnavailableError
 from sdk.files import sha256_of_file
 from sdk.formats import is_digest
 from sdk.hardware import fixes
+from sdk.hardware.capability import Capability
 from sdk.interface import Array, Tensors, TensorSpec
-from sdk.runtimes.base import Capability, Launch, Runner, check_32_bits
+from sdk.runtimes.base import Launch, Runner, check_32_bits
 from sdk.runtimes.forking import ProcessClaim
 from sdk.runtimes.kept import KeptGraph
 from sdk.runtimes.openvino_library import import_runtime, is_installed

@@ -19,8 +19,8 @@ from sdk.runtimes import cuda, tf32, trt_cache
 from sdk.runtimes.base import Launch, Runner, check_32_bits
 from sdk.runtimes.cache_folder import model_key, prepare_folder, shapes_key
 from sdk.runtimes.forking import leak
-from sdk.runtimes.ort import OrtRunner
 from sdk.runtimes.ort_probe import check_provider
+from sdk.runtimes.ort_runner import OrtRunner
 from sdk.runtimes.ort_session import Chain, open_session, release, require_provider, session_options
 from sdk.runtimes.ort_share import measure_share
 from sdk.runtimes.trt_build import workspace_bytes

@@ -13,9 +13,9 @@ import numpy as np
 from sdk.errors import BusyError, EdgeError, UnavailableError
 from sdk.hardware import fixes
 from sdk.hardware.board import read_board
+from sdk.hardware.capability import Capability
 from sdk.limits import KIB
 from sdk.runtimes import cuda
-from sdk.runtimes.base import Capability
 from sdk.runtimes.ort_session import (
     INSTALL,
     NVIDIA,

@@ -9,7 +9,7 @@ from sdk.errors import UnavailableError
 from sdk.interface import Tensors
 from sdk.runtimes.base import Launch, check_32_bits
 from sdk.runtimes.forking import ProcessClaim
-from sdk.runtimes.ort import OrtRunner
+from sdk.runtimes.ort_runner import OrtRunner
 from sdk.runtimes.ort_session import (
     open_session,
     provider_options,

@@ -12,8 +12,9 @@ import numpy as np
 
 from sdk.errors import InferenceError, InputError, UnavailableError
 from sdk.hardware import fixes
+from sdk.hardware.capability import Capability
 from sdk.interface import Tensors, TensorSpec
-from sdk.runtimes.base import Capability, Launch, Runner
+from sdk.runtimes.base import Launch, Runner
 from sdk.runtimes.forking import ProcessClaim
 from sdk.runtimes.torchscript_files import (
     Signature,

@@ -12,9 +12,10 @@ from sdk.children import report_progress
 from sdk.errors import EdgeError, InferenceError
 from sdk.files import replacing
 from sdk.hardware import fixes
+from sdk.hardware.capability import Capability
 from sdk.interface import Tensors
 from sdk.runtimes import cuda, tf32, trt_cache
-from sdk.runtimes.base import Capability, Launch, Runner
+from sdk.runtimes.base import Launch, Runner
 from sdk.runtimes.cache_folder import prepare_folder
 from sdk.runtimes.cuda_drivers import Driver
 from sdk.runtimes.forking import leak

@@ -7,7 +7,7 @@ import time
 from contextlib import contextmanager
 from typing import Any, Iterator, NamedTuple
 
-from sdk.children import Progress
+from sdk.base.progress import Progress
 from sdk.errors import InferenceError
 from sdk.limits import GIB
 from sdk.runtimes.cuda_drivers import Driver

@@ -3,7 +3,7 @@ import pytest
 from agent import doctor
 from sdk.hardware import accelerators
 from sdk.hardware.board import Board
-from sdk.runtimes.base import Capability
+from sdk.hardware.capability import Capability
 from sdk.store import Store
 
 NOT_INSTALLED = [

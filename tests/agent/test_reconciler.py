@@ -20,11 +20,11 @@ from sdk.bundle.blob import Blob
 from sdk.bundle.signing import SigningKey
 from sdk.errors import TrustError
 from sdk.files import write_atomically
+from sdk.hardware.capability import Capability
 from sdk.protocol import wire
 from sdk.protocol.entries import VerifiedEntry, merged
 from sdk.protocol.messages import Entry
 from sdk.runtimes import BACKENDS
-from sdk.runtimes.base import Capability
 from tests.bundles import make_version
 
 KEY = SigningKey("01" * 32)

@@ -23,9 +23,9 @@ from agent.supervisor import Supervisor
 from sdk.errors import ChildError, EdgeError
 from sdk.figures import BUCKETS_PER_DOUBLING
 from sdk.hardware.board import Board
+from sdk.hardware.capability import Capability
 from sdk.protocol.broker import Broker
 from sdk.runtimes import BACKENDS
-from sdk.runtimes.base import Capability
 from sdk.sharing.messages import Fault, Subject, Tally
 from sdk.store import Store
 

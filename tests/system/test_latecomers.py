@@ -11,7 +11,7 @@ from host_tools.fleet.devices import Device, find_device
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.orders import read_orders
 from host_tools.fleet.standing import record_rollback, record_standing, standing_entries
-from sdk.children import ignore_progress
+from sdk.base.progress import ignore_progress
 from sdk.device_config import read_config
 from sdk.errors import EdgeError, ModelNotFoundError
 from sdk.protocol import wire

@@ -10,7 +10,7 @@ from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.devices import find_device
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.monitoring import device_status as device_status_of
-from sdk.children import ignore_progress
+from sdk.base.progress import ignore_progress
 from sdk.errors import TrustError
 from sdk.protocol.messages import Entry
 from tests.processes import eventually

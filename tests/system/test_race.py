@@ -8,7 +8,7 @@ import pytest
 import host_tools
 import sdk
 from agent.serving.residents import Resident
-from sdk.runtimes.base import allowed_cpus
+from sdk.hardware.cpus import allowed_cpus
 from sdk.sharing.messages import Open, Subject
 from sdk.store import Store
 from tests.bundles import X

@@ -15,8 +15,8 @@ from host_tools.fleet.connection.embedded_broker import loopback_login
 from host_tools.fleet.connection.routes import connect
 from host_tools.fleet.devices import Device, SshAccess, find_device, new_config, register
 from host_tools.fleet.home import Fleet
+from sdk.base.progress import ignore_progress
 from sdk.bundle.signing import SigningKey
-from sdk.children import ignore_progress
 from sdk.device_config import read_config, render_config
 from sdk.errors import LinkError
 from sdk.installation import Installation

@@ -10,8 +10,8 @@ from host_tools.builder.class_names.base import ClassNames, Names, UnclearNames,
 from host_tools.builder.class_names.documents import KEYS, from_document, parse_document
 from host_tools.builder.class_names.lines import from_lines
 from host_tools.builder.class_names.tables import csv_rows, from_table, has_headings, workbook_rows
-from host_tools.builder.options import PathLike
 from host_tools.builder.original import Original
+from host_tools.places import PathLike
 from sdk.errors import InputError
 from sdk.limits import MAX_NAMES_DOCUMENT_BYTES, MAX_TEXT_FILE_BYTES
 from sdk.text import format_limit, read_text_file

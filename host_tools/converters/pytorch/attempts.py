@@ -16,9 +16,9 @@ import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
 from host_tools.converters.pytorch import checks
+from host_tools.converters.pytorch.base import DynamicAxes, ExportReport, SampleReader, Shapes
 from host_tools.converters.pytorch.calls import Flat
 from host_tools.converters.pytorch.checks import Trial
-from host_tools.converters.pytorch.export import DynamicAxes, ExportReport, SampleReader, Shapes
 from host_tools.converters.pytorch.program import Program, as_tensors, make_program
 from host_tools.disk import raise_if_full
 from host_tools.graph.loading import load_model
@@ -27,8 +27,9 @@ from host_tools.graph.saving import save_model
 from host_tools.graph.specs import input_specs, output_specs
 from sdk.errors import ConversionError, InputError
 from sdk.files import write_atomically
+from sdk.hardware.cpus import allowed_cpus
 from sdk.runtimes import open_runner
-from sdk.runtimes.base import Launch, allowed_cpus
+from sdk.runtimes.base import Launch
 from sdk.runtimes.torchscript_files import SIGNATURE_FILE, Signature, reason
 
 _OLDEST_OPSET = 9

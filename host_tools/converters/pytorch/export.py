@@ -3,48 +3,17 @@
 import io
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from host_tools.converters.pytorch.base import DynamicAxes, ExportReport, SampleReader, Shapes
 from host_tools.graph.file_checks import check_file
 from host_tools.graph.loading import read_bytes, source_label, source_path
 from sdk.errors import InputError
-from sdk.interface import Tensors, TensorSpec
 from sdk.runtimes.torchscript_files import file_kind, import_torch, load_script
 
-# By input name: {axis: name}, or a list of axes. Axes that share a name share a size.
-DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
-Shapes = Mapping[str, Sequence[int]]
-# Reads the user's samples, for a model with these inputs.
-SampleReader = Callable[[Sequence[TensorSpec]], Sequence[Tensors]]
-
 _SUFFIXES = (".pt", ".pth", ".pt2", ".ckpt", ".ts", ".torchscript")
-
-
-@dataclass(frozen=True)
-class ExportReport:
-    path: Path
-    # External ONNX weights, for a model too large for one file.
-    weights: Path | None
-    inputs: tuple[TensorSpec, ...]
-    outputs: tuple[TensorSpec, ...]
-    # How the model's code became a graph: "trace", "script" or "torch.export".
-    method: str
-    # None for TorchScript.
-    opset: int | None
-    # The input shapes of each comparison with the model, the example's first.
-    checked_shapes: tuple[dict[str, tuple[int, ...]], ...]
-    # The lowest signal to noise in those comparisons.
-    snr_db: float
-    # What the user should know. No paths and no times.
-    notes: tuple[str, ...]
-    # The inputs that hold what a TorchScript module kept to itself. Each has an output NAME_out.
-    state: tuple[str, ...] = ()
-    # Its number arguments that became constants.
-    fixed: tuple[TensorSpec, ...] = ()
-    draws_noise: bool = False
 
 
 def is_torch_source(source: object) -> bool:

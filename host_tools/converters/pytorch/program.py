@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from host_tools.converters.pytorch.base import DynamicAxes, SampleReader, Shapes
 from host_tools.converters.pytorch.calls import (
     Call,
     Flat,
@@ -18,7 +19,6 @@ from host_tools.converters.pytorch.calls import (
     parameter_names,
 )
 from host_tools.converters.pytorch.cloning import evaluation_copy, program_copy
-from host_tools.converters.pytorch.export import DynamicAxes, SampleReader, Shapes
 from host_tools.converters.pytorch.held_noise import HeldNoise
 from host_tools.converters.pytorch.scripts import spare, with_tensors_for, without_state
 from host_tools.graph.synthetic import synthetic_inputs

@@ -19,7 +19,7 @@ from typing import Literal
 from host_tools.converters.base import NotApplicableError
 from host_tools.converters.tflite.hosts import missing_extra, require_converter_wheels
 from host_tools.places import user_cache
-from sdk.children import Progress
+from sdk.base.progress import Progress
 from sdk.errors import ConversionError
 from sdk.text import one_line
 

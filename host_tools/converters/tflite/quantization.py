@@ -22,7 +22,7 @@ from host_tools.converters.tflite.rewrites import (
     with_constant,
 )
 from host_tools.converters.tflite.tail import Tail, cut_tail
-from sdk.children import Progress
+from sdk.base.progress import Progress
 from sdk.interface import Array
 
 # Beyond these, the operator's int8 result no longer changes.

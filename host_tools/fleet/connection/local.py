@@ -6,36 +6,19 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
-from host_tools.fleet.devices import Device, new_config, read_device, register
-from host_tools.fleet.home import PRIVATE, Fleet
-from sdk.bundle.signing import SigningKey
+from host_tools.fleet.local_device import read_local_config, write_local_config
 from sdk.children import python_command
-from sdk.device_config import DeviceConfig, parse_config, render_config
 from sdk.errors import LinkError
-from sdk.files import write_atomically
-from sdk.locks import is_locked, locked
-from sdk.places import LOCAL_DEVICE, local_config, local_folder, local_store
+from sdk.locks import is_locked
+from sdk.places import local_config, local_store
 from sdk.protocol.broker import Broker
 from sdk.store import Store
-from sdk.text import one_line, read_text_file
-
-
-def local_device(fleet: Fleet) -> Device:
-    """Enrolled on first use, like any other device."""
-    with locked(fleet.folder / "lock", timeout=30):
-        if not local_config().exists():
-            local_folder().mkdir(exist_ok=True)
-            # Relative, so that EDGE_HOME can be moved.
-            _write(replace(new_config(fleet, LOCAL_DEVICE, None), store=local_store().name))
-        device = Device(LOCAL_DEVICE, SigningKey(_read().device_key).public, LOCAL_DEVICE, {})
-        if read_device(fleet, LOCAL_DEVICE) != device:
-            register(fleet, device)
-    return device
+from sdk.text import one_line
 
 
 def running_agent_link() -> Broker | None:
     """Where and how an agent that is already running on the local store logs in."""
-    return _read().broker if is_locked(Store(local_store()).lock) else None
+    return read_local_config().broker if is_locked(Store(local_store()).lock) else None
 
 
 class LocalAgent:
@@ -44,7 +27,7 @@ class LocalAgent:
     def __init__(self, broker: Broker) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115 - closed on exit
-        _write(replace(_read(), broker=broker))
+        write_local_config(replace(read_local_config(), broker=broker))
 
     def __enter__(self) -> "LocalAgent":
         self.ensure_running()
@@ -76,11 +59,3 @@ class LocalAgent:
                 f"The local agent ended with status {self._process.returncode}. "
                 f"{one_line(last_line)} Run `edge doctor`."
             )
-
-
-def _read() -> DeviceConfig:
-    return parse_config(read_text_file(local_config()), str(local_config()))
-
-
-def _write(config: DeviceConfig) -> None:
-    write_atomically(local_config(), render_config(config).encode(), PRIVATE)

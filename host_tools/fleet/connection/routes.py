@@ -19,7 +19,7 @@ from host_tools.fleet.connection.tunnels import Tunnels
 from host_tools.fleet.devices import Device
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
-from sdk.children import Progress
+from sdk.base.progress import Progress
 from sdk.errors import LinkError
 from sdk.locks import locked
 from sdk.places import local_folder

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from sdk.children import Progress, ignore_progress
+from sdk.base.progress import Progress, ignore_progress
 from sdk.errors import InputError, LinkError
 from sdk.limits import KIB
 from sdk.text import one_line

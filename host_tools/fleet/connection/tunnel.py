@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from host_tools.fleet.connection.ssh import LOGIN_SECONDS, MARK, WAIT_FOR_US, Call, Ssh, can_prompt
-from sdk.children import Progress
+from sdk.base.progress import Progress
 from sdk.errors import LinkError
 
 log = logging.getLogger("edgeship")

@@ -22,7 +22,7 @@ from host_tools.fleet.connection.ssh import Ssh
 from host_tools.fleet.connection.tunnel import Tunnel
 from host_tools.fleet.devices import read_device
 from host_tools.fleet.home import Fleet, key_at, log
-from sdk.children import Progress
+from sdk.base.progress import Progress
 from sdk.errors import BusyError, LinkError
 from sdk.locks import locked
 from sdk.protocol.broker import Broker

@@ -23,7 +23,7 @@ from host_tools.fleet.rollout.waves import (
     Wait,
 )
 from host_tools.fleet.supply.supplier import Supply
-from sdk.children import Progress
+from sdk.base.progress import Progress
 from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry, Undone, Wave
 

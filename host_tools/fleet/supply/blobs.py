@@ -8,8 +8,8 @@ from pathlib import Path
 from host_tools.fleet.devices import Device
 from host_tools.fleet.supply.blob_settings import READ_KEY, WRITE_KEY, BlobSettings
 from host_tools.fleet.supply.blob_writers import open_writer
+from sdk.base.progress import Progress
 from sdk.bundle.blob import Blob
-from sdk.children import Progress
 from sdk.errors import LinkError
 from sdk.limits import MIB
 from sdk.protocol.blob_client import BlobClient, BlobStoreError

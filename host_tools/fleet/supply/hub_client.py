@@ -10,9 +10,9 @@ from host_tools.fleet.connection.blocking_link import BlockingLink
 from host_tools.fleet.home import Fleet, log_refusal
 from host_tools.fleet.supply.hub_messages import HubAnswer, HubRequest, HubStatus, HubTopics
 from host_tools.fleet.supply.version_store import VersionStore
+from sdk.base.progress import Progress
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import short
-from sdk.children import Progress
 from sdk.errors import EdgeError, LinkError, TrustError
 from sdk.protocol import wire
 from sdk.protocol.link_events import Received

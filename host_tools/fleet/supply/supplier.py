@@ -16,9 +16,9 @@ from host_tools.fleet.replacement import Replaced
 from host_tools.fleet.supply import blobs
 from host_tools.fleet.supply.hub_client import HubClient, find_hub
 from host_tools.fleet.supply.restock import restock
+from sdk.base.progress import Progress
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import short
-from sdk.children import Progress
 from sdk.errors import EdgeError, LinkError
 from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry

@@ -16,11 +16,11 @@ from typing import NamedTuple
 import msgspec
 
 from host_tools.fleet.home import Fleet
+from sdk.base.progress import Progress
 from sdk.bundle import codec
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import Manifest, Variant, decode_manifest
 from sdk.bundle.seal import Seal, decode_seal
-from sdk.children import Progress
 from sdk.files import move_durably, write_atomically
 from sdk.formats import is_digest
 from sdk.limits import PIECE_BYTES

@@ -4,8 +4,8 @@ from msgspec.structs import replace
 from agent.race.lineup import Entrant, line_up, thread_counts
 from agent.race.ranking import Timed, accelerator_unused, contenders, ranked, undecided
 from sdk.bundle.manifest import Recheck, decode_manifest
+from sdk.hardware.capability import Capability
 from sdk.runtimes import BACKENDS, find_backend
-from sdk.runtimes.base import Capability
 from tests.bundles import make_version, scaler
 
 

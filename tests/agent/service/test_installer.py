@@ -7,8 +7,8 @@ from agent import doctor
 from agent.service.environment import choose_python
 from agent.service.unit import render_unit
 from sdk.errors import InputError
+from sdk.hardware.capability import Capability
 from sdk.places import SYSTEM_ENVIRONMENT, SYSTEM_STORE
-from sdk.runtimes.base import Capability
 from sdk.store import Store
 from tests.tools import program
 

@@ -9,7 +9,8 @@ import onnx
 import pytest
 
 from host_tools.benching.benchmark import bench
-from host_tools.benching.runs import Benchmark, BenchRun, bench_history
+from host_tools.benching.results import BenchRun
+from host_tools.benching.runs import Benchmark, bench_history
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
 from sdk.bench.results import Timing

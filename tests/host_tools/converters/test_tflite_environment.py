@@ -9,7 +9,7 @@ from host_tools.converters.base import NotApplicableError
 from host_tools.converters.tflite import environment
 from host_tools.converters.tflite.check import CONVERTIBLE
 from host_tools.converters.tflite.environment import converter_python
-from sdk.children import ignore_progress
+from sdk.base.progress import ignore_progress
 
 
 @pytest.fixture

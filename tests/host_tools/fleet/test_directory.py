@@ -8,11 +8,11 @@ from paho.mqtt import publish
 
 from host_tools.enrolment import keys
 from host_tools.fleet.connection.blocking_link import BlockingLink
-from host_tools.fleet.connection.local import local_device
 from host_tools.fleet.devices import Device, all_devices, register_all, unregister
 from host_tools.fleet.directory import Follower, sync
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.key_secret import read_secret
+from host_tools.fleet.local_device import local_device
 from host_tools.fleet.orders import read_orders
 from host_tools.fleet.roster import open_roster
 from host_tools.fleet.standing import record_standing, standing_entries

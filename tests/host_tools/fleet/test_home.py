@@ -1,7 +1,7 @@
 import pytest
 
-from host_tools.fleet.connection.local import local_device
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.local_device import local_device
 from host_tools.fleet.supply.version_store import VersionStore
 from sdk.errors import InputError
 

@@ -9,9 +9,9 @@ from sdk.bundle.manifest import decode_manifest
 from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError
 from sdk.hardware.board import Board
+from sdk.hardware.capability import Capability
 from sdk.protocol.features import FEATURES
 from sdk.protocol.messages import Report
-from sdk.runtimes.base import Capability
 from tests.lossy import make_guarded_version
 
 CPU, TPU, OPENVINO = ("onnxruntime", "cpu"), ("litert", "edgetpu"), ("openvino", "cpu")

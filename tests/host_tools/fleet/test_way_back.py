@@ -9,8 +9,8 @@ from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.supply.supplier import Supply
 from host_tools.fleet.way_back import ways_back
+from sdk.base.progress import ignore_progress
 from sdk.bundle.signing import Signed
-from sdk.children import ignore_progress
 from sdk.hardware.board import Board
 from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry, Installed, ModelReport, Report, Undone

@@ -11,7 +11,7 @@ from host_tools.fleet.home import Fleet
 from host_tools.fleet.supply.version_store import VersionStore
 from host_tools.hub.pull import Pull
 from host_tools.hub.stock import Stock
-from sdk.children import ignore_progress
+from sdk.base.progress import ignore_progress
 from sdk.errors import EdgeError, TrustError
 from sdk.limits import PIECE_BYTES
 from tests.system.rig import scaler_bundle

@@ -1,0 +1,34 @@
+"""The timings of one model on one device."""
+
+from datetime import UTC, datetime
+
+from msgspec import Struct, field
+
+from sdk.bench.results import Timing
+
+
+class BenchRun(Struct, frozen=True, kw_only=True):
+    """One model on one device."""
+
+    model: str
+    # Eight digits: the version of a bundle, or the hash of a plain file.
+    version: str | None
+    device: str
+    # By the host's clock.
+    time: datetime = field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
+    # "golden", "samples" or "synthetic".
+    inputs: str
+    # As `--shape` gave them: an empty name stands for the only input.
+    shapes: dict[str, tuple[int, ...]]
+    timings: tuple[Timing, ...]
+    # Why it stopped short. The timings up to then are kept.
+    error: str | None = None
+
+    @property
+    def measured(self) -> tuple[Timing, ...]:
+        return tuple(timing for timing in self.timings if timing.state == "measured")
+
+    @property
+    def succeeded(self) -> bool:
+        failed = any(timing.state == "failed" for timing in self.timings)
+        return bool(self.measured) and not failed and self.error is None

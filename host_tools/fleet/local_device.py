@@ -1,0 +1,37 @@
+"""The local device: this computer, enrolled like any other device."""
+
+from msgspec.structs import replace
+
+from host_tools.fleet.devices import Device, new_config, read_device, register
+from host_tools.fleet.home import PRIVATE, Fleet
+from sdk.bundle.signing import SigningKey
+from sdk.device_config import DeviceConfig, parse_config, render_config
+from sdk.files import write_atomically
+from sdk.locks import locked
+from sdk.places import LOCAL_DEVICE, local_config, local_folder, local_store
+from sdk.text import read_text_file
+
+
+def local_device(fleet: Fleet) -> Device:
+    """Enrolled on first use, like any other device."""
+    with locked(fleet.folder / "lock", timeout=30):
+        if not local_config().exists():
+            local_folder().mkdir(exist_ok=True)
+            # Relative, so that EDGE_HOME can be moved.
+            write_local_config(
+                replace(new_config(fleet, LOCAL_DEVICE, None), store=local_store().name)
+            )
+        device = Device(
+            LOCAL_DEVICE, SigningKey(read_local_config().device_key).public, LOCAL_DEVICE, {}
+        )
+        if read_device(fleet, LOCAL_DEVICE) != device:
+            register(fleet, device)
+    return device
+
+
+def read_local_config() -> DeviceConfig:
+    return parse_config(read_text_file(local_config()), str(local_config()))
+
+
+def write_local_config(config: DeviceConfig) -> None:
+    write_atomically(local_config(), render_config(config).encode(), PRIVATE)

@@ -1,0 +1,11 @@
+"""How slow work tells its caller what it is doing."""
+
+from __future__ import annotations
+
+from typing import Callable
+
+Progress = Callable[[str], None]
+
+
+def ignore_progress(text: str) -> None:
+    """The `Progress` of a caller that shows none."""
