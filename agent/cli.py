@@ -13,23 +13,23 @@ from typing import Iterable, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from agent import journal
+from agent import logs
 from agent.doctor import diagnose
 from agent.job import Job
-from agent.probe import probe_all
-from agent.reports import reports_from_outside
+from agent.link.reports import reports_from_outside
+from agent.race.probe import probe_all
 from agent.service.options import INTERRUPTED_INSTALL, add_install_options
-from agent.summaries import AgentRun, AgentStatus, ModelSummary
+from agent.status import AgentRun, AgentStatus, ModelSummary
 from agent.supervisor import Supervisor
+from sdk.base.locks import is_locked, locked
+from sdk.base.paths import local_config, store_folders
+from sdk.base.text import file_trouble, printable
 from sdk.bundle.signing import SigningKey
-from sdk.device_config import DeviceConfig, read_config
-from sdk.diagnosis import format_findings, has_problem
 from sdk.errors import EdgeError, InputError
-from sdk.locks import is_locked, locked
-from sdk.places import local_config, store_folders
-from sdk.runtimes import ACCELERATORS
-from sdk.store import Store
-from sdk.text import file_trouble, printable
+from sdk.runtimes.backends import ACCELERATORS
+from sdk.setup.device_config import DeviceConfig, read_config
+from sdk.setup.diagnosis import format_findings, has_problem
+from sdk.store.reader import Store
 from sdk.version import VERSION
 
 # What Ctrl-C leaves, where the interrupt itself does not say.
@@ -133,10 +133,10 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.attached:
         threading.Thread(target=lambda: stopping.append(os.read(0, 1)), daemon=True).start()
     with locked(store.lock, timeout=5, holder="Another agent"):
-        journal.start_logging(store.agent)
+        logs.start_logging(store.agent)
         companions = [] if arguments.attached else _companions(config, path, arguments.http)
         if config.join_token is not None:
-            from agent.joining import join
+            from agent.enrolment.joining import join
 
             config = join(config, companions, lambda: bool(stopping))
         if not stopping:
@@ -158,7 +158,7 @@ def _companions(config: DeviceConfig, path: Path, http_option: str | None) -> li
         if http_option is not None:
             raise
         # A service that stopped over this could no longer be reached, or serve its apps.
-        journal.log.error("HTTP is off until the next start. %s", error)
+        logs.log.error("HTTP is off until the next start. %s", error)
         return []
 
 

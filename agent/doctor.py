@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Iterator, Sequence
 
 from agent.serving import access
-from sdk.diagnosis import Diagnosis, Finding, describe_board
+from sdk.base.paths import SERVICE, SERVICE_USER, SYSTEM_ENVIRONMENT
+from sdk.base.text import format_size
 from sdk.hardware.accelerators import has_edge_tpu, has_nvidia_gpu
 from sdk.hardware.board import Board, read_board
 from sdk.hardware.capability import Capability
 from sdk.hardware.sensors import Sensors, read_sensors
 from sdk.limits import MIB
-from sdk.places import SERVICE, SERVICE_USER, SYSTEM_ENVIRONMENT
-from sdk.runtimes import find_backend
-from sdk.store import Store
-from sdk.text import format_size
+from sdk.runtimes.backends import find_backend
+from sdk.setup.diagnosis import Diagnosis, Finding, describe_board
+from sdk.store.reader import Store
 from sdk.version import VERSION
 
 _LITTLE_DISK = 256 * MIB

@@ -1,121 +1,153 @@
-"""Judges a version by the apps' real calls. Pure: time and figures are arguments."""
+"""Keeps a trial for each active version, and rolls back one that fails it."""
 
 from __future__ import annotations
 
-from typing import Dict, List, Optional
+import copy
+import logging
+import time
+from typing import Callable
 
-from msgspec import Struct
+from agent.serving.pool import Crashed
+from agent.state.ledger import Assignment, Ledger
+from agent.state.probation import Probation
+from agent.state.store_writer import StoreWriter
+from sdk.app.metering.spool import left_tallies
+from sdk.bundle.manifest import short
+from sdk.ipc.messages import Fault, Tally
+from sdk.metrics import Figures
+from sdk.store.reader import Pointer
 
-from sdk.figures import Figures, commonest, count_reason, milliseconds_of, percentile_ms
-from sdk.sharing.messages import Fault, Tally
-
-# Probation runs from the first call: for this long and this many calls, or else for a day.
-PROBATION_SECONDS, PROBATION_CALLS, LONGEST_PROBATION_SECONDS = 600, 100, 24 * 3600
-FAULTS_TO_FAIL = 3
-CALLS_TO_JUDGE_LATENCY = 20
-_RECENT_CALLS = 4000
-_OLD_SDK_SECONDS = 600
-_FAULTS = {"crash": "crashed or hung", "error": "failed", "nan": "gave NaN"}
+log = logging.getLogger("edgeship")
+# Counts that have only grown reach the flash and the link this rarely.
+_RECORD_SECONDS = 6 * 3600
+_RETRY_SECONDS = 5
 
 
-class Trial(Struct, kw_only=True, omit_defaults=True):
-    """One deployment of one version, as the ledger keeps it."""
+class HealthWatch:
+    """Runs on the supervisor's thread. `figures` may be read from any."""
 
-    version: str
-    # Tells the entry from a later one for the same version, which gets a new trial.
-    entry: Optional[str] = None
-    max_latency_ms: Optional[float] = None
-    health: str = "probation"
-    reason: Optional[str] = None
-    # Why this version is back, where no entry's state can say so.
-    restored: Optional[str] = None
-    calls: int = 0
-    refused: int = 0
-    errors: int = 0
-    crashes: int = 0
-    checked: int = 0
-    nans: int = 0
-    unchecked_calls: int = 0
-    unguarded_calls: int = 0
-    unchecked_reasons: Dict[str, int] = {}
-    # Whether the winner has a guard; and for how long yet an app that has none is reported.
-    guarded: bool = False
-    old_sdk_seconds: float = 0
-    # By bucket. Halved now and then, so that old calls fade.
-    latencies: Dict[int, float] = {}
-    # During probation: its seconds so far, the version's own faults, and the calls that were timed.
-    seconds: float = 0
-    faults: List[Fault] = []
-    timed: int = 0
-    slow: int = 0
+    def __init__(self, store: StoreWriter, ledger: Ledger, save: Callable[[], None]) -> None:
+        self.figures: dict[str, Figures] = {}
+        self._store = store
+        self._ledger = ledger
+        self._save = save
+        self._trials = copy.deepcopy(ledger.trials)
+        self._aged_at = time.monotonic()
+        self._record_at = self._aged_at + _RECORD_SECONDS
+        self._review_at = float("inf")
 
-    def count(self, tally: Tally, undisturbed: bool) -> None:
-        """Calls are held to the latency limit only if the agent's own work left them in peace."""
-        answered = sum(tally.latencies.values())
-        self.calls += tally.calls
-        self.refused += tally.refused
-        self.errors += tally.errors
-        self.checked += tally.checked
-        self.nans += tally.nans
-        self.unchecked_calls += tally.unchecked_calls
-        self.unguarded_calls += tally.unguarded_calls
-        if tally.unchecked_reason is not None:
-            count_reason(self.unchecked_reasons, tally.unchecked_reason, tally.unchecked_calls)
-        # Such an app runs a float variant, whose times say nothing of the winner.
-        is_old = self.guarded and not tally.guards
-        if is_old:
-            self.old_sdk_seconds = _OLD_SDK_SECONDS
-        if sum(self.latencies.values()) > _RECENT_CALLS:
-            self.latencies = {key: n / 2 for key, n in self.latencies.items() if n > 0.1}
-        for bucket, count in tally.latencies.items():
-            self.latencies[bucket] = self.latencies.get(bucket, 0) + count
-        limit = self.max_latency_ms
-        if self.health == "probation" and limit is not None and undisturbed and not is_old:
-            self.timed += answered
-            self.slow += sum(
-                n for key, n in tally.latencies.items() if milliseconds_of(key) > limit
-            )
-            if self.timed >= CALLS_TO_JUDGE_LATENCY and 2 * self.slow > self.timed:
-                self._fail(
-                    f"{self.slow} of {self.timed} live calls took over the limit of {limit:g} ms; "
-                    f"the median is {percentile_ms(self.latencies, 0.5):g} ms."
-                )
+    def take(self, event: Tally | Fault | Crashed, undisturbed: bool) -> None:
+        model, version = event.subject.model, event.subject.version
+        if model not in self._trials or self._trials[model].version != version:
+            pointer = self._store.sound_pointer(model)
+            if pointer is None or pointer.active.version != version:
+                return
+            self._keep_trial(model, pointer)  # An app was quicker to the switch than its job.
+        trial = self._trials[model]
+        faults = len(trial.faults)
+        if isinstance(event, Tally):
+            trial.count(event, undisturbed)
+        elif isinstance(event, Fault):
+            trial.blame(event)
+        else:
+            trial.crashes += 1
+            if event.to_blame:
+                trial.blame(Fault(event.subject, "crash"))
+        if len(trial.faults) > faults:  # A crash may take the agent with it next time.
+            self._record_at = 0
+        self.figures = {**self.figures, model: trial.figures()}
 
-    def blame(self, fault: Fault) -> None:
-        if self.health != "probation" or (fault.worker is not None and fault in self.faults):
-            return
-        self.faults.append(fault)
-        if len(self.faults) >= FAULTS_TO_FAIL:
-            did = " or ".join(dict.fromkeys(_FAULTS[each.kind] for each in self.faults))
-            self._fail(f"It {did} {len(self.faults)} times in live use.")
+    def is_due(self) -> bool:
+        """Let time pass. Whether `review` has something to do."""
+        now = time.monotonic()
+        for trial in self._trials.values():
+            trial.age(now - self._aged_at)
+        self._aged_at = now
+        if now >= self._record_at:
+            self.record()
+            return True
+        return now >= self._review_at or not all(map(self._is_recorded, self._trials))
 
-    def age(self, seconds: float) -> None:
-        self.old_sdk_seconds = max(0, self.old_sdk_seconds - seconds)
-        if self.health != "probation" or not self.calls:
-            return
-        self.seconds += seconds
-        proven = self.seconds >= PROBATION_SECONDS and self.calls >= PROBATION_CALLS
-        if proven or self.seconds >= LONGEST_PROBATION_SECONDS:
-            self.health = "healthy"
+    def review(self) -> list[str]:
+        """Bring trials, ledger and store into line. Gives the models that were rolled back."""
+        self._review_at = float("inf")
+        pointers = {model: self._store.sound_pointer(model) for model in self._store.names()}
+        for model in {*self._trials, *self._ledger.trials} - set(pointers):
+            self._trials.pop(model, None)
+            self._ledger.trials.pop(model, None)
+        rolled_back = []
+        for model, pointer in pointers.items():
+            try:
+                if pointer is not None and self._review(model, pointer):
+                    rolled_back.append(model)
+            except OSError as error:
+                log.warning("The health of '%s' cannot be written to the store: %s", model, error)
+                self._review_at = time.monotonic() + _RETRY_SECONDS
+        self._take_left()
+        self.figures = {model: trial.figures() for model, trial in self._trials.items()}
+        return rolled_back
 
-    def figures(self) -> Figures:
-        return Figures(
-            version=self.version,
-            health=self.health,
-            calls=self.calls,
-            refused=self.refused,
-            errors=self.errors,
-            crashes=self.crashes,
-            checked=self.checked,
-            nans=self.nans,
-            unchecked_calls=self.unchecked_calls,
-            unguarded_calls=self.unguarded_calls,
-            unchecked_reason=commonest(self.unchecked_reasons),
-            old_sdk=self.old_sdk_seconds > 0,
-            p50_ms=percentile_ms(self.latencies, 0.5),
-            p95_ms=percentile_ms(self.latencies, 0.95),
-            p99_ms=percentile_ms(self.latencies, 0.99),
+    def record(self) -> None:
+        self._ledger.trials = copy.deepcopy(self._trials)
+        self._record_at = time.monotonic() + _RECORD_SECONDS
+
+    def _take_left(self) -> None:
+        """Count what apps left while no agent ran. No one knows what disturbed those calls."""
+        for tally in left_tallies(self._store, take=True):
+            self.take(tally, undisturbed=False)
+            self.record()
+
+    def _review(self, model: str, pointer: Pointer) -> bool:
+        trial = self._keep_trial(model, pointer)
+        if not self._is_recorded(model):
+            self._ledger.trials[model] = copy.deepcopy(trial)
+            if trial.health != "probation":
+                subject = f"'{model}' {short(trial.version)}"
+                log.info("%s is %s. %s", subject, trial.health, trial.reason or "")
+        previous = self._store.way_back(pointer) if trial.health == "failing" else None
+        if previous is None:
+            if pointer.health != trial.health:
+                self._store.set_health(model, trial.version, trial.health)
+            return False
+        reason = (
+            f"{short(trial.version)} was rolled back to {short(previous.version)}. {trial.reason}"
+        )
+        assignment = self._ledger.assignments.get(model)
+        overtaken = assignment is None or assignment.entry.version != trial.version
+        if assignment is not None and not overtaken:
+            self._ledger.record(assignment, state="rolled_back", reason=reason)
+        # The ledger goes first: after a power cut, its failing trial has this done again.
+        self._save()
+        if (restored := self._store.roll_back(model, trial.version)) is None:
+            return False
+        log.warning("'%s' %s", model, reason)
+        trial = self._keep_trial(model, restored)
+        trial.restored = reason if overtaken else None
+        self._ledger.trials[model] = copy.deepcopy(trial)
+        return True
+
+    def _keep_trial(self, model: str, pointer: Pointer) -> Probation:
+        version, assignment = pointer.active.version, self._ledger.assignments.get(model)
+        trial = self._trials.get(model)
+        if trial is None or trial.version != version:
+            trial = Probation(version=version, health=pointer.health)
+            if trial.health == "failing":
+                trial.reason = "It failed in live use."
+        if assignment is not None and assignment.entry.version == version:
+            entry, limit = _name_of(assignment), assignment.entry.max_latency_ms
+            if assignment.state in ("pending", "active") and trial.entry != entry:
+                trial = Probation(version=version, entry=entry, max_latency_ms=limit)
+        winner = pointer.active.race.selected
+        trial.guarded = winner is not None and winner.fallback is not None
+        self._trials[model] = trial
+        return trial
+
+    def _is_recorded(self, model: str) -> bool:
+        live, kept = self._trials[model], self._ledger.trials.get(model)
+        return kept is not None and (
+            (live.version, live.entry, live.health) == (kept.version, kept.entry, kept.health)
         )
 
-    def _fail(self, reason: str) -> None:
-        self.health, self.reason = "failing", reason
+
+def _name_of(assignment: Assignment) -> str:
+    return assignment.ticket or str(assignment.entry.sequence)

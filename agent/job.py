@@ -6,10 +6,10 @@ import threading
 from contextlib import nullcontext
 from typing import Any, Callable, ContextManager, NamedTuple
 
-from agent.outcomes import CancelledError
-from sdk.children import Child
+from agent.errors import CancelledError
+from sdk.base.process import Child
 from sdk.errors import ChildError
-from sdk.protocol.mailbox import Mailbox
+from sdk.mqtt.mailbox import Mailbox
 
 Lender = Callable[[], ContextManager[object]]
 

@@ -11,22 +11,22 @@ from typing import IO
 
 from msgspec.structs import replace
 
-from agent.handover import Handover, hand_over, raise_if_refused
-from agent.ledger import Ledger
-from agent.ledger_file import read_ledger
-from agent.reports import model_reports
-from agent.store_writer import StoreWriter
-from agent.summaries import ModelSummary
+from agent.deployment.handover import Handover, hand_over, raise_if_refused
+from agent.link.reports import model_reports
+from agent.state.ledger import Ledger
+from agent.state.ledger_file import read_ledger
+from agent.state.store_writer import StoreWriter
+from agent.status import ModelSummary
 from agent.supervisor import Supervisor
+from sdk.base.formats import check_name
+from sdk.base.locks import locked
 from sdk.bundle.archive import Bundle, open_bundle
-from sdk.device_config import DeviceConfig
 from sdk.errors import BundleError, BusyError, TrustError
-from sdk.formats import check_name
-from sdk.locks import locked
-from sdk.options import check_max_threads, check_timeout
-from sdk.protocol.messages import Entry, ModelReport
+from sdk.protocol.messages import Entry, ReportedModel
 from sdk.protocol.trust import Trust
-from sdk.store import Store
+from sdk.setup.device_config import DeviceConfig
+from sdk.setup.options import check_max_threads, check_timeout
+from sdk.store.reader import Store
 
 
 def load_bundle(
@@ -71,7 +71,7 @@ def load_bundle(
 
 def _see_through(
     handover: Handover, store: Store, config: DeviceConfig, hold: IO[bytes], deadline: float
-) -> ModelReport:
+) -> ReportedModel:
     """Wait for the agent, or be the agent while none runs. `hold` is closed once it has begun."""
     model = handover.entry.model
 
@@ -97,8 +97,8 @@ def _see_through(
     if is_taken_up(ledger):
         return model_reports(store, ledger, {})[model]
     if hold.closed:
-        return ModelReport(state="superseded", reason="A newer deployment came first.")
-    return ModelReport(state="pending", reason="The agent has not taken it up.")
+        return ReportedModel(state="superseded", reason="A newer deployment came first.")
+    return ReportedModel(state="pending", reason="The agent has not taken it up.")
 
 
 def _check_signer(bundle: Bundle, config: DeviceConfig, ledger: Ledger) -> None:

@@ -10,42 +10,42 @@ from typing import Callable, Sequence
 
 import msgspec
 
-from agent import journal
-from agent.bench.desk import BenchDesk
-from agent.companions import Companion
-from agent.desired import recall_removal, take_entries
+from agent import logs
+from agent.bench.handler import BenchHandler
+from agent.deployment.handover import take_handovers
+from agent.deployment.reconciler import Reconciler
 from agent.doctor import diagnose
-from agent.handover import take_handovers
-from agent.health_watch import HealthWatch
+from agent.health import HealthWatch
 from agent.job import Finished
-from agent.ledger_file import ledger_path, read_ledger, write_ledger
-from agent.notify import Notifier
-from agent.reconciler import Reconciler
-from agent.removals import Removals
-from agent.reporter import Reporter
-from agent.reports import model_reports
-from agent.requests import Requests
-from agent.serving.desk import Desk
+from agent.link.duplicate_identity import DuplicateIdentityWatch
+from agent.link.reporter import Reporter
+from agent.link.reports import model_reports
+from agent.link.requests import Requests
+from agent.link.uplink import Uplink
+from agent.serving.listener import Listener
 from agent.serving.pool import Crashed
-from agent.store_watch import StoreWatch
-from agent.store_writer import StoreWriter
+from agent.sidecars import Sidecar
+from agent.state.desired import recall_removal, take_entries
+from agent.state.ledger_file import ledger_path, read_ledger, write_ledger
+from agent.state.removals import Removals
+from agent.state.store_watch import StoreWatch
+from agent.state.store_writer import StoreWriter
+from agent.systemd import Notifier
 from agent.transfer.puller import Puller
-from agent.twin import TwinWatch
-from agent.uplink import Uplink
+from sdk.base.formats import is_too_new
+from sdk.base.text import one_line
 from sdk.bundle.signing import Signed
-from sdk.device_config import DeviceConfig
 from sdk.errors import LinkError, TrustError
-from sdk.formats import is_too_new
 from sdk.hardware.sensors import read_sensors
+from sdk.ipc.messages import Fault, Tally
+from sdk.mqtt.events import Connected, Disconnected, Oversized, Received, Resumed
+from sdk.mqtt.mailbox import Mailbox
 from sdk.protocol import wire
-from sdk.protocol.link_events import Connected, Disconnected, Oversized, Received, Resumed
-from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.messages import Desired, Hello, Request
-from sdk.protocol.records import Dossier, Trace
+from sdk.protocol.records import FleetDocument, Trace
 from sdk.protocol.topics import Channel
 from sdk.protocol.trust import Refuse, Trust
-from sdk.sharing.messages import Fault, Tally
-from sdk.text import one_line
+from sdk.setup.device_config import DeviceConfig
 from sdk.version import VERSION
 
 log = logging.getLogger("edgeship")
@@ -62,7 +62,7 @@ class Supervisor:
         self._store.create()
         self._store.refuse_if_newer()
         self._store.clear_temporary_files()
-        self._log_refusal = journal.Refusals()
+        self._log_refusal = logs.Refusals()
         # By topic: why its last message cannot be read without an upgrade.
         self._too_new: dict[str, str] = {}
         self.ledger = read_ledger(self._store)
@@ -77,13 +77,13 @@ class Supervisor:
         self._mailbox = Mailbox()
         self._uplink = Uplink(config, self._trust, self._mailbox)
         self._reporter = Reporter(self._uplink, self.ledger.starts)
-        self._twin = TwinWatch()
+        self._twin = DuplicateIdentityWatch()
         self._puller = self._new_puller()
         self._health = HealthWatch(self._store, self.ledger, self._save)
-        self._desk = Desk(
+        self._desk = Listener(
             self._store, self._mailbox, lambda: self._health.figures, config.call_timeout
         )
-        self._companions = [Companion(command, self._store) for command in companions]
+        self._companions = [Sidecar(command, self._store) for command in companions]
         self.reconciler = Reconciler(
             self._store,
             self.ledger,
@@ -93,7 +93,7 @@ class Supervisor:
             config.call_timeout,
             self._desk.accelerator_lent,
         )
-        self._bench = BenchDesk(
+        self._bench = BenchHandler(
             self._store,
             self.reconciler,
             self._new_puller(),
@@ -228,7 +228,7 @@ class Supervisor:
                 log.error("Another device uses this one's key. Enrol one of the two afresh.")
                 self._changed()
         elif message.topic == self._uplink.topics.keys and message.payload:
-            self._learn_keys(wire.decode(message.payload, Dossier).items, refuse)
+            self._learn_keys(wire.decode(message.payload, FleetDocument).items, refuse)
             self._changed()
         elif channel is Channel.REQUEST:
             keys, fleet = self._trust.deploy_keys, self._trust.fleet
@@ -271,7 +271,7 @@ class Supervisor:
         return Puller(self._uplink.ask_for, self._log_refusal, self._config.device_key)
 
     def _logs(self, request: Request) -> list[str]:
-        return journal.last_lines(self._store.agent, int(request.arguments.get("lines", 100)))
+        return logs.last_lines(self._store.agent, int(request.arguments.get("lines", 100)))
 
     def _doctor(self, request: Request) -> object:
         """With `afresh` the runtimes are tried again; with `patient`, None says to ask again."""

@@ -17,8 +17,8 @@ from benchmarks.models.cache import from_wheel
 from benchmarks.models.samples import PHOTOS
 from benchmarks.report import Row, at_least, at_most, print_report, time_interleaved
 from benchmarks.scratch import scratch_home
-from sdk.images import prepare_image
 from sdk.interface import Array
+from sdk.processing.images import prepare_image
 
 _SAMPLES = 400
 _MEAN, _STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)

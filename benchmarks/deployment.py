@@ -16,7 +16,7 @@ import sdk
 from benchmarks.models import MODELS
 from benchmarks.report import Row, at_least, at_most, print_report, time_interleaved
 from benchmarks.scratch import scratch_home
-from sdk.children import python_command
+from sdk.base.process import python_command
 from tests.bundles import X, install
 from tests.host_tools.builder.models import two_branch_detector
 

@@ -23,11 +23,11 @@ import sdk  # noqa: F401  It turns off ONNX Runtime's telemetry.
 from benchmarks.models.detector import MODEL, unseen_scenes
 from benchmarks.report import Row, at_least, at_most, markdown_table, print_report
 from sdk.accuracy.check import DEFAULT_MAX_DROP, Criteria, judge
-from sdk.accuracy.detections import compare_detections
-from sdk.accuracy.heads import find_head
+from sdk.accuracy.detection.drops import compare_detections
+from sdk.accuracy.detection.heads import find_head
 from sdk.interface import Array
-from sdk.runtimes import open_runner
-from sdk.runtimes.base import Launch
+from sdk.runtimes.backends import open_runner
+from sdk.runtimes.runner import RunnerConfig
 
 _SCENES, _CALIBRATING, _CLASSES = 500, 32, 10
 
@@ -42,7 +42,9 @@ class Result(NamedTuple):
 
 
 def _answers(path: Path, images: Array) -> Array:
-    runner = open_runner(Launch(path=str(path), runtime="onnxruntime", provider="cpu", threads=1))
+    runner = open_runner(
+        RunnerConfig(path=str(path), runtime="onnxruntime", provider="cpu", threads=1)
+    )
     return np.concatenate([runner.run({"images": image[None]})["output0"] for image in images])
 
 

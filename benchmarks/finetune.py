@@ -18,15 +18,15 @@ import numpy as np
 from benchmarks.models import EXAMPLES
 from benchmarks.models.cache import cached
 from benchmarks.report import Row, at_least, at_most, print_report, time_interleaved
-from host_tools.converters.base import Source
+from host_tools.artifacts.spans import matching_spans
+from host_tools.converters.base import ConverterInput
 from host_tools.converters.int8.static import to_static_int8
-from host_tools.fleet.supply.spans import matching_spans
-from host_tools.graph.loading import load_model
+from host_tools.graph.files.loading import load_model
 from host_tools.graph.specs import input_specs, output_specs
 from host_tools.targets import TARGETS
-from sdk.bundle.codec import decode, encode
-from sdk.files import sha256_of_file
-from sdk.text import format_size
+from sdk.base.files import sha256_of_file
+from sdk.base.text import format_size
+from sdk.transfer.codec import decode, encode
 
 _FIRST_IMAGES, _FIRST_RATE = 5_000, 1e-3
 _MORE_IMAGES, _MORE_RATE = 8_000, 3e-4
@@ -85,7 +85,7 @@ def _static_int8(model: Path, samples: Path, folder: Path) -> Path:
     folder.mkdir()
     specs = input_specs(graph), output_specs(graph)
     return to_static_int8(
-        Source(model, *specs, calibration, calibration, TARGETS["rpi"], folder)
+        ConverterInput(model, *specs, calibration, calibration, TARGETS["rpi"], folder)
     ).path
 
 

@@ -16,15 +16,15 @@ from pathlib import Path
 import sdk
 from benchmarks.report import Row, at_most
 from benchmarks.scratch import scratch_home
+from sdk.mqtt.events import Received
+from sdk.mqtt.link import Link
+from sdk.mqtt.mailbox import Mailbox
 from sdk.protocol.broker import Broker
-from sdk.protocol.link import Link
-from sdk.protocol.link_events import Received
-from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.topics import Channel, Topics
 from tests.bundles import X, scaler
 from tests.processes import eventually
 from tests.system.rig import Rig, deploy
-from tests.system.test_stock_broker import certify
+from tests.system.transfer.test_stock_broker import certify
 
 DAYS = 31
 # Assumed: a mobile link drops this often. Reports are as often as the agent sends its figures.

@@ -23,7 +23,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from benchmarks.report import Row, at_most, print_report
-from host_tools.builder.worker import Worker
+from host_tools.base.worker import Worker
 from host_tools.toolbox import speed
 from host_tools.toolbox.comparison import compare
 from host_tools.toolbox.quantization import quantize

@@ -15,16 +15,16 @@ import onnx_ir as ir
 
 from benchmarks.models import MODELS
 from benchmarks.report import Row, at_most, print_report
-from host_tools.builder.criteria import choose_criteria
 from host_tools.builder.options import BuildOptions
-from host_tools.builder.samples import Samples
-from host_tools.converters.int8.readying import has_weights, load_float_model
-from host_tools.graph.saving import save_model
+from host_tools.converters.int8.preparing import has_weights, load_float_model
+from host_tools.evaluation.criteria import choose_criteria
+from host_tools.graph.files.saving import save_model
+from host_tools.samples.loading import Samples
 from sdk.accuracy.check import DEFAULT_MAX_DROP, DEFAULT_MIN_SNR, judge
 from sdk.accuracy.probe_check import probe_fault
 from sdk.interface import Array, Tensors
-from sdk.runtimes import open_runner
-from sdk.runtimes.base import Launch
+from sdk.runtimes.backends import open_runner
+from sdk.runtimes.runner import RunnerConfig
 
 # Steps from zero to each channel's largest weight.
 _STEPS = (8191, 2047, 511, 255, 127, 63, 31, 15, 11, 7, 5, 3)
@@ -113,7 +113,7 @@ def _answers(model: ir.Model, feeds: Sequence[Tensors]) -> list[Array]:
     with tempfile.TemporaryDirectory() as folder:
         save_model(model, path := Path(folder, "model.onnx"))
         runner = open_runner(
-            Launch(path=str(path), runtime="onnxruntime", provider="cpu", threads=1)
+            RunnerConfig(path=str(path), runtime="onnxruntime", provider="cpu", threads=1)
         )
         return [next(iter(runner.run(feed).values())) for feed in feeds]
 

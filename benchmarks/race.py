@@ -14,20 +14,21 @@ from msgspec.structs import replace
 
 import host_tools
 from agent.job import Job
-from agent.probe import probe_all
-from agent.race.lineup import line_up
-from agent.race.track import Track
+from agent.race.candidates import line_up
+from agent.race.probe import probe_all
+from agent.race.racer import Racer
 from benchmarks.models import MODELS, Workload
 from benchmarks.report import Row, print_report, time_interleaved
-from sdk.accuracy.golden import read_inputs
+from sdk.accuracy.replay.golden import read_inputs
+from sdk.base.paths import local_store
 from sdk.bench.feeds import typical
 from sdk.hardware.cpus import allowed_cpus
 from sdk.interface import TensorSpec
-from sdk.places import local_store
-from sdk.race_results import Candidate
-from sdk.runtimes import Launch, open_runner, probe
-from sdk.runtimes.ort_session import import_runtime
-from sdk.store import Store
+from sdk.runtimes.backends import open_runner, probe
+from sdk.runtimes.ort.session import import_runtime
+from sdk.runtimes.runner import RunnerConfig
+from sdk.store.race_results import Candidate
+from sdk.store.reader import Store
 
 # Small, so that twenty races take two minutes. Compiling the classifier's int8 would double that.
 RACED = {"fashion": [], "ppocr-cls": ["onnx-fp32"]}
@@ -52,7 +53,7 @@ def losses(name: str, runs: int) -> tuple[list[float], Row]:
     release, manifest = pointer.active, store.manifest(pointer.active.version)
     entrants = line_up(manifest, probe_all(Job()), None, allowed_cpus()).entrants
     began = time.perf_counter()
-    chosen = [Track(Job(), store, manifest, 60).race(entrants).candidates[0] for _ in range(runs)]
+    chosen = [Racer(Job(), store, manifest, 60).race(entrants).candidates[0] for _ in range(runs)]
     seconds = (time.perf_counter() - began) / runs
 
     feeds = typical(read_inputs(store.blob_path(manifest.golden.replayed_inputs)))[0]
@@ -81,9 +82,9 @@ def choices(runs: int) -> Iterator[Row]:
     yield Row(what, "19 of 20 runs", f"{close} of {len(lost)}", close >= SHARE_OF_RUNS * len(lost))
 
 
-def launch_of(workload: Workload, runtime: str) -> Launch:
+def launch_of(workload: Workload, runtime: str) -> RunnerConfig:
     feeds = workload.feeds
-    return Launch(
+    return RunnerConfig(
         path=str(workload.path),
         runtime=runtime,
         provider="cpu",

@@ -14,9 +14,9 @@ from unittest import mock
 from benchmarks.report import Row, at_most, print_report, time_interleaved
 from benchmarks.scratch import scratch_home
 from host_tools import deploy, remove, status
-from host_tools.fleet.connection.routes import connect
+from host_tools.connection.routes import connect
 from host_tools.fleet.devices import all_devices
-from host_tools.fleet.standing import sign_order
+from host_tools.fleet.standing_orders import sign_order
 from sdk.base.progress import ignore_progress
 from sdk.protocol.messages import Entry
 from tests.system.rig import Rig

@@ -22,11 +22,11 @@ import sdk
 from benchmarks.models.studies import AS_SAMPLED, BRIGHTER, DARKER, STUDIES, Study, plain_session
 from benchmarks.report import Row, at_least, at_most, print_report, time_interleaved
 from benchmarks.scratch import scratch_home
+from sdk.base.paths import local_store
 from sdk.bundle.manifest import Variant
-from sdk.checked_range import RangeCheck
+from sdk.guard.checked_range import RangeCheck
 from sdk.interface import Array, Tensors
-from sdk.places import local_store
-from sdk.store import Store
+from sdk.store.reader import Store
 
 _MAX_LOSS = 1.0
 

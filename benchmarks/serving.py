@@ -18,13 +18,13 @@ import host_tools
 import sdk
 from benchmarks.report import Row, at_most, print_report, time_interleaved
 from benchmarks.scratch import scratch_home
-from sdk.children import python_command
+from sdk.base.paths import local_config, local_store
+from sdk.base.process import python_command
+from sdk.ipc.channel import is_served
+from sdk.ipc.client import read_figures
 from sdk.limits import MIB
-from sdk.places import local_config, local_store
-from sdk.runtimes.ort_session import import_runtime, open_session, session_options
-from sdk.sharing.channel import is_served
-from sdk.sharing.client import read_figures
-from sdk.store import Store
+from sdk.runtimes.ort.session import import_runtime, open_session, session_options
+from sdk.store.reader import Store
 from tests.system.rig import Rig, deploy
 
 # They compute next to nothing, so that the difference is not lost in the model's own noise.

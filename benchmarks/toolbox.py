@@ -22,15 +22,15 @@ from benchmarks.models import MODELS
 from benchmarks.models.graphs import heavy_graph, inpainting_graph
 from benchmarks.peers.simplifiers import PEERS, operators_left
 from benchmarks.report import Row, at_most, print_report, time_interleaved
-from host_tools.graph.editing import edit
-from host_tools.graph.extraction import extract
-from host_tools.graph.loading import load_model
-from host_tools.graph.saving import serialize
+from host_tools.graph.files.loading import load_model
+from host_tools.graph.files.saving import serialize
 from host_tools.graph.shapes import Shapes
-from host_tools.graph.simplification import simplify
-from host_tools.graph.splitting import split
+from host_tools.graph.simplify.simplification import simplify
+from host_tools.graph.surgery.editing import edit
+from host_tools.graph.surgery.extraction import extract
+from host_tools.graph.surgery.splitting import split
 from host_tools.inspection.inspector import inspect
-from sdk.children import call_in_child, python_command
+from sdk.base.process import call_in_child, python_command
 from sdk.errors import ChildError
 
 INPAINTING_OPERATORS = 17_000

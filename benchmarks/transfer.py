@@ -13,12 +13,12 @@ from pathlib import Path
 from paho.mqtt.client import Client
 from paho.mqtt.enums import CallbackAPIVersion
 
-from agent.uplink import client_id
+from agent.link.uplink import client_id
 from benchmarks.finetune import fine_tuned_pair, patch_from_bytes
 from benchmarks.report import Row, at_least, at_most, print_report
 from benchmarks.scratch import scratch_home
+from sdk.base.text import format_size
 from sdk.limits import KIB, MIB, PIECE_BYTES, PIECES_IN_FLIGHT
-from sdk.text import format_size
 from tests.system.bad_link import deploy_across
 from tests.system.rig import Rig, deploy
 

@@ -15,10 +15,10 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from benchmarks.report import Row, at_most, print_report
-from host_tools.fleet.connection.ssh import Ssh
+from host_tools.connection.ssh.client import Ssh
 from tests.processes import Agent, free_port
 from tests.system.machines import openssh
-from tests.system.test_tunnels import enrol, session
+from tests.system.transfer.test_tunnels import enrol, session
 
 
 def measure(folder: Path, rounds: int) -> list[Row]:

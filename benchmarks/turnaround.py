@@ -18,7 +18,7 @@ import psutil
 from benchmarks.models import MODELS
 from benchmarks.report import Row, at_most, print_report
 from benchmarks.scratch import scratch_home
-from sdk.children import python_command
+from sdk.base.process import python_command
 from sdk.limits import MIB
 
 _FEW_SAMPLES = 60

@@ -20,9 +20,9 @@ from sdk.errors import (
 from sdk.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from sdk.images import Placement
     from sdk.interface import Preparation, TensorSpec
     from sdk.model import Model, infer, load
+    from sdk.processing.images import Placement
 
 __all__ = [
     "BusyError",
@@ -49,7 +49,7 @@ _LATE = {
     "Model": "model",
     "infer": "model",
     "load": "model",
-    "Placement": "images",
+    "Placement": "processing.images",
     "Preparation": "interface",
     "TensorSpec": "interface",
 }

@@ -14,15 +14,15 @@ from typing import Any, Literal, NamedTuple, overload
 
 from numpy import ndarray
 
+from sdk.app.loaded import LoadedVersion, loading
+from sdk.app.sources import FileSource, StoreSource, VersionSource
+from sdk.base.formats import is_name
 from sdk.bundle.manifest import short
 from sdk.errors import EdgeError, InputError, ModelNotFoundError, NoAgentError
-from sdk.formats import is_name
-from sdk.guarded import Unchecked
-from sdk.images import Placement, place_image, prepare_image
+from sdk.guard.runner import Unchecked
 from sdk.interface import Array, Preparation, Tensors, TensorSpec
-from sdk.loaded import Loaded, loading
-from sdk.sources import FileSource, Source, StoreSource
-from sdk.store import find_store
+from sdk.processing.images import Placement, place_image, prepare_image
+from sdk.store.reader import find_store
 
 log = logging.getLogger("edgeship")
 # How long a shared call waits for an agent that is restarting.
@@ -32,7 +32,7 @@ _AGENT_SECONDS = 10
 class Model:
     """A loaded model, from `sdk.load`. Safe to call from many threads, and after `fork`."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: VersionSource) -> None:
         self._source = source
         self._counting = threading.RLock()
         self._unchecked_calls = 0
@@ -74,14 +74,14 @@ class Model:
         """The scale and padding that `infer_image` gives a frame of this size."""
         return place_image(frame, _recorded_preparation(self._current()))
 
-    def _current(self) -> Loaded:
+    def _current(self) -> LoadedVersion:
         """What the next call gets, so that a forked child pairs it with the right class names."""
         with contextlib.suppress(EdgeError, OSError):  # That call is told.
             if self._source.loaded.inherited and self._source.is_behind():
                 return self._after_fork()
         return self._source.loaded
 
-    def _after_fork(self) -> Loaded:
+    def _after_fork(self) -> LoadedVersion:
         self._counting = threading.RLock()  # A thread of the parent may have held it.
         return self._source.after_fork()
 
@@ -115,7 +115,9 @@ class Model:
         answer = outputs if named or loaded.only_output is None else outputs[loaded.only_output]
         return answer, loaded.version
 
-    def _count_unchecked(self, loaded: Loaded, feeds: Tensors, outputs: Unchecked) -> Tensors:
+    def _count_unchecked(
+        self, loaded: LoadedVersion, feeds: Tensors, outputs: Unchecked
+    ) -> Tensors:
         with self._counting:
             self._unchecked_calls += 1
         if loaded.meter is not None:
@@ -208,7 +210,7 @@ class _Frame(NamedTuple):
     channels: str
     other_inputs: Mapping[str, Any]
 
-    def prepared_for(self, loaded: Loaded) -> Tensors:
+    def prepared_for(self, loaded: LoadedVersion) -> Tensors:
         preparation = _recorded_preparation(loaded)
         name = preparation.input
         if name in self.other_inputs:
@@ -218,7 +220,7 @@ class _Frame(NamedTuple):
         return {name: image, **self.other_inputs}
 
 
-def _recorded_preparation(loaded: Loaded) -> Preparation:
+def _recorded_preparation(loaded: LoadedVersion) -> Preparation:
     if loaded.interface.preparation is None:
         raise InputError(
             f"'{loaded.name}' does not record how its images are prepared. Build or deploy it with "
@@ -239,7 +241,7 @@ def load(name: str | os.PathLike[str], *, follow: bool = True, shared: bool | No
     try:
         store = find_store(name)
     except ModelNotFoundError:
-        from sdk.model_files import MODEL_SUFFIXES  # A deployed model needs no cryptography.
+        from sdk.app.model_files import MODEL_SUFFIXES  # A deployed model needs no cryptography.
 
         path = Path(name)
         is_there = path.is_file() and path.suffix if is_name(name) else path.exists()

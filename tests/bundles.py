@@ -6,20 +6,20 @@ from pathlib import Path
 
 import numpy as np
 
-from agent.store_writer import StoreWriter
-from sdk.accuracy.golden import write_tensors
+from agent.state.store_writer import StoreWriter
+from sdk.accuracy.replay.golden import write_tensors
 from sdk.bundle.archive import write_bundle
 from sdk.bundle.blob import Blob
 from sdk.bundle.golden import Golden
 from sdk.bundle.manifest import Accuracy, Manifest, Variant, encode_manifest
 from sdk.bundle.seal import Seal
 from sdk.bundle.signing import SigningKey
-from sdk.device_config import DeviceConfig
 from sdk.interface import Interface, TensorSpec
 from sdk.protocol import wire
 from sdk.protocol.records import DEPLOY, Grant, KeyList
-from sdk.race_results import Candidate, Race
-from sdk.store import Release
+from sdk.setup.device_config import DeviceConfig
+from sdk.store.race_results import Candidate, Race
+from sdk.store.reader import InstalledVersion
 
 X = np.arange(1, 5, dtype=np.float32).reshape(1, 4)
 
@@ -106,7 +106,7 @@ def install(root, factor, name="scaler", **options):
         )
         for place, variant in enumerate(store.manifest(version).variants)
     )
-    store.switch(name, Release(version, Race(candidates)))
+    store.switch(name, InstalledVersion(version, Race(candidates)))
     return version
 
 

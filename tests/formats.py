@@ -12,6 +12,17 @@ from sdk.protocol import wire
 FIRST = Path(__file__).parent / "fixtures" / "formats" / "1"
 # Above every format that there will be.
 NEWER = 99
+# The fixtures keep the names that the first release's classes had.
+_FIRST_NAMES = {
+    "BenchOutcome": "Outcome",
+    "BenchRequest": "Order",
+    "DiscoveryCall": "RollCall",
+    "FleetDocument": "Dossier",
+}
+
+
+def first_name(kind):
+    return _FIRST_NAMES.get(kind.__name__, kind.__name__)
 
 
 def as_json(value):
@@ -57,7 +68,7 @@ def check_document(data, read, error):
 
 
 def check_message(kind, trust):
-    data = (FIRST / f"messages/{kind.__name__}.json").read_bytes()
+    data = (FIRST / f"messages/{first_name(kind)}.json").read_bytes()
     verified = wire.verify(data, kind, trust.deploy_keys, trust.fleet, "cam-1")
     payload = json.loads(data)["payload"].encode()
     assert check_document(payload, lambda each: wire.decode(each, kind), TrustError) == verified

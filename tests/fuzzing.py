@@ -21,26 +21,26 @@ import numpy as np
 
 with atheris.instrument_imports(include=["sdk", "agent", "host_tools", "tomllib"]):
     from agent.http.inference import read_request, write_response
-    from host_tools.builder.arrays import open_arrays
-    from host_tools.builder.class_names import read_class_names
+    from host_tools.connection.hub import messages as hub_messages  # noqa: F401 - its messages are fuzzed too
     from host_tools.fleet.key_secret import parse_secret
-    from host_tools.fleet.supply import hub_messages  # noqa: F401 - its messages are fuzzed too
     from host_tools.hub.config import read_hub_config
-    from sdk.accuracy.tensor_file import TensorFile, read_samples
-    from sdk.bundle import codec, codec_blocks  # noqa: F401 - or it is not instrumented
+    from host_tools.samples.arrays import open_arrays
+    from host_tools.samples.class_names import read_class_names
     from sdk.bundle.archive import open_bundle
     from sdk.bundle.manifest import decode_manifest
     from sdk.bundle.signing import Signed
-    from sdk.device_config import parse_config, read_config, render_config
+    from sdk.bundle.tensor_file import TensorFile, read_samples
     from sdk.errors import EdgeError
     from sdk.interface import TensorSpec
+    from sdk.ipc import messages
+    from sdk.ipc.channel import receive
+    from sdk.ipc.memory import Exchange
     from sdk.protocol import presence, records, wire  # noqa: F401
     from sdk.protocol.messages import Message
-    from sdk.sharing import messages
-    from sdk.sharing.channel import receive
-    from sdk.sharing.memory import Exchange
+    from sdk.setup.device_config import parse_config, read_config, render_config
+    from sdk.transfer import codec, codec_blocks  # noqa: F401 - or it is not instrumented
 
-from tests.formats import FIRST
+from tests.formats import FIRST, first_name
 
 
 def archive(folder):
@@ -102,7 +102,7 @@ def wire_messages(folder):
 
     seeds = [b"\xfe" + (FIRST / "messages/piece").read_bytes()]
     for number, kind in enumerate(kinds):
-        data = (FIRST / "messages" / f"{kind.__name__}.json").read_bytes()
+        data = (FIRST / "messages" / f"{first_name(kind)}.json").read_bytes()
         signed = msgspec.json.decode(data, type=Signed)
         seeds.append(bytes([number]) + signed.payload.encode())
     signer = signed.key

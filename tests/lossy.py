@@ -6,8 +6,8 @@ from msgspec.structs import replace
 from sdk.bundle.blob import Blob
 from sdk.bundle.guard import CheckedRange, Fallback, Guard
 from sdk.bundle.manifest import decode_manifest, encode_manifest
-from sdk.race_results import Candidate, Race
-from sdk.store import Release
+from sdk.store.race_results import Candidate, Race
+from sdk.store.reader import InstalledVersion
 from tests.bundles import make_version, scaler
 from tests.serving import clipping
 
@@ -63,7 +63,7 @@ def install_clipping(store, factor, runtime="onnxruntime", **options):
         verdict="selected",
         fallback=variant.guard.fallbacks[0],
     )
-    store.switch("scaler", Release(version, Race((winner,))))
+    store.switch("scaler", InstalledVersion(version, Race((winner,))))
     return version
 
 

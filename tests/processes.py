@@ -8,10 +8,10 @@ import subprocess
 import time
 from pathlib import Path
 
-from sdk.children import python_command
-from sdk.device_config import render_config
+from sdk.base.process import python_command
 from sdk.protocol.broker import Broker
-from sdk.store import Store
+from sdk.setup.device_config import render_config
+from sdk.store.reader import Store
 from tests.tools import program
 
 _RESERVED_PORTS = 64

@@ -9,7 +9,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from sdk.children import python_command
+from sdk.base.process import python_command
 from tests.tools import CACHE, ROOT, missing, program
 
 COMMIT = "0db82afa4fd370e13c0b578cb589f8da58867ce8"

@@ -9,8 +9,8 @@ import numpy as np
 import psutil
 
 from sdk.errors import EdgeError
-from sdk.sharing.channel import is_served
-from sdk.sharing.client import read_figures
+from sdk.ipc.channel import is_served
+from sdk.ipc.client import read_figures
 from tests.bundles import X, _fields
 from tests.processes import eventually
 from tests.tools import ROOT

@@ -17,14 +17,14 @@ import sdk
 from agent.http.app import create_app
 from agent.http.metrics import render_metrics
 from agent.service.removal import Uninstallation
-from agent.summaries import AgentRun, AgentStatus, ModelSummary
+from agent.status import AgentRun, AgentStatus, ModelSummary
 from host_tools.hub.config import HubConfig
-from sdk.device_config import DeviceConfig
-from sdk.diagnosis import Diagnosis
-from sdk.figures import Figures
 from sdk.hardware.sensors import Sensors
-from sdk.installation import Installation
-from sdk.store import Store
+from sdk.metrics import Figures
+from sdk.setup.device_config import DeviceConfig
+from sdk.setup.diagnosis import Diagnosis
+from sdk.setup.installation import Installation
+from sdk.store.reader import Store
 from tests.commands import agent_commands, all_commands, command_reference, flags
 from tests.tools import ROOT
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from sdk.children import python_command
+from sdk.base.process import python_command
 
 ROOT = Path(__file__).resolve().parent.parent
 # Downloads and environments that outlast a test run.

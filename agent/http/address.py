@@ -11,10 +11,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from sdk.children import python_command
+from sdk.base.process import python_command
 from sdk.errors import InputError, UnavailableError
 from sdk.hardware.fixes import pip
-from sdk.sharing.channel import SUPPORTED
+from sdk.ipc.channel import SUPPORTED
 
 _ADDRESS = re.compile(r"(?:\[([^\]]+)\]|([^:]+)):([0-9]{1,5})")
 _TOKEN = re.compile(r"[!-~]{16,256}")

@@ -17,8 +17,8 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from agent.http import inference, metrics
+from agent.http.access import AccessControl, refusal
 from agent.http.bodies import Bodies
-from agent.http.guard import Guard, refusal
 from agent.http.inference import JSON_LENGTH, TooLargeError
 from agent.http.models import Models
 from sdk.errors import (
@@ -30,9 +30,9 @@ from sdk.errors import (
     UnavailableError,
 )
 from sdk.hardware.sensors import read_sensors
+from sdk.ipc.client import read_figures
 from sdk.limits import MAX_HTTP_CALLS_PER_MODEL, MAX_HTTP_CONNECTIONS, MIB
-from sdk.sharing.client import read_figures
-from sdk.store import Store
+from sdk.store.reader import Store
 from sdk.version import VERSION
 
 T = TypeVar("T")
@@ -66,7 +66,7 @@ def create_app(store: Store, token: str | None) -> ASGIApp:
     handlers = dict.fromkeys((HTTPException, EdgeError, MemoryError, Exception), _error_response)
     app = Starlette(routes=routes, exception_handlers=handlers)
     app.router.redirect_slashes = False  # A redirect has no error text, and loses a proxy's TLS.
-    return Guard(app, token, api.responses)
+    return AccessControl(app, token, api.responses)
 
 
 class _Api:
@@ -131,7 +131,7 @@ class _Api:
 
     def _infer(
         self, name: str, version: str | None, body: bytes, json_length: int | None
-    ) -> inference.Answer:
+    ) -> inference.InferenceResponse:
         model = self._models.get(name, version)
         is_large = (len(body) if json_length is None else json_length) > MIB
         with self._parsing if is_large else nullcontext():

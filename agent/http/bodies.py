@@ -13,6 +13,7 @@ from starlette.requests import Request
 from starlette.types import Receive
 
 from agent.http.inference import TooLargeError
+from sdk.base.text import format_limit
 from sdk.errors import BusyError, InputError
 from sdk.limits import (
     MAX_HTTP_BODY_BYTES,
@@ -22,7 +23,6 @@ from sdk.limits import (
     MIB,
     MIN_HTTP_BYTES_PER_SECOND,
 )
-from sdk.text import format_limit
 
 _ENCODINGS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 

@@ -15,7 +15,7 @@ import h11
 import msgspec
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from agent.http.guard import MALFORMED
+from agent.http.access import MALFORMED
 from sdk.limits import MAX_HTTP_CONNECTIONS, MAX_HTTP_PAUSE_SECONDS, MIN_HTTP_BYTES_PER_SECOND
 
 _BYTES_PER_PAUSE = MAX_HTTP_PAUSE_SECONDS * MIN_HTTP_BYTES_PER_SECOND

@@ -10,10 +10,10 @@ import msgspec
 from msgspec import Raw, Struct
 
 from agent.http import json_data, tensors
+from sdk.base.text import format_limit, suggest
 from sdk.errors import InputError
 from sdk.interface import Array, Tensors, TensorSpec
 from sdk.limits import MAX_HTTP_AXES, MAX_HTTP_JSON_BYTES, MAX_HTTP_OBJECTS
-from sdk.text import format_limit, suggest
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 
@@ -60,14 +60,14 @@ _NO_PARAMETERS = _Parameters()
 _DECODER = msgspec.json.Decoder(_Request)
 
 
-class Call(NamedTuple):
+class InferenceRequest(NamedTuple):
     id: str | None
     feeds: Tensors
     # The outputs that are wanted, in order, and whether as bytes.
     binary: dict[str, bool]
 
 
-class Answer(NamedTuple):
+class InferenceResponse(NamedTuple):
     body: bytes
     # None when the whole body is JSON.
     json_length: int | None
@@ -78,10 +78,12 @@ def read_request(
     json_length: int | None,
     inputs: Sequence[TensorSpec],
     outputs: Sequence[TensorSpec],
-) -> Call:
+) -> InferenceRequest:
     """Raises `InputError`. The model itself checks the shapes, and that no input is left out."""
     if json_length == 0:
-        return Call(None, _bare_tensor(memoryview(body), inputs), {o.name: True for o in outputs})
+        return InferenceRequest(
+            None, _bare_tensor(memoryview(body), inputs), {o.name: True for o in outputs}
+        )
     length = len(body) if json_length is None else json_length
     if length > len(body):
         raise InputError(f"{JSON_LENGTH} is {length}, and the body has only {len(body)} bytes.")
@@ -94,10 +96,12 @@ def read_request(
         if any(getattr(part.parameters, name, None) for part in parts):
             raise InputError(f"This server has no {name!r} parameter. Leave it out.")
     feeds = _read_inputs(request.inputs, memoryview(body)[length:], inputs)
-    return Call(request.id, feeds, _wanted_outputs(request, outputs))
+    return InferenceRequest(request.id, feeds, _wanted_outputs(request, outputs))
 
 
-def write_response(call: Call, results: Tensors, model: str, version: str) -> Answer:
+def write_response(
+    call: InferenceRequest, results: Tensors, model: str, version: str
+) -> InferenceResponse:
     outputs, chunks = [], []
     for name, binary in call.binary.items():
         array = results[name]
@@ -120,7 +124,7 @@ def write_response(call: Call, results: Tensors, model: str, version: str) -> An
     identity = {} if call.id is None else {"id": call.id}
     document = {"model_name": model, "model_version": version, **identity, "outputs": outputs}
     header = msgspec.json.encode(document)
-    return Answer(b"".join([header, *chunks]), len(header) if chunks else None)
+    return InferenceResponse(b"".join([header, *chunks]), len(header) if chunks else None)
 
 
 def describe_tensor(spec: TensorSpec) -> dict[str, object]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import Iterable, Iterator, Mapping, Sequence, Tuple
 
 from sdk.bundle.manifest import short
-from sdk.figures import Figures
 from sdk.hardware.sensors import Sensors
+from sdk.metrics import Figures
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

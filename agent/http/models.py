@@ -7,14 +7,14 @@ import threading
 import time
 from contextlib import suppress
 
+from sdk.app.sources import StoreSource
+from sdk.base.formats import is_name
+from sdk.base.text import one_line, suggest
+from sdk.base.watcher import watch
 from sdk.errors import BusyError, EdgeError, ModelNotFoundError
-from sdk.formats import is_name
+from sdk.ipc.client import SharedRunner
 from sdk.model import Model
-from sdk.sharing.client import SharedRunner
-from sdk.sources import StoreSource
-from sdk.store import Release, Store
-from sdk.text import one_line, suggest
-from sdk.watcher import watch
+from sdk.store.reader import InstalledVersion, Store
 
 log = logging.getLogger("edgeship")
 _RETRY_SECONDS = 5
@@ -29,7 +29,7 @@ class _Slot:
         self.model: Model | None = None
         self.source: StoreSource | None = None
         # What was last tried, and when that is worth trying again.
-        self.release: Release | None = None
+        self.release: InstalledVersion | None = None
         self.retry_at = 0.0
         self.fault: str | None = None
 
@@ -48,7 +48,7 @@ class Models:
         self._slots: dict[str, _Slot] = {}
         watch(self)
 
-    def release(self, name: str) -> Release:
+    def release(self, name: str) -> InstalledVersion:
         """`name` comes from a URL. It is only ever looked up as a deployed name."""
         pointer = self.store.pointer(name) if is_name(name) else None
         if pointer is None:
@@ -105,7 +105,7 @@ class Models:
                 continue
         return faults
 
-    def _is_stale(self, slot: _Slot, release: Release) -> bool:
+    def _is_stale(self, slot: _Slot, release: InstalledVersion) -> bool:
         return slot.release != release or time.monotonic() >= slot.retry_at
 
     def _is_kept(self, name: str, version: str) -> bool:
@@ -113,7 +113,7 @@ class Models:
         pointer = self.store.pointer(name)
         return pointer is not None and any(each.version == version for each in pointer.releases)
 
-    def _load(self, name: str, slot: _Slot, release: Release) -> None:
+    def _load(self, name: str, slot: _Slot, release: InstalledVersion) -> None:
         try:
             if slot.source is not None and not self._is_kept(name, slot.source.loaded.version):
                 slot.withdraw()

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import uvicorn
 
-from agent import journal
+from agent import logs
 from agent.http.address import checked_address, listen
 from agent.http.app import create_app
 from agent.http.connection import BoundedConnection
-from sdk.device_config import read_config
 from sdk.errors import EdgeError
 from sdk.limits import MAX_HTTP_HEADER_BYTES
-from sdk.store import Store
+from sdk.setup.device_config import read_config
+from sdk.store.reader import Store
 
 log = logging.getLogger("edgeship")
 _KEEP_ALIVE_SECONDS = 75
@@ -33,7 +33,7 @@ def main() -> int:
         print(f"Error: {error}", file=sys.stderr)
         return 1
     store = Store(Path(config.store))
-    journal.start_logging(store.agent)
+    logs.start_logging(store.agent)
     # Only its errors: its warnings are one for each malformed request.
     library = logging.getLogger("uvicorn.error")
     library.handlers, library.propagate = log.handlers, False

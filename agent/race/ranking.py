@@ -5,9 +5,9 @@ from __future__ import annotations
 from statistics import median
 from typing import NamedTuple, Sequence
 
-from agent.race.lineup import Entrant
+from agent.race.candidates import CandidateSpec
 from sdk.bundle.manifest import Manifest
-from sdk.race_results import Candidate
+from sdk.store.race_results import Candidate
 
 FEWEST_ROUNDS, MOST_ROUNDS = 4, 16
 # Differences within the noise are ties, but a noisy race gives away no more than the upper bound.
@@ -17,7 +17,7 @@ _HOPELESS = 1.5
 
 
 class Timed(NamedTuple):
-    entrant: Entrant
+    entrant: CandidateSpec
     snr_db: float
     graph_share: float | None
     # Milliseconds of each round: its median call, and its quickest.

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from agent.service.layout import STATE, UDEV_RULES
 from agent.service.system import run, succeeds
+from sdk.base.files import write_atomically
+from sdk.base.paths import SERVICE_USER
 from sdk.errors import InputError
-from sdk.files import write_atomically
-from sdk.places import SERVICE_USER
-from sdk.store import Store
+from sdk.store.reader import Store
 
 _GPU_GROUPS = ("video", "render")
 _EDGE_TPU_GROUPS = ("plugdev", "apex")

@@ -22,22 +22,22 @@ from agent.service.layout import STATE
 from agent.service.switch import Setup, switch
 from agent.service.system import apt_install, run, say, succeeds
 from agent.service.unit import render_unit, systemd_version
+from sdk.base.paths import SYSTEM_CONFIG, SYSTEM_ENVIRONMENT
+from sdk.base.text import one_line, read_text_file
 from sdk.bundle.signing import SigningKey
-from sdk.diagnosis import Diagnosis, describe_board, format_findings
 from sdk.errors import EdgeError, InputError
 from sdk.hardware.accelerators import has_edge_tpu
 from sdk.hardware.board import Board, read_board
-from sdk.installation import Installation, app_advice
-from sdk.own_wheel import WHEEL_NAME
-from sdk.places import SYSTEM_CONFIG, SYSTEM_ENVIRONMENT
-from sdk.store import Store
-from sdk.text import one_line, read_text_file
+from sdk.setup.diagnosis import Diagnosis, describe_board, format_findings
+from sdk.setup.installation import Installation, app_advice
+from sdk.setup.wheel import WHEEL_NAME
+from sdk.store.reader import Store
 
 _TARGETS = ("jetson", "coral", "rpi")
 _DOCTOR_SECONDS = 900
 
 
-class Order(msgspec.Struct):
+class InstallRequest(msgspec.Struct):
     config: str
     source: str
     target: Optional[str]
@@ -48,7 +48,7 @@ class Order(msgspec.Struct):
 def main() -> None:
     answer: dict[str, object]
     try:
-        result = activate(msgspec.json.decode(sys.stdin.buffer.read(), type=Order))
+        result = activate(msgspec.json.decode(sys.stdin.buffer.read(), type=InstallRequest))
         answer = {"result": result, "lines": _describe(result)}
     except (EdgeError, OSError) as error:
         answer = {"error": str(error), "bad_input": isinstance(error, InputError)}
@@ -57,7 +57,7 @@ def main() -> None:
     sys.stdout.buffer.write(msgspec.json.encode(answer))
 
 
-def activate(order: Order) -> Installation:
+def activate(order: InstallRequest) -> Installation:
     if order.target not in (None, *_TARGETS):
         raise InputError(f"A device cannot be {order.target!r}. Choose {', '.join(_TARGETS)}.")
     new, old, board = Path(sys.prefix), Setup.in_service(), read_board()

@@ -17,9 +17,9 @@ from typing import Any
 from agent.service import environment
 from agent.service.options import INTERRUPTED_INSTALL, add_install_options
 from agent.service.system import administering, say
+from sdk.base.text import printable, read_text_file
 from sdk.errors import EdgeError, InputError
-from sdk.own_wheel import check_package, own_wheel
-from sdk.text import printable, read_text_file
+from sdk.setup.wheel import check_package, own_wheel
 
 
 def main(wheel: str) -> int:

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from agent.identity import read_identity
+from agent.enrolment.identity import read_identity
 from agent.service.layout import PREVIOUS_CONFIG, is_hidden
-from sdk.device_config import DeviceConfig, parse_config, render_config
+from sdk.base.paths import SYSTEM_CONFIG
 from sdk.errors import InputError
-from sdk.places import SYSTEM_CONFIG
+from sdk.setup.device_config import DeviceConfig, parse_config, render_config
 
 _NO_KEY = "0" * 64
 

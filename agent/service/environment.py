@@ -10,9 +10,9 @@ from pathlib import Path
 
 from agent.service.layout import ENVIRONMENTS, is_hidden
 from agent.service.system import DOWNLOAD_SECONDS, apt_install, run, say, succeeds
+from sdk.base.paths import SYSTEM_ENVIRONMENT
 from sdk.errors import EdgeError, InputError
-from sdk.own_wheel import WHEEL_NAME
-from sdk.places import SYSTEM_ENVIRONMENT
+from sdk.setup.wheel import WHEEL_NAME
 
 _DESCRIBE = (
     "import struct, sys; print('%d %d %d' % (sys.version_info[:2] + (struct.calcsize('P'),)))"

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sdk.places import SERVICE, SYSTEM_CONFIG, SYSTEM_ENVIRONMENT, SYSTEM_STORE
+from sdk.base.paths import SERVICE, SYSTEM_CONFIG, SYSTEM_ENVIRONMENT, SYSTEM_STORE
 
 PROGRAMS = SYSTEM_ENVIRONMENT.parent
 ENVIRONMENTS = PROGRAMS / "environments"

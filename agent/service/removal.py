@@ -12,9 +12,9 @@ from msgspec import Struct
 from agent.service import account
 from agent.service.layout import COMMAND, PROGRAMS, STATE, UDEV_RULES, UNIT
 from agent.service.system import administering, run, succeeds
-from sdk.device_config import read_config
+from sdk.base.paths import SERVICE, SERVICE_USER, SYSTEM_CONFIG
 from sdk.errors import InputError
-from sdk.places import SERVICE, SERVICE_USER, SYSTEM_CONFIG
+from sdk.setup.device_config import read_config
 
 
 class Uninstallation(Struct, frozen=True):

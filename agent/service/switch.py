@@ -10,9 +10,9 @@ from typing import NamedTuple
 from agent.service import unit
 from agent.service.layout import COMMAND, PREVIOUS_CONFIG, UNIT
 from agent.service.system import point, run, say, succeeds
+from sdk.base.files import replacing, write_atomically
+from sdk.base.paths import SERVICE, SERVICE_USER, SYSTEM_CONFIG, SYSTEM_ENVIRONMENT
 from sdk.errors import EdgeError
-from sdk.files import replacing, write_atomically
-from sdk.places import SERVICE, SERVICE_USER, SYSTEM_CONFIG, SYSTEM_ENVIRONMENT
 
 
 class Setup(NamedTuple):

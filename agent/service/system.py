@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Iterator
 
 from agent.service.layout import LOCK
+from sdk.base.locks import locked
+from sdk.base.text import printable
 from sdk.errors import EdgeError, InputError
-from sdk.locks import locked
-from sdk.text import printable
 
 # Enough to fetch a runtime over a poor link.
 DOWNLOAD_SECONDS = 3600

@@ -7,8 +7,8 @@ import time
 
 from agent.service.layout import STATE
 from agent.service.system import run, succeeds
+from sdk.base.paths import SERVICE, SERVICE_USER, SYSTEM_CONFIG, SYSTEM_ENVIRONMENT
 from sdk.errors import EdgeError
-from sdk.places import SERVICE, SERVICE_USER, SYSTEM_CONFIG, SYSTEM_ENVIRONMENT
 
 # An agent that says it is ready and then dies has not come up.
 _STEADY_SECONDS = 4

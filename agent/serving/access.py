@@ -7,10 +7,10 @@ import os
 import shlex
 import socket
 
-from sdk.diagnosis import Finding
+from sdk.ipc.channel import SUPPORTED, address_of, new_socket
 from sdk.limits import MAX_CONNECTIONS
-from sdk.sharing.channel import SUPPORTED, address_of, new_socket
-from sdk.store import Store
+from sdk.setup.diagnosis import Finding
+from sdk.store.reader import Store
 
 _SUBJECT = "shared serving"
 

@@ -19,19 +19,19 @@ from typing import Callable, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from agent.serving.pulse import PULSE_SECONDS, Pulse
+from agent.serving.heartbeat import PULSE_SECONDS, Heartbeat
+from sdk.base.process import python_command
 from sdk.bundle.manifest import short
-from sdk.children import python_command
 from sdk.errors import BusyError, EdgeError, NoAgentError
 from sdk.hardware.cpus import allowed_cpus
+from sdk.ipc.channel import receive, refuse, send
+from sdk.ipc.messages import Open, Subject
 from sdk.limits import MAX_CONNECTIONS, MAX_WORKERS
-from sdk.runtimes import find_backend
-from sdk.sharing.channel import receive, refuse, send
-from sdk.sharing.messages import Open, Subject
-from sdk.store import Store
+from sdk.runtimes.backends import find_backend
+from sdk.store.reader import Store
 
 log = logging.getLogger("edgeship")
-_PULSES = msgspec.json.Decoder(Pulse)
+_PULSES = msgspec.json.Decoder(Heartbeat)
 _EXCLUSIVE = "exclusive"
 _START_SECONDS = 60
 _WAIT_SECONDS = 20
@@ -44,7 +44,7 @@ class Crashed(NamedTuple):
     to_blame: bool
 
 
-class _Guest(NamedTuple):
+class _PendingConnection(NamedTuple):
     connection: socket.socket
     wanted: Open
     # The key of the worker that it is for.
@@ -69,7 +69,7 @@ class _Worker:
         self.control.setblocking(False)
         # The version of each model that it was last asked for.
         self.subjects: dict[str, Subject] = {}
-        self.pulse = Pulse(_START_SECONDS)
+        self.pulse = Heartbeat(_START_SECONDS)
         self.deadline = time.monotonic() + _START_SECONDS
         self.hung = False
 
@@ -94,7 +94,7 @@ class Pool:
         self._limits = (call_limit, idle_limit)
         self._on_crash = on_crash
         self._workers: dict[object, _Worker] = {}
-        self._guests: list[_Guest] = []
+        self._guests: list[_PendingConnection] = []
         # By room: the pause after its last crash, and when that ends.
         self._pauses: dict[object, tuple[float, float]] = {}
 
@@ -114,7 +114,9 @@ class Pool:
             raise BusyError(f"{MAX_CONNECTIONS} callers wait for a worker already. Try again.")
         wanted = replace(wanted, threads=min(wanted.threads, allowed_cpus()))
         room = _EXCLUSIVE if exclusive else wanted.key
-        self._guests.append(_Guest(connection, wanted, room, time.monotonic() + _WAIT_SECONDS))
+        self._guests.append(
+            _PendingConnection(connection, wanted, room, time.monotonic() + _WAIT_SECONDS)
+        )
 
     def tick(self) -> None:
         now = time.monotonic()
@@ -143,7 +145,7 @@ class Pool:
             worker.process.kill()
             worker.process.wait()
 
-    def _seat(self, guest: _Guest, now: float) -> bool:
+    def _seat(self, guest: _PendingConnection, now: float) -> bool:
         """Whether the guest is dealt with."""
         try:
             worker = self._worker_for(guest.room, now)

@@ -21,22 +21,22 @@ from pathlib import Path
 
 import msgspec
 
-from agent.serving.pulse import PULSE_SECONDS, Pulse
-from agent.serving.residents import Resident, Residents
+from agent.serving.heartbeat import PULSE_SECONDS, Heartbeat
+from agent.serving.loaded_models import LoadedModel, LoadedModels
+from sdk.base.text import one_line
 from sdk.errors import BusyError, EdgeError, InferenceError
-from sdk.guarded import Unchecked
+from sdk.guard.runner import Unchecked
+from sdk.ipc.channel import receive, refuse, send
+from sdk.ipc.memory import Exchange
+from sdk.ipc.messages import Answer, Call, Open, Opened, Refusal
 from sdk.limits import MAX_CONNECTIONS
-from sdk.sharing.channel import receive, refuse, send
-from sdk.sharing.memory import Exchange
-from sdk.sharing.messages import Answer, Call, Open, Opened, Refusal
-from sdk.store import Store
-from sdk.text import one_line
+from sdk.store.reader import Store
 
 _OPENS, _CALLS = msgspec.json.Decoder(Open), msgspec.json.Decoder(Call)
 _MARGIN_SECONDS = 5
 
 
-class Worker:
+class ServingWorker:
     def __init__(
         self, control: socket.socket, name: str, store: Store, call_limit: float, idle_limit: float
     ) -> None:
@@ -44,7 +44,7 @@ class Worker:
         self._call_limit = call_limit
         self._idle_limit = idle_limit
         self._opened = Opened(name, 2 * call_limit + _MARGIN_SECONDS)
-        self._residents = Residents(store, call_limit, self._tell)
+        self._residents = LoadedModels(store, call_limit, self._tell)
         self._connections: set[socket.socket] = set()
         # Keeps a connection from being shut down by its number just as that is reused.
         self._lock = threading.Lock()
@@ -104,7 +104,7 @@ class Worker:
                 refuse(connection, fault)
             self._connections.remove(connection)
 
-    def _answer_calls(self, connection: socket.socket, resident: Resident) -> None:
+    def _answer_calls(self, connection: socket.socket, resident: LoadedModel) -> None:
         exchange = Exchange(connection)
         while True:
             try:
@@ -124,7 +124,7 @@ class Worker:
             except EdgeError as error:
                 send(connection, Refusal.of(error))
 
-    def _tell(self, pulse: Pulse) -> None:
+    def _tell(self, pulse: Heartbeat) -> None:
         with contextlib.suppress(OSError):
             send(self._control, pulse)
 
@@ -138,5 +138,5 @@ def main() -> None:
     descriptor, name, root, call_limit, idle_limit = sys.argv[1:]
     control = socket.socket(fileno=int(descriptor))
     signal.signal(signal.SIGTERM, lambda number, frame: _stop_reading(control))
-    Worker(control, name, Store(Path(root)), float(call_limit), float(idle_limit)).run()
+    ServingWorker(control, name, Store(Path(root)), float(call_limit), float(idle_limit)).run()
     os._exit(0)  # Runtimes can hang or abort while the interpreter shuts down.

@@ -9,14 +9,14 @@ from typing import BinaryIO
 
 from agent.transfer.blob_stream import BlobStream
 from agent.transfer.partial import resumed
+from sdk.base.process import report_progress
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import short
-from sdk.children import report_progress
 from sdk.errors import TrustError
-from sdk.protocol.blob_client import BlobClient, BlobStoreError
-from sdk.protocol.download import Download
-from sdk.protocol.messages import Source
+from sdk.protocol.messages import BlobSource
 from sdk.protocol.sealing import unseal
+from sdk.transfer.blob_client import BlobClient, BlobStoreError
+from sdk.transfer.download import Download
 
 # Requests in a row that bring no new piece. A cut on a mobile link is no reason to load the broker.
 _FRUITLESS_TRIES = 3
@@ -25,7 +25,7 @@ _SECONDS_FOR_A_PIECE = 120.0
 
 
 def fetch(
-    source: Source, device_key: str, blob: Blob, index: bytes | None, path: Path
+    source: BlobSource, device_key: str, blob: Blob, index: bytes | None, path: Path
 ) -> tuple[int, str | None]:
     """The bytes received, and why the store failed if it did. Progress is "ON_DISK RECEIVED"."""
     transfer = _Transfer(Download(blob, index))

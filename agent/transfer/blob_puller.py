@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Callable
 
 from agent.job import Job
+from sdk.base.process import Child
+from sdk.base.text import one_line
 from sdk.bundle.blob import Blob
-from sdk.children import Child
 from sdk.errors import ChildError
-from sdk.protocol.messages import Source
-from sdk.text import one_line
+from sdk.protocol.messages import BlobSource
 
 log = logging.getLogger("edgeship")
 # Only a backstop: the child itself gives up on a store that is slower.
@@ -21,7 +21,7 @@ _SLOWEST_BYTES_A_SECOND, _SPARE_SECONDS = 500, 900
 class BlobPuller:
     """Once the store has failed, the rest of the job does not ask it again."""
 
-    def __init__(self, source: Source, device_key: str, child: Callable[[], Child]) -> None:
+    def __init__(self, source: BlobSource, device_key: str, child: Callable[[], Child]) -> None:
         self.failure: str | None = None
         self._source = source
         self._device_key = device_key

@@ -11,8 +11,8 @@ from contextlib import suppress
 
 from sdk.bundle.blob import Blob
 from sdk.limits import PIECE_BYTES, PIECES_IN_FLIGHT
-from sdk.protocol.blob_client import BlobClient, BlobStoreError
 from sdk.protocol.wire import Piece
+from sdk.transfer.blob_client import BlobClient, BlobStoreError
 
 _POLL_SECONDS = 0.1
 

@@ -7,20 +7,20 @@ import logging
 from pathlib import Path
 from typing import Container, Iterable
 
+from agent.errors import PostponedError, RejectedError
 from agent.job import Job
-from agent.outcomes import PostponedError, RejectedError
-from agent.store_writer import StoreWriter
+from agent.state.store_writer import StoreWriter
 from agent.transfer.puller import Puller
+from sdk.base.files import move_durably
+from sdk.base.process import Child
+from sdk.base.text import format_limit, format_size
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import Manifest, decode_manifest, short
-from sdk.children import Child
 from sdk.errors import BundleError, ChildError, TrustError
-from sdk.files import move_durably
 from sdk.limits import MAX_CATALOG_BYTES, MAX_MANIFEST_BYTES, MIB
 from sdk.protocol import wire
-from sdk.protocol.messages import Catalog, Parcel, Source
+from sdk.protocol.messages import BlobSource, Catalog, Parcel
 from sdk.protocol.trust import Trust
-from sdk.text import format_limit, format_size
 
 log = logging.getLogger("edgeship")
 
@@ -34,7 +34,7 @@ class Fetcher:
         trust: Trust,
         version: str,
         catalog: Blob | None,
-        source: Source | None = None,
+        source: BlobSource | None = None,
     ) -> None:
         self._job = job
         self._store = store
@@ -162,7 +162,7 @@ class Fetcher:
         arguments = (encoded, decoded, parcel.file.size, base)
         try:
             limit = 120 + parcel.file.size / MIB
-            self._job.call(self._helper(), "sdk.bundle.codec:decode", *arguments, timeout=limit)
+            self._job.call(self._helper(), "sdk.transfer.codec:decode", *arguments, timeout=limit)
         except ChildError as cause:
             decoded.unlink(missing_ok=True)
             full = f"[Errno {errno.ENOSPC}]" in str(cause)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO, Callable, Iterator
 
 from sdk.limits import PIECE_BYTES
-from sdk.protocol.download import Download
+from sdk.transfer.download import Download
 
 
 @contextmanager

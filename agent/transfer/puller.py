@@ -8,19 +8,19 @@ import time
 from pathlib import Path
 from typing import BinaryIO, Callable
 
+from agent.errors import PostponedError
 from agent.job import Job
-from agent.outcomes import PostponedError
 from agent.transfer.blob_puller import BlobPuller
 from agent.transfer.pace import Pace
 from agent.transfer.partial import resumed
+from sdk.base.process import Child
 from sdk.bundle.blob import Blob
-from sdk.children import Child
 from sdk.errors import TrustError
 from sdk.limits import PIECES_IN_FLIGHT
-from sdk.protocol.download import Download
-from sdk.protocol.messages import Source, Want
+from sdk.protocol.messages import BlobSource, Want
 from sdk.protocol.trust import Refuse
 from sdk.protocol.wire import Piece
+from sdk.transfer.download import Download
 
 # After a nudge, pieces that are still on their way get this long before they are asked for again.
 _GRACE_SECONDS = 1.0
@@ -49,7 +49,7 @@ class Puller:
         """A host or the broker is back: requests that were under way may be lost."""
         self._nudged_at = time.monotonic()
 
-    def open_store(self, source: Source, child: Callable[[], Child]) -> BlobPuller:
+    def open_store(self, source: BlobSource, child: Callable[[], Child]) -> BlobPuller:
         return BlobPuller(source, self._device_key, child)
 
     def pull(

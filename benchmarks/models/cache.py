@@ -9,9 +9,9 @@ from pathlib import Path
 
 import platformdirs
 
+from sdk.base.locks import locked
+from sdk.base.text import one_line
 from sdk.errors import UnavailableError
-from sdk.locks import locked
-from sdk.text import one_line
 
 # Raise the number when a recipe changes what it makes.
 CACHE = platformdirs.user_cache_path("edgeship-benchmarks") / "1"

@@ -14,9 +14,9 @@ from benchmarks.models.detector import SIDE
 from benchmarks.models.detector_scenes import Scenes, fashion_items
 from benchmarks.models.samples import crop_pixels, photos, text_pixels, tokens
 from host_tools.builder.options import BuildOptions
-from host_tools.builder.preparation import find_preparation
-from sdk.images import prepare_image
+from host_tools.samples.preprocessing import find_preparation
 from sdk.interface import Array, Tensors, TensorSpec
+from sdk.processing.images import prepare_image
 
 AS_SAMPLED, DARKER, BRIGHTER = "as sampled", "darker", "brighter"
 _BATCH = 16

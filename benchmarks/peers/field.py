@@ -15,15 +15,15 @@ from benchmarks.models import MODELS
 from benchmarks.models.cache import cached
 from benchmarks.peers.runtimes import PEERS, Infer, Job, open_onnxruntime
 from benchmarks.report import hardware
-from host_tools.builder.criteria import choose_criteria
 from host_tools.builder.options import BuildOptions
-from host_tools.builder.samples import Samples
+from host_tools.evaluation.criteria import choose_criteria
+from host_tools.samples.loading import Samples
 from sdk.accuracy.check import judge
-from sdk.accuracy.tensor_file import TensorFile
+from sdk.base.process import Child
+from sdk.base.text import one_line
 from sdk.bundle.manifest import Accuracy
-from sdk.children import Child
+from sdk.bundle.tensor_file import TensorFile
 from sdk.errors import EdgeError
-from sdk.text import one_line
 
 _TOOLS = ("onnxruntime", "onnxslim", "ai-edge-litert", "ai-edge-quantizer", "openvino", "nncf")
 _BUILD_SECONDS = 3600

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-from host_tools.builder.judge import Judge
 from host_tools.converters.base import Converted
-from host_tools.probing.probes import Trial
-from host_tools.probing.search import Checked, Traits, fallback_fault, find_range
+from host_tools.evaluation.evaluator import Evaluator
+from host_tools.evaluation.probing.probes import ProbeResult
+from host_tools.evaluation.probing.search import Checked, Traits, fallback_fault, find_range
 from sdk.bundle.guard import CheckedRange
 from sdk.bundle.manifest import Accuracy
-from sdk.checked_range import RangeCheck
 from sdk.errors import ConversionError
-from sdk.runtimes.base import Launch
+from sdk.guard.checked_range import RangeCheck
+from sdk.runtimes.runner import RunnerConfig
 
 # Fewer copies make a probe's verdict a matter of luck. Small models can afford more.
 _COPIES, _VALUES_IN_A_PROBE = (32, 64), 2**21
@@ -25,13 +25,13 @@ class NoRangeError(ConversionError):
 
 
 class RangeFinder:
-    def __init__(self, judge: Judge, model_size: int) -> None:
+    def __init__(self, judge: Evaluator, model_size: int) -> None:
         self._judge, self._model_size = judge, model_size
 
     def ranges(
         self,
         name: str,
-        launches: Sequence[Launch],
+        launches: Sequence[RunnerConfig],
         converted: Converted,
         accuracy: Accuracy,
         batch: int,
@@ -71,13 +71,13 @@ class RangeFinder:
         return (*constants, f"{found}, and its float fallback answers such calls")
 
     def holds_beyond(
-        self, fallback: Launch, ranges: Sequence[CheckedRange], accuracy: Accuracy
+        self, fallback: RunnerConfig, ranges: Sequence[CheckedRange], accuracy: Accuracy
     ) -> bool:
         """Whether a fallback with rounded weights passes outside the `ranges`."""
         trial = self._trial(accuracy)
         return not self._judge.examine(fallback_fault, [fallback], str, trial=trial, ranges=ranges)
 
-    def _trial(self, accuracy: Accuracy) -> Trial:
+    def _trial(self, accuracy: Accuracy) -> ProbeResult:
         trial = self._judge.trial(accuracy)
         values = 1 + trial.input_values + sum(answer.size for answer in trial.usual[0].values())
         # A text model's inputs are small and its work is not.

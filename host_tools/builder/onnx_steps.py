@@ -7,9 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from host_tools.builder.original import Original
-from host_tools.builder.shelf import Stored, shelve
-from host_tools.builder.structure import read_structure
+from host_tools.cache.blob_directory import StoredFile, shelve
 from host_tools.converters.base import Converted, NotApplicableError
 from host_tools.converters.opsets import (
     lower_ir_version,
@@ -17,23 +15,25 @@ from host_tools.converters.opsets import (
     lowest_precision,
     opset_of,
 )
+from host_tools.graph.analysis.integers import wide_integers
+from host_tools.graph.analysis.selections import judged_values
+from host_tools.graph.checking.noise import add_noise_switch, hold_noise, random_nodes
 from host_tools.graph.defaults import frozen_notes
-from host_tools.graph.integers import wide_integers
-from host_tools.graph.loading import load_model
-from host_tools.graph.noise import add_noise_switch, hold_noise, random_nodes
-from host_tools.graph.saving import needs_weights_file, save_model, weights_on_disk
-from host_tools.graph.selections import judged_values
+from host_tools.graph.files.loading import load_model
+from host_tools.graph.files.saving import needs_weights_file, save_model, weights_on_disk
 from host_tools.graph.shapes import fix_input_shapes, infer_shapes, refresh_shapes, untie_sizes
-from host_tools.graph.simplification import simplify_with_notes
+from host_tools.graph.simplify.simplification import simplify_with_notes
 from host_tools.graph.specs import describe, input_specs, output_specs
 from host_tools.graph.weights import all_graphs, weight_bytes
+from host_tools.models.original import Original
+from host_tools.models.structure import read_structure
 from host_tools.targets import Target
-from sdk.accuracy.tensor_file import DTYPES
 from sdk.bundle.blob import Blob
+from sdk.bundle.tensor_file import DTYPES
 from sdk.errors import InputError
 from sdk.hardware.capability import Capability
 from sdk.interface import TensorSpec
-from sdk.runtimes import probe
+from sdk.runtimes.backends import probe
 
 
 def open_onnx(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> Original:
@@ -113,7 +113,7 @@ def outputs_of(path: Path) -> tuple[TensorSpec, ...]:
     return output_specs(load_model(path))
 
 
-def store_onnx(converted: Converted, target: Target, shelf: Path) -> Stored:
+def store_onnx(converted: Converted, target: Target, shelf: Path) -> StoredFile:
     """Put the file on the shelf, with external weights in one file that is named by its hash."""
     model = load_model(converted.path)
     untie_sizes(model)
@@ -128,7 +128,7 @@ def store_onnx(converted: Converted, target: Target, shelf: Path) -> Stored:
         weights = Blob.of_file(shelf / "draft.data")
         (shelf / "draft.data").unlink()
     save_model(model, draft, weights_name=weights.sha256 if weights else None)
-    return Stored(shelve(draft, shelf), weights, opset_of(model), model.ir_version)
+    return StoredFile(shelve(draft, shelf), weights, opset_of(model), model.ir_version)
 
 
 def _refuse_unrunnable(model: ir.Model, host: Capability, label: str) -> None:

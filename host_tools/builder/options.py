@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from host_tools.base.paths import PathLike
 from host_tools.builder.variants import find_recipe
-from host_tools.places import PathLike
 from host_tools.targets import find_target
+from sdk.base.formats import check_name
+from sdk.base.text import suggest
 from sdk.errors import InputError
-from sdk.formats import check_name
 from sdk.limits import MAX_TRIALS
-from sdk.text import suggest
 
 _TFLITE = ("tflite-fp32", "tflite-int8")
 _CHOICES = {

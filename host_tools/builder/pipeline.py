@@ -7,33 +7,33 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from host_tools.builder.cache import Cache
-from host_tools.builder.class_names import find_class_names
-from host_tools.builder.criteria import load_metric
-from host_tools.builder.golden import GoldenSet
-from host_tools.builder.judge import Judge
+from host_tools.base.worker import Worker
 from host_tools.builder.options import BuildOptions
-from host_tools.builder.original import Original, default_name, open_original
-from host_tools.builder.preparation import find_preparation
-from host_tools.builder.samples import load_samples
-from host_tools.builder.shipping import Shipping
+from host_tools.builder.packaging import Packager
 from host_tools.builder.steps import launch_on_host
+from host_tools.builder.variant_builder import VariantBuilder, own_variant
 from host_tools.builder.variants import RECIPES
-from host_tools.builder.worker import Worker
-from host_tools.builder.workshop import Workshop, own_variant
+from host_tools.cache.steps import Cache
 from host_tools.converters.base import Converted
+from host_tools.evaluation.criteria import load_metric
+from host_tools.evaluation.evaluator import Evaluator
+from host_tools.evaluation.golden.golden_set import GoldenSet
+from host_tools.models.original import Original, default_name, open_original
+from host_tools.samples.class_names import find_class_names
+from host_tools.samples.loading import load_samples
+from host_tools.samples.preprocessing import find_preparation
 from host_tools.targets import find_target
 from sdk.base.progress import Progress, ignore_progress
+from sdk.base.text import file_trouble
 from sdk.bundle.manifest import LeftOut, Manifest, Variant
 from sdk.errors import ConversionError, EdgeError, InputError
 from sdk.hardware.board import read_board
 from sdk.interface import Interface
-from sdk.runtimes import is_offered
-from sdk.text import file_trouble
+from sdk.runtimes.backends import is_offered
 from sdk.version import VERSION
 
 if TYPE_CHECKING:
-    from host_tools.graph.loading import ModelSource
+    from host_tools.graph.files.loading import ModelSource
 
 _TOOLS = {
     "onnxruntime": ("onnx", "onnx-ir", "onnxruntime", "onnxsim", "onnxslim"),
@@ -105,7 +105,7 @@ def _build(
 
     has_other_forms = original.runtime != "litert" and not original.draws_noise
     reference = Converted(original.steady or original.path)
-    judge = Judge(
+    judge = Evaluator(
         launch_on_host(original, reference, original.runtime, target),
         samples,
         options,
@@ -119,8 +119,8 @@ def _build(
     )
     interface = Interface(original.inputs, original.outputs, preparation, judge.class_names)
     golden = GoldenSet(judge, interface, original, options.golden or "generated", scratch, worker)
-    workshop = Workshop(original, options, judge, worker, scratch, cache)
-    shipping = Shipping(workshop, golden, wanted, options.variants)
+    workshop = VariantBuilder(original, options, judge, worker, scratch, cache)
+    shipping = Packager(workshop, golden, wanted, options.variants)
     results = [shipping.ship(RECIPES[name]) for name in wanted]
     variants = tuple(result for result in results if isinstance(result, Variant))
     left_out = tuple(result for result in results if isinstance(result, LeftOut))

@@ -4,15 +4,17 @@ import dataclasses
 
 import msgspec
 
-from host_tools.builder.steps import Steps
-from host_tools.builder.variants import Recipe
+from host_tools.builder.steps import BuildSteps
+from host_tools.builder.variants import VariantRecipe
 from host_tools.converters.base import Converted
 from sdk.bundle.manifest import Recheck, Variant
 from sdk.errors import EdgeError
-from sdk.runtimes import BACKENDS, is_offered
+from sdk.runtimes.backends import BACKENDS, is_offered
 
 
-def with_rechecks(variant: Variant, recipe: Recipe, file: Converted, steps: Steps) -> Variant:
+def with_rechecks(
+    variant: Variant, recipe: VariantRecipe, file: Converted, steps: BuildSteps
+) -> Variant:
     """A runtime that this computer lacks gets no verdict, and so no place in the race."""
     backends = (each for each in BACKENDS if variant.name in each.variants)
     runtimes = dict.fromkeys(each.int8_kernels for each in backends if variant.precision == "int8")
@@ -24,7 +26,7 @@ def with_rechecks(variant: Variant, recipe: Recipe, file: Converted, steps: Step
     return msgspec.structs.replace(variant, rechecks=rechecks)
 
 
-def _recheck(recipe: Recipe, file: Converted, steps: Steps) -> Recheck:
+def _recheck(recipe: VariantRecipe, file: Converted, steps: BuildSteps) -> Recheck:
     try:
         accuracy = steps.check(file, recipe, f"Checking {recipe.name} on {recipe.runtime}")
     except EdgeError as error:

@@ -8,38 +8,40 @@ from typing import Any
 
 import msgspec
 
-from host_tools.builder.cache import Cache
-from host_tools.builder.judge import Judge
-from host_tools.builder.original import Original
-from host_tools.builder.shelf import Stored, shelve
-from host_tools.builder.variants import RECIPES, Recipe
-from host_tools.builder.worker import Worker
+from host_tools.base.worker import Worker
+from host_tools.builder.variants import RECIPES, VariantRecipe
+from host_tools.cache.blob_directory import StoredFile, shelve
+from host_tools.cache.steps import Cache
 from host_tools.converters.base import Converted, NotApplicableError
+from host_tools.evaluation.evaluator import Evaluator
+from host_tools.models.original import Original
 from host_tools.targets import Target, find_target
 from sdk.accuracy.check import ROUNDING_SNR
-from sdk.accuracy.golden import worst_snr
 from sdk.accuracy.noise import Mismatch
-from sdk.accuracy.tensor_file import TensorFile
+from sdk.accuracy.replay.golden import worst_snr
+from sdk.base.text import one_line
 from sdk.bundle.manifest import Accuracy
+from sdk.bundle.tensor_file import TensorFile
 from sdk.errors import ConversionError, EdgeError
 from sdk.hardware.cpus import allowed_cpus
 from sdk.interface import TensorSpec
 from sdk.limits import MIB
-from sdk.runtimes.base import Launch
-from sdk.text import one_line
+from sdk.runtimes.runner import RunnerConfig
 
 _STEPS = "host_tools.builder.onnx_steps"
 # A model this small takes longer to hand to other threads than to run.
 _SMALL_BYTES = 2 * MIB
 
 
-def launch_on_host(original: Original, file: Converted, runtime: str, target: Target) -> Launch:
+def launch_on_host(
+    original: Original, file: Converted, runtime: str, target: Target
+) -> RunnerConfig:
     # Threads that spin while they wait make a build crawl on a busy computer.
     settings = {"session.intra_op.allow_spinning": "0"}
     if target.name != "local":
         # int8 products saturate on x86 without VNNI and never on Arm, so take the slow, exact way.
         settings["session.x64quantprecision"] = "1"
-    return Launch(
+    return RunnerConfig(
         path=str(file.path),
         runtime=runtime,
         provider="cpu",
@@ -53,12 +55,12 @@ def launch_on_host(original: Original, file: Converted, runtime: str, target: Ta
     )
 
 
-class Steps:
+class BuildSteps:
     def __init__(
         self,
         original: Original,
         target: Target,
-        judge: Judge,
+        judge: Evaluator,
         worker: Worker,
         folder: Path,
         cache: Cache,
@@ -121,17 +123,21 @@ class Steps:
         if snr_db < ROUNDING_SNR:
             raise ConversionError(f"that changes {where}, to a signal to noise of {snr_db:.0f} dB")
 
-    def store(self, converted: Converted, recipe: Recipe, target: Target | None = None) -> Stored:
+    def store(
+        self, converted: Converted, recipe: VariantRecipe, target: Target | None = None
+    ) -> StoredFile:
         if not recipe.is_onnx:
-            return Stored(shelve(converted.path, self.shelf, keep=True))
+            return StoredFile(shelve(converted.path, self.shelf, keep=True))
         target = target or self._target
 
-        def store() -> tuple[Stored, list[Path]]:
+        def store() -> tuple[StoredFile, list[Path]]:
             stored = self._step("store_onnx", converted, target, self.shelf)
             return stored, [self.shelf / blob.sha256 for blob in stored.blobs]
 
         given = ("store", converted.path, target.max_opset, target.max_ir_version)
-        return self._cache.step(store, tuple[Stored, list[Path]], given=given, into=self.shelf)[0]
+        return self._cache.step(store, tuple[StoredFile, list[Path]], given=given, into=self.shelf)[
+            0
+        ]
 
     def outputs_of(self, path: Path) -> tuple[TensorSpec, ...]:
         outputs: tuple[TensorSpec, ...] = self._cache.step(
@@ -142,17 +148,17 @@ class Steps:
         )
         return outputs
 
-    def run(self, file: Converted, recipe: Recipe, title: str = "") -> TensorFile:
+    def run(self, file: Converted, recipe: VariantRecipe, title: str = "") -> TensorFile:
         """Files on the shelf are named by content, so one that is there twice runs once."""
         key = (file.path, recipe.runtime)
         if key not in self._answers:
             self._answers[key] = self._judge.run(self.launch(file, recipe), title)
         return self._answers[key]
 
-    def check(self, file: Converted, recipe: Recipe, title: str = "") -> Accuracy:
+    def check(self, file: Converted, recipe: VariantRecipe, title: str = "") -> Accuracy:
         return self._judge.verdict(self.run(file, recipe, title), self.launch(file, recipe))
 
-    def launch(self, file: Converted, recipe: Recipe) -> Launch:
+    def launch(self, file: Converted, recipe: VariantRecipe) -> RunnerConfig:
         launch = launch_on_host(self._original, file, recipe.runtime, self._target)
         if recipe.runtime == "openvino":  # Its precision is a setting, and not in the file.
             return msgspec.structs.replace(launch, precision=recipe.precision, settings={})

@@ -2,15 +2,15 @@
 
 from dataclasses import dataclass
 
+from sdk.base.text import suggest
 from sdk.errors import InputError
-from sdk.text import suggest
 
 _IN = "host_tools.converters"
 _OF_TFLITE = ("tflite-fp32", "onnx-fp32")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class VariantRecipe:
     name: str
     precision: str
     runtime: str
@@ -38,8 +38,10 @@ class Recipe:
         return self.precision != "fp32"
 
     @property
-    def in_float(self) -> "Recipe":
-        return Recipe(f"{self.name}-fallback", "fp32", self.runtime, None, in_float_of=self.name)
+    def in_float(self) -> "VariantRecipe":
+        return VariantRecipe(
+            f"{self.name}-fallback", "fp32", self.runtime, None, in_float_of=self.name
+        )
 
     @property
     def is_onnx(self) -> bool:
@@ -49,10 +51,12 @@ class Recipe:
 RECIPES = {
     recipe.name: recipe
     for recipe in (
-        Recipe("onnx-fp32", "fp32", "onnxruntime", None),
-        Recipe("onnx-fp16", "fp16", "onnxruntime", f"{_IN}.fp16:to_fp16", calibrates=True),
-        Recipe("onnx-bf16", "bf16", "openvino", None),
-        Recipe(
+        VariantRecipe("onnx-fp32", "fp32", "onnxruntime", None),
+        VariantRecipe(
+            "onnx-fp16", "fp16", "onnxruntime", f"{_IN}.fp16.conversion:to_fp16", calibrates=True
+        ),
+        VariantRecipe("onnx-bf16", "bf16", "openvino", None),
+        VariantRecipe(
             "onnx-int8",
             "int8",
             "onnxruntime",
@@ -60,32 +64,32 @@ RECIPES = {
             calibrates=True,
             needs_samples=True,
         ),
-        Recipe(
+        VariantRecipe(
             "onnx-int8-dynamic",
             "int8",
             "onnxruntime",
             f"{_IN}.int8.dynamic:to_dynamic_int8",
             calibrates=True,
         ),
-        Recipe(
+        VariantRecipe(
             "onnx-int8-symmetric",
             "int8",
             "onnxruntime",
-            f"{_IN}.int8.symmetric:to_symmetric_int8",
+            f"{_IN}.tensorrt.int8:to_symmetric_int8",
             calibrates=True,
             needs_samples=True,
         ),
-        Recipe(
+        VariantRecipe(
             "onnx-mixed",
             "int8",
             "onnxruntime",
-            f"{_IN}.int8.mixed:to_mixed",
+            f"{_IN}.int8.mixed.search:to_mixed",
             calibrates=True,
             needs_samples=True,
             rescues=("onnx-int8-dynamic", "onnx-int8"),
         ),
-        Recipe("tflite-fp32", "fp32", "litert", f"{_IN}.tflite.variants:to_tflite_fp32"),
-        Recipe(
+        VariantRecipe("tflite-fp32", "fp32", "litert", f"{_IN}.tflite.variants:to_tflite_fp32"),
+        VariantRecipe(
             "tflite-int8",
             "int8",
             "litert",
@@ -95,15 +99,15 @@ RECIPES = {
             built_from="tflite-fp32",
             fallbacks=_OF_TFLITE,
         ),
-        Recipe(
+        VariantRecipe(
             "edgetpu-int8",
             "int8",
             "litert",
-            f"{_IN}.edgetpu:to_edgetpu",
+            f"{_IN}.edgetpu.compiler:to_edgetpu",
             calibrates=True,
             needs_samples=True,
             built_from="tflite-int8",
-            adopter=f"{_IN}.edgetpu:adopt_compiled",
+            adopter=f"{_IN}.edgetpu.compiler:adopt_compiled",
             uses_outside_tool=True,
             fallbacks=_OF_TFLITE,
         ),
@@ -111,7 +115,7 @@ RECIPES = {
 }
 
 
-def find_recipe(name: str) -> Recipe:
+def find_recipe(name: str) -> VariantRecipe:
     if name not in RECIPES:
         raise InputError(f"There is no variant {name!r}. {suggest(name, RECIPES)}")
     return RECIPES[name]

@@ -11,8 +11,8 @@ from typer.core import TyperGroup
 from host_tools.cli import commands
 from host_tools.cli.interruption import aftermath
 from host_tools.cli.output import PlainConsole, as_utf8, print_json
+from sdk.base.text import file_trouble
 from sdk.errors import EdgeError, InputError
-from sdk.text import file_trouble
 from sdk.version import VERSION
 
 # As people come to need them: deploying, the fleet, then the tools for one model.

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from sdk.base.text import read_text_file
 from sdk.errors import InputError
-from sdk.text import read_text_file
 
 if TYPE_CHECKING:
     from host_tools.fleet.logins import Credentials

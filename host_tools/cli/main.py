@@ -5,7 +5,7 @@ import io
 import signal
 import sys
 
-from host_tools.extras import install_command
+from host_tools.base.extras import install_command
 
 
 def main() -> int:

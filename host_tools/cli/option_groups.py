@@ -14,7 +14,7 @@ from host_tools.cli.values import parse_amount, parse_floats, parse_pairs, parse
 from host_tools.targets import TARGETS
 
 if TYPE_CHECKING:
-    from host_tools.fleet.bundles import BuildKeywords
+    from host_tools.deployment.bundles import BuildKeywords
     from host_tools.fleet.selection import Confirm
 
 Command = Callable[..., None]

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 from sdk.base.progress import Progress
-from sdk.text import printable
+from sdk.base.text import printable
 
 T = TypeVar("T")
 

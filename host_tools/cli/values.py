@@ -4,8 +4,8 @@ import math
 import re
 from collections.abc import Iterable
 
+from sdk.base.input_shapes import ONLY_INPUT
 from sdk.errors import InputError
-from sdk.input_shapes import ONLY_INPUT
 
 
 def parse_shapes(texts: Iterable[str] | None) -> dict[str, tuple[int, ...]]:

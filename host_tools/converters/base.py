@@ -1,4 +1,4 @@
-"""What a converter takes and gives. A converter is a function from `Source` to `Converted`."""
+"""What a converter takes and gives: it is a function from `ConverterInput` to `Converted`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.manifest import Binding
 from sdk.errors import ConversionError
 from sdk.interface import Tensors, TensorSpec
-from sdk.runtimes.base import Launch
+from sdk.runtimes.runner import RunnerConfig
 
 DEFAULT_TRIALS = 24
 
@@ -43,12 +43,12 @@ class Converted:
 
 
 @dataclass(frozen=True)
-class Rehearsal:
+class SearchPlan:
     """The accuracy check, on the calibration samples alone. It is all that may steer a search."""
 
     # How the host runs a candidate, once `path` is replaced.
-    launch: Launch
-    # The original's answers, one for each real sample of `Source.calibration`.
+    launch: RunnerConfig
+    # The original's answers, one for each real sample of `ConverterInput.calibration`.
     expected: Sequence[Tensors]
     # With the labels of those samples, and a metric that can be pickled.
     criteria: Criteria
@@ -57,7 +57,7 @@ class Rehearsal:
 
 
 @dataclass(frozen=True)
-class Source:
+class ConverterInput:
     # The simplified ONNX file. A converter never changes it.
     path: Path
     inputs: tuple[TensorSpec, ...]
@@ -73,4 +73,4 @@ class Source:
     built: Mapping[str, Converted] = field(default_factory=dict)
     progress: Progress = ignore_progress
     # For a converter that searches.
-    rehearsal: Rehearsal | None = None
+    rehearsal: SearchPlan | None = None

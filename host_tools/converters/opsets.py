@@ -5,8 +5,8 @@ import onnx_ir as ir
 from onnx import defs, version_converter
 
 from host_tools.converters.base import NotApplicableError
-from host_tools.graph.loading import load_model
-from host_tools.graph.saving import serialize
+from host_tools.graph.files.loading import load_model
+from host_tools.graph.files.saving import serialize
 from host_tools.graph.weights import all_graphs, all_tensors
 
 _QUANTIZED = {"DequantizeLinear", "MatMulInteger", "ConvInteger", "QLinearConv", "QLinearMatMul"}

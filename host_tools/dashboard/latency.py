@@ -15,7 +15,7 @@ _MOST_VERSIONS = 6
 
 
 @dataclass(frozen=True)
-class Step:
+class LatencyStep:
     """Medians over the devices that told of one version in one stretch of time."""
 
     version: str
@@ -41,7 +41,7 @@ class VersionLatency:
 
 @dataclass(frozen=True)
 class Latency:
-    steps: list[Step]
+    steps: list[LatencyStep]
     # Oldest first.
     versions: list[VersionLatency]
 
@@ -52,7 +52,7 @@ def read_latency(history: History, model: str, device: str | None, hours: float)
     return Latency(over_time(points), across_versions(latest))
 
 
-def over_time(points: Sequence[LatencyPoint]) -> list[Step]:
+def over_time(points: Sequence[LatencyPoint]) -> list[LatencyStep]:
     """`points` come oldest first. A device counts once in a step, however often it spoke."""
     if not points:
         return []
@@ -73,9 +73,9 @@ def across_versions(latest: Sequence[LatencyPoint]) -> list[VersionLatency]:
     return [_version(points, before) for before, points in pairwise([[], *shown])]
 
 
-def _step(points: Sequence[LatencyPoint]) -> Step:
+def _step(points: Sequence[LatencyPoint]) -> LatencyStep:
     tails = [each.p95_ms for each in points if each.p95_ms is not None]
-    return Step(
+    return LatencyStep(
         version=short(points[0].version),
         at=median(each.at for each in points),
         p50_ms=median(each.p50_ms for each in points),

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from host_tools.fleet.monitoring import DeviceStatus, ModelStatus, troubles
+from host_tools.monitoring.status import DeviceStatus, ModelStatus, troubles
 from sdk.bundle.manifest import short
 from sdk.protocol.messages import Entry
-from sdk.race_results import Candidate
+from sdk.store.race_results import Candidate
 
 _CALM = ("active", "pending")
 
@@ -49,7 +49,7 @@ class WaveProgress:
 
 
 @dataclass(frozen=True)
-class Rollout:
+class RolloutRow:
     model: str
     # None for a removal, and for a stopped rollout, whose devices each go back to their own.
     version: str | None
@@ -74,7 +74,7 @@ def device_row(status: DeviceStatus, link: str, entries: Mapping[str, Entry]) ->
     )
 
 
-def rollouts(devices: Iterable[tuple[DeviceRow, Mapping[str, Entry]]]) -> list[Rollout]:
+def rollouts(devices: Iterable[tuple[DeviceRow, Mapping[str, Entry]]]) -> list[RolloutRow]:
     """Newest first."""
     given: dict[str, list[tuple[Entry, str]]] = defaultdict(list)
     for row, entries in devices:
@@ -85,7 +85,7 @@ def rollouts(devices: Iterable[tuple[DeviceRow, Mapping[str, Entry]]]) -> list[R
     return sorted(map(_newest_rollout, given.values()), key=lambda each: -each.given_at)
 
 
-def _newest_rollout(given: Sequence[tuple[Entry, str]]) -> Rollout:
+def _newest_rollout(given: Sequence[tuple[Entry, str]]) -> RolloutRow:
     newest = max((entry for entry, _ in given), key=lambda entry: (entry.epoch, entry.sequence))
     members = [(entry, state) for entry, state in given if _are_one_rollout(entry, newest)]
     waves: dict[tuple[int, bool], Counter[str]] = defaultdict(Counter)
@@ -93,7 +93,7 @@ def _newest_rollout(given: Sequence[tuple[Entry, str]]) -> Rollout:
         if entry.wave:
             waves[entry.wave.number, entry.wave.last][state] += 1
     stopped = newest.wave.stopped if newest.wave else None
-    return Rollout(
+    return RolloutRow(
         model=newest.model,
         version=short(newest.version) if newest.version and not stopped else None,
         given_at=newest.sequence,

@@ -15,13 +15,13 @@ from urllib.parse import parse_qsl
 
 import msgspec
 
-from host_tools.dashboard.board import Board, Source
+from host_tools.dashboard.fleet_view import DataSource, FleetView
 from host_tools.dashboard.latency import read_latency
 from host_tools.dashboard.watcher import keep_current, open_fleet
 from host_tools.fleet.history import open_history
+from sdk.base.paths import edge_home
 from sdk.errors import EdgeError, InputError
 from sdk.limits import MAX_DASHBOARD_CONNECTIONS
-from sdk.places import edge_home
 
 DEFAULT_PORT = 8470
 _ADDRESS = "127.0.0.1"
@@ -58,7 +58,7 @@ def open_dashboard(*, port: int = DEFAULT_PORT) -> Iterator[Dashboard]:
     if not 0 <= port <= 65535:
         raise InputError(f"--port is {port}. Give 1 to 65535, or 0 for any free port.")
     fleet = open_fleet()  # A wrong key is the command's error, not the page's.
-    board = Board(Source(str(edge_home()), fleet.id if fleet else None))
+    board = FleetView(DataSource(str(edge_home()), fleet.id if fleet else None))
     stopping = threading.Event()
     with ExitStack() as stack:
         server = stack.enter_context(_listen(port, board))
@@ -71,7 +71,7 @@ def open_dashboard(*, port: int = DEFAULT_PORT) -> Iterator[Dashboard]:
         yield Dashboard(f"http://{_ADDRESS}:{server.server_address[1]}/")
 
 
-def _listen(port: int, board: Board) -> "_Server":
+def _listen(port: int, board: FleetView) -> "_Server":
     try:
         return _Server(port, board)
     except OSError as cause:
@@ -87,7 +87,7 @@ class _Server(ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = MAX_DASHBOARD_CONNECTIONS
 
-    def __init__(self, port: int, board: Board) -> None:
+    def __init__(self, port: int, board: FleetView) -> None:
         self.board = board
         self.page = {
             f"/{file.name}": (kind, file.read_bytes())
@@ -158,7 +158,7 @@ def _is_loopback(host: str) -> bool:
     return (name if port.isdecimal() else host.lower()) in _HOSTS
 
 
-def _read(board: Board, path: str, query: Mapping[str, str]) -> object | None:
+def _read(board: FleetView, path: str, query: Mapping[str, str]) -> object | None:
     if path == "/api/fleet":
         return board.changes(query.get("since", ""))
     if path == "/api/device" and (card := board.watch(query.get("name", ""))):

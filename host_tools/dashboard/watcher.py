@@ -8,25 +8,25 @@ from dataclasses import replace
 
 import msgspec
 
-from host_tools.dashboard.board import Board, Card, Source
+from host_tools.connection.peer import Peer
+from host_tools.connection.saved_entries import recall
+from host_tools.connection.session import Session
+from host_tools.dashboard.fleet_view import Card, DataSource, FleetView
 from host_tools.dashboard.rows import device_row
-from host_tools.fleet.connection.memory import recall
-from host_tools.fleet.connection.peer import Peer
-from host_tools.fleet.connection.session import Session
 from host_tools.fleet.devices import Device, all_devices
-from host_tools.fleet.directory import Follower
 from host_tools.fleet.history import History, open_history
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.key_secret import secret_in_environment
-from host_tools.fleet.monitoring import ModelStatus, device_status
+from host_tools.fleet.sync import FleetSync
+from host_tools.monitoring.status import ModelStatus, device_status
+from sdk.base.paths import edge_home, local_store
+from sdk.base.text import one_line
 from sdk.bundle.manifest import short
 from sdk.errors import EdgeError
 from sdk.hardware.sensors import Sensors
-from sdk.places import edge_home, local_store
+from sdk.ipc.client import read_figures
 from sdk.protocol.messages import Hello
-from sdk.sharing.client import read_figures
-from sdk.store import Store
-from sdk.text import one_line
+from sdk.store.reader import Store
 
 log = logging.getLogger("edgeship")
 _ROUND_SECONDS = 0.5
@@ -41,7 +41,7 @@ def open_fleet() -> Fleet | None:
     return None if empty else Fleet.open(found=False)
 
 
-def keep_current(board: Board, stopping: threading.Event) -> None:
+def keep_current(board: FleetView, stopping: threading.Event) -> None:
     """Until `stopping`. Whatever goes wrong is shown on the page, and tried again."""
     while not stopping.is_set():
         try:
@@ -50,19 +50,19 @@ def keep_current(board: Board, stopping: threading.Event) -> None:
                 continue
             with ExitStack() as stack:
                 history = stack.enter_context(open_history(fleet))
-                follower = stack.enter_context(Follower(fleet, wait=False))
+                follower = stack.enter_context(FleetSync(fleet, wait=False))
                 session = stack.enter_context(closing(Session(fleet, history, [], read_only=True)))
                 _Watcher(board, session, follower).run(stopping)
         except Exception as error:
             if (fault := one_line(error)) != board.source.fault:
                 expected = isinstance(error, (EdgeError, OSError))
                 log.warning("The fleet cannot be read: %s", fault, exc_info=not expected)
-            board.source = Source(board.source.home, board.source.fleet, fault=fault)
+            board.source = DataSource(board.source.home, board.source.fleet, fault=fault)
             stopping.wait(_RETRY_SECONDS)
 
 
 class _Watcher:
-    def __init__(self, board: Board, session: Session, follower: Follower) -> None:
+    def __init__(self, board: FleetView, session: Session, follower: FleetSync) -> None:
         self._board, self._session, self._follower = board, session, follower
         self._fleet = session.fleet
         self._broker = self._fleet.settings.broker
@@ -124,7 +124,7 @@ class _Watcher:
         self._board.put(cards)
         fault = next(filter(None, map(session.link_fault, session.peers.values())), None)
         broker = self._broker.url if self._broker else None
-        self._board.source = Source(str(self._fleet.folder), self._fleet.id, broker, fault)
+        self._board.source = DataSource(str(self._fleet.folder), self._fleet.id, broker, fault)
 
     def _link_of(self, peer: Peer) -> str:
         if not self._session.is_caught_up(peer):

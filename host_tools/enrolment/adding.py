@@ -10,8 +10,13 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from host_tools.configs import config_kind, outdated_link, settings_in, write_config
+from host_tools.base.configs import config_kind, outdated_link, settings_in, write_config
+from host_tools.connection.peer import Peer
+from host_tools.connection.routes import connect
+from host_tools.connection.session import Session
+from host_tools.connection.ssh.client import Ssh, check_destination
 from host_tools.enrolment.grants import share_revocation
+from host_tools.enrolment.initial_deployment import Due, GivenModel
 from host_tools.enrolment.offers import (
     certified,
     check_device_target,
@@ -22,27 +27,22 @@ from host_tools.enrolment.offers import (
 )
 from host_tools.enrolment.register import EnrolledDevice, summary
 from host_tools.enrolment.remote import AskPassword, run_installer
-from host_tools.enrolment.welcome import Due, GivenModel
-from host_tools.fleet.connection.peer import Peer
-from host_tools.fleet.connection.routes import connect
-from host_tools.fleet.connection.session import Session
-from host_tools.fleet.connection.ssh import Ssh, check_destination
 from host_tools.fleet.devices import Device, SshAccess, all_devices, read_device, register
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.logins import GIVE_A_LOGIN, Credentials, LoginChoice, user_in
-from host_tools.hub.authority import manages_broker, revoke_certificate
+from host_tools.hub.broker.authority import manages_broker, revoke_certificate
+from sdk.base.files import write_atomically
+from sdk.base.formats import check_name
+from sdk.base.paths import LOCAL_DEVICE, SERVICE
 from sdk.base.progress import Progress, ignore_progress
+from sdk.base.text import read_text_file
 from sdk.bundle.signing import SigningKey
-from sdk.device_config import CONFIG_FORMAT, DeviceConfig, parse_config, render_config
-from sdk.diagnosis import Diagnosis
 from sdk.errors import InputError, LinkError
-from sdk.files import write_atomically
-from sdk.formats import check_name
-from sdk.installation import Installation
-from sdk.own_wheel import WHEEL_INSTALLER, WHEEL_NAME, check_package, own_wheel
-from sdk.places import LOCAL_DEVICE, SERVICE
 from sdk.protocol.broker import TUNNEL_PORT, Broker
-from sdk.text import read_text_file
+from sdk.setup.device_config import CONFIG_FORMAT, DeviceConfig, parse_config, render_config
+from sdk.setup.diagnosis import Diagnosis
+from sdk.setup.installation import Installation
+from sdk.setup.wheel import WHEEL_INSTALLER, WHEEL_NAME, check_package, own_wheel
 
 # Any board whose models run on its processor.
 _PLAIN_TARGET = "rpi"

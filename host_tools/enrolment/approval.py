@@ -4,23 +4,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from host_tools.enrolment.roll_call import Answer, Applicant, call_the_roll
-from host_tools.enrolment.welcome import DEFAULT_TIMEOUT, GivenModel, Welcome, welcome
-from host_tools.fleet.connection.blocking_link import BlockingLink
-from host_tools.fleet.connection.routes import connect
+from host_tools.connection.blocking_link import BlockingLink
+from host_tools.connection.routes import connect
+from host_tools.enrolment.discovery import Applicant, Discovered, call_the_roll
+from host_tools.enrolment.initial_deployment import (
+    DEFAULT_TIMEOUT,
+    GivenModel,
+    InitialDeployment,
+    welcome,
+)
 from host_tools.fleet.devices import Device, all_devices, register_all
-from host_tools.fleet.directory import refresh, sync
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.orders import read_orders
-from host_tools.fleet.standing import standing_entries
-from host_tools.hub.authority import issue_certificate, manages_broker, publish_revocations
+from host_tools.fleet.order_store import read_orders
+from host_tools.fleet.standing_orders import standing_entries
+from host_tools.fleet.sync import refresh, sync
+from host_tools.hub.broker.authority import issue_certificate, manages_broker, publish_revocations
 from sdk.base.progress import Progress, ignore_progress
+from sdk.base.text import suggest
 from sdk.errors import InputError
-from sdk.options import check_timeout
 from sdk.protocol import wire
-from sdk.protocol.records import Admission, Dossier
+from sdk.protocol.records import Admission, FleetDocument
 from sdk.protocol.topics import Topics
-from sdk.text import suggest
+from sdk.setup.options import check_timeout
 
 DEFAULT_WAIT = 5.0
 
@@ -75,7 +80,7 @@ def approve_devices(
         )
     chosen = [each for name, each in answers.items() if everyone or name in names]
     waiting = [each.applicant for name, each in answers.items() if not (everyone or name in names)]
-    models, notes = _enrol(fleet, chosen, timeout, progress) if chosen else Welcome()
+    models, notes = _enrol(fleet, chosen, timeout, progress) if chosen else InitialDeployment()
     approved = tuple(each.applicant for each in chosen)
     return Approval(approved, tuple(waiting), models, notes)
 
@@ -90,7 +95,9 @@ def _check(names: Sequence[str], everyone: bool, wait: float, timeout: float) ->
     check_timeout(timeout)
 
 
-def _enrol(fleet: Fleet, chosen: Sequence[Answer], timeout: float, progress: Progress) -> Welcome:
+def _enrol(
+    fleet: Fleet, chosen: Sequence[Discovered], timeout: float, progress: Progress
+) -> InitialDeployment:
     """The admissions go last: after an interruption the devices still wait, and are asked again."""
     devices = [
         Device(it.applicant.name, it.key, it.applicant.target, it.token.tags) for it in chosen
@@ -101,13 +108,13 @@ def _enrol(fleet: Fleet, chosen: Sequence[Answer], timeout: float, progress: Pro
     due = {device.name: standing_entries(orders, device) for device in devices}
     if not any(due.values()):
         _admit(fleet, chosen)
-        return Welcome()
+        return InitialDeployment()
     with connect(fleet, devices, progress, greet=False) as session:
         admit = partial(_admit, fleet, chosen)
         return welcome(session, due, progress, timeout=timeout, once_given=admit)
 
 
-def _admit(fleet: Fleet, chosen: Sequence[Answer]) -> None:
+def _admit(fleet: Fleet, chosen: Sequence[Discovered]) -> None:
     broker, root = fleet.settings.broker, fleet.root_key()
     assert broker is not None
     topics = Topics(broker.prefix, fleet.id)
@@ -116,6 +123,8 @@ def _admit(fleet: Fleet, chosen: Sequence[Answer]) -> None:
             certificate = issue_certificate(fleet, "device", key) if manages_broker(fleet) else None
             signed = wire.sign(Admission(key, certificate), root, fleet.id, applicant.name)
             topic = topics.admission(token.fingerprint, applicant.name)
-            link.publish(topic, wire.encode(Dossier((*fleet.trust.chain, signed))), retain=True)
+            link.publish(
+                topic, wire.encode(FleetDocument((*fleet.trust.chain, signed))), retain=True
+            )
         link.catch_up()
     publish_revocations(fleet)  # A key that was once removed has just left that list.

@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from host_tools.fleet.directory import share
+from host_tools.connection.key_uptake import catch_up
 from host_tools.fleet.home import OWNER, Fleet, log
-from host_tools.fleet.key_uptake import catch_up
-from host_tools.hub.authority import publish_revocations
+from host_tools.fleet.sync import share
+from host_tools.hub.broker.authority import publish_revocations
+from sdk.base.formats import check_name
+from sdk.base.locks import locked
+from sdk.base.text import suggest
 from sdk.errors import InputError, LinkError, TrustError
-from sdk.formats import check_name
 from sdk.limits import MAX_LIVE_KEYS, MAX_REVOKED_KEYS
-from sdk.locks import locked
 from sdk.protocol.records import Grant
-from sdk.text import suggest
 
 
 @contextmanager

@@ -16,16 +16,16 @@ from host_tools.enrolment.offers import (
     shared_broker,
     wheel_beside,
 )
-from host_tools.fleet.directory import share
 from host_tools.fleet.home import PRIVATE
 from host_tools.fleet.logins import Credentials, LoginChoice
+from host_tools.fleet.sync import share
+from sdk.base.files import write_atomically
+from sdk.base.formats import check_name, is_name
 from sdk.bundle.signing import SigningKey
-from sdk.device_config import DeviceConfig, render_config
 from sdk.errors import InputError
-from sdk.files import write_atomically
-from sdk.formats import check_name, is_name
-from sdk.own_wheel import WHEEL_INSTALLER, own_wheel
 from sdk.protocol.records import JOIN, Grant, joining_name
+from sdk.setup.device_config import DeviceConfig, render_config
+from sdk.setup.wheel import WHEEL_INSTALLER, own_wheel
 
 
 @dataclass(frozen=True)

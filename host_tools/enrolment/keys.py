@@ -7,6 +7,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from host_tools.connection.key_uptake import spread
+from host_tools.enrolment.adoption import KeyDeployments, settle_deployments
 from host_tools.enrolment.grants import (
     check_new_name,
     editing_keys,
@@ -16,17 +18,15 @@ from host_tools.enrolment.grants import (
     sign_list,
 )
 from host_tools.enrolment.offers import check_secret_file, shared_broker
-from host_tools.enrolment.succession import KeyDeployments, settle_deployments
 from host_tools.fleet.devices import sign_roster_again
-from host_tools.fleet.directory import refresh, share, sync
 from host_tools.fleet.home import OWNER, PRIVATE, Fleet, key_at
 from host_tools.fleet.key_secret import KeySecret
-from host_tools.fleet.key_uptake import spread
 from host_tools.fleet.logins import Credentials, LoginChoice
-from host_tools.hub.authority import manages_broker, revoke_certificate
+from host_tools.fleet.sync import refresh, share, sync
+from host_tools.hub.broker.authority import manages_broker, revoke_certificate
+from sdk.base.files import move_durably, write_atomically
 from sdk.bundle.signing import SigningKey, fingerprint
 from sdk.errors import InputError, LinkError
-from sdk.files import move_durably, write_atomically
 from sdk.protocol.records import DEPLOY, JOIN, WATCH, Grant
 
 

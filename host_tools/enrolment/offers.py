@@ -6,22 +6,22 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from host_tools.fleet.connection.embedded_broker import loopback_login, new_password
+from host_tools.base.outputs import SECRET, WHEEL, Kind, check_output
+from host_tools.connection.embedded_broker import loopback_login, new_password
 from host_tools.fleet.devices import Device, new_config
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.logins import LoginChoice
-from host_tools.hub.authority import issue_certificate, login_for, manages_broker
-from host_tools.hub.certificates import Role
-from host_tools.outputs import SECRET, WHEEL, Kind, check_output
+from host_tools.hub.broker.authority import issue_certificate, login_for, manages_broker
+from host_tools.hub.broker.certificates import Role
 from host_tools.targets import find_target
+from sdk.base.formats import check_name
+from sdk.base.paths import LOCAL_DEVICE
 from sdk.bundle.signing import SigningKey
-from sdk.device_config import DeviceConfig
 from sdk.errors import InputError
-from sdk.formats import check_name
 from sdk.limits import MAX_TAG_CHARACTERS, MAX_TAGS
-from sdk.own_wheel import WHEEL_NAME
-from sdk.places import LOCAL_DEVICE
 from sdk.protocol.broker import TUNNEL_PORT, Broker
+from sdk.setup.device_config import DeviceConfig
+from sdk.setup.wheel import WHEEL_NAME
 
 
 def offer_for(

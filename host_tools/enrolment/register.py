@@ -3,15 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from host_tools.connection.blocking_link import BlockingLink
 from host_tools.enrolment.grants import share_revocation
-from host_tools.fleet.connection.blocking_link import BlockingLink
 from host_tools.fleet.devices import Device, all_devices, find_device, unregister
-from host_tools.fleet.directory import refresh
 from host_tools.fleet.home import Fleet
-from host_tools.hub.authority import revoke_certificate
+from host_tools.fleet.sync import refresh
+from host_tools.hub.broker.authority import revoke_certificate
+from sdk.base.paths import LOCAL_DEVICE
 from sdk.bundle.signing import fingerprint
 from sdk.errors import InputError, LinkError
-from sdk.places import LOCAL_DEVICE
 from sdk.protocol.topics import Channel, Topics
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
-from host_tools.fleet.connection.ssh import MARK, Ssh
+from host_tools.connection.ssh.client import MARK, Ssh
+from sdk.base.paths import SYSTEM_ENVIRONMENT
 from sdk.base.progress import Progress
 from sdk.errors import EdgeError, InputError
-from sdk.installation import Installation
-from sdk.own_wheel import WHEEL_INSTALLER
-from sdk.places import SYSTEM_ENVIRONMENT
+from sdk.setup.installation import Installation
+from sdk.setup.wheel import WHEEL_INSTALLER
 
 # Given a prompt, gives what was typed.
 AskPassword = Callable[[str], str]

@@ -8,17 +8,17 @@ from functools import cache
 import msgspec
 
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.roster import Row, open_roster
+from host_tools.fleet.roster import RosterRow, open_roster
 from host_tools.targets import find_target
+from sdk.base.formats import check_name, is_name
+from sdk.base.paths import LOCAL_DEVICE
+from sdk.base.text import suggest
 from sdk.bundle.signing import SigningKey
-from sdk.device_config import DeviceConfig
 from sdk.errors import InputError
-from sdk.formats import check_name, is_name
-from sdk.places import LOCAL_DEVICE
 from sdk.protocol import wire
 from sdk.protocol.broker import Broker
 from sdk.protocol.records import DeviceRecord
-from sdk.text import suggest
+from sdk.setup.device_config import DeviceConfig
 
 
 class SshAccess(msgspec.Struct, frozen=True):
@@ -80,7 +80,7 @@ def sign_roster_again(fleet: Fleet) -> None:
         for record, signed, ssh in roster.rows():
             if signed.key != root.public and record.name != LOCAL_DEVICE:
                 anew = msgspec.structs.replace(record, number=record.number + 1)
-                roster.put(Row(anew, wire.sign(anew, root, fleet.id, record.name), ssh))
+                roster.put(RosterRow(anew, wire.sign(anew, root, fleet.id, record.name), ssh))
 
 
 def read_device(fleet: Fleet, name: str) -> Device | None:
@@ -125,13 +125,13 @@ def _sign_records(fleet: Fleet, devices: Iterable[Device], *, removed: bool) -> 
             # Every home has a local device of its own, whose record never leaves it.
             key = SigningKey() if device.is_local else root()
             ssh = msgspec.json.encode(device.ssh).decode() if device.ssh else None
-            roster.put(Row(record, wire.sign(record, key, fleet.id, device.name), ssh))
+            roster.put(RosterRow(record, wire.sign(record, key, fleet.id, device.name), ssh))
 
 
-def _is_ours(row: Row) -> bool:
+def _is_ours(row: RosterRow) -> bool:
     return not row.record.removed and (row.ssh is not None or not row.record.tunnelled)
 
 
-def _device(row: Row) -> Device:
+def _device(row: RosterRow) -> Device:
     ssh = msgspec.json.decode(row.ssh, type=SshAccess) if row.ssh else None
     return Device(row.record.name, row.record.key, row.record.target, row.record.tags, ssh)

@@ -9,13 +9,13 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from host_tools.disk import database_trouble
+from host_tools.base.disk import database_trouble
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
+from sdk.base.formats import is_digest, is_name
 from sdk.errors import EdgeError
-from sdk.figures import Figures
-from sdk.formats import is_digest, is_name
 from sdk.limits import MAX_LATENCY_POINTS, MAX_MODELS_PER_DEVICE
+from sdk.metrics import Figures
 from sdk.protocol import wire
 from sdk.protocol.messages import Report
 
@@ -70,7 +70,7 @@ class LatencyPoint(NamedTuple):
     errors: int
 
 
-class Origin(NamedTuple):
+class ModelOrigin(NamedTuple):
     """Where on this host a version's model lay. No manifest says that."""
 
     folder: Path
@@ -185,7 +185,7 @@ class History:
             (point.device, MAX_LATENCY_POINTS),
         )
 
-    def keep_origin(self, version: str, origin: Origin) -> None:
+    def keep_origin(self, version: str, origin: ModelOrigin) -> None:
         run = self._database.execute
         with self.batch():
             run(_ORIGINS)
@@ -195,13 +195,13 @@ class History:
             )
             run("DELETE FROM origins WHERE id <= ? - ?", (added.lastrowid, _MOST_ORIGINS))
 
-    def origins(self, version: str) -> list[Origin]:
+    def origins(self, version: str) -> list[ModelOrigin]:
         """The latest first."""
         self._database.execute(_ORIGINS)
         rows = self._database.execute(
             "SELECT folder, named FROM origins WHERE version = ? ORDER BY id DESC", (version,)
         )
-        return [Origin(Path(os.fsdecode(folder)), bool(named)) for folder, named in rows]
+        return [ModelOrigin(Path(os.fsdecode(folder)), bool(named)) for folder, named in rows]
 
     def keep_benchmark(self, model: str, device: str, run: str) -> None:
         """`run` is a JSON document."""

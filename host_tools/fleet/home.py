@@ -20,21 +20,21 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from host_tools.disk import raise_if_full
+from host_tools.base.disk import raise_if_full
+from host_tools.base.paths import make_private
+from host_tools.fleet.blob_settings import BlobSettings
 from host_tools.fleet.key_secret import KeySecret, read_secret, secret_in_environment
-from host_tools.fleet.supply.blob_settings import BlobSettings
-from host_tools.places import make_private
+from sdk.base.files import write_atomically
+from sdk.base.formats import decode_versioned
+from sdk.base.locks import locked
+from sdk.base.paths import edge_home
+from sdk.base.text import file_trouble, one_line
 from sdk.bundle.signing import Signed, SigningKey, fingerprint
 from sdk.errors import EdgeError, InputError, TrustError
-from sdk.files import write_atomically
-from sdk.formats import decode_versioned
-from sdk.locks import locked
-from sdk.places import edge_home
 from sdk.protocol import wire
 from sdk.protocol.broker import Broker
 from sdk.protocol.records import DEPLOY, Grant, KeyList
 from sdk.protocol.trust import Trust
-from sdk.text import file_trouble, one_line
 
 log = logging.getLogger("edgeship")
 

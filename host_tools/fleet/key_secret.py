@@ -7,13 +7,13 @@ from pathlib import Path
 
 import msgspec
 
-from host_tools.fleet.supply.blob_settings import BlobSettings
+from host_tools.fleet.blob_settings import BlobSettings
+from sdk.base.formats import decode_versioned, is_digest
+from sdk.base.text import read_text_file
 from sdk.bundle.signing import Signed
 from sdk.errors import InputError
-from sdk.formats import decode_versioned, is_digest
 from sdk.limits import MIB
 from sdk.protocol.broker import Broker
-from sdk.text import read_text_file
 
 SECRET_FORMAT = 1
 # Lets a secret scanner recognise one.

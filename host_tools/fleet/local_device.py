@@ -4,12 +4,12 @@ from msgspec.structs import replace
 
 from host_tools.fleet.devices import Device, new_config, read_device, register
 from host_tools.fleet.home import PRIVATE, Fleet
+from sdk.base.files import write_atomically
+from sdk.base.locks import locked
+from sdk.base.paths import LOCAL_DEVICE, local_config, local_folder, local_store
+from sdk.base.text import read_text_file
 from sdk.bundle.signing import SigningKey
-from sdk.device_config import DeviceConfig, parse_config, render_config
-from sdk.files import write_atomically
-from sdk.locks import locked
-from sdk.places import LOCAL_DEVICE, local_config, local_folder, local_store
-from sdk.text import read_text_file
+from sdk.setup.device_config import DeviceConfig, parse_config, render_config
 
 
 def local_device(fleet: Fleet) -> Device:

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
-from host_tools.disk import database_trouble
+from host_tools.base.disk import database_trouble
 from host_tools.fleet.home import Fleet
+from sdk.base.paths import LOCAL_DEVICE
 from sdk.bundle.signing import Signed
 from sdk.errors import EdgeError
-from sdk.places import LOCAL_DEVICE
 from sdk.protocol import wire
 from sdk.protocol.records import DeviceRecord
 from sdk.protocol.topics import shard_of
@@ -24,7 +24,7 @@ CREATE INDEX IF NOT EXISTS records_by_shard ON records (shard);
 """
 
 
-class Row(NamedTuple):
+class RosterRow(NamedTuple):
     record: DeviceRecord
     signed: Signed
     # How this host logs in to the device, as JSON. It is not shared.
@@ -38,10 +38,10 @@ class Roster:
         self._fleet = fleet
         self._database = database
 
-    def row(self, name: str) -> Row | None:
+    def row(self, name: str) -> RosterRow | None:
         return next(iter(self._rows("WHERE name = ?", name)), None)
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[RosterRow]:
         return self._rows("ORDER BY name")
 
     def shard(self, number: int) -> tuple[Signed, ...]:
@@ -62,7 +62,7 @@ class Roster:
             self._database.execute("BEGIN IMMEDIATE")
             yield
 
-    def put(self, row: Row) -> None:
+    def put(self, row: RosterRow) -> None:
         name, signed = row.record.name, row.signed
         shard = None if name == LOCAL_DEVICE else shard_of(name)
         self._database.execute(
@@ -71,7 +71,7 @@ class Roster:
             (name, shard, signed.payload, signed.key, signed.signature, row.ssh),
         )
 
-    def merge(self, offered: Iterable[Row]) -> None:
+    def merge(self, offered: Iterable[RosterRow]) -> None:
         """Keep the highest for each name."""
         with self.writing():
             for row in offered:
@@ -79,16 +79,18 @@ class Roster:
                 if held is None or _rank(row) > _rank(held):
                     self.put(row._replace(ssh=held.ssh if held else None))
 
-    def _rows(self, clause: str, *values: object) -> list[Row]:
+    def _rows(self, clause: str, *values: object) -> list[RosterRow]:
         query = f"SELECT name, payload, signer, signature, ssh FROM records {clause}"
         return [
-            Row(wire.decode(payload.encode(), DeviceRecord), Signed(payload, signer, mark), ssh)
+            RosterRow(
+                wire.decode(payload.encode(), DeviceRecord), Signed(payload, signer, mark), ssh
+            )
             for name, payload, signer, mark, ssh in self._database.execute(query, values)
             if signer in self._fleet.trust.roots or name == LOCAL_DEVICE
         ]
 
 
-def _rank(row: Row) -> tuple[int, str]:
+def _rank(row: RosterRow) -> tuple[int, str]:
     return row.record.number, row.signed.payload
 
 

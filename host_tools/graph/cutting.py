@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from host_tools.graph.files.saving import ALIGNMENT
 from host_tools.graph.naming import fresh_tensor_names
-from host_tools.graph.saving import ALIGNMENT
 from host_tools.graph.walking import ancestry, bodies, constants, reads
 from host_tools.graph.weights import tensor_bytes
 

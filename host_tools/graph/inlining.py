@@ -4,8 +4,8 @@ import onnx_ir as ir
 from onnx import defs
 from onnx_ir.passes import common
 
+from sdk.base.text import one_line
 from sdk.errors import InputError
-from sdk.text import one_line
 
 
 def inline_functions(model: ir.Model) -> None:

@@ -6,8 +6,8 @@ import onnx_ir as ir
 
 from host_tools.graph.walking import bodies
 from host_tools.graph.weights import all_graphs
+from sdk.base.text import suggest
 from sdk.errors import InputError
-from sdk.text import suggest
 
 
 class FreshNames:

@@ -10,10 +10,10 @@ from host_tools.graph.maps import is_map
 from host_tools.graph.specs import dimensions
 from host_tools.graph.walking import bodies
 from host_tools.graph.weights import all_graphs, is_bulky, tensors_replaced
+from sdk.base.input_shapes import shapes_by_input
+from sdk.base.text import one_line
 from sdk.errors import InputError
-from sdk.input_shapes import shapes_by_input
 from sdk.interface import Dimension, format_shape
-from sdk.text import one_line
 
 Shapes = Mapping[str, Sequence[int]]
 # The names of a Loop, and of an output of its body.

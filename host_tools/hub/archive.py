@@ -1,8 +1,8 @@
 """Each device's report, as it was signed, kept on disk to be put back on the broker."""
 
-from host_tools.fleet.connection.memory import recall
-from host_tools.fleet.connection.peer import Peer
-from host_tools.fleet.connection.session import Session
+from host_tools.connection.peer import Peer
+from host_tools.connection.saved_entries import recall
+from host_tools.connection.session import Session
 from host_tools.fleet.devices import Device
 from sdk.errors import TrustError
 from sdk.protocol import wire

@@ -7,13 +7,13 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sdk.base.formats import check_name, is_digest
+from sdk.base.text import parse_size, read_text_file
 from sdk.bundle.signing import Signed
-from sdk.config_text import parse_settings, refuse_unknown, setting_line
 from sdk.errors import InputError
-from sdk.formats import check_name, is_digest
 from sdk.limits import PIECE_BYTES
 from sdk.protocol.broker import Broker
-from sdk.text import parse_size, read_text_file
+from sdk.setup.config_text import parse_settings, refuse_unknown, setting_line
 
 HUB_FORMAT = 1
 DEFAULT_MAX_DISK = "20GB"

@@ -14,10 +14,10 @@ import msgspec
 
 from host_tools.fleet.home import Fleet, FleetFile, keep_private, log_refusal
 from host_tools.hub.config import HubConfig
+from sdk.base.files import write_atomically
+from sdk.base.formats import decode_versioned
+from sdk.base.locks import locked
 from sdk.errors import InputError
-from sdk.files import write_atomically
-from sdk.formats import decode_versioned
-from sdk.locks import locked
 from sdk.protocol.trust import Trust
 
 DATA_FORMAT = 1

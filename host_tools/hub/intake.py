@@ -9,22 +9,22 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from host_tools.connection.hub.messages import HubAnswer, HubRequest, HubStatus, HubTopics
 from host_tools.fleet.home import Fleet, log_refusal
-from host_tools.fleet.supply.hub_messages import HubAnswer, HubRequest, HubStatus, HubTopics
 from host_tools.hub.pull import Pull
-from host_tools.hub.stock import Stock
+from host_tools.hub.storage import HubStorage
+from sdk.base.text import format_size, one_line
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import short
 from sdk.errors import EdgeError, TrustError
 from sdk.limits import MAX_HANDOVERS
+from sdk.mqtt.events import Connected, Disconnected, Received
+from sdk.mqtt.link import Link
+from sdk.mqtt.mailbox import Mailbox
 from sdk.protocol import wire
 from sdk.protocol.broker import Broker
-from sdk.protocol.link import Link
-from sdk.protocol.link_events import Connected, Disconnected, Received
-from sdk.protocol.mailbox import Mailbox
 from sdk.protocol.presence import Beacon
 from sdk.protocol.wire import Piece
-from sdk.text import format_size, one_line
 from sdk.version import VERSION
 
 log = logging.getLogger("edgeship")
@@ -46,7 +46,11 @@ class Intake:
     """It has a link of its own, and is to have a thread: hashing must not hold up devices."""
 
     def __init__(
-        self, fleet: Fleet, broker: Broker, stock: Stock, on_revocations: Callable[[bytes], None]
+        self,
+        fleet: Fleet,
+        broker: Broker,
+        stock: HubStorage,
+        on_revocations: Callable[[bytes], None],
     ) -> None:
         self._fleet, self._stock, self._on_revocations = fleet, stock, on_revocations
         self._topics = topics = HubTopics(broker.prefix, fleet.id)

@@ -2,22 +2,22 @@
 
 from collections.abc import Iterator
 
-from host_tools.hub.stock import Stock
+from host_tools.hub.storage import HubStorage
+from sdk.base.files import move_durably
+from sdk.base.text import format_size
 from sdk.bundle.blob import Blob
 from sdk.errors import TrustError
-from sdk.files import move_durably
 from sdk.limits import MAX_CATALOG_BYTES, PIECE_BYTES, PIECES_IN_FLIGHT
 from sdk.protocol import wire
-from sdk.protocol.download import Download
 from sdk.protocol.messages import Catalog, Want
 from sdk.protocol.wire import Piece
-from sdk.text import format_size
+from sdk.transfer.download import Download
 
 
 class Pull:
     """Each step vouches for the next: signed offer, catalog, a parcel's index, its pieces."""
 
-    def __init__(self, stock: Stock, version: str, catalog: Blob) -> None:
+    def __init__(self, stock: HubStorage, version: str, catalog: Blob) -> None:
         self.version, self.catalog = version, catalog
         self.done, self.total = 0, catalog.size
         self._stock = stock

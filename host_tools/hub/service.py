@@ -10,20 +10,20 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from host_tools.fleet.connection.session import Session
+from host_tools.connection.session import Session
 from host_tools.fleet.devices import all_devices, removed_devices
-from host_tools.fleet.directory import Follower
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet, log_refusal
-from host_tools.fleet.orders import ordered_models
-from host_tools.fleet.standing import standing_versions
-from host_tools.hub.access import Rules, access_rules
+from host_tools.fleet.order_store import ordered_models
+from host_tools.fleet.standing_orders import standing_versions
+from host_tools.fleet.sync import FleetSync
 from host_tools.hub.archive import Archive
+from host_tools.hub.broker.access import Rules, access_rules
+from host_tools.hub.broker.supervisor import BrokerSupervisor
 from host_tools.hub.config import HubConfig, read_hub_config
 from host_tools.hub.data import open_data
-from host_tools.hub.gate import Gate
 from host_tools.hub.intake import Intake
-from host_tools.hub.stock import Stock
+from host_tools.hub.storage import HubStorage
 from sdk.errors import TrustError
 from sdk.protocol.records import JOIN
 from sdk.protocol.topics import Topics
@@ -83,15 +83,15 @@ class _Hub:
     def __init__(self, config: HubConfig, fleet: Fleet, stack: ExitStack) -> None:
         self._config, self._fleet, self._broker = config, fleet, config.own_broker()
         self._devices = all_devices(fleet)
-        self._gate: Gate | None = None
+        self._gate: BrokerSupervisor | None = None
         # Since when our own broker, which starts empty, has been lacking the fleet's records.
         self._empty_since: float | None = time.monotonic()
         self._noticed_empty = False
         if config.mosquitto is not None:
             folder = fleet.folder / "mosquitto"
-            self._gate = Gate(config.mosquitto, self._broker, folder, self._rules())
+            self._gate = BrokerSupervisor(config.mosquitto, self._broker, folder, self._rules())
             stack.callback(self._gate.close)
-        self._follower = stack.enter_context(Follower(fleet, wait=False))
+        self._follower = stack.enter_context(FleetSync(fleet, wait=False))
         self._session = Session(fleet, stack.enter_context(open_history(fleet)), [], keyless=True)
         stack.callback(self._session.close)
         self._archive = Archive(self._session)
@@ -102,7 +102,7 @@ class _Hub:
         self._in_use = self._versions_in_use()
         self._revocations: deque[bytes] = deque(maxlen=16)
         self._survey_at = 0.0
-        self._stock = Stock(fleet.folder / "versions", config.max_disk_bytes())
+        self._stock = HubStorage(fleet.folder / "versions", config.max_disk_bytes())
         self._intake = Intake(fleet, self._broker, self._stock, self._revocations.append)
         stack.callback(self._intake.close)
 
@@ -138,7 +138,7 @@ class _Hub:
             self._session.ordered = ordered_models(self._fleet)
             self._survey_at = time.monotonic() + _SURVEY_SECONDS
 
-    def _tend(self, gate: Gate, changed: bool) -> None:
+    def _tend(self, gate: BrokerSupervisor, changed: bool) -> None:
         if gate.needs_restart:
             self._empty_since, self._noticed_empty = time.monotonic(), False
             gate.restart(self._rules())

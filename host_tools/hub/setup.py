@@ -7,13 +7,14 @@ from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
-from host_tools.configs import config_kind, outdated_link, settings_in, write_config
+from host_tools.base.configs import config_kind, outdated_link, settings_in, write_config
+from host_tools.base.outputs import check_output
+from host_tools.connection.key_uptake import catch_up
 from host_tools.fleet.devices import all_devices
 from host_tools.fleet.home import OWNER, Fleet, key_at
-from host_tools.fleet.key_uptake import catch_up
 from host_tools.fleet.logins import Credentials, LoginChoice
-from host_tools.hub.authority import manages_broker, open_authority, revocation_list
-from host_tools.hub.certificates import login_name
+from host_tools.hub.broker.authority import manages_broker, open_authority, revocation_list
+from host_tools.hub.broker.certificates import login_name
 from host_tools.hub.config import (
     DEFAULT_MAX_DISK,
     HUB_FORMAT,
@@ -22,10 +23,9 @@ from host_tools.hub.config import (
     broker_url,
     render_hub_config,
 )
-from host_tools.outputs import check_output
+from sdk.base.locks import locked
 from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError
-from sdk.locks import locked
 from sdk.protocol.broker import Broker, private_key_pem
 from sdk.protocol.hub_names import generation_of, server_name
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from host_tools.base.memory import collecting_rarely
 from host_tools.builder.summary import summarise
-from host_tools.graph.collector import collecting_rarely
-from host_tools.graph.file_checks import check_file, is_tflite
-from host_tools.graph.loading import ModelSource, load_model, read_bytes, source_path
+from host_tools.graph.files.checks import check_file, is_tflite
+from host_tools.graph.files.loading import ModelSource, load_model, read_bytes, source_path
 from host_tools.graph.shapes import Shapes, fix_input_shapes
 from host_tools.inspection.obstacles import check_bundle, check_onnx, check_tflite
 from host_tools.inspection.onnx_models import describe_onnx

@@ -5,13 +5,13 @@ from pathlib import Path
 import onnx_ir as ir
 
 from host_tools.converters.base import NotApplicableError
-from host_tools.converters.edgetpu_check import unmapped_operators
+from host_tools.converters.edgetpu.check import unmapped_operators
 from host_tools.converters.opsets import lower_ir_version, lower_opset
-from host_tools.converters.tensorrt_check import unsupported
+from host_tools.converters.tensorrt.check import unsupported
 from host_tools.converters.tflite.graph import Graph
+from host_tools.graph.checking.running import load_without_weights
 from host_tools.graph.defaults import frozen_notes
-from host_tools.graph.loading import load_model
-from host_tools.graph.running import load_without_weights
+from host_tools.graph.files.loading import load_model
 from host_tools.graph.specs import input_specs, output_specs
 from host_tools.inspection.report import Obstacle, TargetCheck
 from host_tools.inspection.tflite_models import subgraphs
@@ -20,7 +20,7 @@ from host_tools.targets import Target
 from sdk.base.progress import Progress
 from sdk.bundle.manifest import Manifest
 from sdk.errors import InferenceError, InputError
-from sdk.runtimes.litert_edgetpu import CUSTOM_OPERATOR
+from sdk.runtimes.litert.edgetpu import CUSTOM_OPERATOR
 
 
 def check_onnx(model: ir.Model, target: Target, progress: Progress) -> TargetCheck:

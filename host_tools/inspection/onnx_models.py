@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from host_tools.graph.batching import find_batch
+from host_tools.graph.analysis.quantized import is_quantized
+from host_tools.graph.files.loading import load_model, size_of
 from host_tools.graph.inlining import inline_functions
-from host_tools.graph.loading import load_model, size_of
-from host_tools.graph.quantized import is_quantized
 from host_tools.graph.shapes import refresh_shapes, to_shape
 from host_tools.graph.specs import describe, dimensions, dtype_name
+from host_tools.graph.surgery.batching import find_batch
 from host_tools.graph.walking import ancestry, bodies, constants, count_operators, operator_name
 from host_tools.graph.weights import in_memory, tensor_attributes, tensor_bytes
 from host_tools.inspection.onnx_work import multiply_adds
@@ -19,8 +19,8 @@ from host_tools.inspection.report import (
     UNREAD,
     ModelReport,
     NodeDetail,
+    OperatorTally,
     Quantization,
-    Tally,
     TensorDetail,
 )
 from sdk.interface import format_shape
@@ -46,11 +46,11 @@ def describe_onnx(model: ir.Model, nodes: bool) -> ModelReport:
     )
 
 
-def _tally(original: ir.Model) -> Tally:
+def _tally(original: ir.Model) -> OperatorTally:
     model = load_model(original)
     inline_functions(model)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
-    tally = Tally()
+    tally = OperatorTally()
     tally.counts = count_operators(model)
     steady = constants(model.graph)
     seen: set[ir.Value] = set()
@@ -70,7 +70,9 @@ def _tally(original: ir.Model) -> Tally:
     return tally
 
 
-def _add_weights(tally: Tally, operator: str, values: list[ir.Value], seen: set[ir.Value]) -> None:
+def _add_weights(
+    tally: OperatorTally, operator: str, values: list[ir.Value], seen: set[ir.Value]
+) -> None:
     for value in values:
         if value not in seen and (tensor := value.const_value) is not None:
             # 64-bit integers are shapes and indices.

@@ -116,7 +116,7 @@ class BundleReport(Build):
     on_target: TargetCheck | None
 
 
-class Tally:
+class OperatorTally:
     """Adds up the figures of a model, by operator."""
 
     def __init__(self) -> None:

@@ -14,8 +14,8 @@ from host_tools.inspection.report import (
     SHOWN_VALUES,
     ModelReport,
     NodeDetail,
+    OperatorTally,
     Quantization,
-    Tally,
     TensorDetail,
 )
 from sdk.errors import InputError
@@ -60,8 +60,8 @@ def subgraphs(main: Graph) -> Iterator[Graph]:
         yield view
 
 
-def _tally(main: Graph) -> Tally:
-    tally = Tally()
+def _tally(main: Graph) -> OperatorTally:
+    tally = OperatorTally()
     seen: set[int] = set()
     for graph in subgraphs(main):
         # Half-precision weights reach their operator through a DEQUANTIZE.

@@ -17,8 +17,8 @@ from host_tools.converters.tflite.layouts import disturbed, fits, moved, moved_b
 from sdk.bundle.manifest import Binding
 from sdk.errors import InferenceError, InputError
 from sdk.interface import Array, Tensors, TensorSpec
-from sdk.runtimes import open_runner
-from sdk.runtimes.base import Launch, Runner
+from sdk.runtimes.backends import open_runner
+from sdk.runtimes.runner import Runner, RunnerConfig
 
 _MAX_PAIRINGS = 720
 _PROBES = 3
@@ -50,7 +50,9 @@ class Alignment:
         }
 
 
-def align(reference: Launch, candidate: Launch, samples: Sequence[Tensors]) -> Alignment:
+def align(
+    reference: RunnerConfig, candidate: RunnerConfig, samples: Sequence[Tensors]
+) -> Alignment:
     """An output that the candidate lacks gets no binding."""
     random = np.random.default_rng(0)
     rows = itertools.islice(itertools.cycle(samples[:_PROBES]), _PROBES)
@@ -88,7 +90,7 @@ class AlignedRunner(Runner):
     """The candidate, with the names, layout and types of the reference. `like` is an answer."""
 
     def __init__(
-        self, reference: Launch, candidate: Launch, alignment: Alignment, like: Tensors
+        self, reference: RunnerConfig, candidate: RunnerConfig, alignment: Alignment, like: Tensors
     ) -> None:
         self.inputs, self.outputs = reference.inputs, reference.outputs
         self._specs, self._alignment, self._like = candidate.inputs, alignment, like

@@ -13,23 +13,23 @@ import numpy as np
 import onnx_ir as ir
 from msgspec.structs import replace
 
-from host_tools.builder.class_names import ClassNames
-from host_tools.builder.judge import Judge
+from host_tools.base.memory import collecting_rarely
+from host_tools.base.worker import Worker
 from host_tools.builder.options import BuildOptions
-from host_tools.builder.original import Structure
-from host_tools.builder.preparation import find_preparation
-from host_tools.builder.samples import Samples, load_samples
-from host_tools.builder.worker import Worker
-from host_tools.builder.workshop import NOISE_PROVES_NOTHING
+from host_tools.builder.variant_builder import NOISE_PROVES_NOTHING
 from host_tools.converters.tflite.layouts import layouts
-from host_tools.graph.collector import collecting_rarely
+from host_tools.evaluation.evaluator import Evaluator
 from host_tools.graph.shapes import Shapes, fix_input_shapes, to_shape
 from host_tools.graph.specs import dimensions
+from host_tools.models.original import Structure
+from host_tools.samples.class_names import ClassNames
+from host_tools.samples.loading import Samples, load_samples
+from host_tools.samples.preprocessing import find_preparation
 from host_tools.toolbox.alignment import AlignedRunner, Alignment, align
-from host_tools.toolbox.forms import Form, find_form, open_form
 from host_tools.toolbox.layers import LayerReport, compare_layers
+from host_tools.toolbox.opening import OpenedModel, find_form, open_form
 from host_tools.toolbox.options import CheckKeywords, check_options
-from host_tools.toolbox.sources import Found, Model, refuse_pytorch_options
+from host_tools.toolbox.sources import IdentifiedModel, Model, refuse_pytorch_options
 from sdk.accuracy.check import ROUNDING_SNR
 from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.manifest import Accuracy, Binding
@@ -117,7 +117,7 @@ def compare(
 
 def _open_both(
     models: Sequence[Model], layers: bool, options: BuildOptions, folder: Path, worker: Worker
-) -> tuple[Form, Form]:
+) -> tuple[OpenedModel, OpenedModel]:
     folders = (folder / "reference", folder / "candidate")
     first, second = map(find_form, models, folders)
     if layers:
@@ -132,7 +132,7 @@ def _open_both(
     )
 
 
-def _require_inner_tensors(found: Found) -> None:
+def _require_inner_tensors(found: IdentifiedModel) -> None:
     if found.format in ("tensorrt", "pytorch"):
         kind = "A TensorRT engine" if found.format == "tensorrt" else "A PyTorch model"
         raise InputError(
@@ -141,7 +141,9 @@ def _require_inner_tensors(found: Found) -> None:
         )
 
 
-def _load_samples(first: Form, second: Form, options: BuildOptions, folder: Path) -> Samples:
+def _load_samples(
+    first: OpenedModel, second: OpenedModel, options: BuildOptions, folder: Path
+) -> Samples:
     inputs = tuple(
         _narrowed(spec, first, second) for spec in _with_shapes(first.launch.inputs, options.shapes)
     )
@@ -160,7 +162,7 @@ def _with_shapes(specs: Sequence[TensorSpec], shapes: Shapes) -> list[TensorSpec
     return [replace(s, shape=dimensions(v.shape)) for s, v in zip(specs, values, strict=True)]
 
 
-def _narrowed(spec: TensorSpec, first: Form, second: Form) -> TensorSpec:
+def _narrowed(spec: TensorSpec, first: OpenedModel, second: OpenedModel) -> TensorSpec:
     """Sizes that the reference leaves open are taken from the candidate, or else from a trace."""
     others = [other for other in second.launch.inputs if other.name == spec.name]
     if not others and len(second.launch.inputs) == 1:
@@ -190,8 +192,13 @@ def _merged(
 
 
 def _judge(
-    first: Form, second: Form, samples: Samples, options: BuildOptions, folder: Path, worker: Worker
-) -> tuple[Judge, Alignment, Accuracy, list[str]]:
+    first: OpenedModel,
+    second: OpenedModel,
+    samples: Samples,
+    options: BuildOptions,
+    folder: Path,
+    worker: Worker,
+) -> tuple[Evaluator, Alignment, Accuracy, list[str]]:
     # What feeds a final selection is judged in its place, if the candidate shows that too.
     selects = first.judged != first.launch.outputs
     shows_more = len(second.tensors) >= len(first.tensors)
@@ -201,7 +208,7 @@ def _judge(
 
     names = first.class_names or second.class_names
     judged_launch = replace(reference, outputs=judged)
-    judge = Judge(
+    judge = Evaluator(
         judged_launch,
         samples,
         options,

@@ -9,28 +9,34 @@ from typing import Unpack
 
 from msgspec.structs import replace
 
+from host_tools.base.worker import Worker
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.variants import RECIPES
-from host_tools.builder.worker import Worker
 from host_tools.converters.base import Converted
-from host_tools.converters.pytorch.export import export_onnx, export_torchscript
-from host_tools.converters.tensorrt import build_engine
+from host_tools.converters.tensorrt.engine import build_engine
 from host_tools.converters.tflite.graph import Graph
-from host_tools.graph.checking import Check
-from host_tools.graph.loading import load_model
-from host_tools.graph.staging import write_checked
+from host_tools.graph.checking.equivalence import Check
+from host_tools.graph.checking.staging import write_checked
+from host_tools.graph.files.loading import load_model
+from host_tools.models.pytorch.export import export_onnx, export_torchscript
 from host_tools.toolbox.comparison import compare
 from host_tools.toolbox.export_samples import sample_reader
-from host_tools.toolbox.job import Job, refuse_inaccurate, starting
+from host_tools.toolbox.job import ToolJob, refuse_inaccurate, starting
 from host_tools.toolbox.options import CheckKeywords, check_options, given_options
-from host_tools.toolbox.sources import Buildable, Found, Model, export_keywords, make_buildable
+from host_tools.toolbox.sources import (
+    Buildable,
+    IdentifiedModel,
+    Model,
+    export_keywords,
+    make_buildable,
+)
+from sdk.base.files import replacing
 from sdk.base.progress import Progress, ignore_progress
+from sdk.base.text import suggest
 from sdk.bundle.manifest import Accuracy, Binding
 from sdk.errors import ChildError, ConversionError, InferenceError, InputError
-from sdk.files import replacing
 from sdk.interface import TensorSpec
-from sdk.runtimes.litert_ends import Ends, append_ends, read_ends
-from sdk.text import suggest
+from sdk.runtimes.litert.ends import Ends, append_ends, read_ends
 
 # For each format: its kind of file, and the precisions that can be asked for.
 _FORMATS = {
@@ -144,7 +150,7 @@ def _require_samples(options: BuildOptions) -> None:
 
 
 def _export(
-    found: Found,
+    found: IdentifiedModel,
     path: Path,
     to: str,
     opset: int | None,
@@ -196,7 +202,7 @@ def _to_tflite(
 ) -> Conversion:
     recipe = RECIPES[variant]
     named = source._replace(options=dataclasses.replace(source.options, variants=[variant]))
-    job = Job(named, folder, worker, recipe.calibrates)
+    job = ToolJob(named, folder, worker, recipe.calibrates)
     original = job.original
     if original.runtime == "litert" and original.precision != "int8":
         raise InputError("The Edge TPU runs only int8. Give the ONNX model, with --samples.")
@@ -244,7 +250,7 @@ def _stored(graph: Graph, ends: Ends) -> tuple[StoredTensor, ...]:
 def _to_engine(
     source: Buildable, path: Path, precision: str | None, folder: Path, worker: Worker
 ) -> Conversion:
-    job = Job(source, folder, worker, calibrate=precision != "fp32")
+    job = ToolJob(source, folder, worker, calibrate=precision != "fp32")
     original, samples = job.original, job.judge.samples
     precision = precision or ("int8" if original.precision == "int8" else "fp16")
     simplified = job.workshop.convert(RECIPES["onnx-fp32"])

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from onnx import defs
 
-from host_tools.converters import fp16
+from host_tools.converters.fp16 import conversion
 from host_tools.converters.int8.dynamic import PRODUCTS
+from host_tools.converters.int8.preparing import has_weights
 from host_tools.converters.int8.qdq import WEIGHTED
-from host_tools.converters.int8.readying import has_weights
 from host_tools.converters.int8.static import BETWEEN_CONVOLUTIONS
-from host_tools.graph.quantized import is_quantized
+from host_tools.graph.analysis.quantized import is_quantized
 from host_tools.graph.walking import constants, operator_name
+from sdk.base.text import suggest
 from sdk.errors import InputError
-from sdk.text import suggest
 
 _MODES = ("dynamic", "static", "fp16")
 
@@ -41,7 +41,7 @@ def quantizable_operators(mode: str | None = None) -> dict[str, tuple[str, ...]]
     halved = {
         schema.name
         for schema in defs.get_all_schemas()
-        if not (schema.domain or schema.deprecated or schema.name in fp16.ALWAYS_FP32)
+        if not (schema.domain or schema.deprecated or schema.name in conversion.ALWAYS_FP32)
         if not any(each.type == each.type.GRAPH for each in schema.attributes.values())
         and any("tensor(float16)" in formal.types for formal in schema.inputs)
     }

@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from host_tools.builder.arrays import LABELS
+from host_tools.base.paths import PathLike
 from host_tools.builder.options import BuildOptions
-from host_tools.builder.preparation import find_preparation
-from host_tools.builder.samples import Samples, load_samples
-from host_tools.converters.pytorch.base import ExportReport, SampleReader
-from host_tools.places import PathLike
+from host_tools.models.pytorch.base import ExportReport, SampleReader
+from host_tools.samples.arrays import LABELS
+from host_tools.samples.loading import Samples, load_samples
+from host_tools.samples.preprocessing import find_preparation
 from sdk.interface import Interface, TensorSpec
-from sdk.runtimes import open_runner
-from sdk.runtimes.base import Launch
+from sdk.runtimes.backends import open_runner
+from sdk.runtimes.runner import RunnerConfig
 
 
 def sample_reader(options: BuildOptions, folder: Path) -> SampleReader | None:
@@ -37,7 +37,9 @@ def samples_for(
     if export.state:
         kinds, shapes = {x.name: x.dtype for x in export.inputs}, export.checked_shapes[0]
         state = {name: np.zeros(shapes[name], kinds[name]) for name in export.state}
-        launch = Launch(path=str(export.path), runtime="onnxruntime", provider="cpu", threads=1)
+        launch = RunnerConfig(
+            path=str(export.path), runtime="onnxruntime", provider="cpu", threads=1
+        )
         with closing(open_runner(launch)) as runner:
             for row in rows:
                 row.update(state)

@@ -8,26 +8,26 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from host_tools.builder.class_names import find_class_names
+from host_tools.base.outputs import ENGINE, ONNX, TFLITE, TORCHSCRIPT, check_output, spare_inputs
+from host_tools.base.worker import Worker
 from host_tools.builder.guards import NoRangeError, RangeFinder, bounds_anything, describe_range
-from host_tools.builder.judge import Judge
 from host_tools.builder.options import BuildOptions
-from host_tools.builder.original import open_original
-from host_tools.builder.preparation import find_preparation
-from host_tools.builder.samples import load_samples
 from host_tools.builder.steps import launch_on_host
-from host_tools.builder.variants import Recipe
-from host_tools.builder.worker import Worker
-from host_tools.builder.workshop import Workshop
+from host_tools.builder.variant_builder import VariantBuilder
+from host_tools.builder.variants import VariantRecipe
 from host_tools.converters.base import Converted
-from host_tools.graph.loading import files_of, load_model
-from host_tools.outputs import ENGINE, ONNX, TFLITE, TORCHSCRIPT, check_output, spare_inputs
+from host_tools.evaluation.evaluator import Evaluator
+from host_tools.graph.files.loading import files_of, load_model
+from host_tools.models.original import open_original
+from host_tools.samples.class_names import find_class_names
+from host_tools.samples.loading import load_samples
+from host_tools.samples.preprocessing import find_preparation
 from host_tools.targets import find_target
-from host_tools.toolbox.sources import SUFFIXES, Buildable, Found, Model, identify
+from host_tools.toolbox.sources import SUFFIXES, Buildable, IdentifiedModel, Model, identify
 from sdk.bundle.manifest import Accuracy, LeftOut
 from sdk.errors import ChildError, ConversionError, InputError
 from sdk.interface import Interface
-from sdk.runtimes.base import Launch
+from sdk.runtimes.runner import RunnerConfig
 
 _KINDS = {"onnx": ONNX, "tflite": TFLITE, "tensorrt": ENGINE, "pytorch": TORCHSCRIPT}
 _UNGUARDED = "A plain file cannot tell other inputs; `edge deploy` answers those in float"
@@ -36,7 +36,7 @@ _UNGUARDED = "A plain file cannot tell other inputs; `edge deploy` answers those
 @contextmanager
 def starting(
     model: Model, output: str | os.PathLike[str], kind: str, options: BuildOptions
-) -> Iterator[tuple[Found, Path]]:
+) -> Iterator[tuple[IdentifiedModel, Path]]:
     """The model and a scratch folder, once a file of that `kind` is known to be writable."""
     path = Path(output)
     if any(path.suffix.lower() in SUFFIXES[other] for other in SUFFIXES.keys() - {kind}):
@@ -49,7 +49,7 @@ def starting(
         yield found, Path(folder)
 
 
-class Job:
+class ToolJob:
     """The user's model with its samples and its answers to them."""
 
     def __init__(self, source: Buildable, folder: Path, worker: Worker, calibrate: bool) -> None:
@@ -69,7 +69,7 @@ class Job:
         self.launch = launch_on_host(
             original, Converted(original.path), original.runtime, find_target(options.target)
         )
-        self.judge = Judge(
+        self.judge = Evaluator(
             self.launch,
             samples,
             options,
@@ -80,11 +80,11 @@ class Job:
             class_names=class_names,
             calibrate=calibrate and original.runtime != "litert",
         )
-        self.workshop = Workshop(original, options, self.judge, worker, folder)
+        self.workshop = VariantBuilder(original, options, self.judge, worker, folder)
         self.notes: tuple[str, ...] = (*source.notes, *samples.notes, *self.judge.notes)
         self.notes += original.notes
 
-    def make(self, recipe: Recipe) -> tuple[Converted, Accuracy]:
+    def make(self, recipe: VariantRecipe) -> tuple[Converted, Accuracy]:
         """The file and its verdict, whatever that is. Raises when there is no file that runs."""
         try:
             converted = self.workshop.convert(recipe)
@@ -100,7 +100,9 @@ class Job:
         launch = self.workshop.steps.launch(self.workshop.file_of(result), recipe)
         return converted, self.beyond_the_samples(launch, converted, result.accuracy)
 
-    def beyond_the_samples(self, launch: Launch, file: Converted, accuracy: Accuracy) -> Accuracy:
+    def beyond_the_samples(
+        self, launch: RunnerConfig, file: Converted, accuracy: Accuracy
+    ) -> Accuracy:
         """A plain file has no guard, so what a build would send to the fallback is said here."""
         batches = self.judge.batches(launch, accuracy)
         if batches.failure:
@@ -123,5 +125,5 @@ def refuse_inaccurate(accuracy: Accuracy, advice: str) -> None:
         )
 
 
-def _not_made(recipe: Recipe, cause: object) -> ConversionError:
+def _not_made(recipe: VariantRecipe, cause: object) -> ConversionError:
     return ConversionError(f"Cannot make {recipe.name}: {str(cause).rstrip('.')}.")

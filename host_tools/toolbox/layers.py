@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from host_tools.base.memory import collecting_rarely
 from host_tools.converters.tflite.layouts import layouts, moved_back
-from host_tools.graph.collector import collecting_rarely
 from host_tools.toolbox.alignment import Alignment, restored
-from host_tools.toolbox.forms import Form
-from host_tools.toolbox.taps import Step, tap
+from host_tools.toolbox.opening import OpenedModel
+from host_tools.toolbox.taps import TappedNode, tap
 from sdk.accuracy.check import DEFAULT_MIN_SNR, ROUNDING_SNR
-from sdk.accuracy.golden import worst_snr
 from sdk.accuracy.noise import EXACT_DB, Mismatch
+from sdk.accuracy.replay.golden import worst_snr
 from sdk.bundle.manifest import Binding
 from sdk.interface import Array, Tensors
 from sdk.limits import MIB
@@ -68,8 +68,8 @@ class LayerReport:
 
 @collecting_rarely()
 def compare_layers(
-    first: Form,
-    second: Form,
+    first: OpenedModel,
+    second: OpenedModel,
     alignment: Alignment,
     samples: Sequence[Tensors],
     min_snr: float | None,
@@ -113,7 +113,7 @@ def compare_layers(
     )
 
 
-def _float_tensors(steps: Sequence[Step], values: Tensors) -> list[str]:
+def _float_tensors(steps: Sequence[TappedNode], values: Tensors) -> list[str]:
     names = (name for step in steps for name in step.writes if name in values)
     return [name for name in names if values[name].dtype.kind == "f" and values[name].size]
 
@@ -190,7 +190,7 @@ def _snr(binding: Binding, expected: Sequence[Tensors], found: Sequence[Tensors]
 
 
 def _first_error(
-    steps: Sequence[Step], layers: dict[str, Layer], outputs: set[str], threshold: float
+    steps: Sequence[TappedNode], layers: dict[str, Layer], outputs: set[str], threshold: float
 ) -> Layer | None:
     """An error that is gone a layer later is harmless, or comes from pairing the wrong tensors."""
     reaching, first = set(outputs), None
@@ -204,7 +204,9 @@ def _first_error(
     return first
 
 
-def _suspects(steps: Sequence[Step], layers: dict[str, Layer], culprit: Layer) -> tuple[str, ...]:
+def _suspects(
+    steps: Sequence[TappedNode], layers: dict[str, Layer], culprit: Layer
+) -> tuple[str, ...]:
     unseen, nodes = {culprit.tensor}, []
     for step in reversed(steps):
         if unseen.intersection(step.writes):

@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypedDict
 
+from host_tools.base.paths import PathLike
 from host_tools.builder.options import BuildOptions
-from host_tools.places import PathLike
+from sdk.base.text import suggest
 from sdk.errors import InputError
-from sdk.text import suggest
 
 
 class SampleKeywords(TypedDict, total=False):

@@ -9,16 +9,16 @@ from typing import Unpack
 import onnx_ir as ir
 from msgspec.structs import replace
 
-from host_tools.builder.variants import RECIPES, Recipe
-from host_tools.builder.worker import Worker
+from host_tools.base.memory import collecting_rarely
+from host_tools.base.worker import Worker
+from host_tools.builder.variants import RECIPES, VariantRecipe
 from host_tools.converters.opsets import opset_of
-from host_tools.graph.checking import Check
-from host_tools.graph.collector import collecting_rarely
+from host_tools.graph.checking.equivalence import Check
+from host_tools.graph.checking.staging import write_checked
 from host_tools.graph.cutting import with_header_of
-from host_tools.graph.loading import load_model, size_of
-from host_tools.graph.staging import write_checked
+from host_tools.graph.files.loading import load_model, size_of
 from host_tools.toolbox.coverage import Coverage, check_mode, coverage
-from host_tools.toolbox.job import Job, refuse_inaccurate, starting
+from host_tools.toolbox.job import ToolJob, refuse_inaccurate, starting
 from host_tools.toolbox.options import CheckKeywords, check_options
 from host_tools.toolbox.sources import Model, make_buildable
 from host_tools.toolbox.speed import Speed, measure_speed
@@ -88,7 +88,7 @@ def quantize(
                 "edge convert MODEL --to tflite --precision int8 --samples PATH"
             )
         source = make_buildable(found, chosen, folder, progress)
-        job = Job(source, folder, worker, recipe.calibrates)
+        job = ToolJob(source, folder, worker, recipe.calibrates)
         converted, accuracy = job.make(recipe)
         if not keep_inaccurate:
             refuse_inaccurate(
@@ -133,7 +133,7 @@ def warnings_for(accuracy: Accuracy, speed: Speed, mode: str) -> tuple[str, ...]
     return tuple(warnings)
 
 
-def _find_recipe(mode: str, target: str) -> Recipe:
+def _find_recipe(mode: str, target: str) -> VariantRecipe:
     # It is the only static int8 that TensorRT takes.
     is_for_tensorrt = (mode, target) == ("static", "jetson")
     return RECIPES["onnx-int8-symmetric"] if is_for_tensorrt else _RECIPES[check_mode(mode)]

@@ -7,15 +7,15 @@ from typing import Unpack
 
 import numpy as np
 
+from host_tools.base.outputs import spare_inputs
+from host_tools.base.paths import PathLike
 from host_tools.builder.options import BuildOptions
-from host_tools.builder.preparation import find_preparation
-from host_tools.builder.samples import load_samples
-from host_tools.graph import simplification
-from host_tools.graph.checking import checkable_inputs
-from host_tools.graph.loading import ModelSource, load_model, source_path
+from host_tools.graph.checking.equivalence import checkable_inputs
+from host_tools.graph.files.loading import ModelSource, load_model, source_path
 from host_tools.graph.shapes import fix_input_shapes
-from host_tools.outputs import spare_inputs
-from host_tools.places import PathLike
+from host_tools.graph.simplify import simplification
+from host_tools.samples.loading import load_samples
+from host_tools.samples.preprocessing import find_preparation
 from host_tools.toolbox.options import SampleKeywords, check_options
 from sdk.base.progress import Progress, ignore_progress
 from sdk.errors import InputError

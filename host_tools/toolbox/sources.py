@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from host_tools.builder.options import BuildOptions
-from host_tools.builder.original import default_name
-from host_tools.graph.file_checks import check_file, is_tflite
+from host_tools.graph.files.checks import check_file, is_tflite
+from host_tools.models.original import default_name
 from sdk.base.progress import Progress
 from sdk.bundle.archive import BUNDLE_SUFFIX, is_bundle_path
 from sdk.errors import InputError
@@ -15,7 +15,7 @@ from sdk.errors import InputError
 if TYPE_CHECKING:
     import torch
 
-    from host_tools.graph.loading import ModelSource
+    from host_tools.graph.files.loading import ModelSource
 
 Model: TypeAlias = "ModelSource | torch.nn.Module | torch.export.ExportedProgram"
 
@@ -28,7 +28,7 @@ SUFFIXES = {
 }
 
 
-class Found(NamedTuple):
+class IdentifiedModel(NamedTuple):
     # A key of `SUFFIXES`.
     format: str
     # A file, or else the caller's own object.
@@ -44,33 +44,33 @@ class Buildable(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def identify(model: Model, folder: Path) -> Found:
+def identify(model: Model, folder: Path) -> IdentifiedModel:
     """Bytes and open files become a file in `folder`, so that a pipe is read only once."""
     name = default_name(model)
     if isinstance(model, str | os.PathLike) and Path(model).suffix.lower() == ".onnx":
-        return Found("onnx", Path(model), name)  # Spares a deployment the imports below.
-    from host_tools.converters.pytorch.export import is_torch_source
-    from host_tools.graph.loading import read_bytes, source_path
+        return IdentifiedModel("onnx", Path(model), name)  # Spares a deployment the imports below.
+    from host_tools.graph.files.loading import read_bytes, source_path
+    from host_tools.models.pytorch.export import is_torch_source
 
     path = source_path(model)
     if path is not None:
-        return Found(_format_of(path, check_file(path)), path, name)
+        return IdentifiedModel(_format_of(path, check_file(path)), path, name)
     if isinstance(model, bytes | bytearray | memoryview) or hasattr(model, "read"):
         data, path = read_bytes(model), folder / "given"
         path.write_bytes(data)
         kind = _format_of(path, data[:64])
         if kind == "onnx":  # Its loader's messages then speak of memory, not of this file.
-            return Found(kind, data, name)
-        return Found(kind, path.replace(path.with_suffix(SUFFIXES[kind][0])), name)
+            return IdentifiedModel(kind, data, name)
+        return IdentifiedModel(kind, path.replace(path.with_suffix(SUFFIXES[kind][0])), name)
     if is_torch_source(model):
-        return Found("pytorch", model, default_name(_class_name(model)))
+        return IdentifiedModel("pytorch", model, default_name(_class_name(model)))
     if isinstance(model, dict):
         raise InputError("A state dict has weights but no code. Load it into the model; give that.")
-    return Found("onnx", model, name)
+    return IdentifiedModel("onnx", model, name)
 
 
 def make_buildable(
-    found: Found, options: BuildOptions, folder: Path, progress: Progress
+    found: IdentifiedModel, options: BuildOptions, folder: Path, progress: Progress
 ) -> Buildable:
     if found.format in ("tensorrt", "bundle"):
         kind = "a bundle" if found.format == "bundle" else "a TensorRT engine"
@@ -78,7 +78,7 @@ def make_buildable(
     if found.format != "pytorch":
         refuse_pytorch_options(options)
         return Buildable(found.model, options)
-    from host_tools.converters.pytorch.export import export_onnx
+    from host_tools.models.pytorch.export import export_onnx
     from host_tools.toolbox.export_samples import sample_reader, samples_for
 
     progress("Exporting from PyTorch")
@@ -109,7 +109,7 @@ def refuse_pytorch_options(options: BuildOptions) -> None:
 
 
 def _format_of(path: Path, head: bytes) -> str:
-    from host_tools.converters.pytorch.export import is_torch_source
+    from host_tools.models.pytorch.export import is_torch_source
 
     if is_tflite(head):
         return "tflite"

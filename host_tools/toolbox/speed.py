@@ -8,8 +8,8 @@ from statistics import median
 from msgspec.structs import replace
 
 from sdk.interface import Tensors, describe_sizes
-from sdk.runtimes import open_runner
-from sdk.runtimes.base import Launch, Runner
+from sdk.runtimes.backends import open_runner
+from sdk.runtimes.runner import Runner, RunnerConfig
 
 _ROUNDS = 9
 _TURN_SECONDS = 0.04
@@ -30,7 +30,7 @@ class Speed:
     timed_on: str = ""
 
 
-def measure_speed(original: Launch, result: Launch, feeds: Tensors) -> Speed:
+def measure_speed(original: RunnerConfig, result: RunnerConfig, feeds: Tensors) -> Speed:
     launches = [replace(launch, settings=_QUIET_BETWEEN_CALLS) for launch in (original, result)]
     with closing(open_runner(launches[0])) as old, closing(open_runner(launches[1])) as new:
         _warm_up, *rounds = [(_turn(old, feeds), _turn(new, feeds)) for _ in range(1 + _ROUNDS)]

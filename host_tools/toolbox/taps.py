@@ -10,20 +10,20 @@ import onnx_ir as ir
 from msgspec.structs import replace
 
 from host_tools.converters.tflite.graph import Graph
+from host_tools.graph.checking.running import answers
+from host_tools.graph.files.loading import load_model
 from host_tools.graph.inlining import inline_functions
-from host_tools.graph.loading import load_model
 from host_tools.graph.naming import name_nodes
-from host_tools.graph.running import answers
 from host_tools.graph.walking import downstream, names_of, operator_name, reads
-from host_tools.toolbox.forms import Form
+from host_tools.toolbox.opening import OpenedModel
 from sdk.errors import InputError
 from sdk.interface import Tensors, TensorSpec
-from sdk.runtimes import open_runner
+from sdk.runtimes.backends import open_runner
 
 _FLOATS = (None, ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 
 
-class Step(NamedTuple):
+class TappedNode(NamedTuple):
     node: str
     operator: str
     reads: tuple[str, ...]
@@ -32,12 +32,12 @@ class Step(NamedTuple):
 
 class Tapped(NamedTuple):
     # In running order.
-    steps: list[Step]
+    steps: list[TappedNode]
     # For each sample: the outputs, and the float tensors that the steps write.
     run: Callable[[Sequence[Tensors]], list[Tensors]]
 
 
-def tap(form: Form, path: Path) -> Tapped:
+def tap(form: OpenedModel, path: Path) -> Tapped:
     """`path` is free for a copy of the model."""
     if form.launch.provider != "cpu":
         raise InputError(
@@ -52,7 +52,7 @@ def tap(form: Form, path: Path) -> Tapped:
     return _tap_onnx(form) if form.format == "onnx" else _tap_tflite(form, path)
 
 
-def _tap_onnx(form: Form) -> Tapped:
+def _tap_onnx(form: OpenedModel) -> Tapped:
     model = load_model(form.launch.path)
     inline_functions(model)
     name_nodes(model)
@@ -72,7 +72,9 @@ def _tap_onnx(form: Form) -> Tapped:
     graph.outputs.clear()
     graph.outputs.extend(outputs)
     steps = [
-        Step(node.name or "", operator_name(node), names_of(reads(node)), names_of(node.outputs))
+        TappedNode(
+            node.name or "", operator_name(node), names_of(reads(node)), names_of(node.outputs)
+        )
         for node in nodes
     ]
 
@@ -98,7 +100,7 @@ def _as_read(value: ir.Value) -> ir.Value:
     return next((node.outputs[0] for node in restorers), value)
 
 
-def _tap_tflite(form: Form, path: Path) -> Tapped:
+def _tap_tflite(form: OpenedModel, path: Path) -> Tapped:
     graph, launch = Graph(Path(form.launch.path)), form.launch
     names = {index: graph.name(index) for index in graph.inputs} | _output_names(graph, form)
     taken = {spec.name for spec in form.tensors} | set(names.values())
@@ -119,7 +121,7 @@ def _tap_tflite(form: Form, path: Path) -> Tapped:
                 graph.outputs.append(index)
                 added.append(TensorSpec(name, "float32", None))
         read, written = (tuple(names[i] for i in side) for side in (inputs, operator.outputs))
-        steps.append(Step(written[0], graph.kind(operator), read, written))
+        steps.append(TappedNode(written[0], graph.kind(operator), read, written))
     graph.write(path)
     tapped = replace(launch, path=str(path), outputs=(*form.tensors, *added))
 
@@ -130,7 +132,7 @@ def _tap_tflite(form: Form, path: Path) -> Tapped:
     return Tapped(steps, run)
 
 
-def _output_names(graph: Graph, form: Form) -> dict[int, str]:
+def _output_names(graph: Graph, form: OpenedModel) -> dict[int, str]:
     """What the runner calls each output: by its binding, the signature, or the tensor's name."""
     names = {index: graph.name(index) for index in graph.outputs}
     for signature in graph.model.signatureDefs or ():

@@ -7,7 +7,7 @@ from typing import Iterable, Iterator, NamedTuple, Sequence
 import numpy as np
 
 from sdk.accuracy.noise import EXACT_DB, MAX_CHANNELS, find_masks
-from sdk.accuracy.tensor_file import stacked
+from sdk.bundle.tensor_file import stacked
 from sdk.interface import Array, Tensors
 
 # With fewer values than this, a channel's variation is not known.

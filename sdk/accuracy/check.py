@@ -12,10 +12,10 @@ import numpy as np
 from sdk.accuracy.channels import ChannelNoise, channel_noise
 from sdk.accuracy.class_losses import CLASS_ALLOWANCE, ClassLosses
 from sdk.accuracy.decisions import Decision, compare_decisions
-from sdk.accuracy.detections import compare_detections
+from sdk.accuracy.detection.drops import compare_detections
+from sdk.accuracy.detection.heads import Head
+from sdk.accuracy.detection.noise import head_noise
 from sdk.accuracy.drops import ClassScores, Estimate, Metric, metric_drop, student_t
-from sdk.accuracy.head_noise import head_noise
-from sdk.accuracy.heads import Head
 from sdk.accuracy.noise import EXACT_DB, Mismatch, Noise, measure_noise
 from sdk.bundle.manifest import Accuracy
 from sdk.interface import Tensors

@@ -13,7 +13,7 @@ import numpy as np
 
 from sdk.accuracy.class_losses import ClassLosses
 from sdk.accuracy.drops import Estimate, mean_drop, share_drop
-from sdk.accuracy.tensor_file import stacked
+from sdk.bundle.tensor_file import stacked
 from sdk.interface import Array, Tensors
 
 # In a sequence or a mask, a change counts in full once the original led by this much. A line is

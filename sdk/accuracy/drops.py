@@ -7,7 +7,7 @@ from typing import Any, Callable, Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-from sdk.accuracy.tensor_file import stacked
+from sdk.bundle.tensor_file import stacked
 from sdk.errors import InputError
 from sdk.interface import Array, Tensors
 

@@ -13,7 +13,7 @@ from typing import Iterable, NamedTuple, Sequence
 
 import numpy as np
 
-from sdk.accuracy.tensor_file import stacked
+from sdk.bundle.tensor_file import stacked
 from sdk.interface import Array, Tensors
 
 # Stands for "no error at all", and its negative for "no answer at all": JSON has no infinity.

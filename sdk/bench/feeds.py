@@ -7,13 +7,13 @@ from typing import Mapping, Sequence
 
 import numpy as np
 
-from sdk.accuracy.golden import input_shapes
+from sdk.accuracy.replay.golden import input_shapes
+from sdk.base.input_shapes import shapes_by_input
+from sdk.base.text import format_limit, format_size
 from sdk.errors import InputError
 from sdk.hardware.load import available_memory
-from sdk.input_shapes import shapes_by_input
 from sdk.interface import Array, Tensors, TensorSpec, format_shape
 from sdk.limits import MAX_BENCH_INPUT_BYTES, MIB
-from sdk.text import format_limit, format_size
 
 Shapes = Mapping[str, Sequence[int]]
 

@@ -7,13 +7,13 @@ from typing import Dict, Optional, Tuple
 
 from msgspec import Struct
 
+from sdk.base.formats import check_digest, check_name
 from sdk.bundle.blob import Blob
 from sdk.errors import InputError
-from sdk.formats import check_digest, check_name
 from sdk.limits import MAX_BENCH_BATCH, MAX_BENCH_SECONDS, MAX_BENCH_SWEEP
 
 
-class Sweep(Struct, frozen=True, kw_only=True):
+class BenchSweep(Struct, frozen=True, kw_only=True):
     # Left empty, the inputs keep their own batch size.
     batches: Tuple[int, ...] = ()
     # Left empty, each variant has the count that its race found best, or else every core.
@@ -83,11 +83,11 @@ class Timing(Struct, frozen=True, kw_only=True):
         return "/".join(dict.fromkeys(filter(None, (self.runtime, self.provider))))
 
 
-class Order(Struct, frozen=True, kw_only=True):
-    """The request "bench". A host repeats it until the `Outcome` that answers it is done."""
+class BenchRequest(Struct, frozen=True, kw_only=True):
+    """The request "bench". A host repeats it until the `BenchOutcome` that answers it is done."""
 
     id: str
-    sweep: Sweep
+    sweep: BenchSweep
     # The name of a deployed model, or else a version that the host offers, and its catalog.
     model: Optional[str] = None
     version: Optional[str] = None
@@ -103,8 +103,8 @@ class Order(Struct, frozen=True, kw_only=True):
             check_digest(self.version or "")
 
 
-class Outcome(Struct, frozen=True, kw_only=True):
-    """How far a device has got with an `Order`."""
+class BenchOutcome(Struct, frozen=True, kw_only=True):
+    """How far a device has got with an `BenchRequest`."""
 
     version: Optional[str] = None
     activity: str = ""

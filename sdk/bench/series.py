@@ -8,31 +8,31 @@ from typing import Any, Callable, ContextManager, Iterator, NamedTuple, Sequence
 
 from msgspec.structs import replace
 
+from sdk.base.input_shapes import shapes_by_input
+from sdk.base.process import Child
 from sdk.base.progress import Progress
+from sdk.base.text import one_line
 from sdk.bench.conditions import under_watch
-from sdk.bench.results import Sweep, Timing
+from sdk.bench.results import BenchSweep, Timing
 from sdk.bench.stopwatch import check_threads
 from sdk.bundle.manifest import Manifest
-from sdk.children import Child
 from sdk.errors import BusyError, EdgeError, InputError, UnavailableError
 from sdk.hardware.capability import Capability
 from sdk.hardware.cpus import allowed_cpus
-from sdk.input_shapes import shapes_by_input
 from sdk.interface import TensorSpec, format_shape
-from sdk.race_results import Race
-from sdk.runtimes import BACKENDS, Backend, find_backend
-from sdk.runtimes.base import Launch
-from sdk.store import Store
-from sdk.text import one_line
+from sdk.runtimes.backends import BACKENDS, Backend, find_backend
+from sdk.runtimes.runner import RunnerConfig
+from sdk.store.race_results import Race
+from sdk.store.reader import Store
 
 _TRIAL = "sdk.bench.trial"
 
 
-class Subject(NamedTuple):
+class BenchCandidate(NamedTuple):
     """A variant on a provider that works here."""
 
     variant: str
-    launch: Launch
+    launch: RunnerConfig
     deployed: bool = False
     # Known from the compiler, where the runtime cannot tell.
     graph_share: float | None = None
@@ -44,7 +44,7 @@ class Subject(NamedTuple):
         )
 
 
-def check_shapes(specs: Sequence[TensorSpec], sweep: Sweep) -> None:
+def check_shapes(specs: Sequence[TensorSpec], sweep: BenchSweep) -> None:
     declared = {spec.name: spec for spec in specs}
     for name, shape in shapes_by_input(sweep.shapes, declared).items():
         wanted = declared[name].shape
@@ -90,7 +90,7 @@ def backends_for(variant: str) -> list[Backend]:
 
 def subjects_of(
     manifest: Manifest, store: Store, capabilities: Sequence[Capability], race: Race | None = None
-) -> tuple[list[Subject], list[Timing]]:
+) -> tuple[list[BenchCandidate], list[Timing]]:
     """Each variant on each provider, and a row for those that cannot run here."""
     ranked = [(c.variant, c.runtime, c.provider, c.threads) for c in race.passing] if race else []
     subjects, absent = [], []
@@ -110,7 +110,9 @@ def subjects_of(
             launch = store.launch(manifest, *form, (best and best[3]) or allowed_cpus(), {})
             deployed = best is not None and best == ranked[0]
             subjects.append(
-                Subject(variant.name, launch, deployed, mapped[0] / mapped[1] if mapped else None)
+                BenchCandidate(
+                    variant.name, launch, deployed, mapped[0] / mapped[1] if mapped else None
+                )
             )
     absent += [
         Timing(variant=left.name, reason=one_line(f"not in the bundle ({left.reason})"))
@@ -122,7 +124,7 @@ def subjects_of(
 class Series:
     def __init__(
         self,
-        sweep: Sweep,
+        sweep: BenchSweep,
         inputs: Path,
         say: Progress,
         call_limit: float,
@@ -137,7 +139,7 @@ class Series:
         self._spawn = spawn
         self._borrow = borrow
 
-    def run(self, subjects: Sequence[Subject]) -> Iterator[Timing]:
+    def run(self, subjects: Sequence[BenchCandidate]) -> Iterator[Timing]:
         plan = [
             (subject, threads, batch)
             for subject in subjects
@@ -155,11 +157,11 @@ class Series:
                 row = replace(row, state=_state_after(error), reason=one_line(error))
             yield row
 
-    def _thread_counts(self, launch: Launch) -> Sequence[int]:
+    def _thread_counts(self, launch: RunnerConfig) -> Sequence[int]:
         threaded = find_backend(launch.runtime, launch.provider).threaded
         return (threaded and self._sweep.threads) or (launch.threads,)
 
-    def _time(self, subject: Subject, launch: Launch, row: Timing) -> Timing:
+    def _time(self, subject: BenchCandidate, launch: RunnerConfig, row: Timing) -> Timing:
         check_threads(launch.threads)
         backend, seconds = find_backend(launch.runtime, launch.provider), self._sweep.seconds
         loading = (f"{_TRIAL}:load", launch, self._inputs, self._sweep, row)

@@ -10,16 +10,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from sdk.accuracy.golden import input_shapes, read_inputs
+from sdk.accuracy.replay.golden import input_shapes, read_inputs
 from sdk.bench import feeds
-from sdk.bench.results import Sweep, Timing
+from sdk.bench.results import BenchSweep, Timing
 from sdk.bench.stopwatch import rounded, time_row, yield_to_apps
 from sdk.errors import InputError
 from sdk.hardware.sysfs import read_text
 from sdk.interface import Tensors, describe_sizes
 from sdk.limits import KIB
-from sdk.runtimes import open_runner
-from sdk.runtimes.base import Launch, Runner
+from sdk.runtimes.backends import open_runner
+from sdk.runtimes.runner import Runner, RunnerConfig
 
 # A float, and its places in the list of durations and in the sorted copy.
 _BYTES_PER_CALL = 48
@@ -27,7 +27,7 @@ _runner: Runner
 _feeds: list[Tensors]
 
 
-def load(launch: Launch, inputs: Path, sweep: Sweep, timing: Timing) -> Timing:
+def load(launch: RunnerConfig, inputs: Path, sweep: BenchSweep, timing: Timing) -> Timing:
     """Raises `InputError` if the model cannot take `timing.batch`."""
     global _runner, _feeds
     yield_to_apps()

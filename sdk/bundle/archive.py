@@ -11,15 +11,15 @@ from typing import Iterator
 
 import msgspec
 
+from sdk.base.files import replacing
+from sdk.base.text import file_trouble, format_limit, format_size
+from sdk.base.zips import ZIP_DAMAGE, open_member, open_zip
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import decode_manifest
 from sdk.bundle.seal import Seal, decode_seal
 from sdk.bundle.signing import fingerprint
 from sdk.errors import BundleError, EdgeError, InputError, TrustError
-from sdk.files import replacing
 from sdk.limits import MAX_MANIFEST_BYTES, MIB
-from sdk.text import file_trouble, format_limit, format_size
-from sdk.zips import ZIP_DAMAGE, open_member, open_zip
 
 BUNDLE_SUFFIX = ".edge"
 _MANIFEST = "manifest.json"

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from sdk.files import sha256_of_file
-from sdk.formats import check_digest
+from sdk.base.files import sha256_of_file
+from sdk.base.formats import check_digest
+from sdk.base.text import format_limit
 from sdk.limits import MAX_FILE_BYTES
-from sdk.text import format_limit
 
 
 class Blob(Struct, frozen=True):

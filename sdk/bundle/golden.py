@@ -7,11 +7,11 @@ from typing import Callable, Optional, Tuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sdk.base.text import format_limit
 from sdk.bundle.blob import Blob
 from sdk.errors import InputError
 from sdk.interface import TensorSpec
 from sdk.limits import MAX_GOLDEN_BYTES
-from sdk.text import format_limit
 
 
 class Replay(Struct, frozen=True):

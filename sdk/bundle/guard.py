@@ -18,7 +18,7 @@ class CheckedRange(Struct, frozen=True, omit_defaults=True):
     high: Tuple[float, ...] = ()
     # Counted from the end.
     axis: int = -1
-    # Each item of a batch lies between these, by `sdk.checked_range.amplitudes`.
+    # Each item of a batch lies between these, by `sdk.guard.checked_range.amplitudes`.
     least_amplitude: float = 0.0
     most_amplitude: Optional[float] = None
     # Whether an amplitude of exactly 0 is in the range too, as digital silence may be.

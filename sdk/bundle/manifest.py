@@ -16,14 +16,14 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sdk.base.formats import decode_versioned
+from sdk.base.text import format_limit, format_size
 from sdk.bundle.blob import Blob
 from sdk.bundle.golden import Golden
 from sdk.bundle.guard import Guard
 from sdk.errors import BundleError, InputError
-from sdk.formats import decode_versioned
 from sdk.interface import Interface
 from sdk.limits import MAX_BUNDLE_FILES, MAX_MANIFEST_BYTES
-from sdk.text import format_limit, format_size
 
 MANIFEST_FORMAT = 1
 _GUARD_MARK = "+guard"

@@ -6,9 +6,9 @@ from typing import Collection, Tuple
 
 from msgspec import Struct
 
+from sdk.base.formats import decode_versioned
 from sdk.bundle.signing import Scope, Signed, SigningKey
 from sdk.errors import BundleError, TrustError
-from sdk.formats import decode_versioned
 
 # A seal without a `format` has format 1, as a message does.
 SEAL_FORMAT = 1

@@ -7,10 +7,10 @@ import shlex
 import sys
 from pathlib import Path
 
+from sdk.base.text import one_line
 from sdk.errors import BusyError, EdgeError, UnavailableError
 from sdk.hardware.board import Board
 from sdk.hardware.capability import Capability
-from sdk.text import one_line
 
 # Unpinned, pip picks bindings for the newest CUDA, whatever the board has.
 _CUDA_PYTHON = {"5": "cuda-python==11.8.*", "6": "cuda-python==12.6.*", "7": "cuda-bindings==13.*"}

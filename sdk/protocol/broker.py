@@ -14,9 +14,9 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sdk.base.text import read_text_file
 from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError
-from sdk.text import read_text_file
 
 # Where, on a device's loopback, a host's ssh tunnel ends.
 TUNNEL_PORT = 18830

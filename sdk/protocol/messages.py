@@ -6,16 +6,16 @@ from typing import Any, ClassVar, Dict, Optional, Tuple
 
 from msgspec import Struct
 
+from sdk.base.formats import check_digest, is_name
 from sdk.bundle.blob import Blob
 from sdk.bundle.seal import Seal
 from sdk.bundle.signing import Signed
-from sdk.figures import Figures
-from sdk.formats import check_digest, is_name
 from sdk.hardware.board import Board
 from sdk.hardware.capability import Capability
 from sdk.hardware.sensors import Sensors
 from sdk.limits import PIECES_IN_FLIGHT
-from sdk.race_results import Race
+from sdk.metrics import Figures
+from sdk.store.race_results import Race
 
 PROTOCOL_FORMAT = 1
 
@@ -39,7 +39,7 @@ class Installed(Struct, frozen=True, omit_defaults=True):
     catalog: Optional[Blob] = None
 
 
-class Source(Struct, frozen=True, omit_defaults=True):
+class BlobSource(Struct, frozen=True, omit_defaults=True):
     """A blob store, from which a device pulls a version's data before it asks the broker."""
 
     # Each blob is at URL/SHA256.
@@ -89,7 +89,7 @@ class Entry(Message, frozen=True):
     max_latency_ms: Optional[float] = None
     # No candidate may use more CPU threads.
     max_threads: Optional[int] = None
-    source: Optional[Source] = None
+    source: Optional[BlobSource] = None
     wave: Optional[Wave] = None
     # Set if the entry is a rollback.
     undoes: Optional[Undone] = None
@@ -158,7 +158,7 @@ class Want(Message, frozen=True):
             raise ValueError(f"cannot serve {self.count} pieces from piece {self.first}")
 
 
-class ModelReport(Struct, frozen=True, kw_only=True, omit_defaults=True):
+class ReportedModel(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The highest entry that the device has seen, and what became of it.
     entry: Optional[Signed] = None
     sequence: int = 0
@@ -186,7 +186,7 @@ class Report(Message, frozen=True):
     agent: str
     board: Board
     capabilities: Tuple[Capability, ...] = ()
-    models: Dict[str, ModelReport] = {}
+    models: Dict[str, ReportedModel] = {}
     # Another device has lately connected with this one's key.
     twin: bool = False
     # Why the agent cannot read what it was last sent, until it is upgraded.

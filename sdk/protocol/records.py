@@ -6,8 +6,8 @@ from typing import Dict, Optional, Tuple
 
 from msgspec import Struct, field
 
+from sdk.base.formats import check_digest, is_name
 from sdk.bundle.signing import Signed, fingerprint
-from sdk.formats import check_digest, is_name
 from sdk.protocol.messages import Entry, Message
 
 # What a key may do: sign deployments, only read, or ask that a new device be let in.
@@ -127,12 +127,12 @@ class Trace(Message, frozen=True):
 # Not signed as a whole.
 
 
-class RollCall(Message, frozen=True):
+class DiscoveryCall(Message, frozen=True):
     kind = "roll call"
     id: str
 
 
-class Dossier(Message, frozen=True):
+class FleetDocument(Message, frozen=True):
     """A retained document of the whole fleet: key lists, a shard of the roster, or orders."""
 
     kind = "fleet document"

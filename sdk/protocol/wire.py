@@ -6,9 +6,9 @@ from typing import Collection, NamedTuple, TypeVar
 
 import msgspec
 
+from sdk.base.formats import decode_versioned
 from sdk.bundle.signing import EVERYONE, Scope, Signed, SigningKey
 from sdk.errors import TrustError
-from sdk.formats import decode_versioned
 from sdk.limits import PIECE_BYTES
 from sdk.protocol.messages import PROTOCOL_FORMAT, Message
 

@@ -6,10 +6,10 @@ import hashlib
 import os
 from pathlib import Path
 
+from sdk.base.files import sha256_of_file
+from sdk.base.formats import is_digest
 from sdk.errors import InferenceError
-from sdk.files import sha256_of_file
-from sdk.formats import is_digest
-from sdk.runtimes.base import Launch
+from sdk.runtimes.runner import RunnerConfig
 
 
 def prepare_folder(folder: Path) -> None:
@@ -29,14 +29,14 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def model_key(launch: Launch) -> str:
+def model_key(launch: RunnerConfig) -> str:
     path = Path(launch.path)
     # A store names each file by its hash already.
     content = path.name if is_digest(path.name) else sha256_of_file(path)
     return f"{content[:16]}-{launch.precision}"
 
 
-def shapes_key(launch: Launch) -> str:
+def shapes_key(launch: RunnerConfig) -> str:
     examples = launch.example_shapes
     return digest(
         repr([(name, sorted(set(map(tuple, examples[name])))) for name in sorted(examples)])

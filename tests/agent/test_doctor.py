@@ -4,7 +4,7 @@ from agent import doctor
 from sdk.hardware import accelerators
 from sdk.hardware.board import Board
 from sdk.hardware.capability import Capability
-from sdk.store import Store
+from sdk.store.reader import Store
 
 NOT_INSTALLED = [
     Capability("onnxruntime", "cpu", True, "1.19"),

@@ -9,11 +9,11 @@ from functools import partial
 import pytest
 
 import sdk
-from agent.handover import Handover
-from agent.ledger_file import read_ledger
+from agent.deployment.handover import Handover
 from agent.sideload import load_bundle
+from agent.state.ledger_file import read_ledger
+from sdk.base.locks import is_locked
 from sdk.errors import EdgeError
-from sdk.locks import is_locked
 from tests.bundles import Keys, X, scaler
 from tests.formats import NEWER
 from tests.processes import Agent, edge_agent, eventually
@@ -22,7 +22,7 @@ from tests.serving import NEGATIVE, nan_on_negatives, serving
 # Stands in for a runtime that segfaults or hangs, which no small real model makes one do.
 FAULTY_RUNTIME = """
 import ctypes, sys, time
-if "sdk.children" in sys.argv:
+if "sdk.base.process" in sys.argv:
     import onnxruntime
     real = onnxruntime.InferenceSession
 

@@ -16,9 +16,10 @@ from pathlib import Path
 
 import pytest
 
-from sdk.children import call_in_child
+from sdk.base.process import call_in_child
 from sdk.errors import BusyError, UnavailableError
-from sdk.runtimes import cuda, find_backend, open_runner, probe
+from sdk.runtimes.backends import find_backend, open_runner, probe
+from sdk.runtimes.tensorrt import cuda
 from tests.doubles.jetson import environment
 from tests.hardware import runner_checks
 from tests.hardware.runner_checks import expect, feeds

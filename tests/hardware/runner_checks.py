@@ -1,7 +1,7 @@
 """What every runner must do, on real hardware or a double.
 
-tests/system/test_runners.py and scripts/hardware-check both call these in a child process. They
-need only a device's packages, and Python 3.8.
+tests/system/runtimes/test_runners.py and scripts/hardware-check both call these in a child process.
+They need only a device's packages, and Python 3.8.
 """
 
 import json
@@ -18,7 +18,8 @@ from msgspec.structs import replace
 
 from sdk.errors import EdgeError
 from sdk.interface import TensorSpec
-from sdk.runtimes import Launch, open_runner
+from sdk.runtimes.backends import open_runner
+from sdk.runtimes.runner import RunnerConfig
 
 ROOT = Path(__file__).resolve().parents[2]
 MODELS = ROOT / "tests/fixtures/runners"
@@ -61,7 +62,7 @@ def pair_launch(backend, variant, folder, edgetpu_model=None):
     inputs, outputs = (
         tuple(TensorSpec(name, "float32", ("N", 8)) for name in names) for names in ("ba", "zm")
     )
-    return replace(msgspec.convert(entry, Launch), inputs=inputs, outputs=outputs)
+    return replace(msgspec.convert(entry, RunnerConfig), inputs=inputs, outputs=outputs)
 
 
 def feeds(start, stop):
@@ -172,7 +173,7 @@ def run_example(runtime, provider):
     """The accuracy of examples/fashion.onnx, and the median milliseconds for one image."""
     samples = np.load(ROOT / "examples/fashion.npz")
     images, labels = samples["image"], samples["labels"]
-    launch = Launch(
+    launch = RunnerConfig(
         path=str(ROOT / "examples/fashion.onnx"),
         runtime=runtime,
         provider=provider,

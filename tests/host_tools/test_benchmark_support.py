@@ -6,7 +6,7 @@ import onnxruntime
 import pytest
 
 import sdk
-from agent.store_writer import StoreWriter
+from agent.state.store_writer import StoreWriter
 from benchmarks import report, robustness
 from benchmarks.models import MODELS, cache
 from benchmarks.models.studies import Round, Study

@@ -12,20 +12,20 @@ import msgspec
 import pytest
 
 import sdk
-from host_tools.benching.runs import bench_history
+from host_tools.artifacts.version_store import VersionStore
+from host_tools.benchmark.runs import bench_history
+from host_tools.connection.hub import messages
 from host_tools.fleet.devices import Device, all_devices, register
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.key_secret import parse_secret, read_secret
-from host_tools.fleet.orders import read_orders
-from host_tools.fleet.supply import hub_messages
-from host_tools.fleet.supply.version_store import VersionStore
-from host_tools.graph.splitting import Chain
-from host_tools.hub.authority import issue_certificate, revocation_list
+from host_tools.fleet.order_store import read_orders
+from host_tools.graph.surgery.splitting import Chain
+from host_tools.hub.broker.authority import issue_certificate, revocation_list
 from host_tools.hub.config import read_hub_config
-from sdk.device_config import read_config
 from sdk.errors import EdgeError, InputError
 from sdk.protocol.trust import Trust
+from sdk.setup.device_config import read_config
 from tests.bundles import X
 from tests.formats import (
     FIRST,
@@ -167,4 +167,4 @@ def test_an_operators_key():
 
 @pytest.mark.parametrize("name", ["HubStatus", "HubRequest", "HubAnswer"])
 def test_a_message_of_the_hub(fleet, name):
-    check_message(getattr(hub_messages, name), fleet.trust)
+    check_message(getattr(messages, name), fleet.trust)

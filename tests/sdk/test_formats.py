@@ -10,24 +10,24 @@ import msgspec
 import pytest
 
 import sdk
-from agent.handover import read_handover
-from agent.identity import read_identity
-from agent.ledger_file import read_ledger
-from sdk.accuracy.golden import read_inputs, read_tensors
-from sdk.accuracy.replay import Answers
-from sdk.bench.results import Order, Outcome
-from sdk.bundle import codec
+from agent.deployment.handover import read_handover
+from agent.enrolment.identity import read_identity
+from agent.state.ledger_file import read_ledger
+from sdk.accuracy.replay.golden import read_inputs, read_tensors
+from sdk.accuracy.replay.verdict import Answers
+from sdk.bench.results import BenchOutcome, BenchRequest
 from sdk.bundle.archive import open_bundle
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import decode_manifest
 from sdk.bundle.seal import decode_seal
-from sdk.device_config import parse_config, read_config
 from sdk.errors import BundleError, EdgeError, InputError
+from sdk.ipc.messages import FromApp, ToApp
 from sdk.protocol import messages, presence, records, wire
 from sdk.protocol.sealing import unseal
 from sdk.protocol.trust import Trust
-from sdk.sharing.messages import FromApp, ToApp
-from sdk.store import Store
+from sdk.setup.device_config import parse_config, read_config
+from sdk.store.reader import Store
+from sdk.transfer import codec
 from tests.bundles import X
 from tests.formats import (
     FIRST,
@@ -35,12 +35,18 @@ from tests.formats import (
     as_json,
     check_document,
     check_message,
+    first_name,
     lost,
     through_file,
     with_added_fields,
 )
 
-KINDS = {**vars(messages), **vars(presence), **vars(records)}
+KINDS = {
+    first_name(each): each
+    for module in (messages, presence, records)
+    for each in vars(module).values()
+    if isinstance(each, type)
+}
 # The hub's are the host's to test.
 MESSAGES = sorted(path.stem for path in FIRST.glob("messages/*.json") if path.stem[:3] != "Hub")
 
@@ -159,9 +165,9 @@ def test_what_messages_carry_inside(config, trust):
     assert piece == (message("Entry", trust).catalog.sha256, 258, b"data")
 
 
-@pytest.mark.parametrize("kind", [Order, Outcome])
+@pytest.mark.parametrize("kind", [BenchRequest, BenchOutcome])
 def test_a_benchmarks_order_and_outcome(kind):
-    written = json.loads((FIRST / f"bench/{kind.__name__}.json").read_bytes())
+    written = json.loads((FIRST / f"bench/{first_name(kind)}.json").read_bytes())
     value = msgspec.convert(written, kind)
     assert lost(written, as_json(value)) == []
     assert msgspec.convert(with_added_fields(written, value), kind) == value

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import sdk
-from agent.store_writer import StoreWriter
-from sdk.inputs import InputChecker
+from agent.state.store_writer import StoreWriter
+from sdk.app.inputs import InputChecker
 from tests.bundles import Keys, X, install, scaler
 from tests.processes import eventually
 from tests.tools import ROOT

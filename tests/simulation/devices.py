@@ -18,16 +18,16 @@ from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
-from agent.race.track import Results
+from agent.race.racer import Results
 from agent.supervisor import Supervisor
 from sdk.errors import ChildError, EdgeError
-from sdk.figures import BUCKETS_PER_DOUBLING
 from sdk.hardware.board import Board
 from sdk.hardware.capability import Capability
+from sdk.ipc.messages import Fault, Subject, Tally
+from sdk.metrics import BUCKETS_PER_DOUBLING
 from sdk.protocol.broker import Broker
-from sdk.runtimes import BACKENDS
-from sdk.sharing.messages import Fault, Subject, Tally
-from sdk.store import Store
+from sdk.runtimes.backends import BACKENDS
+from sdk.store.reader import Store
 
 BOARD = Board(kind="other", model="Simulated device", cores=4)
 _CPU_RUNTIMES = {("onnxruntime", "cpu"), ("litert", "cpu")}
@@ -153,11 +153,11 @@ def prepare(log, fleet_size):
     )
     doubles = {
         "agent.job.Child": _Child,
-        "agent.probe.probe_all": lambda job: working,
-        "agent.installer.Track": _Track,
-        "agent.supervisor.Desk": _Desk,
+        "agent.race.probe.probe_all": lambda job: working,
+        "agent.deployment.apply.Racer": _Track,
+        "agent.supervisor.Listener": _Desk,
         "agent.supervisor._TICK_SECONDS": 2 if crowded else 0.25,
-        "agent.reporter.read_board": lambda: BOARD,
+        "agent.link.reporter.read_board": lambda: BOARD,
         "os.fsync": lambda descriptor: None,
     }
     for name, double in doubles.items():

@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from host_tools.fleet.devices import Device, new_config, register_all
 from sdk.bundle.signing import SigningKey
-from sdk.store import Store
+from sdk.store.reader import Store
 from tests.processes import eventually
 from tests.simulation import devices
 

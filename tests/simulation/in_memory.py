@@ -11,30 +11,30 @@ from contextlib import closing, contextmanager
 
 from msgspec.structs import replace
 
-from agent.desired import take_entries
-from agent.ledger import Ledger
-from agent.reports import model_reports
-from agent.store_writer import StoreWriter
-from host_tools.fleet.connection.peer import Peer
-from host_tools.fleet.connection.session import Session
+from agent.link.reports import model_reports
+from agent.state.desired import take_entries
+from agent.state.ledger import Ledger
+from agent.state.store_writer import StoreWriter
+from host_tools.connection.peer import Peer
+from host_tools.connection.session import Session
 from host_tools.fleet.devices import Device
 from host_tools.fleet.history import _SCHEMA, History
 from host_tools.fleet.home import OWNER, Fleet, FleetFile
+from sdk.base.paths import edge_home
 from sdk.bundle.signing import Signed, SigningKey
 from sdk.errors import TrustError
 from sdk.hardware.board import Board
 from sdk.hardware.sensors import Sensors
-from sdk.places import edge_home
+from sdk.mqtt.events import Connected, Received
 from sdk.protocol import wire
 from sdk.protocol.features import FEATURES
-from sdk.protocol.link_events import Connected, Received
 from sdk.protocol.messages import Desired, Hello, Reply, Report, Request
 from sdk.protocol.presence import beacon_of
 from sdk.protocol.records import DEPLOY, Grant, KeyList
 from sdk.protocol.topics import Channel, Topics
 from sdk.protocol.trust import Trust
-from sdk.race_results import Race
-from sdk.store import Release
+from sdk.store.race_results import Race
+from sdk.store.reader import InstalledVersion
 
 FLEET = "fleet"
 TOPICS = Topics("edgeship", FLEET)
@@ -51,7 +51,7 @@ def patch_in(monkeypatch):
     """A clock that ticks when read, and a hash for Ed25519, which would take most of the time."""
     clock = itertools.count(1_800_000_000 * 10**9, 10**9)
     monkeypatch.setattr("time.time_ns", lambda: next(clock))
-    monkeypatch.setattr("host_tools.fleet.connection.peer_group.Link", MemoryLink)
+    monkeypatch.setattr("host_tools.connection.peer_group.Link", MemoryLink)
     verified = Signed.verified
 
     def mark(scope, payload, key):
@@ -241,7 +241,7 @@ class MemoryDevice:
                 self.store.remove(entry.model)
             else:
                 withdrawn = entry.undoes and entry.undoes.version
-                self.store.switch(entry.model, Release(entry.version, Race()), withdrawn)
+                self.store.switch(entry.model, InstalledVersion(entry.version, Race()), withdrawn)
             self.ledger.record(assignment, state="active" if entry.version else "removed")
         self._send_report()
 

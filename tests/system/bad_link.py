@@ -19,8 +19,8 @@ from msgspec.structs import replace
 
 from host_tools.fleet.devices import Device, new_config, register
 from host_tools.fleet.home import Fleet
+from sdk.base.process import python_command
 from sdk.bundle.signing import SigningKey
-from sdk.children import python_command
 from sdk.protocol.broker import Broker
 from tests.processes import Agent, Process, eventually
 from tests.system.rig import scaler_bundle

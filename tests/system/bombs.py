@@ -10,9 +10,9 @@ from functools import cache
 import numpy as np
 import zstandard
 
-from sdk.accuracy.tensor_file import MAGIC
 from sdk.bundle.blob import Blob
 from sdk.bundle.seal import Seal
+from sdk.bundle.tensor_file import MAGIC
 from sdk.limits import GIB, MIB
 from tests.bundles import make_version
 from tests.formats import as_json

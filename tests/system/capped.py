@@ -10,8 +10,8 @@ import time
 
 import sdk
 from agent import cli
+from host_tools.base.worker import Worker
 from host_tools.builder import pipeline
-from host_tools.builder.worker import Worker
 from host_tools.cli import app
 from sdk.limits import MIB
 

@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from sdk.locks import locked
+from sdk.base.locks import locked
 from tests.tools import CACHE, ROOT, program
 
 _BASE = "fp asimd evtstrm crc32 cpuid"

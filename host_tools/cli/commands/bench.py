@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+import host_tools
 from host_tools.cli.option_groups import (
     Devices,
     Tags,
@@ -60,8 +61,8 @@ def bench(
     as_json: JsonFlag = False,
 ) -> None:
     """Time every variant and provider of a model, on this computer or on devices."""
-    from host_tools.benching import benchmark, chart, runs, table
-    from host_tools.cli.bench_view import render_benchmark
+    from host_tools.benchmark import chart, runs, table
+    from host_tools.cli.views.bench import render_benchmark
 
     inputs = (model, options.get("samples"))
     if csv is not None and plot is not None and csv.resolve() == plot.resolve():
@@ -78,7 +79,7 @@ def bench(
         raise InputError("Give a model's name or file to time, or --history for earlier runs.")
     else:
         with showing_progress() as progress:
-            result = benchmark.bench(
+            result = host_tools.bench(
                 model,
                 target=target,
                 devices=device or (),

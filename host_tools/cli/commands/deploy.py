@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+import host_tools
 from host_tools.cli.option_groups import (
     AllowInterfaceChange,
     Devices,
@@ -79,12 +80,11 @@ def deploy(
     as_json: JsonFlag = False,
 ) -> None:
     """Build a model and put it on devices; by default on this computer."""
-    from host_tools.cli.deploy_view import announce_shipment, render_deployment
-    from host_tools.fleet import deployment
+    from host_tools.cli.views.deploy import announce_shipment, render_deployment
 
     latency = None if max_latency is None else parse_amount(max_latency, "--max-latency", "ms")
     with showing_progress() as progress:
-        result = deployment.deploy(
+        result = host_tools.deploy(
             model,
             target=target,
             devices=device or (),
@@ -121,8 +121,8 @@ def build(
     as_json: JsonFlag = False,
 ) -> None:
     """Build and check a model's variants, and sign them into a bundle."""
-    from host_tools.cli.deploy_view import render_bundle
-    from host_tools.fleet import bundles
+    from host_tools.cli.views.deploy import render_bundle
+    from host_tools.deployment import bundles
 
     with showing_progress() as progress:
         result = bundles.build(
@@ -144,11 +144,10 @@ def rollback(
     as_json: JsonFlag = False,
 ) -> None:
     """Take back a model's last deployment. Repeating this goes no further."""
-    from host_tools.cli.deploy_view import render_withdrawal
-    from host_tools.fleet import withdrawal
+    from host_tools.cli.views.deploy import render_withdrawal
 
     with showing_progress() as progress:
-        result = withdrawal.rollback(
+        result = host_tools.rollback(
             name,
             target=target,
             devices=device or (),
@@ -175,11 +174,10 @@ def remove(
     as_json: JsonFlag = False,
 ) -> None:
     """Delete a model from devices."""
-    from host_tools.cli.deploy_view import render_withdrawal
-    from host_tools.fleet import withdrawal
+    from host_tools.cli.views.deploy import render_withdrawal
 
     with showing_progress() as progress:
-        result = withdrawal.remove(
+        result = host_tools.remove(
             name,
             target=target,
             devices=device or (),

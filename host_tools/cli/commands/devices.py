@@ -75,8 +75,8 @@ def init(
     """Make the fleet's keys, and choose its broker. Devices on ssh need neither step."""
     from msgspec.structs import replace
 
-    from host_tools.cli.devices_view import render_fleet
-    from host_tools.enrolment import brokers
+    from host_tools.cli.views.devices import render_fleet
+    from host_tools.enrolment import fleet_setup
     from sdk.protocol.broker import Broker
 
     settings = None
@@ -92,7 +92,7 @@ def init(
     ) or (allow_plaintext and blobs is None):
         raise InputError("Those options describe a broker. Give --broker URL with them.")
     with showing_progress() as progress:
-        result = brokers.init(
+        result = fleet_setup.init(
             settings,
             embedded=embedded,
             blobs=blobs,
@@ -135,7 +135,7 @@ def add(
     as_json: JsonFlag = False,
 ) -> None:
     """Install the agent on a device and enrol it. Repeat to upgrade it."""
-    from host_tools.cli.devices_view import render_enrolment
+    from host_tools.cli.views.devices import render_enrolment
     from host_tools.enrolment.adding import add_device
 
     result = add_device(
@@ -169,7 +169,7 @@ def image(
     as_json: JsonFlag = False,
 ) -> None:
     """Write the config for a disk image. Each clone makes its own key, and asks to join."""
-    from host_tools.cli.devices_view import render_image
+    from host_tools.cli.views.devices import render_image
     from host_tools.enrolment.join_tokens import create_join_token
 
     login = credentials_from(username, password_file, certificate, private_key)
@@ -193,7 +193,7 @@ def approve(
     as_json: JsonFlag = False,
 ) -> None:
     """Let clones of an image into the fleet. They get what their tags were given."""
-    from host_tools.cli.devices_view import render_approval
+    from host_tools.cli.views.devices import render_approval
     from host_tools.enrolment.approval import approve_devices
 
     with showing_progress() as progress:
@@ -207,7 +207,7 @@ def approve(
 @devices.command("list")
 def list_(as_json: JsonFlag = False) -> None:
     """List the enrolled devices. `edge status` asks them how they are."""
-    from host_tools.cli.devices_view import render_devices
+    from host_tools.cli.views.devices import render_devices
     from host_tools.enrolment.register import list_devices
 
     show(list_devices(), as_json, render_devices)
@@ -216,7 +216,7 @@ def list_(as_json: JsonFlag = False) -> None:
 @devices.command()
 def remove(name: Name, as_json: JsonFlag = False) -> None:
     """Take a device out of the fleet. Its agent and models stay on it."""
-    from host_tools.cli.devices_view import render_removal
+    from host_tools.cli.views.devices import render_removal
     from host_tools.enrolment.register import remove_device
 
     result = remove_device(name)

@@ -6,13 +6,13 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from host_tools.cli import graph_view
 from host_tools.cli.option_groups import output_option, repeated, sample_options, with_groups
 from host_tools.cli.output import JsonFlag, show, showing_progress
 from host_tools.cli.values import parse_pairs
-from host_tools.graph.passes import PASSES
+from host_tools.cli.views import graph
+from host_tools.graph.simplify.passes import PASSES
+from sdk.base.text import parse_size
 from sdk.errors import InputError
-from sdk.text import parse_size
 
 app = typer.Typer()
 
@@ -38,7 +38,7 @@ def simplify(
 ) -> None:
     """Fold constants, remove dead nodes and fuse operators, keeping the answers."""
     if list_passes:
-        show({"passes": PASSES}, as_json, graph_view.render_passes)
+        show({"passes": PASSES}, as_json, graph.render_passes)
         return
     if model is None or out is None:
         raise InputError("Name the model and the result: edge simplify model.onnx -o simple.onnx")
@@ -48,7 +48,7 @@ def simplify(
         result = simplifying.simplify(
             model, out, skip=skip or (), check=not no_check, progress=progress, **options
         )
-    show(result, as_json, graph_view.render_simplified)
+    show(result, as_json, graph.render_simplified)
 
 
 @app.command()
@@ -62,12 +62,12 @@ def extract(
     as_json: JsonFlag = False,
 ) -> None:
     """Take the part of a model between named tensors or nodes."""
-    from host_tools.graph import extraction
+    from host_tools.graph.surgery import extraction
 
     result = extraction.extract(
         model, out, inputs=inputs or (), outputs=outputs or (), check=not no_check
     )
-    show(result, as_json, graph_view.render_extracted)
+    show(result, as_json, graph.render_extracted)
 
 
 @app.command()
@@ -79,12 +79,12 @@ def split(
     as_json: JsonFlag = False,
 ) -> None:
     """Divide a model into parts under a size, to be run in order."""
-    from host_tools.graph import splitting
+    from host_tools.graph.surgery import splitting
 
     size = parse_size(max_size, "--max-size")
     with showing_progress() as progress:
         result = splitting.split(model, out, max_size=size, check=not no_check, progress=progress)
-    show(result, as_json, graph_view.render_split)
+    show(result, as_json, graph.render_split)
 
 
 @app.command()
@@ -108,7 +108,7 @@ def edit(
     as_json: JsonFlag = False,
 ) -> None:
     """Remove nodes, change outputs, rename, or set the batch size."""
-    from host_tools.graph import editing
+    from host_tools.graph.surgery import editing
 
     result = editing.edit(
         model,
@@ -120,4 +120,4 @@ def edit(
         batch=int(batch) if batch and batch.isdecimal() and len(batch) < 10 else batch,
         check=not no_check,
     )
-    show(result, as_json, graph_view.render_edited)
+    show(result, as_json, graph.render_edited)

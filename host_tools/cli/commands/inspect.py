@@ -31,7 +31,7 @@ def inspect(
     as_json: JsonFlag = False,
 ) -> None:
     """Show a model's inputs, outputs, operators, size and quantization."""
-    from host_tools.cli.inspect_view import render
+    from host_tools.cli.views.inspect import render
     from host_tools.inspection import inspector
 
     shapes = parse_shapes(shape)

@@ -42,7 +42,7 @@ def add(
     as_json: JsonFlag = False,
 ) -> None:
     """Write the one secret with which another computer deploys to this fleet."""
-    from host_tools.cli.keys_view import render_added_key
+    from host_tools.cli.views.keys import render_added_key
     from host_tools.enrolment.keys import add_key
 
     credentials = credentials_from(username, password_file, certificate, private_key)
@@ -53,7 +53,7 @@ def add(
 @keys.command("list")
 def list_(as_json: JsonFlag = False) -> None:
     """List the keys and join tokens."""
-    from host_tools.cli.keys_view import render_keys
+    from host_tools.cli.views.keys import render_keys
     from host_tools.enrolment.keys import list_keys
 
     show(list_keys(), as_json, render_keys)
@@ -66,7 +66,7 @@ def revoke(
     as_json: JsonFlag = False,
 ) -> None:
     """Refuse a key or a join token from now on. What is installed goes on serving."""
-    from host_tools.cli.keys_view import render_revocation
+    from host_tools.cli.views.keys import render_revocation
     from host_tools.enrolment.keys import revoke_key
 
     result = revoke_key(name, adopt=adopt)
@@ -77,7 +77,7 @@ def revoke(
 @keys.command()
 def replace(adopt: Adopt = False, as_json: JsonFlag = False) -> None:
     """Replace this computer's root key and deploy key. Devices follow by themselves."""
-    from host_tools.cli.keys_view import render_revocation
+    from host_tools.cli.views.keys import render_revocation
     from host_tools.enrolment.keys import replace_keys
 
     result = replace_keys(adopt=adopt)

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+import host_tools
 from host_tools.cli.option_groups import Devices, Tags, Target
 from host_tools.cli.output import JsonFlag, show, showing_progress
 from host_tools.cli.values import parse_pairs
@@ -17,11 +18,10 @@ def status(
     target: Target = None, device: Devices = None, tag: Tags = None, as_json: JsonFlag = False
 ) -> None:
     """Show what each device runs."""
-    from host_tools.cli.monitor_view import render_status
-    from host_tools.fleet import monitoring
+    from host_tools.cli.views.monitor import render_status
 
     with showing_progress() as progress:
-        result = monitoring.status(
+        result = host_tools.status(
             target=target, devices=device or (), tags=parse_pairs(tag, "--tag"), progress=progress
         )
     show(result, as_json, render_status)
@@ -34,21 +34,19 @@ def logs(
     as_json: JsonFlag = False,
 ) -> None:
     """Show a device's agent log."""
-    from host_tools.cli.monitor_view import render_logs
-    from host_tools.fleet import monitoring
+    from host_tools.cli.views.monitor import render_logs
 
     with showing_progress() as progress:
-        result = monitoring.logs(device, lines=lines, progress=progress)
+        result = host_tools.logs(device, lines=lines, progress=progress)
     show(result, as_json, render_logs)
 
 
 @app.command()
 def doctor(device: Devices = None, as_json: JsonFlag = False) -> None:
     """Try what this computer, or a device, needs; say how to fix what fails."""
-    from host_tools.cli.monitor_view import render_checkup
-    from host_tools.fleet import checkup
+    from host_tools.cli.views.monitor import render_checkup
 
     with showing_progress() as progress:
-        result = checkup.doctor(devices=device or (), progress=progress)
+        result = host_tools.doctor(devices=device or (), progress=progress)
     show(result, as_json, render_checkup)
     raise typer.Exit(0 if result.healthy else 1)

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from host_tools.converters.int8.edits import Editor, constant_of, is_gate, operand, weights_of
-from host_tools.converters.int8.probe import channel_peaks
-from host_tools.converters.int8.readying import has_weights
+from host_tools.converters.editor import Editor, constant_of, is_gate, operand, weights_of
+from host_tools.converters.int8.calibration.activations import channel_peaks
+from host_tools.converters.int8.preparing import has_weights
 from sdk.interface import Array, Tensors
 
 # Each of these passes on a channel's positive factor.

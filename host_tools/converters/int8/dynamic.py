@@ -8,13 +8,14 @@ from pathlib import Path
 import onnx_ir as ir
 from onnxruntime import quantization
 
-from host_tools.converters.base import Converted, NotApplicableError, Source
-from host_tools.converters.int8.edits import Editor, data_of, weights_of
+from host_tools.base.memory import collecting_rarely
+from host_tools.converters.base import Converted, ConverterInput, NotApplicableError
+from host_tools.converters.editor import Editor, data_of, weights_of
+from host_tools.converters.int8.fallback import write_in_float
 from host_tools.converters.int8.fusions import fuse_for_dynamic
-from host_tools.converters.int8.in_float import write_in_float
 from host_tools.converters.int8.ort_quantizer import LAYERS_AT_ONCE, quantize_in_parts, quantized
 from host_tools.converters.int8.outliers import bypass_outliers
-from host_tools.converters.int8.readying import (
+from host_tools.converters.int8.preparing import (
     SEVEN_BIT_NOTE,
     has_weights,
     load_float_model,
@@ -24,21 +25,20 @@ from host_tools.converters.int8.readying import (
     top_step,
 )
 from host_tools.converters.int8.rounding import round_weights
-from host_tools.graph.collector import collecting_rarely
-from host_tools.graph.selections import selecting_nodes
+from host_tools.graph.analysis.selections import selecting_nodes
 from sdk.interface import Tensors
 
 PRODUCTS = ("MatMul", "Gemm", "LSTM")
 
 
-def to_dynamic_int8(source: Source) -> Converted:
+def to_dynamic_int8(source: ConverterInput) -> Converted:
     model = load_float_model(source.path)
     if _weights(model, PRODUCTS) and not suits_dynamic(model):
         raise NotApplicableError("the work is in convolutions, which only static int8 speeds up")
     return _quantize(model, source)
 
 
-def quantize_dynamic(source: Source) -> Converted:
+def quantize_dynamic(source: ConverterInput) -> Converted:
     """Quantize the matrix products, however little of the work they are."""
     return _quantize(load_float_model(source.path), source)
 
@@ -50,7 +50,7 @@ def suits_dynamic(model: ir.Model) -> bool:
 
 
 @collecting_rarely()
-def _quantize(model: ir.Model, source: Source) -> Converted:
+def _quantize(model: ir.Model, source: ConverterInput) -> Converted:
     seven_bits = needs_seven_bit_weights(source.target)
     plan = DynamicInt8(model, source.calibration, seven_bits, source.folder)
     converted = plan.finish(source.folder)

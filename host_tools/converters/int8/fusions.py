@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from host_tools.converters.int8.edits import (
+from host_tools.converters.editor import (
     Editor,
     constant_of,
     data_of,

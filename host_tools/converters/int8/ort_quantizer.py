@@ -8,10 +8,10 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from host_tools.converters.int8.edits import Editor
+from host_tools.converters.editor import Editor
 from host_tools.graph.cutting import Region, cut
-from host_tools.graph.loading import load_model
-from host_tools.graph.saving import needs_weights_file, save_model
+from host_tools.graph.files.loading import load_model
+from host_tools.graph.files.saving import needs_weights_file, save_model
 
 # A function of the source's path and the result's, and of `use_external_data_format`.
 Quantizer = Callable[..., None]

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from host_tools.converters.int8.edits import Editor, constant_of, data_of, sole_reader, weights_of
-from host_tools.converters.int8.probe import channel_peaks
+from host_tools.converters.editor import Editor, constant_of, data_of, sole_reader, weights_of
+from host_tools.converters.int8.calibration.activations import channel_peaks
 from host_tools.converters.int8.rounding import owns_weights
 from sdk.interface import Array, Tensors
 

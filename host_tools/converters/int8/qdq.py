@@ -9,7 +9,7 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from host_tools.converters.int8.edits import (
+from host_tools.converters.editor import (
     Editor,
     constant_of,
     data_of,
@@ -18,7 +18,7 @@ from host_tools.converters.int8.edits import (
     sole_reader,
     weights_of,
 )
-from host_tools.converters.int8.ranges import SMALLEST_STEP, Range, Ranges
+from host_tools.converters.int8.calibration.ranges import SMALLEST_STEP, Range, Ranges
 from sdk.interface import Array
 
 WEIGHTED = ("Conv", "Gemm", "MatMul")

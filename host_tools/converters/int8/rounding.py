@@ -13,8 +13,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.lib.stride_tricks import sliding_window_view
 
-from host_tools.converters.int8.edits import data_of, weights_of
-from host_tools.converters.int8.probe import watch
+from host_tools.converters.editor import data_of, weights_of
+from host_tools.converters.int8.calibration.activations import watch
 from host_tools.converters.int8.qdq import output_axis, weight_steps, whole_steps
 from sdk.interface import Array, Tensors
 

@@ -9,22 +9,15 @@ from typing import Self
 
 import onnx_ir as ir
 
-from host_tools.converters.base import Converted, NotApplicableError, Source
+from host_tools.base.memory import collecting_rarely
+from host_tools.converters.base import Converted, ConverterInput, NotApplicableError
+from host_tools.converters.editor import Editor, data_of, is_gate, weights_of
 from host_tools.converters.int8.balance import balance_channels
-from host_tools.converters.int8.edits import Editor, data_of, is_gate, weights_of
+from host_tools.converters.int8.calibration.activations import spread, watch
+from host_tools.converters.int8.calibration.ranges import Range, Ranges, clipped_ranges
+from host_tools.converters.int8.fallback import write_in_float
 from host_tools.converters.int8.fusions import fuse_for_static
-from host_tools.converters.int8.in_float import write_in_float
-from host_tools.converters.int8.probe import spread, watch
-from host_tools.converters.int8.qdq import (
-    MOVERS,
-    WEIGHTED,
-    activations_of,
-    breaks_in_int8,
-    results_of,
-    write_qdq,
-)
-from host_tools.converters.int8.ranges import Range, Ranges, clipped_ranges
-from host_tools.converters.int8.readying import (
+from host_tools.converters.int8.preparing import (
     SEVEN_BIT_NOTE,
     has_weights,
     load_float_model,
@@ -34,10 +27,17 @@ from host_tools.converters.int8.readying import (
     save_tidily,
     top_step,
 )
+from host_tools.converters.int8.qdq import (
+    MOVERS,
+    WEIGHTED,
+    activations_of,
+    breaks_in_int8,
+    results_of,
+    write_qdq,
+)
 from host_tools.converters.int8.rounding import Rounding
 from host_tools.converters.opsets import lower_opset, opset_of
-from host_tools.graph.collector import collecting_rarely
-from host_tools.graph.selections import selecting_nodes
+from host_tools.graph.analysis.selections import selecting_nodes
 from host_tools.graph.walking import ancestry, downstream
 from sdk.interface import Tensors
 
@@ -51,7 +51,7 @@ _SAMPLES_FOR_A_HISTOGRAM = 100
 
 
 @collecting_rarely()
-def to_static_int8(source: Source) -> Converted:
+def to_static_int8(source: ConverterInput) -> Converted:
     require_samples(source)
     seven_bits = needs_seven_bit_weights(source.target)
     plan = StaticInt8(load_float_model(source.path), source.calibration, seven_bits, source.folder)

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import numpy as np
 
-from host_tools.converters.base import Converted, Source
+from host_tools.converters.base import Converted, ConverterInput
 from host_tools.converters.tflite.check import batched_inputs
 from host_tools.converters.tflite.interface import describe
 from host_tools.converters.tflite.layouts import disturbed, fits, moved, relative_error
-from host_tools.graph.file_checks import check_file, is_tflite
+from host_tools.graph.files.checks import check_file, is_tflite
 from sdk.bundle.manifest import Binding
 from sdk.errors import ConversionError, InferenceError, InputError
 from sdk.interface import Tensors, TensorSpec, format_shape
-from sdk.runtimes import open_runner
-from sdk.runtimes.base import Launch, Runner
+from sdk.runtimes.backends import open_runner
+from sdk.runtimes.runner import Runner, RunnerConfig
 
 _MAX_MAPPINGS = 256
 _PROBES = 3
@@ -28,13 +28,13 @@ FLOAT_TOLERANCE = 0.01
 INT8_TOLERANCE = 0.5
 
 
-def bind(source: Source, path: Path, tolerance: float = FLOAT_TOLERANCE) -> Converted:
+def bind(source: ConverterInput, path: Path, tolerance: float = FLOAT_TOLERANCE) -> Converted:
     """`path` with the bindings under which it answers as the source does."""
     file = describe(path)
     probes = _probes(source)
     runtime = "litert" if is_tflite(check_file(source.path)) else "onnxruntime"
     original = open_runner(
-        Launch(path=str(source.path), runtime=runtime, provider="cpu", threads=1)
+        RunnerConfig(path=str(source.path), runtime=runtime, provider="cpu", threads=1)
     )
     expected = [original.run(feeds) for feeds in probes]
     choices = [list(fits(s.name, probes[0][s.name].shape, file.inputs)) for s in source.inputs]
@@ -65,11 +65,11 @@ def bind(source: Source, path: Path, tolerance: float = FLOAT_TOLERANCE) -> Conv
     return bound
 
 
-def open_bound(source: Source, converted: Converted) -> Runner:
+def open_bound(source: ConverterInput, converted: Converted) -> Runner:
     return _open(source, converted, source.outputs)
 
 
-def single_rows(source: Source, samples: Sequence[Tensors]) -> Iterator[Tensors]:
+def single_rows(source: ConverterInput, samples: Sequence[Tensors]) -> Iterator[Tensors]:
     """Each sample's rows, as feeds with a batch of one."""
     batched = batched_inputs(source.inputs)
     for feeds in samples:
@@ -77,9 +77,9 @@ def single_rows(source: Source, samples: Sequence[Tensors]) -> Iterator[Tensors]
             yield {**feeds, **{name: feeds[name][row : row + 1] for name in batched}}
 
 
-def _open(source: Source, converted: Converted, outputs: tuple[TensorSpec, ...]) -> Runner:
+def _open(source: ConverterInput, converted: Converted, outputs: tuple[TensorSpec, ...]) -> Runner:
     return open_runner(
-        Launch(
+        RunnerConfig(
             path=str(converted.path),
             runtime="litert",
             provider="cpu",
@@ -92,7 +92,7 @@ def _open(source: Source, converted: Converted, outputs: tuple[TensorSpec, ...])
     )
 
 
-def _probes(source: Source) -> list[Tensors]:
+def _probes(source: ConverterInput) -> list[Tensors]:
     """Examples with their floats disturbed, since a blank or symmetric one fits any layout."""
     random = np.random.default_rng(0)
     rows = itertools.islice(itertools.cycle(single_rows(source, source.examples)), _PROBES)
@@ -117,7 +117,11 @@ def _best(name: str, expected: list[Tensors], answers: list[Tensors]) -> tuple[f
 
 
 def _confirm_batch(
-    source: Source, bound: Converted, original: Runner, probes: list[Tensors], tolerance: float
+    source: ConverterInput,
+    bound: Converted,
+    original: Runner,
+    probes: list[Tensors],
+    tolerance: float,
 ) -> None:
     """The runner serves a batch row by row, which is right only if rows never meet."""
     batched = batched_inputs(source.inputs)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from host_tools.graph.integers import narrowing_problem
+from host_tools.graph.analysis.integers import narrowing_problem
 from host_tools.graph.specs import input_specs
 from host_tools.graph.weights import all_graphs
+from sdk.base.text import format_limit
 from sdk.interface import TensorSpec, format_shape
 from sdk.limits import MAX_TFLITE_WEIGHT_BYTES
-from sdk.text import format_limit
 
 # The ONNX operators that onnx2tf can lower to TFLite's builtins; a test compares the two lists.
 _CONVERTIBLE = """

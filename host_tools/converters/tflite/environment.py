@@ -16,12 +16,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from host_tools.base.paths import user_cache
 from host_tools.converters.base import NotApplicableError
-from host_tools.converters.tflite.hosts import missing_extra, require_converter_wheels
-from host_tools.places import user_cache
+from host_tools.converters.tflite.availability import missing_extra, require_converter_wheels
 from sdk.base.progress import Progress
+from sdk.base.text import one_line
 from sdk.errors import ConversionError
-from sdk.text import one_line
 
 CONVERTER = "onnx2tf==2.6.9"
 # What the converter's flatbuffer backend imports: about half of what it declares.

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from host_tools.converters.tflite.hosts import missing_extra
-from host_tools.graph.file_checks import check_file, is_tflite
+from host_tools.converters.tflite.availability import missing_extra
+from host_tools.graph.files.checks import check_file, is_tflite
 from sdk.errors import InputError
 from sdk.interface import Array
 

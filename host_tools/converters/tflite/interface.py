@@ -6,7 +6,7 @@ from pathlib import Path
 from host_tools.converters.tflite.graph import Graph
 from sdk.errors import InputError
 from sdk.interface import TensorSpec
-from sdk.runtimes.litert_edgetpu import CUSTOM_OPERATOR
+from sdk.runtimes.litert.edgetpu import CUSTOM_OPERATOR
 
 _QUANTIZED = ("int8", "uint8", "int16")
 

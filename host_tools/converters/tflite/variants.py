@@ -5,23 +5,23 @@ from pathlib import Path
 
 import onnx_ir as ir
 
-from host_tools.converters.base import Converted, NotApplicableError, Source
+from host_tools.converters.base import Converted, ConverterInput, NotApplicableError
 from host_tools.converters.tflite.binding import bind, open_bound, single_rows
 from host_tools.converters.tflite.check import batched_inputs, graph_problems, shape_problems
 from host_tools.converters.tflite.environment import run_worker
 from host_tools.converters.tflite.graph import Graph, flatbuffer_tools, tally
+from host_tools.converters.tflite.int8.quantization import quantize
+from host_tools.converters.tflite.int8.tail import find_tail, join_tail
 from host_tools.converters.tflite.layouts import moved
-from host_tools.converters.tflite.lowering import lower
-from host_tools.converters.tflite.quantization import quantize
+from host_tools.converters.tflite.lowering.operators import lower
 from host_tools.converters.tflite.rewrites import tidy
-from host_tools.converters.tflite.tail import find_tail, join_tail
-from host_tools.graph.loading import load_model
-from host_tools.graph.passes import MAX_FOLDED_BYTES
-from host_tools.graph.saving import save_model
-from host_tools.graph.simplification import simplify_model
+from host_tools.graph.files.loading import load_model
+from host_tools.graph.files.saving import save_model
+from host_tools.graph.simplify.passes import MAX_FOLDED_BYTES
+from host_tools.graph.simplify.simplification import simplify_model
 from host_tools.graph.walking import constants
+from sdk.base.text import one_line
 from sdk.errors import ConversionError, InferenceError
-from sdk.text import one_line
 
 # The quantizer needs ranges from inside these, which no run shows.
 _FUSED_LAYERS = [
@@ -29,11 +29,11 @@ _FUSED_LAYERS = [
 ]
 
 
-def to_tflite_fp32(source: Source) -> Converted:
+def to_tflite_fp32(source: ConverterInput) -> Converted:
     return _convert(source, source.folder / "model.tflite", may_fuse=True)
 
 
-def _convert(source: Source, path: Path, may_fuse: bool) -> Converted:
+def _convert(source: ConverterInput, path: Path, may_fuse: bool) -> Converted:
     flatbuffer_tools()  # Name a missing extra before the converter is downloaded.
     model = _fixed_model(source)
     lower(model, may_fuse)
@@ -52,7 +52,7 @@ def _convert(source: Source, path: Path, may_fuse: bool) -> Converted:
     return replace(bind(source, path), notes=notes)
 
 
-def to_tflite_int8(source: Source) -> Converted:
+def to_tflite_int8(source: ConverterInput) -> Converted:
     if not source.calibration:
         raise NotApplicableError("int8 needs real inputs to calibrate on. Give --samples.")
     floats = source.built["tflite-fp32"]
@@ -95,7 +95,7 @@ def _float_remains(graph: Graph) -> list[str]:
     return [f"These operators stay in float: {tally(kinds)}."] if kinds else []
 
 
-def _fixed_model(source: Source) -> ir.Model:
+def _fixed_model(source: ConverterInput) -> ir.Model:
     """The model for a batch of one."""
     if problems := shape_problems(source.inputs):
         raise NotApplicableError(" ".join(problems))

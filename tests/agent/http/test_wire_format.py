@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from agent.http.address import checked_address
-from agent.http.inference import Call, read_request, write_response
+from agent.http.inference import InferenceRequest, read_request, write_response
 from agent.http.metrics import render_metrics
 from sdk.errors import InputError
-from sdk.figures import Figures
 from sdk.hardware.sensors import Sensors
 from sdk.interface import TensorSpec
 from sdk.limits import MAX_HTTP_AXES, MAX_HTTP_OBJECTS, MIB
+from sdk.metrics import Figures
 
 Y = [TensorSpec("y", "float32", ("N",))]
 
@@ -38,7 +38,7 @@ def test_data_may_be_flat_or_nested_and_comes_back_flat(datatype, dtype, shape):
     for data in (array.tolist(), array.ravel().tolist()):
         found = read(datatype, shape, data=data).feeds["x"]
         assert (found.shape, found.tolist()) == (shape, array.tolist())
-    answer = write_response(Call(None, {}, {"y": False}), {"y": found}, "m", "v")
+    answer = write_response(InferenceRequest(None, {}, {"y": False}), {"y": found}, "m", "v")
     output = {"name": "y", "datatype": datatype, "shape": list(shape), "data": data}
     assert json.loads(answer.body)["outputs"] == [output]
 
@@ -73,12 +73,12 @@ def test_json_takes_a_small_multiple_of_its_size(value, shape):
 def test_an_output_too_long_for_json_names_the_limit():
     outputs = {"y": np.zeros(MAX_HTTP_OBJECTS + 1, np.uint8)}
     with pytest.raises(InputError, match=r"up to 4,000,000\. Ask for it as binary"):
-        write_response(Call(None, {}, {"y": False}), outputs, "m", "v")
+        write_response(InferenceRequest(None, {}, {"y": False}), outputs, "m", "v")
 
 
 def test_nan_and_infinity_survive_strict_json():
     values = np.array([np.nan, np.inf, -np.inf, 0.1], np.float32)
-    answer = write_response(Call(None, {}, {"y": False}), {"y": values}, "m", "v")
+    answer = write_response(InferenceRequest(None, {}, {"y": False}), {"y": values}, "m", "v")
     [output] = json.loads(answer.body, parse_constant=pytest.fail)["outputs"]
     np.testing.assert_array_equal(read(shape=(4,), data=output["data"]).feeds["x"], values)
 

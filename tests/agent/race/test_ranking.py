@@ -1,11 +1,11 @@
 import pytest
 from msgspec.structs import replace
 
-from agent.race.lineup import Entrant, line_up, thread_counts
+from agent.race.candidates import CandidateSpec, line_up, thread_counts
 from agent.race.ranking import Timed, accelerator_unused, contenders, ranked, undecided
 from sdk.bundle.manifest import Recheck, decode_manifest
 from sdk.hardware.capability import Capability
-from sdk.runtimes import BACKENDS, find_backend
+from sdk.runtimes.backends import BACKENDS, find_backend
 from tests.bundles import make_version, scaler
 
 
@@ -20,7 +20,7 @@ def timed(manifest):
     def make(name, *rounds, threads=2):
         variant = manifest.variant(name)
         exact = replace(variant.accuracy, snr_db=120 if name == "onnx-fp32" else 30)
-        entrant = Entrant(replace(variant, accuracy=exact), BACKENDS[0], threads)
+        entrant = CandidateSpec(replace(variant, accuracy=exact), BACKENDS[0], threads)
         return Timed(entrant, exact.snr_db, 1.0, list(rounds), list(rounds), list(rounds))
 
     return make

@@ -2,9 +2,9 @@ import pytest
 from msgspec.structs import replace
 
 from agent.service.configuration import settle
-from sdk.device_config import DeviceConfig, parse_config, render_config
 from sdk.errors import InputError
 from sdk.protocol.broker import TUNNEL_PORT, Broker
+from sdk.setup.device_config import DeviceConfig, parse_config, render_config
 
 FIRST = DeviceConfig(
     name="cam-1", fleet="f", root_key="a" * 64, device_key="b" * 64, broker=Broker.on_loopback(1)

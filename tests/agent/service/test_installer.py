@@ -6,10 +6,10 @@ import pytest
 from agent import doctor
 from agent.service.environment import choose_python
 from agent.service.unit import render_unit
+from sdk.base.paths import SYSTEM_ENVIRONMENT, SYSTEM_STORE
 from sdk.errors import InputError
 from sdk.hardware.capability import Capability
-from sdk.places import SYSTEM_ENVIRONMENT, SYSTEM_STORE
-from sdk.store import Store
+from sdk.store.reader import Store
 from tests.tools import program
 
 

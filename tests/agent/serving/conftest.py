@@ -1,8 +1,8 @@
 import pytest
 
-from agent.serving.desk import Desk
-from agent.store_writer import StoreWriter
-from sdk.protocol.mailbox import Mailbox
+from agent.serving.listener import Listener
+from agent.state.store_writer import StoreWriter
+from sdk.mqtt.mailbox import Mailbox
 from tests.bundles import install
 
 
@@ -21,7 +21,7 @@ def open_desk(store):
     desks = []
 
     def start(call_limit=60, **options):
-        desks.append(Desk(store, Mailbox(), dict, call_limit, **options))
+        desks.append(Listener(store, Mailbox(), dict, call_limit, **options))
         desks[-1].start()
         return desks[-1]
 

@@ -14,11 +14,11 @@ from msgspec.structs import replace
 
 import sdk
 from sdk.errors import BusyError, InputError
+from sdk.ipc.channel import connect, receive, send
+from sdk.ipc.client import read_figures
+from sdk.ipc.memory import Exchange, anonymous_file
+from sdk.ipc.messages import Attach, Call, FromApp, Open, Opened, Placed, Subject, ToApp
 from sdk.limits import MAX_CONNECTIONS, MAX_SHARED_TENSOR_BYTES, MAX_SOCKET_MESSAGE_BYTES, MIB
-from sdk.sharing.channel import connect, receive, send
-from sdk.sharing.client import read_figures
-from sdk.sharing.memory import Exchange, anonymous_file
-from sdk.sharing.messages import Attach, Call, FromApp, Open, Opened, Placed, Subject, ToApp
 from tests.bundles import X, install
 from tests.processes import eventually
 from tests.serving import attempt, workers

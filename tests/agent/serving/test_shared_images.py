@@ -1,7 +1,7 @@
 import numpy as np
 
 import sdk
-from sdk.images import prepare_image
+from sdk.processing.images import prepare_image
 from tests.image_bundles import LETTERBOX, install_image_scaler
 
 

@@ -12,10 +12,10 @@ import pytest
 
 import sdk
 from agent.serving import access
-from sdk import deployed
+from sdk.app import deployed
 from sdk.errors import BusyError, InferenceError, InputError, UnavailableError
+from sdk.ipc import channel
 from sdk.limits import MAX_QUEUED_CALLS
-from sdk.sharing import channel
 from tests.bundles import X, install, scaler
 from tests.processes import eventually
 from tests.serving import LARGE, attempt, error_on_large, run_app, workers
@@ -194,7 +194,7 @@ def test_a_user_outside_the_group_is_told_to_join_it(store, open_desk):
     open_desk()
     code = """
 import os, pathlib
-from sdk.store import Store
+from sdk.store.reader import Store
 os.chdir(sys.argv[1]), os.setgroups([int(sys.argv[2])]), os.setgid(54321), os.setuid(54321)
 read_figures(Store(pathlib.Path()))
 """

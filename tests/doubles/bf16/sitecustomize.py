@@ -7,8 +7,8 @@ import os
 import sys
 from pathlib import Path
 
-if "sdk.children" in sys.argv:
-    from sdk.runtimes.openvino_library import import_runtime
+if "sdk.base.process" in sys.argv:
+    from sdk.runtimes.openvino.library import import_runtime
 
     openvino = import_runtime()
 

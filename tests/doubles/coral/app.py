@@ -3,7 +3,7 @@
 import os
 
 from sdk.errors import UnavailableError
-from sdk.runtimes import open_runner
+from sdk.runtimes.backends import open_runner
 
 _held = []
 

@@ -9,11 +9,11 @@ import onnx
 import pytest
 from PIL import Image
 
-from host_tools.builder import toolchain
-from host_tools.builder.cache import Cache
-from host_tools.builder.cache_folder import CacheFolder
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.pipeline import build_files
+from host_tools.cache import toolchain
+from host_tools.cache.folder import CacheFolder
+from host_tools.cache.steps import Cache
 from host_tools.converters.base import Converted, NotApplicableError
 from sdk.bundle.blob import Blob
 from sdk.errors import ConversionError
@@ -29,7 +29,7 @@ TWO = ["onnx-fp32", "onnx-int8"]
 def steps(tmp_path, monkeypatch):
     """An empty cache, which an edit to the checkout during the test does not void."""
     monkeypatch.setenv("EDGE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("host_tools.builder.cache.toolchain_digest", lambda: "tools")
+    monkeypatch.setattr("host_tools.cache.steps.toolchain_digest", lambda: "tools")
     return tmp_path / "cache/steps"
 
 

@@ -10,10 +10,10 @@ import pytest
 from PIL import Image
 
 import host_tools
-from host_tools.builder.criteria import choose_criteria
 from host_tools.builder.options import BuildOptions
+from host_tools.evaluation.criteria import choose_criteria
 from sdk.errors import InputError
-from tests.sdk.test_detections import answers, grids
+from tests.sdk.accuracy.test_detections import answers, grids
 from tests.tools import ROOT, edge, missing
 
 DETECTOR = ROOT / "benchmarks/models/detector.onnx"

@@ -6,9 +6,9 @@ import pytest
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.pipeline import build_files
 from sdk.bundle.manifest import encode_manifest
-from sdk.checked_range import RangeCheck
-from sdk.runtimes import open_runner
-from sdk.runtimes.base import Launch
+from sdk.guard.checked_range import RangeCheck
+from sdk.runtimes.backends import open_runner
+from sdk.runtimes.runner import RunnerConfig
 from tests.host_tools.builder import models
 from tests.host_tools.builder.models import normal
 from tests.tools import ROOT
@@ -24,7 +24,7 @@ class Built:
 
     def run(self, name, **feeds):
         path = self._folder / self.manifest.variant(name).file.sha256
-        launch = Launch(path=str(path), runtime="onnxruntime", provider="cpu", threads=1)
+        launch = RunnerConfig(path=str(path), runtime="onnxruntime", provider="cpu", threads=1)
         return next(iter(open_runner(launch).run(feeds).values()))
 
     def outside(self, name, **feeds):

@@ -8,14 +8,14 @@ import host_tools
 import sdk
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.pipeline import build_files
-from host_tools.graph import optimizers
-from host_tools.graph.loading import load_model
-from host_tools.graph.noise import add_noise_switch
-from host_tools.graph.saving import save_model
-from host_tools.graph.simplification import simplify
+from host_tools.graph.checking.noise import add_noise_switch
+from host_tools.graph.files.loading import load_model
+from host_tools.graph.files.saving import save_model
+from host_tools.graph.simplify import optimizers
+from host_tools.graph.simplify.simplification import simplify
 from sdk.errors import ConversionError
-from sdk.runtimes import open_runner
-from sdk.runtimes.base import Launch
+from sdk.runtimes.backends import open_runner
+from sdk.runtimes.runner import RunnerConfig
 from tests.host_tools.builder import models
 from tests.host_tools.builder.models import normal
 
@@ -32,7 +32,7 @@ NOISY = """g (float[N,8] x, float[1] amount) => (float[N,8] y) {
 
 def runner(path, holds_noise):
     where = {"runtime": "onnxruntime", "provider": "cpu", "threads": 1}
-    return open_runner(Launch(path=str(path), holds_noise=holds_noise, **where))
+    return open_runner(RunnerConfig(path=str(path), holds_noise=holds_noise, **where))
 
 
 def test_it_deploys_and_draws_new_noise_on_every_call(tmp_path):

@@ -11,20 +11,20 @@ import pytest
 from host_tools.builder import onnx_steps
 from host_tools.builder.onnx_steps import store_onnx
 from host_tools.builder.options import BuildOptions
-from host_tools.builder.original import default_name
 from host_tools.builder.pipeline import build_files
-from host_tools.builder.steps import Steps
+from host_tools.builder.steps import BuildSteps
 from host_tools.builder.variants import RECIPES
 from host_tools.converters.base import Converted
-from host_tools.graph.optimizers import OPTIMIZERS
-from host_tools.graph.selections import judged_values
+from host_tools.graph.analysis.selections import judged_values
+from host_tools.graph.simplify.optimizers import OPTIMIZERS
+from host_tools.models.original import default_name
 from host_tools.targets import TARGETS
-from sdk.accuracy.golden import judge_golden, read_tensors
+from sdk.accuracy.replay.golden import judge_golden, read_tensors
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import encode_manifest
 from sdk.errors import ConversionError, InputError
-from sdk.runtimes import open_runner
-from sdk.runtimes.base import Launch
+from sdk.runtimes.backends import open_runner
+from sdk.runtimes.runner import RunnerConfig
 from tests.doubles import coral
 from tests.host_tools.builder import models
 from tests.host_tools.builder.models import normal
@@ -43,7 +43,7 @@ def build(tmp_path, shared_worker):
 
 def run(folder, variant, feeds, outputs=(), runtime="onnxruntime"):
     path = str(folder / variant.file.sha256)
-    launch = Launch(path=path, runtime=runtime, provider="cpu", threads=1, outputs=outputs)
+    launch = RunnerConfig(path=path, runtime=runtime, provider="cpu", threads=1, outputs=outputs)
     return list(map(open_runner(launch).run, feeds))
 
 
@@ -207,7 +207,7 @@ def test_tflite_joins_the_usual_variants():
 
 
 def test_a_simplifier_that_changes_answers_is_overruled(build, tmp_path, monkeypatch):
-    step = Steps._step
+    step = BuildSteps._step
 
     def faulty(self, name, *arguments):
         if name != "simplify_file":
@@ -215,7 +215,7 @@ def test_a_simplifier_that_changes_answers_is_overruled(build, tmp_path, monkeyp
         models.dense(arguments[1], seed=9)
         return ()
 
-    monkeypatch.setattr(Steps, "_step", faulty)
+    monkeypatch.setattr(BuildSteps, "_step", faulty)
     variant = build(models.dense(tmp_path / "m.onnx")).variants[0]
     assert variant.accuracy.snr_db == 150 and "not simplified" in variant.notes[0]
 
@@ -263,7 +263,7 @@ def test_a_failed_optimizer_shows_in_the_notes(build, tmp_path, monkeypatch):
         raise RuntimeError("no luck")
 
     monkeypatch.setitem(OPTIMIZERS, "onnxslim", broken)
-    monkeypatch.setattr(Steps, "_step", lambda _, s, *a: getattr(onnx_steps, s)(*a))
+    monkeypatch.setattr(BuildSteps, "_step", lambda _, s, *a: getattr(onnx_steps, s)(*a))
     (variant,) = build(models.dense(tmp_path / "m.onnx")).variants
     assert variant.notes == ("onnxslim failed and was left out: no luck",)
 
@@ -307,7 +307,7 @@ def test_external_weights_come_along_or_are_named(build, tmp_path):
 
 
 def test_large_weights_travel_as_one_file_named_by_its_hash(tmp_path, monkeypatch):
-    monkeypatch.setattr("host_tools.graph.saving.MAX_EMBEDDED_BYTES", 0)
+    monkeypatch.setattr("host_tools.graph.files.saving.MAX_EMBEDDED_BYTES", 0)
     (shelf := tmp_path / "shelf").mkdir()
     stored = store_onnx(Converted(models.dense(tmp_path / "m.onnx")), TARGETS["local"], shelf)
     assert set(map(Blob.of_file, shelf.iterdir())) == {stored.file, stored.weights}

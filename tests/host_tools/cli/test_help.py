@@ -1,7 +1,7 @@
 import subprocess
 
 from host_tools.cli.app import run
-from sdk.children import python_command
+from sdk.base.process import python_command
 from tests.commands import all_commands, flags
 
 HEAVY = {

@@ -7,9 +7,9 @@ from host_tools.cli.values import (
     parse_pairs,
     parse_shapes,
 )
+from sdk.base.input_shapes import shapes_by_input
+from sdk.base.text import parse_size
 from sdk.errors import InputError
-from sdk.input_shapes import shapes_by_input
-from sdk.text import parse_size
 
 
 @pytest.mark.parametrize(

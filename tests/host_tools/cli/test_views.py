@@ -1,10 +1,10 @@
 import dataclasses
 
-from host_tools.cli.monitor_view import render_status
 from host_tools.cli.output import PlainConsole
-from host_tools.cli.race_view import describe_placement, describe_winner
-from host_tools.fleet.monitoring import DeviceStatus, ModelStatus, Status
-from sdk.race_results import Candidate
+from host_tools.cli.views.monitor import render_status
+from host_tools.cli.views.race import describe_placement, describe_winner
+from host_tools.monitoring.status import DeviceStatus, ModelStatus, Status
+from sdk.store.race_results import Candidate
 
 
 def only(kind, **known):

@@ -2,11 +2,11 @@
 
 import onnxruntime
 
-from host_tools.converters.base import Source
-from host_tools.graph.loading import load_model
-from host_tools.graph.saving import serialize
+from host_tools.converters.base import ConverterInput
+from host_tools.graph.files.loading import load_model
+from host_tools.graph.files.saving import serialize
 from host_tools.targets import TARGETS
-from sdk.accuracy.golden import worst_snr
+from sdk.accuracy.replay.golden import worst_snr
 from tests.host_tools.builder.models import normal
 
 IMAGES = [{"x": x} for x in normal(48, 1, 8, 6, 6, seed=9)]
@@ -24,7 +24,7 @@ def snr(original, other, feeds):
 
 def source(path, feeds):
     (folder := path.parent / "work").mkdir(exist_ok=True)
-    return Source(path, (), (), feeds, feeds, TARGETS["local"], folder)
+    return ConverterInput(path, (), (), feeds, feeds, TARGETS["local"], folder)
 
 
 def kernels(path):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from host_tools.converters.base import Converted, NotApplicableError
-from host_tools.converters.edgetpu import COMPILER_VARIABLE, adopt_compiled, to_edgetpu
+from host_tools.converters.edgetpu.compiler import COMPILER_VARIABLE, adopt_compiled, to_edgetpu
 from host_tools.converters.tflite.interface import describe
-from sdk.children import Child
+from sdk.base.process import Child
 from sdk.errors import ConversionError, InputError
 from tests.doubles import coral
 from tests.host_tools.converters.tflite_models import (

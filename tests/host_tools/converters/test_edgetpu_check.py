@@ -1,6 +1,6 @@
 import pytest
 
-from host_tools.converters.edgetpu_check import Unmapped, unmapped_operators
+from host_tools.converters.edgetpu.check import Unmapped, unmapped_operators
 from tests.host_tools.converters.tflite_models import tensor, write_tflite
 
 IMAGE = (1, 8, 8, 6)

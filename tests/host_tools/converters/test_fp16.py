@@ -6,8 +6,8 @@ import onnxruntime
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from host_tools.converters.base import NotApplicableError, Source
-from host_tools.converters.fp16 import to_fp16
+from host_tools.converters.base import ConverterInput, NotApplicableError
+from host_tools.converters.fp16.conversion import to_fp16
 from host_tools.targets import find_target
 from tests.tools import ROOT
 
@@ -23,7 +23,9 @@ def convert(folder, graph, samples, real=True, opset=17):
         onnx.save(onnx.parser.parse_model(header + graph), path)
     (folder / "out").mkdir()
     target = find_target("jetson")
-    converted = to_fp16(Source(path, (), (), samples * real, samples, target, folder / "out"))
+    converted = to_fp16(
+        ConverterInput(path, (), (), samples * real, samples, target, folder / "out")
+    )
     onnx.checker.check_model(converted.path, full_check=True)
     expected, found = (
         onnxruntime.InferenceSession(file).run(None, samples[0]) for file in (path, converted.path)

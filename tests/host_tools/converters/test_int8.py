@@ -8,14 +8,14 @@ from onnx.numpy_helper import to_array
 
 from host_tools.converters.base import NotApplicableError
 from host_tools.converters.int8 import dynamic, ort_quantizer
+from host_tools.converters.int8.calibration.ranges import Range, clipped_ranges
 from host_tools.converters.int8.dynamic import to_dynamic_int8
 from host_tools.converters.int8.outliers import bypass_outliers
-from host_tools.converters.int8.ranges import Range, clipped_ranges
-from host_tools.converters.int8.readying import load_float_model
+from host_tools.converters.int8.preparing import load_float_model
 from host_tools.converters.int8.rounding import round_weights
 from host_tools.converters.int8.static import to_static_int8
-from host_tools.graph.loading import load_model
-from sdk.accuracy.golden import worst_snr
+from host_tools.graph.files.loading import load_model
+from sdk.accuracy.replay.golden import worst_snr
 from tests.host_tools.builder import models
 from tests.host_tools.builder.models import normal
 from tests.host_tools.converters.int8_models import snr, source

@@ -3,9 +3,9 @@ import pytest
 
 from host_tools.converters.int8.dynamic import to_dynamic_int8
 from host_tools.converters.int8.fusions import fuse_for_dynamic, fuse_for_static
-from host_tools.converters.int8.readying import load_float_model
+from host_tools.converters.int8.preparing import load_float_model
 from host_tools.converters.int8.static import to_static_int8
-from host_tools.graph.loading import load_model
+from host_tools.graph.files.loading import load_model
 from tests.host_tools.builder import models
 from tests.host_tools.builder.models import normal
 from tests.host_tools.converters.int8_models import IMAGES, ROWS, kernels, snr, source

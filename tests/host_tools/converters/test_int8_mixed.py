@@ -3,18 +3,18 @@ import pytest
 
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.pipeline import build_files
-from host_tools.builder.samples import Samples
-from host_tools.converters.base import Converted, Rehearsal, Source
+from host_tools.converters.base import Converted, ConverterInput, SearchPlan
 from host_tools.converters.int8.balance import balance_channels
 from host_tools.converters.int8.dynamic import to_dynamic_int8
-from host_tools.converters.int8.mixed import to_mixed
-from host_tools.converters.int8.mixed_score import Scorer
-from host_tools.converters.int8.readying import load_float_model
+from host_tools.converters.int8.mixed.score import Scorer
+from host_tools.converters.int8.mixed.search import to_mixed
+from host_tools.converters.int8.preparing import load_float_model
 from host_tools.converters.int8.static import StaticInt8, to_static_int8
+from host_tools.samples.loading import Samples
 from host_tools.targets import TARGETS
 from sdk.accuracy.check import Criteria, judge
-from sdk.accuracy.heads import Head, Table
-from sdk.runtimes.base import Launch
+from sdk.accuracy.detection.heads import Head, Table
+from sdk.runtimes.runner import RunnerConfig
 from tests.host_tools.builder import models
 from tests.host_tools.builder.models import normal
 from tests.host_tools.converters.int8_models import IMAGES, ROWS, answers, kernels, snr
@@ -49,10 +49,12 @@ def products(path):
 
 def source(path, feeds, trials=24, said=None, **criteria):
     (folder := path.parent / "work").mkdir(exist_ok=True)
-    launch = Launch(path="", runtime="onnxruntime", provider="cpu", threads=1)
-    rehearsal = Rehearsal(launch, answers(path, feeds), Criteria(**criteria), trials)
+    launch = RunnerConfig(path="", runtime="onnxruntime", provider="cpu", threads=1)
+    rehearsal = SearchPlan(launch, answers(path, feeds), Criteria(**criteria), trials)
     progress = ([] if said is None else said).append
-    return Source(path, (), (), feeds, feeds, TARGETS["local"], folder, {}, progress, rehearsal)
+    return ConverterInput(
+        path, (), (), feeds, feeds, TARGETS["local"], folder, {}, progress, rehearsal
+    )
 
 
 @pytest.mark.parametrize(
@@ -159,7 +161,7 @@ def test_a_list_of_boxes_is_scored_whatever_its_order_and_length(tmp_path):
     text = "g (float[1,3,6] x) => (float[1,2,6] y) { y = Gather <axis = 1> (x, rows) }"
     candidate = models.save(tmp_path / "m.onnx", text, rows=np.array([1, 0]))
     boxes = np.array([[[10, 10, 50, 50, 0.9, 2], [90, 90, 160, 150, 0.6, 0], [0] * 6]], "f")
-    launch = Launch(path="", runtime="onnxruntime", provider="cpu", threads=1)
+    launch = RunnerConfig(path="", runtime="onnxruntime", provider="cpu", threads=1)
     criteria = Criteria(head=Head(Table("y", columns_first=False), corners=True, classes=0))
-    scorer = Scorer(Rehearsal(launch, [{"y": boxes}] * 4, criteria), [{"x": boxes}] * 4, slice(4))
+    scorer = Scorer(SearchPlan(launch, [{"y": boxes}] * 4, criteria), [{"x": boxes}] * 4, slice(4))
     assert scorer.score(Converted(candidate)).passes

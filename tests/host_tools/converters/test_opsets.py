@@ -3,7 +3,7 @@ import pytest
 
 from host_tools.converters.base import NotApplicableError
 from host_tools.converters.opsets import lower_ir_version, lower_opset
-from host_tools.graph.loading import load_model
+from host_tools.graph.files.loading import load_model
 from tests.host_tools.builder import models
 from tests.host_tools.builder.models import normal
 from tests.host_tools.converters.int8_models import snr

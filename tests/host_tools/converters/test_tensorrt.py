@@ -3,16 +3,16 @@ import onnx
 import onnxruntime
 import pytest
 
-from host_tools.converters.base import NotApplicableError, Source
+from host_tools.converters.base import ConverterInput, NotApplicableError
 from host_tools.converters.int8.static import to_static_int8
-from host_tools.converters.int8.symmetric import to_symmetric_int8
-from host_tools.converters.tensorrt import build_engine
-from host_tools.converters.tensorrt_check import unsupported
-from host_tools.graph.loading import load_model
-from host_tools.graph.running import answers
+from host_tools.converters.tensorrt.check import unsupported
+from host_tools.converters.tensorrt.engine import build_engine
+from host_tools.converters.tensorrt.int8 import to_symmetric_int8
+from host_tools.graph.checking.running import answers
+from host_tools.graph.files.loading import load_model
 from host_tools.targets import find_target
-from sdk.accuracy.golden import worst_snr
-from sdk.children import Child
+from sdk.accuracy.replay.golden import worst_snr
+from sdk.base.process import Child
 from sdk.errors import ConversionError, InputError, UnavailableError
 from tests.doubles.jetson import environment
 from tests.host_tools.builder.models import normal, save
@@ -30,7 +30,7 @@ def parse(graph, opset=17):
 
 def source(path, folder, samples):
     folder.mkdir()
-    return Source(path, (), (), samples, samples, find_target("jetson"), folder)
+    return ConverterInput(path, (), (), samples, samples, find_target("jetson"), folder)
 
 
 @pytest.fixture

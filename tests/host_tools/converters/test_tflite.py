@@ -7,13 +7,13 @@ import onnxruntime
 import pytest
 
 from host_tools.converters.base import NotApplicableError
-from host_tools.converters.edgetpu_check import unmapped_operators
+from host_tools.converters.edgetpu.check import unmapped_operators
 from host_tools.converters.tflite.binding import bind
 from host_tools.converters.tflite.check import unconvertible
 from host_tools.converters.tflite.graph import Graph
 from host_tools.converters.tflite.interface import describe
 from host_tools.converters.tflite.variants import to_tflite_fp32, to_tflite_int8
-from host_tools.graph.loading import load_model
+from host_tools.graph.files.loading import load_model
 from sdk.errors import ConversionError
 from tests.host_tools.converters.tflite_models import (
     answers,

@@ -3,8 +3,8 @@ import pytest
 from host_tools.converters.tflite.interface import describe
 from sdk.errors import InputError
 from sdk.interface import TensorSpec
-from sdk.runtimes import open_runner
-from sdk.runtimes.base import Launch
+from sdk.runtimes.backends import open_runner
+from sdk.runtimes.runner import RunnerConfig
 from tests.host_tools.converters.tflite_models import tensor, write_tflite
 
 
@@ -16,7 +16,7 @@ def test_a_file_is_described_as_the_runner_shows_it(tmp_path, dtype, precision, 
     found = describe(path)
     assert found.inputs == (TensorSpec("image" if signature else "x:0", "float32", ("?", 4)),)
     assert (found.precision, found.compiled_for_edgetpu) == (precision, False)
-    runner = open_runner(Launch(path=str(path), runtime="litert", provider="cpu", threads=1))
+    runner = open_runner(RunnerConfig(path=str(path), runtime="litert", provider="cpu", threads=1))
     assert (found.inputs, found.outputs) == (runner.inputs, runner.outputs)
 
 

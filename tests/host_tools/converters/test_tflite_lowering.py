@@ -4,11 +4,11 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from host_tools.converters.edgetpu_check import unmapped_operators
+from host_tools.converters.edgetpu.check import unmapped_operators
 from host_tools.converters.tflite.graph import Graph
-from host_tools.converters.tflite.lowering import lower
+from host_tools.converters.tflite.lowering.operators import lower
 from host_tools.converters.tflite.variants import to_tflite_fp32
-from host_tools.graph.loading import load_model
+from host_tools.graph.files.loading import load_model
 from tests.host_tools.converters.tflite_models import answers, both_variants, snr_db, source_of
 from tests.host_tools.graph.models import assert_same, run
 

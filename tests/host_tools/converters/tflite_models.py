@@ -9,14 +9,14 @@ import onnx
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.tools import flatbuffer_utils
 
-from host_tools.converters.base import Source
+from host_tools.converters.base import ConverterInput
 from host_tools.converters.tflite.variants import to_tflite_fp32, to_tflite_int8
-from host_tools.graph.loading import load_model
+from host_tools.graph.checking.synthetic_shapes import example_shapes
+from host_tools.graph.files.loading import load_model
 from host_tools.graph.specs import input_specs, output_specs
-from host_tools.graph.synthetic_shapes import example_shapes
 from host_tools.targets import TARGETS
-from sdk.runtimes import open_runner
-from sdk.runtimes.base import Launch
+from sdk.runtimes.backends import open_runner
+from sdk.runtimes.runner import RunnerConfig
 
 
 def source_of(folder, text, samples=16, opset=17, **weights):
@@ -35,7 +35,7 @@ def source_of(folder, text, samples=16, opset=17, **weights):
         {s.name: np.asarray(random.uniform(-3, 3, shapes[s.name]), s.dtype) for s in inputs}
         for _ in range(samples)
     ]
-    return Source(path, inputs, outputs, feeds, feeds[:3], TARGETS["coral"], path.parent)
+    return ConverterInput(path, inputs, outputs, feeds, feeds[:3], TARGETS["coral"], path.parent)
 
 
 def following(source, **built):
@@ -51,7 +51,7 @@ def both_variants(source):
 
 
 def launch_of(source, converted, provider="cpu"):
-    return Launch(
+    return RunnerConfig(
         path=str(converted.path),
         runtime="litert",
         provider=provider,
@@ -65,7 +65,7 @@ def launch_of(source, converted, provider="cpu"):
 
 def answers(source, converted, feeds):
     """What the source gives, and what the converted file gives."""
-    original = Launch(path=str(source.path), runtime="onnxruntime", provider="cpu", threads=1)
+    original = RunnerConfig(path=str(source.path), runtime="onnxruntime", provider="cpu", threads=1)
     return open_runner(original).run(feeds), open_runner(launch_of(source, converted)).run(feeds)
 
 

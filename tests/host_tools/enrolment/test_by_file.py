@@ -9,14 +9,14 @@ from pathlib import Path
 import pytest
 
 from host_tools.enrolment.adding import add_device
-from host_tools.enrolment.brokers import init
+from host_tools.enrolment.fleet_setup import init
 from host_tools.enrolment.register import list_devices, remove_device
 from host_tools.fleet.logins import Credentials
 from sdk.bundle.signing import SigningKey, fingerprint
-from sdk.device_config import read_config
 from sdk.errors import InputError
-from sdk.own_wheel import WHEEL_INSTALLER, WHEEL_NAME, own_wheel
 from sdk.protocol.broker import Broker
+from sdk.setup.device_config import read_config
+from sdk.setup.wheel import WHEEL_INSTALLER, WHEEL_NAME, own_wheel
 from tests.processes import free_port
 from tests.tools import edge, edge_json
 
@@ -58,7 +58,7 @@ def test_the_wheel_installs_and_packs_itself_again_byte_for_byte():
     pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile"]
     subprocess.run([*pip, "-q", "--target", "site", WHEEL_NAME], check=True)
     assert Path("site/bin/edge-agent").exists()
-    code = "import sys, sdk.own_wheel as w; sys.stdout.buffer.write(w.own_wheel())"
+    code = "import sys, sdk.setup.wheel as w; sys.stdout.buffer.write(w.own_wheel())"
     again = subprocess.check_output([sys.executable, "-S", "-c", code], cwd="site")
     assert again == Path(WHEEL_NAME).read_bytes()
 

@@ -10,9 +10,9 @@ from host_tools.fleet.home import Fleet
 from host_tools.fleet.key_secret import read_secret
 from host_tools.fleet.logins import Credentials
 from host_tools.hub.config import read_hub_config
-from sdk.device_config import read_config
 from sdk.errors import InputError
 from sdk.protocol.broker import Broker
+from sdk.setup.device_config import read_config
 from tests.processes import Mosquitto
 
 OWN = Credentials("other", "its own")

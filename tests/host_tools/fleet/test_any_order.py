@@ -11,10 +11,10 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
+from host_tools.deployment.rollback_plan import ways_back
 from host_tools.enrolment.grants import live_grants, sign_list
 from host_tools.fleet.home import OWNER
-from host_tools.fleet.monitoring import device_status
-from host_tools.fleet.way_back import ways_back
+from host_tools.monitoring.status import device_status
 from sdk.bundle.manifest import short
 from sdk.protocol.messages import Entry
 from sdk.protocol.records import DEPLOY, Grant

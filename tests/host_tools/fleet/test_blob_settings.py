@@ -10,10 +10,10 @@ from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
 from botocore.credentials import Credentials
 
-from host_tools.fleet.supply.blob_settings import READ_KEY, WRITE_KEY, blob_settings
-from host_tools.fleet.supply.blob_writers import open_writer
+from host_tools.artifacts.blob_writers import open_writer
+from host_tools.fleet.blob_settings import READ_KEY, WRITE_KEY, blob_settings
 from sdk.errors import InputError
-from sdk.protocol.blob_client import s3_signature
+from sdk.transfer.blob_client import s3_signature
 
 
 @pytest.mark.parametrize(

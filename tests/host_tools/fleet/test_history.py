@@ -6,7 +6,7 @@ from host_tools.fleet import history as module
 from host_tools.fleet.devices import Device
 from host_tools.fleet.history import POINT_SECONDS, open_history
 from host_tools.fleet.home import Fleet
-from sdk.figures import Figures
+from sdk.metrics import Figures
 
 OLD, NEW = "a" * 64, "b" * 64
 

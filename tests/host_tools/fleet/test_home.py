@@ -1,8 +1,8 @@
 import pytest
 
+from host_tools.artifacts.version_store import VersionStore
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.local_device import local_device
-from host_tools.fleet.supply.version_store import VersionStore
 from sdk.errors import InputError
 
 

@@ -1,3 +1,3 @@
-from tests.host_tools.builder.conftest import shared_worker, warm_worker
+from tests.host_tools.conftest import shared_worker, warm_worker
 
 __all__ = ["shared_worker", "warm_worker"]

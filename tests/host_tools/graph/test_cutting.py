@@ -4,9 +4,10 @@ import numpy as np
 import onnx
 import pytest
 
-from host_tools.graph import extraction, saving
-from host_tools.graph.extraction import extract
-from host_tools.graph.splitting import split
+from host_tools.graph.files import saving
+from host_tools.graph.surgery import extraction
+from host_tools.graph.surgery.extraction import extract
+from host_tools.graph.surgery.splitting import split
 from sdk.errors import ConversionError, InputError
 from tests.host_tools.graph import models
 from tests.host_tools.graph.models import (

@@ -2,10 +2,10 @@ import numpy as np
 import onnx
 import pytest
 
-from host_tools.graph.editing import edit
-from host_tools.graph.loading import load_model
-from host_tools.graph.removal import Removal
+from host_tools.graph.files.loading import load_model
 from host_tools.graph.specs import input_specs
+from host_tools.graph.surgery.editing import edit
+from host_tools.graph.surgery.removal import Removal
 from sdk.errors import ConversionError, InputError
 from tests.host_tools.graph import models
 from tests.host_tools.graph.models import assert_same, chain, model, noise, operators, run

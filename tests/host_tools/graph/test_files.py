@@ -6,14 +6,16 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from host_tools.graph import portions, running, saving
-from host_tools.graph.editing import edit
-from host_tools.graph.extraction import extract
-from host_tools.graph.loading import load_model
-from host_tools.graph.saving import save_model
-from host_tools.graph.simplification import simplify
+from host_tools.graph.checking import running
+from host_tools.graph.checking.synthetic import synthetic_inputs
+from host_tools.graph.files import saving
+from host_tools.graph.files.loading import load_model
+from host_tools.graph.files.saving import save_model
+from host_tools.graph.simplify import portions
+from host_tools.graph.simplify.simplification import simplify
 from host_tools.graph.specs import input_specs, output_specs
-from host_tools.graph.synthetic import synthetic_inputs
+from host_tools.graph.surgery.editing import edit
+from host_tools.graph.surgery.extraction import extract
 from sdk.errors import InputError
 from sdk.interface import TensorSpec
 from tests.host_tools.graph.models import (

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from host_tools.graph.integers import wide_integers
-from host_tools.graph.loading import load_model
+from host_tools.graph.analysis.integers import wide_integers
+from host_tools.graph.files.loading import load_model
 from tests.host_tools.graph.models import model
 
 ENDS = "g (int64[N,T] ids, int64[N,T] other, int64[N,T] attention_mask, float[N,8] x)"

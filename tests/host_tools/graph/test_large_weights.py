@@ -6,11 +6,12 @@ import onnx_ir as ir
 import pytest
 
 from host_tools.builder.onnx_steps import simplify_file
-from host_tools.graph import portions, saving
-from host_tools.graph.loading import load_model
-from host_tools.graph.running import answers
-from host_tools.graph.saving import save_model, serialize
-from host_tools.graph.simplification import simplify_with_notes
+from host_tools.graph.checking.running import answers
+from host_tools.graph.files import saving
+from host_tools.graph.files.loading import load_model
+from host_tools.graph.files.saving import save_model, serialize
+from host_tools.graph.simplify import portions
+from host_tools.graph.simplify.simplification import simplify_with_notes
 from host_tools.graph.walking import count_operators
 from host_tools.graph.weights import weight_bytes
 from sdk.errors import InputError

@@ -4,7 +4,7 @@ import onnx_ir as ir
 import pytest
 
 import host_tools
-from host_tools.graph.loading import load_model
+from host_tools.graph.files.loading import load_model
 from sdk.errors import InputError
 from sdk.limits import MAX_BODY_DEPTH, MAX_FUNCTION_DEPTH
 from tests.host_tools.graph.models import assert_same, model, noise, operators, run

@@ -7,7 +7,7 @@ import pytest
 import host_tools
 import sdk
 from sdk.errors import EdgeError
-from sdk.runtimes import probe
+from sdk.runtimes.backends import probe
 from tests.host_tools.graph.models import assert_same, model, noise, run
 
 OPSETS = range(7, onnx.defs.onnx_opset_version() + 1)

@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 import pytest
 
-from host_tools.graph.editing import edit
-from host_tools.graph.extraction import extract
-from host_tools.graph.simplification import simplify
-from host_tools.graph.splitting import split
+from host_tools.graph.simplify.simplification import simplify
+from host_tools.graph.surgery.editing import edit
+from host_tools.graph.surgery.extraction import extract
+from host_tools.graph.surgery.splitting import split
 from tests.host_tools.graph.models import assert_same, model, noise, run, run_parts
 
 SEEDS = [*range(25), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(25, 300))]

@@ -6,11 +6,11 @@ import onnxruntime
 import pytest
 
 from benchmarks.models.graphs import inpainting_graph
-from host_tools.graph import optimizers
-from host_tools.graph.checking import check_close
-from host_tools.graph.extraction import extract
-from host_tools.graph.passes import PASSES, steps_without
-from host_tools.graph.simplification import simplify
+from host_tools.graph.checking.equivalence import check_close
+from host_tools.graph.simplify import optimizers
+from host_tools.graph.simplify.passes import PASSES, steps_without
+from host_tools.graph.simplify.simplification import simplify
+from host_tools.graph.surgery.extraction import extract
 from sdk.errors import ConversionError, InputError
 from tests.host_tools.graph import models
 from tests.host_tools.graph.models import assert_same, chain, files_in, model, noise, operators, run

@@ -5,10 +5,10 @@ import pytest
 
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.pipeline import build_files
-from host_tools.graph.simplification import simplify
-from host_tools.graph.synthetic import synthetic_inputs
-from host_tools.graph.synthetic_shapes import example_shapes
-from sdk.accuracy.golden import input_shapes, read_inputs
+from host_tools.graph.checking.synthetic import synthetic_inputs
+from host_tools.graph.checking.synthetic_shapes import example_shapes
+from host_tools.graph.simplify.simplification import simplify
+from sdk.accuracy.replay.golden import input_shapes, read_inputs
 from sdk.interface import TensorSpec, describe_sizes
 from tests.host_tools.builder import models
 

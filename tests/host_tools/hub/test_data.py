@@ -6,12 +6,12 @@ import pytest
 
 from host_tools.fleet.devices import all_devices
 from host_tools.fleet.history import open_history
-from host_tools.fleet.orders import read_orders
-from host_tools.hub.certificates import read_revocations
+from host_tools.fleet.order_store import read_orders
+from host_tools.hub.broker.certificates import read_revocations
 from host_tools.hub.config import read_hub_config
 from host_tools.hub.data import open_data
 from host_tools.hub.pull import Pull
-from host_tools.hub.stock import Stock
+from host_tools.hub.storage import HubStorage
 from sdk.errors import EdgeError
 from tests.formats import FIRST, NEWER
 
@@ -31,7 +31,7 @@ def test_the_first_releases_folder_has_lost_nothing(folder, config):
         [device], [order] = all_devices(hub), read_orders(hub)
         assert b"scaler" in history.retained(device)[0]
         entry = order.given.entry
-        assert Pull(Stock(folder / "versions", 10**6), entry.version, entry.catalog).complete
+        assert Pull(HubStorage(folder / "versions", 10**6), entry.version, entry.catalog).complete
     revoked = read_revocations((folder / "mosquitto/revoked.der").read_bytes(), config.broker.ca)
     assert len(revoked.serials) == 1
 

@@ -13,14 +13,14 @@ from msgspec.structs import replace
 from host_tools.enrolment.keys import add_key
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.logins import Credentials
-from host_tools.hub.authority import (
+from host_tools.hub.broker.authority import (
     issue_certificate,
     login_for,
     open_authority,
     revocation_list,
     revoke_certificate,
 )
-from host_tools.hub.certificates import Authority, login_name, read_revocations
+from host_tools.hub.broker.certificates import Authority, login_name, read_revocations
 from host_tools.hub.config import read_hub_config
 from host_tools.hub.service import run_hub
 from host_tools.hub.setup import init_hub

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from host_tools.converters.tflite.graph import Graph
-from host_tools.fleet.bundles import build
+from host_tools.deployment.bundles import build
 from host_tools.toolbox.comparison import compare
 from sdk.bundle.manifest import Binding
 from sdk.errors import InputError

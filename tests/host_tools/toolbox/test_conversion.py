@@ -5,7 +5,7 @@ import sdk
 from host_tools.converters.tflite.interface import describe
 from host_tools.toolbox.comparison import compare
 from host_tools.toolbox.conversion import convert
-from sdk.children import Child
+from sdk.base.process import Child
 from sdk.errors import ConversionError, InputError, UnavailableError
 from sdk.interface import TensorSpec
 from tests.doubles import coral, jetson

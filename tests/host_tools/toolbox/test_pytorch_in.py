@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import sdk
-from host_tools.fleet.bundles import build
-from host_tools.fleet.deployment import deploy
+from host_tools.deployment.bundles import build
+from host_tools.deployment.deploy import deploy
 from host_tools.toolbox.comparison import compare
 from host_tools.toolbox.conversion import convert
 from sdk.errors import InputError

@@ -7,7 +7,7 @@ import pytest
 
 from sdk.bench import feeds
 from sdk.bench.conditions import under_watch
-from sdk.bench.results import Sweep, Timing
+from sdk.bench.results import BenchSweep, Timing
 from sdk.bench.stopwatch import time_calls, with_figures
 from sdk.errors import InputError
 from sdk.hardware.sensors import Sensors
@@ -105,4 +105,4 @@ def test_larger_inputs_repeat_the_real_values():
 )
 def test_a_sweep_is_bounded(wrong, words):
     with pytest.raises(InputError, match=words):
-        Sweep(**wrong)
+        BenchSweep(**wrong)

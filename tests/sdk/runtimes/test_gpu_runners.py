@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sdk.children import Child
+from sdk.base.process import Child
 from sdk.errors import BusyError, InferenceError, InputError, UnavailableError
 from sdk.interface import TensorSpec
-from sdk.runtimes import Launch, open_runner, probe
+from sdk.runtimes.backends import open_runner, probe
+from sdk.runtimes.runner import RunnerConfig
 from tests.doubles.jetson import environment
 from tests.hardware.runner_checks import MODELS, ROWS, feeds
 from tests.tools import ROOT
@@ -43,7 +44,7 @@ class Jetson:
         """Returns whether it had to build."""
         options = {"cache": str(self.cache), "inputs": PAIR * (model == "pair.onnx"), **options}
         path = str(MODELS / model)
-        launch = Launch(path=path, runtime=runtime, provider=provider, threads=1, **options)
+        launch = RunnerConfig(path=path, runtime=runtime, provider=provider, threads=1, **options)
         self.said = []
         self.child.call(load_here, launch, timeout=120, progress=self.said.append)
         return bool(self.said)
@@ -263,10 +264,12 @@ def test_a_full_gpu_is_busy_and_keeps_its_engine(jetson, cuda):
 FORKING = """
 import os, sys
 from sdk.errors import UnavailableError
-from sdk.runtimes import Launch, open_runner
+from sdk.runtimes.backends import open_runner
+from sdk.runtimes.runner import RunnerConfig
 from tests.hardware.runner_checks import MODELS, feeds
 
-launch = Launch(path=str(MODELS / "pair.onnx"), runtime=sys.argv[1], provider="tensorrt", threads=1)
+path = str(MODELS / "pair.onnx")
+launch = RunnerConfig(path=path, runtime=sys.argv[1], provider="tensorrt", threads=1)
 runner = open_runner(launch)
 if os.fork() == 0:
     for attempt in (lambda: runner.run(feeds(0, 1)), lambda: open_runner(launch)):

@@ -4,19 +4,21 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from sdk.children import Child
+from sdk.base.process import Child
 from sdk.errors import InferenceError, UnavailableError
 from sdk.hardware.board import Board
 from sdk.interface import TensorSpec
-from sdk.runtimes import Launch, open_runner, ort_session, probe
-from sdk.runtimes.ort_probe import tiny_model
+from sdk.runtimes.backends import open_runner, probe
+from sdk.runtimes.ort import session
+from sdk.runtimes.ort.probe import tiny_model
+from sdk.runtimes.runner import RunnerConfig
 from tests.hardware.runner_checks import MODELS
 
 
 def load(name, provider="cpu", **options):
     path = str(MODELS / name)
     return open_runner(
-        Launch(path=path, runtime="onnxruntime", provider=provider, threads=1, **options)
+        RunnerConfig(path=path, runtime="onnxruntime", provider=provider, threads=1, **options)
     )
 
 
@@ -67,11 +69,11 @@ def test_settings_metadata_and_names_reach_the_caller():
     ],
 )
 def test_pairs_that_crash_are_known(monkeypatch, version, numpy, features, fix):
-    monkeypatch.setattr(ort_session, "installed_version", lambda: version)
-    monkeypatch.setattr(ort_session, "read_board", lambda: Board(features=features))
+    monkeypatch.setattr(session, "installed_version", lambda: version)
+    monkeypatch.setattr(session, "read_board", lambda: Board(features=features))
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
     monkeypatch.setattr(np, "__version__", numpy)
-    monkeypatch.delitem(ort_session.sys.modules, "onnxruntime")
+    monkeypatch.delitem(session.sys.modules, "onnxruntime")
     found = probe("onnxruntime", "cpu")
     assert found.available == (fix is None) and (fix is None or fix in found.fix)
 
@@ -85,6 +87,6 @@ def test_a_version_that_would_crash_is_not_imported(tmp_path):
 
 
 def test_a_setting_of_the_caller_overrides_ours():
-    key, options = "session.intra_op.spin_duration_us", ort_session.session_options
+    key, options = "session.intra_op.spin_duration_us", session.session_options
     assert options(onnxruntime, 2, {}).get_session_config_entry(key) == "2000"
     assert options(onnxruntime, 2, {key: "0"}).get_session_config_entry(key) == "0"

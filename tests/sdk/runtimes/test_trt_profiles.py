@@ -1,7 +1,7 @@
 import pytest
 
 from sdk.errors import InputError
-from sdk.runtimes.trt_profiles import describe, plan_profiles
+from sdk.runtimes.tensorrt.profiles import describe, plan_profiles
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from sdk.children import python_command
+from sdk.base.process import python_command
 from tests.doubles import jetson, systemctl
 from tests.processes import eventually
 from tests.system.machines import openssh

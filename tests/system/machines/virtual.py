@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 
-from sdk.locks import locked
+from sdk.base.locks import locked
 from tests.system.machines.wheels import wheel_folder
 from tests.tools import CACHE, program
 

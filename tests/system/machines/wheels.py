@@ -8,7 +8,7 @@ from importlib import metadata
 
 from packaging.requirements import Requirement
 
-from sdk.locks import locked
+from sdk.base.locks import locked
 from tests.tools import CACHE
 
 

@@ -1,0 +1,1 @@
+"""Carries out the entries in the ledger, and keeps the installed versions whole."""

@@ -1,0 +1,77 @@
+"""Looks over the active versions: are their files whole, and does their race still stand?"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from pathlib import Path
+
+from agent.job import Job
+from agent.race.probe import race_stamp
+from agent.state.store_writer import StoreWriter
+from sdk.bundle.manifest import Manifest, short
+from sdk.errors import BundleError
+from sdk.runtimes import compile_cache
+from sdk.runtimes.backends import find_backend
+from sdk.store.damage import LOST_POINTER, find_damage
+from sdk.store.race_results import Candidate
+from sdk.store.reader import Store, read_pointer
+
+log = logging.getLogger("edgeship")
+# Flash can rot without touching a file's dates, so everything is hashed now and then.
+_THOROUGH_SECONDS = 12 * 3600
+
+
+class IntegrityCheck:
+    def __init__(self, store: StoreWriter) -> None:
+        self._store = store
+        self._stamp: object = None
+        self._due = 0.0
+
+    def is_due(self) -> bool:
+        return time.monotonic() >= self._due or self._stamp != self._store_stamp()
+
+    def problems(self, job: Job, models: list[str], runtimes: str) -> dict[str, str]:
+        """What is wrong with each of `models` that needs work."""
+        self._stamp, self._due = self._store_stamp(), time.monotonic() + _THOROUGH_SECONDS
+        found = {model: self._problem(job, model, runtimes) for model in models}
+        return {model: problem for model, problem in found.items() if problem}
+
+    def _problem(self, job: Job, model: str, runtimes: str) -> str | None:
+        store = self._store
+        pointer = store.sound_pointer(model)
+        if pointer is None:
+            return LOST_POINTER
+        try:
+            read_pointer(store.pointer_path(model))
+        except BundleError:
+            log.warning("The pointer of '%s' was damaged, and is restored from its spare.", model)
+            store.put_pointer(model, pointer)
+        if damage := find_damage(store, model, job.check):
+            return damage
+        active = pointer.active
+        manifest = store.manifest(active.version)
+        if active.runtimes != race_stamp(runtimes, manifest):
+            changed = "agent has" if active.runtimes == runtimes else "runtimes have"
+            return f"The device's {changed} changed since its race."
+        if active.race.selected and has_damaged_graph(store, manifest, active.race.selected):
+            return f"The optimised graph of {short(active.version)} is damaged."
+        return None
+
+    def _store_stamp(self) -> list[tuple[Path, int, int]]:
+        stamp = []
+        graphs = sorted(self._store.cache.glob("*/kept-*"))
+        for folder in (self._store.models, self._store.versions, self._store.blobs, *graphs):
+            for path in sorted(folder.glob("[!.]*")):
+                with contextlib.suppress(OSError):
+                    stat = path.stat()
+                    stamp.append((path, stat.st_size, stat.st_mtime_ns))
+        return stamp
+
+
+def has_damaged_graph(store: Store, manifest: Manifest, winner: Candidate) -> bool:
+    assert winner.runtime and winner.provider
+    cache = store.cache / manifest.variant(winner.variant).file.sha256
+    keeps = find_backend(winner.runtime, winner.provider).keeps
+    return keeps and compile_cache.is_damaged(cache, winner.runtime)

@@ -1,0 +1,244 @@
+"""Brings the store to what the ledger asks for, one job at a time. It knows no network."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import time
+from contextlib import nullcontext
+from functools import partial
+from typing import Callable
+
+from msgspec.structs import replace
+
+from agent.deployment.apply import EntryApplier
+from agent.deployment.integrity import IntegrityCheck
+from agent.errors import CancelledError, PostponedError, RejectedError
+from agent.job import Finished, Job, Lender
+from agent.race.probe import Probe, fingerprint
+from agent.state.ledger import Assignment, Ledger, Retries
+from agent.state.store_writer import StoreWriter
+from agent.transfer.fetcher import Fetcher
+from agent.transfer.puller import Puller
+from sdk.base.text import one_line
+from sdk.bundle.manifest import short
+from sdk.mqtt.mailbox import Mailbox
+from sdk.protocol.messages import Entry
+from sdk.protocol.trust import Trust
+
+log = logging.getLogger("edgeship")
+_LOOK_SECONDS = 5
+_CLEAR_OUT_SECONDS = 600
+
+
+class Reconciler:
+    """Every method runs on the supervisor's thread, except the work handed to a `Job`."""
+
+    def __init__(
+        self,
+        store: StoreWriter,
+        ledger: Ledger,
+        trust: Callable[[], Trust],
+        puller: Puller,
+        mailbox: Mailbox,
+        call_limit: float,
+        accelerator_lent: Lender = nullcontext,
+    ) -> None:
+        self.probe = Probe()
+        self.retries = Retries()
+        # What is wrong with a model's active version.
+        self.problems: dict[str, str] = {}
+        self.job: Job | None = None
+        # The assignment that `job` works on; None while it checks or mends.
+        self.working_on: Assignment | None = None
+        self._accelerator_lent = accelerator_lent
+        self._store = store
+        self._ledger = ledger
+        self._trust = trust
+        self._puller = puller
+        self._mailbox = mailbox
+        self._call_limit = call_limit
+        self._checkup = IntegrityCheck(store)
+        self._model: str | None = None
+        self._on_finish: Callable[[Finished], None] = lambda finished: None
+        self._next_look = 0.0
+        self._next_clear_out = time.monotonic() + _CLEAR_OUT_SECONDS
+
+    def assigned(self, model: str) -> None:
+        """A new entry ends the work on the model's last one, unless it asks for just the same."""
+        self.retries.forget(model)
+        self.probe.doubt()
+        assignment = self._ledger.assignments[model]
+        if self.job is None:
+            return
+        if self.working_on and not self.job.cancelled and _is_repeat(self.working_on, assignment):
+            self.working_on = assignment
+        elif self._model == model or self._is_rollback(assignment):
+            self.job.cancel()
+
+    def look_again(self) -> None:
+        self.probe.forget()
+        self._next_look = 0.0
+
+    def rolled_back(self, model: str) -> None:
+        """Mending the version that has gone would bring it back."""
+        self.problems.pop(model, None)
+        if self.job is not None and self._model == model and self.working_on is None:
+            self.job.cancel()
+
+    def start_what_is_due(self) -> None:
+        now = time.monotonic()
+        if self.job is not None:
+            return
+        urgent_first = sorted(self._ledger.pending(), key=self._is_rollback, reverse=True)
+        pending = {each.entry.model: each for each in urgent_first}
+        due = [model for model in (*pending, *self.problems) if self.retries.is_due(model, now)]
+        if due and due[0] in pending:
+            assignment = self.working_on = pending[due[0]]
+            work = partial(self._install, assignment.entry, self._unfinished())
+            self._start(due[0], work, self._installed)
+        elif due:
+            work = partial(self._mend, due[0], self._unfinished())
+            self._start(due[0], work, partial(self._mended, due[0]))
+        elif now >= self._next_look:
+            self._next_look = now + _LOOK_SECONDS
+            if now >= self._next_clear_out:  # For the versions that apps have let go of since.
+                self.clear_out()
+            if self._checkup.is_due() or self.probe.is_stale():
+                self._start(None, partial(self._look_over, self._expected_models()), self._looked)
+
+    def finish(self, finished: Finished) -> None:
+        self._on_finish(finished)
+        self.job = self.working_on = self._model = None
+
+    def stop(self) -> None:
+        if self.job is not None:
+            self.job.cancel()
+            self.job.join(timeout=10)
+
+    def clear_out(self) -> None:
+        self._next_clear_out = time.monotonic() + _CLEAR_OUT_SECONDS
+        try:
+            self._store.clear_out(self._unfinished())
+        except OSError as error:
+            log.warning("Clearing out old versions failed: %s", error)
+
+    def _start(
+        self, model: str | None, work: Callable[[Job], object], then: Callable[[Finished], None]
+    ) -> None:
+        self._model, self._on_finish = model, then
+        self.job = Job(self._accelerator_lent).start(work, self._mailbox)
+
+    def _install(self, entry: Entry, unfinished: set[str], job: Job) -> None:
+        if entry.version is None:
+            self._store.remove(entry.model)
+            return
+        self._store.create()
+        self._store.clear_out({entry.version, *unfinished})
+        capabilities = self.probe.current(job)
+        trust = self._trust()
+        fetcher = Fetcher(
+            job, self._store, self._puller, trust, entry.version, entry.catalog, entry.source
+        )
+        EntryApplier(job, self._store, fetcher, entry, capabilities, self._call_limit).install()
+
+    def _installed(self, finished: Finished) -> None:
+        begun = self.working_on
+        assert begun is not None
+        model, version, error = begun.entry.model, begun.entry.version, finished.error
+        received = begun.bytes_received + finished.job.bytes_received
+        detour = finished.job.detour or begun.detour
+        record = partial(self._ledger.record, begun, bytes_received=received, detour=detour)
+        subject = f"'{model}' {short(version)}" if version else f"Removal of '{model}'"
+        if isinstance(error, CancelledError):
+            record()
+        elif error is None:
+            record(state="active" if version else "removed", reason=None)
+            self.problems.pop(model, None)
+            self.retries.forget(model)
+            log.info("%s is %s.", subject, "active" if version else "done")
+        elif isinstance(error, RejectedError):
+            record(state="rejected", reason=one_line(error), race=error.race)
+            log.warning("%s is rejected. %s", subject, one_line(error))
+        else:
+            record(reason=self._postpone(model, subject, error))
+        self.clear_out()
+
+    def _mend(self, model: str, unfinished: set[str], job: Job) -> None:
+        """Install the active version again: that fetches what is damaged, and races if need be."""
+        pointer = self._store.sound_pointer(model)
+        assignment = self._ledger.assignments.get(model)
+        if pointer is not None:
+            active = pointer.active
+            entry = Entry(model, 0, active.version, active.catalog, active.require)
+            source = assignment.entry.source if assignment else None
+            entry = replace(entry, max_threads=active.max_threads, source=source)
+        elif assignment is not None and assignment.state == "active":
+            entry = assignment.entry
+        else:
+            raise PostponedError("Deploy it again.")
+        self._install(entry, unfinished, job)
+
+    def _mended(self, model: str, finished: Finished) -> None:
+        if finished.error is None:
+            log.info("'%s' is sound again. %s", model, self.problems.pop(model, ""))
+            self.retries.forget(model)
+            self.clear_out()
+        elif model in self.problems and not isinstance(finished.error, CancelledError):
+            cause = self.problems[model].partition(" Not mended yet: ")[0]
+            obstacle = self._postpone(model, f"Mending '{model}'", finished.error)
+            self.problems[model] = f"{cause} Not mended yet: {obstacle}"
+
+    def _look_over(self, models: list[str], job: Job) -> dict[str, str]:
+        return self._checkup.problems(job, models, fingerprint(self.probe.current(job)))
+
+    def _looked(self, finished: Finished) -> None:
+        if finished.error is not None:
+            log.warning("Looking over the store failed: %s", one_line(finished.error))
+            return
+        for model, problem in finished.result.items():
+            if model not in self.problems:
+                log.warning("'%s' needs work. %s", model, problem)
+        self.problems = {
+            model: self.problems.get(model, problem) for model, problem in finished.result.items()
+        }
+
+    def _postpone(self, model: str, subject: str, error: Exception) -> str:
+        self.retries.postpone(model, time.monotonic())
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+            error = PostponedError(f"The disk of {self._store.root} is full. Free some space.")
+        expected = isinstance(error, (PostponedError, RejectedError, OSError))
+        log.warning("%s must wait. %s", subject, error, exc_info=None if expected else error)
+        return one_line(error if expected else f"{type(error).__name__}: {error}")
+
+    def _is_rollback(self, assignment: Assignment) -> bool:
+        """Then apps are running something bad, which cannot wait for another model's build."""
+        pointer = self._store.sound_pointer(assignment.entry.model)
+        older = pointer.releases[1:] if pointer else ()
+        return any(release.version == assignment.entry.version for release in older)
+
+    def _expected_models(self) -> list[str]:
+        assigned = self._ledger.assignments.items()
+        active = [model for model, assignment in assigned if assignment.state == "active"]
+        return sorted({*active, *self._store.names()})
+
+    def _unfinished(self) -> set[str]:
+        """Versions whose downloads must be kept."""
+        versions = {assignment.entry.version for assignment in self._ledger.pending()}
+        pointers = map(self._store.sound_pointer, self.problems)
+        versions.update(pointer.active.version for pointer in pointers if pointer)
+        return {version for version in versions if version}
+
+
+def _is_repeat(old: Assignment, new: Assignment) -> bool:
+    was = old.entry
+    now = replace(
+        new.entry,
+        sequence=was.sequence,
+        catalog=was.catalog,
+        source=was.source,
+        wave=was.wave,
+        undoes=was.undoes,
+        epoch=was.epoch,
+    )
+    return now == was and new.state == "pending"

@@ -1,0 +1,22 @@
+"""The ways in which work on an entry can stop short."""
+
+from __future__ import annotations
+
+from sdk.errors import EdgeError
+from sdk.store.race_results import Race
+
+
+class RejectedError(EdgeError):
+    """The entry is refused, and stays so until a higher one comes."""
+
+    def __init__(self, reason: str, race: Race | None = None) -> None:
+        super().__init__(reason)
+        self.race = race
+
+
+class PostponedError(EdgeError):
+    """A passing fault: the entry stays pending, and is tried again."""
+
+
+class CancelledError(Exception):
+    """The work is no longer wanted. Not an `EdgeError`, so nothing takes it for a verdict."""

@@ -1,0 +1,1 @@
+"""What the device says to hosts: its reports, and its replies to their requests."""

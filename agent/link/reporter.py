@@ -1,0 +1,107 @@
+"""Tells hosts what has changed: the retained report, and the work under way."""
+
+from __future__ import annotations
+
+import logging
+import time
+
+from msgspec.structs import replace
+
+from agent.job import Job
+from agent.link.reports import abridged
+from agent.link.uplink import Uplink
+from agent.state.ledger import Assignment
+from sdk.base.text import one_line
+from sdk.bundle.signing import Signed
+from sdk.errors import LinkError
+from sdk.hardware.board import read_board
+from sdk.hardware.capability import Capability
+from sdk.protocol.features import FEATURES
+from sdk.protocol.messages import Activity, Report, ReportedModel
+from sdk.protocol.topics import Channel
+from sdk.version import VERSION
+
+log = logging.getLogger("edgeship")
+_ACTIVITY_SECONDS = 0.5
+_QUICK_WORK_SECONDS = 1
+
+
+class Reporter:
+    def __init__(self, uplink: Uplink, starts: int) -> None:
+        self._uplink = uplink
+        self._report = Report((starts, 0), VERSION, read_board(), features=FEATURES)
+        self._published = False
+        self._report_due = self._held_until = 0.0
+        self.activity: Activity | None = None
+        self._activity_sent: Activity | None = None
+        self._activity_due = 0.0
+        self._ended: Activity | None = None
+
+    @property
+    def counter(self) -> tuple[int, int]:
+        return self._report.counter
+
+    def update(
+        self,
+        capabilities: tuple[Capability, ...],
+        models: dict[str, ReportedModel],
+        twin: bool,
+        too_new: str | None,
+        keys: tuple[Signed, ...] = (),
+    ) -> None:
+        # Why the others do not work is `doctor`'s to say; reports cross the link often.
+        working = tuple(each for each in capabilities if each.available or each.busy)
+        report = replace(
+            self._report, capabilities=working, models=models, twin=twin, too_new=too_new, keys=keys
+        )
+        if report != self._report:
+            self._report = replace(report, counter=(self.counter[0], self.counter[1] + 1))
+            self.say_again()
+
+    def say_again(self) -> None:
+        """Publish afresh, as when the broker may have lost what it retained."""
+        self._published = False
+
+    def await_outcome(self) -> None:
+        """The work should end in a moment, and a report of `pending` would double its bytes."""
+        self._held_until = time.monotonic() + _QUICK_WORK_SECONDS
+
+    def publish(self) -> None:
+        is_due = time.monotonic() >= max(self._report_due, self._held_until)
+        if not self._published and self._uplink.connected and is_due:
+            self._report_due = time.monotonic() + self._uplink.report_gap
+            self._activity_sent = None  # A host forgets it with each new report.
+            try:
+                self._published = self._uplink.send(Channel.REPORT, self._report)
+            except LinkError:
+                self._publish_abridged()
+        # After the report, or a host would take the outcome before for this work's.
+        if self._published and self._ended is not None:
+            self._uplink.send(Channel.PROGRESS, self._ended)
+            self._ended = None
+
+    def show_work(self, assignment: Assignment, job: Job) -> None:
+        if not job.activity:
+            return
+        entry, received = assignment.entry, assignment.bytes_received + job.bytes_received
+        activity = Activity(entry.model, entry.sequence, one_line(job.activity), received)
+        self.activity, self._ended = activity, None
+        if activity != self._activity_sent and time.monotonic() >= self._activity_due:
+            self._activity_sent, self._activity_due = activity, time.monotonic() + _ACTIVITY_SECONDS
+            self._uplink.send(Channel.PROGRESS, activity)
+
+    def end_work(self) -> None:
+        """An empty activity: a retry that ends as the last one did changes no report."""
+        self._held_until = 0.0
+        if self.activity is not None:
+            self._ended = replace(self.activity, text="")
+            self.activity = self._activity_sent = None
+        self.publish()
+
+    def _publish_abridged(self) -> None:
+        try:
+            report = replace(self._report, models=abridged(self._report.models))
+            self._published = self._uplink.send(Channel.REPORT, report)
+        except LinkError as error:
+            log.error("The report cannot be sent. %s", error)
+            self._published = True

@@ -1,0 +1,96 @@
+"""What the device says of its models."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Mapping
+
+from msgspec.structs import replace
+
+from agent.state.ledger import Ledger
+from agent.state.ledger_file import read_ledger
+from sdk.app.metering.spool import with_left
+from sdk.errors import BundleError, EdgeError
+from sdk.protocol.messages import Installed, ReportedModel
+from sdk.store.damage import find_damage
+from sdk.store.race_results import Race
+from sdk.store.reader import Store
+
+
+def model_reports(
+    store: Store, ledger: Ledger, problems: Mapping[str, str]
+) -> dict[str, ReportedModel]:
+    return {
+        model: _model_report(store, model, ledger, problems.get(model))
+        for model in sorted({*ledger.assignments, *store.names()})
+    }
+
+
+def reports_from_outside(store: Store) -> dict[str, ReportedModel]:
+    """For a command on the device, whether or not an agent runs. It hashes the files itself."""
+    from sdk.ipc.client import read_figures  # It loads numpy, which the service does without.
+
+    problems = {model: damage for model in store.names() if (damage := find_damage(store, model))}
+    reports, live = model_reports(store, read_ledger(store), problems), {}
+    with suppress(EdgeError):
+        live = read_figures(store)
+    for model, report in reports.items():
+        if report.active is not None:
+            known = live.get(model, report.figures)
+            figures = with_left(store, model, report.active.version, known)
+            reports[model] = replace(report, figures=figures)
+    return reports
+
+
+def abridged(models: Mapping[str, ReportedModel]) -> dict[str, ReportedModel]:
+    """For a report beyond the message limit: only what concerns the newest entry stays whole."""
+    newest = max(models, key=lambda model: models[model].sequence)
+    return {
+        model: each if model == newest else _winner_only(each)
+        for model, each in models.items()
+        if model == newest or each.state != "removed"
+    }
+
+
+def _model_report(store: Store, model: str, ledger: Ledger, problem: str | None) -> ReportedModel:
+    assignment, trial = ledger.assignments.get(model), ledger.trials.get(model)
+    report = ReportedModel(state="active", problem=problem)
+    if assignment is not None:
+        report = replace(
+            report,
+            entry=assignment.signed,
+            sequence=assignment.entry.sequence,
+            loaded_by_hand=assignment.ticket is not None,
+            state=assignment.state,
+            reason=assignment.reason,
+            bytes_received=assignment.bytes_received,
+            detour=assignment.detour,
+            race=assignment.race,
+        )
+    try:
+        pointer = store.pointer(model)
+    except BundleError as error:
+        return replace(report, problem=problem or str(error))
+    if pointer is None:
+        return report
+    active, previous = pointer.active, pointer.previous
+    if trial is not None and trial.version == active.version:
+        failing = trial.reason and f"{trial.reason} It still serves, with no version to go back to."
+        report = replace(
+            report, figures=trial.figures(), problem=problem or failing or trial.restored
+        )
+    return replace(
+        report,
+        active=Installed(
+            active.version, active.require, active.race, active.max_threads, catalog=active.catalog
+        ),
+        previous=previous
+        and Installed(previous.version, previous.require, None, previous.max_threads),
+    )
+
+
+def _winner_only(report: ReportedModel) -> ReportedModel:
+    active = report.active
+    if active is not None and active.race is not None:
+        active = replace(active, race=Race(active.race.passing[:1], active.race.under_load))
+    return replace(report, active=active, race=None)

@@ -1,0 +1,99 @@
+"""The device's end of the link: signs what goes out."""
+
+from __future__ import annotations
+
+import hashlib
+from typing import TypeVar
+
+from sdk.base.paths import LOCAL_DEVICE
+from sdk.bundle.signing import SigningKey
+from sdk.mqtt.events import Disconnected
+from sdk.mqtt.link import Link
+from sdk.mqtt.mailbox import Mailbox
+from sdk.protocol import wire
+from sdk.protocol.messages import Message, Want
+from sdk.protocol.presence import beacon_of
+from sdk.protocol.topics import TO_DEVICE, Channel, Topics
+from sdk.protocol.trust import Trust
+from sdk.setup.device_config import DeviceConfig
+
+M = TypeVar("M", bound=Message)
+# A hub and several commands may each answer the same want.
+_SENDERS = 4
+
+
+def client_id(config: DeviceConfig) -> str:
+    """Whoever knows a client's id can throw it off the broker, so only the device can tell it."""
+    secret = hashlib.sha256(f"client id {config.device_key}".encode()).hexdigest()
+    return f"{config.name}-{secret[:16]}"
+
+
+class Uplink:
+    """With no broker in the config, it is simply never connected."""
+
+    def __init__(self, config: DeviceConfig, trust: Trust, mailbox: Mailbox) -> None:
+        self._config = config
+        self._key = SigningKey(config.device_key)
+        self.topics = Topics(config.broker.prefix if config.broker else "", config.fleet)
+        self._link: Link | None = None
+        if (broker := config.broker) is not None:
+            if config.device_certificate and broker.server_name and not broker.certificate:
+                broker = broker.with_login(config.device_certificate, self._key)
+            own = [self.topics.of(config.name, each) for each in (*TO_DEVICE, Channel.TRACE)]
+            self._link = Link(
+                trust.narrowed(broker),
+                client_id(config),
+                [self.topics.keys, *own],  # A revocation comes before the entries that it voids.
+                mailbox,
+                on_device=True,
+                beacon=beacon_of(config.name, self._key, self.topics),
+            )
+
+    @property
+    def connected(self) -> bool:
+        return self._link is not None and self._link.connected
+
+    @property
+    def report_gap(self) -> float:
+        """Seconds. AWS IoT takes one retained message a second on a topic, and drops the rest."""
+        broker = self._config.broker
+        return 0.0 if broker is None or broker.is_loopback else 1.25
+
+    def absence(self, event: Disconnected) -> str:
+        """The local device's broker, and a tunnel, are there only while a command runs."""
+        broker = event.link.broker
+        at_desk = broker.is_tunnel or (self._config.name == LOCAL_DEVICE and broker.is_loopback)
+        if at_desk and not event.lasting:
+            return "waiting for an `edge` command"
+        return f"not connected to {broker.url}: {event.reason}"
+
+    def follow(self, trust: Trust) -> None:
+        """From the next connection on."""
+        if self._link is not None:
+            self._link.broker = trust.narrowed(self._link.broker)
+
+    def channel_of(self, topic: str) -> Channel | None:
+        device, channel = self.topics.parse(topic) or (None, None)
+        return channel if device == self._config.name else None
+
+    def send(self, channel: Channel, message: Message) -> bool:
+        if self._link is None:
+            return False
+        name = self._config.name
+        payload = wire.encode(wire.sign(message, self._key, self._config.fleet, name))
+        retain = channel in (Channel.REPORT, Channel.TRACE)
+        return self._link.publish(self.topics.of(name, channel), payload, retain=retain)
+
+    def ask_for(self, want: Want) -> None:
+        if self._link is not None:
+            pieces = self.topics.of(self._config.name, Channel.PIECE)
+            self._link.expect(pieces, _SENDERS * want.count)
+            self.send(Channel.WANT, want)
+
+    def own(self, payload: bytes, kind: type[M]) -> M:
+        """A message that this device's key has signed."""
+        return wire.verify(payload, kind, [self._key.public], self._config.fleet, self._config.name)
+
+    def close(self) -> None:
+        if self._link is not None:
+            self._link.close()

@@ -1,0 +1,186 @@
+"""Decides who races: each variant on each provider that can run it. Pure."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping, NamedTuple, Sequence
+
+from sdk.base.text import one_line
+from sdk.bundle.guard import Fallback
+from sdk.bundle.manifest import Manifest, Variant
+from sdk.hardware.capability import Capability
+from sdk.runtimes.backends import BACKENDS, Backend, find_backend
+from sdk.store.race_results import Candidate
+
+
+class CandidateSpec(NamedTuple):
+    variant: Variant
+    backend: Backend
+    threads: int
+
+    def __str__(self) -> str:
+        return f"{self.variant.name} {self.setting}"
+
+    @property
+    def setting(self) -> str:
+        """Where it runs, in words. The variant's usual runtime on the CPU goes without saying."""
+        backend = self.backend
+        if not backend.threaded:
+            return f"on {backend.provider}"
+        threads = f"with {self.threads} thread{'s' * (self.threads > 1)}"
+        if backend.provider != "cpu":
+            return f"on the {backend.provider} provider {threads}"
+        usual = next((each for each in BACKENDS if self.variant.name in each.variants), backend)
+        return threads if backend == usual else f"on {backend.runtime} {threads}"
+
+    @property
+    def as_fallback(self) -> Fallback:
+        return Fallback(self.variant.name, self.backend.runtime)
+
+    def candidate(self, verdict: str, reason: object = None, **figures: Any) -> Candidate:
+        return Candidate(
+            variant=self.variant.name,
+            runtime=self.backend.runtime,
+            provider=self.backend.provider,
+            threads=self.threads,
+            verdict=verdict,
+            reason=None if reason is None else one_line(reason),
+            **figures,
+        )
+
+    def ran_as(self, candidate: Candidate) -> bool:
+        mine = (self.variant.name, self.backend.runtime, self.backend.provider, self.threads)
+        return mine == (candidate.variant, candidate.runtime, candidate.provider, candidate.threads)
+
+
+class Candidates(NamedTuple):
+    entrants: list[CandidateSpec]
+    # Those that cannot race, with the reason.
+    absent: list[Candidate]
+    # An accelerator that would race, but is held by another process for now.
+    busy: Capability | None
+    # By guarded variant: its fallbacks whose runtime is here, best first.
+    fallbacks: Mapping[str, Sequence[CandidateSpec]]
+
+    def needs(self, entrants: Sequence[CandidateSpec]) -> list[Variant]:
+        """The variants whose files their race takes: their own, then each one's best fallback."""
+        own = [entrant.variant for entrant in entrants]
+        return [*own, *(self.fallbacks[each.name][0].variant for each in own if each.guard)]
+
+    def preferring(self, proven: Fallback | None) -> Candidates:
+        """With that fallback first, so that one which failed here before is not fetched again."""
+        return self._replace(
+            fallbacks={
+                name: sorted(offered, key=lambda each: each.as_fallback != proven)
+                for name, offered in self.fallbacks.items()
+            }
+        )
+
+    def without(self, leaving: Sequence[CandidateSpec], reason: str) -> Candidates:
+        return Candidates(
+            [entrant for entrant in self.entrants if entrant not in leaving],
+            [*(entrant.candidate("skipped", reason) for entrant in leaving), *self.absent],
+            self.busy,
+            self.fallbacks,
+        )
+
+
+def line_up(
+    manifest: Manifest, capabilities: Sequence[Capability], require: str | None, cores: int
+) -> Candidates:
+    found = {(each.runtime, each.provider): each for each in capabilities}
+    expected = {*manifest.accelerators, require}
+    entrants, absent, busy = [], [], None
+    fallbacks: dict[str, list[CandidateSpec]] = {}
+    for variant in manifest.variants:
+        fallbacks[variant.name], no_fallback = _fallbacks(manifest, variant, found, cores)
+        backends = [backend for backend in BACKENDS if variant.name in backend.variants]
+        if not backends:
+            reason = "this agent does not know the variant. Upgrade it with `edge device add`"
+            absent.append(Candidate(variant=variant.name, verdict="unavailable", reason=reason))
+        for backend in backends:
+            capability = found[backend.runtime, backend.provider]
+            entrant = CandidateSpec(variant, backend, cores)
+            if obstacle := _obstacle(variant, capability):
+                # No row for an accelerator that is neither installed nor expected.
+                if backend is backends[0] or capability.version or backend.provider in expected:
+                    absent.append(entrant.candidate("unavailable", obstacle))
+            elif require not in (None, backend.provider):
+                absent.append(entrant.candidate("skipped", f"{require} is required"))
+            elif doubt := _doubt(manifest, variant, backend):
+                absent.append(entrant.candidate(*doubt))
+            elif no_fallback:
+                absent.append(entrant.candidate("unavailable", no_fallback))
+            else:
+                busy = capability if capability.busy else busy
+                counts = thread_counts(cores) if backend.threaded else [cores]
+                entrants += [CandidateSpec(variant, backend, threads) for threads in counts]
+    absent += [
+        Candidate(variant=left.name, verdict=left.verdict, reason=one_line(left.reason))
+        for left in manifest.left_out
+    ]
+    return Candidates(entrants, absent, busy, fallbacks)
+
+
+def thread_counts(cores: int) -> list[int]:
+    """Most first. Small models are often quickest on few."""
+    return sorted({n for n in (1, 2, 4, cores // 2, cores) if 1 <= n <= cores}, reverse=True)
+
+
+def _fallbacks(
+    manifest: Manifest, variant: Variant, found: Mapping[tuple[str, str], Capability], cores: int
+) -> tuple[list[CandidateSpec], str | None]:
+    """Those of its fallbacks that can run here and, if it needs one and has none, why."""
+    able, why = [], []
+    for each in variant.guard.fallbacks if variant.guard else ():
+        spare, capability = manifest.variant(each.variant), found.get((each.runtime, "cpu"))
+        if capability is None:
+            why.append(f"{spare.name}: this agent does not know {each.runtime}")
+        elif obstacle := _obstacle(spare, capability):
+            why.append(f"{spare.name}: {obstacle}")
+        else:
+            able.append(CandidateSpec(spare, find_backend(each.runtime, "cpu"), cores))
+    if able or variant.guard is None:
+        return able, None
+    return [], f"it needs a float fallback, and none runs here. {next(iter(why), '')}".strip()
+
+
+def _obstacle(variant: Variant, capability: Capability) -> str | None:
+    if not (capability.available or capability.busy):
+        reason = (capability.reason or "it does not work here").rstrip(".")
+        fix = capability.fix
+        return f"{reason}. Fix: {fix}" if fix and fix not in reason else reason
+    for what, needed, newest in (
+        ("opset", variant.opset, capability.max_opset),
+        ("IR version", variant.ir_version, capability.max_ir_version),
+    ):
+        if needed is not None and newest is not None and needed > newest:
+            return (
+                f"the model has {what} {needed}, and {capability.runtime} {capability.version} "
+                f"loads up to {newest}. Upgrade the runtime, or export with a lower {what}"
+            )
+    return None
+
+
+def _doubt(manifest: Manifest, variant: Variant, backend: Backend) -> tuple[str, str] | None:
+    """A verdict and its reason, if the backend would compute otherwise than the host checked."""
+    if variant.name == "onnx-fp32" and not backend.float64:
+        for spec in (*manifest.interface.inputs, *manifest.interface.outputs):
+            if spec.dtype == "float64":
+                return "unavailable", f"'{spec.name}' is float64, which it would round to fp32"
+    if reason := backend.why_inexact(manifest.wide_integers):
+        return "unavailable", reason
+    if manifest.draws_noise and not backend.noise:
+        return "unavailable", "the model draws random numbers, which cannot be checked there"
+    ends_in_selection = not set(manifest.interface.outputs) <= set(manifest.golden.judged)
+    if variant.precision == "fp16" and backend.spreads_fp16 and ends_in_selection:
+        return "unavailable", "it may run the final ArgMax, TopK or NMS in fp16 too"
+    runtime = backend.int8_kernels
+    if runtime is None or variant.precision != "int8":
+        return None
+    recheck = next((each for each in variant.rechecks if each.runtime == runtime), None)
+    if recheck is None:
+        return "unproven", f"the host did not check it on {runtime}. Install that there too"
+    # `--variant` admits one that is unproven.
+    if recheck.verdict in ("passed", variant.accuracy.verdict):
+        return None
+    return recheck.verdict, f"on the host's {runtime}, {recheck.reason}"

@@ -1,0 +1,103 @@
+"""Finds out which runtimes and accelerators really work, by trying each in a child process."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import sys
+import time
+from pathlib import Path
+from typing import Sequence
+
+from agent.job import Job
+from sdk.base.text import one_line
+from sdk.bundle.manifest import Manifest
+from sdk.errors import EdgeError
+from sdk.hardware.capability import Capability
+from sdk.hardware.cpus import allowed_cpus
+from sdk.protocol.features import features_used
+from sdk.runtimes.backends import BACKENDS
+from sdk.runtimes.compile_cache import processor
+
+_PROBE_SECONDS = 120
+_FIRST_DOUBT_SECONDS, _LAST_DOUBT_SECONDS = 30.0, 3600.0
+
+
+class Probe:
+    def __init__(self) -> None:
+        self.capabilities: tuple[Capability, ...] = ()
+        self._stamp: object = None
+        self._doubt_at = float("inf")
+        self._doubt_seconds = _FIRST_DOUBT_SECONDS
+
+    def is_stale(self) -> bool:
+        return time.monotonic() >= self._doubt_at or self._stamp != _environment_stamp()
+
+    def forget(self) -> None:
+        self._stamp = None
+
+    def doubt(self) -> None:
+        """Try again whatever is installed and did not work: someone may have mended it."""
+        self._doubt_at = 0.0 if self._has_failures() else float("inf")
+
+    def current(self, job: Job) -> tuple[Capability, ...]:
+        if self.is_stale() or any(each.busy for each in self.capabilities):
+            stamp = _environment_stamp()
+            self.capabilities, self._stamp = probe_all(job), stamp
+            # A driver may come up after the agent does.
+            wait = self._doubt_seconds if self._has_failures() else float("inf")
+            self._doubt_at = time.monotonic() + wait
+            self._doubt_seconds = min(2 * self._doubt_seconds, _LAST_DOUBT_SECONDS)
+        return self.capabilities
+
+    def _has_failures(self) -> bool:
+        return any(each.version and not (each.available or each.busy) for each in self.capabilities)
+
+
+def probe_all(job: Job) -> tuple[Capability, ...]:
+    job.say("trying the runtimes")
+    found = []
+    child = job.spawn()
+    for backend in BACKENDS:
+        if not backend.variants:
+            continue
+        if not child.alive:
+            child = job.spawn()
+        arguments = (backend.runtime, backend.provider)
+        try:
+            with job.accelerator_lent() if backend.exclusive else contextlib.nullcontext():
+                capability = job.call(
+                    child, "sdk.runtimes.backends:probe", *arguments, timeout=_PROBE_SECONDS
+                )
+            found.append(capability)
+        except EdgeError as error:
+            reason = one_line(f"trying it failed: {error}")
+            found.append(Capability(*arguments, False, version="unknown", reason=reason))
+    child.close()
+    return tuple(found)
+
+
+def fingerprint(capabilities: Sequence[Capability]) -> str:
+    """Changes when a race could end otherwise. Being busy for a while is no such change."""
+    working = [
+        (each.runtime, each.provider, each.version)
+        + ((each.hardware,) if each.runtime != "litert" else ())
+        for each in capabilities
+        if each.available or each.busy
+    ]
+    return hashlib.sha256(repr((working, allowed_cpus(), processor())).encode()).hexdigest()[:16]
+
+
+def race_stamp(runtimes: str, manifest: Manifest) -> str:
+    """A `fingerprint` for one version. An agent that lacked a feature it uses wrote another."""
+    return "+".join((runtimes, *features_used(manifest)))
+
+
+def _environment_stamp() -> list[int]:
+    """Moves when a package or library is installed, or an accelerator is plugged in."""
+    places = [*map(Path, filter(None, sys.path)), Path("/etc/ld.so.cache"), Path("/dev/apex_0")]
+    stamp = []
+    for place in (*places, *sorted(Path("/dev/bus/usb").glob("*"))):
+        with contextlib.suppress(OSError):
+            stamp.append(place.stat().st_mtime_ns)
+    return stamp

@@ -1,0 +1,165 @@
+"""Runs in a child process: loads a candidate, checks it, and times it when asked.
+
+Each function's first argument is the candidate's number of threads, which tells it from the others
+that are loaded here.
+"""
+
+from __future__ import annotations
+
+import time
+from contextlib import closing, suppress
+from functools import partial
+from pathlib import Path
+from statistics import fmean, median
+from typing import Iterator, NamedTuple, Sequence
+
+from msgspec.structs import replace
+
+from sdk.accuracy.replay.golden import (
+    GoldenVerdict,
+    input_shapes,
+    judge_golden,
+    read_inputs,
+    read_tensors,
+)
+from sdk.accuracy.replay.verdict import Answers
+from sdk.bench.feeds import typical
+from sdk.bench.stopwatch import time_calls, yield_to_apps
+from sdk.bundle.golden import Golden
+from sdk.bundle.manifest import Variant
+from sdk.errors import EdgeError
+from sdk.interface import Tensors, describe_sizes
+from sdk.runtimes import compile_cache
+from sdk.runtimes.backends import find_backend, import_runtime, open_runner
+from sdk.runtimes.runner import Runner, RunnerConfig
+from sdk.store.reader import ExampleShapes
+
+# A load that takes less processor time is not worth a second copy on the disk.
+_QUICK_LOAD_SECONDS = 0.03
+# The first two golden inputs are the smallest and the largest.
+_FEWEST_INPUTS = 2
+# The same kernels have passed here already, with another number of threads.
+_OTHER_THREADS_SECONDS = 2.0
+
+
+class _Exam(NamedTuple):
+    variant: Variant
+    golden: Golden
+    inputs: Path
+    answers: Path
+    seconds: float
+
+    def judge(self, runner: Runner) -> GoldenVerdict:
+        inputs = read_inputs(self.inputs)
+        if self.golden.replay is None:
+            actual = [runner.run(feeds) for feeds in inputs]
+            return judge_golden(read_tensors(self.answers), actual, self.variant)
+        return Answers.read(self.answers).judge(self._in_time(runner, inputs), self.variant)
+
+    def _in_time(self, runner: Runner, inputs: Sequence[Tensors]) -> Iterator[Tensors]:
+        began = time.monotonic()
+        for done, feeds in enumerate(inputs, 1):
+            yield runner.run(feeds)
+            if done >= _FEWEST_INPUTS and time.monotonic() - began > self.seconds:
+                return
+
+
+class _Loaded(NamedTuple):
+    launch: RunnerConfig
+    exam: _Exam
+    feeds: Tensors
+    runner: Runner
+    load_seconds: float
+
+
+_loaded: dict[int, _Loaded] = {}
+_passed: set[int] = set()
+
+
+def load(
+    threads: int,
+    launch: RunnerConfig,
+    variant: Variant,
+    golden: Golden,
+    inputs: Path,
+    answers: Path,
+    seconds: float,
+) -> tuple[ExampleShapes, str]:
+    """The shapes of the golden inputs, and in words, those of the one that is timed."""
+    yield_to_apps()
+    feeds = read_inputs(inputs)
+    rows = input_shapes(feeds)
+    shapes = {name: tuple(dict.fromkeys(row[name] for row in rows)) for name in rows[0]}
+    specs = tuple({spec.name: spec for spec in (*golden.judged, *launch.outputs)}.values())
+    launch = replace(launch, outputs=specs, example_shapes=shapes, kept_graph="ignore")
+    if (backend := find_backend(launch.runtime, launch.provider)).keeps:
+        import_runtime(backend)
+    exam = _Exam(variant, golden, inputs, answers, seconds)
+    _loaded[threads] = _Loaded(launch, exam, typical(feeds)[0], *_open_timed(launch))
+    return shapes, describe_sizes(_loaded[threads].feeds)
+
+
+def unload(threads: int) -> None:
+    if threads in _loaded:
+        _loaded.pop(threads).runner.close()
+
+
+def check(threads: int) -> tuple[float, str | None, float | None]:
+    """Signal to noise on the golden inputs, why that is too low, and the provider's graph share."""
+    loaded = _loaded[threads]
+    exam = loaded.exam._replace(seconds=_OTHER_THREADS_SECONDS) if _passed else loaded.exam
+    verdict = exam.judge(loaded.runner)
+    if verdict.reason is None:
+        _passed.add(threads)
+    return verdict.snr_db, verdict.reason, loaded.runner.graph_share(loaded.feeds)
+
+
+def time_round(threads: int, seconds: float) -> tuple[float, float, float, float]:
+    """In ms, the median call, the quickest, and a call's processor time; then all, in seconds."""
+    loaded = _loaded[threads]
+    cpu_before, before = time.process_time(), time.perf_counter()
+    calls = time_calls(partial(loaded.runner.run, loaded.feeds), seconds)
+    cores_used = (time.process_time() - cpu_before) / (time.perf_counter() - before)
+    _wait_until_quiet()
+    cost_ms = 1000 * cores_used * fmean(calls)
+    return 1000 * median(calls), 1000 * min(calls), cost_ms, time.process_time() - cpu_before
+
+
+def settle(threads: int, has_room: bool) -> str | None:
+    """Make the winner ready for apps, or say why it is wrong after all. It is unloaded."""
+    launch, exam, _, runner, load_seconds = _loaded[threads]
+    assert launch.cache is not None
+    # Apps get this form when their sizes differ from the samples'.
+    general = [replace(launch, example_shapes={})] if runner.is_specialised else []
+    del runner
+    unload(threads)
+    compile_cache.discard(Path(launch.cache), launch.runtime)
+    if has_room and load_seconds > _QUICK_LOAD_SECONDS:
+        with suppress(EdgeError):
+            if all(_keep(form, exam, load_seconds) for form in (launch, *general)):
+                return None
+        compile_cache.discard(Path(launch.cache), launch.runtime)
+    return exam.judge(open_runner(general[0])).reason if general else None
+
+
+def _keep(launch: RunnerConfig, exam: _Exam, plain_seconds: float) -> bool:
+    """Keep the optimised graph. Whether it loads, saves time, and answers rightly."""
+    open_runner(replace(launch, kept_graph="write")).close()
+    runner, seconds = _open_timed(replace(launch, kept_graph="read"))
+    with closing(runner):
+        pays = runner.slow_start is None and seconds < plain_seconds
+        return pays and exam.judge(runner).reason is None
+
+
+def _open_timed(launch: RunnerConfig) -> tuple[Runner, float]:
+    before = time.process_time()
+    return open_runner(launch), time.process_time() - before
+
+
+def _wait_until_quiet() -> None:
+    """Runtimes keep their threads spinning after a call, which would slow the next candidate."""
+    for _ in range(40):
+        before = time.process_time()
+        time.sleep(0.005)
+        if time.process_time() - before < 0.001:
+            return

@@ -1,0 +1,230 @@
+"""Receives whoever connects to the store's socket, on one thread that never waits for a caller."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import selectors
+import socket
+import threading
+import time
+from dataclasses import dataclass
+from typing import Callable, Dict, Iterator
+
+import msgspec
+
+from agent.errors import PostponedError
+from agent.serving.access import listen
+from agent.serving.pool import Crashed, Pool
+from sdk.app.metering.crash_note import culprit
+from sdk.errors import BusyError, EdgeError, InputError, UnavailableError
+from sdk.ipc.channel import SUPPORTED, receive, refuse, seals_of, send
+from sdk.ipc.messages import (
+    SOCKET_FORMAT,
+    Ask,
+    Attach,
+    Fault,
+    FromApp,
+    Greeting,
+    Open,
+    Snapshot,
+    Tally,
+)
+from sdk.limits import KIB, MAX_CONNECTIONS
+from sdk.metrics import Figures
+from sdk.mqtt.mailbox import Mailbox
+from sdk.store.reader import Store
+
+log = logging.getLogger("edgeship")
+_DECODER = msgspec.json.Decoder(FromApp)
+_GREETING_SECONDS = 2
+_TICK_SECONDS = 0.05
+# A worker unloads a model that no one has called for this long.
+_IDLE_SECONDS = 600
+
+
+@dataclass
+class _Caller:
+    connection: socket.socket
+    # By when it must have said what it wants; None once it sends figures.
+    deadline: float | None
+    crash_note: int | None = None
+
+
+class Listener:
+    """Posts each `Tally`, `Fault` and `Crashed` to the mailbox."""
+
+    def __init__(
+        self,
+        store: Store,
+        mailbox: Mailbox,
+        figures: Callable[[], Dict[str, Figures]],
+        call_limit: float,
+        idle_limit: float = _IDLE_SECONDS,
+    ) -> None:
+        self._store = store
+        self._mailbox = mailbox
+        self._figures = figures
+        self._call_limit = call_limit
+        self._selector = selectors.DefaultSelector()
+        self._pool = Pool(store, self._selector, call_limit, idle_limit, self._post)
+        self._callers: dict[socket.socket, _Caller] = {}
+        self._stopping = False
+        # Whoever holds it may touch the pool.
+        self._changed = threading.Condition()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        """Where there can be no socket, deployments still work."""
+        if not SUPPORTED:
+            return
+        try:
+            self._listener = listen(self._store)
+        except OSError as error:
+            log.error("There is no shared serving, live figures or health: %s", error)
+            return
+        self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
+        self._bell, self._rope = socket.socketpair()
+        self._selector.register(self._bell, selectors.EVENT_READ, lambda: self._bell.recv(KIB))
+        self._thread = threading.Thread(target=self._run, name="desk", daemon=True)
+        self._thread.start()
+
+    def listen_again(self) -> None:
+        """Make a new socket for one that was deleted. Whoever is connected stays so."""
+        if self._thread is None:
+            return
+        with self._changed:
+            old, self._listener = self._listener, listen(self._store)
+            self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
+            self._selector.unregister(old)
+            old.close()
+
+    def stop(self) -> None:
+        if self._thread is not None:
+            self._stopping = True
+            self._rope.send(b".")
+            self._thread.join()
+            self._thread = None
+            for each in (self._bell, self._rope):
+                each.close()
+        self._selector.close()
+
+    @contextlib.contextmanager
+    def accelerator_lent(self) -> Iterator[None]:
+        """Take the Edge TPU from its worker for a while. Its callers wait meanwhile."""
+        try:
+            with self._changed:
+                self._pool.borrowers += 1
+                free = self._changed.wait_for(
+                    lambda: self._stopping or not self._pool.holds_accelerator, self._call_limit + 5
+                )
+            if not free:
+                raise PostponedError("The worker on the Edge TPU will not let go of it.")
+            yield
+        finally:
+            with self._changed:
+                self._pool.borrowers -= 1
+
+    def _run(self) -> None:
+        while not self._stopping:
+            waiting = any(caller.deadline for caller in self._callers.values())
+            ready = self._selector.select(
+                _TICK_SECONDS if waiting or not self._pool.is_idle else None
+            )
+            with self._changed:
+                try:
+                    for key, _ in ready:
+                        key.data()
+                    self._dismiss_the_silent()
+                    self._pool.tick()
+                except Exception:  # One caller must not end serving for all.
+                    log.exception("Attending to the store's socket failed.")
+                    time.sleep(_TICK_SECONDS)
+                self._changed.notify_all()
+        self._listener.close()
+        for caller in list(self._callers.values()):
+            self._release(caller).close()
+        self._pool.close()
+        # Last: apps take it as the sign that they can have the Edge TPU.
+        with contextlib.suppress(OSError):
+            self._store.socket.unlink()
+
+    def _accept(self) -> None:
+        try:
+            connection, _ = self._listener.accept()
+        except OSError:
+            time.sleep(_TICK_SECONDS)  # Out of descriptors: the caller stays in the backlog.
+            return
+        connection.setblocking(False)
+        caller = _Caller(connection, time.monotonic() + _GREETING_SECONDS)
+        self._callers[connection] = caller
+        self._selector.register(connection, selectors.EVENT_READ, lambda: self._hear(caller))
+
+    def _dismiss_the_silent(self) -> None:
+        silent = [caller for caller in self._callers.values() if caller.deadline is not None]
+        for place, caller in enumerate(reversed(silent)):
+            if place >= MAX_CONNECTIONS or time.monotonic() > (caller.deadline or 0):
+                why = f"No request came within {_GREETING_SECONDS} s. Send it on connecting."
+                refuse(self._release(caller), InputError(why))
+
+    def _hear(self, caller: _Caller) -> None:
+        try:
+            message, descriptor = receive(caller.connection, _DECODER)
+            if descriptor is not None:
+                self._keep_note(caller, descriptor)
+            self._dispatch(caller, message)
+        except BlockingIOError:
+            pass
+        except EdgeError as error:
+            refuse(self._release(caller), error)
+        except (EOFError, OSError):
+            self._read_note(caller)
+            self._release(caller).close()
+
+    def _dispatch(self, caller: _Caller, message: object) -> None:
+        attached = caller.deadline is None
+        if isinstance(message, Greeting) and message.format > SOCKET_FORMAT:
+            raise UnavailableError(
+                "The app's edgeship is newer than the agent's. Upgrade the agent."
+            )
+        if isinstance(message, (Tally, Fault)) and attached:
+            self._post(message)
+        elif isinstance(message, Attach):
+            others = sum(each.deadline is None for each in self._callers.values())
+            if not attached and others >= MAX_CONNECTIONS:
+                raise BusyError(f"{MAX_CONNECTIONS} apps send figures already.")
+            caller.deadline = None
+        elif isinstance(message, Open) and not attached:
+            self._pool.admit(caller.connection, message)
+            self._release(caller)
+        elif isinstance(message, Ask):
+            send(caller.connection, Snapshot(self._figures()))
+            self._release(caller).close()
+        else:
+            raise InputError(f"{type(message).__name__} is out of place. Call through `sdk`.")
+
+    def _release(self, caller: _Caller) -> socket.socket:
+        del self._callers[caller.connection]
+        self._selector.unregister(caller.connection)
+        self._keep_note(caller, None)
+        return caller.connection
+
+    def _keep_note(self, caller: _Caller, descriptor: int | None) -> None:
+        if caller.crash_note is not None:
+            os.close(caller.crash_note)
+        caller.crash_note = descriptor
+
+    def _read_note(self, caller: _Caller) -> None:
+        if caller.crash_note is None:
+            return
+        with contextlib.suppress(OSError):
+            seals_of(caller.crash_note)  # Only memory is sure not to block a read.
+            note = os.pread(caller.crash_note, 256 * KIB, 0).decode(errors="replace")
+            if subject := culprit(note):
+                log.warning("An app crashed inside a call of '%s'.", subject.model)
+                self._post(Crashed(subject, to_blame=True))
+
+    def _post(self, event: object) -> None:
+        # At this price a flood of figures fills little memory before the mailbox drops them.
+        self._mailbox.offer(event, 16 * KIB)

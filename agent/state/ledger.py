@@ -1,0 +1,131 @@
+"""What the device was told and what became of it. Pure: time and messages are arguments."""
+
+from __future__ import annotations
+
+from typing import Dict, Optional, Tuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from agent.state.probation import Probation
+from sdk.bundle.signing import Signed
+from sdk.errors import TrustError
+from sdk.limits import MAX_MODELS_PER_DEVICE
+from sdk.protocol.entries import VerifiedEntry
+from sdk.protocol.messages import Entry
+from sdk.protocol.trust import Trust
+from sdk.store.race_results import Race
+
+LEDGER_FORMAT = 1
+_LONGEST_RETRY_SECONDS = 300
+_NO_ROOM = f"A device holds up to {MAX_MODELS_PER_DEVICE} models. Remove one."
+_REVOKED = "The key that signed this deployment has been revoked. Deploy again."
+
+
+class Assignment(Struct, frozen=True, kw_only=True):
+    entry: Entry
+    # The highest signed entry seen. It is `entry`, unless a bundle was loaded by hand since.
+    signed: Optional[Signed]
+    # Names the `edge-agent load` that made `entry`.
+    ticket: Optional[str] = None
+    # "pending", "active", "rejected", "rolled_back" or "removed".
+    state: str = "pending"
+    reason: Optional[str] = None
+    bytes_received: int = 0
+    race: Optional[Race] = None
+    # Why the data came through the broker, and not from the blob store.
+    detour: Optional[str] = None
+
+
+class Ledger(Struct, kw_only=True):
+    format: int = LEDGER_FORMAT
+    starts: int = 0
+    keys: Tuple[Signed, ...] = ()
+    assignments: Dict[str, Assignment] = {}
+    # Of each model's active version.
+    trials: Dict[str, Probation] = {}
+
+    def accept(self, offered: VerifiedEntry, size: int = 0, trust: Trust | None = None) -> bool:
+        """Take an entry that is later than the model's last. A repeat changes nothing."""
+        entry = offered.entry
+        held = self.assignments.get(entry.model)
+        if held is not None and held.signed is not None:
+            last = VerifiedEntry(held.entry, held.signed)
+            if offered.rank == last.rank:
+                return False
+            has_lapsed = trust is not None and held.signed.key not in trust.deploy_keys
+            if offered.recency < last.recency and not (has_lapsed and offered.rank > last.rank):
+                raise TrustError(
+                    f"entry {entry.sequence} for '{entry.model}' is older than {last.rank[1]}"
+                )
+        self._assign(Assignment(entry=entry, signed=offered.signed, bytes_received=size))
+        return True
+
+    def load_by_hand(self, entry: Entry, ticket: str) -> None:
+        """Put a bundle in the place of the model's entry, until a higher entry comes."""
+        held = self.assignments.get(entry.model)
+        if held is not None:
+            entry = replace(entry, sequence=held.entry.sequence, epoch=held.entry.epoch)
+        self._assign(Assignment(entry=entry, signed=held.signed if held else None, ticket=ticket))
+
+    def record(self, begun: Assignment, **outcome: object) -> None:
+        """Note what came of work on `begun`, unless something higher has replaced it meanwhile."""
+        held = self.assignments[begun.entry.model]
+        if (held.signed, held.ticket) == (begun.signed, begun.ticket):
+            self.assignments[begun.entry.model] = replace(held, **outcome)
+
+    def drop_revoked(self, trust: Trust) -> list[str]:
+        """Reject what a revoked key asked for and is not done yet. What is done stays."""
+        dropped = [
+            each
+            for each in self.pending()
+            if each.signed and each.ticket is None and trust.has_revoked(each.signed.key)
+        ]
+        for each in dropped:
+            self.record(each, state="rejected", reason=_REVOKED)
+        return [each.entry.model for each in dropped]
+
+    def disown(self) -> None:
+        """In a clone: the entries were addressed to the original. Its models go on serving."""
+        self.assignments = {
+            model: replace(each, signed=None, entry=replace(each.entry, sequence=0, epoch=0))
+            for model, each in self.assignments.items()
+            if each.state == "active"
+        }
+
+    def pending(self) -> list[Assignment]:
+        return [each for each in self.assignments.values() if each.state == "pending"]
+
+    def _assign(self, assignment: Assignment) -> None:
+        model = assignment.entry.model
+        others = sum(
+            name != model and each.entry.version is not None and each.reason != _NO_ROOM
+            for name, each in self.assignments.items()
+        )
+        if assignment.entry.version is not None and others >= MAX_MODELS_PER_DEVICE:
+            assignment = replace(assignment, state="rejected", reason=_NO_ROOM)
+        self.assignments[model] = assignment
+
+
+class Retries:
+    """When each model's postponed work is due again."""
+
+    def __init__(self) -> None:
+        self._failures: dict[str, int] = {}
+        self._not_before: dict[str, float] = {}
+
+    def is_due(self, model: str, now: float) -> bool:
+        return now >= self._not_before.get(model, now)
+
+    def postpone(self, model: str, now: float) -> None:
+        failures = self._failures[model] = min(self._failures.get(model, 0) + 1, 10)
+        self._not_before[model] = now + min(2**failures, _LONGEST_RETRY_SECONDS)
+
+    def forget(self, model: str) -> None:
+        self._failures.pop(model, None)
+        self._not_before.pop(model, None)
+
+    def hurry(self) -> None:
+        """A host or the broker is back, so whatever waited for one may work now."""
+        self._failures.clear()
+        self._not_before.clear()

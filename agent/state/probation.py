@@ -1,0 +1,121 @@
+"""Judges a version by the apps' real calls. Pure: time and figures are arguments."""
+
+from __future__ import annotations
+
+from typing import Dict, List, Optional
+
+from msgspec import Struct
+
+from sdk.ipc.messages import Fault, Tally
+from sdk.metrics import Figures, commonest, count_reason, milliseconds_of, percentile_ms
+
+# Probation runs from the first call: for this long and this many calls, or else for a day.
+PROBATION_SECONDS, PROBATION_CALLS, LONGEST_PROBATION_SECONDS = 600, 100, 24 * 3600
+FAULTS_TO_FAIL = 3
+CALLS_TO_JUDGE_LATENCY = 20
+_RECENT_CALLS = 4000
+_OLD_SDK_SECONDS = 600
+_FAULTS = {"crash": "crashed or hung", "error": "failed", "nan": "gave NaN"}
+
+
+class Probation(Struct, kw_only=True, omit_defaults=True):
+    """One deployment of one version, as the ledger keeps it."""
+
+    version: str
+    # Tells the entry from a later one for the same version, which gets a new trial.
+    entry: Optional[str] = None
+    max_latency_ms: Optional[float] = None
+    health: str = "probation"
+    reason: Optional[str] = None
+    # Why this version is back, where no entry's state can say so.
+    restored: Optional[str] = None
+    calls: int = 0
+    refused: int = 0
+    errors: int = 0
+    crashes: int = 0
+    checked: int = 0
+    nans: int = 0
+    unchecked_calls: int = 0
+    unguarded_calls: int = 0
+    unchecked_reasons: Dict[str, int] = {}
+    # Whether the winner has a guard; and for how long yet an app that has none is reported.
+    guarded: bool = False
+    old_sdk_seconds: float = 0
+    # By bucket. Halved now and then, so that old calls fade.
+    latencies: Dict[int, float] = {}
+    # During probation: its seconds so far, the version's own faults, and the calls that were timed.
+    seconds: float = 0
+    faults: List[Fault] = []
+    timed: int = 0
+    slow: int = 0
+
+    def count(self, tally: Tally, undisturbed: bool) -> None:
+        """Calls are held to the latency limit only if the agent's own work left them in peace."""
+        answered = sum(tally.latencies.values())
+        self.calls += tally.calls
+        self.refused += tally.refused
+        self.errors += tally.errors
+        self.checked += tally.checked
+        self.nans += tally.nans
+        self.unchecked_calls += tally.unchecked_calls
+        self.unguarded_calls += tally.unguarded_calls
+        if tally.unchecked_reason is not None:
+            count_reason(self.unchecked_reasons, tally.unchecked_reason, tally.unchecked_calls)
+        # Such an app runs a float variant, whose times say nothing of the winner.
+        is_old = self.guarded and not tally.guards
+        if is_old:
+            self.old_sdk_seconds = _OLD_SDK_SECONDS
+        if sum(self.latencies.values()) > _RECENT_CALLS:
+            self.latencies = {key: n / 2 for key, n in self.latencies.items() if n > 0.1}
+        for bucket, count in tally.latencies.items():
+            self.latencies[bucket] = self.latencies.get(bucket, 0) + count
+        limit = self.max_latency_ms
+        if self.health == "probation" and limit is not None and undisturbed and not is_old:
+            self.timed += answered
+            self.slow += sum(
+                n for key, n in tally.latencies.items() if milliseconds_of(key) > limit
+            )
+            if self.timed >= CALLS_TO_JUDGE_LATENCY and 2 * self.slow > self.timed:
+                self._fail(
+                    f"{self.slow} of {self.timed} live calls took over the limit of {limit:g} ms; "
+                    f"the median is {percentile_ms(self.latencies, 0.5):g} ms."
+                )
+
+    def blame(self, fault: Fault) -> None:
+        if self.health != "probation" or (fault.worker is not None and fault in self.faults):
+            return
+        self.faults.append(fault)
+        if len(self.faults) >= FAULTS_TO_FAIL:
+            did = " or ".join(dict.fromkeys(_FAULTS[each.kind] for each in self.faults))
+            self._fail(f"It {did} {len(self.faults)} times in live use.")
+
+    def age(self, seconds: float) -> None:
+        self.old_sdk_seconds = max(0, self.old_sdk_seconds - seconds)
+        if self.health != "probation" or not self.calls:
+            return
+        self.seconds += seconds
+        proven = self.seconds >= PROBATION_SECONDS and self.calls >= PROBATION_CALLS
+        if proven or self.seconds >= LONGEST_PROBATION_SECONDS:
+            self.health = "healthy"
+
+    def figures(self) -> Figures:
+        return Figures(
+            version=self.version,
+            health=self.health,
+            calls=self.calls,
+            refused=self.refused,
+            errors=self.errors,
+            crashes=self.crashes,
+            checked=self.checked,
+            nans=self.nans,
+            unchecked_calls=self.unchecked_calls,
+            unguarded_calls=self.unguarded_calls,
+            unchecked_reason=commonest(self.unchecked_reasons),
+            old_sdk=self.old_sdk_seconds > 0,
+            p50_ms=percentile_ms(self.latencies, 0.5),
+            p95_ms=percentile_ms(self.latencies, 0.95),
+            p99_ms=percentile_ms(self.latencies, 0.99),
+        )
+
+    def _fail(self, reason: str) -> None:
+        self.health, self.reason = "failing", reason

@@ -1,0 +1,161 @@
+"""The agent's side of the store: switching versions and clearing out."""
+
+from __future__ import annotations
+
+import contextlib
+import shutil
+import threading
+from pathlib import Path
+from typing import Collection
+
+from msgspec.structs import replace
+
+from agent.errors import PostponedError
+from sdk.base.files import TEMPORARY_SUFFIX, sync_folder, write_atomically
+from sdk.base.formats import is_digest
+from sdk.base.locks import try_lock
+from sdk.base.text import format_size
+from sdk.bundle.blob import Blob
+from sdk.bundle.compatibility import breaking_changes
+from sdk.errors import BundleError
+from sdk.limits import MIB
+from sdk.store.reader import InstalledVersion, Pointer, Store, encode_pointer
+
+# Left free, so that a deployment never takes the room that the ledger and the system need.
+_RESERVE_BYTES = 16 * MIB
+# A job switches versions while the supervisor's thread judges their health.
+_rewriting = threading.Lock()
+
+
+class StoreWriter(Store):
+    def create(self) -> None:
+        for folder in (self.models, self.versions, self.blobs, self.cache, self.partial):
+            folder.mkdir(parents=True, exist_ok=True)
+        self.agent.mkdir(exist_ok=True)
+
+    def sound_pointer(self, name: str) -> Pointer | None:
+        """The pointer, or None where it is lost or damaged beyond its spare."""
+        try:
+            return self.pointer(name)
+        except BundleError:
+            return None
+
+    def put_manifest(self, data: bytes) -> None:
+        """Keep a manifest whose seal has been verified."""
+        write_atomically(self.manifest_path(Blob.of_bytes(data).sha256), data)
+
+    def switch(self, name: str, release: InstalledVersion, withdrawn: str | None = None) -> None:
+        """Make `release` the one that apps get, in one rename. Nothing returns to `withdrawn`."""
+        with _rewriting:
+            old, new = self.sound_pointer(name), Pointer(active=release)
+            if old is not None and old.active.version == release.version:
+                new = replace(old, active=release)
+            elif old is not None and _is_worth_keeping(old, withdrawn):
+                new = replace(new, previous=old.active, previous_health=old.health)
+            elif old is not None and old.previous and old.previous.version != release.version:
+                new = replace(new, previous=old.previous, previous_health=old.previous_health)
+            if old is not None and "healthy" not in (new.health, new.previous_health):
+                proven = old.previous if old.previous_health == "healthy" else old.last_healthy
+                if proven and proven.version != release.version:
+                    new = replace(new, last_healthy=proven)
+            self._put_with_fit(name, new)
+
+    def set_health(self, name: str, version: str, health: str) -> None:
+        with _rewriting:
+            pointer = self.sound_pointer(name)
+            if pointer is not None and pointer.active.version == version:
+                kept = None if health == "healthy" else pointer.last_healthy
+                self.put_pointer(name, replace(pointer, health=health, last_healthy=kept))
+
+    def roll_back(self, name: str, version: str) -> Pointer | None:
+        """Put the previous version in the place of `version`, unless that is no longer active."""
+        with _rewriting:
+            old = self.sound_pointer(name)
+            if old is None or old.previous is None or old.active.version != version:
+                return None
+            restored = Pointer(active=old.previous, health=old.previous_health)
+            if old.last_healthy is not None:
+                restored = replace(restored, previous=old.last_healthy, previous_health="healthy")
+            return self._put_with_fit(name, restored)
+
+    def put_pointer(self, name: str, pointer: Pointer) -> None:
+        data = encode_pointer(pointer)
+        write_atomically(self.spare_path(name), data)
+        write_atomically(self.pointer_path(name), data)
+
+    def remove(self, name: str) -> None:
+        with _rewriting:
+            self.pointer_path(name).unlink(missing_ok=True)
+            self.spare_path(name).unlink(missing_ok=True)
+        sync_folder(self.models)
+
+    def require_room(self, size: int) -> None:
+        free = shutil.disk_usage(self.root).free
+        if free < size + _RESERVE_BYTES:
+            raise PostponedError(
+                f"The disk is too full: {format_size(size + _RESERVE_BYTES)} is needed in "
+                f"{self.root}, and {format_size(free)} is free. Free some space."
+            )
+
+    def clear_out(self, unfinished: Collection[str]) -> None:
+        """Delete all that no pointer, reader or `unfinished` version needs."""
+        for folder in self.partial.iterdir():
+            if folder.name not in unfinished:
+                shutil.rmtree(folder, ignore_errors=True)
+        # Listed first: whatever `edge-agent load` adds from here on is left alone.
+        files = [path for path in self.blobs.iterdir() if is_digest(path.name)]
+        kept = set(unfinished)
+        needed: set[str] = set()
+        try:
+            for name in self.names():
+                pointer = self.pointer(name)
+                kept.update(release.version for release in (pointer.releases if pointer else ()))
+            for path in self.versions.glob("*.json"):
+                if path.stem in kept or not _delete_unless_held(path):
+                    needed.update(blob.sha256 for blob in self.manifest(path.stem).blobs)
+        except BundleError:
+            return  # With a pointer or manifest damaged, there is no telling what is needed.
+        for path in files:
+            if path.name not in needed:
+                with contextlib.suppress(PermissionError):  # Windows, while an app has it open.
+                    path.unlink()
+        for folder in self.cache.iterdir():
+            if folder.name not in needed and is_digest(folder.name):
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def clear_temporary_files(self) -> None:
+        """Delete what a power cut left half written."""
+        for folder in (self.models, self.versions, self.blobs, self.agent, self.removals):
+            for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
+                path.unlink(missing_ok=True)
+
+    def _put_with_fit(self, name: str, pointer: Pointer) -> Pointer:
+        fits = pointer.previous is not None and self._fits(pointer.previous, pointer.active)
+        pointer = replace(pointer, previous_fits=fits)
+        self.put_pointer(name, pointer)
+        return pointer
+
+    def _fits(self, older: InstalledVersion, newer: InstalledVersion) -> bool:
+        try:
+            wanted, offered = (self.manifest(each.version).interface for each in (newer, older))
+        except BundleError:
+            return False
+        return not breaking_changes(wanted, offered)
+
+
+def _is_worth_keeping(old: Pointer, withdrawn: str | None) -> bool:
+    """A failing version is a way back only where there is no other."""
+    return old.active.version != withdrawn and (old.health != "failing" or old.previous is None)
+
+
+def _delete_unless_held(manifest: Path) -> bool:
+    with manifest.open("rb") as file:
+        if not try_lock(file):
+            return False
+        with contextlib.suppress(PermissionError):  # Windows deletes no open file: see below.
+            manifest.unlink()
+    try:
+        manifest.unlink(missing_ok=True)
+    except PermissionError:
+        return False
+    return True

@@ -1,0 +1,84 @@
+"""The host's side of a blob store: fills it, and tells each device how to read it."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from host_tools.artifacts.blob_writers import open_writer
+from host_tools.fleet.blob_settings import READ_KEY, WRITE_KEY, BlobSettings
+from host_tools.fleet.devices import Device
+from sdk.base.progress import Progress
+from sdk.base.text import format_size
+from sdk.bundle.blob import Blob
+from sdk.errors import LinkError
+from sdk.limits import MIB
+from sdk.protocol.messages import BlobSource
+from sdk.protocol.sealing import seal
+from sdk.transfer.blob_client import BlobClient, BlobStoreError
+
+_TRIAL = b"edgeship wrote this to try the store. It may be deleted.\n"
+
+
+def is_afield(device: Device) -> bool:
+    """It uses the fleet's broker. This computer and a device behind ssh are served by the host."""
+    return not (device.is_local or device.tunnel_port)
+
+
+def source_for(settings: BlobSettings | None, device: Device) -> BlobSource | None:
+    if settings is None or not is_afield(device):
+        return None
+    key = settings.read_key
+    sealed = seal(key.encode(), device.key) if key else None
+    return BlobSource(settings.read_url, settings.read_region if key else None, sealed)
+
+
+def upload(settings: BlobSettings, files: Mapping[Blob, Path], progress: Progress) -> int:
+    """Put there what the store lacks, and see that devices can read it. Gives the bytes sent."""
+    with _failing_as(f"Cannot upload to {settings.url}", WRITE_KEY):
+        writer = open_writer(settings)
+        progress("asking the blob store what it has")
+        lacking = [blob for blob in files if writer.size(blob.sha256) != blob.size]
+        done, total = 0, sum(blob.size for blob in lacking)
+        for blob in lacking:
+            progress(f"uploading: {format_size(done)} of {format_size(total)}")
+            writer.upload(blob.sha256, files[blob])
+            done += blob.size
+    smallest = min(files, key=lambda blob: blob.size)
+    with tempfile.TemporaryDirectory() as folder:
+        download(settings, smallest, Path(folder, "blob"))
+    return total
+
+
+def download(settings: BlobSettings, blob: Blob, path: Path) -> None:
+    """Read a blob the way that a device does."""
+    client = BlobClient(settings.read_url, settings.read_region, settings.read_key)
+    with _failing_as(f"Devices could not read from {settings.read_url}", READ_KEY):
+        with client.get(blob.sha256) as (response, _), path.open("wb") as file:
+            while data := response.read(min(MIB, blob.size - file.tell())):
+                file.write(data)
+        if Blob.of_file(path) != blob:
+            raise BlobStoreError(f"its file {blob.sha256} is not what was uploaded. Delete it")
+
+
+def try_blobs(settings: BlobSettings, progress: Progress) -> None:
+    """Write as a host and read as a device."""
+    progress(f"trying {settings.url}")
+    with tempfile.TemporaryDirectory() as folder:
+        trial, blob = Path(folder, "trial"), Blob.of_bytes(_TRIAL)
+        trial.write_bytes(_TRIAL)
+        with _failing_as(f"Cannot upload to {settings.url}", WRITE_KEY):
+            open_writer(settings).upload(blob.sha256, trial)
+        download(settings, blob, trial)
+
+
+@contextmanager
+def _failing_as(what: str, key: str) -> Iterator[None]:
+    try:
+        yield
+    except BlobStoreError as error:
+        suspect = key if error.status in (401, 403) else "the store and its URL"
+        raise LinkError(
+            f"{what}: {str(error).rstrip('.')}. Check {suspect}; `edge init --blobs URL` sets "
+            "them anew."
+        ) from error

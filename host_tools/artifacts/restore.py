@@ -1,0 +1,42 @@
+"""Puts a version back on the version store from the blob store."""
+
+from pathlib import Path
+
+from host_tools.artifacts.blob_store import download
+from host_tools.artifacts.version_store import VersionStore
+from host_tools.fleet.blob_settings import BlobSettings
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import decode_manifest, short
+from sdk.errors import BundleError
+from sdk.limits import MAX_CATALOG_BYTES
+from sdk.protocol import wire
+from sdk.protocol.messages import Catalog
+from sdk.protocol.trust import Trust
+from sdk.transfer import codec
+
+
+def restock(
+    version_store: VersionStore, store: BlobSettings, version: str, catalog: Blob, trust: Trust
+) -> None:
+    """`catalog` is only a device's word. The seal and the hashes prove what is stored."""
+    with version_store.staging() as folder:
+        packed = folder / "packed"
+        if catalog.size > MAX_CATALOG_BYTES:
+            raise BundleError(f"The catalog of {short(version)} is too large.")
+        download(store, catalog, packed)
+        listed = wire.decode(packed.read_bytes(), Catalog)
+        listed.seal.verify(version, trust.fleet, trust.sealing_keys)
+        whole = {each.file.sha256: each for each in listed.parcels if each.base is None}
+
+        def unpack(sha256: str) -> Path:
+            if (parcel := whole.get(sha256)) is not None:
+                download(store, parcel.data, packed)
+                codec.decode(packed, folder / sha256, parcel.file.size, None)
+            if parcel is None or Blob.of_file(folder / sha256) != parcel.file:
+                raise BundleError(f"The catalog of {short(version)} lacks one of its files.")
+            return folder / sha256
+
+        manifest = unpack(version).read_bytes()
+        for blob in decode_manifest(manifest).blobs:
+            unpack(blob.sha256)
+        version_store.put(manifest, listed.seal, folder)

@@ -1,0 +1,206 @@
+"""The versions that this host can send, in `EDGE_HOME/versions/VERSION`.
+
+Each folder holds `seal.json`, the manifest and files under their hashes, and in `parcels/` what
+devices pull.
+"""
+
+import hashlib
+import shutil
+import tempfile
+import time
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from host_tools.fleet.home import Fleet
+from sdk.base.files import move_durably, write_atomically
+from sdk.base.formats import is_digest
+from sdk.base.progress import Progress
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import Manifest, Variant, decode_manifest
+from sdk.bundle.seal import Seal, decode_seal
+from sdk.limits import PIECE_BYTES
+from sdk.protocol import wire
+from sdk.protocol.messages import Catalog, Parcel, Want
+from sdk.protocol.wire import Piece
+from sdk.transfer import codec
+
+_SPARE_VERSIONS = 8
+_SPARE_SECONDS = 24 * 3600
+
+
+class _Change(NamedTuple):
+    """A file, and the one that it may be sent as a delta against."""
+
+    file: Blob
+    base: Blob
+    base_path: Path
+    spans: list[codec.Span]
+
+
+class VersionStore:
+    def __init__(self, fleet: Fleet) -> None:
+        self._root = fleet.folder / "versions"
+        self._root.mkdir(exist_ok=True)
+
+    @contextmanager
+    def staging(self) -> Iterator[Path]:
+        """A folder to gather a version's files in, gone afterwards whatever happens."""
+        with tempfile.TemporaryDirectory(prefix=".staging-", dir=self._root) as folder:
+            yield Path(folder)
+
+    def put(self, manifest_bytes: bytes, seal: Seal, staged: Path) -> str:
+        version = Blob.of_bytes(manifest_bytes).sha256
+        folder = self._root / version
+        (folder / "parcels").mkdir(parents=True, exist_ok=True)
+        for blob in decode_manifest(manifest_bytes).blobs:
+            move_durably(staged / blob.sha256, folder / blob.sha256)
+        write_atomically(folder / version, manifest_bytes)
+        write_atomically(folder / "seal.json", msgspec.json.encode(seal))  # Last: now it is whole.
+        return version
+
+    def has(self, version: str) -> bool:
+        return is_digest(version) and (self._root / version / "seal.json").exists()
+
+    def manifest(self, version: str) -> Manifest:
+        return decode_manifest((self._root / version / version).read_bytes())
+
+    def catalog(self, version: str, base: str | None, progress: Progress) -> Blob:
+        """Pack a version for a device that holds `base`: every file whole, and as a delta.
+
+        A fallback that has its variant's weights is a delta against that variant, whatever `base`.
+        """
+        folder, manifest = self._root / version, self.manifest(version)
+        progress("packing the files")
+        files = (Blob.of_file(folder / version), *manifest.blobs)
+        parcels = [self._parcel(version, blob) for blob in files]
+        derived = set()
+        for fallback, changes in self._sharing_weights(version):
+            parcels += self._deltas(version, changes)
+            derived.add(fallback.name)
+        if base is not None and base != version and self.has(base):
+            before = self.manifest(base)
+            earlier = {each.name: each for each in (*before.variants, *before.fallbacks)}
+            for variant in (*manifest.variants, *manifest.fallbacks):
+                if variant.name in earlier and variant.name not in derived:
+                    progress(f"working out what changed in {variant.name}")
+                    old = earlier[variant.name]
+                    parcels += self._deltas(version, self._changes(version, variant, base, old))
+        seal = decode_seal((folder / "seal.json").read_bytes(), str(folder / "seal.json"))
+        catalog = Catalog(Seal(seal.fleet, seal.signed), tuple(dict.fromkeys(parcels)))
+        return self._keep(version, wire.encode(catalog))
+
+    def files(self, version: str, catalog: Blob) -> dict[Blob, Path]:
+        """A catalog, and all that it names."""
+        named = (
+            blob for each in self._listed(version, catalog) for blob in (each.data, each.index)
+        )
+        parcels = self._root / version / "parcels"
+        return {blob: parcels / blob.sha256 for blob in (*named, catalog) if blob}
+
+    def bounds(self, version: str, base: str | None, catalog: Blob) -> tuple[int, int]:
+        """The bytes for a device on `base`: of one variant at its smallest, and of all whole."""
+        manifest = self.manifest(version)
+        held = self.manifest(base).blobs if base and self.has(base) else ()
+        sizes: dict[str, list[int]] = {}
+        for parcel in self._listed(version, catalog):
+            size = parcel.data.size + (parcel.index.size if parcel.index else 0)
+            sizes.setdefault(parcel.file.sha256, []).append(size)
+
+        def least(*blobs: Blob) -> int:
+            return sum(min(sizes[blob.sha256]) for blob in blobs if blob not in held)
+
+        def with_fallback(variant: Variant) -> int:
+            fallbacks = (least(*each.blobs) for each in manifest.fallbacks_of(variant))
+            return least(*variant.blobs) + min(fallbacks, default=0)
+
+        always = min(sizes[version]) + least(*manifest.golden.replayed_blobs)
+        variant = min(map(with_fallback, manifest.variants))
+        return catalog.size + always + variant, catalog.size + sum(map(max, sizes.values()))
+
+    def pieces(self, want: Want) -> Iterator[Piece]:
+        """What a device asked for; nothing if another host has that version."""
+        path = self._root / want.version / "parcels" / want.blob
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            file.seek(want.first * PIECE_BYTES)
+            for number in range(want.first, want.first + want.count):
+                if data := file.read(PIECE_BYTES):
+                    yield Piece(want.blob, number, data)
+
+    def prune(self, in_use: Collection[str]) -> None:
+        """Drop the older versions that no device has, and what a killed command left behind."""
+        with suppress(FileNotFoundError):  # Another command is pruning.
+            folders = sorted(self._root.iterdir(), key=lambda folder: -folder.stat().st_mtime)
+            unused = [folder for folder in folders if folder.name not in in_use]
+            for place, folder in enumerate(unused):
+                old = time.time() - folder.stat().st_mtime > _SPARE_SECONDS
+                if old and (place >= _SPARE_VERSIONS or not self.has(folder.name)):
+                    shutil.rmtree(folder, ignore_errors=True)
+
+    def _listed(self, version: str, catalog: Blob) -> tuple[Parcel, ...]:
+        path = self._root / version / "parcels" / catalog.sha256
+        return wire.decode(path.read_bytes(), Catalog).parcels
+
+    def _sharing_weights(self, version: str) -> Iterator[tuple[Variant, list[_Change]]]:
+        """Each fallback that is mostly its variant's tensors, and how it differs from that."""
+        manifest = self.manifest(version)
+        for variant in manifest.variants:
+            for fallback in manifest.fallbacks_of(variant):
+                if fallback in manifest.fallbacks:
+                    changes = list(self._changes(version, fallback, version, variant))
+                    unpaired = sum(
+                        each.file.size - sum(span.length for span in each.spans) for each in changes
+                    )
+                    if unpaired < fallback.size / 2:
+                        yield fallback, changes
+
+    def _changes(self, version: str, new: Variant, base: str, old: Variant) -> Iterator[_Change]:
+        # It loads onnx, which few commands need.
+        from host_tools.artifacts.spans import matching_spans
+
+        here, there = self._root / version, self._root / base
+        graphs = (here / new.file.sha256, there / old.file.sha256)
+        for file, base_file in zip(new.blobs, old.blobs, strict=False):
+            if file == base_file:
+                continue
+            paths = (here / file.sha256, there / base_file.sha256)
+            spans = matching_spans(*paths) if file == new.file else matching_spans(*paths, *graphs)
+            yield _Change(file, base_file, paths[1], spans)
+
+    def _deltas(self, version: str, changes: Iterable[_Change]) -> Iterator[Parcel]:
+        for change in changes:
+            delta = self._parcel(version, change.file, change)
+            if delta.data.size < self._parcel(version, change.file).data.size:
+                yield delta
+
+    def _parcel(self, version: str, file: Blob, change: _Change | None = None) -> Parcel:
+        _, base, base_path, spans = change or (file, None, None, [])
+        parcels = self._root / version / "parcels"
+        record = parcels / f"{file.sha256[:16]}-{base.sha256[:16] if base else 'whole'}.json"
+        with suppress(FileNotFoundError, msgspec.DecodeError):
+            parcel = msgspec.json.decode(record.read_bytes(), type=Parcel)
+            if Blob.of_file(parcels / parcel.data.sha256) == parcel.data:
+                return parcel
+        with self.staging() as scratch:
+            encoded = scratch / "encoded"
+            codec.encode(self._root / version / file.sha256, encoded, base_path, spans)
+            data = Blob.of_file(encoded)
+            index = self._keep(version, _piece_hashes(encoded)) if data.size > PIECE_BYTES else None
+            move_durably(encoded, parcels / data.sha256)
+        parcel = Parcel(file, data, index, base)
+        write_atomically(record, msgspec.json.encode(parcel))
+        return parcel
+
+    def _keep(self, version: str, data: bytes) -> Blob:
+        blob = Blob.of_bytes(data)
+        write_atomically(self._root / version / "parcels" / blob.sha256, data)
+        return blob
+
+
+def _piece_hashes(path: Path) -> bytes:
+    with path.open("rb") as file:
+        pieces = iter(lambda: file.read(PIECE_BYTES), b"")
+        return b"".join(hashlib.sha256(piece).digest() for piece in pieces)

@@ -1,0 +1,1 @@
+"""Plumbing that every host tool uses: paths, output files, configs and the worker process."""

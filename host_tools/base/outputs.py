@@ -1,0 +1,174 @@
+"""The rule for every file that a command writes for the user.
+
+An output replaces only an earlier file of its own kind, and never one that the command reads.
+"""
+
+import itertools
+import mmap
+import os
+import re
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from sdk.base.text import file_trouble
+from sdk.bundle.archive import is_bundle_path
+from sdk.errors import InputError
+from sdk.limits import KIB
+from sdk.runtimes.torch.files import file_kind
+
+_END_BYTES = 64 * KIB
+# An ONNX file starts with its IR version, and then another field of ModelProto.
+_ONNX_START = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]")
+# The entry of an external tensor that names its file, up to the end of the name's length.
+_LOCATION = re.compile(rb"\x0a\x08location\x12(?:([\x01-\x7f])|([\x80-\xff])([\x01-\x1f]))")
+
+
+class Kind(NamedTuple):
+    # As it reads after "is no".
+    name: str
+    # Whether a file that is not empty is one. None for a kind that replaces nothing.
+    matches: Callable[[Path], bool] | None
+
+
+def check_output(
+    output: str | os.PathLike[str], kind: Kind, inputs: Iterable[object] = (), option: str = "-o"
+) -> Path:
+    """The output's path, once it is clear that writing there destroys nothing else.
+
+    Of `inputs`, those count that are paths or open files.
+    """
+    path, other = Path(output), f"Choose another {option}."
+    try:
+        if path.is_dir():
+            raise InputError(f"'{path}' exists, and is a folder. Give {option} a file's name.")
+        if not path.parent.is_dir():
+            raise InputError(f"There is no folder '{path.parent}'. Make it, or change {option}.")
+        if not os.access(path.parent, os.W_OK):
+            raise InputError(f"Cannot write '{path}': its folder is read-only. {other}")
+        if not path.exists():
+            return path
+        spare_inputs(path, inputs, option)
+        if kind.matches is None:
+            raise InputError(f"'{path}' exists, and a {kind.name} replaces no file. {other}")
+        if not path.is_file():
+            raise InputError(f"'{path}' is not a regular file. {other}")
+        # An empty file is what `mktemp` leaves. A link is judged by what it leads to.
+        if path.stat().st_size and not kind.matches(path.resolve()):
+            raise InputError(
+                f"'{path}' exists, and is no {kind.name}. Move it away, or change {option}."
+            )
+    except OSError as cause:
+        raise InputError(file_trouble(cause, "write", path)) from cause
+    return path
+
+
+def spare_inputs(path: Path, inputs: Iterable[object], option: str = "-o") -> None:
+    """Refuse a `path` that is one of `inputs`, under any name."""
+    for given in inputs if path.exists() else ():
+        name = given if isinstance(given, str | os.PathLike) else getattr(given, "name", None)
+        if isinstance(name, str | os.PathLike) and _is_read(path, Path(name)):
+            raise InputError(f"Writing '{path}' would change the input. Choose another {option}.")
+
+
+def weights_name_for(path: Path) -> str:
+    """A name for the external weights of a new model at `path`, which takes no other model's.
+
+    That is NAME.data, unless a file is there that is not the replaced model's alone.
+    """
+    replaced = path.parent.resolve() / path.name
+    numbered = (f"{path.name}.{number}.data" for number in itertools.count(2))
+
+    def is_free(name: str) -> bool:
+        file = path.with_name(name)
+        return not os.path.lexists(file) or set(_readers_of(file)) == {replaced}
+
+    return next(filter(is_free, itertools.chain([f"{path.name}.data"], numbered)))
+
+
+def starts_with(path: Path, start: bytes) -> bool:
+    return _head(path).removeprefix(b"\xef\xbb\xbf").startswith(start)
+
+
+def _is_read(path: Path, given: Path) -> bool:
+    # Of all outputs, only a picture can be one of a folder's samples.
+    if path.resolve().suffix.lower() == ".png" and os.path.isdir(given):  # noqa: PTH112
+        return any(_is_same(path, file) for file in given.rglob("*"))
+    return _is_same(path, given)
+
+
+def _is_same(path: Path, other: Path) -> bool:
+    with suppress(OSError, ValueError):
+        return path.samefile(other)
+    return False
+
+
+def _head(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_END_BYTES)
+
+
+def _readers_of(weights: Path) -> Iterator[Path]:
+    """The ONNX models beside `weights` that keep tensors in it, whatever they are called."""
+    for model in weights.parent.iterdir():
+        with suppress(OSError):
+            if model.is_file() and _ONNX_START.match(_head(model)):
+                files = (model.parent / name for name in _locations(model))
+                if any(_is_same(weights, file) for file in files):
+                    yield model.resolve()
+
+
+def _locations(model: Path) -> set[str]:
+    """Searched for, since parsing would load each neighbour's embedded weights."""
+    names = set()
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        for found in _LOCATION.finditer(data):
+            length = ord(found[1]) if found[1] else ord(found[2]) - 128 + 128 * ord(found[3])
+            names.add(data[found.end() : found.end() + length].decode(errors="replace"))
+    # On Windows, a look at a whole path may reach for another computer.
+    return {name for name in names if not Path(name).anchor}
+
+
+def _is_onnx(path: Path) -> bool:
+    signs = (path.suffix.lower() == ".onnx", bool(_ONNX_START.match(_head(path))))
+    return all(signs) or (any(signs) and not any(_readers_of(path)))
+
+
+def _is_tflite(path: Path) -> bool:
+    return path.suffix.lower() == ".tflite" or _head(path)[4:8] == b"TFL3"
+
+
+def _is_engine(path: Path) -> bool:
+    return path.suffix.lower() == ".engine" or _head(path)[1:4] == b"trt"
+
+
+def _is_torchscript(path: Path) -> bool:
+    """Its suffix says nothing: a training checkpoint has the same."""
+    with path.open("rb") as file:
+        return file_kind(file) == "torchscript"
+
+
+def _is_chart(path: Path) -> bool:
+    """PNG and SVG name their maker at the start, and PDF near the end."""
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _END_BYTES))
+        return b"Matplotlib" in file.read() + _head(path)
+
+
+def _is_packed_wheel(path: Path) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as wheel:
+        about = (name for name in wheel.namelist() if name.endswith(".dist-info/WHEEL"))
+        return any(b"Generator: edgeship" in wheel.read(name) for name in about)
+    return False
+
+
+ONNX = Kind("ONNX model", _is_onnx)
+TFLITE = Kind("TFLite model", _is_tflite)
+ENGINE = Kind("TensorRT engine", _is_engine)
+TORCHSCRIPT = Kind("TorchScript model", _is_torchscript)
+BUNDLE = Kind("bundle", is_bundle_path)
+CHART = Kind("chart", _is_chart)
+WHEEL = Kind("wheel that `edge device` packed", _is_packed_wheel)
+SECRET = Kind("new secret", None)

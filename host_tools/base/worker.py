@@ -1,0 +1,89 @@
+"""The child process in which a build converts and runs models."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+from host_tools.base.disk import raise_if_full
+from host_tools.base.memory import collect_before_reading
+from sdk.base.process import Child
+from sdk.base.progress import Progress, ignore_progress
+from sdk.bundle.tensor_file import TensorFile
+from sdk.errors import ChildError, EdgeError
+from sdk.interface import Tensors
+from sdk.runtimes.backends import open_runner
+from sdk.runtimes.runner import Runner, RunnerConfig
+
+# A model to run, or else a function that opens it and can be pickled.
+Subject = RunnerConfig | Callable[[], Runner]
+
+# Seconds. The first TFLite conversion also installs its converter.
+STEP_LIMIT = 3600
+_LOAD_LIMIT = 600
+_SAMPLE_LIMIT = 30
+# Neither the order of a set nor the way a sum is shared among threads may reach a bundle's hash.
+_REPEATABLE = {"PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1"}
+
+
+class Worker:
+    """One process serves the whole build, as each is slow to start. A crash gets a new one."""
+
+    def __init__(self, progress: Progress = ignore_progress) -> None:
+        self.progress = progress
+        self._child: Child | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._child is not None:
+            self._child.close()
+            self._child = None
+
+    def call(self, function: Any, *arguments: Any, timeout: float = STEP_LIMIT) -> Any:
+        self._child = self._child or Child(_REPEATABLE)
+        try:
+            return self._child.call(function, *arguments, timeout=timeout, progress=self.progress)
+        except EdgeError as error:
+            if isinstance(error, ChildError):
+                self.close()
+            raise_if_full(error)
+            raise
+
+    def run(self, launch: Subject, feeds: TensorFile, answers: Path) -> TensorFile:
+        """Run a model on every sample, and leave its answers in the file `answers`."""
+        limit = _LOAD_LIMIT + _SAMPLE_LIMIT * len(feeds)
+        result: TensorFile = self.call(_run, launch, feeds, answers, timeout=limit)
+        return result
+
+    def run_with(self, check: Callable[..., Any], models: Sequence[Subject], **given: Any) -> Any:
+        """Call `check` with a function that runs each of the models, and then with `given`."""
+        return self.call(_run_with, check, models, given)
+
+
+def _run_with(check: Callable[..., Any], models: Sequence[Subject], given: dict[str, Any]) -> Any:
+    with ExitStack() as stack:
+        runners = [stack.enter_context(_opened(each)) for each in models]
+        return check(*(partial(_run_on_its_own, runner) for runner in runners), **given)
+
+
+def _run_on_its_own(runner: Runner, tensors: Tensors) -> Tensors:
+    """A part of a model takes only some of the tensors."""
+    return runner.run({spec.name: tensors[spec.name] for spec in runner.inputs})
+
+
+def _run(model: Subject, feeds: TensorFile, answers: Path) -> TensorFile:
+    with _opened(model) as runner:
+        return TensorFile.write(answers, map(runner.run, feeds))
+
+
+def _opened(model: Subject) -> closing[Runner]:
+    if not isinstance(model, RunnerConfig):
+        return closing(model())
+    collect_before_reading(Path(model.path))
+    return closing(open_runner(model))

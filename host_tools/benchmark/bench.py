@@ -1,0 +1,237 @@
+"""`bench`: decides what is timed where, and keeps the results."""
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Unpack
+
+from msgspec.structs import replace
+
+from host_tools.base.paths import PathLike
+from host_tools.benchmark.callables import Callables, time_callables
+from host_tools.benchmark.devices import collect
+from host_tools.benchmark.files import prepare_bundle, prepare_file
+from host_tools.benchmark.results import BenchRun
+from host_tools.benchmark.runs import Benchmark, keep_runs, label_of
+from host_tools.builder.options import BuildOptions
+from host_tools.connection.routes import connect
+from host_tools.deployment.bundles import store_bundle, store_model
+from host_tools.fleet.devices import Device
+from host_tools.fleet.home import Fleet
+from host_tools.fleet.selection import Confirm, confirm_many, select_devices
+from host_tools.toolbox.options import SampleKeywords
+from sdk.app.model_files import MODEL_SUFFIXES, launch_for_file
+from sdk.base.formats import check_name, is_name
+from sdk.base.paths import LOCAL_DEVICE, local_store
+from sdk.base.progress import Progress, ignore_progress
+from sdk.bench.results import BenchSweep
+from sdk.bench.series import Series
+from sdk.bundle.archive import is_bundle_path
+from sdk.bundle.manifest import short
+from sdk.errors import InputError
+from sdk.store.reader import Store
+
+_CALL_LIMIT = 120
+
+
+def bench(
+    model: PathLike,
+    *,
+    target: str | None = None,
+    devices: Sequence[str] = (),
+    tags: Mapping[str, str] | None = None,
+    batches: Sequence[int] = (),
+    threads: Sequence[int] = (),
+    seconds: float = 1.0,
+    beside: Callables | None = None,
+    confirm: Confirm | bool = False,
+    progress: Progress = ignore_progress,
+    **inputs: Unpack[SampleKeywords],
+) -> Benchmark:
+    """Time a deployed model by its name, or a file; by default on this computer.
+
+    What cannot be timed is no error: it is a timing's `state` and `reason`, or a run's `error`.
+    `beside` names functions or PyTorch modules to time on the same inputs, on this computer.
+    """
+    if not isinstance(model, str | os.PathLike):
+        raise InputError("Give a model's name or file. A module or function goes in `beside`.")
+    if unknown := sorted(inputs.keys() - SampleKeywords.__annotations__.keys()):
+        raise InputError(f"bench has no option {unknown[0]!r}. See docs/bench.md.")
+    options = BuildOptions(**inputs)
+    if options.prepares_images and options.samples is None:
+        raise InputError("There are no images to prepare. Add --samples.")
+    sweep = _sweep(batches, threads, options.shapes, seconds)
+    fleet = Fleet.open()
+    is_here = not (devices or tags) and target in (None, LOCAL_DEVICE)
+    chosen = select_devices(fleet, devices, LOCAL_DEVICE if is_here else target, tags or {})
+    is_here = all(device.is_local for device in chosen)
+    _check_callables(beside, is_here)
+    confirm_many("Run the benchmark on", chosen, bool(devices) or confirm)
+    if not _is_file(model):
+        runs = _bench_deployed(fleet, str(model), chosen, sweep, options, beside or {}, progress)
+    elif is_here and not devices:
+        runs = [_bench_file_here(Path(model), sweep, options, beside or {}, progress)]
+    elif beside:
+        raise InputError("`beside` is timed next to a file as it is. Leave `devices` out.")
+    else:
+        runs = _bench_offered(fleet, Path(model), chosen, sweep, options, target, progress)
+    keep_runs(fleet, runs)
+    return Benchmark(tuple(runs))
+
+
+def _sweep(
+    batches: Sequence[int],
+    threads: Sequence[int],
+    shapes: Mapping[str, Sequence[int]],
+    seconds: float,
+) -> BenchSweep:
+    try:
+        given = BenchSweep(
+            batches=tuple(dict.fromkeys(batches)),
+            threads=tuple(dict.fromkeys(threads)),
+            shapes={name: tuple(shape) for name, shape in shapes.items()},
+            seconds=seconds,
+        )
+    except TypeError as cause:
+        raise InputError("Give batches, threads and shapes as lists, such as [1, 4].") from cause
+    # Numpy's numbers are welcome, and have no JSON form.
+    return BenchSweep(
+        batches=tuple(map(int, given.batches)),
+        threads=tuple(map(int, given.threads)),
+        shapes={name: tuple(map(int, shape)) for name, shape in given.shapes.items()},
+        seconds=float(seconds),
+    )
+
+
+def _check_callables(beside: Callables | None, is_here: bool) -> None:
+    if beside is None:
+        return
+    if not isinstance(beside, Mapping) or not all(
+        isinstance(name, str) and callable(function) for name, function in beside.items()
+    ):
+        raise InputError("`beside` takes names and callables, such as {'PyTorch': module}.")
+    if beside and not is_here:
+        raise InputError("A callable runs only on this computer. Leave the devices out.")
+
+
+def _is_file(model: PathLike) -> bool:
+    if not isinstance(model, str):
+        return True
+    return model.lower().endswith(MODEL_SUFFIXES) or (not is_name(model) and Path(model).exists())
+
+
+def _bench_file_here(
+    path: Path, sweep: BenchSweep, options: BuildOptions, beside: Callables, progress: Progress
+) -> BenchRun:
+    prepare = prepare_bundle if is_bundle_path(path) else prepare_file
+    # Windows cannot delete a file that is still mapped, and that must not cost the timings.
+    with tempfile.TemporaryDirectory(prefix="edgeship-", ignore_cleanup_errors=True) as folder:
+        ready = prepare(path, sweep, options, Path(folder), progress)
+        timings = (
+            *Series(sweep, ready.inputs, progress, _CALL_LIMIT).run(ready.subjects),
+            *time_callables(beside, ready.specs, ready.inputs, sweep, progress),
+            *ready.absent,
+        )
+    return BenchRun(
+        model=label_of(path),
+        version=short(ready.version),
+        device=LOCAL_DEVICE,
+        inputs=ready.origin,
+        shapes=sweep.shapes,
+        timings=timings,
+    )
+
+
+def _bench_deployed(
+    fleet: Fleet,
+    name: str,
+    devices: Sequence[Device],
+    sweep: BenchSweep,
+    options: BuildOptions,
+    beside: Callables,
+    progress: Progress,
+) -> list[BenchRun]:
+    check_name(name, "model")
+    if options.samples is not None:
+        raise InputError(
+            "A deployed model is timed on its golden inputs, so --samples would be ignored. "
+            "Give the model's file in place of its name."
+        )
+    runs = _order(fleet, name, devices, sweep, {}, progress)
+    store = Store(local_store())
+    if beside and (pointer := store.pointer(name)):
+        manifest = store.manifest(pointer.active.version)
+        specs = manifest.interface.inputs
+        golden = store.blob_path(manifest.golden.as_held(store.holds).replayed_inputs)
+        more = time_callables(beside, specs, golden, sweep, progress)
+        runs = [replace(runs[0], timings=(*runs[0].timings, *more))]
+    return runs
+
+
+def _bench_offered(
+    fleet: Fleet,
+    path: Path,
+    devices: Sequence[Device],
+    sweep: BenchSweep,
+    options: BuildOptions,
+    target: str | None,
+    progress: Progress,
+) -> list[BenchRun]:
+    """Devices take only signed bundles, so a model is built first, as for a deployment."""
+    if is_bundle_path(path):
+        if options.samples is not None:
+            raise InputError(
+                "On devices a bundle is timed on its golden inputs, so --samples would be "
+                "ignored. Give it to `edge build`."
+            )
+        versions = dict.fromkeys((device.name for device in devices), store_bundle(fleet, path))
+        return _order(fleet, label_of(path), devices, sweep, versions, progress)
+    runtime = launch_for_file(path).runtime
+    if runtime not in ("onnxruntime", "litert"):
+        raise InputError(
+            f"{path} cannot be sent to a device. Give the ONNX model that it was made from."
+        )
+    # Built in, --shape would also fix the batch size. Images cannot be prepared without it.
+    builds_shapes = runtime == "onnxruntime" and (options.prepares_images or not sweep.batches)
+    shapes = options.shapes if builds_shapes else {}
+    built = {}
+    for kind in dict.fromkeys(target or device.target for device in devices):
+        for_kind = dataclasses.replace(options, target=kind, shapes=shapes)
+        built[kind] = store_model(fleet, path, for_kind, progress)
+    versions = {device.name: built[target or device.target] for device in devices}
+    runs = _order(fleet, label_of(path), devices, sweep, versions, progress)
+    origin = "synthetic" if options.samples is None else "samples"
+    return [replace(run, inputs=origin) for run in runs]
+
+
+def _order(
+    fleet: Fleet,
+    model: str,
+    devices: Sequence[Device],
+    sweep: BenchSweep,
+    versions: Mapping[str, str],
+    progress: Progress,
+) -> list[BenchRun]:
+    with connect(fleet, devices, progress) as session:
+        catalogs = {
+            each: session.version_store.catalog(each, None, progress)
+            for each in {*versions.values()}
+        }
+        offers = {device: (each, catalogs[each]) for device, each in versions.items()}
+        found = collect(session, None if offers else model, sweep, offers, progress)
+    if all(each.last.refused for each in found):
+        raise InputError(f"{found[0].peer.device.name}: {found[0].last.error}")
+    return [
+        BenchRun(
+            model=model,
+            version=each.last.version and short(each.last.version),
+            device=each.peer.device.name,
+            inputs="golden",
+            shapes=sweep.shapes,
+            timings=tuple(each.timings),
+            error=each.last.error,
+        )
+        for each in found
+    ]

@@ -1,0 +1,151 @@
+"""Makes a model file or a bundle ready to be timed on this computer, with no agent."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from host_tools.benchmark.runs import label_of
+from host_tools.builder.options import BuildOptions
+from host_tools.graph.checking.synthetic import synthetic_inputs
+from host_tools.graph.checking.synthetic_shapes import example_shapes
+from host_tools.samples.loading import load_samples
+from host_tools.samples.preprocessing import find_preparation
+from sdk.accuracy.replay.golden import write_tensors
+from sdk.app.model_files import launch_for_file, load_file
+from sdk.base.files import sha256_of_file
+from sdk.base.input_shapes import shapes_by_input
+from sdk.base.process import Child, call_in_child
+from sdk.base.progress import Progress
+from sdk.base.text import one_line
+from sdk.bench import feeds
+from sdk.bench.results import BenchSweep, Timing
+from sdk.bench.series import BenchCandidate, backends_for, check_shapes, split_backends, subjects_of
+from sdk.bundle.archive import open_bundle
+from sdk.errors import ChildError, InputError
+from sdk.hardware.capability import Capability
+from sdk.interface import Interface, Tensors, TensorSpec
+from sdk.runtimes.backends import Backend, find_backend, probe
+from sdk.store.reader import Store
+
+_PROBE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Prepared:
+    version: str
+    specs: tuple[TensorSpec, ...]
+    # A tensor file, and where its inputs come from.
+    inputs: Path
+    origin: str
+    subjects: Sequence[BenchCandidate]
+    absent: Sequence[Timing]
+
+
+def prepare_bundle(
+    path: Path, sweep: BenchSweep, options: BuildOptions, folder: Path, progress: Progress
+) -> Prepared:
+    store = Store(folder)
+    store.blobs.mkdir()
+    with open_bundle(path) as bundle:
+        manifest = bundle.manifest
+        check_shapes(manifest.interface.inputs, sweep)
+        backends = [each for variant in manifest.variants for each in backends_for(variant.name)]
+        subjects, absent = subjects_of(manifest, store, _probe(backends, progress))
+        needed = [blob for each in subjects for blob in manifest.variant(each.variant).blobs]
+        for blob in {manifest.golden.replayed_inputs, *needed}:
+            bundle.extract(blob, store.blobs)
+    inputs, origin = store.blob_path(manifest.golden.replayed_inputs), "golden"
+    if options.samples is not None:
+        inputs, origin = _write_inputs(manifest.interface, manifest.metadata, options, folder)
+    return Prepared(bundle.version, manifest.interface.inputs, inputs, origin, subjects, absent)
+
+
+def prepare_file(
+    path: Path, sweep: BenchSweep, options: BuildOptions, folder: Path, progress: Progress
+) -> Prepared:
+    launch = launch_for_file(path)
+    backends = [find_backend(launch.runtime, launch.provider)]
+    progress(f"reading {label_of(path)}")
+    try:
+        interface, metadata = call_in_child(_interface_of, path, timeout=backends[0].load_limit)
+    except ChildError as cause:
+        raise InputError(f"Cannot load {path}: {cause}. Check it with `edge inspect`.") from cause
+    check_shapes(interface.inputs, sweep)
+    inputs, origin = _write_inputs(interface, metadata, options, folder)
+    working, absent = backends, list[Timing]()
+    if launch.runtime == "onnxruntime":
+        backends = backends_for("onnx-fp32")
+        wide = call_in_child(_wide_integers_in, path, timeout=backends[0].load_limit)
+        found = _probe(backends, progress)
+        working, absent = split_backends(label_of(path), backends, found, wide_integers=wide)
+    launch = replace(launch, inputs=interface.inputs, cache=str(folder / "cache"))
+    subjects = [
+        BenchCandidate(
+            label_of(path), replace(launch, runtime=each.runtime, provider=each.provider)
+        )
+        for each in working
+    ]
+    return Prepared(sha256_of_file(path), interface.inputs, inputs, origin, subjects, absent)
+
+
+def _interface_of(path: Path) -> tuple[Interface, dict[str, str]]:
+    loaded = load_file(path)
+    return loaded.interface, dict(loaded.metadata)
+
+
+def _wide_integers_in(path: Path) -> str | None:
+    # Imported in the child alone, as onnx is slow to load.
+    from host_tools.graph.analysis.integers import wide_integers
+    from host_tools.graph.files.loading import load_model
+
+    try:
+        return wide_integers(load_model(path))
+    except InputError:  # ONNX Runtime takes some files that ONNX's own tools refuse.
+        return None
+
+
+def _probe(backends: Sequence[Backend], progress: Progress) -> list[Capability]:
+    progress("trying the runtimes")
+    found, left = [], list(dict.fromkeys((each.runtime, each.provider) for each in backends))
+    while left:
+        with Child() as child:
+            while left and child.alive:
+                form = left.pop(0)
+                try:
+                    found.append(child.call(probe, *form, timeout=_PROBE_SECONDS))
+                except ChildError as error:
+                    reason = one_line(f"trying it failed: {error}")
+                    found.append(Capability(*form, False, version="unknown", reason=reason))
+    return found
+
+
+def _write_inputs(
+    interface: Interface, metadata: Mapping[str, str], options: BuildOptions, folder: Path
+) -> tuple[Path, str]:
+    shapes = shapes_by_input(options.shapes, [spec.name for spec in interface.inputs])
+    specs = tuple(
+        replace(spec, shape=shapes.get(spec.name, spec.shape)) for spec in interface.inputs
+    )
+    path = folder / "inputs"
+    if options.samples is None:
+        write_tensors(path, _noise(specs, metadata))
+        return path, "synthetic"
+    preparation = find_preparation(options, specs) or interface.preparation
+    sized = replace(interface, inputs=specs, preparation=preparation)
+    given = load_samples(options.samples, sized, folder, channels=options.sample_channels).feeds
+    write_tensors(path, given[:: max(1, len(given) // feeds.MOST_FEEDS)][: feeds.MOST_FEEDS])
+    return path, "samples"
+
+
+def _noise(specs: Sequence[TensorSpec], metadata: Mapping[str, str]) -> list[Tensors]:
+    shapes = example_shapes(specs, metadata)
+    size = sum(math.prod(shapes[spec.name]) * np.dtype(spec.dtype).itemsize for spec in specs)
+    try:
+        count = feeds.count_for(size)
+    except InputError as cause:
+        raise InputError(f"Nothing can be timed: {cause}. Give a smaller --shape.") from cause
+    return synthetic_inputs(specs, count, shapes=shapes)

@@ -1,0 +1,65 @@
+"""The results of benchmarks, and their place in the host's history."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from host_tools.benchmark.results import BenchRun
+from host_tools.fleet.history import open_history
+from host_tools.fleet.home import Fleet
+from sdk.errors import EdgeError, InputError
+
+
+class Benchmark(Struct, frozen=True):
+    runs: tuple[BenchRun, ...]
+
+    @property
+    def succeeded(self) -> bool:
+        return all(run.succeeded for run in self.runs)
+
+    def write_csv(self, path: str | os.PathLike[str]) -> None:
+        """One line for each timing."""
+        from host_tools.benchmark.table import write_csv
+
+        write_csv(self.runs, Path(path))
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Latency against batch size, as .png, .svg or .pdf."""
+        from host_tools.benchmark.chart import draw_chart
+
+        draw_chart(self.runs, Path(path))
+
+
+def keep_runs(fleet: Fleet, runs: Sequence[BenchRun]) -> None:
+    with open_history(fleet) as history:
+        for run in runs:
+            if run.timings:
+                history.keep_benchmark(run.model, run.device, msgspec.json.encode(run).decode())
+
+
+def bench_history(
+    model: str | None = None, *, devices: Sequence[str] = (), last: int = 10
+) -> Benchmark:
+    """The `last` runs that this host has kept, oldest first. A file goes by its name."""
+    if not 1 <= last < 2**63:
+        raise InputError(f"--last is {last}. Give 1 or more.")
+    if isinstance(devices, str):
+        raise InputError(f"Give the devices as a list, such as [{devices!r}].")
+    fleet = Fleet.open()
+    with open_history(fleet) as history:
+        kept = history.benchmarks(model and label_of(Path(model)), devices, last)
+    try:
+        return Benchmark(tuple(msgspec.json.decode(run, type=BenchRun) for run in kept))
+    except msgspec.DecodeError as cause:
+        raise EdgeError(
+            f"A run in {fleet.folder / 'history.sqlite'} is damaged: {cause}. "
+            "Leave it out with --last or --device."
+        ) from cause
+
+
+def label_of(path: Path) -> str:
+    """A file's name as valid text, whatever bytes the file system holds."""
+    return os.fsencode(path.name).decode(errors="replace")

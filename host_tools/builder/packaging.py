@@ -1,0 +1,114 @@
+"""Readies a variant that has passed for the devices: its rechecks, its guard and its replay."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from msgspec.structs import replace
+
+from host_tools.builder.guards import NoRangeError, RangeFinder, bounds_anything
+from host_tools.builder.recheck import with_rechecks
+from host_tools.builder.search import why_not_search
+from host_tools.builder.variant_builder import VariantBuilder
+from host_tools.builder.variants import RECIPES, VariantRecipe
+from host_tools.evaluation.golden.golden_set import GoldenSet
+from sdk.accuracy.noise import Mismatch
+from sdk.bundle.guard import CheckedRange, Fallback, Guard
+from sdk.bundle.manifest import LeftOut, Variant
+from sdk.errors import ConversionError, EdgeError
+from sdk.limits import KIB
+from sdk.runtimes.runner import RunnerConfig
+
+# A model this small costs the link so little that its exact weights are the fallback.
+_SMALL_BYTES = 128 * KIB
+
+
+class Packager:
+    def __init__(
+        self,
+        workshop: VariantBuilder,
+        golden: GoldenSet,
+        wanted: Sequence[str],
+        named: Sequence[str],
+    ) -> None:
+        """`wanted` are the variants to race, and `named` those that the user insists on."""
+        self._workshop, self._steps, self._golden = workshop, workshop.steps, golden
+        self._wanted, self._named = wanted, named
+        self._finder = RangeFinder(workshop.judge, workshop.original.size)
+        self._results: dict[str, Variant | LeftOut] = {}
+
+    def ship(self, recipe: VariantRecipe) -> Variant | LeftOut:
+        if recipe.name not in self._results:
+            made = self._needless(recipe) or self._workshop.make(recipe)
+            if isinstance(made, Variant):
+                made = self._for_devices(made, recipe)
+            self._results[recipe.name] = made
+        return self._results[recipe.name]
+
+    def fallbacks(self, racing: Sequence[Variant]) -> tuple[Variant, ...]:
+        """Those that the guards of `racing` name, and that do not race themselves."""
+        guards = (each.guard for each in racing if each.guard)
+        names = dict.fromkeys(each.variant for guard in guards for each in guard.fallbacks)
+        results = (self._results[name] for name in names if name not in self._wanted)
+        return tuple(each for each in results if isinstance(each, Variant))
+
+    def _needless(self, recipe: VariantRecipe) -> LeftOut | None:
+        if not recipe.rescues or recipe.name in self._named or not self._workshop.judge.calibrating:
+            return None
+        reason = why_not_search(self.ship(RECIPES[name]) for name in recipe.rescues)
+        return LeftOut(recipe.name, "unavailable", reason) if reason else None
+
+    def _for_devices(self, variant: Variant, recipe: VariantRecipe) -> Variant | LeftOut:
+        file = self._workshop.file_of(variant)
+        variant = with_rechecks(variant, recipe, file, self._steps)
+        others = (each.runtime for each in variant.rechecks if each.verdict == "passed")
+        recipes = (recipe, *(dataclasses.replace(recipe, runtime=each) for each in others))
+        launches = [self._steps.launch(file, each) for each in recipes]
+        try:
+            if recipe.is_lossy and self._workshop.original.runtime != "litert":
+                variant = self._guarded(variant, recipe, launches)
+        except EdgeError as error:
+            verdict = "inaccurate" if isinstance(error, NoRangeError) else "failed"
+            return LeftOut(variant.name, verdict, self._steps.reason(error), variant.size)
+        try:
+            return self._golden.measured(variant, launches)
+        except (Mismatch, EdgeError) as cause:
+            reason = f"on the golden inputs, {self._steps.reason(str(cause))}"
+            return LeftOut(variant.name, "inaccurate", reason, variant.size)
+
+    def _guarded(
+        self, variant: Variant, recipe: VariantRecipe, launches: Sequence[RunnerConfig]
+    ) -> Variant:
+        converted = self._workshop.convert(recipe)
+        batch = min(self._workshop.judge.batches(each, variant.accuracy).rows for each in launches)
+        ranges = self._finder.ranges(variant.name, launches, converted, variant.accuracy, batch)
+        notes = self._finder.notes(ranges)
+        if not any(map(bounds_anything, ranges)):
+            return variant
+        chosen = self._with_same_weights(variant, recipe, ranges) or list(self._exact(recipe))
+        if not chosen:
+            raise ConversionError("it needs a float fallback, and no float variant has passed")
+        fallbacks = tuple(Fallback(each.name, each.runtime) for each in chosen)
+        guard = Guard(tuple(filter(bounds_anything, ranges)), fallbacks)
+        return replace(variant, guard=guard, notes=(*variant.notes, *notes))
+
+    def _with_same_weights(
+        self, variant: Variant, recipe: VariantRecipe, ranges: Sequence[CheckedRange]
+    ) -> list[VariantRecipe]:
+        """The fallback that adds next to nothing to an update, if the check admits it."""
+        workshop = self._workshop
+        if workshop.convert(recipe).in_float is None or workshop.original.size < _SMALL_BYTES:
+            return []
+        fallback = self.ship(recipe.in_float)
+        if not isinstance(fallback, Variant):
+            return []
+        launch = self._steps.launch(workshop.file_of(fallback), recipe.in_float)
+        holds = self._finder.holds_beyond(launch, ranges, variant.accuracy)
+        return [recipe.in_float] if holds else []
+
+    def _exact(self, recipe: VariantRecipe) -> Iterator[VariantRecipe]:
+        """Those that race come first, since a device has fetched them anyway."""
+        own, *others = recipe.fallbacks
+        names = [own, *(name for name in others if name in self._wanted)]
+        for name in sorted(names, key=lambda name: name not in self._wanted):
+            if isinstance(self.ship(RECIPES[name]), Variant):
+                yield RECIPES[name]

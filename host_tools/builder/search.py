@@ -1,0 +1,45 @@
+"""When a variant that searches is worth its time, and what may steer it."""
+
+import dataclasses
+from collections.abc import Iterable
+from functools import cache, partial
+from typing import Any
+
+from host_tools.builder.options import BuildOptions
+from host_tools.converters.base import DEFAULT_TRIALS, SearchPlan
+from host_tools.evaluation.criteria import load_metric
+from host_tools.evaluation.evaluator import Evaluator
+from sdk.bundle.manifest import LeftOut, Variant
+from sdk.runtimes.runner import RunnerConfig
+
+UNSTEERED_NOTE = (
+    "the search went by signal to noise; your metric can steer it if given as module:function"
+)
+
+
+_load_once = cache(load_metric)
+
+
+def why_not_search(plainer: Iterable[Variant | LeftOut]) -> str | None:
+    """None if the first of the plainer variants that suits the model has missed the limit."""
+    for result in plainer:
+        if isinstance(result, Variant):
+            return f"not needed: {result.name} is within the limit"
+        if result.verdict != "unavailable":
+            return None
+    return "no int8 variant applies to this model"
+
+
+def plan_rehearsal(launch: RunnerConfig, judge: Evaluator, options: BuildOptions) -> SearchPlan:
+    """The check on the calibration samples, fit to be sent to the worker."""
+    criteria = judge.criteria.select(judge.calibrating)
+    if isinstance(options.metric, str):
+        criteria = dataclasses.replace(criteria, metric=partial(_call_metric, options.metric))
+    elif options.metric is not None:  # A function of the caller's exists only in their process.
+        criteria = dataclasses.replace(criteria, metric=None, labels=None)
+    expected = judge.expected.select(judge.calibrating)
+    return SearchPlan(launch, expected, criteria, options.trials or DEFAULT_TRIALS)
+
+
+def _call_metric(name: str, *arguments: Any) -> float:
+    return _load_once(name)(*arguments)

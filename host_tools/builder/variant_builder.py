@@ -1,0 +1,217 @@
+"""Makes and judges the variants of one model. One that fails never stops the others."""
+
+import contextlib
+import dataclasses
+import tempfile
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import msgspec
+
+from host_tools.base.paths import PathLike
+from host_tools.base.worker import Worker
+from host_tools.builder.options import BuildOptions
+from host_tools.builder.search import UNSTEERED_NOTE, plan_rehearsal
+from host_tools.builder.steps import BuildSteps, launch_on_host
+from host_tools.builder.variants import RECIPES, VariantRecipe
+from host_tools.cache.blob_directory import StoredFile
+from host_tools.cache.steps import Cache
+from host_tools.converters.base import Converted, ConverterInput, NotApplicableError
+from host_tools.evaluation.evaluator import Evaluator
+from host_tools.models.original import Original
+from host_tools.targets import find_target
+from sdk.base.process import report_progress
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import Accuracy, LeftOut, Variant
+from sdk.errors import EdgeError, InputError, UnavailableError
+
+_EXAMPLES = 4
+_FINEST_FIRST = ("fp32", "fp16", "bf16", "int8")
+NOISE_PROVES_NOTHING = "only real inputs can prove int8; add --samples"
+
+
+class VariantBuilder:
+    def __init__(
+        self,
+        original: Original,
+        options: BuildOptions,
+        judge: Evaluator,
+        worker: Worker,
+        folder: Path,
+        cache: Cache | None = None,
+    ) -> None:
+        self.original, self._options, self.judge = original, options, judge
+        self._worker, self._folder = worker, folder
+        self._cache = cache or Cache(worker.progress)
+        self._target = find_target(options.target)
+        self.steps = BuildSteps(original, self._target, judge, worker, folder, self._cache)
+        self._built: dict[str, Converted] = {}
+        self._failures: dict[str, EdgeError] = {}
+        if original.runtime == "litert":
+            self._built[own_variant(original)] = Converted(original.path)
+
+    def file_of(self, variant: Variant) -> Converted:
+        """What the host runs to get the answers of a variant that it has made."""
+        return self._runnable(self._built[variant.name], variant.file)
+
+    def _runnable(self, converted: Converted, stored: Blob) -> Converted:
+        shelved = dataclasses.replace(converted, path=self.steps.shelf / stored.sha256)
+        return converted.stand_in or shelved
+
+    def make(self, recipe: VariantRecipe) -> Variant | LeftOut:
+        """The variant, judged on the samples."""
+        name, named = recipe.name, recipe.name in self._options.variants
+        if self.original.draws_noise and name != "onnx-fp32":
+            return LeftOut(name, "unavailable", "a model that draws noise ships only as onnx-fp32")
+        is_coarse = recipe.precision in ("int8", "bf16") and self.original.precision != "int8"
+        is_unprovable = is_coarse and self.judge.samples.synthetic
+        unproven = NOISE_PROVES_NOTHING.replace("int8", recipe.precision)
+        if is_unprovable and not (named or recipe.needs_samples):
+            return LeftOut(name, "unproven", unproven)
+        try:
+            converted = self.convert(recipe)
+            stored = self.steps.store(converted, recipe)
+            file = self._runnable(converted, stored.file)
+            accuracy = self.steps.check(file, recipe, f"Checking {name}")
+        except EdgeError as error:
+            if isinstance(error, InputError) and name in self._options.variant_files:
+                raise
+            is_absent = isinstance(error, NotApplicableError | UnavailableError)
+            return LeftOut(name, "unavailable" if is_absent else "failed", self.steps.reason(error))
+        if is_unprovable and accuracy.verdict != "inaccurate":
+            accuracy = msgspec.structs.replace(
+                accuracy, verdict="unproven", samples_needed=None, reason=unproven
+            )
+        if accuracy.verdict == "passed" or (accuracy.verdict == "unproven" and named):
+            return self._variant(recipe, converted, stored, accuracy)
+        return LeftOut(name, accuracy.verdict, accuracy.reason or "", stored.size, accuracy)
+
+    def _variant(
+        self,
+        recipe: VariantRecipe,
+        converted: Converted,
+        stored: StoredFile,
+        accuracy: Accuracy,
+    ) -> Variant:
+        return Variant(
+            name=recipe.name,
+            precision=max(recipe.precision, self.original.precision, key=_FINEST_FIRST.index),
+            file=stored.file,
+            accuracy=accuracy,
+            golden_snr_db=accuracy.snr_db,
+            weights=stored.weights,
+            opset=stored.opset,
+            ir_version=stored.ir_version,
+            input_bindings=converted.input_bindings,
+            output_bindings=converted.output_bindings,
+            mapped_operators=converted.mapped_operators,
+            notes=converted.notes,
+        )
+
+    def convert(self, recipe: VariantRecipe) -> Converted:
+        """The variant's file, not yet judged. It is made once, and so is its failure."""
+        if recipe.name in self._failures:
+            raise self._failures[recipe.name]
+        if recipe.name not in self._built:
+            try:
+                self._built[recipe.name] = self._convert_anew(recipe)
+            except EdgeError as error:
+                self._failures[recipe.name] = error
+                raise
+        return self._built[recipe.name]
+
+    def _convert_anew(self, recipe: VariantRecipe) -> Converted:
+        original = self.original
+        is_ready_made = original.runtime == "litert"
+        if is_ready_made and recipe.name != "edgetpu-int8":
+            raise NotApplicableError(f"the model is a ready-made {own_variant(original)} file")
+        if recipe.precision == "bf16" and original.precision == "int8":
+            raise NotApplicableError("the model is quantized already")
+        file = self._options.variant_files.get(recipe.name)
+        if recipe.needs_samples and not (is_ready_made or file or self.judge.calibrating):
+            fix = "add --samples" if self.judge.samples.synthetic else "give more than one sample"
+            raise NotApplicableError(f"it is calibrated on real inputs; {fix}")
+        if recipe.in_float_of:
+            in_float = self._built[recipe.in_float_of].in_float
+            assert in_float is not None
+            return in_float
+        if recipe.built_from:
+            # The user's own file may come with the one that it was made from.
+            with contextlib.suppress(*([EdgeError] if file else [])):
+                self.convert(RECIPES[recipe.built_from])
+        base = Converted(original.path) if is_ready_made else self.steps.simplified
+        if recipe.is_onnx:
+            base = self.steps.fitted
+        if recipe.converter is None:
+            return base
+        rehearsal = None
+        if recipe.rescues:
+            launch = launch_on_host(original, base, recipe.runtime, self._target)
+            rehearsal = plan_rehearsal(launch, self.judge, self._options)
+        source = ConverterInput(
+            path=base.path,
+            inputs=original.inputs,
+            outputs=original.outputs if is_ready_made else self.steps.outputs_of(base.path),
+            calibration=self.judge.calibration,
+            examples=(self.judge.calibration or self.judge.samples.feeds)[:_EXAMPLES],
+            target=self._target,
+            folder=Path(tempfile.mkdtemp(dir=self._folder)),
+            built={name: each for name, each in self._built.items() if name == recipe.built_from},
+            progress=report_progress,
+            rehearsal=rehearsal,
+        )
+        converted = self._run_converter(recipe, source, file)
+        if rehearsal and callable(self._options.metric):
+            return dataclasses.replace(converted, notes=(*converted.notes, UNSTEERED_NOTE))
+        return converted
+
+    def _run_converter(
+        self, recipe: VariantRecipe, source: ConverterInput, file: PathLike | None
+    ) -> Converted:
+        call = (recipe.converter, source) if file is None else (recipe.adopter, source, Path(file))
+
+        def convert() -> Converted | str:
+            try:
+                converted: Converted = self._worker.call(_call_converter, *call)
+            except NotApplicableError as error:
+                if not recipe.is_onnx:  # It may lack a tool, which is there next time.
+                    raise
+                return self.steps.reason(error)
+            return converted
+
+        result = self._cache.step(
+            convert,
+            Converted | str,
+            given=_content_of(recipe, source),
+            into=source.folder,
+            title=f"Building {recipe.name}",
+        )
+        if isinstance(result, str):
+            raise NotApplicableError(result)
+        return result
+
+
+def own_variant(original: Original) -> str:
+    """The variant that a ready-made TFLite file is."""
+    return "tflite-int8" if original.precision == "int8" else "tflite-fp32"
+
+
+def _content_of(recipe: VariantRecipe, source: ConverterInput) -> object:
+    """All that decides a converter's result, or None if code that is not ours has a say."""
+    rehearsal = source.rehearsal
+    if recipe.uses_outside_tool or (rehearsal and rehearsal.criteria.metric):
+        return None
+    if rehearsal:
+        launch = msgspec.structs.replace(rehearsal.launch, path="")
+        rehearsal = dataclasses.replace(rehearsal, launch=launch)
+    given = vars(source) | {"folder": None, "progress": None, "rehearsal": rehearsal}
+    return "convert", recipe.converter, given
+
+
+def _call_converter(name: str, *arguments: Any) -> Any:
+    try:
+        converter = resolve_name(name)
+    except ImportError as cause:
+        raise UnavailableError(f"its converter cannot be loaded: {cause}") from cause
+    return converter(*arguments)

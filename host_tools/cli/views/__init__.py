@@ -1,0 +1,1 @@
+"""Prints each command's result for a person to read."""

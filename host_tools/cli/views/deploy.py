@@ -1,0 +1,280 @@
+"""How builds and deployments are shown."""
+
+from collections import Counter
+
+from host_tools.builder.summary import Build, VariantSummary
+from host_tools.cli.output import PlainConsole, counted, remark, render_notes, some_of, table
+from host_tools.cli.views.convert import MEASURES
+from host_tools.cli.views.outcomes import (
+    LISTED_DEVICES,
+    render_outcome,
+    render_summary,
+    render_warnings,
+)
+from host_tools.cli.views.race import describe_latency, describe_placement
+from host_tools.deployment.bundles import BuiltBundle
+from host_tools.deployment.delivery import DeviceOutcome
+from host_tools.deployment.deploy import Deployment
+from host_tools.deployment.rollback import Withdrawal
+from host_tools.deployment.rollout.controller import Rollout
+from host_tools.deployment.upload import Shipment
+from sdk.base.text import format_size
+from sdk.bundle.manifest import Accuracy
+from sdk.interface import Interface, format_shape
+from sdk.store.race_results import Candidate
+
+_SOURCES = {"blobs": "the blob store", "hub": "the hub", "host": "this computer"}
+_RETIME = "so the timings are rough. Deploy again to retime."
+
+
+def render_bundle(console: PlainConsole, built: BuiltBundle) -> None:
+    _render_preparation(console, built)
+    rows = table("variant", "size>", "accuracy", "verdict")
+    for each in filter(_was_tried, built.variants):
+        verdict = f"{each.verdict}: {each.reason}" if each.reason else each.verdict
+        rows.add_row(each.variant, *_size_and_accuracy(each), verdict)
+    console.print(rows)
+    console.line()
+    _render_untried(console, built)
+    _render_legend(console, built)
+    _render_notes(console, built)
+    console.line_of(
+        f"\nWrote {built.path}: '{built.model}' {built.version} for {built.target}, "
+        f"{format_size(built.size)}. Send it with `edge deploy {built.path}`."
+    )
+
+
+def announce_shipment(shipment: Shipment) -> None:
+    least, most = format_size(shipment.least_bytes), format_size(shipment.most_bytes)
+    size = most if least == most else f"{least} to {most}"
+    devices = counted(shipment.devices, "device")
+    if shipment.online < shipment.devices:
+        devices += f" ({shipment.devices - shipment.online} offline)"
+    line = f"Files to send: {size} in all to {devices}, from {_SOURCES[shipment.source]}."
+    if not shipment.most_bytes:
+        line = f"No files to send: this version is on {devices} already."
+    for each in shipment.replaces[:LISTED_DEVICES]:
+        remark(f"This replaces {each} on {some_of(each.devices)}.")
+    if len(shipment.replaces) > LISTED_DEVICES:
+        remark(f"It also replaces {counted(len(shipment.replaces) - LISTED_DEVICES, 'version')}.")
+    remark(line)
+
+
+def render_deployment(console: PlainConsole, deployment: Deployment) -> None:
+    _render_preparation(console, deployment)
+    devices, subject = deployment.devices, f"'{deployment.model}' {deployment.version}"
+
+    def accelerator_unused(device: DeviceOutcome) -> str | None:
+        rehearsal = "This is a rehearsal: this computer is not the board. " * (
+            device.name == "local" and deployment.target != "local"
+        )
+        return device.accelerator_unused and rehearsal + device.accelerator_unused
+
+    render_warnings(console, devices, "the agent is too old.", lambda each: each.old_agent)
+    render_warnings(console, devices, "the accelerator is NOT used.", accelerator_unused)
+    render_warnings(
+        console, devices, "data came through the broker.", lambda each: each.blob_store_unused
+    )
+    if len(devices) <= LISTED_DEVICES:
+        for device in devices:
+            if device.candidates:
+                _render_race(console, deployment, device)
+            render_outcome(console, subject, device)
+            if device.under_load:
+                console.print(f"Other work kept it busy, {_RETIME}")
+    else:
+        if example := next((device for device in devices if device.selected), None):
+            console.line_of(f"The race on {example.name}:\n")
+            _render_race(console, deployment, example)
+        render_summary(console, subject, devices)
+        if busy := sum(device.under_load for device in devices):
+            console.print(f"Other work kept {busy} of them busy, {_RETIME}")
+    active = {device.name for device in devices if device.state == "active"}
+    for each in deployment.shipment.replaces[:LISTED_DEVICES]:
+        if done := [name for name in each.devices if name in active]:
+            console.line_of(f"It replaced {each} on {some_of(done)}.")
+    _render_verdict(console, deployment)
+    _render_notes(console, deployment)
+    if any(device.state == "active" for device in devices):
+        console.print("\nCall it from Python, on the device:\n")
+        for line in _call_lines(deployment.model, deployment.interface):
+            console.line_of(f"    {line}")
+
+
+def render_withdrawal(console: PlainConsole, withdrawal: Withdrawal) -> None:
+    name = f"'{withdrawal.model}'"
+    if withdrawal.untouched:
+        console.line_of(
+            "The last deployment was a rollout that did not pass. Devices that it never reached "
+            f"stay as they are: {withdrawal.untouched}."
+        )
+    if withdrawal.already_back:
+        console.line_of(
+            f"Rolled back before, and left so: {withdrawal.already_back} of "
+            f"{len(withdrawal.devices)}. For another version, deploy it.",
+            style="yellow",
+        )
+    if not withdrawal.devices:
+        console.line_of(f"No device has {name}, and those that join later no longer get it.")
+    if len(withdrawal.devices) > LISTED_DEVICES:
+        counts = Counter(withdrawal.versions.values()).most_common()
+        versions = [f"{version} ({count})" for version, count in counts[:3]] + ["..."] * (
+            len(counts) > 3
+        )
+        subject = f"{name} back to {', '.join(versions)}" if counts else f"Removal of {name}"
+        render_summary(console, subject, withdrawal.devices)
+        return
+    for device in withdrawal.devices:
+        subject = f"{name} {withdrawal.versions.get(device.name, '')}".strip()
+        render_outcome(console, subject, device)
+
+
+def _render_verdict(console: PlainConsole, deployment: Deployment) -> None:
+    states, rollout = Counter(device.state for device in deployment.devices), deployment.rollout
+    if rollout is not None:
+        console.line_of(_describe_rollout(rollout), None if rollout.state == "passed" else "red")
+    if rollout is not None and rollout.state != "passed":
+        return
+    if states["pending"] and deployment.served_later:
+        source = _SOURCES[deployment.shipment.source]
+        console.line_of(f"Pending devices catch up from {source}. `edge status` shows how far.")
+    elif states["pending"]:
+        console.line_of(
+            "No hub or blob store serves pending devices: repeat this command for them."
+        )
+    if len(deployment.devices) > 1 and states["active"] < deployment.min_active:
+        console.line_of(
+            f"{states['active']} are active, and {deployment.min_active} must be (--min-active).",
+            style="red",
+        )
+
+
+def _describe_rollout(rollout: Rollout) -> str:
+    subject = "The resumed rollout" if rollout.resumed else "The rollout"
+    waves = f" Devices in each wave: {', '.join(map(str, rollout.waves))}." * bool(rollout.waves)
+    if rollout.state == "stopped":
+        return (
+            f"{subject} was STOPPED, and its canaries sent back. {rollout.reason}{waves} "
+            "Repeating the command would try this version anew."
+        )
+    if rollout.state == "unfinished":
+        return (
+            f"{subject} is UNFINISHED: {rollout.reason}.{waves} Its canaries stay as they are. "
+            "Repeat the command to go on."
+        )
+    return f"{subject} passed.{waves}"
+
+
+def _render_race(console: PlainConsole, build: Build, device: DeviceOutcome) -> None:
+    variants = {each.variant: each for each in build.variants}
+    rows = table("variant", "size>", "accuracy", "runs on", "latency>", "CPU time>", "verdict")
+    # A variant's best thread count speaks for the others; --json has them all.
+    best: dict[tuple[str | None, ...], Candidate] = {}
+    for each in device.candidates:
+        if each.variant not in variants or _was_tried(variants[each.variant]):
+            best.setdefault((each.variant, each.runtime, each.provider), each)
+    remarks: dict[str, dict[str, None]] = {}
+    listed = set()
+    for each in best.values():
+        place, verdict = describe_placement(each), each.verdict
+        # A runtime that is missing is missing for every variant: say so once, below.
+        no_runtime = verdict == "unavailable" and each.runtime is not None
+        if verdict == "slower" and each.reason:
+            verdict = each.reason
+        elif each.reason:
+            subject = place if no_runtime else " on ".join(filter(None, (each.variant, place)))
+            remarks.setdefault(each.reason, {})[subject] = None
+        if not (no_runtime and each.variant in listed):
+            listed.add(each.variant)
+            cells = (*_size_and_accuracy(variants.get(each.variant)), place)
+            times = map(describe_latency, (each.p50_ms, each.cpu_ms))
+            style = "bold green" if each.verdict == "selected" else None
+            rows.add_row(each.variant, *cells, *times, verdict, style=style)
+    console.print(rows)
+    console.line()
+    for reason, subjects in remarks.items():
+        console.line_of(f"{', '.join(subjects)}: {reason}", style="dim")
+    _render_untried(console, build)
+    _render_legend(console, build)
+    console.line()
+
+
+def _was_tried(variant: VariantSummary) -> bool:
+    return variant.size is not None or variant.verdict not in ("unavailable", "unproven")
+
+
+def _render_untried(console: PlainConsole, build: Build) -> None:
+    """They have no figures, and in the table they would look like failures."""
+    names: dict[str | None, list[str]] = {}
+    for each in build.variants:
+        if not _was_tried(each):
+            names.setdefault(each.reason, []).append(each.variant)
+    for reason, variants in names.items():
+        console.line_of(f"Not built: {', '.join(variants)} ({reason})", style="dim")
+
+
+def _size_and_accuracy(variant: VariantSummary | None) -> tuple[str, str]:
+    size = format_size(variant.size) if variant and variant.size else ""
+    return size, _accuracy(variant.accuracy) if variant and variant.accuracy else ""
+
+
+def _accuracy(accuracy: Accuracy) -> str:
+    if accuracy.measure == "snr":
+        return f"{accuracy.value:.0f} dB"
+    low, high = accuracy.interval or (None, None)
+    return f"{accuracy.value:.2f}" + ("" if low is None else f" ({low:.2f} to {high:.2f})")
+
+
+def _render_legend(console: PlainConsole, build: Build) -> None:
+    judged = {each.variant: each.accuracy for each in build.variants if each.accuracy}
+    checks = {check.measure: check for check in judged.values()}
+    for measure, check in checks.items():
+        names = ", ".join(name for name, its in judged.items() if its.measure == measure)
+        subject = f"Accuracy of {names}" if len(checks) > 1 else "Accuracy"
+        inputs = f"{check.samples} {'synthetic inputs' if check.synthetic else 'held-out samples'}"
+        meaning = (
+            f"{MEASURES.get(measure, measure)} in points (95% interval), limit {check.limit:g}"
+        )
+        if measure == "snr":
+            meaning = f"signal to noise against the original, at least {check.limit:g} dB"
+        console.line_of(f"{subject}: {meaning}, on {inputs}.", style="dim")
+    for each in build.variants:
+        if each.fallbacks:
+            fallbacks = " or ".join(each.fallbacks)
+            line = f"{each.variant} is guarded: outside its checked range, {fallbacks} answers."
+            console.line_of(line, style="dim")
+
+
+def _render_preparation(console: PlainConsole, build: Build) -> None:
+    if build.interface.preparation is not None:
+        console.print(f"Images are prepared so: {build.interface.preparation}.\n")
+
+
+def _render_notes(console: PlainConsole, build: Build) -> None:
+    subjects: dict[str, list[str]] = {}
+    for each in build.variants:
+        for note in each.notes:
+            subjects.setdefault(note, []).append(each.variant)
+    render_notes(console, (f"{', '.join(names)}: {note}" for note, names in subjects.items()))
+    render_notes(console, build.notes)
+
+
+def _call_lines(name: str, interface: Interface) -> list[str]:
+    def variable(text: str, otherwise: str) -> str:
+        return text if text.isidentifier() and text.islower() and text != "sdk" else otherwise
+
+    inputs, outputs = interface.inputs, interface.outputs
+    if len(inputs) == 1:
+        result = variable(outputs[0].name, "output") if len(outputs) == 1 else "outputs"
+        call = f'{result} = sdk.infer("{name}", {variable(inputs[0].name, "array")})'
+        lines = ["import sdk", f"{call}  # {inputs[0].dtype} {format_shape(inputs[0].shape)}"]
+        if interface.preparation is not None:
+            call = f'{result} = sdk.load("{name}").infer_image(frame, channels="bgr")'
+            lines.append(f"{call}  # or from a camera's frame")
+        return lines
+    entries = [
+        f"    {spec.name!r}: {variable(spec.name, f'array{n}')},"
+        f"  # {spec.dtype} {format_shape(spec.shape)}"
+        for n, spec in enumerate(inputs)
+    ]
+    return ["import sdk", f'outputs = sdk.infer("{name}", {{', *entries, "})"]

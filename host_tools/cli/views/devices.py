@@ -1,0 +1,116 @@
+"""How the fleet, its devices and an enrolment are shown."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from host_tools.cli.output import PlainConsole, table
+from host_tools.cli.views.monitor import render_findings
+from host_tools.enrolment.adding import Enrolment
+from host_tools.enrolment.approval import Approval
+from host_tools.enrolment.discovery import Applicant
+from host_tools.enrolment.fleet_setup import FleetSummary
+from host_tools.enrolment.initial_deployment import GivenModel
+from host_tools.enrolment.join_tokens import JoinToken
+from host_tools.enrolment.register import DeviceList, RemovedDevice
+from host_tools.fleet.home import OWNER
+from sdk.setup.installation import app_advice
+
+
+def render_fleet(console: PlainConsole, fleet: FleetSummary) -> None:
+    if fleet.key == OWNER:
+        console.line_of(f"Fleet {fleet.fleet}. Its keys are in {fleet.home}: keep a backup.")
+    else:
+        console.line_of(f"Fleet {fleet.fleet}, {f'as {fleet.key!r}' if fleet.key else 'watched'}.")
+    if fleet.broker is None:
+        console.print("Devices are reached through ssh and the embedded broker.")
+    else:
+        console.line_of(f"Devices are reached through {fleet.broker}, under '{fleet.prefix}/'.")
+    if fleet.blobs is not None:
+        console.line_of(f"They fetch models from {fleet.blobs}.")
+    for note in fleet.notes:
+        console.line_of(note, style="yellow")
+
+
+def render_enrolment(console: PlainConsole, enrolment: Enrolment) -> None:
+    device = enrolment.device
+    done = "upgraded" if enrolment.upgraded else "enrolled"
+    console.print(f"'{device.name}' is {done}, as a {device.target} device.", style="bold")
+    if enrolment.doctor:
+        render_findings(console, enrolment.doctor.findings)
+    _render_given(console, enrolment.models)
+    for note in enrolment.notes:
+        console.line_of(note, style="yellow")
+    if enrolment.unreachable:
+        console.line_of(f"Its agent runs, but was not reached. {enrolment.unreachable}", "red")
+    if enrolment.app_command:
+        for line in app_advice(enrolment.app_command, device.target):
+            console.line_of(line)
+    if enrolment.install_command:
+        _render_steps(console, "the device", enrolment.files, enrolment.install_command)
+
+
+def render_image(console: PlainConsole, image: JoinToken) -> None:
+    console.print(f"The join token '{image.token.name}' is made.", style="bold")
+    for note in image.notes:
+        console.line_of(note, style="yellow")
+    _render_steps(console, "the device that you will clone", image.files, image.install_command)
+    console.line_of("Clone its disk, boot the clones, and run: edge device approve")
+
+
+def _render_steps(console: PlainConsole, where: str, files: Sequence[Path], command: str) -> None:
+    console.print(f"Copy these to one folder on {where}:")
+    for path in files:
+        console.line_of(f"  {path}")
+    console.print("There, run:")
+    console.line_of(f"  {command}")
+    console.line_of(f"Then delete both copies of {files[0].name}: it holds secrets.")
+
+
+def render_approval(console: PlainConsole, approval: Approval) -> None:
+    if not (approval.approved or approval.waiting):
+        console.print("No device waits. One must be online, with a token from `edge device image`.")
+    if approval.approved:
+        console.print(f"Approved: {len(approval.approved)}", style="bold")
+        _render_applicants(console, approval.approved)
+    _render_given(console, approval.models)
+    for note in approval.notes:
+        console.line_of(note, style="yellow")
+    if approval.waiting:
+        console.print(f"Waiting: {len(approval.waiting)}", style="bold")
+        _render_applicants(console, approval.waiting)
+        console.line_of("Approve them by name, or with: edge device approve --all")
+
+
+def _render_given(console: PlainConsole, models: Sequence[GivenModel]) -> None:
+    for given in models:
+        outcomes = Counter((each.state, each.reason or "") for each in given.devices)
+        for (state, reason), count in outcomes.most_common(10):
+            line = f"'{given.model}' {given.version} is {state} on {count}. {reason}"
+            style = {"active": None, "pending": "yellow"}.get(state, "red")
+            console.line_of(line.strip(), style=style)
+
+
+def _render_applicants(console: PlainConsole, applicants: Sequence[Applicant]) -> None:
+    rows = table("device", "target", "hostname", "board", "serial")
+    for each in applicants:
+        rows.add_row(each.name, each.target, each.hostname, each.board, each.serial)
+    console.print(rows)
+
+
+def render_devices(console: PlainConsole, listing: DeviceList) -> None:
+    if not listing.devices:
+        console.print("No device is enrolled. Start with `edge device add NAME --ssh USER@HOST`.")
+        return
+    rows = table("device", "target", "link", "ssh", "tags", "key")
+    for each in listing.devices:
+        tags = " ".join(f"{key}={value}" for key, value in each.tags.items())
+        rows.add_row(each.name, each.target, each.link, each.ssh or "", tags, each.fingerprint)
+    console.print(rows)
+
+
+def render_removal(console: PlainConsole, device: RemovedDevice) -> None:
+    console.print(f"'{device.name}' is no longer enrolled. Its agent and models are still on it.")
+    console.line_of("To remove those too, run there: sudo edge-agent uninstall --purge")
+    if device.unpublished:
+        console.line_of(f"Other hosts do not know yet. {device.unpublished}", style="red")

@@ -1,0 +1,179 @@
+"""How status, logs and the doctor's findings are shown."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from statistics import median
+
+from host_tools.cli.output import PlainConsole, some_of, table
+from host_tools.cli.views.race import describe_latency, describe_placement
+from host_tools.monitoring.doctor import Checkup
+from host_tools.monitoring.status import DeviceStatus, Logs, ModelStatus, Status, troubles
+from sdk.setup.diagnosis import Finding, format_findings
+from sdk.store.race_results import place_of
+
+MOST_LISTED = 20
+_MOST_TROUBLES = 10
+
+
+def render_status(console: PlainConsole, status: Status) -> None:
+    if not status.devices:
+        console.print("Nothing is deployed yet. Start with `edge deploy MODEL.onnx`.")
+        return
+    if len(status.devices) > MOST_LISTED:
+        _render_summary(console, status.devices)
+        return
+    rows = table("device", "link", "model", "version", "variant", "runs on", "latency>", "state")
+    for device in status.devices:
+        if not device.models:
+            rows.add_row(device.name, _link(device), "no models")
+        for model in device.models:
+            rows.add_row(device.name, _link(device), model.model, *_serving(model), _state(model))
+    console.print(rows)
+    _render_sizes(console, status.devices)
+    _render_figures(console, status)
+    for device in status.devices:
+        for model_name, text in troubles(device):
+            subject = f"{device.name}, {model_name}" if model_name else device.name
+            console.print(f"{subject}: {text}", style="yellow")
+
+
+def render_logs(console: PlainConsole, logs: Logs) -> None:
+    for line in logs.lines:
+        console.line_of(line)
+
+
+def render_checkup(console: PlainConsole, checkup: Checkup) -> None:
+    sections = {"This computer, as a host": checkup.host}
+    sections |= {f"Device '{name}'": each.findings for name, each in checkup.devices.items()}
+    for title, findings in sections.items():
+        if findings:
+            console.print(title, style="bold")
+            render_findings(console, findings)
+
+
+def render_findings(console: PlainConsole, findings: tuple[Finding, ...]) -> None:
+    for line in format_findings(findings):
+        console.line_of(f"  {line}", style="red" if line.startswith("problem") else None)
+
+
+def _render_summary(console: PlainConsole, devices: Sequence[DeviceStatus]) -> None:
+    outcomes: dict[tuple[str, ...], list[tuple[DeviceStatus, ModelStatus]]] = defaultdict(list)
+    for device in devices:
+        for model in device.models:
+            variant, provider = (
+                (model.selected.variant, place_of(model.selected)) if model.selected else ("", "")
+            )
+            key = (model.model, _state(model), model.version or "none", variant, provider)
+            outcomes[key].append((device, model))
+    offline = [device.name for device in devices if not device.online]
+    console.print(f"{len(devices):,} devices, {len(devices) - len(offline):,} online", style="bold")
+    about = ("model", "state", "version", "variant", "runs on")
+    rows = table(*about, "devices>", "online>", "latency>", "live p50>", "calls>", "errors>")
+    for outcome, group in sorted(outcomes.items(), key=lambda each: (each[0][0], -len(each[1]))):
+        live = [model.figures for _, model in group if model.figures]
+        rows.add_row(
+            *outcome,
+            f"{len(group):,}",
+            f"{sum(device.online for device, _ in group):,}",
+            _median_latency(model.selected.p50_ms for _, model in group if model.selected),
+            _median_latency(each.p50_ms for each in live),
+            f"{sum(each.calls for each in live):,}",
+            f"{sum(each.errors + each.crashes + each.nans for each in live):,}",
+        )
+    if outcomes:
+        console.print(rows)
+        _render_sizes(console, devices)
+    empty = [device.name for device in devices if not device.models]
+    for what, names in (("Offline", offline), ("Without models", empty)):
+        if names:
+            console.print(f"{what}: {some_of(names)}")
+    _render_troubles_by_kind(console, devices)
+    console.print("For each device, use --device, --tag, --json or `edge dashboard`.", style="dim")
+
+
+def _render_sizes(console: PlainConsole, devices: Sequence[DeviceStatus]) -> None:
+    winners = ((each.model, each.selected) for device in devices for each in device.models)
+    sizes = {(name, each.timed_on) for name, each in winners if each and each.timed_on}
+    for name, size in sorted(sizes)[:MOST_LISTED]:
+        console.line_of(f"The latency of {name} is for {size}.", style="dim")
+
+
+def _render_troubles_by_kind(console: PlainConsole, devices: Sequence[DeviceStatus]) -> None:
+    """Troubles that differ only in their numbers are one kind, told in the first one's words."""
+    kinds: dict[tuple[str | None, str], tuple[str, list[str]]] = {}
+    for device in devices:
+        for model, text in troubles(device):
+            kinds.setdefault((model, re.sub(r"[\d.,]+", "", text)), (text, []))[1].append(
+                device.name
+            )
+    commonest = sorted(kinds.items(), key=lambda kind: -len(kind[1][1]))
+    for (model, _), (text, names) in commonest[:_MOST_TROUBLES]:
+        subject = f"{model} on {some_of(names)}" if model else some_of(names)
+        console.print(f"{subject}: {text}", style="yellow")
+    if rest := commonest[_MOST_TROUBLES:]:
+        names = sorted({name for _, (_, names) in rest for name in names})
+        console.print(f"Other troubles: {some_of(names)}", style="yellow")
+
+
+def _median_latency(latencies: Iterable[float | None]) -> str:
+    known = [each for each in latencies if each is not None]
+    return describe_latency(median(known) if known else None)
+
+
+def _render_figures(console: PlainConsole, status: Status) -> None:
+    rows = table("device", "model", "health", "calls>", "errors>", "NaN>", "p50>", "p95>", "p99>")
+    remarks = []
+    for device in status.devices:
+        for model in device.models:
+            live = model.figures
+            if live is None or not (live.calls or live.refused or live.crashes):
+                continue
+            counts = (f"{live.calls:,}", f"{live.errors:,}", f"{live.nans}/{live.checked}")
+            latencies = map(describe_latency, (live.p50_ms, live.p95_ms, live.p99_ms))
+            rows.add_row(device.name, model.model, live.health, *counts, *latencies)
+            others = {
+                "crashes": live.crashes,
+                "calls refused for their inputs": live.refused,
+                "calls outside the checked range": live.unchecked_calls,
+            }
+            if text := "; ".join(f"{what}: {count:,}" for what, count in others.items() if count):
+                remarks.append(f"{device.name}, {model.model}: {text}")
+    if rows.row_count:
+        console.print()
+        console.print(rows)
+    for remark in remarks:
+        console.print(remark)
+
+
+def _state(model: ModelStatus) -> str:
+    """It stands beside the version that serves, which may not be the one that it is about."""
+    is_about_another = model.version is not None and model.state in ("pending", "rejected")
+    return f"update {model.state}" if is_about_another else model.state
+
+
+def _serving(model: ModelStatus) -> tuple[str, ...]:
+    if model.version is None or model.selected is None:
+        return (model.version or "none", "", "", "")
+    winner = model.selected
+    return (
+        model.version,
+        winner.variant,
+        describe_placement(winner),
+        describe_latency(winner.p50_ms),
+    )
+
+
+def _link(device: DeviceStatus) -> str:
+    if device.online:
+        return "online"
+    if device.last_seen is None:
+        return "never seen"
+    seconds = max(0, (datetime.now(UTC) - device.last_seen).total_seconds())
+    units = ((86400, "d"), (3600, "h"), (60, "min"))
+    size, unit = next((each for each in units if seconds >= each[0]), (1, "s"))
+    # No agent runs on the local device between commands, and apps need none.
+    return (
+        f"{'idle' if device.name == 'local' else 'offline'}, seen {seconds // size:.0f} {unit} ago"
+    )

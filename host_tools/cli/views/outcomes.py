@@ -1,0 +1,92 @@
+"""What became of a command on each device: listed for a few, and by outcome for a fleet."""
+
+import re
+import statistics
+from collections.abc import Callable, Hashable, Sequence
+
+from host_tools.cli.output import PlainConsole, some_of
+from host_tools.cli.views.race import describe_latency, describe_size, describe_winner
+from host_tools.deployment.delivery import DeviceOutcome
+from sdk.base.text import format_size
+
+LISTED_DEVICES = 5
+_SHOWN_GROUPS = 6
+_STYLES = {"active": "bold green", "removed": "bold green", "pending": "yellow", "held_back": "dim"}
+
+Group = list[DeviceOutcome]
+
+
+def render_outcome(console: PlainConsole, subject: str, device: DeviceOutcome) -> None:
+    line = f"{device.name}: {subject} is {device.state.replace('_', ' ')}"
+    if (winner := device.selected) is None:
+        line = f"{line}. {device.reason or ''}".strip()
+    else:
+        line += f" as {describe_winner(winner)}, {describe_latency(winner.p50_ms)}"
+        line += describe_size(winner)
+        plain = (winner.variant, winner.runtime, winner.provider)
+        if device.speedup and plain != ("onnx-fp32", "onnxruntime", "cpu"):
+            line += f", {device.speedup:.1f}x the speed of plain fp32"
+        line += f". {format_size(device.bytes_received)} sent."
+    console.line_of(line, style=_STYLES.get(device.state, "bold red"))
+
+
+def render_summary(console: PlainConsole, subject: str, devices: Sequence[DeviceOutcome]) -> None:
+    sent = format_size(sum(device.bytes_received for device in devices))
+    console.line_of(f"{subject} on {len(devices)} devices, {sent} sent:")
+    for in_state in _grouped(devices, lambda device: device.state):
+        state = in_state[0].state
+        style = _STYLES.get(state, "bold red")
+        console.line_of(f"  {len(in_state)} {state.replace('_', ' ')}", style=style)
+        groups = _grouped(in_state, _detail_key)
+        for group in groups[:_SHOWN_GROUPS]:
+            console.line_of(f"    {_names(group)}{_detail(group)}")
+        if rest := sum(map(len, groups[_SHOWN_GROUPS:])):
+            console.line_of(f"    and {rest} in other ways")
+    console.line_of("--json lists every device.", style="dim")
+
+
+def render_warnings(
+    console: PlainConsole,
+    devices: Sequence[DeviceOutcome],
+    what: str,
+    why: Callable[[DeviceOutcome], str | None],
+) -> None:
+    """One line for the devices that share a cause, and none for those without one."""
+    groups = _grouped(list(filter(why, devices)), lambda device: _without_numbers(why(device)))
+    for group in groups[:_SHOWN_GROUPS]:
+        console.line_of(f"{_names(group)}: {what} {why(group[0])}\n", style="bold yellow")
+    if rest := [device for group in groups[_SHOWN_GROUPS:] for device in group]:
+        console.line_of(f"{_names(rest)}: {what} --json says why.\n", style="bold yellow")
+
+
+def _grouped(
+    devices: Sequence[DeviceOutcome], key: Callable[[DeviceOutcome], Hashable]
+) -> list[Group]:
+    """The largest first."""
+    groups: dict[Hashable, Group] = {}
+    for device in devices:
+        groups.setdefault(key(device), []).append(device)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def _detail_key(device: DeviceOutcome) -> str:
+    return describe_winner(device.selected) if device.selected else _without_numbers(device.reason)
+
+
+def _detail(group: Group) -> str:
+    first = group[0]
+    if first.selected is None:
+        return f": {first.reason}" if first.reason else ""
+    times = [each.selected.p50_ms or 0 for each in group if each.selected]
+    median, worst = describe_latency(statistics.median(times)), describe_latency(max(times))
+    spread = median if median == worst else f"median {median}, slowest {worst}"
+    return f": {describe_winner(first.selected)}, {spread}{describe_size(first.selected)}"
+
+
+def _names(group: Group) -> str:
+    return some_of([each.name for each in group])
+
+
+def _without_numbers(text: str | None) -> str:
+    """Reasons that differ only in a size or a time are one outcome."""
+    return re.sub(r"\d[\d.]*( [kMG]?B)?", "", text or "")

@@ -1,0 +1,1 @@
+"""How a host talks to the hub."""

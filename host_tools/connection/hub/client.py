@@ -1,0 +1,161 @@
+"""A host's side of the hub: learns whether one is alive, and hands it a version to serve."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from host_tools.artifacts.version_store import VersionStore
+from host_tools.connection.blocking_link import BlockingLink
+from host_tools.connection.hub.messages import HubAnswer, HubRequest, HubStatus, HubTopics
+from host_tools.fleet.home import Fleet, log_refusal
+from sdk.base.progress import Progress
+from sdk.base.text import format_size, one_line
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import short
+from sdk.errors import EdgeError, LinkError, TrustError
+from sdk.mqtt.events import Received
+from sdk.protocol import wire
+
+log = logging.getLogger("edgeship")
+
+_ASK_SECONDS = 2
+_FIRST_ANSWER_SECONDS = 10
+_SILENCE_SECONDS = 15
+# Long enough for the hub or the broker to be restarted.
+_STALL_SECONDS = 120
+
+
+class HubClient:
+    """A thread asks the hub every few seconds how things stand, and sends what it wants."""
+
+    def __init__(self, fleet: Fleet, link: BlockingLink, topics: HubTopics) -> None:
+        self._fleet, self._link, self._topics = fleet, link, topics
+        self._key = fleet.deploy_key()
+        self._version_store = VersionStore(fleet)
+        self._request = HubRequest(link.client)
+        self._ask_at = 0.0
+        self._heard_at: float | None = None
+        self._changed = threading.Condition()
+        self._closing = threading.Event()
+        # The last answer, and the last that concerns the catalog on offer.
+        self.answer: HubAnswer | None = None
+        self._about_offer: HubAnswer | None = None
+        self._thread = threading.Thread(target=self._converse, name="hub", daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._heard_at is not None and time.monotonic() - self._heard_at < _SILENCE_SECONDS
+
+    def wait_until_alive(self, seconds: float) -> bool:
+        with self._changed:
+            return self._changed.wait_for(lambda: self.alive, seconds)
+
+    def hand_over(self, version: str, catalog: Blob, progress: Progress) -> None:
+        """Return once the hub has the catalog on its disk, with all that it names."""
+        try:
+            self._offer(version, catalog, progress)
+        finally:
+            with self._changed:
+                self._request = HubRequest(self._link.client)
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+
+    def _offer(self, version: str, catalog: Blob, progress: Progress) -> None:
+        with self._changed:
+            self._request, self._about_offer = HubRequest(self._link.client, version, catalog), None
+        self._ask()
+        done, moved_at = 0, time.monotonic()
+        while time.monotonic() - moved_at < _STALL_SECONDS:
+            with self._changed:
+                if not (self._about_offer and self._about_offer.held):
+                    self._changed.wait(0.2)
+                answer = self._about_offer
+            if answer is None:
+                continue
+            if answer.held:
+                return
+            if answer.refusal:
+                raise EdgeError(f"The hub refuses {short(version)}: {one_line(answer.refusal)}")
+            if answer.done != done:
+                done, moved_at = answer.done, time.monotonic()
+                sizes = f"{format_size(done)} of {format_size(answer.total)}"
+                progress(f"handing the files to the hub: {sizes}")
+        raise LinkError(
+            f"The hub has taken no more of {short(version)} for {_STALL_SECONDS} s. See its log, "
+            "then repeat this command: it carries on from where it stopped."
+        )
+
+    def _converse(self) -> None:
+        while not self._closing.is_set():
+            if time.monotonic() >= self._ask_at:
+                self._ask()
+            for message in self._link.messages(0.1):
+                try:
+                    self._take(message)
+                except (TrustError, OSError) as error:
+                    log_refusal(error)
+
+    def _ask(self) -> None:
+        self._ask_at = time.monotonic() + _ASK_SECONDS
+        signed = wire.sign(self._request, self._key, self._fleet.id)
+        self._link.publish(self._topics.request, wire.encode(signed))
+
+    def _take(self, message: Received) -> None:
+        if message.topic == self._topics.status:
+            if not _is_running(message):
+                self._heard_at = None
+            return
+        answer = wire.decode(message.payload, HubAnswer)
+        with self._changed:
+            request, self.answer, self._heard_at = self._request, answer, time.monotonic()
+            if request.catalog and answer.catalog == request.catalog.sha256:
+                self._about_offer = answer
+            self._changed.notify_all()
+        if answer.want and answer.want.version == request.version:
+            for piece in self._version_store.pieces(answer.want):
+                self._link.publish(self._topics.piece, piece.encode())
+
+
+@contextmanager
+def seek_hub(fleet: Fleet) -> Iterator[HubClient | None]:
+    """None if the fleet has never had a hub. Otherwise a client, whose hub may not be `alive`."""
+    broker = fleet.settings.broker
+    if broker is None:
+        yield None
+        return
+    topics = HubTopics(broker.prefix, fleet.id)
+    with BlockingLink(
+        broker, fleet.id, lambda client: [topics.status, topics.answer(client)]
+    ) as link:
+        announced = [each for each in link.catch_up() if each.payload]
+        if not announced:
+            yield None
+            return
+        hub = HubClient(fleet, link, topics)
+        try:
+            hub.wait_until_alive(_FIRST_ANSWER_SECONDS if _is_running(announced[-1]) else 0)
+            yield hub
+        finally:
+            hub.close()
+
+
+@contextmanager
+def find_hub(fleet: Fleet) -> Iterator[HubClient | None]:
+    """The fleet's hub, if it has one that answers."""
+    with seek_hub(fleet) as hub:
+        if hub is not None and not hub.alive:
+            log.warning("The fleet's hub does not answer. Start `edge hub` on its server.")
+        yield hub if hub is not None and hub.alive else None
+
+
+def _is_running(status: Received) -> bool:
+    try:
+        return wire.decode(status.payload, HubStatus).running
+    except TrustError as error:
+        log_refusal(error)
+        return False

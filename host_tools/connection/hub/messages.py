@@ -1,0 +1,69 @@
+"""What a host and the hub say to each other. Devices know nothing of a hub."""
+
+from typing import NamedTuple
+
+from sdk.base.formats import check_digest, is_name
+from sdk.bundle.blob import Blob
+from sdk.protocol.messages import Message, Want
+
+
+class HubTopics(NamedTuple):
+    prefix: str
+    fleet: str
+
+    @property
+    def status(self) -> str:
+        return f"{self.prefix}/{self.fleet}/_hub/status"
+
+    @property
+    def request(self) -> str:
+        return f"{self.prefix}/{self.fleet}/_hub/request"
+
+    @property
+    def piece(self) -> str:
+        return f"{self.prefix}/{self.fleet}/_hub/piece"
+
+    @property
+    def revoked(self) -> str:
+        return f"{self.prefix}/{self.fleet}/_hub/revoked"
+
+    def answer(self, client: str) -> str:
+        return f"{self.prefix}/{self.fleet}/_answer/{client}"
+
+
+class HubStatus(Message, frozen=True):
+    """Retained, so that the host of a fleet with no hub need not wait for one to answer."""
+
+    kind = "hub status"
+    running: bool
+
+
+class HubRequest(Message, frozen=True):
+    """Signed by a deploy key. It offers a catalog or, without one, only asks for a sign of life."""
+
+    kind = "hub request"
+    client: str
+    version: str | None = None
+    catalog: Blob | None = None
+
+    def __post_init__(self) -> None:
+        if not is_name(self.client):
+            raise ValueError(f"{self.client[:80]!r} cannot name a client")
+        if self.version is not None:
+            check_digest(self.version)
+
+
+class HubAnswer(Message, frozen=True):
+    kind = "hub answer"
+    edgeship: str
+    # The bytes of model data that it holds, and may hold.
+    used: int
+    room: int
+    # The catalog that the rest is about.
+    catalog: str | None = None
+    held: bool = False
+    refusal: str | None = None
+    want: Want | None = None
+    # Bytes that it has of the catalog's files, and that they have in all.
+    done: int = 0
+    total: int = 0

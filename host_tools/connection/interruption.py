@@ -1,0 +1,55 @@
+"""Says what becomes of the entries that an interrupted command has given to devices."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from host_tools.connection.session import Session
+from sdk.bundle.manifest import short
+from sdk.protocol.messages import Entry
+
+_NAMED_DEVICES = 3
+
+
+@contextmanager
+def noting_aftermath(session: Session) -> Iterator[None]:
+    """Add the notes to a `KeyboardInterrupt`, which the command line and a traceback both show."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        for note in _notes(session):
+            interrupt.add_note(note)
+        raise
+
+
+def _notes(session: Session) -> list[str]:
+    devices, advice = defaultdict(list), dict[str, None]()
+    for (name, model), mine in session.assigned.items():
+        report = session.peers[name].model(model)
+        state = report.state if report and report.entry == mine.signed else "pending"
+        devices[_title(mine.entry), state].append(name)
+        if state in ("pending", "active") and mine.entry.version and not mine.entry.undoes:
+            advice[f"`edge rollback {model}` takes it back."] = None
+    notes = [_sentence(title, state, _some(names)) for (title, state), names in devices.items()]
+    if any(state == "pending" for _, state in devices):
+        notes.append("`edge status` shows how it ends, and the same command finishes it.")
+    return [*notes, *advice]
+
+
+def _title(entry: Entry) -> str:
+    if entry.version is None:
+        return f"The removal of '{entry.model}'"
+    what = "The rollback to" if entry.undoes else "The deployment of"
+    return f"{what} '{entry.model}' {short(entry.version)}"
+
+
+def _sentence(title: str, state: str, where: str) -> str:
+    if state == "pending":
+        return f"{title} is not cancelled, and may still take effect on {where}."
+    if state in ("active", "removed"):
+        return f"{title} is done on {where}."
+    return f"{title} did not take effect on {where}."
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names) if len(names) <= _NAMED_DEVICES else f"{len(names):,} devices"

@@ -1,0 +1,90 @@
+"""One connection to a broker, and the devices that a session follows through it."""
+
+import secrets
+from collections.abc import Sequence
+
+from host_tools.artifacts.version_store import VersionStore
+from host_tools.connection.peer import Peer
+from sdk.limits import PIECES_IN_FLIGHT
+from sdk.mqtt.link import Link
+from sdk.mqtt.mailbox import Mailbox
+from sdk.protocol.broker import Broker
+from sdk.protocol.messages import Want
+from sdk.protocol.topics import FROM_DEVICE, Channel, Topics
+
+# Mosquitto, EMQX and HiveMQ queue 1,000 messages for a client, and drop the rest without a word.
+# What this many devices retain, or say at one moment, stays well within that.
+_MOST_DEVICES = 100
+_CHANNELS = (Channel.DESIRED, *FROM_DEVICE)
+FIRST_TRIES = 3
+# Pieces wait here and not in the link, where they would hold up everything else.
+_PIECES_UNDER_WAY = 2 * PIECES_IN_FLIGHT
+_OWED_PER_DEVICE = 2 * PIECES_IN_FLIGHT
+
+
+def group_size(broker: Broker) -> int:
+    """How many devices one connection follows."""
+    if broker.max_subscriptions is None:
+        return _MOST_DEVICES
+    return min(_MOST_DEVICES, (broker.max_subscriptions - 1) // len(_CHANNELS))
+
+
+class PeerGroup:
+    def __init__(self, broker: Broker, fleet: str, peers: Sequence[Peer], mailbox: Mailbox) -> None:
+        self.peers = {peer.device.name: peer for peer in peers}
+        self.topics = Topics(broker.prefix, fleet)
+        # Our own marker has come back, so the retained messages before it have all been read.
+        self.caught_up = False
+        self.fault: str | None = None
+        self.failures = 0
+        # What its devices were told when it was given up.
+        self.verdict: str | None = None
+        # The ids of the hellos that each device has yet to answer.
+        self.greetings: dict[str, list[str]] = {}
+        # By device, in the order of their turns; each want is for one piece.
+        self._owed: dict[str, dict[Want, None]] = {}
+        client = f"host-{secrets.token_hex(8)}"
+        self.echo = self.topics.echo(client)
+        names = [self.topics.of(name, channel) for name in self.peers for channel in _CHANNELS]
+        self.link = Link(broker, client, [*names, self.echo], mailbox)
+
+    @property
+    def is_given_up(self) -> bool:
+        return self.failures >= FIRST_TRIES and not self.caught_up
+
+    @property
+    def owes_pieces(self) -> bool:
+        return bool(self._owed)
+
+    def send(self, device: str, channel: Channel, payload: bytes, *, retain: bool = False) -> bool:
+        return self.link.publish(self.topics.of(device, channel), payload, retain=retain)
+
+    def owe(self, device: str, want: Want) -> None:
+        """A device that tires of waiting asks again, and still gets each piece once."""
+        owed = self._owed.setdefault(device, {})
+        for number in range(want.first, min(want.first + want.count, 2**31)):
+            owed[Want(want.version, want.blob, number, 1)] = None
+        for oldest in list(owed)[:-_OWED_PER_DEVICE]:
+            del owed[oldest]
+
+    def send_pieces(self, version_store: VersionStore) -> None:
+        """As many as the link takes without waiting, one for each device in turn."""
+        for _ in range(_PIECES_UNDER_WAY - self.link.backlog):
+            if not self._owed:
+                return
+            device = next(iter(self._owed))
+            owed = self._owed.pop(device)
+            want = next(iter(owed))
+            del owed[want]
+            if owed:
+                self._owed[device] = owed
+            for piece in version_store.pieces(want):
+                self.send(device, Channel.PIECE, piece.encode())
+
+    def lost(self, reason: str) -> None:
+        """The next connection starts clean, and so does what we know through it."""
+        self.caught_up, self.fault = False, reason
+        self.failures += 1
+        self._owed.clear()
+        for peer in self.peers.values():
+            peer.forget_broker()

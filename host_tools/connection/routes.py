@@ -1,0 +1,95 @@
+"""Opens a way to each device: a stock broker, or the embedded one, directly or through ssh."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+
+from host_tools.connection.embedded_broker import (
+    BrokerClient,
+    Endpoint,
+    embedded_broker,
+    loopback_login,
+    new_password,
+)
+from host_tools.connection.interruption import noting_aftermath
+from host_tools.connection.local_agent import LocalAgent, running_agent_link
+from host_tools.connection.peer import Peer
+from host_tools.connection.session import Session
+from host_tools.connection.ssh.client import Ssh
+from host_tools.connection.ssh.tunnels import Tunnels
+from host_tools.fleet.devices import Device
+from host_tools.fleet.history import open_history
+from host_tools.fleet.home import Fleet
+from sdk.base.locks import locked
+from sdk.base.paths import local_folder
+from sdk.base.progress import Progress
+from sdk.errors import LinkError
+
+_LOCAL_TURN_SECONDS = 3600
+_LOCAL_START_SECONDS = 120
+# Time to type a password.
+_TUNNEL_SECONDS = 180
+
+
+@contextmanager
+def connect(
+    fleet: Fleet,
+    devices: Sequence[Device],
+    progress: Progress,
+    logins: Mapping[str, Ssh] | None = None,
+    *,
+    greet: bool = True,
+    may_watch: bool = False,
+) -> Iterator[Session]:
+    """A session in which the online devices have said hello. It leaves nothing running.
+
+    `logins` holds ssh connections that are open already, by device. With `may_watch`, a key that
+    cannot sign will do: it reads what the broker retains.
+    """
+    with open_history(fleet) as history, ExitStack() as stack:
+        watches = may_watch and not (fleet.is_owner or fleet.can_sign)
+        session = Session(fleet, history, [Peer(device) for device in devices], read_only=watches)
+        stack.enter_context(noting_aftermath(session))  # Once `local` has sent its last report.
+        stack.callback(session.close)
+        local = [peer for peer in session.peers.values() if peer.device.is_local]
+        tunnelled = [peer for peer in session.peers.values() if peer.device.tunnel_port]
+        remote = [
+            peer
+            for peer in session.peers.values()
+            if not (peer.device.is_local or peer.device.tunnel_port)
+        ]
+        progress("connecting")
+        if remote and fleet.settings.broker is not None:
+            session.add_route(fleet.settings.broker, remote)
+        else:
+            for peer in remote:
+                peer.unreachable = "No broker is set. Run `edge init --broker URL`."
+        if local:
+            _reach_local(session, local[0], stack, progress)
+        if tunnelled:
+            tunnels = stack.enter_context(Tunnels(fleet, tunnelled, progress, logins or {}))
+            stack.callback(session.close)
+            session.watchdogs.append(tunnels.tend)
+            session.add_route(tunnels.broker, tunnelled)
+        session.start()
+        if tunnelled:
+            session.wait(tunnels.settled, _TUNNEL_SECONDS)
+        if local and not session.wait(lambda: local[0].online, _LOCAL_START_SECONDS):
+            raise LinkError("The local agent does not answer. Run `edge doctor`.")
+        if greet:
+            session.greet()
+        yield session
+
+
+def _reach_local(session: Session, peer: Peer, stack: ExitStack, progress: Progress) -> None:
+    turn = local_folder() / "lock"
+    stack.enter_context(locked(turn, _LOCAL_TURN_SECONDS, "Another `edge` command", progress))
+    running = running_agent_link()
+    port, password = (running.port, running.password) if running else (0, new_password())
+    guests = {peer.device.name: BrokerClient(peer.device.key, password)}
+    broker = stack.enter_context(embedded_broker(Endpoint(session.fleet.id, guests.get), port))
+    # In reverse: the agent stops, its last report is read, and only then the broker goes.
+    stack.callback(session.close)
+    stack.callback(session.drain)
+    agent = stack.enter_context(LocalAgent(loopback_login(broker.port, peer.device.name, password)))
+    session.watchdogs.append(agent.ensure_running)
+    session.add_route(broker, [peer])

@@ -1,0 +1,44 @@
+"""Keeps each device's entries in the home, where they outlast the broker's memory."""
+
+from contextlib import suppress
+
+from host_tools.connection.peer import Peer
+from host_tools.fleet.history import History
+from host_tools.fleet.home import Fleet
+from sdk.bundle.signing import Signed
+from sdk.errors import TrustError
+from sdk.protocol import wire
+from sdk.protocol.entries import claimed_entries
+from sdk.protocol.messages import Desired
+from sdk.protocol.trust import Trust
+
+
+def recall(peer: Peer, fleet: Fleet, history: History) -> Peer:
+    """Give `peer` what this home last knew of its device."""
+    last = history.last_report(peer.device)
+    fleet.learn_keys(last.report.keys if last else ())
+    _take_stored(peer, history.retained(peer.device), fleet.trust)
+    if last is not None:
+        peer.take_report(last.report, fleet.trust)
+    return peer
+
+
+def remember(peer: Peer, trust: Trust, history: History) -> None:
+    """What other commands have stored meanwhile is merged, and never overwritten."""
+    with history.batch():
+        row = history.retained(peer.device)
+        _take_stored(peer, row, trust)
+        if (entries := peer.unspent()) != peer.stored:
+            desired = wire.encode(Desired(entries=entries))
+            history.keep_retained(peer.device, desired, row[1] if row else None)
+            peer.stored = entries
+
+
+def _take_stored(peer: Peer, row: tuple[bytes, bytes | None] | None, trust: Trust) -> None:
+    """Signatures were checked before they were stored. Only their keys may have lapsed since."""
+    stored: tuple[Signed, ...] = ()
+    with suppress(TrustError):  # A damaged row is as good as none.
+        stored = wire.decode(row[0], Desired).entries if row else ()
+    seen, keys = set(peer.stored), trust.deploy_keys
+    peer.take(claimed_entries(each for each in stored if each not in seen and each.key in keys))
+    peer.stored = stored

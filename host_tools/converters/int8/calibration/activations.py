@@ -1,0 +1,60 @@
+"""Brings out a float model's inner tensors, one sample at a time, so that memory stays flat."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from host_tools.graph.files.saving import save_model
+from sdk.interface import Array, Tensors
+from sdk.runtimes.backends import open_runner
+from sdk.runtimes.runner import Runner, RunnerConfig
+
+
+def open_model(model: ir.Model, folder: Path, settings: Mapping[str, str] | None = None) -> Runner:
+    """On one thread, since the way a sum is shared among threads must not reach a bundle's hash."""
+    path = folder / "probed.onnx"
+    save_model(model, path)
+    launch = RunnerConfig(
+        path=str(path),
+        runtime="onnxruntime",
+        provider="cpu",
+        threads=1,
+        settings={**(settings or {})},
+    )
+    return open_runner(launch)
+
+
+def watch(
+    model: ir.Model, values: Iterable[ir.Value], samples: Sequence[Tensors], folder: Path
+) -> Iterator[dict[ir.Value, Array]]:
+    """For each sample, what each of `values` holds."""
+    watched = list(dict.fromkeys(values))
+    added = [value for value in watched if not (value.is_graph_output() or value.is_graph_input())]
+    model.graph.outputs.extend(added)
+    try:
+        runner = open_model(model, folder)
+    finally:
+        for value in added:
+            model.graph.outputs.remove(value)
+    for feeds in samples:
+        tensors = {**feeds, **runner.run(feeds)}
+        yield {value: tensors[value.name or ""] for value in watched}
+
+
+def channel_peaks(
+    model: ir.Model, values: Iterable[ir.Value], samples: Sequence[Tensors], folder: Path, axis: int
+) -> dict[ir.Value, Array]:
+    """The largest magnitude that each channel of `values` reaches."""
+    peaks: dict[ir.Value, Array] = {}
+    for tensors in watch(model, values, samples, folder):
+        for value, array in tensors.items():
+            others = tuple(other for other in range(array.ndim) if other != axis % array.ndim)
+            peaks[value] = np.maximum(peaks.get(value, 0), np.abs(array).max(others, initial=0))
+    return peaks
+
+
+def spread(samples: Sequence[Tensors], most: int) -> Sequence[Tensors]:
+    """Up to `most` of the samples, from all over, since they often come sorted by class."""
+    return samples[:: -(-len(samples) // most) or 1]

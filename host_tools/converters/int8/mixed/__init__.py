@@ -1,0 +1,1 @@
+"""Searches for the fewest layers that must stay in float for int8 to pass the check."""

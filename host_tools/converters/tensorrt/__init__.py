@@ -1,0 +1,1 @@
+"""What TensorRT needs: its own kind of int8, and engine files."""

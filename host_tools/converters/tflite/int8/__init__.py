@@ -1,0 +1,1 @@
+"""Turns a float TFLite file into an all-integer one."""

@@ -1,0 +1,1 @@
+"""Restates the ONNX operators that the TFLite converter refuses or misreads."""

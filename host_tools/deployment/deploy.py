@@ -1,0 +1,252 @@
+"""`deploy`: build a model, send it to devices, and learn what each made of it."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Unpack
+
+from msgspec.structs import replace
+
+from host_tools.artifacts.blob_store import is_afield
+from host_tools.builder.options import BuildOptions
+from host_tools.builder.summary import Build, summarise
+from host_tools.connection.routes import connect
+from host_tools.connection.session import Session
+from host_tools.deployment.bundles import BuildKeywords, build_options, store_bundle, store_model
+from host_tools.deployment.delivery import DEFAULT_TIMEOUT, DeviceOutcome, follow, leave
+from host_tools.deployment.old_agents import explained, is_trying_runtimes, refuse_old_agents
+from host_tools.deployment.replacement import check_replacement
+from host_tools.deployment.rollout.controller import Rollout, RolloutController
+from host_tools.deployment.rollout.pacing import check_pacing
+from host_tools.deployment.upload import Shipment, Uploader, hub_for
+from host_tools.fleet.devices import Device, all_devices
+from host_tools.fleet.home import Fleet
+from host_tools.fleet.selection import Confirm, confirm_many, select_devices
+from host_tools.fleet.standing_orders import record_standing, standing_versions
+from host_tools.toolbox.options import refuse_unknown
+from sdk.base.paths import LOCAL_DEVICE
+from sdk.base.progress import Progress, ignore_progress
+from sdk.bundle.archive import is_bundle_path, open_bundle
+from sdk.bundle.manifest import Manifest
+from sdk.errors import InputError, LinkError
+from sdk.protocol.messages import Entry
+from sdk.runtimes.backends import ACCELERATORS
+from sdk.setup.options import check_max_threads
+
+if TYPE_CHECKING:
+    from host_tools.graph.files.loading import ModelSource
+
+# How long an old agent that has just started gets to list its runtimes.
+_PROBE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Deployment(Build):
+    devices: tuple[DeviceOutcome, ...]
+    shipment: Shipment
+    # To the blob store, which had the rest already.
+    uploaded_bytes: int
+    # A blob store or a hub serves the devices that are still pending.
+    served_later: bool
+    # How many devices had to become active.
+    min_active: int
+    rollout: Rollout | None
+
+    @property
+    def succeeded(self) -> bool:
+        active = sum(device.state == "active" for device in self.devices)
+        return active >= self.min_active and (not self.rollout or self.rollout.state == "passed")
+
+
+def deploy(
+    model: "ModelSource",
+    *,
+    target: str | None = None,
+    devices: Sequence[str] = (),
+    tags: Mapping[str, str] | None = None,
+    require: str | None = None,
+    allow_interface_change: bool = False,
+    allow_unguarded: bool = False,
+    max_latency_ms: float | None = None,
+    max_threads: int | None = None,
+    canary: int | str | None = None,
+    soak: float | None = None,
+    min_calls: int | None = None,
+    max_failures: int | None = None,
+    min_active: int | str | None = None,
+    detach: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    confirm: Confirm | bool = False,
+    announce: Callable[[Shipment], None] = lambda shipment: None,
+    progress: Progress = ignore_progress,
+    **options: Unpack[BuildKeywords],
+) -> Deployment:
+    """Put a model or a `.edge` bundle on devices, each of which keeps its fastest right variant.
+
+    A device's refusal is no error: it is that device's `state` and `reason`. To deploy to several
+    devices that `devices` does not name, `confirm` must be true, or a function that says yes.
+    `announce` hears what is about to be sent, before `confirm` is asked. `canary` and
+    `min_active` are counts, or text such as "10%": see docs/deploying.md. `allow_unguarded` lets
+    agents that are too old to have the guard run lossy variants.
+    """
+    pacing = check_pacing(
+        timeout,
+        min_active,
+        detach,
+        canary,
+        soak=soak,
+        min_calls=min_calls,
+        max_failures=max_failures,
+    )
+    _check_limits(require, max_latency_ms, max_threads)
+    bundle = Path(str(model)) if is_bundle_path(model) else None
+    if bundle is not None:
+        target = _target_of_bundle(bundle, target, options)
+    elif not (target or devices or tags):
+        target = LOCAL_DEVICE
+    fleet, tags = Fleet.open(), dict(tags or {})
+    chosen = select_devices(fleet, devices, target, tags)
+    target = target or _common_target(chosen)
+    wanted, needed = build_options(target, options), pacing.needed(len(chosen))
+    if not callable(confirm):  # No one is there to ask, so the build need not be waited for.
+        confirm_many("Deploy to", chosen, bool(devices) or confirm)
+
+    with hub_for(fleet, chosen, strict=detach) as hub:
+        if detach:
+            _check_detaching(chosen, served=hub is not None or fleet.settings.blobs is not None)
+        if bundle is not None:
+            version = store_bundle(fleet, bundle, allow_unguarded=allow_unguarded)
+        else:
+            version = store_model(fleet, model, wanted, progress, allow_unguarded=allow_unguarded)
+        with connect(fleet, chosen, progress) as session:
+            manifest = session.version_store.manifest(version)
+            name = wanted.name or manifest.name
+            _refuse_name_in_other_case(session, name)
+            replaces = check_replacement(session, name, version, named=wanted.name is not None)
+            _check_agents(session, manifest, require)
+            supply = Uploader(session, hub, name, dict.fromkeys(session.peers, version), progress)
+            shipment = dataclasses.replace(supply.shipment(), replaces=replaces)
+            progress("")
+            announce(shipment)
+            confirm_many("Deploy to", chosen, bool(devices) or confirm)
+            uploaded = supply.stock()
+            if detach and not supply.outlasts_us:
+                why = " ".join(supply.notes) or "The hub has stopped answering."
+                raise LinkError(f"{why} So --detach is refused, and nothing was changed.")
+
+            entry = Entry(
+                name, 0, version, None, require, allow_interface_change, max_latency_ms, max_threads
+            )
+
+            def remember() -> None:
+                if not devices:
+                    whole = replace(entry, catalog=supply.whole_catalog(version))
+                    record_standing(fleet, whole, target, tags)
+
+            deadline, rollout = time.monotonic() + timeout, None
+            if pacing.staged is not None:
+                selection = (target, tags, sorted(set(devices)))
+                conductor = RolloutController(
+                    session, supply, entry, selection, pacing.staged, progress
+                )
+                rollout, outcomes = conductor.run(needed, deadline, remember, insist=pacing.insists)
+            else:
+                sent = {device: supply.give(device, entry) for device in session.peers}
+                remember()
+                if detach:
+                    outcomes = leave(session, sent, timeout)
+                else:
+                    outcomes = follow(
+                        session, sent, needed, deadline, progress, insist=pacing.insists
+                    )
+            outcomes = [explained(each, session.peers[each.name], manifest) for each in outcomes]
+            session.version_store.prune({version, *_versions_in_use(session)})
+    manifest = replace(manifest, notes=(*manifest.notes, *supply.notes))
+    return Deployment(
+        **vars(summarise(manifest, version, name)),
+        devices=tuple(outcomes),
+        shipment=shipment,
+        uploaded_bytes=uploaded,
+        served_later=supply.outlasts_us,
+        min_active=needed,
+        rollout=rollout,
+    )
+
+
+def _check_limits(require: str | None, max_latency: float | None, max_threads: int | None) -> None:
+    if max_latency is not None and not 0 < max_latency < float("inf"):
+        raise InputError(f"--max-latency is {max_latency:g}. Give milliseconds, above 0.")
+    check_max_threads(max_threads)
+    if require is not None and require not in ACCELERATORS:
+        raise InputError(f"--require is {require!r}. Give one of: {', '.join(ACCELERATORS)}.")
+
+
+def _check_detaching(devices: Sequence[Device], *, served: bool) -> None:
+    if near := next((device for device in devices if not is_afield(device)), None):
+        raise InputError(
+            f"'{near.name}' can be reached only while this command runs. Leave out --detach."
+        )
+    if not served:
+        raise InputError(
+            "After --detach, nothing would send devices the model. Start `edge hub` on a server, "
+            "set a store with `edge init --blobs URL`, or leave out --detach."
+        )
+
+
+def _target_of_bundle(path: Path, target: str | None, options: BuildKeywords) -> str:
+    refuse_unknown(options, BuildKeywords.__annotations__)
+    for option, value in options.items():
+        unset = value is None or (isinstance(value, (list, tuple, dict)) and not value)
+        default = isinstance(value, int | float) and value == getattr(BuildOptions, option, None)
+        if not (unset or default or option == "name"):
+            raise InputError(
+                f"{path} is built already, so `{option}` would be ignored. Give it to `edge build`."
+            )
+    with open_bundle(path) as bundle:
+        built_for = bundle.manifest.target
+    if target not in (None, built_for):
+        raise InputError(
+            f"{path} was built for {built_for}, not {target}. Build it again, or name the devices "
+            "with --device."
+        )
+    return built_for
+
+
+def _refuse_name_in_other_case(session: Session, name: str) -> None:
+    """Some file systems ignore case, and there the two would share one pointer."""
+    for peer in session.peers.values():
+        for other, known in peer.entries.items():
+            if other != name and other.lower() == name.lower() and known.entry.version:
+                raise InputError(
+                    f"'{peer.device.name}' has a model '{other}', which differs from '{name}' only "
+                    f"in case. Use --name {other}, or another name."
+                )
+
+
+def _check_agents(session: Session, manifest: Manifest, require: str | None) -> None:
+    peers = session.peers.values()
+    trying = [peer for peer in peers if is_trying_runtimes(peer, manifest)]
+    session.wait(lambda: not any(is_trying_runtimes(p, manifest) for p in trying), _PROBE_SECONDS)
+    refuse_old_agents(peers, manifest, require)
+
+
+def _common_target(devices: Sequence[Device]) -> str:
+    targets = sorted({device.target for device in devices})
+    if len(targets) > 1:
+        raise InputError(
+            f"The devices are of several kinds: {', '.join(targets)}. Deploy to one kind at a "
+            "time, with --target."
+        )
+    return targets[0]
+
+
+def _versions_in_use(session: Session) -> set[str]:
+    known = (each for peer in session.peers.values() for each in peer.entries.values())
+    versions = {each.entry.version for each in known if each.entry.version}
+    for device in all_devices(session.fleet):
+        last = session.history.last_report(device)
+        for model in last.report.models.values() if last else ():
+            versions.update(each.version for each in (model.active, model.previous) if each)
+    return versions | standing_versions(session.fleet)

@@ -1,0 +1,87 @@
+"""What a deployment replaces, and whether that is another model whose file has the same name."""
+
+import os
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from host_tools.connection.peer import Peer
+from host_tools.connection.session import Session
+from host_tools.fleet.history import ModelOrigin, open_history
+from host_tools.fleet.home import Fleet
+from sdk.base.formats import is_digest
+from sdk.bundle.manifest import short
+from sdk.errors import InputError
+
+
+@dataclass(frozen=True)
+class Replaced:
+    model: str
+    # Eight digits.
+    version: str
+    devices: tuple[str, ...]
+    # Where its file lay, if this host built or deployed it.
+    folder: Path | None
+
+    def __str__(self) -> str:
+        return f"'{self.model}' {self.version}" + (f" (from {self.folder})" if self.folder else "")
+
+
+def note_origin(fleet: Fleet, version: str, model: object, *, named: bool) -> None:
+    with open_history(fleet) as history:
+        history.keep_origin(version, ModelOrigin(_folder_of(model), named))
+
+
+def note_bundle_origin(fleet: Fleet, version: str, bundle: Path, *, built_as: str) -> None:
+    """A bundle that was built here comes from its model's folder, and any other from its own."""
+    with open_history(fleet) as history:
+        for origin in history.origins(built_as)[::-1] or [ModelOrigin(_folder_of(bundle), False)]:
+            history.keep_origin(version, origin)
+
+
+def check_replacement(
+    session: Session, name: str, version: str, *, named: bool
+) -> tuple[Replaced, ...]:
+    """What `version` will take the place of, the most widespread first.
+
+    Unless the user has `named` the model, one from another folder with another graph is refused.
+    """
+    holders = defaultdict(list)
+    for device, peer in session.peers.items():
+        if (held := _held(peer, name)) and held != version and is_digest(held):
+            holders[held].append(device)
+    store, new = session.version_store, session.history.origins(version)
+    named = named or any(origin.named for origin in new[:1])
+    found = []
+    for held, devices in sorted(holders.items(), key=lambda item: -len(item[1])):
+        folders = [origin.folder for origin in session.history.origins(held)]
+        replaced = Replaced(name, short(held), tuple(devices), next(iter(folders), None))
+        is_from_elsewhere = folders and not any(origin.folder in folders for origin in new)
+        is_in_doubt = is_from_elsewhere and not named and store.has(held)
+        if (
+            is_in_doubt
+            and store.manifest(held).architecture != store.manifest(version).architecture
+        ):
+            raise InputError(
+                f"'{devices[0]}' has {replaced}. This model has another folder and another graph, "
+                "so nothing was changed. To keep both, give this one its own --name. To replace "
+                f"that one, give --name {name}."
+            )
+        found.append(replaced)
+    return tuple(found)
+
+
+def _held(peer: Peer, name: str) -> str | None:
+    """The version that the device runs, or will run once it has caught up."""
+    known, report = peer.entries.get(name), peer.model(name)
+    if known and (
+        not report or report.sequence < known.entry.sequence or report.state == "pending"
+    ):
+        return known.entry.version
+    return report.active.version if report and report.active else None
+
+
+def _folder_of(model: object) -> Path:
+    """A model in memory comes from the working folder."""
+    name = model if isinstance(model, str | os.PathLike) else getattr(model, "name", None)
+    return (Path(name).parent if isinstance(name, str | os.PathLike) else Path()).resolve()

@@ -1,0 +1,159 @@
+"""`rollback` and `remove`: new entries that take a deployment back."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from host_tools.connection.peer import Peer
+from host_tools.connection.routes import connect
+from host_tools.connection.session import Session
+from host_tools.deployment.delivery import DeviceOutcome, follow, state_of
+from host_tools.deployment.rollback_plan import as_order, last_rollback, ways_back
+from host_tools.deployment.rollout.membership import unpassed_canaries
+from host_tools.deployment.rollout.pacing import check_pacing
+from host_tools.deployment.upload import Uploader
+from host_tools.fleet.home import Fleet
+from host_tools.fleet.selection import Confirm, confirm_many, select_devices
+from host_tools.fleet.standing_orders import (
+    is_ordered_within,
+    record_rollback,
+    record_standing,
+    standing_versions,
+)
+from sdk.base.progress import Progress, ignore_progress
+from sdk.base.text import suggest
+from sdk.bundle.manifest import short
+from sdk.errors import InputError, ModelNotFoundError
+from sdk.protocol.entries import VerifiedEntry
+from sdk.protocol.messages import Entry
+
+DEFAULT_TIMEOUT = 300.0
+_NO_WAY_BACK = "It has no earlier version, so it was left as it is. Deploy the one that you want."
+
+
+@dataclass(frozen=True)
+class Withdrawal:
+    model: str
+    devices: tuple[DeviceOutcome, ...]
+    # For each device, the version that it was sent back to. Empty for a removal.
+    versions: dict[str, str]
+    # How many devices had to finish.
+    min_active: int
+    # Devices that were left alone, because the rollout that this undoes never reached them.
+    untouched: int = 0
+    # Of `devices`, those that an earlier rollback had taken back.
+    already_back: int = 0
+
+    @property
+    def succeeded(self) -> bool:
+        return sum(each.state in ("active", "removed") for each in self.devices) >= self.min_active
+
+
+def rollback(
+    name: str,
+    *,
+    target: str | None = None,
+    devices: Sequence[str] = (),
+    tags: Mapping[str, str] | None = None,
+    allow_interface_change: bool = False,
+    min_active: int | str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    confirm: Confirm | bool = False,
+    progress: Progress = ignore_progress,
+) -> Withdrawal:
+    """Take back the last deployment of `name`; by default on all devices that have it.
+
+    A device that has been rolled back stays as it is, so a repeat only finishes the job.
+    """
+    pacing, fleet, tags = check_pacing(timeout, min_active), Fleet.open(), tags or {}
+    with connect(fleet, select_devices(fleet, devices, target, tags), progress) as session:
+        holders = _holders(session, name, named=bool(devices))
+        canaries = [] if devices else unpassed_canaries(holders, name)
+        peers = canaries or holders
+        entries = ways_back(peers, name, named=bool(devices))
+        stuck = [peer.device.name for peer in peers if peer.device.name not in entries]
+        if stuck and (devices or not entries):
+            otherwise = ", or name only the other devices" if entries else ""
+            raise InputError(
+                f"'{name}' has no earlier version on {', '.join(stuck[:5])}. Deploy the one that "
+                f"you want{otherwise}."
+            )
+        needed, back = pacing.needed(len(peers)), _back_already(peers, name)
+        going = [session.peers[device].device for device in entries if device not in back]
+        confirm_many(f"Roll '{name}' back on", going, bool(devices) or confirm)
+        if allow_interface_change:
+            entries = {d: replace(each, allow_interface_change=True) for d, each in entries.items()}
+        versions = {device: entry.version for device, entry in entries.items() if entry.version}
+        # The devices hold the files, so no upload or hub can delay this.
+        supply = Uploader(session, None, name, versions, progress, deltas=False)
+        sent = {each: back.get(each) or supply.give(each, entries[each]) for each in entries}
+        deadline = time.monotonic() + timeout
+        if not devices and (not canaries or _undoes_an_order(fleet, sent)):
+            taken = [(session.peers[each].device, as_order(sent[each].entry)) for each in versions]
+            record_rollback(fleet, name, taken, tags)
+        awaited = min(needed, len(sent))
+        outcomes = follow(session, sent, awaited, deadline, progress, insist=pacing.insists)
+    outcomes += [DeviceOutcome(each, "rejected", _NO_WAY_BACK) for each in stuck]
+    shown = {device: short(version) for device, version in versions.items()}
+    return Withdrawal(name, tuple(outcomes), shown, needed, len(holders) - len(peers), len(back))
+
+
+def remove(
+    name: str,
+    *,
+    target: str | None = None,
+    devices: Sequence[str] = (),
+    tags: Mapping[str, str] | None = None,
+    min_active: int | str | None = None,
+    timeout: float = DEFAULT_TIMEOUT,
+    confirm: Confirm | bool = False,
+    progress: Progress = ignore_progress,
+) -> Withdrawal:
+    """Delete a model from devices; by default from all that have it, or would on joining."""
+    pacing, fleet, tags = check_pacing(timeout, min_active), Fleet.open(), tags or {}
+    chosen = select_devices(fleet, devices, target, tags, or_none=True)
+    ordered = not devices and is_ordered_within(fleet, name, target, tags)
+    with connect(fleet, chosen, progress) as session:
+        peers = _holders(session, name, named=bool(devices), or_none=ordered)
+        needed, entry = pacing.needed(len(peers)), Entry(name, 0, None)
+        confirm_many(f"Remove '{name}' from", [p.device for p in peers], bool(devices) or confirm)
+        sent = {peer.device.name: session.assign(peer, entry) for peer in peers}
+        if not devices:
+            record_standing(fleet, entry, target, tags)
+        deadline = time.monotonic() + timeout
+        outcomes = follow(session, sent, needed, deadline, progress, insist=pacing.insists)
+    return Withdrawal(name, tuple(outcomes), {}, needed)
+
+
+def _holders(session: Session, name: str, *, named: bool, or_none: bool = False) -> list[Peer]:
+    """The devices that have the model, which those that were `named` all must."""
+    models = {device: _models_of(peer) for device, peer in session.peers.items()}
+    lacking = [device for device in models if name not in models[device]]
+    if (named and lacking) or (len(lacking) == len(models) and not or_none):
+        known = sorted({model for each in models.values() for model in each})
+        where = ", ".join(lacking[:5]) if named else "any of the chosen devices"
+        raise ModelNotFoundError(f"No model {name!r} is on {where}. {suggest(name, known)}")
+    return [peer for device, peer in session.peers.items() if name in models[device]]
+
+
+def _models_of(peer: Peer) -> set[str]:
+    reported = peer.report.models.items() if peer.report else ()
+    assigned = {model for model, known in peer.entries.items() if known.entry.version}
+    return assigned | {model for model, report in reported if report.active}
+
+
+def _back_already(peers: Sequence[Peer], name: str) -> dict[str, VerifiedEntry]:
+    """They get no new entry, which an offline one could not confirm."""
+    return {
+        peer.device.name: known
+        for peer in peers
+        if (known := last_rollback(peer, name)) and state_of(peer, known)[0] == "active"
+    }
+
+
+def _undoes_an_order(fleet: Fleet, sent: Mapping[str, VerifiedEntry]) -> bool:
+    """A narrow choice of devices may hold only the canaries of a rollout that has passed."""
+    withdrawn = {each.entry.undoes.version for each in sent.values() if each.entry.undoes}
+    return not withdrawn.isdisjoint(standing_versions(fleet))

@@ -1,0 +1,102 @@
+"""What each device goes back to in a rollback. Pure: it reads entries and reports.
+
+A rollback takes back the last deployment, once. Its entries say so, and a device that has such an
+entry keeps that version. So a repeat finishes the job, and never returns to what was withdrawn.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from host_tools.connection.peer import Peer
+from host_tools.deployment.delivery import state_of
+from sdk.protocol.entries import VerifiedEntry
+from sdk.protocol.messages import Entry, Installed, Undone
+
+
+def ways_back(peers: Sequence[Peer], model: str, *, named: bool) -> dict[str, Entry]:
+    """The entry for each device that has somewhere to go. One that is `named` follows no other."""
+    entries = _to_earlier_versions(peers, model)
+    # Others may need the files, from where these devices got theirs if this host lacks them.
+    catalogs = {each.version: each.catalog for each in entries.values() if each.catalog}
+    if not named:
+        entries |= _for_latecomers(peers, model, entries)
+    return {
+        name: replace(each, catalog=catalogs.get(each.version)) for name, each in entries.items()
+    }
+
+
+def as_order(entry: Entry) -> Entry:
+    """Without what concerns only one device, or one moment."""
+    return replace(entry, sequence=0, epoch=0, source=None, wave=None, undoes=None)
+
+
+def last_rollback(peer: Peer, model: str) -> VerifiedEntry | None:
+    """The device's entry, if that is a rollback and nothing was loaded by hand since."""
+    known = peer.entries.get(model)
+    if known and known.entry.undoes and state_of(peer, known)[0] != "superseded":
+        return known
+    return None
+
+
+def _to_earlier_versions(peers: Sequence[Peer], model: str) -> dict[str, Entry]:
+    entries = {}
+    for peer in peers:
+        if known := last_rollback(peer, model):
+            entries[peer.device.name] = known.entry
+        elif to := _version_before(peer, model):
+            entries[peer.device.name] = Entry(
+                model,
+                0,
+                to.version,
+                to.catalog,
+                to.require,
+                max_threads=to.max_threads,
+                undoes=_undone(peer, model),
+            )
+    return entries
+
+
+def _for_latecomers(
+    peers: Sequence[Peer], model: str, entries: Mapping[str, Entry]
+) -> dict[str, Entry]:
+    """What most of its kind go back to, for a device that runs no other version.
+
+    With none yet, it would otherwise go on to install the withdrawn one.
+    """
+    counts: dict[str, Counter[Entry]] = defaultdict(Counter)
+    for peer in peers:
+        if (entry := entries.get(peer.device.name)) and entry.version:
+            counts[peer.device.target][replace(as_order(entry), catalog=None)] += 1
+    usual = {target: count.most_common(1)[0][0] for target, count in counts.items()}
+    found = {}
+    for peer in peers:
+        if peer.device.name not in entries and (entry := usual.get(peer.device.target)):
+            active = _active(peer, model)
+            if active is None or active.version == entry.version:
+                found[peer.device.name] = replace(entry, undoes=_undone(peer, model))
+    return found
+
+
+def _version_before(peer: Peer, model: str) -> Installed | None:
+    report, last = peer.model(model), peer.entries.get(model)
+    if report is None or report.active is None:
+        return None
+    if last is None or last.entry.version == report.active.version:
+        return report.previous
+    # It never got to the version that is withdrawn, or has left it by itself.
+    is_back = state_of(peer, last)[0] in ("pending", "rejected", "rolled_back")
+    return report.active if is_back else report.previous
+
+
+def _undone(peer: Peer, model: str) -> Undone:
+    known = peer.entries.get(model)
+    if known is None:
+        return Undone()
+    return known.entry.undoes or Undone(known.entry.version, known.entry.wave)
+
+
+def _active(peer: Peer, model: str) -> Installed | None:
+    report = peer.model(model)
+    return report.active if report else None

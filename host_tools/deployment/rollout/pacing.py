@@ -1,0 +1,59 @@
+"""How a deployment goes out and when it counts as done: the options, checked together."""
+
+from dataclasses import dataclass
+
+from host_tools.deployment.rollout.shares import Share
+from host_tools.deployment.rollout.waves import Policy
+from sdk.errors import InputError
+from sdk.setup.options import check_timeout
+
+
+@dataclass(frozen=True)
+class Pacing:
+    timeout: float
+    min_active: Share | None
+    detach: bool
+    staged: Policy | None
+
+    @property
+    def insists(self) -> bool:
+        """Whoever names a number of devices has offline ones waited for, until the timeout."""
+        return self.min_active is not None
+
+    def needed(self, devices: int) -> int:
+        """How many of the chosen devices must become active."""
+        if self.min_active is None:
+            return 0 if self.detach else devices
+        if (needed := self.min_active.of(devices)) > devices:
+            raise InputError(
+                f"--min-active is {needed}, and only {devices} devices are chosen. Lower it."
+            )
+        return needed
+
+
+def check_pacing(
+    timeout: float,
+    min_active: int | str | None,
+    detach: bool = False,
+    canary: int | str | None = None,
+    **watching: float | None,
+) -> Pacing:
+    """`watching` holds the other fields of a `Policy`; None leaves one at its default."""
+    check_timeout(timeout)
+    given = {name: value for name, value in watching.items() if value is not None}
+    if canary is None and given:
+        option = next(iter(given)).replace("_", "-")
+        raise InputError(f"--{option} has no effect without --canary. Add that, or leave it out.")
+    if detach and (canary is not None or min_active is not None):
+        option = "--min-active" if canary is None else "--canary"
+        raise InputError(f"{option} needs this command to wait, and --detach ends it. Give one.")
+    staged = None
+    if canary is not None:
+        staged = Policy(Share.parse(canary, "--canary"), **given)  # type: ignore[arg-type]
+        if staged.soak >= timeout:
+            raise InputError(
+                f"No wave could pass: --soak is {staged.soak:g} s, and --timeout {timeout:g} s. "
+                "Change one."
+            )
+    share = None if min_active is None else Share.parse(min_active, "--min-active")
+    return Pacing(timeout, share, detach, staged)

@@ -1,0 +1,205 @@
+"""Gets a version's data to where its devices will look: a blob store, a hub, or this command."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from host_tools.artifacts import blob_store
+from host_tools.artifacts.restore import restock
+from host_tools.connection.hub.client import HubClient, find_hub
+from host_tools.connection.peer import Peer
+from host_tools.connection.session import Session
+from host_tools.deployment.replacement import Replaced
+from host_tools.fleet.devices import Device
+from host_tools.fleet.home import Fleet
+from sdk.base.progress import Progress
+from sdk.bundle.blob import Blob
+from sdk.bundle.manifest import short
+from sdk.errors import EdgeError, LinkError
+from sdk.protocol.entries import VerifiedEntry
+from sdk.protocol.messages import Entry
+
+# Of the versions that devices run and this host lacks, so many are fetched to make deltas from.
+_RESTOCKED_BASES = 3
+
+
+@dataclass(frozen=True)
+class Shipment:
+    devices: int
+    online: int
+    # Over all devices. Each takes only the variants that it can run, and deltas where it can.
+    least_bytes: int
+    most_bytes: int
+    # Who serves the data: "blobs", "hub" or "host".
+    source: str
+    # The other versions that the devices have under the model's name.
+    replaces: tuple[Replaced, ...] = ()
+
+
+@contextmanager
+def hub_for(
+    fleet: Fleet, devices: Sequence[Device], *, strict: bool = False
+) -> Iterator[HubClient | None]:
+    """A broker that is down is left for the session to report, unless `strict`."""
+    with ExitStack() as stack:
+        hub = None
+        if any(map(blob_store.is_afield, devices)):
+            with nullcontext() if strict else suppress(LinkError):
+                hub = stack.enter_context(find_hub(fleet))
+        yield hub
+
+
+class Uploader:
+    """Making one packs each device's version, and sends nothing yet."""
+
+    def __init__(
+        self,
+        session: Session,
+        hub: HubClient | None,
+        model: str,
+        versions: Mapping[str, str],
+        progress: Progress,
+        *,
+        deltas: bool = True,
+    ) -> None:
+        self.notes: list[str] = []
+        self._session = session
+        self._model = model
+        self._versions = versions
+        self._progress = progress
+        afield = (name for name in versions if blob_store.is_afield(session.peers[name].device))
+        self._afield = dict.fromkeys(afield)
+        self._store = session.fleet.settings.blobs if self._afield else None
+        self._hub = hub
+        self._hub_serves = False
+        self._given: dict[str, str] = {}
+        self._bases = {name: self._running(name) if deltas else None for name in versions}
+        self._restock_bases()
+        pairs = [(version, self._bases[name]) for name, version in versions.items()]
+        # Whole, for devices that join later.
+        pairs += [(versions[name], None) for name in self._afield]
+        self._catalogs = {
+            (version, base): session.version_store.catalog(version, base, progress)
+            for version, base in dict.fromkeys(pairs)
+            if session.version_store.has(version)
+        }
+
+    @property
+    def outlasts_us(self) -> bool:
+        """The data is served after this command has ended."""
+        return self._store is not None or self._hub_serves
+
+    def whole_catalog(self, version: str) -> Blob | None:
+        return self._catalogs.get((version, None))
+
+    def shipment(self) -> Shipment:
+        peers = [self._session.peers[name] for name in self._versions]
+        lacking = Counter(
+            (self._versions[peer.device.name], self._bases[peer.device.name])
+            for peer in peers
+            if not self._holds_it(peer)
+        )
+        least = most = 0
+        for pair, count in lacking.items():
+            if pair in self._catalogs:
+                low, high = self._session.version_store.bounds(*pair, self._catalogs[pair])
+                least, most = least + count * low, most + count * high
+        source = "blobs" if self._store else "hub" if self._hub else "host"
+        return Shipment(len(peers), sum(peer.online for peer in peers), least, most, source)
+
+    def stock(self) -> int:
+        """Fill the blob store and the hub, before any entry names the data. Gives the upload."""
+        uploaded = 0
+        if self._store is not None and self._catalogs:
+            files: dict[Blob, Path] = {}
+            for (version, _), catalog in self._catalogs.items():
+                files |= self._session.version_store.files(version, catalog)
+            uploaded = blob_store.upload(self._store, files, self._progress)
+        if self._hub is not None:
+            self._hand_over(self._hub)
+        return uploaded
+
+    def give(self, name: str, entry: Entry) -> VerifiedEntry:
+        """Publish `entry` to a device, with the way to its data."""
+        peer = self._session.peers[name]
+        if entry.version is not None:
+            source = blob_store.source_for(self._store, peer.device)
+            entry = replace(entry, catalog=self._catalog(name, entry), source=source)
+        mine = self._session.assign(peer, entry)
+        self._offer(name, entry)
+        return mine
+
+    def renew(self, name: str, known: VerifiedEntry) -> VerifiedEntry:
+        """Serve an earlier command's entry, which is given anew if its way to the data is stale."""
+        entry = known.entry
+        if entry.catalog != self._catalog(name, entry) or entry.source or self._store:
+            return self.give(name, entry)
+        self._offer(name, entry)
+        return known
+
+    def _catalog(self, name: str, entry: Entry) -> Blob | None:
+        """Ours or, for a version that this host lacks, the one that the entry came with."""
+        return self._catalogs.get((entry.version or "", self._bases[name]), entry.catalog)
+
+    def _offer(self, name: str, entry: Entry) -> None:
+        if entry.version is not None:
+            self._given[name] = entry.version
+            self._share_with_hub(name)
+
+    def _share_with_hub(self, name: str) -> None:
+        """Were both to answer a device, it would get each piece twice."""
+        offered = self._session.peers[name].offered
+        theirs = self._hub_serves and name in self._afield
+        (offered.discard if theirs else offered.add)(self._given[name])
+
+    def _hand_over(self, hub: HubClient) -> None:
+        try:
+            for (version, _), catalog in self._catalogs.items():
+                hub.hand_over(version, catalog, self._progress)
+        except EdgeError as error:
+            self.notes.append(f"The hub will not serve this version. {error}")
+            return
+
+        def follow_the_hub() -> None:
+            if hub.alive != self._hub_serves:
+                self._hub_serves = hub.alive
+                for name in self._given:
+                    self._share_with_hub(name)
+
+        follow_the_hub()
+        self._session.watchdogs.append(follow_the_hub)
+
+    def _restock_bases(self) -> None:
+        """A CI job starts with an empty version store, and would send whole files every time."""
+        version_store, peers = self._session.version_store, self._session.peers
+        if self._store is None:
+            return
+        reports = (
+            peers[name].model(self._model)
+            for name in self._afield
+            if self._bases[name] and not self._holds_it(peers[name])
+        )
+        running = [report.active for report in reports if report and report.active]
+        catalogs = {each.version: each.catalog for each in running if each.catalog}
+        for base, _ in Counter(each.version for each in running).most_common(_RESTOCKED_BASES):
+            if base in catalogs and not version_store.has(base):
+                self._progress(f"fetching {short(base)} from the blob store, to send only changes")
+                try:
+                    restock(
+                        version_store, self._store, base, catalogs[base], self._session.fleet.trust
+                    )
+                except EdgeError as error:
+                    self.notes.append(f"Devices on {short(base)} get whole files. {error}")
+
+    def _running(self, name: str) -> str | None:
+        report = self._session.peers[name].model(self._model)
+        return report.active.version if report and report.active else None
+
+    def _holds_it(self, peer: Peer) -> bool:
+        report = peer.model(self._model)
+        held = (report.active, report.previous) if report else ()
+        return any(each and each.version == self._versions[peer.device.name] for each in held)

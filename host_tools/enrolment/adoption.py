@@ -1,0 +1,47 @@
+"""What a key that is about to be revoked has signed, and taking that over."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from host_tools.connection.key_uptake import broker_session
+from host_tools.deployment.delivery import leave, state_of
+from host_tools.fleet.home import Fleet
+from host_tools.fleet.order_store import read_orders
+from host_tools.fleet.standing_orders import sign_order
+from host_tools.fleet.sync import sync
+
+_PUBLISH_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class KeyDeployments:
+    # By model: the devices that run what the key deployed, and those that had yet to get it.
+    serving: dict[str, list[str]]
+    pending: dict[str, list[str]]
+    # The models that devices which join later were to get by its orders.
+    standing: list[str]
+    # What is pending or standing now bears the owner's signature. Otherwise it is void.
+    adopted: bool
+
+
+def settle_deployments(fleet: Fleet, keys: Collection[str], *, adopt: bool) -> KeyDeployments:
+    orders = read_orders(fleet)
+    standing = {each.given.entry.model for each in orders if each.given.signed.key in keys}
+    deployments = KeyDeployments({}, {}, sorted(standing), adopt)
+    if adopt:
+        for order in reversed(orders):  # The others too, so that their order stays.
+            if order.given.entry.model in standing:
+                sign_order(fleet, order.given.entry, order.target, order.tags)
+        sync(fleet)
+    with broker_session(fleet, read_only=not adopt) as session:
+        for peer in session.peers.values():
+            for model, known in peer.entries.items():
+                state = state_of(peer, known)[0] if known.signed.key in keys else None
+                if state in ("active", "pending"):
+                    found = deployments.serving if state == "active" else deployments.pending
+                    found.setdefault(model, []).append(peer.device.name)
+        for model, names in deployments.pending.items() if adopt else ():
+            waiting = (session.peers[name] for name in names)
+            sent = {p.device.name: session.assign(p, p.entries[model].entry) for p in waiting}
+            leave(session, sent, _PUBLISH_SECONDS)
+    return deployments

@@ -1,0 +1,97 @@
+"""Runs the original and a variant on changed copies of some samples, and compares them."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from host_tools.evaluation.probing.extents import Extent
+from sdk.accuracy.check import Criteria
+from sdk.accuracy.probe_check import probe_fault
+from sdk.bundle.tensor_file import TensorFile
+from sdk.errors import InferenceError, InputError
+from sdk.interface import Tensors
+
+Run = Callable[[Tensors], Tensors]
+Change = Callable[[Tensors], Tensors]
+REFUSALS = (InferenceError, InputError)
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    """What a variant is tried on beyond the samples, and by what it is judged there."""
+
+    # Samples of every class, in an order that mixes them, and the original's answers.
+    feeds: TensorFile
+    usual: TensorFile
+    extents: tuple[Extent, ...]
+    # Without labels, which a changed sample may no longer have.
+    criteria: Criteria
+
+    @property
+    def input_values(self) -> int:
+        """How many values the largest inputs hold together."""
+        return sum(math.prod(most for _, most in each.sizes) for each in self.extents)
+
+    def first(self, count: int) -> "ProbeResult":
+        return ProbeResult(self.feeds[:count], self.usual[:count], self.extents, self.criteria)
+
+
+class Prober:
+    def __init__(
+        self, original: Run, variants: Sequence[Run], trial: ProbeResult, folder: Path
+    ) -> None:
+        """`variants` are one file on each runtime that may race it."""
+        self._original, self._variants, self.trial = original, variants, trial
+        self._folder = folder
+        # Those of the last probe.
+        self.feeds: Sequence[Tensors] = ()
+
+    def fault(self, change: Change, count: int | None = None, beside: Change | None = None) -> str:
+        """Empty if it passes. With `beside`, each copy shares a batch with that change of it."""
+        trial = self.trial.first(count or len(self.trial.feeds))
+        feeds = TensorFile.write(self._folder / "feeds", map(change, trial.feeds))
+        kept: list[int] = []
+
+        def answers() -> Iterator[Tensors]:
+            for index, (each, usual) in enumerate(zip(feeds, trial.usual, strict=True)):
+                if (answer := sound_answer(self._original, each, usual)) is not None:
+                    kept.append(index)
+                    yield answer
+
+        expected = TensorFile.write(self._folder / "expected", answers())
+        if 2 * len(kept) < len(feeds):
+            return "the original fails there"
+        self.feeds, usual = feeds.select(kept), trial.usual.select(kept)
+        for variant in self._variants:
+            run = variant if beside is None else self._in_company(variant, beside)
+            try:
+                actual = TensorFile.write(self._folder / "actual", map(run, self.feeds))
+            except REFUSALS:
+                return "it fails to run"
+            if fault := probe_fault(expected, actual, usual, trial.criteria):
+                return fault
+        return ""
+
+    def _in_company(self, variant: Run, beside: Change) -> Run:
+        names = [each.input for each in self.trial.extents if each.batched]
+
+        def run(feeds: Tensors) -> Tensors:
+            other = beside(feeds)
+            answer = variant(feeds | {x: np.concatenate([feeds[x], other[x]]) for x in names})
+            return {name: x[: len(x) // 2] if x.ndim else x for name, x in answer.items()}
+
+        return run
+
+
+def sound_answer(original: Run, feeds: Tensors, usual: Tensors) -> Tensors | None:
+    """None where a stressed copy is no valid input: the original fails on it, or overflows."""
+    try:
+        answer = original(feeds)
+    except REFUSALS:
+        return None
+    floats = (name for name, values in usual.items() if values.dtype.kind == "f")
+    finite = (name for name in floats if np.isfinite(usual[name]).all())
+    return answer if all(np.isfinite(answer[name]).all() for name in finite) else None

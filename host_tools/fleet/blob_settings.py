@@ -1,0 +1,148 @@
+"""Where a fleet's blobs are kept, and the keys to them."""
+
+import ipaddress
+import os
+import re
+from typing import NamedTuple
+from urllib.parse import parse_qsl, urlsplit
+
+from msgspec import Struct
+
+from sdk.base.text import suggest
+from sdk.errors import InputError
+
+READ_KEY, WRITE_KEY = "EDGE_BLOBS_READ_KEY", "EDGE_BLOBS_WRITE_KEY"
+_FORMS = "Write s3://BUCKET/PREFIX?region=REGION, or https://HOST/PATH."
+# Only what needs no escaping, so that every server signs and finds the same path.
+_PATH = re.compile(r"(/(?!\.+(/|$))[\w.~-]+)*/?", re.ASCII)
+_KEY = re.compile(r"[!-9;-~]{1,128}:[ -~]{1,512}")
+_LONGEST_URL = 500
+
+
+class Bucket(NamedTuple):
+    name: str
+    # Empty, or ends in a slash.
+    prefix: str
+    region: str
+    # None is AWS.
+    endpoint: str | None
+
+    @property
+    def url(self) -> str:
+        aws = f"s3.{self.region}.amazonaws.com" + ".cn" * self.region.startswith("cn-")
+        # A dot in the name would not match AWS's certificate.
+        if self.endpoint is None and "." not in self.name:
+            return f"https://{self.name}.{aws}/{self.prefix}".rstrip("/")
+        endpoint = (self.endpoint or f"https://{aws}").rstrip("/")
+        return f"{endpoint}/{self.name}/{self.prefix}".rstrip("/")
+
+
+class BlobSettings(Struct, frozen=True, omit_defaults=True):
+    url: str
+    # Each is "NAME:SECRET". Every device gets the first; the second stays with hosts.
+    read_key: str | None = None
+    write_key: str | None = None
+
+    def __repr__(self) -> str:
+        return f"BlobSettings({self.url!r})"
+
+    @property
+    def bucket(self) -> Bucket | None:
+        parts = urlsplit(self.url)
+        if parts.scheme != "s3":
+            return None
+        prefix = f"{parts.path.strip('/')}/".lstrip("/")
+        region = self._options.get("region", "us-east-1")
+        return Bucket(parts.netloc, prefix, region, self._options.get("endpoint"))
+
+    @property
+    def write_url(self) -> str:
+        return self.bucket.url if self.bucket else self.url.partition("?")[0].rstrip("/")
+
+    @property
+    def read_url(self) -> str:
+        return self._options.get("read", self.write_url).rstrip("/")
+
+    @property
+    def read_region(self) -> str | None:
+        """Set where devices speak to S3 itself, and not to a cache in front of it."""
+        return self.bucket.region if self.bucket and "read" not in self._options else None
+
+    @property
+    def _options(self) -> dict[str, str]:
+        return dict(parse_qsl(urlsplit(self.url).query, keep_blank_values=True))
+
+
+def blob_settings(url: str, allow_plaintext: bool = False) -> BlobSettings:
+    """Checked settings for `url`, with the keys that the environment gives."""
+    settings = BlobSettings(url, key_from(READ_KEY), key_from(WRITE_KEY))
+    try:
+        _check_url(settings)
+        for address in (settings.write_url, settings.read_url):
+            _check_address(address, allow_plaintext)
+    except InputError:
+        raise
+    except ValueError:
+        raise InputError(f"The blob store's URL is malformed. {_FORMS}") from None
+    names = [key.partition(":")[0] for key in (settings.read_key, settings.write_key) if key]
+    if len(names) > len(set(names)):
+        raise InputError(
+            f"{READ_KEY} is the same as {WRITE_KEY}, so every device could write. Make a key "
+            "that can only read."
+        )
+    return settings
+
+
+def key_from(variable: str) -> str | None:
+    key = os.environ.get(variable, "").strip()
+    if key and not _KEY.fullmatch(key):
+        raise InputError(
+            f"{variable} is not a key. Write ACCESS_KEY_ID:SECRET for S3, or USER:PASSWORD."
+        )
+    return key or None
+
+
+def _check_url(settings: BlobSettings) -> None:
+    """No message repeats the URL: it may hold a secret by mistake."""
+    if "@" in settings.url:
+        raise InputError(
+            f"The blob store's URL may not hold a key. Set {READ_KEY} and {WRITE_KEY} instead."
+        )
+    parts, bucket = urlsplit(settings.url), settings.bucket
+    if len(settings.url) > _LONGEST_URL or not re.fullmatch(r"[!\"$-~]+", settings.url):
+        raise ValueError
+    known = ("region", "endpoint", "read") if bucket else ("read",)
+    for option, value in settings._options.items():
+        if option not in known:
+            raise InputError(
+                f"The blob store's URL has no option {option[:20]!r}. {suggest(option, known)}"
+            )
+        if not value:
+            raise InputError(f"The blob store's option {option!r} is empty. Give it, or drop it.")
+    if bucket and not (
+        re.fullmatch(r"[a-z0-9][a-z0-9.-]{1,62}", parts.netloc)
+        and re.fullmatch(r"[a-z0-9-]{1,40}", bucket.region)
+    ):
+        raise ValueError
+
+
+def _check_address(url: str, allow_plaintext: bool) -> None:
+    parts = urlsplit(url)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+        raise ValueError
+    if parts.query or parts.fragment or "@" in url or not _PATH.fullmatch(parts.path):
+        raise InputError(
+            "The blob store's path may hold only letters, digits and the signs . _ - ~ and /."
+        )
+    if parts.scheme == "http" and not (allow_plaintext or _is_loopback(parts.hostname)):
+        raise InputError(
+            f"{url} would send models and keys unencrypted. Use https://, or say so with "
+            "--allow-plaintext."
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

@@ -1,0 +1,118 @@
+"""Remembers what a target and tags were given, so that a device that joins later gets it too."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from host_tools.fleet.devices import Device
+from host_tools.fleet.home import Fleet, log
+from host_tools.fleet.order_store import (
+    SavedOrder,
+    merge_orders,
+    read_orders,
+    spent_removals,
+    verified_order,
+)
+from host_tools.fleet.sync import share
+from sdk.base.paths import LOCAL_DEVICE
+from sdk.protocol import wire
+from sdk.protocol.entries import placed_above
+from sdk.protocol.messages import Entry
+from sdk.protocol.records import StandingOrder, Sweep
+
+_SWEEP_AT = 16
+# A sweep travels as the removal of this name, which hosts of the first release pass on.
+_SWEEPER = "edgeship.sweep"
+
+
+def record_standing(
+    fleet: Fleet, entry: Entry, target: str | None, tags: Mapping[str, str]
+) -> None:
+    """Sign and publish an order. A removal is one too."""
+    if target == LOCAL_DEVICE:
+        return
+    sign_order(fleet, entry, target, tags)
+    _publish(fleet)
+
+
+def record_rollback(
+    fleet: Fleet, model: str, taken: Sequence[tuple[Device, Entry]], tags: Mapping[str, str]
+) -> None:
+    """Each order, within `tags`, now gives what most of its devices went back to. None widens."""
+    orders = [each for each in read_orders(fleet) if each.given.entry.model == model]
+    counts = [Counter[Entry]() for _ in orders]
+    for device, entry in taken:
+        for order, count in zip(orders, counts, strict=True):
+            if order.covers(device.target, device.tags):
+                count[entry] += 1
+                break
+    changed = False
+    for order, count in zip(reversed(orders), reversed(counts), strict=True):
+        if changed:  # It must stay above the orders that it was above.
+            sign_order(fleet, order.given.entry, order.target, order.tags)
+        if count and order.given.entry.version:
+            sign_order(fleet, count.most_common(1)[0][0], order.target, {**order.tags, **tags})
+            changed = True
+    if changed:
+        _publish(fleet)
+
+
+def _publish(fleet: Fleet) -> None:
+    if fault := share(fleet):
+        log.warning("Devices that join later may not get this change. %s", fault)
+
+
+def sign_order(fleet: Fleet, entry: Entry, target: str | None, tags: Mapping[str, str]) -> None:
+    orders, now_ms = read_orders(fleet), time.time_ns() // 1_000_000
+    if entry.catalog is None:
+        given = (each.given.entry for each in orders if each.model == entry.model)
+        known = (each.catalog for each in given if each.version == entry.version)
+        entry = replace(entry, catalog=next(known, None))
+    new = _sweep(fleet, orders, now_ms)
+    # Above the removals too, or a slow clock could put it among those that are swept.
+    rivals = (it.given for it in orders if it.model == entry.model or not it.given.entry.version)
+    entry = placed_above(entry, next(rivals, None), now_ms, fleet.trust)
+    new.append(StandingOrder(entry, target, dict(tags)))
+    signed = (wire.sign(each, fleet.deploy_key(), fleet.id) for each in new)
+    merge_orders(fleet, [verified_order(each, fleet.trust) for each in signed])
+
+
+def _sweep(fleet: Fleet, orders: Sequence[SavedOrder], now_ms: int) -> list[StandingOrder]:
+    """Once removals pile up, one order takes the place of the older half."""
+    spent = spent_removals(orders)
+    if len(spent) < _SWEEP_AT:
+        return []
+    up_to = min(spent[_SWEEP_AT // 2].given.entry.sequence, now_ms)
+    up_to = max([up_to, *(each.sweep.up_to for each in orders if each.sweep)])
+    spares = sorted({each.model for each in orders if each.given.entry.version})
+    last = next((each.given for each in orders if each.sweep), None)
+    entry = placed_above(Entry(_SWEEPER, 0, None), last, up_to + 1, fleet.trust)
+    return [StandingOrder(entry, sweep=Sweep(up_to, tuple(spares)))]
+
+
+def standing_entries(orders: Sequence[SavedOrder], device: Device) -> list[Entry]:
+    """For each model, the last of `read_orders` that was given to devices such as this one."""
+    last: dict[str, Entry] = {}
+    for order in orders:
+        if order.covers(device.target, device.tags):
+            last.setdefault(order.given.entry.model, order.given.entry)
+    return [last[model] for model in sorted(last) if last[model].version]
+
+
+def is_ordered_within(
+    fleet: Fleet, model: str, target: str | None, tags: Mapping[str, str]
+) -> bool:
+    """Whether an order gives `model` to devices that are all of `target`, and have the `tags`."""
+    return any(
+        order.given.entry.model == model
+        and order.given.entry.version is not None
+        and target in (None, order.target)
+        and tags.items() <= order.tags.items()
+        for order in read_orders(fleet)
+    )
+
+
+def standing_versions(fleet: Fleet) -> set[str]:
+    return {version for each in read_orders(fleet) if (version := each.given.entry.version)}

@@ -1,1 +1,0 @@
-"""What devices pull, and who serves it: this host, a hub or a blob store."""

@@ -1,0 +1,1 @@
+"""Finds out what an ONNX graph does, without running or changing it."""

@@ -1,0 +1,1 @@
+"""Reads and writes ONNX files, and refuses those that are damaged or too large."""

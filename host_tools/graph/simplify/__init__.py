@@ -1,0 +1,1 @@
+"""Makes an ONNX graph smaller without changing its answers."""

@@ -1,0 +1,1 @@
+"""Cuts and edits ONNX graphs: `edge extract`, `edge split` and `edge edit`."""

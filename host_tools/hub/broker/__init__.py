@@ -1,0 +1,1 @@
+"""The Mosquitto that a hub can run itself, with its certificates and access rules."""

@@ -1,0 +1,1 @@
+"""Identifies and opens the user's model, whatever its format."""

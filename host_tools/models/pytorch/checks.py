@@ -1,0 +1,160 @@
+"""Compares an export with its model. Tracing keeps one path through the code, and says nothing
+when another input would take another, so the example alone proves little.
+"""
+
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from host_tools.models.pytorch.program import Program
+from sdk.accuracy.noise import Mismatch
+from sdk.accuracy.replay.golden import worst_snr
+from sdk.errors import ConversionError, InferenceError, InputError
+from sdk.interface import Array, Dimension, Tensors, TensorSpec, format_shape
+from sdk.runtimes.runner import Runner
+
+# An export computes the same thing, so only rounding may differ.
+_MIN_SNR_DB = 60.0
+_MIN_HALF_SNR_DB = 30.0
+
+
+class ExportTrial(NamedTuple):
+    feeds: Tensors
+    expected: Tensors
+
+
+def make_trials(program: Program) -> list[ExportTrial]:
+    """The example, then other values and other sizes, as far as the model itself takes them."""
+    example = program.example
+    trials = [ExportTrial(example, program.run(example))]
+    trials += _accepted(program, _other_values(example))
+    varied, sizes = trials[-1].feeds, _dynamic_sizes(program, example)
+    trials += _accepted(program, [varied | each for each in _other_numbers(program)])
+    for label, size in sizes.items():
+        for changes in _ways_to_vary(label, sizes):
+            resized = [_resized(program, varied, sizes | change) for change in changes]
+            if accepted := _accepted(program, resized):
+                trials += accepted
+                break
+        else:
+            raise InputError(
+                f"The model fails when the axis {label!r} is {size + 1} or {2 * size} instead of "
+                f"{size}. Fix that size with --shape or by leaving it out of dynamic_axes, "
+                "or free it in the model's code."
+            )
+    return trials
+
+
+def _ways_to_vary(label: str, sizes: dict[str, int]) -> Iterator[list[dict[str, int]]]:
+    """Axes with different names may still be tied: equal, as of ids and mask, or in proportion."""
+    size = sizes[label]
+    for labels in ([label], [other for other in sizes if sizes[other] == size]):
+        yield [dict.fromkeys(labels, new) for new in sorted({1, size + 1, 2 * size} - {size})]
+    yield [{other: 2 * sizes[other] for other in sizes}]
+
+
+def _accepted(program: Program, inputs: list[Tensors]) -> list[ExportTrial]:
+    trials = []
+    for feeds in inputs:
+        with suppress(Exception):
+            trials.append(ExportTrial(feeds, program.run(feeds)))
+    return trials
+
+
+def _other_values(example: Tensors) -> list[Tensors]:
+    """Negative floats and integers that end in 0, as a padded mask does; then positive floats."""
+    random = np.random.default_rng(0)
+
+    def draw(array: Array, sign: int) -> Array:
+        if array.dtype.kind == "f":
+            peak = float(np.abs(array[np.isfinite(array)]).max(initial=0)) or 1.0
+            return np.asarray(sign * random.uniform(0, peak, array.shape), array.dtype)
+        # Other integers might index past the end of a table.
+        padded = array.copy()
+        if sign < 0 and array.ndim and array.shape[-1] > 1:
+            padded[..., -1] = 0
+        return padded
+
+    return [{name: draw(array, sign) for name, array in example.items()} for sign in (-1, 1)]
+
+
+def _other_numbers(program: Program) -> Iterator[Tensors]:
+    for name in program.numbers:
+        value = program.example[name]
+        others = [~value] if value.dtype == bool else [value + 1, value // 2]
+        yield from ({name: np.asarray(other, value.dtype)} for other in others)
+
+
+def _dynamic_sizes(program: Program, feeds: Tensors) -> dict[str, int]:
+    return {
+        label: array.shape[axis]
+        for name, array in feeds.items()
+        for axis, label in program.axes.get(name, {}).items()
+    }
+
+
+def _resized(program: Program, feeds: Tensors, sizes: dict[str, int]) -> Tensors:
+    resized = {}
+    for name, array in feeds.items():
+        for axis, label in program.axes.get(name, {}).items():
+            array = array.take(range(sizes[label]), axis, mode="wrap")
+        resized[name] = array
+    return resized
+
+
+def unspecialised(program: Program) -> Tensors:
+    """The example with no dynamic axis of size 1, which torch.export would take for a constant."""
+    sizes = _dynamic_sizes(program, program.example)
+    return _resized(program, program.example, {x: max(2, size) for x, size in sizes.items()})
+
+
+def input_specs(program: Program) -> tuple[TensorSpec, ...]:
+    return tuple(
+        TensorSpec(
+            name,
+            array.dtype.name,
+            tuple(program.axes.get(name, {}).get(*each) for each in enumerate(array.shape)),
+        )
+        for name, array in program.example.items()
+    )
+
+
+def output_specs(program: Program, trials: list[ExportTrial]) -> tuple[TensorSpec, ...]:
+    """An axis that changed in the trials is dynamic, and named after an input's that it follows."""
+    sizes = [_dynamic_sizes(program, trial.feeds) for trial in trials]
+    labels = {tuple(each[label] for each in sizes): label for label in reversed(sizes[0])}
+
+    def dimensions(name: str, shapes: list[tuple[int, ...]]) -> Iterator[Dimension]:
+        for axis, seen in enumerate(zip(*shapes, strict=True)):
+            found = seen[0] if len(set(seen)) == 1 else labels.get(seen, f"{name}_{axis}")
+            yield program.axes.get(name, {}).get(axis, found)
+
+    specs = []
+    for name, array in trials[0].expected.items():
+        shapes = [trial.expected[name].shape for trial in trials]
+        one_rank = all(len(shape) == array.ndim for shape in shapes)
+        shape = tuple(dimensions(name, shapes)) if one_rank else None
+        specs.append(TensorSpec(name, array.dtype.name, shape))
+    return tuple(specs)
+
+
+def check(runner: Runner, trials: list[ExportTrial]) -> float:
+    """The lowest signal to noise of the trials. Raises `ConversionError` if one differs."""
+    with closing(runner):
+        return min(_check_one(runner, trial, trial is trials[0]) for trial in trials)
+
+
+def _check_one(runner: Runner, trial: ExportTrial, is_example: bool) -> float:
+    shapes = ", ".join(f"{name} {format_shape(x.shape)}" for name, x in trial.feeds.items())
+    case = "on the example" if is_example else f"on other inputs, {shapes}"
+    try:
+        actual = runner.run({spec.name: trial.feeds[spec.name] for spec in runner.inputs})
+        snr_db, where = worst_snr([trial.expected], [actual])
+    except (InferenceError, Mismatch) as cause:
+        raise ConversionError(f"{case}: {cause}") from None
+    half = any(x.dtype == np.float16 for x in (*trial.feeds.values(), *actual.values()))
+    if snr_db < (_MIN_HALF_SNR_DB if half else _MIN_SNR_DB):
+        raise ConversionError(f"{case}: {where} differs (signal to noise of {snr_db:.0f} dB)")
+    return snr_db

@@ -1,0 +1,110 @@
+"""Exports PyTorch models to ONNX and TorchScript. Importing this module does not import PyTorch."""
+
+import io
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from host_tools.graph.files.checks import check_file
+from host_tools.graph.files.loading import read_bytes, source_label, source_path
+from host_tools.models.pytorch.base import DynamicAxes, ExportReport, SampleReader, Shapes
+from sdk.errors import InputError
+from sdk.runtimes.torch.files import file_kind, import_torch, load_script
+
+_SUFFIXES = (".pt", ".pth", ".pt2", ".ckpt", ".ts", ".torchscript")
+
+
+def is_torch_source(source: object) -> bool:
+    """Whether this is a module, an exported program, or a PyTorch file, even one to be refused."""
+    if _is_in_memory(source):
+        return True
+    path = source_path(source)  # type: ignore[arg-type]
+    if path is not None and path.suffix.lower() in _SUFFIXES:
+        return True
+    try:
+        with _open(source) as file:
+            return file_kind(file) is not None
+    except (InputError, OSError):
+        return False
+
+
+def export_onnx(
+    source: object,
+    output: str | os.PathLike[str],
+    *,
+    example_inputs: object = None,
+    dynamic_axes: DynamicAxes | None = None,
+    shapes: Shapes | None = None,
+    opset: int = 17,
+    samples: SampleReader | None = None,
+) -> ExportReport:
+    """Write `source` as ONNX, once that answers as it does in evaluation mode on the CPU.
+
+    `source` is a `torch.nn.Module`, an exported program, or a TorchScript or .pt2 file, and is left
+    as it is. Such files are programs: give only one that you would run.
+
+    `example_inputs` are the arguments of `forward`: one tensor or array, a tuple, or a dict by
+    name. Those that are not tensors become constants. Without them, `shapes` fixes the shape of
+    inputs by name; a file that records its shapes needs neither. The export is compared with the
+    model on the example, on other values, and at other sizes of each dynamic axis. `samples` give
+    the example's values for the number arguments of TorchScript.
+    """
+    path = Path(output)
+    model = _read(source)
+    from host_tools.models.pytorch.attempts import export
+
+    return export(model, path, example_inputs, dynamic_axes, shapes or {}, opset, samples)
+
+
+def export_torchscript(
+    source: object,
+    output: str | os.PathLike[str],
+    *,
+    example_inputs: object = None,
+    dynamic_axes: DynamicAxes | None = None,
+    shapes: Shapes | None = None,
+) -> ExportReport:
+    """As `export_onnx`, for TorchScript. The file records its tensors' names for `sdk.load`.
+
+    Its `forward` takes the inputs in order, and returns the output, or a flat tuple of several.
+    """
+    path = Path(output)
+    model = _read(source)
+    from host_tools.models.pytorch.attempts import export
+
+    return export(model, path, example_inputs, dynamic_axes, shapes or {}, opset=None)
+
+
+def _is_in_memory(source: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(source, torch.nn.Module | torch.export.ExportedProgram)
+
+
+def _open(source: Any) -> BinaryIO:
+    path = source_path(source)
+    if path is None:
+        return io.BytesIO(read_bytes(source))
+    check_file(path)
+    return path.open("rb")
+
+
+def _read(source: Any) -> Any:
+    """A module or an exported program; for a TorchScript file, the module and its signature."""
+    if _is_in_memory(source):
+        return source
+    if isinstance(source, Mapping):
+        raise InputError("A state dict has weights but no code. Load it into the model; give that.")
+    label = source_label(source)
+    with _open(source) as file:
+        if file_kind(file) != "pt2":
+            return load_script(file, label)
+        torch = import_torch()
+        try:
+            return torch.export.load(file)
+        except Exception as cause:
+            raise InputError(
+                f"PyTorch {torch.__version__} cannot load {label}. Save it again with this "
+                "version's torch.export.save."
+            ) from cause

@@ -1,0 +1,125 @@
+"""`doctor`: tries what the host and its devices need."""
+
+import importlib.util
+import os
+import platform
+import shutil
+import subprocess
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from host_tools.base.extras import install_command
+from host_tools.connection.broker_checks import broker_findings
+from host_tools.connection.embedded_broker import BrokerClient, Endpoint, embedded_broker
+from host_tools.connection.peer import Peer
+from host_tools.connection.routes import connect
+from host_tools.connection.session import Session
+from host_tools.fleet.home import Fleet
+from host_tools.fleet.selection import select_devices
+from sdk.base.paths import LOCAL_DEVICE, local_config
+from sdk.base.process import python_command
+from sdk.base.progress import Progress, ignore_progress
+from sdk.base.text import one_line
+from sdk.errors import EdgeError
+from sdk.setup.diagnosis import Diagnosis, Finding, has_problem
+from sdk.version import VERSION
+
+_PROBE_SECONDS = 600
+_EXTRAS = {
+    "tflite": (("ai_edge_litert", "uv"), "TFLite and Edge TPU variants"),
+    "torch": (("torch",), "PyTorch models"),
+}
+
+
+@dataclass(frozen=True)
+class Checkup:
+    host: tuple[Finding, ...]
+    devices: dict[str, Diagnosis]
+
+    @property
+    def healthy(self) -> bool:
+        findings = (self.host, *(each.findings for each in self.devices.values()))
+        return not any(map(has_problem, findings))
+
+
+def doctor(*, devices: Sequence[str] = (), progress: Progress = ignore_progress) -> Checkup:
+    """Check the named devices or, with none, this computer as a host and as the local device."""
+    fleet = Fleet.open()
+    chosen = select_devices(fleet, devices or [LOCAL_DEVICE], None, {})
+    host = [] if devices else [*_host_findings(fleet, progress)]
+    found = {}
+    if any(device.is_local for device in chosen):
+        progress("trying the runtimes")
+        found[LOCAL_DEVICE] = _diagnose_local()
+    if remote := [device for device in chosen if not device.is_local]:
+        with connect(fleet, remote, progress) as session:
+            for name, peer in session.peers.items():
+                try:
+                    progress(f"{name}: trying the runtimes")
+                    found[name] = _diagnose_remote(session, peer)
+                except EdgeError as error:
+                    host.append(Finding(name, "problem", str(error)))
+    return Checkup(tuple(host), found)
+
+
+def _host_findings(fleet: Fleet, progress: Progress) -> Iterator[Finding]:
+    system = f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
+    yield Finding("edgeship", "ok", f"{VERSION}, {system}")
+    yield Finding("fleet", "ok", f"{fleet.id}, in {fleet.folder}")
+    for extra, (modules, purpose) in _EXTRAS.items():
+        if all(map(importlib.util.find_spec, modules)):
+            yield Finding(f"[{extra}] extra", "ok", f"installed, for {purpose}")
+        else:
+            detail = f"not installed; needed for {purpose}"
+            yield Finding(f"[{extra}] extra", "note", detail, install_command(extra))
+    yield _compiler_finding()
+    if shutil.which("ssh") is None:
+        yield Finding("ssh", "note", "not found; needed for --ssh", "install an OpenSSH client")
+    progress("trying the broker")
+    broker = fleet.settings.broker
+    yield from broker_findings(fleet, broker) if broker else [_embedded_finding()]
+
+
+def _compiler_finding() -> Finding:
+    from host_tools.converters.edgetpu.compiler import COMPILER_VARIABLE
+
+    command = os.environ.get(COMPILER_VARIABLE) or shutil.which("edgetpu_compiler")
+    if command:
+        return Finding("Edge TPU compiler", "ok", command)
+    fix = f"install it as docs/tflite.md shows, or set {COMPILER_VARIABLE}"
+    return Finding("Edge TPU compiler", "note", "not found; needed for --target coral", fix)
+
+
+def _embedded_finding() -> Finding:
+    try:
+        with embedded_broker(Endpoint("", dict[str, BrokerClient]().get)):
+            return Finding("broker", "ok", "the embedded one starts on loopback")
+    except EdgeError as error:
+        return Finding("broker", "problem", str(error), "edge init --broker URL")
+
+
+def _diagnose_remote(session: Session, peer: Peer) -> Diagnosis:
+    answer: Any = Diagnosis | None
+    for attempt in range(_PROBE_SECONDS):
+        diagnosis: Diagnosis | None = session.ask(
+            peer, "doctor", answer, afresh=attempt == 0, patient=True
+        )
+        if diagnosis is not None:
+            return diagnosis
+        session.wait(lambda: False, 1)
+    raise EdgeError(f"Trying its runtimes took over {_PROBE_SECONDS} s. See `edge logs`.")
+
+
+def _diagnose_local() -> Diagnosis:
+    command = python_command("agent.cli", "doctor", "--json", "--config", str(local_config()))
+    try:
+        result = subprocess.run(command, capture_output=True, timeout=_PROBE_SECONDS, check=False)
+        return msgspec.json.decode(result.stdout, type=Diagnosis)
+    except subprocess.TimeoutExpired:
+        raise EdgeError(f"Trying the runtimes took over {_PROBE_SECONDS} s. Try again.") from None
+    except msgspec.DecodeError:
+        said = one_line(result.stderr.decode(errors="replace")[-400:])
+        raise EdgeError(f"`edge-agent doctor` failed: {said} Install edgeship again.") from None

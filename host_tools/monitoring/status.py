@@ -1,0 +1,227 @@
+"""`status` and `logs`: how the devices are doing."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from dataclasses import replace as changed
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from host_tools.connection.local_agent import running_agent_link
+from host_tools.connection.peer import Peer
+from host_tools.connection.routes import connect
+from host_tools.connection.saved_entries import recall
+from host_tools.fleet.devices import Device
+from host_tools.fleet.history import open_history
+from host_tools.fleet.home import Fleet
+from host_tools.fleet.selection import select_devices
+from host_tools.monitoring.local_store import damage_of
+from sdk.app.metering.spool import with_left
+from sdk.base.locks import is_locked
+from sdk.base.paths import local_folder, local_store
+from sdk.base.progress import Progress, ignore_progress
+from sdk.bundle.manifest import short
+from sdk.errors import InputError, LinkError
+from sdk.hardware.board import Board
+from sdk.hardware.sensors import Sensors
+from sdk.metrics import Figures
+from sdk.protocol.messages import ReportedModel
+from sdk.store.damage import shown_state
+from sdk.store.race_results import Candidate, Race
+from sdk.store.reader import Store
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    model: str
+    # Of the last deployment, which need not be the version that serves; or "damaged".
+    state: str
+    reason: str | None
+    version: str | None
+    previous_version: str | None
+    # Why its data came through the broker, although there is a blob store.
+    blob_store_unused: str | None
+    # What is wrong with the version that serves, such as a damaged file.
+    problem: str | None
+    selected: Candidate | None
+    candidates: tuple[Candidate, ...]
+    accelerator_unused: str | None
+    # Of the version that serves: up to the moment if the device is online.
+    figures: Figures | None
+
+
+@dataclass(frozen=True)
+class DeviceStatus:
+    name: str
+    target: str
+    tags: Mapping[str, str]
+    online: bool
+    # Why it could not be asked, where that is known.
+    unreachable: str | None
+    # What shows that this home lacks a key list which the device has.
+    home_behind: str | None
+    # Another device has lately connected with its key.
+    duplicate_identity: bool
+    last_seen: datetime | None
+    agent: str | None
+    board: Board | None
+    sensors: Sensors | None
+    models: tuple[ModelStatus, ...]
+
+
+@dataclass(frozen=True)
+class Status:
+    devices: tuple[DeviceStatus, ...]
+
+
+@dataclass(frozen=True)
+class Logs:
+    device: str
+    lines: tuple[str, ...]
+
+
+def status(
+    *,
+    target: str | None = None,
+    devices: Sequence[str] = (),
+    tags: Mapping[str, str] | None = None,
+    progress: Progress = ignore_progress,
+) -> Status:
+    """Each device's last report: fresh where it is online, from the host's history where not."""
+    fleet = Fleet.open()
+    chosen = select_devices(fleet, devices, target, tags or {})
+    peers = {device.name: Peer(device) for device in chosen}
+    asked = [device for device in chosen if _worth_asking(device)]
+    try:
+        if asked:
+            with connect(fleet, asked, progress, may_watch=True) as session:
+                peers.update(session.peers)
+    except LinkError as error:
+        peers.update((device.name, Peer(device, unreachable=str(error))) for device in asked)
+    with open_history(fleet) as history:
+        found = []
+        for peer in peers.values():
+            last = history.last_report(peer.device)
+            if peer.report is None:
+                recall(peer, fleet, history)
+            found.append(device_status(peer, last.seen if last else None))
+    return Status(tuple(found))
+
+
+def logs(device: str, *, lines: int = 100, progress: Progress = ignore_progress) -> Logs:
+    """The last lines of a device's agent log."""
+    if lines < 1:
+        raise InputError(f"--lines is {lines}. Give 1 or more.")
+    fleet = Fleet.open()
+    with connect(fleet, select_devices(fleet, [device], None, {}), progress) as session:
+        return Logs(
+            device, session.ask(session.peers[device], "logs", tuple[str, ...], lines=lines)
+        )
+
+
+def _worth_asking(device: Device) -> bool:
+    """The local device changes only while its agent runs, and that command keeps the history."""
+    if not device.is_local:
+        return True
+    return running_agent_link() is not None and not is_locked(local_folder() / "lock")
+
+
+def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
+    report = peer.report
+    names = sorted({*peer.entries, *(report.models if report else ())})
+    models = [_model_status(peer, name) for name in names if not _is_gone(peer, name)]
+    if peer.device.is_local and peer.hello is None:
+        models = [_as_stored(model) for model in models]
+    return DeviceStatus(
+        name=peer.device.name,
+        target=peer.device.target,
+        tags=peer.device.tags,
+        online=peer.online,
+        unreachable=peer.unreachable,
+        home_behind=peer.home_behind,
+        duplicate_identity=bool(report and report.twin),
+        last_seen=datetime.fromtimestamp(int(seen), UTC) if seen else None,
+        agent=report.agent if report else None,
+        board=report.board if report else None,
+        sensors=peer.hello.sensors if peer.hello else None,
+        models=tuple(model for model in models if model.state != "removed"),
+    )
+
+
+def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
+    """What there is to say of a device, each with the model that it concerns."""
+    if device.unreachable:
+        yield None, device.unreachable
+    if device.home_behind:
+        yield None, device.home_behind
+    if device.duplicate_identity:
+        yield None, "Two devices use this identity: see docs/operators.md."
+    if device.sensors and device.sensors.throttled:
+        yield None, "heat or a weak supply is holding its clocks down."
+    for model in device.models:
+        about = (
+            model.reason,
+            model.problem,
+            model.accelerator_unused and f"The accelerator is not used: {model.accelerator_unused}",
+            model.blob_store_unused and f"Fetched through the broker: {model.blob_store_unused}",
+            *(model.figures.warnings() if model.figures else ()),
+        )
+        yield from ((model.model, text) for text in about if text)
+
+
+def _is_gone(peer: Peer, name: str) -> bool:
+    """The removal of a model of which the device has nothing is not worth showing."""
+    known, report = peer.entries.get(name), peer.model(name)
+    if known is None or known.entry.version:
+        return False
+    if report is None:
+        return True
+    return report.entry == known.signed and not (report.active or report.reason or report.problem)
+
+
+def _model_status(peer: Peer, name: str) -> ModelStatus:
+    report, known = peer.model(name) or ReportedModel(state="pending"), peer.entries.get(name)
+    state, reason = report.state, report.reason
+    if known is not None and known.signed != report.entry:
+        state, reason = "pending", peer.obstacle(known) or "The device has not confirmed it yet."
+    elif state == "pending" and peer.activity is not None and peer.activity.model == name:
+        reason = peer.activity.text
+    elif known is not None and known.entry.wave and known.entry.wave.stopped and not reason:
+        reason = f"A rollout was stopped: {known.entry.wave.stopped}"
+    race = (report.active and report.active.race) or Race()
+    return ModelStatus(
+        model=name,
+        state=shown_state(state, report.problem),
+        reason=reason,
+        version=short(report.active.version) if report.active else None,
+        previous_version=short(report.previous.version) if report.previous else None,
+        blob_store_unused=report.detour,
+        problem=report.problem,
+        selected=race.selected,
+        candidates=race.candidates,
+        accelerator_unused=race.accelerator_unused,
+        figures=_figures(peer, name, report),
+    )
+
+
+def _as_stored(model: ModelStatus) -> ModelStatus:
+    """No agent watches the local device between commands, so its store is asked instead."""
+    if model.version is None:
+        return model
+    store = Store(local_store())
+    damage = damage_of(store, model.model)
+    return changed(
+        model,
+        state=shown_state(model.state, damage),
+        problem=f"{damage} Deploy it again." if damage else model.problem,
+        figures=with_left(store, model.model, model.version, model.figures),
+    )
+
+
+def _figures(peer: Peer, name: str, report: ReportedModel) -> Figures | None:
+    told = peer.hello.figures.get(name) if peer.hello else None
+    outdated = peer.hello and peer.report and peer.hello.counter < peer.report.counter
+    for figures in (None if outdated else told, report.figures):
+        if figures and report.active and figures.version == report.active.version:
+            return replace(figures, version=short(figures.version))
+    return None

@@ -1,0 +1,210 @@
+"""Reads .npy and .npz files without unpickling, and fits their arrays to a model's inputs."""
+
+import mmap
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from tokenize import TokenError
+from typing import IO, Any
+
+import numpy as np
+
+from host_tools.base.disk import raise_if_full
+from host_tools.graph.files.checks import check_head
+from sdk.base.text import file_trouble, format_limit, format_size, suggest
+from sdk.base.zips import ZIP_DAMAGE, open_member, open_zip
+from sdk.errors import InputError
+from sdk.interface import Array, Dimension, TensorSpec, format_shape
+from sdk.limits import MAX_FILE_BYTES, MAX_SAMPLE_BYTES, MIB
+
+LABELS = "labels"
+# What numpy calls an array that was saved without a name.
+_UNNAMED = "arr_0"
+# Larger arrays stay on disk, so memory does not grow with the number of samples.
+_MAX_IN_MEMORY_BYTES = 16 * MIB
+_DAMAGE = (*ZIP_DAMAGE, ValueError, OverflowError, TokenError)
+
+
+def open_arrays(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> dict[str, Array]:
+    try:
+        with path.open("rb") as file:
+            head = file.read(32)
+        if head.startswith(b"\x93NUMPY"):
+            return {_UNNAMED: np.load(path, mmap_mode="r", allow_pickle=False)}
+        if head.startswith(b"PK"):
+            return _open_archive(path, inputs, scratch)
+    except OSError as cause:
+        raise_if_full(cause)
+        raise InputError(file_trouble(cause, "read", path)) from cause
+    except InputError:
+        raise
+    except _DAMAGE as cause:
+        if "object" in str(cause).lower():
+            raise InputError(
+                f"'{path}' holds Python objects, which are never unpickled. Save plain arrays; "
+                "samples of different sizes go in a folder, one file each."
+            ) from cause
+        raise InputError(
+            f"'{path}' is damaged, or no file of arrays: {cause}. Save it again with numpy; "
+            "unpack a zip of images."
+        ) from cause
+    check_head(head, f"'{path}'")
+    raise InputError(
+        f"'{path}' is not an .npz or .npy file. Give one of those, or a folder of images or arrays."
+    )
+
+
+def _open_archive(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> dict[str, Array]:
+    with open_zip(path) as archive:
+        sizes = {
+            member.filename.removesuffix(".npy"): member.file_size
+            for member in archive.infolist()
+            if member.filename.endswith(".npy")
+        }
+        if not sizes:
+            raise InputError(f"'{path}' holds no arrays. If it holds images, unpack it first.")
+        by_input(sizes, inputs, f"'{path}'")  # So that nothing needless is unpacked.
+        _check_room(path, sum(sizes.values()), scratch)
+        arrays = {}
+        for name, size in sizes.items():
+            with open_member(archive, f"{name}.npy") as packed:
+                is_small = size <= _MAX_IN_MEMORY_BYTES
+                arrays[name] = _read_small(packed) if is_small else _unpack(packed, scratch)
+    return arrays
+
+
+def _check_room(path: Path, size: int, scratch: Path) -> None:
+    found = f"'{path}' unpacks to {format_size(size)}"
+    if size > MAX_FILE_BYTES:
+        raise InputError(
+            f"{found}, over the limit of {format_limit(MAX_FILE_BYTES)}. Give fewer samples."
+        )
+    if size > shutil.disk_usage(scratch).free:
+        raise InputError(f"{found}, and the disk has no room for that. Give fewer samples.")
+
+
+def _read_small(file: IO[bytes]) -> Array:
+    try:
+        return np.asarray(np.lib.format.read_array(file, allow_pickle=False))
+    except MemoryError as cause:
+        raise ValueError("an array claims more data than the file has") from cause
+
+
+def _unpack(packed: IO[bytes], scratch: Path) -> Any:
+    with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as unpacked:
+        shutil.copyfileobj(packed, unpacked)
+    return np.lib.format.open_memmap(unpacked.name, mode="r")
+
+
+def check_sample_size(sample: Any, origin: str) -> None:
+    """For what is mapped from a file, before any of it is read."""
+    # Strings of no length take no room in the file, and a pointer each once they are read.
+    if isinstance(sample, np.ndarray) and sample.size * (sample.itemsize or 8) > MAX_SAMPLE_BYTES:
+        raise InputError(
+            f"{origin} has a sample of shape {format_shape(sample.shape)}, over the limit of "
+            f"{format_limit(MAX_SAMPLE_BYTES)}. Give smaller samples, one in each row."
+        )
+
+
+def row_of(rows: Any, index: int, origin: str) -> Array:
+    """One row. A file's is read, since each page that a mapping touches stays in the process."""
+    row = np.asarray(rows[index])
+    check_sample_size(row, origin)
+    is_whole_file = isinstance(rows, np.memmap) and isinstance(rows.base, mmap.mmap)
+    if not (is_whole_file and rows.flags.c_contiguous and rows.mode == "r" and rows.filename):
+        return row
+    offset = rows.offset + int(index) * row.size * rows.itemsize
+    return np.fromfile(rows.filename, rows.dtype, row.size, offset=offset).reshape(row.shape)
+
+
+def by_input(
+    arrays: Mapping[str, Any], inputs: Sequence[TensorSpec], label: str
+) -> tuple[dict[str, Any], Any]:
+    """The arrays in the order of `inputs`, and the labels or None."""
+    names = [spec.name for spec in inputs]
+    rest = dict(arrays)
+    labels = None if LABELS in names else rest.pop(LABELS, None)
+    if list(rest) == [_UNNAMED] and len(names) == 1:
+        return {names[0]: rest[_UNNAMED]}, labels
+    if list(rest) == [_UNNAMED]:
+        raise InputError(
+            f"{label} has one unnamed array, and the model takes {', '.join(map(repr, names))}. "
+            "Give an .npz with an array for each."
+        )
+    unknown = [name for name in rest if name not in names]
+    missing = [name for name in names if name not in rest]
+    if missing:
+        hint = f"Add one of that name, or rename {unknown[0]!r}." if unknown else "Add one."
+        if unknown and get_close_matches(str(unknown[0]), missing):
+            hint = f"It has {unknown[0]!r}. {suggest(str(unknown[0]), missing)}"
+        raise InputError(f"{label} has no array for the input {missing[0]!r}. {hint}")
+    if unknown:
+        raise InputError(
+            f"{label} has an array {unknown[0]!r}, which is neither an input nor {LABELS!r}. "
+            f"Remove it, or if it holds the labels, name it {LABELS!r}."
+        )
+    return {name: rest[name] for name in names}, labels
+
+
+def fit_row(row: Array, spec: TensorSpec) -> Array | None:
+    """One sample in the input's shape, or None. A batch that is fixed above 1 is left at 1."""
+    wanted = spec.shape
+    if wanted is None:
+        return row[None]
+    if _fits(row.shape, wanted):
+        return row
+    if not wanted:
+        return row.reshape(()) if row.size == 1 else None
+    one = (1, *wanted[1:])
+    forms = [row[None], row]
+    if len(wanted) == 4:
+        image = row[0] if row.ndim == 4 and len(row) == 1 else row
+        if image.ndim == 2:
+            forms += [image[None, None], image[None, ..., None]]
+        elif image.ndim == 3:
+            # Only a fixed count of channels shows which way round an image is.
+            forms += [np.moveaxis(image, 2, 0)[None]] if wanted[1] in (1, 3, 4) else []
+            forms += [np.moveaxis(image, 0, 2)[None]] if wanted[3] in (1, 3, 4) else []
+    elif row.ndim == 0:
+        forms.append(row.reshape(1, 1))
+    return next((form for form in forms if _fits(form.shape, one)), None)
+
+
+def wrong_shape(label: str, shape: tuple[int, ...], spec: TensorSpec) -> InputError:
+    return InputError(
+        f"{label} has shape {format_shape(shape)} for the input {spec.name!r}, which takes "
+        f"{format_shape(spec.shape)}. Give samples of that shape, one in each row."
+    )
+
+
+def fit_type(array: Array, spec: TensorSpec, label: str) -> Array:
+    """Change the width of numbers, never their kind: integers for floats are unprepared pixels."""
+    found = array.dtype.kind
+    if spec.dtype == "str" and found in "US":
+        return array.astype(str).astype(object)
+    wanted = "U" if spec.dtype == "str" else np.dtype(spec.dtype).kind
+    if found != wanted and not (found in "biu" and wanted in "biu"):
+        fix = f"Convert them to {spec.dtype} as the model expects them."
+        if array.dtype == np.uint8 and array.ndim == 4:
+            fix = "If they are pixels, say how to prepare them: --preprocess, or --fit and --scale."
+        elif found in "iu" and wanted == "f" and array.ndim == 4:
+            fix = f"Give pixels as uint8 from 0 to 255, or as {spec.dtype} that is prepared."
+        raise InputError(f"{label} has {array.dtype} values for the input {spec}. {fix}")
+    with np.errstate(over="ignore"):
+        fitted = np.asarray(array, spec.dtype, order="C")
+    if wanted == "f" and (np.isnan(array).any() or (np.isinf(fitted) != np.isinf(array)).any()):
+        raise InputError(
+            f"{label} has NaN, or values beyond {spec.dtype}, for the input {spec.name!r}. "
+            "Remove those samples."
+        )
+    if wanted in "biu" and (fitted != array).any():
+        raise InputError(f"{label} has values that do not fit the input {spec}. Check the samples.")
+    return fitted
+
+
+def _fits(shape: tuple[int, ...], wanted: tuple[Dimension, ...]) -> bool:
+    return len(shape) == len(wanted) and all(
+        isinstance(size, str) or size == found for found, size in zip(shape, wanted, strict=True)
+    )

@@ -1,0 +1,189 @@
+"""Finds the user's samples in an archive, a mapping or a folder, and reads them one at a time."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from host_tools.base.paths import PathLike
+from host_tools.samples import image_files
+from host_tools.samples.arrays import by_input, check_sample_size, fit_row, open_arrays, row_of
+from host_tools.samples.labels import classes_by_folder
+from sdk.base.text import file_trouble
+from sdk.errors import InputError
+from sdk.interface import Array, Interface, Preparation, TensorSpec
+
+_ARRAY_SUFFIXES = (".npy", ".npz")
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
+
+
+class SampleRow(NamedTuple):
+    """One sample as the user has it."""
+
+    # What a message calls it.
+    origin: str
+    arrays: dict[str, Array]
+    label: Any = None
+    # Its place among the rows of its origin, where that has several.
+    place: int | None = None
+    # Where it is an image file.
+    picture: image_files.Picture | None = None
+
+    @property
+    def name(self) -> str:
+        origin = self.origin.replace("The ", "the ", 1)
+        return origin if self.place is None else f"Row {self.place} of {origin}"
+
+
+class SampleRows(NamedTuple):
+    length: int
+    read: Callable[[int], SampleRow]
+    notes: tuple[str, ...] = ()
+    # Where every row is an image file: that file, and its class.
+    pictures: Sequence[tuple[Path, int | None]] = ()
+    guessed_classes: int = 0
+
+
+def find_rows(
+    source: PathLike | Mapping[str, Any], interface: Interface, scratch: Path
+) -> SampleRows:
+    if isinstance(source, Mapping):
+        return _table(source, interface, "The mapping of samples")
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(
+            f"The samples are a {type(source).__name__}. Give a path, or a dict by input name."
+        )
+    path = Path(source)
+    try:
+        is_folder = path.is_dir()
+    except OSError as cause:
+        raise InputError(file_trouble(cause, "read")) from cause
+    if is_folder:
+        return _folder(path, interface, scratch)
+    if path.suffix.lower() in image_files.SUFFIXES:
+        raise InputError(f"'{path}' is one image. Give a folder of them.")
+    return _table(open_arrays(path, interface.inputs, scratch), interface, f"'{path}'")
+
+
+def is_pixels(array: Array, spec: TensorSpec, preparation: Preparation | None) -> bool:
+    """Whether `array` has yet to be prepared."""
+    return preparation is not None and spec.name == preparation.input and array.dtype == np.uint8
+
+
+def _table(arrays: Mapping[str, Any], interface: Interface, origin: str) -> SampleRows:
+    given, labels = by_input(arrays, interface.inputs, origin)
+    columns = {
+        spec.name: _column(given[spec.name], spec, interface.preparation)
+        for spec in interface.inputs
+    }
+    # A lone number, such as a sample rate, holds for every sample.
+    lengths = {name: len(columns[name]) for name in columns if not _is_scalar(given[name])}
+    if labels is not None:
+        labels = [labels] if _is_scalar(labels) else labels
+        lengths["labels"] = len(labels)
+    if len(set(lengths.values())) > 1:
+        counts = ", ".join(f"{length} for {name!r}" for name, length in lengths.items())
+        raise InputError(f"{origin} has rows that do not pair up: {counts}. Give each as many.")
+
+    def read(index: int) -> SampleRow:
+        try:
+            row = {
+                name: row_of(rows, index if name in lengths else 0, origin)
+                for name, rows in columns.items()
+            }
+        except InputError:
+            raise
+        except ValueError as cause:
+            raise InputError(f"{origin} has a ragged row, {index}. Give arrays.") from cause
+        label = None if labels is None else labels[index]
+        check_sample_size(label, origin)
+        return SampleRow(origin, row, label, int(index))
+
+    return SampleRows(max(lengths.values(), default=1), read)
+
+
+def _is_scalar(value: Any) -> bool:
+    return not isinstance(value, list | tuple) and np.ndim(value) == 0
+
+
+def _column(value: Any, spec: TensorSpec, preparation: Preparation | None) -> Any:
+    """The rows of an array, which may also be a single sample with no axis for rows."""
+    if isinstance(value, list | tuple):
+        return value
+    array = value if isinstance(value, np.memmap) else np.asarray(value)
+    if array.ndim == 0:
+        return [array]
+    if is_pixels(array, spec, preparation):
+        is_one = array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (1, 3, 4))
+        return [array] if is_one else array
+    if (
+        len(array)
+        and fit_row(np.asarray(array[0]), spec) is None
+        and fit_row(array, spec) is not None
+    ):
+        return [array]
+    return array
+
+
+def _folder(folder: Path, interface: Interface, scratch: Path) -> SampleRows:
+    found = _files_in(folder)
+    files = [
+        path for path in found if path.suffix.lower() in (*image_files.SUFFIXES, *_ARRAY_SUFFIXES)
+    ]
+    if not files:
+        raise InputError(f"'{folder}' has no images, .npy or .npz files. Check --samples.")
+    notes = []
+    if others := sorted({path.suffix.lower() or path.name for path in set(found) - set(files)}):
+        kinds = ", ".join(others[:5]).encode(errors="replace").decode()
+        notes.append(f"{len(found) - len(files)} of the files are not samples: {kinds}")
+    root = Path(os.path.commonpath([path.parent for path in files]))
+    folders = [path.name for path in root.iterdir() if path.is_dir() and _is_wanted(path.name)]
+    classes = classes_by_folder(
+        [path.relative_to(root) for path in files], folders, interface.class_names
+    )
+
+    def read(index: int) -> SampleRow:
+        path = files[index]
+        label = classes.numbers[index] if classes.numbers else None
+        if path.suffix.lower() in _ARRAY_SUFFIXES:
+            held = open_arrays(path, interface.inputs, scratch)
+            for array in held.values():
+                check_sample_size(array, f"'{path}'")
+            arrays, own = by_input(held, interface.inputs, f"'{path}'")
+            return SampleRow(f"'{path}'", arrays, label if own is None else own)
+        if interface.preparation is None:
+            raise InputError(
+                f"'{folder}' has images, and how to prepare them is never guessed. "
+                "Add --preprocess imagenet or yolo, or --fit and --scale, "
+                "with --mean, --std and --channels as needed."
+            )
+        if len(interface.inputs) > 1:
+            raise InputError("The model has more inputs than the image. Give the samples as .npz.")
+        picture = image_files.read_picture(path)
+        arrays = {interface.preparation.input: picture.pixels}
+        return SampleRow(f"'{path}'", arrays, label, picture=picture)
+
+    has_arrays = any(path.suffix.lower() in _ARRAY_SUFFIXES for path in files)
+    labelled = () if has_arrays else list(zip_longest(files, classes.numbers))
+    return SampleRows(len(files), read, (*notes, *classes.notes), labelled, classes.guessed)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    def refuse(cause: OSError) -> None:
+        raise InputError(file_trouble(cause, "read"))
+
+    files = []
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        here = Path(parent)
+        above = {path.resolve() for path in (here, *here.parents)}
+        # A link back to a folder above would never end.
+        folders[:] = [n for n in folders if _is_wanted(n) and (here / n).resolve() not in above]
+        files += [here / name for name in names if _is_wanted(name)]
+    return sorted(files, key=lambda path: path.parts)
+
+
+def _is_wanted(name: str) -> bool:
+    return not name.startswith(".") and name.lower() not in _LITTER

@@ -1,0 +1,115 @@
+"""One version of a model in memory, and what `fork` requires of it."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from typing import Callable, Mapping, Sequence
+
+from sdk.app.inputs import InputChecker
+from sdk.app.metering.crash_note import named_after
+from sdk.app.metering.meter import Meter
+from sdk.bundle.guard import Fallback
+from sdk.guard.runner import GuardedRunner
+from sdk.interface import Interface
+from sdk.ipc.client import SharedRunner
+from sdk.runtimes.backends import open_runner
+from sdk.runtimes.forking import leak
+from sdk.runtimes.runner import Runner, RunnerConfig
+
+# Held while a runtime loads a model, so that no child is forked with its locks taken.
+loading = threading.RLock()
+_alive: weakref.WeakSet[LoadedVersion] = weakref.WeakSet()
+_alive_at_fork: list[LoadedVersion] = []
+
+
+class LoadedVersion:
+    """Released when the last call on it returns, which is what makes a hot swap safe."""
+
+    def __init__(
+        self,
+        *,
+        name: str,
+        version: str,
+        variant: str | None,
+        launch: RunnerConfig,
+        runner: Runner,
+        interface: Interface,
+        metadata: Mapping[str, str],
+        fallback: str | None = None,
+        float_fallback: Fallback | None = None,
+        provisional: bool = False,
+        releases: Sequence[Callable[[], None]] = (),
+        meter: Meter | None = None,
+    ) -> None:
+        self._releases = (runner.close, *releases, *([meter.close] if meter else []))
+        self.name = name
+        self.version = version
+        self.variant = variant
+        self.launch = launch
+        self.runner = runner
+        self.interface = interface
+        self.metadata = metadata
+        self.fallback = fallback
+        self.float_fallback = float_fallback
+        self.warned_of_unchecked = False
+        # What made it fall back may pass by itself.
+        self.provisional = provisional
+        self.shared = isinstance(runner, SharedRunner)
+        self.meter = meter
+        self.run = named_after(meter.subject, runner.run) if meter else runner.run
+        # True in a forked child, where the runner's threads are gone.
+        self.inherited = False
+        self.inputs = InputChecker(name, interface.inputs)
+        self.only_output = interface.outputs[0].name if len(interface.outputs) == 1 else None
+        with loading:
+            _alive.add(self)
+
+    @property
+    def guard_fault(self) -> str | None:
+        return self.runner.fault if isinstance(self.runner, GuardedRunner) else None
+
+    def finish_loading(self) -> None:
+        """Load now what would load in the background."""
+        if isinstance(self.runner, GuardedRunner):
+            self.runner.look()
+
+    def __del__(self) -> None:
+        for release in self._releases:
+            release()
+
+
+def open_here(launch: RunnerConfig) -> Runner:
+    with loading:
+        return open_runner(launch)
+
+
+def _before_fork() -> None:
+    loading.acquire()
+    _alive_at_fork.extend(_alive)
+
+
+def _after_fork_in_parent() -> None:
+    _alive_at_fork.clear()
+    loading.release()
+
+
+def _after_fork_in_child() -> None:
+    for loaded in _alive_at_fork:
+        loaded.inherited = True
+        runner = loaded.runner
+        last = runner.fallback if isinstance(runner, GuardedRunner) else runner
+        if isinstance(last, SharedRunner):  # Its connections are the parent's.
+            last.close()
+        # Freeing an inherited session waits for ever on threads that the child lacks.
+        leak(loaded)
+    _after_fork_in_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=_after_fork_in_parent,
+        after_in_child=_after_fork_in_child,
+    )

@@ -1,0 +1,205 @@
+"""Carries an app's figures to the agent from a background thread, so that no call waits for it."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import faulthandler
+import logging
+import os
+import socket
+import threading
+import time
+from pathlib import Path
+
+from sdk.app.metering.meter import Meter
+from sdk.app.metering.replay import works_on
+from sdk.app.metering.spool import leave
+from sdk.base.paths import local_store
+from sdk.errors import EdgeError
+from sdk.ipc.channel import SUPPORTED, connect, send
+from sdk.ipc.memory import anonymous_file
+from sdk.ipc.messages import Attach, Fault, Subject
+from sdk.store.reader import Pointer, Store
+
+log = logging.getLogger("edgeship")
+_ROUND_SECONDS = 0.5
+_EXIT_SECONDS = 10
+# Replays get at most a fifth of the time.
+_REST_FACTOR, _LONGEST_REST_SECONDS = 4, 30
+
+
+class _Route:
+    """The meters of one store, and the connection to its agent while there is one."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.is_local = store.root == local_store()
+        self.meters: list[Meter] = []
+        self._connection: socket.socket | None = None
+        self._note_sent: int | None = None
+        self._lock = threading.Lock()
+
+    def attach(self, note: int | None) -> bool:
+        """Whether an agent listens."""
+        with self._lock:
+            try:
+                if self._connection is not None and _is_closed(self._connection):
+                    self.hang_up()
+                if self._connection is None or note != self._note_sent:
+                    self._connection = self._connection or connect(self.store)
+                    send(self._connection, Attach(), note)
+                    self._note_sent = note
+            except (EdgeError, OSError):
+                self.hang_up()
+            return self._connection is not None
+
+    def send(self, message: object) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            if self._connection is not None:
+                send(self._connection, message)
+
+    def hang_up(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+            self._connection = None
+
+    def pointer_to(self, subject: Subject) -> Pointer | None:
+        try:
+            pointer = self.store.pointer(subject.model)
+        except (EdgeError, OSError):
+            return None
+        return pointer if pointer and pointer.active.version == subject.version else None
+
+    def pointer_on_probation(self, subject: Subject) -> Pointer | None:
+        pointer = self.pointer_to(subject)
+        return pointer if pointer and pointer.health == "probation" else None
+
+
+class _Exporter:
+    def __init__(self, note: int | None = None) -> None:
+        self._routes: dict[Path, _Route] = {}
+        self._lock = threading.Lock()
+        self._stopping = threading.Event()
+        self._thread: threading.Thread | None = None
+        # The file that `faulthandler` writes to.
+        self._note = note
+        self._rest_until = 0.0
+
+    def add(self, store: Store, meter: Meter, in_process: bool) -> None:
+        with self._lock:
+            route = self._routes.setdefault(store.root, _Route(store))
+            route.meters.append(meter)
+            meter.on_probation = route.pointer_on_probation(meter.subject) is not None
+            # Attached now, since the very first call may be the one that crashes.
+            if route.attach(self._note) and in_process and meter.on_probation:
+                self._keep_crash_note()
+                route.attach(self._note)
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="figures", daemon=True)
+                self._thread.start()
+
+    def stop(self) -> None:
+        """Make a last round: an app that ends on its first error must still be heard."""
+        self._stopping.set()
+        if self._thread is not None:
+            self._thread.join(_EXIT_SECONDS)
+
+    def for_child(self) -> _Exporter:
+        """After a fork, one that shares nothing with the parent's."""
+        for route in self._routes.values():
+            route.hang_up()
+        if self._note is not None:
+            own = anonymous_file()
+            os.dup2(own, self._note, inheritable=False)
+            os.close(own)
+        return _Exporter(self._note)
+
+    def _keep_crash_note(self) -> None:
+        if self._note is None and not faulthandler.is_enabled():  # The app's own use comes first.
+            with contextlib.suppress(OSError):
+                self._note = anonymous_file()
+                faulthandler.enable(self._note)
+
+    def _run(self) -> None:
+        last = False
+        while not last:
+            last = self._stopping.wait(_ROUND_SECONDS)
+            try:
+                self._make_round(last)
+            except Exception:  # Figures must never cost the app anything but themselves.
+                log.exception("Reporting live figures failed.")
+
+    def _make_round(self, last: bool) -> None:
+        with self._lock:
+            routes = list(self._routes.values())
+        for route in routes:
+            finished = [meter for meter in route.meters if meter.closed]
+            # With no agent, the counts stay in the meters, whose size is fixed.
+            if route.attach(self._note):
+                for meter in list(route.meters):
+                    if (tally := meter.take()) is not None:
+                        route.send(tally)
+                    if tally is not None or meter.suspects:
+                        self._judge(route, meter, hurry=last or meter.closed)
+            elif route.is_local:  # None may come, and `edge status` must show the unchecked calls.
+                for meter in list(route.meters):
+                    if meter.guarded and meter.has_news and route.pointer_to(meter.subject):
+                        leave(route.store, meter.subject.model, meter.take)
+            with self._lock:
+                route.meters = [meter for meter in route.meters if meter not in finished]
+                if not route.meters:
+                    self._routes.pop(route.store.root).hang_up()
+
+    def _judge(self, route: _Route, meter: Meter, hurry: bool) -> None:
+        """Report the suspects that the previous version answers, where there is one."""
+        pointer = route.pointer_on_probation(meter.subject)
+        meter.on_probation = pointer is not None
+        began = time.monotonic()
+        if pointer is None:
+            meter.suspects.clear()
+        elif meter.suspects and (hurry or began >= self._rest_until):
+            previous = route.store.way_back(pointer)
+            suspects, meter.suspects = meter.suspects, []
+            for suspect in suspects:
+                if previous is None:  # Then an error may as well be the input's fault.
+                    counts = suspect.kind != "error"
+                else:
+                    counts = works_on(route.store, meter.subject.model, previous, suspect)
+                if counts:
+                    route.send(Fault(meter.subject, suspect.kind, suspect.worker))
+            now = time.monotonic()
+            self._rest_until = now + min(_REST_FACTOR * (now - began), _LONGEST_REST_SECONDS)
+
+
+def _is_closed(connection: socket.socket) -> bool:
+    """The agent writes here only to refuse."""
+    try:
+        connection.recv(1)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass
+    return True
+
+
+_courier = _Exporter()
+
+
+def start_meter(store: Store, subject: Subject, in_process: bool, guarded: bool) -> Meter | None:
+    """A meter that reports to the store's agent until it is closed. None off Linux."""
+    if not SUPPORTED:
+        return None
+    meter = Meter(subject, guarded)
+    _courier.add(store, meter, in_process)
+    return meter
+
+
+def _start_afresh() -> None:
+    global _courier
+    _courier = _courier.for_child()
+
+
+atexit.register(lambda: _courier.stop())
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)

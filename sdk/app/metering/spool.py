@@ -1,0 +1,98 @@
+"""Figures that apps leave in the local device's store, whose agent runs only during commands.
+
+Each model has one file, which holds one `Tally`. It is not flushed: a power cut may cost counts.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import Counter
+from pathlib import Path
+from typing import IO, Any, Callable, Iterator
+
+import msgspec
+from msgspec.structs import replace
+
+from sdk.base.locks import try_lock
+from sdk.ipc.messages import Tally
+from sdk.limits import MAX_SOCKET_MESSAGE_BYTES
+from sdk.metrics import Figures, percentile_ms
+from sdk.store.reader import Store
+
+_COUNTS = ("refused", "errors", "checked", "nans", "unchecked_calls", "unguarded_calls")
+_LOCK_SECONDS = 0.2
+
+
+def leave(store: Store, model: str, take: Callable[[], Tally | None]) -> None:
+    """Add what `take` gives. If the file cannot be had, nothing is taken."""
+    with contextlib.suppress(OSError), _locked(store.socket.with_name(f"{model}.tally")) as file:
+        if (new := take()) is not None:
+            old = _read(file)
+            file.truncate(0)
+            file.write(msgspec.json.encode(_sum(old, new) if old else new))
+
+
+def with_left(store: Store, model: str, version: str, known: Figures | None) -> Figures | None:
+    """The figures that the agent last gave for a version, and the calls that came since."""
+    tally = next((it for it in left_tallies(store, take=False) if it.subject.model == model), None)
+    if tally is None or not tally.subject.version.startswith(version):
+        return known
+    known = known or Figures(version=version, health="probation")
+    changes: dict[str, Any] = {
+        name: getattr(known, name) + getattr(tally, name) for name in _COUNTS
+    }
+    if tally.latencies:
+        changes.update({f"p{n}_ms": percentile_ms(tally.latencies, n / 100) for n in (50, 95, 99)})
+    if tally.unchecked_calls > known.unchecked_calls:
+        changes.update(unchecked_reason=tally.unchecked_reason)
+    return replace(known, calls=known.calls + tally.calls, **changes)
+
+
+def left_tallies(store: Store, *, take: bool) -> list[Tally]:
+    tallies = []
+    for path in _filled(store):
+        with contextlib.suppress(OSError), _locked(path) as file:
+            tallies.append(_read(file))
+            if take:
+                file.truncate(0)
+    return [tally for tally in tallies if tally is not None]
+
+
+def _filled(store: Store) -> Iterator[Path]:
+    with contextlib.suppress(OSError):
+        yield from (path for path in store.socket.parent.glob("*.tally") if path.stat().st_size)
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[IO[bytes]]:
+    import fcntl
+
+    with path.open("a+b", buffering=0) as file:
+        deadline = time.monotonic() + _LOCK_SECONDS
+        while not try_lock(file):
+            if time.monotonic() >= deadline:
+                raise BlockingIOError(f"{path} is in use")
+            time.sleep(0.005)
+        try:
+            yield file
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # A child that was forked meanwhile would keep it.
+
+
+def _read(file: IO[bytes]) -> Tally | None:
+    file.seek(0)
+    try:
+        return msgspec.json.decode(file.read(MAX_SOCKET_MESSAGE_BYTES), type=Tally)
+    except (msgspec.DecodeError, ValueError):
+        return None
+
+
+def _sum(old: Tally, new: Tally) -> Tally:
+    if old.subject != new.subject:
+        return new
+    return replace(
+        max(new, old, key=lambda tally: tally.unchecked_calls),
+        latencies=dict(Counter(old.latencies) + Counter(new.latencies)),
+        **{name: getattr(old, name) + getattr(new, name) for name in _COUNTS},
+    )

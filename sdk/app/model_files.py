@@ -1,0 +1,143 @@
+"""Loads a model from a file, with no deployment and so no race."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import shutil
+import tempfile
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from sdk.app.loaded import LoadedVersion, open_here
+from sdk.base.files import sha256_of_file
+from sdk.bundle.archive import BUNDLE_SUFFIX, open_bundle
+from sdk.bundle.manifest import Manifest, Variant
+from sdk.errors import InferenceError, InputError, UnavailableError
+from sdk.guard.runner import GuardedRunner
+from sdk.hardware.cpus import allowed_cpus
+from sdk.interface import Interface
+from sdk.runtimes.backends import BACKENDS
+from sdk.runtimes.litert.edgetpu import is_compiled
+from sdk.runtimes.litert.ends import with_original_ends
+from sdk.runtimes.runner import RunnerConfig
+from sdk.store.reader import Store
+
+_BACKEND_BY_SUFFIX = {
+    ".onnx": ("onnxruntime", "cpu"),
+    ".tflite": ("litert", "cpu"),
+    ".engine": ("tensorrt", "tensorrt"),
+    ".plan": ("tensorrt", "tensorrt"),
+    ".trt": ("tensorrt", "tensorrt"),
+    ".pt": ("torch", "cpu"),
+    ".pth": ("torch", "cpu"),
+    ".ts": ("torch", "cpu"),
+    ".torchscript": ("torch", "cpu"),
+}
+MODEL_SUFFIXES = (BUNDLE_SUFFIX, *_BACKEND_BY_SUFFIX)
+_NOT_RUN = {
+    ".pt2": "a .pt2 program. Run: edge convert FILE --to onnx -o OUT.onnx",
+    ".ort": "in ONNX Runtime's own ORT format. Give the .onnx file that it was made from.",
+}
+
+
+def load_file(path: Path, variant: str | None = None) -> LoadedVersion:
+    """Open a model file, or one `variant` of a bundle: by default its most exact that runs here."""
+    if path.suffix.lower() == BUNDLE_SUFFIX:
+        return _load_bundle(path, variant)
+    launch = launch_for_file(path)
+    try:
+        runner = open_here(launch)
+    except InferenceError as cause:
+        raise InputError(f"{path}: {cause} Check the file with `edge inspect`.") from cause
+    return LoadedVersion(
+        name=path.name,
+        version=sha256_of_file(path),
+        variant=None,
+        launch=launch,
+        runner=runner,
+        interface=Interface(runner.inputs, runner.outputs),
+        metadata=runner.metadata,
+    )
+
+
+def launch_for_file(path: Path) -> RunnerConfig:
+    if advice := _NOT_RUN.get(path.suffix.lower()):
+        raise InputError(f"{path} is {advice}")
+    if path.suffix.lower() not in _BACKEND_BY_SUFFIX:
+        raise InputError(f"{path} is not a model file. Give one of: {', '.join(MODEL_SUFFIXES)}.")
+    if not path.is_file():
+        raise InputError(f"There is no file {path}. Check the path.")
+    if path.stat().st_size == 0:
+        raise InputError(f"{path} is empty. Export or copy it again.")
+    runtime, provider = _BACKEND_BY_SUFFIX[path.suffix.lower()]
+    if runtime == "litert" and is_compiled(str(path)):
+        provider = "edgetpu"
+    launch = RunnerConfig(
+        path=str(path), runtime=runtime, provider=provider, threads=allowed_cpus()
+    )
+    return with_original_ends(launch) if runtime == "litert" else launch
+
+
+def _load_bundle(path: Path, variant_name: str | None) -> LoadedVersion:
+    faults = []
+    with open_bundle(path) as bundle, ExitStack() as cleanup:
+        manifest = bundle.manifest
+        store = Store(Path(tempfile.mkdtemp(prefix="edgeship-")))
+        remove = partial(_remove, store.root, os.getpid())
+        atexit.register(remove)
+        cleanup.callback(atexit.unregister, remove)
+        cleanup.callback(remove)
+        store.blobs.mkdir()
+        for variant in _most_exact_first(manifest, variant_name):
+            backend = next((each for each in BACKENDS if variant.name in each.variants), None)
+            if backend is None:
+                faults.append(f"{variant.name}: this edgeship has no runtime for it.")
+                continue
+            if reason := backend.why_inexact(manifest.wide_integers):
+                faults.append(f"{variant.name} on {backend.runtime}: {reason}.")
+                continue
+            for each in (variant, *manifest.fallbacks_of(variant)):
+                for blob in each.blobs:
+                    bundle.extract(blob, store.blobs)
+            launch = store.launch(
+                manifest, variant.name, backend.runtime, backend.provider, allowed_cpus(), {}
+            )
+            try:
+                runner = open_here(replace(launch, may_compile=True))
+            except UnavailableError as error:
+                faults.append(f"{variant.name}: {error}")
+                continue
+            if variant.guard is not None:
+                forms = (
+                    store.launch(manifest, each.variant, each.runtime, "cpu", launch.threads, {})
+                    for each in variant.guard.fallbacks
+                )
+                ways = [partial(open_here, form) for form in forms]
+                runner = GuardedRunner(runner, variant.guard, ways)
+            return LoadedVersion(
+                name=manifest.name,
+                version=bundle.version,
+                variant=variant.name,
+                launch=launch,
+                runner=runner,
+                interface=manifest.interface,
+                metadata=manifest.metadata,
+                fallback=" ".join(faults) or None,
+                releases=[cleanup.pop_all().close],
+            )
+    raise UnavailableError(f"No variant of {path} runs here. {' '.join(faults)}")
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:  # A forked child may end before the parent has loaded its fallback.
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _most_exact_first(manifest: Manifest, only: str | None) -> list[Variant]:
+    if only is not None:
+        return [manifest.variant(only)]
+    return sorted(manifest.variants, key=lambda variant: -variant.accuracy.snr_db)

@@ -1,0 +1,163 @@
+"""Where a `Model` gets the version that answers now: from a file, or from a store."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import time
+from abc import ABC, abstractmethod
+from pathlib import Path
+
+from sdk.app.deployed import handed_over, is_exclusive, load_deployed, load_release
+from sdk.app.loaded import LoadedVersion, loading
+from sdk.base.watcher import watch
+from sdk.bundle.compatibility import breaking_changes
+from sdk.bundle.manifest import short
+from sdk.errors import EdgeError
+from sdk.ipc.channel import is_served
+from sdk.store.reader import InstalledVersion, Store
+
+log = logging.getLogger("edgeship")
+_RETRY_SECONDS = 30
+
+
+class VersionSource(ABC):
+    loaded: LoadedVersion
+
+    def after_fork(self) -> LoadedVersion:
+        """Load again in a forked child, once, whichever thread comes first."""
+        with loading:
+            if self.loaded.inherited:
+                self.loaded = self._load_again()
+            return self.loaded
+
+    def is_behind(self) -> bool:
+        """In a forked child: whether its first call would load another version."""
+        return False
+
+    def look_soon(self) -> None:  # noqa: B027 - a file has nothing to look at
+        """Something has changed that the store does not show, such as an agent being killed."""
+
+    @abstractmethod
+    def _load_again(self) -> LoadedVersion: ...
+
+
+class FileSource(VersionSource):
+    def __init__(self, path: Path) -> None:
+        self._path = path.absolute()
+        self.loaded = _load_file(path)
+
+    def _load_again(self) -> LoadedVersion:
+        loaded = _load_file(self._path)
+        if loaded.version != self.loaded.version:
+            raise EdgeError(f"{self._path} has changed since the parent loaded it. Load it again.")
+        return loaded
+
+
+class StoreSource(VersionSource):
+    _release: InstalledVersion
+
+    def __init__(self, store: Store, name: str, follow: bool, shared: bool | None = None) -> None:
+        self._store = store
+        self._name = name
+        self._follow = follow
+        self._shared = shared
+        self._seen: object = self._stamps()
+        self._retry_at = float("inf")
+        self._switch(*load_deployed(store, name, shared))
+        # What the app was written for, which a rollback may return to.
+        self._first_interface = self.loaded.interface
+        watch(self)
+
+    def is_behind(self) -> bool:
+        pointer = self._store.pointer(self._name) if self._follow else None
+        return pointer is not None and pointer.active != self._release
+
+    def _load_again(self) -> LoadedVersion:
+        """Nothing has followed deployments since the fork, which may have been days ago."""
+        try:
+            if self.is_behind() and (release := self._successor()) is not None:
+                self._switch(self._load(release), release)
+        except (EdgeError, OSError) as error:
+            self._stay(str(error))
+        loaded = self._load(self._release) if self.loaded.inherited else self.loaded
+        self._seen = None
+        watch(self)
+        return loaded
+
+    def look_soon(self) -> None:
+        self._seen = None
+
+    def look(self) -> None:
+        """Switch to a new deployment once it is loaded. Until then the old version answers."""
+        stamp = self._stamps()
+        if stamp == self._seen and time.monotonic() < self._retry_at:
+            return
+        self._seen, self._retry_at = stamp, float("inf")
+        try:
+            self._follow_agent()
+            if self._follow and (release := self._successor()) is not None:
+                loaded = self._load(release)
+                loaded.finish_loading()
+                self._switch(loaded, release)
+            elif not self._follow and self.loaded.fallback:
+                self._switch(self._load(self._release), self._release)
+        except (EdgeError, OSError) as error:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+            self._stay(str(error))
+
+    def _follow_agent(self) -> None:
+        """Give an Edge TPU to an agent that has come, and do without an agent that has gone."""
+        if self._shared is not None:
+            return
+        if self.loaded.shared and not is_served(self._store):
+            with contextlib.suppress(EdgeError):  # Then calls wait for the agent, as if asked to.
+                self._switch(load_release(self._store, self._name, self._release), self._release)
+        elif not self.loaded.shared and is_exclusive(self.loaded.launch) and is_served(self._store):
+            self._switch(handed_over(self._store, self.loaded), self._release)
+
+    def _successor(self) -> InstalledVersion | None:
+        """The active release, if it should be loaded and the app can use it."""
+        pointer = self._store.pointer(self._name)
+        if pointer is None:
+            self._stay("It was removed from the store.")
+        elif pointer.active != self._release or self.loaded.fallback:
+            new = self._store.manifest(pointer.active.version).interface
+            changes = breaking_changes(self.loaded.interface, new)
+            if not (changes and breaking_changes(self._first_interface, new)):
+                return pointer.active
+            self._stay(
+                f"In {short(pointer.active.version)}, {'; '.join(changes)}. "
+                "Load the model again to use it."
+            )
+        return None
+
+    def _load(self, release: InstalledVersion) -> LoadedVersion:
+        return load_release(self._store, self._name, release, shared=self._shared)
+
+    def _switch(self, loaded: LoadedVersion, release: InstalledVersion) -> None:
+        with loading:
+            self.loaded, self._release = loaded, release
+        if loaded.provisional:
+            self._retry_at = time.monotonic() + _RETRY_SECONDS
+
+    def _stay(self, why: str) -> None:
+        log.warning("'%s' stays on %s. %s", self._name, short(self.loaded.version), why)
+
+    def _stamps(self) -> object:
+        return _stamp(self._store.pointer_path(self._name)), _stamp(self._store.socket)
+
+
+def _load_file(path: Path) -> LoadedVersion:
+    from sdk.app.model_files import load_file  # A deployed model needs no cryptography.
+
+    return load_file(path)
+
+
+def _stamp(path: Path) -> tuple[int, int, int] | None:
+    # The inode alone misses a double replacement, which reuses it.
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return stat.st_ino, stat.st_mtime_ns, stat.st_size

@@ -1,0 +1,1 @@
+"""Plumbing that every part uses: files, locks, text, child processes and format numbers."""

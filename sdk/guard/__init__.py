@@ -1,0 +1,1 @@
+"""Sends each call outside a lossy variant's checked range to its float fallback."""

@@ -1,0 +1,183 @@
+"""The app's end of shared serving: a runner whose model lives in one of the agent's workers."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import threading
+import weakref
+from typing import Any, Callable, TypeVar
+
+import msgspec
+
+from sdk.bundle.guard import Fallback
+from sdk.bundle.manifest import short
+from sdk.errors import BusyError, InferenceError, NoAgentError
+from sdk.guard.runner import Unchecked
+from sdk.interface import Tensors
+from sdk.ipc.channel import connect, receive, send
+from sdk.ipc.memory import Exchange
+from sdk.ipc.messages import Ask, Call, Open, Opened, Refusal, Subject, ToApp
+from sdk.metrics import Figures
+from sdk.runtimes.backends import find_backend
+from sdk.runtimes.runner import Runner, RunnerConfig
+from sdk.store.reader import Store
+
+T = TypeVar("T")
+
+_DECODER = msgspec.json.Decoder(ToApp)
+_ASK_SECONDS = 5
+# Beyond a worker's limit for loading: the wait for the worker, and its start.
+_START_SECONDS = 90
+_ATTEMPTS = 4
+_SPARE_LINES = 8
+
+
+class WorkerLostError(InferenceError):
+    """The worker ended in the middle of a call."""
+
+    worker: str | None = None
+
+
+class SharedRunner(Runner):
+    """Each call under way has a connection to itself, so none waits here for another."""
+
+    def __init__(
+        self,
+        store: Store,
+        subject: Subject,
+        variant: str,
+        launch: RunnerConfig,
+        fallback: Fallback | None = None,
+    ) -> None:
+        self.inputs, self.outputs = launch.inputs, launch.outputs
+        self._store = store
+        self._open = Open(
+            subject,
+            variant,
+            launch.runtime,
+            launch.provider,
+            launch.threads,
+            launch.example_shapes,
+            fallback,
+        )
+        self._title = f"'{subject.model}' {short(subject.version)}"
+        self._spare: list[_Line] = []
+        self._connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+        self._connecting = threading.Lock()
+        self._withdrawn = False
+
+    def warm_up(self) -> None:
+        """Have the agent load the model now, or raise why it cannot."""
+        self._persistently(lambda: self._spare.append(self._new_line()))
+
+    def run(self, feeds: Tensors) -> Tensors:
+        return self._persistently(lambda: self._run_on(self._take_line(), feeds))
+
+    def close(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self._spare.pop().connection.close()
+
+    def withdraw(self) -> None:
+        """End the calls under way, and all later ones, with a `BusyError`."""
+        with self._connecting:
+            self._withdrawn = True
+            for connection in self._connections:
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+
+    def _refuse_if_withdrawn(self) -> None:
+        if self._withdrawn:
+            raise BusyError(f"{self._title} was withdrawn before it answered. Try again.")
+
+    def _persistently(self, attempt: Callable[[], T]) -> T:
+        for _ in range(_ATTEMPTS):
+            try:
+                return attempt()
+            except ConnectionError:  # The other end had gone before it read the message.
+                self.close()
+            except WorkerLostError:
+                self._refuse_if_withdrawn()
+                raise
+        raise BusyError(f"The worker of {self._title} keeps ending. See `edge logs`.")
+
+    def _take_line(self) -> _Line:
+        try:
+            return self._spare.pop()
+        except IndexError:
+            return self._new_line()
+
+    def _new_line(self) -> _Line:
+        limit = find_backend(self._open.runtime, self._open.provider).load_limit + _START_SECONDS
+        with contextlib.ExitStack() as cleanup:
+            connection = cleanup.enter_context(connect(self._store))
+            with self._connecting:
+                self._refuse_if_withdrawn()
+                self._connections.add(connection)
+            try:
+                opened = _greet(connection, self._open, limit)
+            except (EOFError, socket.timeout) as cause:
+                raise self._lost(None) from cause
+            cleanup.pop_all()
+        return _Line(connection, opened)
+
+    def _run_on(self, line: _Line, feeds: Tensors) -> Tensors:
+        reusable = False  # After an interrupt, the next caller would get this call's answer.
+        try:
+            line.exchange.send(Call, feeds)
+            reply, descriptor = receive(line.connection, _DECODER)
+            if isinstance(reply, Refusal):
+                line.exchange.start_afresh()
+                reusable = True
+                raise reply.error()
+            views = line.exchange.read(reply.tensors, descriptor)
+            outputs = {name: view.copy() for name, view in views.items()}
+            reusable = True
+            if reply.unchecked is None:
+                return outputs
+            return Unchecked(outputs, reply.unchecked, reply.unguarded)
+        except (EOFError, socket.timeout) as cause:
+            raise self._lost(line.worker) from cause
+        finally:
+            if reusable and len(self._spare) < _SPARE_LINES:
+                self._spare.append(line)
+            else:
+                line.connection.close()
+
+    def _lost(self, worker: str | None) -> WorkerLostError:
+        lost = WorkerLostError(
+            f"The agent's worker for {self._title} crashed, hung or was stopped before it "
+            "answered. The next call starts a new one; `edge logs` has the cause."
+        )
+        lost.worker = worker
+        return lost
+
+
+class _Line:
+    def __init__(self, connection: socket.socket, opened: Opened) -> None:
+        connection.settimeout(opened.patience)
+        self.connection = connection
+        self.worker = opened.worker
+        self.exchange = Exchange(connection)
+
+
+def read_figures(store: Store) -> dict[str, Figures]:
+    """The running agent's live figures, by model."""
+    with connect(store) as connection:
+        try:
+            return dict(_greet(connection, Ask(), _ASK_SECONDS).figures)
+        except (OSError, EOFError) as cause:
+            raise NoAgentError(f"The agent of {store.root} does not answer. Try again.") from cause
+
+
+def _greet(connection: socket.socket, greeting: object, timeout: float) -> Any:
+    connection.settimeout(timeout)
+    send(connection, greeting)
+    reply, descriptor = receive(connection, _DECODER)
+    if descriptor is not None:
+        os.close(descriptor)
+    if isinstance(reply, Refusal):
+        raise reply.error()
+    return reply

@@ -1,0 +1,167 @@
+"""What crosses the store's socket. A connection's first message says what it is for.
+
+Open -> Opened, then Call -> Answer    inference; the agent hands the connection to a worker
+Attach, then Tally or Fault            an app's live figures; nothing comes back
+Ask -> Snapshot                        the agent's current figures
+
+A `Refusal` can take the place of any reply. Readers ignore fields that they do not know.
+"""
+
+from __future__ import annotations
+
+from typing import Dict, Literal, Optional, Tuple, Union
+
+from msgspec import Struct
+
+from sdk import errors
+from sdk.base.formats import check_digest, is_name
+from sdk.bundle.guard import Fallback
+from sdk.metrics import LAST_BUCKET, Figures
+from sdk.store.reader import ExampleShapes
+
+SOCKET_FORMAT = 1
+LONGEST_REASON = 200
+_MOST_CALLS = 2**40
+
+
+class IpcMessage(Struct, frozen=True, tag=True, omit_defaults=True):
+    pass
+
+
+class Greeting(IpcMessage, frozen=True, kw_only=True, omit_defaults=False):
+    # An app in a container may have a newer edgeship than the agent.
+    format: int = SOCKET_FORMAT
+
+
+class Subject(Struct, frozen=True):
+    model: str
+    version: str
+
+    def __post_init__(self) -> None:
+        if not is_name(self.model):
+            raise ValueError(f"{self.model[:80]!r} is not a model name")
+        check_digest(self.version)
+
+
+class Open(Greeting, frozen=True):
+    """Asks for one candidate of a stored version."""
+
+    subject: Subject
+    variant: str
+    runtime: str
+    provider: str
+    threads: int
+    example_shapes: ExampleShapes = {}
+    # Of a guarded variant, which the worker then guards.
+    fallback: Optional[Fallback] = None
+
+    def __post_init__(self) -> None:
+        if self.threads < 1:
+            raise ValueError(f"cannot run on {self.threads} threads")
+
+    @property
+    def key(self) -> Tuple[object, ...]:
+        return self.subject, self.variant, self.runtime, self.provider, self.threads, self.fallback
+
+
+class Opened(IpcMessage, frozen=True):
+    # Tells one worker from the next, so that its crash counts once however many callers see it.
+    worker: str
+    # Seconds after which a call has certainly been answered, refused or ended.
+    patience: float
+
+
+class Placed(Struct, frozen=True, array_like=True):
+    """Where a tensor lies in the sender's shared memory."""
+
+    name: str
+    dtype: str
+    shape: Tuple[int, ...]
+    offset: int
+    size: int
+
+
+class Call(IpcMessage, frozen=True):
+    """Like `Answer`, it comes with a descriptor whenever the sender has new memory."""
+
+    tensors: Tuple[Placed, ...]
+
+
+class Answer(IpcMessage, frozen=True):
+    tensors: Tuple[Placed, ...]
+    # As in `Unchecked`, for a call outside the checked range.
+    unchecked: Optional[str] = None
+    unguarded: bool = False
+
+
+class Refusal(IpcMessage, frozen=True):
+    # The name of a class in `sdk.errors`.
+    kind: str
+    text: str
+
+    @classmethod
+    def of(cls, error: errors.EdgeError) -> Refusal:
+        known = next(each for each in type(error).__mro__ if each.__module__ == errors.__name__)
+        return cls(known.__name__, str(error)[:4000])
+
+    def error(self) -> errors.EdgeError:
+        kind = getattr(errors, self.kind, None)
+        if isinstance(kind, type) and issubclass(kind, errors.EdgeError):
+            return kind(self.text)
+        return errors.EdgeError(self.text)
+
+
+class Attach(Greeting, frozen=True):
+    """It may come with the descriptor of the app's crash note, and may be sent again."""
+
+
+class Tally(IpcMessage, frozen=True):
+    """Calls since the last tally."""
+
+    subject: Subject
+    # Answered calls, by their bucket in `sdk.metrics`.
+    latencies: Dict[int, int] = {}
+    refused: int = 0
+    errors: int = 0
+    checked: int = 0
+    nans: int = 0
+    # As in `Figures`. They are not among `latencies`.
+    unchecked_calls: int = 0
+    unguarded_calls: int = 0
+    unchecked_reason: Optional[str] = None
+    # The app's sdk knows of guards.
+    guards: bool = False
+
+    @property
+    def calls(self) -> int:
+        return sum(self.latencies.values()) + self.errors + self.unchecked_calls
+
+    def __post_init__(self) -> None:
+        if len(self.unchecked_reason or "") > LONGEST_REASON:
+            raise ValueError("a reason is too long")
+        counts = [self.refused, self.errors, self.checked, self.nans]
+        counts += (self.unchecked_calls, self.unguarded_calls, *self.latencies.values())
+        if not all(0 <= count < _MOST_CALLS for count in counts) or self.nans > self.checked:
+            raise ValueError("a count is out of range")
+        if not all(0 <= bucket <= LAST_BUCKET for bucket in self.latencies):
+            raise ValueError("a latency is out of range")
+
+
+class Fault(IpcMessage, frozen=True):
+    """A failure that is the version's own. It has no text: a runtime's errors quote inputs."""
+
+    subject: Subject
+    kind: Literal["crash", "error", "nan"]
+    worker: Optional[str] = None
+
+
+class Ask(Greeting, frozen=True):
+    pass
+
+
+class Snapshot(IpcMessage, frozen=True):
+    figures: Dict[str, Figures]
+
+
+FromApp = Union[Open, Call, Attach, Tally, Fault, Ask]
+ToApp = Union[Opened, Answer, Refusal, Snapshot]

@@ -1,0 +1,1 @@
+"""The MQTT connection that the host and the agent both use."""

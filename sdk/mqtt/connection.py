@@ -1,0 +1,284 @@
+"""One of a link's connections to the broker, from its handshake to its end."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import socket
+import ssl
+import threading
+import time
+from collections import deque
+from typing import TYPE_CHECKING, Any, Callable
+
+from paho.mqtt.client import Client, MQTTMessage, MQTTMessageInfo
+from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
+
+from sdk.limits import KIB, MAX_MESSAGE_BYTES, MAX_MESSAGES_PER_SECOND, MAX_QUEUED_MESSAGES
+from sdk.mqtt.events import Connected, Oversized, Received, Resumed
+from sdk.mqtt.rate_limit import RateLimiter
+from sdk.protocol.broker import NO_CHECK_TIME, NOT_YET_VALID
+from sdk.protocol.hub_names import DOMAIN
+
+if TYPE_CHECKING:
+    from sdk.mqtt.link import Link
+
+log = logging.getLogger("edgeship")
+
+_HANDSHAKE_SECONDS = 30
+# OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH.
+_HOSTNAME_MISMATCH = 62
+# EMQX, HiveMQ and AWS IoT send retained messages some time after they confirm a subscription.
+_LULL_SECONDS = 0.5
+# AWS IoT takes no more in one SUBSCRIBE.
+_TOPICS_PER_SUBSCRIBE = 8
+# More at once would fill the broker's queue for us with retained messages, and it drops the rest.
+_SUBSCRIBES_UNDER_WAY = 32
+
+
+class _Client(Client):
+    """paho calls nothing when an error ends its thread, and the link would seem up for ever."""
+
+    on_crash: Callable[[str], None]
+
+    def loop_forever(self, *arguments: Any, **options: Any) -> MQTTErrorCode:
+        try:
+            return super().loop_forever(*arguments, **options)
+        except Exception as error:
+            self.on_crash(f"a packet could not be handled ({type(error).__name__})")
+            return MQTTErrorCode.MQTT_ERR_PROTOCOL
+
+
+class Connection:
+    """One attempt, on a paho client of its own, whose queue ends with it."""
+
+    def __init__(self, link: Link) -> None:
+        self.ready = False
+        self.ended = threading.Event()
+        self.reason = ""
+        self.lasting = False
+        limited = link.topics if link.on_device else ()
+        self.allowances = {topic: RateLimiter(time.monotonic()) for topic in limited}
+        self._link = link
+        self._unconfirmed = 0
+        # Set once every subscription is confirmed, or at the end.
+        self._answered = threading.Event()
+        # A host concludes from what is absent, unless the broker is known to answer in order.
+        in_order = link.broker.is_loopback or link.broker.server_name is not None
+        self._awaits_lull = not (link.on_device or in_order)
+        self._retained_at = 0.0
+        self._unsubscribed = deque(link.topics)
+        self._sent: deque[tuple[MQTTMessageInfo, int]] = deque()
+        self._largest_taken = self._largest_failed = 0
+        self._sent_changed = threading.Condition()
+        self._client: Client | None = None
+
+    def run(self, closing: threading.Event) -> None:
+        try:
+            try:
+                client = self._connect(check_dates=True)
+            except ssl.SSLCertVerificationError as error:
+                if not self._link.on_device or error.verify_code != NOT_YET_VALID:
+                    raise
+                log.warning("The clock is behind the broker's certificate; its dates are ignored.")
+                client = self._connect(check_dates=False)
+        except Exception as error:  # Whatever it was, this thread must live to try again.
+            self.end(self._explain(error), isinstance(error, ssl.SSLCertVerificationError))
+            return
+        self._client = client
+        client.loop_start()
+        if not closing.is_set():
+            if not self._answered.wait(_HANDSHAKE_SECONDS):
+                self.end("it did not answer")
+            elif self._awaits_lull:
+                self._wait_for_lull()
+                self._announce(client)
+            self._watch_acknowledgements()
+        client.disconnect()
+        with contextlib.suppress(AttributeError):  # paho's thread ended just before the join.
+            client.loop_stop()
+        if (sock := client.socket()) is not None:
+            sock.close()
+
+    def end(self, reason: str, lasting: bool = False) -> None:
+        if not self.ended.is_set():
+            self.reason, self.lasting = reason, lasting
+            self.ended.set()
+            self._answered.set()
+
+    def publish(self, topic: str, payload: bytes, retain: bool) -> bool:
+        # paho's own queue has no bound.
+        if self._client is None or not self.wait_for_backlog(MAX_QUEUED_MESSAGES - 1, timeout=5):
+            return False
+        with self._sent_changed:  # The broker may hang up before the message is even noted.
+            info = self._client.publish(topic, payload, qos=1, retain=retain)
+            if info.rc:  # Which paho also says of one that was sent, if the hang-up came at once.
+                self._largest_failed = max(self._largest_failed, len(payload))
+            else:
+                self._sent.append((info, len(payload)))
+        return not info.rc
+
+    def resubscribe(self, topic: str) -> None:
+        if self._client is not None and self.ready:
+            self._client.subscribe(topic, 1)
+
+    def wait_for_backlog(self, most: int, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        with self._sent_changed:
+            while self.ready and not self.ended.is_set() and time.monotonic() < deadline:
+                if self.backlog() <= most:
+                    return True
+                self._sent_changed.wait(0.02)
+        return False
+
+    def refused_bytes(self) -> int:
+        """The size of an unacknowledged message far larger than any that was taken, or 0."""
+        with self._sent_changed:
+            self.backlog()
+            size = max([self._largest_failed, *(size for _, size in self._sent)])
+        return size if size > max(2 * self._largest_taken, 8 * KIB) else 0
+
+    def backlog(self) -> int:
+        with self._sent_changed:
+            while self._sent and self._sent[0][0].is_published():
+                self._largest_taken = max(self._largest_taken, self._sent.popleft()[1])
+            return len(self._sent)
+
+    def _explain(self, error: Exception) -> str:
+        misnamed = getattr(error, "verify_code", None) == _HOSTNAME_MISMATCH
+        if misnamed and (self._link.broker.server_name or "").endswith(DOMAIN):
+            return "its credentials have been replaced. Start the hub with its newest config"
+        return str(error)
+
+    def _wait_for_lull(self) -> None:
+        latest = time.monotonic() + _HANDSHAKE_SECONDS
+        while (left := min(self._retained_at + _LULL_SECONDS, latest) - time.monotonic()) > 0:
+            if self.ended.wait(left):
+                return
+
+    def _announce(self, client: Client) -> None:
+        if not self.ended.is_set():
+            if (beacon := self._link.beacon) is not None:
+                client.publish(beacon.topic, beacon.up, qos=1, retain=True)
+            self.ready = True
+            self._link.mailbox.put(Connected(self._link))
+
+    def _watch_acknowledgements(self) -> None:
+        """Until the end. AWS IoT drops what is over a quota in silence, and paho never resends."""
+        overdue = None
+        while not self.ended.wait(2 * self._link.broker.keepalive):
+            with self._sent_changed:
+                oldest = self._sent[0] if self.backlog() else None
+            if oldest is not None and oldest is overdue:
+                self.end("it left a message unacknowledged")
+            overdue = oldest
+
+    def _connect(self, check_dates: bool) -> Client:
+        broker = self._link.broker
+        client = _Client(
+            CallbackAPIVersion.VERSION2, self._link.client_id, reconnect_on_failure=False
+        )
+        client.connect_timeout = 15
+        if broker.username:
+            client.username_pw_set(broker.username, broker.password)
+        if broker.uses_tls:
+            context = broker.tls_context()
+            if not check_dates:
+                context.verify_flags |= NO_CHECK_TIME
+            client.tls_set_context(context)
+        if (beacon := self._link.beacon) is not None:
+            client.will_set(beacon.topic, beacon.down, qos=1, retain=True)
+        client.on_crash = self.end
+        client.on_log = self._on_log
+        client.on_socket_open = self._on_socket_open
+        client.on_connect = self._on_connect
+        client.on_subscribe = self._on_subscribe
+        client.on_message = self._on_message
+        client.on_publish = self._on_publish
+        client.on_disconnect = lambda *_: self.end("the connection was lost")
+        client.connect(broker.host, broker.port, broker.keepalive)
+        return client
+
+    def _on_socket_open(self, client: Client, data: Any, sock: Any) -> None:
+        # Otherwise each small request waits 40 ms for a delayed acknowledgement.
+        with contextlib.suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def _on_log(self, client: Client, data: Any, level: int, text: str) -> None:
+        # TLS 1.3 refuses a certificate only after the handshake, and paho merely logs that.
+        if "ALERT_CERTIFICATE_REVOKED" in text:
+            self.end("this login has been revoked. Ask the fleet's owner for another", lasting=True)
+
+    def _on_connect(self, client: Client, data: Any, flags: Any, code: Any, extra: Any) -> None:
+        client.on_log = None  # It costs a formatted line for every packet.
+        if code.is_failure:
+            lasting = str(code) != "Server unavailable"
+            self.end(f"it refused the connection: {code}. Check the credentials", lasting)
+            return
+        self._subscribe_to_more(client)
+
+    def _subscribe_to_more(self, client: Client) -> None:
+        while self._unsubscribed and self._unconfirmed < _SUBSCRIBES_UNDER_WAY:
+            count = min(len(self._unsubscribed), _TOPICS_PER_SUBSCRIBE)
+            self._unconfirmed += 1
+            client.subscribe([(self._unsubscribed.popleft(), 1) for _ in range(count)])
+
+    def _on_subscribe(self, client: Client, data: Any, mid: int, codes: Any, extra: Any) -> None:
+        self._unconfirmed -= 1  # Below zero after `resubscribe`.
+        self._subscribe_to_more(client)
+        if any(code.is_failure for code in codes):
+            self.end("it refused a subscription. Check its access rules", lasting=True)
+        elif any(code.value == 0 for code in codes):
+            self.end("it grants only QoS 0. Allow QoS 1", lasting=True)
+        elif self._unconfirmed == 0:
+            self._retained_at = time.monotonic()
+            if not self._awaits_lull:
+                self._announce(client)
+            self._answered.set()
+
+    def _on_message(self, client: Client, data: Any, message: MQTTMessage) -> None:
+        if message.retain:
+            self._retained_at = time.monotonic()
+        if not self._admit(client, message):
+            return
+        event: object = Oversized(message.topic, len(message.payload))
+        size = 0
+        if len(message.payload) <= MAX_MESSAGE_BYTES:
+            event = Received(self._link, message.topic, bytes(message.payload), message.retain)
+            size = len(message.payload)
+        if not self._link.mailbox.offer(event, size):
+            # Connecting again brings back whatever retained message was dropped.
+            self.end("more messages came than could be handled")
+
+    def _admit(self, client: Client, message: MQTTMessage) -> bool:
+        """Unsubscribing keeps a flood off the link too, and leaves the other topics working."""
+        topic, size, now = message.topic, len(message.payload), time.monotonic()
+        if (allowance := self.allowances.get(topic)) is None:
+            return True
+        if allowance.resting:
+            return False
+        # A rest would only fetch a retained message again, however large.
+        if allowance.spend(min(size, MAX_MESSAGE_BYTES) if message.retain else size, now):
+            return True
+        if allowance.is_calm(now):
+            log.warning(
+                "More is sent to %s than the limit of %d small messages a second. The topic is "
+                "ignored for some seconds at a time, until that ends. Stop its publisher.",
+                *(topic, MAX_MESSAGES_PER_SECOND),
+            )
+        timer = threading.Timer(allowance.rest(now), self._resume, (client, topic))
+        timer.daemon = True
+        client.unsubscribe(topic)
+        timer.start()
+        return False
+
+    def _resume(self, client: Client, topic: str) -> None:
+        if not self.ended.is_set():
+            self.allowances[topic].resting = False
+            client.subscribe(topic, 1)  # Which brings what the broker retains by now.
+            self._link.mailbox.put(Resumed(topic))
+
+    def _on_publish(self, *_: Any) -> None:
+        if self._sent_changed.acquire(blocking=False):
+            self._sent_changed.notify_all()
+            self._sent_changed.release()

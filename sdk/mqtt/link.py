@@ -1,0 +1,114 @@
+"""The MQTT connection that host and device both use. Its callbacks only fill a mailbox."""
+
+from __future__ import annotations
+
+import random
+import threading
+import time
+from typing import Sequence
+
+from sdk.base.text import format_size
+from sdk.errors import LinkError
+from sdk.limits import KIB, MAX_MESSAGE_BYTES
+from sdk.mqtt.connection import Connection
+from sdk.mqtt.events import Disconnected
+from sdk.mqtt.mailbox import Mailbox
+from sdk.protocol.broker import Broker
+from sdk.protocol.presence import Beacon
+
+
+class Link:
+    """Stays connected until closed.
+
+    Every connection starts clean: nothing is queued while it is down, and whoever gets `Connected`
+    says again what matters. One that is `on_device` trusts no clock, and rests a flooded topic.
+    """
+
+    def __init__(
+        self,
+        broker: Broker,
+        client_id: str,
+        topics: Sequence[str],
+        mailbox: Mailbox,
+        *,
+        on_device: bool = False,
+        beacon: Beacon | None = None,
+    ) -> None:
+        self.broker = broker
+        self.client_id = client_id
+        self.topics = topics
+        self.mailbox = mailbox
+        self.beacon = beacon
+        self.on_device = on_device
+        self._connection: Connection | None = None
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._stay_connected, name="link", daemon=True)
+        self._thread.start()
+
+    @property
+    def connected(self) -> bool:
+        connection = self._connection
+        return connection is not None and connection.ready and not connection.ended.is_set()
+
+    @property
+    def backlog(self) -> int:
+        """Messages that the broker has yet to acknowledge."""
+        connection = self._connection
+        return connection.backlog() if connection else 0
+
+    def reread(self, topic: str) -> None:
+        """Have the broker send what it retains on one of our topics again."""
+        if (connection := self._connection) is not None:
+            connection.resubscribe(topic)
+
+    def expect(self, topic: str, count: int) -> None:
+        """That many messages are about to be asked for, and are no flood."""
+        if (connection := self._connection) is not None:
+            connection.allowances[topic].expect(count)
+
+    def publish(self, topic: str, payload: bytes, *, retain: bool = False) -> bool:
+        """Send at QoS 1. False when the link is down or too far behind."""
+        if len(payload) > MAX_MESSAGE_BYTES:
+            raise LinkError(
+                f"A message for {topic} has {len(payload)} bytes; the limit is {MAX_MESSAGE_BYTES}."
+            )
+        connection = self._connection
+        return connection is not None and connection.publish(topic, payload, retain)
+
+    def close(self) -> None:
+        """Give the broker a moment to take what was sent, then disconnect."""
+        self._closing.set()
+        if (connection := self._connection) is not None:
+            if self.beacon is not None:  # An orderly end cancels the will.
+                connection.publish(self.beacon.topic, self.beacon.down, retain=True)
+            connection.wait_for_backlog(0, timeout=2)
+            connection.end("closed")
+        self._thread.join(timeout=2)
+
+    def _stay_connected(self) -> None:
+        failures = 0
+        cut_short = 0
+        while not self._closing.is_set():
+            began = time.monotonic()
+            connection = self._connection = Connection(self)
+            connection.run(self._closing)
+            # A broker answers a message over its size limit by hanging up, and says no more.
+            cut_short = cut_short + 1 if connection.refused_bytes() else 0
+            if cut_short >= 3:
+                connection.lasting = True
+                connection.reason = (
+                    f"it hangs up on a message of {format_size(connection.refused_bytes())}. "
+                    f"Raise its packet size limit to {MAX_MESSAGE_BYTES // KIB + 8} KiB"
+                )
+            self.mailbox.put(Disconnected(self, connection.reason, connection.lasting))
+            failures = 1 if connection.ready and time.monotonic() - began > 10 else failures + 1
+            one_of_many = self.beacon is not None
+            self._closing.wait(retry_delay(failures, self.broker.is_loopback, one_of_many))
+
+
+def retry_delay(failures: int, loopback: bool, one_of_many: bool = False) -> float:
+    """Jittered, so that a fleet does not return all at once. Trying a tunnel costs nothing."""
+    if one_of_many and not loopback:
+        return random.uniform(0.5, min(5 * 2 ** min(failures, 4), 60))
+    longest = min(0.1 * 2 ** min(failures, 4), 1) if loopback else min(2 ** min(failures, 6), 60)
+    return float(random.uniform(longest / 4, longest))

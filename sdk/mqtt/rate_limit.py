@@ -1,0 +1,52 @@
+"""How many messages a device takes on one topic. Pure: time is an argument."""
+
+from __future__ import annotations
+
+from sdk.limits import (
+    MAX_MESSAGE_BURST,
+    MAX_MESSAGE_BYTES,
+    MAX_MESSAGES_PER_SECOND,
+    MESSAGE_COUNT_BYTES,
+)
+
+_SHORTEST_REST, _LONGEST_REST = 1.0, 30.0
+# A flood that comes back sooner is the same flood.
+_CALM_SECONDS = 60.0
+
+
+class RateLimiter:
+    """A token bucket. Whoever finds it empty rests the topic, for longer each time."""
+
+    def __init__(self, now: float) -> None:
+        self.resting = False
+        self._left = float(MAX_MESSAGE_BURST)
+        self._counted_at = now
+        self._expected = 0
+        self._rest = 0.0
+        self._calm_at = now
+
+    def expect(self, count: int) -> None:
+        """That many messages were asked for, and are free."""
+        self._expected = min(self._expected + count, MAX_MESSAGE_BURST)
+
+    def spend(self, size: int, now: float) -> bool:
+        if self._expected and size <= MAX_MESSAGE_BYTES:
+            self._expected -= 1
+            return True
+        earned = (now - self._counted_at) * MAX_MESSAGES_PER_SECOND
+        self._left, self._counted_at = min(self._left + earned, MAX_MESSAGE_BURST), now
+        cost = 1 + size // MESSAGE_COUNT_BYTES
+        if cost > self._left:
+            return False
+        self._left -= cost
+        return True
+
+    def is_calm(self, now: float) -> bool:
+        return now >= self._calm_at
+
+    def rest(self, now: float) -> float:
+        """Begin a rest, and give its seconds."""
+        self._rest = _SHORTEST_REST if self.is_calm(now) else min(2 * self._rest, _LONGEST_REST)
+        self._calm_at = now + self._rest + _CALM_SECONDS
+        self.resting = True
+        return self._rest

@@ -1,0 +1,130 @@
+"""The table of runtimes. A runtime's module is imported only when it is used."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+from types import ModuleType
+from typing import NamedTuple
+
+from sdk.errors import UnavailableError
+from sdk.hardware.capability import Capability
+from sdk.runtimes.runner import Runner, RunnerConfig
+
+
+class Backend(NamedTuple):
+    """One provider of one runtime, and the variants that race on it."""
+
+    runtime: str
+    provider: str
+    # Its folder in `sdk/runtimes`.
+    folder: str
+    variants: tuple[str, ...]
+    # Seconds allowed for loading a model, which for TensorRT includes building the engine.
+    load_limit: float = 300
+    # Only one process at a time can use it.
+    exclusive: bool = False
+    # It computes on the processor, so it races with several numbers of threads.
+    threaded: bool = False
+    # Few builds of the runtime have it, so its absence is not worth a word.
+    rare: bool = False
+    # It still works in a child that was forked after it was used.
+    forks: bool = False
+    # It can keep its optimised graph: see kept.py.
+    keeps: bool = False
+    # It computes in float64 where the model does. Others round that to fp32 without a word.
+    float64: bool = False
+    # Its arithmetic on 64-bit integers is exact. Others work in 32 bits, or even in float32.
+    int64: bool = False
+    # It draws new noise on every call, and can hold it still for the replay.
+    noise: bool = False
+    # Given an fp16 file, it may also run in fp16 the nodes that the file keeps in fp32.
+    spreads_fp16: bool = False
+    # int8 races on it only once the host has put it through the full check on this runtime.
+    int8_kernels: str | None = None
+
+    def why_inexact(self, wide_integers: str | None) -> str | None:
+        """Why it must not run a model with that `Manifest.wide_integers`, if so."""
+        if wide_integers and not self.int64:
+            return f"{wide_integers}, which it would not keep exact"
+        return None
+
+
+_GPU_FLOAT = ("onnx-fp32", "onnx-fp16")
+_TENSORRT = (*_GPU_FLOAT, "onnx-int8-symmetric")
+_ONNX = (*_TENSORRT, "onnx-int8", "onnx-int8-dynamic", "onnx-mixed")
+_STATIC = ("onnx-fp32", "onnx-int8", "onnx-mixed")
+_OPENVINO = (*_STATIC, "onnx-bf16")
+
+BACKENDS = (
+    Backend(
+        "onnxruntime",
+        "cpu",
+        "ort",
+        _ONNX,
+        threaded=True,
+        forks=True,
+        keeps=True,
+        float64=True,
+        int64=True,
+        noise=True,
+    ),
+    Backend("onnxruntime", "cuda", "ort", _GPU_FLOAT, float64=True, int64=True, noise=True),
+    Backend("onnxruntime", "tensorrt", "ort", _TENSORRT, load_limit=1800, spreads_fp16=True),
+    # These two leave integers to the CPU provider.
+    Backend("onnxruntime", "xnnpack", "ort", _STATIC, threaded=True, rare=True, int64=True),
+    Backend("onnxruntime", "acl", "ort", ("onnx-fp32",), threaded=True, rare=True, int64=True),
+    Backend(
+        "onnxruntime", "openvino", "ort", _STATIC, threaded=True, rare=True, int8_kernels="openvino"
+    ),
+    Backend("onnxruntime", "coreml", "ort", ("onnx-fp32",), rare=True),
+    Backend("onnxruntime", "directml", "ort", _GPU_FLOAT, rare=True),
+    Backend(
+        "openvino", "cpu", "openvino", _OPENVINO, threaded=True, keeps=True, int8_kernels="openvino"
+    ),
+    Backend("tensorrt", "tensorrt", "tensorrt", _TENSORRT, load_limit=1800),
+    Backend("litert", "cpu", "litert", ("tflite-fp32", "tflite-int8"), threaded=True, forks=True),
+    Backend("litert", "edgetpu", "litert", ("edgetpu-int8",), exclusive=True),
+    Backend("torch", "cpu", "torch", (), threaded=True, float64=True, int64=True),
+)
+ACCELERATORS = tuple(dict.fromkeys(each.provider for each in BACKENDS if not each.threaded))
+
+
+def find_backend(runtime: str, provider: str) -> Backend:
+    for backend in BACKENDS:
+        if (backend.runtime, backend.provider) == (runtime, provider):
+            return backend
+    raise UnavailableError(f"This edgeship cannot run {runtime} on {provider}. Upgrade edgeship.")
+
+
+def is_offered(runtime: str) -> bool:
+    """Whether the package of that name is installed, and not left out. It imports nothing."""
+    return not _is_skipped(runtime) and importlib.util.find_spec(runtime) is not None
+
+
+def _is_skipped(runtime: str) -> bool:
+    return runtime in os.environ.get("EDGE_SKIP_RUNTIMES", "").replace(",", " ").split()
+
+
+def probe(runtime: str, provider: str) -> Capability:
+    """Try a provider for real. It may crash the process, so call it in a child."""
+    if _is_skipped(runtime):
+        return Capability(runtime, provider, False, reason="EDGE_SKIP_RUNTIMES leaves it out.")
+    capability: Capability = _module(find_backend(runtime, provider)).probe(provider)
+    return capability
+
+
+def import_runtime(backend: Backend) -> None:
+    """Import the library of a backend that `keeps`, so that a load can be timed without that."""
+    _module(backend).import_runtime()
+
+
+def open_runner(launch: RunnerConfig) -> Runner:
+    backend = find_backend(launch.runtime, launch.provider)
+    runner: Runner = _module(backend).open_runner(launch)
+    return runner
+
+
+def _module(backend: Backend) -> ModuleType:
+    return importlib.import_module(f"sdk.runtimes.{backend.folder}.backend")

@@ -1,0 +1,141 @@
+"""A model as a runtime has optimised it, kept on the device so that the next load is quick.
+
+It fits one version of the runtime and one kind of processor. The agent writes it after a race; apps
+only read it, perhaps from a read-only mount. It lies in the cache folder of the file that it was
+made from, and is cleared out with that.
+"""
+
+from __future__ import annotations
+
+import functools
+import logging
+import platform
+import re
+import shutil
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Callable, Dict, Iterator, TypeVar
+
+import msgspec
+
+from sdk.base.files import write_atomically
+from sdk.base.formats import decode_versioned
+from sdk.base.text import one_line
+from sdk.bundle.blob import Blob
+from sdk.errors import BundleError
+from sdk.hardware.sysfs import read_text
+from sdk.limits import KIB
+from sdk.runtimes.cache_folder import digest, prepare_folder, shapes_key
+from sdk.runtimes.runner import RunnerConfig
+
+log = logging.getLogger("edgeship")
+T = TypeVar("T")
+
+KEPT_FORMAT = 1
+_RECEIPT, _GRAPH = "receipt.json", "graph"
+
+
+class _Receipt(msgspec.Struct, kw_only=True):
+    format: int = KEPT_FORMAT
+    runtime_version: str
+    processor: str
+    files: Dict[str, Blob]
+
+
+class CompileCache:
+    def __init__(
+        self, launch: RunnerConfig, runtime_version: str, for_shapes: bool = False
+    ) -> None:
+        name = f"kept-{launch.runtime}-{launch.precision}"
+        name += f"-{shapes_key(launch)}" if for_shapes else ""
+        self._folder = Path(launch.cache, name) if launch.cache else None
+        self._launch, self._version = launch, runtime_version
+        # Why `read` passed over a graph that is there.
+        self.problem: str | None = None
+
+    @property
+    def is_wanted(self) -> bool:
+        return self._folder is not None and self._launch.kept_graph == "write"
+
+    def read(self, load: Callable[[Path], T]) -> T | None:
+        """What `load` makes of the graph, or None if the plain file must serve."""
+        if self._folder is None or self._launch.kept_graph != "read":
+            return None
+        try:
+            receipt = _read_receipt(self._folder)
+            if receipt is None:
+                return None
+            if receipt.runtime_version != self._version:
+                why = (
+                    f"is for {self._launch.runtime} {receipt.runtime_version}, not {self._version}"
+                )
+            elif receipt.processor != processor():
+                why = "is for another processor"
+            elif not _is_whole(self._folder, receipt):
+                why = "is damaged"
+            else:
+                return load(self._folder / _GRAPH)
+        except Exception as cause:  # The runtimes' errors share no base class.
+            why = f"does not load ({one_line(cause)})"
+        self.problem = f"Its optimised graph {why}, so it started slowly, from the plain file."
+        log.warning("%s: %s", self._folder, self.problem)
+        return None
+
+    @contextmanager
+    def writing(self) -> Iterator[Path]:
+        """Yield the path for the graph. Files that are put beside it are kept too."""
+        assert self._folder is not None
+        draft = self._folder.with_name(f"{self._folder.name}.draft")
+        shutil.rmtree(draft, ignore_errors=True)
+        try:
+            prepare_folder(draft)
+            yield draft / _GRAPH
+            files = {path.name: Blob.of_file(path) for path in draft.iterdir()}
+            receipt = _Receipt(runtime_version=self._version, processor=processor(), files=files)
+            write_atomically(draft / _RECEIPT, msgspec.json.encode(receipt))
+            for path in draft.iterdir():
+                path.chmod(0o644)
+            shutil.rmtree(self._folder, ignore_errors=True)
+            draft.rename(self._folder)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+def kept_folders(cache: Path, runtime: str) -> list[Path]:
+    return sorted(cache.glob(f"kept-{runtime}-*"))
+
+
+def discard(cache: Path, runtime: str) -> None:
+    for folder in kept_folders(cache, runtime):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def is_damaged(cache: Path, runtime: str) -> bool:
+    try:
+        receipts = {folder: _read_receipt(folder) for folder in kept_folders(cache, runtime)}
+    except (BundleError, OSError):
+        return True
+    return not all(receipt and _is_whole(folder, receipt) for folder, receipt in receipts.items())
+
+
+@functools.lru_cache(maxsize=None)
+def processor() -> str:
+    """A hash of its instruction sets, which decide how a runtime lays a graph out."""
+    found = re.search(r"^(flags|Features)\s*:.*", read_text(Path("/proc/cpuinfo"), 16 * KIB), re.M)
+    return digest(f"{platform.machine()} {found[0] if found else platform.processor()}")
+
+
+def _read_receipt(folder: Path) -> _Receipt | None:
+    try:
+        data = (folder / _RECEIPT).read_bytes()
+    except FileNotFoundError:
+        return None
+    return decode_versioned(data, _Receipt, KEPT_FORMAT, "Its receipt", BundleError)
+
+
+def _is_whole(folder: Path, receipt: _Receipt) -> bool:
+    with suppress(OSError):
+        return _GRAPH in receipt.files and all(
+            Blob.of_file(folder / name) == blob for name, blob in receipt.files.items()
+        )
+    return False

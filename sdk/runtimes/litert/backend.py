@@ -1,0 +1,261 @@
+"""TFLite files, on ai-edge-litert or tflite-runtime: on the CPU, or on a Coral Edge TPU."""
+
+from __future__ import annotations
+
+import base64
+import importlib
+import sys
+import threading
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Sequence
+
+import numpy as np
+
+from sdk.base.text import one_line, suggest
+from sdk.bundle.manifest import Binding
+from sdk.errors import EdgeError, InferenceError, InputError
+from sdk.hardware import fixes
+from sdk.hardware.capability import Capability
+from sdk.interface import Array, Tensors, TensorSpec
+from sdk.runtimes.litert import edgetpu
+from sdk.runtimes.litert.state import State, find_state
+from sdk.runtimes.litert.tensors import Port, own_spec
+from sdk.runtimes.runner import Runner, RunnerConfig
+
+# A TFLite file that computes y = x + x on two floats.
+_DOUBLING_MODEL = (
+    "GAAAAFRGTDMAAA4AFAAQAAwACAAAAAQADgAAABAAAAAYAAAA0AAAAAMAAAABAAAABAAAADj///8BAAAAEAAAAAwAFAAQ"
+    "AAwACAAEAAwAAAAQAAAAQAAAAEQAAABIAAAAAQAAABAAAAAAAAoADAAAAAgABAAKAAAACAAAAAwAAAABAAAAAQAAAAIA"
+    "AAAAAAAAAAAAAAEAAAABAAAAAQAAAAAAAAACAAAAMAAAAAQAAADk////CAAAAAwAAAABAAAAeQAAAAEAAAACAAAADAAM"
+    "AAgAAAAAAAQADAAAAAgAAAAMAAAAAQAAAHgAAAABAAAAAgAAAAEAAAAIAAAABAAEAAQAAAA="
+)
+
+
+class LiteRtRunner(Runner):
+    def __init__(self, launch: RunnerConfig) -> None:
+        self._provider = launch.provider
+        self._lock = threading.Lock()
+        self._interpreter, self._options = _load(launch)
+        self._is_used = False
+        try:
+            self._state = find_state(launch.path)
+            if self._state is State.LASTING:  # The file may be replaced while the model is in use.
+                self._options.update(model_path=None, model_content=Path(launch.path).read_bytes())
+            inputs, outputs = _named_tensors(self._interpreter)
+            self._input_ports = _ports(inputs, launch.inputs, launch.input_bindings)
+            self._output_ports = _ports(outputs, launch.outputs, launch.output_bindings)
+        except BaseException:
+            self.close()
+            raise
+        self.inputs = tuple(port.spec for port in self._input_ports)
+        self.outputs = tuple(port.spec for port in self._output_ports)
+        self._batched = [port.spec.name for port in self._input_ports if port.takes_rows]
+        self._shapes = {int(found["index"]): tuple(found["shape"]) for found in inputs.values()}
+
+    def run(self, feeds: Tensors) -> Tensors:
+        counts = {len(feeds[name]) for name in self._batched}
+        if counts <= {1}:
+            return self._run_once(feeds)
+        if len(counts) > 1:
+            sizes = ", ".join(f"'{name}' has {len(feeds[name])}" for name in self._batched)
+            raise InputError(f"The inputs must have the same number of rows: {sizes}.")
+        return self._run_rows(feeds, counts.pop())
+
+    def graph_share(self, feeds: Tensors) -> float | None:
+        # A compiled file no longer says how many operators went into its Edge TPU part.
+        return 1.0 if self._provider == "cpu" else None
+
+    def close(self) -> None:
+        self._interpreter = None
+        self._options.clear()  # They hold the Edge TPU too.
+
+    def _run_rows(self, feeds: Tensors, count: int) -> Tensors:
+        if count == 0:
+            blank = {name: _blank_row(feeds[name]) for name in self._batched}
+            return {name: row[:0] for name, row in self._run_once({**feeds, **blank}).items()}
+        rows = [
+            self._run_once({**feeds, **{name: feeds[name][i : i + 1] for name in self._batched}})
+            for i in range(count)
+        ]
+        return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
+
+    def _run_once(self, feeds: Tensors) -> Tensors:
+        arrays = {port.index: port.encode(feeds[port.spec.name]) for port in self._input_ports}
+        shapes = {index: array.shape for index, array in arrays.items()}
+        with self._lock:
+            try:
+                if self._state is not State.NONE:
+                    self._forget_last_call()
+                if shapes != self._shapes:
+                    self._resize(shapes)
+                for index, array in arrays.items():
+                    if array.size:  # An empty tensor has no memory to be set.
+                        self._interpreter.set_tensor(index, array)
+                self._interpreter.invoke()
+                raw = [self._read(port.index) for port in self._output_ports]
+            except (RuntimeError, ValueError) as cause:
+                raise InferenceError(f"TFLite failed to run: {one_line(cause)}") from cause
+        return {port.spec.name: port.decode(array) for port, array in zip(self._output_ports, raw)}
+
+    def _forget_last_call(self) -> None:
+        if self._is_used and self._state is State.RESETTABLE:
+            self._interpreter.reset_all_variables()
+        elif self._is_used:
+            self._interpreter = _import_runtime().Interpreter(**self._options)
+            self._shapes = {}  # So that its tensors are allocated.
+        self._is_used = True
+
+    def _read(self, index: int) -> Array:
+        """A copy, which the next call cannot overwrite."""
+        try:
+            return self._interpreter.get_tensor(index)  # type: ignore[no-any-return]
+        except ValueError:  # It refuses an empty one, such as a frame's boxes when there are none.
+            for details in self._interpreter.get_output_details():
+                if details["index"] == index and 0 in details["shape"]:
+                    return np.zeros(details["shape"], details["dtype"])
+            raise
+
+    def _resize(self, shapes: dict[int, tuple[int, ...]]) -> None:
+        self._shapes = {}  # Should this fail half-way, the next call starts over.
+        for index, shape in shapes.items():
+            self._interpreter.resize_tensor_input(index, shape)
+        self._interpreter.allocate_tensors()
+        self._shapes = shapes
+
+
+def _blank_row(like: Array) -> Array:
+    return np.full((1, *like.shape[1:]), "" if like.dtype == object else 0, like.dtype)
+
+
+def open_runner(launch: RunnerConfig) -> Runner:
+    return LiteRtRunner(launch)
+
+
+def probe(provider: str) -> Capability:
+    version = hardware = None
+    try:
+        runtime = _working_runtime()
+        if provider == "edgetpu":
+            hardware = next(map(str, edgetpu.list_devices()), None)
+        version = sys.modules[runtime.__name__.partition(".")[0]].__version__
+        if provider == "edgetpu":
+            edgetpu.load_delegate(runtime)
+    except EdgeError as error:
+        return fixes.unavailable("litert", provider, error, version, hardware)
+    return Capability("litert", provider, True, version, hardware)
+
+
+def _import_runtime() -> ModuleType:
+    """One package serves the whole process, as the two register the same native classes."""
+    packages = ["ai_edge_litert", "tflite_runtime"]
+    if edgetpu.find_pycoral():
+        packages.reverse()
+    reason = "Neither ai-edge-litert nor tflite-runtime is installed."
+    for package in packages:
+        try:
+            return importlib.import_module(f"{package}.interpreter")
+        except ImportError as cause:
+            if cause.name not in (package, f"{package}.interpreter"):
+                reason = f"{package} is installed and does not import: {one_line(cause)}."
+    raise fixes.FixableError(reason, _install_command())
+
+
+def _install_command() -> str:
+    if sys.version_info[:2] >= (3, 9) and sys.maxsize > 2**32:
+        return fixes.pip("install", "--upgrade", "ai-edge-litert")
+    return fixes.pip("install", "tflite-runtime", "numpy<2")
+
+
+def _working_runtime() -> ModuleType:
+    """The runtime, once it has run a model: built for another numpy, it imports and then fails."""
+    runtime = _import_runtime()
+    try:
+        interpreter = runtime.Interpreter(model_content=base64.b64decode(_DOUBLING_MODEL))
+        interpreter.allocate_tensors()
+        interpreter.set_tensor(0, np.array([1, 2], np.float32))
+        interpreter.invoke()
+        if (answer := interpreter.get_tensor(1).tolist()) != [2, 4]:
+            raise ValueError(f"it doubled [1, 2] to {answer}")
+    except Exception as cause:
+        package = runtime.__name__.partition(".")[0].replace("_", "-")
+        if package == "tflite-runtime" and not np.__version__.startswith("1."):
+            reason = f"tflite-runtime does not work with numpy {np.__version__}."
+            raise fixes.FixableError(reason, fixes.pip("install", "numpy<2")) from cause
+        reason = f"{package} cannot run a model: {one_line(cause)}."
+        fix = fixes.pip("install", "--force-reinstall", package)
+        raise fixes.FixableError(reason, fix) from cause
+    return runtime
+
+
+def _load(launch: RunnerConfig) -> tuple[Any, dict[str, Any]]:
+    """An interpreter, and the arguments that made it."""
+    runtime = _import_runtime()
+    delegates = []
+    try:
+        if launch.provider == "edgetpu":
+            # The delegate accepts such a file without a word, and leaves all of it to the CPU.
+            if not edgetpu.is_compiled(launch.path):
+                raise InferenceError(
+                    "The file is not compiled for the Edge TPU, and would run on the CPU. "
+                    "Use `edge convert --to edgetpu`."
+                )
+            delegates.append(edgetpu.load_delegate(runtime))
+        options = _source(launch.path)
+        options.update(experimental_delegates=delegates, num_threads=launch.threads)
+        interpreter = runtime.Interpreter(**options)
+        interpreter.allocate_tensors()
+    except (OSError, RuntimeError, SystemError, ValueError) as cause:
+        # The traceback keeps frames alive, and they would keep the Edge TPU from other processes.
+        problem = one_line(cause)
+    else:
+        return interpreter, options
+    interpreter = delegates = options = None  # type: ignore[assignment]
+    _working_runtime()
+    if edgetpu.CUSTOM_OPERATOR in problem and launch.provider == "cpu":
+        problem = "it is compiled for the Edge TPU. On the CPU, use the file it was compiled from."
+    raise InferenceError(f"TFLite cannot load the model: {problem}")
+
+
+def _source(path: str) -> dict[str, Any]:
+    # On Windows it opens a path in the local code page, having encoded it in UTF-8.
+    if sys.platform == "win32" and not path.isascii():
+        return {"model_content": Path(path).read_bytes()}
+    return {"model_path": path}
+
+
+def _named_tensors(interpreter: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Details of inputs and of outputs, by their names in the signature or else their own."""
+    # The public way to the indices needs 2.7, and pycoral comes with 2.5.
+    signatures = interpreter._get_full_signature_list()
+    if len(signatures) > 1:
+        raise InferenceError(
+            f"The TFLite file has several signatures ({', '.join(signatures)}). Export one."
+        )
+    signature: dict[str, Any] = next(iter(signatures.values()), {})
+
+    def named(side: str, tensors: list[Any]) -> dict[str, Any]:
+        names = {index: name for name, index in signature.get(side, {}).items()}
+        return {names.get(tensor["index"], tensor["name"]): tensor for tensor in tensors}
+
+    return (
+        named("inputs", interpreter.get_input_details()),
+        named("outputs", interpreter.get_output_details()),
+    )
+
+
+def _ports(
+    tensors: dict[str, Any], specs: Sequence[TensorSpec], bindings: Sequence[Binding]
+) -> list[Port]:
+    known = {**{details["name"]: details for details in tensors.values()}, **tensors}
+    bound = {binding.name: binding for binding in bindings}
+    ports = []
+    for spec in specs or [own_spec(name, details) for name, details in tensors.items()]:
+        binding = bound.get(spec.name)
+        name = binding.tensor if binding else spec.name
+        if name not in known:
+            raise InferenceError(
+                f"The TFLite file has no tensor '{name}'. {suggest(name, tensors)}"
+            )
+        ports.append(Port(spec, known[name], binding))
+    return ports

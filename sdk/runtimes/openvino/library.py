@@ -1,0 +1,41 @@
+"""Imports OpenVINO in silence: a plain import phones home, and writes in the home folder."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+import threading
+from typing import Any
+
+from sdk.base.text import one_line
+from sdk.hardware import fixes
+
+_TELEMETRY = "openvino_telemetry"
+_importing = threading.Lock()
+
+
+def is_installed() -> bool:
+    return "openvino" in sys.modules or importlib.util.find_spec("openvino") is not None
+
+
+def import_runtime() -> Any:
+    if "openvino" in sys.modules:
+        return importlib.import_module("openvino")
+    if not is_installed():
+        raise fixes.FixableError("OpenVINO is not installed.", fixes.pip("install", "openvino"))
+    with _importing:
+        os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+        # Older telemetry packages ignore the variable. Without the package, it takes a stub.
+        hide = _TELEMETRY not in sys.modules
+        if hide:
+            sys.modules[_TELEMETRY] = None  # type: ignore[assignment]
+        try:
+            return importlib.import_module("openvino")
+        except (ImportError, OSError) as cause:
+            reason = f"OpenVINO is installed, but does not load: {one_line(cause)}."
+            fix = fixes.pip("install", "--force-reinstall", "openvino")
+            raise fixes.FixableError(reason, fix) from cause
+        finally:
+            if hide:
+                del sys.modules[_TELEMETRY]

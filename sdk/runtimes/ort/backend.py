@@ -1,0 +1,60 @@
+"""ONNX Runtime, on its CPU provider or another."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sdk.base.text import one_line
+from sdk.errors import InferenceError
+from sdk.hardware.capability import Capability
+from sdk.runtimes.compile_cache import CompileCache
+from sdk.runtimes.ort.runner import OrtRunner
+from sdk.runtimes.ort.session import NVIDIA, import_runtime, open_session, session_options
+from sdk.runtimes.runner import Runner, RunnerConfig
+
+_WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
+
+
+def open_runner(launch: RunnerConfig) -> Runner:
+    ort = import_runtime()
+    if launch.provider in NVIDIA:
+        from sdk.runtimes.ort.gpu import open_gpu_runner
+
+        return open_gpu_runner(ort, launch)
+    if launch.provider != "cpu":
+        from sdk.runtimes.ort.providers import ProviderRunner
+
+        return ProviderRunner(ort, launch)
+    kept = CompileCache(launch, ort.__version__)
+    try:
+        session = kept.read(partial(_open_kept, ort, launch)) or _open_plain(ort, launch, kept)
+    except Exception as cause:
+        raise InferenceError(f"ONNX Runtime cannot load the model: {one_line(cause)}") from cause
+    runner = OrtRunner(launch, session)
+    runner.slow_start = kept.problem
+    return runner
+
+
+def _open_kept(ort: Any, launch: RunnerConfig, path: Path) -> Any:
+    options = session_options(ort, launch.threads, launch.settings)
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return open_session(ort, str(path), options, [("cpu", {})])
+
+
+def _open_plain(ort: Any, launch: RunnerConfig, kept: CompileCache) -> Any:
+    options = session_options(ort, launch.threads, launch.settings)
+    if not kept.is_wanted:
+        return open_session(ort, launch.path, options, [("cpu", {})])
+    with kept.writing() as path:
+        options.optimized_model_filepath = str(path)
+        # Weights in a file of their own are mapped, not parsed while other threads wait.
+        options.add_session_config_entry(_WEIGHTS_FILE, "weights")
+        return open_session(ort, launch.path, options, [("cpu", {})])
+
+
+def probe(provider: str) -> Capability:
+    from sdk.runtimes.ort.probe import try_provider
+
+    return try_provider(provider)

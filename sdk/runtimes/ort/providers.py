@@ -1,0 +1,53 @@
+"""The providers that only some builds of ONNX Runtime have: XNNPACK, ACL, OpenVINO, and so on."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+from sdk.base.text import one_line
+from sdk.errors import UnavailableError
+from sdk.interface import Tensors
+from sdk.runtimes.forking import ProcessClaim
+from sdk.runtimes.ort.graph_share import measure_share
+from sdk.runtimes.ort.runner import OrtRunner
+from sdk.runtimes.ort.session import (
+    open_session,
+    provider_options,
+    require_provider,
+    session_options,
+)
+from sdk.runtimes.runner import RunnerConfig, check_32_bits
+
+_NARROWING = ("openvino", "coreml")
+_claim = ProcessClaim("This provider of ONNX Runtime")
+
+
+class ProviderRunner(OrtRunner):
+    def __init__(self, ort: Any, launch: RunnerConfig) -> None:
+        require_provider(ort, launch.provider)
+        _claim.make()
+        self._ort, self._launch = ort, launch
+        self._chain = [(launch.provider, provider_options(launch.provider, launch.threads))]
+        # DirectML allows one call at a time, and in the others each takes all of the threads.
+        self._lock = threading.Lock()
+        try:
+            options = session_options(ort, launch.threads, launch.settings, launch.provider)
+            session = open_session(ort, launch.path, options, self._chain)
+        except Exception as cause:
+            # Mostly an operator that it lacks, which no second try would change.
+            raise UnavailableError(
+                f"ONNX Runtime cannot load the model on {launch.provider}: {one_line(cause)}"
+            ) from cause
+        super().__init__(launch, session)
+
+    def run(self, feeds: Tensors) -> Tensors:
+        _claim.make()
+        if self._launch.provider in _NARROWING:
+            for name, array in feeds.items():
+                check_32_bits(name, array, f"the {self._launch.provider} provider")
+        with self._lock:
+            return super().run(feeds)
+
+    def graph_share(self, feeds: Tensors) -> float | None:
+        return measure_share(self._ort, self._launch, self._chain, feeds)

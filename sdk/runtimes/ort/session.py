@@ -1,0 +1,152 @@
+"""Imports ONNX Runtime safely, and opens sessions that run where they are told or not at all."""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+import os
+import platform
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Mapping, Sequence, Tuple
+
+import numpy as np
+
+from sdk.base.text import one_line
+from sdk.errors import UnavailableError
+from sdk.hardware import fixes
+from sdk.hardware.board import read_board
+
+PROVIDERS = {
+    "cpu": "CPUExecutionProvider",
+    "cuda": "CUDAExecutionProvider",
+    "tensorrt": "TensorrtExecutionProvider",
+    "xnnpack": "XnnpackExecutionProvider",
+    "acl": "ACLExecutionProvider",
+    "openvino": "OpenVINOExecutionProvider",
+    "coreml": "CoreMLExecutionProvider",
+    "directml": "DmlExecutionProvider",
+}
+NVIDIA = ("cuda", "tensorrt")
+# Providers by our names, best first, each with its options.
+Chain = Sequence[Tuple[str, Mapping[str, str]]]
+
+# For OpenVINO, as a provider or on its own.
+OPENVINO_SETTINGS = {
+    # Left alone, it computes in bf16 or fp16 where it can, and rounds activations to int8.
+    "INFERENCE_PRECISION_HINT": "f32",
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+    "KV_CACHE_PRECISION": "f32",
+    # It would pin the threads of every model to the same first cores.
+    "ENABLE_CPU_PINNING": "NO",
+}
+
+# By default its threads spin for tens of milliseconds after a call, which is all the time between
+# two camera frames. Versions that do not know the setting ignore it.
+_SHORT_SPIN = {"session.intra_op.spin_duration_us": "2000"}
+# On the CPU this fused kernel is several times slower than the two that it replaces.
+_NO_SLOW_FUSION = {"optimization.disable_specified_optimizers": "SkipLayerNormFusion"}
+INSTALL = ("install", "onnxruntime!=1.21.0")
+
+
+def import_runtime() -> Any:
+    if "onnxruntime" not in sys.modules:
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+        _refuse_known_crashes()
+    try:
+        import onnxruntime
+    except ImportError as cause:
+        if isinstance(cause, ModuleNotFoundError) and cause.name == "onnxruntime":
+            reason, fix = "ONNX Runtime is not installed.", fixes.pip(*INSTALL)
+        else:
+            reason = f"ONNX Runtime is installed, but does not load: {one_line(cause)}."
+            board = read_board()
+            fix = fixes.pip(*INSTALL, "--force-reinstall")
+            fix = fixes.install_onnxruntime_gpu(board) if board.kind == "jetson" else fix
+        raise fixes.FixableError(reason, fix) from cause
+    return onnxruntime
+
+
+def installed_version() -> str | None:
+    """Read without an import, which may crash. The CPU and GPU wheels share the one folder."""
+    with suppress(OSError, ValueError):
+        spec = importlib.util.find_spec("onnxruntime")
+        source = Path(spec.origin).read_bytes() if spec and spec.origin else b""
+        if match := re.search(rb'^__version__ = "(\d+\.\d+[^"]*)"', source, re.MULTILINE):
+            return match[1].decode()
+    return None
+
+
+def release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
+def _refuse_known_crashes() -> None:
+    version = installed_version()
+    if version is None:
+        return
+    if release(version) < (1, 19) and release(np.__version__) >= (2,):
+        reason = f"ONNX Runtime {version} crashes with numpy {np.__version__}."
+        raise fixes.FixableError(reason, fixes.pip("install", "numpy<2"))
+    on_arm = platform.machine() == "aarch64"
+    if release(version) == (1, 21, 0) and on_arm and "asimdhp" not in read_board().features:
+        reason = "ONNX Runtime 1.21.0 uses instructions that this processor lacks."
+        raise fixes.FixableError(reason, fixes.pip(*INSTALL))
+
+
+def require_provider(ort: Any, provider: str) -> None:
+    if PROVIDERS[provider] not in ort.get_available_providers():
+        reason = f"This build of ONNX Runtime {ort.__version__} has no {provider} provider."
+        if provider not in NVIDIA:
+            raise UnavailableError(reason)
+        raise fixes.FixableError(reason, fixes.install_onnxruntime_gpu(read_board()))
+
+
+def session_options(
+    ort: Any, threads: int, settings: Mapping[str, str], provider: str = "cpu"
+) -> Any:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # Whatever fails is raised too.
+    if provider in ("xnnpack", "openvino"):  # They bring threads of their own.
+        options.intra_op_num_threads = 1
+    if provider == "openvino":  # It optimises the plain graph better than a rewritten one.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if provider == "directml":
+        options.enable_mem_pattern = False
+    ours = {**_SHORT_SPIN, **(_NO_SLOW_FUSION if provider == "cpu" else {})}
+    for key, value in {**ours, **settings}.items():
+        options.add_session_config_entry(key, value)
+    return options
+
+
+def provider_options(provider: str, threads: int) -> dict[str, str]:
+    """They hold each provider to the file's precision, and to its share of the cores."""
+    return {
+        "xnnpack": {"intra_op_num_threads": str(threads)},
+        "acl": {"enable_fast_math": "false"},
+        "openvino": {
+            "device_type": "CPU",
+            "precision": "FP32",
+            "num_of_threads": str(threads),
+            "num_streams": "1",
+            "load_config": json.dumps({"CPU": OPENVINO_SETTINGS}),
+        },
+        # The Neural Engine, and the older model format, compute in fp16.
+        "coreml": {"ModelFormat": "MLProgram", "MLComputeUnits": "CPUAndGPU"},
+        # Metacommands are the driver's own kernels, which may round to fp16.
+        "directml": {"disable_metacommands": "true"},
+    }.get(provider, {})
+
+
+def open_session(ort: Any, model: str | bytes, options: Any, chain: Chain) -> Any:
+    """Raises `UnavailableError`, or the runtime's own errors, which share no base class."""
+    providers = [(PROVIDERS[name], dict(values)) for name, values in chain]
+    session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+    session.disable_fallback()
+    # Whatever it is told, it opens on the CPU when a GPU provider's libraries do not load.
+    if (actual := session.get_providers()[0]) != providers[0][0]:
+        raise UnavailableError(f"the session opened on {actual} instead")
+    return session

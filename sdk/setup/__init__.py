@@ -1,0 +1,1 @@
+"""What the host and the agent share to set a device up: its config, diagnosis and wheel."""

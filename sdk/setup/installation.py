@@ -1,0 +1,35 @@
+"""What the installer on a device tells the person, or the host, that ran it."""
+
+from __future__ import annotations
+
+from typing import Optional, Tuple
+
+from msgspec import Struct
+
+from sdk.base.paths import SYSTEM_ENVIRONMENT
+from sdk.setup.diagnosis import Diagnosis
+
+
+class Installation(Struct, frozen=True):
+    name: str
+    # The device's public key.
+    key: str
+    target: str
+    upgraded: bool
+    # Where the agent looks for its broker.
+    broker: Optional[str]
+    doctor: Diagnosis
+    # Gives the app's own environment `sdk`.
+    app_command: str
+    notes: Tuple[str, ...]
+    # As whom the agent logs in at its broker.
+    username: Optional[str] = None
+
+
+def app_advice(app_command: str, target: str) -> list[str]:
+    kind = ", made with --system-site-packages" if target in ("jetson", "coral") else ""
+    return [
+        f"To give your app `sdk`, run this on the device, in its virtual environment{kind}:",
+        f"  {app_command}",
+        f"{SYSTEM_ENVIRONMENT.as_posix()}/bin/python has it already.",
+    ]

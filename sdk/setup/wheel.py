@@ -1,0 +1,77 @@
+"""Packs the running edgeship as a wheel, with no build tools and no network.
+
+The package is on no index, and a device must run the very code that its host does.
+"""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import io
+import re
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+from sdk.errors import EdgeError, InputError
+from sdk.version import VERSION
+
+WHEEL_NAME = f"edgeship-{VERSION}-py3-none-any.whl"
+# Python runs this folder straight from the wheel, before anything is installed.
+WHEEL_INSTALLER = f"{WHEEL_NAME}/agent/service"
+
+_PACKAGES = ("sdk", "agent", "host_tools")
+_INFO = f"edgeship-{VERSION}.dist-info"
+_WHEEL = "Wheel-Version: 1.0\nGenerator: edgeship\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+
+
+def own_wheel() -> bytes:
+    """The same bytes for the same code."""
+    files = {**_code(), **_description()}
+    record = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in files.items()]
+    files[f"{_INFO}/RECORD"] = "".join([*record, f"{_INFO}/RECORD,,\n"]).encode()
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as wheel:
+        for name, data in files.items():
+            entry = zipfile.ZipInfo(name)
+            entry.create_system, entry.external_attr = 3, 0o100644 << 16
+            wheel.writestr(entry, data, zipfile.ZIP_DEFLATED)
+    return buffer.getvalue()
+
+
+def check_package(path: Path) -> Path:
+    """A file that the installer is to install beside the wheel."""
+    if path.suffix not in (".whl", ".deb") or not path.is_file():
+        raise InputError(f"--package takes a .whl or .deb file, and {path} is not one.")
+    return path
+
+
+def _code() -> dict[str, bytes]:
+    root = Path(__file__).resolve().parents[2]
+    paths = (path for package in _PACKAGES for path in (root / package).rglob("*"))
+    names = sorted(path.relative_to(root).as_posix() for path in paths if path.is_file())
+    stray = re.compile(r"/(\.|__pycache__/)")
+    return {name: (root / name).read_bytes() for name in names if not stray.search(name)}
+
+
+def _description() -> dict[str, bytes]:
+    try:
+        installed = metadata.distribution("edgeship")
+    except metadata.PackageNotFoundError:
+        raise EdgeError(
+            "edgeship runs from a folder and is not installed, so what it needs is unknown. "
+            "In that folder, run: pip install -e ."
+        ) from None
+    # An editable installation keeps the number that it was installed with.
+    about = installed.read_text("METADATA") or ""
+    texts = {
+        "METADATA": re.sub(r"(?m)^Version: .*$", f"Version: {VERSION}", about, count=1),
+        "WHEEL": _WHEEL,
+        "entry_points.txt": installed.read_text("entry_points.txt"),
+        "licenses/LICENSE": installed.read_text("licenses/LICENSE"),
+    }
+    return {f"{_INFO}/{name}": text.encode() for name, text in texts.items() if text}
+
+
+def _digest(data: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()

@@ -1,0 +1,1 @@
+"""A device's models on disk, as apps and the agent read them."""

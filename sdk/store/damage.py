@@ -1,0 +1,64 @@
+"""Tells what is damaged of a deployed model, and what its apps get meanwhile."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Callable
+
+from sdk.base.formats import is_too_new
+from sdk.bundle.manifest import short
+from sdk.errors import BundleError
+from sdk.store.race_results import Candidate
+from sdk.store.reader import InstalledVersion, Store
+
+LOST_POINTER = "Its pointer in the store is damaged or missing."
+
+
+def find_damage(store: Store, name: str, check: Callable[[], None] = lambda: None) -> str | None:
+    """It hashes every file that may answer a call. `check` may interrupt that."""
+    try:
+        pointer = store.pointer(name)
+    except BundleError as error:
+        return str(error) if is_too_new(error) else LOST_POINTER
+    if pointer is None:
+        return LOST_POINTER
+    active, previous = pointer.active, pointer.previous
+    try:
+        damaged, intact = _sort_out(store, active, check)
+    except BundleError as error:
+        what, intact = str(error), []
+    else:
+        if not damaged:
+            return None
+        what = f"The stored file of {damaged[0]} in {short(active.version)} is damaged."
+    if intact:
+        is_winner = intact[0] == active.race.selected
+        return what if is_winner else f"{what} Apps that start now get {intact[0].variant}."
+    with suppress(BundleError):
+        if previous and pointer.previous_fits and _sort_out(store, previous, check)[1]:
+            return (
+                f"{what} Apps that start now get the previous version, {short(previous.version)}."
+            )
+    return f"{what} Apps cannot load the model."
+
+
+def shown_state(state: str, problem: str | None) -> str:
+    """A damaged version is not shown as active. The first release's agent uses these words too."""
+    return "damaged" if state == "active" and " is damaged" in (problem or "") else state
+
+
+def _sort_out(
+    store: Store, release: InstalledVersion, check: Callable[[], None]
+) -> tuple[list[str], list[Candidate]]:
+    """The variants that are damaged, and the candidates that need none of them."""
+    manifest, damaged = store.manifest(release.version), []
+    for name in dict.fromkeys(each.variant for each in release.race.usable):
+        check()
+        if not all(map(store.is_intact, manifest.variant(name).blobs)):
+            damaged.append(name)
+    intact = [
+        each
+        for each in release.race.usable
+        if each.variant not in damaged and not (each.fallback and each.fallback.variant in damaged)
+    ]
+    return damaged, intact

@@ -1,0 +1,244 @@
+"""Reads a device's store. It needs neither the agent nor the network, and writes nothing.
+
+models/NAME.json        the pointer: the active version, and the one before
+models/NAME.spare       a copy, for when the pointer is damaged
+versions/VERSION.json   manifests; a reader's shared lock on one keeps its files from clean-up
+blobs/SHA256            model files and golden tensors
+cache/SHA256/           what a runtime compiled from that file
+partial/VERSION/        downloads under way
+agent/                  the agent's ledger, log and lock
+agent/removals/         the finished removals that have left the ledger
+run/                    the running agent's socket, and figures left for it; for its group only
+"""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Callable, Dict, Optional, Tuple
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sdk.base.formats import check_digest, decode_versioned, is_name, is_too_new
+from sdk.base.locks import try_lock
+from sdk.base.paths import store_folders
+from sdk.base.text import suggest
+from sdk.bundle.blob import Blob
+from sdk.bundle.compatibility import breaking_changes
+from sdk.bundle.manifest import Manifest, decode_manifest, short
+from sdk.errors import BundleError, ModelNotFoundError
+from sdk.hardware.cpus import allowed_cpus
+from sdk.runtimes.runner import RunnerConfig
+from sdk.store.race_results import Race
+
+STORE_FORMAT = 1
+
+ExampleShapes = Dict[str, Tuple[Tuple[int, ...], ...]]
+
+
+class InstalledVersion(Struct, frozen=True):
+    """A version that has passed its race on this device."""
+
+    version: str
+    race: Race
+    example_shapes: ExampleShapes = {}
+    # Hash of the runtimes that the race had. When they change, it is run again.
+    runtimes: str = ""
+    require: Optional[str] = None
+    # Where to fetch files again that are damaged, or that a new runtime could use.
+    catalog: Optional[Blob] = None
+    # The most threads that its calls may take, in an app or in the agent.
+    max_threads: Optional[int] = None
+    # Set only in the file. An sdk without guards reads `race`, which then has only float variants.
+    guarded_race: Optional[Race] = None
+
+    def __post_init__(self) -> None:
+        check_digest(self.version)
+
+
+class Pointer(Struct, frozen=True, kw_only=True):
+    format: int = STORE_FORMAT
+    active: InstalledVersion
+    previous: Optional[InstalledVersion] = None
+    # Whether an app written for the active version also works on the previous one.
+    previous_fits: bool = False
+    # Of the active version: "probation", "healthy" or "failing".
+    health: str = "probation"
+    previous_health: str = "probation"
+    # The last version that proved healthy, while neither of the two newer ones has.
+    last_healthy: Optional[InstalledVersion] = None
+
+    @property
+    def releases(self) -> Tuple[InstalledVersion, ...]:
+        return tuple(filter(None, (self.active, self.previous, self.last_healthy)))
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.models = root / "models"
+        self.versions = root / "versions"
+        self.blobs = root / "blobs"
+        self.cache = root / "cache"
+        self.partial = root / "partial"
+        self.agent = root / "agent"
+        # Held by the one agent that may write here.
+        self.lock = self.agent / "lock"
+        self.removals = self.agent / "removals"
+        self.socket = root / "run" / "agent.sock"
+
+    def names(self) -> list[str]:
+        return sorted(path.stem for path in self.models.glob("*.json"))
+
+    def pointer_path(self, name: str) -> Path:
+        return self.models / f"{name}.json"
+
+    def spare_path(self, name: str) -> Path:
+        return self.models / f"{name}.spare"
+
+    def manifest_path(self, version: str) -> Path:
+        return self.versions / f"{version}.json"
+
+    def blob_path(self, blob: Blob) -> Path:
+        return self.blobs / blob.sha256
+
+    def pointer(self, name: str) -> Pointer | None:
+        try:
+            return read_pointer(self.pointer_path(name))
+        except FileNotFoundError:
+            return None
+        except BundleError as damage:
+            if not is_too_new(damage):
+                with suppress(BundleError, FileNotFoundError):
+                    return read_pointer(self.spare_path(name))
+            raise
+
+    def refuse_if_newer(self) -> None:
+        """For a writer, which would take a newer edgeship's pointers for damaged, and mend them."""
+        for name in self.names():
+            try:
+                self.pointer(name)
+            except BundleError as error:
+                if is_too_new(error):
+                    raise
+
+    def manifest(self, version: str) -> Manifest:
+        try:
+            data = read_stored(self.manifest_path(version))
+        except FileNotFoundError:
+            data = b""
+        if Blob.of_bytes(data).sha256 != version:
+            raise BundleError(f"The stored manifest of {short(version)} is damaged or missing.")
+        return decode_manifest(data)
+
+    def way_back(self, pointer: Pointer) -> InstalledVersion | None:
+        """The previous version, unless the interface was changed on purpose since."""
+        if pointer.previous is None or pointer.previous_fits:
+            return pointer.previous
+        try:
+            new, old = (self.manifest(each.version).interface for each in pointer.releases[:2])
+        except BundleError:
+            return None
+        return None if breaking_changes(old, new) else pointer.previous
+
+    def holds(self, blob: Blob) -> bool:
+        return self.blob_path(blob).exists()
+
+    def is_intact(self, blob: Blob) -> bool:
+        try:
+            return Blob.of_file(self.blob_path(blob)) == blob
+        except PermissionError:
+            raise
+        except OSError:  # Missing, or on a block that the card can no longer read.
+            return False
+
+    def hold(self, version: str) -> IO[bytes]:
+        """Keep a version from being cleared out until the returned file is closed."""
+        file = self.manifest_path(version).open("rb")
+        if not try_lock(file, shared=True):
+            file.close()
+            raise BundleError(f"Version {short(version)} is being cleared out.")
+        return file
+
+    def launch(
+        self,
+        manifest: Manifest,
+        variant_name: str,
+        runtime: str,
+        provider: str,
+        threads: int,
+        example_shapes: ExampleShapes,
+    ) -> RunnerConfig:
+        """How an app runs a variant that lies in this store."""
+        variant = manifest.variant(variant_name)
+        return RunnerConfig(
+            path=str(self.blob_path(variant.file)),
+            runtime=runtime,
+            provider=provider,
+            threads=min(threads, allowed_cpus()),
+            precision=variant.precision,
+            inputs=manifest.interface.inputs,
+            outputs=manifest.interface.outputs,
+            input_bindings=variant.input_bindings,
+            output_bindings=variant.output_bindings,
+            example_shapes=example_shapes,
+            cache=str(self.cache / variant.file.sha256),
+            may_compile=False,
+        )
+
+
+def read_stored(path: Path) -> bytes:
+    """A worn card damages a file as often by failing to read it as by changing it."""
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, PermissionError):
+        raise
+    except OSError as cause:
+        raise BundleError(f"{path} is damaged: {cause.strerror}.") from cause
+
+
+def read_pointer(path: Path) -> Pointer:
+    stored = decode_versioned(read_stored(path), Pointer, STORE_FORMAT, str(path), BundleError)
+    return _with_each(
+        stored, lambda each: replace(each, race=each.guarded_race or each.race, guarded_race=None)
+    )
+
+
+def encode_pointer(pointer: Pointer) -> bytes:
+    def stored(release: InstalledVersion) -> InstalledVersion:
+        if not any(each.fallback for each in release.race.passing):
+            return release
+        return replace(release, race=release.race.without_guards(), guarded_race=release.race)
+
+    return msgspec.json.encode(_with_each(pointer, stored))
+
+
+def _with_each(pointer: Pointer, change: Callable[[InstalledVersion], InstalledVersion]) -> Pointer:
+    return replace(
+        pointer,
+        active=change(pointer.active),
+        previous=pointer.previous and change(pointer.previous),
+        last_healthy=pointer.last_healthy and change(pointer.last_healthy),
+    )
+
+
+def find_store(name: str) -> Store:
+    """The first store that has this model."""
+    stores = [Store(folder) for folder in store_folders()]
+    for store in stores:
+        try:
+            if is_name(name) and store.pointer_path(name).lstat():
+                return store
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except PermissionError as cause:
+            raise ModelNotFoundError(
+                f"This user may not read the store {store.root}. See `edge-agent doctor`."
+            ) from cause
+    deployed = [known for store in stores for known in store.names()]
+    raise ModelNotFoundError(
+        f"No model {name!r} is deployed in {' or '.join(str(store.root) for store in stores)}. "
+        f"{suggest(name, deployed)} Deploy it with `edge deploy`, or set EDGE_STORE."
+    )

@@ -1,0 +1,71 @@
+import shutil
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace
+
+from sdk.runtimes import compile_cache
+from sdk.runtimes.backends import find_backend, open_runner
+from tests.hardware.runner_checks import expect, feeds, pair_launch
+
+
+@pytest.fixture
+def launch(tmp_path):
+    made = pair_launch(find_backend("onnxruntime", "cpu"), "onnx-fp32", tmp_path)
+    open_runner(replace(made, kept_graph="write")).close()
+    return made
+
+
+@pytest.fixture
+def folder(launch):
+    [found] = compile_cache.kept_folders(Path(launch.cache), "onnxruntime")
+    return found
+
+
+def slow_start(launch):
+    with closing(open_runner(launch)) as runner:
+        expect(launch, runner.run(feeds(0, 3)), 0, 3)
+        return runner.slow_start
+
+
+def rewrite(path, old, new):
+    data = path.read_bytes()
+    assert old in data
+    path.write_bytes(data.replace(old, new))
+
+
+def test_a_changed_bit_is_noticed(launch, folder, caplog):
+    assert not compile_cache.is_damaged(folder.parent, "onnxruntime")
+    data = bytearray((folder / "graph").read_bytes())
+    data[len(data) // 2] ^= 1
+    (folder / "graph").write_bytes(data)
+    assert "is damaged" in slow_start(launch) and "is damaged" in caplog.text
+    assert compile_cache.is_damaged(folder.parent, "onnxruntime")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "said"),
+    [
+        (b'"runtime_version":"', b'"runtime_version":"0', "is for onnxruntime 01."),
+        (b'"processor":"', b'"processor":"other', "is for another processor"),
+        (b'"format":1', b'"format":2', "does not load"),
+        (b"{", b"", "does not load"),
+    ],
+)
+def test_a_graph_that_was_made_elsewhere_is_passed_over(launch, folder, old, new, said):
+    rewrite(folder / "receipt.json", old, new)
+    assert said in slow_start(launch)
+
+
+def test_having_none_is_no_fault(launch, folder):
+    shutil.rmtree(folder)
+    assert slow_start(launch) is None and not compile_cache.is_damaged(folder.parent, "onnxruntime")
+
+
+def test_a_failed_write_leaves_the_last_graph(launch, folder):
+    with pytest.raises(OSError, match="full"):  # noqa: SIM117
+        with compile_cache.CompileCache(launch, "1").writing() as path:
+            path.write_bytes(b"half")
+            raise OSError("full")
+    assert list(folder.parent.iterdir()) == [folder] and slow_start(launch) is None
