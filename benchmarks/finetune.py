@@ -23,9 +23,9 @@ from host_tools.converters.base import ConverterInput
 from host_tools.converters.int8.static import to_static_int8
 from host_tools.graph.files.loading import load_model
 from host_tools.graph.specs import input_specs, output_specs
-from host_tools.targets import TARGETS
 from sdk.base.files import sha256_of_file
 from sdk.base.text import format_size
+from sdk.hardware.targets import TARGETS
 from sdk.transfer.codec import decode, encode
 
 _FIRST_IMAGES, _FIRST_RATE = 5_000, 1e-3

@@ -27,11 +27,11 @@ from host_tools.graph.specs import describe, input_specs, output_specs
 from host_tools.graph.weights import all_graphs, weight_bytes
 from host_tools.models.original import Original
 from host_tools.models.structure import read_structure
-from host_tools.targets import Target
 from sdk.bundle.blob import Blob
 from sdk.bundle.tensor_file import DTYPES
 from sdk.errors import InputError
 from sdk.hardware.capability import Capability
+from sdk.hardware.targets import Target
 from sdk.interface import TensorSpec
 from sdk.runtimes.backends import probe
 

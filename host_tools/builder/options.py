@@ -8,10 +8,10 @@ from typing import Any
 
 from host_tools.base.paths import PathLike
 from host_tools.builder.variants import find_recipe
-from host_tools.targets import find_target
 from sdk.base.formats import check_name
 from sdk.base.text import suggest
 from sdk.errors import InputError
+from sdk.hardware.targets import find_target
 from sdk.limits import MAX_TRIALS
 
 _TFLITE = ("tflite-fp32", "tflite-int8")

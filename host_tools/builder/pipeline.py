@@ -22,12 +22,12 @@ from host_tools.models.original import Original, default_name, open_original
 from host_tools.samples.class_names import find_class_names
 from host_tools.samples.loading import load_samples
 from host_tools.samples.preprocessing import find_preparation
-from host_tools.targets import find_target
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.text import file_trouble
 from sdk.bundle.manifest import LeftOut, Manifest, Variant
 from sdk.errors import ConversionError, EdgeError, InputError
 from sdk.hardware.board import read_board
+from sdk.hardware.targets import find_target
 from sdk.interface import Interface
 from sdk.runtimes.backends import is_offered
 from sdk.version import VERSION

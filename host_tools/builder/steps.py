@@ -15,7 +15,6 @@ from host_tools.cache.steps import Cache
 from host_tools.converters.base import Converted, NotApplicableError
 from host_tools.evaluation.evaluator import Evaluator
 from host_tools.models.original import Original
-from host_tools.targets import Target, find_target
 from sdk.accuracy.check import ROUNDING_SNR
 from sdk.accuracy.noise import Mismatch
 from sdk.accuracy.replay.golden import worst_snr
@@ -24,6 +23,7 @@ from sdk.bundle.manifest import Accuracy
 from sdk.bundle.tensor_file import TensorFile
 from sdk.errors import ConversionError, EdgeError
 from sdk.hardware.cpus import allowed_cpus
+from sdk.hardware.targets import Target, find_target
 from sdk.interface import TensorSpec
 from sdk.limits import MIB
 from sdk.runtimes.runner import RunnerConfig

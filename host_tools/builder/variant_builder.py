@@ -20,11 +20,11 @@ from host_tools.cache.steps import Cache
 from host_tools.converters.base import Converted, ConverterInput, NotApplicableError
 from host_tools.evaluation.evaluator import Evaluator
 from host_tools.models.original import Original
-from host_tools.targets import find_target
 from sdk.base.process import report_progress
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import Accuracy, LeftOut, Variant
 from sdk.errors import EdgeError, InputError, UnavailableError
+from sdk.hardware.targets import find_target
 
 _EXAMPLES = 4
 _FINEST_FIRST = ("fp32", "fp16", "bf16", "int8")

@@ -11,7 +11,7 @@ import typer
 from typer import Option
 
 from host_tools.cli.values import parse_amount, parse_floats, parse_pairs, parse_scale, parse_shapes
-from host_tools.targets import TARGETS
+from sdk.hardware.targets import TARGETS
 
 if TYPE_CHECKING:
     from host_tools.deployment.bundles import BuildKeywords

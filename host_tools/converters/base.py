@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from host_tools.targets import Target
 from sdk.accuracy.check import Criteria
 from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.manifest import Binding
 from sdk.errors import ConversionError
+from sdk.hardware.targets import Target
 from sdk.interface import Tensors, TensorSpec
 from sdk.runtimes.runner import RunnerConfig
 

@@ -13,11 +13,11 @@ from host_tools.fleet.home import Fleet
 from host_tools.fleet.logins import LoginChoice
 from host_tools.hub.broker.authority import issue_certificate, login_for, manages_broker
 from host_tools.hub.broker.certificates import Role
-from host_tools.targets import find_target
 from sdk.base.formats import check_name
 from sdk.base.paths import LOCAL_DEVICE
 from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError
+from sdk.hardware.targets import find_target
 from sdk.limits import MAX_TAG_CHARACTERS, MAX_TAGS
 from sdk.protocol.broker import TUNNEL_PORT, Broker
 from sdk.setup.device_config import DeviceConfig

@@ -9,12 +9,12 @@ import msgspec
 
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.roster import RosterRow, open_roster
-from host_tools.targets import find_target
 from sdk.base.formats import check_name, is_name
 from sdk.base.paths import LOCAL_DEVICE
 from sdk.base.text import suggest
 from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError
+from sdk.hardware.targets import find_target
 from sdk.protocol import wire
 from sdk.protocol.broker import Broker
 from sdk.protocol.records import DeviceRecord

@@ -6,9 +6,9 @@ from host_tools.fleet.devices import Device, all_devices, find_device, read_devi
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.local_device import local_device
 from host_tools.fleet.sync import refresh
-from host_tools.targets import find_target
 from sdk.base.paths import LOCAL_DEVICE
 from sdk.errors import InputError
+from sdk.hardware.targets import find_target
 
 # Given a question, says whether to go ahead.
 Confirm = Callable[[str], bool]

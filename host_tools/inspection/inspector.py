@@ -17,10 +17,10 @@ from host_tools.inspection.obstacles import check_bundle, check_onnx, check_tfli
 from host_tools.inspection.onnx_models import describe_onnx
 from host_tools.inspection.report import BundleReport, ModelReport
 from host_tools.inspection.tflite_models import describe_tflite
-from host_tools.targets import Target, find_target
 from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.archive import is_bundle_path, open_bundle
 from sdk.errors import InputError
+from sdk.hardware.targets import Target, find_target
 
 _ZIP = b"PK\x03\x04"
 _TORCH_SUFFIXES = (".pt", ".pth", ".pt2", ".ts", ".torchscript")

@@ -16,10 +16,10 @@ from host_tools.graph.specs import input_specs, output_specs
 from host_tools.inspection.report import Obstacle, TargetCheck
 from host_tools.inspection.tflite_models import subgraphs
 from host_tools.inspection.trial import try_tflite
-from host_tools.targets import Target
 from sdk.base.progress import Progress
 from sdk.bundle.manifest import Manifest
 from sdk.errors import InferenceError, InputError
+from sdk.hardware.targets import Target
 from sdk.runtimes.litert.edgetpu import CUSTOM_OPERATOR
 
 

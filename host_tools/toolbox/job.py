@@ -22,10 +22,10 @@ from host_tools.models.original import open_original
 from host_tools.samples.class_names import find_class_names
 from host_tools.samples.loading import load_samples
 from host_tools.samples.preprocessing import find_preparation
-from host_tools.targets import find_target
 from host_tools.toolbox.sources import SUFFIXES, Buildable, IdentifiedModel, Model, identify
 from sdk.bundle.manifest import Accuracy, LeftOut
 from sdk.errors import ChildError, ConversionError, InputError
+from sdk.hardware.targets import find_target
 from sdk.interface import Interface
 from sdk.runtimes.runner import RunnerConfig
 

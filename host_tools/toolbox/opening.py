@@ -16,11 +16,11 @@ from host_tools.converters.tflite.interface import describe
 from host_tools.models.original import Original, Structure, open_original
 from host_tools.models.pytorch.export import export_torchscript
 from host_tools.samples.class_names import find_class_names
-from host_tools.targets import find_target
 from host_tools.toolbox.sources import IdentifiedModel, Model, export_keywords, identify
 from sdk.bundle.archive import open_bundle
 from sdk.errors import ChildError, InferenceError, InputError
 from sdk.hardware.cpus import allowed_cpus
+from sdk.hardware.targets import find_target
 from sdk.interface import Preparation, TensorSpec
 from sdk.runtimes.backends import BACKENDS, open_runner
 from sdk.runtimes.litert.ends import read_ends, with_original_ends

@@ -19,8 +19,8 @@ from host_tools.cli.logins import (
 from host_tools.cli.option_groups import keyword, one_of, output_option, repeated
 from host_tools.cli.output import JsonFlag, remark, show, showing_progress
 from host_tools.cli.values import parse_pairs
-from host_tools.targets import TARGETS
 from sdk.errors import InputError
+from sdk.hardware.targets import TARGETS
 
 app = typer.Typer()
 devices = typer.Typer(help="Enrol, list and remove devices.", no_args_is_help=True)

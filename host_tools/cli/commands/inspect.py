@@ -9,7 +9,7 @@ from typer import Argument, Option
 from host_tools.cli.option_groups import Shapes, keyword, one_of
 from host_tools.cli.output import JsonFlag, show, showing_progress
 from host_tools.cli.values import parse_shapes
-from host_tools.targets import TARGETS
+from sdk.hardware.targets import TARGETS
 
 app = typer.Typer()
 

@@ -16,7 +16,7 @@ from host_tools.graph.files.loading import load_model
 from host_tools.graph.files.saving import save_model
 from host_tools.graph.shapes import infer_shapes
 from host_tools.graph.walking import bodies
-from host_tools.targets import Target
+from sdk.hardware.targets import Target
 
 SEVEN_BIT_NOTE = "weights use 7 bits, because this processor's 8-bit products saturate"
 

@@ -15,11 +15,11 @@ from host_tools.graph.analysis.integers import narrowing_problem
 from host_tools.graph.checking.synthetic import synthetic_inputs
 from host_tools.graph.files.loading import load_model
 from host_tools.graph.specs import input_specs, output_specs
-from host_tools.targets import find_target
 from sdk.base.process import Child
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.text import suggest
 from sdk.errors import ConversionError, InferenceError, InputError, UnavailableError
+from sdk.hardware.targets import find_target
 from sdk.interface import Tensors, TensorSpec
 from sdk.runtimes.backends import find_backend, probe
 from sdk.runtimes.tensorrt.profiles import Examples

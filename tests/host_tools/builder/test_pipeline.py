@@ -18,11 +18,11 @@ from host_tools.converters.base import Converted
 from host_tools.graph.analysis.selections import judged_values
 from host_tools.graph.simplify.optimizers import OPTIMIZERS
 from host_tools.models.original import default_name
-from host_tools.targets import TARGETS
 from sdk.accuracy.replay.golden import judge_golden, read_tensors
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import encode_manifest
 from sdk.errors import ConversionError, InputError
+from sdk.hardware.targets import TARGETS
 from sdk.runtimes.backends import open_runner
 from sdk.runtimes.runner import RunnerConfig
 from tests.doubles import coral

@@ -5,8 +5,8 @@ import onnxruntime
 from host_tools.converters.base import ConverterInput
 from host_tools.graph.files.loading import load_model
 from host_tools.graph.files.saving import serialize
-from host_tools.targets import TARGETS
 from sdk.accuracy.replay.golden import worst_snr
+from sdk.hardware.targets import TARGETS
 from tests.host_tools.builder.models import normal
 
 IMAGES = [{"x": x} for x in normal(48, 1, 8, 6, 6, seed=9)]

@@ -8,7 +8,7 @@ from onnx.reference import ReferenceEvaluator
 
 from host_tools.converters.base import ConverterInput, NotApplicableError
 from host_tools.converters.fp16.conversion import to_fp16
-from host_tools.targets import find_target
+from sdk.hardware.targets import find_target
 from tests.tools import ROOT
 
 NORM = """g (float[1,4] x) => (float[1,4] y) {

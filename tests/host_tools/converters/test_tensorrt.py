@@ -10,10 +10,10 @@ from host_tools.converters.tensorrt.engine import build_engine
 from host_tools.converters.tensorrt.int8 import to_symmetric_int8
 from host_tools.graph.checking.running import answers
 from host_tools.graph.files.loading import load_model
-from host_tools.targets import find_target
 from sdk.accuracy.replay.golden import worst_snr
 from sdk.base.process import Child
 from sdk.errors import ConversionError, InputError, UnavailableError
+from sdk.hardware.targets import find_target
 from tests.doubles.jetson import environment
 from tests.host_tools.builder.models import normal, save
 from tests.tools import ROOT

@@ -14,7 +14,7 @@ from host_tools.converters.tflite.variants import to_tflite_fp32, to_tflite_int8
 from host_tools.graph.checking.synthetic_shapes import example_shapes
 from host_tools.graph.files.loading import load_model
 from host_tools.graph.specs import input_specs, output_specs
-from host_tools.targets import TARGETS
+from sdk.hardware.targets import TARGETS
 from sdk.runtimes.backends import open_runner
 from sdk.runtimes.runner import RunnerConfig
 

@@ -1,5 +1,7 @@
 """The table of targets: what each kind of device can use."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 from sdk.errors import InputError
