@@ -18,7 +18,7 @@ from agent.doctor import diagnose
 from agent.job import Job
 from agent.link.reports import reports_from_outside
 from agent.race.probe import probe_all
-from agent.service.options import INTERRUPTED_INSTALL, add_install_options
+from agent.service.layout import INTERRUPTED_INSTALL, add_install_options
 from agent.status import AgentRun, AgentStatus, ModelSummary
 from agent.supervisor import Supervisor
 from sdk.base.locks import is_locked, locked

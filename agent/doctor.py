@@ -10,10 +10,10 @@ from typing import Iterator, Sequence
 from agent.serving import access
 from sdk.base.paths import SERVICE, SERVICE_USER, SYSTEM_ENVIRONMENT
 from sdk.base.text import format_size
-from sdk.hardware.accelerators import has_edge_tpu, has_nvidia_gpu
 from sdk.hardware.board import Board, read_board
 from sdk.hardware.capability import Capability
 from sdk.hardware.sensors import Sensors, read_sensors
+from sdk.hardware.targets import ALL_ACCELERATORS, expected_providers, plugged_in
 from sdk.limits import MIB
 from sdk.runtimes.backends import find_backend
 from sdk.setup.diagnosis import Diagnosis, Finding, describe_board
@@ -21,10 +21,6 @@ from sdk.store.reader import Store
 from sdk.version import VERSION
 
 _LITTLE_DISK = 256 * MIB
-# What each kind of board is bought for.
-_EXPECTED = {"jetson": ("tensorrt", "cuda"), "coral": ("edgetpu",)}
-_GPU, _EDGE_TPU = "NVIDIA GPU", "Edge TPU"
-_HARDWARE = {"tensorrt": _GPU, "cuda": _GPU, "edgetpu": _EDGE_TPU}
 
 
 def diagnose(store: Store, capabilities: Sequence[Capability]) -> Diagnosis:
@@ -61,18 +57,18 @@ def _sensors(sensors: Sensors) -> Iterator[Finding]:
 
 
 def _runtimes(board: Board, capabilities: Sequence[Capability]) -> Iterator[Finding]:
-    working = {each.provider for each in capabilities if each.available or each.busy}
-    expected = _EXPECTED.get(board.kind, ())
-    lacking = [each for each in _lacking_hardware() if each not in expected]
+    working = {each.provider for each in capabilities if each.works}
+    expected = expected_providers(board.kind)
+    lacking = _lacking_hardware()
     unmentioned = []
     for each in capabilities:
         subject = f"{each.runtime} on {each.provider}"
-        if each.available or each.busy:
+        if each.works:
             parts = (each.version, each.hardware, each.busy and "in use by another process")
             yield Finding(subject, "ok", ", ".join(part for part in parts if part))
-        elif each.version is None and each.provider in lacking:
+        elif each.version is None and each.provider in lacking.keys() - expected:
             # Its fix would be of no use, and may replace a runtime that works.
-            unmentioned.append(f"no {_HARDWARE[each.provider]}")
+            unmentioned.append(f"no {lacking[each.provider]}")
         elif each.version is not None or not find_backend(each.runtime, each.provider).rare:
             needed = each.provider in expected and not working.intersection(expected)
             broken = each.provider == "cpu" and (each.version is not None or not working)
@@ -82,10 +78,11 @@ def _runtimes(board: Board, capabilities: Sequence[Capability]) -> Iterator[Find
         yield Finding("accelerators", "note", ", ".join(dict.fromkeys(unmentioned)))
 
 
-def _lacking_hardware() -> list[str]:
-    """The providers whose hardware is not plugged in."""
-    found = {_GPU: has_nvidia_gpu(), _EDGE_TPU: has_edge_tpu()}
-    return [provider for provider, hardware in _HARDWARE.items() if not found[hardware]]
+def _lacking_hardware() -> dict[str, str]:
+    """By provider, the name of its accelerator, if that is not plugged in."""
+    found = plugged_in()
+    lacking = (each for each in ALL_ACCELERATORS if each not in found)
+    return {provider: each.name for each in lacking for provider in each.providers}
 
 
 def _fix(capability: Capability) -> str | None:

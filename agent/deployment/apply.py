@@ -107,10 +107,12 @@ class EntryApplier:
         winner = release.race.selected
         if winner is None:
             return False
-        is_needed = winner.provider == "tensorrt" or has_damaged_graph(
-            self._store, self._manifest, winner
-        )
-        compiled = [each for each in lineup.entrants if is_needed and each.ran_as(winner)]
+        is_damaged = has_damaged_graph(self._store, self._manifest, winner)
+        compiled = [
+            each
+            for each in lineup.entrants
+            if each.ran_as(winner) and (each.backend.builds_engine or is_damaged)
+        ]
         track = Racer(self._job, self._store, self._manifest, self._call_limit)
         return all(each.verdict == "selected" for each in track.race(compiled).candidates)
 

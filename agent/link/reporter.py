@@ -50,7 +50,7 @@ class Reporter:
         keys: tuple[Signed, ...] = (),
     ) -> None:
         # Why the others do not work is `doctor`'s to say; reports cross the link often.
-        working = tuple(each for each in capabilities if each.available or each.busy)
+        working = tuple(each for each in capabilities if each.works)
         report = replace(
             self._report, capabilities=working, models=models, twin=twin, too_new=too_new, keys=keys
         )

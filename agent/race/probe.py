@@ -16,7 +16,7 @@ from sdk.errors import EdgeError
 from sdk.hardware.capability import Capability
 from sdk.hardware.cpus import allowed_cpus
 from sdk.protocol.features import features_used
-from sdk.runtimes.backends import BACKENDS
+from sdk.runtimes.backends import BACKENDS, find_backend
 from sdk.runtimes.compile_cache import processor
 
 _PROBE_SECONDS = 120
@@ -51,7 +51,7 @@ class Probe:
         return self.capabilities
 
     def _has_failures(self) -> bool:
-        return any(each.version and not (each.available or each.busy) for each in self.capabilities)
+        return any(each.version and not each.works for each in self.capabilities)
 
 
 def probe_all(job: Job) -> tuple[Capability, ...]:
@@ -81,9 +81,9 @@ def fingerprint(capabilities: Sequence[Capability]) -> str:
     """Changes when a race could end otherwise. Being busy for a while is no such change."""
     working = [
         (each.runtime, each.provider, each.version)
-        + ((each.hardware,) if each.runtime != "litert" else ())
+        + ((each.hardware,) if find_backend(each.runtime, each.provider).hardware_matters else ())
         for each in capabilities
-        if each.available or each.busy
+        if each.works
     ]
     return hashlib.sha256(repr((working, allowed_cpus(), processor())).encode()).hexdigest()[:16]
 

@@ -104,7 +104,7 @@ def accelerator_unused(
         reasons = [f"{left.name}: {left.reason}" for left in manifest.left_out]
         return "; ".join(reasons) or f"the bundle has no variant for {' or '.join(wanted)}"
     # One that ran says more than one that is not installed, and a native runtime is usual.
-    tried.sort(key=lambda each: (each.verdict == "unavailable", each.runtime == "onnxruntime"))
+    tried.sort(key=lambda each: (each.verdict == "unavailable", each.runtime != each.provider))
     # The candidates themselves have the fixes.
     why = {each.provider: str(each.reason).partition(". Fix: ")[0] for each in reversed(tried)}
     return "; ".join(f"{name}: {why[name].rstrip('.')}" for name in wanted if name in why)

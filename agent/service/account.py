@@ -5,40 +5,35 @@ from __future__ import annotations
 import grp
 import os
 import pwd
+import re
 from pathlib import Path
+from typing import Collection
 
 from agent.service.layout import STATE, UDEV_RULES
 from agent.service.system import run, succeeds
 from sdk.base.files import write_atomically
 from sdk.base.paths import SERVICE_USER
 from sdk.errors import InputError
+from sdk.hardware.accelerators import Accelerator
+from sdk.hardware.targets import ALL_ACCELERATORS
 from sdk.store.reader import Store
 
-_GPU_GROUPS = ("video", "render")
-_EDGE_TPU_GROUPS = ("plugdev", "apex")
-_EDGE_TPU_RULES = """\
-# From edgeship: lets its agent open a Coral Edge TPU. The USB id changes once the firmware loads.
-SUBSYSTEM=="usb", ATTRS{idVendor}=="1a6e", ATTRS{idProduct}=="089a", MODE="0664", GROUP="plugdev"
-SUBSYSTEM=="usb", ATTRS{idVendor}=="18d1", ATTRS{idProduct}=="9302", MODE="0664", GROUP="plugdev"
-SUBSYSTEM=="apex", MODE="0660", GROUP="apex"
-"""
 
-
-def create(store: Path, edge_tpu: bool) -> None:
-    for group in (SERVICE_USER, *(_EDGE_TPU_GROUPS if edge_tpu else ())):
+def create(store: Path, accelerators: Collection[Accelerator]) -> None:
+    """Make the user, and give it the store and the use of these accelerators."""
+    with_rules = [each for each in UDEV_RULES if each in accelerators]
+    for group in (SERVICE_USER, *(group for each in with_rules for group in each.groups)):
         run("groupadd", "--system", "--force", group)
     if not exists():
         no_login = ("--no-create-home", "--shell", "/usr/sbin/nologin")
         run("useradd", "--system", "--gid", SERVICE_USER, "--home", STATE, *no_login, SERVICE_USER)
-    if groups := [name for name in (*_GPU_GROUPS, *_EDGE_TPU_GROUPS) if _members(name) is not None]:
+    known = (group for each in ALL_ACCELERATORS for group in each.groups)
+    if groups := [name for name in known if _members(name) is not None]:
         run("usermod", "--append", "--groups", ",".join(groups), SERVICE_USER)
     for folder in (STATE, store):
         _claim(folder)
-    if edge_tpu:
-        UDEV_RULES.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(UDEV_RULES, _EDGE_TPU_RULES.encode())
-        if succeeds("udevadm", "control", "--reload"):
-            succeeds("udevadm", "trigger", "--subsystem-match=usb", "--subsystem-match=apex")
+    for accelerator in with_rules:
+        _install_rules(UDEV_RULES[accelerator], accelerator.udev_rules)
 
 
 def admit_installer() -> list[str]:
@@ -64,6 +59,14 @@ def become() -> None:
     os.initgroups(SERVICE_USER, user.pw_gid)
     os.setgid(user.pw_gid)
     os.setuid(user.pw_uid)
+
+
+def _install_rules(path: Path, rules: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, rules.encode())
+    if succeeds("udevadm", "control", "--reload"):
+        subsystems = dict.fromkeys(re.findall(r'SUBSYSTEM=="(\w+)"', rules))
+        succeeds("udevadm", "trigger", *(f"--subsystem-match={name}" for name in subsystems))
 
 
 def _claim(folder: Path) -> None:

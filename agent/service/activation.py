@@ -26,14 +26,14 @@ from sdk.base.paths import SYSTEM_CONFIG, SYSTEM_ENVIRONMENT
 from sdk.base.text import one_line, read_text_file
 from sdk.bundle.signing import SigningKey
 from sdk.errors import EdgeError, InputError
-from sdk.hardware.accelerators import has_edge_tpu
+from sdk.hardware.accelerators import Driver
 from sdk.hardware.board import Board, read_board
+from sdk.hardware.targets import DEVICE_TARGETS, TARGETS, Target, choose_target, plugged_in
 from sdk.setup.diagnosis import Diagnosis, describe_board, format_findings
 from sdk.setup.installation import Installation, app_advice
 from sdk.setup.wheel import WHEEL_NAME
 from sdk.store.reader import Store
 
-_TARGETS = ("jetson", "coral", "rpi")
 _DOCTOR_SECONDS = 900
 
 
@@ -58,18 +58,20 @@ def main() -> None:
 
 
 def activate(order: InstallRequest) -> Installation:
-    if order.target not in (None, *_TARGETS):
-        raise InputError(f"A device cannot be {order.target!r}. Choose {', '.join(_TARGETS)}.")
+    if order.target not in (None, *DEVICE_TARGETS):
+        choices = ", ".join(DEVICE_TARGETS)
+        raise InputError(f"A device cannot be {order.target!r}. Choose {choices}.")
     new, old, board = Path(sys.prefix), Setup.in_service(), read_board()
     held = None if old.config is None else read_text_file(SYSTEM_CONFIG)
     config, text, notes = settle(order.config, order.source, held, order.keep_key)
     if config.http:
         checked_address(config.http, config.http_token)
-    seen = runtimes.choose_target(board)
-    target = order.target or seen
+    seen = choose_target(board.kind)
+    target = TARGETS[order.target or seen.name]
     say(f"found {describe_board(board)}")
-    if seen not in (target, "rpi"):
-        notes += (f"It looks like a {seen} device. To use its accelerator, add --target {seen}.",)
+    if seen.accelerator and seen != target:
+        name = seen.name
+        notes += (f"It looks like a {name} device. To use its accelerator, add --target {name}.",)
 
     before = _working_in(old.environment, config.store)
     if debs := [path for path in order.packages if path.endswith(".deb")]:
@@ -79,18 +81,18 @@ def activate(order: InstallRequest) -> Installation:
     if config.http:
         say("installing the HTTP server")
         pip_install(new, f"{new / WHEEL_NAME}[http]")
-    account.create(Path(config.store), edge_tpu=target == "coral" or has_edge_tpu())
+    account.create(Path(config.store), [*filter(None, [target.accelerator]), *plugged_in()])
     say("trying the runtimes")
     diagnosis = _check(new, before, config.store, notes)
     say("starting the service")
     switch(old, Setup(new, text.encode(), render_unit(config.store, systemd_version()).encode()))
 
-    for_app = runtimes.app_requirements(target, board, runtimes.look_around())
+    for_app = runtimes.app_requirements(target, runtimes.look_around(target, board))
     pip = ["python3", "-m", "pip", "install", str(SYSTEM_ENVIRONMENT / WHEEL_NAME), *for_app]
     return Installation(
         name=config.name,
         key=SigningKey(config.device_key).public if config.device_key else "",
-        target=target,
+        target=target.name,
         upgraded=old.environment is not None,
         broker=config.broker.url if config.broker else None,
         doctor=diagnose(Store(Path(config.store)), diagnosis.capabilities),
@@ -101,32 +103,37 @@ def activate(order: InstallRequest) -> Installation:
 
 
 def _install_runtimes(
-    environment: Path, target: str, board: Board, packages: tuple[str, ...]
+    environment: Path, target: Target, board: Board, packages: tuple[str, ...]
 ) -> tuple[str, ...]:
     """One that cannot be had is a note, since another may do; the doctor has the last word."""
     if displaced := runtimes.displaced_by(packages):  # pip leaves the system's own alone.
         run(environment / "bin/python", "-I", "-m", "pip", "uninstall", "-y", *displaced)
     if wheels := [path for path in packages if path.endswith(".whl")]:
         say("installing the wheels that you gave")
-        pip_install(environment, *wheels, *runtimes.numpy_limit(runtimes.look_around()))
-    notes = []
-    if target == "coral" and runtimes.look_around().libedgetpu is None:
-        try:
-            if not succeeds("apt-cache", "show", "libedgetpu1-std"):
-                raise EdgeError("This device's apt sources do not have it.")
-            apt_install("libedgetpu1-std")
-        except EdgeError as error:
-            notes.append(
-                f"libedgetpu is not installed. {one_line(error)} Enrol again with "
-                "--package libedgetpu1-std_*.deb, which also gets the LiteRT that fits it."
-            )
-    for need in runtimes.needs(target, board, runtimes.look_around()):
+        limit = runtimes.numpy_limit(runtimes.look_around(target, board))
+        pip_install(environment, *wheels, *limit)
+    # The driver comes first, since its version may decide which runtime fits.
+    driver = target.accelerator.driver if target.accelerator else None
+    notes = _install_driver(driver) if driver else []
+    for need in runtimes.needs(target, runtimes.look_around(target, board)):
         say(f"installing {need.purpose}")
         try:
             pip_install(environment, *need.requirements)
         except EdgeError as error:
             notes.append(f"{need.purpose} is not installed: {one_line(error)}")
     return tuple(notes)
+
+
+def _install_driver(driver: Driver) -> list[str]:
+    """Gives a note if that fails."""
+    try:
+        if runtimes.driver_version(driver) is None:
+            if not succeeds("apt-cache", "show", driver.package):
+                raise EdgeError("This device's apt sources do not have it.")
+            apt_install(driver.package)
+    except EdgeError as error:
+        return [f"{driver.name} is not installed. {one_line(error)} {driver.advice}"]
+    return []
 
 
 def _working_in(environment: Path | None, store: str) -> set[str]:
@@ -168,7 +175,7 @@ def _diagnose(environment: Path, store: str) -> Diagnosis:
 
 
 def _working(diagnosis: Diagnosis) -> set[str]:
-    usable = (each for each in diagnosis.capabilities if each.available or each.busy)
+    usable = (each for each in diagnosis.capabilities if each.works)
     return {f"{each.runtime} on {each.provider}" for each in usable}
 
 

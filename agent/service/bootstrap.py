@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from agent.service import environment
-from agent.service.options import INTERRUPTED_INSTALL, add_install_options
+from agent.service.layout import INTERRUPTED_INSTALL, add_install_options
 from agent.service.system import administering, say
 from sdk.base.text import printable, read_text_file
 from sdk.errors import EdgeError, InputError

@@ -1,8 +1,10 @@
-"""Everything that the installer puts on a device, beside the config and the store."""
+"""The installer's options, and all that it puts on a device beside the config and the store."""
 
+import argparse
 from pathlib import Path
 
 from sdk.base.paths import SERVICE, SYSTEM_CONFIG, SYSTEM_ENVIRONMENT, SYSTEM_STORE
+from sdk.hardware.targets import ALL_ACCELERATORS, DEVICE_TARGETS
 
 PROGRAMS = SYSTEM_ENVIRONMENT.parent
 ENVIRONMENTS = PROGRAMS / "environments"
@@ -10,10 +12,38 @@ STATE = SYSTEM_STORE.parent
 PREVIOUS_CONFIG = SYSTEM_CONFIG.with_suffix(".toml.previous")
 COMMAND = Path("/usr/local/bin/edge-agent")
 UNIT = Path(f"/etc/systemd/system/{SERVICE}.service")
-UDEV_RULES = Path("/etc/udev/rules.d/70-edgeship-edgetpu.rules")
+UDEV_RULES = {
+    each: Path(f"/etc/udev/rules.d/70-edgeship-{each.providers[0]}.rules")
+    for each in ALL_ACCELERATORS
+    if each.udev_rules
+}
 LOCK = Path("/run/edgeship-install.lock")
 # The unit hides these from the service.
 HIDDEN = ("/home", "/root", "/run/user", "/tmp", "/var/tmp")
+
+INTERRUPTED_INSTALL = (
+    "Unless the new agent had already started, the device has the agent that it had before. "
+    "Run the same command again to finish."
+)
+
+
+def add_install_options(parser: argparse.ArgumentParser) -> None:
+    """`edge-agent install` and the bare wheel share them."""
+    targets = f"{', '.join(DEVICE_TARGETS[:-1])} or {DEVICE_TARGETS[-1]}"
+    add = parser.add_argument
+    add("--config", type=Path, metavar="FILE", required=True, help="From `edge device add -o`.")
+    add("--python", metavar="PATH", help="The Python to run on, if not the system's.")
+    add("--target", metavar="KIND", help=f"{targets}, if not what the board looks like.")
+    add(
+        "--package",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="A .whl or .deb to install too. May be repeated.",
+    )
+    # For a host that is there to be told which key the device has.
+    add("--keep-key", action="store_true", help=argparse.SUPPRESS)
 
 
 def is_hidden(path: Path) -> bool:

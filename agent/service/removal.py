@@ -36,7 +36,7 @@ def uninstall(*, purge: bool) -> Uninstallation:
             elsewhere = [] if STATE in store.parents else [store]
         if UNIT.exists():
             run("systemctl", "disable", "--now", SERVICE)
-        paths = [UNIT, UDEV_RULES, PROGRAMS]
+        paths = [UNIT, *UDEV_RULES.values(), PROGRAMS]
         if COMMAND.is_symlink():  # Otherwise it is pip's.
             paths.insert(0, COMMAND)
         if purge:

@@ -23,12 +23,12 @@ from sdk.base.progress import Progress
 from sdk.base.text import one_line
 from sdk.bench import feeds
 from sdk.bench.results import BenchSweep, Timing
-from sdk.bench.series import BenchCandidate, backends_for, check_shapes, split_backends, subjects_of
+from sdk.bench.series import BenchCandidate, check_shapes, split_backends, subjects_of
 from sdk.bundle.archive import open_bundle
 from sdk.errors import ChildError, InputError
 from sdk.hardware.capability import Capability
 from sdk.interface import Interface, Tensors, TensorSpec
-from sdk.runtimes.backends import Backend, find_backend, probe
+from sdk.runtimes.backends import Backend, backends_for, find_backend, probe
 from sdk.store.reader import Store
 
 _PROBE_SECONDS = 120

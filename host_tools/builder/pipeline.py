@@ -29,17 +29,12 @@ from sdk.errors import ConversionError, EdgeError, InputError
 from sdk.hardware.board import read_board
 from sdk.hardware.targets import find_target
 from sdk.interface import Interface
-from sdk.runtimes.backends import is_offered
+from sdk.runtimes.backends import BACKENDS, is_offered
 from sdk.version import VERSION
 
 if TYPE_CHECKING:
     from host_tools.graph.files.loading import ModelSource
 
-_TOOLS = {
-    "onnxruntime": ("onnx", "onnx-ir", "onnxruntime", "onnxsim", "onnxslim"),
-    "openvino": ("openvino",),
-    "litert": ("ai-edge-litert",),
-}
 _TFLITE_NOTE = "TFLite is left out, to keep this quick. To race it too, add --tflite"
 _SYNTHETIC_NOTE = (
     "checked on synthetic inputs only; with --samples, int8 variants are built too, "
@@ -131,7 +126,7 @@ def _build(
     gains_by_samples = samples.synthetic and has_other_forms
     notes = (*samples.notes, *judge.notes, *([_SYNTHETIC_NOTE] if gains_by_samples else []))
     has_chosen = options.variants or options.tflite or not has_other_forms
-    if target.name == "local" and not has_chosen:
+    if target.is_host and not has_chosen:
         notes += (_TFLITE_NOTE,)
     manifest = Manifest(
         name=options.name or default_name(model),
@@ -157,7 +152,8 @@ def _wanted_variants(original: Original, options: BuildOptions) -> tuple[str, ..
         for name in options.variants if options.samples is None else ():
             if RECIPES[name].needs_samples and name not in options.variant_files:
                 raise InputError(f"{name} is calibrated on real inputs. Add --samples.")
-        is_open = options.target == "local" and options.samples is not None and not options.variants
+        is_host = find_target(options.target).is_host
+        is_open = is_host and options.samples is not None and not options.variants
         return (*options.wanted_variants, *(["onnx-bf16"] if is_open and _has_bf16() else []))
     possible = (own_variant(original), *(["edgetpu-int8"] if original.precision == "int8" else []))
     for name in (*options.variants, *options.variant_files):
@@ -185,7 +181,9 @@ def _tool_versions(original: Original, variants: tuple[Variant, ...]) -> dict[st
 
         tool, _, version = CONVERTER.partition("==")
         versions[tool] = version
-    for tool in sorted(tool for runtime in runtimes for tool in _TOOLS[runtime]):
+    for tool in sorted(
+        tool for each in BACKENDS if each.runtime in runtimes for tool in each.tools
+    ):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[tool] = metadata.version(tool)
     return versions

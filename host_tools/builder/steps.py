@@ -38,7 +38,7 @@ def launch_on_host(
 ) -> RunnerConfig:
     # Threads that spin while they wait make a build crawl on a busy computer.
     settings = {"session.intra_op.allow_spinning": "0"}
-    if target.name != "local":
+    if not target.is_host:
         # int8 products saturate on x86 without VNNI and never on Arm, so take the slow, exact way.
         settings["session.x64quantprecision"] = "1"
     return RunnerConfig(

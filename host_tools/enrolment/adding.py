@@ -38,6 +38,7 @@ from sdk.base.progress import Progress, ignore_progress
 from sdk.base.text import read_text_file
 from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError, LinkError
+from sdk.hardware.targets import PLAIN_TARGET
 from sdk.protocol.broker import TUNNEL_PORT, Broker
 from sdk.setup.device_config import CONFIG_FORMAT, DeviceConfig, parse_config, render_config
 from sdk.setup.diagnosis import Diagnosis
@@ -45,7 +46,6 @@ from sdk.setup.installation import Installation
 from sdk.setup.wheel import WHEEL_INSTALLER, WHEEL_NAME, check_package, own_wheel
 
 # Any board whose models run on its processor.
-_PLAIN_TARGET = "rpi"
 _HELLO_SECONDS = 30
 _PROBE_SECONDS = 300
 
@@ -254,7 +254,7 @@ def _by_file(request: _Request, path: Path, progress: Progress) -> Enrolment:
             "to it, run `edge init --broker URL` and repeat this command."
         )
     if request.target is None:
-        notes.append(f"It counts as '{_PLAIN_TARGET}'. For a Jetson or a Coral, give --target.")
+        notes.append(f"It counts as '{PLAIN_TARGET.name}'. For a Jetson or a Coral, give --target.")
 
     key = known.key if known else SigningKey(offer.device_key).public
     offer = certified(fleet, offer, key)
@@ -263,7 +263,7 @@ def _by_file(request: _Request, path: Path, progress: Progress) -> Enrolment:
     access = known.ssh if known else None
     if access is not None and not (offer.broker and offer.broker.is_loopback):
         access = SshAccess(access.destination)
-    device = Device(request.name, key, request.target or _PLAIN_TARGET, request.tags, access)
+    device = Device(request.name, key, request.target or PLAIN_TARGET.name, request.tags, access)
     register(fleet, device)
     faults, due = _share(fleet, device, known), Due(fleet, device, known)
     notes += faults

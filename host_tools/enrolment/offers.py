@@ -14,7 +14,6 @@ from host_tools.fleet.logins import LoginChoice
 from host_tools.hub.broker.authority import issue_certificate, login_for, manages_broker
 from host_tools.hub.broker.certificates import Role
 from sdk.base.formats import check_name
-from sdk.base.paths import LOCAL_DEVICE
 from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError
 from sdk.hardware.targets import find_target
@@ -91,7 +90,7 @@ def wheel_beside(config: Path, inputs: Iterable[object] = ()) -> Path:
 
 
 def check_device_target(target: str) -> None:
-    if find_target(target).name == LOCAL_DEVICE:
+    if find_target(target).is_host:
         raise InputError("The target 'local' is this computer. For any other CPU, use 'rpi'.")
 
 

@@ -25,6 +25,7 @@ from host_tools.toolbox.speed import Speed, measure_speed
 from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.manifest import Accuracy
 from sdk.errors import InputError
+from sdk.hardware.targets import find_target
 
 _RECIPES = {
     # A build skips this variant for a convolutional model. Here the user has asked for it.
@@ -135,7 +136,7 @@ def warnings_for(accuracy: Accuracy, speed: Speed, mode: str) -> tuple[str, ...]
 
 def _find_recipe(mode: str, target: str) -> VariantRecipe:
     # It is the only static int8 that TensorRT takes.
-    is_for_tensorrt = (mode, target) == ("static", "jetson")
+    is_for_tensorrt = mode == "static" and "onnx-int8-symmetric" in find_target(target).variants
     return RECIPES["onnx-int8-symmetric"] if is_for_tensorrt else _RECIPES[check_mode(mode)]
 
 

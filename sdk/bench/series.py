@@ -20,7 +20,7 @@ from sdk.errors import BusyError, EdgeError, InputError, UnavailableError
 from sdk.hardware.capability import Capability
 from sdk.hardware.cpus import allowed_cpus
 from sdk.interface import TensorSpec, format_shape
-from sdk.runtimes.backends import BACKENDS, Backend, find_backend
+from sdk.runtimes.backends import Backend, backends_for, find_backend
 from sdk.runtimes.runner import RunnerConfig
 from sdk.store.race_results import Race
 from sdk.store.reader import Store
@@ -82,10 +82,6 @@ def split_backends(
             reason = one_line(inexact or capability.reason)
             absent.append(replace(row, state="unavailable", reason=reason))
     return working, absent
-
-
-def backends_for(variant: str) -> list[Backend]:
-    return [backend for backend in BACKENDS if variant in backend.variants]
 
 
 def subjects_of(
@@ -166,7 +162,7 @@ class Series:
         backend, seconds = find_backend(launch.runtime, launch.provider), self._sweep.seconds
         loading = (f"{_TRIAL}:load", launch, self._inputs, self._sweep, row)
         load_limit = backend.load_limit + self._call_limit
-        if launch.provider == "tensorrt":  # A build must count in neither load time nor memory.
+        if backend.builds_engine:  # A build must count in neither load time nor memory.
             with self._spawn() as builder:
                 builder.call(*loading, timeout=load_limit, progress=self._say)
         with self._borrow() if backend.exclusive else nullcontext(), self._spawn() as child:

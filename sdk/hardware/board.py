@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from sdk.hardware.cpus import allowed_cpus
 from sdk.hardware.sysfs import read_text
+from sdk.hardware.targets import JETSON, TARGETS
 from sdk.limits import KIB
 
 # The instruction sets that decide which precision wins, as /proc/cpuinfo names them.
@@ -44,7 +45,7 @@ _JETPACK = {
 
 
 class Board(Struct, frozen=True):
-    # "jetson", "rpi", "coral" or "other". A Coral USB stick does not make its host a "coral".
+    # A target's name, or "other". A Coral USB stick does not make its host a "coral".
     kind: str = "other"
     model: Optional[str] = None
     os: Optional[str] = None
@@ -66,7 +67,7 @@ def read_board(root: Path = Path("/")) -> Board:
     l4t = _l4t_release(root)
     present = (_field(cpuinfo, "Features") or _field(cpuinfo, "flags") or "").split()
     return Board(
-        kind="jetson" if l4t else _kind(f"{_device_tree(root, 'compatible')} {model}".lower()),
+        kind=JETSON.name if l4t else _kind(f"{_device_tree(root, 'compatible')} {model}".lower()),
         model=model,
         os=_os_name(root),
         jetpack=_jetpack(l4t),
@@ -79,10 +80,14 @@ def read_board(root: Path = Path("/")) -> Board:
     )
 
 
+def system_release(board: Board) -> Optional[str]:
+    """What decides which packages fit, such as "JetPack 6". None if any recent one does."""
+    return f"JetPack {board.jetpack.partition('.')[0]}" if board.jetpack else None
+
+
 def _kind(description: str) -> str:
-    # Some Orin kits have no "Jetson" in their name. Phanbell is the Coral Dev Board's own name.
-    marks = {"jetson": "nvidia,tegra", "rpi": "raspberry", "coral": "phanbell|coral"}
-    return next((kind for kind, mark in marks.items() if re.search(mark, description)), "other")
+    known = (each for each in TARGETS.values() if each.board and re.search(each.board, description))
+    return next((target.name for target in known), "other")
 
 
 def _device_tree(root: Path, name: str) -> str:

@@ -24,3 +24,8 @@ class Capability(Struct, frozen=True, omit_defaults=True):
     fix: Optional[str] = None
     max_opset: Optional[int] = None
     max_ir_version: Optional[int] = None
+
+    @property
+    def works(self) -> bool:
+        """It runs models now, or will once another process lets go of it."""
+        return self.available or self.busy

@@ -9,11 +9,10 @@ from pathlib import Path
 
 from sdk.base.text import one_line
 from sdk.errors import BusyError, EdgeError, UnavailableError
-from sdk.hardware.board import Board
+from sdk.hardware.board import Board, system_release
 from sdk.hardware.capability import Capability
-
-# Unpinned, pip picks bindings for the newest CUDA, whatever the board has.
-_CUDA_PYTHON = {"5": "cuda-python==11.8.*", "6": "cuda-python==12.6.*", "7": "cuda-bindings==13.*"}
+from sdk.hardware.packages import CUDA_BINDINGS
+from sdk.hardware.targets import JETSON
 
 
 class FixableError(UnavailableError):
@@ -46,7 +45,7 @@ def pip(*arguments: str) -> str:
 
 
 def install_tensorrt(board: Board, root: Path = Path("/")) -> str:
-    if board.kind != "jetson":
+    if board.kind != JETSON.name:
         return pip("install", "tensorrt")
     packaged = sorted(root.glob("usr/lib/python3.*/dist-packages/tensorrt"))
     if not packaged:
@@ -57,18 +56,14 @@ def install_tensorrt(board: Board, root: Path = Path("/")) -> str:
     return shlex.join([python, "-m", "venv", "--system-site-packages", folder])
 
 
-def cuda_python_requirement(board: Board) -> str:
-    return _CUDA_PYTHON.get(_jetpack_major(board), "cuda-python")
-
-
 def install_cuda_python(board: Board) -> str:
-    return pip("install", cuda_python_requirement(board))
+    return pip("install", *CUDA_BINDINGS.for_system(system_release(board)))
 
 
 def install_onnxruntime_gpu(board: Board) -> str:
     # Both wheels fill the same folder, so whichever is there must go first.
     remove = pip("uninstall", "-y", "onnxruntime", "onnxruntime-gpu")
-    if _jetpack_major(board) in ("4", "5", "6"):
+    if system_release(board) in ("JetPack 4", "JetPack 5", "JetPack 6"):
         return (
             f"{remove} && {pip('install')} ./onnxruntime_gpu-*.whl"
             f"  # the wheel for JetPack {board.jetpack}, from Jetson AI Lab or the Jetson Zoo"
@@ -83,10 +78,6 @@ def install_gpu_libraries(provider: str) -> str:
 
 
 def reach_gpu(board: Board) -> str:
-    if board.kind == "jetson":
+    if board.kind == JETSON.name:
         return 'sudo apt install nvidia-jetpack && sudo usermod -aG video,render "$USER"'
     return "nvidia-smi  # it must list a GPU; if it does not, install the NVIDIA driver"
-
-
-def _jetpack_major(board: Board) -> str:
-    return (board.jetpack or "").partition(".")[0]

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from sdk.errors import UnavailableError
 from sdk.hardware.capability import Capability
+from sdk.hardware.packages import LITERT, ONNXRUNTIME, Package
 from sdk.runtimes.runner import Runner, RunnerConfig
 
 
@@ -21,6 +22,16 @@ class Backend(NamedTuple):
     # Its folder in `sdk/runtimes`.
     folder: str
     variants: tuple[str, ...]
+    # What the installer gives a device whose target has one of those variants.
+    packages: tuple[Package, ...] = ()
+    # The host's distributions that build and check for it. A bundle records their versions.
+    tools: tuple[str, ...] = ()
+    # Its runtime is the usual one for its kind of file, so output leaves that name out.
+    usual: bool = False
+    # It builds an engine on the device before it can run a model. Apps never start that build.
+    builds_engine: bool = False
+    # A change of `Capability.hardware` calls for a new race.
+    hardware_matters: bool = True
     # Seconds allowed for loading a model, which for TensorRT includes building the engine.
     load_limit: float = 300
     # Only one process at a time can use it.
@@ -31,7 +42,7 @@ class Backend(NamedTuple):
     rare: bool = False
     # It still works in a child that was forked after it was used.
     forks: bool = False
-    # It can keep its optimised graph: see kept.py.
+    # It can keep its optimised graph: see compile_cache.py.
     keeps: bool = False
     # It computes in float64 where the model does. Others round that to fp32 without a word.
     float64: bool = False
@@ -63,6 +74,9 @@ BACKENDS = (
         "cpu",
         "ort",
         _ONNX,
+        packages=(ONNXRUNTIME,),
+        tools=("onnx", "onnx-ir", "onnxruntime", "onnxsim", "onnxslim"),
+        usual=True,
         threaded=True,
         forks=True,
         keeps=True,
@@ -71,7 +85,15 @@ BACKENDS = (
         noise=True,
     ),
     Backend("onnxruntime", "cuda", "ort", _GPU_FLOAT, float64=True, int64=True, noise=True),
-    Backend("onnxruntime", "tensorrt", "ort", _TENSORRT, load_limit=1800, spreads_fp16=True),
+    Backend(
+        "onnxruntime",
+        "tensorrt",
+        "ort",
+        _TENSORRT,
+        builds_engine=True,
+        load_limit=1800,
+        spreads_fp16=True,
+    ),
     # These two leave integers to the CPU provider.
     Backend("onnxruntime", "xnnpack", "ort", _STATIC, threaded=True, rare=True, int64=True),
     Backend("onnxruntime", "acl", "ort", ("onnx-fp32",), threaded=True, rare=True, int64=True),
@@ -81,14 +103,35 @@ BACKENDS = (
     Backend("onnxruntime", "coreml", "ort", ("onnx-fp32",), rare=True),
     Backend("onnxruntime", "directml", "ort", _GPU_FLOAT, rare=True),
     Backend(
-        "openvino", "cpu", "openvino", _OPENVINO, threaded=True, keeps=True, int8_kernels="openvino"
+        "openvino",
+        "cpu",
+        "openvino",
+        _OPENVINO,
+        tools=("openvino",),
+        threaded=True,
+        keeps=True,
+        int8_kernels="openvino",
     ),
-    Backend("tensorrt", "tensorrt", "tensorrt", _TENSORRT, load_limit=1800),
-    Backend("litert", "cpu", "litert", ("tflite-fp32", "tflite-int8"), threaded=True, forks=True),
-    Backend("litert", "edgetpu", "litert", ("edgetpu-int8",), exclusive=True),
+    Backend("tensorrt", "tensorrt", "tensorrt", _TENSORRT, builds_engine=True, load_limit=1800),
+    Backend(
+        "litert",
+        "cpu",
+        "litert",
+        ("tflite-fp32", "tflite-int8"),
+        packages=(LITERT,),
+        tools=("ai-edge-litert",),
+        usual=True,
+        hardware_matters=False,
+        threaded=True,
+        forks=True,
+    ),
+    Backend(
+        "litert", "edgetpu", "litert", ("edgetpu-int8",), hardware_matters=False, exclusive=True
+    ),
     Backend("torch", "cpu", "torch", (), threaded=True, float64=True, int64=True),
 )
 ACCELERATORS = tuple(dict.fromkeys(each.provider for each in BACKENDS if not each.threaded))
+USUAL_RUNTIMES = tuple(each.runtime for each in BACKENDS if each.usual)
 
 
 def find_backend(runtime: str, provider: str) -> Backend:
@@ -96,6 +139,11 @@ def find_backend(runtime: str, provider: str) -> Backend:
         if (backend.runtime, backend.provider) == (runtime, provider):
             return backend
     raise UnavailableError(f"This edgeship cannot run {runtime} on {provider}. Upgrade edgeship.")
+
+
+def backends_for(variant: str) -> list[Backend]:
+    """The backends that can run the variant. The first is its default."""
+    return [backend for backend in BACKENDS if variant in backend.variants]
 
 
 def is_offered(runtime: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Optional, Tuple
 from msgspec import Struct
 
 from sdk.base.paths import SYSTEM_ENVIRONMENT
+from sdk.hardware.targets import PLAIN_TARGET, TARGETS
 from sdk.setup.diagnosis import Diagnosis
 
 
@@ -27,7 +28,8 @@ class Installation(Struct, frozen=True):
 
 
 def app_advice(app_command: str, target: str) -> list[str]:
-    kind = ", made with --system-site-packages" if target in ("jetson", "coral") else ""
+    uses_system = TARGETS.get(target, PLAIN_TARGET).uses_system_packages
+    kind = ", made with --system-site-packages" if uses_system else ""
     return [
         f"To give your app `sdk`, run this on the device, in its virtual environment{kind}:",
         f"  {app_command}",

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sdk.bundle.guard import Fallback
+from sdk.runtimes.backends import USUAL_RUNTIMES
 
 
 class Candidate(Struct, frozen=True, kw_only=True):
@@ -82,5 +83,5 @@ class Race(Struct, frozen=True):
 
 def place_of(candidate: Candidate) -> str:
     """One word for where it runs: the provider, unless the runtime is the telling part."""
-    is_usual = candidate.runtime in ("onnxruntime", "litert", None)
+    is_usual = candidate.runtime in (*USUAL_RUNTIMES, None)
     return (candidate.provider if is_usual else candidate.runtime) or ""

@@ -1,7 +1,7 @@
 import pytest
 
 from agent import doctor
-from sdk.hardware import accelerators
+from sdk.hardware import targets
 from sdk.hardware.board import Board
 from sdk.hardware.capability import Capability
 from sdk.store.reader import Store
@@ -36,8 +36,7 @@ def test_only_hardware_that_is_there_gets_a_fix(tmp_path, monkeypatch, kind, fil
         path.write_text(content)
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(doctor, "read_board", lambda: Board(kind=kind))
-    monkeypatch.setattr(doctor, "has_nvidia_gpu", lambda: accelerators.has_nvidia_gpu(tmp_path))
-    monkeypatch.setattr(doctor, "has_edge_tpu", lambda: accelerators.has_edge_tpu(tmp_path))
+    monkeypatch.setattr(doctor, "plugged_in", lambda: targets.plugged_in(tmp_path))
     findings = doctor.diagnose(Store(tmp_path), NOT_INSTALLED).findings
     assert [each.fix[4:] for each in findings if " on " in each.subject and each.fix] == fixes
     assert [each.detail for each in findings if each.subject == "accelerators"] == [note]

@@ -20,14 +20,14 @@ from host_tools.cli.option_groups import keyword, one_of, output_option, repeate
 from host_tools.cli.output import JsonFlag, remark, show, showing_progress
 from host_tools.cli.values import parse_pairs
 from sdk.errors import InputError
-from sdk.hardware.targets import TARGETS
+from sdk.hardware.targets import DEVICE_TARGETS
 
 app = typer.Typer()
 devices = typer.Typer(help="Enrol, list and remove devices.", no_args_is_help=True)
 app.add_typer(devices, name="device")
 
 Name = Annotated[str, Argument(help="The device's name.")]
-_KINDS = f"The kind of device: {one_of(name for name in TARGETS if name != 'local')}."
+_KINDS = f"The kind of device: {one_of(DEVICE_TARGETS)}."
 
 
 @app.command()

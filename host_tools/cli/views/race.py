@@ -1,11 +1,12 @@
 """Words for a race's candidates."""
 
+from sdk.runtimes.backends import USUAL_RUNTIMES, backends_for
 from sdk.store.race_results import Candidate
 
 
 def unusual_runtime(candidate: Candidate) -> str | None:
     """The runtime's name, unless the variant or the provider implies it."""
-    is_implied = candidate.runtime in ("onnxruntime", "litert", candidate.provider)
+    is_implied = candidate.runtime in (*USUAL_RUNTIMES, candidate.provider)
     return None if is_implied else candidate.runtime
 
 
@@ -20,7 +21,8 @@ def describe_placement(candidate: Candidate) -> str:
     if candidate.provider == "cpu":
         place = f"{unusual_runtime(candidate) or ''} cpu".strip()
         return f"{place} x{candidate.threads}" if candidate.p50_ms else place
-    native = candidate.runtime in (candidate.provider, "litert")
+    is_only_backend = len(backends_for(candidate.variant)) == 1
+    native = candidate.runtime == candidate.provider or is_only_backend
     name = candidate.provider if native else f"{candidate.provider} in {candidate.runtime}"
     if candidate.graph_share is None:
         return name

@@ -34,7 +34,7 @@ def needs_seven_bit_weights(target: Target) -> bool:
 
     The other targets are Arm, where they never do.
     """
-    if target.name != "local":
+    if not target.is_host:
         return False
     probe = onnx.parser.parse_model(_SATURATION_PROBE).SerializeToString()
     session = onnxruntime.InferenceSession(probe, providers=["CPUExecutionProvider"])

@@ -1,19 +1,20 @@
 import pytest
 
-from agent.service.runtimes import Present, app_requirements, choose_target, displaced_by, needs
-from sdk.hardware.board import Board
+from agent.service.runtimes import app_requirements, displaced_by, needs
+from sdk.hardware.board import Board, system_release
+from sdk.hardware.packages import Present
+from sdk.hardware.targets import TARGETS, choose_target
 
 ORT = "onnxruntime>=1.16,!=1.21.0"
 
 
-def present(*modules, numpy=2, python=(3, 11), libedgetpu=None):
-    return Present(frozenset(modules), numpy, python, libedgetpu)
+def present(*names, numpy=2, python=(3, 11), libedgetpu=None, jetpack=None):
+    system = system_release(Board(jetpack=jetpack))
+    return Present(frozenset(names), numpy, python, libedgetpu, system)
 
 
-def asked(target, has, jetpack=None):
-    return {
-        name for need in needs(target, Board(jetpack=jetpack), has) for name in need.requirements
-    }
+def asked(target, has):
+    return {name for need in needs(TARGETS[target], has) for name in need.requirements}
 
 
 @pytest.mark.parametrize(
@@ -21,12 +22,12 @@ def asked(target, has, jetpack=None):
     [("5.1", "cuda-python==11.8.*"), ("6.2", "cuda-python==12.6.*"), ("7", "cuda-bindings==13.*")],
 )
 def test_a_jetson_gets_bindings_for_its_cuda_and_keeps_its_numpy(jetpack, bindings):
-    assert asked("jetson", present(numpy=1), jetpack) == {ORT, bindings, "numpy<2"}
-    assert app_requirements("jetson", Board(jetpack=jetpack), present()) == (bindings,)
+    assert asked("jetson", present(numpy=1, jetpack=jetpack)) == {ORT, bindings, "numpy<2"}
+    assert app_requirements(TARGETS["jetson"], present(jetpack=jetpack)) == (bindings,)
 
 
 def test_nothing_is_installed_over_a_runtime_that_is_there():
-    assert not asked("jetson", present("onnxruntime", "cuda"), "6.2")
+    assert not asked("jetson", present("onnxruntime", "cuda-python", jetpack="6.2"))
     assert not asked("coral", present("onnxruntime", "tflite_runtime", libedgetpu="16.0"))
 
 
@@ -41,6 +42,12 @@ def test_nothing_is_installed_over_a_runtime_that_is_there():
 )
 def test_litert_fits_the_python_and_libedgetpu(target, has, litert):
     assert asked(target, has) == {ORT, *litert}
+
+
+def test_an_app_keeps_the_litert_that_came_with_a_coral():
+    corals_own = present("tflite_runtime", numpy=1, libedgetpu="16.0")
+    assert app_requirements(TARGETS["coral"], corals_own) == (ORT, "numpy<2")
+    assert app_requirements(TARGETS["rpi"], corals_own) == (ORT, "ai-edge-litert")
 
 
 def test_a_given_package_displaces_its_rivals():
@@ -63,5 +70,5 @@ def test_an_edge_tpu_makes_a_pi_a_coral(tmp_path, bus, ids, target):
     device.mkdir(parents=True)
     for name, value in ids.items():
         (device / name).write_text(f"{value}\n")
-    assert choose_target(Board("rpi"), tmp_path) == target
-    assert choose_target(Board("jetson"), tmp_path) == "jetson"
+    assert choose_target("rpi", tmp_path).name == target
+    assert choose_target("jetson", tmp_path).name == "jetson"
