@@ -29,6 +29,7 @@ from sdk.errors import EdgeError, InputError
 from sdk.runtimes.backends import ACCELERATORS
 from sdk.setup.device_config import DeviceConfig, read_config
 from sdk.setup.diagnosis import format_findings, has_problem
+from sdk.store.policy import RunPolicy
 from sdk.store.reader import Store
 from sdk.version import VERSION
 
@@ -168,14 +169,13 @@ def _load(arguments: argparse.Namespace) -> int:
     config = read_config(arguments.config)
     if config.join_token is not None:  # An image has no key, and loading sends nothing.
         config = replace(config, device_key=SigningKey().reveal())
-    summary = load_bundle(
-        arguments.bundle,
-        config,
-        name=arguments.name,
+    policy = RunPolicy(
         require=arguments.require,
-        allow_interface_change=arguments.allow_interface_change,
         max_threads=arguments.max_threads,
-        timeout=arguments.timeout,
+        allow_interface_change=arguments.allow_interface_change,
+    )
+    summary = load_bundle(
+        arguments.bundle, config, name=arguments.name, policy=policy, timeout=arguments.timeout
     )
     _show(arguments, summary, summary.lines())
     return 0 if summary.state == "active" else 1

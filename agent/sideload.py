@@ -25,7 +25,8 @@ from sdk.errors import BundleError, BusyError, TrustError
 from sdk.protocol.messages import Entry, ReportedModel
 from sdk.protocol.trust import Trust
 from sdk.setup.device_config import DeviceConfig
-from sdk.setup.options import check_max_threads, check_timeout
+from sdk.setup.options import check_timeout
+from sdk.store.policy import RunPolicy
 from sdk.store.reader import Store
 
 
@@ -34,13 +35,11 @@ def load_bundle(
     config: DeviceConfig,
     *,
     name: str | None,
-    require: str | None,
-    allow_interface_change: bool,
-    max_threads: int | None,
+    policy: RunPolicy,
     timeout: float,
 ) -> ModelSummary:
     """Install a bundle, through the running agent if there is one."""
-    check_max_threads(max_threads)
+    policy.check()
     check_timeout(timeout)
     store = StoreWriter(Path(config.store))
     deadline = time.monotonic() + timeout
@@ -55,8 +54,7 @@ def load_bundle(
             store.require_room(sum(blob.size for blob in lacking))
             for blob in lacking:
                 bundle.extract(blob, store.blobs)
-            entry = Entry(model, 0, bundle.version, None, require, allow_interface_change)
-            entry = replace(entry, max_threads=max_threads)
+            entry = policy.applied_to(Entry(model, 0, bundle.version))
             handover = Handover(ticket=secrets.token_hex(8), entry=entry, keys=bundle.seal.keys)
             hand_over(store, handover)
             try:

@@ -23,6 +23,7 @@ from sdk.errors import BundleError
 from sdk.hardware.capability import Capability
 from sdk.hardware.cpus import allowed_cpus
 from sdk.protocol.messages import Entry
+from sdk.store.policy import RacePolicy
 from sdk.store.race_results import Race
 from sdk.store.reader import InstalledVersion
 
@@ -43,6 +44,7 @@ class EntryApplier:
         self._store = store
         self._fetcher = fetcher
         self._entry = entry
+        self._policy = RacePolicy.of(entry)
         self._capabilities = capabilities
         self._call_limit = call_limit
         self._pointer = store.sound_pointer(entry.model)
@@ -53,8 +55,8 @@ class EntryApplier:
         active = self._active_manifest()
         if active is not None and not self._entry.allow_interface_change:
             self._refuse_breaking_changes(active)
-        cores = min(allowed_cpus(), self._entry.max_threads or allowed_cpus())
-        lineup = line_up(self._manifest, self._capabilities, self._entry.require, cores)
+        cores = min(allowed_cpus(), self._policy.max_threads or allowed_cpus())
+        lineup = line_up(self._manifest, self._capabilities, self._policy.require, cores)
         release = self._earlier_release(lineup)
         if release is None and lineup.busy is not None:
             raise PostponedError(f"{lineup.busy.provider} is busy: {lineup.busy.reason}")
@@ -96,8 +98,7 @@ class EntryApplier:
         return None
 
     def _raced_alike(self, release: InstalledVersion) -> bool:
-        now = (self._runtimes, self._entry.require, self._entry.max_threads)
-        return (release.runtimes, release.require, release.max_threads) == now
+        return release.runtimes == self._runtimes and RacePolicy.of(release) == self._policy
 
     def _engine_still_works(self, release: InstalledVersion, lineup: Candidates) -> bool:
         """Apps never compile, so a winner's engine that is lost or damaged is built again here.
@@ -166,22 +167,21 @@ class EntryApplier:
         track = Racer(self._job, self._store, self._manifest, self._call_limit)
         results = track.race(lineup.entrants, partial(self._fallbacks, lineup))
         candidates = (*results.candidates, *lineup.absent)
-        require = self._entry.require
+        require = self._policy.require
         wanted = (require,) if require else self._manifest.accelerators
         unused = accelerator_unused(self._manifest, candidates, wanted)
         race = Race(candidates, results.under_load, unused and one_line(unused))
         if race.selected is None:
             raise RejectedError(_why_none_passed(race, require), race)
         assert self._entry.version is not None
-        return InstalledVersion(
-            self._entry.version,
-            race,
-            results.example_shapes,
-            self._runtimes,
-            require,
-            self._entry.catalog,
-            self._entry.max_threads,
+        installed = InstalledVersion(
+            version=self._entry.version,
+            race=race,
+            example_shapes=results.example_shapes,
+            runtimes=self._runtimes,
+            catalog=self._entry.catalog,
         )
+        return self._policy.applied_to(installed)
 
     def _fallbacks(self, lineup: Candidates, variant: Variant) -> Iterator[CandidateSpec]:
         """The best came with the variant. Another is fetched only once that has failed."""

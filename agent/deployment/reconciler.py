@@ -9,8 +9,6 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Callable
 
-from msgspec.structs import replace
-
 from agent.deployment.apply import EntryApplier
 from agent.deployment.integrity import IntegrityCheck
 from agent.errors import CancelledError, PostponedError, RejectedError
@@ -25,6 +23,7 @@ from sdk.bundle.manifest import short
 from sdk.mqtt.mailbox import Mailbox
 from sdk.protocol.messages import Entry
 from sdk.protocol.trust import Trust
+from sdk.store.policy import RacePolicy, RunPolicy
 
 log = logging.getLogger("edgeship")
 _LOOK_SECONDS = 5
@@ -170,9 +169,9 @@ class Reconciler:
         assignment = self._ledger.assignments.get(model)
         if pointer is not None:
             active = pointer.active
-            entry = Entry(model, 0, active.version, active.catalog, active.require)
             source = assignment.entry.source if assignment else None
-            entry = replace(entry, max_threads=active.max_threads, source=source)
+            entry = Entry(model, 0, active.version, active.catalog, source=source)
+            entry = RacePolicy.of(active).applied_to(entry)
         elif assignment is not None and assignment.state == "active":
             entry = assignment.entry
         else:
@@ -231,14 +230,6 @@ class Reconciler:
 
 
 def _is_repeat(old: Assignment, new: Assignment) -> bool:
-    was = old.entry
-    now = replace(
-        new.entry,
-        sequence=was.sequence,
-        catalog=was.catalog,
-        source=was.source,
-        wave=was.wave,
-        undoes=was.undoes,
-        epoch=was.epoch,
-    )
-    return now == was and new.state == "pending"
+    was, now = old.entry, new.entry
+    is_same = (was.model, was.version) == (now.model, now.version)
+    return is_same and RunPolicy.of(was) == RunPolicy.of(now) and new.state == "pending"

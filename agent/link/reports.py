@@ -13,8 +13,9 @@ from sdk.app.metering.spool import with_left
 from sdk.errors import BundleError, EdgeError
 from sdk.protocol.messages import Installed, ReportedModel
 from sdk.store.damage import find_damage
+from sdk.store.policy import RacePolicy
 from sdk.store.race_results import Race
-from sdk.store.reader import Store
+from sdk.store.reader import InstalledVersion, Store
 
 
 def model_reports(
@@ -81,12 +82,13 @@ def _model_report(store: Store, model: str, ledger: Ledger, problem: str | None)
         )
     return replace(
         report,
-        active=Installed(
-            active.version, active.require, active.race, active.max_threads, catalog=active.catalog
-        ),
-        previous=previous
-        and Installed(previous.version, previous.require, None, previous.max_threads),
+        active=replace(_installed(active), race=active.race, catalog=active.catalog),
+        previous=previous and _installed(previous),
     )
+
+
+def _installed(stored: InstalledVersion) -> Installed:
+    return RacePolicy.of(stored).applied_to(Installed(stored.version))
 
 
 def _winner_only(report: ReportedModel) -> ReportedModel:

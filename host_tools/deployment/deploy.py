@@ -32,8 +32,7 @@ from sdk.bundle.archive import is_bundle_path, open_bundle
 from sdk.bundle.manifest import Manifest
 from sdk.errors import InputError, LinkError
 from sdk.protocol.messages import Entry
-from sdk.runtimes.backends import ACCELERATORS
-from sdk.setup.options import check_max_threads
+from sdk.store.policy import RunPolicy
 
 if TYPE_CHECKING:
     from host_tools.graph.files.loading import ModelSource
@@ -100,7 +99,13 @@ def deploy(
         min_calls=min_calls,
         max_failures=max_failures,
     )
-    _check_limits(require, max_latency_ms, max_threads)
+    policy = RunPolicy(
+        require=require,
+        max_threads=max_threads,
+        allow_interface_change=allow_interface_change,
+        max_latency_ms=max_latency_ms,
+    )
+    policy.check()
     bundle = Path(str(model)) if is_bundle_path(model) else None
     if bundle is not None:
         target = _target_of_bundle(bundle, target, options)
@@ -136,9 +141,7 @@ def deploy(
                 why = " ".join(supply.notes) or "The hub has stopped answering."
                 raise LinkError(f"{why} So --detach is refused, and nothing was changed.")
 
-            entry = Entry(
-                name, 0, version, None, require, allow_interface_change, max_latency_ms, max_threads
-            )
+            entry = policy.applied_to(Entry(name, 0, version))
 
             def remember() -> None:
                 if not devices:
@@ -173,14 +176,6 @@ def deploy(
         min_active=needed,
         rollout=rollout,
     )
-
-
-def _check_limits(require: str | None, max_latency: float | None, max_threads: int | None) -> None:
-    if max_latency is not None and not 0 < max_latency < float("inf"):
-        raise InputError(f"--max-latency is {max_latency:g}. Give milliseconds, above 0.")
-    check_max_threads(max_threads)
-    if require is not None and require not in ACCELERATORS:
-        raise InputError(f"--require is {require!r}. Give one of: {', '.join(ACCELERATORS)}.")
 
 
 def _check_detaching(devices: Sequence[Device], *, served: bool) -> None:

@@ -13,6 +13,7 @@ from host_tools.connection.peer import Peer
 from host_tools.deployment.delivery import state_of
 from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry, Installed, Undone
+from sdk.store.policy import RacePolicy
 
 
 def ways_back(peers: Sequence[Peer], model: str, *, named: bool) -> dict[str, Entry]:
@@ -46,15 +47,8 @@ def _to_earlier_versions(peers: Sequence[Peer], model: str) -> dict[str, Entry]:
         if known := last_rollback(peer, model):
             entries[peer.device.name] = known.entry
         elif to := _version_before(peer, model):
-            entries[peer.device.name] = Entry(
-                model,
-                0,
-                to.version,
-                to.catalog,
-                to.require,
-                max_threads=to.max_threads,
-                undoes=_undone(peer, model),
-            )
+            entry = Entry(model, 0, to.version, to.catalog, undoes=_undone(peer, model))
+            entries[peer.device.name] = RacePolicy.of(to).applied_to(entry)
     return entries
 
 

@@ -15,6 +15,7 @@ from sdk.hardware.capability import Capability
 from sdk.hardware.sensors import Sensors
 from sdk.limits import PIECES_IN_FLIGHT
 from sdk.metrics import Figures
+from sdk.store.policy import RacePolicy, RunPolicy, with_fields_of
 from sdk.store.race_results import Race
 
 PROTOCOL_FORMAT = 1
@@ -30,6 +31,7 @@ class Message(Struct, frozen=True, kw_only=True, omit_defaults=True):
 # Signed by a deploy key, for one device.
 
 
+@with_fields_of(RacePolicy)
 class Installed(Struct, frozen=True, omit_defaults=True):
     version: str
     require: Optional[str] = None
@@ -74,6 +76,7 @@ class Undone(Struct, frozen=True, omit_defaults=True):
     wave: Optional[Wave] = None
 
 
+@with_fields_of(RunPolicy)
 class Entry(Message, frozen=True):
     """What one device should have under one model name."""
 
@@ -85,9 +88,7 @@ class Entry(Message, frozen=True):
     catalog: Optional[Blob] = None
     require: Optional[str] = None
     allow_interface_change: bool = False
-    # A median latency beyond this, soon after the switch, rolls the device back.
     max_latency_ms: Optional[float] = None
-    # No candidate may use more CPU threads.
     max_threads: Optional[int] = None
     source: Optional[BlobSource] = None
     wave: Optional[Wave] = None

@@ -31,6 +31,7 @@ from sdk.bundle.manifest import Manifest, decode_manifest, short
 from sdk.errors import BundleError, ModelNotFoundError
 from sdk.hardware.cpus import allowed_cpus
 from sdk.runtimes.runner import RunnerConfig
+from sdk.store.policy import RacePolicy, with_fields_of
 from sdk.store.race_results import Race
 
 STORE_FORMAT = 1
@@ -38,6 +39,7 @@ STORE_FORMAT = 1
 ExampleShapes = Dict[str, Tuple[Tuple[int, ...], ...]]
 
 
+@with_fields_of(RacePolicy)
 class InstalledVersion(Struct, frozen=True):
     """A version that has passed its race on this device."""
 
@@ -49,7 +51,6 @@ class InstalledVersion(Struct, frozen=True):
     require: Optional[str] = None
     # Where to fetch files again that are damaged, or that a new runtime could use.
     catalog: Optional[Blob] = None
-    # The most threads that its calls may take, in an app or in the agent.
     max_threads: Optional[int] = None
     # Set only in the file. An sdk without guards reads `race`, which then has only float variants.
     guarded_race: Optional[Race] = None

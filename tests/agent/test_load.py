@@ -14,6 +14,7 @@ from agent.sideload import load_bundle
 from agent.state.ledger_file import read_ledger
 from sdk.base.locks import is_locked
 from sdk.errors import EdgeError
+from sdk.store.policy import RunPolicy
 from tests.bundles import Keys, X, scaler
 from tests.formats import NEWER
 from tests.processes import Agent, edge_agent, eventually
@@ -84,9 +85,9 @@ def test_a_foreign_or_wrong_bundle_changes_nothing(keys, agent, tmp_path):
 def test_a_bundle_that_is_rejected_at_once_leaves_no_file(keys, agent, tmp_path, monkeypatch):
     # The rejection then comes within the supervisor's first round.
     monkeypatch.setattr("agent.supervisor._TICK_SECONDS", 90)
-    options = {"name": None, "allow_interface_change": False, "max_threads": None, "timeout": 90}
+    options = {"name": None, "policy": RunPolicy(require="cuda"), "timeout": 90}
     bundle = keys.bundle(tmp_path / "a.edge", 2)
-    assert load_bundle(bundle, agent.config, require="cuda", **options).state == "rejected"
+    assert load_bundle(bundle, agent.config, **options).state == "rejected"
     assert [*agent.store.versions.iterdir(), *agent.store.blobs.iterdir()] == []
 
 
@@ -133,7 +134,7 @@ def test_an_older_running_agent_refuses_a_newer_load_at_once(keys, agent, tmp_pa
     agent.start()
     eventually(lambda: "runs as" in agent.log)
     monkeypatch.setattr("agent.sideload.Handover", partial(Handover, format=NEWER))
-    options = dict.fromkeys(("name", "require", "allow_interface_change", "max_threads"))
+    options = {"name": None, "policy": RunPolicy()}
     with pytest.raises(EdgeError, match=rf"running agent.*format {NEWER}.*Upgrade"):
         load_bundle(keys.bundle(tmp_path / "a.edge", 2), agent.config, timeout=90, **options)
     assert not [*agent.store.agent.glob("*.load"), *agent.store.agent.glob("*.refused")]

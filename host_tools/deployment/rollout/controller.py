@@ -26,6 +26,7 @@ from host_tools.deployment.upload import Uploader
 from sdk.base.progress import Progress
 from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry, Undone, Wave
+from sdk.store.policy import RacePolicy
 
 _STEP_SECONDS = 0.5
 # How often a canary is asked for its figures: an eighth of the soak, within these.
@@ -212,10 +213,8 @@ class RolloutController:
         if wave.before is None:
             return entry
         return replace(
-            entry,
+            RacePolicy.of(wave.before).applied_to(entry),
             version=wave.before.version,
-            require=wave.before.require,
-            max_threads=wave.before.max_threads,
             allow_interface_change=self._wanted.allow_interface_change,
         )
 
