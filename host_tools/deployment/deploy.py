@@ -1,6 +1,5 @@
 """`deploy`: build a model, send it to devices, and learn what each made of it."""
 
-import dataclasses
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,31 +13,27 @@ from host_tools.builder.options import BuildOptions
 from host_tools.builder.summary import Build, summarise
 from host_tools.connection.routes import connect
 from host_tools.connection.session import Session
-from host_tools.deployment.bundles import BuildKeywords, build_options, store_bundle, store_model
-from host_tools.deployment.delivery import DEFAULT_TIMEOUT, DeviceOutcome, follow, leave
-from host_tools.deployment.old_agents import explained, is_trying_runtimes, refuse_old_agents
-from host_tools.deployment.replacement import check_replacement
-from host_tools.deployment.rollout.controller import Rollout, RolloutController
+from host_tools.deployment import steps
+from host_tools.deployment.bundles import BuildKeywords, build_options
+from host_tools.deployment.delivery import DEFAULT_TIMEOUT, DeviceOutcome
+from host_tools.deployment.old_agents import explained
+from host_tools.deployment.rollout.controller import Rollout
 from host_tools.deployment.rollout.pacing import check_pacing
-from host_tools.deployment.upload import Shipment, Uploader, hub_for
+from host_tools.deployment.upload import Shipment, hub_for
 from host_tools.fleet.devices import Device, all_devices
 from host_tools.fleet.home import Fleet
-from host_tools.fleet.selection import Confirm, confirm_many, select_devices
-from host_tools.fleet.standing_orders import record_standing, standing_versions
+from host_tools.fleet.selection import Confirm, select_devices
+from host_tools.fleet.standing_orders import standing_versions
 from host_tools.toolbox.options import refuse_unknown
 from sdk.base.paths import LOCAL_DEVICE
 from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.archive import is_bundle_path, open_bundle
-from sdk.bundle.manifest import Manifest
-from sdk.errors import InputError, LinkError
+from sdk.errors import InputError
 from sdk.protocol.messages import Entry
 from sdk.store.policy import RunPolicy
 
 if TYPE_CHECKING:
     from host_tools.graph.files.loading import ModelSource
-
-# How long an old agent that has just started gets to list its runtimes.
-_PROBE_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -106,74 +101,55 @@ def deploy(
         max_latency_ms=max_latency_ms,
     )
     policy.check()
-    bundle = Path(str(model)) if is_bundle_path(model) else None
-    if bundle is not None:
-        target = _target_of_bundle(bundle, target, options)
+    if is_bundle_path(model):
+        target = _target_of_bundle(Path(str(model)), target, options)
     elif not (target or devices or tags):
         target = LOCAL_DEVICE
     fleet, tags = Fleet.open(), dict(tags or {})
     chosen = select_devices(fleet, devices, target, tags)
     target = target or _common_target(chosen)
-    wanted, needed = build_options(target, options), pacing.needed(len(chosen))
+    wanted = build_options(target, options)
+    plan = steps.Plan(
+        fleet=fleet,
+        named=devices,
+        chosen=chosen,
+        target=target,
+        tags=tags,
+        name=wanted.name,
+        policy=policy,
+        pacing=pacing,
+        needed=pacing.needed(len(chosen)),
+        confirm=confirm,
+        progress=progress,
+    )
     if not callable(confirm):  # No one is there to ask, so the build need not be waited for.
-        confirm_many("Deploy to", chosen, bool(devices) or confirm)
+        plan.ask_to_go_on()
 
     with hub_for(fleet, chosen, strict=detach) as hub:
         if detach:
             _check_detaching(chosen, served=hub is not None or fleet.settings.blobs is not None)
-        if bundle is not None:
-            version = store_bundle(fleet, bundle, allow_unguarded=allow_unguarded)
-        else:
-            version = store_model(fleet, model, wanted, progress, allow_unguarded=allow_unguarded)
+        version = steps.build(plan, model, wanted, allow_unguarded=allow_unguarded)
         with connect(fleet, chosen, progress) as session:
             manifest = session.version_store.manifest(version)
-            name = wanted.name or manifest.name
-            _refuse_name_in_other_case(session, name)
-            replaces = check_replacement(session, name, version, named=wanted.name is not None)
-            _check_agents(session, manifest, require)
-            supply = Uploader(session, hub, name, dict.fromkeys(session.peers, version), progress)
-            shipment = dataclasses.replace(supply.shipment(), replaces=replaces)
-            progress("")
-            announce(shipment)
-            confirm_many("Deploy to", chosen, bool(devices) or confirm)
-            uploaded = supply.stock()
-            if detach and not supply.outlasts_us:
-                why = " ".join(supply.notes) or "The hub has stopped answering."
-                raise LinkError(f"{why} So --detach is refused, and nothing was changed.")
-
-            entry = policy.applied_to(Entry(name, 0, version))
-
-            def remember() -> None:
-                if not devices:
-                    whole = replace(entry, catalog=supply.whole_catalog(version))
-                    record_standing(fleet, whole, target, tags)
-
-            deadline, rollout = time.monotonic() + timeout, None
-            if pacing.staged is not None:
-                selection = (target, tags, sorted(set(devices)))
-                conductor = RolloutController(
-                    session, supply, entry, selection, pacing.staged, progress
-                )
-                rollout, outcomes = conductor.run(needed, deadline, remember, insist=pacing.insists)
+            name = plan.name or manifest.name
+            uploader, shipment = steps.confirm(plan, session, hub, name, version, announce)
+            uploaded = steps.upload(plan, uploader)
+            entry, deadline = policy.applied_to(Entry(name, 0, version)), time.monotonic() + timeout
+            if pacing.staged is None:
+                sent = steps.publish(plan, uploader, entry)
+                rollout, outcomes = None, steps.follow(plan, session, sent, deadline)
             else:
-                sent = {device: supply.give(device, entry) for device in session.peers}
-                remember()
-                if detach:
-                    outcomes = leave(session, sent, timeout)
-                else:
-                    outcomes = follow(
-                        session, sent, needed, deadline, progress, insist=pacing.insists
-                    )
+                rollout, outcomes = steps.roll_out(plan, session, uploader, entry, deadline)
             outcomes = [explained(each, session.peers[each.name], manifest) for each in outcomes]
             session.version_store.prune({version, *_versions_in_use(session)})
-    manifest = replace(manifest, notes=(*manifest.notes, *supply.notes))
+    manifest = replace(manifest, notes=(*manifest.notes, *uploader.notes))
     return Deployment(
         **vars(summarise(manifest, version, name)),
         devices=tuple(outcomes),
         shipment=shipment,
         uploaded_bytes=uploaded,
-        served_later=supply.outlasts_us,
-        min_active=needed,
+        served_later=uploader.outlasts_us,
+        min_active=plan.needed,
         rollout=rollout,
     )
 
@@ -207,24 +183,6 @@ def _target_of_bundle(path: Path, target: str | None, options: BuildKeywords) ->
             "with --device."
         )
     return built_for
-
-
-def _refuse_name_in_other_case(session: Session, name: str) -> None:
-    """Some file systems ignore case, and there the two would share one pointer."""
-    for peer in session.peers.values():
-        for other, known in peer.entries.items():
-            if other != name and other.lower() == name.lower() and known.entry.version:
-                raise InputError(
-                    f"'{peer.device.name}' has a model '{other}', which differs from '{name}' only "
-                    f"in case. Use --name {other}, or another name."
-                )
-
-
-def _check_agents(session: Session, manifest: Manifest, require: str | None) -> None:
-    peers = session.peers.values()
-    trying = [peer for peer in peers if is_trying_runtimes(peer, manifest)]
-    session.wait(lambda: not any(is_trying_runtimes(p, manifest) for p in trying), _PROBE_SECONDS)
-    refuse_old_agents(peers, manifest, require)
 
 
 def _common_target(devices: Sequence[Device]) -> str:

@@ -1,0 +1,151 @@
+"""The steps of `deploy`, in their order: build, confirm, upload, publish and follow."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from host_tools.builder.options import BuildOptions
+from host_tools.connection.hub.client import HubClient
+from host_tools.connection.session import Session
+from host_tools.deployment import delivery
+from host_tools.deployment.bundles import store_bundle, store_model
+from host_tools.deployment.delivery import DeviceOutcome
+from host_tools.deployment.old_agents import is_trying_runtimes, refuse_old_agents
+from host_tools.deployment.replacement import check_replacement
+from host_tools.deployment.rollout.controller import Rollout, RolloutController
+from host_tools.deployment.rollout.pacing import Pacing
+from host_tools.deployment.upload import Shipment, Uploader
+from host_tools.fleet.devices import Device
+from host_tools.fleet.home import Fleet
+from host_tools.fleet.selection import Confirm, confirm_many
+from host_tools.fleet.standing_orders import record_standing
+from sdk.base.progress import Progress
+from sdk.bundle.archive import is_bundle_path
+from sdk.bundle.manifest import Manifest
+from sdk.errors import InputError, LinkError
+from sdk.protocol.entries import VerifiedEntry
+from sdk.protocol.messages import Entry
+from sdk.store.policy import RunPolicy
+
+if TYPE_CHECKING:
+    from host_tools.graph.files.loading import ModelSource
+
+# How long an old agent that has just started gets to list its runtimes.
+_PROBE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The checked options of one `deploy`, which its steps share."""
+
+    fleet: Fleet
+    # The devices that the user named, and all that the selection holds.
+    named: Sequence[str]
+    chosen: Sequence[Device]
+    target: str
+    tags: dict[str, str]
+    # The model's name, if the user gave one.
+    name: str | None
+    policy: RunPolicy
+    pacing: Pacing
+    # How many devices must become active.
+    needed: int
+    confirm: Confirm | bool
+    progress: Progress
+
+    def ask_to_go_on(self) -> None:
+        confirm_many("Deploy to", self.chosen, bool(self.named) or self.confirm)
+
+
+def build(plan: Plan, model: "ModelSource", options: BuildOptions, *, allow_unguarded: bool) -> str:
+    """Put the signed model into the version store, and return its version."""
+    if is_bundle_path(model):
+        return store_bundle(plan.fleet, Path(str(model)), allow_unguarded=allow_unguarded)
+    return store_model(plan.fleet, model, options, plan.progress, allow_unguarded=allow_unguarded)
+
+
+def confirm(
+    plan: Plan,
+    session: Session,
+    hub: HubClient | None,
+    name: str,
+    version: str,
+    announce: Callable[[Shipment], None],
+) -> tuple[Uploader, Shipment]:
+    """Check that the devices can take the version, say what would be sent, and ask the user."""
+    _refuse_name_in_other_case(session, name)
+    replaces = check_replacement(session, name, version, named=plan.name is not None)
+    _check_agents(session, session.version_store.manifest(version), plan.policy.require)
+    uploader = Uploader(session, hub, name, dict.fromkeys(session.peers, version), plan.progress)
+    shipment = dataclasses.replace(uploader.shipment(), replaces=replaces)
+    plan.progress("")
+    announce(shipment)
+    plan.ask_to_go_on()
+    return uploader, shipment
+
+
+def upload(plan: Plan, uploader: Uploader) -> int:
+    """Fill the blob store and the hub, and return the bytes that the blob store was sent."""
+    uploaded = uploader.stock()
+    if plan.pacing.detach and not uploader.outlasts_us:
+        why = " ".join(uploader.notes) or "The hub has stopped answering."
+        raise LinkError(f"{why} So --detach is refused, and nothing was changed.")
+    return uploaded
+
+
+def publish(plan: Plan, uploader: Uploader, entry: Entry) -> dict[str, VerifiedEntry]:
+    """Give every device the entry at once."""
+    sent = {device.name: uploader.give(device.name, entry) for device in plan.chosen}
+    _record_for_latecomers(plan, uploader, entry)
+    return sent
+
+
+def follow(
+    plan: Plan, session: Session, sent: Mapping[str, VerifiedEntry], deadline: float
+) -> list[DeviceOutcome]:
+    if plan.pacing.detach:
+        return delivery.leave(session, sent, plan.pacing.timeout)
+    return delivery.follow(
+        session, sent, plan.needed, deadline, plan.progress, insist=plan.pacing.insists
+    )
+
+
+def roll_out(
+    plan: Plan, session: Session, uploader: Uploader, entry: Entry, deadline: float
+) -> tuple[Rollout, list[DeviceOutcome]]:
+    """Publish and follow the entry wave by wave."""
+    staged, selection = plan.pacing.staged, (plan.target, plan.tags, sorted(set(plan.named)))
+    assert staged is not None
+    controller = RolloutController(session, uploader, entry, selection, staged, plan.progress)
+    on_pass = partial(_record_for_latecomers, plan, uploader, entry)
+    return controller.run(plan.needed, deadline, on_pass, insist=plan.pacing.insists)
+
+
+def _record_for_latecomers(plan: Plan, uploader: Uploader, entry: Entry) -> None:
+    """A device that later matches the target and tags gets the entry too."""
+    if not plan.named and entry.version is not None:
+        whole = replace(entry, catalog=uploader.whole_catalog(entry.version))
+        record_standing(plan.fleet, whole, plan.target, plan.tags)
+
+
+def _refuse_name_in_other_case(session: Session, name: str) -> None:
+    """Some file systems ignore case, and there the two would share one pointer."""
+    for peer in session.peers.values():
+        for other, known in peer.entries.items():
+            if other != name and other.lower() == name.lower() and known.entry.version:
+                raise InputError(
+                    f"'{peer.device.name}' has a model '{other}', which differs from '{name}' only "
+                    f"in case. Use --name {other}, or another name."
+                )
+
+
+def _check_agents(session: Session, manifest: Manifest, require: str | None) -> None:
+    peers = session.peers.values()
+    trying = [peer for peer in peers if is_trying_runtimes(peer, manifest)]
+    session.wait(lambda: not any(is_trying_runtimes(p, manifest) for p in trying), _PROBE_SECONDS)
+    refuse_old_agents(peers, manifest, require)
