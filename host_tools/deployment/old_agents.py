@@ -107,7 +107,10 @@ def _narrowing_place(report: Report, manifest: Manifest, require: str | None) ->
         tried = _may_have(report, backend) and require in (None, backend.provider)
         if tried and not backend.int64:
             return backend.runtime if backend.provider == "cpu" else backend.provider
-    return None
+    # An old agent may have backends that this edgeship has dropped, such as Core ML.
+    known = {(each.runtime, each.provider) for each in BACKENDS}
+    dropped = (each for each in report.capabilities if (each.runtime, each.provider) not in known)
+    return next((each.provider for each in dropped if require in (None, each.provider)), None)
 
 
 def _may_have(report: Report, backend: Backend) -> bool:

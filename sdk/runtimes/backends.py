@@ -96,12 +96,9 @@ BACKENDS = (
     ),
     # These two leave integers to the CPU provider.
     Backend("onnxruntime", "xnnpack", "ort", _STATIC, threaded=True, rare=True, int64=True),
-    Backend("onnxruntime", "acl", "ort", ("onnx-fp32",), threaded=True, rare=True, int64=True),
     Backend(
         "onnxruntime", "openvino", "ort", _STATIC, threaded=True, rare=True, int8_kernels="openvino"
     ),
-    Backend("onnxruntime", "coreml", "ort", ("onnx-fp32",), rare=True),
-    Backend("onnxruntime", "directml", "ort", _GPU_FLOAT, rare=True),
     Backend(
         "openvino",
         "cpu",
@@ -138,7 +135,10 @@ def find_backend(runtime: str, provider: str) -> Backend:
     for backend in BACKENDS:
         if (backend.runtime, backend.provider) == (runtime, provider):
             return backend
-    raise UnavailableError(f"This edgeship cannot run {runtime} on {provider}. Upgrade edgeship.")
+    raise UnavailableError(
+        f"This edgeship cannot run {runtime} on {provider}. Give the app and the agent the same "
+        "version of edgeship."
+    )
 
 
 def backends_for(variant: str) -> list[Backend]:

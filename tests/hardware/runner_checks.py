@@ -132,7 +132,7 @@ def the_kept_graph_serves_in_place_of_the_file(launch):
 def the_provider_takes_the_graph(launch):
     with closing(open_runner(launch)) as runner:
         share = runner.graph_share(feeds(0, 1))
-    if launch.provider in ("xnnpack", "acl", "coreml"):  # They have only some operators.
+    if launch.provider == "xnnpack":  # It has only some operators.
         assert share is not None and 0 <= share <= 1, f"it took {share}"
     else:
         assert share == 1 or (share is None and launch.provider == "edgetpu"), f"it took {share}"

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 import sdk
 from agent.state.store_writer import StoreWriter
@@ -167,6 +168,17 @@ def test_a_damaged_file_never_answers_and_the_fallback_shows(store, caplog):
     model = sdk.load("scaler")
     assert model.infer(X)[0, 0] == 2
     assert "damaged" in model.fallback
+
+
+@pytest.mark.parametrize("provider", ["acl", "coreml", "directml"])
+def test_a_race_that_a_dropped_backend_won_still_serves(store, provider):
+    active = store.pointer("scaler").active
+    on_cpu = active.race.selected
+    candidates = (replace(on_cpu, provider=provider), replace(on_cpu, verdict="slower"))
+    store.switch("scaler", replace(active, race=replace(active.race, candidates=candidates)))
+    model = sdk.load("scaler")
+    assert (model.provider, model.infer(X)[0, 0]) == ("cpu", 2)
+    assert f"cannot run onnxruntime on {provider}" in model.fallback
 
 
 def test_a_damaged_pointer_has_a_spare(store):

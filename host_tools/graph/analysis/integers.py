@@ -1,6 +1,6 @@
 """Tells whether a model computes with integers that only some runtimes keep exact.
 
-OpenVINO, Core ML, TensorRT and the TFLite converter hold int64 in 32 bits, and do some integer
+OpenVINO, TensorRT and the TFLite converter hold int64 in 32 bits, and do some integer
 arithmetic in float32. Trying the model would not show it, since test inputs are small.
 """
 

@@ -13,7 +13,7 @@ from sdk.runtimes.ort.session import PROVIDERS, Chain, open_session, session_opt
 from sdk.runtimes.runner import RunnerConfig
 
 # Each part that these compile shows as one node, however many it stands for.
-_COMPILING = ("tensorrt", "openvino", "coreml", "directml")
+_COMPILING = ("tensorrt", "openvino")
 
 
 def measure_share(ort: Any, launch: RunnerConfig, chain: Chain, feeds: Tensors) -> float | None:

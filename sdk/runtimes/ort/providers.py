@@ -1,4 +1,4 @@
-"""The providers that only some builds of ONNX Runtime have: XNNPACK, ACL, OpenVINO, and so on."""
+"""The providers that only some builds of ONNX Runtime have: XNNPACK and OpenVINO."""
 
 from __future__ import annotations
 
@@ -19,7 +19,6 @@ from sdk.runtimes.ort.session import (
 )
 from sdk.runtimes.runner import RunnerConfig, check_32_bits
 
-_NARROWING = ("openvino", "coreml")
 _claim = ProcessClaim("This provider of ONNX Runtime")
 
 
@@ -29,7 +28,7 @@ class ProviderRunner(OrtRunner):
         _claim.make()
         self._ort, self._launch = ort, launch
         self._chain = [(launch.provider, provider_options(launch.provider, launch.threads))]
-        # DirectML allows one call at a time, and in the others each takes all of the threads.
+        # Each call takes all of the threads, so calls take turns.
         self._lock = threading.Lock()
         try:
             options = session_options(ort, launch.threads, launch.settings, launch.provider)
@@ -43,9 +42,9 @@ class ProviderRunner(OrtRunner):
 
     def run(self, feeds: Tensors) -> Tensors:
         _claim.make()
-        if self._launch.provider in _NARROWING:
+        if self._launch.provider == "openvino":
             for name, array in feeds.items():
-                check_32_bits(name, array, f"the {self._launch.provider} provider")
+                check_32_bits(name, array, "the openvino provider")
         with self._lock:
             return super().run(feeds)
 

@@ -24,10 +24,7 @@ PROVIDERS = {
     "cuda": "CUDAExecutionProvider",
     "tensorrt": "TensorrtExecutionProvider",
     "xnnpack": "XnnpackExecutionProvider",
-    "acl": "ACLExecutionProvider",
     "openvino": "OpenVINOExecutionProvider",
-    "coreml": "CoreMLExecutionProvider",
-    "directml": "DmlExecutionProvider",
 }
 NVIDIA = ("cuda", "tensorrt")
 # Providers by our names, best first, each with its options.
@@ -114,8 +111,6 @@ def session_options(
         options.intra_op_num_threads = 1
     if provider == "openvino":  # It optimises the plain graph better than a rewritten one.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if provider == "directml":
-        options.enable_mem_pattern = False
     ours = {**_SHORT_SPIN, **(_NO_SLOW_FUSION if provider == "cpu" else {})}
     for key, value in {**ours, **settings}.items():
         options.add_session_config_entry(key, value)
@@ -126,7 +121,6 @@ def provider_options(provider: str, threads: int) -> dict[str, str]:
     """They hold each provider to the file's precision, and to its share of the cores."""
     return {
         "xnnpack": {"intra_op_num_threads": str(threads)},
-        "acl": {"enable_fast_math": "false"},
         "openvino": {
             "device_type": "CPU",
             "precision": "FP32",
@@ -134,10 +128,6 @@ def provider_options(provider: str, threads: int) -> dict[str, str]:
             "num_streams": "1",
             "load_config": json.dumps({"CPU": OPENVINO_SETTINGS}),
         },
-        # The Neural Engine, and the older model format, compute in fp16.
-        "coreml": {"ModelFormat": "MLProgram", "MLComputeUnits": "CPUAndGPU"},
-        # Metacommands are the driver's own kernels, which may round to fp16.
-        "directml": {"disable_metacommands": "true"},
     }.get(provider, {})
 
 

@@ -110,10 +110,12 @@ def test_float64_races_only_where_it_stays_float64(manifest):
 
 
 def test_a_provider_on_the_processor_races_with_each_number_of_threads(manifest):
-    entrants = line_up(manifest, capabilities(acl={"available": True}), None, 2).entrants
-    assert [str(each) for each in entrants if each.backend.provider == "acl"] == [
-        "onnx-fp32 on the acl provider with 2 threads",
-        "onnx-fp32 on the acl provider with 1 thread",
+    entrants = line_up(manifest, capabilities(xnnpack={"available": True}), None, 2).entrants
+    assert [str(each) for each in entrants if each.backend.provider == "xnnpack"] == [
+        "onnx-fp32 on the xnnpack provider with 2 threads",
+        "onnx-fp32 on the xnnpack provider with 1 thread",
+        "onnx-int8 on the xnnpack provider with 2 threads",
+        "onnx-int8 on the xnnpack provider with 1 thread",
     ]
 
 
@@ -155,7 +157,7 @@ def test_wide_integers_race_only_where_they_stay_exact(manifest):
     everywhere = {each.provider: {"available": True} for each in BACKENDS}
     lineup = line_up(manifest, capabilities(**everywhere), None, 1)
     assert {(each.backend.runtime, each.backend.provider) for each in lineup.entrants} == {
-        ("onnxruntime", provider) for provider in ("cpu", "cuda", "xnnpack", "acl")
+        ("onnxruntime", provider) for provider in ("cpu", "cuda", "xnnpack")
     }
     assert {each.reason for each in lineup.absent} == {
         "it hashes ids, which it would not keep exact"

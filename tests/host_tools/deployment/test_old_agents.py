@@ -36,6 +36,7 @@ def peer(backends, features=(), name="cam-1"):
         (WIDE, [CPU, OPENVINO], None, "may try openvino"),
         (WIDE, [CPU, TENSORRT], None, "may try tensorrt"),
         (WIDE, [CPU, ("onnxruntime", "tensorrt")], None, "may try tensorrt"),
+        (WIDE, [CPU, ("onnxruntime", "coreml")], None, "may try coreml"),
         ({"draws_noise": True}, [CPU], None, "draws random numbers"),
         (WIDE, [], None, "64-bit integers"),
         ({**WIDE, "allow_unguarded": True}, [CPU, OPENVINO], None, "may try openvino"),
