@@ -23,6 +23,7 @@ from agent.status import AgentRun, AgentStatus, ModelSummary
 from agent.supervisor import Supervisor
 from sdk.base.locks import is_locked, locked
 from sdk.base.paths import local_config, store_folders
+from sdk.base.states import EntryState
 from sdk.base.text import file_trouble, printable
 from sdk.bundle.signing import SigningKey
 from sdk.errors import EdgeError, InputError
@@ -178,7 +179,7 @@ def _load(arguments: argparse.Namespace) -> int:
         arguments.bundle, config, name=arguments.name, policy=policy, timeout=arguments.timeout
     )
     _show(arguments, summary, summary.lines())
-    return 0 if summary.state == "active" else 1
+    return 0 if summary.state == EntryState.ACTIVE else 1
 
 
 def _install(arguments: argparse.Namespace) -> int:
@@ -198,7 +199,9 @@ def _uninstall(arguments: argparse.Namespace) -> int:
 def _status(arguments: argparse.Namespace) -> int:
     store = _chosen_store(arguments)
     reports = reports_from_outside(store)
-    held = (ModelSummary.of(name, it) for name, it in reports.items() if it.state != "removed")
+    held = (
+        ModelSummary.of(name, it) for name, it in reports.items() if it.state != EntryState.REMOVED
+    )
     status = AgentStatus(str(store.root), is_locked(store.lock), tuple(held))
     _show(arguments, status, status.lines())
     return 0

@@ -12,6 +12,7 @@ from agent.state.ledger import Assignment, Ledger
 from agent.state.probation import Probation
 from agent.state.store_writer import StoreWriter
 from sdk.app.metering.spool import left_tallies
+from sdk.base.states import EntryState, Health
 from sdk.bundle.manifest import short
 from sdk.ipc.messages import Fault, Tally
 from sdk.metrics import Figures
@@ -101,10 +102,10 @@ class HealthWatch:
         trial = self._keep_trial(model, pointer)
         if not self._is_recorded(model):
             self._ledger.trials[model] = copy.deepcopy(trial)
-            if trial.health != "probation":
+            if trial.health != Health.PROBATION:
                 subject = f"'{model}' {short(trial.version)}"
                 log.info("%s is %s. %s", subject, trial.health, trial.reason or "")
-        previous = self._store.way_back(pointer) if trial.health == "failing" else None
+        previous = self._store.way_back(pointer) if trial.health == Health.FAILING else None
         if previous is None:
             if pointer.health != trial.health:
                 self._store.set_health(model, trial.version, trial.health)
@@ -115,7 +116,7 @@ class HealthWatch:
         assignment = self._ledger.assignments.get(model)
         overtaken = assignment is None or assignment.entry.version != trial.version
         if assignment is not None and not overtaken:
-            self._ledger.record(assignment, state="rolled_back", reason=reason)
+            self._ledger.record(assignment, state=EntryState.ROLLED_BACK, reason=reason)
         # The ledger goes first: after a power cut, its failing trial has this done again.
         self._save()
         if (restored := self._store.roll_back(model, trial.version)) is None:
@@ -131,11 +132,11 @@ class HealthWatch:
         trial = self._trials.get(model)
         if trial is None or trial.version != version:
             trial = Probation(version=version, health=pointer.health)
-            if trial.health == "failing":
+            if trial.health == Health.FAILING:
                 trial.reason = "It failed in live use."
         if assignment is not None and assignment.entry.version == version:
             entry, limit = _name_of(assignment), assignment.entry.max_latency_ms
-            if assignment.state in ("pending", "active") and trial.entry != entry:
+            if assignment.state in (EntryState.PENDING, EntryState.ACTIVE) and trial.entry != entry:
                 trial = Probation(version=version, entry=entry, max_latency_ms=limit)
         winner = pointer.active.race.selected
         trial.guarded = winner is not None and winner.fallback is not None

@@ -20,6 +20,7 @@ from agent.status import ModelSummary
 from agent.supervisor import Supervisor
 from sdk.base.formats import check_name
 from sdk.base.locks import locked
+from sdk.base.states import EntryState
 from sdk.bundle.archive import Bundle, open_bundle
 from sdk.errors import BundleError, BusyError, TrustError
 from sdk.protocol.messages import Entry, ReportedModel
@@ -79,7 +80,7 @@ def _see_through(
     def is_over(ledger: Ledger) -> bool:
         if is_taken_up(ledger):
             hold.close()  # From here on, the ledger keeps the files from clean-up.
-            if ledger.assignments[model].state != "pending":
+            if ledger.assignments[model].state != EntryState.PENDING:
                 return True
         elif hold.closed:  # Something newer has replaced it.
             return True
@@ -95,8 +96,8 @@ def _see_through(
     if is_taken_up(ledger):
         return model_reports(store, ledger, {})[model]
     if hold.closed:
-        return ReportedModel(state="superseded", reason="A newer deployment came first.")
-    return ReportedModel(state="pending", reason="The agent has not taken it up.")
+        return ReportedModel(state=EntryState.SUPERSEDED, reason="A newer deployment came first.")
+    return ReportedModel(state=EntryState.PENDING, reason="The agent has not taken it up.")
 
 
 def _check_signer(bundle: Bundle, config: DeviceConfig, ledger: Ledger) -> None:

@@ -7,6 +7,7 @@ from typing import Optional, Tuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
 from sdk.metrics import Figures
 from sdk.protocol.messages import ReportedModel
@@ -55,7 +56,8 @@ class ModelSummary(Struct, frozen=True, kw_only=True):
             self.accelerator_unused and f"The accelerator is not used: {self.accelerator_unused}",
             self.problem,
             *(self.figures.warnings() if self.figures else ()),
-            self.state != "active" and f"The last deployment is {self.state}. {self.reason or ''}",
+            self.state != EntryState.ACTIVE
+            and f"The last deployment is {self.state}. {self.reason or ''}",
         )
         return [f"{self.model}: {serves}", *(f"  {each}".rstrip() for each in remarks if each)]
 

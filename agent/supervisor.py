@@ -33,6 +33,7 @@ from agent.state.store_writer import StoreWriter
 from agent.systemd import Notifier
 from agent.transfer.puller import Puller
 from sdk.base.formats import is_too_new
+from sdk.base.states import EntryState
 from sdk.base.text import one_line
 from sdk.bundle.signing import Signed
 from sdk.errors import LinkError, TrustError
@@ -148,10 +149,10 @@ class Supervisor:
         for assignment in self.ledger.pending():
             pointer = self._store.sound_pointer(assignment.entry.model)
             if pointer is not None and pointer.active.version == assignment.entry.version:
-                self.ledger.record(assignment, state="active", reason=None)
+                self.ledger.record(assignment, state=EntryState.ACTIVE, reason=None)
             else:
                 reason = assignment.reason or "The deployment was interrupted. Deploy again."
-                self.ledger.record(assignment, state="rejected", reason=reason)
+                self.ledger.record(assignment, state=EntryState.REJECTED, reason=reason)
         self._changed()
         self.reconciler.clear_out()
 

@@ -19,7 +19,7 @@ class Figures(Struct, frozen=True, kw_only=True):
     """How the active version of a model has done since it was deployed."""
 
     version: str
-    # "probation", "healthy" or "failing".
+    # A `Health`.
     health: str
     # Calls that reached the model, failed ones included.
     calls: int = 0

@@ -18,6 +18,7 @@ from agent.state.ledger import Assignment, Ledger, Retries
 from agent.state.store_writer import StoreWriter
 from agent.transfer.fetcher import Fetcher
 from agent.transfer.puller import Puller
+from sdk.base.states import EntryState
 from sdk.base.text import one_line
 from sdk.bundle.manifest import short
 from sdk.mqtt.mailbox import Mailbox
@@ -152,12 +153,12 @@ class Reconciler:
         if isinstance(error, CancelledError):
             record()
         elif error is None:
-            record(state="active" if version else "removed", reason=None)
+            record(state=EntryState.ACTIVE if version else EntryState.REMOVED, reason=None)
             self.problems.pop(model, None)
             self.retries.forget(model)
             log.info("%s is %s.", subject, "active" if version else "done")
         elif isinstance(error, RejectedError):
-            record(state="rejected", reason=one_line(error), race=error.race)
+            record(state=EntryState.REJECTED, reason=one_line(error), race=error.race)
             log.warning("%s is rejected. %s", subject, one_line(error))
         else:
             record(reason=self._postpone(model, subject, error))
@@ -172,7 +173,7 @@ class Reconciler:
             source = assignment.entry.source if assignment else None
             entry = Entry(model, 0, active.version, active.catalog, source=source)
             entry = RacePolicy.of(active).applied_to(entry)
-        elif assignment is not None and assignment.state == "active":
+        elif assignment is not None and assignment.state == EntryState.ACTIVE:
             entry = assignment.entry
         else:
             raise PostponedError("Deploy it again.")
@@ -218,7 +219,7 @@ class Reconciler:
 
     def _expected_models(self) -> list[str]:
         assigned = self._ledger.assignments.items()
-        active = [model for model, assignment in assigned if assignment.state == "active"]
+        active = [model for model, assignment in assigned if assignment.state == EntryState.ACTIVE]
         return sorted({*active, *self._store.names()})
 
     def _unfinished(self) -> set[str]:
@@ -232,4 +233,4 @@ class Reconciler:
 def _is_repeat(old: Assignment, new: Assignment) -> bool:
     was, now = old.entry, new.entry
     is_same = (was.model, was.version) == (now.model, now.version)
-    return is_same and RunPolicy.of(was) == RunPolicy.of(now) and new.state == "pending"
+    return is_same and RunPolicy.of(was) == RunPolicy.of(now) and new.state == EntryState.PENDING

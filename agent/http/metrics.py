@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Iterable, Iterator, Mapping, Sequence, Tuple
 
+from sdk.base.states import Health
 from sdk.bundle.manifest import short
 from sdk.hardware.sensors import Sensors
 from sdk.metrics import Figures
@@ -12,7 +13,6 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _Labels = Mapping[str, object]
 _Sample = Tuple[_Labels, "float | None"]
-_HEALTHS = ("probation", "healthy", "failing")
 _COUNTERS = {
     "calls": "Calls that reached the model, failed ones included.",
     "refused": "Calls whose inputs the model refused.",
@@ -39,7 +39,7 @@ def render_metrics(
     health = (
         ({**labels, "health": health}, each.health == health)
         for labels, each in models
-        for health in _HEALTHS
+        for health in Health.ALL
     )
     lines += _family("model_health", "gauge", "1 for the model's health, 0 for the others.", health)
     for name, summary, reading in (

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from agent.state.ledger import Ledger
 from agent.state.ledger_file import read_ledger
 from sdk.app.metering.spool import with_left
+from sdk.base.states import EntryState
 from sdk.errors import BundleError, EdgeError
 from sdk.protocol.messages import Installed, ReportedModel
 from sdk.store.damage import find_damage
@@ -49,13 +50,13 @@ def abridged(models: Mapping[str, ReportedModel]) -> dict[str, ReportedModel]:
     return {
         model: each if model == newest else _winner_only(each)
         for model, each in models.items()
-        if model == newest or each.state != "removed"
+        if model == newest or each.state != EntryState.REMOVED
     }
 
 
 def _model_report(store: Store, model: str, ledger: Ledger, problem: str | None) -> ReportedModel:
     assignment, trial = ledger.assignments.get(model), ledger.trials.get(model)
-    report = ReportedModel(state="active", problem=problem)
+    report = ReportedModel(state=EntryState.ACTIVE, problem=problem)
     if assignment is not None:
         report = replace(
             report,

@@ -7,6 +7,7 @@ from typing import Sequence
 
 from agent.state.ledger import Assignment, Ledger
 from agent.state.removals import Removals
+from sdk.base.states import EntryState
 from sdk.bundle.signing import Signed
 from sdk.errors import TrustError
 from sdk.protocol import wire
@@ -51,7 +52,9 @@ def recall_removal(ledger: Ledger, removals: Removals, model: str) -> None:
     if model not in ledger.assignments and (signed := removals.find(model)) is not None:
         with suppress(TrustError):
             entry = wire.decode(signed.payload.encode(), Entry)
-            ledger.assignments[model] = Assignment(entry=entry, signed=signed, state="removed")
+            ledger.assignments[model] = Assignment(
+                entry=entry, signed=signed, state=EntryState.REMOVED
+            )
 
 
 def _put_away_removals(ledger: Ledger, removals: Removals, named: set[str], trust: Trust) -> None:
@@ -60,7 +63,7 @@ def _put_away_removals(ledger: Ledger, removals: Removals, named: set[str], trus
     finished = sorted(
         ((each.signed.key in keys, each.entry.sequence), model, each.signed)
         for model, each in ledger.assignments.items()
-        if each.state == "removed" and each.signed is not None
+        if each.state == EntryState.REMOVED and each.signed is not None
     )
     spent = {model: signed for _, model, signed in finished[:-1] if model not in named}
     if spent and removals.keep(spent):

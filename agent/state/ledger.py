@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent.state.probation import Probation
+from sdk.base.states import EntryState
 from sdk.bundle.signing import Signed
 from sdk.errors import TrustError
 from sdk.limits import MAX_MODELS_PER_DEVICE
@@ -28,8 +29,8 @@ class Assignment(Struct, frozen=True, kw_only=True):
     signed: Optional[Signed]
     # Names the `edge-agent load` that made `entry`.
     ticket: Optional[str] = None
-    # "pending", "active", "rejected", "rolled_back" or "removed".
-    state: str = "pending"
+    # An `EntryState`.
+    state: str = EntryState.PENDING
     reason: Optional[str] = None
     bytes_received: int = 0
     race: Optional[Race] = None
@@ -82,7 +83,7 @@ class Ledger(Struct, kw_only=True):
             if each.signed and each.ticket is None and trust.has_revoked(each.signed.key)
         ]
         for each in dropped:
-            self.record(each, state="rejected", reason=_REVOKED)
+            self.record(each, state=EntryState.REJECTED, reason=_REVOKED)
         return [each.entry.model for each in dropped]
 
     def disown(self) -> None:
@@ -90,11 +91,11 @@ class Ledger(Struct, kw_only=True):
         self.assignments = {
             model: replace(each, signed=None, entry=replace(each.entry, sequence=0, epoch=0))
             for model, each in self.assignments.items()
-            if each.state == "active"
+            if each.state == EntryState.ACTIVE
         }
 
     def pending(self) -> list[Assignment]:
-        return [each for each in self.assignments.values() if each.state == "pending"]
+        return [each for each in self.assignments.values() if each.state == EntryState.PENDING]
 
     def _assign(self, assignment: Assignment) -> None:
         model = assignment.entry.model
@@ -103,7 +104,7 @@ class Ledger(Struct, kw_only=True):
             for name, each in self.assignments.items()
         )
         if assignment.entry.version is not None and others >= MAX_MODELS_PER_DEVICE:
-            assignment = replace(assignment, state="rejected", reason=_NO_ROOM)
+            assignment = replace(assignment, state=EntryState.REJECTED, reason=_NO_ROOM)
         self.assignments[model] = assignment
 
 

@@ -6,6 +6,7 @@ from typing import Dict, List, Optional
 
 from msgspec import Struct
 
+from sdk.base.states import Health
 from sdk.ipc.messages import Fault, Tally
 from sdk.metrics import Figures, commonest, count_reason, milliseconds_of, percentile_ms
 
@@ -25,7 +26,7 @@ class Probation(Struct, kw_only=True, omit_defaults=True):
     # Tells the entry from a later one for the same version, which gets a new trial.
     entry: Optional[str] = None
     max_latency_ms: Optional[float] = None
-    health: str = "probation"
+    health: str = Health.PROBATION
     reason: Optional[str] = None
     # Why this version is back, where no entry's state can say so.
     restored: Optional[str] = None
@@ -70,7 +71,7 @@ class Probation(Struct, kw_only=True, omit_defaults=True):
         for bucket, count in tally.latencies.items():
             self.latencies[bucket] = self.latencies.get(bucket, 0) + count
         limit = self.max_latency_ms
-        if self.health == "probation" and limit is not None and undisturbed and not is_old:
+        if self.health == Health.PROBATION and limit is not None and undisturbed and not is_old:
             self.timed += answered
             self.slow += sum(
                 n for key, n in tally.latencies.items() if milliseconds_of(key) > limit
@@ -82,7 +83,7 @@ class Probation(Struct, kw_only=True, omit_defaults=True):
                 )
 
     def blame(self, fault: Fault) -> None:
-        if self.health != "probation" or (fault.worker is not None and fault in self.faults):
+        if self.health != Health.PROBATION or (fault.worker is not None and fault in self.faults):
             return
         self.faults.append(fault)
         if len(self.faults) >= FAULTS_TO_FAIL:
@@ -91,12 +92,12 @@ class Probation(Struct, kw_only=True, omit_defaults=True):
 
     def age(self, seconds: float) -> None:
         self.old_sdk_seconds = max(0, self.old_sdk_seconds - seconds)
-        if self.health != "probation" or not self.calls:
+        if self.health != Health.PROBATION or not self.calls:
             return
         self.seconds += seconds
         proven = self.seconds >= PROBATION_SECONDS and self.calls >= PROBATION_CALLS
         if proven or self.seconds >= LONGEST_PROBATION_SECONDS:
-            self.health = "healthy"
+            self.health = Health.HEALTHY
 
     def figures(self) -> Figures:
         return Figures(
@@ -118,4 +119,4 @@ class Probation(Struct, kw_only=True, omit_defaults=True):
         )
 
     def _fail(self, reason: str) -> None:
-        self.health, self.reason = "failing", reason
+        self.health, self.reason = Health.FAILING, reason

@@ -14,6 +14,7 @@ from agent.errors import PostponedError
 from sdk.base.files import TEMPORARY_SUFFIX, sync_folder, write_atomically
 from sdk.base.formats import is_digest
 from sdk.base.locks import try_lock
+from sdk.base.states import Health
 from sdk.base.text import format_size
 from sdk.bundle.blob import Blob
 from sdk.bundle.compatibility import breaking_changes
@@ -54,8 +55,8 @@ class StoreWriter(Store):
                 new = replace(new, previous=old.active, previous_health=old.health)
             elif old is not None and old.previous and old.previous.version != release.version:
                 new = replace(new, previous=old.previous, previous_health=old.previous_health)
-            if old is not None and "healthy" not in (new.health, new.previous_health):
-                proven = old.previous if old.previous_health == "healthy" else old.last_healthy
+            if old is not None and Health.HEALTHY not in (new.health, new.previous_health):
+                proven = old.previous if old.previous_health == Health.HEALTHY else old.last_healthy
                 if proven and proven.version != release.version:
                     new = replace(new, last_healthy=proven)
             self._put_with_fit(name, new)
@@ -64,7 +65,7 @@ class StoreWriter(Store):
         with _rewriting:
             pointer = self.sound_pointer(name)
             if pointer is not None and pointer.active.version == version:
-                kept = None if health == "healthy" else pointer.last_healthy
+                kept = None if health == Health.HEALTHY else pointer.last_healthy
                 self.put_pointer(name, replace(pointer, health=health, last_healthy=kept))
 
     def roll_back(self, name: str, version: str) -> Pointer | None:
@@ -75,7 +76,9 @@ class StoreWriter(Store):
                 return None
             restored = Pointer(active=old.previous, health=old.previous_health)
             if old.last_healthy is not None:
-                restored = replace(restored, previous=old.last_healthy, previous_health="healthy")
+                restored = replace(
+                    restored, previous=old.last_healthy, previous_health=Health.HEALTHY
+                )
             return self._put_with_fit(name, restored)
 
     def put_pointer(self, name: str, pointer: Pointer) -> None:
@@ -145,7 +148,9 @@ class StoreWriter(Store):
 
 def _is_worth_keeping(old: Pointer, withdrawn: str | None) -> bool:
     """A failing version is a way back only where there is no other."""
-    return old.active.version != withdrawn and (old.health != "failing" or old.previous is None)
+    return old.active.version != withdrawn and (
+        old.health != Health.FAILING or old.previous is None
+    )
 
 
 def _delete_unless_held(manifest: Path) -> bool:

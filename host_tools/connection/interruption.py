@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from host_tools.connection.session import Session
+from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
 from sdk.protocol.messages import Entry
 
@@ -26,12 +27,16 @@ def _notes(session: Session) -> list[str]:
     devices, advice = defaultdict(list), dict[str, None]()
     for (name, model), mine in session.assigned.items():
         report = session.peers[name].model(model)
-        state = report.state if report and report.entry == mine.signed else "pending"
+        state = report.state if report and report.entry == mine.signed else EntryState.PENDING
         devices[_title(mine.entry), state].append(name)
-        if state in ("pending", "active") and mine.entry.version and not mine.entry.undoes:
+        if (
+            state in (EntryState.PENDING, EntryState.ACTIVE)
+            and mine.entry.version
+            and not mine.entry.undoes
+        ):
             advice[f"`edge rollback {model}` takes it back."] = None
     notes = [_sentence(title, state, _some(names)) for (title, state), names in devices.items()]
-    if any(state == "pending" for _, state in devices):
+    if any(state == EntryState.PENDING for _, state in devices):
         notes.append("`edge status` shows how it ends, and the same command finishes it.")
     return [*notes, *advice]
 
@@ -44,9 +49,9 @@ def _title(entry: Entry) -> str:
 
 
 def _sentence(title: str, state: str, where: str) -> str:
-    if state == "pending":
+    if state == EntryState.PENDING:
         return f"{title} is not cancelled, and may still take effect on {where}."
-    if state in ("active", "removed"):
+    if state in EntryState.DONE:
         return f"{title} is done on {where}."
     return f"{title} did not take effect on {where}."
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import log_refusal
+from sdk.base.states import EntryState
 from sdk.bundle.signing import Signed
 from sdk.errors import TrustError
 from sdk.limits import MAX_LISTED_REMOVALS
@@ -133,7 +134,7 @@ class Peer:
         if known.entry.version is not None or self.report is None:
             return False
         if (report := self.report.models.get(known.entry.model)) is not None:
-            return (report.entry, report.state) == (known.signed, "removed")
+            return (report.entry, report.state) == (known.signed, EntryState.REMOVED)
         # An old agent's report that is too large leaves out all removals but the last.
         later = (each.sequence > known.entry.sequence for each in self.report.models.values())
         return not self.has(REMOVALS) and any(later)
@@ -185,7 +186,9 @@ class Peer:
 
     def _forget_removed(self, report: Report) -> None:
         """A name leaves the reports once it is removed. A wiped store would list no removal."""
-        removed = [each.sequence for each in report.models.values() if each.state == "removed"]
+        removed = [
+            each.sequence for each in report.models.values() if each.state == EntryState.REMOVED
+        ]
         for model, echo in self._echoes.items():
             was_held = model not in report.models and self.entries.get(model) == echo
             if was_held and (

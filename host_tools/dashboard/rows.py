@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from host_tools.monitoring.status import DeviceStatus, ModelStatus, troubles
+from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
 from sdk.protocol.messages import Entry
 from sdk.store.race_results import Candidate
 
-_CALM = ("active", "pending")
+_CALM = (EntryState.ACTIVE, EntryState.PENDING)
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ def rollouts(devices: Iterable[tuple[DeviceRow, Mapping[str, Entry]]]) -> list[R
         states = {model.model: model.state for model in row.models}
         for model, entry in entries.items():
             if model in states or (entry.wave and entry.wave.stopped):
-                given[model].append((entry, states.get(model, "removed")))
+                given[model].append((entry, states.get(model, EntryState.REMOVED)))
     return sorted(map(_newest_rollout, given.values()), key=lambda each: -each.given_at)
 
 

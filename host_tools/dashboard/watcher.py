@@ -20,6 +20,7 @@ from host_tools.fleet.key_secret import secret_in_environment
 from host_tools.fleet.sync import FleetSync
 from host_tools.monitoring.status import ModelStatus, device_status
 from sdk.base.paths import edge_home, local_store
+from sdk.base.states import EntryState
 from sdk.base.text import one_line
 from sdk.bundle.manifest import short
 from sdk.errors import EdgeError
@@ -158,7 +159,7 @@ def _card(peer: Peer, link: str, history: History) -> Card:
 def _with_recorded_figures(model: ModelStatus, peer: Peer, history: History) -> ModelStatus:
     """An answer to another command's hello is often newer than the last report."""
     known = peer.entries.get(model.model)
-    given_at = known.entry.sequence / 1000 if known and model.state == "active" else 0
+    given_at = known.entry.sequence / 1000 if known and model.state == EntryState.ACTIVE else 0
     since = max(given_at, time.time() - _RECENT_SECONDS)
     points = history.latencies(model.model, peer.device.name, since)
     if not (points and (told := model.figures)):

@@ -9,6 +9,7 @@ from host_tools.artifacts.blob_store import is_afield
 from host_tools.connection.peer import Peer
 from host_tools.connection.session import Session
 from sdk.base.progress import Progress
+from sdk.base.states import EntryState
 from sdk.errors import LinkError
 from sdk.protocol.entries import VerifiedEntry
 from sdk.store.race_results import Candidate, Race
@@ -27,7 +28,7 @@ _Pair = tuple[Peer, VerifiedEntry]
 @dataclass(frozen=True)
 class DeviceOutcome:
     name: str
-    # "active", "pending", "rejected", "rolled_back", "superseded", "held_back" or "removed".
+    # An `EntryState`.
     state: str
     reason: str | None
     bytes_received: int = 0
@@ -71,7 +72,7 @@ def follow(
     def settled() -> bool:
         if _any_in(ring, is_busy):
             return False
-        done = sum(state_of(*pair)[0] in ("active", "removed") for pair in pairs)
+        done = sum(state_of(*pair)[0] in EntryState.DONE for pair in pairs)
         awaited = sum(insist or not _is_away(session, *pair, began) for pair in pending())
         return done >= needed or done + awaited < needed
 
@@ -121,7 +122,7 @@ def _any_in(ring: deque[_Pair], holds: Callable[[Peer, VerifiedEntry], bool]) ->
 
 def _is_pending(peer: Peer, mine: VerifiedEntry) -> bool:
     hopeless = peer.unreachable or peer.refuses(mine)
-    return state_of(peer, mine)[0] == "pending" and not hopeless
+    return state_of(peer, mine)[0] == EntryState.PENDING and not hopeless
 
 
 def _is_under_way(peer: Peer, mine: VerifiedEntry) -> bool:
@@ -151,14 +152,17 @@ def state_of(peer: Peer, mine: VerifiedEntry) -> tuple[str, str | None]:
     report = peer.model(mine.entry.model)
     if report is not None and report.entry == mine.signed:
         if report.loaded_by_hand:
-            return "superseded", "A bundle was loaded on the device with `edge-agent load`."
+            return (
+                EntryState.SUPERSEDED,
+                "A bundle was loaded on the device with `edge-agent load`.",
+            )
         return report.state, report.reason
     known = peer.entries.get(mine.entry.model)
     if (known, report, mine.entry.version) == (None, None, None):  # The name is forgotten by now.
-        return "removed", None
+        return EntryState.REMOVED, None
     if known != mine:
-        return "superseded", "Another host has since deployed under this name."
-    return "pending", peer.obstacle(mine)
+        return EntryState.SUPERSEDED, "Another host has since deployed under this name."
+    return EntryState.PENDING, peer.obstacle(mine)
 
 
 def _doing(session: Session, peer: Peer, mine: VerifiedEntry) -> str:
@@ -181,8 +185,8 @@ def outcome_of(session: Session, peer: Peer, mine: VerifiedEntry) -> DeviceOutco
     report, race, received, detour = peer.model(mine.entry.model), None, 0, None
     if report is not None and report.entry == mine.signed:
         received, detour = report.bytes_received, report.detour
-        race = report.active.race if state == "active" and report.active else report.race
-    if state == "pending":
+        race = report.active.race if state == EntryState.ACTIVE and report.active else report.race
+    if state == EntryState.PENDING:
         reason = reason or f"Not finished: {_doing(session, peer, mine)}"
         if peer.activity and peer.activity.sequence == mine.entry.sequence:
             received = max(received, peer.activity.bytes_received)
@@ -192,7 +196,7 @@ def outcome_of(session: Session, peer: Peer, mine: VerifiedEntry) -> DeviceOutco
         state=state,
         reason=reason,
         bytes_received=received,
-        selected=race.selected if state == "active" else None,
+        selected=race.selected if state == EntryState.ACTIVE else None,
         candidates=race.candidates,
         speedup=_speedup(race),
         under_load=race.under_load,

@@ -27,6 +27,7 @@ from host_tools.fleet.standing_orders import standing_versions
 from host_tools.toolbox.options import refuse_unknown
 from sdk.base.paths import LOCAL_DEVICE
 from sdk.base.progress import Progress, ignore_progress
+from sdk.base.states import EntryState
 from sdk.bundle.archive import is_bundle_path, open_bundle
 from sdk.errors import InputError
 from sdk.protocol.messages import Entry
@@ -50,7 +51,7 @@ class Deployment(Build):
 
     @property
     def succeeded(self) -> bool:
-        active = sum(device.state == "active" for device in self.devices)
+        active = sum(device.state == EntryState.ACTIVE for device in self.devices)
         return active >= self.min_active and (not self.rollout or self.rollout.state == "passed")
 
 

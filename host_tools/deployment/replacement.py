@@ -10,6 +10,7 @@ from host_tools.connection.session import Session
 from host_tools.fleet.history import ModelOrigin, open_history
 from host_tools.fleet.home import Fleet
 from sdk.base.formats import is_digest
+from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
 from sdk.errors import InputError
 
@@ -75,7 +76,7 @@ def _held(peer: Peer, name: str) -> str | None:
     """The version that the device runs, or will run once it has caught up."""
     known, report = peer.entries.get(name), peer.model(name)
     if known and (
-        not report or report.sequence < known.entry.sequence or report.state == "pending"
+        not report or report.sequence < known.entry.sequence or report.state == EntryState.PENDING
     ):
         return known.entry.version
     return report.active.version if report and report.active else None

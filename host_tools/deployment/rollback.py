@@ -23,6 +23,7 @@ from host_tools.fleet.standing_orders import (
     standing_versions,
 )
 from sdk.base.progress import Progress, ignore_progress
+from sdk.base.states import EntryState
 from sdk.base.text import suggest
 from sdk.bundle.manifest import short
 from sdk.errors import InputError, ModelNotFoundError
@@ -48,7 +49,7 @@ class Withdrawal:
 
     @property
     def succeeded(self) -> bool:
-        return sum(each.state in ("active", "removed") for each in self.devices) >= self.min_active
+        return sum(each.state in EntryState.DONE for each in self.devices) >= self.min_active
 
 
 def rollback(
@@ -95,7 +96,7 @@ def rollback(
             record_rollback(fleet, name, taken, tags)
         awaited = min(needed, len(sent))
         outcomes = follow(session, sent, awaited, deadline, progress, insist=pacing.insists)
-    outcomes += [DeviceOutcome(each, "rejected", _NO_WAY_BACK) for each in stuck]
+    outcomes += [DeviceOutcome(each, EntryState.REJECTED, _NO_WAY_BACK) for each in stuck]
     shown = {device: short(version) for device, version in versions.items()}
     return Withdrawal(name, tuple(outcomes), shown, needed, len(holders) - len(peers), len(back))
 
@@ -149,7 +150,7 @@ def _back_already(peers: Sequence[Peer], name: str) -> dict[str, VerifiedEntry]:
     return {
         peer.device.name: known
         for peer in peers
-        if (known := last_rollback(peer, name)) and state_of(peer, known)[0] == "active"
+        if (known := last_rollback(peer, name)) and state_of(peer, known)[0] == EntryState.ACTIVE
     }
 
 

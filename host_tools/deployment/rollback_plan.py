@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from host_tools.connection.peer import Peer
 from host_tools.deployment.delivery import state_of
+from sdk.base.states import EntryState
 from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry, Installed, Undone
 from sdk.store.policy import RacePolicy
@@ -36,7 +37,7 @@ def as_order(entry: Entry) -> Entry:
 def last_rollback(peer: Peer, model: str) -> VerifiedEntry | None:
     """The device's entry, if that is a rollback and nothing was loaded by hand since."""
     known = peer.entries.get(model)
-    if known and known.entry.undoes and state_of(peer, known)[0] != "superseded":
+    if known and known.entry.undoes and state_of(peer, known)[0] != EntryState.SUPERSEDED:
         return known
     return None
 
@@ -80,7 +81,11 @@ def _version_before(peer: Peer, model: str) -> Installed | None:
     if last is None or last.entry.version == report.active.version:
         return report.previous
     # It never got to the version that is withdrawn, or has left it by itself.
-    is_back = state_of(peer, last)[0] in ("pending", "rejected", "rolled_back")
+    is_back = state_of(peer, last)[0] in (
+        EntryState.PENDING,
+        EntryState.REJECTED,
+        EntryState.ROLLED_BACK,
+    )
     return report.active if is_back else report.previous
 
 

@@ -9,6 +9,7 @@ from host_tools.fleet.home import Fleet
 from host_tools.fleet.order_store import read_orders
 from host_tools.fleet.standing_orders import sign_order
 from host_tools.fleet.sync import sync
+from sdk.base.states import EntryState
 
 _PUBLISH_SECONDS = 60
 
@@ -37,8 +38,10 @@ def settle_deployments(fleet: Fleet, keys: Collection[str], *, adopt: bool) -> K
         for peer in session.peers.values():
             for model, known in peer.entries.items():
                 state = state_of(peer, known)[0] if known.signed.key in keys else None
-                if state in ("active", "pending"):
-                    found = deployments.serving if state == "active" else deployments.pending
+                if state in (EntryState.ACTIVE, EntryState.PENDING):
+                    found = (
+                        deployments.serving if state == EntryState.ACTIVE else deployments.pending
+                    )
                     found.setdefault(model, []).append(peer.device.name)
         for model, names in deployments.pending.items() if adopt else ():
             waiting = (session.peers[name] for name in names)

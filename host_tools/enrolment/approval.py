@@ -20,6 +20,7 @@ from host_tools.fleet.standing_orders import standing_entries
 from host_tools.fleet.sync import refresh, sync
 from host_tools.hub.broker.authority import issue_certificate, manages_broker, publish_revocations
 from sdk.base.progress import Progress, ignore_progress
+from sdk.base.states import EntryState
 from sdk.base.text import suggest
 from sdk.errors import InputError
 from sdk.protocol import wire
@@ -39,7 +40,9 @@ class Approval:
 
     @property
     def succeeded(self) -> bool:
-        return all(each.state == "active" for model in self.models for each in model.devices)
+        return all(
+            each.state == EntryState.ACTIVE for model in self.models for each in model.devices
+        )
 
 
 def approve_devices(

@@ -20,6 +20,7 @@ from sdk.app.metering.spool import with_left
 from sdk.base.locks import is_locked
 from sdk.base.paths import local_folder, local_store
 from sdk.base.progress import Progress, ignore_progress
+from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
 from sdk.errors import InputError, LinkError
 from sdk.hardware.board import Board
@@ -144,7 +145,7 @@ def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
         agent=report.agent if report else None,
         board=report.board if report else None,
         sensors=peer.hello.sensors if peer.hello else None,
-        models=tuple(model for model in models if model.state != "removed"),
+        models=tuple(model for model in models if model.state != EntryState.REMOVED),
     )
 
 
@@ -180,11 +181,17 @@ def _is_gone(peer: Peer, name: str) -> bool:
 
 
 def _model_status(peer: Peer, name: str) -> ModelStatus:
-    report, known = peer.model(name) or ReportedModel(state="pending"), peer.entries.get(name)
+    report, known = (
+        peer.model(name) or ReportedModel(state=EntryState.PENDING),
+        peer.entries.get(name),
+    )
     state, reason = report.state, report.reason
     if known is not None and known.signed != report.entry:
-        state, reason = "pending", peer.obstacle(known) or "The device has not confirmed it yet."
-    elif state == "pending" and peer.activity is not None and peer.activity.model == name:
+        state, reason = (
+            EntryState.PENDING,
+            peer.obstacle(known) or "The device has not confirmed it yet.",
+        )
+    elif state == EntryState.PENDING and peer.activity is not None and peer.activity.model == name:
         reason = peer.activity.text
     elif known is not None and known.entry.wave and known.entry.wave.stopped and not reason:
         reason = f"A rollout was stopped: {known.entry.wave.stopped}"

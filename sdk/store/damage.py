@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Callable
 
 from sdk.base.formats import is_too_new
+from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
 from sdk.errors import BundleError
 from sdk.store.race_results import Candidate
@@ -44,7 +45,11 @@ def find_damage(store: Store, name: str, check: Callable[[], None] = lambda: Non
 
 def shown_state(state: str, problem: str | None) -> str:
     """A damaged version is not shown as active. The first release's agent uses these words too."""
-    return "damaged" if state == "active" and " is damaged" in (problem or "") else state
+    return (
+        EntryState.DAMAGED
+        if state == EntryState.ACTIVE and " is damaged" in (problem or "")
+        else state
+    )
 
 
 def _sort_out(

@@ -24,6 +24,7 @@ from msgspec.structs import replace
 from sdk.base.formats import check_digest, decode_versioned, is_name, is_too_new
 from sdk.base.locks import try_lock
 from sdk.base.paths import store_folders
+from sdk.base.states import Health
 from sdk.base.text import suggest
 from sdk.bundle.blob import Blob
 from sdk.bundle.compatibility import breaking_changes
@@ -65,9 +66,9 @@ class Pointer(Struct, frozen=True, kw_only=True):
     previous: Optional[InstalledVersion] = None
     # Whether an app written for the active version also works on the previous one.
     previous_fits: bool = False
-    # Of the active version: "probation", "healthy" or "failing".
-    health: str = "probation"
-    previous_health: str = "probation"
+    # The `Health` of the active version.
+    health: str = Health.PROBATION
+    previous_health: str = Health.PROBATION
     # The last version that proved healthy, while neither of the two newer ones has.
     last_healthy: Optional[InstalledVersion] = None
 

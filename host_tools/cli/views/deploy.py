@@ -18,6 +18,7 @@ from host_tools.deployment.deploy import Deployment
 from host_tools.deployment.rollback import Withdrawal
 from host_tools.deployment.rollout.controller import Rollout
 from host_tools.deployment.upload import Shipment
+from sdk.base.states import EntryState
 from sdk.base.text import format_size
 from sdk.bundle.manifest import Accuracy
 from sdk.interface import Interface, format_shape
@@ -89,13 +90,13 @@ def render_deployment(console: PlainConsole, deployment: Deployment) -> None:
         render_summary(console, subject, devices)
         if busy := sum(device.under_load for device in devices):
             console.print(f"Other work kept {busy} of them busy, {_RETIME}")
-    active = {device.name for device in devices if device.state == "active"}
+    active = {device.name for device in devices if device.state == EntryState.ACTIVE}
     for each in deployment.shipment.replaces[:LISTED_DEVICES]:
         if done := [name for name in each.devices if name in active]:
             console.line_of(f"It replaced {each} on {some_of(done)}.")
     _render_verdict(console, deployment)
     _render_notes(console, deployment)
-    if any(device.state == "active" for device in devices):
+    if any(device.state == EntryState.ACTIVE for device in devices):
         console.print("\nCall it from Python, on the device:\n")
         for line in _call_lines(deployment.model, deployment.interface):
             console.line_of(f"    {line}")
@@ -135,14 +136,14 @@ def _render_verdict(console: PlainConsole, deployment: Deployment) -> None:
         console.line_of(_describe_rollout(rollout), None if rollout.state == "passed" else "red")
     if rollout is not None and rollout.state != "passed":
         return
-    if states["pending"] and deployment.served_later:
+    if states[EntryState.PENDING] and deployment.served_later:
         source = _SOURCES[deployment.shipment.source]
         console.line_of(f"Pending devices catch up from {source}. `edge status` shows how far.")
-    elif states["pending"]:
+    elif states[EntryState.PENDING]:
         console.line_of(
             "No hub or blob store serves pending devices: repeat this command for them."
         )
-    if len(deployment.devices) > 1 and states["active"] < deployment.min_active:
+    if len(deployment.devices) > 1 and states[EntryState.ACTIVE] < deployment.min_active:
         console.line_of(
             f"{states['active']} are active, and {deployment.min_active} must be (--min-active).",
             style="red",

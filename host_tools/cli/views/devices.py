@@ -14,6 +14,7 @@ from host_tools.enrolment.initial_deployment import GivenModel
 from host_tools.enrolment.join_tokens import JoinToken
 from host_tools.enrolment.register import DeviceList, RemovedDevice
 from host_tools.fleet.home import OWNER
+from sdk.base.states import EntryState
 from sdk.setup.installation import app_advice
 
 
@@ -87,7 +88,7 @@ def _render_given(console: PlainConsole, models: Sequence[GivenModel]) -> None:
         outcomes = Counter((each.state, each.reason or "") for each in given.devices)
         for (state, reason), count in outcomes.most_common(10):
             line = f"'{given.model}' {given.version} is {state} on {count}. {reason}"
-            style = {"active": None, "pending": "yellow"}.get(state, "red")
+            style = {EntryState.ACTIVE: None, EntryState.PENDING: "yellow"}.get(state, "red")
             console.line_of(line.strip(), style=style)
 
 

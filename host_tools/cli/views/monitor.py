@@ -10,6 +10,7 @@ from host_tools.cli.output import PlainConsole, some_of, table
 from host_tools.cli.views.race import describe_latency, describe_placement
 from host_tools.monitoring.doctor import Checkup
 from host_tools.monitoring.status import DeviceStatus, Logs, ModelStatus, Status, troubles
+from sdk.base.states import EntryState
 from sdk.setup.diagnosis import Finding, format_findings
 from sdk.store.race_results import place_of
 
@@ -149,7 +150,10 @@ def _render_figures(console: PlainConsole, status: Status) -> None:
 
 def _state(model: ModelStatus) -> str:
     """It stands beside the version that serves, which may not be the one that it is about."""
-    is_about_another = model.version is not None and model.state in ("pending", "rejected")
+    is_about_another = model.version is not None and model.state in (
+        EntryState.PENDING,
+        EntryState.REJECTED,
+    )
     return f"update {model.state}" if is_about_another else model.state
 
 

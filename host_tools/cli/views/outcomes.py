@@ -7,11 +7,17 @@ from collections.abc import Callable, Hashable, Sequence
 from host_tools.cli.output import PlainConsole, some_of
 from host_tools.cli.views.race import describe_latency, describe_size, describe_winner
 from host_tools.deployment.delivery import DeviceOutcome
+from sdk.base.states import EntryState
 from sdk.base.text import format_size
 
 LISTED_DEVICES = 5
 _SHOWN_GROUPS = 6
-_STYLES = {"active": "bold green", "removed": "bold green", "pending": "yellow", "held_back": "dim"}
+_STYLES = {
+    EntryState.ACTIVE: "bold green",
+    EntryState.REMOVED: "bold green",
+    EntryState.PENDING: "yellow",
+    EntryState.HELD_BACK: "dim",
+}
 
 Group = list[DeviceOutcome]
 

@@ -24,6 +24,7 @@ from host_tools.deployment.rollout.waves import (
 )
 from host_tools.deployment.upload import Uploader
 from sdk.base.progress import Progress
+from sdk.base.states import EntryState, Health
 from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry, Undone, Wave
 from sdk.store.policy import RacePolicy
@@ -134,13 +135,15 @@ class RolloutController:
         if mine is None:
             return Position(name, Phase.SPARE if peer.online else Phase.OFFLINE)
         wave, (state, reason) = mine.entry.wave, state_of(peer, mine)
-        if state in ("rejected", "rolled_back"):
+        if state in (EntryState.REJECTED, EntryState.ROLLED_BACK):
             return Position(name, Phase.FAILED, wave, reason)
         report = peer.model(self._wanted.model)
-        if state != "active" or report is None:
-            working = state == "pending" and is_working(self._session, peer, mine)
+        if state != EntryState.ACTIVE or report is None:
+            working = state == EntryState.PENDING and is_working(self._session, peer, mine)
             return Position(name, Phase.WORKING if working else Phase.STUCK, wave)
-        if report.figures and report.figures.health == "failing":  # With no way back of its own.
+        if (
+            report.figures and report.figures.health == Health.FAILING
+        ):  # With no way back of its own.
             return Position(name, Phase.FAILED, wave, report.problem or "It fails in live use.")
         if not peer.hello or peer.present is False or self._session.silence(peer):
             return Position(name, Phase.SILENT, wave)
@@ -155,7 +158,7 @@ class RolloutController:
         for name, mine in self._members.items():
             peer = self._session.peers[name]
             due = peer.present is not False and now - peer.greeted_at >= self._poll
-            if due and state_of(peer, mine)[0] == "active":
+            if due and state_of(peer, mine)[0] == EntryState.ACTIVE:
                 self._session.refresh(peer)
 
     def _give(self, names: list[str], number: int, size: int, *, last: bool = False) -> None:
@@ -176,7 +179,7 @@ class RolloutController:
     def _offer_again(self, entries: dict[str, VerifiedEntry]) -> None:
         """An unfinished entry may name a catalog that only the interrupted host had."""
         for name, known in entries.items():
-            if state_of(self._session.peers[name], known)[0] == "pending":
+            if state_of(self._session.peers[name], known)[0] == EntryState.PENDING:
                 entries[name] = self._supply.renew(name, known)
 
     def _retreat(self, reason: str) -> dict[str, DeviceOutcome]:
@@ -191,7 +194,9 @@ class RolloutController:
             own = position.reason if position.phase is Phase.FAILED and not wave.stopped else None
             outcomes[name] = changed(
                 outcome,
-                state="rejected" if outcome.state == "rejected" else "rolled_back",
+                state=EntryState.REJECTED
+                if outcome.state == EntryState.REJECTED
+                else EntryState.ROLLED_BACK,
                 reason=own or "The rollout was stopped.",
                 selected=None,
                 speedup=None,
@@ -202,7 +207,7 @@ class RolloutController:
         follow(self._session, sent, 0, time.monotonic() + _RETREAT_SECONDS, self._progress)
         for name, mine in sent.items():
             back = outcome_of(self._session, self._session.peers[name], mine)
-            if back.state not in ("active", "removed"):
+            if back.state not in EntryState.DONE:
                 why = f"It has not gone back. {back.reason}"
                 outcomes[name] = changed(outcomes[name], state=back.state, reason=why)
         return outcomes
@@ -222,5 +227,7 @@ class RolloutController:
         if mine := self._members.get(name) or self._membership.holders.get(name):
             return outcome_of(self._session, self._session.peers[name], mine)
         if self._membership.is_overtaken(name):
-            return DeviceOutcome(name, "superseded", "Another host has since deployed to it.")
-        return DeviceOutcome(name, "held_back", "The rollout did not reach it.")
+            return DeviceOutcome(
+                name, EntryState.SUPERSEDED, "Another host has since deployed to it."
+            )
+        return DeviceOutcome(name, EntryState.HELD_BACK, "The rollout did not reach it.")

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from host_tools.connection.peer import Peer
 from host_tools.deployment.delivery import state_of
 from host_tools.deployment.rollback_plan import as_order
+from sdk.base.states import EntryState
 from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry, Wave
 
@@ -81,7 +82,10 @@ class Membership:
 
     def _is_wanted(self, peer: Peer, known: VerifiedEntry) -> bool:
         plain = replace(as_order(known.entry), catalog=None)
-        return plain == self._wanted and state_of(peer, known)[0] in ("active", "pending")
+        return plain == self._wanted and state_of(peer, known)[0] in (
+            EntryState.ACTIVE,
+            EntryState.PENDING,
+        )
 
     def _entry(self, name: str) -> VerifiedEntry | None:
         return self._peers[name].entries.get(self._wanted.model)

@@ -16,6 +16,7 @@ from sdk.app.metering.meter import Meter
 from sdk.app.metering.replay import works_on
 from sdk.app.metering.spool import leave
 from sdk.base.paths import local_store
+from sdk.base.states import Health
 from sdk.errors import EdgeError
 from sdk.ipc.channel import SUPPORTED, connect, send
 from sdk.ipc.memory import anonymous_file
@@ -73,7 +74,7 @@ class _Route:
 
     def pointer_on_probation(self, subject: Subject) -> Pointer | None:
         pointer = self.pointer_to(subject)
-        return pointer if pointer and pointer.health == "probation" else None
+        return pointer if pointer and pointer.health == Health.PROBATION else None
 
 
 class _Exporter:

@@ -15,6 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from sdk.base.locks import try_lock
+from sdk.base.states import Health
 from sdk.ipc.messages import Tally
 from sdk.limits import MAX_SOCKET_MESSAGE_BYTES
 from sdk.metrics import Figures, percentile_ms
@@ -38,7 +39,7 @@ def with_left(store: Store, model: str, version: str, known: Figures | None) -> 
     tally = next((it for it in left_tallies(store, take=False) if it.subject.model == model), None)
     if tally is None or not tally.subject.version.startswith(version):
         return known
-    known = known or Figures(version=version, health="probation")
+    known = known or Figures(version=version, health=Health.PROBATION)
     changes: dict[str, Any] = {
         name: getattr(known, name) + getattr(tally, name) for name in _COUNTS
     }
