@@ -24,7 +24,7 @@ from sdk.hardware.capability import Capability
 from sdk.hardware.cpus import allowed_cpus
 from sdk.protocol.messages import Entry
 from sdk.store.policy import RacePolicy
-from sdk.store.race_results import Race
+from sdk.store.race_results import Race, RaceVerdict
 from sdk.store.reader import InstalledVersion
 
 
@@ -115,7 +115,7 @@ class EntryApplier:
             if each.ran_as(winner) and (each.backend.builds_engine or is_damaged)
         ]
         track = Racer(self._job, self._store, self._manifest, self._call_limit)
-        return all(each.verdict == "selected" for each in track.race(compiled).candidates)
+        return all(each.verdict == RaceVerdict.SELECTED for each in track.race(compiled).candidates)
 
     def _adapt_with_files_at_hand(self, lineup: Candidates) -> None:
         """When the runtimes change under a version that is here, apps cannot wait for a host."""
@@ -146,7 +146,7 @@ class EntryApplier:
             or not self._raced_alike(last)
             or active.architecture != new.architecture
             or not _variant_names(new) <= _variant_names(active)
-            or {"failed", "inaccurate"} & _device_verdicts(last.race)
+            or {RaceVerdict.FAILED, RaceVerdict.INACCURATE} & _device_verdicts(last.race)
         ):
             return None
         staying = _with_understudy(lineup, last.race)
@@ -169,7 +169,7 @@ class EntryApplier:
         candidates = (*results.candidates, *lineup.absent)
         require = self._policy.require
         wanted = (require,) if require else self._manifest.accelerators
-        unused = accelerator_unused(self._manifest, candidates, wanted)
+        unused = accelerator_unused(self._manifest, candidates, wanted, self._capabilities)
         race = Race(candidates, results.under_load, unused and one_line(unused))
         if race.selected is None:
             raise RejectedError(_why_none_passed(race, require), race)
@@ -225,7 +225,7 @@ def _device_verdicts(race: Race) -> set[str]:
 
 
 def _is_doubtful(race: Race) -> bool:
-    return race.under_load or "failed" in _device_verdicts(race)
+    return race.under_load or RaceVerdict.FAILED in _device_verdicts(race)
 
 
 def _variant_names(manifest: Manifest) -> set[str]:

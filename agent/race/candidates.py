@@ -9,7 +9,7 @@ from sdk.bundle.guard import Fallback
 from sdk.bundle.manifest import Manifest, Variant
 from sdk.hardware.capability import Capability
 from sdk.runtimes.backends import BACKENDS, Backend, find_backend
-from sdk.store.race_results import Candidate
+from sdk.store.race_results import Candidate, RaceVerdict
 
 
 class CandidateSpec(NamedTuple):
@@ -78,7 +78,10 @@ class Candidates(NamedTuple):
     def without(self, leaving: Sequence[CandidateSpec], reason: str) -> Candidates:
         return Candidates(
             [entrant for entrant in self.entrants if entrant not in leaving],
-            [*(entrant.candidate("skipped", reason) for entrant in leaving), *self.absent],
+            [
+                *(entrant.candidate(RaceVerdict.SKIPPED, reason) for entrant in leaving),
+                *self.absent,
+            ],
             self.busy,
             self.fallbacks,
         )
@@ -96,20 +99,22 @@ def line_up(
         backends = [backend for backend in BACKENDS if variant.name in backend.variants]
         if not backends:
             reason = "this agent does not know the variant. Upgrade it with `edge device add`"
-            absent.append(Candidate(variant=variant.name, verdict="unavailable", reason=reason))
+            absent.append(
+                Candidate(variant=variant.name, verdict=RaceVerdict.UNAVAILABLE, reason=reason)
+            )
         for backend in backends:
             capability = found[backend.runtime, backend.provider]
             entrant = CandidateSpec(variant, backend, cores)
             if obstacle := _obstacle(variant, capability):
                 # No row for an accelerator that is neither installed nor expected.
                 if backend is backends[0] or capability.version or backend.provider in expected:
-                    absent.append(entrant.candidate("unavailable", obstacle))
+                    absent.append(entrant.candidate(RaceVerdict.UNAVAILABLE, obstacle))
             elif require not in (None, backend.provider):
-                absent.append(entrant.candidate("skipped", f"{require} is required"))
+                absent.append(entrant.candidate(RaceVerdict.SKIPPED, f"{require} is required"))
             elif doubt := _doubt(manifest, variant, backend):
                 absent.append(entrant.candidate(*doubt))
             elif no_fallback:
-                absent.append(entrant.candidate("unavailable", no_fallback))
+                absent.append(entrant.candidate(RaceVerdict.UNAVAILABLE, no_fallback))
             else:
                 busy = capability if capability.busy else busy
                 counts = thread_counts(cores) if backend.threaded else [cores]
@@ -166,20 +171,29 @@ def _doubt(manifest: Manifest, variant: Variant, backend: Backend) -> tuple[str,
     if variant.name == "onnx-fp32" and not backend.float64:
         for spec in (*manifest.interface.inputs, *manifest.interface.outputs):
             if spec.dtype == "float64":
-                return "unavailable", f"'{spec.name}' is float64, which it would round to fp32"
+                return (
+                    RaceVerdict.UNAVAILABLE,
+                    f"'{spec.name}' is float64, which it would round to fp32",
+                )
     if reason := backend.why_inexact(manifest.wide_integers):
-        return "unavailable", reason
+        return RaceVerdict.UNAVAILABLE, reason
     if manifest.draws_noise and not backend.noise:
-        return "unavailable", "the model draws random numbers, which cannot be checked there"
+        return (
+            RaceVerdict.UNAVAILABLE,
+            "the model draws random numbers, which cannot be checked there",
+        )
     ends_in_selection = not set(manifest.interface.outputs) <= set(manifest.golden.judged)
     if variant.precision == "fp16" and backend.spreads_fp16 and ends_in_selection:
-        return "unavailable", "it may run the final ArgMax, TopK or NMS in fp16 too"
+        return RaceVerdict.UNAVAILABLE, "it may run the final ArgMax, TopK or NMS in fp16 too"
     runtime = backend.int8_kernels
     if runtime is None or variant.precision != "int8":
         return None
     recheck = next((each for each in variant.rechecks if each.runtime == runtime), None)
     if recheck is None:
-        return "unproven", f"the host did not check it on {runtime}. Install that there too"
+        return (
+            RaceVerdict.UNPROVEN,
+            f"the host did not check it on {runtime}. Install that there too",
+        )
     # `--variant` admits one that is unproven.
     if recheck.verdict in ("passed", variant.accuracy.verdict):
         return None

@@ -19,7 +19,7 @@ from sdk.bundle.manifest import Manifest, Variant
 from sdk.errors import BusyError, ChildError, EdgeError, UnavailableError
 from sdk.hardware.load import LoadMeter, available_memory
 from sdk.limits import MIB
-from sdk.store.race_results import Candidate
+from sdk.store.race_results import Candidate, RaceVerdict
 from sdk.store.reader import ExampleShapes, Store
 
 _ROUND_SECONDS = 0.05
@@ -96,7 +96,7 @@ class Racer:
                 reason = f"it needs a float fallback, and none works here. {'; '.join(faults)}"
                 for timed in [each for each in self._timed if each.entrant.variant is variant]:
                     self._timed.remove(timed)
-                    self._lose(timed.entrant, timed.entrant.candidate("failed", reason))
+                    self._lose(timed.entrant, timed.entrant.candidate(RaceVerdict.FAILED, reason))
 
     def _fault_of(self, fallback: CandidateSpec) -> str | None:
         """It is checked as a candidate is, unless it has passed as one. It is not timed."""
@@ -128,10 +128,12 @@ class Racer:
         if variant.mapped_operators and backend.provider != "cpu":
             share = variant.mapped_operators[0] / variant.mapped_operators[1]
         if wrong:
-            self._lose(entrant, entrant.candidate("inaccurate", wrong, snr_db=round(snr_db, 1)))
+            self._lose(
+                entrant, entrant.candidate(RaceVerdict.INACCURATE, wrong, snr_db=round(snr_db, 1))
+            )
         elif share == 0:
             reason = f"{backend.provider} took none of the graph, so it would run on the CPU"
-            self._lose(entrant, entrant.candidate("unavailable", reason, graph_share=0))
+            self._lose(entrant, entrant.candidate(RaceVerdict.UNAVAILABLE, reason, graph_share=0))
         else:
             self._timed.append(Timed(entrant, snr_db, share and round(share, 3), [], [], []))
             self._time_round(self._timed[-1])
@@ -169,7 +171,7 @@ class Racer:
         else:
             if wrong is None:
                 return True
-            self._lose(entrant, entrant.candidate("inaccurate", wrong))
+            self._lose(entrant, entrant.candidate(RaceVerdict.INACCURATE, wrong))
         self._timed.remove(winner)
         return False
 
@@ -210,7 +212,9 @@ class Racer:
     def _lose_to(self, error: EdgeError, entrant: CandidateSpec) -> None:
         if isinstance(error, BusyError):
             raise PostponedError(f"{entrant.backend.provider} is busy: {error}") from error
-        verdict = "unavailable" if isinstance(error, UnavailableError) else "failed"
+        verdict = (
+            RaceVerdict.UNAVAILABLE if isinstance(error, UnavailableError) else RaceVerdict.FAILED
+        )
         self._lose(entrant, entrant.candidate(verdict, error))
 
     def _lose(self, entrant: CandidateSpec, candidate: Candidate) -> None:

@@ -7,7 +7,8 @@ from typing import NamedTuple, Sequence
 
 from agent.race.candidates import CandidateSpec
 from sdk.bundle.manifest import Manifest
-from sdk.store.race_results import Candidate
+from sdk.hardware.capability import Capability
+from sdk.store.race_results import Candidate, RaceVerdict
 
 FEWEST_ROUNDS, MOST_ROUNDS = 4, 16
 # Differences within the noise are ties, but a noisy race gives away no more than the upper bound.
@@ -82,9 +83,9 @@ def ranked(field: Sequence[Timed]) -> list[Candidate]:
         return []
     winner, tied = choose(field), _tied(field)
     return [
-        _candidate(winner, "selected", None),
+        _candidate(winner, RaceVerdict.SELECTED, None),
         *(
-            _candidate(timed, "slower", _why_not(timed, winner, timed in tied))
+            _candidate(timed, RaceVerdict.SLOWER, _why_not(timed, winner, timed in tied))
             for timed in sorted(field, key=lambda timed: timed.p50_ms)
             if timed is not winner
         ),
@@ -92,10 +93,13 @@ def ranked(field: Sequence[Timed]) -> list[Candidate]:
 
 
 def accelerator_unused(
-    manifest: Manifest, candidates: Sequence[Candidate], wanted: Sequence[str]
+    manifest: Manifest,
+    candidates: Sequence[Candidate],
+    wanted: Sequence[str],
+    capabilities: Sequence[Capability],
 ) -> str | None:
     """Why none of the `wanted` providers won, or None if one did."""
-    winner = next((each for each in candidates if each.verdict == "selected"), None)
+    winner = next((each for each in candidates if each.verdict == RaceVerdict.SELECTED), None)
     if not wanted or (winner is not None and winner.provider in wanted):
         return None
     tried = [each for each in candidates if each.provider in wanted]
@@ -104,9 +108,15 @@ def accelerator_unused(
         reasons = [f"{left.name}: {left.reason}" for left in manifest.left_out]
         return "; ".join(reasons) or f"the bundle has no variant for {' or '.join(wanted)}"
     # One that ran says more than one that is not installed, and a native runtime is usual.
-    tried.sort(key=lambda each: (each.verdict == "unavailable", each.runtime != each.provider))
-    # The candidates themselves have the fixes.
-    why = {each.provider: str(each.reason).partition(". Fix: ")[0] for each in reversed(tried)}
+    tried.sort(
+        key=lambda each: (each.verdict == RaceVerdict.UNAVAILABLE, each.runtime != each.provider)
+    )
+    # A probe's reason comes without the fix, which the candidates themselves have.
+    faults = {(each.runtime, each.provider): each.reason for each in capabilities if not each.works}
+    why = {
+        each.provider: str(faults.get((each.runtime or "", each.provider or "")) or each.reason)
+        for each in reversed(tried)
+    }
     return "; ".join(f"{name}: {why[name].rstrip('.')}" for name in wanted if name in why)
 
 

@@ -14,7 +14,7 @@ from sdk.base.progress import Progress
 from sdk.base.text import one_line
 from sdk.bench import feeds
 from sdk.bench.conditions import under_watch
-from sdk.bench.results import BenchSweep, Timing
+from sdk.bench.results import BenchSweep, Timing, TimingState
 from sdk.bench.stopwatch import check_threads, time_row
 from sdk.errors import InputError
 from sdk.hardware.cpus import allowed_cpus
@@ -54,10 +54,10 @@ def time_callables(
                 with _calls(function, arguments, row.threads) as calls:
                     row = under_watch(partial(time_row, row, calls, sweep.seconds), sweep.seconds)
             except InputError as error:
-                row = replace(row, state="skipped", reason=one_line(error))
+                row = replace(row, state=TimingState.SKIPPED, reason=one_line(error))
             except Exception as error:
                 reason = one_line(f"{type(error).__name__}: {error}")
-                row = replace(row, state="failed", reason=reason)
+                row = replace(row, state=TimingState.FAILED, reason=reason)
             yield row
 
 

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from msgspec import Struct, field
 
-from sdk.bench.results import Timing
+from sdk.bench.results import Timing, TimingState
 
 
 class BenchRun(Struct, frozen=True, kw_only=True):
@@ -26,9 +26,9 @@ class BenchRun(Struct, frozen=True, kw_only=True):
 
     @property
     def measured(self) -> tuple[Timing, ...]:
-        return tuple(timing for timing in self.timings if timing.state == "measured")
+        return tuple(timing for timing in self.timings if timing.state == TimingState.MEASURED)
 
     @property
     def succeeded(self) -> bool:
-        failed = any(timing.state == "failed" for timing in self.timings)
+        failed = any(timing.state == TimingState.FAILED for timing in self.timings)
         return bool(self.measured) and not failed and self.error is None

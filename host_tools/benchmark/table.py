@@ -11,7 +11,7 @@ from host_tools.base.outputs import Kind, check_output, starts_with
 from host_tools.benchmark.results import BenchRun
 from sdk.app.model_files import MODEL_SUFFIXES
 from sdk.base.files import write_atomically
-from sdk.bench.results import Timing
+from sdk.bench.results import Timing, TimingState
 from sdk.errors import InputError
 
 _RUN_COLUMNS = ("model", "version", "device", "time", "inputs", "shapes")
@@ -33,7 +33,9 @@ def write_csv(runs: Sequence[BenchRun], path: Path) -> None:
     for run in runs:
         shapes = " ".join(_as_option(name, shape) for name, shape in run.shapes.items())
         about = (run.model, run.version, run.device, run.time.isoformat(), run.inputs, shapes)
-        stopped = [Timing(variant="", state="failed", reason=run.error)] if run.error else []
+        stopped = (
+            [Timing(variant="", state=TimingState.FAILED, reason=run.error)] if run.error else []
+        )
         for timing in (*run.timings, *stopped):
             writer.writerow(map(_cell, (*about, *astuple(timing))))
     write_atomically(path, text.getvalue().encode(errors="replace"))

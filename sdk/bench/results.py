@@ -40,6 +40,15 @@ class BenchSweep(Struct, frozen=True, kw_only=True):
                 raise InputError(f"The shape of {name!r} is {shape}. Give sizes of 1 or more.")
 
 
+class TimingState:
+    """What came of a timing. Plain strings, so that an older reader accepts a new one."""
+
+    MEASURED = "measured"
+    SKIPPED = "skipped"
+    UNAVAILABLE = "unavailable"
+    FAILED = "failed"
+
+
 class Timing(Struct, frozen=True, kw_only=True):
     """One variant on one provider, at one thread count and batch size. None is "not known"."""
 
@@ -48,8 +57,8 @@ class Timing(Struct, frozen=True, kw_only=True):
     provider: Optional[str] = None
     threads: Optional[int] = None
     batch: Optional[int] = None
-    # "measured", or with a reason: "skipped", "unavailable" or "failed".
-    state: str = "skipped"
+    # A `TimingState`. All but the measured have a reason.
+    state: str = TimingState.SKIPPED
     reason: Optional[str] = None
     # This is how the device's apps run the model.
     deployed: bool = False

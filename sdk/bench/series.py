@@ -13,7 +13,7 @@ from sdk.base.process import Child
 from sdk.base.progress import Progress
 from sdk.base.text import one_line
 from sdk.bench.conditions import under_watch
-from sdk.bench.results import BenchSweep, Timing
+from sdk.bench.results import BenchSweep, Timing, TimingState
 from sdk.bench.stopwatch import check_threads
 from sdk.bundle.manifest import Manifest
 from sdk.errors import BusyError, EdgeError, InputError, UnavailableError
@@ -70,7 +70,7 @@ def split_backends(
     working, absent = [], []
     if not backends:
         reason = "this edgeship has no runtime for it. Upgrade edgeship"
-        absent.append(Timing(variant=variant, state="unavailable", reason=reason))
+        absent.append(Timing(variant=variant, state=TimingState.UNAVAILABLE, reason=reason))
     for backend in backends:
         capability = found[backend.runtime, backend.provider]
         works = capability.available or capability.busy
@@ -80,7 +80,7 @@ def split_backends(
         elif works or backend is backends[0] or capability.version or backend.provider in expected:
             row = Timing(variant=variant, runtime=backend.runtime, provider=backend.provider)
             reason = one_line(inexact or capability.reason)
-            absent.append(replace(row, state="unavailable", reason=reason))
+            absent.append(replace(row, state=TimingState.UNAVAILABLE, reason=reason))
     return working, absent
 
 
@@ -181,5 +181,9 @@ class Series:
 
 def _state_after(error: EdgeError) -> str:
     if isinstance(error, InputError):
-        return "skipped"
-    return "unavailable" if isinstance(error, (UnavailableError, BusyError)) else "failed"
+        return TimingState.SKIPPED
+    return (
+        TimingState.UNAVAILABLE
+        if isinstance(error, (UnavailableError, BusyError))
+        else TimingState.FAILED
+    )

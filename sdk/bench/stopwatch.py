@@ -10,7 +10,7 @@ from typing import Callable, Sequence
 
 from msgspec.structs import replace
 
-from sdk.bench.results import Timing
+from sdk.bench.results import Timing, TimingState
 from sdk.errors import InputError
 from sdk.hardware.cpus import allowed_cpus
 
@@ -46,7 +46,7 @@ def with_figures(timing: Timing, durations: Sequence[float]) -> Timing:
 
     return replace(
         timing,
-        state="measured",
+        state=TimingState.MEASURED,
         calls=len(ordered),
         mean_ms=rounded(1000 * mean),
         min_ms=percentile_ms(0),

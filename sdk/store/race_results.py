@@ -11,6 +11,22 @@ from sdk.bundle.guard import Fallback
 from sdk.runtimes.backends import USUAL_RUNTIMES
 
 
+class RaceVerdict:
+    """How a candidate fared. Plain strings, so that an older reader accepts a new one."""
+
+    SELECTED = "selected"
+    # It passed, and another was quicker or as good.
+    SLOWER = "slower"
+    INACCURATE = "inaccurate"
+    # The host could not show that it is accurate.
+    UNPROVEN = "unproven"
+    # Its runtime is missing, or cannot run this model.
+    UNAVAILABLE = "unavailable"
+    # It did not build or load, crashed or hung.
+    FAILED = "failed"
+    SKIPPED = "skipped"
+
+
 class Candidate(Struct, frozen=True, kw_only=True):
     """One variant on one provider with one thread count. What never ran has None there."""
 
@@ -23,7 +39,7 @@ class Candidate(Struct, frozen=True, kw_only=True):
     timed_on: Optional[str] = None
     # Processor time of one call, summed over its threads, when calls follow one another.
     cpu_ms: Optional[float] = None
-    # "selected", "slower", "inaccurate", "unproven", "unavailable", "failed" or "skipped".
+    # A `RaceVerdict`.
     verdict: str
     reason: Optional[str] = None
     # Signal to noise on the golden inputs, on the device.
@@ -48,7 +64,11 @@ class Race(Struct, frozen=True):
 
     @property
     def passing(self) -> Tuple[Candidate, ...]:
-        return tuple(each for each in self.candidates if each.verdict in ("selected", "slower"))
+        return tuple(
+            each
+            for each in self.candidates
+            if each.verdict in (RaceVerdict.SELECTED, RaceVerdict.SLOWER)
+        )
 
     @property
     def selected(self) -> Optional[Candidate]:
@@ -65,7 +85,7 @@ class Race(Struct, frozen=True):
                     runtime=each.fallback.runtime,
                     provider="cpu",
                     threads=each.threads,
-                    verdict="slower",
+                    verdict=RaceVerdict.SLOWER,
                 )
                 found.setdefault(spare.form, spare)
         return tuple(each for each in found.values() if each not in self.passing)
@@ -78,7 +98,9 @@ class Race(Struct, frozen=True):
     def without_guards(self) -> Race:
         """The race as it is for an app that cannot guard a variant."""
         first, *rest = (each for each in self.usable if each.fallback is None)
-        return replace(self, candidates=(replace(first, verdict="selected", reason=None), *rest))
+        return replace(
+            self, candidates=(replace(first, verdict=RaceVerdict.SELECTED, reason=None), *rest)
+        )
 
 
 def place_of(candidate: Candidate) -> str:

@@ -6,7 +6,7 @@ from itertools import groupby
 from host_tools.benchmark.results import BenchRun
 from host_tools.benchmark.runs import Benchmark
 from host_tools.cli.output import PlainConsole, table
-from sdk.bench.results import Timing
+from sdk.bench.results import Timing, TimingState
 
 
 def _number(value: float | None) -> str:
@@ -88,7 +88,7 @@ def _remarks(run: BenchRun) -> list[str]:
             remarks.append(f"{_name(timing)}: heat or a weak supply held the clocks down.")
         if timing.graph_share is not None and timing.graph_share < 1:
             remarks.append(f"{_name(timing)}: runs {timing.graph_share:.0%} of the operators.")
-    others = (timing for timing in run.timings if timing.state != "measured")
+    others = (timing for timing in run.timings if timing.state != TimingState.MEASURED)
     for (name, state, reason), alike in groupby(others, lambda t: (_name(t), t.state, t.reason)):
         rows = list(alike)
         batches = ", ".join(dict.fromkeys(str(row.batch) for row in rows if row.batch))

@@ -22,7 +22,7 @@ from sdk.base.states import EntryState
 from sdk.base.text import format_size
 from sdk.bundle.manifest import Accuracy
 from sdk.interface import Interface, format_shape
-from sdk.store.race_results import Candidate
+from sdk.store.race_results import Candidate, RaceVerdict
 
 _SOURCES = {"blobs": "the blob store", "hub": "the hub", "host": "this computer"}
 _RETIME = "so the timings are rough. Deploy again to retime."
@@ -179,8 +179,8 @@ def _render_race(console: PlainConsole, build: Build, device: DeviceOutcome) -> 
     for each in best.values():
         place, verdict = describe_placement(each), each.verdict
         # A runtime that is missing is missing for every variant: say so once, below.
-        no_runtime = verdict == "unavailable" and each.runtime is not None
-        if verdict == "slower" and each.reason:
+        no_runtime = verdict == RaceVerdict.UNAVAILABLE and each.runtime is not None
+        if verdict == RaceVerdict.SLOWER and each.reason:
             verdict = each.reason
         elif each.reason:
             subject = place if no_runtime else " on ".join(filter(None, (each.variant, place)))
@@ -189,7 +189,7 @@ def _render_race(console: PlainConsole, build: Build, device: DeviceOutcome) -> 
             listed.add(each.variant)
             cells = (*_size_and_accuracy(variants.get(each.variant)), place)
             times = map(describe_latency, (each.p50_ms, each.cpu_ms))
-            style = "bold green" if each.verdict == "selected" else None
+            style = "bold green" if each.verdict == RaceVerdict.SELECTED else None
             rows.add_row(each.variant, *cells, *times, verdict, style=style)
     console.print(rows)
     console.line()

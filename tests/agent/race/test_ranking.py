@@ -141,8 +141,9 @@ def test_a_model_that_is_too_new_for_the_runtime_gives_both_versions(manifest):
 def test_an_absent_accelerator_has_a_row_only_where_it_is_expected(manifest):
     assert line_up(manifest, capabilities(), None, 2).absent == []
     jetson = replace(manifest, accelerators=("cuda",))
-    absent = line_up(jetson, capabilities(cuda={"fix": "get it"}), None, 2).absent
-    assert accelerator_unused(jetson, absent, ["cuda"]) == "cuda: not installed"
+    found = capabilities(cuda={"fix": "get it"})
+    absent = line_up(jetson, found, None, 2).absent
+    assert accelerator_unused(jetson, absent, ["cuda"], found) == "cuda: not installed"
     assert absent[0].reason == "not installed. Fix: get it"
 
 
