@@ -1,12 +1,13 @@
 """Times two models in turns, so that other load falls on both alike. Runs in the worker."""
 
-import time
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
 
 from msgspec.structs import replace
 
+from sdk.bench.stopwatch import time_warm_calls
 from sdk.interface import Tensors, describe_sizes
 from sdk.runtimes.backends import open_runner
 from sdk.runtimes.runner import Runner, RunnerConfig
@@ -44,10 +45,4 @@ def _rounded(number: float) -> float:
 
 
 def _turn(runner: Runner, feeds: Tensors) -> float:
-    times: list[float] = []
-    end = time.perf_counter() + _TURN_SECONDS
-    while not times or time.perf_counter() < end:
-        start = time.perf_counter()
-        runner.run(feeds)
-        times.append(time.perf_counter() - start)
-    return median(times)
+    return median(time_warm_calls(partial(runner.run, feeds), _TURN_SECONDS))

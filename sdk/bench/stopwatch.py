@@ -23,8 +23,8 @@ _PATIENCE_SECONDS = 20
 def time_calls(call: Callable[[], object], seconds: float, least_calls: int = 1) -> list[float]:
     """The duration of each call, in seconds. Calls follow one another without a pause."""
     # The first calls wake the runtime's threads and refill the caches.
-    _calls_for(call, seconds / 4, 1)
-    return _calls_for(call, seconds, least_calls)
+    time_warm_calls(call, seconds / 4)
+    return time_warm_calls(call, seconds, least_calls)
 
 
 def time_row(
@@ -73,7 +73,10 @@ def yield_to_apps() -> None:
         os.nice(max(0, _NICENESS - os.nice(0)))
 
 
-def _calls_for(call: Callable[[], object], seconds: float, least_calls: int) -> list[float]:
+def time_warm_calls(
+    call: Callable[[], object], seconds: float, least_calls: int = 1
+) -> list[float]:
+    """As `time_calls`, with no warm-up first."""
     durations: list[float] = []
     now = time.perf_counter()
     end, give_up = now + seconds, now + _PATIENCE_SECONDS

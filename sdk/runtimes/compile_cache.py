@@ -1,14 +1,18 @@
-"""A model as a runtime has optimised it, kept on the device so that the next load is quick.
+"""What a runtime compiles from a model file, kept on the device so that the next load is quick.
 
-It fits one version of the runtime and one kind of processor. The agent writes it after a race; apps
-only read it, perhaps from a read-only mount. It lies in the cache folder of the file that it was
-made from, and is cleared out with that.
+Each file has a cache folder, which is cleared out with it. The agent writes there; apps only read,
+perhaps from a read-only mount. `CompileCache` holds a graph that is optimised for the processor.
+The TensorRT backends lay out their engines themselves, with the keys that are made here.
+
+A change to a key makes every device compile again, which takes up to half an hour for an engine.
 """
 
 from __future__ import annotations
 
 import functools
+import hashlib
 import logging
+import os
 import platform
 import re
 import shutil
@@ -18,14 +22,13 @@ from typing import Callable, Dict, Iterator, TypeVar
 
 import msgspec
 
-from sdk.base.files import write_atomically
-from sdk.base.formats import decode_versioned
+from sdk.base.files import sha256_of_file, write_atomically
+from sdk.base.formats import decode_versioned, is_digest
 from sdk.base.text import one_line
 from sdk.bundle.blob import Blob
-from sdk.errors import BundleError
+from sdk.errors import BundleError, InferenceError
 from sdk.hardware.sysfs import read_text
 from sdk.limits import KIB
-from sdk.runtimes.cache_folder import digest, prepare_folder, shapes_key
 from sdk.runtimes.runner import RunnerConfig
 
 log = logging.getLogger("edgeship")
@@ -43,6 +46,8 @@ class _Receipt(msgspec.Struct, kw_only=True):
 
 
 class CompileCache:
+    """An optimised graph, which fits one version of the runtime and one kind of processor."""
+
     def __init__(
         self, launch: RunnerConfig, runtime_version: str, for_shapes: bool = False
     ) -> None:
@@ -92,9 +97,7 @@ class CompileCache:
             yield draft / _GRAPH
             files = {path.name: Blob.of_file(path) for path in draft.iterdir()}
             receipt = _Receipt(runtime_version=self._version, processor=processor(), files=files)
-            write_atomically(draft / _RECEIPT, msgspec.json.encode(receipt))
-            for path in draft.iterdir():
-                path.chmod(0o644)
+            write_receipt(draft / _RECEIPT, receipt)
             shutil.rmtree(self._folder, ignore_errors=True)
             draft.rename(self._folder)
         finally:
@@ -116,6 +119,44 @@ def is_damaged(cache: Path, runtime: str) -> bool:
     except (BundleError, OSError):
         return True
     return not all(receipt and _is_whole(folder, receipt) for folder, receipt in receipts.items())
+
+
+def prepare_folder(folder: Path) -> None:
+    """Fail before a build of many minutes, not after it."""
+    try:
+        for level in (*reversed(folder.parents), folder):
+            if not level.exists():
+                level.mkdir(exist_ok=True)
+                level.chmod(0o755)  # Whatever the service's umask.
+    except OSError as cause:
+        raise InferenceError(f"There is no place for the engine: {cause}.") from cause
+    if not os.access(folder, os.W_OK):
+        raise InferenceError(f"There is no place for the engine: {folder} is read-only.")
+
+
+def write_receipt(path: Path, receipt: msgspec.Struct) -> None:
+    """Mark the files beside `path` as a finished build, and let apps read them."""
+    write_atomically(path, msgspec.json.encode(receipt))
+    for each in path.parent.iterdir():
+        each.chmod(0o644)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def model_key(launch: RunnerConfig) -> str:
+    path = Path(launch.path)
+    # A store names each file by its hash already.
+    content = path.name if is_digest(path.name) else sha256_of_file(path)
+    return f"{content[:16]}-{launch.precision}"
+
+
+def shapes_key(launch: RunnerConfig) -> str:
+    examples = launch.example_shapes
+    return digest(
+        repr([(name, sorted(set(map(tuple, examples[name])))) for name in sorted(examples)])
+    )
 
 
 @functools.lru_cache(maxsize=None)

@@ -8,14 +8,13 @@ from typing import Any, Dict, Optional
 
 import msgspec
 
-from sdk.base.files import write_atomically
 from sdk.base.formats import decode_versioned
 from sdk.base.process import report_progress
 from sdk.errors import BusyError, EdgeError, InferenceError, UnavailableError
 from sdk.hardware.board import read_board
 from sdk.interface import Tensors
 from sdk.limits import GIB
-from sdk.runtimes.cache_folder import model_key, prepare_folder, shapes_key
+from sdk.runtimes.compile_cache import model_key, prepare_folder, shapes_key, write_receipt
 from sdk.runtimes.forking import leak
 from sdk.runtimes.ort.graph_share import measure_share
 from sdk.runtimes.ort.probe import check_provider
@@ -130,10 +129,7 @@ def _build(ort: Any, launch: RunnerConfig, profile: Profile, folder: Path | None
         # It also builds again when an engine's profile file is lost.
         built = (*folder.glob("*.engine"), *folder.glob("*.profile"))
         sizes = {path.name: path.stat().st_size for path in built}
-        receipt = _Receipt(profile, sizes, tf32=False)
-        write_atomically(folder / _RECEIPT, msgspec.json.encode(receipt))
-        for path in folder.iterdir():
-            path.chmod(0o644)
+        write_receipt(folder / _RECEIPT, _Receipt(profile, sizes, tf32=False))
     return runner
 
 

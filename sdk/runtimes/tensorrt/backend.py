@@ -15,7 +15,7 @@ from sdk.errors import EdgeError, InferenceError
 from sdk.hardware import fixes
 from sdk.hardware.capability import Capability
 from sdk.interface import Tensors
-from sdk.runtimes.cache_folder import prepare_folder
+from sdk.runtimes.compile_cache import prepare_folder
 from sdk.runtimes.forking import leak
 from sdk.runtimes.runner import Runner, RunnerConfig
 from sdk.runtimes.tensorrt import cuda, tf32

@@ -14,7 +14,7 @@ from typing import Iterator
 from sdk.base.files import replacing
 from sdk.errors import InferenceError, UnavailableError
 from sdk.limits import MIB
-from sdk.runtimes.cache_folder import digest, model_key, shapes_key
+from sdk.runtimes.compile_cache import digest, model_key, shapes_key
 from sdk.runtimes.runner import RunnerConfig
 
 _MAX_TIMINGS_BYTES = 64 * MIB

@@ -16,6 +16,7 @@ from sdk.runtimes.backends import open_runner, probe
 from sdk.runtimes.runner import RunnerConfig
 from tests.doubles.jetson import environment
 from tests.hardware.runner_checks import MODELS, ROWS, feeds
+from tests.released import run_released
 from tests.tools import ROOT
 
 PAIR = tuple(TensorSpec(name, "float32", ("N", 8)) for name in "ba")
@@ -108,6 +109,27 @@ def test_another_tensorrt_or_gpu_builds_its_own_engine(jetson, runtime, change):
     with pytest.raises(UnavailableError, match="No engine"):
         board.load(runtime=runtime, may_compile=False)
     assert board.load(runtime=runtime) and board.engine()
+
+
+@either_runtime
+def test_an_engine_that_the_last_release_built_still_serves_apps(jetson, runtime):
+    board = jetson()
+    build = """
+from sdk import TensorSpec
+from sdk.runtimes import open_runner
+from sdk.runtimes.base import Launch
+given = dict(zip(("path", "runtime", "cache"), sys.argv[1:]))
+inputs = tuple(TensorSpec(name, "float32", ("N", 8)) for name in "ba")
+shapes = dict.fromkeys("ab", ((1, 8),))
+open_runner(Launch(**given, provider="tensorrt", threads=1, inputs=inputs, example_shapes=shapes))
+"""
+    env = environment(ort_providers=True, favour_fp16=False)
+    run_released(build, MODELS / "pair.onnx", runtime, board.cache, env=env)
+    shapes = dict.fromkeys("ab", ((1, 8),))
+    assert not board.load(runtime=runtime, example_shapes=shapes, may_compile=False)
+    np.testing.assert_allclose(board.run(feeds(0, 1))["z"], ROWS["z"][:1], atol=1e-5)
+    if runtime == "tensorrt":  # The agent keeps it too. The provider's may have used TF32.
+        assert not board.load(example_shapes=shapes)
 
 
 def test_a_receipt_from_a_newer_edgeship_is_passed_over(jetson):
