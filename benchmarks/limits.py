@@ -15,7 +15,6 @@ import onnx_ir as ir
 
 from benchmarks.models import MODELS
 from benchmarks.report import Row, at_most, print_report
-from host_tools.builder.options import BuildOptions
 from host_tools.converters.int8.preparing import has_weights, load_float_model
 from host_tools.evaluation.criteria import choose_criteria
 from host_tools.graph.files.saving import save_model
@@ -141,7 +140,7 @@ def _versions(task: Task) -> Iterator[Version]:
     usual = (
         named(_answers(load_float_model(path), task.unstressed)) if task.unstressed else expected
     )
-    criteria, _ = choose_criteria(BuildOptions(), Samples(task.feeds), usual, ())
+    criteria, _ = choose_criteria({}, Samples(task.feeds), usual, ())
     for steps in _STEPS:
         outputs = _answers(_coarsen(load_float_model(path), steps), task.feeds)
         accuracy = judge(expected, named(outputs), criteria)

@@ -13,7 +13,7 @@ from benchmarks.models.detector import MODEL as DETECTOR
 from benchmarks.models.detector import SIDE
 from benchmarks.models.detector_scenes import Scenes, fashion_items
 from benchmarks.models.samples import crop_pixels, photos, text_pixels, tokens
-from host_tools.builder.options import BuildOptions
+from host_tools.samples.options import SampleOptions
 from host_tools.samples.preprocessing import find_preparation
 from sdk.interface import Array, Tensors, TensorSpec
 from sdk.processing.images import prepare_image
@@ -100,7 +100,7 @@ class _Camera:
 
     def prepared(self, pictures: Sequence[Array] | Array) -> Tensors:
         spec = TensorSpec(self.input, "float32", (1, *self.size))
-        how = find_preparation(BuildOptions(**self.preparation), (spec,))
+        how = find_preparation(SampleOptions(**self.preparation), (spec,))
         assert how is not None
         return {self.input: np.concatenate([prepare_image(each, how) for each in pictures])}
 

@@ -15,7 +15,6 @@ from benchmarks.models import MODELS
 from benchmarks.models.cache import cached
 from benchmarks.peers.runtimes import PEERS, Infer, Job, open_onnxruntime
 from benchmarks.report import hardware
-from host_tools.builder.options import BuildOptions
 from host_tools.evaluation.criteria import choose_criteria
 from host_tools.samples.loading import Samples
 from sdk.accuracy.check import judge
@@ -64,8 +63,7 @@ class Field:
         return self._judge(TensorFile.write(self._scratch / "answers", map(infer, feeds)))
 
     def _judge(self, answers: TensorFile) -> Accuracy:
-        options = BuildOptions(samples=self.workload.samples)
-        criteria, _ = choose_criteria(options, self._samples, self._expected, ())
+        criteria, _ = choose_criteria({}, self._samples, self._expected, ())
         expected = self._expected.select(self._judging)
         return judge(expected, answers, criteria.select(self._judging))
 

@@ -1,6 +1,5 @@
 """`bench`: decides what is timed where, and keeps the results."""
 
-import dataclasses
 import os
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -15,13 +14,18 @@ from host_tools.benchmark.devices import collect
 from host_tools.benchmark.files import prepare_bundle, prepare_file
 from host_tools.benchmark.results import BenchRun
 from host_tools.benchmark.runs import Benchmark, keep_runs, label_of
-from host_tools.builder.options import BuildOptions
+from host_tools.builder.options import for_build
 from host_tools.connection.routes import connect
 from host_tools.deployment.bundles import store_bundle, store_model
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
-from host_tools.toolbox.options import SampleKeywords
+from host_tools.samples.options import (
+    SampleOptions,
+    check_sample_options,
+    has_samples,
+    prepares_images,
+)
 from sdk.app.model_files import MODEL_SUFFIXES, launch_for_file
 from sdk.base.formats import check_name, is_name
 from sdk.base.paths import LOCAL_DEVICE, local_store
@@ -48,7 +52,7 @@ def bench(
     beside: Callables | None = None,
     confirm: Confirm | bool = False,
     progress: Progress = ignore_progress,
-    **inputs: Unpack[SampleKeywords],
+    **options: Unpack[SampleOptions],
 ) -> Benchmark:
     """Time a deployed model by its name, or a file; by default on this computer.
 
@@ -57,12 +61,12 @@ def bench(
     """
     if not isinstance(model, str | os.PathLike):
         raise InputError("Give a model's name or file. A module or function goes in `beside`.")
-    if unknown := sorted(inputs.keys() - SampleKeywords.__annotations__.keys()):
+    if unknown := sorted(options.keys() - SampleOptions.__annotations__.keys()):
         raise InputError(f"bench has no option {unknown[0]!r}. See docs/bench.md.")
-    options = BuildOptions(**inputs)
-    if options.prepares_images and options.samples is None:
+    check_sample_options(options)
+    if prepares_images(options) and not has_samples(options):
         raise InputError("There are no images to prepare. Add --samples.")
-    sweep = _sweep(batches, threads, options.shapes, seconds)
+    sweep = _sweep(batches, threads, options.get("shapes", {}), seconds)
     fleet = Fleet.open()
     is_here = not (devices or tags) and target in (None, LOCAL_DEVICE)
     chosen = select_devices(fleet, devices, LOCAL_DEVICE if is_here else target, tags or {})
@@ -123,7 +127,7 @@ def _is_file(model: PathLike) -> bool:
 
 
 def _bench_file_here(
-    path: Path, sweep: BenchSweep, options: BuildOptions, beside: Callables, progress: Progress
+    path: Path, sweep: BenchSweep, options: SampleOptions, beside: Callables, progress: Progress
 ) -> BenchRun:
     prepare = prepare_bundle if is_bundle_path(path) else prepare_file
     # Windows cannot delete a file that is still mapped, and that must not cost the timings.
@@ -149,12 +153,12 @@ def _bench_deployed(
     name: str,
     devices: Sequence[Device],
     sweep: BenchSweep,
-    options: BuildOptions,
+    options: SampleOptions,
     beside: Callables,
     progress: Progress,
 ) -> list[BenchRun]:
     check_name(name, "model")
-    if options.samples is not None:
+    if has_samples(options):
         raise InputError(
             "A deployed model is timed on its golden inputs, so --samples would be ignored. "
             "Give the model's file in place of its name."
@@ -175,13 +179,13 @@ def _bench_offered(
     path: Path,
     devices: Sequence[Device],
     sweep: BenchSweep,
-    options: BuildOptions,
+    options: SampleOptions,
     target: str | None,
     progress: Progress,
 ) -> list[BenchRun]:
     """Devices take only signed bundles, so a model is built first, as for a deployment."""
     if is_bundle_path(path):
-        if options.samples is not None:
+        if has_samples(options):
             raise InputError(
                 "On devices a bundle is timed on its golden inputs, so --samples would be "
                 "ignored. Give it to `edge build`."
@@ -194,15 +198,14 @@ def _bench_offered(
             f"{path} cannot be sent to a device. Give the ONNX model that it was made from."
         )
     # Built in, --shape would also fix the batch size. Images cannot be prepared without it.
-    builds_shapes = runtime == "onnxruntime" and (options.prepares_images or not sweep.batches)
-    shapes = options.shapes if builds_shapes else {}
+    builds_shapes = runtime == "onnxruntime" and (prepares_images(options) or not sweep.batches)
+    shapes = options.get("shapes", {}) if builds_shapes else {}
     built = {}
     for kind in dict.fromkeys(target or device.target for device in devices):
-        for_kind = dataclasses.replace(options, target=kind, shapes=shapes)
-        built[kind] = store_model(fleet, path, for_kind, progress)
+        built[kind] = store_model(fleet, path, for_build(options, shapes=shapes), kind, progress)
     versions = {device.name: built[target or device.target] for device in devices}
     runs = _order(fleet, label_of(path), devices, sweep, versions, progress)
-    origin = "synthetic" if options.samples is None else "samples"
+    origin = "samples" if has_samples(options) else "synthetic"
     return [replace(run, inputs=origin) for run in runs]
 
 

@@ -9,11 +9,10 @@ import numpy as np
 from msgspec.structs import replace
 
 from host_tools.benchmark.runs import label_of
-from host_tools.builder.options import BuildOptions
 from host_tools.graph.checking.synthetic import synthetic_inputs
 from host_tools.graph.checking.synthetic_shapes import example_shapes
 from host_tools.samples.loading import load_samples
-from host_tools.samples.preprocessing import find_preparation
+from host_tools.samples.options import SampleOptions, has_samples
 from sdk.accuracy.replay.golden import write_tensors
 from sdk.app.model_files import launch_for_file, load_file
 from sdk.base.files import sha256_of_file
@@ -46,7 +45,7 @@ class Prepared:
 
 
 def prepare_bundle(
-    path: Path, sweep: BenchSweep, options: BuildOptions, folder: Path, progress: Progress
+    path: Path, sweep: BenchSweep, options: SampleOptions, folder: Path, progress: Progress
 ) -> Prepared:
     store = Store(folder)
     store.blobs.mkdir()
@@ -59,13 +58,13 @@ def prepare_bundle(
         for blob in {manifest.golden.replayed_inputs, *needed}:
             bundle.extract(blob, store.blobs)
     inputs, origin = store.blob_path(manifest.golden.replayed_inputs), "golden"
-    if options.samples is not None:
+    if has_samples(options):
         inputs, origin = _write_inputs(manifest.interface, manifest.metadata, options, folder)
     return Prepared(bundle.version, manifest.interface.inputs, inputs, origin, subjects, absent)
 
 
 def prepare_file(
-    path: Path, sweep: BenchSweep, options: BuildOptions, folder: Path, progress: Progress
+    path: Path, sweep: BenchSweep, options: SampleOptions, folder: Path, progress: Progress
 ) -> Prepared:
     launch = launch_for_file(path)
     backends = [find_backend(launch.runtime, launch.provider)]
@@ -124,19 +123,17 @@ def _probe(backends: Sequence[Backend], progress: Progress) -> list[Capability]:
 
 
 def _write_inputs(
-    interface: Interface, metadata: Mapping[str, str], options: BuildOptions, folder: Path
+    interface: Interface, metadata: Mapping[str, str], options: SampleOptions, folder: Path
 ) -> tuple[Path, str]:
-    shapes = shapes_by_input(options.shapes, [spec.name for spec in interface.inputs])
+    shapes = shapes_by_input(options.get("shapes", {}), [spec.name for spec in interface.inputs])
     specs = tuple(
         replace(spec, shape=shapes.get(spec.name, spec.shape)) for spec in interface.inputs
     )
     path = folder / "inputs"
-    if options.samples is None:
+    if not has_samples(options):
         write_tensors(path, _noise(specs, metadata))
         return path, "synthetic"
-    preparation = find_preparation(options, specs) or interface.preparation
-    sized = replace(interface, inputs=specs, preparation=preparation)
-    given = load_samples(options.samples, sized, folder, channels=options.sample_channels).feeds
+    given = load_samples(options, replace(interface, inputs=specs), folder).feeds
     write_tensors(path, given[:: max(1, len(given) // feeds.MOST_FEEDS)][: feeds.MOST_FEEDS])
     return path, "samples"
 

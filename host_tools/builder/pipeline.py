@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from host_tools.base.worker import Worker
-from host_tools.builder.options import BuildOptions
+from host_tools.builder.options import BuildOptions, wanted_variants
 from host_tools.builder.packaging import Packager
 from host_tools.builder.steps import launch_on_host
 from host_tools.builder.variant_builder import VariantBuilder, own_variant
@@ -21,13 +21,13 @@ from host_tools.evaluation.golden.golden_set import GoldenSet
 from host_tools.models.original import Original, default_name, open_original
 from host_tools.samples.class_names import find_class_names
 from host_tools.samples.loading import load_samples
-from host_tools.samples.preprocessing import find_preparation
+from host_tools.samples.options import has_samples
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.text import file_trouble
 from sdk.bundle.manifest import LeftOut, Manifest, Variant
 from sdk.errors import ConversionError, EdgeError, InputError
 from sdk.hardware.board import read_board
-from sdk.hardware.targets import find_target
+from sdk.hardware.targets import Target, find_target
 from sdk.interface import Interface
 from sdk.runtimes.backends import BACKENDS, is_offered
 from sdk.version import VERSION
@@ -43,7 +43,12 @@ _SYNTHETIC_NOTE = (
 
 
 def build_files(
-    model: "ModelSource", options: BuildOptions, folder: Path, progress: Progress = ignore_progress
+    model: "ModelSource",
+    options: BuildOptions,
+    folder: Path,
+    progress: Progress = ignore_progress,
+    *,
+    target: str = "local",
 ) -> Manifest:
     """Leave each of the manifest's files in `folder`, under its hash.
 
@@ -51,9 +56,9 @@ def build_files(
     with every variant's reason when none can ship.
     """
     # A typing error should not wait for the slow steps.
-    if options.metric is not None:
-        load_metric(options.metric)
-    for file in options.variant_files.values():
+    if (metric := options.get("metric")) is not None:
+        load_metric(metric)
+    for file in options.get("variant_files", {}).values():
         try:
             Path(file).open("rb").close()
         except OSError as cause:
@@ -67,7 +72,7 @@ def build_files(
             ) as scratch,
             Worker(progress) as worker,
         ):
-            manifest, shelf = _build(model, options, Path(scratch), worker)
+            manifest, shelf = _build(model, options, find_target(target), Path(scratch), worker)
             for blob in manifest.blobs:
                 shutil.move(shelf / blob.sha256, folder / blob.sha256)
     except OSError as cause:
@@ -77,26 +82,20 @@ def build_files(
 
 
 def _build(
-    model: "ModelSource", options: BuildOptions, scratch: Path, worker: Worker
+    model: "ModelSource", options: BuildOptions, target: Target, scratch: Path, worker: Worker
 ) -> tuple[Manifest, Path]:
-    target = find_target(options.target)
-    cache = Cache.of_user(worker.progress) if options.cache else Cache(worker.progress)
+    named = options.get("variants", ())
+    cache = Cache.of_user(worker.progress) if options.get("cache", True) else Cache(worker.progress)
     worker.progress("Reading the model")
-    original = open_original(model, options.shapes, scratch, worker)
-    wanted = _wanted_variants(original, options)
-    preparation = find_preparation(options, original.inputs)
-    class_names = find_class_names(options.class_names, original)
-    interface = Interface(original.inputs, original.outputs, preparation, class_names.names)
-    if preparation is not None:
-        worker.progress(f"Preparing images: {preparation}")
+    original = open_original(model, options.get("shapes", {}), scratch, worker)
+    wanted = _possible_variants(original, options, target.name)
+    class_names = find_class_names(options.get("class_names"), original)
+    model_metadata = {**original.metadata, **options.get("meta", {})}
+    interface = Interface(original.inputs, original.outputs, None, class_names.names)
     samples = load_samples(
-        options.samples,
-        interface,
-        scratch,
-        cache,
-        channels=options.sample_channels,
-        metadata={**original.metadata, **options.meta},
+        options, interface, scratch, cache, metadata=model_metadata, progress=worker.progress
     )
+    preparation = samples.preparation
 
     has_other_forms = original.runtime != "litert" and not original.draws_noise
     reference = Converted(original.steady or original.path)
@@ -113,9 +112,11 @@ def _build(
         cache=cache,
     )
     interface = Interface(original.inputs, original.outputs, preparation, judge.class_names)
-    golden = GoldenSet(judge, interface, original, options.golden or "generated", scratch, worker)
-    workshop = VariantBuilder(original, options, judge, worker, scratch, cache)
-    shipping = Packager(workshop, golden, wanted, options.variants)
+    golden = GoldenSet(
+        judge, interface, original, options.get("golden") or "generated", scratch, worker
+    )
+    workshop = VariantBuilder(original, options, target, judge, worker, scratch, cache)
+    shipping = Packager(workshop, golden, wanted, named)
     results = [shipping.ship(RECIPES[name]) for name in wanted]
     variants = tuple(result for result in results if isinstance(result, Variant))
     left_out = tuple(result for result in results if isinstance(result, LeftOut))
@@ -125,11 +126,11 @@ def _build(
 
     gains_by_samples = samples.synthetic and has_other_forms
     notes = (*samples.notes, *judge.notes, *([_SYNTHETIC_NOTE] if gains_by_samples else []))
-    has_chosen = options.variants or options.tflite or not has_other_forms
+    has_chosen = named or options.get("tflite") or not has_other_forms
     if target.is_host and not has_chosen:
         notes += (_TFLITE_NOTE,)
     manifest = Manifest(
-        name=options.name or default_name(model),
+        name=options.get("name") or default_name(model),
         target=target.name,
         accelerators=target.accelerators,
         interface=interface,
@@ -140,31 +141,33 @@ def _build(
         golden=golden.shelve(workshop.steps.shelf),
         wide_integers=original.wide_integers,
         draws_noise=original.draws_noise,
-        metadata={**original.metadata, **options.meta},
+        metadata=model_metadata,
         tools=_tool_versions(original, variants),
         notes=(*original.notes, *notes),
     )
     return manifest, workshop.steps.shelf
 
 
-def _wanted_variants(original: Original, options: BuildOptions) -> tuple[str, ...]:
+def _possible_variants(original: Original, options: BuildOptions, target: str) -> tuple[str, ...]:
+    wanted = wanted_variants(options, target)
+    named, files = options.get("variants", ()), options.get("variant_files", {})
     if original.runtime != "litert":
-        for name in options.variants if options.samples is None else ():
-            if RECIPES[name].needs_samples and name not in options.variant_files:
+        for name in () if has_samples(options) else named:
+            if RECIPES[name].needs_samples and name not in files:
                 raise InputError(f"{name} is calibrated on real inputs. Add --samples.")
-        is_host = find_target(options.target).is_host
-        is_open = is_host and options.samples is not None and not options.variants
-        return (*options.wanted_variants, *(["onnx-bf16"] if is_open and _has_bf16() else []))
+        is_host = find_target(target).is_host
+        is_open = is_host and has_samples(options) and not named
+        return (*wanted, *(["onnx-bf16"] if is_open and _has_bf16() else []))
     possible = (own_variant(original), *(["edgetpu-int8"] if original.precision == "int8" else []))
-    for name in (*options.variants, *options.variant_files):
+    for name in (*named, *files):
         if name not in possible:
             raise InputError(
                 f"A ready-made TFLite model cannot become {name}, only {' or '.join(possible)}. "
                 "Give the ONNX model instead."
             )
-    if options.variants:
-        return options.wanted_variants
-    return (possible[0], *(name for name in options.wanted_variants if name == "edgetpu-int8"))
+    if named:
+        return wanted
+    return (possible[0], *(name for name in wanted if name == "edgetpu-int8"))
 
 
 def _has_bf16() -> bool:

@@ -33,12 +33,13 @@ def why_not_search(plainer: Iterable[Variant | LeftOut]) -> str | None:
 def plan_rehearsal(launch: RunnerConfig, judge: Evaluator, options: BuildOptions) -> SearchPlan:
     """The check on the calibration samples, fit to be sent to the worker."""
     criteria = judge.criteria.select(judge.calibrating)
-    if isinstance(options.metric, str):
-        criteria = dataclasses.replace(criteria, metric=partial(_call_metric, options.metric))
-    elif options.metric is not None:  # A function of the caller's exists only in their process.
+    metric = options.get("metric")
+    if isinstance(metric, str):
+        criteria = dataclasses.replace(criteria, metric=partial(_call_metric, metric))
+    elif metric is not None:  # A function of the caller's exists only in their process.
         criteria = dataclasses.replace(criteria, metric=None, labels=None)
     expected = judge.expected.select(judge.calibrating)
-    return SearchPlan(launch, expected, criteria, options.trials or DEFAULT_TRIALS)
+    return SearchPlan(launch, expected, criteria, options.get("trials") or DEFAULT_TRIALS)
 
 
 def _call_metric(name: str, *arguments: Any) -> float:

@@ -24,7 +24,7 @@ from sdk.base.process import report_progress
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import Accuracy, LeftOut, Variant
 from sdk.errors import EdgeError, InputError, UnavailableError
-from sdk.hardware.targets import find_target
+from sdk.hardware.targets import Target
 
 _EXAMPLES = 4
 _FINEST_FIRST = ("fp32", "fp16", "bf16", "int8")
@@ -36,6 +36,7 @@ class VariantBuilder:
         self,
         original: Original,
         options: BuildOptions,
+        target: Target,
         judge: Evaluator,
         worker: Worker,
         folder: Path,
@@ -44,7 +45,7 @@ class VariantBuilder:
         self.original, self._options, self.judge = original, options, judge
         self._worker, self._folder = worker, folder
         self._cache = cache or Cache(worker.progress)
-        self._target = find_target(options.target)
+        self._target, self._files = target, options.get("variant_files", {})
         self.steps = BuildSteps(original, self._target, judge, worker, folder, self._cache)
         self._built: dict[str, Converted] = {}
         self._failures: dict[str, EdgeError] = {}
@@ -61,7 +62,7 @@ class VariantBuilder:
 
     def make(self, recipe: VariantRecipe) -> Variant | LeftOut:
         """The variant, judged on the samples."""
-        name, named = recipe.name, recipe.name in self._options.variants
+        name, named = recipe.name, recipe.name in self._options.get("variants", ())
         if self.original.draws_noise and name != "onnx-fp32":
             return LeftOut(name, "unavailable", "a model that draws noise ships only as onnx-fp32")
         is_coarse = recipe.precision in ("int8", "bf16") and self.original.precision != "int8"
@@ -75,7 +76,7 @@ class VariantBuilder:
             file = self._runnable(converted, stored.file)
             accuracy = self.steps.check(file, recipe, f"Checking {name}")
         except EdgeError as error:
-            if isinstance(error, InputError) and name in self._options.variant_files:
+            if isinstance(error, InputError) and name in self._files:
                 raise
             is_absent = isinstance(error, NotApplicableError | UnavailableError)
             return LeftOut(name, "unavailable" if is_absent else "failed", self.steps.reason(error))
@@ -128,7 +129,7 @@ class VariantBuilder:
             raise NotApplicableError(f"the model is a ready-made {own_variant(original)} file")
         if recipe.precision == "bf16" and original.precision == "int8":
             raise NotApplicableError("the model is quantized already")
-        file = self._options.variant_files.get(recipe.name)
+        file = self._files.get(recipe.name)
         if recipe.needs_samples and not (is_ready_made or file or self.judge.calibrating):
             fix = "add --samples" if self.judge.samples.synthetic else "give more than one sample"
             raise NotApplicableError(f"it is calibrated on real inputs; {fix}")
@@ -162,7 +163,7 @@ class VariantBuilder:
             rehearsal=rehearsal,
         )
         converted = self._run_converter(recipe, source, file)
-        if rehearsal and callable(self._options.metric):
+        if rehearsal and callable(self._options.get("metric")):
             return dataclasses.replace(converted, notes=(*converted.notes, UNSTEERED_NOTE))
         return converted
 

@@ -14,8 +14,10 @@ from host_tools.cli.values import parse_amount, parse_floats, parse_pairs, parse
 from sdk.hardware.targets import TARGETS
 
 if TYPE_CHECKING:
-    from host_tools.deployment.bundles import BuildKeywords
+    from host_tools.builder.options import BuildOptions
+    from host_tools.evaluation.options import AccuracyOptions
     from host_tools.fleet.selection import Confirm
+    from host_tools.samples.options import SampleOptions
 
 Command = Callable[..., None]
 
@@ -113,7 +115,7 @@ def sample_options(
         str | None,
         keyword("--sample-channels", "ORDER", "uint8 arrays of samples are rgb, or bgr (OpenCV)."),
     ] = None,
-) -> "BuildKeywords":
+) -> "SampleOptions":
     return {
         "samples": samples,
         "shapes": parse_shapes(shape),
@@ -141,7 +143,7 @@ def accuracy_options(
     metric: Annotated[
         str | None, Option(metavar="MODULE:FUNCTION", help="Judge by your own measure.")
     ] = None,
-) -> "BuildKeywords":
+) -> "AccuracyOptions":
     return {
         "max_drop": parse_amount(max_drop, "--max-drop", "%"),
         "min_snr": None if min_snr is None else parse_amount(min_snr, "--min-snr", "dB"),
@@ -182,8 +184,8 @@ def bundle_options(
     class_names: Annotated[
         Path | None, Option(metavar="FILE", help="The class names: lines, a table, JSON or YAML.")
     ] = None,
-) -> "BuildKeywords":
-    options: BuildKeywords = {
+) -> "BuildOptions":
+    options: BuildOptions = {
         "name": name,
         "variants": [each.lower() for each in variant or ()],
         "variant_files": parse_pairs(variant_file, "--variant-file"),

@@ -2,7 +2,6 @@
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
@@ -11,11 +10,11 @@ from msgspec.structs import replace
 
 from host_tools.artifacts.version_store import VersionStore
 from host_tools.base.outputs import BUNDLE, check_output
-from host_tools.builder.options import BuildOptions
+from host_tools.base.paths import PathLike
+from host_tools.builder.options import BuildOptions, check_build_options, input_files
 from host_tools.builder.summary import Build, summarise
 from host_tools.deployment.replacement import note_bundle_origin, note_origin
 from host_tools.fleet.home import Fleet
-from host_tools.toolbox.options import CheckKeywords, check_options
 from host_tools.toolbox.sources import identify, make_buildable
 from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.archive import BUNDLE_SUFFIX, is_bundle_path, open_bundle, write_bundle
@@ -26,22 +25,6 @@ from sdk.errors import BundleError, InputError, TrustError
 
 if TYPE_CHECKING:
     from host_tools.toolbox.sources import Model
-
-PathLike = str | os.PathLike[str]
-
-
-class BuildKeywords(CheckKeywords, total=False):
-    """The options of `edge build`, as keywords: see docs/building.md."""
-
-    name: str | None
-    variants: Sequence[str]
-    variant_files: Mapping[str, PathLike]
-    tflite: bool
-    trials: int | None
-    cache: bool
-    golden: str | None
-    meta: Mapping[str, str]
-    class_names: PathLike | Sequence[str] | None
 
 
 @dataclass(frozen=True)
@@ -56,34 +39,31 @@ def build(
     *,
     target: str = "local",
     progress: Progress = ignore_progress,
-    **options: Unpack[BuildKeywords],
+    **options: Unpack[BuildOptions],
 ) -> BuiltBundle:
     """Build and check the variants of a model for `target`, and sign them into a `.edge` file."""
     path = Path(output)
     if not is_bundle_path(path):
         raise InputError(f"{path} is no name for a bundle. End it in {BUNDLE_SUFFIX}.")
-    chosen = build_options(target, options)
+    check_build_options(options, target)
     written = Path(os.path.realpath(path))  # A link stays one.
-    check_output(written, BUNDLE, (model, *chosen.inputs))
+    check_output(written, BUNDLE, (model, *input_files(options)))
     fleet = Fleet.open()
     with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
-        manifest = _build(model, chosen, Path(folder), progress)
+        manifest = _build(model, options, target, Path(folder), progress)
         data, seal = _sealed(fleet, manifest)
         write_bundle(written, data, seal, Path(folder))
     version = Blob.of_bytes(data).sha256
-    note_origin(fleet, version, model, named=chosen.name is not None)
+    note_origin(fleet, version, model, named=options.get("name") is not None)
     summary = summarise(manifest, version, manifest.name)
     return BuiltBundle(**vars(summary), path=path, size=path.stat().st_size)
-
-
-def build_options(target: str, keywords: BuildKeywords) -> BuildOptions:
-    return check_options(keywords, target, known=BuildKeywords.__annotations__)
 
 
 def store_model(
     fleet: Fleet,
     model: "Model",
     options: BuildOptions,
+    target: str,
     progress: Progress,
     *,
     allow_unguarded: bool = False,
@@ -91,11 +71,11 @@ def store_model(
     """Build a model onto the version store, and give its version."""
     version_store = VersionStore(fleet)
     with version_store.staging() as folder:
-        manifest = _build(model, options, folder, progress)
+        manifest = _build(model, options, target, folder, progress)
         if allow_unguarded:
             manifest = _for_agents_without_guard(manifest)
         version = version_store.put(*_sealed(fleet, manifest), folder)
-    note_origin(fleet, version, model, named=options.name is not None)
+    note_origin(fleet, version, model, named=options.get("name") is not None)
     return version
 
 
@@ -125,15 +105,17 @@ def _for_agents_without_guard(manifest: Manifest) -> Manifest:
     return replace(manifest, allow_unguarded=any(each.guard for each in manifest.variants))
 
 
-def _build(model: "Model", options: BuildOptions, folder: Path, progress: Progress) -> Manifest:
+def _build(
+    model: "Model", options: BuildOptions, target: str, folder: Path, progress: Progress
+) -> Manifest:
     from host_tools.builder.pipeline import build_files  # Loads onnx, which a bundle does not need.
 
     with tempfile.TemporaryDirectory(prefix="edgeship-") as scratch:
         found = identify(model, Path(scratch))
         source = make_buildable(found, options, Path(scratch), progress)
-        manifest = build_files(source.model, source.options, folder, progress)
+        manifest = build_files(source.model, source.options, folder, progress, target=target)
     notes = (*source.notes, *manifest.notes)
-    return replace(manifest, name=options.name or found.name, notes=notes)
+    return replace(manifest, name=options.get("name") or found.name, notes=notes)
 
 
 def _sealed(fleet: Fleet, manifest: Manifest) -> tuple[bytes, Seal]:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Unpack
 from msgspec.structs import replace
 
 from host_tools.artifacts.blob_store import is_afield
-from host_tools.builder.options import BuildOptions
+from host_tools.base.options import refuse_unknown
+from host_tools.builder.options import BuildOptions, check_build_options, given_options
 from host_tools.builder.summary import Build, summarise
 from host_tools.connection.routes import connect
 from host_tools.connection.session import Session
 from host_tools.deployment import steps
-from host_tools.deployment.bundles import BuildKeywords, build_options
 from host_tools.deployment.delivery import DEFAULT_TIMEOUT, DeviceOutcome
 from host_tools.deployment.old_agents import explained
 from host_tools.deployment.rollout.controller import Rollout
@@ -24,7 +24,6 @@ from host_tools.fleet.devices import Device, all_devices
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import Confirm, select_devices
 from host_tools.fleet.standing_orders import standing_versions
-from host_tools.toolbox.options import refuse_unknown
 from sdk.base.paths import LOCAL_DEVICE
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.states import EntryState
@@ -76,7 +75,7 @@ def deploy(
     confirm: Confirm | bool = False,
     announce: Callable[[Shipment], None] = lambda shipment: None,
     progress: Progress = ignore_progress,
-    **options: Unpack[BuildKeywords],
+    **options: Unpack[BuildOptions],
 ) -> Deployment:
     """Put a model or a `.edge` bundle on devices, each of which keeps its fastest right variant.
 
@@ -109,14 +108,14 @@ def deploy(
     fleet, tags = Fleet.open(), dict(tags or {})
     chosen = select_devices(fleet, devices, target, tags)
     target = target or _common_target(chosen)
-    wanted = build_options(target, options)
+    check_build_options(options, target)
     plan = steps.Plan(
         fleet=fleet,
         named=devices,
         chosen=chosen,
         target=target,
         tags=tags,
-        name=wanted.name,
+        name=options.get("name"),
         policy=policy,
         pacing=pacing,
         needed=pacing.needed(len(chosen)),
@@ -129,7 +128,7 @@ def deploy(
     with hub_for(fleet, chosen, strict=detach) as hub:
         if detach:
             _check_detaching(chosen, served=hub is not None or fleet.settings.blobs is not None)
-        version = steps.build(plan, model, wanted, allow_unguarded=allow_unguarded)
+        version = steps.build(plan, model, options, allow_unguarded=allow_unguarded)
         with connect(fleet, chosen, progress) as session:
             manifest = session.version_store.manifest(version)
             name = plan.name or manifest.name
@@ -167,12 +166,10 @@ def _check_detaching(devices: Sequence[Device], *, served: bool) -> None:
         )
 
 
-def _target_of_bundle(path: Path, target: str | None, options: BuildKeywords) -> str:
-    refuse_unknown(options, BuildKeywords.__annotations__)
-    for option, value in options.items():
-        unset = value is None or (isinstance(value, (list, tuple, dict)) and not value)
-        default = isinstance(value, int | float) and value == getattr(BuildOptions, option, None)
-        if not (unset or default or option == "name"):
+def _target_of_bundle(path: Path, target: str | None, options: BuildOptions) -> str:
+    refuse_unknown(options, BuildOptions)
+    for option in given_options(options):
+        if option != "name":
             raise InputError(
                 f"{path} is built already, so `{option}` would be ignored. Give it to `edge build`."
             )

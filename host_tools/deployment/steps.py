@@ -66,7 +66,9 @@ def build(plan: Plan, model: "ModelSource", options: BuildOptions, *, allow_ungu
     """Put the signed model into the version store, and return its version."""
     if is_bundle_path(model):
         return store_bundle(plan.fleet, Path(str(model)), allow_unguarded=allow_unguarded)
-    return store_model(plan.fleet, model, options, plan.progress, allow_unguarded=allow_unguarded)
+    return store_model(
+        plan.fleet, model, options, plan.target, plan.progress, allow_unguarded=allow_unguarded
+    )
 
 
 def confirm(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from host_tools.builder.options import BuildOptions
+from host_tools.evaluation.options import DEFAULT_MAX_DROP, AccuracyOptions, max_drop
 from host_tools.samples.loading import Samples
 from sdk.accuracy.check import DEFAULT_MIN_SNR, Criteria
 from sdk.accuracy.decisions import Decision
@@ -29,7 +29,7 @@ _TIMES_CHANCE = 20
 
 
 def choose_criteria(
-    options: BuildOptions,
+    options: AccuracyOptions,
     samples: Samples,
     expected: Sequence[Tensors],
     names: Sequence[str],
@@ -39,17 +39,18 @@ def choose_criteria(
 
     The original's answers and the options set the limits. Labels and names only add measures.
     """
-    limits = Criteria(float(options.max_drop), options.min_snr and float(options.min_snr))
+    task, min_snr = options.get("task"), options.get("min_snr")
+    limits = Criteria(float(max_drop(options)), min_snr and float(min_snr))
     widths = _score_widths(expected)
     named = [output for output, width in widths.items() if max(width, 2) == len(names)]
     notes: list[str] = []
     if samples.synthetic:
         return replace(limits, synthetic=True), tuple(notes)
-    if options.metric is not None:
-        metric = load_metric(options.metric)
+    if (given := options.get("metric")) is not None:
+        metric = load_metric(given)
         return replace(limits, metric=metric, labels=samples.labels, channels=False), tuple(notes)
     decisions = find_decisions(expected, picks)
-    if options.task == "detect":
+    if task == "detect":
         head = _detector_head(expected, names)
         notes = [f"boxes are read from {head}"]
         if samples.labels is not None:
@@ -59,13 +60,13 @@ def choose_criteria(
     candidates = {output: ClassScores(expected, output) for output in widths}
     told, labels = _told_scores(candidates, named, samples, expected, names, notes)
     criteria = _from_answers(replace(limits, decisions=decisions), candidates, widths, expected)
-    may_hold_boxes = not options.task and (criteria.scores is None or len(expected[0]) > 1)
+    may_hold_boxes = not task and (criteria.scores is None or len(expected[0]) > 1)
     if may_hold_boxes and (guessed := _any_head(expected, names)):
         # Boxes can be pixels off at 30 dB, so what is plainly a detector faces both measures.
         notes.append(f"boxes are read from {guessed}; --task detect would judge by them alone")
         criteria = replace(criteria, min_snr=criteria.min_snr or DEFAULT_MIN_SNR)
         criteria = _with_head(criteria, guessed)
-    if options.task:
+    if task:
         told = told or criteria.scores or next(iter(widths), None)
         if told is None:
             raise InputError(
@@ -75,7 +76,7 @@ def choose_criteria(
         criteria = replace(_with_scores(criteria, candidates[told]), min_snr=limits.min_snr)
     elif told and told != criteria.scores:
         criteria = _with_scores(criteria, candidates[told])
-    if options.max_drop != BuildOptions.max_drop and not (criteria.head or criteria.decisions):
+    if max_drop(options) != DEFAULT_MAX_DROP and not (criteria.head or criteria.decisions):
         raise InputError(
             "--max-drop has no effect, because no output is known to hold class scores or boxes. "
             "Add --task classify, --task detect or --metric, or set --min-snr instead."

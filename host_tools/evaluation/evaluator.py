@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 
 from host_tools.base.worker import Subject, Worker
-from host_tools.builder.options import BuildOptions
 from host_tools.cache.steps import Cache
 from host_tools.evaluation.criteria import choose_criteria
+from host_tools.evaluation.options import AccuracyOptions
 from host_tools.evaluation.probing.batches import Batches, check_batches
 from host_tools.evaluation.probing.extents import Extent, survey
 from host_tools.evaluation.probing.probes import ProbeResult
@@ -50,7 +50,7 @@ _MOST_RETRIED = 512
 class Evaluator:
     """Runs the reference once, and then any number of candidates.
 
-    The tensors in `reference.outputs` are judged, by the accuracy options in `options`. With
+    The tensors in `reference.outputs` are judged, by the limits in `options`. With
     `calibrate`, some samples are set aside for `calibration`. Those can only fail a class.
     """
 
@@ -58,7 +58,7 @@ class Evaluator:
         self,
         reference: RunnerConfig,
         samples: Samples,
-        options: BuildOptions,
+        options: AccuracyOptions,
         worker: Worker,
         folder: Path,
         *,
@@ -183,7 +183,7 @@ class Evaluator:
         return failure
 
     def _choose_criteria(
-        self, options: BuildOptions, names: Sequence[str]
+        self, options: AccuracyOptions, names: Sequence[str]
     ) -> tuple[Criteria, tuple[str, ...]]:
         given = (self.expected, names, self._structure.picks)
         criteria, notes = choose_criteria(options, self.samples, *given)

@@ -7,17 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
-from host_tools.base.paths import PathLike
 from host_tools.cache.steps import Cache
 from host_tools.graph.checking.synthetic import synthetic_inputs
 from host_tools.graph.checking.synthetic_shapes import Shapes, shape_guesses
 from host_tools.samples.arrays import fit_row, fit_type, wrong_shape
 from host_tools.samples.images import UNUSED_ORDER, SampleImages
+from host_tools.samples.options import SampleOptions
+from host_tools.samples.preprocessing import find_preparation
 from host_tools.samples.sources import SampleRow, find_rows, is_pixels
+from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.tensor_file import TensorFile
 from sdk.errors import InputError
-from sdk.interface import Array, Interface, Tensors, TensorSpec
+from sdk.interface import Array, Interface, Preparation, Tensors, TensorSpec
 from sdk.limits import MAX_SAMPLES
 
 SYNTHETIC_SAMPLES = 8
@@ -36,6 +39,8 @@ class Samples:
     notes: tuple[str, ...] = ()
     # How many sub-folders there are, where only their order gave the labels.
     guessed_classes: int = 0
+    # How images become the model's input, if the options or the model say so.
+    preparation: Preparation | None = None
     # Each makes synthetic feeds of other sizes, for a model that does not take these.
     other_sizes: Sequence[Callable[[], TensorFile]] = ()
 
@@ -51,26 +56,31 @@ class Samples:
 
 
 def load_samples(
-    source: PathLike | Mapping[str, Any] | None,
+    options: SampleOptions,
     interface: Interface,
     folder: Path,
     cache: Cache | None = None,
     *,
-    channels: str | None = None,
     metadata: Mapping[str, str] | None = None,
+    progress: Progress = ignore_progress,
 ) -> Samples:
-    """Write the samples to a file in `folder`. Without a `source`, they are seeded noise.
+    """Write the samples to a file in `folder`. If `options` names none, they are seeded noise.
 
-    `channels` is the order of the colours in uint8 arrays, if the user has stated it. The
-    model's `metadata` may give the size of the noise.
+    Preprocessing in `options` overrides that of `interface`. The model's `metadata` may give the
+    size of the noise.
     """
+    preparation = find_preparation(options, interface.inputs) or interface.preparation
+    if preparation is not None:
+        progress(f"Preparing images: {preparation}")
+    interface = replace(interface, preparation=preparation)
+    source, channels = options.get("samples"), options.get("sample_channels")
     path = folder / "samples"
     if source is None:
         likeliest, *others = (
             partial(_write_noise, interface.inputs, shapes, folder / f"synthetic-{number}")
             for number, shapes in enumerate(shape_guesses(interface.inputs, metadata))
         )
-        return Samples(likeliest(), synthetic=True, other_sizes=others)
+        return Samples(likeliest(), synthetic=True, preparation=preparation, other_sizes=others)
     rows = find_rows(source, interface, folder)
     if channels and (interface.preparation is None or rows.pictures):
         raise InputError(UNUSED_ORDER)
@@ -89,7 +99,9 @@ def load_samples(
         into=folder,
         title=f"Reading {len(chosen)} images" if pictures else "",
     )
-    return Samples(feeds, _all_or_none(labels), False, (*notes, *remarks), rows.guessed_classes)
+    return Samples(
+        feeds, _all_or_none(labels), False, (*notes, *remarks), rows.guessed_classes, preparation
+    )
 
 
 def _write_noise(inputs: Sequence[TensorSpec], shapes: Shapes, path: Path) -> TensorFile:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from host_tools.builder.options import BuildOptions, per_channel
+from host_tools.samples.options import SampleOptions, per_channel, prepares_images
 from sdk.errors import InputError
 from sdk.interface import Preparation, TensorSpec
 
@@ -24,25 +24,23 @@ _PRESETS: dict[str | None, dict[str, Any]] = {
 _IMAGENET_CROP_SHARE = 0.875
 
 
-def find_preparation(options: BuildOptions, inputs: tuple[TensorSpec, ...]) -> Preparation | None:
-    if not options.prepares_images:
+def find_preparation(options: SampleOptions, inputs: tuple[TensorSpec, ...]) -> Preparation | None:
+    if not prepares_images(options):
         return None
     spec = _image_input(inputs)
     layout, channels, height, width = _geometry(spec)
-    chosen = dict(_PRESETS[options.preprocess])
-    for option in ("fit", "scale", "mean", "std", "channels"):
-        if getattr(options, option) is not None:
-            chosen[option] = getattr(options, option)
+    given = {name: value for name, value in options.items() if value is not None}
+    chosen: dict[str, Any] = _PRESETS[options.get("preprocess")] | given
     mean, std = (tuple(map(float, per_channel(chosen[option]))) for option in ("mean", "std"))
-    if channels == 1 and (options.channels or len(mean) > 1 or len(std) > 1):
+    if channels == 1 and ("channels" in given or len(mean) > 1 or len(std) > 1):
         raise InputError(
             f"Input {spec} is grey, and the preparation is for colour. "
             "Give --fit, --scale and one number each for --mean and --std, without --channels."
         )
     if chosen["channels"] == "bgr":  # A preset's numbers belong to colours, not to positions.
-        mean = mean[::-1] if options.mean is None else mean
-        std = std[::-1] if options.std is None else std
-    is_imagenet_crop = options.preprocess == "imagenet" and chosen["fit"] == "crop"
+        mean = mean if "mean" in given else mean[::-1]
+        std = std if "std" in given else std[::-1]
+    is_imagenet_crop = options.get("preprocess") == "imagenet" and chosen["fit"] == "crop"
     preparation = Preparation(
         input=spec.name,
         height=height,

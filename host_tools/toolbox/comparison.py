@@ -1,6 +1,5 @@
 """`compare`: whether two forms of a model give the same answers, by the build's accuracy check."""
 
-import dataclasses
 import os
 import tempfile
 from collections.abc import Sequence
@@ -15,20 +14,20 @@ from msgspec.structs import replace
 
 from host_tools.base.memory import collecting_rarely
 from host_tools.base.worker import Worker
-from host_tools.builder.options import BuildOptions
 from host_tools.builder.variant_builder import NOISE_PROVES_NOTHING
 from host_tools.converters.tflite.layouts import layouts
 from host_tools.evaluation.evaluator import Evaluator
+from host_tools.evaluation.options import AccuracyOptions, EvaluationOptions
 from host_tools.graph.shapes import Shapes, fix_input_shapes, to_shape
 from host_tools.graph.specs import dimensions
 from host_tools.models.original import Structure
 from host_tools.samples.class_names import ClassNames
 from host_tools.samples.loading import Samples, load_samples
-from host_tools.samples.preprocessing import find_preparation
+from host_tools.samples.options import SampleOptions
 from host_tools.toolbox.alignment import AlignedRunner, Alignment, align
 from host_tools.toolbox.layers import LayerReport, compare_layers
 from host_tools.toolbox.opening import OpenedModel, find_form, open_form
-from host_tools.toolbox.options import CheckKeywords, check_options
+from host_tools.toolbox.options import check_tool_options
 from host_tools.toolbox.sources import IdentifiedModel, Model, refuse_pytorch_options
 from sdk.accuracy.check import ROUNDING_SNR
 from sdk.base.progress import Progress, ignore_progress
@@ -67,20 +66,20 @@ def compare(
     layers: bool = False,
     target: str = "local",
     progress: Progress = ignore_progress,
-    **options: Unpack[CheckKeywords],
+    **options: Unpack[EvaluationOptions],
 ) -> Comparison:
     """Judge `candidate` against `reference`, whose names and layout the samples have.
 
     Each is ONNX, TFLite, a TensorRT engine, PyTorch or "FILE.edge:VARIANT": a path, bytes, an open
     file or a model in memory. `layers` also compares the inner tensors of ONNX and TFLite.
     """
-    chosen = check_options(options, target)
+    check_tool_options(options, target)
     with tempfile.TemporaryDirectory(prefix="edgeship-") as name, Worker(progress) as worker:
         folder = Path(name)
         progress("Reading the models")
-        first, second = _open_both((reference, candidate), layers, chosen, folder, worker)
-        samples = _load_samples(first, second, chosen, folder)
-        judge, alignment, accuracy, notes = _judge(first, second, samples, chosen, folder, worker)
+        first, second = _open_both((reference, candidate), layers, options, target, folder, worker)
+        samples = _load_samples(first, second, options, folder)
+        judge, alignment, accuracy, notes = _judge(first, second, samples, options, folder, worker)
         report = None
         if layers:
             progress("Comparing the layers")
@@ -90,7 +89,7 @@ def compare(
                 second,
                 alignment,
                 judge.samples.feeds,
-                chosen.min_snr,
+                options.get("min_snr"),
                 folder,
             )
     if samples.synthetic and second.precision == "int8":
@@ -116,7 +115,12 @@ def compare(
 
 
 def _open_both(
-    models: Sequence[Model], layers: bool, options: BuildOptions, folder: Path, worker: Worker
+    models: Sequence[Model],
+    layers: bool,
+    options: EvaluationOptions,
+    target: str,
+    folder: Path,
+    worker: Worker,
 ) -> tuple[OpenedModel, OpenedModel]:
     folders = (folder / "reference", folder / "candidate")
     first, second = map(find_form, models, folders)
@@ -126,9 +130,9 @@ def _open_both(
     if "pytorch" not in (first[0].format, second[0].format):
         refuse_pytorch_options(options)
     return (
-        open_form(*first, options, folders[0], worker),
+        open_form(*first, options, target, folders[0], worker),
         # --shape names the reference's inputs.
-        open_form(*second, dataclasses.replace(options, shapes={}), folders[1], worker),
+        open_form(*second, {**options, "shapes": {}}, target, folders[1], worker),
     )
 
 
@@ -142,15 +146,15 @@ def _require_inner_tensors(found: IdentifiedModel) -> None:
 
 
 def _load_samples(
-    first: OpenedModel, second: OpenedModel, options: BuildOptions, folder: Path
+    first: OpenedModel, second: OpenedModel, options: SampleOptions, folder: Path
 ) -> Samples:
-    inputs = tuple(
-        _narrowed(spec, first, second) for spec in _with_shapes(first.launch.inputs, options.shapes)
-    )
+    sized = _with_shapes(first.launch.inputs, options.get("shapes", {}))
+    inputs = tuple(_narrowed(spec, first, second) for spec in sized)
     shared = second.preparation if first.launch.inputs == second.launch.inputs else None
-    preparation = find_preparation(options, inputs) or first.preparation or shared
-    interface = Interface(inputs, first.launch.outputs, preparation, first.class_names)
-    return load_samples(options.samples, interface, folder, channels=options.sample_channels)
+    interface = Interface(
+        inputs, first.launch.outputs, first.preparation or shared, first.class_names
+    )
+    return load_samples(options, interface, folder)
 
 
 def _with_shapes(specs: Sequence[TensorSpec], shapes: Shapes) -> list[TensorSpec]:
@@ -195,7 +199,7 @@ def _judge(
     first: OpenedModel,
     second: OpenedModel,
     samples: Samples,
-    options: BuildOptions,
+    options: AccuracyOptions,
     folder: Path,
     worker: Worker,
 ) -> tuple[Evaluator, Alignment, Accuracy, list[str]]:

@@ -1,6 +1,5 @@
 """`convert`: one file in another format, written only once it answers as its source does."""
 
-import dataclasses
 import os
 import shutil
 from dataclasses import dataclass
@@ -9,20 +8,23 @@ from typing import Unpack
 
 from msgspec.structs import replace
 
+from host_tools.base.options import flag
 from host_tools.base.worker import Worker
-from host_tools.builder.options import BuildOptions
+from host_tools.builder.options import for_build, given_options
 from host_tools.builder.variants import RECIPES
 from host_tools.converters.base import Converted
 from host_tools.converters.tensorrt.engine import build_engine
 from host_tools.converters.tflite.graph import Graph
+from host_tools.evaluation.options import EvaluationOptions
 from host_tools.graph.checking.equivalence import Check
 from host_tools.graph.checking.staging import write_checked
 from host_tools.graph.files.loading import load_model
 from host_tools.models.pytorch.export import export_onnx, export_torchscript
+from host_tools.samples.options import has_samples
 from host_tools.toolbox.comparison import compare
 from host_tools.toolbox.export_samples import sample_reader
 from host_tools.toolbox.job import ToolJob, refuse_inaccurate, starting
-from host_tools.toolbox.options import CheckKeywords, check_options, given_options
+from host_tools.toolbox.options import check_tool_options
 from host_tools.toolbox.sources import (
     Buildable,
     IdentifiedModel,
@@ -102,15 +104,16 @@ def convert(
     precision: str | None = None,
     opset: int | None = None,
     progress: Progress = ignore_progress,
-    **options: Unpack[CheckKeywords],
+    **options: Unpack[EvaluationOptions],
 ) -> Conversion:
     """Write an ONNX or PyTorch model as "onnx", "torchscript", "tflite", "edgetpu" or "tensorrt".
 
     By default TFLite is int8 when there are samples and else fp32, and an engine is fp16. Raises
     `ConversionError`, and writes nothing, when the result does not answer as the model does.
     """
-    chosen, path = check_options(options), Path(output)
-    _check_choices(to, precision, opset, chosen)
+    check_tool_options(options)
+    _check_choices(to, precision, opset, options)
+    chosen, path = for_build(options), Path(output)
     with starting(model, path, _FORMATS[to][0], chosen) as (found, folder):
         if to in ("onnx", "torchscript"):
             return _export(found, path, to, opset, options, folder, progress)
@@ -120,16 +123,20 @@ def convert(
         with Worker(progress) as worker:
             if to == "tensorrt":
                 return _to_engine(source, path, precision, folder, worker)
-            is_int8 = precision == "int8" or (precision is None and chosen.samples is not None)
+            is_int8 = precision == "int8" or (precision is None and has_samples(options))
             variant = "tflite-int8" if is_int8 else "tflite-fp32"
             variant = "edgetpu-int8" if to == "edgetpu" else variant
-            if RECIPES[variant].needs_samples and found.format != "tflite":
-                _require_samples(chosen)
+            if (
+                RECIPES[variant].needs_samples
+                and found.format != "tflite"
+                and not has_samples(options)
+            ):
+                raise InputError("int8 is calibrated on real inputs. Add --samples.")
             return _to_tflite(source, path, variant, folder, worker)
 
 
 def _check_choices(
-    to: str, precision: str | None, opset: int | None, options: BuildOptions
+    to: str, precision: str | None, opset: int | None, options: EvaluationOptions
 ) -> None:
     if to not in _FORMATS:
         raise InputError(f"There is no format {to!r}. {suggest(str(to), _FORMATS)}")
@@ -138,15 +145,10 @@ def _check_choices(
         fix = f"Give {' or '.join(precisions)}." if precisions else "Use `edge quantize` for that."
         raise InputError(f"--to {to} has no --precision {precision}. {fix}")
     unused = ["opset"] if opset is not None and to != "onnx" else []
-    if to == "torchscript" or (to == "onnx" and options.samples is None):
+    if to == "torchscript" or (to == "onnx" and not has_samples(options)):
         unused += [name for name in given_options(options) if name not in export_keywords(options)]
     if unused:
-        raise InputError(f"--to {to} would ignore --{unused[0].replace('_', '-')}. Leave it out.")
-
-
-def _require_samples(options: BuildOptions) -> None:
-    if options.samples is None:
-        raise InputError("int8 is calibrated on real inputs. Add --samples.")
+        raise InputError(f"--to {to} would ignore {flag(unused[0])}. Leave it out.")
 
 
 def _export(
@@ -154,7 +156,7 @@ def _export(
     path: Path,
     to: str,
     opset: int | None,
-    options: CheckKeywords,
+    options: EvaluationOptions,
     folder: Path,
     progress: Progress,
 ) -> Conversion:
@@ -165,20 +167,20 @@ def _export(
             + (hint or "Give the module, or its TorchScript or .pt2 file.")
         )
     progress("Exporting from PyTorch")
-    chosen, accuracy, weights = check_options(options), None, None
+    accuracy, weights = None, None
     if to == "torchscript":
-        export = export_torchscript(found.model, path, **export_keywords(chosen))
+        export = export_torchscript(found.model, path, **export_keywords(options))
         size, notes = path.stat().st_size, export.notes
     else:
-        keywords = export_keywords(chosen)
+        keywords = export_keywords(options)
         if opset is not None:
             keywords["opset"] = opset
-        keywords["samples"] = sample_reader(chosen, folder)
+        keywords["samples"] = sample_reader(options, folder)
         export = export_onnx(found.model, folder / "exported.onnx", **keywords)
         notes = export.notes
-        if chosen.samples is not None and (export.state or export.fixed or export.draws_noise):
+        if has_samples(options) and (export.state or export.fixed or export.draws_noise):
             notes += (_NOT_COMPARED,)
-        elif chosen.samples is not None:
+        elif has_samples(options):
             comparison = compare(found.model, export.path, progress=progress, **options)
             accuracy, notes = comparison.accuracy, (*notes, *comparison.notes)
             refuse_inaccurate(accuracy, "The model may branch on values: script it, and try again.")
@@ -201,7 +203,7 @@ def _to_tflite(
     source: Buildable, path: Path, variant: str, folder: Path, worker: Worker
 ) -> Conversion:
     recipe = RECIPES[variant]
-    named = source._replace(options=dataclasses.replace(source.options, variants=[variant]))
+    named = source._replace(options=for_build(source.options, variants=[variant]))
     job = ToolJob(named, folder, worker, recipe.calibrates)
     original = job.original
     if original.runtime == "litert" and original.precision != "int8":

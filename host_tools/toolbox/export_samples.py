@@ -9,28 +9,27 @@ from typing import Any
 import numpy as np
 
 from host_tools.base.paths import PathLike
-from host_tools.builder.options import BuildOptions
 from host_tools.models.pytorch.base import ExportReport, SampleReader
 from host_tools.samples.arrays import LABELS
 from host_tools.samples.loading import Samples, load_samples
-from host_tools.samples.preprocessing import find_preparation
+from host_tools.samples.options import SampleOptions, has_samples
 from sdk.interface import Interface, TensorSpec
 from sdk.runtimes.backends import open_runner
 from sdk.runtimes.runner import RunnerConfig
 
 
-def sample_reader(options: BuildOptions, folder: Path) -> SampleReader | None:
-    if options.samples is None:
+def sample_reader(options: SampleOptions, folder: Path) -> SampleReader | None:
+    if not has_samples(options):
         return None
     return lambda inputs: _read(options, inputs, folder).feeds
 
 
 def samples_for(
-    export: ExportReport, options: BuildOptions, folder: Path
+    export: ExportReport, options: SampleOptions, folder: Path
 ) -> PathLike | Mapping[str, Any] | None:
     """Without the numbers that were fixed, and with the state that their order leads to."""
-    if options.samples is None or not (export.state or export.fixed):
-        return options.samples
+    if not has_samples(options) or not (export.state or export.fixed):
+        return options.get("samples")
     own = [spec for spec in export.inputs if spec.name not in export.state]
     given = _read(options, [*own, *export.fixed], folder)
     rows = [{spec.name: feeds[spec.name] for spec in own} for feeds in given.feeds]
@@ -49,7 +48,6 @@ def samples_for(
     return columns if given.labels is None else {**columns, LABELS: list(given.labels)}
 
 
-def _read(options: BuildOptions, inputs: Sequence[TensorSpec], folder: Path) -> Samples:
-    interface = Interface(tuple(inputs), (), find_preparation(options, tuple(inputs)))
+def _read(options: SampleOptions, inputs: Sequence[TensorSpec], folder: Path) -> Samples:
     scratch = Path(tempfile.mkdtemp(dir=folder))
-    return load_samples(options.samples, interface, scratch, channels=options.sample_channels)
+    return load_samples(options, Interface(tuple(inputs), ()), scratch)

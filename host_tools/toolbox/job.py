@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from host_tools.base.outputs import ENGINE, ONNX, TFLITE, TORCHSCRIPT, check_output, spare_inputs
 from host_tools.base.worker import Worker
 from host_tools.builder.guards import NoRangeError, RangeFinder, bounds_anything, describe_range
-from host_tools.builder.options import BuildOptions
+from host_tools.builder.options import BuildOptions, input_files
 from host_tools.builder.steps import launch_on_host
 from host_tools.builder.variant_builder import VariantBuilder
 from host_tools.builder.variants import VariantRecipe
@@ -21,7 +21,6 @@ from host_tools.graph.files.loading import files_of, load_model
 from host_tools.models.original import open_original
 from host_tools.samples.class_names import find_class_names
 from host_tools.samples.loading import load_samples
-from host_tools.samples.preprocessing import find_preparation
 from host_tools.toolbox.sources import SUFFIXES, Buildable, IdentifiedModel, Model, identify
 from sdk.bundle.manifest import Accuracy, LeftOut
 from sdk.errors import ChildError, ConversionError, InputError
@@ -41,7 +40,7 @@ def starting(
     path = Path(output)
     if any(path.suffix.lower() in SUFFIXES[other] for other in SUFFIXES.keys() - {kind}):
         raise InputError(f"'{path}' is a name for another format. End it in {SUFFIXES[kind][0]}.")
-    check_output(path, _KINDS[kind], (model, *options.inputs))
+    check_output(path, _KINDS[kind], (model, *input_files(options)))
     with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
         found = identify(model, Path(folder))
         if found.format == "onnx":
@@ -52,22 +51,24 @@ def starting(
 class ToolJob:
     """The user's model with its samples and its answers to them."""
 
-    def __init__(self, source: Buildable, folder: Path, worker: Worker, calibrate: bool) -> None:
+    def __init__(
+        self,
+        source: Buildable,
+        folder: Path,
+        worker: Worker,
+        calibrate: bool,
+        target: str = "local",
+    ) -> None:
         options = source.options
         worker.progress("Reading the model")
-        self.original = original = open_original(source.model, options.shapes, folder, worker)
-        class_names = find_class_names(None, original)
-        preparation = find_preparation(options, original.inputs)
-        interface = Interface(original.inputs, original.outputs, preparation, class_names.names)
-        samples = load_samples(
-            options.samples,
-            interface,
-            folder,
-            channels=options.sample_channels,
-            metadata=original.metadata,
+        self.original = original = open_original(
+            source.model, options.get("shapes", {}), folder, worker
         )
+        class_names = find_class_names(None, original)
+        interface = Interface(original.inputs, original.outputs, None, class_names.names)
+        samples = load_samples(options, interface, folder, metadata=original.metadata)
         self.launch = launch_on_host(
-            original, Converted(original.path), original.runtime, find_target(options.target)
+            original, Converted(original.path), original.runtime, find_target(target)
         )
         self.judge = Evaluator(
             self.launch,
@@ -76,11 +77,13 @@ class ToolJob:
             worker,
             folder,
             structure=original.structure,
-            preparation=preparation,
+            preparation=samples.preparation,
             class_names=class_names,
             calibrate=calibrate and original.runtime != "litert",
         )
-        self.workshop = VariantBuilder(original, options, self.judge, worker, folder)
+        self.workshop = VariantBuilder(
+            original, options, find_target(target), self.judge, worker, folder
+        )
         self.notes: tuple[str, ...] = (*source.notes, *samples.notes, *self.judge.notes)
         self.notes += original.notes
 

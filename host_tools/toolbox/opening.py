@@ -9,10 +9,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from host_tools.base.worker import Worker
-from host_tools.builder.options import BuildOptions
 from host_tools.builder.steps import launch_on_host
 from host_tools.converters.base import Converted
 from host_tools.converters.tflite.interface import describe
+from host_tools.evaluation.options import EvaluationOptions
 from host_tools.models.original import Original, Structure, open_original
 from host_tools.models.pytorch.export import export_torchscript
 from host_tools.samples.class_names import find_class_names
@@ -59,14 +59,20 @@ def find_form(model: Model, folder: Path) -> tuple[IdentifiedModel, str | None]:
 
 
 def open_form(
-    found: IdentifiedModel, variant: str | None, options: BuildOptions, folder: Path, worker: Worker
+    found: IdentifiedModel,
+    variant: str | None,
+    options: EvaluationOptions,
+    target: str,
+    folder: Path,
+    worker: Worker,
 ) -> OpenedModel:
     if found.format == "bundle":
         return _open_variant(found.model, variant, folder)
     if found.format == "onnx":
         original = open_original(found.model, {}, folder, worker)
-        target = find_target(options.target)
-        launch = launch_on_host(original, Converted(original.path), original.runtime, target)
+        launch = launch_on_host(
+            original, Converted(original.path), original.runtime, find_target(target)
+        )
         return OpenedModel(
             "tflite" if original.runtime == "litert" else "onnx",
             replace(launch, outputs=original.outputs),
@@ -125,11 +131,14 @@ def _open_variant(path: Path, name: str | None, folder: Path) -> OpenedModel:
     )
 
 
-def _open_pytorch(model: Any, options: BuildOptions, folder: Path, worker: Worker) -> OpenedModel:
+def _open_pytorch(
+    model: Any, options: EvaluationOptions, folder: Path, worker: Worker
+) -> OpenedModel:
     notes: tuple[str, ...] = ()
-    if options.example_inputs is not None or not _is_torchscript(model):
-        if options.example_inputs is not None:
-            options = dataclasses.replace(options, shapes={})
+    has_example = options.get("example_inputs") is not None
+    if has_example or not _is_torchscript(model):
+        if has_example:
+            options = {**options, "shapes": {}}
         export = export_torchscript(model, folder / "model.pt", **export_keywords(options))
         model = export.path
         notes = ("the PyTorch model runs as TorchScript, once that answered alike", *export.notes)

@@ -11,15 +11,18 @@ from msgspec.structs import replace
 
 from host_tools.base.memory import collecting_rarely
 from host_tools.base.worker import Worker
+from host_tools.builder.options import for_build
 from host_tools.builder.variants import RECIPES, VariantRecipe
 from host_tools.converters.opsets import opset_of
+from host_tools.evaluation.options import EvaluationOptions
 from host_tools.graph.checking.equivalence import Check
 from host_tools.graph.checking.staging import write_checked
 from host_tools.graph.cutting import with_header_of
 from host_tools.graph.files.loading import load_model, size_of
+from host_tools.samples.options import has_samples
 from host_tools.toolbox.coverage import Coverage, check_mode, coverage
 from host_tools.toolbox.job import ToolJob, refuse_inaccurate, starting
-from host_tools.toolbox.options import CheckKeywords, check_options
+from host_tools.toolbox.options import check_tool_options
 from host_tools.toolbox.sources import Model, make_buildable
 from host_tools.toolbox.speed import Speed, measure_speed
 from sdk.base.progress import Progress, ignore_progress
@@ -71,17 +74,17 @@ def quantize(
     target: str = "local",
     keep_inaccurate: bool = False,
     progress: Progress = ignore_progress,
-    **options: Unpack[CheckKeywords],
+    **options: Unpack[EvaluationOptions],
 ) -> Quantized:
     """Write an ONNX or PyTorch model as ONNX in "dynamic" int8, "static" int8 or "fp16".
 
     An inaccurate result raises `ConversionError` and is not written, unless `keep_inaccurate`.
     """
-    chosen = check_options(options, target)
+    check_tool_options(options, target)
     recipe = _find_recipe(mode, target)
-    if recipe.needs_samples and chosen.samples is None:
+    if recipe.needs_samples and not has_samples(options):
         raise InputError("--mode static is calibrated on real inputs. Add --samples.")
-    chosen = dataclasses.replace(chosen, variants=[recipe.name])
+    chosen = for_build(options, variants=[recipe.name])
     with starting(model, output, "onnx", chosen) as (found, folder), Worker(progress) as worker:
         if found.format == "tflite":
             raise InputError(
@@ -89,7 +92,7 @@ def quantize(
                 "edge convert MODEL --to tflite --precision int8 --samples PATH"
             )
         source = make_buildable(found, chosen, folder, progress)
-        job = ToolJob(source, folder, worker, recipe.calibrates)
+        job = ToolJob(source, folder, worker, recipe.calibrates, target)
         converted, accuracy = job.make(recipe)
         if not keep_inaccurate:
             refuse_inaccurate(

@@ -7,16 +7,20 @@ from typing import Unpack
 
 import numpy as np
 
+from host_tools.base.options import refuse_unknown
 from host_tools.base.outputs import spare_inputs
 from host_tools.base.paths import PathLike
-from host_tools.builder.options import BuildOptions
 from host_tools.graph.checking.equivalence import checkable_inputs
 from host_tools.graph.files.loading import ModelSource, load_model, source_path
 from host_tools.graph.shapes import fix_input_shapes
 from host_tools.graph.simplify import simplification
 from host_tools.samples.loading import load_samples
-from host_tools.samples.preprocessing import find_preparation
-from host_tools.toolbox.options import SampleKeywords, check_options
+from host_tools.samples.options import (
+    SampleOptions,
+    check_sample_options,
+    has_samples,
+    prepares_images,
+)
 from sdk.base.progress import Progress, ignore_progress
 from sdk.errors import InputError
 from sdk.interface import Interface, Tensors
@@ -30,36 +34,35 @@ def simplify(
     skip: Collection[str] = (),
     check: bool = True,
     progress: Progress = ignore_progress,
-    **keywords: Unpack[SampleKeywords],
+    **options: Unpack[SampleOptions],
 ) -> simplification.Simplified:
     """Write a simplified model to `output`, unless its answers differ from the original's.
 
     `shapes` fixes inputs, and `skip` names passes to leave out. The two models are compared on
     `samples`, or else on seeded inputs. Raises `InputError`, or `ConversionError` on a mismatch.
     """
-    options = check_options(keywords, known=SampleKeywords.__annotations__)
-    spare_inputs(Path(output), options.inputs)
+    refuse_unknown(options, SampleOptions)
+    check_sample_options(options)
+    spare_inputs(Path(output), [options.get("samples")])
     feeds: list[Tensors] = []
-    if options.samples is not None:
+    if has_samples(options):
         if not check:
             raise InputError("--samples has no effect with --no-check. Leave one of them out.")
         model = source_path(model) or load_model(model)  # A stream can be read only once.
         feeds = _feeds(model, options)
-    elif options.prepares_images:
+    elif prepares_images(options):
         raise InputError("There are no images to prepare. Add --samples, or leave that out.")
-    shapes = options.shapes
+    shapes = options.get("shapes", {})
     return simplification.simplify(
         model, output, shapes=shapes, skip=skip, samples=feeds, check=check, progress=progress
     )
 
 
-def _feeds(model: ModelSource, options: BuildOptions) -> list[Tensors]:
+def _feeds(model: ModelSource, options: SampleOptions) -> list[Tensors]:
     sized = load_model(model)
-    fix_input_shapes(sized, options.shapes)
-    inputs = checkable_inputs(sized)
-    interface = Interface(inputs, (), find_preparation(options, inputs))
+    fix_input_shapes(sized, options.get("shapes", {}))
+    interface = Interface(checkable_inputs(sized), ())
     with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
-        channels = options.sample_channels
-        feeds = load_samples(options.samples, interface, Path(folder), channels=channels).feeds
+        feeds = load_samples(options, interface, Path(folder)).feeds
         spread = np.linspace(0, len(feeds) - 1, min(len(feeds), MAX_SIMPLIFY_SAMPLES))
         return list(feeds.select(spread.round().astype(int).tolist()))

@@ -1,13 +1,14 @@
 """Tells which format a model is in, and turns PyTorch into the ONNX that a build starts from."""
 
-import dataclasses
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from host_tools.builder.options import BuildOptions
+from host_tools.evaluation.options import EvaluationOptions
 from host_tools.graph.files.checks import check_file, is_tflite
 from host_tools.models.original import default_name
+from host_tools.models.pytorch.base import ExportOptions
 from sdk.base.progress import Progress
 from sdk.bundle.archive import BUNDLE_SUFFIX, is_bundle_path
 from sdk.errors import InputError
@@ -88,23 +89,17 @@ def make_buildable(
         samples=sample_reader(options, folder),
         **export_keywords(options),
     )
-    rest = dataclasses.replace(
-        options,
-        shapes={},
-        example_inputs=None,
-        dynamic_axes=None,
-        samples=samples_for(export, options, folder),
-    )
+    rest: BuildOptions = {**options, "shapes": {}, "samples": samples_for(export, options, folder)}
     return Buildable(export.path, rest, tuple(f"PyTorch export: {note}" for note in export.notes))
 
 
-def export_keywords(options: BuildOptions) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in ("example_inputs", "dynamic_axes", "shapes")}
+def export_keywords(options: EvaluationOptions) -> dict[str, Any]:
+    return {name: options.get(name) for name in (*ExportOptions.__annotations__, "shapes")}
 
 
-def refuse_pytorch_options(options: BuildOptions) -> None:
-    for name in ("example_inputs", "dynamic_axes"):
-        if getattr(options, name) is not None:
+def refuse_pytorch_options(options: ExportOptions) -> None:
+    for name in ExportOptions.__annotations__:
+        if options.get(name) is not None:
             raise InputError(f"`{name}` is for PyTorch models, and would be ignored. Leave it out.")
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypedDict
 
 from sdk.interface import Tensors, TensorSpec
 
@@ -11,6 +12,14 @@ DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 Shapes = Mapping[str, Sequence[int]]
 # Reads the user's samples, for a model with these inputs.
 SampleReader = Callable[[Sequence[TensorSpec]], Sequence[Tensors]]
+
+
+class ExportOptions(TypedDict, total=False):
+    """The options for a PyTorch model, which is exported first. They have no flags."""
+
+    # The arguments of `forward`.
+    example_inputs: object
+    dynamic_axes: DynamicAxes | None
 
 
 @dataclass(frozen=True)

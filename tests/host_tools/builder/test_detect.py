@@ -10,7 +10,6 @@ import pytest
 from PIL import Image
 
 import host_tools
-from host_tools.builder.options import BuildOptions
 from host_tools.evaluation.criteria import choose_criteria
 from sdk.errors import InputError
 from tests.sdk.accuracy.test_detections import answers, grids
@@ -85,7 +84,6 @@ class RealSamples:
 
 
 def chosen(outputs, names=(), **options):
-    options = BuildOptions(samples="frames.npy", **options)
     return choose_criteria(options, RealSamples(), answers(outputs), names)
 
 

@@ -37,9 +37,10 @@ class Built:
 
 @pytest.fixture
 def build(tmp_path, shared_worker):
-    def build(model, **options):
+    def build(model, target="local", **options):
         options = BuildOptions(cache=False, **options)
-        return Built(build_files(model, options, tmp_path / "out"), tmp_path / "out")
+        folder = tmp_path / "out"
+        return Built(build_files(model, options, folder, target=target), folder)
 
     return build
 

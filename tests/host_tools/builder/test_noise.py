@@ -84,8 +84,8 @@ def test_each_operator_can_be_held(tmp_path, body, mean, deviation):
 def test_a_sampled_token_is_judged_by_its_scores(tmp_path):
     text = "g (float[N,8] x) => (int32[N,1] y) { scores = MatMul(x, w)  y = Multinomial(scores) }"
     path = models.save(tmp_path / "m.onnx", text, w=W)
-    options = BuildOptions(cache=False, samples={"x": normal(20, 8)}, target="coral")
-    manifest = build_files(path, options, tmp_path / "out")
+    options = BuildOptions(cache=False, samples={"x": normal(20, 8)})
+    manifest = build_files(path, options, tmp_path / "out", target="coral")
     assert [spec.name for spec in manifest.golden.judged] == ["scores"]
     assert [each.name for each in manifest.variants] == ["onnx-fp32"]
     assert all("draws noise" in each.reason for each in manifest.left_out)

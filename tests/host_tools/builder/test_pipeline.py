@@ -10,7 +10,7 @@ import pytest
 
 from host_tools.builder import onnx_steps
 from host_tools.builder.onnx_steps import store_onnx
-from host_tools.builder.options import BuildOptions
+from host_tools.builder.options import BuildOptions, check_build_options, wanted_variants
 from host_tools.builder.pipeline import build_files
 from host_tools.builder.steps import BuildSteps
 from host_tools.builder.variants import RECIPES
@@ -19,6 +19,7 @@ from host_tools.graph.analysis.selections import judged_values
 from host_tools.graph.simplify.optimizers import OPTIMIZERS
 from host_tools.models.original import default_name
 from sdk.accuracy.replay.golden import judge_golden, read_tensors
+from sdk.base.formats import is_name
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import encode_manifest
 from sdk.errors import ConversionError, InputError
@@ -35,8 +36,10 @@ X = {"x": normal(200, 64)}
 
 @pytest.fixture
 def build(tmp_path, shared_worker):
-    def build(model, into="out", **options):
-        return build_files(model, BuildOptions(cache=False, **options), tmp_path / into)
+    def build(model, into="out", target="local", **options):
+        options = BuildOptions(cache=False, **options)
+        check_build_options(options, target)
+        return build_files(model, options, tmp_path / into, target=target)
 
     return build
 
@@ -202,7 +205,7 @@ def test_a_search_waits_for_int8_to_miss_the_limit_or_to_be_named(build, tmp_pat
 
 
 def test_tflite_joins_the_usual_variants():
-    wanted = BuildOptions(tflite=True).wanted_variants
+    wanted = wanted_variants({"tflite": True}, "local")
     assert wanted == (*TARGETS["local"].variants, "tflite-fp32", "tflite-int8")
 
 
@@ -332,8 +335,8 @@ def test_a_variant_is_built_from_one_that_is_not_shipped(tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
     model = models.convolutions(tmp_path / "m.onnx")
     shapes, samples = {"x": (1, 3, 8, 8)}, {"x": normal(40, 3, 8, 8)}
-    options = BuildOptions(target="coral", shapes=shapes, samples=samples)
-    manifest = build_files(model, options, tmp_path / "out")
+    options = BuildOptions(shapes=shapes, samples=samples)
+    manifest = build_files(model, options, tmp_path / "out", target="coral")
     assert verdicts(manifest) == dict.fromkeys(TARGETS["coral"].variants, "passed")
     int8, compiled = map(manifest.variant, ("tflite-int8", "edgetpu-int8"))
     assert compiled.accuracy == int8.accuracy and compiled.file != int8.file
@@ -428,4 +431,4 @@ def test_twin_node_names_and_weights_among_the_inputs_do_no_harm(build, tmp_path
 def test_names_in_other_scripts_stay_apart():
     names = [default_name(f"{stem}.onnx") for stem in ("猫", "犬", "猫-v2", "犬-v2", "x" * 99)]
     assert len(set(names)) == 5
-    assert [BuildOptions(name=name).name for name in names] == names
+    assert all(map(is_name, names))

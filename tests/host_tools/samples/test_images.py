@@ -8,9 +8,7 @@ import pytest
 from PIL import Image
 
 import host_tools
-from host_tools.builder.options import BuildOptions
 from host_tools.samples.loading import load_samples
-from host_tools.samples.preprocessing import find_preparation
 from sdk.errors import InputError
 from sdk.interface import Interface, TensorSpec
 from tests.host_tools.builder.models import convolutions
@@ -35,10 +33,8 @@ PLAIN = SCALES["0 to 255"][0]
 def load(tmp_path_factory):
     def load(source, inputs=INPUTS, **keywords):
         source = {"x": source} if isinstance(source, np.ndarray) else source
-        options = BuildOptions(samples=source, **keywords)
-        interface = Interface(inputs, (), find_preparation(options, inputs))
         folder = tmp_path_factory.mktemp("scratch")
-        samples = load_samples(source, interface, folder, channels=options.sample_channels)
+        samples = load_samples({"samples": source, **keywords}, Interface(inputs, ()), folder)
         assert not samples.notes
         return np.concatenate([feed["x"] for feed in samples.feeds]).transpose(0, 2, 3, 1)
 

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from host_tools.builder.options import BuildOptions
 from host_tools.evaluation.criteria import choose_criteria
 from host_tools.samples import loading as samples_module
 from host_tools.samples.loading import load_samples
@@ -21,8 +20,10 @@ PLAIN = {"fit": "stretch", "scale": 1}
 def load(tmp_path_factory):
     def load(source, *inputs, names=(), **options):
         inputs = inputs or (IMAGE,)
-        interface = Interface(inputs, (), find_preparation(BuildOptions(**options), inputs), names)
-        return load_samples(source, interface, tmp_path_factory.mktemp("scratch"))
+        interface = Interface(inputs, (), None, names)
+        return load_samples(
+            {"samples": source, **options}, interface, tmp_path_factory.mktemp("scratch")
+        )
 
     return load
 
@@ -166,7 +167,7 @@ def test_calibration_never_judges_and_spans_a_sorted_set(load):
 def test_imagenet_is_a_centre_crop_and_yolo_a_letterbox():
     def prepared(pixels, **options):
         spec = TensorSpec("x", "float32", (1, 28, 28, 3))
-        return prepare_image(pixels, find_preparation(BuildOptions(**options), (spec,)))[0]
+        return prepare_image(pixels, find_preparation(options, (spec,)))[0]
 
     pixels = np.random.default_rng(0).integers(0, 256, (32, 64, 3), np.uint8)
     wanted = (pixels[2:30, 18:46] / 255 - (0.485, 0.456, 0.406)) / (0.229, 0.224, 0.225)
@@ -190,41 +191,7 @@ def test_imagenet_is_a_centre_crop_and_yolo_a_letterbox():
 )
 def test_a_preparation_must_suit_the_input(dtype, shape, message):
     with pytest.raises(InputError, match=message):
-        find_preparation(BuildOptions(preprocess="imagenet"), (TensorSpec("x", dtype, shape),))
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"target": "pi"}, "no target"),
-        ({"name": "a/b"}, "cannot name"),
-        ({"variants": ["onnx-int-8"]}, "Did you mean 'onnx-int8'"),
-        ({"variant_files": {"onnx-fp32": "f"}}, "only edgetpu-int8"),
-        ({"variant_files": {"edgetpu-int8": "f"}, "variants": ["onnx-fp32"]}, "unused"),
-        ({"preprocess": "imagenett"}, "Did you mean 'imagenet'"),
-        ({"mean": 0.5}, "never guessed"),
-        ({**PLAIN, "std": (1, 0, 1)}, "above 0"),
-        ({**PLAIN, "mean": (1, 2)}, "each channel"),
-        ({"max_drop": float("nan")}, "--max-drop"),
-        ({"min_snr": -3}, "--min-snr"),
-        ({"max_drop": 2}, "no effect"),
-        ({"sample_channels": "bgr"}, "--sample-channels has no effect"),
-        ({"sample_channels": "brg", "samples": "s"}, "no --sample-channels 'brg'"),
-        ({"trials": 2}, "no effect"),
-        ({"golden": "samples"}, "--golden samples has no effect.*Add --samples"),
-        ({"golden": "sample", "samples": "s"}, "Did you mean 'samples'"),
-        ({"trials": 0, "samples": "s"}, "from 1 to"),
-        ({"trials": 2, "samples": "s", "target": "jetson"}, "does not make"),
-        ({"tflite": True, "variants": ["onnx-fp32"]}, "Give one"),
-        ({"meta": {"by": "\udcff"}}, "UTF-8"),
-        ({"task": "classify"}, "no effect"),
-        ({"metric": "score", "samples": "s"}, "module:function"),
-        ({"metric": "a:b", "task": "classify", "samples": "s"}, "only one"),
-    ],
-)
-def test_bad_options_are_named(options, message):
-    with pytest.raises(InputError, match=message):
-        BuildOptions(**options)
+        find_preparation({"preprocess": "imagenet"}, (TensorSpec("x", dtype, shape),))
 
 
 @pytest.fixture
@@ -234,7 +201,6 @@ def criteria(load):
             {} if labels is None else {"labels": labels}
         )
         expected = [{"y": row[None].astype("f")} for row in outputs]
-        options = BuildOptions(samples=arrays, **options)
         return choose_criteria(options, load(arrays), expected, names)
 
     return criteria

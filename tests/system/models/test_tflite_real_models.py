@@ -48,8 +48,8 @@ def test_a_real_model_is_all_integer_and_right_on_both_runtimes(name, tmp_path, 
     else:
         workload = MODELS[name]()
         model, samples, shapes = workload.path, workload.samples, workload.shapes
-    options = BuildOptions(target="coral", samples=samples, shapes=shapes, variants=["tflite-int8"])
-    manifest = build_files(model, options, tmp_path)
+    options = BuildOptions(samples=samples, shapes=shapes, variants=["tflite-int8"])
+    manifest = build_files(model, options, tmp_path, target="coral")
     variant, interface = manifest.variant("tflite-int8"), manifest.interface
     print(name, variant.accuracy)
     assert variant.accuracy.verdict == "passed"

@@ -33,8 +33,8 @@ def saved(folder, text):
 
 @pytest.mark.full
 def test_a_build_records_wide_integers_and_makes_no_tflite_of_them(tmp_path):
-    options = BuildOptions(cache=False, target="rpi")
-    manifest = build_files(saved(tmp_path, HASHING), options, tmp_path / "out")
+    options = BuildOptions(cache=False)
+    manifest = build_files(saved(tmp_path, HASHING), options, tmp_path / "out", target="rpi")
     assert "the Mul that makes 'product'" in manifest.wide_integers
     [tflite] = [each for each in manifest.left_out if each.name == "tflite-fp32"]
     assert tflite.verdict == "unavailable" and manifest.wide_integers in tflite.reason

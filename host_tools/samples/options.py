@@ -1,0 +1,70 @@
+"""The options that say which inputs a model is run on, and how images become those inputs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+from host_tools.base.options import check_choice, flag, is_number
+from host_tools.base.paths import PathLike
+from sdk.errors import InputError
+
+_PREPROCESSING = ("preprocess", "fit", "scale", "mean", "std", "channels")
+
+
+class SampleOptions(TypedDict, total=False):
+    # A file or folder, or arrays by input name with one row for each sample.
+    samples: PathLike | Mapping[str, Any] | None
+    shapes: Mapping[str, Sequence[int]]
+    preprocess: str | None
+    fit: str | None
+    scale: float | None
+    mean: float | Sequence[float] | None
+    std: float | Sequence[float] | None
+    channels: str | None
+    sample_channels: str | None
+
+
+def check_sample_options(options: SampleOptions) -> None:
+    check_choice(options, "preprocess", ("imagenet", "yolo"))
+    check_choice(options, "fit", ("stretch", "crop", "letterbox"))
+    check_choice(options, "channels", ("rgb", "bgr"))
+    check_choice(options, "sample_channels", ("rgb", "bgr"))
+    if options.get("sample_channels") is not None:
+        require_samples(options, "--sample-channels")
+    for name in ("scale", "mean", "std"):
+        if (value := options.get(name)) is not None:
+            _check_numbers(name, value)
+    is_complete = options.get("preprocess") or None not in map(options.get, ("fit", "scale"))
+    if prepares_images(options) and not is_complete:
+        raise InputError(
+            "The image preprocessing options are incomplete, and are never guessed. Pass "
+            "--preprocess imagenet or yolo, or both --fit and --scale (1 keeps pixels at 0 to 255)."
+        )
+
+
+def has_samples(options: SampleOptions) -> bool:
+    return options.get("samples") is not None
+
+
+def require_samples(options: SampleOptions, given: str) -> None:
+    """Refuse the `given` flag if there are no samples for it to act on."""
+    if not has_samples(options):
+        raise InputError(f"{given} has no effect without real inputs. Add --samples.")
+
+
+def prepares_images(options: SampleOptions) -> bool:
+    return any(options.get(name) is not None for name in _PREPROCESSING)
+
+
+def per_channel(value: Any) -> tuple[Any, ...]:
+    """One number or several, as a tuple."""
+    return tuple(value) if hasattr(value, "__len__") else (value,)
+
+
+def _check_numbers(name: str, value: object) -> None:
+    values = per_channel(value)
+    counts = (1,) if name == "scale" else (1, 3)
+    if len(values) not in counts or not all(map(is_number, values)):
+        wanted = "one number" if name == "scale" else "one number, or one for each channel"
+        raise InputError(f"{flag(name)} is {value!r}. Give {wanted}.")
+    if name != "mean" and min(values) <= 0:
+        raise InputError(f"{flag(name)} is {value!r}. It must be above 0.")
