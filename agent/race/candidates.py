@@ -5,10 +5,11 @@ from __future__ import annotations
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from sdk.base.text import one_line
+from sdk.bench.probing import backends_to_list
 from sdk.bundle.guard import Fallback
 from sdk.bundle.manifest import Manifest, Variant
 from sdk.hardware.capability import Capability
-from sdk.runtimes.backends import BACKENDS, Backend, find_backend
+from sdk.runtimes.backends import Backend, backends_for, find_backend
 from sdk.store.race_results import Candidate, RaceVerdict
 
 
@@ -29,7 +30,7 @@ class CandidateSpec(NamedTuple):
         threads = f"with {self.threads} thread{'s' * (self.threads > 1)}"
         if backend.provider != "cpu":
             return f"on the {backend.provider} provider {threads}"
-        usual = next((each for each in BACKENDS if self.variant.name in each.variants), backend)
+        usual = next(iter(backends_for(self.variant.name)), backend)
         return threads if backend == usual else f"on {backend.runtime} {threads}"
 
     @property
@@ -96,19 +97,16 @@ def line_up(
     fallbacks: dict[str, list[CandidateSpec]] = {}
     for variant in manifest.variants:
         fallbacks[variant.name], no_fallback = _fallbacks(manifest, variant, found, cores)
-        backends = [backend for backend in BACKENDS if variant.name in backend.variants]
+        backends = backends_for(variant.name)
         if not backends:
             reason = "this agent does not know the variant. Upgrade it with `edge device add`"
             absent.append(
                 Candidate(variant=variant.name, verdict=RaceVerdict.UNAVAILABLE, reason=reason)
             )
-        for backend in backends:
-            capability = found[backend.runtime, backend.provider]
+        for backend, capability in backends_to_list(backends, capabilities, expected):
             entrant = CandidateSpec(variant, backend, cores)
             if obstacle := _obstacle(variant, capability):
-                # No row for an accelerator that is neither installed nor expected.
-                if backend is backends[0] or capability.version or backend.provider in expected:
-                    absent.append(entrant.candidate(RaceVerdict.UNAVAILABLE, obstacle))
+                absent.append(entrant.candidate(RaceVerdict.UNAVAILABLE, obstacle))
             elif require not in (None, backend.provider):
                 absent.append(entrant.candidate(RaceVerdict.SKIPPED, f"{require} is required"))
             elif doubt := _doubt(manifest, variant, backend):
@@ -150,7 +148,7 @@ def _fallbacks(
 
 
 def _obstacle(variant: Variant, capability: Capability) -> str | None:
-    if not (capability.available or capability.busy):
+    if not capability.works:
         reason = (capability.reason or "it does not work here").rstrip(".")
         fix = capability.fix
         return f"{reason}. Fix: {fix}" if fix and fix not in reason else reason

@@ -126,7 +126,7 @@ class Racer:
             self._lose_to(error, entrant)
             return
         if variant.mapped_operators and backend.provider != "cpu":
-            share = variant.mapped_operators[0] / variant.mapped_operators[1]
+            share = variant.mapped_share
         if wrong:
             self._lose(
                 entrant, entrant.candidate(RaceVerdict.INACCURATE, wrong, snr_db=round(snr_db, 1))

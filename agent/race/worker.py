@@ -23,7 +23,7 @@ from sdk.accuracy.replay.golden import (
     read_tensors,
 )
 from sdk.accuracy.replay.verdict import Answers
-from sdk.bench.feeds import typical
+from sdk.bench.feeds import distinct_shapes, typical
 from sdk.bench.stopwatch import time_calls, yield_to_apps
 from sdk.bundle.golden import Golden
 from sdk.bundle.manifest import Variant
@@ -88,8 +88,7 @@ def load(
     """The shapes of the golden inputs, and in words, those of the one that is timed."""
     yield_to_apps()
     feeds = read_inputs(inputs)
-    rows = input_shapes(feeds)
-    shapes = {name: tuple(dict.fromkeys(row[name] for row in rows)) for name in rows[0]}
+    shapes = distinct_shapes(input_shapes(feeds))
     specs = tuple({spec.name: spec for spec in (*golden.judged, *launch.outputs)}.values())
     launch = replace(launch, outputs=specs, example_shapes=shapes, kept_graph="ignore")
     if (backend := find_backend(launch.runtime, launch.provider)).keeps:

@@ -14,6 +14,7 @@ from sdk.errors import InputError
 from sdk.hardware.load import available_memory
 from sdk.interface import Array, Tensors, TensorSpec, format_shape
 from sdk.limits import MAX_BENCH_INPUT_BYTES, MIB
+from sdk.store.reader import ExampleShapes
 
 Shapes = Mapping[str, Sequence[int]]
 
@@ -36,6 +37,11 @@ def shapes_of(sample: Tensors, wanted: Shapes | None = None) -> dict[str, tuple[
     """Its own, except for those that are `wanted` instead."""
     own = {name: array.shape for name, array in sample.items()}
     return {**own, **shapes_by_input(wanted or {}, own)}
+
+
+def distinct_shapes(rows: Sequence[Mapping[str, tuple[int, ...]]]) -> ExampleShapes:
+    """By input, each shape that it has in `rows`. An engine is built and cached for these."""
+    return {name: tuple(dict.fromkeys(row[name] for row in rows)) for name in rows[0]}
 
 
 def batch_of(specs: Sequence[TensorSpec], shapes: Shapes) -> int:

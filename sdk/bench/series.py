@@ -13,6 +13,7 @@ from sdk.base.process import Child
 from sdk.base.progress import Progress
 from sdk.base.text import one_line
 from sdk.bench.conditions import under_watch
+from sdk.bench.probing import backends_to_list
 from sdk.bench.results import BenchSweep, Timing, TimingState
 from sdk.bench.stopwatch import check_threads
 from sdk.bundle.manifest import Manifest
@@ -66,18 +67,15 @@ def split_backends(
     wide_integers: str | None = None,
 ) -> tuple[list[Backend], list[Timing]]:
     """The backends that work here, and a row for each that should and does not."""
-    found = {(each.runtime, each.provider): each for each in capabilities}
     working, absent = [], []
     if not backends:
         reason = "this edgeship has no runtime for it. Upgrade edgeship"
         absent.append(Timing(variant=variant, state=TimingState.UNAVAILABLE, reason=reason))
-    for backend in backends:
-        capability = found[backend.runtime, backend.provider]
-        works = capability.available or capability.busy
+    for backend, capability in backends_to_list(backends, capabilities, expected):
         inexact = backend.why_inexact(wide_integers)
-        if works and not inexact:
+        if capability.works and not inexact:
             working.append(backend)
-        elif works or backend is backends[0] or capability.version or backend.provider in expected:
+        else:
             row = Timing(variant=variant, runtime=backend.runtime, provider=backend.provider)
             reason = one_line(inexact or capability.reason)
             absent.append(replace(row, state=TimingState.UNAVAILABLE, reason=reason))
@@ -99,17 +97,12 @@ def subjects_of(
             manifest.wide_integers,
         )
         absent += rows
-        mapped = variant.mapped_operators
         for backend in working:
             form = (variant.name, backend.runtime, backend.provider)
             best = next((each for each in ranked if each[:3] == form), None)
             launch = store.launch(manifest, *form, (best and best[3]) or allowed_cpus(), {})
             deployed = best is not None and best == ranked[0]
-            subjects.append(
-                BenchCandidate(
-                    variant.name, launch, deployed, mapped[0] / mapped[1] if mapped else None
-                )
-            )
+            subjects.append(BenchCandidate(variant.name, launch, deployed, variant.mapped_share))
     absent += [
         Timing(variant=left.name, reason=one_line(f"not in the bundle ({left.reason})"))
         for left in manifest.left_out

@@ -45,7 +45,7 @@ def load(launch: RunnerConfig, inputs: Path, sweep: BenchSweep, timing: Timing) 
         for batch in sweep.batches:
             with suppress(InputError):
                 seen.append(feeds.with_batch(launch.inputs, base, batch))
-    examples = {name: tuple(dict.fromkeys(each[name] for each in seen)) for name in shapes}
+    examples = feeds.distinct_shapes(seen)
     del samples
     began = time.perf_counter()
     _runner = open_runner(replace(launch, example_shapes=examples, may_compile=True))

@@ -105,6 +105,12 @@ class Variant(Struct, frozen=True):
     def size(self) -> int:
         return sum(blob.size for blob in self.blobs)
 
+    @property
+    def mapped_share(self) -> Optional[float]:
+        """The share of the operators that a compiler mapped to the accelerator, 0 to 1."""
+        mapped = self.mapped_operators
+        return mapped[0] / mapped[1] if mapped else None
+
 
 class LeftOut(Struct, frozen=True):
     """A variant that the host tried or considered, and does not ship."""
