@@ -39,9 +39,18 @@ run_blocks()
 
 
 class Typed(typing.NamedTuple):
+    """A block, and what it has printed so far."""
+
     code: str
-    stdout: str
-    stderr: str
+    logs: list[Path]
+
+    @property
+    def stdout(self):
+        return self.logs[0].read_text("utf-8", "replace")
+
+    @property
+    def stderr(self):
+        return self.logs[1].read_text("utf-8", "replace")
 
 
 class Reader:
@@ -89,8 +98,8 @@ class Reader:
             succeeded = self._run_python(code, logs)
         else:
             succeeded = self._run_shell(code, logs)
-        typed = Typed(block.code, *(log.read_text("utf-8", "replace") for log in logs))
-        assert succeeded, "\n".join(["This block failed:", *typed])
+        typed = Typed(block.code, logs)
+        assert succeeded, f"This block failed:\n{block.code}{typed.stdout}{typed.stderr}"
         assert "Traceback" not in typed.stderr, typed.stderr
         return typed
 

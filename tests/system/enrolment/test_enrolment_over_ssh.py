@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import select
+import shlex
 import shutil
 import subprocess
 import tomllib
@@ -11,6 +12,7 @@ import tomllib
 import pytest
 
 from sdk.setup.wheel import WHEEL_NAME
+from tests import pages
 from tests.processes import eventually
 from tests.system.machines.namespaces import PASSWORD, SITE, Board
 from tests.system.machines.wheels import write_broken_copy, write_wheel
@@ -19,7 +21,11 @@ from tests.tools import ROOT
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
 
-ADD = ("device", "add", "cam-1", "--ssh", "me@cam-1")
+ADD, DEPLOY = (
+    shlex.split(block.code)[1:]
+    for block in pages.blocks((ROOT / "docs/tutorial.md").read_text("utf-8"))
+    if block.mark == "board"
+)
 CONFIG = "/etc/edgeship/agent.toml"
 PYTHON = "/opt/edgeship/current/bin/python"
 
@@ -65,15 +71,14 @@ def test_two_commands_put_a_model_on_a_jetsons_gpu(board, tmp_path):
     assert "'s password: " in on_a_terminal(board, "status")
 
     board.configure_ssh()
-    shutil.copy(ROOT / "examples/fashion.onnx", tmp_path / "model.onnx")
-    board.edge("deploy", "model.onnx", "--target", "jetson", cwd=tmp_path)
+    board.edge(*DEPLOY, cwd=ROOT)
     [device] = json.loads(board.edge("status", "--json").stdout)["devices"]
     assert device["online"]
     assert device["models"][0]["selected"]["runtime"] == "tensorrt"
 
     [app_command] = [line for line in shown.splitlines() if f"current/{WHEEL_NAME}" in line]
     board.run("python3 -m venv --system-site-packages app", "me")
-    app = "import sdk, numpy; print(sdk.infer('model', numpy.zeros((1, 1, 28, 28), 'f')).shape)"
+    app = "import sdk, numpy; print(sdk.infer('fashion', numpy.zeros((1, 1, 28, 28), 'f')).shape)"
     output = board.run(f'. app/bin/activate; {app_command} -q && python -c "{app}"', "me")
     assert output.endswith("(1, 10)")
 

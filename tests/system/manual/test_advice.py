@@ -84,6 +84,14 @@ def test_each_message_names_only_what_exists():
     assert {place: wrong for place, text in found if (wrong := unknown_in(text))} == {}
 
 
+def test_troubleshooting_quotes_real_messages():
+    page = (ROOT / "docs/troubleshooting.md").read_text("utf-8")
+    quoted = re.findall(r'^\| "(.+?)" \|', page, re.MULTILINE)
+    said = "\n".join(text for _, text in messages())
+    assert len(quoted) > 20
+    assert [each for each in quoted if each not in said] == []
+
+
 @pytest.mark.parametrize(
     ("text", "wrong"),
     [

@@ -28,7 +28,7 @@ each_page = pytest.mark.parametrize(
     "page", pages.PAGES, ids=lambda page: page.relative_to(ROOT).as_posix()
 )
 # The how-to pages that take under about 3 s. The others run with --full.
-QUICK = ()
+QUICK = ("choose-a-broker", "enrol-devices", "set-up-a-board")
 HOW_TO = [
     pytest.param(page, id=page.stem, marks=() if page.stem in QUICK else pytest.mark.full)
     for page in pages.PAGES
@@ -54,8 +54,11 @@ def mentions(spans):
 
 @pytest.mark.parametrize("page", HOW_TO)
 def test_each_how_to_page_runs_as_typed(page, tmp_path):
+    text = page.read_text("utf-8")
     with Reader(tmp_path) as reader:
-        reader.follow(page.read_text("utf-8"))
+        if "[the practice fleet](try-a-fleet.md)" in text:
+            reader.follow(page.with_name("try-a-fleet.md").read_text("utf-8"))
+        reader.follow(text)
 
 
 def test_a_reader_keeps_variables_starts_servers_and_stops_at_a_failure(tmp_path):
