@@ -70,7 +70,7 @@ def unknown_in(text):
     given = re.findall(r"(?i:give|pass|add|with|use) `?([a-z_]+)=(?:True|False|None)", text)
     wrong += [name for name in given if name not in KEYWORDS]
     wrong += [x for x in re.findall(r"\bEDGE_[A-Z_]*[A-Z]\b", text) if f"env {x}" not in PUBLIC]
-    wrong += [x for x in re.findall(r"docs/[\w-]+\.md", text) if not (ROOT / x).exists()]
+    wrong += [x for x in re.findall(r"docs/[\w/-]+\.md", text) if not (ROOT / x).exists()]
     for extras in re.findall(r"edgeship\[([\w,-]+)\]", text):
         wrong += [extra for extra in extras.split(",") if extra not in EXTRAS]
     if not flags(text) and not text.startswith(FOR_PYTHON):
@@ -101,7 +101,7 @@ def test_troubleshooting_quotes_real_messages():
         ("Call sdk.open first.", "open"),
         ("To go on, pass yes=True.", "yes"),
         ("Set EDGE_HOUSE for it.", "EDGE_HOUSE"),
-        ("See docs/nothing.md for more.", "docs/nothing.md"),
+        ("See docs/how-to/nothing.md for more.", "docs/how-to/nothing.md"),
         ("Run: pip install --user edgeship[nothing]", "nothing"),
         ("Argument 'sr' is a number. Give it in example_inputs.", "example_inputs"),
     ],

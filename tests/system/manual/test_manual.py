@@ -56,7 +56,7 @@ def mentions(spans):
 def test_each_how_to_page_runs_as_typed(page, tmp_path):
     text = page.read_text("utf-8")
     with Reader(tmp_path) as reader:
-        if "[the practice fleet](try-a-fleet.md)" in text:
+        if "[the practice fleet](try-a-fleet.md)" in " ".join(text.split()):
             reader.follow(page.with_name("try-a-fleet.md").read_text("utf-8"))
         reader.follow(text)
 
