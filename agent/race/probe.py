@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Sequence
 
 from agent.job import Job
+from sdk.base.process import ReplaceableChild
 from sdk.base.text import one_line
 from sdk.bundle.manifest import Manifest
 from sdk.errors import EdgeError
@@ -57,17 +58,15 @@ class Probe:
 def probe_all(job: Job) -> tuple[Capability, ...]:
     job.say("trying the runtimes")
     found = []
-    child = job.spawn()
+    child = ReplaceableChild(job.spawn)
     for backend in BACKENDS:
         if not backend.variants:
             continue
-        if not child.alive:
-            child = job.spawn()
         arguments = (backend.runtime, backend.provider)
         try:
             with job.accelerator_lent() if backend.exclusive else contextlib.nullcontext():
                 capability = job.call(
-                    child, "sdk.runtimes.backends:probe", *arguments, timeout=_PROBE_SECONDS
+                    child.get(), "sdk.runtimes.backends:probe", *arguments, timeout=_PROBE_SECONDS
                 )
             found.append(capability)
         except EdgeError as error:

@@ -12,7 +12,7 @@ from agent.job import Job
 from agent.state.store_writer import StoreWriter
 from agent.transfer.puller import Puller
 from sdk.base.files import move_durably
-from sdk.base.process import Child
+from sdk.base.process import ReplaceableChild
 from sdk.base.text import format_limit, format_size
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import Manifest, decode_manifest, short
@@ -39,12 +39,13 @@ class Fetcher:
         self._job = job
         self._store = store
         self._puller = puller
-        self._blobs = puller.open_store(source, self._helper) if source else None
+        # It decodes files, and talks to the blob store.
+        self._child = ReplaceableChild(job.spawn)
+        self._blobs = puller.open_store(source, self._child.get) if source else None
         self._trust = trust
         self._version = version
         self._catalog_blob = catalog
         self._catalog: Catalog | None = None
-        self._child: Child | None = None
         self._folder = store.partial / version
 
     def manifest(self) -> Manifest:
@@ -80,8 +81,7 @@ class Fetcher:
             self._store.require_room(sum(blob.size for blob in ways) + largest - on_disk)
         for blob, parcels in ways.items():
             self._fetch(blob, blobs[blob], parcels)
-        if self._child is not None:
-            self._child.close()
+        self._child.close()
 
     def _fetch(self, blob: Blob, name: str, parcels: list[Parcel]) -> None:
         for parcel in parcels:
@@ -131,12 +131,6 @@ class Fetcher:
                 raise RejectedError(f"The catalog is refused: {cause}") from cause
         return self._catalog
 
-    def _helper(self) -> Child:
-        """The process that decodes, and that talks to a blob store."""
-        if self._child is None or not self._child.alive:
-            self._child = self._job.spawn()
-        return self._child
-
     def _pull_small(self, blob: Blob) -> bytes:
         if blob.size > MAX_CATALOG_BYTES:
             raise BundleError(f"a catalog or index is over {format_limit(MAX_CATALOG_BYTES)}")
@@ -147,7 +141,7 @@ class Fetcher:
     def _unpack(self, parcel: Parcel, name: str) -> Path:
         encoded, decoded = self._folder / parcel.data.sha256, self._folder / "decoded"
         total = format_size(parcel.data.size)
-        self._helper()  # It starts while the first pieces come.
+        self._child.get()  # It starts while the first pieces come.
         self._puller.pull(
             self._job,
             self._version,
@@ -161,8 +155,8 @@ class Fetcher:
         base = self._store.blob_path(parcel.base) if parcel.base else None
         arguments = (encoded, decoded, parcel.file.size, base)
         try:
-            limit = 120 + parcel.file.size / MIB
-            self._job.call(self._helper(), "sdk.transfer.codec:decode", *arguments, timeout=limit)
+            child, limit = self._child.get(), 120 + parcel.file.size / MIB
+            self._job.call(child, "sdk.transfer.codec:decode", *arguments, timeout=limit)
         except ChildError as cause:
             decoded.unlink(missing_ok=True)
             full = f"[Errno {errno.ENOSPC}]" in str(cause)

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from host_tools.base.disk import raise_if_full
 from host_tools.base.memory import collect_before_reading
-from sdk.base.process import Child
+from sdk.base.process import Child, ReplaceableChild
 from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.tensor_file import TensorFile
 from sdk.errors import ChildError, EdgeError
@@ -32,7 +32,7 @@ class Worker:
 
     def __init__(self, progress: Progress = ignore_progress) -> None:
         self.progress = progress
-        self._child: Child | None = None
+        self._child = ReplaceableChild(partial(Child, _REPEATABLE))
 
     def __enter__(self) -> Self:
         return self
@@ -41,16 +41,14 @@ class Worker:
         self.close()
 
     def close(self) -> None:
-        if self._child is not None:
-            self._child.close()
-            self._child = None
+        self._child.close()
 
     def call(self, function: Any, *arguments: Any, timeout: float = STEP_LIMIT) -> Any:
-        self._child = self._child or Child(_REPEATABLE)
+        child = self._child.get()
         try:
-            return self._child.call(function, *arguments, timeout=timeout, progress=self.progress)
+            return child.call(function, *arguments, timeout=timeout, progress=self.progress)
         except EdgeError as error:
-            if isinstance(error, ChildError):
+            if isinstance(error, ChildError):  # A library may be left in a bad state.
                 self.close()
             raise_if_full(error)
             raise

@@ -159,6 +159,25 @@ class Child:
         return f"{how}: {last_words}" if last_words else how
 
 
+class ReplaceableChild:
+    """Holds one child process, which starts at first use and is replaced once it has ended."""
+
+    def __init__(self, spawn: Callable[[], Child] = Child) -> None:
+        self._spawn = spawn
+        self._child: Child | None = None
+
+    def get(self) -> Child:
+        if self._child is None or not self._child.alive:
+            self.close()
+            self._child = self._spawn()
+        return self._child
+
+    def close(self) -> None:
+        child, self._child = self._child, None
+        if child is not None:
+            child.close()
+
+
 def call_in_child(
     function: Callable[..., T],
     *arguments: Any,

@@ -1,11 +1,12 @@
 import os
 import subprocess
 import sys
+from contextlib import closing
 
 import psutil
 import pytest
 
-from sdk.base.process import Child, call_in_child
+from sdk.base.process import Child, ReplaceableChild, call_in_child
 from sdk.errors import ChildError, InputError
 from tests.processes import eventually
 from tests.tools import ROOT
@@ -31,6 +32,17 @@ def test_a_crash_and_a_hang_are_errors_that_say_so():
         with pytest.raises(ChildError, match="no answer within"):
             child.call("time:sleep", 600, timeout=0.2)
         assert not child.alive
+
+
+def test_a_replaceable_child_is_kept_until_it_ends():
+    with closing(ReplaceableChild()) as child:
+        first = child.get()
+        assert child.get() is first
+        with pytest.raises(ChildError, match="status 3"):
+            first.call("os:_exit", 3, timeout=60)
+        second = child.get()
+        assert second.call(os.getpid, timeout=60) != first.pid
+    assert not second.alive
 
 
 def has_ended(process):
