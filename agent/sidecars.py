@@ -9,10 +9,11 @@ import subprocess
 import time
 from typing import Sequence
 
+from sdk.base.backoff import Backoff
 from sdk.store.reader import Store
 
 log = logging.getLogger("edgeship")
-_LONGEST_PAUSE_SECONDS = 60
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 60
 
 
 class Sidecar:
@@ -22,16 +23,16 @@ class Sidecar:
         self._command = command
         self._store = store
         self._process: subprocess.Popen[bytes] | None = None
-        self._pause = 0.0
-        self._start_at = 0.0
+        self._backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
+        self._started_at = 0.0
 
     def keep_running(self) -> None:
         now = time.monotonic()
         if self._process is not None and (status := self._process.poll()) is not None:
             self.stop()
             self._try_later(f"ended with status {status}", now)
-        elif self._process is None and now >= self._start_at:
-            self._start_at = now
+        elif self._process is None and self._backoff.is_over(now):
+            self._started_at = now
             try:
                 self._process = subprocess.Popen(
                     self._command,
@@ -53,7 +54,5 @@ class Sidecar:
                 process.kill()
 
     def _try_later(self, what: str, now: float) -> None:
-        lasted = now - self._start_at > _LONGEST_PAUSE_SECONDS
-        self._pause = 0.5 if lasted else min(max(0.5, 2 * self._pause), _LONGEST_PAUSE_SECONDS)
-        self._start_at = now + self._pause
-        log.warning("A companion process %s, and starts again in %g s.", what, self._pause)
+        pause = self._backoff.begin(now, reset=now - self._started_at > _LONGEST_PAUSE_SECONDS)
+        log.warning("A companion process %s, and starts again in %g s.", what, pause)

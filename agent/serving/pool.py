@@ -20,6 +20,7 @@ import msgspec
 from msgspec.structs import replace
 
 from agent.serving.heartbeat import PULSE_SECONDS, Heartbeat
+from sdk.base.backoff import Backoff
 from sdk.base.process import python_command
 from sdk.bundle.manifest import short
 from sdk.errors import BusyError, EdgeError, NoAgentError
@@ -35,7 +36,7 @@ _PULSES = msgspec.json.Decoder(Heartbeat)
 _EXCLUSIVE = "exclusive"
 _START_SECONDS = 60
 _WAIT_SECONDS = 20
-_LONGEST_PAUSE_SECONDS = 10
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 10
 
 
 class Crashed(NamedTuple):
@@ -95,8 +96,8 @@ class Pool:
         self._on_crash = on_crash
         self._workers: dict[object, _Worker] = {}
         self._guests: list[_PendingConnection] = []
-        # By room: the pause after its last crash, and when that ends.
-        self._pauses: dict[object, tuple[float, float]] = {}
+        # For each worker that has crashed lately.
+        self._backoffs: dict[object, Backoff] = {}
 
     @property
     def holds_accelerator(self) -> bool:
@@ -129,9 +130,9 @@ class Pool:
             elif self.borrowers and room == _EXCLUSIVE:
                 worker.retire()
         self._guests = [guest for guest in self._guests if not self._seat(guest, now)]
-        for room, (_, until) in list(self._pauses.items()):
-            if now > until + _START_SECONDS:
-                del self._pauses[room]
+        for room, backoff in list(self._backoffs.items()):
+            if backoff.is_over(now - _START_SECONDS):
+                del self._backoffs[room]
 
     def close(self) -> None:
         for guest in self._guests:
@@ -166,7 +167,7 @@ class Pool:
         if self.borrowers and room == _EXCLUSIVE:
             raise BusyError("the agent is trying a model on the Edge TPU")
         if room not in self._workers:
-            if room in self._pauses and now < self._pauses[room][1]:
+            if room in self._backoffs and not self._backoffs[room].is_over(now):
                 raise BusyError("its worker keeps crashing")
             if len(self._workers) >= MAX_WORKERS:
                 raise BusyError(f"the agent runs {len(self._workers)} workers already")
@@ -204,6 +205,5 @@ class Pool:
         for subject in worker.subjects.values():
             log.warning("The worker of '%s' %s %s.", subject.model, short(subject.version), how)
             self._on_crash(Crashed(subject, subject == worker.pulse.loading))
-        last = 0 if worker.pulse.proven else self._pauses.get(room, (0, 0))[0]
-        pause = min(max(0.05, 2 * last), _LONGEST_PAUSE_SECONDS)
-        self._pauses[room] = pause, time.monotonic() + pause
+        self._backoffs.setdefault(room, Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS))
+        self._backoffs[room].begin(time.monotonic(), reset=worker.pulse.proven)

@@ -21,6 +21,7 @@ from host_tools.hub.broker.access import Rules, changed_logins, render_rules
 from host_tools.hub.broker.certificates import read_revocations, serial_of
 from host_tools.hub.broker.mosquitto import ClientConnection, Mosquitto, find_mosquitto
 from host_tools.hub.config import MosquittoSettings
+from sdk.base.backoff import Backoff
 from sdk.base.files import write_atomically
 from sdk.errors import EdgeError, InputError, TrustError
 from sdk.limits import KIB, MAX_MESSAGE_BYTES, MIB
@@ -29,7 +30,9 @@ from sdk.protocol.broker import Broker
 log = logging.getLogger("edgeship")
 
 _PATROL_SECONDS = 0.25
-_LONGEST_PAUSE_SECONDS = 30
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30
+# A Mosquitto that has run for this long did not fail at its start.
+_STABLE_SECONDS = 60
 _SETTINGS = f"""\
 certfile server.pem
 keyfile server.key
@@ -66,7 +69,7 @@ class BrokerSupervisor:
         self._list_number, self._revoked = -1, frozenset[int]()
         # When each login's rules last changed.
         self._changed_at: dict[str, float] = {}
-        self._failures, self._start_at = 0, 0.0
+        self._backoff = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
         folder.mkdir(mode=0o700, exist_ok=True)
         self._write_files(settings)
         self._mosquitto = Mosquitto(self._program, folder)
@@ -90,16 +93,15 @@ class BrokerSupervisor:
     @property
     def needs_restart(self) -> bool:
         """Mosquitto has ended, and any pause after its last start is over."""
-        return not self._mosquitto.running and time.monotonic() >= self._start_at
+        return not self._mosquitto.running and self._backoff.is_over(time.monotonic())
 
     def restart(self, rules: Rules) -> None:
         now = time.monotonic()
         self._mosquitto.stop()
         self._write("access.conf", render_rules(rules))
         self._rules = rules
-        self._failures = 0 if now - self._started_at > 60 else self._failures + 1
+        self._backoff.begin(now, reset=now - self._started_at > _STABLE_SECONDS)
         self._started_at = now
-        self._start_at = now + min(2 ** min(self._failures, 8) / 4, _LONGEST_PAUSE_SECONDS)
         log.warning("Mosquitto has ended, and is started again.")
         try:
             self._mosquitto = Mosquitto(self._program, self._folder)
