@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import BinaryIO
 
 from agent.transfer.blob_stream import BlobStream
-from agent.transfer.partial import resumed
 from sdk.base.process import report_progress
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import short
@@ -17,6 +16,7 @@ from sdk.protocol.messages import BlobSource
 from sdk.protocol.sealing import unseal
 from sdk.transfer.blob_client import BlobClient, BlobStoreError
 from sdk.transfer.download import Download
+from sdk.transfer.partial import resumed, verify_file
 
 # Requests in a row that bring no new piece. A cut on a mobile link is no reason to load the broker.
 _FRUITLESS_TRIES = 3
@@ -33,9 +33,8 @@ def fetch(
         key = unseal(source.sealed_key, device_key).decode() if source.sealed_key else None
         with resumed(transfer.download, path) as file:
             transfer.run(BlobClient(source.url, source.region, key), file)
-        if index is None and Blob.of_file(path) != blob:
-            path.unlink()
-            raise TrustError(f"file {short(blob.sha256)} does not match its hash")
+        if index is None:  # With an index, each piece has been verified.
+            verify_file(path, blob)
     except (BlobStoreError, TrustError) as error:
         return transfer.received, str(error)
     return transfer.received, None

@@ -21,6 +21,7 @@ from sdk.limits import MAX_CATALOG_BYTES, MAX_MANIFEST_BYTES, MIB
 from sdk.protocol import wire
 from sdk.protocol.messages import BlobSource, Catalog, Parcel
 from sdk.protocol.trust import Trust
+from sdk.transfer.partial import verify_file
 
 log = logging.getLogger("edgeship")
 
@@ -91,7 +92,7 @@ class Fetcher:
                     unpacked.chmod(0o600)
                 move_durably(unpacked, self._store.blob_path(blob))
                 return
-            except BundleError as cause:
+            except (TrustError, BundleError) as cause:
                 if parcel.base is None:
                     raise RejectedError(f"The file of {name} is refused: {cause}") from cause
                 log.warning(
@@ -166,7 +167,5 @@ class Fetcher:
             why = "the disk is full. Free some space." if full else cause
             raise PostponedError(f"Unpacking {name} failed: {why}") from cause
         encoded.unlink()
-        if Blob.of_file(decoded) != parcel.file:
-            decoded.unlink()
-            raise BundleError("it does not match its hash")
+        verify_file(decoded, parcel.file)
         return decoded

@@ -12,7 +12,6 @@ from agent.errors import PostponedError
 from agent.job import Job
 from agent.transfer.blob_puller import BlobPuller
 from agent.transfer.pace import Pace
-from agent.transfer.partial import resumed
 from sdk.base.process import Child
 from sdk.bundle.blob import Blob
 from sdk.errors import TrustError
@@ -21,6 +20,7 @@ from sdk.protocol.messages import BlobSource, Want
 from sdk.protocol.trust import Refuse
 from sdk.protocol.wire import Piece
 from sdk.transfer.download import Download
+from sdk.transfer.partial import resumed, verify_file
 
 # After a nudge, pieces that are still on their way get this long before they are asked for again.
 _GRACE_SECONDS = 1.0
@@ -69,11 +69,12 @@ class Puller:
         try:
             with resumed(download, path, job.check) as file:
                 self._receive(job, version, download, file, on_progress, detour)
+            if index is None:  # With an index, each piece has been verified.
+                verify_file(path, blob)
+        except TrustError as cause:
+            raise PostponedError(f"The download failed: {cause}.") from cause
         finally:
             self._wanted = None
-        if index is None and Blob.of_file(path) != blob:
-            path.unlink()
-            raise PostponedError(f"File {blob.sha256[:8]} did not match its hash.")
 
     def _receive(
         self,

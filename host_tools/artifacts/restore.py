@@ -13,6 +13,7 @@ from sdk.protocol import wire
 from sdk.protocol.messages import Catalog
 from sdk.protocol.trust import Trust
 from sdk.transfer import codec
+from sdk.transfer.partial import verify_file
 
 
 def restock(
@@ -29,11 +30,11 @@ def restock(
         whole = {each.file.sha256: each for each in listed.parcels if each.base is None}
 
         def unpack(sha256: str) -> Path:
-            if (parcel := whole.get(sha256)) is not None:
-                download(store, parcel.data, packed)
-                codec.decode(packed, folder / sha256, parcel.file.size, None)
-            if parcel is None or Blob.of_file(folder / sha256) != parcel.file:
+            if (parcel := whole.get(sha256)) is None:
                 raise BundleError(f"The catalog of {short(version)} lacks one of its files.")
+            download(store, parcel.data, packed)
+            codec.decode(packed, folder / sha256, parcel.file.size)
+            verify_file(folder / sha256, parcel.file)
             return folder / sha256
 
         manifest = unpack(version).read_bytes()

@@ -7,11 +7,12 @@ from sdk.base.files import move_durably
 from sdk.base.text import format_size
 from sdk.bundle.blob import Blob
 from sdk.errors import TrustError
-from sdk.limits import MAX_CATALOG_BYTES, PIECE_BYTES, PIECES_IN_FLIGHT
+from sdk.limits import MAX_CATALOG_BYTES, PIECES_IN_FLIGHT
 from sdk.protocol import wire
 from sdk.protocol.messages import Catalog, Want
 from sdk.protocol.wire import Piece
 from sdk.transfer.download import Download
+from sdk.transfer.partial import resumed, verify_file
 
 
 class Pull:
@@ -71,16 +72,14 @@ class Pull:
         for blob in lacking:
             index, path = indexes[blob], stock.partial_path(version, blob)
             download = Download(blob, self._read(index) if index else None)
-            path.touch()
-            with path.open("r+b") as file:
-                while download.resume(file.read(PIECE_BYTES)):
-                    pass
-                self.done += file.truncate(min(download.done * PIECE_BYTES, blob.size))
+            with resumed(download, path) as file:
+                self.done += file.tell()
             if not download.complete:
                 yield download
-            if Blob.of_file(path) != blob:
-                path.unlink()
-                raise TrustError(f"file {blob.sha256[:8]} does not match its hash. Deploy again.")
+            try:
+                verify_file(path, blob)
+            except TrustError as cause:
+                raise TrustError(f"{cause}. Deploy again.") from cause
             move_durably(path, stock.path(version, blob))
 
     def _read(self, blob: Blob) -> bytes:
