@@ -18,5 +18,9 @@ class PostponedError(EdgeError):
     """A passing fault: the entry stays pending, and is tried again."""
 
 
+class NoSenderError(PostponedError):
+    """No host answers the device's requests for a version's files."""
+
+
 class CancelledError(Exception):
     """The work is no longer wanted. Not an `EdgeError`, so nothing takes it for a verdict."""

@@ -6,7 +6,7 @@ import os
 import shutil
 from typing import Iterator, Sequence
 
-from agent.errors import PostponedError
+from agent.errors import NoSenderError, PostponedError
 from agent.job import Job
 from agent.state.store_writer import StoreWriter
 from agent.transfer.fetcher import Fetcher
@@ -72,7 +72,8 @@ class BenchJob:
             files = [(variant.name, blob) for variant in variants for blob in variant.blobs]
             fetcher.files([("the golden inputs", self._inputs(manifest)), *files])
         except PostponedError as cause:
-            why = str(cause).partition(" Run the")[0]  # That advice is for a deployment.
+            # The advice of a `NoSenderError` is for a deployment.
+            why = "no host is sending them." if isinstance(cause, NoSenderError) else cause
             raise EdgeError(f"The files did not arrive: {why}") from cause
         yield from series.run(subjects)
         yield from absent

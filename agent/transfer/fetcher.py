@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import errno
 import logging
 from pathlib import Path
 from typing import Container, Iterable
@@ -12,7 +11,7 @@ from agent.job import Job
 from agent.state.store_writer import StoreWriter
 from agent.transfer.puller import Puller
 from sdk.base.files import move_durably
-from sdk.base.process import ReplaceableChild
+from sdk.base.process import DiskFullError, ReplaceableChild
 from sdk.base.text import format_limit, format_size
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import Manifest, decode_manifest, short
@@ -158,14 +157,15 @@ class Fetcher:
         try:
             child, limit = self._child.get(), 120 + parcel.file.size / MIB
             self._job.call(child, "sdk.transfer.codec:decode", *arguments, timeout=limit)
+        except DiskFullError as cause:  # The decoder has removed what it wrote.
+            why = "the disk is full. Free some space."
+            raise PostponedError(f"Unpacking {name} failed: {why}") from cause
         except ChildError as cause:
             decoded.unlink(missing_ok=True)
-            full = f"[Errno {errno.ENOSPC}]" in str(cause)
-            if base is not None and not full:
-                encoded.unlink()
-                raise BundleError(str(cause)) from cause
-            why = "the disk is full. Free some space." if full else cause
-            raise PostponedError(f"Unpacking {name} failed: {why}") from cause
+            if base is None:
+                raise PostponedError(f"Unpacking {name} failed: {cause}") from cause
+            encoded.unlink()
+            raise BundleError(str(cause)) from cause  # The whole file is tried next.
         encoded.unlink()
         verify_file(decoded, parcel.file)
         return decoded

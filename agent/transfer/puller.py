@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import BinaryIO, Callable
 
-from agent.errors import PostponedError
+from agent.errors import NoSenderError, PostponedError
 from agent.job import Job
 from agent.transfer.blob_puller import BlobPuller
 from agent.transfer.pace import Pace
@@ -103,7 +103,7 @@ class Puller:
                 pace.gave_up()
                 if detour is not None:
                     raise PostponedError(f"{detour} No host or hub sends the files either.")
-                raise PostponedError(
+                raise NoSenderError(
                     "No host is sending the model's files. Run the same `edge deploy` again: it "
                     "carries on from where it stopped."
                 )

@@ -6,6 +6,7 @@ Only this process and its own child exchange pickles; nothing from a bundle or t
 from __future__ import annotations
 
 import contextlib
+import errno
 import importlib
 import os
 import pickle
@@ -31,6 +32,10 @@ _BOOTSTRAP = (
     "root = sys.argv.pop(1); root in sys.path or sys.path.insert(0, root); "
     "import importlib; sys.exit(importlib.import_module(sys.argv.pop(1)).main())"
 )
+
+
+class DiskFullError(ChildError):
+    """A call failed because the child could not write to a full disk."""
 
 
 def python_command(module: str, *arguments: str) -> list[str]:
@@ -250,4 +255,6 @@ def main() -> None:
         except EdgeError as error:
             _reply("error", error)
         except Exception as error:  # Unpickling a runtime's own error would load it in the parent.
-            _reply("error", ChildError(f"{type(error).__name__}: {error}"))
+            is_full = isinstance(error, OSError) and error.errno == errno.ENOSPC
+            kind = DiskFullError if is_full else ChildError
+            _reply("error", kind(f"{type(error).__name__}: {error}"))

@@ -2,11 +2,12 @@ import os
 import subprocess
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import psutil
 import pytest
 
-from sdk.base.process import Child, ReplaceableChild, call_in_child
+from sdk.base.process import Child, DiskFullError, ReplaceableChild, call_in_child
 from sdk.errors import ChildError, InputError
 from tests.processes import eventually
 from tests.tools import ROOT
@@ -32,6 +33,16 @@ def test_a_crash_and_a_hang_are_errors_that_say_so():
         with pytest.raises(ChildError, match="no answer within"):
             child.call("time:sleep", 600, timeout=0.2)
         assert not child.alive
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_told_by_its_error_number_and_not_by_words():
+    with Child() as child:
+        with pytest.raises(DiskFullError):
+            child.call(Path("/dev/full").write_bytes, b"x", timeout=60)
+        with pytest.raises(ChildError) as raised:
+            child.call(int, "[Errno 28] No space left on device", timeout=60)
+    assert type(raised.value) is ChildError
 
 
 def test_a_replaceable_child_is_kept_until_it_ends():
