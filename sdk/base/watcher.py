@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import atexit
 import logging
-import os
-import threading
 import weakref
 from typing import Protocol
+
+from sdk.base.background import BackgroundThread
 
 log = logging.getLogger("edgeship")
 _INTERVAL = 0.25
@@ -17,53 +16,31 @@ class Watched(Protocol):
     def look(self) -> None: ...
 
 
-class _Watcher:
-    def __init__(self) -> None:
-        self._followers: weakref.WeakSet[Watched] = weakref.WeakSet()
-        self._lock = threading.Lock()
-        self._stopping = threading.Event()
-        self._thread: threading.Thread | None = None
-
-    def add(self, follower: Watched) -> None:
+class _Watcher(BackgroundThread):
+    def add(self, watched: Watched) -> None:
         with self._lock:
-            self._followers.add(follower)
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="edgeship", daemon=True)
-                self._thread.start()
+            self._watched.add(watched)
+        self._ensure_started()
 
-    def stop(self) -> None:
-        self._stopping.set()
-        if self._thread is not None:
-            self._thread.join(timeout=10)
+    def _reset(self) -> None:
+        super()._reset()
+        self._watched: weakref.WeakSet[Watched] = weakref.WeakSet()
 
-    def _run(self) -> None:
-        while not self._stopping.wait(_INTERVAL):
-            self._look_once()
-
-    def _look_once(self) -> None:
+    def _work(self, last: bool) -> None:
+        if last:
+            return
         with self._lock:
-            followers = list(self._followers)
-        for follower in followers:
+            everything = list(self._watched)
+        for watched in everything:
             try:
-                follower.look()
+                watched.look()
             except Exception:  # The app keeps its model, and the other models their updates.
                 log.exception("Looking for a new deployment failed.")
 
 
-_watcher = _Watcher()
+_watcher = _Watcher("edgeship", _INTERVAL)
 
 
-def watch(follower: Watched) -> None:
-    """Call `follower.look()` a few times a second, for as long as something else refers to it."""
-    _watcher.add(follower)
-
-
-def _start_afresh() -> None:
-    global _watcher
-    _watcher = _Watcher()
-
-
-# A runtime that is still loading while the interpreter shuts down can abort the process.
-atexit.register(lambda: _watcher.stop())
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+def watch(watched: Watched) -> None:
+    """Call `watched.look()` a few times a second, for as long as something else refers to it."""
+    _watcher.add(watched)

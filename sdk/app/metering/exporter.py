@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import faulthandler
-import logging
 import os
 import socket
 import threading
@@ -15,6 +13,7 @@ from pathlib import Path
 from sdk.app.metering.meter import Meter
 from sdk.app.metering.replay import works_on
 from sdk.app.metering.spool import leave
+from sdk.base.background import BackgroundThread
 from sdk.base.paths import local_store
 from sdk.base.states import Health
 from sdk.errors import EdgeError
@@ -23,9 +22,7 @@ from sdk.ipc.memory import anonymous_file
 from sdk.ipc.messages import Attach, Fault, Subject
 from sdk.store.reader import Pointer, Store
 
-log = logging.getLogger("edgeship")
 _ROUND_SECONDS = 0.5
-_EXIT_SECONDS = 10
 # Replays get at most a fifth of the time.
 _REST_FACTOR, _LONGEST_REST_SECONDS = 4, 30
 
@@ -77,15 +74,12 @@ class _Route:
         return pointer if pointer and pointer.health == Health.PROBATION else None
 
 
-class _Exporter:
-    def __init__(self, note: int | None = None) -> None:
+class _Exporter(BackgroundThread):
+    def __init__(self) -> None:
         self._routes: dict[Path, _Route] = {}
-        self._lock = threading.Lock()
-        self._stopping = threading.Event()
-        self._thread: threading.Thread | None = None
         # The file that `faulthandler` writes to.
-        self._note = note
-        self._rest_until = 0.0
+        self._note: int | None = None
+        super().__init__("edgeship-metrics", _ROUND_SECONDS)
 
     def add(self, store: Store, meter: Meter, in_process: bool) -> None:
         with self._lock:
@@ -96,25 +90,19 @@ class _Exporter:
             if route.attach(self._note) and in_process and meter.on_probation:
                 self._keep_crash_note()
                 route.attach(self._note)
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="figures", daemon=True)
-                self._thread.start()
+        self._ensure_started()
 
-    def stop(self) -> None:
-        """Make a last round: an app that ends on its first error must still be heard."""
-        self._stopping.set()
-        if self._thread is not None:
-            self._thread.join(_EXIT_SECONDS)
-
-    def for_child(self) -> _Exporter:
-        """After a fork, one that shares nothing with the parent's."""
+    def _reset(self) -> None:
+        """A forked child shares neither the parent's connections nor its crash note."""
+        super()._reset()
         for route in self._routes.values():
             route.hang_up()
+        self._routes = {}
+        self._rest_until = 0.0
         if self._note is not None:
             own = anonymous_file()
             os.dup2(own, self._note, inheritable=False)
             os.close(own)
-        return _Exporter(self._note)
 
     def _keep_crash_note(self) -> None:
         if self._note is None and not faulthandler.is_enabled():  # The app's own use comes first.
@@ -122,16 +110,8 @@ class _Exporter:
                 self._note = anonymous_file()
                 faulthandler.enable(self._note)
 
-    def _run(self) -> None:
-        last = False
-        while not last:
-            last = self._stopping.wait(_ROUND_SECONDS)
-            try:
-                self._make_round(last)
-            except Exception:  # Figures must never cost the app anything but themselves.
-                log.exception("Reporting live figures failed.")
-
-    def _make_round(self, last: bool) -> None:
+    def _work(self, last: bool) -> None:
+        """The last round counts too: an app that ends on its first error must still be heard."""
         with self._lock:
             routes = list(self._routes.values())
         for route in routes:
@@ -184,7 +164,7 @@ def _is_closed(connection: socket.socket) -> bool:
     return True
 
 
-_courier = _Exporter()
+_exporter = _Exporter()
 
 
 def start_meter(store: Store, subject: Subject, in_process: bool, guarded: bool) -> Meter | None:
@@ -192,15 +172,5 @@ def start_meter(store: Store, subject: Subject, in_process: bool, guarded: bool)
     if not SUPPORTED:
         return None
     meter = Meter(subject, guarded)
-    _courier.add(store, meter, in_process)
+    _exporter.add(store, meter, in_process)
     return meter
-
-
-def _start_afresh() -> None:
-    global _courier
-    _courier = _courier.for_child()
-
-
-atexit.register(lambda: _courier.stop())
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
