@@ -11,8 +11,8 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from agent.http.address import is_loopback
 from agent.http.bodies import discard
+from sdk.base.network import is_loopback
 from sdk.base.text import format_limit, one_line
 from sdk.limits import MAX_HTTP_HEADER_BYTES
 

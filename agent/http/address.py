@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+from sdk.base.network import is_loopback
 from sdk.base.process import python_command
 from sdk.errors import InputError, UnavailableError
 from sdk.hardware.fixes import pip
@@ -27,13 +28,6 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def checked_address(text: str, token: str | None) -> Address:

@@ -1,6 +1,5 @@
 """Where a fleet's blobs are kept, and the keys to them."""
 
-import ipaddress
 import os
 import re
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from urllib.parse import parse_qsl, urlsplit
 
 from msgspec import Struct
 
+from sdk.base.network import is_loopback
 from sdk.base.text import suggest
 from sdk.errors import InputError
 
@@ -134,15 +134,8 @@ def _check_address(url: str, allow_plaintext: bool) -> None:
         raise InputError(
             "The blob store's path may hold only letters, digits and the signs . _ - ~ and /."
         )
-    if parts.scheme == "http" and not (allow_plaintext or _is_loopback(parts.hostname)):
+    if parts.scheme == "http" and not (allow_plaintext or is_loopback(parts.hostname)):
         raise InputError(
             f"{url} would send models and keys unencrypted. Use https://, or say so with "
             "--allow-plaintext."
         )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False

@@ -5,15 +5,14 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from host_tools.base.disk import database_trouble
+from host_tools.base.database import open_database
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
 from sdk.base.formats import is_digest, is_name
-from sdk.errors import EdgeError
 from sdk.limits import MAX_LATENCY_POINTS, MAX_MODELS_PER_DEVICE
 from sdk.metrics import Figures
 from sdk.protocol import wire
@@ -223,19 +222,6 @@ class History:
 @contextmanager
 def open_history(fleet: Fleet) -> Iterator[History]:
     path = fleet.folder / "history.sqlite"
-    try:
-        with closing(sqlite3.connect(path, timeout=30, isolation_level=None)) as database:
-            [(found,)] = database.execute("PRAGMA user_version")
-            if found > HISTORY_FORMAT:
-                raise EdgeError(
-                    f"{path} has format {found}, and this edgeship reads up to {HISTORY_FORMAT}. "
-                    "Upgrade edgeship."
-                )
-            if found < HISTORY_FORMAT:
-                database.execute("PRAGMA journal_mode = WAL")
-                database.executescript(f"{_SCHEMA} PRAGMA user_version = {HISTORY_FORMAT};")
-            database.execute("PRAGMA synchronous = NORMAL")
-            yield History(database)
-    except sqlite3.DatabaseError as cause:
-        advice = "If it is damaged, move it aside; devices report again."
-        raise database_trouble(path, cause, advice) from cause
+    advice = "If it is damaged, move it aside; devices report again."
+    with open_database(path, _SCHEMA, HISTORY_FORMAT, if_damaged=advice, wal=True) as database:
+        yield History(database)

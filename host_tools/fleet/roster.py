@@ -2,14 +2,13 @@
 
 import sqlite3
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import NamedTuple
 
-from host_tools.base.disk import database_trouble
+from host_tools.base.database import open_database
 from host_tools.fleet.home import Fleet
 from sdk.base.paths import LOCAL_DEVICE
 from sdk.bundle.signing import Signed
-from sdk.errors import EdgeError
 from sdk.protocol import wire
 from sdk.protocol.records import DeviceRecord
 from sdk.protocol.topics import shard_of
@@ -97,21 +96,9 @@ def _rank(row: RosterRow) -> tuple[int, str]:
 @contextmanager
 def open_roster(fleet: Fleet) -> Iterator[Roster]:
     path = fleet.folder / "roster.sqlite"
-    try:
-        with closing(sqlite3.connect(path, timeout=30, isolation_level=None)) as database:
-            [(found,)] = database.execute("PRAGMA user_version")
-            if found < ROSTER_FORMAT:
-                version = f"PRAGMA user_version = {ROSTER_FORMAT};"
-                database.executescript(f"BEGIN IMMEDIATE; {_SCHEMA} {version} COMMIT;")
-            elif found > ROSTER_FORMAT:
-                raise EdgeError(
-                    f"{path} has format {found}, and this edgeship reads up to {ROSTER_FORMAT}. "
-                    "Upgrade edgeship."
-                )
-            yield Roster(fleet, database)
-    except sqlite3.DatabaseError as cause:
-        advice = (
-            "If it is damaged, restore it from a backup, or move it aside: a stock broker has a "
-            "copy of the records."
-        )
-        raise database_trouble(path, cause, advice) from cause
+    advice = (
+        "If it is damaged, restore it from a backup, or move it aside: a stock broker has a "
+        "copy of the records."
+    )
+    with open_database(path, _SCHEMA, ROSTER_FORMAT, if_damaged=advice) as database:
+        yield Roster(fleet, database)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import ipaddress
 import re
 import ssl
 import tempfile
@@ -14,6 +13,7 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sdk.base.network import is_loopback
 from sdk.base.text import read_text_file
 from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError
@@ -67,10 +67,7 @@ class Broker(Struct, frozen=True, omit_defaults=True):
 
     @property
     def is_loopback(self) -> bool:
-        try:
-            return self.host == "localhost" or ipaddress.ip_address(self.host).is_loopback
-        except ValueError:
-            return False
+        return is_loopback(self.host)
 
     @property
     def is_tunnel(self) -> bool:
