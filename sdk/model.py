@@ -285,12 +285,9 @@ def infer(name: str, inputs: Any) -> Any:
     return model._call(inputs)[0]
 
 
-_models: dict[tuple[str, object], Model] = {}
-# The dict behind `os.environ`, whose own `get` would be a quarter of what a call adds.
-_variable = getattr(os.environ, "_data", os.environ).get
-_STORE, _HOME = map(getattr(os.environ, "encodekey", str), ("EDGE_STORE", "EDGE_HOME"))
+_models: dict[tuple[str, str | None], Model] = {}
 
 
-def _key(name: str) -> tuple[str, object]:
+def _key(name: str) -> tuple[str, str | None]:
     """A process that is pointed at another store gets that store's model."""
-    return name, _variable(_STORE) or _variable(_HOME)
+    return name, os.environ.get("EDGE_STORE") or os.environ.get("EDGE_HOME")
