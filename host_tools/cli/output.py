@@ -1,4 +1,4 @@
-"""How commands print: results on stdout, progress on stderr."""
+"""Prints for every command: results go to stdout, and progress goes to stderr."""
 
 import re
 import sys
@@ -23,7 +23,7 @@ JsonFlag = Annotated[bool, typer.Option("--json", help="Print the result as one 
 
 
 class PlainConsole(Console):
-    """Names from models and devices stay text: no markup, emoji codes or control characters."""
+    """Prints names from models and devices as plain text, never as markup or control codes."""
 
     def __init__(self, stderr: bool = False) -> None:
         super().__init__(stderr=stderr, markup=False, emoji=False, highlight=False)
@@ -34,12 +34,16 @@ class PlainConsole(Console):
         return super().render_str(printable(as_utf8(text)), **options)
 
     def line_of(self, text: str, style: str | None = None) -> None:
-        """Print a line that may be copied, so never broken by wrapping."""
+        """Print a line that the user may copy, such as a command. It is never wrapped."""
         self.print(text, style=style, soft_wrap=True)
+
+    def say(self, text: str, style: str | None = None) -> None:
+        """Print sentences. They wrap between words on a terminal, and stay whole in a log."""
+        self.print(text, style=style, soft_wrap=not self.is_terminal)
 
 
 def show(result: T, as_json: bool, render: Callable[[PlainConsole, T], None]) -> None:
-    """Print a command's result: a dataclass or struct, whose fields are its JSON."""
+    """Print a command's result, which is a dataclass or a struct, as text or as JSON."""
     try:
         if as_json:
             print_json(result)
@@ -51,7 +55,7 @@ def show(result: T, as_json: bool, render: Callable[[PlainConsole, T], None]) ->
 
 
 def remark(text: str) -> None:
-    """Say something that is no part of the result."""
+    """Print a line that is not part of the result, on stderr."""
     PlainConsole(stderr=True).line_of(text)
 
 
@@ -62,8 +66,8 @@ def print_json(document: object) -> None:
 
 
 def table(*headers: str) -> Table:
-    """A table in the house style. A header that ends in '>' is a right-aligned column."""
-    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    """Make a table. A header that ends in '>' gives a right-aligned column."""
+    result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
     for header in headers:
         justify = "right" if header.endswith(">") else "left"
         result.add_column(header.rstrip(">"), justify=justify, overflow="fold")  # type: ignore[arg-type]
@@ -81,14 +85,14 @@ def counted(count: int, noun: str) -> str:
 
 def render_notes(console: PlainConsole, notes: Iterable[str]) -> None:
     for note in notes:
-        console.line_of(f"Note: {note}", style="dim")
+        console.say(f"Note: {note}", style="dim")
 
 
 @contextmanager
 def showing_progress() -> Iterator[Progress]:
-    """A spinner on a terminal; elsewhere a line for each new step.
+    """Show progress as a spinner on a terminal, and elsewhere as a line for each new step.
 
-    An empty text clears the spinner away until the next, so that a prompt can be seen.
+    An empty text hides the spinner until the next step, so that the user can see a prompt.
     """
     console = PlainConsole(stderr=True)
     if console.is_terminal:
@@ -104,7 +108,7 @@ def showing_progress() -> Iterator[Progress]:
 
     def print_step(text: str) -> None:
         nonlocal last
-        # A count that creeps up is no new step, and would flood a log.
+        # A rising byte count is not a new step, and would flood a log.
         step, now = re.sub(r"[\d.]+ [kMG]?B of", "", text), time.monotonic()
         if text and (step != last[0] or (text != last[1] and now > last[2] + 5)):
             console.line_of(_as_step(text))
@@ -114,7 +118,7 @@ def showing_progress() -> Iterator[Progress]:
 
 
 def as_utf8(text: str) -> str:
-    """A file's name may hold bytes that are no text, and that JSON cannot carry."""
+    """Escape the bytes in a file's name that are not text, since JSON cannot carry them."""
     return text.encode(errors="backslashreplace").decode()
 
 

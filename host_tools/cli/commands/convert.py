@@ -15,7 +15,6 @@ from host_tools.cli.option_groups import (
     with_groups,
 )
 from host_tools.cli.output import JsonFlag, show, showing_progress
-from host_tools.cli.views import convert as view
 from sdk.errors import InputError
 
 app = typer.Typer()
@@ -45,6 +44,7 @@ def convert(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a model in another format, once that gives the same answers."""
+    from host_tools.cli.views import convert as view
     from host_tools.toolbox import conversion
 
     with showing_progress() as progress:
@@ -74,6 +74,8 @@ def quantize(
     as_json: JsonFlag = False,
 ) -> None:
     """Make an ONNX model int8 or fp16, and measure its accuracy and speed."""
+    from host_tools.cli.views import convert as view
+
     if list_ops:
         from host_tools.toolbox.coverage import quantizable_operators
 
@@ -116,6 +118,7 @@ def compare(
     as_json: JsonFlag = False,
 ) -> None:
     """Check that two forms of a model agree; exit with 1 if they differ beyond the limit."""
+    from host_tools.cli.views import convert as view
     from host_tools.toolbox import comparison
 
     with showing_progress() as progress:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from host_tools.cli.output import PlainConsole, render_notes, some_of, table
+from host_tools.cli.output import PlainConsole, counted, render_notes, some_of, table
+from host_tools.cli.views.accuracy import render_verdict
 from sdk.base.text import format_size
 from sdk.interface import format_shape
 
@@ -14,57 +15,43 @@ if TYPE_CHECKING:
     from host_tools.toolbox.conversion import Conversion, StoredTensor
     from host_tools.toolbox.layers import LayerReport
     from host_tools.toolbox.quantization import Quantized
-    from sdk.bundle.manifest import Accuracy
 
-MEASURES = {
-    "accuracy_drop": "drop in accuracy",
-    "expected_drop": "expected drop in accuracy",
-    "detection_drop": "drop in detections",
-    "class_drop": "drop in the worst class",
-    "label_drop": "drop in the worst label",
-    "sequence_drop": "drop in whole sequences",
-    "mask_drop": "drop in the overlap of masks",
-    "selection_drop": "drop in the selected results",
-    "metric_drop": "drop in your metric",
-    "snr": "signal to noise",
-}
-_STYLES = {"passed": "bold green", "unproven": "bold yellow", "inaccurate": "bold red"}
 _SHOWN_LAYERS = 60
 _SHOWN_SUSPECTS = 8
 
 
 def render_conversion(console: PlainConsole, result: Conversion) -> None:
     weights = f", with its weights in {result.weights}" if result.weights else ""
-    form = " ".join(filter(None, (result.format, result.precision)))
-    console.line_of(f"Wrote {result.path} ({form}, {format_size(result.size)}){weights}")
+    kind = " ".join(filter(None, (result.format, result.precision)))
+    console.line_of(f"Wrote {result.path} ({kind}, {format_size(result.size)}){weights}")
     for label, specs in (("in ", result.inputs), ("out", result.outputs)):
         for spec in specs:
             console.line_of(f"  {label} {spec}")
     if result.stored:
-        console.line_of("sdk.load shows those. Other TFLite callers see:")
+        console.line_of("sdk.load presents the tensors as above. Other TFLite callers see these:")
         for stored in result.stored:
             console.line_of(f"  {_stored(stored)}")
     if export := result.export:
-        console.line_of(
-            f"Exported by {export.method}, and checked against the PyTorch model on "
-            f"{len(export.input_shapes)} inputs: signal to noise {export.snr_db:.0f} dB."
+        console.say(
+            f"The model was exported by {export.method}. Against the PyTorch model, its signal to "
+            f"noise is {export.snr_db:.0f} dB on {counted(len(export.input_shapes), 'input')}."
         )
     if result.accuracy:
-        _accuracy(console, result.accuracy)
+        render_verdict(console, result.accuracy)
     render_notes(console, result.notes)
 
 
 def render_operators(
     console: PlainConsole, listing: Mapping[str, Mapping[str, Sequence[str]]]
 ) -> None:
-    rows = table("Mode", "Operators")
+    rows = table("mode", "operators")
     for mode, names in listing["modes"].items():
         rows.add_row(mode, ", ".join(names))
     console.print(rows)
 
 
 def render_quantization(console: PlainConsole, result: Quantized) -> None:
-    rows = table("Operator", "Nodes>", "Quantized")
+    rows = table("operator", "nodes>", "quantized")
     for row in result.operators:
         rows.add_row(
             row.operator, f"{row.count:,}", "yes" if row.quantized else f"no: {row.reason}"
@@ -73,15 +60,18 @@ def render_quantization(console: PlainConsole, result: Quantized) -> None:
     weights = f", with its weights in {result.weights}" if result.weights else ""
     speed = result.speed
     console.line_of(f"Wrote {result.path}{weights}")
-    console.line_of(f"Size: {format_size(result.size_before)} -> {format_size(result.size)}")
-    console.line_of(
-        f"Speed on this computer, cpu x{speed.threads}: {speed.original_ms:g} ms -> "
-        f"{speed.result_ms:g} ms, {speed.speedup:.2f}x, for {speed.timed_on}"
+    console.say(
+        f"Size: {format_size(result.size)}, against {format_size(result.size_before)} before."
     )
-    _accuracy(console, result.accuracy, with_reason=False)
+    console.say(
+        f"Latency: {speed.result_ms:g} ms, against {speed.original_ms:g} ms before, which is "
+        f"{speed.speedup:.2f}x the speed.\nThat is measured on this computer's CPU with "
+        f"{counted(speed.threads, 'thread')}, for {speed.timed_on}."
+    )
+    render_verdict(console, result.accuracy, with_reason=False)
     render_notes(console, result.notes)
     for warning in result.warnings:
-        console.line_of(f"Warning: {warning}", style="bold yellow")
+        console.say(f"Warning: {warning}", style="bold yellow")
 
 
 def render_comparison(console: PlainConsole, result: Comparison) -> None:
@@ -93,7 +83,7 @@ def render_comparison(console: PlainConsole, result: Comparison) -> None:
                 )
     if result.layers:
         _layers(console, result.layers)
-    _accuracy(console, result.accuracy)
+    render_verdict(console, result.accuracy)
     render_notes(console, result.notes)
 
 
@@ -101,7 +91,7 @@ def _layers(console: PlainConsole, report: LayerReport) -> None:
     culprit, total = report.first_error, len(report.matched)
     middle = report.matched.index(culprit) if culprit else total
     start = max(0, min(middle - _SHOWN_LAYERS // 2, total - _SHOWN_LAYERS))
-    rows = table("Node", "Operator", "In the second model", "Signal to noise>", "")
+    rows = table("node", "operator", "in the second model", "signal to noise>", "")
     for layer in report.matched[start : start + _SHOWN_LAYERS]:
         rows.add_row(
             *(layer.node, layer.operator, layer.counterpart + " (transposed)" * bool(layer.axes)),
@@ -110,35 +100,22 @@ def _layers(console: PlainConsole, report: LayerReport) -> None:
         )
     console.print(rows, "")
     hidden = f"; {_SHOWN_LAYERS} are shown, and --json has all" * (total > _SHOWN_LAYERS)
-    console.line_of(
+    console.say(
         f"Compared {total:,} tensors on {report.samples} inputs{hidden}. "
-        f"{report.unmatched:,} more have no counterpart."
+        f"{report.unmatched:,} more have no counterpart in the second model."
     )
     if culprit is None:
-        console.line_of(f"No error under {report.threshold_db:g} dB reaches an output.")
+        console.line_of(f"No tensor that leads to an output is under {report.threshold_db:g} dB.")
         return
-    console.line_of(
-        f"The error first appears at {culprit.node} ({culprit.operator}): {culprit.snr_db:.0f} dB "
-        f"in {culprit.tensor}, the first under {report.threshold_db:g} dB.",
+    console.say(
+        f"The error first appears at {culprit.node} ({culprit.operator}). Its output "
+        f"{culprit.tensor} has {culprit.snr_db:.0f} dB, and is the first under "
+        f"{report.threshold_db:g} dB.",
         style="bold",
     )
     if report.suspects:
         suspects = some_of(report.suspects, _SHOWN_SUSPECTS)
-        console.line_of(f"It may start in what leads there and has no counterpart: {suspects}.")
-
-
-def _accuracy(console: PlainConsole, accuracy: Accuracy, with_reason: bool = True) -> None:
-    unit, bound = ("dB", "at least") if accuracy.measure == "snr" else ("points", "at most")
-    low, high = accuracy.interval or (None, None)
-    interval = "" if low is None else f" (95% interval {low:.2f} to {high:.2f})"
-    inputs = "synthetic inputs" if accuracy.synthetic else "samples"
-    console.line_of(
-        f"Accuracy: {accuracy.verdict}. The {MEASURES[accuracy.measure]} is {accuracy.value:.2f} "
-        f"{unit}{interval} on {accuracy.samples} {inputs}, and must be {bound} {accuracy.limit:g}.",
-        style=_STYLES[accuracy.verdict],
-    )
-    if accuracy.reason and with_reason:
-        console.line_of(f"Why: {accuracy.reason}.")
+        console.say(f"It may start in these earlier nodes, which have no counterpart: {suspects}.")
 
 
 def _stored(stored: StoredTensor) -> str:

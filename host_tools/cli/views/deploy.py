@@ -1,17 +1,18 @@
-"""How builds and deployments are shown."""
+"""Prints what `edge build`, `deploy`, `rollback` and `remove` did."""
 
 from collections import Counter
 
 from host_tools.builder.summary import Build, VariantSummary
 from host_tools.cli.output import PlainConsole, counted, remark, render_notes, some_of, table
-from host_tools.cli.views.convert import MEASURES
+from host_tools.cli.views.accuracy import AccuracyColumns, render_legend
 from host_tools.cli.views.outcomes import (
     LISTED_DEVICES,
     render_outcome,
     render_summary,
     render_warnings,
 )
-from host_tools.cli.views.race import describe_latency, describe_placement
+from host_tools.cli.views.race import describe_lag, describe_placement, describe_threads
+from host_tools.cli.views.units import latency_column, size_column
 from host_tools.deployment.bundles import BuiltBundle
 from host_tools.deployment.delivery import DeviceOutcome
 from host_tools.deployment.deploy import Deployment
@@ -20,28 +21,30 @@ from host_tools.deployment.rollout.controller import Rollout
 from host_tools.deployment.upload import Shipment
 from sdk.base.states import EntryState
 from sdk.base.text import format_size
-from sdk.bundle.manifest import Accuracy
 from sdk.interface import Interface, format_shape
 from sdk.store.race_results import Candidate, RaceVerdict
 
 _SOURCES = {"blobs": "the blob store", "hub": "the hub", "host": "this computer"}
-_RETIME = "so the timings are rough. Deploy again to retime."
+_RETIME = "so the timings are rough. Deploy again to time them anew."
 
 
 def render_bundle(console: PlainConsole, built: BuiltBundle) -> None:
     _render_preparation(console, built)
-    rows = table("variant", "size>", "accuracy", "verdict")
-    for each in filter(_was_tried, built.variants):
+    tried = list(filter(_was_tried, built.variants))
+    size = size_column(each.size for each in tried)
+    accuracy = AccuracyColumns(each.accuracy for each in tried)
+    rows = table("variant", "size>", *accuracy.headers, "verdict")
+    for each in tried:
         verdict = f"{each.verdict}: {each.reason}" if each.reason else each.verdict
-        rows.add_row(each.variant, *_size_and_accuracy(each), verdict)
+        rows.add_row(each.variant, size(each.size), *accuracy.cells(each.accuracy), verdict)
     console.print(rows)
     console.line()
-    _render_untried(console, built)
     _render_legend(console, built)
+    _render_untried(console, built)
     _render_notes(console, built)
     console.line_of(
         f"\nWrote {built.path}: '{built.model}' {built.version} for {built.target}, "
-        f"{format_size(built.size)}. Send it with `edge deploy {built.path}`."
+        f"{format_size(built.size)}.\nSend it with `edge deploy {built.path}`."
     )
 
 
@@ -82,14 +85,14 @@ def render_deployment(console: PlainConsole, deployment: Deployment) -> None:
                 _render_race(console, deployment, device)
             render_outcome(console, subject, device)
             if device.under_load:
-                console.print(f"Other work kept it busy, {_RETIME}")
+                console.say(f"  Other work kept the device busy, {_RETIME}")
     else:
         if example := next((device for device in devices if device.selected), None):
             console.line_of(f"The race on {example.name}:\n")
             _render_race(console, deployment, example)
         render_summary(console, subject, devices)
         if busy := sum(device.under_load for device in devices):
-            console.print(f"Other work kept {busy} of them busy, {_RETIME}")
+            console.say(f"Other work kept {busy} of the devices busy, {_RETIME}")
     active = {device.name for device in devices if device.state == EntryState.ACTIVE}
     for each in deployment.shipment.replaces[:LISTED_DEVICES]:
         if done := [name for name in each.devices if name in active]:
@@ -106,13 +109,13 @@ def render_withdrawal(console: PlainConsole, withdrawal: Withdrawal) -> None:
     name = f"'{withdrawal.model}'"
     if withdrawal.untouched:
         console.line_of(
-            "The last deployment was a rollout that did not pass. Devices that it never reached "
-            f"stay as they are: {withdrawal.untouched}."
+            "The last deployment was a rollout that did not pass. Nothing changes on the "
+            f"{counted(withdrawal.untouched, 'device')} that it never reached."
         )
     if withdrawal.already_back:
         console.line_of(
-            f"Rolled back before, and left so: {withdrawal.already_back} of "
-            f"{len(withdrawal.devices)}. For another version, deploy it.",
+            f"Nothing changes on {withdrawal.already_back} of {len(withdrawal.devices)} devices, "
+            "because they were already rolled back. To run another version, deploy it.",
             style="yellow",
         )
     if not withdrawal.devices:
@@ -138,14 +141,18 @@ def _render_verdict(console: PlainConsole, deployment: Deployment) -> None:
         return
     if states[EntryState.PENDING] and deployment.served_later:
         source = _SOURCES[deployment.shipment.source]
-        console.line_of(f"Pending devices catch up from {source}. `edge status` shows how far.")
+        console.line_of(
+            f"Pending devices catch up from {source}. `edge status` shows their progress."
+        )
     elif states[EntryState.PENDING]:
         console.line_of(
-            "No hub or blob store serves pending devices: repeat this command for them."
+            "No hub or blob store serves the pending devices. Repeat this command for them."
         )
-    if len(deployment.devices) > 1 and states[EntryState.ACTIVE] < deployment.min_active:
+    active = states[EntryState.ACTIVE]
+    if len(deployment.devices) > 1 and active < deployment.min_active:
         console.line_of(
-            f"{states['active']} are active, and {deployment.min_active} must be (--min-active).",
+            f"The model is active on {counted(active, 'device')}, and must be active on "
+            f"{deployment.min_active} (--min-active).",
             style="red",
         )
 
@@ -155,49 +162,67 @@ def _describe_rollout(rollout: Rollout) -> str:
     waves = f" Devices in each wave: {', '.join(map(str, rollout.waves))}." * bool(rollout.waves)
     if rollout.state == "stopped":
         return (
-            f"{subject} was STOPPED, and its canaries sent back. {rollout.reason}{waves} "
-            "Repeating the command would try this version anew."
+            f"{subject} was STOPPED, and its devices were rolled back. {rollout.reason}{waves} "
+            "Repeating the command would try this version again."
         )
     if rollout.state == "unfinished":
         return (
-            f"{subject} is UNFINISHED: {rollout.reason}.{waves} Its canaries stay as they are. "
-            "Repeat the command to go on."
+            f"{subject} is UNFINISHED: {rollout.reason}.{waves} "
+            "The devices that it reached keep this version. Repeat the command to go on."
         )
     return f"{subject} passed.{waves}"
 
 
 def _render_race(console: PlainConsole, build: Build, device: DeviceOutcome) -> None:
-    variants = {each.variant: each for each in build.variants}
-    rows = table("variant", "size>", "accuracy", "runs on", "latency>", "CPU time>", "verdict")
-    # A variant's best thread count speaks for the others; --json has them all.
-    best: dict[tuple[str | None, ...], Candidate] = {}
-    for each in device.candidates:
-        if each.variant not in variants or _was_tried(variants[each.variant]):
-            best.setdefault((each.variant, each.runtime, each.provider), each)
-    remarks: dict[str, dict[str, None]] = {}
-    listed = set()
-    for each in best.values():
-        place, verdict = describe_placement(each), each.verdict
-        # A runtime that is missing is missing for every variant: say so once, below.
-        no_runtime = verdict == RaceVerdict.UNAVAILABLE and each.runtime is not None
-        if verdict == RaceVerdict.SLOWER and each.reason:
-            verdict = each.reason
-        elif each.reason:
-            subject = place if no_runtime else " on ".join(filter(None, (each.variant, place)))
-            remarks.setdefault(each.reason, {})[subject] = None
-        if not (no_runtime and each.variant in listed):
-            listed.add(each.variant)
-            cells = (*_size_and_accuracy(variants.get(each.variant)), place)
-            times = map(describe_latency, (each.p50_ms, each.cpu_ms))
-            style = "bold green" if each.verdict == RaceVerdict.SELECTED else None
-            rows.add_row(each.variant, *cells, *times, verdict, style=style)
+    candidates, remarks = _rows_and_remarks(build, device)
+    sizes = {each.variant: each.size for each in build.variants}
+    checks = {each.variant: each.accuracy for each in build.variants}
+    size = size_column(sizes.get(each.variant) for each in candidates)
+    accuracy = AccuracyColumns(checks.get(each.variant) for each in candidates)
+    time = latency_column(each.p50_ms for each in candidates)
+    timing = ("runs on", "threads>", "latency>", "CPU time>")
+    rows = table("variant", "size>", *accuracy.headers, *timing, "verdict")
+    for each in candidates:
+        rows.add_row(
+            *(each.variant, size(sizes.get(each.variant))),
+            *accuracy.cells(checks.get(each.variant)),
+            *(describe_placement(each), describe_threads(each)),
+            *(time(each.p50_ms), time(each.cpu_ms)),
+            describe_lag(each, device.selected)
+            or ("not selected" if each.verdict == RaceVerdict.SLOWER else each.verdict),
+            style="bold green" if each.verdict == RaceVerdict.SELECTED else None,
+        )
     console.print(rows)
     console.line()
-    for reason, subjects in remarks.items():
-        console.line_of(f"{', '.join(subjects)}: {reason}", style="dim")
-    _render_untried(console, build)
     _render_legend(console, build)
+    for reason, subjects in remarks.items():
+        console.say(f"{', '.join(dict.fromkeys(subjects))}: {reason}", style="dim")
+    _render_untried(console, build)
     console.line()
+
+
+def _rows_and_remarks(
+    build: Build, device: DeviceOutcome
+) -> tuple[list[Candidate], dict[str, list[str]]]:
+    """Choose the candidates that get a row, and list those that each reason applies to."""
+    untried = {each.variant for each in build.variants if not _was_tried(each)}
+    # Only the best thread count of each variant and backend is shown. --json has them all.
+    best: dict[tuple[str | None, ...], Candidate] = {}
+    for each in device.candidates:
+        if each.variant not in untried:
+            best.setdefault((each.variant, each.runtime, each.provider), each)
+    rows: list[Candidate] = []
+    remarks: dict[str, list[str]] = {}
+    for each in best.values():
+        place = describe_placement(each)
+        # A missing runtime is missing for every variant, so it gets one remark and no more rows.
+        no_runtime = each.verdict == RaceVerdict.UNAVAILABLE and each.runtime is not None
+        if each.reason and not describe_lag(each, device.selected):
+            subject = place if no_runtime else " on ".join(filter(None, (each.variant, place)))
+            remarks.setdefault(each.reason, []).append(subject)
+        if not (no_runtime and any(row.variant == each.variant for row in rows)):
+            rows.append(each)
+    return rows, remarks
 
 
 def _was_tried(variant: VariantSummary) -> bool:
@@ -205,50 +230,27 @@ def _was_tried(variant: VariantSummary) -> bool:
 
 
 def _render_untried(console: PlainConsole, build: Build) -> None:
-    """They have no figures, and in the table they would look like failures."""
+    """List the variants that were not built. In the table they would look like failures."""
     names: dict[str | None, list[str]] = {}
     for each in build.variants:
         if not _was_tried(each):
             names.setdefault(each.reason, []).append(each.variant)
     for reason, variants in names.items():
-        console.line_of(f"Not built: {', '.join(variants)} ({reason})", style="dim")
-
-
-def _size_and_accuracy(variant: VariantSummary | None) -> tuple[str, str]:
-    size = format_size(variant.size) if variant and variant.size else ""
-    return size, _accuracy(variant.accuracy) if variant and variant.accuracy else ""
-
-
-def _accuracy(accuracy: Accuracy) -> str:
-    if accuracy.measure == "snr":
-        return f"{accuracy.value:.0f} dB"
-    low, high = accuracy.interval or (None, None)
-    return f"{accuracy.value:.2f}" + ("" if low is None else f" ({low:.2f} to {high:.2f})")
+        console.say(f"Not built: {', '.join(variants)} ({reason})", style="dim")
 
 
 def _render_legend(console: PlainConsole, build: Build) -> None:
-    judged = {each.variant: each.accuracy for each in build.variants if each.accuracy}
-    checks = {check.measure: check for check in judged.values()}
-    for measure, check in checks.items():
-        names = ", ".join(name for name, its in judged.items() if its.measure == measure)
-        subject = f"Accuracy of {names}" if len(checks) > 1 else "Accuracy"
-        inputs = f"{check.samples} {'synthetic inputs' if check.synthetic else 'held-out samples'}"
-        meaning = (
-            f"{MEASURES.get(measure, measure)} in points (95% interval), limit {check.limit:g}"
-        )
-        if measure == "snr":
-            meaning = f"signal to noise against the original, at least {check.limit:g} dB"
-        console.line_of(f"{subject}: {meaning}, on {inputs}.", style="dim")
+    render_legend(console, {each.variant: each.accuracy for each in build.variants})
     for each in build.variants:
         if each.fallbacks:
             fallbacks = " or ".join(each.fallbacks)
             line = f"{each.variant} is guarded: outside its checked range, {fallbacks} answers."
-            console.line_of(line, style="dim")
+            console.say(line, style="dim")
 
 
 def _render_preparation(console: PlainConsole, build: Build) -> None:
     if build.interface.preparation is not None:
-        console.print(f"Images are prepared so: {build.interface.preparation}.\n")
+        console.print(f"Images are preprocessed as follows: {build.interface.preparation}.\n")
 
 
 def _render_notes(console: PlainConsole, build: Build) -> None:

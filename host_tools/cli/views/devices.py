@@ -1,10 +1,10 @@
-"""How the fleet, its devices and an enrolment are shown."""
+"""Prints what `edge init` and the `edge device` commands did."""
 
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from host_tools.cli.output import PlainConsole, table
+from host_tools.cli.output import PlainConsole, counted, table
 from host_tools.cli.views.monitor import render_findings
 from host_tools.enrolment.adding import Enrolment
 from host_tools.enrolment.approval import Approval
@@ -20,13 +20,18 @@ from sdk.setup.installation import app_advice
 
 def render_fleet(console: PlainConsole, fleet: FleetSummary) -> None:
     if fleet.key == OWNER:
-        console.line_of(f"Fleet {fleet.fleet}. Its keys are in {fleet.home}: keep a backup.")
+        console.line_of(
+            f"The keys of fleet {fleet.fleet} are in {fleet.home}. Keep a backup of them."
+        )
     else:
-        console.line_of(f"Fleet {fleet.fleet}, {f'as {fleet.key!r}' if fleet.key else 'watched'}.")
+        does = f"uses the key {fleet.key!r} of" if fleet.key else "only watches"
+        console.line_of(f"This computer {does} fleet {fleet.fleet}.")
     if fleet.broker is None:
         console.print("Devices are reached through ssh and the embedded broker.")
     else:
-        console.line_of(f"Devices are reached through {fleet.broker}, under '{fleet.prefix}/'.")
+        console.line_of(
+            f"Devices are reached through {fleet.broker}, on topics under '{fleet.prefix}/'."
+        )
     if fleet.blobs is not None:
         console.line_of(f"They fetch models from {fleet.blobs}.")
     for note in fleet.notes:
@@ -43,7 +48,9 @@ def render_enrolment(console: PlainConsole, enrolment: Enrolment) -> None:
     for note in enrolment.notes:
         console.line_of(note, style="yellow")
     if enrolment.unreachable:
-        console.line_of(f"Its agent runs, but was not reached. {enrolment.unreachable}", "red")
+        console.line_of(
+            f"Its agent runs, but this computer could not reach it. {enrolment.unreachable}", "red"
+        )
     if enrolment.app_command:
         for line in app_advice(enrolment.app_command, device.target):
             console.line_of(line)
@@ -52,7 +59,7 @@ def render_enrolment(console: PlainConsole, enrolment: Enrolment) -> None:
 
 
 def render_image(console: PlainConsole, image: JoinToken) -> None:
-    console.print(f"The join token '{image.token.name}' is made.", style="bold")
+    console.print(f"Created the join token '{image.token.name}'.", style="bold")
     for note in image.notes:
         console.line_of(note, style="yellow")
     _render_steps(console, "the device that you will clone", image.files, image.install_command)
@@ -60,25 +67,29 @@ def render_image(console: PlainConsole, image: JoinToken) -> None:
 
 
 def _render_steps(console: PlainConsole, where: str, files: Sequence[Path], command: str) -> None:
-    console.print(f"Copy these to one folder on {where}:")
+    console.print(f"Copy these files to one folder on {where}:")
     for path in files:
         console.line_of(f"  {path}")
-    console.print("There, run:")
+    console.print("In that folder, run:")
     console.line_of(f"  {command}")
-    console.line_of(f"Then delete both copies of {files[0].name}: it holds secrets.")
+    console.line_of(f"Then delete both copies of {files[0].name}, because it holds secrets.")
 
 
 def render_approval(console: PlainConsole, approval: Approval) -> None:
     if not (approval.approved or approval.waiting):
-        console.print("No device waits. One must be online, with a token from `edge device image`.")
+        console.print(
+            "No device is waiting. A clone must be online, with a config from `edge device image`."
+        )
     if approval.approved:
-        console.print(f"Approved: {len(approval.approved)}", style="bold")
+        console.print(f"Approved {counted(len(approval.approved), 'device')}:", style="bold")
         _render_applicants(console, approval.approved)
     _render_given(console, approval.models)
     for note in approval.notes:
         console.line_of(note, style="yellow")
     if approval.waiting:
-        console.print(f"Waiting: {len(approval.waiting)}", style="bold")
+        console.print(
+            f"Waiting for approval: {counted(len(approval.waiting), 'device')}", style="bold"
+        )
         _render_applicants(console, approval.waiting)
         console.line_of("Approve them by name, or with: edge device approve --all")
 
@@ -87,7 +98,8 @@ def _render_given(console: PlainConsole, models: Sequence[GivenModel]) -> None:
     for given in models:
         outcomes = Counter((each.state, each.reason or "") for each in given.devices)
         for (state, reason), count in outcomes.most_common(10):
-            line = f"'{given.model}' {given.version} is {state} on {count}. {reason}"
+            devices = counted(count, "device")
+            line = f"'{given.model}' {given.version} is {state} on {devices}. {reason}"
             style = {EntryState.ACTIVE: None, EntryState.PENDING: "yellow"}.get(state, "red")
             console.line_of(line.strip(), style=style)
 
@@ -112,6 +124,8 @@ def render_devices(console: PlainConsole, listing: DeviceList) -> None:
 
 def render_removal(console: PlainConsole, device: RemovedDevice) -> None:
     console.print(f"'{device.name}' is no longer enrolled. Its agent and models are still on it.")
-    console.line_of("To remove those too, run there: sudo edge-agent uninstall --purge")
+    console.line_of("To remove those too, run on the device: sudo edge-agent uninstall --purge")
     if device.unpublished:
-        console.line_of(f"Other hosts do not know yet. {device.unpublished}", style="red")
+        console.line_of(
+            f"Other hosts do not know of the removal yet. {device.unpublished}", style="red"
+        )

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from host_tools.cli.output import PlainConsole, counted, some_of, table
+from host_tools.cli.views.units import size_column
 from sdk.base.text import format_size
 
 if TYPE_CHECKING:
@@ -21,22 +22,24 @@ _SHOWN_NAMES = 20
 
 
 def render_passes(console: PlainConsole, listing: Mapping[str, Sequence[Pass]]) -> None:
-    rows = table("Pass", "What it does")
+    rows = table("pass", "what it does")
     for entry in listing["passes"]:
         rows.add_row(entry.name, entry.description)
     console.print(rows)
 
 
 def render_simplified(console: PlainConsole, result: Simplified) -> None:
-    rows = table("Operator", "Before>", "After>", "Change>")
+    rows = table("operator", "before>", "after>", "change>")
     counts = [(row.operator, row.before, row.after) for row in result.by_operator]
     for name, before, after in [*counts, ("All", result.operators_before, result.operators_after)]:
         change = f"{after - before:+,}" if after != before else ""
         rows.add_row(name, f"{before:,}", f"{after:,}", change)
-    rows.add_row("Size", format_size(result.size_before), format_size(result.size), "")
     console.print(rows, "")
+    console.say(
+        f"The size is {format_size(result.size)}, against {format_size(result.size_before)} before."
+    )
     for note in result.notes:
-        console.line_of(note, style="yellow")
+        console.say(note, style="yellow")
     _written(console, result)
 
 
@@ -46,24 +49,25 @@ def render_extracted(console: PlainConsole, result: Extracted) -> None:
 
 
 def render_split(console: PlainConsole, result: Split) -> None:
-    rows = table("Part", "Size>", "Takes", "Gives")
+    size = size_column(part.size for part in result.parts)
+    rows = table("part", "size>", "inputs", "outputs")
     for part in result.parts:
         ends = (
             some_of([spec.name for spec in end], _SHOWN_NAMES)
             for end in (part.inputs, part.outputs)
         )
-        rows.add_row(part.file, format_size(part.size), *ends)
+        rows.add_row(part.file, size(part.size), *ends)
     console.print(rows, "")
-    console.line_of(f"Wrote {result.chain}, which says how the parts chain.")
+    console.line_of(f"Wrote {result.chain}, which says how the parts connect.")
     console.line_of(_checked(result.check))
 
 
 def render_edited(console: PlainConsole, result: Edited) -> None:
     for removal in result.removed:
         if removal.joined_to is None:
-            outcome = f"{removal.reason}, so what depends on it is dropped"
+            outcome = f"{removal.reason}, so the nodes that depend on it are dropped too"
         else:
-            outcome = f"its readers now read {removal.joined_to}"
+            outcome = f"the nodes that read its output now read {removal.joined_to}"
         console.line_of(f"Removed {removal.node}: {outcome}.")
     for kind, names in (
         ("nodes", result.dropped_nodes),
@@ -87,9 +91,9 @@ def _written(console: PlainConsole, result: Written) -> None:
 def _checked(check: Check) -> str:
     inputs = counted(check.samples, "input")
     return {
-        "identical": "Checked: it loads, and computes the outputs it kept as the original does.",
-        "ran": f"Checked by running both on {inputs}: the largest difference is "
+        "identical": "The result loads, and computes its outputs exactly as the original does.",
+        "ran": f"The result and the original were run on {inputs}. Their largest difference is "
         f"{check.max_error:.2g}.",
-        "loaded": "Checked: it loads. Every output was meant to change, so none was compared.",
-        "skipped": "Not checked.",
+        "loaded": "The result loads. Every output was meant to change, so none was compared.",
+        "skipped": "The result was not checked.",
     }[check.method]

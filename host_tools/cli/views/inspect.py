@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from host_tools.cli.output import PlainConsole, table
+from host_tools.cli.views.accuracy import AccuracyColumns, render_legend
+from host_tools.cli.views.units import size_column
 from host_tools.inspection.report import (
     BundleReport,
     ModelReport,
@@ -11,25 +13,25 @@ from host_tools.inspection.report import (
     TensorDetail,
 )
 from sdk.base.text import format_size
-from sdk.bundle.manifest import Accuracy
 from sdk.interface import format_shape
 
 _LABEL_WIDTH = 15
 _SHOWN_CHARACTERS = 120
+_LINE_WIDTH = 100
 _SHOWN_CLASSES = 10
 
 
 def render(console: PlainConsole, report: ModelReport | BundleReport) -> None:
     if isinstance(report, BundleReport):
         _bundle(console, report)
-        console.line_of(f"\nInside {report.variant} (--variant picks another)", style="bold")
+        console.line_of(f"\nInside {report.variant} (choose another with --variant)", style="bold")
     _model(console, report.contents if isinstance(report, BundleReport) else report)
     if report.on_target is not None:
         _target(console, report.on_target)
 
 
 def facts(console: PlainConsole, label: str, lines: Iterable[object]) -> None:
-    """Lines under one label; nothing when there are none."""
+    """Print the lines beside one label, or nothing if there are no lines."""
     for line in lines:
         console.line_of(f"{label:<{_LABEL_WIDTH}}{line}")
         label = ""
@@ -43,12 +45,13 @@ def _model(console: PlainConsole, report: ModelReport) -> None:
     facts(console, "Inputs", report.inputs)
     facts(console, "Outputs", report.outputs)
     facts(console, "Metadata", _pairs(report.metadata))
-    rows = table("Operator", "Count>", "Weights>", "Multiply-adds>", "Quantized>")
+    size = size_column(row.weight_bytes for row in report.operators)
+    rows = table("operator", "nodes>", "weights>", "multiply-adds>", "quantized>")
     for row in report.operators:
         rows.add_row(
             row.operator,
             f"{row.count:,}",
-            format_size(row.weight_bytes) if row.weight_bytes else "",
+            size(row.weight_bytes),
             f"{row.multiply_adds:,}" if row.multiply_adds else "",
             f"{row.quantized:,}" if row.quantized else "",
         )
@@ -62,7 +65,7 @@ def _totals(console: PlainConsole, report: ModelReport) -> None:
     totals = report.totals
     work = f"{totals.multiply_adds:,}"
     if totals.uncounted:
-        hint = "; --shape may tell" if report.format == "onnx" else ""
+        hint = "; --shape may give their sizes" if report.format == "onnx" else ""
         work = f"at least {work} (operators of unknown size: {totals.uncounted}{hint})"
     quantized = sum(row.quantized for row in report.operators)
     types = ", ".join(f"{format_size(n)} {kind}" for kind, n in report.weight_bytes_by_type.items())
@@ -115,34 +118,28 @@ def _bundle(console: PlainConsole, report: BundleReport) -> None:
     facts(console, "Signed by", [report.signer])
     facts(console, "Inputs", interface.inputs)
     facts(console, "Outputs", interface.outputs)
-    facts(console, "Preparation", [interface.preparation] if interface.preparation else [])
+    facts(console, "Preprocessing", [interface.preparation] if interface.preparation else [])
     shown = [name if name.strip() else repr(name) for name in names[:_SHOWN_CLASSES]]
     facts(console, "Classes", [", ".join(shown) + more] if names else [])
     facts(console, "Metadata", _pairs(report.metadata))
     facts(console, "Tools", [tools] if tools else [])
     facts(console, "Notes", report.notes)
-    rows = table("Variant", "Size>", "Verdict", "Accuracy", "Notes")
+    size = size_column(each.size for each in report.variants)
+    accuracy = AccuracyColumns(each.accuracy for each in report.variants)
+    rows = table("variant", "size>", *accuracy.headers, "verdict", "notes")
     for each in report.variants:
-        size = "" if each.size is None else format_size(each.size)
-        measured = _accuracy(each.accuracy) if each.accuracy else ""
         if each.verdict == "shipped" and each.accuracy:
             verdict, remarks, style = each.accuracy.verdict, "; ".join(each.notes), None
         else:
             verdict, remarks, style = f"left out: {each.verdict}", each.reason or "", "dim"
-        rows.add_row(each.variant, size, verdict, measured, remarks, style=style)
-    console.print("", rows)
-
-
-def _accuracy(accuracy: Accuracy) -> str:
-    unit = "dB" if accuracy.measure == "snr" else "points"
-    interval = " (95%: {:.2f} to {:.2f})".format(*accuracy.interval) if accuracy.interval else ""
-    samples = f"{accuracy.samples} {'synthetic inputs' if accuracy.synthetic else 'samples'}"
-    measure = accuracy.measure.replace("_", " ")
-    return f"{measure} {accuracy.value:.2f} {unit}{interval}, limit {accuracy.limit:g}, {samples}"
+        measured = accuracy.cells(each.accuracy)
+        rows.add_row(each.variant, size(each.size), *measured, verdict, remarks, style=style)
+    console.print("", rows, "")
+    render_legend(console, {each.variant: each.accuracy for each in report.variants})
 
 
 def _target(console: PlainConsole, check: TargetCheck) -> None:
-    verdict = "" if check.obstacles else ": no obstacle found"
+    verdict = "" if check.obstacles else ", no obstacle was found."
     console.line_of(f"\nOn {check.target}{verdict}", style="bold")
     for obstacle in check.obstacles:
         facts(console, obstacle.runtime, [obstacle.reason])
@@ -150,9 +147,11 @@ def _target(console: PlainConsole, check: TargetCheck) -> None:
 
 
 def _pairs(metadata: dict[str, str]) -> list[str]:
-    return [f"{key} = {_clipped(value)}" for key, value in metadata.items()]
+    return [
+        _clipped(f"{key} = {value}", _LINE_WIDTH - _LABEL_WIDTH) for key, value in metadata.items()
+    ]
 
 
-def _clipped(value: object) -> str:
+def _clipped(value: object, width: int = _SHOWN_CHARACTERS) -> str:
     text = " ".join(str(value).split())
-    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
+    return text if len(text) <= width else f"{text[: width - 3]}..."

@@ -1,4 +1,4 @@
-"""How status, logs and the doctor's findings are shown."""
+"""Prints what `edge status`, `logs` and `doctor` found."""
 
 import re
 from collections import defaultdict
@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from statistics import median
 
-from host_tools.cli.output import PlainConsole, some_of, table
-from host_tools.cli.views.race import describe_latency, describe_placement
+from host_tools.cli.output import PlainConsole, counted, some_of, table
+from host_tools.cli.views.race import describe_placement, describe_threads
+from host_tools.cli.views.units import Format, latency_column
 from host_tools.monitoring.doctor import Checkup
 from host_tools.monitoring.status import DeviceStatus, Logs, ModelStatus, Status, troubles
 from sdk.base.states import EntryState
@@ -25,15 +26,19 @@ def render_status(console: PlainConsole, status: Status) -> None:
     if len(status.devices) > MOST_LISTED:
         _render_summary(console, status.devices)
         return
-    rows = table("device", "link", "model", "version", "variant", "runs on", "latency>", "state")
+    models = [model for device in status.devices for model in device.models]
+    time = latency_column(model.selected.p50_ms for model in models if model.selected)
+    serving = ("version", "variant", "runs on", "threads>", "latency>")
+    rows = table("device", "link", "model", *serving, "state")
     for device in status.devices:
         if not device.models:
             rows.add_row(device.name, _link(device), "no models")
         for model in device.models:
-            rows.add_row(device.name, _link(device), model.model, *_serving(model), _state(model))
+            cells = _serving(model, time)
+            rows.add_row(device.name, _link(device), model.model, *cells, _state(model))
     console.print(rows)
     _render_sizes(console, status.devices)
-    _render_figures(console, status)
+    _render_metrics(console, status)
     for device in status.devices:
         for model_name, text in troubles(device):
             subject = f"{device.name}, {model_name}" if model_name else device.name
@@ -52,6 +57,8 @@ def render_checkup(console: PlainConsole, checkup: Checkup) -> None:
         if findings:
             console.print(title, style="bold")
             render_findings(console, findings)
+    problems = sum(each.level == "problem" for found in sections.values() for each in found or ())
+    console.say(f"\nThe doctor found {counted(problems, 'problem') if problems else 'no problem'}.")
 
 
 def render_findings(console: PlainConsole, findings: tuple[Finding, ...]) -> None:
@@ -71,15 +78,17 @@ def _render_summary(console: PlainConsole, devices: Sequence[DeviceStatus]) -> N
     offline = [device.name for device in devices if not device.online]
     console.print(f"{len(devices):,} devices, {len(devices) - len(offline):,} online", style="bold")
     about = ("model", "state", "version", "variant", "runs on")
-    rows = table(*about, "devices>", "online>", "latency>", "live p50>", "calls>", "errors>")
+    rows = table(*about, "devices>", "online>", "latency>", "real p50>", "calls>", "errors>")
+    models = (model for device in devices for model in device.models)
+    time = latency_column(model.selected.p50_ms for model in models if model.selected)
     for outcome, group in sorted(outcomes.items(), key=lambda each: (each[0][0], -len(each[1]))):
         live = [model.figures for _, model in group if model.figures]
         rows.add_row(
             *outcome,
             f"{len(group):,}",
             f"{sum(device.online for device, _ in group):,}",
-            _median_latency(model.selected.p50_ms for _, model in group if model.selected),
-            _median_latency(each.p50_ms for each in live),
+            time(_median(model.selected.p50_ms for _, model in group if model.selected)),
+            time(_median(each.p50_ms for each in live)),
             f"{sum(each.calls for each in live):,}",
             f"{sum(each.errors + each.crashes + each.nans for each in live):,}",
         )
@@ -91,18 +100,22 @@ def _render_summary(console: PlainConsole, devices: Sequence[DeviceStatus]) -> N
         if names:
             console.print(f"{what}: {some_of(names)}")
     _render_troubles_by_kind(console, devices)
-    console.print("For each device, use --device, --tag, --json or `edge dashboard`.", style="dim")
+    console.print(
+        "To see single devices, add --device, --tag or --json, or run `edge dashboard`.",
+        style="dim",
+    )
 
 
 def _render_sizes(console: PlainConsole, devices: Sequence[DeviceStatus]) -> None:
     winners = ((each.model, each.selected) for device in devices for each in device.models)
     sizes = {(name, each.timed_on) for name, each in winners if each and each.timed_on}
     for name, size in sorted(sizes)[:MOST_LISTED]:
-        console.line_of(f"The latency of {name} is for {size}.", style="dim")
+        line = f"The latency of '{name}' is the median time of a call in the race, for {size}."
+        console.say(line, style="dim")
 
 
 def _render_troubles_by_kind(console: PlainConsole, devices: Sequence[DeviceStatus]) -> None:
-    """Troubles that differ only in their numbers are one kind, told in the first one's words."""
+    """Group the troubles that differ only in their numbers, and print the first of each group."""
     kinds: dict[tuple[str | None, str], tuple[str, list[str]]] = {}
     for device in devices:
         for model, text in troubles(device):
@@ -115,16 +128,19 @@ def _render_troubles_by_kind(console: PlainConsole, devices: Sequence[DeviceStat
         console.print(f"{subject}: {text}", style="yellow")
     if rest := commonest[_MOST_TROUBLES:]:
         names = sorted({name for _, (_, names) in rest for name in names})
-        console.print(f"Other troubles: {some_of(names)}", style="yellow")
+        console.print(f"These devices have other troubles: {some_of(names)}", style="yellow")
 
 
-def _median_latency(latencies: Iterable[float | None]) -> str:
+def _median(latencies: Iterable[float | None]) -> float | None:
     known = [each for each in latencies if each is not None]
-    return describe_latency(median(known) if known else None)
+    return median(known) if known else None
 
 
-def _render_figures(console: PlainConsole, status: Status) -> None:
-    rows = table("device", "model", "health", "calls>", "errors>", "NaN>", "p50>", "p95>", "p99>")
+def _render_metrics(console: PlainConsole, status: Status) -> None:
+    counts = ("calls>", "errors>", "NaN/checked>")
+    rows = table("device", "model", "health", *counts, "p50>", "p95>", "p99>")
+    models = (model for device in status.devices for model in device.models)
+    time = latency_column(model.figures.p50_ms for model in models if model.figures)
     remarks = []
     for device in status.devices:
         for model in device.models:
@@ -132,7 +148,7 @@ def _render_figures(console: PlainConsole, status: Status) -> None:
             if live is None or not (live.calls or live.refused or live.crashes):
                 continue
             counts = (f"{live.calls:,}", f"{live.errors:,}", f"{live.nans}/{live.checked}")
-            latencies = map(describe_latency, (live.p50_ms, live.p95_ms, live.p99_ms))
+            latencies = map(time, (live.p50_ms, live.p95_ms, live.p99_ms))
             rows.add_row(device.name, model.model, live.health, *counts, *latencies)
             others = {
                 "crashes": live.crashes,
@@ -142,30 +158,29 @@ def _render_figures(console: PlainConsole, status: Status) -> None:
             if text := "; ".join(f"{what}: {count:,}" for what, count in others.items() if count):
                 remarks.append(f"{device.name}, {model.model}: {text}")
     if rows.row_count:
-        console.print()
+        console.print("\nThe metrics of real calls from apps:\n")
         console.print(rows)
     for remark in remarks:
         console.print(remark)
 
 
 def _state(model: ModelStatus) -> str:
-    """It stands beside the version that serves, which may not be the one that it is about."""
-    is_about_another = model.version is not None and model.state in (
-        EntryState.PENDING,
-        EntryState.REJECTED,
-    )
+    """The row shows the version that serves, but a pending or rejected state is the update's."""
+    is_unsettled = model.state in (EntryState.PENDING, EntryState.REJECTED)
+    is_about_another = model.version is not None and is_unsettled
     return f"update {model.state}" if is_about_another else model.state
 
 
-def _serving(model: ModelStatus) -> tuple[str, ...]:
+def _serving(model: ModelStatus, time: Format) -> tuple[str, ...]:
     if model.version is None or model.selected is None:
-        return (model.version or "none", "", "", "")
+        return (model.version or "none", "", "", "", "")
     winner = model.selected
     return (
         model.version,
         winner.variant,
         describe_placement(winner),
-        describe_latency(winner.p50_ms),
+        describe_threads(winner),
+        time(winner.p50_ms),
     )
 
 

@@ -1,4 +1,4 @@
-"""What became of a command on each device: listed for a few, and by outcome for a fleet."""
+"""Prints a command's outcome on each device. A large fleet is grouped by outcome."""
 
 import re
 import statistics
@@ -27,18 +27,19 @@ def render_outcome(console: PlainConsole, subject: str, device: DeviceOutcome) -
     if (winner := device.selected) is None:
         line = f"{line}. {device.reason or ''}".strip()
     else:
-        line += f" as {describe_winner(winner)}, {describe_latency(winner.p50_ms)}"
-        line += describe_size(winner)
+        received = format_size(device.bytes_received)
+        line += f" as {describe_winner(winner)}. The device received {received}.\n"
+        line += f"  A call takes {describe_latency(winner.p50_ms)}{describe_size(winner)}"
         plain = (winner.variant, winner.runtime, winner.provider)
         if device.speedup and plain != ("onnx-fp32", "onnxruntime", "cpu"):
-            line += f", {device.speedup:.1f}x the speed of plain fp32"
-        line += f". {format_size(device.bytes_received)} sent."
-    console.line_of(line, style=_STYLES.get(device.state, "bold red"))
+            line += f", which is {device.speedup:.1f}x the speed of plain fp32"
+        line += "."
+    console.say(line, style=_STYLES.get(device.state, "bold red"))
 
 
 def render_summary(console: PlainConsole, subject: str, devices: Sequence[DeviceOutcome]) -> None:
     sent = format_size(sum(device.bytes_received for device in devices))
-    console.line_of(f"{subject} on {len(devices)} devices, {sent} sent:")
+    console.line_of(f"{subject} on {len(devices)} devices, which received {sent} in all:")
     for in_state in _grouped(devices, lambda device: device.state):
         state = in_state[0].state
         style = _STYLES.get(state, "bold red")
@@ -47,8 +48,8 @@ def render_summary(console: PlainConsole, subject: str, devices: Sequence[Device
         for group in groups[:_SHOWN_GROUPS]:
             console.line_of(f"    {_names(group)}{_detail(group)}")
         if rest := sum(map(len, groups[_SHOWN_GROUPS:])):
-            console.line_of(f"    and {rest} in other ways")
-    console.line_of("--json lists every device.", style="dim")
+            console.line_of(f"    and {rest} with other outcomes")
+    console.line_of("Add --json to list every device.", style="dim")
 
 
 def render_warnings(
@@ -57,18 +58,18 @@ def render_warnings(
     what: str,
     why: Callable[[DeviceOutcome], str | None],
 ) -> None:
-    """One line for the devices that share a cause, and none for those without one."""
+    """Print one line for each cause that `why` gives, with the devices that share it."""
     groups = _grouped(list(filter(why, devices)), lambda device: _without_numbers(why(device)))
     for group in groups[:_SHOWN_GROUPS]:
-        console.line_of(f"{_names(group)}: {what} {why(group[0])}\n", style="bold yellow")
+        console.say(f"{_names(group)}: {what} {why(group[0])}\n", style="bold yellow")
     if rest := [device for group in groups[_SHOWN_GROUPS:] for device in group]:
-        console.line_of(f"{_names(rest)}: {what} --json says why.\n", style="bold yellow")
+        console.say(f"{_names(rest)}: {what} Add --json to see why.\n", style="bold yellow")
 
 
 def _grouped(
     devices: Sequence[DeviceOutcome], key: Callable[[DeviceOutcome], Hashable]
 ) -> list[Group]:
-    """The largest first."""
+    """Group the devices by `key`, with the largest group first."""
     groups: dict[Hashable, Group] = {}
     for device in devices:
         groups.setdefault(key(device), []).append(device)
@@ -94,5 +95,5 @@ def _names(group: Group) -> str:
 
 
 def _without_numbers(text: str | None) -> str:
-    """Reasons that differ only in a size or a time are one outcome."""
+    """Reasons that differ only in a size or a time count as one outcome."""
     return re.sub(r"\d[\d.]*( [kMG]?B)?", "", text or "")

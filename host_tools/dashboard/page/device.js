@@ -50,7 +50,7 @@ function modelCards(feed, row, model, lostRaces) {
     card([model.model, " ", version(model.version)], badge(model.state),
       calm && model.reason && callout("busy", model.state === "pending" && wanted && [version(wanted), " "], model.reason),
       figures(model)),
-    model.candidates.length > 0 && card("The race", h("span.muted", `Median time of one call on this device${timedOn(model)}`),
+    model.candidates.length > 0 && card("The race", h("span.muted", `Latency is the median time of a call on this device${timedOn(model)}`),
       raceChart(model.candidates)),
     lost && card(["The race that rejected ", version(wanted)], null, raceChart(lost.candidates)),
     latencyCards(feed, model.model, row.name),

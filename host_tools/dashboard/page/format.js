@@ -33,9 +33,18 @@ export function ago(when) {
   return size ? `${Math.floor(seconds / size)} ${unit} ago` : "just now";
 }
 
-export function placement({ runtime, provider, threads }) {
+/** Gives the format that shows a column of times with the same decimals, as `edge deploy` does. */
+export function latencyColumn(times) {
+  const shortest = Math.min(...times.filter(Boolean));
+  const decimals = Math.max(0, Math.min(5, 2 - Math.floor(Math.log10(shortest))));
+  return (ms) => `${ms.toFixed(decimals)} ms`;
+}
+
+export function placement({ runtime, provider, threads, p50_ms }) {
   if (!provider) return "";
-  return provider === "cpu" ? `${runtime}, cpu ×${threads}` : [...new Set([runtime, provider])].join(", ");
+  if (provider !== "cpu") return [provider, "litert"].includes(runtime) ? provider : `${provider} in ${runtime}`;
+  const place = ["onnxruntime", "litert"].includes(runtime) ? "cpu" : `${runtime} cpu`;
+  return p50_ms && threads ? `${place}, ${count(threads, "thread")}` : place;
 }
 
 export function median(values) {

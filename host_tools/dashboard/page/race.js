@@ -1,12 +1,13 @@
 // A device's race: every candidate with its time, and why each loser lost.
 
 import { h } from "./dom.js";
-import { latency, placement } from "./format.js";
+import { latencyColumn, placement } from "./format.js";
 
 const TONES = new Map([["selected", "good"], ["inaccurate", "bad"], ["failed", "bad"]]);
 
 export function raceChart(candidates) {
   const slowest = Math.max(...candidates.map((each) => each.p50_ms ?? 0)) || 1;
+  const latency = latencyColumn(candidates.map((each) => each.p50_ms));
   return h("ol.race", candidates.map((each) =>
     h("li", { class: each.verdict === "selected" && "winner" },
       h("div", h("strong", each.variant), h("small.muted", placement(each), share(each))),

@@ -41,8 +41,10 @@ def span(start):
 
 def wording(output):
     """The lines that every computer prints, without the figures and names that a race decides."""
-    lines = re.findall(r"^(?:variant |Accuracy: |local: |.* selected).*", output, re.MULTILINE)
-    varying = r"\S*\d\S*|[0-9a-f]{8}|[kM]B|onnx\S*|openvino|with|the speed of plain"
+    lines = re.findall(
+        r"^(?:variant |Accuracy lost |local: |  A call |.* selected).*", output, re.MULTILINE
+    )
+    varying = r"\S*\d\S*|[0-9a-f]{8}|[kM]B|onnx\S*|openvino|with|which is|the speed of plain"
     return [re.findall(r"\w+", re.sub(varying, "", line)) for line in lines]
 
 
@@ -63,9 +65,9 @@ def test_the_tutorial_and_the_readme_do_what_they_say(reader, edge_home, tmp_pat
     [table], [line, printed] = pages.blocks(README, "text"), pages.blocks(TUTORIAL, "text")
 
     deployed = deploy_among_decoys(reader, deploy)
-    assert len(wording(table.code)) == 4
+    assert len(wording(table.code)) == 5
     assert wording(deployed.stdout) == wording(table.code)
-    assert wording(line.code) == wording(table.code)[-1:]
+    assert wording(line.code) == wording(table.code)[-2:]
     for expected in ("onnx-fp32", "onnx-int8", "add --tflite", 'sdk.infer("fashion", image)'):
         assert expected in deployed.stdout
     assert "onnx-int8 is guarded" in deployed.stdout
