@@ -29,10 +29,13 @@ def refusal(status: int, why: object, headers: Mapping[str, str] | None = None) 
 class AccessControl:
     """It also counts every response, by its status."""
 
-    def __init__(self, app: ASGIApp, token: str | None, responses: Counter[int]) -> None:
+    def __init__(
+        self, app: ASGIApp, token: str | None, responses: Counter[int], max_pause: float
+    ) -> None:
         self._app = app
         self._token = token
         self._responses = responses
+        self._max_pause = max_pause
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status, unread = 0, True
@@ -51,7 +54,7 @@ class AccessControl:
             elif unread and status >= 400 and status != 408:
                 # Most clients send all before they read, and would see only a reset connection.
                 await send({**message, "more_body": True})
-                await discard(receive)
+                await discard(receive, self._max_pause)
                 message = {"type": "http.response.body"}
             await send(message)
 

@@ -31,7 +31,7 @@ from sdk.errors import (
 )
 from sdk.hardware.sensors import read_sensors
 from sdk.ipc.client import read_figures
-from sdk.limits import MAX_HTTP_CALLS_PER_MODEL, MAX_HTTP_CONNECTIONS, MIB
+from sdk.limits import MAX_HTTP_CALLS_PER_MODEL, MAX_HTTP_CONNECTIONS, MAX_HTTP_PAUSE_SECONDS, MIB
 from sdk.store.reader import Store
 from sdk.version import VERSION
 
@@ -47,8 +47,10 @@ _STATUSES = (
 )
 
 
-def create_app(store: Store, token: str | None) -> ASGIApp:
-    api = _Api(store)
+def create_app(
+    store: Store, token: str | None, max_pause: float = MAX_HTTP_PAUSE_SECONDS
+) -> ASGIApp:
+    api = _Api(store, max_pause)
     routes = [
         # The protocol's text has the first, and its OpenAPI file the second.
         Route("/v2", api.server_metadata),
@@ -66,15 +68,15 @@ def create_app(store: Store, token: str | None) -> ASGIApp:
     handlers = dict.fromkeys((HTTPException, EdgeError, MemoryError, Exception), _error_response)
     app = Starlette(routes=routes, exception_handlers=handlers)
     app.router.redirect_slashes = False  # A redirect has no error text, and loses a proxy's TLS.
-    return AccessControl(app, token, api.responses)
+    return AccessControl(app, token, api.responses, max_pause)
 
 
 class _Api:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, max_pause: float) -> None:
         self.responses: Counter[int] = Counter()
         self._store = store
         self._models = Models(store)
-        self._bodies = Bodies()
+        self._bodies = Bodies(max_pause)
         # By name and version, so that the calls stuck in one version do not count for the next.
         self._under_way: Counter[tuple[str, str | None]] = Counter()
         # Parsed JSON takes many times its size, and parsing gains nothing from threads.

@@ -19,7 +19,6 @@ from sdk.limits import (
     MAX_HTTP_BODY_BYTES,
     MAX_HTTP_BUFFERED_BYTES,
     MAX_HTTP_DISCARD_SECONDS,
-    MAX_HTTP_PAUSE_SECONDS,
     MIB,
     MIN_HTTP_BYTES_PER_SECOND,
 )
@@ -28,9 +27,10 @@ _ENCODINGS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
 class Bodies:
-    """Used on the event loop only."""
+    """Used on the event loop only. A client may pause for `max_pause` seconds."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_pause: float) -> None:
+        self._max_pause = max_pause
         self._buffered = 0
 
     @asynccontextmanager
@@ -47,7 +47,7 @@ class Bodies:
 
     async def _fill(self, body: bytearray, request: Request) -> None:
         try:
-            async for chunk in _unpacked(request):
+            async for chunk in _unpacked(request, self._max_pause):
                 if len(body) + len(chunk) > MAX_HTTP_BODY_BYTES:
                     raise _too_large()
                 if self._buffered + len(chunk) > MAX_HTTP_BUFFERED_BYTES:
@@ -62,23 +62,23 @@ class Bodies:
             raise
 
 
-async def discard(receive: Receive) -> None:
+async def discard(receive: Receive, max_pause: float) -> None:
     """Read the rest of a refused body, for as long as it keeps coming."""
 
     async def read_on() -> None:
-        async for _ in _chunks(receive, limit=float("inf")):
+        async for _ in _chunks(receive, float("inf"), max_pause):
             pass
 
     with suppress(HTTPException, InputError, asyncio.TimeoutError):
         await asyncio.wait_for(read_on(), MAX_HTTP_DISCARD_SECONDS)
 
 
-async def _unpacked(request: Request) -> AsyncIterator[bytes]:
+async def _unpacked(request: Request, max_pause: float) -> AsyncIterator[bytes]:
     encoding = request.headers.get("content-encoding", "identity").lower()
     if encoding not in ("identity", *_ENCODINGS):
         raise HTTPException(415, "Content-Encoding must be gzip or deflate, or be left out.")
     unpacker = zlib.decompressobj(_ENCODINGS[encoding]) if encoding in _ENCODINGS else None
-    async for chunk in _chunks(request.receive, MAX_HTTP_BODY_BYTES):
+    async for chunk in _chunks(request.receive, MAX_HTTP_BODY_BYTES, max_pause):
         if unpacker is None:
             yield chunk
             continue
@@ -96,17 +96,17 @@ async def _unpacked(request: Request) -> AsyncIterator[bytes]:
         raise InputError(f"The body's {encoding} data is cut short.")
 
 
-async def _chunks(receive: Receive, limit: float) -> AsyncIterator[bytes]:
+async def _chunks(receive: Receive, limit: float, max_pause: float) -> AsyncIterator[bytes]:
     began, received, more = time.monotonic(), 0, True
     while more:
-        due = began + MAX_HTTP_PAUSE_SECONDS + received / MIN_HTTP_BYTES_PER_SECOND
+        due = began + max_pause + received / MIN_HTTP_BYTES_PER_SECOND
         try:
-            wait = min(max(due - time.monotonic(), 0.001), MAX_HTTP_PAUSE_SECONDS)
+            wait = min(max(due - time.monotonic(), 0.001), max_pause)
             message = await asyncio.wait_for(receive(), wait)
         except asyncio.TimeoutError:
             why = (
                 f"The body came too slowly. Send {format_limit(MIN_HTTP_BYTES_PER_SECOND)} a "
-                f"second, with no pause of {MAX_HTTP_PAUSE_SECONDS} s, and check Content-Length."
+                f"second, with no pause of {max_pause:g} s, and check Content-Length."
             )
             raise HTTPException(408, why, {"Connection": "close"}) from None
         if message["type"] == "http.disconnect":

@@ -16,15 +16,17 @@ import msgspec
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from agent.http.access import MALFORMED
-from sdk.limits import MAX_HTTP_CONNECTIONS, MAX_HTTP_PAUSE_SECONDS, MIN_HTTP_BYTES_PER_SECOND
-
-_BYTES_PER_PAUSE = MAX_HTTP_PAUSE_SECONDS * MIN_HTTP_BYTES_PER_SECOND
+from sdk.limits import MAX_HTTP_CONNECTIONS, MIN_HTTP_BYTES_PER_SECOND
 
 
 class BoundedConnection(H11Protocol):
-    _request_timer: asyncio.TimerHandle | None = None
-    _reading_timer: asyncio.TimerHandle | None = None
-    _waiting_since = 0.0
+    def __init__(self, max_pause: float, **settings: Any) -> None:
+        super().__init__(**settings)
+        self._max_pause = max_pause
+        self._bytes_per_pause = round(max_pause * MIN_HTTP_BYTES_PER_SECOND)
+        self._request_timer: asyncio.TimerHandle | None = None
+        self._reading_timer: asyncio.TimerHandle | None = None
+        self._waiting_since = 0.0
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -58,7 +60,7 @@ class BoundedConnection(H11Protocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._expect_reading(self._unread() + _BYTES_PER_PAUSE)
+        self._expect_reading(self._unread() + self._bytes_per_pause)
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -74,7 +76,7 @@ class BoundedConnection(H11Protocol):
             self.transport.abort()
             return
         self._reading_timer = self.loop.call_later(
-            MAX_HTTP_PAUSE_SECONDS, self._expect_reading, most_unread - _BYTES_PER_PAUSE
+            self._max_pause, self._expect_reading, most_unread - self._bytes_per_pause
         )
 
     def _unread(self) -> int:
@@ -94,10 +96,8 @@ class BoundedConnection(H11Protocol):
         if self._is_answering():
             self._stop_request_timer()
         elif self._request_timer is None:
-            why = f"The request's headers took over {MAX_HTTP_PAUSE_SECONDS} s."
-            self._request_timer = self.loop.call_later(
-                MAX_HTTP_PAUSE_SECONDS, self._refuse, 408, why
-            )
+            why = f"The request's headers took over {self._max_pause:g} s."
+            self._request_timer = self.loop.call_later(self._max_pause, self._refuse, 408, why)
 
     def _stop_request_timer(self) -> None:
         if self._request_timer is not None:
@@ -117,4 +117,4 @@ class BoundedConnection(H11Protocol):
             )
             self.transport.write(head.encode() + body)
         self.transport.close()
-        self.loop.call_later(MAX_HTTP_PAUSE_SECONDS, self.transport.abort)
+        self.loop.call_later(self._max_pause, self.transport.abort)

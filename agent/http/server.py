@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import logging
 import os
+import socket
 import sys
 import threading
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import uvicorn
 
@@ -15,7 +18,7 @@ from agent.http.address import checked_address, listen
 from agent.http.app import create_app
 from agent.http.connection import BoundedConnection
 from sdk.errors import EdgeError
-from sdk.limits import MAX_HTTP_HEADER_BYTES
+from sdk.limits import MAX_HTTP_HEADER_BYTES, MAX_HTTP_PAUSE_SECONDS
 from sdk.setup.device_config import read_config
 from sdk.store.reader import Store
 
@@ -37,9 +40,18 @@ def main() -> int:
     # Only its errors: its warnings are one for each malformed request.
     library = logging.getLogger("uvicorn.error")
     library.handlers, library.propagate = log.handlers, False
+    threading.Thread(target=_end_with_the_supervisor, daemon=True).start()
+    log.info("HTTP is served on http://%s/v2", address)
+    serve(listener, store, config.http_token, MAX_HTTP_PAUSE_SECONDS)
+    os._exit(0)  # A plain exit would wait for threads that are stuck in a model.
+
+
+def serve(listener: socket.socket, store: Store, token: str | None, max_pause: float) -> None:
+    """Answer requests until SIGTERM. A client may pause for `max_pause` seconds."""
+    connection: Any = partial(BoundedConnection, max_pause)
     settings = uvicorn.Config(
-        create_app(store, config.http_token),
-        http=BoundedConnection,
+        create_app(store, token, max_pause),
+        http=connection,
         loop="asyncio",
         ws="none",
         lifespan="off",
@@ -52,10 +64,7 @@ def main() -> int:
         timeout_graceful_shutdown=_GOODBYE_SECONDS,
         h11_max_incomplete_event_size=MAX_HTTP_HEADER_BYTES,
     )
-    threading.Thread(target=_end_with_the_supervisor, daemon=True).start()
-    log.info("HTTP is served on http://%s/v2", address)
     uvicorn.Server(settings).run([listener])
-    os._exit(0)  # A plain exit would wait for threads that are stuck in a model.
 
 
 def _end_with_the_supervisor() -> None:

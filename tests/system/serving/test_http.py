@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -29,7 +30,6 @@ from sdk.limits import (
     MAX_HTTP_CONNECTIONS,
     MAX_HTTP_HEADER_BYTES,
     MAX_HTTP_JSON_BYTES,
-    MAX_HTTP_PAUSE_SECONDS,
     MIB,
     MIN_HTTP_BYTES_PER_SECOND,
 )
@@ -45,6 +45,15 @@ CALL = json.dumps(
     {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 4], "data": X.tolist()}]}
 )
 TOKEN = "a-token-for-this-test"
+SHORT_PAUSE = 1.5
+SERVER = """
+import pathlib, socket, sys
+from agent.http.server import serve
+from sdk.store.reader import Store
+port, store, max_pause = sys.argv[1:]
+listener = socket.create_server(("127.0.0.1", int(port)))
+serve(listener, Store(pathlib.Path(store)), None, float(max_pause))
+"""
 
 
 def fetch(port, path, body=None, **headers):
@@ -111,15 +120,33 @@ def server_of(agent):
 
 
 @pytest.fixture(scope="module")
-def port(tmp_path_factory):
-    """Of a server that has little memory to spare."""
+def served(tmp_path_factory):
+    """An agent and its port. The server has little memory to spare."""
     agent, port = serving_agent(tmp_path_factory.mktemp("http"))
     with agent:
         wait_until_serving(agent, port)
         server = server_of(agent)
         server.rlimit(psutil.RLIMIT_DATA, (server.memory_info().data + 384 * MIB,) * 2)
-        yield port
+        yield agent, port
     assert "Traceback" not in agent.log, agent.log
+
+
+@pytest.fixture
+def port(served):
+    return served[1]
+
+
+@pytest.fixture(scope="module")
+def impatient(served, tmp_path_factory):
+    """The port of a second server for that agent, whose clients may pause only briefly."""
+    store, port = str(served[0].store.root), free_port()
+    command = [sys.executable, "-c", SERVER, str(port), store, str(SHORT_PAUSE)]
+    log = tmp_path_factory.mktemp("impatient") / "server.log"
+    with Process(command, log, {"EDGE_STORE": store, "PYTHONPATH": str(ROOT)}) as server:
+        eventually(lambda: is_listening(port) or server.process.poll() is not None)
+        assert factor(port) == 2
+        yield port
+    assert "Traceback" not in server.log, server.log
 
 
 def test_tritonclient(port):
@@ -232,7 +259,7 @@ def test_a_refusal_reaches_a_client_that_sends_all_before_it_reads(port):
     assert fetch(port, "/v2/nowhere", body, Connection="close")[0] == 404
 
 
-def test_slow_clients_are_refused_and_disturb_no_one(port):
+def test_slow_clients_are_refused_and_disturb_no_one(impatient):
     def drip(client):
         with pytest.raises(OSError):
             while not stop.wait(0.3):
@@ -241,21 +268,21 @@ def test_slow_clients_are_refused_and_disturb_no_one(port):
     stop = threading.Event()
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         stack.callback(stop.set)
-        crowd = [stack.enter_context(raw(port, b"")) for _ in range(MAX_HTTP_CONNECTIONS)]
+        crowd = [stack.enter_context(raw(impatient, b"")) for _ in range(MAX_HTTP_CONNECTIONS)]
         starts = [
             b"POST /",
             head("Content-Length: 99") + b"{",
             head("X: ")[:-4],
             head("Content-Length: 9999"),
         ]
-        slow = [stack.enter_context(raw(port, start)) for start in starts]
+        slow = [stack.enter_context(raw(impatient, start)) for start in starts]
         reused = stack.enter_context(
-            raw(port, head(f"Content-Length: {len(CALL)}") + CALL.encode())
+            raw(impatient, head(f"Content-Length: {len(CALL)}") + CALL.encode())
         )
         dripping = [pool.submit(drip, client) for client in slow[2:]]
         assert reply_on(reused)[0] == 200
         reused.sendall(b"GET /v2 HT")
-        assert factor(port) == 2
+        assert factor(impatient) == 2
         assert reply_on(crowd[0])[0] in (503, 408)
         assert [reply_on(client)[0] for client in (*slow, reused, crowd[-1])] == [408] * 6
         for each in dripping:
@@ -263,26 +290,26 @@ def test_slow_clients_are_refused_and_disturb_no_one(port):
 
 
 @pytest.mark.full
-def test_a_client_that_reads_slowly_but_keeps_the_rate_gets_it_all(port):
+def test_a_client_that_reads_slowly_but_keeps_the_rate_gets_it_all(impatient):
     bare = head(f"Content-Length: {32 * MIB}", "Inference-Header-Content-Length: 0")
-    with raw(port, bare + bytes(32 * MIB)) as client:
+    with raw(impatient, bare + bytes(32 * MIB)) as client:
         response = http.client.HTTPResponse(client)
         response.begin()
-        for _ in range(2 * MAX_HTTP_PAUSE_SECONDS + 2):
+        for _ in range(12):  # For more than two pauses.
             response.read(8 * MIN_HTTP_BYTES_PER_SECOND)
-            time.sleep(1)
+            time.sleep(SHORT_PAUSE / 5)
         assert response.read()  # Which raises if it is cut short.
 
 
 @pytest.mark.full
-def test_a_client_that_does_not_read_is_dropped(port):
+def test_a_client_that_does_not_read_is_dropped(impatient):
     bare = head(f"Content-Length: {32 * MIB}", "Inference-Header-Content-Length: 0")
-    with raw(port, bare + bytes(32 * MIB)) as client:
-        ends = (("127.0.0.1", port), client.getsockname())
+    with raw(impatient, bare + bytes(32 * MIB)) as client:
+        ends = (("127.0.0.1", impatient), client.getsockname())
         response = http.client.HTTPResponse(client)
         response.begin()
         assert response.status == 200
-        assert factor(port) == 2
+        assert factor(impatient) == 2
         eventually(
             lambda: (
                 not any(
