@@ -389,7 +389,7 @@ def test_a_token_and_a_server_that_dies(tmp_path):
         (agent.store.models / "damaged.json").write_text("{")
         assert fetch(port, "/v2/models/damaged", **right)[0] == 503
         server = server_of(agent)
-        assert TOKEN not in f"{server.cmdline()} {server.environ()} {agent.logs}"
+        assert TOKEN not in f"{server.cmdline()} {server.environ()} {agent.log}"
         server.kill()
         eventually(lambda: agent.log.count("HTTP is served") == 2)
         assert factor(port, **right) == 2
