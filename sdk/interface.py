@@ -66,6 +66,14 @@ class Interface(Struct, frozen=True):
     class_names: Tuple[str, ...] = ()
 
 
+def shape_fits(shape: Tuple[int, ...], wanted: Optional[Tuple[Dimension, ...]]) -> bool:
+    """Whether an array of that `shape` can be a tensor whose spec has the shape `wanted`."""
+    return wanted is None or (
+        len(shape) == len(wanted)
+        and all(isinstance(want, str) or want == size for want, size in zip(wanted, shape))
+    )
+
+
 def format_shape(shape: Optional[Tuple[Dimension, ...]]) -> str:
     return "(any shape)" if shape is None else f"({', '.join(map(str, shape))})"
 

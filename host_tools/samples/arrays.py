@@ -1,4 +1,4 @@
-"""Reads .npy and .npz files without unpickling, and fits their arrays to a model's inputs."""
+"""Reads .npy and .npz files without unpickling, and pairs their arrays with a model's inputs."""
 
 import mmap
 import shutil
@@ -16,7 +16,7 @@ from host_tools.graph.files.checks import check_head
 from sdk.base.text import file_trouble, format_limit, format_size, suggest
 from sdk.base.zips import ZIP_DAMAGE, open_member, open_zip
 from sdk.errors import InputError
-from sdk.interface import Array, Dimension, TensorSpec, format_shape
+from sdk.interface import Array, TensorSpec, format_shape
 from sdk.limits import MAX_FILE_BYTES, MAX_SAMPLE_BYTES, MIB
 
 LABELS = "labels"
@@ -146,65 +146,3 @@ def by_input(
             f"Remove it, or if it holds the labels, name it {LABELS!r}."
         )
     return {name: rest[name] for name in names}, labels
-
-
-def fit_row(row: Array, spec: TensorSpec) -> Array | None:
-    """One sample in the input's shape, or None. A batch that is fixed above 1 is left at 1."""
-    wanted = spec.shape
-    if wanted is None:
-        return row[None]
-    if _fits(row.shape, wanted):
-        return row
-    if not wanted:
-        return row.reshape(()) if row.size == 1 else None
-    one = (1, *wanted[1:])
-    forms = [row[None], row]
-    if len(wanted) == 4:
-        image = row[0] if row.ndim == 4 and len(row) == 1 else row
-        if image.ndim == 2:
-            forms += [image[None, None], image[None, ..., None]]
-        elif image.ndim == 3:
-            # Only a fixed count of channels shows which way round an image is.
-            forms += [np.moveaxis(image, 2, 0)[None]] if wanted[1] in (1, 3, 4) else []
-            forms += [np.moveaxis(image, 0, 2)[None]] if wanted[3] in (1, 3, 4) else []
-    elif row.ndim == 0:
-        forms.append(row.reshape(1, 1))
-    return next((form for form in forms if _fits(form.shape, one)), None)
-
-
-def wrong_shape(label: str, shape: tuple[int, ...], spec: TensorSpec) -> InputError:
-    return InputError(
-        f"{label} has shape {format_shape(shape)} for the input {spec.name!r}, which takes "
-        f"{format_shape(spec.shape)}. Give samples of that shape, one in each row."
-    )
-
-
-def fit_type(array: Array, spec: TensorSpec, label: str) -> Array:
-    """Change the width of numbers, never their kind: integers for floats are unprepared pixels."""
-    found = array.dtype.kind
-    if spec.dtype == "str" and found in "US":
-        return array.astype(str).astype(object)
-    wanted = "U" if spec.dtype == "str" else np.dtype(spec.dtype).kind
-    if found != wanted and not (found in "biu" and wanted in "biu"):
-        fix = f"Convert them to {spec.dtype} as the model expects them."
-        if array.dtype == np.uint8 and array.ndim == 4:
-            fix = "If they are pixels, say how to prepare them: --preprocess, or --fit and --scale."
-        elif found in "iu" and wanted == "f" and array.ndim == 4:
-            fix = f"Give pixels as uint8 from 0 to 255, or as {spec.dtype} that is prepared."
-        raise InputError(f"{label} has {array.dtype} values for the input {spec}. {fix}")
-    with np.errstate(over="ignore"):
-        fitted = np.asarray(array, spec.dtype, order="C")
-    if wanted == "f" and (np.isnan(array).any() or (np.isinf(fitted) != np.isinf(array)).any()):
-        raise InputError(
-            f"{label} has NaN, or values beyond {spec.dtype}, for the input {spec.name!r}. "
-            "Remove those samples."
-        )
-    if wanted in "biu" and (fitted != array).any():
-        raise InputError(f"{label} has values that do not fit the input {spec}. Check the samples.")
-    return fitted
-
-
-def _fits(shape: tuple[int, ...], wanted: tuple[Dimension, ...]) -> bool:
-    return len(shape) == len(wanted) and all(
-        isinstance(size, str) or size == found for found, size in zip(shape, wanted, strict=True)
-    )

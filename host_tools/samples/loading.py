@@ -1,6 +1,10 @@
-"""The inputs that a build runs: read, fitted to the model, and split by their use."""
+"""Loads the user's samples in four steps: read, fit, batch and write.
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+`sources` reads one row at a time, `fitting` gives it the model's shapes and types, and `batching`
+joins rows where the model's batch is fixed. The feeds go to a file, so memory does not grow.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,15 +16,17 @@ from msgspec.structs import replace
 from host_tools.cache.steps import Cache
 from host_tools.graph.checking.synthetic import synthetic_inputs
 from host_tools.graph.checking.synthetic_shapes import Shapes, shape_guesses
-from host_tools.samples.arrays import fit_row, fit_type, wrong_shape
-from host_tools.samples.images import UNUSED_ORDER, SampleImages
+from host_tools.samples.batching import Batcher
+from host_tools.samples.fitting import Fitter
+from host_tools.samples.images import UNUSED_ORDER
 from host_tools.samples.options import SampleOptions
 from host_tools.samples.preprocessing import find_preparation
-from host_tools.samples.sources import SampleRow, find_rows, is_pixels
+from host_tools.samples.row import SampleRow
+from host_tools.samples.sources import find_rows
 from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.tensor_file import TensorFile
 from sdk.errors import InputError
-from sdk.interface import Array, Interface, Preparation, Tensors, TensorSpec
+from sdk.interface import Array, Interface, Preparation, TensorSpec
 from sdk.limits import MAX_SAMPLES
 
 SYNTHETIC_SAMPLES = 8
@@ -73,16 +79,12 @@ def load_samples(
     if preparation is not None:
         progress(f"Preparing images: {preparation}")
     interface = replace(interface, preparation=preparation)
-    source, channels = options.get("samples"), options.get("sample_channels")
-    path = folder / "samples"
+    source = options.get("samples")
     if source is None:
-        likeliest, *others = (
-            partial(_write_noise, interface.inputs, shapes, folder / f"synthetic-{number}")
-            for number, shapes in enumerate(shape_guesses(interface.inputs, metadata))
-        )
-        return Samples(likeliest(), synthetic=True, preparation=preparation, other_sizes=others)
+        return _synthetic_samples(interface, metadata, folder)
     rows = find_rows(source, interface, folder)
-    if channels and (interface.preparation is None or rows.pictures):
+    channels = options.get("sample_channels")
+    if channels and (preparation is None or rows.pictures):
         raise InputError(UNUSED_ORDER)
     if not rows.length:
         raise InputError("There are no samples: the arrays have no rows. Check --samples.")
@@ -93,14 +95,26 @@ def load_samples(
     # Arrays are as quick to read as a cached copy of them; images are not.
     pictures = [rows.pictures[index] for index in chosen] if rows.pictures else None
     feeds, labels, remarks = (cache or Cache()).step(
-        lambda: _write_feeds(map(rows.read, chosen), interface, channels, path),
+        lambda: _write_feeds(map(rows.read, chosen), interface, channels, folder / "samples"),
         tuple[TensorFile, list[Any], list[str]],
-        given=pictures and ("prepare", pictures, interface.inputs, interface.preparation),
+        given=pictures and ("prepare", pictures, interface.inputs, preparation),
         into=folder,
         title=f"Reading {len(chosen)} images" if pictures else "",
     )
     return Samples(
         feeds, _all_or_none(labels), False, (*notes, *remarks), rows.guessed_classes, preparation
+    )
+
+
+def _synthetic_samples(
+    interface: Interface, metadata: Mapping[str, str] | None, folder: Path
+) -> Samples:
+    likeliest, *others = (
+        partial(_write_noise, interface.inputs, shapes, folder / f"synthetic-{number}")
+        for number, shapes in enumerate(shape_guesses(interface.inputs, metadata))
+    )
+    return Samples(
+        likeliest(), synthetic=True, preparation=interface.preparation, other_sizes=others
     )
 
 
@@ -112,66 +126,10 @@ def _write_feeds(
     rows: Iterable[SampleRow], interface: Interface, channels: str | None, path: Path
 ) -> tuple[TensorFile, list[Any], list[str]]:
     """The feeds, the label of each, and notes."""
-    labels: list[Any] = []
-    notes: list[str] = []
-    images = SampleImages(interface.preparation, channels) if interface.preparation else None
-
-    def batches() -> Iterator[Tensors]:
-        waiting: list[tuple[Tensors, Any]] = []
-        for row in rows:
-            waiting.append((_fit(row, interface, images), row.label))
-            size = _rows_in_a_batch(waiting[0][0], interface.inputs)
-            if len(waiting) == size:
-                labels.append(row.label if size == 1 else [label for _, label in waiting])
-                yield _join([feed for feed, _ in waiting], interface.inputs, row.origin)
-                waiting = []
-        if waiting and not labels:
-            raise InputError(f"The model takes batches of {size}. Give at least that many samples.")
-        if waiting:
-            notes.append(f"the last {len(waiting)} samples do not fill a batch, and are not used")
-
-    file = TensorFile.write(path, batches())
-    if images:
-        images.check()
-    return file, labels, notes
-
-
-def _fit(row: SampleRow, interface: Interface, images: SampleImages | None) -> Tensors:
-    feed, preparation = {}, interface.preparation
-    for spec in interface.inputs:
-        array = row.arrays[spec.name]
-        is_raw = is_pixels(array, spec, preparation)
-        if images and is_raw:
-            array = images.prepare(row, spec.dtype)
-        fitted = fit_row(array, spec)
-        if fitted is None:
-            raise wrong_shape(
-                f"A sample in {row.origin.replace('The ', 'the ', 1)}", array.shape, spec
-            )
-        feed[spec.name] = fit_type(fitted, spec, row.origin)
-        if images and preparation and spec.name == preparation.input and not is_raw:
-            images.accept(row, feed[spec.name])
-    return feed
-
-
-def _rows_in_a_batch(feed: Tensors, inputs: Sequence[TensorSpec]) -> int:
-    """More than 1 where the model's batch is fixed and a sample is only one row of it."""
-    fixed = {spec.name: spec.shape[0] for spec in inputs if spec.shape}
-    short = [n for name, n in fixed.items() if isinstance(n, int) and n != len(feed[name])]
-    return max(short, default=1)
-
-
-def _join(feeds: list[Tensors], inputs: Sequence[TensorSpec], origin: str) -> Tensors:
-    if len(feeds) == 1:
-        return feeds[0]
-    joined = dict(feeds[0])
-    for spec in inputs:
-        parts = [feed[spec.name] for feed in feeds]
-        if spec.shape and spec.shape[0] != len(parts[0]):
-            if len({part.shape for part in parts}) > 1:
-                raise InputError(f"{origin} has samples of several sizes for one batch of {spec}.")
-            joined[spec.name] = np.concatenate(parts)
-    return joined
+    fitter, batcher = Fitter(interface, channels), Batcher(interface.inputs)
+    feeds = TensorFile.write(path, batcher.batches(map(fitter.fit, rows)))
+    fitter.check()
+    return feeds, batcher.labels, batcher.notes
 
 
 def _all_or_none(labels: list[Any]) -> list[Array] | None:

@@ -10,32 +10,16 @@ import numpy as np
 
 from host_tools.base.paths import PathLike
 from host_tools.samples import image_files
-from host_tools.samples.arrays import by_input, check_sample_size, fit_row, open_arrays, row_of
+from host_tools.samples.arrays import by_input, check_sample_size, open_arrays, row_of
+from host_tools.samples.fitting import fit_shape, is_pixels
 from host_tools.samples.labels import classes_by_folder
+from host_tools.samples.row import SampleRow
 from sdk.base.text import file_trouble
 from sdk.errors import InputError
-from sdk.interface import Array, Interface, Preparation, TensorSpec
+from sdk.interface import Interface, Preparation, TensorSpec
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
-
-
-class SampleRow(NamedTuple):
-    """One sample as the user has it."""
-
-    # What a message calls it.
-    origin: str
-    arrays: dict[str, Array]
-    label: Any = None
-    # Its place among the rows of its origin, where that has several.
-    place: int | None = None
-    # Where it is an image file.
-    picture: image_files.Picture | None = None
-
-    @property
-    def name(self) -> str:
-        origin = self.origin.replace("The ", "the ", 1)
-        return origin if self.place is None else f"Row {self.place} of {origin}"
 
 
 class SampleRows(NamedTuple):
@@ -51,7 +35,7 @@ def find_rows(
     source: PathLike | Mapping[str, Any], interface: Interface, scratch: Path
 ) -> SampleRows:
     if isinstance(source, Mapping):
-        return _table(source, interface, "The mapping of samples")
+        return _table(source, interface, "`samples`")
     if not isinstance(source, str | os.PathLike):
         raise InputError(
             f"The samples are a {type(source).__name__}. Give a path, or a dict by input name."
@@ -66,11 +50,6 @@ def find_rows(
     if path.suffix.lower() in image_files.SUFFIXES:
         raise InputError(f"'{path}' is one image. Give a folder of them.")
     return _table(open_arrays(path, interface.inputs, scratch), interface, f"'{path}'")
-
-
-def is_pixels(array: Array, spec: TensorSpec, preparation: Preparation | None) -> bool:
-    """Whether `array` has yet to be prepared."""
-    return preparation is not None and spec.name == preparation.input and array.dtype == np.uint8
 
 
 def _table(arrays: Mapping[str, Any], interface: Interface, origin: str) -> SampleRows:
@@ -121,8 +100,8 @@ def _column(value: Any, spec: TensorSpec, preparation: Preparation | None) -> An
         return [array] if is_one else array
     if (
         len(array)
-        and fit_row(np.asarray(array[0]), spec) is None
-        and fit_row(array, spec) is not None
+        and fit_shape(np.asarray(array[0]), spec) is None
+        and fit_shape(array, spec) is not None
     ):
         return [array]
     return array

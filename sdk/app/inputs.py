@@ -9,7 +9,7 @@ import numpy as np
 
 from sdk.base.text import suggest
 from sdk.errors import InputError
-from sdk.interface import Array, Tensors, TensorSpec, format_shape
+from sdk.interface import Array, Tensors, TensorSpec, format_shape, shape_fits
 
 
 class InputChecker:
@@ -91,23 +91,17 @@ class _TensorCheck:
         raise InputError(f"Input '{self.spec.name}' is {came}; {wanted}. {advice}.")
 
     def _check_shape(self, shape: tuple[int, ...]) -> None:
-        if self._fits(shape):
+        wanted = self.spec.shape
+        if shape_fits(shape, wanted):
             return
         advice = "Resize or reshape it."
-        if self._fits((1, *shape)):
+        if shape_fits((1, *shape), wanted):
             advice = "Add a batch axis with `array[None]`."
-        elif len(shape) == 4 and self._fits((shape[0], shape[3], shape[1], shape[2])):
+        elif len(shape) == 4 and shape_fits((shape[0], shape[3], shape[1], shape[2]), wanted):
             advice = "Move the channel axis to position 1."
-        elif len(shape) == 3 and self._fits((1, shape[2], shape[0], shape[1])):
+        elif len(shape) == 3 and shape_fits((1, shape[2], shape[0], shape[1]), wanted):
             advice = "Move the channel axis to the front, and add a batch axis."
         raise InputError(
             f"Input '{self.spec.name}' has shape {format_shape(shape)}; "
-            f"'{self._model}' takes {format_shape(self.spec.shape)}. {advice}"
-        )
-
-    def _fits(self, shape: tuple[int, ...]) -> bool:
-        wanted = self.spec.shape
-        return wanted is None or (
-            len(shape) == len(wanted)
-            and all(isinstance(want, str) or want == size for want, size in zip(wanted, shape))
+            f"'{self._model}' takes {format_shape(wanted)}. {advice}"
         )

@@ -20,7 +20,7 @@ from sdk.bundle.manifest import Manifest
 from sdk.errors import BusyError, EdgeError, InputError, UnavailableError
 from sdk.hardware.capability import Capability
 from sdk.hardware.cpus import allowed_cpus
-from sdk.interface import TensorSpec, format_shape
+from sdk.interface import TensorSpec, format_shape, shape_fits
 from sdk.runtimes.backends import Backend, backends_for, find_backend
 from sdk.runtimes.runner import RunnerConfig
 from sdk.store.race_results import Race
@@ -48,11 +48,7 @@ class BenchCandidate(NamedTuple):
 def check_shapes(specs: Sequence[TensorSpec], sweep: BenchSweep) -> None:
     declared = {spec.name: spec for spec in specs}
     for name, shape in shapes_by_input(sweep.shapes, declared).items():
-        wanted = declared[name].shape
-        if wanted is not None and (
-            len(wanted) != len(shape)
-            or any(isinstance(want, int) and want != size for want, size in zip(wanted, shape))
-        ):
+        if not shape_fits(shape, declared[name].shape):
             raise InputError(
                 f"--shape {format_shape(shape)} does not fit input {declared[name]}. "
                 "Change only the sizes that may vary."

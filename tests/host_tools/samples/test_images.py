@@ -52,9 +52,9 @@ def pixels(low=0, high=255, resized=False, count=40):
 def test_floats_on_another_scale_are_refused_alone_and_in_a_mix(load, stated, given, resized):
     options, prepare = SCALES[stated]
     right, wrong = prepare(pixels(resized=resized)), SCALES[given][1](pixels(resized=resized))
-    with pytest.raises(InputError, match=r"Row 0 of the mapping.*as uint8"):
+    with pytest.raises(InputError, match=r"Row 0 of `samples`.*as uint8"):
         load(wrong, **options)
-    with pytest.raises(InputError, match="Row 40 of the mapping"):
+    with pytest.raises(InputError, match="Row 40 of `samples`"):
         load(np.concatenate([right, wrong[:8]]), **options)
 
 
@@ -101,7 +101,7 @@ def test_unequal_means_do_not_hide_a_scale_that_is_far_too_small(load, given):
 def test_floats_of_0_to_1_that_were_cast_to_uint8_are_refused_unless_they_may_be_masks(load):
     cast, grey = pixels(0, 1).astype(np.uint8), (TensorSpec("x", "float32", (1, 1, SIDE, SIDE)),)
     for given, options in ((cast, PLAIN), (cast[..., 0], {**PLAIN, "scale": 0.5, "inputs": grey})):
-        with pytest.raises(InputError, match=r"Row 0 of the mapping.*no pixel above 1"):
+        with pytest.raises(InputError, match=r"Row 0 of `samples`.*no pixel above 1"):
             load(given, **options)
     assert (load(cast[..., 0], grey, **PLAIN) == cast[..., :1]).all()
     assert load(np.concatenate([cast, pixels().astype(np.uint8)]), **PLAIN).max() == 255
@@ -116,7 +116,7 @@ def test_12_bits_are_refused_for_an_input_that_could_hold_them(load):
 
 @pytest.mark.parametrize("shape", [(40, -1), (4, 10, SIDE, SIDE, 3), (20, 6, SIDE, SIDE)])
 def test_flattened_and_stacked_pixels_are_refused_by_name(load, shape):
-    with pytest.raises(InputError, match=r"Row 0 of the mapping.*not one image"):
+    with pytest.raises(InputError, match=r"Row 0 of `samples`.*not one image"):
         load(pixels().astype(np.uint8).reshape(shape), **PLAIN)
 
 

@@ -164,6 +164,12 @@ def test_calibration_never_judges_and_spans_a_sorted_set(load):
     assert {index // 25 for index in calibrating} == {0, 1, 2, 3}
 
 
+def test_an_error_spells_the_name_of_the_file_as_it_is(load, tmp_path):
+    np.save(tmp_path / "The cats.npy", normal(5, 7))
+    with pytest.raises(InputError, match=r"A sample in '.*The cats\.npy' has shape"):
+        load(tmp_path / "The cats.npy")
+
+
 def test_imagenet_is_a_centre_crop_and_yolo_a_letterbox():
     def prepared(pixels, **options):
         spec = TensorSpec("x", "float32", (1, 28, 28, 3))
