@@ -11,7 +11,7 @@ from host_tools.base.memory import collect_before_reading
 from sdk.base.process import Child, ReplaceableChild
 from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.tensor_file import TensorFile
-from sdk.errors import ChildError, EdgeError
+from sdk.errors import ChildError, EdgeError, InferenceError
 from sdk.interface import Tensors
 from sdk.runtimes.backends import open_runner
 from sdk.runtimes.runner import Runner, RunnerConfig
@@ -25,6 +25,10 @@ _LOAD_LIMIT = 600
 _SAMPLE_LIMIT = 30
 # Neither the order of a set nor the way a sum is shared among threads may reach a bundle's hash.
 _REPEATABLE = {"PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1"}
+
+
+class LoadError(InferenceError):
+    """A runtime failed to load a model, so the inputs are not at fault."""
 
 
 class Worker:
@@ -84,4 +88,7 @@ def _opened(model: Subject) -> closing[Runner]:
     if not isinstance(model, RunnerConfig):
         return closing(model())
     collect_before_reading(Path(model.path))
-    return closing(open_runner(model))
+    try:
+        return closing(open_runner(model))
+    except InferenceError as cause:
+        raise LoadError(str(cause)) from cause

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from host_tools.converters.base import Converted
 from host_tools.evaluation.evaluator import Evaluator
-from host_tools.evaluation.probing.probes import ProbeResult
+from host_tools.evaluation.probing.probes import ProbeSamples
 from host_tools.evaluation.probing.search import Checked, Traits, fallback_fault, find_range
 from sdk.bundle.guard import CheckedRange
 from sdk.bundle.manifest import Accuracy
@@ -77,7 +77,7 @@ class RangeFinder:
         trial = self._trial(accuracy)
         return not self._judge.examine(fallback_fault, [fallback], str, trial=trial, ranges=ranges)
 
-    def _trial(self, accuracy: Accuracy) -> ProbeResult:
+    def _trial(self, accuracy: Accuracy) -> ProbeSamples:
         trial = self._judge.trial(accuracy)
         values = 1 + trial.input_values + sum(answer.size for answer in trial.usual[0].values())
         # A text model's inputs are small and its work is not.

@@ -14,7 +14,7 @@ from host_tools.samples.loading import Samples
 from sdk.accuracy.check import DEFAULT_MIN_SNR, Criteria
 from sdk.accuracy.decisions import Decision
 from sdk.accuracy.detection.drops import count_confident
-from sdk.accuracy.detection.heads import CONFIDENT, Head, UnknownHead, find_head
+from sdk.accuracy.detection.heads import CONFIDENT, Head, NeedsClassNames, UnknownHead, find_head
 from sdk.accuracy.drops import ClassScores, Metric, score_shape
 from sdk.accuracy.readings import LARGEST_LOGIT, are_plainly_logits, find_decisions
 from sdk.base.text import suggest
@@ -154,7 +154,7 @@ def _detector_head(expected: Sequence[Tensors], names: Sequence[str]) -> Head:
     try:
         head = find_head(expected, len(names))
     except UnknownHead as cause:
-        fix = "Give --class-names, or" if "class names" in str(cause) else "Leave it out, or"
+        fix = "Give --class-names, or" if isinstance(cause, NeedsClassNames) else "Leave it out, or"
         raise InputError(
             f"--task detect cannot tell how to read this model's boxes: {cause}. "
             f"{fix} score them yourself with --metric."

@@ -11,13 +11,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from host_tools.base.worker import Subject, Worker
+from host_tools.base.worker import LoadError, Subject, Worker
 from host_tools.cache.steps import Cache
 from host_tools.evaluation.criteria import choose_criteria
 from host_tools.evaluation.options import AccuracyOptions
 from host_tools.evaluation.probing.batches import Batches, check_batches
 from host_tools.evaluation.probing.extents import Extent, survey
-from host_tools.evaluation.probing.probes import ProbeResult
+from host_tools.evaluation.probing.probes import ProbeSamples
 from host_tools.evaluation.probing.selection import check_selection
 from host_tools.evaluation.sample_choice import (
     across_classes,
@@ -122,7 +122,7 @@ class Evaluator:
         )
         return found
 
-    def trial(self, accuracy: Accuracy) -> ProbeResult:
+    def trial(self, accuracy: Accuracy) -> ProbeSamples:
         """For the checks that run a candidate again, which has that `accuracy` on the samples."""
         criteria = dataclasses.replace(self.criteria, labels=None, metric=None)
         if self.criteria.metric and criteria.min_snr is None:
@@ -131,7 +131,7 @@ class Evaluator:
             criteria = dataclasses.replace(criteria, min_snr=limit)
         order = across_classes(self._judging, self._classes)[:_MOST_RETRIED]
         feeds, usual = (side.select(order) for side in (self.samples.feeds, self.expected))
-        return ProbeResult(feeds, usual, self.extents, criteria)
+        return ProbeSamples(feeds, usual, self.extents, criteria)
 
     def examine(
         self,
@@ -207,7 +207,7 @@ class Evaluator:
             again = self.answers(reference, self.samples.feeds.select([0, 0]))
         except (InferenceError, ChildError) as cause:
             said = one_line(str(cause).replace(reference.path, "the file")).rstrip(".")
-            if "load" in said.partition(":")[0]:
+            if isinstance(cause, LoadError):
                 raise InputError(f"{said}. Export it again, with standard operators.") from cause
             raise InputError(f"The original model fails on {kind}: {said}. {fix}") from cause
         if all(_is_void(values) for sample in expected for values in sample.values()):

@@ -25,6 +25,10 @@ _UNNAMED = "arr_0"
 # Larger arrays stay on disk, so memory does not grow with the number of samples.
 _MAX_IN_MEMORY_BYTES = 16 * MIB
 _DAMAGE = (*ZIP_DAMAGE, ValueError, OverflowError, TokenError)
+_HEADER_READERS = {
+    (1, 0): np.lib.format.read_array_header_1_0,
+    (2, 0): np.lib.format.read_array_header_2_0,
+}
 
 
 def open_arrays(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> dict[str, Array]:
@@ -32,6 +36,8 @@ def open_arrays(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> dict
         with path.open("rb") as file:
             head = file.read(32)
         if head.startswith(b"\x93NUMPY"):
+            with path.open("rb") as file:
+                _refuse_objects(file, path)
             return {_UNNAMED: np.load(path, mmap_mode="r", allow_pickle=False)}
         if head.startswith(b"PK"):
             return _open_archive(path, inputs, scratch)
@@ -41,11 +47,6 @@ def open_arrays(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> dict
     except InputError:
         raise
     except _DAMAGE as cause:
-        if "object" in str(cause).lower():
-            raise InputError(
-                f"'{path}' holds Python objects, which are never unpickled. Save plain arrays; "
-                "samples of different sizes go in a folder, one file each."
-            ) from cause
         raise InputError(
             f"'{path}' is damaged, or no file of arrays: {cause}. Save it again with numpy; "
             "unpack a zip of images."
@@ -70,9 +71,21 @@ def _open_archive(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> di
         arrays = {}
         for name, size in sizes.items():
             with open_member(archive, f"{name}.npy") as packed:
+                _refuse_objects(packed, path)
+            with open_member(archive, f"{name}.npy") as packed:
                 is_small = size <= _MAX_IN_MEMORY_BYTES
                 arrays[name] = _read_small(packed) if is_small else _unpack(packed, scratch)
     return arrays
+
+
+def _refuse_objects(file: IO[bytes], path: Path) -> None:
+    """numpy refuses them too, but with the same error as for a damaged file."""
+    read_header = _HEADER_READERS.get(np.lib.format.read_magic(file))
+    if read_header and read_header(file)[2].hasobject:
+        raise InputError(
+            f"'{path}' holds Python objects, which are never unpickled. Save plain arrays; "
+            "samples of different sizes go in a folder, one file each."
+        )
 
 
 def _check_room(path: Path, size: int, scratch: Path) -> None:

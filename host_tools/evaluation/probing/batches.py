@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from host_tools.evaluation.probing.probes import REFUSALS, ProbeResult, Run
+from host_tools.evaluation.probing.probes import REFUSALS, ProbeSamples, Run
 from sdk.accuracy.check import ROUNDING_SNR, Criteria, judge
 from sdk.bundle.manifest import Accuracy
 from sdk.bundle.tensor_file import TensorFile
@@ -24,7 +24,7 @@ class Batches(Struct, frozen=True):
     failure: Accuracy | None = None
 
 
-def check_batches(original: Run, variant: Run, *, trial: ProbeResult, folder: Path) -> Batches:
+def check_batches(original: Run, variant: Run, *, trial: ProbeSamples, folder: Path) -> Batches:
     names = [each.input for each in trial.extents if each.batched]
     if not names or len(trial.feeds) < 2:
         return Batches()

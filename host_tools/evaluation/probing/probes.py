@@ -20,7 +20,7 @@ REFUSALS = (InferenceError, InputError)
 
 
 @dataclass(frozen=True)
-class ProbeResult:
+class ProbeSamples:
     """What a variant is tried on beyond the samples, and by what it is judged there."""
 
     # Samples of every class, in an order that mixes them, and the original's answers.
@@ -35,13 +35,13 @@ class ProbeResult:
         """How many values the largest inputs hold together."""
         return sum(math.prod(most for _, most in each.sizes) for each in self.extents)
 
-    def first(self, count: int) -> "ProbeResult":
-        return ProbeResult(self.feeds[:count], self.usual[:count], self.extents, self.criteria)
+    def first(self, count: int) -> "ProbeSamples":
+        return ProbeSamples(self.feeds[:count], self.usual[:count], self.extents, self.criteria)
 
 
 class Prober:
     def __init__(
-        self, original: Run, variants: Sequence[Run], trial: ProbeResult, folder: Path
+        self, original: Run, variants: Sequence[Run], trial: ProbeSamples, folder: Path
     ) -> None:
         """`variants` are one file on each runtime that may race it."""
         self._original, self._variants, self.trial = original, variants, trial

@@ -5,16 +5,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from host_tools.evaluation.probing.extents import Box, Extent
-from host_tools.evaluation.probing.probes import Change, Prober, ProbeResult, Run
+from host_tools.evaluation.probing.probes import Change, Prober, ProbeSamples, Run
 from host_tools.evaluation.probing.stress import (
+    SHIFTED,
+    STRONGER,
     Random,
-    brighter,
+    Stress,
     fainter,
     floor_of,
     offset,
@@ -42,7 +45,6 @@ _MOST_SIGNALS = 4
 # The share of the samples that a bound may cut off before it is worth avoiding.
 _RARE = 0.01
 _WIDEST_TABLE = 64
-_OFFSET_BOUNDS = ("most_floor", "least_ceiling")
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,23 @@ class Checked(Struct, frozen=True):
     fault: str = ""
 
 
+class _OffsetBounds(NamedTuple):
+    """As in `CheckedRange`."""
+
+    most_floor: float | None = None
+    least_ceiling: float | None = None
+
+
+class _StressResult(NamedTuple):
+    # The greatest amplitude of each signal that passed.
+    strongest: Mapping[str, float]
+    offset_bounds: _OffsetBounds
+    # Empty if every stress passed.
+    fault: str = ""
+
+
 def find_range(
-    original: Run, *variants: Run, trial: ProbeResult, traits: Traits, folder: Path
+    original: Run, *variants: Run, trial: ProbeSamples, traits: Traits, folder: Path
 ) -> Checked:
     search = _Search(Prober(original, variants, trial, folder), traits)
     return search.of_made_up_inputs() if trial.criteria.synthetic else search.run()
@@ -73,19 +90,19 @@ def fallback_fault(
     original: Run,
     fallback: Run,
     *,
-    trial: ProbeResult,
+    trial: ProbeSamples,
     ranges: Sequence[CheckedRange],
     folder: Path,
 ) -> str:
     """Empty if it passes well beyond the range, which is where it will answer."""
     prober = Prober(original, [fallback], trial, folder)
     far = {x.input: x.seen.towards(x.wide, 8) for x in trial.extents if x.seen and x.wide}
-    changes = _stresses(trial.extents, far)
+    changes = [(stress.label, change) for stress, change in _stresses(trial.extents, far)]
     for extent, checked in zip(trial.extents, ranges, strict=True):
         if checked.least_amplitude:
             faint = partial(fainter, extent=extent, amplitude=checked.least_amplitude / 2)
-            changes[f"fainter '{extent.input}'"] = partial(faint, darker=True)
-    return _first_fault(prober, changes)
+            changes.append((f"fainter '{extent.input}'", partial(faint, darker=True)))
+    return next(filter(None, (_fault(prober, label, change) for label, change in changes)), "")
 
 
 class _Search:
@@ -108,12 +125,11 @@ class _Search:
 
     def run(self) -> Checked:
         for boxes in self._boxes():
-            strongest = dict.fromkeys((each.input for each in self._signals), 0.0)
-            offsets: dict[str, float] = {}
-            if not (fault := self._stress(boxes, strongest, offsets)):
+            result = self._stress(boxes)
+            if not result.fault:
                 break
         else:
-            return Checked(fault=fault)
+            return Checked(fault=result.fault)
         batch, floors = self._faintest(boxes)
         sizes, ranges = self._sizes(), []
         for extent in self._extents:
@@ -123,10 +139,11 @@ class _Search:
                     checked,
                     least_amplitude=_short(floors.get(extent.input, extent.amplitudes.min())),
                     most_amplitude=_short(
-                        max(strongest[extent.input], 1.25 * extent.amplitudes.max())
+                        max(result.strongest[extent.input], 1.25 * extent.amplitudes.max())
                     ),
                     flat=bool((extent.amplitudes == 0).mean() >= _RARE / 2),
-                    **offsets,
+                    most_floor=result.offset_bounds.most_floor,
+                    least_ceiling=result.offset_bounds.least_ceiling,
                 )
             checked = replace(checked, nonzeros=self._nonzeros.get(extent.input))
             ranges.append(self._with_batch(checked, extent, batch))
@@ -142,23 +159,26 @@ class _Search:
         for share in _SHARES if has_margin else (1,):
             yield {name: seen.towards(wide, share) for name, (seen, wide) in pairs.items()}
 
-    def _stress(self, boxes: Boxes, strongest: dict[str, float], offsets: dict[str, float]) -> str:
-        """Fills in the greatest amplitudes that passed, and any bounds on an offset."""
-        for label, change in _stresses(self._extents, boxes).items():
-            if fault := _first_fault(self._prober, {label: change}):
-                if label == "shifted" and self._bound_offset(boxes, offsets):
-                    continue
-                return fault
+    def _stress(self, boxes: Boxes) -> _StressResult:
+        strongest, bounds = {each.input: 0.0 for each in self._signals}, _OffsetBounds()
+        for stress, change in _stresses(self._extents, boxes):
+            if fault := _fault(self._prober, stress.label, change):
+                # The guard can keep out a shift that fails, without narrowing the boxes.
+                narrower = self._bound_offset(boxes) if stress is SHIFTED else None
+                if narrower is None:
+                    return _StressResult(strongest, bounds, fault)
+                bounds = narrower
+                continue
             for feeds in self._prober.feeds:
                 for each in self._signals:
                     found = amplitudes(feeds[each.input], each.batched).max()
                     strongest[each.input] = max(strongest[each.input], float(found))
-        return ""
+        return _StressResult(strongest, bounds)
 
-    def _bound_offset(self, boxes: Boxes, offsets: dict[str, float]) -> bool:
-        """Whether smaller shifts pass than those of the last probe. It needs a lone signal."""
+    def _bound_offset(self, boxes: Boxes) -> _OffsetBounds | None:
+        """Bounds under which smaller shifts than the last probe's pass. It needs a lone signal."""
         if len(boxes) > 1 or not self._signals or self._signals[0].columns is not None:
-            return False
+            return None
         (extent,), prober = self._signals, self._prober
         box = boxes[extent.input]
         step = float(np.max(box.high - box.low)) / 255
@@ -169,14 +189,14 @@ class _Search:
                 for each in (prober.trial.feeds, prober.feeds)
             )
             ladders.append([seen + step + share * max(tried - seen, 0) for share in _SHARES])
-        for field, sign, ladder in zip(_OFFSET_BOUNDS, (1, -1), ladders, strict=True):
+        bounds = []
+        for sign, ladder in zip((1, -1), ladders, strict=True):
             shift = partial(offset, extent=extent, box=box, sign=sign)
             floor = next((x for x in ladder if not prober.fault(partial(shift, floor=x))), None)
             if floor is None:
-                return False
-            if floor != ladder[0]:
-                offsets[field] = _short(sign * floor)
-        return True
+                return None
+            bounds.append(None if floor == ladder[0] else _short(sign * floor))
+        return _OffsetBounds(*bounds)
 
     def _faintest(self, boxes: Boxes) -> tuple[int, dict[str, float]]:
         """The largest batch, and each signal's least amplitude."""
@@ -184,7 +204,7 @@ class _Search:
         if batch and boxes and self._traits.shares_scales:
             # A row is at its worst beside the loudest one that the range admits.
             loud = partial(
-                stressed, stress=brighter, extents=self._extents, boxes=boxes, random=Random(0)
+                stressed, stress=STRONGER, extents=self._extents, boxes=boxes, random=Random(0)
             )
             if not self._prober.fault(dict, beside=loud):
                 floors = {each.input: self._least_amplitude(each, loud) for each in signals}
@@ -262,17 +282,14 @@ class _Search:
         return replace(checked, sizes=((1, most), *checked.sizes[1:]), batched=True)
 
 
-def _stresses(extents: Sequence[Extent], boxes: Boxes) -> dict[str, Change]:
+def _stresses(extents: Sequence[Extent], boxes: Boxes) -> list[tuple[Stress, Change]]:
     change = partial(stressed, extents=extents, boxes=boxes, random=Random(1))
-    stresses = stresses_for(extents) if boxes else {}
-    return {label: partial(change, stress=each) for label, each in stresses.items()}
+    return [(each, partial(change, stress=each)) for each in stresses_for(extents) if boxes]
 
 
-def _first_fault(prober: Prober, changes: Mapping[str, Change]) -> str:
-    for label, change in changes.items():
-        if fault := prober.fault(change):
-            return f"on {label} copies of the samples, {fault}"
-    return ""
+def _fault(prober: Prober, label: str, change: Change) -> str:
+    fault = prober.fault(change)
+    return fault and f"on {label} copies of the samples, {fault}"
 
 
 def _bounded(

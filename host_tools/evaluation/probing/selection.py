@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from host_tools.evaluation.probing.probes import ProbeResult, Run
+from host_tools.evaluation.probing.probes import ProbeSamples, Run
 from sdk.accuracy.check import Criteria, judge
 from sdk.accuracy.detection.drops import count_confident
 from sdk.accuracy.detection.heads import UnknownHead, find_head
@@ -22,7 +22,7 @@ _NUDGE = 1e-4
 
 
 def check_selection(
-    original: Run, variant: Run, tail: Run, *, trial: ProbeResult, folder: Path
+    original: Run, variant: Run, tail: Run, *, trial: ProbeSamples, folder: Path
 ) -> Accuracy | None:
     """The failure, if any. `tail` is the original's steps after the judged tensors."""
     limit = trial.criteria.max_drop

@@ -5,6 +5,7 @@ A stress has only a few strengths, so that calibration meets the strongest that 
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,12 +15,17 @@ from sdk.interface import Array, Tensors
 
 # Its sequence is frozen for good, and these copies reach a bundle's hash.
 Random = np.random.RandomState
-Stress = Callable[[Array, Extent, Box, Random], Array]
 
 # Networks halve a picture five times or so, and need each half to be whole.
 _STRIDE = 32
 # An open axis this short holds channels, whatever the file says.
 _MOST_CHANNELS = 4
+
+
+class Stress(NamedTuple):
+    # What it makes of a copy, as in "on noisy copies of the samples".
+    label: str
+    apply: Callable[[Array, Extent, Box, Random], Array]
 
 
 def brighter(values: Array, extent: Extent, box: Box, random: Random) -> Array:
@@ -75,12 +81,17 @@ def _is_a_wave(extent: Extent) -> bool:
     return is_signal and len(extent.sizes) < 4 and extent.columns != -1 and extent.sizes[-1][0] > 16
 
 
-def stresses_for(extents: Sequence[Extent]) -> dict[str, Stress]:
-    """By what they make of a copy."""
-    found: dict[str, Stress] = {"stronger": brighter, "higher-contrast": more_contrast}
-    found |= {"shifted": shifted, "noisy": noisy}
-    found |= {"recoloured": recoloured} if any(each.colours for each in extents) else {}
-    return found | ({"tonal": with_a_tone} if any(map(_is_a_wave, extents)) else {})
+STRONGER = Stress("stronger", brighter)
+SHIFTED = Stress("shifted", shifted)
+
+
+def stresses_for(extents: Sequence[Extent]) -> list[Stress]:
+    found = [STRONGER, Stress("higher-contrast", more_contrast), SHIFTED, Stress("noisy", noisy)]
+    if any(each.colours for each in extents):
+        found.append(Stress("recoloured", recoloured))
+    if any(map(_is_a_wave, extents)):
+        found.append(Stress("tonal", with_a_tone))
+    return found
 
 
 def stressed(
@@ -95,7 +106,7 @@ def stressed(
     for extent in extents:
         values, box = feeds[extent.input], boxes.get(extent.input)
         if box is not None and values.size:
-            result = stress(values.astype(np.float64), extent, box, random)
+            result = stress.apply(values.astype(np.float64), extent, box, random)
             result = np.clip(result, *box) * ((values != 0) if extent.nonzeros else 1)
             changed[extent.input] = _like(values, result)
     return changed
@@ -104,7 +115,7 @@ def stressed(
 def calibration_copies(samples: Sequence[Tensors], extents: Sequence[Extent]) -> Iterator[Tensors]:
     """A stressed copy of each sample, so that int8's ranges cover what the samples lack."""
     boxes = {each.input: each.wide for each in extents if each.wide is not None}
-    stresses, random = list(stresses_for(extents).values()), Random(0)
+    stresses, random = stresses_for(extents), Random(0)
     for index, feeds in enumerate(samples if boxes else ()):
         yield stressed(feeds, stresses[index % len(stresses)], extents, boxes, random)
 

@@ -31,6 +31,10 @@ class UnknownHead(Exception):
     """No layout fits the outputs, or several do."""
 
 
+class NeedsClassNames(UnknownHead):
+    """The right class names would tell which layout it is."""
+
+
 @dataclass(frozen=True)
 class Table:
     """An output that has one row for each box, in each image of its batch."""
@@ -205,15 +209,15 @@ def _grid_head(survey: _Survey, expected: Sequence[Tensors], class_count: int) -
     if class_count:
         surplus = width - class_count
         if surplus not in (0, 1) or objectness not in (None, bool(surplus)):
-            raise UnknownHead(
+            raise NeedsClassNames(
                 f"the {width} scores in '{name}' do not fit {class_count} class names"
             )
         objectness = bool(surplus)
     elif extras and survey.high[:4].max() < _LARGEST_SHARE:
         # Keypoints are shares of the image too, then, and look like scores.
-        raise UnknownHead(f"only class names could tell where the scores of '{name}' end")
+        raise NeedsClassNames(f"only class names could tell where the scores of '{name}' end")
     elif objectness is None:
-        raise UnknownHead(f"only class names could tell if column 4 of '{name}' is objectness")
+        raise NeedsClassNames(f"only class names could tell if column 4 of '{name}' is objectness")
     return Head(survey.table, survey.has_corners(), width - objectness, objectness, extras)
 
 

@@ -411,6 +411,7 @@ def test_a_model_that_does_not_run_is_bad_input(build, tmp_path):
         ("g (float[3] x) => (float[3] y) { y = RandomNormalLike(x) }", 8, "opset 9 or later"),
         ("g (bfloat16[3] x) => (float[3] y) { y = Cast <to = 1> (x) }", 17, "numpy lacks"),
         ("g (float[3] x) => (float[3] y) { y = Relu(x) }", 99, "opset 99.* up to"),
+        ("g (int16[3] x) => (int16[3] y) { y = Relu(x) }", 17, "cannot load.*standard operators"),
     ],
 )
 def test_a_model_that_cannot_be_checked_is_refused_by_name(build, tmp_path, text, opset, message):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from host_tools.evaluation.probing.extents import survey
-from host_tools.evaluation.probing.probes import ProbeResult
+from host_tools.evaluation.probing.probes import ProbeSamples
 from host_tools.evaluation.probing.search import Traits, find_range
 from sdk.accuracy.check import Criteria
 from sdk.bundle.tensor_file import TensorFile
@@ -29,7 +29,7 @@ def search(tmp_path):
         def variant(feeds):
             return {"y": original(feeds)["y"] * np.float32(-1 if is_wrong(feeds["x"]) else 1)}
 
-        trial = ProbeResult(feeds, usual, extents, Criteria())
+        trial = ProbeSamples(feeds, usual, extents, Criteria())
         return find_range(original, variant, trial=trial, traits=Traits(0), folder=tmp_path)
 
     return search
