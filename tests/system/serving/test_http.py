@@ -34,6 +34,7 @@ from sdk.limits import (
     MIN_HTTP_BYTES_PER_SECOND,
 )
 from sdk.setup.device_config import render_config
+from tests import pages
 from tests.bundles import Keys, X, install, scaler
 from tests.processes import Agent, Process, edge_agent, eventually, free_port, is_listening
 from tests.serving import workers
@@ -495,9 +496,10 @@ def test_every_datatype_both_ways(tmp_path):
 
 def test_the_manuals_example(tmp_path):
     program("curl")
-    manual, port = (ROOT / "docs" / "http.md").read_text(), free_port()
-    setup, calls = re.findall(r"```sh\n(.*?)```", manual.replace(":8000", f":{port}"), re.S)
-    deploy, run = (line.split()[1:] for line in setup.splitlines())
+    manual, port = (ROOT / "docs/how-to/serve-over-http.md").read_text("utf-8"), free_port()
+    blocks = pages.blocks(manual.replace(":8000", f":{port}"), "sh")
+    *setup, calls = (block.code for block in blocks if block.runs)
+    deploy, run = (line.split()[1:] for line in setup)
     edge(*deploy, "--variant", "onnx-fp32", cwd=ROOT)  # A whole race would only take longer.
     with Process(python_command("agent.cli", *run), tmp_path / "agent.log") as agent:
         wait_until_serving(agent, port)
