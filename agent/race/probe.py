@@ -10,17 +10,14 @@ from pathlib import Path
 from typing import Sequence
 
 from agent.job import Job
-from sdk.base.process import ReplaceableChild
-from sdk.base.text import one_line
+from sdk.bench.probing import probe_backends
 from sdk.bundle.manifest import Manifest
-from sdk.errors import EdgeError
 from sdk.hardware.capability import Capability
 from sdk.hardware.cpus import allowed_cpus
 from sdk.protocol.features import features_used
 from sdk.runtimes.backends import BACKENDS, find_backend
 from sdk.runtimes.compile_cache import processor
 
-_PROBE_SECONDS = 120
 _FIRST_DOUBT_SECONDS, _LAST_DOUBT_SECONDS = 30.0, 3600.0
 
 
@@ -57,23 +54,10 @@ class Probe:
 
 def probe_all(job: Job) -> tuple[Capability, ...]:
     job.say("trying the runtimes")
-    found = []
-    child = ReplaceableChild(job.spawn)
-    for backend in BACKENDS:
-        if not backend.variants:
-            continue
-        arguments = (backend.runtime, backend.provider)
-        try:
-            with job.accelerator_lent() if backend.exclusive else contextlib.nullcontext():
-                capability = job.call(
-                    child.get(), "sdk.runtimes.backends:probe", *arguments, timeout=_PROBE_SECONDS
-                )
-            found.append(capability)
-        except EdgeError as error:
-            reason = one_line(f"trying it failed: {error}")
-            found.append(Capability(*arguments, False, version="unknown", reason=reason))
-    child.close()
-    return tuple(found)
+    racing = (backend for backend in BACKENDS if backend.variants)
+    found = probe_backends(racing, job.spawn, job.accelerator_lent)
+    job.check()  # A child that was ended on purpose has not failed.
+    return found
 
 
 def fingerprint(capabilities: Sequence[Capability]) -> str:

@@ -17,20 +17,18 @@ from sdk.accuracy.replay.golden import write_tensors
 from sdk.app.model_files import launch_for_file, load_file
 from sdk.base.files import sha256_of_file
 from sdk.base.input_shapes import shapes_by_input
-from sdk.base.process import Child, call_in_child
+from sdk.base.process import call_in_child
 from sdk.base.progress import Progress
-from sdk.base.text import one_line
 from sdk.bench import feeds
+from sdk.bench.probing import probe_backends
 from sdk.bench.results import BenchSweep, Timing
 from sdk.bench.series import BenchCandidate, check_shapes, split_backends, subjects_of
 from sdk.bundle.archive import open_bundle
 from sdk.errors import ChildError, InputError
 from sdk.hardware.capability import Capability
 from sdk.interface import Interface, Tensors, TensorSpec
-from sdk.runtimes.backends import Backend, backends_for, find_backend, probe
+from sdk.runtimes.backends import Backend, backends_for, find_backend
 from sdk.store.reader import Store
-
-_PROBE_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -107,19 +105,9 @@ def _wide_integers_in(path: Path) -> str | None:
         return None
 
 
-def _probe(backends: Sequence[Backend], progress: Progress) -> list[Capability]:
+def _probe(backends: Sequence[Backend], progress: Progress) -> tuple[Capability, ...]:
     progress("trying the runtimes")
-    found, left = [], list(dict.fromkeys((each.runtime, each.provider) for each in backends))
-    while left:
-        with Child() as child:
-            while left and child.alive:
-                form = left.pop(0)
-                try:
-                    found.append(child.call(probe, *form, timeout=_PROBE_SECONDS))
-                except ChildError as error:
-                    reason = one_line(f"trying it failed: {error}")
-                    found.append(Capability(*form, False, version="unknown", reason=reason))
-    return found
+    return probe_backends(backends)
 
 
 def _write_inputs(

@@ -2,10 +2,38 @@
 
 from __future__ import annotations
 
-from typing import Collection, Iterator, Sequence
+from contextlib import closing, nullcontext
+from typing import Callable, Collection, ContextManager, Iterable, Iterator, Sequence
 
+from sdk.base.process import Child, ReplaceableChild
+from sdk.base.text import one_line
+from sdk.errors import EdgeError
 from sdk.hardware.capability import Capability
-from sdk.runtimes.backends import Backend
+from sdk.runtimes.backends import Backend, probe
+
+_PROBE_SECONDS = 120
+
+
+def probe_backends(
+    backends: Iterable[Backend],
+    spawn: Callable[[], Child] = Child,
+    borrow: Callable[[], ContextManager[object]] = nullcontext,
+) -> tuple[Capability, ...]:
+    """Try each backend once, in a child process that it may crash.
+
+    `borrow` frees an accelerator that only one process can use, for as long as it lasts.
+    """
+    found = []
+    with closing(ReplaceableChild(spawn)) as children:
+        for backend in dict.fromkeys(backends):
+            child, names = children.get(), (backend.runtime, backend.provider)
+            try:
+                with borrow() if backend.exclusive else nullcontext():
+                    found.append(child.call(probe, *names, timeout=_PROBE_SECONDS))
+            except EdgeError as error:
+                reason = one_line(f"trying it failed: {error}")
+                found.append(Capability(*names, False, version="unknown", reason=reason))
+    return tuple(found)
 
 
 def backends_to_list(
