@@ -59,52 +59,69 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("edge-agent", description="edgeship's service on a device.")
+    parser = argparse.ArgumentParser(
+        "edge-agent", description="Install, run and check edgeship's agent on a device."
+    )
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
 
     def add(command: object, name: str, summary: str) -> argparse.ArgumentParser:
         each = commands.add_parser(name, help=summary, description=summary)
-        each.add_argument("--json", action="store_true", help="Print one JSON document.")
+        each.add_argument(
+            "--json", action="store_true", help="Print the result as one JSON document."
+        )
         each.set_defaults(command=command, aftermath=_AFTERMATH.get(name, "No model was changed."))
         return each
 
-    run = add(_run, "run", "Take deployments until stopped; by default as `local`.")
+    run = add(_run, "run", "Run the agent until it is stopped, by default as the device `local`.")
     _add_config_option(run)
-    run.add_argument("--http", metavar="HOST:PORT", help="Also serve the models over HTTP.")
+    run.add_argument(
+        "--http", metavar="HOST:PORT", help="Also serve the models over HTTP at this address."
+    )
     # For the local device: end with the parent, whose pipe is our standard input.
     run.add_argument("--attached", action="store_true", help=argparse.SUPPRESS)
 
     _add_load_options(add(_load, "load", "Install a bundle from a file, with no network."))
-    add_install_options(add(_install, "install", "Install or upgrade the systemd service."))
-    uninstall = add(_uninstall, "uninstall", "Remove the systemd service.")
-    uninstall.add_argument("--purge", action="store_true", help="Also its key, config and models.")
+    add_install_options(
+        add(_install, "install", "Install or upgrade the agent as a systemd service.")
+    )
+    uninstall = add(_uninstall, "uninstall", "Remove the agent's systemd service.")
+    uninstall.add_argument(
+        "--purge", action="store_true", help="Also delete the key, config and models."
+    )
     _add_config_option(add(_status, "status", "Show the models on this device."))
-    _add_config_option(add(_doctor, "doctor", "Try each runtime, and say how to fix what fails."))
+    _add_config_option(
+        add(_doctor, "doctor", "Test each runtime, and say how to fix each problem.")
+    )
     return parser
 
 
 def _add_config_option(parser: argparse.ArgumentParser, *, required: bool = False) -> None:
     parser.add_argument(
-        "--config", type=Path, metavar="FILE", required=required, help="The agent's config."
+        "--config",
+        type=Path,
+        metavar="FILE",
+        required=required,
+        help="Read the agent's config from this file.",
     )
 
 
 def _add_load_options(parser: argparse.ArgumentParser) -> None:
     _add_config_option(parser, required=True)
     add = parser.add_argument
-    add("bundle", type=Path, help="A .edge file from `edge build`.")
-    add("--name", help="The model's name, if not the bundle's own.")
+    add("bundle", type=Path, help="The bundle, a .edge file from `edge build`.")
+    add("--name", help="Install the model under this name, in place of the bundle's own.")
     add(
         "--require",
         choices=ACCELERATORS,
         metavar="PROVIDER",
-        help="Reject unless it runs on tensorrt, cuda or edgetpu.",
+        help="Reject the model unless it runs on this provider: tensorrt, cuda or edgetpu.",
     )
     add(
         "--allow-interface-change",
         action="store_true",
-        help="Switch even if that would break apps.",
+        help="Switch even if a changed input, output, preprocessing or class name would break "
+        "apps.",
     )
     add(
         "--max-threads",
@@ -117,7 +134,7 @@ def _add_load_options(parser: argparse.ArgumentParser) -> None:
         type=float,
         default=3600,
         metavar="SECONDS",
-        help="How long to wait. [default: 3600]",
+        help="Wait at most this long for the installation. [default: 3600]",
     )
 
 

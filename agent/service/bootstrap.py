@@ -24,7 +24,9 @@ from sdk.setup.wheel import check_package, own_wheel
 
 def main(wheel: str) -> int:
     parser = argparse.ArgumentParser(description="Install or upgrade edgeship's systemd service.")
-    parser.add_argument("--json", action="store_true", help="Print one JSON document.")
+    parser.add_argument(
+        "--json", action="store_true", help="Print the result as one JSON document."
+    )
     add_install_options(parser)
     arguments = parser.parse_args()
     try:

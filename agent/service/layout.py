@@ -31,16 +31,26 @@ def add_install_options(parser: argparse.ArgumentParser) -> None:
     """`edge-agent install` and the bare wheel share them."""
     targets = f"{', '.join(DEVICE_TARGETS[:-1])} or {DEVICE_TARGETS[-1]}"
     add = parser.add_argument
-    add("--config", type=Path, metavar="FILE", required=True, help="From `edge device add -o`.")
-    add("--python", metavar="PATH", help="The Python to run on, if not the system's.")
-    add("--target", metavar="KIND", help=f"{targets}, if not what the board looks like.")
+    add(
+        "--config",
+        type=Path,
+        metavar="FILE",
+        required=True,
+        help="Use this config from `edge device add -o` or `edge device image`.",
+    )
+    add("--python", metavar="PATH", help="Run the agent on this Python, in place of the system's.")
+    add(
+        "--target",
+        metavar="KIND",
+        help=f"Set the kind of device: {targets}. By default it is detected.",
+    )
     add(
         "--package",
         type=Path,
         action="append",
         default=[],
         metavar="FILE",
-        help="A .whl or .deb to install too. May be repeated.",
+        help="Also install this .whl or .deb file. You can repeat this option.",
     )
     # For a host that is there to be told which key the device has.
     add("--keep-key", action="store_true", help=argparse.SUPPRESS)

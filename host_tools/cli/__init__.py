@@ -1,1 +1,1 @@
-"""The `edge` command. It only parses and prints: each command is one call of the Python API."""
+"""The `edge` command. Each command parses its options, calls `host_tools` and prints the result."""

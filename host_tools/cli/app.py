@@ -1,4 +1,4 @@
-"""Gathers the commands, and turns errors into exit statuses."""
+"""Collects the commands into `edge`, and turns their errors into exit statuses."""
 
 import importlib
 import pkgutil
@@ -9,13 +9,13 @@ import typer
 from typer.core import TyperGroup
 
 from host_tools.cli import commands
-from host_tools.cli.interruption import aftermath
+from host_tools.cli.interruption import describe_interrupt
 from host_tools.cli.output import PlainConsole, as_utf8, print_json
 from sdk.base.text import file_trouble
 from sdk.errors import EdgeError, InputError
 from sdk.version import VERSION
 
-# As people come to need them: deploying, the fleet, then the tools for one model.
+# The help lists the commands in the order that users need them. Any others follow.
 _ORDER = (
     *("deploy", "build", "status", "rollback", "remove", "logs", "bench", "doctor", "dashboard"),
     *("init", "device", "key", "hub"),
@@ -34,12 +34,12 @@ class _Commands(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
         try:
             return super().invoke(ctx)
-        except KeyboardInterrupt as interrupt:  # typer would end without a word.
+        except KeyboardInterrupt as interrupt:  # typer would exit without a message.
             raise typer.Abort from interrupt
 
 
 def _keep_summaries_whole(group: Any) -> None:
-    """Without a `short_help`, a list of commands cuts each summary to one line."""
+    """Set each `short_help`, or the list of commands would cut its summary to one line."""
     for command in getattr(group, "commands", {}).values():
         command.short_help = command.short_help or (command.help or "").partition("\n\n")[0]
         _keep_summaries_whole(command)
@@ -61,20 +61,20 @@ def _root(
     context: typer.Context,
     version: bool = typer.Option(False, "--version", help="Show edgeship's version."),
 ) -> None:
-    """Put on each device the fastest form of a model that still gives the right answers."""
+    """Deploy to each device the fastest variant of a model that still gives the right answers."""
     if version or context.invoked_subcommand is None:
         typer.echo(VERSION if version else context.get_help())
         raise typer.Exit
 
 
 def run(arguments: Sequence[str]) -> int:
-    """0 done, 1 the job failed, 2 bad usage or input, 130 interrupted."""
+    """Return the exit status: 0 if done, 1 if failed, 2 for bad input and 130 if interrupted."""
     try:
         return int(app(arguments, prog_name="edge", standalone_mode=False) or 0)
     except typer.Abort as abort:
-        message, status = aftermath(arguments, abort.__cause__ or abort), 130
+        message, status = describe_interrupt(abort), 130
     except typer.TyperException as error:
-        if str(error).startswith("Usage:"):  # A group without a command gives its help.
+        if str(error).startswith("Usage:"):  # A group without a command prints its help.
             typer.echo(str(error), err=True)
             return 2
         message, status = _usage_message(error), 2

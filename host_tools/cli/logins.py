@@ -1,4 +1,4 @@
-"""Logins and passwords. A password is never an option's value, which other users could see."""
+"""Reads logins. A password is never an option's value, because other users could see that."""
 
 import getpass
 import sys
@@ -14,13 +14,21 @@ from sdk.errors import InputError
 if TYPE_CHECKING:
     from host_tools.fleet.logins import Credentials
 
-Username = Annotated[str | None, Option(metavar="NAME", help="The user at the broker.")]
+Username = Annotated[str | None, Option(metavar="NAME", help="Log in at the broker as this user.")]
 PasswordFile = Annotated[
-    Path | None, Option(metavar="FILE", help="That user's password; - is standard input.")
+    Path | None,
+    Option(metavar="FILE", help="Read the broker password from this file, or - for stdin."),
 ]
-Certificate = Annotated[str | None, Option(metavar="FILE", help="A client certificate, as PEM.")]
-PrivateKey = Annotated[str | None, Option(metavar="FILE", help="That certificate's key, as PEM.")]
-ShareLogin = Annotated[bool, Option("--share-login", help="Hand it your own login at the broker.")]
+Certificate = Annotated[
+    str | None,
+    Option(metavar="FILE", help="Log in at the broker with this PEM client certificate."),
+]
+PrivateKey = Annotated[
+    str | None, Option(metavar="FILE", help="Read the client certificate's key from this PEM file.")
+]
+ShareLogin = Annotated[
+    bool, Option("--share-login", help="Put your own broker login into the config or key file.")
+]
 
 
 def credentials_from(
@@ -42,7 +50,7 @@ def broker_password(username: str | None, file: Path | None) -> str | None:
 
 
 def sudo_password(file: Path | None) -> Callable[[str], str] | None:
-    """What answers sudo's prompt, if anything can."""
+    """Return the function that answers sudo's prompt, or None if nothing can answer it."""
     if file is None:
         return getpass.getpass if sys.stdin.isatty() else None
     password = _password_in(file, "--sudo-password-file")

@@ -1,4 +1,4 @@
-"""Entry point of `edge`. Devices have it too, so it must load on their Python."""
+"""Starts `edge`. Devices have this module too, so it must load on Python 3.8."""
 
 import importlib.util
 import io
@@ -21,8 +21,8 @@ def main() -> int:
     except KeyboardInterrupt:
         print("Interrupted. Nothing was changed.", file=sys.stderr)
         return 130
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may be beyond the output's encoding.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The output's encoding may lack a character.
         sys.stdout.reconfigure(errors="backslashreplace")
-    # Being terminated cleans up just as Ctrl-C does.
+    # SIGTERM gets the same cleanup as Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     return run(sys.argv[1:])

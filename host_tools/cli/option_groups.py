@@ -1,4 +1,4 @@
-"""Options that several commands share."""
+"""Defines the options that several commands share."""
 
 import functools
 import inspect
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
+from host_tools.cli.interruption import Command
 from host_tools.cli.values import parse_amount, parse_floats, parse_pairs, parse_scale, parse_shapes
 from sdk.hardware.targets import TARGETS
 
@@ -19,15 +20,13 @@ if TYPE_CHECKING:
     from host_tools.fleet.selection import Confirm
     from host_tools.samples.options import SampleOptions
 
-Command = Callable[..., None]
-
 
 def repeated(flag: str, metavar: str, summary: str) -> Any:
-    return Option(flag, metavar=metavar, help=f"{summary} May be repeated.")
+    return Option(flag, metavar=metavar, help=f"{summary} You can repeat this option.")
 
 
 def keyword(flag: str, metavar: str, summary: str) -> Any:
-    """An option that takes one of a few words, in any letter case."""
+    """Make an option that takes one of a few words, in any letter case."""
     return Option(flag, metavar=metavar, help=summary, callback=lambda text: text and text.lower())
 
 
@@ -41,18 +40,33 @@ def one_of(words: Iterable[str]) -> str:
 
 
 Target = Annotated[
-    str | None, keyword("--target", "KIND", f"The kind of device: {one_of(TARGETS)}.")
+    str | None, keyword("--target", "KIND", f"Choose the kind of device: {one_of(TARGETS)}.")
 ]
 Shapes = Annotated[
     list[str] | None,
-    repeated("--shape", "[INPUT=]1x3x224x224", "Fix the only input's shape, or the named one's."),
+    repeated(
+        "--shape",
+        "[INPUT=]1x3x224x224",
+        "Set an input's shape. Name the input if the model has several.",
+    ),
 ]
-Devices = Annotated[list[str] | None, repeated("--device", "NAME", "The device of this name.")]
-Tags = Annotated[list[str] | None, repeated("--tag", "KEY=VALUE", "The devices with this tag.")]
-Yes = Annotated[bool, Option("--yes", help="Go ahead on several devices without asking.")]
-Timeout = Annotated[float, Option(metavar="SECONDS", help="How long to wait for the devices.")]
+Devices = Annotated[
+    list[str] | None, repeated("--device", "NAME", "Choose the device with this name.")
+]
+Tags = Annotated[
+    list[str] | None, repeated("--tag", "KEY=VALUE", "Choose the devices with this tag.")
+]
+Yes = Annotated[bool, Option("--yes", help="Do not ask before acting on several devices.")]
+Timeout = Annotated[
+    float, Option(metavar="SECONDS", help="Wait at most this long for the devices.")
+]
 AllowInterfaceChange = Annotated[
-    bool, Option("--allow-interface-change", help="Switch even if that would break apps.")
+    bool,
+    Option(
+        "--allow-interface-change",
+        help="Switch even if a changed input, output, preprocessing or class name would break "
+        "apps.",
+    ),
 ]
 
 
@@ -93,27 +107,43 @@ def sample_options(
     samples: Annotated[
         Path | None,
         Option(
-            metavar="PATH", help="Real inputs: an .npz, an .npy, or a folder of images or arrays."
+            metavar="PATH",
+            help="Read real inputs from an .npz or .npy file, or from a folder of images or "
+            "arrays.",
         ),
     ] = None,
     shape: Shapes = None,
     preprocess: Annotated[
-        str | None, keyword("--preprocess", "NAME", "Prepare images as imagenet or yolo does.")
+        str | None,
+        keyword("--preprocess", "NAME", "Preprocess images with a preset: imagenet or yolo."),
     ] = None,
     fit: Annotated[
-        str | None, keyword("--fit", "HOW", "Size images by stretch, crop or letterbox.")
+        str | None,
+        keyword("--fit", "HOW", "Resize images by this method: stretch, crop or letterbox."),
     ] = None,
     scale: Annotated[
-        str | None, Option(metavar="NUMBER", help="Multiply pixels by this, such as 1/255.")
+        str | None, Option(metavar="NUMBER", help="Multiply pixels by this number, such as 1/255.")
     ] = None,
-    mean: Annotated[str | None, Option(metavar="R,G,B", help="Then subtract this.")] = None,
-    std: Annotated[str | None, Option(metavar="R,G,B", help="Then divide by this.")] = None,
+    mean: Annotated[
+        str | None, Option(metavar="R,G,B", help="Subtract this mean from the scaled pixels.")
+    ] = None,
+    std: Annotated[
+        str | None,
+        Option(metavar="R,G,B", help="Divide the pixels by this after subtracting the mean."),
+    ] = None,
     channels: Annotated[
-        str | None, keyword("--channels", "ORDER", "The model takes rgb or bgr.")
+        str | None,
+        keyword(
+            "--channels", "ORDER", "Give images to the model in this channel order: rgb or bgr."
+        ),
     ] = None,
     sample_channels: Annotated[
         str | None,
-        keyword("--sample-channels", "ORDER", "uint8 arrays of samples are rgb, or bgr (OpenCV)."),
+        keyword(
+            "--sample-channels",
+            "ORDER",
+            "Read uint8 sample arrays in this channel order: rgb, or bgr as OpenCV gives.",
+        ),
     ] = None,
 ) -> "SampleOptions":
     return {
@@ -131,17 +161,33 @@ def sample_options(
 
 def accuracy_options(
     max_drop: Annotated[
-        str, Option(metavar="POINTS", help="The accuracy that a variant may lose.")
+        str,
+        Option(
+            metavar="POINTS",
+            help="Allow at most this much accuracy lost against the original model, in "
+            "percentage points.",
+        ),
     ] = "1",
     min_snr: Annotated[
         str | None,
-        Option(metavar="DB", help="The least signal to noise, where that is the measure."),
+        Option(
+            metavar="DB",
+            help="Require at least this signal to noise of every output. [default: 20, or 10 for "
+            "outputs that are also judged by accuracy lost]",
+        ),
     ] = None,
     task: Annotated[
-        str | None, keyword("--task", "TASK", "What the model does: classify or detect.")
+        str | None,
+        keyword(
+            "--task",
+            "TASK",
+            "Judge the model as this kind of task: classify or detect. By default its outputs "
+            "decide.",
+        ),
     ] = None,
     metric: Annotated[
-        str | None, Option(metavar="MODULE:FUNCTION", help="Judge by your own measure.")
+        str | None,
+        Option(metavar="MODULE:FUNCTION", help="Measure accuracy with your own function."),
     ] = None,
 ) -> "AccuracyOptions":
     return {
@@ -155,34 +201,53 @@ def accuracy_options(
 def bundle_options(
     name: Annotated[
         str | None,
-        Option("--name", metavar="NAME", help="What apps call it. [default: the file's stem]"),
+        Option(
+            "--name",
+            metavar="NAME",
+            help="Give the model this name, which apps call it by. [default: the file's name "
+            "without its suffix]",
+        ),
     ] = None,
     variant: Annotated[
-        list[str] | None, repeated("--variant", "NAME", "Build only this variant.")
+        list[str] | None,
+        repeated("--variant", "NAME", "Build this variant in place of the target's usual ones."),
     ] = None,
     variant_file: Annotated[
         list[str] | None,
-        repeated("--variant-file", "edgetpu-int8=FILE", "A variant that was compiled elsewhere."),
+        repeated(
+            "--variant-file", "edgetpu-int8=FILE", "Use a variant that was compiled elsewhere."
+        ),
     ] = None,
-    tflite: Annotated[bool, Option("--tflite", help="Add the TFLite variants.")] = False,
+    tflite: Annotated[bool, Option("--tflite", help="Also build the TFLite variants.")] = False,
     trials: Annotated[
-        int | None, Option(metavar="N", help="How many forms onnx-mixed may try.")
+        int | None,
+        Option(
+            metavar="N",
+            help="Try at most this many combinations of int8 and float layers when building "
+            "onnx-mixed.",
+        ),
     ] = None,
     no_cache: Annotated[
-        bool, Option("--no-cache", help="Reuse no step of an earlier build, and keep none.")
+        bool, Option("--no-cache", help="Do not read or write the cache of build steps.")
     ] = False,
     golden: Annotated[
         str | None,
         keyword(
             "--golden",
             "KIND",
-            "What a device checks itself on: generated inputs, or some of your samples, which "
-            "then travel in the bundle. [default: generated]",
+            "Choose the golden inputs that devices check the variants on: generated, or samples, "
+            "which puts some of your samples into the bundle. [default: generated]",
         ),
     ] = None,
-    meta: Annotated[list[str] | None, repeated("--meta", "KEY=VALUE", "Your own metadata.")] = None,
+    meta: Annotated[
+        list[str] | None,
+        repeated("--meta", "KEY=VALUE", "Add this to the model's metadata, which apps can read."),
+    ] = None,
     class_names: Annotated[
-        Path | None, Option(metavar="FILE", help="The class names: lines, a table, JSON or YAML.")
+        Path | None,
+        Option(
+            metavar="FILE", help="Read the class names from a file of lines, a table, JSON or YAML."
+        ),
     ] = None,
 ) -> "BuildOptions":
     options: BuildOptions = {

@@ -9,7 +9,7 @@ from sdk.errors import InputError
 
 
 def parse_shapes(texts: Iterable[str] | None) -> dict[str, tuple[int, ...]]:
-    """1x3x224x224, 1,3,224,224 or [1, 3, 224, 224], each with or without INPUT=. [] is a scalar."""
+    """Parse 1x3x8x8, 1,3,8,8 or [1, 3, 8, 8], with or without INPUT=. [] is a scalar."""
     shapes: dict[str, tuple[int, ...]] = {}
     for text in texts or ():
         name, equals, sizes = (part.strip() for part in text.rpartition("="))
@@ -33,7 +33,7 @@ def parse_shapes(texts: Iterable[str] | None) -> dict[str, tuple[int, ...]]:
 def parse_pairs(
     texts: Iterable[str] | None, option: str, *, at_last: bool = False
 ) -> dict[str, str]:
-    """KEY=VALUE, split at the first '=', or at the last where the key may hold one."""
+    """Split each KEY=VALUE at its first '=', or with `at_last` at its last."""
     pairs: dict[str, str] = {}
     for text in texts or ():
         key, equals, value = text.rpartition("=") if at_last else text.partition("=")
@@ -46,7 +46,7 @@ def parse_pairs(
 
 
 def parse_floats(text: str, option: str) -> tuple[float, ...]:
-    """Finite numbers with commas between them, such as 0.485,0.456,0.406."""
+    """Parse finite numbers with commas between them, such as 0.485,0.456,0.406."""
     try:
         numbers = tuple(map(float, _listed(text)))
     except ValueError:
@@ -57,7 +57,7 @@ def parse_floats(text: str, option: str) -> tuple[float, ...]:
 
 
 def parse_counts(texts: Iterable[str] | None, option: str) -> list[int]:
-    """Whole numbers, from an option that is repeated or given a list such as 1,4,16."""
+    """Parse whole numbers from an option that is repeated or given a list such as 1,4,16."""
     parts = [part for text in texts or () for part in _listed(text)]
     for part in parts:
         if not re.fullmatch("[0-9]{1,9}", part):
@@ -66,7 +66,7 @@ def parse_counts(texts: Iterable[str] | None, option: str) -> list[int]:
 
 
 def parse_scale(text: str) -> float:
-    """A number, or a ratio such as 1/255."""
+    """Parse a number, or a ratio such as 1/255."""
     parts = [parse_floats(part, "--scale") for part in text.split("/", 1)]
     if any(len(part) != 1 or part[0] == 0 for part in parts):
         raise InputError(f"--scale is {text!r}. Give one number above 0, or a ratio such as 1/255.")
@@ -74,7 +74,7 @@ def parse_scale(text: str) -> float:
 
 
 def parse_amount(text: str, option: str, unit: str) -> float:
-    """A number, with or without its unit."""
+    """Parse a number, with or without its unit."""
     try:
         return float(text.strip().lower().removesuffix(unit.lower()))
     except ValueError:

@@ -1,4 +1,5 @@
-"""One module for each group of commands, with a `typer.Typer` named `app`.
+"""Each module here defines a group of commands on a `typer.Typer` named `app`.
 
-They import the API inside each command, so that `edge --help` loads no runtime.
+A command calls its function as `host_tools.NAME(...)`, which imports it on first use, and imports
+its view only when it runs. That way `edge --help` loads no runtime.
 """

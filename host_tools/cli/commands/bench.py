@@ -1,4 +1,4 @@
-"""`edge bench`."""
+"""Defines `edge bench`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 import host_tools
+from host_tools.cli.interruption import if_interrupted
 from host_tools.cli.option_groups import (
     Devices,
     Tags,
@@ -25,43 +26,52 @@ app = typer.Typer()
 
 
 @app.command()
+@if_interrupted("Devices stop the benchmark, and their models are unchanged.")
 @with_groups(sample_options)
 def bench(
     model: Annotated[
         str | None,
-        Argument(metavar="NAME|FILE", help="A deployed model, a model file or a bundle."),
+        Argument(
+            metavar="NAME|FILE", help="The name of a deployed model, a model file or a bundle."
+        ),
     ] = None,
     *,
     target: Target = None,
     device: Devices = None,
     tag: Tags = None,
     batch: Annotated[
-        list[str] | None, repeated("--batch", "N", "A batch size, or a list such as 1,4,16.")
+        list[str] | None,
+        repeated("--batch", "N", "Time this batch size, or a list such as 1,4,16."),
     ] = None,
     threads: Annotated[
-        list[str] | None, repeated("--threads", "N", "A thread count, or a list such as 1,2,4.")
+        list[str] | None,
+        repeated("--threads", "N", "Time this thread count, or a list such as 1,2,4."),
     ] = None,
     seconds: Annotated[
         float | None,
-        Option("--seconds", metavar="SECONDS", help="How long each row is timed. [default: 1]"),
+        Option("--seconds", metavar="SECONDS", help="Time each row for this long. [default: 1]"),
     ] = None,
     options: Any,
     csv: Annotated[
-        Path | None, Option(metavar="FILE", help="Also write every figure here.")
+        Path | None, Option(metavar="FILE", help="Also write every measurement to this CSV file.")
     ] = None,
     plot: Annotated[
         Path | None,
-        Option(metavar="FILE", help="Draw latency against batch size: png, svg or pdf."),
+        Option(
+            metavar="FILE", help="Plot latency against batch size in this PNG, SVG or PDF file."
+        ),
     ] = None,
-    history: Annotated[bool, Option("--history", help="Show earlier runs; time nothing.")] = False,
+    history: Annotated[
+        bool, Option("--history", help="Show earlier runs instead of timing.")
+    ] = False,
     last: Annotated[
-        int | None, Option(metavar="N", help="With --history, how many runs. [default: 10]")
+        int | None, Option(metavar="N", help="With --history, show this many runs. [default: 10]")
     ] = None,
     yes: Yes = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time every variant and provider of a model, on this computer or on devices."""
-    from host_tools.benchmark import chart, runs, table
+    """Time each variant of a model on each backend, on this computer or on devices."""
+    from host_tools.benchmark import chart, table
     from host_tools.cli.views.bench import render_benchmark
 
     inputs = (model, options.get("samples"))
@@ -74,7 +84,9 @@ def bench(
     if history:
         if any((target, tag, batch, threads, seconds is not None, *options.values())):
             raise InputError("--history times nothing. Give it only a model, --device and --last.")
-        result = runs.bench_history(model, devices=device or (), last=10 if last is None else last)
+        result = host_tools.bench_history(
+            model, devices=device or (), last=10 if last is None else last
+        )
     elif model is None or last is not None:
         raise InputError("Give a model's name or file to time, or --history for earlier runs.")
     else:

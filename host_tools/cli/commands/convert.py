@@ -1,4 +1,4 @@
-"""`edge convert`, `quantize` and `compare`."""
+"""Defines `edge convert`, `quantize` and `compare`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,6 +6,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
+import host_tools
+from host_tools.cli.interruption import UNCHANGED, WHOLE, if_interrupted
 from host_tools.cli.option_groups import (
     Target,
     accuracy_options,
@@ -18,62 +20,78 @@ from host_tools.cli.output import JsonFlag, show, showing_progress
 from sdk.errors import InputError
 
 app = typer.Typer()
-_MODEL = "An ONNX, TorchScript or .pt2 file. It is never changed."
-_FORM = "ONNX, TFLite, a TensorRT engine, TorchScript, or a bundle's variant as FILE.edge:VARIANT."
+_MODEL = "The model, as an ONNX, TorchScript or .pt2 file. It is never changed."
+_REFERENCE = (
+    "The original model: ONNX, TFLite, a TensorRT engine, TorchScript, or a bundle's variant as "
+    "FILE.edge:VARIANT."
+)
 
 
 @app.command()
+@if_interrupted(WHOLE)
 @with_groups(sample_options, accuracy_options)
 def convert(
     model: Annotated[Path, Argument(help=_MODEL)],
     *,
     to: Annotated[
-        str, keyword("--to", "FORMAT", "One of onnx, torchscript, tflite, edgetpu or tensorrt.")
+        str, keyword("--to", "FORMAT", "Convert to onnx, torchscript, tflite, edgetpu or tensorrt.")
     ],
-    out: Annotated[Path, output_option("The file to write.")],
+    out: Annotated[Path, output_option("Write the result to this file.")],
     precision: Annotated[
         str | None,
         keyword(
             "--precision",
             "fp32|fp16|int8",
-            "By default TFLite is int8 with --samples and fp32 without; an engine is fp16.",
+            "Use this precision. By default TFLite is int8 with --samples and fp32 without, and "
+            "a TensorRT engine is fp16.",
         ),
     ] = None,
-    opset: Annotated[int | None, Option(metavar="N", help="For --to onnx. [default: 17]")] = None,
+    opset: Annotated[
+        int | None, Option(metavar="N", help="With --to onnx, use this opset. [default: 17]")
+    ] = None,
     options: Any,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a model in another format, once that gives the same answers."""
+    """Convert a model to another format, and check that it gives the same answers."""
     from host_tools.cli.views import convert as view
-    from host_tools.toolbox import conversion
 
     with showing_progress() as progress:
-        result = conversion.convert(
+        result = host_tools.convert(
             model, out, to=to, precision=precision, opset=opset, progress=progress, **options
         )
     show(result, as_json, view.render_conversion)
 
 
 @app.command()
+@if_interrupted(WHOLE)
 @with_groups(sample_options, accuracy_options)
 def quantize(
     model: Annotated[Path | None, Argument(help=_MODEL)] = None,
     *,
     mode: Annotated[
-        str | None, keyword("--mode", "dynamic|static|fp16", "Static int8 needs --samples.")
+        str | None,
+        keyword(
+            "--mode",
+            "dynamic|static|fp16",
+            "Make dynamic int8, static int8 or fp16. Static int8 needs --samples.",
+        ),
     ] = None,
-    out: Annotated[Path | None, output_option("The file to write.")] = None,
+    out: Annotated[Path | None, output_option("Write the result to this file.")] = None,
     target: Target = None,
     options: Any,
     keep_inaccurate: Annotated[
-        bool, Option("--keep-inaccurate", help="Write even an inaccurate result, and exit with 1.")
+        bool,
+        Option(
+            "--keep-inaccurate",
+            help="Write the result even if it is inaccurate. The exit status is then 1.",
+        ),
     ] = False,
     list_ops: Annotated[
         bool, Option("--list-ops", help="List the operators that each mode handles.")
     ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Make an ONNX model int8 or fp16, and measure its accuracy and speed."""
+    """Quantize a model to int8 or fp16, and measure its accuracy and speed."""
     from host_tools.cli.views import convert as view
 
     if list_ops:
@@ -88,10 +106,9 @@ def quantize(
             "Name the model, the mode and the result: "
             "edge quantize model.onnx --mode static --samples samples.npz -o int8.onnx"
         )
-    from host_tools.toolbox import quantization
 
     with showing_progress() as progress:
-        result = quantization.quantize(
+        result = host_tools.quantize(
             model,
             out,
             mode=mode,
@@ -105,24 +122,27 @@ def quantize(
 
 
 @app.command()
+@if_interrupted(UNCHANGED)
 @with_groups(sample_options, accuracy_options)
 def compare(
-    reference: Annotated[str, Argument(help=_FORM)],
-    candidate: Annotated[str, Argument(help="Another form of the same model.")],
+    reference: Annotated[str, Argument(help=_REFERENCE)],
+    candidate: Annotated[
+        str, Argument(help="The model to judge against it, in any of those formats.")
+    ],
     *,
     layers: Annotated[
-        bool, Option("--layers", help="Compare inner tensors too, and find where the error starts.")
+        bool,
+        Option("--layers", help="Also compare the inner tensors, to find where the error starts."),
     ] = False,
     target: Target = None,
     options: Any,
     as_json: JsonFlag = False,
 ) -> None:
-    """Check that two forms of a model agree; exit with 1 if they differ beyond the limit."""
+    """Check that two models give the same answers. The exit status is 1 if they do not."""
     from host_tools.cli.views import convert as view
-    from host_tools.toolbox import comparison
 
     with showing_progress() as progress:
-        result = comparison.compare(
+        result = host_tools.compare(
             reference,
             candidate,
             layers=layers,

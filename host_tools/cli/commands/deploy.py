@@ -1,4 +1,4 @@
-"""`edge deploy`, `build`, `rollback` and `remove`."""
+"""Defines `edge deploy`, `build`, `rollback` and `remove`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 import host_tools
+from host_tools.cli.interruption import UNSENT, WHOLE, if_interrupted
 from host_tools.cli.option_groups import (
     AllowInterfaceChange,
     Devices,
@@ -26,14 +27,15 @@ from host_tools.cli.output import JsonFlag, show, showing_progress
 from host_tools.cli.values import parse_amount, parse_pairs
 
 app = typer.Typer()
-ModelName = Annotated[str, Argument(help="The name that it was deployed under.")]
+ModelName = Annotated[str, Argument(help="The name that the model was deployed under.")]
 MinActive = Annotated[
     str | None,
-    Option(metavar="N|N%", help="Succeed once so many devices are done. [default: all]"),
+    Option(metavar="N|N%", help="Succeed once this many of the devices are done. [default: all]"),
 ]
 
 
 @app.command()
+@if_interrupted(UNSENT)
 @with_groups(sample_options, accuracy_options, bundle_options)
 def deploy(
     model: Annotated[Path, Argument(help="A model file, or a bundle from `edge build`.")],
@@ -44,42 +46,71 @@ def deploy(
     options: Any,
     require: Annotated[
         str | None,
-        keyword("--require", "PROVIDER", "Reject unless it runs on tensorrt, cuda or edgetpu."),
+        keyword(
+            "--require",
+            "PROVIDER",
+            "Have a device reject the model unless it runs on this provider: tensorrt, cuda or "
+            "edgetpu.",
+        ),
     ] = None,
     allow_interface_change: AllowInterfaceChange = False,
     allow_unguarded: Annotated[
         bool,
-        Option("--allow-unguarded", help="Let agents too old for the guard run lossy variants."),
+        Option(
+            "--allow-unguarded",
+            help="Let agents that are too old to have the guard run lossy variants.",
+        ),
     ] = False,
     max_latency: Annotated[
-        str | None, Option(metavar="MS", help="Roll back if apps' calls take longer than this.")
+        str | None,
+        Option(
+            metavar="MS",
+            help="Have a device roll back if most of its apps' calls take longer than this.",
+        ),
     ] = None,
     max_threads: Annotated[
         int | None, Option(metavar="N", help="Let the model use at most this many CPU threads.")
     ] = None,
     canary: Annotated[
-        str | None, Option(metavar="N|N%", help="Go in waves, the first of so many online devices.")
+        str | None,
+        Option(
+            metavar="N|N%", help="Roll out in waves, starting with this many of the online devices."
+        ),
     ] = None,
     soak: Annotated[
         float | None,
-        Option(metavar="SECONDS", help="How long each wave is watched. [default: 120]"),
+        Option(
+            metavar="SECONDS", help="With --canary, watch each wave for this long. [default: 120]"
+        ),
     ] = None,
     min_calls: Annotated[
         int | None,
-        Option(metavar="N", help="The calls that apps must make in a wave. [default: 100]"),
+        Option(
+            metavar="N",
+            help="With --canary, wait until a wave's apps have made this many calls. [default: "
+            "100]",
+        ),
     ] = None,
     max_failures: Annotated[
-        int | None, Option(metavar="N", help="The canaries that may fail. [default: 0]")
+        int | None,
+        Option(
+            metavar="N",
+            help="With --canary, stop once more than this many canaries have failed. [default: 0]",
+        ),
     ] = None,
     min_active: MinActive = None,
     detach: Annotated[
-        bool, Option("--detach", help="Do not wait: a hub or blob store serves the devices.")
+        bool,
+        Option(
+            "--detach",
+            help="Do not wait for the devices. They get the files from the hub or blob store.",
+        ),
     ] = False,
     timeout: Timeout = 3600,
     yes: Yes = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Build a model and put it on devices; by default on this computer."""
+    """Build a model and deploy it to devices, or by default to this computer."""
     from host_tools.cli.views.deploy import announce_shipment, render_deployment
 
     latency = None if max_latency is None else parse_amount(max_latency, "--max-latency", "ms")
@@ -111,27 +142,30 @@ def deploy(
 
 
 @app.command()
+@if_interrupted(WHOLE)
 @with_groups(sample_options, accuracy_options, bundle_options)
 def build(
-    model: Annotated[Path, Argument(help="An ONNX, TFLite, TorchScript or .pt2 file.")],
+    model: Annotated[
+        Path, Argument(help="The model, as an ONNX, TFLite, TorchScript or .pt2 file.")
+    ],
     *,
-    output: Annotated[Path, output_option("The .edge bundle to write.")],
+    output: Annotated[Path, output_option("Write the bundle to this .edge file.")],
     target: Target = None,
     options: Any,
     as_json: JsonFlag = False,
 ) -> None:
     """Build and check a model's variants, and sign them into a bundle."""
     from host_tools.cli.views.deploy import render_bundle
-    from host_tools.deployment import bundles
 
     with showing_progress() as progress:
-        result = bundles.build(
+        result = host_tools.build(
             model, output, target=target or "local", progress=progress, **options
         )
     show(result, as_json, render_bundle)
 
 
 @app.command()
+@if_interrupted(UNSENT)
 def rollback(
     name: ModelName,
     target: Target = None,
@@ -143,7 +177,7 @@ def rollback(
     yes: Yes = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Take back a model's last deployment. Repeating this goes no further."""
+    """Return a model to its previous version. Repeating this does not go back further."""
     from host_tools.cli.views.deploy import render_withdrawal
 
     with showing_progress() as progress:
@@ -163,6 +197,7 @@ def rollback(
 
 
 @app.command()
+@if_interrupted(UNSENT)
 def remove(
     name: ModelName,
     target: Target = None,

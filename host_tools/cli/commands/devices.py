@@ -1,4 +1,4 @@
-"""`edge init` and `edge device`."""
+"""Defines `edge init` and `edge device`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+import host_tools
+from host_tools.cli.interruption import REPEAT, UNCHANGED, if_interrupted
 from host_tools.cli.logins import (
     Certificate,
     PasswordFile,
@@ -27,56 +29,74 @@ devices = typer.Typer(help="Enrol, list and remove devices.", no_args_is_help=Tr
 app.add_typer(devices, name="device")
 
 Name = Annotated[str, Argument(help="The device's name.")]
-_KINDS = f"The kind of device: {one_of(DEVICE_TARGETS)}."
+_KINDS = f"Set the kind of device: {one_of(DEVICE_TARGETS)}."
 
 
 @app.command()
+@if_interrupted(f"The new settings may not be saved yet. {REPEAT}")
 def init(
     broker: Annotated[
-        str | None, Option(metavar="URL", help="A stock broker: mqtts://HOST[:PORT].")
+        str | None, Option(metavar="URL", help="Use the MQTT broker at mqtts://HOST[:PORT].")
     ] = None,
     ca: Annotated[
-        str | None, Option(metavar="FILE", help="Its authority as PEM, if the system lacks it.")
+        str | None,
+        Option(metavar="FILE", help="Trust this PEM certificate authority for the broker."),
     ] = None,
     username: Username = None,
     password_file: PasswordFile = None,
     certificate: Certificate = None,
     private_key: PrivateKey = None,
     prefix: Annotated[
-        str | None, Option(metavar="TOPIC", help="Starts every topic. [default: edgeship]")
+        str | None,
+        Option(metavar="TOPIC", help="Start every MQTT topic with this. [default: edgeship]"),
     ] = None,
     max_subscriptions: Annotated[
-        int | None, Option(metavar="N", help="The broker's limit on a connection: 50 on AWS IoT.")
+        int | None,
+        Option(
+            metavar="N",
+            help="Make at most this many subscriptions on one connection. AWS IoT allows 50.",
+        ),
     ] = None,
     allow_plaintext: Annotated[
-        bool, Option("--allow-plaintext", help="Accept mqtt:// or http:// off this computer.")
+        bool,
+        Option(
+            "--allow-plaintext",
+            help="Allow an unencrypted mqtt:// or http:// address on another computer.",
+        ),
     ] = False,
     no_check: Annotated[
-        bool, Option("--no-check", help="Save without trying the broker or the blob store.")
+        bool,
+        Option(
+            "--no-check", help="Save the settings without testing the broker or the blob store."
+        ),
     ] = False,
     embedded: Annotated[
-        bool, Option("--embedded", help="Go back to the embedded broker, through ssh.")
+        bool,
+        Option(
+            "--embedded", help="Go back to the embedded broker, which reaches devices through ssh."
+        ),
     ] = False,
     blobs: Annotated[
         str | None,
         Option(
             metavar="URL",
-            help="Where devices fetch models from: s3://BUCKET/PREFIX or https://HOST/PATH.",
+            help="Have devices fetch models from this blob store: s3://BUCKET/PREFIX or "
+            "https://HOST/PATH.",
         ),
     ] = None,
     no_blobs: Annotated[
         bool, Option("--no-blobs", help="Go back to sending models through the broker.")
     ] = False,
     key_file: Annotated[
-        Path | None, Option(metavar="FILE", help="Work on the fleet of this `edge key add` key.")
+        Path | None,
+        Option(metavar="FILE", help="Join an existing fleet with this file from `edge key add`."),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Make the fleet's keys, and choose its broker. Devices on ssh need neither step."""
+    """Create the fleet's keys and choose its broker. You can skip this if you use ssh."""
     from msgspec.structs import replace
 
     from host_tools.cli.views.devices import render_fleet
-    from host_tools.enrolment import fleet_setup
     from sdk.protocol.broker import Broker
 
     settings = None
@@ -92,7 +112,7 @@ def init(
     ) or (allow_plaintext and blobs is None):
         raise InputError("Those options describe a broker. Give --broker URL with them.")
     with showing_progress() as progress:
-        result = fleet_setup.init(
+        result = host_tools.init(
             settings,
             embedded=embedded,
             blobs=blobs,
@@ -106,26 +126,38 @@ def init(
 
 
 @devices.command()
+@if_interrupted(f"The device may not be enrolled yet, or may lack its models. {REPEAT}")
 def add(
     name: Name,
-    ssh: Annotated[str | None, Option(metavar="USER@HOST", help="Install through ssh.")] = None,
+    ssh: Annotated[
+        str | None,
+        Option(metavar="USER@HOST", help="Install the agent through ssh at this address."),
+    ] = None,
     output: Annotated[
-        Path | None, output_option("The config to write, for installing by hand.")
+        Path | None, output_option("Write a config to this file, to install the agent by hand.")
     ] = None,
     target: Annotated[
-        str | None, keyword("--target", "KIND", f"{_KINDS} Over ssh it is found out.")
+        str | None, keyword("--target", "KIND", f"{_KINDS} Over ssh, the kind is detected.")
     ] = None,
     tag: Annotated[
-        list[str] | None, repeated("--tag", "KEY=VALUE", "Set a tag; KEY= removes it.")
+        list[str] | None,
+        repeated("--tag", "KEY=VALUE", "Set a tag on the device, or remove one with KEY=."),
     ] = None,
     python: Annotated[
-        str | None, Option(metavar="PATH", help="The device's Python, if not the system's.")
+        str | None,
+        Option(
+            metavar="PATH",
+            help="Run the agent on this Python of the device, in place of the system's.",
+        ),
     ] = None,
     package: Annotated[
-        list[Path] | None, repeated("--package", "FILE", "A .whl or .deb to install too.")
+        list[Path] | None, repeated("--package", "FILE", "Also install this .whl or .deb file.")
     ] = None,
     sudo_password_file: Annotated[
-        Path | None, Option(metavar="FILE", help="The password for sudo; - is standard input.")
+        Path | None,
+        Option(
+            metavar="FILE", help="Read the device's sudo password from this file, or - for stdin."
+        ),
     ] = None,
     username: Username = None,
     password_file: PasswordFile = None,
@@ -134,11 +166,10 @@ def add(
     share_login: ShareLogin = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Install the agent on a device and enrol it. Repeat to upgrade it."""
+    """Install the agent on a device and enrol it. Repeat this to upgrade the agent."""
     from host_tools.cli.views.devices import render_enrolment
-    from host_tools.enrolment.adding import add_device
 
-    result = add_device(
+    result = host_tools.add_device(
         name,
         ssh=ssh,
         output=output,
@@ -156,11 +187,16 @@ def add(
 
 
 @devices.command()
+@if_interrupted("If `edge key list` shows the token and you have no file for it, revoke it.")
 def image(
-    name: Annotated[str, Argument(help="Names the join token, and starts each clone's name.")],
-    output: Annotated[Path, output_option("The config to write.")],
+    name: Annotated[
+        str, Argument(help="The name of the join token. Each clone's name starts with it.")
+    ],
+    output: Annotated[Path, output_option("Write the config to this file.")],
     target: Annotated[str, keyword("--target", "KIND", _KINDS)],
-    tag: Annotated[list[str] | None, repeated("--tag", "KEY=VALUE", "Tag each clone.")] = None,
+    tag: Annotated[
+        list[str] | None, repeated("--tag", "KEY=VALUE", "Set this tag on each clone.")
+    ] = None,
     username: Username = None,
     password_file: PasswordFile = None,
     certificate: Certificate = None,
@@ -170,34 +206,39 @@ def image(
 ) -> None:
     """Write the config for a disk image. Each clone makes its own key, and asks to join."""
     from host_tools.cli.views.devices import render_image
-    from host_tools.enrolment.join_tokens import create_join_token
 
     login = credentials_from(username, password_file, certificate, private_key)
     tags = parse_pairs(tag, "--tag")
-    result = create_join_token(
+    result = host_tools.create_join_token(
         name, output, target=target, tags=tags, credentials=login, share_login=share_login
     )
     show(result, as_json, render_image)
 
 
 @devices.command()
+@if_interrupted(f"The devices that were approved stay approved. {REPEAT}")
 def approve(
-    names: Annotated[list[str] | None, Argument(help="With none, list those that wait.")] = None,
-    everyone: Annotated[bool, Option("--all", help="Approve all that wait.")] = False,
+    names: Annotated[
+        list[str] | None,
+        Argument(help="The clones to approve. With no names, the waiting clones are listed."),
+    ] = None,
+    everyone: Annotated[bool, Option("--all", help="Approve every clone that is waiting.")] = False,
     wait: Annotated[
-        float, Option(metavar="SECONDS", help="How long to listen for one more clone.")
+        float, Option(metavar="SECONDS", help="Listen this long for each further clone.")
     ] = 5,
     timeout: Annotated[
-        float, Option(metavar="SECONDS", help="How long to wait for their models.")
+        float,
+        Option(
+            metavar="SECONDS", help="Wait at most this long for the clones to install their models."
+        ),
     ] = 600,
     as_json: JsonFlag = False,
 ) -> None:
-    """Let clones of an image into the fleet. They get what their tags were given."""
+    """Let clones of an image join the fleet, and send them the models for their target and tags."""
     from host_tools.cli.views.devices import render_approval
-    from host_tools.enrolment.approval import approve_devices
 
     with showing_progress() as progress:
-        result = approve_devices(
+        result = host_tools.approve_devices(
             names or (), everyone=everyone, wait=wait, timeout=timeout, progress=progress
         )
     show(result, as_json, render_approval)
@@ -205,20 +246,20 @@ def approve(
 
 
 @devices.command("list")
+@if_interrupted(UNCHANGED)
 def list_(as_json: JsonFlag = False) -> None:
-    """List the enrolled devices. `edge status` asks them how they are."""
+    """List the enrolled devices. To see what they run, use `edge status`."""
     from host_tools.cli.views.devices import render_devices
-    from host_tools.enrolment.register import list_devices
 
-    show(list_devices(), as_json, render_devices)
+    show(host_tools.list_devices(), as_json, render_devices)
 
 
 @devices.command()
+@if_interrupted("If `edge device list` still shows the device, remove it again.")
 def remove(name: Name, as_json: JsonFlag = False) -> None:
-    """Take a device out of the fleet. Its agent and models stay on it."""
+    """Remove a device from the fleet. Its agent and models stay on it."""
     from host_tools.cli.views.devices import render_removal
-    from host_tools.enrolment.register import remove_device
 
-    result = remove_device(name)
+    result = host_tools.remove_device(name)
     show(result, as_json, render_removal)
     raise typer.Exit(1 if result.unpublished else 0)

@@ -1,4 +1,4 @@
-"""`edge hub` and `edge hub init`."""
+"""Defines `edge hub` and `edge hub init`."""
 
 import logging
 import shlex
@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
+import host_tools
+from host_tools.cli.interruption import REPEAT, if_interrupted
 from host_tools.cli.logins import (
     Certificate,
     PasswordFile,
@@ -30,51 +32,65 @@ app.add_typer(hub, name="hub")
 
 
 @hub.callback(invoke_without_command=True)
+@if_interrupted("The hub is not running.")
 def run(
     context: typer.Context,
     config: Annotated[
-        Path | None, Option(metavar="FILE", help="The file that `edge hub init` wrote.")
+        Path | None, Option(metavar="FILE", help="Read the config that `edge hub init` wrote.")
     ] = None,
     data: Annotated[
         Path | None,
-        Option(metavar="FOLDER", help="For its state. [default: hub-data, beside FILE]"),
+        Option(
+            metavar="FOLDER",
+            help="Keep the hub's state in this folder. [default: hub-data, beside the config]",
+        ),
     ] = None,
-    verbose: Annotated[bool, Option("--verbose", help="Also log what its Mosquitto says.")] = False,
+    verbose: Annotated[
+        bool, Option("--verbose", help="Also log the messages of the hub's Mosquitto.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Stay up on a server: serve models to late devices, and restore or run the broker."""
+    """Run the hub, which serves models to devices that were offline, and can run the broker."""
     if context.invoked_subcommand is not None:
         if config or data or verbose or as_json:
             raise InputError("Options before `init` would be ignored. See `edge hub init --help`.")
         return
     if config is None:
         raise InputError("Give --config FILE. The fleet's owner writes one with `edge hub init`.")
-    from host_tools.hub.service import run_hub
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("edgeship").setLevel(logging.DEBUG if verbose else logging.INFO)
     stop = threading.Event()
     for each in (signal.SIGTERM, signal.SIGINT):
         signal.signal(each, lambda *_: stop.set())
-    show(run_hub(config, data=data, stop=stop), as_json, lambda *_: None)
+    show(host_tools.run_hub(config, data=data, stop=stop), as_json, lambda *_: None)
 
 
 @hub.command()
+@if_interrupted(f"The hub may not be set up yet. {REPEAT}")
 def init(
-    output: Annotated[Path, output_option("The config to write.")],
+    output: Annotated[Path, output_option("Write the config to this file.")],
     address: Annotated[
         str | None,
-        Option(metavar="HOST[:PORT]", help="Also run Mosquitto, which devices will reach here."),
+        Option(
+            metavar="HOST[:PORT]",
+            help="Have the hub run Mosquitto as the fleet's broker, which devices reach at this "
+            "address.",
+        ),
     ] = None,
     listen: Annotated[
         str | None,
-        Option(metavar="IP[:PORT]", help="Where Mosquitto listens. [default: everywhere]"),
+        Option(
+            metavar="IP[:PORT]",
+            help="Have Mosquitto listen on this address. [default: every interface]",
+        ),
     ] = None,
     max_disk: Annotated[
-        str | None, Option(metavar="SIZE", help="The most model data to keep. [default: 20GB]")
+        str | None,
+        Option(metavar="SIZE", help="Keep at most this much model data. [default: 20GB]"),
     ] = None,
     revoke_old: Annotated[
-        bool, Option("--revoke-old", help="Have devices refuse a hub with any earlier config.")
+        bool, Option("--revoke-old", help="Have devices refuse a hub that uses any earlier config.")
     ] = False,
     username: Username = None,
     password_file: PasswordFile = None,
@@ -82,10 +98,8 @@ def init(
     private_key: PrivateKey = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write a hub's config. It holds no key that signs."""
-    from host_tools.hub.setup import init_hub
-
-    result = init_hub(
+    """Write a hub's config. The config holds no key that can sign a deployment."""
+    result = host_tools.init_hub(
         output,
         address=address,
         listen=listen,
@@ -100,7 +114,7 @@ def _render_setup(console: PlainConsole, setup: "HubSetup") -> None:
     does = "runs the fleet's broker, at" if setup.runs_mosquitto else "uses the broker"
     console.line_of(f"Wrote {setup.config}, which holds secrets. The hub {does} {setup.broker}.")
     needs = "edgeship[host] and Mosquitto 2" if setup.runs_mosquitto else "edgeship[host]"
-    console.line_of(f"Move it to a server that has {needs}. There, run:")
+    console.line_of(f"Move it to a server that has {needs}. On that server, run:")
     console.line_of(f"  edge hub --config {shlex.quote(setup.config.name)}")
     for note in setup.notes:
         console.line_of(note, style="yellow")

@@ -1,4 +1,4 @@
-"""`edge inspect`."""
+"""Defines `edge inspect`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+import host_tools
+from host_tools.cli.interruption import UNCHANGED, if_interrupted
 from host_tools.cli.option_groups import Shapes, keyword, one_of
 from host_tools.cli.output import JsonFlag, show, showing_progress
 from host_tools.cli.values import parse_shapes
@@ -15,28 +17,34 @@ app = typer.Typer()
 
 
 @app.command()
+@if_interrupted(UNCHANGED)
 def inspect(
     file: Annotated[Path, Argument(help="An ONNX model, a TFLite model or a bundle.")],
     nodes: Annotated[
-        bool, Option("--nodes", help="List every node: attributes, shapes, quantization.")
+        bool,
+        Option("--nodes", help="List every node with its attributes, shapes and quantization."),
     ] = False,
     target: Annotated[
-        str | None, keyword("--target", "KIND", f"Say what would not run on {one_of(TARGETS)}.")
+        str | None,
+        keyword(
+            "--target",
+            "KIND",
+            f"Show what would not run on this kind of device: {one_of(TARGETS)}.",
+        ),
     ] = None,
     shape: Shapes = None,
     variant: Annotated[
         str | None,
-        keyword("--variant", "NAME", "The bundle's variant to look into. [default: its first]"),
+        keyword("--variant", "NAME", "Look into this variant of a bundle. [default: the first]"),
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show a model's inputs, outputs, operators, size and quantization."""
     from host_tools.cli.views.inspect import render
-    from host_tools.inspection import inspector
 
     shapes = parse_shapes(shape)
     with showing_progress() as progress:
-        report = inspector.inspect(
+        report = host_tools.inspect(
             file, nodes=nodes, target=target, shapes=shapes, variant=variant, progress=progress
         )
     show(report, as_json, render)

@@ -1,4 +1,4 @@
-"""`edge key`."""
+"""Defines `edge key`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+import host_tools
+from host_tools.cli.interruption import REPEAT, UNCHANGED, if_interrupted
 from host_tools.cli.logins import (
     Certificate,
     PasswordFile,
@@ -19,21 +21,28 @@ from host_tools.cli.output import JsonFlag, show
 
 app = typer.Typer()
 keys = typer.Typer(
-    help="Give other operators and CI a key, or take one back.", no_args_is_help=True
+    help="Create, list and revoke the keys of other operators and CI.", no_args_is_help=True
 )
 app.add_typer(keys, name="key")
 
 Adopt = Annotated[
     bool,
-    Option("--adopt", help="Sign anew what the key deployed and devices have yet to get."),
+    Option(
+        "--adopt",
+        help="Re-sign the old key's pending deployments with your key, so that devices still "
+        "install them.",
+    ),
 ]
 
 
 @keys.command()
+@if_interrupted("If `edge key list` shows the key and you have no file for it, revoke it.")
 def add(
-    name: Annotated[str, Argument(help="Whose it is, such as ci.")],
-    output: Annotated[Path, output_option("The secret file to write.")],
-    watch: Annotated[bool, Option("--watch", help="It may look on, and not deploy.")] = False,
+    name: Annotated[str, Argument(help="A name for the key, such as ci.")],
+    output: Annotated[Path, output_option("Write the secret key to this file.")],
+    watch: Annotated[
+        bool, Option("--watch", help="Let the key watch the fleet but not deploy.")
+    ] = False,
     username: Username = None,
     password_file: PasswordFile = None,
     certificate: Certificate = None,
@@ -41,45 +50,46 @@ def add(
     share_login: ShareLogin = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write the one secret with which another computer deploys to this fleet."""
+    """Create a key file, which is all that another computer needs to deploy to this fleet."""
     from host_tools.cli.views.keys import render_added_key
-    from host_tools.enrolment.keys import add_key
 
     credentials = credentials_from(username, password_file, certificate, private_key)
-    added = add_key(name, output, watch=watch, credentials=credentials, share_login=share_login)
+    added = host_tools.add_key(
+        name, output, watch=watch, credentials=credentials, share_login=share_login
+    )
     show(added, as_json, render_added_key)
 
 
 @keys.command("list")
+@if_interrupted(UNCHANGED)
 def list_(as_json: JsonFlag = False) -> None:
     """List the keys and join tokens."""
     from host_tools.cli.views.keys import render_keys
-    from host_tools.enrolment.keys import list_keys
 
-    show(list_keys(), as_json, render_keys)
+    show(host_tools.list_keys(), as_json, render_keys)
 
 
 @keys.command()
+@if_interrupted(f"Devices may still accept the key. {REPEAT}")
 def revoke(
-    name: Annotated[str, Argument(help="A key, or an image's join token.")],
+    name: Annotated[str, Argument(help="The name of a key, or of an image's join token.")],
     adopt: Adopt = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Refuse a key or a join token from now on. What is installed goes on serving."""
+    """Revoke a key or a join token. The models that are installed keep serving."""
     from host_tools.cli.views.keys import render_revocation
-    from host_tools.enrolment.keys import revoke_key
 
-    result = revoke_key(name, adopt=adopt)
+    result = host_tools.revoke_key(name, adopt=adopt)
     show(result, as_json, render_revocation)
     raise typer.Exit(1 if result.unpublished else 0)
 
 
 @keys.command()
+@if_interrupted(f"Devices may still accept the old keys. {REPEAT}")
 def replace(adopt: Adopt = False, as_json: JsonFlag = False) -> None:
-    """Replace this computer's root key and deploy key. Devices follow by themselves."""
+    """Replace this computer's root key and deploy key. Devices adopt the new keys."""
     from host_tools.cli.views.keys import render_revocation
-    from host_tools.enrolment.keys import replace_keys
 
-    result = replace_keys(adopt=adopt)
+    result = host_tools.replace_keys(adopt=adopt)
     show(result, as_json, render_revocation)
     raise typer.Exit(1 if result.unpublished else 0)

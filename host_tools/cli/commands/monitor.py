@@ -1,4 +1,4 @@
-"""`edge status`, `logs` and `doctor`."""
+"""Defines `edge status`, `logs` and `doctor`."""
 
 from typing import Annotated
 
@@ -6,6 +6,7 @@ import typer
 from typer import Argument, Option
 
 import host_tools
+from host_tools.cli.interruption import UNCHANGED, if_interrupted
 from host_tools.cli.option_groups import Devices, Tags, Target
 from host_tools.cli.output import JsonFlag, show, showing_progress
 from host_tools.cli.values import parse_pairs
@@ -14,10 +15,11 @@ app = typer.Typer()
 
 
 @app.command()
+@if_interrupted(UNCHANGED)
 def status(
     target: Target = None, device: Devices = None, tag: Tags = None, as_json: JsonFlag = False
 ) -> None:
-    """Show what each device runs."""
+    """Show each device's models, with their state and metrics."""
     from host_tools.cli.views.monitor import render_status
 
     with showing_progress() as progress:
@@ -28,12 +30,13 @@ def status(
 
 
 @app.command()
+@if_interrupted(UNCHANGED)
 def logs(
     device: Annotated[str, Argument(help="The device's name.")],
-    lines: Annotated[int, Option(metavar="N", help="How many of the last lines.")] = 100,
+    lines: Annotated[int, Option(metavar="N", help="Show this many of the last lines.")] = 100,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show a device's agent log."""
+    """Show the log of a device's agent."""
     from host_tools.cli.views.monitor import render_logs
 
     with showing_progress() as progress:
@@ -42,8 +45,9 @@ def logs(
 
 
 @app.command()
+@if_interrupted(UNCHANGED)
 def doctor(device: Devices = None, as_json: JsonFlag = False) -> None:
-    """Try what this computer, or a device, needs; say how to fix what fails."""
+    """Test the setup of this computer or of a device, and say how to fix each problem."""
     from host_tools.cli.views.monitor import render_checkup
 
     with showing_progress() as progress:
