@@ -25,7 +25,7 @@ from onnx import helper, numpy_helper
 from benchmarks.report import Row, at_most, print_report
 from host_tools.base.worker import Worker
 from host_tools.toolbox import speed
-from host_tools.toolbox.comparison import compare
+from host_tools.toolbox.comparing.comparison import compare
 from host_tools.toolbox.quantization import quantize
 
 _LOADING = "ONNX Runtime's own loading, which each of those repeats"

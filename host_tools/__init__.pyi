@@ -25,7 +25,7 @@ from host_tools.inspection.inspector import inspect as inspect
 from host_tools.monitoring.doctor import doctor as doctor
 from host_tools.monitoring.status import logs as logs
 from host_tools.monitoring.status import status as status
-from host_tools.toolbox.comparison import compare as compare
+from host_tools.toolbox.comparing.comparison import compare as compare
 from host_tools.toolbox.conversion import convert as convert
 from host_tools.toolbox.quantization import quantize as quantize
 from host_tools.toolbox.simplifying import simplify as simplify

@@ -241,7 +241,7 @@ def load(name: str | os.PathLike[str], *, follow: bool = True, shared: bool | No
     try:
         store = find_store(name)
     except ModelNotFoundError:
-        from sdk.app.model_files import MODEL_SUFFIXES  # A deployed model needs no cryptography.
+        from sdk.runtimes.model_formats import MODEL_SUFFIXES  # Only files need this table.
 
         path = Path(name)
         is_there = path.is_file() and path.suffix if is_name(name) else path.exists()

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from host_tools.artifacts.tensor_places import TensorPlace, onnx_tensors, tflite_tensors
 from sdk.limits import MAX_DELTA_SPANS
+from sdk.runtimes.model_formats import HEAD_BYTES, TFLITE
 from sdk.transfer.codec import Span
 
 # A span costs about eight bytes, which a smaller tensor does not earn back.
@@ -53,7 +54,7 @@ def _tensors(file: Path, graph: Path | None) -> list[TensorPlace]:
     with (graph or file).open("rb") as opened:
         try:
             with mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:
-                if data[4:8] == b"TFL3":
+                if TFLITE.has_magic(data[:HEAD_BYTES]):
                     found = sorted(tflite_tensors(data))
                 else:
                     found = sorted(onnx_tensors(data, external=graph is not None))

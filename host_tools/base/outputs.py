@@ -8,7 +8,7 @@ import mmap
 import os
 import re
 import zipfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -17,11 +17,10 @@ from sdk.base.text import file_trouble
 from sdk.bundle.archive import is_bundle_path
 from sdk.errors import InputError
 from sdk.limits import KIB
+from sdk.runtimes.model_formats import ONNX, PYTORCH, ModelFormat, format_by_suffix
 from sdk.runtimes.torch.files import file_kind
 
 _END_BYTES = 64 * KIB
-# An ONNX file starts with its IR version, and then another field of ModelProto.
-_ONNX_START = re.compile(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]")
 # The entry of an external tensor that names its file, up to the end of the name's length.
 _LOCATION = re.compile(rb"\x0a\x08location\x12(?:([\x01-\x7f])|([\x80-\xff])([\x01-\x1f]))")
 
@@ -62,6 +61,20 @@ def check_output(
             )
     except OSError as cause:
         raise InputError(file_trouble(cause, "write", path)) from cause
+    return path
+
+
+def check_model_output(
+    output: str | os.PathLike[str], model_format: ModelFormat, inputs: Collection[object]
+) -> Path:
+    """`check_output` for a model, and for its weights if its format has two files."""
+    path = check_output(output, _kind_of(model_format), inputs)
+    weights = model_format.weights_beside(path)
+    if weights == path:
+        raise InputError(f"'{path}' is a name for weights. End it in {model_format.suffixes[0]}.")
+    if weights is not None:
+        # Weights have no magic bytes, so only the model beside them shows whose they are.
+        check_output(weights, Kind(f"part of {path.name}", lambda _: path.exists()), inputs)
     return path
 
 
@@ -114,7 +127,7 @@ def _readers_of(weights: Path) -> Iterator[Path]:
     """The ONNX models beside `weights` that keep tensors in it, whatever they are called."""
     for model in weights.parent.iterdir():
         with suppress(OSError):
-            if model.is_file() and _ONNX_START.match(_head(model)):
+            if model.is_file() and ONNX.has_magic(_head(model)):
                 files = (model.parent / name for name in _locations(model))
                 if any(_is_same(weights, file) for file in files):
                     yield model.resolve()
@@ -131,17 +144,22 @@ def _locations(model: Path) -> set[str]:
     return {name for name in names if not Path(name).anchor}
 
 
+def _kind_of(model_format: ModelFormat) -> Kind:
+    if model_format == PYTORCH:
+        return Kind("TorchScript model", _is_torchscript)
+
+    def matches(path: Path) -> bool:
+        # Other programs use the rarer suffixes too, such as .plan.
+        has_suffix = path.suffix.lower() == model_format.suffixes[0]
+        return has_suffix or model_format.has_magic(_head(path))
+
+    _article, name = model_format.noun.split(" ", 1)
+    return Kind(name, _is_onnx if model_format == ONNX else matches)
+
+
 def _is_onnx(path: Path) -> bool:
-    signs = (path.suffix.lower() == ".onnx", bool(_ONNX_START.match(_head(path))))
+    signs = (format_by_suffix(path) == ONNX, ONNX.has_magic(_head(path)))
     return all(signs) or (any(signs) and not any(_readers_of(path)))
-
-
-def _is_tflite(path: Path) -> bool:
-    return path.suffix.lower() == ".tflite" or _head(path)[4:8] == b"TFL3"
-
-
-def _is_engine(path: Path) -> bool:
-    return path.suffix.lower() == ".engine" or _head(path)[1:4] == b"trt"
 
 
 def _is_torchscript(path: Path) -> bool:
@@ -164,10 +182,6 @@ def _is_packed_wheel(path: Path) -> bool:
     return False
 
 
-ONNX = Kind("ONNX model", _is_onnx)
-TFLITE = Kind("TFLite model", _is_tflite)
-ENGINE = Kind("TensorRT engine", _is_engine)
-TORCHSCRIPT = Kind("TorchScript model", _is_torchscript)
 BUNDLE = Kind("bundle", is_bundle_path)
 CHART = Kind("chart", _is_chart)
 WHEEL = Kind("wheel that `edge device` packed", _is_packed_wheel)

@@ -26,7 +26,7 @@ from host_tools.samples.options import (
     has_samples,
     prepares_images,
 )
-from sdk.app.model_files import MODEL_SUFFIXES, launch_for_file
+from sdk.app.model_files import launch_for_file
 from sdk.base.formats import check_name, is_name
 from sdk.base.paths import LOCAL_DEVICE, local_store
 from sdk.base.progress import Progress, ignore_progress
@@ -35,6 +35,7 @@ from sdk.bench.series import Series
 from sdk.bundle.archive import is_bundle_path
 from sdk.bundle.manifest import short
 from sdk.errors import InputError
+from sdk.runtimes.model_formats import MODEL_SUFFIXES
 from sdk.store.reader import Store
 
 _CALL_LIMIT = 120

@@ -14,8 +14,7 @@ from host_tools.graph.checking.synthetic_shapes import example_shapes
 from host_tools.samples.loading import load_samples
 from host_tools.samples.options import SampleOptions, has_samples
 from sdk.accuracy.replay.golden import write_tensors
-from sdk.app.model_files import launch_for_file, load_file
-from sdk.base.files import sha256_of_file
+from sdk.app.model_files import launch_for_file, load_file, version_of_file
 from sdk.base.input_shapes import shapes_by_input
 from sdk.base.process import call_in_child
 from sdk.base.progress import Progress
@@ -86,7 +85,7 @@ def prepare_file(
         )
         for each in working
     ]
-    return Prepared(sha256_of_file(path), interface.inputs, inputs, origin, subjects, absent)
+    return Prepared(version_of_file(path), interface.inputs, inputs, origin, subjects, absent)
 
 
 def _interface_of(path: Path) -> tuple[Interface, dict[str, str]]:

@@ -9,10 +9,10 @@ from msgspec.structs import astuple
 
 from host_tools.base.outputs import Kind, check_output, starts_with
 from host_tools.benchmark.results import BenchRun
-from sdk.app.model_files import MODEL_SUFFIXES
 from sdk.base.files import write_atomically
 from sdk.bench.results import Timing, TimingState
 from sdk.errors import InputError
+from sdk.runtimes.model_formats import MODEL_SUFFIXES
 
 _RUN_COLUMNS = ("model", "version", "device", "time", "inputs", "shapes")
 _HEADER = ",".join(_RUN_COLUMNS).encode()

@@ -64,7 +64,7 @@ class Packager:
         recipes = (recipe, *(dataclasses.replace(recipe, runtime=each) for each in others))
         launches = [self._steps.launch(file, each) for each in recipes]
         try:
-            if recipe.is_lossy and self._workshop.original.runtime != "litert":
+            if recipe.is_lossy and not self._workshop.original.is_ready_made:
                 variant = self._guarded(variant, recipe, launches)
         except EdgeError as error:
             verdict = "inaccurate" if isinstance(error, NoRangeError) else "failed"

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 from host_tools.base.worker import Worker
 from host_tools.builder.options import BuildOptions, wanted_variants
 from host_tools.builder.packaging import Packager
-from host_tools.builder.steps import launch_on_host
 from host_tools.builder.variant_builder import VariantBuilder, own_variant
 from host_tools.builder.variants import RECIPES
 from host_tools.cache.steps import Cache
@@ -18,7 +17,8 @@ from host_tools.converters.base import Converted
 from host_tools.evaluation.criteria import load_metric
 from host_tools.evaluation.evaluator import Evaluator
 from host_tools.evaluation.golden.golden_set import GoldenSet
-from host_tools.models.original import Original, default_name, open_original
+from host_tools.models.identify import default_name
+from host_tools.models.original import Original, launch_on_host, open_original
 from host_tools.samples.class_names import find_class_names
 from host_tools.samples.loading import load_samples
 from host_tools.samples.options import has_samples
@@ -97,7 +97,7 @@ def _build(
     )
     preparation = samples.preparation
 
-    has_other_forms = original.runtime != "litert" and not original.draws_noise
+    has_other_forms = not original.is_ready_made and not original.draws_noise
     reference = Converted(original.steady or original.path)
     judge = Evaluator(
         launch_on_host(original, reference, original.runtime, target),
@@ -151,7 +151,7 @@ def _build(
 def _possible_variants(original: Original, options: BuildOptions, target: str) -> tuple[str, ...]:
     wanted = wanted_variants(options, target)
     named, files = options.get("variants", ()), options.get("variant_files", {})
-    if original.runtime != "litert":
+    if not original.is_ready_made:
         for name in () if has_samples(options) else named:
             if RECIPES[name].needs_samples and name not in files:
                 raise InputError(f"{name} is calibrated on real inputs. Add --samples.")

@@ -14,7 +14,7 @@ from host_tools.cache.blob_directory import StoredFile, shelve
 from host_tools.cache.steps import Cache
 from host_tools.converters.base import Converted, NotApplicableError
 from host_tools.evaluation.evaluator import Evaluator
-from host_tools.models.original import Original
+from host_tools.models.original import Original, launch_on_host
 from sdk.accuracy.check import ROUNDING_SNR
 from sdk.accuracy.noise import Mismatch
 from sdk.accuracy.replay.golden import worst_snr
@@ -22,37 +22,22 @@ from sdk.base.text import one_line
 from sdk.bundle.manifest import Accuracy
 from sdk.bundle.tensor_file import TensorFile
 from sdk.errors import ConversionError, EdgeError
-from sdk.hardware.cpus import allowed_cpus
 from sdk.hardware.targets import Target, find_target
 from sdk.interface import TensorSpec
-from sdk.limits import MIB
+from sdk.runtimes.model_formats import ONNX, weights_line
 from sdk.runtimes.runner import RunnerConfig
 
 _STEPS = "host_tools.builder.onnx_steps"
-# A model this small takes longer to hand to other threads than to run.
-_SMALL_BYTES = 2 * MIB
 
 
-def launch_on_host(
-    original: Original, file: Converted, runtime: str, target: Target
-) -> RunnerConfig:
-    # Threads that spin while they wait make a build crawl on a busy computer.
-    settings = {"session.intra_op.allow_spinning": "0"}
-    if not target.is_host:
-        # int8 products saturate on x86 without VNNI and never on Arm, so take the slow, exact way.
-        settings["session.x64quantprecision"] = "1"
-    return RunnerConfig(
-        path=str(file.path),
-        runtime=runtime,
-        provider="cpu",
-        threads=allowed_cpus() if original.size > _SMALL_BYTES else 1,
-        inputs=original.inputs,
-        outputs=original.judged,
-        input_bindings=file.input_bindings,
-        output_bindings=file.output_bindings,
-        settings=settings,
-        holds_noise=original.draws_noise,
-    )
+def store_unchanged(converted: Converted, shelf: Path) -> StoredFile:
+    """Copy a variant's files to the shelf. If there are two, the first names the second."""
+    if converted.weights is None:
+        return StoredFile(shelve(converted.path, shelf, keep=True))
+    weights = shelve(converted.weights, shelf, keep=True)
+    draft = shelf / "draft"
+    draft.write_bytes(converted.path.read_bytes() + weights_line(weights.sha256))
+    return StoredFile(shelve(draft, shelf), weights)
 
 
 class BuildSteps:
@@ -69,7 +54,7 @@ class BuildSteps:
         self.shelf.mkdir()
         self._original, self._target, self._judge = original, target, judge
         self._worker, self._folder, self._cache = worker, folder, cache
-        self._answers: dict[tuple[Path, str], TensorFile] = {}
+        self._answers: dict[tuple[Path, str, str], TensorFile] = {}
 
     @cached_property
     def simplified(self) -> Converted:
@@ -126,8 +111,8 @@ class BuildSteps:
     def store(
         self, converted: Converted, recipe: VariantRecipe, target: Target | None = None
     ) -> StoredFile:
-        if not recipe.is_onnx:
-            return StoredFile(shelve(converted.path, self.shelf, keep=True))
+        if recipe.format != ONNX:
+            return store_unchanged(converted, self.shelf)
         target = target or self._target
 
         def store() -> tuple[StoredFile, list[Path]]:
@@ -150,7 +135,7 @@ class BuildSteps:
 
     def run(self, file: Converted, recipe: VariantRecipe, title: str = "") -> TensorFile:
         """Files on the shelf are named by content, so one that is there twice runs once."""
-        key = (file.path, recipe.runtime)
+        key = (file.path, recipe.runtime, recipe.precision)
         if key not in self._answers:
             self._answers[key] = self._judge.run(self.launch(file, recipe), title)
         return self._answers[key]
@@ -160,9 +145,8 @@ class BuildSteps:
 
     def launch(self, file: Converted, recipe: VariantRecipe) -> RunnerConfig:
         launch = launch_on_host(self._original, file, recipe.runtime, self._target)
-        if recipe.runtime == "openvino":  # Its precision is a setting, and not in the file.
-            return msgspec.structs.replace(launch, precision=recipe.precision, settings={})
-        return launch
+        # To some runtimes, the precision is a setting and not in the file.
+        return msgspec.structs.replace(launch, precision=recipe.precision)
 
     def _step(self, name: str, *arguments: Any) -> Any:
         return self._worker.call(f"{_STEPS}:{name}", *arguments)

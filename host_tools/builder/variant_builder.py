@@ -13,18 +13,19 @@ from host_tools.base.paths import PathLike
 from host_tools.base.worker import Worker
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.search import UNSTEERED_NOTE, plan_rehearsal
-from host_tools.builder.steps import BuildSteps, launch_on_host
+from host_tools.builder.steps import BuildSteps
 from host_tools.builder.variants import RECIPES, VariantRecipe
 from host_tools.cache.blob_directory import StoredFile
 from host_tools.cache.steps import Cache
 from host_tools.converters.base import Converted, ConverterInput, NotApplicableError
 from host_tools.evaluation.evaluator import Evaluator
-from host_tools.models.original import Original
+from host_tools.models.original import Original, launch_on_host
 from sdk.base.process import report_progress
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import Accuracy, LeftOut, Variant
 from sdk.errors import EdgeError, InputError, UnavailableError
 from sdk.hardware.targets import Target
+from sdk.runtimes.model_formats import ONNX
 
 _EXAMPLES = 4
 _FINEST_FIRST = ("fp32", "fp16", "bf16", "int8")
@@ -49,7 +50,7 @@ class VariantBuilder:
         self.steps = BuildSteps(original, self._target, judge, worker, folder, self._cache)
         self._built: dict[str, Converted] = {}
         self._failures: dict[str, EdgeError] = {}
-        if original.runtime == "litert":
+        if original.is_ready_made:
             self._built[own_variant(original)] = Converted(original.path)
 
     def file_of(self, variant: Variant) -> Converted:
@@ -124,7 +125,7 @@ class VariantBuilder:
 
     def _convert_anew(self, recipe: VariantRecipe) -> Converted:
         original = self.original
-        is_ready_made = original.runtime == "litert"
+        is_ready_made = original.is_ready_made
         if is_ready_made and recipe.name != "edgetpu-int8":
             raise NotApplicableError(f"the model is a ready-made {own_variant(original)} file")
         if recipe.precision == "bf16" and original.precision == "int8":
@@ -142,7 +143,7 @@ class VariantBuilder:
             with contextlib.suppress(*([EdgeError] if file else [])):
                 self.convert(RECIPES[recipe.built_from])
         base = Converted(original.path) if is_ready_made else self.steps.simplified
-        if recipe.is_onnx:
+        if recipe.format == ONNX:
             base = self.steps.fitted
         if recipe.converter is None:
             return base
@@ -176,7 +177,7 @@ class VariantBuilder:
             try:
                 converted: Converted = self._worker.call(_call_converter, *call)
             except NotApplicableError as error:
-                if not recipe.is_onnx:  # It may lack a tool, which is there next time.
+                if recipe.format != ONNX:  # It may lack a tool, which is there next time.
                     raise
                 return self.steps.reason(error)
             return converted
@@ -194,8 +195,8 @@ class VariantBuilder:
 
 
 def own_variant(original: Original) -> str:
-    """The variant that a ready-made TFLite file is."""
-    return "tflite-int8" if original.precision == "int8" else "tflite-fp32"
+    """The variant that a ready-made file is."""
+    return f"{original.format.name}-{'int8' if original.precision == 'int8' else 'fp32'}"
 
 
 def _content_of(recipe: VariantRecipe, source: ConverterInput) -> object:

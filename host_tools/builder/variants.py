@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from sdk.base.text import suggest
 from sdk.errors import InputError
+from sdk.runtimes.model_formats import ONNX, TFLITE, ModelFormat
 
 _IN = "host_tools.converters"
 _OF_TFLITE = ("tflite-fp32", "onnx-fp32")
@@ -12,6 +13,7 @@ _OF_TFLITE = ("tflite-fp32", "onnx-fp32")
 @dataclass(frozen=True)
 class VariantRecipe:
     name: str
+    format: ModelFormat
     precision: str
     runtime: str
     # "module:function", imported late. None ships the simplified graph itself.
@@ -40,24 +42,31 @@ class VariantRecipe:
     @property
     def in_float(self) -> "VariantRecipe":
         return VariantRecipe(
-            f"{self.name}-fallback", "fp32", self.runtime, None, in_float_of=self.name
+            f"{self.name}-fallback", self.format, "fp32", self.runtime, None, in_float_of=self.name
         )
 
     @property
-    def is_onnx(self) -> bool:
-        return self.runtime != "litert"
+    def family(self) -> str:
+        """Its name without the precision, as `edge convert --to` takes it."""
+        return self.name.partition("-")[0]
 
 
 RECIPES = {
     recipe.name: recipe
     for recipe in (
-        VariantRecipe("onnx-fp32", "fp32", "onnxruntime", None),
+        VariantRecipe("onnx-fp32", ONNX, "fp32", "onnxruntime", None),
         VariantRecipe(
-            "onnx-fp16", "fp16", "onnxruntime", f"{_IN}.fp16.conversion:to_fp16", calibrates=True
+            "onnx-fp16",
+            ONNX,
+            "fp16",
+            "onnxruntime",
+            f"{_IN}.fp16.conversion:to_fp16",
+            calibrates=True,
         ),
-        VariantRecipe("onnx-bf16", "bf16", "openvino", None),
+        VariantRecipe("onnx-bf16", ONNX, "bf16", "openvino", None),
         VariantRecipe(
             "onnx-int8",
+            ONNX,
             "int8",
             "onnxruntime",
             f"{_IN}.int8.static:to_static_int8",
@@ -66,6 +75,7 @@ RECIPES = {
         ),
         VariantRecipe(
             "onnx-int8-dynamic",
+            ONNX,
             "int8",
             "onnxruntime",
             f"{_IN}.int8.dynamic:to_dynamic_int8",
@@ -73,6 +83,7 @@ RECIPES = {
         ),
         VariantRecipe(
             "onnx-int8-symmetric",
+            ONNX,
             "int8",
             "onnxruntime",
             f"{_IN}.tensorrt.int8:to_symmetric_int8",
@@ -81,6 +92,7 @@ RECIPES = {
         ),
         VariantRecipe(
             "onnx-mixed",
+            ONNX,
             "int8",
             "onnxruntime",
             f"{_IN}.int8.mixed.search:to_mixed",
@@ -88,9 +100,12 @@ RECIPES = {
             needs_samples=True,
             rescues=("onnx-int8-dynamic", "onnx-int8"),
         ),
-        VariantRecipe("tflite-fp32", "fp32", "litert", f"{_IN}.tflite.variants:to_tflite_fp32"),
+        VariantRecipe(
+            "tflite-fp32", TFLITE, "fp32", "litert", f"{_IN}.tflite.variants:to_tflite_fp32"
+        ),
         VariantRecipe(
             "tflite-int8",
+            TFLITE,
             "int8",
             "litert",
             f"{_IN}.tflite.variants:to_tflite_int8",
@@ -101,6 +116,7 @@ RECIPES = {
         ),
         VariantRecipe(
             "edgetpu-int8",
+            TFLITE,
             "int8",
             "litert",
             f"{_IN}.edgetpu.compiler:to_edgetpu",
@@ -113,6 +129,8 @@ RECIPES = {
         ),
     )
 }
+# The families that `edge convert` makes by a recipe. `edge quantize` makes the ONNX variants.
+CONVERTED_FAMILIES = {each.family: each.format for each in RECIPES.values() if each.format != ONNX}
 
 
 def find_recipe(name: str) -> VariantRecipe:

@@ -25,7 +25,7 @@ class NotApplicableError(ConversionError):
 @dataclass(frozen=True)
 class Converted:
     path: Path
-    # External ONNX weights: one file beside `path`.
+    # One file beside `path`: external ONNX weights, or the second of a format's two files.
     weights: Path | None = None
     input_bindings: tuple[Binding, ...] = ()
     output_bindings: tuple[Binding, ...] = ()

@@ -15,16 +15,18 @@ from host_tools.builder.options import BuildOptions, check_build_options, input_
 from host_tools.builder.summary import Build, summarise
 from host_tools.deployment.replacement import note_bundle_origin, note_origin
 from host_tools.fleet.home import Fleet
-from host_tools.toolbox.sources import identify, make_buildable
+from host_tools.models.identify import identify
+from host_tools.toolbox.sources import make_buildable
 from sdk.base.progress import Progress, ignore_progress
-from sdk.bundle.archive import BUNDLE_SUFFIX, is_bundle_path, open_bundle, write_bundle
+from sdk.bundle import BUNDLE_SUFFIX
+from sdk.bundle.archive import is_bundle_path, open_bundle, write_bundle
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import Manifest, encode_manifest
 from sdk.bundle.seal import Seal
 from sdk.errors import BundleError, InputError, TrustError
 
 if TYPE_CHECKING:
-    from host_tools.toolbox.sources import Model
+    from host_tools.models.identify import Model
 
 
 @dataclass(frozen=True)

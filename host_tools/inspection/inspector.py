@@ -1,29 +1,23 @@
-"""Tells the formats apart, and describes each."""
+"""`inspect`: describes a model or a bundle."""
 
-import os
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-import onnx
-import onnx_ir as ir
-
 from host_tools.base.memory import collecting_rarely
 from host_tools.builder.summary import summarise
-from host_tools.graph.files.checks import check_file, is_tflite
-from host_tools.graph.files.loading import ModelSource, load_model, read_bytes, source_path
+from host_tools.graph.files.loading import ModelSource, load_model
 from host_tools.graph.shapes import Shapes, fix_input_shapes
 from host_tools.inspection.obstacles import check_bundle, check_onnx, check_tflite
 from host_tools.inspection.onnx_models import describe_onnx
 from host_tools.inspection.report import BundleReport, ModelReport
 from host_tools.inspection.tflite_models import describe_tflite
+from host_tools.models.identify import IdentifiedModel, identify
 from sdk.base.progress import Progress, ignore_progress
-from sdk.bundle.archive import is_bundle_path, open_bundle
+from sdk.bundle.archive import open_bundle
 from sdk.errors import InputError
 from sdk.hardware.targets import Target, find_target
-
-_ZIP = b"PK\x03\x04"
-_TORCH_SUFFIXES = (".pt", ".pth", ".pt2", ".ts", ".torchscript")
+from sdk.runtimes.model_formats import BUNDLE, TFLITE
 
 
 @collecting_rarely()
@@ -44,47 +38,27 @@ def inspect(
     """
     device = None if target is None else find_target(target)
     with tempfile.TemporaryDirectory(prefix="edgeship-") as scratch:
-        source = _as_file_or_onnx(model, Path(scratch))
-        if isinstance(source, Path) and _is_bundle(source):
-            return _bundle(source, Path(scratch), nodes, device, shapes, variant)
+        found = identify(model, Path(scratch))
+        if found.format == BUNDLE:
+            return _bundle(found.model, Path(scratch), nodes, device, shapes, variant)
         if variant is not None:
             raise InputError("Only a bundle has variants. Leave out --variant.")
-        return _model(source, nodes, device, shapes, progress)
-
-
-def _as_file_or_onnx(model: ModelSource, scratch: Path) -> ModelSource:
-    """The readers of bundles and TFLite need a file."""
-    if isinstance(model, str | os.PathLike):
-        return Path(model)
-    if isinstance(model, onnx.ModelProto | ir.Model):
-        return model
-    data = read_bytes(model)
-    if not (data.startswith(_ZIP) or is_tflite(data)):
-        return source_path(model) or data
-    (scratch / "model").write_bytes(data)
-    return scratch / "model"
-
-
-def _is_bundle(path: Path) -> bool:
-    zipped = check_file(path).startswith(_ZIP)
-    return is_bundle_path(path) or (zipped and path.suffix.lower() not in _TORCH_SUFFIXES)
+        return _model(found, nodes, device, shapes, progress)
 
 
 def _model(
-    source: ModelSource,
+    found: IdentifiedModel,
     nodes: bool,
     target: Target | None,
     shapes: Shapes | None,
     progress: Progress = ignore_progress,
 ) -> ModelReport:
-    if isinstance(source, Path) and (
-        is_tflite(check_file(source)) or source.suffix.lower() == ".tflite"
-    ):
+    if found.format == TFLITE:
         if shapes:
             raise InputError("The shapes in a TFLite model are set. Leave out --shape.")
-        report = describe_tflite(source, nodes)
-        return replace(report, on_target=check_tflite(source, target) if target else None)
-    model = load_model(source)
+        report = describe_tflite(found.model, nodes)
+        return replace(report, on_target=check_tflite(found.model, target) if target else None)
+    model = load_model(found.model)  # It refuses other formats by name.
     fix_input_shapes(model, shapes or {})
     report = describe_onnx(model, nodes)
     return replace(report, on_target=check_onnx(model, target, progress) if target else None)
@@ -112,6 +86,6 @@ def _bundle(
         metadata=manifest.metadata,
         tools=manifest.tools,
         variant=chosen.name,
-        contents=_model(files[0], nodes, None, shapes),
+        contents=_model(identify(files[0], scratch), nodes, None, shapes),
         on_target=check_bundle(manifest, target) if target else None,
     )

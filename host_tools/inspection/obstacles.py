@@ -4,6 +4,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from host_tools.builder.variants import RECIPES
 from host_tools.converters.base import NotApplicableError
 from host_tools.converters.edgetpu.check import unmapped_operators
 from host_tools.converters.opsets import lower_ir_version, lower_opset
@@ -21,6 +22,7 @@ from sdk.bundle.manifest import Manifest
 from sdk.errors import InferenceError, InputError
 from sdk.hardware.targets import Target
 from sdk.runtimes.litert.edgetpu import CUSTOM_OPERATOR
+from sdk.runtimes.model_formats import TFLITE
 
 
 def check_onnx(model: ir.Model, target: Target, progress: Progress) -> TargetCheck:
@@ -94,7 +96,7 @@ def check_bundle(manifest: Manifest, target: Target) -> TargetCheck:
 
 
 def _runs_tflite(target: Target) -> bool:
-    return any(name.startswith("tflite") for name in target.variants)
+    return any(RECIPES[name].format == TFLITE for name in target.variants)
 
 
 def _runtime_problems(model: ir.Model) -> list[str]:

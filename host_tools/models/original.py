@@ -1,25 +1,34 @@
 """The user's model: the reference that every variant is judged against."""
 
 import hashlib
-import os
-import re
 import shutil
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from host_tools.base.worker import Worker
-from host_tools.graph.files.checks import check_file, is_tflite
+from host_tools.converters.base import Converted
+from host_tools.models.identify import identify
 from sdk.accuracy.decisions import Decision
 from sdk.errors import ChildError, InputError
+from sdk.hardware.cpus import allowed_cpus
+from sdk.hardware.targets import Target
 from sdk.interface import TensorSpec
+from sdk.limits import MIB
+from sdk.runtimes.model_formats import ONNX, TFLITE, ModelFormat
+from sdk.runtimes.runner import RunnerConfig
 
 if TYPE_CHECKING:
     from host_tools.graph.files.loading import ModelSource
 
-_OPEN_ONNX = "host_tools.builder.onnx_steps:open_onnx"
+# The formats that a build can start from, and the worker's function that reads each.
+READERS = {
+    ONNX: "host_tools.models.onnx_original:read_onnx",
+    TFLITE: "host_tools.models.original:read_tflite",
+}
+# A model this small takes longer to hand to other threads than to run.
+_SMALL_BYTES = 2 * MIB
 
 
 @dataclass(frozen=True)
@@ -41,7 +50,7 @@ class Original:
     path: Path
     # In bytes, with its weights.
     size: int
-    runtime: str
+    format: ModelFormat
     precision: str
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
@@ -56,6 +65,15 @@ class Original:
     steady: Path | None = None
 
     @property
+    def runtime(self) -> str:
+        return self.format.runtime
+
+    @property
+    def is_ready_made(self) -> bool:
+        """It is converted already, so it ships as it is. Only ONNX can become other variants."""
+        return self.format != ONNX
+
+    @property
     def draws_noise(self) -> bool:
         return self.steady is not None
 
@@ -63,8 +81,9 @@ class Original:
 def open_original(
     model: "ModelSource", shapes: Mapping[str, Sequence[int]], folder: Path, worker: Worker
 ) -> Original:
-    path = Path(model) if isinstance(model, str | os.PathLike) else _write_out(model, folder)
-    step = _open_tflite if is_tflite(check_file(path)) else _OPEN_ONNX
+    found = identify(model, folder)
+    path = found.model if isinstance(found.model, Path) else _write_onnx(found.model, folder)
+    step = READERS.get(found.format, READERS[ONNX])  # That one refuses other formats by name.
     try:
         original: Original = worker.call(step, path, dict(shapes), folder)
     except ChildError as cause:
@@ -72,39 +91,40 @@ def open_original(
     return original
 
 
-def default_name(model: "ModelSource") -> str:
-    """The file's stem, as far as a model's name can spell it."""
-    path = model if isinstance(model, str | os.PathLike) else getattr(model, "name", None)
-    if not isinstance(path, str | os.PathLike):
-        return "model"
-    stem = Path(path).stem
-    plain = unicodedata.normalize("NFKD", stem)
-    plain = "".join(letter for letter in plain if not unicodedata.combining(letter))
-    name = re.sub(r"[^A-Za-z0-9_.-]+", "-", plain).lstrip("_.-").rstrip("-")
-    if len(name) > 64 or any(letter.isalnum() and not letter.isascii() for letter in plain):
-        # Two files whose names differ only in what was lost must not replace each other.
-        mark = hashlib.sha256(os.fsencode(plain)).hexdigest()[:6]
-        return f"{name[:57] or 'model'}-{mark}"
-    return name or "model"
+def launch_on_host(
+    original: Original, file: Converted, runtime: str, target: Target
+) -> RunnerConfig:
+    # Threads that spin while they wait make a build crawl on a busy computer.
+    settings = {"session.intra_op.allow_spinning": "0"}
+    if not target.is_host:
+        # int8 products saturate on x86 without VNNI and never on Arm, so take the slow, exact way.
+        settings["session.x64quantprecision"] = "1"
+    return RunnerConfig(
+        path=str(file.path),
+        runtime=runtime,
+        provider="cpu",
+        threads=allowed_cpus() if original.size > _SMALL_BYTES else 1,
+        inputs=original.inputs,
+        outputs=original.judged,
+        input_bindings=file.input_bindings,
+        output_bindings=file.output_bindings,
+        settings=settings,
+        holds_noise=original.draws_noise,
+    )
 
 
-def _write_out(model: "ModelSource", folder: Path) -> Path:
+def _write_onnx(model: "ModelSource", folder: Path) -> Path:
     from host_tools.graph.defaults import defaults_of, restore_defaults
-    from host_tools.graph.files.loading import load_model, read_bytes, source_path
+    from host_tools.graph.files.loading import load_model
     from host_tools.graph.files.saving import save_model
 
-    path = folder / "given"
-    data = read_bytes(model) if isinstance(model, bytes) or hasattr(model, "read") else b""
-    if is_tflite(data):
-        path.write_bytes(data)
-    else:
-        loaded = load_model(source_path(model) or data or model)
-        restore_defaults(loaded, defaults_of(loaded))
-        save_model(loaded, path)
-    return path
+    loaded = load_model(model)
+    restore_defaults(loaded, defaults_of(loaded))
+    save_model(loaded, folder / "given")
+    return folder / "given"
 
 
-def _open_tflite(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> Original:
+def read_tflite(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> Original:
     from host_tools.converters.tflite.interface import describe
 
     if shapes:
@@ -119,7 +139,7 @@ def _open_tflite(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) 
     return Original(
         path=Path(shutil.copyfile(path, folder / "original.tflite")),
         size=path.stat().st_size,
-        runtime="litert",
+        format=TFLITE,
         precision=described.precision,
         inputs=inputs,
         outputs=outputs,

@@ -1,5 +1,6 @@
 """`convert`: one file in another format, written only once it answers as its source does."""
 
+import dataclasses
 import os
 import shutil
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from host_tools.base.options import flag
 from host_tools.base.worker import Worker
 from host_tools.builder.options import for_build, given_options
-from host_tools.builder.variants import RECIPES
+from host_tools.builder.variants import CONVERTED_FAMILIES, RECIPES, VariantRecipe
 from host_tools.converters.base import Converted
 from host_tools.converters.tensorrt.engine import build_engine
 from host_tools.converters.tflite.graph import Graph
@@ -19,19 +20,14 @@ from host_tools.evaluation.options import EvaluationOptions
 from host_tools.graph.checking.equivalence import Check
 from host_tools.graph.checking.staging import write_checked
 from host_tools.graph.files.loading import load_model
+from host_tools.models.identify import IdentifiedModel, Model
 from host_tools.models.pytorch.export import export_onnx, export_torchscript
 from host_tools.samples.options import has_samples
-from host_tools.toolbox.comparison import compare
+from host_tools.toolbox.comparing.comparison import compare
 from host_tools.toolbox.export_samples import sample_reader
 from host_tools.toolbox.job import ToolJob, refuse_inaccurate, starting
 from host_tools.toolbox.options import check_tool_options
-from host_tools.toolbox.sources import (
-    Buildable,
-    IdentifiedModel,
-    Model,
-    export_keywords,
-    make_buildable,
-)
+from host_tools.toolbox.sources import Buildable, export_keywords, make_buildable
 from sdk.base.files import replacing
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.text import suggest
@@ -39,15 +35,11 @@ from sdk.bundle.manifest import Accuracy, Binding
 from sdk.errors import ChildError, ConversionError, InferenceError, InputError
 from sdk.interface import TensorSpec
 from sdk.runtimes.litert.ends import Ends, append_ends, read_ends
+from sdk.runtimes.model_formats import ONNX, PYTORCH, TENSORRT, TFLITE, ModelFormat
 
-# For each format: its kind of file, and the precisions that can be asked for.
-_FORMATS = {
-    "onnx": ("onnx", ()),
-    "torchscript": ("pytorch", ()),
-    "tflite": ("tflite", ("fp32", "int8")),
-    "edgetpu": ("tflite", ("int8",)),
-    "tensorrt": ("tensorrt", ("fp32", "fp16", "int8")),
-}
+# What `to` may be, and the format of the file that it writes.
+_FORMATS = {"onnx": ONNX, "torchscript": PYTORCH, **CONVERTED_FAMILIES, "tensorrt": TENSORRT}
+_ENGINE_PRECISIONS = ("fp32", "fp16", "int8")
 _ADVICE = "Try a higher --precision or more samples, or set the limit with --max-drop or --min-snr."
 _NOT_COMPARED = (
     "It was not compared on the samples, which cannot be done with a state, fixed numbers or noise."
@@ -80,7 +72,7 @@ class ExportCheck:
 @dataclass(frozen=True, kw_only=True)
 class Conversion:
     path: Path
-    # The file of external ONNX weights, which must travel with it.
+    # The file of external weights, which must travel with it.
     weights: Path | None = None
     format: str
     # None for an export, which keeps the model's own.
@@ -114,25 +106,27 @@ def convert(
     check_tool_options(options)
     _check_choices(to, precision, opset, options)
     chosen, path = for_build(options), Path(output)
-    with starting(model, path, _FORMATS[to][0], chosen) as (found, folder):
-        if to in ("onnx", "torchscript"):
+    written = _FORMATS[to]
+    with starting(model, path, written, chosen) as (found, folder):
+        if written in (ONNX, PYTORCH):
             return _export(found, path, to, opset, options, folder, progress)
-        if found.format == "tflite" and to != "edgetpu":
+        if found.format == TFLITE and to != "edgetpu":
             raise InputError("A TFLite file converts only --to edgetpu. Give the ONNX model.")
         source = make_buildable(found, chosen, folder, progress)
         with Worker(progress) as worker:
-            if to == "tensorrt":
+            if written == TENSORRT:
                 return _to_engine(source, path, precision, folder, worker)
-            is_int8 = precision == "int8" or (precision is None and has_samples(options))
-            variant = "tflite-int8" if is_int8 else "tflite-fp32"
-            variant = "edgetpu-int8" if to == "edgetpu" else variant
-            if (
-                RECIPES[variant].needs_samples
-                and found.format != "tflite"
-                and not has_samples(options)
-            ):
+            recipes = _recipes_by_precision(to)
+            usual = "int8" if "int8" in recipes and has_samples(options) else None
+            recipe = recipes[precision or usual or next(iter(recipes))]
+            if recipe.needs_samples and found.format != TFLITE and not has_samples(options):
                 raise InputError("int8 is calibrated on real inputs. Add --samples.")
-            return _to_tflite(source, path, variant, folder, worker)
+            return _to_variant(source, path, recipe, folder, worker)
+
+
+def _recipes_by_precision(to: str) -> dict[str, VariantRecipe]:
+    recipes = RECIPES.values() if to in CONVERTED_FAMILIES else ()
+    return {each.precision: each for each in recipes if each.family == to}
 
 
 def _check_choices(
@@ -140,12 +134,13 @@ def _check_choices(
 ) -> None:
     if to not in _FORMATS:
         raise InputError(f"There is no format {to!r}. {suggest(str(to), _FORMATS)}")
-    precisions = _FORMATS[to][1]
+    written = _FORMATS[to]
+    precisions = _ENGINE_PRECISIONS if written == TENSORRT else _recipes_by_precision(to)
     if precision is not None and precision not in precisions:
         fix = f"Give {' or '.join(precisions)}." if precisions else "Use `edge quantize` for that."
         raise InputError(f"--to {to} has no --precision {precision}. {fix}")
-    unused = ["opset"] if opset is not None and to != "onnx" else []
-    if to == "torchscript" or (to == "onnx" and not has_samples(options)):
+    unused = ["opset"] if opset is not None and written != ONNX else []
+    if written == PYTORCH or (written == ONNX and not has_samples(options)):
         unused += [name for name in given_options(options) if name not in export_keywords(options)]
     if unused:
         raise InputError(f"--to {to} would ignore {flag(unused[0])}. Leave it out.")
@@ -160,15 +155,15 @@ def _export(
     folder: Path,
     progress: Progress,
 ) -> Conversion:
-    if found.format != "pytorch":
-        hint = "Use `edge simplify` or `edge quantize`." if found.format == to else ""
+    if found.format != PYTORCH:
+        hint = "Use `edge simplify` or `edge quantize`." if found.format == _FORMATS[to] else ""
         raise InputError(
-            f"Only a PyTorch model converts --to {to}, and this is {found.format}. "
+            f"Only a PyTorch model converts --to {to}, and this is {found.format.noun}. "
             + (hint or "Give the module, or its TorchScript or .pt2 file.")
         )
     progress("Exporting from PyTorch")
     accuracy, weights = None, None
-    if to == "torchscript":
+    if _FORMATS[to] == PYTORCH:
         export = export_torchscript(found.model, path, **export_keywords(options))
         size, notes = path.stat().st_size, export.notes
     else:
@@ -199,23 +194,24 @@ def _export(
     )
 
 
-def _to_tflite(
-    source: Buildable, path: Path, variant: str, folder: Path, worker: Worker
+def _to_variant(
+    source: Buildable, path: Path, recipe: VariantRecipe, folder: Path, worker: Worker
 ) -> Conversion:
-    recipe = RECIPES[variant]
-    named = source._replace(options=for_build(source.options, variants=[variant]))
+    named = source._replace(options=for_build(source.options, variants=[recipe.name]))
     job = ToolJob(named, folder, worker, recipe.calibrates)
     original = job.original
-    if original.runtime == "litert" and original.precision != "int8":
+    if original.is_ready_made and original.precision != "int8":
         raise InputError("The Edge TPU runs only int8. Give the ONNX model, with --samples.")
     converted, accuracy = job.make(recipe)
     refuse_inaccurate(accuracy, _ADVICE)
     bindings = (converted.input_bindings, converted.output_bindings)
     ends = Ends(original.inputs, original.outputs, original.judged, *bindings)
-    if original.runtime == "litert":  # The compiler keeps the names that a record refers to.
+    if original.is_ready_made:  # The compiler keeps the names that a record refers to.
         ends = read_ends(original.path) or ends
-    draft = Path(shutil.copyfile(converted.path, folder / "result.tflite"))
-    append_ends(draft, ends)
+    if recipe.format == TFLITE:
+        draft = Path(shutil.copyfile(converted.path, folder / "result.tflite"))
+        append_ends(draft, ends)
+        converted = dataclasses.replace(converted, path=draft)
     notes = [*job.notes, *converted.notes]
     if converted.mapped_operators:
         notes += [
@@ -225,10 +221,11 @@ def _to_tflite(
         ]
     return Conversion(
         path=path,
-        format="edgetpu" if variant == "edgetpu-int8" else "tflite",
+        format=recipe.family,
         precision=recipe.precision,
-        stored=_stored(Graph(draft), ends),
-        size=_publish(draft, path),
+        weights=recipe.format.weights_beside(path),
+        stored=_stored(Graph(converted.path), ends) if recipe.format == TFLITE else (),
+        size=publish(converted, recipe.format, path),
         inputs=ends.inputs,
         outputs=ends.outputs,
         accuracy=accuracy,
@@ -288,7 +285,7 @@ def _to_engine(
         path=path,
         format="tensorrt",
         precision=precision,
-        size=_publish(engine.path, path),
+        size=publish(Converted(engine.path), TENSORRT, path),
         inputs=original.inputs,
         outputs=(*original.outputs, *added),
         accuracy=accuracy,
@@ -296,7 +293,16 @@ def _to_engine(
     )
 
 
-def _publish(draft: Path, path: Path) -> int:
+def publish(converted: Converted, model_format: ModelFormat, path: Path) -> int:
+    """Copy the result to `path`, with its weights if they are a second file. Returns the size."""
+    weights, size = model_format.weights_beside(path), 0
+    if weights and converted.weights:
+        path.unlink(missing_ok=True)  # No moment may pair an older model with these weights.
+        size = _copy(converted.weights, weights)
+    return size + _copy(converted.path, path)
+
+
+def _copy(draft: Path, path: Path) -> int:
     with draft.open("rb") as source, replacing(path) as file:
         shutil.copyfileobj(source, file)
     return draft.stat().st_size

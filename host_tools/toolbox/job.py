@@ -8,42 +8,43 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from host_tools.base.outputs import ENGINE, ONNX, TFLITE, TORCHSCRIPT, check_output, spare_inputs
+from host_tools.base.outputs import check_model_output, spare_inputs
 from host_tools.base.worker import Worker
 from host_tools.builder.guards import NoRangeError, RangeFinder, bounds_anything, describe_range
 from host_tools.builder.options import BuildOptions, input_files
-from host_tools.builder.steps import launch_on_host
 from host_tools.builder.variant_builder import VariantBuilder
 from host_tools.builder.variants import VariantRecipe
 from host_tools.converters.base import Converted
 from host_tools.evaluation.evaluator import Evaluator
 from host_tools.graph.files.loading import files_of, load_model
-from host_tools.models.original import open_original
+from host_tools.models.identify import IdentifiedModel, Model, identify
+from host_tools.models.original import launch_on_host, open_original
 from host_tools.samples.class_names import find_class_names
 from host_tools.samples.loading import load_samples
-from host_tools.toolbox.sources import SUFFIXES, Buildable, IdentifiedModel, Model, identify
+from host_tools.toolbox.sources import Buildable
 from sdk.bundle.manifest import Accuracy, LeftOut
 from sdk.errors import ChildError, ConversionError, InputError
 from sdk.hardware.targets import find_target
 from sdk.interface import Interface
+from sdk.runtimes.model_formats import ONNX, ModelFormat, format_by_suffix
 from sdk.runtimes.runner import RunnerConfig
 
-_KINDS = {"onnx": ONNX, "tflite": TFLITE, "tensorrt": ENGINE, "pytorch": TORCHSCRIPT}
 _UNGUARDED = "A plain file cannot tell other inputs; `edge deploy` answers those in float"
 
 
 @contextmanager
 def starting(
-    model: Model, output: str | os.PathLike[str], kind: str, options: BuildOptions
+    model: Model, output: str | os.PathLike[str], model_format: ModelFormat, options: BuildOptions
 ) -> Iterator[tuple[IdentifiedModel, Path]]:
-    """The model and a scratch folder, once a file of that `kind` is known to be writable."""
+    """The model and a scratch folder, once a file of that format is known to be writable."""
     path = Path(output)
-    if any(path.suffix.lower() in SUFFIXES[other] for other in SUFFIXES.keys() - {kind}):
-        raise InputError(f"'{path}' is a name for another format. End it in {SUFFIXES[kind][0]}.")
-    check_output(path, _KINDS[kind], (model, *input_files(options)))
+    if format_by_suffix(path) not in (None, model_format):
+        suffix = model_format.suffixes[0]
+        raise InputError(f"'{path}' is a name for another format. End it in {suffix}.")
+    check_model_output(path, model_format, (model, *input_files(options)))
     with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
         found = identify(model, Path(folder))
-        if found.format == "onnx":
+        if found.format == ONNX:
             spare_inputs(path, files_of(load_model(found.model)))
         yield found, Path(folder)
 
@@ -79,7 +80,7 @@ class ToolJob:
             structure=original.structure,
             preparation=samples.preparation,
             class_names=class_names,
-            calibrate=calibrate and original.runtime != "litert",
+            calibrate=calibrate and not original.is_ready_made,
         )
         self.workshop = VariantBuilder(
             original, options, find_target(target), self.judge, worker, folder
@@ -98,7 +99,7 @@ class ToolJob:
             if result.accuracy is None:
                 raise _not_made(recipe, result.reason)
             return converted, result.accuracy
-        if not recipe.is_lossy or self.original.runtime == "litert":
+        if not recipe.is_lossy or self.original.is_ready_made:
             return converted, result.accuracy
         launch = self.workshop.steps.launch(self.workshop.file_of(result), recipe)
         return converted, self.beyond_the_samples(launch, converted, result.accuracy)

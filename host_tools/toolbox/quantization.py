@@ -19,16 +19,18 @@ from host_tools.graph.checking.equivalence import Check
 from host_tools.graph.checking.staging import write_checked
 from host_tools.graph.cutting import with_header_of
 from host_tools.graph.files.loading import load_model, size_of
+from host_tools.models.identify import Model
 from host_tools.samples.options import has_samples
 from host_tools.toolbox.coverage import Coverage, check_mode, coverage
 from host_tools.toolbox.job import ToolJob, refuse_inaccurate, starting
 from host_tools.toolbox.options import check_tool_options
-from host_tools.toolbox.sources import Model, make_buildable
+from host_tools.toolbox.sources import make_buildable
 from host_tools.toolbox.speed import Speed, measure_speed
 from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.manifest import Accuracy
 from sdk.errors import InputError
 from sdk.hardware.targets import find_target
+from sdk.runtimes.model_formats import ONNX, TFLITE
 
 _RECIPES = {
     # A build skips this variant for a convolutional model. Here the user has asked for it.
@@ -85,8 +87,8 @@ def quantize(
     if recipe.needs_samples and not has_samples(options):
         raise InputError("--mode static is calibrated on real inputs. Add --samples.")
     chosen = for_build(options, variants=[recipe.name])
-    with starting(model, output, "onnx", chosen) as (found, folder), Worker(progress) as worker:
-        if found.format == "tflite":
+    with starting(model, output, ONNX, chosen) as (found, folder), Worker(progress) as worker:
+        if found.format == TFLITE:
             raise InputError(
                 "A TFLite file cannot be quantized. Give its ONNX model to: "
                 "edge convert MODEL --to tflite --precision int8 --samples PATH"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import hashlib
 import os
 import shutil
 import tempfile
@@ -14,30 +15,17 @@ from msgspec.structs import replace
 
 from sdk.app.loaded import LoadedVersion, open_here
 from sdk.base.files import sha256_of_file
-from sdk.bundle.archive import BUNDLE_SUFFIX, open_bundle
+from sdk.bundle.archive import open_bundle
 from sdk.bundle.manifest import Manifest, Variant
 from sdk.errors import InferenceError, InputError, UnavailableError
 from sdk.guard.runner import GuardedRunner
 from sdk.hardware.cpus import allowed_cpus
 from sdk.interface import Interface
 from sdk.runtimes.backends import BACKENDS
-from sdk.runtimes.litert.edgetpu import is_compiled
-from sdk.runtimes.litert.ends import with_original_ends
+from sdk.runtimes.model_formats import BUNDLE, FORMATS, format_by_suffix
 from sdk.runtimes.runner import RunnerConfig
 from sdk.store.reader import Store
 
-_BACKEND_BY_SUFFIX = {
-    ".onnx": ("onnxruntime", "cpu"),
-    ".tflite": ("litert", "cpu"),
-    ".engine": ("tensorrt", "tensorrt"),
-    ".plan": ("tensorrt", "tensorrt"),
-    ".trt": ("tensorrt", "tensorrt"),
-    ".pt": ("torch", "cpu"),
-    ".pth": ("torch", "cpu"),
-    ".ts": ("torch", "cpu"),
-    ".torchscript": ("torch", "cpu"),
-}
-MODEL_SUFFIXES = (BUNDLE_SUFFIX, *_BACKEND_BY_SUFFIX)
 _NOT_RUN = {
     ".pt2": "a .pt2 program. Run: edge convert FILE --to onnx -o OUT.onnx",
     ".ort": "in ONNX Runtime's own ORT format. Give the .onnx file that it was made from.",
@@ -46,7 +34,7 @@ _NOT_RUN = {
 
 def load_file(path: Path, variant: str | None = None) -> LoadedVersion:
     """Open a model file, or one `variant` of a bundle: by default its most exact that runs here."""
-    if path.suffix.lower() == BUNDLE_SUFFIX:
+    if format_by_suffix(path) == BUNDLE:
         return _load_bundle(path, variant)
     launch = launch_for_file(path)
     try:
@@ -55,7 +43,7 @@ def load_file(path: Path, variant: str | None = None) -> LoadedVersion:
         raise InputError(f"{path}: {cause} Check the file with `edge inspect`.") from cause
     return LoadedVersion(
         name=path.name,
-        version=sha256_of_file(path),
+        version=version_of_file(path),
         variant=None,
         launch=launch,
         runner=runner,
@@ -67,19 +55,25 @@ def load_file(path: Path, variant: str | None = None) -> LoadedVersion:
 def launch_for_file(path: Path) -> RunnerConfig:
     if advice := _NOT_RUN.get(path.suffix.lower()):
         raise InputError(f"{path} is {advice}")
-    if path.suffix.lower() not in _BACKEND_BY_SUFFIX:
-        raise InputError(f"{path} is not a model file. Give one of: {', '.join(MODEL_SUFFIXES)}.")
-    if not path.is_file():
-        raise InputError(f"There is no file {path}. Check the path.")
+    found = format_by_suffix(path)
+    if found is None or found.backend is None:
+        usual = ", ".join(sorted(each.suffixes[0] for each in FORMATS))
+        raise InputError(f"{path} is not a model file. Give one of: {usual}.")
+    for file in filter(None, (path, found.weights_beside(path))):
+        if not file.is_file():
+            raise InputError(f"There is no file {file}. Check the path.")
     if path.stat().st_size == 0:
         raise InputError(f"{path} is empty. Export or copy it again.")
-    runtime, provider = _BACKEND_BY_SUFFIX[path.suffix.lower()]
-    if runtime == "litert" and is_compiled(str(path)):
-        provider = "edgetpu"
-    launch = RunnerConfig(
-        path=str(path), runtime=runtime, provider=provider, threads=allowed_cpus()
-    )
-    return with_original_ends(launch) if runtime == "litert" else launch
+    return found.runner_config(path, allowed_cpus())
+
+
+def version_of_file(path: Path) -> str:
+    """The file's hash. For a format of two files, it is the hash of both of theirs."""
+    found = format_by_suffix(path)
+    weights = found.weights_beside(path) if found else None
+    if weights is None:
+        return sha256_of_file(path)
+    return hashlib.sha256((sha256_of_file(path) + sha256_of_file(weights)).encode()).hexdigest()
 
 
 def _load_bundle(path: Path, variant_name: str | None) -> LoadedVersion:

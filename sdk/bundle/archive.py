@@ -14,6 +14,7 @@ import msgspec
 from sdk.base.files import replacing
 from sdk.base.text import file_trouble, format_limit, format_size
 from sdk.base.zips import ZIP_DAMAGE, open_member, open_zip
+from sdk.bundle import BUNDLE_SUFFIX
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import decode_manifest
 from sdk.bundle.seal import Seal, decode_seal
@@ -21,7 +22,6 @@ from sdk.bundle.signing import fingerprint
 from sdk.errors import BundleError, EdgeError, InputError, TrustError
 from sdk.limits import MAX_MANIFEST_BYTES, MIB
 
-BUNDLE_SUFFIX = ".edge"
 _MANIFEST = "manifest.json"
 _SEAL = "seal.json"
 

@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 import host_tools
+from host_tools.builder.variants import CONVERTED_FAMILIES
 from host_tools.cli.interruption import UNCHANGED, WHOLE, if_interrupted
 from host_tools.cli.option_groups import (
     Target,
@@ -21,6 +22,7 @@ from sdk.errors import InputError
 
 app = typer.Typer()
 _MODEL = "The model, as an ONNX, TorchScript or .pt2 file. It is never changed."
+_TO = f"Convert to onnx, torchscript, {', '.join(CONVERTED_FAMILIES)} or tensorrt."
 _REFERENCE = (
     "The original model: ONNX, TFLite, a TensorRT engine, TorchScript, or a bundle's variant as "
     "FILE.edge:VARIANT."
@@ -33,9 +35,7 @@ _REFERENCE = (
 def convert(
     model: Annotated[Path, Argument(help=_MODEL)],
     *,
-    to: Annotated[
-        str, keyword("--to", "FORMAT", "Convert to onnx, torchscript, tflite, edgetpu or tensorrt.")
-    ],
+    to: Annotated[str, keyword("--to", "FORMAT", _TO)],
     out: Annotated[Path, output_option("Write the result to this file.")],
     precision: Annotated[
         str | None,

@@ -11,9 +11,9 @@ from sdk.base.text import format_size
 from sdk.interface import format_shape
 
 if TYPE_CHECKING:
-    from host_tools.toolbox.comparison import Comparison
+    from host_tools.toolbox.comparing.comparison import Comparison
+    from host_tools.toolbox.comparing.layers import LayerReport
     from host_tools.toolbox.conversion import Conversion, StoredTensor
-    from host_tools.toolbox.layers import LayerReport
     from host_tools.toolbox.quantization import Quantized
 
 _SHOWN_LAYERS = 60

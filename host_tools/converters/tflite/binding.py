@@ -14,11 +14,12 @@ from host_tools.converters.base import Converted, ConverterInput
 from host_tools.converters.tflite.check import batched_inputs
 from host_tools.converters.tflite.interface import describe
 from host_tools.converters.tflite.layouts import disturbed, fits, moved, relative_error
-from host_tools.graph.files.checks import check_file, is_tflite
+from host_tools.graph.files.checks import check_file
 from sdk.bundle.manifest import Binding
 from sdk.errors import ConversionError, InferenceError, InputError
 from sdk.interface import Tensors, TensorSpec, format_shape
 from sdk.runtimes.backends import open_runner
+from sdk.runtimes.model_formats import ONNX, format_by_magic
 from sdk.runtimes.runner import Runner, RunnerConfig
 
 _MAX_MAPPINGS = 256
@@ -32,7 +33,7 @@ def bind(source: ConverterInput, path: Path, tolerance: float = FLOAT_TOLERANCE)
     """`path` with the bindings under which it answers as the source does."""
     file = describe(path)
     probes = _probes(source)
-    runtime = "litert" if is_tflite(check_file(source.path)) else "onnxruntime"
+    runtime = (format_by_magic(check_file(source.path)) or ONNX).runtime
     original = open_runner(
         RunnerConfig(path=str(source.path), runtime=runtime, provider="cpu", threads=1)
     )

@@ -13,9 +13,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from host_tools.converters.tflite.availability import missing_extra
-from host_tools.graph.files.checks import check_file, is_tflite
+from host_tools.graph.files.checks import check_file
 from sdk.errors import InputError
 from sdk.interface import Array
+from sdk.runtimes.model_formats import TFLITE
 
 # An `OperatorT` of the TFLite schema. Tensors go by their index; -1 is an input left out.
 Operator: TypeAlias = Any
@@ -47,7 +48,7 @@ def tally(kinds: Iterable[str]) -> str:
 
 class Graph:
     def __init__(self, path: Path) -> None:
-        if not is_tflite(check_file(path)):
+        if not TFLITE.has_magic(check_file(path)):
             raise InputError(f"'{path}' is not a TFLite model. Give a .tflite file.")
         try:
             self.model = flatbuffer_tools().read_model_from_bytearray(path.read_bytes())

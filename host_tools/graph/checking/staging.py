@@ -10,17 +10,17 @@ from pathlib import Path
 import onnx_ir as ir
 
 from host_tools.base.disk import raise_if_full
-from host_tools.base.outputs import ONNX, check_output, spare_inputs, weights_name_for
+from host_tools.base.outputs import check_model_output, spare_inputs, weights_name_for
 from host_tools.graph.checking.equivalence import Check, mismatch
 from host_tools.graph.checking.running import open_session
 from host_tools.graph.files.loading import files_of, load_model
 from host_tools.graph.files.saving import default_weights_name, needs_weights_file, save_model
 from host_tools.graph.specs import describe_ends
-from sdk.app.model_files import MODEL_SUFFIXES
 from sdk.base.files import move_durably
 from sdk.base.text import file_trouble
 from sdk.errors import InferenceError, InputError
 from sdk.interface import TensorSpec
+from sdk.runtimes.model_formats import ONNX, format_by_suffix
 
 
 @dataclass(frozen=True)
@@ -39,13 +39,12 @@ class Written:
 
 def onnx_destination(output: str | os.PathLike[str], original: ir.Model) -> Path:
     """The output's path, unless writing there harms a file, or `sdk.load` would misread it."""
-    suffix = Path(output).suffix.lower()
-    if suffix != ".onnx" and suffix in MODEL_SUFFIXES:
+    if format_by_suffix(Path(output)) not in (None, ONNX):
         raise InputError(
             f"The result is ONNX, so it cannot be '{output}'. End its name in .onnx; "
             "`edge convert` and `edge build` make the other forms."
         )
-    path = check_output(output, ONNX, files_of(original))
+    path = check_model_output(output, ONNX, files_of(original))
     spare_inputs(path.with_name(default_weights_name(path)), files_of(original))
     return path
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from sdk.base.text import file_trouble
 from sdk.errors import InputError
+from sdk.runtimes.model_formats import HEAD_BYTES
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -18,7 +19,7 @@ def check_file(path: Path) -> bytes:
         if not path.is_file():
             raise InputError(f"'{path}' is not a regular file. Save the model to a file first.")
         with path.open("rb") as file:
-            head = file.read(64)
+            head = file.read(HEAD_BYTES)
     except OSError as cause:
         raise InputError(file_trouble(cause, "read", path)) from cause
     check_head(head, f"'{path}'")
@@ -30,10 +31,6 @@ def check_head(head: bytes, label: str) -> None:
         raise InputError(f"{label} is empty. Export or download it again.")
     if head.startswith(_LFS_POINTER):
         raise InputError(f"{label} is a Git LFS pointer, not the file itself. Run: git lfs pull")
-
-
-def is_tflite(head: bytes) -> bool:
-    return head[4:8] == b"TFL3"
 
 
 def invalid_model(label: str, problem: str) -> InputError:

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 
 from host_tools.base.memory import collect_before_reading
 from host_tools.graph.defaults import IR_WITH_PLAIN_WEIGHTS, defaults_of, freeze_defaults
-from host_tools.graph.files.checks import check_file, check_head, invalid_model, is_tflite
+from host_tools.graph.files.checks import check_file, check_head, invalid_model
 from host_tools.graph.files.nesting import check_nesting, too_deep
 from host_tools.graph.files.weight_files import locate_weights
 from host_tools.graph.maps import is_map, remove_map_types
@@ -22,6 +22,7 @@ from host_tools.graph.weights import all_tensors, detached, is_bulky, replace_te
 from sdk.base.text import format_limit, one_line
 from sdk.errors import InputError
 from sdk.limits import MAX_ONNX_BYTES
+from sdk.runtimes.model_formats import HEAD_BYTES, ONNX, format_by_magic
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | IO[bytes] | onnx.ModelProto | ir.Model
 
@@ -103,8 +104,8 @@ def _read_proto(source: ModelSource, label: str) -> onnx.ModelProto:
         data = path.read_bytes()
     else:
         data = read_bytes(source)
-        check_head(data[:64], label)
-        _refuse_other_formats(data[:64], label)
+        check_head(data[:HEAD_BYTES], label)
+        _refuse_other_formats(data[:HEAD_BYTES], label)
     try:
         proto.ParseFromString(data)
     except DecodeError as cause:
@@ -139,8 +140,8 @@ def read_bytes(source: object) -> bytes:
 
 
 def _refuse_other_formats(head: bytes, label: str) -> None:
-    if is_tflite(head):
-        raise InputError(f"{label} is a TFLite model, and this needs ONNX. Give the original.")
+    if (found := format_by_magic(head)) and found != ONNX:
+        raise InputError(f"{label} is {found.noun}, and this needs ONNX. Give the original.")
     for signature, kind, advice in _OTHER_FORMATS:
         if re.match(signature, head, re.DOTALL):
             raise InputError(f"{label} is {kind}, and this needs ONNX. {advice}.")

@@ -13,21 +13,11 @@ from host_tools.models.pytorch.base import DynamicAxes, ExportReport, SampleRead
 from sdk.errors import InputError
 from sdk.runtimes.torch.files import file_kind, import_torch, load_script
 
-_SUFFIXES = (".pt", ".pth", ".pt2", ".ckpt", ".ts", ".torchscript")
 
-
-def is_torch_source(source: object) -> bool:
-    """Whether this is a module, an exported program, or a PyTorch file, even one to be refused."""
-    if _is_in_memory(source):
-        return True
-    path = source_path(source)  # type: ignore[arg-type]
-    if path is not None and path.suffix.lower() in _SUFFIXES:
-        return True
-    try:
-        with _open(source) as file:
-            return file_kind(file) is not None
-    except (InputError, OSError):
-        return False
+def is_torch_object(source: object) -> bool:
+    """Whether this is a module or an exported program."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(source, torch.nn.Module | torch.export.ExportedProgram)
 
 
 def export_onnx(
@@ -77,11 +67,6 @@ def export_torchscript(
     return export(model, path, example_inputs, dynamic_axes, shapes or {}, opset=None)
 
 
-def _is_in_memory(source: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(source, torch.nn.Module | torch.export.ExportedProgram)
-
-
 def _open(source: Any) -> BinaryIO:
     path = source_path(source)
     if path is None:
@@ -92,7 +77,7 @@ def _open(source: Any) -> BinaryIO:
 
 def _read(source: Any) -> Any:
     """A module or an exported program; for a TorchScript file, the module and its signature."""
-    if _is_in_memory(source):
+    if is_torch_object(source):
         return source
     if isinstance(source, Mapping):
         raise InputError("A state dict has weights but no code. Load it into the model; give that.")

@@ -16,6 +16,7 @@ from sdk.base.text import format_limit, read_text_file
 from sdk.base.zips import ZIP_DAMAGE, open_member, open_zip
 from sdk.errors import InputError
 from sdk.limits import MAX_NAMES_DOCUMENT_BYTES, MAX_TEXT_FILE_BYTES
+from sdk.runtimes.model_formats import TFLITE
 
 # Read line by line, these would give their syntax as names.
 _DOCUMENTS = (".json", ".yaml", ".yml", ".pbtxt", ".xml", ".toml")
@@ -85,7 +86,7 @@ def _from_text(text: str, suffix: str) -> Names:
 def _own_names(model: Original) -> Names:
     """What cannot be read as names stays plain metadata: these keys are anyone's to use."""
     stated = [model.metadata[key] for key in KEYS if key in model.metadata]
-    for text in _packed_files(model.path) if model.runtime == "litert" else stated:
+    for text in _packed_files(model.path) if model.format == TFLITE else stated:
         if "\n" not in text and not _OPENINGS.match(text):
             if "," not in text:
                 continue

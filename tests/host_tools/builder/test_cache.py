@@ -57,7 +57,7 @@ def test_only_what_a_change_affects_is_redone(build, tmp_path, shared_worker, mo
         calls, call = [], shared_worker.call
         patch.setattr(shared_worker, "call", lambda f, *rest: calls.append(f) or call(f, *rest))
         assert build(model, **options) == (first, [])
-        assert calls == ["host_tools.builder.onnx_steps:open_onnx"]
+        assert calls == ["host_tools.models.onnx_original:read_onnx"]
     assert build(model, **options, cache=False) == (first, done)
 
     strict, done = build(model, **options, min_snr=90, max_drop=2, meta={"by": "me"})

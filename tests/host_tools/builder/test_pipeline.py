@@ -17,7 +17,7 @@ from host_tools.builder.variants import RECIPES
 from host_tools.converters.base import Converted
 from host_tools.graph.analysis.selections import judged_values
 from host_tools.graph.simplify.optimizers import OPTIMIZERS
-from host_tools.models.original import default_name
+from host_tools.models.identify import default_name
 from sdk.accuracy.replay.golden import judge_golden, read_tensors
 from sdk.base.formats import is_name
 from sdk.bundle.blob import Blob

@@ -6,7 +6,7 @@ import onnxruntime as ort
 import pytest
 
 from host_tools import edit, extract, inspect, simplify
-from host_tools.builder.onnx_steps import open_onnx
+from host_tools.models.onnx_original import read_onnx
 from sdk.errors import InputError
 from tests.host_tools.graph.models import model, run
 
@@ -29,18 +29,18 @@ def test_edit_and_extract_keep_an_input_with_a_default(tmp_path):
 
 def test_a_default_that_is_frozen_is_named_with_a_way_to_give_it(tmp_path):
     onnx.save(with_default(), path := tmp_path / "m.onnx")
-    [note] = open_onnx(path, {}, tmp_path).notes
+    [note] = read_onnx(path, {}, tmp_path).notes
     assert "edge extract MODEL --input x --input least" in note
     assert simplify(path, tmp_path / "s.onnx").notes == (note,)
     opened = extract(path, tmp_path / "open.onnx", inputs=["x", "least"]).path
-    original = open_onnx(opened, {}, tmp_path)
+    original = read_onnx(opened, {}, tmp_path)
     assert original.notes == ()
     assert run(original.path, {"x": X, "least": np.float32([1])})["y"].tolist() == [[0, 1]]
 
 
 def test_weights_that_had_to_be_listed_are_no_defaults(tmp_path):
     onnx.save(with_default(opset=8, ir_version=3), path := tmp_path / "m.onnx")
-    assert open_onnx(path, {}, tmp_path).notes == ()
+    assert read_onnx(path, {}, tmp_path).notes == ()
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_a_zipmap_is_kept_or_swapped_for_its_scores(tmp_path, key, labels):
     onnx.save(proto, path := tmp_path / "m.onnx")
     assert inspect(path).outputs[0].dtype == "sequence of maps"
     with pytest.raises(InputError, match="edge edit --remove-output y --add-output scores"):
-        open_onnx(path, {}, tmp_path)
+        read_onnx(path, {}, tmp_path)
     plain = edit(path, tmp_path / "plain.onnx", remove_outputs=["y"], add_outputs=["scores"])
     assert run(plain.path, {"x": X})["scores"].tolist() == [[-1, -2]]
     for kept in (

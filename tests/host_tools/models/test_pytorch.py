@@ -14,10 +14,12 @@ import numpy as np
 import onnx
 import pytest
 
-from host_tools.models.pytorch.export import export_onnx, export_torchscript, is_torch_source
+from host_tools.models.identify import format_of, identify
+from host_tools.models.pytorch.export import export_onnx, export_torchscript
 from sdk.errors import ConversionError, InferenceError, InputError, UnavailableError
 from sdk.interface import TensorSpec
 from sdk.runtimes.backends import open_runner, probe
+from sdk.runtimes.model_formats import PYTORCH
 from sdk.runtimes.runner import RunnerConfig
 from sdk.runtimes.torch.state import changes_itself
 from tests.tools import ROOT
@@ -331,7 +333,7 @@ def test_a_checkpoint_is_refused_without_being_unpickled(tmp_path, save):
     checkpoint = tmp_path / "checkpoint"
     with checkpoint.open("wb") as file:
         save(Touch(tmp_path / "unpickled"), file)
-    assert is_torch_source(checkpoint)
+    assert format_of(checkpoint) == PYTORCH
     for attempt in (lambda: export(checkpoint, tmp_path / "m.onnx"), lambda: load(checkpoint)):
         with pytest.raises(InputError, match=r"(?s)pickled checkpoint.*torch\.jit\.trace"):
             attempt()
@@ -372,21 +374,22 @@ def test_bad_input_names_the_cause(tmp_path, model, options, cause):
 def test_a_source_file_must_be_whole(tmp_path):
     path = export(cnn(), tmp_path / "model.pt", shapes={"input": (1, 1, 6, 6)}).path
     path.write_bytes(path.read_bytes()[:999])
-    assert is_torch_source(path)
+    assert format_of(path) == PYTORCH
     with pytest.raises(InputError, match="not a whole"):
         export(path, tmp_path / "model.onnx")
 
 
 def test_telling_sources_apart_imports_no_torch(tmp_path):
-    assert is_torch_source(cnn())
+    assert identify(cnn(), tmp_path).format == PYTORCH
     torch.jit.script(cnn()).save(tmp_path / "script")
     script = (
-        "import sys; from host_tools.models.pytorch.export import is_torch_source as is_torch; "
-        "print([is_torch(x) for x in (*sys.argv[1:], b'', 7)], 'torch' in sys.modules)"
+        "import sys, pathlib; from host_tools.models.identify import identify; "
+        "print([identify(x, pathlib.Path(sys.argv[1])).format.name for x in (*sys.argv[2:], b'', 7)"
+        "], 'torch' in sys.modules)"
     )
-    paths = [tmp_path / "script", ROOT / "examples" / "fashion.onnx", tmp_path / "absent"]
+    paths = [tmp_path, tmp_path / "script", ROOT / "examples" / "fashion.onnx"]
     printed = subprocess.check_output([sys.executable, "-c", script, *paths], cwd=ROOT, text=True)
-    assert printed == "[True, False, False, False, False] False\n"
+    assert printed == "['pytorch', 'onnx', 'onnx', 'onnx'] False\n"
 
 
 def test_a_missing_torch_gives_the_install_command(tmp_path, monkeypatch):

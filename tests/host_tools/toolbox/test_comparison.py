@@ -5,7 +5,7 @@ import pytest
 
 from host_tools.converters.tflite.graph import Graph
 from host_tools.deployment.bundles import build
-from host_tools.toolbox.comparison import compare
+from host_tools.toolbox.comparing.comparison import compare
 from sdk.bundle.manifest import Binding
 from sdk.errors import InputError
 from tests.host_tools.graph.models import model, noise

@@ -3,7 +3,7 @@ import pytest
 
 import sdk
 from host_tools.converters.tflite.interface import describe
-from host_tools.toolbox.comparison import compare
+from host_tools.toolbox.comparing.comparison import compare
 from host_tools.toolbox.conversion import convert
 from sdk.base.process import Child
 from sdk.errors import ConversionError, InputError, UnavailableError

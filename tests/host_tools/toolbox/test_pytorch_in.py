@@ -6,7 +6,7 @@ import pytest
 import sdk
 from host_tools.deployment.bundles import build
 from host_tools.deployment.deploy import deploy
-from host_tools.toolbox.comparison import compare
+from host_tools.toolbox.comparing.comparison import compare
 from host_tools.toolbox.conversion import convert
 from sdk.errors import InputError
 from tests.host_tools.graph.models import noise

@@ -2,7 +2,7 @@ import numpy as np
 import onnx
 import pytest
 
-from host_tools.toolbox.comparison import compare
+from host_tools.toolbox.comparing.comparison import compare
 from host_tools.toolbox.coverage import quantizable_operators
 from host_tools.toolbox.quantization import quantize, warnings_for
 from host_tools.toolbox.speed import Speed

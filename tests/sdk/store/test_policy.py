@@ -37,6 +37,11 @@ def test_a_new_option_needs_no_line_in_a_message():
 
     message, policy = with_fields_of(Later)(Entry), Later(priority=7)
     data = wire.encode(policy.applied_to(message("m", 1, None)))
-    assert msgspec.json.decode(data) == {"model": "m", "sequence": 1, "version": None, "priority": 7}
+    assert msgspec.json.decode(data) == {
+        "model": "m",
+        "sequence": 1,
+        "version": None,
+        "priority": 7,
+    }
     assert Later.of(wire.decode(data, message)) == policy
     assert wire.decode(data, Entry) == Entry("m", 1, None)

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from agent.state.store_writer import StoreWriter
-from host_tools.toolbox.comparison import compare
+from host_tools.toolbox.comparing.comparison import compare
 from sdk.base.process import Child, call_in_child
 from sdk.bundle.archive import open_bundle
 from sdk.errors import InputError, UnavailableError

@@ -16,9 +16,9 @@ import numpy as np
 
 from host_tools.base.memory import collecting_rarely
 from host_tools.converters.tflite.layouts import layouts, moved_back
-from host_tools.toolbox.alignment import Alignment, restored
-from host_tools.toolbox.opening import OpenedModel
-from host_tools.toolbox.taps import TappedNode, tap
+from host_tools.models.opening import OpenedModel
+from host_tools.toolbox.comparing.alignment import Alignment, restored
+from host_tools.toolbox.comparing.taps import TappedNode, tap
 from sdk.accuracy.check import DEFAULT_MIN_SNR, ROUNDING_SNR
 from sdk.accuracy.noise import EXACT_DB, Mismatch
 from sdk.accuracy.replay.golden import worst_snr

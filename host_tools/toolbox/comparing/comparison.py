@@ -1,5 +1,6 @@
 """`compare`: whether two forms of a model give the same answers, by the build's accuracy check."""
 
+import dataclasses
 import os
 import tempfile
 from collections.abc import Sequence
@@ -20,20 +21,23 @@ from host_tools.evaluation.evaluator import Evaluator
 from host_tools.evaluation.options import AccuracyOptions, EvaluationOptions
 from host_tools.graph.shapes import Shapes, fix_input_shapes, to_shape
 from host_tools.graph.specs import dimensions
+from host_tools.models.identify import Model
+from host_tools.models.opening import OpenedModel, identify_with_variant, open_model
 from host_tools.models.original import Structure
-from host_tools.samples.class_names import ClassNames
+from host_tools.samples.class_names import ClassNames, find_class_names
 from host_tools.samples.loading import Samples, load_samples
 from host_tools.samples.options import SampleOptions
-from host_tools.toolbox.alignment import AlignedRunner, Alignment, align
-from host_tools.toolbox.layers import LayerReport, compare_layers
-from host_tools.toolbox.opening import OpenedModel, find_form, open_form
+from host_tools.toolbox.comparing.alignment import AlignedRunner, Alignment, align
+from host_tools.toolbox.comparing.layers import LayerReport, compare_layers
+from host_tools.toolbox.comparing.taps import require_inner_tensors
 from host_tools.toolbox.options import check_tool_options
-from host_tools.toolbox.sources import IdentifiedModel, Model, refuse_pytorch_options
+from host_tools.toolbox.sources import export_keywords, refuse_pytorch_options
 from sdk.accuracy.check import ROUNDING_SNR
 from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.manifest import Accuracy, Binding
-from sdk.errors import InputError
+from sdk.hardware.targets import find_target
 from sdk.interface import Dimension, Interface, TensorSpec
+from sdk.runtimes.model_formats import BUNDLE, PYTORCH
 
 _OUT_OF_RANGE_NOTE = (
     "made-up inputs may lie outside the ranges that int8 was calibrated on; add --samples"
@@ -123,26 +127,25 @@ def _open_both(
     worker: Worker,
 ) -> tuple[OpenedModel, OpenedModel]:
     folders = (folder / "reference", folder / "candidate")
-    first, second = map(find_form, models, folders)
-    if layers:
-        _require_inner_tensors(first[0])
-        _require_inner_tensors(second[0])
-    if "pytorch" not in (first[0].format, second[0].format):
+    first, second = map(identify_with_variant, models, folders)
+    formats = (first[0].format, second[0].format)
+    for each in formats:
+        if layers and each != BUNDLE:
+            require_inner_tensors(each)
+    if PYTORCH not in formats:
         refuse_pytorch_options(options)
+    device, export = find_target(target), export_keywords(options)
     return (
-        open_form(*first, options, target, folders[0], worker),
+        _with_class_names(open_model(*first, device, export, folders[0], worker)),
         # --shape names the reference's inputs.
-        open_form(*second, {**options, "shapes": {}}, target, folders[1], worker),
+        _with_class_names(open_model(*second, device, export | {"shapes": {}}, folders[1], worker)),
     )
 
 
-def _require_inner_tensors(found: IdentifiedModel) -> None:
-    if found.format in ("tensorrt", "pytorch"):
-        kind = "A TensorRT engine" if found.format == "tensorrt" else "A PyTorch model"
-        raise InputError(
-            f"{kind} does not show its inner tensors, so --layers cannot work. Leave it out, or "
-            "give the model's ONNX form."
-        )
+def _with_class_names(opened: OpenedModel) -> OpenedModel:
+    if opened.original is None:
+        return opened
+    return dataclasses.replace(opened, class_names=find_class_names(None, opened.original).names)
 
 
 def _load_samples(

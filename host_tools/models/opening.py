@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,21 +10,19 @@ from typing import Any
 from msgspec.structs import replace
 
 from host_tools.base.worker import Worker
-from host_tools.builder.steps import launch_on_host
 from host_tools.converters.base import Converted
 from host_tools.converters.tflite.interface import describe
-from host_tools.evaluation.options import EvaluationOptions
-from host_tools.models.original import Original, Structure, open_original
+from host_tools.models.identify import IdentifiedModel, Model, format_of, identify
+from host_tools.models.original import Original, Structure, launch_on_host, open_original
 from host_tools.models.pytorch.export import export_torchscript
-from host_tools.samples.class_names import find_class_names
-from host_tools.toolbox.sources import IdentifiedModel, Model, export_keywords, identify
 from sdk.bundle.archive import open_bundle
 from sdk.errors import ChildError, InferenceError, InputError
 from sdk.hardware.cpus import allowed_cpus
-from sdk.hardware.targets import find_target
+from sdk.hardware.targets import Target, find_target
 from sdk.interface import Preparation, TensorSpec
 from sdk.runtimes.backends import BACKENDS, open_runner
-from sdk.runtimes.litert.ends import read_ends, with_original_ends
+from sdk.runtimes.litert.ends import read_ends
+from sdk.runtimes.model_formats import BUNDLE, ONNX, PYTORCH, TFLITE, ModelFormat
 from sdk.runtimes.runner import RunnerConfig
 from sdk.runtimes.torch.files import file_kind, load_script
 
@@ -33,8 +32,7 @@ _VARIANT_OF_BUNDLE = re.compile(r"(.+\.edge):([\w-]+)", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class OpenedModel:
-    # "onnx", "tflite", "tensorrt" or "torchscript".
-    format: str
+    format: ModelFormat
     launch: RunnerConfig
     # The outputs, or what feeds a final ArgMax, TopK or NMS. The file gives these too.
     judged: tuple[TensorSpec, ...]
@@ -43,7 +41,12 @@ class OpenedModel:
     preparation: Preparation | None = None
     class_names: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    structure: Structure = dataclasses.field(default_factory=Structure)
+    # Only of a plain ONNX model.
+    original: Original | None = None
+
+    @property
+    def structure(self) -> Structure:
+        return self.original.structure if self.original else Structure()
 
     @property
     def tensors(self) -> tuple[TensorSpec, ...]:
@@ -51,46 +54,54 @@ class OpenedModel:
         return tuple({spec.name: spec for spec in (*self.launch.outputs, *self.judged)}.values())
 
 
-def find_form(model: Model, folder: Path) -> tuple[IdentifiedModel, str | None]:
+def identify_with_variant(model: Model, folder: Path) -> tuple[IdentifiedModel, str | None]:
     """What `identify` finds, and the variant that follows a bundle's name."""
     folder.mkdir()
     named = _VARIANT_OF_BUNDLE.fullmatch(str(model)) if isinstance(model, str | Path) else None
     return identify(named[1] if named else model, folder), named[2] if named else None
 
 
-def open_form(
+def open_model(
     found: IdentifiedModel,
     variant: str | None,
-    options: EvaluationOptions,
-    target: str,
+    target: Target,
+    export: Mapping[str, Any],
     folder: Path,
     worker: Worker,
 ) -> OpenedModel:
-    if found.format == "bundle":
+    """`export` holds the keywords of `export_torchscript`, for a PyTorch model."""
+    if found.format == BUNDLE:
         return _open_variant(found.model, variant, folder)
-    if found.format == "onnx":
-        original = open_original(found.model, {}, folder, worker)
-        launch = launch_on_host(
-            original, Converted(original.path), original.runtime, find_target(target)
-        )
-        return OpenedModel(
-            "tflite" if original.runtime == "litert" else "onnx",
-            replace(launch, outputs=original.outputs),
-            original.judged,
-            original.precision,
-            class_names=find_class_names(None, original).names,
-            structure=original.structure,
-        )
-    if found.format == "pytorch":
-        return _open_pytorch(found.model, options, folder, worker)
-    if found.format == "tensorrt":
-        launch = _described(_launch(found.model, "tensorrt", "tensorrt"), worker)
-        return OpenedModel("tensorrt", launch, launch.outputs)
-    file = describe(found.model)
-    provider = "edgetpu" if file.compiled_for_edgetpu else "cpu"
-    launch = _described(with_original_ends(_launch(found.model, "litert", provider)), worker)
-    ends = read_ends(found.model)
-    return OpenedModel("tflite", launch, ends.judged if ends else launch.outputs, file.precision)
+    if found.format == PYTORCH:
+        return _open_pytorch(found.model, export, folder, worker)
+    if found.format == ONNX:
+        return _open_onnx(found.model, target, folder, worker)
+    if found.format == TFLITE:
+        return _open_tflite(found.model, worker)
+    return _open_file(found.format, found.model, worker)
+
+
+def _open_file(model_format: ModelFormat, path: Path, worker: Worker) -> OpenedModel:
+    """Any format opens this way: its runtime tells what the file takes and gives."""
+    try:
+        launch = worker.call(_describe, model_format.runner_config(path, allowed_cpus()))
+    except (InferenceError, ChildError) as cause:
+        raise InputError(f"Cannot open '{path}': {cause}") from cause
+    return OpenedModel(model_format, launch, launch.outputs)
+
+
+def _open_onnx(model: Any, target: Target, folder: Path, worker: Worker) -> OpenedModel:
+    original = open_original(model, {}, folder, worker)
+    launch = launch_on_host(original, Converted(original.path), original.runtime, target)
+    launch = replace(launch, outputs=original.outputs)
+    return OpenedModel(ONNX, launch, original.judged, original.precision, original=original)
+
+
+def _open_tflite(path: Path, worker: Worker) -> OpenedModel:
+    precision = describe(path).precision
+    opened, ends = _open_file(TFLITE, path, worker), read_ends(path)
+    judged = ends.judged if ends else opened.judged
+    return dataclasses.replace(opened, judged=judged, precision=precision)
 
 
 def _open_variant(path: Path, name: str | None, folder: Path) -> OpenedModel:
@@ -110,7 +121,7 @@ def _open_variant(path: Path, name: str | None, folder: Path) -> OpenedModel:
     original = Original(
         path=file,
         size=variant.size,
-        runtime=backend.runtime,
+        format=format_of(file),
         precision=variant.precision,
         inputs=interface.inputs,
         outputs=interface.outputs,
@@ -122,7 +133,7 @@ def _open_variant(path: Path, name: str | None, folder: Path) -> OpenedModel:
     # The file of onnx-bf16 is that of onnx-fp32, and only its launch has the precision.
     launch = replace(launch, provider=backend.provider, precision=variant.precision)
     return OpenedModel(
-        "tflite" if backend.runtime == "litert" else "onnx",
+        original.format,
         replace(launch, outputs=interface.outputs),
         judged,
         variant.precision,
@@ -132,18 +143,15 @@ def _open_variant(path: Path, name: str | None, folder: Path) -> OpenedModel:
 
 
 def _open_pytorch(
-    model: Any, options: EvaluationOptions, folder: Path, worker: Worker
+    model: Any, export: Mapping[str, Any], folder: Path, worker: Worker
 ) -> OpenedModel:
-    notes: tuple[str, ...] = ()
-    has_example = options.get("example_inputs") is not None
-    if has_example or not _is_torchscript(model):
-        if has_example:
-            options = {**options, "shapes": {}}
-        export = export_torchscript(model, folder / "model.pt", **export_keywords(options))
-        model = export.path
-        notes = ("the PyTorch model runs as TorchScript, once that answered alike", *export.notes)
-    launch = _described(_launch(model, "torch", "cpu"), worker)
-    return OpenedModel("torchscript", launch, launch.outputs, notes=notes)
+    if export["example_inputs"] is not None:
+        export = {**export, "shapes": {}}
+    elif _is_torchscript(model):
+        return _open_file(PYTORCH, model, worker)
+    report = export_torchscript(model, folder / "model.pt", **export)
+    notes = ("the PyTorch model runs as TorchScript, once that answered alike", *report.notes)
+    return dataclasses.replace(_open_file(PYTORCH, report.path, worker), notes=notes)
 
 
 def _is_torchscript(model: object) -> bool:
@@ -153,23 +161,11 @@ def _is_torchscript(model: object) -> bool:
         return file_kind(file) == "torchscript"
 
 
-def _launch(path: Path, runtime: str, provider: str) -> RunnerConfig:
-    return RunnerConfig(path=str(path), runtime=runtime, provider=provider, threads=allowed_cpus())
-
-
-def _described(launch: RunnerConfig, worker: Worker) -> RunnerConfig:
-    try:
-        described: RunnerConfig = worker.call(_describe, launch)
-    except (InferenceError, ChildError) as cause:
-        raise InputError(f"Cannot open '{launch.path}': {cause}") from cause
-    return described
-
-
 def _describe(launch: RunnerConfig) -> RunnerConfig:
     runner = open_runner(launch)
     runner.close()
     traced = {}
-    if launch.runtime == "torch":
+    if launch.runtime == PYTORCH.runtime:
         with Path(launch.path).open("rb") as file:
             traced = load_script(file, launch.path)[1].example_shapes
     examples = {name: (shape,) for name, shape in traced.items()}

@@ -15,10 +15,11 @@ from host_tools.graph.files.loading import load_model
 from host_tools.graph.inlining import inline_functions
 from host_tools.graph.naming import name_nodes
 from host_tools.graph.walking import downstream, names_of, operator_name, reads
-from host_tools.toolbox.opening import OpenedModel
+from host_tools.models.opening import OpenedModel
 from sdk.errors import InputError
 from sdk.interface import Tensors, TensorSpec
 from sdk.runtimes.backends import open_runner
+from sdk.runtimes.model_formats import ONNX, TFLITE, ModelFormat
 
 _FLOATS = (None, ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
 
@@ -49,7 +50,16 @@ def tap(form: OpenedModel, path: Path) -> Tapped:
             "OpenVINO does not show its inner tensors, so --layers cannot work for bf16. "
             "Leave --layers out."
         )
-    return _tap_onnx(form) if form.format == "onnx" else _tap_tflite(form, path)
+    require_inner_tensors(form.format)
+    return _tap_onnx(form) if form.format == ONNX else _tap_tflite(form, path)
+
+
+def require_inner_tensors(model_format: ModelFormat) -> None:
+    if model_format not in (ONNX, TFLITE):
+        raise InputError(
+            f"--layers cannot work, since {model_format.noun} does not show its inner tensors. "
+            "Leave it out, or give the model's ONNX form."
+        )
 
 
 def _tap_onnx(form: OpenedModel) -> Tapped:

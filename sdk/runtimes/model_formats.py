@@ -1,0 +1,135 @@
+"""The table of model formats: how to recognise each one's files, and which backend runs them."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Callable, NamedTuple
+
+from msgspec.structs import replace
+
+from sdk.bundle import BUNDLE_SUFFIX
+from sdk.runtimes.litert.edgetpu import is_compiled
+from sdk.runtimes.litert.ends import with_original_ends
+from sdk.runtimes.runner import RunnerConfig
+from sdk.runtimes.torch.files import file_kind
+
+# Every format's magic bytes lie within this many from the start of a file.
+HEAD_BYTES = 64
+
+_WEIGHTS_LINE = b"\n# edgeship weights %s\n"
+_WEIGHTS_HASH = re.compile(_WEIGHTS_LINE % rb"([0-9a-f]{64})" + rb"\Z")
+_TAIL_BYTES = 128
+
+
+class ModelFormat(NamedTuple):
+    name: str
+    # What a message calls one of its files.
+    noun: str
+    # The usual one comes first.
+    suffixes: tuple[str, ...]
+    # A regular expression for the start of a file.
+    magic: bytes | None = None
+    # The runtime and provider that run a plain file.
+    backend: tuple[str, str] | None = None
+    # For a format of two files: the suffix of the second, which holds the weights.
+    weights_suffix: str | None = None
+    # Adds what the file itself says about how to run it.
+    configure: Callable[[RunnerConfig], RunnerConfig] | None = None
+    # Recognises a file whose format has no magic bytes.
+    sniff: Callable[[Path], bool] | None = None
+
+    @property
+    def runtime(self) -> str:
+        assert self.backend is not None, f"{self.noun} has no runtime of its own"
+        return self.backend[0]
+
+    def has_magic(self, head: bytes) -> bool:
+        return self.magic is not None and re.match(self.magic, head, re.DOTALL) is not None
+
+    def runner_config(self, path: Path, threads: int) -> RunnerConfig:
+        """How to run a plain file of this format."""
+        assert self.backend is not None, f"{self.noun} has no runtime of its own"
+        runtime, provider = self.backend
+        config = RunnerConfig(path=str(path), runtime=runtime, provider=provider, threads=threads)
+        return self.configure(config) if self.configure else config
+
+    def weights_beside(self, path: Path) -> Path | None:
+        """Where a plain file at `path` has its weights, if this is a format of two files."""
+        return path.with_suffix(self.weights_suffix) if self.weights_suffix else None
+
+    def find_weights(self, path: Path) -> Path | None:
+        """As `weights_beside`, but also for a stored file, which ends in a `weights_line`."""
+        if self.weights_suffix is None:
+            return None
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+            named = _WEIGHTS_HASH.search(file.read())
+        return path.with_name(named[1].decode()) if named else self.weights_beside(path)
+
+
+def weights_line(sha256: str) -> bytes:
+    """The last line of a stored file whose weights are in a second file.
+
+    Stored files are named by their hashes, so no suffix can pair them. With this line, the first
+    file's hash also changes with the weights, as every cache that is keyed by it needs.
+    """
+    return _WEIGHTS_LINE % sha256.encode()
+
+
+def _configure_tflite(config: RunnerConfig) -> RunnerConfig:
+    if is_compiled(config.path):
+        config = replace(config, provider="edgetpu")
+    return with_original_ends(config)
+
+
+def _is_pytorch(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file_kind(file) is not None
+
+
+ONNX = ModelFormat(
+    "onnx",
+    "an ONNX model",
+    (".onnx",),
+    # The IR version, and then another field of ModelProto. Protobuf allows other orders.
+    magic=rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]",
+    backend=("onnxruntime", "cpu"),
+)
+TFLITE = ModelFormat(
+    "tflite",
+    "a TFLite model",
+    (".tflite",),
+    magic=rb"....TFL3",
+    backend=("litert", "cpu"),
+    configure=_configure_tflite,
+)
+TENSORRT = ModelFormat(
+    "tensorrt",
+    "a TensorRT engine",
+    (".engine", ".plan", ".trt"),
+    magic=rb".trt",
+    backend=("tensorrt", "tensorrt"),
+)
+# Only TorchScript runs. The backend refuses a .pt2 program or a checkpoint, with the next step.
+PYTORCH = ModelFormat(
+    "pytorch",
+    "a PyTorch model",
+    (".pt", ".pth", ".ts", ".torchscript", ".pt2", ".ckpt"),
+    backend=("torch", "cpu"),
+    sniff=_is_pytorch,
+)
+# A zip names its first member at byte 30.
+BUNDLE = ModelFormat("bundle", "a bundle", (BUNDLE_SUFFIX,), magic=rb"PK.{28}manifest\.json")
+
+# ONNX has the least distinctive magic bytes, so it is tried last.
+FORMATS = (TFLITE, TENSORRT, PYTORCH, BUNDLE, ONNX)
+MODEL_SUFFIXES = tuple(suffix for each in FORMATS for suffix in each.suffixes)
+
+
+def format_by_suffix(path: Path) -> ModelFormat | None:
+    return next((each for each in FORMATS if path.suffix.lower() in each.suffixes), None)
+
+
+def format_by_magic(head: bytes) -> ModelFormat | None:
+    return next((each for each in FORMATS if each.has_magic(head)), None)
