@@ -193,7 +193,7 @@ class Supervisor:
             busy = self._bench.computing or (job is not None and job.computing)
             self._health.take(event, undisturbed=not busy)
         elif isinstance(event, Connected):
-            self._set_link_status(f"connected to {event.link.broker.url}")
+            self._set_link_status(f"connected to {event.settings.broker.url}")
             self._uplink.send(Channel.TRACE, self._twin.next_trace())
             self._reporter.say_again()
             self._reporter.publish()

@@ -95,7 +95,7 @@ class JoinClient:
             elif isinstance(event, Connected):
                 self._say(f"waits for `edge device approve {self.identity.name}`")
             elif isinstance(event, Disconnected):
-                self._say(f"cannot ask to join at {self._link.broker.url}: {event.reason}")
+                self._say(f"cannot ask to join at {self._link.settings.broker.url}: {event.reason}")
         if self._calls:
             self._ask(self._calls.popleft())
         return self.identity.admitted

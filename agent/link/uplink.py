@@ -61,7 +61,7 @@ class Uplink:
 
     def absence(self, event: Disconnected) -> str:
         """The local device's broker, and a tunnel, are there only while a command runs."""
-        broker = event.link.broker
+        broker = event.settings.broker
         at_desk = broker.is_tunnel or (self._config.name == LOCAL_DEVICE and broker.is_loopback)
         if at_desk and not event.lasting:
             return "waiting for an `edge` command"
@@ -70,7 +70,7 @@ class Uplink:
     def follow(self, trust: Trust) -> None:
         """From the next connection on."""
         if self._link is not None:
-            self._link.broker = trust.narrowed(self._link.broker)
+            self._link.settings.broker = trust.narrowed(self._link.settings.broker)
 
     def channel_of(self, topic: str) -> Channel | None:
         device, channel = self.topics.parse(topic) or (None, None)

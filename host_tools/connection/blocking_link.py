@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 from sdk.errors import LinkError
-from sdk.mqtt.events import Connected, Disconnected, Received
+from sdk.mqtt.events import Cause, Connected, Disconnected, Received
 from sdk.mqtt.link import Link
 from sdk.mqtt.mailbox import Mailbox
 from sdk.protocol.broker import Broker
@@ -14,6 +14,10 @@ from sdk.protocol.topics import Topics
 
 _CONNECT_SECONDS = 50
 _TRIES = 3
+
+
+class QosError(LinkError):
+    """The broker accepts the login, but does not grant QoS 1."""
 
 
 class BlockingLink:
@@ -54,7 +58,7 @@ class BlockingLink:
         self.publish(self.echo, marker)
         for event in self._events(seconds):
             if isinstance(event, Disconnected):
-                raise self._failure(event.reason)
+                raise self._failure(event.reason, event.cause)
             if isinstance(event, Received):
                 if (event.topic, event.payload) == (self.echo, marker):
                     return received
@@ -72,7 +76,7 @@ class BlockingLink:
             elif isinstance(event, Disconnected):
                 failures += 1
                 if event.lasting or failures == _TRIES:
-                    raise self._failure(event.reason)
+                    raise self._failure(event.reason, event.cause)
         raise self._failure("it did not answer")
 
     def _events(self, seconds: float) -> Iterator[object]:
@@ -82,5 +86,6 @@ class BlockingLink:
         while (left := deadline - time.monotonic()) > 0:
             yield self._mailbox.get(left)
 
-    def _failure(self, why: str) -> LinkError:
-        return LinkError(f"Cannot use the broker {self._broker.url}: {why}.")
+    def _failure(self, why: str, cause: Cause = Cause.OTHER) -> LinkError:
+        kind = QosError if cause is Cause.QOS_0 else LinkError
+        return kind(f"Cannot use the broker {self._broker.url}: {why}.")

@@ -1,8 +1,9 @@
 """Tries what edgeship needs of a stock broker, on topics that no device has."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
-from host_tools.connection.blocking_link import BlockingLink
+from host_tools.connection.blocking_link import BlockingLink, QosError
 from host_tools.connection.hub.client import seek_hub
 from host_tools.fleet.home import Fleet
 from sdk.base.text import format_size, one_line
@@ -81,12 +82,8 @@ class _Trial:
         return BlockingLink(self._broker, self._fleet.id, lambda _: topics or ())
 
     def _connect(self) -> None:
-        try:
-            with self._link():
-                pass
-        except LinkError as error:
-            if "only QoS 0" not in str(error):  # It took the login; that is for the next check.
-                raise
+        with suppress(QosError), self._link():  # The next check reports that.
+            pass
 
     def _echo(self, payload: bytes, also: list[str] | None = None) -> None:
         with self._link(also) as link:

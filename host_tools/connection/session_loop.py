@@ -12,8 +12,8 @@ from host_tools.fleet.home import Fleet, log_refusal
 from sdk.errors import LinkError, TrustError
 from sdk.limits import MAX_INBOX_BYTES
 from sdk.mqtt.events import Connected, Disconnected, Oversized, Received
-from sdk.mqtt.link import Link
 from sdk.mqtt.mailbox import Mailbox
+from sdk.mqtt.settings import LinkSettings
 from sdk.protocol.broker import Broker
 from sdk.protocol.topics import Channel
 
@@ -36,7 +36,7 @@ class SessionLoop(ABC):
         self.observers: list[Callable[[Peer], None]] = []
         self._patient = patient
         self._mailbox = Mailbox()
-        self._groups: dict[Link, PeerGroup] = {}
+        self._groups: dict[LinkSettings, PeerGroup] = {}
         self._group_of: dict[str, PeerGroup] = {}
 
     def add_route(self, broker: Broker, peers: Sequence[Peer]) -> None:
@@ -45,7 +45,7 @@ class SessionLoop(ABC):
             self._mailbox.capacity = MAX_INBOX_BYTES * (len(self._groups) + 1)
             share = peers[first : first + group_size(broker)]
             group = PeerGroup(broker, self.fleet.id, share, self._mailbox)
-            self._groups[group.link] = group
+            self._groups[group.link.settings] = group
             self._group_of.update(dict.fromkeys(group.peers, group))
 
     def add_peers(self, broker: Broker, peers: Sequence[Peer]) -> None:
@@ -55,10 +55,10 @@ class SessionLoop(ABC):
         for peer in peers:
             self.drop_peer(peer.device.name)
             self._admit(peer)
-        groups = [group for group in self._groups.values() if group.link.broker == broker]
+        groups = [group for settings, group in self._groups.items() if settings.broker == broker]
         emptiest = min(groups, key=lambda group: len(group.peers), default=None)
         if emptiest is not None and len(emptiest.peers) < group_size(broker):
-            del self._groups[emptiest.link]
+            del self._groups[emptiest.link.settings]
             emptiest.link.close()
             for peer in emptiest.peers.values():
                 peer.forget_broker()
@@ -82,8 +82,8 @@ class SessionLoop(ABC):
                 self._give_up(group, "it does not pass our messages on. Check its access rules")
 
     def close(self) -> None:
-        for link in self._groups:
-            link.close()
+        for group in self._groups.values():
+            group.link.close()
 
     def wait(
         self, until: Callable[[], bool], timeout: float, tick: Callable[[], None] = lambda: None
@@ -180,7 +180,7 @@ class SessionLoop(ABC):
             log_refusal(TrustError(f"{event.size} bytes on {event.topic} is over the limit"))
         if not isinstance(event, (Received, Connected, Disconnected)):
             return
-        if (group := self._groups.get(event.link)) is None:  # `add_peers` has replaced it.
+        if (group := self._groups.get(event.settings)) is None:  # `add_peers` has replaced it.
             return
         if isinstance(event, Connected):
             group.fault, group.failures = None, 0
@@ -208,7 +208,9 @@ class SessionLoop(ABC):
 
     def _give_up(self, group: PeerGroup, why: str) -> None:
         """One broker's failure ends the session only if there is no other."""
-        error = LinkError(f"Cannot use the broker {group.link.broker.url}: {group.fault or why}.")
+        error = LinkError(
+            f"Cannot use the broker {group.link.settings.broker.url}: {group.fault or why}."
+        )
         group.failures, group.verdict = FIRST_TRIES, str(error)
         for peer in group.peers.values():
             peer.unreachable = group.verdict

@@ -13,7 +13,7 @@ from host_tools.fleet.sync import refresh, share
 from sdk.base.files import write_atomically
 from sdk.base.progress import Progress, ignore_progress
 from sdk.errors import InputError, LinkError
-from sdk.mqtt.events import Disconnected, Received
+from sdk.mqtt.events import Cause, Disconnected, Received
 from sdk.mqtt.link import Link
 from sdk.mqtt.mailbox import Mailbox
 from sdk.protocol.broker import Broker
@@ -146,8 +146,8 @@ def _try(broker: Broker, fleet: str) -> None:
     why = f"it does not pass on messages under '{broker.prefix}/'. Check its access rules"
     if isinstance(event, Disconnected):
         why = event.reason
-        if "CERTIFICATE_VERIFY_FAILED" in why:
+        if event.cause is Cause.UNTRUSTED_CERTIFICATE:
             why += ". Name its authority with --ca, and its host as its certificate does"
-        elif "was lost" in why or "SSL" in why:
+        elif event.cause in (Cause.LOST, Cause.TLS):
             why += ". Check whether that port speaks TLS, and whether it wants a --certificate"
     raise LinkError(f"Cannot use the broker {broker.url}: {why}. To set it anyway, add --no-check.")

@@ -23,6 +23,7 @@ from sdk.errors import LinkError, TrustError
 from sdk.mqtt.events import Connected, Disconnected, Received
 from sdk.mqtt.link import Link
 from sdk.mqtt.mailbox import Mailbox
+from sdk.mqtt.settings import LinkSettings
 from sdk.protocol import wire
 from sdk.protocol.records import DeviceRecord, FleetDocument
 from sdk.protocol.topics import ROSTER_SHARDS, Topics
@@ -71,10 +72,10 @@ class FleetSync(ExitStack):
         self._pauses: dict[str, tuple[float, float]] = {}
         # The links that are down, or whose marker is out. Once that is back, all that the broker
         # had for us before it has come.
-        self._awaited: dict[Link, bytes | None] = {}
+        self._awaited: dict[LinkSettings, bytes | None] = {}
         self._has_learnt = False
         self._fault: Disconnected | None = None
-        self._failures: Counter[Link] = Counter()
+        self._failures: Counter[LinkSettings] = Counter()
         self._revision, self._key_lists = 0, fleet.trust.chain
         self._stamps: tuple[object, ...] = ()
 
@@ -92,7 +93,7 @@ class FleetSync(ExitStack):
                     )
                     stack.callback(link.close)
                     self._link_of.update(dict.fromkeys(topics, link))
-                    self._awaited[link] = None
+                    self._awaited[link.settings] = None
                 if self._wait:
                     self.settle()
             self.push(stack.pop_all())
@@ -125,7 +126,9 @@ class FleetSync(ExitStack):
         deadline, heard = time.monotonic() + _PATIENCE_SECONDS, 0
         while not self._is_settled():
             why = None
-            if self._fault and (self._fault.lasting or self._failures[self._fault.link] >= tries):
+            if self._fault and (
+                self._fault.lasting or self._failures[self._fault.settings] >= tries
+            ):
                 why = self._fault.reason
             elif time.monotonic() > deadline:
                 why = "it does not pass our messages on. Check its access rules"
@@ -146,21 +149,21 @@ class FleetSync(ExitStack):
                     self._learn()
                 self._retained[event.topic] = event.payload
                 self._unread.add(event.topic)
-            elif event.payload == self._awaited.get(event.link):
-                del self._awaited[event.link]
+            elif event.payload == self._awaited.get(event.settings):
+                del self._awaited[event.settings]
         elif isinstance(event, Connected):
-            self._unchecked.update(self._link_of.keys() & event.link.topics)
-            self._send_marker(event.link)
+            self._unchecked.update(self._link_of.keys() & event.settings.topics)
+            self._send_marker(self._link_of[event.settings.topics[0]])
         elif isinstance(event, Disconnected):
-            self._fault, self._awaited[event.link] = event, None
-            self._failures[event.link] += 1
-            for topic in event.link.topics:
+            self._fault, self._awaited[event.settings] = event, None
+            self._failures[event.settings] += 1
+            for topic in event.settings.topics:
                 self._retained.pop(topic, None)
                 self._pauses.pop(topic, None)
 
     def _send_marker(self, link: Link) -> None:
-        marker = self._awaited[link] = secrets.token_bytes(8)
-        link.publish(self._topics.echo(link.client_id), marker)
+        marker = self._awaited[link.settings] = secrets.token_bytes(8)
+        link.publish(self._topics.echo(link.settings.client_id), marker)
 
     def _learn(self) -> None:
         unread, self._unread = self._unread, set()

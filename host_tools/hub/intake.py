@@ -71,7 +71,7 @@ class Intake:
         event = self._mailbox.get(timeout)
         if isinstance(event, Connected):
             self._fault = None
-            log.info("The hub is connected to %s.", self._link.broker.url)
+            log.info("The hub is connected to %s.", self._link.settings.broker.url)
         elif isinstance(event, Disconnected) and event.reason != self._fault:
             self._fault = event.reason
             log.warning("The hub is not connected to the broker: %s.", one_line(event.reason))

@@ -9,19 +9,18 @@ import ssl
 import threading
 import time
 from collections import deque
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
 from paho.mqtt.client import Client, MQTTMessage, MQTTMessageInfo
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 
 from sdk.limits import KIB, MAX_MESSAGE_BYTES, MAX_MESSAGES_PER_SECOND, MAX_QUEUED_MESSAGES
-from sdk.mqtt.events import Connected, Oversized, Received, Resumed
+from sdk.mqtt.events import Cause, Connected, Oversized, Received, Resumed
+from sdk.mqtt.mailbox import Mailbox
 from sdk.mqtt.rate_limit import RateLimiter
+from sdk.mqtt.settings import LinkSettings
 from sdk.protocol.broker import NO_CHECK_TIME, NOT_YET_VALID
 from sdk.protocol.hub_names import DOMAIN
-
-if TYPE_CHECKING:
-    from sdk.mqtt.link import Link
 
 log = logging.getLogger("edgeship")
 
@@ -52,22 +51,24 @@ class _Client(Client):
 class Connection:
     """One attempt, on a paho client of its own, whose queue ends with it."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, settings: LinkSettings, mailbox: Mailbox) -> None:
         self.ready = False
         self.ended = threading.Event()
         self.reason = ""
         self.lasting = False
-        limited = link.topics if link.on_device else ()
+        self.cause = Cause.OTHER
+        limited = settings.topics if settings.on_device else ()
         self.allowances = {topic: RateLimiter(time.monotonic()) for topic in limited}
-        self._link = link
+        self._settings = settings
+        self._mailbox = mailbox
         self._unconfirmed = 0
         # Set once every subscription is confirmed, or at the end.
         self._answered = threading.Event()
         # A host concludes from what is absent, unless the broker is known to answer in order.
-        in_order = link.broker.is_loopback or link.broker.server_name is not None
-        self._awaits_lull = not (link.on_device or in_order)
+        in_order = settings.broker.is_loopback or settings.broker.server_name is not None
+        self._awaits_lull = not (settings.on_device or in_order)
         self._retained_at = 0.0
-        self._unsubscribed = deque(link.topics)
+        self._unsubscribed = deque(settings.topics)
         self._sent: deque[tuple[MQTTMessageInfo, int]] = deque()
         self._largest_taken = self._largest_failed = 0
         self._sent_changed = threading.Condition()
@@ -78,12 +79,12 @@ class Connection:
             try:
                 client = self._connect(check_dates=True)
             except ssl.SSLCertVerificationError as error:
-                if not self._link.on_device or error.verify_code != NOT_YET_VALID:
+                if not self._settings.on_device or error.verify_code != NOT_YET_VALID:
                     raise
                 log.warning("The clock is behind the broker's certificate; its dates are ignored.")
                 client = self._connect(check_dates=False)
         except Exception as error:  # Whatever it was, this thread must live to try again.
-            self.end(self._explain(error), isinstance(error, ssl.SSLCertVerificationError))
+            self._end_for(error)
             return
         self._client = client
         client.loop_start()
@@ -100,9 +101,9 @@ class Connection:
         if (sock := client.socket()) is not None:
             sock.close()
 
-    def end(self, reason: str, lasting: bool = False) -> None:
+    def end(self, reason: str, lasting: bool = False, cause: Cause = Cause.OTHER) -> None:
         if not self.ended.is_set():
-            self.reason, self.lasting = reason, lasting
+            self.reason, self.lasting, self.cause = reason, lasting, cause
             self.ended.set()
             self._answered.set()
 
@@ -144,11 +145,17 @@ class Connection:
                 self._largest_taken = max(self._largest_taken, self._sent.popleft()[1])
             return len(self._sent)
 
-    def _explain(self, error: Exception) -> str:
-        misnamed = getattr(error, "verify_code", None) == _HOSTNAME_MISMATCH
-        if misnamed and (self._link.broker.server_name or "").endswith(DOMAIN):
-            return "its credentials have been replaced. Start the hub with its newest config"
-        return str(error)
+    def _end_for(self, error: Exception) -> None:
+        is_hub = (self._settings.broker.server_name or "").endswith(DOMAIN)
+        if not isinstance(error, ssl.SSLCertVerificationError):
+            self.end(
+                str(error), cause=Cause.TLS if isinstance(error, ssl.SSLError) else Cause.OTHER
+            )
+        elif is_hub and error.verify_code == _HOSTNAME_MISMATCH:
+            reason = "its credentials have been replaced. Start the hub with its newest config"
+            self.end(reason, lasting=True)
+        else:
+            self.end(str(error), lasting=True, cause=Cause.UNTRUSTED_CERTIFICATE)
 
     def _wait_for_lull(self) -> None:
         latest = time.monotonic() + _HANDSHAKE_SECONDS
@@ -158,15 +165,15 @@ class Connection:
 
     def _announce(self, client: Client) -> None:
         if not self.ended.is_set():
-            if (beacon := self._link.beacon) is not None:
+            if (beacon := self._settings.beacon) is not None:
                 client.publish(beacon.topic, beacon.up, qos=1, retain=True)
             self.ready = True
-            self._link.mailbox.put(Connected(self._link))
+            self._mailbox.put(Connected(self._settings))
 
     def _watch_acknowledgements(self) -> None:
         """Until the end. AWS IoT drops what is over a quota in silence, and paho never resends."""
         overdue = None
-        while not self.ended.wait(2 * self._link.broker.keepalive):
+        while not self.ended.wait(2 * self._settings.broker.keepalive):
             with self._sent_changed:
                 oldest = self._sent[0] if self.backlog() else None
             if oldest is not None and oldest is overdue:
@@ -174,9 +181,9 @@ class Connection:
             overdue = oldest
 
     def _connect(self, check_dates: bool) -> Client:
-        broker = self._link.broker
+        broker = self._settings.broker
         client = _Client(
-            CallbackAPIVersion.VERSION2, self._link.client_id, reconnect_on_failure=False
+            CallbackAPIVersion.VERSION2, self._settings.client_id, reconnect_on_failure=False
         )
         client.connect_timeout = 15
         if broker.username:
@@ -186,7 +193,7 @@ class Connection:
             if not check_dates:
                 context.verify_flags |= NO_CHECK_TIME
             client.tls_set_context(context)
-        if (beacon := self._link.beacon) is not None:
+        if (beacon := self._settings.beacon) is not None:
             client.will_set(beacon.topic, beacon.down, qos=1, retain=True)
         client.on_crash = self.end
         client.on_log = self._on_log
@@ -195,7 +202,7 @@ class Connection:
         client.on_subscribe = self._on_subscribe
         client.on_message = self._on_message
         client.on_publish = self._on_publish
-        client.on_disconnect = lambda *_: self.end("the connection was lost")
+        client.on_disconnect = lambda *_: self.end("the connection was lost", cause=Cause.LOST)
         client.connect(broker.host, broker.port, broker.keepalive)
         return client
 
@@ -229,7 +236,7 @@ class Connection:
         if any(code.is_failure for code in codes):
             self.end("it refused a subscription. Check its access rules", lasting=True)
         elif any(code.value == 0 for code in codes):
-            self.end("it grants only QoS 0. Allow QoS 1", lasting=True)
+            self.end("it grants only QoS 0. Allow QoS 1", lasting=True, cause=Cause.QOS_0)
         elif self._unconfirmed == 0:
             self._retained_at = time.monotonic()
             if not self._awaits_lull:
@@ -244,9 +251,9 @@ class Connection:
         event: object = Oversized(message.topic, len(message.payload))
         size = 0
         if len(message.payload) <= MAX_MESSAGE_BYTES:
-            event = Received(self._link, message.topic, bytes(message.payload), message.retain)
+            event = Received(self._settings, message.topic, bytes(message.payload), message.retain)
             size = len(message.payload)
-        if not self._link.mailbox.offer(event, size):
+        if not self._mailbox.offer(event, size):
             # Connecting again brings back whatever retained message was dropped.
             self.end("more messages came than could be handled")
 
@@ -276,7 +283,7 @@ class Connection:
         if not self.ended.is_set():
             self.allowances[topic].resting = False
             client.subscribe(topic, 1)  # Which brings what the broker retains by now.
-            self._link.mailbox.put(Resumed(topic))
+            self._mailbox.put(Resumed(topic))
 
     def _on_publish(self, *_: Any) -> None:
         if self._sent_changed.acquire(blocking=False):

@@ -2,27 +2,41 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from enum import Enum, auto
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from sdk.mqtt.link import Link
+from sdk.mqtt.settings import LinkSettings
+
+
+class Cause(Enum):
+    """Why a connection ended, as far as any caller acts on the difference."""
+
+    OTHER = auto()
+    # It broke, and the broker did not say why.
+    LOST = auto()
+    UNTRUSTED_CERTIFICATE = auto()
+    # The TLS handshake failed for another reason.
+    TLS = auto()
+    # The broker accepted the login, but does not grant QoS 1.
+    QOS_0 = auto()
 
 
 class Connected(NamedTuple):
     """The broker has confirmed every subscription, and a far one has paused in what it retains."""
 
-    link: Link
+    settings: LinkSettings
 
 
 class Disconnected(NamedTuple):
-    link: Link
+    settings: LinkSettings
     reason: str
     # Trying again will not help until someone changes a setting.
     lasting: bool
+    cause: Cause
 
 
 class Received(NamedTuple):
-    link: Link
+    settings: LinkSettings
     topic: str
     payload: bytes
     retained: bool

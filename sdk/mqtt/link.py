@@ -11,8 +11,9 @@ from sdk.base.text import format_size
 from sdk.errors import LinkError
 from sdk.limits import KIB, MAX_MESSAGE_BYTES
 from sdk.mqtt.connection import Connection
-from sdk.mqtt.events import Disconnected
+from sdk.mqtt.events import Cause, Disconnected
 from sdk.mqtt.mailbox import Mailbox
+from sdk.mqtt.settings import LinkSettings
 from sdk.protocol.broker import Broker
 from sdk.protocol.presence import Beacon
 
@@ -21,7 +22,7 @@ class Link:
     """Stays connected until closed.
 
     Every connection starts clean: nothing is queued while it is down, and whoever gets `Connected`
-    says again what matters. One that is `on_device` trusts no clock, and rests a flooded topic.
+    says again what matters.
     """
 
     def __init__(
@@ -34,12 +35,8 @@ class Link:
         on_device: bool = False,
         beacon: Beacon | None = None,
     ) -> None:
-        self.broker = broker
-        self.client_id = client_id
-        self.topics = topics
-        self.mailbox = mailbox
-        self.beacon = beacon
-        self.on_device = on_device
+        self.settings = LinkSettings(broker, client_id, topics, on_device, beacon)
+        self._mailbox = mailbox
         self._connection: Connection | None = None
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._stay_connected, name="link", daemon=True)
@@ -79,8 +76,8 @@ class Link:
         """Give the broker a moment to take what was sent, then disconnect."""
         self._closing.set()
         if (connection := self._connection) is not None:
-            if self.beacon is not None:  # An orderly end cancels the will.
-                connection.publish(self.beacon.topic, self.beacon.down, retain=True)
+            if (beacon := self.settings.beacon) is not None:  # An orderly end cancels the will.
+                connection.publish(beacon.topic, beacon.down, retain=True)
             connection.wait_for_backlog(0, timeout=2)
             connection.end("closed")
         self._thread.join(timeout=2)
@@ -90,20 +87,22 @@ class Link:
         cut_short = 0
         while not self._closing.is_set():
             began = time.monotonic()
-            connection = self._connection = Connection(self)
+            connection = self._connection = Connection(self.settings, self._mailbox)
             connection.run(self._closing)
             # A broker answers a message over its size limit by hanging up, and says no more.
             cut_short = cut_short + 1 if connection.refused_bytes() else 0
             if cut_short >= 3:
-                connection.lasting = True
+                connection.lasting, connection.cause = True, Cause.OTHER
                 connection.reason = (
                     f"it hangs up on a message of {format_size(connection.refused_bytes())}. "
                     f"Raise its packet size limit to {MAX_MESSAGE_BYTES // KIB + 8} KiB"
                 )
-            self.mailbox.put(Disconnected(self, connection.reason, connection.lasting))
+            self._mailbox.put(
+                Disconnected(self.settings, connection.reason, connection.lasting, connection.cause)
+            )
             failures = 1 if connection.ready and time.monotonic() - began > 10 else failures + 1
-            one_of_many = self.beacon is not None
-            self._closing.wait(retry_delay(failures, self.broker.is_loopback, one_of_many))
+            one_of_many = self.settings.beacon is not None
+            self._closing.wait(retry_delay(failures, self.settings.broker.is_loopback, one_of_many))
 
 
 def retry_delay(failures: int, loopback: bool, one_of_many: bool = False) -> float:

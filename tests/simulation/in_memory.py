@@ -26,6 +26,7 @@ from sdk.errors import TrustError
 from sdk.hardware.board import Board
 from sdk.hardware.sensors import Sensors
 from sdk.mqtt.events import Connected, Received
+from sdk.mqtt.settings import LinkSettings
 from sdk.protocol import wire
 from sdk.protocol.features import FEATURES
 from sdk.protocol.messages import Desired, Hello, Reply, Report, Request
@@ -101,9 +102,9 @@ class MemoryLink:
 
     def __init__(self, broker, client, topics, mailbox):
         self._topics, self._mailbox, self.broker = topics, mailbox, broker
-        self.publish = broker.publish
+        self.settings, self.publish = LinkSettings(broker, client, topics), broker.publish
         broker.subscribe(topics, self._receive)
-        mailbox.put(Connected(self))
+        mailbox.put(Connected(self.settings))
 
     def reread(self, topic):
         if topic in self.broker.retained:
@@ -113,7 +114,7 @@ class MemoryLink:
         self.broker.unsubscribe(self._topics, self._receive)
 
     def _receive(self, topic, payload, retained):
-        self._mailbox.put(Received(self, topic, payload, retained))
+        self._mailbox.put(Received(self.settings, topic, payload, retained))
 
 
 class MemoryFleet(Fleet):

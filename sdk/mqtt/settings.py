@@ -1,0 +1,22 @@
+"""Where a link connects, and what it subscribes to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Sequence
+
+from sdk.protocol.broker import Broker
+from sdk.protocol.presence import Beacon
+
+
+@dataclass(eq=False)
+class LinkSettings:
+    """Each link has its own, and they compare by identity, so they tell whose an event is."""
+
+    # A change takes effect at the next connection.
+    broker: Broker
+    client_id: str
+    topics: Sequence[str]
+    # A device trusts no clock, and unsubscribes for a while from a flooded topic.
+    on_device: bool = False
+    beacon: Beacon | None = None
