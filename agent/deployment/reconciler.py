@@ -7,7 +7,7 @@ import logging
 import time
 from contextlib import nullcontext
 from functools import partial
-from typing import Callable
+from typing import Callable, NamedTuple
 
 from agent.deployment.apply import EntryApplier
 from agent.deployment.integrity import IntegrityCheck
@@ -31,6 +31,18 @@ _LOOK_SECONDS = 5
 _CLEAR_OUT_SECONDS = 600
 
 
+class _Problem(NamedTuple):
+    """What is wrong with a model's active version, and why the last repair failed."""
+
+    cause: str
+    obstacle: str | None = None
+
+    def __str__(self) -> str:
+        if self.obstacle is None:
+            return self.cause
+        return f"{self.cause} Not mended yet: {self.obstacle}"
+
+
 class Reconciler:
     """Every method runs on the supervisor's thread, except the work handed to a `Job`."""
 
@@ -46,8 +58,6 @@ class Reconciler:
     ) -> None:
         self.probe = Probe()
         self.retries = Retries()
-        # What is wrong with a model's active version.
-        self.problems: dict[str, str] = {}
         self.job: Job | None = None
         # The assignment that `job` works on; None while it checks or mends.
         self.working_on: Assignment | None = None
@@ -59,10 +69,16 @@ class Reconciler:
         self._mailbox = mailbox
         self._call_limit = call_limit
         self._checkup = IntegrityCheck(store)
+        self._problems: dict[str, _Problem] = {}
         self._model: str | None = None
         self._on_finish: Callable[[Finished], None] = lambda finished: None
         self._next_look = 0.0
         self._next_clear_out = time.monotonic() + _CLEAR_OUT_SECONDS
+
+    @property
+    def problems(self) -> dict[str, str]:
+        """What is wrong with each model's active version, for the report."""
+        return {model: str(problem) for model, problem in self._problems.items()}
 
     def assigned(self, model: str) -> None:
         """A new entry ends the work on the model's last one, unless it asks for just the same."""
@@ -82,7 +98,7 @@ class Reconciler:
 
     def rolled_back(self, model: str) -> None:
         """Mending the version that has gone would bring it back."""
-        self.problems.pop(model, None)
+        self._problems.pop(model, None)
         if self.job is not None and self._model == model and self.working_on is None:
             self.job.cancel()
 
@@ -92,7 +108,7 @@ class Reconciler:
             return
         urgent_first = sorted(self._ledger.pending(), key=self._is_rollback, reverse=True)
         pending = {each.entry.model: each for each in urgent_first}
-        due = [model for model in (*pending, *self.problems) if self.retries.is_due(model, now)]
+        due = [model for model in (*pending, *self._problems) if self.retries.is_due(model, now)]
         if due and due[0] in pending:
             assignment = self.working_on = pending[due[0]]
             work = partial(self._install, assignment.entry, self._unfinished())
@@ -154,7 +170,7 @@ class Reconciler:
             record()
         elif error is None:
             record(state=EntryState.ACTIVE if version else EntryState.REMOVED, reason=None)
-            self.problems.pop(model, None)
+            self._problems.pop(model, None)
             self.retries.forget(model)
             log.info("%s is %s.", subject, "active" if version else "done")
         elif isinstance(error, RejectedError):
@@ -181,13 +197,12 @@ class Reconciler:
 
     def _mended(self, model: str, finished: Finished) -> None:
         if finished.error is None:
-            log.info("'%s' is sound again. %s", model, self.problems.pop(model, ""))
+            log.info("'%s' is sound again. %s", model, self._problems.pop(model, ""))
             self.retries.forget(model)
             self.clear_out()
-        elif model in self.problems and not isinstance(finished.error, CancelledError):
-            cause = self.problems[model].partition(" Not mended yet: ")[0]
+        elif model in self._problems and not isinstance(finished.error, CancelledError):
             obstacle = self._postpone(model, f"Mending '{model}'", finished.error)
-            self.problems[model] = f"{cause} Not mended yet: {obstacle}"
+            self._problems[model] = self._problems[model]._replace(obstacle=obstacle)
 
     def _look_over(self, models: list[str], job: Job) -> dict[str, str]:
         return self._checkup.problems(job, models, fingerprint(self.probe.current(job)))
@@ -197,10 +212,11 @@ class Reconciler:
             log.warning("Looking over the store failed: %s", one_line(finished.error))
             return
         for model, problem in finished.result.items():
-            if model not in self.problems:
+            if model not in self._problems:
                 log.warning("'%s' needs work. %s", model, problem)
-        self.problems = {
-            model: self.problems.get(model, problem) for model, problem in finished.result.items()
+        self._problems = {
+            model: self._problems.get(model, _Problem(problem))
+            for model, problem in finished.result.items()
         }
 
     def _postpone(self, model: str, subject: str, error: Exception) -> str:
@@ -225,7 +241,7 @@ class Reconciler:
     def _unfinished(self) -> set[str]:
         """Versions whose downloads must be kept."""
         versions = {assignment.entry.version for assignment in self._ledger.pending()}
-        pointers = map(self._store.sound_pointer, self.problems)
+        pointers = map(self._store.sound_pointer, self._problems)
         versions.update(pointer.active.version for pointer in pointers if pointer)
         return {version for version in versions if version}
 

@@ -19,6 +19,7 @@ from sdk.store.race_results import Race
 
 LEDGER_FORMAT = 1
 _LONGEST_RETRY_SECONDS = 300
+# Stored ledgers hold this text, and `_assign` recognises it. Do not reword it.
 _NO_ROOM = f"A device holds up to {MAX_MODELS_PER_DEVICE} models. Remove one."
 _REVOKED = "The key that signed this deployment has been revoked. Deploy again."
 
