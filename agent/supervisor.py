@@ -6,9 +6,7 @@ import logging
 import time
 from functools import partial
 from pathlib import Path
-from typing import Callable, Sequence
-
-import msgspec
+from typing import Any, Callable, Sequence
 
 from agent import logs
 from agent.bench.handler import BenchHandler
@@ -18,6 +16,7 @@ from agent.doctor import diagnose
 from agent.health import HealthWatch
 from agent.job import Finished
 from agent.link.duplicate_identity import DuplicateIdentityWatch
+from agent.link.inbox import Arrival, Inbox
 from agent.link.reporter import Reporter
 from agent.link.reports import model_reports
 from agent.link.requests import Requests
@@ -26,14 +25,12 @@ from agent.serving.listener import Listener
 from agent.serving.pool import Crashed
 from agent.sidecars import Sidecar
 from agent.state.desired import recall_removal, take_entries
-from agent.state.ledger_file import ledger_path, read_ledger, write_ledger
+from agent.state.ledger_file import LedgerSaver, ledger_path, read_ledger, write_ledger
 from agent.state.removals import Removals
 from agent.state.store_watch import StoreWatch
 from agent.state.store_writer import StoreWriter
 from agent.systemd import Notifier
 from agent.transfer.puller import Puller
-from sdk.base.formats import is_too_new
-from sdk.base.states import EntryState
 from sdk.base.text import one_line
 from sdk.bundle.signing import Signed
 from sdk.errors import LinkError, TrustError
@@ -42,16 +39,15 @@ from sdk.ipc.messages import Fault, Tally
 from sdk.mqtt.events import Connected, Disconnected, Oversized, Received, Resumed
 from sdk.mqtt.mailbox import Mailbox
 from sdk.protocol import wire
+from sdk.protocol.channels import Channel
 from sdk.protocol.messages import Desired, Hello, Request
 from sdk.protocol.records import FleetDocument, Trace
-from sdk.protocol.topics import Channel
 from sdk.protocol.trust import Refuse, Trust
 from sdk.setup.device_config import DeviceConfig
 from sdk.version import VERSION
 
 log = logging.getLogger("edgeship")
 _TICK_SECONDS = 0.25
-_SAVE_RETRY_SECONDS = 5
 
 
 class Supervisor:
@@ -64,15 +60,12 @@ class Supervisor:
         self._store.refuse_if_newer()
         self._store.clear_temporary_files()
         self._log_refusal = logs.Refusals()
-        # By topic: why its last message cannot be read without an upgrade.
-        self._too_new: dict[str, str] = {}
         self.ledger = read_ledger(self._store)
         self.ledger.starts += 1
         self._removals = Removals(self._store)
         pinned = Trust.pinned(config.fleet, config.root_key)
         self._trust = pinned.updated(self.ledger.keys, self._log_refusal)
-        self._saved = b""
-        self._save_due: float | None = 0.0
+        self._saver = LedgerSaver(self._store, self.ledger)
         self._link_status = "not connected"
 
         self._mailbox = Mailbox()
@@ -80,7 +73,7 @@ class Supervisor:
         self._reporter = Reporter(self._uplink, self.ledger.starts)
         self._twin = DuplicateIdentityWatch()
         self._puller = self._new_puller()
-        self._health = HealthWatch(self._store, self.ledger, self._save)
+        self._health = HealthWatch(self._store, self.ledger, self._saver.save)
         self._desk = Listener(
             self._store, self._mailbox, lambda: self._health.figures, config.call_timeout
         )
@@ -110,6 +103,28 @@ class Supervisor:
                 "bench": self._bench.answer,
             }
         )
+        self._inbox = Inbox(
+            self._uplink,
+            {
+                Channel.DESIRED: self._on_desired,
+                Channel.PIECE: self._on_piece,
+                Channel.REQUEST: self._on_request,
+                Channel.TRACE: self._on_trace,
+            },
+            self._on_key_lists,
+            self._log_refusal,
+        )
+        self._event_handlers: dict[type, Callable[[Any], None]] = {
+            Connected: self._on_connected,
+            Disconnected: lambda event: self._set_link_status(self._uplink.absence(event)),
+            Received: self._on_received,
+            Oversized: self._on_oversized,
+            Resumed: self._on_resumed,
+            Finished: self._on_finished,
+            Tally: self._on_calls,
+            Fault: self._on_calls,
+            Crashed: self._on_calls,
+        }
 
     def run(self, should_stop: Callable[[], bool], *, resume_later: bool = True) -> None:
         log.info("edgeship %s runs as '%s' on %s.", VERSION, self._config.name, self._store.root)
@@ -130,7 +145,9 @@ class Supervisor:
                     store_watch.tick()
                     self._tick(notifier)
                 self.reconciler.start_what_is_due()
-                self._handle(self._mailbox.get(_TICK_SECONDS))
+                event = self._mailbox.get(_TICK_SECONDS)
+                if handler := self._event_handlers.get(type(event)):
+                    handler(event)
         finally:
             self.reconciler.stop()
             self._bench.stop()
@@ -138,23 +155,13 @@ class Supervisor:
                 companion.stop()
             self._desk.stop()
             self._health.record()
-            self._save()
+            self._saver.save()
             if not resume_later:
-                self._abandon_pending()
+                self.reconciler.abandon_pending()
+                self._changed()
+                self.reconciler.clear_out()
             self._uplink.close()
             store_watch.close()
-
-    def _abandon_pending(self) -> None:
-        """Give up what is unfinished, and leave no trace of it in the store."""
-        for assignment in self.ledger.pending():
-            pointer = self._store.sound_pointer(assignment.entry.model)
-            if pointer is not None and pointer.active.version == assignment.entry.version:
-                self.ledger.record(assignment, state=EntryState.ACTIVE, reason=None)
-            else:
-                reason = assignment.reason or "The deployment was interrupted. Deploy again."
-                self.ledger.record(assignment, state=EntryState.REJECTED, reason=reason)
-        self._changed()
-        self.reconciler.clear_out()
 
     def _tick(self, notifier: Notifier) -> None:
         job, assignment = self.reconciler.job, self.reconciler.working_on
@@ -171,78 +178,43 @@ class Supervisor:
             self.ledger.load_by_hand(handover.entry, handover.ticket)
             self.reconciler.assigned(handover.entry.model)
             self._changed()
-        if self._save_due is not None and time.monotonic() >= self._save_due:
-            self._save()
+        self._saver.save_if_due()
         self._reporter.publish()
         notifier.alive(one_line(job.activity if job and assignment else self._link_status))
 
-    def _handle(self, event: object) -> None:
-        if isinstance(event, Received):
-            self._receive(event)
-        elif isinstance(event, Oversized):
-            self._log_refusal(TrustError(f"{event.size} bytes on {event.topic} is over the limit"))
-        elif isinstance(event, Resumed):
-            self._puller.nudge()
-            self._bench.puller.nudge()
-        elif isinstance(event, Finished):
-            self.reconciler.finish(event)
-            self._changed()
-            self._reporter.end_work()
-        elif isinstance(event, (Tally, Fault, Crashed)):
-            job = self.reconciler.job
-            busy = self._bench.computing or (job is not None and job.computing)
-            self._health.take(event, undisturbed=not busy)
-        elif isinstance(event, Connected):
-            self._set_link_status(f"connected to {event.settings.broker.url}")
-            self._uplink.send(Channel.TRACE, self._twin.next_trace())
-            self._reporter.say_again()
-            self._reporter.publish()
-            self._retry_transfers()
-        elif isinstance(event, Disconnected):
-            self._set_link_status(self._uplink.absence(event))
+    def _on_connected(self, event: Connected) -> None:
+        self._set_link_status(f"connected to {event.settings.broker.url}")
+        self._uplink.send(Channel.TRACE, self._twin.next_trace())
+        self._reporter.say_again()
+        self._reporter.publish()
+        self._retry_transfers()
 
-    def _receive(self, message: Received) -> None:
-        """Only the log tells of a bad message. One that is too new goes into the report too."""
-        refusals: list[TrustError] = []
-        try:
-            self._take(message, refusals.append)
-        except TrustError as error:
-            refusals.append(error)
-        was = self._too_new.pop(message.topic, None)
-        for refusal in refusals:
-            self._log_refusal(refusal)
-            if is_too_new(refusal):
-                self._too_new[message.topic] = one_line(refusal)
-        if self._too_new.get(message.topic) != was:
+    def _on_received(self, event: Received) -> None:
+        too_new = self._inbox.too_new
+        self._inbox.receive(event, self._trust)
+        if self._inbox.too_new != too_new:
             self._changed()
 
-    def _take(self, message: Received, refuse: Refuse) -> None:
-        channel = self._uplink.channel_of(message.topic)
-        if channel is Channel.PIECE:
-            piece = wire.Piece.decode(message.payload)
-            self._puller.deliver(piece)
-            self._bench.puller.deliver(piece)
-        elif channel is Channel.DESIRED and message.payload:
-            self._take_desired(message.payload, refuse)
-        elif channel is Channel.TRACE and message.payload:
-            if self._twin.reveals(self._uplink.own(message.payload, Trace), time.monotonic()):
-                log.error("Another device uses this one's key. Enrol one of the two afresh.")
-                self._changed()
-        elif message.topic == self._uplink.topics.keys and message.payload:
-            self._learn_keys(wire.decode(message.payload, FleetDocument).items, refuse)
-            self._changed()
-        elif channel is Channel.REQUEST:
-            keys, fleet = self._trust.deploy_keys, self._trust.fleet
-            request = wire.verify(message.payload, Request, keys, fleet, self._config.name)
-            try:
-                self._uplink.send(Channel.REPLY, self._requests.answer(request))
-            except LinkError as error:
-                refuse(TrustError(f"a request's answer is too large. {error}"))
+    def _on_oversized(self, event: Oversized) -> None:
+        self._log_refusal(TrustError(f"{event.size} bytes on {event.topic} is over the limit"))
 
-    def _take_desired(self, payload: bytes, refuse: Refuse) -> None:
-        desired = wire.decode(payload, Desired)
+    def _on_resumed(self, event: Resumed) -> None:
+        self._puller.nudge()
+        self._bench.puller.nudge()
+
+    def _on_finished(self, event: Finished) -> None:
+        self.reconciler.finish(event)
+        self._changed()
+        self._reporter.end_work()
+
+    def _on_calls(self, event: Tally | Fault | Crashed) -> None:
+        job = self.reconciler.job
+        busy = self._bench.computing or (job is not None and job.computing)
+        self._health.take(event, undisturbed=not busy)
+
+    def _on_desired(self, desired: Desired, arrival: Arrival) -> None:
+        name, (size, refuse) = self._config.name, arrival
         self._learn_keys(desired.keys, refuse)
-        name, size = self._config.name, len(payload)
         for entry in take_entries(
             self.ledger, self._removals, desired.entries, self._trust, name, size, refuse
         ):
@@ -250,6 +222,25 @@ class Supervisor:
             pointer = self._store.sound_pointer(entry.model)
             if pointer is not None and pointer.active.version == entry.version:
                 self._reporter.await_outcome()
+        self._changed()
+
+    def _on_piece(self, piece: wire.Piece, arrival: Arrival) -> None:
+        self._puller.deliver(piece)
+        self._bench.puller.deliver(piece)
+
+    def _on_request(self, request: Request, arrival: Arrival) -> None:
+        try:
+            self._uplink.send(Channel.REPLY, self._requests.answer(request))
+        except LinkError as error:
+            raise TrustError(f"a request's answer is too large. {error}") from error
+
+    def _on_trace(self, trace: Trace, arrival: Arrival) -> None:
+        if self._twin.reveals(trace, time.monotonic()):
+            log.error("Another device uses this one's key. Enrol one of the two afresh.")
+            self._changed()
+
+    def _on_key_lists(self, document: FleetDocument, arrival: Arrival) -> None:
+        self._learn_keys(document.items, arrival.refuse)
         self._changed()
 
     def _learn_keys(self, lists: tuple[Signed, ...], refuse: Refuse) -> None:
@@ -290,23 +281,11 @@ class Supervisor:
     def _changed(self) -> None:
         for model in self._health.review():
             self.reconciler.rolled_back(model)
-        self._save()
+        self._saver.save()
         models = model_reports(self._store, self.ledger, self.reconciler.problems)
-        too_new = min(self._too_new.values(), default=None)
-        capabilities = self.reconciler.probe.capabilities
+        capabilities, too_new = self.reconciler.probe.capabilities, self._inbox.too_new
         self._reporter.update(capabilities, models, self._twin.present, too_new, self._trust.chain)
         self._reporter.publish()
-
-    def _save(self) -> None:
-        current = msgspec.json.encode(self.ledger)
-        try:
-            if current != self._saved:
-                write_ledger(self._store, self.ledger)
-            self._saved, self._save_due = current, None
-        except OSError as error:
-            if not self._save_due:
-                log.warning("The ledger cannot be saved, and is kept in memory: %s", error)
-            self._save_due = time.monotonic() + _SAVE_RETRY_SECONDS
 
     def _set_link_status(self, status: str) -> None:
         if status != self._link_status:

@@ -20,7 +20,8 @@ from sdk.mqtt.events import Received
 from sdk.mqtt.link import Link
 from sdk.mqtt.mailbox import Mailbox
 from sdk.protocol.broker import Broker
-from sdk.protocol.topics import Channel, Topics
+from sdk.protocol.channels import Channel
+from sdk.protocol.topics import Topics
 from tests.bundles import X, scaler
 from tests.processes import eventually
 from tests.system.rig import Rig, deploy

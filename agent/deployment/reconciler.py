@@ -132,6 +132,16 @@ class Reconciler:
             self.job.cancel()
             self.job.join(timeout=10)
 
+    def abandon_pending(self) -> None:
+        """Settle every unfinished entry, for an agent that will not run again to resume it."""
+        for assignment in self._ledger.pending():
+            pointer = self._store.sound_pointer(assignment.entry.model)
+            if pointer is not None and pointer.active.version == assignment.entry.version:
+                self._ledger.record(assignment, state=EntryState.ACTIVE, reason=None)
+            else:
+                reason = assignment.reason or "The deployment was interrupted. Deploy again."
+                self._ledger.record(assignment, state=EntryState.REJECTED, reason=reason)
+
     def clear_out(self) -> None:
         self._next_clear_out = time.monotonic() + _CLEAR_OUT_SECONDS
         try:

@@ -16,9 +16,9 @@ from sdk.bundle.signing import Signed
 from sdk.errors import LinkError
 from sdk.hardware.board import read_board
 from sdk.hardware.capability import Capability
+from sdk.protocol.channels import Channel
 from sdk.protocol.features import FEATURES
 from sdk.protocol.messages import Activity, Report, ReportedModel
-from sdk.protocol.topics import Channel
 from sdk.version import VERSION
 
 log = logging.getLogger("edgeship")

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import hashlib
-from typing import TypeVar
+from typing import Any
 
 from sdk.base.paths import LOCAL_DEVICE
 from sdk.bundle.signing import SigningKey
 from sdk.mqtt.events import Disconnected
 from sdk.mqtt.link import Link
 from sdk.mqtt.mailbox import Mailbox
-from sdk.protocol import wire
+from sdk.protocol.channels import READ_BY_DEVICE, Channel
 from sdk.protocol.messages import Message, Want
 from sdk.protocol.presence import beacon_of
-from sdk.protocol.topics import TO_DEVICE, Channel, Topics
+from sdk.protocol.topics import Topics
 from sdk.protocol.trust import Trust
 from sdk.setup.device_config import DeviceConfig
 
-M = TypeVar("M", bound=Message)
 # A hub and several commands may each answer the same want.
 _SENDERS = 4
 
@@ -39,7 +38,7 @@ class Uplink:
         if (broker := config.broker) is not None:
             if config.device_certificate and broker.server_name and not broker.certificate:
                 broker = broker.with_login(config.device_certificate, self._key)
-            own = [self.topics.of(config.name, each) for each in (*TO_DEVICE, Channel.TRACE)]
+            own = [self.topics.of(config.name, each) for each in READ_BY_DEVICE]
             self._link = Link(
                 trust.narrowed(broker),
                 client_id(config),
@@ -80,9 +79,8 @@ class Uplink:
         if self._link is None:
             return False
         name = self._config.name
-        payload = wire.encode(wire.sign(message, self._key, self._config.fleet, name))
-        retain = channel in (Channel.REPORT, Channel.TRACE)
-        return self._link.publish(self.topics.of(name, channel), payload, retain=retain)
+        payload = channel.encode(message, self._key, self._config.fleet, name)
+        return self._link.publish(self.topics.of(name, channel), payload, retain=channel.retained)
 
     def ask_for(self, want: Want) -> None:
         if self._link is not None:
@@ -90,9 +88,8 @@ class Uplink:
             self._link.expect(pieces, _SENDERS * want.count)
             self.send(Channel.WANT, want)
 
-    def own(self, payload: bytes, kind: type[M]) -> M:
-        """A message that this device's key has signed."""
-        return wire.verify(payload, kind, [self._key.public], self._config.fleet, self._config.name)
+    def decode(self, channel: Channel, payload: bytes, trust: Trust) -> Any:
+        return channel.decode(payload, trust, self._config.name, self._key.public)
 
     def close(self) -> None:
         if self._link is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from pathlib import Path
 
 import msgspec
@@ -15,6 +16,7 @@ from sdk.store.reader import Store, read_stored
 
 log = logging.getLogger("edgeship")
 _COPIES = ("ledger.json", "ledger.spare")
+_RETRY_SECONDS = 5
 
 
 def ledger_path(store: Store) -> Path:
@@ -40,3 +42,28 @@ def read_ledger(store: Store) -> Ledger:
 def write_ledger(store: Store, ledger: Ledger) -> None:
     for name in _COPIES:
         write_atomically(store.agent / name, msgspec.json.encode(ledger))
+
+
+class LedgerSaver:
+    """Writes the ledger when it has changed. After a failure, `save_if_due` tries again."""
+
+    def __init__(self, store: Store, ledger: Ledger) -> None:
+        self._store = store
+        self._ledger = ledger
+        self._saved = b""
+        self._due: float | None = 0.0
+
+    def save(self) -> None:
+        current = msgspec.json.encode(self._ledger)
+        try:
+            if current != self._saved:
+                write_ledger(self._store, self._ledger)
+            self._saved, self._due = current, None
+        except OSError as error:
+            if not self._due:
+                log.warning("The ledger cannot be saved, and is kept in memory: %s", error)
+            self._due = time.monotonic() + _RETRY_SECONDS
+
+    def save_if_due(self) -> None:
+        if self._due is not None and time.monotonic() >= self._due:
+            self.save()

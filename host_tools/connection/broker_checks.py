@@ -10,7 +10,8 @@ from sdk.base.text import format_size, one_line
 from sdk.errors import EdgeError, LinkError
 from sdk.limits import KIB, MAX_MESSAGE_BYTES
 from sdk.protocol.broker import Broker
-from sdk.protocol.topics import FROM_DEVICE, ROSTER_SHARDS, TO_DEVICE, Topics
+from sdk.protocol.channels import FROM_DEVICE, TO_DEVICE
+from sdk.protocol.topics import ROSTER_SHARDS, Topics
 from sdk.setup.diagnosis import Finding
 from sdk.version import VERSION
 

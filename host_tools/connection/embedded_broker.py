@@ -18,8 +18,9 @@ from sdk.base.process import Child
 from sdk.errors import ChildError, LinkError, TrustError
 from sdk.protocol import wire
 from sdk.protocol.broker import Broker
-from sdk.protocol.presence import Presence
-from sdk.protocol.topics import Channel, Topics
+from sdk.protocol.channels import Channel
+from sdk.protocol.messages import Presence
+from sdk.protocol.topics import Topics
 
 # No device's name starts like this.
 HOST = "_host"

@@ -9,13 +9,13 @@ from sdk.limits import PIECES_IN_FLIGHT
 from sdk.mqtt.link import Link
 from sdk.mqtt.mailbox import Mailbox
 from sdk.protocol.broker import Broker
+from sdk.protocol.channels import READ_BY_HOST, Channel
 from sdk.protocol.messages import Want
-from sdk.protocol.topics import FROM_DEVICE, Channel, Topics
+from sdk.protocol.topics import Topics
 
 # Mosquitto, EMQX and HiveMQ queue 1,000 messages for a client, and drop the rest without a word.
 # What this many devices retain, or say at one moment, stays well within that.
 _MOST_DEVICES = 100
-_CHANNELS = (Channel.DESIRED, *FROM_DEVICE)
 FIRST_TRIES = 3
 # Pieces wait here and not in the link, where they would hold up everything else.
 _PIECES_UNDER_WAY = 2 * PIECES_IN_FLIGHT
@@ -26,7 +26,7 @@ def group_size(broker: Broker) -> int:
     """How many devices one connection follows."""
     if broker.max_subscriptions is None:
         return _MOST_DEVICES
-    return min(_MOST_DEVICES, (broker.max_subscriptions - 1) // len(_CHANNELS))
+    return min(_MOST_DEVICES, (broker.max_subscriptions - 1) // len(READ_BY_HOST))
 
 
 class PeerGroup:
@@ -45,7 +45,7 @@ class PeerGroup:
         self._owed: dict[str, dict[Want, None]] = {}
         client = f"host-{secrets.token_hex(8)}"
         self.echo = self.topics.echo(client)
-        names = [self.topics.of(name, channel) for name in self.peers for channel in _CHANNELS]
+        names = [self.topics.of(name, channel) for name in self.peers for channel in READ_BY_HOST]
         self.link = Link(broker, client, [*names, self.echo], mailbox)
 
     @property
@@ -56,8 +56,8 @@ class PeerGroup:
     def owes_pieces(self) -> bool:
         return bool(self._owed)
 
-    def send(self, device: str, channel: Channel, payload: bytes, *, retain: bool = False) -> bool:
-        return self.link.publish(self.topics.of(device, channel), payload, retain=retain)
+    def send(self, device: str, channel: Channel, payload: bytes) -> bool:
+        return self.link.publish(self.topics.of(device, channel), payload, retain=channel.retained)
 
     def owe(self, device: str, want: Want) -> None:
         """A device that tires of waiting asks again, and still gets each piece once."""

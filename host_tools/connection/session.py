@@ -1,46 +1,51 @@
-"""A host's conversation with devices: merges desired state, serves pieces, collects reports."""
+"""A host's conversation with devices: sends entries and requests, and takes what they send."""
 
 import secrets
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from host_tools.connection.desired_state import DesiredState
 from host_tools.connection.peer import Peer
 from host_tools.connection.peer_group import PeerGroup
 from host_tools.connection.saved_entries import recall, remember
 from host_tools.connection.session_loop import SessionLoop
 from host_tools.fleet.history import History
-from host_tools.fleet.home import Fleet, log_refusal
-from host_tools.fleet.order_store import ordered_models
-from sdk.base.formats import is_too_new
+from host_tools.fleet.home import Fleet
 from sdk.bundle.signing import SigningKey
 from sdk.errors import EdgeError, LinkError, TrustError
 from sdk.mqtt.events import Received
-from sdk.protocol import wire
+from sdk.protocol.channels import Channel
 from sdk.protocol.entries import VerifiedEntry, sign_entry
 from sdk.protocol.messages import (
     Activity,
-    Desired,
     Entry,
     Hello,
     Message,
+    Presence,
     Reply,
     Report,
     Request,
     Want,
 )
-from sdk.protocol.presence import Presence
-from sdk.protocol.topics import Channel
 
 T = TypeVar("T")
-M = TypeVar("M", bound=Message)
 
 GREETING_SECONDS = 5
 _QUIET_SECONDS = 20
+
+
+class _Origin(NamedTuple):
+    """Where a device's message came from."""
+
+    peer: Peer
+    group: PeerGroup
+    # The broker had kept it, so it says nothing of whether the device is online.
+    retained: bool
 
 
 class Session(SessionLoop):
@@ -64,15 +69,16 @@ class Session(SessionLoop):
         self.history = history
         # By device and model: the last entry that this session gave.
         self.assigned: dict[tuple[str, str], VerifiedEntry] = {}
-        self._read_only = read_only
+        self.desired = DesiredState(self, read_only=read_only)
         self._replies: dict[tuple[str, str], Reply | None] = {}
         self._unsaved: list[Callable[[], None]] = []
-        # The devices whose desired state the link was too far behind to take.
-        self._unsent: list[str] = []
-        # The devices whose entries may have changed since the home last got them.
-        self._touched: dict[str, Peer] = {}
-        # The models that standing orders give. A long session renews them.
-        self.ordered = ordered_models(fleet)
+        self._handlers: dict[Channel, Callable[[Any, _Origin], None]] = {
+            Channel.REPORT: self._on_report,
+            Channel.PROGRESS: self._on_activity,
+            Channel.WANT: self._on_want,
+            Channel.REPLY: self._on_reply,
+            Channel.PRESENCE: self._on_presence,
+        }
         self._key_lists = fleet.trust.chain
         self._own_key = None if self._keyless else fleet.deploy_key()  # Say now if it is missing.
         for peer in peers:
@@ -100,7 +106,7 @@ class Session(SessionLoop):
         waiting = group.greetings.setdefault(peer.device.name, [])
         waiting[:] = [*waiting[-7:], request.id]
         peer.greeted_at = time.monotonic()
-        self._send(peer, request)
+        self._send(peer, Channel.REQUEST, request)
 
     def assign(self, peer: Peer, entry: Entry) -> VerifiedEntry:
         """Publish an entry above all known ones. It is put back whenever a merge drops it."""
@@ -108,7 +114,7 @@ class Session(SessionLoop):
         mine = sign_entry(entry, highest, now_ms, self.fleet.trust, self._key, peer.device.name)
         peer.entries[entry.model] = self.assigned[peer.device.name, entry.model] = mine
         peer.offered.update(filter(None, [entry.version]))
-        self._merge(peer)
+        self.desired.merge(peer)
         return mine
 
     def ask(
@@ -133,7 +139,7 @@ class Session(SessionLoop):
             request = Request(secrets.token_hex(8), action, peer.hello.session, arguments)
             asked.append((name, request.id))
             self._replies[asked[-1]] = None
-            self._send(peer, request)
+            self._send(peer, Channel.REQUEST, request)
             self.wait(lambda: answer() is not None, min(left, patience))
             patience *= 1.5
         reply = answer()
@@ -167,60 +173,40 @@ class Session(SessionLoop):
         recall(peer, self.fleet, self.history)
 
     def _begin_with(self, peer: Peer) -> None:
-        self._merge(peer)
+        self.desired.merge(peer)
         self._greet(peer)
 
-    def _receive(
-        self, group: PeerGroup, peer: Peer, channel: Channel | None, message: Received
-    ) -> None:
-        if channel is Channel.WANT:
-            want = self._verified(peer, message, Want)
-            if want.version in peer.offered:
-                group.owe(peer.device.name, want)
-        elif channel is Channel.DESIRED:
-            self._take_desired(peer, message.payload)
+    def _receive(self, group: PeerGroup, peer: Peer, channel: Channel, received: Received) -> None:
+        payload, device = received.payload, peer.device
+        if channel is Channel.DESIRED:  # Hosts write it, and mend it when it cannot be read.
+            self.desired.take(peer, payload, must_read=not self._keyless)
         elif channel is Channel.REPORT:
-            peer.retained_report = message.payload or None
-            if message.payload:
-                report = self._verified(peer, message, Report)
-                self._take_report(group, peer, report, message.retained)
-        elif channel is Channel.PROGRESS:
-            activity = self._verified(peer, message, Activity)
-            peer.activity = activity if activity.text else None
-        elif channel is Channel.REPLY:
-            self._take_reply(group, peer, self._verified(peer, message, Reply))
-        elif channel is Channel.PRESENCE and message.payload:
-            self._take_presence(group, peer, self._verified(peer, message, Presence).online)
+            peer.retained_report = payload or None
+        if channel in self._handlers and not channel.is_cleared_by(payload):
+            message = channel.decode(payload, self.fleet.trust, device.name, device.key)
+            if not received.retained:
+                peer.heard_at = time.monotonic()
+            self._handlers[channel](message, _Origin(peer, group, received.retained))
 
-    def _take_desired(self, peer: Peer, payload: bytes) -> None:
-        peer.retained, refusals = None, list[TrustError]()
-        try:
-            if payload:
-                peer.retained = wire.decode(payload, Desired)
-                self.fleet.learn_keys(peer.retained.keys)
-                peer.learn(peer.retained.entries, self.fleet.trust, refusals.append)
-        except TrustError as error:
-            refusals.append(error)
-        too_new = [each for each in refusals if is_too_new(each)]
-        peer.too_new = bool(too_new)
-        if too_new and not self._keyless:
-            raise EdgeError(f"For device '{peer.device.name}', {too_new[0]}") from too_new[0]
-        for refusal in refusals:
-            log_refusal(refusal)
-        if peer.retained == peer.published:
-            peer.published = None
-        self._merge(peer)
+    def _on_want(self, want: Want, origin: _Origin) -> None:
+        if want.version in origin.peer.offered:
+            origin.group.owe(origin.peer.device.name, want)
 
-    def _take_presence(self, group: PeerGroup, peer: Peer, present: bool) -> None:
+    def _on_activity(self, activity: Activity, origin: _Origin) -> None:
+        origin.peer.activity = activity if activity.text else None
+
+    def _on_presence(self, presence: Presence, origin: _Origin) -> None:
+        peer, present = origin.peer, presence.online
         if peer.report is not None and (present or peer.present):
             self._keep_report(peer, peer.report, online=True)
         peer.present = present
         if not present:
             peer.activity = None
-        elif group.caught_up:
+        elif origin.group.caught_up:
             self._greet(peer)
 
-    def _take_report(self, group: PeerGroup, peer: Peer, report: Report, retained: bool) -> None:
+    def _on_report(self, report: Report, origin: _Origin) -> None:
+        peer, group, retained = origin
         self.fleet.learn_keys(report.keys)
         restarted = peer.hello is None or peer.hello.counter[0] != report.counter[0]
         greeted = peer.present and group.greetings.get(peer.device.name)
@@ -228,9 +214,10 @@ class Session(SessionLoop):
             self.refresh(peer)
         peer.take_report(report, self.fleet.trust)
         self._keep_report(peer, report, online=peer.online and not retained)
-        self._merge(peer)
+        self.desired.merge(peer)
 
-    def _take_reply(self, group: PeerGroup, peer: Peer, reply: Reply) -> None:
+    def _on_reply(self, reply: Reply, origin: _Origin) -> None:
+        peer, group, _ = origin
         name = peer.device.name
         if reply.id in group.greetings.get(name, ()):
             del group.greetings[name]
@@ -262,19 +249,14 @@ class Session(SessionLoop):
             if not self._keyless:
                 _ = self._key  # Say now if the new lists have taken it away.
             for each in self.peers.values():
-                self._merge(each)
+                self.desired.merge(each)
             self._changed(*self.peers.values())
         self._save()
-        while self._unsent:
-            if peer := self.peers.get(name := self._unsent.pop()):
-                self._merge(peer)
-            if self._unsent[-1:] == [name]:
-                break
+        self.desired.send_unsent()
 
     def _save(self) -> None:
         unsaved, self._unsaved = self._unsaved, []
-        touched, self._touched = self._touched, {}
-        changed = [peer for peer in touched.values() if peer.unspent() != peer.stored]
+        changed = self.desired.take_changed()
         if unsaved or changed:
             with self.history.batch():
                 for save in unsaved:
@@ -282,44 +264,13 @@ class Session(SessionLoop):
                 for peer in changed:
                     remember(peer, self.fleet.trust, self.history)
 
-    def _merge(self, peer: Peer) -> None:
-        """MQTT has no compare-and-swap: publish the merge again whenever the broker's is less."""
-        peer.follow(self.fleet.trust)
-        self._touched[peer.device.name] = peer
-        if self._read_only or peer.too_new or not self.is_caught_up(peer):
-            return
-        desired = peer.desired(self.fleet.trust, self.ordered)
-        if _covers(peer.retained, desired) or _covers(peer.published, desired):
-            return
-        if self.publish(peer, Channel.DESIRED, wire.encode(desired), retain=True):
-            peer.published = desired
-        elif peer.device.name not in self._unsent:
-            self._unsent.append(peer.device.name)
-
     def _greet(self, peer: Peer) -> None:
         if not self._keyless and peer.present is not False:
             self.refresh(peer)
 
-    def _send(self, peer: Peer, request: Request) -> None:
-        name = peer.device.name
-        payload = wire.encode(wire.sign(request, self._key, self.fleet.id, name))
-        self.publish(peer, Channel.REQUEST, payload)
-
-    def _verified(self, peer: Peer, message: Received, kind: type[M]) -> M:
-        device = peer.device
-        verified = wire.verify(message.payload, kind, [device.key], self.fleet.id, device.name)
-        if not message.retained:
-            peer.heard_at = time.monotonic()
-        return verified
-
-
-def _covers(document: Desired | None, ours: Desired) -> bool:
-    """One that has more is left alone, or two hosts would undo each other's without end."""
-    return (
-        document is not None
-        and document.keys == ours.keys
-        and set(document.entries).issuperset(ours.entries)
-    )
+    def _send(self, peer: Peer, channel: Channel, message: Message) -> None:
+        payload = channel.encode(message, self._key, self.fleet.id, peer.device.name)
+        self.publish(peer, channel, payload)
 
 
 def _body(reply: Reply, kind: type[T]) -> T:

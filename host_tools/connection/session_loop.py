@@ -15,7 +15,7 @@ from sdk.mqtt.events import Connected, Disconnected, Oversized, Received
 from sdk.mqtt.mailbox import Mailbox
 from sdk.mqtt.settings import LinkSettings
 from sdk.protocol.broker import Broker
-from sdk.protocol.topics import Channel
+from sdk.protocol.channels import Channel
 
 _CONNECT_SECONDS = 30
 _TICK_SECONDS = 0.2
@@ -138,11 +138,9 @@ class SessionLoop(ABC):
         group = self._group_of.get(peer.device.name)
         return group is not None and group.caught_up
 
-    def publish(
-        self, peer: Peer, channel: Channel, payload: bytes, *, retain: bool = False
-    ) -> bool:
+    def publish(self, peer: Peer, channel: Channel, payload: bytes) -> bool:
         group = self._group_of.get(peer.device.name)
-        return group is not None and group.send(peer.device.name, channel, payload, retain=retain)
+        return group is not None and group.send(peer.device.name, channel, payload)
 
     @abstractmethod
     def _admit(self, peer: Peer) -> None:
@@ -153,9 +151,7 @@ class SessionLoop(ABC):
         """All that the broker retains of it has come."""
 
     @abstractmethod
-    def _receive(
-        self, group: PeerGroup, peer: Peer, channel: Channel | None, message: Received
-    ) -> None:
+    def _receive(self, group: PeerGroup, peer: Peer, channel: Channel, received: Received) -> None:
         """A `TrustError` refuses the message."""
 
     @abstractmethod
@@ -194,7 +190,7 @@ class SessionLoop(ABC):
             self._catch_up(group)
         else:
             name, channel = group.topics.parse(event.topic) or ("", None)
-            if (peer := group.peers.get(name)) is not None:
+            if channel is not None and (peer := group.peers.get(name)) is not None:
                 try:
                     self._receive(group, peer, channel, event)
                 except TrustError as error:

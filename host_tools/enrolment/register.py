@@ -12,7 +12,8 @@ from host_tools.hub.broker.authority import revoke_certificate
 from sdk.base.paths import LOCAL_DEVICE
 from sdk.bundle.signing import fingerprint
 from sdk.errors import InputError, LinkError
-from sdk.protocol.topics import Channel, Topics
+from sdk.protocol.channels import RETAINED
+from sdk.protocol.topics import Topics
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def _clear(fleet: Fleet, name: str) -> str | None:
         return None
     try:
         with BlockingLink(broker, fleet.id) as link:
-            for channel in (Channel.DESIRED, Channel.REPORT, Channel.PRESENCE, Channel.TRACE):
+            for channel in RETAINED:
                 link.publish(Topics(broker.prefix, fleet.id).of(name, channel), b"", retain=True)
     except LinkError as error:
         return str(error)

@@ -6,8 +6,8 @@ from host_tools.connection.session import Session
 from host_tools.fleet.devices import Device
 from sdk.errors import TrustError
 from sdk.protocol import wire
+from sdk.protocol.channels import Channel
 from sdk.protocol.messages import Desired, Report
-from sdk.protocol.topics import Channel
 
 
 class Archive:
@@ -35,7 +35,7 @@ class Archive:
         if removed:
             # Its owner has cleared these, and we may have put them back meanwhile.
             for channel in (Channel.DESIRED, Channel.REPORT):
-                self._session.publish(self._session.peers[name], channel, b"", retain=True)
+                self._session.publish(self._session.peers[name], channel, b"")
             self._session.history.forget(name)
         self._session.drop_peer(name)
         del self._kept[name]
@@ -69,7 +69,7 @@ class Archive:
             return
         self._restored.pop(name, None)
         lacking = seen != report and seen == ours
-        if lacking and self._session.publish(peer, Channel.REPORT, report, retain=True):
+        if lacking and self._session.publish(peer, Channel.REPORT, report):
             self._restored[name] = report
 
     def _is_latest(self, peer: Peer, signed: bytes) -> bool:

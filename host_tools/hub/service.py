@@ -135,7 +135,7 @@ class _Hub:
         self._archive.save()
         if time.monotonic() > self._survey_at:
             self._in_use = self._versions_in_use()
-            self._session.ordered = ordered_models(self._fleet)
+            self._session.desired.ordered = ordered_models(self._fleet)
             self._survey_at = time.monotonic() + _SURVEY_SECONDS
 
     def _tend(self, gate: BrokerSupervisor, changed: bool) -> None:

@@ -208,6 +208,13 @@ class Activity(Message, frozen=True):
     bytes_received: int = 0
 
 
+class Presence(Message, frozen=True):
+    """Retained. A hint: the broker notices a dead link only after one and a half keepalives."""
+
+    kind = "presence"
+    online: bool
+
+
 class Reply(Message, frozen=True):
     kind = "reply"
     id: str

@@ -5,16 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from sdk.bundle.signing import SigningKey
-from sdk.protocol import wire
-from sdk.protocol.messages import Message
-from sdk.protocol.topics import Channel, Topics
-
-
-class Presence(Message, frozen=True):
-    """Retained. A hint: the broker notices a dead link only after one and a half keepalives."""
-
-    kind = "presence"
-    online: bool
+from sdk.protocol.channels import Channel
+from sdk.protocol.messages import Presence
+from sdk.protocol.topics import Topics
 
 
 class Beacon(NamedTuple):
@@ -27,6 +20,6 @@ class Beacon(NamedTuple):
 
 def beacon_of(device: str, key: SigningKey, topics: Topics) -> Beacon:
     def signed(online: bool) -> bytes:
-        return wire.encode(wire.sign(Presence(online), key, topics.fleet, device))
+        return Channel.PRESENCE.encode(Presence(online), key, topics.fleet, device)
 
     return Beacon(topics.of(device, Channel.PRESENCE), signed(True), signed(False))

@@ -7,28 +7,13 @@ name, with which no name starts.
 from __future__ import annotations
 
 import hashlib
-from enum import Enum
 from typing import NamedTuple
+
+from sdk.protocol.channels import Channel
 
 # 100,000 devices fill each to under half of a message.
 ROSTER_SHARDS = 1024
-
-
-class Channel(str, Enum):
-    DESIRED = "desired"
-    PIECE = "piece"
-    REQUEST = "request"
-    REPORT = "report"
-    PROGRESS = "progress"
-    WANT = "want"
-    REPLY = "reply"
-    PRESENCE = "presence"
-    # The device both writes and reads it, to notice a twin. Hosts do neither.
-    TRACE = "trace"
-
-
-TO_DEVICE = (Channel.DESIRED, Channel.PIECE, Channel.REQUEST)
-FROM_DEVICE = (Channel.REPORT, Channel.PROGRESS, Channel.WANT, Channel.REPLY, Channel.PRESENCE)
+_CHANNELS = {channel.suffix: channel for channel in Channel}
 
 
 class Topics(NamedTuple):
@@ -36,7 +21,7 @@ class Topics(NamedTuple):
     fleet: str
 
     def of(self, device: str, channel: Channel) -> str:
-        return f"{self.prefix}/{self.fleet}/{device}/{channel.value}"
+        return f"{self.prefix}/{self.fleet}/{device}/{channel.suffix}"
 
     def echo(self, client: str) -> str:
         """A host's topic to itself."""
@@ -65,11 +50,8 @@ class Topics(NamedTuple):
 
     def parse(self, topic: str) -> tuple[str, Channel] | None:
         start, _, rest = topic.partition(f"{self.prefix}/{self.fleet}/")
-        device, _, channel = rest.partition("/")
-        try:
-            return None if start else (device, Channel(channel))
-        except ValueError:
-            return None
+        device, _, suffix = rest.partition("/")
+        return None if start or suffix not in _CHANNELS else (device, _CHANNELS[suffix])
 
 
 def shard_of(device: str) -> int:

@@ -28,11 +28,12 @@ from sdk.hardware.sensors import Sensors
 from sdk.mqtt.events import Connected, Received
 from sdk.mqtt.settings import LinkSettings
 from sdk.protocol import wire
+from sdk.protocol.channels import Channel
 from sdk.protocol.features import FEATURES
 from sdk.protocol.messages import Desired, Hello, Reply, Report, Request
 from sdk.protocol.presence import beacon_of
 from sdk.protocol.records import DEPLOY, Grant, KeyList
-from sdk.protocol.topics import Channel, Topics
+from sdk.protocol.topics import Topics
 from sdk.protocol.trust import Trust
 from sdk.store.race_results import Race
 from sdk.store.reader import InstalledVersion
@@ -255,8 +256,8 @@ class MemoryDevice:
             self._send(Channel.REPORT, self._report)
 
     def _send(self, channel, message):
-        payload = wire.encode(wire.sign(message, KEYS[self.name], FLEET, self.name))
-        self.network.publish(TOPICS.of(self.name, channel), payload, channel is Channel.REPORT)
+        payload = channel.encode(message, KEYS[self.name], FLEET, self.name)
+        self.network.publish(TOPICS.of(self.name, channel), payload, channel.retained)
 
 
 def _raise(error: TrustError):

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Mapping
 from host_tools.fleet.devices import Device
 from host_tools.hub.broker.certificates import Role, login_name
 from sdk.base.formats import is_digest
+from sdk.protocol.channels import DEVICE_ONLY, FROM_DEVICE, TO_DEVICE
 from sdk.protocol.records import DEPLOY, JOIN, WATCH, Grant
-from sdk.protocol.topics import FROM_DEVICE, TO_DEVICE, Channel, Topics
+from sdk.protocol.topics import Topics
 
 # For each login, lines such as "read TOPIC".
 Rules = Mapping[str, tuple[str, ...]]
@@ -48,7 +49,7 @@ def _of_device(topics: Topics, name: str) -> tuple[str, ...]:
         f"read {topics.keys}",
         *(f"read {topics.of(name, channel)}" for channel in TO_DEVICE),
         *(f"write {topics.of(name, channel)}" for channel in FROM_DEVICE),
-        f"readwrite {topics.of(name, Channel.TRACE)}",
+        *(f"readwrite {topics.of(name, channel)}" for channel in DEVICE_ONLY),
     )
 
 

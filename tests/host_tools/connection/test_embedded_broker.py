@@ -12,8 +12,9 @@ from sdk.bundle.signing import SigningKey
 from sdk.mqtt.events import Connected
 from sdk.mqtt.link import Link
 from sdk.mqtt.mailbox import Mailbox
+from sdk.protocol.channels import Channel
 from sdk.protocol.presence import beacon_of
-from sdk.protocol.topics import Channel, Topics
+from sdk.protocol.topics import Topics
 
 KEY, TOPICS = SigningKey(), Topics("edgeship", "f")
 OWN = TOPICS.of("cam", Channel.PIECE)

@@ -45,7 +45,7 @@ def ask(monkeypatch):
     def asking(*entries, ordered=()):
         for entry in entries:
             with home.command(network) as session:
-                session.ordered = ordered
+                session.desired.ordered = ordered
                 session.assign(session.peers["cam-1"], entry)
         return device
 

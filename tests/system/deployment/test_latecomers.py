@@ -14,9 +14,9 @@ from host_tools.fleet.standing_orders import record_rollback, record_standing, s
 from sdk.base.progress import ignore_progress
 from sdk.errors import EdgeError, ModelNotFoundError
 from sdk.protocol import wire
+from sdk.protocol.channels import Channel
 from sdk.protocol.messages import Desired, Entry
 from sdk.protocol.records import JOIN, Grant
-from sdk.protocol.topics import Channel
 from sdk.setup.device_config import read_config
 from tests.blob_servers import WebStore
 from tests.processes import Agent, eventually
@@ -126,7 +126,7 @@ def test_an_entry_is_sent_again_after_a_stall_and_a_newer_hosts_is_never_erased(
 
         entry = Entry("m", 2**62, None, format=2)
         newer = wire.sign(entry, rig.fleet.deploy_key(), rig.fleet.id, "cam-1")
-        session.publish(peer, Channel.DESIRED, wire.encode(Desired((), (newer,))), retain=True)
+        session.publish(peer, Channel.DESIRED, wire.encode(Desired((), (newer,))))
         with pytest.raises(EdgeError, match="Upgrade edgeship"):
             session.wait(lambda: False, 30)
 

@@ -17,9 +17,10 @@ from sdk.mqtt.events import Received
 from sdk.mqtt.link import Link
 from sdk.mqtt.mailbox import Mailbox
 from sdk.protocol import wire
+from sdk.protocol.channels import Channel
 from sdk.protocol.messages import Desired, Entry, Report, Request
 from sdk.protocol.records import KeyList
-from sdk.protocol.topics import Channel, Topics
+from sdk.protocol.topics import Topics
 from tests.bundles import Keys
 from tests.formats import NEWER, as_json, with_added_fields
 from tests.processes import eventually

@@ -39,7 +39,8 @@ from sdk.errors import InputError, LinkError
 from sdk.mqtt.events import Connected, Disconnected, Received
 from sdk.mqtt.link import Link
 from sdk.mqtt.mailbox import Mailbox
-from sdk.protocol.topics import Channel, Topics, shard_of
+from sdk.protocol.channels import Channel
+from sdk.protocol.topics import Topics, shard_of
 from sdk.setup.device_config import read_config
 from tests.processes import Agent, Hub, eventually
 from tests.system.rig import scaler_bundle

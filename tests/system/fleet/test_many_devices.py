@@ -7,7 +7,7 @@ from host_tools.connection.peer import Peer
 from host_tools.connection.session import Session
 from host_tools.fleet.devices import all_devices
 from host_tools.fleet.history import open_history
-from sdk.protocol.topics import Channel
+from sdk.protocol.channels import Channel
 from tests.processes import eventually
 from tests.tools import edge
 

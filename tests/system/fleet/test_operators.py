@@ -18,8 +18,9 @@ from sdk.bundle.blob import Blob
 from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError, TrustError
 from sdk.protocol import wire
+from sdk.protocol.channels import Channel
 from sdk.protocol.messages import Desired, Entry
-from sdk.protocol.topics import Channel, Topics
+from sdk.protocol.topics import Topics
 from tests.processes import Agent, eventually
 from tests.system.rig import deploy, factor_served, model_status
 from tests.tools import edge, edge_json

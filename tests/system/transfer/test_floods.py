@@ -13,7 +13,8 @@ from sdk.limits import MAX_MESSAGE_BURST, MAX_MESSAGE_BYTES, MIB, PIECE_BYTES
 from sdk.mqtt.events import Connected, Received
 from sdk.mqtt.link import Link
 from sdk.mqtt.mailbox import Mailbox
-from sdk.protocol.topics import Channel, Topics
+from sdk.protocol.channels import Channel
+from sdk.protocol.topics import Topics
 from tests.processes import Mosquitto, eventually
 from tests.sdk.mqtt.test_link import next_event
 from tests.system.rig import deploy, factor_served
