@@ -32,6 +32,7 @@ from agent.state.store_writer import StoreWriter
 from agent.systemd import Notifier
 from agent.transfer.puller import Puller
 from sdk.base.text import one_line
+from sdk.bench.results import BenchRequest
 from sdk.bundle.signing import Signed
 from sdk.errors import LinkError, TrustError
 from sdk.hardware.sensors import read_sensors
@@ -40,10 +41,12 @@ from sdk.mqtt.events import Connected, Disconnected, Oversized, Received, Resume
 from sdk.mqtt.mailbox import Mailbox
 from sdk.protocol import wire
 from sdk.protocol.channels import Channel
-from sdk.protocol.messages import Desired, Hello, Request
+from sdk.protocol.messages import Desired, Hello, HelloRequest, Request
 from sdk.protocol.records import FleetDocument, Trace
+from sdk.protocol.requests import LogsRequest
 from sdk.protocol.trust import Refuse, Trust
 from sdk.setup.device_config import DeviceConfig
+from sdk.setup.diagnosis import Diagnosis, DoctorRequest
 from sdk.version import VERSION
 
 log = logging.getLogger("edgeship")
@@ -97,10 +100,10 @@ class Supervisor:
         )
         self._requests = Requests(
             {
-                "hello": self._hello,
-                "logs": self._logs,
-                "doctor": self._doctor,
-                "bench": self._bench.answer,
+                HelloRequest: self._hello,
+                LogsRequest: self._logs,
+                DoctorRequest: self._doctor,
+                BenchRequest: self._bench.answer,
             }
         )
         self._inbox = Inbox(
@@ -251,7 +254,7 @@ class Supervisor:
             log.warning("'%s' is rejected: the key that signed it is revoked.", model)
             self.reconciler.assigned(model)
 
-    def _hello(self, request: Request) -> Hello:
+    def _hello(self, request: HelloRequest) -> Hello:
         self._retry_transfers()
         self._changed()
         session, counter = self._requests.session, self._reporter.counter
@@ -262,15 +265,14 @@ class Supervisor:
     def _new_puller(self) -> Puller:
         return Puller(self._uplink.ask_for, self._log_refusal, self._config.device_key)
 
-    def _logs(self, request: Request) -> list[str]:
-        return logs.last_lines(self._store.agent, int(request.arguments.get("lines", 100)))
+    def _logs(self, request: LogsRequest) -> list[str]:
+        return logs.last_lines(self._store.agent, request.lines)
 
-    def _doctor(self, request: Request) -> object:
-        """With `afresh` the runtimes are tried again; with `patient`, None says to ask again."""
-        if request.arguments.get("afresh"):
+    def _doctor(self, request: DoctorRequest) -> Diagnosis | None:
+        if request.afresh:
             self.reconciler.look_again()
         trying = self.reconciler.probe.is_stale() and self.reconciler.working_on is None
-        if trying and request.arguments.get("patient"):
+        if trying and request.patient:
             return None
         return diagnose(self._store, self.reconciler.probe.capabilities)
 

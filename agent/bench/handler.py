@@ -11,8 +11,6 @@ import shutil
 import time
 from typing import Callable
 
-import msgspec
-
 from agent.bench.job import BenchJob, active_release
 from agent.deployment.reconciler import Reconciler
 from agent.job import Finished, Job, Lender
@@ -23,7 +21,6 @@ from sdk.base.text import one_line
 from sdk.bench.results import BenchOutcome, BenchRequest, Timing
 from sdk.errors import BusyError, EdgeError, InputError
 from sdk.mqtt.mailbox import Mailbox
-from sdk.protocol.messages import Request
 from sdk.protocol.trust import Trust
 from sdk.store.reader import Store
 
@@ -73,8 +70,7 @@ class BenchHandler:
     def computing(self) -> bool:
         return self._work is not None and self._work.job.computing
 
-    def answer(self, request: Request) -> BenchOutcome:
-        order = msgspec.convert(request.arguments, BenchRequest)
+    def answer(self, order: BenchRequest) -> BenchOutcome:
         work = self._work
         if work is None or work.order.id != order.id:
             if order.received or order.cancel:

@@ -10,29 +10,31 @@ import msgspec
 
 from sdk.base.text import one_line
 from sdk.errors import EdgeError, TrustError
-from sdk.protocol.messages import Reply, Request
+from sdk.protocol.messages import HelloRequest, Reply, Request
+from sdk.protocol.requests import Query
 
 _REMEMBERED = 1024
 _UPGRADE = "Upgrade it with `edge device add`."
 
-Handler = Callable[[Request], Any]
+# Takes a query, and returns its answer.
+Handler = Callable[[Any], object]
 
 
 class Requests:
-    def __init__(self, handlers: Mapping[str, Handler]) -> None:
+    def __init__(self, handlers: Mapping[type[Query[Any]], Handler]) -> None:
         # A request names the session, so one recorded before a restart is of no use after it.
         self.session = secrets.token_hex(8)
-        self._handlers = handlers
+        self._handlers = {kind.action: (kind, handler) for kind, handler in handlers.items()}
         self._answered: deque[str] = deque(maxlen=_REMEMBERED)
         self._answered_in_session: set[str] = set()
 
     def answer(self, request: Request) -> Reply:
         self._admit(request)
-        handler = self._handlers.get(request.action)
-        if handler is None:
+        if request.action not in self._handlers:
             return _failure(request, f"This agent cannot {request.action!r}. {_UPGRADE}")
+        kind, handler = self._handlers[request.action]
         try:
-            return Reply(request.id, body=handler(request))
+            return Reply(request.id, body=handler(msgspec.convert(request.arguments, kind)))
         except msgspec.ValidationError as error:  # Not a ValueError in Python 3.8's msgspec.
             return _failure(request, f"This agent cannot read the request: {error}. {_UPGRADE}")
         except (EdgeError, OSError, ValueError, TypeError) as error:
@@ -41,7 +43,7 @@ class Requests:
     def _admit(self, request: Request) -> None:
         if request.id in self._answered or request.id in self._answered_in_session:
             raise TrustError(f"request {request.id} is a repeat")
-        if request.action == "hello":
+        if request.action == HelloRequest.action:
             self._answered.append(request.id)
             return
         if request.session != self.session:

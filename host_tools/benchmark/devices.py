@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import msgspec
 from msgspec.structs import replace
 
 from host_tools.connection.peer import Peer
@@ -31,7 +30,7 @@ class Collected:
 
     def ask(self, session: Session, timeout: float, *, cancel: bool = False) -> BenchOutcome:
         order = replace(self.order, received=len(self.timings), cancel=cancel)
-        return session.ask(self.peer, "bench", BenchOutcome, timeout, **msgspec.to_builtins(order))
+        return session.ask(self.peer, order, timeout)
 
 
 def collect(

@@ -25,6 +25,7 @@ from sdk.protocol.messages import (
     Activity,
     Entry,
     Hello,
+    HelloRequest,
     Message,
     Presence,
     Reply,
@@ -32,6 +33,7 @@ from sdk.protocol.messages import (
     Request,
     Want,
 )
+from sdk.protocol.requests import Query
 
 T = TypeVar("T")
 
@@ -102,7 +104,7 @@ class Session(SessionLoop):
         """Say hello. Its answer brings `peer.hello` up to the moment. Needs the deploy key."""
         if (group := self._group_of.get(peer.device.name)) is None:
             return
-        request = Request(secrets.token_hex(8), "hello")
+        request = Request.of(HelloRequest(), secrets.token_hex(8))
         waiting = group.greetings.setdefault(peer.device.name, [])
         waiting[:] = [*waiting[-7:], request.id]
         peer.greeted_at = time.monotonic()
@@ -117,10 +119,8 @@ class Session(SessionLoop):
         self.desired.merge(peer)
         return mine
 
-    def ask(
-        self, peer: Peer, action: str, kind: type[T], timeout: float = 30, **arguments: Any
-    ) -> T:
-        """The question is repeated while no answer comes, so `action` must bear that."""
+    def ask(self, peer: Peer, query: Query[T], timeout: float = 30) -> T:
+        """Return the device's answer. The query is repeated while none comes."""
         name = peer.device.name
         if peer.present and not peer.unreachable:  # On a poor link, the greeting was too short.
             self.wait(lambda: peer.hello is not None, timeout)
@@ -136,7 +136,7 @@ class Session(SessionLoop):
         while answer() is None and (left := deadline - time.monotonic()) > 0:
             if asked:  # It was lost with a link, or the agent has a new session.
                 self.refresh(peer)
-            request = Request(secrets.token_hex(8), action, peer.hello.session, arguments)
+            request = Request.of(query, secrets.token_hex(8), peer.hello.session)
             asked.append((name, request.id))
             self._replies[asked[-1]] = None
             self._send(peer, Channel.REQUEST, request)
@@ -149,7 +149,7 @@ class Session(SessionLoop):
             raise LinkError(f"Device '{name}' gave no answer within {timeout:g} s. Try again.")
         if reply.error is not None:
             raise EdgeError(f"Device '{name}' answered: {reply.error}")
-        return _body(reply, kind)
+        return _body(reply, query.answer_type())
 
     def silence(self, peer: Peer) -> float | None:
         """Seconds since a device spoke, if it has also let a hello pass. Sends the hellos."""

@@ -41,7 +41,7 @@ from sdk.errors import InputError, LinkError
 from sdk.hardware.targets import PLAIN_TARGET
 from sdk.protocol.broker import TUNNEL_PORT, Broker
 from sdk.setup.device_config import CONFIG_FORMAT, DeviceConfig, parse_config, render_config
-from sdk.setup.diagnosis import Diagnosis
+from sdk.setup.diagnosis import Diagnosis, DoctorRequest
 from sdk.setup.installation import Installation
 from sdk.setup.wheel import WHEEL_INSTALLER, WHEEL_NAME, check_package, own_wheel
 
@@ -220,7 +220,7 @@ def _ask_the_service(session: Session, peer: Peer) -> Diagnosis | None:
         raise LinkError(peer.unreachable or look)
     if not session.wait(lambda: bool(peer.report and peer.report.capabilities), _PROBE_SECONDS):
         return None
-    return session.ask(peer, "doctor", Diagnosis)
+    return session.ask(peer, DoctorRequest())
 
 
 def _by_file(request: _Request, path: Path, progress: Progress) -> Enrolment:

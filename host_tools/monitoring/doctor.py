@@ -7,7 +7,6 @@ import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
@@ -24,7 +23,7 @@ from sdk.base.process import python_command
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.text import one_line
 from sdk.errors import EdgeError
-from sdk.setup.diagnosis import Diagnosis, Finding, has_problem
+from sdk.setup.diagnosis import Diagnosis, DoctorRequest, Finding, has_problem
 from sdk.version import VERSION
 
 _PROBE_SECONDS = 600
@@ -102,11 +101,8 @@ def _embedded_finding() -> Finding:
 
 
 def _diagnose_remote(session: Session, peer: Peer) -> Diagnosis:
-    answer: Any = Diagnosis | None
     for attempt in range(_PROBE_SECONDS):
-        diagnosis: Diagnosis | None = session.ask(
-            peer, "doctor", answer, afresh=attempt == 0, patient=True
-        )
+        diagnosis = session.ask(peer, DoctorRequest(afresh=attempt == 0, patient=True))
         if diagnosis is not None:
             return diagnosis
         session.wait(lambda: False, 1)

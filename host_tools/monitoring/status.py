@@ -27,6 +27,7 @@ from sdk.hardware.board import Board
 from sdk.hardware.sensors import Sensors
 from sdk.metrics import Figures
 from sdk.protocol.messages import ReportedModel
+from sdk.protocol.requests import LogsRequest
 from sdk.store.damage import shown_state
 from sdk.store.race_results import Candidate, Race
 from sdk.store.reader import Store
@@ -115,9 +116,7 @@ def logs(device: str, *, lines: int = 100, progress: Progress = ignore_progress)
         raise InputError(f"--lines is {lines}. Give 1 or more.")
     fleet = Fleet.open()
     with connect(fleet, select_devices(fleet, [device], None, {}), progress) as session:
-        return Logs(
-            device, session.ask(session.peers[device], "logs", tuple[str, ...], lines=lines)
-        )
+        return Logs(device, session.ask(session.peers[device], LogsRequest(lines)))
 
 
 def _worth_asking(device: Device) -> bool:

@@ -11,6 +11,7 @@ from sdk.base.formats import check_digest, check_name
 from sdk.bundle.blob import Blob
 from sdk.errors import InputError
 from sdk.limits import MAX_BENCH_BATCH, MAX_BENCH_SECONDS, MAX_BENCH_SWEEP
+from sdk.protocol.requests import Query
 
 
 class BenchSweep(Struct, frozen=True, kw_only=True):
@@ -92,9 +93,24 @@ class Timing(Struct, frozen=True, kw_only=True):
         return "/".join(dict.fromkeys(filter(None, (self.runtime, self.provider))))
 
 
-class BenchRequest(Struct, frozen=True, kw_only=True):
+class BenchOutcome(Struct, frozen=True, kw_only=True):
+    """How far a device has got with an `BenchRequest`."""
+
+    version: Optional[str] = None
+    activity: str = ""
+    # Those that follow the ones received, as many as fit in a message.
+    timings: Tuple[Timing, ...] = ()
+    done: bool = False
+    # Why it stopped short.
+    error: Optional[str] = None
+    # The fault lies in what was asked for.
+    refused: bool = False
+
+
+class BenchRequest(Query[BenchOutcome], frozen=True, kw_only=True):
     """The request "bench". A host repeats it until the `BenchOutcome` that answers it is done."""
 
+    action = "bench"
     id: str
     sweep: BenchSweep
     # The name of a deployed model, or else a version that the host offers, and its catalog.
@@ -110,17 +126,3 @@ class BenchRequest(Struct, frozen=True, kw_only=True):
             check_name(self.model, "model")
         else:
             check_digest(self.version or "")
-
-
-class BenchOutcome(Struct, frozen=True, kw_only=True):
-    """How far a device has got with an `BenchRequest`."""
-
-    version: Optional[str] = None
-    activity: str = ""
-    # Those that follow the ones received, as many as fit in a message.
-    timings: Tuple[Timing, ...] = ()
-    done: bool = False
-    # Why it stopped short.
-    error: Optional[str] = None
-    # The fault lies in what was asked for.
-    refused: bool = False

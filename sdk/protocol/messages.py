@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, ClassVar, Dict, Optional, Tuple
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from sdk.base.formats import check_digest, is_name
 from sdk.bundle.blob import Blob
@@ -15,6 +15,7 @@ from sdk.hardware.capability import Capability
 from sdk.hardware.sensors import Sensors
 from sdk.limits import PIECES_IN_FLIGHT
 from sdk.metrics import Figures
+from sdk.protocol.requests import Query
 from sdk.store.policy import RacePolicy, RunPolicy, with_fields_of
 from sdk.store.race_results import Race
 
@@ -107,12 +108,18 @@ class Entry(Message, frozen=True):
 
 
 class Request(Message, frozen=True):
+    """The envelope of a `Query`. It stays untyped, so that an agent can answer an unknown one."""
+
     kind = "request"
     id: str
     action: str
     # From the device's `Hello`, which only "hello" itself may lack. It dates a replayed request.
     session: Optional[str] = None
     arguments: Dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, query: Query[Any], id: str, session: str | None = None) -> Request:
+        return cls(id, query.action, session, to_builtins(query))
 
 
 # Not signed as a whole: an entry vouches for a catalog by its hash.
@@ -231,3 +238,7 @@ class Hello(Struct, frozen=True):
     # Up to the moment, by model.
     figures: Dict[str, Figures] = {}
     activity: Optional[Activity] = None
+
+
+class HelloRequest(Query[Hello], frozen=True):
+    action = "hello"

@@ -10,6 +10,7 @@ from sdk.base.text import format_size
 from sdk.hardware.board import Board
 from sdk.hardware.capability import Capability
 from sdk.hardware.sensors import Sensors
+from sdk.protocol.requests import Query
 
 
 class Finding(Struct, frozen=True):
@@ -26,6 +27,14 @@ class Diagnosis(Struct, frozen=True):
     sensors: Sensors
     capabilities: Tuple[Capability, ...]
     findings: Tuple[Finding, ...]
+
+
+class DoctorRequest(Query[Optional[Diagnosis]], frozen=True, omit_defaults=True):
+    action = "doctor"
+    # Try the runtimes again.
+    afresh: Optional[bool] = None
+    # While the runtimes are being tried, answer None. The host then asks again.
+    patient: Optional[bool] = None
 
 
 def has_problem(findings: Tuple[Finding, ...]) -> bool:

@@ -12,6 +12,7 @@ from host_tools.benchmark.runs import bench_history
 from host_tools.connection.routes import connect
 from host_tools.fleet.devices import find_device
 from sdk.errors import InputError
+from sdk.protocol.requests import LogsRequest
 from tests.bundles import X, scaler
 from tests.doubles import coral, jetson
 from tests.processes import eventually
@@ -121,7 +122,7 @@ def test_a_long_benchmark_outlasts_the_agents_session(rig):
         peer = session.peers["cam-1"]
         first = peer.hello.session
         for _ in range(1026):  # One more than a session of the agent answers.
-            assert session.ask(peer, "logs", list[str], 90, lines=1)
+            assert session.ask(peer, LogsRequest(1), 90)
         assert peer.hello.session != first
 
 

@@ -19,6 +19,7 @@ from sdk.base.paths import SYSTEM_STORE
 from sdk.base.progress import ignore_progress
 from sdk.bundle.signing import SigningKey
 from sdk.errors import LinkError
+from sdk.protocol.requests import LogsRequest
 from sdk.setup.device_config import read_config, render_config
 from sdk.setup.installation import Installation
 from tests.processes import Agent, eventually, free_port
@@ -57,7 +58,7 @@ def ssh_processes(folder):
 
 def answers(held):
     assert held.wait(lambda: held.peers["cam-1"].online, 90)
-    return held.ask(held.peers["cam-1"], "logs", tuple[str, ...], lines=1)
+    return held.ask(held.peers["cam-1"], LogsRequest(1))
 
 
 @pytest.fixture
