@@ -2,7 +2,7 @@
 
 
 class EdgeError(Exception):
-    """The job failed. Base of all edgeship errors."""
+    """The job failed. Every error that edgeship raises is one of these."""
 
 
 class InputError(EdgeError, ValueError):
@@ -14,7 +14,7 @@ class ModelNotFoundError(InputError):
 
 
 class BundleError(InputError):
-    """A bundle, or a stored part of one, is damaged or too new."""
+    """A bundle, or a stored part of one, is damaged or was made by a newer edgeship."""
 
 
 class TrustError(EdgeError):
@@ -26,7 +26,7 @@ class LinkError(EdgeError):
 
 
 class ConversionError(EdgeError):
-    """A model cannot be turned into the form that was asked for."""
+    """A model cannot be converted as was asked, or the result gives other answers."""
 
 
 class UnavailableError(EdgeError):
@@ -38,7 +38,7 @@ class NoAgentError(UnavailableError):
 
 
 class BusyError(EdgeError):
-    """An accelerator or queue is in use for now; the same call may work later."""
+    """An accelerator or a queue is busy. The same call may work later."""
 
 
 class InferenceError(EdgeError):

@@ -35,7 +35,10 @@ class TensorSpec(Struct, frozen=True):
 
 
 class Preparation(Struct, frozen=True):
-    """How an image becomes the tensor `input`: fit it, then `(pixel * scale - mean) / std`."""
+    """The preprocessing that turns an image into the tensor named `input`.
+
+    The image is resized as `fit` says, and each pixel then becomes `(pixel * scale - mean) / std`.
+    """
 
     input: str
     height: int

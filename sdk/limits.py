@@ -1,4 +1,8 @@
-"""Bounds on what users bring and peers send. docs/limits.md says what happens past each."""
+"""The limits on what users bring and peers send. docs/reference/limits.md is made from this file.
+
+The docstring below each limit says what it limits. A second paragraph says what happens past the
+limit, unless the input is simply refused.
+"""
 
 KIB = 1024
 MIB = 1024 * KIB
@@ -6,121 +10,364 @@ GIB = 1024 * MIB
 
 # --- Models and the graph tools
 
-# Protobuf's own bound. External weights do not count.
+# This is Protobuf's own limit.
 MAX_ONNX_BYTES = 2 * GIB - 1
-# If, Loop and Scan bodies in one another. Protobuf itself stops at about 30.
+"""The size of an ONNX file without its external weights, or of the constants that its local
+functions expand to.
+"""
+
+# Protobuf itself stops at about 30.
 MAX_BODY_DEPTH = 24
+"""The depth of If, Loop and Scan bodies inside one another."""
+
 MAX_FUNCTION_DEPTH = 64
-# What a model's calls of local functions expand to.
+"""The depth of local functions that call one another. None may call itself."""
+
 MAX_INLINED_NODES = 500_000
+"""The nodes that a model's calls of local functions expand to."""
+
 MAX_SYNTHETIC_ELEMENTS = 2**28
-# Made-up inputs can keep a Loop going for ever.
+"""The elements of one synthetic input."""
+
+# Synthetic inputs can keep a Loop going for ever.
 MAX_CHECK_SECONDS = 600
+"""The time for one run in the check of `edge simplify` or `edge edit`.
+
+The command fails.
+"""
+
 # Both models' answers to them are held in memory.
 MAX_SIMPLIFY_SAMPLES = 64
+"""The samples that `edge simplify` compares.
+
+That many are used, spread evenly.
+"""
+
 MAX_SPLIT_PARTS = 1000
+"""The parts that `edge split` makes."""
+
 MAX_EDIT_BATCH = 65536
+"""The batch size of `edge edit --batch`."""
+
 # A flatbuffer holds 2 GiB, and onnx2tf splits a model into several files from half of that.
 MAX_TFLITE_WEIGHT_BYTES = GIB
+"""The weights of a model that is converted to TFLite."""
+
 
 # --- Builds
 
 MAX_SAMPLES = 10_000
+"""The number of samples.
+
+That many are used, spread evenly.
+"""
+
 MAX_SAMPLE_BYTES = GIB
-# Above a medium-format camera's 151 million, and under Pillow's own bound.
+"""One array of one sample."""
+
+# This is above a medium-format camera's 151 million, and under Pillow's own limit.
 MAX_IMAGE_PIXELS = 160_000_000
-# As in JPEG. Resizing takes memory by the length of a side.
+"""The pixels in an image file."""
+
+# JPEG has the same limit. The memory that resizing takes grows with the length of a side.
 MAX_IMAGE_SIDE = 65_535
+"""The width or height of an image file."""
+
 MAX_TEXT_FILE_BYTES = 16 * MIB
-# Class names that are spelt in YAML, or as a Python list or dict.
+"""A class names file, a config or a key file."""
+
 MAX_NAMES_DOCUMENT_BYTES = MIB
+"""Class names that are written as YAML, or as a Python list or dict.
+
+A file is refused. Names in a model's metadata stay plain metadata.
+"""
+
 MAX_TRIALS = 1000
+"""The value of `--trials`."""
+
 MAX_CACHE_BYTES = 8 * GIB
+"""The cache of build steps.
+
+The steps that were used longest ago are deleted.
+"""
+
 
 # --- Bundles
 
 MAX_FILE_BYTES = 64 * GIB
+"""One file of a bundle, or an unpacked `.npz`."""
+
 MAX_BUNDLE_FILES = 256
+"""The files in a bundle."""
+
 MAX_ZIP_INDEX_BYTES = MIB
+"""The list of files in the zip of a bundle or an `.npz`."""
+
 MAX_MANIFEST_BYTES = 16 * MIB
+"""A manifest with its metadata and class names, or a seal."""
+
 MAX_GOLDEN_BYTES = 512 * MIB
+"""The golden inputs and their outputs."""
+
 MAX_GOLDEN_SAMPLES = 64
-# The names, types and shapes of one sample's tensors.
+"""The number of golden inputs."""
+
 MAX_TENSOR_HEADER_BYTES = MIB
+"""The names, types and shapes of one sample's tensors."""
+
 MAX_DELTA_SPANS = 65536
+"""The tensors that one delta update pairs up.
+
+Only the largest are paired. The update is still lossless.
+"""
+
 
 # --- Devices and the fleet
 
 MAX_MODELS_PER_DEVICE = 32
-# The removals that a device keeps on disk, so that no old entry brings a model back.
+"""The models on one device."""
+
 MAX_REMOVED_NAMES = 102_400
-# In a device's desired state, and among the standing orders.
+"""The removed models that a device remembers, so that no old entry brings one back.
+
+The oldest are forgotten, and a host that missed their removal could bring them back.
+"""
+
 MAX_LISTED_REMOVALS = 64
+"""The removals in a device's desired state, or among the standing orders.
+
+A device gets the rest as it confirms these. Older standing orders are dropped.
+"""
+
 MAX_TAGS = 32
+"""The tags of one device."""
+
 MAX_TAG_CHARACTERS = 128
+"""The characters in a tag's value."""
+
 MAX_REASON_CHARACTERS = 600
-# Keys and join tokens in the key list, which travels in every device's desired state.
+"""The characters of a reason in a report or a log.
+
+The reason is cut short.
+"""
+
+# The key list travels in every device's desired state.
 MAX_LIVE_KEYS = 64
+"""The keys and join tokens of a fleet."""
+
 MAX_REVOKED_KEYS = 32
-# Clones that one roll call takes.
+"""The revoked keys that stay listed.
+
+An older key is refused as unknown.
+"""
+
 MAX_APPLICANTS = 10_000
+"""The clones in one run of `edge device approve`.
+
+The rest wait for the next run.
+"""
+
 MAX_LATENCY_POINTS = 1000
+"""The latency points in the history of one device.
+
+The oldest are deleted.
+"""
+
 MAX_HANDOVERS = 16
+"""The versions that a hub takes in at one time.
+
+The others wait their turn.
+"""
+
 # The hub's revocation list must fit a message.
 MAX_REVOKED_LOGINS = 4000
+"""The logins on the hub's revocation list.
+
+The oldest login can connect again, but has no access.
+"""
+
 
 # --- MQTT
 
 # AWS IoT, the tightest of the stock brokers, takes 128 KiB.
 MAX_MESSAGE_BYTES = 120 * KIB
+"""One message."""
+
 PIECE_BYTES = 64 * KIB
+"""One piece of a file.
+
+A larger file is sent as several pieces.
+"""
+
 PIECES_IN_FLIGHT = 8
-# Of a version's catalog, and of one file's list of piece hashes.
+"""The pieces that a device asks for at once.
+
+The device asks for the rest as these arrive.
+"""
+
 MAX_CATALOG_BYTES = 32 * MIB
+"""A version's catalog, or one file's index of pieces.
+
+The deployment is rejected.
+"""
+
 MAX_QUEUED_MESSAGES = 256
+"""The messages that wait to be sent.
+
+The sender waits, and then drops the message.
+"""
+
 MAX_INBOX_BYTES = 16 * MIB
-# What a device takes on each topic, besides the pieces that it asked for. A message counts once
-# more for every MESSAGE_COUNT_BYTES that it holds.
+"""The messages that wait to be read on one connection.
+
+Further messages are dropped.
+"""
+
 MAX_MESSAGES_PER_SECOND = 25
+"""The messages to a device on one topic, apart from the pieces that it asked for.
+
+The device logs that, unsubscribes for 1 to 30 s, and then reads the retained message again.
+"""
+
 MAX_MESSAGE_BURST = 250
+"""A burst of such messages.
+
+The limit for each second applies.
+"""
+
 MESSAGE_COUNT_BYTES = 8 * KIB
+"""The size that counts as one such message.
+
+A larger message counts as several.
+"""
+
 
 # --- Shared serving
 
 MAX_SOCKET_MESSAGE_BYTES = 64 * KIB
+"""One message on the agent's socket."""
+
 MAX_SHARED_TENSOR_BYTES = 512 * MIB
+"""The inputs of one call, or its outputs."""
+
 MAX_QUEUED_CALLS = 32
+"""The calls that wait for one model.
+
+The call raises `BusyError`.
+"""
+
 MAX_CONNECTIONS = 128
-# Each model's active version, and the one before it.
+"""The callers of one worker, or the apps that send metrics.
+
+A further caller gets `BusyError`. A further app's metrics are dropped.
+"""
+
+# Each model needs one for its active version, and one for the version before it.
 MAX_WORKERS = 2 * MAX_MODELS_PER_DEVICE
+"""The workers on one device.
+
+The call raises `BusyError`.
+"""
+
 
 # --- HTTP
 
 MAX_HTTP_BODY_BYTES = 64 * MIB
+"""A request's body, compressed or not.
+
+The status is 413.
+"""
+
 # JSON numbers take about ten times their size once they are parsed.
 MAX_HTTP_JSON_BYTES = 16 * MIB
+"""The JSON in a body.
+
+The status is 413.
+"""
+
 MAX_HTTP_HEADER_BYTES = 16 * KIB
-# As numpy 1 has it.
+"""A request's headers.
+
+The status is 400.
+"""
+
+# numpy 1 has the same limit.
 MAX_HTTP_AXES = 32
-# Values that each become a Python object: of an output as JSON, or the strings of an input.
+"""The axes of a tensor.
+
+The status is 400.
+"""
+
+# Each of these values becomes a Python object.
 MAX_HTTP_OBJECTS = 4_000_000
-# A client may pause this long, and beyond that must keep up the rate.
+"""The values of one output as JSON, or the strings in one binary input.
+
+The status is 400.
+"""
+
 MAX_HTTP_PAUSE_SECONDS = 5
+"""The time to send the headers, or a pause in a body.
+
+The status is 408.
+"""
+
 MIN_HTTP_BYTES_PER_SECOND = 16 * KIB
-# For the rest of a body whose request was refused.
+"""The lowest mean rate of a body, once that time has passed.
+
+The status is 408. A response that is read too slowly is cut off.
+"""
+
 MAX_HTTP_DISCARD_SECONDS = 60
-# Of all the requests that are under way.
+"""The time to finish sending a body that was refused.
+
+The connection is closed.
+"""
+
 MAX_HTTP_BUFFERED_BYTES = 128 * MIB
+"""The bodies of all the requests that are under way.
+
+The status is 503.
+"""
+
 MAX_HTTP_CALLS_PER_MODEL = 32
+"""The calls that are under way for one version of a model.
+
+The status is 503.
+"""
+
 MAX_HTTP_CONNECTIONS = 128
+"""The connections to one agent.
+
+An idle connection is closed to make room. If there is none, the status is 503.
+"""
+
 MAX_DASHBOARD_CONNECTIONS = 64
+"""The connections to the dashboard.
+
+A further connection is closed.
+"""
+
 
 # --- `edge bench`
 
 MAX_BENCH_SWEEP = 16
+"""The batch sizes, or the thread counts, in one run."""
+
 MAX_BENCH_BATCH = 4096
+"""A batch size or a thread count."""
+
 MAX_BENCH_SECONDS = 600
+"""The value of `--seconds`."""
+
 MAX_BENCH_INPUT_BYTES = GIB
-# More than the largest sweep of every variant can give.
+"""The inputs of one call. A quarter of the free memory is the limit if that is less.
+
+The row is `skipped`. For a file on this computer, such a `--shape` is refused.
+"""
+
+# This is more than the largest sweep of every variant can give.
 MAX_BENCH_TIMINGS = 10_000
+"""The rows from one device."""
+
 MAX_BENCH_PANELS = 12
+"""The runs in one `--plot`."""

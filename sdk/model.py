@@ -30,7 +30,7 @@ _AGENT_SECONDS = 10
 
 
 class Model:
-    """A loaded model, from `sdk.load`. Safe to call from many threads, and after `fork`."""
+    """A model that `sdk.load` has loaded. You can call it from many threads, and after `fork`."""
 
     def __init__(self, source: VersionSource) -> None:
         self._source = source
@@ -44,15 +44,19 @@ class Model:
     def infer(self, inputs: Array) -> Any: ...
 
     def infer(self, inputs: Any) -> Any:
-        """Run the model. The arrays that come back are the caller's own.
+        """Run the model on one array, or on a dict of arrays by input name.
 
-        A dict of arrays gives a dict. One array gives the output array, or a dict if there are
-        several outputs. Raises `InputError` for a wrong name, type or shape.
+        A dict gives a dict of outputs. One array gives the output array, or a dict if the model has
+        several outputs. The returned arrays are yours to keep or change. Raises `InputError` for a
+        wrong name, type or shape.
         """
         return self._call(inputs)[0]
 
     def infer_with_version(self, inputs: Any) -> tuple[Any, str]:
-        """As `infer`, and the version that answered, which `version` may have moved on from."""
+        """Run the model as `infer` does, and also return the version that answered.
+
+        Reading `version` after a call is not the same, because an update may come in between.
+        """
         answer, version = self._call(inputs)
         return answer, short(version)
 
@@ -63,15 +67,17 @@ class Model:
         channels: Literal["rgb", "bgr", "grey"],
         other_inputs: Mapping[str, Any] | None = None,
     ) -> Any:
-        """Prepare uint8 pixels of any size as the samples were prepared, and run the model.
+        """Preprocess a frame of any size as the samples were preprocessed, and run the model.
 
-        `frame` is (height, width, 3), and `channels` is its order: OpenCV gives "bgr". The answer
-        is as from `infer` with one array. Raises `InputError` if no preparation is recorded.
+        `frame` holds uint8 pixels as (height, width, 3), and `channels` is their order. OpenCV
+        gives "bgr". Pass the model's further inputs, if it has any, in `other_inputs`. The result
+        is that of `infer` with one array. Raises `InputError` if the model records no
+        preprocessing.
         """
         return self._call(_Frame(frame, channels, other_inputs or {}))[0]
 
     def placement(self, frame: Array) -> Placement:
-        """The scale and padding that `infer_image` gives a frame of this size."""
+        """Return the scale and padding that `infer_image` gives a frame of this size."""
         return place_image(frame, _recorded_preparation(self._current()))
 
     def _current(self) -> LoadedVersion:
@@ -145,19 +151,22 @@ class Model:
 
     @property
     def name(self) -> str:
+        """The model's name."""
         return self._source.loaded.name
 
     @property
     def version(self) -> str:
-        """The eight digits that `edge deploy` and `edge status` show."""
+        """The version's first eight digits, as `edge deploy` and `edge status` show them."""
         return short(self._current().version)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
+        """The name, type and shape of each input."""
         return self._current().interface.inputs
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
+        """The name, type and shape of each output."""
         return self._current().interface.outputs
 
     @property
@@ -167,37 +176,38 @@ class Model:
 
     @property
     def class_names(self) -> tuple[str, ...]:
+        """The name of each class by its index. It is empty if the model records none."""
         return self._current().interface.class_names
 
     @property
     def preparation(self) -> Preparation | None:
-        """How the sample images were prepared, where that was given."""
+        """The preprocessing that `infer_image` applies, or None if the model records none."""
         return self._current().interface.preparation
 
     @property
     def variant(self) -> str | None:
-        """The variant that answers, such as "onnx-int8"; None for a plain model file."""
+        """The variant that answers, such as "onnx-int8", or None for a plain model file."""
         return self._current().variant
 
     @property
     def provider(self) -> str:
-        """What it runs on, such as "cpu", "cuda", "tensorrt" or "edgetpu"."""
+        """The provider that runs the model, such as "cpu", "cuda", "tensorrt" or "edgetpu"."""
         return self._current().launch.provider
 
     @property
     def shared(self) -> bool:
-        """Whether the agent runs it, rather than this process."""
+        """Whether the agent runs the model, rather than this process."""
         return self._current().shared
 
     @property
     def fallback(self) -> str | None:
-        """Why this process does not run the deployed winner as deployed; None when it does."""
+        """Why this process does not run the race's winner as deployed, or None if it does."""
         loaded = self._current()
         return " ".join(filter(None, (loaded.fallback, loaded.guard_fault))) or None
 
     @property
     def unchecked_calls(self) -> int:
-        """How many of its calls lay outside the checked range of the variant."""
+        """How many calls to this object had inputs outside the variant's checked range."""
         return self._unchecked_calls
 
     def __repr__(self) -> str:
@@ -230,11 +240,16 @@ def _recorded_preparation(loaded: LoadedVersion) -> Preparation:
 
 
 def load(name: str | os.PathLike[str], *, follow: bool = True, shared: bool | None = None) -> Model:
-    """Load a deployed model by its name, or a file: .edge, .onnx, .tflite, .engine, TorchScript.
+    """Load a deployed model by its name, or a .edge, .onnx, .tflite, .engine or TorchScript file.
 
-    A deployed model switches to each new deployment that keeps its interface, unless `follow` is
-    false. With `shared` true the agent runs it, and with false this process does. By default the
-    agent runs it only where this process cannot run the winner, or would keep it from others.
+        model = sdk.load("classifier")
+        print(model.class_names[model.infer(image).argmax()])
+
+    A deployed model switches to each new version that keeps its interface, unless you pass
+    `follow=False`. With `shared=True` the agent runs the model, and with `shared=False` this
+    process does. By default the agent runs it only if this process cannot run the winner of the
+    race, or would keep its accelerator from other apps. Raises `ModelNotFoundError` if no such
+    model is deployed.
     """
     if not isinstance(name, str):
         return _load_file(Path(name), shared)
@@ -276,7 +291,13 @@ def infer(name: str, inputs: Array) -> Any: ...
 
 
 def infer(name: str, inputs: Any) -> Any:
-    """Run the model `name`, loading it on first use. See `load` and `Model.infer`."""
+    """Run the deployed model `name` on `inputs`, and return its outputs.
+
+        scores = sdk.infer("classifier", image)
+
+    The first call loads the model as `load` does, and later calls reuse it. The inputs and the
+    result are those of `Model.infer`.
+    """
     key = _key(name)
     model = _models.get(key)
     if model is None:

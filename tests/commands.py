@@ -1,4 +1,4 @@
-"""Reads the commands of `edge` and `edge-agent` from their parsers, and writes the reference."""
+"""Reads the commands of `edge` and `edge-agent` from their parsers."""
 
 import argparse
 import functools
@@ -10,16 +10,6 @@ import typer
 from agent.cli import build_parser
 from host_tools.cli.app import app
 
-_INTRODUCTION = """\
-# Commands
-
-<!-- Made from the code by `python -m tests.surface`. -->
-
-Every command takes `--json`, which prints one document on stdout and leaves progress on stderr. The
-exit status is 0 when the job is done, 1 when it failed, and 2 for bad usage or input. Each `edge`
-command is also a function of `host_tools`, whose result has the same fields as the JSON.
-"""
-
 
 class Command(typing.NamedTuple):
     name: str
@@ -27,6 +17,7 @@ class Command(typing.NamedTuple):
     # How each argument or option is typed, and its help.
     arguments: list[tuple[str, str]]
     options: list[tuple[str, str]]
+    function: typing.Callable
 
 
 def host_commands(command=None, name="edge"):
@@ -40,7 +31,9 @@ def host_commands(command=None, name="edge"):
                 arguments.append((typed if each.required else f"[{typed}]", each.help or ""))
             elif record := each.get_help_record(context):
                 options.append(record)
-        yield Command(name, " ".join((command.help or "").split()), arguments, options)
+        yield Command(
+            name, " ".join((command.help or "").split()), arguments, options, command.callback
+        )
     for word, child in getattr(command, "commands", {}).items():
         if not child.hidden:
             yield from host_commands(child, f"{name} {word}")
@@ -52,7 +45,13 @@ def agent_commands():
         shown = [each for each in parser._actions[1:] if each.help != argparse.SUPPRESS]
         arguments = [(each.dest.upper(), each.help) for each in shown if not each.option_strings]
         options = [(_typed(each), each.help) for each in shown if each.option_strings]
-        yield Command(f"edge-agent {word}", parser.description, arguments, options)
+        yield Command(
+            f"edge-agent {word}",
+            parser.description,
+            arguments,
+            options,
+            parser.get_default("command"),
+        )
 
 
 def all_commands():
@@ -81,36 +80,6 @@ def _edge():
 def _typed(action):
     value = action.metavar or "|".join(action.choices or ()) or action.dest.upper()
     return ", ".join(action.option_strings) + (f" {value}" if action.nargs != 0 else "")
-
-
-def command_reference():
-    """A run of options that several commands share is explained where it first appears."""
-    parts, explained = [_INTRODUCTION], {}
-    for command in all_commands():
-        usage = " ".join([command.name, *(typed for typed, _ in command.arguments)])
-        parts.append(f"## `{usage}`\n\n{command.summary}\n")
-        options, by_first = [each for each in command.options if each[0] != "--json"], {}
-        for option in options:
-            by_first.setdefault(explained.setdefault(option, command.name), []).append(option)
-        shared = {
-            first: [f"`{flags(typed)[-1]}`" for typed, _ in group]
-            for first, group in by_first.items()
-            if first != command.name and len(group) > 2
-        }
-        own = [each for each in options if explained[each] not in shared]
-        if rows := [each for each in command.arguments if each[1]] + own:
-            lines = (f"| `{_cell(typed)}` | {_cell(_sentence(text))} |" for typed, text in rows)
-            parts.append("\n".join(["| | |", "|---|---|", *lines]) + "\n")
-        parts += [f"As in `{first}`: {', '.join(named)}.\n" for first, named in shared.items()]
-    return "\n".join(parts)
-
-
-def _cell(text):
-    return " ".join(text.split()).replace("|", r"\|")
-
-
-def _sentence(text):
-    return text[:1].upper() + text[1:] + ("" if text.rstrip().endswith((".", "]")) else ".")
 
 
 def flags(typed):

@@ -1,7 +1,7 @@
 """Lists what users' programs may rely on: names, arguments, flags, routes and JSON fields.
 
-`python -m tests.surface` rewrites the list, and the command reference. A result's class is named
-only to group its fields: the class is not exported, and may be renamed.
+`python -m tests.surface` rewrites the list. A result's class is named only to group its fields: the
+class is not exported, and may be renamed.
 """
 
 import dataclasses
@@ -25,11 +25,10 @@ from sdk.setup.device_config import DeviceConfig
 from sdk.setup.diagnosis import Diagnosis
 from sdk.setup.installation import Installation
 from sdk.store.reader import Store
-from tests.commands import agent_commands, all_commands, command_reference, flags
+from tests.commands import agent_commands, all_commands, flags
 from tests.tools import ROOT
 
 PUBLIC = ROOT / "tests/fixtures/public.txt"
-REFERENCE = ROOT / "docs/commands.md"
 _AGENT_RESULTS = {
     "run": AgentRun,
     "load": ModelSummary,
@@ -74,7 +73,7 @@ def _host_names():
         function = getattr(host_tools, name)
         yield from _parameters(f"host_tools.{name}", function)
         returned = inspect.signature(function).return_annotation
-        yield f"host_tools.{name} gives {', '.join(each.__name__ for each in _records(returned))}"
+        yield f"host_tools.{name} gives {', '.join(each.__name__ for each in records_in(returned))}"
         yield from _fields(returned, set())
 
 
@@ -102,19 +101,19 @@ def _parameters(name, function):
             yield f"{name}({position}: {each.name})"
 
 
-def _records(kind):
+def records_in(kind):
     """The dataclasses and structs that a type is made of."""
     if inspect.isclass(kind) and not typing.get_args(kind):
         return [kind] if dataclasses.is_dataclass(kind) or issubclass(kind, msgspec.Struct) else []
-    return [record for part in typing.get_args(kind) for record in _records(part)]
+    return [record for part in typing.get_args(kind) for record in records_in(part)]
 
 
 def _fields(kind, seen):
-    for record in set(_records(kind)) - seen:
+    for record in set(records_in(kind)) - seen:
         seen.add(record)
         for name, inner in typing.get_type_hints(record).items():
             if not name.startswith("_") and typing.get_origin(inner) is not typing.ClassVar:
-                parts = ", ".join(each.__name__ for each in _records(inner))
+                parts = ", ".join(each.__name__ for each in records_in(inner))
                 yield f"json {record.__name__}.{name}" + (f": {parts}" if parts else "")
                 yield from _fields(inner, seen)
         if hasattr(record, "succeeded"):
@@ -139,4 +138,3 @@ def _variables():
 
 if __name__ == "__main__":
     PUBLIC.write_text("\n".join(public_names()) + "\n")
-    REFERENCE.write_text(command_reference())

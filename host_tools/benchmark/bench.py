@@ -55,10 +55,12 @@ def bench(
     progress: Progress = ignore_progress,
     **options: Unpack[SampleOptions],
 ) -> Benchmark:
-    """Time a deployed model by its name, or a file; by default on this computer.
+    """Time each variant of a model on each backend, on devices or by default on this computer.
 
-    What cannot be timed is no error: it is a timing's `state` and `reason`, or a run's `error`.
-    `beside` names functions or PyTorch modules to time on the same inputs, on this computer.
+    `model` is the name of a deployed model, a model file or a bundle. A candidate that cannot be
+    timed raises no error. Look at each timing's `state` and `reason`, and at each run's `error`.
+    `beside` is a dict of your own functions or PyTorch modules by name, which are timed on the same
+    inputs on this computer.
     """
     if not isinstance(model, str | os.PathLike):
         raise InputError("Give a model's name or file. A module or function goes in `beside`.")

@@ -30,5 +30,6 @@ class BenchRun(Struct, frozen=True, kw_only=True):
 
     @property
     def succeeded(self) -> bool:
+        """Whether the run finished and measured something, and no timing failed."""
         failed = any(timing.state == TimingState.FAILED for timing in self.timings)
         return bool(self.measured) and not failed and self.error is None

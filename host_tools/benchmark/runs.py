@@ -18,16 +18,17 @@ class Benchmark(Struct, frozen=True):
 
     @property
     def succeeded(self) -> bool:
+        """Whether every run succeeded."""
         return all(run.succeeded for run in self.runs)
 
     def write_csv(self, path: str | os.PathLike[str]) -> None:
-        """One line for each timing."""
+        """Write a CSV file with one line for each timing."""
         from host_tools.benchmark.table import write_csv
 
         write_csv(self.runs, Path(path))
 
     def plot(self, path: str | os.PathLike[str]) -> None:
-        """Latency against batch size, as .png, .svg or .pdf."""
+        """Plot latency against batch size in a .png, .svg or .pdf file."""
         from host_tools.benchmark.chart import draw_chart
 
         draw_chart(self.runs, Path(path))
@@ -43,7 +44,11 @@ def keep_runs(fleet: Fleet, runs: Sequence[BenchRun]) -> None:
 def bench_history(
     model: str | None = None, *, devices: Sequence[str] = (), last: int = 10
 ) -> Benchmark:
-    """The `last` runs that this host has kept, oldest first. A file goes by its name."""
+    """Return the `last` benchmark runs that this computer has kept, oldest first.
+
+    Give `model` or `devices` to see only their runs. The runs of a model file are kept under the
+    file's name.
+    """
     if not 1 <= last < 2**63:
         raise InputError(f"--last is {last}. Give 1 or more.")
     if isinstance(devices, str):

@@ -54,7 +54,13 @@ class Dashboard:
 
 @contextmanager
 def open_dashboard(*, port: int = DEFAULT_PORT) -> Iterator[Dashboard]:
-    """Serve the dashboard while the context lasts. Port 0 is any free one."""
+    """Serve the dashboard on 127.0.0.1 for as long as a `with` block lasts.
+
+        with host_tools.open_dashboard(port=0) as dashboard:
+            print(dashboard.url)
+
+    Port 0 takes any free port.
+    """
     if not 0 <= port <= 65535:
         raise InputError(f"--port is {port}. Give 1 to 65535, or 0 for any free port.")
     fleet = open_fleet()  # A wrong key is the command's error, not the page's.

@@ -43,7 +43,11 @@ def build(
     progress: Progress = ignore_progress,
     **options: Unpack[BuildOptions],
 ) -> BuiltBundle:
-    """Build and check the variants of a model for `target`, and sign them into a `.edge` file."""
+    """Build and check a model's variants for `target`, and sign them into the bundle `output`.
+
+    Pass the bundle to `deploy` later. The result lists every variant, with the reason for each one
+    that was left out.
+    """
     path = Path(output)
     if not is_bundle_path(path):
         raise InputError(f"{path} is no name for a bundle. End it in {BUNDLE_SUFFIX}.")

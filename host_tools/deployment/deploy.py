@@ -50,6 +50,7 @@ class Deployment(Build):
 
     @property
     def succeeded(self) -> bool:
+        """Whether at least `min_active` devices are active, and any rollout passed."""
         active = sum(device.state == EntryState.ACTIVE for device in self.devices)
         return active >= self.min_active and (not self.rollout or self.rollout.state == "passed")
 
@@ -77,13 +78,17 @@ def deploy(
     progress: Progress = ignore_progress,
     **options: Unpack[BuildOptions],
 ) -> Deployment:
-    """Put a model or a `.edge` bundle on devices, each of which keeps its fastest right variant.
+    """Build a model, or take a `.edge` bundle, and deploy it to devices.
 
-    A device's refusal is no error: it is that device's `state` and `reason`. To deploy to several
-    devices that `devices` does not name, `confirm` must be true, or a function that says yes.
-    `announce` hears what is about to be sent, before `confirm` is asked. `canary` and
-    `min_active` are counts, or text such as "10%": see docs/deploying.md. `allow_unguarded` lets
-    agents that are too old to have the guard run lossy variants.
+    Each device races the variants and switches to the fastest one that gives the right answers.
+    With no `target`, `devices` or `tags`, a model goes to this computer.
+
+        result = host_tools.deploy("model.onnx", samples="samples.npz", devices=["cam-1"])
+        print(result.succeeded, result.devices[0].state)
+
+    A device that rejects the model raises no error, so check `succeeded`, or each device's `state`
+    and `reason`. `canary` and `min_active` take a count, or a share such as "10%". `announce` is
+    called with the `Shipment` that is about to be sent, before `confirm` is asked.
     """
     pacing = check_pacing(
         timeout,

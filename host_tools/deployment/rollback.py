@@ -49,6 +49,7 @@ class Withdrawal:
 
     @property
     def succeeded(self) -> bool:
+        """Whether at least `min_active` devices finished."""
         return sum(each.state in EntryState.DONE for each in self.devices) >= self.min_active
 
 
@@ -64,9 +65,11 @@ def rollback(
     confirm: Confirm | bool = False,
     progress: Progress = ignore_progress,
 ) -> Withdrawal:
-    """Take back the last deployment of `name`; by default on all devices that have it.
+    """Undo the last deployment of the model `name`, so that devices run its previous version.
 
-    A device that has been rolled back stays as it is, so a repeat only finishes the job.
+    By default this acts on every device that has the model. A device that was already rolled back
+    stays as it is, so calling this again finishes an incomplete rollback and never goes back
+    further.
     """
     pacing, fleet, tags = check_pacing(timeout, min_active), Fleet.open(), tags or {}
     with connect(fleet, select_devices(fleet, devices, target, tags), progress) as session:
@@ -112,7 +115,11 @@ def remove(
     confirm: Confirm | bool = False,
     progress: Progress = ignore_progress,
 ) -> Withdrawal:
-    """Delete a model from devices; by default from all that have it, or would on joining."""
+    """Delete the model `name` from devices.
+
+    By default it is removed from every device that has it, and devices that join later no longer
+    get it.
+    """
     pacing, fleet, tags = check_pacing(timeout, min_active), Fleet.open(), tags or {}
     chosen = select_devices(fleet, devices, target, tags, or_none=True)
     ordered = not devices and is_ordered_within(fleet, name, target, tags)

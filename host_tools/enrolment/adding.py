@@ -97,12 +97,15 @@ def add_device(
     ask_password: AskPassword | None = None,
     progress: Progress = ignore_progress,
 ) -> Enrolment:
-    """Install the agent through `ssh`, or write to `output` the config that installs it.
+    """Enrol a device, and either install its agent through `ssh` or write its config to `output`.
 
-    For a device that is enrolled, this is an upgrade: it keeps its key, target, tags and ssh
-    destination unless they are given. A tag with an empty value is removed. The device gets the
-    models that its target and tags were given. At a stock broker it logs in with `credentials`,
-    or with `share_login` as the owner does.
+    The device gets the models that were deployed to its target and tags. Calling this for an
+    enrolled device upgrades its agent. The device keeps its key, and keeps its target, tags and ssh
+    address unless you give new ones. A tag with an empty value is removed.
+
+    At a broker of your own, the device logs in with `credentials`, or with your login if you pass
+    `share_login`. If sudo on the device needs a password, `ask_password` is called with the prompt
+    and must return the password.
     """
     fleet = Fleet.open()
     fleet.require_owner("Enrolling a device")

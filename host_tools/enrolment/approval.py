@@ -40,6 +40,7 @@ class Approval:
 
     @property
     def succeeded(self) -> bool:
+        """Whether every approved clone is running the models that it was given."""
         return all(
             each.state == EntryState.ACTIVE for model in self.models for each in model.devices
         )
@@ -53,10 +54,11 @@ def approve_devices(
     timeout: float = DEFAULT_TIMEOUT,
     progress: Progress = ignore_progress,
 ) -> Approval:
-    """Approve the named clones, or `everyone` that waits. With neither, only list them.
+    """Let the named clones of an image join the fleet, or with `everyone` all that are waiting.
 
-    A clone must be online, and answer within `wait` seconds of the one before. The models that
-    the approved ones are given are then followed for up to `timeout` seconds.
+    With neither, the waiting clones are only listed. A clone must be online, and must answer within
+    `wait` seconds of the clone before it. The function then waits up to `timeout` seconds for the
+    approved clones to install their models.
     """
     _check(names, everyone, wait, timeout)
     fleet = Fleet.open()

@@ -47,10 +47,11 @@ def init(
     check: bool = True,
     progress: Progress = ignore_progress,
 ) -> FleetSummary:
-    """Make the fleet's keys if there are none. Set a stock `broker`, or go back to `embedded`.
+    """Create the fleet's keys if there are none, and choose its broker and blob store.
 
-    `blobs` is the URL of a store that devices fetch models from. With a `key_file` from `add_key`,
-    this home keeps that key and works on its fleet.
+    Pass a `Broker` to use an MQTT broker of your own, or `embedded` to go back to the embedded one.
+    `blobs` is the URL of a store that devices fetch models from. To work on an existing fleet from
+    this computer, pass a `key_file` that `add_key` wrote.
     """
     if broker is not None and embedded:
         raise InputError("--broker and --embedded contradict each other. Give only one.")

@@ -46,9 +46,10 @@ def create_join_token(
     credentials: Credentials | None = None,
     share_login: bool = False,
 ) -> JoinToken:
-    """Write a config with a join token, which `revoke_key(name)` takes back.
+    """Write the config for a disk image to `output`, with a join token that is called `name`.
 
-    Clones are named `name` and twelve digits, and get the `target` and `tags`.
+    Each clone of the image is named `name` followed by twelve digits, and gets `target` and `tags`.
+    Call `revoke_key(name)` to stop further clones from joining.
     """
     path, token = check_secret_file(Path(output)), SigningKey()
     wheel = wheel_beside(path)

@@ -67,7 +67,7 @@ class Revocation:
 
 
 def list_keys() -> KeyListing:
-    """The deploy keys, watching keys and join tokens, with those lately revoked."""
+    """List the fleet's keys and join tokens, including those that were recently revoked."""
     fleet = Fleet.open()
     if not fleet.is_owner:
         refresh(fleet)
@@ -83,7 +83,10 @@ def add_key(
     credentials: Credentials | None = None,
     share_login: bool = False,
 ) -> AddedKey:
-    """Write the one secret with which another computer deploys, or with `watch` only looks on."""
+    """Create the key `name`, and write to `output` all that another computer needs to deploy.
+
+    With `watch`, the key can see the fleet but cannot deploy. The file is a secret.
+    """
     path, key = check_secret_file(Path(output)), SigningKey()
     with editing_keys("Adding a key") as fleet:
         check_new_name(fleet, name)
@@ -107,10 +110,10 @@ def add_key(
 
 
 def revoke_key(name: str, *, adopt: bool = False) -> Revocation:
-    """Refuse a key or a join token from now on. What is installed goes on serving.
+    """Revoke the key or join token `name`. The models that are installed keep serving.
 
-    What the key signed and devices have yet to do is void, unless you `adopt` it: do that for a
-    key that is retired, never for one that is stolen.
+    The key's pending deployments are cancelled, unless you pass `adopt` to re-sign them with your
+    own key. Adopt the deployments of a key that is retired, but never of one that was stolen.
     """
     if name == OWNER:
         raise InputError(f"'{OWNER}' is the fleet's own key. Run `edge key replace` instead.")
@@ -140,9 +143,9 @@ def revoke_key(name: str, *, adopt: bool = False) -> Revocation:
 
 
 def replace_keys(*, adopt: bool = False) -> Revocation:
-    """Make a new root key and a new deploy key for the owner. Devices follow by themselves.
+    """Replace the owner's root key and deploy key. Devices switch to the new keys by themselves.
 
-    `adopt` is as for `revoke_key`. After an interruption, repeating this finishes it.
+    `adopt` means the same as in `revoke_key`. If the call is interrupted, repeat it to finish.
     """
     with editing_keys("Replacing the fleet's keys") as fleet:
         fleet.root_key()  # Make no new keys without the old one.

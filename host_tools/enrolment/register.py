@@ -39,7 +39,7 @@ class DeviceList:
 
 
 def list_devices() -> DeviceList:
-    """The enrolled devices. It contacts none of them."""
+    """List the enrolled devices, without contacting any of them."""
     fleet = Fleet.open()
     if not fleet.is_owner:
         refresh(fleet)
@@ -49,7 +49,10 @@ def list_devices() -> DeviceList:
 
 
 def remove_device(name: str) -> RemovedDevice:
-    """Stop accepting a device's key. The device is not contacted, and its models go on serving."""
+    """Remove the device `name` from the fleet, so that its key is no longer accepted.
+
+    The device is not contacted, and its models keep serving.
+    """
     if name == LOCAL_DEVICE:
         raise InputError("'local' is this computer. Remove its models with `edge remove NAME`.")
     fleet = Fleet.open()

@@ -48,7 +48,10 @@ def run_hub(
     data: str | os.PathLike[str] | None = None,
     stop: threading.Event | None = None,
 ) -> HubRun:
-    """Run until `stop` is set. It keeps its state in `data`, or in `hub-data` beside the config."""
+    """Run the hub with the `config` that `init_hub` wrote, until the event `stop` is set.
+
+    The hub keeps its state in the folder `data`, which by default is `hub-data` beside the config.
+    """
     path = Path(config).absolute()
     settings = read_hub_config(path)
     folder = Path(data).absolute() if data is not None else path.with_name("hub-data")

@@ -59,14 +59,15 @@ def init_hub(
     credentials: Credentials | None = None,
     revoke_old: bool = False,
 ) -> HubSetup:
-    """Write the file that `run_hub` needs.
+    """Write to `output` the config that `run_hub` needs.
 
-    With `address`, the HOST[:PORT] at which devices reach its server, the hub also runs Mosquitto,
-    and that becomes the fleet's broker. It listens on `listen`, IP[:PORT], or else everywhere.
-    With `revoke_old`, no earlier config can pass for that broker any more.
+    If you give `address`, the HOST[:PORT] at which devices reach the server, the hub also runs
+    Mosquitto, and that becomes the fleet's broker. Mosquitto listens on `listen`, which is
+    IP[:PORT], or else on every interface. With `revoke_old`, devices refuse a broker that uses any
+    earlier config.
 
-    At a stock broker the hub logs in with `credentials`, or else as the owner does.
-    An earlier config at `output` keeps the settings that are not given.
+    At a broker of your own, the hub logs in with `credentials`, or else with your login. If
+    `output` already holds a config, the settings that you do not give are kept.
     """
     path = Path(output).absolute()
     fleet = Fleet.open()

@@ -32,9 +32,9 @@ def inspect(
 ) -> ModelReport | BundleReport:
     """Describe an ONNX model, a TFLite model or a bundle.
 
-    `nodes` lists every node, and `target` what would not run on that kind of device. `shapes` fixes
-    an ONNX model's inputs. `variant` picks the file of a bundle to look into; else it is the first.
-    The model is not run, unless it is ONNX and `target` takes TFLite: then converting is tried.
+    Pass `nodes` to list every node, and `target` to learn what would not run on that kind of
+    device. The model is not run, except that an ONNX model is converted as a trial if `target` uses
+    TFLite.
     """
     device = None if target is None else find_target(target)
     with tempfile.TemporaryDirectory(prefix="edgeship-") as scratch:

@@ -40,12 +40,16 @@ class Checkup:
 
     @property
     def healthy(self) -> bool:
+        """Whether no finding is a problem."""
         findings = (self.host, *(each.findings for each in self.devices.values()))
         return not any(map(has_problem, findings))
 
 
 def doctor(*, devices: Sequence[str] = (), progress: Progress = ignore_progress) -> Checkup:
-    """Check the named devices or, with none, this computer as a host and as the local device."""
+    """Test the setup of the named devices, and say how to fix each problem.
+
+    With no `devices`, it tests this computer, both as a host and as the device `local`.
+    """
     fleet = Fleet.open()
     chosen = select_devices(fleet, devices or [LOCAL_DEVICE], None, {})
     host = [] if devices else [*_host_findings(fleet, progress)]

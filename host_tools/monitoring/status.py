@@ -89,7 +89,10 @@ def status(
     tags: Mapping[str, str] | None = None,
     progress: Progress = ignore_progress,
 ) -> Status:
-    """Each device's last report: fresh where it is online, from the host's history where not."""
+    """Report each device's models, with their state and metrics.
+
+    A device that is online is asked now. For one that is offline, the result holds its last report.
+    """
     fleet = Fleet.open()
     chosen = select_devices(fleet, devices, target, tags or {})
     peers = {device.name: Peer(device) for device in chosen}
@@ -111,7 +114,7 @@ def status(
 
 
 def logs(device: str, *, lines: int = 100, progress: Progress = ignore_progress) -> Logs:
-    """The last lines of a device's agent log."""
+    """Fetch the last `lines` lines of the log of a device's agent."""
     if lines < 1:
         raise InputError(f"--lines is {lines}. Give 1 or more.")
     fleet = Fleet.open()

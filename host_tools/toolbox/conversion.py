@@ -98,10 +98,11 @@ def convert(
     progress: Progress = ignore_progress,
     **options: Unpack[EvaluationOptions],
 ) -> Conversion:
-    """Write an ONNX or PyTorch model as "onnx", "torchscript", "tflite", "edgetpu" or "tensorrt".
+    """Convert an ONNX or PyTorch model to the format `to`, and write it to `output`.
 
-    By default TFLite is int8 when there are samples and else fp32, and an engine is fp16. Raises
-    `ConversionError`, and writes nothing, when the result does not answer as the model does.
+    `to` is "onnx", "torchscript", "tflite", "edgetpu" or "tensorrt". By default TFLite is int8 if
+    there are samples and fp32 if not, and a TensorRT engine is fp16. If the result does not give
+    the model's answers, nothing is written and `ConversionError` is raised.
     """
     check_tool_options(options)
     _check_choices(to, precision, opset, options)

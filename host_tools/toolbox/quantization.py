@@ -78,9 +78,11 @@ def quantize(
     progress: Progress = ignore_progress,
     **options: Unpack[EvaluationOptions],
 ) -> Quantized:
-    """Write an ONNX or PyTorch model as ONNX in "dynamic" int8, "static" int8 or "fp16".
+    """Quantize an ONNX or PyTorch model, write it to `output` as ONNX, and measure it.
 
-    An inaccurate result raises `ConversionError` and is not written, unless `keep_inaccurate`.
+    `mode` is "dynamic" or "static" for int8, or "fp16". Static int8 needs `samples`. If the result
+    is inaccurate, nothing is written and `ConversionError` is raised, unless you pass
+    `keep_inaccurate`.
     """
     check_tool_options(options, target)
     recipe = _find_recipe(mode, target)

@@ -36,10 +36,11 @@ def simplify(
     progress: Progress = ignore_progress,
     **options: Unpack[SampleOptions],
 ) -> simplification.Simplified:
-    """Write a simplified model to `output`, unless its answers differ from the original's.
+    """Write a simplified copy of an ONNX model to `output`.
 
-    `shapes` fixes inputs, and `skip` names passes to leave out. The two models are compared on
-    `samples`, or else on seeded inputs. Raises `InputError`, or `ConversionError` on a mismatch.
+    `shapes` fixes the sizes of inputs, and `skip` names passes to leave out. The copy is compared
+    with the original on `samples`, or else on synthetic inputs. If their answers differ, nothing is
+    written and `ConversionError` is raised.
     """
     refuse_unknown(options, SampleOptions)
     check_sample_options(options)

@@ -49,7 +49,7 @@ def parse_size(text: str, option: str = "The size") -> int:
 
 
 def format_limit(size: int) -> str:
-    """A limit in bytes, as docs/limits.md spells it."""
+    """A limit in bytes, as docs/reference/limits.md spells it."""
     for unit, scale in (("GiB", GIB), ("MiB", MIB), ("KiB", KIB)):
         if size % scale == 0:
             return f"{size // scale} {unit}"

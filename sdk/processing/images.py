@@ -15,9 +15,10 @@ _LUMA = (0.299, 0.587, 0.114)
 
 
 class Placement(NamedTuple):
-    """Where a frame lies in the model's input: its point x is at `x * scale_x + pad_x` there.
+    """Where a frame lies in the model's input, after preprocessing has resized it.
 
-    The padding is negative where the frame was cropped.
+    A point x of the frame is at `x * scale_x + pad_x` in the input. The padding is negative if the
+    frame was cropped.
     """
 
     scale_x: float
@@ -26,9 +27,10 @@ class Placement(NamedTuple):
     pad_y: float
 
     def to_frame(self, points: Any) -> Array:
-        """From the input's pixels to the frame's, for rows of x, y or of x1, y1, x2, y2.
+        """Convert points or boxes from the pixels of the model's input to those of the frame.
 
-        A box may be followed by its score and class, which stay as they are.
+        Each row is x, y or x1, y1, x2, y2. A box may be followed by its score and class, which stay
+        as they are.
         """
         values = np.asarray(points, np.float32)
         if _are_detections(values):

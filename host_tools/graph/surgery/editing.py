@@ -47,10 +47,12 @@ def edit(
     batch: int | str | None = None,
     check: bool = True,
 ) -> Edited:
-    """Write a changed `model` to `output`. Every name is one of the original's.
+    """Write a changed copy of an ONNX model to `output`.
 
-    `rename` takes tensors and nodes. `batch` is a size, or a name for a size that may vary. Outputs
-    that no removed node feeds must keep their answers, or `ConversionError` is raised.
+    `remove_nodes`, `remove_outputs` and `add_outputs` are lists of names in the original model.
+    `rename` maps the old names of tensors or nodes to new ones. `batch` is a fixed size, or a name
+    for a size that may vary. Raises `ConversionError` if an output changes although no removed node
+    fed it.
     """
     original = load_model(model)
     path = onnx_destination(output, original)

@@ -43,10 +43,11 @@ def extract(
     outputs: Sequence[str] = (),
     check: bool = True,
 ) -> Extracted:
-    """Write the part of `model` that computes `outputs` from `inputs`.
+    """Write to `output` the part of an ONNX model that computes `outputs` from `inputs`.
 
-    A node's name stands for its inputs, or for its outputs. An end that is left out is the
-    model's own. Raises `InputError` for a cut that does not close.
+    Both are lists of tensor or node names. A node stands for its own inputs in `inputs`, and for
+    its own outputs in `outputs`. If you leave a list out, the model's own inputs or outputs are
+    used. Raises `InputError` if the part needs a tensor that `inputs` does not supply.
     """
     original = load_model(model)
     path = onnx_destination(output, original)

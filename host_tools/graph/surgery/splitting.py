@@ -68,9 +68,10 @@ def split(
     check: bool = True,
     progress: Progress = ignore_progress,
 ) -> Split:
-    """Fill the new or empty folder `output` with parts of at most `max_size` bytes each.
+    """Split an ONNX model into parts of at most `max_size` bytes, which run one after another.
 
-    Raises `InputError` when one node, with its weights, is larger than that.
+    `output` is a new or empty folder. Raises `InputError` if a single node with its weights is
+    larger than `max_size`.
     """
     original, folder = load_model(model), Path(output)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):

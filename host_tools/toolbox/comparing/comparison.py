@@ -58,7 +58,7 @@ class Comparison:
 
     @property
     def differs(self) -> bool:
-        """Whether the difference is beyond the limit."""
+        """Whether the two models differ by more than the limit."""
         return self.accuracy.verdict == "inaccurate"
 
 
@@ -72,10 +72,12 @@ def compare(
     progress: Progress = ignore_progress,
     **options: Unpack[EvaluationOptions],
 ) -> Comparison:
-    """Judge `candidate` against `reference`, whose names and layout the samples have.
+    """Check whether `candidate` gives the same answers as `reference`.
 
-    Each is ONNX, TFLite, a TensorRT engine, PyTorch or "FILE.edge:VARIANT": a path, bytes, an open
-    file or a model in memory. `layers` also compares the inner tensors of ONNX and TFLite.
+    Each model is ONNX, TFLite, a TensorRT engine, PyTorch, or a bundle's variant as
+    "FILE.edge:VARIANT". The samples must have the input names and layout of `reference`. A
+    difference raises no error, so check the result's `differs`. With `layers`, the inner tensors of
+    ONNX and TFLite models are compared too.
     """
     check_tool_options(options, target)
     with tempfile.TemporaryDirectory(prefix="edgeship-") as name, Worker(progress) as worker:

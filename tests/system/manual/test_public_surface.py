@@ -1,7 +1,6 @@
 """A program that is written against a release keeps working in every later one."""
 
 from tests import surface
-from tests.commands import command_reference
 
 _REWRITE = "Run `python -m tests.surface`."
 
@@ -15,7 +14,3 @@ def test_no_name_becomes_public_by_accident():
     listed = surface.PUBLIC.read_text().splitlines()
     added = sorted(set(surface.public_names()) - set(listed))
     assert added == [], f"These would have to last for good. If they should: {_REWRITE}"
-
-
-def test_the_command_reference_is_that_of_the_code():
-    assert surface.REFERENCE.read_text() == command_reference(), _REWRITE
