@@ -35,7 +35,7 @@ from sdk.bench.series import Series
 from sdk.bundle.archive import is_bundle_path
 from sdk.bundle.manifest import short
 from sdk.errors import InputError
-from sdk.runtimes.model_formats import MODEL_SUFFIXES
+from sdk.runtimes.model_formats import MODEL_SUFFIXES, ONNX, TFLITE
 from sdk.store.reader import Store
 
 _CALL_LIMIT = 120
@@ -196,12 +196,12 @@ def _bench_offered(
         versions = dict.fromkeys((device.name for device in devices), store_bundle(fleet, path))
         return _order(fleet, label_of(path), devices, sweep, versions, progress)
     runtime = launch_for_file(path).runtime
-    if runtime not in ("onnxruntime", "litert"):
+    if runtime not in (ONNX.runtime, TFLITE.runtime):
         raise InputError(
             f"{path} cannot be sent to a device. Give the ONNX model that it was made from."
         )
     # Built in, --shape would also fix the batch size. Images cannot be prepared without it.
-    builds_shapes = runtime == "onnxruntime" and (prepares_images(options) or not sweep.batches)
+    builds_shapes = runtime == ONNX.runtime and (prepares_images(options) or not sweep.batches)
     shapes = options.get("shapes", {}) if builds_shapes else {}
     built = {}
     for kind in dict.fromkeys(target or device.target for device in devices):

@@ -27,6 +27,7 @@ from sdk.errors import ChildError, InputError
 from sdk.hardware.capability import Capability
 from sdk.interface import Interface, Tensors, TensorSpec
 from sdk.runtimes.backends import Backend, backends_for, find_backend
+from sdk.runtimes.model_formats import ONNX
 from sdk.store.reader import Store
 
 
@@ -73,7 +74,7 @@ def prepare_file(
     check_shapes(interface.inputs, sweep)
     inputs, origin = _write_inputs(interface, metadata, options, folder)
     working, absent = backends, list[Timing]()
-    if launch.runtime == "onnxruntime":
+    if launch.runtime == ONNX.runtime:
         backends = backends_for("onnx-fp32")
         wide = call_in_child(_wide_integers_in, path, timeout=backends[0].load_limit)
         found = _probe(backends, progress)

@@ -9,14 +9,14 @@ from host_tools.builder.variants import VariantRecipe
 from host_tools.converters.base import Converted
 from sdk.bundle.manifest import Recheck, Variant
 from sdk.errors import EdgeError
-from sdk.runtimes.backends import BACKENDS, is_offered
+from sdk.runtimes.backends import backends_for, is_offered
 
 
 def with_rechecks(
     variant: Variant, recipe: VariantRecipe, file: Converted, steps: BuildSteps
 ) -> Variant:
     """A runtime that this computer lacks gets no verdict, and so no place in the race."""
-    backends = (each for each in BACKENDS if variant.name in each.variants)
+    backends = backends_for(variant.name)
     runtimes = dict.fromkeys(each.int8_kernels for each in backends if variant.precision == "int8")
     rechecks = tuple(
         _recheck(dataclasses.replace(recipe, runtime=runtime), file, steps)

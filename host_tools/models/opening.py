@@ -20,7 +20,7 @@ from sdk.errors import ChildError, InferenceError, InputError
 from sdk.hardware.cpus import allowed_cpus
 from sdk.hardware.targets import Target, find_target
 from sdk.interface import Preparation, TensorSpec
-from sdk.runtimes.backends import BACKENDS, open_runner
+from sdk.runtimes.backends import backends_for, open_runner
 from sdk.runtimes.litert.ends import read_ends
 from sdk.runtimes.model_formats import BUNDLE, ONNX, PYTORCH, TFLITE, ModelFormat
 from sdk.runtimes.runner import RunnerConfig
@@ -114,7 +114,7 @@ def _open_variant(path: Path, name: str | None, folder: Path) -> OpenedModel:
             )
         variant = manifest.variant(name or names[0])
         file, *_ = [bundle.extract(blob, folder) for blob in variant.blobs]
-    backend = next((each for each in BACKENDS if variant.name in each.variants), None)
+    backend = next(iter(backends_for(variant.name)), None)
     if backend is None:
         raise InputError(f"This edgeship has no runtime for {variant.name}. Upgrade edgeship.")
     interface, judged = manifest.interface, manifest.golden.judged

@@ -21,7 +21,7 @@ from sdk.errors import InferenceError, InputError, UnavailableError
 from sdk.guard.runner import GuardedRunner
 from sdk.hardware.cpus import allowed_cpus
 from sdk.interface import Interface
-from sdk.runtimes.backends import BACKENDS
+from sdk.runtimes.backends import backends_for
 from sdk.runtimes.model_formats import BUNDLE, FORMATS, format_by_suffix
 from sdk.runtimes.runner import RunnerConfig
 from sdk.store.reader import Store
@@ -87,7 +87,7 @@ def _load_bundle(path: Path, variant_name: str | None) -> LoadedVersion:
         cleanup.callback(remove)
         store.blobs.mkdir()
         for variant in _most_exact_first(manifest, variant_name):
-            backend = next((each for each in BACKENDS if variant.name in each.variants), None)
+            backend = next(iter(backends_for(variant.name)), None)
             if backend is None:
                 faults.append(f"{variant.name}: this edgeship has no runtime for it.")
                 continue
