@@ -51,10 +51,10 @@ def load_bundle(
         _check_signer(bundle, config, read_ledger(store))
         store.put_manifest(bundle.manifest_bytes)
         with store.hold(bundle.version) as hold:
-            lacking = [blob for blob in bundle.manifest.blobs if not store.is_intact(blob)]
+            lacking = [blob for blob in bundle.manifest.blobs if not store.blobs.is_intact(blob)]
             store.require_room(sum(blob.size for blob in lacking))
             for blob in lacking:
-                bundle.extract(blob, store.blobs)
+                bundle.extract(blob, store.blobs.folder)
             entry = policy.applied_to(Entry(model, 0, bundle.version))
             handover = Handover(ticket=secrets.token_hex(8), entry=entry, keys=bundle.seal.keys)
             hand_over(store, handover)

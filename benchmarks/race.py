@@ -56,7 +56,7 @@ def losses(name: str, runs: int) -> tuple[list[float], Row]:
     chosen = [Racer(Job(), store, manifest, 60).race(entrants).candidates[0] for _ in range(runs)]
     seconds = (time.perf_counter() - began) / runs
 
-    feeds = typical(read_inputs(store.blob_path(manifest.golden.replayed_inputs)))[0]
+    feeds = typical(read_inputs(store.blobs.path(manifest.golden.replayed_inputs)))[0]
     forms = {" ".join(map(str, form)): form for form in map(form_of, release.race.passing)}
     runners = {
         title: open_runner(store.launch(manifest, *form, release.example_shapes))

@@ -73,7 +73,7 @@ def compare(store: Store, name: str, rounds: int) -> Iterator[Row]:
     assert pointer is not None
     winner = pointer.active.race.passing[0]
     assert winner.threads is not None
-    path = store.blob_path(store.manifest(pointer.active.version).variant(winner.variant).file)
+    path = store.blobs.path(store.manifest(pointer.active.version).variant(winner.variant).file)
     ort = import_runtime()
     session = open_session(ort, str(path), session_options(ort, winner.threads, {}), [("cpu", {})])
     x = np.random.default_rng(0).random(session.get_inputs()[0].shape, np.float32)

@@ -40,7 +40,7 @@ def updates() -> Iterator[Row]:
             if not (down and up):
                 raise SystemExit(f"Mosquitto's log shows no messages of {client} to count.")
             manifest = agent.store.manifest(agent.store.pointer("model").active.version)
-            return down, up, agent.store.blob_path(manifest.variant(winner).file), winner
+            return down, up, agent.store.blobs.path(manifest.variant(winner).file), winner
 
         _, _, old, _ = deploy_and_count(pair.before)
         down, up, new, winner = deploy_and_count(pair.after)

@@ -93,7 +93,7 @@ def install(root, factor, name="scaler", **options):
     """Put a version straight into a store, as the agent leaves it. Gives the version."""
     store = StoreWriter(Path(root))
     store.create()
-    data = make_version(store.blobs, factor, **options)
+    data = make_version(store.blobs.folder, factor, **options)
     store.put_manifest(data)
     version = Blob.of_bytes(data).sha256
     candidates = tuple(

@@ -52,7 +52,7 @@ def make_clipping(folder, factor, files=None, fallbacks=None, **fields):
 def install_clipping(store, factor, runtime="onnxruntime", **options):
     """Put such a version straight into a store, as the agent leaves it. Gives the version."""
     store.create()
-    data = make_clipping(store.blobs, factor, **options)
+    data = make_clipping(store.blobs.folder, factor, **options)
     store.put_manifest(data)
     [variant], version = decode_manifest(data).variants, Blob.of_bytes(data).sha256
     winner = Candidate(
@@ -68,6 +68,6 @@ def install_clipping(store, factor, runtime="onnxruntime", **options):
 
 
 def flip_a_bit(store, version, variant):
-    path = store.blob_path(store.manifest(version).variant(variant).file)
+    path = store.blobs.path(store.manifest(version).variant(variant).file)
     data = path.read_bytes()
     path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))

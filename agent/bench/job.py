@@ -81,17 +81,17 @@ class BenchJob:
     def _series(self, manifest: Manifest) -> Series:
         sweep, job = self._order.sweep, self._job
         check_shapes(manifest.interface.inputs, sweep)
-        inputs = self._scratch.blob_path(self._inputs(manifest))
+        inputs = self._scratch.blobs.path(self._inputs(manifest))
         return Series(sweep, inputs, job.say, self._call_limit, job.spawn, job.accelerator_lent)
 
     def _inputs(self, manifest: Manifest) -> Blob:
-        return manifest.golden.as_held(self._store.holds).replayed_inputs
+        return manifest.golden.as_held(self._store.blobs.holds).replayed_inputs
 
     def _link_files(self, manifest: Manifest) -> set[Blob]:
         self._job.say("checking the stored files")
-        held = set(filter(self._store.is_intact, manifest.blobs))
+        held = set(filter(self._store.blobs.is_intact, manifest.blobs))
         for blob in held:
-            paths = self._store.blob_path(blob), self._scratch.blob_path(blob)
+            paths = self._store.blobs.path(blob), self._scratch.blobs.path(blob)
             try:
                 os.link(*paths)
             except OSError:  # FAT and exFAT have no links.

@@ -133,7 +133,7 @@ class EntryApplier:
             self._switch(replace(release, runtimes=""))
 
     def _is_at_hand(self, variant: Variant) -> bool:
-        return all(map(self._store.holds, variant.blobs))
+        return all(map(self._store.blobs.holds, variant.blobs))
 
     def _last_winner_alone(self, lineup: Candidates, active: Manifest) -> InstalledVersion | None:
         """New weights change no speed, so only the last winner and its fallback need be fetched."""
@@ -197,8 +197,9 @@ class EntryApplier:
     def _fetch(self, variants: Iterable[str]) -> None:
         files = [(name, blob) for name in variants for blob in self._manifest.variant(name).blobs]
         golden = self._manifest.golden
-        if all(self._store.holds(blob) for _, blob in files):  # Or else a host is needed anyway.
-            golden = golden.as_held(self._store.holds)
+        holds = self._store.blobs.holds
+        if all(holds(blob) for _, blob in files):  # Or else a host is needed anyway.
+            golden = golden.as_held(holds)
         replayed = [("the golden inputs", blob) for blob in golden.replayed_blobs]
         self._fetcher.files([*replayed, *files])
 

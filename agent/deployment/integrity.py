@@ -62,7 +62,7 @@ class IntegrityCheck:
     def _store_stamp(self) -> list[tuple[Path, int, int]]:
         stamp = []
         graphs = sorted(self._store.cache.glob("*/kept-*"))
-        for folder in (self._store.models, self._store.versions, self._store.blobs, *graphs):
+        for folder in (self._store.models, self._store.versions, self._store.blobs.folder, *graphs):
             for path in sorted(folder.glob("[!.]*")):
                 with contextlib.suppress(OSError):
                     stat = path.stat()

@@ -69,8 +69,8 @@ class RaceWorkers:
         launch = self._store.launch(
             self._manifest, variant.name, backend.runtime, backend.provider, threads, {}
         )
-        golden = self._manifest.golden.as_held(self._store.holds)
-        files = map(self._store.blob_path, golden.replayed_blobs)
+        golden = self._manifest.golden.as_held(self._store.blobs.holds)
+        files = map(self._store.blobs.path, golden.replayed_blobs)
         seconds = min(_REPLAY_SECONDS, self._call_limit / 4)
         launch = replace(launch, may_compile=True, holds_noise=self._manifest.draws_noise)
         arguments = (launch, variant, golden, *files, seconds)

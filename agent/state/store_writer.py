@@ -30,7 +30,7 @@ _rewriting = threading.Lock()
 
 class StoreWriter(Store):
     def create(self) -> None:
-        for folder in (self.models, self.versions, self.blobs, self.cache, self.partial):
+        for folder in (self.models, self.versions, self.blobs.folder, self.cache, self.partial):
             folder.mkdir(parents=True, exist_ok=True)
         self.agent.mkdir(exist_ok=True)
 
@@ -106,7 +106,7 @@ class StoreWriter(Store):
             if folder.name not in unfinished:
                 shutil.rmtree(folder, ignore_errors=True)
         # Listed first: whatever `edge-agent load` adds from here on is left alone.
-        files = [path for path in self.blobs.iterdir() if is_digest(path.name)]
+        files = [path for path in self.blobs.folder.iterdir() if is_digest(path.name)]
         kept = set(unfinished)
         needed: set[str] = set()
         try:
@@ -128,7 +128,7 @@ class StoreWriter(Store):
 
     def clear_temporary_files(self) -> None:
         """Delete what a power cut left half written."""
-        for folder in (self.models, self.versions, self.blobs, self.agent, self.removals):
+        for folder in (self.models, self.versions, self.blobs.folder, self.agent, self.removals):
             for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
                 path.unlink(missing_ok=True)
 

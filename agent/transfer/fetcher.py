@@ -10,7 +10,6 @@ from agent.errors import PostponedError, RejectedError
 from agent.job import Job
 from agent.state.store_writer import StoreWriter
 from agent.transfer.puller import Puller
-from sdk.base.files import move_durably
 from sdk.base.process import DiskFullError, ReplaceableChild
 from sdk.base.text import format_limit, format_size
 from sdk.bundle.blob import Blob
@@ -70,7 +69,7 @@ class Fetcher:
         """Fetch those that the store lacks, or holds damaged. Each comes with a name for people."""
         self._job.say("checking the stored files")
         blobs = {blob: name for name, blob in named}
-        lacking = [blob for blob in blobs if not self._store.is_intact(blob)]
+        lacking = [blob for blob in blobs if not self._store.blobs.is_intact(blob)]
         ways: dict[Blob, list[Parcel]] = {}
         # A fallback may be a delta against its variant, which then has to come first.
         for blob in sorted(lacking, key=lambda blob: self._has_base_among(blob, lacking)):
@@ -89,7 +88,7 @@ class Fetcher:
                 unpacked = self._unpack(parcel, name)
                 if blob in self.manifest().golden.private_blobs:  # No app reads them.
                     unpacked.chmod(0o600)
-                move_durably(unpacked, self._store.blob_path(blob))
+                self._store.blobs.commit(unpacked, blob)
                 return
             except (TrustError, BundleError) as cause:
                 if parcel.base is None:
@@ -105,11 +104,12 @@ class Fetcher:
 
     def _parcels(self, sha256: str, coming: Container[Blob] = ()) -> list[Parcel]:
         """The ways to get a file, smallest first, once the files that are `coming` are here."""
+        stored = self._store.blobs
         usable = [
             parcel
             for parcel in self._open_catalog().parcels
             if parcel.file.sha256 == sha256
-            and (parcel.base is None or parcel.base in coming or self._store.is_intact(parcel.base))
+            and (parcel.base is None or parcel.base in coming or stored.is_intact(parcel.base))
         ]
         if not usable:
             raise RejectedError(f"The catalog lacks file {short(sha256)}. Deploy again.")
@@ -152,7 +152,7 @@ class Fetcher:
             self._blobs,
         )
         self._job.say(f"unpacking {name}")
-        base = self._store.blob_path(parcel.base) if parcel.base else None
+        base = self._store.blobs.path(parcel.base) if parcel.base else None
         arguments = (encoded, decoded, parcel.file.size, base)
         try:
             child, limit = self._child.get(), 120 + parcel.file.size / MIB

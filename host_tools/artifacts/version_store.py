@@ -16,10 +16,11 @@ from typing import NamedTuple
 import msgspec
 
 from host_tools.fleet.home import Fleet
-from sdk.base.files import move_durably, write_atomically
+from sdk.base.files import write_atomically
 from sdk.base.formats import is_digest
 from sdk.base.progress import Progress
 from sdk.bundle.blob import Blob
+from sdk.bundle.blob_directory import BlobDirectory
 from sdk.bundle.manifest import Manifest, Variant, decode_manifest
 from sdk.bundle.seal import Seal, decode_seal
 from sdk.limits import PIECE_BYTES
@@ -54,12 +55,13 @@ class VersionStore:
 
     def put(self, manifest_bytes: bytes, seal: Seal, staged: Path) -> str:
         version = Blob.of_bytes(manifest_bytes).sha256
-        folder = self._root / version
-        (folder / "parcels").mkdir(parents=True, exist_ok=True)
+        files = self._files(version)
+        self._parcels(version).folder.mkdir(parents=True, exist_ok=True)
         for blob in decode_manifest(manifest_bytes).blobs:
-            move_durably(staged / blob.sha256, folder / blob.sha256)
-        write_atomically(folder / version, manifest_bytes)
-        write_atomically(folder / "seal.json", msgspec.json.encode(seal))  # Last: now it is whole.
+            files.commit(staged / blob.sha256, blob)
+        files.write(manifest_bytes)
+        # Last: now the version is whole.
+        write_atomically(files.folder / "seal.json", msgspec.json.encode(seal))
         return version
 
     def has(self, version: str) -> bool:
@@ -91,15 +93,14 @@ class VersionStore:
                     parcels += self._deltas(version, self._changes(version, variant, base, old))
         seal = decode_seal((folder / "seal.json").read_bytes(), str(folder / "seal.json"))
         catalog = Catalog(Seal(seal.fleet, seal.signed), tuple(dict.fromkeys(parcels)))
-        return self._keep(version, wire.encode(catalog))
+        return self._parcels(version).write(wire.encode(catalog))
 
     def files(self, version: str, catalog: Blob) -> dict[Blob, Path]:
         """A catalog, and all that it names."""
         named = (
             blob for each in self._listed(version, catalog) for blob in (each.data, each.index)
         )
-        parcels = self._root / version / "parcels"
-        return {blob: parcels / blob.sha256 for blob in (*named, catalog) if blob}
+        return {blob: self._parcels(version).path(blob) for blob in (*named, catalog) if blob}
 
     def bounds(self, version: str, base: str | None, catalog: Blob) -> tuple[int, int]:
         """The bytes for a device on `base`: of one variant at its smallest, and of all whole."""
@@ -123,7 +124,7 @@ class VersionStore:
 
     def pieces(self, want: Want) -> Iterator[Piece]:
         """What a device asked for; nothing if another host has that version."""
-        path = self._root / want.version / "parcels" / want.blob
+        path = self._parcels(want.version).folder / want.blob
         with suppress(FileNotFoundError), path.open("rb") as file:
             file.seek(want.first * PIECE_BYTES)
             for number in range(want.first, want.first + want.count):
@@ -140,9 +141,14 @@ class VersionStore:
                 if old and (place >= _SPARE_VERSIONS or not self.has(folder.name)):
                     shutil.rmtree(folder, ignore_errors=True)
 
+    def _files(self, version: str) -> BlobDirectory:
+        return BlobDirectory(self._root / version)
+
+    def _parcels(self, version: str) -> BlobDirectory:
+        return BlobDirectory(self._root / version / "parcels")
+
     def _listed(self, version: str, catalog: Blob) -> tuple[Parcel, ...]:
-        path = self._root / version / "parcels" / catalog.sha256
-        return wire.decode(path.read_bytes(), Catalog).parcels
+        return wire.decode(self._parcels(version).read(catalog), Catalog).parcels
 
     def _sharing_weights(self, version: str) -> Iterator[tuple[Variant, list[_Change]]]:
         """Each fallback that is mostly its variant's tensors, and how it differs from that."""
@@ -161,12 +167,12 @@ class VersionStore:
         # It loads onnx, which few commands need.
         from host_tools.artifacts.spans import matching_spans
 
-        here, there = self._root / version, self._root / base
-        graphs = (here / new.file.sha256, there / old.file.sha256)
+        here, there = self._files(version), self._files(base)
+        graphs = (here.path(new.file), there.path(old.file))
         for file, base_file in zip(new.blobs, old.blobs, strict=False):
             if file == base_file:
                 continue
-            paths = (here / file.sha256, there / base_file.sha256)
+            paths = (here.path(file), there.path(base_file))
             spans = matching_spans(*paths) if file == new.file else matching_spans(*paths, *graphs)
             yield _Change(file, base_file, paths[1], spans)
 
@@ -178,26 +184,21 @@ class VersionStore:
 
     def _parcel(self, version: str, file: Blob, change: _Change | None = None) -> Parcel:
         _, base, base_path, spans = change or (file, None, None, [])
-        parcels = self._root / version / "parcels"
-        record = parcels / f"{file.sha256[:16]}-{base.sha256[:16] if base else 'whole'}.json"
+        parcels, against = self._parcels(version), base.sha256[:16] if base else "whole"
+        record = parcels.folder / f"{file.sha256[:16]}-{against}.json"
         with suppress(FileNotFoundError, msgspec.DecodeError):
             parcel = msgspec.json.decode(record.read_bytes(), type=Parcel)
-            if Blob.of_file(parcels / parcel.data.sha256) == parcel.data:
+            if parcels.is_intact(parcel.data):
                 return parcel
         with self.staging() as scratch:
             encoded = scratch / "encoded"
-            codec.encode(self._root / version / file.sha256, encoded, base_path, spans)
+            codec.encode(self._files(version).path(file), encoded, base_path, spans)
             data = Blob.of_file(encoded)
-            index = self._keep(version, _piece_hashes(encoded)) if data.size > PIECE_BYTES else None
-            move_durably(encoded, parcels / data.sha256)
+            index = parcels.write(_piece_hashes(encoded)) if data.size > PIECE_BYTES else None
+            parcels.commit(encoded, data)
         parcel = Parcel(file, data, index, base)
         write_atomically(record, msgspec.json.encode(parcel))
         return parcel
-
-    def _keep(self, version: str, data: bytes) -> Blob:
-        blob = Blob.of_bytes(data)
-        write_atomically(self._root / version / "parcels" / blob.sha256, data)
-        return blob
 
 
 def _piece_hashes(path: Path) -> bytes:

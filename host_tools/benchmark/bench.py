@@ -171,7 +171,7 @@ def _bench_deployed(
     if beside and (pointer := store.pointer(name)):
         manifest = store.manifest(pointer.active.version)
         specs = manifest.interface.inputs
-        golden = store.blob_path(manifest.golden.as_held(store.holds).replayed_inputs)
+        golden = store.blobs.path(manifest.golden.as_held(store.blobs.holds).replayed_inputs)
         more = time_callables(beside, specs, golden, sweep, progress)
         runs = [replace(runs[0], timings=(*runs[0].timings, *more))]
     return runs

@@ -46,7 +46,7 @@ def prepare_bundle(
     path: Path, sweep: BenchSweep, options: SampleOptions, folder: Path, progress: Progress
 ) -> Prepared:
     store = Store(folder)
-    store.blobs.mkdir()
+    store.blobs.folder.mkdir()
     with open_bundle(path) as bundle:
         manifest = bundle.manifest
         check_shapes(manifest.interface.inputs, sweep)
@@ -54,8 +54,8 @@ def prepare_bundle(
         subjects, absent = subjects_of(manifest, store, _probe(backends, progress))
         needed = [blob for each in subjects for blob in manifest.variant(each.variant).blobs]
         for blob in {manifest.golden.replayed_inputs, *needed}:
-            bundle.extract(blob, store.blobs)
-    inputs, origin = store.blob_path(manifest.golden.replayed_inputs), "golden"
+            bundle.extract(blob, store.blobs.folder)
+    inputs, origin = store.blobs.path(manifest.golden.replayed_inputs), "golden"
     if has_samples(options):
         inputs, origin = _write_inputs(manifest.interface, manifest.metadata, options, folder)
     return Prepared(bundle.version, manifest.interface.inputs, inputs, origin, subjects, absent)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from onnx_ir.passes import common
 
-from host_tools.cache.blob_directory import StoredFile, shelve
+from host_tools.builder.stored_file import StoredFile
 from host_tools.converters.base import Converted
 from host_tools.converters.opsets import (
     lower_ir_version,
@@ -18,6 +18,7 @@ from host_tools.graph.shapes import untie_sizes
 from host_tools.graph.simplify.simplification import simplify_with_notes
 from host_tools.graph.specs import output_specs
 from sdk.bundle.blob import Blob
+from sdk.bundle.blob_directory import BlobDirectory
 from sdk.hardware.targets import Target
 from sdk.interface import TensorSpec
 
@@ -51,19 +52,19 @@ def outputs_of(path: Path) -> tuple[TensorSpec, ...]:
     return output_specs(load_model(path))
 
 
-def store_onnx(converted: Converted, target: Target, shelf: Path) -> StoredFile:
-    """Put the file on the shelf, with external weights in one file that is named by its hash."""
+def store_onnx(converted: Converted, target: Target, blobs: BlobDirectory) -> StoredFile:
+    """Store the file in `blobs`, with external weights in one file that is named by its hash."""
     model = load_model(converted.path)
     untie_sizes(model)
     lower_opset(model, target.max_opset)
     lower_ir_version(model, target.max_ir_version)
     add_noise_switch(model)
-    draft = shelf / "draft.onnx"
+    draft = blobs.folder / "draft.onnx"
     weights: Blob | None = None
     if needs_weights_file(model):
         # The model's file holds the name of its weights, which is known once they are written.
         save_model(model, draft, weights_name="draft.data")
-        weights = Blob.of_file(shelf / "draft.data")
-        (shelf / "draft.data").unlink()
+        weights = Blob.of_file(blobs.folder / "draft.data")
+        (blobs.folder / "draft.data").unlink()
     save_model(model, draft, weights_name=weights.sha256 if weights else None)
-    return StoredFile(shelve(draft, shelf), weights, opset_of(model), model.ir_version)
+    return StoredFile(blobs.stage(draft), weights, opset_of(model), model.ir_version)

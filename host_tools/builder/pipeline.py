@@ -24,6 +24,7 @@ from host_tools.samples.loading import load_samples
 from host_tools.samples.options import has_samples
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.text import file_trouble
+from sdk.bundle.blob_directory import BlobDirectory
 from sdk.bundle.manifest import LeftOut, Manifest, Variant
 from sdk.errors import ConversionError, EdgeError, InputError
 from sdk.hardware.board import read_board
@@ -72,9 +73,9 @@ def build_files(
             ) as scratch,
             Worker(progress) as worker,
         ):
-            manifest, shelf = _build(model, options, find_target(target), Path(scratch), worker)
+            manifest, blobs = _build(model, options, find_target(target), Path(scratch), worker)
             for blob in manifest.blobs:
-                shutil.move(shelf / blob.sha256, folder / blob.sha256)
+                shutil.move(blobs.path(blob), folder / blob.sha256)
     except OSError as cause:
         verb = "use" if cause.filename else "build in"
         raise EdgeError(file_trouble(cause, verb, cause.filename or folder)) from cause
@@ -83,7 +84,7 @@ def build_files(
 
 def _build(
     model: "ModelSource", options: BuildOptions, target: Target, scratch: Path, worker: Worker
-) -> tuple[Manifest, Path]:
+) -> tuple[Manifest, BlobDirectory]:
     named = options.get("variants", ())
     cache = Cache.of_user(worker.progress) if options.get("cache", True) else Cache(worker.progress)
     worker.progress("Reading the model")
@@ -138,14 +139,14 @@ def _build(
         variants=variants,
         fallbacks=shipping.fallbacks(variants),
         left_out=left_out,
-        golden=golden.shelve(workshop.steps.shelf),
+        golden=golden.store(workshop.steps.blobs),
         wide_integers=original.wide_integers,
         draws_noise=original.draws_noise,
         metadata=model_metadata,
         tools=_tool_versions(original, variants),
         notes=(*original.notes, *notes),
     )
-    return manifest, workshop.steps.shelf
+    return manifest, workshop.steps.blobs
 
 
 def _possible_variants(original: Original, options: BuildOptions, target: str) -> tuple[str, ...]:

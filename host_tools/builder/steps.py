@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from host_tools.base.worker import Worker
+from host_tools.builder.stored_file import StoredFile
 from host_tools.builder.variants import RECIPES, VariantRecipe
-from host_tools.cache.blob_directory import StoredFile, shelve
 from host_tools.cache.steps import Cache
 from host_tools.converters.base import Converted, NotApplicableError
 from host_tools.evaluation.evaluator import Evaluator
@@ -19,6 +19,7 @@ from sdk.accuracy.check import ROUNDING_SNR
 from sdk.accuracy.noise import Mismatch
 from sdk.accuracy.replay.golden import worst_snr
 from sdk.base.text import one_line
+from sdk.bundle.blob_directory import BlobDirectory
 from sdk.bundle.manifest import Accuracy
 from sdk.bundle.tensor_file import TensorFile
 from sdk.errors import ConversionError, EdgeError
@@ -30,14 +31,14 @@ from sdk.runtimes.runner import RunnerConfig
 _STEPS = "host_tools.builder.onnx_steps"
 
 
-def store_unchanged(converted: Converted, shelf: Path) -> StoredFile:
-    """Copy a variant's files to the shelf. If there are two, the first names the second."""
+def store_unchanged(converted: Converted, blobs: BlobDirectory) -> StoredFile:
+    """Copy a variant's files into `blobs`. If there are two, the first names the second."""
     if converted.weights is None:
-        return StoredFile(shelve(converted.path, shelf, keep=True))
-    weights = shelve(converted.weights, shelf, keep=True)
-    draft = shelf / "draft"
+        return StoredFile(blobs.stage(converted.path, copy=True))
+    weights = blobs.stage(converted.weights, copy=True)
+    draft = blobs.folder / "draft"
     draft.write_bytes(converted.path.read_bytes() + weights_line(weights.sha256))
-    return StoredFile(shelve(draft, shelf), weights)
+    return StoredFile(blobs.stage(draft), weights)
 
 
 class BuildSteps:
@@ -50,8 +51,8 @@ class BuildSteps:
         folder: Path,
         cache: Cache,
     ) -> None:
-        self.shelf = folder / "shelf"
-        self.shelf.mkdir()
+        self.blobs = BlobDirectory(folder / "blobs")
+        self.blobs.folder.mkdir()
         self._original, self._target, self._judge = original, target, judge
         self._worker, self._folder, self._cache = worker, folder, cache
         self._answers: dict[tuple[Path, str, str], TensorFile] = {}
@@ -100,7 +101,7 @@ class BuildSteps:
     def _require_same_answers(self, path: Path) -> None:
         plain = RECIPES["onnx-fp32"]
         stored = self.store(Converted(path), plain, find_target("local"))
-        answers = self.run(Converted(self.shelf / stored.file.sha256), plain)
+        answers = self.run(Converted(self.blobs.path(stored.file)), plain)
         try:
             snr_db, where = worst_snr(self._judge.expected, answers)
         except Mismatch as mismatch:
@@ -112,17 +113,16 @@ class BuildSteps:
         self, converted: Converted, recipe: VariantRecipe, target: Target | None = None
     ) -> StoredFile:
         if recipe.format != ONNX:
-            return store_unchanged(converted, self.shelf)
+            return store_unchanged(converted, self.blobs)
         target = target or self._target
 
         def store() -> tuple[StoredFile, list[Path]]:
-            stored = self._step("store_onnx", converted, target, self.shelf)
-            return stored, [self.shelf / blob.sha256 for blob in stored.blobs]
+            stored = self._step("store_onnx", converted, target, self.blobs)
+            return stored, [self.blobs.path(blob) for blob in stored.blobs]
 
         given = ("store", converted.path, target.max_opset, target.max_ir_version)
-        return self._cache.step(store, tuple[StoredFile, list[Path]], given=given, into=self.shelf)[
-            0
-        ]
+        kind, folder = tuple[StoredFile, list[Path]], self.blobs.folder
+        return self._cache.step(store, kind, given=given, into=folder)[0]
 
     def outputs_of(self, path: Path) -> tuple[TensorSpec, ...]:
         outputs: tuple[TensorSpec, ...] = self._cache.step(
@@ -134,7 +134,7 @@ class BuildSteps:
         return outputs
 
     def run(self, file: Converted, recipe: VariantRecipe, title: str = "") -> TensorFile:
-        """Files on the shelf are named by content, so one that is there twice runs once."""
+        """Stored files are named by content, so one that is there twice runs once."""
         key = (file.path, recipe.runtime, recipe.precision)
         if key not in self._answers:
             self._answers[key] = self._judge.run(self.launch(file, recipe), title)

@@ -14,8 +14,8 @@ from host_tools.base.worker import Worker
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.search import UNSTEERED_NOTE, plan_rehearsal
 from host_tools.builder.steps import BuildSteps
+from host_tools.builder.stored_file import StoredFile
 from host_tools.builder.variants import RECIPES, VariantRecipe
-from host_tools.cache.blob_directory import StoredFile
 from host_tools.cache.steps import Cache
 from host_tools.converters.base import Converted, ConverterInput, NotApplicableError
 from host_tools.evaluation.evaluator import Evaluator
@@ -58,8 +58,8 @@ class VariantBuilder:
         return self._runnable(self._built[variant.name], variant.file)
 
     def _runnable(self, converted: Converted, stored: Blob) -> Converted:
-        shelved = dataclasses.replace(converted, path=self.steps.shelf / stored.sha256)
-        return converted.stand_in or shelved
+        as_stored = dataclasses.replace(converted, path=self.steps.blobs.path(stored))
+        return converted.stand_in or as_stored
 
     def make(self, recipe: VariantRecipe) -> Variant | LeftOut:
         """The variant, judged on the samples."""

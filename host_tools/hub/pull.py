@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from host_tools.hub.storage import HubStorage
-from sdk.base.files import move_durably
 from sdk.base.text import format_size
 from sdk.bundle.blob import Blob
 from sdk.errors import TrustError
@@ -22,6 +21,7 @@ class Pull:
         self.version, self.catalog = version, catalog
         self.done, self.total = 0, catalog.size
         self._stock = stock
+        self._parcels, self._partial = stock.parcels(version), stock.partial(version)
         self._downloads = self._each_download()
         self._download = next(self._downloads, None)
 
@@ -45,7 +45,7 @@ class Pull:
         if download is None or piece.blob != download.blob.sha256:
             return False
         ready = download.accept(piece.number, piece.data)
-        with self._stock.partial_path(self.version, download.blob).open("ab") as file:
+        with self._partial.path(download.blob).open("ab") as file:
             file.writelines(ready)
         self.done += sum(map(len, ready))
         if download.complete:
@@ -56,7 +56,7 @@ class Pull:
         """Is resumed when the last that it gave is complete."""
         yield from self._fetch({_small(self.catalog): None})
         indexes: dict[Blob, Blob | None] = {}
-        for parcel in wire.decode(self._read(self.catalog), Catalog).parcels:
+        for parcel in wire.decode(self._parcels.read(self.catalog), Catalog).parcels:
             if parcel.index is not None:
                 indexes[_small(parcel.index)] = None
             indexes[parcel.data] = parcel.index
@@ -70,8 +70,8 @@ class Pull:
         if lacking:
             stock.reserve(version, lacking)
         for blob in lacking:
-            index, path = indexes[blob], stock.partial_path(version, blob)
-            download = Download(blob, self._read(index) if index else None)
+            index, path = indexes[blob], self._partial.path(blob)
+            download = Download(blob, self._parcels.read(index) if index else None)
             with resumed(download, path) as file:
                 self.done += file.tell()
             if not download.complete:
@@ -80,10 +80,7 @@ class Pull:
                 verify_file(path, blob)
             except TrustError as cause:
                 raise TrustError(f"{cause}. Deploy again.") from cause
-            move_durably(path, stock.path(version, blob))
-
-    def _read(self, blob: Blob) -> bytes:
-        return self._stock.path(self.version, blob).read_bytes()
+            self._parcels.commit(path, blob)
 
 
 def _small(blob: Blob) -> Blob:

@@ -9,6 +9,7 @@ from pathlib import Path
 from sdk.base.formats import is_digest
 from sdk.base.text import format_size
 from sdk.bundle.blob import Blob
+from sdk.bundle.blob_directory import BlobDirectory
 from sdk.bundle.manifest import short
 from sdk.errors import EdgeError
 from sdk.limits import MIB
@@ -38,15 +39,16 @@ class HubStorage:
     def used(self) -> int:
         return sum(self._sizes.values())
 
-    def path(self, version: str, blob: Blob) -> Path:
-        return self._folder / version / "parcels" / blob.sha256
+    def parcels(self, version: str) -> BlobDirectory:
+        return BlobDirectory(self._folder / version / "parcels")
 
-    def partial_path(self, version: str, blob: Blob) -> Path:
-        return self._folder / version / "partial" / blob.sha256
+    def partial(self, version: str) -> BlobDirectory:
+        """The downloads under way, each named by the hash that it will have."""
+        return BlobDirectory(self._folder / version / "partial")
 
     def holds(self, version: str, blob: Blob) -> bool:
         """It reads the file, so that handing a version over again mends a damaged one."""
-        path = self.path(version, blob)
+        path = self.parcels(version).path(blob)
         if path.exists() and Blob.of_file(path).sha256 != blob.sha256:
             log.warning("A file of %s is damaged, and is fetched again.", short(version))
             path.unlink()
@@ -57,8 +59,7 @@ class HubStorage:
 
     def reserve(self, version: str, lacking: list[Blob]) -> None:
         """Make room for these files, dropping unused versions if need be, or raise."""
-        folder = self._folder / version
-        partial = (self.partial_path(version, blob) for blob in lacking)
+        partial = map(self.partial(version).path, lacking)
         needed = sum(blob.size for blob in lacking) - sum(map(_size_of, partial))
         self.recount(version)
         free = shutil.disk_usage(self._folder).free - _SPARE_BYTES
@@ -72,9 +73,9 @@ class HubStorage:
             )
         while needed > room:
             room += self._drop(spare.pop(0))
-        for name in ("parcels", "partial"):
-            (folder / name).mkdir(parents=True, exist_ok=True)
-        os.utime(folder)
+        for blobs in (self.parcels(version), self.partial(version)):
+            blobs.folder.mkdir(parents=True, exist_ok=True)
+        os.utime(self._folder / version)
         self._sizes[version] = self._sizes.get(version, 0) + needed
 
     def recount(self, version: str) -> None:

@@ -11,7 +11,7 @@ from sdk.store.reader import Store
 def damage_of(store: Store, model: str) -> str | None:
     """The dashboard asks every few seconds, so files are hashed again only once one has changed."""
     stamps = []
-    for folder in (store.models, store.versions, store.blobs):
+    for folder in (store.models, store.versions, store.blobs.folder):
         for path in sorted(folder.glob("*")):
             with suppress(OSError):
                 stat = path.stat()

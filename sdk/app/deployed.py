@@ -136,7 +136,7 @@ def open_stored(
 
 def _check_intact(store: Store, manifest: Manifest, variant: str, title: str) -> None:
     # A flipped bit in the weights would load, and silently change the answers.
-    if not all(map(store.is_intact, manifest.variant(variant).blobs)):
+    if not all(map(store.blobs.is_intact, manifest.variant(variant).blobs)):
         raise BundleError(f"{title} is damaged. Deploy the model again.")
 
 

@@ -85,7 +85,7 @@ def _load_bundle(path: Path, variant_name: str | None) -> LoadedVersion:
         atexit.register(remove)
         cleanup.callback(atexit.unregister, remove)
         cleanup.callback(remove)
-        store.blobs.mkdir()
+        store.blobs.folder.mkdir()
         for variant in _most_exact_first(manifest, variant_name):
             backend = next(iter(backends_for(variant.name)), None)
             if backend is None:
@@ -96,7 +96,7 @@ def _load_bundle(path: Path, variant_name: str | None) -> LoadedVersion:
                 continue
             for each in (variant, *manifest.fallbacks_of(variant)):
                 for blob in each.blobs:
-                    bundle.extract(blob, store.blobs)
+                    bundle.extract(blob, store.blobs.folder)
             launch = store.launch(
                 manifest, variant.name, backend.runtime, backend.provider, allowed_cpus(), {}
             )

@@ -59,7 +59,7 @@ def _sort_out(
     manifest, damaged = store.manifest(release.version), []
     for name in dict.fromkeys(each.variant for each in release.race.usable):
         check()
-        if not all(map(store.is_intact, manifest.variant(name).blobs)):
+        if not all(map(store.blobs.is_intact, manifest.variant(name).blobs)):
             damaged.append(name)
     intact = [
         each

@@ -27,6 +27,7 @@ from sdk.base.paths import store_folders
 from sdk.base.states import Health
 from sdk.base.text import suggest
 from sdk.bundle.blob import Blob
+from sdk.bundle.blob_directory import BlobDirectory
 from sdk.bundle.compatibility import breaking_changes
 from sdk.bundle.manifest import Manifest, decode_manifest, short
 from sdk.errors import BundleError, ModelNotFoundError
@@ -82,7 +83,7 @@ class Store:
         self.root = root
         self.models = root / "models"
         self.versions = root / "versions"
-        self.blobs = root / "blobs"
+        self.blobs = BlobDirectory(root / "blobs")
         self.cache = root / "cache"
         self.partial = root / "partial"
         self.agent = root / "agent"
@@ -102,9 +103,6 @@ class Store:
 
     def manifest_path(self, version: str) -> Path:
         return self.versions / f"{version}.json"
-
-    def blob_path(self, blob: Blob) -> Path:
-        return self.blobs / blob.sha256
 
     def pointer(self, name: str) -> Pointer | None:
         try:
@@ -145,17 +143,6 @@ class Store:
             return None
         return None if breaking_changes(old, new) else pointer.previous
 
-    def holds(self, blob: Blob) -> bool:
-        return self.blob_path(blob).exists()
-
-    def is_intact(self, blob: Blob) -> bool:
-        try:
-            return Blob.of_file(self.blob_path(blob)) == blob
-        except PermissionError:
-            raise
-        except OSError:  # Missing, or on a block that the card can no longer read.
-            return False
-
     def hold(self, version: str) -> IO[bytes]:
         """Keep a version from being cleared out until the returned file is closed."""
         file = self.manifest_path(version).open("rb")
@@ -176,7 +163,7 @@ class Store:
         """How an app runs a variant that lies in this store."""
         variant = manifest.variant(variant_name)
         return RunnerConfig(
-            path=str(self.blob_path(variant.file)),
+            path=str(self.blobs.path(variant.file)),
             runtime=runtime,
             provider=provider,
             threads=min(threads, allowed_cpus()),

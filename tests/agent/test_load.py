@@ -88,7 +88,7 @@ def test_a_bundle_that_is_rejected_at_once_leaves_no_file(keys, agent, tmp_path,
     options = {"name": None, "policy": RunPolicy(require="cuda"), "timeout": 90}
     bundle = keys.bundle(tmp_path / "a.edge", 2)
     assert load_bundle(bundle, agent.config, **options).state == "rejected"
-    assert [*agent.store.versions.iterdir(), *agent.store.blobs.iterdir()] == []
+    assert [*agent.store.versions.iterdir(), *agent.store.blobs.folder.iterdir()] == []
 
 
 def test_an_agent_whose_store_was_emptied_still_serves_and_rolls_back(keys, agent, tmp_path):

@@ -90,7 +90,7 @@ def test_the_manifest_and_the_seal():
 def test_the_store_serves_its_model_and_the_one_before(store):
     assert sdk.load("scaler", follow=False).infer(X).tolist() == (3 * X).tolist()
     variant = store.manifest(store.pointer("scaler").active.version).variant("onnx-fp32")
-    store.blob_path(variant.file).write_bytes(b"damaged")
+    store.blobs.path(variant.file).write_bytes(b"damaged")
     assert sdk.load("scaler", follow=False).infer(X).tolist() == (2 * X).tolist()
 
 
@@ -103,7 +103,7 @@ def test_a_stored_guard_and_replay_still_work(tmp_path, monkeypatch):
     assert (model.variant, model.unchecked_calls) == ("onnx-int8", 1)
 
     manifest = store.manifest(store.pointer("tripler").active.version)
-    recipe, answers = map(store.blob_path, manifest.golden.replayed_blobs)
+    recipe, answers = map(store.blobs.path, manifest.golden.replayed_blobs)
     for factor, passes in ((3, True), (3.3, False)):
         found = ({"y": factor * feeds["x"]} for feeds in read_inputs(recipe))
         verdict = Answers.read(answers).judge(found, manifest.variant("onnx-int8"))
@@ -178,7 +178,7 @@ def test_every_parcel_decodes_to_its_file(store, trust, tmp_path):
     folder = FIRST / "home/versions" / message("Entry", trust).version / "parcels"
     assert any(parcel.base for parcel in parcels)
     for parcel in parcels:
-        base = parcel.base and store.blob_path(parcel.base)
+        base = parcel.base and store.blobs.path(parcel.base)
         codec.decode(folder / parcel.data.sha256, tmp_path / "out", parcel.file.size, base)
         assert Blob.of_file(tmp_path / "out") == parcel.file
 

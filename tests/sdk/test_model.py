@@ -158,13 +158,13 @@ def test_clean_up_spares_a_version_while_a_reader_holds_it(store):
 
 def test_a_damaged_file_never_answers_and_the_fallback_shows(store, caplog):
     install(store.root, 3, variants={"onnx-int8": scaler(3, padding=b"8"), "onnx-fp32": scaler(3)})
-    flip_last_byte(store.blob_path(active_variant(store, "onnx-int8").file))
+    flip_last_byte(store.blobs.path(active_variant(store, "onnx-int8").file))
     model = sdk.load("scaler")
     assert (model.variant, model.infer(X)[0, 0]) == ("onnx-fp32", 3)
     assert "damaged" in model.fallback
     assert "not as deployed" in caplog.text
 
-    flip_last_byte(store.blob_path(active_variant(store).file))
+    flip_last_byte(store.blobs.path(active_variant(store).file))
     model = sdk.load("scaler")
     assert model.infer(X)[0, 0] == 2
     assert "damaged" in model.fallback
@@ -188,7 +188,7 @@ def test_a_damaged_pointer_has_a_spare(store):
 
 def test_a_file_that_cannot_be_read_counts_as_damaged(store):
     install(store.root, 3)
-    for path in (store.blob_path(active_variant(store).file), store.pointer_path("scaler")):
+    for path in (store.blobs.path(active_variant(store).file), store.pointer_path("scaler")):
         path.unlink()
         path.symlink_to(path)  # Reading it fails, as on a worn card.
     model = sdk.load("scaler")

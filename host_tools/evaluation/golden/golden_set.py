@@ -10,7 +10,6 @@ import numpy as np
 from msgspec.structs import replace
 
 from host_tools.base.worker import Worker
-from host_tools.cache.blob_directory import shelve
 from host_tools.evaluation.evaluator import Evaluator
 from host_tools.evaluation.golden.answers import allow_for_rounding, jittered, subsample
 from host_tools.evaluation.golden.recipes import recipes, spread_by_size
@@ -21,6 +20,7 @@ from sdk.accuracy.replay.golden import worst_snr
 from sdk.accuracy.replay.verdict import snr_db
 from sdk.base.text import format_limit, format_size, one_line
 from sdk.bundle.blob import Blob
+from sdk.bundle.blob_directory import BlobDirectory
 from sdk.bundle.golden import Golden, Replay
 from sdk.bundle.manifest import Variant
 from sdk.bundle.tensor_file import TensorFile
@@ -82,19 +82,19 @@ class GoldenSet:
             replay_chance_db=tuple(np.max([_chance_db(each) for each in errors], axis=0).tolist()),
         )
 
-    def shelve(self, shelf: Path) -> Golden:
-        path = shelf / "golden"
+    def store(self, blobs: BlobDirectory) -> Golden:
+        path = blobs.folder / "golden"
 
         def whole(tensors: TensorFile) -> Blob:
-            return shelve(TensorFile.write(path, tensors[: self._whole]).path, shelf)
+            return blobs.stage(TensorFile.write(path, tensors[: self._whole]).path)
 
         inputs, outputs = whole(self._feeds), whole(self._expected)
         replayed = inputs
         if self._recipe is not None:
             path.write_bytes(msgspec.json.encode(self._recipe))
-            replayed = shelve(path, shelf)
+            replayed = blobs.stage(path)
         self._answers.write(path)
-        return Golden(inputs, outputs, self._judged, Replay(replayed, shelve(path, shelf)))
+        return Golden(inputs, outputs, self._judged, Replay(replayed, blobs.stage(path)))
 
     def _allow_for_rounding(self, is_quantized: bool) -> None:
         moved = (jittered(feeds, is_quantized) for feeds in self._feeds[:_MOST_JITTERED])

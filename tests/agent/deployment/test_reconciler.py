@@ -99,7 +99,7 @@ class Device:
         """The version that apps get, having checked that it and its way back are whole."""
         pointer = self.store.pointer(model)
         for release in pointer.releases if pointer else ():
-            assert all(map(self.store.is_intact, self.store.manifest(release.version).blobs))
+            assert all(map(self.store.blobs.is_intact, self.store.manifest(release.version).blobs))
         return pointer and pointer.active.version
 
     def _hold(self, job: Job, work):
@@ -121,7 +121,7 @@ class Device:
                 job.check()
                 if self.dice.random() < self.trouble:
                     raise PostponedError("The link is down.")
-                shutil.copy(self.host.folder / blob.sha256, store.blobs)
+                shutil.copy(self.host.folder / blob.sha256, store.blobs.folder)
 
         return SimpleNamespace(manifest=manifest, files=files)
 
@@ -191,4 +191,4 @@ def test_any_order_ends_at_the_highest_entries_and_never_breaks_an_app(
     pointers = filter(None, map(device.store.pointer, "mn"))
     kept = {release.version for pointer in pointers for release in pointer.releases}
     needed = {blob.sha256 for version in kept for blob in device.store.manifest(version).blobs}
-    assert {path.name for path in device.store.blobs.iterdir()} == needed
+    assert {path.name for path in device.store.blobs.folder.iterdir()} == needed

@@ -49,9 +49,9 @@ def manifest(store):
     """Of `y = 2 * x`."""
 
     def keep(write):
-        write(store.blobs / "new")
-        blob = Blob.of_file(store.blobs / "new")
-        (store.blobs / "new").rename(store.blob_path(blob))
+        write(store.blobs.folder / "new")
+        blob = Blob.of_file(store.blobs.folder / "new")
+        (store.blobs.folder / "new").rename(store.blobs.path(blob))
         return blob
 
     part, expected = OutputPart("y", "'y'", 16, 4), [2 * each["x"] for each in Generated(RECIPE)]
@@ -59,7 +59,7 @@ def manifest(store):
     values = [part.pick(number, each) for number, each in enumerate(expected)]
     answers = Answers(Outline(parts=(part,), shapes=shapes, finite=("y",)), [values])
     recipe = keep(lambda path: path.write_bytes(msgspec.json.encode(RECIPE)))
-    whole = decode_manifest(make_version(store.blobs, 2, variants=FILES))
+    whole = decode_manifest(make_version(store.blobs.folder, 2, variants=FILES))
     variants = tuple(
         replace(each, golden_snr_db=db, replay_snr_db=(db,), replay_chance_db=(0,))
         for each, db in zip(whole.variants, (150, 30, 30))
@@ -84,7 +84,7 @@ def test_candidates_are_held_to_the_hosts_error(store, manifest):
 
 
 def test_a_version_from_before_an_upgrade_is_raced_on_the_files_that_it_has(store, manifest):
-    store.blob_path(manifest.golden.replay.answers).unlink()
+    store.blobs.path(manifest.golden.replay.answers).unlink()
     assert race(store, replace(manifest, variants=manifest.variants[:1]))[0] == {"onnx-fp32"}
 
 
@@ -97,6 +97,6 @@ def test_a_slow_candidate_still_answers_the_smallest_and_largest(store, manifest
             seen.append(len(feeds["x"]))
             return {"y": np.float32(2) * feeds["x"]}
 
-    files = map(store.blob_path, manifest.golden.replayed_blobs)
+    files = map(store.blobs.path, manifest.golden.replayed_blobs)
     exam = worker._Exam(manifest.variants[0], manifest.golden, *files, seconds)
     assert (exam.judge(Doubler()), seen) == ((150, None), rows)

@@ -21,6 +21,7 @@ from host_tools.models.identify import default_name
 from sdk.accuracy.replay.golden import judge_golden, read_tensors
 from sdk.base.formats import is_name
 from sdk.bundle.blob import Blob
+from sdk.bundle.blob_directory import BlobDirectory
 from sdk.bundle.manifest import encode_manifest
 from sdk.errors import ConversionError, InputError
 from sdk.hardware.targets import TARGETS
@@ -311,11 +312,12 @@ def test_external_weights_come_along_or_are_named(build, tmp_path):
 
 def test_large_weights_travel_as_one_file_named_by_its_hash(tmp_path, monkeypatch):
     monkeypatch.setattr("host_tools.graph.files.saving.MAX_EMBEDDED_BYTES", 0)
-    (shelf := tmp_path / "shelf").mkdir()
-    stored = store_onnx(Converted(models.dense(tmp_path / "m.onnx")), TARGETS["local"], shelf)
-    assert set(map(Blob.of_file, shelf.iterdir())) == {stored.file, stored.weights}
-    assert (shelf / stored.weights.sha256).exists()
-    (answer,) = run(shelf, stored, [{"x": np.eye(64, dtype="f")}])
+    blobs = BlobDirectory(tmp_path / "blobs")
+    blobs.folder.mkdir()
+    stored = store_onnx(Converted(models.dense(tmp_path / "m.onnx")), TARGETS["local"], blobs)
+    assert set(map(Blob.of_file, blobs.folder.iterdir())) == {stored.file, stored.weights}
+    assert blobs.holds(stored.weights)
+    (answer,) = run(blobs.folder, stored, [{"x": np.eye(64, dtype="f")}])
     assert (answer["y"] == normal(64, 16, seed=1) / 20).all()
 
 

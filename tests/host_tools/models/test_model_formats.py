@@ -10,6 +10,7 @@ from host_tools.converters.base import Converted
 from host_tools.models.identify import format_of, identify
 from host_tools.toolbox.conversion import publish
 from sdk.app.model_files import launch_for_file, version_of_file
+from sdk.bundle.blob_directory import BlobDirectory
 from sdk.errors import InputError
 from sdk.runtimes import model_formats
 from sdk.runtimes.backends import find_backend
@@ -64,12 +65,12 @@ def test_without_magic_bytes_the_suffix_decides(tmp_path, name, expected):
 
 
 def test_a_stored_pair_finds_its_weights_and_changes_with_them(tmp_path):
-    shelf = tmp_path / "shelf"
-    shelf.mkdir()
-    old, new = (store_unchanged(write_pair(tmp_path / "m.graph", x), shelf) for x in (b"1", b"2"))
+    blobs = BlobDirectory(tmp_path / "blobs")
+    blobs.folder.mkdir()
+    old, new = (store_unchanged(write_pair(tmp_path / "m.graph", x), blobs) for x in (b"1", b"2"))
     assert old.file != new.file
-    assert PAIR.find_weights(shelf / old.file.sha256).read_bytes() == b"1"
-    assert PAIR.find_weights(shelf / new.file.sha256) == shelf / new.weights.sha256
+    assert PAIR.find_weights(blobs.path(old.file)).read_bytes() == b"1"
+    assert PAIR.find_weights(blobs.path(new.file)) == blobs.path(new.weights)
     assert PAIR.find_weights(tmp_path / "m.graph") == tmp_path / "m.bin"
 
 

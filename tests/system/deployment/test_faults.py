@@ -160,7 +160,7 @@ def test_a_corrupted_file_is_reported_and_fetched_again(rig, agent):
     deploy(bundle)
     app = sdk.load("scaler")
     [variant] = agent.store.manifest(agent.store.pointer("scaler").active.version).variants
-    path = agent.store.blob_path(variant.file)
+    path = agent.store.blobs.path(variant.file)
     path.write_bytes(path.read_bytes().replace(b"\x00\x00\x40\x40", b"\x00\x00\x40\x41"))
     restarted_app = sdk.load("scaler")
     assert (app.infer(X)[0, 0], restarted_app.infer(X)[0, 0]) == (3, 2)

@@ -106,7 +106,9 @@ def test_an_old_agent_and_an_old_app_take_a_bundle_from_a_file(rig):
     released("agent.cli", "load", bundle, "--config", agent.config_path)
     assert old_app(agent) == json.loads(run_released(APP, bundle)) == ["onnx-fp32", 100]
     manifest = agent.store.manifest(agent.store.pointer("scaler").active.version)
-    assert all(agent.store.is_intact(manifest.variant(n).file) for n in ("onnx-int8", FALLBACK))
+    assert all(
+        agent.store.blobs.is_intact(manifest.variant(n).file) for n in ("onnx-int8", FALLBACK)
+    )
 
 
 @pytest.mark.full
@@ -167,8 +169,8 @@ def test_each_agent_gets_only_its_own_golden_files_also_through_an_old_hub(rig):
             assert {each.variant for each in outcome.candidates} == {"onnx-fp32"}
     version = new.store.pointer("fashion").active.version
     golden = new.store.manifest(version).golden
-    assert [old.store.holds(blob) for blob in golden.blobs] == [True, True, False, False]
-    assert [new.store.holds(blob) for blob in golden.blobs] == [False, False, True, True]
+    assert [old.store.blobs.holds(blob) for blob in golden.blobs] == [True, True, False, False]
+    assert [new.store.blobs.holds(blob) for blob in golden.blobs] == [False, False, True, True]
 
     upgrade(old)
     hub.stop()

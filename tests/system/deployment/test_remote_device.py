@@ -73,7 +73,7 @@ def test_new_weights_fetch_only_the_last_winner_unless_it_fails(rig, agent):
     assert update.selected.variant == winner
     assert {each.verdict for each in update.candidates[1:]} == {"skipped"}
     manifest = agent.store.manifest(agent.store.pointer("scaler").active.version)
-    assert [agent.store.is_intact(each.file) for each in manifest.variants].count(True) == 1
+    assert [agent.store.blobs.is_intact(each.file) for each in manifest.variants].count(True) == 1
 
     broken = deploy(both(4, **{winner: scaler(-4)}))
     assert broken.selected.variant != winner

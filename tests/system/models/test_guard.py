@@ -39,7 +39,7 @@ def guarded(rig, factor, **options):
 def held(store):
     manifest = store.manifest(store.pointer("scaler").active.version)
     everything = (*manifest.variants, *manifest.fallbacks)
-    return {each.name for each in everything if store.is_intact(each.file)}
+    return {each.name for each in everything if store.blobs.is_intact(each.file)}
 
 
 def test_calls_outside_the_range_are_answered_in_float_and_counted(rig, monkeypatch):

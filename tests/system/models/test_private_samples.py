@@ -34,5 +34,5 @@ def test_samples_are_private_in_a_bundle_and_on_a_device_and_the_model_is_not(ri
     assert deploy(path).state == "active"
     with open_bundle(path) as bundle:
         for blob in bundle.manifest.blobs:
-            copies = (agent.store.blob_path(blob), bundle.extract(blob, tmp_path))
+            copies = (agent.store.blobs.path(blob), bundle.extract(blob, tmp_path))
             assert {is_private(each) for each in copies} == {blob in bundle.manifest.golden.blobs}

@@ -27,7 +27,7 @@ def two_variants(factor):
 
 
 def files_of(store):
-    folders = (store.models, store.versions, store.blobs, store.cache)
+    folders = (store.models, store.versions, store.blobs.folder, store.cache)
     paths = (path for folder in folders for path in folder.rglob("*") if path.is_file())
     return {path: path.read_bytes() for path in paths}
 

@@ -26,4 +26,4 @@ def test_on_a_first_deployment_and_on_an_update(rig, agent, source):
         assert (result.shipment.source, outcome.blob_store_unused) == (source, None)
         assert needed < result.shipment.least_bytes <= outcome.bytes_received < 1.15 * needed
         manifest = agent.store.manifest(agent.store.pointer("scaler").active.version)
-        assert agent.store.is_intact(manifest.variant(FALLBACK).file)
+        assert agent.store.blobs.is_intact(manifest.variant(FALLBACK).file)

@@ -1,7 +1,5 @@
-"""Files under the names of their hashes, as a bundle holds them."""
+"""A variant's files, once they are stored under their hashes."""
 
-import shutil
-from pathlib import Path
 from typing import NamedTuple
 
 from sdk.bundle.blob import Blob
@@ -20,13 +18,3 @@ class StoredFile(NamedTuple):
     @property
     def size(self) -> int:
         return sum(blob.size for blob in self.blobs)
-
-
-def shelve(path: Path, shelf: Path, *, keep: bool = False) -> Blob:
-    """Move `path` to the shelf, or with `keep`, copy it there."""
-    blob = Blob.of_file(path)
-    if keep:
-        shutil.copyfile(path, shelf / blob.sha256)
-    else:
-        path.replace(shelf / blob.sha256)
-    return blob

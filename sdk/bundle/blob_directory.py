@@ -1,0 +1,53 @@
+"""A folder of files that are named by their hashes."""
+
+from __future__ import annotations
+
+import shutil
+from pathlib import Path
+
+from sdk.base.files import move_durably, write_atomically
+from sdk.bundle.blob import Blob
+
+
+class BlobDirectory:
+    """Making one touches no disk. Its owner makes the folder, and may keep other files in it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def path(self, blob: Blob) -> Path:
+        return self.folder / blob.sha256
+
+    def holds(self, blob: Blob) -> bool:
+        """Whether the file is there. Only `is_intact` reads it."""
+        return self.path(blob).exists()
+
+    def is_intact(self, blob: Blob) -> bool:
+        try:
+            return Blob.of_file(self.path(blob)) == blob
+        except PermissionError:
+            raise
+        except OSError:  # Missing, or on a block that the card can no longer read.
+            return False
+
+    def read(self, blob: Blob) -> bytes:
+        return self.path(blob).read_bytes()
+
+    def write(self, data: bytes) -> Blob:
+        """Store `data`, so that a power cut leaves all of it or none."""
+        blob = Blob.of_bytes(data)
+        write_atomically(self.path(blob), data)
+        return blob
+
+    def commit(self, source: Path, blob: Blob) -> None:
+        """Move in a file that is known to be `blob`, so that a power cut leaves all or none."""
+        move_durably(source, self.path(blob))
+
+    def stage(self, source: Path, *, copy: bool = False) -> Blob:
+        """Hash a file, and move or copy it in. For scratch folders: it does not flush the disk."""
+        blob = Blob.of_file(source)
+        if copy:
+            shutil.copyfile(source, self.path(blob))
+        else:
+            source.replace(self.path(blob))
+        return blob
