@@ -23,7 +23,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from benchmarks.report import Row, at_most, print_report
-from host_tools.base.worker import Worker
+from host_tools.base.worker import BuildWorker
 from host_tools.toolbox import speed
 from host_tools.toolbox.comparing.comparison import compare
 from host_tools.toolbox.quantization import quantize
@@ -98,10 +98,10 @@ def _without_fixed_costs() -> Iterator[None]:
     So the worker's calls run in this process, and each turn of `quantize`'s timing is one call.
     """
 
-    def call_here(_: Worker, function: Any, *arguments: Any, timeout: float = 0) -> Any:
+    def call_here(_: BuildWorker, function: Any, *arguments: Any, timeout: float = 0) -> Any:
         return (resolve_name(function) if isinstance(function, str) else function)(*arguments)
 
-    with patch.object(Worker, "call", call_here), patch.object(speed, "_TURN_SECONDS", 0):
+    with patch.object(BuildWorker, "call", call_here), patch.object(speed, "_TURN_SECONDS", 0):
         yield
 
 

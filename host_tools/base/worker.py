@@ -17,7 +17,7 @@ from sdk.runtimes.backends import open_runner
 from sdk.runtimes.runner import Runner, RunnerConfig
 
 # A model to run, or else a function that opens it and can be pickled.
-Subject = RunnerConfig | Callable[[], Runner]
+Runnable = RunnerConfig | Callable[[], Runner]
 
 # Seconds. The first TFLite conversion also installs its converter.
 STEP_LIMIT = 3600
@@ -31,7 +31,7 @@ class LoadError(InferenceError):
     """A runtime failed to load a model, so the inputs are not at fault."""
 
 
-class Worker:
+class BuildWorker:
     """One process serves the whole build, as each is slow to start. A crash gets a new one."""
 
     def __init__(self, progress: Progress = ignore_progress) -> None:
@@ -57,18 +57,18 @@ class Worker:
             raise_if_full(error)
             raise
 
-    def run(self, launch: Subject, feeds: TensorFile, answers: Path) -> TensorFile:
+    def run(self, launch: Runnable, feeds: TensorFile, answers: Path) -> TensorFile:
         """Run a model on every sample, and leave its answers in the file `answers`."""
         limit = _LOAD_LIMIT + _SAMPLE_LIMIT * len(feeds)
         result: TensorFile = self.call(_run, launch, feeds, answers, timeout=limit)
         return result
 
-    def run_with(self, check: Callable[..., Any], models: Sequence[Subject], **given: Any) -> Any:
+    def run_with(self, check: Callable[..., Any], models: Sequence[Runnable], **given: Any) -> Any:
         """Call `check` with a function that runs each of the models, and then with `given`."""
         return self.call(_run_with, check, models, given)
 
 
-def _run_with(check: Callable[..., Any], models: Sequence[Subject], given: dict[str, Any]) -> Any:
+def _run_with(check: Callable[..., Any], models: Sequence[Runnable], given: dict[str, Any]) -> Any:
     with ExitStack() as stack:
         runners = [stack.enter_context(_opened(each)) for each in models]
         return check(*(partial(_run_on_its_own, runner) for runner in runners), **given)
@@ -79,12 +79,12 @@ def _run_on_its_own(runner: Runner, tensors: Tensors) -> Tensors:
     return runner.run({spec.name: tensors[spec.name] for spec in runner.inputs})
 
 
-def _run(model: Subject, feeds: TensorFile, answers: Path) -> TensorFile:
+def _run(model: Runnable, feeds: TensorFile, answers: Path) -> TensorFile:
     with _opened(model) as runner:
         return TensorFile.write(answers, map(runner.run, feeds))
 
 
-def _opened(model: Subject) -> closing[Runner]:
+def _opened(model: Runnable) -> closing[Runner]:
     if not isinstance(model, RunnerConfig):
         return closing(model())
     collect_before_reading(Path(model.path))

@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from host_tools.base.worker import Worker
+from host_tools.base.worker import BuildWorker
 from host_tools.builder.options import BuildOptions, wanted_variants
 from host_tools.builder.packaging import Packager
 from host_tools.builder.variant_builder import VariantBuilder, own_variant
@@ -71,7 +71,7 @@ def build_files(
             tempfile.TemporaryDirectory(
                 prefix=".build-", dir=folder.resolve(), ignore_cleanup_errors=True
             ) as scratch,
-            Worker(progress) as worker,
+            BuildWorker(progress) as worker,
         ):
             manifest, blobs = _build(model, options, find_target(target), Path(scratch), worker)
             for blob in manifest.blobs:
@@ -83,7 +83,7 @@ def build_files(
 
 
 def _build(
-    model: "ModelSource", options: BuildOptions, target: Target, scratch: Path, worker: Worker
+    model: "ModelSource", options: BuildOptions, target: Target, scratch: Path, worker: BuildWorker
 ) -> tuple[Manifest, BlobDirectory]:
     named = options.get("variants", ())
     cache = Cache.of_user(worker.progress) if options.get("cache", True) else Cache(worker.progress)

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from host_tools.base.worker import Worker
+from host_tools.base.worker import BuildWorker
 from host_tools.builder.stored_file import StoredFile
 from host_tools.builder.variants import RECIPES, VariantRecipe
 from host_tools.cache.steps import Cache
@@ -47,7 +47,7 @@ class BuildSteps:
         original: Original,
         target: Target,
         judge: Evaluator,
-        worker: Worker,
+        worker: BuildWorker,
         folder: Path,
         cache: Cache,
     ) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 
 from host_tools.base.paths import PathLike
-from host_tools.base.worker import Worker
+from host_tools.base.worker import BuildWorker
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.search import UNSTEERED_NOTE, plan_rehearsal
 from host_tools.builder.steps import BuildSteps
@@ -39,7 +39,7 @@ class VariantBuilder:
         options: BuildOptions,
         target: Target,
         judge: Evaluator,
-        worker: Worker,
+        worker: BuildWorker,
         folder: Path,
         cache: Cache | None = None,
     ) -> None:

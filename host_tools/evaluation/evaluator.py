@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from host_tools.base.worker import LoadError, Subject, Worker
+from host_tools.base.worker import BuildWorker, LoadError, Runnable
 from host_tools.cache.steps import Cache
 from host_tools.evaluation.criteria import choose_criteria
 from host_tools.evaluation.options import AccuracyOptions
@@ -59,7 +59,7 @@ class Evaluator:
         reference: RunnerConfig,
         samples: Samples,
         options: AccuracyOptions,
-        worker: Worker,
+        worker: BuildWorker,
         folder: Path,
         *,
         structure: Structure | None = None,
@@ -102,7 +102,7 @@ class Evaluator:
         """The candidate's answers to every sample. Raises `EdgeError` if it does not run."""
         return self.answers(candidate, self.samples.feeds, title)
 
-    def verdict(self, answers: TensorFile, candidate: Subject | None = None) -> Accuracy:
+    def verdict(self, answers: TensorFile, candidate: Runnable | None = None) -> Accuracy:
         """Given the `candidate` itself, what it makes of a final selection is judged too."""
         expected, actual = (side.select(self._judging) for side in (self.expected, answers))
         accuracy = judge(expected, actual, self.criteria.select(self._judging))
@@ -114,7 +114,7 @@ class Evaluator:
             failure = self._selection_failure(candidate, accuracy)
         return msgspec.structs.replace(failure, snr_db=accuracy.snr_db) if failure else accuracy
 
-    def batches(self, candidate: Subject, accuracy: Accuracy) -> Batches:
+    def batches(self, candidate: Runnable, accuracy: Accuracy) -> Batches:
         if not any(each.batched for each in self.extents):
             return Batches()
         found: Batches = self.examine(
@@ -136,7 +136,7 @@ class Evaluator:
     def examine(
         self,
         check: Callable[..., Any],
-        subjects: Sequence[Subject],
+        subjects: Sequence[Runnable],
         kind: Any,
         *,
         title: str = "",
@@ -166,7 +166,7 @@ class Evaluator:
             title=title,
         )
 
-    def _selection_failure(self, candidate: Subject, accuracy: Accuracy) -> Accuracy | None:
+    def _selection_failure(self, candidate: Runnable, accuracy: Accuracy) -> Accuracy | None:
         tail, results = self._structure.tail, self._structure.results
         if tail is None:
             return None

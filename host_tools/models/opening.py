@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from host_tools.base.worker import Worker
+from host_tools.base.worker import BuildWorker
 from host_tools.converters.base import Converted
 from host_tools.converters.tflite.interface import describe
 from host_tools.models.identify import IdentifiedModel, Model, format_of, identify
@@ -67,7 +67,7 @@ def open_model(
     target: Target,
     export: Mapping[str, Any],
     folder: Path,
-    worker: Worker,
+    worker: BuildWorker,
 ) -> OpenedModel:
     """`export` holds the keywords of `export_torchscript`, for a PyTorch model."""
     if found.format == BUNDLE:
@@ -81,7 +81,7 @@ def open_model(
     return _open_file(found.format, found.model, worker)
 
 
-def _open_file(model_format: ModelFormat, path: Path, worker: Worker) -> OpenedModel:
+def _open_file(model_format: ModelFormat, path: Path, worker: BuildWorker) -> OpenedModel:
     """Any format opens this way: its runtime tells what the file takes and gives."""
     try:
         launch = worker.call(_describe, model_format.runner_config(path, allowed_cpus()))
@@ -90,14 +90,14 @@ def _open_file(model_format: ModelFormat, path: Path, worker: Worker) -> OpenedM
     return OpenedModel(model_format, launch, launch.outputs)
 
 
-def _open_onnx(model: Any, target: Target, folder: Path, worker: Worker) -> OpenedModel:
+def _open_onnx(model: Any, target: Target, folder: Path, worker: BuildWorker) -> OpenedModel:
     original = open_original(model, {}, folder, worker)
     launch = launch_on_host(original, Converted(original.path), original.runtime, target)
     launch = replace(launch, outputs=original.outputs)
     return OpenedModel(ONNX, launch, original.judged, original.precision, original=original)
 
 
-def _open_tflite(path: Path, worker: Worker) -> OpenedModel:
+def _open_tflite(path: Path, worker: BuildWorker) -> OpenedModel:
     precision = describe(path).precision
     opened, ends = _open_file(TFLITE, path, worker), read_ends(path)
     judged = ends.judged if ends else opened.judged
@@ -143,7 +143,7 @@ def _open_variant(path: Path, name: str | None, folder: Path) -> OpenedModel:
 
 
 def _open_pytorch(
-    model: Any, export: Mapping[str, Any], folder: Path, worker: Worker
+    model: Any, export: Mapping[str, Any], folder: Path, worker: BuildWorker
 ) -> OpenedModel:
     if export["example_inputs"] is not None:
         export = {**export, "shapes": {}}

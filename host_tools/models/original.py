@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from host_tools.base.worker import Worker
+from host_tools.base.worker import BuildWorker
 from host_tools.converters.base import Converted
 from host_tools.models.identify import identify
 from sdk.accuracy.decisions import Decision
@@ -79,7 +79,7 @@ class Original:
 
 
 def open_original(
-    model: "ModelSource", shapes: Mapping[str, Sequence[int]], folder: Path, worker: Worker
+    model: "ModelSource", shapes: Mapping[str, Sequence[int]], folder: Path, worker: BuildWorker
 ) -> Original:
     found = identify(model, folder)
     path = found.model if isinstance(found.model, Path) else _write_onnx(found.model, folder)

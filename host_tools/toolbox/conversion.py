@@ -10,7 +10,7 @@ from typing import Unpack
 from msgspec.structs import replace
 
 from host_tools.base.options import flag
-from host_tools.base.worker import Worker
+from host_tools.base.worker import BuildWorker
 from host_tools.builder.options import for_build, given_options
 from host_tools.builder.variants import CONVERTED_FAMILIES, RECIPES, VariantRecipe
 from host_tools.converters.base import Converted
@@ -114,7 +114,7 @@ def convert(
         if found.format == TFLITE and to != "edgetpu":
             raise InputError("A TFLite file converts only --to edgetpu. Give the ONNX model.")
         source = make_buildable(found, chosen, folder, progress)
-        with Worker(progress) as worker:
+        with BuildWorker(progress) as worker:
             if written == TENSORRT:
                 return _to_engine(source, path, precision, folder, worker)
             recipes = _recipes_by_precision(to)
@@ -196,7 +196,7 @@ def _export(
 
 
 def _to_variant(
-    source: Buildable, path: Path, recipe: VariantRecipe, folder: Path, worker: Worker
+    source: Buildable, path: Path, recipe: VariantRecipe, folder: Path, worker: BuildWorker
 ) -> Conversion:
     named = source._replace(options=for_build(source.options, variants=[recipe.name]))
     job = ToolJob(named, folder, worker, recipe.calibrates)
@@ -248,7 +248,7 @@ def _stored(graph: Graph, ends: Ends) -> tuple[StoredTensor, ...]:
 
 
 def _to_engine(
-    source: Buildable, path: Path, precision: str | None, folder: Path, worker: Worker
+    source: Buildable, path: Path, precision: str | None, folder: Path, worker: BuildWorker
 ) -> Conversion:
     job = ToolJob(source, folder, worker, calibrate=precision != "fp32")
     original, samples = job.original, job.judge.samples

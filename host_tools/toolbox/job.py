@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from host_tools.base.outputs import check_model_output, spare_inputs
-from host_tools.base.worker import Worker
+from host_tools.base.worker import BuildWorker
 from host_tools.builder.guards import NoRangeError, RangeFinder, bounds_anything, describe_range
 from host_tools.builder.options import BuildOptions, input_files
 from host_tools.builder.variant_builder import VariantBuilder
@@ -56,7 +56,7 @@ class ToolJob:
         self,
         source: Buildable,
         folder: Path,
-        worker: Worker,
+        worker: BuildWorker,
         calibrate: bool,
         target: str = "local",
     ) -> None:

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from msgspec.structs import replace
 
 from host_tools.base.memory import collecting_rarely
-from host_tools.base.worker import Worker
+from host_tools.base.worker import BuildWorker
 from host_tools.builder.options import for_build
 from host_tools.builder.variants import RECIPES, VariantRecipe
 from host_tools.converters.opsets import opset_of
@@ -89,7 +89,7 @@ def quantize(
     if recipe.needs_samples and not has_samples(options):
         raise InputError("--mode static is calibrated on real inputs. Add --samples.")
     chosen = for_build(options, variants=[recipe.name])
-    with starting(model, output, ONNX, chosen) as (found, folder), Worker(progress) as worker:
+    with starting(model, output, ONNX, chosen) as (found, folder), BuildWorker(progress) as worker:
         if found.format == TFLITE:
             raise InputError(
                 "A TFLite file cannot be quantized. Give its ONNX model to: "

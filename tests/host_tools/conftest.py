@@ -2,12 +2,12 @@ from contextlib import nullcontext
 
 import pytest
 
-from host_tools.base.worker import Worker
+from host_tools.base.worker import BuildWorker
 
 
 @pytest.fixture(scope="module")
 def warm_worker():
-    with Worker() as worker:
+    with BuildWorker() as worker:
         yield worker
 
 
@@ -19,5 +19,5 @@ def shared_worker(warm_worker, monkeypatch):
         warm_worker.progress = progress
         return nullcontext(warm_worker)
 
-    monkeypatch.setattr("host_tools.builder.pipeline.Worker", lend)
+    monkeypatch.setattr("host_tools.builder.pipeline.BuildWorker", lend)
     return warm_worker

@@ -10,7 +10,7 @@ import time
 
 import sdk
 from agent import cli
-from host_tools.base.worker import Worker
+from host_tools.base.worker import BuildWorker
 from host_tools.builder import pipeline
 from host_tools.cli import app
 from sdk.limits import MIB
@@ -28,8 +28,8 @@ def confine(folder):
     libc = ctypes.CDLL(None)
     assert libc.prctl(_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0))) == 0
     assert libc.capset((ctypes.c_int * 2)(_CAPABILITIES_VERSION, 0), (ctypes.c_int * 6)()) == 0
-    worker = Worker()  # One for all builds, which saves each its start.
-    pipeline.Worker = lambda progress: contextlib.nullcontext(worker)
+    worker = BuildWorker()  # One for all builds, which saves each its start.
+    pipeline.BuildWorker = lambda progress: contextlib.nullcontext(worker)
 
 
 def capped(function, *arguments):

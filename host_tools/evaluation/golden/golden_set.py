@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from host_tools.base.worker import Worker
+from host_tools.base.worker import BuildWorker
 from host_tools.evaluation.evaluator import Evaluator
 from host_tools.evaluation.golden.answers import allow_for_rounding, jittered, subsample
 from host_tools.evaluation.golden.recipes import recipes, spread_by_size
@@ -51,7 +51,7 @@ class GoldenSet:
         original: Original,
         kind: str,
         folder: Path,
-        worker: Worker,
+        worker: BuildWorker,
     ) -> None:
         self._judge, self._judged = judge, original.judged
         self._folder, self._worker = folder, worker

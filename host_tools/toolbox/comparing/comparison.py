@@ -14,7 +14,7 @@ import onnx_ir as ir
 from msgspec.structs import replace
 
 from host_tools.base.memory import collecting_rarely
-from host_tools.base.worker import Worker
+from host_tools.base.worker import BuildWorker
 from host_tools.builder.variant_builder import NOISE_PROVES_NOTHING
 from host_tools.converters.tflite.layouts import layouts
 from host_tools.evaluation.evaluator import Evaluator
@@ -80,7 +80,7 @@ def compare(
     ONNX and TFLite models are compared too.
     """
     check_tool_options(options, target)
-    with tempfile.TemporaryDirectory(prefix="edgeship-") as name, Worker(progress) as worker:
+    with tempfile.TemporaryDirectory(prefix="edgeship-") as name, BuildWorker(progress) as worker:
         folder = Path(name)
         progress("Reading the models")
         first, second = _open_both((reference, candidate), layers, options, target, folder, worker)
@@ -126,7 +126,7 @@ def _open_both(
     options: EvaluationOptions,
     target: str,
     folder: Path,
-    worker: Worker,
+    worker: BuildWorker,
 ) -> tuple[OpenedModel, OpenedModel]:
     folders = (folder / "reference", folder / "candidate")
     first, second = map(identify_with_variant, models, folders)
@@ -206,7 +206,7 @@ def _judge(
     samples: Samples,
     options: AccuracyOptions,
     folder: Path,
-    worker: Worker,
+    worker: BuildWorker,
 ) -> tuple[Evaluator, Alignment, Accuracy, list[str]]:
     # What feeds a final selection is judged in its place, if the candidate shows that too.
     selects = first.judged != first.launch.outputs

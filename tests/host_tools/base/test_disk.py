@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from host_tools.base.worker import Worker
+from host_tools.base.worker import BuildWorker
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
 from sdk.base.process import python_command
@@ -45,7 +45,7 @@ def test_a_command_fails_and_names_the_disk(tmp_path, line, room):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_a_step_without_room_is_no_error_that_a_build_passes_over():
-    with Worker() as worker, pytest.raises(OSError, match="No space") as raised:
+    with BuildWorker() as worker, pytest.raises(OSError, match="No space") as raised:
         worker.call(Path.write_bytes, Path("/dev/full"), b"weights")
     assert raised.value.errno == errno.ENOSPC
 
