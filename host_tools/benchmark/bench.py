@@ -65,7 +65,7 @@ def bench(
     if not isinstance(model, str | os.PathLike):
         raise InputError("Give a model's name or file. A module or function goes in `beside`.")
     if unknown := sorted(options.keys() - SampleOptions.__annotations__.keys()):
-        raise InputError(f"bench has no option {unknown[0]!r}. See docs/bench.md.")
+        raise InputError(f"bench has no option {unknown[0]!r}. See docs/how-to/benchmark.md.")
     check_sample_options(options)
     if prepares_images(options) and not has_samples(options):
         raise InputError("There are no images to prepare. Add --samples.")
