@@ -10,17 +10,14 @@ from typing import TYPE_CHECKING
 from host_tools.base.worker import BuildWorker
 from host_tools.builder.options import BuildOptions, wanted_variants
 from host_tools.builder.packaging import Packager
-from host_tools.builder.variant_builder import VariantBuilder, own_variant
+from host_tools.builder.setup import metadata_of, set_up_builder
+from host_tools.builder.variant_builder import own_variant
 from host_tools.builder.variants import RECIPES
 from host_tools.cache.steps import Cache
-from host_tools.converters.base import Converted
 from host_tools.evaluation.criteria import load_metric
-from host_tools.evaluation.evaluator import Evaluator
 from host_tools.evaluation.golden.golden_set import GoldenSet
 from host_tools.models.identify import default_name
-from host_tools.models.original import Original, launch_on_host, open_original
-from host_tools.samples.class_names import find_class_names
-from host_tools.samples.loading import load_samples
+from host_tools.models.original import Original, open_original
 from host_tools.samples.options import has_samples
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.text import file_trouble
@@ -90,34 +87,23 @@ def _build(
     worker.progress("Reading the model")
     original = open_original(model, options.get("shapes", {}), scratch, worker)
     wanted = _possible_variants(original, options, target.name)
-    class_names = find_class_names(options.get("class_names"), original)
-    model_metadata = {**original.metadata, **options.get("meta", {})}
-    interface = Interface(original.inputs, original.outputs, None, class_names.names)
-    samples = load_samples(
-        options, interface, scratch, cache, metadata=model_metadata, progress=worker.progress
-    )
-    preparation = samples.preparation
-
     has_other_forms = not original.is_ready_made and not original.draws_noise
-    reference = Converted(original.steady or original.path)
-    judge = Evaluator(
-        launch_on_host(original, reference, original.runtime, target),
-        samples,
+    calibrate = has_other_forms and any(RECIPES[name].calibrates for name in wanted)
+    builder = set_up_builder(
+        original,
         options,
+        target,
         worker,
         scratch,
-        structure=original.structure,
-        preparation=preparation,
-        class_names=class_names,
-        calibrate=has_other_forms and any(RECIPES[name].calibrates for name in wanted),
+        calibrate=calibrate,
+        hold_noise=True,
         cache=cache,
     )
-    interface = Interface(original.inputs, original.outputs, preparation, judge.class_names)
-    golden = GoldenSet(
-        judge, interface, original, options.get("golden") or "generated", scratch, worker
-    )
-    workshop = VariantBuilder(original, options, target, judge, worker, scratch, cache)
-    shipping = Packager(workshop, golden, wanted, named)
+    judge, samples = builder.judge, builder.judge.samples
+    interface = Interface(original.inputs, original.outputs, samples.preparation, judge.class_names)
+    golden_kind = options.get("golden") or "generated"
+    golden = GoldenSet(judge, interface, original, golden_kind, scratch, worker)
+    shipping = Packager(builder, golden, wanted, named)
     results = [shipping.ship(RECIPES[name]) for name in wanted]
     variants = tuple(result for result in results if isinstance(result, Variant))
     left_out = tuple(result for result in results if isinstance(result, LeftOut))
@@ -139,14 +125,14 @@ def _build(
         variants=variants,
         fallbacks=shipping.fallbacks(variants),
         left_out=left_out,
-        golden=golden.store(workshop.steps.blobs),
+        golden=golden.store(builder.steps.blobs),
         wide_integers=original.wide_integers,
         draws_noise=original.draws_noise,
-        metadata=model_metadata,
+        metadata=metadata_of(original, options),
         tools=_tool_versions(original, variants),
         notes=(*original.notes, *notes),
     )
-    return manifest, workshop.steps.blobs
+    return manifest, builder.steps.blobs
 
 
 def _possible_variants(original: Original, options: BuildOptions, target: str) -> tuple[str, ...]:

@@ -12,20 +12,16 @@ from host_tools.base.outputs import check_model_output, spare_inputs
 from host_tools.base.worker import BuildWorker
 from host_tools.builder.guards import NoRangeError, RangeFinder, bounds_anything, describe_range
 from host_tools.builder.options import BuildOptions, input_files
-from host_tools.builder.variant_builder import VariantBuilder
+from host_tools.builder.setup import set_up_builder
 from host_tools.builder.variants import VariantRecipe
 from host_tools.converters.base import Converted
-from host_tools.evaluation.evaluator import Evaluator
 from host_tools.graph.files.loading import files_of, load_model
 from host_tools.models.identify import IdentifiedModel, Model, identify
-from host_tools.models.original import launch_on_host, open_original
-from host_tools.samples.class_names import find_class_names
-from host_tools.samples.loading import load_samples
+from host_tools.models.original import open_original
 from host_tools.toolbox.sources import Buildable
 from sdk.bundle.manifest import Accuracy, LeftOut
 from sdk.errors import ChildError, ConversionError, InputError
 from sdk.hardware.targets import find_target
-from sdk.interface import Interface
 from sdk.runtimes.model_formats import ONNX, ModelFormat, format_by_suffix
 from sdk.runtimes.runner import RunnerConfig
 
@@ -65,27 +61,11 @@ class ToolJob:
         self.original = original = open_original(
             source.model, options.get("shapes", {}), folder, worker
         )
-        class_names = find_class_names(None, original)
-        interface = Interface(original.inputs, original.outputs, None, class_names.names)
-        samples = load_samples(options, interface, folder, metadata=original.metadata)
-        self.launch = launch_on_host(
-            original, Converted(original.path), original.runtime, find_target(target)
+        self.workshop = set_up_builder(
+            original, options, find_target(target), worker, folder, calibrate=calibrate
         )
-        self.judge = Evaluator(
-            self.launch,
-            samples,
-            options,
-            worker,
-            folder,
-            structure=original.structure,
-            preparation=samples.preparation,
-            class_names=class_names,
-            calibrate=calibrate and not original.is_ready_made,
-        )
-        self.workshop = VariantBuilder(
-            original, options, find_target(target), self.judge, worker, folder
-        )
-        self.notes: tuple[str, ...] = (*source.notes, *samples.notes, *self.judge.notes)
+        self.judge, self.launch = self.workshop.judge, self.workshop.judge.reference
+        self.notes: tuple[str, ...] = (*source.notes, *self.judge.samples.notes, *self.judge.notes)
         self.notes += original.notes
 
     def make(self, recipe: VariantRecipe) -> tuple[Converted, Accuracy]:

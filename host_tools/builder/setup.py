@@ -1,0 +1,57 @@
+"""The start of every build: load the samples, and run the original model on them."""
+
+from pathlib import Path
+
+from host_tools.base.worker import BuildWorker
+from host_tools.builder.options import BuildOptions
+from host_tools.builder.variant_builder import VariantBuilder
+from host_tools.cache.steps import Cache
+from host_tools.converters.base import Converted
+from host_tools.evaluation.evaluator import Evaluator
+from host_tools.models.original import Original, launch_on_host
+from host_tools.samples.class_names import find_class_names
+from host_tools.samples.loading import load_samples
+from sdk.hardware.targets import Target
+from sdk.interface import Interface
+
+
+def set_up_builder(
+    original: Original,
+    options: BuildOptions,
+    target: Target,
+    worker: BuildWorker,
+    folder: Path,
+    *,
+    calibrate: bool,
+    hold_noise: bool = False,
+    cache: Cache | None = None,
+) -> VariantBuilder:
+    """A builder whose evaluator has the samples, and the original's answers to them.
+
+    `calibrate` sets some samples aside, if the model can be converted at all. A model that draws
+    random numbers is refused, unless `hold_noise` lets it be checked with those held still.
+    """
+    class_names = find_class_names(options.get("class_names"), original)
+    interface = Interface(original.inputs, original.outputs, None, class_names.names)
+    metadata = metadata_of(original, options)
+    samples = load_samples(
+        options, interface, folder, cache, metadata=metadata, progress=worker.progress
+    )
+    reference = original.steady if hold_noise and original.steady else original.path
+    evaluator = Evaluator(
+        launch_on_host(original, Converted(reference), original.runtime, target),
+        samples,
+        options,
+        worker,
+        folder,
+        structure=original.structure,
+        preparation=samples.preparation,
+        class_names=class_names,
+        calibrate=calibrate and not original.is_ready_made,
+        cache=cache,
+    )
+    return VariantBuilder(original, options, target, evaluator, worker, folder, cache)
+
+
+def metadata_of(original: Original, options: BuildOptions) -> dict[str, str]:
+    return {**original.metadata, **options.get("meta", {})}
