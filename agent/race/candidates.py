@@ -7,7 +7,7 @@ from typing import Any, Mapping, NamedTuple, Sequence
 from sdk.base.text import one_line
 from sdk.bench.probing import backends_to_list
 from sdk.bundle.guard import Fallback
-from sdk.bundle.manifest import Manifest, Variant
+from sdk.bundle.manifest import Manifest, Variant, Verdict
 from sdk.hardware.capability import Capability
 from sdk.runtimes.backends import Backend, backends_for, find_backend
 from sdk.store.race_results import Candidate, RaceVerdict
@@ -193,6 +193,6 @@ def _doubt(manifest: Manifest, variant: Variant, backend: Backend) -> tuple[str,
             f"the host did not check it on {runtime}. Install that there too",
         )
     # `--variant` admits one that is unproven.
-    if recheck.verdict in ("passed", variant.accuracy.verdict):
+    if recheck.verdict in (Verdict.PASSED, variant.accuracy.verdict):
         return None
     return recheck.verdict, f"on the host's {runtime}, {recheck.reason}"

@@ -13,7 +13,7 @@ from host_tools.builder.variants import RECIPES, VariantRecipe
 from host_tools.evaluation.golden.golden_set import GoldenSet
 from sdk.accuracy.noise import Mismatch
 from sdk.bundle.guard import CheckedRange, Fallback, Guard
-from sdk.bundle.manifest import LeftOut, Variant
+from sdk.bundle.manifest import LeftOut, Variant, Verdict
 from sdk.errors import ConversionError, EdgeError
 from sdk.limits import KIB
 from sdk.runtimes.runner import RunnerConfig
@@ -55,25 +55,25 @@ class Packager:
         if not recipe.rescues or recipe.name in self._named or not self._workshop.judge.calibrating:
             return None
         reason = why_not_search(self.ship(RECIPES[name]) for name in recipe.rescues)
-        return LeftOut(recipe.name, "unavailable", reason) if reason else None
+        return LeftOut(recipe.name, Verdict.UNAVAILABLE, reason) if reason else None
 
     def _for_devices(self, variant: Variant, recipe: VariantRecipe) -> Variant | LeftOut:
         file = self._workshop.file_of(variant)
         variant = with_rechecks(variant, recipe, file, self._steps)
-        others = (each.runtime for each in variant.rechecks if each.verdict == "passed")
+        others = (each.runtime for each in variant.rechecks if each.verdict == Verdict.PASSED)
         recipes = (recipe, *(dataclasses.replace(recipe, runtime=each) for each in others))
         launches = [self._steps.launch(file, each) for each in recipes]
         try:
             if recipe.is_lossy and not self._workshop.original.is_ready_made:
                 variant = self._guarded(variant, recipe, launches)
         except EdgeError as error:
-            verdict = "inaccurate" if isinstance(error, NoRangeError) else "failed"
+            verdict = Verdict.INACCURATE if isinstance(error, NoRangeError) else Verdict.FAILED
             return LeftOut(variant.name, verdict, self._steps.reason(error), variant.size)
         try:
             return self._golden.measured(variant, launches)
         except (Mismatch, EdgeError) as cause:
             reason = f"on the golden inputs, {self._steps.reason(str(cause))}"
-            return LeftOut(variant.name, "inaccurate", reason, variant.size)
+            return LeftOut(variant.name, Verdict.INACCURATE, reason, variant.size)
 
     def _guarded(
         self, variant: Variant, recipe: VariantRecipe, launches: Sequence[RunnerConfig]

@@ -7,7 +7,7 @@ import msgspec
 from host_tools.builder.steps import BuildSteps
 from host_tools.builder.variants import VariantRecipe
 from host_tools.converters.base import Converted
-from sdk.bundle.manifest import Recheck, Variant
+from sdk.bundle.manifest import Recheck, Variant, Verdict
 from sdk.errors import EdgeError
 from sdk.runtimes.backends import backends_for, is_offered
 
@@ -30,5 +30,5 @@ def _recheck(recipe: VariantRecipe, file: Converted, steps: BuildSteps) -> Reche
     try:
         accuracy = steps.check(file, recipe, f"Checking {recipe.name} on {recipe.runtime}")
     except EdgeError as error:
-        return Recheck(recipe.runtime, "unavailable", steps.reason(error))
+        return Recheck(recipe.runtime, Verdict.UNAVAILABLE, steps.reason(error))
     return Recheck(recipe.runtime, accuracy.verdict, accuracy.reason)

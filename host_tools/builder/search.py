@@ -9,7 +9,7 @@ from host_tools.builder.options import BuildOptions
 from host_tools.converters.base import DEFAULT_TRIALS, SearchPlan
 from host_tools.evaluation.criteria import load_metric
 from host_tools.evaluation.evaluator import Evaluator
-from sdk.bundle.manifest import LeftOut, Variant
+from sdk.bundle.manifest import LeftOut, Variant, Verdict
 from sdk.runtimes.runner import RunnerConfig
 
 UNSTEERED_NOTE = (
@@ -25,7 +25,7 @@ def why_not_search(plainer: Iterable[Variant | LeftOut]) -> str | None:
     for result in plainer:
         if isinstance(result, Variant):
             return f"not needed: {result.name} is within the limit"
-        if result.verdict != "unavailable":
+        if result.verdict != Verdict.UNAVAILABLE:
             return None
     return "no int8 variant applies to this model"
 

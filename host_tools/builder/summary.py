@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from sdk.bundle.manifest import Accuracy, Manifest, Variant, short
+from sdk.bundle.manifest import Accuracy, Manifest, Variant, Verdict, short
 from sdk.interface import Interface
 
 
 @dataclass(frozen=True)
 class VariantSummary:
     variant: str
-    # "shipped", or why not: "inaccurate", "unproven", "unavailable" or "failed".
+    # A `Verdict`: shipped, or why it is not.
     verdict: str
     reason: str | None
     size: int | None
@@ -43,8 +43,9 @@ def summarise(manifest: Manifest, version: str, name: str) -> Build:
 
 def _shipped(variant: Variant, manifest: Manifest) -> VariantSummary:
     fallbacks = tuple(each.name for each in manifest.fallbacks_of(variant))
+    notes = _notes(variant)
     return VariantSummary(
-        variant.name, "shipped", None, variant.size, variant.accuracy, _notes(variant), fallbacks
+        variant.name, Verdict.SHIPPED, None, variant.size, variant.accuracy, notes, fallbacks
     )
 
 

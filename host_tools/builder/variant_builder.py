@@ -22,7 +22,7 @@ from host_tools.evaluation.evaluator import Evaluator
 from host_tools.models.original import Original, launch_on_host
 from sdk.base.process import report_progress
 from sdk.bundle.blob import Blob
-from sdk.bundle.manifest import Accuracy, LeftOut, Variant
+from sdk.bundle.manifest import Accuracy, LeftOut, Variant, Verdict
 from sdk.errors import EdgeError, InputError, UnavailableError
 from sdk.hardware.targets import Target
 from sdk.runtimes.model_formats import ONNX
@@ -65,12 +65,13 @@ class VariantBuilder:
         """The variant, judged on the samples."""
         name, named = recipe.name, recipe.name in self._options.get("variants", ())
         if self.original.draws_noise and name != "onnx-fp32":
-            return LeftOut(name, "unavailable", "a model that draws noise ships only as onnx-fp32")
+            reason = "a model that draws noise ships only as onnx-fp32"
+            return LeftOut(name, Verdict.UNAVAILABLE, reason)
         is_coarse = recipe.precision in ("int8", "bf16") and self.original.precision != "int8"
         is_unprovable = is_coarse and self.judge.samples.synthetic
         unproven = NOISE_PROVES_NOTHING.replace("int8", recipe.precision)
         if is_unprovable and not (named or recipe.needs_samples):
-            return LeftOut(name, "unproven", unproven)
+            return LeftOut(name, Verdict.UNPROVEN, unproven)
         try:
             converted = self.convert(recipe)
             stored = self.steps.store(converted, recipe)
@@ -80,12 +81,13 @@ class VariantBuilder:
             if isinstance(error, InputError) and name in self._files:
                 raise
             is_absent = isinstance(error, NotApplicableError | UnavailableError)
-            return LeftOut(name, "unavailable" if is_absent else "failed", self.steps.reason(error))
-        if is_unprovable and accuracy.verdict != "inaccurate":
+            verdict = Verdict.UNAVAILABLE if is_absent else Verdict.FAILED
+            return LeftOut(name, verdict, self.steps.reason(error))
+        if is_unprovable and accuracy.verdict != Verdict.INACCURATE:
             accuracy = msgspec.structs.replace(
-                accuracy, verdict="unproven", samples_needed=None, reason=unproven
+                accuracy, verdict=Verdict.UNPROVEN, samples_needed=None, reason=unproven
             )
-        if accuracy.verdict == "passed" or (accuracy.verdict == "unproven" and named):
+        if accuracy.verdict == Verdict.PASSED or (accuracy.verdict == Verdict.UNPROVEN and named):
             return self._variant(recipe, converted, stored, accuracy)
         return LeftOut(name, accuracy.verdict, accuracy.reason or "", stored.size, accuracy)
 

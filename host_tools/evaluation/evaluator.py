@@ -38,7 +38,7 @@ from sdk.accuracy.check import (
 )
 from sdk.accuracy.drops import score_shape
 from sdk.base.text import one_line
-from sdk.bundle.manifest import Accuracy
+from sdk.bundle.manifest import Accuracy, Verdict
 from sdk.bundle.tensor_file import TensorFile
 from sdk.errors import ChildError, InferenceError, InputError
 from sdk.interface import Array, Preparation
@@ -108,9 +108,9 @@ class Evaluator:
         accuracy = judge(expected, actual, self.criteria.select(self._judging))
         failure = None
         is_exact = accuracy.snr_db >= 2 * ROUNDING_SNR
-        if accuracy.verdict != "inaccurate" and self.calibrating and not is_exact:
+        if accuracy.verdict != Verdict.INACCURATE and self.calibrating and not is_exact:
             failure = judge_classes(self.expected, answers, self.criteria, accuracy.snr_db)
-        if accuracy.verdict != "inaccurate" and candidate and not failure:
+        if accuracy.verdict != Verdict.INACCURATE and candidate and not failure:
             failure = self._selection_failure(candidate, accuracy)
         return msgspec.structs.replace(failure, snr_db=accuracy.snr_db) if failure else accuracy
 

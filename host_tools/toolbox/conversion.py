@@ -31,7 +31,7 @@ from host_tools.toolbox.sources import Buildable, export_keywords, make_buildabl
 from sdk.base.files import replacing
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.text import suggest
-from sdk.bundle.manifest import Accuracy, Binding
+from sdk.bundle.manifest import Accuracy, Binding, Verdict
 from sdk.errors import ChildError, ConversionError, InferenceError, InputError
 from sdk.interface import TensorSpec
 from sdk.runtimes.litert.ends import Ends, append_ends, read_ends
@@ -269,7 +269,7 @@ def _to_engine(
     on_gpu = replace(job.launch, path=str(engine.path), runtime="tensorrt", provider="tensorrt")
     try:
         accuracy = job.judge.verdict(job.judge.run(on_gpu), on_gpu)
-        if accuracy.verdict != "inaccurate" and precision != "fp32":
+        if accuracy.verdict != Verdict.INACCURATE and precision != "fp32":
             accuracy = job.beyond_the_samples(on_gpu, Converted(engine.path), accuracy)
     except (InferenceError, ChildError) as cause:
         raise ConversionError(f"The engine does not run, so it was not written: {cause}") from cause

@@ -19,7 +19,7 @@ from host_tools.graph.files.loading import files_of, load_model
 from host_tools.models.identify import IdentifiedModel, Model, identify
 from host_tools.models.original import open_original
 from host_tools.toolbox.sources import Buildable
-from sdk.bundle.manifest import Accuracy, LeftOut
+from sdk.bundle.manifest import Accuracy, LeftOut, Verdict
 from sdk.errors import ChildError, ConversionError, InputError
 from sdk.hardware.targets import find_target
 from sdk.runtimes.model_formats import ONNX, ModelFormat, format_by_suffix
@@ -96,14 +96,16 @@ class ToolJob:
             ranges = finder.ranges("the result", [launch], file, accuracy, batches.rows)
             finder.notes(ranges)
         except NoRangeError as error:
-            return replace(accuracy, verdict="inaccurate", samples_needed=None, reason=str(error))
+            return replace(
+                accuracy, verdict=Verdict.INACCURATE, samples_needed=None, reason=str(error)
+            )
         if bounds := "; ".join(map(describe_range, filter(bounds_anything, ranges))):
             self.notes += (f"it is checked only for {bounds}. {_UNGUARDED}",)
         return accuracy
 
 
 def refuse_inaccurate(accuracy: Accuracy, advice: str) -> None:
-    if accuracy.verdict == "inaccurate":
+    if accuracy.verdict == Verdict.INACCURATE:
         raise ConversionError(
             f"The result is inaccurate, so nothing was written: {accuracy.reason}. {advice}"
         )

@@ -27,7 +27,7 @@ from host_tools.toolbox.options import check_tool_options
 from host_tools.toolbox.sources import make_buildable
 from host_tools.toolbox.speed import Speed, measure_speed
 from sdk.base.progress import Progress, ignore_progress
-from sdk.bundle.manifest import Accuracy
+from sdk.bundle.manifest import Accuracy, Verdict
 from sdk.errors import InputError
 from sdk.hardware.targets import find_target
 from sdk.runtimes.model_formats import ONNX, TFLITE
@@ -132,7 +132,7 @@ def quantize(
 
 def warnings_for(accuracy: Accuracy, speed: Speed, mode: str) -> tuple[str, ...]:
     warnings = []
-    if accuracy.verdict != "passed":
+    if accuracy.verdict != Verdict.PASSED:
         warnings.append(f"The result is {accuracy.verdict}: {accuracy.reason}.")
     if speed.speedup < 1 + _TIE:
         is_slower = speed.speedup < 1 - _TIE

@@ -17,7 +17,7 @@ from sdk.accuracy.detection.heads import Head
 from sdk.accuracy.detection.noise import head_noise
 from sdk.accuracy.drops import ClassScores, Estimate, Metric, metric_drop, student_t
 from sdk.accuracy.noise import EXACT_DB, Mismatch, Noise, measure_noise
-from sdk.bundle.manifest import Accuracy
+from sdk.bundle.manifest import Accuracy, Verdict
 from sdk.interface import Tensors
 
 DEFAULT_MAX_DROP = 1.0
@@ -30,7 +30,7 @@ ROUNDING_SNR = 50.0
 
 _TWICE_THE_ERROR_DB = 20 * math.log10(2)
 _SAMPLES_FOR_AN_INTERVAL = 8
-_WORST_FIRST = ("inaccurate", "unproven", "passed")
+_WORST_FIRST = (Verdict.INACCURATE, Verdict.UNPROVEN, Verdict.PASSED)
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def judge(expected: Sequence[Tensors], actual: Sequence[Tensors], criteria: Crit
     except Mismatch as mismatch:
         limit = DEFAULT_MIN_SNR if criteria.min_snr is None else criteria.min_snr
         return Accuracy(
-            "inaccurate", "snr", -EXACT_DB, None, limit, len(expected), -EXACT_DB,
+            Verdict.INACCURATE, "snr", -EXACT_DB, None, limit, len(expected), -EXACT_DB,
             synthetic=criteria.synthetic, reason=str(mismatch),
         )  # fmt: skip
     noises.sort(key=lambda noise: noise.snr_db - criteria.snr_limit(noise.output))
@@ -107,7 +107,7 @@ def judge(expected: Sequence[Tensors], actual: Sequence[Tensors], criteria: Crit
         if channel.snr_db < limit:
             reason = _under_the_limit(channel.snr_db, channel.where, limit)
             figures = (round(float(channel.snr_db), 2), None, limit, len(expected), snr_db)
-            results.append(Accuracy("inaccurate", "snr", *figures, reason=reason))
+            results.append(Accuracy(Verdict.INACCURATE, "snr", *figures, reason=reason))
     # A list's signal to noise says nothing of its boxes, so only its drop can vouch for them.
     is_list = criteria.head is not None and not criteria.head.classes
     if snr_db >= ROUNDING_SNR and not (is_list and results[0].value > 0.01):
@@ -186,7 +186,7 @@ def _class_failures(drops: Sequence[Drop], criteria: Criteria, snr_db: float) ->
                 f"{worst.items} samples, over the limit of {limit:g} for one class"
             )
             figures = (round(worst.drop, 3), None, limit, worst.items, snr_db)
-            failures.append(Accuracy("inaccurate", "class_drop", *figures, reason=reason))
+            failures.append(Accuracy(Verdict.INACCURATE, "class_drop", *figures, reason=reason))
     return failures
 
 
@@ -197,20 +197,21 @@ def _under_the_limit(snr_db: float, where: str, limit: float) -> str:
 def _judge_drop(measure: str, estimate: Estimate, limit: float, snr_db: float) -> Accuracy:
     value, interval, samples = estimate
     found = f"{measure.replace('_', ' ')} of {value:.2f} points"
-    verdict, needed, reason = "passed", None, None
+    verdict, needed, reason = Verdict.PASSED, None, None
     if value > limit + 1e-9:
-        verdict, reason = "inaccurate", f"{found} is over the limit of {limit:g}"
+        verdict, reason = Verdict.INACCURATE, f"{found} is over the limit of {limit:g}"
         if interval is None or interval[0] <= limit:
             reason += f", though {samples} samples leave that in doubt"
     elif measure == "detection_drop" and interval is None and samples > 1:
-        verdict = "unproven"
+        verdict = Verdict.UNPROVEN
         reason = f"the original is confident of no box in the {samples} judged samples"
     elif limit == 0 and (interval is None or interval[1] > 0):
-        verdict, reason = "unproven", "no number of samples can prove a drop of 0; raise the limit"
+        verdict = Verdict.UNPROVEN
+        reason = "no number of samples can prove a drop of 0; raise the limit"
     elif interval is None or interval[1] > 2 * limit:
         reach = interval[1] - value if interval else None
         needed = _samples_needed(samples, reach, 2 * limit - max(value, 0))
-        verdict, reason = "unproven", _too_few(found, samples, needed)
+        verdict, reason = Verdict.UNPROVEN, _too_few(found, samples, needed)
     return Accuracy(
         verdict, measure, round(value, 3), _rounded(interval), limit, samples, snr_db,
         samples_needed=needed, reason=reason,
@@ -223,12 +224,12 @@ def _judge_noise(noise: Noise, limit: float, snr_db: float) -> Accuracy:
     interval = None if half is None else (value - half, min(EXACT_DB, value + half))
     found = f"signal to noise of {value:.1f} dB in {noise.where}"
     room = value - (limit - _TWICE_THE_ERROR_DB)
-    verdict, needed, reason = "passed", None, None
+    verdict, needed, reason = Verdict.PASSED, None, None
     if value < limit:
-        verdict, reason = "inaccurate", _under_the_limit(value, noise.where, limit)
+        verdict, reason = Verdict.INACCURATE, _under_the_limit(value, noise.where, limit)
     elif half is None or half > room:
         needed = _samples_needed(samples, half, room)
-        verdict, reason = "unproven", _too_few(found, samples, needed)
+        verdict, reason = Verdict.UNPROVEN, _too_few(found, samples, needed)
     return Accuracy(
         verdict, "snr", round(value, 2), _rounded(interval), limit, samples, snr_db,
         samples_needed=needed, reason=reason,
@@ -250,9 +251,9 @@ def _too_few(found: str, samples: int, needed: int) -> str:
 
 
 def _trusted(result: Accuracy) -> Accuracy:
-    if result.verdict != "unproven":
+    if result.verdict != Verdict.UNPROVEN:
         return result
-    return msgspec.structs.replace(result, verdict="passed", samples_needed=None, reason=None)
+    return msgspec.structs.replace(result, verdict=Verdict.PASSED, samples_needed=None, reason=None)
 
 
 def _rounded(interval: tuple[float, float] | None) -> tuple[float, float] | None:

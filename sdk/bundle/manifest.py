@@ -10,7 +10,7 @@ the replay's files, which an old hub would otherwise not pass on.
 
 from __future__ import annotations
 
-from typing import Dict, Optional, Tuple
+from typing import Dict, Final, Optional, Tuple
 
 import msgspec
 from msgspec import Struct
@@ -42,10 +42,25 @@ class Binding(Struct, frozen=True):
     axes: Optional[Tuple[int, ...]] = None
 
 
+class Verdict:
+    """How a variant fared on the host. Plain strings, so that an older reader accepts a new one."""
+
+    PASSED: Final = "passed"
+    INACCURATE: Final = "inaccurate"
+    # The samples are too few, or synthetic, to show that it is within the limit.
+    UNPROVEN: Final = "unproven"
+    # It does not apply to this model, or needs a tool that is missing.
+    UNAVAILABLE: Final = "unavailable"
+    # It could not be converted or run.
+    FAILED: Final = "failed"
+    # Commands show this for a variant that is in the bundle. No manifest stores it.
+    SHIPPED: Final = "shipped"
+
+
 class Accuracy(Struct, frozen=True):
     """The host's accuracy check of one variant against the user's original model."""
 
-    # "passed", "inaccurate" or "unproven".
+    # A `Verdict`: passed, inaccurate or unproven.
     verdict: str
     # "accuracy_drop", "expected_drop" or "metric_drop", in points; or "snr", in dB.
     measure: str
@@ -65,7 +80,7 @@ class Recheck(Struct, frozen=True):
     """The host's check of a variant on another runtime, which has kernels of its own."""
 
     runtime: str
-    # "passed", "inaccurate", "unproven" or "unavailable".
+    # A `Verdict`: passed, inaccurate, unproven or unavailable.
     verdict: str
     reason: Optional[str] = None
 
@@ -116,7 +131,7 @@ class LeftOut(Struct, frozen=True):
     """A variant that the host tried or considered, and does not ship."""
 
     name: str
-    # "inaccurate", "unproven", "unavailable" or "failed".
+    # A `Verdict`: inaccurate, unproven, unavailable or failed.
     verdict: str
     reason: str
     size: Optional[int] = None
@@ -190,7 +205,7 @@ def _replay_files(manifest: Manifest) -> Tuple[Variant, ...]:
     replay = manifest.golden.replay
     if replay is None:
         return ()
-    accuracy = Accuracy("unproven", "snr", 0, None, 0, 0, 0)
+    accuracy = Accuracy(Verdict.UNPROVEN, "snr", 0, None, 0, 0, 0)
     return (Variant(REPLAY_FILES, "fp32", replay.answers, accuracy, 0, weights=replay.inputs),)
 
 

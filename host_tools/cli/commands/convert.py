@@ -18,6 +18,7 @@ from host_tools.cli.option_groups import (
     with_groups,
 )
 from host_tools.cli.output import JsonFlag, show, showing_progress
+from sdk.bundle.manifest import Verdict
 from sdk.errors import InputError
 
 app = typer.Typer()
@@ -118,7 +119,7 @@ def quantize(
             **options,
         )
     show(result, as_json, view.render_quantization)
-    raise typer.Exit(1 if result.accuracy.verdict == "inaccurate" else 0)
+    raise typer.Exit(1 if result.accuracy.verdict == Verdict.INACCURATE else 0)
 
 
 @app.command()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from host_tools.cli.output import PlainConsole, counted
 from sdk.accuracy.noise import EXACT_DB
-from sdk.bundle.manifest import Accuracy
+from sdk.bundle.manifest import Accuracy, Verdict
 
 _DROPS = {
     "accuracy_drop": "drop in accuracy",
@@ -18,7 +18,11 @@ _DROPS = {
     "metric_drop": "drop in your metric",
 }
 _LOST, _NOISE = "accuracy lost>", "signal to noise>"
-_STYLES = {"passed": "bold green", "unproven": "bold yellow", "inaccurate": "bold red"}
+_STYLES = {
+    Verdict.PASSED: "bold green",
+    Verdict.UNPROVEN: "bold yellow",
+    Verdict.INACCURATE: "bold red",
+}
 
 
 class AccuracyColumns:

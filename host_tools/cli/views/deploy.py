@@ -21,6 +21,7 @@ from host_tools.deployment.rollout.controller import Rollout
 from host_tools.deployment.upload import Shipment
 from sdk.base.states import EntryState
 from sdk.base.text import format_size
+from sdk.bundle.manifest import Verdict
 from sdk.interface import Interface, format_shape
 from sdk.store.race_results import Candidate, RaceVerdict
 
@@ -226,7 +227,8 @@ def _rows_and_remarks(
 
 
 def _was_tried(variant: VariantSummary) -> bool:
-    return variant.size is not None or variant.verdict not in ("unavailable", "unproven")
+    may_be_untried = variant.verdict in (Verdict.UNAVAILABLE, Verdict.UNPROVEN)
+    return variant.size is not None or not may_be_untried
 
 
 def _render_untried(console: PlainConsole, build: Build) -> None:

@@ -13,6 +13,7 @@ from host_tools.inspection.report import (
     TensorDetail,
 )
 from sdk.base.text import format_size
+from sdk.bundle.manifest import Verdict
 from sdk.interface import format_shape
 
 _LABEL_WIDTH = 15
@@ -128,7 +129,7 @@ def _bundle(console: PlainConsole, report: BundleReport) -> None:
     accuracy = AccuracyColumns(each.accuracy for each in report.variants)
     rows = table("variant", "size>", *accuracy.headers, "verdict", "notes")
     for each in report.variants:
-        if each.verdict == "shipped" and each.accuracy:
+        if each.verdict == Verdict.SHIPPED and each.accuracy:
             verdict, remarks, style = each.accuracy.verdict, "; ".join(each.notes), None
         else:
             verdict, remarks, style = f"left out: {each.verdict}", each.reason or "", "dim"

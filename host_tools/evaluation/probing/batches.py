@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from host_tools.evaluation.probing.probes import REFUSALS, ProbeSamples, Run
 from sdk.accuracy.check import ROUNDING_SNR, Criteria, judge
-from sdk.bundle.manifest import Accuracy
+from sdk.bundle.manifest import Accuracy, Verdict
 from sdk.bundle.tensor_file import TensorFile
 from sdk.interface import Tensors
 
@@ -45,7 +45,7 @@ def check_batches(original: Run, variant: Run, *, trial: ProbeSamples, folder: P
         accuracy = judge(answers(original, "expected"), answers(variant, "actual"), trial.criteria)
     except REFUSALS:  # An error is no wrong answer, and the guard will keep batches away.
         return Batches()
-    if accuracy.verdict != "inaccurate":
+    if accuracy.verdict != Verdict.INACCURATE:
         return Batches(rows)
     return Batches(0, replace(accuracy, reason=f"in batches of {rows}, {accuracy.reason}"))
 

@@ -13,7 +13,7 @@ from host_tools.evaluation.probing.probes import ProbeSamples, Run
 from sdk.accuracy.check import Criteria, judge
 from sdk.accuracy.detection.drops import count_confident
 from sdk.accuracy.detection.heads import UnknownHead, find_head
-from sdk.bundle.manifest import Accuracy
+from sdk.bundle.manifest import Accuracy, Verdict
 from sdk.bundle.tensor_file import TensorFile
 from sdk.interface import Array, Tensors
 
@@ -33,7 +33,8 @@ def check_selection(
         if count_confident(head := find_head(expected), expected):
             accuracy = judge(expected, actual, Criteria(limit, head=head, channels=False))
             reason = f"after the final selection, {accuracy.reason}"
-            return replace(accuracy, reason=reason) if accuracy.verdict == "inaccurate" else None
+            has_failed = accuracy.verdict == Verdict.INACCURATE
+            return replace(accuracy, reason=reason) if has_failed else None
     random, judged, shares = np.random.RandomState(0), trial.usual[0], []
     for feeds, answer in zip(trial.feeds, actual, strict=True):
         # int8 scores often tie, and runtimes break ties differently. So they are broken both ways.
@@ -49,7 +50,7 @@ def check_selection(
         "steps, given the same scores"
     )
     figures = (round(drop, 3), None, limit, len(shares), 0.0)
-    return Accuracy("inaccurate", "selection_drop", *figures, reason=reason)
+    return Accuracy(Verdict.INACCURATE, "selection_drop", *figures, reason=reason)
 
 
 def _nudged(answer: Tensors, nudges: Tensors, sign: int) -> Tensors:

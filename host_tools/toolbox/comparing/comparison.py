@@ -34,7 +34,7 @@ from host_tools.toolbox.options import check_tool_options
 from host_tools.toolbox.sources import export_keywords, refuse_pytorch_options
 from sdk.accuracy.check import ROUNDING_SNR
 from sdk.base.progress import Progress, ignore_progress
-from sdk.bundle.manifest import Accuracy, Binding
+from sdk.bundle.manifest import Accuracy, Binding, Verdict
 from sdk.hardware.targets import find_target
 from sdk.interface import Dimension, Interface, TensorSpec
 from sdk.runtimes.model_formats import BUNDLE, PYTORCH
@@ -59,7 +59,7 @@ class Comparison:
     @property
     def differs(self) -> bool:
         """Whether the two models differ by more than the limit."""
-        return self.accuracy.verdict == "inaccurate"
+        return self.accuracy.verdict == Verdict.INACCURATE
 
 
 @collecting_rarely()
@@ -99,11 +99,11 @@ def compare(
                 folder,
             )
     if samples.synthetic and second.precision == "int8":
-        if accuracy.verdict == "inaccurate":
+        if accuracy.verdict == Verdict.INACCURATE:
             notes.append(_OUT_OF_RANGE_NOTE)
         elif accuracy.snr_db < ROUNDING_SNR:
             accuracy = replace(
-                accuracy, verdict="unproven", samples_needed=None, reason=NOISE_PROVES_NOTHING
+                accuracy, verdict=Verdict.UNPROVEN, samples_needed=None, reason=NOISE_PROVES_NOTHING
             )
     paired = {binding.tensor for binding in alignment.outputs}
     if extra := [spec.name for spec in second.launch.outputs if spec.name not in paired]:
@@ -231,7 +231,7 @@ def _judge(
     alignment: Alignment = worker.call(align, reference, candidate, samples.feeds)
     aligned = partial(AlignedRunner, reference, candidate, alignment, like)
     accuracy = judge.verdict(worker.run(aligned, samples.feeds, folder / "aligned"), aligned)
-    if accuracy.verdict != "inaccurate":
+    if accuracy.verdict != Verdict.INACCURATE:
         accuracy = judge.batches(aligned, accuracy).failure or accuracy
     if not selects:
         return judge, alignment, accuracy, []
