@@ -1,5 +1,6 @@
 """Real brokers and agents, as processes that a test starts and ends."""
 
+import json
 import os
 import secrets
 import signal
@@ -108,11 +109,13 @@ class Mosquitto(Process):
 
 
 class Agent(Process):
-    def __init__(self, config, folder, env=None, python=None):
+    def __init__(self, config, folder, env=None, python=None, waits=None):
+        """`waits` maps dotted names of the agent's time limits to shorter ones."""
         self.config, self.store = config, Store(Path(config.store))
         self.config_path = folder / f"{config.name}.toml"
         self.config_path.write_text(render_config(config))
-        command = python_command("agent.cli", "run", "--config", str(self.config_path))
+        entry = ("tests.hurried_agent", json.dumps(waits)) if waits else ("agent.cli",)
+        command = python_command(*entry, "run", "--config", str(self.config_path))
         command[0] = str(python or command[0])
         super().__init__(command, folder / f"{config.name}.log", env)
 

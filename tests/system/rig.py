@@ -22,13 +22,15 @@ class Rig(ExitStack):
         self.fleet = Fleet.open()
         self.fleet.set_broker(self.mosquitto.broker)
 
-    def enrol(self, name="cam-1", target="local", tags=None, env=None, python=None, **settings):
+    def enrol(
+        self, name="cam-1", target="local", tags=None, env=None, python=None, waits=None, **settings
+    ):
         """An agent that is enrolled, and not yet started."""
         config = new_config(self.fleet, name, self.mosquitto.broker)
         config = replace(config, **{"store": str(self.folder / f"{name}-store"), **settings})
         key = SigningKey(config.device_key).public
         register(self.fleet, Device(name, key, target, tags or {}))
-        agent = Agent(config, self.folder, env, python)
+        agent = Agent(config, self.folder, env, python, waits)
         self.callback(agent.stop)
         return agent
 
