@@ -34,6 +34,8 @@ class VariantRecipe:
     fallbacks: tuple[str, ...] = ("onnx-fp32",)
     # It is the `in_float` file of that variant.
     in_float_of: str | None = None
+    # What docs/reference/variants.md says of it.
+    summary: str = ""
 
     @property
     def is_lossy(self) -> bool:
@@ -54,7 +56,14 @@ class VariantRecipe:
 RECIPES = {
     recipe.name: recipe
     for recipe in (
-        VariantRecipe("onnx-fp32", ONNX, "fp32", "onnxruntime", None),
+        VariantRecipe(
+            "onnx-fp32",
+            ONNX,
+            "fp32",
+            "onnxruntime",
+            None,
+            summary="The simplified ONNX graph, in full precision.",
+        ),
         VariantRecipe(
             "onnx-fp16",
             ONNX,
@@ -62,8 +71,17 @@ RECIPES = {
             "onnxruntime",
             f"{_IN}.fp16.conversion:to_fp16",
             calibrates=True,
+            summary="The ONNX graph in half precision, for a GPU.",
         ),
-        VariantRecipe("onnx-bf16", ONNX, "bf16", "openvino", None),
+        VariantRecipe(
+            "onnx-bf16",
+            ONNX,
+            "bf16",
+            "openvino",
+            None,
+            summary="The file of onnx-fp32, which OpenVINO runs in bf16. A build for this "
+            "computer adds it if there are samples, OpenVINO and AVX-512 BF16.",
+        ),
         VariantRecipe(
             "onnx-int8",
             ONNX,
@@ -72,6 +90,7 @@ RECIPES = {
             f"{_IN}.int8.static:to_static_int8",
             calibrates=True,
             needs_samples=True,
+            summary="Static int8 for a CPU. The samples set the range of each activation.",
         ),
         VariantRecipe(
             "onnx-int8-dynamic",
@@ -80,6 +99,8 @@ RECIPES = {
             "onnxruntime",
             f"{_IN}.int8.dynamic:to_dynamic_int8",
             calibrates=True,
+            summary="int8 weights for MatMul, Gemm and LSTM. The range of each activation is "
+            "found anew in every call.",
         ),
         VariantRecipe(
             "onnx-int8-symmetric",
@@ -89,6 +110,7 @@ RECIPES = {
             f"{_IN}.tensorrt.int8:to_symmetric_int8",
             calibrates=True,
             needs_samples=True,
+            summary="Static int8 with ranges that are centred on zero, as TensorRT needs.",
         ),
         VariantRecipe(
             "onnx-mixed",
@@ -99,9 +121,16 @@ RECIPES = {
             calibrates=True,
             needs_samples=True,
             rescues=("onnx-int8-dynamic", "onnx-int8"),
+            summary="int8 with the most sensitive layers left in float. It is built when plain "
+            "int8 loses too much accuracy.",
         ),
         VariantRecipe(
-            "tflite-fp32", TFLITE, "fp32", "litert", f"{_IN}.tflite.variants:to_tflite_fp32"
+            "tflite-fp32",
+            TFLITE,
+            "fp32",
+            "litert",
+            f"{_IN}.tflite.variants:to_tflite_fp32",
+            summary="The model converted to TFLite, in full precision.",
         ),
         VariantRecipe(
             "tflite-int8",
@@ -113,6 +142,7 @@ RECIPES = {
             needs_samples=True,
             built_from="tflite-fp32",
             fallbacks=_OF_TFLITE,
+            summary="The TFLite model in static int8, with int8 inputs and outputs.",
         ),
         VariantRecipe(
             "edgetpu-int8",
@@ -126,6 +156,7 @@ RECIPES = {
             adopter=f"{_IN}.edgetpu.compiler:adopt_compiled",
             uses_outside_tool=True,
             fallbacks=_OF_TFLITE,
+            summary="The file of tflite-int8, compiled for the Edge TPU.",
         ),
     )
 }

@@ -20,7 +20,7 @@ _NOBODY = "_doctor"
 # The most that one connection needs: the roster, the keys, the standing orders and an echo.
 _SUBSCRIPTIONS = ROSTER_SHARDS + 3
 _ECHO_SECONDS = 10
-_RULES = "give this login the rules that docs/brokers.md lists"
+_RULES = "give this login the rules that docs/reference/broker-rules.md lists"
 
 
 def broker_findings(fleet: Fleet, broker: Broker) -> Iterator[Finding]:

@@ -92,7 +92,7 @@ def _compiler_finding() -> Finding:
     command = os.environ.get(COMPILER_VARIABLE) or shutil.which("edgetpu_compiler")
     if command:
         return Finding("Edge TPU compiler", "ok", command)
-    fix = f"install it as docs/tflite.md shows, or set {COMPILER_VARIABLE}"
+    fix = f"install it as docs/how-to/set-up-a-board.md shows, or set {COMPILER_VARIABLE}"
     return Finding("Edge TPU compiler", "note", "not found; needed for --target coral", fix)
 
 

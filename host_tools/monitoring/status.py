@@ -158,7 +158,7 @@ def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
     if device.home_behind:
         yield None, device.home_behind
     if device.duplicate_identity:
-        yield None, "Two devices use this identity: see docs/operators.md."
+        yield None, "Two devices use this identity: see docs/how-to/clone-an-image.md."
     if device.sensors and device.sensors.throttled:
         yield None, "heat or a weak supply is holding its clocks down."
     for model in device.models:

@@ -21,7 +21,7 @@ from sdk.bundle.manifest import Accuracy, Verdict
 from sdk.interface import Tensors
 
 DEFAULT_MAX_DROP = 1.0
-# From task accuracy on real models: see docs/accuracy.md.
+# From task accuracy on real models: see docs/explanation/accuracy-check.md.
 DEFAULT_MIN_SNR = 20.0
 # Holds where a drop is the measure, because flat probabilities would let any model pass.
 FLOOR_SNR = 10.0

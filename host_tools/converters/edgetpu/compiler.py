@@ -136,9 +136,10 @@ def _command(folder: Path, expected: list[Unmapped]) -> list[str]:
         raise InputError(f"{COMPILER_VARIABLE} names '{program}', which is not a program here.")
     if found is None:
         raise NotApplicableError(
-            "edgetpu_compiler is not installed. It runs on x86-64 Linux: get it as docs/tflite.md "
-            f"shows, set {COMPILER_VARIABLE} to a WSL or Docker command for it, or compile "
-            f"elsewhere and pass --variant-file edgetpu-int8=FILE. {_forecast(expected)}"
+            "edgetpu_compiler is not installed. It runs on x86-64 Linux: get it as "
+            f"docs/how-to/set-up-a-board.md shows, set {COMPILER_VARIABLE} to a WSL or Docker "
+            "command for it, or compile elsewhere and pass --variant-file edgetpu-int8=FILE. "
+            f"{_forecast(expected)}"
         )
     mounted = [word.replace("{folder}", str(folder.absolute())) for word in arguments]
     return [str(Path(found).absolute()), *mounted]
