@@ -21,23 +21,25 @@ class Figures(Struct, frozen=True, kw_only=True):
     version: str
     # A `Health`.
     health: str
-    # Calls that reached the model, failed ones included.
+    # The calls that reached the model, including those that failed.
     calls: int = 0
-    # Calls with a wrong name, type or shape, which never reached it.
+    # The calls with a wrong name, type or shape, which never reached the model.
     refused: int = 0
     errors: int = 0
     crashes: int = 0
-    # Answers that were searched for NaN, and those that held one.
+    # The answers that were searched for NaN.
     checked: int = 0
+    # The checked answers that held a NaN.
     nans: int = 0
-    # Calls outside the checked range, which the float fallback answered, and the commonest reason.
+    # The calls outside the checked range, which the fallback answered.
     unchecked_calls: int = 0
+    # The most common reason why a call was outside the checked range.
     unchecked_reason: Optional[str] = None
-    # Those of them that the lossy variant answered after all, as the app could run no fallback.
+    # The unchecked calls that the lossy variant answered, because the app could run no fallback.
     unguarded_calls: int = 0
-    # An app whose sdk has no guard has lately called, and so ran a float variant, not the winner.
+    # True if an app whose sdk has no guard has recently run a float variant in place of the winner.
     old_sdk: bool = False
-    # Of the last few thousand answers, less the fallback's.
+    # The percentiles cover the last few thousand answers, without those of the fallback.
     p50_ms: Optional[float] = None
     p95_ms: Optional[float] = None
     p99_ms: Optional[float] = None

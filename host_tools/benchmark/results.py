@@ -11,17 +11,17 @@ class BenchRun(Struct, frozen=True, kw_only=True):
     """One model on one device."""
 
     model: str
-    # Eight digits: the version of a bundle, or the hash of a plain file.
+    # The first eight digits of a bundle's version, or of a plain file's hash.
     version: str | None
     device: str
-    # By the host's clock.
+    # When the run was made, by the host's clock.
     time: datetime = field(default_factory=lambda: datetime.now(UTC).replace(microsecond=0))
-    # "golden", "samples" or "synthetic".
+    # One of "golden", "samples" or "synthetic".
     inputs: str
-    # As `--shape` gave them: an empty name stands for the only input.
+    # The shapes that `--shape` gave. An empty name stands for the only input.
     shapes: dict[str, tuple[int, ...]]
     timings: tuple[Timing, ...]
-    # Why it stopped short. The timings up to then are kept.
+    # Why the run stopped early. The timings up to that point are kept.
     error: str | None = None
 
     @property

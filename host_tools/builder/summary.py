@@ -9,13 +9,13 @@ from sdk.interface import Interface
 @dataclass(frozen=True)
 class VariantSummary:
     variant: str
-    # A `Verdict`: shipped, or why it is not.
+    # Either "shipped", or the reason why not: "inaccurate", "unproven", "unavailable" or "failed".
     verdict: str
     reason: str | None
     size: int | None
     accuracy: Accuracy | None
     notes: tuple[str, ...]
-    # Of a guarded variant: what answers outside its checked range, best first.
+    # For a guarded variant, the variants that answer outside its checked range, best first.
     fallbacks: tuple[str, ...] = ()
 
 

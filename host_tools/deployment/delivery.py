@@ -34,13 +34,15 @@ class DeviceOutcome:
     bytes_received: int = 0
     selected: Candidate | None = None
     candidates: tuple[Candidate, ...] = ()
-    # The winner's speed over that of fp32 on ONNX Runtime's CPU provider, where that raced.
+    # The winner's speed relative to fp32 on ONNX Runtime's CPU provider, if that was timed.
     speedup: float | None = None
+    # True if other work kept the processor busy, so that the timings are rough.
     under_load: bool = False
+    # Why the device does not use its target's accelerator.
     accelerator_unused: str | None = None
-    # Why data came through the broker, and not from the blob store.
+    # Why the data came through the broker rather than from the blob store.
     blob_store_unused: str | None = None
-    # What its agent does otherwise than a current one, until it is upgraded.
+    # What the device does differently until its agent is upgraded.
     old_agent: str | None = None
 
 

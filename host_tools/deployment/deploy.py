@@ -40,9 +40,9 @@ if TYPE_CHECKING:
 class Deployment(Build):
     devices: tuple[DeviceOutcome, ...]
     shipment: Shipment
-    # To the blob store, which had the rest already.
+    # The data that was uploaded to the blob store, which had the rest already.
     uploaded_bytes: int
-    # A blob store or a hub serves the devices that are still pending.
+    # True if a blob store or a hub will serve the devices that are still pending.
     served_later: bool
     # How many devices had to become active.
     min_active: int

@@ -18,10 +18,10 @@ from sdk.errors import InputError
 @dataclass(frozen=True)
 class Replaced:
     model: str
-    # Eight digits.
+    # The first eight digits of the version.
     version: str
     devices: tuple[str, ...]
-    # Where its file lay, if this host built or deployed it.
+    # The folder of the model's file, if this host built or deployed that version.
     folder: Path | None
 
     def __str__(self) -> str:

@@ -38,13 +38,13 @@ _NO_WAY_BACK = "It has no earlier version, so it was left as it is. Deploy the o
 class Withdrawal:
     model: str
     devices: tuple[DeviceOutcome, ...]
-    # For each device, the version that it was sent back to. Empty for a removal.
+    # For each device, the version that it was rolled back to. It is empty for a removal.
     versions: dict[str, str]
     # How many devices had to finish.
     min_active: int
-    # Devices that were left alone, because the rollout that this undoes never reached them.
+    # How many devices were left alone, because the rollout that this undoes never reached them.
     untouched: int = 0
-    # Of `devices`, those that an earlier rollback had taken back.
+    # How many of `devices` an earlier rollback had already returned.
     already_back: int = 0
 
     @property

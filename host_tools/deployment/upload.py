@@ -31,10 +31,11 @@ _RESTOCKED_BASES = 3
 class Shipment:
     devices: int
     online: int
-    # Over all devices. Each takes only the variants that it can run, and deltas where it can.
+    # The least and the most data for all devices together. Each device takes only the variants that
+    # it can run, and delta updates where it can.
     least_bytes: int
     most_bytes: int
-    # Who serves the data: "blobs", "hub" or "host".
+    # Where the devices get the data: "blobs", "hub" or "host".
     source: str
     # The other versions that the devices have under the model's name.
     replaces: tuple[Replaced, ...] = ()

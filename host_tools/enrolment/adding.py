@@ -54,14 +54,15 @@ _PROBE_SECONDS = 300
 class Enrolment:
     device: EnrolledDevice
     notes: tuple[str, ...]
-    # What it now gets because its target and tags were given it.
+    # The models that the device gets because they were deployed to its target and tags.
     models: tuple[GivenModel, ...] = ()
-    # Over ssh. `unreachable` says why the running agent was not heard through its link.
+    # True if an enrolled device's agent was upgraded over ssh.
     upgraded: bool = False
+    # Why the agent, although it runs, could not be reached after an installation over ssh.
     unreachable: str | None = None
     doctor: Diagnosis | None = None
     app_command: str | None = None
-    # By file: what to copy to the device, and what to run there.
+    # Without ssh, the files to copy to the device before you run `install_command` there.
     files: tuple[Path, ...] = ()
     install_command: str | None = None
 

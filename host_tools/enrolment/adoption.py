@@ -16,12 +16,14 @@ _PUBLISH_SECONDS = 60
 
 @dataclass(frozen=True)
 class KeyDeployments:
-    # By model: the devices that run what the key deployed, and those that had yet to get it.
+    # For each model, the devices that run what the key deployed.
     serving: dict[str, list[str]]
+    # For each model, the devices that had not yet installed what the key deployed.
     pending: dict[str, list[str]]
-    # The models that devices which join later were to get by its orders.
+    # The models for which the key had signed a standing order.
     standing: list[str]
-    # What is pending or standing now bears the owner's signature. Otherwise it is void.
+    # True if the owner re-signed the pending deployments and standing orders. If not, they are
+    # void.
     adopted: bool
 
 

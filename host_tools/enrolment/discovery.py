@@ -23,7 +23,7 @@ class Applicant:
     image: str
     target: str
     tags: Mapping[str, str]
-    # These three are the device's own word.
+    # The clone reports its own `hostname`, `board` and `serial`, and nothing verifies them.
     hostname: str
     board: str
     serial: str

@@ -27,11 +27,11 @@ _CONNECT_SECONDS, _ECHO_SECONDS = 50, 10
 class FleetSummary:
     fleet: str
     home: Path
-    # None is the embedded broker, through ssh.
+    # The broker's URL, or None for the embedded broker that is reached through ssh.
     broker: str | None
     prefix: str | None
     blobs: str | None
-    # The name of the key that this home has: "owner", or one from `edge key add`.
+    # The name of this computer's key: "owner", or a name from `edge key add`.
     key: str | None
     notes: tuple[str, ...]
 

@@ -31,7 +31,7 @@ from sdk.setup.wheel import WHEEL_INSTALLER, own_wheel
 @dataclass(frozen=True)
 class JoinToken:
     token: KeySummary
-    # What to copy to the device whose disk is to be cloned, and what to run there.
+    # The files to copy to the device that you will clone, before you run `install_command` there.
     files: tuple[Path, ...]
     install_command: str
     notes: tuple[str, ...]

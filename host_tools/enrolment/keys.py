@@ -33,11 +33,11 @@ from sdk.protocol.records import DEPLOY, JOIN, WATCH, Grant
 @dataclass(frozen=True)
 class KeySummary:
     name: str
-    # "deploy", "watch" or "join".
+    # One of "deploy", "watch" or "join".
     role: str
     fingerprint: str
     revoked: bool
-    # Of the devices that join with it.
+    # For a join token, `target` and `tags` are those of the devices that join with it.
     target: str | None
     tags: Mapping[str, str]
 
@@ -59,9 +59,9 @@ class AddedKey:
 @dataclass(frozen=True)
 class Revocation:
     key: KeySummary
-    # None for a key that signs no deployments, or when the broker could not be read.
+    # This is None for a key that cannot deploy, or if the broker could not be read.
     deployments: KeyDeployments | None
-    # Why the broker has not been told yet, or a device that is online has not taken it.
+    # Why the broker, or a device that is online, does not have the new key list yet.
     unpublished: str | None
     notes: tuple[str, ...]
 

@@ -21,7 +21,7 @@ class EnrolledDevice:
     name: str
     target: str
     tags: Mapping[str, str]
-    # "tunnel", "broker", or "none" while the fleet has no broker.
+    # One of "tunnel" or "broker", or "none" while the fleet has no broker.
     link: str
     ssh: str | None
     fingerprint: str
@@ -29,7 +29,7 @@ class EnrolledDevice:
 
 @dataclass(frozen=True)
 class RemovedDevice(EnrolledDevice):
-    # Why the broker has not been told yet.
+    # Why the broker has not yet been told of the removal.
     unpublished: str | None
 
 

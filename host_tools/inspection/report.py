@@ -17,7 +17,7 @@ SHOWN_VALUES = 8
 class OperatorRow:
     operator: str
     count: int
-    # A weight that several operators share counts for the first.
+    # A weight that several operators share is counted for the first of them.
     weight_bytes: int
     multiply_adds: int
     # How many of `count` work on integer weights or integer data.
@@ -29,7 +29,7 @@ class Totals:
     operators: int
     parameters: int
     weight_bytes: int
-    # For one run; a batch that may vary counts as 1.
+    # The count for one run. A batch size that may vary counts as 1.
     multiply_adds: int
     # Operators whose multiply-adds are missing from the total, because a size is unknown.
     uncounted: int
@@ -59,17 +59,17 @@ class TensorDetail:
 class NodeDetail:
     name: str
     operator: str
-    # The body or function that holds it; None in the main graph.
+    # The body or function that holds the node, or None in the main graph.
     inside: str | None
     attributes: dict[str, object]
-    # None stands for an optional one that is left out.
+    # None stands for an optional input or output that is left out.
     inputs: tuple[TensorDetail | None, ...]
     outputs: tuple[TensorDetail | None, ...]
 
 
 @dataclass(frozen=True)
 class Obstacle:
-    # What it stands in the way of: "onnxruntime", "tensorrt", "tflite" or "edgetpu".
+    # What the obstacle blocks: "onnxruntime", "tensorrt", "tflite" or "edgetpu".
     runtime: str
     reason: str
 
@@ -85,10 +85,10 @@ class TargetCheck:
 @dataclass(frozen=True)
 class ModelReport:
     format: Literal["onnx", "tflite"]
-    # Bytes, with external weights.
+    # The size in bytes, including external weights.
     size: int
     producer: str
-    # By domain; "ai.onnx" is the standard one. Empty for TFLite.
+    # The opset of each domain, where "ai.onnx" is the standard one. It is empty for TFLite.
     opsets: dict[str, int]
     ir_version: int | None
     inputs: tuple[TensorSpec, ...]
@@ -105,10 +105,10 @@ class ModelReport:
 class BundleReport(Build):
     format: Literal["bundle"]
     size: int
-    # The fingerprint of the key that signed it. Only a device decides whether to trust that key.
+    # The fingerprint of the key that signed the bundle. Each device decides whether to trust it.
     signer: str
     metadata: dict[str, str]
-    # What built it, with versions.
+    # The version of each tool that built the bundle.
     tools: dict[str, str]
     # The variant that `contents` describes.
     variant: str

@@ -36,19 +36,19 @@ from sdk.store.reader import Store
 @dataclass(frozen=True)
 class ModelStatus:
     model: str
-    # Of the last deployment, which need not be the version that serves; or "damaged".
+    # The state of the last deployment, which need not be the version that serves, or "damaged".
     state: str
     reason: str | None
     version: str | None
     previous_version: str | None
-    # Why its data came through the broker, although there is a blob store.
+    # Why the data came through the broker, although there is a blob store.
     blob_store_unused: str | None
     # What is wrong with the version that serves, such as a damaged file.
     problem: str | None
     selected: Candidate | None
     candidates: tuple[Candidate, ...]
     accelerator_unused: str | None
-    # Of the version that serves: up to the moment if the device is online.
+    # The metrics of the version that serves. They are current if the device is online.
     figures: Figures | None
 
 
@@ -58,11 +58,11 @@ class DeviceStatus:
     target: str
     tags: Mapping[str, str]
     online: bool
-    # Why it could not be asked, where that is known.
+    # Why the device could not be asked, if that is known.
     unreachable: str | None
-    # What shows that this home lacks a key list which the device has.
+    # A warning that the device has a key list which this computer lacks.
     home_behind: str | None
-    # Another device has lately connected with its key.
+    # True if another device has recently connected with this device's key.
     duplicate_identity: bool
     last_seen: datetime | None
     agent: str | None

@@ -51,10 +51,10 @@ class StoredTensor:
     """An input or output as a TFLite runtime shows it, to a caller that does not use `sdk`."""
 
     name: str
-    # In the file. It is `original.transpose(axes)`.
+    # The tensor in the file, which is `original.transpose(axes)`.
     tensor: TensorSpec
     axes: tuple[int, ...] | None
-    # With these, a value is (stored - zero_point) * scale.
+    # If the tensor is quantized, its real value is `(stored - zero_point) * scale`.
     scale: float | None
     zero_point: int | None
 
@@ -63,7 +63,7 @@ class StoredTensor:
 class ExportCheck:
     """How an export was compared with the PyTorch model itself."""
 
-    # "trace", "script" or "torch.export".
+    # One of "trace", "script" or "torch.export".
     method: str
     input_shapes: tuple[dict[str, tuple[int, ...]], ...]
     snr_db: float
@@ -72,17 +72,17 @@ class ExportCheck:
 @dataclass(frozen=True, kw_only=True)
 class Conversion:
     path: Path
-    # The file of external weights, which must travel with it.
+    # The file of external ONNX weights, which must be kept beside the model.
     weights: Path | None = None
     format: str
-    # None for an export, which keeps the model's own.
+    # This is None for a PyTorch export, which keeps the model's own precision.
     precision: str | None = None
     size: int
-    # As `sdk.load` shows them.
+    # The inputs and outputs are listed as `sdk.load` presents them.
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
     stored: tuple[StoredTensor, ...] = ()
-    # At least one of these two is there.
+    # At least one of `accuracy` and `export` is set.
     accuracy: Accuracy | None = None
     export: ExportCheck | None = None
     notes: tuple[str, ...] = ()

@@ -26,7 +26,7 @@ class Coverage:
     operator: str
     count: int
     quantized: bool
-    # Why not.
+    # Why the nodes were not quantized.
     reason: str | None
 
 

@@ -53,12 +53,12 @@ _TIE = 0.05
 @dataclass(frozen=True)
 class Quantized:
     path: Path
-    # The file of external weights, which must travel with it.
+    # The file of external weights, which must be kept beside the model.
     weights: Path | None
     mode: str
     size_before: int
     size: int
-    # Of the simplified graph, which is what gets quantized.
+    # The operators of the simplified graph, which is the graph that gets quantized.
     operators: tuple[Coverage, ...]
     accuracy: Accuracy
     speed: Speed

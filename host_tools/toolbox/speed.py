@@ -24,7 +24,7 @@ class Speed:
 
     original_ms: float
     result_ms: float
-    # The median of the rounds' ratios. 2.0 is twice as fast.
+    # The median of the ratios in each round of timing. 2.0 means twice as fast.
     speedup: float
     threads: int
     # The size of the inputs.

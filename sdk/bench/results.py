@@ -61,7 +61,7 @@ class Timing(Struct, frozen=True, kw_only=True):
     # A `TimingState`. All but the measured have a reason.
     state: str = TimingState.SKIPPED
     reason: Optional[str] = None
-    # This is how the device's apps run the model.
+    # True if this is how the device's apps run the model.
     deployed: bool = False
     calls: Optional[int] = None
     mean_ms: Optional[float] = None
@@ -71,17 +71,18 @@ class Timing(Struct, frozen=True, kw_only=True):
     p95_ms: Optional[float] = None
     p99_ms: Optional[float] = None
     samples_per_second: Optional[float] = None
-    # In a new process, so with the runtime's import; without any engine build.
+    # The time to load in a new process. It includes importing the runtime, but no engine build.
     load_ms: Optional[float] = None
-    # The most that the whole process held.
+    # The most memory that the whole process held.
     peak_memory_bytes: Optional[int] = None
-    # The share of the operators that the provider ran itself, 0 to 1.
+    # The share of the operators that the provider ran itself, from 0 to 1.
     graph_share: Optional[float] = None
-    # Other work kept the processor busy, so the timings are rough.
+    # True if other work kept the processor busy, so that the timings are rough.
     under_load: bool = False
-    # During the calls: the highest temperature, any throttling, and the mean power.
+    # The highest temperature during the calls.
     temperature_c: Optional[float] = None
     throttled: Optional[bool] = None
+    # The mean power during the calls.
     power_w: Optional[float] = None
     power_mode: Optional[str] = None
     # The size of the inputs, such as "images 1x3x320x320".

@@ -60,18 +60,19 @@ class Verdict:
 class Accuracy(Struct, frozen=True):
     """The host's accuracy check of one variant against the user's original model."""
 
-    # A `Verdict`: passed, inaccurate or unproven.
+    # One of "passed", "inaccurate" or "unproven".
     verdict: str
-    # "accuracy_drop", "expected_drop" or "metric_drop", in points; or "snr", in dB.
+    # The measure that decided: a drop in points, such as "accuracy_drop", or "snr" in dB.
     measure: str
     value: float
-    # Paired 95% interval of the value; None when there are too few samples to give one.
+    # The paired 95% interval of `value`, or None if there are too few samples to give one.
     interval: Optional[Tuple[float, float]]
     limit: float
     samples: int
-    # Signal to noise of the worst float output, whatever the measure. Always finite.
+    # The signal to noise of the worst float output, whatever the measure. It is always finite.
     snr_db: float
     synthetic: bool = False
+    # If the verdict is "unproven", about how many samples would settle it.
     samples_needed: Optional[int] = None
     reason: Optional[str] = None
 

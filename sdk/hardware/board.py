@@ -45,17 +45,18 @@ _JETPACK = {
 
 
 class Board(Struct, frozen=True):
-    # A target's name, or "other". A Coral USB stick does not make its host a "coral".
+    # The name of a target, or "other". A Coral USB stick does not make its host a "coral".
     kind: str = "other"
     model: Optional[str] = None
     os: Optional[str] = None
-    # Such as "6.2"; only the major version, such as "7", for a release newer than this edgeship.
+    # A version such as "6.2", or only "7" for a JetPack that is newer than this edgeship.
     jetpack: Optional[str] = None
     machine: Optional[str] = None
-    # Of this Python. A 32-bit Raspberry Pi OS runs on a 64-bit kernel, so `machine` cannot tell.
+    # The word size of this Python. A 32-bit Raspberry Pi OS runs on a 64-bit kernel, so `machine`
+    # does not show it.
     bits: int = 64
     python: Optional[str] = None
-    # Those that this process may use.
+    # The number of cores that this process may use.
     cores: int = 1
     features: Tuple[str, ...] = ()
     memory_bytes: Optional[int] = None

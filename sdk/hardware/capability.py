@@ -13,11 +13,11 @@ class Capability(Struct, frozen=True, omit_defaults=True):
     runtime: str
     provider: str
     available: bool
-    # The runtime's version; None when the runtime, or this provider of it, is not installed.
+    # The runtime's version, or None if the runtime or this provider of it is not installed.
     version: Optional[str] = None
     # The accelerator's name, such as a GPU model.
     hardware: Optional[str] = None
-    # It is there, but another process holds it for now.
+    # True if the accelerator is there, but another process is using it.
     busy: bool = False
     reason: Optional[str] = None
     # The command that would make it available.

@@ -22,9 +22,9 @@ _TOTAL_RAILS = ("VDD_IN", "VIN")
 class Sensors(Struct, frozen=True):
     """A field is None where the board does not tell."""
 
-    # Of the hottest processor.
+    # The temperature of the hottest processor.
     temperature_c: Optional[float] = None
-    # Heat or a weak supply is holding the clocks down now.
+    # True if heat or a weak power supply is holding the clocks down.
     throttled: Optional[bool] = None
     power_w: Optional[float] = None
     # A Jetson's nvpmodel mode, such as "15W" or "MAXN".

@@ -34,7 +34,8 @@ class Broker(Struct, frozen=True, omit_defaults=True):
     prefix: str = "edgeship"
     username: Optional[str] = None
     password: Optional[str] = None
-    # Each is PEM text, or the path of a PEM file. Without `ca`, the system's authorities count.
+    # `ca`, `certificate` and `private_key` are each PEM text or the path of a PEM file. Without
+    # `ca`, the system's certificate authorities are trusted.
     ca: Optional[str] = None
     certificate: Optional[str] = None
     private_key: Optional[str] = None
@@ -42,7 +43,7 @@ class Broker(Struct, frozen=True, omit_defaults=True):
     server_name: Optional[str] = None
     allow_plaintext: bool = False
     keepalive: int = 120
-    # Of one connection, where the broker has a limit: AWS IoT's is 50. A host then opens several.
+    # The broker's limit for one connection, such as 50 on AWS IoT. A host then opens several.
     max_subscriptions: Optional[int] = None
 
     def __repr__(self) -> str:

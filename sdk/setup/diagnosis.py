@@ -15,7 +15,7 @@ from sdk.protocol.requests import Query
 
 class Finding(Struct, frozen=True):
     subject: str
-    # "ok"; "note" for what is absent but not needed; "problem".
+    # One of "ok", "problem", or "note" for something that is absent but not needed.
     level: str
     detail: str
     fix: Optional[str] = None

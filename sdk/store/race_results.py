@@ -37,16 +37,16 @@ class Candidate(Struct, frozen=True, kw_only=True):
     p50_ms: Optional[float] = None
     # The size of the inputs that it was timed on, such as "images 1x3x320x320".
     timed_on: Optional[str] = None
-    # Processor time of one call, summed over its threads, when calls follow one another.
+    # The processor time of one call, summed over its threads, when calls follow one another.
     cpu_ms: Optional[float] = None
     # A `RaceVerdict`.
     verdict: str
     reason: Optional[str] = None
-    # Signal to noise on the golden inputs, on the device.
+    # The signal to noise on the golden inputs, as measured on the device.
     snr_db: Optional[float] = None
-    # The share of the operators that the provider ran itself, 0 to 1.
+    # The share of the operators that the provider ran itself, from 0 to 1.
     graph_share: Optional[float] = None
-    # Of a guarded variant that passed: the fallback that works on this device.
+    # For a guarded variant that passed, the fallback that works on this device.
     fallback: Optional[Fallback] = None
 
     @property

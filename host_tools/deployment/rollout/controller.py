@@ -38,7 +38,7 @@ _RETREAT_SECONDS = 120.0
 
 @dataclass(frozen=True)
 class Rollout:
-    # "passed"; "stopped", and rolled back; or "unfinished", which the same command resumes.
+    # One of "passed", "stopped" (and rolled back) or "unfinished" (the same command resumes it).
     state: str
     reason: str | None
     # The number of devices in each wave so far.

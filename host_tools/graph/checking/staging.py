@@ -28,9 +28,9 @@ class Written:
     """A model that a command wrote."""
 
     path: Path
-    # The file of external weights, which must travel with it.
+    # The file of external weights, which must be kept beside the model.
     weights: Path | None
-    # Bytes of both files.
+    # The size of the model and its external weights together.
     size: int
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]

@@ -29,7 +29,7 @@ from sdk.limits import MAX_EDIT_BATCH
 @dataclass(frozen=True)
 class Edited(Written):
     removed: tuple[Removal, ...]
-    # What went with them, or with a removed output, without being named.
+    # The `dropped_` fields list what was removed because it depended on something that you named.
     dropped_nodes: tuple[str, ...]
     dropped_inputs: tuple[str, ...]
     dropped_outputs: tuple[str, ...]

@@ -25,9 +25,9 @@ _ARITHMETIC = frozenset(("Add", "Cast", "Div", "Max", "Min", "Mul", "Pow", "Sub"
 @dataclass(frozen=True)
 class Removal:
     node: str
-    # The tensor that the node's readers now read; None where they were dropped instead.
+    # The tensor that the following nodes now read, or None if they were dropped instead.
     joined_to: str | None
-    # Why the graph could not be joined up.
+    # Why the node could not be bypassed.
     reason: str | None = None
 
 

@@ -32,7 +32,7 @@ CHAIN_FORMAT = 1
 
 @dataclass(frozen=True)
 class Part:
-    # Both are names within the folder.
+    # `file` and `weights` are names within the output folder.
     file: str
     weights: str | None
     size: int

@@ -46,11 +46,11 @@ _OUT_OF_RANGE_NOTE = (
 
 @dataclass(frozen=True)
 class Comparison:
-    # The paths as they were given; None for a model from memory.
+    # The paths of both models are as they were given, or None for a model in memory.
     reference: str | None
     candidate: str | None
     accuracy: Accuracy
-    # Where each of the reference's tensors was found in the candidate.
+    # Where each of the reference's inputs was found in the candidate. `outputs` is alike.
     inputs: tuple[Binding, ...]
     outputs: tuple[Binding, ...]
     layers: LayerReport | None

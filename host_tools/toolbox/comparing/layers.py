@@ -54,9 +54,9 @@ class Layer:
 
 @dataclass(frozen=True)
 class LayerReport:
-    # In the reference's running order.
+    # The tensors that have a counterpart, in the order that the reference computes them.
     matched: tuple[Layer, ...]
-    # The reference's float tensors with no counterpart: fused away, or unlike any.
+    # How many of the reference's float tensors have no counterpart, as when they were fused away.
     unmatched: int
     # The first layer under `threshold_db` whose error reaches an output.
     first_error: Layer | None
