@@ -1,1 +1,1 @@
-"""Whole devices for the installer: this system in namespaces, and Debian in a virtual machine."""
+"""Whole devices: this system in namespaces, Debian in a virtual machine, and emulated boards."""

@@ -8,7 +8,7 @@ import pytest
 
 import host_tools
 import sdk
-from tests.system.raspberry import BOARDS, pi_python
+from tests.system.machines.emulated import board_python
 from tests.tools import ROOT
 
 MODEL, SAMPLES = ROOT / "examples/fashion.onnx", ROOT / "examples/fashion.npz"
@@ -21,9 +21,9 @@ numpy.save(sys.argv[2], sdk.infer("fashion", numpy.load(sys.argv[1])["image"][:3
 
 @pytest.mark.full
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("board", BOARDS)
+@pytest.mark.parametrize("board", ["pi4", "pi5"])
 def test_a_pi_takes_a_deployment_and_agrees_with_the_original(rig, tmp_path, board):
-    python = pi_python(board, tmp_path)
+    python = board_python(board, tmp_path)
     agent = rig.device("pi", "rpi", python=python)
     [outcome] = host_tools.deploy(MODEL, target="rpi", samples=SAMPLES).devices
     assert outcome.state == "active", outcome.reason
@@ -31,7 +31,7 @@ def test_a_pi_takes_a_deployment_and_agrees_with_the_original(rig, tmp_path, boa
     assert passed == {"onnx-fp32", "onnx-int8", "tflite-fp32", "tflite-int8"}, outcome.candidates
     [device] = host_tools.status().devices
     assert (device.board.kind, device.board.machine) == ("rpi", "aarch64")
-    assert ("asimddp" in device.board.features) == (board == "5")
+    assert ("asimddp" in device.board.features) == (board == "pi5")
 
     env = {**os.environ, "EDGE_STORE": agent.config.store}
     subprocess.run([python, "-c", APP, SAMPLES, tmp_path / "scores.npy"], env=env, check=True)
