@@ -72,11 +72,15 @@ class SimulatedFleet:
     def connected(self):
         return {name for up in self._each(devices.connected, None) for name in up if up[name]}
 
-    def versions(self, model="scaler"):
-        """The whole version that each device's store gives to apps, or None."""
+    def active(self, model="scaler"):
+        """The installed version that each device's store gives to apps, or None."""
         stores = {name: Store(Path(config.store)) for name, config in self._configs.items()}
         pointers = {name: store.pointer(model) for name, store in stores.items()}
-        return {name: pointer and pointer.active.version for name, pointer in pointers.items()}
+        return {name: pointer and pointer.active for name, pointer in pointers.items()}
+
+    def versions(self, model="scaler"):
+        """The whole hash of each of those."""
+        return {name: each and each.version for name, each in self.active(model).items()}
 
     def call(self, model="scaler", count=100, *, names=None, slowdown=1.0, bad_version=None):
         """Apps make `count` calls. A version that starts with `bad_version` gives them NaN."""

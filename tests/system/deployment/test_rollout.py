@@ -56,6 +56,22 @@ def fleet(rig):
     return devices
 
 
+def test_a_stopped_rollout_restores_the_canarys_options_and_a_good_one_reaches_all(rig):
+    fleet = rig.simulate(2, target="rpi")
+    good, bad, better = (rig.bundle(factor, target="rpi") for factor in (2, 3, 4))
+    assert host_tools.deploy(good, confirm=True, max_threads=1).succeeded
+    fleet.keep_calling(bad_version=version_of(bad))
+
+    stopped = roll_out(bad, canary=1, max_threads=2)
+    assert states(stopped) == {"rolled_back": 1, "held_back": 1}
+    assert [(each.version, each.max_threads) for each in fleet.active().values()] == [
+        (version_of(good), 1)
+    ] * 2
+
+    assert roll_out(better, canary=1).rollout.waves == (1, 1)
+    assert set(fleet.versions().values()) == {version_of(better)}
+
+
 def test_a_bad_canary_is_taken_back_and_a_good_one_resumes_from_an_empty_home(
     rig, fleet, monkeypatch, capsys
 ):
