@@ -192,3 +192,22 @@ def test_any_order_ends_at_the_highest_entries_and_never_breaks_an_app(
     kept = {release.version for pointer in pointers for release in pointer.releases}
     needed = {blob.sha256 for version in kept for blob in device.store.manifest(version).blobs}
     assert {path.name for path in device.store.blobs.folder.iterdir()} == needed
+
+
+def test_a_repair_that_keeps_failing_reports_its_cause_and_one_obstacle(
+    host, tmp_path, monkeypatch
+):
+    device = Device(tmp_path, host, SimpleNamespace(random=lambda: 0.5), monkeypatch)
+    entry = Entry("m", 1, next(iter(host.manifests)))
+    device.hear(VerifiedEntry(entry, wire.sign(entry, KEY, "fleet", "cam-1")))
+    while device.advance():
+        pass
+    for blob in device.store.blobs.folder.iterdir():
+        blob.unlink()
+    device.trouble = 1  # Every download fails, and no write does.
+    device.reconciler.look_again()
+    for _ in range(3 * 3):  # The check that finds the damage, and two repairs.
+        device.advance()
+    problem = device.reconciler.problems["m"]
+    assert problem.startswith("The stored file of onnx-fp32")
+    assert (problem.count("The link is down."), problem.endswith("The link is down.")) == (1, True)

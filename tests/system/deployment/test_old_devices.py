@@ -127,6 +127,22 @@ def test_an_old_hub_serves_a_fallback_as_a_delta_and_an_old_host_reads_the_repor
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("old", ["agent", "host"])
+def test_every_request_is_understood_across_releases(rig, old):
+    def ask(*arguments):
+        if old == "host":
+            return released("host_tools.cli.main", *arguments)
+        return edge(*arguments).stdout
+
+    old_device(rig) if old == "agent" else rig.device()
+    assert deploy(rig.bundle(2)).state == "active"
+    assert len(json.loads(ask("logs", "cam-1", "--lines", "2", "--json"))["lines"]) == 2
+    assert "onnxruntime on cpu" in ask("doctor", "--device", "cam-1")
+    timed = ask("bench", "scaler", "--device", "cam-1", "--seconds", "0.05", "--json")
+    assert json.loads(timed)["runs"][0]["timings"][0]["state"] == "measured"
+
+
+@pytest.mark.full
 def test_an_old_coral_is_not_taken_off_its_edge_tpu(rig, monkeypatch):
     env = coral.environment(rig.folder)
     monkeypatch.setenv("EDGE_EDGETPU_COMPILER", env["EDGE_EDGETPU_COMPILER"])
