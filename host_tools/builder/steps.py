@@ -14,10 +14,9 @@ from host_tools.builder.variants import RECIPES, VariantRecipe
 from host_tools.cache.steps import Cache
 from host_tools.converters.base import Converted, NotApplicableError
 from host_tools.evaluation.evaluator import Evaluator
+from host_tools.graph.checking.same_answers import BUILD_STEP_DB, require_same_answers
 from host_tools.models.original import Original, launch_on_host
-from sdk.accuracy.check import ROUNDING_SNR
 from sdk.accuracy.noise import Mismatch
-from sdk.accuracy.replay.golden import worst_snr
 from sdk.base.text import one_line
 from sdk.bundle.blob_directory import BlobDirectory
 from sdk.bundle.manifest import Accuracy
@@ -103,11 +102,9 @@ class BuildSteps:
         stored = self.store(Converted(path), plain, find_target("local"))
         answers = self.run(Converted(self.blobs.path(stored.file)), plain)
         try:
-            snr_db, where = worst_snr(self._judge.expected, answers)
+            require_same_answers(self._judge.expected, answers, BUILD_STEP_DB)
         except Mismatch as mismatch:
             raise ConversionError(str(mismatch)) from mismatch
-        if snr_db < ROUNDING_SNR:
-            raise ConversionError(f"that changes {where}, to a signal to noise of {snr_db:.0f} dB")
 
     def store(
         self, converted: Converted, recipe: VariantRecipe, target: Target | None = None

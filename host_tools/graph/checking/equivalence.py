@@ -12,21 +12,17 @@ import onnx_ir as ir
 from host_tools.graph.analysis.fingerprints import Fingerprints
 from host_tools.graph.checking.noise import random_nodes
 from host_tools.graph.checking.running import answers
+from host_tools.graph.checking.same_answers import require_same_elements
 from host_tools.graph.checking.synthetic import synthetic_inputs
 from host_tools.graph.checking.synthetic_shapes import Shapes, shape_guesses
 from host_tools.graph.specs import describe
+from sdk.accuracy.noise import Mismatch
 from sdk.bundle.tensor_file import DTYPES
 from sdk.errors import ConversionError, InferenceError, InputError
-from sdk.interface import Array, Tensors, TensorSpec, format_shape
+from sdk.interface import Tensors, TensorSpec, format_shape
 from sdk.runtimes.runner import NOISE_SWITCH
 
 SAMPLES = 2
-# An element may be off by a share of itself, plus a share of the output's largest. The second is
-# small, so that box coordinates cannot hide ruined scores in the same tensor.
-_TOLERANCES = {"float16": (2e-2, 1e-2)}
-_USUAL_TOLERANCE = (1e-3, 5e-5)
-# Rounding alone gives this much after a Sigmoid or a Softmax.
-_ROUNDING = 1e-6
 _SQUASHING = ("ArgMax", "Sigmoid", "Softmax")
 
 
@@ -156,31 +152,12 @@ def check_close(expected: Sequence[Tensors], found: Sequence[Tensors], advice: s
                 pairs = [(np.array(len(old[name])), np.array(len(new[name])))]
                 pairs += zip(old[name], new[name], strict=False)
             for before, after in pairs:
-                worst = max(worst, _error(name, np.asarray(before), np.asarray(after), advice))
+                try:
+                    error = require_same_elements(name, np.asarray(before), np.asarray(after))
+                except Mismatch as cause:
+                    raise mismatch(str(cause), advice) from cause
+                worst = max(worst, error)
     return Check("ran", len(expected), worst)
-
-
-def _error(name: str, old: Array, new: Array, advice: str) -> float:
-    if (old.shape, old.dtype) != (new.shape, new.dtype):
-        raise mismatch(
-            f"{name!r} would be {new.dtype} {format_shape(new.shape)} "
-            f"instead of {old.dtype} {format_shape(old.shape)}",
-            advice,
-        )
-    if old.dtype.kind != "f":
-        if not np.array_equal(old, new):
-            raise mismatch(f"{np.sum(old != new)} values of {name!r} would change", advice)
-        return 0.0
-    finite = np.isfinite(old)
-    if not np.array_equal(old[~finite], new[~finite], equal_nan=True):
-        raise mismatch(f"NaN or infinity in {name!r} would change", advice)
-    relative, overall = _TOLERANCES.get(old.dtype.name, _USUAL_TOLERANCE)
-    size = np.abs(old[finite], dtype=np.float64)
-    error = np.abs(new[finite].astype(np.float64) - old[finite])
-    worst = float(error.max(initial=0))
-    if not np.all(error <= relative * size + overall * size.max(initial=0) + _ROUNDING):
-        raise mismatch(f"{name!r} would change by up to {worst:.3g}", advice)
-    return worst
 
 
 def _larger(

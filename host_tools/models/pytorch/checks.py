@@ -8,16 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from host_tools.graph.checking.same_answers import EXPORT_DB, FP16_EXPORT_DB, require_same_answers
 from host_tools.models.pytorch.program import Program
 from sdk.accuracy.noise import Mismatch
-from sdk.accuracy.replay.golden import worst_snr
 from sdk.errors import ConversionError, InferenceError, InputError
 from sdk.interface import Array, Dimension, Tensors, TensorSpec, format_shape
 from sdk.runtimes.runner import Runner
-
-# An export computes the same thing, so only rounding may differ.
-_MIN_SNR_DB = 60.0
-_MIN_HALF_SNR_DB = 30.0
 
 
 class ExportTrial(NamedTuple):
@@ -151,10 +147,8 @@ def _check_one(runner: Runner, trial: ExportTrial, is_example: bool) -> float:
     case = "on the example" if is_example else f"on other inputs, {shapes}"
     try:
         actual = runner.run({spec.name: trial.feeds[spec.name] for spec in runner.inputs})
-        snr_db, where = worst_snr([trial.expected], [actual])
+        half = any(x.dtype == np.float16 for x in (*trial.feeds.values(), *actual.values()))
+        min_snr_db = FP16_EXPORT_DB if half else EXPORT_DB
+        return require_same_answers([trial.expected], [actual], min_snr_db)
     except (InferenceError, Mismatch) as cause:
         raise ConversionError(f"{case}: {cause}") from None
-    half = any(x.dtype == np.float16 for x in (*trial.feeds.values(), *actual.values()))
-    if snr_db < (_MIN_HALF_SNR_DB if half else _MIN_SNR_DB):
-        raise ConversionError(f"{case}: {where} differs (signal to noise of {snr_db:.0f} dB)")
-    return snr_db
