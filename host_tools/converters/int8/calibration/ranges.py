@@ -10,6 +10,7 @@ from sdk.interface import Array
 # The product of two steps is a bias's step, and must stay far from the least float32.
 SMALLEST_STEP = 1e-12
 _BINS = 2048
+_SHARES_KEPT = np.linspace(1, 0.05, 39)
 _VALUES_PER_SAMPLE = 1 << 16
 
 
@@ -47,7 +48,10 @@ def clipped_ranges(full: Ranges, samples: Iterable[Mapping[str, Array]]) -> dict
             if full[name].high - full[name].low > 1e-20:
                 counts[name] += weight * np.histogram(values, _BINS, full[name])[0]
     return {
-        "least-squares": {name: _least_squares(full[name], counts[name]) for name in full},
+        "least-squares": {
+            name: least_squares(full[name], counts[name], _SHARES_KEPT, skip_zeros=True)
+            for name in full
+        },
         "percentile": {name: _percentile(full[name], counts[name], 1e-5) for name in full},
     }
 
@@ -60,16 +64,20 @@ def _percentile(full: Range, counts: Array, tail: float) -> Range:
     return Range(min(0, edges[first]), max(0, edges[last + 1]))
 
 
-def _least_squares(full: Range, counts: Array) -> Range:
+def least_squares(full: Range, counts: Array, shares: Array, *, skip_zeros: bool) -> Range:
+    """The range that loses the least, in squared error, to clipping and rounding together.
+
+    `counts` is a histogram over `full`. Each end is tried at each of these `shares` of itself.
+    With `skip_zeros`, values in the bins at zero are taken to be exact, as they are after a Relu.
+    """
     if not counts.any():
         return full
-    edges = np.linspace(*full, _BINS + 1)
-    centres, shares = (edges[1:] + edges[:-1]) / 2, np.linspace(1, 0.05, 39)
+    edges = np.linspace(*full, len(counts) + 1)
+    centres = (edges[1:] + edges[:-1]) / 2
     lows, highs = full.low * shares, full.high * shares
     below = np.square(np.maximum(lows[:, None] - centres, 0)) @ counts
     above = np.square(np.maximum(centres - highs[:, None], 0)) @ counts
-    # Zero is always exact, and after a Relu it is much of the tensor.
-    rounded = counts[np.abs(centres) > edges[1] - edges[0]].sum()
+    rounded = (counts[np.abs(centres) > edges[1] - edges[0]] if skip_zeros else counts).sum()
     rounding = rounded * np.square((highs - lows[:, None]) / 255) / 12
     low, high = np.unravel_index(np.argmin(below[:, None] + above + rounding), rounding.shape)
     return Range(lows[low], highs[high])

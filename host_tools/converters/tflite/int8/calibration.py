@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
+from host_tools.converters.int8.calibration.ranges import Range, least_squares
 from host_tools.converters.tflite.graph import Graph
 from sdk.errors import ConversionError
 from sdk.interface import Array
 
 # One sample in the file's own layout, by the names of its input tensors.
 Feed = Mapping[str, Array]
-Range = tuple[float, float]
 
 _BINS = 1024
-_LEAST_SHARE_KEPT = 0.5
+_SHARES_KEPT = np.linspace(1, 0.5, 33)
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def measure(graph: Graph, path: Path, feeds: Sequence[Feed]) -> dict[int, Channe
 
 def spans(graph: Graph, path: Path, feeds: Sequence[Feed]) -> dict[int, float]:
     """The width that int8 would have to cover for each tensor, which includes zero."""
-    ranges: dict[int, Range] = {}
+    ranges: dict[int, tuple[float, float]] = {}
     for index, values in _activations(graph, path, feeds):
         low, high = ranges.get(index, (0, 0))
         ranges[index] = min(low, float(values.min())), max(high, float(values.max()))
@@ -64,18 +64,10 @@ def trim_outliers(
             low, high = ranges[index]
             bins = ((values.ravel() - low) * (_BINS / (high - low))).clip(0, _BINS - 1)
             counts[index] += np.bincount(bins.astype(np.intp), minlength=_BINS)
-    return {index: _least_error(counts[index], *ranges[index]) for index in ranges}
-
-
-def _least_error(counts: Array, low: float, high: float) -> Range:
-    centres = low + (np.arange(_BINS) + 0.5) * (high - low) / _BINS
-    shares = np.linspace(1, _LEAST_SHARE_KEPT, 33)
-    lows, highs = low * shares, high * shares
-    below = np.maximum(lows[:, None] - centres, 0) ** 2 @ counts
-    above = np.maximum(centres - highs[:, None], 0) ** 2 @ counts
-    rounding = ((highs - lows[:, None]) / 255) ** 2 / 12 * counts.sum()
-    row, column = np.unravel_index(np.argmin(below[:, None] + above + rounding), rounding.shape)
-    return float(lows[row]), float(highs[column])
+    return {
+        index: least_squares(full, counts[index], _SHARES_KEPT, skip_zeros=False)
+        for index, full in ranges.items()
+    }
 
 
 def _activations(graph: Graph, path: Path, feeds: Sequence[Feed]) -> Iterator[tuple[int, Array]]:

@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
+from host_tools.converters.int8.calibration.ranges import Range
 from host_tools.converters.tflite.environment import run_worker
 from host_tools.converters.tflite.graph import Graph, Operator, schema
-from host_tools.converters.tflite.int8.calibration import Feed, Range, measure, trim_outliers
+from host_tools.converters.tflite.int8.calibration import Feed, measure, trim_outliers
 from host_tools.converters.tflite.int8.tail import Tail, cut_tail
 from host_tools.converters.tflite.rewrites import (
     FUSING,
@@ -26,7 +27,7 @@ from sdk.base.progress import Progress
 from sdk.interface import Array
 
 # Beyond these, the operator's int8 result no longer changes.
-_USEFUL_INPUTS: dict[str, Range] = {
+_USEFUL_INPUTS: dict[str, tuple[float, float]] = {
     "RELU": (0, math.inf),
     "RELU6": (0, 6),
     "LOGISTIC": (-7, 7),
@@ -114,7 +115,7 @@ def _useful_range(graph: Graph, index: int, low: float, high: float) -> Range:
             floor = -float(found[1].max())
             # One step further, because rounding the zero point shifts the whole range.
             low = max(low, floor - abs(high - floor) / 254)
-    return min(low, 0), max(high, _NARROWEST_RANGE)
+    return Range(min(low, 0), max(high, _NARROWEST_RANGE))
 
 
 def _ends(graph: Graph) -> set[int]:
