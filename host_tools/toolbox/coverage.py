@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 from onnx import defs
 
-from host_tools.converters.fp16 import conversion
+from host_tools.converters.fp16.operators import ALWAYS_FP32
 from host_tools.converters.int8.dynamic import PRODUCTS
 from host_tools.converters.int8.preparing import has_weights
 from host_tools.converters.int8.qdq import WEIGHTED
@@ -41,7 +41,7 @@ def quantizable_operators(mode: str | None = None) -> dict[str, tuple[str, ...]]
     halved = {
         schema.name
         for schema in defs.get_all_schemas()
-        if not (schema.domain or schema.deprecated or schema.name in conversion.ALWAYS_FP32)
+        if not (schema.domain or schema.deprecated or schema.name in ALWAYS_FP32)
         if not any(each.type == each.type.GRAPH for each in schema.attributes.values())
         and any("tensor(float16)" in formal.types for formal in schema.inputs)
     }

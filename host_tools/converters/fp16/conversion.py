@@ -11,6 +11,7 @@ from onnx_ir.passes import common
 
 from host_tools.base.memory import collecting_rarely
 from host_tools.converters.base import Converted, ConverterInput, NotApplicableError
+from host_tools.converters.fp16.operators import ALWAYS_FP32, tensorrt_needs_fp32
 from host_tools.converters.fp16.ranges import headroom, is_single, measure_peaks, needing_fp32
 from host_tools.converters.opsets import lowest_precision, opset_of, raise_opset
 from host_tools.graph.analysis.selections import selecting_nodes
@@ -19,13 +20,11 @@ from host_tools.graph.files.saving import save_model
 from host_tools.graph.inlining import inline_functions
 from host_tools.graph.naming import fresh_tensor_names, name_nodes
 from host_tools.graph.shapes import infer_shapes
-from host_tools.graph.walking import RANDOM_OPERATORS, bodies, reads
+from host_tools.graph.walking import bodies, reads
 from sdk.errors import ConversionError, InferenceError
 
 # The first with `Where`, which the range probes use; TensorRT starts there too.
 _OLDEST_OPSET = 9
-# They count, rank or place things, and fp16 has whole numbers only up to 2,048.
-ALWAYS_FP32 = {"CumSum", "GridSample", "Range", "RoiAlign", "TopK", *RANDOM_OPERATORS}
 _NAMES_SHOWN = 5
 
 
@@ -81,6 +80,7 @@ def _fp16_inputs(node: ir.Node, opset: int) -> list[int]:
     if (
         node.domain
         or node.op_type in ALWAYS_FP32
+        or tensorrt_needs_fp32(node)
         or any(bodies(node))
         or not all(isinstance(value.type, ir.TensorType) for value in values)
     ):

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx import defs
 
 from host_tools.converters.editor import operand
+from host_tools.converters.fp16.operators import tensorrt_needs_fp32
 from host_tools.graph.analysis.integers import wide_integers
 from host_tools.graph.specs import type_name
 from host_tools.graph.walking import constants, operator_name
@@ -28,8 +29,8 @@ _NEVER = {
 _NEVER_FAMILIES = ("Optional", "Sequence", "String")
 # Of opset 17 or before, and yet not in TensorRT 8.5.
 _LATER = {
-    *("BlackmanWindow", "HammingWindow", "HannWindow", "Hardmax", "IsInf", "LayerNormalization"),
-    "STFT",
+    *("BlackmanWindow", "CastLike", "HammingWindow", "HannWindow", "Hardmax", "IsInf"),
+    *("LayerNormalization", "STFT"),
 }
 _OPSET_OF_JETPACK_5 = 17
 _TYPES = {"bool", "int8", "uint8", "int32", "int64", "float16", "float32", "float64"}
@@ -86,6 +87,9 @@ def _operator_faults(node: ir.Node, fixed: set[ir.Value]) -> Iterator[str]:
         yield "is not supported"
     elif kind in _LATER or not defs.has(kind, _OPSET_OF_JETPACK_5):
         yield "needs a later TensorRT than JetPack 5's 8.5"
+    takes_fp16 = any(value and value.dtype == ir.DataType.FLOAT16 for value in node.inputs)
+    if takes_fp16 and tensorrt_needs_fp32(node):
+        yield "must be in fp32"
     for place, role in _CONSTANT_INPUTS.get(kind, {}).items():
         if (value := operand(node, place)) is not None and value not in fixed:
             yield f"needs a constant {role!r}"

@@ -103,6 +103,33 @@ def test_sizes_branches_and_integers_keep_their_types(tmp_path):
     assert in_fp16(converted) == ["Relu", "Resize"]
 
 
+WEIGHTS = """<float[1] one = {1}, float[1,1] b = {1}, float[1,1,1] h = {0}, int32[1] lengths = {1},
+    float[1,1,1] w1 = {1}, float[1,3,1] w3 = {1, 1, 1}, float[1,4,1] w4 = {1, 1, 1, 1}>"""
+
+
+@pytest.mark.parametrize(
+    ("shape", "step", "halved"),
+    [
+        ((1, 1, 4), "InstanceNormalization(r, one, one)", False),
+        ((1, 1), "Mean(r, r)", False),
+        ((1, 1), "Gemm<alpha = 2.0>(r, b)", False),
+        ((1, 1), "Gemm<beta = 2.0>(r, b, one)", False),
+        ((1, 1), "Gemm<alpha = 1.0, beta = 0.0>(r, b)", True),
+        ((1, 1, 1), 'GRU<hidden_size = 1>(r, w3, w3, "", "", h)', False),
+        ((1, 1, 1), 'RNN<hidden_size = 1>(r, w1, w1, "", lengths, h)', False),
+        ((1, 1, 1), 'LSTM<hidden_size = 1>(r, w4, w4, "", "", h)', False),
+        ((1, 1, 1), 'LSTM<hidden_size = 1>(r, w4, w4, "", "", h, h)', True),
+    ],
+)
+def test_what_tensorrt_mishandles_in_fp16_stays_in_fp32(tmp_path, shape, step, halved):
+    graph = f"""g (float{list(shape)} x) => (float[1,N] y) {WEIGHTS} {{
+        r = Relu(x)  s = {step}  y = Flatten(s) }}"""
+    x = np.linspace(1, 2, np.prod(shape), dtype=np.float32).reshape(shape)
+    converted = convert(tmp_path, graph, [{"x": x}])
+    kind = step.replace("<", "(").partition("(")[0]
+    assert in_fp16(converted) == ["Relu", *[kind] * halved, "Flatten"]
+
+
 def test_all_that_follows_a_final_selection_stays_in_fp32(tmp_path):
     graph = """g (float[1,4000] x) => (float[1,2] y) <int64[1] k = {1}> {
         r = Relu(x)  best, place = TopK(r, k)  kind = Cast<to = 1>(place)
