@@ -13,6 +13,7 @@ from sdk.errors import InferenceError
 from sdk.limits import GIB
 from sdk.runtimes.tensorrt.cuda_drivers import Driver
 from sdk.runtimes.tensorrt.library import Library
+from sdk.runtimes.tensorrt.precision import is_strongly_typed, keep_float_types
 from sdk.runtimes.tensorrt.profiles import Examples, Profile, describe, plan_profiles
 
 PROGRESS_SECONDS = 5.0
@@ -44,7 +45,7 @@ def build(
             InferenceError(f"{subject}: {one_line(faults)}") if faults else library.failure(subject)
         )
     if precision == "fp16":
-        _honour_float_types(trt, network)
+        keep_float_types(trt, network)
     title = f"building the {precision} TensorRT engine"
     profiles = plan_profiles(_input_shapes(network), examples)
     for profile in profiles:
@@ -64,13 +65,9 @@ def build(
     raise library.failure(f"TensorRT {library.version} cannot build the model")
 
 
-def _strongly_typed(trt: Any) -> bool:
-    return hasattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED")
-
-
 def _network_flags(trt: Any) -> int:
     flags = trt.NetworkDefinitionCreationFlag
-    return 1 << int(flags.STRONGLY_TYPED if _strongly_typed(trt) else flags.EXPLICIT_BATCH)
+    return 1 << int(flags.STRONGLY_TYPED if is_strongly_typed(trt) else flags.EXPLICIT_BATCH)
 
 
 def _input_shapes(network: Any) -> dict[str, tuple[int, ...]]:
@@ -84,38 +81,12 @@ def _input_shapes(network: Any) -> dict[str, tuple[int, ...]]:
     return {tensor.name: tuple(tensor.shape) for tensor in inputs}
 
 
-def _honour_float_types(trt: Any, network: Any) -> None:
-    """TensorRT 8 would run in fp16 even the layers that were left in fp32 on purpose."""
-    single, half = trt.DataType.FLOAT, trt.DataType.HALF
-    has_half = False
-    for layer in map(network.get_layer, range(network.num_layers)):
-        taken = map(layer.get_input, range(layer.num_inputs))
-        inputs = [tensor.dtype for tensor in taken if tensor is not None]
-        outputs = [layer.get_output(index).dtype for index in range(layer.num_outputs)]
-        if half in inputs or half in outputs:
-            has_half = True
-        elif (
-            not _strongly_typed(trt)
-            and outputs[:1] == [single]
-            and (single in inputs or not inputs)
-        ):
-            layer.precision = single
-            for index, dtype in enumerate(outputs):
-                if dtype == single:  # A TopK gives indices too.
-                    layer.set_output_type(index, single)
-    if not has_half:
-        raise InferenceError(
-            "The model has no fp16 tensor, so its engine would be fp32. "
-            "Convert it first, with `edge quantize --mode fp16`."
-        )
-
-
 def _configure(trt: Any, builder: Any, gpu: Driver, precision: str, profile: Profile) -> Any:
     config = builder.create_builder_config()
     config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, workspace_bytes(gpu.memory_bytes))
     # On by default, and only as exact as fp16. An fp16 or int8 file keeps some layers in fp32 too.
     config.clear_flag(trt.BuilderFlag.TF32)
-    if precision != "fp32" and not _strongly_typed(trt):
+    if precision != "fp32" and not is_strongly_typed(trt):
         config.set_flag(trt.BuilderFlag.FP16 if precision == "fp16" else trt.BuilderFlag.INT8)
         config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
     if profile:

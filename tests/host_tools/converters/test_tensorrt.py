@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -56,6 +58,22 @@ def test_an_engine_file_gives_the_models_answers(tmp_path, jetson, version, prec
         scores = child.call("sdk:infer", str(path), IMAGES[100:108], timeout=120)
     expected = onnxruntime.InferenceSession(EXAMPLE).run(None, {"image": IMAGES[100:108]})[0]
     assert np.std(scores - expected) < 0.05 * np.std(expected)
+
+
+@pytest.mark.parametrize("version", ["8.5", "8.6"])
+def test_tensorrt_8_is_held_to_fp32_only_where_the_file_has_it(tmp_path, jetson, version):
+    """The fp16 parts start at a cast and at a table of weights. One constant needs fp32."""
+    jetson(version)
+    graph = """g (float[1,2] x, int64[1] row) => (float[1,2] y)
+        <float[2,2] table = {1, 2, 3, 4}, float[2] bias = {1, 1}, float big = {1e8}> {
+        found = Gather(table, row)  a = Neg(found)  b = Add(x, bias)  c = Sub(a, b)
+        large = Mul(c, big)  small = Div(large, big)  d = Abs(small)  y = Relu(d) }"""
+    onnx.save(parse(graph), tmp_path / "model.onnx")
+    samples = [{"x": np.ones((1, 2), np.float32), "row": np.array([1])}]
+    engine = tmp_path / "model.engine"
+    build_engine(tmp_path / "model.onnx", engine, precision="fp16", samples=samples)
+    how_built = json.loads(engine.read_bytes()[4:].partition(b"\n")[0])
+    assert how_built["kept_fp32"] == ["Constant", "Mul", "Div"]
 
 
 def test_refusals_leave_no_file(tmp_path, jetson):
@@ -138,6 +156,17 @@ def test_the_static_check_names_each_obstacle_once():
         "Det is not supported ('Det_4' and 1 more)",
     ]
     assert unsupported(load_model(EXAMPLE)) == []
+
+
+def test_the_static_check_names_cast_like_and_what_fails_in_fp16():
+    model = parse(
+        """g (float[1,4] x, float16[1,4] h) => (float16[1,4] y) {
+        fine = Mean(x, x)  wrong = Mean(h, h)  y = CastLike(fine, wrong) }"""
+    )
+    assert unsupported(load_model(model)) == [
+        "Mean must be in fp32 ('Mean_1')",
+        "CastLike needs a later TensorRT than JetPack 5's 8.5 ('CastLike_2')",
+    ]
 
 
 def test_the_static_check_knows_what_must_be_constant_or_positive():

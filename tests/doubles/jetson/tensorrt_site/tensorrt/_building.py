@@ -5,16 +5,19 @@ import zlib
 from pathlib import Path
 
 import double_onnx
+import numpy as np
 from double_gpu import integer, require
 
 from ._running import PLATFORM, Model, serialize
 from ._types import (
     ELEMENTS,
+    HAS_CAST_LAYER,
     MAJOR,
     BuilderFlag,
     DataType,
     Dims,
     IProgressMonitor,
+    LayerType,
     MemoryPoolType,
     NetworkDefinitionCreationFlag,
     expect,
@@ -26,6 +29,7 @@ from ._types import (
 __all__ = [
     "Builder",
     "IBuilderConfig",
+    "IConstantLayer",
     "IHostMemory",
     "ILayer",
     "INetworkDefinition",
@@ -34,6 +38,7 @@ __all__ = [
     "ITimingCache",
     "OnnxParser",
     "ParserError",
+    *(["ICastLayer"] if HAS_CAST_LAYER else []),
 ]
 
 _REFUSED = {"ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearConv", "Det", "Unique"}
@@ -41,6 +46,10 @@ _REFUSED = {"ConvInteger", "DynamicQuantizeLinear", "MatMulInteger", "QLinearCon
 
 def _readable(name):
     return property(lambda self: getattr(self, f"_{name}"))
+
+
+def _type_in_file(graph, name):
+    return DataType[ELEMENTS[graph.types.get(name, double_onnx.FLOAT)][0]]
 
 
 class IHostMemory(bytearray): ...
@@ -54,7 +63,12 @@ class ITensor:
 
     def __init__(self, graph, name, shape=()):
         self._name, self._shape = name, Dims(shape)
-        self._dtype = DataType[ELEMENTS[graph.types.get(name, double_onnx.FLOAT)][0]]
+        self._dtype = _type_in_file(graph, name)
+        # NVIDIA says that a weakly typed network's types are chosen only by the build. Until then,
+        # an fp16 constant reads as FLOAT. Here, so does every fp16 tensor that a layer gives.
+        is_inside = name in graph.weights or any(name in node.outputs for node in graph.nodes)
+        if MAJOR < 10 and is_inside and self._dtype == DataType.HALF:
+            self._dtype = DataType.FLOAT
         self._is_shape_tensor = any(
             node.op in ("Reshape", "Expand") and node.inputs[1] == name for node in graph.nodes
         )
@@ -76,8 +90,22 @@ class ILayer:
     def get_output(self, index):
         return ITensor(self._graph, self._node.outputs[integer(index)])
 
+    @property
+    def type(self):
+        if self._node.op == "Cast":
+            return LayerType.CAST if HAS_CAST_LAYER else LayerType.IDENTITY
+        return LayerType.CONSTANT if self._node.op == "Constant" else LayerType.CONVOLUTION
+
+    def get_output_type(self, index):
+        if self.type == LayerType.IDENTITY:
+            return _type_in_file(self._graph, self._node.outputs[integer(index)])
+        return DataType.FLOAT
+
     if MAJOR < 11:
         precision = _readable("precision")
+
+        def output_type_is_set(self, index):
+            return self.type == LayerType.IDENTITY
 
         @precision.setter
         def precision(self, dtype):
@@ -92,6 +120,26 @@ class ILayer:
         floats = (DataType.FLOAT, DataType.HALF)
         require(self.get_output(index).dtype in floats, "a float type for a layer of indices")
         expect(dtype, DataType)
+
+
+class IConstantLayer(ILayer):
+    """A network gives only an ILayer. To get one of these, the caller assigns to `__class__`."""
+
+    __slots__ = ()
+
+    @property
+    def weights(self):
+        require(self.type == LayerType.CONSTANT, "this layer is not a constant")
+        return np.zeros(1, ELEMENTS[self._graph.types[self._node.outputs[0]]][1])
+
+
+class ICastLayer(ILayer):
+    __slots__ = ()
+
+    @property
+    def to_type(self):
+        require(self.type == LayerType.CAST, "this layer is not a cast")
+        return _type_in_file(self._graph, self._node.outputs[0])
 
 
 class INetworkDefinition:
@@ -139,7 +187,8 @@ class OnnxParser:
         if not self._errors:
             network, graph = self._network, parsed.graph
             network._model, network._parser = parsed, weakref.ref(self)
-            network._layers = [ILayer(network, graph, node) for node in graph.nodes]
+            weights = [double_onnx.Node(w, "Constant", [], [w]) for w in sorted(graph.weights)]
+            network._layers = [ILayer(network, graph, node) for node in (*weights, *graph.nodes)]
         return not self._errors
 
     def get_error(self, index):

@@ -11,6 +11,7 @@ else:
 
 VERSION = os.environ["DOUBLE_TENSORRT"]
 MAJOR = int(VERSION.split(".")[0])
+HAS_CAST_LAYER = not VERSION.startswith("8.5")
 
 __all__ = [
     "BuilderFlag",
@@ -18,6 +19,7 @@ __all__ = [
     "Dims",
     "ILogger",
     "IOutputAllocator",
+    "LayerType",
     "MemoryPoolType",
     "NetworkDefinitionCreationFlag",
     "TensorFormat",
@@ -50,6 +52,13 @@ BuilderFlag = _by_version(
     {"FP16": 0, "INT8": 1, "TF32": 7, "PREFER_PRECISION_CONSTRAINTS": 11},
     {"FP16": 0, "INT8": 1, "TF32": 6, "PREFER_PRECISION_CONSTRAINTS": 10},
     {"TF32": 6},
+)
+# The double's layers are whole ONNX nodes, and CONVOLUTION stands for any that computes.
+LayerType = _by_version(
+    "LayerType",
+    {"CONVOLUTION": 0, "CONSTANT": 19, "IDENTITY": 21, **({"CAST": 47} if HAS_CAST_LAYER else {})},
+    {"CONVOLUTION": 0, "CAST": 1, "CONSTANT": 19, "IDENTITY": 20},
+    {"CONVOLUTION": 0, "CAST": 1, "CONSTANT": 19, "IDENTITY": 20},
 )
 NetworkDefinitionCreationFlag = _by_version(
     "NetworkDefinitionCreationFlag",
