@@ -7,12 +7,14 @@ import importlib
 import mmap
 import os
 import sys
+import time
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from sdk.errors import BusyError
+from sdk.errors import BusyError, EdgeError
 from sdk.hardware.fixes import FixableError
+from sdk.hardware.sysfs import find, read_number
 from sdk.runtimes.forking import ProcessClaim
 
 CUSTOM_OPERATOR = "edgetpu-custom-op"
@@ -20,6 +22,10 @@ CUSTOM_OPERATOR = "edgetpu-custom-op"
 _LIBRARIES = {"darwin": "libedgetpu.1.dylib", "win32": "edgetpu.dll"}
 _LIBRARY = _LIBRARIES.get(sys.platform, "libedgetpu.so.1")
 _RELEASES = "https://github.com/feranick/libedgetpu/releases"
+# libedgetpu maps memory for a PCIe card in pages of this size, whatever the kernel uses.
+_PAGE_BYTES = 4096
+_PI_KERNEL_WITH_SMALL_PAGES = Path("/boot/firmware/kernel8.img")
+_RETRY_SECONDS = 0.2
 # A forked child is handed the parent's open device, without the threads that drive it.
 _claim = ProcessClaim("The Edge TPU")
 
@@ -78,7 +84,6 @@ def list_devices() -> list[EdgeTpu]:
 def load_delegate(runtime: ModuleType) -> Any:
     """Take hold of an Edge TPU, until the last reference to the result is dropped."""
     _claim.check()
-    # The library fails in the same words whether the device is absent, forbidden or in use.
     devices = list_devices()
     if not devices:
         raise FixableError(
@@ -86,23 +91,67 @@ def load_delegate(runtime: ModuleType) -> Any:
             "or PCIe card.",
             "sudo modprobe apex",
         )
+    delegate = _try_to_open(runtime)
+    if delegate is None and not any(map(_is_held, devices)):
+        # A holder may have just let go, or may still be loading a USB accelerator's firmware.
+        time.sleep(_RETRY_SECONDS)
+        delegate = _try_to_open(runtime)
+    if delegate is None:
+        raise _why_it_does_not_open(devices)
+    _claim.make()
+    return delegate
+
+
+def _try_to_open(runtime: ModuleType) -> Any:
+    """Return the delegate or None. libedgetpu gives no reason for a failure."""
     pycoral = find_pycoral()
     try:
-        delegate = pycoral.load_edgetpu_delegate() if pycoral else runtime.load_delegate(_LIBRARY)
-    except ValueError as cause:
-        if any(map(_may_open, devices)):
-            raise BusyError(
-                "The Edge TPU is connected and will not open: another process is using it. If "
-                "none is, unplug it and plug it in again."
-            ) from cause
+        return pycoral.load_edgetpu_delegate() if pycoral else runtime.load_delegate(_LIBRARY)
+    except ValueError:
+        return None
+
+
+def _why_it_does_not_open(devices: list[EdgeTpu]) -> EdgeError:
+    """Only a held device is busy, because a deployment waits for as long as a device is busy."""
+    allowed = list(filter(_may_open, devices))
+    if not allowed:
         group = "plugdev" if devices[0].bus == "usb" else "apex"
-        raise FixableError(
+        return FixableError(
             f"This user may not open the Edge TPU at {devices[0].path}. Join the group '{group}', "
             "then log in again.",
             f'sudo usermod -aG {group} "$USER"',
-        ) from cause
-    _claim.make()
-    return delegate
+        )
+    if any(map(_is_held, allowed)):
+        return BusyError("The Edge TPU is connected, but another process is using it.")
+    problem = "The Edge TPU will not open, although no other process is using it."
+    if allowed[0].bus == "usb":
+        return FixableError(
+            f"{problem} Plug it in again, with another cable or a powered hub.",
+            "sudo dmesg | grep -i usb",
+        )
+    read_driver_log = "sudo dmesg | grep -E 'apex|gasket'"
+    if mmap.PAGESIZE == _PAGE_BYTES:
+        return FixableError(f"{problem} The kernel's log should say why.", read_driver_log)
+    problem += f" libedgetpu needs 4 KiB pages, and this kernel's are {mmap.PAGESIZE // 1024} KiB."
+    if not _PI_KERNEL_WITH_SMALL_PAGES.exists():
+        return FixableError(problem, read_driver_log)
+    return FixableError(
+        f"{problem} Switch to the Pi's other kernel, and reboot.",
+        r"printf '\n[all]\nkernel=kernel8.img\n' | sudo tee -a /boot/firmware/config.txt",
+    )
+
+
+def _is_held(device: EdgeTpu) -> bool:
+    """Ask the kernel, because a process cannot see the open files of another user's processes."""
+    if sys.platform != "linux":
+        return True  # Other systems do not tell, and a holder is the usual cause.
+    path = Path(device.path)
+    if device.bus == "usb":
+        # An interface is bound to usbfs while a program has claimed it.
+        return any(link.resolve().name == "usbfs" for link in find(path, "*:*/driver"))
+    # For /dev/apex_0, the gasket driver gives the holder's process id, or 0.
+    owner = read_number(path.parent.parent / "sys/class/apex" / path.name / "device_owner")
+    return owner not in (None, 0, os.getpid())
 
 
 def _may_open(device: EdgeTpu) -> bool:

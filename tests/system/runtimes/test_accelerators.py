@@ -82,6 +82,19 @@ def test_a_coral_runs_the_compiled_model(tmp_path, small_samples):
     assert "edgetpu is busy" in device["reason"]
 
 
+@pytest.mark.full
+def test_a_coral_that_never_opens_serves_on_the_cpu_and_says_why(tmp_path, small_samples):
+    env = {**os.environ, **coral.environment(tmp_path, opens=False)}
+    command = ("deploy", MODEL, "--target", "coral", "--device", "local")
+    command += ("--samples", small_samples)
+    [device] = edge_json(*command, env=env)["devices"]
+    assert device["selected"]["provider"] == "cpu"
+    assert "no other process is using it" in device["accelerator_unused"]
+
+    [device] = edge_json(*command, "--require", "edgetpu", env=env, status=1)["devices"]
+    assert device["state"] == "rejected" and "will not open" in device["reason"]
+
+
 def test_a_rehearsal_says_first_that_the_accelerator_is_absent_and_require_rejects():
     rehearsal = ("deploy", MODEL, "--target", "jetson", "--device", "local")
     printed = edge(*rehearsal).stdout

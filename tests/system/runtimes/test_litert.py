@@ -1,5 +1,6 @@
 """The TFLite runner on files written by hand, and on the Edge TPU double."""
 
+import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +14,7 @@ from sdk.bundle.manifest import Binding
 from sdk.errors import BusyError, InferenceError, InputError, UnavailableError
 from sdk.interface import TensorSpec
 from sdk.runtimes.backends import open_runner, probe
+from sdk.runtimes.litert import edgetpu
 from sdk.runtimes.runner import RunnerConfig
 from tests.doubles import coral
 from tests.doubles.coral import app, compiler
@@ -25,6 +27,7 @@ LIBRARY = """
 static struct { int type; const char *path; } device;
 void *edgetpu_list_devices(size_t *count) {
     device.path = getenv("DEVICE_PATH");
+    device.type = getenv("ON_USB") != NULL;
     *count = device.path != NULL;
     return *count ? &device : NULL;
 }
@@ -203,19 +206,49 @@ def test_an_absent_edge_tpu_is_not_busy(tmp_path, compiled):
             child.call(app.hold, launch(compiled, "edgetpu"), timeout=120)
 
 
-@pytest.mark.parametrize(
-    ("device", "busy", "fix"),
-    [(None, False, "modprobe"), ("libedgetpu.so.1", True, ""), ("unreadable", False, "usermod")],
-    ids=["absent", "in use", "forbidden"],
-)
-def test_without_pycoral_the_library_tells_why_it_does_not_open(tmp_path, device, busy, fix):
+def test_without_pycoral_the_library_tells_why_it_does_not_open(tmp_path):
     build = [program("cc"), "-shared", "-fPIC", "-o", "libedgetpu.so.1", "-x", "c", "-"]
     subprocess.run(build, input=LIBRARY, text=True, cwd=tmp_path, check=True)
-    plugged_in = {"DEVICE_PATH": str(tmp_path / device)} if device else {}
-    with Child({"LD_LIBRARY_PATH": str(tmp_path), **plugged_in}) as child:
-        found = edge_tpu_in(child)
-    assert (found.available, found.busy) == (False, busy)
-    assert fix in (found.fix or "")
+    node, owner = tmp_path / "dev/apex_0", tmp_path / "sys/class/apex/apex_0/device_owner"
+    driver = tmp_path / "2-1/2-1:1.0/driver"
+    for path in (node, owner, driver):
+        path.parent.mkdir(parents=True)
+
+    with Child({"LD_LIBRARY_PATH": str(tmp_path)}) as child:
+
+        def answer(**variables):
+            for name, value in variables.items():
+                child.call("os:putenv", name, str(value), timeout=120)
+            found = edge_tpu_in(child)
+            assert not found.available
+            return "busy" if found.busy else found.fix
+
+        assert "modprobe" in answer()
+        assert "usermod" in answer(DEVICE_PATH=node)
+        node.touch()
+        for holder in (0, child.call("os:getpid", timeout=120)):
+            owner.write_text(f"{holder}\n")
+            assert "gasket" in answer()
+        owner.write_text(f"{os.getpid()}\n")
+        assert answer() == "busy"
+
+        assert "grep -i usb" in answer(DEVICE_PATH=tmp_path / "2-1", ON_USB=1)
+        (tmp_path / "usbfs").mkdir()
+        driver.symlink_to("../../usbfs")
+        assert answer() == "busy"
+
+
+def test_a_pi_with_large_pages_is_told_which_kernel_an_m2_card_needs(tmp_path, monkeypatch):
+    (node := tmp_path / "apex_0").touch()
+    monkeypatch.setattr(edgetpu, "list_devices", lambda: [edgetpu.EdgeTpu("pci", str(node))])
+    monkeypatch.setattr(edgetpu, "_try_to_open", lambda runtime: None)
+    monkeypatch.setattr(edgetpu, "_PI_KERNEL_WITH_SMALL_PAGES", tmp_path / "kernel8.img")
+    monkeypatch.setattr("mmap.PAGESIZE", 16384)
+    with pytest.raises(UnavailableError, match=r"are 16 KiB\. Run: sudo dmesg"):
+        edgetpu.load_delegate(None)
+    (tmp_path / "kernel8.img").touch()
+    with pytest.raises(UnavailableError, match=r"are 16 KiB.*kernel=kernel8\.img"):
+        edgetpu.load_delegate(None)
 
 
 def test_a_missing_runtime_gives_its_install_command(tmp_path):
