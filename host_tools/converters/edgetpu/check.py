@@ -26,6 +26,8 @@ _BY_NEWEST_VERSION = {
 _NEWEST = {kind: number for number, kinds in _BY_NEWEST_VERSION.items() for kind in kinds.split()}
 _NEWEST["QUANTIZE"] = 2  # Users report that compiler 16 cannot read version 3.
 _MAX_SOFTMAX_VALUES = 16_000
+# Coral publishes no limit for a resize. These are the least that the compiler is known to decline.
+_DECLINED_RESIZE_SIDE, _DECLINED_RESIZE_FACTOR = 512, 15
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,12 @@ def unmapped_operators(tflite_path: Path) -> list[Unmapped]:
 def _general_limit(graph: Graph, operator: Operator) -> str | None:
     kind, version = graph.kind(operator), graph.code(operator).version
     tensors = [*graph.variables(operator), *operator.outputs]
-    other_types = [t for t in map(graph.dtype, tensors) if t not in ("int8", "uint8")]
+    # An LSTM's cell state is int16, and maps all the same.
+    types = (graph.dtype(index) for index in tensors if not graph.tensors[index].isVariable)
+    other_types = [dtype for dtype in types if dtype not in ("int8", "uint8")]
     if kind == "BATCH_MATMUL" and not other_types:
         return "it is not listed as supported, though it sometimes maps"
-    if kind not in _NEWEST and kind != "DEQUANTIZE":
+    if kind not in _NEWEST and kind not in ("DEQUANTIZE", "TILE"):
         return "the Edge TPU has no such operator"
     if other_types:
         return f"it works on {other_types[0]}, not 8-bit integers"
@@ -112,6 +116,20 @@ def _own_limit(graph: Graph, operator: Operator) -> str | None:
             return "it splits the batch"
         case "STRIDED_SLICE" if constants and (constants[-1] != 1).any():
             return "its stride is not 1"
+        # Coral does not list TILE, but its own DeepLab has one that broadcasts, and that maps.
+        case "TILE" if any(old not in (1, new) for old, new in _sizes(graph, operator)):
+            return "it repeats an axis of more than one value"
+        case "RESIZE_BILINEAR" if any(
+            new > old and (new >= _DECLINED_RESIZE_SIDE or new >= _DECLINED_RESIZE_FACTOR * old)
+            for old, new in _sizes(graph, operator)
+        ):
+            return "the compiler declines a resize this large, to keep its precision"
         case "PRELU" if math.prod(graph.shape(operator.inputs[1])[:-1]) > 1:
             return "its slope varies within a channel"
     return None
+
+
+def _sizes(graph: Graph, operator: Operator) -> list[tuple[int, int]]:
+    """Return each axis's size before and after an operator that keeps the rank."""
+    before, after = graph.shape(operator.inputs[0]), graph.shape(operator.outputs[0])
+    return list(zip(before, after, strict=False))

@@ -22,6 +22,17 @@ def case(kind, inputs, reason, shape=IMAGE, **options):
     return pytest.param(kind, inputs, shape, options, reason, id=f"{kind}: {reason}")
 
 
+def state(shape, dtype):
+    made, values = tensor("state", shape, dtype)
+    made.isVariable = True
+    return made, values
+
+
+def resize(old, new, reason):
+    inputs = [x((1, old, old, 6)), numbers(new, new)]
+    return case("RESIZE_BILINEAR", inputs, reason, (1, new, new, 6))
+
+
 CONV = {"options": "Conv2DOptions"}
 CASES = [
     case("CONV_2D", [x(), stored((6, 1, 1, 6))], None, version=3, **CONV),
@@ -51,6 +62,14 @@ CASES = [
     case("STRIDED_SLICE", [x(), numbers(0), numbers(8), numbers(2)], "stride"),
     case("PRELU", [x(), stored((1, 1, 6))], None),
     case("PRELU", [x(), stored((8, 8, 6))], "slope"),
+    case("UNIDIRECTIONAL_SEQUENCE_LSTM", [x((1, 8, 6)), state((1, 6), "int16")], None, (1, 8, 6)),
+    case("UNIDIRECTIONAL_SEQUENCE_LSTM", [x((1, 8, 6), "int16")], "works on int16", (1, 8, 6)),
+    case("TILE", [x((1, 1, 1, 6)), numbers(1, 8, 8, 1)], None),
+    case("TILE", [x((1, 4, 4, 6)), numbers(1, 2, 2, 1)], "repeats an axis"),
+    resize(24, 48, None),
+    resize(513, 513, None),
+    resize(1, 33, "resize this large"),
+    resize(256, 512, "resize this large"),
 ]
 
 
