@@ -14,6 +14,9 @@ from sdk.hardware.capability import Capability
 from sdk.hardware.packages import CUDA_BINDINGS
 from sdk.hardware.targets import JETSON
 
+# PyPI's Arm wheel of onnxruntime-gpu needs CUDA 13, which these systems predate.
+_NEED_JETSON_WHEELS = ("JetPack 4", "JetPack 5", "JetPack 6")
+
 
 class FixableError(UnavailableError):
     """Something is missing or mismatched, and one command puts it right."""
@@ -63,12 +66,27 @@ def install_cuda_python(board: Board) -> str:
 def install_onnxruntime_gpu(board: Board) -> str:
     # Both wheels fill the same folder, so whichever is there must go first.
     remove = pip("uninstall", "-y", "onnxruntime", "onnxruntime-gpu")
-    if system_release(board) in ("JetPack 4", "JetPack 5", "JetPack 6"):
+    if system_release(board) in _NEED_JETSON_WHEELS:
         return (
             f"{remove} && {pip('install')} ./onnxruntime_gpu-*.whl"
             f"  # the wheel for JetPack {board.jetpack}, from Jetson AI Lab or the Jetson Zoo"
         )
     return f"{remove} && {pip('install', 'onnxruntime-gpu')}"
+
+
+def install_gpu_provider(board: Board, provider: str) -> str | None:
+    """Return None where the wheel would come from PyPI, whose Arm wheel lacks this provider."""
+    from_pypi = system_release(board) not in _NEED_JETSON_WHEELS
+    if provider == "tensorrt" and board.machine == "aarch64" and from_pypi:
+        return None
+    return install_onnxruntime_gpu(board)
+
+
+def repair_tensorrt(board: Board, import_error: str) -> str:
+    # JetPack 6's TensorRT links to the DLA compiler, which some system images leave out.
+    if "libnvdla_compiler" in import_error and system_release(board) == "JetPack 6":
+        return "sudo apt install --reinstall nvidia-l4t-dla-compiler && sudo ldconfig"
+    return reach_gpu(board)
 
 
 def install_gpu_libraries(provider: str) -> str:

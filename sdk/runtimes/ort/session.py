@@ -94,11 +94,16 @@ def _refuse_known_crashes() -> None:
 
 
 def require_provider(ort: Any, provider: str) -> None:
+    version = ort.__version__
     if PROVIDERS[provider] not in ort.get_available_providers():
-        reason = f"This build of ONNX Runtime {ort.__version__} has no {provider} provider."
-        if provider not in NVIDIA:
-            raise UnavailableError(reason)
-        raise fixes.FixableError(reason, fixes.install_onnxruntime_gpu(read_board()))
+        reason = f"This build of ONNX Runtime {version} has no {provider} provider."
+    elif provider == "tensorrt" and release(version) < (1, 15):
+        # It rejects the options for shape profiles and the timing cache.
+        reason = f"The tensorrt provider needs ONNX Runtime 1.15 or later, and this is {version}."
+    else:
+        return
+    fix = fixes.install_gpu_provider(read_board(), provider) if provider in NVIDIA else None
+    raise fixes.FixableError(reason, fix) if fix else UnavailableError(reason)
 
 
 def session_options(
@@ -134,9 +139,23 @@ def provider_options(provider: str, threads: int) -> dict[str, str]:
 def open_session(ort: Any, model: str | bytes, options: Any, chain: Chain) -> Any:
     """Raises `UnavailableError`, or the runtime's own errors, which share no base class."""
     providers = [(PROVIDERS[name], dict(values)) for name, values in chain]
-    session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+    session_class = _without_retry(ort) if chain[0][0] in NVIDIA else ort.InferenceSession
+    session = session_class(model, options, providers=providers, enable_fallback=0)
     session.disable_fallback()
     # Whatever it is told, it opens on the CPU when a GPU provider's libraries do not load.
     if (actual := session.get_providers()[0]) != providers[0][0]:
         raise UnavailableError(f"the session opened on {actual} instead")
     return session
+
+
+def _without_retry(ort: Any) -> Any:
+    """Return a session class that raises the first error, in every version.
+
+    The versions for JetPack 5 ignore `enable_fallback`. After an error they open the model again,
+    on CUDA with its default options, which hides the error and allows TF32.
+    """
+
+    class Session(ort.InferenceSession):  # type: ignore[misc]
+        _enable_fallback = property(lambda self: False, lambda self, value: None)
+
+    return Session

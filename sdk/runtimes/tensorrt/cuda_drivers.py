@@ -186,6 +186,9 @@ class PyCuda(Driver):
         except self._cu.MemoryError as cause:
             raise BusyError(_OUT_OF_MEMORY) from cause
         except self._cu.Error as cause:
+            # pycuda has no class or code for CUDA_ERROR_DEVICE_UNAVAILABLE, only CUDA's own words.
+            if "busy or unavailable" in str(cause):
+                raise BusyError(_OUT_OF_MEMORY) from cause
             raise InferenceError(str(cause)) from cause
 
 

@@ -69,7 +69,7 @@ def load_library() -> Library:
             fix = fixes.install_tensorrt(board)
             raise fixes.FixableError("TensorRT is not installed.", fix) from cause
         reason = f"TensorRT is installed, but does not load: {one_line(cause)}."
-        raise fixes.FixableError(reason, fixes.reach_gpu(board)) from cause
+        raise fixes.FixableError(reason, fixes.repair_tensorrt(board, str(cause))) from cause
     if not hasattr(tensorrt.IExecutionContext, "execute_async_v3"):
         raise fixes.FixableError(
             f"TensorRT {tensorrt.__version__} is too old: edgeship needs 8.5, from JetPack 5.1.",
