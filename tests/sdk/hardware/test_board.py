@@ -94,12 +94,43 @@ def test_rails_add_up_where_there_is_no_total(tmp_path):
     assert read_sensors(lay(tmp_path, rails(VDD_GPU_SOC=600, NC=900, VDD_CPU_CV=200))).power_w == 4
 
 
+def test_a_thor_gives_the_power_at_its_input(tmp_path):
+    monitor = "sys/bus/i2c/devices/2-0044/hwmon/hwmon5"
+    files = {f"{monitor}/label": "VIN\n", f"{monitor}/power1_input": "41250000\n"}
+    lay(tmp_path, {**files, **rails(VDD_GPU=600, VDD_CPU_SOC_MSS=900)})
+    assert read_sensors(tmp_path).power_w == 41.25
+
+
 @pytest.mark.parametrize(("flags", "now"), [("50005", True), ("50000", False)])
 def test_a_pi_tells_whether_it_is_throttled_now(tmp_path, flags, now):
-    lay(tmp_path, {"a/sys/devices/platform/soc/soc:firmware/get_throttled": flags})
-    lay(tmp_path, {"b/usr/bin/vcgencmd": f"#!/bin/sh\necho throttled=0x{flags}\n"})
-    (tmp_path / "b/usr/bin/vcgencmd").chmod(0o755)
-    assert [read_sensors(tmp_path / root).throttled for root in "ab"] == [now, now]
+    lay(tmp_path, {"usr/bin/vcgencmd": f"#!/bin/sh\necho throttled=0x{flags}\n"})
+    (tmp_path / "usr/bin/vcgencmd").chmod(0o755)
+    # The kernel deprecates this file, so it must not decide the answer.
+    lay(tmp_path, {"sys/devices/platform/soc/soc:firmware/get_throttled": str(int(not now))})
+    assert read_sensors(tmp_path).throttled is now
+
+
+@pytest.mark.parametrize(
+    ("low_voltage", "millidegrees", "now"), [(0, 79000, False), (1, 50000, True), (0, 81000, True)]
+)
+def test_a_pi_without_vcgencmd_tells_by_voltage_and_heat(tmp_path, low_voltage, millidegrees, now):
+    files = {
+        "sys/class/hwmon/hwmon1/name": "rpi_volt\n",
+        "sys/class/hwmon/hwmon1/in0_lcrit_alarm": f"{low_voltage}\n",
+        f"{THERMAL}/thermal_zone0/type": "cpu-thermal\n",
+        f"{THERMAL}/thermal_zone0/temp": f"{millidegrees}\n",
+    }
+    assert read_sensors(lay(tmp_path, files)).throttled is now
+
+
+@pytest.mark.parametrize(
+    ("millidegrees", "expected"),
+    [(60300, Sensors(60.3, False)), (86300, Sensors(86.3, True)), (-89700, Sensors(None, False))],
+)
+def test_an_edge_tpu_tells_its_heat(tmp_path, millidegrees, expected):
+    card = "sys/class/apex/apex_0"
+    files = {f"{card}/temp": f"{millidegrees}\n", f"{card}/trip_point0_temp": "84800\n"}
+    assert read_sensors(lay(tmp_path, files)) == expected
 
 
 def test_fixes_fit_the_jetpack(tmp_path):
