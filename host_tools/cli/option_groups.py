@@ -173,7 +173,7 @@ def accuracy_options(
         Option(
             metavar="DB",
             help="Require at least this signal to noise of every output. [default: 20, or 10 for "
-            "outputs that are also judged by accuracy lost]",
+            "plain class scores, for detectors and with --metric]",
         ),
     ] = None,
     task: Annotated[
