@@ -16,6 +16,7 @@ from host_tools.samples.class_names import (
     read_class_names,
 )
 from sdk.errors import InputError
+from sdk.runtimes.model_formats import ONNX, TFLITE
 from tests.host_tools.builder.models import normal
 from tests.sdk.accuracy.test_detections import CLASSES, grids, listed, with_objectness
 
@@ -159,7 +160,7 @@ def test_what_would_be_misread_is_refused(read, name, content, message):
 
 @pytest.mark.parametrize("stated", [str(dict(enumerate(PETS))), "cat\ndog\nbird", "cat, dog,bird"])
 def test_a_models_own_names(stated):
-    model = SimpleNamespace(runtime="onnxruntime", metadata={"classes": "3", "labels": stated})
+    model = SimpleNamespace(format=ONNX, metadata={"classes": "3", "labels": stated})
     assert find_class_names(None, model) == ClassNames(PETS, given=False)
     assert find_class_names({"b": 1, "a": 0}, model) == ClassNames(("a", "b"), given=True)
 
@@ -169,7 +170,7 @@ def test_a_models_own_names(stated):
     [("labelmap.txt", "cat\ndog\nbird\n"), ("metadata.json", json.dumps({"names": PETS}))],
 )
 def test_the_names_packed_into_a_tflite_file(tmp_path, name, text):
-    model = SimpleNamespace(runtime="litert", metadata={}, path=tmp_path / "m.tflite")
+    model = SimpleNamespace(format=TFLITE, metadata={}, path=tmp_path / "m.tflite")
     model.path.write_bytes(b"\0\0\0\0TFL3")
     assert find_class_names(None, model).names == ()
     with zipfile.ZipFile(model.path, "a") as archive:
