@@ -8,23 +8,54 @@ fills the GPU's memory for a moment, so use a GPU that nothing else needs, and n
 
 import ctypes
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from sdk.base.process import call_in_child
+from sdk.checks import runner_checks
+from sdk.checks.runner_checks import expect, feeds
 from sdk.errors import BusyError, UnavailableError
+from sdk.interface import TensorSpec
 from sdk.runtimes.backends import find_backend, open_runner, probe
+from sdk.runtimes.runner import RunnerConfig
 from sdk.runtimes.tensorrt import cuda
 from tests.doubles.jetson import environment
-from tests.hardware import runner_checks
-from tests.hardware.runner_checks import expect, feeds
+from tests.tools import ROOT
 
 BACKEND = find_backend("tensorrt", "tensorrt")
+# The example is right on 89.75% of all test images, and on about as many of these.
+EXAMPLE_ACCURACY = 0.88
+
+
+def run_example(runtime, provider):
+    """The accuracy of examples/fashion.onnx, and the median milliseconds for one image."""
+    samples = np.load(ROOT / "examples/fashion.npz")
+    images, labels = samples["image"], samples["labels"]
+    launch = RunnerConfig(
+        path=str(ROOT / "examples/fashion.onnx"),
+        runtime=runtime,
+        provider=provider,
+        threads=1,
+        inputs=(TensorSpec("image", "float32", ("N", 1, 28, 28)),),
+    )
+    right, seconds = 0, []
+    with closing(open_runner(launch)) as runner:
+        for image, label in zip(images, labels):
+            started = time.perf_counter()
+            scores = runner.run({"image": image[None]})["scores"]
+            seconds.append(time.perf_counter() - started)
+            right += int(scores.argmax() == label)
+    accuracy = right / len(labels)
+    assert accuracy >= EXAMPLE_ACCURACY, f"only {accuracy:.1%} of the images are right"
+    return {"accuracy": accuracy, "p50_ms": round(1000 * statistics.median(seconds), 3)}
 
 
 def driver_says(function, *arguments):
@@ -100,9 +131,7 @@ def main(binding, folder):
     work += [(a_full_gpu_is_busy_until_it_has_room, launch)]
     for check, given in work:
         check(given)
-    print(
-        f"{len(work)} checks passed;", runner_checks.run_example("tensorrt", "tensorrt"), flush=True
-    )
+    print(f"{len(work)} checks passed;", run_example("tensorrt", "tensorrt"), flush=True)
     runner = open_runner(launch)
     refused_in_a_fork(lambda: runner.run(feeds(0, 1)), lambda: open_runner(launch))
     expect(launch, runner.run(feeds(0, 1)), 0, 1)

@@ -21,7 +21,7 @@ from tests.bundles import Keys, scaler
 from tests.doubles import jetson
 from tests.tools import ROOT, edge, edge_json, missing
 
-FIXTURES = ROOT / "tests" / "fixtures" / "runners"
+FIXTURES = ROOT / "sdk/checks/models"
 BRIEF = 0.01
 
 

@@ -322,7 +322,7 @@ def test_large_weights_travel_as_one_file_named_by_its_hash(tmp_path, monkeypatc
 
 
 def test_a_ready_made_tflite_file_is_its_own_variant(build, tmp_path):
-    path = ROOT / "tests/fixtures/runners/pair.int8.tflite"
+    path = ROOT / "sdk/checks/models/pair.int8.tflite"
     manifest = build(path, target="rpi")
     assert verdicts(manifest) == {"tflite-int8": "passed"}
     assert manifest.variants[0].file == Blob.of_file(path)

@@ -19,7 +19,7 @@ from tests.host_tools.graph import models
 from tests.host_tools.graph.models import chain, model, save_external
 from tests.tools import ROOT, edge_json
 
-FIXTURES = ROOT / "tests" / "fixtures" / "runners"
+FIXTURES = ROOT / "sdk/checks/models"
 
 
 def reasons(source, target):

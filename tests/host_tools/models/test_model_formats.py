@@ -26,7 +26,7 @@ from sdk.runtimes.model_formats import (
 )
 from tests import bundles
 
-RUNNERS = Path(__file__).parents[2] / "fixtures" / "runners"
+RUNNERS = Path(__file__).parents[3] / "sdk/checks/models"
 PAIR = ModelFormat("pair", "a pair", (".graph",), b"PAIR", ("pair", "cpu"), weights_suffix=".bin")
 
 

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from sdk.checks.runner_checks import expect, feeds, pair_launch
 from sdk.runtimes import compile_cache
 from sdk.runtimes.backends import find_backend, open_runner
-from tests.hardware.runner_checks import expect, feeds, pair_launch
 
 
 @pytest.fixture

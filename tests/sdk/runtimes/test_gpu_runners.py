@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 
 from sdk.base.process import Child
+from sdk.checks.runner_checks import MODELS, ROWS, feeds
 from sdk.errors import BusyError, InferenceError, InputError, UnavailableError
 from sdk.interface import TensorSpec
 from sdk.runtimes.backends import open_runner, probe
 from sdk.runtimes.runner import RunnerConfig
 from tests.doubles.jetson import environment
-from tests.hardware.runner_checks import MODELS, ROWS, feeds
 from tests.released import run_released
 from tests.tools import ROOT
 
@@ -288,7 +288,7 @@ import os, sys
 from sdk.errors import UnavailableError
 from sdk.runtimes.backends import open_runner
 from sdk.runtimes.runner import RunnerConfig
-from tests.hardware.runner_checks import MODELS, feeds
+from sdk.checks.runner_checks import MODELS, feeds
 
 path = str(MODELS / "pair.onnx")
 launch = RunnerConfig(path=path, runtime=sys.argv[1], provider="tensorrt", threads=1)

@@ -5,6 +5,7 @@ import onnxruntime
 import pytest
 
 from sdk.base.process import Child
+from sdk.checks.runner_checks import MODELS
 from sdk.errors import InferenceError, UnavailableError
 from sdk.hardware.board import Board
 from sdk.interface import TensorSpec
@@ -12,7 +13,6 @@ from sdk.runtimes.backends import open_runner, probe
 from sdk.runtimes.ort import session
 from sdk.runtimes.ort.probe import tiny_model
 from sdk.runtimes.runner import RunnerConfig
-from tests.hardware.runner_checks import MODELS
 
 
 def load(name, provider="cpu", **options):

@@ -9,10 +9,11 @@ import sys
 import pytest
 
 from sdk.base.process import Child
+from sdk.checks import runner_checks
 from sdk.errors import UnavailableError
 from sdk.runtimes.backends import find_backend, open_runner, probe
 from tests.doubles.jetson import environment
-from tests.hardware import binding_proof, runner_checks
+from tests.hardware import binding_proof
 from tests.tools import CACHE, ROOT, missing, program
 
 TENSORRT = {
@@ -39,7 +40,7 @@ logger = Logger()
 builder = trt.Builder(logger)
 network = builder.create_network(2)
 parser = trt.OnnxParser(network, logger)
-parser.parse_from_file("tests/fixtures/runners/one_row.onnx")
+parser.parse_from_file("sdk/checks/models/one_row.onnx")
 config, profile = builder.create_builder_config(), builder.create_optimization_profile()
 profile.set_shape("x", (1, 4), (1, 4), (1, 4))
 config.add_optimization_profile(profile)

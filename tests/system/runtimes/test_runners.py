@@ -9,10 +9,10 @@ import sys
 import pytest
 
 from sdk.base.process import Child
+from sdk.checks import runner_checks
 from sdk.runtimes.backends import BACKENDS, find_backend, probe
 from tests.doubles import coral, jetson
 from tests.doubles.coral import app
-from tests.hardware import runner_checks
 from tests.tools import ROOT, missing
 
 # Each TensorRT meets another binding, and each binding another TensorRT.
@@ -79,12 +79,11 @@ def test_hardware_check_fails_when_nothing_can_run(tmp_path):
 
 
 @pytest.mark.full
-def test_hardware_check_reports_each_check_and_the_example(tmp_path):
+def test_hardware_check_reports_each_check(tmp_path):
     environment = jetson.environment(favour_fp16=False)
     done, report = hardware_check(tmp_path, environment, "--only", "tensorrt")
     assert (done.returncode, report["ok"]) == (0, True), done.stdout
-    *checks, example = report["backends"][0]["checks"]
-    assert len(checks) == 20 and example["accuracy"] > 0.88 and example["p50_ms"] > 0
+    assert len(report["backends"][0]["checks"]) == 20
     assert "error" not in report["doctor"]
 
 

@@ -1,51 +1,53 @@
 """What every runner must do, on real hardware or a double.
 
-tests/system/runtimes/test_runners.py and scripts/hardware-check both call these in a child process.
-They need only a device's packages, and Python 3.8.
+A check may crash its process, so call it in a child. tests/fixtures/runners/make.py makes the
+models.
 """
+
+from __future__ import annotations
 
 import json
 import shutil
-import statistics
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from typing import Callable
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from sdk.errors import EdgeError
-from sdk.interface import TensorSpec
-from sdk.runtimes.backends import open_runner
+from sdk.interface import Tensors, TensorSpec
+from sdk.runtimes.backends import Backend, open_runner
 from sdk.runtimes.runner import RunnerConfig
 
-ROOT = Path(__file__).resolve().parents[2]
-MODELS = ROOT / "tests/fixtures/runners"
+MODELS = Path(__file__).with_name("models")
 ROWS = dict(np.load(MODELS / "pair.npz"))
 # Outputs reach about 2, and two rows differ by about 1.
 TOLERANCE = {"fp32": 2e-3, "fp16": 1e-2, "int8": 6e-2}
-# The example is right on 89.75% of all test images, and on about as many of these.
-EXAMPLE_ACCURACY = 0.88
+
+Check = Callable[[RunnerConfig], None]
 
 
-def variants(backend):
+def variants(backend: Backend) -> list[str]:
     """Those that race on the backend. onnx-mixed is made of the others' operators, and onnx-bf16
     is onnx-fp32's file."""
     names = [name for name in backend.variants if name not in ("onnx-mixed", "onnx-bf16")]
     return names or ["torchscript"]
 
 
-def checks(backend, variant):
+def checks(backend: Backend, variant: str) -> list[Check]:
     keeping = [the_kept_graph_serves_in_place_of_the_file] if backend.keeps else []
     return [*_FOR_ALL, *_FOR_ONE.get(variant, ()), *keeping]
 
 
-def pair_launch(backend, variant, folder, edgetpu_model=None):
+def pair_launch(
+    backend: Backend, variant: str, folder: Path, edgetpu_model: Path | None = None
+) -> RunnerConfig:
     """The test model in that variant, under a name without an extension, as in a store."""
     entry = json.loads((MODELS / "pair.json").read_text())[variant.replace("edgetpu", "tflite")]
-    file = edgetpu_model if variant == "edgetpu-int8" else MODELS / entry["path"]
+    file = edgetpu_model if edgetpu_model and variant == "edgetpu-int8" else MODELS / entry["path"]
     if variant == "onnx-int8" and "openvino" in (backend.runtime, backend.provider):
         file = MODELS / "pair.int7.onnx"  # It has no setting against saturation: see below.
     folder.mkdir(parents=True, exist_ok=True)
@@ -65,26 +67,26 @@ def pair_launch(backend, variant, folder, edgetpu_model=None):
     return replace(msgspec.convert(entry, RunnerConfig), inputs=inputs, outputs=outputs)
 
 
-def feeds(start, stop):
+def feeds(start: int, stop: int) -> Tensors:
     return {name: ROWS[name][start:stop].copy() for name in "ab"}
 
 
-def expect(launch, outputs, start, stop):
+def expect(launch: RunnerConfig, outputs: Tensors, start: int, stop: int) -> None:
     assert list(outputs) == [spec.name for spec in launch.outputs], f"outputs {list(outputs)}"
     for name, array in outputs.items():
-        assert (array.dtype, array.shape) == (np.float32, (stop - start, 8)), (name, array.shape)
+        assert array.dtype == np.float32 and array.shape == (stop - start, 8), (name, array.shape)
         wanted = ROWS[name][start:stop]
         np.testing.assert_allclose(array, wanted, atol=TOLERANCE[launch.precision], err_msg=name)
 
 
-def answers_by_name_for_any_batch(launch):
+def answers_by_name_for_any_batch(launch: RunnerConfig) -> None:
     with closing(open_runner(launch)) as runner:
         assert (runner.inputs, runner.outputs) == (launch.inputs, launch.outputs)
         for start, stop in ((0, 1), (1, 4), (4, 12), (12, 13)):
             expect(launch, runner.run(feeds(start, stop)), start, stop)
 
 
-def the_caller_owns_its_arrays(launch):
+def the_caller_owns_its_arrays(launch: RunnerConfig) -> None:
     with closing(open_runner(launch)) as runner:
         given = feeds(0, 1)
         for array in given.values():
@@ -99,7 +101,7 @@ def the_caller_owns_its_arrays(launch):
     expect(launch, first, 0, 1)
 
 
-def each_thread_gets_its_own_answer(launch):
+def each_thread_gets_its_own_answer(launch: RunnerConfig) -> None:
     spans = [(start % 28, start % 28 + 1 + start % 3) for start in range(160)]
     with closing(open_runner(launch)) as runner, ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda span: runner.run(feeds(*span)), spans))
@@ -107,29 +109,29 @@ def each_thread_gets_its_own_answer(launch):
         expect(launch, outputs, *span)
 
 
-def an_app_loads_what_the_race_left(launch):
+def an_app_loads_what_the_race_left(launch: RunnerConfig) -> None:
     open_runner(launch).close()
-    before = _files(Path(launch.cache))
+    before = _cached(launch)
     # TorchScript knows its outputs only by their places.
     fewer = launch.outputs if launch.runtime == "torch" else launch.outputs[1:]
     app = replace(launch, outputs=fewer, may_compile=False)
     with closing(open_runner(app)) as runner:
         expect(app, runner.run(feeds(0, 2)), 0, 2)
-    assert _files(Path(launch.cache)) == before, "the app wrote to the cache"
+    assert _cached(launch) == before, "the app wrote to the cache"
 
 
-def the_kept_graph_serves_in_place_of_the_file(launch):
+def the_kept_graph_serves_in_place_of_the_file(launch: RunnerConfig) -> None:
     for shapes in (launch.example_shapes, {}):
         open_runner(replace(launch, example_shapes=shapes, kept_graph="write")).close()
-    before = _files(Path(launch.cache))
+    before = _cached(launch)
     with closing(open_runner(replace(launch, path=f"{launch.path}-absent"))) as runner:
         for start, stop in ((0, 1), (1, 4)):
             expect(launch, runner.run(feeds(start, stop)), start, stop)
         assert runner.slow_start is None, runner.slow_start
-    assert _files(Path(launch.cache)) == before, "the app wrote to the cache"
+    assert _cached(launch) == before, "the app wrote to the cache"
 
 
-def the_provider_takes_the_graph(launch):
+def the_provider_takes_the_graph(launch: RunnerConfig) -> None:
     with closing(open_runner(launch)) as runner:
         share = runner.graph_share(feeds(0, 1))
     if launch.provider == "xnnpack":  # It has only some operators.
@@ -138,7 +140,7 @@ def the_provider_takes_the_graph(launch):
         assert share == 1 or (share is None and launch.provider == "edgetpu"), f"it took {share}"
 
 
-def a_damaged_file_is_an_error(launch):
+def a_damaged_file_is_an_error(launch: RunnerConfig) -> None:
     data, damaged = Path(launch.path).read_bytes(), Path(f"{launch.path}-damaged")
     damaged.write_bytes(data[: len(data) // 2])
     try:
@@ -148,7 +150,7 @@ def a_damaged_file_is_an_error(launch):
     raise AssertionError("half a file was loaded")
 
 
-def sizes_may_depend_on_int64_values(launch):
+def sizes_may_depend_on_int64_values(launch: RunnerConfig) -> None:
     inputs = (TensorSpec("ids", "int64", ("N", "T")),)
     outputs = (TensorSpec("twice", "int64", ("N", "T")), TensorSpec("found", "int64", (2, "K")))
     tokens = replace(_other(launch, "tokens", inputs, outputs), example_shapes={"ids": ((1, 4),)})
@@ -158,47 +160,30 @@ def sizes_may_depend_on_int64_values(launch):
         for rows, dtype in zip(calls, (np.longlong, np.int64) * 2):
             ids = np.array(rows, dtype)
             twice, found = runner.run({"ids": ids}).values()
-            assert (twice.dtype, found.dtype) == (np.int64, np.int64)
+            assert twice.dtype == found.dtype == np.int64
             assert twice.tolist() == (2 * ids).tolist()
             assert found.tolist() == np.array(np.nonzero(ids)).tolist()
 
 
-def what_was_kept_in_fp32_does_not_overflow(launch):
+def what_was_kept_in_fp32_does_not_overflow(launch: RunnerConfig) -> None:
     with closing(open_runner(_other(launch, "norm"))) as runner:
         normalized = runner.run({"x": np.full((1, 4), 300, np.float32)})["y"]
     np.testing.assert_allclose(normalized, 1, atol=1e-2)
 
 
-def run_example(runtime, provider):
-    """The accuracy of examples/fashion.onnx, and the median milliseconds for one image."""
-    samples = np.load(ROOT / "examples/fashion.npz")
-    images, labels = samples["image"], samples["labels"]
-    launch = RunnerConfig(
-        path=str(ROOT / "examples/fashion.onnx"),
-        runtime=runtime,
-        provider=provider,
-        threads=1,
-        inputs=(TensorSpec("image", "float32", ("N", 1, 28, 28)),),
-    )
-    right, seconds = 0, []
-    with closing(open_runner(launch)) as runner:
-        for image, label in zip(images, labels):
-            started = time.perf_counter()
-            scores = runner.run({"image": image[None]})["scores"]
-            seconds.append(time.perf_counter() - started)
-            right += int(scores.argmax() == label)
-    accuracy = right / len(labels)
-    assert accuracy >= EXAMPLE_ACCURACY, f"only {accuracy:.1%} of the images are right"
-    return {"accuracy": accuracy, "p50_ms": round(1000 * statistics.median(seconds), 3)}
-
-
-def _other(launch, name, inputs=(), outputs=()):
+def _other(
+    launch: RunnerConfig,
+    name: str,
+    inputs: tuple[TensorSpec, ...] = (),
+    outputs: tuple[TensorSpec, ...] = (),
+) -> RunnerConfig:
     path = str(MODELS / f"{name}.onnx")
     return replace(launch, path=path, inputs=inputs, outputs=outputs, example_shapes={})
 
 
-def _files(folder):
-    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}
+def _cached(launch: RunnerConfig) -> dict[Path, int]:
+    paths = Path(str(launch.cache)).rglob("*")
+    return {path: path.stat().st_mtime_ns for path in paths if path.is_file()}
 
 
 _FOR_ALL = (

@@ -1,0 +1,1 @@
+"""The hardware checks, which the tests and `edge doctor --deep` both run."""
