@@ -12,6 +12,9 @@ from sdk.base.paths import SERVICE, SERVICE_USER, SYSTEM_ENVIRONMENT
 from sdk.base.text import format_size
 from sdk.hardware.board import Board, read_board
 from sdk.hardware.capability import Capability
+from sdk.hardware.fixes import match_libedgetpu
+from sdk.hardware.installed import find_present
+from sdk.hardware.packages import LIBEDGETPU, LITERT, fits_libedgetpu, tensorflow_of
 from sdk.hardware.sensors import Sensors, read_sensors
 from sdk.hardware.targets import ALL_ACCELERATORS, expected_providers, plugged_in
 from sdk.limits import MIB
@@ -29,6 +32,7 @@ def diagnose(store: Store, capabilities: Sequence[Capability]) -> Diagnosis:
         _board(board),
         *_sensors(sensors),
         *_runtimes(board, capabilities),
+        *_libedgetpu(board, capabilities),
         _disk(store),
         access.finding(store),
     )
@@ -73,9 +77,31 @@ def _runtimes(board: Board, capabilities: Sequence[Capability]) -> Iterator[Find
             needed = each.provider in expected and not working.intersection(expected)
             broken = each.provider == "cpu" and (each.version is not None or not working)
             level = "problem" if needed or broken else "note"
-            yield Finding(subject, level, each.reason or "it does not work here", _fix(each))
+            yield Finding(
+                subject, level, each.reason or "it does not work here", _for_service(each.fix)
+            )
     if unmentioned:
         yield Finding("accelerators", "note", ", ".join(dict.fromkeys(unmentioned)))
+
+
+def _libedgetpu(board: Board, capabilities: Sequence[Capability]) -> Iterator[Finding]:
+    """A mismatched pair opens the Edge TPU, and crashes only when it loads a model."""
+    present = find_present(board, [LITERT], LIBEDGETPU)
+    version = next((each.version for each in capabilities if each.runtime == "litert"), None)
+    if present.driver is None or version is None:
+        return
+    # Both packages may be installed, so the version that the probe saw tells which is in use.
+    is_ai_edge = present.versions.get("ai-edge-litert") == version
+    litert = "ai-edge-litert" if is_ai_edge else "tflite-runtime"
+    if fits_libedgetpu(present.driver, litert, version):
+        yield Finding(LIBEDGETPU.name, "ok", f"{present.driver}, which fits {litert} {version}")
+        return
+    major, minor = tensorflow_of(present.driver)
+    detail = (
+        f"Version {present.driver} was built for TensorFlow {major}.{minor}, so {litert} {version} "
+        "may crash when it loads a model on the Edge TPU."
+    )
+    yield Finding(LIBEDGETPU.name, "problem", detail, _for_service(match_libedgetpu(present)))
 
 
 def _lacking_hardware() -> dict[str, str]:
@@ -85,11 +111,11 @@ def _lacking_hardware() -> dict[str, str]:
     return {provider: each.name for each in lacking for provider in each.providers}
 
 
-def _fix(capability: Capability) -> str | None:
+def _for_service(fix: str | None) -> str | None:
     """The service's environment is root's, and its user is not the person who reads this."""
-    if capability.fix is None or SYSTEM_ENVIRONMENT.parent not in Path(sys.prefix).parents:
-        return capability.fix
-    fix = capability.fix.replace(sys.executable, f"sudo {SYSTEM_ENVIRONMENT}/bin/python")
+    if fix is None or SYSTEM_ENVIRONMENT.parent not in Path(sys.prefix).parents:
+        return fix
+    fix = fix.replace(sys.executable, f"sudo {SYSTEM_ENVIRONMENT}/bin/python")
     return fix.replace('"$USER"', f"{SERVICE_USER} && sudo systemctl restart {SERVICE}")
 
 

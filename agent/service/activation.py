@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -20,15 +19,14 @@ from agent.service.configuration import settle
 from agent.service.environment import pip_install
 from agent.service.layout import STATE
 from agent.service.switch import Setup, switch
-from agent.service.system import apt_install, run, say, succeeds
+from agent.service.system import apt_install, say
 from agent.service.unit import render_unit, systemd_version
 from sdk.base.paths import SYSTEM_CONFIG, SYSTEM_ENVIRONMENT
 from sdk.base.text import one_line, read_text_file
 from sdk.bundle.signing import SigningKey
 from sdk.errors import EdgeError, InputError
-from sdk.hardware.accelerators import Driver
-from sdk.hardware.board import Board, read_board
-from sdk.hardware.targets import DEVICE_TARGETS, TARGETS, Target, choose_target, plugged_in
+from sdk.hardware.board import read_board
+from sdk.hardware.targets import DEVICE_TARGETS, TARGETS, choose_target, plugged_in
 from sdk.setup.diagnosis import Diagnosis, describe_board, format_findings
 from sdk.setup.installation import Installation, app_advice
 from sdk.setup.wheel import WHEEL_NAME
@@ -77,7 +75,7 @@ def activate(order: InstallRequest) -> Installation:
     if debs := [path for path in order.packages if path.endswith(".deb")]:
         apt_install(*debs)
         notes += ("The .deb files are installed for the whole system, and are not taken back.",)
-    notes += _install_runtimes(new, target, board, order.packages)
+    notes += tuple(runtimes.install(new, target, board, order.packages))
     if config.http:
         say("installing the HTTP server")
         pip_install(new, f"{new / WHEEL_NAME}[http]")
@@ -87,8 +85,7 @@ def activate(order: InstallRequest) -> Installation:
     say("starting the service")
     switch(old, Setup(new, text.encode(), render_unit(config.store, systemd_version()).encode()))
 
-    for_app = runtimes.app_requirements(target, runtimes.look_around(target, board))
-    pip = ["python3", "-m", "pip", "install", str(SYSTEM_ENVIRONMENT / WHEEL_NAME), *for_app]
+    present = runtimes.look_around(target, board)
     return Installation(
         name=config.name,
         key=SigningKey(config.device_key).public if config.device_key else "",
@@ -96,44 +93,10 @@ def activate(order: InstallRequest) -> Installation:
         upgraded=old.environment is not None,
         broker=config.broker.url if config.broker else None,
         doctor=diagnose(Store(Path(config.store)), diagnosis.capabilities),
-        app_command=shlex.join(pip),
+        app_command=runtimes.app_command(SYSTEM_ENVIRONMENT / WHEEL_NAME, target, present),
         notes=(*notes, *account.admit_installer()),
         username=config.broker.username if config.broker else None,
     )
-
-
-def _install_runtimes(
-    environment: Path, target: Target, board: Board, packages: tuple[str, ...]
-) -> tuple[str, ...]:
-    """One that cannot be had is a note, since another may do; the doctor has the last word."""
-    if displaced := runtimes.displaced_by(packages):  # pip leaves the system's own alone.
-        run(environment / "bin/python", "-I", "-m", "pip", "uninstall", "-y", *displaced)
-    if wheels := [path for path in packages if path.endswith(".whl")]:
-        say("installing the wheels that you gave")
-        limit = runtimes.numpy_limit(runtimes.look_around(target, board))
-        pip_install(environment, *wheels, *limit)
-    # The driver comes first, since its version may decide which runtime fits.
-    driver = target.accelerator.driver if target.accelerator else None
-    notes = _install_driver(driver) if driver else []
-    for need in runtimes.needs(target, runtimes.look_around(target, board)):
-        say(f"installing {need.purpose}")
-        try:
-            pip_install(environment, *need.requirements)
-        except EdgeError as error:
-            notes.append(f"{need.purpose} is not installed: {one_line(error)}")
-    return tuple(notes)
-
-
-def _install_driver(driver: Driver) -> list[str]:
-    """Gives a note if that fails."""
-    try:
-        if runtimes.driver_version(driver) is None:
-            if not succeeds("apt-cache", "show", driver.package):
-                raise EdgeError("This device's apt sources do not have it.")
-            apt_install(driver.package)
-    except EdgeError as error:
-        return [f"{driver.name} is not installed. {one_line(error)} {driver.advice}"]
-    return []
 
 
 def _working_in(environment: Path | None, store: str) -> set[str]:
@@ -146,7 +109,8 @@ def _working_in(environment: Path | None, store: str) -> set[str]:
 def _check(new: Path, before: set[str], store: str, notes: tuple[str, ...]) -> Diagnosis:
     """Refuse an environment that runs nothing, or less than the one in service."""
     diagnosis = _diagnose(new, store)
-    lost = before - _working(diagnosis)
+    optional = {f"{each.runtime} on {each.provider}" for each in runtimes.OPTIONAL.values()}
+    lost = before - _working(diagnosis) - optional
     if lost or not _working(diagnosis):
         what = f"could no longer use {', '.join(sorted(lost))}" if lost else "could run no model"
         headline = f"The new agent {what}, so it was not put into service."

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import fnmatch
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from sdk.hardware.sysfs import find, read_text
+from sdk.limits import MIB
 
 
 @dataclass(frozen=True)
@@ -15,10 +18,19 @@ class Driver:
 
     name: str
     package: str
-    # Matches every edition of the package, for `dpkg-query`.
+    # Matches every edition of the package.
     pattern: str
     # The next step when apt cannot install it.
     advice: str
+
+    def installed_version(self, root: Path = Path("/")) -> str | None:
+        installed = re.findall(
+            r"^Package: (\S+)\nStatus: \w+ ok installed\n(?:.+\n)*?Version: (\S+)",
+            read_text(root / "var/lib/dpkg/status", 16 * MIB),
+            re.MULTILINE,
+        )
+        ours = (version for name, version in installed if fnmatch.fnmatch(name, self.pattern))
+        return next(ours, None)
 
 
 @dataclass(frozen=True)

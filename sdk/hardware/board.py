@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from sdk.hardware.cpus import allowed_cpus
 from sdk.hardware.sysfs import read_text
-from sdk.hardware.targets import JETSON, TARGETS
+from sdk.hardware.targets import JETSON, PLAIN_TARGET, TARGETS
 from sdk.limits import KIB
 
 # The instruction sets that decide which precision wins, as /proc/cpuinfo names them.
@@ -83,7 +83,11 @@ def read_board(root: Path = Path("/")) -> Board:
 
 def system_release(board: Board) -> Optional[str]:
     """What decides which packages fit, such as "JetPack 6". None if any recent one does."""
-    return f"JetPack {board.jetpack.partition('.')[0]}" if board.jetpack else None
+    if board.jetpack:
+        return f"JetPack {board.jetpack.partition('.')[0]}"
+    # The 64-bit Raspberry Pi OS calls itself "Debian GNU/Linux 12 (bookworm)".
+    debian = re.match(r"Debian .*\((\w+)\)", board.os or "")
+    return f"Pi OS {debian[1].title()}" if debian and board.kind == PLAIN_TARGET.name else None
 
 
 def _kind(description: str) -> str:

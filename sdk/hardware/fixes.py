@@ -9,13 +9,29 @@ from pathlib import Path
 
 from sdk.base.text import one_line
 from sdk.errors import BusyError, EdgeError, UnavailableError
-from sdk.hardware.board import Board, system_release
+from sdk.hardware.board import Board, read_board, system_release
 from sdk.hardware.capability import Capability
-from sdk.hardware.packages import CUDA_BINDINGS
+from sdk.hardware.installed import find_present
+from sdk.hardware.packages import (
+    CUDA_BINDINGS,
+    EDGE_TPU_LITERT,
+    LIBEDGETPU,
+    LITERT,
+    LITERT_DISTRIBUTIONS,
+    ONNXRUNTIME_DISTRIBUTIONS,
+    Package,
+    Present,
+    find_pairing,
+    installable_pairing,
+    newest_pairing,
+    tensorflow_of,
+    with_numpy_limit,
+)
 from sdk.hardware.targets import JETSON
 
 # PyPI's Arm wheel of onnxruntime-gpu needs CUDA 13, which these systems predate.
 _NEED_JETSON_WHEELS = ("JetPack 4", "JetPack 5", "JetPack 6")
+_COMMUNITY = "https://github.com/feranick"
 
 
 class FixableError(UnavailableError):
@@ -41,10 +57,51 @@ def unavailable(
 
 
 def pip(*arguments: str) -> str:
+    """Every printed pip command comes from here, so that none of them can bring numpy 2."""
+    if arguments[0] == "install" and "--no-deps" not in arguments:
+        arguments = with_numpy_limit(arguments, find_present(read_board()))
     words = [sys.executable, "-m", "pip", *arguments]
     if sys.platform == "win32":  # Its shell knows no single quotes.
         return " ".join(f'"{word}"' if re.search(r"[ <>!&]", word) else word for word in words)
     return shlex.join(words)
+
+
+def install(package: Package) -> str:
+    return pip("install", *package.pip_arguments(_present()))
+
+
+def reinstall(package: Package) -> str:
+    """Without --no-deps, pip would also reinstall numpy, at its newest version."""
+    if package.is_optional:
+        return pip("install", "--force-reinstall", *package.pip_arguments(_present()))
+    itself = package.for_agent(_present())[0]
+    return f"{pip('install', '--force-reinstall', '--no-deps', itself)} && {install(package)}"
+
+
+def fitting_litert() -> Package:
+    return EDGE_TPU_LITERT if LIBEDGETPU.installed_version() else LITERT
+
+
+def match_libedgetpu(present: Present) -> str:
+    """Replace LiteRT if one fits this libedgetpu and this Python, or else replace libedgetpu."""
+    libedgetpu, remove = present.driver or "", pip("uninstall", "-y", *LITERT_DISTRIBUTIONS)
+    if installable_pairing(present):
+        return f"{remove} && {pip('install', *EDGE_TPU_LITERT.pip_arguments(present))}"
+    # The maker of these builds of libedgetpu also has tflite-runtime wheels for these Pythons.
+    if find_pairing(libedgetpu) is None and (3, 9) <= present.python <= (3, 12):
+        wheel = "tflite_runtime-{}.{}.*-cp{}{}-*.whl"
+        wheel = wheel.format(*tensorflow_of(libedgetpu), *present.python)
+        return f"{remove} && {pip('install')} ./{wheel}  # from {_COMMUNITY}/TFlite-builds/releases"
+    newest = newest_pairing(present.python)
+    major, minor = newest.recommended
+    return (
+        f"sudo apt install ./{LIBEDGETPU.package}_16.0tf{major}.{minor}.*.deb && {remove} && "
+        f"{pip('install', *newest.requirements)}  # the .deb is at {_COMMUNITY}/libedgetpu/releases"
+    )
+
+
+def _present() -> Present:
+    return find_present(read_board(), driver=LIBEDGETPU)
 
 
 def install_tensorrt(board: Board, root: Path = Path("/")) -> str:
@@ -60,12 +117,12 @@ def install_tensorrt(board: Board, root: Path = Path("/")) -> str:
 
 
 def install_cuda_python(board: Board) -> str:
-    return pip("install", *CUDA_BINDINGS.for_system(system_release(board)))
+    return pip("install", *CUDA_BINDINGS.for_agent(find_present(board)))
 
 
 def install_onnxruntime_gpu(board: Board) -> str:
     # Both wheels fill the same folder, so whichever is there must go first.
-    remove = pip("uninstall", "-y", "onnxruntime", "onnxruntime-gpu")
+    remove = pip("uninstall", "-y", *ONNXRUNTIME_DISTRIBUTIONS)
     if system_release(board) in _NEED_JETSON_WHEELS:
         return (
             f"{remove} && {pip('install')} ./onnxruntime_gpu-*.whl"

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from sdk.errors import InputError
-from sdk.hardware.accelerators import Accelerator, Driver
-from sdk.hardware.packages import CUDA_BINDINGS, EDGE_TPU_LITERT, ONNXRUNTIME, Package
+from sdk.hardware.accelerators import Accelerator
+from sdk.hardware.packages import CUDA_BINDINGS, EDGE_TPU_LITERT, LIBEDGETPU, ONNXRUNTIME, Package
 
 
 @dataclass(frozen=True)
@@ -88,13 +88,7 @@ _ROWS = (
             providers=("edgetpu",),
             groups=("plugdev", "apex"),
             udev_rules=_EDGE_TPU_RULES,
-            driver=Driver(
-                "libedgetpu",
-                package="libedgetpu1-std",
-                pattern="libedgetpu1-*",
-                advice="Enrol again with --package libedgetpu1-std_*.deb, which also gets the "
-                "LiteRT that fits it.",
-            ),
+            driver=LIBEDGETPU,
             pci_vendor="0x1ac1",
             usb_ids=(("1a6e", "089a"), ("18d1", "9302")),
         ),

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from sdk.errors import UnavailableError
 from sdk.hardware.capability import Capability
-from sdk.hardware.packages import LITERT, ONNXRUNTIME, Package
+from sdk.hardware.packages import LITERT, ONNXRUNTIME, OPENVINO, Package
 from sdk.runtimes.runner import Runner, RunnerConfig
 
 
@@ -104,6 +104,7 @@ BACKENDS = (
         "cpu",
         "openvino",
         _OPENVINO,
+        packages=(OPENVINO,),
         tools=("openvino",),
         threaded=True,
         keeps=True,

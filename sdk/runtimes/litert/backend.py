@@ -152,19 +152,15 @@ def _import_runtime() -> ModuleType:
     if edgetpu.find_pycoral():
         packages.reverse()
     reason = "Neither ai-edge-litert nor tflite-runtime is installed."
+    remedy = fixes.install
     for package in packages:
         try:
             return importlib.import_module(f"{package}.interpreter")
         except ImportError as cause:
             if cause.name not in (package, f"{package}.interpreter"):
                 reason = f"{package} is installed and does not import: {one_line(cause)}."
-    raise fixes.FixableError(reason, _install_command())
-
-
-def _install_command() -> str:
-    if sys.version_info[:2] >= (3, 9) and sys.maxsize > 2**32:
-        return fixes.pip("install", "--upgrade", "ai-edge-litert")
-    return fixes.pip("install", "tflite-runtime", "numpy<2")
+                remedy = fixes.reinstall
+    raise fixes.FixableError(reason, remedy(fixes.fitting_litert()))
 
 
 def _working_runtime() -> ModuleType:
@@ -179,11 +175,12 @@ def _working_runtime() -> ModuleType:
             raise ValueError(f"it doubled [1, 2] to {answer}")
     except Exception as cause:
         package = runtime.__name__.partition(".")[0].replace("_", "-")
-        if package == "tflite-runtime" and not np.__version__.startswith("1."):
+        can_get_numpy_1 = sys.version_info < (3, 13) and not np.__version__.startswith("1.")
+        if package == "tflite-runtime" and can_get_numpy_1:
             reason = f"tflite-runtime does not work with numpy {np.__version__}."
             raise fixes.FixableError(reason, fixes.pip("install", "numpy<2")) from cause
         reason = f"{package} cannot run a model: {one_line(cause)}."
-        fix = fixes.pip("install", "--force-reinstall", package)
+        fix = fixes.reinstall(fixes.fitting_litert())
         raise fixes.FixableError(reason, fix) from cause
     return runtime
 

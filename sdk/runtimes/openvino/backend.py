@@ -15,6 +15,7 @@ from sdk.base.text import one_line, suggest
 from sdk.errors import EdgeError, InferenceError, UnavailableError
 from sdk.hardware import fixes
 from sdk.hardware.capability import Capability
+from sdk.hardware.packages import OPENVINO
 from sdk.interface import Array, Tensors, TensorSpec
 from sdk.runtimes.compile_cache import CompileCache
 from sdk.runtimes.forking import ProcessClaim
@@ -159,7 +160,7 @@ def _check(ov: Any) -> None:
         if answer.tolist() != [[0, 2]]:
             raise UnavailableError(f"it says that Relu(-1, 2) is {answer.tolist()}")
     except Exception as cause:
-        fix = fixes.pip("install", "--upgrade", "--force-reinstall", "openvino")
+        fix = fixes.reinstall(OPENVINO)
         raise fixes.FixableError(f"OpenVINO does not work: {_why(cause)}.", fix) from cause
 
 

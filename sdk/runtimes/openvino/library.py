@@ -10,6 +10,7 @@ from typing import Any
 
 from sdk.base.text import one_line
 from sdk.hardware import fixes
+from sdk.hardware.packages import OPENVINO
 
 _TELEMETRY = "openvino_telemetry"
 _importing = threading.Lock()
@@ -23,7 +24,7 @@ def import_runtime() -> Any:
     if "openvino" in sys.modules:
         return importlib.import_module("openvino")
     if not is_installed():
-        raise fixes.FixableError("OpenVINO is not installed.", fixes.pip("install", "openvino"))
+        raise fixes.FixableError("OpenVINO is not installed.", fixes.install(OPENVINO))
     with _importing:
         os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
         # Older telemetry packages ignore the variable. Without the package, it takes a stub.
@@ -34,7 +35,7 @@ def import_runtime() -> Any:
             return importlib.import_module("openvino")
         except (ImportError, OSError) as cause:
             reason = f"OpenVINO is installed, but does not load: {one_line(cause)}."
-            fix = fixes.pip("install", "--force-reinstall", "openvino")
+            fix = fixes.reinstall(OPENVINO)
             raise fixes.FixableError(reason, fix) from cause
         finally:
             if hide:

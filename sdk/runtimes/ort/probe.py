@@ -15,9 +15,9 @@ from sdk.errors import BusyError, EdgeError, UnavailableError
 from sdk.hardware import fixes
 from sdk.hardware.board import read_board
 from sdk.hardware.capability import Capability
+from sdk.hardware.packages import ONNXRUNTIME
 from sdk.limits import KIB
 from sdk.runtimes.ort.session import (
-    INSTALL,
     NVIDIA,
     import_runtime,
     installed_version,
@@ -90,7 +90,7 @@ def tiny_model(opset: int = _OPSET, ir_version: int = _IR_VERSION) -> bytes:
 def _fix(provider: str, why: str) -> str:
     board = read_board()
     if provider == "cpu":
-        return fixes.pip(*INSTALL, "--force-reinstall")
+        return fixes.reinstall(ONNXRUNTIME)
     if "cannot open shared object" not in why:
         return fixes.reach_gpu(board)
     if board.kind == "jetson":  # The wheel is for another JetPack's CUDA or cuDNN.

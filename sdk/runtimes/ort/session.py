@@ -18,6 +18,8 @@ from sdk.base.text import one_line
 from sdk.errors import UnavailableError
 from sdk.hardware import fixes
 from sdk.hardware.board import read_board
+from sdk.hardware.cpus import has_cores_offline
+from sdk.hardware.packages import ONNXRUNTIME, aborts_with_cores_offline
 
 PROVIDERS = {
     "cpu": "CPUExecutionProvider",
@@ -45,7 +47,6 @@ OPENVINO_SETTINGS = {
 _SHORT_SPIN = {"session.intra_op.spin_duration_us": "2000"}
 # On the CPU this fused kernel is several times slower than the two that it replaces.
 _NO_SLOW_FUSION = {"optimization.disable_specified_optimizers": "SkipLayerNormFusion"}
-INSTALL = ("install", "onnxruntime!=1.21.0")
 
 
 def import_runtime() -> Any:
@@ -56,11 +57,11 @@ def import_runtime() -> Any:
         import onnxruntime
     except ImportError as cause:
         if isinstance(cause, ModuleNotFoundError) and cause.name == "onnxruntime":
-            reason, fix = "ONNX Runtime is not installed.", fixes.pip(*INSTALL)
+            reason, fix = "ONNX Runtime is not installed.", fixes.install(ONNXRUNTIME)
         else:
             reason = f"ONNX Runtime is installed, but does not load: {one_line(cause)}."
             board = read_board()
-            fix = fixes.pip(*INSTALL, "--force-reinstall")
+            fix = fixes.reinstall(ONNXRUNTIME)
             fix = fixes.install_onnxruntime_gpu(board) if board.kind == "jetson" else fix
         raise fixes.FixableError(reason, fix) from cause
     return onnxruntime
@@ -90,7 +91,20 @@ def _refuse_known_crashes() -> None:
     on_arm = platform.machine() == "aarch64"
     if release(version) == (1, 21, 0) and on_arm and "asimdhp" not in read_board().features:
         reason = "ONNX Runtime 1.21.0 uses instructions that this processor lacks."
-        raise fixes.FixableError(reason, fixes.pip(*INSTALL))
+        raise fixes.FixableError(reason, fixes.install(ONNXRUNTIME))
+    if on_arm and aborts_with_cores_offline(version) and has_cores_offline() and not _is_for_gpu():
+        reason = (
+            f"ONNX Runtime {version} aborts while some cores are offline, as they are in a "
+            "Jetson's lower power modes."
+        )
+        raise fixes.FixableError(reason, fixes.install(ONNXRUNTIME))
+
+
+def _is_for_gpu() -> bool:
+    """The builds for JetPack lack the assertion that aborts, and no other build has their GPU."""
+    spec = importlib.util.find_spec("onnxruntime")
+    folder = Path(spec.origin if spec and spec.origin else "").parent
+    return (folder / "capi/libonnxruntime_providers_cuda.so").exists()
 
 
 def require_provider(ort: Any, provider: str) -> None:

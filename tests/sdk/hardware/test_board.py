@@ -135,7 +135,7 @@ def test_an_edge_tpu_tells_its_heat(tmp_path, millidegrees, expected):
 
 def test_fixes_fit_the_jetpack(tmp_path):
     board = Board(kind="jetson", jetpack="6.2")
-    assert fixes.install_cuda_python(board).endswith("'cuda-python==12.6.*'")
+    assert " install 'cuda-python==12.6.*'" in fixes.install_cuda_python(board)
     assert "JetPack 6.2" in fixes.install_onnxruntime_gpu(board)
     assert fixes.install_tensorrt(board, tmp_path) == "sudo apt install python3-libnvinfer"
     (tmp_path / "usr/lib/python3.10/dist-packages/tensorrt").mkdir(parents=True)

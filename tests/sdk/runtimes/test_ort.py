@@ -63,7 +63,7 @@ def test_settings_metadata_and_names_reach_the_caller():
     [
         ("1.16.3", "2.0.2", (), "numpy<2"),
         ("1.16.3", "1.26.4", (), None),
-        ("1.21.0", "2.0.2", ("asimd",), "onnxruntime!=1.21.0"),
+        ("1.21.0", "2.0.2", ("asimd",), "onnxruntime>=1.16,!=1.21.0"),
         ("1.21.0", "2.0.2", ("asimd", "asimdhp"), None),
         ("1.21.1", "2.0.2", ("asimd",), None),
     ],

@@ -257,4 +257,4 @@ def test_a_missing_runtime_gives_its_install_command(tmp_path):
     with Child({"PYTHONPATH": str(tmp_path)}) as child:
         found = child.call(probe, "litert", "cpu", timeout=120)
     assert (found.available, found.version) == (False, None)
-    assert found.fix.endswith(" -m pip install --upgrade ai-edge-litert")
+    assert found.fix.endswith(" -m pip install ai-edge-litert")
