@@ -21,7 +21,6 @@ from sdk.hardware.cpus import allowed_cpus
 from sdk.hardware.targets import Target, find_target
 from sdk.interface import Preparation, TensorSpec
 from sdk.runtimes.backends import backends_for, open_runner
-from sdk.runtimes.litert.ends import read_ends
 from sdk.runtimes.model_formats import BUNDLE, ONNX, PYTORCH, TFLITE, ModelFormat
 from sdk.runtimes.runner import RunnerConfig
 from sdk.runtimes.torch.files import file_kind, load_script
@@ -87,7 +86,8 @@ def _open_file(model_format: ModelFormat, path: Path, worker: BuildWorker) -> Op
         launch = worker.call(_describe, model_format.runner_config(path, allowed_cpus()))
     except (InferenceError, ChildError) as cause:
         raise InputError(f"Cannot open '{path}': {cause}") from cause
-    return OpenedModel(model_format, launch, launch.outputs)
+    ends = model_format.recorded_ends(path)
+    return OpenedModel(model_format, launch, ends.judged if ends else launch.outputs)
 
 
 def _open_onnx(model: Any, target: Target, folder: Path, worker: BuildWorker) -> OpenedModel:
@@ -99,9 +99,7 @@ def _open_onnx(model: Any, target: Target, folder: Path, worker: BuildWorker) ->
 
 def _open_tflite(path: Path, worker: BuildWorker) -> OpenedModel:
     precision = describe(path).precision
-    opened, ends = _open_file(TFLITE, path, worker), read_ends(path)
-    judged = ends.judged if ends else opened.judged
-    return dataclasses.replace(opened, judged=judged, precision=precision)
+    return dataclasses.replace(_open_file(TFLITE, path, worker), precision=precision)
 
 
 def _open_variant(path: Path, name: str | None, folder: Path) -> OpenedModel:

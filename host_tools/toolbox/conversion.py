@@ -34,7 +34,7 @@ from sdk.base.text import suggest
 from sdk.bundle.manifest import Accuracy, Binding, Verdict
 from sdk.errors import ChildError, ConversionError, InferenceError, InputError
 from sdk.interface import TensorSpec
-from sdk.runtimes.litert.ends import Ends, append_ends, read_ends
+from sdk.runtimes.ends import Ends
 from sdk.runtimes.model_formats import ONNX, PYTORCH, TENSORRT, TFLITE, ModelFormat
 
 # What `to` may be, and the format of the file that it writes.
@@ -208,10 +208,10 @@ def _to_variant(
     bindings = (converted.input_bindings, converted.output_bindings)
     ends = Ends(original.inputs, original.outputs, original.judged, *bindings)
     if original.is_ready_made:  # The compiler keeps the names that a record refers to.
-        ends = read_ends(original.path) or ends
-    if recipe.format == TFLITE:
-        draft = Path(shutil.copyfile(converted.path, folder / "result.tflite"))
-        append_ends(draft, ends)
+        ends = original.format.recorded_ends(original.path) or ends
+    if recipe.format.append_ends:
+        draft = Path(shutil.copyfile(converted.path, folder / "result"))
+        recipe.format.append_ends(draft, ends)
         converted = dataclasses.replace(converted, path=draft)
     notes = [*job.notes, *converted.notes]
     if converted.mapped_operators:

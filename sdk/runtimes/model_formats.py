@@ -9,8 +9,9 @@ from typing import Callable, NamedTuple
 from msgspec.structs import replace
 
 from sdk.bundle import BUNDLE_SUFFIX
+from sdk.runtimes.ends import Ends
+from sdk.runtimes.litert import ends as tflite_ends
 from sdk.runtimes.litert.edgetpu import is_compiled
-from sdk.runtimes.litert.ends import with_original_ends
 from sdk.runtimes.runner import RunnerConfig
 from sdk.runtimes.torch.files import file_kind
 
@@ -38,6 +39,9 @@ class ModelFormat(NamedTuple):
     configure: Callable[[RunnerConfig], RunnerConfig] | None = None
     # Recognises a file whose format has no magic bytes.
     sniff: Callable[[Path], bool] | None = None
+    # For a format whose converter changes the inputs and outputs: these two keep the original's.
+    append_ends: Callable[[Path, Ends], None] | None = None
+    read_ends: Callable[[Path], Ends | None] | None = None
 
     @property
     def runtime(self) -> str:
@@ -52,7 +56,13 @@ class ModelFormat(NamedTuple):
         assert self.backend is not None, f"{self.noun} has no runtime of its own"
         runtime, provider = self.backend
         config = RunnerConfig(path=str(path), runtime=runtime, provider=provider, threads=threads)
+        if ends := self.recorded_ends(path):
+            config = ends.apply_to(config)
         return self.configure(config) if self.configure else config
+
+    def recorded_ends(self, path: Path) -> Ends | None:
+        """The original's inputs and outputs, if `edge convert` recorded them in the file."""
+        return self.read_ends(path) if self.read_ends else None
 
     def weights_beside(self, path: Path) -> Path | None:
         """Where a plain file at `path` has its weights, if this is a format of two files."""
@@ -78,9 +88,7 @@ def weights_line(sha256: str) -> bytes:
 
 
 def _configure_tflite(config: RunnerConfig) -> RunnerConfig:
-    if is_compiled(config.path):
-        config = replace(config, provider="edgetpu")
-    return with_original_ends(config)
+    return replace(config, provider="edgetpu") if is_compiled(config.path) else config
 
 
 def _is_pytorch(path: Path) -> bool:
@@ -103,6 +111,8 @@ TFLITE = ModelFormat(
     magic=rb"....TFL3",
     backend=("litert", "cpu"),
     configure=_configure_tflite,
+    append_ends=tflite_ends.append_ends,
+    read_ends=tflite_ends.read_ends,
 )
 TENSORRT = ModelFormat(
     "tensorrt",
