@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 
 from host_tools.converters.base import Converted, ConverterInput
-from host_tools.converters.tflite.check import batched_inputs
 from host_tools.converters.tflite.interface import describe
 from host_tools.converters.tflite.layouts import disturbed, fits, moved, relative_error
 from host_tools.graph.files.checks import check_file
@@ -20,6 +19,7 @@ from sdk.errors import ConversionError, InferenceError, InputError
 from sdk.interface import Tensors, TensorSpec, format_shape
 from sdk.runtimes.backends import open_runner
 from sdk.runtimes.model_formats import ONNX, format_by_magic
+from sdk.runtimes.rows import batched_inputs
 from sdk.runtimes.runner import Runner, RunnerConfig
 
 _MAX_MAPPINGS = 256

@@ -44,10 +44,6 @@ def unconvertible(model: ir.Model) -> list[str]:
     return [*shape_problems(input_specs(model)), *graph_problems(model)]
 
 
-def batched_inputs(inputs: Sequence[TensorSpec]) -> list[str]:
-    return [spec.name for spec in inputs if spec.shape and isinstance(spec.shape[0], str)]
-
-
 def shape_problems(inputs: Sequence[TensorSpec]) -> list[str]:
     """Only a batch may vary: the first dimension, of one size for all the inputs that have it."""
     batches = {spec.shape[0] for spec in inputs if spec.shape and isinstance(spec.shape[0], str)}

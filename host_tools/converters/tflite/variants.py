@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from host_tools.converters.base import Converted, ConverterInput, NotApplicableError
 from host_tools.converters.tflite.binding import bind, open_bound, single_rows
-from host_tools.converters.tflite.check import batched_inputs, graph_problems, shape_problems
+from host_tools.converters.tflite.check import graph_problems, shape_problems
 from host_tools.converters.tflite.environment import run_worker
 from host_tools.converters.tflite.graph import Graph, flatbuffer_tools, tally
 from host_tools.converters.tflite.int8.quantization import quantize
@@ -22,6 +22,7 @@ from host_tools.graph.simplify.simplification import simplify_model
 from host_tools.graph.walking import constants
 from sdk.base.text import one_line
 from sdk.errors import ConversionError, InferenceError
+from sdk.runtimes.rows import batched_inputs
 
 # The quantizer needs ranges from inside these, which no run shows.
 _FUSED_LAYERS = [

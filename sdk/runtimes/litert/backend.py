@@ -14,13 +14,14 @@ import numpy as np
 
 from sdk.base.text import one_line, suggest
 from sdk.bundle.manifest import Binding
-from sdk.errors import EdgeError, InferenceError, InputError
+from sdk.errors import EdgeError, InferenceError
 from sdk.hardware import fixes
 from sdk.hardware.capability import Capability
 from sdk.interface import Array, Tensors, TensorSpec
 from sdk.runtimes.litert import edgetpu
 from sdk.runtimes.litert.state import State, find_state
 from sdk.runtimes.litert.tensors import Port, own_spec
+from sdk.runtimes.rows import run_by_rows
 from sdk.runtimes.runner import Runner, RunnerConfig
 
 # A TFLite file that computes y = x + x on two floats.
@@ -54,13 +55,7 @@ class LiteRtRunner(Runner):
         self._shapes = {int(found["index"]): tuple(found["shape"]) for found in inputs.values()}
 
     def run(self, feeds: Tensors) -> Tensors:
-        counts = {len(feeds[name]) for name in self._batched}
-        if counts <= {1}:
-            return self._run_once(feeds)
-        if len(counts) > 1:
-            sizes = ", ".join(f"'{name}' has {len(feeds[name])}" for name in self._batched)
-            raise InputError(f"The inputs must have the same number of rows: {sizes}.")
-        return self._run_rows(feeds, counts.pop())
+        return run_by_rows(self._run_once, self._batched, feeds)
 
     def graph_share(self, feeds: Tensors) -> float | None:
         # A compiled file no longer says how many operators went into its Edge TPU part.
@@ -69,16 +64,6 @@ class LiteRtRunner(Runner):
     def close(self) -> None:
         self._interpreter = None
         self._options.clear()  # They hold the Edge TPU too.
-
-    def _run_rows(self, feeds: Tensors, count: int) -> Tensors:
-        if count == 0:
-            blank = {name: _blank_row(feeds[name]) for name in self._batched}
-            return {name: row[:0] for name, row in self._run_once({**feeds, **blank}).items()}
-        rows = [
-            self._run_once({**feeds, **{name: feeds[name][i : i + 1] for name in self._batched}})
-            for i in range(count)
-        ]
-        return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
 
     def _run_once(self, feeds: Tensors) -> Tensors:
         arrays = {port.index: port.encode(feeds[port.spec.name]) for port in self._input_ports}
@@ -122,10 +107,6 @@ class LiteRtRunner(Runner):
             self._interpreter.resize_tensor_input(index, shape)
         self._interpreter.allocate_tensors()
         self._shapes = shapes
-
-
-def _blank_row(like: Array) -> Array:
-    return np.full((1, *like.shape[1:]), "" if like.dtype == object else 0, like.dtype)
 
 
 def open_runner(launch: RunnerConfig) -> Runner:
