@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from importlib import metadata
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from host_tools.base.worker import BuildWorker
@@ -166,11 +167,10 @@ def _tool_versions(original: Original, variants: tuple[Variant, ...]) -> dict[st
     versions = {"edgeship": VERSION}
     runtimes = {original.runtime, *(RECIPES[variant.name].runtime for variant in variants)}
     runtimes |= {each.runtime for variant in variants for each in variant.rechecks}
-    if "litert" in runtimes - {original.runtime}:
-        from host_tools.converters.tflite.environment import CONVERTER
-
-        tool, _, version = CONVERTER.partition("==")
-        versions[tool] = version
+    for variant in () if original.is_ready_made else variants:
+        if converter := RECIPES[variant.name].tool:
+            tool, _, version = resolve_name(converter).pin.partition("==")
+            versions[tool] = version
     for tool in sorted(
         tool for each in BACKENDS if each.runtime in runtimes for tool in each.tools
     ):

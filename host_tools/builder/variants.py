@@ -7,6 +7,7 @@ from sdk.errors import InputError
 from sdk.runtimes.model_formats import ONNX, TFLITE, ModelFormat
 
 _IN = "host_tools.converters"
+_ONNX2TF = f"{_IN}.tflite.environment:ONNX2TF"
 _OF_TFLITE = ("tflite-fp32", "onnx-fp32")
 
 
@@ -26,6 +27,8 @@ class VariantRecipe:
     built_from: str | None = None
     # Takes a file that the user supplies with --variant-file, in place of the converter.
     adopter: str | None = None
+    # "module:name" of the `Tool` that its file comes through. A bundle records that one's version.
+    tool: str | None = None
     # It starts a program that may change unseen, so its result is never cached.
     uses_outside_tool: bool = False
     # It searches for a form within the limit, once the first of these that applies has missed it.
@@ -130,6 +133,7 @@ RECIPES = {
             "fp32",
             "litert",
             f"{_IN}.tflite.variants:to_tflite_fp32",
+            tool=_ONNX2TF,
             summary="The model converted to TFLite, in full precision.",
         ),
         VariantRecipe(
@@ -141,6 +145,7 @@ RECIPES = {
             calibrates=True,
             needs_samples=True,
             built_from="tflite-fp32",
+            tool=_ONNX2TF,
             fallbacks=_OF_TFLITE,
             summary="The TFLite model in static int8, with int8 inputs and outputs.",
         ),
@@ -153,6 +158,7 @@ RECIPES = {
             calibrates=True,
             needs_samples=True,
             built_from="tflite-int8",
+            tool=_ONNX2TF,
             adopter=f"{_IN}.edgetpu.compiler:adopt_compiled",
             uses_outside_tool=True,
             fallbacks=_OF_TFLITE,

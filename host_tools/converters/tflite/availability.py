@@ -3,8 +3,8 @@
 import platform
 import sysconfig
 
-from host_tools.base.extras import install_command
 from host_tools.converters.base import NotApplicableError
+from host_tools.converters.tools import needs_extra
 
 # The oldest for which the converter's ONNX Runtime has a wheel.
 _OLDEST_MACOS = 14
@@ -13,7 +13,7 @@ _OLDEST_MACOS = 14
 def missing_extra() -> NotApplicableError:
     if host := _without_litert():
         return _refusal(f"LiteRT has no build for {host}")
-    return NotApplicableError(f"TFLite needs an extra: {install_command('tflite')}")
+    return needs_extra("TFLite")
 
 
 def require_converter_wheels() -> None:

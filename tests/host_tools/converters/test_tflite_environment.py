@@ -80,7 +80,7 @@ def test_a_cache_that_cannot_be_written_is_explained(cache):
 @pytest.mark.full
 def test_two_makers_replace_a_broken_environment_with_only_the_hosts_python(cache, monkeypatch):
     monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
-    (environment._folder() / "bin").mkdir(parents=True)
+    (environment.ONNX2TF.folder / "bin").mkdir(parents=True)
     steps = []
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(converter_python, [steps.append] * 2)
