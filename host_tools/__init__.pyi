@@ -1,4 +1,4 @@
-# The public functions. `__init__.py` reads this list, and imports each on first use.
+# The public names. `__init__.py` reads this list, and imports each on first use.
 from host_tools.benchmark.bench import bench as bench
 from host_tools.benchmark.runs import bench_history as bench_history
 from host_tools.dashboard.server import open_dashboard as open_dashboard
@@ -16,6 +16,7 @@ from host_tools.enrolment.keys import replace_keys as replace_keys
 from host_tools.enrolment.keys import revoke_key as revoke_key
 from host_tools.enrolment.register import list_devices as list_devices
 from host_tools.enrolment.register import remove_device as remove_device
+from host_tools.fleet.logins import Credentials as Credentials
 from host_tools.graph.surgery.editing import edit as edit
 from host_tools.graph.surgery.extraction import extract as extract
 from host_tools.graph.surgery.splitting import split as split
@@ -29,3 +30,4 @@ from host_tools.toolbox.comparing.comparison import compare as compare
 from host_tools.toolbox.conversion import convert as convert
 from host_tools.toolbox.quantization import quantize as quantize
 from host_tools.toolbox.simplifying import simplify as simplify
+from sdk.protocol.broker import Broker as Broker

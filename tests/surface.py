@@ -72,6 +72,8 @@ def _host_names():
     for name in host_tools.__all__:
         function = getattr(host_tools, name)
         yield from _parameters(f"host_tools.{name}", function)
+        if inspect.isclass(function):
+            continue
         returned = inspect.signature(function).return_annotation
         yield f"host_tools.{name} gives {', '.join(each.__name__ for each in records_in(returned))}"
         yield from _fields(returned, set())

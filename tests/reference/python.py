@@ -111,7 +111,8 @@ def _functions_in_the_order_of_the_commands():
         for command in host_commands()
         for name in sorted(re.findall(r"host_tools\.(\w+)\(", inspect.getsource(command.function)))
     }
-    uncalled = set(host_tools.__all__) - {each.__name__ for each in functions}
+    public = {name for name in host_tools.__all__ if inspect.isfunction(getattr(host_tools, name))}
+    uncalled = public - {each.__name__ for each in functions}
     assert not uncalled, f"No command calls {uncalled} as host_tools.NAME(...)."
     return functions
 
@@ -177,8 +178,9 @@ def _settings(hints, results):
     """The records that a caller builds and passes in."""
     for each in dict.fromkeys(record for hint in hints for record in records_in(hint)):
         if each not in results:
+            assert each.__name__ in host_tools.__all__, f"Export {each.__name__}."
             yield f"### {each.__name__}"
-            yield paragraph(f"{source.docstring(each)} Import it from `{each.__module__}`.")
+            yield paragraph(f"{source.docstring(each)} Import it from `host_tools`.")
             yield "\n".join(map(bullet, _fields(each)))
 
 
