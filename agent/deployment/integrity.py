@@ -32,6 +32,9 @@ class IntegrityCheck:
     def is_due(self) -> bool:
         return time.monotonic() >= self._due or self._stamp != self._store_stamp()
 
+    def make_due(self) -> None:
+        self._due = 0.0
+
     def problems(self, job: Job, models: list[str], runtimes: str) -> dict[str, str]:
         """What is wrong with each of `models` that needs work."""
         self._stamp, self._due = self._store_stamp(), time.monotonic() + _THOROUGH_SECONDS

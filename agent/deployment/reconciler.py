@@ -218,6 +218,9 @@ class Reconciler:
         return self._checkup.problems(job, models, fingerprint(self.probe.current(job)))
 
     def _looked(self, finished: Finished) -> None:
+        if isinstance(finished.error, CancelledError):  # It made way for a rollback.
+            self._checkup.make_due()
+            return
         if finished.error is not None:
             log.warning("Looking over the store failed: %s", one_line(finished.error))
             return

@@ -211,3 +211,26 @@ def test_a_repair_that_keeps_failing_reports_its_cause_and_one_obstacle(
     problem = device.reconciler.problems["m"]
     assert problem.startswith("The stored file of onnx-fp32")
     assert (problem.count("The link is down."), problem.endswith("The link is down.")) == (1, True)
+
+
+def test_a_cancelled_integrity_check_is_no_failure_and_runs_again(
+    host, tmp_path, monkeypatch, caplog
+):
+    device = Device(tmp_path, host, SimpleNamespace(random=lambda: 0.5), monkeypatch)
+    entry = Entry("m", 1, next(iter(host.manifests)))
+    device.hear(VerifiedEntry(entry, wire.sign(entry, KEY, "fleet", "cam-1")))
+    while device.advance():
+        pass
+    for blob in device.store.blobs.folder.iterdir():
+        blob.write_bytes(b"damaged")
+    device.reconciler.look_again()
+    device.advance()
+    device.reconciler.job.cancel()
+    while device.advance():
+        pass
+    assert "failed" not in caplog.text
+
+    device.reconciler.look_again()
+    for _ in range(3):
+        device.advance()
+    assert "damaged" in device.reconciler.problems["m"]
