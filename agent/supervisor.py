@@ -130,7 +130,6 @@ class Supervisor:
         }
 
     def run(self, should_stop: Callable[[], bool], *, resume_later: bool = True) -> None:
-        log.info("edgeship %s runs as '%s' on %s.", VERSION, self._config.name, self._store.root)
         notifier = Notifier()
         self._changed()
         self._desk.start()
@@ -139,6 +138,7 @@ class Supervisor:
             ledger_path(self._store): partial(write_ledger, self._store, self.ledger),
         }
         store_watch = StoreWatch(self._store, own_files)
+        log.info("edgeship %s runs as '%s' on %s.", VERSION, self._config.name, self._store.root)
         notifier.ready()
         next_tick = 0.0
         try:
