@@ -15,13 +15,12 @@ from msgspec.structs import replace
 
 from sdk.base.network import is_loopback
 from sdk.base.text import read_text_file
+from sdk.base.tls import client_context
 from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError
 
 # Where, on a device's loopback, a host's ssh tunnel ends.
 TUNNEL_PORT = 18830
-# OpenSSL's X509_V_ERR_CERT_NOT_YET_VALID and X509_V_FLAG_NO_CHECK_TIME, for a clock that is behind.
-NOT_YET_VALID, NO_CHECK_TIME = 9, 0x200000
 _PORTS = {"mqtt": 1883, "mqtts": 8883}
 # With fleet, device and channel after it, a topic stays within AWS IoT's seven slashes.
 _PREFIX = re.compile(r"[\w.-]{1,32}(/[\w.-]{1,32}){0,3}", re.ASCII)
@@ -133,7 +132,7 @@ class Broker(Struct, frozen=True, omit_defaults=True):
 
     def tls_context(self) -> ssl.SSLContext:
         try:
-            context = ssl.create_default_context(cadata=_pem(self.ca) if self.ca else None)
+            context = client_context(_pem(self.ca) if self.ca else None)
             if self.server_name:
                 _expect_name(context, self.server_name)
             if self.certificate:

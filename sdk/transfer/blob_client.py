@@ -17,8 +17,8 @@ from urllib.error import HTTPError, URLError
 from urllib.parse import SplitResult, urljoin, urlsplit
 
 from sdk.base.text import one_line
+from sdk.base.tls import NO_CHECK_TIME, NOT_YET_VALID, client_context
 from sdk.errors import LinkError
-from sdk.protocol.broker import NO_CHECK_TIME, NOT_YET_VALID
 
 _SILENT_SECONDS = 30
 _MOST_REDIRECTS = 5
@@ -109,7 +109,7 @@ class BlobClient:
             urllib.request.UnknownHandler(),
         ]
         if parts.scheme == "https":
-            self._tls = self._tls or ssl.create_default_context()
+            self._tls = self._tls or client_context()
             handlers.append(urllib.request.HTTPSHandler(context=self._tls))
         for handler in handlers:
             opener.add_handler(handler)
