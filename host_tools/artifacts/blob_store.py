@@ -15,7 +15,7 @@ from sdk.errors import LinkError
 from sdk.limits import MIB
 from sdk.protocol.messages import BlobSource
 from sdk.protocol.sealing import seal
-from sdk.transfer.blob_client import BlobClient, BlobStoreError
+from sdk.transfer.blob_client import BlobClient, BlobStoreError, WrongRegionError
 
 _TRIAL = b"edgeship wrote this to try the store. It may be deleted.\n"
 
@@ -61,15 +61,25 @@ def download(settings: BlobSettings, blob: Blob, path: Path) -> None:
             raise BlobStoreError(f"its file {blob.sha256} is not what was uploaded. Delete it")
 
 
-def try_blobs(settings: BlobSettings, progress: Progress) -> None:
-    """Write as a host and read as a device."""
+def try_blobs(settings: BlobSettings, progress: Progress) -> BlobSettings:
+    """Write as a host and read as a device. Return the settings with the bucket's real region.
+
+    boto3 finds the region by itself, but a device has to be told.
+    """
     progress(f"trying {settings.url}")
     with tempfile.TemporaryDirectory() as folder:
         trial, blob = Path(folder, "trial"), Blob.of_bytes(_TRIAL)
         trial.write_bytes(_TRIAL)
         with _failing_as(f"Cannot upload to {settings.url}", WRITE_KEY):
             open_writer(settings).upload(blob.sha256, trial)
-        download(settings, blob, trial)
+        try:
+            download(settings, blob, trial)
+        except LinkError as error:
+            if not isinstance(error.__cause__, WrongRegionError):
+                raise
+            settings = settings.in_region(error.__cause__.region)
+            download(settings, blob, trial)
+    return settings
 
 
 @contextmanager

@@ -74,12 +74,14 @@ def init(
     if store is not None and check:
         from host_tools.artifacts.blob_store import try_blobs
 
-        try_blobs(store, progress)
+        store = try_blobs(store, progress)
     if chosen is not None or embedded:
         fleet.set_broker(chosen)
     if store is not None or no_blobs:
         fleet.set_blobs(store)
     notes = _left_behind(fleet, before)
+    if store is not None and store.url != blobs:
+        notes.append(f"The bucket is in another region, so its URL was saved as {store.url}.")
     if chosen is not None and check and (fault := share(fleet)):
         notes.append(fault)
     return _summary(fleet, notes)

@@ -6,10 +6,12 @@ from typing import NamedTuple
 from urllib.parse import parse_qsl, urlsplit
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sdk.base.network import is_loopback
 from sdk.base.text import suggest
 from sdk.errors import InputError
+from sdk.transfer.blob_client import REGION
 
 READ_KEY, WRITE_KEY = "EDGE_BLOBS_READ_KEY", "EDGE_BLOBS_WRITE_KEY"
 _FORMS = "Write s3://BUCKET/PREFIX?region=REGION, or https://HOST/PATH."
@@ -17,6 +19,10 @@ _FORMS = "Write s3://BUCKET/PREFIX?region=REGION, or https://HOST/PATH."
 _PATH = re.compile(r"(/(?!\.+(/|$))[\w.~-]+)*/?", re.ASCII)
 _KEY = re.compile(r"[!-9;-~]{1,128}:[ -~]{1,512}")
 _LONGEST_URL = 500
+# By the first word of a region's name. All other public regions are under amazonaws.com.
+_AWS_DOMAINS = {"cn": "amazonaws.com.cn", "eusc": "amazonaws.eu"}
+# AWS starts the id of a temporary key with this.
+_TEMPORARY_KEY = "ASIA"
 
 
 class Bucket(NamedTuple):
@@ -29,7 +35,8 @@ class Bucket(NamedTuple):
 
     @property
     def url(self) -> str:
-        aws = f"s3.{self.region}.amazonaws.com" + ".cn" * self.region.startswith("cn-")
+        domain = _AWS_DOMAINS.get(self.region.partition("-")[0], "amazonaws.com")
+        aws = f"s3.{self.region}.{domain}"
         # A dot in the name would not match AWS's certificate.
         if self.endpoint is None and "." not in self.name:
             return f"https://{self.name}.{aws}/{self.prefix}".rstrip("/")
@@ -68,6 +75,11 @@ class BlobSettings(Struct, frozen=True, omit_defaults=True):
         """Set where devices speak to S3 itself, and not to a cache in front of it."""
         return self.bucket.region if self.bucket and "read" not in self._options else None
 
+    def in_region(self, region: str) -> "BlobSettings":
+        address, _, query = self.url.partition("?")
+        others = [each for each in query.split("&") if each and not each.startswith("region=")]
+        return replace(self, url=f"{address}?{'&'.join([*others, f'region={region}'])}")
+
     @property
     def _options(self) -> dict[str, str]:
         return dict(parse_qsl(urlsplit(self.url).query, keep_blank_values=True))
@@ -89,6 +101,13 @@ def blob_settings(url: str, allow_plaintext: bool = False) -> BlobSettings:
         raise InputError(
             f"{READ_KEY} is the same as {WRITE_KEY}, so every device could write. Make a key "
             "that can only read."
+        )
+    is_aws = settings.bucket is not None and settings.bucket.endpoint is None
+    if is_aws and any(name.startswith(_TEMPORARY_KEY) for name in names):
+        raise InputError(
+            f"{READ_KEY} or {WRITE_KEY} holds a temporary AWS key, which needs a session token "
+            "and expires. Use an IAM user's key. To upload with temporary credentials, unset "
+            f"{WRITE_KEY} and use the AWS_* variables."
         )
     return settings
 
@@ -120,8 +139,7 @@ def _check_url(settings: BlobSettings) -> None:
         if not value:
             raise InputError(f"The blob store's option {option!r} is empty. Give it, or drop it.")
     if bucket and not (
-        re.fullmatch(r"[a-z0-9][a-z0-9.-]{1,62}", parts.netloc)
-        and re.fullmatch(r"[a-z0-9-]{1,40}", bucket.region)
+        re.fullmatch(r"[a-z0-9][a-z0-9.-]{1,62}", parts.netloc) and REGION.fullmatch(bucket.region)
     ):
         raise ValueError
 

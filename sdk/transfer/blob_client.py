@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import hmac
+import re
 import ssl
 import time
 import urllib.request
@@ -20,11 +21,13 @@ from sdk.base.text import one_line
 from sdk.base.tls import NO_CHECK_TIME, NOT_YET_VALID, client_context
 from sdk.errors import LinkError
 
+REGION = re.compile(r"[a-z0-9-]{1,40}")
 _SILENT_SECONDS = 30
 _MOST_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
 # S3 refuses a signature whose time is 15 minutes off.
 _TOLERATED_SKEW_SECONDS = 60
+_DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _NO_BODY = hashlib.sha256().hexdigest()
 
 
@@ -39,6 +42,14 @@ class BlobStoreError(LinkError):
     def is_refusal(self) -> bool:
         """Asking again at once would get the same answer."""
         return self.status is not None and self.status < 500 and self.status not in (408, 429)
+
+
+class WrongRegionError(BlobStoreError):
+    """S3 says that the bucket is in `region`, and the request named another."""
+
+    def __init__(self, region: str) -> None:
+        super().__init__(f"the bucket is in the region {region}", HTTPStatus.BAD_REQUEST)
+        self.region = region
 
 
 class BlobClient:
@@ -87,6 +98,7 @@ class BlobClient:
                 return self._open(method, url, headers)
             except HTTPError as error:
                 error.close()
+                self._check_region(error)
                 if error.code in _REDIRECTS and "Location" in error.headers:
                     url = _redirected(url, error.headers["Location"])
                 elif not self._learn_time(error):
@@ -126,6 +138,15 @@ class BlobClient:
             return {"Authorization": f"Basic {base64.b64encode(self._key.encode()).decode()}"}
         return s3_signature(method, url, self._region, self._key, time.time() + self._skew)
 
+    def _check_region(self, refusal: HTTPError) -> None:
+        """A redirect to a signed address can be followed, whichever region it names."""
+        region = refusal.headers.get("x-amz-bucket-region", "")
+        is_misdirected = refusal.code in (301, 307, 400) and "?" not in refusal.headers.get(
+            "Location", ""
+        )
+        if is_misdirected and REGION.fullmatch(region) and self._region not in (None, region):
+            raise WrongRegionError(region) from None
+
     def _learn_time(self, refusal: HTTPError) -> bool:
         date = parsedate_tz(refusal.headers.get("Date", ""))
         if date is None or self._region is None or refusal.code not in (400, 401, 403):
@@ -147,7 +168,9 @@ def s3_signature(
     """The headers of AWS Signature Version 4, for a request with no query and no body."""
     name, _, secret = key.partition(":")
     moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(now))
-    headers = {"host": url.netloc, "x-amz-content-sha256": _NO_BODY, "x-amz-date": moment}
+    # Proxies bring the host into this form, which would break a signature of any other.
+    host = re.sub(f"{_DEFAULT_PORTS[url.scheme]}$", "", url.netloc.lower())
+    headers = {"host": host, "x-amz-content-sha256": _NO_BODY, "x-amz-date": moment}
     lines, signed = [f"{header}:{value}" for header, value in headers.items()], ";".join(headers)
     request = "\n".join([method, url.path, "", *lines, "", signed, _NO_BODY])
     scope = f"{moment[:8]}/{region}/s3/aws4_request"
