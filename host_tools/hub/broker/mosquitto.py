@@ -26,8 +26,10 @@ _MACOS_OPEN_MAX = 10_240
 _OTHER_PLACES = ("/usr/sbin", "/usr/local/sbin", "/opt/homebrew/sbin")
 # A client chooses its id, so the login is taken from the line's very end.
 _ARRIVED = re.compile(r"New client connected from \S+ as (.*) \(p\d+, c\d, k\d+, u'([\w-]+)'\)\.")
+# From 2.1.1 on, the client's address follows its id, and every such line says "disconnected".
 _LEFT = re.compile(
-    r"Client (.*?)(?: \[\S+\])? (?:disconnected|closed its connection|has exceeded timeout).*"
+    r"Client (.*?)(?: \[\S+\])? (?:(?:been )?disconnected|closed its conn|has exceeded timeout).*"
+    r"|Bad socket read/write on client (.*): .*"
 )
 _RUNNING = re.compile(r"mosquitto version (\d+)\.\S+ running")
 
@@ -154,7 +156,7 @@ class Mosquitto:
             if len(self._connections) > _MOST_CLIENTS:
                 del self._connections[next(iter(self._connections))]
         elif found := _LEFT.fullmatch(line):
-            self._connections.pop(found[1], None)
+            self._connections.pop(found[1] or found[2], None)
         elif found := _RUNNING.fullmatch(line):
             self._version = int(found[1])
             self._changed.notify_all()
