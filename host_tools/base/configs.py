@@ -13,7 +13,7 @@ from sdk.errors import InputError
 from sdk.protocol.broker import Broker
 from sdk.setup.config_text import parse_settings
 
-_ADDRESS = ("url", "prefix", "ca", "server_name", "allow_plaintext", "max_subscriptions")
+_ADDRESS = ("url", "prefix", "ca", "server_name", "alpn", "allow_plaintext", "max_subscriptions")
 _LOGIN = ("username", "password", "certificate", "private_key")
 
 

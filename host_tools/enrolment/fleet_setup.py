@@ -153,4 +153,5 @@ def _try(broker: Broker, fleet: str) -> None:
             why += ". Name its authority with --ca, and its host as its certificate does"
         elif event.cause in (Cause.LOST, Cause.TLS):
             why += ". Check whether that port speaks TLS, and whether it wants a --certificate"
+            why += " or --alpn" if broker.port == 443 else ""
     raise LinkError(f"Cannot use the broker {broker.url}: {why}. To set it anyway, add --no-check.")

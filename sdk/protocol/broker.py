@@ -24,6 +24,7 @@ TUNNEL_PORT = 18830
 _PORTS = {"mqtt": 1883, "mqtts": 8883}
 # With fleet, device and channel after it, a topic stays within AWS IoT's seven slashes.
 _PREFIX = re.compile(r"[\w.-]{1,32}(/[\w.-]{1,32}){0,3}", re.ASCII)
+_ALPN = re.compile(r"[!-~]{1,255}")
 # What PKCS #8 puts before the 32 bytes of an Ed25519 key (RFC 8410).
 _ED25519_HEADER = bytes.fromhex("302e020100300506032b657004220420")
 
@@ -44,6 +45,8 @@ class Broker(Struct, frozen=True, omit_defaults=True):
     keepalive: int = 120
     # The broker's limit for one connection, such as 50 on AWS IoT. A host then opens several.
     max_subscriptions: Optional[int] = None
+    # The protocol to name in the TLS handshake. AWS IoT needs "x-amzn-mqtt-ca" on port 443.
+    alpn: Optional[str] = None
 
     def __repr__(self) -> str:
         return f"Broker({self.url!r})"
@@ -114,6 +117,11 @@ class Broker(Struct, frozen=True, omit_defaults=True):
             self.ca or self.certificate or self.private_key or self.server_name
         ):
             raise InputError(f"Certificates have no effect on {self.url}. Use mqtts://.")
+        if self.alpn is not None and not (self.uses_tls and _ALPN.fullmatch(self.alpn)):
+            raise InputError(
+                f"ALPN {self.alpn!r} cannot be used at {self.url}. Use mqtts:// and one protocol "
+                "name, such as x-amzn-mqtt-ca."
+            )
         if self.private_key and not self.certificate:
             raise InputError("A private key needs its client certificate. Give both.")
         if self.password and not self.username:
@@ -125,7 +133,11 @@ class Broker(Struct, frozen=True, omit_defaults=True):
         if not 2 <= self.keepalive <= 1200:
             raise InputError(f"A keepalive of {self.keepalive} s is not within 2 to 1200.")
         if self.max_subscriptions is not None and self.max_subscriptions < 20:
-            raise InputError(f"{self.max_subscriptions} subscriptions are too few. It takes 20.")
+            raise InputError(
+                f"edgeship needs 20 subscriptions on a connection, and the limit is "
+                f"{self.max_subscriptions}. Raise it, or use another broker. EMQX's Serverless "
+                "plan has a fixed limit of 10."
+            )
         if self.uses_tls:
             self.tls_context()
         return self
@@ -135,6 +147,8 @@ class Broker(Struct, frozen=True, omit_defaults=True):
             context = client_context(_pem(self.ca) if self.ca else None)
             if self.server_name:
                 _expect_name(context, self.server_name)
+            if self.alpn:
+                context.set_alpn_protocols([self.alpn])
             if self.certificate:
                 with tempfile.TemporaryDirectory() as folder:  # `ssl` takes these only as a file.
                     chain = Path(folder, "client.pem")

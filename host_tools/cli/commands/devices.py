@@ -57,6 +57,14 @@ def init(
             help="Make at most this many subscriptions on one connection. AWS IoT allows 50.",
         ),
     ] = None,
+    alpn: Annotated[
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Name this protocol in the TLS handshake. AWS IoT needs x-amzn-mqtt-ca on port "
+            "443.",
+        ),
+    ] = None,
     allow_plaintext: Annotated[
         bool,
         Option(
@@ -104,11 +112,14 @@ def init(
         password = broker_password(username, password_file)
         settings = Broker(broker, "edgeship", username, password, ca, certificate, private_key)
         settings = replace(
-            settings, allow_plaintext=allow_plaintext, max_subscriptions=max_subscriptions
+            settings,
+            allow_plaintext=allow_plaintext,
+            max_subscriptions=max_subscriptions,
+            alpn=alpn,
         )
         settings = settings if prefix is None else replace(settings, prefix=prefix)
     elif any(
-        (ca, username, password_file, certificate, private_key, prefix, max_subscriptions)
+        (ca, username, password_file, certificate, private_key, prefix, max_subscriptions, alpn)
     ) or (allow_plaintext and blobs is None):
         raise InputError("Those options describe a broker. Give --broker URL with them.")
     with showing_progress() as progress:

@@ -1,5 +1,6 @@
 """Who gets which login at a stock broker."""
 
+import ssl
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from host_tools.hub.config import read_hub_config
 from sdk.errors import InputError
 from sdk.protocol.broker import Broker
 from sdk.setup.device_config import read_config
-from tests.processes import Mosquitto
+from tests.processes import Mosquitto, free_port
+from tests.tools import edge
 
 OWN = Credentials("other", "its own")
 HOLDERS = {
@@ -70,3 +72,20 @@ def test_an_upgrade_leaves_a_device_its_login():
     host_tools.add_device("cam-1", output="first.toml", share_login=True)
     with pytest.raises(InputError, match="--share-login"):
         host_tools.add_device("cam-1", output="first.toml")
+
+
+def test_the_owners_alpn_reaches_every_holder_and_the_handshake(monkeypatch):
+    monkeypatch.setattr("host_tools.fleet.sync.sync", lambda *_, **__: None)
+    host_tools.init_hub("hub.toml")
+    url = f"mqtts://127.0.0.1:{free_port()}"
+    edge("init", "--broker", url, "--alpn", "x-amzn-mqtt-ca", "--no-check")
+    for name, (write, read) in HOLDERS.items():
+        write(output=name)
+        assert read(Path(name)).broker.alpn == "x-amzn-mqtt-ca"
+    broker = read_hub_config(host_tools.init_hub("hub.toml").config).broker
+    hello = ssl.MemoryBIO()
+    with pytest.raises(ssl.SSLWantReadError):
+        broker.tls_context().wrap_bio(ssl.MemoryBIO(), hello, False, broker.host).do_handshake()
+    assert b"x-amzn-mqtt-ca" in hello.read()
+    with pytest.raises(InputError, match="Use mqtts://"):
+        Broker("mqtt://127.0.0.1", alpn="mqtt").check()
