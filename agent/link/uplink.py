@@ -10,6 +10,7 @@ from sdk.bundle.signing import SigningKey
 from sdk.mqtt.events import Disconnected
 from sdk.mqtt.link import Link
 from sdk.mqtt.mailbox import Mailbox
+from sdk.protocol.broker import Broker
 from sdk.protocol.channels import READ_BY_DEVICE, Channel
 from sdk.protocol.messages import Message, Want
 from sdk.protocol.presence import beacon_of
@@ -42,10 +43,13 @@ class Uplink:
             self._link = Link(
                 trust.narrowed(broker),
                 client_id(config),
-                [self.topics.keys, *own],  # A revocation comes before the entries that it voids.
+                [self.topics.keys, *own],
                 mailbox,
                 on_device=True,
                 beacon=beacon_of(config.name, self._key, self.topics),
+                # A revocation must come before the entries that it voids. The embedded broker
+                # retains no key lists, because its host sends them along with the entries.
+                first=None if self._is_at_desk(broker) else self.topics.keys,
             )
 
     @property
@@ -56,13 +60,11 @@ class Uplink:
     def report_gap(self) -> float:
         """Seconds. AWS IoT takes one retained message a second on a topic, and drops the rest."""
         broker = self._config.broker
-        return 0.0 if broker is None or broker.is_loopback else 1.25
+        return 0.0 if broker is None or (broker.is_loopback and not broker.has_quotas) else 1.25
 
     def absence(self, event: Disconnected) -> str:
-        """The local device's broker, and a tunnel, are there only while a command runs."""
         broker = event.settings.broker
-        at_desk = broker.is_tunnel or (self._config.name == LOCAL_DEVICE and broker.is_loopback)
-        if at_desk and not event.lasting:
+        if self._is_at_desk(broker) and not event.lasting:
             return "waiting for an `edge` command"
         return f"not connected to {broker.url}: {event.reason}"
 
@@ -94,3 +96,7 @@ class Uplink:
     def close(self) -> None:
         if self._link is not None:
             self._link.close()
+
+    def _is_at_desk(self, broker: Broker) -> bool:
+        """The local device's broker, and a tunnel, are there only while a command runs."""
+        return broker.is_tunnel or (self._config.name == LOCAL_DEVICE and broker.is_loopback)

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 
 from sdk.base.process import Child
 from sdk.errors import ChildError, LinkError, TrustError
+from sdk.mqtt.connection import EMBEDDED_VERSION, VERSION_TOPIC
 from sdk.protocol import wire
 from sdk.protocol.broker import Broker
 from sdk.protocol.channels import Channel
@@ -69,7 +70,7 @@ class Endpoint:
         return name if is_will else None
 
     def allows(self, login: str, topic: str, *, writing: bool) -> bool:
-        if login == HOST or (topic == self._topics.keys and not writing):
+        if login == HOST or (topic in (self._topics.keys, VERSION_TOPIC) and not writing):
             return True
         device, _ = self._topics.parse(topic) or (None, None)
         return device == login
@@ -119,6 +120,7 @@ def _serve(door: Endpoint, port: int) -> int:
         listener = {"type": "tcp", "bind": f"127.0.0.1:{port}"}
         broker = LoopbackBroker({"listeners": {"default": listener}, "plugins": {}})
         await broker.start()
+        await broker.retain_message(None, VERSION_TOPIC, EMBEDDED_VERSION, 0)
         server: Any = broker._servers["default"].instance
         return int(server.sockets[0].getsockname()[1])
 

@@ -20,19 +20,21 @@ from sdk.mqtt.events import Cause, Connected, Oversized, Received, Resumed
 from sdk.mqtt.mailbox import Mailbox
 from sdk.mqtt.rate_limit import RateLimiter
 from sdk.mqtt.settings import LinkSettings
+from sdk.mqtt.subscriber import ANSWER_SECONDS, Subscriber
 from sdk.protocol.hub_names import DOMAIN
 
 log = logging.getLogger("edgeship")
 
-_HANDSHAKE_SECONDS = 30
+# Mosquitto and the embedded broker retain their names here. Both answer in order: they send a
+# subscription's retained message before they handle the client's next packet.
+VERSION_TOPIC, EMBEDDED_VERSION = "$SYS/broker/version", b"edgeship"
+_IN_ORDER_VERSIONS = (b"mosquitto version", EMBEDDED_VERSION)
 # OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH.
 _HOSTNAME_MISMATCH = 62
 # EMQX, HiveMQ and AWS IoT send retained messages some time after they confirm a subscription.
 _LULL_SECONDS = 0.5
-# AWS IoT takes no more in one SUBSCRIBE.
-_TOPICS_PER_SUBSCRIBE = 8
-# More at once would fill the broker's queue for us with retained messages, and it drops the rest.
-_SUBSCRIBES_UNDER_WAY = 32
+# After this long, a broker is taken to retain nothing on the topic that is to be read first.
+_FIRST_TOPIC_SECONDS = 10
 
 
 class _Client(Client):
@@ -51,8 +53,10 @@ class _Client(Client):
 class Connection:
     """One attempt, on a paho client of its own, whose queue ends with it."""
 
-    def __init__(self, settings: LinkSettings, mailbox: Mailbox) -> None:
+    def __init__(self, settings: LinkSettings, mailbox: Mailbox, ask_version: bool) -> None:
         self.ready = False
+        # The broker hung up when it was asked for its version, as some do at a denied topic.
+        self.version_denied = False
         self.ended = threading.Event()
         self.reason = ""
         self.lasting = False
@@ -61,14 +65,17 @@ class Connection:
         self.allowances = {topic: RateLimiter(time.monotonic()) for topic in limited}
         self._settings = settings
         self._mailbox = mailbox
-        self._unconfirmed = 0
-        # Set once every subscription is confirmed, or at the end.
-        self._answered = threading.Event()
-        # A host concludes from what is absent, unless the broker is known to answer in order.
-        in_order = settings.broker.is_loopback or settings.broker.server_name is not None
-        self._awaits_lull = not (settings.on_device or in_order)
+        broker = settings.broker
+        self._is_hub = (broker.server_name or "").endswith(DOMAIN)
+        self._in_order = self._is_hub
+        # Asking a distant broker would save little, and AWS IoT hangs up at a reserved topic.
+        may_ask = ask_version and broker.is_loopback and not (self._is_hub or broker.has_quotas)
+        self._asks_version = may_ask and (not settings.on_device or settings.first is not None)
+        self._subscriber = Subscriber(broker.has_quotas, self.end)
+        # The end of the connection sets both of these too.
+        self._accepted = threading.Event()
+        self._may_go_on = threading.Event()
         self._retained_at = 0.0
-        self._unsubscribed = deque(settings.topics)
         self._sent: deque[tuple[MQTTMessageInfo, int]] = deque()
         self._largest_taken = self._largest_failed = 0
         self._sent_changed = threading.Condition()
@@ -89,11 +96,10 @@ class Connection:
         self._client = client
         client.loop_start()
         if not closing.is_set():
-            if not self._answered.wait(_HANDSHAKE_SECONDS):
+            if self._accepted.wait(ANSWER_SECONDS):
+                self._subscribe(client)
+            else:
                 self.end("it did not answer")
-            elif self._awaits_lull:
-                self._wait_for_lull()
-                self._announce(client)
             self._watch_acknowledgements()
         client.disconnect()
         with contextlib.suppress(AttributeError):  # paho's thread ended just before the join.
@@ -105,7 +111,9 @@ class Connection:
         if not self.ended.is_set():
             self.reason, self.lasting, self.cause = reason, lasting, cause
             self.ended.set()
-            self._answered.set()
+            self._accepted.set()
+            self._may_go_on.set()
+            self._subscriber.stop()
 
     def publish(self, topic: str, payload: bytes, retain: bool) -> bool:
         # paho's own queue has no bound.
@@ -146,19 +154,42 @@ class Connection:
             return len(self._sent)
 
     def _end_for(self, error: Exception) -> None:
-        is_hub = (self._settings.broker.server_name or "").endswith(DOMAIN)
         if not isinstance(error, ssl.SSLCertVerificationError):
             self.end(
                 str(error), cause=Cause.TLS if isinstance(error, ssl.SSLError) else Cause.OTHER
             )
-        elif is_hub and error.verify_code == _HOSTNAME_MISMATCH:
+        elif self._is_hub and error.verify_code == _HOSTNAME_MISMATCH:
             reason = "its credentials have been replaced. Start the hub with its newest config"
             self.end(reason, lasting=True)
         else:
             self.end(str(error), lasting=True, cause=Cause.UNTRUSTED_CERTIFICATE)
 
+    def _subscribe(self, client: Client) -> None:
+        topics, first = self._settings.topics, self._settings.first
+        if self.ended.is_set():
+            return
+        if self._asks_version and not self._subscriber.try_subscribing(client, VERSION_TOPIC):
+            self.version_denied = self.cause is Cause.LOST
+            self.end("it did not answer")
+            return
+        if first is not None and not self._in_order:
+            self._subscriber.subscribe(client, [first])
+            self._may_go_on.wait(_FIRST_TOPIC_SECONDS)
+            topics = [topic for topic in topics if topic != first]
+
+        def announce_unless_more_may_come() -> None:
+            # Only a host concludes anything from a retained message being absent.
+            if self._in_order or self._settings.on_device:
+                self._announce(client)
+
+        self._subscriber.subscribe(client, topics, announce_unless_more_may_come)
+        if not self.ready:
+            self._wait_for_lull()
+            self._announce(client)
+
     def _wait_for_lull(self) -> None:
-        latest = time.monotonic() + _HANDSHAKE_SECONDS
+        self._retained_at = time.monotonic()
+        latest = self._retained_at + ANSWER_SECONDS
         while (left := min(self._retained_at + _LULL_SECONDS, latest) - time.monotonic()) > 0:
             if self.ended.wait(left):
                 return
@@ -222,28 +253,17 @@ class Connection:
             lasting = str(code) != "Server unavailable"
             self.end(f"it refused the connection: {code}. Check the credentials", lasting)
             return
-        self._subscribe_to_more(client)
-
-    def _subscribe_to_more(self, client: Client) -> None:
-        while self._unsubscribed and self._unconfirmed < _SUBSCRIBES_UNDER_WAY:
-            count = min(len(self._unsubscribed), _TOPICS_PER_SUBSCRIBE)
-            self._unconfirmed += 1
-            client.subscribe([(self._unsubscribed.popleft(), 1) for _ in range(count)])
+        self._accepted.set()
 
     def _on_subscribe(self, client: Client, data: Any, mid: int, codes: Any, extra: Any) -> None:
-        self._unconfirmed -= 1  # Below zero after `resubscribe`.
-        self._subscribe_to_more(client)
-        if any(code.is_failure for code in codes):
-            self.end("it refused a subscription. Check its access rules", lasting=True)
-        elif any(code.value == 0 for code in codes):
-            self.end("it grants only QoS 0. Allow QoS 1", lasting=True, cause=Cause.QOS_0)
-        elif self._unconfirmed == 0:
-            self._retained_at = time.monotonic()
-            if not self._awaits_lull:
-                self._announce(client)
-            self._answered.set()
+        self._subscriber.take_answer(mid, codes)
 
     def _on_message(self, client: Client, data: Any, message: MQTTMessage) -> None:
+        if message.topic == VERSION_TOPIC:
+            if message.payload.startswith(_IN_ORDER_VERSIONS):
+                self._in_order = True
+                self._may_go_on.set()
+            return
         if message.retain:
             self._retained_at = time.monotonic()
         if not self._admit(client, message):
@@ -256,6 +276,8 @@ class Connection:
         if not self._mailbox.offer(event, size):
             # Connecting again brings back whatever retained message was dropped.
             self.end("more messages came than could be handled")
+        if message.topic == self._settings.first:
+            self._may_go_on.set()
 
     def _admit(self, client: Client, message: MQTTMessage) -> bool:
         """Unsubscribing keeps a flood off the link too, and leaves the other topics working."""

@@ -22,7 +22,10 @@ class Cause(Enum):
 
 
 class Connected(NamedTuple):
-    """The broker has confirmed every subscription, and a far one has paused in what it retains."""
+    """The broker has confirmed every subscription. For a host, the retained messages are next.
+
+    A broker that does not answer in order has sent those already, and then paused.
+    """
 
     settings: LinkSettings
 

@@ -34,8 +34,9 @@ class Link:
         *,
         on_device: bool = False,
         beacon: Beacon | None = None,
+        first: str | None = None,
     ) -> None:
-        self.settings = LinkSettings(broker, client_id, topics, on_device, beacon)
+        self.settings = LinkSettings(broker, client_id, topics, on_device, beacon, first)
         self._mailbox = mailbox
         self._connection: Connection | None = None
         self._closing = threading.Event()
@@ -85,10 +86,14 @@ class Link:
     def _stay_connected(self) -> None:
         failures = 0
         cut_short = 0
+        ask_version = True
         while not self._closing.is_set():
             began = time.monotonic()
-            connection = self._connection = Connection(self.settings, self._mailbox)
+            connection = self._connection = Connection(self.settings, self._mailbox, ask_version)
             connection.run(self._closing)
+            if connection.version_denied:
+                ask_version = False
+                continue
             # A broker answers a message over its size limit by hanging up, and says no more.
             cut_short = cut_short + 1 if connection.refused_bytes() else 0
             if cut_short >= 3:

@@ -20,3 +20,6 @@ class LinkSettings:
     # A device trusts no clock, and unsubscribes for a while from a flooded topic.
     on_device: bool = False
     beacon: Beacon | None = None
+    # The topic whose retained message must arrive before any message on the others. It must also
+    # be the first of `topics`.
+    first: str | None = None

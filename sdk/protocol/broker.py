@@ -77,6 +77,11 @@ class Broker(Struct, frozen=True, omit_defaults=True):
         return self.is_loopback and self.port == TUNNEL_PORT
 
     @property
+    def has_quotas(self) -> bool:
+        """A broker that limits the number of subscriptions is taken to limit their rate too."""
+        return self.max_subscriptions is not None
+
+    @property
     def has_login(self) -> bool:
         return bool(self.username or self.certificate)
 

@@ -26,7 +26,9 @@ def problems(broker):
         ("acl_file RULES", "topics", "/+/piece"),
     ],
 )
-def test_what_a_broker_lacks_is_named_with_its_fix(tmp_path, setting, subject, said):
+def test_what_a_broker_lacks_is_named_with_its_fix(tmp_path, monkeypatch, setting, subject, said):
+    # Some of these settings hide that the broker is Mosquitto, which needs no wait.
+    monkeypatch.setattr("sdk.mqtt.connection._LULL_SECONDS", 0)
     rules = tmp_path / "rules"
     allowed = ("_echo/+", "_fleet/#", "+/desired", "+/request")
     rules.write_text("".join(f"topic edgeship/+/{topic}\n" for topic in allowed))

@@ -71,3 +71,11 @@ def test_a_device_writes_only_its_own_topics(host):
     finally:
         device.close()
         listener.close()
+
+
+def test_its_host_does_not_wait_for_late_retained_messages(host, monkeypatch):
+    monkeypatch.setattr("sdk.mqtt.connection._LULL_SECONDS", 600)
+    link = Link(host, "host", [OWN], mailbox := Mailbox())
+    event = mailbox.get(20)
+    link.close()
+    assert isinstance(event, Connected)

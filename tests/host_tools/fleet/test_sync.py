@@ -60,7 +60,8 @@ def retain(mosquitto, topic, payload):
     publish.single(topic, payload, 1, True, hostname="127.0.0.1", port=mosquitto.port)
 
 
-def test_a_keyless_follower_restores_an_emptied_broker(owner, mosquitto, tmp_path):
+def test_a_keyless_follower_restores_an_emptied_broker(owner, mosquitto, tmp_path, monkeypatch):
+    monkeypatch.setattr("sdk.mqtt.subscriber._PACED_PER_SECOND", 100_000)
     local_device(owner)
     record_standing(owner, Entry("m", 0, A), "rpi", {})
     with FleetSync(owner.keyless_copy(tmp_path / "hub", mosquitto.broker)) as follower:

@@ -70,7 +70,9 @@ def agent_from(path):
 def test_a_password_and_a_prefix_and_no_secret_is_shown(authority, tmp_path):
     Path("users").write_text(f"fleet:{PASSWORD}\n")
     subprocess.run([program("mosquitto_passwd"), "-U", "users"], check=True)
-    Path("rules").write_text("user fleet\ntopic readwrite acme/ml/#\n")
+    Path("rules").write_text(
+        "user fleet\ntopic readwrite acme/ml/#\ntopic read $SYS/broker/version\n"
+    )
     with tls_broker(
         authority, f"password_file {tmp_path}/users", f"acl_file {tmp_path}/rules"
     ) as m:
