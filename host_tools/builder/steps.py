@@ -67,7 +67,7 @@ class BuildSteps:
                 into=self._folder,
                 title="Simplifying the graph",
                 # A note may tell of an optimizer that ran out of time or memory.
-                lasting=lambda made: not made.notes,
+                cacheable=lambda made: not made.notes,
             )
             self._require_same_answers(path)
         except EdgeError as error:

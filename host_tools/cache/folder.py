@@ -56,7 +56,7 @@ class CacheFolder:
         return record
 
     def put(self, key: str, result: bytes, files: Mapping[Path, Blob]) -> None:
-        """Keep a result, unless it would push out most others. Raises `OSError`."""
+        """Store a result. Raises `OSError`, also if it would evict most others."""
         size = sum(blob.size for blob in files.values())
         if size > self._limit / 2:
             raise OSError("the step's files are too large for it")
@@ -64,16 +64,16 @@ class CacheFolder:
         if shutil.disk_usage(self.path).free < size + _SPARE_BYTES:
             raise OSError("the disk is nearly full")
         for path, blob in files.items():
-            with path.open("rb") as source, _appearing(self.path / blob.sha256) as copy:
+            with path.open("rb") as source, _write_atomically(self.path / blob.sha256) as copy:
                 shutil.copyfileobj(source, copy, MIB)
         named = {path.name: blob for path, blob in files.items()}
         body = msgspec.json.encode(Record(result=msgspec.Raw(result), files=named))
-        with _appearing(self.path / f"{key}.step") as file:
+        with _write_atomically(self.path / f"{key}.step") as file:
             file.write(_checksum(key, body) + b"\n" + body)
         self._evict()
 
     def _evict(self) -> None:
-        """Remove what was used longest ago, which in time includes what a killed build left."""
+        """Remove the least recently used files, which in time include those of a killed build."""
         found = []
         for entry in os.scandir(self.path):
             with contextlib.suppress(OSError):
@@ -93,7 +93,7 @@ def _checksum(key: str, body: bytes) -> bytes:
 
 def _copy_checked(source: Path, destination: Path, blob: Blob) -> None:
     digest = hashlib.sha256()
-    with source.open("rb") as file, _appearing(destination) as copy:
+    with source.open("rb") as file, _write_atomically(destination) as copy:
         while block := file.read(MIB):
             digest.update(block)
             copy.write(block)
@@ -102,8 +102,8 @@ def _copy_checked(source: Path, destination: Path, blob: Blob) -> None:
 
 
 @contextlib.contextmanager
-def _appearing(path: Path) -> Iterator[BinaryIO]:
-    """Like `replacing`, without the wait for the disk: a hash finds what a crash lost."""
+def _write_atomically(path: Path) -> Iterator[BinaryIO]:
+    """Write a file atomically, without `replacing`'s fsync. The hash detects what a crash lost."""
     temporary = path.with_name(f".{secrets.token_hex(8)}{TEMPORARY_SUFFIX}")
     try:
         with temporary.open("xb") as file:

@@ -1,4 +1,4 @@
-"""Reuses the steps of earlier builds, found by the content of all that goes into them."""
+"""Reuses the results of earlier build steps, keyed by the content of their inputs."""
 
 import hashlib
 from collections.abc import Callable
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class Cache:
-    """Without a folder, it runs every step. Trouble with the folder never fails a build."""
+    """Caches build steps. Without a folder it runs them all. Its I/O errors fail no build."""
 
     def __init__(
         self, progress: Progress = ignore_progress, folder: CacheFolder | None = None
@@ -43,18 +43,18 @@ class Cache:
         given: object,
         into: Path,
         title: str = "",
-        lasting: Callable[[T], bool] = lambda _: True,
+        cacheable: Callable[[T], bool] = lambda _: True,
     ) -> T:
-        """What `work` returns, now or when it last had the same `given`. A failure is never kept.
+        """Return the result of `work`, from the cache if it has run before with the same `given`.
 
-        `given` holds all that the work depends on, where a path stands for its content; None is
-        work that must always be done. The result, of type `kind`, may name files in the folder
-        `into`. It is kept unless it is not `lasting`.
+        `given` holds all that the work depends on, and a path in it stands for the file's content.
+        If it is None, the work always runs. The result, of type `kind`, may name files in the
+        folder `into`. It is stored only if `cacheable` accepts it, and a failure is never stored.
         """
         folder = self._folder if self._toolchain and given is not None else None
         try:
             key = self._key(given) if folder else ""
-        except OSError:  # The work itself says best what is wrong with a file.
+        except OSError:  # Let the work itself report what is wrong with the file.
             folder, key = None, ""
         record = folder.take(key, into) if folder else None
         if title:
@@ -62,10 +62,10 @@ class Cache:
         if record is not None:
             for name, blob in record.files.items():
                 self._blobs[_stamp(into / name)] = blob
-            reused: T = _revive(record.result, kind, into)
+            reused: T = _decode(record.result, kind, into)
             return reused
         result = work()
-        if folder and lasting(result) and toolchain_digest() == self._toolchain:
+        if folder and cacheable(result) and toolchain_digest() == self._toolchain:
             try:
                 folder.put(key, *self._record(result))
             except OSError as cause:
@@ -101,13 +101,13 @@ class Cache:
         return self._blobs[stamp]
 
 
-def _revive(result: msgspec.Raw, kind: Any, folder: Path) -> Any:
-    def revive(wanted: type, value: Any) -> object:
+def _decode(result: msgspec.Raw, kind: Any, folder: Path) -> Any:
+    def decode_path(wanted: type, value: Any) -> object:
         if wanted is TensorFile:
             return TensorFile(folder / value[0], value[1])
         return folder / value
 
-    return msgspec.json.decode(result, type=kind, dec_hook=revive)
+    return msgspec.json.decode(result, type=kind, dec_hook=decode_path)
 
 
 def _plain(value: object) -> object:
@@ -117,7 +117,7 @@ def _plain(value: object) -> object:
 
 
 def _with_weights(path: Path) -> list[Path]:
-    """A large ONNX model is saved as two files."""
+    """Return `path`, and the file of external weights that a large ONNX model has beside it."""
     weights = path.with_name(f"{path.name}.data")
     return [path, weights] if weights.exists() else [path]
 

@@ -1,4 +1,4 @@
-"""Whatever shapes a build step's result besides its arguments: code, libraries and processor."""
+"""Hashes the code, libraries and processor, which shape a build step's result as its inputs do."""
 
 import hashlib
 import os
@@ -15,7 +15,7 @@ _PROCESSOR_FACTS = ("model name", "flags", "Features", "CPU implementer", "CPU p
 
 
 def toolchain_digest() -> str | None:
-    """None once code or libraries have changed under this process, which then runs a mixture."""
+    """Return a hash of the toolchain, or None if it has changed since this process started."""
     if _installed() != _INSTALLED_AT_IMPORT:
         return None
     facts = (_source_digest(), _libraries(), sys.version, _processor(), allowed_cpus())
@@ -29,7 +29,7 @@ def _sources() -> list[Path]:
 
 @cache
 def _source_digest() -> str:
-    """A version number would not do: it stays the same while a checkout is edited."""
+    """Hash edgeship's source. Its version number stays the same while a checkout is edited."""
     digest = hashlib.sha256()
     for path in _sources():
         digest.update(repr((path.relative_to(_ROOT).as_posix(), path.read_bytes())).encode())
@@ -37,7 +37,7 @@ def _source_digest() -> str:
 
 
 def _libraries() -> list[str]:
-    """Every installed package, by the name of its record, which holds the version."""
+    """List the installed packages by their metadata folders, whose names hold the versions."""
     # Not `sys.path`, to which some libraries add folders of their own as they load.
     added = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     folders = filter(None, (*added, *site.getsitepackages(), site.getusersitepackages()))
@@ -47,7 +47,7 @@ def _libraries() -> list[str]:
 
 @cache
 def _processor() -> tuple[str, ...]:
-    """Each rounds in its own way. Where the system does not name it, the computer stands in."""
+    """Identify the processor, since each rounds differently. The host name is the fallback."""
     try:
         lines = Path("/proc/cpuinfo").read_text().splitlines()
     except OSError:
@@ -59,7 +59,7 @@ def _processor() -> tuple[str, ...]:
 def _installed() -> object:
     try:
         stamps = [(path, path.stat().st_mtime_ns) for path in _sources()]
-    except OSError:  # A file went while it was listed.
+    except OSError:  # A file was removed during the listing.
         return object()
     return stamps, _libraries()
 

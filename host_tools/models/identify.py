@@ -1,4 +1,4 @@
-"""Tells which format a model is in, wherever the caller has it."""
+"""Identifies the format of a model that is given as a file, as bytes or as an object."""
 
 import hashlib
 import os
@@ -31,14 +31,14 @@ class IdentifiedModel(NamedTuple):
     format: ModelFormat
     # A file, or else the caller's own object.
     model: Any
-    # The file's stem, or the module's class, as far as a model's name can spell it.
+    # The file's stem or the module's class, reduced to the characters that a model's name allows.
     name: str
 
 
 def identify(model: Model, folder: Path) -> IdentifiedModel:
-    """Bytes and open files become a file in `folder`, so that a pipe is read only once."""
+    """Identify `model`. Bytes and open files are saved in `folder`, so a pipe is read only once."""
     name = default_name(model)
-    if isinstance(model, str | os.PathLike):  # Spares a deployment the imports below.
+    if isinstance(model, str | os.PathLike):  # A path needs none of the slow imports below.
         return IdentifiedModel(format_of(Path(model)), Path(model), name)
     from host_tools.graph.files.loading import read_bytes, source_path
     from host_tools.models.pytorch.export import is_torch_object
@@ -49,18 +49,20 @@ def identify(model: Model, folder: Path) -> IdentifiedModel:
         data, path = read_bytes(model), folder / "given"
         path.write_bytes(data)
         found = _format_of(path, data[:HEAD_BYTES])
-        if found == ONNX:  # Its loader's messages then speak of memory, not of this file.
+        if found == ONNX:  # Return the bytes, so that errors do not name a temporary file.
             return IdentifiedModel(found, data, name)
         return IdentifiedModel(found, path.replace(path.with_suffix(found.suffixes[0])), name)
     if is_torch_object(model):
         return IdentifiedModel(PYTORCH, model, default_name(_class_name(model)))
     if isinstance(model, dict):
-        raise InputError("A state dict has weights but no code. Load it into the model; give that.")
+        raise InputError(
+            "A state dict has weights but no code. Load it into the model, and give the model."
+        )
     return IdentifiedModel(ONNX, model, name)
 
 
 def format_of(path: Path) -> ModelFormat:
-    """Go by the magic bytes, then the suffix, then the rest of the file.
+    """Identify a file by its magic bytes, then by its suffix, then by the rest of its content.
 
     An unknown file counts as ONNX, whose loader explains what is wrong with it.
     """
@@ -68,7 +70,7 @@ def format_of(path: Path) -> ModelFormat:
 
 
 def default_name(model: Model) -> str:
-    """The file's stem, as far as a model's name can spell it."""
+    """Return the file's stem, reduced to the characters that a model's name allows."""
     path = model if isinstance(model, str | os.PathLike) else getattr(model, "name", None)
     if not isinstance(path, str | os.PathLike):
         return "model"

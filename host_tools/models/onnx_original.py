@@ -32,7 +32,7 @@ from sdk.runtimes.model_formats import ONNX
 
 
 def read_onnx(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> Original:
-    """Copy the user's graph as it is, but for fixed shapes and the judged tensors as outputs."""
+    """Copy the graph into `folder`, with `shapes` fixed and the judged tensors as outputs."""
     model = load_model(path)
     if shapes:
         fix_input_shapes(model, shapes)
@@ -69,7 +69,7 @@ def read_onnx(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> 
 
 
 def _steady_copy(model: ir.Model, path: Path) -> Path | None:
-    """None if no output depends on what it draws."""
+    """Save a copy whose random values are fixed. Return None if no output depends on them."""
     steady = load_model(model)
     common.RemoveUnusedNodesPass()(steady)
     if not random_nodes(steady):
@@ -96,7 +96,7 @@ def _refuse_unrunnable(model: ir.Model, host: Capability, label: str) -> None:
 
 
 def _architecture(model: ir.Model) -> str:
-    """A hash of operators, wiring and weight shapes. Names and weight values play no part."""
+    """Hash the operators, wiring and weight shapes, ignoring names and weight values."""
     numbers: dict[ir.Value, int] = {}
     digest = hashlib.sha256(repr((input_specs(model), output_specs(model))).encode())
 

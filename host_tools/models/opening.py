@@ -1,4 +1,4 @@
-"""Opens a model of any format for a comparison: what it takes and gives, and how to run it."""
+"""Opens a model of any format for a comparison, finding its inputs, outputs and runner."""
 
 import dataclasses
 import re
@@ -33,14 +33,14 @@ _VARIANT_OF_BUNDLE = re.compile(r"(.+\.edge):([\w-]+)", re.IGNORECASE)
 class OpenedModel:
     format: ModelFormat
     launch: RunnerConfig
-    # The outputs, or what feeds a final ArgMax, TopK or NMS. The file gives these too.
+    # The tensors to compare: the outputs, or the inputs of a final ArgMax, TopK or NMS.
     judged: tuple[TensorSpec, ...]
     # None where the file does not tell.
     precision: str | None = None
     preparation: Preparation | None = None
     class_names: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    # Only of a plain ONNX model.
+    # Set only for a plain ONNX model.
     original: Original | None = None
 
     @property
@@ -49,12 +49,12 @@ class OpenedModel:
 
     @property
     def tensors(self) -> tuple[TensorSpec, ...]:
-        """All that can be asked of it."""
+        """Every tensor that the model can return: its outputs and the judged tensors."""
         return tuple({spec.name: spec for spec in (*self.launch.outputs, *self.judged)}.values())
 
 
 def identify_with_variant(model: Model, folder: Path) -> tuple[IdentifiedModel, str | None]:
-    """What `identify` finds, and the variant that follows a bundle's name."""
+    """Identify `model`, and return the variant too if it is written as BUNDLE.edge:VARIANT."""
     folder.mkdir()
     named = _VARIANT_OF_BUNDLE.fullmatch(str(model)) if isinstance(model, str | Path) else None
     return identify(named[1] if named else model, folder), named[2] if named else None
@@ -68,7 +68,7 @@ def open_model(
     folder: Path,
     worker: BuildWorker,
 ) -> OpenedModel:
-    """`export` holds the keywords of `export_torchscript`, for a PyTorch model."""
+    """Open a model. For PyTorch, `export` holds the keywords of `export_torchscript`."""
     if found.format == BUNDLE:
         return _open_variant(found.model, variant, folder)
     if found.format == PYTORCH:
@@ -81,7 +81,7 @@ def open_model(
 
 
 def _open_file(model_format: ModelFormat, path: Path, worker: BuildWorker) -> OpenedModel:
-    """Any format opens this way: its runtime tells what the file takes and gives."""
+    """Open a file of any format, by asking its runtime for the inputs and outputs."""
     try:
         launch = worker.call(_describe, model_format.runner_config(path, allowed_cpus()))
     except (InferenceError, ChildError) as cause:
@@ -128,7 +128,7 @@ def _open_variant(path: Path, name: str | None, folder: Path) -> OpenedModel:
     )
     bound = Converted(file, None, variant.input_bindings, variant.output_bindings)
     launch = launch_on_host(original, bound, backend.runtime, find_target(manifest.target))
-    # The file of onnx-bf16 is that of onnx-fp32, and only its launch has the precision.
+    # onnx-bf16 shares the file of onnx-fp32, so the precision must come from the variant.
     launch = replace(launch, provider=backend.provider, precision=variant.precision)
     return OpenedModel(
         original.format,
@@ -148,7 +148,10 @@ def _open_pytorch(
     elif _is_torchscript(model):
         return _open_file(PYTORCH, model, worker)
     report = export_torchscript(model, folder / "model.pt", **export)
-    notes = ("the PyTorch model runs as TorchScript, once that answered alike", *report.notes)
+    notes = (
+        "the PyTorch model runs as TorchScript, which was checked to give the same answers",
+        *report.notes,
+    )
     return dataclasses.replace(_open_file(PYTORCH, report.path, worker), notes=notes)
 
 

@@ -1,4 +1,4 @@
-"""The user's model: the reference that every variant is judged against."""
+"""The original model, which is the reference that every variant is checked against."""
 
 import hashlib
 import shutil
@@ -33,9 +33,9 @@ _SMALL_BYTES = 2 * MIB
 
 @dataclass(frozen=True)
 class Structure:
-    """What its graph tells the accuracy check."""
+    """What the accuracy check needs to know about the original's graph."""
 
-    # The steps from the judged tensors to the outputs that a final selection decides, and those.
+    # A model from the judged tensors to the outputs of a final selection, and those outputs.
     tail: Path | None = None
     results: tuple[TensorSpec, ...] = ()
     # The judged tensors whose winner that selection picks.
@@ -57,11 +57,11 @@ class Original:
     judged: tuple[TensorSpec, ...]
     architecture: str
     metadata: Mapping[str, str] = field(default_factory=dict)
-    # As in the manifest.
+    # See the manifest's field of the same name.
     wide_integers: str | None = None
     structure: Structure = Structure()
     notes: tuple[str, ...] = ()
-    # If it draws random numbers: a copy that holds them still, and so can be checked against.
+    # For a model that draws random numbers, a copy with fixed values to check variants against.
     steady: Path | None = None
 
     @property
@@ -70,7 +70,7 @@ class Original:
 
     @property
     def is_ready_made(self) -> bool:
-        """It is converted already, so it ships as it is. Only ONNX can become other variants."""
+        """Whether the model ships as it is. Only ONNX can be converted to other variants."""
         return self.format != ONNX
 
     @property
@@ -83,7 +83,8 @@ def open_original(
 ) -> Original:
     found = identify(model, folder)
     path = found.model if isinstance(found.model, Path) else _write_onnx(found.model, folder)
-    step = READERS.get(found.format, READERS[ONNX])  # That one refuses other formats by name.
+    # The ONNX reader's error names any other format.
+    step = READERS.get(found.format, READERS[ONNX])
     try:
         original: Original = worker.call(step, path, dict(shapes), folder)
     except ChildError as cause:
@@ -97,7 +98,8 @@ def launch_on_host(
     # Threads that spin while they wait make a build crawl on a busy computer.
     settings = {"session.intra_op.allow_spinning": "0"}
     if not target.is_host:
-        # int8 products saturate on x86 without VNNI and never on Arm, so take the slow, exact way.
+        # int8 products saturate on x86 without VNNI but never on Arm, so use the slow, exact
+        # kernels.
         settings["session.x64quantprecision"] = "1"
     return RunnerConfig(
         path=str(file.path),

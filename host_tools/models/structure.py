@@ -1,4 +1,4 @@
-"""What a model's graph tells the accuracy check, and its answers cannot. Runs in the worker."""
+"""Reads from a model's graph what the accuracy check cannot see in answers. Runs in the worker."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from host_tools.graph.walking import ancestry, reads
 from host_tools.models.original import Structure
 from sdk.accuracy.decisions import Decision
 
-# A TopK of more than this many makes a list of candidates, and no decision.
+# A TopK of more than this many gives a shortlist, which is not a decision.
 _FEW_WINNERS = 10
 
 
@@ -34,7 +34,10 @@ def read_structure(model: ir.Model, judged: Sequence[ir.Value], folder: Path) ->
 
 
 def _picks(graph: ir.Graph) -> Iterator[Decision]:
-    """A detector also picks a class for each empty cell, which no app sees."""
+    """Yield the decisions of a final ArgMax, ArgMin or TopK.
+
+    Detectors yield none, because they also pick a class for each empty cell, which no app sees.
+    """
     nodes = [node for node in selecting_nodes(graph) if node is not None]
     if any(node.op_type == "NonMaxSuppression" or _is_shortlist(node) for node in nodes):
         return
@@ -56,7 +59,7 @@ def _is_shortlist(node: ir.Node) -> bool:
 
 
 def _is_lookup(value: ir.Value, graph: ir.Graph) -> bool:
-    """Whether whole numbers only pick or compare, so that their size never reaches a layer."""
+    """Whether an integer input only indexes or is compared, so its size never reaches a layer."""
     if value.dtype is None or not value.dtype.is_integer():
         return False
     carried = {value}

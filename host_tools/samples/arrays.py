@@ -48,8 +48,8 @@ def open_arrays(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> dict
         raise
     except _DAMAGE as cause:
         raise InputError(
-            f"'{path}' is damaged, or no file of arrays: {cause}. Save it again with numpy; "
-            "unpack a zip of images."
+            f"'{path}' is damaged or is not a numpy file: {cause}. Save it again with numpy. "
+            "If it is a zip of images, unpack it."
         ) from cause
     check_head(head, f"'{path}'")
     raise InputError(
@@ -66,8 +66,8 @@ def _open_archive(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> di
         }
         if not sizes:
             raise InputError(f"'{path}' holds no arrays. If it holds images, unpack it first.")
-        by_input(sizes, inputs, f"'{path}'")  # So that nothing needless is unpacked.
-        _check_room(path, sum(sizes.values()), scratch)
+        by_input(sizes, inputs, f"'{path}'")  # Check the names before unpacking anything.
+        _check_disk_space(path, sum(sizes.values()), scratch)
         arrays = {}
         for name, size in sizes.items():
             with open_member(archive, f"{name}.npy") as packed:
@@ -79,7 +79,7 @@ def _open_archive(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> di
 
 
 def _refuse_objects(file: IO[bytes], path: Path) -> None:
-    """numpy refuses them too, but with the same error as for a damaged file."""
+    """Refuse object arrays clearly. numpy's own error for them is that of a damaged file."""
     read_header = _HEADER_READERS.get(np.lib.format.read_magic(file))
     if read_header and read_header(file)[2].hasobject:
         raise InputError(
@@ -88,7 +88,7 @@ def _refuse_objects(file: IO[bytes], path: Path) -> None:
         )
 
 
-def _check_room(path: Path, size: int, scratch: Path) -> None:
+def _check_disk_space(path: Path, size: int, scratch: Path) -> None:
     found = f"'{path}' unpacks to {format_size(size)}"
     if size > MAX_FILE_BYTES:
         raise InputError(
@@ -112,8 +112,8 @@ def _unpack(packed: IO[bytes], scratch: Path) -> Any:
 
 
 def check_sample_size(sample: Any, origin: str) -> None:
-    """For what is mapped from a file, before any of it is read."""
-    # Strings of no length take no room in the file, and a pointer each once they are read.
+    """Refuse a memory-mapped sample that is too large, before any of it is read."""
+    # Empty strings take no space in the file, but a pointer each once they are read.
     if isinstance(sample, np.ndarray) and sample.size * (sample.itemsize or 8) > MAX_SAMPLE_BYTES:
         raise InputError(
             f"{origin} has a sample of shape {format_shape(sample.shape)}, over the limit of "
@@ -122,7 +122,10 @@ def check_sample_size(sample: Any, origin: str) -> None:
 
 
 def row_of(rows: Any, index: int, origin: str) -> Array:
-    """One row. A file's is read, since each page that a mapping touches stays in the process."""
+    """Return one row of `rows`.
+
+    A memory-mapped row is read from its file, because mapped pages would stay in the process.
+    """
     row = np.asarray(rows[index])
     check_sample_size(row, origin)
     is_whole_file = isinstance(rows, np.memmap) and isinstance(rows.base, mmap.mmap)
@@ -135,7 +138,7 @@ def row_of(rows: Any, index: int, origin: str) -> Array:
 def by_input(
     arrays: Mapping[str, Any], inputs: Sequence[TensorSpec], label: str
 ) -> tuple[dict[str, Any], Any]:
-    """The arrays in the order of `inputs`, and the labels or None."""
+    """Return the arrays in the order of `inputs`, and the labels or None."""
     names = [spec.name for spec in inputs]
     rest = dict(arrays)
     labels = None if LABELS in names else rest.pop(LABELS, None)

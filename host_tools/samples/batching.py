@@ -11,7 +11,7 @@ from sdk.interface import Tensors, TensorSpec
 
 
 class Batcher:
-    """`labels` and `notes` are complete once `batches` has been read to its end."""
+    """Batches rows. `labels` and `notes` are complete once `batches` has been exhausted."""
 
     def __init__(self, inputs: Sequence[TensorSpec]) -> None:
         self._inputs = inputs
@@ -37,7 +37,7 @@ class Batcher:
 
 
 def _rows_in_a_batch(feed: Tensors, inputs: Sequence[TensorSpec]) -> int:
-    """More than 1 where the model's batch is fixed and a sample is only one row of it."""
+    """Return the model's fixed batch size if `feed` is only one row of a batch, or else 1."""
     fixed = {spec.name: spec.shape[0] for spec in inputs if spec.shape}
     short = [n for name, n in fixed.items() if isinstance(n, int) and n != len(feed[name])]
     return max(short, default=1)

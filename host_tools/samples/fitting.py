@@ -9,7 +9,7 @@ from sdk.interface import Array, Interface, Preparation, TensorSpec, format_shap
 
 
 class Fitter:
-    """Pass every sample to `fit`, and then call `check`. Both raise `InputError`."""
+    """Fits samples to the model. Pass each to `fit`, then call `check`. Both raise `InputError`."""
 
     def __init__(self, interface: Interface, channels: str | None) -> None:
         """`channels` is the order of the colours in uint8 arrays, if the user has stated it."""
@@ -35,12 +35,12 @@ class Fitter:
 
 
 def is_pixels(array: Array, spec: TensorSpec, preparation: Preparation | None) -> bool:
-    """Whether `array` has yet to be prepared."""
+    """Whether `array` holds raw pixels that still need preprocessing."""
     return preparation is not None and spec.name == preparation.input and array.dtype == np.uint8
 
 
 def fit_shape(row: Array, spec: TensorSpec) -> Array | None:
-    """One sample in the input's shape, or None. A batch that is fixed above 1 is left at 1."""
+    """Reshape one sample for the input, or return None. A fixed batch above 1 is left at 1."""
     wanted = spec.shape
     if wanted is None:
         return row[None]
@@ -75,7 +75,7 @@ def _fit(array: Array, spec: TensorSpec, origin: str) -> Array:
 
 
 def _fit_type(array: Array, spec: TensorSpec, origin: str) -> Array:
-    """Change the width of numbers, never their kind: integers for floats are unprepared pixels."""
+    """Cast to the input's type. Integers for a float input are refused: they may be raw pixels."""
     found = array.dtype.kind
     if spec.dtype == "str" and found in "US":
         return array.astype(str).astype(object)

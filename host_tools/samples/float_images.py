@@ -1,9 +1,9 @@
-"""Refuses float samples that the stated preparation did not make.
+"""Refuses float samples that were not made with the stated preprocessing.
 
-Values beyond its range give most of them away. The rest lie inside it, as floats of 0 to 1 lie
-inside -1 to 1, where a pale picture lies too. But pixels have 256 levels, and the steps between a
-sample's values show what they were scaled by. Where resizing has blurred the steps, what remains
-is that the samples fill another range and stop at its ends.
+Most wrong samples have values outside the preprocessing's range. Others lie inside it: floats of 0
+to 1 lie inside -1 to 1, and so does a pale picture. But pixels have 256 levels, so the steps
+between a sample's values reveal its scale. Where resizing has blurred the steps, the remaining sign
+is that the samples fill another common range and stop at its ends.
 """
 
 from collections.abc import Sequence
@@ -17,16 +17,16 @@ from sdk.interface import Array, Preparation
 
 _Range = tuple[float, float]
 
-# What other code turns black and white into. The last is ImageNet's.
+# The ranges into which other code commonly scales pixels. The last is ImageNet's.
 _USUAL_RANGES = ((0.0, 1.0), (-1.0, 1.0), (0.0, 255.0), (-2.12, 2.64))
-# In levels, at one place and on average: bicubic resizing overshoots black and white at edges.
+# Bicubic resizing overshoots black and white at edges. These limits are in pixel levels.
 _MAX_OVERSHOOT, _MAX_MEAN_OVERSHOOT = 64, 2.5
 # Samples whose levels all lie closer together than this show no picture.
 _MIN_LEVELS = 5
 _POINTS = 1024
 # Fewer values than this can fall on another range's steps by chance.
 _MIN_DISTINCT = 16
-# So few samples in another range are taken for pale pictures, unless their steps tell.
+# If at most this share of the samples lies in another range, they are taken for pale pictures.
 _MIN_SHARE = 0.05
 
 
@@ -36,12 +36,12 @@ class _Image(NamedTuple):
     high: float
     # The least value that every channel goes down to.
     floor: float
-    # Whether its values are the preparation's own 256.
+    # Whether its values fall on the 256 levels that the preprocessing produces.
     is_exact: bool
 
 
 class FloatImages:
-    """Give `add` each sample, then call `check`. Both raise `InputError`."""
+    """Checks float images. Pass each to `add`, then call `check`. Both raise `InputError`."""
 
     def __init__(self, preparation: Preparation) -> None:
         self._preparation = preparation
@@ -52,7 +52,7 @@ class FloatImages:
             if max(abs(low - least), abs(high - most)) > (most - least) / 10
         ]
         self._images: list[_Image] = []
-        # Of each channel, since the means alone may lie many levels apart.
+        # The extremes are tracked per channel, since the channels' means may lie many levels apart.
         self._darkest, self._brightest = np.array(np.inf), np.array(-np.inf)
 
     def add(self, batch: Array, name: str) -> None:
@@ -94,9 +94,9 @@ class FloatImages:
         inside = [each for each in unsure if _lies_in(each, (low, high))]
         near = [each for each in unsure if _lies_in(each, (low, high), margin=0.25)]
         if len(near) == len(self._images):
-            # With no sample to set them against, a resizer's overshoot may count as inside.
+            # With no other samples to compare against, a resizer's overshoot counts as inside.
             inside = [each for each in near if _lies_in(each, (low, high), margin=0.1)]
-        # Pale pictures take no notice of this range's ends, so some would lie just across them.
+        # Pale pictures do not stop at this range's ends, so some would lie just outside them.
         if len(inside) <= _MIN_SHARE * len(self._images) or len(inside) < 0.9 * len(near):
             return
         least, most = _ends(inside)
@@ -114,14 +114,14 @@ class FloatImages:
             which = f"{images[0].name} and {len(images) - 1} more hold"
         raise InputError(
             f"{which} floats from {low:.3g} to {high:.3g}, which are not on the scale of the "
-            f"preparation: it turns black and white into {least:.3g} and {most:.3g}. Floats must "
+            f"preprocessing: it turns black and white into {least:.3g} and {most:.3g}. Floats must "
             "be prepared already. Give the pixels as uint8 from 0 to 255, or as image files, and "
             "they are prepared for you; or correct --preprocess, --scale, --mean and --std."
         )
 
 
 def _are_whole(distinct: Array) -> bool:
-    """But for one in many, which may be the padding."""
+    """Whether nearly all values are whole numbers. The exceptions may be padding."""
     strays = np.count_nonzero(~np.isclose(distinct, np.rint(distinct), rtol=0, atol=0.02))
     return bool(strays <= len(distinct) // _MIN_DISTINCT)
 

@@ -1,4 +1,4 @@
-"""Reads image files as people have them, into the pixels that a camera would give."""
+"""Reads image files into the uint8 pixels that a camera would give."""
 
 import warnings
 from collections.abc import Sequence
@@ -26,12 +26,12 @@ _SHORT_WHITES = (255, 1023, 4095, 16383)
 class Picture(NamedTuple):
     # Upright uint8 pixels, grey or RGB.
     pixels: Array
-    # Of a 16-bit file that may hold fewer bits, its greatest value.
+    # The greatest value in a 16-bit file that may use fewer bits. None for other files.
     peak: int | None
 
 
 def read_picture(path: Path) -> Picture:
-    """Transparency is dropped, as training code does."""
+    """Decode an image file. Transparency is dropped, as training code drops it."""
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
     try:
@@ -67,7 +67,7 @@ def check_depth(peaks: Sequence[tuple[str, int]]) -> None:
 
 
 def _has_16_bits(file: ImageFile.ImageFile) -> bool:
-    """Pillow gives colour as 8 bits, so only its decoder's arguments tell."""
+    """Whether the file has 16 bits. Pillow decodes colour to 8, so its decoder's arguments tell."""
     layout = file.tile[0].args if file.tile else None
     if file.format == "PPM" and isinstance(layout, tuple) and layout[-1] > 1:
         return bool(layout[-1] == 65535)  # Any other white is stated, and Pillow scales by it.
@@ -79,7 +79,7 @@ def _picture(image: Image.Image, is_deep: bool) -> Picture:
         raise ValueError("its pixels are floats of an unknown range")
     if not image.mode.startswith("I"):
         pixels = np.asarray(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"))
-        # The low byte is lost. Its middle stands in, which is no sensor's white.
+        # The low byte is lost, so assume 128, which cannot be mistaken for a sensor's white.
         return Picture(pixels, int(pixels.max()) * 256 + 128 if is_deep else None)
     values = np.asarray(image)  # Pillow's own conversion clips 16-bit grey to white.
     if values.min() < 0 or values.max() > 65535:

@@ -1,4 +1,4 @@
-"""Prepares the images among the samples, and refuses those that contradict the preparation."""
+"""Preprocesses the images among the samples, and refuses those that contradict the options."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ UNUSED_ORDER = (
 
 
 class SampleImages:
-    """Each image goes to `prepare` or `accept`, and `check` follows. All raise `InputError`."""
+    """Pass each image to `prepare` or `accept`, then call `check`. All raise `InputError`."""
 
     def __init__(self, preparation: Preparation, channels: str | None) -> None:
         self._preparation, self._channels = preparation, channels
@@ -28,7 +28,7 @@ class SampleImages:
         self._brightest = (0, "")
 
     def prepare(self, row: SampleRow, dtype: str) -> Array:
-        """From the row's uint8 pixels."""
+        """Preprocess the row's uint8 pixels."""
         pixels, channels = _channels_last(row.arrays[self._preparation.input]), "rgb"
         if row.picture is None:
             self._check_shape(pixels, row)
@@ -40,7 +40,7 @@ class SampleImages:
         return prepare_image(pixels, self._preparation, dtype, channels)
 
     def accept(self, row: SampleRow, batch: Array) -> None:
-        """What the user has prepared, in the input's shape and type."""
+        """Check an image that the user has already preprocessed."""
         if batch.dtype.kind == "f":
             self._floats.add(batch, row.name)
             return
@@ -48,8 +48,8 @@ class SampleImages:
         if batch.min() < black - 1 or batch.max() > white + 1:
             raise InputError(
                 f"{row.name} holds integers from {batch.min()} to {batch.max()}, and the "
-                f"preparation gives {black:.0f} to {white:.0f}. Give the pixels as uint8 from 0 to "
-                "255, scaled as the app scales its frames."
+                f"preprocessing gives {black:.0f} to {white:.0f}. Give the pixels as uint8 from 0 "
+                "to 255, scaled as the app scales its frames."
             )
 
     def check(self) -> None:

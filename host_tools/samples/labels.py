@@ -1,4 +1,4 @@
-"""Labels from the layout of a folder that has one sub-folder for each class."""
+"""Derives labels from a folder that has one sub-folder for each class."""
 
 import re
 import unicodedata
@@ -10,7 +10,7 @@ _GUESS_NOTE = "sub-folders are taken as classes in alphabetical order; --class-n
 
 
 class Classes(NamedTuple):
-    # One for each file, or none.
+    # The class number of each file. It is empty if the folders give no labels.
     numbers: Sequence[int] = ()
     notes: tuple[str, ...] = ()
     # How many classes there are, where only the order of the folders gave their numbers.
@@ -20,7 +20,7 @@ class Classes(NamedTuple):
 def classes_by_folder(
     files: Sequence[Path], folders: Sequence[str], names: Sequence[str]
 ) -> Classes:
-    """`folders` includes the empty ones, which keep their place in the order."""
+    """Label each file by its sub-folder. `folders` includes empty ones, which still count."""
     used = sorted({path.parts[0] for path in files if len(path.parts) > 1})
     if len(used) < 2:
         return Classes()
@@ -46,6 +46,6 @@ def _refused(cause: str) -> Classes:
 
 
 def _plain(name: str) -> str:
-    """A class name as a folder can spell it: "T-shirt/top" is also "t_shirt_top"."""
+    """Reduce a name to what a folder can spell, so that "T-shirt/top" matches "t_shirt_top"."""
     # macOS keeps an accent apart from its letter.
     return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", name).casefold()) or name

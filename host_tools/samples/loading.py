@@ -30,14 +30,14 @@ from sdk.interface import Array, Interface, Preparation, TensorSpec
 from sdk.limits import MAX_SAMPLES
 
 SYNTHETIC_SAMPLES = 8
-# Ranges settle within about this many; every further sample is worth more as a judge.
+# Ranges settle within about this many samples, so the rest are better spent on the accuracy check.
 MAX_CALIBRATION_SAMPLES = 128
 _CALIBRATION_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class Samples:
-    # Each is ready to feed.
+    # Each feed has the shapes and types of the model's inputs.
     feeds: TensorFile
     # One entry for each feed.
     labels: Sequence[Array] | None = None
@@ -47,15 +47,15 @@ class Samples:
     guessed_classes: int = 0
     # How images become the model's input, if the options or the model say so.
     preparation: Preparation | None = None
-    # Each makes synthetic feeds of other sizes, for a model that does not take these.
+    # Each function makes synthetic feeds of other sizes, in case the model refuses `feeds`.
     other_sizes: Sequence[Callable[[], TensorFile]] = ()
 
     def split(self, calibrate: bool) -> tuple[list[int], list[int]]:
-        """Indices of the samples that calibrate, and of the others, which judge."""
+        """Return the indices of the calibration samples, and of those for the accuracy check."""
         count = len(self.feeds)
         if self.synthetic or not calibrate or count < 2:
             return [], list(range(count))
-        # Samples often come sorted by class. This generator's sequence is frozen for good.
+        # Samples often come sorted by class. RandomState's sequence is the same in every numpy.
         order = np.random.RandomState(0).permutation(count).tolist()
         cut = min(MAX_CALIBRATION_SAMPLES, max(1, int(count * _CALIBRATION_SHARE)))
         return sorted(order[:cut]), sorted(order[cut:])
@@ -125,7 +125,7 @@ def _write_noise(inputs: Sequence[TensorSpec], shapes: Shapes, path: Path) -> Te
 def _write_feeds(
     rows: Iterable[SampleRow], interface: Interface, channels: str | None, path: Path
 ) -> tuple[TensorFile, list[Any], list[str]]:
-    """The feeds, the label of each, and notes."""
+    """Write the feeds to `path`. Return them, the label of each, and any notes."""
     fitter, batcher = Fitter(interface, channels), Batcher(interface.inputs)
     feeds = TensorFile.write(path, batcher.batches(map(fitter.fit, rows)))
     fitter.check()

@@ -56,7 +56,7 @@ def prepares_images(options: SampleOptions) -> bool:
 
 
 def per_channel(value: Any) -> tuple[Any, ...]:
-    """One number or several, as a tuple."""
+    """Return one number or several as a tuple."""
     return tuple(value) if hasattr(value, "__len__") else (value,)
 
 

@@ -1,4 +1,4 @@
-"""From the user's options and the model's input to how images are prepared. Nothing is guessed."""
+"""Derives the image preprocessing from the user's options and the model's input."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ def find_preparation(options: SampleOptions, inputs: tuple[TensorSpec, ...]) -> 
     mean, std = (tuple(map(float, per_channel(chosen[option]))) for option in ("mean", "std"))
     if channels == 1 and ("channels" in given or len(mean) > 1 or len(std) > 1):
         raise InputError(
-            f"Input {spec} is grey, and the preparation is for colour. "
+            f"Input {spec} is grey, and the preprocessing is for colour. "
             "Give --fit, --scale and one number each for --mean and --std, without --channels."
         )
     if chosen["channels"] == "bgr":  # A preset's numbers belong to colours, not to positions.
@@ -58,7 +58,7 @@ def find_preparation(options: SampleOptions, inputs: tuple[TensorSpec, ...]) -> 
 
 
 def implied_range(preparation: Preparation) -> tuple[float, float]:
-    """The lowest and highest value that a prepared image can have."""
+    """Return the lowest and highest value that a preprocessed image can have."""
     ends = (np.array([[0], [255]]) * preparation.scale - preparation.mean) / preparation.std
     return float(ends.min()), float(ends.max())
 
@@ -100,6 +100,6 @@ def _check_integers(preparation: Preparation, spec: TensorSpec) -> None:
     limits = np.iinfo(spec.dtype) if "int" in spec.dtype else None
     if limits is None or low < limits.min - 1 or high > limits.max + 1 or high - low < 127:
         raise InputError(
-            f"The preparation gives values from {low:.3g} to {high:.3g}, which input {spec} "
+            f"The preprocessing gives values from {low:.3g} to {high:.3g}, which input {spec} "
             "cannot hold. A model that takes plain pixels needs --scale 1."
         )

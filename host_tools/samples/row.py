@@ -7,7 +7,7 @@ from sdk.interface import Tensors
 
 
 class SampleRow(NamedTuple):
-    # The file or argument that holds it, as a message names that.
+    # The file or argument that holds the sample, as messages name it.
     origin: str
     arrays: Tensors
     label: Any = None

@@ -19,14 +19,14 @@ from sdk.errors import InputError
 from sdk.interface import Interface, Preparation, TensorSpec
 
 _ARRAY_SUFFIXES = (".npy", ".npz")
-_LITTER = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
+_SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 
 
 class SampleRows(NamedTuple):
     length: int
     read: Callable[[int], SampleRow]
     notes: tuple[str, ...] = ()
-    # Where every row is an image file: that file, and its class.
+    # If every row is an image file, this holds each file and its class.
     pictures: Sequence[tuple[Path, int | None]] = ()
     guessed_classes: int = 0
 
@@ -58,14 +58,17 @@ def _table(arrays: Mapping[str, Any], interface: Interface, origin: str) -> Samp
         spec.name: _column(given[spec.name], spec, interface.preparation)
         for spec in interface.inputs
     }
-    # A lone number, such as a sample rate, holds for every sample.
+    # A scalar, such as a sample rate, applies to every sample.
     lengths = {name: len(columns[name]) for name in columns if not _is_scalar(given[name])}
     if labels is not None:
         labels = [labels] if _is_scalar(labels) else labels
         lengths["labels"] = len(labels)
     if len(set(lengths.values())) > 1:
         counts = ", ".join(f"{length} for {name!r}" for name, length in lengths.items())
-        raise InputError(f"{origin} has rows that do not pair up: {counts}. Give each as many.")
+        raise InputError(
+            f"{origin} has rows that do not pair up: {counts}. Give each array the same number of "
+            "rows."
+        )
 
     def read(index: int) -> SampleRow:
         try:
@@ -89,7 +92,7 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _column(value: Any, spec: TensorSpec, preparation: Preparation | None) -> Any:
-    """The rows of an array, which may also be a single sample with no axis for rows."""
+    """Return the rows of an array. A single sample without an axis for rows becomes one row."""
     if isinstance(value, list | tuple):
         return value
     array = value if isinstance(value, np.memmap) else np.asarray(value)
@@ -165,4 +168,4 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _is_wanted(name: str) -> bool:
-    return not name.startswith(".") and name.lower() not in _LITTER
+    return not name.startswith(".") and name.lower() not in _SYSTEM_FILES

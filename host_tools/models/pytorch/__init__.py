@@ -1,1 +1,1 @@
-"""From PyTorch to ONNX and TorchScript."""
+"""Exports PyTorch models to ONNX and TorchScript."""

@@ -1,4 +1,4 @@
-"""Tries PyTorch's ways of turning code into a graph, and keeps the first that checks out."""
+"""Tries each of PyTorch's export methods, and keeps the first result that matches the model."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ from host_tools.graph.specs import input_specs, output_specs
 from host_tools.models.pytorch import checks
 from host_tools.models.pytorch.base import DynamicAxes, ExportReport, SampleReader, Shapes
 from host_tools.models.pytorch.calls import Flat
-from host_tools.models.pytorch.checks import ExportTrial
+from host_tools.models.pytorch.checks import ExportCase
 from host_tools.models.pytorch.program import Program, as_tensors, make_program
 from sdk.base.files import write_atomically
 from sdk.errors import ConversionError, InputError
@@ -54,14 +54,14 @@ def export(
     scratch = tempfile.TemporaryDirectory(prefix="edgeship-", ignore_cleanup_errors=True)
     with _isolated() as warned, scratch as folder:
         program = make_program(source, example_inputs, dynamic_axes, shapes, samples, fix_numbers)
-        trials = checks.make_trials(program)
+        cases = checks.make_cases(program)
         reads_values = _reads_values(program)
         faults = []
         for method in _methods(program, reads_values, opset):
             draft = Path(tempfile.mkdtemp(dir=folder)) / "model"
             warned.clear()
             try:
-                snr_db = _draft(program, trials, method, draft, opset)
+                snr_db = _draft(program, cases, method, draft, opset)
                 break
             except Exception as cause:
                 raise_if_full(cause)
@@ -82,7 +82,7 @@ def export(
         if opset is None:
             write_atomically(output, draft.read_bytes())
             weights, inputs = None, checks.input_specs(program)
-            outputs = checks.output_specs(program, trials)
+            outputs = checks.output_specs(program, cases)
         else:
             model = load_model(draft)
             weights, inputs = save_model(model, output), input_specs(model)
@@ -96,7 +96,7 @@ def export(
         outputs=outputs,
         method=method,
         opset=opset,
-        checked_shapes=tuple(_shapes(trial) for trial in trials),
+        checked_shapes=tuple(_shapes(case) for case in cases),
         snr_db=snr_db,
         notes=tuple(notes),
         state=program.state,
@@ -105,12 +105,12 @@ def export(
     )
 
 
-def _shapes(trial: ExportTrial) -> dict[str, tuple[int, ...]]:
-    return {name: array.shape for name, array in trial.feeds.items()}
+def _shapes(case: ExportCase) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in case.feeds.items()}
 
 
 def _methods(program: Program, reads_values: bool, opset: int | None) -> list[str]:
-    """A trace gives the plainest graph, but only a script keeps branches on values."""
+    """List the export methods to try. A trace is plainest, but only a script keeps branches."""
     if isinstance(program.module.model, torch.jit.ScriptModule):
         return ["script"]
     methods = ["script", "trace"] if reads_values else ["trace", "script"]
@@ -120,7 +120,7 @@ def _methods(program: Program, reads_values: bool, opset: int | None) -> list[st
 
 
 def _draft(
-    program: Program, trials: list[ExportTrial], method: str, path: Path, opset: int | None
+    program: Program, cases: list[ExportCase], method: str, path: Path, opset: int | None
 ) -> float:
     """Export by one method and check the file; return its signal to noise."""
     module = program.module
@@ -128,7 +128,7 @@ def _draft(
         module = Flat(torch.jit.script(module.model), module.call)
     if opset is None:
         signature = Signature(
-            checks.input_specs(program), checks.output_specs(program, trials), _shapes(trials[0])
+            checks.input_specs(program), checks.output_specs(program, cases), _shapes(cases[0])
         )
         extra = {SIGNATURE_FILE: msgspec.json.encode(signature)}
         # Given a path, PyTorch would write that name into the file.
@@ -138,7 +138,7 @@ def _draft(
         _export_onnx(
             _trace(module, program) if method == "script" else module, program, method, raw, opset
         )
-        _tidy(raw, path, program, trials, opset)
+        _tidy(raw, path, program, cases, opset)
         if program.draws_noise:
             hold_noise(steady := load_model(path))
             save_model(steady, path := path.with_name("steady.onnx"))
@@ -146,11 +146,11 @@ def _draft(
     launch = RunnerConfig(path=str(path), runtime=runtime, provider="cpu", threads=allowed_cpus())
     runner = open_runner(launch)
     with program.holding_noise():
-        return checks.check(runner, trials)
+        return checks.check(runner, cases)
 
 
 def _trace(module: Flat, program: Program) -> Any:
-    """Scripted parts keep their branches. The example may be private, and is not stored."""
+    """Trace the module. Scripted parts keep their branches, and the example is not stored."""
     example = as_tensors(program.example)
     return torch.jit.trace(module, example, check_trace=False, strict=False, _store_inputs=False)
 
@@ -176,7 +176,7 @@ def _export_onnx(module: Any, program: Program, method: str, path: Path, opset: 
         )
 
 
-def _tidy(raw: Path, path: Path, program: Program, trials: list[ExportTrial], opset: int) -> None:
+def _tidy(raw: Path, path: Path, program: Program, cases: list[ExportCase], opset: int) -> None:
     """Name the dynamic axes, and drop the source paths that would differ between machines."""
     model = load_model(raw)
     if (written := model.opset_imports[""]) != opset:
@@ -185,9 +185,9 @@ def _tidy(raw: Path, path: Path, program: Program, trials: list[ExportTrial], op
     model.ir_version = min(
         model.ir_version, onnx.helper.find_min_ir_version_for([onnx.helper.make_opsetid("", opset)])
     )
-    specs = (*checks.input_specs(program), *checks.output_specs(program, trials))
+    specs = (*checks.input_specs(program), *checks.output_specs(program, cases))
     shapes = {spec.name: spec.shape for spec in specs}
-    # A few trials cannot tell the sizes of a detector's outputs, but the exporter leaves them free.
+    # A few cases cannot tell the sizes of a detector's outputs, but the exporter leaves them free.
     counts = any(node.op_type in _SIZED_BY_VALUES for node in model.graph.all_nodes())
     for value in (*model.graph.inputs, *(() if counts else model.graph.outputs)):
         if (shape := shapes[value.name or ""]) is not None:
@@ -229,7 +229,7 @@ def _reads_values(program: Program) -> bool:
 
 @contextmanager
 def _isolated() -> Iterator[list[Any]]:
-    """Keep the caller's modes out of the export, spare their random numbers, collect warnings."""
+    """Run an export with default modes and its own random state, and collect its warnings."""
     with (
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
@@ -243,7 +243,7 @@ def _isolated() -> Iterator[list[Any]]:
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    """A failing exporter logs at length, and its C++ prints the graph where JSON may be going."""
+    """Silence the exporter, whose C++ prints the graph to stdout and would corrupt JSON output."""
     level, stdout = logging.root.manager.disable, os.dup(1)
     try:
         logging.disable(logging.ERROR)

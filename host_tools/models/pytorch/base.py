@@ -1,4 +1,4 @@
-"""What an export takes and gives. Importing this module does not import PyTorch."""
+"""The options and the report of an export. Importing this module does not import PyTorch."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -37,10 +37,10 @@ class ExportReport:
     checked_shapes: tuple[dict[str, tuple[int, ...]], ...]
     # The lowest signal to noise in those comparisons.
     snr_db: float
-    # What the user should know. No paths and no times.
+    # What the user should know about the export. The notes hold no paths or times.
     notes: tuple[str, ...]
-    # The inputs that hold what a TorchScript module kept to itself. Each has an output NAME_out.
+    # The inputs that carry a TorchScript module's internal state. Each has an output NAME_out.
     state: tuple[str, ...] = ()
-    # Its number arguments that became constants.
+    # The module's number arguments that became constants.
     fixed: tuple[TensorSpec, ...] = ()
     draws_noise: bool = False

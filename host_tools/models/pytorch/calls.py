@@ -1,4 +1,4 @@
-"""The arguments of a model's `forward`, however they are nested, as a flat row of named tensors."""
+"""Flattens the nested arguments of a model's `forward` into a sequence of named tensors."""
 
 import copy
 import dataclasses
@@ -24,8 +24,8 @@ class ForwardCall:
         leaves = named_leaves(self.arguments)
         return {name: leaf for name, leaf in leaves.items() if torch.is_tensor(leaf)}
 
-    def holding(self, tensors: Iterable[Any]) -> "ForwardCall":
-        """The same call with other tensors, in the order of `tensors()`."""
+    def with_tensors(self, tensors: Iterable[Any]) -> "ForwardCall":
+        """Return the same call with other tensors, given in the order of `tensors()`."""
         remaining = iter(tensors)
         filled = _map_leaves(lambda x: next(remaining) if torch.is_tensor(x) else x, self.arguments)
         return ForwardCall(filled, self.positional)
@@ -43,16 +43,16 @@ class Flat(torch.nn.Module):  # type: ignore[misc]
         return outputs[0] if len(outputs) == 1 else outputs
 
     def named(self, tensors: Sequence[Any]) -> dict[str, Any]:
-        items, count = list(self.call.holding(tensors).arguments.items()), self.call.positional
+        items, count = list(self.call.with_tensors(tensors).arguments.items()), self.call.positional
         return named_leaves(self.model(*(x for _, x in items[:count]), **dict(items[count:])))
 
     def train(self, mode: bool = True) -> "Flat":
-        """Exporters switch modes, which the module of an exported program refuses."""
+        """Do nothing. Exporters switch modes, which the module of an exported program refuses."""
         return self
 
 
 def example_call(model: Any, example_inputs: Any, signature: Signature | None) -> ForwardCall:
-    """`example_inputs` is one argument, a tuple or list of them, or a dict by name."""
+    """Build the call from `example_inputs`: one argument, a tuple or list, or a dict by name."""
     known = [spec.name for spec in signature.inputs] if signature else []
     if isinstance(example_inputs, Mapping):
         if sorted(example_inputs) != sorted(known):
@@ -80,7 +80,7 @@ def parameter_names(model: Any) -> list[str]:
 
 
 def on_cpu(call: ForwardCall) -> ForwardCall:
-    """The call with its arrays as tensors, and its tensors on the CPU."""
+    """Return the call with its arrays as tensors, and its tensors on the CPU."""
 
     def moved(value: Any) -> Any:
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
@@ -91,7 +91,7 @@ def on_cpu(call: ForwardCall) -> ForwardCall:
 
 
 def _map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Visits just what `named_leaves` names. PyTorch's walk has other ideas of a container."""
+    """Apply `function` to the leaves that `named_leaves` finds, which differ from pytree's."""
 
     def visit(leaf: Any) -> Any:
         if isinstance(leaf, Mapping):

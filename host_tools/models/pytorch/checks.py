@@ -1,5 +1,7 @@
-"""Compares an export with its model. Tracing keeps one path through the code, and says nothing
-when another input would take another, so the example alone proves little.
+"""Compares an export with its model, on the example and on other inputs.
+
+Tracing keeps one path through the code, and is silent when another input would take another path,
+so the example alone proves little.
 """
 
 from collections.abc import Iterator
@@ -16,23 +18,23 @@ from sdk.interface import Array, Dimension, Tensors, TensorSpec, format_shape
 from sdk.runtimes.runner import Runner
 
 
-class ExportTrial(NamedTuple):
+class ExportCase(NamedTuple):
     feeds: Tensors
     expected: Tensors
 
 
-def make_trials(program: Program) -> list[ExportTrial]:
-    """The example, then other values and other sizes, as far as the model itself takes them."""
+def make_cases(program: Program) -> list[ExportCase]:
+    """Run the model on the example, then on the other values and sizes that it accepts."""
     example = program.example
-    trials = [ExportTrial(example, program.run(example))]
-    trials += _accepted(program, _other_values(example))
-    varied, sizes = trials[-1].feeds, _dynamic_sizes(program, example)
-    trials += _accepted(program, [varied | each for each in _other_numbers(program)])
+    cases = [ExportCase(example, program.run(example))]
+    cases += _accepted(program, _other_values(example))
+    varied, sizes = cases[-1].feeds, _dynamic_sizes(program, example)
+    cases += _accepted(program, [varied | each for each in _other_numbers(program)])
     for label, size in sizes.items():
         for changes in _ways_to_vary(label, sizes):
             resized = [_resized(program, varied, sizes | change) for change in changes]
             if accepted := _accepted(program, resized):
-                trials += accepted
+                cases += accepted
                 break
         else:
             raise InputError(
@@ -40,27 +42,27 @@ def make_trials(program: Program) -> list[ExportTrial]:
                 f"{size}. Fix that size with --shape or by leaving it out of dynamic_axes, "
                 "or free it in the model's code."
             )
-    return trials
+    return cases
 
 
 def _ways_to_vary(label: str, sizes: dict[str, int]) -> Iterator[list[dict[str, int]]]:
-    """Axes with different names may still be tied: equal, as of ids and mask, or in proportion."""
+    """Yield ways to resize an axis: alone, with axes of equal size, or with all in proportion."""
     size = sizes[label]
     for labels in ([label], [other for other in sizes if sizes[other] == size]):
         yield [dict.fromkeys(labels, new) for new in sorted({1, size + 1, 2 * size} - {size})]
     yield [{other: 2 * sizes[other] for other in sizes}]
 
 
-def _accepted(program: Program, inputs: list[Tensors]) -> list[ExportTrial]:
-    trials = []
+def _accepted(program: Program, inputs: list[Tensors]) -> list[ExportCase]:
+    cases = []
     for feeds in inputs:
         with suppress(Exception):
-            trials.append(ExportTrial(feeds, program.run(feeds)))
-    return trials
+            cases.append(ExportCase(feeds, program.run(feeds)))
+    return cases
 
 
 def _other_values(example: Tensors) -> list[Tensors]:
-    """Negative floats and integers that end in 0, as a padded mask does; then positive floats."""
+    """Return one feed with negative floats and padded masks, and one with positive floats."""
     random = np.random.default_rng(0)
 
     def draw(array: Array, sign: int) -> Array:
@@ -101,7 +103,7 @@ def _resized(program: Program, feeds: Tensors, sizes: dict[str, int]) -> Tensors
 
 
 def unspecialised(program: Program) -> Tensors:
-    """The example with no dynamic axis of size 1, which torch.export would take for a constant."""
+    """Return the example without dynamic axes of size 1, which torch.export takes for constants."""
     sizes = _dynamic_sizes(program, program.example)
     return _resized(program, program.example, {x: max(2, size) for x, size in sizes.items()})
 
@@ -117,9 +119,9 @@ def input_specs(program: Program) -> tuple[TensorSpec, ...]:
     )
 
 
-def output_specs(program: Program, trials: list[ExportTrial]) -> tuple[TensorSpec, ...]:
-    """An axis that changed in the trials is dynamic, and named after an input's that it follows."""
-    sizes = [_dynamic_sizes(program, trial.feeds) for trial in trials]
+def output_specs(program: Program, cases: list[ExportCase]) -> tuple[TensorSpec, ...]:
+    """Describe the outputs. An axis that varied is dynamic, and named like the input's axis."""
+    sizes = [_dynamic_sizes(program, case.feeds) for case in cases]
     labels = {tuple(each[label] for each in sizes): label for label in reversed(sizes[0])}
 
     def dimensions(name: str, shapes: list[tuple[int, ...]]) -> Iterator[Dimension]:
@@ -128,27 +130,27 @@ def output_specs(program: Program, trials: list[ExportTrial]) -> tuple[TensorSpe
             yield program.axes.get(name, {}).get(axis, found)
 
     specs = []
-    for name, array in trials[0].expected.items():
-        shapes = [trial.expected[name].shape for trial in trials]
+    for name, array in cases[0].expected.items():
+        shapes = [case.expected[name].shape for case in cases]
         one_rank = all(len(shape) == array.ndim for shape in shapes)
         shape = tuple(dimensions(name, shapes)) if one_rank else None
         specs.append(TensorSpec(name, array.dtype.name, shape))
     return tuple(specs)
 
 
-def check(runner: Runner, trials: list[ExportTrial]) -> float:
-    """The lowest signal to noise of the trials. Raises `ConversionError` if one differs."""
+def check(runner: Runner, cases: list[ExportCase]) -> float:
+    """Return the lowest signal to noise of all cases, or raise `ConversionError` if one differs."""
     with closing(runner):
-        return min(_check_one(runner, trial, trial is trials[0]) for trial in trials)
+        return min(_check_one(runner, case, case is cases[0]) for case in cases)
 
 
-def _check_one(runner: Runner, trial: ExportTrial, is_example: bool) -> float:
-    shapes = ", ".join(f"{name} {format_shape(x.shape)}" for name, x in trial.feeds.items())
-    case = "on the example" if is_example else f"on other inputs, {shapes}"
+def _check_one(runner: Runner, case: ExportCase, is_example: bool) -> float:
+    shapes = ", ".join(f"{name} {format_shape(x.shape)}" for name, x in case.feeds.items())
+    where = "on the example" if is_example else f"on other inputs, {shapes}"
     try:
-        actual = runner.run({spec.name: trial.feeds[spec.name] for spec in runner.inputs})
-        half = any(x.dtype == np.float16 for x in (*trial.feeds.values(), *actual.values()))
+        actual = runner.run({spec.name: case.feeds[spec.name] for spec in runner.inputs})
+        half = any(x.dtype == np.float16 for x in (*case.feeds.values(), *actual.values()))
         min_snr_db = FP16_EXPORT_DB if half else EXPORT_DB
-        return require_same_answers([trial.expected], [actual], min_snr_db)
+        return require_same_answers([case.expected], [actual], min_snr_db)
     except (InferenceError, Mismatch) as cause:
-        raise ConversionError(f"{case}: {cause}") from None
+        raise ConversionError(f"{where}: {cause}") from None

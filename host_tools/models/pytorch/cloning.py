@@ -1,4 +1,4 @@
-"""Copies a module, since tracing and trying it would change its buffers, mode and device."""
+"""Copies a module, since tracing and running it would change its buffers, mode and device."""
 
 import copy
 from typing import Any
@@ -10,7 +10,7 @@ from sdk.runtimes.torch.files import reason
 
 
 def evaluation_copy(module: Any) -> Any:
-    """The module on the CPU in evaluation mode, without the wrappers that training put round it."""
+    """Copy the module to the CPU in evaluation mode, without wrappers such as DataParallel."""
     while isinstance(module, torch.nn.DataParallel | torch.nn.parallel.DistributedDataParallel):
         module = module.module
     module = getattr(module, "_orig_mod", module)  # Inside torch.compile.
@@ -18,7 +18,7 @@ def evaluation_copy(module: Any) -> Any:
 
 
 def program_copy(program: Any) -> Any:
-    """The module of an exported program, whose mode and device were fixed when it was exported."""
+    """Copy an exported program's module, which must be in evaluation mode and on the CPU."""
     for node in program.graph.nodes:
         parameters = node.target._schema.arguments if hasattr(node.target, "_schema") else ()
         given = dict(
@@ -34,7 +34,7 @@ def program_copy(program: Any) -> Any:
 
 
 def _copy_to_cpu(module: Any) -> Any:
-    # Tensors go straight to the CPU, so that a full GPU needs no room for a second copy.
+    # Tensors go straight to the CPU, so that a full GPU need not hold a second copy.
     copies: dict[int, Any] = {}
     try:
         for part in module.modules():

@@ -30,7 +30,7 @@ def export_onnx(
     opset: int = 17,
     samples: SampleReader | None = None,
 ) -> ExportReport:
-    """Write `source` as ONNX, once that answers as it does in evaluation mode on the CPU.
+    """Write `source` as ONNX, if the export matches the model in evaluation mode on the CPU.
 
     `source` is a `torch.nn.Module`, an exported program, or a TorchScript or .pt2 file, and is left
     as it is. Such files are programs: give only one that you would run.
@@ -76,11 +76,13 @@ def _open(source: Any) -> BinaryIO:
 
 
 def _read(source: Any) -> Any:
-    """A module or an exported program; for a TorchScript file, the module and its signature."""
+    """Return a module or an exported program, or a TorchScript file's module and signature."""
     if is_torch_object(source):
         return source
     if isinstance(source, Mapping):
-        raise InputError("A state dict has weights but no code. Load it into the model; give that.")
+        raise InputError(
+            "A state dict has weights but no code. Load it into the model, and give the model."
+        )
     label = source_label(source)
     with _open(source) as file:
         if file_kind(file) != "pt2":

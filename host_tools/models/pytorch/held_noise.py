@@ -1,4 +1,4 @@
-"""Makes PyTorch draw the pattern that `graph/noise.py` gives an ONNX model, so the two compare."""
+"""Makes PyTorch draw the fixed noise that `hold_noise` gives ONNX, so the two can be compared."""
 
 from typing import Any
 

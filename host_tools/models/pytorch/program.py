@@ -1,4 +1,4 @@
-"""Gives every kind of PyTorch model one form: a private copy, with named tensors in and out."""
+"""Turns any kind of PyTorch model into a private copy with named tensors in and out."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -22,7 +22,7 @@ from host_tools.models.pytorch.calls import (
 )
 from host_tools.models.pytorch.cloning import evaluation_copy, program_copy
 from host_tools.models.pytorch.held_noise import HeldNoise
-from host_tools.models.pytorch.scripts import spare, with_tensors_for, without_state
+from host_tools.models.pytorch.scripts import copy_if_stateful, with_tensors_for, without_state
 from sdk.base.input_shapes import ONLY_INPUT, shapes_by_input
 from sdk.base.text import suggest
 from sdk.errors import InputError
@@ -44,13 +44,13 @@ class Program:
     module: Flat
     example: Tensors
     output_names: tuple[str, ...]
-    # Of inputs, and of any outputs that the caller listed.
+    # The dynamic axes of the inputs, and of any outputs that the caller listed.
     axes: Axes
     notes: tuple[str, ...]
-    # Of TorchScript: the inputs that it takes as numbers, and those that it kept to itself.
+    # For TorchScript: the inputs that it takes as numbers, and those that carry its state.
     numbers: tuple[str, ...] = ()
     state: tuple[str, ...] = ()
-    # The numbers that are no inputs, because they became constants.
+    # The number arguments that became constants instead of inputs.
     fixed: tuple[TensorSpec, ...] = ()
     draws_noise: bool = False
 
@@ -63,7 +63,7 @@ class Program:
 
 
 def as_tensors(feeds: Tensors) -> tuple[Any, ...]:
-    """Copies, since a model may write to its inputs."""
+    """Copy the feeds into tensors, since a model may write to its inputs."""
     return tuple(torch.tensor(array) for array in feeds.values())
 
 
@@ -75,7 +75,11 @@ def make_program(
     samples: SampleReader | None = None,
     fix_numbers: bool = False,
 ) -> Program:
-    """A TorchScript module's numbers stay inputs, unless it has a state or we `fix_numbers`."""
+    """Wrap `source` for export.
+
+    A TorchScript module's number arguments stay inputs, unless it has state or `fix_numbers` is
+    set.
+    """
     model, signature, recorded = _private_copy(source)
     if example_inputs is not None and shapes:
         raise InputError("Example inputs have their own shapes. Give them or shapes, not both.")
@@ -91,7 +95,7 @@ def make_program(
         scalars = number_arguments(model) if isinstance(model, torch.jit.ScriptModule) else set()
         numbers = [spec for spec in known.inputs if spec.name in scalars]
         shapes = shapes_by_input(shapes, [x.name for x in known.inputs if x not in numbers])
-        call, unknown = _invent(model, known, shapes, recorded, numbers, samples)
+        call, unknown = _synthetic_call(model, known, shapes, recorded, numbers, samples)
         notes.append("No example inputs were given, so the export was checked on synthetic ones.")
     stateless = without_state(model, call)
     live = () if stateless or fix_numbers else tuple(spec.name for spec in numbers)
@@ -138,7 +142,7 @@ def _named_axes(spec: TensorSpec) -> dict[int, str]:
 
 
 def _private_copy(source: Any) -> tuple[Any, Signature | None, ForwardCall | None]:
-    """The model, and what it records of its tensors and of an example call."""
+    """Return a copy of the model, with the signature and example call that it records, if any."""
     if isinstance(source, tuple):
         return source[0], source[1], None
     if isinstance(source, torch.export.ExportedProgram):
@@ -178,7 +182,7 @@ def _eager_signature(model: Any, shapes: Shapes) -> Signature:
     return Signature(tuple(TensorSpec(x, "float32", None) for x in names if x in given), (), {})
 
 
-def _invent(
+def _synthetic_call(
     model: Any,
     signature: Signature,
     shapes: Shapes,
@@ -186,7 +190,7 @@ def _invent(
     numbers: Sequence[TensorSpec],
     samples: SampleReader | None,
 ) -> tuple[ForwardCall, list[str]]:
-    """Synthetic arguments for a model without an example, and the `numbers` that are in doubt."""
+    """Make synthetic arguments. Also return the `numbers` whose value could not be determined."""
     sizes = signature.example_shapes | {name: tuple(shape) for name, shape in shapes.items()}
     specs = [TensorSpec(x.name, x.dtype, sizes.get(x.name, x.shape)) for x in signature.inputs]
     feeds = synthetic_inputs(specs, 1)[0]
@@ -201,14 +205,15 @@ def _invent(
     def call_with(values: Tensors) -> ForwardCall:
         tensors = dict(zip(values, as_tensors(values), strict=True)) | given
         if recorded is not None:
-            return recorded.holding(tensors.values())
+            return recorded.with_tensors(tensors.values())
         return ForwardCall(
             tensors, len(tensors) if isinstance(model, torch.jit.ScriptModule) else 0
         )
 
     try:
         _run(
-            Flat(spare(model), call_with(feeds)), {n: x for n, x in feeds.items() if n not in given}
+            Flat(copy_if_stateful(model), call_with(feeds)),
+            {n: x for n, x in feeds.items() if n not in given},
         )
     except Exception:  # Perhaps the integers index a small table.
         feeds = {name: x.clip(0, 1) if x.dtype.kind == "i" else x for name, x in feeds.items()}
@@ -221,7 +226,7 @@ def _run(module: Flat, feeds: Tensors) -> Tensors:
 
 
 def _run_example(module: Flat, example: Tensors) -> tuple[list[str], bool]:
-    """Make sure that the model runs. Returns its outputs' names, and whether it draws noise."""
+    """Run the example. Return the outputs' names, and whether the model draws random numbers."""
     if not example:
         raise InputError("The example inputs hold no tensor. Give the tensors that forward takes.")
     try:
@@ -268,7 +273,7 @@ def _as_arrays(tensors: Mapping[str, Any], role: str) -> Tensors:
             arrays[name] = tensor.numpy(force=True).copy()
         except TypeError as cause:
             raise InputError(
-                f"{role} {name!r} is {tensor.dtype}, which has no numpy form. Use .float()."
+                f"{role} {name!r} is {tensor.dtype}, a type that numpy lacks. Use .float()."
             ) from cause
     return arrays
 

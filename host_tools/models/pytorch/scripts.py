@@ -1,4 +1,4 @@
-"""Gives a TorchScript module the form of a graph: its numbers and its state become tensors."""
+"""Turns a TorchScript module's number arguments and internal state into tensor inputs."""
 
 import copy
 from collections.abc import Collection, Sequence
@@ -16,7 +16,7 @@ _STEPS_COMPARED = 3
 
 
 class Stateless(NamedTuple):
-    """It takes the state after its own inputs, and gives the new one after its outputs."""
+    """A model that takes its state as its last inputs, and returns it as its last outputs."""
 
     model: Any
     call: ForwardCall
@@ -30,7 +30,7 @@ class _Holder(torch.nn.Module):  # type: ignore[misc]
 
 
 def with_tensors_for(numbers: Collection[str], model: Any, arguments: Sequence[str]) -> Any:
-    """The model with those of its `arguments` that are `numbers` taken as scalar tensors."""
+    """Wrap the model so that it takes the arguments named in `numbers` as scalar tensors."""
     kinds = {each.name: str(each.type) for each in model.forward.schema.arguments}
     taken = [f"argument_{index}" for index in range(len(arguments))]
     given = (
@@ -44,21 +44,25 @@ def with_tensors_for(numbers: Collection[str], model: Any, arguments: Sequence[s
     return holder
 
 
-def spare(model: Any) -> Any:
-    """A model that can be tried without changing what `model` answers next."""
+def copy_if_stateful(model: Any) -> Any:
+    """Return a copy of a stateful model, or else the model, so that running it changes nothing."""
     is_stateful = isinstance(model, torch.jit.ScriptModule) and changes_itself(model)
     return copy.deepcopy(model) if is_stateful else model
 
 
 def without_state(model: Any, call: ForwardCall) -> Stateless | None:
-    """None unless its answers depend on a state of fixed size that starts as zeros."""
-    if (worn := spare(model)) is model:
+    """Make the model's state into inputs and outputs.
+
+    Return None unless its answers depend on a state of fixed size that starts as zeros.
+    """
+    if (scratch_model := copy_if_stateful(model)) is model:
         return None
     tensors = list(call.tensors().values())
     with torch.no_grad():
-        start = _attributes(worn)
+        start = _attributes(scratch_model)
         (first, early), (second, late) = (
-            (_answers(Flat(worn, call), tensors), _attributes(worn)) for _ in range(2)
+            (_answers(Flat(scratch_model, call), tensors), _attributes(scratch_model))
+            for _ in range(2)
         )
         changed = [
             path for path, value in late.items() if not _same(value, start[path], early[path])
@@ -72,8 +76,12 @@ def without_state(model: Any, call: ForwardCall) -> Stateless | None:
         try:
             # The trace goes through the interpreter, and raises where that branches on a value.
             with torch.jit.optimized_execution(False):
-                graph = make_fx(Flat(_Explicit(worn, call, paths), whole))(*example.values())
-            if not _follows(graph, Flat(spare(model), call), list(example.values()), len(tensors)):
+                graph = make_fx(Flat(_Explicit(scratch_model, call, paths), whole))(
+                    *example.values()
+                )
+            if not _follows(
+                graph, Flat(copy_if_stateful(model), call), list(example.values()), len(tensors)
+            ):
                 return None
         except RuntimeError:
             return None
@@ -81,7 +89,7 @@ def without_state(model: Any, call: ForwardCall) -> Stateless | None:
 
 
 class _Explicit:
-    """It is no module, so that a trace does not take the state for weights."""
+    """Calls a model with explicit state. As a module, its state would be traced as weights."""
 
     def __init__(self, model: Any, call: ForwardCall, paths: Sequence[str]) -> None:
         self._model, self._call = model, call
@@ -118,7 +126,7 @@ def _answers(module: Flat, tensors: Sequence[Any]) -> list[Any]:
 
 
 def _attributes(model: Any) -> dict[str, Any]:
-    """Copies of all that is no weight, by dotted path."""
+    """Copy every attribute that is not a weight, by its dotted path."""
     return {
         f"{path}.{name}".lstrip("."): pytree.tree_map_only(
             torch.Tensor, torch.clone, getattr(part, name)
@@ -147,12 +155,12 @@ def _is_tensors(value: Any) -> bool:
 
 
 def _numbers(attributes: dict[str, Any]) -> list[Any]:
-    """A counter would be frozen by a trace."""
+    """Return the plain numbers among the attributes. A trace would freeze one that counts calls."""
     return [leaf for leaf in named_leaves(attributes).values() if isinstance(leaf, int | float)]
 
 
 def _same(value: Any, *others: Any) -> bool:
-    """In their tensors."""
+    """Whether all the arguments hold equal tensors."""
     first, *rest = (
         [leaf for leaf in named_leaves(each).values() if torch.is_tensor(leaf)]
         for each in (value, *others)

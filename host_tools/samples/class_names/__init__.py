@@ -1,4 +1,4 @@
-"""Class names: found in a file or in the model, and placed so that name i is that of output i."""
+"""Finds class names in a file or in the model, and aligns them so that name i is class i."""
 
 from host_tools.samples.class_names.base import ClassNames
 from host_tools.samples.class_names.placing import place_names

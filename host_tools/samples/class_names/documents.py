@@ -1,4 +1,4 @@
-"""Class names in JSON, YAML or Python's spelling."""
+"""Reads class names from JSON, YAML or a Python literal."""
 
 import ast
 import contextlib
@@ -14,7 +14,7 @@ from host_tools.samples.class_names.tables import from_table
 from sdk.base.text import one_line
 from sdk.limits import MAX_NAMES_DOCUMENT_BYTES
 
-# Where a config or a model's metadata keeps them, in order of preference.
+# The keys under which a config or a model's metadata lists class names, in order of preference.
 KEYS = (
     "names",  # Ultralytics
     "class_names",
@@ -40,7 +40,10 @@ _TextLoader.add_constructor("number", lambda _, node: int(node.value))
 
 
 def parse_document(text: str, suffix: str) -> Any:
-    """None for other text. A file whose suffix promises a document is told its mistake."""
+    """Parse YAML, JSON or a Python literal, or return None for other text.
+
+    A syntax error is raised only if the file's suffix says that it is YAML or JSON.
+    """
     if suffix in (".yaml", ".yml"):
         try:
             return _parse_small(lambda text: yaml.load(text, _TextLoader), text)
@@ -58,7 +61,7 @@ def parse_document(text: str, suffix: str) -> Any:
 
 
 def from_document(document: Any) -> Names:
-    """Nothing, if it holds no names in a known form."""
+    """Return the class names in a parsed document, or () if it has no known layout."""
     if isinstance(document, Mapping):
         # PaddleOCR's inference.yml has its dictionary one level down.
         inner = document.get("PostProcess")
@@ -70,7 +73,7 @@ def from_document(document: Any) -> Names:
 
 
 def _parse_small(parse: Callable[[str], Any], text: str) -> Any:
-    """These parsers take a few hundred times the text's size in memory."""
+    """Parse `text` if it is small. These parsers need a few hundred times its size in memory."""
     with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return parse(text) if len(text) <= MAX_NAMES_DOCUMENT_BYTES else None
     return None

@@ -1,4 +1,4 @@
-"""Fits class names to the original's answers, so that name i is that of output i."""
+"""Aligns class names with the original's outputs, so that name i belongs to score i."""
 
 import contextlib
 from collections.abc import Sequence
@@ -11,13 +11,13 @@ from sdk.accuracy.detection.heads import Head, UnknownHead, find_head
 from sdk.errors import InputError
 from sdk.interface import Array, Tensors
 
-# Joining the names of a decoded sequence then gives its text.
+# CTC's blank has an empty name, so joining the names of a decoded sequence gives its text.
 BLANK = ""
 BACKGROUND = "background"
-# The answers that are looked at. One of a text recogniser's takes megabytes.
+# How many answers are examined. One answer of a text recogniser takes megabytes.
 _ANSWERS = 16
 _BOX = 4
-# For each cell, in the YOLOs that give one undecoded map.
+# The number of anchors for each cell, in YOLO models that give one undecoded map.
 _ANCHORS = (3, 5)
 
 
@@ -27,13 +27,16 @@ class PlacedNames(NamedTuple):
 
 
 class _Misfit(Exception):
-    """What the model has instead, as in "10 scores in 'y'"."""
+    """The names do not fit. The message says what the model has, such as "10 scores in 'y'"."""
 
 
 def place_names(
     found: ClassNames, expected: Sequence[Tensors], selects: bool = False
 ) -> PlacedNames:
-    """With `selects`, `expected` holds what goes into the model's final ArgMax, TopK or NMS."""
+    """Check the names against the model's answers, and insert a missing blank or background.
+
+    With `selects`, `expected` holds the inputs of the model's final ArgMax, TopK or NMS.
+    """
     if not (names := found.names):
         return PlacedNames()
     answers = [
@@ -86,7 +89,7 @@ def _place(names: Names, answers: Sequence[Tensors], selects: bool) -> PlacedNam
 
 
 def _with_ctc_symbols(names: Names, answers: Sequence[Tensors]) -> PlacedNames | None:
-    """A recogniser's dictionary lacks the blank, and PaddleOCR's the space too."""
+    """Add CTC's blank to a text recogniser's dictionary, and for PaddleOCR the space too."""
     for output, values in answers[0].items() if are_characters(names) else ():
         if values.ndim != 3 or values.squeeze().ndim < 2 or _scores_of_boxes(answers[0]):
             continue
@@ -107,7 +110,7 @@ def _with_ctc_symbols(names: Names, answers: Sequence[Tensors]) -> PlacedNames |
 
 
 def _with_background(names: Names, answers: Sequence[Tensors]) -> PlacedNames | None:
-    """SSD has it first and DETR last. In either, it wins in most boxes."""
+    """Add the background class, which wins in most boxes. SSD has it first, and DETR last."""
     for output in _scores_of_boxes(answers[0]):
         if answers[0][output].shape[2] == len(names) + 1:
             usual, share = _usual_winner(answers, output, 2)
@@ -121,17 +124,20 @@ def _inserted(names: Names, place: int, name: str, meaning: str) -> PlacedNames:
 
 
 def _usual_winner(answers: Sequence[Tensors], output: str, axis: int) -> tuple[int, float]:
-    """The class that wins most often, and its share of the wins."""
+    """Return the class that wins most often, and its share of the wins."""
     winners = np.concatenate([answer[output].argmax(axis).ravel() for answer in answers])
     wins = np.bincount(winners, minlength=1)
     return int(wins.argmax()), float(wins.max() / max(len(winners), 1))
 
 
 def _is_confident(answers: Sequence[Tensors], output: str, place: int) -> bool:
-    """Without a background, an empty box scores low in every class, even in the one that wins."""
+    """Whether the class at `place` usually scores high, as a background class does.
+
+    In a model without a background, an empty box scores low even in the class that wins.
+    """
     scores = np.concatenate([answer[output][..., place].ravel() for answer in answers])
     are_logits = any(answer[output].min(initial=0) < 0 for answer in answers)
-    are_logs = are_logits and _are_shares(np.exp(np.minimum(answers[0][output], 1)))
+    are_logs = are_logits and _are_probabilities(np.exp(np.minimum(answers[0][output], 1)))
     return bool(are_logs or np.median(scores) > (0 if are_logits else 0.5))
 
 
@@ -143,7 +149,10 @@ def _head(answers: Sequence[Tensors], count: int) -> Head | None:
 
 
 def _class_counts(values: Array) -> set[int]:
-    """Classes lie along the last axis, or the first after the batch. One score may tell two."""
+    """Return the numbers of classes that this output could stand for.
+
+    Classes lie along the last axis or the first after the batch. One score may mean two classes.
+    """
     sizes = {*values.shape[1:2], *values.shape[-1:]}
     if values.size == max(values.shape[:1], default=1):
         return sizes | {1, 2}
@@ -152,7 +161,7 @@ def _class_counts(values: Array) -> set[int]:
 
 
 def _scores_of_boxes(outputs: Tensors) -> list[str]:
-    """The outputs that have a row for each box of another output."""
+    """Return the outputs that have a row for each box of another output."""
     tables = {name: x.shape for name, x in outputs.items() if x.ndim == 3 and x.shape[1] > 1}
     boxes = {name: shape[:2] for name, shape in tables.items() if shape[2] == _BOX}
     return [
@@ -163,7 +172,7 @@ def _scores_of_boxes(outputs: Tensors) -> list[str]:
 
 
 def _fits_beside_boxes(values: Array, count: int) -> bool:
-    """Whether each cell of a grid has room for a box, perhaps objectness, and `count` scores."""
+    """Whether each cell of a grid can hold a box, perhaps objectness, and `count` scores."""
     widths = {_BOX + count, _BOX + 1 + count}
     if values.ndim == 4:
         return any(anchors * max(widths) in _class_counts(values) for anchors in _ANCHORS)
@@ -172,18 +181,18 @@ def _fits_beside_boxes(values: Array, count: int) -> bool:
     rows, columns = values.shape[-2:]
     if rows < columns and values.ndim == 3:
         rows, columns = columns, rows
-    elif columns > _BOX and (_are_shares(values) or values[..., _BOX].min(initial=0) < 0):
+    elif columns > _BOX and (_are_probabilities(values) or values[..., _BOX].min(initial=0) < 0):
         return False  # The steps of a sequence, whose columns are all class scores.
     has_keypoints = count == 1 and (columns - _BOX - 1) % 3 == 0
     return bool(rows > columns > _BOX and (columns in widths or has_keypoints))
 
 
-def _are_shares(values: Array) -> bool:
+def _are_probabilities(values: Array) -> bool:
     return bool(np.allclose(values.sum(axis=-1), 1, atol=0.05))
 
 
 def _class_numbers(answers: Sequence[Tensors]) -> list[list[Array]]:
-    """Whatever may hold class numbers, as a model gives them that has picked its winners."""
+    """Return the outputs and columns that may hold class numbers instead of scores."""
     found = []
     for name, first in answers[0].items():
         values = [answer[name] for answer in answers]

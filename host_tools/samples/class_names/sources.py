@@ -1,4 +1,4 @@
-"""Where class names come from: the user's file or list, or the model itself."""
+"""Reads class names from the user's file or list, or from the model itself."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ from sdk.runtimes.model_formats import TFLITE
 # Read line by line, these would give their syntax as names.
 _DOCUMENTS = (".json", ".yaml", ".yml", ".pbtxt", ".xml", ".toml")
 _OPENINGS = re.compile(r"""\s*(\{|\[\s*["'{\n])""")
-# An escape can spell half of a character, which no manifest can hold. NUL marks a binary file.
+# A JSON escape can produce a lone surrogate, which a manifest cannot hold. NUL marks a binary file.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _PACKED = re.compile(r".*(label|meta).*\.(txt|json)", re.IGNORECASE)
 
@@ -59,7 +59,7 @@ def read_class_names(path: Path) -> Names:
 
 
 def _detect_encoding(data: bytes) -> str | None:
-    """Excel saves CSV in the code page of its Windows, and nothing in the file says which."""
+    """Guess the encoding. Excel saves CSV in the Windows code page, and does not record which."""
     import chardet
 
     era = chardet.EncodingEra.MODERN_WEB
@@ -84,7 +84,7 @@ def _from_text(text: str, suffix: str) -> Names:
 
 
 def _own_names(model: Original) -> Names:
-    """What cannot be read as names stays plain metadata: these keys are anyone's to use."""
+    """Return the names that the model carries. Metadata that does not parse as names is ignored."""
     stated = [model.metadata[key] for key in KEYS if key in model.metadata]
     for text in _packed_files(model.path) if model.format == TFLITE else stated:
         if "\n" not in text and not _OPENINGS.match(text):
@@ -98,7 +98,7 @@ def _own_names(model: Original) -> Names:
 
 
 def _packed_files(path: Path) -> Iterator[str]:
-    """TFLite's metadata writer and Ultralytics both append a zip to the model."""
+    """Yield the label files in the zip that TFLite's metadata writer or Ultralytics appends."""
     with contextlib.suppress(*ZIP_DAMAGE), open_zip(path) as archive:
         for member in archive.infolist()[:16]:
             if _PACKED.fullmatch(member.filename) and member.file_size <= MAX_TEXT_FILE_BYTES:

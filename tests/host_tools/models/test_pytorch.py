@@ -360,7 +360,7 @@ def test_a_checkpoint_is_refused_without_being_unpickled(tmp_path, save):
             {"example_inputs": torch.ones(0, 1, 6, 6), "dynamic_axes": {"input": [0]}},
             "empty",
         ),
-        (Function(lambda x: x.bfloat16()), {}, "no numpy form"),
+        (Function(lambda x: x.bfloat16()), {}, "a type that numpy lacks"),
         (Path("absent.pt"), {}, "does not exist"),
     ],
 )
