@@ -12,6 +12,9 @@ from sdk.hardware.capability import Capability
 from sdk.runtimes.backends import Backend, backends_for, find_backend
 from sdk.store.race_results import Candidate, RaceVerdict
 
+# Rounding an answer to fp16 just once leaves less signal to noise than this.
+_BEYOND_FP16_DB = 90.0
+
 
 class CandidateSpec(NamedTuple):
     variant: Variant
@@ -47,6 +50,11 @@ class CandidateSpec(NamedTuple):
             reason=None if reason is None else one_line(reason),
             **figures,
         )
+
+    def stayed_in_fp32(self, snr_db: float) -> bool:
+        """Whether its replay is too exact for fp16. A runtime may ignore the request."""
+        is_asked = self.variant.name == self.backend.arm_fp16
+        return is_asked and self.variant.golden_snr_db < _BEYOND_FP16_DB < snr_db
 
     def ran_as(self, candidate: Candidate) -> bool:
         mine = (self.variant.name, self.backend.runtime, self.backend.provider, self.threads)
@@ -105,7 +113,9 @@ def line_up(
             )
         for backend, capability in backends_to_list(backends, capabilities, expected):
             entrant = CandidateSpec(variant, backend, cores)
-            if obstacle := _obstacle(variant, capability):
+            if obstacle := backend.why_not_here(variant.name, capability) or _obstacle(
+                variant, capability
+            ):
                 absent.append(entrant.candidate(RaceVerdict.UNAVAILABLE, obstacle))
             elif require not in (None, backend.provider):
                 absent.append(entrant.candidate(RaceVerdict.SKIPPED, f"{require} is required"))

@@ -131,6 +131,9 @@ class Racer:
             self._lose(
                 entrant, entrant.candidate(RaceVerdict.INACCURATE, wrong, snr_db=round(snr_db, 1))
             )
+        elif entrant.stayed_in_fp32(snr_db):
+            reason = f"{backend.runtime} computes this model in fp32 when it is asked for fp16"
+            self._lose(entrant, entrant.candidate(RaceVerdict.UNAVAILABLE, reason))
         elif share == 0:
             reason = f"{backend.provider} took none of the graph, so it would run on the CPU"
             self._lose(entrant, entrant.candidate(RaceVerdict.UNAVAILABLE, reason, graph_share=0))

@@ -10,6 +10,7 @@ from host_tools.builder.recheck import with_rechecks
 from host_tools.builder.search import why_not_search
 from host_tools.builder.variant_builder import VariantBuilder
 from host_tools.builder.variants import RECIPES, VariantRecipe
+from host_tools.converters.base import Converted
 from host_tools.evaluation.golden.golden_set import GoldenSet
 from sdk.accuracy.noise import Mismatch
 from sdk.bundle.guard import CheckedRange, Fallback, Guard
@@ -35,12 +36,13 @@ class Packager:
         self._wanted, self._named = wanted, named
         self._finder = RangeFinder(workshop.judge, workshop.original.size)
         self._results: dict[str, Variant | LeftOut] = {}
+        self._probed: dict[object, tuple[CheckedRange, ...]] = {}
 
     def ship(self, recipe: VariantRecipe) -> Variant | LeftOut:
         if recipe.name not in self._results:
             made = self._needless(recipe) or self._workshop.make(recipe)
             if isinstance(made, Variant):
-                made = self._for_devices(made, recipe)
+                made = self._with_wrong_file(recipe) or self._for_devices(made, recipe)
             self._results[recipe.name] = made
         return self._results[recipe.name]
 
@@ -56,6 +58,14 @@ class Packager:
             return None
         reason = why_not_search(self.ship(RECIPES[name]) for name in recipe.rescues)
         return LeftOut(recipe.name, Verdict.UNAVAILABLE, reason) if reason else None
+
+    def _with_wrong_file(self, recipe: VariantRecipe) -> LeftOut | None:
+        """The emulation judges the rounding. The file itself is judged as its float variant."""
+        floats = self.ship(RECIPES[recipe.fp16_of]) if recipe.fp16_of else None
+        if not isinstance(floats, LeftOut):
+            return None
+        reason = f"it runs the file of {floats.name}, which did not pass"
+        return LeftOut(recipe.name, floats.verdict, reason, floats.size)
 
     def _for_devices(self, variant: Variant, recipe: VariantRecipe) -> Variant | LeftOut:
         file = self._workshop.file_of(variant)
@@ -79,10 +89,10 @@ class Packager:
         self, variant: Variant, recipe: VariantRecipe, launches: Sequence[RunnerConfig]
     ) -> Variant:
         converted = self._workshop.convert(recipe)
-        batch = min(self._workshop.judge.batches(each, variant.accuracy).rows for each in launches)
-        ranges = self._finder.ranges(variant.name, launches, converted, variant.accuracy, batch)
+        ranges = self._ranges(variant, launches, converted)
         notes = self._finder.notes(ranges)
-        if not any(map(bounds_anything, ranges)):
+        # Without a guard, an app of the first release would run the file in fp32 under this name.
+        if not (recipe.fp16_of or any(map(bounds_anything, ranges))):
             return variant
         chosen = self._with_same_weights(variant, recipe, ranges) or list(self._exact(recipe))
         if not chosen:
@@ -90,6 +100,19 @@ class Packager:
         fallbacks = tuple(Fallback(each.name, each.runtime) for each in chosen)
         guard = Guard(tuple(filter(bounds_anything, ranges)), fallbacks)
         return replace(variant, guard=guard, notes=(*variant.notes, *notes))
+
+    def _ranges(
+        self, variant: Variant, launches: Sequence[RunnerConfig], converted: Converted
+    ) -> tuple[CheckedRange, ...]:
+        """Variants that share a stand-in are probed once."""
+        key = tuple((each.path, each.runtime, each.precision) for each in launches)
+        if key not in self._probed:
+            accuracy = variant.accuracy
+            batch = min(self._workshop.judge.batches(each, accuracy).rows for each in launches)
+            self._probed[key] = self._finder.ranges(
+                variant.name, launches, converted, accuracy, batch
+            )
+        return self._probed[key]
 
     def _with_same_weights(
         self, variant: Variant, recipe: VariantRecipe, ranges: Sequence[CheckedRange]

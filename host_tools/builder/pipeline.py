@@ -142,7 +142,7 @@ def _possible_variants(original: Original, options: BuildOptions, target: str) -
     if not original.is_ready_made:
         for name in () if has_samples(options) else named:
             if RECIPES[name].needs_samples and name not in files:
-                raise InputError(f"{name} is calibrated on real inputs. Add --samples.")
+                raise InputError(f"{name} {RECIPES[name].use_of_samples}. Add --samples.")
         is_host = find_target(target).is_host
         is_open = is_host and has_samples(options) and not named
         return (*wanted, *(["onnx-bf16"] if is_open and _has_bf16() else []))

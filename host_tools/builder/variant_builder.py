@@ -15,7 +15,7 @@ from host_tools.builder.options import BuildOptions
 from host_tools.builder.search import UNSTEERED_NOTE, plan_rehearsal
 from host_tools.builder.steps import BuildSteps
 from host_tools.builder.stored_file import StoredFile
-from host_tools.builder.variants import RECIPES, VariantRecipe
+from host_tools.builder.variants import EMULATED_FP16, RECIPES, VariantRecipe
 from host_tools.cache.steps import Cache
 from host_tools.converters.base import Converted, ConverterInput, NotApplicableError
 from host_tools.evaluation.evaluator import Evaluator
@@ -133,9 +133,14 @@ class VariantBuilder:
         if recipe.precision == "bf16" and original.precision == "int8":
             raise NotApplicableError("the model is quantized already")
         file = self._files.get(recipe.name)
-        if recipe.needs_samples and not (is_ready_made or file or self.judge.calibrating):
+        has_samples = (
+            self.judge.calibrating if recipe.calibrates else not self.judge.samples.synthetic
+        )
+        if recipe.needs_samples and not (is_ready_made or file or has_samples):
             fix = "add --samples" if self.judge.samples.synthetic else "give more than one sample"
-            raise NotApplicableError(f"it is calibrated on real inputs; {fix}")
+            raise NotApplicableError(f"it {recipe.use_of_samples}; {fix}")
+        if recipe.fp16_of:
+            return self._with_emulation(RECIPES[recipe.fp16_of])
         if recipe.in_float_of:
             in_float = self._built[recipe.in_float_of].in_float
             assert in_float is not None
@@ -169,6 +174,13 @@ class VariantBuilder:
         if rehearsal and callable(self._options.get("metric")):
             return dataclasses.replace(converted, notes=(*converted.notes, UNSTEERED_NOTE))
         return converted
+
+    def _with_emulation(self, float_recipe: VariantRecipe) -> Converted:
+        """The float variant's own file, so that it travels once, with a stand-in that rounds."""
+        if not set(self.original.outputs) <= set(self.original.judged):
+            raise NotApplicableError("it would run the final ArgMax, TopK or NMS in fp16 too")
+        floats = self.convert(float_recipe)
+        return dataclasses.replace(floats, stand_in=self.convert(EMULATED_FP16), notes=())
 
     def _run_converter(
         self, recipe: VariantRecipe, source: ConverterInput, file: PathLike | None

@@ -37,12 +37,19 @@ class VariantRecipe:
     fallbacks: tuple[str, ...] = ("onnx-fp32",)
     # It is the `in_float` file of that variant.
     in_float_of: str | None = None
+    # It ships the file of that float variant, which an Arm core then computes in fp16.
+    fp16_of: str | None = None
     # What docs/reference/variants.md says of it.
     summary: str = ""
 
     @property
     def is_lossy(self) -> bool:
         return self.precision != "fp32"
+
+    @property
+    def use_of_samples(self) -> str:
+        """Why it `needs_samples`, to follow its name in a sentence."""
+        return f"is {'calibrated' if self.calibrates else 'only ever checked'} on real inputs"
 
     @property
     def in_float(self) -> "VariantRecipe":
@@ -56,6 +63,27 @@ class VariantRecipe:
         return self.name.partition("-")[0]
 
 
+def _arm_fp16(
+    name: str, model_format: ModelFormat, float_variant: str, runner: str
+) -> VariantRecipe:
+    return VariantRecipe(
+        name,
+        model_format,
+        "fp16",
+        EMULATED_FP16.runtime,
+        None,
+        needs_samples=True,
+        fallbacks=tuple(dict.fromkeys((float_variant, "onnx-fp32"))),
+        fp16_of=float_variant,
+        summary=f"The file of {float_variant}, which {runner} runs in fp16 on an Arm core that "
+        "has fp16 arithmetic.",
+    )
+
+
+# It stands in on the host for every variant with `fp16_of`, and never ships.
+EMULATED_FP16 = VariantRecipe(
+    "emulated fp16", ONNX, "fp16", "onnxruntime", f"{_IN}.fp16.emulation:to_emulated_fp16"
+)
 RECIPES = {
     recipe.name: recipe
     for recipe in (
@@ -85,6 +113,7 @@ RECIPES = {
             summary="The file of onnx-fp32, which OpenVINO runs in bf16. A build for this "
             "computer adds it if there are samples, OpenVINO and AVX-512 BF16.",
         ),
+        _arm_fp16("openvino-fp16", ONNX, "onnx-fp32", "OpenVINO"),
         VariantRecipe(
             "onnx-int8",
             ONNX,
@@ -136,6 +165,7 @@ RECIPES = {
             tool=_ONNX2TF,
             summary="The model converted to TFLite, in full precision.",
         ),
+        _arm_fp16("tflite-fp16", TFLITE, "tflite-fp32", "LiteRT"),
         VariantRecipe(
             "tflite-int8",
             TFLITE,

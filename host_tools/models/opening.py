@@ -129,7 +129,7 @@ def _open_variant(path: Path, name: str | None, folder: Path) -> OpenedModel:
     bound = Converted(file, None, variant.input_bindings, variant.output_bindings)
     launch = launch_on_host(original, bound, backend.runtime, find_target(manifest.target))
     # onnx-bf16 shares the file of onnx-fp32, so the precision must come from the variant.
-    launch = replace(launch, provider=backend.provider, precision=variant.precision)
+    launch = replace(launch, provider=backend.provider, precision=backend.precision_for(variant))
     return OpenedModel(
         original.format,
         replace(launch, outputs=interface.outputs),

@@ -127,7 +127,7 @@ def convert(
 
 def _recipes_by_precision(to: str) -> dict[str, VariantRecipe]:
     recipes = RECIPES.values() if to in CONVERTED_FAMILIES else ()
-    return {each.precision: each for each in recipes if each.family == to}
+    return {each.precision: each for each in recipes if each.family == to and not each.fp16_of}
 
 
 def _check_choices(

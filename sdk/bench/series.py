@@ -68,12 +68,12 @@ def split_backends(
         reason = "this edgeship has no runtime for it. Upgrade edgeship"
         absent.append(Timing(variant=variant, state=TimingState.UNAVAILABLE, reason=reason))
     for backend, capability in backends_to_list(backends, capabilities, expected):
-        inexact = backend.why_inexact(wide_integers)
-        if capability.works and not inexact:
+        obstacle = backend.why_inexact(wide_integers) or backend.why_not_here(variant, capability)
+        if capability.works and not obstacle:
             working.append(backend)
         else:
             row = Timing(variant=variant, runtime=backend.runtime, provider=backend.provider)
-            reason = one_line(inexact or capability.reason)
+            reason = one_line(obstacle or capability.reason)
             absent.append(replace(row, state=TimingState.UNAVAILABLE, reason=reason))
     return working, absent
 

@@ -24,6 +24,8 @@ class Capability(Struct, frozen=True, omit_defaults=True):
     fix: Optional[str] = None
     max_opset: Optional[int] = None
     max_ir_version: Optional[int] = None
+    # True if it has an fp16 variant for Arm cores, and this processor has fp16 arithmetic.
+    arm_fp16: bool = False
 
     @property
     def works(self) -> bool:

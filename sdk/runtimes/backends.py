@@ -8,10 +8,16 @@ import os
 from types import ModuleType
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from sdk.bundle.manifest import Variant
 from sdk.errors import UnavailableError
+from sdk.hardware.board import read_board
 from sdk.hardware.capability import Capability
 from sdk.hardware.packages import LITERT, ONNXRUNTIME, OPENVINO, Package
 from sdk.runtimes.runner import Runner, RunnerConfig
+
+_NO_FP16 = "This processor has no fp16 arithmetic, which takes an Arm core with asimdhp."
 
 
 class Backend(NamedTuple):
@@ -54,6 +60,17 @@ class Backend(NamedTuple):
     spreads_fp16: bool = False
     # int8 races on it only once the host has put it through the full check on this runtime.
     int8_kernels: str | None = None
+    # The variant for which it computes an fp32 file in fp16. That takes an Arm core with fp16.
+    arm_fp16: str | None = None
+
+    def precision_for(self, variant: Variant) -> str:
+        """The precision to ask of it. Every variant of a model that is fp16 itself says "fp16"."""
+        is_own_fp16 = variant.precision == "fp16" and self.arm_fp16 not in (None, variant.name)
+        return "fp32" if is_own_fp16 else variant.precision
+
+    def why_not_here(self, variant: str, capability: Capability) -> str | None:
+        """Why this processor cannot run the variant, although the backend works."""
+        return _NO_FP16 if variant == self.arm_fp16 and not capability.arm_fp16 else None
 
     def why_inexact(self, wide_integers: str | None) -> str | None:
         """Why it must not run a model with that `Manifest.wide_integers`, if so."""
@@ -66,7 +83,7 @@ _GPU_FLOAT = ("onnx-fp32", "onnx-fp16")
 _TENSORRT = (*_GPU_FLOAT, "onnx-int8-symmetric")
 _ONNX = (*_TENSORRT, "onnx-int8", "onnx-int8-dynamic", "onnx-mixed")
 _STATIC = ("onnx-fp32", "onnx-int8", "onnx-mixed")
-_OPENVINO = (*_STATIC, "onnx-bf16")
+_OPENVINO = (*_STATIC, "onnx-bf16", "openvino-fp16")
 
 BACKENDS = (
     Backend(
@@ -109,19 +126,21 @@ BACKENDS = (
         threaded=True,
         keeps=True,
         int8_kernels="openvino",
+        arm_fp16="openvino-fp16",
     ),
     Backend("tensorrt", "tensorrt", "tensorrt", _TENSORRT, builds_engine=True, load_limit=1800),
     Backend(
         "litert",
         "cpu",
         "litert",
-        ("tflite-fp32", "tflite-int8"),
+        ("tflite-fp32", "tflite-fp16", "tflite-int8"),
         packages=(LITERT,),
         tools=("ai-edge-litert",),
         usual=True,
         hardware_matters=False,
         threaded=True,
         forks=True,
+        arm_fp16="tflite-fp16",
     ),
     Backend(
         "litert", "edgetpu", "litert", ("edgetpu-int8",), hardware_matters=False, exclusive=True
@@ -129,6 +148,7 @@ BACKENDS = (
     Backend("torch", "cpu", "torch", (), threaded=True, float64=True, int64=True),
 )
 ACCELERATORS = tuple(dict.fromkeys(each.provider for each in BACKENDS if not each.threaded))
+ARM_FP16_VARIANTS = tuple(each.arm_fp16 for each in BACKENDS if each.arm_fp16)
 USUAL_RUNTIMES = tuple(each.runtime for each in BACKENDS if each.usual)
 
 
@@ -160,8 +180,13 @@ def probe(runtime: str, provider: str) -> Capability:
     """Try a provider for real. It may crash the process, so call it in a child."""
     if _is_skipped(runtime):
         return Capability(runtime, provider, False, reason="EDGE_SKIP_RUNTIMES leaves it out.")
-    capability: Capability = _module(find_backend(runtime, provider)).probe(provider)
-    return capability
+    backend = find_backend(runtime, provider)
+    capability: Capability = _module(backend).probe(provider)
+    return replace(capability, arm_fp16=bool(backend.arm_fp16) and _has_arm_fp16())
+
+
+def _has_arm_fp16() -> bool:
+    return "asimdhp" in read_board().features
 
 
 def import_runtime(backend: Backend) -> None:
@@ -171,6 +196,9 @@ def import_runtime(backend: Backend) -> None:
 
 def open_runner(launch: RunnerConfig) -> Runner:
     backend = find_backend(launch.runtime, launch.provider)
+    # Each of these runtimes would compute in fp32 there, and say nothing.
+    if backend.arm_fp16 and launch.precision == "fp16" and not _has_arm_fp16():
+        raise UnavailableError(_NO_FP16)
     runner: Runner = _module(backend).open_runner(launch)
     return runner
 

@@ -32,6 +32,7 @@ from sdk.bundle.compatibility import breaking_changes
 from sdk.bundle.manifest import Manifest, decode_manifest, short
 from sdk.errors import BundleError, ModelNotFoundError
 from sdk.hardware.cpus import allowed_cpus
+from sdk.runtimes.backends import find_backend
 from sdk.runtimes.runner import RunnerConfig
 from sdk.store.policy import RacePolicy, with_fields_of
 from sdk.store.race_results import Race
@@ -167,7 +168,7 @@ class Store:
             runtime=runtime,
             provider=provider,
             threads=min(threads, allowed_cpus()),
-            precision=variant.precision,
+            precision=find_backend(runtime, provider).precision_for(variant),
             inputs=manifest.interface.inputs,
             outputs=manifest.interface.outputs,
             input_bindings=variant.input_bindings,

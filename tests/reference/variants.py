@@ -17,8 +17,9 @@ Choose a target with `--target`. To build other variants than its usual ones, na
 
 _VARIANTS = """\
 A lossy variant may give slightly different answers from the original model, so it has
-[a guard](../explanation/guard.md). Without `--samples`, a build leaves out the int8 variants,
-because only real inputs can show that they are accurate."""
+[a guard](../explanation/guard.md). Without `--samples`, a build leaves out the int8 variants
+and those for [fp16 on Arm](runtimes.md#fp16-on-arm), because only real inputs can show that
+they are accurate."""
 
 _BACKENDS = """\
 A backend is a runtime with one of its providers. It takes part in the race if it is installed on

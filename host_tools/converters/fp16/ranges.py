@@ -23,7 +23,7 @@ LARGEST = _END / 4
 SMALLEST = 2.0**-14
 
 # They square their input inside, where no probe can see it.
-_SQUARING = {
+SQUARING = {
     *("GlobalLpPool", "GroupNormalization", "InstanceNormalization", "LayerNormalization", "LRN"),
     *("LpNormalization", "LpPool", "MeanVarianceNormalization", "RMSNormalization", "ReduceL2"),
 }
@@ -58,7 +58,7 @@ def needing_fp32(model: ir.Model, measured: Sequence[Peaks]) -> set[ir.Node]:
         node
         for node in model.graph
         if not delicate.isdisjoint([*node.inputs, *node.outputs])
-        or (node.op_type in _SQUARING and peaks.get(node.inputs[0], 0) ** 2 > LARGEST)
+        or (node.op_type in SQUARING and peaks.get(node.inputs[0], 0) ** 2 > LARGEST)
     }
 
 
@@ -73,7 +73,7 @@ def headroom(
     growing, names = downstream(model.graph, inputs), {value.name for value in inputs}
     ends = {value for node in halved for value in (*node.inputs, *node.outputs)}
     narrowed = ends & growing & measured[0].keys()
-    squared = narrowed & {node.inputs[0] for node in halved if node.op_type in _SQUARING}
+    squared = narrowed & {node.inputs[0] for node in halved if node.op_type in SQUARING}
     if not narrowed:
         return None
 

@@ -34,7 +34,9 @@ def with_fp16_rounding(source: Path, destination: Path) -> Path:
             if half.dtype != ir.DataType.FLOAT16 or not half.name:
                 continue
             factor = value()
-            factor.const_value = ir.tensor(np.array(2 ** _bits_lost(node) + 1, np.float32))
+            factor.const_value = ir.tensor(
+                np.array(splitting_factor(terms_in_a_sum(node)), np.float32)
+            )
             graph.register_initializer(factor)
             single, large, rest, rounded, chosen = (value() for _ in range(5))
             is_nan, result = value(ir.DataType.BOOL), value(ir.DataType.FLOAT16)
@@ -56,15 +58,16 @@ def with_fp16_rounding(source: Path, destination: Path) -> Path:
     return destination
 
 
-def _bits_lost(node: ir.Node) -> int:
-    """Arm's kernels keep a sum in fp16 and round it after each term, and a GPU's may.
+def splitting_factor(terms: int) -> int:
+    """The factor with which Veltkamp's splitting errs as much as an fp16 sum of that many terms.
 
+    Arm's kernels keep a sum in fp16 and round it after each term, and a GPU's may.
     Rounding a growing sum n times errs as much as rounding it once, in steps sqrt(n / 2) as large.
     """
-    return _DROPPED_BITS + round(math.log2(max(_terms_in_a_sum(node) / 2, 1)) / 2)
+    return (1 << (_DROPPED_BITS + round(math.log2(max(terms / 2, 1)) / 2))) + 1
 
 
-def _terms_in_a_sum(node: ir.Node) -> int:
+def terms_in_a_sum(node: ir.Node) -> int:
     weights = node.inputs[1] if node.op_type in ("Conv", "Gemm", "MatMul") else None
     if weights is None or weights.shape is None:
         return 1

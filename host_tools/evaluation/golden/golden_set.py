@@ -27,6 +27,7 @@ from sdk.bundle.tensor_file import TensorFile
 from sdk.errors import ChildError, InferenceError, InputError
 from sdk.interface import Array, Interface, Tensors
 from sdk.limits import KIB, MAX_GOLDEN_BYTES
+from sdk.runtimes.backends import ARM_FP16_VARIANTS
 from sdk.runtimes.runner import RunnerConfig
 
 # Golden files cross a poor link. Of whole tensors, only the smallest and largest may go beyond it.
@@ -68,7 +69,8 @@ class GoldenSet:
 
     def measured(self, variant: Variant, launches: Sequence[RunnerConfig]) -> Variant:
         """With its error on the worst of these runtimes. Raises `Mismatch` or `EdgeError`."""
-        if variant.precision == "fp16" and launches[0].runtime == "onnxruntime":
+        is_fp16_file = variant.precision == "fp16" and variant.name not in ARM_FP16_VARIANTS
+        if is_fp16_file and launches[0].runtime == "onnxruntime":
             files = Path(launches[0].path), self._folder / f"{variant.name}-rounding.onnx"
             rounding = self._worker.call(_ADD_FP16_ROUNDING, *files)
             launches = [*launches, replace(launches[0], path=str(rounding))]

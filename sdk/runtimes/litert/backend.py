@@ -14,11 +14,12 @@ import numpy as np
 
 from sdk.base.text import one_line, suggest
 from sdk.bundle.manifest import Binding
-from sdk.errors import EdgeError, InferenceError
+from sdk.errors import EdgeError, InferenceError, UnavailableError
 from sdk.hardware import fixes
 from sdk.hardware.capability import Capability
 from sdk.interface import Array, Tensors, TensorSpec
 from sdk.runtimes.litert import edgetpu
+from sdk.runtimes.litert.fp16_hint import has_hint, with_hint, without_hint
 from sdk.runtimes.litert.state import State, find_state
 from sdk.runtimes.litert.tensors import Port, own_spec
 from sdk.runtimes.rows import run_by_rows
@@ -41,7 +42,8 @@ class LiteRtRunner(Runner):
         self._is_used = False
         try:
             self._state = find_state(launch.path)
-            if self._state is State.LASTING:  # The file may be replaced while the model is in use.
+            # The file may be replaced while the model is in use.
+            if self._state is State.LASTING and "model_path" in self._options:
                 self._options.update(model_path=None, model_content=Path(launch.path).read_bytes())
             inputs, outputs = _named_tensors(self._interpreter)
             self._input_ports = _ports(inputs, launch.inputs, launch.input_bindings)
@@ -148,11 +150,7 @@ def _working_runtime() -> ModuleType:
     """The runtime, once it has run a model: built for another numpy, it imports and then fails."""
     runtime = _import_runtime()
     try:
-        interpreter = runtime.Interpreter(model_content=base64.b64decode(_DOUBLING_MODEL))
-        interpreter.allocate_tensors()
-        interpreter.set_tensor(0, np.array([1, 2], np.float32))
-        interpreter.invoke()
-        if (answer := interpreter.get_tensor(1).tolist()) != [2, 4]:
+        if (answer := _doubled(runtime, base64.b64decode(_DOUBLING_MODEL), [1, 2])) != [2, 4]:
             raise ValueError(f"it doubled [1, 2] to {answer}")
     except Exception as cause:
         package = runtime.__name__.partition(".")[0].replace("_", "-")
@@ -179,7 +177,7 @@ def _load(launch: RunnerConfig) -> tuple[Any, dict[str, Any]]:
                     "Use `edge convert --to edgetpu`."
                 )
             delegates.append(edgetpu.load_delegate(runtime))
-        options = _source(launch.path)
+        options = _source(runtime, launch)
         options.update(experimental_delegates=delegates, num_threads=launch.threads)
         interpreter = runtime.Interpreter(**options)
         interpreter.allocate_tensors()
@@ -195,11 +193,33 @@ def _load(launch: RunnerConfig) -> tuple[Any, dict[str, Any]]:
     raise InferenceError(f"TFLite cannot load the model: {problem}")
 
 
-def _source(path: str) -> dict[str, Any]:
+def _source(runtime: ModuleType, launch: RunnerConfig) -> dict[str, Any]:
+    path = Path(launch.path)
+    if launch.precision == "fp16":
+        _require_fp16(runtime)
+        return {"model_content": with_hint(path.read_bytes())}
+    # A ready-made file may bring the hint along, and would then not compute in fp32.
+    if has_hint(path):
+        return {"model_content": without_hint(path.read_bytes())}
     # On Windows it opens a path in the local code page, having encoded it in UTF-8.
-    if sys.platform == "win32" and not path.isascii():
-        return {"model_content": Path(path).read_bytes()}
-    return {"model_path": path}
+    if sys.platform == "win32" and not launch.path.isascii():
+        return {"model_content": path.read_bytes()}
+    return {"model_path": launch.path}
+
+
+def _require_fp16(runtime: ModuleType) -> None:
+    """A build without XNNPACK's fp16 kernels ignores the hint, and says nothing."""
+    too_fine = 1 + 2.0**-13
+    if _doubled(runtime, with_hint(base64.b64decode(_DOUBLING_MODEL)), [too_fine, 1]) != [2, 2]:
+        raise UnavailableError("This build of LiteRT computes in fp32 when it is asked for fp16.")
+
+
+def _doubled(runtime: ModuleType, model: bytes, pair: list[float]) -> Any:
+    interpreter = runtime.Interpreter(model_content=model)
+    interpreter.allocate_tensors()
+    interpreter.set_tensor(0, np.array(pair, np.float32))
+    interpreter.invoke()
+    return interpreter.get_tensor(1).tolist()
 
 
 def _named_tensors(interpreter: Any) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -11,6 +11,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 from sdk.errors import InferenceError
+from sdk.runtimes.litert.flatbuffer import Table
 
 # Builtin operators, and the numbers of the fields that are read, from TFLite's schema.
 _CALL_ONCE, _ASSIGN_VARIABLE = 129, 144
@@ -35,12 +36,12 @@ def find_state(path: str) -> State:
         with Path(path).open("rb") as file, mmap.mmap(
             file.fileno(), 0, access=mmap.ACCESS_READ
         ) as data:
-            return _state_of(_Table(data, 0))
+            return _state_of(Table(data, 0))
     except (OSError, LookupError, ValueError, struct.error) as cause:
         raise InferenceError(f"The TFLite file cannot be read: {cause}. Copy it again.") from cause
 
 
-def _state_of(model: _Table) -> State:
+def _state_of(model: Table) -> State:
     subgraphs = model.tables(_MODEL_SUBGRAPHS)
     has_variables = [
         any(tensor.number(_TENSOR_IS_VARIABLE, "B") for tensor in each.tables(_SUBGRAPH_TENSORS))
@@ -59,34 +60,3 @@ def _state_of(model: _Table) -> State:
     if assigning - initialising or any(has_variables[1:]):
         return State.LASTING
     return State.RESETTABLE if any(has_variables) else State.NONE
-
-
-class _Table:
-    """The flatbuffer table that the offset at `pointer` leads to."""
-
-    def __init__(self, data: mmap.mmap, pointer: int) -> None:
-        self._data = data
-        self._start = pointer + self._read("I", pointer)
-
-    def number(self, field: int, kind: str) -> int:
-        place = self._place(field)
-        return self._read(kind, place) if place else 0
-
-    def table(self, field: int) -> _Table | None:
-        place = self._place(field)
-        return _Table(self._data, place) if place else None
-
-    def tables(self, field: int) -> list[_Table]:
-        if not (place := self._place(field)):
-            return []
-        vector = place + self._read("I", place)
-        return [_Table(self._data, vector + 4 + 4 * i) for i in range(self._read("I", vector))]
-
-    def _place(self, field: int) -> int:
-        """0 for a field that is left out."""
-        layout, entry = self._start - self._read("i", self._start), 4 + 2 * field
-        offset = self._read("H", layout + entry) if entry < self._read("H", layout) else 0
-        return self._start + offset if offset else 0
-
-    def _read(self, kind: str, place: int) -> int:
-        return int(struct.unpack_from(f"<{kind}", self._data, place)[0])

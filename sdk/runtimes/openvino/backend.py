@@ -28,6 +28,9 @@ __all__ = ["import_runtime", "open_runner", "probe"]
 
 Shapes = Dict[str, Tuple[int, ...]]
 
+# OpenVINO's names for the precisions in which it can compute an fp32 file.
+_HINTS = {"bf16": "bf16", "fp16": "f16"}
+
 # In a forked child it runs on one thread, and then hangs or aborts when it is unloaded.
 _claim = ProcessClaim("OpenVINO")
 
@@ -171,11 +174,11 @@ def _settings(core: Any, launch: RunnerConfig) -> dict[str, str]:
         "NUM_STREAMS": "1",
         "INFERENCE_NUM_THREADS": str(launch.threads),
     }
-    if launch.precision == "bf16":
+    if hint := _HINTS.get(launch.precision):
         # Asked for what the processor lacks, it would compute in fp32 without a word.
-        if "BF16" not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
-            raise UnavailableError("This processor has no bf16 instructions.")
-        settings["INFERENCE_PRECISION_HINT"] = "bf16"
+        if launch.precision.upper() not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+            raise UnavailableError(f"This processor has no {launch.precision} instructions.")
+        settings["INFERENCE_PRECISION_HINT"] = hint
     return settings
 
 

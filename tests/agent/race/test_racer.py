@@ -1,6 +1,7 @@
 """The order of a race, on lanes that stand in for a GPU with room for a few engines."""
 
 import pytest
+from msgspec.structs import replace
 
 from agent.errors import PostponedError
 from agent.job import Job
@@ -50,3 +51,15 @@ def test_finalists_that_fill_the_gpu_make_way_for_the_next(tmp_path, monkeypatch
 def test_a_gpu_that_others_fill_postpones_the_race(tmp_path, monkeypatch):
     with pytest.raises(PostponedError, match="out of memory"):
         race(tmp_path, monkeypatch, room=0)
+
+
+@pytest.mark.parametrize(("on_host", "verdict"), [(50, "unavailable"), (150, "selected")])
+def test_a_replay_that_is_too_exact_for_fp16_is_refused(tmp_path, monkeypatch, on_host, verdict):
+    manifest = decode_manifest(make_version(tmp_path, 2, variants={"tflite-fp16": scaler(2)}))
+    monkeypatch.setitem(MILLISECONDS, "tflite-fp16", 1.0)
+    monkeypatch.setattr(racer, "RaceWorkers", lambda *arguments: SmallGpu(1))
+    variant = replace(manifest.variants[0], golden_snr_db=on_host)
+    entrant = CandidateSpec(variant, find_backend("litert", "cpu"), 1)
+    [candidate] = racer.Racer(Job(), Store(tmp_path), manifest, 60).race([entrant]).candidates
+    assert candidate.verdict == verdict
+    assert verdict == "selected" or "computes this model in fp32" in candidate.reason

@@ -5,7 +5,7 @@ from agent.race.candidates import CandidateSpec, line_up, thread_counts
 from agent.race.ranking import Timed, accelerator_unused, contenders, ranked, undecided
 from sdk.bundle.manifest import Recheck, decode_manifest
 from sdk.hardware.capability import Capability
-from sdk.runtimes.backends import BACKENDS, find_backend
+from sdk.runtimes.backends import ARM_FP16_VARIANTS, BACKENDS, find_backend
 from tests.bundles import make_version, scaler
 
 
@@ -176,3 +176,14 @@ def test_a_final_selection_races_in_fp16_only_where_it_stays_in_fp32(manifest):
     selecting = replace(manifest, golden=replace(manifest.golden, judged=scores))
     [entrant] = line_up(selecting, found, None, 1).entrants
     assert entrant.backend.runtime == "tensorrt"
+
+
+@pytest.mark.parametrize("name", ARM_FP16_VARIANTS)
+def test_fp16_races_only_on_a_core_that_has_it(manifest, name):
+    half = replace(manifest, variants=(replace(manifest.variants[0], name=name, precision="fp16"),))
+    lineup = line_up(half, capabilities(cpu={"available": True}), None, 1)
+    [absent] = lineup.absent
+    assert (lineup.entrants, absent.verdict) == ([], "unavailable") and "asimdhp" in absent.reason
+    found = capabilities(cpu={"available": True, "arm_fp16": True})
+    [entrant] = line_up(half, found, None, 1).entrants
+    assert entrant.backend.arm_fp16 == name

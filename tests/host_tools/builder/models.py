@@ -45,3 +45,13 @@ def two_branch_detector(path):
     }"""
     v, w = normal(32, 4, seed=1) / 4, normal(32, 8, seed=2) / 4
     return save(path, text, v=v, w=w, size=np.array(640, np.float32))
+
+
+def overflowing(path):
+    """Its answers are small, and a tensor on the way to them is beyond the end of fp16."""
+    text = """g (float[1,3,8,8] x) => (float[1,8,8,8] y) {
+        a = Conv <pads = [1,1,1,1]> (x, v)
+        b = Relu(a)
+        y = Conv <pads = [1,1,1,1]> (b, w)
+    }"""
+    return save(path, text, v=normal(8, 3, 3, 3) * 1e4, w=normal(8, 8, 3, 3, seed=1) / 1e3)

@@ -1,0 +1,46 @@
+"""Reads the tables of a TFLite file, since tflite-runtime comes without the schema."""
+
+from __future__ import annotations
+
+import mmap
+import struct
+
+
+class Table:
+    """The flatbuffer table that the offset at `pointer` leads to."""
+
+    def __init__(self, data: mmap.mmap | bytes, pointer: int) -> None:
+        self._data = data
+        self.start = pointer + self._read("I", pointer)
+
+    def number(self, field: int, kind: str) -> int:
+        place = self._place(field)
+        return self._read(kind, place) if place else 0
+
+    def target(self, field: int) -> int:
+        """Where the field's table, vector or string begins, or 0 if the field is left out."""
+        place = self._place(field)
+        return place + self._read("I", place) if place else 0
+
+    def table(self, field: int) -> Table | None:
+        place = self._place(field)
+        return Table(self._data, place) if place else None
+
+    def tables(self, field: int) -> list[Table]:
+        if not (vector := self.target(field)):
+            return []
+        return [Table(self._data, vector + 4 + 4 * i) for i in range(self._read("I", vector))]
+
+    def text(self, field: int) -> bytes:
+        if not (string := self.target(field)):
+            return b""
+        return self._data[string + 4 : string + 4 + self._read("I", string)]
+
+    def _place(self, field: int) -> int:
+        """0 for a field that is left out."""
+        layout, entry = self.start - self._read("i", self.start), 4 + 2 * field
+        offset = self._read("H", layout + entry) if entry < self._read("H", layout) else 0
+        return self.start + offset if offset else 0
+
+    def _read(self, kind: str, place: int) -> int:
+        return int(struct.unpack_from(f"<{kind}", self._data, place)[0])
