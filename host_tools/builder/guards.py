@@ -5,7 +5,12 @@ from collections.abc import Sequence
 from host_tools.converters.base import Converted
 from host_tools.evaluation.evaluator import Evaluator
 from host_tools.evaluation.probing.probes import ProbeSamples
-from host_tools.evaluation.probing.search import Checked, Traits, fallback_fault, find_range
+from host_tools.evaluation.probing.search import (
+    RangeResult,
+    VariantTraits,
+    fallback_fault,
+    find_range,
+)
 from sdk.bundle.guard import CheckedRange
 from sdk.bundle.manifest import Accuracy
 from sdk.errors import ConversionError
@@ -40,13 +45,13 @@ class RangeFinder:
 
         `batch` is the most rows that passed on all of them.
         """
-        checked: Checked = self._judge.examine(
+        checked: RangeResult = self._judge.examine(
             find_range,
             launches,
-            Checked,
+            RangeResult,
             title=f"Probing {name} beyond the samples",
-            trial=self._trial(accuracy),
-            traits=Traits(batch, converted.shares_scales, converted.headroom),
+            samples=self._probe_samples(accuracy),
+            traits=VariantTraits(batch, converted.shares_scales, converted.headroom),
         )
         if checked.fault:
             raise NoRangeError(checked.fault)
@@ -74,16 +79,18 @@ class RangeFinder:
         self, fallback: RunnerConfig, ranges: Sequence[CheckedRange], accuracy: Accuracy
     ) -> bool:
         """Whether a fallback with rounded weights passes outside the `ranges`."""
-        trial = self._trial(accuracy)
-        return not self._judge.examine(fallback_fault, [fallback], str, trial=trial, ranges=ranges)
+        samples = self._probe_samples(accuracy)
+        return not self._judge.examine(
+            fallback_fault, [fallback], str, samples=samples, ranges=ranges
+        )
 
-    def _trial(self, accuracy: Accuracy) -> ProbeSamples:
-        trial = self._judge.trial(accuracy)
-        values = 1 + trial.input_values + sum(answer.size for answer in trial.usual[0].values())
+    def _probe_samples(self, accuracy: Accuracy) -> ProbeSamples:
+        samples = self._judge.probe_samples(accuracy)
+        values = 1 + samples.input_values + sum(answer.size for answer in samples.usual[0].values())
         # A text model's inputs are small and its work is not.
         count = _VALUES_IN_A_PROBE // max(values, self._model_size // 256)
         count = min(max(count, _COPIES[0]), _COPIES[1], _MOST_VALUES_IN_A_PROBE // values)
-        return trial.first(max(count, _FEWEST_COPIES))
+        return samples.first(max(count, _FEWEST_COPIES))
 
 
 def bounds_anything(checked: CheckedRange) -> bool:

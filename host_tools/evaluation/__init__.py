@@ -1,1 +1,1 @@
-"""Judges a variant against the original model, on the samples and beyond them."""
+"""Checks a variant against the original model, on the samples and beyond them."""

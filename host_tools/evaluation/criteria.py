@@ -1,4 +1,4 @@
-"""Decides how a model is judged, from the options, the labels and the original's answers."""
+"""Chooses the accuracy criteria from the options, the labels and the original's answers."""
 
 import contextlib
 import importlib
@@ -22,9 +22,9 @@ from sdk.bundle.tensor_file import stacked
 from sdk.errors import InputError
 from sdk.interface import Array, Tensors
 
-# The mean probability of the top class, from which an output looks like class scores.
+# An output looks like class scores if its top class has at least this mean probability.
 _CONFIDENT = 0.5
-# Among many probabilities it is enough that the top one is this many times its even share.
+# With many classes, it is enough that the top probability is this many times an even share.
 _TIMES_CHANCE = 20
 
 
@@ -35,7 +35,7 @@ def choose_criteria(
     names: Sequence[str],
     picks: Sequence[Decision] = (),
 ) -> tuple[Criteria, tuple[str, ...]]:
-    """The criteria, with labels for every sample, and what the user should know about them.
+    """Return the criteria, with any labels, and notes on them for the user.
 
     The original's answers and the options set the limits. Labels and names only add measures.
     """
@@ -58,24 +58,24 @@ def choose_criteria(
         return _with_head(replace(limits, decisions=decisions), head), tuple(notes)
 
     candidates = {output: ClassScores(expected, output) for output in widths}
-    told, labels = _told_scores(candidates, named, samples, expected, names, notes)
+    labelled, labels = _labelled_output(candidates, named, samples, expected, names, notes)
     criteria = _from_answers(replace(limits, decisions=decisions), candidates, widths, expected)
     may_hold_boxes = not task and (criteria.scores is None or len(expected[0]) > 1)
     if may_hold_boxes and (guessed := _any_head(expected, names)):
-        # Boxes can be pixels off at 30 dB, so what is plainly a detector faces both measures.
+        # Boxes can be pixels off at 30 dB, so a likely detector must pass both measures.
         notes.append(f"boxes are read from {guessed}; --task detect would judge by them alone")
         criteria = replace(criteria, min_snr=criteria.min_snr or DEFAULT_MIN_SNR)
         criteria = _with_head(criteria, guessed)
     if task:
-        told = told or criteria.scores or next(iter(widths), None)
-        if told is None:
+        labelled = labelled or criteria.scores or next(iter(widths), None)
+        if labelled is None:
             raise InputError(
                 "--task classify needs a float output with one row of scores for each sample, and "
                 "the model has none. Leave it out, or give --metric."
             )
-        criteria = replace(_with_scores(criteria, candidates[told]), min_snr=limits.min_snr)
-    elif told and told != criteria.scores:
-        criteria = _with_scores(criteria, candidates[told])
+        criteria = replace(_with_scores(criteria, candidates[labelled]), min_snr=limits.min_snr)
+    elif labelled and labelled != criteria.scores:
+        criteria = _with_scores(criteria, candidates[labelled])
     if max_drop(options) != DEFAULT_MAX_DROP and not (criteria.head or criteria.decisions):
         raise InputError(
             "--max-drop has no effect, because no output is known to hold class scores or boxes. "
@@ -84,7 +84,7 @@ def choose_criteria(
     return replace(criteria, labels=labels), tuple(notes)
 
 
-def _told_scores(
+def _labelled_output(
     candidates: Mapping[str, ClassScores],
     named: Sequence[str],
     samples: Samples,
@@ -92,7 +92,7 @@ def _told_scores(
     names: Sequence[str],
     notes: list[str],
 ) -> tuple[str | None, list[Array] | None]:
-    """The output that the labels or class names belong to, and the labels' class numbers."""
+    """Return the output that the labels or class names belong to, and the labels as numbers."""
     possible = [candidates[output] for output in named or candidates]
     if samples.labels is not None and possible:
         scores, labels, accuracy = _best_match(possible, samples.labels, expected, names)
@@ -100,7 +100,7 @@ def _told_scores(
             return scores.name, labels
         notes.append(
             f"the labels are not used: the original gets {accuracy:.0%} of them right, which is "
-            "no better than chance; check their order and the preparation"
+            "no better than chance; check their order and the preprocessing"
         )
     elif samples.labels is not None:
         notes.append("the labels are not used: no output holds class scores; --metric can use them")
@@ -113,7 +113,7 @@ def _from_answers(
     widths: Mapping[str, int],
     expected: Sequence[Tensors],
 ) -> Criteria:
-    """With each output that looks like class scores. The likeliest heads the report."""
+    """Add each output that looks like class scores. The likeliest one leads the report."""
     confidence = {name: _confidence(scores, widths[name]) for name, scores in candidates.items()}
     min_snr = criteria.min_snr
     for name in sorted(filter(confidence.get, candidates), key=confidence.__getitem__):
@@ -121,7 +121,7 @@ def _from_answers(
             is_plain = confidence[name] >= min(_CONFIDENT, _TIMES_CHANCE / widths[name])
         else:
             is_plain = are_plainly_logits(Decision(name), expected)
-        # Any spread of numbers looks confident after a softmax, so mere logits face both measures.
+        # Any numbers look confident after a softmax, so doubtful logits must pass both measures.
         if is_plain or confidence[name] >= _CONFIDENT:
             criteria = _with_scores(criteria, candidates[name])
             criteria = replace(criteria, min_snr=min_snr) if is_plain else criteria
@@ -129,7 +129,7 @@ def _from_answers(
 
 
 def _with_scores(criteria: Criteria, scores: ClassScores) -> Criteria:
-    """One more measure, and the full limit on signal to noise."""
+    """Add the output's top class as a measure, and apply the full limit on signal to noise."""
     decisions = criteria.decisions
     if not any(each.output == scores.name and each.picks_one for each in decisions):
         decisions += (Decision(scores.name, normalised=scores.normalised),)
@@ -143,7 +143,7 @@ def _with_head(criteria: Criteria, head: Head) -> Criteria:
 
 
 def _any_head(expected: Sequence[Tensors], names: Sequence[str]) -> Head | None:
-    """Names that do not fit must not hide a head that can be read without them."""
+    """Find a detector's head with the class names, or without them if they do not fit."""
     for attempt in (names, ()) if names else ((),):
         with contextlib.suppress(InputError):
             return _detector_head(expected, attempt)
@@ -163,7 +163,7 @@ def _detector_head(expected: Sequence[Tensors], names: Sequence[str]) -> Head:
         raise InputError(
             f"The original finds no box with a score of {CONFIDENT} or more in the {len(expected)} "
             "samples, so there is nothing to compare. Give samples that show its objects, and "
-            "check their preparation."
+            "check their preprocessing."
         )
     return head
 
@@ -195,7 +195,7 @@ def load_metric(metric: str | Metric) -> Metric:
 
 
 def _score_widths(expected: Sequence[Tensors]) -> dict[str, int]:
-    """The outputs that could be class scores, such as (N, C) or (N, C, 1, 1), each with its C."""
+    """Return C for each output that could be class scores, such as (N, C) or (N, C, 1, 1)."""
     widths: dict[str, set[int]] = {}
     for stack in stacked(expected):
         for name, values in stack.items():
@@ -207,7 +207,7 @@ def _score_widths(expected: Sequence[Tensors]) -> dict[str, int]:
 
 
 def _confidence(scores: ClassScores, width: int) -> float:
-    """0 for what is likely something else: one number, huge ones, or shares not summing to 1."""
+    """Return the mean top probability, or 0 if the output is unlikely to be class scores."""
     is_distribution = width > 1 and np.allclose(scores.total, 1, atol=0.05)
     return float(scores.first.mean()) if is_distribution and scores.peak < LARGEST_LOGIT else 0.0
 
@@ -218,7 +218,7 @@ def _best_match(
     expected: Sequence[Tensors],
     names: Sequence[str],
 ) -> tuple[ClassScores, list[Array], float]:
-    """The output that the labels belong to, their class numbers, and the original's accuracy."""
+    """Return the output that fits the labels best, their class numbers, and its accuracy."""
     matches, refusals = [], []
     for scores in candidates:
         try:
@@ -260,7 +260,7 @@ def _class_numbers(label: Array, rows: int, width: int, names: Sequence[str]) ->
 
 
 def _beats_chance(accuracy: float, labels: Sequence[Array], choices: Array) -> bool:
-    """Chance is what the same answers would score in any other order."""
+    """Whether `accuracy` clearly beats what the same answers would score in a random order."""
     truth = np.concatenate(labels)
     chance = sum((truth == c).mean() * (choices == c).mean() for c in np.unique(truth))
     return bool(accuracy >= chance + (1 - chance) / 4)

@@ -1,4 +1,4 @@
-"""Judges candidates against a reference on a set of samples."""
+"""Checks candidate models against a reference model on a set of samples."""
 
 import contextlib
 import dataclasses
@@ -15,7 +15,7 @@ from host_tools.base.worker import BuildWorker, LoadError, Runnable
 from host_tools.cache.steps import Cache
 from host_tools.evaluation.criteria import choose_criteria
 from host_tools.evaluation.options import AccuracyOptions
-from host_tools.evaluation.probing.batches import Batches, check_batches
+from host_tools.evaluation.probing.batches import BatchResult, check_batches
 from host_tools.evaluation.probing.extents import Extent, survey
 from host_tools.evaluation.probing.probes import ProbeSamples
 from host_tools.evaluation.probing.selection import check_selection
@@ -44,14 +44,15 @@ from sdk.errors import ChildError, InferenceError, InputError
 from sdk.interface import Array, Preparation
 from sdk.runtimes.runner import RunnerConfig
 
-_MOST_RETRIED = 512
+_MAX_PROBE_SAMPLES = 512
 
 
 class Evaluator:
     """Runs the reference once, and then any number of candidates.
 
-    The tensors in `reference.outputs` are judged, by the limits in `options`. With
-    `calibrate`, some samples are set aside for `calibration`. Those can only fail a class.
+    The tensors in `reference.outputs` are compared, within the limits in `options`. With
+    `calibrate`, some samples are set aside for `calibration`. They count only in the check of each
+    class, where they can fail a candidate.
     """
 
     def __init__(
@@ -81,7 +82,7 @@ class Evaluator:
         count, (chosen, _) = len(samples.feeds), samples.split(calibrate)
         calibrating = with_every_class(chosen, self._classes, count) if chosen else set()
         self.calibrating = sorted(calibrating)
-        self._judging = sorted(set(range(count)) - calibrating)
+        self._held_out = sorted(set(range(count)) - calibrating)
 
     @cached_property
     def extents(self) -> tuple[Extent, ...]:
@@ -90,7 +91,7 @@ class Evaluator:
 
     @cached_property
     def calibration(self) -> TensorFile:
-        """The samples that calibrate, and after them some stressed copies."""
+        """The calibration samples, followed by stressed copies of them."""
         real, usual = (x.select(self.calibrating) for x in (self.samples.feeds, self.expected))
         if not real:
             return real
@@ -99,13 +100,13 @@ class Evaluator:
         return widened
 
     def run(self, candidate: RunnerConfig, title: str = "") -> TensorFile:
-        """The candidate's answers to every sample. Raises `EdgeError` if it does not run."""
+        """Return the candidate's answers to every sample. Raises `EdgeError` if it fails."""
         return self.answers(candidate, self.samples.feeds, title)
 
     def verdict(self, answers: TensorFile, candidate: Runnable | None = None) -> Accuracy:
-        """Given the `candidate` itself, what it makes of a final selection is judged too."""
-        expected, actual = (side.select(self._judging) for side in (self.expected, answers))
-        accuracy = judge(expected, actual, self.criteria.select(self._judging))
+        """Score the answers. Given the `candidate` too, also check its final selection."""
+        expected, actual = (side.select(self._held_out) for side in (self.expected, answers))
+        accuracy = judge(expected, actual, self.criteria.select(self._held_out))
         failure = None
         is_exact = accuracy.snr_db >= 2 * ROUNDING_SNR
         if accuracy.verdict != Verdict.INACCURATE and self.calibrating and not is_exact:
@@ -114,38 +115,39 @@ class Evaluator:
             failure = self._selection_failure(candidate, accuracy)
         return msgspec.structs.replace(failure, snr_db=accuracy.snr_db) if failure else accuracy
 
-    def batches(self, candidate: Runnable, accuracy: Accuracy) -> Batches:
+    def batches(self, candidate: Runnable, accuracy: Accuracy) -> BatchResult:
         if not any(each.batched for each in self.extents):
-            return Batches()
-        found: Batches = self.examine(
-            check_batches, [candidate], Batches, trial=self.trial(accuracy)
+            return BatchResult()
+        found: BatchResult = self.examine(
+            check_batches, [candidate], BatchResult, samples=self.probe_samples(accuracy)
         )
         return found
 
-    def trial(self, accuracy: Accuracy) -> ProbeSamples:
-        """For the checks that run a candidate again, which has that `accuracy` on the samples."""
+    def probe_samples(self, accuracy: Accuracy) -> ProbeSamples:
+        """Return the samples and criteria for probing a candidate that reached `accuracy`."""
         criteria = dataclasses.replace(self.criteria, labels=None, metric=None)
         if self.criteria.metric and criteria.min_snr is None:
-            # The metric needs labels. What passed it must not get twice as noisy.
+            # Probes have no labels for the metric, so allow them up to twice the noise that passed
+            # it.
             limit = min(DEFAULT_MIN_SNR, max(FLOOR_SNR, accuracy.snr_db - 3))
             criteria = dataclasses.replace(criteria, min_snr=limit)
-        order = across_classes(self._judging, self._classes)[:_MOST_RETRIED]
+        order = across_classes(self._held_out, self._classes)[:_MAX_PROBE_SAMPLES]
         feeds, usual = (side.select(order) for side in (self.samples.feeds, self.expected))
         return ProbeSamples(feeds, usual, self.extents, criteria)
 
     def examine(
         self,
         check: Callable[..., Any],
-        subjects: Sequence[Runnable],
+        candidates: Sequence[Runnable],
         kind: Any,
         *,
         title: str = "",
         reference: RunnerConfig | None = None,
         **given: Any,
     ) -> Any:
-        """Call `check` in the worker, with the reference and the `subjects` loaded."""
+        """Call `check` in the worker, with the reference and the `candidates` loaded."""
         folder = Path(tempfile.mkdtemp(dir=self._folder))
-        models = (reference or self.reference, *subjects)
+        models = (reference or self.reference, *candidates)
         launches = [_by_content(each) for each in models if isinstance(each, RunnerConfig)]
         return self._cache.step(
             lambda: self._worker.run_with(check, models, folder=folder, **given),
@@ -156,7 +158,7 @@ class Evaluator:
         )
 
     def answers(self, launch: RunnerConfig, feeds: TensorFile, title: str = "") -> TensorFile:
-        """Answers are cached and verdicts never are, so new limits or a new metric always count."""
+        """Run `feeds`. Answers are cached but verdicts are not, so new limits always apply."""
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         return self._cache.step(
             lambda: self._worker.run(launch, feeds, folder / "answers"),
@@ -178,7 +180,7 @@ class Evaluator:
             [candidate, replace(self.reference, path=str(tail), inputs=(), outputs=())],
             Accuracy | None,
             reference=replace(self.reference, outputs=results),
-            trial=self.trial(accuracy),
+            samples=self.probe_samples(accuracy),
         )
         return failure
 
@@ -201,15 +203,19 @@ class Evaluator:
 
     def _run_reference(self, reference: RunnerConfig) -> TensorFile:
         kind = "synthetic inputs" if self.samples.synthetic else "the samples"
-        fix = "Add --samples, or --shape." if self.samples.synthetic else "Check both."
+        fix = (
+            "Add --samples, or --shape."
+            if self.samples.synthetic
+            else "Check the model and the samples."
+        )
         try:
             expected = self._run_at_any_size(reference)
             again = self.answers(reference, self.samples.feeds.select([0, 0]))
         except (InferenceError, ChildError) as cause:
-            said = one_line(str(cause).replace(reference.path, "the file")).rstrip(".")
+            message = one_line(str(cause).replace(reference.path, "the file")).rstrip(".")
             if isinstance(cause, LoadError):
-                raise InputError(f"{said}. Export it again, with standard operators.") from cause
-            raise InputError(f"The original model fails on {kind}: {said}. {fix}") from cause
+                raise InputError(f"{message}. Export it again, with standard operators.") from cause
+            raise InputError(f"The original model fails on {kind}: {message}. {fix}") from cause
         if all(_is_void(values) for sample in expected for values in sample.values()):
             raise InputError(f"The original model gives only NaN or infinity on {kind}. {fix}")
         if judge(again[:1], again[1:], Criteria()).snr_db < ROUNDING_SNR:
@@ -221,7 +227,7 @@ class Evaluator:
         return expected
 
     def _run_at_any_size(self, reference: RunnerConfig) -> TensorFile:
-        """Synthetic samples become those of the first size that the model takes."""
+        """Run the reference. If it refuses synthetic samples, try their other sizes in turn."""
         title = f"Running the original on {len(self.samples.feeds)} samples"
         try:
             return self.run(reference, title)

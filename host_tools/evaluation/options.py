@@ -1,4 +1,4 @@
-"""The options that say how a model's answers are judged."""
+"""The options of the accuracy check."""
 
 from collections.abc import Callable
 from typing import TypedDict
@@ -20,7 +20,7 @@ class AccuracyOptions(TypedDict, total=False):
 
 
 class EvaluationOptions(SampleOptions, AccuracyOptions, ExportOptions, total=False):
-    """All that it takes to run a model and judge it: the keywords of `compare`, for example."""
+    """The options for running a model and checking its accuracy, as `compare` takes them."""
 
 
 def check_evaluation_options(options: EvaluationOptions) -> None:

@@ -8,23 +8,23 @@ from pathlib import Path
 import numpy as np
 
 from host_tools.evaluation.probing.extents import Extent
-from host_tools.evaluation.probing.probes import Run, sound_answer
+from host_tools.evaluation.probing.probes import Run, valid_answer
 from host_tools.evaluation.probing.stress import calibration_copies
 from sdk.accuracy.check import Criteria
 from sdk.accuracy.detection.drops import confident_classes
 from sdk.bundle.tensor_file import TensorFile
 from sdk.interface import Tensors
 
-# Each class gets this many samples, but never over half of its own, which must still judge it.
+# Each class calibrates with this many samples, but keeps half of its own for the accuracy check.
 _FOR_EACH_CLASS = 4
-# A model of a thousand classes would otherwise leave no sample to judge it.
-_MOST_ADDED, _MOST_ADDED_SHARE = 128, 1 / 8
-# Copies are as many as hold this many values, within these bounds.
+# Without a limit, a model of a thousand classes would leave no sample for the accuracy check.
+_MAX_ADDED, _MAX_ADDED_SHARE = 128, 1 / 8
+# As many stressed copies are made as hold this many values, within these bounds on their count.
 _VALUES_IN_COPIES, _COPIES = 2**20, (60, 160)
 
 
 def samples_by_class(criteria: Criteria, expected: Sequence[Tensors]) -> list[list[int]]:
-    """For each class that the original predicts, the samples that hold it, in a shuffled order."""
+    """Return, for each class that the original predicts, its samples in a shuffled order."""
     readings = [each.classes_of(expected) for each in criteria.decisions]
     if head := criteria.head:
         readings.append(confident_classes(head, answer) for answer in expected)
@@ -40,9 +40,9 @@ def samples_by_class(criteria: Criteria, expected: Sequence[Tensors]) -> list[li
 def with_every_class(
     chosen: Sequence[int], classes: Sequence[Sequence[int]], count: int
 ) -> set[int]:
-    """`chosen`, of `count` samples, and more of each class that it has too few of."""
+    """Extend `chosen`, out of `count` samples, with more of each class that it has too few of."""
     result = set(chosen)
-    most = len(result) + min(_MOST_ADDED, int(count * _MOST_ADDED_SHARE))
+    most = len(result) + min(_MAX_ADDED, int(count * _MAX_ADDED_SHARE))
     for wanted in range(1, _FOR_EACH_CLASS + 1):
         for members in sorted(classes, key=len, reverse=True):
             held = len(result.intersection(members))
@@ -52,12 +52,12 @@ def with_every_class(
 
 
 def across_classes(indices: Sequence[int], classes: Sequence[Sequence[int]]) -> list[int]:
-    """`indices` shuffled, but with every fourth place given to each class in turn.
+    """Shuffle `indices`, but give every fourth place to each class in turn.
 
-    Rare classes are often near ties, and with more places they would stand for all.
+    Rare classes are often near ties, so with more places they would dominate the result.
     """
     among = set(indices)
-    members = ([index for index in each if index in among] for each in classes[: 4 * _MOST_ADDED])
+    members = ([index for index in each if index in among] for each in classes[: 4 * _MAX_ADDED])
     turns = chain.from_iterable(zip_longest(*members))
     shuffled = iter(np.random.RandomState(1).permutation(indices).tolist())
     order = chain.from_iterable(zip_longest(*[shuffled] * 3, (x for x in turns if x is not None)))
@@ -72,7 +72,7 @@ def add_stressed_copies(
     extents: Sequence[Extent],
     folder: Path,
 ) -> TensorFile:
-    """The samples, and then the copies on which the original works. Runs in the worker."""
+    """Write the samples, then the stressed copies that the original takes. Runs in the worker."""
     values = sum(array.size for array in samples[0].values())
     count = int(np.clip(_VALUES_IN_COPIES // max(values, 1), *_COPIES))
     count = min(count, max(2 * len(samples), 10))
@@ -81,7 +81,7 @@ def add_stressed_copies(
     def copies() -> Iterator[Tensors]:
         made = calibration_copies(samples.select(picked), extents)
         for feeds, answer in zip(made, usual.select(picked), strict=False):
-            if sound_answer(original, feeds, answer) is not None:
+            if valid_answer(original, feeds, answer) is not None:
                 yield feeds
 
     return TensorFile.write(folder / "calibration", chain(samples, copies()))

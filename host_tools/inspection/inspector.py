@@ -33,7 +33,7 @@ def inspect(
     """Describe an ONNX model, a TFLite model or a bundle.
 
     Pass `nodes` to list every node, and `target` to learn what would not run on that kind of
-    device. The model is not run, except that an ONNX model is converted as a trial if `target` uses
+    device. The model is not run, except that an ONNX model is test-converted if `target` uses
     TFLite.
     """
     device = None if target is None else find_target(target)

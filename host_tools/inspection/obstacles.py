@@ -1,4 +1,4 @@
-"""What would keep a model from running on a kind of device."""
+"""Finds what would keep a model from running on a target."""
 
 from pathlib import Path
 
@@ -15,8 +15,8 @@ from host_tools.graph.defaults import frozen_notes
 from host_tools.graph.files.loading import load_model
 from host_tools.graph.specs import input_specs, output_specs
 from host_tools.inspection.report import Obstacle, TargetCheck
+from host_tools.inspection.tflite_attempt import try_tflite
 from host_tools.inspection.tflite_models import subgraphs
-from host_tools.inspection.trial import try_tflite
 from sdk.base.progress import Progress
 from sdk.bundle.manifest import Manifest
 from sdk.errors import InferenceError, InputError
@@ -45,7 +45,7 @@ def check_onnx(model: ir.Model, target: Target, progress: Progress) -> TargetChe
         notes += untried
     if "edgetpu" in target.accelerators:
         notes.append(
-            "What the Edge TPU maps shows only in the int8 TFLite form. Make that with "
+            "What the Edge TPU maps shows only in the int8 TFLite model. Make that with "
             "`edge convert --to tflite --samples`, and inspect it."
         )
     return TargetCheck(target.name, tuple(obstacles), tuple(notes))

@@ -27,7 +27,7 @@ from sdk.interface import format_shape
 
 
 def describe_onnx(model: ir.Model, nodes: bool) -> ModelReport:
-    """Also brings the shapes in `model` up to date."""
+    """Describe `model`, and update its shapes in place."""
     refresh_shapes(model)
     tally = _tally(model)
     return ModelReport(
@@ -52,16 +52,16 @@ def _tally(original: ir.Model) -> OperatorTally:
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     tally = OperatorTally()
     tally.counts = count_operators(model)
-    steady = constants(model.graph)
+    constant = constants(model.graph)
     seen: set[ir.Value] = set()
     for node in model.graph.all_nodes():
-        if steady.issuperset(node.outputs):
+        if constant.issuperset(node.outputs):
             continue
         # Weights count for the operator that they reach through DequantizeLinear and the like.
-        between, weights = ancestry((v for v in node.inputs if v and v in steady), stop=seen)
+        between, weights = ancestry((v for v in node.inputs if v and v in constant), stop=seen)
         _add_weights(tally, operator_name(node), weights, seen)
         seen.update(value for each in between for value in each.outputs)
-        tally.quantized[operator_name(node)] += is_quantized(node, steady)
+        tally.quantized[operator_name(node)] += is_quantized(node, constant)
     for graph in model.graphs():
         _add_weights(tally, UNREAD, list(graph.initializers.values()), seen)
     if _set_free_batch_to_one(model) or original.functions:
@@ -157,7 +157,7 @@ def _few_values(tensor: ir.TensorProtocol) -> tuple[object, ...] | None:
 
 
 def _scaling(value: ir.Value) -> Quantization | None:
-    """The scale and zero point that a neighbouring node applies to an integer tensor."""
+    """Return the scale and zero point that a neighbouring node applies to an integer tensor."""
     places = [(node, i + 1) for node, i in value.uses() if _is_scaled_input(node, i)]
     producer = value.producer()
     if producer is not None and producer.op_type == "QuantizeLinear":
@@ -167,7 +167,8 @@ def _scaling(value: ir.Value) -> Quantization | None:
     for node, first in places:
         scale, zero = (_weight(v) for v in (*node.inputs[first:], None, None)[:2])
         if scale is not None:
-            # Not mapped: Windows could not remove a bundle's unpacked weights.
+            # Read into memory, since Windows cannot remove a bundle's unpacked weights while they
+            # are mapped.
             scales = tuple(map(float, in_memory(scale).numpy().flat))
             zeros = [0] * len(scales) if zero is None else map(int, in_memory(zero).numpy().flat)
             axis = node.attributes.get_int("axis", 0 if node.op_type == "QLinearConv" else 1)

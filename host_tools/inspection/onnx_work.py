@@ -29,7 +29,7 @@ class _UnknownSizeError(Exception):
 
 
 def multiply_adds(model: ir.Model) -> tuple[Counter[str], int]:
-    """The count by operator, and the number of nodes that could not be counted. Ruins `model`."""
+    """Return the count by operator, and how many nodes were not counted. Modifies `model`."""
     counts, uncounted = _of_graph(model.graph)
     if uncounted and all(is_fixed(value.shape) for value in model.graph.inputs):
         from onnxscript import optimizer

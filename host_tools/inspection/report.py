@@ -1,4 +1,4 @@
-"""What `inspect` finds. These fields are the JSON of `edge inspect`."""
+"""The reports that `inspect` returns. Their fields are the JSON of `edge inspect`."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -117,7 +117,7 @@ class BundleReport(Build):
 
 
 class OperatorTally:
-    """Adds up the figures of a model, by operator."""
+    """Adds up a model's operators, weights and multiply-adds, by operator."""
 
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()

@@ -53,7 +53,7 @@ def describe_tflite(path: Path, nodes: bool) -> ModelReport:
 
 
 def subgraphs(main: Graph) -> Iterator[Graph]:
-    """The main graph, then the bodies of IF and WHILE."""
+    """Yield the main graph, then the bodies of IF and WHILE."""
     for subgraph in main.model.subgraphs:
         view = copy.copy(main)
         view.tensors, view.operators = subgraph.tensors or [], subgraph.operators or []

@@ -1,4 +1,4 @@
-"""Chooses the parts of the outputs that a device judges, and the values of them that it gets."""
+"""Chooses which values of the original's answers a bundle carries for the replay."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ from statistics import mode
 import numpy as np
 from msgspec.structs import replace
 
-from host_tools.evaluation.golden.statistics import as_numbers, some_of
+from host_tools.evaluation.golden.statistics import as_numbers, pick_rows
 from sdk.accuracy.noise import find_groups, find_masks
 from sdk.accuracy.replay import hash_stream
 from sdk.accuracy.replay.golden import FLOOR_DB
@@ -16,20 +16,20 @@ from sdk.accuracy.replay.verdict import Answers, Outline, OutputPart, snr_db
 from sdk.bundle.tensor_file import TensorFile
 from sdk.interface import Array, Tensors
 
-_MOST_STUDIED, _MOST_VALUES = 32, 2**16
-# Up to this many channels of a row each mean something by themselves, as a regression's do.
+_MAX_STUDIED, _MAX_VALUES = 32, 2**16
+# In a row of up to this many channels, each may be a quantity of its own, as in a regression.
 _FEW_CHANNELS = 16
-# A few of a float's last bits; and half of an 8-bit step, as a share of the range.
+# The jitter is a few of a float's last bits, or half an 8-bit step as a share of the range.
 _JITTER, _QUANTIZED_JITTER = 2.0**-22, 0.5 / 255
-# How much worse than jitter a runtime's rounding may be, and what even a touchy model must reach.
+# In dB: how much worse than jitter a runtime may be, and the least that any model must reach.
 _ROUNDING_DB, _QUANTIZED_ROUNDING_DB = (20.0, FLOOR_DB["fp32"]), (6.0, 6.0)
-# Sums in another order differ by a few of their last bits, also where no input has a part in them.
+# Sums in another order differ in their last bits, even where they do not depend on the input.
 _LAST_BITS = 2.0**-21
 
 
 def subsample(expected: TensorFile, usual: TensorFile, budget: int) -> Answers:
-    """About `budget` bytes of the `expected` answers. The `usual` ones are to real samples."""
-    usual = usual[:: -(-len(usual) // _MOST_STUDIED)]
+    """Pick about `budget` bytes of the `expected` answers. `usual` answers the real samples."""
+    usual = usual[:: -(-len(usual) // _MAX_STUDIED)]
     shapes: dict[str, list[tuple[int, ...]]] = {name: [] for name in expected[0]}
     finite = {name for name, values in expected[0].items() if values.dtype.kind == "f"}
     for answer in expected:
@@ -58,7 +58,7 @@ def subsample(expected: TensorFile, usual: TensorFile, budget: int) -> Answers:
 
 
 def jittered(feeds: Tensors, is_quantized: bool) -> Tensors:
-    """The same inputs but for their last bits, which makes every later rounding fall anew."""
+    """Change the last bits of the inputs, so that every later rounding falls differently."""
 
     def jitter(values: Array) -> Array:
         noise = hash_stream.noise("jitter", values.shape)
@@ -78,9 +78,9 @@ def jittered(feeds: Tensors, is_quantized: bool) -> Tensors:
 def allow_for_rounding(
     answers: Answers, to_jittered: Sequence[Tensors], is_quantized: bool
 ) -> Answers:
-    """A model that magnifies the last bits of its inputs does the same to a runtime's rounding."""
-    allowance, least = _QUANTIZED_ROUNDING_DB if is_quantized else _ROUNDING_DB
-    reached = (snr_db(answers.errors(to_jittered)) - allowance).clip(least).round(1)
+    """Lower the required signal to noise for a model that magnifies jitter, and so rounding."""
+    margin, least = _QUANTIZED_ROUNDING_DB if is_quantized else _ROUNDING_DB
+    reached = (snr_db(answers.errors(to_jittered)) - margin).clip(least).round(1)
     parts = (
         replace(part, rounding_db=min(part.rounding_db, db))
         for part, db in zip(answers.outline.parts, reached.tolist(), strict=True)
@@ -91,7 +91,7 @@ def allow_for_rounding(
 def _find_parts(
     expected: Sequence[Tensors], shapes: dict[str, list[tuple[int, ...]]]
 ) -> Iterator[tuple[OutputPart, bool]]:
-    """Each with whether it leaves out masked scores."""
+    """Yield each part of the outputs, and whether it leaves out masked scores."""
     groups = find_groups(expected)
     for name, sizes in shapes.items():
         is_row = all(len(s) in (1, 2) and 1 < s[-1] == sizes[0][-1] <= _FEW_CHANNELS for s in sizes)
@@ -117,10 +117,10 @@ def _outputs(answers: TensorFile, part: OutputPart, skips_masks: bool) -> Iterat
 def _energies(
     part: OutputPart, outputs: Iterable[Array], shape: tuple[int, ...]
 ) -> tuple[float, float]:
-    """The mean square by which a value varies from input to input, and that of the value itself."""
+    """Return the mean variance of a value across inputs, and the mean square of the values."""
     # Outputs of two shapes have no value in the same place.
     alike = (each for each in outputs if each.shape == shape and each.dtype.kind not in "OU")
-    rows = [as_numbers(some_of(part.of(each).ravel(), _MOST_VALUES)) for each in alike]
+    rows = [as_numbers(pick_rows(part.of(each).ravel(), _MAX_VALUES)) for each in alike]
     known = np.ma.masked_invalid(np.array(rows, ndmin=2))
     if not known.count():
         return 0, 0
@@ -128,7 +128,7 @@ def _energies(
 
 
 def _with_variation(part: OutputPart, like: Array, variation: float, power: float) -> OutputPart:
-    # A constant has no variation but its own rounding, so its size is the only yardstick.
+    # A constant output varies only by rounding, so errors are measured against its size.
     variation = float(f"{variation if variation > 1e-12 * power else power or 1:.2g}")
     rounding_db = FLOOR_DB["fp32"]  # A decision may flip where it is a tie.
     if like.dtype.kind == "f":

@@ -1,4 +1,4 @@
-"""The golden inputs that a bundle carries for the device's check, and the host's error on them."""
+"""Builds a bundle's golden inputs, and measures each variant's error on them on the host."""
 
 import contextlib
 import math
@@ -30,14 +30,14 @@ from sdk.limits import KIB, MAX_GOLDEN_BYTES
 from sdk.runtimes.backends import ARM_FP16_VARIANTS
 from sdk.runtimes.runner import RunnerConfig
 
-# Golden files cross a poor link. Of whole tensors, only the smallest and largest may go beyond it.
+# Golden files may cross a slow link. Only the smallest and largest input may exceed this budget.
 _BUDGET_BYTES = 256 * KIB
-# The answers cross it again with every fine-tune, so a small model gets fewer.
-_SHARE_OF_THE_MODEL, _LEAST_BYTES = 0.005, 4 * KIB
-_MOST_SAMPLES, _MOST_WHOLE, _MOST_JITTERED = 32, 8, 16
+# The answers are sent again with every fine-tune, so a small model gets fewer.
+_SHARE_OF_THE_MODEL, _MIN_BYTES = 0.005, 4 * KIB
+_MAX_SAMPLES, _MAX_WHOLE, _MAX_JITTERED = 32, 8, 16
 # With fewer inputs than this, how much an error varies from one to the next is not known.
-_FEWEST_INPUTS = 8
-# The figures of two equally good runtimes lie this many standard errors apart once in 400 times.
+_MIN_INPUTS = 8
+# Two equally good runtimes differ by this many standard errors once in 400 times.
 _STANDARD_ERRORS = 4
 _ADD_FP16_ROUNDING = "host_tools.converters.fp16.rounding:with_fp16_rounding"
 
@@ -47,34 +47,32 @@ class GoldenSet:
 
     def __init__(
         self,
-        judge: Evaluator,
+        evaluator: Evaluator,
         interface: Interface,
         original: Original,
         kind: str,
         folder: Path,
         worker: BuildWorker,
     ) -> None:
-        self._judge, self._judged = judge, original.judged
+        self._evaluator, self._judged = evaluator, original.judged
         self._folder, self._worker = folder, worker
         self._recipe, self._feeds, self._expected = (
             self._samples() if kind == "samples" else self._generate(interface)
         )
-        most = _MOST_WHOLE if self._recipe else _MOST_SAMPLES
+        most = _MAX_WHOLE if self._recipe else _MAX_SAMPLES
         self._whole = _count_within_budget(self._feeds[:most], self._expected[:most])
-        budget = min(
-            max(int(original.size * _SHARE_OF_THE_MODEL), _LEAST_BYTES), _BUDGET_BYTES // 2
-        )
-        self._answers = subsample(self._expected, judge.expected, budget)
+        budget = min(max(int(original.size * _SHARE_OF_THE_MODEL), _MIN_BYTES), _BUDGET_BYTES // 2)
+        self._answers = subsample(self._expected, evaluator.expected, budget)
         self._allow_for_rounding(original.precision == "int8")
 
     def measured(self, variant: Variant, launches: Sequence[RunnerConfig]) -> Variant:
-        """With its error on the worst of these runtimes. Raises `Mismatch` or `EdgeError`."""
+        """Add to `variant` its worst error on these runtimes. Raises `Mismatch` or `EdgeError`."""
         is_fp16_file = variant.precision == "fp16" and variant.name not in ARM_FP16_VARIANTS
         if is_fp16_file and launches[0].runtime == "onnxruntime":
             files = Path(launches[0].path), self._folder / f"{variant.name}-rounding.onnx"
             rounding = self._worker.call(_ADD_FP16_ROUNDING, *files)
             launches = [*launches, replace(launches[0], path=str(rounding))]
-        runs = [self._judge.answers(launch, self._feeds) for launch in launches]
+        runs = [self._evaluator.answers(launch, self._feeds) for launch in launches]
         errors = [self._answers.errors(run) for run in runs]
         whole = self._expected[: self._whole]
         return replace(
@@ -99,54 +97,60 @@ class GoldenSet:
         return Golden(inputs, outputs, self._judged, Replay(replayed, blobs.stage(path)))
 
     def _allow_for_rounding(self, is_quantized: bool) -> None:
-        moved = (jittered(feeds, is_quantized) for feeds in self._feeds[:_MOST_JITTERED])
+        moved = (jittered(feeds, is_quantized) for feeds in self._feeds[:_MAX_JITTERED])
         feeds = TensorFile.write(self._folder / "jittered", moved)
         if all(np.array_equal(values, self._feeds[0][name]) for name, values in feeds[0].items()):
             return
         # Where a last bit decides a shape or an index, nothing is learnt about rounding.
         with contextlib.suppress(Mismatch, InferenceError):
-            answers = self._judge.answers(self._judge.reference, feeds)
+            answers = self._evaluator.answers(self._evaluator.reference, feeds)
             self._answers = allow_for_rounding(self._answers, answers, is_quantized)
 
     def _samples(self) -> tuple[None, TensorFile, TensorFile]:
-        feeds, expected = self._judge.samples.feeds, self._judge.expected
+        feeds, expected = self._evaluator.samples.feeds, self._evaluator.expected
         chosen = _pick_samples(feeds, expected)
         return None, feeds.select(chosen), expected.select(chosen)
 
     def _generate(self, interface: Interface) -> tuple[InputRecipe | None, TensorFile, TensorFile]:
-        judge, trouble = self._judge, ""
-        for attempt, recipe in enumerate(recipes(judge.samples.feeds, interface)):
+        evaluator, problem = self._evaluator, ""
+        for attempt, recipe in enumerate(recipes(evaluator.samples.feeds, interface)):
             feeds = TensorFile.write(self._folder / f"generated-{attempt}", Generated(recipe))
             try:
-                expected = judge.answers(judge.reference, feeds)
+                expected = evaluator.answers(evaluator.reference, feeds)
             except (InferenceError, ChildError) as cause:
-                said = one_line(str(cause).replace(judge.reference.path, "the file")).rstrip(".")
-                trouble = trouble or f"fails on them ({said})"
+                message = one_line(str(cause).replace(evaluator.reference.path, "the file")).rstrip(
+                    "."
+                )
+                problem = problem or f"fails on them ({message})"
                 continue
-            if usable := _usable(recipe, expected, judge.expected):
+            if usable := _usable(recipe, expected, evaluator.expected):
                 recipe = replace(recipe, seeds=tuple(usable))
                 return recipe, feeds.select(usable), expected.select(usable)
-            trouble = trouble or "answers them with NaN or infinity"
-        if judge.samples.synthetic:  # They are made up too, and the model is known to take them.
+            problem = problem or "answers them with NaN or infinity"
+        # Synthetic samples are not private, and the model is known to take them.
+        if evaluator.samples.synthetic:
             return self._samples()
         raise InputError(
-            f"A device checks each variant on generated inputs, and the original model {trouble}. "
+            f"A device checks each variant on generated inputs, and the original model {problem}. "
             "To have it use real samples, which then travel in the bundle, add --golden samples."
         )
 
 
 def _usable(recipe: InputRecipe, expected: TensorFile, usual: TensorFile) -> list[int]:
-    """The inputs that the original answers with numbers, or none if they leave a size out."""
+    """Return the seeds that the original answers with finite numbers, or [] if too few.
 
-    def unsound(answer: Tensors) -> set[str]:
+    The smallest and the largest input must be among them.
+    """
+
+    def non_finite(answer: Tensors) -> set[str]:
         return {n for n, x in answer.items() if x.dtype.kind == "f" and not np.isfinite(x).all()}
 
     def is_void(answer: Tensors) -> bool:
         return all(x.dtype.kind == "f" and not np.isfinite(x).any() for x in answer.values())
 
-    faults = [unsound(answer) for answer in expected]
+    faults = [non_finite(answer) for answer in expected]
     # Some outputs have such values by design, as masked scores do.
-    excused = set[str]().union(*map(unsound, usual)) if any(faults) else set()
+    excused = set[str]().union(*map(non_finite, usual)) if any(faults) else set()
     usable = [
         seed
         for seed, names in enumerate(faults)
@@ -154,20 +158,20 @@ def _usable(recipe: InputRecipe, expected: TensorFile, usual: TensorFile) -> lis
     ]
     layouts = len(recipe.layouts)
     ends = [next((n for n in usable if n % layouts == end % layouts), None) for end in (0, 1)]
-    if None in ends or len(usable) < min(_FEWEST_INPUTS, len(expected)):
+    if None in ends or len(usable) < min(_MIN_INPUTS, len(expected)):
         return []
     return sorted(usable, key=lambda seed: ends.index(seed) if seed in ends else len(ends))
 
 
 def _pick_samples(feeds: TensorFile, expected: TensorFile) -> list[int]:
-    """Their indices. They depend on sizes alone, so a fine-tune gets the same ones."""
-    evenly = (step * len(feeds) // _MOST_SAMPLES for step in range(_MOST_SAMPLES))
-    chosen = list(dict.fromkeys([*spread_by_size(feeds), *evenly]))[:_MOST_SAMPLES]
+    """Choose the golden samples by size alone, so that a fine-tune gets the same ones."""
+    evenly = (step * len(feeds) // _MAX_SAMPLES for step in range(_MAX_SAMPLES))
+    chosen = list(dict.fromkeys([*spread_by_size(feeds), *evenly]))[:_MAX_SAMPLES]
     return chosen[: _count_within_budget(feeds.select(chosen), expected.select(chosen))]
 
 
 def _count_within_budget(feeds: TensorFile, expected: TensorFile) -> int:
-    """How many of the first go whole into a bundle. Those are the smallest and the largest."""
+    """Count the inputs that fit whole in a bundle. The smallest and largest come first."""
     sizes = [_size(feed.values()) for feed in feeds[:2]]
     needed = len(set(sizes))
     costs = np.cumsum(
@@ -190,10 +194,10 @@ def _size(arrays: Iterable[Array]) -> int:
 
 
 def _chance_db(errors: Array) -> Array:
-    """For each part. It is large where a few inputs make most of the error."""
+    """Return each part's margin for chance. It is large where a few inputs make most error."""
     count = errors.shape[1]
     with np.errstate(all="ignore"):
         spread = np.nan_to_num((errors / errors.mean(axis=1, keepdims=True)).std(axis=1))
-    if count < _FEWEST_INPUTS:
+    if count < _MIN_INPUTS:
         spread = np.maximum(spread, 0.5)
     return np.asarray((_STANDARD_ERRORS * 10 / math.log(10) * spread / math.sqrt(count)).round(1))

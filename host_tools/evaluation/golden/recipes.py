@@ -1,4 +1,4 @@
-"""Makes the recipe for a bundle's golden inputs. It depends on the samples, and on no weight."""
+"""Makes the recipe for a bundle's golden inputs, from the samples and never from the weights."""
 
 import hashlib
 import math
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from host_tools.evaluation.golden.statistics import FEWEST, describe
+from host_tools.evaluation.golden.statistics import MIN_DISTINCT, describe
 from host_tools.graph.checking.synthetic import synthetic_inputs
 from sdk.accuracy.replay.generated import ChannelStatistics, Distribution, InputRecipe, Slot
 from sdk.base.text import format_limit, format_size
@@ -16,40 +16,40 @@ from sdk.errors import InputError
 from sdk.interface import Array, Interface, Tensors, TensorSpec
 from sdk.limits import KIB, MAX_GOLDEN_BYTES, MAX_GOLDEN_SAMPLES, MIB
 
-# Small inputs have small answers, of which it takes more to know an error.
+# Small inputs have small answers, so more of them are needed to measure an error.
 _INPUTS, _SMALL_BYTES = 32, 64 * KIB
-# Of the samples in order of size. A slow device replays only the first.
+# Quantiles of the samples' sizes. A slow device replays only the first few.
 _QUANTILES = (0, 1, 0.5, 0.25, 0.75, 0.375, 0.625, 0.5)
-_MOST_STUDIED, _STUDIED_BYTES = 256, 64 * MIB
+_MAX_STUDIED, _STUDIED_BYTES = 256, 64 * MIB
 # An integer input with no more values than this may hold sizes, lengths or settings.
 _FEW_INTEGERS = 64
 
 
 def spread_by_size(feeds: Sequence[Tensors]) -> list[int]:
-    """Indices of the smallest sample, the largest, and some of the sizes between."""
+    """Return the indices of the smallest sample, the largest, and some in between."""
     sizes = [sum(values.size for values in feed.values()) for feed in feeds]
     order = sorted(range(len(sizes)), key=sizes.__getitem__)
     return [order[round(share * (len(order) - 1))] for share in _QUANTILES]
 
 
 def recipes(feeds: TensorFile, interface: Interface) -> Iterator[InputRecipe]:
-    """The recipe that is most like the samples, then plainer ones for a model that refuses it."""
-    models = [feeds[index] for index in spread_by_size(feeds)]
-    largest = max(sum(values.nbytes for values in feed.values()) for feed in models)
+    """Yield the recipe that is most like the samples, then plainer ones to fall back on."""
+    templates = [feeds[index] for index in spread_by_size(feeds)]
+    largest = max(sum(values.nbytes for values in feed.values()) for feed in templates)
     if 2 * largest > MAX_GOLDEN_BYTES:
         raise InputError(
             f"The largest sample takes {format_size(largest)}, and a bundle's golden inputs may "
             f"take {format_limit(MAX_GOLDEN_BYTES // 2)} each. Give smaller samples."
         )
-    wanted = min(len(feeds), _MOST_STUDIED, max(2 * FEWEST, _STUDIED_BYTES // max(largest, 1)))
-    studied = [*feeds.select(np.linspace(0, len(feeds) - 1, wanted).astype(int)), *models]
+    wanted = min(len(feeds), _MAX_STUDIED, max(2 * MIN_DISTINCT, _STUDIED_BYTES // max(largest, 1)))
+    studied = [*feeds.select(np.linspace(0, len(feeds) - 1, wanted).astype(int)), *templates]
     # Copies of one sample count once.
     studied = list({_digest(feed): feed for feed in studied}.values())
     inputs = {
         name: describe([feed[name] for feed in studied], _colour_axis(name, interface))
-        for name in models[0]
+        for name in templates[0]
     }
-    layouts = [{name: _slot(name, feed, studied) for name in inputs} for feed in models]
+    layouts = [{name: _slot(name, feed, studied) for name in inputs} for feed in templates]
     count = MAX_GOLDEN_SAMPLES if largest <= _SMALL_BYTES else _INPUTS
     recipe = InputRecipe(
         inputs=inputs,
@@ -80,7 +80,7 @@ def _colour_axis(name: str, interface: Interface) -> int | None:
 
 
 def _slot(name: str, feed: Tensors, studied: Sequence[Tensors]) -> Slot:
-    """Integers that tell the sizes of other inputs, or point into them, must go on doing so."""
+    """Describe one input's layout, keeping integers that give or index other inputs' sizes."""
     array = feed[name]
     if array.dtype.kind not in "iu" or all(each[name].max(initial=0) < 2 for each in studied):
         return Slot(array.shape)
@@ -101,25 +101,25 @@ def _slot(name: str, feed: Tensors, studied: Sequence[Tensors]) -> Slot:
             return Slot(array.shape, values=tuple(int(own[tie]) for tie in ties))
     tops = np.array([int(each[name].max(initial=0)) for each in studied], np.float64)
     # A bound that holds by chance only narrows the draw, and the tightest is the likeliest.
-    room = (sizes - tops[:, None]).min(axis=0)
-    bounds = own[room >= 0] - (room[room >= 0] > 0)
-    varies = np.ptp(sizes, axis=0)[room >= 0] > 0
+    slack = (sizes - tops[:, None]).min(axis=0)
+    bounds = own[slack >= 0] - (slack[slack >= 0] > 0)
+    varies = np.ptp(sizes, axis=0)[slack >= 0] > 0
     return Slot(array.shape, int(bounds[varies].min()) if varies.any() else None)
 
 
 def _tie(name: str, place: int, studied: Sequence[Tensors], sizes: Array) -> int | None:
-    """The column of `sizes` that the value at this place equals in every sample."""
+    """Return the column of `sizes` that the value at `place` equals in every sample."""
     values = np.array([each[name].flat[place % each[name].size] for each in studied])
     return next(iter(np.flatnonzero((sizes == values[:, None]).all(axis=0)).tolist()), None)
 
 
 def _usual_values(name: str, like: Array) -> Array:
-    """What would be tried without samples, such as 16000 for a sample rate."""
+    """Return the values that a build without samples would use, such as 16000 for a rate."""
     return synthetic_inputs([TensorSpec(name, like.dtype.name, like.shape)], 1)[0][name]
 
 
 def _calmer(recipe: InputRecipe) -> InputRecipe:
-    """Values stay near their means, so one column stays above another, or above zero."""
+    """Keep values near their means, so that one column stays above another, or above zero."""
 
     def calm(source: Distribution) -> Distribution:
         channels = (replace(each, deviation=each.deviation / 8) for each in source.channels)
@@ -129,7 +129,7 @@ def _calmer(recipe: InputRecipe) -> InputRecipe:
 
 
 def _with_plain_integers(recipe: InputRecipe) -> InputRecipe:
-    """Any table has rows 0 and 1, and a lone number is what would be tried without samples."""
+    """Limit integers to 0 and 1, which any table has, and give scalars their usual value."""
     inputs = dict(recipe.inputs)
     layouts = [dict(layout) for layout in recipe.layouts]
     for name, source in recipe.inputs.items():

@@ -1,7 +1,7 @@
-"""Describes the samples of one input by statistics that give none of them away.
+"""Describes the samples of one input by statistics that reveal no single sample.
 
-Statistics are for each channel and never for each position, since a fixed camera's mean image is
-its scene. Each rests on several different values and is rounded, since an extreme is one sample's.
+Statistics are per channel and never per position, since a fixed camera's mean image is its scene.
+Each is rounded and rests on several different values, since an extreme belongs to one sample.
 """
 
 import math
@@ -14,9 +14,9 @@ from sdk.accuracy.replay.generated import ChannelStatistics, Distribution, spati
 from sdk.interface import Array
 
 # A statistic of fewer different rows or values than this would tell too much about each.
-FEWEST = 8
-_MOST_VALUES = 2**18
-# A longer axis is taken for positions: of a picture, a sequence, or a table's row.
+MIN_DISTINCT = 8
+_MAX_VALUES = 2**18
+# The most channels of each kind. A longer axis is taken for positions, as in a sequence.
 _COLOURS, _SENSORS, _COLUMNS = 4, 16, 64
 # The pixels of an 8-bit picture never differ this much in size, so these are a table's columns.
 _UNITS_APART = 256
@@ -24,7 +24,7 @@ _LARGEST_INTEGER = 2.0**62
 
 
 def describe(arrays: Sequence[Array], channel_axis: int | None = None) -> Distribution:
-    """`arrays` are different samples. Without a `channel_axis`, their shapes suggest one."""
+    """Summarise distinct samples. Without a `channel_axis`, their shapes suggest one."""
     if arrays[0].dtype.kind in "OU":
         return Distribution("str", "words")
     dtype = arrays[0].dtype.name
@@ -38,7 +38,7 @@ def describe(arrays: Sequence[Array], channel_axis: int | None = None) -> Distri
     channels: tuple[ChannelStatistics, ...] = (pooled,)
     coherence = 0.0
     rows = _rows(arrays, axis)
-    if axis is None or len(np.unique(rows[:: -(-len(rows) // 1024)], axis=0)) < FEWEST:
+    if axis is None or len(np.unique(rows[:: -(-len(rows) // 1024)], axis=0)) < MIN_DISTINCT:
         axis = None
     else:
         channels = tuple(_channel(column, dtype) for column in rows.T)
@@ -47,25 +47,25 @@ def describe(arrays: Sequence[Array], channel_axis: int | None = None) -> Distri
     return Distribution(dtype, "noise", channels, axis, octaves, level, coherence)
 
 
-def some_of(rows: Array, most: int) -> Array:
-    """Always from the same places, which fall in with no period that a layout has."""
+def pick_rows(rows: Array, most: int) -> Array:
+    """Pick at most `most` rows, at fixed places that follow no period of the layout."""
     return rows[hash_stream.integers("some", most, len(rows))] if len(rows) > most else rows
 
 
 def as_numbers(values: Array) -> Array:
-    """float64, with NaN for infinity and for the huge numbers that stand for it in masks."""
+    """Convert to float64, with NaN for infinity and for the huge numbers that masks use."""
     values = values.astype(np.float64)
     return np.where(np.abs(values) < 1e100, values, np.nan)
 
 
 def _rows(arrays: Sequence[Array], axis: int | None) -> Array:
-    """Values from all over the samples, with a column for each channel. Infinity is NaN."""
+    """Gather values from all samples, with a column for each channel. Infinity becomes NaN."""
     width = 1 if axis is None else arrays[0].shape[axis]
-    share = max(FEWEST, _MOST_VALUES // width // len(arrays))
+    share = max(MIN_DISTINCT, _MAX_VALUES // width // len(arrays))
     parts = []
     for array in arrays:
         rows = (array if axis is None else np.moveaxis(array, axis, -1)).reshape(-1, width)
-        parts.append(some_of(rows, share))
+        parts.append(pick_rows(rows, share))
     return as_numbers(np.concatenate(parts))
 
 
@@ -76,8 +76,9 @@ def _channel(values: Array, dtype: str) -> ChannelStatistics:
     if not dtype.startswith("float"):
         values = values.clip(-_LARGEST_INTEGER, _LARGEST_INTEGER)
     least, most, whole = float(values.min()), float(values.max()), bool((values % 1 == 0).all())
-    peak, are_few = max(-least, most), len(values) < FEWEST
-    if least == most and (not are_few or peak in (0, 1)):  # A setting, and no one's own value.
+    peak, are_few = max(-least, most), len(values) < MIN_DISTINCT
+    # A constant is a setting, not private data.
+    if least == most and (not are_few or peak in (0, 1)):
         return ChannelStatistics(least, 0, least, least, whole)
     step = _power_of_two((peak if are_few else float(values.std())) / 4)
     grid = max(step, 1) if whole else step
@@ -96,7 +97,7 @@ def _power_of_two(value: float) -> float:
 
 
 def _pattern(arrays: Sequence[Array], dtype: str) -> Distribution | None:
-    """Masks of padding, and positions that count up."""
+    """Recognise padding masks, and positions that count up."""
     if max(each.shape[-1] for each in arrays) < 2 or arrays[0].ndim > 3:
         return None
     start = float(arrays[0].flat[0])
@@ -124,7 +125,7 @@ def _channel_axis(arrays: Sequence[Array]) -> int | None:
         return None
     rows = np.nan_to_num(_rows(arrays, last))
     peaks = np.abs(rows).max(axis=0)
-    # Tokens that all samples share, such as a prompt, would stand there as they are.
+    # Statistics per column would reveal tokens that all samples share, such as a prompt.
     if arrays[0].dtype.kind != "f" and ((np.ptp(rows, axis=0) == 0) & (peaks > 1)).any():
         return None
     if last < 2 and shape[last] <= _COLUMNS:
@@ -134,14 +135,14 @@ def _channel_axis(arrays: Sequence[Array]) -> int | None:
 
 
 def _moments(rows: Array) -> tuple[Array, Array]:
-    """Of each channel: the mean, and the deviation or else infinity."""
+    """Return each channel's mean and deviation. A deviation of 0 becomes infinity."""
     known = np.ma.masked_invalid(rows)
     mean, deviation = known.mean(axis=0).filled(0), known.std(axis=0).filled(0)
     return mean, np.where(deviation > 0, deviation, np.inf)
 
 
 def _coherence(rows: Array) -> float:
-    """The mean correlation between two channels, such as red and green."""
+    """Return the mean correlation between two channels, such as red and green."""
     mean, deviation = _moments(rows)
     varying = int(np.isfinite(deviation).sum())
     if varying < 2:
@@ -153,16 +154,16 @@ def _coherence(rows: Array) -> float:
 def _spectrum(
     arrays: Sequence[Array], axis: int | None, rows: Array
 ) -> tuple[tuple[float, ...], float]:
-    """The `octaves` and `level` that give noise the samples' correlation at lags of 1, 2, 4..."""
+    """Return the `octaves` and `level` that give noise the samples' correlation at each lag."""
     rank = arrays[0].ndim
     along = [-1 if each == axis else 1 for each in range(rank)]
     deviation = _moments(rows)[1].reshape(along)
     squares: dict[int, list[float]] = {}
-    for array in arrays[:: max(1, sum(each.size for each in arrays) // (2 * _MOST_VALUES))]:
+    for array in arrays[:: max(1, sum(each.size for each in arrays) // (2 * _MAX_VALUES))]:
         values = np.nan_to_num(as_numbers(array) / deviation)
         for spatial in spatial_axes(rank, axis):
             line = np.moveaxis(values, spatial, 0)
-            for octave in range((len(line) // 2).bit_length() if len(line) >= FEWEST else 0):
+            for octave in range((len(line) // 2).bit_length() if len(line) >= MIN_DISTINCT else 0):
                 steps = line[2**octave :] - line[: -(2**octave)]
                 squares.setdefault(octave, []).append(float(np.square(steps).mean()))
     if not squares:

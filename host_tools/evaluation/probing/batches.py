@@ -1,4 +1,4 @@
-"""The accuracy check on batches. Dynamic int8 has one scale for a batch, so its rows meet."""
+"""Checks accuracy on batches. Dynamic int8 has one scale per batch, so rows affect each other."""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain
@@ -14,24 +14,26 @@ from sdk.bundle.manifest import Accuracy, Verdict
 from sdk.bundle.tensor_file import TensorFile
 from sdk.interface import Tensors
 
-_MOST_SAMPLES, _MOST_VALUES = 64, 2**20
-_SAMPLES_FOR_A_GLANCE = 4
+_MAX_SAMPLES, _MAX_VALUES = 64, 2**20
+_QUICK_CHECK_SAMPLES = 4
 
 
-class Batches(Struct, frozen=True):
-    # The rows in the largest batch that passed. 0 where the model takes none, or on a failure.
+class BatchResult(Struct, frozen=True):
+    # The number of rows in the largest batch that passed. It is 0 if no batch ran or passed.
     rows: int = 0
     failure: Accuracy | None = None
 
 
-def check_batches(original: Run, variant: Run, *, trial: ProbeSamples, folder: Path) -> Batches:
-    names = [each.input for each in trial.extents if each.batched]
-    if not names or len(trial.feeds) < 2:
-        return Batches()
-    values = trial.input_values
-    size = min(len(trial.feeds), int(np.clip(_MOST_VALUES // max(values, 1), 2, _MOST_SAMPLES)))
-    starts = range(0, len(trial.feeds) - size + 1, size)
-    groups = [trial.feeds[start : start + size] for start in starts]
+def check_batches(
+    original: Run, variant: Run, *, samples: ProbeSamples, folder: Path
+) -> BatchResult:
+    names = [each.input for each in samples.extents if each.batched]
+    if not names or len(samples.feeds) < 2:
+        return BatchResult()
+    values = samples.input_values
+    size = min(len(samples.feeds), int(np.clip(_MAX_VALUES // max(values, 1), 2, _MAX_SAMPLES)))
+    starts = range(0, len(samples.feeds) - size + 1, size)
+    groups = [samples.feeds[start : start + size] for start in starts]
     rows = sum(len(feeds[names[0]]) for feeds in groups[0])
 
     def answers(run: Run, name: str) -> TensorFile:
@@ -40,18 +42,21 @@ def check_batches(original: Run, variant: Run, *, trial: ProbeSamples, folder: P
         return TensorFile.write(folder / name, chain.from_iterable(split))
 
     try:
-        if _rows_never_meet(variant, _padded(groups[0][:_SAMPLES_FOR_A_GLANCE], names), names):
-            return Batches(rows)
-        accuracy = judge(answers(original, "expected"), answers(variant, "actual"), trial.criteria)
-    except REFUSALS:  # An error is no wrong answer, and the guard will keep batches away.
-        return Batches()
+        if _rows_are_independent(variant, _padded(groups[0][:_QUICK_CHECK_SAMPLES], names), names):
+            return BatchResult(rows)
+        accuracy = judge(
+            answers(original, "expected"), answers(variant, "actual"), samples.criteria
+        )
+    # An error is not a wrong answer, and the guard will send batches to the fallback.
+    except REFUSALS:
+        return BatchResult()
     if accuracy.verdict != Verdict.INACCURATE:
-        return Batches(rows)
-    return Batches(0, replace(accuracy, reason=f"in batches of {rows}, {accuracy.reason}"))
+        return BatchResult(rows)
+    return BatchResult(0, replace(accuracy, reason=f"in batches of {rows}, {accuracy.reason}"))
 
 
-def _rows_never_meet(variant: Run, group: Sequence[Tensors], names: Sequence[str]) -> bool:
-    # Rows that all span the same range would each get the scale that they have alone.
+def _rows_are_independent(variant: Run, group: Sequence[Tensors], names: Sequence[str]) -> bool:
+    # Scale one row down, since rows of equal range would get the same scale alone and together.
     floats = [name for name in names if group[0][name].dtype.kind == "f"]
     group = [group[0] | {name: group[0][name] / 3 for name in floats}, *group[1:]]
     together = list(_split(variant(_joined(group, names)), len(group)))
@@ -60,7 +65,7 @@ def _rows_never_meet(variant: Run, group: Sequence[Tensors], names: Sequence[str
 
 
 def _padded(group: Sequence[Tensors], names: Sequence[str]) -> list[Tensors]:
-    """With zeros after the shorter ones, as apps pad texts and lines."""
+    """Pad the shorter samples with zeros, as apps pad texts and lines."""
     padded = list(group)
     for name in names:
         most = np.max([feeds[name].shape for feeds in padded], axis=0)
@@ -75,7 +80,7 @@ def _joined(group: Sequence[Tensors], names: Sequence[str]) -> Tensors:
 
 
 def _split(answer: Tensors, count: int) -> Iterator[Tensors]:
-    """One answer for each sample, or else the whole."""
+    """Split a batch's answer into one for each sample, or yield it whole if it does not divide."""
     if not all(values.ndim and len(values) % count == 0 for values in answer.values()):
         return iter([answer])
     parts = [np.split(values, count) for values in answer.values()]

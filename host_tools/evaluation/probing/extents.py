@@ -1,4 +1,4 @@
-"""What the samples show of each input, and how far beyond them a variant is asked to go."""
+"""Measures the range of each input in the samples, and how far beyond it a variant is probed."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -12,16 +12,16 @@ from sdk.guard.checked_range import amplitudes, nonzeros
 from sdk.interface import Array, Preparation, Tensors, TensorSpec
 
 # More would be the pixels of a flattened picture, whose bounds would show a fixed camera's scene.
-_MOST_COLUMNS, _MOST_COLOURS = 256, 16
+_MAX_COLUMNS, _MAX_COLOURS = 256, 16
 # Columns get bounds of their own when one spans less than this share of what all do together.
 _NARROW = 0.4
 # The margin beyond the samples, in halves of their span. It is wider after a long tail.
 _MARGINS = (0.25, 1.5)
-# This share of the samples reaching one same value shows the end of a scale, such as white.
+# If this share of the samples reaches the same extreme, it is the end of a scale, such as white.
 _SATURATED = 0.1
 # The share of values that are not 0 in a sparse input, such as the counts of words.
 _SPARSE = 0.15
-# An item of fewer values has no amplitude to speak of.
+# An item with fewer values than this has no meaningful amplitude.
 _VALUES_FOR_AN_AMPLITUDE = 16
 
 
@@ -49,9 +49,9 @@ class Extent:
     # The least and greatest size of each axis, and the axes that the model leaves open.
     sizes: tuple[tuple[int, int], ...] = ()
     open_axes: tuple[int, ...] = ()
-    # None where values have no size, as token ids and text have none.
+    # The bounds of the samples. None where magnitude means nothing, as for token ids and text.
     seen: Box | None = None
-    # Where a variant is calibrated. None for what is never stressed, such as masks and counts.
+    # The wider bounds for calibration. None for inputs that are never stressed, such as masks.
     wide: Box | None = None
     # The axis of a tabular input's columns, counted from the end.
     columns: int | None = None
@@ -78,7 +78,7 @@ def survey(
     preparation: Preparation | None = None,
     lookups: Collection[str] = (),
 ) -> tuple[Extent, ...]:
-    """`lookups` are the inputs that only pick rows of a table."""
+    """Measure each input over the samples. `lookups` are the inputs that only index a table."""
     surveys = [_Survey(spec) for spec in inputs]
     for stack in stacked(samples):
         for each in surveys:
@@ -161,14 +161,14 @@ class _Survey:
 
 
 def _column_axes(shape: tuple[int, ...]) -> list[int]:
-    """Nothing says whether channels come first or last."""
-    most = _MOST_COLUMNS if len(shape) < 4 else _MOST_COLOURS
+    """Return the axes that may hold columns, since channels may come first or last."""
+    most = _MAX_COLUMNS if len(shape) < 4 else _MAX_COLOURS
     axes = dict.fromkeys([-1, min(1 - len(shape), -1)] if shape else [])
     return [axis for axis in axes if 1 < shape[axis] <= most]
 
 
 def _columns(ends: dict[int | None, Array]) -> int | None:
-    """The axis along which the spans differ most, if one scale does not fit them all."""
+    """Return the axis along which the spans differ most, or None if one scale fits them all."""
 
     def narrowest(axis: int | None) -> float:
         lows, highs = ends[axis]
@@ -179,7 +179,7 @@ def _columns(ends: dict[int | None, Array]) -> int | None:
 
 
 def _boxes(lows: Array, highs: Array) -> tuple[Box, Box]:
-    """From (samples, columns): what was seen, and that with a margin."""
+    """Return the bounds of (samples, columns) as they were seen, and with a margin."""
     low, high = lows.min(axis=0), highs.max(axis=0)
     # A category that no sample has is a column of zeros among others of zeros and ones.
     if ((low == 0) & (high == 1)).any():
@@ -191,7 +191,7 @@ def _boxes(lows: Array, highs: Array) -> tuple[Box, Box]:
         margin = np.clip(end - np.quantile(ends, 0.9, axis=0), least, most)
         is_saturated = (ends == end).sum(axis=0) >= max(2, _SATURATED * len(ends))
         reach = end + np.where(is_saturated, 0, margin)
-        # What never changes its sign may feed a root or a logarithm.
+        # A value that never changes sign may feed a root or a logarithm, so it keeps its sign.
         return np.asarray(np.where(end <= 0, np.minimum(reach, 0), reach))
 
     return Box(low, high), Box(-beyond(-lows), np.maximum(beyond(highs), high))
@@ -203,7 +203,7 @@ def _shaped(box: Box, columns: int | None) -> Box:
 
 
 def _of_pictures(seen: Box, preparation: Preparation) -> tuple[Box, Box]:
-    """Any picture can come, from black to white."""
+    """Return the bounds as they were seen, and the full range from black to white."""
     shape = (-1, 1, 1) if preparation.layout == "nchw" else (-1,)
     mean, std = (np.reshape(part, shape) for part in (preparation.mean, preparation.std))
     low, high = ((pixel * preparation.scale - mean) / std for pixel in (0, 255))

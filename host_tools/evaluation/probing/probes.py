@@ -21,13 +21,13 @@ REFUSALS = (InferenceError, InputError)
 
 @dataclass(frozen=True)
 class ProbeSamples:
-    """What a variant is tried on beyond the samples, and by what it is judged there."""
+    """The samples from which probes are made, and the criteria that the probes must pass."""
 
     # Samples of every class, in an order that mixes them, and the original's answers.
     feeds: TensorFile
     usual: TensorFile
     extents: tuple[Extent, ...]
-    # Without labels, which a changed sample may no longer have.
+    # The criteria have no labels, since a changed sample may no longer match its label.
     criteria: Criteria
 
     @property
@@ -41,42 +41,45 @@ class ProbeSamples:
 
 class Prober:
     def __init__(
-        self, original: Run, variants: Sequence[Run], trial: ProbeSamples, folder: Path
+        self, original: Run, variants: Sequence[Run], samples: ProbeSamples, folder: Path
     ) -> None:
-        """`variants` are one file on each runtime that may race it."""
-        self._original, self._variants, self.trial = original, variants, trial
+        """`variants` are the same file, loaded on each runtime that may race it."""
+        self._original, self._variants, self.samples = original, variants, samples
         self._folder = folder
-        # Those of the last probe.
+        # The inputs of the last probe.
         self.feeds: Sequence[Tensors] = ()
 
     def fault(self, change: Change, count: int | None = None, beside: Change | None = None) -> str:
-        """Empty if it passes. With `beside`, each copy shares a batch with that change of it."""
-        trial = self.trial.first(count or len(self.trial.feeds))
-        feeds = TensorFile.write(self._folder / "feeds", map(change, trial.feeds))
-        kept: list[int] = []
+        """Probe with `change`, and return why the variant failed, or "" if it passed.
+
+        With `beside`, each copy shares a batch with a second copy that `beside` has changed.
+        """
+        samples = self.samples.first(count or len(self.samples.feeds))
+        feeds = TensorFile.write(self._folder / "feeds", map(change, samples.feeds))
+        valid: list[int] = []
 
         def answers() -> Iterator[Tensors]:
-            for index, (each, usual) in enumerate(zip(feeds, trial.usual, strict=True)):
-                if (answer := sound_answer(self._original, each, usual)) is not None:
-                    kept.append(index)
+            for index, (each, usual) in enumerate(zip(feeds, samples.usual, strict=True)):
+                if (answer := valid_answer(self._original, each, usual)) is not None:
+                    valid.append(index)
                     yield answer
 
         expected = TensorFile.write(self._folder / "expected", answers())
-        if 2 * len(kept) < len(feeds):
+        if 2 * len(valid) < len(feeds):
             return "the original fails there"
-        self.feeds, usual = feeds.select(kept), trial.usual.select(kept)
+        self.feeds, usual = feeds.select(valid), samples.usual.select(valid)
         for variant in self._variants:
-            run = variant if beside is None else self._in_company(variant, beside)
+            run = variant if beside is None else self._batched_with(variant, beside)
             try:
                 actual = TensorFile.write(self._folder / "actual", map(run, self.feeds))
             except REFUSALS:
                 return "it fails to run"
-            if fault := probe_fault(expected, actual, usual, trial.criteria):
+            if fault := probe_fault(expected, actual, usual, samples.criteria):
                 return fault
         return ""
 
-    def _in_company(self, variant: Run, beside: Change) -> Run:
-        names = [each.input for each in self.trial.extents if each.batched]
+    def _batched_with(self, variant: Run, beside: Change) -> Run:
+        names = [each.input for each in self.samples.extents if each.batched]
 
         def run(feeds: Tensors) -> Tensors:
             other = beside(feeds)
@@ -86,7 +89,7 @@ class Prober:
         return run
 
 
-def sound_answer(original: Run, feeds: Tensors, usual: Tensors) -> Tensors | None:
+def valid_answer(original: Run, feeds: Tensors, usual: Tensors) -> Tensors | None:
     """None where a stressed copy is no valid input: the original fails on it, or overflows."""
     try:
         answer = original(feeds)

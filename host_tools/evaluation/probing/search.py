@@ -32,40 +32,40 @@ from sdk.guard.checked_range import amplitudes, nonzeros
 
 Boxes = Mapping[str, Box]
 
-# Of the margin between the samples and what was calibrated.
+# The shares to try of the margin between the samples and the calibrated bounds.
 _SHARES = (1, 0.5, 0.25, 0)
-# From the samples' usual amplitude downwards, in steps of 3 dB.
+# The amplitudes to try, from the samples' median downwards in steps of 3 dB.
 _FAINTER = 2 ** (-np.arange(17) / 2)
 _STEPS_AT_ONCE = 4
-# How many times as many values an input is tried with, the farthest first.
+# The factors by which an input is grown and shrunk, the most extreme first.
 _GROWTHS = ((4, 2), (1 / 16, 1 / 4, 1 / 2))
-_MOST_VALUES, _FEWEST_COPIES = 2**23, 8
+_MAX_VALUES, _MIN_COPIES = 2**23, 8
 # Each input's amplitude takes a search of its own.
-_MOST_SIGNALS = 4
+_MAX_SIGNALS = 4
 # The share of the samples that a bound may cut off before it is worth avoiding.
 _RARE = 0.01
 _WIDEST_TABLE = 64
 
 
 @dataclass(frozen=True)
-class Traits:
+class VariantTraits:
     """What is known of a variant before it is probed."""
 
     # The rows in the largest batch of samples that passed, or 0.
     batch: int
-    # As in `Converted`.
+    # See the fields of the same names in `Converted`.
     shares_scales: bool = False
     headroom: float | None = None
 
 
-class Checked(Struct, frozen=True):
+class RangeResult(Struct, frozen=True):
     ranges: tuple[CheckedRange, ...] = ()
-    # Why there is no range at all.
+    # If no range passed, this says why.
     fault: str = ""
 
 
 class _OffsetBounds(NamedTuple):
-    """As in `CheckedRange`."""
+    """See the fields of the same names in `CheckedRange`."""
 
     most_floor: float | None = None
     least_ceiling: float | None = None
@@ -80,25 +80,25 @@ class _StressResult(NamedTuple):
 
 
 def find_range(
-    original: Run, *variants: Run, trial: ProbeSamples, traits: Traits, folder: Path
-) -> Checked:
-    search = _Search(Prober(original, variants, trial, folder), traits)
-    return search.of_made_up_inputs() if trial.criteria.synthetic else search.run()
+    original: Run, *variants: Run, samples: ProbeSamples, traits: VariantTraits, folder: Path
+) -> RangeResult:
+    search = _Search(Prober(original, variants, samples, folder), traits)
+    return search.run_on_synthetic() if samples.criteria.synthetic else search.run()
 
 
 def fallback_fault(
     original: Run,
     fallback: Run,
     *,
-    trial: ProbeSamples,
+    samples: ProbeSamples,
     ranges: Sequence[CheckedRange],
     folder: Path,
 ) -> str:
-    """Empty if it passes well beyond the range, which is where it will answer."""
-    prober = Prober(original, [fallback], trial, folder)
-    far = {x.input: x.seen.towards(x.wide, 8) for x in trial.extents if x.seen and x.wide}
-    changes = [(stress.label, change) for stress, change in _stresses(trial.extents, far)]
-    for extent, checked in zip(trial.extents, ranges, strict=True):
+    """Probe the fallback well beyond the range. Return why it failed, or "" if it passed."""
+    prober = Prober(original, [fallback], samples, folder)
+    far = {x.input: x.seen.towards(x.wide, 8) for x in samples.extents if x.seen and x.wide}
+    changes = [(stress.label, change) for stress, change in _stresses(samples.extents, far)]
+    for extent, checked in zip(samples.extents, ranges, strict=True):
         if checked.least_amplitude:
             faint = partial(fainter, extent=extent, amplitude=checked.least_amplitude / 2)
             changes.append((f"fainter '{extent.input}'", partial(faint, darker=True)))
@@ -106,13 +106,13 @@ def fallback_fault(
 
 
 class _Search:
-    def __init__(self, prober: Prober, traits: Traits) -> None:
-        self._prober, self._traits, self._extents = prober, traits, prober.trial.extents
+    def __init__(self, prober: Prober, traits: VariantTraits) -> None:
+        self._prober, self._traits, self._extents = prober, traits, prober.samples.extents
         self._signals = [each for each in self._extents if each.amplitudes is not None]
         self._nonzeros = {each.input: each.nonzeros for each in self._extents if each.nonzeros}
 
-    def of_made_up_inputs(self) -> Checked:
-        """They say nothing of the real ones, so only what overflows or mixes rows is bounded."""
+    def run_on_synthetic(self) -> RangeResult:
+        """Bound only overflow and batching, since synthetic inputs say nothing of real ones."""
         headroom, ranges = self._traits.headroom or math.inf, []
         # Only real rows can show whether sharing a scale harms them.
         batch = 0 if self._traits.shares_scales else self._traits.batch
@@ -121,15 +121,15 @@ class _Search:
             box = seen and seen.around_zero(max(1, headroom / 2))
             checked = _bounded(extent, box, [(0, None) for _ in extent.sizes])
             ranges.append(self._with_batch(checked, extent, batch))
-        return Checked(tuple(ranges))
+        return RangeResult(tuple(ranges))
 
-    def run(self) -> Checked:
+    def run(self) -> RangeResult:
         for boxes in self._boxes():
             result = self._stress(boxes)
             if not result.fault:
                 break
         else:
-            return Checked(fault=result.fault)
+            return RangeResult(fault=result.fault)
         batch, floors = self._faintest(boxes)
         sizes, ranges = self._sizes(), []
         for extent in self._extents:
@@ -147,10 +147,10 @@ class _Search:
                 )
             checked = replace(checked, nonzeros=self._nonzeros.get(extent.input))
             ranges.append(self._with_batch(checked, extent, batch))
-        return Checked(tuple(ranges))
+        return RangeResult(tuple(ranges))
 
     def _boxes(self) -> Iterator[Boxes]:
-        """The widest first. fp16 clips nothing until it overflows, so it may go far beyond."""
+        """Yield the bounds to try, the widest first. fp16 is safe far out, until it overflows."""
         pairs = {x.input: (x.seen, x.wide) for x in self._extents if x.seen and x.wide}
         reach = min(self._traits.headroom or 0, 2**12) / 2
         for factor in (reach, math.sqrt(reach)) if reach > 2 else ():
@@ -176,7 +176,7 @@ class _Search:
         return _StressResult(strongest, bounds)
 
     def _bound_offset(self, boxes: Boxes) -> _OffsetBounds | None:
-        """Bounds under which smaller shifts than the last probe's pass. It needs a lone signal."""
+        """Find bounds within which a smaller shift passes. This needs exactly one signal input."""
         if len(boxes) > 1 or not self._signals or self._signals[0].columns is not None:
             return None
         (extent,), prober = self._signals, self._prober
@@ -186,7 +186,7 @@ class _Search:
         for sign in (1, -1):
             seen, tried = (
                 max(floor_of(feeds[extent.input], extent, sign) for feeds in each)
-                for each in (prober.trial.feeds, prober.feeds)
+                for each in (prober.samples.feeds, prober.feeds)
             )
             ladders.append([seen + step + share * max(tried - seen, 0) for share in _SHARES])
         bounds = []
@@ -199,8 +199,8 @@ class _Search:
         return _OffsetBounds(*bounds)
 
     def _faintest(self, boxes: Boxes) -> tuple[int, dict[str, float]]:
-        """The largest batch, and each signal's least amplitude."""
-        batch, signals = self._traits.batch, self._signals[:_MOST_SIGNALS]
+        """Return the largest batch that passes, and each signal's least amplitude."""
+        batch, signals = self._traits.batch, self._signals[:_MAX_SIGNALS]
         if batch and boxes and self._traits.shares_scales:
             # A row is at its worst beside the loudest one that the range admits.
             loud = partial(
@@ -227,13 +227,13 @@ class _Search:
         ladder = np.median(extent.amplitudes) * _FAINTER
         passing, failing = 0, len(ladder)
         while failing - passing > 1:
-            # It walks down, since on next to nothing both models may agree again.
+            # Step down before bisecting, since on a very faint input both models may agree again.
             has_failed = failing < len(ladder)
             middle = (passing + failing) // 2 if has_failed else passing + _STEPS_AT_ONCE
             passing, failing = (middle, failing) if passes(ladder[middle]) else (passing, middle)
         if failing == len(ladder) and passes(0):
             return 0.0
-        # A table's row of like values is as ordinary as any, and the check has judged such rows.
+        # A table's row of similar values is ordinary, and the accuracy check has covered such rows.
         is_table = len(extent.sizes) == 2 and extent.sizes[1][1] <= _WIDEST_TABLE
         ordinary = np.quantile(extent.amplitudes, _RARE / 4) if is_table else math.inf
         return float(min(ladder[passing], ordinary))
@@ -248,11 +248,11 @@ class _Search:
         return {name: list(sizes) for name, sizes in bounds.items()}
 
     def _resize(self, growth: float) -> dict[str, dict[int, int]]:
-        """The sizes, if they pass. A file may leave a height open that its layers fix."""
-        count = max(_FEWEST_COPIES, int(len(self._prober.trial.feeds) / max(growth, 1)))
-        values = self._prober.trial.input_values
+        """Return the resized axes if they pass. A file may leave open a height that is fixed."""
+        count = max(_MIN_COPIES, int(len(self._prober.samples.feeds) / max(growth, 1)))
+        values = self._prober.samples.input_values
         tried = []
-        for some in (slice(None), slice(-1, None)) if values * growth <= _MOST_VALUES else ():
+        for some in (slice(None), slice(-1, None)) if values * growth <= _MAX_VALUES else ():
             sizes = {
                 each.input: {
                     axis: other_size(each, axis, growth ** (1 / len(axes))) for axis in axes
@@ -268,7 +268,7 @@ class _Search:
         return {}
 
     def _admit_nonzeros(self) -> None:
-        """Those of the last probe."""
+        """Widen the allowed counts of nonzero values to include those of the last probe."""
         for each in (each for each in self._extents if each.nonzeros):
             found = [n for x in self._prober.feeds for n in nonzeros(x[each.input], each.batched)]
             found += self._nonzeros[each.input]

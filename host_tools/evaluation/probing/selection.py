@@ -1,4 +1,4 @@
-"""The accuracy check on what an app gets from a final ArgMax, TopK or NMS.
+"""Checks the accuracy of what an app gets from a final ArgMax, TopK or NMS.
 
 One near tie reorders such a result, so it cannot be compared value by value with the original's.
 """
@@ -22,12 +22,12 @@ _NUDGE = 1e-4
 
 
 def check_selection(
-    original: Run, variant: Run, tail: Run, *, trial: ProbeSamples, folder: Path
+    original: Run, variant: Run, tail: Run, *, samples: ProbeSamples, folder: Path
 ) -> Accuracy | None:
-    """The failure, if any. `tail` is the original's steps after the judged tensors."""
-    limit = trial.criteria.max_drop
-    expected = TensorFile.write(folder / "expected", map(original, trial.feeds))
-    actual = TensorFile.write(folder / "actual", map(variant, trial.feeds))
+    """Return the failure, if any. `tail` is the original's steps after the judged tensors."""
+    limit = samples.criteria.max_drop
+    expected = TensorFile.write(folder / "expected", map(original, samples.feeds))
+    actual = TensorFile.write(folder / "actual", map(variant, samples.feeds))
     with contextlib.suppress(UnknownHead):
         # Boxes are matched by overlap, so their order does not matter.
         if count_confident(head := find_head(expected), expected):
@@ -35,8 +35,8 @@ def check_selection(
             reason = f"after the final selection, {accuracy.reason}"
             has_failed = accuracy.verdict == Verdict.INACCURATE
             return replace(accuracy, reason=reason) if has_failed else None
-    random, judged, shares = np.random.RandomState(0), trial.usual[0], []
-    for feeds, answer in zip(trial.feeds, actual, strict=True):
+    random, judged, shares = np.random.RandomState(0), samples.usual[0], []
+    for feeds, answer in zip(samples.feeds, actual, strict=True):
         # int8 scores often tie, and runtimes break ties differently. So they are broken both ways.
         floats = (name for name in judged if answer[name].dtype.kind == "f")
         nudges = {name: random.uniform(-_NUDGE, _NUDGE, answer[name].shape) for name in floats}
@@ -49,8 +49,8 @@ def check_selection(
         f"the final selection makes {drop:.0f}% of its results differently from the original's "
         "steps, given the same scores"
     )
-    figures = (round(drop, 3), None, limit, len(shares), 0.0)
-    return Accuracy(Verdict.INACCURATE, "selection_drop", *figures, reason=reason)
+    measured = (round(drop, 3), None, limit, len(shares), 0.0)
+    return Accuracy(Verdict.INACCURATE, "selection_drop", *measured, reason=reason)
 
 
 def _nudged(answer: Tensors, nudges: Tensors, sign: int) -> Tensors:
@@ -61,7 +61,7 @@ def _nudged(answer: Tensors, nudges: Tensors, sign: int) -> Tensors:
 
 
 def _share_changed(wanted: Array, otherwise: Array, found: Array | None) -> float:
-    """Of the results that no tie decides."""
+    """Return the share of the results that differ, leaving out those that a tie decides."""
     if found is not None and wanted.shape != otherwise.shape:
         return 0.0
     if found is None or found.shape != wanted.shape:

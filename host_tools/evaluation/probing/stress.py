@@ -1,4 +1,4 @@
-"""Copies of a sample as the field may bring it: brighter, fainter, noisier, or of another size.
+"""Makes stressed copies of a sample: brighter, fainter, noisier, or of another size.
 
 A stress has only a few strengths, so that calibration meets the strongest that a probe will.
 """
@@ -13,17 +13,17 @@ from host_tools.evaluation.probing.extents import Box, Extent
 from sdk.guard.checked_range import amplitudes, spaced_values
 from sdk.interface import Array, Tensors
 
-# Its sequence is frozen for good, and these copies reach a bundle's hash.
+# These copies affect a bundle's hash, and RandomState's sequence is the same in every numpy.
 Random = np.random.RandomState
 
 # Networks halve a picture five times or so, and need each half to be whole.
 _STRIDE = 32
 # An open axis this short holds channels, whatever the file says.
-_MOST_CHANNELS = 4
+_MAX_CHANNELS = 4
 
 
 class Stress(NamedTuple):
-    # What it makes of a copy, as in "on noisy copies of the samples".
+    # An adjective for messages, as in "on noisy copies of the samples".
     label: str
     apply: Callable[[Array, Extent, Box, Random], Array]
 
@@ -38,17 +38,17 @@ def more_contrast(values: Array, extent: Extent, box: Box, random: Random) -> Ar
 
 
 def shifted(values: Array, extent: Extent, box: Box, random: Random) -> Array:
-    """Every column moves by one share of its span, until the first is at an end, and a bit more."""
+    """Shift every column by the same share of its span, until one reaches a bound or beyond."""
     span = np.maximum(box.high - box.low, 1e-30)
     sign = random.choice([-1, 1])
-    room = ((box.high - values) if sign > 0 else (values - box.low)) / span
-    has_room = np.broadcast_to(box.high > box.low, values.shape)
-    share = room.min(where=has_room, initial=1) + random.choice([0, 0.15])
+    distance = ((box.high - values) if sign > 0 else (values - box.low)) / span
+    can_move = np.broadcast_to(box.high > box.low, values.shape)
+    share = distance.min(where=can_move, initial=1) + random.choice([0, 0.15])
     return np.asarray(values + sign * share * span)
 
 
 def noisy(values: Array, extent: Extent, box: Box, random: Random) -> Array:
-    """For a table, some columns at an end of their range, and for a signal, noise."""
+    """Add noise to a signal, or pin some of a table's columns to an end of their range."""
     if extent.amplitudes is not None and extent.columns is None:
         return np.asarray(values + random.normal(0, values.std() / 4, values.shape))
     shape = np.shape(box.low) or values.shape[-1:]
@@ -57,7 +57,7 @@ def noisy(values: Array, extent: Extent, box: Box, random: Random) -> Array:
 
 
 def recoloured(values: Array, extent: Extent, box: Box, random: Random) -> Array:
-    """Other light, or samples that had red and blue swapped. No bound on values tells those."""
+    """Swap and scale the colours, a change that no bound on values could detect."""
     if extent.colours is None:
         return values
     shares = (values - box.low) / np.maximum(box.high - box.low, 1e-30)
@@ -67,7 +67,7 @@ def recoloured(values: Array, extent: Extent, box: Box, random: Random) -> Array
 
 
 def with_a_tone(values: Array, extent: Extent, box: Box, random: Random) -> Array:
-    """It puts into one frequency what the samples may spread over all, as a worn bearing does."""
+    """Add a pure tone, as a worn bearing does, where the samples may have a broad spectrum."""
     if not _is_a_wave(extent):
         return values
     steps = np.arange(values.shape[-1]) * np.pi * random.uniform() ** 2
@@ -101,7 +101,7 @@ def stressed(
     boxes: Mapping[str, Box],
     random: Random,
 ) -> Tensors:
-    """Each input that has a box is taken to its ends."""
+    """Apply `stress` to each input that has a box, within that box."""
     changed = dict(feeds)
     for extent in extents:
         values, box = feeds[extent.input], boxes.get(extent.input)
@@ -113,7 +113,7 @@ def stressed(
 
 
 def calibration_copies(samples: Sequence[Tensors], extents: Sequence[Extent]) -> Iterator[Tensors]:
-    """A stressed copy of each sample, so that int8's ranges cover what the samples lack."""
+    """Yield a stressed copy of each sample, so that int8's ranges cover more than the samples."""
     boxes = {each.input: each.wide for each in extents if each.wide is not None}
     stresses, random = stresses_for(extents), Random(0)
     for index, feeds in enumerate(samples if boxes else ()):
@@ -121,7 +121,7 @@ def calibration_copies(samples: Sequence[Tensors], extents: Sequence[Extent]) ->
 
 
 def fainter(feeds: Tensors, extent: Extent, amplitude: float, darker: bool) -> Tensors:
-    """One input faded to that amplitude: towards black, or else towards its own mean."""
+    """Fade one input to `amplitude`: towards black if `darker`, or else towards its mean."""
     values = feeds[extent.input]
     own = amplitudes(values, extent.batched).min() if values.size else 0
     if own <= amplitude:
@@ -131,12 +131,12 @@ def fainter(feeds: Tensors, extent: Extent, amplitude: float, darker: bool) -> T
 
 
 def floor_of(values: Array, extent: Extent, sign: int) -> float:
-    """As the guard finds it. With a `sign` of -1 it is the ceiling, negated."""
+    """Return the floor as the guard measures it, or with a `sign` of -1 the negated ceiling."""
     return float((sign * spaced_values(values, extent.batched)).min(axis=1).max())
 
 
 def offset(feeds: Tensors, extent: Extent, box: Box, sign: int, floor: float) -> Tensors:
-    """One input shifted up, or down, until `floor_of` is that floor."""
+    """Shift one input up or down, until `floor_of` gives `floor`."""
     values = feeds[extent.input]
     shift = sign * max(floor - floor_of(values, extent, sign), 0)
     return feeds | {extent.input: _like(values, np.clip(values + np.float64(shift), *box))}
@@ -147,20 +147,20 @@ def resizable_axes(extent: Extent) -> list[int]:
         axis
         for axis in extent.open_axes
         if not (axis == 0 and extent.batched)
-        if extent.sizes[axis][1] > max(extent.sizes[axis][0], _MOST_CHANNELS)
-        or extent.sizes[axis][0] > _MOST_CHANNELS
+        if extent.sizes[axis][1] > max(extent.sizes[axis][0], _MAX_CHANNELS)
+        or extent.sizes[axis][0] > _MAX_CHANNELS
     ]
 
 
 def other_size(extent: Extent, axis: int, factor: float) -> int:
-    """Beyond the samples' largest size by that factor, or beyond their smallest."""
+    """Return the samples' largest size times `factor`, or their smallest if it is below 1."""
     least, most = extent.sizes[axis]
     step = math.gcd(least, most, _STRIDE) if len(extent.sizes) > 3 else 1
     return max(1, round((most if factor > 1 else least) * factor / step)) * step
 
 
 def resized(feeds: Tensors, sizes: Mapping[str, Mapping[int, int]]) -> Tensors:
-    """Cut short, or repeated from the start. `sizes` are by input and axis."""
+    """Cut inputs short, or repeat them from the start. `sizes` are by input and axis."""
     changed = dict(feeds)
     for name, by_axis in sizes.items():
         for axis, size in by_axis.items():
@@ -169,15 +169,15 @@ def resized(feeds: Tensors, sizes: Mapping[str, Mapping[int, int]]) -> Tensors:
 
 
 def _stretched(values: Array, pivot: Array, box: Box, random: Random) -> Array:
-    """Away from the pivot until a value is at an end, and up to twice as far, as if overexposed."""
+    """Stretch from the pivot until a value reaches a bound, or up to twice as far."""
     offsets = values - pivot
-    room = np.where(offsets > 0, box.high - pivot, box.low - pivot)
-    used = np.divide(offsets, room, out=np.zeros_like(offsets), where=room != 0).max()
+    distance = np.where(offsets > 0, box.high - pivot, box.low - pivot)
+    used = np.divide(offsets, distance, out=np.zeros_like(offsets), where=distance != 0).max()
     return np.asarray(pivot + offsets * (random.choice([1, 1.4, 2]) / used if used > 0 else 1))
 
 
 def _level(values: Array, extent: Extent) -> Array:
-    """The mean of a signal, or of each channel of one. A table's row has none, so its middle."""
+    """Return the mean of a signal or of each channel. For a table's row, return its mid-range."""
     if extent.columns is None:
         return np.asarray(values.mean())
     others = tuple(axis for axis in range(-values.ndim, 0) if axis != extent.columns)

@@ -5,7 +5,7 @@ import pytest
 
 from host_tools.evaluation.probing.extents import survey
 from host_tools.evaluation.probing.probes import ProbeSamples
-from host_tools.evaluation.probing.search import Traits, find_range
+from host_tools.evaluation.probing.search import VariantTraits, find_range
 from sdk.accuracy.check import Criteria
 from sdk.bundle.tensor_file import TensorFile
 from sdk.guard.checked_range import RangeCheck
@@ -29,8 +29,10 @@ def search(tmp_path):
         def variant(feeds):
             return {"y": original(feeds)["y"] * np.float32(-1 if is_wrong(feeds["x"]) else 1)}
 
-        trial = ProbeSamples(feeds, usual, extents, Criteria())
-        return find_range(original, variant, trial=trial, traits=Traits(0), folder=tmp_path)
+        samples = ProbeSamples(feeds, usual, extents, Criteria())
+        return find_range(
+            original, variant, samples=samples, traits=VariantTraits(0), folder=tmp_path
+        )
 
     return search
 

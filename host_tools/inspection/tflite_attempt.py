@@ -18,10 +18,10 @@ from sdk.limits import MAX_TFLITE_WEIGHT_BYTES
 
 
 def try_tflite(model: ir.Model, progress: Progress) -> tuple[list[str], list[str]]:
-    """The problems, and notes on what could not be tried.
+    """Return the problems, and notes on what could not be tried.
 
-    No table could tell: the converter refuses some options of most operators, and simplifying
-    removes some operators that it lacks.
+    A table of operators would not do: the converter refuses some options of most operators, and
+    simplifying removes some operators that it lacks.
     """
     if shape_problems(input_specs(model)) or weight_bytes(model) > MAX_TFLITE_WEIGHT_BYTES:
         return unconvertible(model), []
