@@ -1,4 +1,4 @@
-"""Makes a model of some of another's nodes, and divides a graph into runs of bounded size."""
+"""Cuts a model out of another's nodes, and divides a graph into regions of bounded size."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ def region_between(
 
 
 def cut(model: ir.Model, region: Region) -> ir.Model:
-    """A model of one region, with the weights and functions it needs and all of the metadata."""
+    """Return a model of one region, with the weights and functions it needs, and all metadata."""
     given = set(region.inputs)
     used = [*(value for node in region.nodes for value in reads(node)), *region.outputs]
     graph = ir.GraphView(
@@ -92,36 +92,36 @@ def _prefer_inputs(part: ir.Model) -> None:
 
 
 def divide(model: ir.Model, budget: int) -> list[Region]:
-    """Regions that run one after another, each of at most `budget` bytes where its nodes allow.
+    """Divide the graph into consecutive regions, of at most `budget` bytes where possible.
 
     A weight, and whatever is computed from weights alone, goes with every region that reads it.
     """
     graph = model.graph
-    steady = constants(graph)
+    constant = constants(graph)
     live = set(ancestry(graph.outputs)[0])
-    steps = [node for node in graph if node in live and not steady.issuperset(node.outputs)]
+    steps = [node for node in graph if node in live and not constant.issuperset(node.outputs)]
     # Outputs that no step computes are weights or inputs, handed through by the last region.
-    leftover = [v for v in dict.fromkeys(graph.outputs) if v in steady or v.producer() is None]
+    leftover = [v for v in dict.fromkeys(graph.outputs) if v in constant or v.producer() is None]
 
     runs: list[set[ir.Node | ir.Value]] = [set()]
     used = 0
     order: list[ir.Node | ir.Value] = [*steps, *leftover]
     for step in order:
-        added = _needs(step, steady, runs[-1])
+        added = _needs(step, constant, runs[-1])
         size = sum(_stored_bytes(model, item) for item in added)
         if runs[-1] and used + size > budget:
-            added = _needs(step, steady, set())
+            added = _needs(step, constant, set())
             runs.append(set())
             used, size = 0, sum(_stored_bytes(model, item) for item in added)
         runs[-1] |= added
         used += size
-    return _regions(graph, runs, steady, leftover)
+    return _regions(graph, runs, constant, leftover)
 
 
 def _needs(
-    step: ir.Node | ir.Value, steady: set[ir.Value], held: set[ir.Node | ir.Value]
+    step: ir.Node | ir.Value, constant: set[ir.Value], held: set[ir.Node | ir.Value]
 ) -> set[ir.Node | ir.Value]:
-    """What a region that has `held` must add to take `step`."""
+    """Return what a region that already has `held` must add in order to run `step`."""
     added: set[ir.Node | ir.Value] = set()
     pending = [step]
     while pending:
@@ -131,7 +131,7 @@ def _needs(
         added.add(item)
         if isinstance(item, ir.Node):
             pending += [*reads(item), *item.outputs]
-        elif item in steady and (producer := item.producer()) is not None:
+        elif item in constant and (producer := item.producer()) is not None:
             pending.append(producer)
     return added
 
@@ -139,7 +139,7 @@ def _needs(
 def _regions(
     graph: ir.Graph,
     runs: list[set[ir.Node | ir.Value]],
-    steady: set[ir.Value],
+    constant: set[ir.Value],
     leftover: list[ir.Value],
 ) -> list[Region]:
     position = {node: index for index, node in enumerate(graph)}
@@ -151,9 +151,9 @@ def _regions(
         )
         handed = [value for value in unplaced if value in run]
         unplaced = {value: None for value in unplaced if value not in run}
-        made = [value for node in nodes for value in node.outputs if value not in steady]
+        made = [value for node in nodes for value in node.outputs if value not in constant]
         read = dict.fromkeys([*(value for node in nodes for value in reads(node)), *handed])
-        inputs = [value for value in read if value not in steady and value.producer() not in run]
+        inputs = [value for value in read if value not in constant and value.producer() not in run]
         regions.append(Region(nodes, inputs, [v for v in made if v in wanted] + handed))
         wanted.update(inputs)
     return regions[::-1]

@@ -1,4 +1,4 @@
-"""Inputs that have a default value. A loaded model holds them as weights."""
+"""Handles inputs that have a default value, which a loaded model holds as weights."""
 
 import shlex
 from collections.abc import Collection, Iterable
@@ -10,12 +10,12 @@ from host_tools.graph.walking import names_of
 _DEFAULTS = "edgeship.defaults"
 # Before this IR version, every weight had to be listed as an input too.
 IR_WITH_PLAIN_WEIGHTS = 4
-# More are an exporter's habit of listing every weight.
-_MOST_NAMED = 4
+# A note names at most this many, since some exporters list every weight as an input.
+_MAX_NAMED = 4
 
 
 def freeze_defaults(model: ir.Model, known: Iterable[str] = ()) -> None:
-    """Take them off the inputs, and remember them along with those that are `known`."""
+    """Remove the inputs that have defaults, and record their names along with `known`."""
     inputs = list(model.graph.inputs)
     model.graph.inputs.clear()
     model.graph.inputs.extend(value for value in inputs if not value.is_initializer())
@@ -37,7 +37,7 @@ def restore_defaults(model: ir.Model, names: Collection[str]) -> None:
 def frozen_notes(model: ir.Model) -> tuple[str, ...]:
     if not (names := defaults_of(model)):
         return ()
-    shown = names[:_MOST_NAMED]
+    shown = names[:_MAX_NAMED]
     more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
     options = (f"--input {shlex.quote(name)}" for name in (*names_of(model.graph.inputs), names[0]))
     return (

@@ -23,7 +23,7 @@ def inline_functions(model: ir.Model) -> None:
 
 
 def _share_opsets(function: ir.Function, model: ir.Model) -> None:
-    """The pass wants one opset, but ONNX only that a function's operators are the same in both."""
+    """Give a function the model's opsets where its operators are the same. InlinePass needs it."""
     for domain, own in list(function.opset_imports.items()):
         wanted = model.opset_imports.setdefault(domain, own)
         used = {node.op_type for node in function.all_nodes() if node.domain == domain}

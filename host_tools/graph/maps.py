@@ -1,6 +1,7 @@
-"""Carries the output of a ZipMap, which ends scikit-learn's classifiers, past onnx_ir.
+"""Preserves the output of a ZipMap, which ends scikit-learn's classifiers, through onnx_ir.
 
-That library has no type for a map. So the type is taken off, and put back from the node.
+onnx_ir has no type for a map, so the type is removed on loading and rebuilt from the node on
+saving.
 """
 
 import onnx
@@ -13,7 +14,7 @@ def is_map(kind: onnx.TypeProto) -> bool:
 
 
 def zipped_scores(value: ir.Value) -> ir.Value | None:
-    """The tensor that a ZipMap makes `value` of."""
+    """Return the input of the ZipMap that computes `value`, if there is one."""
     node = value.producer()
     return node.inputs[0] if node is not None and node.op_type == "ZipMap" else None
 

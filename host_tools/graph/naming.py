@@ -80,7 +80,7 @@ class Index:
         )
 
     def outer(self, name: str) -> ir.Value | ir.Node:
-        """Like `find`, for a place where the model can be cut."""
+        """Like `find`, but refuse a name in a body or function, where no cut is possible."""
         found = self.find(name)
         if found.graph is not self._model.graph:
             raise InputError(

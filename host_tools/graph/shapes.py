@@ -59,9 +59,9 @@ def _check_fit(name: str, declared: tuple[int | str, ...] | None, sizes: tuple[i
 
 
 def untie_sizes(model: ir.Model) -> None:
-    """Leave no two sizes of the inputs with one name, which tools and runtimes take to be equal.
+    """Rename input sizes that share a name, which tools and runtimes would take to be equal.
 
-    Nothing makes them so: exporters name every free size "None" or "batch", and calls may differ.
+    They need not be equal: exporters name every free size "None" or "batch".
     """
     inputs = {value: dimensions(value.shape) or () for value in model.graph.inputs}
     uses = Counter(size for sizes in inputs.values() for size in sizes if isinstance(size, str))
@@ -112,7 +112,7 @@ def refresh_shapes(model: ir.Model) -> None:
 
 
 def loop_row_shapes(model: ir.Model) -> dict[_Row, ir.Shape]:
-    """Recorded shapes that are part of the answer: a Loop that never runs gives zero such rows."""
+    """Return the recorded shapes of Loop rows, which shape the output of a Loop that never runs."""
     return {key: value.shape for key, value in _loop_rows(model) if value.shape is not None}
 
 
@@ -131,7 +131,7 @@ def _loop_rows(model: ir.Model) -> Iterator[tuple[_Row, ir.Value]]:
 
 
 def filled(shape: ir.Shape | None, fallback: ir.Shape | None) -> ir.Shape | None:
-    """`shape`, with what it leaves unknown taken from `fallback`."""
+    """Return `shape`, with its unknown sizes taken from `fallback`."""
     if fallback is None or (shape is not None and len(shape) != len(fallback)):
         return shape
     known = dimensions(shape) or ("?",) * len(fallback)

@@ -1,4 +1,4 @@
-"""A model's inputs and outputs, in the terms that the rest of edgeship uses."""
+"""Describes an ONNX model's inputs and outputs as `TensorSpec`s."""
 
 import onnx_ir as ir
 
@@ -17,13 +17,13 @@ def output_specs(model: ir.Model) -> tuple[TensorSpec, ...]:
 
 
 def describe(value: ir.Value) -> TensorSpec:
-    """Like the above for any value, even one that is no tensor or whose type is unknown."""
+    """Describe any value, even one that is not a tensor or whose type is unknown."""
     kind = "sequence of maps" if zipped_scores(value) else type_name(value.type)
     return TensorSpec(value.name or "", kind, dimensions(value.shape))
 
 
 def describe_ends(model: ir.Model) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
-    """`describe` for the inputs, and for the outputs."""
+    """Describe the inputs and the outputs."""
     graph = model.graph
     return tuple(map(describe, graph.inputs)), tuple(map(describe, graph.outputs))
 

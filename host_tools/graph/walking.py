@@ -74,8 +74,8 @@ def constants(graph: ir.Graph) -> set[ir.Value]:
                 visit(body)
             # An unknown operator or a body may draw random numbers.
             plain = node.domain == "" or node.op_type == "DequantizeLinear"
-            steady = plain and not inner and node.op_type not in RANDOM_OPERATORS
-            if steady and found.issuperset(reads(node)):
+            is_deterministic = plain and not inner and node.op_type not in RANDOM_OPERATORS
+            if is_deterministic and found.issuperset(reads(node)):
                 found.update(node.outputs)
 
     visit(graph)

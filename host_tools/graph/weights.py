@@ -86,7 +86,7 @@ def is_large(tensor: ir.TensorProtocol) -> bool:
 
 
 def detached(tensor: ir.TensorProtocol) -> ir.TensorProtocol:
-    """A tensor that was read from protobuf keeps the whole message in memory. This one does not."""
+    """Copy a tensor that was read from protobuf, so that it frees the rest of the message."""
     if isinstance(tensor, ir.serde.TensorProtoTensor):
         return ir.serde.TensorProtoTensor(copy.deepcopy(tensor.raw))
     return tensor

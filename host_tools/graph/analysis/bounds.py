@@ -1,6 +1,6 @@
-"""How large a tensor's values may be, worked out from those that its operator reads.
+"""Bounds the values of a tensor, from the bounds of its operator's inputs.
 
-Sizes and a network's activations have no bound that could be proved. They are given a usual one,
+No bound can be proved for sizes or for a network's activations. They get a typical bound, `USUAL`,
 so that only what the graph then does to them counts.
 """
 
@@ -17,7 +17,7 @@ from host_tools.graph.weights import is_bulky
 
 USUAL = 4096
 
-# The places of the inputs whose values an operator hands on as they are; None stands for all.
+# For each operator, the inputs whose values it passes on unchanged. None stands for all inputs.
 MOVES: dict[str, tuple[int, ...] | None] = {
     **dict.fromkeys(("Cast", "CastLike", "Compress", "DepthToSpace", "Expand", "Flatten"), (0,)),
     **dict.fromkeys(("Gather", "GatherElements", "GatherND", "Identity", "Reshape"), (0,)),
@@ -39,7 +39,7 @@ _LENGTH_NAME = re.compile(r"(?<![a-z])(seq)?len(gth)?s?(?![a-z])")
 
 
 class ValueOrigin(IntEnum):
-    """What a tensor's values follow from. A result has the highest of its operands'."""
+    """What a tensor's values depend on. A result has the highest origin of its operands."""
 
     WEIGHTS = 0
     SIZES = 1
@@ -81,7 +81,7 @@ def within_type(bounds: Bounds, value: ir.Value) -> Bounds:
 
 
 def input_bounds(value: ir.Value) -> Bounds:
-    """Only its name tells a mask or a length from any other number."""
+    """Bound a graph input by its type, or by its name if that suggests a mask or a length."""
     name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", value.name or "").lower()
     if _MASK_NAME.search(name):
         return Bounds(0, 1, ValueOrigin.VALUES)
@@ -93,7 +93,7 @@ def input_bounds(value: ir.Value) -> Bounds:
 
 
 def stored_bounds(tensor: ir.TensorProtocol) -> Bounds:
-    """Large weights are not read, unless they are tables of wide integers."""
+    """Bound a weight. Large weights are not read, unless they are tables of wide integers."""
     is_table = tensor.dtype.is_integer() and tensor.dtype.bitwidth >= 32
     if tensor.dtype == ir.DataType.STRING or (is_bulky(tensor) and not is_table):
         return around_zero(1, ValueOrigin.WEIGHTS)
@@ -104,7 +104,7 @@ def stored_bounds(tensor: ir.TensorProtocol) -> Bounds:
 
 
 def moved_places(node: ir.Node) -> Sequence[int]:
-    """Empty unless the node only moves values. A scatter that adds does more."""
+    """Return the indices of the inputs that the node only moves, or () if it computes."""
     if node.domain or node.attributes.get_string("reduction", "none") != "none":
         return ()
     places = MOVES.get(node.op_type, ())
@@ -112,7 +112,7 @@ def moved_places(node: ir.Node) -> Sequence[int]:
 
 
 def only_counts(node: ir.Node, result: ir.Value) -> bool:
-    """Whether an integer result is a size, a place or a quantized value, whatever is read."""
+    """Whether an integer result is a size, an index or a quantized value, whatever the inputs."""
     kind = node.op_type
     if kind in ("TopK", "Unique"):
         return result is not node.outputs[0]
@@ -120,7 +120,7 @@ def only_counts(node: ir.Node, result: ir.Value) -> bool:
 
 
 def result_bounds(node: ir.Node, result: ir.Value, read: Sequence[Bounds | None]) -> Bounds:
-    """`read` has the bounds of the node's inputs, and None for one that is left out."""
+    """Bound `result`. `read` has the bounds of the node's inputs, with None for omitted ones."""
     kind, given = node.op_type, [each for each in read if each is not None]
     origin = max((each.origin for each in given), default=ValueOrigin.WEIGHTS)
     if kind in ("Shape", "Size"):
@@ -148,13 +148,13 @@ def _filling(node: ir.Node) -> Bounds:
 
 
 def _places(node: ir.Node) -> int:
-    """The longest axis of the first input, since a place is counted along one."""
+    """Return the longest axis of the first input, which bounds any index into it."""
     shape = node.inputs[0].shape if node.inputs and node.inputs[0] else None
     return max((size if isinstance(size, int) else USUAL for size in shape or ()), default=USUAL)
 
 
 def _terms(node: ir.Node) -> float:
-    """How many values go into one sum."""
+    """Return how many values go into one sum."""
     before, after = (value.shape if value else None for value in (node.inputs[0], node.outputs[0]))
     if before is None or after is None or not node.op_type.startswith("Reduce"):
         return _places(node)
@@ -166,7 +166,7 @@ def _terms(node: ir.Node) -> float:
 def _computed(
     node: ir.Node, read: Sequence[Bounds | None], given: list[Bounds], whole: bool
 ) -> Bounds | None:
-    """None for an operator that has no rule here."""
+    """Apply the operator's rule for bounds, or return None if it has none."""
     a, b, origin = given[0], given[-1], ValueOrigin.VALUES
     match node.op_type:
         case kind if kind in _KEEPS_BOUNDS:
@@ -214,7 +214,7 @@ def _product(a: Bounds, b: Bounds, whole: bool) -> float:
     if not (a.peak and b.peak):
         return 0
     origins = {a.origin, b.origin}
-    # A place times a size is another place, and two activations make a third.
+    # An index times a size is another index, and two activations make a third.
     stays_usual = ValueOrigin.WEIGHTS not in origins and (ValueOrigin.SIZES in origins or not whole)
     return max(a.peak, b.peak) if stays_usual else a.peak * b.peak
 

@@ -1,7 +1,7 @@
 """Hashes how each output is computed: its operators, attributes and weights, but no names.
 
 Outputs with equal fingerprints are equal for every input. Proving that needs no valid input, and
-weights pass through in small blocks.
+weights are read in small blocks.
 """
 
 import hashlib
@@ -16,12 +16,12 @@ Fingerprints = Mapping[str, bytes]
 
 
 def unknowns(names: Iterable[str]) -> dict[str, bytes]:
-    """A fingerprint for each input of a comparison."""
+    """Return a distinct fingerprint for each input of a comparison."""
     return {name: _digest("input", name) for name in names}
 
 
 def fingerprints(model: ir.Model, given: Fingerprints, wanted: Iterable[str]) -> dict[str, bytes]:
-    """Those of the `wanted` tensors of the main graph, taking the `given` ones as known."""
+    """Return the fingerprints of the main graph's `wanted` tensors, starting from `given`."""
     values = {value.name or "": value for value in values_of(model.graph)}
     tracer = _Tracer(model)
     tracer.known.update((values[name], given[name]) for name in given if name in values)

@@ -27,12 +27,12 @@ from host_tools.graph.walking import bodies, reads
 
 # float32 has every whole number up to the first, and int32 ends at the second.
 _COMPUTED_BITS, _HELD_BITS = 24, 31
-# Turns of a loop's body that are followed, and of all the loops together.
-_TURNS, _MOST_TURNS = 32, 512
+# How many iterations are followed of one loop, and of all loops together.
+_ITERATIONS, _MAX_ITERATIONS = 32, 512
 _COMPARISONS = {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 # Their result is one of their operands, so it is exact if it is small.
 _CHOICES = {"Clip", "Max", "Min"}
-# Inputs that must be places or sizes in a tensor, or else the original fails too.
+# Inputs that must be indices or sizes of a tensor, or else the original fails too.
 _INDEXING = {
     **dict.fromkeys(("Gather", "GatherElements", "GatherND", "Expand", "Reshape", "Tile"), (1,)),
     **dict.fromkeys(("Scatter", "ScatterElements", "ScatterND", "TopK"), (1,)),
@@ -49,7 +49,7 @@ class _TooWideError(Exception): ...
 
 
 def wide_integers(model: ir.Model) -> str | None:
-    """Why the inputs' values may lead to such an integer, or None if they cannot."""
+    """Return why the model may compute too wide an integer, or None if it cannot."""
     model = model.clone()
     inline_functions(model)
     infer_shapes(model)
@@ -62,7 +62,7 @@ def wide_integers(model: ir.Model) -> str | None:
 
 
 def narrowing_problem(model: ir.Model, runtime: str) -> str | None:
-    """The same as a refusal, for a `runtime` that would narrow them."""
+    """Return the error message for a `runtime` that would narrow the model's integers, if any."""
     if not (reason := wide_integers(model)):
         return None
     return (
@@ -75,7 +75,7 @@ class _Walk:
     def __init__(self, graph: ir.Graph) -> None:
         self._bounds: dict[ir.Value, Bounds] = {}
         self._indices = _indices(graph)
-        self._turns_left = _MOST_TURNS
+        self._iterations_left = _MAX_ITERATIONS
 
     def through(self, graph: ir.Graph, inputs: Sequence[Bounds]) -> list[Bounds]:
         for value, bounds in zip(graph.inputs, inputs, strict=False):
@@ -105,13 +105,13 @@ class _Walk:
         [body] = bodies(node)
         state = [each or Bounds(0, 1, ValueOrigin.WEIGHTS) for each in read]
         first, last = 0, len(state) - (node.attributes.get_int("num_scan_inputs") or 0)
-        if node.op_type == "Loop":  # It counts its turns, and carries its condition too.
+        if node.op_type == "Loop":  # A Loop counts its iterations, and carries its condition too.
             state[0], first = Bounds(0, USUAL, ValueOrigin.SIZES), 1
-        for _ in range(_TURNS):
+        for _ in range(_ITERATIONS):
             found = self.through(body, state)
             carried = [hull(pair) for pair in zip(state[first:last], found, strict=False)]
-            self._turns_left -= 1
-            if carried == state[first:last] or self._turns_left < 0:
+            self._iterations_left -= 1
+            if carried == state[first:last] or self._iterations_left < 0:
                 break
             state[first:last] = carried
         return [*carried, *found[len(carried) :]][first:]
@@ -136,7 +136,7 @@ class _Walk:
 
 
 def _bits_exceeded(node: ir.Node, result: ir.Value, bounds: Bounds, wide: int) -> int | None:
-    """`wide` is how many of the node's operands are integers that float32 would round."""
+    """Return the bit limit that the node may exceed. `wide` counts operands beyond float32."""
     if node.op_type in _COMPARISONS:  # Rounding never takes a large number past a small one.
         return _COMPUTED_BITS if wide > 1 else None
     if not is_integer(result):
@@ -158,8 +158,8 @@ def _keeps_small(node: ir.Node, wide: list[Bounds]) -> bool:
 
 
 def _indices(graph: ir.Graph) -> set[ir.Value]:
-    """Values that are small wherever it matters, since they end up as places or sizes."""
-    whole: set[ir.Value] = set()  # Every element of these is one.
+    """Return the values that end up as indices or sizes, and so are small wherever it matters."""
+    whole: set[ir.Value] = set()  # Every element of these values is an index.
     found: set[ir.Value] = set()
     # In a walk backwards, a node comes after all that read its results.
     for node in reversed(list(graph.all_nodes())):
@@ -179,6 +179,6 @@ def _only_indexes(value: ir.Value, indices: set[ir.Value]) -> bool:
         passes = place in moved_places(reader) or reader.op_type in ("Add", "Mul", "Sub")
         return passes and indices.issuperset(reader.outputs)
 
-    # An input is as large as it comes. Only what is computed from it can be excused.
+    # A graph input can have any value, so only computed values can be assumed small.
     is_inner = value.producer() is not None and not value.is_graph_output()
     return is_inner and all(hands_on(*use) or use.node.op_type == "Shape" for use in value.uses())

@@ -1,4 +1,4 @@
-"""Where ONNX's recurrent layers keep their batch: on axis 1 of the sequence and of each state."""
+"""Finds the batch axis of recurrent layers, which is axis 1 of the sequence and of each state."""
 
 import onnx_ir as ir
 
@@ -6,7 +6,7 @@ from host_tools.graph.shapes import forget_shapes, infer_shapes
 from host_tools.graph.specs import dimensions
 
 LAYERS = ("LSTM", "GRU", "RNN")
-# Places among a layer's inputs.
+# The indices of a layer's inputs.
 LENGTHS, STATES = 4, (5, 6)
 BATCH_AXES = {0: 1, LENGTHS: 0, **dict.fromkeys(STATES, 1)}
 
@@ -16,9 +16,10 @@ def is_recurrent(node: ir.Node | None) -> bool:
 
 
 def recurrent_batch_axes(model: ir.Model) -> dict[str, int]:
-    """The batch's axis in each input that is a layer's state, or its sequence with time first.
+    """Return the batch axis of each input that is a layer's state, or a time-first sequence.
 
-    Sizes cannot tell, as a state is often 1x1xH. So each gets a name, which inference carries on.
+    Sizes cannot tell, since a state is often 1x1xH. So every axis gets a name, which shape
+    inference carries to the layer.
     """
     if not any(map(is_recurrent, model.graph.all_nodes())):
         return {}

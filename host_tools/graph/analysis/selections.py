@@ -1,7 +1,7 @@
-"""Finds what to judge in a model that ends by picking winners.
+"""Finds the tensors to check in a model that ends with an ArgMax, TopK or NMS.
 
-One near tie reorders the whole result of an ArgMax, TopK or NMS, so even a sound model's result is
-far from the original's. The tensors that go into that step say how sound the model is.
+One near tie reorders the whole result of such a step, so even an accurate variant's result can be
+far from the original's. The step's inputs, the judged tensors, show how accurate the variant is.
 """
 
 import onnx_ir as ir
@@ -14,12 +14,12 @@ _LAYERS = {
     "LSTM", "MatMul", "MatMulInteger", "QLinearConv", "QLinearMatMul", "RNN",
 }  # fmt: skip
 _FLOATS = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.DOUBLE)
-# A product with more weights is a layer, and no post-processing.
-MOST_TAIL_WEIGHTS = 16
+# A product with more weights than this is a layer, not post-processing.
+MAX_TAIL_WEIGHTS = 16
 
 
 def selecting_nodes(graph: ir.Graph) -> dict[ir.Node | None, None]:
-    """Each final selection and all that follows it, in the graph's order. These stay in float."""
+    """Return each final selection and all that follows it, in order. These stay in float."""
     before_a_layer: set[ir.Value] = set()
     for node in reversed(graph):
         if _is_layer(node) or before_a_layer.intersection(node.outputs):
@@ -33,7 +33,7 @@ def selecting_nodes(graph: ir.Graph) -> dict[ir.Node | None, None]:
 
 
 def judged_values(graph: ir.Graph) -> list[ir.Value]:
-    """The outputs, with those that a final selection decides replaced by what feeds it."""
+    """Return the outputs, with those after a final selection replaced by its inputs."""
     selecting, varying = selecting_nodes(graph), set(graph.inputs)
     for node in graph:
         if node.op_type != "Shape" and varying.intersection(reads(node)):
@@ -53,11 +53,11 @@ def judged_values(graph: ir.Graph) -> list[ir.Value]:
 
 
 def _is_layer(node: ir.Node) -> bool:
-    """A product with a small constant, such as corners from centres, is still post-processing."""
+    """Whether a node is a layer. A product with a small constant is still post-processing."""
     if node.domain not in ("", "ai.onnx.ml"):  # A function or custom operator may hold anything.
         return True
     if node.op_type not in _LAYERS:
         return any(_is_layer(inner) for body in bodies(node) for inner in body)
     factor = node.inputs[1] if node.op_type in ("Gemm", "MatMul", "Conv") else None
     weights = ir.convenience.get_const_tensor(factor) if factor else None
-    return weights is None or weights.size > MOST_TAIL_WEIGHTS
+    return weights is None or weights.size > MAX_TAIL_WEIGHTS

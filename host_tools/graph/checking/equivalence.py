@@ -30,8 +30,9 @@ _SQUASHING = ("ArgMax", "Sigmoid", "Softmax")
 class Check:
     """How a result was compared with the original.
 
-    "identical": the outputs are computed by the same operators and weights. "ran": both ran on
-    `samples` inputs. "loaded": every output was meant to change. "skipped": the caller said so.
+    `method` is "identical" if the same operators and weights compute the outputs, and "ran" if both
+    models ran on `samples` inputs. It is "loaded" if every output was meant to change, and
+    "skipped" if you turned the check off.
     """
 
     method: Literal["identical", "ran", "loaded", "skipped"]
@@ -54,7 +55,7 @@ def check_identical(expected: Fingerprints, found: Fingerprints) -> Check:
 
 
 def show_raw_scores(model: ir.Model) -> None:
-    """Make the model also give what feeds a final Sigmoid or the like.
+    """Add the input of each final Sigmoid, Softmax or ArgMax to the model's outputs.
 
     That step can hide any error: on noise, a detector's Sigmoid is zero everywhere.
     """
@@ -83,7 +84,7 @@ def checkable_inputs(model: ir.Model) -> tuple[TensorSpec, ...]:
 def reference_run(
     model: ir.Model, samples: Sequence[Tensors] = ()
 ) -> tuple[list[Tensors], list[Tensors]]:
-    """Inputs, and the original's answers. Made-up inputs come in several sizes, if those vary."""
+    """Return inputs and the original's answers. Synthetic inputs come in several sizes."""
     specs = checkable_inputs(model)
     if samples:
         return list(samples), original_answers(model, samples)
@@ -163,7 +164,7 @@ def check_close(expected: Sequence[Tensors], found: Sequence[Tensors], advice: s
 def _larger(
     specs: Sequence[TensorSpec], examples: Shapes, vary_all: bool
 ) -> list[TensorSpec] | None:
-    """The specs with a batch of 2, and other free sizes grown too; None if none is free."""
+    """Return the specs with a batch of 2 and other free sizes grown, or None if none is free."""
     larger = []
     for spec in specs:
         sizes = list(examples[spec.name])
@@ -177,7 +178,7 @@ def _larger(
 
 
 def _untied(specs: Sequence[TensorSpec], examples: Shapes) -> list[TensorSpec] | None:
-    """The specs with other sizes for each further use of a name; None if no name is used twice."""
+    """Give each repeated use of a size's name another size. Return None if no name repeats."""
     uses = Counter[str]()
     untied = []
     for spec in specs:

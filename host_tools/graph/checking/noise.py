@@ -1,8 +1,8 @@
-"""Lets a check hold a model's random numbers still, so that its answers can be compared.
+"""Replaces a model's random numbers by fixed ones, so that its answers can be compared.
 
-Each random operator stays. An If after it picks either what it drew, or a fixed pattern of the same
-distribution. The pattern depends on the shape alone, so it is the same in a simplified graph and on
-any machine, which a seed's numbers are not.
+Each random operator stays. An If after it picks either its result or a fixed pattern of the same
+distribution. The pattern depends on the shape alone, so unlike seeded numbers it is the same in a
+simplified graph and on any machine.
 """
 
 from collections.abc import Sequence
@@ -20,9 +20,9 @@ from sdk.errors import InputError
 from sdk.interface import Array
 from sdk.runtimes.runner import NOISE_SWITCH
 
-# A prime, so that the pattern falls in with no tensor's rows.
+# The period is a prime, so that the pattern does not line up with a tensor's rows.
 _PERIOD = 251
-# The first with ConstantOfShape and NonZero.
+# This is the first opset with ConstantOfShape and NonZero.
 _OLDEST_OPSET = 9
 _ORDER = hash_stream.integers("held noise", _PERIOD, 2**30).argsort(kind="stable")
 UNIFORM: Array = (_ORDER + 0.5) / _PERIOD
@@ -35,12 +35,12 @@ def random_nodes(model: ir.Model) -> list[ir.Node]:
 
 
 def hold_noise(model: ir.Model) -> None:
-    """Make the model answer with the pattern, always."""
+    """Make the model always use the fixed pattern."""
     _insert_switch(model, held=True)
 
 
 def add_noise_switch(model: ir.Model) -> None:
-    """The model goes on drawing noise, unless a call feeds `NOISE_SWITCH` as true."""
+    """Add the input `NOISE_SWITCH`, with which a call can choose the fixed pattern."""
     if (switch := _insert_switch(model, held=False)) is not None:
         model.graph.inputs.append(switch)
 
@@ -82,9 +82,9 @@ def _choose(switch: ir.Value, node: ir.Node, drawn: ir.Value, label: str) -> Non
     chosen = ir.Value(name=drawn.name, type=drawn.type, shape=drawn.shape)
     drawn.name = f"{label}_drawn"
     drawn.replace_all_uses_with(chosen, replace_graph_outputs=True)
-    steady, free = _Branch(f"{label}_steady"), _Branch(f"{label}_free")
+    fixed, free = _Branch(f"{label}_fixed_values"), _Branch(f"{label}_free")
     branches = {
-        "then_branch": steady.giving(_steady(steady, node, drawn), drawn),
+        "then_branch": fixed.giving(_fixed_values(fixed, node, drawn), drawn),
         "else_branch": free.giving(free.add("Identity", drawn), drawn),
     }
     node.graph.insert_after(node, ir.node("If", [switch], branches, outputs=[chosen], name=label))
@@ -106,7 +106,7 @@ class _Branch:
         return self.add("Constant", value=ir.Tensor(np.asarray(values, kind.numpy())))
 
     def filled(self, pattern: Array, kind: ir.DataType, like: ir.Value) -> ir.Value:
-        """`pattern`, repeated to the shape of `like`. Range and Mod would need opset 11."""
+        """Repeat `pattern` to the shape of `like`. Range and Mod would need opset 11."""
         one, period = (self.constant([each], ir.DataType.INT64) for each in (1, _PERIOD))
         size = self.add("Reshape", self.add("Size", like), one)
         repeats = self.add("Add", self.add("Div", size, period), one)
@@ -120,8 +120,8 @@ class _Branch:
         return ir.Graph([], [result], nodes=self._nodes, name=self._name)
 
 
-def _steady(branch: _Branch, node: ir.Node, drawn: ir.Value) -> ir.Value:
-    """What stands in for the values that `node` has `drawn`."""
+def _fixed_values(branch: _Branch, node: ir.Node, drawn: ir.Value) -> ir.Value:
+    """Build the fixed values that replace `drawn`, an output of the random `node`."""
     single, number = ir.DataType.FLOAT, node.attributes.get_float
     kind = drawn.dtype or ir.DataType(node.attributes.get_int("dtype", single))
     if node.op_type.startswith("RandomNormal"):

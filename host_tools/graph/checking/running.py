@@ -1,4 +1,4 @@
-"""Loads and runs a graph just as it is written, for the checks. Speed is no aim here."""
+"""Loads and runs a graph for the checks, exactly as it is written and without optimization."""
 
 import threading
 from collections.abc import Iterable, Sequence
@@ -43,13 +43,13 @@ def open_session(model: Path | bytes) -> Any:
 
 
 def load_without_weights(model: ir.Model) -> Any:
-    """A session that only shows whether, and with what types, the graph loads. Ruins `model`."""
+    """Open a session that shows whether the graph loads, and its types. Modifies `model`."""
     _take_weights(model)
     return open_session(serialize(model))
 
 
 def answers(model: ir.Model, samples: Sequence[Tensors]) -> list[Tensors]:
-    """The model's outputs for each sample. Raises `InferenceError` with the runtime's words."""
+    """Return the outputs for each sample. Raises `InferenceError` with the runtime's message."""
     if weight_bytes(model) <= MAX_WHOLE_BYTES:
         session = open_session(serialize(model))
         return [_run(session, sample) for sample in samples]

@@ -1,4 +1,4 @@
-"""What "the same answers" means for each step that must change nothing but rounding.
+"""Defines "the same answers" for each step that must change nothing but rounding.
 
 Variants that lose precision on purpose go through the accuracy check instead.
 """
@@ -29,7 +29,7 @@ class ElementTolerance(NamedTuple):
     of_largest: float
 
 
-# For `require_same_elements`.
+# The tolerances of `require_same_elements`.
 _GRAPH_EDIT = ElementTolerance(1e-3, 5e-5)
 _FP16_GRAPH_EDIT = ElementTolerance(2e-2, 1e-2)
 # Rounding alone gives this much after a Sigmoid or a Softmax.

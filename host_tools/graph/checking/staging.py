@@ -38,11 +38,11 @@ class Written:
 
 
 def onnx_destination(output: str | os.PathLike[str], original: ir.Model) -> Path:
-    """The output's path, unless writing there harms a file, or `sdk.load` would misread it."""
+    """Return the output's path. Refuse one that harms a file, or that `sdk.load` would misread."""
     if format_by_suffix(Path(output)) not in (None, ONNX):
         raise InputError(
             f"The result is ONNX, so it cannot be '{output}'. End its name in .onnx; "
-            "`edge convert` and `edge build` make the other forms."
+            "`edge convert` and `edge build` make the other formats."
         )
     path = check_model_output(output, ONNX, files_of(original))
     spare_inputs(path.with_name(default_weights_name(path)), files_of(original))
@@ -60,7 +60,7 @@ def write_checked(
         size = sum(file.stat().st_size for file in folder.iterdir())
         check = Check("skipped") if compare is None else compare(read_back(staged))
         if weights is not None:
-            # No moment may pair an older model with these weights.
+            # Remove the old model first, so that it is never paired with the new weights.
             path.unlink(missing_ok=True)
             move_durably(weights, path.with_name(weights.name))
             weights = path.with_name(weights.name)

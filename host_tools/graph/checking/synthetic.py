@@ -1,4 +1,4 @@
-"""Seeded inputs for a model that came without samples.
+"""Makes seeded inputs for a model that came without samples.
 
 Only names, types and shapes are known, so values are chosen to be valid for most models.
 """
@@ -28,7 +28,7 @@ _LENGTHS_NAME = re.compile(r"(?!.*(past|cache|max|min)).*len(gth)?s?$")
 def synthetic_inputs(
     specs: Sequence[TensorSpec], count: int, seed: int = 0, shapes: Shapes | None = None
 ) -> list[Tensors]:
-    """`count` sets of inputs, all of these `shapes`, or else of the likeliest."""
+    """Return `count` sets of inputs, of the given `shapes` or else of the likeliest ones."""
     shapes = shapes or example_shapes(specs)
     random = np.random.default_rng(seed)
     past = cached_steps(specs, shapes)
@@ -42,7 +42,7 @@ def synthetic_inputs(
 def _values(
     spec: TensorSpec, shape: tuple[int, ...], random: np.random.Generator, past: int, length: int
 ) -> Array:
-    """`past` steps lie in a cache, and the first sequence among the inputs has that `length`."""
+    """Make one input. A cache holds `past` steps, and the first sequence has `length` steps."""
     name = spec.name.lower()
     if spec.dtype == "str":
         return np.asarray(random.choice(["a", "the", "edge"], shape), dtype=object)

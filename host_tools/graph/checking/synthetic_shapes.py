@@ -29,7 +29,7 @@ _LONGEST_STATED_SIDE = 4096
 
 
 class _Guess(NamedTuple):
-    # Of a sequence of tokens or frames; of raw sound; and of what a cache holds already.
+    # The lengths of a sequence of tokens or frames, of raw sound, and of what a cache holds.
     length: int
     signal: int
     past: int
@@ -39,14 +39,14 @@ class _Guess(NamedTuple):
 def example_shapes(
     specs: Sequence[TensorSpec], metadata: Mapping[str, str] | None = None
 ) -> Shapes:
-    """A likely size for each dimension that may vary; the batch is 1."""
+    """Return the likeliest shape of each input, with a batch of 1."""
     return shape_guesses(specs, metadata)[0]
 
 
 def shape_guesses(
     specs: Sequence[TensorSpec], metadata: Mapping[str, str] | None = None
 ) -> list[Shapes]:
-    """The likeliest first. Dimensions that share a name share a size."""
+    """Return guesses, the likeliest first. Dimensions that share a name share a size."""
     for spec in specs:
         if spec.shape is None:
             raise InputError(
@@ -79,13 +79,13 @@ def shape_guesses(
 
 
 def cached_steps(specs: Sequence[TensorSpec], shapes: Shapes) -> int:
-    """How many steps of a sequence the model's cache holds; 0 without one."""
+    """Return how many steps of a sequence the model's cache holds, or 0 if it has none."""
     sizes = (shapes[spec.name][axis] for spec in specs for axis in _cache_axes(spec))
     return next(sizes, 0)
 
 
 def varying_axes(spec: TensorSpec) -> list[int]:
-    """The free axes that are not the batch."""
+    """Return the free axes other than the batch."""
     return [axis for axis, size in _free(spec) if axis and not _is_batch(size)]
 
 
@@ -113,7 +113,7 @@ def _likely_size(spec: TensorSpec, axis: int, label: str, guess: _Guess, has_cac
     if _is_signal(spec) and axis == len(shape) - 1 and (axis or _SOUND.search(f"{name} {label}")):
         return guess.signal
     if axis == 0:
-        # A lone axis may be a batch, or as well a sound: only the longer guesses take it for one.
+        # A lone axis may be a batch or a sound. Only the longer guesses take it for a sound.
         return (
             guess.signal if _is_signal(spec) and len(shape) == 1 and guess.length > _LENGTH else 1
         )
@@ -135,7 +135,7 @@ def _likely_size(spec: TensorSpec, axis: int, label: str, guess: _Guess, has_cac
 
 
 def _worked_out(label: str, named: Mapping[str, int]) -> int | None:
-    """The size of a label such as "2*frames + 1", if other inputs have the names in it."""
+    """Evaluate a label such as "2*frames + 1", or return None if a name in it is unknown."""
     if not re.search(r"[-+*]", label):
         return None
     total = 0
@@ -148,7 +148,7 @@ def _worked_out(label: str, named: Mapping[str, int]) -> int | None:
 
 
 def _signal_length(specs: Sequence[TensorSpec]) -> int | None:
-    """A model that is told the sample rate gets a stream, and any other a second of sound."""
+    """Guess a sound's length: one window if the sample rate is an input, or else a second."""
     if any(SAMPLE_RATE_NAME.search(spec.name.lower()) for spec in specs):
         return _WINDOW
     names = (f"{spec.name} {spec.shape[-1]}" for spec in specs if spec.shape and _is_signal(spec))
@@ -156,7 +156,7 @@ def _signal_length(specs: Sequence[TensorSpec]) -> int | None:
 
 
 def _stated_size(metadata: Mapping[str, str]) -> tuple[int, int] | None:
-    """Height and width, from a text such as "[480, 640]" or "320"."""
+    """Return the height and width in metadata such as "[480, 640]" or "320"."""
     for key in _SIZE_KEYS:
         sides = [int(each) for each in re.findall(r"\d{1,9}", metadata.get(key, "")[:100])]
         sides = [side for side in sides if side > 4]  # Neither a batch nor channels.
@@ -178,7 +178,7 @@ def _is_mask(spec: TensorSpec) -> bool:
 
 
 def _is_signal(spec: TensorSpec) -> bool:
-    """Whether it has the form of raw sound: one free axis, after at most a batch and a channel."""
+    """Whether it has the shape of raw sound: one free axis, after at most a batch and a channel."""
     shape = spec.shape or ()
     is_sampled = spec.dtype.startswith("float") or spec.dtype == "int16"
     is_row = 1 <= len(shape) <= 2 or (len(shape) == 3 and shape[1] in (1, 2))
@@ -190,7 +190,7 @@ def _is_cache(spec: TensorSpec) -> bool:
 
 
 def _cache_axes(spec: TensorSpec) -> list[int]:
-    """Those along which a decoder's own keys or values grow."""
+    """Return the axes along which a decoder's own keys or values grow."""
     shape, name = spec.shape or (), spec.name.lower()
     if len(shape) < 3 or _is_mask(spec) or "encoder" in name:
         return []

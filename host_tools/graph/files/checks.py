@@ -1,4 +1,4 @@
-"""Refusals of a file that is no model, or no model's weights."""
+"""Refuses a file that cannot be a model or a model's weights."""
 
 from pathlib import Path
 

@@ -27,7 +27,7 @@ _FIXED_BYTES = {1: 8, 5: 4}
 
 
 def message_of(model: ir.Model) -> bytes:
-    """The model as it is, with external weights left outside."""
+    """Serialize the model as it is, leaving external weights outside."""
     proto = ir.to_proto(model)
     restore_map_types(proto.graph)
     data: bytes = proto.SerializeToString(deterministic=True)
@@ -55,7 +55,7 @@ def write_embedded(model: ir.Model, file: BinaryIO) -> None:
 
 
 def _pieces(data: bytes, prefix: bytes, marked: Mapping[bytes, ir.TensorProtocol]) -> list[_Piece]:
-    """`data` with its marks replaced, and the length of each field around one put right."""
+    """Split `data` at its marks, and correct the length of each field that contains one."""
     if data.startswith(prefix):
         return [marked[data]]
     pieces: list[_Piece] = []
@@ -78,7 +78,7 @@ def _pieces(data: bytes, prefix: bytes, marked: Mapping[bytes, ir.TensorProtocol
 
 
 def _read_varint(data: bytes, at: int) -> tuple[int, int]:
-    """The number at `at`, and where it ends."""
+    """Return the number at `at`, and the offset after it."""
     number = shift = 0
     while data[at] & 0x80:
         number |= (data[at] & 0x7F) << shift

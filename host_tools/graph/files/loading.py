@@ -27,11 +27,11 @@ from sdk.runtimes.model_formats import HEAD_BYTES, ONNX, format_by_magic
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | IO[bytes] | onnx.ModelProto | ir.Model
 
 _FILES = "edgeship.files"
-_CONSTANT_FORMS = {"value"} | {
+_CONSTANT_ATTRIBUTES = {"value"} | {
     f"value_{kind}{plural}" for kind in ("float", "int", "string") for plural in ("", "s")
 }
 _EXPORT = "Export the model as ONNX from the framework that it was trained in"
-# How each starts.
+# Other formats, by their first bytes.
 _OTHER_FORMATS = (
     (rb"....ORTM", "in ONNX Runtime's own ORT format", "Give the .onnx file that it was made from"),
     (rb"....ET\d\d", "an ExecuTorch program", _EXPORT),
@@ -44,7 +44,7 @@ _OTHER_FORMATS = (
 
 
 def load_model(source: ModelSource) -> ir.Model:
-    """A model of the caller's own, in running order, with large external weights left unread.
+    """Return a private copy of the model, sorted, with large external weights left unread.
 
     `source` is never changed. Weights that are also listed as inputs stop being inputs, and nodes
     without a name of their own get one.
@@ -63,13 +63,13 @@ def load_model(source: ModelSource) -> ir.Model:
 
 
 def files_of(model: ir.Model) -> tuple[Path, ...]:
-    """The files that `load_model` took the model from: its own, then its external weights."""
+    """Return the files that `load_model` read: the model's own, then its external weights."""
     files: tuple[Path, ...] = model.meta.get(_FILES, ())
     return files
 
 
 def size_of(model: ir.Model) -> int:
-    """Bytes of the files that a model came from; for one from memory, of its weights."""
+    """Return the size of the model's files, or of its weights if it came from memory."""
     return sum(file.stat().st_size for file in files_of(model)) or weight_bytes(model)
 
 
@@ -82,7 +82,7 @@ def source_path(source: ModelSource) -> Path | None:
 
 
 def source_label(source: ModelSource) -> str:
-    """What a message calls the source, at the start of a sentence."""
+    """Return the name of the source for the start of a message."""
     path = source_path(source)
     return "The model" if path is None else f"'{path}'"
 
@@ -118,7 +118,7 @@ def _read_proto(source: ModelSource, label: str) -> onnx.ModelProto:
 
 
 def read_bytes(source: object) -> bytes:
-    """The bytes of a source that is held in memory, or of an open file, which stays where it is."""
+    """Return the bytes of an in-memory source, or of an open file, whose position is restored."""
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
     if not hasattr(source, "read"):
@@ -213,10 +213,10 @@ def _put_in_order(model: ir.Model) -> None:
 
 
 def _check_constants(model: ir.Model) -> None:
-    """Later steps read small tensors as shapes and axes, and must not stumble there."""
+    """Refuse malformed small tensors now, since later steps read them as shapes and axes."""
     for node in model.graph.all_nodes():
         if (node.domain, node.op_type) == ("", "Constant") and (
-            len(node.attributes) != 1 or not _CONSTANT_FORMS.issuperset(node.attributes)
+            len(node.attributes) != 1 or not _CONSTANT_ATTRIBUTES.issuperset(node.attributes)
         ):
             raise ValueError(f"the Constant node {node.name!r} has no plain value")
     for tensor in all_tensors(model):

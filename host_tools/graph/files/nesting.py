@@ -14,7 +14,7 @@ _GRAPHS = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
 def check_nesting(model: ir.Model, label: str) -> None:
-    """Takes time by the size of the file, not by what it expands to."""
+    """Refuse a model that nests or expands too far, in time proportional to its file's size."""
     survey = _Survey(model, label)
     inlined = survey.graph(model.graph, depth=0, callers=())
     for key in model.functions:
@@ -41,7 +41,7 @@ def too_deep(label: str) -> InputError:
 
 @dataclass
 class _Extent:
-    # Levels below a graph.
+    # How deep bodies and function calls nest below a graph.
     bodies: int = 0
     calls: int = 0
     # What comes out of local functions, once each call is replaced by its body.
@@ -92,7 +92,7 @@ class _Survey:
         return self.known[key]
 
     def _refuse_graph_arguments(self, call: ir.Node) -> None:
-        """A function may use one any number of times, which would hide its depth and size."""
+        """Refuse a graph as an argument, since a function could repeat it and hide its size."""
         defaults = self._functions[call.op_identifier()].attributes
         if any(each.type in _GRAPHS for each in (*call.attributes.values(), *defaults.values())):
             raise InputError(

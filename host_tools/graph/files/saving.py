@@ -30,7 +30,7 @@ from host_tools.graph.weights import (
 from sdk.base.files import replacing
 from sdk.limits import GIB, MIB
 
-# Protobuf holds 2 GiB, and the graph needs room too.
+# Protobuf holds 2 GiB, and the graph needs some of that.
 MAX_EMBEDDED_BYTES = GIB + GIB // 2
 # Runtimes copy embedded weights to load them, so those that came as external mostly stay so.
 MAX_READ_BACK_BYTES = 32 * MIB

@@ -32,7 +32,7 @@ def locate_weights(model: ir.Model, model_path: Path | None, label: str) -> tupl
 
 
 def _tensors_that_are_no_weights(model: ir.Model) -> Iterator[tuple[str, object]]:
-    """A function's defaults, and lists of tensors: `replace_tensors` does not reach them."""
+    """Yield the tensors that `replace_tensors` misses: functions' defaults, and tensor lists."""
     defaults = [each for f in model.functions.values() for each in f.attributes.values()]
     yield from ((each.name, each.value) for each in defaults)
     nodes = (node for graph in all_graphs(model) for node in graph)
@@ -68,7 +68,7 @@ class _Finder:
 
     def _find(self, base: str, location: str) -> Path:
         folders = self._folders(base, location)
-        # Before any look at the disk: on Windows, a path may name another computer.
+        # Check this before touching the disk, since on Windows a path may name another computer.
         if Path(location).anchor:
             raise self._outside(location)
         named = [folder / location.replace("\0", " ") for folder in folders]

@@ -1,7 +1,7 @@
 """Runs onnxsim, onnxslim and onnxscript with only the steps that are asked for.
 
-Each takes a model that it may ruin, and returns the simplified one. They are imported late
-because that takes seconds.
+Each function may modify the model that it is given, and returns the simplified one. The libraries
+are imported late, because that takes seconds.
 """
 
 import sys
@@ -19,12 +19,12 @@ from host_tools.graph.simplify.passes import LibrarySteps
 from host_tools.graph.simplify.portions import Optimize, through_protobuf
 from host_tools.graph.walking import count_operators
 
-# Its own default.
-_MOST_ONNXSCRIPT_ELEMENTS = 512 * 512
+# This is onnxscript's own default.
+_MAX_ONNXSCRIPT_ELEMENTS = 512 * 512
 
 _BATCHED_GEMM = "fuse_matmul_add_bias_into_gemm_batched"
 
-# Both keep their options in global variables.
+# onnxsim and onnxslim keep their options in global variables.
 _one_at_a_time = threading.Lock()
 
 
@@ -92,7 +92,7 @@ def run_onnxscript(model: ir.Model, steps: LibrarySteps) -> ir.Model:
     infer_shapes(model)
     # Its folding also removes no-ops.
     if "constant_folding" in wanted and "no_op_cast_rule" in wanted:
-        most = min(steps.folded_bytes // 8, _MOST_ONNXSCRIPT_ELEMENTS)
+        most = min(steps.folded_bytes // 8, _MAX_ONNXSCRIPT_ELEMENTS)
         optimizer.fold_constants(model, onnx_shape_inference=False, output_size_limit=most)
     chosen = [getattr(rules, name) for name in wanted if name != "constant_folding"]
     if chosen:
@@ -103,7 +103,7 @@ def run_onnxscript(model: ir.Model, steps: LibrarySteps) -> ir.Model:
 
 @contextmanager
 def _hidden(package: str) -> Iterator[None]:
-    """onnxsim imports PyTorch if it can, which takes seconds, for tools that are not used here."""
+    """Make `package` unimportable. onnxsim would spend seconds importing PyTorch for nothing."""
     if package in sys.modules:
         yield
         return

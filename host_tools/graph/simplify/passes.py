@@ -1,4 +1,4 @@
-"""The passes that a user can skip, and what each is called in the libraries that do the work."""
+"""Lists the passes that a user can skip, and their names in the libraries that do the work."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -119,7 +119,7 @@ PASSES = tuple(_TABLE)
 
 
 def steps_without(skip: Collection[str]) -> LibrarySteps:
-    """The steps of every pass that is not skipped."""
+    """Return the steps of every pass that is not skipped."""
     known = [entry.name for entry in PASSES]
     for name in skip:
         if name not in known:

@@ -1,7 +1,7 @@
 """Shows a large model's weights to an optimizer a portion at a time.
 
-onnxsim and onnxslim hold about seven copies of every weight that they see. To them, a weight that
-is hidden is an input.
+onnxsim and onnxslim hold about seven copies of every weight that they see. A weight is hidden from
+them by making it an input.
 """
 
 import gc
@@ -23,9 +23,9 @@ from host_tools.graph.weights import (
 )
 from sdk.limits import MIB
 
-# In all portions together, since a weight that an optimizer changes stays in memory.
+# The limit for all portions together, since a weight that an optimizer changes stays in memory.
 MAX_VISIBLE_BYTES = 512 * MIB
-# A portion is this, or a share of a larger model. Each costs a pass over the whole graph.
+# A portion has this size, or a share of a larger model. Each costs a pass over the whole graph.
 PORTION_BYTES = 64 * MIB
 _PORTION_SHARE = 1 / 5
 
@@ -33,7 +33,7 @@ Optimize = Callable[[onnx.ModelProto], onnx.ModelProto]
 
 
 def through_protobuf(model: ir.Model, optimize: Optimize) -> ir.Model:
-    """What `optimize` makes of `model`, which is ruined."""
+    """Return the result of `optimize`. `model` is modified, and must not be used again."""
     oversized = {value.name for value in _oversized_weights(model)}
     if not oversized and _fits_one_portion(model):
         return _optimized(model, optimize)
@@ -45,7 +45,7 @@ def through_protobuf(model: ir.Model, optimize: Optimize) -> ir.Model:
 
 
 def merge_equal_weights(model: ir.Model) -> None:
-    """An optimizer would miss those that lie in different portions."""
+    """Merge equal large weights, which an optimizer would miss in different portions."""
     if _fits_one_portion(model):
         return
     first: dict[bytes, ir.Value] = {}
@@ -57,7 +57,7 @@ def merge_equal_weights(model: ir.Model) -> None:
 
 
 def left_unfolded(model: ir.Model) -> list[ir.Value]:
-    """The weights that are too large to show, and that a node computes a constant from."""
+    """Return the weights that would have been folded, but were too large to show."""
 
     def is_foldable(node: ir.Node) -> bool:
         return node.op_type != "DequantizeLinear" and all(v.is_initializer() for v in reads(node))
@@ -90,24 +90,24 @@ def _with_hidden(model: ir.Model, names: set[str | None], optimize: Optimize) ->
 
 
 def _portions(model: ir.Model, oversized: set[str | None]) -> list[set[str | None]]:
-    """In running order, and overlapping a little, since it is neighbours that get fused."""
-    room, large = _room(model), set(_large_weights(model))
+    """Group the weights in running order. Portions overlap, since neighbours get fused."""
+    limit, large = _portion_limit(model), set(_large_weights(model))
     in_order = dict.fromkeys(value for node in model.graph for value in reads(node))
     portions: list[list[ir.Value]] = [[]]
     for value in (each for each in in_order if each in large and each.name not in oversized):
-        if _size([*portions[-1], value]) > room:
+        if _size([*portions[-1], value]) > limit:
             overlap = portions[-1][-2:]
-            portions.append(overlap if _size([*overlap, value]) <= room / 2 else [])
+            portions.append(overlap if _size([*overlap, value]) <= limit / 2 else [])
         portions[-1].append(value)
     return [{value.name for value in portion} for portion in portions]
 
 
 def _oversized_weights(model: ir.Model) -> list[ir.Value]:
-    """The largest weights: those beyond a portion, and as many as the rest need to fit."""
+    """Return the weights never shown: those above a portion, and more until the rest fit."""
     weights = sorted(model.graph.initializers.values(), key=value_bytes)
-    room, excess = _room(model), _size(weights) - MAX_VISIBLE_BYTES
+    limit, excess = _portion_limit(model), _size(weights) - MAX_VISIBLE_BYTES
     hidden = []
-    while weights and (excess > 0 or value_bytes(weights[-1]) > room):
+    while weights and (excess > 0 or value_bytes(weights[-1]) > limit):
         hidden.append(weights.pop())
         excess -= value_bytes(hidden[-1])
     return hidden
@@ -122,7 +122,7 @@ def _fits_one_portion(model: ir.Model) -> bool:
     return _size(model.graph.initializers.values()) <= PORTION_BYTES
 
 
-def _room(model: ir.Model) -> float:
+def _portion_limit(model: ir.Model) -> float:
     return max(PORTION_BYTES, _size(model.graph.initializers.values()) * _PORTION_SHARE)
 
 

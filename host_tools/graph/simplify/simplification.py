@@ -50,9 +50,9 @@ from sdk.base.text import one_line
 from sdk.errors import ConversionError
 from sdk.interface import Tensors
 
-_MOST_TURNS = 30
+_MAX_TURNS = 30
 # Folding must not swell a file that travels over a poor link.
-_LEAST_FOLDED_BYTES = 128 * 1024
+_MIN_FOLDED_BYTES = 128 * 1024
 _FOLDED_SHARE = 1 / 32
 _FREE_SIZE = "edgeship_free_"
 _ADVICE = "Leave out the pass at fault with --skip; --list-passes names them."
@@ -86,7 +86,7 @@ def simplify(
     check: bool = True,
     progress: Progress = ignore_progress,
 ) -> Simplified:
-    """`host_tools.simplify`, with samples that are ready to feed."""
+    """Do the work of `host_tools.simplify`, with samples that are ready to feed."""
     steps_without(skip)
     original = load_model(model)
     path = onnx_destination(output, original)
@@ -123,7 +123,7 @@ def simplify(
 def simplify_model(
     model: ir.Model, shapes: Shapes | None = None, folded_bytes: int | None = None
 ) -> ir.Model:
-    """A simplified copy with the same interface, metadata, opset and IR version. Not checked.
+    """Return a simplified, unchecked copy with the same interface, metadata and versions.
 
     `folded_bytes` bounds a folded tensor. By default that is a small share of the weights.
     """
@@ -148,7 +148,7 @@ def _simplified(
     progress: Progress,
     folded_bytes: int | None = None,
 ) -> tuple[ir.Model, tuple[str, ...]]:
-    share = max(int(weight_bytes(current) * _FOLDED_SHARE), _LEAST_FOLDED_BYTES)
+    share = max(int(weight_bytes(current) * _FOLDED_SHARE), _MIN_FOLDED_BYTES)
     steps = replace(steps_without(skip), folded_bytes=folded_bytes or min(share, MAX_FOLDED_BYTES))
     if "inline-functions" not in skip:
         inline_functions(current)
@@ -171,7 +171,7 @@ def _take_turns(
     settled: set[str] = set()
     # Weights that are stored as float16 double when their Cast is folded.
     most_bytes = 2 * weight_bytes(model) + 4 * steps.folded_bytes
-    for name in itertools.islice(itertools.cycle(OPTIMIZERS), _MOST_TURNS):
+    for name in itertools.islice(itertools.cycle(OPTIMIZERS), _MAX_TURNS):
         if name in settled or name in failures:
             continue
         progress(f"Simplifying {count:,} operators with {name}")
@@ -181,10 +181,12 @@ def _take_turns(
                 candidate = OPTIMIZERS[name](model.clone(), steps.without_folding())
             _restore_interface(candidate, model)
             _tidy(candidate)
-            # With the noise held still, no check would see two draws merged, or one folded away.
+            # The check uses fixed noise, so it would miss two random nodes merged, or one folded
+            # away.
             if len(random_nodes(candidate)) != len(random_nodes(model)):
                 raise ValueError("it changed what the model draws at random")
-        except Exception as cause:  # They raise whatever they meet, and the others may still help.
+        # An optimizer may raise anything, and the others may still help.
+        except Exception as cause:
             raise_if_full(cause)
             failures[name] = f"{name} failed and was left out: {one_line(cause)}"
             continue
@@ -202,7 +204,7 @@ def _take_turns(
 
 
 def _without_recorded_shapes(model: ir.Model) -> ir.Model:
-    """A copy that trusts no recorded size: a stale one would be folded into a constant."""
+    """Return a copy without recorded sizes, since a stale one would be folded into a constant."""
     copy = load_model(model)
     _infer_anew(copy, forget_shapes(copy))
     return copy
@@ -216,7 +218,7 @@ def _infer_anew(model: ir.Model, recorded: dict[ir.Value, ir.Shape]) -> None:
 
 
 def _name_free_sizes(model: ir.Model) -> None:
-    """Give each its own name, so that only sizes which inference proves equal share one.
+    """Name each free size uniquely, so that only sizes which inference proves equal share one.
 
     Optimizers take two sizes with the same name, or with none, to be equal.
     """
@@ -259,7 +261,7 @@ def _restore_interface(result: ir.Model, source: ir.Model) -> None:
 
 
 def _finished(result: ir.Model, original: ir.Model) -> ir.Model:
-    """`result` with the original's metadata, and with shapes that name no size of our making."""
+    """Give `result` the original's metadata, and remove the size names that were added here."""
     graph = result.graph
     graph.name, graph.doc_string = original.graph.name, original.graph.doc_string
     graph.metadata_props.clear()

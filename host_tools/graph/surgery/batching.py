@@ -38,7 +38,7 @@ class Batch:
 
 
 def find_batch(model: ir.Model) -> Batch:
-    """The batch is the first dimension of the first input that has any, unless a layer says not."""
+    """Find the batch: the first input's first axis, unless a recurrent layer says otherwise."""
     shapes = {value.name or "": dimensions(value.shape) for value in model.graph.inputs}
     known = recurrent_batch_axes(model)
     size = next((shape[known.get(name, 0)] for name, shape in shapes.items() if shape), None)
@@ -90,7 +90,7 @@ def set_batch(model: ir.Model, size: Dimension) -> None:
 
 def _free_constants(model: ir.Model, inputs: list[ir.Value], old: int) -> None:
     """Make each Reshape, Resize and recurrent layer take the batch size from its data."""
-    fresh, steady = fresh_tensor_names(model), constants(model.graph)
+    fresh, constant = fresh_tensor_names(model), constants(model.graph)
     batched = downstream(model.graph, inputs)
 
     def before(node: ir.Node, operator: str, *operands: ir.Value, **attributes: object) -> ir.Value:
@@ -104,9 +104,9 @@ def _free_constants(model: ir.Model, inputs: list[ir.Value], old: int) -> None:
         return before(node, "Constant", value=ir.tensor(np.array(values, np.int64)))
 
     def repeat_for_rows(node: ir.Node, sequence: ir.Value, slot: int) -> None:
-        """A stored first state, or stored lengths."""
+        """Tile a stored initial state, or stored lengths, to the batch size."""
         stored, axis = node.inputs[slot], BATCH_AXES[slot]
-        if stored is not None and stored in steady:
+        if stored is not None and stored in constant:
             counts = before(node, "Gather", before(node, "Shape", sequence), numbers(node, [1]))
             if axis:
                 one = numbers(node, [1])
@@ -115,14 +115,14 @@ def _free_constants(model: ir.Model, inputs: list[ir.Value], old: int) -> None:
             node.replace_input_with(slot, before(node, "Tile", row, counts))
 
     for node in list(model.graph.all_nodes()):
-        if is_recurrent(node) and (sequence := node.inputs[0]) and sequence not in steady:
+        if is_recurrent(node) and (sequence := node.inputs[0]) and sequence not in constant:
             for slot in sorted(BATCH_AXES.keys() & range(1, len(node.inputs))):
                 repeat_for_rows(node, sequence, slot)
         slot = {"Reshape": 1, "Resize": 3}.get(node.op_type, len(node.inputs))
         if node.domain or slot >= len(node.inputs):
             continue
         data, operand = node.inputs[0], node.inputs[slot]
-        if data is None or operand is None or data in steady:
+        if data is None or operand is None or data in constant:
             continue
         tensor = ir.convenience.get_const_tensor(operand)
         if tensor is None or (node.graph is model.graph and data not in batched):
@@ -151,7 +151,7 @@ def _has_time_first(reshape: ir.Node) -> bool:
 
 
 def _freed_target(target: list[int], result: ir.Shape | None, old: int) -> list[int]:
-    """A Reshape's target, where the first size that may hold the batch is left to be worked out."""
+    """Rewrite a Reshape's target, so that the size which holds the batch is inferred."""
     if not target or target[0] <= 0:
         return target
     if -1 in target and is_fixed(result):
@@ -201,7 +201,7 @@ def _rows(pieces: Sequence[Array], axis: int, count: int) -> Array:
 
 
 def _like(pieces: list[Array], found: Array, step: int, rows: int) -> Array:
-    """The original's answers for several batches, joined on the axis that grew in `found`."""
+    """Join the original's answers to several batches, along the axis that grew in `found`."""
     if step == rows or not isinstance(found, np.ndarray) or not found.ndim:
         return pieces[0]
     sizes = zip(pieces[0].shape, found.shape, strict=False)

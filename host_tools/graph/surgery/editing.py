@@ -64,16 +64,16 @@ def edit(
     refresh_shapes(original)
     working = load_model(original)
     index = Index(working)
-    doomed = list(dict.fromkeys(map(index.node, remove_nodes)))
+    to_remove = list(dict.fromkeys(map(index.node, remove_nodes)))
     for name in rename or ():
         index.find(name)
     _change_outputs(working, index, add_outputs, remove_outputs)
     asked = names_of(working.graph.outputs)
-    changed = _affected_by(working, doomed)
-    removed = _remove(working, doomed)
+    changed = _affected_by(working, to_remove)
+    removed = _remove(working, to_remove)
     result = _pruned(working, original)
     kept_inputs, kept_outputs = names_of(result.graph.inputs), names_of(result.graph.outputs)
-    kept_nodes = {node.name for node in (*result.graph, *doomed)}
+    kept_nodes = {node.name for node in (*result.graph, *to_remove)}
 
     before_batch = load_model(result)
     if batch is not None:
@@ -148,20 +148,22 @@ def _remove(model: ir.Model, nodes: list[ir.Node]) -> list[Removal]:
 
 
 def _affected_by(model: ir.Model, nodes: Sequence[ir.Node]) -> set[str]:
-    """The names of the main graph's tensors whose values change when `nodes` go."""
-    doomed = set(nodes)
+    """Return the names of the main graph's tensors that change when `nodes` are removed."""
+    to_remove = set(nodes)
 
     def holds_one(node: ir.Node) -> bool:
         function = model.functions.get(node.op_identifier())
         inner = [*bodies(node), *([function.graph] if function else [])]
-        return node in doomed or any(holds_one(child) for body in inner for child in body)
+        return node in to_remove or any(holds_one(child) for body in inner for child in body)
 
-    starts = [value for node in model.graph if doomed and holds_one(node) for value in node.outputs]
+    starts = [
+        value for node in model.graph if to_remove and holds_one(node) for value in node.outputs
+    ]
     return set(names_of(downstream(model.graph, starts)))
 
 
 def _pruned(model: ir.Model, original: ir.Model) -> ir.Model:
-    """`model` without what its outputs no longer need. An input that was never used stays."""
+    """Remove what the outputs no longer need. An input that was never used stays."""
     graph = model.graph
     once_used = set(names_of(ancestry(original.graph.outputs)[1]))
     used = set(ancestry(graph.outputs)[1])
@@ -176,7 +178,7 @@ def _rename(model: ir.Model, pairs: Mapping[str, str]) -> dict[str, str]:
     nodes = {old: new for old, new in pairs.items() if old not in tensors}
     for old in nodes:
         if old not in index.nodes:
-            raise InputError(f"{old!r} goes with the other changes. Leave out that --rename.")
+            raise InputError(f"{old!r} is removed by the other changes. Leave out that --rename.")
     for renamed, taken in ((tensors, set(index.tensors)), (nodes, set(index.nodes))):
         taken -= set(renamed)
         for old, new in renamed.items():

@@ -71,7 +71,7 @@ def extract(
 
 
 def outputs_named(index: Index, names: Sequence[str]) -> list[ir.Value]:
-    """The tensors of the main graph that `names` mean, where a node stands for its outputs."""
+    """Return the main graph's tensors with these names. A node stands for its outputs."""
     values = []
     for found in map(index.outer, names):
         values += [v for v in found.outputs if v.name] if isinstance(found, ir.Node) else [found]
@@ -79,12 +79,14 @@ def outputs_named(index: Index, names: Sequence[str]) -> list[ir.Value]:
 
 
 def _region(model: ir.Model, input_names: Sequence[str], output_names: Sequence[str]) -> Region:
-    graph, index, steady = model.graph, Index(model), constants(model.graph)
+    graph, index, constant = model.graph, Index(model), constants(model.graph)
     outputs = outputs_named(index, output_names) or list(graph.outputs)
     inputs = []
     for found in map(index.outer, input_names):
         inputs += (
-            [v for v in reads(found) if v not in steady] if isinstance(found, ir.Node) else [found]
+            [v for v in reads(found) if v not in constant]
+            if isinstance(found, ir.Node)
+            else [found]
         )
     inputs = list(dict.fromkeys(inputs))
     sources = set(ancestry(outputs, stop=set(inputs))[1])
@@ -97,7 +99,7 @@ def _region(model: ir.Model, input_names: Sequence[str], output_names: Sequence[
         )
     if missing := [value for value in graph.inputs if value in sources and value not in inputs]:
         # The nearest tensors that would close the cut enter its nodes from outside.
-        inside = downstream(graph, inputs) | steady
+        inside = downstream(graph, inputs) | constant
         outside = {value for node in graph for value in node.outputs if value not in inside}
         entering = [v for v in ancestry(outputs, outside.union(inputs))[1] if v not in inside]
         either = "" if set(entering) == set(missing) else f", or else {quoted(missing)}"

@@ -36,13 +36,13 @@ def remove_nodes(model: ir.Model, nodes: Sequence[ir.Node]) -> list[Removal]:
 
     Nodes that nothing needs any more are left for the caller to prune.
     """
-    steady = constants(model.graph)
+    constant = constants(model.graph)
     for function in model.functions.values():
-        steady |= constants(function.graph)
+        constant |= constants(function.graph)
     removals = []
     lost: list[ir.Value] = []
     for node in nodes:
-        sources = [v for v in dict.fromkeys(node.inputs) if v is not None and v not in steady]
+        sources = [v for v in dict.fromkeys(node.inputs) if v is not None and v not in constant]
         results = [value for value in node.outputs if value.uses() or value.is_graph_output()]
         reason = _obstacle(node, sources, results)
         if reason is None:

@@ -14,7 +14,7 @@ from host_tools.converters.base import NotApplicableError
 from host_tools.converters.tflite.graph import Graph, Operator
 from host_tools.converters.tflite.int8.calibration import Feed, spans
 from host_tools.converters.tflite.rewrites import WEIGHTED, with_constant
-from host_tools.graph.analysis.selections import MOST_TAIL_WEIGHTS
+from host_tools.graph.analysis.selections import MAX_TAIL_WEIGHTS
 
 _SELECTIONS = ("ARG_MAX", "ARG_MIN", "TOPK_V2", *(f"NON_MAX_SUPPRESSION_V{n}" for n in (4, 5)))
 _PRODUCTS = (*WEIGHTED, "BATCH_MATMUL", "CONV_3D", "TRANSPOSE_CONV", "UNIDIRECTIONAL_SEQUENCE_LSTM")
@@ -113,7 +113,7 @@ def _is_layer(graph: Graph, operator: Operator, is_after_a_selection: bool) -> b
 
 def _is_small_product(graph: Graph, operator: Operator) -> bool:
     is_product = graph.kind(operator) in _PRODUCTS
-    return is_product and math.prod(graph.shape(operator.inputs[1])) <= MOST_TAIL_WEIGHTS
+    return is_product and math.prod(graph.shape(operator.inputs[1])) <= MAX_TAIL_WEIGHTS
 
 
 def _following(operators: list[Operator], starts: Iterable[Operator]) -> set[Operator]:
