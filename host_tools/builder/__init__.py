@@ -1,1 +1,1 @@
-"""From a model and its samples to checked variants and their manifest."""
+"""Builds checked variants and their manifest from a model and its samples."""

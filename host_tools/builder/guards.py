@@ -19,19 +19,19 @@ from sdk.runtimes.runner import RunnerConfig
 
 # Fewer copies make a probe's verdict a matter of luck. Small models can afford more.
 _COPIES, _VALUES_IN_A_PROBE = (32, 64), 2**21
-# Of huge inputs or answers, even 32 would take gigabytes.
-_FEWEST_COPIES, _MOST_VALUES_IN_A_PROBE = 8, 2**26
-# Shares of the samples outside the range: worth a note, and too many for the variant to be of use.
+# The limits for huge inputs or answers, of which even 32 copies would take gigabytes.
+_MIN_COPIES, _MAX_VALUES_IN_A_PROBE = 8, 2**26
+# The shares of samples outside the range that earn a note, and that make the variant useless.
 _MANY_OUTSIDE, _TOO_MANY_OUTSIDE = 0.01, 0.25
 
 
 class NoRangeError(ConversionError):
-    """A variant passes on the samples as they are, and on too little else."""
+    """A variant passes on the samples, but on too few inputs beyond them to be of use."""
 
 
 class RangeFinder:
-    def __init__(self, judge: Evaluator, model_size: int) -> None:
-        self._judge, self._model_size = judge, model_size
+    def __init__(self, evaluator: Evaluator, model_size: int) -> None:
+        self._evaluator, self._model_size = evaluator, model_size
 
     def ranges(
         self,
@@ -41,11 +41,11 @@ class RangeFinder:
         accuracy: Accuracy,
         batch: int,
     ) -> tuple[CheckedRange, ...]:
-        """Where it passes on every one of `launches`, for each input. Raises `NoRangeError`.
+        """Return each input's range in which all of `launches` pass. Raises `NoRangeError`.
 
-        `batch` is the most rows that passed on all of them.
+        `batch` is the largest batch that passed on all of them.
         """
-        checked: RangeResult = self._judge.examine(
+        checked: RangeResult = self._evaluator.examine(
             find_range,
             launches,
             RangeResult,
@@ -58,8 +58,8 @@ class RangeFinder:
         return checked.ranges
 
     def notes(self, ranges: Sequence[CheckedRange]) -> tuple[str, ...]:
-        """Of the samples that would go to the fallback. Raises `NoRangeError`."""
-        feeds = self._judge.samples.feeds
+        """Describe the samples that would go to the fallback. Raises `NoRangeError` if many do."""
+        feeds = self._evaluator.samples.feeds
         reasons = list(filter(None, map(RangeCheck(ranges).outside, feeds)))
         share = len(reasons) / len(feeds)
         constants = tuple(
@@ -80,17 +80,17 @@ class RangeFinder:
     ) -> bool:
         """Whether a fallback with rounded weights passes outside the `ranges`."""
         samples = self._probe_samples(accuracy)
-        return not self._judge.examine(
+        return not self._evaluator.examine(
             fallback_fault, [fallback], str, samples=samples, ranges=ranges
         )
 
     def _probe_samples(self, accuracy: Accuracy) -> ProbeSamples:
-        samples = self._judge.probe_samples(accuracy)
+        samples = self._evaluator.probe_samples(accuracy)
         values = 1 + samples.input_values + sum(answer.size for answer in samples.usual[0].values())
-        # A text model's inputs are small and its work is not.
+        # A text model has small inputs but much work, so the model's size counts too.
         count = _VALUES_IN_A_PROBE // max(values, self._model_size // 256)
-        count = min(max(count, _COPIES[0]), _COPIES[1], _MOST_VALUES_IN_A_PROBE // values)
-        return samples.first(max(count, _FEWEST_COPIES))
+        count = min(max(count, _COPIES[0]), _COPIES[1], _MAX_VALUES_IN_A_PROBE // values)
+        return samples.first(max(count, _MIN_COPIES))
 
 
 def bounds_anything(checked: CheckedRange) -> bool:

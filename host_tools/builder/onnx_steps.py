@@ -24,7 +24,7 @@ from sdk.interface import TensorSpec
 
 
 def simplify_file(source: Path, destination: Path) -> tuple[str, ...]:
-    """Returns a note for each thing that could not be done."""
+    """Simplify a file, and return a note for each thing that could not be done."""
     model = load_model(source)
     with weights_on_disk(model, destination.parent):
         simple, notes = simplify_with_notes(model)
@@ -35,7 +35,7 @@ def simplify_file(source: Path, destination: Path) -> tuple[str, ...]:
 def fit_to_target(
     source: Path, target: Target, destination: Path
 ) -> tuple[Path | None, tuple[str, ...]]:
-    """A new file if the target's oldest runtime needs one, and a note if the opset changed."""
+    """Lower the opset and IR version for the target. Return the new file, if any, and notes."""
     model = load_model(source)
     opset, ir_version = opset_of(model), model.ir_version
     lower_opset(model, target.max_opset)

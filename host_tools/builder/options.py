@@ -58,7 +58,7 @@ def check_build_options(options: BuildOptions, target: str) -> None:
 
 
 def for_build(options: SampleOptions, **changes: Unpack[BuildOptions]) -> BuildOptions:
-    """The options of another command, for the build that it starts."""
+    """Return another command's options as those of the build that it starts."""
     return cast(BuildOptions, {**options, **changes})
 
 
@@ -69,7 +69,7 @@ def wanted_variants(options: VariantOptions, target: str) -> tuple[str, ...]:
 
 
 def input_files(options: BuildOptions) -> tuple[object, ...]:
-    """The values that may name a file which the build reads."""
+    """Return the option values that may name a file which the build reads."""
     metric = options.get("metric")
     module = metric.rpartition(":")[0] if isinstance(metric, str) else None
     files = options.get("variant_files", {}).values()
@@ -77,7 +77,7 @@ def input_files(options: BuildOptions) -> tuple[object, ...]:
 
 
 def given_options(options: Mapping[str, object]) -> list[str]:
-    """The names of the options that differ from their defaults."""
+    """Return the names of the options that differ from their defaults."""
 
     def is_default(name: str, value: object) -> bool:
         if isinstance(value, int | float):
@@ -115,7 +115,7 @@ def _check_variants(options: VariantOptions, target: str) -> None:
 def _check_trials(trials: int, variants: Sequence[str]) -> None:
     if type(trials) is not int or not 1 <= trials <= MAX_TRIALS:
         raise InputError(f"--trials is {trials!r}. Give a count from 1 to {MAX_TRIALS}.")
-    if not any(find_recipe(name).rescues for name in variants):
+    if not any(find_recipe(name).searches_after for name in variants):
         raise InputError(
             "--trials bounds the search for onnx-mixed, which this build does not make. "
             "Leave it out, or add --variant onnx-mixed."

@@ -1,4 +1,4 @@
-"""Readies a variant that has passed for the devices: its rechecks, its guard and its replay."""
+"""Prepares a variant that has passed for devices, by adding its rechecks, guard and replay."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -19,48 +19,52 @@ from sdk.errors import ConversionError, EdgeError
 from sdk.limits import KIB
 from sdk.runtimes.runner import RunnerConfig
 
-# A model this small costs the link so little that its exact weights are the fallback.
+# A model this small is so cheap to send that its exact weights are the fallback.
 _SMALL_BYTES = 128 * KIB
 
 
 class Packager:
     def __init__(
         self,
-        workshop: VariantBuilder,
+        builder: VariantBuilder,
         golden: GoldenSet,
         wanted: Sequence[str],
         named: Sequence[str],
     ) -> None:
         """`wanted` are the variants to race, and `named` those that the user insists on."""
-        self._workshop, self._steps, self._golden = workshop, workshop.steps, golden
+        self._builder, self._steps, self._golden = builder, builder.steps, golden
         self._wanted, self._named = wanted, named
-        self._finder = RangeFinder(workshop.judge, workshop.original.size)
+        self._finder = RangeFinder(builder.evaluator, builder.original.size)
         self._results: dict[str, Variant | LeftOut] = {}
         self._probed: dict[object, tuple[CheckedRange, ...]] = {}
 
     def ship(self, recipe: VariantRecipe) -> Variant | LeftOut:
         if recipe.name not in self._results:
-            made = self._needless(recipe) or self._workshop.make(recipe)
+            made = self._needless(recipe) or self._builder.make(recipe)
             if isinstance(made, Variant):
-                made = self._with_wrong_file(recipe) or self._for_devices(made, recipe)
+                made = self._float_file_failed(recipe) or self._for_devices(made, recipe)
             self._results[recipe.name] = made
         return self._results[recipe.name]
 
     def fallbacks(self, racing: Sequence[Variant]) -> tuple[Variant, ...]:
-        """Those that the guards of `racing` name, and that do not race themselves."""
+        """Return the fallbacks that the guards of `racing` name, other than those that race."""
         guards = (each.guard for each in racing if each.guard)
         names = dict.fromkeys(each.variant for guard in guards for each in guard.fallbacks)
         results = (self._results[name] for name in names if name not in self._wanted)
         return tuple(each for each in results if isinstance(each, Variant))
 
     def _needless(self, recipe: VariantRecipe) -> LeftOut | None:
-        if not recipe.rescues or recipe.name in self._named or not self._workshop.judge.calibrating:
+        if (
+            not recipe.searches_after
+            or recipe.name in self._named
+            or not self._builder.evaluator.calibrating
+        ):
             return None
-        reason = why_not_search(self.ship(RECIPES[name]) for name in recipe.rescues)
+        reason = why_not_search(self.ship(RECIPES[name]) for name in recipe.searches_after)
         return LeftOut(recipe.name, Verdict.UNAVAILABLE, reason) if reason else None
 
-    def _with_wrong_file(self, recipe: VariantRecipe) -> LeftOut | None:
-        """The emulation judges the rounding. The file itself is judged as its float variant."""
+    def _float_file_failed(self, recipe: VariantRecipe) -> LeftOut | None:
+        """Leave out an Arm fp16 variant if the float variant whose file it runs did not pass."""
         floats = self.ship(RECIPES[recipe.fp16_of]) if recipe.fp16_of else None
         if not isinstance(floats, LeftOut):
             return None
@@ -68,13 +72,13 @@ class Packager:
         return LeftOut(recipe.name, floats.verdict, reason, floats.size)
 
     def _for_devices(self, variant: Variant, recipe: VariantRecipe) -> Variant | LeftOut:
-        file = self._workshop.file_of(variant)
+        file = self._builder.file_of(variant)
         variant = with_rechecks(variant, recipe, file, self._steps)
         others = (each.runtime for each in variant.rechecks if each.verdict == Verdict.PASSED)
         recipes = (recipe, *(dataclasses.replace(recipe, runtime=each) for each in others))
         launches = [self._steps.launch(file, each) for each in recipes]
         try:
-            if recipe.is_lossy and not self._workshop.original.is_ready_made:
+            if recipe.is_lossy and not self._builder.original.is_ready_made:
                 variant = self._guarded(variant, recipe, launches)
         except EdgeError as error:
             verdict = Verdict.INACCURATE if isinstance(error, NoRangeError) else Verdict.FAILED
@@ -88,7 +92,7 @@ class Packager:
     def _guarded(
         self, variant: Variant, recipe: VariantRecipe, launches: Sequence[RunnerConfig]
     ) -> Variant:
-        converted = self._workshop.convert(recipe)
+        converted = self._builder.convert(recipe)
         ranges = self._ranges(variant, launches, converted)
         notes = self._finder.notes(ranges)
         # Without a guard, an app of the first release would run the file in fp32 under this name.
@@ -104,11 +108,11 @@ class Packager:
     def _ranges(
         self, variant: Variant, launches: Sequence[RunnerConfig], converted: Converted
     ) -> tuple[CheckedRange, ...]:
-        """Variants that share a stand-in are probed once."""
+        """Find the checked ranges. Variants that share a stand-in are probed only once."""
         key = tuple((each.path, each.runtime, each.precision) for each in launches)
         if key not in self._probed:
             accuracy = variant.accuracy
-            batch = min(self._workshop.judge.batches(each, accuracy).rows for each in launches)
+            batch = min(self._builder.evaluator.batches(each, accuracy).rows for each in launches)
             self._probed[key] = self._finder.ranges(
                 variant.name, launches, converted, accuracy, batch
             )
@@ -117,19 +121,22 @@ class Packager:
     def _with_same_weights(
         self, variant: Variant, recipe: VariantRecipe, ranges: Sequence[CheckedRange]
     ) -> list[VariantRecipe]:
-        """The fallback that adds next to nothing to an update, if the check admits it."""
-        workshop = self._workshop
-        if workshop.convert(recipe).in_float is None or workshop.original.size < _SMALL_BYTES:
+        """Return the fallback with the variant's own weights, if it passes. It is cheap to send."""
+        builder = self._builder
+        if builder.convert(recipe).in_float is None or builder.original.size < _SMALL_BYTES:
             return []
         fallback = self.ship(recipe.in_float)
         if not isinstance(fallback, Variant):
             return []
-        launch = self._steps.launch(workshop.file_of(fallback), recipe.in_float)
+        launch = self._steps.launch(builder.file_of(fallback), recipe.in_float)
         holds = self._finder.holds_beyond(launch, ranges, variant.accuracy)
         return [recipe.in_float] if holds else []
 
     def _exact(self, recipe: VariantRecipe) -> Iterator[VariantRecipe]:
-        """Those that race come first, since a device has fetched them anyway."""
+        """Yield the exact fallbacks.
+
+        Those that race come first, since devices fetch them anyway.
+        """
         own, *others = recipe.fallbacks
         names = [own, *(name for name in others if name in self._wanted)]
         for name in sorted(names, key=lambda name: name not in self._wanted):

@@ -1,4 +1,4 @@
-"""From the user's model to a manifest and its files: load, simplify, convert, judge."""
+"""Runs a build: loads, simplifies, converts and checks a model, and writes its manifest."""
 
 import contextlib
 import shutil
@@ -54,7 +54,7 @@ def build_files(
     The same model and options give the same manifest. Raises `InputError`, or `ConversionError`
     with every variant's reason when none can ship.
     """
-    # A typing error should not wait for the slow steps.
+    # Report a mistyped option before the slow steps.
     if (metric := options.get("metric")) is not None:
         load_metric(metric)
     for file in options.get("variant_files", {}).values():
@@ -88,8 +88,8 @@ def _build(
     worker.progress("Reading the model")
     original = open_original(model, options.get("shapes", {}), scratch, worker)
     wanted = _possible_variants(original, options, target.name)
-    has_other_forms = not original.is_ready_made and not original.draws_noise
-    calibrate = has_other_forms and any(RECIPES[name].calibrates for name in wanted)
+    is_convertible = not original.is_ready_made and not original.draws_noise
+    calibrate = is_convertible and any(RECIPES[name].calibrates for name in wanted)
     builder = set_up_builder(
         original,
         options,
@@ -100,21 +100,23 @@ def _build(
         hold_noise=True,
         cache=cache,
     )
-    judge, samples = builder.judge, builder.judge.samples
-    interface = Interface(original.inputs, original.outputs, samples.preparation, judge.class_names)
+    evaluator, samples = builder.evaluator, builder.evaluator.samples
+    interface = Interface(
+        original.inputs, original.outputs, samples.preparation, evaluator.class_names
+    )
     golden_kind = options.get("golden") or "generated"
-    golden = GoldenSet(judge, interface, original, golden_kind, scratch, worker)
-    shipping = Packager(builder, golden, wanted, named)
-    results = [shipping.ship(RECIPES[name]) for name in wanted]
+    golden = GoldenSet(evaluator, interface, original, golden_kind, scratch, worker)
+    packager = Packager(builder, golden, wanted, named)
+    results = [packager.ship(RECIPES[name]) for name in wanted]
     variants = tuple(result for result in results if isinstance(result, Variant))
     left_out = tuple(result for result in results if isinstance(result, LeftOut))
     if not variants:
         reasons = "".join(f"\n  {item.name} ({item.verdict}): {item.reason}" for item in left_out)
         raise ConversionError(f"No variant can be shipped.{reasons}")
 
-    gains_by_samples = samples.synthetic and has_other_forms
-    notes = (*samples.notes, *judge.notes, *([_SYNTHETIC_NOTE] if gains_by_samples else []))
-    has_chosen = named or options.get("tflite") or not has_other_forms
+    gains_by_samples = samples.synthetic and is_convertible
+    notes = (*samples.notes, *evaluator.notes, *([_SYNTHETIC_NOTE] if gains_by_samples else []))
+    has_chosen = named or options.get("tflite") or not is_convertible
     if target.is_host and not has_chosen:
         notes += (_TFLITE_NOTE,)
     manifest = Manifest(
@@ -124,7 +126,7 @@ def _build(
         interface=interface,
         architecture=original.architecture,
         variants=variants,
-        fallbacks=shipping.fallbacks(variants),
+        fallbacks=packager.fallbacks(variants),
         left_out=left_out,
         golden=golden.store(builder.steps.blobs),
         wide_integers=original.wide_integers,

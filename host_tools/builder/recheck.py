@@ -1,4 +1,4 @@
-"""Judges an int8 variant again, on each other runtime whose own kernels would run it."""
+"""Checks an int8 variant again, on each other runtime that would run it with its own kernels."""
 
 import dataclasses
 
@@ -15,7 +15,7 @@ from sdk.runtimes.backends import backends_for, is_offered
 def with_rechecks(
     variant: Variant, recipe: VariantRecipe, file: Converted, steps: BuildSteps
 ) -> Variant:
-    """A runtime that this computer lacks gets no verdict, and so no place in the race."""
+    """Add the rechecks. A runtime that this computer lacks gets no verdict, and cannot race."""
     backends = backends_for(variant.name)
     runtimes = dict.fromkeys(each.int8_kernels for each in backends if variant.precision == "int8")
     rechecks = tuple(

@@ -1,4 +1,4 @@
-"""When a variant that searches is worth its time, and what may steer it."""
+"""Decides whether to run the mixed-precision search, and which accuracy criteria guide it."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ _load_once = cache(load_metric)
 
 
 def why_not_search(plainer: Iterable[Variant | LeftOut]) -> str | None:
-    """None if the first of the plainer variants that suits the model has missed the limit."""
+    """Return why the search is not needed, or None if plain int8 applies and has failed."""
     for result in plainer:
         if isinstance(result, Variant):
             return f"not needed: {result.name} is within the limit"
@@ -30,15 +30,15 @@ def why_not_search(plainer: Iterable[Variant | LeftOut]) -> str | None:
     return "no int8 variant applies to this model"
 
 
-def plan_rehearsal(launch: RunnerConfig, judge: Evaluator, options: BuildOptions) -> SearchPlan:
-    """The check on the calibration samples, fit to be sent to the worker."""
-    criteria = judge.criteria.select(judge.calibrating)
+def plan_search(launch: RunnerConfig, evaluator: Evaluator, options: BuildOptions) -> SearchPlan:
+    """Return the accuracy check on the calibration samples, in a way that can be pickled."""
+    criteria = evaluator.criteria.select(evaluator.calibrating)
     metric = options.get("metric")
     if isinstance(metric, str):
         criteria = dataclasses.replace(criteria, metric=partial(_call_metric, metric))
-    elif metric is not None:  # A function of the caller's exists only in their process.
+    elif metric is not None:  # The caller's own function exists only in the caller's process.
         criteria = dataclasses.replace(criteria, metric=None, labels=None)
-    expected = judge.expected.select(judge.calibrating)
+    expected = evaluator.expected.select(evaluator.calibrating)
     return SearchPlan(launch, expected, criteria, options.get("trials") or DEFAULT_TRIALS)
 
 

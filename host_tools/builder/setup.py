@@ -1,4 +1,4 @@
-"""The start of every build: load the samples, and run the original model on them."""
+"""Starts a build: loads the samples, and runs the original model on them."""
 
 from pathlib import Path
 
@@ -26,10 +26,10 @@ def set_up_builder(
     hold_noise: bool = False,
     cache: Cache | None = None,
 ) -> VariantBuilder:
-    """A builder whose evaluator has the samples, and the original's answers to them.
+    """Return a builder whose evaluator has the samples, and the original's answers to them.
 
     `calibrate` sets some samples aside, if the model can be converted at all. A model that draws
-    random numbers is refused, unless `hold_noise` lets it be checked with those held still.
+    random numbers is refused, unless `hold_noise` lets it be checked with fixed ones.
     """
     class_names = find_class_names(options.get("class_names"), original)
     interface = Interface(original.inputs, original.outputs, None, class_names.names)

@@ -45,14 +45,14 @@ class BuildSteps:
         self,
         original: Original,
         target: Target,
-        judge: Evaluator,
+        evaluator: Evaluator,
         worker: BuildWorker,
         folder: Path,
         cache: Cache,
     ) -> None:
         self.blobs = BlobDirectory(folder / "blobs")
         self.blobs.folder.mkdir()
-        self._original, self._target, self._judge = original, target, judge
+        self._original, self._target, self._evaluator = original, target, evaluator
         self._worker, self._folder, self._cache = worker, folder, cache
         self._answers: dict[tuple[Path, str, str], TensorFile] = {}
 
@@ -102,7 +102,7 @@ class BuildSteps:
         stored = self.store(Converted(path), plain, find_target("local"))
         answers = self.run(Converted(self.blobs.path(stored.file)), plain)
         try:
-            require_same_answers(self._judge.expected, answers, BUILD_STEP_DB)
+            require_same_answers(self._evaluator.expected, answers, BUILD_STEP_DB)
         except Mismatch as mismatch:
             raise ConversionError(str(mismatch)) from mismatch
 
@@ -131,25 +131,25 @@ class BuildSteps:
         return outputs
 
     def run(self, file: Converted, recipe: VariantRecipe, title: str = "") -> TensorFile:
-        """Stored files are named by content, so one that is there twice runs once."""
+        """Run a file on the samples. Files are named by content, so equal ones run only once."""
         key = (file.path, recipe.runtime, recipe.precision)
         if key not in self._answers:
-            self._answers[key] = self._judge.run(self.launch(file, recipe), title)
+            self._answers[key] = self._evaluator.run(self.launch(file, recipe), title)
         return self._answers[key]
 
     def check(self, file: Converted, recipe: VariantRecipe, title: str = "") -> Accuracy:
-        return self._judge.verdict(self.run(file, recipe, title), self.launch(file, recipe))
+        return self._evaluator.verdict(self.run(file, recipe, title), self.launch(file, recipe))
 
     def launch(self, file: Converted, recipe: VariantRecipe) -> RunnerConfig:
         launch = launch_on_host(self._original, file, recipe.runtime, self._target)
-        # To some runtimes, the precision is a setting and not in the file.
+        # Some runtimes take the precision as a setting, not from the file.
         return msgspec.structs.replace(launch, precision=recipe.precision)
 
     def _step(self, name: str, *arguments: Any) -> Any:
         return self._worker.call(f"{_STEPS}:{name}", *arguments)
 
     def reason(self, error: EdgeError | str) -> str:
-        """The error without what changes from run to run, since it goes into the manifest."""
+        """Return the error without paths, times or addresses, since it goes into the manifest."""
         folders = "|".join(re.escape(str(path)) for path in (self._folder, tempfile.gettempdir()))
         text = re.sub(rf"(?:{folders})[\\/][^\s'\":,)]*", "<file>", str(error))
         return one_line(re.sub(r"\d{4}-\d\d-\d\d[ T][\d:.]+|0x[0-9a-f]{6,}", "", text))

@@ -1,4 +1,7 @@
-"""What commands tell of a build. The manifest's other fields are for devices."""
+"""Summarises a build for the commands that report it.
+
+The manifest's other fields are for devices.
+"""
 
 from dataclasses import dataclass
 

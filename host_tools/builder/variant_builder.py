@@ -1,4 +1,4 @@
-"""Makes and judges the variants of one model. One that fails never stops the others."""
+"""Makes and checks the variants of one model. A variant that fails never stops the others."""
 
 import contextlib
 import dataclasses
@@ -12,7 +12,7 @@ import msgspec
 from host_tools.base.paths import PathLike
 from host_tools.base.worker import BuildWorker
 from host_tools.builder.options import BuildOptions
-from host_tools.builder.search import UNSTEERED_NOTE, plan_rehearsal
+from host_tools.builder.search import UNSTEERED_NOTE, plan_search
 from host_tools.builder.steps import BuildSteps
 from host_tools.builder.stored_file import StoredFile
 from host_tools.builder.variants import EMULATED_FP16, RECIPES, VariantRecipe
@@ -38,23 +38,23 @@ class VariantBuilder:
         original: Original,
         options: BuildOptions,
         target: Target,
-        judge: Evaluator,
+        evaluator: Evaluator,
         worker: BuildWorker,
         folder: Path,
         cache: Cache | None = None,
     ) -> None:
-        self.original, self._options, self.judge = original, options, judge
+        self.original, self._options, self.evaluator = original, options, evaluator
         self._worker, self._folder = worker, folder
         self._cache = cache or Cache(worker.progress)
         self._target, self._files = target, options.get("variant_files", {})
-        self.steps = BuildSteps(original, self._target, judge, worker, folder, self._cache)
+        self.steps = BuildSteps(original, self._target, evaluator, worker, folder, self._cache)
         self._built: dict[str, Converted] = {}
         self._failures: dict[str, EdgeError] = {}
         if original.is_ready_made:
             self._built[own_variant(original)] = Converted(original.path)
 
     def file_of(self, variant: Variant) -> Converted:
-        """What the host runs to get the answers of a variant that it has made."""
+        """Return the file that the host runs to get a built variant's answers."""
         return self._runnable(self._built[variant.name], variant.file)
 
     def _runnable(self, converted: Converted, stored: Blob) -> Converted:
@@ -62,13 +62,13 @@ class VariantBuilder:
         return converted.stand_in or as_stored
 
     def make(self, recipe: VariantRecipe) -> Variant | LeftOut:
-        """The variant, judged on the samples."""
+        """Convert a variant, and check its accuracy on the samples."""
         name, named = recipe.name, recipe.name in self._options.get("variants", ())
         if self.original.draws_noise and name != "onnx-fp32":
             reason = "a model that draws noise ships only as onnx-fp32"
             return LeftOut(name, Verdict.UNAVAILABLE, reason)
         is_coarse = recipe.precision in ("int8", "bf16") and self.original.precision != "int8"
-        is_unprovable = is_coarse and self.judge.samples.synthetic
+        is_unprovable = is_coarse and self.evaluator.samples.synthetic
         unproven = NOISE_PROVES_NOTHING.replace("int8", recipe.precision)
         if is_unprovable and not (named or recipe.needs_samples):
             return LeftOut(name, Verdict.UNPROVEN, unproven)
@@ -114,7 +114,7 @@ class VariantBuilder:
         )
 
     def convert(self, recipe: VariantRecipe) -> Converted:
-        """The variant's file, not yet judged. It is made once, and so is its failure."""
+        """Return the variant's unchecked file. The result, or the failure, is remembered."""
         if recipe.name in self._failures:
             raise self._failures[recipe.name]
         if recipe.name not in self._built:
@@ -134,10 +134,14 @@ class VariantBuilder:
             raise NotApplicableError("the model is quantized already")
         file = self._files.get(recipe.name)
         has_samples = (
-            self.judge.calibrating if recipe.calibrates else not self.judge.samples.synthetic
+            self.evaluator.calibrating
+            if recipe.calibrates
+            else not self.evaluator.samples.synthetic
         )
         if recipe.needs_samples and not (is_ready_made or file or has_samples):
-            fix = "add --samples" if self.judge.samples.synthetic else "give more than one sample"
+            fix = (
+                "add --samples" if self.evaluator.samples.synthetic else "give more than one sample"
+            )
             raise NotApplicableError(f"it {recipe.use_of_samples}; {fix}")
         if recipe.fp16_of:
             return self._with_emulation(RECIPES[recipe.fp16_of])
@@ -154,29 +158,29 @@ class VariantBuilder:
             base = self.steps.fitted
         if recipe.converter is None:
             return base
-        rehearsal = None
-        if recipe.rescues:
+        search_plan = None
+        if recipe.searches_after:
             launch = launch_on_host(original, base, recipe.runtime, self._target)
-            rehearsal = plan_rehearsal(launch, self.judge, self._options)
+            search_plan = plan_search(launch, self.evaluator, self._options)
         source = ConverterInput(
             path=base.path,
             inputs=original.inputs,
             outputs=original.outputs if is_ready_made else self.steps.outputs_of(base.path),
-            calibration=self.judge.calibration,
-            examples=(self.judge.calibration or self.judge.samples.feeds)[:_EXAMPLES],
+            calibration=self.evaluator.calibration,
+            examples=(self.evaluator.calibration or self.evaluator.samples.feeds)[:_EXAMPLES],
             target=self._target,
             folder=Path(tempfile.mkdtemp(dir=self._folder)),
             built={name: each for name, each in self._built.items() if name == recipe.built_from},
             progress=report_progress,
-            rehearsal=rehearsal,
+            search_plan=search_plan,
         )
         converted = self._run_converter(recipe, source, file)
-        if rehearsal and callable(self._options.get("metric")):
+        if search_plan and callable(self._options.get("metric")):
             return dataclasses.replace(converted, notes=(*converted.notes, UNSTEERED_NOTE))
         return converted
 
     def _with_emulation(self, float_recipe: VariantRecipe) -> Converted:
-        """The float variant's own file, so that it travels once, with a stand-in that rounds."""
+        """Reuse the float variant's file, so that it is sent once, with a stand-in that rounds."""
         if not set(self.original.outputs) <= set(self.original.judged):
             raise NotApplicableError("it would run the final ArgMax, TopK or NMS in fp16 too")
         floats = self.convert(float_recipe)
@@ -191,7 +195,8 @@ class VariantBuilder:
             try:
                 converted: Converted = self._worker.call(_call_converter, *call)
             except NotApplicableError as error:
-                if recipe.format != ONNX:  # It may lack a tool, which is there next time.
+                # A missing tool may be installed later, so do not cache that.
+                if recipe.format != ONNX:
                     raise
                 return self.steps.reason(error)
             return converted
@@ -209,19 +214,19 @@ class VariantBuilder:
 
 
 def own_variant(original: Original) -> str:
-    """The variant that a ready-made file is."""
+    """Return the name of the variant that a ready-made file is."""
     return f"{original.format.name}-{'int8' if original.precision == 'int8' else 'fp32'}"
 
 
 def _content_of(recipe: VariantRecipe, source: ConverterInput) -> object:
-    """All that decides a converter's result, or None if code that is not ours has a say."""
-    rehearsal = source.rehearsal
-    if recipe.uses_outside_tool or (rehearsal and rehearsal.criteria.metric):
+    """Return the cache key of a conversion, or None if outside code affects its result."""
+    search_plan = source.search_plan
+    if recipe.uses_outside_tool or (search_plan and search_plan.criteria.metric):
         return None
-    if rehearsal:
-        launch = msgspec.structs.replace(rehearsal.launch, path="")
-        rehearsal = dataclasses.replace(rehearsal, launch=launch)
-    given = vars(source) | {"folder": None, "progress": None, "rehearsal": rehearsal}
+    if search_plan:
+        launch = msgspec.structs.replace(search_plan.launch, path="")
+        search_plan = dataclasses.replace(search_plan, launch=launch)
+    given = vars(source) | {"folder": None, "progress": None, "search_plan": search_plan}
     return "convert", recipe.converter, given
 
 

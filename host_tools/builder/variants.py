@@ -19,27 +19,27 @@ class VariantRecipe:
     runtime: str
     # "module:function", imported late. None ships the simplified graph itself.
     converter: str | None
-    # It learns from some of the samples, and those never judge it.
+    # The variant is calibrated on some of the samples, which the accuracy check then sets aside.
     calibrates: bool = False
-    # It cannot be built without them.
+    # The variant cannot be built without samples.
     needs_samples: bool = False
     # The variant whose file the converter reads, built even where it is not shipped.
     built_from: str | None = None
-    # Takes a file that the user supplies with --variant-file, in place of the converter.
+    # The function that takes a file given with --variant-file, in place of the converter.
     adopter: str | None = None
-    # "module:name" of the `Tool` that its file comes through. A bundle records that one's version.
+    # "module:name" of the `Tool` that converts the file. A bundle records the tool's version.
     tool: str | None = None
-    # It starts a program that may change unseen, so its result is never cached.
+    # The converter starts a program that may change unnoticed, so its result is never cached.
     uses_outside_tool: bool = False
-    # It searches for a form within the limit, once the first of these that applies has missed it.
-    rescues: tuple[str, ...] = ()
-    # If it is lossy: the exact variants that may answer outside its range, its own format's first.
+    # The variant is searched for only if the first of these that applies has missed the limit.
+    searches_after: tuple[str, ...] = ()
+    # For a lossy variant, the exact ones that may answer outside its range, its own format first.
     fallbacks: tuple[str, ...] = ("onnx-fp32",)
-    # It is the `in_float` file of that variant.
+    # This variant is the `in_float` file of the named one.
     in_float_of: str | None = None
-    # It ships the file of that float variant, which an Arm core then computes in fp16.
+    # This variant ships the named float variant's file, which an Arm core computes in fp16.
     fp16_of: str | None = None
-    # What docs/reference/variants.md says of it.
+    # The variant's description in docs/reference/variants.md.
     summary: str = ""
 
     @property
@@ -48,7 +48,7 @@ class VariantRecipe:
 
     @property
     def use_of_samples(self) -> str:
-        """Why it `needs_samples`, to follow its name in a sentence."""
+        """The reason for `needs_samples`, worded to follow the variant's name in a sentence."""
         return f"is {'calibrated' if self.calibrates else 'only ever checked'} on real inputs"
 
     @property
@@ -59,7 +59,7 @@ class VariantRecipe:
 
     @property
     def family(self) -> str:
-        """Its name without the precision, as `edge convert --to` takes it."""
+        """The name without its precision, as `edge convert --to` takes it."""
         return self.name.partition("-")[0]
 
 
@@ -80,7 +80,7 @@ def _arm_fp16(
     )
 
 
-# It stands in on the host for every variant with `fp16_of`, and never ships.
+# This recipe stands in on the host for every variant with `fp16_of`, and never ships.
 EMULATED_FP16 = VariantRecipe(
     "emulated fp16", ONNX, "fp16", "onnxruntime", f"{_IN}.fp16.emulation:to_emulated_fp16"
 )
@@ -152,7 +152,7 @@ RECIPES = {
             f"{_IN}.int8.mixed.search:to_mixed",
             calibrates=True,
             needs_samples=True,
-            rescues=("onnx-int8-dynamic", "onnx-int8"),
+            searches_after=("onnx-int8-dynamic", "onnx-int8"),
             summary="int8 with the most sensitive layers left in float. It is built when plain "
             "int8 loses too much accuracy.",
         ),

@@ -1,4 +1,4 @@
-"""What a converter takes and gives: it is a function from `ConverterInput` to `Converted`."""
+"""Defines a converter, which is a function from `ConverterInput` to `Converted`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,27 +30,27 @@ class Converted:
     input_bindings: tuple[Binding, ...] = ()
     output_bindings: tuple[Binding, ...] = ()
     mapped_operators: tuple[int, int] | None = None
-    # What the user should know, such as which nodes stay in float. No paths and no times.
+    # What the user should know, such as which nodes stay in float. Notes hold no paths or times.
     notes: tuple[str, ...] = ()
     # The file that gives the same answers on the host, when `path` needs an accelerator.
     stand_in: "Converted | None" = None
     # How many times larger than the calibration's an input may be before something overflows.
     headroom: float | None = None
-    # The rows of a batch share one scale, so a loud row coarsens the others.
+    # The rows of a batch share one scale, so a row of large values coarsens the others.
     shares_scales: bool = False
-    # The same int8 weights with float activations, which travels as a small delta against `path`.
+    # The same int8 weights with float activations, which is sent as a small delta against `path`.
     in_float: "Converted | None" = None
 
 
 @dataclass(frozen=True)
 class SearchPlan:
-    """The accuracy check, on the calibration samples alone. It is all that may steer a search."""
+    """The accuracy check on the calibration samples alone, which is all that may guide a search."""
 
     # How the host runs a candidate, once `path` is replaced.
     launch: RunnerConfig
     # The original's answers, one for each real sample of `ConverterInput.calibration`.
     expected: Sequence[Tensors]
-    # With the labels of those samples, and a metric that can be pickled.
+    # The criteria, with the labels of those samples and a metric that can be pickled.
     criteria: Criteria
     # The most candidates that the search may try.
     trials: int = DEFAULT_TRIALS
@@ -73,4 +73,4 @@ class ConverterInput:
     built: Mapping[str, Converted] = field(default_factory=dict)
     progress: Progress = ignore_progress
     # For a converter that searches.
-    rehearsal: SearchPlan | None = None
+    search_plan: SearchPlan | None = None

@@ -20,12 +20,12 @@ def scalar_of(value: ir.Value | None) -> float | None:
 
 
 def operand(node: ir.Node, index: int) -> ir.Value | None:
-    """An input that may be left out."""
+    """Return an input, or None if it is left out."""
     return node.inputs[index] if index < len(node.inputs) else None
 
 
 def data_of(node: ir.Node) -> ir.Value:
-    """The first input, which no operator leaves out."""
+    """Return the first input, which no operator leaves out."""
     assert node.inputs[0] is not None
     return node.inputs[0]
 
@@ -37,7 +37,7 @@ def weights_of(node: ir.Node) -> Array:
 
 
 def sole_reader(value: ir.Value) -> ir.Node | None:
-    """The one node that reads `value`, unless anything else needs it."""
+    """Return the only node that reads `value`, or None if anything else needs it too."""
     readers = value.consumers()
     is_private = len(readers) == 1 and not value.is_graph_output()
     return readers[0] if is_private and readers[0].graph is value.graph else None
@@ -73,7 +73,7 @@ class Editor:
         results: int = 1,
         **attributes: Any,
     ) -> ir.Node:
-        """A node that is in no graph yet. Its operator may be spelled "domain:Name"."""
+        """Make a node that is in no graph yet. Its operator may be spelled "domain:Name"."""
         domain, _, name = op_type.rpartition(":")
         outputs = [ir.Value(name=self._tensors.like(stem)) for _ in range(results)]
         label = self._nodes.like(f"{stem}/{name}")
@@ -107,12 +107,12 @@ class Editor:
             node.replace_input_with(index, self.constant(f"{node.name}/input_{index}", array))
 
     def mark_changed(self, value: ir.Value) -> None:
-        """Rename it, or `edge compare --layers` would take its new values for an error."""
+        """Rename `value`, or `edge compare --layers` would take its new values for an error."""
         if not (value.name or "").endswith("_changed"):
             value.name = self.tensor_name(f"{value.name}_changed")
 
     def replace(self, node: ir.Node, result: ir.Value) -> None:
-        """Remove `node`. In place of its output stands `result`, under that output's name."""
+        """Remove `node`, and put `result` in the place of its output, under that output's name."""
         name = node.outputs[0].name
         self.take_over(node.outputs[0], result)
         self.graph.remove(node, safe=True)

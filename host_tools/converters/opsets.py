@@ -28,7 +28,7 @@ def lowest_precision(model: ir.Model) -> str:
 
 
 def raise_opset(model: ir.Model, opset: int) -> ir.Model:
-    """`model` itself if it has `opset` or a later one, or else a converted copy."""
+    """Return `model` itself if it has `opset` or a later one, or else a converted copy."""
     found = opset_of(model)
     if found is None or found >= opset:
         return model

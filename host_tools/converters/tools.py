@@ -117,5 +117,5 @@ def run_program(
         return None
     if done.returncode < 0:
         return f"it crashed with signal {-done.returncode}"
-    said = done.stderr.decode(errors="replace").strip().splitlines()[-last_lines:]
-    return one_line(" ".join(said)) or f"exit status {done.returncode}"
+    output = done.stderr.decode(errors="replace").strip().splitlines()[-last_lines:]
+    return one_line(" ".join(output)) or f"exit status {done.returncode}"

@@ -1,1 +1,1 @@
-"""Compare, quantize and convert: the commands that work on several forms of one model."""
+"""The commands that compare, quantize, convert and simplify one model."""

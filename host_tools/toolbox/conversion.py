@@ -1,4 +1,4 @@
-"""`convert`: one file in another format, written only once it answers as its source does."""
+"""`convert`: writes a model in another format, if the result gives the same answers."""
 
 import dataclasses
 import os
@@ -25,7 +25,7 @@ from host_tools.models.pytorch.export import export_onnx, export_torchscript
 from host_tools.samples.options import has_samples
 from host_tools.toolbox.comparing.comparison import compare
 from host_tools.toolbox.export_samples import sample_reader
-from host_tools.toolbox.job import ToolJob, refuse_inaccurate, starting
+from host_tools.toolbox.job import ToolJob, open_job, refuse_inaccurate
 from host_tools.toolbox.options import check_tool_options
 from host_tools.toolbox.sources import Buildable, export_keywords, make_buildable
 from sdk.base.files import replacing
@@ -108,7 +108,7 @@ def convert(
     _check_choices(to, precision, opset, options)
     chosen, path = for_build(options), Path(output)
     written = _FORMATS[to]
-    with starting(model, path, written, chosen) as (found, folder):
+    with open_job(model, path, written, chosen) as (found, folder):
         if written in (ONNX, PYTORCH):
             return _export(found, path, to, opset, options, folder, progress)
         if found.format == TFLITE and to != "edgetpu":
@@ -251,9 +251,9 @@ def _to_engine(
     source: Buildable, path: Path, precision: str | None, folder: Path, worker: BuildWorker
 ) -> Conversion:
     job = ToolJob(source, folder, worker, calibrate=precision != "fp32")
-    original, samples = job.original, job.judge.samples
+    original, samples = job.original, job.evaluator.samples
     precision = precision or ("int8" if original.precision == "int8" else "fp16")
-    simplified = job.workshop.convert(RECIPES["onnx-fp32"])
+    simplified = job.builder.convert(RECIPES["onnx-fp32"])
     # The sizes of synthetic inputs are guesses, which must not decide what the engine takes.
     real = () if samples.synthetic else samples.feeds
     shapes = {spec.name: [feeds[spec.name].shape for feeds in real] for spec in original.inputs}
@@ -262,15 +262,15 @@ def _to_engine(
         folder / "result.engine",
         precision=precision,
         example_shapes=shapes,
-        samples=job.judge.calibration,
+        samples=job.evaluator.calibration,
         progress=worker.progress,
     )
     worker.progress("Checking the engine")
     on_gpu = replace(job.launch, path=str(engine.path), runtime="tensorrt", provider="tensorrt")
     try:
-        accuracy = job.judge.verdict(job.judge.run(on_gpu), on_gpu)
+        accuracy = job.evaluator.verdict(job.evaluator.run(on_gpu), on_gpu)
         if accuracy.verdict != Verdict.INACCURATE and precision != "fp32":
-            accuracy = job.beyond_the_samples(on_gpu, Converted(engine.path), accuracy)
+            accuracy = job.probe_beyond_samples(on_gpu, Converted(engine.path), accuracy)
     except (InferenceError, ChildError) as cause:
         raise ConversionError(f"The engine does not run, so it was not written: {cause}") from cause
     refuse_inaccurate(accuracy, _ADVICE)
@@ -298,7 +298,8 @@ def publish(converted: Converted, model_format: ModelFormat, path: Path) -> int:
     """Copy the result to `path`, with its weights if they are a second file. Returns the size."""
     weights, size = model_format.weights_beside(path), 0
     if weights and converted.weights:
-        path.unlink(missing_ok=True)  # No moment may pair an older model with these weights.
+        # Remove the old model first, so that it is never paired with the new weights.
+        path.unlink(missing_ok=True)
         size = _copy(converted.weights, weights)
     return size + _copy(converted.path, path)
 

@@ -1,4 +1,4 @@
-"""Which operators a mode of quantization handles, and what became of a model's."""
+"""Lists the operators that each mode of quantization handles, and what became of a model's."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ _MODES = ("dynamic", "static", "fp16")
 
 @dataclass(frozen=True)
 class Coverage:
-    """Nodes of one operator that met the same fate."""
+    """The nodes of one operator that were all quantized, or all left for the same reason."""
 
     operator: str
     count: int
@@ -37,7 +37,7 @@ def check_mode(mode: str) -> str:
 
 
 def quantizable_operators(mode: str | None = None) -> dict[str, tuple[str, ...]]:
-    """The ONNX operators that each mode of `quantize` handles, or only that `mode`."""
+    """Return the ONNX operators that each mode of `quantize` handles, or only that `mode`."""
     halved = {
         schema.name
         for schema in defs.get_all_schemas()
@@ -54,10 +54,10 @@ def quantizable_operators(mode: str | None = None) -> dict[str, tuple[str, ...]]
 
 
 def coverage(before: ir.Model, after: ir.Model, mode: str) -> tuple[Coverage, ...]:
-    """The fate of each node of `before`, read from `after`. The quantized come first."""
+    """Report which nodes of `before` are quantized in `after`. The quantized come first."""
     handled = set(quantizable_operators()[mode])
     results = {node.name: node for node in after.graph.all_nodes()}
-    weights, steady = constants(before.graph), constants(after.graph)
+    weights, constant = constants(before.graph), constants(after.graph)
 
     def was_quantized(node: ir.Node) -> bool:
         result = results.get(node.name)
@@ -65,14 +65,14 @@ def coverage(before: ir.Model, after: ir.Model, mode: str) -> tuple[Coverage, ..
             return node.op_type in handled and not _lacks_weights(node, mode)
         if mode == "fp16":
             return any(v and v.dtype == ir.DataType.FLOAT16 for v in result.inputs)
-        return is_quantized(result, steady)
+        return is_quantized(result, constant)
 
-    fates = Counter(
+    outcomes = Counter(
         (operator_name(node), None if was_quantized(node) else _why(node, before, mode, handled))
         for node in before.graph.all_nodes()
         if not weights.issuperset(node.outputs)
     )
-    rows = (Coverage(name, count, why is None, why) for (name, why), count in fates.items())
+    rows = (Coverage(name, count, why is None, why) for (name, why), count in outcomes.items())
     return tuple(sorted(rows, key=lambda row: (not row.quantized, -row.count, row.operator)))
 
 

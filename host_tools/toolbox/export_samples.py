@@ -1,4 +1,4 @@
-"""Samples are for the arguments of `forward`, and its export may take other inputs than those."""
+"""Adapts samples for the arguments of `forward` to the inputs of the model's export."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,7 @@ def sample_reader(options: SampleOptions, folder: Path) -> SampleReader | None:
 def samples_for(
     export: ExportReport, options: SampleOptions, folder: Path
 ) -> PathLike | Mapping[str, Any] | None:
-    """Without the numbers that were fixed, and with the state that their order leads to."""
+    """Drop the numbers that became constants, and add the state from running them in order."""
     if not has_samples(options) or not (export.state or export.fixed):
         return options.get("samples")
     own = [spec for spec in export.inputs if spec.name not in export.state]

@@ -1,4 +1,4 @@
-"""What `quantize` and `convert` share: the build's own steps, for one variant and one file."""
+"""Runs the build's own steps for one variant, on behalf of `quantize` and `convert`."""
 
 import os
 import tempfile
@@ -25,14 +25,14 @@ from sdk.hardware.targets import find_target
 from sdk.runtimes.model_formats import ONNX, ModelFormat, format_by_suffix
 from sdk.runtimes.runner import RunnerConfig
 
-_UNGUARDED = "A plain file cannot tell other inputs; `edge deploy` answers those in float"
+_UNGUARDED = "A plain file cannot detect other inputs; `edge deploy` answers those in float"
 
 
 @contextmanager
-def starting(
+def open_job(
     model: Model, output: str | os.PathLike[str], model_format: ModelFormat, options: BuildOptions
 ) -> Iterator[tuple[IdentifiedModel, Path]]:
-    """The model and a scratch folder, once a file of that format is known to be writable."""
+    """Check that the output can be written, then yield the model and a scratch folder."""
     path = Path(output)
     if format_by_suffix(path) not in (None, model_format):
         suffix = model_format.suffixes[0]
@@ -61,37 +61,41 @@ class ToolJob:
         self.original = original = open_original(
             source.model, options.get("shapes", {}), folder, worker
         )
-        self.workshop = set_up_builder(
+        self.builder = set_up_builder(
             original, options, find_target(target), worker, folder, calibrate=calibrate
         )
-        self.judge, self.launch = self.workshop.judge, self.workshop.judge.reference
-        self.notes: tuple[str, ...] = (*source.notes, *self.judge.samples.notes, *self.judge.notes)
+        self.evaluator, self.launch = self.builder.evaluator, self.builder.evaluator.reference
+        self.notes: tuple[str, ...] = (
+            *source.notes,
+            *self.evaluator.samples.notes,
+            *self.evaluator.notes,
+        )
         self.notes += original.notes
 
     def make(self, recipe: VariantRecipe) -> tuple[Converted, Accuracy]:
-        """The file and its verdict, whatever that is. Raises when there is no file that runs."""
+        """Return the file and its accuracy, even if that fails. Raises if no file runs."""
         try:
-            converted = self.workshop.convert(recipe)
+            converted = self.builder.convert(recipe)
         except (ConversionError, ChildError) as cause:
             raise _not_made(recipe, cause) from cause
-        result = self.workshop.make(recipe)
+        result = self.builder.make(recipe)
         if isinstance(result, LeftOut):
             if result.accuracy is None:
                 raise _not_made(recipe, result.reason)
             return converted, result.accuracy
         if not recipe.is_lossy or self.original.is_ready_made:
             return converted, result.accuracy
-        launch = self.workshop.steps.launch(self.workshop.file_of(result), recipe)
-        return converted, self.beyond_the_samples(launch, converted, result.accuracy)
+        launch = self.builder.steps.launch(self.builder.file_of(result), recipe)
+        return converted, self.probe_beyond_samples(launch, converted, result.accuracy)
 
-    def beyond_the_samples(
+    def probe_beyond_samples(
         self, launch: RunnerConfig, file: Converted, accuracy: Accuracy
     ) -> Accuracy:
-        """A plain file has no guard, so what a build would send to the fallback is said here."""
-        batches = self.judge.batches(launch, accuracy)
+        """Probe beyond the samples. A plain file has no guard, so its range goes into a note."""
+        batches = self.evaluator.batches(launch, accuracy)
         if batches.failure:
             return batches.failure
-        finder = RangeFinder(self.judge, self.original.size)
+        finder = RangeFinder(self.evaluator, self.original.size)
         try:
             ranges = finder.ranges("the result", [launch], file, accuracy, batches.rows)
             finder.notes(ranges)

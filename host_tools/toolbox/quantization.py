@@ -1,4 +1,4 @@
-"""`quantize`: one smaller ONNX file, with its accuracy and speed measured."""
+"""`quantize`: writes one smaller ONNX file, and measures its accuracy and speed."""
 
 import dataclasses
 import os
@@ -22,7 +22,7 @@ from host_tools.graph.files.loading import load_model, size_of
 from host_tools.models.identify import Model
 from host_tools.samples.options import has_samples
 from host_tools.toolbox.coverage import Coverage, check_mode, coverage
-from host_tools.toolbox.job import ToolJob, refuse_inaccurate, starting
+from host_tools.toolbox.job import ToolJob, open_job, refuse_inaccurate
 from host_tools.toolbox.options import check_tool_options
 from host_tools.toolbox.sources import make_buildable
 from host_tools.toolbox.speed import Speed, measure_speed
@@ -43,7 +43,7 @@ _RECIPES = {
 }
 _IF_NOT_FASTER = {
     "dynamic": "Convolutions gain only from --mode static.",
-    "static": "Small layers gain little from int8; `edge deploy` races the forms on the device.",
+    "static": "Small layers gain little from int8; `edge deploy` races the variants on the device.",
     "fp16": "fp16 is for GPUs, and otherwise only makes the file smaller.",
 }
 # Timings this close are a tie.
@@ -89,7 +89,7 @@ def quantize(
     if recipe.needs_samples and not has_samples(options):
         raise InputError("--mode static is calibrated on real inputs. Add --samples.")
     chosen = for_build(options, variants=[recipe.name])
-    with starting(model, output, ONNX, chosen) as (found, folder), BuildWorker(progress) as worker:
+    with open_job(model, output, ONNX, chosen) as (found, folder), BuildWorker(progress) as worker:
         if found.format == TFLITE:
             raise InputError(
                 "A TFLite file cannot be quantized. Give its ONNX model to: "
@@ -106,10 +106,10 @@ def quantize(
             )
         progress("Timing both")
         quick = replace(job.launch, outputs=job.original.outputs)
-        sample = job.judge.samples.feeds[0]
+        sample = job.evaluator.samples.feeds[0]
         speed = worker.call(measure_speed, quick, replace(quick, path=str(converted.path)), sample)
 
-        simplified = job.workshop.convert(RECIPES["onnx-fp32"])
+        simplified = job.builder.convert(RECIPES["onnx-fp32"])
         given, result = load_model(source.model), load_model(converted.path)
         operators = coverage(load_model(simplified.path), result, mode)
         written = write_checked(_like(given, result), Path(output), lambda _: Check("loaded"))
@@ -142,13 +142,13 @@ def warnings_for(accuracy: Accuracy, speed: Speed, mode: str) -> tuple[str, ...]
 
 
 def _find_recipe(mode: str, target: str) -> VariantRecipe:
-    # It is the only static int8 that TensorRT takes.
+    # This is the only static int8 that TensorRT takes.
     is_for_tensorrt = mode == "static" and "onnx-int8-symmetric" in find_target(target).variants
     return RECIPES["onnx-int8-symmetric"] if is_for_tensorrt else _RECIPES[check_mode(mode)]
 
 
 def _like(given: ir.Model, result: ir.Model) -> ir.Model:
-    """`result` with the header of `given`, and without the outputs that were added to judge it."""
+    """Give `result` the header of `given`, and drop the outputs added for the accuracy check."""
     held = {value.name: value for value in result.graph.outputs}
     result.graph.outputs.clear()
     result.graph.outputs.extend([held[value.name] for value in given.graph.outputs])

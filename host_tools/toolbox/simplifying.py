@@ -1,4 +1,4 @@
-"""`simplify`, with samples in the forms that a build takes."""
+"""`simplify`, taking samples in any of the formats that a build takes."""
 
 import tempfile
 from collections.abc import Collection

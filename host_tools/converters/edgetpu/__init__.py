@@ -1,1 +1,1 @@
-"""From all-integer TFLite to a file for the Coral Edge TPU."""
+"""Compiles all-integer TFLite for the Coral Edge TPU."""

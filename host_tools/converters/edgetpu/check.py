@@ -41,7 +41,7 @@ class Unmapped:
 
 
 def unmapped_operators(tflite_path: Path) -> list[Unmapped]:
-    """In running order. The first matters most: all that follows it goes to the CPU too."""
+    """List them in running order. The first matters most, since all after it runs on the CPU."""
     graph = Graph(tflite_path)
     found = Counter(
         (graph.kind(operator), reason)

@@ -26,7 +26,7 @@ _MAPPED = "Mapped to Edge TPU"
 _LOG_ROW = re.compile(r"^(\S+) +(\d+) +(\S.*?)\s*$", re.MULTILINE)
 _VERSION = re.compile(r"Edge TPU Compiler version (\S+)")
 _STREAMED = re.compile(r"streaming uncached model parameters: ([\d.]+)(\w+)")
-_MOST_CAUSES_NAMED = 4
+_MAX_CAUSES_NAMED = 4
 _LAST_CHARACTERS = 300
 
 
@@ -36,7 +36,7 @@ def to_edgetpu(source: ConverterInput) -> Converted:
     command = _command(source.folder, expected)
     shutil.copyfile(int8.path, source.folder / "model.tflite")
     source.progress("Compiling for the Edge TPU")
-    said = _compile(command, source.folder, expected)
+    output = _compile(command, source.folder, expected)
     path = source.folder / "model_edgetpu.tflite"
     mapped, on_cpu = _read_log(path.with_suffix(".log"))
     total = mapped + sum(row.count for row in on_cpu)
@@ -45,10 +45,10 @@ def to_edgetpu(source: ConverterInput) -> Converted:
             f"The Edge TPU compiler mapped none of the {total} operators: "
             f"{_listed(expected or on_cpu)}. Change or cut off the first of them."
         )
-    notes = [f"Edge TPU compiler {version}." for version in _VERSION.findall(said)[:1]]
+    notes = [f"Edge TPU compiler {version}." for version in _VERSION.findall(output)[:1]]
     if on_cpu:
         notes.append(f"{total - mapped} of {total} operators stay on the CPU: {_listed(on_cpu)}.")
-    if (streamed := _STREAMED.search(said)) and float(streamed[1]):
+    if (streamed := _STREAMED.search(output)) and float(streamed[1]):
         notes.append(
             f"{streamed[1]} {streamed[2]} of weights do not fit on the chip, and cross the bus on "
             "every call."
@@ -110,7 +110,7 @@ def _standing_in(int8: Converted, compiled: Path, notes: list[str]) -> Converted
 def _by_tensor_name(
     bindings: tuple[Binding, ...], shown: tuple[TensorSpec, ...], tensors: list[str]
 ) -> tuple[Binding, ...]:
-    """Bindings that need no signature, since the compiler may drop it."""
+    """Return bindings that need no signature, since the compiler may drop it."""
     names = {spec.name: tensor for spec, tensor in zip(shown, tensors, strict=True)}
     bindings = bindings or tuple(Binding(name, name) for name in names)
     return tuple(Binding(found.name, names[found.tensor], found.axes) for found in bindings)
@@ -159,19 +159,19 @@ def _compile(command: list[str], folder: Path, expected: list[Unmapped]) -> str:
     except (OSError, subprocess.TimeoutExpired) as cause:
         problem = getattr(cause, "strerror", None) or f"no result in {_COMPILE_SECONDS} s"
         raise ConversionError(f"The Edge TPU compiler did not run: {problem}.") from cause
-    said = done.stdout.decode(errors="replace")
+    output = done.stdout.decode(errors="replace")
     has_result = all((folder / f"model_edgetpu.{kind}").is_file() for kind in ("tflite", "log"))
     # A wrapper may hide its status, and a search prints this for attempts before one that works.
-    if done.returncode or (not has_result and "Compilation failed" in said):
-        last_words = one_line(said.strip()[-_LAST_CHARACTERS:]) or f"exit status {done.returncode}"
-        raise ConversionError(f"The Edge TPU compiler failed: {last_words} {_forecast(expected)}")
+    if done.returncode or (not has_result and "Compilation failed" in output):
+        ending = one_line(output.strip()[-_LAST_CHARACTERS:]) or f"exit status {done.returncode}"
+        raise ConversionError(f"The Edge TPU compiler failed: {ending} {_forecast(expected)}")
     if not has_result:
         raise ConversionError(
             f"The Edge TPU compiler left no result in its working folder. If {COMPILER_VARIABLE} "
             "has --out_dir or --num_segments, leave that out. If it starts a container, mount "
             "that folder: -v {folder}:/work -w /work"
         )
-    return said
+    return output
 
 
 def _read_log(log: Path) -> tuple[int, list[Unmapped]]:
@@ -194,5 +194,5 @@ def _forecast(expected: list[Unmapped]) -> str:
 
 
 def _listed(rows: list[Unmapped]) -> str:
-    more = sum(row.count for row in rows[_MOST_CAUSES_NAMED:])
-    return ", ".join(map(str, rows[:_MOST_CAUSES_NAMED])) + (f" and {more} more" if more else "")
+    more = sum(row.count for row in rows[_MAX_CAUSES_NAMED:])
+    return ", ".join(map(str, rows[:_MAX_CAUSES_NAMED])) + (f" and {more} more" if more else "")

@@ -1,1 +1,1 @@
-"""From fp32 to fp16, for GPUs."""
+"""Converts fp32 to fp16."""

@@ -23,7 +23,7 @@ from host_tools.graph.shapes import infer_shapes
 from host_tools.graph.walking import bodies, reads
 from sdk.errors import ConversionError, InferenceError
 
-# The first with `Where`, which the range probes use; TensorRT starts there too.
+# This is the first opset with `Where`, which the range probes use. TensorRT starts there too.
 _OLDEST_OPSET = 9
 _NAMES_SHOWN = 5
 
@@ -51,18 +51,18 @@ def to_fp16(source: ConverterInput) -> Converted:
             "every float32 operator of the model would overflow or vanish in fp16"
             if able
             else "no float32 operator outside If and Loop bodies, and before a final ArgMax, "
-            "TopK or NMS, has an fp16 form"
+            "TopK or NMS, can run in fp16"
         )
-    room = headroom(model, halved, samples, measured)
+    factor = headroom(model, halved, samples, measured)
     _halve(model, halved)
     path = source.folder / "model.onnx"
-    kept = [node.name or "" for node in able if node in delicate]
-    notes = _notes(kept, bool(source.calibration))
-    return Converted(path, save_model(model, path), notes=notes, headroom=room)
+    in_fp32 = [node.name or "" for node in able if node in delicate]
+    notes = _notes(in_fp32, bool(source.calibration))
+    return Converted(path, save_model(model, path), notes=notes, headroom=factor)
 
 
 def _able_nodes(model: ir.Model) -> dict[ir.Node, list[int]]:
-    """The nodes that have an fp16 form, each with the places of the inputs that then are fp16."""
+    """Return the nodes that can run in fp16, each with the indices of its fp16 inputs."""
     able, selecting = {}, selecting_nodes(model.graph)
     # Arithmetic on sizes must be exact, so only what follows from the inputs' values is changed.
     data = set(model.graph.inputs)
@@ -102,11 +102,11 @@ def _fp16_inputs(node: ir.Node, opset: int) -> list[int]:
 
 
 def _halve(model: ir.Model, nodes: dict[ir.Node, list[int]]) -> None:
-    """Every tensor keeps its name and type for those who still read it, through a Cast."""
+    """Switch `nodes` to fp16. A Cast keeps each tensor's name and type for its other readers."""
     graph, fresh = model.graph, fresh_tensor_names(model)
     halves: dict[ir.Value, ir.Value] = {}
 
-    def twin(value: ir.Value, dtype: ir.DataType) -> ir.Value:
+    def new_value(value: ir.Value, dtype: ir.DataType) -> ir.Value:
         name = fresh.like(f"{value.name}_fp16")
         return ir.Value(name=name, type=ir.TensorType(dtype), shape=value.shape)
 
@@ -118,7 +118,7 @@ def _halve(model: ir.Model, nodes: dict[ir.Node, list[int]]) -> None:
             value = node.inputs[index]
             assert value is not None
             if value not in halves:
-                halves[value] = half = twin(value, ir.DataType.FLOAT16)
+                halves[value] = half = new_value(value, ir.DataType.FLOAT16)
                 if value.const_value is None:
                     graph.insert_before(node, cast(value, half))
                 else:
@@ -126,7 +126,7 @@ def _halve(model: ir.Model, nodes: dict[ir.Node, list[int]]) -> None:
                     graph.register_initializer(half)
             node.replace_input_with(index, halves[value])
         for half in filter(is_single, node.outputs):
-            single = twin(half, ir.DataType.FLOAT)
+            single = new_value(half, ir.DataType.FLOAT)
             half.replace_all_uses_with(single, replace_graph_outputs=True)
             half.name, single.name = single.name, half.name
             half.type = ir.TensorType(ir.DataType.FLOAT16)
@@ -142,12 +142,14 @@ def _halve(model: ir.Model, nodes: dict[ir.Node, list[int]]) -> None:
     name_nodes(model)
 
 
-def _notes(kept: list[str], real_samples: bool) -> tuple[str, ...]:
+def _notes(in_fp32: list[str], real_samples: bool) -> tuple[str, ...]:
     notes = []
-    if kept:
-        more = f" and {len(kept) - _NAMES_SHOWN} more" if len(kept) > _NAMES_SHOWN else ""
-        names = ", ".join(kept[:_NAMES_SHOWN])
+    if in_fp32:
+        more = f" and {len(in_fp32) - _NAMES_SHOWN} more" if len(in_fp32) > _NAMES_SHOWN else ""
+        names = ", ".join(in_fp32[:_NAMES_SHOWN])
         notes.append(f"kept in fp32, where fp16 could overflow or vanish: {names}{more}")
     if not real_samples:
-        notes.append("ranges come from made-up inputs; --samples would show overflow on real ones")
+        notes.append(
+            "ranges come from synthetic inputs; --samples would show overflow on real ones"
+        )
     return tuple(notes)

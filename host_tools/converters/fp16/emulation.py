@@ -1,7 +1,7 @@
 """An fp32 graph that answers as an Arm core does when it computes the whole model in fp16.
 
 OpenVINO, LiteRT and ncnn round the weights too, keep no chosen node in fp32, and add up in fp16.
-With this graph the host judges all three, and needs neither those runtimes nor such a core.
+With this graph the host checks all three, and needs neither those runtimes nor such a core.
 """
 
 import math
@@ -129,7 +129,7 @@ class _Emulation:
 
 
 def _terms(node: ir.Node) -> int:
-    """How many terms each of the node's results adds up. A free size counts as one."""
+    """Return how many terms each of the node's results adds up. A free size counts as one."""
 
     def size(value: ir.Value | None) -> int:
         sizes = value.shape if value is not None and value.shape is not None else ()

@@ -1,4 +1,4 @@
-"""Finds the tensors that fp16 cannot hold, and how much room the others leave.
+"""Finds the tensors that fp16 cannot hold, and how much headroom the others leave.
 
 Running the converted model would not tell: ONNX Runtime's CPU computes it in fp32 anyway.
 """
@@ -15,21 +15,21 @@ from host_tools.graph.walking import downstream
 from sdk.errors import InferenceError
 from sdk.interface import Tensors
 
-# fp16 ends at the first, and rounds to infinity from the second on.
+# The largest fp16 number, and the value from which fp16 rounds to infinity.
 _END, _INFINITE = 65504, 65520
 # Inputs will come that are larger than any sample.
 LARGEST = _END / 4
 # Below its smallest normal number, fp16 loses digits and then gives zero.
 SMALLEST = 2.0**-14
 
-# They square their input inside, where no probe can see it.
+# These operators square their input internally, where no probe can see it.
 SQUARING = {
     *("GlobalLpPool", "GroupNormalization", "InstanceNormalization", "LayerNormalization", "LRN"),
     *("LpNormalization", "LpPool", "MeanVarianceNormalization", "RMSNormalization", "ReduceL2"),
 }
 _SUMS = {"ReduceMean", "ReduceSum"}
 _ON_THE_WAY_TO_A_DIVISOR = {"Sqrt", "Pow", "Reciprocal", "Expand", "Reshape", "Unsqueeze"}
-_MOST_DOUBLINGS = 16
+_MAX_DOUBLINGS = 16
 _SAMPLES_GROWN = 3
 
 # The largest finite magnitude of each float32 tensor. An infinity is one in fp16 too.
@@ -41,7 +41,7 @@ def is_single(value: ir.Value | None) -> bool:
 
 
 def needing_fp32(model: ir.Model, measured: Sequence[Peaks]) -> set[ir.Node]:
-    """The nodes of the main graph that read or write such a tensor."""
+    """Return the main graph's nodes that read or write a tensor which fp16 cannot hold."""
     peaks = _weight_peaks(model.graph)
     peaks.update({value: max(each[value] for each in measured) for value in measured[0]})
     delicate = {value for value, peak in peaks.items() if peak > LARGEST or 0 < peak < SMALLEST}
@@ -68,7 +68,7 @@ def headroom(
     samples: Sequence[Tensors],
     measured: Sequence[Peaks],
 ) -> float | None:
-    """The factor by which the float inputs can grow, or None if no `halved` node follows them."""
+    """Return the factor by which float inputs can grow, or None if no fp16 node follows them."""
     inputs = [each for each in model.graph.inputs if each.dtype and each.dtype.is_floating_point()]
     growing, names = downstream(model.graph, inputs), {value.name for value in inputs}
     ends = {value for node in halved for value in (*node.inputs, *node.outputs)}
@@ -81,9 +81,9 @@ def headroom(
         return max(max(peaks[v], peaks[v] ** 2 if v in squared else 0) for v in narrowed)
 
     order = sorted(range(len(samples)), key=lambda index: -largest(measured[index]))
-    most = _END / max(largest(measured[order[0]]), _END / 2**_MOST_DOUBLINGS)
+    most = _END / max(largest(measured[order[0]]), _END / 2**_MAX_DOUBLINGS)
     # Products and exponentials grow faster than the inputs, so the way there is tried in steps.
-    factors = [*(2.0**power for power in range(1, _MOST_DOUBLINGS) if 2**power < most), most]
+    factors = [*(2.0**power for power in range(1, _MAX_DOUBLINGS) if 2**power < most), most]
     loudest = [samples[index] for index in order[:_SAMPLES_GROWN]]
     grown = [
         {name: np.asarray(x * factor) if name in names else x for name, x in sample.items()}
@@ -98,7 +98,7 @@ def headroom(
 
 
 def _towards_divisor(value: ir.Value, operators: set[str]) -> Iterator[ir.Value]:
-    """What one of `operators` makes of `value`, and the steps from there to a divisor."""
+    """Yield the results of `operators` on `value`, and the steps from there to a divisor."""
     for reader in value.consumers():
         if reader.op_type in operators:
             yield reader.outputs[0]
@@ -106,7 +106,7 @@ def _towards_divisor(value: ir.Value, operators: set[str]) -> Iterator[ir.Value]
 
 
 def _is_summed_square(node: ir.Node) -> bool:
-    """A hand-written variance or norm: it overflows from 256 on, whatever the samples show."""
+    """Whether this is a hand-written variance or norm, which overflows for inputs from 256 on."""
     square = node.op_type == "Pow" or (node.op_type == "Mul" and node.inputs[0] is node.inputs[1])
     return square and any(after.op_type in _SUMS for after in node.successors())
 
@@ -121,7 +121,7 @@ def _weight_peaks(graph: ir.Graph) -> Peaks:
 
 
 def measure_peaks(model: ir.Model, samples: Sequence[Tensors]) -> list[Peaks]:
-    """Those of the inputs and the computed tensors, for each sample."""
+    """Return the peaks of the inputs and the computed tensors, for each sample."""
     graph = model.graph
     computed = [*graph.inputs, *(value for node in graph for value in node.outputs if value.name)]
     watched = {value.name: value for value in computed if is_single(value)}
@@ -135,7 +135,7 @@ def measure_peaks(model: ir.Model, samples: Sequence[Tensors]) -> list[Peaks]:
 
 
 def _with_probes(model: ir.Model, names: Sequence[str | None]) -> tuple[ir.Model, list[str]]:
-    """A copy whose outputs are the peaks of the named tensors, and those outputs' names."""
+    """Return a copy whose outputs are the peaks of the named tensors, and those outputs' names."""
     probe = model.clone()
     graph, fresh = probe.graph, fresh_tensor_names(probe)
     values = {value.name: value for node in graph for value in node.outputs}

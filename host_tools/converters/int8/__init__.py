@@ -1,1 +1,1 @@
-"""int8: static, dynamic, symmetric for TensorRT, and mixed with float where accuracy needs it."""
+"""Converts to int8: static, dynamic, or mixed with float where accuracy needs it."""

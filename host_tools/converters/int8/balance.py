@@ -1,7 +1,7 @@
-"""Evens out the channels of the tensors between convolutions, with the same answers.
+"""Evens out the channels of the tensors between convolutions, without changing the answers.
 
-All of a tensor shares one int8 scale, so a quiet channel gets few steps. The convolutions that
-write a channel can make it louder, if those that read it make up for that. It costs no time.
+A tensor has one int8 scale, so a channel of small values gets few steps. The convolutions that
+write the channel can scale it up, if those that read it scale it down again. That costs no time.
 """
 
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ from sdk.interface import Array, Tensors
 
 # Each of these passes on a channel's positive factor.
 _CHANNELWISE = ("Relu", "LeakyRelu", "MaxPool", "AveragePool", "GlobalAveragePool")
-# A channel that the samples hardly woke may be as loud as the others on the next input.
-_QUIETEST = 16
+# The gain is limited, since a channel that is small on the samples may be large on the next input.
+_MAX_GAIN = 16
 _DEPTHWISE_STRENGTH = 0.75
 
 
@@ -30,14 +30,14 @@ class _Stream:
     values: list[ir.Value] = field(default_factory=list)
     writers: list[ir.Node] = field(default_factory=list)
     readers: list[ir.Node] = field(default_factory=list)
-    # Something else writes or reads one of them.
+    # True if another kind of node writes or reads one of the tensors, so that none can be scaled.
     is_pinned: bool = False
 
 
 def balance_channels(
     model: ir.Model, samples: Sequence[Tensors], strength: float, folder: Path
 ) -> None:
-    """`strength` is the share of the unevenness that moves into the readers' weights."""
+    """Rescale channels in place. `strength` is the share of unevenness that moves into weights."""
     streams = [stream for stream in _streams(model.graph) if not stream.is_pinned]
     # What a Relu cuts off is never quantized.
     watched = [
@@ -60,7 +60,7 @@ def _gains(stream: _Stream, peaks: Sequence[Array], strength: float) -> Array:
     # A depthwise convolution has a scale for each channel, so uneven weights do it no harm.
     is_depthwise = all(weights_of(node).shape[1] == 1 for node in stream.readers)
     power = max(strength, _DEPTHWISE_STRENGTH) if is_depthwise else strength
-    return np.asarray(np.maximum(shares, 1 / _QUIETEST) ** -power, np.float32)
+    return np.asarray(np.maximum(shares, 1 / _MAX_GAIN) ** -power, np.float32)
 
 
 def _amplify(editor: Editor, stream: _Stream, gains: Array) -> None:
@@ -91,7 +91,7 @@ def _streams(graph: ir.Graph) -> list[_Stream]:
 
 def _stream_of(start: ir.Value, graph: ir.Graph) -> _Stream:
     stream, seen = _Stream([start]), {start}
-    for value in stream.values:  # It grows on the way.
+    for value in stream.values:  # The list grows during the loop.
         writer, linked = value.producer(), []
         if writer and _is_convolution(writer):
             stream.writers.append(writer)
@@ -113,7 +113,7 @@ def _stream_of(start: ir.Value, graph: ir.Graph) -> _Stream:
 
 
 def _carried(node: ir.Node) -> list[ir.Value]:
-    """The inputs whose factor the node's one output has too."""
+    """Return the inputs whose scale factor the node passes on to its one output."""
     inputs = [value for value in node.inputs if value is not None]
     if node.domain or len(node.outputs) != 1:
         return []

@@ -75,7 +75,7 @@ class DynamicInt8:
         self._rounded = round_weights(model, self.layers, samples, top_step(seven_bits), folder)
 
     def finish(self, folder: Path, in_float: Collection[str] = ()) -> Converted:
-        """The variant's file, and its fallback."""
+        """Write the variant's file and its fallback."""
         model, names = self.model.clone(), {node.name for node in self.layers} - {*in_float}
         layers = [node for node in model.graph if node.name in names]
         self._rounded.apply(layers)
@@ -112,7 +112,7 @@ class DynamicInt8:
         return replace(converted, notes=(note,) if self._bypasses else ())
 
     def imitate(self, layer: ir.Node, edit: Editor) -> list[ir.Node]:
-        """Float nodes that compute what the layer, in a copy of the model, does in int8."""
+        """Return float nodes that compute what the layer, in a copy of the model, does in int8."""
         whole = edit.node("DynamicQuantizeLinear", [data_of(layer)], "whole", results=3)
         restored = edit.node("DequantizeLinear", whole.outputs, "restored")
         weights = self._rounded.weights_for(layer, top_step(self._seven_bits))
@@ -126,7 +126,7 @@ def _layers(model: ir.Model, op_types: tuple[str, ...]) -> list[ir.Node]:
 
 
 def _is_plain_product(gemm: ir.Node) -> bool:
-    """The quantizer leaves any other Gemm in float, so rounding its weights would only harm."""
+    """Whether the quantizer takes this Gemm. Rounding the weights of others would only harm."""
     factors = {gemm.attributes.get_float(name, 1.0) for name in ("alpha", "beta")}
     return factors == {1} and not gemm.attributes.get_int("transA")
 

@@ -1,6 +1,7 @@
-"""An int8 variant's fallback: the same whole-number weights, with every activation in float.
+"""Writes an int8 variant's fallback: the same int8 weights, with every activation in float.
 
-It clips nothing. Its tensors have the names and bytes of the variant's, so it travels as a delta.
+The fallback clips nothing. Its weights have the same names and bytes as the variant's, so it is
+sent as a small delta.
 """
 
 from collections.abc import Iterable
@@ -15,7 +16,7 @@ from host_tools.converters.int8.qdq import output_axis, weight_steps, whole_step
 
 
 def write_in_float(model: ir.Model, layers: Iterable[ir.Node], top: int, path: Path) -> Converted:
-    """Changes `model`, whose `layers` have their rounded weights already."""
+    """Write the fallback by modifying `model`, whose `layers` have rounded weights already."""
     edit = Editor(model)
     restored: dict[tuple[ir.Value | None, int], ir.Value] = {}
     for layer in layers:

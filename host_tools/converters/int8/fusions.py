@@ -1,4 +1,4 @@
-"""Restates parts of a model in forms that run faster in int8. Every operator stays standard."""
+"""Rewrites parts of a model so that they run faster in int8. Every operator stays standard."""
 
 import math
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ def fuse_for_dynamic(model: ir.Model) -> None:
 
 
 def fuse_for_static(model: ir.Model) -> dict[ir.Value, float]:
-    """Returns the tensors whose values make no difference below a floor, each with its floor."""
+    """Rewrite `model`. Return the tensors whose values do not matter below a floor, with it."""
     edit = Editor(model)
     kinds = ((_gelus, _GELU_FLOOR), (_silus, _SILU_FLOOR), (_hard_swishes, _HARD_SWISH_FLOOR))
     floors = {each.source: floor for find, floor in kinds for each in find(model) if each.is_alone}
@@ -88,7 +88,7 @@ class _Steps:
         return result
 
     def finish(self, result: ir.Value) -> None:
-        """The names stay, for `edge compare --layers` to pair."""
+        """Replace the old node, keeping its names so that `edge compare --layers` can pair them."""
         if writer := result.producer():
             writer.name = self._last.name
         self._edit.replace(self._last, result)
@@ -111,7 +111,7 @@ def _is_near(value: ir.Value | None, number: float) -> bool:
 
 
 def _scaled_from(value: ir.Value | None, factor: float) -> ir.Value | None:
-    """The tensor of which `value` is `factor` times."""
+    """Return the tensor that gives `value` when multiplied by `factor`, if there is one."""
     writer = value.producer() if value else None
     if writer is None:
         return None
@@ -122,7 +122,7 @@ def _scaled_from(value: ir.Value | None, factor: float) -> ir.Value | None:
 
 
 def _gelus(model: ir.Model) -> Iterator[_Activation]:
-    """x * (1 + erf(x / sqrt(2))), which exporters halve before, halve after or leave doubled."""
+    """Find x * (1 + erf(x / sqrt(2))), which exporters halve before, halve after or not at all."""
     for erf in _nodes(model, "Erf"):
         source, plus = _scaled_from(data_of(erf), 0.5**0.5), sole_reader(erf.outputs[0])
         if not (source and plus and _is_near(_other_operand(plus, "Add", erf.outputs[0]), 1)):
@@ -147,7 +147,7 @@ def _has_readers(value: ir.Value, count: int) -> bool:
 
 
 def _restate_with_tanh(gelu: _Activation, edit: Editor) -> None:
-    """It is within 0.0005, and runtimes know this spelling and have a quicker kernel for it."""
+    """Use GELU's tanh approximation, which is within 0.0005 and has a faster kernel."""
     x, step = gelu.source, _Steps(gelu.last, edit)
     cubic = step("Add", x, step("Mul", step("Pow", x, 3), 0.044715))
     gate = step("Add", step("Tanh", step("Mul", cubic, math.sqrt(2 / math.pi))), 1)
@@ -175,7 +175,7 @@ def _hard_swishes(model: ir.Model) -> Iterator[_Activation]:
 
 
 def _restate_with_clip(swish: _Activation, edit: Editor) -> None:
-    """These steps have int8 kernels."""
+    """Rewrite HardSwish in operators that have int8 kernels."""
     x, step = swish.source, _Steps(swish.last, edit)
     step.finish(step("Mul", step("Mul", x, step("Clip", step("Add", x, 3), 0, 6)), 1 / 6))
 
@@ -190,7 +190,7 @@ def _restate_as_pool(node: ir.Node, edit: Editor) -> None:
 
 
 def _absorb_alpha(gemm: ir.Node, edit: Editor) -> None:
-    """In int8, ONNX Runtime 1.19 would multiply the bias by it too."""
+    """Fold alpha into the weights. In int8, ONNX Runtime 1.19 would apply it to the bias too."""
     alpha, weights = gemm.attributes.get_float("alpha", 1.0), constant_of(gemm.inputs[1])
     if alpha != 1 and weights is not None:
         edit.set_constant(gemm, 1, weights * np.float32(alpha))

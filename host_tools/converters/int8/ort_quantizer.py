@@ -16,19 +16,19 @@ from host_tools.graph.files.saving import needs_weights_file, save_model
 # A function of the source's path and the result's, and of `use_external_data_format`.
 Quantizer = Callable[..., None]
 
-# A quantizer searches all of its model for each tensor, so its time grows with the square.
+# A quantizer searches its whole model for each tensor, so its time is quadratic in the layers.
 LAYERS_AT_ONCE = 128
 
 
 @contextmanager
 def quantized(quantizer: Quantizer, model: ir.Model, folder: Path) -> Iterator[ir.Model]:
-    """A quantized copy. Its weights may be in files that last only as long as the context."""
+    """Yield a quantized copy. Its weights may be in files that last only as long as the context."""
     # Windows cannot delete weights that are still mapped. They go with `folder`.
     with tempfile.TemporaryDirectory(dir=folder, ignore_cleanup_errors=True) as scratch:
         before, after = Path(scratch, "float.onnx"), Path(scratch, "quantized.onnx")
         save_model(model, before)
         level = logging.root.manager.disable
-        logging.disable(logging.WARNING)  # It advises on steps that have been taken.
+        logging.disable(logging.WARNING)  # It advises steps that are done already.
         try:
             quantizer(before, after, use_external_data_format=needs_weights_file(model))
         finally:
@@ -63,7 +63,7 @@ def _model_of(layers: Sequence[ir.Node], model: ir.Model) -> ir.Model:
 
 
 class _Splicer:
-    """Parts that share a weight or an input give its int8 form one name, and it is kept once."""
+    """Splices quantized parts into a model. A weight or input that parts share is kept once."""
 
     def __init__(self, model: ir.Model) -> None:
         self._edit = Editor(model)

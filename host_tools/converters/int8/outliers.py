@@ -1,4 +1,4 @@
-"""Takes a matrix product's few outsized input channels around it, in float.
+"""Routes a matrix product's few outsized input channels around it, in float.
 
 All of a tensor shares one int8 scale. In transformers a handful of channels are tens of times
 larger than the others, and leave those with a few steps each (the finding of LLM.int8).
@@ -16,12 +16,12 @@ from host_tools.converters.int8.calibration.activations import channel_peaks
 from host_tools.converters.int8.rounding import owns_weights
 from sdk.interface import Array, Tensors
 
-# Against the peak of the median channel: what makes a layer worth the extra steps, and an outlier.
+# In multiples of the median channel's peak: when a layer needs a bypass, and what is an outlier.
 _LOPSIDED = 8
 _OUTSIZED = 3
 # The float product stays a sliver of the work.
-_MOST_CHANNELS = 16
-_MOST_SHARE = 1 / 16
+_MAX_CHANNELS = 16
+_MAX_SHARE = 1 / 16
 
 
 def bypass_outliers(model: ir.Model, samples: Sequence[Tensors], folder: Path) -> list[ir.Node]:
@@ -32,7 +32,7 @@ def bypass_outliers(model: ir.Model, samples: Sequence[Tensors], folder: Path) -
     peaks = channel_peaks(model, map(data_of, layers), samples, folder, axis=-1)
     edit = Editor(model)
     bypasses: list[ir.Node] = []
-    # Found first, since a bypass hands the layer's readers another tensor.
+    # Collect the readers first, since a bypass hands them another tensor.
     readers = defaultdict(list)
     for node in layers:
         readers[data_of(node)].append(node)
@@ -44,7 +44,7 @@ def bypass_outliers(model: ir.Model, samples: Sequence[Tensors], folder: Path) -
 
 def _outliers(peaks: Array) -> Array:
     usual = np.median(peaks)
-    most = min(_MOST_CHANNELS, int(len(peaks) * _MOST_SHARE))
+    most = min(_MAX_CHANNELS, int(len(peaks) * _MAX_SHARE))
     largest = np.argsort(-peaks, kind="stable")[: most if peaks.max() > _LOPSIDED * usual else 0]
     return np.sort(largest[peaks[largest] > _OUTSIZED * usual])
 

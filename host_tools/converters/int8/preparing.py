@@ -1,4 +1,4 @@
-"""What static and dynamic int8 share: the model made ready, and the range of its weights."""
+"""Prepares a model for static or dynamic int8, and chooses the range of its weights."""
 
 import contextlib
 from pathlib import Path
@@ -48,13 +48,13 @@ def require_samples(source: ConverterInput) -> None:
 
 
 def top_step(seven_bits: bool) -> int:
-    """The whole number that the quantizer gives to each channel's largest weight."""
+    """Return the integer that the quantizer gives to each channel's largest weight."""
     limits = get_qmin_qmax_for_qType(onnx.TensorProto.INT8, seven_bits, symmetric=True)
     return int(limits[1])
 
 
 def load_float_model(path: Path) -> ir.Model:
-    """The model with named nodes, typed tensors, plain weights and an opset that has int8."""
+    """Load a model with named nodes, typed tensors, plain weights and an opset that has int8."""
     model = load_model(path)
     if lowest_precision(model) == "int8":
         raise NotApplicableError("the model is quantized already")

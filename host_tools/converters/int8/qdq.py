@@ -1,7 +1,7 @@
-"""Writes static int8 in QDQ form: standard operators, which a runtime fuses into int8 kernels.
+"""Writes static int8 in QDQ format: standard operators, which a runtime fuses into int8 kernels.
 
-ONNX Runtime's own quantizer calibrates anew and walks every channel in Python each time. A search
-needs many forms of one model, so this writes them from ranges that are known already.
+ONNX Runtime's own quantizer calibrates again and walks every channel in Python each time. A search
+needs many candidates of one model, so this module writes them from ranges that are known already.
 """
 
 from collections.abc import Collection
@@ -30,18 +30,18 @@ _LARGEST_BIAS = 2**30
 
 
 def activations_of(node: ir.Node) -> list[ir.Value]:
-    """The inputs that are uint8 when the node is."""
+    """Return the inputs that are uint8 when the node is quantized."""
     inputs = node.inputs if node.op_type in ("Add", "Mul", "Concat") else node.inputs[:1]
     return [value for value in inputs if value is not None]
 
 
 def results_of(node: ir.Node) -> list[ir.Value]:
-    """The tensors that are uint8 because the node is."""
+    """Return the results that are uint8 when the node is quantized."""
     if node.op_type in ("Gemm", "MatMul"):  # Their kernels write floats, which spares a rounding.
         return []
     clamp = sole_reader(node.outputs[0])
     if clamp and node.op_type not in MOVERS and _is_clamp(clamp):
-        # It melts into the node, whose range then spends nothing on what is cut off.
+        # The clamp fuses into the node, whose range then spends nothing on what is cut off.
         return list(clamp.outputs)
     return list(node.outputs)
 
@@ -101,7 +101,7 @@ class _Writer:
             self._editor.take_over(value, pair[-1].outputs[0], but=pair)
 
     def keep_float(self, layer: ir.Node) -> None:
-        """ONNX Runtime quantizes a float layer between two pairs by itself, and coarsely."""
+        """Stop ONNX Runtime from quantizing a float layer between two QDQ pairs, as it would."""
         readers = [
             reader for value in results_of(layer) or layer.outputs for reader in value.consumers()
         ]
@@ -109,7 +109,7 @@ class _Writer:
             copy = self._editor.before(layer, "Sum", [data_of(layer)], f"{layer.name}_in_float")
             layer.replace_input_with(0, copy)
         if layer.op_type == "Resize" and (data := data_of(layer)).const_value is None:
-            # It also turns channels last, which such a Resize fails on, but not past a Reshape.
+            # ONNX Runtime also moves channels last, which breaks such a Resize. A Reshape stops it.
             shape = self._editor.before(layer, "Shape", [data], f"{layer.name}_shape")
             same = self._editor.before(layer, "Reshape", [data, shape], f"{layer.name}_as_is")
             layer.replace_input_with(0, same)
@@ -150,7 +150,7 @@ class _Writer:
         if bias is not None or key not in self._weights:
             steps = weight_steps(weights, axis, self._top)
             scale = steps.ravel()
-            if bias is not None:  # A channel that is all but dead must still fit it in 32 bits.
+            if bias is not None:  # Even a nearly dead channel must fit its bias in 32 bits.
                 scale = np.maximum(scale, np.abs(bias / input_scale) / np.float32(_LARGEST_BIAS))
             whole = whole_steps(weights, scale.reshape(steps.shape))
             self._weights[key] = (self._per_channel(node, 1, whole, scale, axis), scale)
@@ -176,13 +176,13 @@ class _Writer:
 
 
 def output_axis(node: ir.Node) -> int:
-    """The axis of a layer's weights that runs over its output channels."""
+    """Return the axis of a layer's weights that runs over its output channels."""
     is_first = node.op_type == "Conv" or node.attributes.get_int("transB")
     return 0 if is_first else weights_of(node).ndim - 1
 
 
 def weight_steps(weights: Array, axis: int, top: int) -> Array:
-    """The step of each output channel, shaped to divide the weights."""
+    """Return the step of each output channel, shaped to divide the weights."""
     others = tuple(other for other in range(weights.ndim) if other != axis)
     peaks = np.abs(weights).max(others, initial=0, keepdims=True)
     return np.asarray(np.maximum(peaks / np.float32(top), SMALLEST_STEP), np.float32)

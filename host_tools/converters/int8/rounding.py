@@ -27,7 +27,7 @@ _INPUTS_AT_ONCE = 32
 
 
 def owns_weights(node: ir.Node) -> bool:
-    """Whether the weights of this Conv, Gemm or MatMul can be changed for its sake alone."""
+    """Whether this Conv, Gemm or MatMul has weights that no other node reads."""
     if node.op_type not in ("Conv", "Gemm", "MatMul"):
         return False
     activations, weights = node.inputs[:2]
@@ -48,7 +48,7 @@ class Rounded(dict[str, Array]):
                 value.const_value = ir.tensor(self[node.name], name=value.name)
 
     def weights_for(self, layer: ir.Node, top: int) -> Array:
-        """What the layer computes with in int8. If it is not listed, the nearest steps."""
+        """Return the layer's weights as int8 has them. An unlisted layer is rounded to nearest."""
         weights = self.get(layer.name or "", weights_of(layer))
         axis = output_axis(layer)
         steps = weight_steps(weights, axis, top)
@@ -56,7 +56,7 @@ class Rounded(dict[str, Array]):
 
 
 class Rounding:
-    """Learns from the inputs of `nodes`, for each of `samples` in turn."""
+    """Gathers the inputs of `nodes` over a number of `samples`, and then rounds their weights."""
 
     def __init__(self, nodes: Sequence[ir.Node], samples: int) -> None:
         self._layers = [_Layer(node) for node in nodes if owns_weights(node)]
@@ -68,7 +68,7 @@ class Rounding:
             layer.observe(tensors[data_of(layer.node)], self._rows, self._random)
 
     def weights(self, top: int) -> Rounded:
-        """On whole steps from `-top` to `top` per channel."""
+        """Round each channel to whole steps from `-top` to `top`."""
         return Rounded({layer.node.name or "": layer.round(top) for layer in self._layers})
 
 
@@ -128,7 +128,7 @@ class _Layer:
         return np.ascontiguousarray(rounded)
 
     def _windows(self, values: Array) -> Array:
-        """What the kernel covers at each position, as (batch, *position, channel, *kernel)."""
+        """Return the kernel's window at each position, as (batch, *position, channel, *kernel)."""
         kernel = self._shape[2:]
         dilations = self.node.attributes.get_ints("dilations") or [1] * len(kernel)
         reach = [(size - 1) * step + 1 for size, step in zip(kernel, dilations, strict=True)]
@@ -139,7 +139,7 @@ class _Layer:
         return np.moveaxis(taps, 1, values.ndim - 1)
 
     def _in_blocks(self, rows: Array) -> Array:
-        """From (rows, groups, width) to (all blocks, rows, size)."""
+        """Reshape (rows, groups, width) to (all blocks, rows, size)."""
         padded = np.pad(rows, [(0, 0), (0, 0), (0, self._blocks * self._size - self._width)])
         return np.ascontiguousarray(padded.reshape(len(rows), -1, self._size).swapaxes(0, 1))
 
@@ -152,7 +152,7 @@ class _Layer:
             self._waiting = []
 
     def _feedback(self) -> Array:
-        """At [block, later, earlier]: how much of an earlier error a later weight takes up."""
+        """Return the share of an error that a later weight takes up, at [block, later, earlier]."""
         moments = self._moments.astype(np.float64)
         diagonal = np.einsum("bii->bi", moments)
         # The fewer rows were seen, the less their correlations are believed.

@@ -60,7 +60,7 @@ def to_static_int8(source: ConverterInput) -> Converted:
 
 
 def weighted_layers(model: ir.Model) -> list[ir.Node]:
-    """Without those that decode the results, such as a detector's distances from their bins."""
+    """Return the layers to quantize, leaving out those that only decode the results."""
     layers = [node for node in model.graph if node.op_type in WEIGHTED and has_weights(node)]
     decoding = set(selecting_nodes(model.graph)) | _last_steps(model.graph)
     layers = [node for node in layers if node not in decoding]
@@ -70,7 +70,7 @@ def weighted_layers(model: ir.Model) -> list[ir.Node]:
 
 
 def _last_steps(graph: ir.Graph) -> set[ir.Node]:
-    """What follows the last layers that have more than a few weights."""
+    """Return the nodes after the last layers that have more than a few weights."""
     sizes = {n: weights_of(n).size for n in graph if n.op_type in WEIGHTED and has_weights(n)}
     large = [node for node, size in sizes.items() if size > _FEW_WEIGHTS]
     earlier = ancestry(value for node in large for value in node.outputs)[0]
@@ -107,9 +107,9 @@ class StaticInt8:
         self.ranges: Ranges = {value.name or "": covered for value, covered in ranges.items()}
 
     def clipped(self) -> Self:
-        """With least-squares ranges between convolutions, where a rare extreme is one pixel.
+        """Return the plan with least-squares ranges between convolutions.
 
-        At either end of the model a rare large value may be the very answer.
+        There a rare extreme is one pixel, but at either end of the model it may be the answer.
         """
         convolutions = [node for node in self.layers if node.op_type == "Conv"]
         after = downstream(self.model.graph, (node.outputs[0] for node in convolutions))
@@ -122,7 +122,7 @@ class StaticInt8:
         return plan
 
     def other_calibrations(self) -> dict[str, Self]:
-        """The same plan with the ranges of each other calibrator, by its name."""
+        """Return the same plan with the ranges of each other calibrator, by its name."""
         some = spread(self._samples, _SAMPLES_FOR_A_HISTOGRAM)
         seen = watch(self.model, self._values, some, self._folder)
         named = ({value.name or "": array for value, array in each.items()} for each in seen)
@@ -133,7 +133,7 @@ class StaticInt8:
         return plans
 
     def finish(self, folder: Path, in_float: Collection[str] = ()) -> Converted:
-        """The variant's file, and its fallback."""
+        """Write the variant's file and its fallback."""
         fallback = write_in_float(*self._rounded_copy(in_float), self._top, folder / "float.onnx")
         return replace(self.write(folder / "model.onnx", in_float), in_float=fallback)
 
@@ -153,7 +153,7 @@ class StaticInt8:
         return save_tidily(model, path)
 
     def imitate(self, layer: ir.Node, edit: Editor) -> list[ir.Node]:
-        """Float nodes that compute what the layer, in a copy of the model, does in int8."""
+        """Return float nodes that compute what the layer, in a copy of the model, does in int8."""
         own = next(node for node in self.layers if node.name == layer.name)
 
         def round_trip(value: ir.Value, like: ir.Value) -> list[ir.Node]:
@@ -173,7 +173,7 @@ class StaticInt8:
 
 
 def _on_the_way(graph: ir.Graph, layers: Collection[ir.Node]) -> list[ir.Node]:
-    """The nodes with int8 kernels that lead to one of the convolutions among `layers`.
+    """Return the nodes with int8 kernels that lead to a convolution among `layers`.
 
     What follows the last layers stays in float. It costs little, and it is where a detector joins
     coordinates in the hundreds to scores below one, which no single int8 range can hold.
@@ -193,7 +193,7 @@ def _has_kernel(node: ir.Node) -> bool:
 
 
 def _joints(graph: ir.Graph, layers: Collection[ir.Node]) -> set[ir.Node]:
-    """The nodes between `layers` that are int8 too: those that spare a trip through float."""
+    """Return the nodes between `layers` to quantize too, where that avoids a trip through float."""
     chosen = set(_on_the_way(graph, layers))
     while True:
         whole = {value for node in (*layers, *chosen) for value in results_of(node)}

@@ -1,1 +1,1 @@
-"""What TensorRT needs: its own kind of int8, and engine files."""
+"""Makes TensorRT's own kind of int8, and its engine files."""

@@ -1,4 +1,4 @@
-"""What TensorRT would refuse in a model, told without TensorRT.
+"""Finds what TensorRT would refuse in a model, without running TensorRT.
 
 The facts are from NVIDIA's ONNX parser for TensorRT 8.5 or 10.15, whichever is stricter. A model
 that passes may still fail to build; the device has the last word.
@@ -27,7 +27,7 @@ _NEVER = {
     *("TfIdfVectorizer", "Unique"),
 }
 _NEVER_FAMILIES = ("Optional", "Sequence", "String")
-# Of opset 17 or before, and yet not in TensorRT 8.5.
+# These operators are of opset 17 or before, and yet not in TensorRT 8.5.
 _LATER = {
     *("BlackmanWindow", "CastLike", "HammingWindow", "HannWindow", "Hardmax", "IsInf"),
     *("LayerNormalization", "STFT"),
@@ -48,7 +48,7 @@ _UNSIGNED_OR_WIDE = {ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16, i
 
 
 def unsupported(model: ir.Model) -> list[str]:
-    """One line for each kind of obstacle, with the nodes that have it. Empty if none is known."""
+    """Return one line for each known kind of obstacle, with the nodes that have it."""
     fixed = constants(model.graph)
     ends = [
         f"{value.name!r} is {kind}, which TensorRT cannot take or give"

@@ -49,10 +49,10 @@ def build_engine(
     samples: Sequence[Tensors] = (),
     progress: Progress = ignore_progress,
 ) -> BuiltEngine:
-    """A float32 model is first converted to `precision`, for which int8 needs `samples`.
+    """Build an engine. A float32 model is first converted to `precision`; int8 needs `samples`.
 
-    Inputs that vary get room around `example_shapes` and the samples' shapes. The engine's answers
-    are not compared here.
+    Inputs that vary get a range around `example_shapes` and the samples' shapes. The engine's
+    answers are not compared here.
     """
     if precision not in _CONVERTERS:
         raise InputError(f"There is no precision {precision!r}. {suggest(precision, _CONVERTERS)}")
@@ -74,7 +74,7 @@ def build_engine(
                 converted = convert(source)
             except NotApplicableError as cause:
                 raise ConversionError(
-                    f"The model has no {precision} form: {cause}. Give --precision fp32."
+                    f"The model cannot be converted to {precision}: {cause}. Give --precision fp32."
                 ) from cause
         if narrowing := narrowing_problem(model, "TensorRT"):
             raise ConversionError(narrowing)

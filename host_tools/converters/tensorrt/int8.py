@@ -1,4 +1,4 @@
-"""int8 in the one form that TensorRT builds: signed, around zero, on the inputs of each layer."""
+"""Quantizes as TensorRT requires: signed int8 around zero, on the inputs of each layer."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -29,12 +29,12 @@ from sdk.interface import Tensors
 
 _FOR_TENSORRT = {
     "ActivationSymmetric": True,
-    # It refuses an int32 bias.
+    # TensorRT refuses an int32 bias.
     "QuantizeBias": False,
     # Version 8 refuses int8 weights, so they stay float in the file, each behind its own pair.
     "AddQDQPairToWeight": True,
     "DedicatedQDQPair": True,
-    # It fuses a layer with its activation only if nothing stands between them.
+    # TensorRT fuses a layer with its activation only if nothing stands between them.
     "OpTypesToExcludeOutputQuantization": ["Conv", "Gemm", "MatMul"],
 }
 
@@ -76,7 +76,7 @@ def _quantize_layers(source: ConverterInput) -> Converted:
 
 
 def _detach_unusual_biases(model: ir.Model, layers: Sequence[ir.Node]) -> None:
-    """The quantizer drops a Gemm's beta, and fails on a bias that is not one for each channel."""
+    """Move a bias into an Add if the quantizer would drop its beta, or fail on its shape."""
     edit = Editor(model)
     for gemm in layers:
         bias, beta = constant_of(operand(gemm, 2)), gemm.attributes.get_float("beta", 1.0)
@@ -93,7 +93,7 @@ def _detach_unusual_biases(model: ir.Model, layers: Sequence[ir.Node]) -> None:
 
 
 def _quantize_shortcuts(model: ir.Model) -> None:
-    """With its shortcut in int8 too, TensorRT runs a residual block's end as one int8 kernel."""
+    """Quantize residual shortcuts, so that TensorRT runs a block's end as one int8 kernel."""
     graph, fresh = model.graph, fresh_tensor_names(model)
     for node in [node for node in graph if node.op_type == "Add"]:
         for branch, shortcut in (node.inputs, node.inputs[::-1]):

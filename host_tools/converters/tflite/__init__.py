@@ -1,1 +1,1 @@
-"""From ONNX to TFLite, in float or all in integers."""
+"""Converts ONNX to TFLite, in float or all in integers."""

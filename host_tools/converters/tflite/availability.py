@@ -6,7 +6,7 @@ import sysconfig
 from host_tools.converters.base import NotApplicableError
 from host_tools.converters.tools import needs_extra
 
-# The oldest for which the converter's ONNX Runtime has a wheel.
+# The oldest macOS for which the converter's ONNX Runtime has a wheel.
 _OLDEST_MACOS = 14
 
 
@@ -25,7 +25,7 @@ def require_converter_wheels() -> None:
 
 
 def _without_litert() -> str | None:
-    # By what Python was built for, since one for x86 also runs on Arm Macs and Arm Windows.
+    # Go by Python's own platform, since an x86 Python also runs on Arm Macs and Arm Windows.
     system, build = platform.system(), sysconfig.get_platform()
     if system == "Darwin":
         return None if platform.machine() == "arm64" else "Intel Macs, or Intel Python on a Mac"

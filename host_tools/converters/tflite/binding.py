@@ -24,13 +24,13 @@ from sdk.runtimes.runner import Runner, RunnerConfig
 
 _MAX_MAPPINGS = 256
 _PROBES = 3
-# Shares of an output's spread. They tell a wrong mapping from rounding; accuracy is judged later.
+# These shares of an output's spread tell a wrong mapping from rounding. Accuracy is checked later.
 FLOAT_TOLERANCE = 0.01
 INT8_TOLERANCE = 0.5
 
 
 def bind(source: ConverterInput, path: Path, tolerance: float = FLOAT_TOLERANCE) -> Converted:
-    """`path` with the bindings under which it answers as the source does."""
+    """Return `path` with the bindings under which it gives the source's answers."""
     file = describe(path)
     probes = _probes(source)
     runtime = (format_by_magic(check_file(source.path)) or ONNX).runtime
@@ -39,19 +39,21 @@ def bind(source: ConverterInput, path: Path, tolerance: float = FLOAT_TOLERANCE)
     )
     expected = [original.run(feeds) for feeds in probes]
     choices = [list(fits(s.name, probes[0][s.name].shape, file.inputs)) for s in source.inputs]
-    trials = []
+    mappings = []
     try:
         for inputs in itertools.islice(itertools.product(*choices), _MAX_MAPPINGS):
             if len({binding.tensor for binding in inputs}) == len(file.inputs):
                 runner = _open(source, Converted(path, input_bindings=inputs), file.outputs)
                 answers = [runner.run(feeds) for feeds in probes]
-                trials.append((inputs, [_best(s.name, expected, answers) for s in source.outputs]))
-        if not trials:
+                mappings.append(
+                    (inputs, [_best(s.name, expected, answers) for s in source.outputs])
+                )
+        if not mappings:
             raise ConversionError(
                 f"The TFLite file takes {_listed(file.inputs)}, which does not fit the model's "
                 f"{_listed(source.inputs)}."
             )
-        inputs, outputs = min(trials, key=lambda trial: sum(error for error, _ in trial[1]))
+        inputs, outputs = min(mappings, key=lambda mapping: sum(error for error, _ in mapping[1]))
         error, worst = max(outputs, key=lambda output: output[0])
         if error > tolerance:
             raise ConversionError(
@@ -71,7 +73,7 @@ def open_bound(source: ConverterInput, converted: Converted) -> Runner:
 
 
 def single_rows(source: ConverterInput, samples: Sequence[Tensors]) -> Iterator[Tensors]:
-    """Each sample's rows, as feeds with a batch of one."""
+    """Yield each sample's rows, as feeds with a batch of one."""
     batched = batched_inputs(source.inputs)
     for feeds in samples:
         for row in range(min((len(feeds[name]) for name in batched), default=1)):
@@ -94,7 +96,7 @@ def _open(source: ConverterInput, converted: Converted, outputs: tuple[TensorSpe
 
 
 def _probes(source: ConverterInput) -> list[Tensors]:
-    """Examples with their floats disturbed, since a blank or symmetric one fits any layout."""
+    """Return examples with noise added, since a blank or symmetric one fits any layout."""
     random = np.random.default_rng(0)
     rows = itertools.islice(itertools.cycle(single_rows(source, source.examples)), _PROBES)
     return [{name: disturbed(array, random) for name, array in feeds.items()} for feeds in rows]
@@ -124,7 +126,7 @@ def _confirm_batch(
     probes: list[Tensors],
     tolerance: float,
 ) -> None:
-    """The runner serves a batch row by row, which is right only if rows never meet."""
+    """Check that rows are independent, since the runner serves a batch one row at a time."""
     batched = batched_inputs(source.inputs)
     if not batched:
         return

@@ -1,4 +1,4 @@
-"""What keeps a model from becoming TFLite, as far as can be told without converting it."""
+"""Finds what keeps a model from becoming TFLite, as far as is known without converting it."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -40,12 +40,12 @@ CONVERTIBLE = frozenset(_CONVERTIBLE.split())
 
 
 def unconvertible(model: ir.Model) -> list[str]:
-    """A sentence for each cause. With none, the converter may yet refuse an operator's options."""
+    """Return a sentence for each obstacle. The converter may still refuse an operator's options."""
     return [*shape_problems(input_specs(model)), *graph_problems(model)]
 
 
 def shape_problems(inputs: Sequence[TensorSpec]) -> list[str]:
-    """Only a batch may vary: the first dimension, of one size for all the inputs that have it."""
+    """Report the inputs that vary in anything but one shared batch size on the first axis."""
     batches = {spec.shape[0] for spec in inputs if spec.shape and isinstance(spec.shape[0], str)}
     first_fixed = 1 if len(batches) == 1 else 0
     problems = []
@@ -75,8 +75,8 @@ def graph_problems(model: ir.Model) -> list[str]:
         first = next(node for node in unknown if node.op_type == kind)
         where = f"it makes '{first.outputs[0].name}'" + (f"; {count} nodes" if count > 1 else "")
         problems.append(
-            f"The operator {kind} has no TFLite form ({where}). Export the model without it, or "
-            "cut it off with `edge extract`."
+            f"The operator {kind} has no TFLite equivalent ({where}). Export the model without "
+            "it, or cut it off with `edge extract`."
         )
     if narrowing := narrowing_problem(model, "TFLite"):
         problems.append(narrowing)

@@ -31,14 +31,14 @@ _WORKER = Path(__file__).with_name("worker.py")
 
 
 def converter_python(progress: Progress) -> Path:
-    """The environment's interpreter. The first call on a computer downloads and makes it."""
+    """Return the environment's interpreter. The first call on a computer installs it."""
     return ONNX2TF.find_program(progress)
 
 
 def run_worker(
     job: Literal["convert", "quantize"], source: Path, result: Path, progress: Progress
 ) -> None:
-    """Run one job of `worker.py`, or raise the last thing that it said."""
+    """Run one job of `worker.py`. If it fails, raise its last line of output."""
     command = (converter_python(progress), "-s", "-P", _WORKER, job, source, result)
     environment = {name: text for name, text in os.environ.items() if not name.startswith("PYTHON")}
     environment.update(ORT_DISABLE_TELEMETRY="1", PYTHONHASHSEED="0", PYTHONUTF8="1")

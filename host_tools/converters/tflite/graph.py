@@ -42,7 +42,7 @@ def _names(enumeration: str) -> dict[int, str]:
 
 
 def tally(kinds: Iterable[str]) -> str:
-    """Such as "2 GELU, 1 DIV"."""
+    """Count the kinds, as in "2 GELU, 1 DIV"."""
     return ", ".join(f"{count} {kind}" for kind, count in Counter(kinds).most_common())
 
 
@@ -123,7 +123,7 @@ class Graph:
         return [found for found in self.operators if index in found.inputs]
 
     def only_consumer(self, index: int) -> Operator | None:
-        """The one operator that reads a tensor which nothing else can see."""
+        """Return the only operator that reads a tensor, unless it is also a graph output."""
         found = self.consumers(index)
         return found[0] if len(found) == 1 and index not in self.outputs else None
 
@@ -144,7 +144,7 @@ class Graph:
     def copy_operator(
         self, other: "Graph", operator: Operator, placed: Callable[[int], int]
     ) -> Operator:
-        """`placed` gives this graph's tensor for one of the other's."""
+        """Copy an operator of `other`. `placed` maps that graph's tensors to this one's."""
         made = copy.copy(operator)
         made.inputs, made.outputs = (
             list(map(placed, ends)) for ends in (made.inputs, made.outputs)
@@ -154,7 +154,7 @@ class Graph:
         return made
 
     def add_constant(self, values: Array) -> int:
-        """A float32 constant. Edits always add one, since operators may share the old."""
+        """Add a float32 constant. Edits never change one in place, since operators may share it."""
         buffer, tensor = schema().BufferT(), schema().TensorT()
         buffer.data = np.ascontiguousarray(values, np.float32).reshape(-1).view(np.uint8)
         tensor.name, tensor.shape = f"constant/{len(self.tensors)}".encode(), list(values.shape)

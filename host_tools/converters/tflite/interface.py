@@ -1,4 +1,4 @@
-"""What a ready-made TFLite file takes and gives, read without running it."""
+"""Reads the inputs, outputs and precision of a TFLite file, without running it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,10 +13,10 @@ _QUANTIZED = ("int8", "uint8", "int16")
 
 @dataclass(frozen=True)
 class Description:
-    # As the runner shows them: by their names in the signature, and float32 when quantized.
+    # The tensors as the runner shows them: named as in the signature, and float32 if quantized.
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
-    # "fp32", "fp16" or "int8": the lowest that it stores or computes in.
+    # The lowest precision that the file stores or computes in: "fp32", "fp16" or "int8".
     precision: str
     compiled_for_edgetpu: bool
     # Each operator, with the shapes that it reads. New weights leave it as it is.

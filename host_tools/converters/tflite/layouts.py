@@ -1,4 +1,4 @@
-"""The ways in which a converter may lay out a tensor, and how values tell them apart."""
+"""Lists the ways in which a converter may lay out a tensor, and tells them apart by values."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,12 +8,12 @@ import numpy as np
 from sdk.bundle.manifest import Binding
 from sdk.interface import Array, TensorSpec
 
-# As `Binding.axes`.
+# See `Binding.axes`.
 Axes = tuple[int, ...] | None
 
 
 def layouts(rank: int) -> list[Axes]:
-    """Unchanged, channels moved last, and channels moved first."""
+    """Return the layouts to try: unchanged, channels moved last, and channels moved first."""
     if rank < 3:
         return [None]
     return [None, *dict.fromkeys([(0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))])]
@@ -28,7 +28,7 @@ def moved_back(array: Array, axes: Axes) -> Array:
 
 
 def fits(name: str, shape: tuple[int, ...], tensors: Sequence[TensorSpec]) -> Iterator[Binding]:
-    """Each way in which an array of `shape` can be one of `tensors`, the likeliest first."""
+    """Yield each way in which an array of `shape` can be one of `tensors`, likeliest first."""
     rank = len(shape)
     for tensor in [found for found in tensors if found.name == name] or tensors:
         sizes = tensor.shape or ()
@@ -42,7 +42,7 @@ def fits(name: str, shape: tuple[int, ...], tensors: Sequence[TensorSpec]) -> It
 
 
 def disturbed(array: Array, random: np.random.Generator) -> Array:
-    """Floats with noise added, since a blank or symmetric input fits any layout."""
+    """Add noise to floats, since a blank or symmetric input fits any layout."""
     if array.dtype.kind != "f":
         return array
     # Towards the middle, so that the values stay in the range that the model knows.

@@ -1,4 +1,4 @@
-"""Rewrites of a float TFLite graph that leave its answers as they are.
+"""Rewrites a float TFLite graph without changing its answers.
 
 Each operator that goes is one rounding fewer in int8, and one pass fewer over memory.
 """
@@ -47,7 +47,7 @@ def has_plain_weights(graph: Graph, operator: Operator | None) -> bool:
 
 
 def clipped(graph: Graph, source: int, cap: float, result: int) -> list[Operator]:
-    """Operators for `result = clip(source, 0, cap)`."""
+    """Return the operators for `result = clip(source, 0, cap)`."""
     positive = graph.add_tensor(like=result)
     return [
         graph.new_operator("RELU", [source], positive),
@@ -56,7 +56,7 @@ def clipped(graph: Graph, source: int, cap: float, result: int) -> list[Operator
 
 
 def with_constant(graph: Graph, operator: Operator) -> tuple[int, Array] | None:
-    """The two operands, if one is a float constant that leaves the other's shape alone."""
+    """Return both operands, if one is a float constant that leaves the other's shape alone."""
     variables = graph.variables(operator)
     if len(variables) != 1 or graph.dtype(variables[0]) != "float32":
         return None
@@ -71,13 +71,13 @@ def _with_scalar(graph: Graph, operator: Operator, scalar: float) -> int | None:
 
 
 def _split_clamp(graph: Graph, clamp: Operator) -> bool:
-    """Older runtimes lack RELU_0_TO_1, and XNNPACK hands it back to the slow kernels."""
+    """Split RELU_0_TO_1, which older runtimes lack and XNNPACK leaves to the slow kernels."""
     graph.replace(clamp, *clipped(graph, clamp.inputs[0], 1, clamp.outputs[0]))
     return True
 
 
 def _pad_with_zeros(graph: Graph, pad: Operator) -> bool:
-    """Before a max pool of values that are never negative, 0 does what minus infinity does."""
+    """Pad with 0 instead of minus infinity before a max pool of values that are never negative."""
     before, pool = graph.producer(pad.inputs[0]), graph.only_consumer(pad.outputs[0])
     if before is None or pool is None or graph.kind(pool) != "MAX_POOL_2D":
         return False
@@ -93,7 +93,7 @@ def _pad_with_zeros(graph: Graph, pad: Operator) -> bool:
 
 
 def _fuse_hard_swish(graph: Graph, add: Operator) -> bool:
-    """x * relu6(x + 3) * (1 / 6)"""
+    """Fuse x * relu6(x + 3) * (1 / 6) into HARD_SWISH."""
     x, product = _with_scalar(graph, add, 3), graph.only_consumer(add.outputs[0])
     if x is None or product is None or graph.activation(add) != "RELU6":
         return False
@@ -128,7 +128,7 @@ def _merge_reshapes(graph: Graph, reshape: Operator) -> bool:
 
 
 def _move_before_reshape(graph: Graph, operator: Operator) -> bool:
-    """An operator that treats all elements alike can meet the one before the reshape."""
+    """Move an elementwise operator before a reshape, so that it can fuse with the layer there."""
     if graph.kind(operator) in _CLAMPS:
         source = operator.inputs[0]
     elif (found := with_constant(graph, operator)) and found[1].shape in ((), (1,)):

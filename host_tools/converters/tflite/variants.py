@@ -24,7 +24,7 @@ from sdk.base.text import one_line
 from sdk.errors import ConversionError, InferenceError
 from sdk.runtimes.rows import batched_inputs
 
-# The quantizer needs ranges from inside these, which no run shows.
+# The quantizer needs ranges from inside these layers, which no run shows.
 _FUSED_LAYERS = [
     f"{ways}DIRECTIONAL_SEQUENCE_{kind}" for ways in ("UNI", "BI") for kind in ("LSTM", "RNN")
 ]
@@ -97,7 +97,7 @@ def _float_remains(graph: Graph) -> list[str]:
 
 
 def _fixed_model(source: ConverterInput) -> ir.Model:
-    """The model for a batch of one."""
+    """Load the model with a batch of one and its constants folded."""
     if problems := shape_problems(source.inputs):
         raise NotApplicableError(" ".join(problems))
     model = load_model(source.path)
@@ -114,10 +114,10 @@ def _fixed_model(source: ConverterInput) -> ir.Model:
 
 
 def _has_unfolded_constants(model: ir.Model) -> bool:
-    """Large ones are left so to keep a file small, and TFLite would compute them in every call."""
-    steady = constants(model.graph)
+    """Whether large constants were left unfolded, which TFLite would compute in every call."""
+    constant = constants(model.graph)
     stored = ("Constant", "DequantizeLinear")
-    return any(node.op_type not in stored and node.outputs[0] in steady for node in model.graph)
+    return any(node.op_type not in stored and node.outputs[0] in constant for node in model.graph)
 
 
 def _use_plain_names(model: ir.Model) -> dict[str, str]:
@@ -135,11 +135,11 @@ def _restore_names(graph: Graph, names: dict[str, str]) -> None:
 
 
 def _refuse_unusable(graph: Graph) -> None:
-    """The converter reports success after writing a custom operator, or a broken graph."""
+    """Refuse a custom operator or a broken graph, which the converter reports as success."""
     custom = [graph.kind(found) for found in graph.operators if graph.code(found).customCode]
     if custom:
         raise NotApplicableError(
-            f"These operators have no TFLite form as this model uses them: {tally(custom)}. "
+            f"These operators have no TFLite equivalent as this model uses them: {tally(custom)}. "
             "Export the model without them, or cut them off with `edge extract`."
         )
     computed = {*graph.inputs, *(index for found in graph.operators for index in found.outputs)}
@@ -154,7 +154,7 @@ def _refuse_unusable(graph: Graph) -> None:
 
 
 def _settle_shapes(graph: Graph, path: Path) -> None:
-    """The converter marks some fixed shapes as dynamic, and the Edge TPU maps no such tensor."""
+    """Fix the shapes that the converter wrongly marks as dynamic, or the Edge TPU maps nothing."""
     from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
     computed = [index for operator in graph.operators for index in operator.outputs]

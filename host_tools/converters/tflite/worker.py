@@ -14,7 +14,7 @@ def convert(source: Path, result: Path) -> None:
     import onnx2tf
 
     with tempfile.TemporaryDirectory(dir=result.parent) as folder:
-        # A graph and not a path, as it would overwrite the file.
+        # Pass a graph, since onnx2tf would overwrite a file.
         onnx2tf.convert(
             onnx_graph=onnx.load(source),
             output_folder_path=folder,

@@ -1,1 +1,1 @@
-"""`compare`: two models against each other, by their outputs or layer by layer."""
+"""Compares two models, by their outputs or layer by layer."""

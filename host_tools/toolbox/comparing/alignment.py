@@ -1,7 +1,8 @@
 """Finds one model's inputs and outputs in another's. Runs in the worker.
 
-A tensor goes with its namesake, if it has one. Otherwise, and for the layout, every pairing that
-the shapes allow is run and the answers decide: never the position, and never the shape alone.
+A tensor is paired with the one of the same name, if there is one. Otherwise, and for the layout,
+every pairing that the shapes allow is run, and the answers decide. Position or shape alone never
+does.
 """
 
 import itertools
@@ -34,7 +35,7 @@ class Alignment:
     outputs: tuple[Binding, ...] = ()
 
     def feed(self, feeds: Tensors, specs: Sequence[TensorSpec]) -> Tensors:
-        """The reference's inputs, as the candidate with those `specs` takes them."""
+        """Convert the reference's inputs to what a candidate with those `specs` takes."""
         types = {spec.name: spec.dtype for spec in specs}
         return {
             each.tensor: _cast(moved(feeds[each.name], each.axes), types[each.tensor])
@@ -42,7 +43,7 @@ class Alignment:
         }
 
     def read(self, answers: Tensors, like: Tensors) -> Tensors:
-        """The candidate's answers under the names, layout and types of the reference's."""
+        """Convert the candidate's answers to the names, layout and types of the reference's."""
         return {
             each.name: restored(answers[each.tensor], each, like[each.name])
             for each in self.outputs
@@ -53,7 +54,7 @@ class Alignment:
 def align(
     reference: RunnerConfig, candidate: RunnerConfig, samples: Sequence[Tensors]
 ) -> Alignment:
-    """An output that the candidate lacks gets no binding."""
+    """Pair the two models' tensors. An output that the candidate lacks gets no binding."""
     random = np.random.default_rng(0)
     rows = itertools.islice(itertools.cycle(samples[:_PROBES]), _PROBES)
     probes = [{name: disturbed(array, random) for name, array in row.items()} for row in rows]
@@ -87,7 +88,7 @@ def align(
 
 
 class AlignedRunner(Runner):
-    """The candidate, with the names, layout and types of the reference. `like` is an answer."""
+    """Runs the candidate with the reference's names and layout, and the types in `like`."""
 
     def __init__(
         self, reference: RunnerConfig, candidate: RunnerConfig, alignment: Alignment, like: Tensors
@@ -105,7 +106,7 @@ class AlignedRunner(Runner):
 
 
 def _places(name: str, array: Array, specs: Sequence[TensorSpec], taken: Tensors) -> list[Binding]:
-    """Where `array` could go among `specs`, other than the namesakes of `taken`."""
+    """Return where `array` fits among `specs`, skipping the other names in `taken`."""
     free = [spec for spec in specs if spec.name == name or spec.name not in taken]
     sized = [
         replace(spec, shape=("?",) * array.ndim) if spec.shape is None else spec
@@ -130,19 +131,19 @@ def _pair_outputs(
     expected: Sequence[Tensors], answers: Sequence[Tensors]
 ) -> tuple[float, tuple[Binding, ...]]:
     specs = [TensorSpec(name, array.dtype.name, array.shape) for name, array in answers[0].items()]
-    trials = []
+    pairings = []
     for name, array in expected[0].items():
         wanted = [sample[name] for sample in expected]
         for binding in _places(name, array, specs, expected[0]):
             found = [restored(x[binding.tensor], binding, array) for x in answers]
             error = relative_error(wanted, found) + 1e-6
-            trials.append((error, binding))
+            pairings.append((error, binding))
         if name in answers[0]:  # If its shape or type is wrong, the verdict will say so.
-            trials.append((math.inf, Binding(name, name)))
+            pairings.append((math.inf, Binding(name, name)))
     chosen: dict[str, Binding] = {}
     total, used = 0.0, set()
-    trials.sort(key=lambda trial: trial[0] / _CLEARLY if trial[1].axes else trial[0])
-    for error, binding in trials:
+    pairings.sort(key=lambda pairing: pairing[0] / _CLEARLY if pairing[1].axes else pairing[0])
+    for error, binding in pairings:
         if binding.name not in chosen and binding.tensor not in used:
             chosen[binding.name] = binding
             used.add(binding.tensor)
@@ -164,7 +165,7 @@ def _cast(array: Array, dtype: str) -> Array:
 
 
 def _family(dtype: str) -> str:
-    """Types of one family hold the same quantity. A byte may be a pixel or a quantized value."""
+    """Group the types that hold the same quantity. A byte may be a pixel or a quantized value."""
     if dtype.startswith("float"):
         return "float"
     return {"int32": "int", "int64": "int", "object": "str"}.get(dtype, dtype)

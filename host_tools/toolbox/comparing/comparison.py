@@ -1,4 +1,4 @@
-"""`compare`: whether two forms of a model give the same answers, by the build's accuracy check."""
+"""`compare`: tells whether two models give the same answers, by the build's accuracy check."""
 
 import dataclasses
 import os
@@ -40,7 +40,7 @@ from sdk.interface import Dimension, Interface, TensorSpec
 from sdk.runtimes.model_formats import BUNDLE, PYTORCH
 
 _OUT_OF_RANGE_NOTE = (
-    "made-up inputs may lie outside the ranges that int8 was calibrated on; add --samples"
+    "synthetic inputs may lie outside the ranges that int8 was calibrated on; add --samples"
 )
 
 
@@ -85,7 +85,9 @@ def compare(
         progress("Reading the models")
         first, second = _open_both((reference, candidate), layers, options, target, folder, worker)
         samples = _load_samples(first, second, options, folder)
-        judge, alignment, accuracy, notes = _judge(first, second, samples, options, folder, worker)
+        evaluator, alignment, accuracy, notes = _evaluate(
+            first, second, samples, options, folder, worker
+        )
         report = None
         if layers:
             progress("Comparing the layers")
@@ -94,7 +96,7 @@ def compare(
                 first,
                 second,
                 alignment,
-                judge.samples.feeds,
+                evaluator.samples.feeds,
                 options.get("min_snr"),
                 folder,
             )
@@ -116,7 +118,7 @@ def compare(
         alignment.inputs,
         tuple(binding for binding in alignment.outputs if binding.name in own),
         report,
-        (*first.notes, *second.notes, *samples.notes, *judge.notes, *notes),
+        (*first.notes, *second.notes, *samples.notes, *evaluator.notes, *notes),
     )
 
 
@@ -172,7 +174,7 @@ def _with_shapes(specs: Sequence[TensorSpec], shapes: Shapes) -> list[TensorSpec
 
 
 def _narrowed(spec: TensorSpec, first: OpenedModel, second: OpenedModel) -> TensorSpec:
-    """Sizes that the reference leaves open are taken from the candidate, or else from a trace."""
+    """Fill the sizes that the reference leaves open from the candidate, or else from a trace."""
     others = [other for other in second.launch.inputs if other.name == spec.name]
     if not others and len(second.launch.inputs) == 1:
         others = list(second.launch.inputs)
@@ -200,7 +202,7 @@ def _merged(
     return tuple(b if isinstance(b, int) else a for a, b in pairs)
 
 
-def _judge(
+def _evaluate(
     first: OpenedModel,
     second: OpenedModel,
     samples: Samples,
@@ -208,7 +210,7 @@ def _judge(
     folder: Path,
     worker: BuildWorker,
 ) -> tuple[Evaluator, Alignment, Accuracy, list[str]]:
-    # What feeds a final selection is judged in its place, if the candidate shows that too.
+    # The inputs of a final selection are checked in its place, if the candidate has them too.
     selects = first.judged != first.launch.outputs
     shows_more = len(second.tensors) >= len(first.tensors)
     judged, tensors = (first.judged, first.tensors) if shows_more else (first.launch.outputs,) * 2
@@ -217,7 +219,7 @@ def _judge(
 
     names = first.class_names or second.class_names
     judged_launch = replace(reference, outputs=judged)
-    judge = Evaluator(
+    evaluator = Evaluator(
         judged_launch,
         samples,
         options,
@@ -226,25 +228,25 @@ def _judge(
         structure=first.structure if shows_more else Structure(lookups=first.structure.lookups),
         class_names=ClassNames(names),
     )
-    (like,) = judge.answers(reference, samples.feeds[:1])
+    (like,) = evaluator.answers(reference, samples.feeds[:1])
     worker.progress("Running the second model")
     alignment: Alignment = worker.call(align, reference, candidate, samples.feeds)
     aligned = partial(AlignedRunner, reference, candidate, alignment, like)
-    accuracy = judge.verdict(worker.run(aligned, samples.feeds, folder / "aligned"), aligned)
+    accuracy = evaluator.verdict(worker.run(aligned, samples.feeds, folder / "aligned"), aligned)
     if accuracy.verdict != Verdict.INACCURATE:
-        accuracy = judge.batches(aligned, accuracy).failure or accuracy
+        accuracy = evaluator.batches(aligned, accuracy).failure or accuracy
     if not selects:
-        return judge, alignment, accuracy, []
+        return evaluator, alignment, accuracy, []
     if not shows_more:
         note = (
             "the first model ends in ArgMax, TopK or NMS, and the second does not show what feeds "
             "that step, so a mere near tie counts as an error"
         )
-        return judge, alignment, accuracy, [note]
+        return evaluator, alignment, accuracy, [note]
     results = ", ".join(spec.name for spec in first.launch.outputs if spec not in judged)
     note = f"judged on {', '.join(spec.name for spec in judged)}, before the final selection"
     note += f", and on its result ({results})" if first.structure.tail else ""
-    return judge, alignment, accuracy, [note]
+    return evaluator, alignment, accuracy, [note]
 
 
 def _label(model: object) -> str | None:

@@ -1,4 +1,4 @@
-"""Pairs the inner tensors of two models, and finds where they part. Runs in the worker.
+"""Pairs the inner tensors of two models, and finds where they diverge. Runs in the worker.
 
 Converters rename tensors, move channels last, and give a fused layer the name of any of its parts.
 So a name only says where to look, and the values decide.
@@ -26,14 +26,14 @@ from sdk.bundle.manifest import Binding
 from sdk.interface import Array, Tensors
 from sdk.limits import MIB
 
-_MOST_SAMPLES = 8
-_MOST_BYTES = 256 * MIB
-# Values by which a tensor is recognised, and how many of its shape are tried on either side.
+_MAX_SAMPLES = 8
+_MAX_BYTES = 256 * MIB
+# A tensor is recognised by this many of its values, among this many neighbours on either side.
 _SKETCH = 512
 _WINDOW = 64
-# Error over spread, from which two tensors of different names count as unrelated.
+# Two tensors of different names are unrelated if their error over their spread exceeds this.
 _UNRELATED = 0.6
-# Below these, an error is more than that precision's rounding.
+# Below this signal to noise, an error is more than that precision's rounding.
 _ROUNDING_DB = {"fp32": 80.0, "fp16": 40.0}
 # An error that later layers shrink by this much has gone away.
 _FADED_DB = 10
@@ -77,8 +77,8 @@ def compare_layers(
 ) -> LayerReport:
     ours, theirs = tap(first, folder / "first.tflite"), tap(second, folder / "second.tflite")
     expected = ours.run(samples[:1])
-    room = _MOST_BYTES // max(1, sum(array.nbytes for array in expected[0].values()))
-    feeds = samples[: max(1, min(room, _MOST_SAMPLES))]
+    affordable = _MAX_BYTES // max(1, sum(array.nbytes for array in expected[0].values()))
+    feeds = samples[: max(1, min(affordable, _MAX_SAMPLES))]
     expected += ours.run(feeds[1:]) if feeds[1:] else []
     found = theirs.run([alignment.feed(row, second.launch.inputs) for row in feeds])
 
@@ -118,7 +118,7 @@ def _float_tensors(steps: Sequence[TappedNode], values: Tensors) -> list[str]:
     return [name for name in names if values[name].dtype.kind == "f" and values[name].size]
 
 
-class _Kin(NamedTuple):
+class _ShapeGroup(NamedTuple):
     """The reference's tensors of one shape: their places in running order, and their sketches."""
 
     places: list[int]
@@ -132,8 +132,10 @@ def _pair(
     for place, name in enumerate(ours):
         by_shape[expected[name].squeeze().shape].append(place)
     picks = {shape: _pick(math.prod(shape)) for shape in by_shape}
-    kin = {
-        shape: _Kin(places, np.array([_sketch(expected[ours[i]], picks[shape]) for i in places]))
+    same_shape = {
+        shape: _ShapeGroup(
+            places, np.array([_sketch(expected[ours[i]], picks[shape]) for i in places])
+        )
         for shape, places in by_shape.items()
     }
     place_of = {name: place for place, name in enumerate(ours)}
@@ -141,17 +143,17 @@ def _pair(
     near = 0
     for name in theirs:
         near = place_of.get(name, near)
-        trials = []
+        pairings = []
         for axes in layouts(found[name].ndim):
             array = moved_back(found[name], axes)
-            if (shape := array.squeeze().shape) not in kin:
+            if (shape := array.squeeze().shape) not in same_shape:
                 continue
-            errors = _errors(kin[shape], near, _sketch(array, picks[shape]))
-            trials += [(error, place, axes) for place, error in errors.items()]
-        named = min((t for t in trials if ours[t[1]] == name), key=lambda t: t[0], default=None)
-        # A layer that wrongly does nothing equals the one before it, which is spoken for.
-        free = (t for t in trials if t[0] < best.get(ours[t[1]], (_UNRELATED,))[0])
-        alike = min(free, key=lambda trial: trial[:2], default=None)
+            errors = _errors(same_shape[shape], near, _sketch(array, picks[shape]))
+            pairings += [(error, place, axes) for place, error in errors.items()]
+        named = min((t for t in pairings if ours[t[1]] == name), key=lambda t: t[0], default=None)
+        # A layer that wrongly does nothing equals the one before it, which is paired already.
+        free = (t for t in pairings if t[0] < best.get(ours[t[1]], (_UNRELATED,))[0])
+        alike = min(free, key=lambda pairing: pairing[:2], default=None)
         match = alike if named is None or (alike and alike[0] < named[0] / 2) else named
         if match and match[0] <= best.get(ours[match[1]], (math.inf,))[0]:
             error, near, axes = match
@@ -167,15 +169,15 @@ def _sketch(array: Array, picks: Array) -> Array:
     return np.nan_to_num(array.flat[picks].astype(np.float64), posinf=0, neginf=0)
 
 
-def _errors(kin: _Kin, near: int, sketch: Array) -> dict[int, float]:
-    """Error over spread against the likeliest few around the place `near`, and that place's own."""
-    middle = bisect.bisect_left(kin.places, near)
+def _errors(same_shape: _ShapeGroup, near: int, sketch: Array) -> dict[int, float]:
+    """Return error over spread for the closest few tensors around `near`, and for `near`."""
+    middle = bisect.bisect_left(same_shape.places, near)
     start = max(0, middle - _WINDOW)
-    rows = kin.sketches[start : middle + _WINDOW]
+    rows = same_shape.sketches[start : middle + _WINDOW]
     spread = np.maximum(rows.std(axis=1), 1e-3 * np.abs(rows).max(axis=1)) + 1e-30
     errors = np.sqrt(np.square(rows - sketch).mean(axis=1)) / spread
-    kept = {*np.argsort(errors, kind="stable")[:4].tolist(), min(middle - start, len(rows) - 1)}
-    return {kin.places[start + row]: float(errors[row]) for row in sorted(kept)}
+    closest = {*np.argsort(errors, kind="stable")[:4].tolist(), min(middle - start, len(rows) - 1)}
+    return {same_shape.places[start + row]: float(errors[row]) for row in sorted(closest)}
 
 
 def _snr(binding: Binding, expected: Sequence[Tensors], found: Sequence[Tensors]) -> float:
@@ -192,7 +194,10 @@ def _snr(binding: Binding, expected: Sequence[Tensors], found: Sequence[Tensors]
 def _first_error(
     steps: Sequence[TappedNode], layers: dict[str, Layer], outputs: set[str], threshold: float
 ) -> Layer | None:
-    """An error that is gone a layer later is harmless, or comes from pairing the wrong tensors."""
+    """Return the first layer under `threshold` whose error reaches an output.
+
+    An error that is gone a layer later is harmless, or comes from pairing the wrong tensors.
+    """
     reaching, first = set(outputs), None
     for step in reversed(steps):
         for name in reaching.intersection(step.writes):

@@ -1,4 +1,4 @@
-"""Runs an ONNX or TFLite model with every inner float tensor brought out. Runs in the worker."""
+"""Runs an ONNX or TFLite model with every inner float tensor as an output. Runs in the worker."""
 
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -38,32 +38,32 @@ class Tapped(NamedTuple):
     run: Callable[[Sequence[Tensors]], list[Tensors]]
 
 
-def tap(form: OpenedModel, path: Path) -> Tapped:
-    """`path` is free for a copy of the model."""
-    if form.launch.provider != "cpu":
+def tap(opened: OpenedModel, path: Path) -> Tapped:
+    """Expose the model's inner tensors. A TFLite model is copied to `path` for that."""
+    if opened.launch.provider != "cpu":
         raise InputError(
             "The Edge TPU does not show its inner tensors, so --layers cannot work. "
             "Give the int8 file that it was compiled from."
         )
-    if form.launch.runtime == "openvino":
+    if opened.launch.runtime == "openvino":
         raise InputError(
             "OpenVINO does not show its inner tensors, so --layers cannot work for bf16. "
             "Leave --layers out."
         )
-    require_inner_tensors(form.format)
-    return _tap_onnx(form) if form.format == ONNX else _tap_tflite(form, path)
+    require_inner_tensors(opened.format)
+    return _tap_onnx(opened) if opened.format == ONNX else _tap_tflite(opened, path)
 
 
 def require_inner_tensors(model_format: ModelFormat) -> None:
     if model_format not in (ONNX, TFLITE):
         raise InputError(
             f"--layers cannot work, since {model_format.noun} does not show its inner tensors. "
-            "Leave it out, or give the model's ONNX form."
+            "Leave it out, or give the ONNX model."
         )
 
 
-def _tap_onnx(form: OpenedModel) -> Tapped:
-    model = load_model(form.launch.path)
+def _tap_onnx(opened: OpenedModel) -> Tapped:
+    model = load_model(opened.launch.path)
     inline_functions(model)
     name_nodes(model)
     graph = model.graph
@@ -102,7 +102,7 @@ def _tap_onnx(form: OpenedModel) -> Tapped:
 
 
 def _as_read(value: ir.Value) -> ir.Value:
-    """A quantized tensor as the next layer sees it: rounded, and clipped where a Relu has gone."""
+    """Return a tensor as the next layer sees it, after any quantizing and dequantizing."""
     readers = value.consumers()
     if not readers or any(reader.op_type != "QuantizeLinear" for reader in readers):
         return value
@@ -110,10 +110,10 @@ def _as_read(value: ir.Value) -> ir.Value:
     return next((node.outputs[0] for node in restorers), value)
 
 
-def _tap_tflite(form: OpenedModel, path: Path) -> Tapped:
-    graph, launch = Graph(Path(form.launch.path)), form.launch
-    names = {index: graph.name(index) for index in graph.inputs} | _output_names(graph, form)
-    taken = {spec.name for spec in form.tensors} | set(names.values())
+def _tap_tflite(opened: OpenedModel, path: Path) -> Tapped:
+    graph, launch = Graph(Path(opened.launch.path)), opened.launch
+    names = {index: graph.name(index) for index in graph.inputs} | _output_names(graph, opened)
+    taken = {spec.name for spec in opened.tensors} | set(names.values())
     varying, steps, added = set(graph.inputs), [], []
     for operator in graph.operators:
         inputs = [index for index in operator.inputs if index in varying]
@@ -133,7 +133,7 @@ def _tap_tflite(form: OpenedModel, path: Path) -> Tapped:
         read, written = (tuple(names[i] for i in side) for side in (inputs, operator.outputs))
         steps.append(TappedNode(written[0], graph.kind(operator), read, written))
     graph.write(path)
-    tapped = replace(launch, path=str(path), outputs=(*form.tensors, *added))
+    tapped = replace(launch, path=str(path), outputs=(*opened.tensors, *added))
 
     def run(samples: Sequence[Tensors]) -> list[Tensors]:
         with closing(open_runner(tapped)) as runner:
@@ -142,10 +142,10 @@ def _tap_tflite(form: OpenedModel, path: Path) -> Tapped:
     return Tapped(steps, run)
 
 
-def _output_names(graph: Graph, form: OpenedModel) -> dict[int, str]:
-    """What the runner calls each output: by its binding, the signature, or the tensor's name."""
+def _output_names(graph: Graph, opened: OpenedModel) -> dict[int, str]:
+    """Return the runner's name for each output: from its binding, the signature or the tensor."""
     names = {index: graph.name(index) for index in graph.outputs}
     for signature in graph.model.signatureDefs or ():
         names |= {entry.tensorIndex: entry.name.decode() for entry in signature.outputs or ()}
-    bound = {binding.tensor: binding.name for binding in form.launch.output_bindings}
+    bound = {binding.tensor: binding.name for binding in opened.launch.output_bindings}
     return {index: bound.get(name, name) for index, name in names.items()}

@@ -183,9 +183,9 @@ def test_a_crash_stops_no_other_variant_and_leaves_no_path(build, tmp_path, monk
 
 def show_rehearsal(source):
     """Ships the float graph, and tells in its notes what a search was given."""
-    rehearsal = source.rehearsal
-    metric = rehearsal.criteria.metric and rehearsal.criteria.metric([], [])
-    counts = (len(source.calibration), len(rehearsal.expected), rehearsal.trials, metric)
+    search_plan = source.search_plan
+    metric = search_plan.criteria.metric and search_plan.criteria.metric([], [])
+    counts = (len(source.calibration), len(search_plan.expected), search_plan.trials, metric)
     return Converted(source.path, notes=(repr(counts),))
 
 

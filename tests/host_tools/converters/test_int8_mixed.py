@@ -50,10 +50,10 @@ def products(path):
 def source(path, feeds, trials=24, said=None, **criteria):
     (folder := path.parent / "work").mkdir(exist_ok=True)
     launch = RunnerConfig(path="", runtime="onnxruntime", provider="cpu", threads=1)
-    rehearsal = SearchPlan(launch, answers(path, feeds), Criteria(**criteria), trials)
+    search_plan = SearchPlan(launch, answers(path, feeds), Criteria(**criteria), trials)
     progress = ([] if said is None else said).append
     return ConverterInput(
-        path, (), (), feeds, feeds, TARGETS["local"], folder, {}, progress, rehearsal
+        path, (), (), feeds, feeds, TARGETS["local"], folder, {}, progress, search_plan
     )
 
 

@@ -90,7 +90,7 @@ def test_refusals_leave_no_file(tmp_path, jetson):
     with pytest.raises(ConversionError, match="op: Det"):
         build_engine(tmp_path / "det.onnx", output, precision="fp32")
     onnx.save(parse("g (int32[2] x) => (int32[2] y) { y = Neg(x) }"), tmp_path / "whole.onnx")
-    with pytest.raises(ConversionError, match=r"no fp16 form: .*--precision fp32"):
+    with pytest.raises(ConversionError, match=r"cannot be converted to fp16: .*--precision fp32"):
         build_engine(tmp_path / "whole.onnx", output)
     assert not output.exists()
 

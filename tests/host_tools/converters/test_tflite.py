@@ -218,7 +218,7 @@ def test_a_batch_whose_rows_meet_is_refused(tmp_path):
         (
             "(float[2] x) => (float[2] y) { s = SequenceConstruct(x)"
             "  y = ConcatFromSequence<axis=0>(s) }",
-            "SequenceConstruct has no TFLite form",
+            "SequenceConstruct has no TFLite equivalent",
         ),
     ],
 )

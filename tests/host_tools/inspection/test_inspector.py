@@ -150,7 +150,7 @@ def test_without_the_converter_operators_are_still_looked_up(monkeypatch):
     monkeypatch.setitem(sys.modules, "ai_edge_litert.tools", None)
     proto = model("g (float[1,2] x) => (int32[1,1] y) { y = Multinomial(x) }")
     check = inspect(proto, target="rpi").on_target
-    assert "Multinomial has no TFLite form" in check.obstacles[0].reason
+    assert "Multinomial has no TFLite equivalent" in check.obstacles[0].reason
     assert "could not be tried" in check.notes[0]
 
 

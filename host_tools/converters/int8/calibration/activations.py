@@ -1,4 +1,4 @@
-"""Brings out a float model's inner tensors, one sample at a time, so that memory stays flat."""
+"""Reads a float model's inner tensors, one sample at a time, so that memory stays flat."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,7 +13,7 @@ from sdk.runtimes.runner import Runner, RunnerConfig
 
 
 def open_model(model: ir.Model, folder: Path, settings: Mapping[str, str] | None = None) -> Runner:
-    """On one thread, since the way a sum is shared among threads must not reach a bundle's hash."""
+    """Open the model on one thread, so that the thread count cannot change a bundle's hash."""
     path = folder / "probed.onnx"
     save_model(model, path)
     launch = RunnerConfig(
@@ -29,7 +29,7 @@ def open_model(model: ir.Model, folder: Path, settings: Mapping[str, str] | None
 def watch(
     model: ir.Model, values: Iterable[ir.Value], samples: Sequence[Tensors], folder: Path
 ) -> Iterator[dict[ir.Value, Array]]:
-    """For each sample, what each of `values` holds."""
+    """Yield, for each sample, what each of `values` holds."""
     watched = list(dict.fromkeys(values))
     added = [value for value in watched if not (value.is_graph_output() or value.is_graph_input())]
     model.graph.outputs.extend(added)
@@ -46,7 +46,7 @@ def watch(
 def channel_peaks(
     model: ir.Model, values: Iterable[ir.Value], samples: Sequence[Tensors], folder: Path, axis: int
 ) -> dict[ir.Value, Array]:
-    """The largest magnitude that each channel of `values` reaches."""
+    """Return the largest magnitude that each channel of `values` reaches."""
     peaks: dict[ir.Value, Array] = {}
     for tensors in watch(model, values, samples, folder):
         for value, array in tensors.items():
@@ -56,5 +56,5 @@ def channel_peaks(
 
 
 def spread(samples: Sequence[Tensors], most: int) -> Sequence[Tensors]:
-    """Up to `most` of the samples, from all over, since they often come sorted by class."""
+    """Pick up to `most` samples at even steps, since they often come sorted by class."""
     return samples[:: -(-len(samples) // most) or 1]

@@ -15,7 +15,7 @@ _VALUES_PER_SAMPLE = 1 << 16
 
 
 class Range(NamedTuple):
-    """It always holds zero."""
+    """A range of values, which always includes zero."""
 
     low: float = 0.0
     high: float = 0.0
@@ -27,7 +27,7 @@ class Range(NamedTuple):
         return Range(float(low), float(high))
 
     def grid(self) -> tuple[np.float32, np.uint8]:
-        """The scale and the zero point."""
+        """Return the scale and the zero point."""
         scale = (self.high - self.low) / 255
         scale = scale if scale > SMALLEST_STEP else 1 / 255
         return np.float32(scale), np.uint8(round(-self.low / scale))
@@ -37,7 +37,7 @@ Ranges = Mapping[str, Range]
 
 
 def clipped_ranges(full: Ranges, samples: Iterable[Mapping[str, Array]]) -> dict[str, Ranges]:
-    """Ranges that give up rare extremes for finer steps, by the name of their calibrator."""
+    """Return ranges that give up rare extremes for finer steps, by their calibrator's name."""
     counts = {name: np.zeros(_BINS) for name in full}
     random = np.random.default_rng(0)
     for tensors in samples:
@@ -65,7 +65,7 @@ def _percentile(full: Range, counts: Array, tail: float) -> Range:
 
 
 def least_squares(full: Range, counts: Array, shares: Array, *, skip_zeros: bool) -> Range:
-    """The range that loses the least, in squared error, to clipping and rounding together.
+    """Return the range with the least squared error from clipping and rounding together.
 
     `counts` is a histogram over `full`. Each end is tried at each of these `shares` of itself.
     With `skip_zeros`, values in the bins at zero are taken to be exact, as they are after a Relu.

@@ -1,7 +1,7 @@
 """Ranks layers by the error that int8 adds to the answers, against the time that it saves.
 
 Each layer in turn computes as it would in int8, while all the others stay in float. One model holds
-both forms of every layer behind an If, so it is loaded once.
+the float and the int8 version of every layer behind an If, so it is loaded only once.
 """
 
 from dataclasses import dataclass
@@ -21,15 +21,15 @@ from sdk.interface import Tensors
 # A float layer among static int8 ones restores, transposes and quantizes its tensors. That takes
 # about as long for each value as int8 saves on this many products.
 _PRODUCTS_PER_VALUE = 32
-# The samples of a ranking are as many as this many products pay for, within these bounds.
+# A ranking uses as many samples as fit in this many products, within the bounds below.
 _BUDGET = 5e11
-_FEWEST_SAMPLES, _MOST_SAMPLES = 2, 32
+_MIN_SAMPLES, _MAX_SAMPLES = 2, 32
 
 
 @dataclass(frozen=True)
 class RankedLayer:
     name: str
-    # Its share of the model's products, and of the time that is lost with every layer in float.
+    # The layer's share of the model's products, and of the time that an all-float model loses.
     work: float
     cost: float
 
@@ -37,11 +37,11 @@ class RankedLayer:
 def rank_layers(
     plan: StaticInt8 | DynamicInt8, scorer: Scorer, source: ConverterInput
 ) -> list[RankedLayer]:
-    """First come those that do the most harm for the least gain."""
+    """Rank the layers, starting with those that do the most harm for the least gain."""
     products, values = _sizes(plan, scorer.feeds[0], source)
     costs = products + (_PRODUCTS_PER_VALUE * values if isinstance(plan, StaticInt8) else 0)
     affordable = _BUDGET / (len(costs) * costs.sum())
-    feeds = spread(scorer.feeds, int(np.clip(affordable, _FEWEST_SAMPLES, _MOST_SAMPLES)))
+    feeds = spread(scorer.feeds, int(np.clip(affordable, _MIN_SAMPLES, _MAX_SAMPLES)))
     model, switch = _switchable(plan)
     # Fused, the float weights between the imitation's pairs would be quantized once more.
     runner = open_model(model, source.folder, {"session.disable_quant_qdq": "1"})
@@ -62,7 +62,7 @@ def rank_layers(
 
 
 def _sizes(plan: StaticInt8 | DynamicInt8, sample: Tensors, source: ConverterInput) -> np.ndarray:
-    """For each layer, how many products it computes, and how many values it reads and writes."""
+    """Count each layer's products, and the values that it reads and writes."""
     ends = [(data_of(node), node.outputs[0]) for node in plan.layers]
     (tensors,) = watch(plan.model, (end for pair in ends for end in pair), [sample], source.folder)
     sizes = []
@@ -74,7 +74,7 @@ def _sizes(plan: StaticInt8 | DynamicInt8, sample: Tensors, source: ConverterInp
 
 
 def _switchable(plan: StaticInt8 | DynamicInt8) -> tuple[ir.Model, str]:
-    """A copy of the model, and the name of its further input: the number of the int8 layer."""
+    """Return a copy of the model, and its new input that selects the one layer to run in int8."""
     model = plan.model.clone()
     edit, nodes = Editor(model), {node.name: node for node in model.graph}
     switch = ir.val(edit.tensor_name("layer"), ir.DataType.INT64, ir.Shape([]))

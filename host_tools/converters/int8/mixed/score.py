@@ -1,6 +1,6 @@
 """Scores a search's candidates by the user's accuracy check, with a margin.
 
-The finalist is judged on other samples, so one that only just passes here would often fail there.
+The winner is checked on other samples, so one that only just passes here would often fail there.
 """
 
 import dataclasses
@@ -32,10 +32,12 @@ class Score:
 
 
 class Scorer:
-    def __init__(self, rehearsal: SearchPlan, calibration: Sequence[Tensors], part: slice) -> None:
-        self.feeds, self._expected = calibration[part], rehearsal.expected[part]
+    def __init__(
+        self, search_plan: SearchPlan, calibration: Sequence[Tensors], part: slice
+    ) -> None:
+        self.feeds, self._expected = calibration[part], search_plan.expected[part]
         self.judged = list(self._expected[0])
-        self._launch, criteria = rehearsal.launch, rehearsal.criteria
+        self._launch, criteria = search_plan.launch, search_plan.criteria
         # On so few samples labels mostly show luck, and the expected drop needs none.
         labels = criteria.labels[part] if criteria.metric and criteria.labels else None
         self._criteria = dataclasses.replace(criteria, labels=labels)
@@ -55,28 +57,28 @@ class Scorer:
     def error(self, expected: Sequence[Tensors], actual: Sequence[Tensors]) -> float:
         criteria = self._criteria
         try:
-            rooms = [room for room, _ in self._rooms(expected, actual)]
+            margins = [margin for margin, _ in self._margins(expected, actual)]
         except Mismatch:
             return math.inf
-        rooms += [x.snr_db - limit for x, limit in channel_limits(expected, actual, criteria)]
+        margins += [x.snr_db - limit for x, limit in channel_limits(expected, actual, criteria)]
         # Of the drops, only a detector's is smooth enough to tell small errors apart.
         drop = next(measure_drops(expected, actual, criteria)) if criteria.head else None
         spent = drop.estimate.value / max(criteria.max_drop, 1e-3) if drop else 0
-        return float(max(10 ** (-min(rooms) / 10), spent))
+        return float(max(10 ** (-min(margins) / 10), spent))
 
-    def _rooms(
+    def _margins(
         self, expected: Sequence[Tensors], actual: Sequence[Tensors]
     ) -> list[tuple[float, Noise]]:
-        """The noise of each group of channels, with how many dB it has to spare."""
+        """Return the noise of each group of channels, with its margin over the limit in dB."""
         noises, limit = noises_of(expected, actual, self._criteria), self._criteria.snr_limit
         return [(noise.snr_db - limit(noise.output), noise) for noise in noises]
 
     def _is_quiet(self, answers: TensorFile) -> bool:
-        """Where a few samples hold most of the error, others may well hold more."""
+        """Whether the noise is within its limits, with more margin where samples differ."""
         channels = channel_limits(self._expected, answers, self._criteria)
         return all(each.snr_db >= limit + _MARGINS_DB[0] for each, limit in channels) and all(
-            room >= np.clip(2 * noise.standard_error_db if len(answers) > 1 else 0, *_MARGINS_DB)
-            for room, noise in self._rooms(self._expected, answers)
+            margin >= np.clip(2 * noise.standard_error_db if len(answers) > 1 else 0, *_MARGINS_DB)
+            for margin, noise in self._margins(self._expected, answers)
         )
 
     def _keeps_the_task(self, answers: TensorFile) -> bool:

@@ -1,4 +1,4 @@
-"""int8 with the fewest layers in float, for a model that full int8 makes too inaccurate."""
+"""Finds the int8 model with the fewest float layers, for a model that full int8 harms too much."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -21,16 +21,16 @@ from sdk.bundle.tensor_file import TensorFile
 
 # How much of the unevenness of channels moves into the weights. The best differs among models.
 _BALANCES = (0.5, 0.75)
-# Taking back a layer with less of the work than this is not worth a trial.
+# Returning a layer with less of the work than this to int8 is not worth a trial.
 _WORTH_A_TRIAL = 0.02
 _NAMES_SHOWN = 4
 
 
 def to_mixed(source: ConverterInput) -> Converted:
-    """Half of the calibration samples fit the candidates, and the other half score them."""
+    """Run the search. Half of the calibration samples fit candidates, and half score them."""
     require_samples(source)
-    assert source.rehearsal is not None
-    if len(source.rehearsal.expected) < 2:
+    assert source.search_plan is not None
+    if len(source.search_plan.expected) < 2:
         raise NotApplicableError("it needs two calibration samples; give at least 8 samples")
     return _Search(source).run()
 
@@ -39,13 +39,13 @@ class _Search:
     _plan: StaticInt8 | DynamicInt8
 
     def __init__(self, source: ConverterInput) -> None:
-        assert source.rehearsal is not None
+        assert source.search_plan is not None
         self._source, self._seven_bits = source, needs_seven_bit_weights(source.target)
-        real = len(source.rehearsal.expected)
+        real = len(source.search_plan.expected)
         fitting = chain(source.calibration[:real:2], source.calibration[real:])
         self._fitting = TensorFile.write(source.folder / "fitting", fitting)
-        self._scorer = Scorer(source.rehearsal, source.calibration, slice(1, real, 2))
-        self._trials, self._used = source.rehearsal.trials, 0
+        self._scorer = Scorer(source.search_plan, source.calibration, slice(1, real, 2))
+        self._trials, self._used = source.search_plan.trials, 0
 
     def run(self) -> Converted:
         model, folder = load_float_model(self._source.path), self._source.folder
@@ -60,7 +60,7 @@ class _Search:
         if not passes and len(self._plan.layers) > 1:
             layers = rank_layers(self._plan, self._scorer, self._source)
             count, passes = self._fewest_that_pass(layers)
-            floats = self._take_back(layers[:count]) if passes else layers[:count]
+            floats = self._return_to_int8(layers[:count]) if passes else layers[:count]
             notes.append(_describe(floats, len(layers)))
         if not passes:
             more = "; raise --trials" if self._used == self._trials else ""
@@ -83,7 +83,7 @@ class _Search:
             self._plan = plan
             tried.append((self._try((), label), plan, label))
             tried.sort(key=lambda trial: (not trial[0].passes, trial[0].error))
-            # Most trials are kept for the layers.
+            # Save most of the trials for choosing the float layers.
             return tried[0][0].passes or self._used >= self._trials // 3
 
         for balance in _BALANCES:
@@ -98,7 +98,10 @@ class _Search:
         return score.passes, f"static int8, {label}"
 
     def _fewest_that_pass(self, layers: Sequence[RankedLayer]) -> tuple[int, bool]:
-        """How many of the worst layers must be float, by bisection, and whether that passed."""
+        """Bisect for how many of the worst layers must be float.
+
+        Also return whether that passed.
+        """
         failing, passing = 0, len(layers)
         while passing - failing > 1 and self._used < self._trials:
             # Most models need few, so lean that way until one has passed.
@@ -112,8 +115,8 @@ class _Search:
             return passing, True
         return (failing + passing) // 2, False
 
-    def _take_back(self, floats: Sequence[RankedLayer]) -> Sequence[RankedLayer]:
-        """The ranking is a guess, so see whether its costliest picks can be int8 after all."""
+    def _return_to_int8(self, floats: Sequence[RankedLayer]) -> Sequence[RankedLayer]:
+        """Try the costliest float layers in int8 again, since the ranking is only a guess."""
         for layer in sorted(floats[:-1], key=lambda layer: -layer.cost):
             if self._used == self._trials or layer.cost < _WORTH_A_TRIAL:
                 break

@@ -46,7 +46,7 @@ def measure(graph: Graph, path: Path, feeds: Sequence[Feed]) -> dict[int, Channe
 
 
 def spans(graph: Graph, path: Path, feeds: Sequence[Feed]) -> dict[int, float]:
-    """The width that int8 would have to cover for each tensor, which includes zero."""
+    """Return the width that int8 would have to cover for each tensor, including zero."""
     ranges: dict[int, tuple[float, float]] = {}
     for index, values in _activations(graph, path, feeds):
         low, high = ranges.get(index, (0, 0))
@@ -75,7 +75,7 @@ def _activations(graph: Graph, path: Path, feeds: Sequence[Feed]) -> Iterator[tu
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # It warns that keeping every tensor takes memory.
-        # By its content, since Windows cannot write again to a file that is mapped.
+        # Pass the content, since Windows cannot overwrite a file that is mapped.
         interpreter = Interpreter(
             model_content=path.read_bytes(), num_threads=1, experimental_preserve_all_tensors=True
         )

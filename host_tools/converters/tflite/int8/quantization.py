@@ -70,7 +70,10 @@ def quantize(
 
 
 def _lower_hard_swish(graph: Graph, swish: Operator) -> None:
-    """The Edge TPU lacks it. With z = x / sqrt(6), it is z * clip(z + sqrt(6) / 2, 0, sqrt(6))."""
+    """Rewrite HARD_SWISH, which the Edge TPU lacks.
+
+    With z = x / sqrt(6), it is z * clip(z + sqrt(6) / 2, 0, sqrt(6)).
+    """
     x, root = swish.inputs[0], math.sqrt(6)
     z, shifted, gate = (graph.add_tensor(like=x) for _ in range(3))
     factor, offset = (graph.add_constant(np.array([value])) for value in (1 / root, root / 2))
@@ -84,7 +87,7 @@ def _lower_hard_swish(graph: Graph, swish: Operator) -> None:
 
 
 def _cap_by_saturation(graph: Graph, minimum: Operator) -> None:
-    """An int8 tensor cannot leave its range, and this one's runs from 0 to the cap at most."""
+    """Remove a MINIMUM after a RELU, since the int8 range of its result already caps it."""
     if not (found := with_constant(graph, minimum)):
         return
     uncapped, cap = found
@@ -98,7 +101,7 @@ def _cap_by_saturation(graph: Graph, minimum: Operator) -> None:
 
 
 def _useful_range(graph: Graph, index: int, low: float, high: float) -> Range:
-    """The part of the observed range in which the tensor's readers can tell values apart."""
+    """Return the part of the observed range in which the tensor's readers tell values apart."""
     readers = [] if index in graph.outputs else sorted(graph.consumers(index), key=graph.kind)
     kinds = [graph.kind(reader) for reader in readers]
     if len(kinds) == 1 and kinds[0] in _USEFUL_INPUTS:
@@ -119,7 +122,7 @@ def _useful_range(graph: Graph, index: int, low: float, high: float) -> Range:
 
 
 def _ends(graph: Graph) -> set[int]:
-    """The inputs, and all that follows the last layers, where a rare large value is the answer."""
+    """Return the inputs and all that follows the last layers, where rare extremes matter."""
     ends = set(graph.outputs)
     for operator in reversed(graph.operators):
         if graph.kind(operator) not in WEIGHTED and ends.intersection(operator.outputs):

@@ -24,12 +24,12 @@ _DEQUANTIZE_VERSION = 2
 # The narrower part of such a join would keep under 5 of its 8 bits.
 _UNLIKE_RATIO = 8
 
-# Places in the list of a graph's operators.
+# Indices into the list of a graph's operators.
 Tail = Sequence[int]
 
 
 def find_tail(graph: Graph, path: Path, feeds: Sequence[Feed]) -> Tail:
-    """All that lies between the last layers and a final selection or join, and all that follows."""
+    """Return the operators after the last layers that feed or follow a selection or join."""
     selections = graph.of_kind(*_SELECTIONS)
     selected = _following(graph.operators, selections)
     layers = [each for each in graph.operators if _is_layer(graph, each, each in selected)]
@@ -46,7 +46,7 @@ def find_tail(graph: Graph, path: Path, feeds: Sequence[Feed]) -> Tail:
 
 
 def cut_tail(graph: Graph, places: Tail) -> None:
-    """Leave the head, which also gives whatever the tail reads from it."""
+    """Remove the tail, and make whatever it read from the head an output."""
     if not (tail := [graph.operators[place] for place in places]):
         return
     graph.inputs[:], graph.outputs[:] = _ends_of_head(graph, tail)
@@ -86,7 +86,7 @@ def join_tail(head: Graph, whole: Graph, places: Tail) -> None:
 def _unlike_joins(
     graph: Graph, operators: list[Operator], path: Path, feeds: Sequence[Feed]
 ) -> list[Operator]:
-    """Those that put wide and narrow values in one tensor, as a detector does boxes and scores."""
+    """Find operators that put wide and narrow values in one tensor, such as boxes and scores."""
     joins = [each for each in operators if graph.kind(each) in ("CONCATENATION", "PACK")]
     widths = spans(graph, path, feeds) if joins else {}
     parts = {

@@ -16,7 +16,7 @@ from host_tools.graph.checking.running import answers
 from host_tools.graph.cutting import cut, region_between
 from host_tools.graph.shapes import infer_shapes, is_fixed
 
-# Outside any picture, and near enough for float32 to count in ones.
+# A coordinate outside any picture, yet small enough for float32 to count in ones.
 _FAR = -(2**22)
 
 
@@ -39,13 +39,14 @@ def lower(model: ir.Model, may_fuse: bool = True) -> None:
             rules[node.op_type](node, edit)
         common.RemoveUnusedNodesPass()(model)
         for node in filter(is_recurrent, model.graph):
-            for value in node.outputs:  # The converter takes the first with a name for the first.
+            # The converter takes the first output that has a name for the first output.
+            for value in node.outputs:
                 value.name = value.name or edit.tensor_name(f"{node.name}_unused")
         infer_shapes(model)
 
 
 def _restate_boxes(node: ir.Node, edit: Editor) -> None:
-    """TFLite's NMS takes two corners, not a centre and a size. It picks an empty box for ever."""
+    """Give TFLite's NMS corners, and no empty boxes, which it would pick again and again."""
     boxes, stem = data_of(node), f"{node.name}_boxes"
     count = boxes.shape[1] if boxes.shape else None
 
@@ -73,14 +74,14 @@ def _restate_boxes(node: ir.Node, edit: Editor) -> None:
 
 
 def _state_coordinates(node: ir.Node, edit: Editor) -> None:
-    """Unless it is told, the converter takes a linear Upsample to use the pixels' centres."""
+    """Spell out an Upsample's coordinates, or the converter would use the pixels' centres."""
     name = "coordinate_transformation_mode"
     node.attributes[name] = ir.AttrString(name, "asymmetric")
     node.attributes["nearest_mode"] = ir.AttrString("nearest_mode", "floor")
 
 
 def _pick_nearest(node: ir.Node, edit: Editor, model: ir.Model) -> None:
-    """TFLite rounds to a neighbour in only two of ONNX's many ways. The others become a Gather."""
+    """Turn a nearest Resize into Gathers, unless it rounds in one of TFLite's two ways."""
     x, result = data_of(node), node.outputs[0]
     is_plain = node.attributes.get_string("mode", "nearest") == "nearest" and len(node.inputs) > 2
     if not is_plain or any(value and value.const_value is None for value in node.inputs[1:]):

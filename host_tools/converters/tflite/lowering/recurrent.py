@@ -1,4 +1,4 @@
-"""Restates LSTM, GRU and RNN layers in forms that the converter gets right.
+"""Rewrites LSTM, GRU and RNN layers in ways that the converter gets right.
 
 TFLite's fused layers keep their state to themselves, and have few of ONNX's options. So a layer
 that needs more is written out step by step, in operators that every opset has.
@@ -17,7 +17,7 @@ from host_tools.graph.shapes import is_fixed
 from sdk.interface import Array
 
 # A longer layer is left to the converter, whose time grows quickly with the number of operators.
-_MOST_STEPS = 256
+_MAX_STEPS = 256
 _PEEPHOLES = 7
 _USUAL_ACTIVATIONS = {
     "LSTM": ["Sigmoid", "Tanh", "Tanh"],
@@ -60,11 +60,11 @@ class _Layer:
             if self._is_used(1):
                 self._take_last_state_from_sequence()
             node.resize_outputs(1)
-        elif self._steps <= _MOST_STEPS and _PARAMETERS.keys() >= set(self._activations):
+        elif self._steps <= _MAX_STEPS and _PARAMETERS.keys() >= set(self._activations):
             self._unroll()
 
     def _drop_idle_inputs(self) -> None:
-        """Exporters spell out a state of zeros, and lengths that cover the whole sequence."""
+        """Drop a state of zeros and full-length lengths, which exporters spell out needlessly."""
         idle = {LENGTHS: self._steps, **dict.fromkeys((*STATES, _PEEPHOLES), 0)}
         for slot, number in idle.items():
             values = constant_of(operand(self._node, slot))
@@ -117,7 +117,7 @@ class _Layer:
     def _run(
         self, x: list[ir.Value], side: int, activations: list[_Activation]
     ) -> tuple[dict[int, ir.Value], list[ir.Value]]:
-        """One direction's answer at each step, and its last state."""
+        """Return one direction's answer at each step, and its last state."""
         node, weights = self._node, self._weights(1)[side]
         biases = self._weights(3)[side] if operand(node, 3) else np.zeros(2 * len(weights))
         own, recurrent = np.split(biases.astype(weights.dtype), 2)
@@ -230,7 +230,7 @@ class _Layer:
         return self._edit.before(self._node, kind, inputs, f"{self._node.name}_step", **attributes)
 
     def _shared_dense(self, weights: Array, bias: Array) -> _Activation:
-        """Every step reads the one copy of the weights."""
+        """Return a dense layer that every step can apply, with one copy of the weights."""
         stored = self._constant(weights), self._constant(bias)
 
         def dense(x: ir.Value) -> ir.Value:
@@ -241,7 +241,7 @@ class _Layer:
         return dense
 
     def _gated(self, gate: ir.Value, state: ir.Value) -> ir.Value:
-        """A computed tensor that is always zero would have no range to quantize by."""
+        """Multiply by a gate, unless the state is zero: a zero tensor has no range to quantize."""
         values = constant_of(state)
         return state if values is not None and not values.any() else self._op("Mul", gate, state)
 
