@@ -28,7 +28,7 @@ from tests.system.rig import Rig, deploy
 from tests.system.transfer.test_stock_broker import certify
 
 DAYS = 31
-# Assumed: a mobile link drops this often. Reports are as often as the agent sends its figures.
+# Assumed: a mobile link drops this often. Reports are as often as the agent sends its metrics.
 RECONNECTIONS_A_DAY, REPORTS_A_DAY = 2, 4
 _ETHERNET_HEADER_BYTES = 14
 _SCENARIOS = {"idle": "Idle device", "app": "The same, with an app calling 5 times a second"}

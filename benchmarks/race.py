@@ -36,10 +36,10 @@ LOADED = ("ppocr-cls", "resnet18", "minilm")
 WITHIN, SHARE_OF_RUNS = 0.05, 0.95
 FRAME_SECONDS = 1 / 30
 
-Form = tuple[str, str, str, int]
+CandidateKey = tuple[str, str, str, int]
 
 
-def form_of(candidate: Candidate) -> Form:
+def key_of(candidate: Candidate) -> CandidateKey:
     assert candidate.runtime and candidate.provider and candidate.threads
     return candidate.variant, candidate.runtime, candidate.provider, candidate.threads
 
@@ -57,16 +57,16 @@ def losses(name: str, runs: int) -> tuple[list[float], Row]:
     seconds = (time.perf_counter() - began) / runs
 
     feeds = typical(read_inputs(store.blobs.path(manifest.golden.replayed_inputs)))[0]
-    forms = {" ".join(map(str, form)): form for form in map(form_of, release.race.passing)}
+    keys = {" ".join(map(str, key)): key for key in map(key_of, release.race.passing)}
     runners = {
-        title: open_runner(store.launch(manifest, *form, release.example_shapes))
-        for title, form in forms.items()
+        title: open_runner(store.launch(manifest, *key, release.example_shapes))
+        for title, key in keys.items()
     }
     calls = {title: partial(runner.run, feeds) for title, runner in runners.items()}
     timings = time_interleaved(calls, rounds=12, turn_seconds=0.15)
     best = max(timings, key=lambda title: timings[title].speedup)
-    speedups = {forms[title]: timing.speedup for title, timing in timings.items()}
-    lost = [timings[best].speedup / speedups[form_of(each)] - 1 for each in chosen]
+    speedups = {keys[title]: timing.speedup for title, timing in timings.items()}
+    lost = [timings[best].speedup / speedups[key_of(each)] - 1 for each in chosen]
     measured = f"{seconds:.1f} s a race; the best is {best}; the worst choice lost {max(lost):.1%}"
     return lost, Row(f"{name}, {len(entrants)} candidates", "", measured)
 

@@ -23,7 +23,7 @@ class Row:
     what: str
     target: str
     measured: str
-    # None for a figure that has no target, or that could not be measured here.
+    # None for a measurement that has no target, or that could not be measured here.
     met: bool | None = None
 
 
@@ -70,12 +70,16 @@ def _turn(call: Callable[[], object], seconds: float) -> float:
     return statistics.median(times)
 
 
-def at_least(what: str, measured: float, target: float, form: str = "{:.2f}x") -> Row:
-    return Row(what, f"at least {form.format(target)}", form.format(measured), measured >= target)
+def at_least(what: str, measured: float, target: float, template: str = "{:.2f}x") -> Row:
+    return Row(
+        what, f"at least {template.format(target)}", template.format(measured), measured >= target
+    )
 
 
-def at_most(what: str, measured: float, target: float, form: str = "{:.2f}x") -> Row:
-    return Row(what, f"at most {form.format(target)}", form.format(measured), measured <= target)
+def at_most(what: str, measured: float, target: float, template: str = "{:.2f}x") -> Row:
+    return Row(
+        what, f"at most {template.format(target)}", template.format(measured), measured <= target
+    )
 
 
 def print_report(title: str, rows: Iterable[Row]) -> bool:

@@ -1,4 +1,4 @@
-"""What shared serving and live figures add to a call, and what an idle agent holds."""
+"""What shared serving and live metrics add to a call, and what an idle agent holds."""
 
 import argparse
 import logging
@@ -84,7 +84,7 @@ def compare(store: Store, name: str, rounds: int) -> Iterator[Row]:
     yield at_most(what, added * 1e6, max(10, bare * 1e4), "{:.1f} µs")
     time.sleep(1)
     if not read_figures(store)[name].calls:
-        raise SystemExit("Live figures did not reach the agent, so that timing shows nothing.")
+        raise SystemExit("Live metrics did not reach the agent, so that timing shows nothing.")
 
     here, shared = sdk.load(name), sdk.load(name, shared=True)
     _, added = added_seconds(

@@ -16,7 +16,7 @@ from typing import Any
 import host_tools
 import sdk
 from benchmarks.chart import Mark, draw_chart
-from benchmarks.peers.field import Field
+from benchmarks.peers.builds import PeerBuilds
 from benchmarks.peers.runtimes import BASELINE, PEERS, Infer
 from benchmarks.report import Row, at_least, markdown_table, print_report, time_interleaved
 from benchmarks.scratch import scratch_home
@@ -60,41 +60,41 @@ class Contest:
     lead: float
 
 
-def _options(field: Field) -> dict[str, Any]:
+def _options(peers: PeerBuilds) -> dict[str, Any]:
     """The same for every model."""
-    return {"samples": field.workload.samples, "shapes": field.workload.shapes, "tflite": True}
+    return {"samples": peers.workload.samples, "shapes": peers.workload.shapes, "tflite": True}
 
 
 def prepare(model: str) -> None:
     """Everything that is not timed, so that it can run while the computer is busy."""
     with scratch_home() as folder:
-        field = Field(model, folder)
+        peers = PeerBuilds(model, folder)
         for peer in PEERS:
-            field.entrant(peer)
-        built = host_tools.build(field.workload.path, folder / "model.edge", **_options(field))
+            peers.result(peer)
+        built = host_tools.build(peers.workload.path, folder / "model.edge", **_options(peers))
     for each in built.variants:
         _say(f"{model}: {each.variant} {each.verdict} {each.reason or ''} {' '.join(each.notes)}")
 
 
 def contest(model: str) -> Contest:
     with scratch_home() as folder:
-        field = Field(model, folder)
+        peers = PeerBuilds(model, folder)
         accuracies: dict[str, Accuracy] = {}
         for peer in PEERS:
-            entrant = field.entrant(peer)
-            if entrant.accuracy is None:
-                _say(f"{model}: {peer} fails: {entrant.failure}")
+            built = peers.result(peer)
+            if built.accuracy is None:
+                _say(f"{model}: {peer} fails: {built.failure}")
             else:
-                accuracies[peer] = entrant.accuracy
-        [device] = host_tools.deploy(field.workload.path, name=model, **_options(field)).devices
+                accuracies[peer] = built.accuracy
+        [device] = host_tools.deploy(peers.workload.path, name=model, **_options(peers)).devices
         for each in device.candidates:
             _say(f"{model}: {each}")
         if (won := device.selected) is None:
             sys.exit(f"{model} is {device.state}: {device.reason}")
-        contestants = {peer: _at_its_best(field, peer) for peer in accuracies}
+        contestants = {peer: _at_its_best(peers, peer) for peer in accuracies}
         contestants[OURS] = partial(sdk.infer, model)  # type: ignore[assignment]
-        accuracies[OURS] = field.accuracy(contestants[OURS])
-        calls = {name: partial(infer, field.workload.feeds) for name, infer in contestants.items()}
+        accuracies[OURS] = peers.accuracy(contestants[OURS])
+        calls = {name: partial(infer, peers.workload.feeds) for name, infer in contestants.items()}
         timings = time_interleaved(calls, BASELINE, rounds=11)
         results = {name: Result(timings[name].speedup, accuracies[name]) for name in calls}
         passing = (name for name in results if name != OURS and results[name].passed)
@@ -104,12 +104,12 @@ def contest(model: str) -> Contest:
     return Contest(model, timings[BASELINE].seconds, winner, results, rival, lead)
 
 
-def _at_its_best(field: Field, peer: str) -> Infer:
+def _at_its_best(peers: PeerBuilds, peer: str) -> Infer:
     """With one thread or with all, whichever is faster. The baseline keeps its default."""
     if peer == BASELINE:
-        return field.open(peer, 0)
-    opened = {str(threads): field.open(peer, threads) for threads in {1, allowed_cpus()}}
-    calls = {name: partial(infer, field.workload.feeds) for name, infer in opened.items()}
+        return peers.open(peer, 0)
+    opened = {str(threads): peers.open(peer, threads) for threads in {1, allowed_cpus()}}
+    calls = {name: partial(infer, peers.workload.feeds) for name, infer in opened.items()}
     timings = time_interleaved(calls, rounds=3, turn_seconds=0.12)
     return opened[min(timings, key=lambda name: timings[name].seconds)]
 

@@ -1,6 +1,6 @@
 """How the time of `compare` and `quantize` grows with the graph.
 
-python -m benchmarks.forms [--nodes 200] [COMMAND]...
+python -m benchmarks.graph_growth [--nodes 200] [COMMAND]...
 """
 
 import argparse

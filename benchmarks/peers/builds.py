@@ -1,4 +1,4 @@
-"""One model's peers, built and judged once and then kept in the benchmarks' cache."""
+"""Builds one model with each peer and checks its accuracy, once, and caches the results."""
 
 import hashlib
 import shutil
@@ -26,17 +26,18 @@ from sdk.errors import EdgeError
 
 _TOOLS = ("onnxruntime", "onnxslim", "ai-edge-litert", "ai-edge-quantizer", "openvino", "nncf")
 _BUILD_SECONDS = 3600
+_RESULT_FILE = "entrant.json"
 
 
-class Entrant(msgspec.Struct, frozen=True):
+class PeerResult(msgspec.Struct, frozen=True):
     # Inside the peer's folder, unless it is the original.
     file: str | None = None
     accuracy: Accuracy | None = None
     failure: str | None = None
 
 
-class Field:
-    """The samples are split as `edge build` splits them: those that calibrate never judge."""
+class PeerBuilds:
+    """One model's peers. As in `edge build`, calibration samples are kept out of the check."""
 
     def __init__(self, model: str, scratch: Path) -> None:
         self.workload, self._scratch = MODELS[model](), scratch
@@ -48,7 +49,7 @@ class Field:
         rows = ({name: each[i : i + 1] for name, each in arrays.items()} for i in range(count))
         feeds = TensorFile.write(scratch / "samples", rows)
         self._samples = Samples(feeds, None if labels is None else list(labels[:, None]))
-        calibrating, self._judging = self._samples.split(calibrate=True)
+        calibrating, self._held_out = self._samples.split(calibrate=True)
         job = Job(self.workload, feeds.select(calibrating), {}, scratch)
         self._reference = open_onnxruntime(job, self.workload.path, 1)
         self._job = replace(job, answers=self._reference(self.workload.feeds))
@@ -59,40 +60,42 @@ class Field:
         return TensorFile.write(self._scratch / "expected", answers)
 
     def accuracy(self, infer: Infer) -> Accuracy:
-        feeds = self._samples.feeds.select(self._judging)
-        return self._judge(TensorFile.write(self._scratch / "answers", map(infer, feeds)))
+        feeds = self._samples.feeds.select(self._held_out)
+        return self._accuracy_of(TensorFile.write(self._scratch / "answers", map(infer, feeds)))
 
-    def _judge(self, answers: TensorFile) -> Accuracy:
+    def _accuracy_of(self, answers: TensorFile) -> Accuracy:
         criteria, _ = choose_criteria({}, self._samples, self._expected, ())
-        expected = self._expected.select(self._judging)
-        return judge(expected, answers, criteria.select(self._judging))
+        expected = self._expected.select(self._held_out)
+        return judge(expected, answers, criteria.select(self._held_out))
 
-    def entrant(self, peer: str) -> Entrant:
-        return msgspec.json.decode((self._folder(peer) / "entrant.json").read_bytes(), type=Entrant)
+    def result(self, peer: str) -> PeerResult:
+        return msgspec.json.decode(
+            (self._folder(peer) / _RESULT_FILE).read_bytes(), type=PeerResult
+        )
 
     def open(self, peer: str, threads: int) -> Infer:
-        path = self._folder(peer) / str(self.entrant(peer).file)
+        path = self._folder(peer) / str(self.result(peer).file)
         return PEERS[peer].open(self._job, path, threads)
 
     def _folder(self, peer: str) -> Path:
         facts = [hardware(), *map(metadata.version, _TOOLS)]
         mark = hashlib.sha256(repr(facts).encode()).hexdigest()[:8]
-        return cached(f"{self.workload.name}-{peer}-{mark}", lambda into: self._enter(peer, into))
+        return cached(f"{self.workload.name}-{peer}-{mark}", lambda into: self._build(peer, into))
 
-    def _enter(self, peer: str, folder: Path) -> None:
-        feeds = self._samples.feeds.select(self._judging)
+    def _build(self, peer: str, folder: Path) -> None:
+        feeds = self._samples.feeds.select(self._held_out)
         with tempfile.TemporaryDirectory(dir=self._scratch) as work, Child() as child:
             job = replace(self._job, folder=Path(work))
             try:  # In a child, because some peers crash on some models.
                 path, answers = child.call(_make_and_run, peer, job, feeds, timeout=_BUILD_SECONDS)
             except EdgeError as error:
-                entrant = Entrant(failure=one_line(error))
+                result = PeerResult(failure=one_line(error))
             else:
                 is_made = path != self.workload.path
                 for file in path.parent.glob(f"{path.stem}.*") if is_made else ():
                     shutil.move(file, folder / file.name)
-                entrant = Entrant(path.name if is_made else str(path), self._judge(answers))
-        (folder / "entrant.json").write_bytes(msgspec.json.encode(entrant))
+                result = PeerResult(path.name if is_made else str(path), self._accuracy_of(answers))
+        (folder / _RESULT_FILE).write_bytes(msgspec.json.encode(result))
 
 
 def _make_and_run(peer: str, job: Job, feeds: TensorFile) -> tuple[Path, TensorFile]:
