@@ -6,6 +6,7 @@ import argparse
 import os
 import signal
 import sys
+import tempfile
 import threading
 from pathlib import Path
 from typing import Iterable, Sequence
@@ -14,7 +15,7 @@ import msgspec
 from msgspec.structs import replace
 
 from agent import logs
-from agent.doctor import diagnose
+from agent.doctor import diagnose, diagnose_every_backend
 from agent.job import Job
 from agent.link.reports import reports_from_outside
 from agent.race.probe import probe_all
@@ -26,10 +27,12 @@ from sdk.base.paths import local_config, store_folders
 from sdk.base.states import EntryState
 from sdk.base.text import file_trouble, printable
 from sdk.bundle.signing import SigningKey
+from sdk.checks.results import with_results
+from sdk.checks.series import CheckSeries
 from sdk.errors import EdgeError, InputError
 from sdk.runtimes.backends import ACCELERATORS
 from sdk.setup.device_config import DeviceConfig, read_config
-from sdk.setup.diagnosis import format_findings, has_problem
+from sdk.setup.diagnosis import Diagnosis, format_findings, has_problem
 from sdk.store.policy import RunPolicy
 from sdk.store.reader import Store
 from sdk.version import VERSION
@@ -90,8 +93,10 @@ def build_parser() -> argparse.ArgumentParser:
         "--purge", action="store_true", help="Also delete the key, config and models."
     )
     _add_config_option(add(_status, "status", "Show the models on this device."))
-    _add_config_option(
-        add(_doctor, "doctor", "Test each runtime, and say how to fix each problem.")
+    doctor = add(_doctor, "doctor", "Test each runtime, and say how to fix each problem.")
+    _add_config_option(doctor)
+    doctor.add_argument(
+        "--deep", action="store_true", help="Also run test models on every backend."
     )
     return parser
 
@@ -225,9 +230,18 @@ def _status(arguments: argparse.Namespace) -> int:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    diagnosis = diagnose(_chosen_store(arguments), probe_all(Job()))
+    store = _chosen_store(arguments)
+    diagnosis = _diagnose_deeply(store) if arguments.deep else diagnose(store, probe_all(Job()))
     _show(arguments, diagnosis, format_findings(diagnosis.findings))
     return 1 if has_problem(diagnosis.findings) else 0
+
+
+def _diagnose_deeply(store: Store) -> Diagnosis:
+    """For a device that no host reaches."""
+    diagnosis = diagnose_every_backend(store, Job())
+    with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
+        results = list(CheckSeries(Path(folder), {}).run(diagnosis.capabilities))
+    return with_results(diagnosis, results)
 
 
 def _chosen_store(arguments: argparse.Namespace) -> Store:

@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from typing import Iterator, Sequence
 
+from agent.job import Job
+from agent.race.probe import probe_all
 from agent.serving import access
 from sdk.base.paths import SERVICE, SERVICE_USER, SYSTEM_ENVIRONMENT
 from sdk.base.text import format_size
@@ -18,7 +20,7 @@ from sdk.hardware.packages import LIBEDGETPU, LITERT, fits_libedgetpu, tensorflo
 from sdk.hardware.sensors import Sensors, read_sensors
 from sdk.hardware.targets import ALL_ACCELERATORS, expected_providers, plugged_in
 from sdk.limits import MIB
-from sdk.runtimes.backends import find_backend
+from sdk.runtimes.backends import BACKENDS, find_backend
 from sdk.setup.diagnosis import Diagnosis, Finding, describe_board
 from sdk.store.reader import Store
 from sdk.version import VERSION
@@ -37,6 +39,12 @@ def diagnose(store: Store, capabilities: Sequence[Capability]) -> Diagnosis:
         access.finding(store),
     )
     return Diagnosis(VERSION, board, sensors, tuple(capabilities), findings)
+
+
+def diagnose_every_backend(store: Store, job: Job) -> Diagnosis:
+    """Try the backends afresh. One that only apps use, and no race, counts if it is installed."""
+    found = zip(BACKENDS, probe_all(job, BACKENDS))
+    return diagnose(store, [each for backend, each in found if backend.variants or each.version])
 
 
 def _board(board: Board) -> Finding:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from contextlib import nullcontext
-from typing import Any, Callable, ContextManager, NamedTuple
+from typing import Any, Callable, ContextManager, Mapping, NamedTuple
 
 from agent.errors import CancelledError
 from sdk.base.process import Child
@@ -73,11 +73,11 @@ class Job:
         self.check()
         self.activity = activity
 
-    def spawn(self) -> Child:
+    def spawn(self, env: Mapping[str, str] | None = None) -> Child:
         with self._lock:
             self.check()
             self._children = [child for child in self._children if child.alive]
-            self._children.append(Child())
+            self._children.append(Child(env))
             return self._children[-1]
 
     def call(self, child: Child, function: str, *arguments: Any, timeout: float) -> Any:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Callable, Sequence
 
 from agent import logs
-from agent.bench.handler import BenchHandler
+from agent.bench.handler import OrderHandler
 from agent.deployment.handover import take_handovers
 from agent.deployment.reconciler import Reconciler
 from agent.doctor import diagnose
@@ -34,6 +34,7 @@ from agent.transfer.puller import Puller
 from sdk.base.text import one_line
 from sdk.bench.results import BenchRequest
 from sdk.bundle.signing import Signed
+from sdk.checks.results import CheckRequest
 from sdk.errors import LinkError, TrustError
 from sdk.hardware.sensors import read_sensors
 from sdk.ipc.messages import Fault, Tally
@@ -90,12 +91,12 @@ class Supervisor:
             config.call_timeout,
             self._desk.accelerator_lent,
         )
-        self._bench = BenchHandler(
+        self._orders = OrderHandler(
+            config,
             self._store,
             self.reconciler,
             self._new_puller(),
             lambda: self._trust,
-            config.call_timeout,
             self._desk.accelerator_lent,
         )
         self._requests = Requests(
@@ -103,7 +104,8 @@ class Supervisor:
                 HelloRequest: self._hello,
                 LogsRequest: self._logs,
                 DoctorRequest: self._doctor,
-                BenchRequest: self._bench.answer,
+                BenchRequest: self._orders.bench,
+                CheckRequest: self._orders.check,
             }
         )
         self._inbox = Inbox(
@@ -153,7 +155,7 @@ class Supervisor:
                     handler(event)
         finally:
             self.reconciler.stop()
-            self._bench.stop()
+            self._orders.turns.stop()
             for companion in self._companions:
                 companion.stop()
             self._desk.stop()
@@ -170,7 +172,7 @@ class Supervisor:
         job, assignment = self.reconciler.job, self.reconciler.working_on
         if job is not None and assignment is not None:
             self._reporter.show_work(assignment, job)
-        self._bench.tick()
+        self._orders.turns.tick()
         for companion in self._companions:
             companion.keep_running()
         if self._health.is_due() or self._twin.has_left(time.monotonic()):
@@ -203,7 +205,7 @@ class Supervisor:
 
     def _on_resumed(self, event: Resumed) -> None:
         self._puller.nudge()
-        self._bench.puller.nudge()
+        self._orders.puller.nudge()
 
     def _on_finished(self, event: Finished) -> None:
         self.reconciler.finish(event)
@@ -212,7 +214,7 @@ class Supervisor:
 
     def _on_calls(self, event: Tally | Fault | Crashed) -> None:
         job = self.reconciler.job
-        busy = self._bench.computing or (job is not None and job.computing)
+        busy = self._orders.turns.computing or (job is not None and job.computing)
         self._health.take(event, undisturbed=not busy)
 
     def _on_desired(self, desired: Desired, arrival: Arrival) -> None:
@@ -229,7 +231,7 @@ class Supervisor:
 
     def _on_piece(self, piece: wire.Piece, arrival: Arrival) -> None:
         self._puller.deliver(piece)
-        self._bench.puller.deliver(piece)
+        self._orders.puller.deliver(piece)
 
     def _on_request(self, request: Request, arrival: Arrival) -> None:
         try:

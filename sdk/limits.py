@@ -371,3 +371,21 @@ MAX_BENCH_TIMINGS = 10_000
 
 MAX_BENCH_PANELS = 12
 """The runs in one `--plot`."""
+
+
+# --- `edge doctor --deep`
+
+MAX_CHECK_SECONDS = 120
+"""One hardware check that builds no engine.
+
+The check fails. All checks of a backend together also get no longer than a model gets to load.
+"""
+
+MAX_DEEP_DOCTOR_SECONDS = 7200
+"""The whole command.
+
+The device stops, and the report holds the results so far.
+"""
+
+MAX_CHECK_RESULTS = 1000
+"""The results from one device."""

@@ -1,1 +1,1 @@
-"""Times models on this device when a host asks, leaving what is deployed as it is."""
+"""Times models and checks the hardware when a host asks, leaving what is deployed as it is."""

@@ -7,7 +7,7 @@ import hashlib
 import sys
 import time
 from pathlib import Path
-from typing import Sequence
+from typing import Iterable, Sequence
 
 from agent.job import Job
 from sdk.bench.probing import probe_backends
@@ -15,10 +15,11 @@ from sdk.bundle.manifest import Manifest
 from sdk.hardware.capability import Capability
 from sdk.hardware.cpus import allowed_cpus
 from sdk.protocol.features import features_used
-from sdk.runtimes.backends import BACKENDS, find_backend
+from sdk.runtimes.backends import BACKENDS, Backend, find_backend
 from sdk.runtimes.compile_cache import processor
 
 _FIRST_DOUBT_SECONDS, _LAST_DOUBT_SECONDS = 30.0, 3600.0
+_RACING = tuple(backend for backend in BACKENDS if backend.variants)
 
 
 class Probe:
@@ -52,10 +53,9 @@ class Probe:
         return any(each.version and not each.works for each in self.capabilities)
 
 
-def probe_all(job: Job) -> tuple[Capability, ...]:
+def probe_all(job: Job, backends: Iterable[Backend] = _RACING) -> tuple[Capability, ...]:
     job.say("trying the runtimes")
-    racing = (backend for backend in BACKENDS if backend.variants)
-    found = probe_backends(racing, job.spawn, job.accelerator_lent)
+    found = probe_backends(backends, job.spawn, job.accelerator_lent)
     job.check()  # A child that was ended on purpose has not failed.
     return found
 

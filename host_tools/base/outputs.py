@@ -185,4 +185,7 @@ def _is_packed_wheel(path: Path) -> bool:
 BUNDLE = Kind("bundle", is_bundle_path)
 CHART = Kind("chart", _is_chart)
 WHEEL = Kind("wheel that `edge device` packed", _is_packed_wheel)
+DOCTOR_REPORT = Kind(
+    "report of `edge doctor`", lambda path: starts_with(path, b'{\n  "doctor_report"')
+)
 SECRET = Kind("new secret", None)

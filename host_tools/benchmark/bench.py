@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from host_tools.base.paths import PathLike
 from host_tools.benchmark.callables import Callables, time_callables
-from host_tools.benchmark.devices import collect
 from host_tools.benchmark.files import prepare_bundle, prepare_file
 from host_tools.benchmark.results import BenchRun
 from host_tools.benchmark.runs import Benchmark, keep_runs, label_of
 from host_tools.builder.options import for_build
+from host_tools.connection.orders import collect
 from host_tools.connection.routes import connect
 from host_tools.deployment.bundles import store_bundle, store_model
 from host_tools.fleet.devices import Device
@@ -30,11 +30,12 @@ from sdk.app.model_files import launch_for_file
 from sdk.base.formats import check_name, is_name
 from sdk.base.paths import LOCAL_DEVICE, local_store
 from sdk.base.progress import Progress, ignore_progress
-from sdk.bench.results import BenchSweep
+from sdk.bench.results import BenchRequest, BenchSweep
 from sdk.bench.series import Series
 from sdk.bundle.archive import is_bundle_path
 from sdk.bundle.manifest import short
 from sdk.errors import InputError
+from sdk.limits import MAX_BENCH_TIMINGS
 from sdk.runtimes.model_formats import MODEL_SUFFIXES, ONNX, TFLITE
 from sdk.store.reader import Store
 
@@ -225,8 +226,14 @@ def _order(
             each: session.version_store.catalog(each, None, progress)
             for each in {*versions.values()}
         }
-        offers = {device: (each, catalogs[each]) for device, each in versions.items()}
-        found = collect(session, None if offers else model, sweep, offers, progress)
+        orders = {}
+        for name, peer in session.peers.items():
+            if (version := versions.get(name)) is None:
+                orders[name] = BenchRequest(sweep=sweep, model=model)
+            else:
+                peer.offered.add(version)
+                orders[name] = BenchRequest(sweep=sweep, version=version, catalog=catalogs[version])
+        found = list(collect(session, orders, progress, MAX_BENCH_TIMINGS).values())
     if all(each.last.refused for each in found):
         raise InputError(f"{found[0].peer.device.name}: {found[0].last.error}")
     return [
@@ -236,7 +243,7 @@ def _order(
             device=each.peer.device.name,
             inputs="golden",
             shapes=sweep.shapes,
-            timings=tuple(each.timings),
+            timings=tuple(each.rows),
             error=each.last.error,
         )
         for each in found

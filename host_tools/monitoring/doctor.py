@@ -6,11 +6,14 @@ import platform
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import msgspec
 
 from host_tools.base.extras import install_command
+from host_tools.base.outputs import DOCTOR_REPORT, check_output
+from host_tools.base.paths import PathLike
 from host_tools.connection.broker_checks import broker_findings
 from host_tools.connection.embedded_broker import BrokerClient, Endpoint, embedded_broker
 from host_tools.connection.peer import Peer
@@ -18,15 +21,20 @@ from host_tools.connection.routes import connect
 from host_tools.connection.session import Session
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import select_devices
+from host_tools.monitoring.hardware_checks import check_hardware
+from sdk.base.files import write_atomically
 from sdk.base.paths import LOCAL_DEVICE, local_config
 from sdk.base.process import python_command
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.text import one_line
-from sdk.errors import EdgeError
+from sdk.checks.redaction import Redactor
+from sdk.checks.results import CheckResult
+from sdk.errors import EdgeError, InputError
 from sdk.setup.diagnosis import Diagnosis, DoctorRequest, Finding, has_problem
 from sdk.version import VERSION
 
 _PROBE_SECONDS = 600
+_REPORT, _REPORT_FORMAT = "doctor-report.json", 1
 _EXTRAS = {
     "tflite": (("ai_edge_litert", "uv"), "TFLite and Edge TPU variants"),
     "torch": (("torch",), "PyTorch models"),
@@ -37,6 +45,10 @@ _EXTRAS = {
 class Checkup:
     host: tuple[Finding, ...]
     devices: dict[str, Diagnosis]
+    # By device, the result of each hardware check. Only `deep` runs them.
+    checks: dict[str, tuple[CheckResult, ...]] = field(default_factory=dict)
+    # The file that `deep` wrote, to attach to a bug report.
+    report: Path | None = None
 
     @property
     def healthy(self) -> bool:
@@ -45,14 +57,30 @@ class Checkup:
         return not any(map(has_problem, findings))
 
 
-def doctor(*, devices: Sequence[str] = (), progress: Progress = ignore_progress) -> Checkup:
+def doctor(
+    *,
+    devices: Sequence[str] = (),
+    deep: bool = False,
+    output: PathLike | None = None,
+    progress: Progress = ignore_progress,
+) -> Checkup:
     """Test the setup of the named devices, and say how to fix each problem.
 
-    With no `devices`, it tests this computer, both as a host and as the device `local`.
+    With no `devices`, it tests this computer, both as a host and as the device `local`. With
+    `deep`, each agent also runs test models on every backend, and a report without secrets is
+    written to `output`, which is doctor-report.json by default.
     """
+    if output is not None and not deep:
+        raise InputError("Only --deep writes a report. Add --deep, or leave out -o.")
+    report = check_output(output or _REPORT, DOCTOR_REPORT) if deep else None
     fleet = Fleet.open()
     chosen = select_devices(fleet, devices or [LOCAL_DEVICE], None, {})
     host = [] if devices else [*_host_findings(fleet, progress)]
+    if report is not None:
+        with connect(fleet, chosen, progress) as session:
+            obstacles, diagnoses, results = check_hardware(session, progress)
+        checkup = Checkup((*host, *obstacles), diagnoses, results)
+        return _write_report(Redactor(fleet.settings.broker).clean(checkup), report)
     found = {}
     if any(device.is_local for device in chosen):
         progress("trying the runtimes")
@@ -66,6 +94,20 @@ def doctor(*, devices: Sequence[str] = (), progress: Progress = ignore_progress)
                 except EdgeError as error:
                     host.append(Finding(name, "problem", str(error)))
     return Checkup(tuple(host), found)
+
+
+def _write_report(checkup: Checkup, path: Path) -> Checkup:
+    """Logs and deployed models stay out, because their errors may quote samples."""
+    document = {
+        "doctor_report": _REPORT_FORMAT,
+        "edgeship": VERSION,
+        "healthy": checkup.healthy,
+        "host": checkup.host,
+        "devices": checkup.devices,
+        "checks": checkup.checks,
+    }
+    write_atomically(path, msgspec.json.format(msgspec.json.encode(document)) + b"\n")
+    return replace(checkup, report=path)
 
 
 def _host_findings(fleet: Fleet, progress: Progress) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from sdk.base.formats import check_digest, check_name
 from sdk.bundle.blob import Blob
 from sdk.errors import InputError
 from sdk.limits import MAX_BENCH_BATCH, MAX_BENCH_SECONDS, MAX_BENCH_SWEEP
-from sdk.protocol.requests import Query
+from sdk.protocol.requests import Order, Outcome
 
 
 class BenchSweep(Struct, frozen=True, kw_only=True):
@@ -94,33 +94,26 @@ class Timing(Struct, frozen=True, kw_only=True):
         return "/".join(dict.fromkeys(filter(None, (self.runtime, self.provider))))
 
 
-class BenchOutcome(Struct, frozen=True, kw_only=True):
-    """How far a device has got with an `BenchRequest`."""
-
+class BenchOutcome(Outcome, frozen=True, kw_only=True):
     version: Optional[str] = None
-    activity: str = ""
-    # Those that follow the ones received, as many as fit in a message.
     timings: Tuple[Timing, ...] = ()
-    done: bool = False
-    # Why it stopped short.
-    error: Optional[str] = None
     # The fault lies in what was asked for.
     refused: bool = False
 
+    @property
+    def rows(self) -> tuple[Timing, ...]:
+        return self.timings
 
-class BenchRequest(Query[BenchOutcome], frozen=True, kw_only=True):
-    """The request "bench". A host repeats it until the `BenchOutcome` that answers it is done."""
+
+class BenchRequest(Order[BenchOutcome], frozen=True, kw_only=True):
+    """Asks an agent to time each variant of a model."""
 
     action = "bench"
-    id: str
     sweep: BenchSweep
     # The name of a deployed model, or else a version that the host offers, and its catalog.
     model: Optional[str] = None
     version: Optional[str] = None
     catalog: Optional[Blob] = None
-    # How many timings the host has already.
-    received: int = 0
-    cancel: bool = False
 
     def __post_init__(self) -> None:
         if self.model is not None:

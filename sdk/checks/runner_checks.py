@@ -1,7 +1,7 @@
 """What every runner must do, on real hardware or a double.
 
-A check may crash its process, so call it in a child. tests/fixtures/runners/make.py makes the
-models.
+A check may crash its process, so series.py calls it in a child. Each variant needs an entry in
+models/pair.json, which tests/fixtures/runners/make.py writes with the models.
 """
 
 from __future__ import annotations
@@ -11,12 +11,13 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
-from typing import Callable
+from typing import Callable, Mapping
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from sdk.checks import compiled
 from sdk.errors import EdgeError
 from sdk.interface import Tensors, TensorSpec
 from sdk.runtimes.backends import Backend, open_runner
@@ -25,16 +26,19 @@ from sdk.runtimes.runner import RunnerConfig
 MODELS = Path(__file__).with_name("models")
 ROWS = dict(np.load(MODELS / "pair.npz"))
 # Outputs reach about 2, and two rows differ by about 1.
-TOLERANCE = {"fp32": 2e-3, "fp16": 1e-2, "int8": 6e-2}
+TOLERANCE = {"fp32": 2e-3, "fp16": 1e-2, "bf16": 4e-2, "int8": 6e-2}
 
 Check = Callable[[RunnerConfig], None]
 
 
-def variants(backend: Backend) -> list[str]:
-    """Those that race on the backend. onnx-mixed is made of the others' operators, and onnx-bf16
-    is onnx-fp32's file."""
-    names = [name for name in backend.variants if name not in ("onnx-mixed", "onnx-bf16")]
-    return names or ["torchscript"]
+def prepare(
+    backend: Backend, variant: str, folder: Path, packed: Mapping[str, bytes]
+) -> tuple[RunnerConfig, list[str]]:
+    """Put the variant's test model in `folder`. Return it, and the names of its checks."""
+    folder.mkdir(parents=True, exist_ok=True)
+    file = compiled.unpack(packed, folder / "compiled") if variant == compiled.VARIANT else None
+    names = [check.__name__ for check in checks(backend, variant)]
+    return pair_launch(backend, variant, folder, file), names
 
 
 def checks(backend: Backend, variant: str) -> list[Check]:
@@ -43,12 +47,12 @@ def checks(backend: Backend, variant: str) -> list[Check]:
 
 
 def pair_launch(
-    backend: Backend, variant: str, folder: Path, edgetpu_model: Path | None = None
+    backend: Backend, variant: str, folder: Path, file: Path | None = None
 ) -> RunnerConfig:
     """The test model in that variant, under a name without an extension, as in a store."""
-    entry = json.loads((MODELS / "pair.json").read_text())[variant.replace("edgetpu", "tflite")]
-    file = edgetpu_model if edgetpu_model and variant == "edgetpu-int8" else MODELS / entry["path"]
-    if variant == "onnx-int8" and "openvino" in (backend.runtime, backend.provider):
+    entry = json.loads((MODELS / "pair.json").read_text())[variant]
+    file = file or MODELS / entry["path"]
+    if file.name == "pair.int8.onnx" and "openvino" in (backend.runtime, backend.provider):
         file = MODELS / "pair.int7.onnx"  # It has no setting against saturation: see below.
     folder.mkdir(parents=True, exist_ok=True)
     entry.update(
@@ -165,6 +169,15 @@ def sizes_may_depend_on_int64_values(launch: RunnerConfig) -> None:
             assert found.tolist() == np.array(np.nonzero(ids)).tolist()
 
 
+def a_convolution_gives_the_right_answer(launch: RunnerConfig) -> None:
+    """On a GPU it needs libraries that the other models do not, such as cuDNN."""
+    known = np.load(MODELS / "convolution.npz")
+    with closing(open_runner(_other(launch, "convolution"))) as runner:
+        answer = runner.run({"x": known["x"]})["y"]
+    # A GPU may round the products of a float32 convolution as it does for fp16.
+    np.testing.assert_allclose(answer, known["y"], atol=TOLERANCE["fp16"])
+
+
 def what_was_kept_in_fp32_does_not_overflow(launch: RunnerConfig) -> None:
     with closing(open_runner(_other(launch, "norm"))) as runner:
         normalized = runner.run({"x": np.full((1, 4), 300, np.float32)})["y"]
@@ -195,6 +208,6 @@ _FOR_ALL = (
     a_damaged_file_is_an_error,
 )
 _FOR_ONE = {
-    "onnx-fp32": (sizes_may_depend_on_int64_values,),
+    "onnx-fp32": (sizes_may_depend_on_int64_values, a_convolution_gives_the_right_answer),
     "onnx-fp16": (what_was_kept_in_fp32_does_not_overflow,),
 }

@@ -16,7 +16,9 @@ REMOVALS = "removals"
 LATEST_WINS = "latest_wins"
 # It holds a model's random numbers still for the replay.
 HELD_NOISE = "held_noise"
-FEATURES = (GUARD, WIDE_INTEGERS, KEY_LISTS, REMOVALS, LATEST_WINS, HELD_NOISE)
+# It runs the hardware checks for `edge doctor --deep`.
+HARDWARE_CHECKS = "hardware_checks"
+FEATURES = (GUARD, WIDE_INTEGERS, KEY_LISTS, REMOVALS, LATEST_WINS, HELD_NOISE, HARDWARE_CHECKS)
 
 
 def features_used(manifest: Manifest) -> tuple[str, ...]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, Generic, Tuple, TypeVar, get_args
+import secrets
+from typing import Any, ClassVar, Generic, Optional, Tuple, TypeVar, get_args
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 A = TypeVar("A")
 
@@ -23,6 +24,29 @@ class Query(Struct, Generic[A], frozen=True):
     def answer_type(cls) -> type[A]:
         answer: type[A] = get_args(cls.__orig_bases__[0])[0]  # type: ignore[attr-defined]
         return answer
+
+
+class Outcome(Struct, frozen=True, kw_only=True):
+    """How far a device has got with an `Order`."""
+
+    activity: str = ""
+    done: bool = False
+    # Why the work stopped short.
+    error: Optional[str] = None
+
+    @property
+    def rows(self) -> tuple[Any, ...]:
+        """The results that follow those received, as many as fit in a message."""
+        raise NotImplementedError
+
+
+class Order(Query[A], frozen=True, kw_only=True):
+    """Asks for slow work. A host repeats it until the `Outcome` that answers it is done."""
+
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    # How many rows the host has already.
+    received: int = 0
+    cancel: bool = False
 
 
 class LogsRequest(Query[Tuple[str, ...]], frozen=True):

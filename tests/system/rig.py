@@ -65,5 +65,11 @@ def model_status():
     return device.models[0]
 
 
+def files_of(store):
+    folders = (store.models, store.versions, store.blobs.folder, store.cache)
+    paths = (path for folder in folders for path in folder.rglob("*") if path.is_file())
+    return {path: path.read_bytes() for path in paths}
+
+
 def factor_served(name="scaler"):
     return float(sdk.load(name, follow=False).infer(X)[0, 0])

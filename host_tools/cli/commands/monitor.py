@@ -1,5 +1,6 @@
 """Defines `edge status`, `logs` and `doctor`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -7,7 +8,7 @@ from typer import Argument, Option
 
 import host_tools
 from host_tools.cli.interruption import UNCHANGED, if_interrupted
-from host_tools.cli.option_groups import Devices, Tags, Target
+from host_tools.cli.option_groups import Devices, Tags, Target, output_option
 from host_tools.cli.output import JsonFlag, show, showing_progress
 from host_tools.cli.values import parse_pairs
 
@@ -46,11 +47,24 @@ def logs(
 
 @app.command()
 @if_interrupted(UNCHANGED)
-def doctor(device: Devices = None, as_json: JsonFlag = False) -> None:
+def doctor(
+    device: Devices = None,
+    deep: Annotated[
+        bool,
+        Option("--deep", help="Also run test models on every backend, and write a report."),
+    ] = False,
+    output: Annotated[
+        Path | None,
+        output_option("Write the report to this file, in place of doctor-report.json."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
     """Test the setup of this computer or of a device, and say how to fix each problem."""
     from host_tools.cli.views.monitor import render_checkup
 
     with showing_progress() as progress:
-        result = host_tools.doctor(devices=device or (), progress=progress)
+        result = host_tools.doctor(
+            devices=device or (), deep=deep, output=output, progress=progress
+        )
     show(result, as_json, render_checkup)
     raise typer.Exit(0 if result.healthy else 1)

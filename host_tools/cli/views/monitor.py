@@ -59,6 +59,8 @@ def render_checkup(console: PlainConsole, checkup: Checkup) -> None:
             render_findings(console, findings)
     problems = sum(each.level == "problem" for found in sections.values() for each in found or ())
     console.say(f"\nThe doctor found {counted(problems, 'problem') if problems else 'no problem'}.")
+    if checkup.report is not None:
+        console.say(f"The report is {checkup.report}. You can attach it to a bug report.")
 
 
 def render_findings(console: PlainConsole, findings: tuple[Finding, ...]) -> None:

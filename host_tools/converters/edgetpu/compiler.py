@@ -58,6 +58,20 @@ def to_edgetpu(source: ConverterInput) -> Converted:
     return replace(_standing_in(int8, path, notes), mapped_operators=(mapped, total))
 
 
+def compile_file(model: Path, folder: Path) -> Path:
+    """Compile an int8 TFLite file as it is, and return the result's path in `folder`."""
+    try:
+        command = _command(folder, [])
+    except NotApplicableError:
+        raise ConversionError(
+            "edgetpu_compiler is not installed. Get it as docs/how-to/set-up-a-board.md shows, or "
+            f"set {COMPILER_VARIABLE} to a WSL or Docker command for it."
+        ) from None
+    shutil.copyfile(model, folder / "model.tflite")
+    _compile(command, folder, [])
+    return folder / "model_edgetpu.tflite"
+
+
 def adopt_compiled(source: ConverterInput, file: Path) -> Converted:
     """Take a file that was compiled elsewhere.
 

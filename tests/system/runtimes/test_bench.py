@@ -16,7 +16,7 @@ from sdk.protocol.requests import LogsRequest
 from tests.bundles import X, scaler
 from tests.doubles import coral, jetson
 from tests.processes import eventually
-from tests.system.rig import scaler_bundle
+from tests.system.rig import files_of, scaler_bundle
 from tests.tools import ROOT, edge, edge_json
 
 BRIEF = 0.01
@@ -24,12 +24,6 @@ BRIEF = 0.01
 
 def two_variants(factor):
     return {"onnx-fp32": scaler(factor), "onnx-fp16": scaler(factor, padding=b"1")}
-
-
-def files_of(store):
-    folders = (store.models, store.versions, store.blobs.folder, store.cache)
-    paths = (path for folder in folders for path in folder.rglob("*") if path.is_file())
-    return {path: path.read_bytes() for path in paths}
 
 
 def test_the_local_device_by_default(tmp_path):

@@ -1,19 +1,17 @@
 """One suite for every runner. TensorRT, CUDA and the Edge TPU are doubles; the rest are real."""
 
-import json
-import os
-import shlex
-import subprocess
-import sys
+from pathlib import Path
 
 import pytest
 
+from host_tools.converters.edgetpu.compiler import COMPILER_VARIABLE, compile_file
 from sdk.base.process import Child
-from sdk.checks import runner_checks
+from sdk.checks import compiled, runner_checks
+from sdk.checks.series import CheckSeries
 from sdk.runtimes.backends import BACKENDS, find_backend, probe
 from tests.doubles import coral, jetson
 from tests.doubles.coral import app
-from tests.tools import ROOT, missing
+from tests.tools import missing
 
 # Each TensorRT meets another binding, and each binding another TensorRT.
 JETSONS = [("8.5", "cuda-python-11"), ("8.6", "pycuda"), ("10.3", "cuda-python"), ("11", "pycuda")]
@@ -25,35 +23,37 @@ SETUPS = [
 ]
 
 
-def compile_for_the_double(environment, folder):
-    command = shlex.split(environment["EDGE_EDGETPU_COMPILER"])
-    model = runner_checks.MODELS / "pair.int8.tflite"
-    subprocess.run([*command, model], cwd=folder, check=True, capture_output=True)
-    return folder / "pair.int8_edgetpu.tflite"
-
-
 @pytest.mark.parametrize(
     ("backend", "board"),
     SETUPS,
     ids=["-".join([backend.runtime, backend.provider, *board]) for backend, board in SETUPS],
 )
-def test_runner(backend, board, tmp_path):
-    environment, compiled = {}, None
+def test_runner(backend, board, tmp_path, monkeypatch):
+    environment, packed = {}, {}
     if backend.provider in ("cuda", "tensorrt"):
         environment = jetson.environment(*board, ort_providers=True, favour_fp16=False)
     elif backend.provider == "edgetpu":
         environment = coral.environment(tmp_path)
-        compiled = compile_for_the_double(environment, tmp_path)
+        monkeypatch.setenv(COMPILER_VARIABLE, environment[COMPILER_VARIABLE])
+        packed = compiled.pack(compile_file(compiled.SOURCE, tmp_path))
     with Child({**environment, "EDGE_SKIP_RUNTIMES": ""}) as child:
         found = child.call(probe, backend.runtime, backend.provider, timeout=300)
-        if found.version is None and not environment:
-            missing(backend.runtime)
-        assert found.available, found.reason
-        for variant in runner_checks.variants(backend):
-            launch = runner_checks.pair_launch(backend, variant, tmp_path / variant, compiled)
-            for check in runner_checks.checks(backend, variant):
-                print(variant, check.__name__)
-                child.call(check, launch, timeout=300)
+    if found.version is None and not environment:
+        missing(backend.runtime)
+    assert found.available, found.reason
+    series = CheckSeries(tmp_path, packed, spawn=lambda env: Child({**environment, **env}))
+    results = list(series.run([found]))
+    assert {row.variant for row in results} == set(backend.variants or ["torchscript"])
+    lacking = [row for row in results if (row.reason or "").startswith("This processor has no")]
+    assert [row for row in results if row.state != "passed"] == lacking
+    assert {row.state for row in lacking} <= {"skipped"}
+
+
+def test_every_variant_has_a_test_model(tmp_path):
+    """Also those of the backends that few computers have, and that are not run above."""
+    for backend in BACKENDS:
+        for variant in backend.variants:
+            assert Path(runner_checks.pair_launch(backend, variant, tmp_path).path).is_file()
 
 
 @pytest.mark.full
@@ -62,36 +62,3 @@ def test_torchscript_refuses_a_forked_child_where_it_would_hang(tmp_path):
     with Child() as child:
         child.call(app.hold, launch, timeout=300)
         assert child.call(app.is_refused_after_fork, launch, timeout=300)
-
-
-def hardware_check(folder, environment, *arguments):
-    command = [sys.executable, ROOT / "scripts/hardware-check", *arguments]
-    env = {**os.environ, **environment}
-    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-    assert "Traceback" not in done.stderr, done.stderr
-    return done, json.loads((folder / "hardware-report.json").read_text())
-
-
-def test_hardware_check_fails_when_nothing_can_run(tmp_path):
-    done, report = hardware_check(tmp_path, jetson.environment(gpu=None), "--only", "tensorrt")
-    assert (done.returncode, report["ok"], report["doubles"]) == (1, False, True)
-    assert "NO_DEVICE" in report["backends"][0]["reason"] and "to fix: " in done.stdout
-
-
-@pytest.mark.full
-def test_hardware_check_reports_each_check(tmp_path):
-    environment = jetson.environment(favour_fp16=False)
-    done, report = hardware_check(tmp_path, environment, "--only", "tensorrt")
-    assert (done.returncode, report["ok"]) == (0, True), done.stdout
-    assert len(report["backends"][0]["checks"]) == 20
-    assert "error" not in report["doctor"]
-
-
-@pytest.mark.full
-def test_hardware_check_goes_on_after_a_failure(tmp_path):
-    uncompiled = runner_checks.MODELS / "pair.int8.tflite"
-    arguments = "--only", "litert", "--edgetpu-model", uncompiled
-    done, report = hardware_check(tmp_path, coral.environment(tmp_path), *arguments)
-    cpu, edgetpu = (backend["checks"] for backend in report["backends"])
-    assert done.returncode == 1 and {row["result"] for row in cpu} == {"passed"}
-    assert "not compiled" in edgetpu[0]["reason"] and len(edgetpu) == 6
