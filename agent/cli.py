@@ -37,7 +37,7 @@ from sdk.store.policy import RunPolicy
 from sdk.store.reader import Store
 from sdk.version import VERSION
 
-# What Ctrl-C leaves, where the interrupt itself does not say.
+# What to tell the user after Ctrl-C, if the interrupt carries no message of its own.
 _AFTERMATH = {
     "install": INTERRUPTED_INSTALL,
     "uninstall": "The service may be partly removed. Run the same command again to finish.",
@@ -158,20 +158,22 @@ def _run(arguments: argparse.Namespace) -> int:
         threading.Thread(target=lambda: stopping.append(os.read(0, 1)), daemon=True).start()
     with locked(store.lock, timeout=5, holder="Another agent"):
         logs.start_logging(store.agent)
-        companions = [] if arguments.attached else _companions(config, path, arguments.http)
+        sidecars = [] if arguments.attached else _sidecar_commands(config, path, arguments.http)
         if config.join_token is not None:
             from agent.enrolment.joining import join
 
-            config = join(config, companions, lambda: bool(stopping))
+            config = join(config, sidecars, lambda: bool(stopping))
         if not stopping:
-            supervisor = Supervisor(config, companions)
+            supervisor = Supervisor(config, sidecars)
             supervisor.run(lambda: bool(stopping), resume_later=not arguments.attached)
     _show(arguments, AgentRun(config.name), [])
     return 0
 
 
-def _companions(config: DeviceConfig, path: Path, http_option: str | None) -> list[Sequence[str]]:
-    """The command of the HTTP server, if there is to be one."""
+def _sidecar_commands(
+    config: DeviceConfig, path: Path, http_option: str | None
+) -> list[Sequence[str]]:
+    """Return the command of the HTTP server, if one is configured."""
     if (http := config.http if http_option is None else http_option) is None:
         return []
     from agent.http.address import server_command

@@ -113,14 +113,14 @@ def _libedgetpu(board: Board, capabilities: Sequence[Capability]) -> Iterator[Fi
 
 
 def _lacking_hardware() -> dict[str, str]:
-    """By provider, the name of its accelerator, if that is not plugged in."""
+    """Map each provider whose accelerator is not plugged in to that accelerator's name."""
     found = plugged_in()
     lacking = (each for each in ALL_ACCELERATORS if each not in found)
     return {provider: each.name for each in lacking for provider in each.providers}
 
 
 def _for_service(fix: str | None) -> str | None:
-    """The service's environment is root's, and its user is not the person who reads this."""
+    """Return the fix, adapted to the service's root-owned environment and its own user."""
     if fix is None or SYSTEM_ENVIRONMENT.parent not in Path(sys.prefix).parents:
         return fix
     fix = fix.replace(sys.executable, f"sudo {SYSTEM_ENVIRONMENT}/bin/python")

@@ -1,4 +1,4 @@
-"""The ways in which work on an entry can stop short."""
+"""The errors that stop work on an entry."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class RejectedError(EdgeError):
 
 
 class PostponedError(EdgeError):
-    """A passing fault: the entry stays pending, and is tried again."""
+    """A temporary fault. The entry stays pending, and is tried again."""
 
 
 class NoSenderError(PostponedError):

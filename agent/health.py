@@ -1,4 +1,4 @@
-"""Keeps a trial for each active version, and rolls back one that fails it."""
+"""Tracks the probation of each active version, and rolls back one that fails it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from agent.serving.pool import Crashed
 from agent.state.ledger import Assignment, Ledger
 from agent.state.probation import Probation
 from agent.state.store_writer import StoreWriter
-from sdk.app.metering.spool import left_tallies
+from sdk.app.metering.spool import spooled_tallies
 from sdk.base.states import EntryState, Health
 from sdk.bundle.manifest import short
 from sdk.ipc.messages import Fault, Tally
@@ -19,7 +19,7 @@ from sdk.metrics import Figures
 from sdk.store.reader import Pointer
 
 log = logging.getLogger("edgeship")
-# Counts that have only grown reach the flash and the link this rarely.
+# Counts alone are saved and reported only this often, to spare the flash and the link.
 _RECORD_SECONDS = 6 * 3600
 _RETRY_SECONDS = 5
 
@@ -32,49 +32,50 @@ class HealthWatch:
         self._store = store
         self._ledger = ledger
         self._save = save
-        self._trials = copy.deepcopy(ledger.trials)
+        self._probations = copy.deepcopy(ledger.trials)
         self._aged_at = time.monotonic()
         self._record_at = self._aged_at + _RECORD_SECONDS
         self._review_at = float("inf")
 
     def take(self, event: Tally | Fault | Crashed, undisturbed: bool) -> None:
         model, version = event.subject.model, event.subject.version
-        if model not in self._trials or self._trials[model].version != version:
+        if model not in self._probations or self._probations[model].version != version:
             pointer = self._store.sound_pointer(model)
             if pointer is None or pointer.active.version != version:
                 return
-            self._keep_trial(model, pointer)  # An app was quicker to the switch than its job.
-        trial = self._trials[model]
-        faults = len(trial.faults)
+            # An app called the new version before the job that installed it had finished.
+            self._track(model, pointer)
+        probation = self._probations[model]
+        faults = len(probation.faults)
         if isinstance(event, Tally):
-            trial.count(event, undisturbed)
+            probation.count(event, undisturbed)
         elif isinstance(event, Fault):
-            trial.blame(event)
+            probation.blame(event)
         else:
-            trial.crashes += 1
+            probation.crashes += 1
             if event.to_blame:
-                trial.blame(Fault(event.subject, "crash"))
-        if len(trial.faults) > faults:  # A crash may take the agent with it next time.
+                probation.blame(Fault(event.subject, "crash"))
+        if len(probation.faults) > faults:  # A crash may take the agent with it next time.
             self._record_at = 0
-        self.figures = {**self.figures, model: trial.figures()}
+        self.figures = {**self.figures, model: probation.figures()}
 
     def is_due(self) -> bool:
-        """Let time pass. Whether `review` has something to do."""
+        """Advance the probations' clocks, and return whether `review` has work to do."""
         now = time.monotonic()
-        for trial in self._trials.values():
-            trial.age(now - self._aged_at)
+        for probation in self._probations.values():
+            probation.age(now - self._aged_at)
         self._aged_at = now
         if now >= self._record_at:
             self.record()
             return True
-        return now >= self._review_at or not all(map(self._is_recorded, self._trials))
+        return now >= self._review_at or not all(map(self._is_recorded, self._probations))
 
     def review(self) -> list[str]:
-        """Bring trials, ledger and store into line. Gives the models that were rolled back."""
+        """Reconcile probations, ledger and store, and return the models that were rolled back."""
         self._review_at = float("inf")
         pointers = {model: self._store.sound_pointer(model) for model in self._store.names()}
-        for model in {*self._trials, *self._ledger.trials} - set(pointers):
-            self._trials.pop(model, None)
+        for model in {*self._probations, *self._ledger.trials} - set(pointers):
+            self._probations.pop(model, None)
             self._ledger.trials.pop(model, None)
         rolled_back = []
         for model, pointer in pointers.items():
@@ -84,69 +85,76 @@ class HealthWatch:
             except OSError as error:
                 log.warning("The health of '%s' cannot be written to the store: %s", model, error)
                 self._review_at = time.monotonic() + _RETRY_SECONDS
-        self._take_left()
-        self.figures = {model: trial.figures() for model, trial in self._trials.items()}
+        self._take_spooled()
+        self.figures = {model: probation.figures() for model, probation in self._probations.items()}
         return rolled_back
 
     def record(self) -> None:
-        self._ledger.trials = copy.deepcopy(self._trials)
+        self._ledger.trials = copy.deepcopy(self._probations)
         self._record_at = time.monotonic() + _RECORD_SECONDS
 
-    def _take_left(self) -> None:
-        """Count what apps left while no agent ran. No one knows what disturbed those calls."""
-        for tally in left_tallies(self._store, take=True):
+    def _take_spooled(self) -> None:
+        """Count the calls that apps spooled while no agent ran, without a latency limit."""
+        for tally in spooled_tallies(self._store, take=True):
             self.take(tally, undisturbed=False)
             self.record()
 
     def _review(self, model: str, pointer: Pointer) -> bool:
-        trial = self._keep_trial(model, pointer)
+        probation = self._track(model, pointer)
         if not self._is_recorded(model):
-            self._ledger.trials[model] = copy.deepcopy(trial)
-            if trial.health != Health.PROBATION:
-                subject = f"'{model}' {short(trial.version)}"
-                log.info("%s is %s. %s", subject, trial.health, trial.reason or "")
-        previous = self._store.way_back(pointer) if trial.health == Health.FAILING else None
+            self._ledger.trials[model] = copy.deepcopy(probation)
+            if probation.health != Health.PROBATION:
+                subject = f"'{model}' {short(probation.version)}"
+                log.info("%s is %s. %s", subject, probation.health, probation.reason or "")
+        previous = (
+            self._store.rollback_target(pointer) if probation.health == Health.FAILING else None
+        )
         if previous is None:
-            if pointer.health != trial.health:
-                self._store.set_health(model, trial.version, trial.health)
+            if pointer.health != probation.health:
+                self._store.set_health(model, probation.version, probation.health)
             return False
         reason = (
-            f"{short(trial.version)} was rolled back to {short(previous.version)}. {trial.reason}"
+            f"{short(probation.version)} was rolled back to {short(previous.version)}. "
+            f"{probation.reason}"
         )
         assignment = self._ledger.assignments.get(model)
-        overtaken = assignment is None or assignment.entry.version != trial.version
+        overtaken = assignment is None or assignment.entry.version != probation.version
         if assignment is not None and not overtaken:
             self._ledger.record(assignment, state=EntryState.ROLLED_BACK, reason=reason)
-        # The ledger goes first: after a power cut, its failing trial has this done again.
+        # The ledger is saved first, so that a rollback cut short by a power loss is repeated.
         self._save()
-        if (restored := self._store.roll_back(model, trial.version)) is None:
+        if (restored := self._store.roll_back(model, probation.version)) is None:
             return False
         log.warning("'%s' %s", model, reason)
-        trial = self._keep_trial(model, restored)
-        trial.restored = reason if overtaken else None
-        self._ledger.trials[model] = copy.deepcopy(trial)
+        probation = self._track(model, restored)
+        probation.restored = reason if overtaken else None
+        self._ledger.trials[model] = copy.deepcopy(probation)
         return True
 
-    def _keep_trial(self, model: str, pointer: Pointer) -> Probation:
+    def _track(self, model: str, pointer: Pointer) -> Probation:
         version, assignment = pointer.active.version, self._ledger.assignments.get(model)
-        trial = self._trials.get(model)
-        if trial is None or trial.version != version:
-            trial = Probation(version=version, health=pointer.health)
-            if trial.health == Health.FAILING:
-                trial.reason = "It failed in live use."
+        probation = self._probations.get(model)
+        if probation is None or probation.version != version:
+            probation = Probation(version=version, health=pointer.health)
+            if probation.health == Health.FAILING:
+                probation.reason = "It failed in live use."
         if assignment is not None and assignment.entry.version == version:
             entry, limit = _name_of(assignment), assignment.entry.max_latency_ms
-            if assignment.state in (EntryState.PENDING, EntryState.ACTIVE) and trial.entry != entry:
-                trial = Probation(version=version, entry=entry, max_latency_ms=limit)
+            if (
+                assignment.state in (EntryState.PENDING, EntryState.ACTIVE)
+                and probation.entry != entry
+            ):
+                probation = Probation(version=version, entry=entry, max_latency_ms=limit)
         winner = pointer.active.race.selected
-        trial.guarded = winner is not None and winner.fallback is not None
-        self._trials[model] = trial
-        return trial
+        probation.guarded = winner is not None and winner.fallback is not None
+        self._probations[model] = probation
+        return probation
 
     def _is_recorded(self, model: str) -> bool:
-        live, kept = self._trials[model], self._ledger.trials.get(model)
-        return kept is not None and (
-            (live.version, live.entry, live.health) == (kept.version, kept.entry, kept.health)
+        live, recorded = self._probations[model], self._ledger.trials.get(model)
+        return recorded is not None and (
+            (live.version, live.entry, live.health)
+            == (recorded.version, recorded.entry, recorded.health)
         )
 
 

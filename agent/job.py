@@ -1,4 +1,4 @@
-"""One piece of slow work on a thread of its own, so that the supervisor always answers."""
+"""Runs one piece of slow work on its own thread, so that the supervisor always answers."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ class Finished(NamedTuple):
 
 class Job:
     def __init__(self, accelerator_lent: Lender = nullcontext) -> None:
-        # Within it, shared serving keeps off the accelerator that only one process can have.
+        # Inside this context, shared serving stays off an accelerator that only one process can
+        # use.
         self.accelerator_lent = accelerator_lent
         self.activity = ""
         self.bytes_received = 0
@@ -54,7 +55,7 @@ class Job:
 
     @property
     def computing(self) -> bool:
-        """It has child processes, which slow the apps down."""
+        """Whether the job has child processes, which slow the apps down."""
         return bool(self._children)
 
     def cancel(self) -> None:

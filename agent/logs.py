@@ -17,7 +17,7 @@ _REFUSALS_PER_MINUTE = 60
 
 
 class _LogFile(logging.Handler):
-    """Two files in turn. (`logging.handlers` would cost the supervisor a megabyte.)"""
+    """Rotates between two files. `logging.handlers` would cost the supervisor a megabyte."""
 
     def __init__(self, path: Path) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Keeps standing child processes running, such as the HTTP server."""
+"""Keeps long-lived child processes running, such as the HTTP server."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 60
 
 
 class Sidecar:
-    """Its standard input is a pipe that closes when the agent ends, however it ends."""
+    """A child process whose standard input closes when the agent ends, however it ends."""
 
     def __init__(self, command: Sequence[str], store: Store) -> None:
         self._command = command
@@ -55,4 +55,4 @@ class Sidecar:
 
     def _try_later(self, what: str, now: float) -> None:
         pause = self._backoff.begin(now, reset=now - self._started_at > _LONGEST_PAUSE_SECONDS)
-        log.warning("A companion process %s, and starts again in %g s.", what, pause)
+        log.warning("A sidecar process %s, and starts again in %g s.", what, pause)

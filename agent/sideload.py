@@ -1,4 +1,4 @@
-"""`edge-agent load`: a bundle from a file, through the same checks as one from the link."""
+"""Implements `edge-agent load`, which installs a bundle file with a deployment's checks."""
 
 from __future__ import annotations
 
@@ -52,14 +52,14 @@ def load_bundle(
         store.put_manifest(bundle.manifest_bytes)
         with store.hold(bundle.version) as hold:
             lacking = [blob for blob in bundle.manifest.blobs if not store.blobs.is_intact(blob)]
-            store.require_room(sum(blob.size for blob in lacking))
+            store.require_space(sum(blob.size for blob in lacking))
             for blob in lacking:
                 bundle.extract(blob, store.blobs.folder)
             entry = policy.applied_to(Entry(model, 0, bundle.version))
             handover = Handover(ticket=secrets.token_hex(8), entry=entry, keys=bundle.seal.keys)
             hand_over(store, handover)
             try:
-                report = _see_through(handover, store, config, hold, deadline)
+                report = _wait_for_outcome(handover, store, config, hold, deadline)
             except KeyboardInterrupt:
                 raise KeyboardInterrupt(
                     f"Loading '{model}' is not cancelled: the agent goes on with it, now or when "
@@ -68,7 +68,7 @@ def load_bundle(
             return ModelSummary.of(model, report)
 
 
-def _see_through(
+def _wait_for_outcome(
     handover: Handover, store: Store, config: DeviceConfig, hold: IO[bytes], deadline: float
 ) -> ReportedModel:
     """Wait for the agent, or be the agent while none runs. `hold` is closed once it has begun."""
@@ -92,7 +92,7 @@ def _see_through(
             supervisor = Supervisor(replace(config, broker=None))
             supervisor.run(lambda: is_over(supervisor.ledger))  # noqa: B023
             # A quick rejection is followed by a clean-up while `hold` is still open.
-            supervisor.reconciler.clear_out()
+            supervisor.reconciler.delete_unused()
     if is_taken_up(ledger):
         return model_reports(store, ledger, {})[model]
     if hold.closed:
@@ -113,7 +113,7 @@ def _check_signer(bundle: Bundle, config: DeviceConfig, ledger: Ledger) -> None:
 
 
 def _become_owner_of(folder: Path) -> None:
-    """Under sudo, write as the service's user, so that the service can clear the files out."""
+    """Under sudo, write as the service's user, so that the service can delete the files later."""
     if not hasattr(os, "geteuid") or os.geteuid() != 0 or not folder.exists():
         return
     import pwd

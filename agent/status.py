@@ -17,11 +17,11 @@ from sdk.store.race_results import Candidate, Race
 
 class ModelSummary(Struct, frozen=True, kw_only=True):
     model: str
-    # Of the last deployment, with the race that decided it.
+    # These fields describe the last deployment, and the race that decided it.
     state: str
     reason: Optional[str]
     candidates: Tuple[Candidate, ...]
-    # Of the version that serves, whatever became of the last deployment.
+    # These describe the version that serves, whatever became of the last deployment.
     version: Optional[str]
     selected: Optional[Candidate]
     accelerator_unused: Optional[str]
@@ -76,5 +76,5 @@ class AgentStatus(Struct, frozen=True):
 
 
 class AgentRun(Struct, frozen=True):
-    # A clone's own, once it has made one.
+    # The device's name. For a clone, it is the name that the clone made for itself.
     name: str

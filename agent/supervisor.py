@@ -55,9 +55,9 @@ _TICK_SECONDS = 0.25
 
 
 class Supervisor:
-    """The caller holds the store's lock. `companions` are commands to keep running."""
+    """Runs the agent. The caller holds the store's lock. `sidecars` are commands to keep up."""
 
-    def __init__(self, config: DeviceConfig, companions: Sequence[Sequence[str]] = ()) -> None:
+    def __init__(self, config: DeviceConfig, sidecars: Sequence[Sequence[str]] = ()) -> None:
         self._config = config
         self._store = StoreWriter(Path(config.store))
         self._store.create()
@@ -75,13 +75,13 @@ class Supervisor:
         self._mailbox = Mailbox()
         self._uplink = Uplink(config, self._trust, self._mailbox)
         self._reporter = Reporter(self._uplink, self.ledger.starts)
-        self._twin = DuplicateIdentityWatch()
+        self._duplicate_watch = DuplicateIdentityWatch()
         self._puller = self._new_puller()
         self._health = HealthWatch(self._store, self.ledger, self._saver.save)
-        self._desk = Listener(
+        self._listener = Listener(
             self._store, self._mailbox, lambda: self._health.figures, config.call_timeout
         )
-        self._companions = [Sidecar(command, self._store) for command in companions]
+        self._sidecars = [Sidecar(command, self._store) for command in sidecars]
         self.reconciler = Reconciler(
             self._store,
             self.ledger,
@@ -89,7 +89,7 @@ class Supervisor:
             self._puller,
             self._mailbox,
             config.call_timeout,
-            self._desk.accelerator_lent,
+            self._listener.accelerator_lent,
         )
         self._orders = OrderHandler(
             config,
@@ -97,7 +97,7 @@ class Supervisor:
             self.reconciler,
             self._new_puller(),
             lambda: self._trust,
-            self._desk.accelerator_lent,
+            self._listener.accelerator_lent,
         )
         self._requests = Requests(
             {
@@ -134,9 +134,9 @@ class Supervisor:
     def run(self, should_stop: Callable[[], bool], *, resume_later: bool = True) -> None:
         notifier = Notifier()
         self._changed()
-        self._desk.start()
+        self._listener.start()
         own_files: dict[Path, Callable[[], None]] = {
-            self._store.socket: self._desk.listen_again,
+            self._store.socket: self._listener.listen_again,
             ledger_path(self._store): partial(write_ledger, self._store, self.ledger),
         }
         store_watch = StoreWatch(self._store, own_files)
@@ -156,15 +156,15 @@ class Supervisor:
         finally:
             self.reconciler.stop()
             self._orders.turns.stop()
-            for companion in self._companions:
-                companion.stop()
-            self._desk.stop()
+            for sidecar in self._sidecars:
+                sidecar.stop()
+            self._listener.stop()
             self._health.record()
             self._saver.save()
             if not resume_later:
                 self.reconciler.abandon_pending()
                 self._changed()
-                self.reconciler.clear_out()
+                self.reconciler.delete_unused()
             self._uplink.close()
             store_watch.close()
 
@@ -173,9 +173,9 @@ class Supervisor:
         if job is not None and assignment is not None:
             self._reporter.show_work(assignment, job)
         self._orders.turns.tick()
-        for companion in self._companions:
-            companion.keep_running()
-        if self._health.is_due() or self._twin.has_left(time.monotonic()):
+        for sidecar in self._sidecars:
+            sidecar.keep_running()
+        if self._health.is_due() or self._duplicate_watch.has_left(time.monotonic()):
             self._changed()
         for handover in take_handovers(self._store):
             self._learn_keys(handover.keys, self._log_refusal)
@@ -189,8 +189,8 @@ class Supervisor:
 
     def _on_connected(self, event: Connected) -> None:
         self._set_link_status(f"connected to {event.settings.broker.url}")
-        self._uplink.send(Channel.TRACE, self._twin.next_trace())
-        self._reporter.say_again()
+        self._uplink.send(Channel.TRACE, self._duplicate_watch.next_trace())
+        self._reporter.publish_again()
         self._reporter.publish()
         self._retry_transfers()
 
@@ -240,8 +240,8 @@ class Supervisor:
             raise TrustError(f"a request's answer is too large. {error}") from error
 
     def _on_trace(self, trace: Trace, arrival: Arrival) -> None:
-        if self._twin.reveals(trace, time.monotonic()):
-            log.error("Another device uses this one's key. Enrol one of the two afresh.")
+        if self._duplicate_watch.reveals(trace, time.monotonic()):
+            log.error("Another device uses this one's key. Enrol one of the two again.")
             self._changed()
 
     def _on_key_lists(self, document: FleetDocument, arrival: Arrival) -> None:
@@ -272,7 +272,7 @@ class Supervisor:
 
     def _doctor(self, request: DoctorRequest) -> Diagnosis | None:
         if request.afresh:
-            self.reconciler.look_again()
+            self.reconciler.check_again()
         trying = self.reconciler.probe.is_stale() and self.reconciler.working_on is None
         if trying and request.patient:
             return None
@@ -288,7 +288,9 @@ class Supervisor:
         self._saver.save()
         models = model_reports(self._store, self.ledger, self.reconciler.problems)
         capabilities, too_new = self.reconciler.probe.capabilities, self._inbox.too_new
-        self._reporter.update(capabilities, models, self._twin.present, too_new, self._trust.chain)
+        self._reporter.update(
+            capabilities, models, self._duplicate_watch.present, too_new, self._trust.chain
+        )
         self._reporter.publish()
 
     def _set_link_status(self, status: str) -> None:

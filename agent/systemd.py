@@ -11,7 +11,10 @@ import time
 
 @functools.lru_cache(maxsize=None)
 def _take_from_environment() -> tuple[str, int]:
-    """So that no child speaks for the service. Kept: an admitted clone starts a new supervisor."""
+    """Take systemd's variables out of the environment, so that no child inherits them.
+
+    The result is cached, because an admitted clone starts a second supervisor.
+    """
     return os.environ.pop("NOTIFY_SOCKET", ""), int(os.environ.pop("WATCHDOG_USEC", "0"))
 
 

@@ -95,7 +95,7 @@ class BenchJob:
             try:
                 os.link(*paths)
             except OSError:  # FAT and exFAT have no links.
-                self._scratch.require_room(blob.size)
+                self._scratch.require_space(blob.size)
                 shutil.copyfile(*paths)
             # A copy, since an engine for other shapes must never reach an app.
             if (engines := self._store.cache / blob.sha256).is_dir():

@@ -1,6 +1,6 @@
-"""How `edge-agent load` passes a verified bundle to the supervisor: a file in the store.
+"""Passes a verified bundle from `edge-agent load` to the supervisor, by a file in the store.
 
-The agent takes `TICKET.load` away. If it cannot read that, it leaves why in `TICKET.refused`.
+The agent deletes `TICKET.load`. If it cannot read that file, it writes why to `TICKET.refused`.
 """
 
 from __future__ import annotations

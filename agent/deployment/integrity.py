@@ -1,4 +1,4 @@
-"""Looks over the active versions: are their files whole, and does their race still stand?"""
+"""Checks that each active version's files are intact, and that its race is still valid."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from sdk.store.reader import Store, read_pointer
 
 log = logging.getLogger("edgeship")
 # Flash can rot without touching a file's dates, so everything is hashed now and then.
-_THOROUGH_SECONDS = 12 * 3600
+_FULL_CHECK_SECONDS = 12 * 3600
 
 
 class IntegrityCheck:
@@ -36,8 +36,8 @@ class IntegrityCheck:
         self._due = 0.0
 
     def problems(self, job: Job, models: list[str], runtimes: str) -> dict[str, str]:
-        """What is wrong with each of `models` that needs work."""
-        self._stamp, self._due = self._store_stamp(), time.monotonic() + _THOROUGH_SECONDS
+        """Return the problem of each of `models` that needs a repair."""
+        self._stamp, self._due = self._store_stamp(), time.monotonic() + _FULL_CHECK_SECONDS
         found = {model: self._problem(job, model, runtimes) for model in models}
         return {model: problem for model, problem in found.items() if problem}
 

@@ -1,4 +1,4 @@
-"""Brings the store to what the ledger asks for, one job at a time. It knows no network."""
+"""Makes the store match the ledger, one job at a time. It does not use the network itself."""
 
 from __future__ import annotations
 
@@ -27,20 +27,20 @@ from sdk.protocol.trust import Trust
 from sdk.store.policy import RacePolicy, RunPolicy
 
 log = logging.getLogger("edgeship")
-_LOOK_SECONDS = 5
-_CLEAR_OUT_SECONDS = 600
+_CHECK_SECONDS = 5
+_CLEANUP_SECONDS = 600
 
 
 class _Problem(NamedTuple):
     """What is wrong with a model's active version, and why the last repair failed."""
 
     cause: str
-    obstacle: str | None = None
+    repair_error: str | None = None
 
     def __str__(self) -> str:
-        if self.obstacle is None:
+        if self.repair_error is None:
             return self.cause
-        return f"{self.cause} Not mended yet: {self.obstacle}"
+        return f"{self.cause} Not repaired yet: {self.repair_error}"
 
 
 class Reconciler:
@@ -59,7 +59,7 @@ class Reconciler:
         self.probe = Probe()
         self.retries = Retries()
         self.job: Job | None = None
-        # The assignment that `job` works on; None while it checks or mends.
+        # The assignment that `job` works on; None while it checks or repairs.
         self.working_on: Assignment | None = None
         self._accelerator_lent = accelerator_lent
         self._store = store
@@ -68,12 +68,12 @@ class Reconciler:
         self._puller = puller
         self._mailbox = mailbox
         self._call_limit = call_limit
-        self._checkup = IntegrityCheck(store)
+        self._integrity = IntegrityCheck(store)
         self._problems: dict[str, _Problem] = {}
         self._model: str | None = None
         self._on_finish: Callable[[Finished], None] = lambda finished: None
-        self._next_look = 0.0
-        self._next_clear_out = time.monotonic() + _CLEAR_OUT_SECONDS
+        self._next_check = 0.0
+        self._next_cleanup = time.monotonic() + _CLEANUP_SECONDS
 
     @property
     def problems(self) -> dict[str, str]:
@@ -81,7 +81,7 @@ class Reconciler:
         return {model: str(problem) for model, problem in self._problems.items()}
 
     def assigned(self, model: str) -> None:
-        """A new entry ends the work on the model's last one, unless it asks for just the same."""
+        """Cancel the work on the model's last entry, unless the new entry asks for the same."""
         self.retries.forget(model)
         self.probe.doubt()
         assignment = self._ledger.assignments[model]
@@ -92,12 +92,12 @@ class Reconciler:
         elif self._model == model or self._is_rollback(assignment):
             self.job.cancel()
 
-    def look_again(self) -> None:
+    def check_again(self) -> None:
         self.probe.forget()
-        self._next_look = 0.0
+        self._next_check = 0.0
 
     def rolled_back(self, model: str) -> None:
-        """Mending the version that has gone would bring it back."""
+        """Cancel any repair of the rolled-back version, which would install it again."""
         self._problems.pop(model, None)
         if self.job is not None and self._model == model and self.working_on is None:
             self.job.cancel()
@@ -114,14 +114,17 @@ class Reconciler:
             work = partial(self._install, assignment.entry, self._unfinished())
             self._start(due[0], work, self._installed)
         elif due:
-            work = partial(self._mend, due[0], self._unfinished())
-            self._start(due[0], work, partial(self._mended, due[0]))
-        elif now >= self._next_look:
-            self._next_look = now + _LOOK_SECONDS
-            if now >= self._next_clear_out:  # For the versions that apps have let go of since.
-                self.clear_out()
-            if self._checkup.is_due() or self.probe.is_stale():
-                self._start(None, partial(self._look_over, self._expected_models()), self._looked)
+            work = partial(self._repair, due[0], self._unfinished())
+            self._start(due[0], work, partial(self._repaired, due[0]))
+        elif now >= self._next_check:
+            self._next_check = now + _CHECK_SECONDS
+            # Apps may have closed old versions since the last time.
+            if now >= self._next_cleanup:
+                self.delete_unused()
+            if self._integrity.is_due() or self.probe.is_stale():
+                self._start(
+                    None, partial(self._check_store, self._expected_models()), self._checked
+                )
 
     def finish(self, finished: Finished) -> None:
         self._on_finish(finished)
@@ -142,12 +145,12 @@ class Reconciler:
                 reason = assignment.reason or "The deployment was interrupted. Deploy again."
                 self._ledger.record(assignment, state=EntryState.REJECTED, reason=reason)
 
-    def clear_out(self) -> None:
-        self._next_clear_out = time.monotonic() + _CLEAR_OUT_SECONDS
+    def delete_unused(self) -> None:
+        self._next_cleanup = time.monotonic() + _CLEANUP_SECONDS
         try:
-            self._store.clear_out(self._unfinished())
+            self._store.delete_unused(self._unfinished())
         except OSError as error:
-            log.warning("Clearing out old versions failed: %s", error)
+            log.warning("Deleting unused versions failed: %s", error)
 
     def _start(
         self, model: str | None, work: Callable[[Job], object], then: Callable[[Finished], None]
@@ -160,7 +163,7 @@ class Reconciler:
             self._store.remove(entry.model)
             return
         self._store.create()
-        self._store.clear_out({entry.version, *unfinished})
+        self._store.delete_unused({entry.version, *unfinished})
         capabilities = self.probe.current(job)
         trust = self._trust()
         fetcher = Fetcher(
@@ -188,10 +191,10 @@ class Reconciler:
             log.warning("%s is rejected. %s", subject, one_line(error))
         else:
             record(reason=self._postpone(model, subject, error))
-        self.clear_out()
+        self.delete_unused()
 
-    def _mend(self, model: str, unfinished: set[str], job: Job) -> None:
-        """Install the active version again: that fetches what is damaged, and races if need be."""
+    def _repair(self, model: str, unfinished: set[str], job: Job) -> None:
+        """Install the active version again, which fetches damaged files and races if needed."""
         pointer = self._store.sound_pointer(model)
         assignment = self._ledger.assignments.get(model)
         if pointer is not None:
@@ -205,28 +208,28 @@ class Reconciler:
             raise PostponedError("Deploy it again.")
         self._install(entry, unfinished, job)
 
-    def _mended(self, model: str, finished: Finished) -> None:
+    def _repaired(self, model: str, finished: Finished) -> None:
         if finished.error is None:
-            log.info("'%s' is sound again. %s", model, self._problems.pop(model, ""))
+            log.info("'%s' is repaired. %s", model, self._problems.pop(model, ""))
             self.retries.forget(model)
-            self.clear_out()
+            self.delete_unused()
         elif model in self._problems and not isinstance(finished.error, CancelledError):
-            obstacle = self._postpone(model, f"Mending '{model}'", finished.error)
-            self._problems[model] = self._problems[model]._replace(obstacle=obstacle)
+            repair_error = self._postpone(model, f"Repairing '{model}'", finished.error)
+            self._problems[model] = self._problems[model]._replace(repair_error=repair_error)
 
-    def _look_over(self, models: list[str], job: Job) -> dict[str, str]:
-        return self._checkup.problems(job, models, fingerprint(self.probe.current(job)))
+    def _check_store(self, models: list[str], job: Job) -> dict[str, str]:
+        return self._integrity.problems(job, models, fingerprint(self.probe.current(job)))
 
-    def _looked(self, finished: Finished) -> None:
+    def _checked(self, finished: Finished) -> None:
         if isinstance(finished.error, CancelledError):  # It made way for a rollback.
-            self._checkup.make_due()
+            self._integrity.make_due()
             return
         if finished.error is not None:
-            log.warning("Looking over the store failed: %s", one_line(finished.error))
+            log.warning("Checking the store failed: %s", one_line(finished.error))
             return
         for model, problem in finished.result.items():
             if model not in self._problems:
-                log.warning("'%s' needs work. %s", model, problem)
+                log.warning("'%s' needs a repair. %s", model, problem)
         self._problems = {
             model: self._problems.get(model, _Problem(problem))
             for model, problem in finished.result.items()
@@ -241,7 +244,7 @@ class Reconciler:
         return one_line(error if expected else f"{type(error).__name__}: {error}")
 
     def _is_rollback(self, assignment: Assignment) -> bool:
-        """Then apps are running something bad, which cannot wait for another model's build."""
+        """Return whether the entry is a rollback, which must not wait for another model's job."""
         pointer = self._store.sound_pointer(assignment.entry.model)
         older = pointer.releases[1:] if pointer else ()
         return any(release.version == assignment.entry.version for release in older)
@@ -252,7 +255,7 @@ class Reconciler:
         return sorted({*active, *self._store.names()})
 
     def _unfinished(self) -> set[str]:
-        """Versions whose downloads must be kept."""
+        """Return the versions whose downloads must be kept."""
         versions = {assignment.entry.version for assignment in self._ledger.pending()}
         pointers = map(self._store.sound_pointer, self._problems)
         versions.update(pointer.active.version for pointer in pointers if pointer)

@@ -1,1 +1,1 @@
-"""How a clone of a disk image gets an identity of its own and joins the fleet."""
+"""Gives a clone of a disk image its own identity, and joins it to the fleet."""

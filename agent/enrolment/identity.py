@@ -1,4 +1,4 @@
-"""The key and name that a clone of an image makes for itself, and the hardware they belong to."""
+"""Makes and stores a clone's own key and name, tied to the board that it runs on."""
 
 from __future__ import annotations
 
@@ -25,13 +25,13 @@ IDENTITY_FORMAT = 1
 
 
 class Hardware(Struct, frozen=True):
-    """What a copy of the disk does not take along."""
+    """The identifiers of a board, which a copy of its disk does not share."""
 
     serial: str = ""
     addresses: Tuple[str, ...] = ()
 
     def differs_from(self, other: Hardware) -> bool:
-        """Only on evidence: a device that loses its identity is cut off until it is approved."""
+        """Return True only on clear evidence, since a new identity needs a new approval."""
         if self.serial and other.serial:
             return self.serial != other.serial
         both = self.addresses and other.addresses
@@ -55,7 +55,7 @@ class Identity(Struct, frozen=True, kw_only=True):
 
     def applied_to(self, image: DeviceConfig) -> DeviceConfig:
         broker = image.broker
-        if broker is not None and self.certificate:  # The image's login is good only for asking.
+        if broker is not None and self.certificate:  # The image's login only allows join requests.
             broker = replace(broker, certificate=None, private_key=None)
         return replace(
             image,
@@ -71,7 +71,7 @@ class Identity(Struct, frozen=True, kw_only=True):
 def read_hardware(root: Path = Path("/")) -> Hardware:
     in_cpuinfo = re.search(r"^Serial\s*: (\w+)", read_text(root / "proc/cpuinfo", 64 * KIB), re.M)
     serials = (read_text(root / "proc/device-tree/serial-number"), in_cpuinfo and in_cpuinfo[1])
-    # Those that the maker gave, of adapters that are neither virtual nor plugged in.
+    # Only factory MAC addresses count, and none of a virtual or USB adapter.
     addresses = (
         read_text(adapter / "address")
         for adapter in find(root / "sys/class/net", "*")
@@ -84,7 +84,7 @@ def read_hardware(root: Path = Path("/")) -> Hardware:
 
 
 def own_identity(image: DeviceConfig, hardware: Hardware, disown: Callable[[], None]) -> Identity:
-    """The stored identity, unless it is another board's. `disown` clears what went with that.
+    """Return the stored identity, or make a new one and call `disown` if it is another board's.
 
     Nothing uses a key before it is on disk, so a power cut leaves one identity or none.
     """
@@ -93,7 +93,7 @@ def own_identity(image: DeviceConfig, hardware: Hardware, disown: Callable[[], N
     if held is not None and held.fleet == image.fleet and not held.hardware.differs_from(hardware):
         addresses = tuple(sorted({*held.hardware.addresses, *hardware.addresses})[:16])
         known = Hardware(held.hardware.serial or hardware.serial, addresses)
-        # While it waits, it may be given a token of another name.
+        # Until the clone is admitted, a new token may change its name.
         name = (
             held.name if held.admitted else joining_name(image.name, SigningKey(held.secret).public)
         )

@@ -1,4 +1,4 @@
-"""A clone's first boot: it asks to join with its image's token, and waits to be approved."""
+"""Asks to join the fleet with the image's token at a clone's first boot, and awaits approval."""
 
 from __future__ import annotations
 
@@ -35,15 +35,15 @@ log = logging.getLogger("edgeship")
 
 
 def join(
-    image: DeviceConfig, companions: Sequence[Sequence[str]], should_stop: Callable[[], bool]
+    image: DeviceConfig, sidecars: Sequence[Sequence[str]], should_stop: Callable[[], bool]
 ) -> DeviceConfig:
-    """This clone's own config, once it is admitted. Meanwhile the image's models serve."""
+    """Serve the image's models until the clone is admitted, and return its own config."""
     identity = own_identity(image, read_hardware(), lambda: _disown(image))
     if not identity.admitted:
-        with closing(JoinClient(image, identity)) as applicant:
+        with closing(JoinClient(image, identity)) as client:
             offline = replace(identity.applied_to(image), broker=None)
-            Supervisor(offline, companions).run(lambda: applicant.poll() or should_stop())
-        identity = applicant.identity
+            Supervisor(offline, sidecars).run(lambda: client.poll() or should_stop())
+        identity = client.identity
     return identity.applied_to(image)
 
 
@@ -57,7 +57,7 @@ def _disown(image: DeviceConfig) -> None:
 
 
 class JoinClient:
-    """It speaks only when a host calls the roll, so waiting for months costs next to nothing."""
+    """Asks to join. It sends only in reply to a host's discovery call, so waiting costs little."""
 
     def __init__(self, image: DeviceConfig, identity: Identity) -> None:
         assert image.broker is not None
@@ -71,20 +71,20 @@ class JoinClient:
         self._status = ""
         self._topics = Topics(image.broker.prefix, image.fleet)
         token = fingerprint(self._token.public)
-        self._roll_call = self._topics.roll_call(token)
+        self._discovery = self._topics.roll_call(token)
         self._requests = self._topics.join_requests(token)
         self._admission = self._topics.admission(token, identity.name)
         self._mailbox = Mailbox()
         self._link = Link(
             image.broker,
             f"{client_id(identity.applied_to(image))}-new",
-            [self._topics.keys, self._roll_call, self._admission],
+            [self._topics.keys, self._discovery, self._admission],
             self._mailbox,
             on_device=True,
         )
 
     def poll(self) -> bool:
-        """Whether the device is admitted."""
+        """Handle waiting messages, and return whether the device is admitted."""
         for _ in range(16):
             event = self._mailbox.get(0)
             if isinstance(event, Received) and event.payload:
@@ -93,9 +93,11 @@ class JoinClient:
                 except (TrustError, OSError) as error:
                     self._refuse(TrustError(one_line(error)))
             elif isinstance(event, Connected):
-                self._say(f"waits for `edge device approve {self.identity.name}`")
+                self._log_status(f"waits for `edge device approve {self.identity.name}`")
             elif isinstance(event, Disconnected):
-                self._say(f"cannot ask to join at {self._link.settings.broker.url}: {event.reason}")
+                self._log_status(
+                    f"cannot ask to join at {self._link.settings.broker.url}: {event.reason}"
+                )
         if self._calls:
             self._ask(self._calls.popleft())
         return self.identity.admitted
@@ -104,14 +106,14 @@ class JoinClient:
         self._link.close()
 
     def _receive(self, message: Received) -> None:
-        if message.topic == self._roll_call:
+        if message.topic == self._discovery:
             self._calls.append(wire.decode(message.payload, DiscoveryCall).id[:64])
             return
         items = wire.decode(message.payload, FleetDocument).items
         if message.topic == self._topics.keys:
             self._trust = self._trust.updated(items, self._refuse)
             if self._trust.has_revoked(self._token.public):
-                self._say("cannot join: its image's token has been revoked")
+                self._log_status("cannot join: its image's token has been revoked")
         elif items:
             *lists, signed = items
             trust = self._trust = self._trust.updated(lists, self._refuse)
@@ -120,7 +122,7 @@ class JoinClient:
                 raise TrustError("the admission is for another key")
             admitted = replace(self.identity, admitted=True, certificate=admission.certificate)
             self.identity = save(self._path, admitted)
-            self._say("has joined the fleet")
+            self._log_status("has joined the fleet")
 
     def _ask(self, call: str) -> None:
         hardware, fleet = self.identity.hardware, self._trust.fleet
@@ -133,7 +135,7 @@ class JoinClient:
         request = JoinRequest(wire.sign(application, self._key, fleet, self.identity.name))
         self._link.publish(self._requests, wire.encode(wire.sign(request, self._token, fleet)))
 
-    def _say(self, status: str) -> None:
+    def _log_status(self, status: str) -> None:
         if status != self._status:
             log.info("'%s' %s.", self.identity.name, one_line(status))
         self._status = status

@@ -1,1 +1,1 @@
-"""The Open Inference Protocol and Prometheus metrics, in a process beside the agent."""
+"""Serves the Open Inference Protocol and Prometheus metrics from a sidecar process."""

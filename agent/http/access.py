@@ -1,4 +1,4 @@
-"""Decides who may ask, before any body is read."""
+"""Accepts or refuses each HTTP request, before its body is read."""
 
 from __future__ import annotations
 
@@ -17,17 +17,17 @@ from sdk.base.text import format_limit, one_line
 from sdk.limits import MAX_HTTP_HEADER_BYTES
 
 MALFORMED = (
-    f"This is no HTTP/1.1 request with up to {format_limit(MAX_HTTP_HEADER_BYTES)} of headers."
+    f"This is not an HTTP/1.1 request with up to {format_limit(MAX_HTTP_HEADER_BYTES)} of headers."
 )
 
 
 def refusal(status: int, why: object, headers: Mapping[str, str] | None = None) -> Response:
-    """An error as the protocol gives it."""
+    """Return an error response in the protocol's format."""
     return JSONResponse({"error": one_line(why).encode(errors="replace").decode()}, status, headers)
 
 
 class AccessControl:
-    """It also counts every response, by its status."""
+    """Middleware that checks each request's token or origin, and counts responses by status."""
 
     def __init__(
         self, app: ASGIApp, token: str | None, responses: Counter[int], max_pause: float
@@ -52,7 +52,7 @@ class AccessControl:
                 status = message["status"]
                 self._responses[status] += 1
             elif unread and status >= 400 and status != 408:
-                # Most clients send all before they read, and would see only a reset connection.
+                # Most clients send the whole body first, and would see only a reset connection.
                 await send({**message, "more_body": True})
                 await discard(receive, self._max_pause)
                 message = {"type": "http.response.body"}
@@ -73,7 +73,7 @@ class AccessControl:
                 return None
             why = "Send the agent's `http_token` in the header 'Authorization: Bearer TOKEN'."
             return refusal(401, why, {"WWW-Authenticate": "Bearer"})
-        # Any web page can make a browser call loopback, and a name of its own can lead there.
+        # Any web page can make a browser call loopback, also through DNS rebinding.
         if "origin" in headers or headers.get("sec-fetch-site", "none") != "none":
             return refusal(403, "Web pages may not call this server.")
         if not is_loopback(_host_name(headers.get("host", "localhost"))):

@@ -1,4 +1,4 @@
-"""Where the server listens. The supervisor imports this, so it loads no web library."""
+"""Validates the HTTP address. The supervisor imports this module, so it loads no web library."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Address(NamedTuple):
 
 
 def checked_address(text: str, token: str | None) -> Address:
-    """Only numbers and `localhost` are taken, so that no resolver decides who can connect."""
+    """Parse HOST:PORT. Only an IP address or `localhost` is allowed, so DNS cannot widen access."""
     match = _ADDRESS.fullmatch(text)
     host = (match[1] or match[2]) if match else ""
     try:
@@ -40,7 +40,7 @@ def checked_address(text: str, token: str | None) -> Address:
         match = None
     if match is None or not 0 < int(match[3]) < 2**16:
         raise InputError(
-            f"{text!r} is no address for HTTP. Give an IP address and a port from 1 to 65535, "
+            f"{text!r} is not an HTTP address. Give an IP address and a port from 1 to 65535, "
             "such as 127.0.0.1:8000 or [::1]:8000."
         )
     make_one = "`openssl rand -hex 32` makes one."
@@ -68,10 +68,13 @@ def listen(address: Address) -> socket.socket:
 
 
 def server_command(text: str, token: str | None, config: Path) -> list[str]:
-    """Raises now for whatever would keep the server from starting. It reads the token itself."""
+    """Return the command that starts the HTTP server, or raise if the server could not start.
+
+    The token is not in the command: the server reads it from `config`.
+    """
     address = checked_address(text, token)
     if not SUPPORTED:
-        raise UnavailableError("HTTP stands on shared serving, which needs Linux. Use `sdk.infer`.")
+        raise UnavailableError("HTTP uses shared serving, which needs Linux. Use `sdk.infer`.")
     if not all(map(find_spec, _LIBRARIES)):
         raise UnavailableError(f"HTTP needs the `http` extra. Run: {pip('install', *_LIBRARIES)}")
     listen(address).close()

@@ -1,4 +1,4 @@
-"""The routes. Whatever can block runs on a thread, so the event loop always answers."""
+"""The HTTP routes. Calls that can block run on threads, so that the event loop always answers."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def create_app(
 ) -> ASGIApp:
     api = _Api(store, max_pause)
     routes = [
-        # The protocol's text has the first, and its OpenAPI file the second.
+        # The protocol's specification has no trailing slash, but its OpenAPI file has one.
         Route("/v2", api.server_metadata),
         Route("/v2/", api.server_metadata),
         Route("/v2/health/live", api.live),
@@ -78,8 +78,8 @@ class _Api:
         self._models = Models(store)
         self._bodies = Bodies(max_pause)
         # By name and version, so that the calls stuck in one version do not count for the next.
-        self._under_way: Counter[tuple[str, str | None]] = Counter()
-        # Parsed JSON takes many times its size, and parsing gains nothing from threads.
+        self._in_flight: Counter[tuple[str, str | None]] = Counter()
+        # Large JSON is parsed one request at a time, because it takes many times its size.
         self._parsing = threading.Lock()
         # A thread for each connection at most, so that one stuck model holds up no other.
         self._threads = ThreadPoolExecutor(MAX_HTTP_CONNECTIONS)
@@ -142,14 +142,14 @@ class _Api:
 
     async def _for_model(self, request: Request, work: Callable[..., T], *arguments: Any) -> T:
         name, version = request.path_params["name"], request.path_params.get("version")
-        key = (name, self._models.answering(name))
-        if self._under_way[key] >= MAX_HTTP_CALLS_PER_MODEL:
+        key = (name, self._models.loaded_version(name))
+        if self._in_flight[key] >= MAX_HTTP_CALLS_PER_MODEL:
             raise BusyError(f"{MAX_HTTP_CALLS_PER_MODEL} calls wait for this model. Try again.")
-        self._under_way += Counter([key])
+        self._in_flight += Counter([key])
         try:
             return await self._off_loop(work, name, version, *arguments)
         finally:
-            self._under_way -= Counter([key])  # Which drops a key that reaches zero.
+            self._in_flight -= Counter([key])  # Subtraction drops a key that reaches zero.
 
     def _off_loop(self, work: Callable[..., T], *arguments: Any) -> Awaitable[T]:
         return asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)

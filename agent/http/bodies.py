@@ -27,7 +27,7 @@ _ENCODINGS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 
 
 class Bodies:
-    """Used on the event loop only. A client may pause for `max_pause` seconds."""
+    """Reads bodies, on the event loop only. A client may pause for `max_pause` seconds."""
 
     def __init__(self, max_pause: float) -> None:
         self._max_pause = max_pause
@@ -35,7 +35,7 @@ class Bodies:
 
     @asynccontextmanager
     async def read(self, request: Request) -> AsyncIterator[bytearray]:
-        """The body, which counts against the memory of all requests until the block ends."""
+        """Yield the body. It counts against the shared memory limit until the block ends."""
         if int(request.headers.get("content-length", 0)) > MAX_HTTP_BODY_BYTES:
             raise _too_large()
         body = bytearray()
@@ -56,7 +56,7 @@ class Bodies:
                 self._buffered += len(chunk)
                 body += chunk
         except Exception:
-            # The error's traceback would keep it for as long as the client goes on sending.
+            # The traceback would keep the body in memory while the client goes on sending.
             self._buffered -= len(body)
             body.clear()
             raise
@@ -83,7 +83,7 @@ async def _unpacked(request: Request, max_pause: float) -> AsyncIterator[bytes]:
             yield chunk
             continue
         try:
-            # A piece at a time: a few bytes can unpack to very many.
+            # Decompress in pieces, because a few bytes can expand to very many.
             while piece := unpacker.decompress(chunk, MIB):
                 yield piece
                 chunk = unpacker.unconsumed_tail

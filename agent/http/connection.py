@@ -1,4 +1,4 @@
-"""Adds to uvicorn's connections the bounds that it lacks: time for headers, and for reading."""
+"""Adds two time limits that uvicorn lacks: for sending headers, and for reading a response."""
 
 from __future__ import annotations
 
@@ -34,10 +34,12 @@ class BoundedConnection(H11Protocol):
         transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._waiting_since = time.monotonic()
         self._await_request()
-        everyone: list[Any] = [each for each in self.connections if not each.transport.is_closing()]
-        if len(everyone) > MAX_HTTP_CONNECTIONS:
-            # Those that only hold a connection must not lock out those that have work.
-            idle = (each for each in everyone if not each._is_answering() or each._is_refused())
+        connections: list[Any] = [
+            each for each in self.connections if not each.transport.is_closing()
+        ]
+        if len(connections) > MAX_HTTP_CONNECTIONS:
+            # Idle connections must not lock out clients that have work.
+            idle = (each for each in connections if not each._is_answering() or each._is_refused())
             longest = min(idle, key=lambda each: each._waiting_since)
             longest._refuse(503, f"There are over {MAX_HTTP_CONNECTIONS} connections. Try again.")
 
@@ -71,7 +73,7 @@ class BoundedConnection(H11Protocol):
         self._refuse(400, MALFORMED)
 
     def _expect_reading(self, most_unread: int) -> None:
-        """A response stays in memory until it is read, so its reader must keep up the rate too."""
+        """Drop a client that reads too slowly, because an unread response stays in memory."""
         if self._unread() > most_unread:
             self.transport.abort()
             return
@@ -88,11 +90,11 @@ class BoundedConnection(H11Protocol):
         return self.cycle is not None and not self.cycle.response_complete
 
     def _is_refused(self) -> bool:
-        """It has its answer, and is still sending."""
+        """Return whether the client has been answered while it is still sending its body."""
         return self.conn.our_state is h11.SEND_BODY and self.conn.their_state is h11.SEND_BODY
 
     def _await_request(self) -> None:
-        """The timer covers a request's headers, and the rest of a body that was refused."""
+        """Start the timer for a request's headers, or for the rest of a refused body."""
         if self._is_answering():
             self._stop_request_timer()
         elif self._request_timer is None:
@@ -105,7 +107,7 @@ class BoundedConnection(H11Protocol):
             self._request_timer = None
 
     def _refuse(self, status: int, why: str) -> None:
-        # On a connection at rest, the client would take these words for its next call's answer.
+        # On an idle connection, the client would take this error for its next call's answer.
         at_rest = self.cycle is not None and not self._is_answering()
         at_rest = at_rest and self.conn.their_state is h11.IDLE and not self.conn.trailing_data[0]
         unanswered = self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE)

@@ -1,4 +1,4 @@
-"""Reads an inference request and writes its response. Pure: bytes in, bytes out."""
+"""Parses an inference request and encodes its response, without any I/O."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from sdk.limits import MAX_HTTP_AXES, MAX_HTTP_JSON_BYTES, MAX_HTTP_OBJECTS
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 
-# Triton's other extensions. Ignoring one would give an answer to another question.
+# Triton's other extensions are refused, because ignoring one would give a wrong answer.
 _UNSUPPORTED = ("classification", "shared_memory_region", "sequence_id")
 
 
@@ -26,7 +26,7 @@ class TooLargeError(InputError):
 
 
 class _Parameters(Struct):
-    """Those of a request, an input and an output. Any other is skipped unparsed."""
+    """The parameters of a request, an input or an output. Unknown ones are skipped."""
 
     binary_data_size: Optional[int] = None
     binary_data: Optional[bool] = None
@@ -63,7 +63,7 @@ _DECODER = msgspec.json.Decoder(_Request)
 class InferenceRequest(NamedTuple):
     id: str | None
     feeds: Tensors
-    # The outputs that are wanted, in order, and whether as bytes.
+    # The requested outputs in order, and whether each is sent as binary data.
     binary: dict[str, bool]
 
 
@@ -79,7 +79,7 @@ def read_request(
     inputs: Sequence[TensorSpec],
     outputs: Sequence[TensorSpec],
 ) -> InferenceRequest:
-    """Raises `InputError`. The model itself checks the shapes, and that no input is left out."""
+    """Parse a request, or raise `InputError`. The model checks shapes and missing inputs."""
     if json_length == 0:
         return InferenceRequest(
             None, _bare_tensor(memoryview(body), inputs), {o.name: True for o in outputs}
@@ -140,7 +140,7 @@ def _decode(text: memoryview) -> _Request:
     except malformed as cause:
         with suppress(*malformed):
             return _DECODER.decode(json_data.quote_not_finite(bytes(text)))
-        raise InputError(f"The body is no inference request: {cause}.") from cause
+        raise InputError(f"The body is not an inference request: {cause}.") from cause
 
 
 def _read_inputs(given: list[_Input], binary: memoryview, specs: Sequence[TensorSpec]) -> Tensors:
@@ -183,7 +183,7 @@ def _read_input(given: _Input, size: int | None, binary: memoryview) -> Array:
 
 
 def _bare_tensor(body: memoryview, specs: Sequence[TensorSpec]) -> Tensors:
-    """With no JSON at all, the body's length must tell the shape of the only input."""
+    """Read a body without JSON as the only input, whose shape follows from the body's length."""
     spec = specs[0] if len(specs) == 1 else None
     free = [size for size in (spec and spec.shape) or () if isinstance(size, str)]
     if spec is None or spec.shape is None or spec.dtype == "str" or len(free) > 1:

@@ -1,4 +1,4 @@
-"""A tensor's `data` in JSON. Numbers go a piece at a time: as objects they take 20 times more."""
+"""Converts tensors to and from JSON, in pieces: Python numbers take 20 times the memory."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _PIECE = 64 * KIB
 
 
 def from_json(data: bytes, datatype: str, shape: Sequence[int]) -> Array:
-    """`data` is flat, or nested as `shape`. No value is rounded to an integer, or wrapped."""
+    """Parse `data`, which is flat or nested as `shape`. No value is rounded or wrapped."""
     if datatype == "BYTES":
         return _read_strings(data, shape)
     dtype, count = numpy_type(datatype), math.prod(shape)
@@ -50,7 +50,7 @@ def to_json(array: Array) -> msgspec.Raw:
 
 
 def quote_not_finite(text: bytes) -> bytes:
-    """Python and Triton's clients write NaN and infinity bare, which is no JSON.
+    """Quote the bare NaN and Infinity that Python and Triton's clients write, which JSON lacks.
 
     Where a string holds one of these words, the result is malformed, so no text is ever changed.
     """
@@ -59,7 +59,7 @@ def quote_not_finite(text: bytes) -> bytes:
 
 
 def _is_nested_as(data: bytes, shape: Sequence[int]) -> bool:
-    """Judged by its brackets and commas alone."""
+    """Return whether the brackets and commas of `data` match `shape`."""
     found, wanted = data.translate(None, _ALL_BUT_PUNCTUATION), b""
     for size in reversed(shape):
         if size * len(wanted) > len(found):
@@ -81,7 +81,7 @@ def _read_numbers(piece: bytes, datatype: str) -> Array:
     try:
         values = _DECODERS[dtype.kind].decode(b"[%b]" % piece)
     except (msgspec.DecodeError, UnicodeDecodeError) as cause:
-        what = str(cause).partition(" - at ")[0]  # That place is within the piece.
+        what = str(cause).partition(" - at ")[0]  # That position is relative to the piece.
         raise InputError(f"its data is not {datatype}: {what}") from None
     beyond = InputError(f"a value is beyond the range of {datatype}")
     if dtype.kind in "iu" and values:

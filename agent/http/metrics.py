@@ -1,4 +1,4 @@
-"""The live figures, in Prometheus's text format."""
+"""Renders the live metrics in Prometheus's text format."""
 
 from __future__ import annotations
 
@@ -26,10 +26,10 @@ _COUNTERS = {
 
 
 def render_metrics(
-    figures: Mapping[str, Figures], sensors: Sensors, responses: Mapping[int, int]
+    metrics: Mapping[str, Figures], sensors: Sensors, responses: Mapping[int, int]
 ) -> str:
     models = [
-        ({"model": name, "version": short(each.version)}, each) for name, each in figures.items()
+        ({"model": name, "version": short(each.version)}, each) for name, each in metrics.items()
     ]
     lines: list[str] = []
     for field, summary in _COUNTERS.items():

@@ -1,4 +1,4 @@
-"""The deployed models as this server holds them. The agent's workers run them."""
+"""Tracks the deployed models for the HTTP server. The agent's workers run them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from sdk.store.reader import InstalledVersion, Store
 log = logging.getLogger("edgeship")
 _RETRY_SECONDS = 5
 _LOAD_WAIT_SECONDS = 60
-# How long the calls under way get to finish, once their version is withdrawn.
+# How long calls in progress get to finish after their version is rolled back or removed.
 _GRACE_SECONDS = 2
 
 
@@ -28,50 +28,50 @@ class _Slot:
         self.loading = threading.Lock()
         self.model: Model | None = None
         self.source: StoreSource | None = None
-        # What was last tried, and when that is worth trying again.
-        self.release: InstalledVersion | None = None
+        # The version that was last loaded or tried, and when a failed load is tried again.
+        self.installed: InstalledVersion | None = None
         self.retry_at = 0.0
         self.fault: str | None = None
 
-    def withdraw(self) -> None:
-        """Calls that hang in the version would keep threads and memory from its successor."""
+    def unload(self) -> None:
+        """Drop the model and abort its hung calls, which would starve the next version."""
         source, self.model, self.source = self.source, None, None
         if source is not None and isinstance(runner := source.loaded.runner, SharedRunner):
             threading.Timer(_GRACE_SECONDS, runner.withdraw).start()
 
 
 class Models:
-    """Each `Model` stays on its version, so a response can name the one that really answered."""
+    """Pins each `Model` to one version, so that a response names the version that answered."""
 
     def __init__(self, store: Store) -> None:
         self.store = store
         self._slots: dict[str, _Slot] = {}
         watch(self)
 
-    def release(self, name: str) -> InstalledVersion:
-        """`name` comes from a URL. It is only ever looked up as a deployed name."""
+    def active_version(self, name: str) -> InstalledVersion:
+        """Return the model's active version. `name` comes from a URL, so it is validated."""
         pointer = self.store.pointer(name) if is_name(name) else None
         if pointer is None:
             if (slot := self._slots.pop(name, None)) is not None:
-                slot.withdraw()
+                slot.unload()
             hint = suggest(name[:80], self.store.names())
             raise ModelNotFoundError(f"No model {name[:80]!r} is deployed. {hint}")
         return pointer.active
 
-    def answering(self, name: str) -> str | None:
-        """The version that a call would get now, if one is loaded. It never blocks."""
+    def loaded_version(self, name: str) -> str | None:
+        """Return the loaded version of the model, or None. This never blocks."""
         model = slot.model if (slot := self._slots.get(name)) else None
         return None if model is None else model.version
 
     def get(self, name: str, version: str | None = None) -> Model:
-        """Blocks while a model loads, unless its last version can answer meanwhile."""
-        release, slot = self.release(name), self._slots.setdefault(name, _Slot())
-        if self._is_stale(slot, release):
+        """Return the model. Wait while it loads, unless the previous version can answer."""
+        installed, slot = self.active_version(name), self._slots.setdefault(name, _Slot())
+        if self._is_stale(slot, installed):
             stand_in = slot.model if version is None else None
             if slot.loading.acquire(timeout=0 if stand_in else _LOAD_WAIT_SECONDS):
                 try:
-                    if self._is_stale(slot, release):
-                        self._load(name, slot, release)
+                    if self._is_stale(slot, installed):
+                        self._load(name, slot, installed)
                 finally:
                     slot.loading.release()
             elif stand_in:
@@ -88,12 +88,12 @@ class Models:
     def look(self) -> None:
         """Follow deployments between calls too, or an old version would stay loaded and stored."""
         for name, slot in list(self._slots.items()):
-            with suppress(EdgeError):  # The next call is told.
-                if self.release(name) != slot.release and not slot.loading.locked():
+            with suppress(EdgeError):  # The next call reports the error.
+                if self.active_version(name) != slot.installed and not slot.loading.locked():
                     self.get(name)
 
     def faults(self) -> list[str]:
-        """Why models that were asked for could not be loaded. Each is tried again here."""
+        """Retry each model that failed to load, and return the errors that remain."""
         faults = []
         for name, slot in list(self._slots.items()):
             try:
@@ -105,18 +105,18 @@ class Models:
                 continue
         return faults
 
-    def _is_stale(self, slot: _Slot, release: InstalledVersion) -> bool:
-        return slot.release != release or time.monotonic() >= slot.retry_at
+    def _is_stale(self, slot: _Slot, installed: InstalledVersion) -> bool:
+        return slot.installed != installed or time.monotonic() >= slot.retry_at
 
-    def _is_kept(self, name: str, version: str) -> bool:
-        """A version that is only replaced stays in the pointer. A rollback takes it out."""
+    def _is_installed(self, name: str, version: str) -> bool:
+        """Return whether the pointer still names `version`. Only a rollback takes it out."""
         pointer = self.store.pointer(name)
         return pointer is not None and any(each.version == version for each in pointer.releases)
 
-    def _load(self, name: str, slot: _Slot, release: InstalledVersion) -> None:
+    def _load(self, name: str, slot: _Slot, installed: InstalledVersion) -> None:
         try:
-            if slot.source is not None and not self._is_kept(name, slot.source.loaded.version):
-                slot.withdraw()
+            if slot.source is not None and not self._is_installed(name, slot.source.loaded.version):
+                slot.unload()
             source = StoreSource(self.store, name, follow=False, shared=True)
             slot.source, slot.model = source, Model(source)
             slot.fault, slot.retry_at = None, float("inf")
@@ -125,4 +125,4 @@ class Models:
             if fault != slot.fault:
                 log.warning("HTTP cannot load '%s'. %s", name, fault)
             slot.fault, slot.retry_at = fault, time.monotonic() + _RETRY_SECONDS
-        slot.release = release
+        slot.installed = installed

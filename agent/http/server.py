@@ -1,4 +1,4 @@
-"""The HTTP process. The supervisor starts it, and it ends when the supervisor does."""
+"""Runs the HTTP server process, which starts and ends with the supervisor."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from sdk.store.reader import Store
 
 log = logging.getLogger("edgeship")
 _KEEP_ALIVE_SECONDS = 75
-_GOODBYE_SECONDS = 2
+_SHUTDOWN_SECONDS = 2
 
 
 def main() -> int:
@@ -37,7 +37,7 @@ def main() -> int:
         return 1
     store = Store(Path(config.store))
     logs.start_logging(store.agent)
-    # Only its errors: its warnings are one for each malformed request.
+    # Only uvicorn's errors are logged, because it warns of every malformed request.
     library = logging.getLogger("uvicorn.error")
     library.handlers, library.propagate = log.handlers, False
     threading.Thread(target=_end_with_the_supervisor, daemon=True).start()
@@ -61,7 +61,7 @@ def serve(listener: socket.socket, store: Store, token: str | None, max_pause: f
         server_header=False,
         proxy_headers=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=_GOODBYE_SECONDS,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         h11_max_incomplete_event_size=MAX_HTTP_HEADER_BYTES,
     )
     uvicorn.Server(settings).run([listener])
@@ -69,4 +69,4 @@ def serve(listener: socket.socket, store: Store, token: str | None, max_pause: f
 
 def _end_with_the_supervisor() -> None:
     os.read(0, 1)
-    os._exit(0)  # At once: the next agent needs the port.
+    os._exit(0)  # Exit at once, because the next agent needs the port.

@@ -60,7 +60,7 @@ def to_bytes(array: Array) -> bytes:
 def shaped(array: Array, shape: Sequence[int]) -> Array:
     try:
         return array.reshape(shape)
-    except ValueError:  # No values, beside a size that no array can have.
+    except ValueError:  # An empty tensor can name a size that no array can have.
         raise InputError(f"shape {list(shape)} is too large") from None
 
 

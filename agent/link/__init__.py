@@ -1,1 +1,1 @@
-"""What the device says to hosts: its reports, and its replies to their requests."""
+"""Sends the device's reports to hosts, and answers their requests."""

@@ -1,7 +1,7 @@
-"""Notices another device that uses this one's key. Pure: time and messages are arguments.
+"""Detects another device that uses this device's key. It does no I/O and reads no clock.
 
-Twins share a client id, so the broker throws one off whenever the other connects. Each leaves a
-retained trace when it connects, and reads the one that it finds.
+Such devices share a client id, so the broker disconnects one whenever the other connects. Each
+leaves a retained trace when it connects, and reads the one that it finds.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import secrets
 
 from sdk.protocol.records import Trace
 
-# Twins take turns at least once a minute.
+# Two devices with one key displace each other at least once a minute.
 _FORGET_SECONDS = 600
 
 
@@ -30,7 +30,10 @@ class DuplicateIdentityWatch:
         return self._own
 
     def reveals(self, trace: Trace, now: float) -> bool:
-        """True at the first proof. An earlier run of ours left a trace too, but leaves no more."""
+        """Return True the first time that a trace proves a duplicate.
+
+        An earlier run of this agent also left a trace, but its connection count no longer grows.
+        """
         if trace.run == self._own.run:
             return False
         last = self._others.pop(trace.run, trace.connection)
@@ -42,7 +45,7 @@ class DuplicateIdentityWatch:
         return not was_present
 
     def has_left(self, now: float) -> bool:
-        """True once, when the twin has long been silent."""
+        """Return True once, when the duplicate has been silent for long enough."""
         if self._seen_at is None or now < self._seen_at + _FORGET_SECONDS:
             return False
         self._seen_at = None

@@ -18,7 +18,7 @@ from sdk.protocol.trust import Refuse, Trust
 class Arrival(NamedTuple):
     """What a handler gets along with a message."""
 
-    # Of the payload, in bytes.
+    # The size of the payload, in bytes.
     size: int
     # Refuses one part of the message. Raising `TrustError` refuses all of it.
     refuse: Refuse
@@ -28,7 +28,7 @@ Handler = Callable[[Any, Arrival], None]
 
 
 class Inbox:
-    """Only the log tells of a bad message. One that is too new goes into the report too."""
+    """Logs each refused message. A format that is too new also shows in the device's report."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Tells hosts what has changed: the retained report, and the work under way."""
+"""Publishes the device's retained report, and the progress of its current job."""
 
 from __future__ import annotations
 
@@ -45,25 +45,30 @@ class Reporter:
         self,
         capabilities: tuple[Capability, ...],
         models: dict[str, ReportedModel],
-        twin: bool,
+        has_duplicate: bool,
         too_new: str | None,
         keys: tuple[Signed, ...] = (),
     ) -> None:
-        # Why the others do not work is `doctor`'s to say; reports cross the link often.
+        # Reports cross the link often, so backends that do not work are left to `doctor`.
         working = tuple(each for each in capabilities if each.works)
         report = replace(
-            self._report, capabilities=working, models=models, twin=twin, too_new=too_new, keys=keys
+            self._report,
+            capabilities=working,
+            models=models,
+            twin=has_duplicate,
+            too_new=too_new,
+            keys=keys,
         )
         if report != self._report:
             self._report = replace(report, counter=(self.counter[0], self.counter[1] + 1))
-            self.say_again()
+            self.publish_again()
 
-    def say_again(self) -> None:
+    def publish_again(self) -> None:
         """Publish afresh, as when the broker may have lost what it retained."""
         self._published = False
 
     def await_outcome(self) -> None:
-        """The work should end in a moment, and a report of `pending` would double its bytes."""
+        """Delay the next report briefly, so that quick work needs one report instead of two."""
         self._held_until = time.monotonic() + _QUICK_WORK_SECONDS
 
     def publish(self) -> None:
@@ -75,7 +80,7 @@ class Reporter:
                 self._published = self._uplink.send(Channel.REPORT, self._report)
             except LinkError:
                 self._publish_abridged()
-        # After the report, or a host would take the outcome before for this work's.
+        # This follows the report, or a host would take the previous outcome for this job's.
         if self._published and self._ended is not None:
             self._uplink.send(Channel.PROGRESS, self._ended)
             self._ended = None
@@ -91,7 +96,7 @@ class Reporter:
             self._uplink.send(Channel.PROGRESS, activity)
 
     def end_work(self) -> None:
-        """An empty activity: a retry that ends as the last one did changes no report."""
+        """Announce the end with an empty activity, since a failed retry changes no report."""
         self._held_until = 0.0
         if self.activity is not None:
             self._ended = replace(self.activity, text="")

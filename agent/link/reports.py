@@ -1,4 +1,4 @@
-"""What the device says of its models."""
+"""Builds the part of the device's report that describes each model."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from agent.state.ledger import Ledger
 from agent.state.ledger_file import read_ledger
-from sdk.app.metering.spool import with_left
+from sdk.app.metering.spool import with_spooled
 from sdk.base.states import EntryState
 from sdk.errors import BundleError, EdgeError
 from sdk.protocol.messages import Installed, ReportedModel
@@ -29,7 +29,7 @@ def model_reports(
 
 
 def reports_from_outside(store: Store) -> dict[str, ReportedModel]:
-    """For a command on the device, whether or not an agent runs. It hashes the files itself."""
+    """Build the reports for a command on the device, whether or not an agent runs."""
     from sdk.ipc.client import read_figures  # It loads numpy, which the service does without.
 
     problems = {model: damage for model in store.names() if (damage := find_damage(store, model))}
@@ -39,13 +39,13 @@ def reports_from_outside(store: Store) -> dict[str, ReportedModel]:
     for model, report in reports.items():
         if report.active is not None:
             known = live.get(model, report.figures)
-            figures = with_left(store, model, report.active.version, known)
+            figures = with_spooled(store, model, report.active.version, known)
             reports[model] = replace(report, figures=figures)
     return reports
 
 
 def abridged(models: Mapping[str, ReportedModel]) -> dict[str, ReportedModel]:
-    """For a report beyond the message limit: only what concerns the newest entry stays whole."""
+    """Shorten an oversized report, keeping full details only for the newest entry."""
     newest = max(models, key=lambda model: models[model].sequence)
     return {
         model: each if model == newest else _winner_only(each)
@@ -55,7 +55,7 @@ def abridged(models: Mapping[str, ReportedModel]) -> dict[str, ReportedModel]:
 
 
 def _model_report(store: Store, model: str, ledger: Ledger, problem: str | None) -> ReportedModel:
-    assignment, trial = ledger.assignments.get(model), ledger.trials.get(model)
+    assignment, probation = ledger.assignments.get(model), ledger.trials.get(model)
     report = ReportedModel(state=EntryState.ACTIVE, problem=problem)
     if assignment is not None:
         report = replace(
@@ -76,10 +76,13 @@ def _model_report(store: Store, model: str, ledger: Ledger, problem: str | None)
     if pointer is None:
         return report
     active, previous = pointer.active, pointer.previous
-    if trial is not None and trial.version == active.version:
-        failing = trial.reason and f"{trial.reason} It still serves, with no version to go back to."
+    if probation is not None and probation.version == active.version:
+        failing = (
+            probation.reason
+            and f"{probation.reason} It still serves, with no version to go back to."
+        )
         report = replace(
-            report, figures=trial.figures(), problem=problem or failing or trial.restored
+            report, figures=probation.figures(), problem=problem or failing or probation.restored
         )
     return replace(
         report,

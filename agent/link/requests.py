@@ -1,4 +1,4 @@
-"""Answers a host's questions, each only once."""
+"""Answers a host's requests, and refuses any that is replayed."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The device's end of the link: signs what goes out."""
+"""The device's connection to the broker, which signs every message that it sends."""
 
 from __future__ import annotations
 
@@ -23,13 +23,13 @@ _SENDERS = 4
 
 
 def client_id(config: DeviceConfig) -> str:
-    """Whoever knows a client's id can throw it off the broker, so only the device can tell it."""
+    """Return a client id that only this device knows, since its holder can disconnect it."""
     secret = hashlib.sha256(f"client id {config.device_key}".encode()).hexdigest()
     return f"{config.name}-{secret[:16]}"
 
 
 class Uplink:
-    """With no broker in the config, it is simply never connected."""
+    """Sends and decodes the device's messages. Without a broker, it never connects."""
 
     def __init__(self, config: DeviceConfig, trust: Trust, mailbox: Mailbox) -> None:
         self._config = config
@@ -58,7 +58,7 @@ class Uplink:
 
     @property
     def report_gap(self) -> float:
-        """Seconds. AWS IoT takes one retained message a second on a topic, and drops the rest."""
+        """The least seconds between reports. AWS IoT takes one retained message a second."""
         broker = self._config.broker
         return 0.0 if broker is None or (broker.is_loopback and not broker.has_quotas) else 1.25
 
@@ -69,7 +69,7 @@ class Uplink:
         return f"not connected to {broker.url}: {event.reason}"
 
     def follow(self, trust: Trust) -> None:
-        """From the next connection on."""
+        """Apply the fleet's current keys to the broker's settings, from the next connection on."""
         if self._link is not None:
             self._link.settings.broker = trust.narrowed(self._link.settings.broker)
 
@@ -98,5 +98,5 @@ class Uplink:
             self._link.close()
 
     def _is_at_desk(self, broker: Broker) -> bool:
-        """The local device's broker, and a tunnel, are there only while a command runs."""
+        """Describe a disconnection. A local broker or tunnel exists only during a command."""
         return broker.is_tunnel or (self._config.name == LOCAL_DEVICE and broker.is_loopback)

@@ -61,7 +61,7 @@ def install_and_show(arguments: argparse.Namespace, wheel: bytes | None = None) 
             folder = environment.build(python, release, wheel or own_wheel())
             answer = _activate(folder, order)
         finally:
-            environment.clear_out()
+            environment.delete_unused()
     lines = [json.dumps(answer["result"])] if arguments.json else map(printable, answer["lines"])
     sys.stdout.writelines(f"{line}\n" for line in lines)
     return 0

@@ -97,7 +97,7 @@ def adopt_pip_settings() -> None:
     os.environ["PIP_USER"] = "0"
 
 
-def clear_out() -> None:
+def delete_unused() -> None:
     """Remove every environment but the one in service."""
     for folder in ENVIRONMENTS.glob("*"):
         if folder.resolve() != SYSTEM_ENVIRONMENT.resolve():

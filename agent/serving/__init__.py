@@ -1,1 +1,1 @@
-"""The agent's end of the store's socket: shared serving, and the apps' live figures."""
+"""The agent's end of the store's socket, which serves shared models and collects metrics."""

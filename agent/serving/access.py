@@ -1,4 +1,4 @@
-"""Who may reach the store's socket: the agent's own group, and no one else."""
+"""Creates the store's socket, which only the agent's own group may use."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _SUBJECT = "shared serving"
 
 
 def listen(store: Store) -> socket.socket:
-    """The caller holds the store's lock, so any socket that is there is a dead agent's."""
+    """Listen on the store's socket. The caller holds the lock, so an existing socket is stale."""
     folder = store.socket.parent
     folder.mkdir(mode=0o700, exist_ok=True)
     os.chown(folder, -1, os.getegid())
@@ -37,9 +37,9 @@ def listen(store: Store) -> socket.socket:
 
 
 def finding(store: Store) -> Finding:
-    """What an app or a container needs to reach the agent."""
+    """Return `doctor`'s finding on what an app or a container needs to reach the agent."""
     if not SUPPORTED:
-        return Finding(_SUBJECT, "note", "it needs Linux, as do live figures and health")
+        return Finding(_SUBJECT, "note", "it needs Linux, as do live metrics and health")
     import grp
 
     try:

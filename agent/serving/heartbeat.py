@@ -1,4 +1,4 @@
-"""What a worker tells the supervisor."""
+"""The heartbeat that a serving worker sends to the supervisor."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from msgspec import Struct
 
 from sdk.ipc.messages import Subject
 
-PULSE_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 
 
 class Heartbeat(Struct, frozen=True):
     # The worker is hung if it is silent for this long. A runtime that hangs may hold the GIL.
     within: float
     loading: Optional[Subject] = None
-    # It has answered a call, so it is worth starting again at once.
+    # True once the worker has answered a call. After a crash, it then restarts at once.
     proven: bool = False

@@ -1,4 +1,4 @@
-"""Receives whoever connects to the store's socket, on one thread that never waits for a caller."""
+"""Accepts connections to the store's socket, on one thread that never blocks on a caller."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ from sdk.store.reader import Store
 
 log = logging.getLogger("edgeship")
 _DECODER = msgspec.json.Decoder(FromApp)
-_GREETING_SECONDS = 2
+_FIRST_REQUEST_SECONDS = 2
 _TICK_SECONDS = 0.05
 # A worker unloads a model that no one has called for this long.
 _IDLE_SECONDS = 600
@@ -47,7 +47,7 @@ _IDLE_SECONDS = 600
 @dataclass
 class _Caller:
     connection: socket.socket
-    # By when it must have said what it wants; None once it sends figures.
+    # The deadline for the caller's first request. None once it has attached to send metrics.
     deadline: float | None
     crash_note: int | None = None
 
@@ -59,39 +59,41 @@ class Listener:
         self,
         store: Store,
         mailbox: Mailbox,
-        figures: Callable[[], Dict[str, Figures]],
+        metrics: Callable[[], Dict[str, Figures]],
         call_limit: float,
         idle_limit: float = _IDLE_SECONDS,
     ) -> None:
         self._store = store
         self._mailbox = mailbox
-        self._figures = figures
+        self._metrics = metrics
         self._call_limit = call_limit
         self._selector = selectors.DefaultSelector()
         self._pool = Pool(store, self._selector, call_limit, idle_limit, self._post)
         self._callers: dict[socket.socket, _Caller] = {}
         self._stopping = False
-        # Whoever holds it may touch the pool.
+        # Guards the pool.
         self._changed = threading.Condition()
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
-        """Where there can be no socket, deployments still work."""
+        """Start listening. If the socket cannot be made, deployments still work."""
         if not SUPPORTED:
             return
         try:
             self._listener = listen(self._store)
         except OSError as error:
-            log.error("There is no shared serving, live figures or health: %s", error)
+            log.error("There is no shared serving, live metrics or health: %s", error)
             return
         self._selector.register(self._listener, selectors.EVENT_READ, self._accept)
-        self._bell, self._rope = socket.socketpair()
-        self._selector.register(self._bell, selectors.EVENT_READ, lambda: self._bell.recv(KIB))
-        self._thread = threading.Thread(target=self._run, name="desk", daemon=True)
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._selector.register(
+            self._wake_reader, selectors.EVENT_READ, lambda: self._wake_reader.recv(KIB)
+        )
+        self._thread = threading.Thread(target=self._run, name="listener", daemon=True)
         self._thread.start()
 
     def listen_again(self) -> None:
-        """Make a new socket for one that was deleted. Whoever is connected stays so."""
+        """Replace a socket that was deleted. Existing connections stay open."""
         if self._thread is None:
             return
         with self._changed:
@@ -103,10 +105,10 @@ class Listener:
     def stop(self) -> None:
         if self._thread is not None:
             self._stopping = True
-            self._rope.send(b".")
+            self._wake_writer.send(b".")
             self._thread.join()
             self._thread = None
-            for each in (self._bell, self._rope):
+            for each in (self._wake_reader, self._wake_writer):
                 each.close()
         self._selector.close()
 
@@ -120,7 +122,7 @@ class Listener:
                     lambda: self._stopping or not self._pool.holds_accelerator, self._call_limit + 5
                 )
             if not free:
-                raise PostponedError("The worker on the Edge TPU will not let go of it.")
+                raise PostponedError("The serving worker did not release the Edge TPU in time.")
             yield
         finally:
             with self._changed:
@@ -136,17 +138,17 @@ class Listener:
                 try:
                     for key, _ in ready:
                         key.data()
-                    self._dismiss_the_silent()
+                    self._drop_silent_callers()
                     self._pool.tick()
                 except Exception:  # One caller must not end serving for all.
-                    log.exception("Attending to the store's socket failed.")
+                    log.exception("Handling the store's socket failed.")
                     time.sleep(_TICK_SECONDS)
                 self._changed.notify_all()
         self._listener.close()
         for caller in list(self._callers.values()):
             self._release(caller).close()
         self._pool.close()
-        # Last: apps take it as the sign that they can have the Edge TPU.
+        # The socket goes last, because apps take its absence to mean that the Edge TPU is free.
         with contextlib.suppress(OSError):
             self._store.socket.unlink()
 
@@ -157,29 +159,29 @@ class Listener:
             time.sleep(_TICK_SECONDS)  # Out of descriptors: the caller stays in the backlog.
             return
         connection.setblocking(False)
-        caller = _Caller(connection, time.monotonic() + _GREETING_SECONDS)
+        caller = _Caller(connection, time.monotonic() + _FIRST_REQUEST_SECONDS)
         self._callers[connection] = caller
-        self._selector.register(connection, selectors.EVENT_READ, lambda: self._hear(caller))
+        self._selector.register(connection, selectors.EVENT_READ, lambda: self._read_from(caller))
 
-    def _dismiss_the_silent(self) -> None:
+    def _drop_silent_callers(self) -> None:
         silent = [caller for caller in self._callers.values() if caller.deadline is not None]
         for place, caller in enumerate(reversed(silent)):
             if place >= MAX_CONNECTIONS or time.monotonic() > (caller.deadline or 0):
-                why = f"No request came within {_GREETING_SECONDS} s. Send it on connecting."
+                why = f"No request came within {_FIRST_REQUEST_SECONDS} s. Send it on connecting."
                 refuse(self._release(caller), InputError(why))
 
-    def _hear(self, caller: _Caller) -> None:
+    def _read_from(self, caller: _Caller) -> None:
         try:
             message, descriptor = receive(caller.connection, _DECODER)
             if descriptor is not None:
-                self._keep_note(caller, descriptor)
+                self._set_crash_note(caller, descriptor)
             self._dispatch(caller, message)
         except BlockingIOError:
             pass
         except EdgeError as error:
             refuse(self._release(caller), error)
         except (EOFError, OSError):
-            self._read_note(caller)
+            self._read_crash_note(caller)
             self._release(caller).close()
 
     def _dispatch(self, caller: _Caller, message: object) -> None:
@@ -193,13 +195,13 @@ class Listener:
         elif isinstance(message, Attach):
             others = sum(each.deadline is None for each in self._callers.values())
             if not attached and others >= MAX_CONNECTIONS:
-                raise BusyError(f"{MAX_CONNECTIONS} apps send figures already.")
+                raise BusyError(f"{MAX_CONNECTIONS} apps already send metrics, which is the limit.")
             caller.deadline = None
         elif isinstance(message, Open) and not attached:
             self._pool.admit(caller.connection, message)
             self._release(caller)
         elif isinstance(message, Ask):
-            send(caller.connection, Snapshot(self._figures()))
+            send(caller.connection, Snapshot(self._metrics()))
             self._release(caller).close()
         else:
             raise InputError(f"{type(message).__name__} is out of place. Call through `sdk`.")
@@ -207,24 +209,25 @@ class Listener:
     def _release(self, caller: _Caller) -> socket.socket:
         del self._callers[caller.connection]
         self._selector.unregister(caller.connection)
-        self._keep_note(caller, None)
+        self._set_crash_note(caller, None)
         return caller.connection
 
-    def _keep_note(self, caller: _Caller, descriptor: int | None) -> None:
+    def _set_crash_note(self, caller: _Caller, descriptor: int | None) -> None:
         if caller.crash_note is not None:
             os.close(caller.crash_note)
         caller.crash_note = descriptor
 
-    def _read_note(self, caller: _Caller) -> None:
+    def _read_crash_note(self, caller: _Caller) -> None:
         if caller.crash_note is None:
             return
         with contextlib.suppress(OSError):
-            seals_of(caller.crash_note)  # Only memory is sure not to block a read.
+            # Raises unless the note is in memory, where a read cannot block.
+            seals_of(caller.crash_note)
             note = os.pread(caller.crash_note, 256 * KIB, 0).decode(errors="replace")
             if subject := culprit(note):
                 log.warning("An app crashed inside a call of '%s'.", subject.model)
                 self._post(Crashed(subject, to_blame=True))
 
     def _post(self, event: object) -> None:
-        # At this price a flood of figures fills little memory before the mailbox drops them.
+        # Each event counts as 16 KiB, so that the mailbox drops a flood before it fills memory.
         self._mailbox.offer(event, 16 * KIB)

@@ -1,4 +1,4 @@
-"""The models that one worker has loaded, and the work under way on them."""
+"""Loads, runs and unloads the models of one serving worker."""
 
 from __future__ import annotations
 
@@ -42,22 +42,22 @@ class LoadedModel:
             min(wanted.threads, cores),
             wanted.example_shapes,
         )
-        patience = time.monotonic() + _HANDOVER_SECONDS * is_exclusive(launch)
+        deadline = time.monotonic() + _HANDOVER_SECONDS * is_exclusive(launch)
         with contextlib.ExitStack() as cleanup:
             try:
                 cleanup.enter_context(store.hold(self.subject.version))
             except FileNotFoundError as cause:
                 version = short(self.subject.version)
-                raise BundleError(f"Version {version} was cleared out.") from cause
-            self.runner = _once_free(
+                raise BundleError(f"Version {version} was deleted from the store.") from cause
+            self.runner = _retry_while_busy(
                 lambda: open_stored(store, manifest, wanted.variant, launch, wanted.fallback),
-                patience,
+                deadline,
             )
             cleanup.callback(self.runner.close)
             self.close = cleanup.pop_all().close
         self.inputs = InputChecker(self.subject.model, manifest.interface.inputs)
         at_once = cores // launch.threads if launch.provider == "cpu" else 1
-        self.turns = threading.Semaphore(at_once)
+        self.slots = threading.Semaphore(at_once)
         self.connections = 0
         self.last_used = time.monotonic()
 
@@ -72,61 +72,62 @@ class LoadedModels:
         self._loaded: dict[object, LoadedModel] = {}
         self._loading: Subject | None = None
         self._load_lock = threading.Lock()
-        self._pulse_lock = threading.Lock()
+        self._heartbeat_lock = threading.Lock()
         self._queue = threading.Semaphore(MAX_QUEUED_CALLS)
-        # By thread.
+        # The deadline of each thread's current call or load.
         self._deadlines: dict[int, float] = {}
         self._proven = False
 
     @contextlib.contextmanager
-    def visiting(self, wanted: Open) -> Iterator[LoadedModel]:
+    def using(self, wanted: Open) -> Iterator[LoadedModel]:
         with self._load_lock:
             if wanted.key not in self._loaded:
                 self._loaded[wanted.key] = self._load(wanted)
-            resident = self._loaded[wanted.key]
-            resident.connections += 1
-            resident.last_used = time.monotonic()
+            loaded = self._loaded[wanted.key]
+            loaded.connections += 1
+            loaded.last_used = time.monotonic()
         try:
-            yield resident
+            yield loaded
         finally:
             with self._load_lock:
-                resident.connections -= 1
+                loaded.connections -= 1
 
-    def run(self, resident: LoadedModel, tensors: Tensors) -> Tensors:
-        model, thread = resident.subject.model, threading.get_ident()
-        feeds = resident.inputs.from_mapping(tensors)
+    def run(self, loaded: LoadedModel, tensors: Tensors) -> Tensors:
+        model, thread = loaded.subject.model, threading.get_ident()
+        feeds = loaded.inputs.from_mapping(tensors)
         if not self._queue.acquire(blocking=False):
             raise BusyError(f"'{model}' has {MAX_QUEUED_CALLS} calls waiting. Try again.")
         try:
-            if not resident.turns.acquire(timeout=self._call_limit):
+            if not loaded.slots.acquire(timeout=self._call_limit):
                 raise BusyError(f"'{model}' was busy for {self._call_limit:g} s. Try again.")
             self._deadlines[thread] = time.monotonic() + self._call_limit
             try:
-                outputs = resident.runner.run(feeds)
+                outputs = loaded.runner.run(feeds)
             finally:
                 del self._deadlines[thread]
-                resident.turns.release()
+                loaded.slots.release()
         finally:
             self._queue.release()
-            resident.last_used = time.monotonic()
+            loaded.last_used = time.monotonic()
         self._proven = True
         return outputs
 
-    def pulse(self) -> None:
-        with self._pulse_lock:  # Or an older pulse could overtake the one that announces a load.
+    def send_heartbeat(self) -> None:
+        # The lock keeps an older heartbeat from overtaking the one that announces a load.
+        with self._heartbeat_lock:
             now = time.monotonic()
             deadline = min(self._deadlines.copy().values(), default=now + self._call_limit)
             self._tell(Heartbeat(deadline - now, self._loading, self._proven))
 
     def unload_unwanted(self, idle_limit: float) -> bool:
-        """Whether any is left."""
+        """Unload idle and replaced models, and return whether any model remains."""
         if not self._load_lock.acquire(blocking=False):
             return True
         try:
-            for key, resident in list(self._loaded.items()):
-                idle = time.monotonic() - resident.last_used
-                replaced = idle > _LINGER_SECONDS and not self._is_active(resident.subject)
-                if not resident.connections and (idle > idle_limit or replaced):
+            for key, loaded in list(self._loaded.items()):
+                idle = time.monotonic() - loaded.last_used
+                replaced = idle > _LINGER_SECONDS and not self._is_active(loaded.subject)
+                if not loaded.connections and (idle > idle_limit or replaced):
                     self._loaded.pop(key).close()
             return bool(self._loaded)
         finally:
@@ -136,7 +137,7 @@ class LoadedModels:
         limit = find_backend(wanted.runtime, wanted.provider).load_limit
         thread = threading.get_ident()
         self._loading, self._deadlines[thread] = wanted.subject, time.monotonic() + limit
-        self.pulse()
+        self.send_heartbeat()
         try:
             return LoadedModel(self._store, wanted)
         except OSError as cause:
@@ -144,7 +145,7 @@ class LoadedModels:
         finally:
             self._loading = None
             del self._deadlines[thread]
-            self.pulse()
+            self.send_heartbeat()
 
     def _is_active(self, subject: Subject) -> bool:
         try:
@@ -164,16 +165,16 @@ def _may_run(manifest: Manifest, wanted: Open) -> bool:
 
 
 def _cores_for(store: Store, subject: Subject) -> int:
-    """All that the agent has, less those that --max-threads keeps for the apps."""
-    releases: tuple[InstalledVersion, ...] = ()
+    """Return the number of cores that the model may use, within its --max-threads."""
+    installed: tuple[InstalledVersion, ...] = ()
     with contextlib.suppress(BundleError):
         pointer = store.pointer(subject.model)
-        releases = pointer.releases if pointer else ()
-    limits = [each.max_threads for each in releases if each.version == subject.version]
+        installed = pointer.releases if pointer else ()
+    limits = [each.max_threads for each in installed if each.version == subject.version]
     return min([allowed_cpus(), *filter(None, limits)])
 
 
-def _once_free(load: Callable[[], Runner], deadline: float) -> Runner:
+def _retry_while_busy(load: Callable[[], Runner], deadline: float) -> Runner:
     while time.monotonic() < deadline:
         with contextlib.suppress(BusyError):
             return load()

@@ -1,7 +1,7 @@
 """Starts workers when they are called for, hands them connections, and ends those that hang.
 
 Each loaded model has a worker to itself, except that all models on an Edge TPU share one, since
-the device belongs to one process. Every method runs on the desk's thread.
+the device belongs to one process. Every method runs on the listener's thread.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import Callable, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from agent.serving.heartbeat import PULSE_SECONDS, Heartbeat
+from agent.serving.heartbeat import HEARTBEAT_SECONDS, Heartbeat
 from sdk.base.backoff import Backoff
 from sdk.base.process import python_command
 from sdk.bundle.manifest import short
@@ -32,7 +32,7 @@ from sdk.runtimes.backends import find_backend
 from sdk.store.reader import Store
 
 log = logging.getLogger("edgeship")
-_PULSES = msgspec.json.Decoder(Heartbeat)
+_HEARTBEATS = msgspec.json.Decoder(Heartbeat)
 _EXCLUSIVE = "exclusive"
 _START_SECONDS = 60
 _WAIT_SECONDS = 20
@@ -41,15 +41,16 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 10
 
 class Crashed(NamedTuple):
     subject: Subject
-    # No input can be at fault, or none can be had to try on the previous version.
+    # True if the crash counts against this version without a replay, because it happened during
+    # loading, or because there is no input to replay on the previous version.
     to_blame: bool
 
 
 class _PendingConnection(NamedTuple):
     connection: socket.socket
     wanted: Open
-    # The key of the worker that it is for.
-    room: object
+    # Identifies the worker that will serve the connection.
+    worker_key: object
     deadline: float
 
 
@@ -70,7 +71,7 @@ class _Worker:
         self.control.setblocking(False)
         # The version of each model that it was last asked for.
         self.subjects: dict[str, Subject] = {}
-        self.pulse = Heartbeat(_START_SECONDS)
+        self.heartbeat = Heartbeat(_START_SECONDS)
         self.deadline = time.monotonic() + _START_SECONDS
         self.hung = False
 
@@ -88,15 +89,15 @@ class Pool:
         idle_limit: float,
         on_crash: Callable[[Crashed], None],
     ) -> None:
-        # While there are any, no worker may have the Edge TPU.
+        # The number of jobs that need the Edge TPU. No worker may hold it meanwhile.
         self.borrowers = 0
         self._store = store
         self._selector = selector
         self._limits = (call_limit, idle_limit)
         self._on_crash = on_crash
         self._workers: dict[object, _Worker] = {}
-        self._guests: list[_PendingConnection] = []
-        # For each worker that has crashed lately.
+        self._pending: list[_PendingConnection] = []
+        # The restart delay of each worker that has crashed lately.
         self._backoffs: dict[object, Backoff] = {}
 
     @property
@@ -105,38 +106,38 @@ class Pool:
 
     @property
     def is_idle(self) -> bool:
-        return not self._workers and not self._guests
+        return not self._workers and not self._pending
 
     def admit(self, connection: socket.socket, wanted: Open) -> None:
-        """Take the connection, or raise why not."""
+        """Queue the connection for a worker, or raise if it cannot be served."""
         exclusive = find_backend(wanted.runtime, wanted.provider).exclusive
         self._store.manifest(wanted.subject.version).variant(wanted.variant)
-        if len(self._guests) >= MAX_CONNECTIONS:
+        if len(self._pending) >= MAX_CONNECTIONS:
             raise BusyError(f"{MAX_CONNECTIONS} callers wait for a worker already. Try again.")
         wanted = replace(wanted, threads=min(wanted.threads, allowed_cpus()))
-        room = _EXCLUSIVE if exclusive else wanted.key
-        self._guests.append(
-            _PendingConnection(connection, wanted, room, time.monotonic() + _WAIT_SECONDS)
+        worker_key = _EXCLUSIVE if exclusive else wanted.key
+        self._pending.append(
+            _PendingConnection(connection, wanted, worker_key, time.monotonic() + _WAIT_SECONDS)
         )
 
     def tick(self) -> None:
         now = time.monotonic()
-        for room, worker in list(self._workers.items()):
+        for worker_key, worker in list(self._workers.items()):
             if worker.process.poll() is not None:
-                self._bury(room)
-            elif now > worker.deadline and not self._hear(worker):
+                self._reap(worker_key)
+            elif now > worker.deadline and not self._read_heartbeats(worker):
                 worker.hung = True
                 worker.process.kill()
-            elif self.borrowers and room == _EXCLUSIVE:
+            elif self.borrowers and worker_key == _EXCLUSIVE:
                 worker.retire()
-        self._guests = [guest for guest in self._guests if not self._seat(guest, now)]
-        for room, backoff in list(self._backoffs.items()):
+        self._pending = [pending for pending in self._pending if not self._hand_over(pending, now)]
+        for worker_key, backoff in list(self._backoffs.items()):
             if backoff.is_over(now - _START_SECONDS):
-                del self._backoffs[room]
+                del self._backoffs[worker_key]
 
     def close(self) -> None:
-        for guest in self._guests:
-            refuse(guest.connection, NoAgentError("The agent is stopping. Try again."))
+        for pending in self._pending:
+            refuse(pending.connection, NoAgentError("The agent is stopping. Try again."))
         for worker in self._workers.values():
             worker.retire()
         deadline = time.monotonic() + 5
@@ -146,55 +147,56 @@ class Pool:
             worker.process.kill()
             worker.process.wait()
 
-    def _seat(self, guest: _PendingConnection, now: float) -> bool:
-        """Whether the guest is dealt with."""
+    def _hand_over(self, pending: _PendingConnection, now: float) -> bool:
+        """Hand the connection to its worker. Return False if it must go on waiting."""
         try:
-            worker = self._worker_for(guest.room, now)
-            # Fails while the worker is leaving; its successor gets the guest.
-            send(worker.control, guest.wanted, guest.connection.fileno())
-        except (EdgeError, OSError) as obstacle:
-            if now < guest.deadline:
+            worker = self._worker_for(pending.worker_key, now)
+            # This fails while the worker is exiting, and the next worker gets the connection.
+            send(worker.control, pending.wanted, pending.connection.fileno())
+        except (EdgeError, OSError) as error:
+            if now < pending.deadline:
                 return False
-            model = guest.wanted.subject.model
-            why = f"No worker took '{model}' within {_WAIT_SECONDS} s: {obstacle}. Try again."
-            refuse(guest.connection, BusyError(why))
+            model = pending.wanted.subject.model
+            why = f"No worker took '{model}' within {_WAIT_SECONDS} s: {error}. Try again."
+            refuse(pending.connection, BusyError(why))
             return True
-        worker.subjects[guest.wanted.subject.model] = guest.wanted.subject
-        guest.connection.close()
+        worker.subjects[pending.wanted.subject.model] = pending.wanted.subject
+        pending.connection.close()
         return True
 
-    def _worker_for(self, room: object, now: float) -> _Worker:
-        if self.borrowers and room == _EXCLUSIVE:
+    def _worker_for(self, worker_key: object, now: float) -> _Worker:
+        if self.borrowers and worker_key == _EXCLUSIVE:
             raise BusyError("the agent is trying a model on the Edge TPU")
-        if room not in self._workers:
-            if room in self._backoffs and not self._backoffs[room].is_over(now):
+        if worker_key not in self._workers:
+            if worker_key in self._backoffs and not self._backoffs[worker_key].is_over(now):
                 raise BusyError("its worker keeps crashing")
             if len(self._workers) >= MAX_WORKERS:
                 raise BusyError(f"the agent runs {len(self._workers)} workers already")
-            worker = self._workers[room] = _Worker(self._store, *self._limits)
+            worker = self._workers[worker_key] = _Worker(self._store, *self._limits)
             self._selector.register(
-                worker.control, selectors.EVENT_READ, lambda: self._hear(worker)
+                worker.control, selectors.EVENT_READ, lambda: self._read_heartbeats(worker)
             )
-        return self._workers[room]
+        return self._workers[worker_key]
 
-    def _hear(self, worker: _Worker) -> bool:
-        """Take its pulses. Whether it is then within its time."""
+    def _read_heartbeats(self, worker: _Worker) -> bool:
+        """Read the worker's heartbeats, and return whether it is within its deadline."""
         try:
             while True:
-                worker.pulse, _ = receive(worker.control, _PULSES)
-                worker.deadline = time.monotonic() + worker.pulse.within + 2 * PULSE_SECONDS
+                worker.heartbeat, _ = receive(worker.control, _HEARTBEATS)
+                worker.deadline = time.monotonic() + worker.heartbeat.within + 2 * HEARTBEAT_SECONDS
         except BlockingIOError:
             pass
         except (EOFError, OSError):
             with contextlib.suppress(KeyError):
                 self._selector.unregister(worker.control)
             with contextlib.suppress(subprocess.TimeoutExpired):
-                worker.process.wait(0.05)  # So that its successor need not wait for the next tick.
+                # Waiting here lets the next worker start without waiting for a tick.
+                worker.process.wait(0.05)
         return time.monotonic() <= worker.deadline
 
-    def _bury(self, room: object) -> None:
-        worker = self._workers.pop(room)
-        self._hear(worker)
+    def _reap(self, worker_key: object) -> None:
+        worker = self._workers.pop(worker_key)
+        self._read_heartbeats(worker)
         with worker.control, contextlib.suppress(KeyError):
             self._selector.unregister(worker.control)
         if (status := worker.process.returncode) == 0:
@@ -204,6 +206,6 @@ class Pool:
             how = "hung" if worker.hung else f"ended with {signal.Signals(-status).name}"
         for subject in worker.subjects.values():
             log.warning("The worker of '%s' %s %s.", subject.model, short(subject.version), how)
-            self._on_crash(Crashed(subject, subject == worker.pulse.loading))
-        self._backoffs.setdefault(room, Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS))
-        self._backoffs[room].begin(time.monotonic(), reset=worker.pulse.proven)
+            self._on_crash(Crashed(subject, subject == worker.heartbeat.loading))
+        self._backoffs.setdefault(worker_key, Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS))
+        self._backoffs[worker_key].begin(time.monotonic(), reset=worker.heartbeat.proven)

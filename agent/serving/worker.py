@@ -1,4 +1,4 @@
-"""A serving process. The supervisor hands it connections, and it answers each on a thread.
+"""A serving worker process. It answers each connection from the supervisor on a thread.
 
 It ends by draining: a call that has been sent is answered, and a later one cannot be sent, so its
 caller knows to connect again.
@@ -21,7 +21,7 @@ from pathlib import Path
 
 import msgspec
 
-from agent.serving.heartbeat import PULSE_SECONDS, Heartbeat
+from agent.serving.heartbeat import HEARTBEAT_SECONDS, Heartbeat
 from agent.serving.loaded_models import LoadedModel, LoadedModels
 from sdk.base.text import one_line
 from sdk.errors import BusyError, EdgeError, InferenceError
@@ -44,9 +44,9 @@ class ServingWorker:
         self._call_limit = call_limit
         self._idle_limit = idle_limit
         self._opened = Opened(name, 2 * call_limit + _MARGIN_SECONDS)
-        self._residents = LoadedModels(store, call_limit, self._tell)
+        self._models = LoadedModels(store, call_limit, self._tell)
         self._connections: set[socket.socket] = set()
-        # Keeps a connection from being shut down by its number just as that is reused.
+        # Prevents a shutdown from hitting a descriptor that was just closed and reused.
         self._lock = threading.Lock()
 
     def run(self) -> None:
@@ -59,52 +59,52 @@ class ServingWorker:
             time.sleep(0.01)
 
     def _take_connections(self) -> None:
-        pulse_at = time.monotonic() + PULSE_SECONDS
+        heartbeat_at = time.monotonic() + HEARTBEAT_SECONDS
         while True:
-            if select.select([self._control], [], [], max(0, pulse_at - time.monotonic()))[0]:
+            if select.select([self._control], [], [], max(0, heartbeat_at - time.monotonic()))[0]:
                 try:
                     wanted, descriptor = receive(self._control, _OPENS)
                 except (EOFError, OSError):
                     return
                 assert descriptor is not None
                 self._admit(socket.socket(fileno=descriptor), wanted)
-            if time.monotonic() >= pulse_at:
-                pulse_at = time.monotonic() + PULSE_SECONDS
-                self._residents.pulse()
-                if not self._residents.unload_unwanted(self._idle_limit) and not self._connections:
+            if time.monotonic() >= heartbeat_at:
+                heartbeat_at = time.monotonic() + HEARTBEAT_SECONDS
+                self._models.send_heartbeat()
+                if not self._models.unload_unwanted(self._idle_limit) and not self._connections:
                     _stop_reading(self._control)
 
     def _admit(self, connection: socket.socket, wanted: Open) -> None:
         if len(self._connections) >= MAX_CONNECTIONS:
-            crowd = f"'{wanted.subject.model}' has {MAX_CONNECTIONS} callers. Try again."
-            refuse(connection, BusyError(crowd))
+            why = f"'{wanted.subject.model}' has {MAX_CONNECTIONS} callers. Try again."
+            refuse(connection, BusyError(why))
             return
         # Python's own timeout would also make a send wait for a caller that does not read.
         connection.setblocking(True)
         idle = struct.pack("ll", math.ceil(self._idle_limit), 0)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, idle)
         self._connections.add(connection)
-        threading.Thread(target=self._attend, args=(connection, wanted), daemon=True).start()
+        threading.Thread(target=self._serve, args=(connection, wanted), daemon=True).start()
 
-    def _attend(self, connection: socket.socket, wanted: Open) -> None:
+    def _serve(self, connection: socket.socket, wanted: Open) -> None:
         try:
-            with self._residents.visiting(wanted) as resident:
+            with self._models.using(wanted) as loaded:
                 send(connection, self._opened)
-                self._answer_calls(connection, resident)
+                self._answer_calls(connection, loaded)
         except (EOFError, OSError):
-            self._part_with(connection, None)
+            self._disconnect(connection, None)
         except EdgeError as error:
-            self._part_with(connection, error)
+            self._disconnect(connection, error)
         except Exception as error:  # The other callers keep their worker.
-            self._part_with(connection, InferenceError(one_line(repr(error))))
+            self._disconnect(connection, InferenceError(one_line(repr(error))))
 
-    def _part_with(self, connection: socket.socket, fault: EdgeError | None) -> None:
+    def _disconnect(self, connection: socket.socket, fault: EdgeError | None) -> None:
         with self._lock, connection:
             if fault is not None:
                 refuse(connection, fault)
             self._connections.remove(connection)
 
-    def _answer_calls(self, connection: socket.socket, resident: LoadedModel) -> None:
+    def _answer_calls(self, connection: socket.socket, loaded: LoadedModel) -> None:
         exchange = Exchange(connection)
         while True:
             try:
@@ -115,7 +115,7 @@ class ServingWorker:
             try:
                 # The outputs may be views of the inputs, which stay put until the answer is sent.
                 feeds = exchange.read(call.tensors, descriptor)
-                outputs = self._residents.run(resident, feeds)
+                outputs = self._models.run(loaded, feeds)
                 if isinstance(outputs, Unchecked):
                     answer = partial(Answer, unchecked=outputs.reason, unguarded=outputs.unguarded)
                     exchange.send(answer, outputs)
@@ -124,9 +124,9 @@ class ServingWorker:
             except EdgeError as error:
                 send(connection, Refusal.of(error))
 
-    def _tell(self, pulse: Heartbeat) -> None:
+    def _tell(self, heartbeat: Heartbeat) -> None:
         with contextlib.suppress(OSError):
-            send(self._control, pulse)
+            send(self._control, heartbeat)
 
 
 def _stop_reading(connection: socket.socket) -> None:

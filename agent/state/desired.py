@@ -1,4 +1,4 @@
-"""Brings the ledger up to a desired document. It knows neither network nor clock."""
+"""Updates the ledger from a desired-state document. It uses neither network nor clock."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def take_entries(
     size: int,
     refuse: Refuse,
 ) -> list[Entry]:
-    """Gives those that are news.
+    """Verify the entries, record them in the ledger, and return those that are new.
 
     A finished removal is in the ledger, and so in reports, for as long as the document names its
     model. That is how a host which missed the removal learns of it.
@@ -43,12 +43,12 @@ def take_entries(
                 accepted.append(offered.entry)
         except TrustError as error:
             refuse(error)
-    _put_away_removals(ledger, removals, named, trust)
+    _archive_removals(ledger, removals, named, trust)
     return accepted
 
 
 def recall_removal(ledger: Ledger, removals: Removals, model: str) -> None:
-    """Call it before a name gets a new assignment, which must outrank the name's removal."""
+    """Restore a model's archived removal to the ledger, so that a new entry must outrank it."""
     if model not in ledger.assignments and (signed := removals.find(model)) is not None:
         with suppress(TrustError):
             entry = wire.decode(signed.payload.encode(), Entry)
@@ -57,8 +57,11 @@ def recall_removal(ledger: Ledger, removals: Removals, model: str) -> None:
             )
 
 
-def _put_away_removals(ledger: Ledger, removals: Removals, named: set[str], trust: Trust) -> None:
-    """The last one stays, so that a host with a slow clock knows what its entries must follow."""
+def _archive_removals(ledger: Ledger, removals: Removals, named: set[str], trust: Trust) -> None:
+    """Move finished removals out of the ledger.
+
+    The latest stays, so that a host with a slow clock knows which sequence it must exceed.
+    """
     keys = trust.deploy_keys
     finished = sorted(
         ((each.signed.key in keys, each.entry.sequence), model, each.signed)

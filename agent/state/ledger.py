@@ -1,4 +1,4 @@
-"""What the device was told and what became of it. Pure: time and messages are arguments."""
+"""The ledger of the device's entries and their outcomes. It does no I/O and reads no clock."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class Ledger(Struct, kw_only=True):
     starts: int = 0
     keys: Tuple[Signed, ...] = ()
     assignments: Dict[str, Assignment] = {}
-    # Of each model's active version.
+    # The probation of each model's active version.
     trials: Dict[str, Probation] = {}
 
     def accept(self, offered: VerifiedEntry, size: int = 0, trust: Trust | None = None) -> bool:
@@ -71,13 +71,13 @@ class Ledger(Struct, kw_only=True):
         self._assign(Assignment(entry=entry, signed=held.signed if held else None, ticket=ticket))
 
     def record(self, begun: Assignment, **outcome: object) -> None:
-        """Note what came of work on `begun`, unless something higher has replaced it meanwhile."""
+        """Record the outcome of `begun`, unless a newer entry has replaced it meanwhile."""
         held = self.assignments[begun.entry.model]
         if (held.signed, held.ticket) == (begun.signed, begun.ticket):
             self.assignments[begun.entry.model] = replace(held, **outcome)
 
     def drop_revoked(self, trust: Trust) -> list[str]:
-        """Reject what a revoked key asked for and is not done yet. What is done stays."""
+        """Reject the pending entries that a revoked key signed, and return their models."""
         dropped = [
             each
             for each in self.pending()
@@ -88,7 +88,7 @@ class Ledger(Struct, kw_only=True):
         return [each.entry.model for each in dropped]
 
     def disown(self) -> None:
-        """In a clone: the entries were addressed to the original. Its models go on serving."""
+        """Forget the entries in a clone, since they were the original's. Its models still serve."""
         self.assignments = {
             model: replace(each, signed=None, entry=replace(each.entry, sequence=0, epoch=0))
             for model, each in self.assignments.items()
@@ -110,7 +110,7 @@ class Ledger(Struct, kw_only=True):
 
 
 class Retries:
-    """When each model's postponed work is due again."""
+    """Tracks when each model's postponed work is due again."""
 
     def __init__(self) -> None:
         self._failures: dict[str, int] = {}
@@ -128,6 +128,6 @@ class Retries:
         self._not_before.pop(model, None)
 
     def hurry(self) -> None:
-        """A host or the broker is back, so whatever waited for one may work now."""
+        """Make every retry due now, because a host or the broker is back."""
         self._failures.clear()
         self._not_before.clear()

@@ -1,4 +1,4 @@
-"""Judges a version by the apps' real calls. Pure: time and figures are arguments."""
+"""Decides a version's health from the apps' real calls. It does no I/O and reads no clock."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from sdk.metrics import Figures, commonest, count_reason, milliseconds_of, perce
 # Probation runs from the first call: for this long and this many calls, or else for a day.
 PROBATION_SECONDS, PROBATION_CALLS, LONGEST_PROBATION_SECONDS = 600, 100, 24 * 3600
 FAULTS_TO_FAIL = 3
-CALLS_TO_JUDGE_LATENCY = 20
+MIN_TIMED_CALLS = 20
 _RECENT_CALLS = 4000
 _OLD_SDK_SECONDS = 600
 _FAULTS = {"crash": "crashed or hung", "error": "failed", "nan": "gave NaN"}
@@ -23,12 +23,12 @@ class Probation(Struct, kw_only=True, omit_defaults=True):
     """One deployment of one version, as the ledger keeps it."""
 
     version: str
-    # Tells the entry from a later one for the same version, which gets a new trial.
+    # Identifies the entry. A later entry for the same version starts a new probation.
     entry: Optional[str] = None
     max_latency_ms: Optional[float] = None
     health: str = Health.PROBATION
     reason: Optional[str] = None
-    # Why this version is back, where no entry's state can say so.
+    # Why the device rolled back to this version, if no entry's state says so.
     restored: Optional[str] = None
     calls: int = 0
     refused: int = 0
@@ -39,10 +39,10 @@ class Probation(Struct, kw_only=True, omit_defaults=True):
     unchecked_calls: int = 0
     unguarded_calls: int = 0
     unchecked_reasons: Dict[str, int] = {}
-    # Whether the winner has a guard; and for how long yet an app that has none is reported.
+    # Whether the winner has a guard, and how much longer to report an app whose sdk has none.
     guarded: bool = False
     old_sdk_seconds: float = 0
-    # By bucket. Halved now and then, so that old calls fade.
+    # Call counts by latency bucket. They are halved now and then, so that old calls fade.
     latencies: Dict[int, float] = {}
     # During probation: its seconds so far, the version's own faults, and the calls that were timed.
     seconds: float = 0
@@ -51,7 +51,7 @@ class Probation(Struct, kw_only=True, omit_defaults=True):
     slow: int = 0
 
     def count(self, tally: Tally, undisturbed: bool) -> None:
-        """Calls are held to the latency limit only if the agent's own work left them in peace."""
+        """Add an app's calls. The latency limit applies only while the agent itself was idle."""
         answered = sum(tally.latencies.values())
         self.calls += tally.calls
         self.refused += tally.refused
@@ -62,7 +62,7 @@ class Probation(Struct, kw_only=True, omit_defaults=True):
         self.unguarded_calls += tally.unguarded_calls
         if tally.unchecked_reason is not None:
             count_reason(self.unchecked_reasons, tally.unchecked_reason, tally.unchecked_calls)
-        # Such an app runs a float variant, whose times say nothing of the winner.
+        # An app whose sdk has no guard runs a float variant, so its times are not the winner's.
         is_old = self.guarded and not tally.guards
         if is_old:
             self.old_sdk_seconds = _OLD_SDK_SECONDS
@@ -76,7 +76,7 @@ class Probation(Struct, kw_only=True, omit_defaults=True):
             self.slow += sum(
                 n for key, n in tally.latencies.items() if milliseconds_of(key) > limit
             )
-            if self.timed >= CALLS_TO_JUDGE_LATENCY and 2 * self.slow > self.timed:
+            if self.timed >= MIN_TIMED_CALLS and 2 * self.slow > self.timed:
                 self._fail(
                     f"{self.slow} of {self.timed} live calls took over the limit of {limit:g} ms; "
                     f"the median is {percentile_ms(self.latencies, 0.5):g} ms."

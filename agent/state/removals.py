@@ -1,4 +1,4 @@
-"""Finished removals that have left the ledger. They are read only when their name comes back.
+"""Archives finished removals outside the ledger, and reads one when its model returns.
 
 Without them, a host that never heard of a removal could bring the model back with an old entry.
 """
@@ -42,16 +42,16 @@ class Removals:
             return None
 
     def keep(self, entries: Mapping[str, Signed]) -> bool:
-        """Whether they are all on disk now."""
+        """Write the removals to disk, and return whether that succeeded."""
         shards: dict[Path, dict[str, Signed]] = {}
         for model, signed in entries.items():
             shards.setdefault(self._path(model), {})[model] = signed
         try:
             for path, new in shards.items():
                 older = [each for each in _read(path).items() if each[0] not in new]
-                kept = dict([*older, *new.items()][-(MAX_REMOVED_NAMES // _SHARDS) :])
+                newest = dict([*older, *new.items()][-(MAX_REMOVED_NAMES // _SHARDS) :])
                 self._folder.mkdir(exist_ok=True)
-                write_atomically(path, msgspec.json.encode(_Shard(entries=kept)))
+                write_atomically(path, msgspec.json.encode(_Shard(entries=newest)))
         except (OSError, BundleError) as error:
             log.warning("Finished removals stay in the ledger for now: %s", error)
             return False

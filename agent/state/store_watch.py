@@ -1,4 +1,4 @@
-"""Notices when the agent's own files are deleted under it, as by emptying the store."""
+"""Restores the agent's own files when they are deleted while it runs."""
 
 from __future__ import annotations
 
@@ -26,13 +26,13 @@ class StoreWatch:
         self._lock = ExitStack()
         # The lock comes first: without it, the others belong to another agent.
         self._makers = {store.lock: self._lock_again, **makers}
-        self._kept = {path for path in self._makers if path.exists()}
+        self._watched = {path for path in self._makers if path.exists()}
         self._locked = _inode(store.lock)
         self._restore_at: float | None = None
-        self._obstacle = ""
+        self._last_error = ""
 
     def tick(self) -> None:
-        lost = [path for path in self._makers if path in self._kept and self._is_lost(path)]
+        lost = [path for path in self._makers if path in self._watched and self._is_lost(path)]
         if not lost:
             self._restore_at = None
         elif self._restore_at is None:
@@ -54,14 +54,14 @@ class StoreWatch:
         try:
             self._store.create()
             for path in wanted:
-                if path in self._kept:
+                if path in self._watched:
                     self._makers[path]()
         except (BusyError, OSError) as error:
-            if str(error) != self._obstacle:
+            if str(error) != self._last_error:
                 log.error("The agent's files were deleted, and cannot be made again: %s", error)
-            self._obstacle = str(error)
+            self._last_error = str(error)
         else:
-            self._obstacle = ""
+            self._last_error = ""
             log.warning("The agent's files in %s were deleted, and are back.", self._store.root)
 
     def _lock_again(self) -> None:

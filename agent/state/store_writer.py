@@ -1,4 +1,4 @@
-"""The agent's side of the store: switching versions and clearing out."""
+"""Writes the store: switches versions, rolls them back, and deletes unused files."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ from sdk.errors import BundleError
 from sdk.limits import MIB
 from sdk.store.reader import InstalledVersion, Pointer, Store, encode_pointer
 
-# Left free, so that a deployment never takes the room that the ledger and the system need.
+# This much stays free, so that a deployment never starves the ledger or the system.
 _RESERVE_BYTES = 16 * MIB
-# A job switches versions while the supervisor's thread judges their health.
+# A job's thread switches versions while the supervisor's thread updates their health.
 _rewriting = threading.Lock()
 
 
@@ -35,7 +35,7 @@ class StoreWriter(Store):
         self.agent.mkdir(exist_ok=True)
 
     def sound_pointer(self, name: str) -> Pointer | None:
-        """The pointer, or None where it is lost or damaged beyond its spare."""
+        """Return the model's pointer, or None if it is missing or both copies are damaged."""
         try:
             return self.pointer(name)
         except BundleError:
@@ -45,19 +45,19 @@ class StoreWriter(Store):
         """Keep a manifest whose seal has been verified."""
         write_atomically(self.manifest_path(Blob.of_bytes(data).sha256), data)
 
-    def switch(self, name: str, release: InstalledVersion, withdrawn: str | None = None) -> None:
-        """Make `release` the one that apps get, in one rename. Nothing returns to `withdrawn`."""
+    def switch(self, name: str, installed: InstalledVersion, undone: str | None = None) -> None:
+        """Make `installed` active in one rename. The version `undone` is no rollback target."""
         with _rewriting:
-            old, new = self.sound_pointer(name), Pointer(active=release)
-            if old is not None and old.active.version == release.version:
-                new = replace(old, active=release)
-            elif old is not None and _is_worth_keeping(old, withdrawn):
+            old, new = self.sound_pointer(name), Pointer(active=installed)
+            if old is not None and old.active.version == installed.version:
+                new = replace(old, active=installed)
+            elif old is not None and _is_worth_keeping(old, undone):
                 new = replace(new, previous=old.active, previous_health=old.health)
-            elif old is not None and old.previous and old.previous.version != release.version:
+            elif old is not None and old.previous and old.previous.version != installed.version:
                 new = replace(new, previous=old.previous, previous_health=old.previous_health)
             if old is not None and Health.HEALTHY not in (new.health, new.previous_health):
                 proven = old.previous if old.previous_health == Health.HEALTHY else old.last_healthy
-                if proven and proven.version != release.version:
+                if proven and proven.version != installed.version:
                     new = replace(new, last_healthy=proven)
             self._put_with_fit(name, new)
 
@@ -65,8 +65,8 @@ class StoreWriter(Store):
         with _rewriting:
             pointer = self.sound_pointer(name)
             if pointer is not None and pointer.active.version == version:
-                kept = None if health == Health.HEALTHY else pointer.last_healthy
-                self.put_pointer(name, replace(pointer, health=health, last_healthy=kept))
+                last_healthy = None if health == Health.HEALTHY else pointer.last_healthy
+                self.put_pointer(name, replace(pointer, health=health, last_healthy=last_healthy))
 
     def roll_back(self, name: str, version: str) -> Pointer | None:
         """Put the previous version in the place of `version`, unless that is no longer active."""
@@ -92,7 +92,7 @@ class StoreWriter(Store):
             self.spare_path(name).unlink(missing_ok=True)
         sync_folder(self.models)
 
-    def require_room(self, size: int) -> None:
+    def require_space(self, size: int) -> None:
         free = shutil.disk_usage(self.root).free
         if free < size + _RESERVE_BYTES:
             raise PostponedError(
@@ -100,21 +100,21 @@ class StoreWriter(Store):
                 f"{self.root}, and {format_size(free)} is free. Free some space."
             )
 
-    def clear_out(self, unfinished: Collection[str]) -> None:
+    def delete_unused(self, unfinished: Collection[str]) -> None:
         """Delete all that no pointer, reader or `unfinished` version needs."""
         for folder in self.partial.iterdir():
             if folder.name not in unfinished:
                 shutil.rmtree(folder, ignore_errors=True)
-        # Listed first: whatever `edge-agent load` adds from here on is left alone.
+        # Blobs are listed first, so that any which `edge-agent load` adds meanwhile survive.
         files = [path for path in self.blobs.folder.iterdir() if is_digest(path.name)]
-        kept = set(unfinished)
+        in_use = set(unfinished)
         needed: set[str] = set()
         try:
             for name in self.names():
                 pointer = self.pointer(name)
-                kept.update(release.version for release in (pointer.releases if pointer else ()))
+                in_use.update(each.version for each in (pointer.releases if pointer else ()))
             for path in self.versions.glob("*.json"):
-                if path.stem in kept or not _delete_unless_held(path):
+                if path.stem in in_use or not _delete_unless_held(path):
                     needed.update(blob.sha256 for blob in self.manifest(path.stem).blobs)
         except BundleError:
             return  # With a pointer or manifest damaged, there is no telling what is needed.
@@ -146,18 +146,17 @@ class StoreWriter(Store):
         return not breaking_changes(wanted, offered)
 
 
-def _is_worth_keeping(old: Pointer, withdrawn: str | None) -> bool:
-    """A failing version is a way back only where there is no other."""
-    return old.active.version != withdrawn and (
-        old.health != Health.FAILING or old.previous is None
-    )
+def _is_worth_keeping(old: Pointer, undone: str | None) -> bool:
+    """Return whether to keep the outgoing version. A failing one is kept only as a last resort."""
+    return old.active.version != undone and (old.health != Health.FAILING or old.previous is None)
 
 
 def _delete_unless_held(manifest: Path) -> bool:
     with manifest.open("rb") as file:
         if not try_lock(file):
             return False
-        with contextlib.suppress(PermissionError):  # Windows deletes no open file: see below.
+        # Windows cannot delete an open file, so the deletion is repeated after closing it.
+        with contextlib.suppress(PermissionError):
             manifest.unlink()
     try:
         manifest.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Downloads a blob from a store. It runs in a child, so that the supervisor stays small."""
+"""Downloads a blob from a blob store, in a child process so that the supervisor stays small."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ from sdk.transfer.blob_client import BlobClient, BlobStoreError
 from sdk.transfer.download import Download
 from sdk.transfer.partial import resumed, verify_file
 
-# Requests in a row that bring no new piece. A cut on a mobile link is no reason to load the broker.
+# Give up after this many requests in a row bring no new piece. One cut on a mobile link is no
+# reason to fall back to the broker.
 _FRUITLESS_TRIES = 3
 _PAUSE_SECONDS = 1.0
 _SECONDS_FOR_A_PIECE = 120.0
@@ -27,7 +28,10 @@ _SECONDS_FOR_A_PIECE = 120.0
 def fetch(
     source: BlobSource, device_key: str, blob: Blob, index: bytes | None, path: Path
 ) -> tuple[int, str | None]:
-    """The bytes received, and why the store failed if it did. Progress is "ON_DISK RECEIVED"."""
+    """Download `blob` to `path`, and return the bytes received and any failure's reason.
+
+    Progress is reported as "ON_DISK RECEIVED", both in bytes.
+    """
     transfer = _Transfer(Download(blob, index))
     try:
         key = unseal(source.sealed_key, device_key).decode() if source.sealed_key else None

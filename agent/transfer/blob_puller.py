@@ -1,4 +1,4 @@
-"""Has a child process take a job's blobs from the blob store, for as long as that works."""
+"""Fetches a job's blobs from the blob store through a child process, until the store fails."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from sdk.errors import ChildError
 from sdk.protocol.messages import BlobSource
 
 log = logging.getLogger("edgeship")
-# Only a backstop: the child itself gives up on a store that is slower.
+# These only bound a hung child. The child itself gives up on a slow store.
 _SLOWEST_BYTES_A_SECOND, _SPARE_SECONDS = 500, 900
 
 
@@ -35,7 +35,7 @@ class BlobPuller:
         path: Path,
         on_progress: Callable[[int], None],
     ) -> None:
-        """Returns with the file complete, or with `failure` set."""
+        """Download `blob` to `path`, or set `failure` to the reason why that failed."""
         if self.failure is not None:
             return
         before = job.bytes_received

@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.1
 
 
 class BlobStream:
-    """The pieces of `blob` from `first` on, or from earlier if the server knows no ranges."""
+    """Streams the pieces of `blob` from `first` on, or from 0 if the server ignores ranges."""
 
     def __init__(self, client: BlobClient, blob: Blob, first: int) -> None:
         self._pieces: queue.Queue[Piece | BlobStoreError] = queue.Queue(PIECES_IN_FLIGHT)

@@ -38,7 +38,7 @@ class Fetcher:
         self._job = job
         self._store = store
         self._puller = puller
-        # It decodes files, and talks to the blob store.
+        # The child process decodes files, and talks to the blob store.
         self._child = ReplaceableChild(job.spawn)
         self._blobs = puller.open_store(source, self._child.get) if source else None
         self._trust = trust
@@ -66,7 +66,7 @@ class Fetcher:
         return manifest
 
     def files(self, named: Iterable[tuple[str, Blob]]) -> None:
-        """Fetch those that the store lacks, or holds damaged. Each comes with a name for people."""
+        """Fetch the blobs that are missing or damaged. Their names appear in progress lines."""
         self._job.say("checking the stored files")
         blobs = {blob: name for name, blob in named}
         lacking = [blob for blob in blobs if not self._store.blobs.is_intact(blob)]
@@ -77,7 +77,7 @@ class Fetcher:
         if ways:
             on_disk = sum(path.stat().st_size for path in self._folder.iterdir())
             largest = max(parcels[0].data.size for parcels in ways.values())
-            self._store.require_room(sum(blob.size for blob in ways) + largest - on_disk)
+            self._store.require_space(sum(blob.size for blob in ways) + largest - on_disk)
         for blob, parcels in ways.items():
             self._fetch(blob, blobs[blob], parcels)
         self._child.close()
@@ -96,14 +96,17 @@ class Fetcher:
                 log.warning(
                     "The delta for %s failed, so the whole file is fetched: %s", name, cause
                 )
-        raise RejectedError(f"The catalog has no whole file for {name}. Deploy again.")
+        raise RejectedError(
+            f"The delta update for {name} failed, and the deployment includes no full copy. "
+            "Run `edge deploy` again."
+        )
 
     def _has_base_among(self, file: Blob, others: Container[Blob]) -> bool:
         parcels = self._open_catalog().parcels
         return any(each.file == file and each.base in others for each in parcels)
 
     def _parcels(self, sha256: str, coming: Container[Blob] = ()) -> list[Parcel]:
-        """The ways to get a file, smallest first, once the files that are `coming` are here."""
+        """Return a file's usable parcels, smallest first. Blobs in `coming` count as present."""
         stored = self._store.blobs
         usable = [
             parcel
@@ -123,7 +126,7 @@ class Fetcher:
                     "them. Deploy that model or bundle again."
                 )
             self._job.say("fetching the catalog")
-            self._store.require_room(0)
+            self._store.require_space(0)
             self._folder.mkdir(mode=0o700, exist_ok=True)
             try:
                 self._catalog = wire.decode(self._pull_small(self._catalog_blob), Catalog)
@@ -141,7 +144,7 @@ class Fetcher:
     def _unpack(self, parcel: Parcel, name: str) -> Path:
         encoded, decoded = self._folder / parcel.data.sha256, self._folder / "decoded"
         total = format_size(parcel.data.size)
-        self._child.get()  # It starts while the first pieces come.
+        self._child.get()  # The child starts while the first pieces arrive.
         self._puller.pull(
             self._job,
             self._version,

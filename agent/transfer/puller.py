@@ -1,4 +1,4 @@
-"""Pulls one blob into a file, from where that ends: from a blob store, or else over MQTT."""
+"""Downloads or resumes one blob, from a blob store if there is one, or else over MQTT."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Puller:
                 self._pieces.put_nowait(piece)
 
     def nudge(self) -> None:
-        """A host or the broker is back: requests that were under way may be lost."""
+        """Ask again soon for outstanding pieces, which a reconnection may have lost."""
         self._nudged_at = time.monotonic()
 
     def open_store(self, source: BlobSource, child: Callable[[], Child]) -> BlobPuller:
@@ -99,7 +99,7 @@ class Puller:
                 download.ask_again()
                 pace.restart()
             # On a board that has stalled, the piece may have come meanwhile.
-            elif now - last_piece > pace.patience and self._pieces.empty():
+            elif now - last_piece > pace.timeout and self._pieces.empty():
                 pace.gave_up()
                 if detour is not None:
                     raise PostponedError(f"{detour} No host or hub sends the files either.")

@@ -16,7 +16,7 @@ from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import select_devices
 from host_tools.monitoring.local_store import damage_of
-from sdk.app.metering.spool import with_left
+from sdk.app.metering.spool import with_spooled
 from sdk.base.locks import is_locked
 from sdk.base.paths import local_folder, local_store
 from sdk.base.progress import Progress, ignore_progress
@@ -223,7 +223,7 @@ def _as_stored(model: ModelStatus) -> ModelStatus:
         model,
         state=shown_state(model.state, damage),
         problem=f"{damage} Deploy it again." if damage else model.problem,
-        figures=with_left(store, model.model, model.version, model.figures),
+        figures=with_spooled(store, model.model, model.version, model.figures),
     )
 
 

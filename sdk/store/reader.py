@@ -134,7 +134,7 @@ class Store:
             raise BundleError(f"The stored manifest of {short(version)} is damaged or missing.")
         return decode_manifest(data)
 
-    def way_back(self, pointer: Pointer) -> InstalledVersion | None:
+    def rollback_target(self, pointer: Pointer) -> InstalledVersion | None:
         """The previous version, unless the interface was changed on purpose since."""
         if pointer.previous is None or pointer.previous_fits:
             return pointer.previous

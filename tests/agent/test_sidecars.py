@@ -20,11 +20,11 @@ sys.stdin.read()
 def test_it_is_started_again_ever_more_slowly_and_ends_with_the_agent(tmp_path, caplog):
     starts = tmp_path / "starts"
     starts.touch()
-    companion = Sidecar([sys.executable, "-c", ENDS_TWICE], Store(tmp_path))
+    sidecar = Sidecar([sys.executable, "-c", ENDS_TWICE], Store(tmp_path))
     try:
-        eventually(lambda: companion.keep_running() or len(starts.read_text().split()) == 3)
+        eventually(lambda: sidecar.keep_running() or len(starts.read_text().split()) == 3)
     finally:
-        companion.stop()
+        sidecar.stop()
     assert "status 3, and starts again in 0.5 s" in caplog.text
     assert "status 3, and starts again in 1 s" in caplog.text
     assert not psutil.pid_exists(int(starts.read_text().split()[-1]))

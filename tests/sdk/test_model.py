@@ -115,7 +115,7 @@ def test_a_running_app_follows_deployments_without_a_failed_call(store):
         try:
             for factor in (2, 3, 4, 5):
                 install(store.root, factor)
-                store.clear_out(())
+                store.delete_unused(())
                 eventually(lambda: calls.done() or factor in seen[-1:])  # noqa: B023
         finally:
             stop.set()
@@ -145,12 +145,12 @@ def test_clean_up_spares_a_version_while_a_reader_holds_it(store):
     held = sdk.load("scaler", follow=False)
     for factor in (3, 4, 5):
         install(store.root, factor)
-    store.clear_out(())
+    store.delete_unused(())
     assert len(list(store.versions.iterdir())) == 3
     del held
 
     def is_cleared():  # The watcher's thread may be looking at the model just now.
-        store.clear_out(())
+        store.delete_unused(())
         return len(list(store.versions.iterdir())) == 2
 
     eventually(is_cleared)
@@ -199,7 +199,7 @@ def test_clean_up_spares_the_last_healthy_version_until_a_newer_one_is(store):
     healthy = store.pointer("scaler").active.version
     store.set_health("scaler", healthy, "healthy")
     unproven = [install(store.root, factor) for factor in (3, 4, 5)]
-    store.clear_out(())
+    store.delete_unused(())
     assert {path.stem for path in store.versions.iterdir()} == {healthy, *unproven[1:]}
     assert store.roll_back("scaler", unproven[2]).previous.version == healthy
     assert store.roll_back("scaler", unproven[1]).active.version == healthy

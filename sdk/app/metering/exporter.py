@@ -140,7 +140,7 @@ class _Exporter(BackgroundThread):
         if pointer is None:
             meter.suspects.clear()
         elif meter.suspects and (hurry or began >= self._rest_until):
-            previous = route.store.way_back(pointer)
+            previous = route.store.rollback_target(pointer)
             suspects, meter.suspects = meter.suspects, []
             for suspect in suspects:
                 if previous is None:  # Then an error may as well be the input's fault.

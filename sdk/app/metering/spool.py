@@ -34,9 +34,11 @@ def leave(store: Store, model: str, take: Callable[[], Tally | None]) -> None:
             file.write(msgspec.json.encode(_sum(old, new) if old else new))
 
 
-def with_left(store: Store, model: str, version: str, known: Figures | None) -> Figures | None:
+def with_spooled(store: Store, model: str, version: str, known: Figures | None) -> Figures | None:
     """The figures that the agent last gave for a version, and the calls that came since."""
-    tally = next((it for it in left_tallies(store, take=False) if it.subject.model == model), None)
+    tally = next(
+        (it for it in spooled_tallies(store, take=False) if it.subject.model == model), None
+    )
     if tally is None or not tally.subject.version.startswith(version):
         return known
     known = known or Figures(version=version, health=Health.PROBATION)
@@ -50,7 +52,7 @@ def with_left(store: Store, model: str, version: str, known: Figures | None) -> 
     return replace(known, calls=known.calls + tally.calls, **changes)
 
 
-def left_tallies(store: Store, *, take: bool) -> list[Tally]:
+def spooled_tallies(store: Store, *, take: bool) -> list[Tally]:
     tallies = []
     for path in _filled(store):
         with contextlib.suppress(OSError), _locked(path) as file:

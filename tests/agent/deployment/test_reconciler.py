@@ -205,7 +205,7 @@ def test_a_repair_that_keeps_failing_reports_its_cause_and_one_obstacle(
     for blob in device.store.blobs.folder.iterdir():
         blob.unlink()
     device.trouble = 1  # Every download fails, and no write does.
-    device.reconciler.look_again()
+    device.reconciler.check_again()
     for _ in range(3 * 3):  # The check that finds the damage, and two repairs.
         device.advance()
     problem = device.reconciler.problems["m"]
@@ -223,14 +223,14 @@ def test_a_cancelled_integrity_check_is_no_failure_and_runs_again(
         pass
     for blob in device.store.blobs.folder.iterdir():
         blob.write_bytes(b"damaged")
-    device.reconciler.look_again()
+    device.reconciler.check_again()
     device.advance()
     device.reconciler.job.cancel()
     while device.advance():
         pass
     assert "failed" not in caplog.text
 
-    device.reconciler.look_again()
+    device.reconciler.check_again()
     for _ in range(3):
         device.advance()
     assert "damaged" in device.reconciler.problems["m"]

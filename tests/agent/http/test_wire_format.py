@@ -47,7 +47,7 @@ def test_nan_and_infinity_are_taken_bare_too_and_never_change_a_text():
     values = [np.nan, np.inf, -np.inf]
     np.testing.assert_array_equal(read(shape=(3,), data=values).feeds["x"], values)
     assert read("BYTES", data=["NaN", "[a, b"]).feeds["x"].tolist() == ["NaN", "[a, b"]
-    with pytest.raises(InputError, match="no inference request"):
+    with pytest.raises(InputError, match="not an inference request"):
         read(shape=(3,), data=values, request={"id": "a NaN"})
 
 
@@ -149,7 +149,7 @@ def test_a_wrong_request_is_told_why(tensor, words):
     ids=["empty", "cut", "list", "not-utf8", "deep"],
 )
 def test_a_body_that_is_no_request(body):
-    with pytest.raises(InputError, match="no inference request"):
+    with pytest.raises(InputError, match="not an inference request"):
         read_request(body, None, [], Y)
 
 
@@ -158,7 +158,7 @@ def test_addresses():
     assert str(checked_address("[::1]:80", None)) == "[::1]:80"
     assert checked_address("0.0.0.0:80", "t" * 16).port == 80
     for text in ("8000", ":8000", "::1:80", "127.0.0.1:0", "127.0.0.1:65536", "pi.invalid:80"):
-        with pytest.raises(InputError, match="no address"):
+        with pytest.raises(InputError, match="not an HTTP address"):
             checked_address(text, None)
     for text in ("0.0.0.0:80", "[::]:80", "192.0.2.1:80"):
         with pytest.raises(InputError, match="needs a token"):

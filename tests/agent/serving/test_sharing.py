@@ -74,7 +74,7 @@ def test_a_shared_model_follows_deployments_and_unused_workers_end(store, open_d
     install(store.root, 4)
     eventually(lambda: model.infer(X)[0, 0] == 4)
     eventually(lambda: not my_workers())
-    store.clear_out(())
+    store.delete_unused(())
     assert (model.infer(X)[0, 0], pinned.infer(X)[0, 0], model.shared) == (4, 2, True)
 
 

@@ -61,7 +61,7 @@ class Device:
 @pytest.fixture
 def device(tmp_path, monkeypatch):
     monkeypatch.setattr(blob_download, "_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(pace, "_LEAST_PATIENCE", 0.2)
+    monkeypatch.setattr(pace, "_MIN_TIMEOUT", 0.2)
     return Device(tmp_path / "partial")
 
 

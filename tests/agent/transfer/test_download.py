@@ -55,4 +55,4 @@ def test_a_round_trip_of_pieces_are_in_flight(round_trip, gap, window):
         pace.asked(range(piece, piece + 1), now=piece)
         pace.arrived(piece, gap, now=piece + round_trip)
     assert pace.window == window
-    assert pace.patience >= 4 * gap
+    assert pace.timeout >= 4 * gap

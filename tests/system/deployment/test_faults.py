@@ -106,7 +106,7 @@ def test_a_broker_that_restarts_without_its_state_only_delays_a_transfer(rig, ag
 
 
 def test_a_transfer_resumes_from_disk_after_both_ends_are_killed(rig, monkeypatch):
-    agent = rig.device(waits={"agent.transfer.pace._LEAST_PATIENCE": 3})
+    agent = rig.device(waits={"agent.transfer.pace._MIN_TIMEOUT": 3})
     monkeypatch.setenv("EDGE_STORE", agent.config.store)
     deploy(rig.bundle(2))
     update = rig.bundle(3, padding=os.urandom(8 * MEGABYTE))
@@ -157,7 +157,7 @@ def test_a_clock_in_1970_changes_nothing(rig, agent):
 
 
 def test_a_corrupted_file_is_reported_and_fetched_again(rig, monkeypatch):
-    agent = rig.device(waits={"agent.deployment.reconciler._LOOK_SECONDS": 0.5})
+    agent = rig.device(waits={"agent.deployment.reconciler._CHECK_SECONDS": 0.5})
     monkeypatch.setenv("EDGE_STORE", agent.config.store)
     deploy(rig.bundle(2))
     bundle = rig.bundle(3)

@@ -8,7 +8,7 @@ import pytest
 import host_tools
 import sdk
 from agent.state.store_writer import StoreWriter
-from sdk.app.metering.spool import left_tallies
+from sdk.app.metering.spool import spooled_tallies
 from sdk.base.paths import local_store
 from sdk.bundle.guard import Fallback
 from tests.bundles import scaler
@@ -156,7 +156,7 @@ def test_status_of_the_local_device_counts_and_sees_damage_with_no_agent(tmp_pat
     [on_device] = json.loads(edge_agent("status", "--json").stdout)["models"]
     before = local()
     host_tools.logs("local")  # Its agent takes over what the apps left.
-    assert not left_tallies(StoreWriter(local_store()), take=False)
+    assert not spooled_tallies(StoreWriter(local_store()), take=False)
     for model in (on_device, before, local()):
         assert (model["state"], model["figures"]["calls"]) == ("active", 6)
         assert model["figures"]["unchecked_calls"] == 4

@@ -113,9 +113,9 @@ def test_a_device_races_again_by_itself_when_its_runtimes_change(rig, agent):
     for env, cpu_alone in ((jetson.environment(favour_fp16=False), False), ({}, True)):
         agent.stop()
         agent.env = env
-        races = agent.log.count("is sound again")
+        races = agent.log.count("is repaired")
         agent.start()
-        eventually(lambda: agent.log.count("is sound again") > races)  # noqa: B023
+        eventually(lambda: agent.log.count("is repaired") > races)  # noqa: B023
         providers = {each.provider for each in model_status().candidates if each.p50_ms}
         assert (providers == {"cpu"}) == cpu_alone
     assert factor_served() == 2

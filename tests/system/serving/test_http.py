@@ -217,7 +217,7 @@ def test_malformed_and_oversized_requests_are_refused(port, tmp_path):
     as_a_name = str(tmp_path / "file.onnx").replace("/", "%2F")
     packs_well = gzip.compress(bytes(MAX_HTTP_BODY_BYTES + 1), 1)
     for status, words, path, body, headers in [
-        (400, "no inference request", INFER, "{", {}),
+        (400, "not an inference request", INFER, "{", {}),
         (400, "takes FP32, not FP64", INFER, CALL.replace("FP32", "FP64"), {}),
         (400, "no input 'z'", INFER, CALL.replace('"x"', '"z"'), {}),
         (400, "number of bytes", INFER, CALL, {"Inference-Header-Content-Length": "-1"}),
@@ -362,7 +362,7 @@ def test_a_rollback_frees_the_server_from_a_version_that_hangs(tmp_path):
     bad = install(agent.store.root, 3)
     with agent, ThreadPoolExecutor(MAX_HTTP_CALLS_PER_MODEL + 1) as pool:
         wait_until_serving(agent, port)
-        eventually(lambda: "is sound again" in agent.log)  # It has had its race.
+        eventually(lambda: "is repaired" in agent.log)  # It has had its race.
         assert factor(port) == 3
         [worker] = workers(agent.process.pid)
         worker.suspend()
@@ -404,7 +404,7 @@ def test_what_keeps_it_from_starting_is_said_at_once(tmp_path):
     assert "edge deploy" in edge_agent("run", "--http", "127.0.0.1:8000", status=2).stderr
     with socket.create_server(("127.0.0.1", 0)) as other:
         taken = f"127.0.0.1:{other.getsockname()[1]}"
-        for address, words in ((taken, "choose another"), ("8000", "no address")):
+        for address, words in ((taken, "choose another"), ("8000", "not an HTTP address")):
             assert (
                 words in edge_agent("run", "--config", config, "--http", address, status=2).stderr
             )
