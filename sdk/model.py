@@ -142,7 +142,7 @@ class Model:
 
     def _call_once_the_agent_is_back(self, inputs: Any) -> tuple[Any, str]:
         deadline = time.monotonic() + _AGENT_SECONDS
-        self._source.look_soon()
+        self._source.refresh_soon()
         while time.monotonic() < deadline:
             time.sleep(0.05)
             with contextlib.suppress(NoAgentError):

@@ -12,7 +12,7 @@ from agent.state.store_writer import StoreWriter
 from agent.transfer.fetcher import Fetcher
 from sdk.base.text import suggest
 from sdk.bench.results import BenchRequest, Timing
-from sdk.bench.series import Series, check_shapes, subjects_of
+from sdk.bench.series import Series, candidates_of, check_shapes
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import Manifest
 from sdk.errors import EdgeError, ModelNotFoundError
@@ -52,7 +52,7 @@ class BenchJob:
     ) -> Iterator[Timing]:
         """Nothing crosses the link: a variant that the device lacks gets a row that says so."""
         manifest = self._store.manifest(release.version)
-        subjects, absent = subjects_of(manifest, self._scratch, capabilities, release.race)
+        subjects, absent = candidates_of(manifest, self._scratch, capabilities, release.race)
         held = self._link_files(manifest)
         if self._inputs(manifest) not in held:
             raise EdgeError("The model's golden inputs are damaged. Deploy it again.")
@@ -65,7 +65,7 @@ class BenchJob:
         """Fetch the variants that can run here and that the device does not hold already."""
         try:
             manifest = fetcher.manifest()
-            subjects, absent = subjects_of(manifest, self._scratch, capabilities)
+            subjects, absent = candidates_of(manifest, self._scratch, capabilities)
             series = self._series(manifest)
             self._link_files(manifest)
             variants = [manifest.variant(each.variant) for each in subjects]

@@ -85,7 +85,7 @@ class EntryApplier:
         """This version's own last race, if it still stands. That makes a rollback instant."""
         if self._pointer is None:
             return None
-        for release in self._pointer.releases:
+        for release in self._pointer.installed:
             if release.version != self._entry.version or not self._raced_alike(release):
                 continue
             asked_again = release is self._pointer.active and self._entry.sequence > 0
@@ -120,7 +120,7 @@ class EntryApplier:
     def _adapt_with_files_at_hand(self, lineup: Candidates) -> None:
         """When the runtimes change under a version that is here, apps cannot wait for a host."""
         assert self._pointer is not None
-        held = [each for each in self._pointer.releases if each.version == self._entry.version]
+        held = [each for each in self._pointer.installed if each.version == self._entry.version]
         if not held or held[0].runtimes in (self._runtimes, ""):
             return
         lacking = [
@@ -156,7 +156,7 @@ class EntryApplier:
             release = self._race(lineup.without(others, reason).preferring(winner.fallback))
         except RejectedError:
             return None
-        if not any(each.form == winner.form for each in release.race.passing):
+        if not any(each.key == winner.key for each in release.race.passing):
             return None
         # The choice is still the last race's, and as rough as that was.
         return replace(release, race=replace(release.race, under_load=last.race.under_load))

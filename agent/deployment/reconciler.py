@@ -246,7 +246,7 @@ class Reconciler:
     def _is_rollback(self, assignment: Assignment) -> bool:
         """Return whether the entry is a rollback, which must not wait for another model's job."""
         pointer = self._store.sound_pointer(assignment.entry.model)
-        older = pointer.releases[1:] if pointer else ()
+        older = pointer.installed[1:] if pointer else ()
         return any(release.version == assignment.entry.version for release in older)
 
     def _expected_models(self) -> list[str]:

@@ -37,7 +37,7 @@ class _Slot:
         """Drop the model and abort its hung calls, which would starve the next version."""
         source, self.model, self.source = self.source, None, None
         if source is not None and isinstance(runner := source.loaded.runner, SharedRunner):
-            threading.Timer(_GRACE_SECONDS, runner.withdraw).start()
+            threading.Timer(_GRACE_SECONDS, runner.abort).start()
 
 
 class Models:
@@ -85,7 +85,7 @@ class Models:
             )
         return model
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         """Follow deployments between calls too, or an old version would stay loaded and stored."""
         for name, slot in list(self._slots.items()):
             with suppress(EdgeError):  # The next call reports the error.
@@ -111,7 +111,7 @@ class Models:
     def _is_installed(self, name: str, version: str) -> bool:
         """Return whether the pointer still names `version`. Only a rollback takes it out."""
         pointer = self.store.pointer(name)
-        return pointer is not None and any(each.version == version for each in pointer.releases)
+        return pointer is not None and any(each.version == version for each in pointer.installed)
 
     def _load(self, name: str, slot: _Slot, installed: InstalledVersion) -> None:
         try:

@@ -169,7 +169,7 @@ def _cores_for(store: Store, subject: Subject) -> int:
     installed: tuple[InstalledVersion, ...] = ()
     with contextlib.suppress(BundleError):
         pointer = store.pointer(subject.model)
-        installed = pointer.releases if pointer else ()
+        installed = pointer.installed if pointer else ()
     limits = [each.max_threads for each in installed if each.version == subject.version]
     return min([allowed_cpus(), *filter(None, limits)])
 

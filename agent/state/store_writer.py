@@ -112,7 +112,7 @@ class StoreWriter(Store):
         try:
             for name in self.names():
                 pointer = self.pointer(name)
-                in_use.update(each.version for each in (pointer.releases if pointer else ()))
+                in_use.update(each.version for each in (pointer.installed if pointer else ()))
             for path in self.versions.glob("*.json"):
                 if path.stem in in_use or not _delete_unless_held(path):
                     needed.update(blob.sha256 for blob in self.manifest(path.stem).blobs)

@@ -13,7 +13,7 @@ from sdk.accuracy.replay.golden import read_inputs
 from sdk.base.progress import Progress
 from sdk.base.text import one_line
 from sdk.bench import feeds
-from sdk.bench.conditions import under_watch
+from sdk.bench.conditions import with_conditions
 from sdk.bench.results import BenchSweep, Timing, TimingState
 from sdk.bench.stopwatch import check_threads, time_row
 from sdk.errors import InputError
@@ -52,7 +52,9 @@ def time_callables(
                 row = replace(row, timed_on=describe_sizes(fitted[0]))
                 arguments = [[feed[spec.name].copy() for spec in specs] for feed in fitted]
                 with _calls(function, arguments, row.threads) as calls:
-                    row = under_watch(partial(time_row, row, calls, sweep.seconds), sweep.seconds)
+                    row = with_conditions(
+                        partial(time_row, row, calls, sweep.seconds), sweep.seconds
+                    )
             except InputError as error:
                 row = replace(row, state=TimingState.SKIPPED, reason=one_line(error))
             except Exception as error:

@@ -21,7 +21,7 @@ from sdk.base.progress import Progress
 from sdk.bench import feeds
 from sdk.bench.probing import probe_backends
 from sdk.bench.results import BenchSweep, Timing
-from sdk.bench.series import BenchCandidate, check_shapes, split_backends, subjects_of
+from sdk.bench.series import BenchCandidate, candidates_of, check_shapes, split_backends
 from sdk.bundle.archive import open_bundle
 from sdk.errors import ChildError, InputError
 from sdk.hardware.capability import Capability
@@ -51,7 +51,7 @@ def prepare_bundle(
         manifest = bundle.manifest
         check_shapes(manifest.interface.inputs, sweep)
         backends = [each for variant in manifest.variants for each in backends_for(variant.name)]
-        subjects, absent = subjects_of(manifest, store, _probe(backends, progress))
+        subjects, absent = candidates_of(manifest, store, _probe(backends, progress))
         needed = [blob for each in subjects for blob in manifest.variant(each.variant).blobs]
         for blob in {manifest.golden.replayed_inputs, *needed}:
             bundle.extract(blob, store.blobs.folder)

@@ -1,4 +1,4 @@
-"""Each channel's error against its own variation over the samples. An offset is not signal."""
+"""Measures each channel's error against its variation over the samples, ignoring its offset."""
 
 from __future__ import annotations
 
@@ -34,9 +34,9 @@ def channel_noise(
     usual: Sequence[Tensors] = (),
     is_quantity: bool = False,
 ) -> Iterator[ChannelNoise]:
-    """The worst channels of one output. `usual` answers count too, where they vary more.
+    """Yield the worst channels of one output. `usual` answers count too, if they vary more.
 
-    Of a quantity the median counts too, since a few huge values can own all of its variance.
+    For a quantity the median counts too, since a few huge values can own all of its variance.
     """
     known = _gather(name, usual, usual)
     for axis, sums in _gather(name, expected, actual).items():
@@ -74,7 +74,7 @@ def _decibels(signal: Array, error: Array) -> Array:
 
 
 class _Sums:
-    """Of each channel along one axis."""
+    """The running sums of each channel along one axis."""
 
     def __init__(self, shape: tuple[int, ...], axis: int) -> None:
         self.rank, size = len(shape), shape[axis]
@@ -86,7 +86,7 @@ class _Sums:
         self._some = np.zeros((2, 0, size))
 
     def add(self, wanted: Array, errors: Array, counts: Array, axis: int) -> None:
-        """For a stack of answers, which are zero wherever they do not count."""
+        """Add a stack of answers, which are zero wherever they do not count."""
         others = tuple(other for other in range(wanted.ndim) if other != axis + 1)
         self._answers += len(wanted)
         self.count += counts.sum(others)
@@ -121,7 +121,7 @@ class _Sums:
 
     @property
     def idle(self) -> Array:
-        """Dead channels, and scores or features that seldom fire, have no variation to go by."""
+        """Which channels are dead or seldom fire, and so have no variation to measure against."""
         peaks = np.maximum(-self._low, self._high)
         dead = (peaks <= peaks.max() * np.finfo(np.float32).eps) | (self.count < _FEWEST_VALUES)
         seldom = (self._total < 0.1 * self.count * peaks) | (peaks < 0.01 * min(peaks.max(), 1))
@@ -160,6 +160,6 @@ def _with_channels(stack: Array) -> Array:
 
 
 def _channel_axes(shape: tuple[int, ...]) -> list[int]:
-    """Nothing says whether channels come first or last. A picture has fewer of them than pixels."""
+    """Guess the channel axes: first or last, and for a picture whichever is shorter."""
     axes = sorted({1, len(shape) - 1}, key=lambda axis: (shape[axis], axis))
     return [axis for axis in (axes if len(shape) < 4 else axes[:1]) if shape[axis] <= MAX_CHANNELS]

@@ -1,4 +1,4 @@
-"""The accuracy check: a candidate's answers against the reference's, to a verdict."""
+"""The accuracy check, which compares a candidate's answers with the original's."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from sdk.accuracy.channels import ChannelNoise, channel_noise
-from sdk.accuracy.class_losses import CLASS_ALLOWANCE, ClassLosses
+from sdk.accuracy.class_losses import CLASS_LIMIT_FACTOR, ClassLosses
 from sdk.accuracy.decisions import Decision, compare_decisions
 from sdk.accuracy.detection.drops import compare_detections
 from sdk.accuracy.detection.heads import Head
@@ -23,7 +23,7 @@ from sdk.interface import Tensors
 DEFAULT_MAX_DROP = 1.0
 # From task accuracy on real models: see docs/explanation/accuracy-check.md.
 DEFAULT_MIN_SNR = 20.0
-# Holds where a drop is the measure, because flat probabilities would let any model pass.
+# This applies where a drop is the measure, because flat probabilities would let any model pass.
 FLOOR_SNR = 10.0
 # An error this small is rounding, which needs no statistics to be believed.
 ROUNDING_SNR = 50.0
@@ -78,7 +78,7 @@ class Drop(NamedTuple):
 
     measure: str
     estimate: Estimate
-    # The output that it is of, where it is of one.
+    # The output that was measured, if the measure concerns a single one.
     output: str | None = None
     by_class: ClassLosses | None = None
     decision: Decision | None = None
@@ -106,8 +106,8 @@ def judge(expected: Sequence[Tensors], actual: Sequence[Tensors], criteria: Crit
     for channel, limit in channel_limits(expected, actual, criteria):
         if channel.snr_db < limit:
             reason = _under_the_limit(channel.snr_db, channel.where, limit)
-            figures = (round(float(channel.snr_db), 2), None, limit, len(expected), snr_db)
-            results.append(Accuracy(Verdict.INACCURATE, "snr", *figures, reason=reason))
+            values = (round(float(channel.snr_db), 2), None, limit, len(expected), snr_db)
+            results.append(Accuracy(Verdict.INACCURATE, "snr", *values, reason=reason))
     # A list's signal to noise says nothing of its boxes, so only its drop can vouch for them.
     is_list = criteria.head is not None and not criteria.head.classes
     if snr_db >= ROUNDING_SNR and not (is_list and results[0].value > 0.01):
@@ -119,7 +119,7 @@ def judge(expected: Sequence[Tensors], actual: Sequence[Tensors], criteria: Crit
 def judge_classes(
     expected: Sequence[Tensors], actual: Sequence[Tensors], criteria: Criteria, snr_db: float
 ) -> Accuracy | None:
-    """The failure of a class, if one is lost. The shapes must be right."""
+    """Return the failure of a class that loses too much, if any. The shapes must match."""
     drops = measure_drops(expected, actual, replace(criteria, labels=None, metric=None))
     return next(iter(_class_failures(list(drops), criteria, snr_db)), None)
 
@@ -127,7 +127,7 @@ def judge_classes(
 def noises_of(
     expected: Sequence[Tensors], actual: Sequence[Tensors], criteria: Criteria
 ) -> list[Noise]:
-    """Raises `Mismatch`. Once it has not, the shapes are right."""
+    """Measure each output's noise. Raises `Mismatch` unless the shapes match."""
     head = criteria.head
     return head_noise(head, expected, actual) if head else measure_noise(expected, actual)
 
@@ -138,7 +138,7 @@ def measure_drops(
     criteria: Criteria,
     usual: Sequence[Tensors] = (),
 ) -> Iterator[Drop]:
-    """By every measure that applies, the task's own first. Labels only ever add one."""
+    """Yield the drop by every measure that applies, the task's own first. Labels add one more."""
     labels, decisions = criteria.labels, criteria.decisions
     if criteria.metric:
         truth = expected if labels is None else labels
@@ -178,15 +178,15 @@ def channel_limits(
 
 
 def _class_failures(drops: Sequence[Drop], criteria: Criteria, snr_db: float) -> list[Accuracy]:
-    failures, limit = [], CLASS_ALLOWANCE * criteria.max_drop
+    failures, limit = [], CLASS_LIMIT_FACTOR * criteria.max_drop
     for each in drops:
         if worst := each.by_class and each.by_class.worst(criteria.max_drop):
             reason = (
                 f"class {worst.number} of '{each.output}' loses {worst.drop:.0f} points on its "
                 f"{worst.items} samples, over the limit of {limit:g} for one class"
             )
-            figures = (round(worst.drop, 3), None, limit, worst.items, snr_db)
-            failures.append(Accuracy(Verdict.INACCURATE, "class_drop", *figures, reason=reason))
+            values = (round(worst.drop, 3), None, limit, worst.items, snr_db)
+            failures.append(Accuracy(Verdict.INACCURATE, "class_drop", *values, reason=reason))
     return failures
 
 
@@ -223,12 +223,12 @@ def _judge_noise(noise: Noise, limit: float, snr_db: float) -> Accuracy:
     half = student_t(samples) * noise.standard_error_db if samples > 1 else None
     interval = None if half is None else (value - half, min(EXACT_DB, value + half))
     found = f"signal to noise of {value:.1f} dB in {noise.where}"
-    room = value - (limit - _TWICE_THE_ERROR_DB)
+    margin = value - (limit - _TWICE_THE_ERROR_DB)
     verdict, needed, reason = Verdict.PASSED, None, None
     if value < limit:
         verdict, reason = Verdict.INACCURATE, _under_the_limit(value, noise.where, limit)
-    elif half is None or half > room:
-        needed = _samples_needed(samples, half, room)
+    elif half is None or half > margin:
+        needed = _samples_needed(samples, half, margin)
         verdict, reason = Verdict.UNPROVEN, _too_few(found, samples, needed)
     return Accuracy(
         verdict, "snr", round(value, 2), _rounded(interval), limit, samples, snr_db,
@@ -236,12 +236,12 @@ def _judge_noise(noise: Noise, limit: float, snr_db: float) -> Accuracy:
     )  # fmt: skip
 
 
-def _samples_needed(samples: int, reach: float | None, room: float) -> int:
-    """How many samples shrink an interval that reaches `reach` from the value to `room`."""
+def _samples_needed(samples: int, reach: float | None, margin: float) -> int:
+    """How many samples shrink an interval that reaches `reach` from the value to `margin`."""
     if reach is None:
         return _SAMPLES_FOR_AN_INTERVAL
-    ratio = reach / room
-    # Noise shrinks with the root of the count. In a small set most of the interval is the allowance
+    ratio = reach / margin
+    # Noise shrinks with the root of the count. In a small set most of the interval is the margin
     # for changes not yet seen, which shrinks with the count itself.
     return max(samples + 1, math.ceil(samples * ratio * min(ratio, 2)))
 

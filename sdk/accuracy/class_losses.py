@@ -1,4 +1,4 @@
-"""What each class loses by itself, so that a mean cannot hide a rare one."""
+"""Measures what each class loses by itself, so that a mean cannot hide a rare one."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from sdk.interface import Array
 
 # A class may lose this many times what the whole may: the hard ones always take most of a loss.
-CLASS_ALLOWANCE = 3
+CLASS_LIMIT_FACTOR = 3
 # The chance that some class of a sound candidate looks beyond the limit.
 _FALSE_ALARM = 0.1
 
@@ -31,12 +31,12 @@ class ClassLosses:
         self._rows = [np.zeros((4, 0))]
 
     def add_table(self, held: Array, lost: Array) -> None:
-        """Both are (items, classes)."""
+        """Add decisions and their costs, both of shape (items, classes)."""
         items, classes = np.nonzero(held)
         self._add(len(held), items, classes, held[items, classes], lost[items, classes])
 
     def add_choices(self, ours: Array, theirs: Array, cost: Array) -> None:
-        """All are (items, positions). A change is a loss to the old class and to the new."""
+        """Add choices of shape (items, positions). A change costs both the old and new class."""
         changed = ours != theirs
         places = np.broadcast_to(np.arange(len(ours))[:, None], ours.shape)
         names, classes = np.unique(np.append(ours, theirs[changed]), return_inverse=True)
@@ -46,7 +46,7 @@ class ClassLosses:
         self._add(len(ours), keys // len(names), names[keys % len(names)], held, lost)
 
     def add_item(self, classes: Array, held: Array, lost: Array) -> None:
-        """One entry for each of its objects."""
+        """Add one item, with an entry in each array for each of its objects."""
         names, where = np.unique(classes, return_inverse=True)
         sums = (np.bincount(where, each, len(names)) for each in (held, lost))
         self._add(1, np.zeros(len(names)), names, *sums)
@@ -56,7 +56,7 @@ class ClassLosses:
         self._items += count
 
     def by_item(self, has_background: bool) -> tuple[Array, Array]:
-        """What each item lost and held. The background, the commonest class, would dilute that."""
+        """Return each item's loss and decisions, leaving out any background class."""
         items, classes, held, lost = np.hstack(self._rows)
         if has_background and len(classes):
             names, where = np.unique(classes, return_inverse=True)
@@ -66,7 +66,7 @@ class ClassLosses:
         return np.bincount(places, lost, self._items), np.bincount(places, held, self._items)
 
     def worst(self, max_drop: float) -> WorstClass | None:
-        """The class that is furthest beyond its allowance, where chance cannot explain that."""
+        """The class that is furthest beyond its limit, where chance cannot explain that."""
         _, classes, held, lost = np.hstack(self._rows)
         names, where, items = np.unique(classes, return_inverse=True, return_counts=True)
         rate = min(max(max_drop / 100, 1e-4), 1 - 1e-9)
@@ -74,7 +74,7 @@ class ClassLosses:
         shares = np.clip(shares, 1e-12, 1 - 1e-12)
         # Chernoff's bound on the chance of such a share, in a class that really loses the limit.
         distance = shares * np.log(shares / rate) + (1 - shares) * np.log((1 - shares) / (1 - rate))
-        surprise = items * distance * (shares > CLASS_ALLOWANCE * rate)
+        surprise = items * distance * (shares > CLASS_LIMIT_FACTOR * rate)
         if not len(names) or surprise.max() < math.log(len(names) / _FALSE_ALARM):
             return None
         worst = surprise.argmax()

@@ -30,7 +30,8 @@ class Decision:
     # "highest" or "lowest": that score along `axis` wins. "labels": each value is a yes or a no.
     # "decided": the values are the classes.
     rule: str = "highest"
-    # Of the classes. None reads (C), (N, C) and (N, C, 1, 1) alike, and one label at each position.
+    # The axis of the classes. None reads (C), (N, C) and (N, C, 1, 1) alike, and one label at each
+    # position.
     axis: int | None = None
     # Values from 0 to 1, which have been through their softmax or sigmoid already.
     normalised: bool = False
@@ -104,7 +105,7 @@ class Changes(NamedTuple):
 def compare_decisions(
     decision: Decision, expected: Sequence[Tensors], actual: Sequence[Tensors]
 ) -> Changes:
-    """The shapes must be right."""
+    """Measure the cost of the decisions that `actual` changes. The shapes must match."""
     losses, costs, leads = ClassLosses(), [np.zeros(0)], [np.zeros(0)]
     for wanted, got in zip(decision.tables(expected), decision.tables(actual)):
         if decision.rule == "labels":
@@ -161,7 +162,7 @@ def smooth_drop(
     actual: Sequence[Tensors],
     usual: Sequence[Tensors],
 ) -> Estimate:
-    """A classifier's expected drop, foretold from how far its probabilities move.
+    """Estimate a classifier's expected drop from how far its probabilities move.
 
     A few dozen inputs show too few changed answers to count. For small errors the drop tends to 3/4
     of the probabilities' squared distance. `usual` are the answers to the unchanged inputs.
@@ -183,8 +184,8 @@ def _logits(decision: Decision, answers: Sequence[Tensors]) -> Array:
 
 
 def _sharpness(plain: Decision, logits: Array, usual: Array) -> float:
-    """The factor that makes a model as sure as it is right. On a faint input it is often unsure."""
-    kept = (logits.argmax(1) == usual.argmax(1)).mean() if len(logits) == len(usual) else 1
-    right = kept * plain.probabilities(usual).max(axis=1).mean()
+    """Return the factor on logits that makes a model as confident as it is correct."""
+    unchanged = (logits.argmax(1) == usual.argmax(1)).mean() if len(logits) == len(usual) else 1
+    right = unchanged * plain.probabilities(usual).max(axis=1).mean()
     sure = (x for x in _SHARPNESSES if plain.probabilities(logits * x).max(axis=1).mean() >= right)
     return float(next(sure, _SHARPNESSES[-1]))

@@ -81,7 +81,7 @@ class ClassScores:
 
 
 def mean_drop(costs: Array, unseen: float | None = None) -> Estimate:
-    """Of items that each lose from 0 to 1. The interval allows for one more that loses `unseen`."""
+    """Estimate the mean of costs from 0 to 1. The interval allows for one more of `unseen`."""
     value = float(costs.mean()) if len(costs) else 0.0
     padded = costs if unseen is None else np.append(costs, unseen)
     if len(padded) < 2:
@@ -91,7 +91,7 @@ def mean_drop(costs: Array, unseen: float | None = None) -> Estimate:
 
 
 def share_drop(costs: Array, worths: Array, unseen: float | None = None) -> Estimate:
-    """All costs as a share of all worth. What one item holds goes wrong together, so items count.
+    """Estimate all costs as a share of all worth. Each item is one sample of the interval.
 
     The interval allows for one more item, which is worth `unseen` and is lost.
     """
@@ -113,7 +113,7 @@ def share_drop(costs: Array, worths: Array, unseen: float | None = None) -> Esti
 def metric_drop(
     metric: Metric, expected: Sequence[Tensors], actual: Sequence[Tensors], truth: Sequence[Any]
 ) -> Estimate:
-    """The metric may be one of the whole set, such as mAP, so the interval is a jackknife's."""
+    """Estimate a metric's drop. The interval is a jackknife's, as mAP needs the whole set."""
     count = len(expected)
     sides, answers = (list(expected), list(actual)), list(truth)
 

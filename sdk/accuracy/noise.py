@@ -52,7 +52,7 @@ class Noise(NamedTuple):
 
     @property
     def standard_error_db(self) -> float:
-        """Of `snr_db`, by the delta method. It takes two samples or more."""
+        """The standard error of `snr_db`, by the delta method. It needs two samples or more."""
         if not (self.signal.any() and self.error.any()):
             return 0.0
         shares = self.signal / self.signal.mean() - self.error / self.error.mean()
@@ -62,7 +62,7 @@ class Noise(NamedTuple):
 
 class _Group(NamedTuple):
     output: str
-    # Of a stack of samples; None for the whole tensor.
+    # The channel axis in a stack of samples, or None for the whole tensor.
     axis: int | None = None
     channels: Array | None = None
     skips_masks: bool = False
@@ -131,7 +131,7 @@ def _rows(stack: Array) -> Array:
 
 
 def _keeps_infinities(wanted: Array, got: Array) -> bool:
-    """A narrower type may clamp a mask, which must still lose to every real score."""
+    """Return whether each infinity is still beyond every real score, even if it was clamped."""
     finite = np.where(np.isfinite(wanted), wanted, 0)
     below, above = got < finite.min(axis=1)[:, None], got > finite.max(axis=1)[:, None]
     return bool(below[wanted == -np.inf].all() and above[wanted == np.inf].all())

@@ -29,7 +29,7 @@ def probe_fault(
     usual: Sequence[Tensors],
     criteria: Criteria,
 ) -> str | None:
-    """None if it passes. `usual` are the original's answers to the samples that were copied."""
+    """Return why a probe fails, or None. `usual` answers the samples that were copied."""
     try:
         return next(_faults(expected, actual, usual, criteria), None)
     except Mismatch as mismatch:
@@ -65,7 +65,7 @@ def _faults(
 
 
 def _are_scores(name: str, usual: Sequence[Tensors]) -> bool:
-    """Probabilities, which a drop measures. Coordinates from 0 to 1 do not keep to the ends."""
+    """Tell probabilities, which lie near 0 and 1, from coordinates, which spread between."""
     values = np.concatenate([answer[name].ravel()[:4096] for answer in usual])
     is_decided = np.abs(values - 0.5) > 0.35
     return bool(values.min() >= 0 and values.max() <= 1 and is_decided.mean() > 0.6)

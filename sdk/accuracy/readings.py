@@ -13,7 +13,7 @@ import numpy as np
 from sdk.accuracy.decisions import Decision
 from sdk.interface import Array, Tensors
 
-# Enough to tell a layout by.
+# This many answers and values are enough to recognise a layout.
 _SURVEYED, _SURVEYED_VALUES = 64, 2**22
 # The usual winner's lead, as a share of an answer's range, from which scores look like logits.
 _CLEAR_LEAD = 0.25
@@ -26,7 +26,7 @@ LARGEST_LOGIT = 100
 def find_decisions(
     expected: Sequence[Tensors], picks: Sequence[Decision] = ()
 ) -> tuple[Decision, ...]:
-    """`picks` are those that the graph itself takes, with their rule and axis.
+    """Return the decisions in the outputs. `picks` are those that the graph itself takes.
 
     Other flat logits are left out: only their softmax tells them from a regression.
     """
@@ -89,7 +89,7 @@ def _read(
             return Decision(name, "highest", axis, False, positions)
     if not long_axes and -LARGEST_LOGIT < low < 0 < high < LARGEST_LOGIT:
         return Decision(name)
-    if not (normalised or _shuns_zero(answers)):
+    if not (normalised or _avoids_zero(answers)):
         return None
     # (N, 1, H, W) is one mask, and (N, C, H, W) or (N, T, C) is one for each label.
     if not axes or (len(sizes) > 2 and len(long_axes) < len(sizes) - 1 and positions):
@@ -106,7 +106,7 @@ def _usual_lead(answers: Sequence[Array], axis: int) -> float:
     return float(np.median([lead(values) for values in answers]))
 
 
-def _shuns_zero(answers: Sequence[Array]) -> bool:
+def _avoids_zero(answers: Sequence[Array]) -> bool:
     sizes = np.concatenate([values.ravel() for values in answers]).astype(np.float64)
     undecided = np.abs(sizes) < np.sqrt(np.square(sizes).mean()) / 4
     return bool(sizes.min() < 0 and undecided.mean() < _UNDECIDED_SHARE)

@@ -1,4 +1,4 @@
-"""Loads the best form of a deployed model that works, in this process or through the agent."""
+"""Loads a deployed model's best working candidate, in this process or through the agent."""
 
 from __future__ import annotations
 
@@ -36,43 +36,49 @@ log = logging.getLogger("edgeship")
 def load_deployed(
     store: Store, name: str, shared: bool | None = None
 ) -> tuple[LoadedVersion, InstalledVersion]:
-    """The active version or, if no form of it is left undamaged, the one before."""
+    """Load the active version, or the previous one if the active one's files are damaged."""
     pointer = store.pointer(name)
     if pointer is None:
         raise ModelNotFoundError(f"'{name}' was removed from {store.root}. Deploy it again.")
     try:
-        return load_release(store, name, pointer.active, shared=shared), pointer.active
+        return load_installed(store, name, pointer.active, shared=shared), pointer.active
     except BundleError as damage:
-        if store.pointer(name) != pointer:  # Not damage: deployments overtook this reader.
+        # A deployment changed the pointer meanwhile, so nothing is damaged.
+        if store.pointer(name) != pointer:
             return load_deployed(store, name, shared)
         if pointer.previous is None or not pointer.previous_fits:
             raise
-        return load_release(store, name, pointer.previous, [str(damage)], shared), pointer.previous
+        return load_installed(
+            store, name, pointer.previous, [str(damage)], shared
+        ), pointer.previous
 
 
-def load_release(
+def load_installed(
     store: Store,
     name: str,
-    release: InstalledVersion,
+    installed: InstalledVersion,
     passed_over: list[str] | None = None,
     shared: bool | None = None,
 ) -> LoadedVersion:
-    """Try the passing candidates, then their fallbacks. Any passed over shows in `fallback`."""
+    """Load the first candidate that works. The result's `fallback` says why others did not."""
     faults = list(passed_over or ())
     damaged = provisional = False
-    subject = Subject(name, release.version)
+    subject = Subject(name, installed.version)
     with ExitStack() as cleanup:
-        manifest = store.manifest(release.version)
+        manifest = store.manifest(installed.version)
         try:
-            cleanup.enter_context(store.hold(release.version))
+            cleanup.enter_context(store.hold(installed.version))
         except FileNotFoundError as cause:
-            raise BundleError(f"Version {short(release.version)} was cleared out.") from cause
-        for candidate in release.race.usable:
-            if release.require not in (None, candidate.provider) and not damaged:
-                continue  # A fallback. Only another version's answers would be worse.
+            raise BundleError(
+                f"Version {short(installed.version)} was deleted from the store."
+            ) from cause
+        for candidate in installed.race.usable:
+            if installed.require not in (None, candidate.provider) and not damaged:
+                # With --require, a CPU fallback is used only if the required candidate is damaged.
+                continue
             try:
-                launch = _launch(store, manifest, release, candidate)
-                runner = _open(store, manifest, subject, release, candidate, launch, shared)
+                launch = _launch(store, manifest, installed, candidate)
+                runner = _open(store, manifest, subject, installed, candidate, launch, shared)
             except EdgeError as error:
                 if shared and (isinstance(error, (NoAgentError, BusyError)) or not SUPPORTED):
                     raise
@@ -81,14 +87,14 @@ def load_release(
                 faults.append(f"{candidate.variant} on {place_of(candidate)}: {error}")
                 continue
             if faults:
-                form = f"{short(release.version)} {candidate.variant} on {place_of(candidate)}"
-                log.warning("'%s' runs as %s, not as deployed. %s", name, form, _joined(faults))
+                running = f"{short(installed.version)} {candidate.variant} on {place_of(candidate)}"
+                log.warning("'%s' runs as %s, not as deployed. %s", name, running, _joined(faults))
             if runner.slow_start:
                 faults.append(runner.slow_start)
             in_process = not isinstance(runner, SharedRunner)
             return LoadedVersion(
                 name=name,
-                version=release.version,
+                version=installed.version,
                 variant=candidate.variant,
                 launch=launch,
                 runner=runner,
@@ -98,10 +104,10 @@ def load_release(
                 float_fallback=candidate.fallback,
                 provisional=provisional,
                 meter=start_meter(store, subject, in_process, candidate.fallback is not None),
-                releases=[cleanup.pop_all().close],
+                cleanups=[cleanup.pop_all().close],
             )
     kind = BundleError if damaged else UnavailableError
-    raise kind(f"'{name}' {short(release.version)} cannot run. {_joined(faults)}")
+    raise kind(f"'{name}' {short(installed.version)} cannot run. {_joined(faults)}")
 
 
 def _joined(faults: list[str]) -> str:
@@ -114,11 +120,11 @@ def open_stored(
     variant: str,
     launch: RunnerConfig,
     fallback: Fallback | None = None,
-    stand_ins: Sequence[Callable[[], Runner]] = (),
+    alternatives: Sequence[Callable[[], Runner]] = (),
 ) -> Runner:
     """Load a stored variant into this process, with its guard if it has one.
 
-    `stand_ins` are tried if this process cannot run the fallback.
+    `alternatives` are tried if this process cannot run the fallback.
     """
     guard = manifest.variant(variant).guard
     _check_intact(store, manifest, variant, "its stored file")
@@ -131,7 +137,7 @@ def open_stored(
     on_cpu = store.launch(manifest, fallback.variant, fallback.runtime, "cpu", launch.threads, {})
     # It is hashed again when it loads, which may be much later.
     own = partial(open_stored, store, manifest, fallback.variant, on_cpu)
-    return GuardedRunner(open_here(launch), guard, [own, *stand_ins])
+    return GuardedRunner(open_here(launch), guard, [own, *alternatives])
 
 
 def _check_intact(store: Store, manifest: Manifest, variant: str, title: str) -> None:
@@ -148,15 +154,15 @@ def _open(
     store: Store,
     manifest: Manifest,
     subject: Subject,
-    release: InstalledVersion,
+    installed: InstalledVersion,
     candidate: Candidate,
     launch: RunnerConfig,
     shared: bool | None,
 ) -> Runner:
     def here() -> Runner:
-        stand_ins = _stand_ins(store, manifest, subject, release, candidate)
+        alternatives = _alternatives(store, manifest, subject, installed, candidate)
         return open_stored(
-            store, manifest, candidate.variant, launch, candidate.fallback, stand_ins
+            store, manifest, candidate.variant, launch, candidate.fallback, alternatives
         )
 
     def in_agent() -> Runner:
@@ -194,30 +200,30 @@ def _open_shared(
     return runner
 
 
-def _stand_ins(
+def _alternatives(
     store: Store,
     manifest: Manifest,
     subject: Subject,
-    release: InstalledVersion,
+    installed: InstalledVersion,
     guarded: Candidate,
 ) -> list[Callable[[], Runner]]:
-    """For a fallback that this process cannot run: another float form here, or it in the agent."""
+    """Return loaders for a fallback that fails here: other float variants, then the agent."""
     if guarded.fallback is None:
         return []
     own = (guarded.fallback.variant, guarded.fallback.runtime, "cpu")
     here: dict[object, Callable[[], Runner]] = {}
     in_agent: list[Callable[[], Runner]] = []
-    for each in release.race.without_guards().passing:
-        launch = _launch(store, manifest, release, each)
-        if each.form != own:
-            here.setdefault(each.form, partial(open_stored, store, manifest, each.variant, launch))
+    for each in installed.race.without_guards().passing:
+        launch = _launch(store, manifest, installed, each)
+        if each.key != own:
+            here.setdefault(each.key, partial(open_stored, store, manifest, each.variant, launch))
         elif not in_agent:
             in_agent.append(partial(_open_shared, store, subject, each, launch))
     return [*here.values(), *in_agent]
 
 
 def _launch(
-    store: Store, manifest: Manifest, release: InstalledVersion, candidate: Candidate
+    store: Store, manifest: Manifest, installed: InstalledVersion, candidate: Candidate
 ) -> RunnerConfig:
     assert candidate.runtime and candidate.provider and candidate.threads
     return store.launch(
@@ -226,12 +232,12 @@ def _launch(
         candidate.runtime,
         candidate.provider,
         candidate.threads,
-        release.example_shapes,
+        installed.example_shapes,
     )
 
 
 def handed_over(store: Store, loaded: LoadedVersion) -> LoadedVersion:
-    """`loaded` as the agent will run it from the next call on, once this process has let go."""
+    """Return a copy of `loaded` that runs in the agent from its next call on."""
     assert loaded.variant is not None
     subject = Subject(loaded.name, loaded.version)
     return LoadedVersion(
@@ -244,6 +250,6 @@ def handed_over(store: Store, loaded: LoadedVersion) -> LoadedVersion:
         metadata=loaded.metadata,
         fallback=loaded.fallback,
         float_fallback=loaded.float_fallback,
-        releases=[store.hold(loaded.version).close],
+        cleanups=[store.hold(loaded.version).close],
         meter=start_meter(store, subject, in_process=False, guarded=bool(loaded.float_fallback)),
     )

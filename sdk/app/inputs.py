@@ -21,7 +21,7 @@ class InputChecker:
     def from_array(self, value: Any) -> Tensors:
         if self._only is None:
             raise InputError(
-                f"'{self._model}' takes {len(self._checks)} inputs, and one array came. "
+                f"'{self._model}' takes {len(self._checks)} inputs, but got one array. "
                 f"Pass a dict with the keys {list(self._checks)}."
             )
         name, check = self._only
@@ -49,7 +49,7 @@ class _TensorCheck:
             self._dtype = np.dtype(object if spec.dtype == "str" else spec.dtype)
         except TypeError as cause:
             raise InputError(
-                f"Input '{spec.name}' of '{model}' is {spec.dtype}, which is no numpy array. "
+                f"Input '{spec.name}' of '{model}' is {spec.dtype}, which is not a numpy array. "
                 "Export the model with plain tensors as its inputs."
             ) from cause
         # Nearly every call repeats the last one's shape.

@@ -1,4 +1,4 @@
-"""One version of a model in memory, and what `fork` requires of it."""
+"""Holds one loaded version of a model, and keeps it safe across `fork`."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _alive_at_fork: list[LoadedVersion] = []
 
 
 class LoadedVersion:
-    """Released when the last call on it returns, which is what makes a hot swap safe."""
+    """A loaded model. It is freed when its last call returns, which makes a hot swap safe."""
 
     def __init__(
         self,
@@ -40,10 +40,10 @@ class LoadedVersion:
         fallback: str | None = None,
         float_fallback: Fallback | None = None,
         provisional: bool = False,
-        releases: Sequence[Callable[[], None]] = (),
+        cleanups: Sequence[Callable[[], None]] = (),
         meter: Meter | None = None,
     ) -> None:
-        self._releases = (runner.close, *releases, *([meter.close] if meter else []))
+        self._cleanups = (runner.close, *cleanups, *([meter.close] if meter else []))
         self.name = name
         self.version = version
         self.variant = variant
@@ -54,7 +54,7 @@ class LoadedVersion:
         self.fallback = fallback
         self.float_fallback = float_fallback
         self.warned_of_unchecked = False
-        # What made it fall back may pass by itself.
+        # True if the cause of `fallback` may be temporary, so that loading is tried again.
         self.provisional = provisional
         self.shared = isinstance(runner, SharedRunner)
         self.meter = meter
@@ -73,11 +73,11 @@ class LoadedVersion:
     def finish_loading(self) -> None:
         """Load now what would load in the background."""
         if isinstance(self.runner, GuardedRunner):
-            self.runner.look()
+            self.runner.refresh()
 
     def __del__(self) -> None:
-        for release in self._releases:
-            release()
+        for cleanup in self._cleanups:
+            cleanup()
 
 
 def open_here(launch: RunnerConfig) -> Runner:

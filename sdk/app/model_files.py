@@ -106,12 +106,12 @@ def _load_bundle(path: Path, variant_name: str | None) -> LoadedVersion:
                 faults.append(f"{variant.name}: {error}")
                 continue
             if variant.guard is not None:
-                forms = (
+                configs = (
                     store.launch(manifest, each.variant, each.runtime, "cpu", launch.threads, {})
                     for each in variant.guard.fallbacks
                 )
-                ways = [partial(open_here, form) for form in forms]
-                runner = GuardedRunner(runner, variant.guard, ways)
+                loaders = [partial(open_here, config) for config in configs]
+                runner = GuardedRunner(runner, variant.guard, loaders)
             return LoadedVersion(
                 name=manifest.name,
                 version=bundle.version,
@@ -121,7 +121,7 @@ def _load_bundle(path: Path, variant_name: str | None) -> LoadedVersion:
                 interface=manifest.interface,
                 metadata=manifest.metadata,
                 fallback=" ".join(faults) or None,
-                releases=[cleanup.pop_all().close],
+                cleanups=[cleanup.pop_all().close],
             )
     raise UnavailableError(f"No variant of {path} runs here. {' '.join(faults)}")
 

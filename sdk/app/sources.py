@@ -1,4 +1,4 @@
-"""Where a `Model` gets the version that answers now: from a file, or from a store."""
+"""Gives a `Model` its current version, from a file or from a store."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import time
 from abc import ABC, abstractmethod
 from pathlib import Path
 
-from sdk.app.deployed import handed_over, is_exclusive, load_deployed, load_release
+from sdk.app.deployed import handed_over, is_exclusive, load_deployed, load_installed
 from sdk.app.loaded import LoadedVersion, loading
 from sdk.base.watcher import watch
 from sdk.bundle.compatibility import breaking_changes
@@ -32,11 +32,11 @@ class VersionSource(ABC):
             return self.loaded
 
     def is_behind(self) -> bool:
-        """In a forked child: whether its first call would load another version."""
+        """Return whether a forked child's first call would load another version."""
         return False
 
-    def look_soon(self) -> None:  # noqa: B027 - a file has nothing to look at
-        """Something has changed that the store does not show, such as an agent being killed."""
+    def refresh_soon(self) -> None:  # noqa: B027 - a file is never refreshed
+        """Refresh even if the store looks unchanged, as it does after the agent is killed."""
 
     @abstractmethod
     def _load_again(self) -> LoadedVersion: ...
@@ -55,7 +55,7 @@ class FileSource(VersionSource):
 
 
 class StoreSource(VersionSource):
-    _release: InstalledVersion
+    _installed: InstalledVersion
 
     def __init__(self, store: Store, name: str, follow: bool, shared: bool | None = None) -> None:
         self._store = store
@@ -71,24 +71,24 @@ class StoreSource(VersionSource):
 
     def is_behind(self) -> bool:
         pointer = self._store.pointer(self._name) if self._follow else None
-        return pointer is not None and pointer.active != self._release
+        return pointer is not None and pointer.active != self._installed
 
     def _load_again(self) -> LoadedVersion:
-        """Nothing has followed deployments since the fork, which may have been days ago."""
+        """Load the current version, which may have changed in the days since the fork."""
         try:
-            if self.is_behind() and (release := self._successor()) is not None:
-                self._switch(self._load(release), release)
+            if self.is_behind() and (installed := self._successor()) is not None:
+                self._switch(self._load(installed), installed)
         except (EdgeError, OSError) as error:
             self._stay(str(error))
-        loaded = self._load(self._release) if self.loaded.inherited else self.loaded
+        loaded = self._load(self._installed) if self.loaded.inherited else self.loaded
         self._seen = None
         watch(self)
         return loaded
 
-    def look_soon(self) -> None:
+    def refresh_soon(self) -> None:
         self._seen = None
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         """Switch to a new deployment once it is loaded. Until then the old version answers."""
         stamp = self._stamps()
         if stamp == self._seen and time.monotonic() < self._retry_at:
@@ -96,32 +96,35 @@ class StoreSource(VersionSource):
         self._seen, self._retry_at = stamp, float("inf")
         try:
             self._follow_agent()
-            if self._follow and (release := self._successor()) is not None:
-                loaded = self._load(release)
+            if self._follow and (installed := self._successor()) is not None:
+                loaded = self._load(installed)
                 loaded.finish_loading()
-                self._switch(loaded, release)
+                self._switch(loaded, installed)
             elif not self._follow and self.loaded.fallback:
-                self._switch(self._load(self._release), self._release)
+                self._switch(self._load(self._installed), self._installed)
         except (EdgeError, OSError) as error:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             self._stay(str(error))
 
     def _follow_agent(self) -> None:
-        """Give an Edge TPU to an agent that has come, and do without an agent that has gone."""
+        """Hand the Edge TPU to an agent that has started, or load here if the agent has ended."""
         if self._shared is not None:
             return
         if self.loaded.shared and not is_served(self._store):
-            with contextlib.suppress(EdgeError):  # Then calls wait for the agent, as if asked to.
-                self._switch(load_release(self._store, self._name, self._release), self._release)
+            # If that fails, calls go on waiting for the agent.
+            with contextlib.suppress(EdgeError):
+                self._switch(
+                    load_installed(self._store, self._name, self._installed), self._installed
+                )
         elif not self.loaded.shared and is_exclusive(self.loaded.launch) and is_served(self._store):
-            self._switch(handed_over(self._store, self.loaded), self._release)
+            self._switch(handed_over(self._store, self.loaded), self._installed)
 
     def _successor(self) -> InstalledVersion | None:
-        """The active release, if it should be loaded and the app can use it."""
+        """Return the active version, if it should be loaded and the app can use it."""
         pointer = self._store.pointer(self._name)
         if pointer is None:
             self._stay("It was removed from the store.")
-        elif pointer.active != self._release or self.loaded.fallback:
+        elif pointer.active != self._installed or self.loaded.fallback:
             new = self._store.manifest(pointer.active.version).interface
             changes = breaking_changes(self.loaded.interface, new)
             if not (changes and breaking_changes(self._first_interface, new)):
@@ -132,12 +135,12 @@ class StoreSource(VersionSource):
             )
         return None
 
-    def _load(self, release: InstalledVersion) -> LoadedVersion:
-        return load_release(self._store, self._name, release, shared=self._shared)
+    def _load(self, installed: InstalledVersion) -> LoadedVersion:
+        return load_installed(self._store, self._name, installed, shared=self._shared)
 
-    def _switch(self, loaded: LoadedVersion, release: InstalledVersion) -> None:
+    def _switch(self, loaded: LoadedVersion, installed: InstalledVersion) -> None:
         with loading:
-            self.loaded, self._release = loaded, release
+            self.loaded, self._installed = loaded, installed
         if loaded.provisional:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
 

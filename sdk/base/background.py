@@ -1,4 +1,4 @@
-"""A thread that works behind an app, and is safe across `fork` and at exit."""
+"""A background thread for an app, which is safe across `fork` and at exit."""
 
 from __future__ import annotations
 

@@ -49,7 +49,7 @@ def move_durably(source: Path, destination: Path) -> None:
 
 
 def _rename(source: Path, destination: Path) -> None:
-    """Windows refuses while a reader or a virus scanner has either file open, which soon passes."""
+    """Rename a file. Windows may refuse briefly, while a reader or virus scanner has it open."""
     for pause in (0.01, 0.05, 0.2, 0.5, 1) if _IS_WINDOWS else ():
         with suppress(PermissionError):
             source.replace(destination)

@@ -16,7 +16,7 @@ _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
 class TooNewError(Exception):
-    """The cause of a refusal where the document is not damaged, and so must not be replaced."""
+    """The cause of an error for a document in a newer format, which must not be replaced."""
 
 
 def is_too_new(error: Exception) -> bool:

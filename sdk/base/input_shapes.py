@@ -14,7 +14,7 @@ ONLY_INPUT = ""
 def shapes_by_input(
     shapes: Mapping[str, Sequence[int]], inputs: Collection[str]
 ) -> dict[str, tuple[int, ...]]:
-    """`shapes`, each under the name of one of the `inputs`."""
+    """Return `shapes` keyed by input name, or raise if one names none of the `inputs`."""
     if ONLY_INPUT in shapes:
         sizes = "x".join(map(str, shapes[ONLY_INPUT]))
         if len(inputs) != 1:

@@ -4,7 +4,7 @@ import ipaddress
 
 
 def is_loopback(host: str) -> bool:
-    """It asks no resolver, so of all names only `localhost` counts."""
+    """Return whether `host` is `localhost` or a loopback address. No name is resolved."""
     try:
         return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -1,4 +1,4 @@
-"""Where things are kept."""
+"""The paths of edgeship's files on a host and on a device."""
 
 from __future__ import annotations
 

@@ -62,7 +62,7 @@ class Child:
             start_new_session=True,
         )
         self._replies: queue.Queue[tuple[str, Any]] = queue.Queue()
-        self._last_words: deque[bytes] = deque(maxlen=3)
+        self._stderr_tail: deque[bytes] = deque(maxlen=3)
         self._readers = [
             threading.Thread(target=target, args=(pipe,), daemon=True)
             for target, pipe in (
@@ -135,7 +135,8 @@ class Child:
 
     def _reap(self) -> None:
         self._process.wait()
-        # At once: what is left may hold our pipes open, and an empty group's id is used again.
+        # The group is killed at once: its other processes may hold our pipes open, and the id of an
+        # empty group is reused.
         _kill_group(self._process.pid)
 
     def _read_replies(self, pipe: IO[bytes]) -> None:
@@ -150,7 +151,7 @@ class Child:
         with pipe:
             while line := pipe.readline(400):
                 if line.strip():
-                    self._last_words.append(line.strip())
+                    self._stderr_tail.append(line.strip())
 
     def _describe_end(self) -> str:
         self._reaper.join(timeout=5)
@@ -160,8 +161,8 @@ class Child:
         how = f"it exited with status {status}"
         with contextlib.suppress(ValueError):
             how = f"it crashed with {signal.Signals(-status).name}"
-        last_words = b" ".join(self._last_words).decode(errors="replace")
-        return f"{how}: {last_words}" if last_words else how
+        stderr_tail = b" ".join(self._stderr_tail).decode(errors="replace")
+        return f"{how}: {stderr_tail}" if stderr_tail else how
 
 
 class ReplaceableChild:

@@ -1,4 +1,4 @@
-"""Text that people write or read, on the host and the device."""
+"""Formats and parses the text that people read and write, on the host and the device."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def format_size(size: float) -> str:
 
 
 def parse_size(text: str, option: str = "The size") -> int:
-    """Bytes, from 500MB, 0.5GiB or a plain number. MB is 1000 kB, and MiB is 1024 KiB."""
+    """Parse 500MB, 0.5GiB or a plain number as bytes. MB is 1000 kB, and MiB is 1024 KiB."""
     size = 0
     if match := _SIZE.fullmatch(text.strip()):
         number, prefix, binary = match.groups()
@@ -57,7 +57,7 @@ def format_limit(size: int) -> str:
 
 
 def file_trouble(error: OSError, verb: str = "use", path: object = None) -> str:
-    """What the system said of a file, and the next step. `path` defaults to the error's own."""
+    """Describe a file error, with the next step. `path` defaults to the error's own."""
     path, said = path or error.filename, error.strerror or str(error)
     if path is None:
         remedy = _REMEDIES.get(error.errno or 0)
@@ -89,7 +89,7 @@ def one_line(cause: object) -> str:
 
 
 def read_text_file(path: Path, detect: Callable[[bytes], str | None] = json.detect_encoding) -> str:
-    """A file that a person saved, with any line ending. `detect` names the encoding of its bytes.
+    """Read a text file with any line ending. `detect` names the encoding of its bytes.
 
     The default tells UTF-8, UTF-16 and UTF-32 apart, and never guesses a code page: a password
     must not change, and the installer has only the standard library.

@@ -13,7 +13,7 @@ _INTERVAL = 0.25
 
 
 class Watched(Protocol):
-    def look(self) -> None: ...
+    def refresh(self) -> None: ...
 
 
 class _Watcher(BackgroundThread):
@@ -33,7 +33,7 @@ class _Watcher(BackgroundThread):
             everything = list(self._watched)
         for watched in everything:
             try:
-                watched.look()
+                watched.refresh()
             except Exception:  # The app keeps its model, and the other models their updates.
                 log.exception("Looking for a new deployment failed.")
 
@@ -42,5 +42,5 @@ _watcher = _Watcher("edgeship", _INTERVAL)
 
 
 def watch(watched: Watched) -> None:
-    """Call `watched.look()` a few times a second, for as long as something else refers to it."""
+    """Call `watched.refresh()` a few times a second, for as long as something else refers to it."""
     _watcher.add(watched)

@@ -17,7 +17,7 @@ ZIP_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeDec
 
 
 class _Guarded(io.BufferedReader):
-    """zipfile reads the whole index in one call, and makes an object of each entry."""
+    """Bounds the size of the index, which zipfile reads whole and turns into objects."""
 
     is_at_index = True
 
@@ -30,11 +30,12 @@ class _Guarded(io.BufferedReader):
 
 @contextmanager
 def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
-    """Raises `OSError` if the file does not open, and `BadZipFile` for what is in it."""
+    """Open a zip file. Raises `OSError` if it cannot be opened, or `BadZipFile` if damaged."""
     with _Guarded(io.FileIO(str(path))) as file:
         try:
             archive = zipfile.ZipFile(file)
-        except (*ZIP_DAMAGE, OSError, ValueError, OverflowError) as cause:  # From a wild seek.
+        # A damaged offset can cause any of these.
+        except (*ZIP_DAMAGE, OSError, ValueError, OverflowError) as cause:
             raise zipfile.BadZipFile(str(cause)) from cause
         file.is_at_index = False
         with archive:
@@ -42,7 +43,7 @@ def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def open_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
-    """It never gives more bytes than the index states."""
+    """Open one member, which never yields more bytes than the index states."""
     try:
         member = archive.getinfo(name)
     except KeyError:

@@ -1,4 +1,4 @@
-"""Watches what makes a timing doubtful while it is taken: other work, heat and power."""
+"""Records what can distort a timing while it is taken: other work, heat and power."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _READINGS = 4
 _MOST_SECONDS_APART = 1.0
 
 
-def under_watch(
+def with_conditions(
     measure: Callable[[], tuple[Timing, float]],
     seconds: float,
     read: Callable[[], Sensors] = read_sensors,

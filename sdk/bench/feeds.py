@@ -24,7 +24,7 @@ _FEEDS_BYTES = 8 * MIB
 
 
 def typical(samples: Sequence[Tensors]) -> list[Tensors]:
-    """As many as calls take turns on, of the samples shaped like the one of middle size."""
+    """Return a few samples that have the shape of the sample of median size."""
     shapes = input_shapes(samples)
     middle = sorted(shapes, key=lambda each: sum(map(math.prod, each.values())))[len(shapes) // 2]
     first, *others = (index for index, each in enumerate(shapes) if each == middle)
@@ -34,7 +34,7 @@ def typical(samples: Sequence[Tensors]) -> list[Tensors]:
 
 
 def shapes_of(sample: Tensors, wanted: Shapes | None = None) -> dict[str, tuple[int, ...]]:
-    """Its own, except for those that are `wanted` instead."""
+    """Return the shapes of `sample`, with those in `wanted` replaced."""
     own = {name: array.shape for name, array in sample.items()}
     return {**own, **shapes_by_input(wanted or {}, own)}
 
@@ -52,7 +52,7 @@ def batch_of(specs: Sequence[TensorSpec], shapes: Shapes) -> int:
 def with_batch(
     specs: Sequence[TensorSpec], shapes: Shapes, batch: int | None
 ) -> dict[str, tuple[int, ...]]:
-    """The batch is the first axis of the first input, and every axis that must match that one."""
+    """Return `shapes` with `batch` on the first input's first axis and on axes that match it."""
     sizes = {name: list(shape) for name, shape in shapes.items()}
     own = batch_of(specs, shapes)
     if batch is not None and batch != own:
@@ -85,7 +85,7 @@ def fitted(samples: Sequence[Tensors], shapes: Shapes) -> list[Tensors]:
 
 
 def count_for(size: int) -> int:
-    """How many inputs the calls take turns on, where those of one call take `size` bytes."""
+    """Return how many inputs to cycle through, if one call's inputs take `size` bytes."""
     if size > MAX_BENCH_INPUT_BYTES:
         limit = format_limit(MAX_BENCH_INPUT_BYTES)
         raise InputError(f"one call's inputs take {size:,} bytes, over the limit of {limit}")

@@ -39,7 +39,7 @@ def probe_backends(
 def backends_to_list(
     backends: Sequence[Backend], capabilities: Sequence[Capability], expected: Collection[object]
 ) -> Iterator[tuple[Backend, Capability]]:
-    """Those of a variant's backends that get a row, each with what its probe found.
+    """Yield the backends of a variant that get a row, each with what its probe found.
 
     The first always does. Another does if it is installed, or if its provider is `expected`.
     """

@@ -1,4 +1,4 @@
-"""What a benchmark is asked for and what it finds, as both cross the link and enter the history."""
+"""A benchmark's request and results, which cross the link and are stored in the history."""
 
 from __future__ import annotations
 

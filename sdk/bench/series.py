@@ -12,7 +12,7 @@ from sdk.base.input_shapes import shapes_by_input
 from sdk.base.process import Child
 from sdk.base.progress import Progress
 from sdk.base.text import one_line
-from sdk.bench.conditions import under_watch
+from sdk.bench.conditions import with_conditions
 from sdk.bench.probing import backends_to_list
 from sdk.bench.results import BenchSweep, Timing, TimingState
 from sdk.bench.stopwatch import check_threads
@@ -26,7 +26,7 @@ from sdk.runtimes.runner import RunnerConfig
 from sdk.store.race_results import Race
 from sdk.store.reader import Store
 
-_TRIAL = "sdk.bench.trial"
+_WORKER = "sdk.bench.worker"
 
 
 class BenchCandidate(NamedTuple):
@@ -62,7 +62,7 @@ def split_backends(
     expected: Sequence[str] = (),
     wide_integers: str | None = None,
 ) -> tuple[list[Backend], list[Timing]]:
-    """The backends that work here, and a row for each that should and does not."""
+    """Return the backends that work here, and a row for each expected one that does not."""
     working, absent = [], []
     if not backends:
         reason = "this edgeship has no runtime for it. Upgrade edgeship"
@@ -78,12 +78,12 @@ def split_backends(
     return working, absent
 
 
-def subjects_of(
+def candidates_of(
     manifest: Manifest, store: Store, capabilities: Sequence[Capability], race: Race | None = None
 ) -> tuple[list[BenchCandidate], list[Timing]]:
-    """Each variant on each provider, and a row for those that cannot run here."""
+    """Return each variant on each working backend, and rows for those that cannot run here."""
     ranked = [(c.variant, c.runtime, c.provider, c.threads) for c in race.passing] if race else []
-    subjects, absent = [], []
+    candidates, absent = [], []
     for variant in manifest.variants:
         working, rows = split_backends(
             variant.name,
@@ -94,16 +94,16 @@ def subjects_of(
         )
         absent += rows
         for backend in working:
-            form = (variant.name, backend.runtime, backend.provider)
-            best = next((each for each in ranked if each[:3] == form), None)
-            launch = store.launch(manifest, *form, (best and best[3]) or allowed_cpus(), {})
+            key = (variant.name, backend.runtime, backend.provider)
+            best = next((each for each in ranked if each[:3] == key), None)
+            launch = store.launch(manifest, *key, (best and best[3]) or allowed_cpus(), {})
             deployed = best is not None and best == ranked[0]
-            subjects.append(BenchCandidate(variant.name, launch, deployed, variant.mapped_share))
+            candidates.append(BenchCandidate(variant.name, launch, deployed, variant.mapped_share))
     absent += [
         Timing(variant=left.name, reason=one_line(f"not in the bundle ({left.reason})"))
         for left in manifest.left_out
     ]
-    return subjects, absent
+    return candidates, absent
 
 
 class Series:
@@ -111,33 +111,35 @@ class Series:
         self,
         sweep: BenchSweep,
         inputs: Path,
-        say: Progress,
+        progress: Progress,
         call_limit: float,
         spawn: Callable[[], Child] = Child,
         borrow: Callable[[], ContextManager[object]] = nullcontext,
     ) -> None:
-        """`borrow` frees an accelerator that only one process can use, for as long as it lasts."""
+        """`borrow` is a context that frees an accelerator which only one process can use."""
         self._sweep = sweep
         self._inputs = inputs
-        self._say = say
+        self._progress = progress
         self._call_limit = call_limit
         self._spawn = spawn
         self._borrow = borrow
 
-    def run(self, subjects: Sequence[BenchCandidate]) -> Iterator[Timing]:
+    def run(self, candidates: Sequence[BenchCandidate]) -> Iterator[Timing]:
         plan = [
-            (subject, threads, batch)
-            for subject in subjects
-            for threads in self._thread_counts(subject.launch)
+            (candidate, threads, batch)
+            for candidate in candidates
+            for threads in self._thread_counts(candidate.launch)
             for batch in self._sweep.batches or (None,)
         ]
-        for number, (subject, threads, batch) in enumerate(plan, 1):
-            launch = subject.launch
-            self._say(f"timing {subject.variant} on {launch.provider} ({number} of {len(plan)})")
-            deployed = subject.deployed and threads == launch.threads
-            row = subject.row(threads=threads, batch=batch, deployed=deployed)
+        for number, (candidate, threads, batch) in enumerate(plan, 1):
+            launch = candidate.launch
+            self._progress(
+                f"timing {candidate.variant} on {launch.provider} ({number} of {len(plan)})"
+            )
+            deployed = candidate.deployed and threads == launch.threads
+            row = candidate.row(threads=threads, batch=batch, deployed=deployed)
             try:
-                row = self._time(subject, replace(launch, threads=threads), row)
+                row = self._time(candidate, replace(launch, threads=threads), row)
             except EdgeError as error:
                 row = replace(row, state=_state_after(error), reason=one_line(error))
             yield row
@@ -146,21 +148,23 @@ class Series:
         threaded = find_backend(launch.runtime, launch.provider).threaded
         return (threaded and self._sweep.threads) or (launch.threads,)
 
-    def _time(self, subject: BenchCandidate, launch: RunnerConfig, row: Timing) -> Timing:
+    def _time(self, candidate: BenchCandidate, launch: RunnerConfig, row: Timing) -> Timing:
         check_threads(launch.threads)
         backend, seconds = find_backend(launch.runtime, launch.provider), self._sweep.seconds
-        loading = (f"{_TRIAL}:load", launch, self._inputs, self._sweep, row)
+        loading = (f"{_WORKER}:load", launch, self._inputs, self._sweep, row)
         load_limit = backend.load_limit + self._call_limit
         if backend.builds_engine:  # A build must count in neither load time nor memory.
             with self._spawn() as builder:
-                builder.call(*loading, timeout=load_limit, progress=self._say)
+                builder.call(*loading, timeout=load_limit, progress=self._progress)
         with self._borrow() if backend.exclusive else nullcontext(), self._spawn() as child:
             loaded = child.call(*loading, timeout=load_limit)
             limit = 2 * (seconds + self._call_limit)
-            row = under_watch(
-                lambda: child.call(f"{_TRIAL}:measure", loaded, seconds, timeout=limit), seconds
+            row = with_conditions(
+                lambda: child.call(f"{_WORKER}:measure", loaded, seconds, timeout=limit), seconds
             )
-            share = subject.graph_share or child.call(f"{_TRIAL}:graph_share", timeout=load_limit)
+            share = candidate.graph_share or child.call(
+                f"{_WORKER}:graph_share", timeout=load_limit
+            )
         if share == 0:
             raise UnavailableError(
                 f"{launch.provider} took none of the graph; the CPU would run it"

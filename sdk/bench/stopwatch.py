@@ -1,4 +1,4 @@
-"""The one timing loop, and the figures drawn from it."""
+"""Times calls, and computes their statistics. Every benchmark and race uses this loop."""
 
 from __future__ import annotations
 
@@ -30,18 +30,18 @@ def time_calls(call: Callable[[], object], seconds: float, least_calls: int = 1)
 def time_row(
     row: Timing, calls: Sequence[Callable[[], object]], seconds: float
 ) -> tuple[Timing, float]:
-    """The figures of `calls`, which take turns, and the processor seconds that they took."""
+    """Time `calls` in turn, and return the filled row and the processor seconds used."""
     cpu_before, turns = time.process_time(), cycle(calls)
     durations = time_calls(lambda: next(turns)(), seconds, _LEAST_CALLS)
-    return with_figures(row, durations), time.process_time() - cpu_before
+    return with_statistics(row, durations), time.process_time() - cpu_before
 
 
-def with_figures(timing: Timing, durations: Sequence[float]) -> Timing:
+def with_statistics(timing: Timing, durations: Sequence[float]) -> Timing:
     ordered = sorted(durations)
     mean = sum(ordered) / len(ordered)
 
     def percentile_ms(percent: int) -> float:
-        """By nearest rank, so it is the time of a call that was really made."""
+        """Use the nearest rank, so that the result is the time of a real call."""
         return rounded(1000 * ordered[max(math.ceil(len(ordered) * percent / 100) - 1, 0)])
 
     return replace(
@@ -58,8 +58,8 @@ def with_figures(timing: Timing, durations: Sequence[float]) -> Timing:
     )
 
 
-def rounded(figure: float) -> float:
-    return float(f"{figure:.4g}")
+def rounded(value: float) -> float:
+    return float(f"{value:.4g}")
 
 
 def check_threads(threads: int) -> None:

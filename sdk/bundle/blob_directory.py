@@ -10,7 +10,7 @@ from sdk.bundle.blob import Blob
 
 
 class BlobDirectory:
-    """Making one touches no disk. Its owner makes the folder, and may keep other files in it."""
+    """A folder of blobs. The caller creates the folder, and may keep other files in it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder

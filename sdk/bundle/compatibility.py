@@ -1,4 +1,4 @@
-"""Whether an app written for one version of a model keeps working on another."""
+"""Tells whether an app written for one version of a model keeps working on another."""
 
 from __future__ import annotations
 

@@ -59,9 +59,10 @@ class Golden(Struct, frozen=True):
         return self.blobs if self.replayed_inputs == self.inputs else ()
 
     def as_held(self, holds: Callable[[Blob], bool]) -> Golden:
-        """Without its `replay`, on a device that got this version under the first release's agent.
+        """Return the golden files to use: without `replay` if the device has only the older ones.
 
-        Such a device must still be able to roll back, and to race again, with no host in reach.
+        The first release's agent fetched no others, and such a device must still be able to roll
+        back, and to race again, with no host in reach.
         """
         whole = replace(self, replay=None)
         has_only_whole = all(map(holds, whole.blobs)) and not all(map(holds, self.replayed_blobs))

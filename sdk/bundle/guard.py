@@ -1,4 +1,4 @@
-"""What the manifest says of a lossy variant: where it was proved, and what answers elsewhere."""
+"""The manifest's record of a lossy variant's checked range, and of its fallbacks."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ class CheckedRange(Struct, frozen=True, omit_defaults=True):
     most_amplitude: Optional[float] = None
     # Whether an amplitude of exactly 0 is in the range too, as digital silence may be.
     flat: bool = False
-    # Of the values that an amplitude is taken from, the least lies under the first of these, and
-    # the greatest over the second. They keep out an offset, such as haze.
+    # Among the values that an amplitude is taken from, the least is at most `most_floor`, and
+    # the greatest is at least `least_ceiling`. These keep out an offset, such as haze.
     most_floor: Optional[float] = None
     least_ceiling: Optional[float] = None
-    # Of a mask, flags or a sparse input: the fewest and the most values in an item that are not 0.
+    # For a mask, flags or a sparse input: the fewest and the most nonzero values in an item.
     nonzeros: Optional[Tuple[int, int]] = None
     # Whether the first axis is the batch.
     batched: bool = False

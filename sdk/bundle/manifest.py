@@ -87,7 +87,7 @@ class Recheck(Struct, frozen=True):
 
 
 class Variant(Struct, frozen=True):
-    """One form of the model that a device may race."""
+    """The model in one format and precision, which a device may race."""
 
     name: str
     # "fp32", "fp16", "bf16" or "int8": the lowest that it computes in.
@@ -106,7 +106,7 @@ class Variant(Struct, frozen=True):
     mapped_operators: Optional[Tuple[int, int]] = None
     notes: Tuple[str, ...] = ()
     rechecks: Tuple[Recheck, ...] = ()
-    # Of a lossy variant. Calls outside its ranges must go to one of its fallbacks.
+    # Set for a lossy variant. Calls outside its ranges must go to one of its fallbacks.
     guard: Optional[Guard] = None
     # Signal to noise of each part of the replay, on the host's worst runtime for this variant.
     replay_snr_db: Tuple[float, ...] = ()
@@ -175,7 +175,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
         return tuple(dict.fromkeys([*self.golden.blobs, *files]))
 
     def fallbacks_of(self, variant: Variant) -> Tuple[Variant, ...]:
-        """Those that its guard names, best first."""
+        """Return the variants that the guard of `variant` names, best first."""
         named = variant.guard.fallbacks if variant.guard else ()
         return tuple(map(self.variant, dict.fromkeys(each.variant for each in named)))
 

@@ -1,4 +1,4 @@
-"""Ed25519 signatures. One covers the exact bytes, their type, the fleet and the addressee."""
+"""Ed25519 signatures. Each covers the exact bytes, their kind, the fleet and the addressee."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from sdk.limits import MAX_TENSOR_HEADER_BYTES, MIB
 
 MAGIC = b"edgeship tensors 1\n"
 
-# By name, which gives the platform's usual int64: OpenVINO refuses its twin, "long long".
+# By name, which gives the platform's usual int64: OpenVINO refuses the alias "long long".
 _NAMES = [np.dtype(code).name for code in "?bhiqBHIQefdFD"]
 _NUMBER_TYPES = {name: np.dtype(name).newbyteorder("<") for name in _NAMES}
 _TYPE_NAMES = {dtype: name for name, dtype in _NUMBER_TYPES.items()}
@@ -99,7 +99,7 @@ class TensorFile(Sequence[Tensors]):
 def read_samples(file: BinaryIO, end: int) -> Iterator[Tensors]:
     """Every sample of a file of `end` bytes. Raises `BundleError` where it is damaged."""
     if file.read(len(MAGIC)) != MAGIC:
-        raise BundleError("This is no tensor file that this edgeship reads. Upgrade edgeship.")
+        raise BundleError("This is not a tensor file that this edgeship reads. Upgrade edgeship.")
     while file.tell() < end:
         yield _read_sample(file, end)
 

@@ -28,36 +28,36 @@ def amplitudes(values: Array, batched: bool) -> Array:
 
 
 def spaced_values(values: Array, batched: bool) -> Array:
-    """A row for each item."""
+    """Return evenly spaced values of the input, in one row for each item of the batch."""
     items = len(values) if batched else 1
     return values.reshape(items, -1)[:, :: _stride(values.shape, items)].astype(np.float64)
 
 
 def nonzeros(values: Array, batched: bool) -> list[int]:
-    """For each item."""
+    """Return the number of nonzero values in each item of the batch."""
     if not batched or len(values) == 1:
         return [int(np.count_nonzero(values))]
     return list(np.count_nonzero(values.reshape(len(values), -1), axis=1).tolist())
 
 
 def _stride(shape: tuple[int, ...], items: int) -> int:
-    # It keeps to one colour of a picture, whose offsets from the others are no amplitude.
+    # The stride stays on one colour, because differences between colours are not amplitude.
     colours = shape[-1] if len(shape) > 2 and shape[-1] <= _MOST_COLOURS else 1
     stride = max(1, math.prod(shape) // (items * colours * _POINTS))
-    # Free of the factors that widths have, so it walks across columns too.
+    # A stride without small prime factors shares none with usual widths, so it visits all columns.
     while stride > 1 and any(stride % factor == 0 for factor in (2, 3, 5, 7)):
         stride += 1
     return stride * colours
 
 
 class RangeCheck:
-    """Safe to call from many threads."""
+    """Tests a call's inputs against their checked ranges. It is thread-safe."""
 
     def __init__(self, ranges: Sequence[CheckedRange]) -> None:
         self._checks = [(each.input, _InputCheck(each).outside) for each in ranges]
 
     def outside(self, feeds: Tensors) -> str | None:
-        """None for a call in the range, or else how it leaves it. The text holds no input value."""
+        """Return how a call leaves the range, or None if it is inside. No input value is quoted."""
         for name, outside in self._checks:
             why = outside(feeds[name])
             if why is not None:
@@ -77,7 +77,7 @@ class _InputCheck:
         self._least, self._most = checked.least_amplitude, checked.most_amplitude or math.inf
         self._has_amplitude = self._least > 0 or self._most < math.inf
         self._has_offset = (checked.most_floor, checked.least_ceiling) != (None, None)
-        # Nearly every call repeats the last one's shape: that, and the stride of a lone item.
+        # The last call's shape and the stride of a lone item, since nearly every call repeats them.
         self._known: tuple[tuple[int, ...] | None, int] = (None, 0)
 
     def outside(self, values: Array) -> str | None:

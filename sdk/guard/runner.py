@@ -26,22 +26,24 @@ class Unchecked(Dict[str, Array]):
     def __init__(self, outputs: Tensors, reason: str, unguarded: bool = False) -> None:
         super().__init__(outputs)
         self.reason = reason
-        # No fallback could run, so they are the lossy variant's.
+        # True if no fallback could run, so that the lossy variant gave these outputs.
         self.unguarded = unguarded
 
 
 class GuardedRunner(Runner):
-    """`ways` are those to load the fallback, best first. The watcher's thread tries them."""
+    """Guards a lossy runner. The watcher's thread tries the fallback's `loaders`, best first."""
 
-    def __init__(self, lossy: Runner, guard: Guard, ways: Sequence[Callable[[], Runner]]) -> None:
+    def __init__(
+        self, lossy: Runner, guard: Guard, loaders: Sequence[Callable[[], Runner]]
+    ) -> None:
         self.inputs, self.outputs = lossy.inputs, lossy.outputs
         self.slow_start = lossy.slow_start
         self.fallback: Runner | None = None
-        # Why there is no fallback, once all ways have failed.
+        # Why there is no fallback, once all loaders have failed.
         self.fault: str | None = None
         self._lossy = lossy
         self._outside = RangeCheck(guard.ranges).outside
-        self._ways = ways
+        self._loaders = loaders
         self._loading = threading.RLock()  # A signal handler may call the model too.
         self._open = [lossy]
         self._try_at = 0.0
@@ -61,7 +63,7 @@ class GuardedRunner(Runner):
             return Unchecked(self._lossy.run(feeds), reason, unguarded=True)
         return Unchecked(self.fallback.run(feeds), reason)
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         """Load the fallback before a call needs it, and try again now and then if that fails."""
         if self._is_due():
             self._load_fallback()
@@ -80,17 +82,17 @@ class GuardedRunner(Runner):
             raise BusyError(f"The fallback has not loaded within {_WAIT_SECONDS} s. Try again.")
         try:
             if self._is_due():
-                self._try_each_way()
+                self._try_each_loader()
         finally:
             self._loading.release()
             if self._closed:  # The version was let go meanwhile.
                 self.close()
 
-    def _try_each_way(self) -> None:
+    def _try_each_loader(self) -> None:
         faults = []
-        for way in self._ways:
+        for load in self._loaders:
             try:
-                self.fallback = way()
+                self.fallback = load()
             except (EdgeError, OSError) as error:
                 faults.append(str(error))
             else:

@@ -1,4 +1,4 @@
-"""Whole messages, with descriptors, over a Unix packet socket: there is no half-sent request."""
+"""Sends whole messages and descriptors over a Unix packet socket, so none is ever half sent."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def is_served(store: Store) -> bool:
 
 
 def send(connection: socket.socket, message: object, descriptor: int | None = None) -> None:
-    """It never waits: a peer that has left that many messages unread is broken."""
+    """Send a message without blocking. A peer that lets the socket's buffer fill is broken."""
     rights = []
     if descriptor is not None:
         rights.append((socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor])))
@@ -89,14 +89,14 @@ def send(connection: socket.socket, message: object, descriptor: int | None = No
 
 
 def seals_of(descriptor: int) -> int:
-    """Raises `OSError` unless the descriptor is of shared memory."""
+    """Return the seals of shared memory. Raises `OSError` for any other descriptor."""
     import fcntl
 
     return fcntl.fcntl(descriptor, _F_GET_SEALS)
 
 
 def refuse(connection: socket.socket, error: EdgeError) -> None:
-    """Say why, and close."""
+    """Send `error` as a refusal, and close the connection."""
     with connection, contextlib.suppress(OSError):
         connection.shutdown(socket.SHUT_RD)
         send(connection, Refusal.of(error))

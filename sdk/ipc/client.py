@@ -31,7 +31,7 @@ _ASK_SECONDS = 5
 # Beyond a worker's limit for loading: the wait for the worker, and its start.
 _START_SECONDS = 90
 _ATTEMPTS = 4
-_SPARE_LINES = 8
+_SPARE_CONNECTIONS = 8
 
 
 class WorkerLostError(InferenceError):
@@ -41,7 +41,7 @@ class WorkerLostError(InferenceError):
 
 
 class SharedRunner(Runner):
-    """Each call under way has a connection to itself, so none waits here for another."""
+    """Runs a model in the agent. Each concurrent call has its own connection."""
 
     def __init__(
         self,
@@ -63,88 +63,89 @@ class SharedRunner(Runner):
             fallback,
         )
         self._title = f"'{subject.model}' {short(subject.version)}"
-        self._spare: list[_Line] = []
+        self._spare: list[_WorkerConnection] = []
         self._connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self._connecting = threading.Lock()
-        self._withdrawn = False
+        self._aborted = False
 
     def warm_up(self) -> None:
         """Have the agent load the model now, or raise why it cannot."""
-        self._persistently(lambda: self._spare.append(self._new_line()))
+        self._with_retries(lambda: self._spare.append(self._new_connection()))
 
     def run(self, feeds: Tensors) -> Tensors:
-        return self._persistently(lambda: self._run_on(self._take_line(), feeds))
+        return self._with_retries(lambda: self._run_on(self._take_connection(), feeds))
 
     def close(self) -> None:
         with contextlib.suppress(IndexError):
             while True:
                 self._spare.pop().connection.close()
 
-    def withdraw(self) -> None:
+    def abort(self) -> None:
         """End the calls under way, and all later ones, with a `BusyError`."""
         with self._connecting:
-            self._withdrawn = True
+            self._aborted = True
             for connection in self._connections:
                 with contextlib.suppress(OSError):
                     connection.shutdown(socket.SHUT_RDWR)
 
-    def _refuse_if_withdrawn(self) -> None:
-        if self._withdrawn:
+    def _refuse_if_aborted(self) -> None:
+        if self._aborted:
             raise BusyError(f"{self._title} was withdrawn before it answered. Try again.")
 
-    def _persistently(self, attempt: Callable[[], T]) -> T:
+    def _with_retries(self, attempt: Callable[[], T]) -> T:
         for _ in range(_ATTEMPTS):
             try:
                 return attempt()
             except ConnectionError:  # The other end had gone before it read the message.
                 self.close()
             except WorkerLostError:
-                self._refuse_if_withdrawn()
+                self._refuse_if_aborted()
                 raise
         raise BusyError(f"The worker of {self._title} keeps ending. See `edge logs`.")
 
-    def _take_line(self) -> _Line:
+    def _take_connection(self) -> _WorkerConnection:
         try:
             return self._spare.pop()
         except IndexError:
-            return self._new_line()
+            return self._new_connection()
 
-    def _new_line(self) -> _Line:
+    def _new_connection(self) -> _WorkerConnection:
         limit = find_backend(self._open.runtime, self._open.provider).load_limit + _START_SECONDS
         with contextlib.ExitStack() as cleanup:
             connection = cleanup.enter_context(connect(self._store))
             with self._connecting:
-                self._refuse_if_withdrawn()
+                self._refuse_if_aborted()
                 self._connections.add(connection)
             try:
                 opened = _greet(connection, self._open, limit)
             except (EOFError, socket.timeout) as cause:
                 raise self._lost(None) from cause
             cleanup.pop_all()
-        return _Line(connection, opened)
+        return _WorkerConnection(connection, opened)
 
-    def _run_on(self, line: _Line, feeds: Tensors) -> Tensors:
-        reusable = False  # After an interrupt, the next caller would get this call's answer.
+    def _run_on(self, link: _WorkerConnection, feeds: Tensors) -> Tensors:
+        # An interrupted connection would give this call's answer to the next caller.
+        reusable = False
         try:
-            line.exchange.send(Call, feeds)
-            reply, descriptor = receive(line.connection, _DECODER)
+            link.exchange.send(Call, feeds)
+            reply, descriptor = receive(link.connection, _DECODER)
             if isinstance(reply, Refusal):
-                line.exchange.start_afresh()
+                link.exchange.start_afresh()
                 reusable = True
                 raise reply.error()
-            views = line.exchange.read(reply.tensors, descriptor)
+            views = link.exchange.read(reply.tensors, descriptor)
             outputs = {name: view.copy() for name, view in views.items()}
             reusable = True
             if reply.unchecked is None:
                 return outputs
             return Unchecked(outputs, reply.unchecked, reply.unguarded)
         except (EOFError, socket.timeout) as cause:
-            raise self._lost(line.worker) from cause
+            raise self._lost(link.worker) from cause
         finally:
-            if reusable and len(self._spare) < _SPARE_LINES:
-                self._spare.append(line)
+            if reusable and len(self._spare) < _SPARE_CONNECTIONS:
+                self._spare.append(link)
             else:
-                line.connection.close()
+                link.connection.close()
 
     def _lost(self, worker: str | None) -> WorkerLostError:
         lost = WorkerLostError(
@@ -155,7 +156,7 @@ class SharedRunner(Runner):
         return lost
 
 
-class _Line:
+class _WorkerConnection:
     def __init__(self, connection: socket.socket, opened: Opened) -> None:
         connection.settimeout(opened.patience)
         self.connection = connection
@@ -164,7 +165,7 @@ class _Line:
 
 
 def read_figures(store: Store) -> dict[str, Figures]:
-    """The running agent's live figures, by model."""
+    """Return the running agent's live metrics, by model."""
     with connect(store) as connection:
         try:
             return dict(_greet(connection, Ask(), _ASK_SECONDS).figures)

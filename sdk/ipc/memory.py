@@ -1,4 +1,4 @@
-"""Tensors in shared memory. It has no name, so it crosses namespaces and cannot be left behind."""
+"""Passes tensors in unnamed shared memory, which crosses namespaces and cannot be left behind."""
 
 from __future__ import annotations
 
@@ -67,7 +67,8 @@ class Exchange:
         self._last = None
         try:
             if descriptor is not None:
-                self._theirs = b""  # If the new cannot be mapped, the old must not pass for it.
+                # If mapping the new memory fails, the old must not be read instead.
+                self._theirs = b""
                 self._theirs = _map_theirs(descriptor)
             views = {where.name: self._view(where) for where in placed}
             if all(where.dtype != _TEXT for where in placed):  # Text is a copy, not a view.
@@ -119,7 +120,8 @@ class Exchange:
             content = self._theirs[where.offset : where.offset + where.size]
             texts = msgspec.json.decode(content, type=Tuple[str, ...])
             return np.array(texts, object).reshape(where.shape)
-        if not (where.dtype.isalnum() and where.dtype[0].isalpha()):  # numpy evaluates a count.
+        # numpy would evaluate a leading count.
+        if not (where.dtype.isalnum() and where.dtype[0].isalpha()):
             raise ValueError(f"{where.name!r} has no known type")
         dtype = np.dtype(where.dtype)
         if dtype.kind not in "biufc" or math.prod(where.shape) * dtype.itemsize != where.size:
@@ -151,4 +153,4 @@ def _map_theirs(descriptor: int) -> mmap.mmap:
 
 
 def _no_memory(cause: OSError) -> BusyError:
-    return BusyError(f"There is no shared memory to be had: {cause}. Try again, or send less.")
+    return BusyError(f"Shared memory cannot be allocated: {cause}. Try again, or send less.")

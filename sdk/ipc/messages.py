@@ -1,8 +1,8 @@
 """What crosses the store's socket. A connection's first message says what it is for.
 
 Open -> Opened, then Call -> Answer    inference; the agent hands the connection to a worker
-Attach, then Tally or Fault            an app's live figures; nothing comes back
-Ask -> Snapshot                        the agent's current figures
+Attach, then Tally or Fault            an app's live metrics; nothing comes back
+Ask -> Snapshot                        the agent's current metrics
 
 A `Refusal` can take the place of any reply. Readers ignore fields that they do not know.
 """
@@ -82,7 +82,7 @@ class Placed(Struct, frozen=True, array_like=True):
 
 
 class Call(IpcMessage, frozen=True):
-    """Like `Answer`, it comes with a descriptor whenever the sender has new memory."""
+    """A call's inputs. Like `Answer`, it carries a descriptor when the sender has new memory."""
 
     tensors: Tuple[Placed, ...]
 
@@ -112,7 +112,7 @@ class Refusal(IpcMessage, frozen=True):
 
 
 class Attach(Greeting, frozen=True):
-    """It may come with the descriptor of the app's crash note, and may be sent again."""
+    """Starts an app's metrics. It may carry the crash note's descriptor, and may be repeated."""
 
 
 class Tally(IpcMessage, frozen=True):

@@ -46,14 +46,14 @@ class Placement(NamedTuple):
 
 
 def _are_detections(rows: Array) -> bool:
-    """Six values could also be three points, but then neither of the last two would be a score."""
+    """Tell a box with score and class from three points, by whether a score can be there."""
     return rows.shape[-1:] == (6,) and any((np.abs(rows[..., i]) <= 1).all() for i in (4, 5))
 
 
 def prepare_image(
     image: Array, preparation: Preparation, dtype: str = "float32", channels: str = "rgb"
 ) -> Array:
-    """A batch of one, from uint8 pixels of shape (H, W) or (H, W, C), in the order `channels`.
+    """Return a batch of one from uint8 pixels of shape (H, W) or (H, W, C), ordered `channels`.
 
     A fourth channel is dropped.
     """
@@ -137,7 +137,7 @@ class _Plan:
         self._offset = (-mean / std).astype(np.float32)
 
     def resize(self, pixels: Array) -> Array:
-        """To planes, (channels, height, width)."""
+        """Resize the pixels, and return them as planes of shape (channels, height, width)."""
         return resample(pixels, *self._filters) if self._filters else pixels.transpose(2, 0, 1)
 
     def normalise(self, planes: Array) -> Array:

@@ -17,12 +17,12 @@ from sdk.interface import Array
 _BLOCK = 8
 # OpenBLAS gives a larger product to its own threads, which would then spin against the model's.
 _MULTIPLICATIONS = 2**18
-# Of the pixels that are held as floats at a time: few enough to stay in the processor's cache.
+# How many values are held as floats at a time: few enough to stay in the processor's cache.
 _STRIP_VALUES = 2**18
-_MOST_KEPT_VALUES = 2**23
+_MOST_BUFFERED_VALUES = 2**23
 
 # Each thread keeps its working arrays: fresh pages for every frame cost more than the arithmetic.
-_kept = threading.local()
+_buffers = threading.local()
 
 
 class Filter(NamedTuple):
@@ -37,7 +37,7 @@ class Filter(NamedTuple):
 
 
 def triangle_filter(length: int, size: int, margin: float) -> Filter:
-    """From `length` pixels, less a `margin` at each end, to `size`."""
+    """Return the filter from `length` pixels, less a `margin` at each end, to `size` pixels."""
     step = (length - 2 * margin) / size
     reach = max(step, 1.0)
     # The last block is filled up with repeats of the last result.
@@ -54,7 +54,7 @@ def triangle_filter(length: int, size: int, margin: float) -> Filter:
 
 
 def resample(pixels: Array, down: Filter, across: Filter) -> Array:
-    """Float32 planes (channels, height, width), not rounded, from (rows, columns, channels).
+    """Resize (rows, columns, channels) to unrounded float32 planes (channels, height, width).
 
     They are valid until this thread's next call.
     """
@@ -78,20 +78,20 @@ def resample(pixels: Array, down: Filter, across: Filter) -> Array:
 def _filter_and_turn(read: Array, weights: Array) -> Array:
     """From (blocks, taps, ...) to (..., blocks, _BLOCK): done twice, it leaves planes of colour."""
     blocks, taps, _ = weights.shape
-    lanes = read.reshape(blocks, taps, -1).transpose(0, 2, 1)
-    result = _working_array("filtered", lanes.shape[1], blocks, _BLOCK)
+    lines = read.reshape(blocks, taps, -1).transpose(0, 2, 1)
+    result = _working_array("filtered", lines.shape[1], blocks, _BLOCK)
     width = max(1, _MULTIPLICATIONS // (taps * _BLOCK))
     for left in range(0, len(result), width):
         part = slice(left, left + width)
-        np.matmul(lanes[:, part], weights, out=result[part].transpose(1, 0, 2))
+        np.matmul(lines[:, part], weights, out=result[part].transpose(1, 0, 2))
     return result
 
 
 def _working_array(name: str, *shape: int) -> Array:
     size = math.prod(shape)
-    array: Array | None = getattr(_kept, name, None)
+    array: Array | None = getattr(_buffers, name, None)
     if array is None or array.size < size:
         array = np.empty(size, np.float32)
-        if size <= _MOST_KEPT_VALUES:
-            setattr(_kept, name, array)
+        if size <= _MOST_BUFFERED_VALUES:
+            setattr(_buffers, name, array)
     return array[:size].reshape(shape)

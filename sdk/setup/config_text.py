@@ -18,7 +18,7 @@ else:
 
 
 def parse_settings(text: str, newest: int) -> dict[str, Any]:
-    """With keys in lower case. A `format` above `newest` is refused."""
+    """Parse TOML, with keys in lower case. A `format` above `newest` is refused."""
     try:
         settings = _lower_keys(tomllib.loads(text))
     except tomllib.TOMLDecodeError as cause:
@@ -35,7 +35,7 @@ def parse_settings(text: str, newest: int) -> dict[str, Any]:
 
 
 def refuse_unknown(settings: dict[str, Any], kind: type[Struct], **tables: type[Struct]) -> None:
-    """`kind` has the settings at the top, and `tables` those of each table."""
+    """Raise for an unknown key. `kind` defines the top level, and `tables` each table."""
     for name, own in (("", kind), *tables.items()):
         table, known = settings.get(name) if name else settings, own.__struct_fields__
         for key in table if isinstance(table, dict) else ():

@@ -27,7 +27,7 @@ class DeviceConfig(Struct, frozen=True, kw_only=True):
     fleet: str
     root_key: str
     device_key: str
-    # In an image, in the place of `device_key`. Each clone then keeps its own in `identity`.
+    # An image has this instead of `device_key`. Each clone keeps its own key in `identity`.
     join_token: Optional[str] = None
     identity: str = SYSTEM_IDENTITY
     device_certificate: Optional[str] = None
@@ -79,7 +79,7 @@ def render_config(config: DeviceConfig) -> str:
 
 
 def read_config(path: Path) -> DeviceConfig:
-    """Paths in the file count from its folder. One that names no store leaves it to EDGE_STORE."""
+    """Read a config. Its paths are relative to its folder, and `store` defaults to EDGE_STORE."""
     named = os.environ.get("EDGE_STORE")
     defaults = {"store": _whole_path("EDGE_STORE", named, Path.cwd())} if named else {}
     return parse_config(read_text_file(path), str(path), path.absolute().parent, defaults)
@@ -124,8 +124,8 @@ def parse_config(
 def _whole_path(setting: str, path: str, folder: Path) -> str:
     if not path.strip() or any(character < " " for character in path):
         raise InputError(
-            f"`{setting}` is {path!r}, which is no path. In TOML, write a path with backslashes "
-            "between single quotes."
+            f"`{setting}` is {path!r}, which is not a path. In TOML, write a path with "
+            "backslashes between single quotes."
         )
     expanded = os.path.expanduser(path)  # noqa: PTH111 - never raises
     if expanded.startswith("~"):

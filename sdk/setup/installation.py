@@ -20,10 +20,10 @@ class Installation(Struct, frozen=True):
     # Where the agent looks for its broker.
     broker: Optional[str]
     doctor: Diagnosis
-    # Gives the app's own environment `sdk`.
+    # The command that installs `sdk` in an app's own environment.
     app_command: str
     notes: Tuple[str, ...]
-    # As whom the agent logs in at its broker.
+    # The user name with which the agent logs in at its broker.
     username: Optional[str] = None
 
 

@@ -26,7 +26,7 @@ _WHEEL = "Wheel-Version: 1.0\nGenerator: edgeship\nRoot-Is-Purelib: true\nTag: p
 
 
 def own_wheel() -> bytes:
-    """The same bytes for the same code."""
+    """Return the wheel. The same code always gives the same bytes."""
     files = {**_code(), **_description()}
     record = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in files.items()]
     files[f"{_INFO}/RECORD"] = "".join([*record, f"{_INFO}/RECORD,,\n"]).encode()
@@ -40,7 +40,7 @@ def own_wheel() -> bytes:
 
 
 def check_package(path: Path) -> Path:
-    """A file that the installer is to install beside the wheel."""
+    """Check a file that the installer is to install beside the wheel, and return its path."""
     if path.suffix not in (".whl", ".deb") or not path.is_file():
         raise InputError(f"--package takes a .whl or .deb file, and {path} is not one.")
     return path

@@ -1,4 +1,4 @@
-"""Tells what is damaged of a deployed model, and what its apps get meanwhile."""
+"""Finds a deployed model's damaged files, and tells what its apps get meanwhile."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ LOST_POINTER = "Its pointer in the store is damaged or missing."
 
 
 def find_damage(store: Store, name: str, check: Callable[[], None] = lambda: None) -> str | None:
-    """It hashes every file that may answer a call. `check` may interrupt that."""
+    """Hash every file that may answer a call, and describe any damage. `check` may interrupt."""
     try:
         pointer = store.pointer(name)
     except BundleError as error:
@@ -25,7 +25,7 @@ def find_damage(store: Store, name: str, check: Callable[[], None] = lambda: Non
         return LOST_POINTER
     active, previous = pointer.active, pointer.previous
     try:
-        damaged, intact = _sort_out(store, active, check)
+        damaged, intact = _split_by_damage(store, active, check)
     except BundleError as error:
         what, intact = str(error), []
     else:
@@ -36,7 +36,7 @@ def find_damage(store: Store, name: str, check: Callable[[], None] = lambda: Non
         is_winner = intact[0] == active.race.selected
         return what if is_winner else f"{what} Apps that start now get {intact[0].variant}."
     with suppress(BundleError):
-        if previous and pointer.previous_fits and _sort_out(store, previous, check)[1]:
+        if previous and pointer.previous_fits and _split_by_damage(store, previous, check)[1]:
             return (
                 f"{what} Apps that start now get the previous version, {short(previous.version)}."
             )
@@ -44,7 +44,7 @@ def find_damage(store: Store, name: str, check: Callable[[], None] = lambda: Non
 
 
 def shown_state(state: str, problem: str | None) -> str:
-    """A damaged version is not shown as active. The first release's agent uses these words too."""
+    """Return the state to show. Agents of every release write " is damaged" in `problem`."""
     return (
         EntryState.DAMAGED
         if state == EntryState.ACTIVE and " is damaged" in (problem or "")
@@ -52,18 +52,18 @@ def shown_state(state: str, problem: str | None) -> str:
     )
 
 
-def _sort_out(
-    store: Store, release: InstalledVersion, check: Callable[[], None]
+def _split_by_damage(
+    store: Store, installed: InstalledVersion, check: Callable[[], None]
 ) -> tuple[list[str], list[Candidate]]:
     """The variants that are damaged, and the candidates that need none of them."""
-    manifest, damaged = store.manifest(release.version), []
-    for name in dict.fromkeys(each.variant for each in release.race.usable):
+    manifest, damaged = store.manifest(installed.version), []
+    for name in dict.fromkeys(each.variant for each in installed.race.usable):
         check()
         if not all(map(store.blobs.is_intact, manifest.variant(name).blobs)):
             damaged.append(name)
     intact = [
         each
-        for each in release.race.usable
+        for each in installed.race.usable
         if each.variant not in damaged and not (each.fallback and each.fallback.variant in damaged)
     ]
     return damaged, intact

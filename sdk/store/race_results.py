@@ -50,7 +50,7 @@ class Candidate(Struct, frozen=True, kw_only=True):
     fallback: Optional[Fallback] = None
 
     @property
-    def form(self) -> Tuple[str, Optional[str], Optional[str]]:
+    def key(self) -> Tuple[str, Optional[str], Optional[str]]:
         return self.variant, self.runtime, self.provider
 
 
@@ -76,18 +76,18 @@ class Race(Struct, frozen=True):
 
     @property
     def fallbacks(self) -> Tuple[Candidate, ...]:
-        """Those of the passing candidates, as candidates, unless they passed as such."""
-        found = {each.form: each for each in self.passing}
+        """The fallbacks of the passing candidates, except those that passed the race themselves."""
+        found = {each.key: each for each in self.passing}
         for each in self.passing:
             if each.fallback is not None:
-                spare = Candidate(
+                fallback = Candidate(
                     variant=each.fallback.variant,
                     runtime=each.fallback.runtime,
                     provider="cpu",
                     threads=each.threads,
                     verdict=RaceVerdict.SLOWER,
                 )
-                found.setdefault(spare.form, spare)
+                found.setdefault(fallback.key, fallback)
         return tuple(each for each in found.values() if each not in self.passing)
 
     @property
@@ -104,6 +104,6 @@ class Race(Struct, frozen=True):
 
 
 def place_of(candidate: Candidate) -> str:
-    """One word for where it runs: the provider, unless the runtime is the telling part."""
+    """Return where a candidate runs: its provider, or its runtime if that is not a usual one."""
     is_usual = candidate.runtime in (*USUAL_RUNTIMES, None)
     return (candidate.provider if is_usual else candidate.runtime) or ""

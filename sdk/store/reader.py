@@ -8,7 +8,7 @@ cache/SHA256/           what a runtime compiled from that file
 partial/VERSION/        downloads under way
 agent/                  the agent's ledger, log and lock
 agent/removals/         the finished removals that have left the ledger
-run/                    the running agent's socket, and figures left for it; for its group only
+run/                    the running agent's socket, and spooled metrics; for its group only
 """
 
 from __future__ import annotations
@@ -75,7 +75,7 @@ class Pointer(Struct, frozen=True, kw_only=True):
     last_healthy: Optional[InstalledVersion] = None
 
     @property
-    def releases(self) -> Tuple[InstalledVersion, ...]:
+    def installed(self) -> Tuple[InstalledVersion, ...]:
         return tuple(filter(None, (self.active, self.previous, self.last_healthy)))
 
 
@@ -117,7 +117,7 @@ class Store:
             raise
 
     def refuse_if_newer(self) -> None:
-        """For a writer, which would take a newer edgeship's pointers for damaged, and mend them."""
+        """Raise if a pointer has a newer format, which a writer would overwrite as damaged."""
         for name in self.names():
             try:
                 self.pointer(name)
@@ -135,21 +135,21 @@ class Store:
         return decode_manifest(data)
 
     def rollback_target(self, pointer: Pointer) -> InstalledVersion | None:
-        """The previous version, unless the interface was changed on purpose since."""
+        """Return the previous version, unless the interface was changed on purpose since."""
         if pointer.previous is None or pointer.previous_fits:
             return pointer.previous
         try:
-            new, old = (self.manifest(each.version).interface for each in pointer.releases[:2])
+            new, old = (self.manifest(each.version).interface for each in pointer.installed[:2])
         except BundleError:
             return None
         return None if breaking_changes(old, new) else pointer.previous
 
     def hold(self, version: str) -> IO[bytes]:
-        """Keep a version from being cleared out until the returned file is closed."""
+        """Keep a version from being deleted until the returned file is closed."""
         file = self.manifest_path(version).open("rb")
         if not try_lock(file, shared=True):
             file.close()
-            raise BundleError(f"Version {short(version)} is being cleared out.")
+            raise BundleError(f"Version {short(version)} is being deleted.")
         return file
 
     def launch(
@@ -180,7 +180,7 @@ class Store:
 
 
 def read_stored(path: Path) -> bytes:
-    """A worn card damages a file as often by failing to read it as by changing it."""
+    """Read a file. A read error counts as damage, which is how a worn card often fails."""
     try:
         return path.read_bytes()
     except (FileNotFoundError, PermissionError):
@@ -197,10 +197,10 @@ def read_pointer(path: Path) -> Pointer:
 
 
 def encode_pointer(pointer: Pointer) -> bytes:
-    def stored(release: InstalledVersion) -> InstalledVersion:
-        if not any(each.fallback for each in release.race.passing):
-            return release
-        return replace(release, race=release.race.without_guards(), guarded_race=release.race)
+    def stored(installed: InstalledVersion) -> InstalledVersion:
+        if not any(each.fallback for each in installed.race.passing):
+            return installed
+        return replace(installed, race=installed.race.without_guards(), guarded_race=installed.race)
 
     return msgspec.json.encode(_with_each(pointer, stored))
 

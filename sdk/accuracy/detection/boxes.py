@@ -1,4 +1,4 @@
-"""From a head's rows to the objects that it found in an image."""
+"""Turns the rows of a detector's head into the objects that it found in an image."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from sdk.interface import Array, Tensors
 _FAINT = 0.05
 # Boxes of a class that overlap by this much, as intersection over union, are of one object.
 SAME_OBJECT = 0.5
-# In one image. A ruined model may fire everywhere.
+# These limits are for one image, because a ruined model may fire everywhere.
 _MOST_BOXES, MOST_OBJECTS = 3000, 300
 
 
@@ -33,7 +33,7 @@ class Detections(NamedTuple):
 
 
 def find_boxes(head: Head, answer: Tensors) -> Iterator[Detections]:
-    """For each image of the answer's batch."""
+    """Yield the detections of each image in the answer's batch."""
     tables = head.boxes.read(answer)
     for image, table in enumerate(tables):
         if head.scores:

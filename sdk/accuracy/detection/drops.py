@@ -38,7 +38,7 @@ def compare_detections(
     actual: Sequence[Tensors],
     usual: Sequence[Tensors] = (),
 ) -> Changes:
-    """The interval is None where the original is confident of no box, or there is one sample.
+    """Measure the drop. It has no interval with one sample, or with no confident box.
 
     Stressed copies show the objects of their `usual` answers, even where the original misses them.
     """
@@ -79,15 +79,15 @@ def _costs(wanted: Detections, got: Detections) -> tuple[Array, Array, Array]:
 
 
 def match_objects(wanted: Detections, got: Detections) -> Iterator[tuple[int, int, float]]:
-    """Places among each side's `objects`, one to one, and how well their boxes fit, from 0 to 1."""
+    """Match objects one to one. Yield their indices in `objects`, and their fit from 0 to 1."""
     ours, theirs = wanted.objects, got.objects
-    kept = np.flatnonzero(wanted.leaders >= 0)
-    leaders = wanted.leaders[kept]
+    grouped = np.flatnonzero(wanted.leaders >= 0)
+    leaders = wanted.leaders[grouped]
     # Small shifts are as often towards the truth as away from it, so their cost is a square too.
-    gaps = (1 - overlaps(wanted.corners[kept], got.corners[theirs])) / (1 - SAME_OBJECT)
-    fits = np.maximum(1 - gaps**2, 0) * (wanted.classes[kept, None] == got.classes[theirs])
+    gaps = (1 - overlaps(wanted.corners[grouped], got.corners[theirs])) / (1 - SAME_OBJECT)
+    fits = np.maximum(1 - gaps**2, 0) * (wanted.classes[grouped, None] == got.classes[theirs])
     # A near tie may let another of an object's boxes survive. That costs what it scored less.
-    fits *= (wanted.scores[kept] / wanted.scores[leaders])[:, None]
+    fits *= (wanted.scores[grouped] / wanted.scores[leaders])[:, None]
     best = np.zeros((len(ours), len(theirs)))
     np.maximum.at(best, np.searchsorted(ours, leaders), fits)
 

@@ -43,7 +43,7 @@ class Table:
     columns_first: bool
 
     def read(self, answer: Tensors) -> Array:
-        """As (images, rows, columns)."""
+        """Return the output with the shape (images, rows, columns)."""
         values = answer[self.output]
         values = values[None] if values.ndim == 2 else values
         return values.swapaxes(1, 2) if self.columns_first else values
@@ -77,7 +77,7 @@ class Head:
 
 
 def find_head(expected: Sequence[Tensors], class_count: int = 0) -> Head:
-    """`class_count` is that of the model's class names, if it has any. Raises `UnknownHead`."""
+    """Find the head, or raise `UnknownHead`. `class_count` is the number of class names, or 0."""
     surveys = _survey(expected)
     boxes = [survey for survey in surveys if survey.starts_with_boxes]
     heads = [
@@ -164,7 +164,7 @@ class _Survey:
 
 
 def _survey(expected: Sequence[Tensors]) -> list[_Survey]:
-    """Of each output that could be a table, in both orders of its axes."""
+    """Survey each output that could be a table, in both orders of its axes."""
     first = expected[0]
     names = [name for name, x in first.items() if x.dtype.kind == "f" and x.ndim in (2, 3)]
     tables = [Table(name, columns_first) for name in names for columns_first in (False, True)]

@@ -1,4 +1,4 @@
-"""A detector's answers as signal to noise should see them.
+"""Rearranges a detector's answers so that signal to noise can be measured on them.
 
 The columns after the scores, which the drop does not measure, become a tensor of their own and so
 keep the usual limit. Of a list of boxes the scores are compared in order of size, since one near
@@ -19,7 +19,7 @@ from sdk.interface import Array, Tensors
 
 
 def head_noise(head: Head, expected: Sequence[Tensors], actual: Sequence[Tensors]) -> list[Noise]:
-    """As `measure_noise`."""
+    """Measure a detector's noise, as `measure_noise` does for other models."""
     if (head.classes and not head.extras) or len(expected) != len(actual):
         return measure_noise(expected, actual)
     return measure_noise(_Side(head, expected, actual, 0), _Side(head, expected, actual, 1))

@@ -116,7 +116,7 @@ class Generated(Sequence[Tensors]):
 
 
 def spatial_axes(rank: int, channel_axis: int | None) -> list[int]:
-    """Those along which neighbours may be alike. The first of several axes is the batch."""
+    """Return the axes along which neighbours may be alike. The first of several is the batch."""
     return [axis for axis in range(rank > 1, rank) if axis != channel_axis]
 
 

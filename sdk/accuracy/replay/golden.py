@@ -1,6 +1,6 @@
 """Reads golden inputs, and judges a candidate where there are only a few whole answers.
 
-The first release's bundles have no more than those. Today's are judged by `replay.py`.
+The first release's bundles have no more than those. Today's are judged by `verdict.py`.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ SLACK_DB = 3.0
 
 
 class GoldenVerdict(NamedTuple):
-    # Of the worst output or group of channels. Always finite.
+    # The signal to noise of the worst output or group of channels. It is always finite.
     snr_db: float
     # None when the candidate passes.
     reason: str | None
@@ -59,7 +59,7 @@ def read_inputs(path: Path) -> Sequence[Tensors]:
 
 
 def input_shapes(inputs: Sequence[Tensors]) -> list[dict[str, tuple[int, ...]]]:
-    """Of each input, without generating any."""
+    """Return the shapes of each golden input, without generating any."""
     if isinstance(inputs, Generated):
         layouts = map(inputs.recipe.layout_of, inputs.recipe.seeds)
         return [{name: slot.shape for name, slot in layout.items()} for layout in layouts]

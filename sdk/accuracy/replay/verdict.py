@@ -1,4 +1,4 @@
-"""The replay's verdict: a candidate's error against the original, beside the host's own.
+"""Decides the replay, by comparing a candidate's error with the error that the host measured.
 
 Two right int8 runtimes differ as much as either does from the original, so their errors are
 compared, and never their answers.
@@ -60,7 +60,7 @@ class OutputPart(Struct, frozen=True, omit_defaults=True):
 class Outline(Struct, frozen=True, kw_only=True):
     format: int = ANSWERS_FORMAT
     parts: Tuple[OutputPart, ...]
-    # Of each output, for each input.
+    # The shape of each output, for each input.
     shapes: Dict[str, Tuple[Tuple[int, ...], ...]]
     # The outputs that have no NaN in any answer, and no infinity.
     finite: Tuple[str, ...]
@@ -127,7 +127,9 @@ class Answers(NamedTuple):
     def judge(self, actual: Iterable[Tensors], variant: Variant) -> GoldenVerdict:
         parts = self.outline.parts
         if not len(parts) == len(variant.replay_snr_db) == len(variant.replay_chance_db):
-            raise BundleError(f"The host left no figures for {variant.name}. Build it again.")
+            raise BundleError(
+                f"{variant.name} has no replay results from the host. Build it again."
+            )
         try:
             errors = self.errors(actual)
         except Mismatch as mismatch:
@@ -157,7 +159,7 @@ class Answers(NamedTuple):
 
 
 def snr_db(errors: Array) -> Array:
-    """Of each part, from `Answers.errors`. Always finite."""
+    """Return each part's signal to noise from `Answers.errors`. It is always finite."""
     with np.errstate(divide="ignore", over="ignore"):
         decibels = -10 * np.log10(errors.mean(axis=1))
     return np.asarray(np.nan_to_num(decibels, nan=-EXACT_DB).clip(-EXACT_DB, EXACT_DB).round(2))

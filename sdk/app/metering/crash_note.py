@@ -27,7 +27,7 @@ def named_after(
 
 
 def culprit(note: str) -> Subject | None:
-    """The version that was running on the thread that crashed.
+    """Return the version that was running on the thread that crashed, if there was one.
 
     A thread with no Python stack may be a camera's as well as a runtime's, so it blames no one.
     """

@@ -1,4 +1,4 @@
-"""Carries an app's figures to the agent from a background thread, so that no call waits for it."""
+"""Sends an app's metrics to the agent from a background thread, so that no call waits for it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sdk.app.metering.meter import Meter
 from sdk.app.metering.replay import works_on
-from sdk.app.metering.spool import leave
+from sdk.app.metering.spool import add_to_spool
 from sdk.base.background import BackgroundThread
 from sdk.base.paths import local_store
 from sdk.base.states import Health
@@ -39,17 +39,17 @@ class _Route:
         self._lock = threading.Lock()
 
     def attach(self, note: int | None) -> bool:
-        """Whether an agent listens."""
+        """Connect to the agent if necessary, and return whether one is listening."""
         with self._lock:
             try:
                 if self._connection is not None and _is_closed(self._connection):
-                    self.hang_up()
+                    self.disconnect()
                 if self._connection is None or note != self._note_sent:
                     self._connection = self._connection or connect(self.store)
                     send(self._connection, Attach(), note)
                     self._note_sent = note
             except (EdgeError, OSError):
-                self.hang_up()
+                self.disconnect()
             return self._connection is not None
 
     def send(self, message: object) -> None:
@@ -57,7 +57,7 @@ class _Route:
             if self._connection is not None:
                 send(self._connection, message)
 
-    def hang_up(self) -> None:
+    def disconnect(self) -> None:
         if self._connection is not None:
             self._connection.close()
             self._connection = None
@@ -88,7 +88,7 @@ class _Exporter(BackgroundThread):
             meter.on_probation = route.pointer_on_probation(meter.subject) is not None
             # Attached now, since the very first call may be the one that crashes.
             if route.attach(self._note) and in_process and meter.on_probation:
-                self._keep_crash_note()
+                self._enable_crash_note()
                 route.attach(self._note)
         self._ensure_started()
 
@@ -96,7 +96,7 @@ class _Exporter(BackgroundThread):
         """A forked child shares neither the parent's connections nor its crash note."""
         super()._reset()
         for route in self._routes.values():
-            route.hang_up()
+            route.disconnect()
         self._routes = {}
         self._rest_until = 0.0
         if self._note is not None:
@@ -104,14 +104,14 @@ class _Exporter(BackgroundThread):
             os.dup2(own, self._note, inheritable=False)
             os.close(own)
 
-    def _keep_crash_note(self) -> None:
+    def _enable_crash_note(self) -> None:
         if self._note is None and not faulthandler.is_enabled():  # The app's own use comes first.
             with contextlib.suppress(OSError):
                 self._note = anonymous_file()
                 faulthandler.enable(self._note)
 
     def _work(self, last: bool) -> None:
-        """The last round counts too: an app that ends on its first error must still be heard."""
+        """Send each meter's counts. The round at exit covers an app that ends on an error."""
         with self._lock:
             routes = list(self._routes.values())
         for route in routes:
@@ -122,18 +122,20 @@ class _Exporter(BackgroundThread):
                     if (tally := meter.take()) is not None:
                         route.send(tally)
                     if tally is not None or meter.suspects:
-                        self._judge(route, meter, hurry=last or meter.closed)
-            elif route.is_local:  # None may come, and `edge status` must show the unchecked calls.
+                        self._replay_suspects(route, meter, hurry=last or meter.closed)
+            # The local agent may not run again soon, and `edge status` must show the unchecked
+            # calls.
+            elif route.is_local:
                 for meter in list(route.meters):
-                    if meter.guarded and meter.has_news and route.pointer_to(meter.subject):
-                        leave(route.store, meter.subject.model, meter.take)
+                    if meter.guarded and meter.has_counts and route.pointer_to(meter.subject):
+                        add_to_spool(route.store, meter.subject.model, meter.take)
             with self._lock:
                 route.meters = [meter for meter in route.meters if meter not in finished]
                 if not route.meters:
-                    self._routes.pop(route.store.root).hang_up()
+                    self._routes.pop(route.store.root).disconnect()
 
-    def _judge(self, route: _Route, meter: Meter, hurry: bool) -> None:
-        """Report the suspects that the previous version answers, where there is one."""
+    def _replay_suspects(self, route: _Route, meter: Meter, hurry: bool) -> None:
+        """Report as faults the failed calls that the previous version can answer."""
         pointer = route.pointer_on_probation(meter.subject)
         meter.on_probation = pointer is not None
         began = time.monotonic()
@@ -143,7 +145,8 @@ class _Exporter(BackgroundThread):
             previous = route.store.rollback_target(pointer)
             suspects, meter.suspects = meter.suspects, []
             for suspect in suspects:
-                if previous is None:  # Then an error may as well be the input's fault.
+                # With no version to compare with, an error may be the input's fault.
+                if previous is None:
                     counts = suspect.kind != "error"
                 else:
                     counts = works_on(route.store, meter.subject.model, previous, suspect)
@@ -154,7 +157,7 @@ class _Exporter(BackgroundThread):
 
 
 def _is_closed(connection: socket.socket) -> bool:
-    """The agent writes here only to refuse."""
+    """Return whether the agent has closed or refused the connection. It writes only to refuse."""
     try:
         connection.recv(1)
     except BlockingIOError:
@@ -168,7 +171,7 @@ _exporter = _Exporter()
 
 
 def start_meter(store: Store, subject: Subject, in_process: bool, guarded: bool) -> Meter | None:
-    """A meter that reports to the store's agent until it is closed. None off Linux."""
+    """Return a meter that reports to the store's agent until it is closed. It needs Linux."""
     if not SUPPORTED:
         return None
     meter = Meter(subject, guarded)

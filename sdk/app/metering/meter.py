@@ -16,7 +16,8 @@ from sdk.ipc.client import WorkerLostError
 from sdk.ipc.messages import LONGEST_REASON, Subject, Tally
 from sdk.metrics import BUCKETS_PER_DOUBLING, LAST_BUCKET, commonest, count_reason
 
-# The first answers are all searched for NaN, and those after a find; otherwise ten a second.
+# This many answers in a row are checked for NaN, at first and after a find. Otherwise ten a second
+# are.
 _CHECKS_IN_A_ROW = 32
 _CHECK_SECONDS = 0.1
 _MOST_SUSPECTS = 4
@@ -64,11 +65,11 @@ class Meter:
             self._check(now, feeds, outputs)
 
     @property
-    def has_news(self) -> bool:
+    def has_counts(self) -> bool:
         return bool(self._seconds or self._latencies or self._counts)
 
     def failed(self, error: EdgeError, feeds: Tensors | None) -> None:
-        """`feeds` is None where the inputs did not pass their check."""
+        """Count a failed call. `feeds` is None if the inputs did not pass their check."""
         if isinstance(error, BusyError):  # It never reached the model.
             return
         with self._lock:
@@ -80,7 +81,7 @@ class Meter:
             self._suspect("error", feeds, None)
 
     def take(self) -> Tally | None:
-        """What has been counted since the last time, if anything."""
+        """Return and reset the counts, or return None if there are none."""
         self._sort()
         with self._lock:
             latencies, self._latencies = self._latencies, Counter()

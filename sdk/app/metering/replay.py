@@ -10,12 +10,12 @@ from sdk.ipc.messages import Subject
 from sdk.store.reader import InstalledVersion, Store
 
 
-def works_on(store: Store, model: str, release: InstalledVersion, suspect: Suspect) -> bool:
-    """Whether `release` answers these inputs. It runs in the agent, in case it crashes."""
-    winner = release.race.selected
+def works_on(store: Store, model: str, installed: InstalledVersion, suspect: Suspect) -> bool:
+    """Return whether `installed` answers the inputs. It runs in the agent, as it may crash."""
+    winner = installed.race.selected
     assert winner and winner.runtime and winner.provider and winner.threads
     try:
-        manifest = store.manifest(release.version)
+        manifest = store.manifest(installed.version)
         feeds = InputChecker(model, manifest.interface.inputs).from_mapping(suspect.feeds)
         launch = store.launch(
             manifest,
@@ -23,9 +23,9 @@ def works_on(store: Store, model: str, release: InstalledVersion, suspect: Suspe
             winner.runtime,
             winner.provider,
             winner.threads,
-            release.example_shapes,
+            installed.example_shapes,
         )
-        subject = Subject(model, release.version)
+        subject = Subject(model, installed.version)
         runner = SharedRunner(store, subject, winner.variant, launch, winner.fallback)
         try:
             return not holds_nan(runner.run(feeds))

@@ -1,4 +1,4 @@
-"""Figures that apps leave in the local device's store, whose agent runs only during commands.
+"""Spools an app's metrics in the local device's store, whose agent runs only during commands.
 
 Each model has one file, which holds one `Tally`. It is not flushed: a power cut may cost counts.
 """
@@ -25,8 +25,8 @@ _COUNTS = ("refused", "errors", "checked", "nans", "unchecked_calls", "unguarded
 _LOCK_SECONDS = 0.2
 
 
-def leave(store: Store, model: str, take: Callable[[], Tally | None]) -> None:
-    """Add what `take` gives. If the file cannot be had, nothing is taken."""
+def add_to_spool(store: Store, model: str, take: Callable[[], Tally | None]) -> None:
+    """Add the result of `take` to the spool. If the file cannot be locked, nothing is taken."""
     with contextlib.suppress(OSError), _locked(store.socket.with_name(f"{model}.tally")) as file:
         if (new := take()) is not None:
             old = _read(file)
@@ -35,7 +35,7 @@ def leave(store: Store, model: str, take: Callable[[], Tally | None]) -> None:
 
 
 def with_spooled(store: Store, model: str, version: str, known: Figures | None) -> Figures | None:
-    """The figures that the agent last gave for a version, and the calls that came since."""
+    """Return `known`, the agent's last metrics for a version, plus the calls spooled since."""
     tally = next(
         (it for it in spooled_tallies(store, take=False) if it.subject.model == model), None
     )

@@ -98,7 +98,7 @@ class Device:
     def served(self, model):
         """The version that apps get, having checked that it and its way back are whole."""
         pointer = self.store.pointer(model)
-        for release in pointer.releases if pointer else ():
+        for release in pointer.installed if pointer else ():
             assert all(map(self.store.blobs.is_intact, self.store.manifest(release.version).blobs))
         return pointer and pointer.active.version
 
@@ -189,7 +189,7 @@ def test_any_order_ends_at_the_highest_entries_and_never_breaks_an_app(
         assert (held.signed, held.state) == (signed, state)
         assert state == "rejected" or device.served(model) == entry.version
     pointers = filter(None, map(device.store.pointer, "mn"))
-    kept = {release.version for pointer in pointers for release in pointer.releases}
+    kept = {release.version for pointer in pointers for release in pointer.installed}
     needed = {blob.sha256 for version in kept for blob in device.store.manifest(version).blobs}
     assert {path.name for path in device.store.blobs.folder.iterdir()} == needed
 

@@ -116,7 +116,7 @@ class Device:
 
     @property
     def versions(self):
-        return [release.version for release in self.store.pointer("scaler").releases]
+        return [release.version for release in self.store.pointer("scaler").installed]
 
     @property
     def report(self):

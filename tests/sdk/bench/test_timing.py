@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from sdk.bench import feeds
-from sdk.bench.conditions import under_watch
+from sdk.bench.conditions import with_conditions
 from sdk.bench.results import BenchSweep, Timing
-from sdk.bench.stopwatch import time_calls, with_figures
+from sdk.bench.stopwatch import time_calls, with_statistics
 from sdk.errors import InputError
 from sdk.hardware.sensors import Sensors
 from sdk.interface import TensorSpec
@@ -17,7 +17,7 @@ from sdk.limits import MAX_BENCH_BATCH, MAX_BENCH_INPUT_BYTES, MAX_BENCH_SECONDS
 
 def test_figures_of_known_durations():
     durations = [number / 1000 for number in range(100, 0, -1)]
-    found = with_figures(Timing(variant="v", batch=4), durations)
+    found = with_statistics(Timing(variant="v", batch=4), durations)
     assert (found.min_ms, found.p50_ms, found.p95_ms, found.p99_ms) == (1, 50, 95, 99)
     assert (found.max_ms, found.mean_ms, found.calls) == (100, 50.5, 100)
     assert found.samples_per_second == pytest.approx(4 / 0.0505, rel=1e-3)
@@ -43,7 +43,7 @@ def test_sensors_are_read_during_the_calls():
             time.sleep(0.005)
         return Timing(variant="v"), 0.0
 
-    found = under_watch(measure, 0.01, read)
+    found = with_conditions(measure, 0.01, read)
     assert (found.temperature_c, found.throttled, found.power_w) == (70, True, 6)
     assert found.power_mode == "15W"
 
@@ -55,7 +55,7 @@ def test_a_board_that_does_not_tell_gives_no_figure():
         assert was_read.wait(90)
         return Timing(variant="v"), 0.0
 
-    found = under_watch(measure, 0.01, lambda: was_read.set() or Sensors())
+    found = with_conditions(measure, 0.01, lambda: was_read.set() or Sensors())
     assert (found.temperature_c, found.throttled, found.power_w) == (None, None, None)
 
 

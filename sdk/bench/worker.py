@@ -28,10 +28,10 @@ _feeds: list[Tensors]
 
 
 def load(launch: RunnerConfig, inputs: Path, sweep: BenchSweep, timing: Timing) -> Timing:
-    """Raises `InputError` if the model cannot take `timing.batch`."""
+    """Load a candidate. Raises `InputError` if the model cannot take `timing.batch`."""
     global _runner, _feeds
     yield_to_apps()
-    with suppress(OSError):  # If a batch exhausts the memory, this process goes, and no app.
+    with suppress(OSError):  # If memory runs out, the kernel kills this process, not an app.
         Path("/proc/self/oom_score_adj").write_text("1000")
     samples = read_inputs(inputs)
     seen = input_shapes(samples)
@@ -56,7 +56,7 @@ def load(launch: RunnerConfig, inputs: Path, sweep: BenchSweep, timing: Timing) 
 
 
 def measure(timing: Timing, seconds: float) -> tuple[Timing, float]:
-    """The figures, and the processor seconds that were spent on them."""
+    """Time the loaded candidate, and return its row and the processor seconds used."""
     peak = _peak_memory()
     timing, cpu_seconds = time_row(timing, [partial(_runner.run, each) for each in _feeds], seconds)
     if (after := _peak_memory()) is not None and peak is not None:
