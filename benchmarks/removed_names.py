@@ -35,7 +35,7 @@ def remove_names(rig: Rig, count: int) -> None:
                 for entry in entries:
                     session.assign(peer, entry)
                     sign_order(rig.fleet, entry, None, {})
-            if not session.wait(lambda: not peer.unspent(), 120):
+            if not session.wait(lambda: not peer.entries_to_save(), 120):
                 raise TimeoutError("The device has not finished its removals.")
 
 

@@ -20,13 +20,13 @@ from sdk.transfer.blob_client import BlobClient, BlobStoreError, WrongRegionErro
 _TRIAL = b"edgeship wrote this to try the store. It may be deleted.\n"
 
 
-def is_afield(device: Device) -> bool:
+def uses_fleet_broker(device: Device) -> bool:
     """It uses the fleet's broker. This computer and a device behind ssh are served by the host."""
     return not (device.is_local or device.tunnel_port)
 
 
 def source_for(settings: BlobSettings | None, device: Device) -> BlobSource | None:
-    if settings is None or not is_afield(device):
+    if settings is None or not uses_fleet_broker(device):
         return None
     key = settings.read_key
     sealed = seal(key.encode(), device.key) if key else None

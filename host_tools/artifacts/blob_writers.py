@@ -1,4 +1,4 @@
-"""The two ways into a blob store: S3 through boto3, and PUT on any HTTP server."""
+"""Uploads to a blob store: to S3 through boto3, or to any HTTP server with PUT."""
 
 import os
 from collections.abc import Iterator
@@ -53,7 +53,7 @@ class _S3Writer:
             # Not every S3 server takes the newer checksums; devices check each piece anyway.
             request_checksum_calculation="when_required",
         )
-        with _explained():
+        with _as_blob_store_error():
             session = boto3.Session(botocore_session=_botocore_session(key))
             credentials = session.get_credentials()
             if credentials is None:
@@ -71,23 +71,26 @@ class _S3Writer:
 
     def size(self, name: str) -> int | None:
         try:
-            with _explained():
+            with _as_blob_store_error():
                 key = self._bucket.prefix + name
                 head = self._client.head_object(Bucket=self._bucket.name, Key=key)
         except BlobStoreError as error:
-            # To a key that may not list the bucket, S3 says 403 of what is absent.
+            # S3 answers 403 for a missing object if the key may not list the bucket.
             if error.status in (403, 404):
                 return None
             raise
         return int(head["ContentLength"])
 
     def upload(self, name: str, path: Path) -> None:
-        with _explained(), path.open("rb") as file:
+        with _as_blob_store_error(), path.open("rb") as file:
             self._client.upload_fileobj(file, self._bucket.name, self._bucket.prefix + name)
 
 
 def _botocore_session(key: str | None) -> Any:
-    """It finds credentials in the environment and in profiles, and asks no metadata service."""
+    """Return a session that finds credentials in the environment and in profiles.
+
+    It asks the metadata service only if AWS_EC2_METADATA_DISABLED is "false".
+    """
     from botocore.session import Session
 
     session = Session()
@@ -102,7 +105,7 @@ def _botocore_session(key: str | None) -> Any:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _as_blob_store_error() -> Iterator[None]:
     from botocore.exceptions import BotoCoreError, ClientError
 
     try:

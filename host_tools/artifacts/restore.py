@@ -1,4 +1,4 @@
-"""Puts a version back on the version store from the blob store."""
+"""Restores a version from the blob store into the version store."""
 
 from pathlib import Path
 
@@ -16,10 +16,10 @@ from sdk.transfer import codec
 from sdk.transfer.partial import verify_file
 
 
-def restock(
+def restore_version(
     version_store: VersionStore, store: BlobSettings, version: str, catalog: Blob, trust: Trust
 ) -> None:
-    """`catalog` is only a device's word. The seal and the hashes prove what is stored."""
+    """Download a version. A device named `catalog`, so the seal and every hash are verified."""
     with version_store.staging() as folder:
         packed = folder / "packed"
         if catalog.size > MAX_CATALOG_BYTES:

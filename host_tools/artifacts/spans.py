@@ -18,7 +18,7 @@ _SMALLEST_BYTES = 32
 def matching_spans(
     new: Path, base: Path, new_graph: Path | None = None, base_graph: Path | None = None
 ) -> list[Span]:
-    """The tensors of `new` that have a counterpart in `base`, in file order.
+    """Return the tensors of `new` that have a counterpart in `base`, in file order.
 
     The files are ONNX, TFLite, or the external weights that the ONNX files `new_graph` and
     `base_graph` describe. Anything else has no spans.
@@ -31,7 +31,7 @@ def matching_spans(
 def _pair(
     new: list[TensorPlace], base: list[TensorPlace]
 ) -> Iterator[tuple[TensorPlace, TensorPlace]]:
-    """Match by name, then what is left by order: exporters number their tensors afresh."""
+    """Match tensors by name, and the rest by order, because exporters renumber their tensors."""
     keys: tuple[Callable[[TensorPlace], Hashable], ...] = (
         lambda tensor: (tensor.name, tensor.kind, tensor.length, tensor.width),
         lambda tensor: (tensor.kind, tensor.length, tensor.width),
@@ -50,7 +50,7 @@ def _pair(
 
 
 def _tensors(file: Path, graph: Path | None) -> list[TensorPlace]:
-    """The tensors in `file` that a span can cover: apart, inside it, and in file order."""
+    """Return the tensors that spans can cover, in file order: inside `file`, with no overlap."""
     with (graph or file).open("rb") as opened:
         try:
             with mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as data:

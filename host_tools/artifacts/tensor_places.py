@@ -1,4 +1,4 @@
-"""Where tensors lie in ONNX and TFLite files.
+"""Finds the byte offsets of tensors in ONNX and TFLite files.
 
 The formats' own libraries give values but no offsets, and would copy every weight. These readers
 step over the weights. A file of another kind raises ValueError, IndexError or struct.error.
@@ -80,7 +80,7 @@ def _onnx_tensor(data: mmap, extent: slice, name: bytes, external: bool) -> Iter
 
 
 def _fields(data: mmap, extent: slice) -> Iterator[tuple[int, int | slice]]:
-    """Each field of a protobuf message: its number, and its integer or where its bytes lie."""
+    """Yield each field of a protobuf message: its number, and its integer or its bytes' slice."""
     at = extent.start
     while at < extent.stop:
         key, at = _varint(data, at)
@@ -136,7 +136,7 @@ class _Table:
         self._layout = self._start - self._read("<i", self._start)
 
     def field(self, index: int) -> int:
-        """Where a field lies; 0 when it is absent."""
+        """Return a field's offset, or 0 if it is absent."""
         entry = 4 + 2 * index
         listed = entry < self._read("<H", self._layout)
         offset = self._read("<H", self._layout + entry) if listed else 0
@@ -147,7 +147,7 @@ class _Table:
         return self._read(code, at) if at else 0
 
     def vector(self, index: int) -> tuple[int, int]:
-        """Where a vector's items start, and their count."""
+        """Return the offset of a vector's items, and their count."""
         if not (at := self.field(index)):
             return 0, 0
         at += self._read("<I", at)

@@ -1,7 +1,7 @@
 """The versions that this host can send, in `EDGE_HOME/versions/VERSION`.
 
-Each folder holds `seal.json`, the manifest and files under their hashes, and in `parcels/` what
-devices pull.
+Each folder holds `seal.json`, the manifest and the model's files under their hashes, and
+`parcels/`, which has the compressed files and deltas that devices download.
 """
 
 import hashlib
@@ -49,7 +49,7 @@ class VersionStore:
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
-        """A folder to gather a version's files in, gone afterwards whatever happens."""
+        """Yield a temporary folder in which to gather a version's files."""
         with tempfile.TemporaryDirectory(prefix=".staging-", dir=self._root) as folder:
             yield Path(folder)
 
@@ -60,7 +60,7 @@ class VersionStore:
         for blob in decode_manifest(manifest_bytes).blobs:
             files.commit(staged / blob.sha256, blob)
         files.write(manifest_bytes)
-        # Last: now the version is whole.
+        # The seal is written last, because it marks the version as complete.
         write_atomically(files.folder / "seal.json", msgspec.json.encode(seal))
         return version
 
@@ -96,14 +96,17 @@ class VersionStore:
         return self._parcels(version).write(wire.encode(catalog))
 
     def files(self, version: str, catalog: Blob) -> dict[Blob, Path]:
-        """A catalog, and all that it names."""
+        """Return the paths of a catalog and of every blob that it names."""
         named = (
             blob for each in self._listed(version, catalog) for blob in (each.data, each.index)
         )
         return {blob: self._parcels(version).path(blob) for blob in (*named, catalog) if blob}
 
     def bounds(self, version: str, base: str | None, catalog: Blob) -> tuple[int, int]:
-        """The bytes for a device on `base`: of one variant at its smallest, and of all whole."""
+        """Return the least and the most bytes that a device on `base` may download.
+
+        The least is for one variant with the best deltas, and the most for all variants in full.
+        """
         manifest = self.manifest(version)
         held = self.manifest(base).blobs if base and self.has(base) else ()
         sizes: dict[str, list[int]] = {}
@@ -123,7 +126,7 @@ class VersionStore:
         return catalog.size + always + variant, catalog.size + sum(map(max, sizes.values()))
 
     def pieces(self, want: Want) -> Iterator[Piece]:
-        """What a device asked for; nothing if another host has that version."""
+        """Yield the pieces that a device asked for, or none if this host lacks the version."""
         path = self._parcels(want.version).folder / want.blob
         with suppress(FileNotFoundError), path.open("rb") as file:
             file.seek(want.first * PIECE_BYTES)
@@ -136,9 +139,9 @@ class VersionStore:
         with suppress(FileNotFoundError):  # Another command is pruning.
             folders = sorted(self._root.iterdir(), key=lambda folder: -folder.stat().st_mtime)
             unused = [folder for folder in folders if folder.name not in in_use]
-            for place, folder in enumerate(unused):
+            for index, folder in enumerate(unused):
                 old = time.time() - folder.stat().st_mtime > _SPARE_SECONDS
-                if old and (place >= _SPARE_VERSIONS or not self.has(folder.name)):
+                if old and (index >= _SPARE_VERSIONS or not self.has(folder.name)):
                     shutil.rmtree(folder, ignore_errors=True)
 
     def _files(self, version: str) -> BlobDirectory:
@@ -151,7 +154,7 @@ class VersionStore:
         return wire.decode(self._parcels(version).read(catalog), Catalog).parcels
 
     def _sharing_weights(self, version: str) -> Iterator[tuple[Variant, list[_Change]]]:
-        """Each fallback that is mostly its variant's tensors, and how it differs from that."""
+        """Yield each fallback that mostly shares its variant's tensors, with its differences."""
         manifest = self.manifest(version)
         for variant in manifest.variants:
             for fallback in manifest.fallbacks_of(variant):

@@ -1,1 +1,1 @@
-"""How a command reaches its devices: brokers, tunnels, and the session held through them."""
+"""Connects a command to its devices, through brokers and ssh tunnels."""

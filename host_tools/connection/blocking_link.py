@@ -21,7 +21,10 @@ class QosError(LinkError):
 
 
 class BlockingLink:
-    """Entering connects. `topics` gives those to subscribe to, from the client's id."""
+    """A context manager that connects on entry.
+
+    `topics` takes the client's id, and returns the topics to subscribe to.
+    """
 
     def __init__(
         self, broker: Broker, fleet: str, topics: Callable[[str], Sequence[str]] = lambda _: ()
@@ -49,11 +52,14 @@ class BlockingLink:
         return self._link.publish(topic, payload, retain=retain)
 
     def messages(self, seconds: float) -> Iterator[Received]:
-        """What comes in that time, across reconnections."""
+        """Yield the messages that arrive within `seconds`, across reconnections."""
         return (event for event in self._events(seconds) if isinstance(event, Received))
 
     def catch_up(self, seconds: float = 20) -> list[Received]:
-        """All that comes before our own marker: the broker has then dealt with what we sent."""
+        """Publish a marker, and return the messages that arrive before it comes back.
+
+        By then the broker has handled everything that was sent earlier.
+        """
         marker, received = secrets.token_bytes(8), list[Received]()
         self.publish(self.echo, marker)
         for event in self._events(seconds):

@@ -1,4 +1,4 @@
-"""Tries what edgeship needs of a stock broker, on topics that no device has."""
+"""Tests the features that edgeship needs of a broker, on topics that no device uses."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -15,7 +15,7 @@ from sdk.protocol.topics import ROSTER_SHARDS, Topics
 from sdk.setup.diagnosis import Finding
 from sdk.version import VERSION
 
-# In the place of a device's name, which never starts with an underscore.
+# This stands for a device in topics. No real device's name starts with an underscore.
 _NOBODY = "_doctor"
 # The most that one connection needs: the roster, the keys, the standing orders and an echo.
 _SUBSCRIPTIONS = ROSTER_SHARDS + 3
@@ -24,18 +24,18 @@ _RULES = "give this login the rules that docs/reference/broker-rules.md lists"
 
 
 def broker_findings(fleet: Fleet, broker: Broker) -> Iterator[Finding]:
-    """Each check has a connection of its own, because a broker refuses by hanging up."""
-    trial = _Trial(fleet, broker)
-    # The others would only fail for the same reason as one of these.
-    for finding in (trial.connection, trial.qos):
+    """Run each check on a connection of its own, because a broker refuses by disconnecting."""
+    checks = _BrokerChecks(fleet, broker)
+    # If either of these fails, the other checks would fail for the same reason.
+    for finding in (checks.connection, checks.qos):
         yield (found := finding())
         if found.level == "problem":
             return
-    yield from (trial.retention(), trial.size(), trial.topics(), trial.subscriptions())
+    yield from (checks.retention(), checks.size(), checks.topics(), checks.subscriptions())
     yield _hub_finding(fleet)
 
 
-class _Trial:
+class _BrokerChecks:
     def __init__(self, fleet: Fleet, broker: Broker) -> None:
         self._fleet, self._broker = fleet, broker
         self._topics = Topics(broker.prefix, fleet.id)
@@ -104,7 +104,7 @@ class _Trial:
                 writer.publish(writer.echo, b"", retain=True)
 
     def _use_topics(self) -> None:
-        """A broker acknowledges a message that it denies, so each must be seen to come back."""
+        """Check that a message on each topic comes back: brokers acknowledge denied ones too."""
         topics, written = self._topics, []
         if self._fleet.can_sign:
             written = [topics.of(_NOBODY, channel) for channel in TO_DEVICE]
@@ -128,7 +128,7 @@ def _finding(subject: str, passed: str, fix: str, attempt: Callable[[], None]) -
 
 def _hub_finding(fleet: Fleet) -> Finding:
     if not fleet.can_sign:
-        return Finding("hub", "note", "not asked: that takes a deploy key")
+        return Finding("hub", "note", "not checked, because that needs a deploy key")
     try:
         with seek_hub(fleet) as hub:
             answer = hub and hub.answer

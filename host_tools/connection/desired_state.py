@@ -12,9 +12,10 @@ from sdk.protocol.messages import Desired
 
 
 class DesiredState:
-    """MQTT has no compare-and-swap, so the merge is published again whenever the broker has less.
+    """Publishes each device's merged entries whenever the broker lacks any of them.
 
-    One that is `read_only` publishes nothing.
+    MQTT has no compare-and-swap, so another host may overwrite them at any time. With `read_only`,
+    nothing is published.
     """
 
     def __init__(self, loop: SessionLoop, *, read_only: bool) -> None:
@@ -23,13 +24,13 @@ class DesiredState:
         self._read_only = read_only
         # The models that standing orders give. A long session renews them.
         self.ordered = ordered_models(loop.fleet)
-        # The devices whose desired state the link was too far behind to take.
+        # The devices whose desired state was not published, because the link's queue was full.
         self._unsent: list[str] = []
-        # The devices whose entries may have changed since the home last got them.
+        # The devices whose entries may have changed since they were last saved.
         self._touched: dict[str, Peer] = {}
 
     def take(self, peer: Peer, payload: bytes, *, must_read: bool) -> None:
-        """Merge the broker's document. With `must_read`, one of a newer format is an error."""
+        """Merge in the broker's document. With `must_read`, a newer format is an error."""
         peer.retained, refusals = None, list[TrustError]()
         try:
             if payload:
@@ -63,7 +64,7 @@ class DesiredState:
             self._unsent.append(peer.device.name)
 
     def send_unsent(self) -> None:
-        """Publish what the link could not take before, until it falls behind again."""
+        """Publish the documents that did not fit into the link's queue, until it is full again."""
         while self._unsent:
             if peer := self._loop.peers.get(name := self._unsent.pop()):
                 self.merge(peer)
@@ -73,11 +74,14 @@ class DesiredState:
     def take_changed(self) -> list[Peer]:
         """Return the devices whose entries have changed since the last call, and need saving."""
         touched, self._touched = self._touched, {}
-        return [peer for peer in touched.values() if peer.unspent() != peer.stored]
+        return [peer for peer in touched.values() if peer.entries_to_save() != peer.stored]
 
 
 def _covers(document: Desired | None, ours: Desired) -> bool:
-    """One that has more is left alone, or two hosts would undo each other's without end."""
+    """Whether `document` has all our entries.
+
+    It may have more, or two hosts would overwrite each other's documents without end.
+    """
     return (
         document is not None
         and document.keys == ours.keys

@@ -13,8 +13,8 @@ _NAMED_DEVICES = 3
 
 
 @contextmanager
-def noting_aftermath(session: Session) -> Iterator[None]:
-    """Add the notes to a `KeyboardInterrupt`, which the command line and a traceback both show."""
+def explaining_interrupt(session: Session) -> Iterator[None]:
+    """Add notes to a `KeyboardInterrupt`. The command line and a traceback both show them."""
     try:
         yield
     except KeyboardInterrupt as interrupt:
@@ -25,17 +25,19 @@ def noting_aftermath(session: Session) -> Iterator[None]:
 
 def _notes(session: Session) -> list[str]:
     devices, advice = defaultdict(list), dict[str, None]()
-    for (name, model), mine in session.assigned.items():
+    for (name, model), assigned in session.assigned.items():
         report = session.peers[name].model(model)
-        state = report.state if report and report.entry == mine.signed else EntryState.PENDING
-        devices[_title(mine.entry), state].append(name)
+        state = report.state if report and report.entry == assigned.signed else EntryState.PENDING
+        devices[_title(assigned.entry), state].append(name)
         if (
             state in (EntryState.PENDING, EntryState.ACTIVE)
-            and mine.entry.version
-            and not mine.entry.undoes
+            and assigned.entry.version
+            and not assigned.entry.undoes
         ):
             advice[f"`edge rollback {model}` takes it back."] = None
-    notes = [_sentence(title, state, _some(names)) for (title, state), names in devices.items()]
+    notes = [
+        _sentence(title, state, _names_or_count(names)) for (title, state), names in devices.items()
+    ]
     if any(state == EntryState.PENDING for _, state in devices):
         notes.append("`edge status` shows how it ends, and the same command finishes it.")
     return [*notes, *advice]
@@ -56,5 +58,5 @@ def _sentence(title: str, state: str, where: str) -> str:
     return f"{title} did not take effect on {where}."
 
 
-def _some(names: list[str]) -> str:
+def _names_or_count(names: list[str]) -> str:
     return ", ".join(names) if len(names) <= _NAMED_DEVICES else f"{len(names):,} devices"

@@ -1,4 +1,4 @@
-"""Which key lists the devices hold: to catch up before a change, and to check one afterwards."""
+"""Reads the devices' key lists before a change of keys, and confirms the change afterwards."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -26,10 +26,13 @@ class Uptake(NamedTuple):
 
 @contextmanager
 def broker_session(fleet: Fleet, *, read_only: bool) -> Iterator[Session]:
-    """Devices behind ssh are left out: only this host deploys to them, and it waits for each."""
+    """Open a session with the devices on the fleet's broker.
+
+    Devices behind ssh are left out: only this host deploys to them, and it waits for each.
+    """
     broker = fleet.settings.broker
-    afield = (each for each in all_devices(fleet) if not (each.is_local or each.tunnel_port))
-    peers = [Peer(each) for each in afield] if broker else []
+    remote = (each for each in all_devices(fleet) if not (each.is_local or each.tunnel_port))
+    peers = [Peer(each) for each in remote] if broker else []
     with (
         open_history(fleet) as history,
         closing(Session(fleet, history, peers, read_only=read_only)) as session,
@@ -41,11 +44,11 @@ def broker_session(fleet: Fleet, *, read_only: bool) -> Iterator[Session]:
 
 
 def catch_up(fleet: Fleet) -> str | None:
-    """Learn the key lists of the broker and the devices. Says so if this home is still behind."""
+    """Learn the broker's and the devices' key lists. Return why this home is behind, if it is."""
     if not refresh(fleet):
         return None
-    # A command meets a failed link again when it publishes. This session only reads, or the broker
-    # would get back the entries of a key that is about to be revoked.
+    # A failed link is reported later, when the command publishes. This session is read-only, so
+    # that it does not republish the entries of a key that is about to be revoked.
     with suppress(LinkError), broker_session(fleet, read_only=True) as session:
         return next(filter(None, (peer.home_behind for peer in session.peers.values())), None)
     return None
@@ -66,8 +69,10 @@ def spread(fleet: Fleet) -> Uptake:
     except LinkError as error:
         return Uptake(f"{error} Repeat this command to see whether they have been told.")
     notes = []
-    if away := [peer for peer in peers if not (peer.present or _lists(peer, fleet.trust))]:
-        notes.append(f"Offline, and told on connecting: {_names(away)}.")
+    if offline := [
+        peer for peer in peers if not (peer.present or _reports_latest_list(peer, fleet.trust))
+    ]:
+        notes.append(f"Offline, and told on connecting: {_names(offline)}.")
     if silent := [peer for peer in peers if peer.present and _is_old(peer)]:
         notes.append(
             f"The agent of {_names(silent)} is too old to confirm it. Upgrade with `edge device "
@@ -82,13 +87,13 @@ def spread(fleet: Fleet) -> Uptake:
 
 
 def _holds(peer: Peer, trust: Trust) -> bool:
-    """An old agent's answer to a hello shows only that it still trusts this home."""
+    """Whether the device has the latest key list. An old agent can only show that it trusts us."""
     if _is_old(peer):
         return peer.online and not peer.is_ahead(trust)
-    return _lists(peer, trust)
+    return _reports_latest_list(peer, trust)
 
 
-def _lists(peer: Peer, trust: Trust) -> bool:
+def _reports_latest_list(peer: Peer, trust: Trust) -> bool:
     return peer.report is not None and trust.chain[-1] in peer.report.keys
 
 

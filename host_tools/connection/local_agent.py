@@ -17,7 +17,7 @@ from sdk.store.reader import Store
 
 
 def running_agent_link() -> Broker | None:
-    """Where and how an agent that is already running on the local store logs in."""
+    """Return the broker login of the agent that runs on the local store, or None if none runs."""
     return read_local_config().broker if is_locked(Store(local_store()).lock) else None
 
 

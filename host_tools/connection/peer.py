@@ -1,4 +1,4 @@
-"""What a host knows of one device during a session. Pure: it is handed verified messages."""
+"""What a host knows of one device during a session. It is given verified messages. No I/O."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -26,44 +26,47 @@ _OLD_KEY_LIST = "It was signed in an EDGE_HOME whose key list was behind. Ask fo
 @dataclass
 class Peer:
     device: Device
-    # Why there is no way to the device, where there is none.
+    # Why the device cannot be reached, or None if it can.
     unreachable: str | None = None
-    # Whether it is connected, by the broker's word; None where the broker does not say.
+    # Whether the broker says that the device is connected, or None if it does not say.
     present: bool | None = None
-    # Its session greets no one, so the broker's word has to do.
+    # True if the session sends no hellos, so that only `present` tells whether it is online.
     ungreeted: bool = False
     report: Report | None = None
     hello: Hello | None = None
     activity: Activity | None = None
     # The last entry known for each model, from any source.
     entries: dict[str, VerifiedEntry] = field(default_factory=dict)
-    # What the home keeps of them, as far as we know.
+    # The entries that are saved in the home, as far as we know.
     stored: tuple[Signed, ...] = ()
     # Why this home's key lists are known to be out of date, if the device shows that they are.
     home_behind: str | None = None
     # What the broker retains, as far as we know.
     retained: Desired | None = None
-    # What it retains as the device's report, verified or not.
+    # The report that the broker retains, verified or not.
     retained_report: bytes | None = None
-    # Some of the broker's document is of a newer format, so a merge would erase what it says.
+    # True if part of the broker's document has a newer format, which a merge would erase.
     too_new: bool = False
     # What we have published, until it comes back from the broker.
     published: Desired | None = None
-    # The versions that this session sends to it. Were all sent, two commands would send twice.
+    # The versions that this session serves to the device. If it served every version, two commands
+    # running at once would both send each piece.
     offered: set[str] = field(default_factory=set)
-    # On the monotonic clock: when it last spoke, was greeted, and answered a hello.
+    # Monotonic times of the device's last message, our last hello, and its last answer to one.
     heard_at: float = 0.0
     greeted_at: float = 0.0
     hello_at: float = 0.0
-    _doubted: Report | None = None
-    # The entries in its report. They are only its word: their keys may be revoked, or unknown.
-    _echoes: dict[str, VerifiedEntry] = field(default_factory=dict)
-    # The key lists by which its report and the broker's document were read.
-    _read_by: tuple[Signed, ...] = ()
+    # A report that looked older than the last one, kept until a hello confirms it.
+    _unconfirmed_report: Report | None = None
+    # The entries that the device reports. They are unverified: their keys may be revoked or
+    # unknown.
+    _reported_entries: dict[str, VerifiedEntry] = field(default_factory=dict)
+    # The key lists that the report and the broker's document were verified with.
+    _verified_with: tuple[Signed, ...] = ()
 
     @property
     def online(self) -> bool:
-        """It has answered in this session, has not left since, and our report is its last."""
+        """Whether the device has answered a hello, is still connected, and sent its last report."""
         if self.ungreeted:
             return bool(self.present)
         if self.hello is None or self.report is None or self.present is False:
@@ -83,7 +86,7 @@ class Peer:
         return self.report.models.get(name) if self.report else None
 
     def forget_broker(self) -> None:
-        """The link is gone, and the broker may have lost anything by the time it is back."""
+        """Forget what the broker retains, since it may lose anything while the link is down."""
         self.retained = self.retained_report = self.published = self.present = None
         self.too_new = False
 
@@ -94,28 +97,28 @@ class Peer:
 
     def take(self, entries: Iterable[VerifiedEntry]) -> None:
         self.entries = merged(self.entries, entries)
-        for model, echo in self._echoes.items():
+        for model, reported in self._reported_entries.items():
             known = self.entries.get(model)
-            if known and self.refuses(known) and echo.recency > known.recency:
-                del self.entries[model]  # It gave way to an entry that we cannot verify.
+            if known and self.refuses(known) and reported.recency > known.recency:
+                del self.entries[model]  # The device replaced it with one that we cannot verify.
 
     def follow(self, trust: Trust) -> None:
-        """Under other key lists, what was refused may count, and what counted may not."""
-        if self._read_by != trust.chain:
+        """Verify the entries again if the key lists have changed."""
+        if self._verified_with != trust.chain:
             self.entries = still_trusted(self.entries, trust)
             self.learn(self.retained.entries if self.retained else (), trust, lambda error: None)
-            self._read_echoes(trust)
+            self._read_reported_entries(trust)
 
     def is_ahead(self, trust: Trust) -> bool:
-        """It holds an entry from a key list that is newer than ours."""
-        return any(each.entry.epoch > trust.number for each in self._echoes.values())
+        """Whether the device holds an entry that was signed under a newer key list than ours."""
+        return any(each.entry.epoch > trust.number for each in self._reported_entries.values())
 
     def refuses(self, known: VerifiedEntry) -> bool:
-        """It holds an entry that it puts higher."""
-        echo = self._echoes.get(known.entry.model)
-        if echo is None or echo.signed == known.signed or echo.rank <= known.rank:
+        """Whether the device holds an entry that it ranks above `known`."""
+        reported = self._reported_entries.get(known.entry.model)
+        if reported is None or reported.signed == known.signed or reported.rank <= known.rank:
             return False
-        return echo.recency > known.recency or not self.has(LATEST_WINS)
+        return reported.recency > known.recency or not self.has(LATEST_WINS)
 
     def obstacle(self, known: VerifiedEntry) -> str | None:
         """Why the device will not take an entry, however long we wait."""
@@ -124,7 +127,10 @@ class Peer:
         return self.needs_upgrade
 
     def latest(self, model: str) -> VerifiedEntry | None:
-        """What a new entry must follow. The name may be one whose removal no host recalls."""
+        """Return the entry that a new one for `model` must outrank.
+
+        The latest removal of any model counts too, since hosts forget a finished removal.
+        """
         removals = [each for each in self.entries.values() if each.entry.version is None]
         last = max(removals, key=lambda each: each.entry.sequence, default=None)
         rivals = filter(None, (self.entries.get(model), last))
@@ -139,14 +145,15 @@ class Peer:
         later = (each.sequence > known.entry.sequence for each in self.report.models.values())
         return not self.has(REMOVALS) and any(later)
 
-    def unspent(self) -> tuple[Signed, ...]:
-        """Its entries, without the removals that it has finished and keeps itself."""
+    def entries_to_save(self) -> tuple[Signed, ...]:
+        """Return the entries, except removals that the device has finished and remembers itself."""
         return tuple(each.signed for each in self.entries.values() if not self.has_removed(each))
 
     def desired(self, trust: Trust, ordered: Collection[str] = ()) -> Desired:
-        """A finished removal is left out, unless it is an exception to what is `ordered`.
+        """Return the document that the broker should retain for the device.
 
-        Of many removals, the rest go out as the first are confirmed.
+        A finished removal is left out, unless it overrides a standing order for a model in
+        `ordered`. If there are too many removals, the rest are listed as the first are confirmed.
         """
         listed, removals = {}, []
         for model, known in self.entries.items():
@@ -162,49 +169,57 @@ class Peer:
     def take_report(self, report: Report, trust: Trust) -> None:
         """Keep a report unless it is older than ours."""
         if self.report is not None and report.counter <= self.report.counter:
-            vouched = self.hello is not None and self.hello.counter == report.counter
-            if report != self.report and not vouched:
-                self._doubted = report
+            confirmed = self.hello is not None and self.hello.counter == report.counter
+            if report != self.report and not confirmed:
+                self._unconfirmed_report = report
                 raise TrustError(f"a report of '{self.device.name}' is older than its last")
         # A hello tells what the device has been doing since the report that it names.
         if self.hello is None or self.hello.counter != report.counter:
             self.activity = None
         self._forget_removed(report)
-        self.report, self._doubted = report, None
-        self._read_echoes(trust)
+        self.report, self._unconfirmed_report = report, None
+        self._read_reported_entries(trust)
 
     def take_hello(self, hello: Hello, trust: Trust) -> None:
-        """A device whose store was wiped counts from zero again, and only its hello can say so."""
+        """Take in a hello. Only a hello can show that a wiped device counts from zero again."""
         self.hello = hello
-        if self.present is False:  # The will of its last connection came late.
+        if self.present is False:  # The will of its previous connection arrived late.
             self.present = True
-        if self._doubted is not None and self._doubted.counter == hello.counter:
-            self.take_report(self._doubted, trust)
+        if (
+            self._unconfirmed_report is not None
+            and self._unconfirmed_report.counter == hello.counter
+        ):
+            self.take_report(self._unconfirmed_report, trust)
         elif self.report is not None and self.report.counter[0] > hello.counter[0]:
-            self.report, self._echoes = None, {}
+            self.report, self._reported_entries = None, {}
         self.activity = hello.activity
 
     def _forget_removed(self, report: Report) -> None:
-        """A name leaves the reports once it is removed. A wiped store would list no removal."""
+        """Drop the entries of models that were removed, and that `report` no longer lists.
+
+        Only a listed removal counts as proof, because a wiped store lists no models either.
+        """
         removed = [
             each.sequence for each in report.models.values() if each.state == EntryState.REMOVED
         ]
-        for model, echo in self._echoes.items():
-            was_held = model not in report.models and self.entries.get(model) == echo
+        for model, reported in self._reported_entries.items():
+            was_held = model not in report.models and self.entries.get(model) == reported
             if was_held and (
-                self.has_removed(echo) or max(removed, default=0) > echo.entry.sequence
+                self.has_removed(reported) or max(removed, default=0) > reported.entry.sequence
             ):
                 del self.entries[model]
 
-    def _read_echoes(self, trust: Trust) -> None:
+    def _read_reported_entries(self, trust: Trust) -> None:
         reports = self.report.models.values() if self.report else ()
-        echoes = [each.entry for each in reports if each.entry]
-        self._echoes = {each.entry.model: each for each in claimed_entries(echoes)}
-        self._read_by, self.home_behind = trust.chain, None
+        signed_entries = [each.entry for each in reports if each.entry]
+        self._reported_entries = {
+            each.entry.model: each for each in claimed_entries(signed_entries)
+        }
+        self._verified_with, self.home_behind = trust.chain, None
         if self.is_ahead(trust):
             self.home_behind = (
                 f"This EDGE_HOME is behind: '{self.device.name}' has a newer key list. Run a "
                 "command in a home that is up to date, or upgrade the device with `edge device "
                 "add`, so that it hands the list over."
             )
-        self.learn(echoes, trust)
+        self.learn(signed_entries, trust)

@@ -1,4 +1,4 @@
-"""Opens a way to each device: a stock broker, or the embedded one, directly or through ssh."""
+"""Connects to each device: through the fleet's broker, or the embedded one with or without ssh."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,7 +10,7 @@ from host_tools.connection.embedded_broker import (
     loopback_login,
     new_password,
 )
-from host_tools.connection.interruption import noting_aftermath
+from host_tools.connection.interruption import explaining_interrupt
 from host_tools.connection.local_agent import LocalAgent, running_agent_link
 from host_tools.connection.peer import Peer
 from host_tools.connection.session import Session
@@ -24,7 +24,7 @@ from sdk.base.paths import local_folder
 from sdk.base.progress import Progress
 from sdk.errors import LinkError
 
-_LOCAL_TURN_SECONDS = 3600
+_LOCAL_LOCK_SECONDS = 3600
 _LOCAL_START_SECONDS = 120
 # Time to type a password.
 _TUNNEL_SECONDS = 180
@@ -40,7 +40,7 @@ def connect(
     greet: bool = True,
     may_watch: bool = False,
 ) -> Iterator[Session]:
-    """A session in which the online devices have said hello. It leaves nothing running.
+    """Open a session in which the online devices have said hello. It leaves nothing running.
 
     `logins` holds ssh connections that are open already, by device. With `may_watch`, a key that
     cannot sign will do: it reads what the broker retains.
@@ -48,7 +48,7 @@ def connect(
     with open_history(fleet) as history, ExitStack() as stack:
         watches = may_watch and not (fleet.is_owner or fleet.can_sign)
         session = Session(fleet, history, [Peer(device) for device in devices], read_only=watches)
-        stack.enter_context(noting_aftermath(session))  # Once `local` has sent its last report.
+        stack.enter_context(explaining_interrupt(session))  # Once `local` has sent its last report.
         stack.callback(session.close)
         local = [peer for peer in session.peers.values() if peer.device.is_local]
         tunnelled = [peer for peer in session.peers.values() if peer.device.tunnel_port]
@@ -81,13 +81,13 @@ def connect(
 
 
 def _reach_local(session: Session, peer: Peer, stack: ExitStack, progress: Progress) -> None:
-    turn = local_folder() / "lock"
-    stack.enter_context(locked(turn, _LOCAL_TURN_SECONDS, "Another `edge` command", progress))
+    lock = local_folder() / "lock"
+    stack.enter_context(locked(lock, _LOCAL_LOCK_SECONDS, "Another `edge` command", progress))
     running = running_agent_link()
     port, password = (running.port, running.password) if running else (0, new_password())
-    guests = {peer.device.name: BrokerClient(peer.device.key, password)}
-    broker = stack.enter_context(embedded_broker(Endpoint(session.fleet.id, guests.get), port))
-    # In reverse: the agent stops, its last report is read, and only then the broker goes.
+    clients = {peer.device.name: BrokerClient(peer.device.key, password)}
+    broker = stack.enter_context(embedded_broker(Endpoint(session.fleet.id, clients.get), port))
+    # These run in reverse: the agent stops, its last report is read, and then the broker stops.
     stack.callback(session.close)
     stack.callback(session.drain)
     agent = stack.enter_context(LocalAgent(loopback_login(broker.port, peer.device.name, password)))

@@ -1,4 +1,4 @@
-"""Keeps each device's entries in the home, where they outlast the broker's memory."""
+"""Saves each device's entries in the home, so that they survive if the broker loses them."""
 
 from contextlib import suppress
 
@@ -24,18 +24,18 @@ def recall(peer: Peer, fleet: Fleet, history: History) -> Peer:
 
 
 def remember(peer: Peer, trust: Trust, history: History) -> None:
-    """What other commands have stored meanwhile is merged, and never overwritten."""
+    """Save the peer's entries, merged with what other commands have saved meanwhile."""
     with history.batch():
         row = history.retained(peer.device)
         _take_stored(peer, row, trust)
-        if (entries := peer.unspent()) != peer.stored:
+        if (entries := peer.entries_to_save()) != peer.stored:
             desired = wire.encode(Desired(entries=entries))
             history.keep_retained(peer.device, desired, row[1] if row else None)
             peer.stored = entries
 
 
 def _take_stored(peer: Peer, row: tuple[bytes, bytes | None] | None, trust: Trust) -> None:
-    """Signatures were checked before they were stored. Only their keys may have lapsed since."""
+    """Load the saved entries whose keys are still trusted. They were verified before saving."""
     stored: tuple[Signed, ...] = ()
     with suppress(TrustError):  # A damaged row is as good as none.
         stored = wire.decode(row[0], Desired).entries if row else ()

@@ -46,15 +46,15 @@ class _Origin(NamedTuple):
 
     peer: Peer
     group: PeerGroup
-    # The broker had kept it, so it says nothing of whether the device is online.
+    # True for a retained message, which does not show that the device is online.
     retained: bool
 
 
 class Session(SessionLoop):
     """Runs on its caller's thread: messages are handled only inside `wait`.
 
-    One that is `keyless` greets no one, and outlasts every fault of a broker. One that is
-    `read_only` is keyless, and does not mend what the broker retains.
+    A `keyless` session sends no hellos, and survives every fault of a broker. A `read_only` session
+    is keyless, and also does not repair what the broker retains.
     """
 
     def __init__(
@@ -82,16 +82,17 @@ class Session(SessionLoop):
             Channel.PRESENCE: self._on_presence,
         }
         self._key_lists = fleet.trust.chain
-        self._own_key = None if self._keyless else fleet.deploy_key()  # Say now if it is missing.
+        # Fail early if it is missing.
+        self._own_key = None if self._keyless else fleet.deploy_key()
         for peer in peers:
-            self._admit(peer)
+            self._add_peer(peer)
 
     def close(self) -> None:
         super().close()
         self._save()
 
     def greet(self, timeout: float = GREETING_SECONDS) -> None:
-        """Give the devices a moment to say that they are online, and more while they still do."""
+        """Wait for the devices to answer their hellos, for as long as answers keep coming."""
 
         def awaited() -> int:
             peers = (self.peers[name] for name in self._group_of)
@@ -101,7 +102,7 @@ class Session(SessionLoop):
             self.wait_while_it_shrinks(awaited, timeout)
 
     def refresh(self, peer: Peer) -> None:
-        """Say hello. Its answer brings `peer.hello` up to the moment. Needs the deploy key."""
+        """Send a hello, whose answer updates `peer.hello`. This needs the deploy key."""
         if (group := self._group_of.get(peer.device.name)) is None:
             return
         request = Request.of(HelloRequest(), secrets.token_hex(8))
@@ -111,18 +112,18 @@ class Session(SessionLoop):
         self._send(peer, Channel.REQUEST, request)
 
     def assign(self, peer: Peer, entry: Entry) -> VerifiedEntry:
-        """Publish an entry above all known ones. It is put back whenever a merge drops it."""
+        """Publish an entry that outranks all known ones, and again whenever the broker drops it."""
         highest, now_ms = peer.latest(entry.model), time.time_ns() // 1_000_000
-        mine = sign_entry(entry, highest, now_ms, self.fleet.trust, self._key, peer.device.name)
-        peer.entries[entry.model] = self.assigned[peer.device.name, entry.model] = mine
+        assigned = sign_entry(entry, highest, now_ms, self.fleet.trust, self._key, peer.device.name)
+        peer.entries[entry.model] = self.assigned[peer.device.name, entry.model] = assigned
         peer.offered.update(filter(None, [entry.version]))
         self.desired.merge(peer)
-        return mine
+        return assigned
 
     def ask(self, peer: Peer, query: Query[T], timeout: float = 30) -> T:
         """Return the device's answer. The query is repeated while none comes."""
         name = peer.device.name
-        if peer.present and not peer.unreachable:  # On a poor link, the greeting was too short.
+        if peer.present and not peer.unreachable:  # On a poor link, the hello may be late.
             self.wait(lambda: peer.hello is not None, timeout)
         if peer.hello is None:
             why = peer.unreachable or "Check its power and its link."
@@ -132,16 +133,16 @@ class Session(SessionLoop):
         def answer() -> Reply | None:
             return next(filter(None, map(self._replies.get, asked)), None)
 
-        deadline, patience = time.monotonic() + timeout, float(GREETING_SECONDS)
+        deadline, retry_seconds = time.monotonic() + timeout, float(GREETING_SECONDS)
         while answer() is None and (left := deadline - time.monotonic()) > 0:
-            if asked:  # It was lost with a link, or the agent has a new session.
+            if asked:  # The request was lost with a link, or the agent has a new session.
                 self.refresh(peer)
             request = Request.of(query, secrets.token_hex(8), peer.hello.session)
             asked.append((name, request.id))
             self._replies[asked[-1]] = None
             self._send(peer, Channel.REQUEST, request)
-            self.wait(lambda: answer() is not None, min(left, patience))
-            patience *= 1.5
+            self.wait(lambda: answer() is not None, min(left, retry_seconds))
+            retry_seconds *= 1.5
         reply = answer()
         for key in asked:
             del self._replies[key]
@@ -152,7 +153,10 @@ class Session(SessionLoop):
         return _body(reply, query.answer_type())
 
     def silence(self, peer: Peer) -> float | None:
-        """Seconds since a device spoke, if it has also let a hello pass. Sends the hellos."""
+        """Return how many seconds a device has been silent, once it has also missed a hello.
+
+        This sends that hello when the device has been quiet for a while.
+        """
         now = time.monotonic()
         group = self._group_of.get(peer.device.name)
         if group and group.caught_up and now - max(peer.heard_at, peer.greeted_at) > _QUIET_SECONDS:
@@ -162,23 +166,23 @@ class Session(SessionLoop):
 
     @property
     def _key(self) -> SigningKey:
-        """Asking the home again fails with the reason, if ours was revoked or replaced."""
+        """The deploy key. If it was revoked or replaced, reloading it raises with the reason."""
         if self._own_key is None or self._own_key.public not in self.fleet.trust.deploy_keys:
             self._own_key = self.fleet.deploy_key()
         return self._own_key
 
-    def _admit(self, peer: Peer) -> None:
+    def _add_peer(self, peer: Peer) -> None:
         self.peers[peer.device.name] = peer
         peer.ungreeted = self._keyless
         recall(peer, self.fleet, self.history)
 
-    def _begin_with(self, peer: Peer) -> None:
+    def _on_caught_up(self, peer: Peer) -> None:
         self.desired.merge(peer)
         self._greet(peer)
 
     def _receive(self, group: PeerGroup, peer: Peer, channel: Channel, received: Received) -> None:
         payload, device = received.payload, peer.device
-        if channel is Channel.DESIRED:  # Hosts write it, and mend it when it cannot be read.
+        if channel is Channel.DESIRED:  # Hosts write it, and repair it if it is unreadable.
             self.desired.take(peer, payload, must_read=not self._keyless)
         elif channel is Channel.REPORT:
             peer.retained_report = payload or None
@@ -190,7 +194,7 @@ class Session(SessionLoop):
 
     def _on_want(self, want: Want, origin: _Origin) -> None:
         if want.version in origin.peer.offered:
-            origin.group.owe(origin.peer.device.name, want)
+            origin.group.queue_pieces(origin.peer.device.name, want)
 
     def _on_activity(self, activity: Activity, origin: _Origin) -> None:
         origin.peer.activity = activity if activity.text else None
@@ -228,7 +232,8 @@ class Session(SessionLoop):
         elif (name, reply.id) in self._replies:
             self._replies[name, reply.id] = reply
         elif self._keyless:
-            with suppress(msgspec.ValidationError):  # It answers another host, perhaps its hello.
+            # The reply is to another host, perhaps to its hello.
+            with suppress(msgspec.ValidationError):
                 self._take_hello(group, peer, msgspec.convert(reply.body, Hello))
 
     def _take_hello(self, group: PeerGroup, peer: Peer, hello: Hello) -> None:
@@ -247,7 +252,7 @@ class Session(SessionLoop):
         if self._key_lists != self.fleet.trust.chain:
             self._key_lists = self.fleet.trust.chain
             if not self._keyless:
-                _ = self._key  # Say now if the new lists have taken it away.
+                _ = self._key  # Fail early if the new lists revoke our key.
             for each in self.peers.values():
                 self.desired.merge(each)
             self._changed(*self.peers.values())

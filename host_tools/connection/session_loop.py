@@ -1,4 +1,4 @@
-"""A session's connections, and the loop that hands on what they bring."""
+"""A session's broker connections, and the loop that dispatches their messages."""
 
 import math
 import time
@@ -24,7 +24,7 @@ _PIECE_POLL_SECONDS = 0.002
 
 
 class SessionLoop(ABC):
-    """Runs on its caller's thread. One that is `patient` outlasts every fault of a broker."""
+    """Runs on its caller's thread. A `patient` loop survives every fault of a broker."""
 
     def __init__(self, fleet: Fleet, *, patient: bool) -> None:
         self.fleet = fleet
@@ -43,18 +43,18 @@ class SessionLoop(ABC):
         """Reach some of the session's peers through `broker`."""
         for first in range(0, len(peers) or 1, group_size(broker)):
             self._mailbox.capacity = MAX_INBOX_BYTES * (len(self._groups) + 1)
-            share = peers[first : first + group_size(broker)]
-            group = PeerGroup(broker, self.fleet.id, share, self._mailbox)
+            members = peers[first : first + group_size(broker)]
+            group = PeerGroup(broker, self.fleet.id, members, self._mailbox)
             self._groups[group.link.settings] = group
             self._group_of.update(dict.fromkeys(group.peers, group))
 
     def add_peers(self, broker: Broker, peers: Sequence[Peer]) -> None:
-        """Follow more devices, in the place of any that have their names."""
+        """Follow more devices, replacing any peers of the same names."""
         if not peers:
             return
         for peer in peers:
             self.drop_peer(peer.device.name)
-            self._admit(peer)
+            self._add_peer(peer)
         groups = [group for settings, group in self._groups.items() if settings.broker == broker]
         emptiest = min(groups, key=lambda group: len(group.peers), default=None)
         if emptiest is not None and len(emptiest.peers) < group_size(broker):
@@ -110,7 +110,7 @@ class SessionLoop(ABC):
                 self._handle_batch(left)
 
     def wait_while_it_shrinks(self, count: Callable[[], int], patience: float) -> None:
-        """A large fleet takes longer to answer. Only `patience` without progress ends the wait."""
+        """Wait until `count` is 0, or has not fallen for `patience` seconds."""
         least, deadline = math.inf, 0.0
 
         def is_over() -> bool:
@@ -134,7 +134,7 @@ class SessionLoop(ABC):
         return peer.unreachable or (group.fault if group else None)
 
     def is_caught_up(self, peer: Peer) -> bool:
-        """All that the broker retains of the device has been read, and the link is still up."""
+        """Whether the device's retained messages have all been read, and the link is still up."""
         group = self._group_of.get(peer.device.name)
         return group is not None and group.caught_up
 
@@ -143,31 +143,31 @@ class SessionLoop(ABC):
         return group is not None and group.send(peer.device.name, channel, payload)
 
     @abstractmethod
-    def _admit(self, peer: Peer) -> None:
-        """Make it one of `peers`."""
+    def _add_peer(self, peer: Peer) -> None:
+        """Add `peer` to `peers`."""
 
     @abstractmethod
-    def _begin_with(self, peer: Peer) -> None:
-        """All that the broker retains of it has come."""
+    def _on_caught_up(self, peer: Peer) -> None:
+        """Called once the device's retained messages have all been read."""
 
     @abstractmethod
     def _receive(self, group: PeerGroup, peer: Peer, channel: Channel, received: Received) -> None:
-        """A `TrustError` refuses the message."""
+        """Handle one message, or raise `TrustError` to refuse it."""
 
     @abstractmethod
     def _end_batch(self) -> None:
-        """The messages that came together have been received."""
+        """Called after each batch of messages."""
 
     def _handle_batch(self, timeout: float) -> None:
         """Wait for a message, and take those that have come with it."""
-        owing = any(group.owes_pieces for group in self._groups.values())
-        event = self._mailbox.get(min(timeout, _PIECE_POLL_SECONDS) if owing else timeout)
+        sending = any(group.has_queued_pieces for group in self._groups.values())
+        event = self._mailbox.get(min(timeout, _PIECE_POLL_SECONDS) if sending else timeout)
         deadline = time.monotonic() + _BATCH_SECONDS
         while event is not None:
             self._handle(event)
             event = self._mailbox.get(0) if time.monotonic() < deadline else None
         for group in self._groups.values():
-            if group.owes_pieces:
+            if group.has_queued_pieces:
                 group.send_pieces(self.version_store)
         self._end_batch()
 
@@ -203,13 +203,13 @@ class SessionLoop(ABC):
                 observer(peer)
 
     def _give_up(self, group: PeerGroup, why: str) -> None:
-        """One broker's failure ends the session only if there is no other."""
+        """Mark the group's devices unreachable, and raise if no other connection is left."""
         error = LinkError(
             f"Cannot use the broker {group.link.settings.broker.url}: {group.fault or why}."
         )
-        group.failures, group.verdict = FIRST_TRIES, str(error)
+        group.failures, group.final_error = FIRST_TRIES, str(error)
         for peer in group.peers.values():
-            peer.unreachable = group.verdict
+            peer.unreachable = group.final_error
         others = (each for each in self._groups.values() if each is not group)
         if not self._patient and all(each.is_given_up for each in others):
             raise error
@@ -217,7 +217,7 @@ class SessionLoop(ABC):
     def _catch_up(self, group: PeerGroup) -> None:
         group.caught_up = True
         for peer in group.peers.values():
-            if peer.unreachable == group.verdict:
+            if peer.unreachable == group.final_error:
                 peer.unreachable = None
-            self._begin_with(peer)
+            self._on_caught_up(peer)
         self._changed(*group.peers.values())

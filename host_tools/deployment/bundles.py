@@ -1,4 +1,4 @@
-"""Signed bundles: built from a model, or taken from a file."""
+"""Builds and signs a version, or imports one from a bundle file."""
 
 import os
 import tempfile
@@ -50,9 +50,9 @@ def build(
     """
     path = Path(output)
     if not is_bundle_path(path):
-        raise InputError(f"{path} is no name for a bundle. End it in {BUNDLE_SUFFIX}.")
+        raise InputError(f"{path} is not a valid name for a bundle. End it in {BUNDLE_SUFFIX}.")
     check_build_options(options, target)
-    written = Path(os.path.realpath(path))  # A link stays one.
+    written = Path(os.path.realpath(path))  # Write through a symlink, so that it stays one.
     check_output(written, BUNDLE, (model, *input_files(options)))
     fleet = Fleet.open()
     with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
@@ -74,7 +74,7 @@ def store_model(
     *,
     allow_unguarded: bool = False,
 ) -> str:
-    """Build a model onto the version store, and give its version."""
+    """Build a model into the version store, and return its version."""
     version_store = VersionStore(fleet)
     with version_store.staging() as folder:
         manifest = _build(model, options, target, folder, progress)
@@ -107,7 +107,7 @@ def store_bundle(fleet: Fleet, path: Path, *, allow_unguarded: bool = False) -> 
 
 
 def _for_agents_without_guard(manifest: Manifest) -> Manifest:
-    """Another version, if it has any guard: the choice is signed with the rest."""
+    """Allow guarded variants to run unguarded. That choice is signed, so the version changes."""
     return replace(manifest, allow_unguarded=any(each.guard for each in manifest.variants))
 
 

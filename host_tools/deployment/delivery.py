@@ -1,11 +1,11 @@
-"""Follows published entries until their devices have settled them."""
+"""Follows published entries until each device has an outcome."""
 
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from host_tools.artifacts.blob_store import is_afield
+from host_tools.artifacts.blob_store import uses_fleet_broker
 from host_tools.connection.peer import Peer
 from host_tools.connection.session import Session
 from sdk.base.progress import Progress
@@ -16,11 +16,11 @@ from sdk.store.race_results import Candidate, Race
 
 # A TensorRT engine may take half an hour to build.
 DEFAULT_TIMEOUT = 3600.0
-# Up to so many devices, each one's doings are shown. More are counted, and less often.
+# Up to this many devices, progress shows each one's activity. Above it, progress shows counts.
 _SHOWN_DEVICES, _COUNT_SECONDS = 3, 2.0
 _BROKER_SECONDS = 300.0
-# The longest that a device pauses before it connects again.
-_AWAY_SECONDS = 60.0
+# The longest that a device waits before it reconnects.
+_RECONNECT_SECONDS = 60.0
 
 _Pair = tuple[Peer, VerifiedEntry]
 
@@ -55,41 +55,46 @@ def follow(
     *,
     insist: bool = False,
 ) -> list[DeviceOutcome]:
-    """Wait for the devices that are at work, and for others only while `needed` hangs on them.
+    """Wait for the devices that are working, and for others only while `needed` depends on them.
 
-    One that is offline gets only the time to reconnect, unless we `insist`.
+    An offline device gets only the time to reconnect, unless `insist` is set.
     """
-    pairs = [(session.peers[name], mine) for name, mine in sent.items()]
+    pairs = [(session.peers[name], assigned) for name, assigned in sent.items()]
     began, count_at = time.monotonic(), 0.0
     ring = deque(pairs)
 
     def pending() -> Iterator[_Pair]:
         return (pair for pair in pairs if _is_pending(*pair))
 
-    def is_busy(peer: Peer, mine: VerifiedEntry) -> bool:
-        if not _is_pending(peer, mine):
+    def is_busy(peer: Peer, assigned: VerifiedEntry) -> bool:
+        if not _is_pending(peer, assigned):
             return False
-        return _is_under_way(peer, mine) or is_working(session, peer, mine)
+        return _is_unpublished(peer, assigned) or is_working(session, peer, assigned)
 
     def settled() -> bool:
         if _any_in(ring, is_busy):
             return False
         done = sum(state_of(*pair)[0] in EntryState.DONE for pair in pairs)
-        awaited = sum(insist or not _is_away(session, *pair, began) for pair in pending())
+        awaited = sum(insist or not _is_gone(session, *pair, began) for pair in pending())
         return done >= needed or done + awaited < needed
 
     def show() -> None:
         nonlocal count_at
         if time.monotonic() < count_at:
             return
-        doing = {peer.device.name: _doing(session, peer, mine) for peer, mine in pending()}
+        doing = {
+            peer.device.name: _progress_text(session, peer, assigned)
+            for peer, assigned in pending()
+        }
         if len(pairs) <= _SHOWN_DEVICES:
             progress("; ".join(f"{name}: {text}" for name, text in doing.items()))
             return
         count_at = time.monotonic() + _COUNT_SECONDS
         states = Counter(
-            state_of(peer, mine)[0] if peer.online or peer.device.name not in doing else "offline"
-            for peer, mine in pairs
+            state_of(peer, assigned)[0]
+            if peer.online or peer.device.name not in doing
+            else "offline"
+            for peer, assigned in pairs
         )
         counts = ", ".join(f"{count} {state}" for state, count in states.most_common())
         progress(f"{counts}; waiting for {needed}" if needed else counts)
@@ -98,14 +103,14 @@ def follow(
     return [outcome_of(session, *pair) for pair in pairs]
 
 
-def leave(
+def wait_until_published(
     session: Session, sent: Mapping[str, VerifiedEntry], timeout: float
 ) -> list[DeviceOutcome]:
-    """Wait only until the broker holds the entries."""
-    pairs = [(session.peers[name], mine) for name, mine in sent.items()]
-    ring, patience = deque(pairs), min(timeout, _BROKER_SECONDS)
-    if not session.wait(lambda: not _any_in(ring, _is_under_way), patience):
-        lost = sum(_is_under_way(*pair) for pair in pairs)
+    """Wait only until the broker holds the entries, as --detach does."""
+    pairs = [(session.peers[name], assigned) for name, assigned in sent.items()]
+    ring, seconds = deque(pairs), min(timeout, _BROKER_SECONDS)
+    if not session.wait(lambda: not _any_in(ring, _is_unpublished), seconds):
+        lost = sum(_is_unpublished(*pair) for pair in pairs)
         raise LinkError(
             f"The broker has not taken the entries of {lost} of {len(pairs)} devices. Run "
             "`edge doctor`, and then this command again."
@@ -114,7 +119,10 @@ def leave(
 
 
 def _any_in(ring: deque[_Pair], holds: Callable[[Peer, VerifiedEntry], bool]) -> bool:
-    """It starts where it last stopped, so asking after each message does not pass all devices."""
+    """Whether any pair satisfies `holds`.
+
+    The search resumes at the last match, so a call after each message does not scan all devices.
+    """
     for _ in range(len(ring)):
         if holds(*ring[0]):
             return True
@@ -122,52 +130,60 @@ def _any_in(ring: deque[_Pair], holds: Callable[[Peer, VerifiedEntry], bool]) ->
     return False
 
 
-def _is_pending(peer: Peer, mine: VerifiedEntry) -> bool:
-    hopeless = peer.unreachable or peer.refuses(mine)
-    return state_of(peer, mine)[0] == EntryState.PENDING and not hopeless
+def _is_pending(peer: Peer, assigned: VerifiedEntry) -> bool:
+    blocked = peer.unreachable or peer.refuses(assigned)
+    return state_of(peer, assigned)[0] == EntryState.PENDING and not blocked
 
 
-def _is_under_way(peer: Peer, mine: VerifiedEntry) -> bool:
-    """The broker does not hold the entry yet, and no higher one has made it needless."""
-    if peer.entries.get(mine.entry.model) != mine or peer.has_removed(mine):
+def _is_unpublished(peer: Peer, assigned: VerifiedEntry) -> bool:
+    """Whether the broker has yet to get the entry, and no later entry has replaced it."""
+    if peer.entries.get(assigned.entry.model) != assigned or peer.has_removed(assigned):
         return False
-    return peer.retained is None or mine.signed not in peer.retained.entries
+    return peer.retained is None or assigned.signed not in peer.retained.entries
 
 
-def is_working(session: Session, peer: Peer, mine: VerifiedEntry) -> bool:
-    """Of a device whose entry is pending: it is neither away nor kept waiting by a fault."""
+def is_working(session: Session, peer: Peer, assigned: VerifiedEntry) -> bool:
+    """Whether a device with a pending entry is online and not blocked by a fault."""
     if not (peer.online or (peer.present and peer.hello)) or session.silence(peer):
         return False
-    return peer.activity is not None or state_of(peer, mine)[1] is None
+    return peer.activity is not None or state_of(peer, assigned)[1] is None
 
 
-def _is_away(session: Session, peer: Peer, mine: VerifiedEntry, since: float) -> bool:
-    """Never one that we were serving, and that has no other source: poor links come back."""
-    if not (is_afield(peer.device) and session.is_caught_up(peer)):
+def _is_gone(session: Session, peer: Peer, assigned: VerifiedEntry, since: float) -> bool:
+    """Whether the device has been offline for too long to wait for.
+
+    A device that was downloading from this command and has no other source is always waited for,
+    because poor links come back.
+    """
+    if not (uses_fleet_broker(peer.device) and session.is_caught_up(peer)):
         return False
-    if peer.heard_at and mine.entry.version in peer.offered and mine.entry.source is None:
+    if peer.heard_at and assigned.entry.version in peer.offered and assigned.entry.source is None:
         return False
-    return time.monotonic() - max(peer.heard_at, since) > _AWAY_SECONDS
+    return time.monotonic() - max(peer.heard_at, since) > _RECONNECT_SECONDS
 
 
-def state_of(peer: Peer, mine: VerifiedEntry) -> tuple[str, str | None]:
-    report = peer.model(mine.entry.model)
-    if report is not None and report.entry == mine.signed:
+def state_of(peer: Peer, assigned: VerifiedEntry) -> tuple[str, str | None]:
+    report = peer.model(assigned.entry.model)
+    if report is not None and report.entry == assigned.signed:
         if report.loaded_by_hand:
             return (
                 EntryState.SUPERSEDED,
                 "A bundle was loaded on the device with `edge-agent load`.",
             )
         return report.state, report.reason
-    known = peer.entries.get(mine.entry.model)
-    if (known, report, mine.entry.version) == (None, None, None):  # The name is forgotten by now.
+    known = peer.entries.get(assigned.entry.model)
+    if (known, report, assigned.entry.version) == (
+        None,
+        None,
+        None,
+    ):  # The removal has been forgotten.
         return EntryState.REMOVED, None
-    if known != mine:
+    if known != assigned:
         return EntryState.SUPERSEDED, "Another host has since deployed under this name."
-    return EntryState.PENDING, peer.obstacle(mine)
+    return EntryState.PENDING, peer.obstacle(assigned)
 
 
-def _doing(session: Session, peer: Peer, mine: VerifiedEntry) -> str:
+def _progress_text(session: Session, peer: Peer, assigned: VerifiedEntry) -> str:
     if fault := session.link_fault(peer):
         return f"cannot be reached: {fault}"
     if silence := session.silence(peer):
@@ -175,22 +191,25 @@ def _doing(session: Session, peer: Peer, mine: VerifiedEntry) -> str:
     if not peer.online:
         return "offline; waiting for it to connect"
     activity = peer.activity
-    if activity and (activity.model, activity.sequence) == (mine.entry.model, mine.entry.sequence):
+    if activity and (activity.model, activity.sequence) == (
+        assigned.entry.model,
+        assigned.entry.sequence,
+    ):
         return activity.text
     if activity:
         return f"first working on '{activity.model}': {activity.text}"
-    return state_of(peer, mine)[1] or "waiting for it to start"
+    return state_of(peer, assigned)[1] or "waiting for it to start"
 
 
-def outcome_of(session: Session, peer: Peer, mine: VerifiedEntry) -> DeviceOutcome:
-    state, reason = state_of(peer, mine)
-    report, race, received, detour = peer.model(mine.entry.model), None, 0, None
-    if report is not None and report.entry == mine.signed:
-        received, detour = report.bytes_received, report.detour
+def outcome_of(session: Session, peer: Peer, assigned: VerifiedEntry) -> DeviceOutcome:
+    state, reason = state_of(peer, assigned)
+    report, race, received, store_unused = peer.model(assigned.entry.model), None, 0, None
+    if report is not None and report.entry == assigned.signed:
+        received, store_unused = report.bytes_received, report.detour
         race = report.active.race if state == EntryState.ACTIVE and report.active else report.race
     if state == EntryState.PENDING:
-        reason = reason or f"Not finished: {_doing(session, peer, mine)}"
-        if peer.activity and peer.activity.sequence == mine.entry.sequence:
+        reason = reason or f"Not finished: {_progress_text(session, peer, assigned)}"
+        if peer.activity and peer.activity.sequence == assigned.entry.sequence:
             received = max(received, peer.activity.bytes_received)
     race = race or Race()
     return DeviceOutcome(
@@ -203,7 +222,7 @@ def outcome_of(session: Session, peer: Peer, mine: VerifiedEntry) -> DeviceOutco
         speedup=_speedup(race),
         under_load=race.under_load,
         accelerator_unused=race.accelerator_unused,
-        blob_store_unused=detour,
+        blob_store_unused=store_unused,
     )
 
 

@@ -1,4 +1,4 @@
-"""`deploy`: build a model, send it to devices, and learn what each made of it."""
+"""`deploy`: builds a model, sends it to devices, and reports each device's outcome."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from msgspec.structs import replace
 
-from host_tools.artifacts.blob_store import is_afield
+from host_tools.artifacts.blob_store import uses_fleet_broker
 from host_tools.base.options import refuse_unknown
 from host_tools.builder.options import BuildOptions, check_build_options, given_options
 from host_tools.builder.summary import Build, summarise
@@ -16,7 +16,7 @@ from host_tools.connection.routes import connect
 from host_tools.connection.session import Session
 from host_tools.deployment import steps
 from host_tools.deployment.delivery import DEFAULT_TIMEOUT, DeviceOutcome
-from host_tools.deployment.old_agents import explained
+from host_tools.deployment.old_agents import explain_old_agent
 from host_tools.deployment.rollout.controller import Rollout
 from host_tools.deployment.rollout.pacing import check_pacing
 from host_tools.deployment.upload import Shipment, hub_for
@@ -127,8 +127,8 @@ def deploy(
         confirm=confirm,
         progress=progress,
     )
-    if not callable(confirm):  # No one is there to ask, so the build need not be waited for.
-        plan.ask_to_go_on()
+    if not callable(confirm):  # No one will be asked, so refuse before the slow build.
+        plan.confirm_devices()
 
     with hub_for(fleet, chosen, strict=detach) as hub:
         if detach:
@@ -145,7 +145,9 @@ def deploy(
                 rollout, outcomes = None, steps.follow(plan, session, sent, deadline)
             else:
                 rollout, outcomes = steps.roll_out(plan, session, uploader, entry, deadline)
-            outcomes = [explained(each, session.peers[each.name], manifest) for each in outcomes]
+            outcomes = [
+                explain_old_agent(each, session.peers[each.name], manifest) for each in outcomes
+            ]
             session.version_store.prune({version, *_versions_in_use(session)})
     manifest = replace(manifest, notes=(*manifest.notes, *uploader.notes))
     return Deployment(
@@ -153,21 +155,21 @@ def deploy(
         devices=tuple(outcomes),
         shipment=shipment,
         uploaded_bytes=uploaded,
-        served_later=uploader.outlasts_us,
+        served_later=uploader.served_later,
         min_active=plan.needed,
         rollout=rollout,
     )
 
 
 def _check_detaching(devices: Sequence[Device], *, served: bool) -> None:
-    if near := next((device for device in devices if not is_afield(device)), None):
+    if direct := next((device for device in devices if not uses_fleet_broker(device)), None):
         raise InputError(
-            f"'{near.name}' can be reached only while this command runs. Leave out --detach."
+            f"'{direct.name}' can be reached only while this command runs. Leave out --detach."
         )
     if not served:
         raise InputError(
             "After --detach, nothing would send devices the model. Start `edge hub` on a server, "
-            "set a store with `edge init --blobs URL`, or leave out --detach."
+            "set a blob store with `edge init --blobs URL`, or leave out --detach."
         )
 
 
@@ -192,7 +194,7 @@ def _common_target(devices: Sequence[Device]) -> str:
     targets = sorted({device.target for device in devices})
     if len(targets) > 1:
         raise InputError(
-            f"The devices are of several kinds: {', '.join(targets)}. Deploy to one kind at a "
+            f"The devices have several targets: {', '.join(targets)}. Deploy to one at a "
             "time, with --target."
         )
     return targets[0]

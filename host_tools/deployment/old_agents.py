@@ -1,7 +1,7 @@
-"""What becomes of a version on an agent that lacks a feature which it uses. Pure.
+"""Decides what happens when a version uses a feature that a device's agent lacks. No I/O.
 
-Such an agent passes over guarded variants by itself: see `sdk/bundle/manifest.py`. What is left
-for the host is to say so, and to refuse where that would cost more than speed.
+An old agent skips guarded variants by itself: see `sdk/bundle/manifest.py`. The host tells the user
+so, and refuses to deploy where more than speed would be lost.
 """
 
 from collections.abc import Iterable
@@ -21,23 +21,23 @@ _NAMED_DEVICES = 5
 
 
 def refuse_old_agents(peers: Iterable[Peer], manifest: Manifest, require: str | None) -> None:
-    """Raise if any of them must not be given this version. One that never reported may."""
+    """Raise if any agent is too old for this version. A device that never reported passes."""
     names: dict[str, list[str]] = {}
     for peer in peers:
         if peer.report and (why := _obstacle(peer.report, manifest, require)):
             names.setdefault(why, []).append(peer.device.name)
     if names:
-        raise InputError(" ".join(_refusal(its, why) for why, its in names.items()))
+        raise InputError(" ".join(_refusal(devices, why) for why, devices in names.items()))
 
 
 def is_trying_runtimes(peer: Peer, manifest: Manifest) -> bool:
-    """Of an old agent that has just started: what it may be given depends on what it finds."""
+    """Whether an old agent is still probing its runtimes, which decide what it may be given."""
     report = peer.report
     return bool(peer.online and report and not report.capabilities and _lacking(report, manifest))
 
 
-def explained(outcome: DeviceOutcome, peer: Peer, manifest: Manifest) -> DeviceOutcome:
-    """With what the device does for want of a guard, and with the variants' own names."""
+def explain_old_agent(outcome: DeviceOutcome, peer: Peer, manifest: Manifest) -> DeviceOutcome:
+    """Add a note on what an agent without a guard does, and show variants by their plain names."""
     variants = tuple(each for each in outcome.candidates if each.variant != REPLAY_FILES)
     outcome = changed(outcome, candidates=variants)
     if peer.report is None or GUARD not in _lacking(peer.report, manifest):
@@ -72,8 +72,8 @@ def _obstacle(report: Report, manifest: Manifest, require: str | None) -> str | 
     lacking = _lacking(report, manifest)
     if HELD_NOISE in lacking:
         return "It cannot check a model that draws random numbers."
-    if WIDE_INTEGERS in lacking and (place := _narrowing_place(report, manifest, require)):
-        return f"It may try {place}, which cuts this model's 64-bit integers to 32."
+    if WIDE_INTEGERS in lacking and (backend_name := _int32_backend(report, manifest, require)):
+        return f"It may try {backend_name}, which cuts this model's 64-bit integers to 32."
     if GUARD not in lacking or manifest.allow_unguarded:
         return None
     loss = _loss_without_guard(report, manifest, require)
@@ -101,7 +101,7 @@ def _loss_without_guard(report: Report, manifest: Manifest, require: str | None)
     return None
 
 
-def _narrowing_place(report: Report, manifest: Manifest, require: str | None) -> str | None:
+def _int32_backend(report: Report, manifest: Manifest, require: str | None) -> str | None:
     raced = (each for each in manifest.variants if manifest.allow_unguarded or not each.guard)
     for backend in _backends([*raced, *manifest.fallbacks]):
         tried = _may_have(report, backend) and require in (None, backend.provider)
@@ -114,7 +114,7 @@ def _narrowing_place(report: Report, manifest: Manifest, require: str | None) ->
 
 
 def _may_have(report: Report, backend: Backend) -> bool:
-    """One that has listed no runtime yet may have any."""
+    """Whether the device has the backend, or may have it because it lists no runtime yet."""
     found = {(each.runtime, each.provider) for each in report.capabilities}
     return not found or (backend.runtime, backend.provider) in found
 

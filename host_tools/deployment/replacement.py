@@ -1,4 +1,4 @@
-"""What a deployment replaces, and whether that is another model whose file has the same name."""
+"""Finds what a deployment replaces, and refuses to replace another model of the same name."""
 
 import os
 from collections import defaultdict
@@ -34,7 +34,7 @@ def note_origin(fleet: Fleet, version: str, model: object, *, named: bool) -> No
 
 
 def note_bundle_origin(fleet: Fleet, version: str, bundle: Path, *, built_as: str) -> None:
-    """A bundle that was built here comes from its model's folder, and any other from its own."""
+    """Record a bundle's origin: its model's folder if it was built here, else its own folder."""
     with open_history(fleet) as history:
         for origin in history.origins(built_as)[::-1] or [ModelOrigin(_folder_of(bundle), False)]:
             history.keep_origin(version, origin)
@@ -43,25 +43,26 @@ def note_bundle_origin(fleet: Fleet, version: str, bundle: Path, *, built_as: st
 def check_replacement(
     session: Session, name: str, version: str, *, named: bool
 ) -> tuple[Replaced, ...]:
-    """What `version` will take the place of, the most widespread first.
+    """Return the versions that `version` will replace, the most widespread first.
 
-    Unless the user has `named` the model, one from another folder with another graph is refused.
+    Unless the user has `named` the model, it may not replace one that came from another folder and
+    has another graph.
     """
     holders = defaultdict(list)
     for device, peer in session.peers.items():
-        if (held := _held(peer, name)) and held != version and is_digest(held):
-            holders[held].append(device)
+        if (current := _current_version(peer, name)) and current != version and is_digest(current):
+            holders[current].append(device)
     store, new = session.version_store, session.history.origins(version)
     named = named or any(origin.named for origin in new[:1])
     found = []
-    for held, devices in sorted(holders.items(), key=lambda item: -len(item[1])):
-        folders = [origin.folder for origin in session.history.origins(held)]
-        replaced = Replaced(name, short(held), tuple(devices), next(iter(folders), None))
+    for current, devices in sorted(holders.items(), key=lambda item: -len(item[1])):
+        folders = [origin.folder for origin in session.history.origins(current)]
+        replaced = Replaced(name, short(current), tuple(devices), next(iter(folders), None))
         is_from_elsewhere = folders and not any(origin.folder in folders for origin in new)
-        is_in_doubt = is_from_elsewhere and not named and store.has(held)
+        is_in_doubt = is_from_elsewhere and not named and store.has(current)
         if (
             is_in_doubt
-            and store.manifest(held).architecture != store.manifest(version).architecture
+            and store.manifest(current).architecture != store.manifest(version).architecture
         ):
             raise InputError(
                 f"'{devices[0]}' has {replaced}. This model has another folder and another graph, "
@@ -72,7 +73,7 @@ def check_replacement(
     return tuple(found)
 
 
-def _held(peer: Peer, name: str) -> str | None:
+def _current_version(peer: Peer, name: str) -> str | None:
     """The version that the device runs, or will run once it has caught up."""
     known, report = peer.entries.get(name), peer.model(name)
     if known and (
@@ -83,6 +84,6 @@ def _held(peer: Peer, name: str) -> str | None:
 
 
 def _folder_of(model: object) -> Path:
-    """A model in memory comes from the working folder."""
+    """Return the folder of the model's file, or the working folder for a model in memory."""
     name = model if isinstance(model, str | os.PathLike) else getattr(model, "name", None)
     return (Path(name).parent if isinstance(name, str | os.PathLike) else Path()).resolve()

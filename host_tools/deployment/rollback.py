@@ -1,4 +1,4 @@
-"""`rollback` and `remove`: new entries that take a deployment back."""
+"""`rollback` and `remove`, which undo a deployment by publishing new entries."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -10,7 +10,7 @@ from host_tools.connection.peer import Peer
 from host_tools.connection.routes import connect
 from host_tools.connection.session import Session
 from host_tools.deployment.delivery import DeviceOutcome, follow, state_of
-from host_tools.deployment.rollback_plan import as_order, last_rollback, ways_back
+from host_tools.deployment.rollback_plan import as_order, last_rollback, rollback_entries
 from host_tools.deployment.rollout.membership import unpassed_canaries
 from host_tools.deployment.rollout.pacing import check_pacing
 from host_tools.deployment.upload import Uploader
@@ -31,7 +31,9 @@ from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry
 
 DEFAULT_TIMEOUT = 300.0
-_NO_WAY_BACK = "It has no earlier version, so it was left as it is. Deploy the one that you want."
+_NO_EARLIER_VERSION = (
+    "It has no earlier version, so it was left as it is. Deploy the one that you want."
+)
 
 
 @dataclass(frozen=True)
@@ -73,10 +75,10 @@ def rollback(
     """
     pacing, fleet, tags = check_pacing(timeout, min_active), Fleet.open(), tags or {}
     with connect(fleet, select_devices(fleet, devices, target, tags), progress) as session:
-        holders = _holders(session, name, named=bool(devices))
+        holders = _peers_with_model(session, name, named=bool(devices))
         canaries = [] if devices else unpassed_canaries(holders, name)
         peers = canaries or holders
-        entries = ways_back(peers, name, named=bool(devices))
+        entries = rollback_entries(peers, name, named=bool(devices))
         stuck = [peer.device.name for peer in peers if peer.device.name not in entries]
         if stuck and (devices or not entries):
             otherwise = ", or name only the other devices" if entries else ""
@@ -84,22 +86,22 @@ def rollback(
                 f"'{name}' has no earlier version on {', '.join(stuck[:5])}. Deploy the one that "
                 f"you want{otherwise}."
             )
-        needed, back = pacing.needed(len(peers)), _back_already(peers, name)
+        needed, back = pacing.needed(len(peers)), _already_rolled_back(peers, name)
         going = [session.peers[device].device for device in entries if device not in back]
         confirm_many(f"Roll '{name}' back on", going, bool(devices) or confirm)
         if allow_interface_change:
             entries = {d: replace(each, allow_interface_change=True) for d, each in entries.items()}
         versions = {device: entry.version for device, entry in entries.items() if entry.version}
         # The devices hold the files, so no upload or hub can delay this.
-        supply = Uploader(session, None, name, versions, progress, deltas=False)
-        sent = {each: back.get(each) or supply.give(each, entries[each]) for each in entries}
+        uploader = Uploader(session, None, name, versions, progress, deltas=False)
+        sent = {each: back.get(each) or uploader.give(each, entries[each]) for each in entries}
         deadline = time.monotonic() + timeout
         if not devices and (not canaries or _undoes_an_order(fleet, sent)):
             taken = [(session.peers[each].device, as_order(sent[each].entry)) for each in versions]
             record_rollback(fleet, name, taken, tags)
         awaited = min(needed, len(sent))
         outcomes = follow(session, sent, awaited, deadline, progress, insist=pacing.insists)
-    outcomes += [DeviceOutcome(each, EntryState.REJECTED, _NO_WAY_BACK) for each in stuck]
+    outcomes += [DeviceOutcome(each, EntryState.REJECTED, _NO_EARLIER_VERSION) for each in stuck]
     shown = {device: short(version) for device, version in versions.items()}
     return Withdrawal(name, tuple(outcomes), shown, needed, len(holders) - len(peers), len(back))
 
@@ -124,7 +126,7 @@ def remove(
     chosen = select_devices(fleet, devices, target, tags, or_none=True)
     ordered = not devices and is_ordered_within(fleet, name, target, tags)
     with connect(fleet, chosen, progress) as session:
-        peers = _holders(session, name, named=bool(devices), or_none=ordered)
+        peers = _peers_with_model(session, name, named=bool(devices), or_none=ordered)
         needed, entry = pacing.needed(len(peers)), Entry(name, 0, None)
         confirm_many(f"Remove '{name}' from", [p.device for p in peers], bool(devices) or confirm)
         sent = {peer.device.name: session.assign(peer, entry) for peer in peers}
@@ -135,8 +137,10 @@ def remove(
     return Withdrawal(name, tuple(outcomes), {}, needed)
 
 
-def _holders(session: Session, name: str, *, named: bool, or_none: bool = False) -> list[Peer]:
-    """The devices that have the model, which those that were `named` all must."""
+def _peers_with_model(
+    session: Session, name: str, *, named: bool, or_none: bool = False
+) -> list[Peer]:
+    """Return the devices that have the model. If the devices were `named`, all must have it."""
     models = {device: _models_of(peer) for device, peer in session.peers.items()}
     lacking = [device for device in models if name not in models[device]]
     if (named and lacking) or (len(lacking) == len(models) and not or_none):
@@ -152,8 +156,8 @@ def _models_of(peer: Peer) -> set[str]:
     return assigned | {model for model, report in reported if report.active}
 
 
-def _back_already(peers: Sequence[Peer], name: str) -> dict[str, VerifiedEntry]:
-    """They get no new entry, which an offline one could not confirm."""
+def _already_rolled_back(peers: Sequence[Peer], name: str) -> dict[str, VerifiedEntry]:
+    """Return the finished rollbacks. They are not reissued: an offline device could not confirm."""
     return {
         peer.device.name: known
         for peer in peers
@@ -162,6 +166,9 @@ def _back_already(peers: Sequence[Peer], name: str) -> dict[str, VerifiedEntry]:
 
 
 def _undoes_an_order(fleet: Fleet, sent: Mapping[str, VerifiedEntry]) -> bool:
-    """A narrow choice of devices may hold only the canaries of a rollout that has passed."""
-    withdrawn = {each.entry.undoes.version for each in sent.values() if each.entry.undoes}
-    return not withdrawn.isdisjoint(standing_versions(fleet))
+    """Whether the rollback undoes the version of a standing order.
+
+    A narrow selection of devices may hold only the canaries of a rollout that has passed.
+    """
+    undone = {each.entry.undoes.version for each in sent.values() if each.entry.undoes}
+    return not undone.isdisjoint(standing_versions(fleet))

@@ -1,7 +1,8 @@
-"""What each device goes back to in a rollback. Pure: it reads entries and reports.
+"""Chooses each device's version in a rollback, from entries and reports. No I/O.
 
-A rollback takes back the last deployment, once. Its entries say so, and a device that has such an
-entry keeps that version. So a repeat finishes the job, and never returns to what was withdrawn.
+A rollback undoes the last deployment, once. Its entries are marked, and a device with a marked
+entry keeps that version. So a repeated rollback finishes the job, and never returns to the version
+that was undone.
 """
 
 from collections import Counter, defaultdict
@@ -17,10 +18,13 @@ from sdk.protocol.messages import Entry, Installed, Undone
 from sdk.store.policy import RacePolicy
 
 
-def ways_back(peers: Sequence[Peer], model: str, *, named: bool) -> dict[str, Entry]:
-    """The entry for each device that has somewhere to go. One that is `named` follows no other."""
+def rollback_entries(peers: Sequence[Peer], model: str, *, named: bool) -> dict[str, Entry]:
+    """Return the rollback entry of each device that has a version to return to.
+
+    Unless the devices were `named`, one that has no such version follows the others of its target.
+    """
     entries = _to_earlier_versions(peers, model)
-    # Others may need the files, from where these devices got theirs if this host lacks them.
+    # If this host lacks a version's files, other devices can get them through the same catalog.
     catalogs = {each.version: each.catalog for each in entries.values() if each.catalog}
     if not named:
         entries |= _for_latecomers(peers, model, entries)
@@ -30,12 +34,12 @@ def ways_back(peers: Sequence[Peer], model: str, *, named: bool) -> dict[str, En
 
 
 def as_order(entry: Entry) -> Entry:
-    """Without what concerns only one device, or one moment."""
+    """Return the entry without the fields that are specific to one device or one moment."""
     return replace(entry, sequence=0, epoch=0, source=None, wave=None, undoes=None)
 
 
 def last_rollback(peer: Peer, model: str) -> VerifiedEntry | None:
-    """The device's entry, if that is a rollback and nothing was loaded by hand since."""
+    """Return the device's entry if it is a rollback, and no bundle was loaded by hand since."""
     known = peer.entries.get(model)
     if known and known.entry.undoes and state_of(peer, known)[0] != EntryState.SUPERSEDED:
         return known
@@ -56,9 +60,9 @@ def _to_earlier_versions(peers: Sequence[Peer], model: str) -> dict[str, Entry]:
 def _for_latecomers(
     peers: Sequence[Peer], model: str, entries: Mapping[str, Entry]
 ) -> dict[str, Entry]:
-    """What most of its kind go back to, for a device that runs no other version.
+    """Give each device that runs no other version the one that most of its target roll back to.
 
-    With none yet, it would otherwise go on to install the withdrawn one.
+    A device with no version yet would otherwise go on to install the one that is being undone.
     """
     counts: dict[str, Counter[Entry]] = defaultdict(Counter)
     for peer in peers:
@@ -80,7 +84,7 @@ def _version_before(peer: Peer, model: str) -> Installed | None:
         return None
     if last is None or last.entry.version == report.active.version:
         return report.previous
-    # It never got to the version that is withdrawn, or has left it by itself.
+    # In these states the device never ran the version being undone, or has left it by itself.
     is_back = state_of(peer, last)[0] in (
         EntryState.PENDING,
         EntryState.REJECTED,

@@ -58,7 +58,7 @@ class Plan:
     confirm: Confirm | bool
     progress: Progress
 
-    def ask_to_go_on(self) -> None:
+    def confirm_devices(self) -> None:
         confirm_many("Deploy to", self.chosen, bool(self.named) or self.confirm)
 
 
@@ -87,14 +87,14 @@ def confirm(
     shipment = dataclasses.replace(uploader.shipment(), replaces=replaces)
     plan.progress("")
     announce(shipment)
-    plan.ask_to_go_on()
+    plan.confirm_devices()
     return uploader, shipment
 
 
 def upload(plan: Plan, uploader: Uploader) -> int:
     """Fill the blob store and the hub, and return the bytes that the blob store was sent."""
-    uploaded = uploader.stock()
-    if plan.pacing.detach and not uploader.outlasts_us:
+    uploaded = uploader.upload()
+    if plan.pacing.detach and not uploader.served_later:
         why = " ".join(uploader.notes) or "The hub has stopped answering."
         raise LinkError(f"{why} So --detach is refused, and nothing was changed.")
     return uploaded
@@ -111,7 +111,7 @@ def follow(
     plan: Plan, session: Session, sent: Mapping[str, VerifiedEntry], deadline: float
 ) -> list[DeviceOutcome]:
     if plan.pacing.detach:
-        return delivery.leave(session, sent, plan.pacing.timeout)
+        return delivery.wait_until_published(session, sent, plan.pacing.timeout)
     return delivery.follow(
         session, sent, plan.needed, deadline, plan.progress, insist=plan.pacing.insists
     )
@@ -129,14 +129,14 @@ def roll_out(
 
 
 def _record_for_latecomers(plan: Plan, uploader: Uploader, entry: Entry) -> None:
-    """A device that later matches the target and tags gets the entry too."""
+    """Record a standing order, so that devices which match the selection later get the entry."""
     if not plan.named and entry.version is not None:
         whole = replace(entry, catalog=uploader.whole_catalog(entry.version))
         record_standing(plan.fleet, whole, plan.target, plan.tags)
 
 
 def _refuse_name_in_other_case(session: Session, name: str) -> None:
-    """Some file systems ignore case, and there the two would share one pointer."""
+    """Refuse a name that differs from another only in case, which some file systems ignore."""
     for peer in session.peers.values():
         for other, known in peer.entries.items():
             if other != name and other.lower() == name.lower() and known.entry.version:

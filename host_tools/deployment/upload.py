@@ -1,4 +1,4 @@
-"""Gets a version's data to where its devices will look: a blob store, a hub, or this command."""
+"""Puts a version's data where its devices will fetch it: a blob store, a hub, or this command."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from host_tools.artifacts import blob_store
-from host_tools.artifacts.restore import restock
+from host_tools.artifacts.restore import restore_version
 from host_tools.connection.hub.client import HubClient, find_hub
 from host_tools.connection.peer import Peer
 from host_tools.connection.session import Session
@@ -23,8 +23,8 @@ from sdk.errors import EdgeError, LinkError
 from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry
 
-# Of the versions that devices run and this host lacks, so many are fetched to make deltas from.
-_RESTOCKED_BASES = 3
+# At most this many versions that devices run and this host lacks are fetched as bases for deltas.
+_MAX_RESTORED_BASES = 3
 
 
 @dataclass(frozen=True)
@@ -45,17 +45,17 @@ class Shipment:
 def hub_for(
     fleet: Fleet, devices: Sequence[Device], *, strict: bool = False
 ) -> Iterator[HubClient | None]:
-    """A broker that is down is left for the session to report, unless `strict`."""
+    """Yield the hub's client, or None. A broker that is down raises only with `strict`."""
     with ExitStack() as stack:
         hub = None
-        if any(map(blob_store.is_afield, devices)):
+        if any(map(blob_store.uses_fleet_broker, devices)):
             with nullcontext() if strict else suppress(LinkError):
                 hub = stack.enter_context(find_hub(fleet))
         yield hub
 
 
 class Uploader:
-    """Making one packs each device's version, and sends nothing yet."""
+    """Serves each device its version. The constructor packs the data, but sends nothing."""
 
     def __init__(
         self,
@@ -72,17 +72,19 @@ class Uploader:
         self._model = model
         self._versions = versions
         self._progress = progress
-        afield = (name for name in versions if blob_store.is_afield(session.peers[name].device))
-        self._afield = dict.fromkeys(afield)
-        self._store = session.fleet.settings.blobs if self._afield else None
+        remote = (
+            name for name in versions if blob_store.uses_fleet_broker(session.peers[name].device)
+        )
+        self._remote = dict.fromkeys(remote)
+        self._store = session.fleet.settings.blobs if self._remote else None
         self._hub = hub
         self._hub_serves = False
         self._given: dict[str, str] = {}
         self._bases = {name: self._running(name) if deltas else None for name in versions}
-        self._restock_bases()
+        self._restore_bases()
         pairs = [(version, self._bases[name]) for name, version in versions.items()]
-        # Whole, for devices that join later.
-        pairs += [(versions[name], None) for name in self._afield]
+        # Also pack each version without deltas, for devices that join later.
+        pairs += [(versions[name], None) for name in self._remote]
         self._catalogs = {
             (version, base): session.version_store.catalog(version, base, progress)
             for version, base in dict.fromkeys(pairs)
@@ -90,8 +92,8 @@ class Uploader:
         }
 
     @property
-    def outlasts_us(self) -> bool:
-        """The data is served after this command has ended."""
+    def served_later(self) -> bool:
+        """Whether the data is still served after this command has ended."""
         return self._store is not None or self._hub_serves
 
     def whole_catalog(self, version: str) -> Blob | None:
@@ -102,7 +104,7 @@ class Uploader:
         lacking = Counter(
             (self._versions[peer.device.name], self._bases[peer.device.name])
             for peer in peers
-            if not self._holds_it(peer)
+            if not self._has_version(peer)
         )
         least = most = 0
         for pair, count in lacking.items():
@@ -112,8 +114,11 @@ class Uploader:
         source = "blobs" if self._store else "hub" if self._hub else "host"
         return Shipment(len(peers), sum(peer.online for peer in peers), least, most, source)
 
-    def stock(self) -> int:
-        """Fill the blob store and the hub, before any entry names the data. Gives the upload."""
+    def upload(self) -> int:
+        """Fill the blob store and the hub, and return the bytes sent to the blob store.
+
+        Call this before any entry names the data.
+        """
         uploaded = 0
         if self._store is not None and self._catalogs:
             files: dict[Blob, Path] = {}
@@ -125,17 +130,17 @@ class Uploader:
         return uploaded
 
     def give(self, name: str, entry: Entry) -> VerifiedEntry:
-        """Publish `entry` to a device, with the way to its data."""
+        """Publish `entry` to a device, with the catalog and the source of its data."""
         peer = self._session.peers[name]
         if entry.version is not None:
             source = blob_store.source_for(self._store, peer.device)
             entry = replace(entry, catalog=self._catalog(name, entry), source=source)
-        mine = self._session.assign(peer, entry)
+        assigned = self._session.assign(peer, entry)
         self._offer(name, entry)
-        return mine
+        return assigned
 
     def renew(self, name: str, known: VerifiedEntry) -> VerifiedEntry:
-        """Serve an earlier command's entry, which is given anew if its way to the data is stale."""
+        """Serve an earlier command's entry, and republish it if its catalog or source is stale."""
         entry = known.entry
         if entry.catalog != self._catalog(name, entry) or entry.source or self._store:
             return self.give(name, entry)
@@ -143,19 +148,19 @@ class Uploader:
         return known
 
     def _catalog(self, name: str, entry: Entry) -> Blob | None:
-        """Ours or, for a version that this host lacks, the one that the entry came with."""
+        """Return this host's catalog, or the entry's own if this host lacks the version."""
         return self._catalogs.get((entry.version or "", self._bases[name]), entry.catalog)
 
     def _offer(self, name: str, entry: Entry) -> None:
         if entry.version is not None:
             self._given[name] = entry.version
-            self._share_with_hub(name)
+            self._choose_server(name)
 
-    def _share_with_hub(self, name: str) -> None:
-        """Were both to answer a device, it would get each piece twice."""
+    def _choose_server(self, name: str) -> None:
+        """Let either the hub or this command serve a device, or it would get each piece twice."""
         offered = self._session.peers[name].offered
-        theirs = self._hub_serves and name in self._afield
-        (offered.discard if theirs else offered.add)(self._given[name])
+        hub_serves_it = self._hub_serves and name in self._remote
+        (offered.discard if hub_serves_it else offered.add)(self._given[name])
 
     def _hand_over(self, hub: HubClient) -> None:
         try:
@@ -169,28 +174,32 @@ class Uploader:
             if hub.alive != self._hub_serves:
                 self._hub_serves = hub.alive
                 for name in self._given:
-                    self._share_with_hub(name)
+                    self._choose_server(name)
 
         follow_the_hub()
         self._session.watchdogs.append(follow_the_hub)
 
-    def _restock_bases(self) -> None:
-        """A CI job starts with an empty version store, and would send whole files every time."""
+    def _restore_bases(self) -> None:
+        """Fetch the versions that devices run from the blob store, to make deltas from.
+
+        A CI job starts with an empty version store, and would otherwise send whole files every
+        time.
+        """
         version_store, peers = self._session.version_store, self._session.peers
         if self._store is None:
             return
         reports = (
             peers[name].model(self._model)
-            for name in self._afield
-            if self._bases[name] and not self._holds_it(peers[name])
+            for name in self._remote
+            if self._bases[name] and not self._has_version(peers[name])
         )
         running = [report.active for report in reports if report and report.active]
         catalogs = {each.version: each.catalog for each in running if each.catalog}
-        for base, _ in Counter(each.version for each in running).most_common(_RESTOCKED_BASES):
+        for base, _ in Counter(each.version for each in running).most_common(_MAX_RESTORED_BASES):
             if base in catalogs and not version_store.has(base):
                 self._progress(f"fetching {short(base)} from the blob store, to send only changes")
                 try:
-                    restock(
+                    restore_version(
                         version_store, self._store, base, catalogs[base], self._session.fleet.trust
                     )
                 except EdgeError as error:
@@ -200,7 +209,7 @@ class Uploader:
         report = self._session.peers[name].model(self._model)
         return report.active.version if report and report.active else None
 
-    def _holds_it(self, peer: Peer) -> bool:
+    def _has_version(self, peer: Peer) -> bool:
         report = peer.model(self._model)
         held = (report.active, report.previous) if report else ()
         return any(each and each.version == self._versions[peer.device.name] for each in held)

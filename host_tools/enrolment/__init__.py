@@ -1,1 +1,1 @@
-"""Makes devices part of the fleet: the broker, enrolment over ssh or by file, the register."""
+"""Sets up a fleet and its keys, and enrols devices over ssh, by file or from a disk image."""

@@ -11,12 +11,12 @@ from host_tools.connection.routes import connect
 from host_tools.connection.session import Session
 from host_tools.connection.ssh.client import Ssh, check_destination
 from host_tools.enrolment.by_file import enrol_by_file
-from host_tools.enrolment.initial_deployment import Due
+from host_tools.enrolment.initial_deployment import DueModels
 from host_tools.enrolment.offers import (
-    certified,
     check_device_target,
     check_tags,
     offer_for,
+    with_certificate,
 )
 from host_tools.enrolment.register import summary
 from host_tools.enrolment.remote import AskPassword, run_installer
@@ -88,10 +88,10 @@ def add_device(
     )
     if output is not None:
         return enrol_by_file(request, Path(output), progress)
-    with_login = Ssh(check_destination(ssh or ""))
+    client = Ssh(check_destination(ssh or ""))
     offer = offer_for(fleet, name, request.login, known, over_ssh=True)
     progress(f"logging in to {ssh}")
-    with with_login.logged_in() as login:
+    with client.logged_in() as login:
         return _over_ssh(request, login, offer, ask_password, progress)
 
 
@@ -110,15 +110,19 @@ def _over_ssh(
         return run_installer(ssh, sent, arguments, request.python, ask_password, progress)
 
     expected = request.known.key if request.known else SigningKey(offer.device_key).public
-    offer = certified(request.fleet, offer, expected)
+    offer = with_certificate(request.fleet, offer, expected)
     done = install(offer)
     if offer.device_certificate and done.key != expected:  # Only now is its key known.
-        install(certified(request.fleet, offer, done.key))
+        install(with_certificate(request.fleet, offer, done.key))
 
-    # The device's own config has the last word on where its agent listens.
-    link, stock = Broker(done.broker) if done.broker else None, request.fleet.settings.broker
+    # The device's own config decides which broker its agent connects to.
+    link, fleet_broker = Broker(done.broker) if done.broker else None, request.fleet.settings.broker
     port = None
-    if link and link.is_loopback and (link.port == TUNNEL_PORT or not stock or stock.is_loopback):
+    if (
+        link
+        and link.is_loopback
+        and (link.port == TUNNEL_PORT or not fleet_broker or fleet_broker.is_loopback)
+    ):
         port = link.port
     access = SshAccess(ssh.destination, port)
     if port is not None and done.username == request.name:
@@ -130,14 +134,19 @@ def _over_ssh(
         notes.append(f"'{device.name}' has a new key. The one that it had is no longer accepted.")
         revoke_certificate(request.fleet, "device", request.known.key)
     notes += request.share(device)
-    if port is not None and stock is not None:
-        notes.append(f"This device is reached through ssh, and not through {stock.url}.")
-    if stock is not None and done.broker != stock.url and request.lacks_login(offer):
-        notes.append(f"It has yet to move to {stock.url}. {GIVE_A_LOGIN}")
-    if stock and done.username and done.username == stock.username and not request.login.is_made:
+    if port is not None and fleet_broker is not None:
+        notes.append(f"This device is reached through ssh, and not through {fleet_broker.url}.")
+    if fleet_broker is not None and done.broker != fleet_broker.url and request.lacks_login(offer):
+        notes.append(f"It has yet to move to {fleet_broker.url}. {GIVE_A_LOGIN}")
+    if (
+        fleet_broker
+        and done.username
+        and done.username == fleet_broker.username
+        and not request.login.is_made
+    ):
         notes.append(f"It holds your own login at the broker. {GIVE_A_LOGIN}")
     doctor, unreachable = done.doctor, None
-    due = Due(request.fleet, device, request.known)
+    due = DueModels(request.fleet, device, request.known)
     given = due.missed()
     try:
         with connect(request.fleet, [device], progress, {device.name: ssh}) as session:
@@ -145,7 +154,7 @@ def _over_ssh(
             session.greet(_HELLO_SECONDS)
             if peer.online or (port is None and not peer.unreachable):
                 given = due.give(session, progress, stay=peer.online)
-            doctor = _ask_the_service(session, peer) or doctor
+            doctor = _diagnose_agent(session, peer) or doctor
     except LinkError as error:
         unreachable = str(error)
     return Enrolment(
@@ -165,11 +174,11 @@ def _tunnel_password(offer: DeviceConfig, known: Device | None) -> str | None:
     return known.ssh.password if known and known.ssh else None
 
 
-def _ask_the_service(session: Session, peer: Peer) -> Diagnosis | None:
-    """Proves the link, and shows what the agent can reach from inside its sandbox."""
+def _diagnose_agent(session: Session, peer: Peer) -> Diagnosis | None:
+    """Run `doctor` in the agent. That tests the link, and what the agent's sandbox can reach."""
     if not peer.online:
-        look = f"The agent does not answer. On the device, see: journalctl -u {SERVICE}"
-        raise LinkError(peer.unreachable or look)
+        hint = f"The agent does not answer. On the device, see: journalctl -u {SERVICE}"
+        raise LinkError(peer.unreachable or hint)
     if not session.wait(lambda: bool(peer.report and peer.report.capabilities), _PROBE_SECONDS):
         return None
     return session.ask(peer, DoctorRequest())
@@ -178,7 +187,7 @@ def _ask_the_service(session: Session, peer: Peer) -> Diagnosis | None:
 def _check_name(fleet: Fleet, name: str) -> Device | None:
     if check_name(name, "device").lower() == LOCAL_DEVICE:
         raise InputError("The name 'local' stands for this computer. Choose another.")
-    # On macOS and Windows the two would share a file.
+    # On macOS and Windows, names that differ only in case would share a file.
     for other in all_devices(fleet):
         if other.name != name and other.name.lower() == name.lower():
             raise InputError(f"'{other.name}' is enrolled already. Use that name, or another.")

@@ -1,10 +1,10 @@
-"""What a key that is about to be revoked has signed, and taking that over."""
+"""Lists the deployments of a key that is about to be revoked, and re-signs them for --adopt."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from host_tools.connection.key_uptake import broker_session
-from host_tools.deployment.delivery import leave, state_of
+from host_tools.deployment.delivery import state_of, wait_until_published
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.order_store import read_orders
 from host_tools.fleet.standing_orders import sign_order
@@ -32,7 +32,7 @@ def settle_deployments(fleet: Fleet, keys: Collection[str], *, adopt: bool) -> K
     standing = {each.given.entry.model for each in orders if each.given.signed.key in keys}
     deployments = KeyDeployments({}, {}, sorted(standing), adopt)
     if adopt:
-        for order in reversed(orders):  # The others too, so that their order stays.
+        for order in reversed(orders):  # Re-sign other keys' orders too, to keep their sequence.
             if order.given.entry.model in standing:
                 sign_order(fleet, order.given.entry, order.target, order.tags)
         sync(fleet)
@@ -48,5 +48,5 @@ def settle_deployments(fleet: Fleet, keys: Collection[str], *, adopt: bool) -> K
         for model, names in deployments.pending.items() if adopt else ():
             waiting = (session.peers[name] for name in names)
             sent = {p.device.name: session.assign(p, p.entries[model].entry) for p in waiting}
-            leave(session, sent, _PUBLISH_SECONDS)
+            wait_until_published(session, sent, _PUBLISH_SECONDS)
     return deployments

@@ -1,4 +1,4 @@
-"""`device approve`: lets clones into the fleet, and gives them what their tags were given."""
+"""`device approve`: admits clones to the fleet, and applies the standing orders to them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,12 +6,12 @@ from functools import partial
 
 from host_tools.connection.blocking_link import BlockingLink
 from host_tools.connection.routes import connect
-from host_tools.enrolment.discovery import Applicant, Discovered, call_the_roll
+from host_tools.enrolment.discovery import Applicant, Discovered, discover_clones
 from host_tools.enrolment.initial_deployment import (
     DEFAULT_TIMEOUT,
     GivenModel,
     InitialDeployment,
-    welcome,
+    deploy_due_models,
 )
 from host_tools.fleet.devices import Device, all_devices, register_all
 from host_tools.fleet.home import Fleet
@@ -65,12 +65,12 @@ def approve_devices(
     if names or everyone:
         fleet.require_owner("Approving a device")
     refresh(fleet)
-    fleet.deploy_key()  # One that only watches may not call the roll.
-    progress("calling the devices that wait")
-    answers = call_the_roll(fleet, names, wait)
+    fleet.deploy_key()  # Raises for a watch key, which may not look for clones.
+    progress("looking for devices that wait to join")
+    answers = discover_clones(fleet, names, wait)
     enrolled = {each.name: each.key for each in all_devices(fleet)}
-    # One that is enrolled with this key has missed its admission, and gets it again.
-    # Another's key is refused: removing the newcomer would revoke that device's login too.
+    # A clone that is enrolled with this key missed its admission, and gets it again. A clone with
+    # another device's key is refused, because removing it would revoke that device's login too.
     holders = {key: name for name, key in enrolled.items()}
     answers = {
         name: each
@@ -103,7 +103,7 @@ def _check(names: Sequence[str], everyone: bool, wait: float, timeout: float) ->
 def _enrol(
     fleet: Fleet, chosen: Sequence[Discovered], timeout: float, progress: Progress
 ) -> InitialDeployment:
-    """The admissions go last: after an interruption the devices still wait, and are asked again."""
+    """Enrol the clones. They are admitted last, so that after an interruption they still wait."""
     devices = [
         Device(it.applicant.name, it.key, it.applicant.target, it.token.tags) for it in chosen
     ]
@@ -116,7 +116,7 @@ def _enrol(
         return InitialDeployment()
     with connect(fleet, devices, progress, greet=False) as session:
         admit = partial(_admit, fleet, chosen)
-        return welcome(session, due, progress, timeout=timeout, once_given=admit)
+        return deploy_due_models(session, due, progress, timeout=timeout, once_given=admit)
 
 
 def _admit(fleet: Fleet, chosen: Sequence[Discovered]) -> None:

@@ -10,12 +10,12 @@ from msgspec.structs import replace
 
 from host_tools.base.configs import config_kind, outdated_link, settings_in, write_config
 from host_tools.connection.routes import connect
-from host_tools.enrolment.initial_deployment import Due
+from host_tools.enrolment.initial_deployment import DueModels
 from host_tools.enrolment.offers import (
-    certified,
     check_secret_file,
     offer_for,
     wheel_beside,
+    with_certificate,
 )
 from host_tools.enrolment.register import summary
 from host_tools.enrolment.request import Enrolment, EnrolmentRequest
@@ -31,31 +31,29 @@ from sdk.hardware.targets import PLAIN_TARGET
 from sdk.setup.device_config import CONFIG_FORMAT, DeviceConfig, parse_config, render_config
 from sdk.setup.wheel import WHEEL_INSTALLER, own_wheel
 
-# Any board whose models run on its processor.
-
 
 def enrol_by_file(request: EnrolmentRequest, path: Path, progress: Progress) -> Enrolment:
     fleet, known = request.fleet, request.known
     own = {"fleet": fleet.id, "name": request.name, "join_token": None}
     check_secret_file(path, config_kind(f"config of '{request.name}'", CONFIG_FORMAT, **own))
     wheel = wheel_beside(path, request.packages)
-    login, held = request.login, settings_in(path, CONFIG_FORMAT)
-    stock, notes = fleet.settings.broker, []
+    login, existing = request.login, settings_in(path, CONFIG_FORMAT)
+    fleet_broker, notes = fleet.settings.broker, []
     if not (manages_broker(fleet) or (known and known.tunnel_port)):
-        login = login.or_kept(held, stock)
-        is_left_open = known is None or user_in(held) == (None, None)
-        if stock and stock.has_login and not login.is_made and is_left_open:
+        login = login.or_kept(existing, fleet_broker)
+        is_left_open = known is None or user_in(existing) == (None, None)
+        if fleet_broker and fleet_broker.has_login and not login.is_made and is_left_open:
             # The file can still be completed by hand, unlike an enrolment over ssh.
             login = LoginChoice(Credentials())
             notes.append(f"{path} holds no login yet, so the device cannot connect. {GIVE_A_LOGIN}")
     offer = offer_for(fleet, request.name, login, known, over_ssh=False)
-    written = _key_in(path) if held else ""
+    written = _key_in(path) if existing else ""
     if known is not None and (not written or SigningKey(written).public != known.key):
         offer = replace(offer, device_key="")
         notes.append("The device keeps its key, so this file only upgrades it.")
     elif known is not None:
         if request.lacks_login(offer):  # The file may be the one that first installs it.
-            raise InputError(f"{path} is to hold a login at the broker. {GIVE_A_LOGIN}")
+            raise InputError(f"{path} needs a login at the broker. {GIVE_A_LOGIN}")
         offer = replace(offer, device_key=written)
     if request.lacks_login(offer):
         notes.append(f"It keeps its link and its login too. To change them: {GIVE_A_LOGIN}")
@@ -68,15 +66,15 @@ def enrol_by_file(request: EnrolmentRequest, path: Path, progress: Progress) -> 
         notes.append(f"It counts as '{PLAIN_TARGET.name}'. For a Jetson or a Coral, give --target.")
 
     key = known.key if known else SigningKey(offer.device_key).public
-    offer = certified(fleet, offer, key)
+    offer = with_certificate(fleet, offer, key)
     write_atomically(wheel, own_wheel())
-    notes += write_config(path, render_config(offer), _outdated(held, request, offer))
+    notes += write_config(path, render_config(offer), _outdated(existing, request, offer))
     access = known.ssh if known else None
     if access is not None and not (offer.broker and offer.broker.is_loopback):
         access = SshAccess(access.destination)
     device = Device(request.name, key, request.target or PLAIN_TARGET.name, request.tags, access)
     register(fleet, device)
-    faults, due = request.share(device), Due(fleet, device, known)
+    faults, due = request.share(device), DueModels(fleet, device, known)
     notes += faults
     given = due.missed()
     if due.entries and fleet.settings.broker and not (faults or device.tunnel_port):
@@ -94,17 +92,21 @@ def enrol_by_file(request: EnrolmentRequest, path: Path, progress: Progress) -> 
 
 
 def _key_in(path: Path) -> str:
-    """The key in an earlier config of this device."""
+    """Return the key in an earlier config of this device."""
     return parse_config(read_text_file(path), str(path), None, {"device_key": "0" * 64}).device_key
 
 
-def _outdated(held: Mapping[str, Any], request: EnrolmentRequest, offer: DeviceConfig) -> list[str]:
-    """The settings of an earlier config that are the host's to write."""
+def _outdated(
+    existing: Mapping[str, Any], request: EnrolmentRequest, offer: DeviceConfig
+) -> list[str]:
+    """Return the settings of an earlier config that the host must overwrite."""
     settings, is_given = request.fleet.settings, request.login.is_made
     is_tunnel = offer.broker is not None and offer.broker.is_tunnel
-    moved = is_tunnel or settings.broker_revision > held.get("broker_revision", 0)
-    is_issued = is_tunnel or offer.device_certificate is not None or "device_certificate" in held
-    link = outdated_link(held, settings.broker, moved=moved, new_login=is_given or is_issued)
+    moved = is_tunnel or settings.broker_revision > existing.get("broker_revision", 0)
+    is_issued = (
+        is_tunnel or offer.device_certificate is not None or "device_certificate" in existing
+    )
+    link = outdated_link(existing, settings.broker, moved=moved, new_login=is_given or is_issued)
     renewed = ["format", "root_key", "device_key", "device_certificate", *link]
     if moved or is_given:
         renewed.append("broker_revision")

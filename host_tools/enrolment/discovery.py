@@ -1,4 +1,4 @@
-"""Finds the clones that wait to join. They answer a call, so none is retained on the broker."""
+"""Finds the clones that wait to join. They answer a call, so the broker retains no requests."""
 
 import secrets
 import time
@@ -35,8 +35,13 @@ class Discovered(NamedTuple):
     token: Grant
 
 
-def call_the_roll(fleet: Fleet, sought: Collection[str], patience: float) -> dict[str, Discovered]:
-    """By name. Ends once all that are `sought` have answered, or no new one for `patience` s."""
+def discover_clones(
+    fleet: Fleet, sought: Collection[str], patience: float
+) -> dict[str, Discovered]:
+    """Return the clones that answer, by name.
+
+    The wait ends once all of `sought` have answered, or no new clone has for `patience` seconds.
+    """
     broker = fleet.settings.broker
     if broker is None:
         return {}
@@ -66,12 +71,15 @@ def call_the_roll(fleet: Fleet, sought: Collection[str], patience: float) -> dic
 
 
 def read_answer(payload: bytes, token: Grant, fleet: str, call: DiscoveryCall) -> Discovered | None:
-    """Both the token and the clone's own key must have signed. None if it answers another call."""
+    """Verify an answer with the token and the clone's key. None means it answers another call."""
     signed = wire.verify(payload, JoinRequest, [token.key], fleet).application
     name = joining_name(token.name, signed.key)
-    said = wire.verify(signed, Application, [signed.key], fleet, name)
-    if said.call != call.id:
+    application = wire.verify(signed, Application, [signed.key], fleet, name)
+    if application.call != call.id:
         return None
-    details = (one_line(text[:80]) for text in (said.hostname, said.board, said.serial))
+    details = (
+        one_line(text[:80])
+        for text in (application.hostname, application.board, application.serial)
+    )
     applicant = Applicant(name, token.name, token.target or "", token.tags, *details)
     return Discovered(applicant, signed.key, token)

@@ -17,7 +17,7 @@ from sdk.protocol.records import Grant
 
 @contextmanager
 def editing_keys(action: str, *, urgent: bool = False) -> Iterator[Fleet]:
-    """The owner's fleet with its newest list, which no other command edits meanwhile.
+    """Yield the owner's fleet with its newest key list, locked against other commands' edits.
 
     Only an `urgent` edit goes ahead in a home that is known to be behind.
     """
@@ -30,13 +30,13 @@ def editing_keys(action: str, *, urgent: bool = False) -> Iterator[Fleet]:
             raise TrustError(behind)
         if behind:
             log.warning("%s Check `edge key list`: later changes to keys are undone.", behind)
-        if fleet.trust.is_forked:  # An old agent reads only the last list.
+        if fleet.trust.is_forked:  # Merge the forks, because an old agent reads only the last list.
             sign_list(fleet, fleet.trust.grants)
         yield fleet
 
 
 def sign_list(fleet: Fleet, grants: Iterable[Grant], roots: tuple[str, ...] | None = None) -> None:
-    """A key that drops off the list is refused like any stranger's."""
+    """Sign a new key list. The oldest revoked keys drop off, and are then refused as unknown."""
     listed = list(grants)
     forgotten = [each for each in listed if each.revoked][:-MAX_REVOKED_KEYS]
     kept = tuple(each for each in listed if each not in forgotten)
@@ -56,7 +56,7 @@ def live_grants(fleet: Fleet) -> list[Grant]:
 
 
 def find_grant(fleet: Fleet, name: str) -> Grant:
-    """The live one of that name, or else the last that had it."""
+    """Return the live key with that name, or else the last revoked one."""
     named = [each for each in (*fleet.trust.grants, *live_grants(fleet)) if each.name == name]
     if not named:
         known = [each.name for each in live_grants(fleet)]
@@ -65,7 +65,7 @@ def find_grant(fleet: Fleet, name: str) -> Grant:
 
 
 def share_revocation(fleet: Fleet) -> str | None:
-    """Why the broker has not been told, if it has not."""
+    """Publish the key list, the roster and the revocations. Return why that failed, or None."""
     if fault := share(fleet):
         return fault
     try:

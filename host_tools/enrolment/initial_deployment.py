@@ -1,4 +1,4 @@
-"""Gives devices that are new, or newly tagged, what their target and tags were given."""
+"""Applies the standing orders to devices that are new, or whose tags have changed."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -7,7 +7,7 @@ from functools import cache
 from typing import NamedTuple
 
 from host_tools.connection.session import Session
-from host_tools.deployment.delivery import DeviceOutcome, follow, leave
+from host_tools.deployment.delivery import DeviceOutcome, follow, wait_until_published
 from host_tools.deployment.old_agents import refuse_old_agents
 from host_tools.deployment.upload import Uploader, hub_for
 from host_tools.fleet.devices import Device
@@ -34,8 +34,8 @@ class InitialDeployment(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-class Due:
-    """What the standing orders hold for an added `device`, which `was` enrolled or is new."""
+class DueModels:
+    """The models that standing orders give `device`. `was` is its earlier record, if it has one."""
 
     def __init__(self, fleet: Fleet, device: Device, was: Device | None) -> None:
         orders = read_orders(fleet)
@@ -45,7 +45,7 @@ class Due:
         self._changed = [each.model for each in self.entries if each not in before]
 
     def give(self, session: Session, progress: Progress, *, stay: bool) -> InitialDeployment:
-        """A mere upgrade changes no model that the device has, or was told to remove."""
+        """Deploy the models. An upgrade alone changes none that the device has or removed."""
         peer = session.peers[self._name]
         entries = [
             each
@@ -53,18 +53,18 @@ class Due:
             if each.model in self._changed
             or not (each.model in peer.entries or peer.model(each.model))
         ]
-        return welcome(session, {self._name: entries}, progress, stay=stay)
+        return deploy_due_models(session, {self._name: entries}, progress, stay=stay)
 
     def missed(self) -> InitialDeployment:
-        """For when the device cannot be told."""
+        """Return the result to report if the entries cannot be published."""
         note = (
-            f"It was not given what its target and tags were: {', '.join(self._changed)}. Deploy "
-            f"that with --device {self._name}."
+            "The device did not get the models that were deployed to its target and tags: "
+            f"{', '.join(self._changed)}. Deploy them with --device {self._name}."
         )
         return InitialDeployment(notes=(note,) if self._changed else ())
 
 
-def welcome(
+def deploy_due_models(
     session: Session,
     due: Mapping[str, Sequence[Entry]],
     progress: Progress,
@@ -77,8 +77,8 @@ def welcome(
     wanted: dict[tuple[str, str], dict[str, Entry]] = {}
     outcomes, served, notes = {}, {}, []
     manifest_of = cache(session.version_store.manifest)
-    for name, its_entries in due.items():
-        for entry in its_entries:
+    for name, device_entries in due.items():
+        for entry in device_entries:
             version = entry.version or ""
             try:
                 if session.version_store.has(version):
@@ -89,25 +89,30 @@ def welcome(
                 wanted.setdefault((entry.model, version), {})[name] = entry
     with hub_for(session.fleet, [session.peers[name].device for name in due if due[name]]) as hub:
         for (model, version), entries in wanted.items():
-            held, versions = session.version_store.has(version), dict.fromkeys(entries, version)
-            supply = Uploader(session, hub, model, versions, progress, deltas=held)
+            is_stored, versions = (
+                session.version_store.has(version),
+                dict.fromkeys(entries, version),
+            )
+            uploader = Uploader(session, hub, model, versions, progress, deltas=is_stored)
             try:
-                supply.stock()  # The hub or the store may be newer than the deployment.
+                uploader.upload()  # The hub or the store may be newer than the deployment.
             except EdgeError as error:
                 notes.append(str(error))
-            notes += supply.notes
-            sent = {name: supply.give(name, entry) for name, entry in entries.items()}
-            outcomes[model, version] = leave(session, sent, timeout)
-            if supply.outlasts_us or (held and stay):
+            notes += uploader.notes
+            sent = {name: uploader.give(name, entry) for name, entry in entries.items()}
+            outcomes[model, version] = wait_until_published(session, sent, timeout)
+            if uploader.served_later or (is_stored and stay):
                 served[model, version] = sent
             else:
                 notes.append(
-                    f"No hub or blob store serves '{model}' {short(version)} to the device. Deploy "
-                    "it again while that is online."
+                    f"No hub or blob store serves '{model}' {short(version)} to the device. "
+                    "Deploy it again while the device is online."
                 )
         once_given()
         deadline = time.monotonic() + timeout
         for key, sent in served.items() if stay else ():
             outcomes[key] = follow(session, sent, len(sent), deadline, progress, insist=True)
-    models = (GivenModel(model, short(to), tuple(its)) for (model, to), its in outcomes.items())
+    models = (
+        GivenModel(model, short(to), tuple(devices)) for (model, to), devices in outcomes.items()
+    )
     return InitialDeployment(tuple(models), tuple(notes))

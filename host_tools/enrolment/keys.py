@@ -1,4 +1,4 @@
-"""`edge key`: gives other operators a key, takes one back, and replaces the owner's own."""
+"""`edge key`: adds and revokes other operators' keys, and replaces the owner's own."""
 
 import os
 from collections.abc import Mapping
@@ -120,14 +120,14 @@ def revoke_key(name: str, *, adopt: bool = False) -> Revocation:
     with editing_keys("Revoking a key", urgent=True) as fleet:
         grant, deployments, notes = find_grant(fleet, name), None, []
         if adopt and (grant.role != DEPLOY or grant.revoked):
-            raise InputError(f"'{name}' has no deployments that count. Leave --adopt out.")
+            raise InputError(f"'{name}' has no valid deployments to re-sign. Leave --adopt out.")
         if grant.role == DEPLOY and not grant.revoked:
             try:
                 deployments = settle_deployments(fleet, [grant.key], adopt=adopt)
             except LinkError as error:
                 if adopt:
                     raise
-                notes.append(f"What it had signed could not be listed. {error}")
+                notes.append(f"The key's deployments could not be listed. {error}")
         revoke_certificate(fleet, "token" if grant.role == JOIN else "operator", grant.key)
         revoked = replace(grant, revoked=True)
         if not grant.revoked:
@@ -151,24 +151,25 @@ def replace_keys(*, adopt: bool = False) -> Revocation:
         fleet.root_key()  # Make no new keys without the old one.
         sync(fleet)
         root, deploy = (key_at(fleet.key_path(role, coming=True)) for role in ("root", "deploy"))
-        heir = Grant(OWNER, DEPLOY, deploy.public)
+        new_grant = Grant(OWNER, DEPLOY, deploy.public)
         if root.public not in fleet.trust.roots:
-            # Old and new both count for a moment, so that no device is ever without a record.
-            grants = [*(each for each in fleet.trust.grants if each != heir), heir]
+            # Both keys are trusted for a moment, so that every device's record stays valid
+            # throughout.
+            grants = [*(each for each in fleet.trust.grants if each != new_grant), new_grant]
             sign_list(fleet, grants, (*fleet.trust.roots, root.public))
         sign_roster_again(fleet)
         sync(fleet)
-        old = [each for each in live_grants(fleet) if each.name == OWNER and each != heir]
+        old = [each for each in live_grants(fleet) if each.name == OWNER and each != new_grant]
         deployments = settle_deployments(fleet, [each.key for each in old], adopt=adopt)
         kept = [each for each in fleet.trust.grants if each not in old]
         sign_list(fleet, [*kept, *(replace(each, revoked=True) for each in old)], (root.public,))
         for role in ("root", "deploy"):
             move_durably(fleet.key_path(role, coming=True), fleet.key_path(role))
-        unpublished, told = spread(fleet)
-    notes = [*told, f"Back up {fleet.folder} again: an earlier backup can no longer sign."]
+        unpublished, uptake_notes = spread(fleet)
+    notes = [*uptake_notes, f"Back up {fleet.folder} again: an earlier backup can no longer sign."]
     if manages_broker(fleet):
         notes.append("The hub's certificate authority, and your login at its broker, are the same.")
-    return Revocation(summarise_key(heir), deployments, unpublished, tuple(notes))
+    return Revocation(summarise_key(new_grant), deployments, unpublished, tuple(notes))
 
 
 def summarise_key(grant: Grant) -> KeySummary:

@@ -26,9 +26,9 @@ from sdk.setup.wheel import WHEEL_NAME
 def offer_for(
     fleet: Fleet, name: str, login: LoginChoice, known: Device | None, *, over_ssh: bool
 ) -> DeviceConfig:
-    """With a new key, which a device that has one ignores.
+    """Return a device's config, with a new key that a device ignores if it already has one.
 
-    A `known` device for which there is no login is offered no other link than it has.
+    If there is no login for a `known` device, the config leaves its link as it is.
     """
     broker, revision = fleet.settings.broker, fleet.settings.broker_revision
     has_tunnel = known is not None and known.tunnel_port is not None
@@ -42,7 +42,7 @@ def offer_for(
             )
     elif manages_broker(fleet):
         login.refuse_at_hub()
-        # That login is the owner's. The device's own comes from `certified`.
+        # That login is the owner's. The device's own comes from `with_certificate`.
         broker = replace(broker, certificate=None, private_key=None)
     elif known is not None and broker.has_login and not login.is_made:
         broker, revision, tunnel = None, 0, has_tunnel
@@ -52,21 +52,21 @@ def offer_for(
             revision = max(revision, time.time_ns() // 1_000_000)
     if tunnel:
         password = known.ssh.password if known and known.ssh else None
-        if over_ssh and password is None:  # A file may never be installed.
+        if over_ssh and password is None:  # Only over ssh: a file may never be installed.
             password = new_password()
         broker = loopback_login(TUNNEL_PORT, name, password)
     return replace(new_config(fleet, name, broker), broker_revision=revision)
 
 
-def certified(fleet: Fleet, offer: DeviceConfig, key: str) -> DeviceConfig:
-    """With a certificate for the device's public `key`, if its broker is the hub's."""
+def with_certificate(fleet: Fleet, offer: DeviceConfig, key: str) -> DeviceConfig:
+    """Add a certificate for the device's public `key`, if its broker is the hub's."""
     if not (offer.broker and offer.broker.server_name and manages_broker(fleet)):
         return offer
     return replace(offer, device_certificate=issue_certificate(fleet, "device", key))
 
 
 def shared_broker(fleet: Fleet, role: Role, key: SigningKey, login: LoginChoice) -> Broker:
-    """The broker, as the holder of a new key or join token is to reach it."""
+    """Return the broker, with the login for the holder of a new key or join token."""
     broker = fleet.settings.broker
     if broker is None:
         raise InputError(
@@ -81,7 +81,7 @@ def shared_broker(fleet: Fleet, role: Role, key: SigningKey, login: LoginChoice)
 
 def check_secret_file(path: Path, kind: Kind = SECRET, inputs: Iterable[object] = ()) -> Path:
     if path.name in ("-", WHEEL_NAME):
-        raise InputError(f"{path} cannot take a secret. Give -o another name.")
+        raise InputError(f"{path} cannot be used for a secret. Give -o another name.")
     return check_output(path, kind, inputs)
 
 

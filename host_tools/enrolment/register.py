@@ -65,7 +65,7 @@ def remove_device(name: str) -> RemovedDevice:
 
 
 def _clear(fleet: Fleet, name: str) -> str | None:
-    """Drop what the broker retains, which a later device of that name would otherwise find."""
+    """Clear the device's retained messages, which a later device of that name would find."""
     if (broker := fleet.settings.broker) is None:
         return None
     try:

@@ -13,7 +13,7 @@ from sdk.errors import EdgeError, InputError
 from sdk.setup.installation import Installation
 from sdk.setup.wheel import WHEEL_INSTALLER
 
-# Given a prompt, gives what was typed.
+# Takes a prompt, and returns what the user typed.
 AskPassword = Callable[[str], str]
 
 _INSTALL_SECONDS = 3 * 3600
@@ -22,7 +22,7 @@ _SURVEY = (
     'echo; if [ "$(id -u)" = 0 ]; then way=root; elif ! command -v sudo >/dev/null; then way=none; '
     f"elif sudo -k -n true 2>/dev/null; then way=free; else way=password; fi; echo {MARK}$way"
 )
-# One line, for login shells that allow no more. $1 is the Python to use, if one was named.
+# The script is one line, as some login shells require. $1 is the Python to use, if one was named.
 _INSTALL = "; ".join(
     (
         # Whatever sudo has left unread, up to the mark, is dropped.
@@ -54,7 +54,7 @@ def run_installer(
     ask_password: AskPassword | None,
     progress: Progress,
 ) -> Installation:
-    """`files` are put in a private folder, in which the installer runs, and removed after."""
+    """Run the installer in a private temporary folder on the device, which holds `files`."""
     sudo, password = _become_root(ssh, ask_password)
     progress(f"copying edgeship to {ssh.destination}")
     call = ssh.run(
@@ -75,19 +75,19 @@ def run_installer(
         if failure.error is None:
             return msgspec.json.decode(answer, type=Installation)
     except msgspec.DecodeError:
-        raise EdgeError(f"The installer failed on {ssh.destination}: {call.last_words}") from None
+        raise EdgeError(f"The installer failed on {ssh.destination}: {call.last_output}") from None
     kind = InputError if failure.status == 2 else EdgeError
     raise kind(f"On {ssh.destination}: {failure.error}")
 
 
 def _become_root(ssh: Ssh, ask_password: AskPassword | None) -> tuple[str, bytes]:
-    """What to put before a command, and before its input."""
+    """Return the prefixes for a command and for its standard input that make it run as root."""
     survey = ssh.run(_SURVEY)
     way = survey.marked[-1] if survey.marked else None
     if way in ("root", "free"):
         return ("" if way == "root" else "sudo -n"), b""
     if way is None:
-        raise EdgeError(f"{ssh.destination} does not run `sh`: {survey.last_words}. Is it Linux?")
+        raise EdgeError(f"{ssh.destination} does not run `sh`: {survey.last_output}. Is it Linux?")
     if way == "none":
         raise InputError(f"{ssh.destination} has no sudo. Log in as root, or enrol with -o FILE.")
     if ask_password is None:
@@ -98,13 +98,13 @@ def _become_root(ssh: Ssh, ask_password: AskPassword | None) -> tuple[str, bytes
     tried: list[bytes] = []
     for _ in range(3):
         password = f"{ask_password(f'[sudo] password on {ssh.destination}: ')}\n".encode()
-        if password in tried:  # Each wrong one brings a lock-out nearer.
+        if password in tried:  # Repeating a wrong password risks locking the account.
             break
         tried.append(password)
         attempt = ssh.run(f"exec {_SUDO} true", data=password)
         if attempt.status == 0:
             return _SUDO, password
-    raise InputError(f"sudo on {ssh.destination} refused: {attempt.last_words}")
+    raise InputError(f"sudo on {ssh.destination} refused: {attempt.last_output}")
 
 
 def _archive(files: Mapping[str, bytes]) -> bytes:

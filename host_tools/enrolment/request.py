@@ -1,4 +1,4 @@
-"""What `device add` is asked for and what it returns, whether over ssh or by file."""
+"""The options and the result of `device add`, whether over ssh or by file."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -51,10 +51,10 @@ class EnrolmentRequest:
 
     def lacks_login(self, offer: DeviceConfig) -> bool:
         """Whether only a missing login keeps the offer from naming the fleet's broker."""
-        stock = self.fleet.settings.broker
-        if stock is None:
+        fleet_broker = self.fleet.settings.broker
+        if fleet_broker is None:
             return False
-        return offer.broker is None or (offer.broker.is_tunnel and not stock.is_loopback)
+        return offer.broker is None or (offer.broker.is_tunnel and not fleet_broker.is_loopback)
 
     def share(self, device: Device) -> list[str]:
         """Tell other hosts of a device that is or was on the broker. Return what went wrong."""

@@ -9,7 +9,10 @@ from sdk.store.reader import Store
 
 
 def damage_of(store: Store, model: str) -> str | None:
-    """The dashboard asks every few seconds, so files are hashed again only once one has changed."""
+    """Describe any damage to a model's files, or return None.
+
+    The dashboard asks every few seconds, so the files are hashed again only after one has changed.
+    """
     stamps = []
     for folder in (store.models, store.versions, store.blobs.folder):
         for path in sorted(folder.glob("*")):

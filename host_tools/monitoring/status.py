@@ -123,7 +123,11 @@ def logs(device: str, *, lines: int = 100, progress: Progress = ignore_progress)
 
 
 def _worth_asking(device: Device) -> bool:
-    """The local device changes only while its agent runs, and that command keeps the history."""
+    """Whether to connect to the device, rather than read its last report from the history.
+
+    The local device changes only while its agent runs. If another command runs that agent, the
+    command keeps the history up to date.
+    """
     if not device.is_local:
         return True
     return running_agent_link() is not None and not is_locked(local_folder() / "lock")
@@ -152,7 +156,7 @@ def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
 
 
 def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
-    """What there is to say of a device, each with the model that it concerns."""
+    """Yield each warning about a device, with the model that it concerns or None."""
     if device.unreachable:
         yield None, device.unreachable
     if device.home_behind:
@@ -173,7 +177,7 @@ def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
 
 
 def _is_gone(peer: Peer, name: str) -> bool:
-    """The removal of a model of which the device has nothing is not worth showing."""
+    """Whether a model is being removed and the device has nothing of it left to show."""
     known, report = peer.entries.get(name), peer.model(name)
     if known is None or known.entry.version:
         return False
@@ -209,12 +213,12 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
         selected=race.selected,
         candidates=race.candidates,
         accelerator_unused=race.accelerator_unused,
-        figures=_figures(peer, name, report),
+        figures=_metrics(peer, name, report),
     )
 
 
 def _as_stored(model: ModelStatus) -> ModelStatus:
-    """No agent watches the local device between commands, so its store is asked instead."""
+    """Update the status from the local store, which no agent watches between commands."""
     if model.version is None:
         return model
     store = Store(local_store())
@@ -227,10 +231,10 @@ def _as_stored(model: ModelStatus) -> ModelStatus:
     )
 
 
-def _figures(peer: Peer, name: str, report: ReportedModel) -> Figures | None:
-    told = peer.hello.figures.get(name) if peer.hello else None
+def _metrics(peer: Peer, name: str, report: ReportedModel) -> Figures | None:
+    live = peer.hello.figures.get(name) if peer.hello else None
     outdated = peer.hello and peer.report and peer.hello.counter < peer.report.counter
-    for figures in (None if outdated else told, report.figures):
+    for figures in (None if outdated else live, report.figures):
         if figures and report.active and figures.version == report.active.version:
             return replace(figures, version=short(figures.version))
     return None

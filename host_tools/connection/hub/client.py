@@ -28,7 +28,7 @@ _STALL_SECONDS = 120
 
 
 class HubClient:
-    """A thread asks the hub every few seconds how things stand, and sends what it wants."""
+    """Polls the hub from a thread every few seconds, and sends the pieces that it asks for."""
 
     def __init__(self, fleet: Fleet, link: BlockingLink, topics: HubTopics) -> None:
         self._fleet, self._link, self._topics = fleet, link, topics
@@ -41,8 +41,8 @@ class HubClient:
         self._closing = threading.Event()
         # The last answer, and the last that concerns the catalog on offer.
         self.answer: HubAnswer | None = None
-        self._about_offer: HubAnswer | None = None
-        self._thread = threading.Thread(target=self._converse, name="hub", daemon=True)
+        self._offer_answer: HubAnswer | None = None
+        self._thread = threading.Thread(target=self._poll, name="hub", daemon=True)
         self._thread.start()
 
     @property
@@ -54,7 +54,7 @@ class HubClient:
             return self._changed.wait_for(lambda: self.alive, seconds)
 
     def hand_over(self, version: str, catalog: Blob, progress: Progress) -> None:
-        """Return once the hub has the catalog on its disk, with all that it names."""
+        """Send the hub a catalog and all its files, and return once they are on its disk."""
         try:
             self._offer(version, catalog, progress)
         finally:
@@ -67,14 +67,17 @@ class HubClient:
 
     def _offer(self, version: str, catalog: Blob, progress: Progress) -> None:
         with self._changed:
-            self._request, self._about_offer = HubRequest(self._link.client, version, catalog), None
+            self._request, self._offer_answer = (
+                HubRequest(self._link.client, version, catalog),
+                None,
+            )
         self._ask()
         done, moved_at = 0, time.monotonic()
         while time.monotonic() - moved_at < _STALL_SECONDS:
             with self._changed:
-                if not (self._about_offer and self._about_offer.held):
+                if not (self._offer_answer and self._offer_answer.held):
                     self._changed.wait(0.2)
-                answer = self._about_offer
+                answer = self._offer_answer
             if answer is None:
                 continue
             if answer.held:
@@ -90,7 +93,7 @@ class HubClient:
             "then repeat this command: it carries on from where it stopped."
         )
 
-    def _converse(self) -> None:
+    def _poll(self) -> None:
         while not self._closing.is_set():
             if time.monotonic() >= self._ask_at:
                 self._ask()
@@ -114,7 +117,7 @@ class HubClient:
         with self._changed:
             request, self.answer, self._heard_at = self._request, answer, time.monotonic()
             if request.catalog and answer.catalog == request.catalog.sha256:
-                self._about_offer = answer
+                self._offer_answer = answer
             self._changed.notify_all()
         if answer.want and answer.want.version == request.version:
             for piece in self._version_store.pieces(answer.want):
@@ -123,7 +126,7 @@ class HubClient:
 
 @contextmanager
 def seek_hub(fleet: Fleet) -> Iterator[HubClient | None]:
-    """None if the fleet has never had a hub. Otherwise a client, whose hub may not be `alive`."""
+    """Yield a client whose hub may not be `alive`, or None if the fleet has never had a hub."""
     broker = fleet.settings.broker
     if broker is None:
         yield None
@@ -146,7 +149,7 @@ def seek_hub(fleet: Fleet) -> Iterator[HubClient | None]:
 
 @contextmanager
 def find_hub(fleet: Fleet) -> Iterator[HubClient | None]:
-    """The fleet's hub, if it has one that answers."""
+    """Yield a client of the fleet's hub, or None if no hub answers."""
     with seek_hub(fleet) as hub:
         if hub is not None and not hub.alive:
             log.warning("The fleet's hub does not answer. Start `edge hub` on its server.")

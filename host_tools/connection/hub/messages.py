@@ -32,14 +32,14 @@ class HubTopics(NamedTuple):
 
 
 class HubStatus(Message, frozen=True):
-    """Retained, so that the host of a fleet with no hub need not wait for one to answer."""
+    """Whether the hub runs. It is retained, so a host learns at once that a fleet has no hub."""
 
     kind = "hub status"
     running: bool
 
 
 class HubRequest(Message, frozen=True):
-    """Signed by a deploy key. It offers a catalog or, without one, only asks for a sign of life."""
+    """Offers the hub a catalog or, without one, asks if it is alive. A deploy key signs it."""
 
     kind = "hub request"
     client: str
@@ -56,14 +56,14 @@ class HubRequest(Message, frozen=True):
 class HubAnswer(Message, frozen=True):
     kind = "hub answer"
     edgeship: str
-    # The bytes of model data that it holds, and may hold.
+    # The bytes of model data that the hub holds, and its limit.
     used: int
     room: int
-    # The catalog that the rest is about.
+    # The catalog that the fields below are about.
     catalog: str | None = None
     held: bool = False
     refusal: str | None = None
     want: Want | None = None
-    # Bytes that it has of the catalog's files, and that they have in all.
+    # The bytes of the catalog's files that the hub has so far, and their total.
     done: int = 0
     total: int = 0

@@ -24,13 +24,13 @@ from sdk.limits import KIB
 LOGIN_SECONDS = 150
 # Starts each line that is meant for us, among banners and whatever a login script prints.
 MARK = "edgeship:"
-# Ends with our end of the pipe, however we die, and so ends ssh.
+# This script ends when our end of the pipe closes, however this process dies, and so ends ssh.
 WAIT_FOR_US = "while read -r line; do :; done"
 
 _DESTINATION = re.compile(r"(?!-)(?!.*@-)[\w.@:%/\[\]+-]{1,255}", re.ASCII)
 _OPTIONS = (
     *("ConnectTimeout=15", "ServerAliveInterval=10", "ServerAliveCountMax=3"),
-    # Settings for a person's own sessions, which would break ours.
+    # These override settings meant for interactive sessions, which would break ours.
     *("RemoteCommand=none", "ControlPersist=no", "ExitOnForwardFailure=no", "LogLevel=INFO"),
 )
 _LINE_BYTES = 256 * KIB
@@ -52,7 +52,7 @@ def can_prompt() -> bool:
 
 
 class SshCommand:
-    """One running ssh. Keeps its last words, and the lines that start with MARK."""
+    """One running ssh. It keeps the last lines of output, and the lines that start with MARK."""
 
     def __init__(self, command: list[str], prompts: bool, data: bytes, heard: Progress) -> None:
         self.marked: deque[str] = deque(maxlen=16)
@@ -79,14 +79,14 @@ class SshCommand:
 
     @property
     def status(self) -> int | None:
-        """None until ssh has ended and its last words are in."""
+        """The exit status, or None until ssh has ended and its output has been read."""
         if self._process.poll() is not None:
             self._ended.wait(1)  # A proxy command may keep the pipe open.
         return self._process.returncode
 
     @property
-    def last_words(self) -> str:
-        return one_line(" ".join(list(self.said)[-3:])) or "it ended without a word"
+    def last_output(self) -> str:
+        return one_line(" ".join(list(self.said)[-3:])) or "it ended with no output"
 
     def wait(self, timeout: float, for_mark: bool = False) -> None:
         deadline = time.monotonic() + timeout
@@ -95,13 +95,13 @@ class SshCommand:
                 return
             time.sleep(0.02)
 
-    def hang_up(self) -> None:
+    def close_stdin(self) -> None:
         assert self._process.stdin is not None
         with suppress(OSError):
             self._process.stdin.close()
 
     def close(self) -> None:
-        self.hang_up()
+        self.close_stdin()
         self._process.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(timeout=2)
@@ -115,7 +115,7 @@ class SshCommand:
             while rest:
                 rest = rest[self._process.stdin.write(rest[: 64 * KIB]) :]
             if data:
-                self.hang_up()
+                self.close_stdin()
 
     def _listen(self) -> None:
         assert self._process.stdout is not None
@@ -166,27 +166,29 @@ class Ssh:
         data: bytes = b"",
         heard: Progress = ignore_progress,
     ) -> SshCommand:
-        """To its end. Raises only if ssh itself fails."""
+        """Run a script to its end. Raise only if ssh itself fails or times out."""
         with self.start(script, *arguments, prompts=can_prompt(), data=data, heard=heard) as call:
             if not data:
-                call.hang_up()
+                call.close_stdin()
             call.wait(timeout)
             if call.status is None:
-                raise LinkError(f"{self.destination} did not finish within {timeout:g} s.")
+                raise LinkError(
+                    f"{self.destination} did not finish within {timeout:g} s. Try again."
+                )
             if call.status == 255:
                 raise self.failure(call)
             return call
 
     def failure(self, call: SshCommand) -> LinkError:
         return LinkError(
-            f"ssh to {self.destination} failed: {call.last_words.rstrip('.')}. "
+            f"ssh to {self.destination} failed: {call.last_output.rstrip('.')}. "
             f"Check that `ssh {self.destination}` works."
         )
 
     @contextmanager
     def logged_in(self) -> Iterator["Ssh"]:
         """Log in once for many calls, so that a password is asked for once."""
-        if os.name == "nt":  # Its OpenSSH cannot share a connection.
+        if os.name == "nt":  # OpenSSH on Windows cannot share a connection.
             yield self
             return
         # Not TMPDIR: a socket's path must be short, and macOS's is not.

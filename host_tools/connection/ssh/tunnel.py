@@ -20,8 +20,8 @@ from sdk.errors import LinkError
 log = logging.getLogger("edgeship")
 
 _HOLD = f'echo; echo "{MARK}$$ $PPID $1"; {WAIT_FOR_US}'
-# When a link dies silently, sshd keeps its listener for hours. This ends that one sshd: only if our
-# script, known by its token, still runs under it.
+# When a link dies silently, sshd keeps its listener for hours. This script ends that one sshd, and
+# only if our own script, identified by its token, still runs under it.
 _EVICT = (
     'grep -qa "$3" "/proc/$1/cmdline" && grep -Eq "^(sshd|dropbear)" "/proc/$2/comm" && kill "$2"'
 )
@@ -33,12 +33,13 @@ _LONGEST_PAUSE_SECONDS = 10
 
 
 class Tunnel:
-    """`tend` moves it along, and waits only while a person is being asked for a password."""
+    """Call `tend` regularly to open and reopen it. It blocks only during a password prompt."""
 
     def __init__(
         self, ssh: Ssh, device_port: int, broker_port: int, record: Path, progress: Progress
     ) -> None:
-        # Why it could not be opened. One that has been open is tried for ever instead.
+        # Why the tunnel could not be opened. A tunnel that was once open is retried for ever
+        # instead.
         self.fault: str | None = None
         self.is_open = False
         self._ssh, self._record, self._progress = ssh, record, progress

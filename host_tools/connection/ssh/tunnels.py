@@ -30,7 +30,7 @@ from sdk.protocol.broker import Broker
 
 class Tunnels:
     broker: Broker
-    _door: Endpoint
+    _endpoint: Endpoint
 
     def __init__(
         self, fleet: Fleet, peers: Sequence[Peer], progress: Progress, logins: Mapping[str, Ssh]
@@ -46,12 +46,14 @@ class Tunnels:
         record = self._folder / "port"
         with self._stack, locked(self._folder / "starting", 90, "Another `edge` command"):
             password = key_at(self._folder / "login.key").reveal()
-            self._door = Endpoint(self._fleet.id, partial(_tunnelled, self._fleet.folder), password)
+            self._endpoint = Endpoint(
+                self._fleet.id, partial(_tunnel_client, self._fleet.folder), password
+            )
             port = 0
             with suppress(FileNotFoundError, ValueError):
                 port = int(record.read_text())
-            if self._take("broker"):
-                # The last port if it can be had, since other commands may be waiting there.
+            if self._try_lock("broker"):
+                # Reuse the last port if it is free, since other commands may be waiting there.
                 try:
                     port = self._run_broker(port)
                 except LinkError:
@@ -72,7 +74,7 @@ class Tunnels:
         self._stack.close()
 
     def tend(self) -> None:
-        if not self._runs_broker and self._take("broker"):
+        if not self._runs_broker and self._try_lock("broker"):
             try:
                 self._run_broker(self.broker.port)
             except LinkError:  # A killed command's broker lets go of the port a moment later.
@@ -81,7 +83,7 @@ class Tunnels:
             name, access = peer.device.name, peer.device.ssh
             assert access is not None
             assert access.tunnel_port is not None
-            if name not in self._tunnels and self._take(f"{name}.lock"):
+            if name not in self._tunnels and self._try_lock(f"{name}.lock"):
                 ssh = self._logins.get(name) or Ssh(access.destination)
                 ports, record = (access.tunnel_port, self.broker.port), f"{name}.holder"
                 self._tunnels[name] = Tunnel(ssh, *ports, self._folder / record, self._progress)
@@ -91,23 +93,23 @@ class Tunnels:
                 peer.unreachable = tunnel.fault
 
     def settled(self) -> bool:
-        """Each tunnel that is ours is open, or has failed."""
+        """Whether each tunnel that this command runs is open, or has failed."""
         return all(tunnel.is_open or tunnel.fault for tunnel in self._tunnels.values())
 
-    def _take(self, lock: str) -> bool:
+    def _try_lock(self, lock: str) -> bool:
         with suppress(BusyError):
             self._stack.enter_context(locked(self._folder / lock, timeout=0))
             return True
         return False
 
     def _run_broker(self, port: int) -> int:
-        broker = self._stack.enter_context(embedded_broker(self._door, port))
+        broker = self._stack.enter_context(embedded_broker(self._endpoint, port))
         self._runs_broker = True
         return broker.port
 
 
-def _tunnelled(home: Path, name: str) -> BrokerClient | None:
-    """Read at each login: another command may enrol or remove a device while the broker runs."""
+def _tunnel_client(home: Path, name: str) -> BrokerClient | None:
+    """Look up a tunnelled device at each login, since other commands enrol and remove devices."""
     device = read_device(Fleet.at(home), name)
     if device is None or device.ssh is None or device.ssh.tunnel_port is None:
         return None

@@ -1,1 +1,1 @@
-"""Deploying in waves, with a way back."""
+"""Deploys in waves, and rolls the canaries back if a wave fails."""

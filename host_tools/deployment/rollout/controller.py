@@ -1,4 +1,4 @@
-"""Carries out a staged rollout: reads the devices' positions, and does what the planner says."""
+"""Runs a rollout: reads each device's position, and carries out the planner's steps."""
 
 import time
 from collections.abc import Callable
@@ -30,10 +30,10 @@ from sdk.protocol.messages import Entry, Undone, Wave
 from sdk.store.policy import RacePolicy
 
 _STEP_SECONDS = 0.5
-# How often a canary is asked for its figures: an eighth of the soak, within these.
+# A canary is asked for its metrics every eighth of the soak time, within these bounds.
 _POLL_SECONDS = (1.0, 15.0)
-# Going back is waited for even after --timeout.
-_RETREAT_SECONDS = 120.0
+# The canaries' rollback is waited for even after --timeout.
+_ROLLBACK_SECONDS = 120.0
 
 
 @dataclass(frozen=True)
@@ -50,14 +50,14 @@ class RolloutController:
     def __init__(
         self,
         session: Session,
-        supply: Uploader,
+        uploader: Uploader,
         wanted: Entry,
         selection: object,
         policy: Policy,
         progress: Progress,
     ) -> None:
         self._session = session
-        self._supply = supply
+        self._uploader = uploader
         self._wanted = wanted
         self._membership = Membership(session.peers, wanted, selection)
         self._members = self._membership.members
@@ -68,7 +68,7 @@ class RolloutController:
     def run(
         self, needed: int, deadline: float, on_pass: Callable[[], None], *, insist: bool
     ) -> tuple[Rollout, list[DeviceOutcome]]:
-        """`needed` devices are waited for after the last wave is out."""
+        """Run the waves, and after the last one wait until `needed` devices are active."""
         resumed = bool(self._members)
         try:
             step = self._watch(deadline)
@@ -82,14 +82,14 @@ class RolloutController:
         if isinstance(step, GiveToAll):
             rest = [name for name in self._membership.concerned() if name not in self._members]
             self._give(rest, step.number, len(rest), last=True)
-            self._show_that_it_passed()
-            self._offer_again(self._membership.holders)
+            self._mark_passed()
+            self._renew_pending(self._membership.holders)
             on_pass()
             given = self._membership.holders | self._members
             follow(self._session, given, needed, deadline, self._progress, insist=insist)
             state, reason = "passed", None
         elif isinstance(step, Stop):
-            outcomes = self._retreat(step.reason)
+            outcomes = self._roll_back(step.reason)
             state, reason = "stopped", step.reason
         else:
             state, reason = "unfinished", step.reason
@@ -97,12 +97,13 @@ class RolloutController:
         return rollout, [outcomes.get(name) or self._outcome(name) for name in self._session.peers]
 
     def _watch(self, deadline: float) -> GiveToAll | Stop | Wait:
-        self._session.wait(lambda: False, _STEP_SECONDS)  # For what came during the upload.
+        # Handle the messages that came during the upload.
+        self._session.wait(lambda: False, _STEP_SECONDS)
         step = self._decide()
         if not isinstance(step, Stop):
-            self._offer_again(self._members)
+            self._renew_pending(self._members)
         while not isinstance(step, Stop):
-            if taken := self._taken_from_us():
+            if taken := self._overtaken_device():
                 return Wait(f"another command has since deployed to {taken}")
             if isinstance(step, GiveToAll):
                 break
@@ -114,7 +115,7 @@ class RolloutController:
                 self._give(step.names, step.number, step.size)
             else:
                 self._progress(step.reason)
-                self._ask_for_figures()
+                self._ask_for_metrics()
                 self._session.wait(lambda: False, min(_STEP_SECONDS, left))
             step = self._decide()
         return step
@@ -124,95 +125,103 @@ class RolloutController:
         peers = (self._session.peers[name] for name in self._membership.concerned())
         return self._planner.step(list(map(self._position, peers)), time.monotonic())
 
-    def _taken_from_us(self) -> str | None:
-        """A canary that was overtaken; or, before there is any, a device that might have been."""
+    def _overtaken_device(self) -> str | None:
+        """Return a canary (before wave 1, any device) that another command has deployed to."""
         return next(
             filter(self._membership.is_overtaken, self._members or self._session.peers), None
         )
 
     def _position(self, peer: Peer) -> Position:
-        name, mine = peer.device.name, self._members.get(peer.device.name)
-        if mine is None:
+        name, assigned = peer.device.name, self._members.get(peer.device.name)
+        if assigned is None:
             return Position(name, Phase.SPARE if peer.online else Phase.OFFLINE)
-        wave, (state, reason) = mine.entry.wave, state_of(peer, mine)
+        wave, (state, reason) = assigned.entry.wave, state_of(peer, assigned)
         if state in (EntryState.REJECTED, EntryState.ROLLED_BACK):
             return Position(name, Phase.FAILED, wave, reason)
         report = peer.model(self._wanted.model)
         if state != EntryState.ACTIVE or report is None:
-            working = state == EntryState.PENDING and is_working(self._session, peer, mine)
+            working = state == EntryState.PENDING and is_working(self._session, peer, assigned)
             return Position(name, Phase.WORKING if working else Phase.STUCK, wave)
-        if (
-            report.figures and report.figures.health == Health.FAILING
-        ):  # With no way back of its own.
+        # A device stays on a failing version only if it has none to roll back to.
+        if report.figures and report.figures.health == Health.FAILING:
             return Position(name, Phase.FAILED, wave, report.problem or "It fails in live use.")
         if not peer.hello or peer.present is False or self._session.silence(peer):
             return Position(name, Phase.SILENT, wave)
         live = peer.hello.figures.get(self._wanted.model)
-        # A hello that is ahead of our report may come just after a failure.
+        # If the hello is newer than our last report, the report on its way may tell of a failure.
         if live is None or live.version != self._wanted.version or not peer.online:
             return Position(name, Phase.SERVING, wave)
         return Position(name, Phase.SERVING, wave, None, live.calls, peer.hello_at)
 
-    def _ask_for_figures(self) -> None:
+    def _ask_for_metrics(self) -> None:
         now = time.monotonic()
-        for name, mine in self._members.items():
+        for name, assigned in self._members.items():
             peer = self._session.peers[name]
             due = peer.present is not False and now - peer.greeted_at >= self._poll
-            if due and state_of(peer, mine)[0] == EntryState.ACTIVE:
+            if due and state_of(peer, assigned)[0] == EntryState.ACTIVE:
                 self._session.refresh(peer)
 
     def _give(self, names: list[str], number: int, size: int, *, last: bool = False) -> None:
         for name in names:
             wave = self._membership.wave_for(name, number, size, last=last)
-            self._members[name] = self._supply.give(name, replace(self._wanted, wave=wave))
+            self._members[name] = self._uploader.give(name, replace(self._wanted, wave=wave))
 
-    def _show_that_it_passed(self) -> None:
-        """Where the canaries were all the devices, no entry would say so to a later command."""
-        waves = {name: mine.entry.wave for name, mine in self._members.items() if mine.entry.wave}
+    def _mark_passed(self) -> None:
+        """Mark one entry as the last wave if none is, so that later commands see the pass.
+
+        None is marked when every device was a canary.
+        """
+        waves = {
+            name: assigned.entry.wave
+            for name, assigned in self._members.items()
+            if assigned.entry.wave
+        }
         peers = self._session.peers
         serving = [name for name in waves if self._position(peers[name]).phase is Phase.SERVING]
         if serving and not any(wave.last for wave in waves.values()):
             name = max(serving, key=lambda name: waves[name].number)
             entry = replace(self._wanted, wave=replace(waves[name], last=True))
-            self._members[name] = self._supply.give(name, entry)
+            self._members[name] = self._uploader.give(name, entry)
 
-    def _offer_again(self, entries: dict[str, VerifiedEntry]) -> None:
-        """An unfinished entry may name a catalog that only the interrupted host had."""
+    def _renew_pending(self, entries: dict[str, VerifiedEntry]) -> None:
+        """Renew pending entries, which may name a catalog that only the interrupted host had."""
         for name, known in entries.items():
             if state_of(self._session.peers[name], known)[0] == EntryState.PENDING:
-                entries[name] = self._supply.renew(name, known)
+                entries[name] = self._uploader.renew(name, known)
 
-    def _retreat(self, reason: str) -> dict[str, DeviceOutcome]:
-        """Send each canary back, the failed ones too: that records that the failure was seen."""
+    def _roll_back(self, reason: str) -> dict[str, DeviceOutcome]:
+        """Roll back every canary, even a failed one: that records that its failure was seen."""
         self._progress("rolling the canaries back")
         outcomes: dict[str, DeviceOutcome] = {}
-        for name, mine in self._members.items():
-            peer, wave = self._session.peers[name], mine.entry.wave
+        for name, assigned in self._members.items():
+            peer, wave = self._session.peers[name], assigned.entry.wave
             if wave is None or self._membership.is_overtaken(name):
                 continue
-            outcome, position = outcome_of(self._session, peer, mine), self._position(peer)
-            own = position.reason if position.phase is Phase.FAILED and not wave.stopped else None
+            outcome, position = outcome_of(self._session, peer, assigned), self._position(peer)
+            own_reason = (
+                position.reason if position.phase is Phase.FAILED and not wave.stopped else None
+            )
             outcomes[name] = changed(
                 outcome,
                 state=EntryState.REJECTED
                 if outcome.state == EntryState.REJECTED
                 else EntryState.ROLLED_BACK,
-                reason=own or "The rollout was stopped.",
+                reason=own_reason or "The rollout was stopped.",
                 selected=None,
                 speedup=None,
             )
             if not wave.stopped:
-                self._members[name] = self._supply.give(name, self._way_back(wave, reason))
+                self._members[name] = self._uploader.give(name, self._rollback_entry(wave, reason))
         sent = {name: self._members[name] for name in outcomes}
-        follow(self._session, sent, 0, time.monotonic() + _RETREAT_SECONDS, self._progress)
-        for name, mine in sent.items():
-            back = outcome_of(self._session, self._session.peers[name], mine)
+        follow(self._session, sent, 0, time.monotonic() + _ROLLBACK_SECONDS, self._progress)
+        for name, assigned in sent.items():
+            back = outcome_of(self._session, self._session.peers[name], assigned)
             if back.state not in EntryState.DONE:
-                why = f"It has not gone back. {back.reason}"
+                why = f"It has not rolled back. {back.reason}"
                 outcomes[name] = changed(outcomes[name], state=back.state, reason=why)
         return outcomes
 
-    def _way_back(self, wave: Wave, reason: str) -> Entry:
+    def _rollback_entry(self, wave: Wave, reason: str) -> Entry:
         wave, undone = replace(wave, stopped=reason), Undone(self._wanted.version)
         entry = Entry(self._wanted.model, 0, None, wave=wave, undoes=undone)
         if wave.before is None:
@@ -224,8 +233,8 @@ class RolloutController:
         )
 
     def _outcome(self, name: str) -> DeviceOutcome:
-        if mine := self._members.get(name) or self._membership.holders.get(name):
-            return outcome_of(self._session, self._session.peers[name], mine)
+        if assigned := self._members.get(name) or self._membership.holders.get(name):
+            return outcome_of(self._session, self._session.peers[name], assigned)
         if self._membership.is_overtaken(name):
             return DeviceOutcome(
                 name, EntryState.SUPERSEDED, "Another host has since deployed to it."

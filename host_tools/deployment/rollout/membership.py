@@ -1,4 +1,4 @@
-"""Who is where in a staged rollout, read from the devices' signed entries alone."""
+"""Works out which devices are in which wave of a rollout, from their signed entries alone."""
 
 import hashlib
 from collections import Counter
@@ -16,19 +16,22 @@ from sdk.protocol.messages import Entry, Wave
 
 
 class Membership:
-    """`selection` says how the devices were chosen. A canary vouches for that selection only."""
+    """The devices of one rollout.
+
+    `selection` says how they were chosen. A canary counts only for a rollout of the same selection.
+    """
 
     def __init__(self, peers: Mapping[str, Peer], wanted: Entry, selection: object) -> None:
         self._peers = peers
         self._wanted = wanted
         self._id = _digest(msgspec.json.encode([wanted, selection], order="sorted"))
-        # The same for every host, but not the same devices for every version.
+        # Every host gets the same order, but each version has different canaries.
         self._order = sorted(peers, key=lambda name: _digest(f"{self._id} {name}".encode()))
         self._at_start = {name: self._entry(name) for name in peers}
         self._attempt = self._current_attempt()
         # The last entry that each device had as part of this rollout.
         self.members: dict[str, VerifiedEntry] = {}
-        # Those that another deployment gave the very same.
+        # The devices that already have the wanted entry from another deployment.
         self.holders = {
             name: known
             for name, known in self._at_start.items()
@@ -37,18 +40,18 @@ class Membership:
         self.update()
 
     def update(self) -> None:
-        """Another run of the same command may be adding members too."""
+        """Reread the members, which another run of the same command may be adding too."""
         for name in self._order:
             if (known := self._entry(name)) and self._is_ours(known):
                 self.members[name] = known
                 self.holders.pop(name, None)
 
     def concerned(self) -> list[str]:
-        """The members, and those that may become one, in the order in which they are picked."""
+        """Return the members and the devices that may become members, in picking order."""
         return [n for n in self._order if n not in self.holders and not self.is_overtaken(n)]
 
     def is_overtaken(self, name: str) -> bool:
-        """Another command has given the device something else since this one began."""
+        """Whether another command has given the device a different entry since this one began."""
         expected = self.members.get(name) or self.holders.get(name) or self._at_start[name]
         known = self._entry(name)
         return known != expected and not (known and self._is_ours(known))
@@ -70,7 +73,7 @@ class Membership:
         return tuple(sizes[number] for number in sorted(sizes))
 
     def _current_attempt(self) -> int:
-        """The latest, unless that was stopped and wholly taken back."""
+        """Return the latest attempt's number, or the next if that attempt was fully rolled back."""
         marks = (each.entry.wave for each in self._at_start.values() if each)
         waves = [wave for wave in marks if wave and wave.rollout == self._id]
         latest = max((wave.attempt for wave in waves), default=0)
@@ -92,7 +95,7 @@ class Membership:
 
 
 def unpassed_canaries(peers: Sequence[Peer], model: str) -> list[Peer]:
-    """If the last deployment of `model` is a rollout that did not pass, the devices it reached."""
+    """Return the canaries of the last deployment of `model`, if it is a rollout yet to pass."""
     entries = [(peer, known) for peer in peers if (known := peer.entries.get(model))]
     newest = max((known for _, known in entries), key=lambda known: known.rank, default=None)
     if newest is None or (latest := _wave_of(newest.entry)) is None:

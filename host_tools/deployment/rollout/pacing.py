@@ -1,4 +1,4 @@
-"""How a deployment goes out and when it counts as done: the options, checked together."""
+"""Checks the options that say how a deployment goes out and when it counts as done."""
 
 from dataclasses import dataclass
 
@@ -17,7 +17,7 @@ class Pacing:
 
     @property
     def insists(self) -> bool:
-        """Whoever names a number of devices has offline ones waited for, until the timeout."""
+        """Whether offline devices are waited for until the timeout, as with --min-active."""
         return self.min_active is not None
 
     def needed(self, devices: int) -> int:
@@ -38,7 +38,7 @@ def check_pacing(
     canary: int | str | None = None,
     **watching: float | None,
 ) -> Pacing:
-    """`watching` holds the other fields of a `Policy`; None leaves one at its default."""
+    """Check the options together. `watching` holds `Policy` fields, with None for a default."""
     check_timeout(timeout)
     given = {name: value for name, value in watching.items() if value is not None}
     if canary is None and given:
@@ -46,7 +46,9 @@ def check_pacing(
         raise InputError(f"--{option} has no effect without --canary. Add that, or leave it out.")
     if detach and (canary is not None or min_active is not None):
         option = "--min-active" if canary is None else "--canary"
-        raise InputError(f"{option} needs this command to wait, and --detach ends it. Give one.")
+        raise InputError(
+            f"{option} needs this command to wait, and --detach ends it. Give only one."
+        )
     staged = None
     if canary is not None:
         staged = Policy(Share.parse(canary, "--canary"), **given)  # type: ignore[arg-type]

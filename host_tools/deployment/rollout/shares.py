@@ -24,5 +24,5 @@ class Share(NamedTuple):
         )
 
     def of(self, total: int) -> int:
-        """A percentage is rounded up."""
+        """Return the number of devices out of `total`. A percentage is rounded up."""
         return math.ceil(self.amount * total / 100 if self.is_percentage else self.amount)

@@ -1,7 +1,7 @@
-"""What a staged rollout does next. Pure: the devices' positions and the time are arguments.
+"""Plans a rollout's next step from the devices' positions and the time. No I/O.
 
-All that must outlast the command is in the devices' entries. A planner remembers only how long
-it has watched, so a new one watches the current wave afresh and repeats nothing else.
+All lasting state is in the devices' entries. A planner remembers only how long it has watched, so a
+resumed rollout restarts the current wave's soak time and repeats nothing else.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from sdk.base.text import one_line
 from sdk.errors import InputError
 from sdk.protocol.messages import Wave
 
-# Each wave is this many times all those before it.
+# Each wave has this many times the devices of all earlier waves together.
 _GROWTH = 3
 # A canary that cannot go on for this long is not waited for.
 STUCK_SECONDS = 60.0
@@ -36,10 +36,11 @@ class Policy:
 
 
 class Phase(Enum):
-    # Without the entry.
+    # Devices that have not been given the entry.
     SPARE = auto()
     OFFLINE = auto()
-    # With it. One that is stuck has not switched; one that is silent has.
+    # Devices that have it. A stuck device has not switched to the new version, and a silent one
+    # has.
     WORKING = auto()
     STUCK = auto()
     SERVING = auto()
@@ -52,9 +53,9 @@ class Position(NamedTuple):
     phase: Phase
     wave: Wave | None = None
     reason: str | None = None
-    # Live calls to the new version, and when the device last told.
+    # The calls that apps made to the new version, and when the device last reported that count.
     calls: int = 0
-    told_at: float = 0.0
+    reported_at: float = 0.0
 
 
 class Give(NamedTuple):
@@ -88,7 +89,7 @@ class Planner:
         self._soak: tuple[int, float] | None = None
 
     def step(self, devices: Sequence[Position], now: float) -> Step:
-        """`devices` come in the order in which they are to be picked."""
+        """Return the next step. `devices` come in the order in which they are to be picked."""
         waves = [each.wave for each in devices if each.wave]
         if stopped := next((wave.stopped for wave in waves if wave.stopped), None):
             return Stop(stopped)
@@ -107,12 +108,12 @@ class Planner:
             return Wait("no device is online to be a canary") if devices else GiveToAll(1)
         wave = [each for each in devices if each.wave and each.wave.number == latest.number]
         able = [each for each in wave if not self._is_lost(each, now)]
-        # Stand-ins are limited, for it may be this very version that stops the devices.
-        room = min(latest.size - len(able), 2 * latest.size - len(wave))
-        if room > 0 and spare:
-            return Give(spare[:room], latest.number, latest.size)
-        if doubt := self._doubt(able, latest.number, now):
-            return Wait(f"wave {latest.number}: {doubt}")
+        # Replacements for lost canaries are limited, because this version may be what stops them.
+        vacancies = min(latest.size - len(able), 2 * latest.size - len(wave))
+        if vacancies > 0 and spare:
+            return Give(spare[:vacancies], latest.number, latest.size)
+        if reason := self._reason_to_wait(able, latest.number, now):
+            return Wait(f"wave {latest.number}: {reason}")
         size = _GROWTH * len(waves)
         if size >= len(spare):
             return GiveToAll(latest.number + 1)
@@ -124,24 +125,26 @@ class Planner:
             return device.phase is Phase.FAILED
         return now - self._stuck_since.setdefault(device.name, now) >= STUCK_SECONDS
 
-    def _doubt(self, wave: Sequence[Position], number: int, now: float) -> str | None:
+    def _reason_to_wait(self, wave: Sequence[Position], number: int, now: float) -> str | None:
         """Why the wave has not passed yet."""
         serving = [each for each in wave if each.phase is Phase.SERVING]
-        if lack := self._lack(wave, serving):
+        if reason := self._reason_not_to_soak(wave, serving):
             self._soak = None
-            return lack
+            return reason
         if self._soak is None or self._soak[0] != number:
             self._soak = (number, now + self._policy.soak)
-        if any(each.told_at < self._soak[1] for each in serving):
+        if any(each.reported_at < self._soak[1] for each in serving):
             return f"watching the health of {len(serving)} for {self._policy.soak:g} s"
         return None
 
-    def _lack(self, wave: Sequence[Position], serving: Sequence[Position]) -> str | None:
+    def _reason_not_to_soak(
+        self, wave: Sequence[Position], serving: Sequence[Position]
+    ) -> str | None:
         silent = sum(each.phase is Phase.SILENT for each in wave)
         calls, needed = sum(each.calls for each in serving), self._policy.min_calls
         if not wave:
             return "none of its devices can install the version"
-        if len(wave) - len(serving) - silent > len(wave) // 10:  # The slowest hold no one up.
+        if len(wave) - len(serving) - silent > len(wave) // 10:  # Ignore the slowest tenth.
             return f"{len(serving) + silent} of {len(wave)} have switched"
         if silent >= len(serving):
             return f"{silent} of {len(wave)} went silent after switching"

@@ -20,14 +20,14 @@ def test_devices_take_turns_and_one_that_asks_twice_is_served_once(monkeypatch):
     version_store = SimpleNamespace(pieces=lambda want: [Piece(want.blob, want.first, b"x")])
     group = PeerGroup(Broker.on_loopback(1), "fleet", [], Mailbox())
     for device, count in (("a", 2), ("b", 2), ("a", 3)):
-        group.owe(device, Want(DIGEST, DIGEST, 0, count))
+        group.queue_pieces(device, Want(DIGEST, DIGEST, 0, count))
     group.send_pieces(version_store)
     assert sent == []
 
     link.backlog = 0
     group.send_pieces(version_store)
     assert sent == [("a", 0), ("b", 0), ("a", 1), ("b", 1), ("a", 2)]
-    assert not group.owes_pieces
+    assert not group.has_queued_pieces
 
 
 def test_a_group_keeps_within_the_broker_s_limit_on_subscriptions():

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from host_tools.connection.peer import Peer
-from host_tools.deployment.rollback_plan import ways_back
+from host_tools.deployment.rollback_plan import rollback_entries
 from host_tools.deployment.upload import Uploader
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
@@ -37,14 +37,14 @@ def test_all_end_on_one_version_whether_or_not_the_first_has_gone_back(first):
         peer("joined-since", "2", "active", "2"),
         peer("no-way-back", "3", "active", "3"),
     ]
-    entries = ways_back(peers, "m", named=False)
+    entries = rollback_entries(peers, "m", named=False)
     assert list(entries) == [each.device.name for each in peers[:-1]]
     assert all(each.version == "2" * 64 and each.undoes for each in entries.values())
 
 
 @pytest.mark.parametrize(("state", "held"), [("rejected", "21"), ("rolled_back", "2")])
 def test_a_deployment_that_serves_nowhere_is_all_that_is_taken_back(state, held):
-    [entry] = ways_back([peer("only", "3", state, held)], "m", named=False).values()
+    [entry] = rollback_entries([peer("only", "3", state, held)], "m", named=False).values()
     assert (entry.version, entry.undoes.version) == ("2" * 64, "3" * 64)
 
 

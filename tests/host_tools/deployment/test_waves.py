@@ -40,9 +40,9 @@ class Fleet:
             self.devices[name] = self.devices[name]._replace(**fields)
 
     def soak(self, names, calls=100):
-        self.set(names, phase=Phase.SERVING, calls=calls, told_at=self.now)
+        self.set(names, phase=Phase.SERVING, calls=calls, reported_at=self.now)
         assert isinstance(self.step(), Wait)
-        self.set(names, told_at=self.now + 10)
+        self.set(names, reported_at=self.now + 10)
         return self.step(after=10)
 
 
@@ -63,7 +63,7 @@ def test_a_wave_needs_calls_and_then_figures_from_after_its_soak():
     fleet.set(names, calls=50)
     assert "watching" in fleet.step(after=1000).reason
     assert "watching" in fleet.step(after=1000).reason
-    fleet.set(names, told_at=fleet.now)
+    fleet.set(names, reported_at=fleet.now)
     assert fleet.step().number == 2
 
     idle = Fleet(20, min_calls=0)

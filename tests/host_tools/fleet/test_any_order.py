@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from host_tools.deployment.rollback_plan import ways_back
+from host_tools.deployment.rollback_plan import rollback_entries
 from host_tools.enrolment.grants import live_grants, sign_list
 from host_tools.fleet.home import OWNER
 from host_tools.monitoring.status import device_status
@@ -80,7 +80,7 @@ class World:
 
     def rollback(self, operator):
         def back(peers):
-            entries = ways_back(peers, self._some_model(peers), named=False)
+            entries = rollback_entries(peers, self._some_model(peers), named=False)
             return [
                 (each, entries[name]) for each in peers if (name := each.device.name) in entries
             ]

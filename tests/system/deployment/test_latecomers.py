@@ -98,7 +98,7 @@ def test_a_rollback_keeps_the_reach_and_the_order_of_standing_orders():
 
 
 def test_an_offline_device_is_waited_for_only_with_min_active(rig, monkeypatch):
-    monkeypatch.setattr("host_tools.deployment.delivery._AWAY_SECONDS", 0)
+    monkeypatch.setattr("host_tools.deployment.delivery._RECONNECT_SECONDS", 0)
     fleet = rig.simulate(1, target="rpi")
     fleet.stop()
     bundle, waits = rig.bundle(2, target="rpi"), []
@@ -135,5 +135,5 @@ def test_a_clone_that_names_another_devices_key_is_not_approved(rig, monkeypatch
     rig.enrol()
     applicant = Applicant("pi-1", "pi", "rpi", {}, "", "", "")
     answer = Discovered(applicant, find_device(rig.fleet, "cam-1").key, Grant("pi", JOIN, A))
-    monkeypatch.setattr(approval, "call_the_roll", lambda *_: {"pi-1": answer})
+    monkeypatch.setattr(approval, "discover_clones", lambda *_: {"pi-1": answer})
     assert host_tools.approve_devices(everyone=True).approved == ()

@@ -135,7 +135,7 @@ def test_more_removals_than_fit_a_message_are_carried_out_and_leave_no_trace(rig
                 session.assign(peer, Entry(f"exp-{number}", 0, None))
         assert session.wait(lambda: bool(peer.report and peer.report.models), 300)
         assert device_status_of(peer, None).models == ()
-        assert session.wait(lambda: not peer.unspent(), 300)
+        assert session.wait(lambda: not peer.entries_to_save(), 300)
     assert deploy(rig.bundle(2)).state == "active"
     assert states() == {"scaler": "active"}
     with connect(rig.fleet, [find_device(rig.fleet, "cam-1")], ignore_progress) as session:
