@@ -24,7 +24,8 @@ from sdk.bundle.tensor_file import TensorFile
 from sdk.errors import ConversionError, EdgeError
 from sdk.hardware.targets import Target, find_target
 from sdk.interface import TensorSpec
-from sdk.runtimes.model_formats import ONNX, weights_line
+from sdk.runtimes.model_formats import ONNX
+from sdk.runtimes.paired_files import weights_line
 from sdk.runtimes.runner import RunnerConfig
 
 _STEPS = "host_tools.builder.onnx_steps"

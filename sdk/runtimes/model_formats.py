@@ -18,10 +18,6 @@ from sdk.runtimes.torch.files import file_kind
 # Every format's magic bytes lie within this many from the start of a file.
 HEAD_BYTES = 64
 
-_WEIGHTS_LINE = b"\n# edgeship weights %s\n"
-_WEIGHTS_HASH = re.compile(_WEIGHTS_LINE % rb"([0-9a-f]{64})" + rb"\Z")
-_TAIL_BYTES = 128
-
 
 class ModelFormat(NamedTuple):
     name: str
@@ -67,24 +63,6 @@ class ModelFormat(NamedTuple):
     def weights_beside(self, path: Path) -> Path | None:
         """Where a plain file at `path` has its weights, if this is a format of two files."""
         return path.with_suffix(self.weights_suffix) if self.weights_suffix else None
-
-    def find_weights(self, path: Path) -> Path | None:
-        """As `weights_beside`, but also for a stored file, which ends in a `weights_line`."""
-        if self.weights_suffix is None:
-            return None
-        with path.open("rb") as file:
-            file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
-            named = _WEIGHTS_HASH.search(file.read())
-        return path.with_name(named[1].decode()) if named else self.weights_beside(path)
-
-
-def weights_line(sha256: str) -> bytes:
-    """The last line of a stored file whose weights are in a second file.
-
-    Stored files are named by their hashes, so no suffix can pair them. With this line, the first
-    file's hash also changes with the weights, as every cache that is keyed by it needs.
-    """
-    return _WEIGHTS_LINE % sha256.encode()
 
 
 def _configure_tflite(config: RunnerConfig) -> RunnerConfig:

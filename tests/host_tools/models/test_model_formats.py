@@ -24,6 +24,7 @@ from sdk.runtimes.model_formats import (
     TFLITE,
     ModelFormat,
 )
+from sdk.runtimes.paired_files import find_weights
 from tests import bundles
 
 RUNNERS = Path(__file__).parents[3] / "sdk/checks/models"
@@ -69,9 +70,9 @@ def test_a_stored_pair_finds_its_weights_and_changes_with_them(tmp_path):
     blobs.folder.mkdir()
     old, new = (store_unchanged(write_pair(tmp_path / "m.graph", x), blobs) for x in (b"1", b"2"))
     assert old.file != new.file
-    assert PAIR.find_weights(blobs.path(old.file)).read_bytes() == b"1"
-    assert PAIR.find_weights(blobs.path(new.file)) == blobs.path(new.weights)
-    assert PAIR.find_weights(tmp_path / "m.graph") == tmp_path / "m.bin"
+    assert find_weights(blobs.path(old.file), ".bin").read_bytes() == b"1"
+    assert find_weights(blobs.path(new.file), ".bin") == blobs.path(new.weights)
+    assert find_weights(tmp_path / "m.graph", ".bin") == tmp_path / "m.bin"
 
 
 def test_a_pair_replaces_only_its_own_weights(tmp_path):
