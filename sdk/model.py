@@ -240,7 +240,7 @@ def _recorded_preparation(loaded: LoadedVersion) -> Preparation:
 
 
 def load(name: str | os.PathLike[str], *, follow: bool = True, shared: bool | None = None) -> Model:
-    """Load a deployed model by its name, or a .edge, .onnx, .tflite, .engine or TorchScript file.
+    """Load a deployed model by its name, or a bundle or a model file by its path.
 
         model = sdk.load("classifier")
         print(model.class_names[model.infer(image).argmax()])

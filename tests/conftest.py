@@ -24,14 +24,15 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session", autouse=True)
 def edge_cache(tmp_path_factory):
-    """Build steps are shared within this run only. The TFLite converter outlasts it."""
-    lasting = Path(os.environ.get("EDGE_CACHE") or CACHE) / "tflite-converter"
-    lasting.mkdir(parents=True, exist_ok=True)
+    """Build steps are shared within this run only. The installed converters outlast it."""
     run = tmp_path_factory.getbasetemp()
     cache = (run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "cache"
     cache.mkdir(exist_ok=True)
-    with contextlib.suppress(FileExistsError):
-        (cache / "tflite-converter").symlink_to(lasting.absolute())
+    for name in ("tflite-converter", "ncnn-converter"):
+        lasting = Path(os.environ.get("EDGE_CACHE") or CACHE) / name
+        lasting.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError):
+            (cache / name).symlink_to(lasting.absolute())
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("EDGE_CACHE", str(cache))
         yield

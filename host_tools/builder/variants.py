@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from sdk.base.text import suggest
 from sdk.errors import InputError
-from sdk.runtimes.model_formats import ONNX, TFLITE, ModelFormat
+from sdk.runtimes.model_formats import NCNN, ONNX, TFLITE, ModelFormat
 
 _IN = "host_tools.converters"
 _ONNX2TF = f"{_IN}.tflite.environment:ONNX2TF"
+_PNNX = f"{_IN}.ncnn.pnnx:PNNX"
 _OF_TFLITE = ("tflite-fp32", "onnx-fp32")
 
 
@@ -193,6 +194,15 @@ RECIPES = {
             uses_outside_tool=True,
             fallbacks=_OF_TFLITE,
             summary="The file of tflite-int8, compiled for the Edge TPU.",
+        ),
+        VariantRecipe(
+            "ncnn-fp32",
+            NCNN,
+            "fp32",
+            "ncnn",
+            f"{_IN}.ncnn.variants:to_ncnn_fp32",
+            tool=_PNNX,
+            summary="The model converted to ncnn, in full precision.",
         ),
     )
 }

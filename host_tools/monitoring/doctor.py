@@ -37,6 +37,7 @@ _PROBE_SECONDS = 600
 _REPORT, _REPORT_FORMAT = "doctor-report.json", 1
 _EXTRAS = {
     "tflite": (("ai_edge_litert", "uv"), "TFLite and Edge TPU variants"),
+    "ncnn": (("ncnn", "uv"), "ncnn variants"),
     "torch": (("torch",), "PyTorch models"),
 }
 

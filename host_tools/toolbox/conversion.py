@@ -100,9 +100,9 @@ def convert(
 ) -> Conversion:
     """Convert an ONNX or PyTorch model to the format `to`, and write it to `output`.
 
-    `to` is "onnx", "torchscript", "tflite", "edgetpu" or "tensorrt". By default TFLite is int8 if
-    there are samples and fp32 if not, and a TensorRT engine is fp16. If the result does not give
-    the model's answers, nothing is written and `ConversionError` is raised.
+    `to` is "onnx", "torchscript", "tflite", "edgetpu", "ncnn" or "tensorrt". By default TFLite is
+    int8 if there are samples and fp32 if not, and a TensorRT engine is fp16. If the result does
+    not give the model's answers, nothing is written and `ConversionError` is raised.
     """
     check_tool_options(options)
     _check_choices(to, precision, opset, options)

@@ -40,6 +40,8 @@ class Binding(Struct, frozen=True):
     name: str
     tensor: str
     axes: Optional[Tuple[int, ...]] = None
+    # The original's batch axis, if the file's tensor holds one row and lacks that axis.
+    batch_axis: Optional[int] = None
 
 
 class Verdict:

@@ -55,6 +55,8 @@ def pair_launch(
     if file.name == "pair.int8.onnx" and "openvino" in (backend.runtime, backend.provider):
         file = MODELS / "pair.int7.onnx"  # It has no setting against saturation: see below.
     folder.mkdir(parents=True, exist_ok=True)
+    if weights := entry.pop("weights", None):  # The second file of a format that has two.
+        shutil.copy(MODELS / weights, folder / f"model{Path(weights).suffix}")
     entry.update(
         path=str(shutil.copy(file, folder / "model")),
         runtime=backend.runtime,

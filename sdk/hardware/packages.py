@@ -222,7 +222,7 @@ CUDA_BINDINGS = Package(
 OPENVINO = Package(
     "OpenVINO", ("openvino>=2024.4",), ("openvino",), is_optional=True, megabytes=250
 )
-NCNN = Package("ncnn", ("ncnn",), ("ncnn",), is_optional=True, megabytes=30)
+NCNN = Package("ncnn", ("ncnn>=1.0.20260526",), ("ncnn",), is_optional=True, megabytes=30)
 _NUMPY_1 = Package("numpy", ("numpy<2",))
 
 

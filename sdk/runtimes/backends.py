@@ -14,7 +14,7 @@ from sdk.bundle.manifest import Variant
 from sdk.errors import UnavailableError
 from sdk.hardware.board import read_board
 from sdk.hardware.capability import Capability
-from sdk.hardware.packages import LITERT, ONNXRUNTIME, OPENVINO, Package
+from sdk.hardware.packages import LITERT, NCNN, ONNXRUNTIME, OPENVINO, Package
 from sdk.runtimes.runner import Runner, RunnerConfig
 
 _NO_FP16 = "This processor has no fp16 arithmetic, which takes an Arm core with asimdhp."
@@ -144,6 +144,16 @@ BACKENDS = (
     ),
     Backend(
         "litert", "edgetpu", "litert", ("edgetpu-int8",), hardware_matters=False, exclusive=True
+    ),
+    Backend(
+        "ncnn",
+        "cpu",
+        "ncnn",
+        ("ncnn-fp32",),
+        packages=(NCNN,),
+        tools=("ncnn",),
+        usual=True,
+        threaded=True,
     ),
     Backend("torch", "cpu", "torch", (), threaded=True, float64=True, int64=True),
 )

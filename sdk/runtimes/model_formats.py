@@ -12,6 +12,7 @@ from sdk.bundle import BUNDLE_SUFFIX
 from sdk.runtimes.ends import Ends
 from sdk.runtimes.litert import ends as tflite_ends
 from sdk.runtimes.litert.edgetpu import is_compiled
+from sdk.runtimes.ncnn import ends as ncnn_ends
 from sdk.runtimes.runner import RunnerConfig
 from sdk.runtimes.torch.files import file_kind
 
@@ -92,6 +93,16 @@ TFLITE = ModelFormat(
     append_ends=tflite_ends.append_ends,
     read_ends=tflite_ends.read_ends,
 )
+NCNN = ModelFormat(
+    "ncnn",
+    "an ncnn model",
+    (".param",),
+    magic=rb"7767517\s",
+    backend=("ncnn", "cpu"),
+    weights_suffix=".bin",
+    append_ends=ncnn_ends.append_ends,
+    read_ends=ncnn_ends.read_ends,
+)
 TENSORRT = ModelFormat(
     "tensorrt",
     "a TensorRT engine",
@@ -111,7 +122,7 @@ PYTORCH = ModelFormat(
 BUNDLE = ModelFormat("bundle", "a bundle", (BUNDLE_SUFFIX,), magic=rb"PK.{28}manifest\.json")
 
 # ONNX has the least distinctive magic bytes, so it is tried last.
-FORMATS = (TFLITE, TENSORRT, PYTORCH, BUNDLE, ONNX)
+FORMATS = (TFLITE, NCNN, TENSORRT, PYTORCH, BUNDLE, ONNX)
 MODEL_SUFFIXES = tuple(suffix for each in FORMATS for suffix in each.suffixes)
 
 

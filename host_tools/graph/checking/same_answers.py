@@ -15,6 +15,8 @@ from sdk.interface import Array, Tensors, format_shape
 
 # The least signal to noise, in dB, for `require_same_answers`.
 BUILD_STEP_DB = ROUNDING_SNR
+# Another runtime also approximates Exp and Sigmoid in its own way. The accuracy check follows.
+OTHER_KERNELS_DB = 40.0
 EXPORT_DB = 60.0
 FP16_EXPORT_DB = 30.0
 

@@ -74,7 +74,7 @@ def compare(
 ) -> Comparison:
     """Check whether `candidate` gives the same answers as `reference`.
 
-    Each model is ONNX, TFLite, a TensorRT engine, PyTorch, or a bundle's variant as
+    Each model is ONNX, TFLite, ncnn, a TensorRT engine, PyTorch, or a bundle's variant as
     "FILE.edge:VARIANT". The samples must have the input names and layout of `reference`. A
     difference raises no error, so check the result's `differs`. With `layers`, the inner tensors of
     ONNX and TFLite models are compared too.
