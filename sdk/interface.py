@@ -1,4 +1,4 @@
-"""What an app relies on: a model's tensors, image preparation and class names."""
+"""What an app relies on: a model's tensors, preprocessing and class names."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def format_shape(shape: Optional[Tuple[Dimension, ...]]) -> str:
 
 
 def describe_sizes(feeds: Tensors) -> str:
-    """Such as "images 1x3x320x320". It is short enough for a report, however many there are."""
+    """Describe the inputs' sizes briefly enough for a report, as in "images 1x3x320x320"."""
     sized = [(name, array.shape) for name, array in feeds.items() if array.shape]
     named = (f"{name[:_LONGEST_NAME]} {'x'.join(map(str, shape))}" for name, shape in sized)
     rest = len(sized[_NAMED_INPUTS:])

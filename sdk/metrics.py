@@ -1,4 +1,4 @@
-"""Live figures: counts and timings of the apps' real calls. They hold no input or output."""
+"""The live metrics: counts and timings of the apps' real calls. They hold no input or output."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Figures(Struct, frozen=True, kw_only=True):
 
 
 def count_reason(reasons: Dict[str, int], reason: str, calls: int) -> None:
-    """Few are kept. A new one takes over the rarest's count, so that a common one can rise."""
+    """Count a reason. In a full table it replaces the rarest one, and inherits its count."""
     if reason not in reasons and len(reasons) >= _MOST_REASONS:
         calls += reasons.pop(min(reasons, key=reasons.__getitem__))
     reasons[reason] = reasons.get(reason, 0) + calls
@@ -80,7 +80,7 @@ def commonest(reasons: Mapping[str, int]) -> Optional[str]:
 
 
 def milliseconds_of(bucket: float) -> float:
-    """Where a bucket begins."""
+    """Return the latency at which a bucket begins."""
     return (math.pow(2, bucket / BUCKETS_PER_DOUBLING) - 1) / 1000
 
 

@@ -81,8 +81,8 @@ class Model:
         return place_image(frame, _recorded_preparation(self._current()))
 
     def _current(self) -> LoadedVersion:
-        """What the next call gets, so that a forked child pairs it with the right class names."""
-        with contextlib.suppress(EdgeError, OSError):  # That call is told.
+        """Return the version that the next call gets, so a forked child's class names match."""
+        with contextlib.suppress(EdgeError, OSError):  # The next call reports the error.
             if self._source.loaded.inherited and self._source.is_behind():
                 return self._after_fork()
         return self._source.loaded
@@ -91,7 +91,7 @@ class Model:
         self._counting = threading.RLock()  # A thread of the parent may have held it.
         return self._source.after_fork()
 
-    def _call(self, inputs: Any, patient: bool = True) -> tuple[Any, str]:
+    def _call(self, inputs: Any, wait_for_agent: bool = True) -> tuple[Any, str]:
         loaded = self._source.loaded
         if loaded.inherited:
             loaded = self._after_fork()
@@ -100,14 +100,14 @@ class Model:
         try:
             check = loaded.inputs
             if type(inputs) is _Frame:
-                # Here, so that the version which prepares a frame is the one that runs it.
+                # The frame is preprocessed here, so that the same version preprocesses and runs it.
                 feeds = check.from_mapping(inputs.prepared_for(loaded))
             else:
                 feeds = check.from_mapping(inputs) if named else check.from_array(inputs)
             began = perf_counter()
             outputs = loaded.run(feeds)
         except NoAgentError:
-            if not patient:
+            if not wait_for_agent:
                 raise
             return self._call_once_the_agent_is_back(inputs)
         except EdgeError as error:
@@ -146,8 +146,8 @@ class Model:
         while time.monotonic() < deadline:
             time.sleep(0.05)
             with contextlib.suppress(NoAgentError):
-                return self._call(inputs, patient=False)
-        return self._call(inputs, patient=False)
+                return self._call(inputs, wait_for_agent=False)
+        return self._call(inputs, wait_for_agent=False)
 
     @property
     def name(self) -> str:
@@ -265,8 +265,8 @@ def load(name: str | os.PathLike[str], *, follow: bool = True, shared: bool | No
         raise
     model = Model(StoreSource(store, name, follow, shared))
     # Loading again is how an app accepts a changed interface, for `infer` too.
-    kept = _models.get(_key(name))
-    if follow and kept is not None and short(kept._source.loaded.version) != model.version:
+    cached = _models.get(_key(name))
+    if follow and cached is not None and short(cached._source.loaded.version) != model.version:
         if shared is None:
             _models[_key(name)] = model
         else:
@@ -310,5 +310,5 @@ _models: dict[tuple[str, str | None], Model] = {}
 
 
 def _key(name: str) -> tuple[str, str | None]:
-    """A process that is pointed at another store gets that store's model."""
+    """Return the key in `_models`. It includes the store, which the environment may change."""
     return name, os.environ.get("EDGE_STORE") or os.environ.get("EDGE_HOME")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Callable, Iterator
 
-from agent.bench.job import BenchJob, active_release
+from agent.bench.job import BenchJob, active_version
 from agent.bench.turns import Turns, Work
 from agent.deployment.reconciler import Reconciler
 from agent.doctor import diagnose_every_backend
@@ -45,14 +45,14 @@ class OrderHandler:
 
     def bench(self, order: BenchRequest) -> BenchOutcome:
         work = self.turns.follow(order, partial(self._timings, order))
-        timings, progress = work.news(order.received)
+        timings, progress = work.progress_since(order.received)
         refused = isinstance(work.error, InputError)
         version = work.subject or order.version
         return BenchOutcome(version=version, timings=timings, refused=refused, **progress)
 
     def check(self, order: CheckRequest) -> CheckOutcome:
         work = self.turns.follow(order, partial(self._check_results, order))
-        results, progress = work.news(order.received)
+        results, progress = work.progress_since(order.received)
         diagnosis = work.subject if progress["done"] else None
         outcome = CheckOutcome(results=results, diagnosis=diagnosis, **progress)
         # Only the device knows its own secrets, so they are taken out here.
@@ -64,9 +64,9 @@ class OrderHandler:
         job, scratch = work.job, self._scratch
         run = BenchJob(job, order, self._store, scratch, self._config.call_timeout)
         if order.model is not None:
-            release = active_release(self._store, order.model)
-            work.subject = release.version
-            return run.deployed(release, self._probe.current(job))
+            installed = active_version(self._store, order.model)
+            work.subject = installed.version
+            return run.deployed(installed, self._probe.current(job))
         assert order.version is not None
         fetcher = Fetcher(job, scratch, self.puller, self._trust(), order.version, order.catalog)
         return run.offered(fetcher, self._probe.current(job))

@@ -1,4 +1,4 @@
-"""The slow side of one benchmark. It works in a scratch store, so the real one never changes."""
+"""Runs one benchmark on a job's thread, in a scratch store so that the real one never changes."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _NOT_HELD = (
 )
 
 
-def active_release(store: Store, model: str) -> InstalledVersion:
+def active_version(store: Store, model: str) -> InstalledVersion:
     pointer = store.pointer(model)
     if pointer is None:
         raise ModelNotFoundError(f"No model {model!r} is deployed. {suggest(model, store.names())}")
@@ -48,16 +48,18 @@ class BenchJob:
         self._call_limit = call_limit
 
     def deployed(
-        self, release: InstalledVersion, capabilities: Sequence[Capability]
+        self, installed: InstalledVersion, capabilities: Sequence[Capability]
     ) -> Iterator[Timing]:
-        """Nothing crosses the link: a variant that the device lacks gets a row that says so."""
-        manifest = self._store.manifest(release.version)
-        subjects, absent = candidates_of(manifest, self._scratch, capabilities, release.race)
+        """Time a deployed model. Nothing is fetched: a missing variant gets a row that says so."""
+        manifest = self._store.manifest(installed.version)
+        candidates, absent = candidates_of(manifest, self._scratch, capabilities, installed.race)
         held = self._link_files(manifest)
         if self._inputs(manifest) not in held:
             raise EdgeError("The model's golden inputs are damaged. Deploy it again.")
-        lacking = [each for each in subjects if not held >= {*manifest.variant(each.variant).blobs}]
-        yield from self._series(manifest).run([each for each in subjects if each not in lacking])
+        lacking = [
+            each for each in candidates if not held >= {*manifest.variant(each.variant).blobs}
+        ]
+        yield from self._series(manifest).run([each for each in candidates if each not in lacking])
         yield from (each.row(reason=_NOT_HELD) for each in lacking)
         yield from absent
 
@@ -65,17 +67,17 @@ class BenchJob:
         """Fetch the variants that can run here and that the device does not hold already."""
         try:
             manifest = fetcher.manifest()
-            subjects, absent = candidates_of(manifest, self._scratch, capabilities)
+            candidates, absent = candidates_of(manifest, self._scratch, capabilities)
             series = self._series(manifest)
             self._link_files(manifest)
-            variants = [manifest.variant(each.variant) for each in subjects]
+            variants = [manifest.variant(each.variant) for each in candidates]
             files = [(variant.name, blob) for variant in variants for blob in variant.blobs]
             fetcher.files([("the golden inputs", self._inputs(manifest)), *files])
         except PostponedError as cause:
             # The advice of a `NoSenderError` is for a deployment.
             why = "no host is sending them." if isinstance(cause, NoSenderError) else cause
             raise EdgeError(f"The files did not arrive: {why}") from cause
-        yield from series.run(subjects)
+        yield from series.run(candidates)
         yield from absent
 
     def _series(self, manifest: Manifest) -> Series:
@@ -97,7 +99,7 @@ class BenchJob:
             except OSError:  # FAT and exFAT have no links.
                 self._scratch.require_space(blob.size)
                 shutil.copyfile(*paths)
-            # A copy, since an engine for other shapes must never reach an app.
+            # Engines are copied, not linked, since one for other shapes must never reach an app.
             if (engines := self._store.cache / blob.sha256).is_dir():
                 shutil.copytree(engines, self._scratch.cache / blob.sha256)
         return held

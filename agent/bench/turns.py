@@ -23,7 +23,7 @@ log = logging.getLogger("edgeship")
 
 # With the longest reasons, this many still fit in a message.
 _ROWS_PER_REPLY = 32
-# Seconds of a host's silence after which another host's order, or else none, replaces its own.
+# After this long a silence from its host, an order yields to another host's, or is cancelled.
 _GIVES_WAY_SECONDS, _ABANDONED_SECONDS = 30, 300
 
 
@@ -41,7 +41,7 @@ class Work:
         self.rows: list[Any] = []
         self.error: Exception | None = None
 
-    def news(self, received: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def progress_since(self, received: int) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return the rows that follow those `received`, and the fields of an `Outcome`."""
         rows = tuple(self.rows[received:][:_ROWS_PER_REPLY])
         return rows, {

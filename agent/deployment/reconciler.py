@@ -83,7 +83,7 @@ class Reconciler:
     def assigned(self, model: str) -> None:
         """Cancel the work on the model's last entry, unless the new entry asks for the same."""
         self.retries.forget(model)
-        self.probe.doubt()
+        self.probe.retry_failed()
         assignment = self._ledger.assignments[model]
         if self.job is None:
             return

@@ -71,7 +71,7 @@ class JoinClient:
         self._status = ""
         self._topics = Topics(image.broker.prefix, image.fleet)
         token = fingerprint(self._token.public)
-        self._discovery = self._topics.roll_call(token)
+        self._discovery = self._topics.discovery(token)
         self._requests = self._topics.join_requests(token)
         self._admission = self._topics.admission(token, identity.name)
         self._mailbox = Mailbox()

@@ -18,7 +18,7 @@ from sdk.protocol.features import features_used
 from sdk.runtimes.backends import BACKENDS, Backend, find_backend
 from sdk.runtimes.compile_cache import processor
 
-_FIRST_DOUBT_SECONDS, _LAST_DOUBT_SECONDS = 30.0, 3600.0
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 30.0, 3600.0
 _RACING = tuple(backend for backend in BACKENDS if backend.variants)
 
 
@@ -26,27 +26,27 @@ class Probe:
     def __init__(self) -> None:
         self.capabilities: tuple[Capability, ...] = ()
         self._stamp: object = None
-        self._doubt_at = float("inf")
-        self._doubt_seconds = _FIRST_DOUBT_SECONDS
+        self._retry_at = float("inf")
+        self._retry_seconds = _FIRST_RETRY_SECONDS
 
     def is_stale(self) -> bool:
-        return time.monotonic() >= self._doubt_at or self._stamp != _environment_stamp()
+        return time.monotonic() >= self._retry_at or self._stamp != _environment_stamp()
 
     def forget(self) -> None:
         self._stamp = None
 
-    def doubt(self) -> None:
-        """Try again whatever is installed and did not work: someone may have mended it."""
-        self._doubt_at = 0.0 if self._has_failures() else float("inf")
+    def retry_failed(self) -> None:
+        """Probe again if an installed backend did not work, since someone may have fixed it."""
+        self._retry_at = 0.0 if self._has_failures() else float("inf")
 
     def current(self, job: Job) -> tuple[Capability, ...]:
         if self.is_stale() or any(each.busy for each in self.capabilities):
             stamp = _environment_stamp()
             self.capabilities, self._stamp = probe_all(job), stamp
             # A driver may come up after the agent does.
-            wait = self._doubt_seconds if self._has_failures() else float("inf")
-            self._doubt_at = time.monotonic() + wait
-            self._doubt_seconds = min(2 * self._doubt_seconds, _LAST_DOUBT_SECONDS)
+            wait = self._retry_seconds if self._has_failures() else float("inf")
+            self._retry_at = time.monotonic() + wait
+            self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
         return self.capabilities
 
     def _has_failures(self) -> bool:
@@ -61,7 +61,7 @@ def probe_all(job: Job, backends: Iterable[Backend] = _RACING) -> tuple[Capabili
 
 
 def fingerprint(capabilities: Sequence[Capability]) -> str:
-    """Changes when a race could end otherwise. Being busy for a while is no such change."""
+    """Hash the working backends and the processor. A new hash calls for a new race."""
     working = [
         (each.runtime, each.provider, each.version)
         + ((each.hardware,) if find_backend(each.runtime, each.provider).hardware_matters else ())
@@ -72,12 +72,12 @@ def fingerprint(capabilities: Sequence[Capability]) -> str:
 
 
 def race_stamp(runtimes: str, manifest: Manifest) -> str:
-    """A `fingerprint` for one version. An agent that lacked a feature it uses wrote another."""
+    """Add the version's features to a `fingerprint`, so that an upgraded agent races again."""
     return "+".join((runtimes, *features_used(manifest)))
 
 
 def _environment_stamp() -> list[int]:
-    """Moves when a package or library is installed, or an accelerator is plugged in."""
+    """Return a stamp that changes when a package is installed or an accelerator is plugged in."""
     places = [*map(Path, filter(None, sys.path)), Path("/etc/ld.so.cache"), Path("/dev/apex_0")]
     stamp = []
     for place in (*places, *sorted(Path("/dev/bus/usb").glob("*"))):

@@ -1,4 +1,4 @@
-"""From timings to verdicts. Pure."""
+"""Ranks the timed candidates, and gives each its verdict. It does no I/O."""
 
 from __future__ import annotations
 
@@ -13,18 +13,18 @@ from sdk.store.race_results import Candidate, RaceVerdict
 FEWEST_ROUNDS, MOST_ROUNDS = 4, 16
 # Differences within the noise are ties, but a noisy race gives away no more than the upper bound.
 _LEAST_TIE, _MOST_TIE = 0.02, 0.04
-# An entrant whose quickest call is this much slower than the best's needs no further rounds.
+# A candidate whose quickest call is this much slower than the best's needs no further rounds.
 _HOPELESS = 1.5
 
 
 class Timed(NamedTuple):
-    entrant: CandidateSpec
+    spec: CandidateSpec
     snr_db: float
     graph_share: float | None
     # Milliseconds of each round: its median call, and its quickest.
     medians: list[float]
     quickest: list[float]
-    # And its processor time for a call.
+    # The processor time of one call, in each round.
     costs: list[float]
 
     @property
@@ -38,14 +38,14 @@ class Timed(NamedTuple):
         return float(1.86 * spread / len(self.medians) ** 0.5)
 
 
-def contenders(field: Sequence[Timed]) -> list[Timed]:
-    """Those that may still win, best first. The quickest call is what load disturbs least."""
-    ranked = sorted(field, key=lambda timed: min(timed.quickest))
+def contenders(results: Sequence[Timed]) -> list[Timed]:
+    """Return those that may still win, best first, by the quickest call: load disturbs it least."""
+    ranked = sorted(results, key=lambda timed: min(timed.quickest))
     return [each for each in ranked if min(each.quickest) <= _HOPELESS * min(ranked[0].quickest)]
 
 
 def undecided(finalists: Sequence[Timed]) -> list[Timed]:
-    """Those that need another round: none once more could not change the winner."""
+    """Return the finalists that need another round, or none if the winner is certain."""
     if not finalists or min(len(timed.medians) for timed in finalists) < FEWEST_ROUNDS:
         return list(finalists)
     leader, *others = sorted(finalists, key=lambda timed: timed.p50_ms)
@@ -59,13 +59,13 @@ def undecided(finalists: Sequence[Timed]) -> list[Timed]:
     return [leader, *rivals] if rivals and not spent else []
 
 
-def choose(field: Sequence[Timed]) -> Timed:
-    """On a tie the more accurate wins, then the one that leaves more cores free."""
-    return max(_tied(field), key=_merit)
+def choose(results: Sequence[Timed]) -> Timed:
+    """Pick the winner. On a tie the more accurate wins, then the one with fewer threads."""
+    return max(_tied(results), key=_merit)
 
 
-def _tied(field: Sequence[Timed]) -> list[Timed]:
-    by_time = sorted(field, key=lambda timed: timed.p50_ms)
+def _tied(results: Sequence[Timed]) -> list[Timed]:
+    by_time = sorted(results, key=lambda timed: timed.p50_ms)
     # One that left after a single round may just have been lucky in it.
     proven = [timed for timed in by_time if len(timed.medians) >= FEWEST_ROUNDS] or by_time
     fastest = proven[0]
@@ -77,16 +77,16 @@ def _tied(field: Sequence[Timed]) -> list[Timed]:
     ]
 
 
-def ranked(field: Sequence[Timed]) -> list[Candidate]:
-    """Best first."""
-    if not field:
+def ranked(results: Sequence[Timed]) -> list[Candidate]:
+    """Return the candidates with their verdicts, best first."""
+    if not results:
         return []
-    winner, tied = choose(field), _tied(field)
+    winner, tied = choose(results), _tied(results)
     return [
         _candidate(winner, RaceVerdict.SELECTED, None),
         *(
             _candidate(timed, RaceVerdict.SLOWER, _why_not(timed, winner, timed in tied))
-            for timed in sorted(field, key=lambda timed: timed.p50_ms)
+            for timed in sorted(results, key=lambda timed: timed.p50_ms)
             if timed is not winner
         ),
     ]
@@ -121,29 +121,29 @@ def accelerator_unused(
 
 
 def _accuracy(timed: Timed) -> float:
-    return timed.entrant.variant.accuracy.snr_db
+    return timed.spec.variant.accuracy.snr_db
 
 
 def _merit(timed: Timed) -> tuple[float, int, bool]:
-    return _accuracy(timed), -timed.entrant.threads, timed.entrant.backend.forks
+    return _accuracy(timed), -timed.spec.threads, timed.spec.backend.forks
 
 
 def _why_not(timed: Timed, winner: Timed, tied: bool) -> str:
-    same = timed.entrant.variant is winner.entrant.variant
-    rival = winner.entrant.setting if same else winner.entrant.variant.name
-    if same and timed.entrant.backend != winner.entrant.backend and rival.startswith("with"):
-        rival = f"on {winner.entrant.backend.runtime}"
+    same = timed.spec.variant is winner.spec.variant
+    rival = winner.spec.setting if same else winner.spec.variant.name
+    if same and timed.spec.backend != winner.spec.backend and rival.startswith("with"):
+        rival = f"on {winner.spec.backend.runtime}"
     if not tied and timed.p50_ms <= winner.p50_ms:
         return f"its quickest call in the first round was too slow to go on against {rival}"
     if tied:
         better = "is more accurate" if _accuracy(winner) > _accuracy(timed) else "is as good"
-        return f"level with {winner.entrant}, which {better}"
+        return f"level with {winner.spec}, which {better}"
     ratio = timed.p50_ms / winner.p50_ms
     return f"{ratio:.{1 if ratio >= 1.1 else 2}f}x slower than {rival}"
 
 
 def _candidate(timed: Timed, verdict: str, reason: str | None) -> Candidate:
-    return timed.entrant.candidate(
+    return timed.spec.candidate(
         verdict,
         reason,
         p50_ms=float(f"{timed.p50_ms:.4g}"),

@@ -42,7 +42,7 @@ _FEWEST_INPUTS = 2
 _OTHER_THREADS_SECONDS = 2.0
 
 
-class _Exam(NamedTuple):
+class _Replay(NamedTuple):
     variant: Variant
     golden: Golden
     inputs: Path
@@ -66,7 +66,7 @@ class _Exam(NamedTuple):
 
 class _Loaded(NamedTuple):
     launch: RunnerConfig
-    exam: _Exam
+    replay: _Replay
     feeds: Tensors
     runner: Runner
     load_seconds: float
@@ -85,7 +85,7 @@ def load(
     answers: Path,
     seconds: float,
 ) -> tuple[ExampleShapes, str]:
-    """The shapes of the golden inputs, and in words, those of the one that is timed."""
+    """Load a candidate. Return the golden inputs' shapes, and a description of the timed one."""
     yield_to_apps()
     feeds = read_inputs(inputs)
     shapes = distinct_shapes(input_shapes(feeds))
@@ -93,8 +93,8 @@ def load(
     launch = replace(launch, outputs=specs, example_shapes=shapes, kept_graph="ignore")
     if (backend := find_backend(launch.runtime, launch.provider)).keeps:
         import_runtime(backend)
-    exam = _Exam(variant, golden, inputs, answers, seconds)
-    _loaded[threads] = _Loaded(launch, exam, typical(feeds)[0], *_open_timed(launch))
+    replay = _Replay(variant, golden, inputs, answers, seconds)
+    _loaded[threads] = _Loaded(launch, replay, typical(feeds)[0], *_open_timed(launch))
     return shapes, describe_sizes(_loaded[threads].feeds)
 
 
@@ -106,15 +106,19 @@ def unload(threads: int) -> None:
 def check(threads: int) -> tuple[float, str | None, float | None]:
     """Signal to noise on the golden inputs, why that is too low, and the provider's graph share."""
     loaded = _loaded[threads]
-    exam = loaded.exam._replace(seconds=_OTHER_THREADS_SECONDS) if _passed else loaded.exam
-    verdict = exam.judge(loaded.runner)
+    replay = loaded.replay._replace(seconds=_OTHER_THREADS_SECONDS) if _passed else loaded.replay
+    verdict = replay.judge(loaded.runner)
     if verdict.reason is None:
         _passed.add(threads)
     return verdict.snr_db, verdict.reason, loaded.runner.graph_share(loaded.feeds)
 
 
 def time_round(threads: int, seconds: float) -> tuple[float, float, float, float]:
-    """In ms, the median call, the quickest, and a call's processor time; then all, in seconds."""
+    """Time one round of calls.
+
+    Return the median call, the quickest call and the processor time of one call, all in ms, and
+    then the processor seconds of the whole round.
+    """
     loaded = _loaded[threads]
     cpu_before, before = time.process_time(), time.perf_counter()
     calls = time_calls(partial(loaded.runner.run, loaded.feeds), seconds)
@@ -124,30 +128,30 @@ def time_round(threads: int, seconds: float) -> tuple[float, float, float, float
     return 1000 * median(calls), 1000 * min(calls), cost_ms, time.process_time() - cpu_before
 
 
-def settle(threads: int, has_room: bool) -> str | None:
-    """Make the winner ready for apps, or say why it is wrong after all. It is unloaded."""
-    launch, exam, _, runner, load_seconds = _loaded[threads]
+def finalize(threads: int, has_space: bool) -> str | None:
+    """Unload the winner and cache its graph. Return why it is wrong after all, or None."""
+    launch, replay, _, runner, load_seconds = _loaded[threads]
     assert launch.cache is not None
-    # Apps get this form when their sizes differ from the samples'.
+    # Apps get this configuration when their sizes differ from the samples'.
     general = [replace(launch, example_shapes={})] if runner.is_specialised else []
     del runner
     unload(threads)
     compile_cache.discard(Path(launch.cache), launch.runtime)
-    if has_room and load_seconds > _QUICK_LOAD_SECONDS:
+    if has_space and load_seconds > _QUICK_LOAD_SECONDS:
         with suppress(EdgeError):
-            if all(_keep(form, exam, load_seconds) for form in (launch, *general)):
+            if all(_cache_graph(each, replay, load_seconds) for each in (launch, *general)):
                 return None
         compile_cache.discard(Path(launch.cache), launch.runtime)
-    return exam.judge(open_runner(general[0])).reason if general else None
+    return replay.judge(open_runner(general[0])).reason if general else None
 
 
-def _keep(launch: RunnerConfig, exam: _Exam, plain_seconds: float) -> bool:
-    """Keep the optimised graph. Whether it loads, saves time, and answers rightly."""
+def _cache_graph(launch: RunnerConfig, replay: _Replay, plain_seconds: float) -> bool:
+    """Cache the optimised graph. Return whether it loads, saves time and answers correctly."""
     open_runner(replace(launch, kept_graph="write")).close()
     runner, seconds = _open_timed(replace(launch, kept_graph="read"))
     with closing(runner):
         pays = runner.slow_start is None and seconds < plain_seconds
-        return pays and exam.judge(runner).reason is None
+        return pays and replay.judge(runner).reason is None
 
 
 def _open_timed(launch: RunnerConfig) -> tuple[Runner, float]:
@@ -156,7 +160,7 @@ def _open_timed(launch: RunnerConfig) -> tuple[Runner, float]:
 
 
 def _wait_until_quiet() -> None:
-    """Runtimes keep their threads spinning after a call, which would slow the next candidate."""
+    """Wait until the runtime's threads stop spinning, which would slow the next candidate."""
     for _ in range(40):
         before = time.process_time()
         time.sleep(0.005)

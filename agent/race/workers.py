@@ -1,4 +1,4 @@
-"""The race's child processes. Entrants that differ only in their threads share one."""
+"""The race's child processes. Candidates that differ only in their threads share one."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from sdk.bundle.manifest import Manifest
 from sdk.errors import EdgeError
 from sdk.store.reader import ExampleShapes, Store
 
-_LANE = "agent.race.worker"
+_WORKER = "agent.race.worker"
 # A candidate that is too slow to answer every golden input in this time is judged on fewer.
 _REPLAY_SECONDS = 20.0
 
@@ -30,42 +30,42 @@ class RaceWorkers:
         self._children: dict[object, Child] = {}
         self._loaded: dict[CandidateSpec, Child] = {}
 
-    def __contains__(self, entrant: CandidateSpec) -> bool:
-        return entrant in self._loaded
+    def __contains__(self, spec: CandidateSpec) -> bool:
+        return spec in self._loaded
 
-    def call(self, entrant: CandidateSpec, function: str, *arguments: Any, limit: float = 0) -> Any:
-        """Call into the entrant's lane. It is loaded first if need be, as after a crash."""
-        if entrant not in self or not self._loaded[entrant].alive:
-            self._load(entrant)
-        return self._call(entrant, function, *arguments, limit=limit or self._call_limit)
+    def call(self, spec: CandidateSpec, function: str, *arguments: Any, limit: float = 0) -> Any:
+        """Call into the candidate's process, loading the candidate first if necessary."""
+        if spec not in self or not self._loaded[spec].alive:
+            self._load(spec)
+        return self._call(spec, function, *arguments, limit=limit or self._call_limit)
 
-    def unload(self, entrant: CandidateSpec, coming: CandidateSpec | None = None) -> None:
-        """Its process ends too, unless one that is loaded, or is `coming`, needs it."""
-        child = self._loaded.get(entrant)
+    def unload(self, spec: CandidateSpec, coming: CandidateSpec | None = None) -> None:
+        """Unload a candidate, and end its process unless a loaded or `coming` one shares it."""
+        child = self._loaded.get(spec)
         if child is None:
             return
-        others = [each for each in (*self._loaded, coming) if each and each != entrant]
-        if child.alive and _form(entrant) in map(_form, others):
+        others = [each for each in (*self._loaded, coming) if each and each != spec]
+        if child.alive and _process_key(spec) in map(_process_key, others):
             with contextlib.suppress(EdgeError):
-                self._call(entrant, "unload", limit=self._call_limit)
+                self._call(spec, "unload", limit=self._call_limit)
         else:
             child.close()
-        del self._loaded[entrant]
+        del self._loaded[spec]
 
     def unload_all_but(self, staying: CandidateSpec) -> None:
-        for entrant in [each for each in self._loaded if each != staying]:
-            self.unload(entrant)
+        for spec in [each for each in self._loaded if each != staying]:
+            self.unload(spec)
 
     def close(self) -> None:
         for child in self._children.values():
             child.close()
 
-    def _load(self, entrant: CandidateSpec) -> None:
-        variant, backend, threads = entrant
-        child = self._children.get(_form(entrant))
+    def _load(self, spec: CandidateSpec) -> None:
+        variant, backend, threads = spec
+        child = self._children.get(_process_key(spec))
         if child is None or not child.alive:
-            child = self._children[_form(entrant)] = self._job.spawn()
-        self._loaded[entrant] = child
+            child = self._children[_process_key(spec)] = self._job.spawn()
+        self._loaded[spec] = child
         launch = self._store.launch(
             self._manifest, variant.name, backend.runtime, backend.provider, threads, {}
         )
@@ -74,13 +74,13 @@ class RaceWorkers:
         seconds = min(_REPLAY_SECONDS, self._call_limit / 4)
         launch = replace(launch, may_compile=True, holds_noise=self._manifest.draws_noise)
         arguments = (launch, variant, golden, *files, seconds)
-        loaded = self._call(entrant, "load", *arguments, limit=backend.load_limit)
+        loaded = self._call(spec, "load", *arguments, limit=backend.load_limit)
         self.example_shapes, self.timed_on = loaded
 
-    def _call(self, entrant: CandidateSpec, function: str, *arguments: Any, limit: float) -> Any:
-        child, name = self._loaded[entrant], f"{_LANE}:{function}"
-        return self._job.call(child, name, entrant.threads, *arguments, timeout=limit)
+    def _call(self, spec: CandidateSpec, function: str, *arguments: Any, limit: float) -> Any:
+        child, name = self._loaded[spec], f"{_WORKER}:{function}"
+        return self._job.call(child, name, spec.threads, *arguments, timeout=limit)
 
 
-def _form(entrant: CandidateSpec) -> object:
-    return entrant.variant.name, entrant.backend
+def _process_key(spec: CandidateSpec) -> object:
+    return spec.variant.name, spec.backend

@@ -85,7 +85,7 @@ def activate(order: InstallRequest) -> Installation:
     say("starting the service")
     switch(old, Setup(new, text.encode(), render_unit(config.store, systemd_version()).encode()))
 
-    present = runtimes.look_around(target, board)
+    present = runtimes.find_installed(target, board)
     return Installation(
         name=config.name,
         key=SigningKey(config.device_key).public if config.device_key else "",

@@ -44,7 +44,7 @@ def main(wheel: str) -> int:
 
 
 def install_and_show(arguments: argparse.Namespace, wheel: bytes | None = None) -> int:
-    """Exit status 0 once the service runs, whatever the doctor goes on to find."""
+    """Install the agent. Return 0 once the service runs, whatever the doctor then finds."""
     packages = [str(check_package(path).absolute()) for path in arguments.package]
     order = {
         "config": read_text_file(arguments.config),
@@ -53,12 +53,12 @@ def install_and_show(arguments: argparse.Namespace, wheel: bytes | None = None) 
         "keep_key": arguments.keep_key,
         "packages": packages,
     }
-    python, release = environment.choose_python(arguments.python)
+    python, python_name = environment.choose_python(arguments.python)
     with administering():
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
         environment.adopt_pip_settings()
         try:
-            folder = environment.build(python, release, wheel or own_wheel())
+            folder = environment.build(python, python_name, wheel or own_wheel())
             answer = _activate(folder, order)
         finally:
             environment.delete_unused()

@@ -1,4 +1,4 @@
-"""Decides which config a device ends up with, when it may have one already. Pure."""
+"""Merges a new config with the one that a device already has. It changes no file."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Settled(NamedTuple):
 
 
 def settle(offered_text: str, source: str, held_text: str | None, keep_key: bool) -> Settled:
-    """The device's own settings stay, except those that the offered file sets on purpose."""
+    """Return the config to use. The device's settings stay, unless the new file sets them."""
     offered = parse_config(offered_text, source, SYSTEM_CONFIG.parent, {"device_key": _NO_KEY})
     if held_text is None:
         if offered.device_key == _NO_KEY:

@@ -22,7 +22,7 @@ _PIP_IS_RECENT = "import pip; assert tuple(map(int, pip.__version__.split('.')[:
 
 
 def choose_python(named: str | None) -> tuple[Path, str]:
-    """The one named, else the service's, else the system's, which JetPack's TensorRT is for."""
+    """Return the named Python, or the service's, or the system's, which has JetPack's TensorRT."""
     usual = (f"{SYSTEM_ENVIRONMENT}/bin/python", "/usr/bin/python3", sys.executable)
     found = shutil.which(named) if named else next(filter(os.path.exists, usual))
     if found is None:
@@ -50,17 +50,17 @@ def choose_python(named: str | None) -> tuple[Path, str]:
     return python, f"python{major}.{minor}"
 
 
-def build(python: Path, release: str, wheel: bytes) -> Path:
+def build(python: Path, python_name: str, wheel: bytes) -> Path:
     """A new environment with edgeship in it. It sees the system's packages and changes none."""
     folder = ENVIRONMENTS / secrets.token_hex(4)
     say(f"making an environment for {python}")
     run(python, "-I", "-m", "venv", "--without-pip", "--system-site-packages", folder)
     # What was added by hand, such as a GPU runtime, must outlive an upgrade.
-    packages = Path("lib", release, "site-packages")
+    packages = Path("lib", python_name, "site-packages")
     if (SYSTEM_ENVIRONMENT / packages).is_dir():
         source = SYSTEM_ENVIRONMENT / packages
         shutil.copytree(source, folder / packages, True, copy_function=os.link, dirs_exist_ok=True)
-    _provide_pip(folder / "bin/python", release)
+    _provide_pip(folder / "bin/python", python_name)
     (folder / WHEEL_NAME).write_bytes(wheel)
     say("installing edgeship")
     # The code may have changed under the same version number.
@@ -104,14 +104,14 @@ def delete_unused() -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _provide_pip(python: Path, release: str) -> None:
+def _provide_pip(python: Path, python_name: str) -> None:
     if succeeds(python, "-I", "-c", _PIP_IS_RECENT):
         return
     if not succeeds(python, "-I", "-c", "import pip"):
         # Debian and Ubuntu package this part of Python apart.
         if not succeeds(python, "-I", "-c", "import ensurepip"):
             try:
-                apt_install(f"{release}-venv")
+                apt_install(f"{python_name}-venv")
             except EdgeError as cause:
                 raise EdgeError(f"This Python has neither pip nor venv. {cause}") from cause
         run(python, "-I", "-m", "ensurepip")

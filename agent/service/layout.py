@@ -28,7 +28,7 @@ INTERRUPTED_INSTALL = (
 
 
 def add_install_options(parser: argparse.ArgumentParser) -> None:
-    """`edge-agent install` and the bare wheel share them."""
+    """Add the options that `edge-agent install` and the bare wheel share."""
     targets = f"{', '.join(DEVICE_TARGETS[:-1])} or {DEVICE_TARGETS[-1]}"
     add = parser.add_argument
     add(
@@ -52,7 +52,7 @@ def add_install_options(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="Also install this .whl or .deb file. You can repeat this option.",
     )
-    # For a host that is there to be told which key the device has.
+    # A host passes this when it will read the device's existing key from the result.
     add("--keep-key", action="store_true", help=argparse.SUPPRESS)
 
 

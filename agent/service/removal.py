@@ -1,4 +1,4 @@
-"""`edge-agent uninstall`."""
+"""Implements `edge-agent uninstall`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Uninstallation(Struct, frozen=True):
 
 
 def uninstall(*, purge: bool) -> Uninstallation:
-    """Without `purge`, the key and the models stay, and apps go on using them."""
+    """Remove the service. Without `purge`, the key and models stay, and apps keep working."""
     with administering():
         data = [SYSTEM_CONFIG.parent, STATE]
         elsewhere = []  # A store in a folder of the person's choosing is theirs to delete.

@@ -52,7 +52,7 @@ def packages_for(target: Target) -> list[Package]:
     return [*by_name.values(), *OPTIONAL]
 
 
-def look_around(target: Target, board: Board) -> Present:
+def find_installed(target: Target, board: Board) -> Present:
     return find_present(board, packages_for(target), _driver_of(target))
 
 
@@ -62,11 +62,11 @@ def install(environment: Path, target: Target, board: Board, given: Sequence[str
         _uninstall(environment, *displaced)
     if wheels := tuple(path for path in given if path.endswith(".whl")):
         say("installing the wheels that you gave")
-        pip_install(environment, *with_numpy_limit(wheels, look_around(target, board)))
+        pip_install(environment, *with_numpy_limit(wheels, find_installed(target, board)))
     # The driver comes first, since its version may decide which runtime fits.
-    notes = list(_install_driver(_driver_of(target), look_around(target, board)))
+    notes = list(_install_driver(_driver_of(target), find_installed(target, board)))
     for package in packages_for(target):
-        present = look_around(target, board)  # The last package may have changed numpy.
+        present = find_installed(target, board)  # The last package may have changed numpy.
         is_given = any(Path(path).name.startswith(package.modules) for path in wheels)
         if is_given or package.is_in(present):
             continue

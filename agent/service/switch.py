@@ -16,7 +16,7 @@ from sdk.errors import EdgeError
 
 
 class Setup(NamedTuple):
-    """All that differs between two installations. None is absent."""
+    """The parts that differ between two installations. None means that a part is absent."""
 
     environment: Path | None
     config: bytes | None
@@ -78,7 +78,7 @@ def _apply(setup: Setup) -> None:
 
 
 def _write_secret(path: Path, data: bytes) -> None:
-    """For the service's user, not its group, which apps join."""
+    """Write a file that only the service's user can read, and not its group, which apps join."""
     path.parent.mkdir(exist_ok=True)
     with replacing(path, 0o600) as file:
         file.write(data)

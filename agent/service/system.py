@@ -36,13 +36,13 @@ def administering() -> Iterator[None]:
 
 
 def say(text: str) -> None:
-    # If ssh has gone, the work goes on unheard: to stop half-way would be worse.
+    # If ssh has disconnected, the work goes on silently, since stopping half-way would be worse.
     with contextlib.suppress(OSError):
         os.write(sys.stderr.fileno(), f"{printable(text)}\n".encode(errors="replace"))
 
 
 def run(*command: str | Path, timeout: float = 300) -> str:
-    """A command's output; or an error that ends with its last words."""
+    """Run a command and return its output, or raise an error that quotes its last lines."""
     shown = " ".join([Path(command[0]).name, *map(str, command[1:])])
     try:
         result = subprocess.run(
@@ -67,7 +67,7 @@ def succeeds(*command: str | Path) -> bool:
 
 
 def apt_install(*packages: str) -> None:
-    """It removes nothing, so that JetPack's packages stay."""
+    """Install packages with apt, without removing any, so that JetPack's packages stay."""
     if shutil.which("apt-get") is None:
         raise EdgeError(f"Install {' and '.join(packages)} with this system's package manager.")
     os.environ["DEBIAN_FRONTEND"] = "noninteractive"

@@ -1,4 +1,4 @@
-"""The systemd unit, and starting it."""
+"""Writes the agent's systemd unit, and starts it."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ def render_unit(store: str, systemd: int | None = None) -> str:
 
 
 def restart() -> None:
-    """Raises, with the agent's last words, unless it comes up and stays up."""
+    """Restart the service. Raise, quoting its log, unless it comes up and stays up."""
     run("systemctl", "daemon-reload")
     if succeeds("systemctl", "restart", SERVICE):
         started = _state()

@@ -51,7 +51,7 @@ def discover_clones(
     answers: dict[str, Discovered] = {}
     with BlockingLink(broker, fleet.id, lambda _: list(token_of)) as link:
         for each in tokens:
-            link.publish(topics.roll_call(each.fingerprint), wire.encode(call))
+            link.publish(topics.discovery(each.fingerprint), wire.encode(call))
         deadline = time.monotonic() + patience
         while tokens and time.monotonic() < deadline and len(answers) < MAX_APPLICANTS:
             if sought and all(name in answers for name in sought):

@@ -49,7 +49,7 @@ class Accelerator:
     command: str | None = None
 
     def is_plugged_in(self, root: Path = Path("/")) -> bool:
-        """Whatever the state of its runtime. One that is built into a chip is on no bus."""
+        """Return whether it is on a bus, even with no runtime. One inside a chip is on none."""
         pci = [read_text(path) for path in find(root / "sys/bus/pci/devices", "*/vendor")]
         usb = (
             (read_text(device / "idVendor"), read_text(device / "idProduct"))

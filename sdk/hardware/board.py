@@ -1,4 +1,4 @@
-"""Which board this is."""
+"""Identifies the board, its operating system and its processor."""
 
 from __future__ import annotations
 

@@ -29,5 +29,5 @@ class Capability(Struct, frozen=True, omit_defaults=True):
 
     @property
     def works(self) -> bool:
-        """It runs models now, or will once another process lets go of it."""
+        """Whether the backend runs models now, or will once another process releases it."""
         return self.available or self.busy

@@ -57,7 +57,7 @@ def unavailable(
 
 
 def pip(*arguments: str) -> str:
-    """Every printed pip command comes from here, so that none of them can bring numpy 2."""
+    """Return a pip command for the user to run, limited so that it cannot bring in numpy 2."""
     if arguments[0] == "install" and "--no-deps" not in arguments:
         arguments = with_numpy_limit(arguments, find_present(read_board()))
     words = [sys.executable, "-m", "pip", *arguments]
@@ -147,7 +147,7 @@ def repair_tensorrt(board: Board, import_error: str) -> str:
 
 
 def install_gpu_libraries(provider: str) -> str:
-    """For a computer that is not a Jetson."""
+    """Return the command that installs the GPU libraries on a computer that is not a Jetson."""
     packages = ["onnxruntime-gpu[cuda,cudnn]", *(["tensorrt"] if provider == "tensorrt" else [])]
     return f"{pip('install', *packages)}  # then add their library folders to LD_LIBRARY_PATH"
 

@@ -41,7 +41,7 @@ def available_memory() -> float:
 
 
 def _busy_seconds() -> float:
-    """Zero where the system does not tell, which flags nothing."""
+    """Return the busy seconds of our cores, or 0 if the system does not tell."""
     if not hasattr(os, "sched_getaffinity"):
         return 0.0
     ours = {f"cpu{number}" for number in os.sched_getaffinity(0)}

@@ -1,4 +1,4 @@
-"""Heat and power, which decide whether a timing can be believed."""
+"""Reads the board's heat and power, which decide whether a timing can be trusted."""
 
 from __future__ import annotations
 

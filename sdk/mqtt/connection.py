@@ -38,7 +38,7 @@ _FIRST_TOPIC_SECONDS = 10
 
 
 class _Client(Client):
-    """paho calls nothing when an error ends its thread, and the link would seem up for ever."""
+    """Reports an error that ends paho's thread, which would otherwise leave the link seeming up."""
 
     on_crash: Callable[[str], None]
 
@@ -51,7 +51,7 @@ class _Client(Client):
 
 
 class Connection:
-    """One attempt, on a paho client of its own, whose queue ends with it."""
+    """One attempt to connect, with its own paho client, so that no queue outlives it."""
 
     def __init__(self, settings: LinkSettings, mailbox: Mailbox, ask_version: bool) -> None:
         self.ready = False
@@ -62,7 +62,7 @@ class Connection:
         self.lasting = False
         self.cause = Cause.OTHER
         limited = settings.topics if settings.on_device else ()
-        self.allowances = {topic: RateLimiter(time.monotonic()) for topic in limited}
+        self.rate_limiters = {topic: RateLimiter(time.monotonic()) for topic in limited}
         self._settings = settings
         self._mailbox = mailbox
         broker = settings.broker
@@ -121,7 +121,8 @@ class Connection:
             return False
         with self._sent_changed:  # The broker may hang up before the message is even noted.
             info = self._client.publish(topic, payload, qos=1, retain=retain)
-            if info.rc:  # Which paho also says of one that was sent, if the hang-up came at once.
+            # paho also reports this for a message that was sent, if the broker hung up at once.
+            if info.rc:
                 self._largest_failed = max(self._largest_failed, len(payload))
             else:
                 self._sent.append((info, len(payload)))
@@ -202,7 +203,10 @@ class Connection:
             self._mailbox.put(Connected(self._settings))
 
     def _watch_acknowledgements(self) -> None:
-        """Until the end. AWS IoT drops what is over a quota in silence, and paho never resends."""
+        """End the connection if a message stays unacknowledged.
+
+        AWS IoT silently drops what is over a quota, and paho never resends.
+        """
         overdue = None
         while not self.ended.wait(2 * self._settings.broker.keepalive):
             with self._sent_changed:
@@ -280,22 +284,25 @@ class Connection:
             self._may_go_on.set()
 
     def _admit(self, client: Client, message: MQTTMessage) -> bool:
-        """Unsubscribing keeps a flood off the link too, and leaves the other topics working."""
+        """Return whether a message is within its topic's rate, and pause a flooded topic.
+
+        Unsubscribing keeps a flood off the link too, and leaves the other topics working.
+        """
         topic, size, now = message.topic, len(message.payload), time.monotonic()
-        if (allowance := self.allowances.get(topic)) is None:
+        if (limiter := self.rate_limiters.get(topic)) is None:
             return True
-        if allowance.resting:
+        if limiter.paused:
             return False
-        # A rest would only fetch a retained message again, however large.
-        if allowance.spend(min(size, MAX_MESSAGE_BYTES) if message.retain else size, now):
+        # A retained message counts only up to the size limit, as a pause would fetch it again.
+        if limiter.spend(min(size, MAX_MESSAGE_BYTES) if message.retain else size, now):
             return True
-        if allowance.is_calm(now):
+        if limiter.is_calm(now):
             log.warning(
                 "More is sent to %s than the limit of %d small messages a second. The topic is "
                 "ignored for some seconds at a time, until that ends. Stop its publisher.",
                 *(topic, MAX_MESSAGES_PER_SECOND),
             )
-        timer = threading.Timer(allowance.rest(now), self._resume, (client, topic))
+        timer = threading.Timer(limiter.pause(now), self._resume, (client, topic))
         timer.daemon = True
         client.unsubscribe(topic)
         timer.start()
@@ -303,8 +310,8 @@ class Connection:
 
     def _resume(self, client: Client, topic: str) -> None:
         if not self.ended.is_set():
-            self.allowances[topic].resting = False
-            client.subscribe(topic, 1)  # Which brings what the broker retains by now.
+            self.rate_limiters[topic].paused = False
+            client.subscribe(topic, 1)  # This also fetches the current retained message.
             self._mailbox.put(Resumed(topic))
 
     def _on_publish(self, *_: Any) -> None:

@@ -60,9 +60,9 @@ class Link:
             connection.resubscribe(topic)
 
     def expect(self, topic: str, count: int) -> None:
-        """That many messages are about to be asked for, and are no flood."""
+        """Exempt `count` messages that are about to be requested from the topic's rate limit."""
         if (connection := self._connection) is not None:
-            connection.allowances[topic].expect(count)
+            connection.rate_limiters[topic].expect(count)
 
     def publish(self, topic: str, payload: bytes, *, retain: bool = False) -> bool:
         """Send at QoS 1. False when the link is down or too far behind."""
@@ -111,7 +111,7 @@ class Link:
 
 
 def retry_delay(failures: int, loopback: bool, one_of_many: bool = False) -> float:
-    """Jittered, so that a fleet does not return all at once. Trying a tunnel costs nothing."""
+    """Return a random delay, so that a fleet does not return at once. It is short on loopback."""
     if one_of_many and not loopback:
         return random.uniform(0.5, min(5 * 2 ** min(failures, 4), 60))
     longest = min(0.1 * 2 ** min(failures, 4), 1) if loopback else min(2 ** min(failures, 6), 60)

@@ -9,7 +9,7 @@ from sdk.limits import KIB, MAX_INBOX_BYTES
 
 
 class Mailbox:
-    """Bounded by bytes and never blocks a sender, so a flood cannot stall the network thread."""
+    """A queue that is bounded by bytes and never blocks a sender, even in a flood."""
 
     def __init__(self) -> None:
         self.capacity = MAX_INBOX_BYTES

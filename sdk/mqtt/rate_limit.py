@@ -1,4 +1,4 @@
-"""How many messages a device takes on one topic. Pure: time is an argument."""
+"""Limits the rate of messages that a device takes on one topic. It reads no clock."""
 
 from __future__ import annotations
 
@@ -9,24 +9,24 @@ from sdk.limits import (
     MESSAGE_COUNT_BYTES,
 )
 
-_SHORTEST_REST, _LONGEST_REST = 1.0, 30.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 1.0, 30.0
 # A flood that comes back sooner is the same flood.
 _CALM_SECONDS = 60.0
 
 
 class RateLimiter:
-    """A token bucket. Whoever finds it empty rests the topic, for longer each time."""
+    """A token bucket. When it is empty, the caller pauses the topic, for longer each time."""
 
     def __init__(self, now: float) -> None:
-        self.resting = False
+        self.paused = False
         self._left = float(MAX_MESSAGE_BURST)
         self._counted_at = now
         self._expected = 0
-        self._rest = 0.0
+        self._pause = 0.0
         self._calm_at = now
 
     def expect(self, count: int) -> None:
-        """That many messages were asked for, and are free."""
+        """Exempt the next `count` messages, which the device asked for."""
         self._expected = min(self._expected + count, MAX_MESSAGE_BURST)
 
     def spend(self, size: int, now: float) -> bool:
@@ -44,9 +44,9 @@ class RateLimiter:
     def is_calm(self, now: float) -> bool:
         return now >= self._calm_at
 
-    def rest(self, now: float) -> float:
-        """Begin a rest, and give its seconds."""
-        self._rest = _SHORTEST_REST if self.is_calm(now) else min(2 * self._rest, _LONGEST_REST)
-        self._calm_at = now + self._rest + _CALM_SECONDS
-        self.resting = True
-        return self._rest
+    def pause(self, now: float) -> float:
+        """Begin a pause, and return its length in seconds."""
+        self._pause = _SHORTEST_PAUSE if self.is_calm(now) else min(2 * self._pause, _LONGEST_PAUSE)
+        self._calm_at = now + self._pause + _CALM_SECONDS
+        self.paused = True
+        return self._pause

@@ -11,7 +11,7 @@ from sdk.protocol.presence import Beacon
 
 @dataclass(eq=False)
 class LinkSettings:
-    """Each link has its own, and they compare by identity, so they tell whose an event is."""
+    """One link's settings. They compare by identity, and so tell which link an event is from."""
 
     # A change takes effect at the next connection.
     broker: Broker

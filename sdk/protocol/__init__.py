@@ -1,1 +1,1 @@
-"""What host and device say to each other, and the one MQTT link that both use."""
+"""The messages between hosts and devices, with their topics and signatures."""

@@ -1,4 +1,4 @@
-"""How to reach a broker."""
+"""The settings with which a host or a device reaches a broker."""
 
 from __future__ import annotations
 
@@ -86,15 +86,15 @@ class Broker(Struct, frozen=True, omit_defaults=True):
         return bool(self.username or self.certificate)
 
     def with_login(self, certificate: str, key: SigningKey) -> Broker:
-        """Logging in with a certificate that was issued for `key`."""
+        """Return a copy that logs in with a certificate which was issued for `key`."""
         return replace(self, certificate=certificate, private_key=private_key_pem(key))
 
     def at(self, folder: Path) -> Broker:
-        """With the paths of its PEM files counted from `folder`."""
+        """Return a copy whose PEM paths are resolved against `folder`."""
         return self._with_pems(lambda pem: pem if _is_inline(pem) else str(folder / pem))
 
     def inlined(self) -> Broker:
-        """With the text of its PEM files, so that it works on another computer."""
+        """Return a copy with the text of its PEM files, which works on another computer."""
         return self.check()._with_pems(_pem)
 
     def _with_pems(self, change: Callable[[str], str]) -> Broker:
@@ -105,7 +105,8 @@ class Broker(Struct, frozen=True, omit_defaults=True):
 
     def check(self) -> Broker:
         """Refuse settings that cannot work, or that would quietly be unsafe."""
-        if "@" in self.url or "?" in self.url:  # Never quoted: it may hold a password.
+        # The error does not quote the URL, which may hold a password.
+        if "@" in self.url or "?" in self.url:
             raise InputError("The broker's URL may not hold a user or password. Give them apart.")
         try:
             valid = bool(urlsplit(self.url).scheme in _PORTS and self.host and self.port)
@@ -173,7 +174,7 @@ def private_key_pem(key: SigningKey) -> str:
 
 
 def _expect_name(context: ssl.SSLContext, name: str) -> None:
-    """paho always asks for the name that it dialled, and has no setting for another."""
+    """Make `context` verify `name`. paho has no setting for a name other than the host's."""
     wrap = context.wrap_socket
 
     def wrap_for_name(sock: Any, **options: Any) -> ssl.SSLSocket:
@@ -190,6 +191,7 @@ def _pem(source: str | None) -> str:
     if source is None:
         return ""
     if not _is_inline(source) and (len(source) > 1024 or "\n" in source):
-        raise ValueError("one has no BEGIN line")  # Never quoted as a path: it may be a key.
+        # The error does not quote the text, which may be a key.
+        raise ValueError("one has no BEGIN line")
     text = source if _is_inline(source) else read_text_file(Path(source))
     return text.encode("ascii", "ignore").decode()

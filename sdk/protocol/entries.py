@@ -1,4 +1,4 @@
-"""The order of entries. Everyone keeps only one for each model, so merges never conflict."""
+"""Orders entries. Everyone keeps only the latest for each model, so merges never conflict."""
 
 from __future__ import annotations
 
@@ -43,10 +43,11 @@ def check_epoch(entry: Entry, trust: Trust) -> Entry:
 def verified_entries(
     entries: Iterable[Signed], trust: Trust, device: str, refuse: Refuse
 ) -> Iterator[VerifiedEntry]:
-    """Those that a trusted key signed for `device`. One bad entry does not spoil the others."""
+    """Yield the entries that a trusted key signed for `device`, and `refuse` the others."""
     for signed in entries:
         if trust.has_revoked(signed.key):
-            continue  # No news: devices echo such an entry for as long as its model serves.
+            # This is no error: devices echo such an entry for as long as its model serves.
+            continue
         try:
             entry = wire.verify(signed, Entry, trust.deploy_keys, trust.fleet, device)
             check_epoch(entry, trust)
@@ -57,7 +58,7 @@ def verified_entries(
 
 
 def claimed_entries(entries: Iterable[Signed]) -> Iterator[VerifiedEntry]:
-    """What those that are well formed say. No signature is checked."""
+    """Yield the entries that are well formed, without checking any signature."""
     for signed in entries:
         with suppress(TrustError):
             yield VerifiedEntry(wire.decode(signed.payload.encode(), Entry), signed)
@@ -93,11 +94,12 @@ def sign_entry(
 
 def placed_above(entry: Entry, highest: VerifiedEntry | None, now_ms: int, trust: Trust) -> Entry:
     sequence = next_sequence(now_ms, highest)
-    if highest and highest.entry.epoch < trust.number:  # A thief's count is not carried on.
+    # A huge sequence from a revoked key is not continued.
+    if highest and highest.entry.epoch < trust.number:
         sequence = min(sequence, _END_OF_TIME)
     return replace(entry, epoch=trust.number, sequence=sequence)
 
 
 def next_sequence(now_ms: int, highest: VerifiedEntry | None) -> int:
-    """The clock orders hosts that cannot see each other; the count covers a slow clock."""
+    """Return the next sequence: the time, or one above `highest` if the clock is behind."""
     return max(now_ms, highest.entry.sequence + 1 if highest else 1)

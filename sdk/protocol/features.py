@@ -1,4 +1,4 @@
-"""What an agent's report may say that it can do. The first release's says nothing."""
+"""The features that an agent lists in its report. The first release's agent lists none."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ FEATURES = (GUARD, WIDE_INTEGERS, KEY_LISTS, REMOVALS, LATEST_WINS, HELD_NOISE, 
 
 
 def features_used(manifest: Manifest) -> tuple[str, ...]:
-    """Those without which an agent would race this version differently."""
+    """Return the features without which an agent would race this version differently."""
     is_used = {
         GUARD: any(variant.guard for variant in manifest.variants),
         WIDE_INTEGERS: manifest.wide_integers is not None,

@@ -22,20 +22,20 @@ def server_name(fleet: str, generation: int) -> str:
 
 
 def server_names(fleet: str, generation: int) -> list[str]:
-    """Those of one certificate."""
+    """Return the names in one generation's certificate."""
     first = max(0, generation - _GENERATIONS_SERVED)
     return [server_name(fleet, each) for each in range(first, generation + 1)]
 
 
 def generation_of(broker: Broker, fleet: str) -> int | None:
-    """None for any broker but that of this fleet's hub."""
+    """Return the generation that `broker` expects, or None if it is not this fleet's hub."""
     pattern = rf"(?:g(\d{{1,9}})\.)?{re.escape(server_name(fleet, 0))}"
     found = re.fullmatch(pattern, broker.server_name or "")
     return int(found[1] or 0) if found else None
 
 
 def at_least(broker: Broker, fleet: str, generation: int) -> Broker:
-    """Expecting that generation, if it is the hub's broker and an earlier one was expected."""
+    """Return `broker`, changed to expect at least `generation` if it is this fleet's hub."""
     expected = generation_of(broker, fleet)
     if expected is None or expected >= generation:
         return broker

@@ -62,7 +62,7 @@ class Wave(Struct, frozen=True, kw_only=True, omit_defaults=True):
     number: int
     # How many devices the wave is meant to hold.
     size: int
-    # The waves before have passed, and this one is everybody else.
+    # True for the final wave, which holds every remaining device.
     last: bool = False
     # What the device goes back to if the rollout is stopped. None removes the model.
     before: Optional[Installed] = None
@@ -183,7 +183,7 @@ class ReportedModel(Struct, frozen=True, kw_only=True, omit_defaults=True):
     active: Optional[Installed] = None
     previous: Optional[Installed] = None
     problem: Optional[str] = None
-    # Of the active version, as they were when its health last changed, or some hours ago.
+    # The active version's metrics, from its last change of health or some hours ago.
     figures: Optional[Figures] = None
 
 
@@ -216,7 +216,7 @@ class Activity(Message, frozen=True):
 
 
 class Presence(Message, frozen=True):
-    """Retained. A hint: the broker notices a dead link only after one and a half keepalives."""
+    """Whether a device is online. The broker notices a dead link only after 1.5 keepalives."""
 
     kind = "presence"
     online: bool
@@ -235,7 +235,7 @@ class Hello(Struct, frozen=True):
     session: str
     counter: Tuple[int, int]
     sensors: Sensors
-    # Up to the moment, by model.
+    # The current metrics, by model.
     figures: Dict[str, Figures] = {}
     activity: Optional[Activity] = None
 

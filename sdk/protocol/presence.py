@@ -1,4 +1,4 @@
-"""Whether a device is connected, for readers that cannot or need not greet it."""
+"""The retained messages that say whether a device is connected, without asking it."""
 
 from __future__ import annotations
 

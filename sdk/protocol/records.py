@@ -19,7 +19,7 @@ class Grant(Struct, frozen=True, omit_defaults=True):
     role: str
     key: str
     revoked: bool = False
-    # Of the devices that join with it.
+    # For a join token: the target and tags of the devices that join with it.
     target: Optional[str] = None
     tags: Dict[str, str] = field(default_factory=dict)
 
@@ -42,7 +42,7 @@ class KeyList(Message, frozen=True):
 
 
 class DeviceRecord(Message, frozen=True):
-    """Everyone keeps the highest number for each name, so a removal is a record too."""
+    """One device of the fleet. The highest `number` wins, so a removal is a record too."""
 
     kind = "device record"
     name: str
@@ -72,7 +72,7 @@ class Admission(Message, frozen=True):
 
 
 class Sweep(Struct, frozen=True):
-    """Stands for many removals: the orders up to a sequence are void, but for these models'."""
+    """Removes many standing orders: all up to sequence `up_to`, except the models in `spares`."""
 
     up_to: int
     spares: Tuple[str, ...] = ()
@@ -105,10 +105,10 @@ class JoinRequest(Message, frozen=True):
 
 
 class Application(Message, frozen=True):
-    """Its signature proves that a clone holds the key, and covers the name that it would get."""
+    """A clone's request to join. Its signature proves the clone's key, and covers its name."""
 
     kind = "application"
-    # Of the roll call that it answers, so that a recorded one is of no use later.
+    # The id of the `DiscoveryCall` that it answers, so that it cannot be replayed later.
     call: str
     # For the person who approves it.
     hostname: str = ""
@@ -117,7 +117,7 @@ class Application(Message, frozen=True):
 
 
 class Trace(Message, frozen=True):
-    """Left at each connection. A device that finds another's has a twin."""
+    """Published at each connection, so that a device can notice another that uses its key."""
 
     kind = "trace"
     run: str
@@ -140,5 +140,5 @@ class FleetDocument(Message, frozen=True):
 
 
 def joining_name(token: str, key: str) -> str:
-    """The name follows from the key, so that no newcomer can ask for another device's."""
+    """Return a clone's name. It derives from the key, so no clone can take another's name."""
     return f"{token}-{fingerprint(key)}"

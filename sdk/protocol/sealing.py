@@ -1,6 +1,6 @@
 """Encrypts a secret to the holder of a signing key, so that it may lie on the broker.
 
-The Ed25519 key is mapped to its X25519 twin (RFC 7748). A sealed secret is a one-off public key,
+The Ed25519 key is mapped to its X25519 form (RFC 7748). A sealed secret is a one-off public key,
 then the ChaCha20-Poly1305 ciphertext under a key that HKDF-SHA256 derives from their exchange.
 It says nothing of its sender: put it inside a signed message.
 """
@@ -24,7 +24,7 @@ _NONCE = bytes(12)
 
 
 def seal(secret: bytes, public_key: str) -> bytes:
-    """`public_key` is a `SigningKey.public`."""
+    """Encrypt `secret` to `public_key`, which is a `SigningKey.public`."""
     y = int.from_bytes(bytes.fromhex(public_key), "little") & (2**255 - 1)
     one_off = X25519PrivateKey.generate()
     sender = one_off.public_key().public_bytes_raw()
@@ -37,7 +37,7 @@ def seal(secret: bytes, public_key: str) -> bytes:
 
 
 def unseal(sealed: bytes, private_key: str) -> bytes:
-    """`private_key` is what `SigningKey.reveal` gives."""
+    """Decrypt a sealed secret with `private_key`, which is what `SigningKey.reveal` returns."""
     scalar = hashlib.sha512(bytes.fromhex(private_key)).digest()[:_KEY_BYTES]
     mine, sender = X25519PrivateKey.from_private_bytes(scalar), sealed[:_KEY_BYTES]
     try:

@@ -38,8 +38,8 @@ class Topics(NamedTuple):
     def roster(self, shard: int) -> str:
         return f"{self.prefix}/{self.fleet}/_fleet/roster/{shard:03x}"
 
-    def roll_call(self, token: str) -> str:
-        """Here and below, `token` is the fingerprint of a join token."""
+    def discovery(self, token: str) -> str:
+        """The topic for `DiscoveryCall`. Here and below, `token` is a join token's fingerprint."""
         return f"{self.prefix}/{self.fleet}/_join/{token}/_call"
 
     def join_requests(self, token: str) -> str:

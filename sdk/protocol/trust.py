@@ -37,12 +37,12 @@ class Trust(NamedTuple):
 
     @property
     def sealing_keys(self) -> tuple[str, ...]:
-        """Revoked ones too: enough for a bundle that a current key's entry names by its hash."""
+        """The keys that may have sealed a bundle. Revoked ones count: the entry has its hash."""
         return tuple(each.key for each in self.grants if each.role == DEPLOY)
 
     @property
     def is_forked(self) -> bool:
-        """The last list was signed without knowledge of a revocation."""
+        """Whether the last key list was signed without knowledge of a revocation."""
         return any(each not in self.root_changes for each in self.chain[:-1])
 
     def grant_of(self, key: str) -> Grant | None:
@@ -53,7 +53,7 @@ class Trust(NamedTuple):
         return grant is not None and grant.revoked
 
     def narrowed(self, broker: Broker) -> Broker:
-        """So that a hub whose credentials have been replaced cannot pass for it."""
+        """Return `broker` with the hub's current name, which replaced credentials cannot prove."""
         return at_least(broker, self.fleet, self.hub_generation)
 
     def updated(self, lists: Iterable[Signed], refuse: Refuse) -> Trust:

@@ -1,6 +1,6 @@
 """What a runtime compiles from a model file, kept on the device so that the next load is quick.
 
-Each file has a cache folder, which is cleared out with it. The agent writes there; apps only read,
+Each file has a cache folder, which is deleted with it. The agent writes there; apps only read,
 perhaps from a read-only mount. `CompileCache` holds a graph that is optimised for the processor.
 The TensorRT backends lay out their engines themselves, with the keys that are made here.
 
@@ -34,12 +34,12 @@ from sdk.runtimes.runner import RunnerConfig
 log = logging.getLogger("edgeship")
 T = TypeVar("T")
 
-KEPT_FORMAT = 1
+CACHE_FORMAT = 1
 _RECEIPT, _GRAPH = "receipt.json", "graph"
 
 
 class _Receipt(msgspec.Struct, kw_only=True):
-    format: int = KEPT_FORMAT
+    format: int = CACHE_FORMAT
     runtime_version: str
     processor: str
     files: Dict[str, Blob]
@@ -63,7 +63,7 @@ class CompileCache:
         return self._folder is not None and self._launch.kept_graph == "write"
 
     def read(self, load: Callable[[Path], T]) -> T | None:
-        """What `load` makes of the graph, or None if the plain file must serve."""
+        """Return the result of `load` on the cached graph, or None if there is no usable one."""
         if self._folder is None or self._launch.kept_graph != "read":
             return None
         try:
@@ -104,18 +104,18 @@ class CompileCache:
             shutil.rmtree(draft, ignore_errors=True)
 
 
-def kept_folders(cache: Path, runtime: str) -> list[Path]:
+def graph_folders(cache: Path, runtime: str) -> list[Path]:
     return sorted(cache.glob(f"kept-{runtime}-*"))
 
 
 def discard(cache: Path, runtime: str) -> None:
-    for folder in kept_folders(cache, runtime):
+    for folder in graph_folders(cache, runtime):
         shutil.rmtree(folder, ignore_errors=True)
 
 
 def is_damaged(cache: Path, runtime: str) -> bool:
     try:
-        receipts = {folder: _read_receipt(folder) for folder in kept_folders(cache, runtime)}
+        receipts = {folder: _read_receipt(folder) for folder in graph_folders(cache, runtime)}
     except (BundleError, OSError):
         return True
     return not all(receipt and _is_whole(folder, receipt) for folder, receipt in receipts.items())
@@ -171,7 +171,7 @@ def _read_receipt(folder: Path) -> _Receipt | None:
         data = (folder / _RECEIPT).read_bytes()
     except FileNotFoundError:
         return None
-    return decode_versioned(data, _Receipt, KEPT_FORMAT, "Its receipt", BundleError)
+    return decode_versioned(data, _Receipt, CACHE_FORMAT, "Its receipt", BundleError)
 
 
 def _is_whole(folder: Path, receipt: _Receipt) -> bool:

@@ -58,7 +58,7 @@ class Runner(ABC):
     metadata: Mapping[str, str] = MappingProxyType({})
     # Why it loaded the plain file, when there is an optimised graph.
     slow_start: Optional[str] = None
-    # It is compiled for `example_shapes`, and loads another form when other sizes come.
+    # It is compiled for `example_shapes`, and compiles again when other sizes come.
     is_specialised = False
 
     @abstractmethod

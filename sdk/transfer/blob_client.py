@@ -1,4 +1,4 @@
-"""Requests to a blob store, as a device makes them: the standard library, and no trusted clock."""
+"""A device's client for a blob store. It uses the standard library, and trusts no clock."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _NO_BODY = hashlib.sha256().hexdigest()
 
 
 class BlobStoreError(LinkError):
-    """Its text never holds a key, a redirect's address or a server's own words."""
+    """A request failed. The text never holds a key, a redirect's address or a server's words."""
 
     def __init__(self, reason: str, status: int | None = None) -> None:
         super().__init__(reason)
@@ -40,7 +40,7 @@ class BlobStoreError(LinkError):
 
     @property
     def is_refusal(self) -> bool:
-        """Asking again at once would get the same answer."""
+        """Whether asking again at once would get the same answer."""
         return self.status is not None and self.status < 500 and self.status not in (408, 429)
 
 
@@ -75,7 +75,7 @@ class BlobClient:
             yield response, begins
 
     def size(self, name: str) -> int | None:
-        """None if the store lacks the blob, or does not tell its size."""
+        """Return the blob's size, or None if the store lacks it or does not tell."""
         try:
             with _explained(), closing(self._request("HEAD", name, {})) as response:
                 length = response.headers.get("Content-Length")
@@ -86,14 +86,15 @@ class BlobClient:
             raise
 
     def put(self, name: str, body: BinaryIO, size: int) -> None:
-        """For plain HTTP servers only: a signature for S3 would have to cover the body."""
+        """Upload a blob to a plain HTTP server. S3 would need a signature of the body."""
         headers = {"Content-Length": str(size), "Content-Type": "application/octet-stream"}
         with _explained():
             self._open("PUT", f"{self._url}/{name}", headers, body).close()
 
     def _request(self, method: str, name: str, headers: dict[str, str]) -> HTTPResponse:
         url = f"{self._url}/{name}"
-        for _ in range(_MOST_REDIRECTS + 2):  # The two are for learning that the clock is wrong.
+        # The two extra tries are for correcting a wrong clock.
+        for _ in range(_MOST_REDIRECTS + 2):
             try:
                 return self._open(method, url, headers)
             except HTTPError as error:
@@ -131,7 +132,7 @@ class BlobClient:
         return response
 
     def _credentials(self, method: str, url: SplitResult) -> dict[str, str]:
-        """None for another server, or for an address that a redirect has signed itself."""
+        """Return the login headers, but none for another server or an address that is signed."""
         if self._key is None or url[:2] != urlsplit(self._url)[:2] or url.query:
             return {}
         if self._region is None:
@@ -139,7 +140,7 @@ class BlobClient:
         return s3_signature(method, url, self._region, self._key, time.time() + self._skew)
 
     def _check_region(self, refusal: HTTPError) -> None:
-        """A redirect to a signed address can be followed, whichever region it names."""
+        """Raise if S3 names another region, unless it redirects to a signed address."""
         region = refusal.headers.get("x-amz-bucket-region", "")
         is_misdirected = refusal.code in (301, 307, 400) and "?" not in refusal.headers.get(
             "Location", ""
@@ -155,7 +156,7 @@ class BlobClient:
         return abs(self._skew - before) > _TOLERATED_SKEW_SECONDS
 
     def _ignore_dates(self, cause: object) -> bool:
-        """A certificate from the future means a clock that is behind. Its chain and name count."""
+        """Stop checking dates if a certificate is not yet valid, since the clock is behind."""
         if self._tls is None or getattr(cause, "verify_code", None) != NOT_YET_VALID:
             return False
         self._tls.verify_flags |= NO_CHECK_TIME

@@ -1,4 +1,4 @@
-"""The state of one blob's download. Pure: pieces go in, requests and bytes to append come out."""
+"""Tracks which pieces of one blob to request and which to append. It does no I/O."""
 
 from __future__ import annotations
 

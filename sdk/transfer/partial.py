@@ -17,7 +17,7 @@ from sdk.transfer.download import Download
 def resumed(
     download: Download, path: Path, check: Callable[[], None] = lambda: None
 ) -> Iterator[BinaryIO]:
-    """Open for appending after its last sound piece, up to which `download` is brought."""
+    """Open `path` to append after its last valid piece, and advance `download` to there."""
     path.touch()
     with path.open("r+b") as file:
         while download.resume(file.read(PIECE_BYTES)):

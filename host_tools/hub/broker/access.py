@@ -62,7 +62,7 @@ def _of_grant(topics: Topics, grant: Grant) -> tuple[str, ...]:
     if grant.role == DEPLOY:
         # `+/request` and `+/piece` include the hub's.
         written = [topics.of("+", channel) for channel in TO_DEVICE]
-        written += [f"{topics.prefix}/{topics.fleet}/_fleet/#", topics.roll_call("+")]
+        written += [f"{topics.prefix}/{topics.fleet}/_fleet/#", topics.discovery("+")]
         return *watching, *(f"write {topic}" for topic in written)
     return watching if grant.role == WATCH else ()
 

@@ -94,7 +94,7 @@ class LiteRtRunner(Runner):
         self._is_used = True
 
     def _read(self, index: int) -> Array:
-        """A copy, which the next call cannot overwrite."""
+        """Return a copy of a tensor, which the next call cannot overwrite."""
         try:
             return self._interpreter.get_tensor(index)  # type: ignore[no-any-return]
         except ValueError:  # It refuses an empty one, such as a frame's boxes when there are none.
@@ -130,7 +130,7 @@ def probe(provider: str) -> Capability:
 
 
 def _import_runtime() -> ModuleType:
-    """One package serves the whole process, as the two register the same native classes."""
+    """Import one LiteRT package. A process cannot use both, as their native classes clash."""
     packages = ["ai_edge_litert", "tflite_runtime"]
     if edgetpu.find_pycoral():
         packages.reverse()
@@ -147,7 +147,7 @@ def _import_runtime() -> ModuleType:
 
 
 def _working_runtime() -> ModuleType:
-    """The runtime, once it has run a model: built for another numpy, it imports and then fails."""
+    """Return the runtime after a test run. One built for another numpy imports but fails."""
     runtime = _import_runtime()
     try:
         if (answer := _doubled(runtime, base64.b64decode(_DOUBLING_MODEL), [1, 2])) != [2, 4]:
@@ -208,7 +208,7 @@ def _source(runtime: ModuleType, launch: RunnerConfig) -> dict[str, Any]:
 
 
 def _require_fp16(runtime: ModuleType) -> None:
-    """A build without XNNPACK's fp16 kernels ignores the hint, and says nothing."""
+    """Raise if this build lacks XNNPACK's fp16 kernels, and would silently ignore the hint."""
     too_fine = 1 + 2.0**-13
     if _doubled(runtime, with_hint(base64.b64decode(_DOUBLING_MODEL)), [too_fine, 1]) != [2, 2]:
         raise UnavailableError("This build of LiteRT computes in fp32 when it is asked for fp16.")

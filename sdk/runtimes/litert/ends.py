@@ -30,7 +30,7 @@ def append_ends(path: Path, ends: Ends) -> None:
 
 
 def read_ends(path: Path) -> Ends | None:
-    """None for a file that `edge convert` did not write."""
+    """Return the recorded inputs and outputs, or None if `edge convert` did not write the file."""
     try:
         archive = zipfile.ZipFile(path)
     except (zipfile.BadZipFile, NotImplementedError, ValueError):

@@ -37,7 +37,7 @@ class Table:
         return self._data[string + 4 : string + 4 + self._read("I", string)]
 
     def _place(self, field: int) -> int:
-        """0 for a field that is left out."""
+        """Return the position of a field, or 0 if it is left out."""
         layout, entry = self.start - self._read("i", self.start), 4 + 2 * field
         offset = self._read("H", layout + entry) if entry < self._read("H", layout) else 0
         return self.start + offset if offset else 0

@@ -1,4 +1,4 @@
-"""Carries arrays between the form that the caller knows and the one inside a TFLite file."""
+"""Converts arrays between the caller's layout and type, and those inside a TFLite file."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ class Port:
 
 
 def _interleaved(array: Array) -> Array:
-    """numpy copies along the last axis, which is slow when that holds only an image's channels."""
+    """Make an image contiguous by channel, since numpy is slow when the last axis is short."""
     if array.flags.c_contiguous or array.shape[-1] > 4:
         return array
     packed = np.empty(array.shape, array.dtype)

@@ -36,9 +36,9 @@ _claim = ProcessClaim("OpenVINO")
 
 
 class OpenVinoRunner(Runner):
-    """It is much quicker on fixed sizes, so it compiles for the samples' if they all agree.
+    """Compiles for the samples' sizes if they all agree, since fixed sizes are much quicker.
 
-    The first call of any other size loads a second form of the model, which takes all sizes.
+    The first call of any other size compiles the model a second time, for all sizes.
     """
 
     def __init__(self, ov: Any, launch: RunnerConfig) -> None:
@@ -70,11 +70,11 @@ class OpenVinoRunner(Runner):
         ov, launch = self._ov, self._launch
         core = ov.Core()
         settings = _settings(core, launch)
-        kept = CompileCache(launch, ov.__version__, for_shapes=bool(shapes))
-        compiled = kept.read(
+        cache = CompileCache(launch, ov.__version__, for_shapes=bool(shapes))
+        compiled = cache.read(
             lambda path: core.import_model(io.BytesIO(path.read_bytes()), "CPU", settings)
         )
-        self.slow_start = kept.problem
+        self.slow_start = cache.problem
         try:
             if compiled is None:
                 if late:
@@ -84,8 +84,8 @@ class OpenVinoRunner(Runner):
                     taken = _places(model.inputs)
                     model.reshape({name: list(shapes[name]) for name in shapes if name in taken})
                 compiled = core.compile_model(model, "CPU", settings)
-            if kept.is_wanted:
-                with kept.writing() as path:
+            if cache.is_wanted:
+                with cache.writing() as path:
                     compiled.export_model(stream := io.BytesIO())
                     path.write_bytes(stream.getbuffer())
             return _Compiled(ov, launch, compiled)
@@ -195,7 +195,7 @@ def _usual_shapes(launch: RunnerConfig) -> Shapes:
 
 
 def _check_again(path: Path) -> None:
-    """A store names a file by its hash, which was last checked when the model was loaded."""
+    """Verify a stored file's hash again, as it may have been damaged since the first load."""
     if is_digest(path.name) and sha256_of_file(path) != path.name:
         raise InferenceError("The model's stored file is damaged. Deploy the model again.")
 
@@ -213,6 +213,6 @@ def _spec(port: Any) -> TensorSpec:
 
 
 def _why(error: Exception) -> str:
-    """Without the lines that only say where in its source the error passed through."""
+    """Return OpenVINO's error without the lines that only name its source files."""
     lines = [line for line in str(error).splitlines() if not line.startswith("Exception from ")]
     return one_line(" ".join(lines)).rstrip(".")

@@ -1,4 +1,4 @@
-"""Imports OpenVINO in silence: a plain import phones home, and writes in the home folder."""
+"""Imports OpenVINO without telemetry, which a plain import sends and writes to the home folder."""
 
 from __future__ import annotations
 

@@ -27,27 +27,27 @@ def open_runner(launch: RunnerConfig) -> Runner:
         from sdk.runtimes.ort.providers import ProviderRunner
 
         return ProviderRunner(ort, launch)
-    kept = CompileCache(launch, ort.__version__)
+    cache = CompileCache(launch, ort.__version__)
     try:
-        session = kept.read(partial(_open_kept, ort, launch)) or _open_plain(ort, launch, kept)
+        session = cache.read(partial(_open_cached, ort, launch)) or _open_plain(ort, launch, cache)
     except Exception as cause:
         raise InferenceError(f"ONNX Runtime cannot load the model: {one_line(cause)}") from cause
     runner = OrtRunner(launch, session)
-    runner.slow_start = kept.problem
+    runner.slow_start = cache.problem
     return runner
 
 
-def _open_kept(ort: Any, launch: RunnerConfig, path: Path) -> Any:
+def _open_cached(ort: Any, launch: RunnerConfig, path: Path) -> Any:
     options = session_options(ort, launch.threads, launch.settings)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return open_session(ort, str(path), options, [("cpu", {})])
 
 
-def _open_plain(ort: Any, launch: RunnerConfig, kept: CompileCache) -> Any:
+def _open_plain(ort: Any, launch: RunnerConfig, cache: CompileCache) -> Any:
     options = session_options(ort, launch.threads, launch.settings)
-    if not kept.is_wanted:
+    if not cache.is_wanted:
         return open_session(ort, launch.path, options, [("cpu", {})])
-    with kept.writing() as path:
+    with cache.writing() as path:
         options.optimized_model_filepath = str(path)
         # Weights in a file of their own are mapped, not parsed while other threads wait.
         options.add_session_config_entry(_WEIGHTS_FILE, "weights")

@@ -30,7 +30,7 @@ _RECEIPT = "built.json"
 
 
 class _Receipt(msgspec.Struct):
-    """What a finished build left. The provider itself would quietly build again, in any app."""
+    """Records a finished build. Without it, the provider would silently build in any app."""
 
     profile: Profile
     sizes: Dict[str, int]

@@ -1,4 +1,4 @@
-"""How much of a graph a provider of ONNX Runtime runs itself. It leaves the rest to the CPU."""
+"""Measures how much of a graph an ONNX Runtime provider runs itself, and not on the CPU."""
 
 from __future__ import annotations
 

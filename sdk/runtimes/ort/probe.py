@@ -115,7 +115,7 @@ def _highest(works: Callable[[int], bool], low: int, high: int = 100) -> int:
 
 @contextmanager
 def _stderr_into(log: IO[bytes]) -> Iterator[None]:
-    """Why a GPU provider did not start is only ever written to the native stderr."""
+    """Capture the native stderr, the only place that says why a GPU provider did not start."""
     original = os.dup(2)
     os.dup2(log.fileno(), 2)
     try:

@@ -68,7 +68,7 @@ def import_runtime() -> Any:
 
 
 def installed_version() -> str | None:
-    """Read without an import, which may crash. The CPU and GPU wheels share the one folder."""
+    """Read the installed version without importing it, because an import may crash."""
     with suppress(OSError, ValueError):
         spec = importlib.util.find_spec("onnxruntime")
         source = Path(spec.origin).read_bytes() if spec and spec.origin else b""
@@ -101,7 +101,7 @@ def _refuse_known_crashes() -> None:
 
 
 def _is_for_gpu() -> bool:
-    """The builds for JetPack lack the assertion that aborts, and no other build has their GPU."""
+    """Return whether this is a GPU build, as JetPack's lack the assertion that aborts."""
     spec = importlib.util.find_spec("onnxruntime")
     folder = Path(spec.origin if spec and spec.origin else "").parent
     return (folder / "capi/libonnxruntime_providers_cuda.so").exists()
@@ -137,7 +137,7 @@ def session_options(
 
 
 def provider_options(provider: str, threads: int) -> dict[str, str]:
-    """They hold each provider to the file's precision, and to its share of the cores."""
+    """Return options that hold a provider to the file's precision and to `threads`."""
     return {
         "xnnpack": {"intra_op_num_threads": str(threads)},
         "openvino": {
@@ -151,7 +151,7 @@ def provider_options(provider: str, threads: int) -> dict[str, str]:
 
 
 def open_session(ort: Any, model: str | bytes, options: Any, chain: Chain) -> Any:
-    """Raises `UnavailableError`, or the runtime's own errors, which share no base class."""
+    """Open a session on `chain`. Raises `UnavailableError`, or the runtime's own errors."""
     providers = [(PROVIDERS[name], dict(values)) for name, values in chain]
     session_class = _without_retry(ort) if chain[0][0] in NVIDIA else ort.InferenceSession
     session = session_class(model, options, providers=providers, enable_fallback=0)

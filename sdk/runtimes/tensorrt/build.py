@@ -34,7 +34,7 @@ def build(
     progress: Progress,
     timings: bytes = b"",
 ) -> Built:
-    """Takes minutes on a board. The GPU's context must be current."""
+    """Build an engine, which takes minutes on a board. The GPU's context must be current."""
     trt, builder = library.api, library.builder()
     network = builder.create_network(_network_flags(trt))
     parser = trt.OnnxParser(network, library.logger)  # It owns the weights: keep it to the end.
@@ -98,7 +98,7 @@ def _configure(trt: Any, builder: Any, gpu: Driver, precision: str, profile: Pro
 
 
 def workspace_bytes(memory_bytes: int) -> int:
-    """The default is all of the GPU's memory, which on a Jetson is all of the system's."""
+    """Return the builder's memory limit. The default would take all of a Jetson's memory."""
     return min(memory_bytes // 4, 4 * GIB)
 
 

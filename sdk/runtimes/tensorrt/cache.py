@@ -39,7 +39,7 @@ class EngineCache:
                 yield data
 
     def timings(self) -> bytes:
-        """Ours, or else the newest in a folder beside ours: a fine-tune has the same layers."""
+        """Return this model's kernel timings, or else the newest, which suit a fine-tune."""
         found = []
         for path in {self._timings, *self._folder.parent.glob(f"*/{self._timings.name}")}:
             with suppress(OSError):
@@ -79,7 +79,7 @@ def _write_checked(path: Path, data: memoryview) -> None:
 
 
 def _read_checked(path: Path) -> memoryview | None:
-    """None for a missing or damaged file, which TensorRT may crash on or run without a word."""
+    """Read a file, or return None if it is missing or damaged, which TensorRT may not notice."""
     try:
         data = memoryview(path.read_bytes())
     except OSError:

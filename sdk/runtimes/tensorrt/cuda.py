@@ -60,7 +60,7 @@ def current(driver: Driver) -> Iterator[None]:
 
 
 class Buffer:
-    """Pinned memory and its twin on the GPU, made once and replaced only by a larger pair."""
+    """Pinned memory and a copy on the GPU, made once and replaced only by a larger pair."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver

@@ -1,4 +1,4 @@
-"""Imports TensorRT, and keeps its complaints: its calls answer only None or False."""
+"""Imports TensorRT and records its logged errors, since a failed call gives only None or False."""
 
 from __future__ import annotations
 

@@ -16,14 +16,14 @@ _replaced: dict[str, str | None] = {}
 
 
 def forbid() -> None:
-    """It stays so, since NVIDIA's libraries read the variable as late as a thread's first call."""
+    """Turn TF32 off for good. NVIDIA's libraries read this as late as a thread's first call."""
     _replaced.setdefault(_VARIABLE, os.environ.get(_VARIABLE))
     os.environ[_VARIABLE] = "0"
 
 
 @contextmanager
 def users_setting() -> Iterator[None]:
-    """For opening an engine that was not built under `forbid`."""
+    """Restore the user's setting, to open an engine that was not built under `forbid`."""
     if not _replaced:
         yield
         return

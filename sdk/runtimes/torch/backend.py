@@ -38,7 +38,7 @@ class TorchScriptRunner(Runner):
             self._module, signature = load_script(file, launch.path)
         self._torch, self._threads = import_torch(), launch.threads
         self._numbers = number_arguments(self._module)
-        # Nothing short of loading it again undoes all that a module can do to itself.
+        # A module that changes its own state is loaded again for each call.
         self._saved = Path(launch.path).read_bytes() if changes_itself(self._module) else None
         self.inputs = launch.inputs or signature.inputs
         self.outputs = launch.outputs or signature.outputs or self._find_outputs(signature)

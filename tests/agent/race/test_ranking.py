@@ -59,7 +59,7 @@ def test_one_lucky_round_does_not_beat_four(timed):
 def test_a_tie_between_runtimes_goes_to_the_one_that_survives_a_fork(timed):
     usual = timed("onnx-fp32", 10.1)
     other = timed("onnx-fp32", 10)
-    other = other._replace(entrant=other.entrant._replace(backend=find_backend("openvino", "cpu")))
+    other = other._replace(spec=other.spec._replace(backend=find_backend("openvino", "cpu")))
     assert [each.runtime for each in ranked([other, usual])] == ["onnxruntime", "openvino"]
 
 

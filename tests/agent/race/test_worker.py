@@ -98,5 +98,5 @@ def test_a_slow_candidate_still_answers_the_smallest_and_largest(store, manifest
             return {"y": np.float32(2) * feeds["x"]}
 
     files = map(store.blobs.path, manifest.golden.replayed_blobs)
-    exam = worker._Exam(manifest.variants[0], manifest.golden, *files, seconds)
+    exam = worker._Replay(manifest.variants[0], manifest.golden, *files, seconds)
     assert (exam.judge(Doubler()), seen) == ((150, None), rows)

@@ -92,7 +92,7 @@ def test_an_app_gets_the_optional_runtimes_that_the_agent_has():
 
 def test_an_optional_runtime_is_left_out_of_a_full_disk(tmp_path, monkeypatch):
     has = present("Pi OS Trixie", "onnxruntime", "ai_edge_litert")
-    monkeypatch.setattr(runtimes, "look_around", lambda *_: has)
+    monkeypatch.setattr(runtimes, "find_installed", lambda *_: has)
     nearly_full = shutil.disk_usage(tmp_path)._replace(free=900 * 2**20)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
     notes = runtimes.install(tmp_path, TARGETS["rpi"], Board(), ())
@@ -103,7 +103,7 @@ def test_an_optional_runtime_is_left_out_of_a_full_disk(tmp_path, monkeypatch):
 def test_a_libedgetpu_that_no_litert_fits_is_not_taken_from_apt(tmp_path, monkeypatch):
     optional = (name for each in runtimes.OPTIONAL for name in each.modules)
     has = present("Pi OS Bookworm", "onnxruntime", "ai_edge_litert", *optional)
-    monkeypatch.setattr(runtimes, "look_around", lambda *_: has)
+    monkeypatch.setattr(runtimes, "find_installed", lambda *_: has)
     (tmp_path / "apt-cache").write_text("#!/bin/sh\necho 'Version: 16.0'\n")
     (tmp_path / "apt-cache").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))

@@ -19,7 +19,7 @@ def launch(tmp_path):
 
 @pytest.fixture
 def folder(launch):
-    [found] = compile_cache.kept_folders(Path(launch.cache), "onnxruntime")
+    [found] = compile_cache.graph_folders(Path(launch.cache), "onnxruntime")
     return found
 
 
