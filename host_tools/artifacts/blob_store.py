@@ -1,4 +1,4 @@
-"""The host's side of a blob store: fills it, and tells each device how to read it."""
+"""Uploads to a blob store, and tells each device how to read from it."""
 
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -17,11 +17,11 @@ from sdk.protocol.messages import BlobSource
 from sdk.protocol.sealing import seal
 from sdk.transfer.blob_client import BlobClient, BlobStoreError, WrongRegionError
 
-_TRIAL = b"edgeship wrote this to try the store. It may be deleted.\n"
+_TEST_DATA = b"edgeship wrote this to try the store. It may be deleted.\n"
 
 
 def uses_fleet_broker(device: Device) -> bool:
-    """It uses the fleet's broker. This computer and a device behind ssh are served by the host."""
+    """Whether the device connects to the fleet's broker, unlike `local` and tunnelled devices."""
     return not (device.is_local or device.tunnel_port)
 
 
@@ -34,7 +34,7 @@ def source_for(settings: BlobSettings | None, device: Device) -> BlobSource | No
 
 
 def upload(settings: BlobSettings, files: Mapping[Blob, Path], progress: Progress) -> int:
-    """Put there what the store lacks, and see that devices can read it. Gives the bytes sent."""
+    """Upload what the store lacks, check that devices can read it, and return the bytes sent."""
     with _failing_as(f"Cannot upload to {settings.url}", WRITE_KEY):
         writer = open_writer(settings)
         progress("asking the blob store what it has")
@@ -68,17 +68,17 @@ def try_blobs(settings: BlobSettings, progress: Progress) -> BlobSettings:
     """
     progress(f"trying {settings.url}")
     with tempfile.TemporaryDirectory() as folder:
-        trial, blob = Path(folder, "trial"), Blob.of_bytes(_TRIAL)
-        trial.write_bytes(_TRIAL)
+        path, blob = Path(folder, "trial"), Blob.of_bytes(_TEST_DATA)
+        path.write_bytes(_TEST_DATA)
         with _failing_as(f"Cannot upload to {settings.url}", WRITE_KEY):
-            open_writer(settings).upload(blob.sha256, trial)
+            open_writer(settings).upload(blob.sha256, path)
         try:
-            download(settings, blob, trial)
+            download(settings, blob, path)
         except LinkError as error:
             if not isinstance(error.__cause__, WrongRegionError):
                 raise
             settings = settings.in_region(error.__cause__.region)
-            download(settings, blob, trial)
+            download(settings, blob, path)
     return settings
 
 

@@ -1,4 +1,4 @@
-"""Writes a config again, and keeps what a person has changed in it: settings and comments."""
+"""Rewrites a config file, keeping the settings and comments that a person has changed."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -17,18 +17,18 @@ _ADDRESS = ("url", "prefix", "ca", "server_name", "alpn", "allow_plaintext", "ma
 _LOGIN = ("username", "password", "certificate", "private_key")
 
 
-def config_kind(name: str, newest: int, /, **telling: str | None) -> Kind:
-    """The configs that have the `telling` settings. None stands for one that they lack."""
+def config_kind(name: str, newest: int, /, **expected: str | None) -> Kind:
+    """Return the kind of config that has the `expected` settings. None means that one is absent."""
 
     def matches(path: Path) -> bool:
         settings = settings_in(path, newest)
-        return all(settings.get(key) == value for key, value in telling.items())
+        return all(settings.get(key) == value for key, value in expected.items())
 
     return Kind(name, matches)
 
 
 def settings_in(path: Path, newest: int) -> dict[str, Any]:
-    """Empty, unless the file is TOML that this edgeship reads."""
+    """Return the file's settings, or none if it is not TOML that this edgeship reads."""
     try:
         return parse_settings(read_text_file(path), newest)
     except InputError:
@@ -36,10 +36,10 @@ def settings_in(path: Path, newest: int) -> dict[str, Any]:
 
 
 def outdated_link(
-    held: Mapping[str, Any], owners: Broker | None, *, moved: bool, new_login: bool
+    existing: Mapping[str, Any], owners: Broker | None, *, moved: bool, new_login: bool
 ) -> list[str]:
-    """The settings of [broker] to write again. `moved`: the fleet's broker is newer than `held`."""
-    table = held["broker"] if isinstance(held.get("broker"), dict) else {}
+    """Return the [broker] settings to overwrite. `moved` means that the fleet's broker changed."""
+    table = existing["broker"] if isinstance(existing.get("broker"), dict) else {}
     login = [table.get(key) for key in _LOGIN]
     is_owners = owners is not None and login == [getattr(owners, key) for key in _LOGIN]
     new_login = new_login or is_owners
@@ -49,9 +49,9 @@ def outdated_link(
 
 
 def write_config(path: Path, text: str, renewed: Collection[str]) -> list[str]:
-    """Write `text`; into a config that is there, only its `renewed` settings, such as "a.b".
+    """Write `text` as a new config, or only its `renewed` settings ("a.b") into an existing one.
 
-    Gives a note if the file keeps settings that differ from `text`.
+    Return a note if the file keeps settings that differ from `text`.
     """
     kept: list[str] = []
     if path.exists() and path.stat().st_size:
@@ -62,20 +62,20 @@ def write_config(path: Path, text: str, renewed: Collection[str]) -> list[str]:
     return [f"{path.name} keeps its own {', '.join(kept)}. To change that, edit it."] * bool(kept)
 
 
-def _merge(held: Any, offered: Any, renewed: Collection[str], table: str = "") -> list[str]:
-    spelled = {key.lower().replace("-", "_"): key for key in held}
+def _merge(existing: Any, offered: Any, renewed: Collection[str], table: str = "") -> list[str]:
+    spelled = {key.lower().replace("-", "_"): key for key in existing}
     kept = []
     for key in dict.fromkeys([*offered, *spelled]):
         own, name = spelled.get(key, key), table + key
-        old, new = held.get(own), offered.get(key)
+        old, new = existing.get(own), offered.get(key)
         if old == new:
             continue
         if isinstance(old, dict) and isinstance(new, dict):
             kept += _merge(old, new, renewed, f"{name}.")
         elif new is not None and (name in renewed or isinstance(new, dict)):
-            held[own] = new
+            existing[own] = new
         elif name in renewed:
-            del held[own]
+            del existing[own]
         elif old is not None:
             kept.append(name)
     return kept

@@ -16,7 +16,7 @@ def open_database(
 ) -> Iterator[sqlite3.Connection]:
     """Open a database of a format up to `newest`, and give a new one its `schema`.
 
-    With `wal` (a write-ahead log), writes hold up no reader, but a power cut may lose the last.
+    With `wal` (a write-ahead log), writes block no reader, but a power cut may lose the last ones.
     An SQLite error within the block becomes an `EdgeError` with advice.
     """
     try:
@@ -41,7 +41,7 @@ def open_database(
 
 
 def _advice(error: sqlite3.DatabaseError) -> str | None:
-    """For the faults that are no damage, and so no reason to give the database up."""
+    """Return advice for an error that does not mean a damaged database, or else None."""
     code = getattr(error, "sqlite_errorcode", 0) & 0xFF
     if code == sqlite3.SQLITE_BUSY:
         return "Try again when the other command has ended."

@@ -12,15 +12,15 @@ COLLECT_ABOVE_BYTES = 32 * MIB
 
 
 def collect_before_reading(path: Path) -> None:
-    """A graph is full of reference cycles, so the last one's weights may still be in memory."""
-    with suppress(OSError):  # The reader says what is wrong with it.
+    """Collect before reading a large model: the last graph's cycles may still hold its weights."""
+    with suppress(OSError):  # The reader reports an unreadable file.
         if path.stat().st_size > COLLECT_ABOVE_BYTES:
             gc.collect()
 
 
 @contextmanager
 def collecting_rarely() -> Iterator[None]:
-    """A node is dozens of objects that all stay alive, so frequent collections only cost time."""
+    """Collect rarely within the block. A graph is many long-lived objects, so scans are wasted."""
     before = gc.get_threshold()
     if not 0 < before[0] < _ALLOCATIONS_BETWEEN_COLLECTIONS:
         yield

@@ -26,18 +26,18 @@ _LOCATION = re.compile(rb"\x0a\x08location\x12(?:([\x01-\x7f])|([\x80-\xff])([\x
 
 
 class Kind(NamedTuple):
-    # As it reads after "is no".
+    # The noun for errors, as in "is no bundle".
     name: str
-    # Whether a file that is not empty is one. None for a kind that replaces nothing.
+    # Tells whether a non-empty file is of this kind. None for a kind that never replaces a file.
     matches: Callable[[Path], bool] | None
 
 
 def check_output(
     output: str | os.PathLike[str], kind: Kind, inputs: Iterable[object] = (), option: str = "-o"
 ) -> Path:
-    """The output's path, once it is clear that writing there destroys nothing else.
+    """Return the output's path, after checking that writing there destroys nothing else.
 
-    Of `inputs`, those count that are paths or open files.
+    Only the `inputs` that are paths or open files are checked.
     """
     path, other = Path(output), f"Choose another {option}."
     try:
@@ -49,7 +49,7 @@ def check_output(
             raise InputError(f"Cannot write '{path}': its folder is read-only. {other}")
         if not path.exists():
             return path
-        spare_inputs(path, inputs, option)
+        refuse_if_input(path, inputs, option)
         if kind.matches is None:
             raise InputError(f"'{path}' exists, and a {kind.name} replaces no file. {other}")
         if not path.is_file():
@@ -78,7 +78,7 @@ def check_model_output(
     return path
 
 
-def spare_inputs(path: Path, inputs: Iterable[object], option: str = "-o") -> None:
+def refuse_if_input(path: Path, inputs: Iterable[object], option: str = "-o") -> None:
     """Refuse a `path` that is one of `inputs`, under any name."""
     for given in inputs if path.exists() else ():
         name = given if isinstance(given, str | os.PathLike) else getattr(given, "name", None)
@@ -87,9 +87,9 @@ def spare_inputs(path: Path, inputs: Iterable[object], option: str = "-o") -> No
 
 
 def weights_name_for(path: Path) -> str:
-    """A name for the external weights of a new model at `path`, which takes no other model's.
+    """Return a name for a new model's external weights that overwrites no other model's.
 
-    That is NAME.data, unless a file is there that is not the replaced model's alone.
+    The name is NAME.data, unless that file exists and is not the replaced model's alone.
     """
     replaced = path.parent.resolve() / path.name
     numbered = (f"{path.name}.{number}.data" for number in itertools.count(2))
@@ -134,13 +134,13 @@ def _readers_of(weights: Path) -> Iterator[Path]:
 
 
 def _locations(model: Path) -> set[str]:
-    """Searched for, since parsing would load each neighbour's embedded weights."""
+    """Return the names of a model's external files. A search, unlike parsing, loads no weights."""
     names = set()
     with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         for found in _LOCATION.finditer(data):
             length = ord(found[1]) if found[1] else ord(found[2]) - 128 + 128 * ord(found[3])
             names.add(data[found.end() : found.end() + length].decode(errors="replace"))
-    # On Windows, a look at a whole path may reach for another computer.
+    # Skip absolute paths: on Windows, checking one may contact another computer.
     return {name for name in names if not Path(name).anchor}
 
 
@@ -163,13 +163,13 @@ def _is_onnx(path: Path) -> bool:
 
 
 def _is_torchscript(path: Path) -> bool:
-    """Its suffix says nothing: a training checkpoint has the same."""
+    """Decide by the contents, because a training checkpoint has the same suffix."""
     with path.open("rb") as file:
         return file_kind(file) == "torchscript"
 
 
 def _is_chart(path: Path) -> bool:
-    """PNG and SVG name their maker at the start, and PDF near the end."""
+    """Whether Matplotlib made the file. PNG and SVG say so at the start, and PDF near the end."""
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - _END_BYTES))
         return b"Matplotlib" in file.read() + _head(path)

@@ -1,4 +1,4 @@
-"""Where the host keeps things, out of other users' sight."""
+"""Finds the host's cache folder, and makes folders private."""
 
 import os
 import stat
@@ -16,12 +16,12 @@ def user_cache() -> Path:
 
 
 def make_private(folder: Path) -> bool:
-    """Make it, or close it to other users. False for one that is shared, or not ours to close."""
+    """Create the folder or close it to other users. Return False if it has to stay open."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     mode = folder.stat().st_mode
     if os.name == "nt" or not mode & 0o077:  # Windows keeps a user's profile private itself.
         return True
-    if not mode & stat.S_ISVTX:  # As /tmp has.
+    if not mode & stat.S_ISVTX:  # A sticky folder, such as /tmp, is meant to be shared.
         with suppress(OSError):
             folder.chmod(stat.S_IMODE(mode) & ~0o077)
     return not folder.stat().st_mode & 0o077

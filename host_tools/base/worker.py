@@ -23,7 +23,7 @@ Runnable = RunnerConfig | Callable[[], Runner]
 STEP_LIMIT = 3600
 _LOAD_LIMIT = 600
 _SAMPLE_LIMIT = 30
-# Neither the order of a set nor the way a sum is shared among threads may reach a bundle's hash.
+# Set order and the way that threads split a sum must not affect a bundle's hash.
 _REPEATABLE = {"PYTHONHASHSEED": "0", "OPENBLAS_NUM_THREADS": "1"}
 
 
@@ -32,7 +32,7 @@ class LoadError(InferenceError):
 
 
 class BuildWorker:
-    """One process serves the whole build, as each is slow to start. A crash gets a new one."""
+    """Runs a build's calls in one process, which is slow to start. It restarts after a crash."""
 
     def __init__(self, progress: Progress = ignore_progress) -> None:
         self.progress = progress
@@ -71,11 +71,11 @@ class BuildWorker:
 def _run_with(check: Callable[..., Any], models: Sequence[Runnable], given: dict[str, Any]) -> Any:
     with ExitStack() as stack:
         runners = [stack.enter_context(_opened(each)) for each in models]
-        return check(*(partial(_run_on_its_own, runner) for runner in runners), **given)
+        return check(*(partial(_run_with_own_inputs, runner) for runner in runners), **given)
 
 
-def _run_on_its_own(runner: Runner, tensors: Tensors) -> Tensors:
-    """A part of a model takes only some of the tensors."""
+def _run_with_own_inputs(runner: Runner, tensors: Tensors) -> Tensors:
+    """Run with only the tensors that the runner takes, since it may be a part of a model."""
     return runner.run({spec.name: tensors[spec.name] for spec in runner.inputs})
 
 

@@ -84,7 +84,7 @@ def bench(
     elif beside:
         raise InputError("`beside` is timed next to a file as it is. Leave `devices` out.")
     else:
-        runs = _bench_offered(fleet, Path(model), chosen, sweep, options, target, progress)
+        runs = _bench_file_on_devices(fleet, Path(model), chosen, sweep, options, target, progress)
     keep_runs(fleet, runs)
     return Benchmark(tuple(runs))
 
@@ -104,7 +104,7 @@ def _sweep(
         )
     except TypeError as cause:
         raise InputError("Give batches, threads and shapes as lists, such as [1, 4].") from cause
-    # Numpy's numbers are welcome, and have no JSON form.
+    # Convert NumPy's numbers, which JSON cannot encode.
     return BenchSweep(
         batches=tuple(map(int, given.batches)),
         threads=tuple(map(int, given.threads)),
@@ -167,7 +167,7 @@ def _bench_deployed(
             "A deployed model is timed on its golden inputs, so --samples would be ignored. "
             "Give the model's file in place of its name."
         )
-    runs = _order(fleet, name, devices, sweep, {}, progress)
+    runs = _run_on_devices(fleet, name, devices, sweep, {}, progress)
     store = Store(local_store())
     if beside and (pointer := store.pointer(name)):
         manifest = store.manifest(pointer.active.version)
@@ -178,7 +178,7 @@ def _bench_deployed(
     return runs
 
 
-def _bench_offered(
+def _bench_file_on_devices(
     fleet: Fleet,
     path: Path,
     devices: Sequence[Device],
@@ -195,25 +195,26 @@ def _bench_offered(
                 "ignored. Give it to `edge build`."
             )
         versions = dict.fromkeys((device.name for device in devices), store_bundle(fleet, path))
-        return _order(fleet, label_of(path), devices, sweep, versions, progress)
+        return _run_on_devices(fleet, label_of(path), devices, sweep, versions, progress)
     runtime = launch_for_file(path).runtime
     if runtime not in (ONNX.runtime, TFLITE.runtime):
         raise InputError(
             f"{path} cannot be sent to a device. Give the ONNX model that it was made from."
         )
-    # Built in, --shape would also fix the batch size. Images cannot be prepared without it.
+    # Building --shape into the model would also fix the batch size, so that is done only if images
+    # need it or no batch sizes were asked for.
     builds_shapes = runtime == ONNX.runtime and (prepares_images(options) or not sweep.batches)
     shapes = options.get("shapes", {}) if builds_shapes else {}
     built = {}
     for kind in dict.fromkeys(target or device.target for device in devices):
         built[kind] = store_model(fleet, path, for_build(options, shapes=shapes), kind, progress)
     versions = {device.name: built[target or device.target] for device in devices}
-    runs = _order(fleet, label_of(path), devices, sweep, versions, progress)
+    runs = _run_on_devices(fleet, label_of(path), devices, sweep, versions, progress)
     origin = "samples" if has_samples(options) else "synthetic"
     return [replace(run, inputs=origin) for run in runs]
 
 
-def _order(
+def _run_on_devices(
     fleet: Fleet,
     model: str,
     devices: Sequence[Device],

@@ -30,7 +30,7 @@ def time_callables(
     sweep: BenchSweep,
     progress: Progress,
 ) -> Iterator[Timing]:
-    """Each is called with the model's inputs in order: as tensors if a module, else as arrays."""
+    """Time each callable on the model's inputs in order: tensors for a module, otherwise arrays."""
     if not callables:
         return
     samples = feeds.typical(read_inputs(inputs))
@@ -84,7 +84,7 @@ def _calls(
     torch, device = sys.modules["torch"], _device_of(function)
 
     def call(*tensors: Any) -> None:
-        # Like the runtimes, it starts from the CPU's memory and ends when the answer is there.
+        # As for the runtimes, the time includes copying the inputs and waiting for the answer.
         function(*(tensor.to(device) for tensor in tensors))
         if device.type != "cpu":
             getattr(torch, device.type).synchronize()

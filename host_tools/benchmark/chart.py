@@ -1,4 +1,4 @@
-"""Latency against batch size, drawn to a file with no window."""
+"""Draws latency against batch size into a file, without opening a window."""
 
 import math
 import warnings
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MARKERS = "osD^vP"
-# Names are text, whatever the user's matplotlib settings say.
+# Draw names as plain text, whatever the user's matplotlib settings say.
 _PLAIN_TEXT: Any = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"}
 
 
@@ -30,7 +30,7 @@ def check_chart_path(path: Path, inputs: Iterable[object] = ()) -> None:
 
 
 def draw_chart(runs: Sequence[BenchRun], path: Path) -> None:
-    """A panel for each run, and in it a line for each variant, runtime and thread count."""
+    """Draw a panel for each run, with a line for each variant, runtime and thread count."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -72,11 +72,11 @@ def _draw_panel(
     names = sorted(lines, key=lambda name: -(lines[name][-1].p50_ms or 0))
     handles, shown = [], []
     for name in names:
-        place, timings = labels.index(name), lines[name]
+        index, timings = labels.index(name), lines[name]
         batches = [timing.batch or 1 for timing in timings]
         p50 = [timing.p50_ms or math.nan for timing in timings]
         p95 = [timing.p95_ms or math.nan for timing in timings]
-        colour, marker = f"C{place % 10}", _MARKERS[place // 10 % len(_MARKERS)]
+        colour, marker = f"C{index % 10}", _MARKERS[index // 10 % len(_MARKERS)]
         handles += axes.plot(batches, p50, color=colour, marker=marker, markersize=5)
         axes.vlines(batches, p50, p95, color=colour, alpha=0.3, linewidth=3)
         shown += p50 + p95
@@ -92,17 +92,17 @@ def _draw_panel(
         axes.set_ylim(bottom=0)
     axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     axes.set(xlabel="Batch size", ylabel="Latency in ms: p50, with a bar up to p95")
-    doubts = ["under load"] * any(timing.under_load for timing in run.timings)
-    doubts += ["throttled"] * any(timing.throttled for timing in run.timings)
+    caveats = ["under load"] * any(timing.under_load for timing in run.timings)
+    caveats += ["throttled"] * any(timing.throttled for timing in run.timings)
     title = f"{_clipped(run.model)} {run.version} on {run.device}, {run.time:%Y-%m-%d %H:%M} UTC"
-    axes.set_title(title + (f" ({', '.join(doubts)})" if doubts else ""), loc="left")
+    axes.set_title(title + (f" ({', '.join(caveats)})" if caveats else ""), loc="left")
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(handles, names, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=9)
 
 
 def _counted_threads(timing: Timing) -> str:
-    """Such as "2 threads"; empty where the count means nothing."""
+    """Return a label such as "2 threads", or "" where the count does not apply."""
     if timing.threads is None or timing.provider != "cpu":
         return ""
     return f"{timing.threads} thread{'s' * (timing.threads > 1)}"

@@ -119,14 +119,14 @@ def _write_inputs(
     )
     path = folder / "inputs"
     if not has_samples(options):
-        write_tensors(path, _noise(specs, metadata))
+        write_tensors(path, _synthetic_inputs(specs, metadata))
         return path, "synthetic"
     given = load_samples(options, replace(interface, inputs=specs), folder).feeds
     write_tensors(path, given[:: max(1, len(given) // feeds.MOST_FEEDS)][: feeds.MOST_FEEDS])
     return path, "samples"
 
 
-def _noise(specs: Sequence[TensorSpec], metadata: Mapping[str, str]) -> list[Tensors]:
+def _synthetic_inputs(specs: Sequence[TensorSpec], metadata: Mapping[str, str]) -> list[Tensors]:
     shapes = example_shapes(specs, metadata)
     size = sum(math.prod(shapes[spec.name]) * np.dtype(spec.dtype).itemsize for spec in specs)
     try:

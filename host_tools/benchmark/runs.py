@@ -1,4 +1,4 @@
-"""The results of benchmarks, and their place in the host's history."""
+"""Saves benchmark results in the host's history, and reads them back."""
 
 import os
 from collections.abc import Sequence
@@ -55,9 +55,9 @@ def bench_history(
         raise InputError(f"Give the devices as a list, such as [{devices!r}].")
     fleet = Fleet.open()
     with open_history(fleet) as history:
-        kept = history.benchmarks(model and label_of(Path(model)), devices, last)
+        saved = history.benchmarks(model and label_of(Path(model)), devices, last)
     try:
-        return Benchmark(tuple(msgspec.json.decode(run, type=BenchRun) for run in kept))
+        return Benchmark(tuple(msgspec.json.decode(run, type=BenchRun) for run in saved))
     except msgspec.DecodeError as cause:
         raise EdgeError(
             f"A run in {fleet.folder / 'history.sqlite'} is damaged: {cause}. "

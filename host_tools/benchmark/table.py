@@ -1,4 +1,4 @@
-"""Benchmarks as CSV."""
+"""Writes benchmarks as CSV."""
 
 import csv
 import io

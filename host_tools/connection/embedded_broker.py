@@ -1,7 +1,7 @@
 """An MQTT broker for as long as one command runs.
 
 It listens on loopback only, and admits the host and the devices that it was started for. A device
-is held to its own topics.
+may use only its own topics.
 """
 
 import asyncio
@@ -37,7 +37,7 @@ def loopback_login(port: int, name: str, password: str | None) -> Broker:
 
 @dataclass(frozen=True)
 class BrokerClient:
-    """A device that may connect. One that the first release enrolled has no password."""
+    """A device that may connect. Devices that the first release enrolled have no password."""
 
     key: str
     password: str | None = field(repr=False)
@@ -45,26 +45,26 @@ class BrokerClient:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """Who may do what. `guest` finds a device by its name, in the broker's own process."""
+    """The broker's access rules. `find_client` looks up a device, in the broker's process."""
 
     fleet: str
-    guest: Callable[[str], BrokerClient | None]
+    find_client: Callable[[str], BrokerClient | None]
     password: str = field(default_factory=new_password, repr=False)
 
     def login(
         self, username: str | None, password: str | None, will_topic: str | None, will: bytes
     ) -> str | None:
-        """Whose connection this is, or None to refuse it."""
+        """Return the name of the device or host that is connecting, or None to refuse it."""
         if username == HOST:
             return HOST if _matches(password, self.password) else None
         name, _ = self._topics.parse(will_topic or "") or (username or "", None)
-        guest = self.guest(name)
-        if guest is None or will_topic not in (None, self._topics.of(name, Channel.PRESENCE)):
+        client = self.find_client(name)
+        if client is None or will_topic not in (None, self._topics.of(name, Channel.PRESENCE)):
             return None
-        if guest.password is not None:
-            return name if _matches(password, guest.password) else None
+        if client.password is not None:
+            return name if _matches(password, client.password) else None
         try:  # Every agent's will is signed with its key.
-            is_will = not wire.verify(will, Presence, [guest.key], self.fleet, name).online
+            is_will = not wire.verify(will, Presence, [client.key], self.fleet, name).online
         except TrustError:
             return None
         return name if is_will else None
@@ -85,29 +85,29 @@ def _matches(given: str | None, password: str) -> bool:
 
 
 @contextmanager
-def embedded_broker(door: Endpoint, port: int = 0) -> Iterator[Broker]:
-    """Start one on `port`, or on any free port. Gives the host's login."""
+def embedded_broker(endpoint: Endpoint, port: int = 0) -> Iterator[Broker]:
+    """Start the broker on `port`, or on any free port, and yield the host's login."""
     with Child() as child:
         try:
-            port = child.call(_serve, door, port, timeout=60)
+            port = child.call(_serve, endpoint, port, timeout=60)
         except ChildError as cause:
             raise LinkError(f"The embedded broker did not start: {cause}") from cause
-        yield loopback_login(port, HOST, door.password)
+        yield loopback_login(port, HOST, endpoint.password)
 
 
-def _serve(door: Endpoint, port: int) -> int:
+def _serve(endpoint: Endpoint, port: int) -> int:
     from amqtt.broker import Broker as Amqtt
     from amqtt.contexts import Action
 
     class LoopbackBroker(Amqtt):  # type: ignore[misc]
         async def _authenticate(self, session: Any, _: object) -> bool:
             will = bytes(session.will_message or b"")
-            login = door.login(session.username, session.password, session.will_topic, will)
+            login = endpoint.login(session.username, session.password, session.will_topic, will)
             session.username = login or ""
             return login is not None
 
         async def _topic_filtering(self, session: Any, topic: str, action: Action) -> bool:
-            return door.allows(session.username, topic, writing=action is Action.PUBLISH)
+            return endpoint.allows(session.username, topic, writing=action is Action.PUBLISH)
 
         async def _publish_retained_messages_for_subscription(
             self, subscription: tuple[str, int], session: Any

@@ -1,4 +1,4 @@
-"""Gives orders to devices, which all work at once, and collects the rows that they send."""
+"""Sends long-running requests to devices, which all work at once, and collects their results."""
 
 import math
 import time
@@ -17,7 +17,7 @@ from sdk.protocol.requests import Order, Outcome
 
 A = TypeVar("A", bound=Outcome)
 
-# Seconds allowed for each further try at one answer: a model's files may be ahead of it.
+# The timeout of each successive try at one answer, which may be queued behind a model's files.
 _PATIENCE = (10, 20, 40, 80)
 _LEAST_PAUSE, _MOST_PAUSE = 0.1, 2.0
 
@@ -45,7 +45,7 @@ def collect(
     max_rows: int,
     max_seconds: float = math.inf,
 ) -> dict[str, Collected[A]]:
-    """Repeat each device's order until it is done. A device's trouble is its outcome's `error`."""
+    """Repeat each device's order until it is done. A failure goes into its outcome's `error`."""
     everyone = [
         Collected(session.peers[name], order, order.answer_type()())
         for name, order in orders.items()
@@ -55,11 +55,12 @@ def collect(
         while (waiting := _busy(everyone)) and time.monotonic() < deadline:
             session.wait(lambda: False, pause)
             pause = min(max(1.15 * pause, _LEAST_PAUSE), _MOST_PAUSE)
-            # One silent device a round: the others give up if we keep them waiting for minutes.
+            # Poll one silent device a round, since the others give up if they are not polled for
+            # minutes.
             silent = [each for each in waiting if each.silences]
             for each in [each for each in waiting if not each.silences] + silent[:1]:
                 _poll(session, each, max_rows)
-            progress(_doing(everyone))
+            progress(_progress_text(everyone))
     except KeyboardInterrupt:
         _cancel(session, everyone)
         raise
@@ -85,7 +86,7 @@ def _poll(session: Session, each: Collected[A], max_rows: int) -> None:
 
 def _cancel(session: Session, chosen: list[Collected[A]]) -> None:
     for each in chosen:
-        with suppress(EdgeError):  # It stops anyway, once we have been silent for a while.
+        with suppress(EdgeError):  # The device stops anyway once it is no longer polled.
             each.ask(session, 1 / len(chosen), cancel=True)
 
 
@@ -93,7 +94,7 @@ def _busy(everyone: list[Collected[A]]) -> list[Collected[A]]:
     return [each for each in everyone if not each.last.done]
 
 
-def _doing(everyone: list[Collected[A]]) -> str:
+def _progress_text(everyone: list[Collected[A]]) -> str:
     busy = _busy(everyone)
     if not 1 <= len(busy) <= 3:
         return f"{len(everyone) - len(busy)} of {len(everyone)} devices are done"

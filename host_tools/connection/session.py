@@ -243,7 +243,7 @@ class Session(SessionLoop):
             self._keep_report(peer, peer.report, online=True)
         if peer.report is None or peer.report.counter < hello.counter:  # The broker dropped it.
             group.link.reread(group.topics.of(peer.device.name, Channel.REPORT))
-        self._unsaved.append(partial(self.history.keep_figures, peer.device, hello.figures))
+        self._unsaved.append(partial(self.history.keep_metrics, peer.device, hello.figures))
 
     def _keep_report(self, peer: Peer, report: Report, *, online: bool) -> None:
         self._unsaved.append(partial(self.history.keep_report, peer.device, report, online=online))

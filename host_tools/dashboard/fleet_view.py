@@ -24,7 +24,7 @@ class DataSource:
     # None while the home is empty.
     fleet: str | None = None
     broker: str | None = None
-    # Why they may be out of date.
+    # Why the data may be out of date.
     fault: str | None = None
 
 
@@ -38,9 +38,9 @@ class Card(NamedTuple):
 
 @dataclass(frozen=True)
 class FleetChanges:
-    # To quote in the next request.
+    # The page sends this back in its next request.
     revision: str
-    # `devices` is all of them, and not only those that changed.
+    # True if `devices` lists every device, and not only those that changed.
     whole: bool
     source: DataSource
     devices: list[DeviceRow]
@@ -58,12 +58,12 @@ class FleetView:
 
     def put(self, cards: Iterable[Card]) -> None:
         with self._lock:
-            held = self._cards
-            news = [each for each in cards if held.get(each.row.name, (0, None))[1] != each]
-            if news:
+            known = self._cards
+            updated = [each for each in cards if known.get(each.row.name, (0, None))[1] != each]
+            if updated:
                 self._count += 1
-                held.update((each.row.name, (self._count, each)) for each in news)
-                self._sum_up()
+                known.update((each.row.name, (self._count, each)) for each in updated)
+                self._update_rollouts()
 
     def keep_only(self, names: Collection[str]) -> None:
         with self._lock:
@@ -71,7 +71,7 @@ class FleetView:
                 for name in gone:
                     del self._cards[name]
                 self._begin_series(self._count)
-                self._sum_up()
+                self._update_rollouts()
 
     def changes(self, since: str) -> FleetChanges:
         series, _, count = since.partition("-")
@@ -83,7 +83,7 @@ class FleetView:
             return FleetChanges(revision, whole, self.source, rows, self._rollouts)
 
     def watch(self, name: str) -> Card | None:
-        """A device's card. Asking for it notes that someone is looking."""
+        """Return a device's card, and record that someone is looking at the device."""
         with self._lock:
             if name not in self._cards:
                 return None
@@ -98,8 +98,8 @@ class FleetView:
             return [name for name, asked_at in self._watched.items() if asked_at > since]
 
     def _begin_series(self, count: int = 0) -> None:
-        """A page that quotes an earlier series gets the whole list again."""
+        """Start a new series of revisions. A page on an earlier one gets the whole list again."""
         self._series, self._count = secrets.token_hex(4), count
 
-    def _sum_up(self) -> None:
+    def _update_rollouts(self) -> None:
         self._rollouts = rollouts((card.row, card.entries) for _, card in self._cards.values())

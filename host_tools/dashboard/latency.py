@@ -16,7 +16,7 @@ _MOST_VERSIONS = 6
 
 @dataclass(frozen=True)
 class LatencyStep:
-    """Medians over the devices that told of one version in one stretch of time."""
+    """The medians over the devices that reported one version in one interval."""
 
     version: str
     at: float
@@ -27,7 +27,7 @@ class LatencyStep:
 
 @dataclass(frozen=True)
 class VersionLatency:
-    """Of each device's last median."""
+    """One version's latency, from the last median that each device reported."""
 
     version: str
     devices: int
@@ -35,7 +35,7 @@ class VersionLatency:
     # The tenth and the ninetieth percentile among the devices.
     low_ms: float
     high_ms: float
-    # Its time over that of the version before, on the devices that ran both.
+    # The latency relative to the previous version's, on the devices that ran both.
     ratio: float | None
 
 
@@ -53,22 +53,22 @@ def read_latency(history: History, model: str, device: str | None, hours: float)
 
 
 def over_time(points: Sequence[LatencyPoint]) -> list[LatencyStep]:
-    """`points` come oldest first. A device counts once in a step, however often it spoke."""
+    """Group `points`, which come oldest first, into steps. A device counts once in each step."""
     if not points:
         return []
     width = max((points[-1].at - points[0].at) / _STEPS, 1)
     steps: dict[tuple[int, str], dict[str, LatencyPoint]] = defaultdict(dict)
     for point in points:
-        place = min(int((point.at - points[0].at) // width), _STEPS - 1)
-        steps[place, point.version][point.device] = point
+        index = min(int((point.at - points[0].at) // width), _STEPS - 1)
+        steps[index, point.version][point.device] = point
     return [_step(list(devices.values())) for devices in steps.values()]
 
 
 def across_versions(latest: Sequence[LatencyPoint]) -> list[VersionLatency]:
-    told: dict[str, list[LatencyPoint]] = defaultdict(list)
+    by_version: dict[str, list[LatencyPoint]] = defaultdict(list)
     for point in latest:
-        told[point.version].append(point)
-    newest = sorted(told.values(), key=lambda points: median(each.at for each in points))
+        by_version[point.version].append(point)
+    newest = sorted(by_version.values(), key=lambda points: median(each.at for each in points))
     shown = newest[-_MOST_VERSIONS:]
     return [_version(points, before) for before, points in pairwise([[], *shown])]
 

@@ -1,4 +1,4 @@
-"""What the page lists of each device, and the progress of each model's newest deployment. Pure."""
+"""Builds the page's rows: each device, and each model's newest deployment. No I/O."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,7 +11,7 @@ from sdk.bundle.manifest import short
 from sdk.protocol.messages import Entry
 from sdk.store.race_results import Candidate
 
-_CALM = (EntryState.ACTIVE, EntryState.PENDING)
+_NORMAL_STATES = (EntryState.ACTIVE, EntryState.PENDING)
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,8 @@ class DeviceRow:
     name: str
     target: str
     tags: Mapping[str, str]
-    # "online" or "offline"; "idle" where only a command makes a link; "unknown" without the broker.
+    # One of "online", "offline", "idle" (connected only while a command runs) or "unknown" (the
+    # broker cannot be reached).
     link: str
     last_seen: datetime | None
     board: str | None
@@ -52,12 +53,12 @@ class WaveProgress:
 @dataclass(frozen=True)
 class RolloutRow:
     model: str
-    # None for a removal, and for a stopped rollout, whose devices each go back to their own.
+    # None for a removal, and for a stopped rollout, whose devices each return to their own version.
     version: str | None
     # Milliseconds, by the clock of the host that deployed.
     given_at: int
     states: Mapping[str, int]
-    # Empty unless it is staged.
+    # Empty unless the deployment is a rollout.
     waves: tuple[WaveProgress, ...]
     stopped: str | None
 
@@ -76,7 +77,7 @@ def device_row(status: DeviceStatus, link: str, entries: Mapping[str, Entry]) ->
 
 
 def rollouts(devices: Iterable[tuple[DeviceRow, Mapping[str, Entry]]]) -> list[RolloutRow]:
-    """Newest first."""
+    """Return each model's newest deployment, the most recent first."""
     given: dict[str, list[tuple[Entry, str]]] = defaultdict(list)
     for row, entries in devices:
         states = {model.model: model.state for model in row.models}
@@ -126,10 +127,12 @@ def _model_row(status: ModelStatus, entry: Entry | None) -> ModelRow:
 
 
 def _alerts(status: DeviceStatus) -> tuple[str, ...]:
-    """Work under way is no alert, and the broker's troubles are shown once for all."""
-    calm = {(model.model, model.reason) for model in status.models if model.state in _CALM}
+    """Return the device's warnings, except work under way and broker faults (shown once)."""
+    normal = {
+        (model.model, model.reason) for model in status.models if model.state in _NORMAL_STATES
+    }
     return tuple(
         f"{model}: {text}" if model else text
         for model, text in troubles(status)
-        if (model, text) not in calm and text != status.unreachable
+        if (model, text) not in normal and text != status.unreachable
     )

@@ -63,12 +63,12 @@ def open_dashboard(*, port: int = DEFAULT_PORT) -> Iterator[Dashboard]:
     """
     if not 0 <= port <= 65535:
         raise InputError(f"--port is {port}. Give 1 to 65535, or 0 for any free port.")
-    fleet = open_fleet()  # A wrong key is the command's error, not the page's.
-    board = FleetView(DataSource(str(edge_home()), fleet.id if fleet else None))
+    fleet = open_fleet()  # Fail here on a wrong key, rather than on the page.
+    view = FleetView(DataSource(str(edge_home()), fleet.id if fleet else None))
     stopping = threading.Event()
     with ExitStack() as stack:
-        server = stack.enter_context(_listen(port, board))
-        watcher = threading.Thread(target=keep_current, args=(board, stopping), daemon=True)
+        server = stack.enter_context(_listen(port, view))
+        watcher = threading.Thread(target=keep_current, args=(view, stopping), daemon=True)
         watcher.start()
         stack.callback(watcher.join, 10)
         stack.callback(stopping.set)
@@ -77,9 +77,9 @@ def open_dashboard(*, port: int = DEFAULT_PORT) -> Iterator[Dashboard]:
         yield Dashboard(f"http://{_ADDRESS}:{server.server_address[1]}/")
 
 
-def _listen(port: int, board: FleetView) -> "_Server":
+def _listen(port: int, view: FleetView) -> "_Server":
     try:
-        return _Server(port, board)
+        return _Server(port, view)
     except OSError as cause:
         why = "it is in use" if cause.errno == errno.EADDRINUSE else cause.strerror
         raise EdgeError(
@@ -93,8 +93,8 @@ class _Server(ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = MAX_DASHBOARD_CONNECTIONS
 
-    def __init__(self, port: int, board: FleetView) -> None:
-        self.board = board
+    def __init__(self, port: int, view: FleetView) -> None:
+        self.view = view
         self.page = {
             f"/{file.name}": (kind, file.read_bytes())
             for file in (files(__package__) / "page").iterdir()
@@ -122,7 +122,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         path, _, query = self.path.partition("?")
-        # A web page can point a name of its own at loopback, or have the browser call it unseen.
+        # Another site can point its own host name at loopback, or have the browser call us unseen.
         if not _is_loopback(self.headers.get("Host", "")):
             self._refuse(HTTPStatus.FORBIDDEN, "Open the dashboard as localhost or 127.0.0.1.")
         elif path in self.server.page:
@@ -137,7 +137,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer_with_data(self, path: str, query: Mapping[str, str]) -> None:
         try:
-            data = _read(self.server.board, path, query)
+            data = _read(self.server.view, path, query)
         except EdgeError as error:
             bad = isinstance(error, InputError)
             self._refuse(HTTPStatus.BAD_REQUEST if bad else HTTPStatus.SERVICE_UNAVAILABLE, error)
@@ -159,15 +159,15 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _is_loopback(host: str) -> bool:
-    """At any port, which an ssh tunnel may change."""
+    """Whether a Host header names loopback. Any port will do, since an ssh tunnel may change it."""
     name, _, port = host.lower().rpartition(":")
     return (name if port.isdecimal() else host.lower()) in _HOSTS
 
 
-def _read(board: FleetView, path: str, query: Mapping[str, str]) -> object | None:
+def _read(view: FleetView, path: str, query: Mapping[str, str]) -> object | None:
     if path == "/api/fleet":
-        return board.changes(query.get("since", ""))
-    if path == "/api/device" and (card := board.watch(query.get("name", ""))):
+        return view.changes(query.get("since", ""))
+    if path == "/api/device" and (card := view.watch(query.get("name", ""))):
         return {"status": card.status, "lost_races": card.lost_races}
     if path == "/api/latency" and (fleet := open_fleet()):
         hours = query.get("hours", "")

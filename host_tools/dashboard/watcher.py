@@ -1,4 +1,4 @@
-"""Keeps the board up to date, from the broker and from what other commands record."""
+"""Keeps the fleet view up to date, from the broker and from what other commands record."""
 
 import logging
 import threading
@@ -37,13 +37,13 @@ _RECENT_SECONDS = 24 * 3600
 
 
 def open_fleet() -> Fleet | None:
-    """Looking founds no fleet."""
+    """Return the fleet, or None if there is none. Unlike `Fleet.open`, this never creates one."""
     empty = not (edge_home() / "fleet.json").exists() and secret_in_environment() is None
-    return None if empty else Fleet.open(found=False)
+    return None if empty else Fleet.open(create=False)
 
 
-def keep_current(board: FleetView, stopping: threading.Event) -> None:
-    """Until `stopping`. Whatever goes wrong is shown on the page, and tried again."""
+def keep_current(view: FleetView, stopping: threading.Event) -> None:
+    """Update `view` until `stopping` is set. Errors are shown on the page, and retried."""
     while not stopping.is_set():
         try:
             if (fleet := open_fleet()) is None:
@@ -51,39 +51,39 @@ def keep_current(board: FleetView, stopping: threading.Event) -> None:
                 continue
             with ExitStack() as stack:
                 history = stack.enter_context(open_history(fleet))
-                follower = stack.enter_context(FleetSync(fleet, wait=False))
+                fleet_sync = stack.enter_context(FleetSync(fleet, wait=False))
                 session = stack.enter_context(closing(Session(fleet, history, [], read_only=True)))
-                _Watcher(board, session, follower).run(stopping)
+                _Watcher(view, session, fleet_sync).run(stopping)
         except Exception as error:
-            if (fault := one_line(error)) != board.source.fault:
+            if (fault := one_line(error)) != view.source.fault:
                 expected = isinstance(error, (EdgeError, OSError))
                 log.warning("The fleet cannot be read: %s", fault, exc_info=not expected)
-            board.source = DataSource(board.source.home, board.source.fleet, fault=fault)
+            view.source = DataSource(view.source.home, view.source.fleet, fault=fault)
             stopping.wait(_RETRY_SECONDS)
 
 
 class _Watcher:
-    def __init__(self, board: FleetView, session: Session, follower: FleetSync) -> None:
-        self._board, self._session, self._follower = board, session, follower
+    def __init__(self, view: FleetView, session: Session, fleet_sync: FleetSync) -> None:
+        self._view, self._session, self._fleet_sync = view, session, fleet_sync
         self._fleet = session.fleet
         self._broker = self._fleet.settings.broker
-        # Those to which only a running command has a link: the local one, and tunnelled ones.
+        # The devices that are connected only while a command runs: `local`, and tunnelled ones.
         self._on_demand: list[Device] = []
         self._changed: set[str] = set()
         session.observers.append(lambda peer: self._changed.add(peer.device.name))
 
     def run(self, stopping: threading.Event) -> None:
-        """Returns also when the fleet has moved to another broker."""
+        """Run until `stopping` is set, or the fleet moves to another broker."""
         self._read_roster()
         while not stopping.is_set() and self._fleet.settings.broker == self._broker:
             self._show()
             self._session.wait(stopping.is_set, _ROUND_SECONDS)
-            if self._follower.poll() or not self._has_local():
+            if self._fleet_sync.poll() or not self._has_local():
                 self._read_roster()
-            self._greet_the_watched()
+            self._refresh_watched()
 
     def _has_local(self) -> bool:
-        """The local device's record never reaches the follower."""
+        """Whether `local` is listed, if it exists. `FleetSync` does not report its enrolment."""
         return any(device.is_local for device in self._on_demand) or not local_store().exists()
 
     def _read_roster(self) -> None:
@@ -100,11 +100,15 @@ class _Watcher:
         if self._broker and (new := linked.keys() - session.peers.keys()):
             session.add_peers(self._broker, [Peer(linked[name]) for name in sorted(new)])
             self._changed |= new
-        self._board.keep_only({device.name for device in devices})
+        self._view.keep_only({device.name for device in devices})
 
-    def _greet_the_watched(self) -> None:
-        """Reports bring figures only every few hours. Asking costs bytes, so only these are."""
-        for name in self._board.watched():
+    def _refresh_watched(self) -> None:
+        """Ask the devices that someone is looking at for their metrics.
+
+        Reports bring metrics only every few hours, and asking every device would cost too much
+        data.
+        """
+        for name in self._view.watched():
             peer = self._session.peers.get(name)
             due = peer and peer.online and time.monotonic() - peer.greeted_at > _REFRESH_SECONDS
             if peer and due and self._can_sign():
@@ -122,10 +126,10 @@ class _Watcher:
         peers = [session.peers[name] for name in changed if name in session.peers]
         cards = [_card(peer, self._link_of(peer), history) for peer in peers]
         cards += [self._recorded_card(device) for device in self._on_demand]
-        self._board.put(cards)
+        self._view.put(cards)
         fault = next(filter(None, map(session.link_fault, session.peers.values())), None)
         broker = self._broker.url if self._broker else None
-        self._board.source = DataSource(str(self._fleet.folder), self._fleet.id, broker, fault)
+        self._view.source = DataSource(str(self._fleet.folder), self._fleet.id, broker, fault)
 
     def _link_of(self, peer: Peer) -> str:
         if not self._session.is_caught_up(peer):
@@ -141,14 +145,14 @@ class _Watcher:
             except EdgeError:  # No agent runs between commands, unless the user keeps one.
                 return _card(peer, "idle", history)
             peer.hello = Hello("", peer.report.counter, Sensors(), figures)
-            history.keep_figures(device, figures)
+            history.keep_metrics(device, figures)
         return _card(peer, "online" if peer.online else "idle", history)
 
 
 def _card(peer: Peer, link: str, history: History) -> Card:
     last = history.last_report(peer.device)
     status = device_status(peer, last.seen if last else None)
-    models = tuple(_with_recorded_figures(each, peer, history) for each in status.models)
+    models = tuple(_with_recorded_metrics(each, peer, history) for each in status.models)
     status = replace(status, models=models)
     entries = {model: each.entry for model, each in peer.entries.items()}
     reports = peer.report.models if peer.report else {}
@@ -156,16 +160,16 @@ def _card(peer: Peer, link: str, history: History) -> Card:
     return Card(device_row(status, link, entries), status, entries, lost)
 
 
-def _with_recorded_figures(model: ModelStatus, peer: Peer, history: History) -> ModelStatus:
-    """An answer to another command's hello is often newer than the last report."""
+def _with_recorded_metrics(model: ModelStatus, peer: Peer, history: History) -> ModelStatus:
+    """Use the history's metrics if they are newer, as after another command's hello."""
     known = peer.entries.get(model.model)
     given_at = known.entry.sequence / 1000 if known and model.state == EntryState.ACTIVE else 0
     since = max(given_at, time.time() - _RECENT_SECONDS)
     points = history.latencies(model.model, peer.device.name, since)
-    if not (points and (told := model.figures)):
+    if not (points and (reported := model.figures)):
         return model
     last = points[-1]
-    if short(last.version) != told.version or last.calls <= told.calls:
+    if short(last.version) != reported.version or last.calls <= reported.calls:
         return model
     newer = {name: getattr(last, name) for name in ("calls", "errors", "p50_ms", "p95_ms")}
-    return replace(model, figures=msgspec.structs.replace(told, **newer, p99_ms=None))
+    return replace(model, figures=msgspec.structs.replace(reported, **newer, p99_ms=None))

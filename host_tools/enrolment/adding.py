@@ -142,7 +142,7 @@ def _over_ssh(
         fleet_broker
         and done.username
         and done.username == fleet_broker.username
-        and not request.login.is_made
+        and not request.login.is_given
     ):
         notes.append(f"It holds your own login at the broker. {GIVE_A_LOGIN}")
     doctor, unreachable = done.doctor, None

@@ -40,9 +40,9 @@ def enrol_by_file(request: EnrolmentRequest, path: Path, progress: Progress) -> 
     login, existing = request.login, settings_in(path, CONFIG_FORMAT)
     fleet_broker, notes = fleet.settings.broker, []
     if not (manages_broker(fleet) or (known and known.tunnel_port)):
-        login = login.or_kept(existing, fleet_broker)
+        login = login.or_existing(existing, fleet_broker)
         is_left_open = known is None or user_in(existing) == (None, None)
-        if fleet_broker and fleet_broker.has_login and not login.is_made and is_left_open:
+        if fleet_broker and fleet_broker.has_login and not login.is_given and is_left_open:
             # The file can still be completed by hand, unlike an enrolment over ssh.
             login = LoginChoice(Credentials())
             notes.append(f"{path} holds no login yet, so the device cannot connect. {GIVE_A_LOGIN}")
@@ -100,7 +100,7 @@ def _outdated(
     existing: Mapping[str, Any], request: EnrolmentRequest, offer: DeviceConfig
 ) -> list[str]:
     """Return the settings of an earlier config that the host must overwrite."""
-    settings, is_given = request.fleet.settings, request.login.is_made
+    settings, is_given = request.fleet.settings, request.login.is_given
     is_tunnel = offer.broker is not None and offer.broker.is_tunnel
     moved = is_tunnel or settings.broker_revision > existing.get("broker_revision", 0)
     is_issued = (

@@ -1,4 +1,4 @@
-"""`init`: the fleet's keys, and the broker through which it reaches devices."""
+"""`init`: creates the fleet's keys, and chooses its broker and blob store."""
 
 import os
 import secrets
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from host_tools.fleet.blob_settings import blob_settings
 from host_tools.fleet.devices import all_devices
-from host_tools.fleet.home import KEPT_SECRET, OWNER, PRIVATE, Fleet, FleetFile
+from host_tools.fleet.home import OWNER, PRIVATE, SAVED_SECRET, Fleet, FleetFile
 from host_tools.fleet.key_secret import read_secret
 from host_tools.fleet.sync import refresh, share
 from sdk.base.files import write_atomically
@@ -61,7 +61,7 @@ def init(
     if key_file is not None:
         if chooses:
             raise InputError("A key names its broker and blob store. Give --key-file alone.")
-        return _summary(_keep_key(Path(key_file), check), [])
+        return _summary(_save_key(Path(key_file), check), [])
     chosen = broker and broker.inlined()
     store = None if blobs is None else blob_settings(blobs, allow_plaintext)
     fleet = Fleet.open()
@@ -70,7 +70,7 @@ def init(
     before = fleet.settings
     if chosen is not None and check:
         progress(f"trying {chosen.url}")
-        _try(chosen, fleet.id)
+        _test_broker(chosen, fleet.id)
     if store is not None and check:
         from host_tools.artifacts.blob_store import try_blobs
 
@@ -79,7 +79,7 @@ def init(
         fleet.set_broker(chosen)
     if store is not None or no_blobs:
         fleet.set_blobs(store)
-    notes = _left_behind(fleet, before)
+    notes = _stale_settings_notes(fleet, before)
     if store is not None and store.url != blobs:
         notes.append(f"The bucket is in another region, so its URL was saved as {store.url}.")
     if chosen is not None and check and (fault := share(fleet)):
@@ -87,20 +87,20 @@ def init(
     return _summary(fleet, notes)
 
 
-def _keep_key(path: Path, check: bool) -> Fleet:
+def _save_key(path: Path, check: bool) -> Fleet:
     secret = read_secret(path)
     fleet = Fleet.open(secret=secret)
     if not fleet.settings.guest:
         raise InputError(f"{fleet.folder} has this fleet's own keys, and needs no other.")
     if check:
         refresh(fleet)
-    kept = fleet.folder / KEPT_SECRET
-    kept.parent.mkdir(mode=0o700, exist_ok=True)
-    write_atomically(kept, f"{secret.reveal()}\n".encode(), PRIVATE)
+    saved = fleet.folder / SAVED_SECRET
+    saved.parent.mkdir(mode=0o700, exist_ok=True)
+    write_atomically(saved, f"{secret.reveal()}\n".encode(), PRIVATE)
     return fleet
 
 
-def _left_behind(fleet: Fleet, before: FleetFile) -> list[str]:
+def _stale_settings_notes(fleet: Fleet, before: FleetFile) -> list[str]:
     moved, notes = fleet.settings.broker != before.broker, []
     if moved and (names := [each.name for each in all_devices(fleet) if not each.is_local]):
         listed = ", ".join(names[:5]) + ", ..." * (len(names) > 5)
@@ -133,8 +133,8 @@ def _summary(fleet: Fleet, notes: list[str]) -> FleetSummary:
     )
 
 
-def _try(broker: Broker, fleet: str) -> None:
-    """Send ourselves a message under the fleet's topics."""
+def _test_broker(broker: Broker, fleet: str) -> None:
+    """Test the broker by sending ourselves a message under the fleet's topics."""
     client, mailbox = f"host-{secrets.token_hex(8)}", Mailbox()
     topic = Topics(broker.prefix, fleet).echo(client)
     link = Link(broker, client, [topic], mailbox)

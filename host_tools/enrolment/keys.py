@@ -150,7 +150,7 @@ def replace_keys(*, adopt: bool = False) -> Revocation:
     with editing_keys("Replacing the fleet's keys") as fleet:
         fleet.root_key()  # Make no new keys without the old one.
         sync(fleet)
-        root, deploy = (key_at(fleet.key_path(role, coming=True)) for role in ("root", "deploy"))
+        root, deploy = (key_at(fleet.key_path(role, upcoming=True)) for role in ("root", "deploy"))
         new_grant = Grant(OWNER, DEPLOY, deploy.public)
         if root.public not in fleet.trust.roots:
             # Both keys are trusted for a moment, so that every device's record stays valid
@@ -164,7 +164,7 @@ def replace_keys(*, adopt: bool = False) -> Revocation:
         kept = [each for each in fleet.trust.grants if each not in old]
         sign_list(fleet, [*kept, *(replace(each, revoked=True) for each in old)], (root.public,))
         for role in ("root", "deploy"):
-            move_durably(fleet.key_path(role, coming=True), fleet.key_path(role))
+            move_durably(fleet.key_path(role, upcoming=True), fleet.key_path(role))
         unpublished, uptake_notes = spread(fleet)
     notes = [*uptake_notes, f"Back up {fleet.folder} again: an earlier backup can no longer sign."]
     if manages_broker(fleet):

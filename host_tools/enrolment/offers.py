@@ -35,7 +35,7 @@ def offer_for(
     # A broker on this computer's loopback is out of a device's reach.
     tunnel = (over_ssh or has_tunnel) and (broker is None or broker.is_loopback)
     if broker is None or tunnel:
-        if login.is_made:
+        if login.is_given:
             raise InputError(
                 "Credentials are for a broker that the device can reach, and none is set. Run "
                 "`edge init --broker URL` first."
@@ -44,11 +44,11 @@ def offer_for(
         login.refuse_at_hub()
         # That login is the owner's. The device's own comes from `with_certificate`.
         broker = replace(broker, certificate=None, private_key=None)
-    elif known is not None and broker.has_login and not login.is_made:
+    elif known is not None and broker.has_login and not login.is_given:
         broker, revision, tunnel = None, 0, has_tunnel
     else:
         broker = login.at(broker, f"'{name}'")
-        if login.is_made:
+        if login.is_given:
             revision = max(revision, time.time_ns() // 1_000_000)
     if tunnel:
         password = known.ssh.password if known and known.ssh else None

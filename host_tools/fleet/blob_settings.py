@@ -14,7 +14,7 @@ from sdk.errors import InputError
 from sdk.transfer.blob_client import REGION
 
 READ_KEY, WRITE_KEY = "EDGE_BLOBS_READ_KEY", "EDGE_BLOBS_WRITE_KEY"
-_FORMS = "Write s3://BUCKET/PREFIX?region=REGION, or https://HOST/PATH."
+_URL_ADVICE = "Write s3://BUCKET/PREFIX?region=REGION, or https://HOST/PATH."
 # Only what needs no escaping, so that every server signs and finds the same path.
 _PATH = re.compile(r"(/(?!\.+(/|$))[\w.~-]+)*/?", re.ASCII)
 _KEY = re.compile(r"[!-9;-~]{1,128}:[ -~]{1,512}")
@@ -30,7 +30,7 @@ class Bucket(NamedTuple):
     # Empty, or ends in a slash.
     prefix: str
     region: str
-    # None is AWS.
+    # None for AWS itself.
     endpoint: str | None
 
     @property
@@ -46,7 +46,7 @@ class Bucket(NamedTuple):
 
 class BlobSettings(Struct, frozen=True, omit_defaults=True):
     url: str
-    # Each is "NAME:SECRET". Every device gets the first; the second stays with hosts.
+    # Each key is "NAME:SECRET". Every device gets the read key, and only hosts have the write key.
     read_key: str | None = None
     write_key: str | None = None
 
@@ -72,7 +72,7 @@ class BlobSettings(Struct, frozen=True, omit_defaults=True):
 
     @property
     def read_region(self) -> str | None:
-        """Set where devices speak to S3 itself, and not to a cache in front of it."""
+        """The region if devices read from S3 itself, or None if they read from elsewhere."""
         return self.bucket.region if self.bucket and "read" not in self._options else None
 
     def in_region(self, region: str) -> "BlobSettings":
@@ -86,7 +86,7 @@ class BlobSettings(Struct, frozen=True, omit_defaults=True):
 
 
 def blob_settings(url: str, allow_plaintext: bool = False) -> BlobSettings:
-    """Checked settings for `url`, with the keys that the environment gives."""
+    """Return checked settings for `url`, with the keys from the environment."""
     settings = BlobSettings(url, key_from(READ_KEY), key_from(WRITE_KEY))
     try:
         _check_url(settings)
@@ -95,7 +95,7 @@ def blob_settings(url: str, allow_plaintext: bool = False) -> BlobSettings:
     except InputError:
         raise
     except ValueError:
-        raise InputError(f"The blob store's URL is malformed. {_FORMS}") from None
+        raise InputError(f"The blob store's URL is malformed. {_URL_ADVICE}") from None
     names = [key.partition(":")[0] for key in (settings.read_key, settings.write_key) if key]
     if len(names) > len(set(names)):
         raise InputError(
@@ -122,7 +122,7 @@ def key_from(variable: str) -> str | None:
 
 
 def _check_url(settings: BlobSettings) -> None:
-    """No message repeats the URL: it may hold a secret by mistake."""
+    """Check the URL. No error quotes it, because it may hold a secret by mistake."""
     if "@" in settings.url:
         raise InputError(
             f"The blob store's URL may not hold a key. Set {READ_KEY} and {WRITE_KEY} instead."

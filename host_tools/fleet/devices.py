@@ -23,9 +23,9 @@ from sdk.setup.device_config import DeviceConfig
 
 class SshAccess(msgspec.Struct, frozen=True):
     destination: str
-    # The port on the device's loopback where its agent expects a tunnel; None with a stock broker.
+    # The port on the device's loopback where its agent expects a tunnel; None if it has no tunnel.
     tunnel_port: int | None = None
-    # With which the agent logs in through that tunnel.
+    # The password that the agent logs in with, through that tunnel.
     password: str | None = None
 
     def __repr__(self) -> str:
@@ -50,7 +50,7 @@ class Device:
 
 
 def new_config(fleet: Fleet, name: str, broker: Broker | None) -> DeviceConfig:
-    """The config of a new device, with a key of its own. `register` makes the fleet accept it."""
+    """Return a new device's config, with a new key. `register` makes the fleet accept it."""
     return DeviceConfig(
         name=check_name(name, "device"),
         fleet=fleet.id,
@@ -65,7 +65,7 @@ def register(fleet: Fleet, device: Device) -> None:
 
 
 def register_all(fleet: Fleet, devices: Iterable[Device]) -> None:
-    """Other hosts learn of them at the next `directory.sync`."""
+    """Add the devices to the roster. Other hosts learn of them at the next `sync`."""
     _sign_records(fleet, devices, removed=False)
 
 
@@ -74,13 +74,13 @@ def unregister(fleet: Fleet, name: str) -> None:
 
 
 def sign_roster_again(fleet: Fleet) -> None:
-    """With the newest root key, and removals too."""
+    """Re-sign every record, including those of removed devices, with the newest root key."""
     root = fleet.root_key()
     with open_roster(fleet) as roster, roster.writing():
         for record, signed, ssh in roster.rows():
             if signed.key != root.public and record.name != LOCAL_DEVICE:
-                anew = msgspec.structs.replace(record, number=record.number + 1)
-                roster.put(RosterRow(anew, wire.sign(anew, root, fleet.id, record.name), ssh))
+                updated = msgspec.structs.replace(record, number=record.number + 1)
+                roster.put(RosterRow(updated, wire.sign(updated, root, fleet.id, record.name), ssh))
 
 
 def read_device(fleet: Fleet, name: str) -> Device | None:
@@ -90,7 +90,7 @@ def read_device(fleet: Fleet, name: str) -> Device | None:
 
 
 def all_devices(fleet: Fleet) -> list[Device]:
-    """By name. Those that only another host can reach, through its tunnels, are left out."""
+    """Return the devices in name order, except those that only another host's tunnels reach."""
     with open_roster(fleet) as roster:
         return [_device(row) for row in roster.rows() if _is_ours(row)]
 
@@ -116,8 +116,8 @@ def _sign_records(fleet: Fleet, devices: Iterable[Device], *, removed: bool) -> 
     with open_roster(fleet) as roster, roster.writing():
         for device in devices:
             find_target(device.target)
-            held = roster.row(device.name)
-            number = max(time.time_ns() // 1_000_000, held.record.number + 1 if held else 1)
+            current = roster.row(device.name)
+            number = max(time.time_ns() // 1_000_000, current.record.number + 1 if current else 1)
             tags, tunnelled = dict(device.tags), device.tunnel_port is not None
             record = DeviceRecord(
                 device.name, device.key, device.target, number, tags, removed, tunnelled

@@ -58,7 +58,7 @@ class LastReport(NamedTuple):
 
 
 class LatencyPoint(NamedTuple):
-    """A device's live figures for one model, at the time (by the host's clock) that they came."""
+    """A device's metrics for one model, with the time on the host's clock when they arrived."""
 
     device: str
     version: str
@@ -70,10 +70,10 @@ class LatencyPoint(NamedTuple):
 
 
 class ModelOrigin(NamedTuple):
-    """Where on this host a version's model lay. No manifest says that."""
+    """The folder on this host that a version's model came from, which no manifest records."""
 
     folder: Path
-    # The user chose the name in its manifest.
+    # True if the user chose the name in the manifest.
     named: bool
 
 
@@ -106,10 +106,10 @@ class History:
             (device.name, device.key, wire.encode(report), time.time() if online else None),
         )
         models = report.models.items()
-        self.keep_figures(device, {model: each.figures for model, each in models if each.figures})
+        self.keep_metrics(device, {model: each.figures for model, each in models if each.figures})
 
-    def keep_figures(self, device: Device, figures: Mapping[str, Figures]) -> None:
-        """Note those that are news. A device keeps its last `MAX_LATENCY_POINTS`."""
+    def keep_metrics(self, device: Device, figures: Mapping[str, Figures]) -> None:
+        """Save the metrics that are new. Each device keeps its last `MAX_LATENCY_POINTS` points."""
         for model, each in list(figures.items())[:MAX_MODELS_PER_DEVICE]:
             if each.p50_ms is not None and is_name(model) and is_digest(each.version):
                 calls, errors = (min(abs(n), _LARGEST_COUNT) for n in (each.calls, each.errors))
@@ -122,7 +122,7 @@ class History:
     def latencies(
         self, model: str, device: str | None = None, since: float = 0.0
     ) -> list[LatencyPoint]:
-        """Oldest first. Without `device`, those of all."""
+        """Return a model's points, oldest first, for one device or for all."""
         rows = self._database.execute(
             f"SELECT {_POINT} FROM latencies WHERE model = :model AND at >= :since"
             f" {'AND device = :device' if device else ''} ORDER BY at, id",
@@ -141,7 +141,7 @@ class History:
         return [LatencyPoint(*row) for row in rows]
 
     def retained(self, device: Device) -> tuple[bytes, bytes | None] | None:
-        """Its entries, as a desired document, and its signed report, which only a hub keeps."""
+        """Return the device's desired document, and its signed report, which only a hub saves."""
         row = self._database.execute(
             "SELECT desired, report FROM retained WHERE device = ? AND key = ?",
             (device.name, device.key),
@@ -168,10 +168,10 @@ class History:
         known = [LatencyPoint(*row[1:]) for row in recent]
         same = [each for each in known if each.version == point.version]
         if same and same[0] is known[0]:
-            # A report repeats figures for hours, also after a hello has brought newer ones.
+            # A report repeats its metrics for hours, also after a hello has brought newer ones.
             if point.calls <= same[0].calls:
                 return
-            # The newest point moves on, until it is far enough from the one before it to stay.
+            # Replace the newest point until it is `POINT_SECONDS` after the one before it.
             if len(same) == 2 and same[0].at - same[1].at < POINT_SECONDS:
                 run("DELETE FROM latencies WHERE id = ?", (recent[0][0],))
         run(
@@ -195,7 +195,7 @@ class History:
             run("DELETE FROM origins WHERE id <= ? - ?", (added.lastrowid, _MOST_ORIGINS))
 
     def origins(self, version: str) -> list[ModelOrigin]:
-        """The latest first."""
+        """Return the folders that the version was built from, the latest first."""
         self._database.execute(_ORIGINS)
         rows = self._database.execute(
             "SELECT folder, named FROM origins WHERE version = ? ORDER BY id DESC", (version,)
@@ -209,7 +209,7 @@ class History:
         )
 
     def benchmarks(self, model: str | None, devices: Sequence[str], last: int) -> list[str]:
-        """The `last` runs, oldest first. Without `model` or `devices`, those of all."""
+        """Return the `last` runs, oldest first, of `model` and `devices` if those are given."""
         rows = self._database.execute(
             "SELECT run FROM benchmarks WHERE (:model IS NULL OR model = :model)"
             " AND (:devices = '[]' OR device IN (SELECT value FROM json_each(:devices)))"

@@ -41,7 +41,7 @@ log = logging.getLogger("edgeship")
 FLEET_FORMAT = 1
 PRIVATE = 0o600
 OWNER = "owner"
-KEPT_SECRET = Path("keys", "operator.key")
+SAVED_SECRET = Path("keys", "operator.key")
 _GIVE_A_KEY = "Set EDGE_KEY to a key from `edge key add`, or run `edge init --key-file FILE`."
 
 
@@ -50,7 +50,7 @@ class FleetFile(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     root: str
     keys: tuple[Signed, ...]
-    # The fleet was founded elsewhere, so the root key is not here.
+    # True if the fleet was created elsewhere, so that the root key is not here.
     guest: bool = False
     broker: Broker | None = None
     broker_revision: int = 0
@@ -66,10 +66,14 @@ class Fleet:
     secret: KeySecret | None = None
 
     @classmethod
-    def open(cls, *, found: bool = True, secret: KeySecret | None = None) -> "Fleet":
-        """An empty home follows the key that it is given; with none it founds a fleet."""
+    def open(cls, *, create: bool = True, secret: KeySecret | None = None) -> "Fleet":
+        """Open the fleet in `EDGE_HOME`.
+
+        An empty home joins the fleet of the key that it is given. With no key, it creates a new
+        fleet if `create` is true.
+        """
         try:
-            return cls._open(edge_home(), secret or secret_in_environment(), found=found)
+            return cls._open(edge_home(), secret or secret_in_environment(), create=create)
         except OSError as cause:
             raise_if_full(cause)
             raise InputError(
@@ -77,22 +81,24 @@ class Fleet:
             ) from cause
 
     @classmethod
-    def _open(cls, folder: Path, secret: KeySecret | None, *, found: bool) -> "Fleet":
+    def _open(cls, folder: Path, secret: KeySecret | None, *, create: bool) -> "Fleet":
         path = folder / "fleet.json"
-        if secret is None and (folder / KEPT_SECRET).exists():
-            secret = read_secret(folder / KEPT_SECRET)
-        if not (path.exists() or secret or found):
+        if secret is None and (folder / SAVED_SECRET).exists():
+            secret = read_secret(folder / SAVED_SECRET)
+        if not (path.exists() or secret or create):
             raise InputError(f"There is no fleet in {folder}. {_GIVE_A_KEY}")
         keep_private(folder)
         if not path.exists():
             with locked(folder / "lock", timeout=30):
                 if not path.exists():
-                    _write_settings(folder, _as_guest(secret) if secret else _found_fleet(folder))
+                    _write_settings(
+                        folder, _settings_from_secret(secret) if secret else _create_fleet(folder)
+                    )
         return cls.at(folder, secret)
 
     @classmethod
     def at(cls, folder: Path, secret: KeySecret | None = None) -> "Fleet":
-        """A home that exists. The environment has no say."""
+        """Open the existing home in `folder`, ignoring the environment's variables."""
         settings = _read_settings(folder)
         if secret is None and settings.guest and settings.broker is None:
             raise InputError(f"{folder} has no key for its fleet, {settings.id}. {_GIVE_A_KEY}")
@@ -113,10 +119,12 @@ class Fleet:
         settings = replace(self.settings, guest=True, broker=broker, blobs=blobs)
         with locked(folder / "fleet.lock", timeout=30):
             if (folder / "fleet.json").exists():
-                held = _read_settings(folder)
-                if held.id != self.id or not held.guest:
-                    raise InputError(f"{folder} is the home of fleet {held.id}. Choose another.")
-                settings = replace(settings, keys=self.trust.updated(held.keys, log_refusal).chain)
+                current = _read_settings(folder)
+                if current.id != self.id or not current.guest:
+                    raise InputError(f"{folder} is the home of fleet {current.id}. Choose another.")
+                settings = replace(
+                    settings, keys=self.trust.updated(current.keys, log_refusal).chain
+                )
             _write_settings(folder, settings)
         return Fleet.at(folder)
 
@@ -130,7 +138,7 @@ class Fleet:
 
     @property
     def grant(self) -> Grant | None:
-        """What the key list says of the key that this command holds."""
+        """The key list's entry for the key that this command holds."""
         key = self._own_key()
         return self.trust.grant_of(key.public) if key else None
 
@@ -143,7 +151,7 @@ class Fleet:
         if not self.is_owner:
             raise InputError(
                 f"{action} needs the fleet's root key, which only its owner has. Run it "
-                "where the fleet was founded, without EDGE_KEY or EDGE_KEY_FILE."
+                "where the fleet was created, without EDGE_KEY or EDGE_KEY_FILE."
             )
 
     def refuse_if_revoked(self) -> None:
@@ -166,13 +174,13 @@ class Fleet:
         if self.is_owner:
             raise TrustError(_replaced("deploy", self.folder))
         raise InputError(
-            "This command must sign, and here the fleet is only watched. Use a key that `edge key "
-            "add` made without --watch."
+            "This command must sign, but this computer's key can only watch the fleet. Use a key "
+            "that `edge key add` made without --watch."
         )
 
-    def key_path(self, role: str, *, coming: bool = False) -> Path:
-        """A `coming` key waits there while `edge key replace` is under way."""
-        return self.folder / "keys" / f"{role}.{'next' if coming else 'key'}"
+    def key_path(self, role: str, *, upcoming: bool = False) -> Path:
+        """Return a key's path, or with `upcoming` the new key's during `edge key replace`."""
+        return self.folder / "keys" / f"{role}.{'next' if upcoming else 'key'}"
 
     def reload(self) -> None:
         """Take in what other commands have saved."""
@@ -184,7 +192,7 @@ class Fleet:
         self.settings = replace(settings, broker=broker)
 
     def learn_keys(self, lists: Iterable[Signed]) -> None:
-        """Follow key lists, and save them: a revocation is never forgotten."""
+        """Accept newer key lists and save them, so that a revocation is never forgotten."""
         learnt = self.trust.updated(lists, log_refusal)
         if learnt.chain == self.trust.chain:
             return
@@ -202,11 +210,11 @@ class Fleet:
         hub_generation: int = 0,
     ) -> None:
         """Sign the next key list, and follow it. The caller holds keys.lock."""
-        held = self.trust
-        generation = max(hub_generation, held.hub_generation)
-        # The clock puts it above the lists that a home which was restored from a backup has lost.
-        number = max(time.time_ns() // 1_000_000, held.number + 1)
-        keys = KeyList(number, grants, roots or held.roots, generation)
+        current = self.trust
+        generation = max(hub_generation, current.hub_generation)
+        # Numbering by the clock outranks any lists that a home restored from a backup has lost.
+        number = max(time.time_ns() // 1_000_000, current.number + 1)
+        keys = KeyList(number, grants, roots or current.roots, generation)
         self.learn_keys([wire.sign(keys, self.root_key(), self.id)])
 
     def set_broker(self, broker: Broker | None) -> None:
@@ -231,8 +239,8 @@ class Fleet:
         return self._key_among("deploy", self.trust.deploy_keys) if self.is_owner else None
 
     def _key_among(self, role: str, trusted: tuple[str, ...]) -> SigningKey:
-        coming = self.key_path(role, coming=True)
-        if coming.exists() and (key := read_key(coming)).public in trusted:
+        upcoming = self.key_path(role, upcoming=True)
+        if upcoming.exists() and (key := read_key(upcoming)).public in trusted:
             return key
         return read_key(self.key_path(role))
 
@@ -242,7 +250,7 @@ def log_refusal(cause: Exception) -> None:
 
 
 def keep_private(home: Path) -> None:
-    """In a folder that has to stay open, such as a container's volume, the parts are closed."""
+    """Close the home to other users, or its parts if it must stay open, as a mounted volume may."""
     if make_private(home):
         return
     for name in ("roster.sqlite", "history.sqlite"):
@@ -256,7 +264,7 @@ def keep_private(home: Path) -> None:
 
 
 def key_at(path: Path) -> SigningKey:
-    """Made if there is none. One that is there may be pinned on devices, so is never replaced."""
+    """Read the key, or create it. An existing key is never replaced, since devices may pin it."""
     if not path.exists():
         path.parent.mkdir(mode=0o700, exist_ok=True)
         write_atomically(path, f"{SigningKey().reveal()}\n".encode(), PRIVATE)
@@ -279,14 +287,14 @@ def _replaced(role: str, folder: Path) -> str:
     )
 
 
-def _found_fleet(folder: Path) -> FleetFile:
+def _create_fleet(folder: Path) -> FleetFile:
     root, deploy = (key_at(folder / "keys" / name) for name in ("root.key", "deploy.key"))
     fleet = fingerprint(root.public)
     keys = KeyList(1, (Grant(OWNER, DEPLOY, deploy.public),), (root.public,))
     return FleetFile(id=fleet, root=root.public, keys=(wire.sign(keys, root, fleet),))
 
 
-def _as_guest(secret: KeySecret) -> FleetFile:
+def _settings_from_secret(secret: KeySecret) -> FleetFile:
     return FleetFile(id=secret.fleet, root=secret.root, keys=secret.keys, guest=True)
 
 

@@ -38,7 +38,7 @@ class KeySecret(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def parse_secret(text: str, source: str) -> KeySecret:
-    """No error quotes the text."""
+    """Parse a key. No error quotes the text, which is a secret."""
     text = "".join(text.split())  # Mail and terminals wrap long lines.
     advice = "Give it the whole of the file that `edge key add` wrote."
     if not text.startswith(_START):
@@ -62,7 +62,10 @@ def read_secret(path: Path) -> KeySecret:
 
 
 def secret_in_environment() -> KeySecret | None:
-    """An empty variable is an error: that is what CI gives for a secret that it does not have."""
+    """Return the key in EDGE_KEY or EDGE_KEY_FILE, or None if neither is set.
+
+    An empty variable is an error, because that is what CI gives for a secret that it lacks.
+    """
     text, path = os.environ.get("EDGE_KEY"), os.environ.get("EDGE_KEY_FILE")
     if text is not None and path is not None:
         raise InputError("EDGE_KEY and EDGE_KEY_FILE are both set. Unset one.")

@@ -13,7 +13,7 @@ from sdk.setup.device_config import DeviceConfig, parse_config, render_config
 
 
 def local_device(fleet: Fleet) -> Device:
-    """Enrolled on first use, like any other device."""
+    """Return the local device, enrolling it on first use."""
     with locked(fleet.folder / "lock", timeout=30):
         if not local_config().exists():
             local_folder().mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""The login that a device, an image, a key or a hub gets at a stock broker."""
+"""The login that a device, an image, a key or a hub gets at the user's own broker."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -27,7 +27,7 @@ class Credentials:
 
 @dataclass(frozen=True)
 class LoginChoice:
-    """What the user said of the login: one of its own, the owner's, or nothing."""
+    """The login that the user chose: its own credentials, the owner's login, or neither."""
 
     credentials: Credentials | None = None
     share: bool = False
@@ -37,19 +37,19 @@ class LoginChoice:
             raise InputError("--share-login hands out your own login. Give no other with it.")
 
     @property
-    def is_made(self) -> bool:
+    def is_given(self) -> bool:
         return self.credentials is not None or self.share
 
-    def or_kept(self, config: Mapping[str, Any], owners: Broker | None) -> "LoginChoice":
-        """If nothing was said, an earlier `config` with a login of its own needs no other."""
+    def or_existing(self, config: Mapping[str, Any], owners: Broker | None) -> "LoginChoice":
+        """If no login was given, keep the one in an earlier `config`, unless it is the owner's."""
         user = user_in(config)
-        if self.is_made or owners is None or user is None:
+        if self.is_given or owners is None or user is None:
             return self
         is_own = any(user) and user != (owners.username, owners.certificate)
         return LoginChoice(Credentials()) if is_own else self
 
     def at(self, owners: Broker, holder: str) -> Broker:
-        """The owner's broker, as `holder` is to reach it."""
+        """Return the owner's broker with the login for `holder`."""
         if self.credentials is not None:
             return replace(owners, **asdict(self.credentials)).inlined()
         if owners.has_login and not self.share:
@@ -57,7 +57,7 @@ class LoginChoice:
         return owners
 
     def refuse_at_hub(self) -> None:
-        if self.is_made:
+        if self.is_given:
             raise InputError(
                 "The hub's broker takes only the logins that edgeship makes. Give none."
             )

@@ -42,7 +42,7 @@ def orders_path(fleet: Fleet) -> Path:
 
 
 def read_orders(fleet: Fleet) -> list[SavedOrder]:
-    """Latest first. Those of a revoked key no longer count."""
+    """Return the standing orders, latest first, except those that a revoked key signed."""
     try:
         items = wire.decode(orders_path(fleet).read_bytes(), FleetDocument).items
     except FileNotFoundError:
@@ -61,17 +61,17 @@ def ordered_models(fleet: Fleet) -> set[str]:
 
 
 def spent_removals(orders: Sequence[SavedOrder]) -> list[SavedOrder]:
-    """Those of models that no order gives. They serve only to void another host's old copies."""
+    """Return the removals of models that no order deploys, which only void hosts' old copies."""
     live = _live_models(orders)
     return [each for each in orders if each.model not in live and each.sweep is None]
 
 
 def merge_orders(fleet: Fleet, offered: Iterable[SavedOrder]) -> None:
     with locked(fleet.folder / "standing.lock", timeout=30):
-        fleet.reload()  # Or another command's orders, under a newer key list, would be dropped.
-        held = read_orders(fleet)
-        kept = _in_force([*held, *offered])
-        if kept == held:
+        fleet.reload()  # Otherwise, orders signed under a newer key list would be dropped.
+        saved = read_orders(fleet)
+        kept = _in_force([*saved, *offered])
+        if kept == saved:
             return
         data = wire.encode(FleetDocument(tuple(each.given.signed for each in kept)))
         if len(data) > MAX_MESSAGE_BYTES:
@@ -83,7 +83,7 @@ def merge_orders(fleet: Fleet, offered: Iterable[SavedOrder]) -> None:
 
 
 def _in_force(orders: list[SavedOrder]) -> list[SavedOrder]:
-    """An order goes once it is swept, or a later one for its model covers all of its devices."""
+    """Drop each order that is swept, or whose devices a later order for its model all covers."""
     sweeps = [each.sweep for each in orders if each.sweep]
     kept, later = list[SavedOrder](), dict[str, list[SavedOrder]]()
     for order in sorted(orders, key=lambda each: each.given.recency, reverse=True):

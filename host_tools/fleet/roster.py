@@ -31,7 +31,7 @@ class RosterRow(NamedTuple):
 
 
 class Roster:
-    """A record counts only while the root that signed it is trusted."""
+    """The device records. A record is valid only while the root key that signed it is trusted."""
 
     def __init__(self, fleet: Fleet, database: sqlite3.Connection) -> None:
         self._fleet = fleet
@@ -71,20 +71,20 @@ class Roster:
         )
 
     def merge(self, offered: Iterable[RosterRow]) -> None:
-        """Keep the highest for each name."""
+        """Keep the record with the highest number for each name."""
         with self.writing():
             for row in offered:
-                held = self.row(row.record.name)
-                if held is None or _rank(row) > _rank(held):
-                    self.put(row._replace(ssh=held.ssh if held else None))
+                current = self.row(row.record.name)
+                if current is None or _rank(row) > _rank(current):
+                    self.put(row._replace(ssh=current.ssh if current else None))
 
     def _rows(self, clause: str, *values: object) -> list[RosterRow]:
         query = f"SELECT name, payload, signer, signature, ssh FROM records {clause}"
         return [
             RosterRow(
-                wire.decode(payload.encode(), DeviceRecord), Signed(payload, signer, mark), ssh
+                wire.decode(payload.encode(), DeviceRecord), Signed(payload, signer, signature), ssh
             )
-            for name, payload, signer, mark, ssh in self._database.execute(query, values)
+            for name, payload, signer, signature, ssh in self._database.execute(query, values)
             if signer in self._fleet.trust.roots or name == LOCAL_DEVICE
         ]
 
@@ -97,8 +97,8 @@ def _rank(row: RosterRow) -> tuple[int, str]:
 def open_roster(fleet: Fleet) -> Iterator[Roster]:
     path = fleet.folder / "roster.sqlite"
     advice = (
-        "If it is damaged, restore it from a backup, or move it aside: a stock broker has a "
-        "copy of the records."
+        "If it is damaged, restore it from a backup, or move it aside: the fleet's broker, if it "
+        "has one, holds a copy of the records."
     )
     with open_database(path, _SCHEMA, ROSTER_FORMAT, if_damaged=advice) as database:
         yield Roster(fleet, database)

@@ -1,4 +1,4 @@
-"""Which devices `--device`, `--target` and `--tag` stand for."""
+"""Selects the devices that `--device`, `--target` and `--tag` stand for."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -10,7 +10,7 @@ from sdk.base.paths import LOCAL_DEVICE
 from sdk.errors import InputError
 from sdk.hardware.targets import find_target
 
-# Given a question, says whether to go ahead.
+# Takes a question, and returns whether to go ahead.
 Confirm = Callable[[str], bool]
 
 
@@ -53,7 +53,7 @@ def select_devices(
             )
         raise InputError(
             f"No {kind}{tagged} is enrolled. Enrol one with `edge device add NAME --ssh "
-            "USER@HOST`, or rehearse on this computer with `--device local`."
+            "USER@HOST`, or try it on this computer with `--device local`."
         )
     return chosen
 
@@ -66,7 +66,7 @@ def _needs_broker(fleet: Fleet, name: str) -> bool:
 
 
 def confirm_many(action: str, devices: Sequence[Device], confirm: Confirm | bool) -> None:
-    """More than one device that the user did not name needs a yes."""
+    """Require confirmation before acting on more than one device."""
     if len(devices) < 2 or confirm is True:
         return
     names = ", ".join(device.name for device in devices[:5]) + ", ..." * (len(devices) > 5)

@@ -30,7 +30,7 @@ _SWEEPER = "edgeship.sweep"
 def record_standing(
     fleet: Fleet, entry: Entry, target: str | None, tags: Mapping[str, str]
 ) -> None:
-    """Sign and publish an order. A removal is one too."""
+    """Sign and publish a standing order, which may also be a removal."""
     if target == LOCAL_DEVICE:
         return
     sign_order(fleet, entry, target, tags)
@@ -40,7 +40,10 @@ def record_standing(
 def record_rollback(
     fleet: Fleet, model: str, taken: Sequence[tuple[Device, Entry]], tags: Mapping[str, str]
 ) -> None:
-    """Each order, within `tags`, now gives what most of its devices went back to. None widens."""
+    """Set each order, within `tags`, to the version that most of its devices rolled back to.
+
+    No order comes to cover more devices than it did.
+    """
     orders = [each for each in read_orders(fleet) if each.given.entry.model == model]
     counts = [Counter[Entry]() for _ in orders]
     for device, entry in taken:
@@ -50,7 +53,7 @@ def record_rollback(
                 break
     changed = False
     for order, count in zip(reversed(orders), reversed(counts), strict=True):
-        if changed:  # It must stay above the orders that it was above.
+        if changed:  # Re-sign it, so that it still outranks the older orders.
             sign_order(fleet, order.given.entry, order.target, order.tags)
         if count and order.given.entry.version:
             sign_order(fleet, count.most_common(1)[0][0], order.target, {**order.tags, **tags})
@@ -71,7 +74,7 @@ def sign_order(fleet: Fleet, entry: Entry, target: str | None, tags: Mapping[str
         known = (each.catalog for each in given if each.version == entry.version)
         entry = replace(entry, catalog=next(known, None))
     new = _sweep(fleet, orders, now_ms)
-    # Above the removals too, or a slow clock could put it among those that are swept.
+    # Outrank the removals too, or a slow clock could put the order among those that are swept.
     rivals = (it.given for it in orders if it.model == entry.model or not it.given.entry.version)
     entry = placed_above(entry, next(rivals, None), now_ms, fleet.trust)
     new.append(StandingOrder(entry, target, dict(tags)))
@@ -80,7 +83,7 @@ def sign_order(fleet: Fleet, entry: Entry, target: str | None, tags: Mapping[str
 
 
 def _sweep(fleet: Fleet, orders: Sequence[SavedOrder], now_ms: int) -> list[StandingOrder]:
-    """Once removals pile up, one order takes the place of the older half."""
+    """Once removals pile up, return one sweep order that replaces the older half of them."""
     spent = spent_removals(orders)
     if len(spent) < _SWEEP_AT:
         return []
@@ -93,7 +96,7 @@ def _sweep(fleet: Fleet, orders: Sequence[SavedOrder], now_ms: int) -> list[Stan
 
 
 def standing_entries(orders: Sequence[SavedOrder], device: Device) -> list[Entry]:
-    """For each model, the last of `read_orders` that was given to devices such as this one."""
+    """Return each model's latest standing order that covers the device, unless it is a removal."""
     last: dict[str, Entry] = {}
     for order in orders:
         if order.covers(device.target, device.tags):

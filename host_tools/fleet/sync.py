@@ -1,8 +1,8 @@
-"""Keeps this host and the broker agreed on the key lists, the roster and the standing orders.
+"""Synchronises the key lists, the roster and the standing orders with the broker.
 
-Each document is a set of signed items that merge by taking the highest, so it needs no key to
-follow one or to restore it. MQTT has no compare-and-swap: whoever finds that the broker's copy
-lacks something publishes the merge, and looks again.
+Each document is a set of signed items, and a merge keeps the highest of each. So reading or
+restoring one needs no key. MQTT has no compare-and-swap: whoever finds that the broker's copy lacks
+something publishes the merge, and checks again.
 """
 
 import secrets
@@ -30,19 +30,19 @@ from sdk.protocol.topics import ROSTER_SHARDS, Topics
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 30
+_SETTLE_SECONDS = 30
 _LONGEST_PAUSE_SECONDS = 60
 
 
 def sync(fleet: Fleet, tries: int = 3) -> None:
-    """Learn what the broker holds, and give it what it lacks. With no broker there is no need."""
+    """Learn what the broker holds, and give it what it lacks. With no broker, do nothing."""
     if fleet.settings.broker is not None:
-        with FleetSync(fleet, wait=False) as follower:
-            follower.settle(tries)
+        with FleetSync(fleet, wait=False) as fleet_sync:
+            fleet_sync.settle(tries)
 
 
 def share(fleet: Fleet) -> str | None:
-    """Publish a change that is already saved. If that fails, say so: the change still stands."""
+    """Publish a change that is already saved. Return why that failed, or None."""
     try:
         sync(fleet)
     except LinkError as error:
@@ -66,12 +66,12 @@ class FleetSync(ExitStack):
         # Topics whose retained copy we have yet to merge, and to compare with ours.
         self._unread: set[str] = set()
         self._unchecked: set[str] = set()
-        # Publishing ours would erase what a newer edgeship has put there.
+        # Topics that we must not publish to, because that would erase what a newer edgeship wrote.
         self._too_new: set[str] = set()
         # For each topic, when we last restored it and how long to leave it then.
         self._pauses: dict[str, tuple[float, float]] = {}
-        # The links that are down, or whose marker is out. Once that is back, all that the broker
-        # had for us before it has come.
+        # The links that are down, or whose marker has not come back. Once it has, everything that
+        # the broker retained has arrived.
         self._awaited: dict[LinkSettings, bytes | None] = {}
         self._has_learnt = False
         self._fault: Disconnected | None = None
@@ -101,11 +101,11 @@ class FleetSync(ExitStack):
 
     @property
     def in_step(self) -> bool:
-        """The broker is connected, and neither it nor this home lacks anything."""
+        """Whether the broker is connected, and neither it nor this home lacks anything."""
         return not (self._awaited or self._unread or self._unchecked)
 
     def poll(self, timeout: float = 0) -> bool:
-        """Whether the keys or the roster have changed, on the broker or in this home."""
+        """Handle pending messages, and return whether the keys or the roster have changed."""
         for _ in range(2 * len(self._documents)):
             if (event := self._mailbox.get(timeout)) is None:
                 break
@@ -121,9 +121,9 @@ class FleetSync(ExitStack):
         return changed
 
     def settle(self, tries: int = 3) -> None:
-        """Wait until neither side lacks anything. One that only watches may be unable to write."""
+        """Wait until neither side lacks anything, or with a watch key until this side does not."""
         assert self._broker is not None
-        deadline, heard = time.monotonic() + _PATIENCE_SECONDS, 0
+        deadline, heard = time.monotonic() + _SETTLE_SECONDS, 0
         while not self._is_settled():
             why = None
             if self._fault and (
@@ -133,11 +133,11 @@ class FleetSync(ExitStack):
             elif time.monotonic() > deadline:
                 why = "it does not pass our messages on. Check its access rules"
             if why is not None:
-                doubt = "" if self._fleet.is_owner else " This key may also have been revoked."
-                raise LinkError(f"Cannot use the broker {self._broker.url}: {why}.{doubt}")
+                hint = "" if self._fleet.is_owner else " This key may also have been revoked."
+                raise LinkError(f"Cannot use the broker {self._broker.url}: {why}.{hint}")
             self.poll(0.05)
             if len(self._retained) > heard:  # A large fleet on a slow link is no failure.
-                deadline, heard = time.monotonic() + _PATIENCE_SECONDS, len(self._retained)
+                deadline, heard = time.monotonic() + _SETTLE_SECONDS, len(self._retained)
 
     def _is_settled(self) -> bool:
         return self.in_step if self._fleet.is_owner or self._fleet.can_sign else self._has_learnt
@@ -145,7 +145,7 @@ class FleetSync(ExitStack):
     def _handle(self, event: object) -> None:
         if isinstance(event, Received):
             if event.topic in self._link_of:
-                if event.topic in self._unread:  # Its writer counts on our having seen it.
+                if event.topic in self._unread:  # Merge the previous copy before it is overwritten.
                     self._learn()
                 self._retained[event.topic] = event.payload
                 self._unread.add(event.topic)
@@ -225,7 +225,7 @@ class FleetSync(ExitStack):
             self._fleet.reload()
             self._unchecked.add(self._topics.standing)
         rekeyed = self._key_lists != self._fleet.trust.chain
-        if rekeyed:  # What we refused may be good now.
+        if rekeyed:  # Items that were refused may be valid now.
             self._key_lists = self._fleet.trust.chain
             self._unread.update(self._retained)
             self._unchecked.update(self._documents)
@@ -253,7 +253,7 @@ class FleetSync(ExitStack):
             self._send_marker(link)
 
     def _may_restore(self, topic: str) -> bool:
-        """Ever more slowly, so that two hosts that cannot agree do not flood the broker."""
+        """Whether to republish now. Backoff keeps hosts that disagree from flooding the broker."""
         now = time.monotonic()
         last, pause = self._pauses.get(topic, (now, 0.0))
         if now < last + pause:
@@ -264,13 +264,16 @@ class FleetSync(ExitStack):
 
 
 def refresh(fleet: Fleet) -> bool:
-    """Before a command reads the roster. The owner wrote it, and goes on without: then False."""
+    """Sync before a command reads the roster, and return whether that worked.
+
+    The owner wrote the roster and can go on without the broker. For anyone else, a failure raises.
+    """
     try:
         sync(fleet, tries=1 if fleet.is_owner else 3)
     except LinkError as error:
         if not fleet.is_owner:
             raise
-        log.warning("Going by this computer's own records of the fleet. %s", error)
+        log.warning(f"Using this computer's own records of the fleet. {error}", error)
         return False
     fleet.refuse_if_revoked()
     return True

@@ -1,4 +1,4 @@
-"""Each device's report, as it was signed, kept on disk to be put back on the broker."""
+"""Saves each device's signed report on disk, and restores it if the broker loses it."""
 
 from host_tools.connection.peer import Peer
 from host_tools.connection.saved_entries import recall
@@ -11,26 +11,26 @@ from sdk.protocol.messages import Desired, Report
 
 
 class Archive:
-    """An observer of the hub's session. The session itself keeps and mends the desired state."""
+    """Observes the hub's session, which itself saves and repairs the desired state."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._kept: dict[str, bytes | None] = {}
+        self._reports: dict[str, bytes | None] = {}
         self._unsaved: dict[str, Peer] = {}
         # Reports that we have put back, until the broker's copy is seen again.
         self._restored: dict[str, bytes] = {}
         session.observers.append(self._observe)
 
     def recall(self, device: Device) -> Peer:
-        """The device as it was last known."""
+        """Return a peer with the device's last known state."""
         history = self._session.history
         peer, row = recall(Peer(device), self._session.fleet, history), history.retained(device)
-        self._kept[device.name] = row[1] if row else None
+        self._reports[device.name] = row[1] if row else None
         self._offer(peer)
         return peer
 
     def drop(self, name: str, *, removed: bool) -> None:
-        """Stop following a device. One that was `removed` leaves nothing, here or on the broker."""
+        """Stop following a device. If it was `removed`, erase its data here and on the broker."""
         self.save()
         if removed:
             # Its owner has cleared these, and we may have put them back meanwhile.
@@ -38,7 +38,7 @@ class Archive:
                 self._session.publish(self._session.peers[name], channel, b"")
             self._session.history.forget(name)
         self._session.drop_peer(name)
-        del self._kept[name]
+        del self._reports[name]
         self._restored.pop(name, None)
 
     def save(self) -> None:
@@ -48,21 +48,24 @@ class Archive:
                 for name, peer in self._unsaved.items():
                     row = history.retained(peer.device)
                     desired = row[0] if row else wire.encode(Desired())
-                    history.keep_retained(peer.device, desired, self._kept[name])
+                    history.keep_retained(peer.device, desired, self._reports[name])
             self._unsaved.clear()
 
     def _observe(self, peer: Peer) -> None:
         name, seen = peer.device.name, peer.retained_report
-        if seen and seen != self._kept[name] and self._is_latest(peer, seen):
-            self._kept[name], self._unsaved[name] = seen, peer
+        if seen and seen != self._reports[name] and self._is_latest(peer, seen):
+            self._reports[name], self._unsaved[name] = seen, peer
         self._offer(peer)
         if not self._session.is_caught_up(peer):
             self._restored.pop(name, None)
-        elif (report := self._kept[name]) is not None:
+        elif (report := self._reports[name]) is not None:
             self._restore(peer, report)
 
     def _restore(self, peer: Peer, report: bytes) -> None:
-        """Fill a gap. The device's own may have come just before ours: then that goes back too."""
+        """Republish a report that the broker lacks.
+
+        If the device's own newer report arrived just before ours, that one is republished too.
+        """
         name, seen = peer.device.name, peer.retained_report
         ours = self._restored.get(name)
         if ours is not None and seen != ours:
@@ -81,5 +84,5 @@ class Archive:
 
     @staticmethod
     def _offer(peer: Peer) -> None:
-        """A device is served only what it is to have."""
+        """Serve a device only the versions that its entries name."""
         peer.offered = {each.entry.version for each in peer.entries.values() if each.entry.version}

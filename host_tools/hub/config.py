@@ -58,15 +58,15 @@ class HubConfig(Struct, frozen=True, kw_only=True):
                 raise InputError(
                     f"{own.interface!r} is not an IP address. Give one of the server's."
                 )
-            for steward in own.stewards:
-                check_name(steward, "login")
+            for login in own.stewards:
+                check_name(login, "login")
         return self
 
     def max_disk_bytes(self) -> int:
         return parse_size(self.max_disk, "`max_disk`")
 
     def own_broker(self) -> Broker:
-        """How the hub reaches the broker: its own Mosquitto directly, whatever devices dial."""
+        """Return the broker that the hub connects to. It reaches its own Mosquitto locally."""
         if self.mosquitto is None:
             return self.broker
         host = self.mosquitto.interface or "0.0.0.0"
@@ -91,7 +91,7 @@ def render_hub_config(config: HubConfig) -> str:
 
 
 def read_hub_config(path: Path) -> HubConfig:
-    """Paths of PEM files in `[broker]` count from the file's folder."""
+    """Read the config. Paths of PEM files in `[broker]` are relative to the file's folder."""
     text = read_text_file(path)
     try:
         settings = parse_settings(text, HUB_FORMAT)

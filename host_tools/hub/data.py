@@ -30,7 +30,10 @@ class _Mark(msgspec.Struct):
 
 @contextmanager
 def open_data(folder: Path, config: HubConfig) -> Iterator[Fleet]:
-    """Hold it against other hubs. It is a home with no key, on which `edge dashboard` runs too."""
+    """Lock the folder against other hubs, and yield it as a home with no key.
+
+    `edge dashboard` can run on it too.
+    """
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     mark = folder / _MARK
     if mark.exists():
@@ -56,5 +59,5 @@ def open_data(folder: Path, config: HubConfig) -> Iterator[Fleet]:
 
 
 def _is_harmless(name: str) -> bool:
-    """What a new disk, a file manager or a first start that was cut short leaves."""
+    """Whether a new disk, a file manager or an interrupted first start may have left this file."""
     return name in ("lost+found", ".DS_Store", _LOCK) or name.startswith(f".{_MARK}")

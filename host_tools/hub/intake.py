@@ -1,4 +1,4 @@
-"""Answers hosts, and takes in the versions that they hand over."""
+"""Answers hosts, and receives the versions that they hand over to the hub."""
 
 import logging
 import secrets
@@ -31,7 +31,7 @@ log = logging.getLogger("edgeship")
 
 # A host repeats its offer every few seconds, but on a slow link that waits behind its pieces.
 _SILENCE_SECONDS = 20
-_PATIENCE_SECONDS = 10
+_STALL_SECONDS = 10
 
 
 @dataclass
@@ -43,16 +43,16 @@ class _Handover:
 
 
 class Intake:
-    """It has a link of its own, and is to have a thread: hashing must not hold up devices."""
+    """Has its own link and runs on its own thread, so that hashing does not hold up devices."""
 
     def __init__(
         self,
         fleet: Fleet,
         broker: Broker,
-        stock: HubStorage,
+        storage: HubStorage,
         on_revocations: Callable[[bytes], None],
     ) -> None:
-        self._fleet, self._stock, self._on_revocations = fleet, stock, on_revocations
+        self._fleet, self._storage, self._on_revocations = fleet, storage, on_revocations
         self._topics = topics = HubTopics(broker.prefix, fleet.id)
         self._mailbox = Mailbox()
         # By version: two catalogs of one version share files, so they take turns.
@@ -67,7 +67,7 @@ class Intake:
         self._link = Link(broker, client, names, self._mailbox, beacon=self._beacon)
 
     def step(self, timeout: float) -> None:
-        """Handle what comes next."""
+        """Handle the next event, and end the handovers whose hosts have gone silent."""
         event = self._mailbox.get(timeout)
         if isinstance(event, Connected):
             self._fault = None
@@ -112,36 +112,36 @@ class Intake:
             self._answer(client, replace(self._summary(catalog), held=True))
         elif handover is not None and (handover.client, handover.pull.catalog) == (client, catalog):
             now = handover.heard_at = time.monotonic()
-            if now - handover.moved_at > _PATIENCE_SECONDS:
+            if now - handover.moved_at > _STALL_SECONDS:
                 handover.moved_at = now
                 handover.pull.ask_again()
-            self._carry_on(handover)
+            self._advance(handover)
         elif handover is not None or len(self._handovers) >= MAX_HANDOVERS:
             ahead = (handover or next(iter(self._handovers.values()))).pull
             self._answer(client, self._summary(catalog, ahead))
         else:
-            self._stock.offered(version)
+            self._storage.offered(version)
             try:
-                pull = Pull(self._stock, version, catalog)
+                pull = Pull(self._storage, version, catalog)
             except (EdgeError, OSError) as error:
                 self._refuse(client, version, catalog, error)
                 return
             now = time.monotonic()
             handover = self._handovers[version] = _Handover(pull, client, now, now)
-            self._carry_on(handover)
+            self._advance(handover)
 
     def _take_piece(self, handover: _Handover, piece: Piece) -> None:
         pull = handover.pull
         try:
             if pull.take(piece):
                 handover.heard_at = handover.moved_at = time.monotonic()
-                self._carry_on(handover)
+                self._advance(handover)
         except (EdgeError, OSError) as error:
             self._refuse(handover.client, pull.version, pull.catalog, error)
 
-    def _carry_on(self, handover: _Handover) -> None:
+    def _advance(self, handover: _Handover) -> None:
         pull = handover.pull
-        self._stock.offered(pull.version)
+        self._storage.offered(pull.version)
         if pull.complete:
             self._end(pull.version)
             self._finished.append((handover.client, pull.version, pull.catalog))
@@ -156,11 +156,11 @@ class Intake:
 
     def _end(self, version: str) -> None:
         self._handovers.pop(version, None)
-        self._stock.recount(version)
+        self._storage.recount(version)
 
     def _summary(self, catalog: Blob | None = None, pull: Pull | None = None) -> HubAnswer:
         about = catalog.sha256 if catalog else None
-        answer = HubAnswer(VERSION, self._stock.used, self._stock.limit, about)
+        answer = HubAnswer(VERSION, self._storage.used, self._storage.limit, about)
         return replace(answer, done=pull.done, total=pull.total) if pull else answer
 
     def _answer(self, client: str, answer: HubAnswer) -> None:

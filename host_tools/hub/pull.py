@@ -1,4 +1,4 @@
-"""Pulls one catalog and all that it names into the stock, carrying on from what is on the disk."""
+"""Downloads a catalog and its files into the hub's storage, resuming from what is on disk."""
 
 from collections.abc import Iterator
 
@@ -15,13 +15,13 @@ from sdk.transfer.partial import resumed, verify_file
 
 
 class Pull:
-    """Each step vouches for the next: signed offer, catalog, a parcel's index, its pieces."""
+    """Each item verifies the next: the signed offer, the catalog, a parcel's index, its pieces."""
 
-    def __init__(self, stock: HubStorage, version: str, catalog: Blob) -> None:
+    def __init__(self, storage: HubStorage, version: str, catalog: Blob) -> None:
         self.version, self.catalog = version, catalog
         self.done, self.total = 0, catalog.size
-        self._stock = stock
-        self._parcels, self._partial = stock.parcels(version), stock.partial(version)
+        self._storage = storage
+        self._parcels, self._partial = storage.parcels(version), storage.partial(version)
         self._downloads = self._each_download()
         self._download = next(self._downloads, None)
 
@@ -40,7 +40,7 @@ class Pull:
             self._download.ask_again()
 
     def take(self, piece: Piece) -> bool:
-        """Whether it brought the pull further."""
+        """Take a piece, and return whether the pull advanced."""
         download = self._download
         if download is None or piece.blob != download.blob.sha256:
             return False
@@ -53,7 +53,7 @@ class Pull:
         return bool(ready)
 
     def _each_download(self) -> Iterator[Download]:
-        """Is resumed when the last that it gave is complete."""
+        """Yield each download in turn. The caller advances only once the last one is complete."""
         yield from self._fetch({_small(self.catalog): None})
         indexes: dict[Blob, Blob | None] = {}
         for parcel in wire.decode(self._parcels.read(self.catalog), Catalog).parcels:
@@ -64,11 +64,11 @@ class Pull:
         yield from self._fetch(indexes)
 
     def _fetch(self, indexes: dict[Blob, Blob | None]) -> Iterator[Download]:
-        stock, version = self._stock, self.version
-        lacking = [blob for blob in indexes if not stock.holds(version, blob)]
+        storage, version = self._storage, self.version
+        lacking = [blob for blob in indexes if not storage.holds(version, blob)]
         self.done += sum(blob.size for blob in indexes.keys() - lacking)
         if lacking:
-            stock.reserve(version, lacking)
+            storage.reserve(version, lacking)
         for blob in lacking:
             index, path = indexes[blob], self._partial.path(blob)
             download = Download(blob, self._parcels.read(index) if index else None)
@@ -84,7 +84,7 @@ class Pull:
 
 
 def _small(blob: Blob) -> Blob:
-    """Catalogs and indexes are read into memory."""
+    """Refuse a catalog or an index that is too large to read into memory."""
     if blob.size > MAX_CATALOG_BYTES:
         raise TrustError(f"a catalog or index of {format_size(blob.size)} is too large.")
     return blob

@@ -64,7 +64,7 @@ def run_hub(
 
 
 class _RefusalLimit(logging.Filter):
-    """A device that sends junk must not fill the server's disk through the log."""
+    """Limits logged refusals, so that a device that sends junk cannot fill the server's disk."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -81,20 +81,22 @@ class _RefusalLimit(logging.Filter):
 
 
 class _Hub:
-    """Making it starts the parts, and `stack` ends them, the broker last."""
+    """The constructor starts the hub's parts, and `stack` stops them, the broker last."""
 
     def __init__(self, config: HubConfig, fleet: Fleet, stack: ExitStack) -> None:
         self._config, self._fleet, self._broker = config, fleet, config.own_broker()
         self._devices = all_devices(fleet)
-        self._gate: BrokerSupervisor | None = None
+        self._supervisor: BrokerSupervisor | None = None
         # Since when our own broker, which starts empty, has been lacking the fleet's records.
         self._empty_since: float | None = time.monotonic()
         self._noticed_empty = False
         if config.mosquitto is not None:
             folder = fleet.folder / "mosquitto"
-            self._gate = BrokerSupervisor(config.mosquitto, self._broker, folder, self._rules())
-            stack.callback(self._gate.close)
-        self._follower = stack.enter_context(FleetSync(fleet, wait=False))
+            self._supervisor = BrokerSupervisor(
+                config.mosquitto, self._broker, folder, self._rules()
+            )
+            stack.callback(self._supervisor.close)
+        self._fleet_sync = stack.enter_context(FleetSync(fleet, wait=False))
         self._session = Session(fleet, stack.enter_context(open_history(fleet)), [], keyless=True)
         stack.callback(self._session.close)
         self._archive = Archive(self._session)
@@ -105,34 +107,34 @@ class _Hub:
         self._in_use = self._versions_in_use()
         self._revocations: deque[bytes] = deque(maxlen=16)
         self._survey_at = 0.0
-        self._stock = HubStorage(fleet.folder / "versions", config.max_disk_bytes())
-        self._intake = Intake(fleet, self._broker, self._stock, self._revocations.append)
+        self._storage = HubStorage(fleet.folder / "versions", config.max_disk_bytes())
+        self._intake = Intake(fleet, self._broker, self._storage, self._revocations.append)
         stack.callback(self._intake.close)
 
     def run(self, stop: threading.Event) -> None:
         log.info("The hub of fleet %s keeps its data in %s.", self._fleet.id, self._fleet.folder)
         ending = threading.Event()
         with ThreadPoolExecutor(1, "intake") as thread:
-            intake = thread.submit(self._take_in, ending)
+            intake = thread.submit(self._run_intake, ending)
             try:
                 self._session.wait(lambda: stop.is_set() or intake.done(), float("inf"), self._tick)
             finally:
                 ending.set()
         intake.result()
 
-    def _take_in(self, ending: threading.Event) -> None:
+    def _run_intake(self, ending: threading.Event) -> None:
         tidied, tidy_at = self._in_use, 0.0
         while not ending.is_set():
             if (in_use := self._in_use) != tidied or time.monotonic() > tidy_at:
-                self._stock.tidy(in_use)
+                self._storage.tidy(in_use)
                 tidied, tidy_at = in_use, time.monotonic() + _TIDY_SECONDS
             self._intake.step(0.2)
 
     def _tick(self) -> None:
-        if changed := self._follower.poll():
+        if changed := self._fleet_sync.poll():
             self._devices = all_devices(self._fleet)
-        if self._gate is not None:
-            self._tend(self._gate, changed)
+        if self._supervisor is not None:
+            self._supervise(self._supervisor, changed)
         if changed:
             self._follow()
         self._archive.save()
@@ -141,33 +143,33 @@ class _Hub:
             self._session.desired.ordered = ordered_models(self._fleet)
             self._survey_at = time.monotonic() + _SURVEY_SECONDS
 
-    def _tend(self, gate: BrokerSupervisor, changed: bool) -> None:
-        if gate.needs_restart:
+    def _supervise(self, supervisor: BrokerSupervisor, changed: bool) -> None:
+        if supervisor.needs_restart:
             self._empty_since, self._noticed_empty = time.monotonic(), False
-            gate.restart(self._rules())
+            supervisor.restart(self._rules())
         elif self._empty_since is not None:
-            whole = self._follower.in_step and all(
+            whole = self._fleet_sync.in_step and all(
                 map(self._session.is_caught_up, self._session.peers.values())
             )
-            # Word that the last broker has gone may still be on its way.
+            # The links may not have noticed yet that the previous broker has gone.
             self._noticed_empty |= not whole
             waited = time.monotonic() - self._empty_since
             if (whole and self._noticed_empty) or waited > _RESTORE_SECONDS:
                 self._empty_since, changed = None, True
         while self._revocations:
             try:
-                gate.revoke(self._revocations.popleft())
+                supervisor.revoke(self._revocations.popleft())
             except TrustError as error:
                 log_refusal(error)
         if changed:
-            gate.admit(self._rules())
+            supervisor.admit(self._rules())
 
     def _follow(self) -> None:
         peers = self._session.peers
         wanted = {device.name: device for device in self._devices if not device.is_local}
         keys = {name: device.key for name, device in wanted.items()}
         gone = [name for name, peer in peers.items() if keys.get(name) != peer.device.key]
-        # The others have a new key, or await their record from a new root.
+        # A device that is gone but not removed has a new key, or awaits its record from a new root.
         removed = {device.name for device in removed_devices(self._fleet)} if gone else set()
         for name in gone:
             self._archive.drop(name, removed=name in removed)
@@ -177,12 +179,16 @@ class _Hub:
             log.info("Devices that the hub follows: %d.", len(peers))
 
     def _rules(self) -> Rules:
-        """Operators wait for the records to be back: with no copy, they would go by a part."""
-        stewards = self._config.mosquitto.stewards if self._config.mosquitto else ()
+        """Return the broker's access rules.
+
+        Operators are admitted only once the records are restored, or they would act on a partial
+        roster.
+        """
+        admins = self._config.mosquitto.stewards if self._config.mosquitto else ()
         topics = Topics(self._broker.prefix, self._fleet.id)
         restored = self._empty_since is None
         grants = [each for each in self._fleet.trust.grants if restored or each.role == JOIN]
-        return access_rules(topics, stewards, grants, self._devices)
+        return access_rules(topics, admins, grants, self._devices)
 
     def _versions_in_use(self) -> frozenset[str]:
         offered = (peer.offered for peer in self._session.peers.values())

@@ -74,7 +74,7 @@ def init_hub(
     fleet.require_owner("`edge hub init`")
     # A device's config has a name, and a hub's has none.
     kind = config_kind("config of this fleet's hub", HUB_FORMAT, fleet=fleet.id, name=None)
-    held = settings_in(check_output(path, kind), HUB_FORMAT)
+    existing = settings_in(check_output(path, kind), HUB_FORMAT)
     before, was_managed = fleet.settings.broker, manages_broker(fleet)
     if address is not None:
         url = broker_url(*_host_and_port(address, "--address", _PORT))
@@ -105,11 +105,11 @@ def init_hub(
         login.refuse_at_hub()
         broker, config = _with_mosquitto(fleet, config, listen, revoke_old)
     else:
-        if (own := login.or_kept(held, broker)).is_made:
+        if (own := login.or_existing(existing, broker)).is_given:
             config = replace(config, broker=own.at(broker, "The hub"))
         elif broker.has_login:
             notes.append(_OWNERS_LOGIN_NOTE)
-    renewed = _outdated(path, fleet, broker, new_login=login.is_made or bool(config.mosquitto))
+    renewed = _outdated(path, fleet, broker, new_login=login.is_given or bool(config.mosquitto))
     if listen is not None or (before is not None and before.url != broker.url):
         renewed += ["mosquitto.interface", "mosquitto.port"]
     if max_disk is not None:
@@ -124,7 +124,7 @@ def init_hub(
 
 
 def _revoke_old(fleet: Fleet, config: HubConfig, owners: Broker) -> HubConfig:
-    """The config with a key list that names its generation. The hub then publishes that list."""
+    """Sign a key list that names the new generation, and add it to the config to be published."""
     with locked(fleet.folder / "keys.lock", timeout=120, holder="Another `edge key` command"):
         fleet.reload()
         catch_up(fleet)
@@ -134,8 +134,8 @@ def _revoke_old(fleet: Fleet, config: HubConfig, owners: Broker) -> HubConfig:
 
 
 def _outdated(path: Path, fleet: Fleet, broker: Broker, *, new_login: bool) -> list[str]:
-    """The settings of an earlier config that are the host's to write."""
-    if not (held := settings_in(path, HUB_FORMAT)):
+    """Return the settings of an earlier config that the host must overwrite."""
+    if not (existing := settings_in(path, HUB_FORMAT)):
         return []
     before, saved_ms = fleet.settings.broker, path.stat().st_mtime_ns // 1_000_000
     moved = broker != before or fleet.settings.broker_revision >= saved_ms
@@ -143,14 +143,16 @@ def _outdated(path: Path, fleet: Fleet, broker: Broker, *, new_login: bool) -> l
     return [
         *("format", "root_key", "keys", "mosquitto"),
         *(f"mosquitto.{key}" for key in issued),
-        *outdated_link(held, before, moved=moved, new_login=new_login or "mosquitto" in held),
+        *outdated_link(
+            existing, before, moved=moved, new_login=new_login or "mosquitto" in existing
+        ),
     ]
 
 
 def _with_mosquitto(
-    fleet: Fleet, config: HubConfig, listen: str | None, anew: bool
+    fleet: Fleet, config: HubConfig, listen: str | None, new_generation: bool
 ) -> tuple[Broker, HubConfig]:
-    """The owner's login, and the config with the hub's."""
+    """Return the owner's login, and the config with Mosquitto's settings and the hub's login."""
     broker, interface = config.broker, None
     port = broker.port
     if listen is not None:
@@ -161,7 +163,9 @@ def _with_mosquitto(
         key_at(fleet.key_path("authority"))
         owner = key_at(fleet.key_path("login"))
     authority, hub, server = open_authority(fleet), SigningKey(), SigningKey()
-    generation = max(generation_of(broker, fleet.id) or 0, fleet.trust.hub_generation) + anew
+    generation = (
+        max(generation_of(broker, fleet.id) or 0, fleet.trust.hub_generation) + new_generation
+    )
     name = server_name(fleet.id, generation)
     broker = replace(broker, ca=authority.own_certificate(), server_name=name)
     mosquitto = MosquittoSettings(

@@ -17,7 +17,7 @@ from sdk.limits import MIB
 log = logging.getLogger("edgeship")
 
 _UNUSED_SECONDS = 7 * 24 * 3600
-# From a hand-over to the entries that name the version.
+# A version is kept this long after a handover, while the entries that name it arrive.
 _GRACE_SECONDS = 600
 # Left free for the reports and the rules.
 _SPARE_BYTES = 64 * MIB
@@ -30,7 +30,7 @@ class HubStorage:
         self._in_use: frozenset[str] = frozenset()
         self._offered_at: dict[str, float] = {}
         folder.mkdir(exist_ok=True)
-        # On the disk, and promised to a hand-over that is under way.
+        # Each version's bytes on disk, plus those reserved for a handover that is under way.
         self._sizes = {
             each.name: _size_of(each) for each in folder.iterdir() if is_digest(each.name)
         }
@@ -47,7 +47,7 @@ class HubStorage:
         return BlobDirectory(self._folder / version / "partial")
 
     def holds(self, version: str, blob: Blob) -> bool:
-        """It reads the file, so that handing a version over again mends a damaged one."""
+        """Whether the blob is stored and intact. A damaged file is deleted, to be fetched again."""
         path = self.parcels(version).path(blob)
         if path.exists() and Blob.of_file(path).sha256 != blob.sha256:
             log.warning("A file of %s is damaged, and is fetched again.", short(version))
@@ -86,7 +86,7 @@ class HubStorage:
         """Drop what has not been `in_use` for a week."""
         for version in (self._in_use | in_use) & self._sizes.keys():
             os.utime(self._folder / version)
-        for version in self._in_use - in_use:  # Its entries have come, and gone.
+        for version in self._in_use - in_use:  # These need no grace period: they were used.
             self._offered_at.pop(version, None)
         self._in_use = in_use
         for version in self._unused():
@@ -94,7 +94,7 @@ class HubStorage:
                 self._drop(version)
 
     def _unused(self) -> list[str]:
-        """The longest unused first."""
+        """Return the versions that may be dropped, the longest unused first."""
         since = time.monotonic() - _GRACE_SECONDS
         self._offered_at = {version: at for version, at in self._offered_at.items() if at > since}
         unused = self._sizes.keys() - self._in_use - self._offered_at.keys()

@@ -1,4 +1,4 @@
-"""`doctor`: tries what the host and its devices need."""
+"""`doctor`: tests what the host and its devices need."""
 
 import importlib.util
 import os

@@ -48,7 +48,7 @@ def check_hardware(session: Session, progress: Progress) -> Checked:
 
 
 def _has_edge_tpu(peer: Peer) -> bool:
-    """An agent that has not yet tried its runtimes reports none, so its target counts too."""
+    """Whether the agent reports an Edge TPU or, as it may not have probed, its target has one."""
     providers = {backend.provider for backend in backends_for(compiled.VARIANT)}
     capabilities = peer.report.capabilities if peer.report else ()
     is_seen = any(each.provider in providers and each.hardware for each in capabilities)
@@ -63,6 +63,6 @@ def _compile(obstacles: list[Finding], progress: Progress) -> dict[str, bytes]:
         with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
             return compiled.pack(compile_file(compiled.SOURCE, Path(folder)))
     except EdgeError as error:
-        detail = f"The Edge TPU cannot be checked without it. {error}"
+        detail = f"The Edge TPU cannot be checked without a compiled model. {error}"
         obstacles.append(Finding("Edge TPU compiler", "problem", detail))
         return {}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from host_tools.base.outputs import check_model_output, spare_inputs
+from host_tools.base.outputs import check_model_output, refuse_if_input
 from host_tools.base.worker import BuildWorker
 from host_tools.builder.guards import NoRangeError, RangeFinder, bounds_anything, describe_range
 from host_tools.builder.options import BuildOptions, input_files
@@ -41,7 +41,7 @@ def open_job(
     with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
         found = identify(model, Path(folder))
         if found.format == ONNX:
-            spare_inputs(path, files_of(load_model(found.model)))
+            refuse_if_input(path, files_of(load_model(found.model)))
         yield found, Path(folder)
 
 

@@ -8,7 +8,7 @@ from typing import Unpack
 import numpy as np
 
 from host_tools.base.options import refuse_unknown
-from host_tools.base.outputs import spare_inputs
+from host_tools.base.outputs import refuse_if_input
 from host_tools.base.paths import PathLike
 from host_tools.graph.checking.equivalence import checkable_inputs
 from host_tools.graph.files.loading import ModelSource, load_model, source_path
@@ -44,7 +44,7 @@ def simplify(
     """
     refuse_unknown(options, SampleOptions)
     check_sample_options(options)
-    spare_inputs(Path(output), [options.get("samples")])
+    refuse_if_input(Path(output), [options.get("samples")])
     feeds: list[Tensors] = []
     if has_samples(options):
         if not check:

@@ -1,4 +1,4 @@
-// One device: its board, and for one of its models the race and the live figures.
+// One device: its board, and for one of its models the race and the live metrics.
 
 import { h } from "./dom.js";
 import { latency, number } from "./format.js";
@@ -25,7 +25,7 @@ export function deviceView(feed, name) {
     h("div.alerts", row.alerts.map((alert) => callout("warn", alert))),
     model && modelCards(feed, row, model, detail.lost_races),
     status && !model && card("No models", null,
-      note("Give it one with ", h("code", `edge deploy MODEL.onnx --device ${name}`), ".")));
+      note("Deploy one with ", h("code", `edge deploy MODEL.onnx --device ${name}`), ".")));
 }
 
 function facts({ target, board, sensors, agent }) {
@@ -49,7 +49,7 @@ function modelCards(feed, row, model, lostRaces) {
   return [
     card([model.model, " ", version(model.version)], badge(model.state),
       calm && model.reason && callout("busy", model.state === "pending" && wanted && [version(wanted), " "], model.reason),
-      figures(model)),
+      metrics(model)),
     model.candidates.length > 0 && card("The race", h("span.muted", `Latency is the median time of a call on this device${timedOn(model)}`),
       raceChart(model.candidates)),
     lost && card(["The race that rejected ", version(wanted)], null, raceChart(lost.candidates)),
@@ -57,7 +57,7 @@ function modelCards(feed, row, model, lostRaces) {
   ];
 }
 
-function figures({ figures: live, selected, previous_version }) {
+function metrics({ figures: live, selected, previous_version }) {
   const items = [
     ["Runs as", selected?.variant ?? "–"],
     ["Health", live?.health ?? "–"],
@@ -69,7 +69,7 @@ function figures({ figures: live, selected, previous_version }) {
     ["p99", latency(live?.p99_ms)],
     ["Previous", version(previous_version)],
   ];
-  return h("dl.figures", items.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  return h("dl.metrics", items.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
 }
 
 function timedOn({ candidates: [best] }) {

@@ -1,10 +1,10 @@
-// Views build fresh elements, and `patch` carries the differences over to the page. Focus, text
-// selection and scrolling so survive each update. Strings only ever become text nodes.
+// Views build fresh elements, and `patch` applies the differences to the page, so that focus, text
+// selection and scrolling survive each update. Strings only ever become text nodes.
 
 const SVG = "http://www.w3.org/2000/svg";
 const SVG_TAGS = new Set(["svg", "polyline", "polygon"]);
 
-/** `h("a.chip.on", {href}, "text", ...)`. The attributes may be left out; false ones are. */
+/** Builds an element: `h("a.chip.on", {href}, "text", ...)`. False attributes are omitted. */
 export function h(selector, ...rest) {
   const [tag, ...classes] = selector.split(".");
   const element = SVG_TAGS.has(tag) ? document.createElementNS(SVG, tag) : document.createElement(tag);

@@ -2,7 +2,7 @@
 
 const POLL_MS = 1000;
 const LATENCY_MS = 5000;
-const PATIENCE_MS = 8000;
+const TIMEOUT_MS = 8000;
 
 export class Feed {
   source = null;
@@ -27,7 +27,7 @@ export class Feed {
     }
   }
 
-  /** These give the last answer, `{error}`, or nothing yet. It is kept fresh while it is used. */
+  /** These return the last answer, `{error}`, or undefined. Answers in use are kept fresh. */
   device = (name) => this.#use("device", { name }, POLL_MS);
   latency = (query) => this.#use("latency", query, LATENCY_MS);
 
@@ -70,7 +70,7 @@ export class Feed {
 }
 
 async function get(path) {
-  const response = await fetch(path, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  const response = await fetch(path, { signal: AbortSignal.timeout(TIMEOUT_MS) });
   const data = await response.json();
   if (!response.ok) throw new Error(data.error);
   return data;

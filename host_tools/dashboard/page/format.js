@@ -33,7 +33,7 @@ export function ago(when) {
   return size ? `${Math.floor(seconds / size)} ${unit} ago` : "just now";
 }
 
-/** Gives the format that shows a column of times with the same decimals, as `edge deploy` does. */
+/** Returns a formatter that gives all `times` the same decimals, as `edge deploy` does. */
 export function latencyColumn(times) {
   const shortest = Math.min(...times.filter(Boolean));
   const decimals = Math.max(0, Math.min(5, 2 - Math.floor(Math.log10(shortest))));

@@ -31,7 +31,7 @@ const blank = (...text) => h("div.blank", note(text));
 
 function overTime(steps, colourOf, device) {
   if (!steps.length) {
-    return blank("No figures in this range. They come once an app calls the model with ", h("code", "sdk.infer"), ".");
+    return blank("No metrics in this range. They come once an app calls the model with ", h("code", "sdk.infer"), ".");
   }
   const times = steps.map((step) => step.at);
   const margin = Math.max(0.02 * (Math.max(...times) - Math.min(...times)), 30);
@@ -66,7 +66,7 @@ function overTime(steps, colourOf, device) {
   ];
 }
 
-/** A line breaks where nothing was heard for unusually long, as when a version comes back. */
+/** Splits the steps into lines at unusually long gaps, as when a version comes back. */
 function stretches(steps, span) {
   const inTime = steps.toSorted((a, b) => a.at - b.at);
   const gaps = inTime.map((step, place) => step.at - (inTime[place - 1] ?? step).at);

@@ -13,7 +13,7 @@ const page = document.getElementById("page");
 function render() {
   const lone = feed.devices.size === 1 && feed.devices.keys().next().value;
   const device = route().device ?? lone;
-  const view = !feed.source ? h("main") : device ? deviceView(feed, device) : feed.devices.size ? overview(feed) : welcome();
+  const view = !feed.source ? h("main") : device ? deviceView(feed, device) : feed.devices.size ? overview(feed) : emptyFleet();
   patch(page, h("div", { id: "page", class: feed.lostAt && "stale" }, topBar(), h("div.notices", { role: "status" }, notice()), view));
   document.title = `${device || "Fleet"} · edgeship`;
 }
@@ -37,13 +37,13 @@ function notice() {
     `so this is what was last recorded. Trying again after: ${feed.source.fault}`);
 }
 
-function welcome() {
+function emptyFleet() {
   const steps = [
     ["Try a model on this computer", "edge deploy MODEL.onnx --samples SAMPLES.npz"],
     ["Enrol a Raspberry Pi, Jetson or Coral", "edge device add cam-1 --ssh pi@cam-1.local"],
     ["Or follow a fleet that is run elsewhere", "EDGE_KEY_FILE=watch.key edge dashboard"],
   ];
-  return h("main.welcome",
+  return h("main.empty-fleet",
     h("h1", "No devices yet"),
     note("Run one of these. Devices appear here as soon as they are enrolled."),
     steps.map(([title, command]) => h("section.card", h("h2", title), h("pre", command))),
@@ -88,7 +88,7 @@ addEventListener("hashchange", () => {
   shown = route().device;
   render();
   if (shown === left) return;
-  // Coming back from a device, the keyboard goes on from its row.
+  // On returning from a device, focus its row, so that the keyboard continues from there.
   const row = [...document.querySelectorAll("a.device")].find((each) => each.textContent === left);
   if (!row) scrollTo(0, 0);
   (row ?? document.querySelector("h1"))?.focus();

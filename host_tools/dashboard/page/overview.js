@@ -46,7 +46,7 @@ function tiles(rows, chosen) {
       timed.length ? `median of ${count(timed.length, "device")}` : "no calls reported yet", timed.length > 0 && { sort: "live" }));
 }
 
-/** With `view`, it leads to the table. */
+/** With `view`, the tile links to the table with that filter or order. */
 function tile(title, value, detail, view, tone) {
   return h(view ? "a.tile" : "div.tile", { href: view && link({ show: null, q: null, ...view }) },
     h("span.muted", title), h("strong", { class: tone }, value), h("small.muted", detail));

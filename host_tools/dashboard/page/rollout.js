@@ -53,7 +53,7 @@ function wave({ number: place, last, states }) {
     progress(states));
 }
 
-/** For the mouse. The table leads to the same devices by keyboard. */
+/** Squares are for the mouse only. Keyboard users reach the same devices in the table. */
 function square({ device, model }, isIn) {
   return h("a", {
     class: `${isIn ? stateOf(model.state).tone : "idle"} ${device.link === "offline" ? "hollow" : ""}`,

@@ -14,7 +14,7 @@ export const FILTERS = {
   pending: ["Pending", ({ model }) => model?.state === "pending"],
   offline: ["Offline", ({ device }) => device.link === "offline"],
 };
-// Each has a heading, and a number by which rows go first.
+// Each column has a heading and, if it can be sorted, a function that gives a row's sort key.
 const COLUMNS = {
   name: ["Device", () => 0],
   link: ["Link", ({ device }) => (device.link === "online" ? Infinity : Date.parse(device.last_seen) || 0)],

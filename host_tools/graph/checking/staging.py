@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from host_tools.base.disk import raise_if_full
-from host_tools.base.outputs import check_model_output, spare_inputs, weights_name_for
+from host_tools.base.outputs import check_model_output, refuse_if_input, weights_name_for
 from host_tools.graph.checking.equivalence import Check, mismatch
 from host_tools.graph.checking.running import open_session
 from host_tools.graph.files.loading import files_of, load_model
@@ -45,7 +45,7 @@ def onnx_destination(output: str | os.PathLike[str], original: ir.Model) -> Path
             "`edge convert` and `edge build` make the other formats."
         )
     path = check_model_output(output, ONNX, files_of(original))
-    spare_inputs(path.with_name(default_weights_name(path)), files_of(original))
+    refuse_if_input(path.with_name(default_weights_name(path)), files_of(original))
     return path
 
 

@@ -1,7 +1,7 @@
-"""Who may read and write which topics at the hub's broker. Pure.
+"""Decides who may read and write which topics at the hub's broker. No I/O.
 
-The rules are a list of whom to admit, made from the records that the root key signed. So a login
-that is revoked, or was never enrolled, has no rule at all.
+The rules are an allow list, made from the records that the root key signed. So a login that is
+revoked, or was never enrolled, has no rule at all.
 """
 
 from collections.abc import Iterable, Mapping
@@ -18,9 +18,9 @@ Rules = Mapping[str, tuple[str, ...]]
 
 
 def access_rules(
-    topics: Topics, stewards: Iterable[str], grants: Iterable[Grant], devices: Iterable[Device]
+    topics: Topics, admins: Iterable[str], grants: Iterable[Grant], devices: Iterable[Device]
 ) -> Rules:
-    rules: dict[str, tuple[str, ...]] = dict.fromkeys(stewards, (f"readwrite {_all(topics)}",))
+    rules: dict[str, tuple[str, ...]] = dict.fromkeys(admins, (f"readwrite {_all(topics)}",))
     for grant in grants:
         if not grant.revoked and is_digest(grant.key):
             role: Role = "token" if grant.role == JOIN else "operator"
@@ -37,7 +37,7 @@ def changed_logins(before: Rules, after: Rules) -> set[str]:
 
 
 def render_rules(rules: Rules) -> str:
-    """As Mosquitto's `acl_file`."""
+    """Return the rules as the text of Mosquitto's `acl_file`."""
     return "".join(
         f"user {login}\n" + "".join(f"topic {rule}\n" for rule in own) + "\n"
         for login, own in rules.items()

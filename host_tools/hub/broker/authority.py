@@ -42,14 +42,14 @@ def open_authority(fleet: Fleet) -> Authority:
 
 
 def issue_certificate(fleet: Fleet, role: Role, public_key: str) -> str:
-    """A client certificate, in PEM. It opens nothing until a signed record names the key."""
+    """Return a client certificate in PEM. It gives no access until a signed record has its key."""
     certificate = open_authority(fleet).client_certificate(role, public_key)
-    _mark(fleet, login_name(role, public_key), revoked=False)
+    _set_revoked(fleet, login_name(role, public_key), revoked=False)
     return certificate
 
 
 def login_for(fleet: Fleet, role: Role, key: SigningKey) -> Broker:
-    """The hub's broker, as the holder of `key` is to reach it."""
+    """Return the hub's broker, with a login for the holder of `key`."""
     broker = fleet.settings.broker
     assert broker is not None
     return broker.with_login(issue_certificate(fleet, role, key.public), key)
@@ -58,7 +58,7 @@ def login_for(fleet: Fleet, role: Role, key: SigningKey) -> Broker:
 def revoke_certificate(fleet: Fleet, role: Role, public_key: str) -> None:
     """Add to the revocation list, which `publish_revocations` then sends."""
     if manages_broker(fleet):
-        _mark(fleet, login_name(role, public_key), revoked=True)
+        _set_revoked(fleet, login_name(role, public_key), revoked=True)
 
 
 def revocation_list(fleet: Fleet) -> bytes:
@@ -78,12 +78,12 @@ def publish_revocations(fleet: Fleet) -> None:
         link.catch_up()
 
 
-def _mark(fleet: Fleet, login: str, *, revoked: bool) -> None:
+def _set_revoked(fleet: Fleet, login: str, *, revoked: bool) -> None:
     with locked(fleet.folder / "authority.lock", timeout=30):
-        held = _read(fleet)
-        if (login in held.logins) != revoked:
-            logins = [each for each in held.logins if each != login] + [login] * revoked
-            number = max(time.time_ns() // 1_000_000, held.number + 1)
+        saved = _read(fleet)
+        if (login in saved.logins) != revoked:
+            logins = [each for each in saved.logins if each != login] + [login] * revoked
+            number = max(time.time_ns() // 1_000_000, saved.number + 1)
             now = _Revoked(number=number, logins=tuple(logins[-MAX_REVOKED_LOGINS:]))
             write_atomically(fleet.folder / "revoked.json", msgspec.json.encode(now))
 

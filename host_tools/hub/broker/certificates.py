@@ -1,7 +1,8 @@
-"""X.509 for the hub's broker. Pure: keys go in, PEM comes out.
+"""Makes X.509 certificates and revocation lists for the hub's broker. No I/O.
 
-A certificate is for a key that its holder has anyway, so there is no second secret to carry. All
-are valid from 1970 and never expire: a board may have no clock, and may be beyond reach for years.
+A certificate is for a key that its holder already has, so there is no second secret to carry.
+Certificates are valid from 1970 and never expire, because a board may have no clock and may be out
+of reach for years.
 """
 
 import hashlib
@@ -50,7 +51,7 @@ class Authority:
         return self._certify(names[-1], public_key, ExtendedKeyUsageOID.SERVER_AUTH, names)
 
     def revocation_list(self, number: int, logins: Iterable[str]) -> bytes:
-        """In DER, which is what fits most into one message."""
+        """Return the signed list in DER, which fits the most logins into one message."""
         revoked = [
             x509.RevokedCertificateBuilder(serial_of(login), _ALWAYS).build() for login in logins
         ]
@@ -68,7 +69,7 @@ class Authority:
         purpose: x509.ObjectIdentifier | None,
         hosts: Iterable[str] = (),
     ) -> str:
-        """Without a `purpose`, the authority's own. The same arguments give the same bytes."""
+        """Sign a certificate, the authority's own if `purpose` is None. It is deterministic."""
         key, is_own = Ed25519PublicKey.from_public_bytes(bytes.fromhex(public_key)), purpose is None
         serves = purpose == ExtendedKeyUsageOID.SERVER_AUTH
         usage = x509.KeyUsage(
@@ -115,7 +116,7 @@ class Revocations(NamedTuple):
 
 
 def read_revocations(data: bytes, authority: str) -> Revocations:
-    """A revocation list, if `authority` (a certificate) signed it."""
+    """Parse a revocation list, and verify that the certificate `authority` signed it."""
     key = x509.load_pem_x509_certificate(authority.encode()).public_key()
     try:
         found = x509.load_der_x509_crl(data)
@@ -134,5 +135,5 @@ def _subject(name: str) -> x509.Name:
 
 @lru_cache(maxsize=2**16)
 def serial_of(name: str) -> int:
-    """It follows from the name, so revoking needs no record of what was issued."""
+    """Derive a serial number from the name, so that revoking needs no record of what was issued."""
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "big") >> 1 or 1

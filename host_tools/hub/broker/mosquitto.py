@@ -55,10 +55,10 @@ def find_mosquitto(program: str) -> str:
 
 
 class Mosquitto:
-    """One run of it, on `folder/mosquitto.conf`. Making it returns once it takes connections."""
+    """One Mosquitto process, on `folder/mosquitto.conf`. The constructor waits until it listens."""
 
     def __init__(self, program: str, folder: Path) -> None:
-        # Times are those at which its log was read, and so are in the order of what it did.
+        # Times are taken as the log is read, so they are in the order of Mosquitto's own events.
         self.reloaded_at = 0.0
         self._folder = folder
         self._connections: dict[str, ClientConnection] = {}
@@ -69,7 +69,8 @@ class Mosquitto:
         self._end_orphan()
         _allow_many_connections()
         with (folder / "pid").open("wb") as pid_file:
-            try_lock(pid_file)  # The child inherits it, so the id counts just as long as it lives.
+            # The child inherits the lock, so the pid is valid for as long as the lock is held.
+            try_lock(pid_file)
             self._process = subprocess.Popen(
                 [program, "-c", "mosquitto.conf"],
                 cwd=folder,
@@ -77,7 +78,7 @@ class Mosquitto:
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.PIPE,
                 pass_fds=[pid_file.fileno()],
-                start_new_session=True,  # Ctrl-C is for the hub, which has last words to send.
+                start_new_session=True,  # On Ctrl-C, the hub still needs its broker.
             )
             pid_file.write(str(self._process.pid).encode())
         self._reader = threading.Thread(
@@ -89,7 +90,7 @@ class Mosquitto:
         if (self._version or 0) < 2:
             self.stop()
             raise EdgeError(
-                f"Mosquitto did not start: {self.last_words} The hub needs version 2, with TLS, "
+                f"Mosquitto did not start: {self.last_output} The hub needs version 2, with TLS, "
                 "and its port free; a system's own Mosquitto may hold that."
             )
 
@@ -98,12 +99,12 @@ class Mosquitto:
         return self._process.poll() is None
 
     @property
-    def last_words(self) -> str:
+    def last_output(self) -> str:
         with self._changed:
             return one_line(" ".join(self._last_lines))
 
     def reload(self) -> bool:
-        """Have it read its rules and revocation list again. False if it does not respond."""
+        """Reload the rules and the revocation list. Return False if Mosquitto does not respond."""
         with self._changed:
             before = self.reloaded_at
             # It loses a signal that comes while it is still busy with the last reload.
@@ -115,7 +116,7 @@ class Mosquitto:
             return self.reloaded_at > before
 
     def connections(self) -> dict[str, ClientConnection]:
-        """By client id."""
+        """Return the open connections by client id."""
         with self._changed:
             return dict(self._connections)
 
@@ -129,7 +130,7 @@ class Mosquitto:
         self._reader.join(5)
 
     def _end_orphan(self) -> None:
-        """One that a killed hub left behind holds the port, and learns of no revocation."""
+        """End a Mosquitto that a killed hub left. It holds the port and misses revocations."""
         path, deadline = self._folder / "pid", time.monotonic() + _PATIENCE_SECONDS
         if is_locked(path):
             with suppress(ValueError, ProcessLookupError):
@@ -166,7 +167,7 @@ class Mosquitto:
 
 
 def _allow_many_connections() -> None:
-    """Each device takes a file descriptor, and the usual soft limit is 1,024, or 256 on macOS."""
+    """Raise the limit on open files: each device takes one, and the default is 256 or 1,024."""
     if sys.platform != "win32":
         import resource
 

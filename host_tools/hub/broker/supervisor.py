@@ -1,8 +1,8 @@
-"""Keeps the hub's own Mosquitto running, with the rules and revocations of the moment.
+"""Keeps the hub's own Mosquitto running, with the current rules and revocations.
 
 Mosquitto checks a certificate only in the handshake, and says nothing when it withholds a retained
-message. So a connection may last only while its certificate is not revoked, and its login's rules
-are those that it began under. A thread cuts any other, whenever it appears.
+message. So a thread disconnects any client whose certificate is revoked, or whose login's rules
+have changed since it connected.
 """
 
 import logging
@@ -29,7 +29,7 @@ from sdk.protocol.broker import Broker
 
 log = logging.getLogger("edgeship")
 
-_PATROL_SECONDS = 0.25
+_CHECK_SECONDS = 0.25
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 30
 # A Mosquitto that has run for this long did not fail at its start.
 _STABLE_SECONDS = 60
@@ -58,7 +58,7 @@ log_timestamp false
 
 
 class BrokerSupervisor:
-    """`broker` is the hub's own login there. Making it starts Mosquitto."""
+    """The constructor starts Mosquitto. `broker` is the hub's own login to it."""
 
     def __init__(
         self, settings: MosquittoSettings, broker: Broker, folder: Path, rules: Rules
@@ -75,8 +75,10 @@ class BrokerSupervisor:
         self._mosquitto = Mosquitto(self._program, folder)
         self._started_at = time.monotonic()
         self._closing = threading.Event()
-        self._patrol = threading.Thread(target=self._keep_cutting, name="gate", daemon=True)
-        self._patrol.start()
+        self._thread = threading.Thread(
+            target=self._disconnect_outdated, name="supervisor", daemon=True
+        )
+        self._thread.start()
 
     def admit(self, rules: Rules) -> None:
         if changed := changed_logins(self._rules, rules):
@@ -86,13 +88,13 @@ class BrokerSupervisor:
             self._changed_at.update(dict.fromkeys(changed, self._mosquitto.reloaded_at))
 
     def revoke(self, revocation_list: bytes) -> None:
-        """Shut out those on the list, if it is the authority's and newer."""
-        if self._keep_revocations(revocation_list):
+        """Apply a revocation list, if the authority signed it and it is newer than the last."""
+        if self._save_revocations(revocation_list):
             self._reload()
 
     @property
     def needs_restart(self) -> bool:
-        """Mosquitto has ended, and any pause after its last start is over."""
+        """Whether Mosquitto has ended, and the backoff after its last start is over."""
         return not self._mosquitto.running and self._backoff.is_over(time.monotonic())
 
     def restart(self, rules: Rules) -> None:
@@ -111,34 +113,36 @@ class BrokerSupervisor:
     def close(self) -> None:
         self._closing.set()
         self._mosquitto.stop()
-        self._patrol.join()
+        self._thread.join()
 
     def _reload(self) -> None:
         if not self._mosquitto.reload():
-            self._mosquitto.stop()  # Old rules must not stay in force. It starts with the new.
+            # Old rules must not stay in force. The restart loads the new ones.
+            self._mosquitto.stop()
 
-    def _keep_cutting(self) -> None:
-        while not self._closing.wait(_PATROL_SECONDS):
+    def _disconnect_outdated(self) -> None:
+        while not self._closing.wait(_CHECK_SECONDS):
             mosquitto = self._mosquitto
             for client_id, connection in mosquitto.connections().items():
                 if self._is_outdated(connection) and mosquitto.running:
-                    self._cut(client_id)
+                    self._disconnect(client_id)
 
     def _is_outdated(self, connection: ClientConnection) -> bool:
         login, since = connection
-        if login.startswith("hub-") and login not in self._rules:  # That of an earlier config.
+        # The login of an earlier hub config.
+        if login.startswith("hub-") and login not in self._rules:
             return True
         return since < self._changed_at.get(login, since) or serial_of(login) in self._revoked
 
-    def _cut(self, client_id: str) -> None:
-        """MQTT has a broker drop a client when another connects with its id."""
+    def _disconnect(self, client_id: str) -> None:
+        """Disconnect a client by connecting with its id, which makes an MQTT broker drop it."""
         client = Client(CallbackAPIVersion.VERSION2, client_id, reconnect_on_failure=False)
         client.tls_set_context(self._broker.tls_context())
 
-        def leave(*_: object) -> None:
+        def on_connect(*_: object) -> None:
             client.disconnect()
 
-        client.on_connect = leave
+        client.on_connect = on_connect
         try:
             client.connect(self._broker.host, self._broker.port, keepalive=10)
             client.loop_forever()
@@ -157,13 +161,13 @@ class BrokerSupervisor:
         self._write("authority.pem", self._authority)
         self._write("access.conf", render_rules(self._rules))
         with suppress(FileNotFoundError, TrustError):  # The fleet may have a new authority.
-            self._keep_revocations((self._folder / "revoked.der").read_bytes())
+            self._save_revocations((self._folder / "revoked.der").read_bytes())
         try:
-            self._keep_revocations(settings.revocation_list)
+            self._save_revocations(settings.revocation_list)
         except TrustError as cause:
             raise InputError(f"In the config, {cause}. Run `edge hub init` again.") from cause
 
-    def _keep_revocations(self, data: bytes) -> bool:
+    def _save_revocations(self, data: bytes) -> bool:
         found = read_revocations(data, self._authority)
         if found.number <= self._list_number:
             return False

@@ -22,7 +22,7 @@ def note(history, monkeypatch):
     def note_at(at, calls, version=OLD, device="cam-1", model="m"):
         monkeypatch.setattr(module.time, "time", lambda: at)
         figures = Figures(version=version, health="healthy", calls=calls, p50_ms=1.0)
-        history.keep_figures(Device(device, "key", "rpi", {}), {model: figures})
+        history.keep_metrics(Device(device, "key", "rpi", {}), {model: figures})
 
     return note_at
 

@@ -129,7 +129,7 @@ def test_with_a_key_it_asks_the_device_on_view_for_its_figures(browser, rig):
     devices.call(count=123)
     with Dashboard(rig.folder) as dashboard:
         browser.open(dashboard.url)
-        shows(browser, ".figures", "Calls123")
+        shows(browser, ".metrics", "Calls123")
 
 
 def record_devices(fleet, count):

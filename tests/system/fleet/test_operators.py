@@ -153,7 +153,7 @@ def test_the_key_commands_show_no_secret(rig, tmp_path):
     rig.device(target="rpi")
     assert statuses()[0].online
     assert [each["online"] for each in edge_json("status", env=elsewhere)["devices"]] == [True]
-    assert "only watched" in edge("remove", "scaler", env=elsewhere, status=2).stderr
+    assert "can only watch" in edge("remove", "scaler", env=elsewhere, status=2).stderr
     assert "root key" in edge("key", "revoke", "wall", env=elsewhere, status=2).stderr
     assert "'wall' is revoked" in edge("key", "revoke", "wall").stdout
     assert [(each.name, each.revoked) for each in list_keys().keys] == [

@@ -108,7 +108,7 @@ def test_a_key_that_only_watches_is_refused(rig, tmp_path, monkeypatch):
     host_tools.add_key("wall", tmp_path / "wall.key", watch=True)
     monkeypatch.setenv("EDGE_HOME", str(tmp_path / "elsewhere"))
     monkeypatch.setenv("EDGE_KEY_FILE", str(tmp_path / "wall.key"))
-    with pytest.raises(InputError, match="only watched"):
+    with pytest.raises(InputError, match="can only watch"):
         check()
     assert not (tmp_path / "doctor-report.json").exists()
 
