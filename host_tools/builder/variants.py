@@ -204,6 +204,7 @@ RECIPES = {
             tool=_PNNX,
             summary="The model converted to ncnn, in full precision.",
         ),
+        _arm_fp16("ncnn-fp16", NCNN, "ncnn-fp32", "ncnn"),
     )
 }
 # The families that `edge convert` makes by a recipe. `edge quantize` makes the ONNX variants.

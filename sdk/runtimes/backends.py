@@ -149,11 +149,12 @@ BACKENDS = (
         "ncnn",
         "cpu",
         "ncnn",
-        ("ncnn-fp32",),
+        ("ncnn-fp32", "ncnn-fp16"),
         packages=(NCNN,),
         tools=("ncnn",),
         usual=True,
         threaded=True,
+        arm_fp16="ncnn-fp16",
     ),
     Backend("torch", "cpu", "torch", (), threaded=True, float64=True, int64=True),
 )

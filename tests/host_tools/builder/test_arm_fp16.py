@@ -65,3 +65,16 @@ def test_a_final_selection_is_not_left_to_fp16(build, tmp_path):
     text = "g (float[N,8] x) => (int64[N,1] y) { a = MatMul(x, w)  y = ArgMax <axis = 1> (a) }"
     [left] = build(models.save(tmp_path / "m.onnx", text, w=normal(8, 4)), normal(40, 8)).left_out
     assert (left.verdict, "final ArgMax" in left.reason) == ("unavailable", True)
+
+
+def test_ncnn_ships_one_pair_of_files_for_both_precisions(tmp_path, shared_worker):
+    names, samples = ["ncnn-fp32", "ncnn-fp16"], {"x": normal(200, 64)}
+    options = BuildOptions(cache=False, variants=names, samples=samples)
+    model = models.dense(tmp_path / "m.onnx")
+    manifest = build_files(model, options, tmp_path / "out", target="rpi")
+    exact, half = manifest.variants
+    assert len(half.blobs) == 2 and half.blobs == exact.blobs
+    assert half.input_bindings == exact.input_bindings != ()
+    assert half.accuracy.snr_db < 65 < exact.accuracy.snr_db
+    assert half.guard.fallbacks[0].variant == "ncnn-fp32"
+    assert {"ncnn", "pnnx"} <= set(manifest.tools)

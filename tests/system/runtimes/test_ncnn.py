@@ -16,7 +16,7 @@ import sdk
 from sdk.checks import runner_checks
 from sdk.errors import InputError, UnavailableError
 from sdk.hardware.board import read_board
-from sdk.runtimes.backends import find_backend, open_runner
+from sdk.runtimes.backends import find_backend
 from sdk.runtimes.ncnn import backend
 from sdk.runtimes.ncnn.library import import_runtime
 from sdk.runtimes.ncnn.weights import load_weights
@@ -155,10 +155,10 @@ def test_fp16_is_refused_unless_ncnn_really_computes_in_it(pair, monkeypatch):
     if "asimdhp" in read_board().features:
         pytest.skip("This processor computes in fp16.")
     with pytest.raises(UnavailableError, match="no fp16 instructions"):
-        open_runner(replace(pair, precision="fp16"))
+        backend.open_runner(replace(pair, precision="fp16"))
     monkeypatch.setattr(import_runtime(), "cpu_support_arm_asimdhp", lambda: 1)
     with pytest.raises(UnavailableError, match="does not compute in fp16"):
-        open_runner(replace(pair, precision="fp16"))
+        backend.open_runner(replace(pair, precision="fp16"))
 
 
 def test_an_old_release_gets_the_upgrade_command(monkeypatch):
