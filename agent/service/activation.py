@@ -27,6 +27,7 @@ from sdk.bundle.signing import SigningKey
 from sdk.errors import EdgeError, InputError
 from sdk.hardware.board import read_board
 from sdk.hardware.targets import DEVICE_TARGETS, TARGETS, choose_target, plugged_in
+from sdk.runtimes.backends import BACKENDS
 from sdk.setup.diagnosis import Diagnosis, describe_board, format_findings
 from sdk.setup.installation import Installation, app_advice
 from sdk.setup.wheel import WHEEL_NAME
@@ -109,8 +110,10 @@ def _working_in(environment: Path | None, store: str) -> set[str]:
 def _check(new: Path, before: set[str], store: str, notes: tuple[str, ...]) -> Diagnosis:
     """Refuse an environment that runs nothing, or less than the one in service."""
     diagnosis = _diagnose(new, store)
-    optional = {f"{each.runtime} on {each.provider}" for each in runtimes.OPTIONAL.values()}
-    lost = before - _working(diagnosis) - optional
+    # The old agent may have a backend that this edgeship has dropped, such as ACL.
+    needed = (each for each in BACKENDS if each not in runtimes.OPTIONAL.values())
+    lost = {f"{each.runtime} on {each.provider}" for each in needed} & before
+    lost -= _working(diagnosis)
     if lost or not _working(diagnosis):
         what = f"could no longer use {', '.join(sorted(lost))}" if lost else "could run no model"
         headline = f"The new agent {what}, so it was not put into service."

@@ -4,10 +4,11 @@ import sys
 import pytest
 
 from agent import doctor
+from agent.service import activation
 from agent.service.environment import choose_python
 from agent.service.unit import render_unit
 from sdk.base.paths import SYSTEM_ENVIRONMENT, SYSTEM_STORE
-from sdk.errors import InputError
+from sdk.errors import EdgeError, InputError
 from sdk.hardware.capability import Capability
 from sdk.store.reader import Store
 from tests.tools import program
@@ -48,6 +49,15 @@ def test_the_doctors_fixes_suit_the_service(tmp_path, monkeypatch):
     fixes = [finding.fix for finding in doctor.diagnose(Store(tmp_path), broken).findings]
     assert "sudo /opt/edgeship/current/bin/python -m pip install x" in fixes
     assert "sudo usermod -aG apex edgeship && sudo systemctl restart edgeship-agent" in fixes
+
+
+def test_an_upgrade_may_lose_only_a_backend_that_is_optional_or_dropped(tmp_path, monkeypatch):
+    found = doctor.diagnose(Store(tmp_path), [Capability("onnxruntime", "cpu", True)])
+    monkeypatch.setattr(activation, "_diagnose", lambda environment, store: found)
+    before = {"onnxruntime on cpu", "onnxruntime on acl", "openvino on cpu"}
+    assert activation._check(tmp_path, before, "store", ()) == found
+    with pytest.raises(EdgeError, match="could no longer use litert on edgetpu,"):
+        activation._check(tmp_path, {*before, "litert on edgetpu"}, "store", ())
 
 
 def test_an_old_systemd_is_not_given_a_set_of_calls_that_it_lacks():
