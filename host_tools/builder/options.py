@@ -7,12 +7,9 @@ from typing import TypedDict, Unpack, cast
 from host_tools.base.options import check_choice, refuse_unknown
 from host_tools.base.paths import PathLike
 from host_tools.builder.variants import find_recipe
-from host_tools.evaluation.options import (
-    DEFAULT_MAX_DROP,
-    EvaluationOptions,
-    check_evaluation_options,
-)
+from host_tools.evaluation.options import EvaluationOptions, check_evaluation_options
 from host_tools.samples.options import SampleOptions, require_samples
+from sdk.accuracy.check import DEFAULT_MAX_DROP
 from sdk.base.formats import check_name
 from sdk.errors import InputError
 from sdk.hardware.targets import find_target

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
-from host_tools.evaluation.options import DEFAULT_MAX_DROP, AccuracyOptions, max_drop
+from host_tools.evaluation.options import AccuracyOptions, max_drop
 from host_tools.samples.loading import Samples
-from sdk.accuracy.check import DEFAULT_MIN_SNR, Criteria
+from sdk.accuracy.check import DEFAULT_MAX_DROP, DEFAULT_MIN_SNR, Criteria
 from sdk.accuracy.decisions import Decision
 from sdk.accuracy.detection.drops import count_confident
 from sdk.accuracy.detection.heads import CONFIDENT, Head, NeedsClassNames, UnknownHead, find_head

@@ -6,9 +6,8 @@ from typing import TypedDict
 from host_tools.base.options import check_choice, flag, is_number
 from host_tools.models.pytorch.base import ExportOptions
 from host_tools.samples.options import SampleOptions, check_sample_options, require_samples
+from sdk.accuracy.check import DEFAULT_MAX_DROP
 from sdk.errors import InputError
-
-DEFAULT_MAX_DROP = 1.0
 
 
 class AccuracyOptions(TypedDict, total=False):
