@@ -25,10 +25,10 @@ _RETRY_SECONDS = 5
 
 
 class HealthWatch:
-    """Runs on the supervisor's thread. `figures` may be read from any."""
+    """Runs on the supervisor's thread. `metrics` may be read from any."""
 
     def __init__(self, store: StoreWriter, ledger: Ledger, save: Callable[[], None]) -> None:
-        self.figures: dict[str, Figures] = {}
+        self.metrics: dict[str, Figures] = {}
         self._store = store
         self._ledger = ledger
         self._save = save
@@ -57,7 +57,7 @@ class HealthWatch:
                 probation.blame(Fault(event.subject, "crash"))
         if len(probation.faults) > faults:  # A crash may take the agent with it next time.
             self._record_at = 0
-        self.figures = {**self.figures, model: probation.figures()}
+        self.metrics = {**self.metrics, model: probation.metrics()}
 
     def is_due(self) -> bool:
         """Advance the probations' clocks, and return whether `review` has work to do."""
@@ -86,7 +86,7 @@ class HealthWatch:
                 log.warning("The health of '%s' cannot be written to the store: %s", model, error)
                 self._review_at = time.monotonic() + _RETRY_SECONDS
         self._take_spooled()
-        self.figures = {model: probation.figures() for model, probation in self._probations.items()}
+        self.metrics = {model: probation.metrics() for model, probation in self._probations.items()}
         return rolled_back
 
     def record(self) -> None:

@@ -79,7 +79,7 @@ class Supervisor:
         self._puller = self._new_puller()
         self._health = HealthWatch(self._store, self.ledger, self._saver.save)
         self._listener = Listener(
-            self._store, self._mailbox, lambda: self._health.figures, config.call_timeout
+            self._store, self._mailbox, lambda: self._health.metrics, config.call_timeout
         )
         self._sidecars = [Sidecar(command, self._store) for command in sidecars]
         self.reconciler = Reconciler(
@@ -261,7 +261,7 @@ class Supervisor:
         self._changed()
         session, counter = self._requests.session, self._reporter.counter
         return Hello(
-            session, counter, read_sensors(), self._health.figures, self._reporter.activity
+            session, counter, read_sensors(), self._health.metrics, self._reporter.activity
         )
 
     def _new_puller(self) -> Puller:

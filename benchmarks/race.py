@@ -99,11 +99,11 @@ def load_times(folder: Path) -> Iterator[Row]:
     for name in LOADED:
         for runtime in runtimes:
             launch = replace(launch_of(MODELS[name](), runtime), cache=str(folder / name))
-            open_runner(replace(launch, kept_graph="write")).close()
+            open_runner(replace(launch, cached_graph="write")).close()
             if problem := open_runner(launch).slow_start:
                 raise SystemExit(problem)
             loads = {
-                use: partial(open_runner, replace(launch, kept_graph=use))
+                use: partial(open_runner, replace(launch, cached_graph=use))
                 for use in ("ignore", "read")
             }
             plain, kept = time_interleaved(loads, rounds=3, turn_seconds=0, warm_up=False).values()

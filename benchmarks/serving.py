@@ -21,7 +21,7 @@ from benchmarks.scratch import scratch_home
 from sdk.base.paths import local_config, local_store
 from sdk.base.process import python_command
 from sdk.ipc.channel import is_served
-from sdk.ipc.client import read_figures
+from sdk.ipc.client import read_metrics
 from sdk.limits import MIB
 from sdk.runtimes.ort.session import import_runtime, open_session, session_options
 from sdk.store.reader import Store
@@ -83,7 +83,7 @@ def compare(store: Store, name: str, rounds: int) -> Iterator[Row]:
     what = f"`sdk.infer` over `session.run` ({bare * 1e6:.0f} µs), {TITLES[name]}"
     yield at_most(what, added * 1e6, max(10, bare * 1e4), "{:.1f} µs")
     time.sleep(1)
-    if not read_figures(store)[name].calls:
+    if not read_metrics(store)[name].calls:
         raise SystemExit("Live metrics did not reach the agent, so that timing shows nothing.")
 
     here, shared = sdk.load(name), sdk.load(name, shared=True)

@@ -10,7 +10,7 @@ import psutil
 
 from sdk.errors import EdgeError
 from sdk.ipc.channel import is_served
-from sdk.ipc.client import read_figures
+from sdk.ipc.client import read_metrics
 from tests.bundles import X, _fields
 from tests.processes import eventually
 from tests.tools import ROOT
@@ -71,7 +71,7 @@ def serving(agent):
 
 
 def figures(store, name="scaler"):
-    return read_figures(store).get(name)
+    return read_metrics(store).get(name)
 
 
 def attempt(model, inputs):

@@ -76,5 +76,5 @@ class IntegrityCheck:
 def has_damaged_graph(store: Store, manifest: Manifest, winner: Candidate) -> bool:
     assert winner.runtime and winner.provider
     cache = store.cache / manifest.variant(winner.variant).file.sha256
-    keeps = find_backend(winner.runtime, winner.provider).keeps
-    return keeps and compile_cache.is_damaged(cache, winner.runtime)
+    is_cached = find_backend(winner.runtime, winner.provider).caches_graph
+    return is_cached and compile_cache.is_damaged(cache, winner.runtime)

@@ -30,7 +30,7 @@ from sdk.errors import (
     UnavailableError,
 )
 from sdk.hardware.sensors import read_sensors
-from sdk.ipc.client import read_figures
+from sdk.ipc.client import read_metrics
 from sdk.limits import MAX_HTTP_CALLS_PER_MODEL, MAX_HTTP_CONNECTIONS, MAX_HTTP_PAUSE_SECONDS, MIB
 from sdk.store.reader import Store
 from sdk.version import VERSION
@@ -92,14 +92,14 @@ class _Api:
         return JSONResponse({"live": True})
 
     async def ready(self, request: Request) -> Response:
-        await self._off_loop(read_figures, self._store)
+        await self._off_loop(read_metrics, self._store)
         if faults := await self._off_loop(self._models.faults):
             raise UnavailableError(faults[0])
         return JSONResponse({"live": True, "ready": True})
 
     async def metrics(self, request: Request) -> Response:
-        figures = await self._off_loop(read_figures, self._store)
-        text = metrics.render_metrics(figures, await self._off_loop(read_sensors), self.responses)
+        by_model = await self._off_loop(read_metrics, self._store)
+        text = metrics.render_metrics(by_model, await self._off_loop(read_sensors), self.responses)
         return Response(text, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def model_metadata(self, request: Request) -> Response:

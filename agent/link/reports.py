@@ -30,12 +30,12 @@ def model_reports(
 
 def reports_from_outside(store: Store) -> dict[str, ReportedModel]:
     """Build the reports for a command on the device, whether or not an agent runs."""
-    from sdk.ipc.client import read_figures  # It loads numpy, which the service does without.
+    from sdk.ipc.client import read_metrics  # It loads numpy, which the service does without.
 
     problems = {model: damage for model in store.names() if (damage := find_damage(store, model))}
     reports, live = model_reports(store, read_ledger(store), problems), {}
     with suppress(EdgeError):
-        live = read_figures(store)
+        live = read_metrics(store)
     for model, report in reports.items():
         if report.active is not None:
             known = live.get(model, report.figures)
@@ -82,7 +82,7 @@ def _model_report(store: Store, model: str, ledger: Ledger, problem: str | None)
             and f"{probation.reason} It still serves, with no version to go back to."
         )
         report = replace(
-            report, figures=probation.figures(), problem=problem or failing or probation.restored
+            report, figures=probation.metrics(), problem=problem or failing or probation.restored
         )
     return replace(
         report,

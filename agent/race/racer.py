@@ -157,7 +157,7 @@ class Racer:
         """Cache the winner's optimised graph, and return whether it still passes."""
         spec = winner.spec
         variant, backend, _ = spec
-        if not backend.keeps:
+        if not backend.caches_graph:
             return True
         self._job.say(f"preparing {spec} for a quick start")
         self._workers.unload_all_but(spec)

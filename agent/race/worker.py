@@ -90,8 +90,8 @@ def load(
     feeds = read_inputs(inputs)
     shapes = distinct_shapes(input_shapes(feeds))
     specs = tuple({spec.name: spec for spec in (*golden.judged, *launch.outputs)}.values())
-    launch = replace(launch, outputs=specs, example_shapes=shapes, kept_graph="ignore")
-    if (backend := find_backend(launch.runtime, launch.provider)).keeps:
+    launch = replace(launch, outputs=specs, example_shapes=shapes, cached_graph="ignore")
+    if (backend := find_backend(launch.runtime, launch.provider)).caches_graph:
         import_runtime(backend)
     replay = _Replay(variant, golden, inputs, answers, seconds)
     _loaded[threads] = _Loaded(launch, replay, typical(feeds)[0], *_open_timed(launch))
@@ -147,8 +147,8 @@ def finalize(threads: int, has_space: bool) -> str | None:
 
 def _cache_graph(launch: RunnerConfig, replay: _Replay, plain_seconds: float) -> bool:
     """Cache the optimised graph. Return whether it loads, saves time and answers correctly."""
-    open_runner(replace(launch, kept_graph="write")).close()
-    runner, seconds = _open_timed(replace(launch, kept_graph="read"))
+    open_runner(replace(launch, cached_graph="write")).close()
+    runner, seconds = _open_timed(replace(launch, cached_graph="read"))
     with closing(runner):
         pays = runner.slow_start is None and seconds < plain_seconds
         return pays and replay.judge(runner).reason is None

@@ -44,7 +44,7 @@ class Ledger(Struct, kw_only=True):
     starts: int = 0
     keys: Tuple[Signed, ...] = ()
     assignments: Dict[str, Assignment] = {}
-    # The probation of each model's active version.
+    # The probation of each model's active version. Stored ledgers use this field name.
     trials: Dict[str, Probation] = {}
 
     def accept(self, offered: VerifiedEntry, size: int = 0, trust: Trust | None = None) -> bool:

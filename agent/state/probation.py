@@ -99,7 +99,7 @@ class Probation(Struct, kw_only=True, omit_defaults=True):
         if proven or self.seconds >= LONGEST_PROBATION_SECONDS:
             self.health = Health.HEALTHY
 
-    def figures(self) -> Figures:
+    def metrics(self) -> Figures:
         return Figures(
             version=self.version,
             health=self.health,

@@ -25,7 +25,7 @@ from sdk.base.text import one_line
 from sdk.bundle.manifest import short
 from sdk.errors import EdgeError
 from sdk.hardware.sensors import Sensors
-from sdk.ipc.client import read_figures
+from sdk.ipc.client import read_metrics
 from sdk.protocol.messages import Hello
 from sdk.store.reader import Store
 
@@ -141,7 +141,7 @@ class _Watcher:
         peer = recall(Peer(device), self._fleet, history)
         if device.is_local and peer.report:
             try:
-                figures = read_figures(Store(local_store()))
+                figures = read_metrics(Store(local_store()))
             except EdgeError:  # No agent runs between commands, unless the user keeps one.
                 return _card(peer, "idle", history)
             peer.hello = Hello("", peer.report.counter, Sensors(), figures)

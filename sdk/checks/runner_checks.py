@@ -42,7 +42,7 @@ def prepare(
 
 
 def checks(backend: Backend, variant: str) -> list[Check]:
-    keeping = [the_kept_graph_serves_in_place_of_the_file] if backend.keeps else []
+    keeping = [the_kept_graph_serves_in_place_of_the_file] if backend.caches_graph else []
     return [*_FOR_ALL, *_FOR_ONE.get(variant, ()), *keeping]
 
 
@@ -128,7 +128,7 @@ def an_app_loads_what_the_race_left(launch: RunnerConfig) -> None:
 
 def the_kept_graph_serves_in_place_of_the_file(launch: RunnerConfig) -> None:
     for shapes in (launch.example_shapes, {}):
-        open_runner(replace(launch, example_shapes=shapes, kept_graph="write")).close()
+        open_runner(replace(launch, example_shapes=shapes, cached_graph="write")).close()
     before = _cached(launch)
     with closing(open_runner(replace(launch, path=f"{launch.path}-absent"))) as runner:
         for start, stop in ((0, 1), (1, 4)):

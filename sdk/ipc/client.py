@@ -164,7 +164,7 @@ class _WorkerConnection:
         self.exchange = Exchange(connection)
 
 
-def read_figures(store: Store) -> dict[str, Figures]:
+def read_metrics(store: Store) -> dict[str, Figures]:
     """Return the running agent's live metrics, by model."""
     with connect(store) as connection:
         try:

@@ -1,6 +1,6 @@
 """Encrypts a secret to the holder of a signing key, so that it may lie on the broker.
 
-The Ed25519 key is mapped to its X25519 form (RFC 7748). A sealed secret is a one-off public key,
+The Ed25519 key is mapped to its X25519 key (RFC 7748). A sealed secret is a one-off public key,
 then the ChaCha20-Poly1305 ciphertext under a key that HKDF-SHA256 derives from their exchange.
 It says nothing of its sender: put it inside a signed message.
 """

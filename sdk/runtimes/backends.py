@@ -48,8 +48,8 @@ class Backend(NamedTuple):
     rare: bool = False
     # It still works in a child that was forked after it was used.
     forks: bool = False
-    # It can keep its optimised graph: see compile_cache.py.
-    keeps: bool = False
+    # It can cache its optimised graph: see compile_cache.py.
+    caches_graph: bool = False
     # It computes in float64 where the model does. Others round that to fp32 without a word.
     float64: bool = False
     # Its arithmetic on 64-bit integers is exact. Others work in 32 bits, or even in float32.
@@ -96,7 +96,7 @@ BACKENDS = (
         usual=True,
         threaded=True,
         forks=True,
-        keeps=True,
+        caches_graph=True,
         float64=True,
         int64=True,
         noise=True,
@@ -124,7 +124,7 @@ BACKENDS = (
         packages=(OPENVINO,),
         tools=("openvino",),
         threaded=True,
-        keeps=True,
+        caches_graph=True,
         int8_kernels="openvino",
         arm_fp16="openvino-fp16",
     ),
@@ -201,7 +201,7 @@ def _has_arm_fp16() -> bool:
 
 
 def import_runtime(backend: Backend) -> None:
-    """Import the library of a backend that `keeps`, so that a load can be timed without that."""
+    """Import the library of a backend that `caches_graph`, so that timing a load omits it."""
     _module(backend).import_runtime()
 
 

@@ -60,11 +60,11 @@ class CompileCache:
 
     @property
     def is_wanted(self) -> bool:
-        return self._folder is not None and self._launch.kept_graph == "write"
+        return self._folder is not None and self._launch.cached_graph == "write"
 
     def read(self, load: Callable[[Path], T]) -> T | None:
         """Return the result of `load` on the cached graph, or None if there is no usable one."""
-        if self._folder is None or self._launch.kept_graph != "read":
+        if self._folder is None or self._launch.cached_graph != "read":
             return None
         try:
             receipt = _read_receipt(self._folder)

@@ -38,7 +38,7 @@ class RunnerConfig(Struct, frozen=True, kw_only=True):
     # False in apps: they read the agent's cache, and never start a long build.
     may_compile: bool = True
     # What to do about the optimised graph in `cache`: "read", "write" or "ignore" it.
-    kept_graph: str = "read"
+    cached_graph: str = "read"
     # For checks: a file that has `NOISE_SWITCH` answers with a fixed pattern for its noise.
     holds_noise: bool = False
 

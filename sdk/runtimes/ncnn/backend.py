@@ -150,7 +150,7 @@ def _new_net(ncnn: Any, precision: str, threads: int) -> Any:
 
 
 def _require_precision(ncnn: Any, precision: str) -> None:
-    """The options are only wishes, so a tiny model shows what ncnn really computes in."""
+    """Raise unless a tiny model shows that ncnn really computes in `precision`."""
     if precision == "fp16" and not ncnn.cpu_support_arm_asimdhp():
         raise UnavailableError("This processor has no fp16 instructions that ncnn can use.")
     net = _new_net(ncnn, precision, 1)

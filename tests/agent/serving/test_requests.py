@@ -15,7 +15,7 @@ from msgspec.structs import replace
 import sdk
 from sdk.errors import BusyError, InputError
 from sdk.ipc.channel import connect, receive, send
-from sdk.ipc.client import read_figures
+from sdk.ipc.client import read_metrics
 from sdk.ipc.memory import Exchange, anonymous_file
 from sdk.ipc.messages import Attach, Call, FromApp, Open, Opened, Placed, Subject, ToApp
 from sdk.limits import MAX_CONNECTIONS, MAX_SHARED_TENSOR_BYTES, MAX_SOCKET_MESSAGE_BYTES, MIB
@@ -156,7 +156,7 @@ def test_only_so_many_apps_send_figures(store, open_desk):
         for _ in range(MAX_CONNECTIONS + 1):
             connection = crowd.enter_context(dial(store))
             send(connection, Attach())
-            assert read_figures(store) == {}  # By now the desk has heard it.
+            assert read_metrics(store) == {}  # By now the desk has heard it.
         assert "128 apps" in reply(connection).text
 
 

@@ -196,7 +196,7 @@ def test_a_user_outside_the_group_is_told_to_join_it(store, open_desk):
 import os, pathlib
 from sdk.store.reader import Store
 os.chdir(sys.argv[1]), os.setgroups([int(sys.argv[2])]), os.setgid(54321), os.setuid(54321)
-read_figures(Store(pathlib.Path()))
+read_metrics(Store(pathlib.Path()))
 """
     assert run_app(code, store.root, str(os.getegid())).returncode == 0
     assert "Join the group" in run_app(code, store.root, "54321").stderr

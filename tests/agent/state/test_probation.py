@@ -27,12 +27,12 @@ def test_percentiles_follow_recent_calls_in_bounded_room():
     trial = Probation(version=SUBJECT.version)
     for count, milliseconds in ((90, 2), (8, 30), (2, 400)):
         trial.count(calls(count, milliseconds), True)
-    found = trial.figures()
+    found = trial.metrics()
     assert (found.p50_ms, found.p95_ms, found.p99_ms) == pytest.approx((2, 30, 400), rel=0.03)
     for _ in range(100):
         trial.count(calls(1000, 7), True)
     assert (trial.calls, len(trial.latencies)) == (100_100, 1)
-    assert trial.figures().p99_ms == pytest.approx(7, rel=0.03)
+    assert trial.metrics().p99_ms == pytest.approx(7, rel=0.03)
 
 
 def test_latency_fails_by_the_median_of_enough_undisturbed_calls():
@@ -177,4 +177,4 @@ def test_growing_counts_change_no_report(device):
     device.watch.take(calls(50, 1, subject), True)
     assert not device.watch.is_due()
     device.watch.review()
-    assert (device.report, device.watch.figures["scaler"].calls) == (before, 50)
+    assert (device.report, device.watch.metrics["scaler"].calls) == (before, 50)

@@ -108,7 +108,7 @@ def test_an_app_that_can_run_no_fallback_is_answered_and_told(store, caplog):
     if model._source.loaded.meter is not None:
         trial = Probation(version="0" * 64)
         trial.count(model._source.loaded.meter.take(), undisturbed=True)
-        assert trial.figures().warnings()[0].startswith("Answers may be wrong: 1 of the calls")
+        assert trial.metrics().warnings()[0].startswith("Answers may be wrong: 1 of the calls")
 
 
 class Picky(Runner):

@@ -13,7 +13,7 @@ from sdk.runtimes.backends import find_backend, open_runner
 @pytest.fixture
 def launch(tmp_path):
     made = pair_launch(find_backend("onnxruntime", "cpu"), "onnx-fp32", tmp_path)
-    open_runner(replace(made, kept_graph="write")).close()
+    open_runner(replace(made, cached_graph="write")).close()
     return made
 
 
