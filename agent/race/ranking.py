@@ -136,8 +136,8 @@ def _why_not(timed: Timed, winner: Timed, tied: bool) -> str:
     if not tied and timed.p50_ms <= winner.p50_ms:
         return f"its quickest call in the first round was too slow to go on against {rival}"
     if tied:
-        better = "is more accurate" if _accuracy(winner) > _accuracy(timed) else "is as good"
-        return f"level with {winner.spec}, which {better}"
+        better = "is more accurate" if _accuracy(winner) > _accuracy(timed) else "is as accurate"
+        return f"tied with {winner.spec}, which {better}"
     ratio = timed.p50_ms / winner.p50_ms
     return f"{ratio:.{1 if ratio >= 1.1 else 2}f}x slower than {rival}"
 

@@ -52,8 +52,9 @@ def select_devices(
                 "any command of the fleet's owner restores it."
             )
         raise InputError(
-            f"No {kind}{tagged} is enrolled. Enrol one with `edge device add NAME --ssh "
-            "USER@HOST`, or try it on this computer with `--device local`."
+            f"No {kind}{tagged} is enrolled. `edge device list` shows the targets and tags. "
+            "Enrol a device with `edge device add NAME --ssh USER@HOST`, or try it on this "
+            "computer with `--device local`."
         )
     return chosen
 
