@@ -68,7 +68,7 @@ def try_blobs(settings: BlobSettings, progress: Progress) -> BlobSettings:
     """
     progress(f"trying {settings.url}")
     with tempfile.TemporaryDirectory() as folder:
-        path, blob = Path(folder, "trial"), Blob.of_bytes(_TEST_DATA)
+        path, blob = Path(folder, "test"), Blob.of_bytes(_TEST_DATA)
         path.write_bytes(_TEST_DATA)
         with _failing_as(f"Cannot upload to {settings.url}", WRITE_KEY):
             open_writer(settings).upload(blob.sha256, path)

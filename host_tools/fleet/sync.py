@@ -273,7 +273,7 @@ def refresh(fleet: Fleet) -> bool:
     except LinkError as error:
         if not fleet.is_owner:
             raise
-        log.warning(f"Using this computer's own records of the fleet. {error}", error)
+        log.warning("Using this computer's own records of the fleet. %s", error)
         return False
     fleet.refuse_if_revoked()
     return True
