@@ -24,7 +24,15 @@ from sdk.bundle.manifest import Accuracy
 from sdk.bundle.tensor_file import TensorFile
 from sdk.errors import EdgeError
 
-_TOOLS = ("onnxruntime", "onnxslim", "ai-edge-litert", "ai-edge-quantizer", "openvino", "nncf")
+_TOOLS = (
+    "onnxruntime",
+    "onnxslim",
+    "ai-edge-litert",
+    "ai-edge-quantizer",
+    "ncnn",
+    "openvino",
+    "nncf",
+)
 _BUILD_SECONDS = 3600
 _RESULT_FILE = "entrant.json"
 

@@ -1,5 +1,6 @@
 """What an expert would do by hand: each peer is a way to make a file, and a way to run it."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,10 +13,13 @@ import onnxruntime
 from onnxruntime import quantization
 
 from benchmarks.models import Workload
+from host_tools.converters.ncnn.pnnx import PNNX
 from host_tools.converters.tflite.environment import run_worker
 from host_tools.converters.tflite.graph import Graph
 from host_tools.converters.tflite.rewrites import tidy
+from host_tools.converters.tools import run_program
 from sdk.base.progress import ignore_progress
+from sdk.errors import ConversionError
 from sdk.interface import Array, Tensors
 
 Infer = Callable[[Tensors], Tensors]
@@ -215,6 +219,40 @@ def _open_litert(job: Job, path: Path, threads: int) -> Infer:
     return infer
 
 
+def _ncnn(job: Job) -> Path:
+    """pnnx with its defaults, which store the weights in fp16."""
+    onnx.save(_fixed(job), job.folder / "model.onnx")
+    command = [PNNX.find_program(ignore_progress), "model.onnx", "ncnnpy=model.ncnn.py"]
+    if problem := run_program(command, folder=job.folder, last_lines=1):
+        raise ConversionError(f"pnnx failed: {problem}")
+    return job.folder / "model.ncnn.param"
+
+
+def _open_ncnn(job: Job, path: Path, threads: int) -> Infer:
+    """It makes the calls of the example script that pnnx writes."""
+    import ncnn
+
+    net = ncnn.Net()
+    net.opt.num_threads = threads
+    if net.load_param(str(path)) or net.load_model(str(path.with_suffix(".bin"))):
+        raise ConversionError("ncnn cannot load what pnnx wrote.")
+    dropped = dict(re.findall(r"\bin(\d+)\.squeeze\((\d+)\)", path.with_suffix(".py").read_text()))
+
+    def infer(feeds: Tensors) -> Tensors:
+        with net.create_extractor() as extractor:
+            for index, name in enumerate(job.workload.shapes):
+                array, axis = feeds[name], dropped.get(str(index))
+                array = array.astype(np.int32) if array.dtype == np.int64 else array
+                row = array if axis is None else array.squeeze(int(axis))
+                extractor.input(f"in{index}", ncnn.Mat(row).clone())
+            return {
+                name: np.array(extractor.extract(f"out{index}")[1]).reshape(like.shape)
+                for index, (name, like) in enumerate(job.answers.items())
+            }
+
+    return infer
+
+
 BASELINE = "default"
 PEERS = {
     BASELINE: Peer("ONNX Runtime, default", _original, open_onnxruntime),
@@ -227,6 +265,7 @@ PEERS = {
     "tuned-dynamic": Peer("Tuned dynamic", _tuned_dynamic, open_onnxruntime),
     "litert": Peer("LiteRT fp32", _litert_fp32, _open_litert),
     "litert-int8": Peer("LiteRT int8", _litert_int8, _open_litert),
+    "ncnn": Peer("ncnn", _ncnn, _open_ncnn),
     "openvino": Peer("OpenVINO", _original, _open_openvino),
     "nncf": Peer("OpenVINO, NNCF", _openvino_int8, _open_openvino),
 }
