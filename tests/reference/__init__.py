@@ -4,10 +4,10 @@ Each module here renders one page of docs/reference. A page must come out the sa
 so nothing in it may depend on what is installed.
 """
 
-from tests.reference import commands, limits, python, variants
+from tests.reference import commands, limits, packages, python, variants
 from tests.tools import ROOT
 
 PAGES = {
     ROOT / "docs/reference" / f"{module.__name__.rpartition('.')[2]}.md": module.render
-    for module in (commands, limits, python, variants)
+    for module in (commands, limits, packages, python, variants)
 }

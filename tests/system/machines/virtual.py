@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 from sdk.base.locks import locked
+from tests.system.machines.debian import unpack
 from tests.system.machines.wheels import wheel_folder
 from tests.tools import CACHE, program
 
@@ -77,7 +78,7 @@ def _build(image, wheels):
     apt += ["-o", f"Dir::State::status={work / 'status'}"]
     subprocess.run([*apt, "-yd", "--no-install-recommends", "install", *_PACKAGES], check=True)
     for package in (work / "archives").glob("*.deb"):
-        _unpack(package, root)
+        unpack(package, root)
     for name in ("proc", "sys", "dev", "run", "tmp", "opt"):
         (root / name).mkdir(exist_ok=True)
     for name in ("passwd", "group"):
@@ -104,14 +105,9 @@ def _build(image, wheels):
 
     needs = subprocess.check_output(["apt-cache", "depends", "linux-image-cloud-amd64"], text=True)
     subprocess.run([*apt, "download", re.search(r"Depends: (\S+)", needs)[1]], cwd=work, check=True)
-    _unpack(next(work.glob("linux-image*.deb")), work)
+    unpack(next(work.glob("linux-image*.deb")), work)
     next(work.glob("boot/vmlinuz*")).rename(image / "kernel")
     shutil.rmtree(work)
-
-
-def _unpack(package, folder):
-    data = subprocess.check_output(["dpkg-deb", "--fsys-tarfile", package])
-    subprocess.run(["tar", "-x", "--keep-directory-symlink", "-C", folder], input=data, check=True)
 
 
 def _pack(folder, archive):
