@@ -17,7 +17,9 @@ from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.archive import open_bundle
 from sdk.errors import InputError
 from sdk.hardware.targets import Target, find_target
-from sdk.runtimes.model_formats import BUNDLE, TFLITE
+from sdk.runtimes.model_formats import BUNDLE, ONNX, TFLITE
+
+_DESCRIBED = (ONNX, TFLITE)
 
 
 @collecting_rarely()
@@ -78,6 +80,7 @@ def _bundle(
             raise InputError(f"'{path}' holds no variant. Make it again with `edge build`.")
         chosen = manifest.variants[0] if variant is None else manifest.variant(variant)
         files = [bundle.extract(blob, scratch) for blob in chosen.blobs]
+    found = identify(files[0], scratch)
     return BundleReport(
         **vars(summarise(manifest, bundle.version, manifest.name)),
         format="bundle",
@@ -86,6 +89,6 @@ def _bundle(
         metadata=manifest.metadata,
         tools=manifest.tools,
         variant=chosen.name,
-        contents=_model(identify(files[0], scratch), nodes, None, shapes),
+        contents=_model(found, nodes, None, shapes) if found.format in _DESCRIBED else None,
         on_target=check_bundle(manifest, target) if target else None,
     )

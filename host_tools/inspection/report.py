@@ -112,7 +112,8 @@ class BundleReport(Build):
     tools: dict[str, str]
     # The variant that `contents` describes.
     variant: str
-    contents: ModelReport
+    # This is None if `inspect` cannot look inside a file of that variant's format.
+    contents: ModelReport | None
     on_target: TargetCheck | None
 
 

@@ -26,7 +26,10 @@ def render(console: PlainConsole, report: ModelReport | BundleReport) -> None:
     if isinstance(report, BundleReport):
         _bundle(console, report)
         console.line_of(f"\nInside {report.variant} (choose another with --variant)", style="bold")
-    _model(console, report.contents if isinstance(report, BundleReport) else report)
+    if model := report.contents if isinstance(report, BundleReport) else report:
+        _model(console, model)
+    else:
+        console.line_of("`edge inspect` cannot list the operators of this variant's format.")
     if report.on_target is not None:
         _target(console, report.on_target)
 

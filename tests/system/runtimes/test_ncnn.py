@@ -189,6 +189,11 @@ def test_the_commands_take_a_converted_file_and_deploy_the_variant(tmp_path):
     edge("convert", EXAMPLE, "--to", "ncnn", "-o", path)
     assert edge_json("compare", EXAMPLE, path)["accuracy"]["snr_db"] > 90
     assert "ncnn" in edge("bench", path, "--seconds", "0.1", "--json").stdout
+    bundle = tmp_path / "fashion.edge"
+    edge("build", EXAMPLE, "--variant", "ncnn-fp32", "-o", bundle)
+    assert "cannot list the operators" in edge("inspect", bundle).stdout
+    assert edge_json("compare", path, f"{bundle}:ncnn-fp32")["accuracy"]["snr_db"] > 90
+    np.testing.assert_array_equal(sdk.load(bundle).infer(IMAGES), sdk.load(path).infer(IMAGES))
     [device] = host_tools.deploy(EXAMPLE, variants=["ncnn-fp32"]).devices
     assert (device.selected.variant, device.selected.runtime) == ("ncnn-fp32", "ncnn")
     expected = sdk.load(EXAMPLE).infer(IMAGES)
