@@ -62,6 +62,13 @@ def _model_for_one_row(source: ConverterInput) -> ir.Model:
             if value.name in batched and value.shape is not None:
                 value.shape = ir.Shape([1, *value.shape[1:]])
         model = simplify_model(model, {}, MAX_FOLDED_BYTES)
+    for value in model.graph.inputs:
+        # pnnx would drop the first kind and number the rest anew, and it crashes on the second.
+        if not value.uses() or value.is_graph_output():
+            raise NotApplicableError(
+                f"Input '{value.name}' is unused or is an output too, which pnnx cannot convert. "
+                "Export the model without that input or output."
+            )
     if problem := narrowing_problem(model, "ncnn"):
         raise NotApplicableError(problem)
     if needs_weights_file(model):

@@ -43,7 +43,7 @@ export function latencyColumn(times) {
 export function placement({ runtime, provider, threads, p50_ms }) {
   if (!provider) return "";
   if (provider !== "cpu") return [provider, "litert"].includes(runtime) ? provider : `${provider} in ${runtime}`;
-  const place = ["onnxruntime", "litert"].includes(runtime) ? "cpu" : `${runtime} cpu`;
+  const place = ["onnxruntime", "litert", "ncnn"].includes(runtime) ? "cpu" : `${runtime} cpu`;
   return p50_ms && threads ? `${place}, ${count(threads, "thread")}` : place;
 }
 

@@ -184,7 +184,7 @@ def test_a_converted_file_loads_as_the_original(tmp_path):
 
 
 @pytest.mark.full
-def test_the_commands_take_a_converted_file_and_deploy_the_variant(tmp_path):
+def test_the_commands_take_a_converted_file_and_a_bundle(tmp_path):
     path = tmp_path / "fashion.param"
     edge("convert", EXAMPLE, "--to", "ncnn", "-o", path)
     assert edge_json("compare", EXAMPLE, path)["accuracy"]["snr_db"] > 90
@@ -194,7 +194,15 @@ def test_the_commands_take_a_converted_file_and_deploy_the_variant(tmp_path):
     assert "cannot list the operators" in edge("inspect", bundle).stdout
     assert edge_json("compare", path, f"{bundle}:ncnn-fp32")["accuracy"]["snr_db"] > 90
     np.testing.assert_array_equal(sdk.load(bundle).infer(IMAGES), sdk.load(path).infer(IMAGES))
-    [device] = host_tools.deploy(EXAMPLE, variants=["ncnn-fp32"]).devices
+
+
+@pytest.mark.full
+def test_a_device_serves_it_in_an_app_and_in_the_agent(rig, monkeypatch):
+    monkeypatch.setenv("EDGE_STORE", rig.device("pi", "rpi").config.store)
+    [device] = host_tools.deploy(EXAMPLE, target="rpi", variants=["ncnn-fp32"]).devices
     assert (device.selected.variant, device.selected.runtime) == ("ncnn-fp32", "ncnn")
     expected = sdk.load(EXAMPLE).infer(IMAGES)
-    np.testing.assert_allclose(sdk.load("fashion").infer(IMAGES), expected, atol=1e-4)
+    for shared in (False, True):
+        model = sdk.load("fashion", shared=shared)
+        assert model.shared == shared
+        np.testing.assert_allclose(model.infer(IMAGES), expected, atol=1e-4)
