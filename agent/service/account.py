@@ -54,13 +54,6 @@ def exists() -> bool:
     return True
 
 
-def become() -> None:
-    user = pwd.getpwnam(SERVICE_USER)
-    os.initgroups(SERVICE_USER, user.pw_gid)
-    os.setgid(user.pw_gid)
-    os.setuid(user.pw_uid)
-
-
 def _install_rules(path: Path, rules: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(path, rules.encode())

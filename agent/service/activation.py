@@ -5,7 +5,6 @@
 
 from __future__ import annotations
 
-import subprocess
 import sys
 from pathlib import Path
 from typing import Optional, Tuple
@@ -17,7 +16,7 @@ from agent.http.address import checked_address
 from agent.service import account, runtimes
 from agent.service.configuration import settle
 from agent.service.environment import pip_install
-from agent.service.layout import STATE
+from agent.service.sandbox import run_sandboxed
 from agent.service.switch import Setup, switch
 from agent.service.system import apt_install, say
 from agent.service.unit import render_unit, systemd_version
@@ -72,7 +71,7 @@ def activate(order: InstallRequest) -> Installation:
         name = seen.name
         notes += (f"It looks like a {name} device. To use its accelerator, add --target {name}.",)
 
-    before = _working_in(old.environment, config.store)
+    before = _working_in(old)
     if debs := [path for path in order.packages if path.endswith(".deb")]:
         apt_install(*debs)
         notes += ("The .deb files are installed for the whole system, and are not taken back.",)
@@ -82,9 +81,11 @@ def activate(order: InstallRequest) -> Installation:
         pip_install(new, f"{new / WHEEL_NAME}[http]")
     account.create(Path(config.store), [*filter(None, [target.accelerator]), *plugged_in()])
     say("trying the runtimes")
-    diagnosis = _check(new, before, config.store, notes)
+    store = Store(Path(config.store))
+    setup = Setup(new, text.encode(), render_unit(config.store, systemd_version()).encode())
+    diagnosis = _check(setup, before, store, notes)
     say("starting the service")
-    switch(old, Setup(new, text.encode(), render_unit(config.store, systemd_version()).encode()))
+    switch(old, setup)
 
     present = runtimes.find_installed(target, board)
     return Installation(
@@ -93,23 +94,23 @@ def activate(order: InstallRequest) -> Installation:
         target=target.name,
         upgraded=old.environment is not None,
         broker=config.broker.url if config.broker else None,
-        doctor=diagnose(Store(Path(config.store)), diagnosis.capabilities),
+        doctor=diagnose(store, diagnosis.capabilities),
         app_command=runtimes.app_command(SYSTEM_ENVIRONMENT / WHEEL_NAME, target, present),
         notes=(*notes, *account.admit_installer()),
         username=config.broker.username if config.broker else None,
     )
 
 
-def _working_in(environment: Path | None, store: str) -> set[str]:
+def _working_in(setup: Setup) -> set[str]:
     try:
-        return _working(_diagnose(environment, store)) if environment is not None else set()
+        return set() if None in setup else _working(_diagnose(setup))
     except EdgeError:
         return set()
 
 
-def _check(new: Path, before: set[str], store: str, notes: tuple[str, ...]) -> Diagnosis:
+def _check(new: Setup, before: set[str], store: Store, notes: tuple[str, ...]) -> Diagnosis:
     """Refuse an environment that runs nothing, or less than the one in service."""
-    diagnosis = _diagnose(new, store)
+    diagnosis = _diagnose(new)
     # The old agent may have a backend that this edgeship has dropped, such as ACL.
     needed = (each for each in BACKENDS if each not in runtimes.OPTIONAL.values())
     lost = {f"{each.runtime} on {each.provider}" for each in needed} & before
@@ -119,26 +120,22 @@ def _check(new: Path, before: set[str], store: str, notes: tuple[str, ...]) -> D
         headline = f"The new agent {what}, so it was not put into service."
         if lost:
             headline += " To accept that, first run: sudo edge-agent uninstall"
-        raise EdgeError("\n  ".join([headline, *notes, *format_findings(diagnosis.findings)]))
+        findings = diagnose(store, diagnosis.capabilities).findings
+        raise EdgeError("\n  ".join([headline, *notes, *format_findings(findings)]))
     return diagnosis
 
 
-def _diagnose(environment: Path, store: str) -> Diagnosis:
+def _diagnose(setup: Setup) -> Diagnosis:
+    """Try the runtimes inside the unit's sandbox, which may keep a driver from starting."""
+    assert setup.unit is not None
+    command = f"{setup.environment}/bin/edge-agent doctor --json"
+    output, said = run_sandboxed(setup.unit.decode(errors="replace"), command, _DOCTOR_SECONDS)
     try:
-        result = subprocess.run(
-            [environment / "bin/edge-agent", "doctor", "--json"],
-            capture_output=True,
-            timeout=_DOCTOR_SECONDS,
-            check=False,
-            preexec_fn=account.become,
-            env={"PATH": "/usr/bin:/bin", "HOME": str(STATE), "EDGE_STORE": store},
-        )
-        return msgspec.json.decode(result.stdout, type=Diagnosis)
+        return msgspec.json.decode(output, type=Diagnosis)
     except msgspec.DecodeError:
-        said = one_line(result.stderr.decode(errors="replace")[-400:])
-    except (subprocess.SubprocessError, OSError) as error:
-        said = one_line(error)
-    raise EdgeError(f"The new agent does not run, so it was not put into service: {said}")
+        raise EdgeError(
+            f"The new agent does not run, so it was not put into service: {one_line(said[-400:])}"
+        ) from None
 
 
 def _working(diagnosis: Diagnosis) -> set[str]:

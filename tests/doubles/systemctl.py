@@ -33,25 +33,33 @@ def stop():
         time.sleep(0.05)
 
 
-def start():
-    settings = dict(re.findall(r"(?m)^(\w+)=(.*)$", UNIT.read_text()))
+def launch(unit):
+    settings = dict(re.findall(r"(?m)^(\w+)=(.*)$", unit.read_text()))
     user = pwd.getpwnam(settings["User"])
-    NOTIFY.unlink(missing_ok=True)
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices, LOG.open("ab") as log:
-        notices.bind(str(NOTIFY))
-        NOTIFY.chmod(0o666)
-        notices.settimeout(0.2)
-        agent = subprocess.Popen(
+    streams = [settings.get(name, f"file:{LOG}") for name in ("StandardOutput", "StandardError")]
+    output, errors = (Path(stream.removeprefix("file:")) for stream in streams)
+    with output.open("ab") as stdout, errors.open("ab") as stderr:
+        return subprocess.Popen(
             settings["ExecStart"].split(),
             stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
+            stdout=stdout,
+            stderr=stderr,
+            cwd="/",
             env={"NOTIFY_SOCKET": str(NOTIFY), "HOME": user.pw_dir, "PATH": "/usr/bin:/bin"},
             user=user.pw_uid,
             group=user.pw_gid,
             extra_groups=os.getgrouplist(user.pw_name, user.pw_gid),
             start_new_session=True,
         )
+
+
+def start():
+    NOTIFY.unlink(missing_ok=True)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as notices:
+        notices.bind(str(NOTIFY))
+        NOTIFY.chmod(0o666)
+        notices.settimeout(0.2)
+        agent = launch(UNIT)
         PID.write_text(str(agent.pid))
         while agent.poll() is None:
             try:
@@ -65,6 +73,9 @@ def start():
 if __name__ == "__main__":
     if sys.argv[0].endswith("journalctl"):
         print(LOG.read_text()[-1000:])
+    elif sys.argv[-1].endswith("-trial.service"):  # The installer's, which runs once.
+        if sys.argv[1] == "start":
+            launch(Path("/run/systemd/system", sys.argv[-1])).wait()
     elif sys.argv[1] == "show":
         print(f"ActiveState={'active' if main_pid() else 'failed'}\nMainPID={main_pid()}")
     elif sys.argv[1] in ("stop", "disable", "restart"):

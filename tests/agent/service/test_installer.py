@@ -6,6 +6,7 @@ import pytest
 from agent import doctor
 from agent.service import activation
 from agent.service.environment import choose_python
+from agent.service.sandbox import sandbox_of
 from agent.service.unit import render_unit
 from sdk.base.paths import SYSTEM_ENVIRONMENT, SYSTEM_STORE
 from sdk.errors import EdgeError, InputError
@@ -53,13 +54,28 @@ def test_the_doctors_fixes_suit_the_service(tmp_path, monkeypatch):
 
 def test_an_upgrade_may_lose_only_a_backend_that_is_optional_or_dropped(tmp_path, monkeypatch):
     found = doctor.diagnose(Store(tmp_path), [Capability("onnxruntime", "cpu", True)])
-    monkeypatch.setattr(activation, "_diagnose", lambda environment, store: found)
+    monkeypatch.setattr(activation, "_diagnose", lambda setup: found)
     before = {"onnxruntime on cpu", "onnxruntime on acl", "openvino on cpu"}
-    assert activation._check(tmp_path, before, "store", ()) == found
+    assert activation._check(tmp_path, before, Store(tmp_path), ()) == found
     with pytest.raises(EdgeError, match="could no longer use litert on edgetpu,"):
-        activation._check(tmp_path, {*before, "litert on edgetpu"}, "store", ())
+        activation._check(tmp_path, {*before, "litert on edgetpu"}, Store(tmp_path), ())
 
 
 def test_an_old_systemd_is_not_given_a_set_of_calls_that_it_lacks():
     assert "@system-service" in render_unit("/store", 239)
     assert "SystemCallFilter=~" in render_unit("/store", 237)
+
+
+def test_the_trial_has_the_units_sandbox_with_its_owners_changes_and_none_of_its_actions():
+    drop_in = (
+        "[Unit]\nFailureAction=reboot\n[Service]\nExecStopPost=/sbin/reboot\nWatchdogSec=5\n"
+        "# User=root\nNoNewPrivileges = no\nEnvironment=A=1 \\\nB=2\nSupplementaryGroups=gpu"
+    )
+    unit = render_unit("/store")
+    *own, privileges, environment, groups = sandbox_of(unit, [drop_in])
+    assert (privileges, groups) == ("NoNewPrivileges=no", "SupplementaryGroups=gpu")
+    assert environment.split() == ["Environment=A=1", "B=2"]
+    limits = unit[unit.index("UMask") : unit.index("[Install]")].splitlines()
+    assert {line for line in limits if line and not line.startswith("#")} < set(own)
+    assert "User=edgeship" in own
+    assert not [line for line in own if line.startswith(("Exec", "Restart=", "Watchdog", "Wanted"))]

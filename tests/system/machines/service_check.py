@@ -3,6 +3,8 @@
 import grp
 import json
 import os
+import re
+import site
 import stat
 import subprocess
 import sys
@@ -18,6 +20,17 @@ SANDBOX = """\
 WatchdogSec=20
 MemoryMax=400M
 ExecStartPre=/bin/sh -c ': >/dev/gpu && : >/dev/apex_0 && ! touch /srv/open/x && ! ls /home/app'
+"""
+# A runtime whose driver would start anywhere but in the unit's sandbox.
+RUNTIME = """\
+import os, re
+found = re.findall(r"(?:NoNewPrivs|Seccomp):\\s+(\\d)", open("/proc/self/status").read())
+raise ImportError(f"confined {found}, may write {os.access('/srv/open', os.W_OK)}")
+"""
+DEEP = """\
+from agent.service import layout, sandbox
+command = "/opt/edgeship/current/bin/edge-agent doctor --deep"
+print(*sandbox.run_sandboxed(layout.UNIT.read_text(), command, 900))
 """
 
 
@@ -47,6 +60,10 @@ def main():
     install = ("agent/service", "--config", "cam-1.toml", "--target", "coral")
     Path("/etc/pip.conf").write_text("[global]\nno-index = true\n")
     run("useradd", "--create-home", "--user-group", "app")
+    Path("/srv/open").mkdir(parents=True)
+    Path("/srv/open").chmod(0o777)
+    runtime = Path(site.getsitepackages()[0], "tensorrt.py")
+    runtime.write_text(RUNTIME)
     answer = json.loads(run(sys.executable, f"{wheel}/{install[0]}", *install[1:], "--json"))
     assert (answer["name"], answer["upgraded"]) == ("cam-1", False)
     assert (show("ActiveState"), show("Type")) == ("active", "notify")
@@ -55,6 +72,16 @@ def main():
     assert run("systemctl", "is-enabled", SERVICE) == "enabled"
     assert "runs as 'cam-1'" in run("journalctl", "--unit", SERVICE)
     holds("installed")
+
+    assert "confined ['1', '2'], may write False" in str(answer["doctor"]["capabilities"]), answer
+    assert not [*Path("/run/systemd/system").glob("edge*"), *Path("/run").glob("edgeship-*/output")]
+    runtime.unlink()
+    holds("the installer tries the runtimes inside the sandbox")
+
+    said = run(PYTHON, "-c", DEEP)
+    assert re.search(r"checks of onnxruntime on cpu +\d+ passed", said), said
+    assert "failed" not in said, said
+    holds("the hardware checks pass inside the sandbox")
 
     agent = show("MainPID")
     loaded = run("edge-agent", "load", "scaler.edge", "--config", "/etc/edgeship/agent.toml")
@@ -71,8 +98,6 @@ def main():
         os.mknod(node, stat.S_IFCHR, Path("/dev/ttyS0").stat().st_rdev)
         os.chown(node, 0, grp.getgrnam(group).gr_gid)
         Path(node).chmod(0o660)
-    Path("/srv/open").mkdir(parents=True)
-    Path("/srv/open").chmod(0o777)
     Path("/home/app").chmod(0o755)
     Path(f"/etc/systemd/system/{SERVICE}.service.d").mkdir()
     Path(f"/etc/systemd/system/{SERVICE}.service.d/check.conf").write_text(SANDBOX)
