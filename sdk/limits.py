@@ -375,7 +375,7 @@ MAX_BENCH_PANELS = 12
 
 # --- `edge doctor --deep`
 
-MAX_CHECK_SECONDS = 120
+MAX_HARDWARE_CHECK_SECONDS = 120
 """One hardware check that builds no engine.
 
 The check fails. All checks of a backend together also get no longer than a model gets to load.

@@ -13,7 +13,7 @@ from sdk.base.text import one_line
 from sdk.checks.results import CheckResult, CheckState
 from sdk.errors import BusyError, EdgeError, UnavailableError
 from sdk.hardware.capability import Capability
-from sdk.limits import MAX_CHECK_SECONDS
+from sdk.limits import MAX_HARDWARE_CHECK_SECONDS
 from sdk.runtimes.backends import Backend, find_backend
 from sdk.runtimes.runner import RunnerConfig
 
@@ -83,7 +83,7 @@ class CheckSeries:
         left = round(self._deadline - time.monotonic())
         if left <= 0:
             raise EdgeError(f"The checks of this backend took over {backend.load_limit:g} s.")
-        limit = left if backend.builds_engine else min(left, MAX_CHECK_SECONDS)
+        limit = left if backend.builds_engine else min(left, MAX_HARDWARE_CHECK_SECONDS)
         return self._children.get().call(f"{_SUITE}:{function}", *arguments, timeout=limit)
 
     @contextmanager

@@ -31,9 +31,10 @@ _CONSTANT = re.compile(r'^([A-Z_]+) = .*\n(?:"""((?s:.*?))""")?', re.MULTILINE)
 
 
 def render():
-    _, *sections = re.split(
-        r"^# --- ", Path(limits.__file__).read_text("utf-8"), flags=re.MULTILINE
-    )
+    text = Path(limits.__file__).read_text("utf-8")
+    names = [name for name, _ in _CONSTANT.findall(text)]
+    assert len(set(names)) == len(names), "Two limits share a name, so one has lost its value."
+    _, *sections = re.split(r"^# --- ", text, flags=re.MULTILINE)
     tables = (
         f"## {title}\n\n{table(_HEADERS, (_row(*each) for each in _CONSTANT.findall(body)))}"
         for title, _, body in (section.partition("\n") for section in sections)
