@@ -46,6 +46,9 @@ class DistantBroker(Broker):
 class _Child:
     alive = True
 
+    def __init__(self, env=None):
+        pass
+
     def call(self, function, *arguments, **_):
         module, _, name = function.partition(":")
         try:
