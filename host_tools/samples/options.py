@@ -68,3 +68,8 @@ def _check_numbers(name: str, value: object) -> None:
         raise InputError(f"{flag(name)} is {value!r}. Give {wanted}.")
     if name != "mean" and min(values) <= 0:
         raise InputError(f"{flag(name)} is {value!r}. It must be above 0.")
+    if name == "scale" and values[0] in (127.5, 255):  # Other tools divide by their scale.
+        raise InputError(
+            f"--scale multiplies the pixels by {values[0]:g}. To divide them, "
+            f"pass --scale 1/{values[0]:g}."
+        )

@@ -19,6 +19,7 @@ PLAIN = {"fit": "stretch", "scale": 1}
         ({"preprocess": "imagenett"}, "Did you mean 'imagenet'"),
         ({"mean": 0.5}, "never guessed"),
         ({**PLAIN, "std": (1, 0, 1)}, "above 0"),
+        ({**PLAIN, "scale": 255}, "pass --scale 1/255"),
         ({**PLAIN, "mean": (1, 2)}, "each channel"),
         ({"max_drop": float("nan")}, "--max-drop"),
         ({"min_snr": -3}, "--min-snr"),
