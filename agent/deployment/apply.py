@@ -151,7 +151,7 @@ class EntryApplier:
             return None
         staying = _with_understudy(lineup, last.race)
         others = [entrant for entrant in lineup.entrants if entrant not in staying]
-        reason = f"only the weights changed, and {winner.variant} won the last race"
+        reason = f"the graph is unchanged, and {winner.variant} won the last race"
         try:
             release = self._race(lineup.without(others, reason).preferring(winner.fallback))
         except RejectedError:

@@ -147,7 +147,7 @@ def _describe(result: Installation) -> list[str]:
     done = "upgraded" if result.upgraded else "installed"
     joining = "The disk can be cloned now. Each clone makes its own key, and waits for approval."
     return [
-        f"The agent of '{result.name}' is {done} and running, as a {result.target} device.",
+        f"The agent of '{result.name}' is {done} and running, with the target {result.target}.",
         *(f"  {line}" for line in format_findings(result.doctor.findings)),
         *result.notes,
         *(() if result.key else (joining,)),

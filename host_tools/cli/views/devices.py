@@ -41,7 +41,7 @@ def render_fleet(console: PlainConsole, fleet: FleetSummary) -> None:
 def render_enrolment(console: PlainConsole, enrolment: Enrolment) -> None:
     device = enrolment.device
     done = "upgraded" if enrolment.upgraded else "enrolled"
-    console.print(f"'{device.name}' is {done}, as a {device.target} device.", style="bold")
+    console.print(f"'{device.name}' is {done}, with the target {device.target}.", style="bold")
     if enrolment.doctor:
         render_findings(console, enrolment.doctor.findings)
     _render_given(console, enrolment.models)

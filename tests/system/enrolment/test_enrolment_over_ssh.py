@@ -65,7 +65,7 @@ def test_two_commands_put_a_model_on_a_jetsons_gpu(board, tmp_path):
     system_packages = board.run(f"find {SITE} /opt/jetpack -name '*.py*' ! -name '*.pyc' -ls")
 
     shown = on_a_terminal(board, *ADD)
-    assert "as a jetson device" in shown
+    assert "with the target jetson" in shown
     assert "JetPack 6.2" in shown
     assert (shown.count("'s password: "), shown.count("[sudo] password")) == (1, 1)
     assert "'s password: " in on_a_terminal(board, "status")
@@ -157,7 +157,7 @@ def test_by_file_on_a_system_without_venv(board, tmp_path):
 
     said = board.run(written["install_command"], "me")
     assert "-venv with apt" in said
-    assert "installed and running, as a coral device" in said
+    assert "installed and running, with the target coral" in said
     assert "libedgetpu is not installed" in said
     assert {"plugdev", "apex"} <= set(board.run("id -Gn edgeship").split())
     assert "18d1" in board.run("cat /etc/udev/rules.d/*edgeship*")
