@@ -7,6 +7,7 @@ import select
 import shlex
 import shutil
 import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -61,6 +62,10 @@ def on_a_terminal(board, *arguments):
 
 def test_two_commands_put_a_model_on_a_jetsons_gpu(board, tmp_path):
     board.become_a_jetson()
+    # None of its dependencies are in that folder.
+    download = ("--python", "/usr/bin/python3", "download", "--no-deps", "--only-binary=:all:")
+    subprocess.run([sys.executable, "-m", "pip", *download, "-d", tmp_path, "ncnn"], check=True)
+    shutil.copy(next(tmp_path.glob("ncnn-*.whl")), board.path("/srv/wheels"))
     board.configure_ssh("PubkeyAuthentication no")
     system_packages = board.run(f"find {SITE} /opt/jetpack -name '*.py*' ! -name '*.pyc' -ls")
 
@@ -81,6 +86,7 @@ def test_two_commands_put_a_model_on_a_jetsons_gpu(board, tmp_path):
     app = "import sdk, numpy; print(sdk.infer('fashion', numpy.zeros((1, 1, 28, 28), 'f')).shape)"
     output = board.run(f'. app/bin/activate; {app_command} -q && python -c "{app}"', "me")
     assert output.endswith("(1, 10)")
+    board.run(f"app/bin/python -c 'import ncnn' && {PYTHON} -c 'import ncnn'", "me")
 
     installed = board.run("ls /opt/edgeship/current/lib/*/site-packages")
     assert "cuda_python-12.6.2" in installed
@@ -100,9 +106,16 @@ def test_two_commands_put_a_model_on_a_jetsons_gpu(board, tmp_path):
 
 def test_upgrades_keep_what_works(board, tmp_path):
     extra = write_wheel(tmp_path, "gpu_extra", "1.0", {"gpu_extra.py": ""})
+    write_wheel(board.path("/srv/wheels"), "openvino", "2026.1", {"openvino.py": "import gone"})
     first = add(board, "--tag", "site=north", "--package", extra)
     assert (first["upgraded"], first["device"]["target"]) == (False, "rpi")
     assert any("LiteRT is not installed" in note for note in first["notes"])
+    left_out = dict(
+        each.split(" is left out of the race: ") for each in first["notes"] if "race" in each
+    )
+    assert "No module named 'gone'" in left_out["OpenVINO"]
+    assert "No matching distribution found for ncnn" in left_out["ncnn"]
+    board.run(f"{PYTHON} -m pip show openvino", status=1)
     board.edge("deploy", scaler_bundle(tmp_path, 2, target="rpi"), "--device", "cam-1")
     edited = (
         board.path(CONFIG).read_text().replace("= 120", '= 30  # Mine.\nhttp = "127.0.0.1:8000"')
