@@ -5,6 +5,8 @@ import json
 import re
 import shutil
 import sqlite3
+import subprocess
+import sys
 import zlib
 from contextlib import closing
 
@@ -37,6 +39,7 @@ from tests.formats import (
     through_file,
     with_added_fields,
 )
+from tests.tools import ROOT
 
 
 @pytest.fixture
@@ -168,3 +171,12 @@ def test_an_operators_key():
 @pytest.mark.parametrize("name", ["HubStatus", "HubRequest", "HubAnswer"])
 def test_a_message_of_the_hub(fleet, name):
     check_message(getattr(messages, name), fleet.trust)
+
+
+@pytest.mark.full
+def test_the_script_for_the_next_format_writes_every_kind_of_message(tmp_path):
+    script = [sys.executable, "-m", "tests.fixtures.formats.make", tmp_path / "next"]
+    subprocess.run(script, cwd=ROOT, check=True)
+    for folder in ("messages", "socket", "bench"):
+        for released in (FIRST / folder).iterdir():
+            assert (tmp_path / "next" / folder / released.name).exists()
