@@ -20,11 +20,10 @@ from sdk.interface import Tensors, describe_sizes
 from sdk.limits import MAX_CHECK_SECONDS
 from sdk.runtimes.backends import open_runner
 from sdk.runtimes.model_formats import NCNN, ONNX
+from sdk.runtimes.ncnn.sizes import Axis, free_sizes
 from sdk.runtimes.rows import batched_inputs
 from sdk.runtimes.runner import RunnerConfig
 
-# An input's name, and one of its axes.
-Axis = tuple[str, int]
 Resize = Callable[[int], int]
 
 _ROWS = 3
@@ -41,13 +40,7 @@ class Trials:
         self._batch = [(name, 0) for name in batched_inputs(source.inputs)]
         self._row = _resized(source.examples[0], self._batch, lambda size: 1)
         # Axes that share a name change together.
-        groups: dict[object, list[Axis]] = {}
-        for spec in source.inputs:
-            for axis, size in enumerate(spec.shape or ()):
-                if axis and isinstance(size, str):
-                    key = (spec.name, axis) if size == "?" else size
-                    groups.setdefault(key, []).append((spec.name, axis))
-        self._groups = list(groups.values())
+        self._groups = list(free_sizes(source.inputs).values())
         self._free = [axis for group in self._groups for axis in group]
 
     def examples_for_pnnx(self) -> list[Tensors]:
@@ -70,6 +63,8 @@ class Trials:
         others = [(group, resize) for group in self._groups for resize in _LARGER]
         others = others if len(self._groups) > 1 else []
         others += [(self._free, resize) for resize in (*_LARGER, *_SMALLER) if self._free]
+        # The runner refuses unequal sizes of one name, so the original must not need them.
+        others += [([axis], _LARGER[0]) for group in self._groups for axis in group[1:]]
         others += [(self._batch, lambda size: _ROWS)] if self._batch else []
         # ncnn gets a process of its own, as a wrong size can damage its memory.
         with Child() as child:

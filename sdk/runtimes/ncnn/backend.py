@@ -16,6 +16,7 @@ from sdk.hardware.capability import Capability
 from sdk.interface import Array, Tensors, TensorSpec
 from sdk.runtimes.forking import ProcessClaim
 from sdk.runtimes.ncnn.library import holds_interpreter_lock, import_runtime, is_installed
+from sdk.runtimes.ncnn.sizes import free_sizes, require_one_size
 from sdk.runtimes.ncnn.weights import load_weights
 from sdk.runtimes.paired_files import find_weights
 from sdk.runtimes.rows import batched_inputs, run_by_rows
@@ -64,9 +65,13 @@ class NcnnRunner(Runner):
         # The converter has checked that the rows of a batch are independent.
         self._batched = batched_inputs(self.inputs) if config.input_bindings else []
         self._batched += [port.spec.name for port in self._inputs if port.has_fixed_rows]
+        named = free_sizes(self.inputs).items()
+        self._shared_sizes = {name: axes for name, axes in named if len(axes) > 1}
 
     def run(self, feeds: Tensors) -> Tensors:
         _claim.make()
+        for name, axes in self._shared_sizes.items():
+            require_one_size(name, axes, feeds)
         return run_by_rows(self._run_once, self._batched, feeds)
 
     def close(self) -> None:

@@ -42,6 +42,22 @@ def test_callers_keep_the_names_the_batch_and_the_free_sizes(tmp_path):
         runner.run({"x": np.zeros((1, 3, 0, 4), np.float32)})
 
 
+def test_sizes_of_one_name_must_agree(tmp_path):
+    """ncnn would answer from memory past the end of the smaller input, or crash."""
+    graph = "g (float[1,3,T] a, float[1,3,T] b) => (float[1,6,T] y) { y = Concat<axis = 1>(a, b) }"
+    runner = open_converted(source_of(tmp_path, graph))
+    short, long = np.ones((1, 3, 4), np.float32), np.ones((1, 3, 8), np.float32)
+    assert runner.run({"a": short, "b": short})["y"].shape == (1, 6, 4)
+    with pytest.raises(InputError, match="'T' is 8 on axis 2 of 'a' and 4 on axis 2 of 'b'"):
+        runner.run({"a": long, "b": short})
+
+
+def test_a_model_that_takes_unequal_sizes_of_one_name_is_refused(tmp_path):
+    graph = "g (float[1,3,T] a, float[1,3,T] b) => (float[1,3,?] y) { y = Concat<axis = 2>(a, b) }"
+    with pytest.raises(ConversionError, match=r"For a 1x3x16, b 1x3x48, .*--shape"):
+        to_ncnn_fp32(source_of(tmp_path, graph))
+
+
 def test_a_fixed_batch_of_several_rows_is_kept(tmp_path):
     graph = f"g (float[2,3,5,5] x) => (float[2,4,5,5] y) {{ {CONV}  y = Relu(c) }}"
     source = source_of(tmp_path, graph, w=WEIGHTS)
