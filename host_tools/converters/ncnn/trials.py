@@ -38,7 +38,7 @@ class Trials:
         self._original = open_runner(ONNX.runner_config(source.path, 1))
         self._random = np.random.default_rng(0)
         self._batch = [(name, 0) for name in batched_inputs(source.inputs)]
-        self._row = _resized(source.examples[0], self._batch, lambda size: 1)
+        self._row = _resized(source.examples[0], self._batch, _to(1))
         # Axes that share a name change together.
         self._groups = list(free_sizes(source.inputs).values())
         self._free = [axis for group in self._groups for axis in group]
@@ -60,18 +60,34 @@ class Trials:
             input_bindings=converted.input_bindings,
             output_bindings=converted.output_bindings,
         )
-        others = [(group, resize) for group in self._groups for resize in _LARGER]
+        others = [(group, resize) for group in self._groups for resize in (*_LARGER, *_SMALLER)]
         others = others if len(self._groups) > 1 else []
         others += [(self._free, resize) for resize in (*_LARGER, *_SMALLER) if self._free]
+        others += [(group, edge) for group in self._groups for edge in self._lower_edge(group)]
         # The runner refuses unequal sizes of one name, so the original must not need them.
         others += [([axis], _LARGER[0]) for group in self._groups for axis in group[1:]]
-        others += [(self._batch, lambda size: _ROWS)] if self._batch else []
+        others += [(self._batch, _to(_ROWS))] if self._batch else []
         # ncnn gets a process of its own, as a wrong size can damage its memory.
         with Child() as child:
             advice = "Find the operator at fault by cutting the model with `edge extract`."
             self._try(child, config, self._row, advice)
             for axes, resize in others:
                 self._try(child, config, _resized(self._row, axes, resize), self._fix)
+
+    def _lower_edge(self, axes: list[Axis]) -> list[Resize]:
+        """Find two small sizes next to each other, of which the original takes only the larger.
+
+        A kernel that overhangs its input by one is where ncnn is likeliest to answer anyway.
+        """
+        name, axis = axes[0]
+        refused, taken = 0, self._row[name].shape[axis]
+        while taken - refused > 1:
+            middle = (refused + taken) // 2
+            if self._expected(_resized(self._row, axes, _to(middle))) is None:
+                refused = middle
+            else:
+                taken = middle
+        return [_to(refused), _to(taken)] if refused else []
 
     def _try(self, child: Child, config: RunnerConfig, plain: Tensors, advice: str) -> None:
         # A blank input, or one whose rows are alike, would hide most faults.
@@ -105,6 +121,10 @@ class Trials:
         example = self._source.examples[0]
         flags = (f"--shape {name}={'x'.join(map(str, example[name].shape))}" for name in names)
         return f"Fix the sizes, such as with {' '.join(flags)}"
+
+
+def _to(size: int) -> Resize:
+    return lambda _: size
 
 
 def _resized(feeds: Tensors, axes: Collection[Axis], resize: Resize) -> Tensors:

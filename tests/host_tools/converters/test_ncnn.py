@@ -97,6 +97,13 @@ def test_a_size_that_only_the_original_refuses_keeps_the_variant_out(tmp_path):
         to_ncnn_fp32(source_of(tmp_path, graph, w=WEIGHTS))
 
 
+def test_the_size_just_below_the_smallest_is_tried(tmp_path):
+    """ncnn refuses a side of 1 here, but reads past the edge of a side of 2."""
+    graph = "g (float[1,3,H,W] x) => (float[1,4,?,?] y) { y = Conv<strides = [2,2]>(x, w) }"
+    with pytest.raises(NotApplicableError, match="refuses x 1x3x2x64"):
+        to_ncnn_fp32(source_of(tmp_path, graph, w=WEIGHTS))
+
+
 def test_a_file_that_answers_otherwise_is_refused(tmp_path, monkeypatch):
     def with_other_weights(*arguments):
         converted = pnnx.run_pnnx(*arguments)
