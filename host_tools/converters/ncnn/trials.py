@@ -8,10 +8,12 @@ from collections.abc import Callable, Collection
 from contextlib import closing, suppress
 
 import numpy as np
+import onnx_ir as ir
 from msgspec.structs import replace
 
 from host_tools.converters.base import Converted, ConverterInput, NotApplicableError
 from host_tools.converters.tflite.layouts import disturbed
+from host_tools.graph.analysis.slices import untried_limit
 from host_tools.graph.checking.same_answers import OTHER_KERNELS_DB, require_same_answers
 from sdk.accuracy.noise import Mismatch
 from sdk.base.process import Child
@@ -51,6 +53,14 @@ class Trials:
             if self._expected(other := _resized(self._row, self._free, resize)) is not None:
                 return [self._row, other]
         raise NotApplicableError(f"The model refuses the other sizes that were tried. {self._fix}")
+
+    def require_no_untried_limit(self, model: ir.Model) -> None:
+        large = _resized(self.examples_for_pnnx()[-1], self._batch, _to(_ROWS))
+        shapes = ({name: feeds[name].shape for name in feeds} for feeds in (self._row, large))
+        if limit := untried_limit(model, *shapes):
+            raise NotApplicableError(
+                f"The model cuts a free size at {limit}, which pnnx would leave out. {self._fix}"
+            )
 
     def require_agreement(self, converted: Converted) -> None:
         config = replace(

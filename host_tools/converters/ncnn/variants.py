@@ -26,8 +26,9 @@ def to_ncnn_fp32(source: ConverterInput) -> Converted:
     if not is_installed():
         raise needs_extra("ncnn")
     path = source.folder / "model.onnx"
-    save_model(_model_for_one_row(source), path)
-    trials = Trials(source)
+    model, trials = load_model(source.path), Trials(source)
+    trials.require_no_untried_limit(model)
+    save_model(_for_one_row(model, source), path)
     converted = run_pnnx(source, path, trials.examples_for_pnnx())
     _refuse_unknown_layers(converted.path)
     trials.require_agreement(converted)
@@ -55,8 +56,7 @@ def _refuse_unusable_tensors(source: ConverterInput) -> None:
         )
 
 
-def _model_for_one_row(source: ConverterInput) -> ir.Model:
-    model = load_model(source.path)
+def _for_one_row(model: ir.Model, source: ConverterInput) -> ir.Model:
     if batched := batched_inputs(source.inputs):
         for value in model.graph.inputs:
             if value.name in batched and value.shape is not None:

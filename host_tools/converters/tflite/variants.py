@@ -15,8 +15,10 @@ from host_tools.converters.tflite.int8.tail import find_tail, join_tail
 from host_tools.converters.tflite.layouts import moved
 from host_tools.converters.tflite.lowering.operators import lower
 from host_tools.converters.tflite.rewrites import tidy
+from host_tools.graph.analysis.slices import untried_limit
 from host_tools.graph.files.loading import load_model
 from host_tools.graph.files.saving import save_model
+from host_tools.graph.shapes import Shapes
 from host_tools.graph.simplify.passes import MAX_FOLDED_BYTES
 from host_tools.graph.simplify.simplification import simplify_model
 from host_tools.graph.walking import constants
@@ -107,10 +109,21 @@ def _fixed_model(source: ConverterInput) -> ir.Model:
             for spec in source.inputs
             if spec.shape
         }
+        _refuse_cut_batch(model, shapes, batched_inputs(source.inputs))
         model = simplify_model(model, shapes, MAX_FOLDED_BYTES)
     if problems := graph_problems(model):
         raise NotApplicableError(" ".join(problems))
     return model
+
+
+def _refuse_cut_batch(model: ir.Model, one_row: Shapes, batched: list[str]) -> None:
+    two_rows = {**one_row, **{name: (2, *one_row[name][1:]) for name in batched}}
+    if batched and (limit := untried_limit(model, one_row, two_rows)):
+        example = "x".join(map(str, one_row[batched[0]]))
+        raise NotApplicableError(
+            f"The model cuts its batch at {limit}, and TFLite runs one row at a time. Fix the "
+            f"size, such as with --shape {batched[0]}={example}"
+        )
 
 
 def _has_unfolded_constants(model: ir.Model) -> bool:

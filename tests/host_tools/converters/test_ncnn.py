@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from host_tools.converters.base import NotApplicableError
 from host_tools.converters.ncnn import pnnx, variants
 from host_tools.converters.ncnn.variants import to_ncnn_fp32
+from host_tools.converters.tflite.variants import to_tflite_fp32
 from host_tools.converters.tools import Tool
 from sdk.errors import ConversionError, InputError
 from sdk.runtimes.backends import open_runner
@@ -102,6 +103,29 @@ def test_the_size_just_below_the_smallest_is_tried(tmp_path):
     graph = "g (float[1,3,H,W] x) => (float[1,4,?,?] y) { y = Conv<strides = [2,2]>(x, w) }"
     with pytest.raises(NotApplicableError, match="refuses x 1x3x2x64"):
         to_ncnn_fp32(source_of(tmp_path, graph, w=WEIGHTS))
+
+
+def cutting(folder, axis, start, end):
+    graph = "g (float[N,T,4] x) => (float[?,?,?] y) { t = Tanh(x)  y = Slice(t, start, end, axis) }"
+    bounds = {"start": start, "end": end, "axis": axis}
+    return source_of(folder, graph, **{name: np.int64([each]) for name, each in bounds.items()})
+
+
+@pytest.mark.parametrize(("axis", "start", "end"), [(1, 0, 100), (1, -100, 2**62), (0, 0, 100)])
+def test_a_cut_beyond_the_sizes_that_are_tried_is_refused(tmp_path, axis, start, end):
+    with pytest.raises(NotApplicableError, match=r"cuts a free size at 100.*--shape x=1x16x4"):
+        to_ncnn_fp32(cutting(tmp_path, axis, start, end))
+
+
+def test_a_cut_of_a_fixed_size_is_kept(tmp_path):
+    source = cutting(tmp_path, 2, 1, 4)
+    assert_answers_alike(source, open_converted(source), (2, 101, 4))
+
+
+def test_tflite_refuses_a_cut_batch_too(tmp_path):
+    graph = "g (float[N,4] x) => (float[?,4] y) { y = Slice(x, start, end) }"
+    with pytest.raises(NotApplicableError, match=r"cuts its batch at 8.*--shape x=1x4"):
+        to_tflite_fp32(source_of(tmp_path, graph, start=np.int64([0]), end=np.int64([8])))
 
 
 def test_a_file_that_answers_otherwise_is_refused(tmp_path, monkeypatch):
