@@ -28,7 +28,7 @@ from host_tools.toolbox.export_samples import sample_reader
 from host_tools.toolbox.job import ToolJob, open_job, refuse_inaccurate
 from host_tools.toolbox.options import check_tool_options
 from host_tools.toolbox.sources import Buildable, export_keywords, make_buildable
-from sdk.base.files import replacing
+from sdk.base.files import replacing, sha256_of_file
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.text import suggest
 from sdk.bundle.manifest import Accuracy, Binding, Verdict
@@ -36,6 +36,7 @@ from sdk.errors import ChildError, ConversionError, InferenceError, InputError
 from sdk.interface import TensorSpec
 from sdk.runtimes.ends import Ends
 from sdk.runtimes.model_formats import ONNX, PYTORCH, TENSORRT, TFLITE, ModelFormat
+from sdk.runtimes.paired_files import weights_line
 
 # What `to` may be, and the format of the file that it writes.
 _FORMATS = {"onnx": ONNX, "torchscript": PYTORCH, **CONVERTED_FAMILIES, "tensorrt": TENSORRT}
@@ -212,6 +213,9 @@ def _to_variant(
     if recipe.format.append_ends:
         draft = Path(shutil.copyfile(converted.path, folder / "result"))
         recipe.format.append_ends(draft, ends)
+        if converted.weights:
+            with draft.open("ab") as file:
+                file.write(weights_line(sha256_of_file(converted.weights)))
         converted = dataclasses.replace(converted, path=draft)
     notes = [*job.notes, *converted.notes]
     if converted.mapped_operators:

@@ -40,7 +40,9 @@ def load_file(path: Path, variant: str | None = None) -> LoadedVersion:
     try:
         runner = open_here(launch)
     except InferenceError as cause:
-        raise InputError(f"{path}: {cause} Check the file with `edge inspect`.") from cause
+        is_pair = _weights_of(path) is not None
+        advice = "Copy both files again." if is_pair else "Check the file with `edge inspect`."
+        raise InputError(f"{path}: {cause} {advice}") from cause
     return LoadedVersion(
         name=path.name,
         version=version_of_file(path),
@@ -69,11 +71,15 @@ def launch_for_file(path: Path) -> RunnerConfig:
 
 def version_of_file(path: Path) -> str:
     """The file's hash. For a format of two files, it is the hash of both of theirs."""
-    found = format_by_suffix(path)
-    weights = found.weights_beside(path) if found else None
+    weights = _weights_of(path)
     if weights is None:
         return sha256_of_file(path)
     return hashlib.sha256((sha256_of_file(path) + sha256_of_file(weights)).encode()).hexdigest()
+
+
+def _weights_of(path: Path) -> Path | None:
+    found = format_by_suffix(path)
+    return found.weights_beside(path) if found else None
 
 
 def _load_bundle(path: Path, variant_name: str | None) -> LoadedVersion:

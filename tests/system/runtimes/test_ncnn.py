@@ -175,12 +175,17 @@ def test_weights_of_another_size_are_refused(tmp_path, size):
         sdk.load(path)
 
 
-def test_a_converted_file_loads_as_the_original(tmp_path):
+def test_a_converted_file_loads_as_the_original_with_its_own_weights_only(tmp_path):
     result = host_tools.convert(EXAMPLE, tmp_path / "fashion.param", to="ncnn")
     converted, original = sdk.load(result.path), sdk.load(EXAMPLE)
     assert (converted.inputs, converted.outputs) == (original.inputs, original.outputs)
     assert (result.precision, result.weights) == ("fp32", tmp_path / "fashion.bin")
     np.testing.assert_allclose(converted.infer(IMAGES), original.infer(IMAGES), atol=1e-4)
+
+    # A retrained model's weights have the same size, so only their hash tells them apart.
+    result.weights.write_bytes(result.weights.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(InputError, match=r"fashion.bin is damaged, or .* Copy both files again"):
+        sdk.load(result.path)
 
 
 @pytest.mark.full
