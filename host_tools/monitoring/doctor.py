@@ -132,9 +132,11 @@ def _host_findings(fleet: Fleet, progress: Progress) -> Iterator[Finding]:
 def _compiler_finding() -> Finding:
     from host_tools.converters.edgetpu.compiler import COMPILER_VARIABLE
 
-    command = os.environ.get(COMPILER_VARIABLE) or shutil.which("edgetpu_compiler")
-    if command:
-        return Finding("Edge TPU compiler", "ok", command)
+    if os.environ.get(COMPILER_VARIABLE, "").strip():
+        # The command stays out of a report, since one that reaches another computer may log in.
+        return Finding("Edge TPU compiler", "ok", f"the command in {COMPILER_VARIABLE}")
+    if program := shutil.which("edgetpu_compiler"):
+        return Finding("Edge TPU compiler", "ok", program)
     fix = f"install it as docs/how-to/set-up-a-board.md shows, or set {COMPILER_VARIABLE}"
     return Finding("Edge TPU compiler", "note", "not found; needed for --target coral", fix)
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 import host_tools
 import sdk
 from host_tools.converters.edgetpu.compiler import COMPILER_VARIABLE
+from host_tools.monitoring.doctor import _compiler_finding
 from sdk.errors import InputError
 from sdk.runtimes.backends import BACKENDS, find_backend
 from tests.doubles import coral, jetson
@@ -101,6 +102,12 @@ def test_an_old_agent_is_named_and_a_report_replaces_only_a_report(rig, tmp_path
         check(output=other)
     with pytest.raises(InputError, match="Add --deep"):
         host_tools.doctor(output="report.json")
+
+
+def test_the_compilers_command_stays_out_of_the_findings(monkeypatch):
+    monkeypatch.setenv(COMPILER_VARIABLE, "sshpass -p hunter2 ssh builder edgetpu_compiler")
+    finding = _compiler_finding()
+    assert (finding.level, finding.detail) == ("ok", f"the command in {COMPILER_VARIABLE}")
 
 
 def test_a_key_that_only_watches_is_refused(rig, tmp_path, monkeypatch):
