@@ -57,17 +57,22 @@ def _refuse_unusable_tensors(source: ConverterInput) -> None:
 
 
 def _for_one_row(model: ir.Model, source: ConverterInput) -> ir.Model:
-    if batched := batched_inputs(source.inputs):
-        for value in model.graph.inputs:
-            if value.name in batched and value.shape is not None:
-                value.shape = ir.Shape([1, *value.shape[1:]])
-        model = simplify_model(model, {}, MAX_FOLDED_BYTES)
     for value in model.graph.inputs:
         # pnnx would drop the first kind and number the rest anew, and it crashes on the second.
         if not value.uses() or value.is_graph_output():
             raise NotApplicableError(
                 f"Input '{value.name}' is unused or is an output too, which pnnx cannot convert. "
                 "Export the model without that input or output."
+            )
+    if batched := batched_inputs(source.inputs):
+        for value in model.graph.inputs:
+            if value.name in batched and value.shape is not None:
+                value.shape = ir.Shape([1, *value.shape[1:]])
+        model = simplify_model(model, {}, MAX_FOLDED_BYTES)
+        if idle := [value.name for value in model.graph.inputs if not value.uses()]:
+            raise NotApplicableError(
+                f"With a batch of one, the answers do not depend on '{idle[0]}', and ncnn runs one "
+                "row at a time. Fix the size of the batch with --shape."
             )
     if problem := narrowing_problem(model, "ncnn"):
         raise NotApplicableError(problem)

@@ -73,6 +73,7 @@ def test_a_fixed_batch_of_several_rows_is_kept(tmp_path):
         ("(float[2] x, float s) => (float[2] y) { y = Mul(x, s) }", r"'s' has the shape \(\)"),
         ("(float[N,2] a, float[M,2] b) => (float[?,2] y) { y = Add(a, b) }", "on their own"),
         ("(float[2] u, float[2] x) => (float[2] y) { y = Relu(x) }", "'u' is unused"),
+        ("(float[N,4] x) => (float[N,4] y) { y = Softmax<axis = 0>(x) }", "one row at a time"),
         ("(float[1,2,2] x) => (float[1] y) { y = Det(x) }", "no ncnn layer .*: Det"),
     ],
 )
