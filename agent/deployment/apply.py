@@ -82,7 +82,7 @@ class EntryApplier:
             )
 
     def _earlier_release(self, lineup: Candidates) -> InstalledVersion | None:
-        """This version's own last race, if it still stands. That makes a rollback instant."""
+        """Return this version's last race if it is still valid, which makes a rollback instant."""
         if self._pointer is None:
             return None
         for release in self._pointer.installed:
@@ -101,9 +101,9 @@ class EntryApplier:
         return release.runtimes == self._runtimes and RacePolicy.of(release) == self._policy
 
     def _engine_still_works(self, release: InstalledVersion, lineup: Candidates) -> bool:
-        """Apps never compile, so a winner's engine that is lost or damaged is built again here.
+        """Rebuild the winner's engine if it is lost or damaged, and return whether it passes.
 
-        So is its optimised graph.
+        Apps never compile. A damaged optimised graph is rebuilt in the same way.
         """
         winner = release.race.selected
         if winner is None:
@@ -118,7 +118,7 @@ class EntryApplier:
         return all(each.verdict == RaceVerdict.SELECTED for each in track.race(compiled).candidates)
 
     def _adapt_with_files_at_hand(self, lineup: Candidates) -> None:
-        """When the runtimes change under a version that is here, apps cannot wait for a host."""
+        """After the runtimes change, race the stored files first: apps cannot wait for a host."""
         assert self._pointer is not None
         held = [each for each in self._pointer.installed if each.version == self._entry.version]
         if not held or held[0].runtimes in (self._runtimes, ""):
@@ -136,7 +136,7 @@ class EntryApplier:
         return all(map(self._store.blobs.holds, variant.blobs))
 
     def _last_winner_alone(self, lineup: Candidates, active: Manifest) -> InstalledVersion | None:
-        """New weights change no speed, so only the last winner and its fallback need be fetched."""
+        """Race only the last winner and its fallback, because new weights change no speed."""
         assert self._pointer is not None
         last, new = self._pointer.active, self._manifest
         winner = last.race.selected
@@ -149,7 +149,7 @@ class EntryApplier:
             or {RaceVerdict.FAILED, RaceVerdict.INACCURATE} & _device_verdicts(last.race)
         ):
             return None
-        staying = _with_understudy(lineup, last.race)
+        staying = _winner_and_fork_safe(lineup, last.race)
         others = [entrant for entrant in lineup.entrants if entrant not in staying]
         reason = f"the graph is unchanged, and {winner.variant} won the last race"
         try:
@@ -184,7 +184,7 @@ class EntryApplier:
         return self._policy.applied_to(installed)
 
     def _fallbacks(self, lineup: Candidates, variant: Variant) -> Iterator[CandidateSpec]:
-        """The best came with the variant. Another is fetched only once that has failed."""
+        """Yield the variant's fallbacks, best first. Each later one is fetched only when needed."""
         best, *others = lineup.fallbacks[variant.name]
         yield best
         for entrant in others:
@@ -209,7 +209,7 @@ class EntryApplier:
         self._store.switch(self._entry.model, release, undoes.version if undoes else None)
 
 
-def _with_understudy(lineup: Candidates, last: Race) -> list[CandidateSpec]:
+def _winner_and_fork_safe(lineup: Candidates, last: Race) -> list[CandidateSpec]:
     """The last winner and, if a forked app could not use it, the best that runs its file."""
     passed = [each for ran in last.passing for each in lineup.entrants if each.ran_as(ran)]
     if not passed or last.selected is None or not passed[0].ran_as(last.selected):

@@ -1,4 +1,4 @@
-"""Decides who races: each variant on each provider that can run it. Pure."""
+"""Lists a race's candidates: each variant on each backend that can run it. It does no I/O."""
 
 from __future__ import annotations
 
@@ -76,7 +76,7 @@ class Candidates(NamedTuple):
         return [*own, *(self.fallbacks[each.name][0].variant for each in own if each.guard)]
 
     def preferring(self, proven: Fallback | None) -> Candidates:
-        """With that fallback first, so that one which failed here before is not fetched again."""
+        """Put `proven` first, so that a fallback which failed here before is not fetched again."""
         return self._replace(
             fallbacks={
                 name: sorted(offered, key=lambda each: each.as_fallback != proven)
@@ -119,8 +119,8 @@ def line_up(
                 absent.append(entrant.candidate(RaceVerdict.UNAVAILABLE, obstacle))
             elif require not in (None, backend.provider):
                 absent.append(entrant.candidate(RaceVerdict.SKIPPED, f"{require} is required"))
-            elif doubt := _doubt(manifest, variant, backend):
-                absent.append(entrant.candidate(*doubt))
+            elif unchecked := _unchecked_verdict(manifest, variant, backend):
+                absent.append(entrant.candidate(*unchecked))
             elif no_fallback:
                 absent.append(entrant.candidate(RaceVerdict.UNAVAILABLE, no_fallback))
             else:
@@ -135,14 +135,14 @@ def line_up(
 
 
 def thread_counts(cores: int) -> list[int]:
-    """Most first. Small models are often quickest on few."""
+    """Return the thread counts to try, most first. Small models are often quickest on few."""
     return sorted({n for n in (1, 2, 4, cores // 2, cores) if 1 <= n <= cores}, reverse=True)
 
 
 def _fallbacks(
     manifest: Manifest, variant: Variant, found: Mapping[tuple[str, str], Capability], cores: int
 ) -> tuple[list[CandidateSpec], str | None]:
-    """Those of its fallbacks that can run here and, if it needs one and has none, why."""
+    """Return the variant's fallbacks that can run here, or the reason why none can."""
     able, why = [], []
     for each in variant.guard.fallbacks if variant.guard else ():
         spare, capability = manifest.variant(each.variant), found.get((each.runtime, "cpu"))
@@ -174,7 +174,9 @@ def _obstacle(variant: Variant, capability: Capability) -> str | None:
     return None
 
 
-def _doubt(manifest: Manifest, variant: Variant, backend: Backend) -> tuple[str, str] | None:
+def _unchecked_verdict(
+    manifest: Manifest, variant: Variant, backend: Backend
+) -> tuple[str, str] | None:
     """A verdict and its reason, if the backend would compute otherwise than the host checked."""
     if variant.name == "onnx-fp32" and not backend.float64:
         for spec in (*manifest.interface.inputs, *manifest.interface.outputs):

@@ -1,4 +1,4 @@
-"""The service's user, and what it may open."""
+"""Creates the service's user, and gives it access to the store and the accelerators."""
 
 from __future__ import annotations
 
