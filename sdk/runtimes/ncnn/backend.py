@@ -151,6 +151,8 @@ def _new_net(ncnn: Any, precision: str, threads: int) -> Any:
     # These start as true, and take effect on every Arm core.
     is_half = precision == "fp16"
     options.use_fp16_packed = options.use_fp16_storage = options.use_fp16_arithmetic = is_half
+    # In fp16, Winograd's largest tile errs about 10 dB more than the next, and fails the replay.
+    options.use_winograd63_convolution = not is_half
     return net
 
 
