@@ -70,7 +70,8 @@ class Backend(NamedTuple):
 
     def why_not_here(self, variant: str, capability: Capability) -> str | None:
         """Why this processor cannot run the variant, although the backend works."""
-        return _NO_FP16 if variant == self.arm_fp16 and not capability.arm_fp16 else None
+        lacks_fp16 = capability.works and not capability.arm_fp16
+        return _NO_FP16 if variant == self.arm_fp16 and lacks_fp16 else None
 
     def why_inexact(self, wide_integers: str | None) -> str | None:
         """Why it must not run a model with that `Manifest.wide_integers`, if so."""

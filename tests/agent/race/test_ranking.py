@@ -184,6 +184,8 @@ def test_fp16_races_only_on_a_core_that_has_it(manifest, name):
     lineup = line_up(half, capabilities(cpu={"available": True}), None, 1)
     [absent] = lineup.absent
     assert (lineup.entrants, absent.verdict) == ([], "unavailable") and "asimdhp" in absent.reason
+    [absent] = line_up(half, capabilities(), None, 1).absent
+    assert absent.reason == "not installed"
     found = capabilities(cpu={"available": True, "arm_fp16": True})
     [entrant] = line_up(half, found, None, 1).entrants
     assert entrant.backend.arm_fp16 == name
