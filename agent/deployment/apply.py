@@ -12,7 +12,7 @@ from agent.errors import PostponedError, RejectedError
 from agent.job import Job
 from agent.race.candidates import Candidates, CandidateSpec, line_up
 from agent.race.probe import fingerprint, race_stamp
-from agent.race.racer import Racer
+from agent.race.racer import Racer, Results
 from agent.race.ranking import accelerator_unused
 from agent.state.store_writer import StoreWriter
 from agent.transfer.fetcher import Fetcher
@@ -162,11 +162,12 @@ class EntryApplier:
         return replace(release, race=replace(release.race, under_load=last.race.under_load))
 
     def _race(self, lineup: Candidates) -> InstalledVersion:
-        if lineup.entrants:
-            self._fetch(variant.name for variant in lineup.needs(lineup.entrants))
-        track = Racer(self._job, self._store, self._manifest, self._call_limit)
-        results = track.race(lineup.entrants, partial(self._fallbacks, lineup))
-        candidates = (*results.candidates, *lineup.absent)
+        reserves = lineup.reserves(self._manifest.target)
+        raced = lineup.without(reserves, "it races only if the accelerator cannot run the model")
+        results = self._fetch_and_race(raced)
+        if reserves and (on_cpu := lineup.after_accelerators(results.candidates)):
+            raced, results = on_cpu, self._fetch_and_race(on_cpu)
+        candidates = (*results.candidates, *raced.absent)
         require = self._policy.require
         wanted = (require,) if require else self._manifest.accelerators
         unused = accelerator_unused(self._manifest, candidates, wanted, self._capabilities)
@@ -182,6 +183,12 @@ class EntryApplier:
             catalog=self._entry.catalog,
         )
         return self._policy.applied_to(installed)
+
+    def _fetch_and_race(self, lineup: Candidates) -> Results:
+        if lineup.entrants:
+            self._fetch(variant.name for variant in lineup.needs(lineup.entrants))
+        racer = Racer(self._job, self._store, self._manifest, self._call_limit)
+        return racer.race(lineup.entrants, partial(self._fallbacks, lineup))
 
     def _fallbacks(self, lineup: Candidates, variant: Variant) -> Iterator[CandidateSpec]:
         """Yield the variant's fallbacks, best first. Each later one is fetched only when needed."""

@@ -9,7 +9,8 @@ from sdk.bench.probing import backends_to_list
 from sdk.bundle.guard import Fallback
 from sdk.bundle.manifest import Manifest, Variant, Verdict
 from sdk.hardware.capability import Capability
-from sdk.runtimes.backends import Backend, backends_for, find_backend
+from sdk.hardware.targets import TARGETS
+from sdk.runtimes.backends import ACCELERATORS, Backend, backends_for, find_backend
 from sdk.store.race_results import Candidate, RaceVerdict
 
 # Rounding an answer to fp16 just once leaves less signal to noise than this.
@@ -74,6 +75,20 @@ class Candidates(NamedTuple):
         """The variants whose files their race takes: their own, then each one's best fallback."""
         own = [entrant.variant for entrant in entrants]
         return [*own, *(self.fallbacks[each.name][0].variant for each in own if each.guard)]
+
+    def reserves(self, target: str) -> list[CandidateSpec]:
+        """The entrants that wait until the target's accelerator has failed, if that one races."""
+        names = TARGETS[target].reserve if target in TARGETS else ()
+        has_accelerator = any(not each.backend.threaded for each in self.entrants)
+        return [each for each in self.entrants if has_accelerator and each.variant.name in names]
+
+    def after_accelerators(self, raced: Sequence[Candidate]) -> Candidates | None:
+        """The line-up for the CPU alone, or None if an accelerator has passed in `raced`."""
+        tried = [each for each in raced if each.provider in ACCELERATORS]
+        if any(each.p50_ms is not None for each in tried):
+            return None
+        on_cpu = [each for each in self.entrants if each.backend.threaded]
+        return self._replace(entrants=on_cpu, absent=[*tried, *self.absent])
 
     def preferring(self, proven: Fallback | None) -> Candidates:
         """Put `proven` first, so that a fallback which failed here before is not fetched again."""

@@ -32,6 +32,8 @@ class Target:
     uses_system_packages: bool = False
     # It is the computer that builds, so a variant is checked on the kernels that will run it.
     is_host: bool = False
+    # Those of its variants that a device fetches and races only if its accelerator cannot serve.
+    reserve: tuple[str, ...] = ()
 
     @property
     def accelerators(self) -> tuple[str, ...]:
@@ -40,6 +42,7 @@ class Target:
 
 
 _ONNX_CPU = ("onnx-fp32", "onnx-int8", "onnx-int8-dynamic", "onnx-mixed")
+_ARM_CPU = ("openvino-fp16", "ncnn-fp32", "ncnn-fp16")
 _EDGE_TPU_RULES = """\
 # From edgeship: lets its agent open a Coral Edge TPU. The USB id changes once the firmware loads.
 SUBSYSTEM=="usb", ATTRS{idVendor}=="1a6e", ATTRS{idProduct}=="089a", MODE="0664", GROUP="plugdev"
@@ -51,7 +54,7 @@ _ROWS = (
     Target("local", _ONNX_CPU, is_host=True),
     Target(
         "rpi",
-        (*_ONNX_CPU, "tflite-fp32", "tflite-int8"),
+        (*_ONNX_CPU, "tflite-fp32", "tflite-fp16", "tflite-int8", *_ARM_CPU),
         # ONNX Runtime 1.19, the last for Raspberry Pi OS Bullseye.
         max_opset=21,
         max_ir_version=10,
@@ -59,7 +62,8 @@ _ROWS = (
     ),
     Target(
         "jetson",
-        ("onnx-fp32", "onnx-fp16", "onnx-int8-symmetric"),
+        ("onnx-fp32", "onnx-fp16", "onnx-int8-symmetric", *_ARM_CPU),
+        reserve=_ARM_CPU,
         # TensorRT 8.5 and ONNX Runtime 1.16, on JetPack 5.
         max_opset=17,
         max_ir_version=8,

@@ -13,7 +13,9 @@ device, its **target**. Each device then [races](../explanation/race.md) those v
 
 _TARGETS = """\
 Choose a target with `--target`. To build other variants than its usual ones, name each with
-`--variant`. A model with a newer opset than the target's runtimes can load is lowered to it."""
+`--variant`. A model with a newer opset than the target's runtimes can load is lowered to it.
+A Jetson races its OpenVINO and ncnn variants [only if its
+GPU cannot serve](../explanation/race.md#a-jetsons-cpu)."""
 
 _VARIANTS = """\
 A lossy variant may give slightly different answers from the original model, so it has

@@ -1,5 +1,7 @@
 """The variants that an Arm core computes in fp16, as a host without such a core builds them."""
 
+from dataclasses import replace as changed
+
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -78,3 +80,15 @@ def test_ncnn_ships_one_pair_of_files_for_both_precisions(tmp_path, shared_worke
     assert half.accuracy.snr_db < 65 < exact.accuracy.snr_db
     assert half.guard.fallbacks[0].variant == "ncnn-fp32"
     assert {"ncnn", "pnnx"} <= set(manifest.tools)
+
+
+def test_a_converter_that_is_missing_takes_only_its_own_variants_along(
+    tmp_path, shared_worker, monkeypatch
+):
+    monkeypatch.setitem(RECIPES, "ncnn-fp32", changed(RECIPES["ncnn-fp32"], converter="absent:run"))
+    variants = ["ncnn-fp32", "ncnn-fp16", FP16]
+    options = BuildOptions(cache=False, variants=variants, samples={"x": normal(40, 64)})
+    manifest = build_files(models.dense(tmp_path / "m.onnx"), options, tmp_path, target="rpi")
+    assert [each.name for each in manifest.variants] == [FP16]
+    [(verdict, reason)] = {(each.verdict, each.reason) for each in manifest.left_out}
+    assert verdict == "unavailable" and "converter cannot be loaded" in reason

@@ -8,6 +8,7 @@ import pytest
 
 import host_tools
 from sdk.errors import InputError
+from sdk.runtimes.backends import ARM_FP16_VARIANTS
 from sdk.runtimes.openvino.library import is_installed
 from tests.doubles import coral
 from tests.lossy import FALLBACK, make_guarded_version
@@ -194,3 +195,11 @@ def test_each_agent_gets_only_its_own_golden_files_also_through_an_old_hub(rig):
         folder.rename(rig.folder / folder.name)
     host_tools.rollback("fashion", devices=["cam-1"], timeout=1)
     eventually(lambda: old.store.pointer("fashion").active.version != version)
+
+
+@pytest.mark.full
+def test_an_old_agent_passes_over_ncnn_and_the_fp16_variants(rig):
+    old_device(rig, target="rpi")
+    variants = ["onnx-fp32", "tflite-fp32", "ncnn-fp32", *ARM_FP16_VARIANTS]
+    outcome = deploy(MODEL, samples=SAMPLES, variants=variants, allow_unguarded=True)
+    assert (outcome.state, raced(outcome)) == ("active", {"onnx-fp32", "tflite-fp32"})
