@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 import host_tools
 from agent.job import Job
-from agent.race.candidates import line_up
+from agent.race.candidates import list_candidates
 from agent.race.probe import probe_all
 from agent.race.racer import Racer
 from benchmarks.models import MODELS, Workload
@@ -51,15 +51,15 @@ def losses(name: str, runs: int) -> tuple[list[float], Row]:
     pointer = store.pointer(name)
     assert pointer is not None
     release, manifest = pointer.active, store.manifest(pointer.active.version)
-    entrants = line_up(manifest, probe_all(Job()), None, allowed_cpus()).entrants
+    specs = list_candidates(manifest, probe_all(Job()), None, allowed_cpus()).specs
     began = time.perf_counter()
-    chosen = [Racer(Job(), store, manifest, 60).race(entrants).candidates[0] for _ in range(runs)]
+    chosen = [Racer(Job(), store, manifest, 60).race(specs).candidates[0] for _ in range(runs)]
     seconds = (time.perf_counter() - began) / runs
 
     feeds = typical(read_inputs(store.blobs.path(manifest.golden.replayed_inputs)))[0]
     keys = {" ".join(map(str, key)): key for key in map(key_of, release.race.passing)}
     runners = {
-        title: open_runner(store.launch(manifest, *key, release.example_shapes))
+        title: open_runner(store.runner_config(manifest, *key, release.example_shapes))
         for title, key in keys.items()
     }
     calls = {title: partial(runner.run, feeds) for title, runner in runners.items()}
@@ -68,7 +68,7 @@ def losses(name: str, runs: int) -> tuple[list[float], Row]:
     speedups = {keys[title]: timing.speedup for title, timing in timings.items()}
     lost = [timings[best].speedup / speedups[key_of(each)] - 1 for each in chosen]
     measured = f"{seconds:.1f} s a race; the best is {best}; the worst choice lost {max(lost):.1%}"
-    return lost, Row(f"{name}, {len(entrants)} candidates", "", measured)
+    return lost, Row(f"{name}, {len(specs)} candidates", "", measured)
 
 
 def choices(runs: int) -> Iterator[Row]:
@@ -82,7 +82,7 @@ def choices(runs: int) -> Iterator[Row]:
     yield Row(what, "19 of 20 runs", f"{close} of {len(lost)}", close >= SHARE_OF_RUNS * len(lost))
 
 
-def launch_of(workload: Workload, runtime: str) -> RunnerConfig:
+def runner_config_of(workload: Workload, runtime: str) -> RunnerConfig:
     feeds = workload.feeds
     return RunnerConfig(
         path=str(workload.path),
@@ -98,12 +98,12 @@ def load_times(folder: Path) -> Iterator[Row]:
     runtimes = [each for each in ("onnxruntime", "openvino") if probe(each, "cpu").available]
     for name in LOADED:
         for runtime in runtimes:
-            launch = replace(launch_of(MODELS[name](), runtime), cache=str(folder / name))
-            open_runner(replace(launch, cached_graph="write")).close()
-            if problem := open_runner(launch).slow_start:
+            config = replace(runner_config_of(MODELS[name](), runtime), cache=str(folder / name))
+            open_runner(replace(config, cached_graph="write")).close()
+            if problem := open_runner(config).slow_start:
                 raise SystemExit(problem)
             loads = {
-                use: partial(open_runner, replace(launch, cached_graph=use))
+                use: partial(open_runner, replace(config, cached_graph=use))
                 for use in ("ignore", "read")
             }
             plain, kept = time_interleaved(loads, rounds=3, turn_seconds=0, warm_up=False).values()
@@ -128,7 +128,9 @@ def spinning() -> Iterator[Row]:
         "a default session": partial(
             import_runtime().InferenceSession(workload.path).run, None, workload.feeds
         ),
-        "our session": partial(open_runner(launch_of(workload, "onnxruntime")).run, workload.feeds),
+        "our session": partial(
+            open_runner(runner_config_of(workload, "onnxruntime")).run, workload.feeds
+        ),
     }
     _, ours = time_interleaved(calls, rounds=8).values()
     yield Row("ppocr-cls without a pause, our session over a default", "", f"{ours.speedup:.2f}x")

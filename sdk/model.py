@@ -192,7 +192,7 @@ class Model:
     @property
     def provider(self) -> str:
         """The provider that runs the model, such as "cpu", "cuda", "tensorrt" or "edgetpu"."""
-        return self._current().launch.provider
+        return self._current().runner_config.provider
 
     @property
     def shared(self) -> bool:

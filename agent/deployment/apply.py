@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from agent.deployment.integrity import has_damaged_graph
 from agent.errors import PostponedError, RejectedError
 from agent.job import Job
-from agent.race.candidates import Candidates, CandidateSpec, line_up
+from agent.race.candidates import Candidates, CandidateSpec, list_candidates
 from agent.race.probe import fingerprint, race_stamp
 from agent.race.racer import Racer, Results
 from agent.race.ranking import accelerator_unused
@@ -56,14 +56,14 @@ class EntryApplier:
         if active is not None and not self._entry.allow_interface_change:
             self._refuse_breaking_changes(active)
         cores = min(allowed_cpus(), self._policy.max_threads or allowed_cpus())
-        lineup = line_up(self._manifest, self._capabilities, self._policy.require, cores)
-        release = self._earlier_release(lineup)
-        if release is None and lineup.busy is not None:
-            raise PostponedError(f"{lineup.busy.provider} is busy: {lineup.busy.reason}")
-        if release is None and active is not None:
-            self._adapt_with_files_at_hand(lineup)
-            release = self._last_winner_alone(lineup, active)
-        self._switch(release or self._race(lineup))
+        eligible = list_candidates(self._manifest, self._capabilities, self._policy.require, cores)
+        installed = self._earlier_result(eligible)
+        if installed is None and eligible.busy is not None:
+            raise PostponedError(f"{eligible.busy.provider} is busy: {eligible.busy.reason}")
+        if installed is None and active is not None:
+            self._adapt_with_files_at_hand(eligible)
+            installed = self._last_winner_alone(eligible, active)
+        self._switch(installed or self._race(eligible))
 
     def _active_manifest(self) -> Manifest | None:
         if self._pointer is None:
@@ -81,61 +81,61 @@ class EntryApplier:
                 f"It would break apps: {shown}. If they are ready, add --allow-interface-change."
             )
 
-    def _earlier_release(self, lineup: Candidates) -> InstalledVersion | None:
+    def _earlier_result(self, eligible: Candidates) -> InstalledVersion | None:
         """Return this version's last race if it is still valid, which makes a rollback instant."""
         if self._pointer is None:
             return None
-        for release in self._pointer.installed:
-            if release.version != self._entry.version or not self._raced_alike(release):
+        for installed in self._pointer.installed:
+            if installed.version != self._entry.version or not self._raced_alike(installed):
                 continue
-            asked_again = release is self._pointer.active and self._entry.sequence > 0
-            if asked_again and _is_doubtful(release.race):
+            asked_again = installed is self._pointer.active and self._entry.sequence > 0
+            if asked_again and _is_doubtful(installed.race):
                 return None
-            self._fetch(candidate.variant for candidate in release.race.usable)
-            if not self._engine_still_works(release, lineup):
+            self._fetch(candidate.variant for candidate in installed.race.usable)
+            if not self._engine_still_works(installed, eligible):
                 return None
-            return replace(release, catalog=self._entry.catalog or release.catalog)
+            return replace(installed, catalog=self._entry.catalog or installed.catalog)
         return None
 
-    def _raced_alike(self, release: InstalledVersion) -> bool:
-        return release.runtimes == self._runtimes and RacePolicy.of(release) == self._policy
+    def _raced_alike(self, installed: InstalledVersion) -> bool:
+        return installed.runtimes == self._runtimes and RacePolicy.of(installed) == self._policy
 
-    def _engine_still_works(self, release: InstalledVersion, lineup: Candidates) -> bool:
+    def _engine_still_works(self, installed: InstalledVersion, eligible: Candidates) -> bool:
         """Rebuild the winner's engine if it is lost or damaged, and return whether it passes.
 
         Apps never compile. A damaged optimised graph is rebuilt in the same way.
         """
-        winner = release.race.selected
+        winner = installed.race.selected
         if winner is None:
             return False
         is_damaged = has_damaged_graph(self._store, self._manifest, winner)
         compiled = [
             each
-            for each in lineup.entrants
+            for each in eligible.specs
             if each.ran_as(winner) and (each.backend.builds_engine or is_damaged)
         ]
-        track = Racer(self._job, self._store, self._manifest, self._call_limit)
-        return all(each.verdict == RaceVerdict.SELECTED for each in track.race(compiled).candidates)
+        racer = Racer(self._job, self._store, self._manifest, self._call_limit)
+        return all(each.verdict == RaceVerdict.SELECTED for each in racer.race(compiled).candidates)
 
-    def _adapt_with_files_at_hand(self, lineup: Candidates) -> None:
+    def _adapt_with_files_at_hand(self, eligible: Candidates) -> None:
         """After the runtimes change, race the stored files first: apps cannot wait for a host."""
         assert self._pointer is not None
         held = [each for each in self._pointer.installed if each.version == self._entry.version]
         if not held or held[0].runtimes in (self._runtimes, ""):
             return
         lacking = [
-            entrant
-            for entrant in lineup.entrants
-            if not all(map(self._is_at_hand, lineup.needs([entrant])))
+            spec
+            for spec in eligible.specs
+            if not all(map(self._is_at_hand, eligible.needs([spec])))
         ]
-        if 0 < len(lacking) < len(lineup.entrants):
-            release = self._race(lineup.without(lacking, "its file is not on the device yet"))
-            self._switch(replace(release, runtimes=""))
+        if 0 < len(lacking) < len(eligible.specs):
+            installed = self._race(eligible.without(lacking, "its file is not on the device yet"))
+            self._switch(replace(installed, runtimes=""))
 
     def _is_at_hand(self, variant: Variant) -> bool:
         return all(map(self._store.blobs.holds, variant.blobs))
 
-    def _last_winner_alone(self, lineup: Candidates, active: Manifest) -> InstalledVersion | None:
+    def _last_winner_alone(self, eligible: Candidates, active: Manifest) -> InstalledVersion | None:
         """Race only the last winner and its fallback, because new weights change no speed."""
         assert self._pointer is not None
         last, new = self._pointer.active, self._manifest
@@ -149,23 +149,23 @@ class EntryApplier:
             or {RaceVerdict.FAILED, RaceVerdict.INACCURATE} & _device_verdicts(last.race)
         ):
             return None
-        staying = _winner_and_fork_safe(lineup, last.race)
-        others = [entrant for entrant in lineup.entrants if entrant not in staying]
+        staying = _winner_and_fork_safe(eligible, last.race)
+        others = [spec for spec in eligible.specs if spec not in staying]
         reason = f"the graph is unchanged, and {winner.variant} won the last race"
         try:
-            release = self._race(lineup.without(others, reason).preferring(winner.fallback))
+            installed = self._race(eligible.without(others, reason).preferring(winner.fallback))
         except RejectedError:
             return None
-        if not any(each.key == winner.key for each in release.race.passing):
+        if not any(each.key == winner.key for each in installed.race.passing):
             return None
         # The choice is still the last race's, and as rough as that was.
-        return replace(release, race=replace(release.race, under_load=last.race.under_load))
+        return replace(installed, race=replace(installed.race, under_load=last.race.under_load))
 
-    def _race(self, lineup: Candidates) -> InstalledVersion:
-        reserves = lineup.reserves(self._manifest.target)
-        raced = lineup.without(reserves, "it races only if the accelerator cannot run the model")
+    def _race(self, eligible: Candidates) -> InstalledVersion:
+        reserves = eligible.reserves(self._manifest.target)
+        raced = eligible.without(reserves, "it races only if the accelerator cannot run the model")
         results = self._fetch_and_race(raced)
-        if reserves and (on_cpu := lineup.after_accelerators(results.candidates)):
+        if reserves and (on_cpu := eligible.after_accelerators(results.candidates)):
             raced, results = on_cpu, self._fetch_and_race(on_cpu)
         candidates = (*results.candidates, *raced.absent)
         require = self._policy.require
@@ -184,22 +184,22 @@ class EntryApplier:
         )
         return self._policy.applied_to(installed)
 
-    def _fetch_and_race(self, lineup: Candidates) -> Results:
-        if lineup.entrants:
-            self._fetch(variant.name for variant in lineup.needs(lineup.entrants))
+    def _fetch_and_race(self, eligible: Candidates) -> Results:
+        if eligible.specs:
+            self._fetch(variant.name for variant in eligible.needs(eligible.specs))
         racer = Racer(self._job, self._store, self._manifest, self._call_limit)
-        return racer.race(lineup.entrants, partial(self._fallbacks, lineup))
+        return racer.race(eligible.specs, partial(self._fallbacks, eligible))
 
-    def _fallbacks(self, lineup: Candidates, variant: Variant) -> Iterator[CandidateSpec]:
+    def _fallbacks(self, eligible: Candidates, variant: Variant) -> Iterator[CandidateSpec]:
         """Yield the variant's fallbacks, best first. Each later one is fetched only when needed."""
-        best, *others = lineup.fallbacks[variant.name]
+        best, *others = eligible.fallbacks[variant.name]
         yield best
-        for entrant in others:
+        for spec in others:
             try:
-                self._fetch([entrant.variant.name])
+                self._fetch([spec.variant.name])
             except RejectedError:  # No host offers it.
                 continue
-            yield entrant
+            yield spec
 
     def _fetch(self, variants: Iterable[str]) -> None:
         files = [(name, blob) for name in variants for blob in self._manifest.variant(name).blobs]
@@ -210,15 +210,15 @@ class EntryApplier:
         replayed = [("the golden inputs", blob) for blob in golden.replayed_blobs]
         self._fetcher.files([*replayed, *files])
 
-    def _switch(self, release: InstalledVersion) -> None:
-        self._job.say(f"switching to {short(release.version)}")
+    def _switch(self, installed: InstalledVersion) -> None:
+        self._job.say(f"switching to {short(installed.version)}")
         undoes = self._entry.undoes
-        self._store.switch(self._entry.model, release, undoes.version if undoes else None)
+        self._store.switch(self._entry.model, installed, undoes.version if undoes else None)
 
 
-def _winner_and_fork_safe(lineup: Candidates, last: Race) -> list[CandidateSpec]:
+def _winner_and_fork_safe(eligible: Candidates, last: Race) -> list[CandidateSpec]:
     """The last winner and, if a forked app could not use it, the best that runs its file."""
-    passed = [each for ran in last.passing for each in lineup.entrants if each.ran_as(ran)]
+    passed = [each for ran in last.passing for each in eligible.specs if each.ran_as(ran)]
     if not passed or last.selected is None or not passed[0].ran_as(last.selected):
         return []
     winner = passed[0]

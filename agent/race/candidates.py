@@ -41,7 +41,7 @@ class CandidateSpec(NamedTuple):
     def as_fallback(self) -> Fallback:
         return Fallback(self.variant.name, self.backend.runtime)
 
-    def candidate(self, verdict: str, reason: object = None, **figures: Any) -> Candidate:
+    def candidate(self, verdict: str, reason: object = None, **measured: Any) -> Candidate:
         return Candidate(
             variant=self.variant.name,
             runtime=self.backend.runtime,
@@ -49,7 +49,7 @@ class CandidateSpec(NamedTuple):
             threads=self.threads,
             verdict=verdict,
             reason=None if reason is None else one_line(reason),
-            **figures,
+            **measured,
         )
 
     def stayed_in_fp32(self, snr_db: float) -> bool:
@@ -63,7 +63,7 @@ class CandidateSpec(NamedTuple):
 
 
 class Candidates(NamedTuple):
-    entrants: list[CandidateSpec]
+    specs: list[CandidateSpec]
     # Those that cannot race, with the reason.
     absent: list[Candidate]
     # An accelerator that would race, but is held by another process for now.
@@ -71,24 +71,24 @@ class Candidates(NamedTuple):
     # By guarded variant: its fallbacks whose runtime is here, best first.
     fallbacks: Mapping[str, Sequence[CandidateSpec]]
 
-    def needs(self, entrants: Sequence[CandidateSpec]) -> list[Variant]:
+    def needs(self, specs: Sequence[CandidateSpec]) -> list[Variant]:
         """The variants whose files their race takes: their own, then each one's best fallback."""
-        own = [entrant.variant for entrant in entrants]
+        own = [spec.variant for spec in specs]
         return [*own, *(self.fallbacks[each.name][0].variant for each in own if each.guard)]
 
     def reserves(self, target: str) -> list[CandidateSpec]:
-        """The entrants that wait until the target's accelerator has failed, if that one races."""
+        """The candidates that wait until the target's accelerator has failed, if that one races."""
         names = TARGETS[target].reserve if target in TARGETS else ()
-        has_accelerator = any(not each.backend.threaded for each in self.entrants)
-        return [each for each in self.entrants if has_accelerator and each.variant.name in names]
+        has_accelerator = any(not each.backend.threaded for each in self.specs)
+        return [each for each in self.specs if has_accelerator and each.variant.name in names]
 
     def after_accelerators(self, raced: Sequence[Candidate]) -> Candidates | None:
-        """The line-up for the CPU alone, or None if an accelerator has passed in `raced`."""
+        """The list for the CPU alone, or None if an accelerator has passed in `raced`."""
         tried = [each for each in raced if each.provider in ACCELERATORS]
         if any(each.p50_ms is not None for each in tried):
             return None
-        on_cpu = [each for each in self.entrants if each.backend.threaded]
-        return self._replace(entrants=on_cpu, absent=[*tried, *self.absent])
+        on_cpu = [each for each in self.specs if each.backend.threaded]
+        return self._replace(specs=on_cpu, absent=[*tried, *self.absent])
 
     def preferring(self, proven: Fallback | None) -> Candidates:
         """Put `proven` first, so that a fallback which failed here before is not fetched again."""
@@ -101,9 +101,9 @@ class Candidates(NamedTuple):
 
     def without(self, leaving: Sequence[CandidateSpec], reason: str) -> Candidates:
         return Candidates(
-            [entrant for entrant in self.entrants if entrant not in leaving],
+            [spec for spec in self.specs if spec not in leaving],
             [
-                *(entrant.candidate(RaceVerdict.SKIPPED, reason) for entrant in leaving),
+                *(spec.candidate(RaceVerdict.SKIPPED, reason) for spec in leaving),
                 *self.absent,
             ],
             self.busy,
@@ -111,12 +111,12 @@ class Candidates(NamedTuple):
         )
 
 
-def line_up(
+def list_candidates(
     manifest: Manifest, capabilities: Sequence[Capability], require: str | None, cores: int
 ) -> Candidates:
     found = {(each.runtime, each.provider): each for each in capabilities}
     expected = {*manifest.accelerators, require}
-    entrants, absent, busy = [], [], None
+    specs, absent, busy = [], [], None
     fallbacks: dict[str, list[CandidateSpec]] = {}
     for variant in manifest.variants:
         fallbacks[variant.name], no_fallback = _fallbacks(manifest, variant, found, cores)
@@ -127,26 +127,26 @@ def line_up(
                 Candidate(variant=variant.name, verdict=RaceVerdict.UNAVAILABLE, reason=reason)
             )
         for backend, capability in backends_to_list(backends, capabilities, expected):
-            entrant = CandidateSpec(variant, backend, cores)
+            spec = CandidateSpec(variant, backend, cores)
             if obstacle := backend.why_not_here(variant.name, capability) or _obstacle(
                 variant, capability
             ):
-                absent.append(entrant.candidate(RaceVerdict.UNAVAILABLE, obstacle))
+                absent.append(spec.candidate(RaceVerdict.UNAVAILABLE, obstacle))
             elif require not in (None, backend.provider):
-                absent.append(entrant.candidate(RaceVerdict.SKIPPED, f"{require} is required"))
+                absent.append(spec.candidate(RaceVerdict.SKIPPED, f"{require} is required"))
             elif unchecked := _unchecked_verdict(manifest, variant, backend):
-                absent.append(entrant.candidate(*unchecked))
+                absent.append(spec.candidate(*unchecked))
             elif no_fallback:
-                absent.append(entrant.candidate(RaceVerdict.UNAVAILABLE, no_fallback))
+                absent.append(spec.candidate(RaceVerdict.UNAVAILABLE, no_fallback))
             else:
                 busy = capability if capability.busy else busy
                 counts = thread_counts(cores) if backend.threaded else [cores]
-                entrants += [CandidateSpec(variant, backend, threads) for threads in counts]
+                specs += [CandidateSpec(variant, backend, threads) for threads in counts]
     absent += [
         Candidate(variant=left.name, verdict=left.verdict, reason=one_line(left.reason))
         for left in manifest.left_out
     ]
-    return Candidates(entrants, absent, busy, fallbacks)
+    return Candidates(specs, absent, busy, fallbacks)
 
 
 def thread_counts(cores: int) -> list[int]:

@@ -65,7 +65,7 @@ class _Replay(NamedTuple):
 
 
 class _Loaded(NamedTuple):
-    launch: RunnerConfig
+    runner_config: RunnerConfig
     replay: _Replay
     feeds: Tensors
     runner: Runner
@@ -78,7 +78,7 @@ _passed: set[int] = set()
 
 def load(
     threads: int,
-    launch: RunnerConfig,
+    config: RunnerConfig,
     variant: Variant,
     golden: Golden,
     inputs: Path,
@@ -89,12 +89,12 @@ def load(
     yield_to_apps()
     feeds = read_inputs(inputs)
     shapes = distinct_shapes(input_shapes(feeds))
-    specs = tuple({spec.name: spec for spec in (*golden.judged, *launch.outputs)}.values())
-    launch = replace(launch, outputs=specs, example_shapes=shapes, cached_graph="ignore")
-    if (backend := find_backend(launch.runtime, launch.provider)).caches_graph:
+    specs = tuple({spec.name: spec for spec in (*golden.judged, *config.outputs)}.values())
+    config = replace(config, outputs=specs, example_shapes=shapes, cached_graph="ignore")
+    if (backend := find_backend(config.runtime, config.provider)).caches_graph:
         import_runtime(backend)
     replay = _Replay(variant, golden, inputs, answers, seconds)
-    _loaded[threads] = _Loaded(launch, replay, typical(feeds)[0], *_open_timed(launch))
+    _loaded[threads] = _Loaded(config, replay, typical(feeds)[0], *_open_timed(config))
     return shapes, describe_sizes(_loaded[threads].feeds)
 
 
@@ -130,33 +130,33 @@ def time_round(threads: int, seconds: float) -> tuple[float, float, float, float
 
 def finalize(threads: int, has_space: bool) -> str | None:
     """Unload the winner and cache its graph. Return why it is wrong after all, or None."""
-    launch, replay, _, runner, load_seconds = _loaded[threads]
-    assert launch.cache is not None
+    config, replay, _, runner, load_seconds = _loaded[threads]
+    assert config.cache is not None
     # Apps get this configuration when their sizes differ from the samples'.
-    general = [replace(launch, example_shapes={})] if runner.is_specialised else []
+    general = [replace(config, example_shapes={})] if runner.is_specialised else []
     del runner
     unload(threads)
-    compile_cache.discard(Path(launch.cache), launch.runtime)
+    compile_cache.discard(Path(config.cache), config.runtime)
     if has_space and load_seconds > _QUICK_LOAD_SECONDS:
         with suppress(EdgeError):
-            if all(_cache_graph(each, replay, load_seconds) for each in (launch, *general)):
+            if all(_cache_graph(each, replay, load_seconds) for each in (config, *general)):
                 return None
-        compile_cache.discard(Path(launch.cache), launch.runtime)
+        compile_cache.discard(Path(config.cache), config.runtime)
     return replay.judge(open_runner(general[0])).reason if general else None
 
 
-def _cache_graph(launch: RunnerConfig, replay: _Replay, plain_seconds: float) -> bool:
+def _cache_graph(config: RunnerConfig, replay: _Replay, plain_seconds: float) -> bool:
     """Cache the optimised graph. Return whether it loads, saves time and answers correctly."""
-    open_runner(replace(launch, cached_graph="write")).close()
-    runner, seconds = _open_timed(replace(launch, cached_graph="read"))
+    open_runner(replace(config, cached_graph="write")).close()
+    runner, seconds = _open_timed(replace(config, cached_graph="read"))
     with closing(runner):
         pays = runner.slow_start is None and seconds < plain_seconds
         return pays and replay.judge(runner).reason is None
 
 
-def _open_timed(launch: RunnerConfig) -> tuple[Runner, float]:
+def _open_timed(config: RunnerConfig) -> tuple[Runner, float]:
     before = time.process_time()
-    return open_runner(launch), time.process_time() - before
+    return open_runner(config), time.process_time() - before
 
 
 def _wait_until_quiet() -> None:

@@ -66,14 +66,14 @@ class RaceWorkers:
         if child is None or not child.alive:
             child = self._children[_process_key(spec)] = self._job.spawn()
         self._loaded[spec] = child
-        launch = self._store.launch(
+        config = self._store.runner_config(
             self._manifest, variant.name, backend.runtime, backend.provider, threads, {}
         )
         golden = self._manifest.golden.as_held(self._store.blobs.holds)
         files = map(self._store.blobs.path, golden.replayed_blobs)
         seconds = min(_REPLAY_SECONDS, self._call_limit / 4)
-        launch = replace(launch, may_compile=True, holds_noise=self._manifest.draws_noise)
-        arguments = (launch, variant, golden, *files, seconds)
+        config = replace(config, may_compile=True, holds_noise=self._manifest.draws_noise)
+        arguments = (config, variant, golden, *files, seconds)
         loaded = self._call(spec, "load", *arguments, limit=backend.load_limit)
         self.example_shapes, self.timed_on = loaded
 

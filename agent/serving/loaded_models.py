@@ -34,7 +34,7 @@ class LoadedModel:
         if not _may_run(manifest, wanted):
             raise InputError(f"{wanted.runtime} on {wanted.provider} runs no {wanted.variant!r}.")
         cores = _cores_for(store, self.subject)
-        launch = store.launch(
+        config = store.runner_config(
             manifest,
             wanted.variant,
             wanted.runtime,
@@ -42,7 +42,7 @@ class LoadedModel:
             min(wanted.threads, cores),
             wanted.example_shapes,
         )
-        deadline = time.monotonic() + _HANDOVER_SECONDS * is_exclusive(launch)
+        deadline = time.monotonic() + _HANDOVER_SECONDS * is_exclusive(config)
         with contextlib.ExitStack() as cleanup:
             try:
                 cleanup.enter_context(store.hold(self.subject.version))
@@ -50,13 +50,13 @@ class LoadedModel:
                 version = short(self.subject.version)
                 raise BundleError(f"Version {version} was deleted from the store.") from cause
             self.runner = _retry_while_busy(
-                lambda: open_stored(store, manifest, wanted.variant, launch, wanted.fallback),
+                lambda: open_stored(store, manifest, wanted.variant, config, wanted.fallback),
                 deadline,
             )
             cleanup.callback(self.runner.close)
             self.close = cleanup.pop_all().close
         self.inputs = InputChecker(self.subject.model, manifest.interface.inputs)
-        at_once = cores // launch.threads if launch.provider == "cpu" else 1
+        at_once = cores // config.threads if config.provider == "cpu" else 1
         self.slots = threading.Semaphore(at_once)
         self.connections = 0
         self.last_used = time.monotonic()

@@ -57,10 +57,10 @@ class BuildWorker:
             raise_if_full(error)
             raise
 
-    def run(self, launch: Runnable, feeds: TensorFile, answers: Path) -> TensorFile:
+    def run(self, config: Runnable, feeds: TensorFile, answers: Path) -> TensorFile:
         """Run a model on every sample, and leave its answers in the file `answers`."""
         limit = _LOAD_LIMIT + _SAMPLE_LIMIT * len(feeds)
-        result: TensorFile = self.call(_run, launch, feeds, answers, timeout=limit)
+        result: TensorFile = self.call(_run, config, feeds, answers, timeout=limit)
         return result
 
     def run_with(self, check: Callable[..., Any], models: Sequence[Runnable], **given: Any) -> Any:

@@ -26,7 +26,7 @@ from host_tools.samples.options import (
     has_samples,
     prepares_images,
 )
-from sdk.app.model_files import launch_for_file
+from sdk.app.model_files import config_for_file
 from sdk.base.formats import check_name, is_name
 from sdk.base.paths import LOCAL_DEVICE, local_store
 from sdk.base.progress import Progress, ignore_progress
@@ -196,7 +196,7 @@ def _bench_file_on_devices(
             )
         versions = dict.fromkeys((device.name for device in devices), store_bundle(fleet, path))
         return _run_on_devices(fleet, label_of(path), devices, sweep, versions, progress)
-    runtime = launch_for_file(path).runtime
+    runtime = config_for_file(path).runtime
     if runtime not in (ONNX.runtime, TFLITE.runtime):
         raise InputError(
             f"{path} cannot be sent to a device. Give the ONNX model that it was made from."

@@ -14,7 +14,7 @@ from host_tools.graph.checking.synthetic_shapes import example_shapes
 from host_tools.samples.loading import load_samples
 from host_tools.samples.options import SampleOptions, has_samples
 from sdk.accuracy.replay.golden import write_tensors
-from sdk.app.model_files import launch_for_file, load_file, version_of_file
+from sdk.app.model_files import config_for_file, load_file, version_of_file
 from sdk.base.input_shapes import shapes_by_input
 from sdk.base.process import call_in_child
 from sdk.base.progress import Progress
@@ -64,8 +64,8 @@ def prepare_bundle(
 def prepare_file(
     path: Path, sweep: BenchSweep, options: SampleOptions, folder: Path, progress: Progress
 ) -> Prepared:
-    launch = launch_for_file(path)
-    backends = [find_backend(launch.runtime, launch.provider)]
+    config = config_for_file(path)
+    backends = [find_backend(config.runtime, config.provider)]
     progress(f"reading {label_of(path)}")
     try:
         interface, metadata = call_in_child(_interface_of, path, timeout=backends[0].load_limit)
@@ -74,15 +74,15 @@ def prepare_file(
     check_shapes(interface.inputs, sweep)
     inputs, origin = _write_inputs(interface, metadata, options, folder)
     working, absent = backends, list[Timing]()
-    if launch.runtime == ONNX.runtime:
+    if config.runtime == ONNX.runtime:
         backends = backends_for("onnx-fp32")
         wide = call_in_child(_wide_integers_in, path, timeout=backends[0].load_limit)
         found = _probe(backends, progress)
         working, absent = split_backends(label_of(path), backends, found, wide_integers=wide)
-    launch = replace(launch, inputs=interface.inputs, cache=str(folder / "cache"))
+    config = replace(config, inputs=interface.inputs, cache=str(folder / "cache"))
     subjects = [
         BenchCandidate(
-            label_of(path), replace(launch, runtime=each.runtime, provider=each.provider)
+            label_of(path), replace(config, runtime=each.runtime, provider=each.provider)
         )
         for each in working
     ]

@@ -36,18 +36,18 @@ class RangeFinder:
     def ranges(
         self,
         name: str,
-        launches: Sequence[RunnerConfig],
+        configs: Sequence[RunnerConfig],
         converted: Converted,
         accuracy: Accuracy,
         batch: int,
     ) -> tuple[CheckedRange, ...]:
-        """Return each input's range in which all of `launches` pass. Raises `NoRangeError`.
+        """Return each input's range in which all of `configs` pass. Raises `NoRangeError`.
 
         `batch` is the largest batch that passed on all of them.
         """
         checked: RangeResult = self._evaluator.examine(
             find_range,
-            launches,
+            configs,
             RangeResult,
             title=f"Probing {name} beyond the samples",
             samples=self._probe_samples(accuracy),

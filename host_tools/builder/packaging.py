@@ -76,24 +76,24 @@ class Packager:
         variant = with_rechecks(variant, recipe, file, self._steps)
         others = (each.runtime for each in variant.rechecks if each.verdict == Verdict.PASSED)
         recipes = (recipe, *(dataclasses.replace(recipe, runtime=each) for each in others))
-        launches = [self._steps.launch(file, each) for each in recipes]
+        configs = [self._steps.runner_config(file, each) for each in recipes]
         try:
             if recipe.is_lossy and not self._builder.original.is_ready_made:
-                variant = self._guarded(variant, recipe, launches)
+                variant = self._guarded(variant, recipe, configs)
         except EdgeError as error:
             verdict = Verdict.INACCURATE if isinstance(error, NoRangeError) else Verdict.FAILED
             return LeftOut(variant.name, verdict, self._steps.reason(error), variant.size)
         try:
-            return self._golden.measured(variant, launches)
+            return self._golden.measured(variant, configs)
         except (Mismatch, EdgeError) as cause:
             reason = f"on the golden inputs, {self._steps.reason(str(cause))}"
             return LeftOut(variant.name, Verdict.INACCURATE, reason, variant.size)
 
     def _guarded(
-        self, variant: Variant, recipe: VariantRecipe, launches: Sequence[RunnerConfig]
+        self, variant: Variant, recipe: VariantRecipe, configs: Sequence[RunnerConfig]
     ) -> Variant:
         converted = self._builder.convert(recipe)
-        ranges = self._ranges(variant, launches, converted)
+        ranges = self._ranges(variant, configs, converted)
         notes = self._finder.notes(ranges)
         # Without a guard, an app of the first release would run the file in fp32 under this name.
         if not (recipe.fp16_of or any(map(bounds_anything, ranges))):
@@ -106,15 +106,15 @@ class Packager:
         return replace(variant, guard=guard, notes=(*variant.notes, *notes))
 
     def _ranges(
-        self, variant: Variant, launches: Sequence[RunnerConfig], converted: Converted
+        self, variant: Variant, configs: Sequence[RunnerConfig], converted: Converted
     ) -> tuple[CheckedRange, ...]:
         """Find the checked ranges. Variants that share a stand-in are probed only once."""
-        key = tuple((each.path, each.runtime, each.precision) for each in launches)
+        key = tuple((each.path, each.runtime, each.precision) for each in configs)
         if key not in self._probed:
             accuracy = variant.accuracy
-            batch = min(self._builder.evaluator.batches(each, accuracy).rows for each in launches)
+            batch = min(self._builder.evaluator.batches(each, accuracy).rows for each in configs)
             self._probed[key] = self._finder.ranges(
-                variant.name, launches, converted, accuracy, batch
+                variant.name, configs, converted, accuracy, batch
             )
         return self._probed[key]
 
@@ -128,8 +128,8 @@ class Packager:
         fallback = self.ship(recipe.in_float)
         if not isinstance(fallback, Variant):
             return []
-        launch = self._steps.launch(builder.file_of(fallback), recipe.in_float)
-        holds = self._finder.holds_beyond(launch, ranges, variant.accuracy)
+        config = self._steps.runner_config(builder.file_of(fallback), recipe.in_float)
+        holds = self._finder.holds_beyond(config, ranges, variant.accuracy)
         return [recipe.in_float] if holds else []
 
     def _exact(self, recipe: VariantRecipe) -> Iterator[VariantRecipe]:

@@ -30,7 +30,7 @@ def why_not_search(plainer: Iterable[Variant | LeftOut]) -> str | None:
     return "no int8 variant applies to this model"
 
 
-def plan_search(launch: RunnerConfig, evaluator: Evaluator, options: BuildOptions) -> SearchPlan:
+def plan_search(config: RunnerConfig, evaluator: Evaluator, options: BuildOptions) -> SearchPlan:
     """Return the accuracy check on the calibration samples, in a way that can be pickled."""
     criteria = evaluator.criteria.select(evaluator.calibrating)
     metric = options.get("metric")
@@ -39,7 +39,7 @@ def plan_search(launch: RunnerConfig, evaluator: Evaluator, options: BuildOption
     elif metric is not None:  # The caller's own function exists only in the caller's process.
         criteria = dataclasses.replace(criteria, metric=None, labels=None)
     expected = evaluator.expected.select(evaluator.calibrating)
-    return SearchPlan(launch, expected, criteria, options.get("trials") or DEFAULT_TRIALS)
+    return SearchPlan(config, expected, criteria, options.get("trials") or DEFAULT_TRIALS)
 
 
 def _call_metric(name: str, *arguments: Any) -> float:

@@ -8,7 +8,7 @@ from host_tools.builder.variant_builder import VariantBuilder
 from host_tools.cache.steps import Cache
 from host_tools.converters.base import Converted
 from host_tools.evaluation.evaluator import Evaluator
-from host_tools.models.original import Original, launch_on_host
+from host_tools.models.original import Original, host_runner_config
 from host_tools.samples.class_names import find_class_names
 from host_tools.samples.loading import load_samples
 from sdk.hardware.targets import Target
@@ -39,7 +39,7 @@ def set_up_builder(
     )
     reference = original.steady if hold_noise and original.steady else original.path
     evaluator = Evaluator(
-        launch_on_host(original, Converted(reference), original.runtime, target),
+        host_runner_config(original, Converted(reference), original.runtime, target),
         samples,
         options,
         worker,

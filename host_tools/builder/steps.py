@@ -15,7 +15,7 @@ from host_tools.cache.steps import Cache
 from host_tools.converters.base import Converted, NotApplicableError
 from host_tools.evaluation.evaluator import Evaluator
 from host_tools.graph.checking.same_answers import BUILD_STEP_DB, require_same_answers
-from host_tools.models.original import Original, launch_on_host
+from host_tools.models.original import Original, host_runner_config
 from sdk.accuracy.noise import Mismatch
 from sdk.base.text import one_line
 from sdk.bundle.blob_directory import BlobDirectory
@@ -135,16 +135,18 @@ class BuildSteps:
         """Run a file on the samples. Files are named by content, so equal ones run only once."""
         key = (file.path, recipe.runtime, recipe.precision)
         if key not in self._answers:
-            self._answers[key] = self._evaluator.run(self.launch(file, recipe), title)
+            self._answers[key] = self._evaluator.run(self.runner_config(file, recipe), title)
         return self._answers[key]
 
     def check(self, file: Converted, recipe: VariantRecipe, title: str = "") -> Accuracy:
-        return self._evaluator.verdict(self.run(file, recipe, title), self.launch(file, recipe))
+        return self._evaluator.verdict(
+            self.run(file, recipe, title), self.runner_config(file, recipe)
+        )
 
-    def launch(self, file: Converted, recipe: VariantRecipe) -> RunnerConfig:
-        launch = launch_on_host(self._original, file, recipe.runtime, self._target)
+    def runner_config(self, file: Converted, recipe: VariantRecipe) -> RunnerConfig:
+        config = host_runner_config(self._original, file, recipe.runtime, self._target)
         # Some runtimes take the precision as a setting, not from the file.
-        return msgspec.structs.replace(launch, precision=recipe.precision)
+        return msgspec.structs.replace(config, precision=recipe.precision)
 
     def _step(self, name: str, *arguments: Any) -> Any:
         return self._worker.call(f"{_STEPS}:{name}", *arguments)

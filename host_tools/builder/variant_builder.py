@@ -19,7 +19,7 @@ from host_tools.builder.variants import EMULATED_FP16, RECIPES, VariantRecipe
 from host_tools.cache.steps import Cache
 from host_tools.converters.base import Converted, ConverterInput, NotApplicableError
 from host_tools.evaluation.evaluator import Evaluator
-from host_tools.models.original import Original, launch_on_host
+from host_tools.models.original import Original, host_runner_config
 from sdk.base.process import report_progress
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import Accuracy, LeftOut, Variant, Verdict
@@ -160,8 +160,8 @@ class VariantBuilder:
             return base
         search_plan = None
         if recipe.searches_after:
-            launch = launch_on_host(original, base, recipe.runtime, self._target)
-            search_plan = plan_search(launch, self.evaluator, self._options)
+            config = host_runner_config(original, base, recipe.runtime, self._target)
+            search_plan = plan_search(config, self.evaluator, self._options)
         source = ConverterInput(
             path=base.path,
             inputs=original.inputs,
@@ -224,8 +224,8 @@ def _content_of(recipe: VariantRecipe, source: ConverterInput) -> object:
     if recipe.uses_outside_tool or (search_plan and search_plan.criteria.metric):
         return None
     if search_plan:
-        launch = msgspec.structs.replace(search_plan.launch, path="")
-        search_plan = dataclasses.replace(search_plan, launch=launch)
+        config = msgspec.structs.replace(search_plan.runner_config, path="")
+        search_plan = dataclasses.replace(search_plan, runner_config=config)
     given = vars(source) | {"folder": None, "progress": None, "search_plan": search_plan}
     return "convert", recipe.converter, given
 

@@ -47,7 +47,7 @@ class SearchPlan:
     """The accuracy check on the calibration samples alone, which is all that may guide a search."""
 
     # How the host runs a candidate, once `path` is replaced.
-    launch: RunnerConfig
+    runner_config: RunnerConfig
     # The original's answers, one for each real sample of `ConverterInput.calibration`.
     expected: Sequence[Tensors]
     # The criteria, with the labels of those samples and a metric that can be pickled.

@@ -148,22 +148,22 @@ class Evaluator:
         """Call `check` in the worker, with the reference and the `candidates` loaded."""
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         models = (reference or self.reference, *candidates)
-        launches = [_by_content(each) for each in models if isinstance(each, RunnerConfig)]
+        configs = [_by_content(each) for each in models if isinstance(each, RunnerConfig)]
         return self._cache.step(
             lambda: self._worker.run_with(check, models, folder=folder, **given),
             kind,
-            given=(check.__name__, launches, given) if len(launches) == len(models) else None,
+            given=(check.__name__, configs, given) if len(configs) == len(models) else None,
             into=folder,
             title=title,
         )
 
-    def answers(self, launch: RunnerConfig, feeds: TensorFile, title: str = "") -> TensorFile:
+    def answers(self, config: RunnerConfig, feeds: TensorFile, title: str = "") -> TensorFile:
         """Run `feeds`. Answers are cached but verdicts are not, so new limits always apply."""
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         return self._cache.step(
-            lambda: self._worker.run(launch, feeds, folder / "answers"),
+            lambda: self._worker.run(config, feeds, folder / "answers"),
             TensorFile,
-            given=("run", *_by_content(launch), feeds),
+            given=("run", *_by_content(config), feeds),
             into=folder,
             title=title,
         )
@@ -244,5 +244,5 @@ def _is_void(values: Array) -> bool:
     return values.dtype.kind == "f" and values.size > 0 and not np.isfinite(values).any()
 
 
-def _by_content(launch: RunnerConfig) -> tuple[Path, RunnerConfig]:
-    return Path(launch.path), msgspec.structs.replace(launch, path="")
+def _by_content(config: RunnerConfig) -> tuple[Path, RunnerConfig]:
+    return Path(config.path), msgspec.structs.replace(config, path="")

@@ -13,7 +13,7 @@ from host_tools.base.worker import BuildWorker
 from host_tools.converters.base import Converted
 from host_tools.converters.tflite.interface import describe
 from host_tools.models.identify import IdentifiedModel, Model, format_of, identify
-from host_tools.models.original import Original, Structure, launch_on_host, open_original
+from host_tools.models.original import Original, Structure, host_runner_config, open_original
 from host_tools.models.pytorch.export import export_torchscript
 from sdk.bundle.archive import open_bundle
 from sdk.errors import ChildError, InferenceError, InputError
@@ -32,7 +32,7 @@ _VARIANT_OF_BUNDLE = re.compile(r"(.+\.edge):([\w-]+)", re.IGNORECASE)
 @dataclass(frozen=True)
 class OpenedModel:
     format: ModelFormat
-    launch: RunnerConfig
+    runner_config: RunnerConfig
     # The tensors to compare: the outputs, or the inputs of a final ArgMax, TopK or NMS.
     judged: tuple[TensorSpec, ...]
     # None where the file does not tell.
@@ -50,7 +50,9 @@ class OpenedModel:
     @property
     def tensors(self) -> tuple[TensorSpec, ...]:
         """Every tensor that the model can return: its outputs and the judged tensors."""
-        return tuple({spec.name: spec for spec in (*self.launch.outputs, *self.judged)}.values())
+        return tuple(
+            {spec.name: spec for spec in (*self.runner_config.outputs, *self.judged)}.values()
+        )
 
 
 def identify_with_variant(model: Model, folder: Path) -> tuple[IdentifiedModel, str | None]:
@@ -83,18 +85,18 @@ def open_model(
 def _open_file(model_format: ModelFormat, path: Path, worker: BuildWorker) -> OpenedModel:
     """Open a file of any format, by asking its runtime for the inputs and outputs."""
     try:
-        launch = worker.call(_describe, model_format.runner_config(path, allowed_cpus()))
+        config = worker.call(_describe, model_format.runner_config(path, allowed_cpus()))
     except (InferenceError, ChildError) as cause:
         raise InputError(f"Cannot open '{path}': {cause}") from cause
     ends = model_format.recorded_ends(path)
-    return OpenedModel(model_format, launch, ends.judged if ends else launch.outputs)
+    return OpenedModel(model_format, config, ends.judged if ends else config.outputs)
 
 
 def _open_onnx(model: Any, target: Target, folder: Path, worker: BuildWorker) -> OpenedModel:
     original = open_original(model, {}, folder, worker)
-    launch = launch_on_host(original, Converted(original.path), original.runtime, target)
-    launch = replace(launch, outputs=original.outputs)
-    return OpenedModel(ONNX, launch, original.judged, original.precision, original=original)
+    config = host_runner_config(original, Converted(original.path), original.runtime, target)
+    config = replace(config, outputs=original.outputs)
+    return OpenedModel(ONNX, config, original.judged, original.precision, original=original)
 
 
 def _open_tflite(path: Path, worker: BuildWorker) -> OpenedModel:
@@ -127,12 +129,12 @@ def _open_variant(path: Path, name: str | None, folder: Path) -> OpenedModel:
         architecture=manifest.architecture,
     )
     bound = Converted(file, None, variant.input_bindings, variant.output_bindings)
-    launch = launch_on_host(original, bound, backend.runtime, find_target(manifest.target))
+    config = host_runner_config(original, bound, backend.runtime, find_target(manifest.target))
     # onnx-bf16 shares the file of onnx-fp32, so the precision must come from the variant.
-    launch = replace(launch, provider=backend.provider, precision=backend.precision_for(variant))
+    config = replace(config, provider=backend.provider, precision=backend.precision_for(variant))
     return OpenedModel(
         original.format,
-        replace(launch, outputs=interface.outputs),
+        replace(config, outputs=interface.outputs),
         judged,
         variant.precision,
         interface.preparation,
@@ -162,12 +164,12 @@ def _is_torchscript(model: object) -> bool:
         return file_kind(file) == "torchscript"
 
 
-def _describe(launch: RunnerConfig) -> RunnerConfig:
-    runner = open_runner(launch)
+def _describe(config: RunnerConfig) -> RunnerConfig:
+    runner = open_runner(config)
     runner.close()
     traced = {}
-    if launch.runtime == PYTORCH.runtime:
-        with Path(launch.path).open("rb") as file:
-            traced = load_script(file, launch.path)[1].example_shapes
+    if config.runtime == PYTORCH.runtime:
+        with Path(config.path).open("rb") as file:
+            traced = load_script(file, config.path)[1].example_shapes
     examples = {name: (shape,) for name, shape in traced.items()}
-    return replace(launch, inputs=runner.inputs, outputs=runner.outputs, example_shapes=examples)
+    return replace(config, inputs=runner.inputs, outputs=runner.outputs, example_shapes=examples)

@@ -92,7 +92,7 @@ def open_original(
     return original
 
 
-def launch_on_host(
+def host_runner_config(
     original: Original, file: Converted, runtime: str, target: Target
 ) -> RunnerConfig:
     # Threads that spin while they wait make a build crawl on a busy computer.

@@ -270,7 +270,9 @@ def _to_engine(
         progress=worker.progress,
     )
     worker.progress("Checking the engine")
-    on_gpu = replace(job.launch, path=str(engine.path), runtime="tensorrt", provider="tensorrt")
+    on_gpu = replace(
+        job.runner_config, path=str(engine.path), runtime="tensorrt", provider="tensorrt"
+    )
     try:
         accuracy = job.evaluator.verdict(job.evaluator.run(on_gpu), on_gpu)
         if accuracy.verdict != Verdict.INACCURATE and precision != "fp32":

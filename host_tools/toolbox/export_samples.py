@@ -36,10 +36,10 @@ def samples_for(
     if export.state:
         kinds, shapes = {x.name: x.dtype for x in export.inputs}, export.checked_shapes[0]
         state = {name: np.zeros(shapes[name], kinds[name]) for name in export.state}
-        launch = RunnerConfig(
+        config = RunnerConfig(
             path=str(export.path), runtime="onnxruntime", provider="cpu", threads=1
         )
-        with closing(open_runner(launch)) as runner:
+        with closing(open_runner(config)) as runner:
             for row in rows:
                 row.update(state)
                 outputs = runner.run(row)

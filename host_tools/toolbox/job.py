@@ -64,7 +64,10 @@ class ToolJob:
         self.builder = set_up_builder(
             original, options, find_target(target), worker, folder, calibrate=calibrate
         )
-        self.evaluator, self.launch = self.builder.evaluator, self.builder.evaluator.reference
+        self.evaluator, self.runner_config = (
+            self.builder.evaluator,
+            self.builder.evaluator.reference,
+        )
         self.notes: tuple[str, ...] = (
             *source.notes,
             *self.evaluator.samples.notes,
@@ -85,19 +88,19 @@ class ToolJob:
             return converted, result.accuracy
         if not recipe.is_lossy or self.original.is_ready_made:
             return converted, result.accuracy
-        launch = self.builder.steps.launch(self.builder.file_of(result), recipe)
-        return converted, self.probe_beyond_samples(launch, converted, result.accuracy)
+        config = self.builder.steps.runner_config(self.builder.file_of(result), recipe)
+        return converted, self.probe_beyond_samples(config, converted, result.accuracy)
 
     def probe_beyond_samples(
-        self, launch: RunnerConfig, file: Converted, accuracy: Accuracy
+        self, config: RunnerConfig, file: Converted, accuracy: Accuracy
     ) -> Accuracy:
         """Probe beyond the samples. A plain file has no guard, so its range goes into a note."""
-        batches = self.evaluator.batches(launch, accuracy)
+        batches = self.evaluator.batches(config, accuracy)
         if batches.failure:
             return batches.failure
         finder = RangeFinder(self.evaluator, self.original.size)
         try:
-            ranges = finder.ranges("the result", [launch], file, accuracy, batches.rows)
+            ranges = finder.ranges("the result", [config], file, accuracy, batches.rows)
             finder.notes(ranges)
         except NoRangeError as error:
             return replace(

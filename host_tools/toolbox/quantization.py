@@ -105,7 +105,7 @@ def quantize(
                 "at fault with `edge compare --layers`.",
             )
         progress("Timing both")
-        quick = replace(job.launch, outputs=job.original.outputs)
+        quick = replace(job.runner_config, outputs=job.original.outputs)
         sample = job.evaluator.samples.feeds[0]
         speed = worker.call(measure_speed, quick, replace(quick, path=str(converted.path)), sample)
 

@@ -32,8 +32,8 @@ class Speed:
 
 
 def measure_speed(original: RunnerConfig, result: RunnerConfig, feeds: Tensors) -> Speed:
-    launches = [replace(launch, settings=_QUIET_BETWEEN_CALLS) for launch in (original, result)]
-    with closing(open_runner(launches[0])) as old, closing(open_runner(launches[1])) as new:
+    configs = [replace(config, settings=_QUIET_BETWEEN_CALLS) for config in (original, result)]
+    with closing(open_runner(configs[0])) as old, closing(open_runner(configs[1])) as new:
         _warm_up, *rounds = [(_turn(old, feeds), _turn(new, feeds)) for _ in range(1 + _ROUNDS)]
     before, after = (_rounded(1000 * median(times)) for times in zip(*rounds, strict=True))
     speedup = _rounded(median(a / b for a, b in rounds))

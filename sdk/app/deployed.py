@@ -77,8 +77,8 @@ def load_installed(
                 # With --require, a CPU fallback is used only if the required candidate is damaged.
                 continue
             try:
-                launch = _launch(store, manifest, installed, candidate)
-                runner = _open(store, manifest, subject, installed, candidate, launch, shared)
+                config = _runner_config(store, manifest, installed, candidate)
+                runner = _open(store, manifest, subject, installed, candidate, config, shared)
             except EdgeError as error:
                 if shared and (isinstance(error, (NoAgentError, BusyError)) or not SUPPORTED):
                     raise
@@ -96,7 +96,7 @@ def load_installed(
                 name=name,
                 version=installed.version,
                 variant=candidate.variant,
-                launch=launch,
+                config=config,
                 runner=runner,
                 interface=manifest.interface,
                 metadata=manifest.metadata,
@@ -118,7 +118,7 @@ def open_stored(
     store: Store,
     manifest: Manifest,
     variant: str,
-    launch: RunnerConfig,
+    config: RunnerConfig,
     fallback: Fallback | None = None,
     alternatives: Sequence[Callable[[], Runner]] = (),
 ) -> Runner:
@@ -130,14 +130,16 @@ def open_stored(
     _check_intact(store, manifest, variant, "its stored file")
     # An agent that knows no guard names no fallback.
     if guard is None or (fallback is None and manifest.allow_unguarded):
-        return open_here(launch)
+        return open_here(config)
     if fallback is None or fallback not in guard.fallbacks:
         raise UnavailableError(f"{variant} runs only with its fallback. Upgrade edgeship.")
     _check_intact(store, manifest, fallback.variant, f"its fallback, {fallback.variant},")
-    on_cpu = store.launch(manifest, fallback.variant, fallback.runtime, "cpu", launch.threads, {})
+    on_cpu = store.runner_config(
+        manifest, fallback.variant, fallback.runtime, "cpu", config.threads, {}
+    )
     # It is hashed again when it loads, which may be much later.
     own = partial(open_stored, store, manifest, fallback.variant, on_cpu)
-    return GuardedRunner(open_here(launch), guard, [own, *alternatives])
+    return GuardedRunner(open_here(config), guard, [own, *alternatives])
 
 
 def _check_intact(store: Store, manifest: Manifest, variant: str, title: str) -> None:
@@ -146,8 +148,8 @@ def _check_intact(store: Store, manifest: Manifest, variant: str, title: str) ->
         raise BundleError(f"{title} is damaged. Deploy the model again.")
 
 
-def is_exclusive(launch: RunnerConfig) -> bool:
-    return find_backend(launch.runtime, launch.provider).exclusive
+def is_exclusive(config: RunnerConfig) -> bool:
+    return find_backend(config.runtime, config.provider).exclusive
 
 
 def _open(
@@ -156,21 +158,21 @@ def _open(
     subject: Subject,
     installed: InstalledVersion,
     candidate: Candidate,
-    launch: RunnerConfig,
+    config: RunnerConfig,
     shared: bool | None,
 ) -> Runner:
     def here() -> Runner:
         alternatives = _alternatives(store, manifest, subject, installed, candidate)
         return open_stored(
-            store, manifest, candidate.variant, launch, candidate.fallback, alternatives
+            store, manifest, candidate.variant, config, candidate.fallback, alternatives
         )
 
     def in_agent() -> Runner:
-        return _open_shared(store, subject, candidate, launch)
+        return _open_shared(store, subject, candidate, config)
 
     if shared is not None or not SUPPORTED:
         return in_agent() if shared else here()
-    if is_exclusive(launch):
+    if is_exclusive(config):
         try:
             return in_agent()
         except UnavailableError:
@@ -191,10 +193,10 @@ def _open(
 
 
 def _open_shared(
-    store: Store, subject: Subject, candidate: Candidate, launch: RunnerConfig
+    store: Store, subject: Subject, candidate: Candidate, config: RunnerConfig
 ) -> Runner:
     # The worker has the agent's cores, however few this process may use.
-    as_raced = replace(launch, threads=candidate.threads)
+    as_raced = replace(config, threads=candidate.threads)
     runner = SharedRunner(store, subject, candidate.variant, as_raced, candidate.fallback)
     runner.warm_up()
     return runner
@@ -214,19 +216,19 @@ def _alternatives(
     here: dict[object, Callable[[], Runner]] = {}
     in_agent: list[Callable[[], Runner]] = []
     for each in installed.race.without_guards().passing:
-        launch = _launch(store, manifest, installed, each)
+        config = _runner_config(store, manifest, installed, each)
         if each.key != own:
-            here.setdefault(each.key, partial(open_stored, store, manifest, each.variant, launch))
+            here.setdefault(each.key, partial(open_stored, store, manifest, each.variant, config))
         elif not in_agent:
-            in_agent.append(partial(_open_shared, store, subject, each, launch))
+            in_agent.append(partial(_open_shared, store, subject, each, config))
     return [*here.values(), *in_agent]
 
 
-def _launch(
+def _runner_config(
     store: Store, manifest: Manifest, installed: InstalledVersion, candidate: Candidate
 ) -> RunnerConfig:
     assert candidate.runtime and candidate.provider and candidate.threads
-    return store.launch(
+    return store.runner_config(
         manifest,
         candidate.variant,
         candidate.runtime,
@@ -244,8 +246,10 @@ def handed_over(store: Store, loaded: LoadedVersion) -> LoadedVersion:
         name=loaded.name,
         version=loaded.version,
         variant=loaded.variant,
-        launch=loaded.launch,
-        runner=SharedRunner(store, subject, loaded.variant, loaded.launch, loaded.float_fallback),
+        config=loaded.runner_config,
+        runner=SharedRunner(
+            store, subject, loaded.variant, loaded.runner_config, loaded.float_fallback
+        ),
         interface=loaded.interface,
         metadata=loaded.metadata,
         fallback=loaded.fallback,

@@ -33,7 +33,7 @@ class LoadedVersion:
         name: str,
         version: str,
         variant: str | None,
-        launch: RunnerConfig,
+        config: RunnerConfig,
         runner: Runner,
         interface: Interface,
         metadata: Mapping[str, str],
@@ -47,7 +47,7 @@ class LoadedVersion:
         self.name = name
         self.version = version
         self.variant = variant
-        self.launch = launch
+        self.runner_config = config
         self.runner = runner
         self.interface = interface
         self.metadata = metadata
@@ -80,9 +80,9 @@ class LoadedVersion:
             cleanup()
 
 
-def open_here(launch: RunnerConfig) -> Runner:
+def open_here(config: RunnerConfig) -> Runner:
     with loading:
-        return open_runner(launch)
+        return open_runner(config)
 
 
 def _before_fork() -> None:

@@ -36,9 +36,9 @@ def load_file(path: Path, variant: str | None = None) -> LoadedVersion:
     """Open a model file, or one `variant` of a bundle: by default its most exact that runs here."""
     if format_by_suffix(path) == BUNDLE:
         return _load_bundle(path, variant)
-    launch = launch_for_file(path)
+    runner_config = config_for_file(path)
     try:
-        runner = open_here(launch)
+        runner = open_here(runner_config)
     except InferenceError as cause:
         is_pair = _weights_of(path) is not None
         advice = "Copy both files again." if is_pair else "Check the file with `edge inspect`."
@@ -47,14 +47,14 @@ def load_file(path: Path, variant: str | None = None) -> LoadedVersion:
         name=path.name,
         version=version_of_file(path),
         variant=None,
-        launch=launch,
+        config=runner_config,
         runner=runner,
         interface=Interface(runner.inputs, runner.outputs),
         metadata=runner.metadata,
     )
 
 
-def launch_for_file(path: Path) -> RunnerConfig:
+def config_for_file(path: Path) -> RunnerConfig:
     if advice := _NOT_RUN.get(path.suffix.lower()):
         raise InputError(f"{path} is {advice}")
     found = format_by_suffix(path)
@@ -103,17 +103,19 @@ def _load_bundle(path: Path, variant_name: str | None) -> LoadedVersion:
             for each in (variant, *manifest.fallbacks_of(variant)):
                 for blob in each.blobs:
                     bundle.extract(blob, store.blobs.folder)
-            launch = store.launch(
+            runner_config = store.runner_config(
                 manifest, variant.name, backend.runtime, backend.provider, allowed_cpus(), {}
             )
             try:
-                runner = open_here(replace(launch, may_compile=True))
+                runner = open_here(replace(runner_config, may_compile=True))
             except UnavailableError as error:
                 faults.append(f"{variant.name}: {error}")
                 continue
             if variant.guard is not None:
                 configs = (
-                    store.launch(manifest, each.variant, each.runtime, "cpu", launch.threads, {})
+                    store.runner_config(
+                        manifest, each.variant, each.runtime, "cpu", runner_config.threads, {}
+                    )
                     for each in variant.guard.fallbacks
                 )
                 loaders = [partial(open_here, config) for config in configs]
@@ -122,7 +124,7 @@ def _load_bundle(path: Path, variant_name: str | None) -> LoadedVersion:
                 name=manifest.name,
                 version=bundle.version,
                 variant=variant.name,
-                launch=launch,
+                config=runner_config,
                 runner=runner,
                 interface=manifest.interface,
                 metadata=manifest.metadata,

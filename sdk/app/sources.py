@@ -116,7 +116,11 @@ class StoreSource(VersionSource):
                 self._switch(
                     load_installed(self._store, self._name, self._installed), self._installed
                 )
-        elif not self.loaded.shared and is_exclusive(self.loaded.launch) and is_served(self._store):
+        elif (
+            not self.loaded.shared
+            and is_exclusive(self.loaded.runner_config)
+            and is_served(self._store)
+        ):
             self._switch(handed_over(self._store, self.loaded), self._installed)
 
     def _successor(self) -> InstalledVersion | None:

@@ -33,15 +33,15 @@ class BenchCandidate(NamedTuple):
     """A variant on a provider that works here."""
 
     variant: str
-    launch: RunnerConfig
+    runner_config: RunnerConfig
     deployed: bool = False
     # Known from the compiler, where the runtime cannot tell.
     graph_share: float | None = None
 
     def row(self, **fields: Any) -> Timing:
-        launch = self.launch
+        config = self.runner_config
         return Timing(
-            variant=self.variant, runtime=launch.runtime, provider=launch.provider, **fields
+            variant=self.variant, runtime=config.runtime, provider=config.provider, **fields
         )
 
 
@@ -96,9 +96,9 @@ def candidates_of(
         for backend in working:
             key = (variant.name, backend.runtime, backend.provider)
             best = next((each for each in ranked if each[:3] == key), None)
-            launch = store.launch(manifest, *key, (best and best[3]) or allowed_cpus(), {})
+            config = store.runner_config(manifest, *key, (best and best[3]) or allowed_cpus(), {})
             deployed = best is not None and best == ranked[0]
-            candidates.append(BenchCandidate(variant.name, launch, deployed, variant.mapped_share))
+            candidates.append(BenchCandidate(variant.name, config, deployed, variant.mapped_share))
     absent += [
         Timing(variant=left.name, reason=one_line(f"not in the bundle ({left.reason})"))
         for left in manifest.left_out
@@ -128,30 +128,30 @@ class Series:
         plan = [
             (candidate, threads, batch)
             for candidate in candidates
-            for threads in self._thread_counts(candidate.launch)
+            for threads in self._thread_counts(candidate.runner_config)
             for batch in self._sweep.batches or (None,)
         ]
         for number, (candidate, threads, batch) in enumerate(plan, 1):
-            launch = candidate.launch
+            config = candidate.runner_config
             self._progress(
-                f"timing {candidate.variant} on {launch.provider} ({number} of {len(plan)})"
+                f"timing {candidate.variant} on {config.provider} ({number} of {len(plan)})"
             )
-            deployed = candidate.deployed and threads == launch.threads
+            deployed = candidate.deployed and threads == config.threads
             row = candidate.row(threads=threads, batch=batch, deployed=deployed)
             try:
-                row = self._time(candidate, replace(launch, threads=threads), row)
+                row = self._time(candidate, replace(config, threads=threads), row)
             except EdgeError as error:
                 row = replace(row, state=_state_after(error), reason=one_line(error))
             yield row
 
-    def _thread_counts(self, launch: RunnerConfig) -> Sequence[int]:
-        threaded = find_backend(launch.runtime, launch.provider).threaded
-        return (threaded and self._sweep.threads) or (launch.threads,)
+    def _thread_counts(self, config: RunnerConfig) -> Sequence[int]:
+        threaded = find_backend(config.runtime, config.provider).threaded
+        return (threaded and self._sweep.threads) or (config.threads,)
 
-    def _time(self, candidate: BenchCandidate, launch: RunnerConfig, row: Timing) -> Timing:
-        check_threads(launch.threads)
-        backend, seconds = find_backend(launch.runtime, launch.provider), self._sweep.seconds
-        loading = (f"{_WORKER}:load", launch, self._inputs, self._sweep, row)
+    def _time(self, candidate: BenchCandidate, config: RunnerConfig, row: Timing) -> Timing:
+        check_threads(config.threads)
+        backend, seconds = find_backend(config.runtime, config.provider), self._sweep.seconds
+        loading = (f"{_WORKER}:load", config, self._inputs, self._sweep, row)
         load_limit = backend.load_limit + self._call_limit
         if backend.builds_engine:  # A build must count in neither load time nor memory.
             with self._spawn() as builder:
@@ -167,7 +167,7 @@ class Series:
             )
         if share == 0:
             raise UnavailableError(
-                f"{launch.provider} took none of the graph; the CPU would run it"
+                f"{config.provider} took none of the graph; the CPU would run it"
             )
         return replace(row, graph_share=share and round(share, 3))
 

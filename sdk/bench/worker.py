@@ -27,7 +27,7 @@ _runner: Runner
 _feeds: list[Tensors]
 
 
-def load(launch: RunnerConfig, inputs: Path, sweep: BenchSweep, timing: Timing) -> Timing:
+def load(config: RunnerConfig, inputs: Path, sweep: BenchSweep, timing: Timing) -> Timing:
     """Load a candidate. Raises `InputError` if the model cannot take `timing.batch`."""
     global _runner, _feeds
     yield_to_apps()
@@ -37,21 +37,21 @@ def load(launch: RunnerConfig, inputs: Path, sweep: BenchSweep, timing: Timing) 
     seen = input_shapes(samples)
     samples = feeds.typical(samples)
     base = feeds.shapes_of(samples[0], sweep.shapes)
-    shapes = feeds.with_batch(launch.inputs, base, timing.batch)
+    shapes = feeds.with_batch(config.inputs, base, timing.batch)
     _feeds = feeds.fitted(samples, shapes)
     # The deployed engine serves the shapes that it was built for; one more serves all the others.
     if shapes not in seen:
         seen = [base]
         for batch in sweep.batches:
             with suppress(InputError):
-                seen.append(feeds.with_batch(launch.inputs, base, batch))
+                seen.append(feeds.with_batch(config.inputs, base, batch))
     examples = feeds.distinct_shapes(seen)
     del samples
     began = time.perf_counter()
-    _runner = open_runner(replace(launch, example_shapes=examples, may_compile=True))
+    _runner = open_runner(replace(config, example_shapes=examples, may_compile=True))
     load_ms = rounded(1000 * (time.perf_counter() - began))
     _runner.run(_feeds[0])
-    batch = feeds.batch_of(launch.inputs, shapes)
+    batch = feeds.batch_of(config.inputs, shapes)
     return replace(timing, batch=batch, timed_on=describe_sizes(_feeds[0]), load_ms=load_ms)
 
 

@@ -38,7 +38,7 @@ def prepare(
     folder.mkdir(parents=True, exist_ok=True)
     file = compiled.unpack(packed, folder / "compiled") if variant == compiled.VARIANT else None
     names = [check.__name__ for check in checks(backend, variant)]
-    return pair_launch(backend, variant, folder, file), names
+    return pair_config(backend, variant, folder, file), names
 
 
 def checks(backend: Backend, variant: str) -> list[Check]:
@@ -46,7 +46,7 @@ def checks(backend: Backend, variant: str) -> list[Check]:
     return [*_FOR_ALL, *_FOR_ONE.get(variant, ()), *keeping]
 
 
-def pair_launch(
+def pair_config(
     backend: Backend, variant: str, folder: Path, file: Path | None = None
 ) -> RunnerConfig:
     """The test model in that variant, under a name without an extension, as in a store."""
@@ -77,23 +77,23 @@ def feeds(start: int, stop: int) -> Tensors:
     return {name: ROWS[name][start:stop].copy() for name in "ab"}
 
 
-def expect(launch: RunnerConfig, outputs: Tensors, start: int, stop: int) -> None:
-    assert list(outputs) == [spec.name for spec in launch.outputs], f"outputs {list(outputs)}"
+def expect(config: RunnerConfig, outputs: Tensors, start: int, stop: int) -> None:
+    assert list(outputs) == [spec.name for spec in config.outputs], f"outputs {list(outputs)}"
     for name, array in outputs.items():
         assert array.dtype == np.float32 and array.shape == (stop - start, 8), (name, array.shape)
         wanted = ROWS[name][start:stop]
-        np.testing.assert_allclose(array, wanted, atol=TOLERANCE[launch.precision], err_msg=name)
+        np.testing.assert_allclose(array, wanted, atol=TOLERANCE[config.precision], err_msg=name)
 
 
-def answers_by_name_for_any_batch(launch: RunnerConfig) -> None:
-    with closing(open_runner(launch)) as runner:
-        assert (runner.inputs, runner.outputs) == (launch.inputs, launch.outputs)
+def answers_by_name_for_any_batch(config: RunnerConfig) -> None:
+    with closing(open_runner(config)) as runner:
+        assert (runner.inputs, runner.outputs) == (config.inputs, config.outputs)
         for start, stop in ((0, 1), (1, 4), (4, 12), (12, 13)):
-            expect(launch, runner.run(feeds(start, stop)), start, stop)
+            expect(config, runner.run(feeds(start, stop)), start, stop)
 
 
-def the_caller_owns_its_arrays(launch: RunnerConfig) -> None:
-    with closing(open_runner(launch)) as runner:
+def the_caller_owns_its_arrays(config: RunnerConfig) -> None:
+    with closing(open_runner(config)) as runner:
         given = feeds(0, 1)
         for array in given.values():
             array.flags.writeable = False
@@ -103,63 +103,63 @@ def the_caller_owns_its_arrays(launch: RunnerConfig) -> None:
             assert not any(np.shares_memory(array, other) for other in arrays[:index])
         for array in second.values():
             array[...] = 99
-        expect(launch, runner.run(feeds(1, 2)), 1, 2)
-    expect(launch, first, 0, 1)
+        expect(config, runner.run(feeds(1, 2)), 1, 2)
+    expect(config, first, 0, 1)
 
 
-def each_thread_gets_its_own_answer(launch: RunnerConfig) -> None:
+def each_thread_gets_its_own_answer(config: RunnerConfig) -> None:
     spans = [(start % 28, start % 28 + 1 + start % 3) for start in range(160)]
-    with closing(open_runner(launch)) as runner, ThreadPoolExecutor(8) as pool:
+    with closing(open_runner(config)) as runner, ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda span: runner.run(feeds(*span)), spans))
     for span, outputs in zip(spans, results):
-        expect(launch, outputs, *span)
+        expect(config, outputs, *span)
 
 
-def an_app_loads_what_the_race_left(launch: RunnerConfig) -> None:
-    open_runner(launch).close()
-    before = _cached(launch)
+def an_app_loads_what_the_race_left(config: RunnerConfig) -> None:
+    open_runner(config).close()
+    before = _cached(config)
     # TorchScript knows its outputs only by their places.
-    fewer = launch.outputs if launch.runtime == "torch" else launch.outputs[1:]
-    app = replace(launch, outputs=fewer, may_compile=False)
+    fewer = config.outputs if config.runtime == "torch" else config.outputs[1:]
+    app = replace(config, outputs=fewer, may_compile=False)
     with closing(open_runner(app)) as runner:
         expect(app, runner.run(feeds(0, 2)), 0, 2)
-    assert _cached(launch) == before, "the app wrote to the cache"
+    assert _cached(config) == before, "the app wrote to the cache"
 
 
-def the_kept_graph_serves_in_place_of_the_file(launch: RunnerConfig) -> None:
-    for shapes in (launch.example_shapes, {}):
-        open_runner(replace(launch, example_shapes=shapes, cached_graph="write")).close()
-    before = _cached(launch)
-    with closing(open_runner(replace(launch, path=f"{launch.path}-absent"))) as runner:
+def the_kept_graph_serves_in_place_of_the_file(config: RunnerConfig) -> None:
+    for shapes in (config.example_shapes, {}):
+        open_runner(replace(config, example_shapes=shapes, cached_graph="write")).close()
+    before = _cached(config)
+    with closing(open_runner(replace(config, path=f"{config.path}-absent"))) as runner:
         for start, stop in ((0, 1), (1, 4)):
-            expect(launch, runner.run(feeds(start, stop)), start, stop)
+            expect(config, runner.run(feeds(start, stop)), start, stop)
         assert runner.slow_start is None, runner.slow_start
-    assert _cached(launch) == before, "the app wrote to the cache"
+    assert _cached(config) == before, "the app wrote to the cache"
 
 
-def the_provider_takes_the_graph(launch: RunnerConfig) -> None:
-    with closing(open_runner(launch)) as runner:
+def the_provider_takes_the_graph(config: RunnerConfig) -> None:
+    with closing(open_runner(config)) as runner:
         share = runner.graph_share(feeds(0, 1))
-    if launch.provider == "xnnpack":  # It has only some operators.
+    if config.provider == "xnnpack":  # It has only some operators.
         assert share is not None and 0 <= share <= 1, f"it took {share}"
     else:
-        assert share == 1 or (share is None and launch.provider == "edgetpu"), f"it took {share}"
+        assert share == 1 or (share is None and config.provider == "edgetpu"), f"it took {share}"
 
 
-def a_damaged_file_is_an_error(launch: RunnerConfig) -> None:
-    data, damaged = Path(launch.path).read_bytes(), Path(f"{launch.path}-damaged")
+def a_damaged_file_is_an_error(config: RunnerConfig) -> None:
+    data, damaged = Path(config.path).read_bytes(), Path(f"{config.path}-damaged")
     damaged.write_bytes(data[: len(data) // 2])
     try:
-        open_runner(replace(launch, path=str(damaged)))
+        open_runner(replace(config, path=str(damaged)))
     except EdgeError:
         return
     raise AssertionError("half a file was loaded")
 
 
-def sizes_may_depend_on_int64_values(launch: RunnerConfig) -> None:
+def sizes_may_depend_on_int64_values(config: RunnerConfig) -> None:
     inputs = (TensorSpec("ids", "int64", ("N", "T")),)
     outputs = (TensorSpec("twice", "int64", ("N", "T")), TensorSpec("found", "int64", (2, "K")))
-    tokens = replace(_other(launch, "tokens", inputs, outputs), example_shapes={"ids": ((1, 4),)})
+    tokens = replace(_other(config, "tokens", inputs, outputs), example_shapes={"ids": ((1, 4),)})
     with closing(open_runner(tokens)) as runner:
         calls = ([[0, 5, 0, 7]], [[0]], [list(range(40))] * 2, [[3, 0]])
         # Both are int64, and a runtime may know only one of them.
@@ -171,33 +171,33 @@ def sizes_may_depend_on_int64_values(launch: RunnerConfig) -> None:
             assert found.tolist() == np.array(np.nonzero(ids)).tolist()
 
 
-def a_convolution_gives_the_right_answer(launch: RunnerConfig) -> None:
+def a_convolution_gives_the_right_answer(config: RunnerConfig) -> None:
     """On a GPU it needs libraries that the other models do not, such as cuDNN."""
     known = np.load(MODELS / "convolution.npz")
-    with closing(open_runner(_other(launch, "convolution"))) as runner:
+    with closing(open_runner(_other(config, "convolution"))) as runner:
         answer = runner.run({"x": known["x"]})["y"]
     # A GPU may round the products of a float32 convolution as it does for fp16.
     np.testing.assert_allclose(answer, known["y"], atol=TOLERANCE["fp16"])
 
 
-def what_was_kept_in_fp32_does_not_overflow(launch: RunnerConfig) -> None:
-    with closing(open_runner(_other(launch, "norm"))) as runner:
+def what_was_kept_in_fp32_does_not_overflow(config: RunnerConfig) -> None:
+    with closing(open_runner(_other(config, "norm"))) as runner:
         normalized = runner.run({"x": np.full((1, 4), 300, np.float32)})["y"]
     np.testing.assert_allclose(normalized, 1, atol=1e-2)
 
 
 def _other(
-    launch: RunnerConfig,
+    config: RunnerConfig,
     name: str,
     inputs: tuple[TensorSpec, ...] = (),
     outputs: tuple[TensorSpec, ...] = (),
 ) -> RunnerConfig:
     path = str(MODELS / f"{name}.onnx")
-    return replace(launch, path=path, inputs=inputs, outputs=outputs, example_shapes={})
+    return replace(config, path=path, inputs=inputs, outputs=outputs, example_shapes={})
 
 
-def _cached(launch: RunnerConfig) -> dict[Path, int]:
-    paths = Path(str(launch.cache)).rglob("*")
+def _cached(config: RunnerConfig) -> dict[Path, int]:
+    paths = Path(str(config.cache)).rglob("*")
     return {path: path.stat().st_mtime_ns for path in paths if path.is_file()}
 
 

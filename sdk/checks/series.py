@@ -58,7 +58,7 @@ class CheckSeries:
         self._say(f"checking {variant} with {backend.runtime} on {backend.provider}")
         folder = self._folder / f"{backend.runtime}-{backend.provider}-{variant}"
         try:
-            launch, checks = self._call(
+            config, checks = self._call(
                 backend, "prepare", backend, variant, folder, self._compiled
             )
         except EdgeError as error:
@@ -68,9 +68,9 @@ class CheckSeries:
         for check in checks:
             try:
                 with self._holding(backend):
-                    self._call(backend, check, launch)
+                    self._call(backend, check, config)
             except EdgeError as error:
-                if check == checks[0] and _cannot_be_tried(backend, launch, error):
+                if check == checks[0] and _cannot_be_tried(backend, config, error):
                     yield _ALL, CheckState.SKIPPED, str(error)
                     return
                 self._children.close()  # The failure may have spoilt the process, or its GPU.
@@ -96,6 +96,6 @@ class CheckSeries:
             yield
 
 
-def _cannot_be_tried(backend: Backend, launch: RunnerConfig, error: EdgeError) -> bool:
-    is_optional = backend.threaded and launch.precision in _OPTIONAL_PRECISIONS
+def _cannot_be_tried(backend: Backend, config: RunnerConfig, error: EdgeError) -> bool:
+    is_optional = backend.threaded and config.precision in _OPTIONAL_PRECISIONS
     return isinstance(error, BusyError) or (is_optional and isinstance(error, UnavailableError))

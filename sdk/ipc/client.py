@@ -48,18 +48,18 @@ class SharedRunner(Runner):
         store: Store,
         subject: Subject,
         variant: str,
-        launch: RunnerConfig,
+        config: RunnerConfig,
         fallback: Fallback | None = None,
     ) -> None:
-        self.inputs, self.outputs = launch.inputs, launch.outputs
+        self.inputs, self.outputs = config.inputs, config.outputs
         self._store = store
         self._open = Open(
             subject,
             variant,
-            launch.runtime,
-            launch.provider,
-            launch.threads,
-            launch.example_shapes,
+            config.runtime,
+            config.provider,
+            config.threads,
+            config.example_shapes,
             fallback,
         )
         self._title = f"'{subject.model}' {short(subject.version)}"

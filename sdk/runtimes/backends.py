@@ -206,12 +206,12 @@ def import_runtime(backend: Backend) -> None:
     _module(backend).import_runtime()
 
 
-def open_runner(launch: RunnerConfig) -> Runner:
-    backend = find_backend(launch.runtime, launch.provider)
+def open_runner(config: RunnerConfig) -> Runner:
+    backend = find_backend(config.runtime, config.provider)
     # Each of these runtimes would compute in fp32 there, and say nothing.
-    if backend.arm_fp16 and launch.precision == "fp16" and not _has_arm_fp16():
+    if backend.arm_fp16 and config.precision == "fp16" and not _has_arm_fp16():
         raise UnavailableError(_NO_FP16)
-    runner: Runner = _module(backend).open_runner(launch)
+    runner: Runner = _module(backend).open_runner(config)
     return runner
 
 

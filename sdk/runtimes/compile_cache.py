@@ -49,22 +49,22 @@ class CompileCache:
     """An optimised graph, which fits one version of the runtime and one kind of processor."""
 
     def __init__(
-        self, launch: RunnerConfig, runtime_version: str, for_shapes: bool = False
+        self, config: RunnerConfig, runtime_version: str, for_shapes: bool = False
     ) -> None:
-        name = f"kept-{launch.runtime}-{launch.precision}"
-        name += f"-{shapes_key(launch)}" if for_shapes else ""
-        self._folder = Path(launch.cache, name) if launch.cache else None
-        self._launch, self._version = launch, runtime_version
+        name = f"kept-{config.runtime}-{config.precision}"
+        name += f"-{shapes_key(config)}" if for_shapes else ""
+        self._folder = Path(config.cache, name) if config.cache else None
+        self._config, self._version = config, runtime_version
         # Why `read` passed over a graph that is there.
         self.problem: str | None = None
 
     @property
     def is_wanted(self) -> bool:
-        return self._folder is not None and self._launch.cached_graph == "write"
+        return self._folder is not None and self._config.cached_graph == "write"
 
     def read(self, load: Callable[[Path], T]) -> T | None:
         """Return the result of `load` on the cached graph, or None if there is no usable one."""
-        if self._folder is None or self._launch.cached_graph != "read":
+        if self._folder is None or self._config.cached_graph != "read":
             return None
         try:
             receipt = _read_receipt(self._folder)
@@ -72,7 +72,7 @@ class CompileCache:
                 return None
             if receipt.runtime_version != self._version:
                 why = (
-                    f"is for {self._launch.runtime} {receipt.runtime_version}, not {self._version}"
+                    f"is for {self._config.runtime} {receipt.runtime_version}, not {self._version}"
                 )
             elif receipt.processor != processor():
                 why = "is for another processor"
@@ -145,15 +145,15 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def model_key(launch: RunnerConfig) -> str:
-    path = Path(launch.path)
+def model_key(config: RunnerConfig) -> str:
+    path = Path(config.path)
     # A store names each file by its hash already.
     content = path.name if is_digest(path.name) else sha256_of_file(path)
-    return f"{content[:16]}-{launch.precision}"
+    return f"{content[:16]}-{config.precision}"
 
 
-def shapes_key(launch: RunnerConfig) -> str:
-    examples = launch.example_shapes
+def shapes_key(config: RunnerConfig) -> str:
+    examples = config.example_shapes
     return digest(
         repr([(name, sorted(set(map(tuple, examples[name])))) for name in sorted(examples)])
     )

@@ -1,4 +1,4 @@
-"""What every runtime module offers: `probe(provider)` and `open_runner(launch)`."""
+"""What every runtime module offers: `probe(provider)` and `open_runner(config)`."""
 
 from __future__ import annotations
 

@@ -152,7 +152,7 @@ class Store:
             raise BundleError(f"Version {short(version)} is being deleted.")
         return file
 
-    def launch(
+    def runner_config(
         self,
         manifest: Manifest,
         variant_name: str,

@@ -33,7 +33,7 @@ def stop():
         time.sleep(0.05)
 
 
-def launch(unit):
+def runner_config(unit):
     settings = dict(re.findall(r"(?m)^(\w+)=(.*)$", unit.read_text()))
     user = pwd.getpwnam(settings["User"])
     streams = [settings.get(name, f"file:{LOG}") for name in ("StandardOutput", "StandardError")]
@@ -59,7 +59,7 @@ def start():
         notices.bind(str(NOTIFY))
         NOTIFY.chmod(0o666)
         notices.settimeout(0.2)
-        agent = launch(UNIT)
+        agent = runner_config(UNIT)
         PID.write_text(str(agent.pid))
         while agent.poll() is None:
             try:
@@ -75,7 +75,7 @@ if __name__ == "__main__":
         print(LOG.read_text()[-1000:])
     elif sys.argv[-1].endswith("-trial.service"):  # The installer's, which runs once.
         if sys.argv[1] == "start":
-            launch(Path("/run/systemd/system", sys.argv[-1])).wait()
+            runner_config(Path("/run/systemd/system", sys.argv[-1])).wait()
     elif sys.argv[1] == "show":
         print(f"ActiveState={'active' if main_pid() else 'failed'}\nMainPID={main_pid()}")
     elif sys.argv[1] in ("stop", "disable", "restart"):

@@ -39,7 +39,7 @@ def run_example(runtime, provider):
     """The accuracy of examples/fashion.onnx, and the median milliseconds for one image."""
     samples = np.load(ROOT / "examples/fashion.npz")
     images, labels = samples["image"], samples["labels"]
-    launch = RunnerConfig(
+    config = RunnerConfig(
         path=str(ROOT / "examples/fashion.onnx"),
         runtime=runtime,
         provider=provider,
@@ -47,7 +47,7 @@ def run_example(runtime, provider):
         inputs=(TensorSpec("image", "float32", ("N", 1, 28, 28)),),
     )
     right, seconds = 0, []
-    with closing(open_runner(launch)) as runner:
+    with closing(open_runner(config)) as runner:
         for image, label in zip(images, labels):
             started = time.perf_counter()
             scores = runner.run({"image": image[None]})["scores"]
@@ -69,7 +69,7 @@ def free_bytes():
         return driver_says("cuMemGetInfo_v2", ctypes.byref(ctypes.c_size_t()))
 
 
-def buffers_are_pinned_and_given_back(launch):
+def buffers_are_pinned_and_given_back(config):
     gpu, before = cuda.start(), free_bytes()
     with cuda.current(gpu):
         memory = gpu.allocate(1 << 28)
@@ -77,29 +77,29 @@ def buffers_are_pinned_and_given_back(launch):
         assert free_bytes() < before
         gpu.free(memory)
     for _ in range(200):
-        open_runner(launch).run(feeds(0, 8))
+        open_runner(config).run(feeds(0, 8))
     assert free_bytes() == before
     assert driver_says("cuCtxGetCurrent") == 0, "a context was left on the thread"
 
 
-def a_full_gpu_is_busy_until_it_has_room(launch):
+def a_full_gpu_is_busy_until_it_has_room(config):
     import real_gpu
 
-    with closing(open_runner(launch)) as runner:
+    with closing(open_runner(config)) as runner:
         hogs = []
         with cuda.current(cuda.start()):
             for power in (30, 25, 20, 15, 9):
                 with suppress(real_gpu.Refused):
                     while len(hogs) < 100_000:
                         hogs.append(real_gpu.allocate(1 << power))
-        for attempt in (lambda: runner.run(feeds(0, 8)), lambda: open_runner(launch)):
+        for attempt in (lambda: runner.run(feeds(0, 8)), lambda: open_runner(config)):
             with pytest.raises(BusyError):
                 attempt()
         assert call_in_child(probe, "tensorrt", "tensorrt", timeout=60).busy
         with cuda.current(cuda.start()):
             for address in hogs:
                 real_gpu.free(address)
-        expect(launch, runner.run(feeds(0, 8)), 0, 8)
+        expect(config, runner.run(feeds(0, 8)), 0, 8)
 
 
 def refused_in_a_fork(*attempts):
@@ -114,27 +114,25 @@ def refused_in_a_fork(*attempts):
 def main(binding, folder):
     if binding == "pycuda":
         sys.modules["cuda"] = None
-    launches = {
-        variant: runner_checks.pair_launch(BACKEND, variant, folder / variant)
+    configs = {
+        variant: runner_checks.pair_config(BACKEND, variant, folder / variant)
         for variant in BACKEND.variants
     }
-    launch = launches["onnx-fp32"]
+    config = configs["onnx-fp32"]
     ctypes.CDLL("libcuda.so.1").cuInit(0)  # As another library would have.
-    refused_in_a_fork(lambda: open_runner(launch))
+    refused_in_a_fork(lambda: open_runner(config))
     print(probe("tensorrt", "tensorrt"), type(cuda.start()).__name__)
     work = [
-        (check, launches[name])
-        for name in launches
-        for check in runner_checks.checks(BACKEND, name)
+        (check, configs[name]) for name in configs for check in runner_checks.checks(BACKEND, name)
     ]
-    work += [(buffers_are_pinned_and_given_back, launch)]
-    work += [(a_full_gpu_is_busy_until_it_has_room, launch)]
+    work += [(buffers_are_pinned_and_given_back, config)]
+    work += [(a_full_gpu_is_busy_until_it_has_room, config)]
     for check, given in work:
         check(given)
     print(f"{len(work)} checks passed;", run_example("tensorrt", "tensorrt"), flush=True)
-    runner = open_runner(launch)
-    refused_in_a_fork(lambda: runner.run(feeds(0, 1)), lambda: open_runner(launch))
-    expect(launch, runner.run(feeds(0, 1)), 0, 1)
+    runner = open_runner(config)
+    refused_in_a_fork(lambda: runner.run(feeds(0, 1)), lambda: open_runner(config))
+    expect(config, runner.run(feeds(0, 1)), 0, 1)
     return runner  # Left open: the exit must be clean all the same.
 
 

@@ -64,23 +64,23 @@ class _Track:
     def __init__(self, job, store, *_, **__):
         self._job, self._device = job, store.root.name
 
-    def race(self, entrants, *_, **__):
-        self._job.say(f"timing {len(entrants)} candidates")
-        timed = sorted(((self._milliseconds(each), each) for each in entrants), key=lambda x: x[0])
+    def race(self, specs, *_, **__):
+        self._job.say(f"timing {len(specs)} candidates")
+        timed = sorted(((self._milliseconds(each), each) for each in specs), key=lambda x: x[0])
         candidates = [
-            entrant.candidate(
+            spec.candidate(
                 "slower" if place else "selected",
                 f"{ms / timed[0][0]:.1f}x slower than {timed[0][1]}" if place else None,
                 p50_ms=round(ms, 2),
             )
-            for place, (ms, entrant) in enumerate(timed)
+            for place, (ms, spec) in enumerate(timed)
         ]
         return Results(candidates, False, {})
 
-    def _milliseconds(self, entrant):
-        name = entrant.variant.name
+    def _milliseconds(self, spec):
+        name = spec.variant.name
         device, luck = (random.Random(seed) for seed in (self._device, self._device + name))
-        speed = (2.5 if "int8" in name else 1) * entrant.threads**0.7
+        speed = (2.5 if "int8" in name else 1) * spec.threads**0.7
         return 40 / speed * device.uniform(0.9, 1.2) * luck.uniform(0.9, 1.1)
 
 

@@ -65,14 +65,14 @@ class GoldenSet:
         self._answers = subsample(self._expected, evaluator.expected, budget)
         self._allow_for_rounding(original.precision == "int8")
 
-    def measured(self, variant: Variant, launches: Sequence[RunnerConfig]) -> Variant:
+    def measured(self, variant: Variant, configs: Sequence[RunnerConfig]) -> Variant:
         """Add to `variant` its worst error on these runtimes. Raises `Mismatch` or `EdgeError`."""
         is_fp16_file = variant.precision == "fp16" and variant.name not in ARM_FP16_VARIANTS
-        if is_fp16_file and launches[0].runtime == "onnxruntime":
-            files = Path(launches[0].path), self._folder / f"{variant.name}-rounding.onnx"
+        if is_fp16_file and configs[0].runtime == "onnxruntime":
+            files = Path(configs[0].path), self._folder / f"{variant.name}-rounding.onnx"
             rounding = self._worker.call(_ADD_FP16_ROUNDING, *files)
-            launches = [*launches, replace(launches[0], path=str(rounding))]
-        runs = [self._evaluator.answers(launch, self._feeds) for launch in launches]
+            configs = [*configs, replace(configs[0], path=str(rounding))]
+        runs = [self._evaluator.answers(config, self._feeds) for config in configs]
         errors = [self._answers.errors(run) for run in runs]
         whole = self._expected[: self._whole]
         return replace(

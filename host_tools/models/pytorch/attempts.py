@@ -143,8 +143,8 @@ def _draft(
             hold_noise(steady := load_model(path))
             save_model(steady, path := path.with_name("steady.onnx"))
     runtime = "torch" if opset is None else "onnxruntime"
-    launch = RunnerConfig(path=str(path), runtime=runtime, provider="cpu", threads=allowed_cpus())
-    runner = open_runner(launch)
+    config = RunnerConfig(path=str(path), runtime=runtime, provider="cpu", threads=allowed_cpus())
+    runner = open_runner(config)
     with program.holding_noise():
         return checks.check(runner, cases)
 

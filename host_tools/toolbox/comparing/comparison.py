@@ -108,9 +108,9 @@ def compare(
                 accuracy, verdict=Verdict.UNPROVEN, samples_needed=None, reason=NOISE_PROVES_NOTHING
             )
     paired = {binding.tensor for binding in alignment.outputs}
-    if extra := [spec.name for spec in second.launch.outputs if spec.name not in paired]:
+    if extra := [spec.name for spec in second.runner_config.outputs if spec.name not in paired]:
         notes.append(f"only the second model has the outputs {', '.join(extra)}")
-    own = {spec.name for spec in first.launch.outputs}
+    own = {spec.name for spec in first.runner_config.outputs}
     return Comparison(
         _label(reference),
         _label(candidate),
@@ -155,11 +155,13 @@ def _with_class_names(opened: OpenedModel) -> OpenedModel:
 def _load_samples(
     first: OpenedModel, second: OpenedModel, options: SampleOptions, folder: Path
 ) -> Samples:
-    sized = _with_shapes(first.launch.inputs, options.get("shapes", {}))
+    sized = _with_shapes(first.runner_config.inputs, options.get("shapes", {}))
     inputs = tuple(_narrowed(spec, first, second) for spec in sized)
-    shared = second.preparation if first.launch.inputs == second.launch.inputs else None
+    shared = (
+        second.preparation if first.runner_config.inputs == second.runner_config.inputs else None
+    )
     interface = Interface(
-        inputs, first.launch.outputs, first.preparation or shared, first.class_names
+        inputs, first.runner_config.outputs, first.preparation or shared, first.class_names
     )
     return load_samples(options, interface, folder)
 
@@ -175,15 +177,15 @@ def _with_shapes(specs: Sequence[TensorSpec], shapes: Shapes) -> list[TensorSpec
 
 def _narrowed(spec: TensorSpec, first: OpenedModel, second: OpenedModel) -> TensorSpec:
     """Fill the sizes that the reference leaves open from the candidate, or else from a trace."""
-    others = [other for other in second.launch.inputs if other.name == spec.name]
-    if not others and len(second.launch.inputs) == 1:
-        others = list(second.launch.inputs)
+    others = [other for other in second.runner_config.inputs if other.name == spec.name]
+    if not others and len(second.runner_config.inputs) == 1:
+        others = list(second.runner_config.inputs)
     shape = spec.shape
     for theirs in (other.shape for other in others if other.shape is not None):
         orders = (np.argsort(axes or range(len(theirs))) for axes in layouts(len(theirs)))
         merged = (_merged(spec.shape, tuple(theirs[i] for i in order)) for order in orders)
         shape = next((each for each in merged if each is not None), shape)
-    for traced in first.launch.example_shapes.get(spec.name, ()):
+    for traced in first.runner_config.example_shapes.get(spec.name, ()):
         sizes = zip(shape or (), traced, strict=False)
         shape = tuple(old if size == "?" else size for size, old in sizes)
     return replace(spec, shape=shape)
@@ -211,16 +213,20 @@ def _evaluate(
     worker: BuildWorker,
 ) -> tuple[Evaluator, Alignment, Accuracy, list[str]]:
     # The inputs of a final selection are checked in its place, if the candidate has them too.
-    selects = first.judged != first.launch.outputs
+    selects = first.judged != first.runner_config.outputs
     shows_more = len(second.tensors) >= len(first.tensors)
-    judged, tensors = (first.judged, first.tensors) if shows_more else (first.launch.outputs,) * 2
-    reference = replace(first.launch, outputs=tensors)
-    candidate = replace(second.launch, outputs=second.tensors) if selects else second.launch
+    judged, tensors = (
+        (first.judged, first.tensors) if shows_more else (first.runner_config.outputs,) * 2
+    )
+    reference = replace(first.runner_config, outputs=tensors)
+    candidate = (
+        replace(second.runner_config, outputs=second.tensors) if selects else second.runner_config
+    )
 
     names = first.class_names or second.class_names
-    judged_launch = replace(reference, outputs=judged)
+    judged_config = replace(reference, outputs=judged)
     evaluator = Evaluator(
-        judged_launch,
+        judged_config,
         samples,
         options,
         worker,
@@ -243,7 +249,7 @@ def _evaluate(
             "that step, so a mere near tie counts as an error"
         )
         return evaluator, alignment, accuracy, [note]
-    results = ", ".join(spec.name for spec in first.launch.outputs if spec not in judged)
+    results = ", ".join(spec.name for spec in first.runner_config.outputs if spec not in judged)
     note = f"judged on {', '.join(spec.name for spec in judged)}, before the final selection"
     note += f", and on its result ({results})" if first.structure.tail else ""
     return evaluator, alignment, accuracy, [note]

@@ -80,7 +80,7 @@ def compare_layers(
     affordable = _MAX_BYTES // max(1, sum(array.nbytes for array in expected[0].values()))
     feeds = samples[: max(1, min(affordable, _MAX_SAMPLES))]
     expected += ours.run(feeds[1:]) if feeds[1:] else []
-    found = theirs.run([alignment.feed(row, second.launch.inputs) for row in feeds])
+    found = theirs.run([alignment.feed(row, second.runner_config.inputs) for row in feeds])
 
     outputs = {b.name: b for b in alignment.outputs if b.name in expected[0]}
     tensors = _float_tensors(ours.steps, expected[0])

@@ -40,12 +40,12 @@ class Tapped(NamedTuple):
 
 def tap(opened: OpenedModel, path: Path) -> Tapped:
     """Expose the model's inner tensors. A TFLite model is copied to `path` for that."""
-    if opened.launch.provider != "cpu":
+    if opened.runner_config.provider != "cpu":
         raise InputError(
             "The Edge TPU does not show its inner tensors, so --layers cannot work. "
             "Give the int8 file that it was compiled from."
         )
-    if opened.launch.runtime == "openvino":
+    if opened.runner_config.runtime == "openvino":
         raise InputError(
             "OpenVINO does not show its inner tensors, so --layers cannot work for bf16. "
             "Leave --layers out."
@@ -63,7 +63,7 @@ def require_inner_tensors(model_format: ModelFormat) -> None:
 
 
 def _tap_onnx(opened: OpenedModel) -> Tapped:
-    model = load_model(opened.launch.path)
+    model = load_model(opened.runner_config.path)
     inline_functions(model)
     name_nodes(model)
     graph = model.graph
@@ -111,7 +111,7 @@ def _as_read(value: ir.Value) -> ir.Value:
 
 
 def _tap_tflite(opened: OpenedModel, path: Path) -> Tapped:
-    graph, launch = Graph(Path(opened.launch.path)), opened.launch
+    graph, config = Graph(Path(opened.runner_config.path)), opened.runner_config
     names = {index: graph.name(index) for index in graph.inputs} | _output_names(graph, opened)
     taken = {spec.name for spec in opened.tensors} | set(names.values())
     varying, steps, added = set(graph.inputs), [], []
@@ -133,7 +133,7 @@ def _tap_tflite(opened: OpenedModel, path: Path) -> Tapped:
         read, written = (tuple(names[i] for i in side) for side in (inputs, operator.outputs))
         steps.append(TappedNode(written[0], graph.kind(operator), read, written))
     graph.write(path)
-    tapped = replace(launch, path=str(path), outputs=(*opened.tensors, *added))
+    tapped = replace(config, path=str(path), outputs=(*opened.tensors, *added))
 
     def run(samples: Sequence[Tensors]) -> list[Tensors]:
         with closing(open_runner(tapped)) as runner:
@@ -147,5 +147,5 @@ def _output_names(graph: Graph, opened: OpenedModel) -> dict[int, str]:
     names = {index: graph.name(index) for index in graph.outputs}
     for signature in graph.model.signatureDefs or ():
         names |= {entry.tensorIndex: entry.name.decode() for entry in signature.outputs or ()}
-    bound = {binding.tensor: binding.name for binding in opened.launch.output_bindings}
+    bound = {binding.tensor: binding.name for binding in opened.runner_config.output_bindings}
     return {index: bound.get(name, name) for index, name in names.items()}

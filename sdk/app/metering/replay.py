@@ -17,7 +17,7 @@ def works_on(store: Store, model: str, installed: InstalledVersion, suspect: Sus
     try:
         manifest = store.manifest(installed.version)
         feeds = InputChecker(model, manifest.interface.inputs).from_mapping(suspect.feeds)
-        launch = store.launch(
+        config = store.runner_config(
             manifest,
             winner.variant,
             winner.runtime,
@@ -26,7 +26,7 @@ def works_on(store: Store, model: str, installed: InstalledVersion, suspect: Sus
             installed.example_shapes,
         )
         subject = Subject(model, installed.version)
-        runner = SharedRunner(store, subject, winner.variant, launch, winner.fallback)
+        runner = SharedRunner(store, subject, winner.variant, config, winner.fallback)
         try:
             return not holds_nan(runner.run(feeds))
         finally:

@@ -35,19 +35,19 @@ _DOUBLING_MODEL = (
 
 
 class LiteRtRunner(Runner):
-    def __init__(self, launch: RunnerConfig) -> None:
-        self._provider = launch.provider
+    def __init__(self, config: RunnerConfig) -> None:
+        self._provider = config.provider
         self._lock = threading.Lock()
-        self._interpreter, self._options = _load(launch)
+        self._interpreter, self._options = _load(config)
         self._is_used = False
         try:
-            self._state = find_state(launch.path)
+            self._state = find_state(config.path)
             # The file may be replaced while the model is in use.
             if self._state is State.LASTING and "model_path" in self._options:
-                self._options.update(model_path=None, model_content=Path(launch.path).read_bytes())
+                self._options.update(model_path=None, model_content=Path(config.path).read_bytes())
             inputs, outputs = _named_tensors(self._interpreter)
-            self._input_ports = _ports(inputs, launch.inputs, launch.input_bindings)
-            self._output_ports = _ports(outputs, launch.outputs, launch.output_bindings)
+            self._input_ports = _ports(inputs, config.inputs, config.input_bindings)
+            self._output_ports = _ports(outputs, config.outputs, config.output_bindings)
         except BaseException:
             self.close()
             raise
@@ -111,8 +111,8 @@ class LiteRtRunner(Runner):
         self._shapes = shapes
 
 
-def open_runner(launch: RunnerConfig) -> Runner:
-    return LiteRtRunner(launch)
+def open_runner(config: RunnerConfig) -> Runner:
+    return LiteRtRunner(config)
 
 
 def probe(provider: str) -> Capability:
@@ -164,21 +164,21 @@ def _working_runtime() -> ModuleType:
     return runtime
 
 
-def _load(launch: RunnerConfig) -> tuple[Any, dict[str, Any]]:
+def _load(config: RunnerConfig) -> tuple[Any, dict[str, Any]]:
     """An interpreter, and the arguments that made it."""
     runtime = _import_runtime()
     delegates = []
     try:
-        if launch.provider == "edgetpu":
+        if config.provider == "edgetpu":
             # The delegate accepts such a file without a word, and leaves all of it to the CPU.
-            if not edgetpu.is_compiled(launch.path):
+            if not edgetpu.is_compiled(config.path):
                 raise InferenceError(
                     "The file is not compiled for the Edge TPU, and would run on the CPU. "
                     "Use `edge convert --to edgetpu`."
                 )
             delegates.append(edgetpu.load_delegate(runtime))
-        options = _source(runtime, launch)
-        options.update(experimental_delegates=delegates, num_threads=launch.threads)
+        options = _source(runtime, config)
+        options.update(experimental_delegates=delegates, num_threads=config.threads)
         interpreter = runtime.Interpreter(**options)
         interpreter.allocate_tensors()
     except (OSError, RuntimeError, SystemError, ValueError) as cause:
@@ -188,23 +188,23 @@ def _load(launch: RunnerConfig) -> tuple[Any, dict[str, Any]]:
         return interpreter, options
     interpreter = delegates = options = None  # type: ignore[assignment]
     _working_runtime()
-    if edgetpu.CUSTOM_OPERATOR in problem and launch.provider == "cpu":
+    if edgetpu.CUSTOM_OPERATOR in problem and config.provider == "cpu":
         problem = "it is compiled for the Edge TPU. On the CPU, use the file it was compiled from."
     raise InferenceError(f"TFLite cannot load the model: {problem}")
 
 
-def _source(runtime: ModuleType, launch: RunnerConfig) -> dict[str, Any]:
-    path = Path(launch.path)
-    if launch.precision == "fp16":
+def _source(runtime: ModuleType, config: RunnerConfig) -> dict[str, Any]:
+    path = Path(config.path)
+    if config.precision == "fp16":
         _require_fp16(runtime)
         return {"model_content": with_hint(path.read_bytes())}
     # A ready-made file may bring the hint along, and would then not compute in fp32.
     if has_hint(path):
         return {"model_content": without_hint(path.read_bytes())}
     # On Windows it opens a path in the local code page, having encoded it in UTF-8.
-    if sys.platform == "win32" and not launch.path.isascii():
+    if sys.platform == "win32" and not config.path.isascii():
         return {"model_content": path.read_bytes()}
-    return {"model_path": launch.path}
+    return {"model_path": config.path}
 
 
 def _require_fp16(runtime: ModuleType) -> None:

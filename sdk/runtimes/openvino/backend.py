@@ -41,11 +41,11 @@ class OpenVinoRunner(Runner):
     The first call of any other size compiles the model a second time, for all sizes.
     """
 
-    def __init__(self, ov: Any, launch: RunnerConfig) -> None:
-        self._ov, self._launch = ov, launch
+    def __init__(self, ov: Any, config: RunnerConfig) -> None:
+        self._ov, self._config = ov, config
         # One call at a time: each takes all of the model's threads.
         self._lock = threading.Lock()
-        self._usual = _usual_shapes(launch)
+        self._usual = _usual_shapes(config)
         self._first: _Compiled | None = self._load(self._usual)
         self._general = None if self._usual else self._first
         self.inputs, self.outputs = self._first.inputs, self._first.outputs
@@ -67,10 +67,10 @@ class OpenVinoRunner(Runner):
             self._first = self._general = None
 
     def _load(self, shapes: Shapes, late: bool = False) -> _Compiled:
-        ov, launch = self._ov, self._launch
+        ov, config = self._ov, self._config
         core = ov.Core()
-        settings = _settings(core, launch)
-        cache = CompileCache(launch, ov.__version__, for_shapes=bool(shapes))
+        settings = _settings(core, config)
+        cache = CompileCache(config, ov.__version__, for_shapes=bool(shapes))
         compiled = cache.read(
             lambda path: core.import_model(io.BytesIO(path.read_bytes()), "CPU", settings)
         )
@@ -78,8 +78,8 @@ class OpenVinoRunner(Runner):
         try:
             if compiled is None:
                 if late:
-                    _check_again(Path(launch.path))
-                model = core.read_model(launch.path)
+                    _check_again(Path(config.path))
+                model = core.read_model(config.path)
                 if shapes:
                     taken = _places(model.inputs)
                     model.reshape({name: list(shapes[name]) for name in shapes if name in taken})
@@ -88,7 +88,7 @@ class OpenVinoRunner(Runner):
                 with cache.writing() as path:
                     compiled.export_model(stream := io.BytesIO())
                     path.write_bytes(stream.getbuffer())
-            return _Compiled(ov, launch, compiled)
+            return _Compiled(ov, config, compiled)
         except (RuntimeError, OSError) as cause:
             # Mostly an operator that it lacks, which no second try would change.
             kind = InferenceError if late else UnavailableError
@@ -98,11 +98,11 @@ class OpenVinoRunner(Runner):
 class _Compiled:
     """One compiled model, with the memory for one call at a time."""
 
-    def __init__(self, ov: Any, launch: RunnerConfig, compiled: Any) -> None:
+    def __init__(self, ov: Any, config: RunnerConfig, compiled: Any) -> None:
         self._tensor = ov.Tensor
         self._request = compiled.create_infer_request()
-        self.inputs = launch.inputs or tuple(map(_spec, compiled.inputs))
-        self.outputs = launch.outputs or tuple(map(_spec, compiled.outputs))
+        self.inputs = config.inputs or tuple(map(_spec, compiled.inputs))
+        self.outputs = config.outputs or tuple(map(_spec, compiled.outputs))
         taken, given = _places(compiled.inputs), _places(compiled.outputs)
         self._inputs = [(spec.name, taken[spec.name]) for spec in self.inputs if spec.name in taken]
         if len(self._inputs) < len(compiled.inputs):
@@ -136,10 +136,10 @@ class _Compiled:
         return self._tensor(array, shared_memory=array.flags.writeable and array.size > 0)
 
 
-def open_runner(launch: RunnerConfig) -> Runner:
+def open_runner(config: RunnerConfig) -> Runner:
     ov = import_runtime()
     _claim.make()
-    return OpenVinoRunner(ov, launch)
+    return OpenVinoRunner(ov, config)
 
 
 def probe(provider: str) -> Capability:
@@ -155,11 +155,11 @@ def probe(provider: str) -> Capability:
 
 def _check(ov: Any) -> None:
     _claim.make()
-    launch = RunnerConfig(path="", runtime="openvino", provider="cpu", threads=1)
+    config = RunnerConfig(path="", runtime="openvino", provider="cpu", threads=1)
     try:
         core = ov.Core()
-        compiled = core.compile_model(core.read_model(tiny_model()), "CPU", _settings(core, launch))
-        answer = _Compiled(ov, launch, compiled).run({"x": np.array([[-1, 2]], np.float32)})["y"]
+        compiled = core.compile_model(core.read_model(tiny_model()), "CPU", _settings(core, config))
+        answer = _Compiled(ov, config, compiled).run({"x": np.array([[-1, 2]], np.float32)})["y"]
         if answer.tolist() != [[0, 2]]:
             raise UnavailableError(f"it says that Relu(-1, 2) is {answer.tolist()}")
     except Exception as cause:
@@ -167,26 +167,26 @@ def _check(ov: Any) -> None:
         raise fixes.FixableError(f"OpenVINO does not work: {_why(cause)}.", fix) from cause
 
 
-def _settings(core: Any, launch: RunnerConfig) -> dict[str, str]:
+def _settings(core: Any, config: RunnerConfig) -> dict[str, str]:
     settings = {
         **OPENVINO_SETTINGS,
         "PERFORMANCE_HINT": "LATENCY",
         "NUM_STREAMS": "1",
-        "INFERENCE_NUM_THREADS": str(launch.threads),
+        "INFERENCE_NUM_THREADS": str(config.threads),
     }
-    if hint := _HINTS.get(launch.precision):
+    if hint := _HINTS.get(config.precision):
         # Asked for what the processor lacks, it would compute in fp32 without a word.
-        if launch.precision.upper() not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
-            raise UnavailableError(f"This processor has no {launch.precision} instructions.")
+        if config.precision.upper() not in core.get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+            raise UnavailableError(f"This processor has no {config.precision} instructions.")
         settings["INFERENCE_PRECISION_HINT"] = hint
     return settings
 
 
-def _usual_shapes(launch: RunnerConfig) -> Shapes:
+def _usual_shapes(config: RunnerConfig) -> Shapes:
     """The one shape that each input with a free size had in all samples, or else nothing."""
     seen = {
-        spec.name: launch.example_shapes.get(spec.name, ())
-        for spec in launch.inputs
+        spec.name: config.example_shapes.get(spec.name, ())
+        for spec in config.inputs
         if spec.shape is None or not all(isinstance(size, int) for size in spec.shape)
     }
     if any(len(shapes) != 1 for shapes in seen.values()):

@@ -17,41 +17,41 @@ from sdk.runtimes.runner import Runner, RunnerConfig
 _WEIGHTS_FILE = "session.optimized_model_external_initializers_file_name"
 
 
-def open_runner(launch: RunnerConfig) -> Runner:
+def open_runner(config: RunnerConfig) -> Runner:
     ort = import_runtime()
-    if launch.provider in NVIDIA:
+    if config.provider in NVIDIA:
         from sdk.runtimes.ort.gpu import open_gpu_runner
 
-        return open_gpu_runner(ort, launch)
-    if launch.provider != "cpu":
+        return open_gpu_runner(ort, config)
+    if config.provider != "cpu":
         from sdk.runtimes.ort.providers import ProviderRunner
 
-        return ProviderRunner(ort, launch)
-    cache = CompileCache(launch, ort.__version__)
+        return ProviderRunner(ort, config)
+    cache = CompileCache(config, ort.__version__)
     try:
-        session = cache.read(partial(_open_cached, ort, launch)) or _open_plain(ort, launch, cache)
+        session = cache.read(partial(_open_cached, ort, config)) or _open_plain(ort, config, cache)
     except Exception as cause:
         raise InferenceError(f"ONNX Runtime cannot load the model: {one_line(cause)}") from cause
-    runner = OrtRunner(launch, session)
+    runner = OrtRunner(config, session)
     runner.slow_start = cache.problem
     return runner
 
 
-def _open_cached(ort: Any, launch: RunnerConfig, path: Path) -> Any:
-    options = session_options(ort, launch.threads, launch.settings)
+def _open_cached(ort: Any, config: RunnerConfig, path: Path) -> Any:
+    options = session_options(ort, config.threads, config.settings)
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     return open_session(ort, str(path), options, [("cpu", {})])
 
 
-def _open_plain(ort: Any, launch: RunnerConfig, cache: CompileCache) -> Any:
-    options = session_options(ort, launch.threads, launch.settings)
+def _open_plain(ort: Any, config: RunnerConfig, cache: CompileCache) -> Any:
+    options = session_options(ort, config.threads, config.settings)
     if not cache.is_wanted:
-        return open_session(ort, launch.path, options, [("cpu", {})])
+        return open_session(ort, config.path, options, [("cpu", {})])
     with cache.writing() as path:
         options.optimized_model_filepath = str(path)
         # Weights in a file of their own are mapped, not parsed while other threads wait.
         options.add_session_config_entry(_WEIGHTS_FILE, "weights")
-        return open_session(ort, launch.path, options, [("cpu", {})])
+        return open_session(ort, config.path, options, [("cpu", {})])
 
 
 def probe(provider: str) -> Capability:

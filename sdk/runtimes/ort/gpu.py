@@ -40,29 +40,29 @@ class _Receipt(msgspec.Struct):
 
 
 class GpuRunner(OrtRunner):
-    def __init__(self, ort: Any, launch: RunnerConfig, chain: Chain, profile: Profile) -> None:
-        self._ort, self._launch, self._chain, self._profile = ort, launch, chain, profile
+    def __init__(self, ort: Any, config: RunnerConfig, chain: Chain, profile: Profile) -> None:
+        self._ort, self._config, self._chain, self._profile = ort, config, chain, profile
         try:
-            options = session_options(ort, launch.threads, launch.settings, launch.provider)
-            session = open_session(ort, launch.path, options, chain)
+            options = session_options(ort, config.threads, config.settings, config.provider)
+            session = open_session(ort, config.path, options, chain)
         except Exception as cause:
-            error = cuda.failure(f"ONNX Runtime cannot load the model on {launch.provider}", cause)
+            error = cuda.failure(f"ONNX Runtime cannot load the model on {config.provider}", cause)
             if not isinstance(error, BusyError):
-                check_provider(ort, launch.provider)  # The fault may not be the model's.
+                check_provider(ort, config.provider)  # The fault may not be the model's.
             raise error from cause
-        super().__init__(launch, session)
+        super().__init__(config, session)
 
     def run(self, feeds: Tensors) -> Tensors:
         cuda.claim.make()
         for name, span in self._profile.items():
             span.check(name, feeds[name].shape)
-        if self._launch.provider == "tensorrt":
+        if self._config.provider == "tensorrt":
             for name, array in feeds.items():
                 check_32_bits(name, array, "the tensorrt provider")
         return super().run(feeds)
 
     def graph_share(self, feeds: Tensors) -> Optional[float]:
-        return measure_share(self._ort, self._launch, self._chain, feeds)
+        return measure_share(self._ort, self._config, self._chain, feeds)
 
     def close(self) -> None:
         if cuda.claim.inherited:
@@ -73,38 +73,38 @@ class GpuRunner(OrtRunner):
         return cuda.failure("ONNX Runtime failed to run the model", cause)
 
 
-def open_gpu_runner(ort: Any, launch: RunnerConfig) -> Runner:
-    require_provider(ort, launch.provider)
+def open_gpu_runner(ort: Any, config: RunnerConfig) -> Runner:
+    require_provider(ort, config.provider)
     cuda.claim.make()
-    if launch.provider == "tensorrt" or "use_tf32" not in _cuda_options(ort):
+    if config.provider == "tensorrt" or "use_tf32" not in _cuda_options(ort):
         tf32.forbid()
-    if launch.provider == "cuda":
-        return GpuRunner(ort, launch, [("cuda", _cuda_options(ort))], {})
+    if config.provider == "cuda":
+        return GpuRunner(ort, config, [("cuda", _cuda_options(ort))], {})
     try:
-        return _open_tensorrt(ort, launch)
+        return _open_tensorrt(ort, config)
     except OSError as cause:
         raise InferenceError(f"ONNX Runtime cannot load the model: {cause}.") from cause
 
 
-def _open_tensorrt(ort: Any, launch: RunnerConfig) -> Runner:
+def _open_tensorrt(ort: Any, config: RunnerConfig) -> Runner:
     folder = None
-    if launch.cache is not None:
+    if config.cache is not None:
         # The provider puts the GPU's kind in its file names, and fails on another TensorRT's.
-        key = f"{ort.__version__}-{model_key(launch)}-{shapes_key(launch)}"
-        folder = Path(launch.cache) / f"onnxruntime-{key}"
+        key = f"{ort.__version__}-{model_key(config)}-{shapes_key(config)}"
+        folder = Path(config.cache) / f"onnxruntime-{key}"
         receipt = _intact_receipt(folder)
         # An app cannot replace an engine with TF32, so it uses that until the agent has.
-        if receipt is not None and not (receipt.tf32 and launch.may_compile):
-            chain = _chain(ort, launch, receipt.profile, folder)
+        if receipt is not None and not (receipt.tf32 and config.may_compile):
+            chain = _chain(ort, config, receipt.profile, folder)
             with suppress(InferenceError), tf32.users_setting() if receipt.tf32 else nullcontext():
-                return GpuRunner(ort, launch, chain, receipt.profile)
-    if not launch.may_compile:
+                return GpuRunner(ort, config, chain, receipt.profile)
+    if not config.may_compile:
         raise cache.not_built(f"ONNX Runtime {ort.__version__} and this TensorRT")
     declared = {
         spec.name: tuple(size if isinstance(size, int) else -1 for size in spec.shape or ())
-        for spec in launch.inputs
+        for spec in config.inputs
     }
-    *roomy, exact = plan_profiles(declared, launch.example_shapes)
+    *roomy, exact = plan_profiles(declared, config.example_shapes)
     for name in exact:
         if ":" in name or "," in name:  # Its options are "name:shape,name:shape", with no escapes.
             raise UnavailableError(
@@ -113,18 +113,18 @@ def _open_tensorrt(ort: Any, launch: RunnerConfig) -> Runner:
             )
     for profile in roomy:
         with suppress(InferenceError, BusyError):
-            return _build(ort, launch, profile, folder)
-    return _build(ort, launch, exact, folder)
+            return _build(ort, config, profile, folder)
+    return _build(ort, config, exact, folder)
 
 
-def _build(ort: Any, launch: RunnerConfig, profile: Profile, folder: Path | None) -> Runner:
+def _build(ort: Any, config: RunnerConfig, profile: Profile, folder: Path | None) -> Runner:
     if folder is not None:
         prepare_folder(folder)
         for path in folder.iterdir():
             if path.suffix != ".timing":
                 path.unlink()
-    report_progress(f"building the {launch.precision} TensorRT engine in ONNX Runtime")
-    runner = GpuRunner(ort, launch, _chain(ort, launch, profile, folder), profile)
+    report_progress(f"building the {config.precision} TensorRT engine in ONNX Runtime")
+    runner = GpuRunner(ort, config, _chain(ort, config, profile, folder), profile)
     if folder is not None:
         # It also builds again when an engine's profile file is lost.
         built = (*folder.glob("*.engine"), *folder.glob("*.profile"))
@@ -142,10 +142,10 @@ def _intact_receipt(folder: Path) -> _Receipt | None:
     return None
 
 
-def _chain(ort: Any, launch: RunnerConfig, profile: Profile, folder: Path | None) -> Chain:
+def _chain(ort: Any, config: RunnerConfig, profile: Profile, folder: Path | None) -> Chain:
     options = {"trt_max_workspace_size": str(workspace_bytes(read_board().memory_bytes or 4 * GIB))}
-    if launch.precision != "fp32":
-        options[f"trt_{launch.precision}_enable"] = "True"
+    if config.precision != "fp32":
+        options[f"trt_{config.precision}_enable"] = "True"
     if folder is not None:
         options["trt_engine_cache_enable"] = options["trt_timing_cache_enable"] = "True"
         options["trt_engine_cache_path"] = str(folder)

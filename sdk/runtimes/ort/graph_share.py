@@ -16,27 +16,27 @@ from sdk.runtimes.runner import RunnerConfig
 _COMPILING = ("tensorrt", "openvino")
 
 
-def measure_share(ort: Any, launch: RunnerConfig, chain: Chain, feeds: Tensors) -> float | None:
+def measure_share(ort: Any, config: RunnerConfig, chain: Chain, feeds: Tensors) -> float | None:
     try:
-        placed = _placement(ort, launch, chain, feeds)
+        placed = _placement(ort, config, chain, feeds)
         total = len(placed)
-        elsewhere = total - placed.count(PROVIDERS[launch.provider])
-        if launch.provider in _COMPILING and 0 < elsewhere < total:
-            total = max(total, len(_placement(ort, launch, [("cpu", {})], feeds)))
+        elsewhere = total - placed.count(PROVIDERS[config.provider])
+        if config.provider in _COMPILING and 0 < elsewhere < total:
+            total = max(total, len(_placement(ort, config, [("cpu", {})], feeds)))
     except Exception:  # No room for a second session, most likely.
         return None
     return 1 - elsewhere / total if total else None
 
 
-def _placement(ort: Any, launch: RunnerConfig, chain: Chain, feeds: Tensors) -> list[str]:
+def _placement(ort: Any, config: RunnerConfig, chain: Chain, feeds: Tensors) -> list[str]:
     """The provider of each node that runs, from the runtime's profiler."""
-    options = session_options(ort, launch.threads, launch.settings, chain[0][0])
+    options = session_options(ort, config.threads, config.settings, chain[0][0])
     if chain[0][0] == "cpu":  # The graph as it is when providers take their shares.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
     with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
         options.enable_profiling = True
         options.profile_file_prefix = str(Path(folder) / "profile")
-        session = open_session(ort, launch.path, options, chain)
+        session = open_session(ort, config.path, options, chain)
         session.run(None, feeds)
         events = msgspec.json.decode(Path(session.end_profiling()).read_bytes())
     nodes = {

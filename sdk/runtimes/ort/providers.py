@@ -23,30 +23,30 @@ _claim = ProcessClaim("This provider of ONNX Runtime")
 
 
 class ProviderRunner(OrtRunner):
-    def __init__(self, ort: Any, launch: RunnerConfig) -> None:
-        require_provider(ort, launch.provider)
+    def __init__(self, ort: Any, config: RunnerConfig) -> None:
+        require_provider(ort, config.provider)
         _claim.make()
-        self._ort, self._launch = ort, launch
-        self._chain = [(launch.provider, provider_options(launch.provider, launch.threads))]
+        self._ort, self._config = ort, config
+        self._chain = [(config.provider, provider_options(config.provider, config.threads))]
         # Each call takes all of the threads, so calls take turns.
         self._lock = threading.Lock()
         try:
-            options = session_options(ort, launch.threads, launch.settings, launch.provider)
-            session = open_session(ort, launch.path, options, self._chain)
+            options = session_options(ort, config.threads, config.settings, config.provider)
+            session = open_session(ort, config.path, options, self._chain)
         except Exception as cause:
             # Mostly an operator that it lacks, which no second try would change.
             raise UnavailableError(
-                f"ONNX Runtime cannot load the model on {launch.provider}: {one_line(cause)}"
+                f"ONNX Runtime cannot load the model on {config.provider}: {one_line(cause)}"
             ) from cause
-        super().__init__(launch, session)
+        super().__init__(config, session)
 
     def run(self, feeds: Tensors) -> Tensors:
         _claim.make()
-        if self._launch.provider == "openvino":
+        if self._config.provider == "openvino":
             for name, array in feeds.items():
                 check_32_bits(name, array, "the openvino provider")
         with self._lock:
             return super().run(feeds)
 
     def graph_share(self, feeds: Tensors) -> float | None:
-        return measure_share(self._ort, self._launch, self._chain, feeds)
+        return measure_share(self._ort, self._config, self._chain, feeds)

@@ -15,11 +15,11 @@ _DTYPES = {"float": "float32", "double": "float64", "string": "str"}
 
 
 class OrtRunner(Runner):
-    def __init__(self, launch: RunnerConfig, session: Any) -> None:
+    def __init__(self, config: RunnerConfig, session: Any) -> None:
         self._session = session
         held = tuple(map(_spec, session.get_outputs()))
-        self.inputs = launch.inputs or tuple(map(_spec, session.get_inputs()))
-        self.outputs = launch.outputs or held
+        self.inputs = config.inputs or tuple(map(_spec, session.get_inputs()))
+        self.outputs = config.outputs or held
         self.metadata = dict(session.get_modelmeta().custom_metadata_map)
         self._names = [output.name for output in self.outputs]
         known = [output.name for output in held]
@@ -28,7 +28,7 @@ class OrtRunner(Runner):
                 raise InferenceError(f"The model has no output {name!r}. {suggest(name, known)}")
         # For an input that is also an output, most versions hand back the caller's own memory.
         self._echoed = [spec.name for spec in self.inputs if spec.name in self._names]
-        self._holds_noise = launch.holds_noise and any(
+        self._holds_noise = config.holds_noise and any(
             each.name == NOISE_SWITCH for each in session.get_overridable_initializers()
         )
 

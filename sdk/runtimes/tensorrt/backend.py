@@ -28,18 +28,18 @@ from sdk.runtimes.tensorrt.profiles import Examples, describe
 
 
 class TensorRtRunner(Runner):
-    def __init__(self, launch: RunnerConfig) -> None:
+    def __init__(self, config: RunnerConfig) -> None:
         library = load_library()
         self._gpu = cuda.start()
         self._lock = threading.Lock()
         with cuda.current(self._gpu), tf32.users_setting():
             try:
-                self._engine = _open_engine(library, self._gpu, launch)
+                self._engine = _open_engine(library, self._gpu, config)
             except OSError as cause:
                 raise InferenceError(f"TensorRT cannot load the model: {cause}.") from cause
         self._release = weakref.finalize(self, _release, self._engine, self._gpu, self._lock)
-        self.inputs = launch.inputs or self._engine.inputs
-        self.outputs = launch.outputs or self._engine.outputs
+        self.inputs = config.inputs or self._engine.inputs
+        self.outputs = config.outputs or self._engine.outputs
         for kind, needed, held in (
             ("output", self.outputs, self._engine.outputs),
             ("input", self._engine.inputs, self.inputs),
@@ -58,8 +58,8 @@ class TensorRtRunner(Runner):
         self._release()
 
 
-def open_runner(launch: RunnerConfig) -> Runner:
-    return TensorRtRunner(launch)
+def open_runner(config: RunnerConfig) -> Runner:
+    return TensorRtRunner(config)
 
 
 def probe(provider: str) -> Capability:
@@ -106,25 +106,25 @@ def _copy_through(gpu: Driver) -> None:
         del stream
 
 
-def _open_engine(library: Library, gpu: Driver, launch: RunnerConfig) -> Engine:
-    serialized = _read_engine(Path(launch.path))
+def _open_engine(library: Library, gpu: Driver, config: RunnerConfig) -> Engine:
+    serialized = _read_engine(Path(config.path))
     if serialized is not None:
         return Engine(library, gpu, serialized)
     what = f"TensorRT {library.version} on {gpu.name}"
     cache = None
-    if launch.cache is not None:
+    if config.cache is not None:
         identity = f"{what} {gpu.compute_capability} {platform.machine()}"
-        cache = EngineCache(Path(launch.cache), launch, identity)
+        cache = EngineCache(Path(config.cache), config, identity)
         for serialized in cache.engines():
             with suppress(InferenceError):  # Stale after all, as when only CUDA was upgraded.
                 return Engine(library, gpu, serialized)
-    if not launch.may_compile:
+    if not config.may_compile:
         raise not_built(what)
-    if launch.cache is not None:
-        prepare_folder(Path(launch.cache))
+    if config.cache is not None:
+        prepare_folder(Path(config.cache))
     timings = cache.timings() if cache else b""
     built = build(
-        library, gpu, launch.path, launch.precision, launch.example_shapes, report_progress, timings
+        library, gpu, config.path, config.precision, config.example_shapes, report_progress, timings
     )
     if cache:
         cache.save(*built)

@@ -21,12 +21,12 @@ _MAX_TIMINGS_BYTES = 64 * MIB
 
 
 class EngineCache:
-    def __init__(self, folder: Path, launch: RunnerConfig, platform: str) -> None:
+    def __init__(self, folder: Path, config: RunnerConfig, platform: str) -> None:
         self._folder = folder
-        self._may_compile = launch.may_compile
+        self._may_compile = config.may_compile
         self._platform = f"tensorrt-{digest(platform)}"
-        self._model = f"{self._platform}-{model_key(launch)}"
-        self._engine = folder / f"{self._model}-{shapes_key(launch)}.engine"
+        self._model = f"{self._platform}-{model_key(config)}"
+        self._engine = folder / f"{self._model}-{shapes_key(config)}.engine"
         self._timings = folder / f"{self._platform}.timings"
 
     def engines(self) -> Iterator[memoryview]:

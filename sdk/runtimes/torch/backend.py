@@ -32,16 +32,16 @@ _changing_settings = threading.Lock()
 
 
 class TorchScriptRunner(Runner):
-    def __init__(self, launch: RunnerConfig) -> None:
+    def __init__(self, config: RunnerConfig) -> None:
         _claim.make()
-        with Path(launch.path).open("rb") as file:
-            self._module, signature = load_script(file, launch.path)
-        self._torch, self._threads = import_torch(), launch.threads
+        with Path(config.path).open("rb") as file:
+            self._module, signature = load_script(file, config.path)
+        self._torch, self._threads = import_torch(), config.threads
         self._numbers = number_arguments(self._module)
         # A module that changes its own state is loaded again for each call.
-        self._saved = Path(launch.path).read_bytes() if changes_itself(self._module) else None
-        self.inputs = launch.inputs or signature.inputs
-        self.outputs = launch.outputs or signature.outputs or self._find_outputs(signature)
+        self._saved = Path(config.path).read_bytes() if changes_itself(self._module) else None
+        self.inputs = config.inputs or signature.inputs
+        self.outputs = config.outputs or signature.outputs or self._find_outputs(signature)
 
     def run(self, feeds: Tensors) -> Tensors:
         arrays = self._call(feeds).values()
@@ -111,8 +111,8 @@ def _is_precision_lowered(torch: Any) -> bool:
     return any(kind.fp32_precision in ("tf32", "bf16") for kind in kinds)
 
 
-def open_runner(launch: RunnerConfig) -> Runner:
-    return TorchScriptRunner(launch)
+def open_runner(config: RunnerConfig) -> Runner:
+    return TorchScriptRunner(config)
 
 
 def probe(provider: str) -> Capability:

@@ -126,9 +126,9 @@ class Device:
         return SimpleNamespace(manifest=manifest, files=files)
 
     def _track(self, job, store, manifest, call_limit):
-        def race(entrants, fallbacks=None):
+        def race(specs, fallbacks=None):
             verdict = "inaccurate" if manifest.architecture == "bad" else "selected"
-            candidates = [each.candidate(verdict) for each in entrants[:1]]
+            candidates = [each.candidate(verdict) for each in specs[:1]]
             return SimpleNamespace(candidates=candidates, under_load=False, example_shapes={})
 
         return SimpleNamespace(race=race)

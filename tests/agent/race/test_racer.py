@@ -20,11 +20,11 @@ class SmallGpu(set):
     def __init__(self, room):
         self.room, self.example_shapes, self.timed_on = room, {}, None
 
-    def call(self, entrant, function, *arguments):
-        self.add(entrant)
+    def call(self, spec, function, *arguments):
+        self.add(spec)
         if len(self) > self.room:
             raise BusyError("the GPU is out of memory")
-        took = MILLISECONDS[entrant.variant.name]
+        took = MILLISECONDS[spec.variant.name]
         return (120.0, None, 1.0) if function == "check" else (took, took, took, 0.0)
 
     unload = set.discard
@@ -37,8 +37,8 @@ def race(folder, monkeypatch, room):
     monkeypatch.setattr(racer, "RaceWorkers", lambda *arguments: SmallGpu(room))
     monkeypatch.setattr(racer, "available_memory", lambda: float("inf"))
     backend = find_backend("tensorrt", "tensorrt")
-    entrants = [CandidateSpec(variant, backend, 1) for variant in manifest.variants]
-    return racer.Racer(Job(), Store(folder), manifest, 60).race(entrants).candidates
+    specs = [CandidateSpec(variant, backend, 1) for variant in manifest.variants]
+    return racer.Racer(Job(), Store(folder), manifest, 60).race(specs).candidates
 
 
 def test_finalists_that_fill_the_gpu_make_way_for_the_next(tmp_path, monkeypatch):
@@ -59,7 +59,7 @@ def test_a_replay_that_is_too_exact_for_fp16_is_refused(tmp_path, monkeypatch, o
     monkeypatch.setitem(MILLISECONDS, "tflite-fp16", 1.0)
     monkeypatch.setattr(racer, "RaceWorkers", lambda *arguments: SmallGpu(1))
     variant = replace(manifest.variants[0], golden_snr_db=on_host)
-    entrant = CandidateSpec(variant, find_backend("litert", "cpu"), 1)
-    [candidate] = racer.Racer(Job(), Store(tmp_path), manifest, 60).race([entrant]).candidates
+    spec = CandidateSpec(variant, find_backend("litert", "cpu"), 1)
+    [candidate] = racer.Racer(Job(), Store(tmp_path), manifest, 60).race([spec]).candidates
     assert candidate.verdict == verdict
     assert verdict == "selected" or "computes this model in fp32" in candidate.reason

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from agent.race.candidates import CandidateSpec, line_up, thread_counts
+from agent.race.candidates import CandidateSpec, list_candidates, thread_counts
 from agent.race.ranking import Timed, accelerator_unused, contenders, ranked, undecided
 from sdk.bundle.manifest import Recheck, decode_manifest
 from sdk.hardware.capability import Capability
@@ -20,8 +20,8 @@ def timed(manifest):
     def make(name, *rounds, threads=2):
         variant = manifest.variant(name)
         exact = replace(variant.accuracy, snr_db=120 if name == "onnx-fp32" else 30)
-        entrant = CandidateSpec(replace(variant, accuracy=exact), BACKENDS[0], threads)
-        return Timed(entrant, exact.snr_db, 1.0, list(rounds), list(rounds), list(rounds))
+        spec = CandidateSpec(replace(variant, accuracy=exact), BACKENDS[0], threads)
+        return Timed(spec, exact.snr_db, 1.0, list(rounds), list(rounds), list(rounds))
 
     return make
 
@@ -65,11 +65,11 @@ def test_a_tie_between_runtimes_goes_to_the_one_that_survives_a_fork(timed):
 
 def test_lowered_precision_races_only_as_a_variant_that_the_host_checked(manifest):
     found = capabilities(cpu={"available": True})
-    entrants = line_up(manifest, found, None, 1).entrants
-    assert {each.variant.precision for each in entrants} == {"fp32", "int8"}
+    specs = list_candidates(manifest, found, None, 1).specs
+    assert {each.variant.precision for each in specs} == {"fp32", "int8"}
     lowered = replace(manifest.variants[0], name="onnx-bf16", precision="bf16")
-    [entrant] = line_up(replace(manifest, variants=(lowered,)), found, None, 1).entrants
-    assert entrant.backend.runtime == "openvino"
+    [spec] = list_candidates(replace(manifest, variants=(lowered,)), found, None, 1).specs
+    assert spec.backend.runtime == "openvino"
 
 
 @pytest.mark.parametrize(
@@ -88,9 +88,9 @@ def test_int8_races_on_openvino_only_if_the_host_vouches_for_it(
     plain, int8 = manifest.variants
     int8 = replace(int8, accuracy=replace(int8.accuracy, verdict=on_host), rechecks=rechecks)
     found = capabilities(cpu={"available": True}, openvino={"available": True})
-    lineup = line_up(replace(manifest, variants=(plain, int8)), found, None, 1)
-    assert len(lineup.entrants) == (4 if verdict else 6)
-    assert [(each.variant, each.verdict) for each in lineup.absent] == (
+    eligible = list_candidates(replace(manifest, variants=(plain, int8)), found, None, 1)
+    assert len(eligible.specs) == (4 if verdict else 6)
+    assert [(each.variant, each.verdict) for each in eligible.absent] == (
         [("onnx-int8", verdict)] * 2 if verdict else []
     )
 
@@ -102,16 +102,16 @@ def test_float64_races_only_where_it_stays_float64(manifest):
         variants=manifest.variants[:1],
         interface=replace(manifest.interface, outputs=wide),
     )
-    lineup = line_up(manifest, capabilities(cpu={"available": True}), None, 1)
-    assert [each.backend.runtime for each in lineup.entrants] == ["onnxruntime"]
-    assert [each.reason for each in lineup.absent] == [
+    eligible = list_candidates(manifest, capabilities(cpu={"available": True}), None, 1)
+    assert [each.backend.runtime for each in eligible.specs] == ["onnxruntime"]
+    assert [each.reason for each in eligible.absent] == [
         "'y' is float64, which it would round to fp32"
     ]
 
 
 def test_a_provider_on_the_processor_races_with_each_number_of_threads(manifest):
-    entrants = line_up(manifest, capabilities(xnnpack={"available": True}), None, 2).entrants
-    assert [str(each) for each in entrants if each.backend.provider == "xnnpack"] == [
+    specs = list_candidates(manifest, capabilities(xnnpack={"available": True}), None, 2).specs
+    assert [str(each) for each in specs if each.backend.provider == "xnnpack"] == [
         "onnx-fp32 on the xnnpack provider with 2 threads",
         "onnx-fp32 on the xnnpack provider with 1 thread",
         "onnx-int8 on the xnnpack provider with 2 threads",
@@ -133,34 +133,36 @@ def test_thread_counts_stay_within_the_allowed_cores():
 
 
 def test_a_model_that_is_too_new_for_the_runtime_gives_both_versions(manifest):
-    lineup = line_up(manifest, capabilities(cpu={"max_ir_version": 7, "version": "1.9"}), None, 2)
-    assert lineup.entrants == []
-    assert "IR version 8, and onnxruntime 1.9 loads up to 7" in lineup.absent[0].reason
+    eligible = list_candidates(
+        manifest, capabilities(cpu={"max_ir_version": 7, "version": "1.9"}), None, 2
+    )
+    assert eligible.specs == []
+    assert "IR version 8, and onnxruntime 1.9 loads up to 7" in eligible.absent[0].reason
 
 
 def test_an_absent_accelerator_has_a_row_only_where_it_is_expected(manifest):
-    assert line_up(manifest, capabilities(), None, 2).absent == []
+    assert list_candidates(manifest, capabilities(), None, 2).absent == []
     jetson = replace(manifest, accelerators=("cuda",))
     found = capabilities(cuda={"fix": "get it"})
-    absent = line_up(jetson, found, None, 2).absent
+    absent = list_candidates(jetson, found, None, 2).absent
     assert accelerator_unused(jetson, absent, ["cuda"], found) == "cuda: not installed"
     assert absent[0].reason == "not installed. Fix: get it"
 
 
 def test_only_the_required_provider_races(manifest):
-    lineup = line_up(manifest, capabilities(cuda={"busy": True}), "cuda", 2)
-    assert {entrant.backend.provider for entrant in lineup.entrants} == {"cuda"}
-    assert lineup.busy.provider == "cuda"
+    eligible = list_candidates(manifest, capabilities(cuda={"busy": True}), "cuda", 2)
+    assert {spec.backend.provider for spec in eligible.specs} == {"cuda"}
+    assert eligible.busy.provider == "cuda"
 
 
 def test_wide_integers_race_only_where_they_stay_exact(manifest):
     manifest = replace(manifest, variants=manifest.variants[:1], wide_integers="it hashes ids")
     everywhere = {each.provider: {"available": True} for each in BACKENDS}
-    lineup = line_up(manifest, capabilities(**everywhere), None, 1)
-    assert {(each.backend.runtime, each.backend.provider) for each in lineup.entrants} == {
+    eligible = list_candidates(manifest, capabilities(**everywhere), None, 1)
+    assert {(each.backend.runtime, each.backend.provider) for each in eligible.specs} == {
         ("onnxruntime", provider) for provider in ("cpu", "cuda", "xnnpack")
     }
-    assert {each.reason for each in lineup.absent} == {
+    assert {each.reason for each in eligible.absent} == {
         "it hashes ids, which it would not keep exact"
     }
 
@@ -171,21 +173,21 @@ def test_a_final_selection_races_in_fp16_only_where_it_stays_in_fp32(manifest):
         replace(manifest, variants=(half,)),
         capabilities(cpu={"available": False}, tensorrt={"available": True}),
     )
-    assert len(line_up(manifest, found, None, 1).entrants) == 2
+    assert len(list_candidates(manifest, found, None, 1).specs) == 2
     scores = (replace(manifest.interface.outputs[0], name="scores"),)
     selecting = replace(manifest, golden=replace(manifest.golden, judged=scores))
-    [entrant] = line_up(selecting, found, None, 1).entrants
-    assert entrant.backend.runtime == "tensorrt"
+    [spec] = list_candidates(selecting, found, None, 1).specs
+    assert spec.backend.runtime == "tensorrt"
 
 
 @pytest.mark.parametrize("name", ARM_FP16_VARIANTS)
 def test_fp16_races_only_on_a_core_that_has_it(manifest, name):
     half = replace(manifest, variants=(replace(manifest.variants[0], name=name, precision="fp16"),))
-    lineup = line_up(half, capabilities(cpu={"available": True}), None, 1)
-    [absent] = lineup.absent
-    assert (lineup.entrants, absent.verdict) == ([], "unavailable") and "asimdhp" in absent.reason
-    [absent] = line_up(half, capabilities(), None, 1).absent
+    eligible = list_candidates(half, capabilities(cpu={"available": True}), None, 1)
+    [absent] = eligible.absent
+    assert (eligible.specs, absent.verdict) == ([], "unavailable") and "asimdhp" in absent.reason
+    [absent] = list_candidates(half, capabilities(), None, 1).absent
     assert absent.reason == "not installed"
     found = capabilities(cpu={"available": True, "arm_fp16": True})
-    [entrant] = line_up(half, found, None, 1).entrants
-    assert entrant.backend.arm_fp16 == name
+    [spec] = list_candidates(half, found, None, 1).specs
+    assert spec.backend.arm_fp16 == name

@@ -69,10 +69,10 @@ def manifest(store):
 
 
 def race(store, manifest):
-    entrants = [
+    specs = [
         CandidateSpec(each, find_backend("onnxruntime", "cpu"), 1) for each in manifest.variants
     ]
-    results = Racer(Job(), store, manifest, 60).race(entrants)
+    results = Racer(Job(), store, manifest, 60).race(specs)
     return {each.variant for each in results.candidates if not each.reason}, results
 
 

@@ -85,10 +85,10 @@ def test_the_agent_is_used_before_a_slower_candidate_and_only_while_it_runs(
     install(store.root, 3, variants={"onnx-fp16": scaler(3), "onnx-fp32": scaler(3, padding=b".")})
     open_here = deployed.open_here
 
-    def lacking_fp16(launch):
-        if launch.precision == "fp16":
+    def lacking_fp16(config):
+        if config.precision == "fp16":
             raise UnavailableError("This app has another runtime.")
-        return open_here(launch)
+        return open_here(config)
 
     monkeypatch.setattr(deployed, "open_here", lacking_fp16)
     model = sdk.load("scaler", follow=follow)

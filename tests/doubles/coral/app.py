@@ -8,26 +8,26 @@ from sdk.runtimes.backends import open_runner
 _held = []
 
 
-def infer(launch, feeds):
-    runner = open_runner(launch)
+def infer(config, feeds):
+    runner = open_runner(config)
     try:
         return runner.run(feeds)
     finally:
         runner.close()
 
 
-def hold(launch):
-    _held.append(open_runner(launch))
+def hold(config):
+    _held.append(open_runner(config))
 
 
 def release():
     _held[-1].close()
 
 
-def is_refused_after_fork(launch):
+def is_refused_after_fork(config):
     if (child := os.fork()) == 0:
         try:
-            open_runner(launch)
+            open_runner(config)
         except UnavailableError as error:
             os._exit(0 if "forked" in str(error) else 1)
         finally:

@@ -43,7 +43,7 @@ def test_it_ships_the_float_file_and_is_judged_with_rounding(build, tmp_path):
     assert b'"openvino-fp16+guard"' in encode_manifest(manifest)
 
     def precision(manifest, name):
-        return Store(tmp_path).launch(manifest, name, "openvino", "cpu", 1, {}).precision
+        return Store(tmp_path).runner_config(manifest, name, "openvino", "cpu", 1, {}).precision
 
     assert (precision(manifest, FP16), precision(manifest, "onnx-fp32")) == ("fp16", "fp32")
     of_fp16_model = replace(manifest, variants=(replace(exact, precision="fp16"),))

@@ -24,8 +24,8 @@ class Built:
 
     def run(self, name, **feeds):
         path = self._folder / self.manifest.variant(name).file.sha256
-        launch = RunnerConfig(path=str(path), runtime="onnxruntime", provider="cpu", threads=1)
-        return next(iter(open_runner(launch).run(feeds).values()))
+        config = RunnerConfig(path=str(path), runtime="onnxruntime", provider="cpu", threads=1)
+        return next(iter(open_runner(config).run(feeds).values()))
 
     def outside(self, name, **feeds):
         return RangeCheck(self.manifest.variant(name).guard.ranges).outside(feeds)

@@ -47,8 +47,8 @@ def build(tmp_path, shared_worker):
 
 def run(folder, variant, feeds, outputs=(), runtime="onnxruntime"):
     path = str(folder / variant.file.sha256)
-    launch = RunnerConfig(path=path, runtime=runtime, provider="cpu", threads=1, outputs=outputs)
-    return list(map(open_runner(launch).run, feeds))
+    config = RunnerConfig(path=path, runtime=runtime, provider="cpu", threads=1, outputs=outputs)
+    return list(map(open_runner(config).run, feeds))
 
 
 def verdicts(manifest):

@@ -15,7 +15,7 @@ from tests.host_tools.converters.tflite_models import (
     answers,
     both_variants,
     following,
-    launch_of,
+    runner_config_of,
     source_of,
     tensor,
     write_tflite,
@@ -43,8 +43,8 @@ def compile_with(quantized, tmp_path, monkeypatch):
 
 def on_edge_tpu(folder, source, converted, feeds):
     with Child(coral.environment(folder)) as child:
-        launch = launch_of(source, converted, "edgetpu")
-        return child.call("tests.doubles.coral.app:infer", launch, feeds, timeout=120)
+        config = runner_config_of(source, converted, "edgetpu")
+        return child.call("tests.doubles.coral.app:infer", config, feeds, timeout=120)
 
 
 def ready_made(folder, kind, dtype="int8", **options):

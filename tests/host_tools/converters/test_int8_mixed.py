@@ -49,8 +49,8 @@ def products(path):
 
 def source(path, feeds, trials=24, said=None, **criteria):
     (folder := path.parent / "work").mkdir(exist_ok=True)
-    launch = RunnerConfig(path="", runtime="onnxruntime", provider="cpu", threads=1)
-    search_plan = SearchPlan(launch, answers(path, feeds), Criteria(**criteria), trials)
+    config = RunnerConfig(path="", runtime="onnxruntime", provider="cpu", threads=1)
+    search_plan = SearchPlan(config, answers(path, feeds), Criteria(**criteria), trials)
     progress = ([] if said is None else said).append
     return ConverterInput(
         path, (), (), feeds, feeds, TARGETS["local"], folder, {}, progress, search_plan
@@ -161,7 +161,7 @@ def test_a_list_of_boxes_is_scored_whatever_its_order_and_length(tmp_path):
     text = "g (float[1,3,6] x) => (float[1,2,6] y) { y = Gather <axis = 1> (x, rows) }"
     candidate = models.save(tmp_path / "m.onnx", text, rows=np.array([1, 0]))
     boxes = np.array([[[10, 10, 50, 50, 0.9, 2], [90, 90, 160, 150, 0.6, 0], [0] * 6]], "f")
-    launch = RunnerConfig(path="", runtime="onnxruntime", provider="cpu", threads=1)
+    config = RunnerConfig(path="", runtime="onnxruntime", provider="cpu", threads=1)
     criteria = Criteria(head=Head(Table("y", columns_first=False), corners=True, classes=0))
-    scorer = Scorer(SearchPlan(launch, [{"y": boxes}] * 4, criteria), [{"x": boxes}] * 4, slice(4))
+    scorer = Scorer(SearchPlan(config, [{"y": boxes}] * 4, criteria), [{"x": boxes}] * 4, slice(4))
     assert scorer.score(Converted(candidate)).passes

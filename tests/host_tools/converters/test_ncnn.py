@@ -12,14 +12,14 @@ from host_tools.converters.tools import Tool
 from sdk.errors import ConversionError, InputError
 from sdk.runtimes.backends import open_runner
 from sdk.runtimes.model_formats import ONNX
-from tests.host_tools.converters.tflite_models import launch_of, source_of
+from tests.host_tools.converters.tflite_models import runner_config_of, source_of
 
 CONV = "c = Conv<pads = [1,1,1,1]>(x, w)"
 WEIGHTS = (4, 3, 3, 3)
 
 
 def open_converted(source):
-    return open_runner(replace(launch_of(source, to_ncnn_fp32(source)), runtime="ncnn"))
+    return open_runner(replace(runner_config_of(source, to_ncnn_fp32(source)), runtime="ncnn"))
 
 
 def assert_answers_alike(source, runner, shape):

@@ -50,7 +50,7 @@ def both_variants(source):
     return fp32, to_tflite_int8(following(source, tflite_fp32=fp32))
 
 
-def launch_of(source, converted, provider="cpu"):
+def runner_config_of(source, converted, provider="cpu"):
     return RunnerConfig(
         path=str(converted.path),
         runtime="litert",
@@ -66,7 +66,9 @@ def launch_of(source, converted, provider="cpu"):
 def answers(source, converted, feeds):
     """What the source gives, and what the converted file gives."""
     original = RunnerConfig(path=str(source.path), runtime="onnxruntime", provider="cpu", threads=1)
-    return open_runner(original).run(feeds), open_runner(launch_of(source, converted)).run(feeds)
+    return open_runner(original).run(feeds), open_runner(runner_config_of(source, converted)).run(
+        feeds
+    )
 
 
 def snr_db(expected, found):

@@ -34,7 +34,7 @@ class Built:
 
     def runtime(self, name, runtime="onnxruntime", **settings):
         variant, path = self.manifest.variant(name), self.path(self.manifest.variant(name).file)
-        launch = RunnerConfig(
+        config = RunnerConfig(
             path=str(path),
             runtime=runtime,
             provider="cpu",
@@ -45,7 +45,7 @@ class Built:
             output_bindings=variant.output_bindings,
             settings=settings,
         )
-        return open_runner(launch).run
+        return open_runner(config).run
 
     def fault(self, name, run, count=None):
         actual = map(run, self.inputs[:count])

@@ -9,7 +9,7 @@ from host_tools.builder.variants import RECIPES
 from host_tools.converters.base import Converted
 from host_tools.models.identify import format_of, identify
 from host_tools.toolbox.conversion import publish
-from sdk.app.model_files import launch_for_file, version_of_file
+from sdk.app.model_files import config_for_file, version_of_file
 from sdk.bundle.blob_directory import BlobDirectory
 from sdk.errors import InputError
 from sdk.runtimes import model_formats
@@ -92,7 +92,7 @@ def test_an_app_needs_both_files_of_a_pair(tmp_path, monkeypatch):
     monkeypatch.setattr(model_formats, "FORMATS", (*FORMATS, PAIR))
     path = tmp_path / "m.graph"
     assert len({version_of_file(write_pair(path, x).path) for x in (b"1", b"2")}) == 2
-    assert launch_for_file(path).runtime == "pair"
+    assert config_for_file(path).runtime == "pair"
     (tmp_path / "m.bin").unlink()
     with pytest.raises(InputError, match=r"no file .*m\.bin"):
-        launch_for_file(path)
+        config_for_file(path)

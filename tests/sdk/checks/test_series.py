@@ -16,8 +16,8 @@ FAULT = """
 import os, time
 from sdk.runtimes import backends
 real = backends.open_runner
-def open_runner(launch):
-    runner = real(launch)
+def open_runner(config):
+    runner = real(config)
     run = runner.run
     {}
     return runner
@@ -36,7 +36,7 @@ def results_with(fault, folder, monkeypatch, **changes):
 
 def test_a_crash_fails_one_check_and_asserts_hold_in_an_optimising_python(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONOPTIMIZE", "1")
-    fault = "launch.may_compile or os.kill(os.getpid(), 9); runner.graph_share = lambda feeds: 0.5"
+    fault = "config.may_compile or os.kill(os.getpid(), 9); runner.graph_share = lambda feeds: 0.5"
     rows = results_with(fault, tmp_path, monkeypatch)
     assert {name: row.reason for name, row in rows.items() if row.state != "passed"} == {
         "an_app_loads_what_the_race_left": "it crashed with SIGKILL",

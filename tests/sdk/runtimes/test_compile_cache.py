@@ -5,27 +5,27 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from sdk.checks.runner_checks import expect, feeds, pair_launch
+from sdk.checks.runner_checks import expect, feeds, pair_config
 from sdk.runtimes import compile_cache
 from sdk.runtimes.backends import find_backend, open_runner
 
 
 @pytest.fixture
-def launch(tmp_path):
-    made = pair_launch(find_backend("onnxruntime", "cpu"), "onnx-fp32", tmp_path)
+def runner_config(tmp_path):
+    made = pair_config(find_backend("onnxruntime", "cpu"), "onnx-fp32", tmp_path)
     open_runner(replace(made, cached_graph="write")).close()
     return made
 
 
 @pytest.fixture
-def folder(launch):
-    [found] = compile_cache.graph_folders(Path(launch.cache), "onnxruntime")
+def folder(runner_config):
+    [found] = compile_cache.graph_folders(Path(runner_config.cache), "onnxruntime")
     return found
 
 
-def slow_start(launch):
-    with closing(open_runner(launch)) as runner:
-        expect(launch, runner.run(feeds(0, 3)), 0, 3)
+def slow_start(runner_config):
+    with closing(open_runner(runner_config)) as runner:
+        expect(runner_config, runner.run(feeds(0, 3)), 0, 3)
         return runner.slow_start
 
 
@@ -35,12 +35,12 @@ def rewrite(path, old, new):
     path.write_bytes(data.replace(old, new))
 
 
-def test_a_changed_bit_is_noticed(launch, folder, caplog):
+def test_a_changed_bit_is_noticed(runner_config, folder, caplog):
     assert not compile_cache.is_damaged(folder.parent, "onnxruntime")
     data = bytearray((folder / "graph").read_bytes())
     data[len(data) // 2] ^= 1
     (folder / "graph").write_bytes(data)
-    assert "is damaged" in slow_start(launch) and "is damaged" in caplog.text
+    assert "is damaged" in slow_start(runner_config) and "is damaged" in caplog.text
     assert compile_cache.is_damaged(folder.parent, "onnxruntime")
 
 
@@ -53,19 +53,21 @@ def test_a_changed_bit_is_noticed(launch, folder, caplog):
         (b"{", b"", "does not load"),
     ],
 )
-def test_a_graph_that_was_made_elsewhere_is_passed_over(launch, folder, old, new, said):
+def test_a_graph_that_was_made_elsewhere_is_passed_over(runner_config, folder, old, new, said):
     rewrite(folder / "receipt.json", old, new)
-    assert said in slow_start(launch)
+    assert said in slow_start(runner_config)
 
 
-def test_having_none_is_no_fault(launch, folder):
+def test_having_none_is_no_fault(runner_config, folder):
     shutil.rmtree(folder)
-    assert slow_start(launch) is None and not compile_cache.is_damaged(folder.parent, "onnxruntime")
+    assert slow_start(runner_config) is None and not compile_cache.is_damaged(
+        folder.parent, "onnxruntime"
+    )
 
 
-def test_a_failed_write_leaves_the_last_graph(launch, folder):
+def test_a_failed_write_leaves_the_last_graph(runner_config, folder):
     with pytest.raises(OSError, match="full"):  # noqa: SIM117
-        with compile_cache.CompileCache(launch, "1").writing() as path:
+        with compile_cache.CompileCache(runner_config, "1").writing() as path:
             path.write_bytes(b"half")
             raise OSError("full")
-    assert list(folder.parent.iterdir()) == [folder] and slow_start(launch) is None
+    assert list(folder.parent.iterdir()) == [folder] and slow_start(runner_config) is None

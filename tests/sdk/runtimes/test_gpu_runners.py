@@ -25,9 +25,9 @@ either_binding = pytest.mark.parametrize("cuda", ["cuda-python", "pycuda"])
 held = {}
 
 
-def load_here(launch):
+def load_here(config):
     held.clear()
-    held["runner"] = open_runner(launch)
+    held["runner"] = open_runner(config)
 
 
 def evaluate_here(code, given):
@@ -45,9 +45,9 @@ class Jetson:
         """Returns whether it had to build."""
         options = {"cache": str(self.cache), "inputs": PAIR * (model == "pair.onnx"), **options}
         path = str(MODELS / model)
-        launch = RunnerConfig(path=path, runtime=runtime, provider=provider, threads=1, **options)
+        config = RunnerConfig(path=path, runtime=runtime, provider=provider, threads=1, **options)
         self.said = []
-        self.child.call(load_here, launch, timeout=120, progress=self.said.append)
+        self.child.call(load_here, config, timeout=120, progress=self.said.append)
         return bool(self.said)
 
     def evaluate(self, code, **given):
@@ -291,10 +291,10 @@ from sdk.runtimes.runner import RunnerConfig
 from sdk.checks.runner_checks import MODELS, feeds
 
 path = str(MODELS / "pair.onnx")
-launch = RunnerConfig(path=path, runtime=sys.argv[1], provider="tensorrt", threads=1)
-runner = open_runner(launch)
+config = RunnerConfig(path=path, runtime=sys.argv[1], provider="tensorrt", threads=1)
+runner = open_runner(config)
 if os.fork() == 0:
-    for attempt in (lambda: runner.run(feeds(0, 1)), lambda: open_runner(launch)):
+    for attempt in (lambda: runner.run(feeds(0, 1)), lambda: open_runner(config)):
         try:
             attempt()
         except UnavailableError as error:

@@ -59,7 +59,7 @@ def test_a_real_model_is_all_integer_and_right_on_both_runtimes(name, tmp_path, 
     assert {graph.dtype(index) for index in range(len(graph.tensors))} == {"int8", "int32"}
     assert unmapped_operators(path) == []
 
-    launch = RunnerConfig(
+    config = RunnerConfig(
         path=str(path),
         runtime="litert",
         provider="cpu",
@@ -79,7 +79,7 @@ def test_a_real_model_is_all_integer_and_right_on_both_runtimes(name, tmp_path, 
     with Child() as new, tflite_runtime("1.26.4", monkeypatch) as old:
         assert old.call(probe, "litert", "cpu", timeout=120).version == "2.14.0"
         for child in (new, old):
-            rows = [child.call(app.infer, launch, row, timeout=120)[scores.name] for row in feeds]
+            rows = [child.call(app.infer, config, row, timeout=120)[scores.name] for row in feeds]
             found = np.concatenate(rows)
             agreement = np.mean(found.argmax(axis=1) == expected.argmax(axis=1))
             print(f"{snr_db(expected, found):.1f} dB, {agreement:.0%} agree")

@@ -23,12 +23,12 @@ INDISCREET = """
 import os, pathlib, re
 from sdk.runtimes import backends
 real = backends.open_runner
-def open_runner(launch):
-    if launch.path.endswith("tokens.onnx"):
+def open_runner(config):
+    if config.path.endswith("tokens.onnx"):
         config = pathlib.Path(os.environ["CONFIG"]).read_text()
         seen = re.findall(r'(?m)^(?:device_key|http_token|password) = "(.+)"', config)
         raise RuntimeError(" ".join(["no kernel:", *seen, os.environ["S3_KEY"], os.environ["URL"]]))
-    return real(launch)
+    return real(config)
 backends.open_runner = open_runner
 """
 

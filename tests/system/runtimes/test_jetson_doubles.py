@@ -175,7 +175,7 @@ def test_the_cuda_double_matches_the_real_bindings(cuda, module, requirements):
 @pytest.mark.parametrize("provider", ["cuda", "tensorrt"])
 def test_the_real_gpu_wheel_without_a_gpu_is_unavailable(tmp_path, version, provider):
     folder = installed(f"onnxruntime-gpu=={version}")
-    launch = runner_checks.pair_launch(find_backend("onnxruntime", provider), "onnx-fp32", tmp_path)
+    config = runner_checks.pair_config(find_backend("onnxruntime", provider), "onnx-fp32", tmp_path)
     with Child({"PYTHONPATH": str(folder), "CUDA_VISIBLE_DEVICES": ""}) as child:
         assert child.call(probe, "onnxruntime", "cpu", timeout=120).version == version
         offered = child.call("onnxruntime:get_available_providers", timeout=120)
@@ -183,4 +183,4 @@ def test_the_real_gpu_wheel_without_a_gpu_is_unavailable(tmp_path, version, prov
         found = child.call(probe, "onnxruntime", provider, timeout=120)
         assert not (found.available or found.busy) and found.reason and found.fix
         with pytest.raises(UnavailableError):
-            child.call(open_runner, launch, timeout=120)
+            child.call(open_runner, config, timeout=120)

@@ -37,7 +37,7 @@ void tflite_plugin_destroy_delegate(void *delegate) {}
 """
 
 
-def launch(path, provider="cpu", **options):
+def runner_config(path, provider="cpu", **options):
     return RunnerConfig(path=str(path), runtime="litert", provider=provider, threads=1, **options)
 
 
@@ -49,7 +49,7 @@ def adder(folder, shape=(1, 3), dtype="float32", **options):
 
 def batched(path, dtype="float32"):
     a, b, y = (TensorSpec(name, dtype, ("N", 3)) for name in "aby")
-    return open_runner(launch(path, inputs=(a, b), outputs=(y,)))
+    return open_runner(runner_config(path, inputs=(a, b), outputs=(y,)))
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def edge_tpu_in(child):
 @pytest.mark.parametrize(("dtype", "zero"), [("int8", -128), ("uint8", 0)])
 def test_floats_are_scaled_rounded_and_clipped(tmp_path, dtype, zero):
     x, y = (tensor(name, (6,), dtype, 1 / 255, zero) for name in "xy")
-    runner = open_runner(launch(write_tflite(tmp_path / "model", "RELU", [x], y)))
+    runner = open_runner(runner_config(write_tflite(tmp_path / "model", "RELU", [x], y)))
     found = runner.run({"x": np.float32([0, 0.501, 1.2, -7, 0.9 / 255, np.inf])})["y"]
     np.testing.assert_allclose(found, np.float32([0, 128, 255, 0, 1, 255]) / 255, 1e-6, strict=True)
     with pytest.raises(InputError, match="'x' holds NaN"):
@@ -83,11 +83,13 @@ def test_bindings_restore_names_and_layout(tmp_path):
     path = write_tflite(tmp_path / "model", "NEG", [x], y)
     bindings = (Binding("map", "y", (0, 2, 3, 1)),)
     image = np.arange(24, dtype=np.float32).reshape(1, 2, 3, 4)
-    found = open_runner(launch(path, output_bindings=bindings, **options)).run({"image": image})
+    found = open_runner(runner_config(path, output_bindings=bindings, **options)).run(
+        {"image": image}
+    )
     np.testing.assert_array_equal(found["map"], -image, strict=True)
     assert found["map"].flags.c_contiguous
     with pytest.raises(InferenceError, match="no tensor 'map'"):
-        open_runner(launch(path, **options))
+        open_runner(runner_config(path, **options))
 
 
 @pytest.mark.parametrize("first_size", [1, -1], ids=["row by row", "resized"])
@@ -110,7 +112,7 @@ def test_so_does_an_empty_batch_of_text(tmp_path):
     a, y = (tensor(name, (1,), "string") for name in "ay")
     path = write_tflite(tmp_path / "text", "GATHER", [a, first], y, options="GatherOptions")
     a, y = (TensorSpec(name, "str", ("N",)) for name in "ay")
-    runner = open_runner(launch(path, inputs=(a,), outputs=(y,)))
+    runner = open_runner(runner_config(path, inputs=(a,), outputs=(y,)))
     for words in ([], ["é", "b"]):
         assert runner.run({"a": np.array(words, object)})["y"].tolist() == words
 
@@ -134,8 +136,8 @@ def test_int64_is_never_cut_to_the_files_int32(tmp_path):
 
 def test_a_converted_file_may_cut_int64_inside_and_a_ready_made_one_does_not(tmp_path):
     path, large = adder(tmp_path, dtype="int64"), np.int64([[1, 2, 3]]) << 40
-    assert open_runner(launch(path)).run({"a": large, "b": large})["y"][0, 0] == 2**41
-    converted = open_runner(launch(path, input_bindings=(Binding("a", "a"),)))
+    assert open_runner(runner_config(path)).run({"a": large, "b": large})["y"][0, 0] == 2**41
+    converted = open_runner(runner_config(path, input_bindings=(Binding("a", "a"),)))
     with pytest.raises(InputError, match="'a' has values beyond 32 bits"):
         converted.run({"a": large, "b": large})
 
@@ -143,7 +145,7 @@ def test_a_converted_file_may_cut_int64_inside_and_a_ready_made_one_does_not(tmp
 def test_finding_nothing_is_an_empty_answer(tmp_path):
     found = tensor("y", (-1, 1), "int64")
     path = write_tflite(tmp_path / "where", "WHERE", [tensor("a", (-1,), "bool")], found)
-    runner = open_runner(launch(path))
+    runner = open_runner(runner_config(path))
     for mask in ([False, False], [False, True], [], [True]):
         answer = runner.run({"a": np.array(mask, bool)})["y"]
         np.testing.assert_array_equal(answer, np.argwhere(mask), strict=True)
@@ -154,26 +156,26 @@ def test_finding_nothing_is_an_empty_answer(tmp_path):
 def test_a_damaged_file_is_an_inference_error(tmp_path, content, provider):
     (tmp_path / "model").write_bytes(content)
     with pytest.raises(InferenceError):
-        open_runner(launch(tmp_path / "model", provider))
+        open_runner(runner_config(tmp_path / "model", provider))
 
 
 def test_nothing_is_printed_on_stdout(tmp_path, capfd):
     assert probe("litert", "cpu").available
     ones = np.ones((1, 3), np.float32)
-    open_runner(launch(adder(tmp_path))).run({"a": ones, "b": ones})
+    open_runner(runner_config(adder(tmp_path))).run({"a": ones, "b": ones})
     assert capfd.readouterr().out == ""
 
 
 def test_neither_provider_takes_the_others_file(tmp_path, compiled):
     with pytest.raises(InferenceError, match="compiled for the Edge TPU"):
-        open_runner(launch(compiled))
+        open_runner(runner_config(compiled))
     with pytest.raises(InferenceError, match="would run on the CPU"):
-        open_runner(launch(adder(tmp_path, dtype="int8"), "edgetpu"))
+        open_runner(runner_config(adder(tmp_path, dtype="int8"), "edgetpu"))
 
 
 def test_a_held_edge_tpu_is_busy_until_its_runner_closes(tmp_path, compiled):
     feeds = {"a": np.float32([[1, 2, 3]]), "b": np.float32([[1, 1, 1]])}
-    coral_board, on_tpu = coral.environment(tmp_path), launch(compiled, "edgetpu")
+    coral_board, on_tpu = coral.environment(tmp_path), runner_config(compiled, "edgetpu")
     with Child(coral_board) as holder, Child(coral_board) as other:
         free = edge_tpu_in(other)
         assert (free.available, free.hardware) == (True, "Coral Edge TPU (PCIe)")
@@ -194,8 +196,10 @@ def test_a_held_edge_tpu_is_busy_until_its_runner_closes(tmp_path, compiled):
 
 def test_a_forked_child_does_not_wait_on_its_parents_edge_tpu(tmp_path, compiled):
     with Child(coral.environment(tmp_path)) as child:
-        child.call(app.hold, launch(compiled, "edgetpu"), timeout=120)
-        assert child.call(app.is_refused_after_fork, launch(compiled, "edgetpu"), timeout=120)
+        child.call(app.hold, runner_config(compiled, "edgetpu"), timeout=120)
+        assert child.call(
+            app.is_refused_after_fork, runner_config(compiled, "edgetpu"), timeout=120
+        )
 
 
 def test_an_absent_edge_tpu_is_not_busy(tmp_path, compiled):
@@ -203,7 +207,7 @@ def test_an_absent_edge_tpu_is_not_busy(tmp_path, compiled):
         found = edge_tpu_in(child)
         assert (found.available, found.busy, found.hardware) == (False, False, None)
         with pytest.raises(UnavailableError, match="No Edge TPU is connected"):
-            child.call(app.hold, launch(compiled, "edgetpu"), timeout=120)
+            child.call(app.hold, runner_config(compiled, "edgetpu"), timeout=120)
 
 
 def test_without_pycoral_the_library_tells_why_it_does_not_open(tmp_path):

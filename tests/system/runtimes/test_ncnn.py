@@ -29,7 +29,7 @@ IMAGES = np.load(ROOT / "examples/fashion.npz")["image"][:3]
 
 @pytest.fixture
 def pair(tmp_path):
-    return runner_checks.pair_launch(find_backend("ncnn", "cpu"), "ncnn-fp32", tmp_path)
+    return runner_checks.pair_config(find_backend("ncnn", "cpu"), "ncnn-fp32", tmp_path)
 
 
 def write_chain(folder, layers):
@@ -92,9 +92,9 @@ import pathlib, threading, time, numpy, sdk
 from sdk.checks import runner_checks
 from sdk.runtimes.backends import find_backend
 backend = find_backend("ncnn", "cpu")
-launch = runner_checks.pair_launch(backend, "ncnn-fp32", pathlib.Path({str(tmp_path)!r}))
+config = runner_checks.pair_config(backend, "ncnn-fp32", pathlib.Path({str(tmp_path)!r}))
 for check in runner_checks.checks(backend, "ncnn-fp32"):
-    check(launch)
+    check(config)
 model = sdk.load({str(write_chain(tmp_path, 2000))!r})
 call = threading.Thread(target=model.infer, args=(numpy.zeros((512, 1024), "float32"),))
 ticks = 0

@@ -98,7 +98,7 @@ print(model.infer(X)[0, 0], model.fallback, "onnxruntime" in sys.modules)
     assert run_python(code, {**os.environ, "EDGE_STORE": str(tmp_path)}) == "0 0 2.0 None False"
 
 
-def launch_of(folder, graph, **options):
+def runner_config_of(folder, graph, **options):
     model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> g {graph}')
     onnx.save(model, folder / "model")
     return RunnerConfig(
@@ -106,16 +106,16 @@ def launch_of(folder, graph, **options):
     )
 
 
-def run_once(launch, feeds):
-    return open_runner(launch).run(feeds)
+def run_once(config, feeds):
+    return open_runner(config).run(feeds)
 
 
 def test_integers_beyond_its_32_bits_are_refused(tmp_path):
-    launch = launch_of(tmp_path, "(int64[1] x) => (int64[1] y) { y = Abs(x) }")
+    config = runner_config_of(tmp_path, "(int64[1] x) => (int64[1] y) { y = Abs(x) }")
     with Child() as child:
-        assert child.call(run_once, launch, {"x": np.int64([-5])}, timeout=300)["y"] == 5
+        assert child.call(run_once, config, {"x": np.int64([-5])}, timeout=300)["y"] == 5
         with pytest.raises(InputError, match="beyond 32 bits"):
-            child.call(run_once, launch, {"x": np.int64([2**31])}, timeout=300)
+            child.call(run_once, config, {"x": np.int64([2**31])}, timeout=300)
 
 
 @pytest.mark.full
@@ -156,8 +156,10 @@ def test_scalars_booleans_echoes_and_unread_inputs(tmp_path):
     inputs = tuple(TensorSpec(n, a.dtype.name, ("N",) * a.ndim) for n, a in feeds.items())
     outputs = (inputs[0], replace(inputs[0], name="y"), replace(inputs[2], name="other"))
     shapes = {name: (array.shape,) for name, array in feeds.items()}
-    launch = launch_of(tmp_path, graph, inputs=inputs, outputs=outputs, example_shapes=shapes)
-    answers = call_in_child(run_once, launch, feeds, timeout=300)
+    config = runner_config_of(
+        tmp_path, graph, inputs=inputs, outputs=outputs, example_shapes=shapes
+    )
+    answers = call_in_child(run_once, config, feeds, timeout=300)
     assert {name: array.tolist() for name, array in answers.items()} == {
         "x": [1, 2],
         "y": [3, 2],
@@ -170,8 +172,8 @@ def test_bf16_is_used_only_when_asked_for_and_never_faked(tmp_path):
     x = np.random.default_rng(0).random((64, 64), np.float32)
 
     def error(precision):
-        launch = launch_of(tmp_path, graph, precision=precision)
-        return abs(call_in_child(run_once, launch, {"x": x}, timeout=300)["y"] - x @ x).max()
+        config = runner_config_of(tmp_path, graph, precision=precision)
+        return abs(call_in_child(run_once, config, {"x": x}, timeout=300)["y"] - x @ x).max()
 
     assert error("fp32") < 1e-4
     if "avx512_bf16" in read_board().features:

@@ -53,12 +53,12 @@ def test_every_variant_has_a_test_model(tmp_path):
     """Also those of the backends that few computers have, and that are not run above."""
     for backend in BACKENDS:
         for variant in backend.variants:
-            assert Path(runner_checks.pair_launch(backend, variant, tmp_path).path).is_file()
+            assert Path(runner_checks.pair_config(backend, variant, tmp_path).path).is_file()
 
 
 @pytest.mark.full
 def test_torchscript_refuses_a_forked_child_where_it_would_hang(tmp_path):
-    launch = runner_checks.pair_launch(find_backend("torch", "cpu"), "torchscript", tmp_path)
+    config = runner_checks.pair_config(find_backend("torch", "cpu"), "torchscript", tmp_path)
     with Child() as child:
-        child.call(app.hold, launch, timeout=300)
-        assert child.call(app.is_refused_after_fork, launch, timeout=300)
+        child.call(app.hold, config, timeout=300)
+        assert child.call(app.is_refused_after_fork, config, timeout=300)

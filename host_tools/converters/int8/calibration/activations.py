@@ -16,14 +16,14 @@ def open_model(model: ir.Model, folder: Path, settings: Mapping[str, str] | None
     """Open the model on one thread, so that the thread count cannot change a bundle's hash."""
     path = folder / "probed.onnx"
     save_model(model, path)
-    launch = RunnerConfig(
+    config = RunnerConfig(
         path=str(path),
         runtime="onnxruntime",
         provider="cpu",
         threads=1,
         settings={**(settings or {})},
     )
-    return open_runner(launch)
+    return open_runner(config)
 
 
 def watch(

@@ -37,13 +37,13 @@ class Scorer:
     ) -> None:
         self.feeds, self._expected = calibration[part], search_plan.expected[part]
         self.judged = list(self._expected[0])
-        self._launch, criteria = search_plan.launch, search_plan.criteria
+        self._config, criteria = search_plan.runner_config, search_plan.criteria
         # On so few samples labels mostly show luck, and the expected drop needs none.
         labels = criteria.labels[part] if criteria.metric and criteria.labels else None
         self._criteria = dataclasses.replace(criteria, labels=labels)
 
     def score(self, candidate: Converted) -> Score:
-        runner = open_runner(msgspec.structs.replace(self._launch, path=str(candidate.path)))
+        runner = open_runner(msgspec.structs.replace(self._config, path=str(candidate.path)))
         try:
             answers = TensorFile.write(
                 candidate.path.with_name("answers"), map(runner.run, self.feeds)
