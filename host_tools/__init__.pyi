@@ -7,9 +7,9 @@ from host_tools.deployment.deploy import deploy as deploy
 from host_tools.deployment.rollback import remove as remove
 from host_tools.deployment.rollback import rollback as rollback
 from host_tools.enrolment.adding import add_device as add_device
-from host_tools.enrolment.approval import approve_devices as approve_devices
+from host_tools.enrolment.clones.approval import approve_devices as approve_devices
+from host_tools.enrolment.clones.join_tokens import create_join_token as create_join_token
 from host_tools.enrolment.fleet_setup import init as init
-from host_tools.enrolment.join_tokens import create_join_token as create_join_token
 from host_tools.enrolment.keys import add_key as add_key
 from host_tools.enrolment.keys import list_keys as list_keys
 from host_tools.enrolment.keys import replace_keys as replace_keys

@@ -8,9 +8,9 @@ import time
 from contextlib import suppress
 
 from sdk.app.sources import StoreSource
+from sdk.base.background.watcher import watch
 from sdk.base.formats import is_name
 from sdk.base.text import one_line, suggest
-from sdk.base.watcher import watch
 from sdk.errors import BusyError, EdgeError, ModelNotFoundError
 from sdk.ipc.client import SharedRunner
 from sdk.model import Model

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import NamedTuple
 
-from host_tools.connection.peer import Peer
-from host_tools.connection.session import Session
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.session import Session
 from host_tools.fleet.devices import all_devices
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet

@@ -9,8 +9,8 @@ from typing import Any, Generic, TypeVar
 
 from msgspec.structs import replace
 
-from host_tools.connection.peer import Peer
-from host_tools.connection.session import Session
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.session import Session
 from sdk.base.progress import Progress
 from sdk.errors import EdgeError, LinkError
 from sdk.protocol.requests import Order, Outcome

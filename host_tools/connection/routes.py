@@ -12,8 +12,8 @@ from host_tools.connection.embedded_broker import (
 )
 from host_tools.connection.interruption import explaining_interrupt
 from host_tools.connection.local_agent import LocalAgent, running_agent_link
-from host_tools.connection.peer import Peer
-from host_tools.connection.session import Session
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.session import Session
 from host_tools.connection.ssh.client import Ssh
 from host_tools.connection.ssh.tunnels import Tunnels
 from host_tools.fleet.devices import Device

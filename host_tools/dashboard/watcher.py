@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import msgspec
 
-from host_tools.connection.peer import Peer
-from host_tools.connection.saved_entries import recall
-from host_tools.connection.session import Session
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.saved_entries import recall
+from host_tools.connection.session.session import Session
 from host_tools.dashboard.fleet_view import Card, DataSource, FleetView
 from host_tools.dashboard.rows import device_row
 from host_tools.fleet.devices import Device, all_devices

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from host_tools.artifacts.blob_store import uses_fleet_broker
-from host_tools.connection.peer import Peer
-from host_tools.connection.session import Session
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.session import Session
 from sdk.base.progress import Progress
 from sdk.base.states import EntryState
 from sdk.errors import LinkError

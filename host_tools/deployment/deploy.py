@@ -13,7 +13,7 @@ from host_tools.base.options import refuse_unknown
 from host_tools.builder.options import BuildOptions, check_build_options, given_options
 from host_tools.builder.summary import Build, summarise
 from host_tools.connection.routes import connect
-from host_tools.connection.session import Session
+from host_tools.connection.session.session import Session
 from host_tools.deployment import steps
 from host_tools.deployment.delivery import DEFAULT_TIMEOUT, DeviceOutcome
 from host_tools.deployment.old_agents import explain_old_agent

@@ -9,7 +9,7 @@ from dataclasses import replace as changed
 
 from msgspec.structs import replace
 
-from host_tools.connection.peer import Peer
+from host_tools.connection.session.peer import Peer
 from host_tools.deployment.delivery import DeviceOutcome
 from sdk.bundle.manifest import REPLAY_FILES, Manifest, Variant, unmarked
 from sdk.errors import InputError

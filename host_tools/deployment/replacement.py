@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from host_tools.connection.peer import Peer
-from host_tools.connection.session import Session
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.session import Session
 from host_tools.fleet.history import ModelOrigin, open_history
 from host_tools.fleet.home import Fleet
 from sdk.base.formats import is_digest

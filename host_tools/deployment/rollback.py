@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from host_tools.connection.peer import Peer
 from host_tools.connection.routes import connect
-from host_tools.connection.session import Session
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.session import Session
 from host_tools.deployment.delivery import DeviceOutcome, follow, state_of
 from host_tools.deployment.rollback_plan import as_order, last_rollback, rollback_entries
 from host_tools.deployment.rollout.membership import unpassed_canaries

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from host_tools.connection.peer import Peer
+from host_tools.connection.session.peer import Peer
 from host_tools.deployment.delivery import state_of
 from sdk.base.states import EntryState
 from sdk.protocol.entries import VerifiedEntry

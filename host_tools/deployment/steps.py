@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from host_tools.builder.options import BuildOptions
 from host_tools.connection.hub.client import HubClient
-from host_tools.connection.session import Session
+from host_tools.connection.session.session import Session
 from host_tools.deployment import delivery
 from host_tools.deployment.bundles import store_bundle, store_model
 from host_tools.deployment.delivery import DeviceOutcome

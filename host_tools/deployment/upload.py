@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from host_tools.artifacts import blob_store
 from host_tools.artifacts.restore import restore_version
 from host_tools.connection.hub.client import HubClient, find_hub
-from host_tools.connection.peer import Peer
-from host_tools.connection.session import Session
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.session import Session
 from host_tools.deployment.replacement import Replaced
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet

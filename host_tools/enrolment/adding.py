@@ -6,9 +6,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from host_tools.connection.peer import Peer
 from host_tools.connection.routes import connect
-from host_tools.connection.session import Session
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.session import Session
 from host_tools.connection.ssh.client import Ssh, check_destination
 from host_tools.enrolment.by_file import enrol_by_file
 from host_tools.enrolment.initial_deployment import DueModels

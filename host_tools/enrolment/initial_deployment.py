@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
-from host_tools.connection.session import Session
+from host_tools.connection.session.session import Session
 from host_tools.deployment.delivery import DeviceOutcome, follow, wait_until_published
 from host_tools.deployment.old_agents import refuse_old_agents
 from host_tools.deployment.upload import Uploader, hub_for

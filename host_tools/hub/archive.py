@@ -1,8 +1,8 @@
 """Saves each device's signed report on disk, and restores it if the broker loses it."""
 
-from host_tools.connection.peer import Peer
-from host_tools.connection.saved_entries import recall
-from host_tools.connection.session import Session
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.saved_entries import recall
+from host_tools.connection.session.session import Session
 from host_tools.fleet.devices import Device
 from sdk.errors import TrustError
 from sdk.protocol import wire

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from host_tools.connection.session import Session
+from host_tools.connection.session.session import Session
 from host_tools.fleet.devices import all_devices, removed_devices
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet, log_refusal

@@ -16,9 +16,9 @@ from host_tools.base.outputs import DOCTOR_REPORT, check_output
 from host_tools.base.paths import PathLike
 from host_tools.connection.broker_checks import broker_findings
 from host_tools.connection.embedded_broker import BrokerClient, Endpoint, embedded_broker
-from host_tools.connection.peer import Peer
 from host_tools.connection.routes import connect
-from host_tools.connection.session import Session
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.session import Session
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import select_devices
 from host_tools.monitoring.hardware_checks import check_hardware

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from host_tools.connection.orders import collect
-from host_tools.connection.peer import Peer
-from host_tools.connection.session import Session
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.session import Session
 from sdk.base.progress import Progress
 from sdk.checks import compiled
 from sdk.checks.results import CheckRequest, CheckResult, with_results

@@ -8,9 +8,9 @@ from datetime import UTC, datetime
 from msgspec.structs import replace
 
 from host_tools.connection.local_agent import running_agent_link
-from host_tools.connection.peer import Peer
 from host_tools.connection.routes import connect
-from host_tools.connection.saved_entries import recall
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.saved_entries import recall
 from host_tools.fleet.devices import Device
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet

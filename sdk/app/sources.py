@@ -10,7 +10,7 @@ from pathlib import Path
 
 from sdk.app.deployed import handed_over, is_exclusive, load_deployed, load_installed
 from sdk.app.loaded import LoadedVersion, loading
-from sdk.base.watcher import watch
+from sdk.base.background.watcher import watch
 from sdk.bundle.compatibility import breaking_changes
 from sdk.bundle.manifest import short
 from sdk.errors import EdgeError

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Callable, Dict, Sequence
 
-from sdk.base.watcher import watch
+from sdk.base.background.watcher import watch
 from sdk.bundle.guard import Guard
 from sdk.errors import BusyError, EdgeError, InputError
 from sdk.guard.checked_range import RangeCheck

@@ -14,7 +14,7 @@ from typing import Any, Callable
 from paho.mqtt.client import Client, MQTTMessage, MQTTMessageInfo
 from paho.mqtt.enums import CallbackAPIVersion, MQTTErrorCode
 
-from sdk.base.tls import NO_CHECK_TIME, NOT_YET_VALID
+from sdk.base.network import NO_CHECK_TIME, NOT_YET_VALID
 from sdk.limits import KIB, MAX_MESSAGE_BYTES, MAX_MESSAGES_PER_SECOND, MAX_QUEUED_MESSAGES
 from sdk.mqtt.events import Cause, Connected, Oversized, Received, Resumed
 from sdk.mqtt.mailbox import Mailbox

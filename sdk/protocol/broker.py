@@ -13,9 +13,8 @@ from urllib.parse import urlsplit
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sdk.base.network import is_loopback
+from sdk.base.network import client_context, is_loopback
 from sdk.base.text import read_text_file
-from sdk.base.tls import client_context
 from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError
 

@@ -17,8 +17,8 @@ from typing import Any, BinaryIO, Iterator
 from urllib.error import HTTPError, URLError
 from urllib.parse import SplitResult, urljoin, urlsplit
 
+from sdk.base.network import NO_CHECK_TIME, NOT_YET_VALID, client_context
 from sdk.base.text import one_line
-from sdk.base.tls import NO_CHECK_TIME, NOT_YET_VALID, client_context
 from sdk.errors import LinkError
 
 REGION = re.compile(r"[a-z0-9-]{1,40}")

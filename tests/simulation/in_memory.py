@@ -15,8 +15,8 @@ from agent.link.reports import model_reports
 from agent.state.desired import take_entries
 from agent.state.ledger import Ledger
 from agent.state.store_writer import StoreWriter
-from host_tools.connection.peer import Peer
-from host_tools.connection.session import Session
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.session import Session
 from host_tools.fleet.devices import Device
 from host_tools.fleet.history import _SCHEMA, History
 from host_tools.fleet.home import OWNER, Fleet, FleetFile
@@ -53,7 +53,7 @@ def patch_in(monkeypatch):
     """A clock that ticks when read, and a hash for Ed25519, which would take most of the time."""
     clock = itertools.count(1_800_000_000 * 10**9, 10**9)
     monkeypatch.setattr("time.time_ns", lambda: next(clock))
-    monkeypatch.setattr("host_tools.connection.peer_group.Link", MemoryLink)
+    monkeypatch.setattr("host_tools.connection.session.peer_group.Link", MemoryLink)
     verified = Signed.verified
 
     def mark(scope, payload, key):

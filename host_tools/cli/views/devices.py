@@ -6,11 +6,11 @@ from pathlib import Path
 
 from host_tools.cli.output import PlainConsole, counted, table
 from host_tools.cli.views.monitor import render_findings
-from host_tools.enrolment.approval import Approval
-from host_tools.enrolment.discovery import Applicant
+from host_tools.enrolment.clones.approval import Approval
+from host_tools.enrolment.clones.discovery import Applicant
+from host_tools.enrolment.clones.join_tokens import JoinToken
 from host_tools.enrolment.fleet_setup import FleetSummary
 from host_tools.enrolment.initial_deployment import GivenModel
-from host_tools.enrolment.join_tokens import JoinToken
 from host_tools.enrolment.register import DeviceList, RemovedDevice
 from host_tools.enrolment.request import Enrolment
 from host_tools.fleet.home import OWNER

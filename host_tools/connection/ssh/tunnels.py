@@ -17,7 +17,7 @@ from host_tools.connection.embedded_broker import (
     embedded_broker,
     loopback_login,
 )
-from host_tools.connection.peer import Peer
+from host_tools.connection.session.peer import Peer
 from host_tools.connection.ssh.client import Ssh
 from host_tools.connection.ssh.tunnel import Tunnel
 from host_tools.fleet.devices import read_device

@@ -7,8 +7,8 @@ from dataclasses import replace as changed
 
 from msgspec.structs import replace
 
-from host_tools.connection.peer import Peer
-from host_tools.connection.session import Session
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.session import Session
 from host_tools.deployment.delivery import DeviceOutcome, follow, is_working, outcome_of, state_of
 from host_tools.deployment.rollout.membership import Membership
 from host_tools.deployment.rollout.waves import (

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 from msgspec.structs import replace
 
-from host_tools.connection.peer import Peer
+from host_tools.connection.session.peer import Peer
 from host_tools.deployment.delivery import state_of
 from host_tools.deployment.rollback_plan import as_order
 from sdk.base.states import EntryState

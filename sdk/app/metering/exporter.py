@@ -13,7 +13,7 @@ from pathlib import Path
 from sdk.app.metering.meter import Meter
 from sdk.app.metering.replay import works_on
 from sdk.app.metering.spool import add_to_spool
-from sdk.base.background import BackgroundThread
+from sdk.base.background.thread import BackgroundThread
 from sdk.base.paths import local_store
 from sdk.base.states import Health
 from sdk.errors import EdgeError

@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from host_tools.connection.peer_group import PeerGroup, group_size
+from host_tools.connection.session.peer_group import PeerGroup, group_size
 from sdk.mqtt.mailbox import Mailbox
 from sdk.protocol.broker import Broker
 from sdk.protocol.messages import Want
@@ -16,7 +16,7 @@ def test_devices_take_turns_and_one_that_asks_twice_is_served_once(monkeypatch):
         sent.append((topic.split("/")[2], Piece.decode(payload).number))
 
     link = SimpleNamespace(backlog=1000, publish=publish)
-    monkeypatch.setattr("host_tools.connection.peer_group.Link", lambda *_: link)
+    monkeypatch.setattr("host_tools.connection.session.peer_group.Link", lambda *_: link)
     version_store = SimpleNamespace(pieces=lambda want: [Piece(want.blob, want.first, b"x")])
     group = PeerGroup(Broker.on_loopback(1), "fleet", [], Mailbox())
     for device, count in (("a", 2), ("b", 2), ("a", 3)):

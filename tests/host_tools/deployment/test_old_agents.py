@@ -2,7 +2,7 @@
 
 import pytest
 
-from host_tools.connection.peer import Peer
+from host_tools.connection.session.peer import Peer
 from host_tools.deployment.old_agents import refuse_old_agents
 from host_tools.fleet.devices import Device
 from sdk.bundle.manifest import decode_manifest

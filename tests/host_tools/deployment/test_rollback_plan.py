@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from host_tools.connection.peer import Peer
+from host_tools.connection.session.peer import Peer
 from host_tools.deployment.rollback_plan import rollback_entries
 from host_tools.deployment.upload import Uploader
 from host_tools.fleet.devices import Device

@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from host_tools.enrolment.discovery import read_answer
+from host_tools.enrolment.clones.discovery import read_answer
 from sdk.bundle.signing import SigningKey
 from sdk.errors import TrustError
 from sdk.protocol import wire

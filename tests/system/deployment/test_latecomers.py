@@ -5,8 +5,8 @@ from msgspec.structs import replace
 
 import host_tools
 from host_tools.connection.routes import connect
-from host_tools.enrolment import approval
-from host_tools.enrolment.discovery import Applicant, Discovered
+from host_tools.enrolment.clones import approval
+from host_tools.enrolment.clones.discovery import Applicant, Discovered
 from host_tools.fleet.devices import Device, find_device
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.order_store import read_orders

@@ -148,7 +148,7 @@ def test_a_second_command_does_not_send_the_pieces_again(rig, agent):
 
 
 def test_a_device_that_falls_silent_is_shown_so(rig, agent, monkeypatch):
-    monkeypatch.setattr("host_tools.connection.session._QUIET_SECONDS", 1)
+    monkeypatch.setattr("host_tools.connection.session.session._QUIET_SECONDS", 1)
 
     def kill_once_it_works(text):
         if "no answer for" in text:

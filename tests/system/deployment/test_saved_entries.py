@@ -52,7 +52,7 @@ def keys_listed():
 @pytest.fixture
 def impatient(monkeypatch):
     """Commands do not wait for a device of which the broker knows nothing."""
-    monkeypatch.setattr("host_tools.connection.session.Session.greet.__defaults__", (0.3,))
+    monkeypatch.setattr("host_tools.connection.session.session.Session.greet.__defaults__", (0.3,))
 
 
 def test_a_rollback_and_a_removal_outlast_the_broker(rig, impatient):

@@ -9,8 +9,8 @@ import pytest
 from msgspec.structs import replace
 
 import host_tools
-from host_tools.enrolment.approval import approve_devices
-from host_tools.enrolment.join_tokens import create_join_token
+from host_tools.enrolment.clones.approval import approve_devices
+from host_tools.enrolment.clones.join_tokens import create_join_token
 from host_tools.enrolment.keys import add_key, replace_keys, revoke_key
 from sdk.errors import InputError
 from sdk.setup.device_config import read_config

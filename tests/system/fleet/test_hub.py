@@ -16,7 +16,7 @@ import host_tools
 from agent.state.ledger_file import read_ledger
 from host_tools.connection.blocking_link import BlockingLink
 from host_tools.connection.hub.client import seek_hub
-from host_tools.enrolment.join_tokens import create_join_token
+from host_tools.enrolment.clones.join_tokens import create_join_token
 from host_tools.enrolment.keys import add_key, revoke_key
 from host_tools.fleet.devices import (
     Device,

@@ -3,8 +3,8 @@
 import os
 
 import host_tools
-from host_tools.connection.peer import Peer
-from host_tools.connection.session import Session
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.session import Session
 from host_tools.fleet.devices import all_devices
 from host_tools.fleet.history import open_history
 from sdk.protocol.channels import Channel
@@ -26,7 +26,7 @@ def online(session):
 
 
 def test_all_become_active_survive_a_broker_restart_and_are_summarised(rig, monkeypatch):
-    monkeypatch.setattr("host_tools.connection.peer_group._MOST_DEVICES", 10)
+    monkeypatch.setattr("host_tools.connection.session.peer_group._MOST_DEVICES", 10)
     devices = rig.simulate(24, target="rpi")
     bundle = rig.bundle(2, target="rpi", padding=os.urandom(150_000))
     deployment = host_tools.deploy(bundle, confirm=True, timeout=300)

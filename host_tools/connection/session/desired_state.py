@@ -1,7 +1,7 @@
 """Keeps each device's entries merged among a session, the broker and this host's home."""
 
-from host_tools.connection.peer import Peer
-from host_tools.connection.session_loop import SessionLoop
+from host_tools.connection.session.loop import SessionLoop
+from host_tools.connection.session.peer import Peer
 from host_tools.fleet.home import log_refusal
 from host_tools.fleet.order_store import ordered_models
 from sdk.base.formats import is_too_new

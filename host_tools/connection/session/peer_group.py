@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Sequence
 
 from host_tools.artifacts.version_store import VersionStore
-from host_tools.connection.peer import Peer
+from host_tools.connection.session.peer import Peer
 from sdk.limits import PIECES_IN_FLIGHT
 from sdk.mqtt.link import Link
 from sdk.mqtt.mailbox import Mailbox

@@ -6,7 +6,7 @@ import logging
 import weakref
 from typing import Protocol
 
-from sdk.base.background import BackgroundThread
+from sdk.base.background.thread import BackgroundThread
 
 log = logging.getLogger("edgeship")
 _INTERVAL = 0.25

@@ -6,7 +6,7 @@ from functools import partial
 
 from host_tools.connection.blocking_link import BlockingLink
 from host_tools.connection.routes import connect
-from host_tools.enrolment.discovery import Applicant, Discovered, discover_clones
+from host_tools.enrolment.clones.discovery import Applicant, Discovered, discover_clones
 from host_tools.enrolment.initial_deployment import (
     DEFAULT_TIMEOUT,
     GivenModel,

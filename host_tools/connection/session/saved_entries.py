@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from host_tools.connection.peer import Peer
+from host_tools.connection.session.peer import Peer
 from host_tools.fleet.history import History
 from host_tools.fleet.home import Fleet
 from sdk.bundle.signing import Signed

@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from host_tools.artifacts.version_store import VersionStore
-from host_tools.connection.peer import Peer
-from host_tools.connection.peer_group import FIRST_TRIES, PeerGroup, group_size
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.peer_group import FIRST_TRIES, PeerGroup, group_size
 from host_tools.fleet.home import Fleet, log_refusal
 from sdk.errors import LinkError, TrustError
 from sdk.limits import MAX_INBOX_BYTES

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from host_tools.connection.desired_state import DesiredState
-from host_tools.connection.peer import Peer
-from host_tools.connection.peer_group import PeerGroup
-from host_tools.connection.saved_entries import recall, remember
-from host_tools.connection.session_loop import SessionLoop
+from host_tools.connection.session.desired_state import DesiredState
+from host_tools.connection.session.loop import SessionLoop
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.peer_group import PeerGroup
+from host_tools.connection.session.saved_entries import recall, remember
 from host_tools.fleet.history import History
 from host_tools.fleet.home import Fleet
 from sdk.bundle.signing import SigningKey

@@ -1,0 +1,1 @@
+"""The threads that work in an app's background."""
