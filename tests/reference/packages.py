@@ -24,7 +24,7 @@ The limit on numpy protects the system's camera and CUDA packages, which were bu
 own numpy. Add it to your own `pip install` commands too."""
 
 _OPTIONAL = """\
-Every system also gets {requirements}, with pip's options `{options}`. They need only numpy,
+Every system also gets {requirements}, by `pip install {options}`. They need only numpy,
 and their other dependencies could hide the system's OpenCV. Enrolment leaves one out, and says why,
 if it has no wheel for the device, if it does not work there, or if it would leave less than 1 GiB
 of the disk free."""

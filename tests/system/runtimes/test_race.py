@@ -29,9 +29,9 @@ def test_max_threads_holds_for_the_race_the_app_and_the_agent(rig, agent):
     assert [each.threads for each in limited.candidates] == [1] and limited.selected.cpu_ms > 0
     store = Store(Path(agent.config.store))
     subject = Subject("scaler", store.pointer("scaler").active.version)
-    resident = LoadedModel(store, Open(subject, "onnx-fp32", "onnxruntime", "cpu", 1))
-    assert [resident.turns.acquire(blocking=False) for _ in range(2)] == [True, False]
-    resident.close()
+    loaded = LoadedModel(store, Open(subject, "onnx-fp32", "onnxruntime", "cpu", 1))
+    assert [loaded.slots.acquire(blocking=False) for _ in range(2)] == [True, False]
+    loaded.close()
 
     assert allowed_cpus() in [each.threads for each in deploy(bundle).candidates]
 
