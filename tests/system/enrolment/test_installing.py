@@ -34,7 +34,7 @@ def wheel(tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
 def test_it_installs_outside_the_checkout_and_runs_the_example(tmp_path, wheel, source):
     url = wheel.as_uri() if source == "wheel" else program("git") and f"git+{ROOT.as_uri()}"
     programs = environment(tmp_path / "venv", sys.executable, f"edgeship[host] @ {url}", "-c", PINS)
@@ -53,8 +53,23 @@ def test_it_installs_outside_the_checkout_and_runs_the_example(tmp_path, wheel, 
     assert float(accuracy) > 0.85
 
 
+# These mostly wait for brokers and workers, so only --full repeats them on Python 3.8.
+_WAITING = ("tests/agent/serving", "tests/agent/transfer", "tests/sdk/mqtt")
+
+
 @pytest.mark.timeout(1200)
-def test_the_device_side_passes_its_tests_on_python_38_with_no_host_package(tmp_path, wheel):
+@pytest.mark.parametrize(
+    "selection",
+    [
+        pytest.param(
+            ("tests/sdk", "tests/agent", *(f"--ignore={each}" for each in _WAITING)), id="quick"
+        ),
+        pytest.param(_WAITING, id="waiting", marks=pytest.mark.full),
+    ],
+)
+def test_the_device_side_passes_its_tests_on_python_38_with_no_host_package(
+    tmp_path, wheel, selection
+):
     python = CACHE / "python3.8"
     if not python.exists():
         missing("Python 3.8")
@@ -65,6 +80,6 @@ def test_the_device_side_passes_its_tests_on_python_38_with_no_host_package(tmp_
         line.partition("==")[0] for line in listed.splitlines()
     }
     options = ("-q", "-p", "no:cacheprovider", "--basetemp", tmp_path / "runs")
-    assert " passed" in run(programs / "pytest", *options, "tests/sdk", "tests/agent", cwd=ROOT)
+    assert " passed" in run(programs / "pytest", *options, *selection, cwd=ROOT)
     refusal = subprocess.run([programs / "edge"], capture_output=True, text=True)
     assert (refusal.returncode, "edge-agent" in refusal.stderr) == (2, True)
