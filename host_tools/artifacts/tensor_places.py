@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from mmap import mmap
 from typing import NamedTuple
 
+from sdk.runtimes.litert.flatbuffer import Table
+
 
 class TensorPlace(NamedTuple):
     offset: int
@@ -108,54 +110,19 @@ def _varint(data: mmap, at: int) -> tuple[int, int]:
 
 def tflite_tensors(data: mmap) -> Iterator[TensorPlace]:
     """The constant tensors of a TFLite file, and the scales of its quantized ones."""
-    model = _Table(data, 0)
+    model = Table(data, 0)
     buffers = model.tables(4)
     for subgraph in model.tables(2):
         for tensor in subgraph.tables(0):
-            code, buffer = tensor.number(1, "<b"), buffers[tensor.number(2, "<I")]
+            code, buffer = tensor.number(1, "b"), buffers[tensor.number(2, "I")]
             at, rank = tensor.vector(0)
             kind = (code, *struct.unpack_from(f"<{rank}i", data, at))
-            at, length = tensor.vector(3)
-            name = data[at : at + length]
+            name = tensor.text(3)
             # A large model keeps its weights after the flatbuffer.
             at, length = buffer.vector(0)
             if not length:
-                at, length = buffer.number(1, "<Q"), buffer.number(2, "<Q")
+                at, length = buffer.number(1, "Q"), buffer.number(2, "Q")
             yield TensorPlace(at, length, _TFLITE_WIDTHS.get(code, 1), name, kind)
-            if quantization := tensor.field(4):
-                at, count = _Table(data, quantization).vector(2)
+            if quantization := tensor.table(4):
+                at, count = quantization.vector(2)
                 yield TensorPlace(at, 4 * count, 4, name, (0, count))
-
-
-class _Table:
-    """A flatbuffer table. Fields go by their position in the schema."""
-
-    def __init__(self, data: mmap, pointer: int) -> None:
-        self._data = data
-        self._start = pointer + self._read("<I", pointer)
-        self._layout = self._start - self._read("<i", self._start)
-
-    def field(self, index: int) -> int:
-        """Return a field's offset, or 0 if it is absent."""
-        entry = 4 + 2 * index
-        listed = entry < self._read("<H", self._layout)
-        offset = self._read("<H", self._layout + entry) if listed else 0
-        return self._start + offset if offset else 0
-
-    def number(self, index: int, code: str) -> int:
-        at = self.field(index)
-        return self._read(code, at) if at else 0
-
-    def vector(self, index: int) -> tuple[int, int]:
-        """Return the offset of a vector's items, and their count."""
-        if not (at := self.field(index)):
-            return 0, 0
-        at += self._read("<I", at)
-        return at + 4, self._read("<I", at)
-
-    def tables(self, index: int) -> "list[_Table]":
-        at, count = self.vector(index)
-        return [_Table(self._data, at + 4 * item) for item in range(count)]
-
-    def _read(self, code: str, at: int) -> int:
-        return int(struct.unpack_from(code, self._data, at)[0])

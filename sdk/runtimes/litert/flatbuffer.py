@@ -26,15 +26,18 @@ class Table:
         place = self._place(field)
         return Table(self._data, place) if place else None
 
+    def vector(self, field: int) -> tuple[int, int]:
+        """Return where a vector's items begin, and their count. Both are 0 if it is left out."""
+        place = self.target(field)
+        return (place + 4, self._read("I", place)) if place else (0, 0)
+
     def tables(self, field: int) -> list[Table]:
-        if not (vector := self.target(field)):
-            return []
-        return [Table(self._data, vector + 4 + 4 * i) for i in range(self._read("I", vector))]
+        start, count = self.vector(field)
+        return [Table(self._data, start + 4 * item) for item in range(count)]
 
     def text(self, field: int) -> bytes:
-        if not (string := self.target(field)):
-            return b""
-        return self._data[string + 4 : string + 4 + self._read("I", string)]
+        start, length = self.vector(field)
+        return self._data[start : start + length]
 
     def _place(self, field: int) -> int:
         """Return the position of a field, or 0 if it is left out."""
