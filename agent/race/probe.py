@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Iterable, Sequence
 
 from agent.job import Job
+from sdk.base.backoff import Backoff
 from sdk.bench.probing import probe_backends
 from sdk.bundle.manifest import Manifest
 from sdk.hardware.capability import Capability
@@ -27,7 +28,7 @@ class Probe:
         self.capabilities: tuple[Capability, ...] = ()
         self._stamp: object = None
         self._retry_at = float("inf")
-        self._retry_seconds = _FIRST_RETRY_SECONDS
+        self._backoff = Backoff(_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
 
     def is_stale(self) -> bool:
         return time.monotonic() >= self._retry_at or self._stamp != _environment_stamp()
@@ -44,9 +45,9 @@ class Probe:
             stamp = _environment_stamp()
             self.capabilities, self._stamp = probe_all(job), stamp
             # A driver may come up after the agent does.
-            wait = self._retry_seconds if self._has_failures() else float("inf")
-            self._retry_at = time.monotonic() + wait
-            self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+            now = time.monotonic()
+            seconds = self._backoff.begin(now)
+            self._retry_at = now + seconds if self._has_failures() else float("inf")
         return self.capabilities
 
     def _has_failures(self) -> bool:

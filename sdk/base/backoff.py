@@ -1,4 +1,4 @@
-"""Spaces out the restarts of a process that keeps failing."""
+"""Spaces out the tries at something that keeps failing."""
 
 from __future__ import annotations
 

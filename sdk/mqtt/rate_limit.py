@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from sdk.base.backoff import Backoff
 from sdk.limits import (
     MAX_MESSAGE_BURST,
     MAX_MESSAGE_BYTES,
@@ -22,7 +23,7 @@ class RateLimiter:
         self._left = float(MAX_MESSAGE_BURST)
         self._counted_at = now
         self._expected = 0
-        self._pause = 0.0
+        self._backoff = Backoff(_SHORTEST_PAUSE, _LONGEST_PAUSE)
         self._calm_at = now
 
     def expect(self, count: int) -> None:
@@ -46,7 +47,7 @@ class RateLimiter:
 
     def pause(self, now: float) -> float:
         """Begin a pause, and return its length in seconds."""
-        self._pause = _SHORTEST_PAUSE if self.is_calm(now) else min(2 * self._pause, _LONGEST_PAUSE)
-        self._calm_at = now + self._pause + _CALM_SECONDS
+        seconds = self._backoff.begin(now, reset=self.is_calm(now))
+        self._calm_at = now + seconds + _CALM_SECONDS
         self.paused = True
-        return self._pause
+        return seconds
