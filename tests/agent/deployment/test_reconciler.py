@@ -194,14 +194,18 @@ def test_any_order_ends_at_the_highest_entries_and_never_breaks_an_app(
     assert {path.name for path in device.store.blobs.folder.iterdir()} == needed
 
 
-def test_a_repair_that_keeps_failing_reports_its_cause_and_one_obstacle(
-    host, tmp_path, monkeypatch
-):
+@pytest.fixture
+def device(host, tmp_path, monkeypatch):
+    """A device on which the model "m" is active."""
     device = Device(tmp_path, host, SimpleNamespace(random=lambda: 0.5), monkeypatch)
     entry = Entry("m", 1, next(iter(host.manifests)))
     device.hear(VerifiedEntry(entry, wire.sign(entry, KEY, "fleet", "cam-1")))
     while device.advance():
         pass
+    return device
+
+
+def test_a_repair_that_keeps_failing_reports_its_cause_and_one_obstacle(device):
     for blob in device.store.blobs.folder.iterdir():
         blob.unlink()
     device.trouble = 1  # Every download fails, and no write does.
@@ -213,14 +217,7 @@ def test_a_repair_that_keeps_failing_reports_its_cause_and_one_obstacle(
     assert (problem.count("The link is down."), problem.endswith("The link is down.")) == (1, True)
 
 
-def test_a_cancelled_integrity_check_is_no_failure_and_runs_again(
-    host, tmp_path, monkeypatch, caplog
-):
-    device = Device(tmp_path, host, SimpleNamespace(random=lambda: 0.5), monkeypatch)
-    entry = Entry("m", 1, next(iter(host.manifests)))
-    device.hear(VerifiedEntry(entry, wire.sign(entry, KEY, "fleet", "cam-1")))
-    while device.advance():
-        pass
+def test_a_cancelled_integrity_check_is_no_failure_and_runs_again(device, caplog):
     for blob in device.store.blobs.folder.iterdir():
         blob.write_bytes(b"damaged")
     device.reconciler.check_again()
