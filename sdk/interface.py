@@ -62,11 +62,37 @@ class Preparation(Struct, frozen=True):
         )
 
 
+class StateTensor(Struct, frozen=True):
+    """An `output` of one call that is the `input` of the next. It starts as zeros of `shape`."""
+
+    output: str
+    input: str
+    shape: Tuple[int, ...]
+    # Axes that take their size from the first call, as (axis, another input, that input's axis).
+    follows: Tuple[Tuple[int, str, int], ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.output}={self.input}"
+
+
 class Interface(Struct, frozen=True):
     inputs: Tuple[TensorSpec, ...]
     outputs: Tuple[TensorSpec, ...]
     preparation: Optional[Preparation] = None
     class_names: Tuple[str, ...] = ()
+    state: Tuple[StateTensor, ...] = ()
+
+    @property
+    def plain_inputs(self) -> Tuple[TensorSpec, ...]:
+        """The inputs that are not state."""
+        state = {each.input for each in self.state}
+        return tuple(spec for spec in self.inputs if spec.name not in state)
+
+    @property
+    def plain_outputs(self) -> Tuple[TensorSpec, ...]:
+        """The outputs that are not state."""
+        state = {each.output for each in self.state}
+        return tuple(spec for spec in self.outputs if spec.name not in state)
 
 
 def shape_fits(shape: Tuple[int, ...], wanted: Optional[Tuple[Dimension, ...]]) -> bool:
