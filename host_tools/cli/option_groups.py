@@ -10,8 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
+from host_tools.base.values import (
+    parse_amount,
+    parse_floats,
+    parse_pairs,
+    parse_scale,
+    parse_shapes,
+)
 from host_tools.cli.interruption import Command
-from host_tools.cli.values import parse_amount, parse_floats, parse_pairs, parse_scale, parse_shapes
 from sdk.hardware.targets import TARGETS
 
 if TYPE_CHECKING:

@@ -17,10 +17,10 @@ else:
     import tomli as tomllib
 
 
-def parse_settings(text: str, newest: int) -> dict[str, Any]:
-    """Parse TOML, with keys in lower case. A `format` above `newest` is refused."""
+def parse_settings(text: str, newest: int, *, keep_case: bool = False) -> dict[str, Any]:
+    """Parse TOML, by default with keys in lower case. A `format` above `newest` is refused."""
     try:
-        settings = _lower_keys(tomllib.loads(text))
+        settings = tomllib.loads(text) if keep_case else _lower_keys(tomllib.loads(text))
     except tomllib.TOMLDecodeError as cause:
         raise InputError(f"{cause}. Correct that setting.") from cause
     except InputError:

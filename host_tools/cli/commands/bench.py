@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 import host_tools
+from host_tools.base.values import parse_counts, parse_pairs
 from host_tools.cli.interruption import if_interrupted
 from host_tools.cli.option_groups import (
     Devices,
@@ -19,7 +20,6 @@ from host_tools.cli.option_groups import (
     with_groups,
 )
 from host_tools.cli.output import JsonFlag, remark, show, showing_progress
-from host_tools.cli.values import parse_counts, parse_pairs
 from sdk.errors import InputError
 
 app = typer.Typer()

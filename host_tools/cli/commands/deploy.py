@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 import host_tools
+from host_tools.base.values import parse_amount, parse_pairs
 from host_tools.cli.interruption import UNSENT, WHOLE, if_interrupted
 from host_tools.cli.option_groups import (
     AllowInterfaceChange,
@@ -24,7 +25,6 @@ from host_tools.cli.option_groups import (
     with_groups,
 )
 from host_tools.cli.output import JsonFlag, show, showing_progress
-from host_tools.cli.values import parse_amount, parse_pairs
 
 app = typer.Typer()
 ModelName = Annotated[str, Argument(help="The name that the model was deployed under.")]

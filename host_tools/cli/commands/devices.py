@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 import host_tools
+from host_tools.base.values import parse_pairs
 from host_tools.cli.interruption import REPEAT, UNCHANGED, if_interrupted
 from host_tools.cli.logins import (
     Certificate,
@@ -20,7 +21,6 @@ from host_tools.cli.logins import (
 )
 from host_tools.cli.option_groups import keyword, one_of, output_option, repeated
 from host_tools.cli.output import JsonFlag, remark, show, showing_progress
-from host_tools.cli.values import parse_pairs
 from sdk.errors import InputError
 from sdk.hardware.targets import DEVICE_TARGETS
 

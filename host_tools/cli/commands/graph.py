@@ -7,10 +7,10 @@ import typer
 from typer import Argument, Option
 
 import host_tools
+from host_tools.base.values import parse_pairs
 from host_tools.cli.interruption import WHOLE, if_interrupted
 from host_tools.cli.option_groups import output_option, repeated, sample_options, with_groups
 from host_tools.cli.output import JsonFlag, show, showing_progress
-from host_tools.cli.values import parse_pairs
 from host_tools.cli.views import graph
 from host_tools.graph.simplify.passes import PASSES
 from sdk.base.text import parse_size

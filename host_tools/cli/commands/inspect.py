@@ -7,10 +7,10 @@ import typer
 from typer import Argument, Option
 
 import host_tools
+from host_tools.base.values import parse_shapes
 from host_tools.cli.interruption import UNCHANGED, if_interrupted
 from host_tools.cli.option_groups import Shapes, keyword, one_of
 from host_tools.cli.output import JsonFlag, show, showing_progress
-from host_tools.cli.values import parse_shapes
 from sdk.hardware.targets import TARGETS
 
 app = typer.Typer()

@@ -7,10 +7,10 @@ import typer
 from typer import Argument, Option
 
 import host_tools
+from host_tools.base.values import parse_pairs
 from host_tools.cli.interruption import UNCHANGED, if_interrupted
 from host_tools.cli.option_groups import Devices, Tags, Target, output_option
 from host_tools.cli.output import JsonFlag, show, showing_progress
-from host_tools.cli.values import parse_pairs
 
 app = typer.Typer()
 

@@ -1,6 +1,6 @@
 import pytest
 
-from host_tools.cli.values import (
+from host_tools.base.values import (
     parse_amount,
     parse_counts,
     parse_floats,
