@@ -98,7 +98,19 @@ MAX_FILE_BYTES = 64 * GIB
 """One file of a bundle, or an unpacked `.npz`."""
 
 MAX_BUNDLE_FILES = 256
-"""The files in a bundle."""
+"""The files of one model in a bundle."""
+
+MAX_MEMBERS = 16
+"""The models of one release."""
+
+MAX_SIDE_FILES = 64
+"""The side files of one release."""
+
+MAX_SIDE_FILE_BYTES = GIB
+"""One side file."""
+
+MAX_SIDE_FILE_NAME_BYTES = 200
+"""The name of a side file, in UTF-8."""
 
 MAX_ZIP_INDEX_BYTES = MIB
 """The list of files in the zip of a bundle or an `.npz`."""

@@ -43,6 +43,8 @@ class Figures(Struct, frozen=True, kw_only=True):
     p50_ms: Optional[float] = None
     p95_ms: Optional[float] = None
     p99_ms: Optional[float] = None
+    # The figures of each named member of a release, whose calls the fields above add up.
+    members: Dict[str, Figures] = {}
 
     def warnings(self) -> list[str]:
         """Where apps get less than the race found, each with the next step."""

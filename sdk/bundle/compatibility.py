@@ -2,7 +2,22 @@
 
 from __future__ import annotations
 
+from sdk.bundle.release import Release, find_member
 from sdk.interface import Dimension, Interface, TensorSpec
+
+
+def breaking_release_changes(old: Release, new: Release) -> list[str]:
+    """Each difference that could break an app which uses any model or side file of `old`."""
+    changes = []
+    if len(old.members) == 1 and len(new.members) > 1:
+        changes.append(f"there are {len(new.members)} models, so a call must name one of them")
+    for name, before in old.members.items():
+        if (after := find_member(new.members, name)) is not None:
+            found = breaking_changes(before.manifest.interface, after.manifest.interface)
+            changes += [f"in {name}, {each}" if name else each for each in found]
+        elif name:
+            changes.append(f"model {name} is gone")
+    return changes + [f"file {name} is gone" for name in old.files if name not in new.files]
 
 
 def breaking_changes(old: Interface, new: Interface) -> list[str]:

@@ -16,8 +16,9 @@ from msgspec import Struct
 from sdk import errors
 from sdk.base.formats import check_digest, is_name
 from sdk.bundle.guard import Fallback
+from sdk.bundle.release import ONLY, find_member, full_name
 from sdk.metrics import LAST_BUCKET, Figures
-from sdk.store.reader import ExampleShapes
+from sdk.store.reader import ExampleShapes, InstalledVersion
 
 SOCKET_FORMAT = 1
 LONGEST_REASON = 200
@@ -33,14 +34,27 @@ class Greeting(IpcMessage, frozen=True, kw_only=True, omit_defaults=False):
     format: int = SOCKET_FORMAT
 
 
-class Subject(Struct, frozen=True):
+class Subject(Struct, frozen=True, omit_defaults=True):
+    """One member of the release that is deployed under the name `model`."""
+
     model: str
+    # The hash of the member's manifest. It outlasts a release that changes only other parts.
     version: str
+    member: str = ONLY
 
     def __post_init__(self) -> None:
-        if not is_name(self.model):
-            raise ValueError(f"{self.model[:80]!r} is not a model name")
+        if not is_name(self.model) or not (self.member == ONLY or is_name(self.member)):
+            raise ValueError(f"{self.name[:80]!r} is not a model name")
         check_digest(self.version)
+
+    @property
+    def name(self) -> str:
+        return full_name(self.model, self.member)
+
+    def within(self, installed: InstalledVersion) -> InstalledVersion | None:
+        """Return this member's part of an installed version, or None if that has another."""
+        member = find_member(installed.each_member(), self.member)
+        return member if member is not None and member.version == self.version else None
 
 
 class Open(Greeting, frozen=True):

@@ -8,6 +8,7 @@ from msgspec import Struct, to_builtins
 
 from sdk.base.formats import check_digest, is_name
 from sdk.bundle.blob import Blob
+from sdk.bundle.release import ONLY
 from sdk.bundle.seal import Seal
 from sdk.bundle.signing import Signed
 from sdk.hardware.board import Board
@@ -40,6 +41,11 @@ class Installed(Struct, frozen=True, omit_defaults=True):
     max_threads: Optional[int] = None
     # With it, a host that lacks the version can take it from the blob store and make deltas.
     catalog: Optional[Blob] = None
+    # The version and race of each named member of a release, which has no race of its own.
+    members: Dict[str, Installed] = {}
+
+    def each_member(self) -> Dict[str, Installed]:
+        return self.members or {ONLY: self}
 
 
 class BlobSource(Struct, frozen=True, omit_defaults=True):
@@ -177,8 +183,9 @@ class ReportedModel(Struct, frozen=True, kw_only=True, omit_defaults=True):
     bytes_received: int = 0
     # Why data came through the broker, although the entry names a blob store.
     detour: Optional[str] = None
-    # The race that got the entry rejected.
+    # The race that got the entry rejected, and the member that ran it.
     race: Optional[Race] = None
+    member: str = ONLY
     # What apps get, whatever became of the entry, and what is wrong with it.
     active: Optional[Installed] = None
     previous: Optional[Installed] = None

@@ -2,8 +2,9 @@
 
 models/NAME.json        the pointer: the active version, and the one before
 models/NAME.spare       a copy, for when the pointer is damaged
-versions/VERSION.json   manifests; a reader's shared lock on one keeps its files from clean-up
-blobs/SHA256            model files and golden tensors
+versions/VERSION.json   releases and manifests; a shared lock on one keeps its files from clean-up
+blobs/SHA256            model files, golden tensors and side files
+files/SHA256/NAME       a read-only copy of a side file, for apps
 cache/SHA256/           what a runtime compiled from that file
 partial/VERSION/        downloads under way
 agent/                  the agent's ledger, log and lock
@@ -28,8 +29,9 @@ from sdk.base.states import Health
 from sdk.base.text import suggest
 from sdk.bundle.blob import Blob
 from sdk.bundle.blob_directory import BlobDirectory
-from sdk.bundle.compatibility import breaking_changes
+from sdk.bundle.compatibility import breaking_release_changes
 from sdk.bundle.manifest import Manifest, decode_manifest, short
+from sdk.bundle.release import ONLY, Release, decode_release, find_member
 from sdk.errors import BundleError, ModelNotFoundError
 from sdk.hardware.cpus import allowed_cpus
 from sdk.runtimes.backends import find_backend
@@ -37,14 +39,18 @@ from sdk.runtimes.runner import RunnerConfig
 from sdk.store.policy import RacePolicy, with_fields_of
 from sdk.store.race_results import Race
 
-STORE_FORMAT = 1
+# A pointer has format 2 only while its active version has several members.
+STORE_FORMAT = 2
 
 ExampleShapes = Dict[str, Tuple[Tuple[int, ...], ...]]
 
 
 @with_fields_of(RacePolicy)
 class InstalledVersion(Struct, frozen=True):
-    """A version that has passed its race on this device."""
+    """A version that has passed its race on this device: a release, or one of its members.
+
+    A release with a document has no race of its own, so reach the races through `each_member`.
+    """
 
     version: str
     race: Race
@@ -57,13 +63,29 @@ class InstalledVersion(Struct, frozen=True):
     max_threads: Optional[int] = None
     # Set only in the file. An sdk without guards reads `race`, which then has only float variants.
     guarded_race: Optional[Race] = None
+    # Empty if the version is a single manifest, which is then its own only member.
+    members: Dict[str, InstalledVersion] = {}
+    # Set only in the file, for a release of one. An sdk without releases reads the fields above,
+    # which then describe the member.
+    release: Optional[InstalledVersion] = None
 
     def __post_init__(self) -> None:
         check_digest(self.version)
 
+    def each_member(self) -> Dict[str, InstalledVersion]:
+        return self.members or {ONLY: self}
+
+    def with_members(
+        self, change: Callable[[InstalledVersion], InstalledVersion]
+    ) -> InstalledVersion:
+        """Return a copy in which `change` has been applied to each member."""
+        if not self.members:
+            return change(self)
+        return replace(self, members={name: change(each) for name, each in self.members.items()})
+
 
 class Pointer(Struct, frozen=True, kw_only=True):
-    format: int = STORE_FORMAT
+    format: int = 1
     active: InstalledVersion
     previous: Optional[InstalledVersion] = None
     # Whether an app written for the active version also works on the previous one.
@@ -85,6 +107,7 @@ class Store:
         self.models = root / "models"
         self.versions = root / "versions"
         self.blobs = BlobDirectory(root / "blobs")
+        self.files = root / "files"
         self.cache = root / "cache"
         self.partial = root / "partial"
         self.agent = root / "agent"
@@ -104,6 +127,9 @@ class Store:
 
     def manifest_path(self, version: str) -> Path:
         return self.versions / f"{version}.json"
+
+    def file_path(self, name: str, blob: Blob) -> Path:
+        return self.files / blob.sha256 / name
 
     def pointer(self, name: str) -> Pointer | None:
         try:
@@ -125,24 +151,31 @@ class Store:
                 if is_too_new(error):
                     raise
 
+    def release(self, version: str) -> Release:
+        return decode_release(self.version_bytes(version), lambda it: self.version_bytes(it.sha256))
+
     def manifest(self, version: str) -> Manifest:
+        """Return the manifest of a member's version."""
+        return decode_manifest(self.version_bytes(version))
+
+    def version_bytes(self, version: str) -> bytes:
         try:
             data = read_stored(self.manifest_path(version))
         except FileNotFoundError:
             data = b""
         if Blob.of_bytes(data).sha256 != version:
             raise BundleError(f"The stored manifest of {short(version)} is damaged or missing.")
-        return decode_manifest(data)
+        return data
 
     def rollback_target(self, pointer: Pointer) -> InstalledVersion | None:
         """Return the previous version, unless the interface was changed on purpose since."""
         if pointer.previous is None or pointer.previous_fits:
             return pointer.previous
         try:
-            new, old = (self.manifest(each.version).interface for each in pointer.installed[:2])
+            new, old = (self.release(each.version) for each in pointer.installed[:2])
         except BundleError:
             return None
-        return None if breaking_changes(old, new) else pointer.previous
+        return None if breaking_release_changes(old, new) else pointer.previous
 
     def hold(self, version: str) -> IO[bytes]:
         """Keep a version from being deleted until the returned file is closed."""
@@ -190,19 +223,28 @@ def read_stored(path: Path) -> bytes:
 
 
 def read_pointer(path: Path) -> Pointer:
+    def guarded(member: InstalledVersion) -> InstalledVersion:
+        return replace(member, race=member.guarded_race or member.race, guarded_race=None)
+
     stored = decode_versioned(read_stored(path), Pointer, STORE_FORMAT, str(path), BundleError)
-    return _with_each(
-        stored, lambda each: replace(each, race=each.guarded_race or each.race, guarded_race=None)
-    )
+    return _with_each(stored, lambda each: (each.release or each).with_members(guarded))
 
 
 def encode_pointer(pointer: Pointer) -> bytes:
-    def stored(installed: InstalledVersion) -> InstalledVersion:
-        if not any(each.fallback for each in installed.race.passing):
-            return installed
-        return replace(installed, race=installed.race.without_guards(), guarded_race=installed.race)
+    """Encode a pointer so that an older sdk runs what it safely can, and refuses the rest."""
 
-    return msgspec.json.encode(_with_each(pointer, stored))
+    def unguarded(member: InstalledVersion) -> InstalledVersion:
+        if not any(each.fallback for each in member.race.passing):
+            return member
+        return replace(member, race=member.race.without_guards(), guarded_race=member.race)
+
+    def stored(installed: InstalledVersion) -> InstalledVersion:
+        installed = installed.with_members(unguarded)
+        only = find_member(installed.members, ONLY)
+        return installed if only is None else replace(only, release=installed)
+
+    number = STORE_FORMAT if len(pointer.active.members) > 1 else 1
+    return msgspec.json.encode(replace(_with_each(pointer, stored), format=number))
 
 
 def _with_each(pointer: Pointer, change: Callable[[InstalledVersion], InstalledVersion]) -> Pointer:
