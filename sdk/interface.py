@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from typing import TYPE_CHECKING, Any, Dict, Literal, Optional, Tuple, Union
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -16,7 +18,7 @@ else:  # The agent's supervisor reads interfaces, and must not load numpy.
 Tensors = Dict[str, Array]
 Dimension = Union[int, str]
 
-_NAMED_INPUTS, _LONGEST_NAME = 3, 32
+_NAMED_INPUTS, _LONGEST_NAME, _SHOWN_VALUES = 3, 32, 8
 
 
 class TensorSpec(Struct, frozen=True):
@@ -34,10 +36,20 @@ class TensorSpec(Struct, frozen=True):
         return f"{self.name}: {self.dtype} {format_shape(self.shape)}"
 
 
+class FreeSides(Struct, frozen=True):
+    """Which sides of the model's input follow the frame, and the lengths that they may have."""
+
+    height: bool
+    width: bool
+    multiple: int
+    least: int
+
+
 class Preparation(Struct, frozen=True):
     """The preprocessing that turns an image into the tensor named `input`.
 
     The image is resized as `fit` says, and each pixel then becomes `(pixel * scale - mean) / std`.
+    If `free` is set, the size follows the frame's, and `height` and `width` are the greatest.
     """
 
     input: str
@@ -53,11 +65,65 @@ class Preparation(Struct, frozen=True):
     crop_share: float = 1.0
     # With "letterbox", the pixel value of the padding.
     pad_value: int = 114
+    free: Optional[FreeSides] = None
+
+    @property
+    def height_axis(self) -> int:
+        """The input's axis for the height. The next one is for the width."""
+        return 2 if self.layout == "nchw" else 1
+
+    @property
+    def free_axes(self) -> Tuple[Tuple[int, int, int], ...]:
+        """Each axis of the input that follows the frame, with its least and greatest size."""
+        if self.free is None:
+            return ()
+        sides = enumerate(((self.free.height, self.height), (self.free.width, self.width)))
+        return tuple(
+            (self.height_axis + side, self.free.least, most)
+            for side, (is_free, most) in sides
+            if is_free
+        )
+
+    def for_frame(self, height: int, width: int) -> Preparation:
+        """Return the preprocessing, with a fixed size, that a frame of this size gets."""
+        free = self.free
+        if free is None:
+            return self
+        down, across = self.height / height, self.width / width
+        ratio = (
+            min(1, down, across) if free.height and free.width else down if free.width else across
+        )
+        # A letterbox rounds a side up to the multiple, and a crop rounds it down.
+        bias = {"letterbox": 1 - 1e-6, "crop": 1e-6, "stretch": 0.5}[self.fit]
+
+        def side(length: int, most: int) -> int:
+            whole = math.floor(length * ratio / free.multiple + bias) * free.multiple
+            return min(most, max(free.least, whole))
+
+        return replace(
+            self,
+            height=side(height, self.height) if free.height else self.height,
+            width=side(width, self.width) if free.width else self.width,
+            free=None,
+        )
 
     def __str__(self) -> str:
+        size, free = f"{self.width}x{self.height}", self.free
+        if free is not None:
+            steps = f" in steps of {free.multiple}" if free.multiple > 1 else ""
+            if free.height and free.width:
+                size = f"sides of {free.least} to {self.width}{steps}"
+            elif free.width:
+                size = (
+                    f"a height of {self.height} and a width of {free.least} to {self.width}{steps}"
+                )
+            else:
+                size = (
+                    f"a width of {self.width} and a height of {free.least} to {self.height}{steps}"
+                )
         mean, std = (",".join(f"{value:g}" for value in values) for values in (self.mean, self.std))
         return (
-            f"{self.fit} to {self.width}x{self.height}, {self.channels}, {self.layout}, "
+            f"{self.fit} to {size}, {self.channels}, {self.layout}, "
             f"scale {self.scale:.6g}, mean {mean}, std {std}"
         )
 
@@ -75,12 +141,28 @@ class StateTensor(Struct, frozen=True):
         return f"{self.output}={self.input}"
 
 
+class PinnedInput(Struct, frozen=True):
+    """An input of the original model that `--set` made a constant."""
+
+    name: str
+    dtype: str
+    shape: Tuple[int, ...]
+    # All its values, in row-major order.
+    values: Tuple[Union[bool, int, float, str], ...]
+
+    def __str__(self) -> str:
+        shown = ",".join(map(str, self.values[:_SHOWN_VALUES]))
+        return f"{self.name}={shown}{',...' if len(self.values) > _SHOWN_VALUES else ''}"
+
+
 class Interface(Struct, frozen=True):
     inputs: Tuple[TensorSpec, ...]
     outputs: Tuple[TensorSpec, ...]
     preparation: Optional[Preparation] = None
     class_names: Tuple[str, ...] = ()
     state: Tuple[StateTensor, ...] = ()
+    # These are not among `inputs`.
+    pinned: Tuple[PinnedInput, ...] = ()
 
     @property
     def plain_inputs(self) -> Tuple[TensorSpec, ...]:

@@ -73,6 +73,21 @@ MAX_IMAGE_PIXELS = 160_000_000
 MAX_IMAGE_SIDE = 65_535
 """The width or height of an image file."""
 
+MAX_INPUT_SIDE = 8192
+"""`--image-height`, `--image-width` and `--max-side`."""
+
+MAX_AUDIO_RATE = 768_000
+"""The sample rate of sound, in Hz."""
+
+MAX_AUDIO_CHUNK = 2**24
+"""The values in one chunk of sound."""
+
+MAX_PINNED_VALUES = 4096
+"""The values of one input that `--set` pins."""
+
+MAX_INPUT_SIDE = 8192
+"""`--image-height`, `--image-width` and `--max-side`."""
+
 MAX_TEXT_FILE_BYTES = 16 * MIB
 """A class names file, a config or a key file."""
 

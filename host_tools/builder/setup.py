@@ -10,6 +10,7 @@ from host_tools.converters.base import Converted
 from host_tools.evaluation.evaluator import Evaluator
 from host_tools.models.original import Original, host_runner_config
 from host_tools.samples.class_names import find_class_names
+from host_tools.samples.image_sizes import Trial
 from host_tools.samples.loading import load_samples
 from sdk.hardware.targets import Target
 from sdk.interface import Interface
@@ -34,12 +35,14 @@ def set_up_builder(
     class_names = find_class_names(options.get("class_names"), original)
     interface = Interface(original.inputs, original.outputs, None, class_names.names)
     metadata = metadata_of(original, options)
+    path = original.steady if hold_noise and original.steady else original.path
+    reference = host_runner_config(original, Converted(path), original.runtime, target)
+    trial = Trial(worker, reference)
     samples = load_samples(
-        options, interface, folder, cache, metadata=metadata, progress=worker.progress
+        options, interface, folder, cache, metadata=metadata, trial=trial, progress=worker.progress
     )
-    reference = original.steady if hold_noise and original.steady else original.path
     evaluator = Evaluator(
-        host_runner_config(original, Converted(reference), original.runtime, target),
+        reference,
         samples,
         options,
         worker,

@@ -151,6 +151,22 @@ def sample_options(
             "Read uint8 sample arrays in this channel order: rgb, or bgr as OpenCV gives.",
         ),
     ] = None,
+    image_height: Annotated[
+        int | None,
+        Option(metavar="PIXELS", help="Resize images to this height, if the model leaves it free."),
+    ] = None,
+    image_width: Annotated[
+        int | None,
+        Option(metavar="PIXELS", help="Resize images to this width, if the model leaves it free."),
+    ] = None,
+    max_side: Annotated[
+        int | None,
+        Option(
+            metavar="PIXELS",
+            help="Shrink images so that no free side is longer than this. [default: 960, or up to "
+            "3200 if only one side is free]",
+        ),
+    ] = None,
 ) -> "SampleOptions":
     return {
         "samples": samples,
@@ -162,6 +178,9 @@ def sample_options(
         "std": None if std is None else parse_floats(std, "--std"),
         "channels": channels,
         "sample_channels": sample_channels,
+        "image_height": image_height,
+        "image_width": image_width,
+        "max_side": max_side,
     }
 
 

@@ -18,6 +18,7 @@ from host_tools.graph.checking.synthetic import synthetic_inputs
 from host_tools.graph.checking.synthetic_shapes import Shapes, shape_guesses
 from host_tools.samples.batching import Batcher
 from host_tools.samples.fitting import Fitter
+from host_tools.samples.image_sizes import Trial, sized_inputs
 from host_tools.samples.images import UNUSED_ORDER
 from host_tools.samples.options import SampleOptions
 from host_tools.samples.preprocessing import find_preparation
@@ -30,6 +31,7 @@ from sdk.interface import Array, Interface, Preparation, TensorSpec
 from sdk.limits import MAX_SAMPLES
 
 SYNTHETIC_SAMPLES = 8
+_SYNTHETIC_FRAME = (240, 320)
 # Ranges settle within about this many samples, so the rest are better spent on the accuracy check.
 MAX_CALIBRATION_SAMPLES = 128
 _CALIBRATION_SHARE = 0.25
@@ -68,14 +70,16 @@ def load_samples(
     cache: Cache | None = None,
     *,
     metadata: Mapping[str, str] | None = None,
+    trial: Trial | None = None,
     progress: Progress = ignore_progress,
 ) -> Samples:
     """Write the samples to a file in `folder`. If `options` names none, they are seeded noise.
 
     Preprocessing in `options` overrides that of `interface`. The model's `metadata` may give the
-    size of the noise.
+    size of images and of the noise. With a `trial`, the sizes that the model takes are tried out.
     """
-    preparation = find_preparation(options, interface.inputs) or interface.preparation
+    stated = find_preparation(options, interface.inputs, metadata, trial)
+    preparation = stated or interface.preparation
     if preparation is not None:
         progress(f"Preparing images: {preparation}")
     interface = replace(interface, preparation=preparation)
@@ -109,9 +113,13 @@ def load_samples(
 def _synthetic_samples(
     interface: Interface, metadata: Mapping[str, str] | None, folder: Path
 ) -> Samples:
+    inputs = interface.inputs
+    if interface.preparation is not None:
+        sized = interface.preparation.for_frame(*_SYNTHETIC_FRAME)
+        inputs = sized_inputs(inputs, sized, sized.height, sized.width)
     likeliest, *others = (
-        partial(_write_noise, interface.inputs, shapes, folder / f"synthetic-{number}")
-        for number, shapes in enumerate(shape_guesses(interface.inputs, metadata))
+        partial(_write_noise, inputs, shapes, folder / f"synthetic-{number}")
+        for number, shapes in enumerate(shape_guesses(inputs, metadata))
     )
     return Samples(
         likeliest(), synthetic=True, preparation=interface.preparation, other_sizes=others

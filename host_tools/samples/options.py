@@ -6,8 +6,10 @@ from typing import Any, TypedDict
 from host_tools.base.options import check_choice, flag, is_number
 from host_tools.base.paths import PathLike
 from sdk.errors import InputError
+from sdk.limits import MAX_INPUT_SIDE
 
-_PREPROCESSING = ("preprocess", "fit", "scale", "mean", "std", "channels")
+_SIZES = ("image_height", "image_width", "max_side")
+_PREPROCESSING = ("preprocess", "fit", "scale", "mean", "std", "channels", *_SIZES)
 
 
 class SampleOptions(TypedDict, total=False):
@@ -21,6 +23,9 @@ class SampleOptions(TypedDict, total=False):
     std: float | Sequence[float] | None
     channels: str | None
     sample_channels: str | None
+    image_height: int | None
+    image_width: int | None
+    max_side: int | None
 
 
 def check_sample_options(options: SampleOptions) -> None:
@@ -33,6 +38,8 @@ def check_sample_options(options: SampleOptions) -> None:
     for name in ("scale", "mean", "std"):
         if (value := options.get(name)) is not None:
             _check_numbers(name, value)
+    for name in _SIZES:
+        _check_count(options, name, 1, MAX_INPUT_SIDE)
     is_complete = options.get("preprocess") or None not in map(options.get, ("fit", "scale"))
     if prepares_images(options) and not is_complete:
         raise InputError(
@@ -58,6 +65,12 @@ def prepares_images(options: SampleOptions) -> bool:
 def per_channel(value: Any) -> tuple[Any, ...]:
     """Return one number or several as a tuple."""
     return tuple(value) if hasattr(value, "__len__") else (value,)
+
+
+def _check_count(options: Mapping[str, object], name: str, least: int, most: int) -> None:
+    value = options.get(name)
+    if value is not None and not (type(value) is int and least <= value <= most):
+        raise InputError(f"{flag(name)} is {value!r}. Give a whole number from {least} to {most}.")
 
 
 def _check_numbers(name: str, value: object) -> None:

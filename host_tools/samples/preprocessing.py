@@ -1,9 +1,11 @@
 """Derives the image preprocessing from the user's options and the model's input."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from host_tools.samples.image_sizes import Trial, chosen_sides, with_free_sides
 from host_tools.samples.options import SampleOptions, per_channel, prepares_images
 from sdk.errors import InputError
 from sdk.interface import Preparation, TensorSpec
@@ -24,11 +26,18 @@ _PRESETS: dict[str | None, dict[str, Any]] = {
 _IMAGENET_CROP_SHARE = 0.875
 
 
-def find_preparation(options: SampleOptions, inputs: tuple[TensorSpec, ...]) -> Preparation | None:
+def find_preparation(
+    options: SampleOptions,
+    inputs: tuple[TensorSpec, ...],
+    metadata: Mapping[str, str] | None = None,
+    trial: Trial | None = None,
+) -> Preparation | None:
+    """A side that the input leaves free follows the frame, unless it is stated."""
     if not prepares_images(options):
         return None
     spec = _image_input(inputs)
-    layout, channels, height, width = _geometry(spec)
+    layout, channels, own_sides = _geometry(spec)
+    height, width = sides = chosen_sides(spec, own_sides, options, metadata or {})
     given = {name: value for name, value in options.items() if value is not None}
     chosen: dict[str, Any] = _PRESETS[options.get("preprocess")] | given
     mean, std = (tuple(map(float, per_channel(chosen[option]))) for option in ("mean", "std"))
@@ -43,8 +52,8 @@ def find_preparation(options: SampleOptions, inputs: tuple[TensorSpec, ...]) -> 
     is_imagenet_crop = options.get("preprocess") == "imagenet" and chosen["fit"] == "crop"
     preparation = Preparation(
         input=spec.name,
-        height=height,
-        width=width,
+        height=height or 0,
+        width=width or 0,
         layout=layout,
         channels="grey" if channels == 1 else chosen["channels"],
         fit=chosen["fit"],
@@ -54,7 +63,9 @@ def find_preparation(options: SampleOptions, inputs: tuple[TensorSpec, ...]) -> 
         crop_share=_IMAGENET_CROP_SHARE if is_imagenet_crop else 1.0,
     )
     _check_integers(preparation, spec)
-    return preparation
+    if height and width:
+        return preparation
+    return with_free_sides(preparation, sides, options.get("max_side"), inputs, trial)
 
 
 def implied_range(preparation: Preparation) -> tuple[float, float]:
@@ -73,7 +84,7 @@ def _image_input(inputs: tuple[TensorSpec, ...]) -> TensorSpec:
     return images[0]
 
 
-def _geometry(spec: TensorSpec) -> tuple[Any, int, int, int]:
+def _geometry(spec: TensorSpec) -> tuple[Any, int, tuple[int | None, int | None]]:
     assert spec.shape is not None
     _, first, middle, last = spec.shape
     if (first in (1, 3)) == (last in (1, 3)) and all(isinstance(s, int) for s in spec.shape[1:]):
@@ -85,12 +96,13 @@ def _geometry(spec: TensorSpec) -> tuple[Any, int, int, int]:
         ("nchw", (first, middle, last)) if first in (1, 3) else ("nhwc", (last, first, middle))
     )
     channels, height, width = sizes
-    if not (isinstance(channels, int) and isinstance(height, int) and isinstance(width, int)):
+    if channels not in (1, 3):
         raise InputError(
-            f"Input {spec} has no fixed size to fit images to. "
-            f"Give one, such as --shape {spec.name}=1x3x224x224"
+            f"Input {spec} has no axis that is fixed at 1 or 3 channels, so its layout is unknown. "
+            f"Give its shape, such as --shape {spec.name}=1x3x224x224"
         )
-    return layout, channels, height, width
+    down, across = (size if isinstance(size, int) else None for size in (height, width))
+    return layout, int(channels), (down, across)
 
 
 def _check_integers(preparation: Preparation, spec: TensorSpec) -> None:

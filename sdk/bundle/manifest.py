@@ -22,7 +22,7 @@ from sdk.bundle.blob import Blob
 from sdk.bundle.golden import Golden
 from sdk.bundle.guard import Guard
 from sdk.errors import BundleError, InputError
-from sdk.interface import Interface
+from sdk.interface import Interface, Preparation
 from sdk.limits import MAX_BUNDLE_FILES, MAX_MANIFEST_BYTES
 
 MANIFEST_FORMAT = 1
@@ -148,6 +148,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     # Providers that the target is expected to run on, such as "tensorrt".
     accelerators: Tuple[str, ...] = ()
     interface: Interface
+    # Only as stored. The first release would fit every frame to the greatest size, so it sees none.
+    free_preparation: Optional[Preparation] = None
     # Hash of the graph's structure without its weights: equal after a mere fine-tune.
     architecture: str
     variants: Tuple[Variant, ...]
@@ -195,6 +197,10 @@ def encode_manifest(manifest: Manifest) -> bytes:
         replace(each, name=each.name + mark) if each.guard else each for each in manifest.variants
     )
     stored = replace(manifest, variants=(*racing, *manifest.fallbacks, *_replay_files(manifest)))
+    preparation = manifest.interface.preparation
+    if preparation is not None and preparation.free is not None:
+        without = replace(manifest.interface, preparation=None)
+        stored = replace(stored, interface=without, free_preparation=preparation)
     data = msgspec.json.encode(stored, order="deterministic")
     if len(data) > MAX_MANIFEST_BYTES:
         raise InputError(
@@ -214,6 +220,9 @@ def _replay_files(manifest: Manifest) -> Tuple[Variant, ...]:
 
 def decode_manifest(data: bytes) -> Manifest:
     stored = decode_versioned(data, Manifest, MANIFEST_FORMAT, "The manifest", BundleError)
+    if stored.free_preparation is not None:
+        interface = replace(stored.interface, preparation=stored.free_preparation)
+        stored = replace(stored, interface=interface, free_preparation=None)
     only_listed = {REPLAY_FILES, *(each.name for each in stored.fallbacks)}
     racing = (
         replace(each, name=unmarked(each.name)) if each.guard else each

@@ -105,7 +105,7 @@ class _Plan:
     """All that depends only on the picture's size, which a camera repeats with every frame."""
 
     def __init__(self, preparation: Preparation, rows: int, columns: int) -> None:
-        self._preparation = preparation
+        self._preparation = preparation = preparation.for_frame(rows, columns)
         source = (rows, columns)
         canvas = fitted = (preparation.height, preparation.width)
         ratios, margins = (canvas[0] / rows, canvas[1] / columns), (0.0, 0.0)

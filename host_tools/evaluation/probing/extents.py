@@ -49,6 +49,8 @@ class Extent:
     # The least and greatest size of each axis, and the axes that the model leaves open.
     sizes: tuple[tuple[int, int], ...] = ()
     open_axes: tuple[int, ...] = ()
+    # Each axis that follows a frame's size, with the least and greatest that preprocessing gives.
+    free_sides: tuple[tuple[int, int, int], ...] = ()
     # The bounds of the samples. None where magnitude means nothing, as for token ids and text.
     seen: Box | None = None
     # The wider bounds for calibration. None for inputs that are never stressed, such as masks.
@@ -130,6 +132,8 @@ class _Survey:
             if axis is None or sizes[axis][0] == sizes[axis][1]
         }
         is_image = preparation is not None and preparation.input == name
+        if is_image and preparation:
+            plain = replace(plain, free_sides=preparation.free_axes)
         is_mask = self._distinct in ({1}, {0, 1}) and not is_image
         is_sparse = len(sizes) < 4 and 0 < sum(self._nonzeros) < _SPARSE * self._values
         if is_mask or (is_sparse and not is_lookup):

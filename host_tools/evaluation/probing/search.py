@@ -241,11 +241,27 @@ class _Search:
     def _sizes(self) -> dict[str, list[tuple[int, int | None]]]:
         bounds = {each.input: list(each.sizes) for each in self._extents}
         for growths in _GROWTHS:
-            for name, by_axis in next(filter(None, map(self._resize, growths)), {}).items():
+            found = self._prepared_extreme(is_largest=growths[0] > 1)
+            for name, by_axis in (
+                found or next(filter(None, map(self._resize, growths)), {})
+            ).items():
                 for axis, size in by_axis.items():
                     least, most = bounds[name][axis]
                     bounds[name][axis] = min(least, size), max(most, size)
         return {name: list(sizes) for name, sizes in bounds.items()}
+
+    def _prepared_extreme(self, is_largest: bool) -> dict[str, dict[int, int]]:
+        """Return the largest or smallest size that an app's frame can get, if it passes."""
+        sizes = {
+            each.input: {
+                axis: most if is_largest else least for axis, least, most in each.free_sides
+            }
+            for each in self._extents
+            if each.free_sides
+        }
+        count = _MIN_COPIES if is_largest else None
+        passes = sizes and not self._prober.fault(partial(resized, sizes=sizes), count)
+        return sizes if passes else {}
 
     def _resize(self, growth: float) -> dict[str, dict[int, int]]:
         """Return the resized axes if they pass. A file may leave open a height that is fixed."""

@@ -54,7 +54,7 @@ def shape_guesses(
             )
     # A decoder with a cache gets one token at a time.
     length = 1 if any(map(_is_cache, specs)) else _LENGTH
-    image = _stated_size(metadata or {}) or (IMAGE_SIDE, IMAGE_SIDE)
+    image = stated_size(metadata or {}) or (IMAGE_SIDE, IMAGE_SIDE)
     likely = _Guess(length, _signal_length(specs) or length, _LENGTH, image)
     first = _shapes(specs, likely)
     for name, shape in first.items():
@@ -155,7 +155,7 @@ def _signal_length(specs: Sequence[TensorSpec]) -> int | None:
     return SAMPLE_RATE if any(_SOUND.search(each.lower()) for each in names) else None
 
 
-def _stated_size(metadata: Mapping[str, str]) -> tuple[int, int] | None:
+def stated_size(metadata: Mapping[str, str]) -> tuple[int, int] | None:
     """Return the height and width in metadata such as "[480, 640]" or "320"."""
     for key in _SIZE_KEYS:
         sides = [int(each) for each in re.findall(r"\d{1,9}", metadata.get(key, "")[:100])]

@@ -25,6 +25,7 @@ from host_tools.models.identify import Model
 from host_tools.models.opening import OpenedModel, identify_with_variant, open_model
 from host_tools.models.original import Structure
 from host_tools.samples.class_names import ClassNames, find_class_names
+from host_tools.samples.image_sizes import Trial
 from host_tools.samples.loading import Samples, load_samples
 from host_tools.samples.options import SampleOptions
 from host_tools.toolbox.comparing.alignment import AlignedRunner, Alignment, align
@@ -84,7 +85,7 @@ def compare(
         folder = Path(name)
         progress("Reading the models")
         first, second = _open_both((reference, candidate), layers, options, target, folder, worker)
-        samples = _load_samples(first, second, options, folder)
+        samples = _load_samples(first, second, options, folder, worker)
         evaluator, alignment, accuracy, notes = _evaluate(
             first, second, samples, options, folder, worker
         )
@@ -153,7 +154,11 @@ def _with_class_names(opened: OpenedModel) -> OpenedModel:
 
 
 def _load_samples(
-    first: OpenedModel, second: OpenedModel, options: SampleOptions, folder: Path
+    first: OpenedModel,
+    second: OpenedModel,
+    options: SampleOptions,
+    folder: Path,
+    worker: BuildWorker,
 ) -> Samples:
     sized = _with_shapes(first.runner_config.inputs, options.get("shapes", {}))
     inputs = tuple(_narrowed(spec, first, second) for spec in sized)
@@ -163,7 +168,9 @@ def _load_samples(
     interface = Interface(
         inputs, first.runner_config.outputs, first.preparation or shared, first.class_names
     )
-    return load_samples(options, interface, folder)
+    metadata = first.original.metadata if first.original else None
+    trial = Trial(worker, first.runner_config)
+    return load_samples(options, interface, folder, metadata=metadata, trial=trial)
 
 
 def _with_shapes(specs: Sequence[TensorSpec], shapes: Shapes) -> list[TensorSpec]:

@@ -189,7 +189,7 @@ def test_imagenet_is_a_centre_crop_and_yolo_a_letterbox():
 @pytest.mark.parametrize(
     ("dtype", "shape", "message"),
     [
-        ("float32", (1, 3, "H", "W"), "--shape x="),
+        ("float32", (1, 3, "H", "W"), "--image-height 224"),
         ("float32", (1, 1, 8, 8), "is grey"),
         ("float32", (1, 8), "four axes"),
         ("uint8", (1, 8, 8, 3), "--scale 1"),
