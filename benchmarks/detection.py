@@ -24,8 +24,8 @@ from benchmarks.models.detector import MODEL, unseen_scenes
 from benchmarks.report import Row, at_least, at_most, markdown_table, print_report
 from sdk.accuracy.check import DEFAULT_MAX_DROP, Criteria, judge
 from sdk.accuracy.detection.drops import compare_detections
-from sdk.accuracy.detection.heads import find_head
 from sdk.interface import Array
+from sdk.processing.layouts.survey import find_head
 from sdk.runtimes.backends import open_runner
 from sdk.runtimes.runner import RunnerConfig
 

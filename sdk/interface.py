@@ -17,6 +17,7 @@ else:  # The agent's supervisor reads interfaces, and must not load numpy.
 
 Tensors = Dict[str, Array]
 Dimension = Union[int, str]
+Activation = Literal["none", "sigmoid", "softmax"]
 
 _NAMED_INPUTS, _LONGEST_NAME, _SHOWN_VALUES = 3, 32, 8
 
@@ -155,12 +156,114 @@ class PinnedInput(Struct, frozen=True):
         return f"{self.name}={shown}{',...' if len(self.values) > _SHOWN_VALUES else ''}"
 
 
+class Table(Struct, frozen=True):
+    """An output that has one row for each box, in each image of its batch."""
+
+    output: str
+    columns_first: bool = False
+
+    def read(self, answer: Tensors) -> Array:
+        """Return the output with the shape (images, rows, columns)."""
+        values = answer[self.output]
+        values = values[None] if values.ndim == 2 else values
+        return values.swapaxes(1, 2) if self.columns_first else values
+
+
+class Listing(Struct, frozen=True):
+    """The outputs that give each chosen box its score and class number, as an SSD's do."""
+
+    scores: str
+    classes: str
+    # The output that says how many rows are filled in.
+    count: Optional[str] = None
+    # The class that the number 0 stands for. It is 1 if the names begin with the background.
+    first_class: int = 0
+
+
+class Masks(Struct, frozen=True):
+    """The output with the prototypes that a row's last columns mix into its mask."""
+
+    output: str
+    channels_last: bool = False
+
+
+class Keypoints(Struct, frozen=True):
+    """A row's last columns are points of `values` numbers each: x, y and perhaps a score."""
+
+    values: int
+    normalised: bool = False
+
+
+class Head(Struct, frozen=True, omit_defaults=True):
+    """The layout of a detector's outputs."""
+
+    boxes: Table
+    # x1, y1, x2, y2, rather than the centre and the size.
+    corners: bool
+    # The number of columns of class scores. 0 where each row has one score and a class number:
+    # such a head has chosen its boxes already, and lists them in no fixed order.
+    classes: int
+    objectness: bool = False
+    # Columns after the scores, such as mask coefficients or keypoints.
+    extras: int = 0
+    # Where the class scores are an output of their own. Any after the first are narrower ones for
+    # the same boxes, such as the best score of each, which a final TopK reads.
+    scores: Tuple[Table, ...] = ()
+    listing: Optional[Listing] = None
+    # What turns the class scores into probabilities, and the column that means no object.
+    activation: Activation = "none"
+    background: Optional[int] = None
+    # Each object gets one row, as from DETR's queries, so there is nothing to suppress.
+    one_to_one: bool = False
+    y_first: bool = False
+    # The boxes are in shares of the input's width and height, rather than in its pixels.
+    normalised: bool = False
+    masks: Optional[Masks] = None
+    keypoints: Optional[Keypoints] = None
+
+    @property
+    def outputs(self) -> Tuple[str, ...]:
+        """The outputs that hold the boxes, their scores and their classes."""
+        tables = tuple(table.output for table in (self.boxes, *self.scores))
+        listing = self.listing
+        listed = (listing.scores, listing.classes, listing.count) if listing else ()
+        return (*tables, *filter(None, listed))
+
+    def __str__(self) -> str:
+        box = "a box's corners" if self.corners else "a box's centre and size"
+        parts = [box + " with y first" * self.y_first + " from 0 to 1" * self.normalised]
+        parts += ["objectness"] if self.objectness else []
+        kind = "scores" if self.activation == "none" else f"logits for a {self.activation}"
+        parts += [f"class {kind} ({self.classes})" if self.classes else "a score, a class number"]
+        rest = "masks" if self.masks else "keypoints" if self.keypoints else "other values"
+        parts += [f"{rest} ({self.extras})"] if self.extras else []
+        named = self.outputs[: 3 if self.listing else 2]
+        return f"{' and '.join(map(repr, named))} as {', '.join(parts)}"
+
+
+class Scores(Struct, frozen=True):
+    """The layout of a classifier's output. Times `scale`, `activation` gives probabilities."""
+
+    output: str
+    activation: Activation
+    scale: float = 1.0
+
+    def __str__(self) -> str:
+        kind = "probabilities" if self.activation == "none" else f"logits for a {self.activation}"
+        return f"{self.output!r} as {kind}"
+
+
 class Interface(Struct, frozen=True):
     inputs: Tuple[TensorSpec, ...]
     outputs: Tuple[TensorSpec, ...]
     preparation: Optional[Preparation] = None
     class_names: Tuple[str, ...] = ()
     state: Tuple[StateTensor, ...] = ()
+    # How `detect` and `classify` read the outputs, or else why they cannot. A bundle of the first
+    # release has none of the three.
+    head: Optional[Head] = None
+    scores: Optional[Scores] = None
+    unknown_layout: Optional[str] = None
     # These are not among `inputs`.
     pinned: Tuple[PinnedInput, ...] = ()
 

@@ -14,13 +14,14 @@ from host_tools.samples.loading import Samples
 from sdk.accuracy.check import DEFAULT_MAX_DROP, DEFAULT_MIN_SNR, Criteria
 from sdk.accuracy.decisions import Decision
 from sdk.accuracy.detection.drops import count_confident
-from sdk.accuracy.detection.heads import CONFIDENT, Head, NeedsClassNames, UnknownHead, find_head
 from sdk.accuracy.drops import ClassScores, Metric, score_shape
 from sdk.accuracy.readings import LARGEST_LOGIT, are_plainly_logits, find_decisions
 from sdk.base.text import suggest
 from sdk.bundle.tensor_file import stacked
 from sdk.errors import InputError
-from sdk.interface import Array, Tensors
+from sdk.interface import Array, Head, Tensors
+from sdk.processing.boxes import CONFIDENT
+from sdk.processing.layouts.survey import NeedsClassNames, UnknownHead, find_head
 
 # An output looks like class scores if its top class has at least this mean probability.
 _CONFIDENT = 0.5

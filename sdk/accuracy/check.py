@@ -13,12 +13,11 @@ from sdk.accuracy.channels import ChannelNoise, channel_noise
 from sdk.accuracy.class_losses import CLASS_LIMIT_FACTOR, ClassLosses
 from sdk.accuracy.decisions import Decision, compare_decisions
 from sdk.accuracy.detection.drops import compare_detections
-from sdk.accuracy.detection.heads import Head
 from sdk.accuracy.detection.noise import head_noise
 from sdk.accuracy.drops import ClassScores, Estimate, Metric, metric_drop, student_t
 from sdk.accuracy.noise import EXACT_DB, Mismatch, Noise, measure_noise
 from sdk.bundle.manifest import Accuracy, Verdict
-from sdk.interface import Tensors
+from sdk.interface import Head, Tensors
 
 DEFAULT_MAX_DROP = 1.0
 # From task accuracy on real models: see docs/explanation/accuracy-check.md.

@@ -1,1 +1,1 @@
-"""Preprocessing: from a camera frame to a model's input, alike on the host and the device."""
+"""From a frame to a model's input, and from its outputs to results, alike on host and device."""

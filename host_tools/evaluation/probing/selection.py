@@ -12,10 +12,10 @@ from msgspec.structs import replace
 from host_tools.evaluation.probing.probes import ProbeSamples, Run
 from sdk.accuracy.check import Criteria, judge
 from sdk.accuracy.detection.drops import count_confident
-from sdk.accuracy.detection.heads import UnknownHead, find_head
 from sdk.bundle.manifest import Accuracy, Verdict
 from sdk.bundle.tensor_file import TensorFile
 from sdk.interface import Array, Tensors
+from sdk.processing.layouts.survey import UnknownHead, find_head
 
 # Far more than float32 rounds by, and far less than a step of int8.
 _NUDGE = 1e-4

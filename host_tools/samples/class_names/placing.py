@@ -7,9 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from host_tools.samples.class_names.base import ClassNames, Names, are_characters
-from sdk.accuracy.detection.heads import Head, UnknownHead, find_head
 from sdk.errors import InputError
-from sdk.interface import Array, Tensors
+from sdk.interface import Array, Head, Tensors
+from sdk.processing.boxes import read_list
+from sdk.processing.layouts.survey import UnknownHead, find_head
 
 # CTC's blank has an empty name, so joining the names of a decoded sequence gives its text.
 BLANK = ""
@@ -64,7 +65,7 @@ def _place(names: Names, answers: Sequence[Tensors], selects: bool) -> PlacedNam
         return placed
     if head := _head(answers, count):
         if not head.classes:
-            return _for_class_numbers(names, [head.boxes.read(x)[..., 5] for x in answers])
+            return _for_class_numbers(names, [read_list(head, x)[1] for x in answers])
         # A selection may have dropped the background's scores, and still count it.
         if count == head.classes or (selects and count == head.classes + 1):
             return PlacedNames(names)

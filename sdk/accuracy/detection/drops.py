@@ -16,10 +16,9 @@ import numpy as np
 
 from sdk.accuracy.class_losses import ClassLosses
 from sdk.accuracy.decisions import Changes
-from sdk.accuracy.detection.boxes import SAME_OBJECT, Detections, find_boxes, overlaps
-from sdk.accuracy.detection.heads import CONFIDENT, Head
 from sdk.accuracy.drops import Estimate, share_drop
-from sdk.interface import Array, Tensors
+from sdk.interface import Array, Head, Tensors
+from sdk.processing.boxes import CONFIDENT, SAME_OBJECT, Boxes, find_boxes, overlaps
 
 
 def count_confident(head: Head, answers: Sequence[Tensors]) -> int:
@@ -59,12 +58,12 @@ def compare_detections(
     return Changes(share_drop(costs, worths, worths.sum() / max(objects.sum(), 1)), losses)
 
 
-def _confident_scores(found: Detections) -> Array:
+def _confident_scores(found: Boxes) -> Array:
     scores = found.scores[found.objects]
     return np.asarray(scores[scores >= CONFIDENT])
 
 
-def _costs(wanted: Detections, got: Detections) -> tuple[Array, Array, Array]:
+def _costs(wanted: Boxes, got: Boxes) -> tuple[Array, Array, Array]:
     """For each object that either side is confident of: its class, its worth and its cost."""
     ours, theirs = wanted.scores[wanted.objects], got.scores[got.objects]
     counted, spurious = ours >= CONFIDENT, theirs >= CONFIDENT
@@ -78,7 +77,7 @@ def _costs(wanted: Detections, got: Detections) -> tuple[Array, Array, Array]:
     return classes, np.ones(len(classes)), np.append(costs[counted], np.square(theirs[spurious]))
 
 
-def match_objects(wanted: Detections, got: Detections) -> Iterator[tuple[int, int, float]]:
+def match_objects(wanted: Boxes, got: Boxes) -> Iterator[tuple[int, int, float]]:
     """Match objects one to one. Yield their indices in `objects`, and their fit from 0 to 1."""
     ours, theirs = wanted.objects, got.objects
     grouped = np.flatnonzero(wanted.leaders >= 0)

@@ -11,11 +11,10 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from sdk.accuracy.detection.boxes import MOST_OBJECTS, find_boxes
 from sdk.accuracy.detection.drops import match_objects
-from sdk.accuracy.detection.heads import Head
 from sdk.accuracy.noise import Mismatch, Noise, measure_noise
-from sdk.interface import Array, Tensors
+from sdk.interface import Array, Head, Tensors
+from sdk.processing.boxes import MOST_OBJECTS, find_boxes, read_list
 
 
 def head_noise(head: Head, expected: Sequence[Tensors], actual: Sequence[Tensors]) -> list[Noise]:
@@ -40,8 +39,13 @@ class _Side(Sequence[Tensors]):
         head, answers = self._head, (self._expected[index], self._actual[index])
         _check_readable(head, *answers)
         answer, name = answers[self._side], head.boxes.output
+        if head.listing:
+            others = {key: values for key, values in answer.items() if key not in head.outputs}
+            return {**others, name: _sorted_scores(read_list(head, answer)[0])}
         table = head.boxes.read(answer)
-        parts = {name: table[..., : -head.extras] if head.classes else _sorted_scores(table)}
+        parts = {
+            name: table[..., : -head.extras] if head.classes else _sorted_scores(table[..., 4])
+        }
         if head.extras:
             rows = table if head.classes else _matched_rows(head, *answers, self._side)
             parts[f"{name} after its scores"] = rows[..., -head.extras :]
@@ -50,8 +54,8 @@ class _Side(Sequence[Tensors]):
 
 def _check_readable(head: Head, wanted: Tensors, got: Tensors) -> None:
     name = head.boxes.output
-    if name not in got:
-        raise Mismatch(f"it has no output '{name}'")
+    if lacking := [output for output in head.outputs if output not in got]:
+        raise Mismatch(f"it has no output '{lacking[0]}'")
     ours, theirs = wanted[name], got[name]
     # Only a list may be longer or shorter.
     fixed = slice(None, None, 1 if head.classes else 2)
@@ -63,8 +67,8 @@ def _check_readable(head: Head, wanted: Tensors, got: Tensors) -> None:
         raise Mismatch(f"'{name}' has NaN or infinity where the original has none")
 
 
-def _sorted_scores(table: Array) -> Array:
-    filled = np.pad(table[..., 4], ((0, 0), (0, MOST_OBJECTS)))
+def _sorted_scores(scores: Array) -> Array:
+    filled = np.pad(scores, ((0, 0), (0, MOST_OBJECTS)))
     return np.sort(filled)[:, -MOST_OBJECTS:].ravel()
 
 

@@ -12,8 +12,8 @@ from host_tools.converters.int8.preparing import load_float_model
 from host_tools.converters.int8.static import StaticInt8, to_static_int8
 from host_tools.samples.loading import Samples
 from sdk.accuracy.check import Criteria, judge
-from sdk.accuracy.detection.heads import Head, Table
 from sdk.hardware.targets import TARGETS
+from sdk.interface import Head, Table
 from sdk.runtimes.runner import RunnerConfig
 from tests.host_tools.builder import models
 from tests.host_tools.builder.models import normal

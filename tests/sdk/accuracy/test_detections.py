@@ -5,7 +5,7 @@ import pytest
 
 from sdk.accuracy.check import Criteria, judge
 from sdk.accuracy.detection.drops import compare_detections
-from sdk.accuracy.detection.heads import UnknownHead, find_head
+from sdk.processing.layouts.survey import UnknownHead, find_head
 
 CELLS, CLASSES, OBJECTS = 120, 3, 4
 

@@ -6,15 +6,13 @@ boxes and scores behave as such on every sample, and no other layout's do.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Sequence
 
 import numpy as np
 
-from sdk.interface import Array, Tensors, format_shape
+from sdk.interface import Array, Head, Table, Tensors, format_shape
+from sdk.processing.boxes import CONFIDENT
 
-# The score from which YOLO's own tools show a box.
-CONFIDENT = 0.25
 # Rounding may carry a score this far beyond 0 to 1.
 _SLACK = 0.01
 # Boxes that stay under this are in shares of the image, not in pixels.
@@ -33,47 +31,6 @@ class UnknownHead(Exception):
 
 class NeedsClassNames(UnknownHead):
     """The right class names would tell which layout it is."""
-
-
-@dataclass(frozen=True)
-class Table:
-    """An output that has one row for each box, in each image of its batch."""
-
-    output: str
-    columns_first: bool
-
-    def read(self, answer: Tensors) -> Array:
-        """Return the output with the shape (images, rows, columns)."""
-        values = answer[self.output]
-        values = values[None] if values.ndim == 2 else values
-        return values.swapaxes(1, 2) if self.columns_first else values
-
-
-@dataclass(frozen=True)
-class Head:
-    boxes: Table
-    # x1, y1, x2, y2, rather than the centre and the size.
-    corners: bool
-    # The number of columns of class scores. 0 where each row has one score and a class number:
-    # such a head has chosen its boxes already, and lists them in no fixed order.
-    classes: int
-    objectness: bool = False
-    # Columns after the scores, such as mask coefficients or keypoints.
-    extras: int = 0
-    # Where the class scores are an output of their own. Any after the first are narrower ones for
-    # the same boxes, such as the best score of each, which a final TopK reads.
-    scores: tuple[Table, ...] = ()
-
-    @property
-    def outputs(self) -> tuple[str, ...]:
-        return tuple(table.output for table in (self.boxes, *self.scores))
-
-    def __str__(self) -> str:
-        parts = ["a box's corners" if self.corners else "a box's centre and size"]
-        parts += ["objectness"] if self.objectness else []
-        parts += [f"class scores ({self.classes})" if self.classes else "a score, a class number"]
-        parts += [f"other values ({self.extras})"] if self.extras else []
-        return f"{' and '.join(map(repr, self.outputs[:2]))} as {', '.join(parts)}"
 
 
 def find_head(expected: Sequence[Tensors], class_count: int = 0) -> Head:
