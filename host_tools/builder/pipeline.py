@@ -17,6 +17,7 @@ from host_tools.builder.variants import RECIPES
 from host_tools.cache.steps import Cache
 from host_tools.evaluation.criteria import load_metric
 from host_tools.evaluation.golden.golden_set import GoldenSet
+from host_tools.evaluation.recording import record_readings
 from host_tools.models.identify import default_name
 from host_tools.models.original import Original, open_original
 from host_tools.samples.options import has_samples
@@ -129,6 +130,7 @@ def _build(
         fallbacks=packager.fallbacks(variants),
         left_out=left_out,
         golden=golden.store(builder.steps.blobs),
+        readings=record_readings(evaluator, interface, original.structure.picks),
         wide_integers=original.wide_integers,
         draws_noise=original.draws_noise,
         metadata=metadata_of(original, options),

@@ -109,19 +109,15 @@ def compare_decisions(
     losses, costs, leads = ClassLosses(), [np.zeros(0)], [np.zeros(0)]
     for wanted, got in zip(decision.tables(expected), decision.tables(actual)):
         if decision.rule == "labels":
-            _add_labels(losses, decision, wanted, got)
+            ours, theirs, cost = label_costs(decision, wanted, got)
+            losses.add_table((ours | theirs).sum(axis=1), cost.sum(axis=1))
             continue
+        ours, theirs, lost, cost = choice_costs(decision, wanted, got)
         if decision.rule == "decided":
-            ours, theirs = wanted[..., 0], got[..., 0]
-            lost = cost = (ours != theirs).astype(np.float64)
             leads.append(np.ones(len(ours)))
-        else:
-            ours, theirs = wanted.argmax(axis=2), got.argmax(axis=2)
+        elif not decision.positions:
             shares = decision.probabilities(wanted)
-            lost = _at(shares, ours) - _at(shares, theirs)
-            cost = _weighted(decision, np.maximum(lost, _relative_lead(wanted, ours, theirs)))
-            if not decision.positions:
-                leads.append(np.diff(np.partition(shares[:, 0], -2)[:, -2:])[:, 0])
+            leads.append(np.diff(np.partition(shares[:, 0], -2)[:, -2:])[:, 0])
         costs.append((cost if decision.positions else lost).max(axis=1))
         losses.add_choices(ours, theirs, cost)
     if decision.measure in ("mask_drop", "label_drop"):
@@ -132,11 +128,24 @@ def compare_decisions(
     return Changes(mean_drop(each, unseen and unseen / len(each)), losses)
 
 
-def _add_labels(losses: ClassLosses, decision: Decision, wanted: Array, got: Array) -> None:
+def choice_costs(decision: Decision, wanted: Array, got: Array) -> tuple[Array, ...]:
+    """For two tables: each side's choices, the probability that each change loses, and its cost."""
+    if decision.rule == "decided":
+        ours, theirs = wanted[..., 0], got[..., 0]
+        changed = (ours != theirs).astype(np.float64)
+        return ours, theirs, changed, changed
+    ours, theirs = wanted.argmax(axis=2), got.argmax(axis=2)
+    shares = decision.probabilities(wanted)
+    lost = _at(shares, ours) - _at(shares, theirs)
+    cost = _weighted(decision, np.maximum(lost, _relative_lead(wanted, ours, theirs)))
+    return ours, theirs, lost, cost
+
+
+def label_costs(decision: Decision, wanted: Array, got: Array) -> tuple[Array, ...]:
+    """For two tables: the labels that each side turns on, and the cost of each change."""
     shares = decision.probabilities(wanted)
     ours, theirs = shares > 0.5, decision.probabilities(got) > 0.5
-    cost = _weighted(decision, np.abs(2 * shares - 1)) * (ours != theirs)
-    losses.add_table((ours | theirs).sum(axis=1), cost.sum(axis=1))
+    return ours, theirs, _weighted(decision, np.abs(2 * shares - 1)) * (ours != theirs)
 
 
 def _at(table: Array, choices: Array) -> Array:

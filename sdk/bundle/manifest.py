@@ -21,6 +21,7 @@ from sdk.base.text import format_limit, format_size
 from sdk.bundle.blob import Blob
 from sdk.bundle.golden import Golden
 from sdk.bundle.guard import Guard
+from sdk.bundle.reading import Reading
 from sdk.errors import BundleError, InputError
 from sdk.interface import Interface, Preparation
 from sdk.limits import MAX_BUNDLE_FILES, MAX_MANIFEST_BYTES
@@ -159,6 +160,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     allow_unguarded: bool = False
     left_out: Tuple[LeftOut, ...] = ()
     golden: Golden
+    # How to compare two sets of its answers. Earlier releases recorded none.
+    readings: Tuple[Reading, ...] = ()
     # Why the model needs 64-bit integer arithmetic, which some runtimes cut to 32 bits.
     wide_integers: Optional[str] = None
     # Its files have `NOISE_SWITCH`, and the golden answers are those with the noise held still.
