@@ -297,6 +297,46 @@ The call raises `BusyError`.
 """
 
 
+# --- Sampled live calls
+
+MAX_LIVE_SAMPLE_BYTES = 32 * MIB
+"""The inputs and outputs of a call that is sampled.
+
+The call is answered as usual, and is not sampled.
+"""
+
+# Their names and shapes must fit one message.
+MAX_LIVE_SAMPLE_TENSORS = 256
+"""The number of those inputs and outputs.
+
+The call is answered as usual, and is not sampled.
+"""
+
+MAX_WAITING_SAMPLES = 4
+"""The samples of one kind and model that wait in an app, or the failed calls that await a replay.
+
+Further calls are not sampled until these have gone.
+"""
+
+MAX_HELD_SAMPLES = 256
+"""The samples in the agent's memory. Ordinary calls may take half of them.
+
+Further samples are dropped.
+"""
+
+MAX_HELD_SAMPLE_BYTES = 128 * MIB
+"""The size of those samples together. Ordinary calls may take half of it.
+
+Further samples are dropped.
+"""
+
+MAX_WAITING_TASKS = 8
+"""The tasks that wait for one process of the evaluator.
+
+Further samples are dropped.
+"""
+
+
 # --- HTTP
 
 MAX_HTTP_BODY_BYTES = 64 * MIB
