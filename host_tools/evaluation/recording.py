@@ -4,20 +4,19 @@ import contextlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from host_tools.evaluation.evaluator import Evaluator
 from sdk.accuracy.check import Criteria
 from sdk.accuracy.decisions import Decision
-from sdk.accuracy.detection.heads import Head, UnknownHead, find_head
+from sdk.accuracy.detection.heads import UnknownHead, find_head
 from sdk.accuracy.drops import score_shape
 from sdk.accuracy.quantities import read_values
 from sdk.accuracy.readings import are_plainly_logits, find_decisions
 from sdk.bundle.reading import Reading, Rule
 from sdk.bundle.tensor_file import TensorFile
-from sdk.interface import Interface, Tensors
+from sdk.interface import Head, Interface, Tensors
 
 # Enough answers and values to know an output's spread and its background.
 _SURVEYED, _SURVEYED_VALUES = 256, 2**23
@@ -128,9 +127,7 @@ def _decided(decision: Decision, answers: Sequence[Tensors], synthetic: bool) ->
 
 
 def _boxes(head: Head) -> Reading:
-    return Reading(
-        head.boxes.output, Rule.BOXES, head=msgspec.json.decode(msgspec.json.encode(head))
-    )
+    return Reading(head.boxes.output, Rule.BOXES, head=head)
 
 
 def _any_head(answers: Sequence[Tensors], class_count: int) -> Head | None:

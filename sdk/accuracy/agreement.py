@@ -16,13 +16,12 @@ import msgspec
 import numpy as np
 
 from sdk.accuracy.decisions import Decision, choice_costs, label_costs
-from sdk.accuracy.detection.boxes import Detections, find_boxes
-from sdk.accuracy.detection.drops import _costs, match_objects
-from sdk.accuracy.detection.heads import CONFIDENT, Head
+from sdk.accuracy.detection.drops import match_objects, object_costs
 from sdk.accuracy.noise import Mismatch
 from sdk.accuracy.quantities import compare_values
 from sdk.bundle.reading import Reading, Rule
 from sdk.interface import Array, Tensors
+from sdk.processing.boxes import CONFIDENT, Boxes, find_boxes
 
 # A box whose score crosses the line of confidence by less than this has not come or gone.
 _NEAR_SCORE = 0.1
@@ -234,18 +233,18 @@ def _values(
 def _boxes(
     reading: Reading, other: Reading, wanted: Tensors, got: Tensors, classes: Array
 ) -> _Decisions:
-    heads = [msgspec.convert(each.head, Head) for each in (reading, other)]
-    if not all(name in got for name in heads[1].outputs):
+    assert reading.head and other.head
+    if not all(name in got for name in other.head.outputs):
         raise Mismatch
     images = [np.zeros((4, 0))]
-    for ours, theirs in zip_longest(find_boxes(heads[0], wanted), find_boxes(heads[1], got)):
+    for ours, theirs in zip_longest(find_boxes(reading.head, wanted), find_boxes(other.head, got)):
         if ours is None or theirs is None:
             raise Mismatch
         images.append(_objects(ours, theirs._replace(classes=_renumbered(theirs.classes, classes))))
     return _Decisions(*np.hstack(images))
 
 
-def _objects(wanted: Detections, got: Detections) -> Array:
+def _objects(wanted: Boxes, got: Boxes) -> Array:
     """The fields of `_Decisions` for each object that either side is confident of."""
     ours, theirs = wanted.scores[wanted.objects], got.scores[got.objects]
     counted, changed = ours >= CONFIDENT, np.ones(len(ours))
@@ -253,7 +252,7 @@ def _objects(wanted: Detections, got: Detections) -> Array:
         p, s = ours[row], theirs[column]
         counted[row], changed[row] = True, min(p, s) < CONFIDENT and abs(p - s) > _NEAR_SCORE
     # The counted objects come first here, and then those that only the other side has.
-    classes, _, lost = _costs(wanted, got)
+    classes, _, lost = object_costs(wanted, got)
     worth = np.square(ours) * (ours >= CONFIDENT)
     spurious = (0, len(classes) - int(counted.sum()))
     changes = np.pad(changed[counted], spurious, constant_values=1)

@@ -5,9 +5,11 @@ The host tells classes from quantities by surveying many answers. A device has o
 
 from __future__ import annotations
 
-from typing import Any, Dict, Final, Optional, Tuple
+from typing import Final, Optional, Tuple
 
 from msgspec import Struct
+
+from sdk.interface import Head
 
 
 class Rule:
@@ -38,8 +40,8 @@ class Reading(Struct, frozen=True, omit_defaults=True):
     positions: int = 0
     # The class that fills most of a mask or a sequence, if the samples showed it.
     background: Optional[int] = None
-    # For boxes, the fields of the detector's `Head`.
-    head: Optional[Dict[str, Any]] = None
+    # For boxes, their layout.
+    head: Optional[Head] = None
     # For values, their standard deviation over the samples: one in all, or one for each of a few
     # channels. It is empty if there were no samples, or the values never varied.
     spread: Tuple[float, ...] = ()

@@ -44,7 +44,7 @@ def compare_detections(
     tallies, losses = np.zeros((len(expected), 3)), ClassLosses()
     for tally, wanted, got in zip(tallies, expected, actual):
         for ours, theirs in zip(find_boxes(head, wanted), find_boxes(head, got)):
-            classes, held, lost = _costs(ours, theirs)
+            classes, held, lost = object_costs(ours, theirs)
             losses.add_item(classes, held, lost)
             confident = _confident_scores(ours)
             tally += lost.sum(), np.square(confident).sum(), len(confident)
@@ -63,7 +63,7 @@ def _confident_scores(found: Boxes) -> Array:
     return np.asarray(scores[scores >= CONFIDENT])
 
 
-def _costs(wanted: Boxes, got: Boxes) -> tuple[Array, Array, Array]:
+def object_costs(wanted: Boxes, got: Boxes) -> tuple[Array, Array, Array]:
     """For each object that either side is confident of: its class, its worth and its cost."""
     ours, theirs = wanted.scores[wanted.objects], got.scores[got.objects]
     counted, spurious = ours >= CONFIDENT, theirs >= CONFIDENT

@@ -1,19 +1,18 @@
 """The agreement of two sets of answers, for each kind of output."""
 
-import msgspec
 import numpy as np
 import pytest
 
 from sdk.accuracy.agreement import Tally, measure_agreement, renumbering
 from sdk.accuracy.decisions import Decision, compare_decisions
 from sdk.accuracy.detection.drops import compare_detections
-from sdk.accuracy.detection.heads import Head, Table
 from sdk.accuracy.quantities import read_values
 from sdk.bundle.reading import Reading
+from sdk.interface import Head, Table
 
 CLASSES = Reading("y", "highest")
 HEAD = Head(Table("y", False), corners=True, classes=0)
-BOXES = Reading("y", "boxes", head=msgspec.to_builtins(HEAD))
+BOXES = Reading("y", "boxes", head=HEAD)
 
 
 def calls(rows):
