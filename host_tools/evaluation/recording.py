@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from host_tools.evaluation.evaluator import Evaluator
 from sdk.accuracy.check import Criteria
 from sdk.accuracy.decisions import Decision
-from sdk.accuracy.detection.heads import UnknownHead, find_head
 from sdk.accuracy.drops import score_shape
 from sdk.accuracy.quantities import read_values
 from sdk.accuracy.readings import are_plainly_logits, find_decisions
 from sdk.bundle.reading import Reading, Rule
 from sdk.bundle.tensor_file import TensorFile
 from sdk.interface import Head, Interface, Tensors
+from sdk.processing.layouts.survey import UnknownHead, find_head
 
 # Enough answers and values to know an output's spread and its background.
 _SURVEYED, _SURVEYED_VALUES = 256, 2**23
