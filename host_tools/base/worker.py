@@ -76,7 +76,7 @@ def _run_with(check: Callable[..., Any], models: Sequence[Runnable], given: dict
 
 def _run_with_own_inputs(runner: Runner, tensors: Tensors) -> Tensors:
     """Run with only the tensors that the runner takes, since it may be a part of a model."""
-    return runner.run({spec.name: tensors[spec.name] for spec in runner.inputs})
+    return runner.run({x.name: tensors[x.name] for x in runner.inputs if x.name in tensors})
 
 
 def _run(model: Runnable, feeds: TensorFile, answers: Path) -> TensorFile:
@@ -85,10 +85,12 @@ def _run(model: Runnable, feeds: TensorFile, answers: Path) -> TensorFile:
 
 
 def _opened(model: Runnable) -> closing[Runner]:
-    if not isinstance(model, RunnerConfig):
-        return closing(model())
+    return closing(open_model(model) if isinstance(model, RunnerConfig) else model())
+
+
+def open_model(model: RunnerConfig) -> Runner:
     collect_before_reading(Path(model.path))
     try:
-        return closing(open_runner(model))
+        return open_runner(model)
     except InferenceError as cause:
         raise LoadError(str(cause)) from cause

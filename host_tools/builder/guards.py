@@ -45,17 +45,18 @@ class RangeFinder:
 
         `batch` is the largest batch that passed on all of them.
         """
+        traits = VariantTraits(batch, converted.shares_scales, converted.headroom)
         checked: RangeResult = self._evaluator.examine(
             find_range,
             configs,
             RangeResult,
             title=f"Probing {name} beyond the samples",
             samples=self._probe_samples(accuracy),
-            traits=VariantTraits(batch, converted.shares_scales, converted.headroom),
+            traits=traits,
         )
         if checked.fault:
             raise NoRangeError(checked.fault)
-        return checked.ranges
+        return (*checked.ranges, *self._evaluator.state_ranges(traits))
 
     def notes(self, ranges: Sequence[CheckedRange]) -> tuple[str, ...]:
         """Describe the samples that would go to the fallback. Raises `NoRangeError` if many do."""

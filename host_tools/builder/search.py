@@ -38,7 +38,7 @@ def plan_search(config: RunnerConfig, evaluator: Evaluator, options: BuildOption
         criteria = dataclasses.replace(criteria, metric=partial(_call_metric, metric))
     elif metric is not None:  # The caller's own function exists only in the caller's process.
         criteria = dataclasses.replace(criteria, metric=None, labels=None)
-    expected = evaluator.expected.select(evaluator.calibrating)
+    expected = evaluator.expected_whole.select(evaluator.calibrating)
     return SearchPlan(config, expected, criteria, options.get("trials") or DEFAULT_TRIALS)
 
 

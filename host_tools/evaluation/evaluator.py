@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from host_tools.base.closed_loop import ClosedLoop
 from host_tools.base.worker import BuildWorker, LoadError, Runnable
 from host_tools.cache.steps import Cache
 from host_tools.evaluation.criteria import choose_criteria
@@ -18,6 +19,7 @@ from host_tools.evaluation.options import AccuracyOptions
 from host_tools.evaluation.probing.batches import BatchResult, check_batches
 from host_tools.evaluation.probing.extents import Extent, survey
 from host_tools.evaluation.probing.probes import ProbeSamples
+from host_tools.evaluation.probing.search import VariantTraits
 from host_tools.evaluation.probing.selection import check_selection
 from host_tools.evaluation.sample_choice import (
     across_classes,
@@ -38,10 +40,11 @@ from sdk.accuracy.check import (
 )
 from sdk.accuracy.drops import score_shape
 from sdk.base.text import one_line
+from sdk.bundle.guard import CheckedRange
 from sdk.bundle.manifest import Accuracy, Verdict
 from sdk.bundle.tensor_file import TensorFile
 from sdk.errors import ChildError, InferenceError, InputError
-from sdk.interface import Array, Preparation
+from sdk.interface import Array, Interface, Preparation
 from sdk.runtimes.runner import RunnerConfig
 
 _MAX_PROBE_SAMPLES = 512
@@ -83,6 +86,11 @@ class Evaluator:
         calibrating = with_every_class(chosen, self._classes, count) if chosen else set()
         self.calibrating = sorted(calibrating)
         self._held_out = sorted(set(range(count)) - calibrating)
+
+    @property
+    def expected_whole(self) -> TensorFile:
+        """`expected` with any state's outputs too, for checks that run one call at a time."""
+        return self.expected
 
     @cached_property
     def extents(self) -> tuple[Extent, ...]:
@@ -135,6 +143,10 @@ class Evaluator:
         feeds, usual = (side.select(order) for side in (self.samples.feeds, self.expected))
         return ProbeSamples(feeds, usual, self.extents, criteria)
 
+    def state_ranges(self, traits: VariantTraits) -> tuple[CheckedRange, ...]:
+        """Return the checked ranges of the inputs that are state, and so are not probed."""
+        return ()
+
     def examine(
         self,
         check: Callable[..., Any],
@@ -148,25 +160,39 @@ class Evaluator:
         """Call `check` in the worker, with the reference and the `candidates` loaded."""
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         models = (reference or self.reference, *candidates)
+        runnables = [self._runnable(each) for each in models]
         configs = [_by_content(each) for each in models if isinstance(each, RunnerConfig)]
         return self._cache.step(
-            lambda: self._worker.run_with(check, models, folder=folder, **given),
+            lambda: self._worker.run_with(check, runnables, folder=folder, **given),
             kind,
             given=(check.__name__, configs, given) if len(configs) == len(models) else None,
             into=folder,
             title=title,
         )
 
-    def answers(self, config: RunnerConfig, feeds: TensorFile, title: str = "") -> TensorFile:
-        """Run `feeds`. Answers are cached but verdicts are not, so new limits always apply."""
+    def answers(
+        self,
+        config: RunnerConfig,
+        feeds: TensorFile,
+        title: str = "",
+        loop: Interface | None = None,
+    ) -> TensorFile:
+        """Run `feeds`. Answers are cached but verdicts are not, so new limits always apply.
+
+        With `loop`, a feed that lacks that interface's state gets it from the answer before.
+        """
+        model = ClosedLoop(config, loop) if loop else config
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         return self._cache.step(
-            lambda: self._worker.run(config, feeds, folder / "answers"),
+            lambda: self._worker.run(model, feeds, folder / "answers"),
             TensorFile,
-            given=("run", *_by_content(config), feeds),
+            given=("run", *_by_content(config), feeds, loop and loop.state),
             into=folder,
             title=title,
         )
+
+    def _runnable(self, model: Runnable) -> Runnable:
+        return model
 
     def _selection_failure(self, candidate: Runnable, accuracy: Accuracy) -> Accuracy | None:
         tail, results = self._structure.tail, self._structure.results
@@ -230,7 +256,7 @@ class Evaluator:
         """Run the reference. If it refuses synthetic samples, try their other sizes in turn."""
         title = f"Running the original on {len(self.samples.feeds)} samples"
         try:
-            return self.run(reference, title)
+            return self.answers(reference, self.samples.feeds, title)
         except InferenceError:
             for make in self.samples.other_sizes:
                 with contextlib.suppress(InferenceError):

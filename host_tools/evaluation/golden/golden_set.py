@@ -62,7 +62,7 @@ class GoldenSet:
         most = _MAX_WHOLE if self._recipe else _MAX_SAMPLES
         self._whole = _count_within_budget(self._feeds[:most], self._expected[:most])
         budget = min(max(int(original.size * _SHARE_OF_THE_MODEL), _MIN_BYTES), _BUDGET_BYTES // 2)
-        self._answers = subsample(self._expected, evaluator.expected, budget)
+        self._answers = subsample(self._expected, evaluator.expected_whole, budget)
         self._allow_for_rounding(original.precision == "int8")
 
     def measured(self, variant: Variant, configs: Sequence[RunnerConfig]) -> Variant:
@@ -107,7 +107,7 @@ class GoldenSet:
             self._answers = allow_for_rounding(self._answers, answers, is_quantized)
 
     def _samples(self) -> tuple[None, TensorFile, TensorFile]:
-        feeds, expected = self._evaluator.samples.feeds, self._evaluator.expected
+        feeds, expected = self._evaluator.samples.feeds, self._evaluator.expected_whole
         chosen = _pick_samples(feeds, expected)
         return None, feeds.select(chosen), expected.select(chosen)
 
@@ -123,7 +123,7 @@ class GoldenSet:
                 )
                 problem = problem or f"fails on them ({message})"
                 continue
-            if usable := _usable(recipe, expected, evaluator.expected):
+            if usable := _usable(recipe, expected, evaluator.expected_whole):
                 recipe = replace(recipe, seeds=tuple(usable))
                 return recipe, feeds.select(usable), expected.select(usable)
             problem = problem or "answers them with NaN or infinity"

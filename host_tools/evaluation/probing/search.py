@@ -98,8 +98,9 @@ def fallback_fault(
     prober = Prober(original, [fallback], samples, folder)
     far = {x.input: x.seen.towards(x.wide, 8) for x in samples.extents if x.seen and x.wide}
     changes = [(stress.label, change) for stress, change in _stresses(samples.extents, far)]
-    for extent, checked in zip(samples.extents, ranges, strict=True):
-        if checked.least_amplitude:
+    by_input = {each.input: each for each in ranges}
+    for extent in samples.extents:
+        if (checked := by_input[extent.input]).least_amplitude:
             faint = partial(fainter, extent=extent, amplitude=checked.least_amplitude / 2)
             changes.append((f"fainter '{extent.input}'", partial(faint, darker=True)))
     return next(filter(None, (_fault(prober, label, change) for label, change in changes)), "")
@@ -119,7 +120,7 @@ class _Search:
         for extent in self._extents:
             seen = extent.seen if extent.wide and headroom < math.inf else None
             box = seen and seen.around_zero(max(1, headroom / 2))
-            checked = _bounded(extent, box, [(0, None) for _ in extent.sizes])
+            checked = bounded(extent, box, [(0, None) for _ in extent.sizes])
             ranges.append(self._with_batch(checked, extent, batch))
         return RangeResult(tuple(ranges))
 
@@ -133,7 +134,7 @@ class _Search:
         batch, floors = self._faintest(boxes)
         sizes, ranges = self._sizes(), []
         for extent in self._extents:
-            checked = _bounded(extent, boxes.get(extent.input, extent.seen), sizes[extent.input])
+            checked = bounded(extent, boxes.get(extent.input, extent.seen), sizes[extent.input])
             if extent.amplitudes is not None:
                 checked = replace(
                     checked,
@@ -308,7 +309,7 @@ def _fault(prober: Prober, label: str, change: Change) -> str:
     return fault and f"on {label} copies of the samples, {fault}"
 
 
-def _bounded(
+def bounded(
     extent: Extent, box: Box | None, sizes: Sequence[tuple[int, int | None]]
 ) -> CheckedRange:
     checked = CheckedRange(extent.input, tuple(sizes))
