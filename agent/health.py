@@ -7,6 +7,8 @@ import logging
 import time
 from typing import Callable
 
+from msgspec.structs import replace
+
 from agent.serving.pool import Crashed
 from agent.state.ledger import Assignment, Ledger
 from agent.state.probation import Probation
@@ -14,7 +16,8 @@ from agent.state.store_writer import StoreWriter
 from sdk.app.metering.spool import spooled_tallies
 from sdk.base.states import EntryState, Health
 from sdk.bundle.manifest import short
-from sdk.ipc.messages import Fault, Tally
+from sdk.findings import Findings
+from sdk.ipc.messages import Fault, Subject, Tally
 from sdk.metrics import Figures
 from sdk.store.reader import Pointer
 
@@ -38,14 +41,8 @@ class HealthWatch:
         self._review_at = float("inf")
 
     def take(self, event: Tally | Fault | Crashed, undisturbed: bool) -> None:
-        model, version = event.subject.model, event.subject.version
-        if model not in self._probations or self._probations[model].version != version:
-            pointer = self._store.sound_pointer(model)
-            if pointer is None or pointer.active.version != version:
-                return
-            # An app called the new version before the job that installed it had finished.
-            self._track(model, pointer)
-        probation = self._probations[model]
+        if (probation := self._probation_of(event.subject)) is None:
+            return
         faults = len(probation.faults)
         if isinstance(event, Tally):
             probation.count(event, undisturbed)
@@ -57,7 +54,23 @@ class HealthWatch:
                 probation.blame(Fault(event.subject, "crash"))
         if len(probation.faults) > faults:  # A crash may take the agent with it next time.
             self._record_at = 0
-        self.metrics = {**self.metrics, model: probation.metrics()}
+        self.metrics = {**self.metrics, event.subject.model: probation.metrics()}
+
+    def findings(self, subject: Subject) -> Findings:
+        """Return what was last noted of an active version, even before the agent restarted."""
+        probation = self._probation_of(subject)
+        return Findings() if probation is None else probation.findings
+
+    def note(self, subject: Subject, *, announce: bool = False, **fields: object) -> None:
+        """Set fields of an active version's `Findings`, which travel with its metrics.
+
+        A host that asks gets them at once. `announce` also saves and reports them now.
+        """
+        if (probation := self._probation_of(subject)) is not None:
+            probation.findings = replace(probation.findings, **fields)
+            self.metrics = {**self.metrics, subject.model: probation.metrics()}
+            if announce:
+                self._record_at = 0
 
     def is_due(self) -> bool:
         """Advance the probations' clocks, and return whether `review` has work to do."""
@@ -92,6 +105,16 @@ class HealthWatch:
     def record(self) -> None:
         self._ledger.trials = copy.deepcopy(self._probations)
         self._record_at = time.monotonic() + _RECORD_SECONDS
+
+    def _probation_of(self, subject: Subject) -> Probation | None:
+        model, version = subject.model, subject.version
+        if model not in self._probations or self._probations[model].version != version:
+            pointer = self._store.sound_pointer(model)
+            if pointer is None or pointer.active.version != version:
+                return None
+            # An app called the new version before the job that installed it had finished.
+            self._track(model, pointer)
+        return self._probations[model]
 
     def _take_spooled(self) -> None:
         """Count the calls that apps spooled while no agent ran, without a latency limit."""

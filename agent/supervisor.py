@@ -21,6 +21,10 @@ from agent.link.reporter import Reporter
 from agent.link.reports import model_reports
 from agent.link.requests import Requests
 from agent.link.uplink import Uplink
+from agent.live.evaluator import Evaluated, Evaluator
+from agent.live.failures import FailedCalls
+from agent.live.samples import Sample
+from agent.live.uses import Uses
 from agent.serving.listener import Listener
 from agent.serving.pool import Crashed
 from agent.sidecars import Sidecar
@@ -78,8 +82,14 @@ class Supervisor:
         self._duplicate_watch = DuplicateIdentityWatch()
         self._puller = self._new_puller()
         self._health = HealthWatch(self._store, self.ledger, self._saver.save)
+        evaluator = Evaluator(self._mailbox, config.call_timeout)
+        self._uses = Uses(evaluator, [FailedCalls(self._store, evaluator, self._on_calls)])
         self._listener = Listener(
-            self._store, self._mailbox, lambda: self._health.metrics, config.call_timeout
+            self._store,
+            self._mailbox,
+            lambda: self._health.metrics,
+            config.call_timeout,
+            rates=self._uses.rates,
         )
         self._sidecars = [Sidecar(command, self._store) for command in sidecars]
         self.reconciler = Reconciler(
@@ -129,6 +139,8 @@ class Supervisor:
             Tally: self._on_calls,
             Fault: self._on_calls,
             Crashed: self._on_calls,
+            Sample: self._uses.take,
+            Evaluated: self._uses.finish,
         }
 
     def run(self, should_stop: Callable[[], bool], *, resume_later: bool = True) -> None:
@@ -158,6 +170,7 @@ class Supervisor:
             self._orders.turns.stop()
             for sidecar in self._sidecars:
                 sidecar.stop()
+            self._uses.stop()
             self._listener.stop()
             self._health.record()
             self._saver.save()
@@ -173,6 +186,7 @@ class Supervisor:
         if job is not None and assignment is not None:
             self._reporter.show_work(assignment, job)
         self._orders.turns.tick()
+        self._uses.tick()
         for sidecar in self._sidecars:
             sidecar.keep_running()
         if self._health.is_due() or self._duplicate_watch.has_left(time.monotonic()):
@@ -216,6 +230,8 @@ class Supervisor:
         job = self.reconciler.job
         busy = self._orders.turns.computing or (job is not None and job.computing)
         self._health.take(event, undisturbed=not busy)
+        if isinstance(event, Tally):
+            self._uses.count(event)
 
     def _on_desired(self, desired: Desired, arrival: Arrival) -> None:
         name, (size, refuse) = self._config.name, arrival

@@ -7,6 +7,8 @@ from typing import Dict, Mapping, Optional
 
 from msgspec import Struct
 
+from sdk.findings import Findings
+
 # Latencies are counted in buckets that are 4% wide, from a microsecond to over an hour.
 BUCKETS_PER_DOUBLING = 16
 LAST_BUCKET = 32 * BUCKETS_PER_DOUBLING
@@ -43,6 +45,8 @@ class Figures(Struct, frozen=True, kw_only=True):
     p50_ms: Optional[float] = None
     p95_ms: Optional[float] = None
     p99_ms: Optional[float] = None
+    # What the sampled calls have shown.
+    findings: Findings = Findings()
     # The figures of each named member of a release, whose calls the fields above add up.
     members: Dict[str, Figures] = {}
 

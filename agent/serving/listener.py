@@ -10,11 +10,12 @@ import socket
 import threading
 import time
 from dataclasses import dataclass
-from typing import Callable, Dict, Iterator
+from typing import Callable, Dict, Iterator, Mapping
 
 import msgspec
 
 from agent.errors import PostponedError
+from agent.live.samples import hold
 from agent.serving.access import listen
 from agent.serving.pool import Crashed, Pool
 from sdk.app.metering.crash_note import culprit
@@ -28,8 +29,11 @@ from sdk.ipc.messages import (
     FromApp,
     Greeting,
     Open,
+    Sampled,
     Snapshot,
+    Subject,
     Tally,
+    Wanted,
 )
 from sdk.limits import KIB, MAX_CONNECTIONS
 from sdk.metrics import Figures
@@ -50,10 +54,11 @@ class _Caller:
     # The deadline for the caller's first request. None once it has attached to send metrics.
     deadline: float | None
     crash_note: int | None = None
+    samples: bool = False
 
 
 class Listener:
-    """Posts each `Tally`, `Fault` and `Crashed` to the mailbox."""
+    """Posts each `Tally`, `Sample`, `Fault` and `Crashed` to the mailbox."""
 
     def __init__(
         self,
@@ -62,7 +67,10 @@ class Listener:
         metrics: Callable[[], Dict[str, Figures]],
         call_limit: float,
         idle_limit: float = _IDLE_SECONDS,
+        rates: Mapping[Subject, float] | None = None,
     ) -> None:
+        # The samples a second that apps are asked for. Another thread keeps it up to date.
+        self._rates = {} if rates is None else rates
         self._store = store
         self._mailbox = mailbox
         self._metrics = metrics
@@ -173,10 +181,15 @@ class Listener:
     def _read_from(self, caller: _Caller) -> None:
         try:
             message, descriptor = receive(caller.connection, _DECODER)
+            if isinstance(message, Sampled) and caller.samples and descriptor is not None:
+                if (sample := hold(message, descriptor)) is not None:
+                    self._post(sample)
+                return
             if descriptor is not None:
                 self._set_crash_note(caller, descriptor)
             self._dispatch(caller, message)
-        except BlockingIOError:
+        # An app that exits with a reply unread resets the connection. Its messages still follow.
+        except (BlockingIOError, ConnectionResetError):
             pass
         except EdgeError as error:
             refuse(self._release(caller), error)
@@ -192,11 +205,15 @@ class Listener:
             )
         if isinstance(message, (Tally, Fault)) and attached:
             self._post(message)
+            if caller.samples and (rate := self._rates.get(message.subject)) is not None:
+                _tell(caller, Wanted(message.subject, rate))
         elif isinstance(message, Attach):
             others = sum(each.deadline is None for each in self._callers.values())
             if not attached and others >= MAX_CONNECTIONS:
                 raise BusyError(f"{MAX_CONNECTIONS} apps already send metrics, which is the limit.")
-            caller.deadline = None
+            caller.deadline, caller.samples = None, message.samples
+            if caller.samples:
+                _tell(caller, Wanted())
         elif isinstance(message, Open) and not attached:
             self._pool.admit(caller.connection, message)
             self._release(caller)
@@ -231,3 +248,8 @@ class Listener:
     def _post(self, event: object) -> None:
         # Each event counts as 16 KiB, so that the mailbox drops a flood before it fills memory.
         self._mailbox.offer(event, 16 * KIB)
+
+
+def _tell(caller: _Caller, wanted: Wanted) -> None:
+    with contextlib.suppress(OSError):  # It may have exited, with messages still to be read.
+        send(caller.connection, wanted)

@@ -23,6 +23,7 @@ import msgspec
 
 from agent.serving.heartbeat import HEARTBEAT_SECONDS, Heartbeat
 from agent.serving.loaded_models import LoadedModel, LoadedModels
+from sdk.base.process import dump_no_memory
 from sdk.base.text import one_line
 from sdk.errors import BusyError, EdgeError, InferenceError
 from sdk.guard.runner import Unchecked
@@ -135,6 +136,7 @@ def _stop_reading(connection: socket.socket) -> None:
 
 
 def main() -> None:
+    dump_no_memory()
     descriptor, name, root, call_limit, idle_limit = sys.argv[1:]
     control = socket.socket(fileno=int(descriptor))
     signal.signal(signal.SIGTERM, lambda number, frame: _stop_reading(control))

@@ -7,6 +7,7 @@ from typing import Dict, List, Optional
 from msgspec import Struct
 
 from sdk.base.states import Health
+from sdk.findings import Findings
 from sdk.ipc.messages import Fault, Tally
 from sdk.metrics import Figures, commonest, count_reason, milliseconds_of, percentile_ms
 
@@ -49,6 +50,7 @@ class Probation(Struct, kw_only=True, omit_defaults=True):
     faults: List[Fault] = []
     timed: int = 0
     slow: int = 0
+    findings: Findings = Findings()
 
     def count(self, tally: Tally, undisturbed: bool) -> None:
         """Add an app's calls. The latency limit applies only while the agent itself was idle."""
@@ -116,6 +118,7 @@ class Probation(Struct, kw_only=True, omit_defaults=True):
             p50_ms=percentile_ms(self.latencies, 0.5),
             p95_ms=percentile_ms(self.latencies, 0.95),
             p99_ms=percentile_ms(self.latencies, 0.99),
+            findings=self.findings,
         )
 
     def _fail(self, reason: str) -> None:

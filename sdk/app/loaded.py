@@ -12,7 +12,7 @@ from sdk.app.metering.crash_note import named_after
 from sdk.app.metering.meter import Meter
 from sdk.bundle.guard import Fallback
 from sdk.guard.runner import GuardedRunner
-from sdk.interface import Interface
+from sdk.interface import Interface, Tensors
 from sdk.ipc.client import SharedRunner
 from sdk.runtimes.backends import open_runner
 from sdk.runtimes.forking import leak
@@ -58,7 +58,9 @@ class LoadedVersion:
         self.provisional = provisional
         self.shared = isinstance(runner, SharedRunner)
         self.meter = meter
-        self.run = named_after(meter.subject, runner.run) if meter else runner.run
+        self.run: Callable[[Tensors], Tensors] = runner.run
+        if meter is not None:
+            self.run = named_after(meter.subject, meter.sampler.around(runner.run, variant))
         # True in a forked child, where the runner's threads are gone.
         self.inherited = False
         self.inputs = InputChecker(name, interface.inputs)

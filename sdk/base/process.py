@@ -125,9 +125,13 @@ class Child:
                 self._replies.put((kind, value))
                 raise ChildError(self._describe_end())
 
-    def close(self) -> None:
+    def kill(self) -> None:
+        """End the process without waiting for it. Its owner still closes it."""
         if self._process.returncode is None:
             _kill_group(self._process.pid)
+
+    def close(self) -> None:
+        self.kill()
         self._reaper.join()
         assert self._process.stdin is not None
         with contextlib.suppress(OSError):
@@ -198,6 +202,13 @@ def call_in_child(
 def report_progress(text: str) -> None:
     """From inside a child, pass `text` to the parent's `progress`. Elsewhere it does nothing."""
     _reply("progress", text)
+
+
+def dump_no_memory() -> None:
+    """Keep this process's memory out of core dumps, because it holds live inputs."""
+    # Unlike RLIMIT_CORE, the filter also holds where the kernel pipes dumps to a program.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/coredump_filter").write_text("0", "ascii")
 
 
 def _send(pipe: IO[bytes], frame: bytes) -> None:

@@ -6,11 +6,14 @@ import os
 import time
 from pathlib import Path
 
+from sdk.hardware.cpus import allowed_cpus
 from sdk.hardware.sysfs import read_text
 from sdk.limits import KIB
 
 # Cores' worth of other work above which timings are flagged.
 _NOTICEABLE_CORES = 0.35
+_SPARE_CORES = 0.15
+_SHORTEST_WATCH_SECONDS, _LONGEST_WATCH_SECONDS = 0.25, 10
 
 
 class LoadMeter:
@@ -31,6 +34,25 @@ class LoadMeter:
     @property
     def under_load(self) -> bool:
         return self._others > _NOTICEABLE_CORES * self._wall
+
+
+class SpareTime:
+    """Tells whether our cores have lately had idle time."""
+
+    def __init__(self) -> None:
+        self._seen = (float("-inf"), 0.0)
+        self._is_left = True
+
+    def is_left(self) -> bool:
+        """If it was last asked long ago, it watches the cores for a moment first."""
+        if time.monotonic() - self._seen[0] > _LONGEST_WATCH_SECONDS:
+            self._seen = (time.monotonic(), _busy_seconds())
+            time.sleep(_SHORTEST_WATCH_SECONDS)
+        if (wall := time.monotonic() - self._seen[0]) >= _SHORTEST_WATCH_SECONDS:
+            busy = _busy_seconds()
+            self._is_left = allowed_cpus() - (busy - self._seen[1]) / wall >= _SPARE_CORES
+            self._seen = (time.monotonic(), busy)
+        return self._is_left
 
 
 def available_memory() -> float:

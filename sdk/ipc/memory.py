@@ -11,12 +11,13 @@ from typing import Callable, Tuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from sdk.base.text import format_limit, one_line
 from sdk.errors import BusyError, InputError
 from sdk.interface import Array, Tensors
 from sdk.ipc.channel import seals_of, send
-from sdk.ipc.messages import Placed
+from sdk.ipc.messages import Placed, Sampled
 from sdk.limits import MAX_SHARED_TENSOR_BYTES, MIB
 
 # Python builds made against an old C library lack these, and `os.memfd_create`.
@@ -70,7 +71,7 @@ class Exchange:
                 # If mapping the new memory fails, the old must not be read instead.
                 self._theirs = b""
                 self._theirs = _map_theirs(descriptor)
-            views = {where.name: self._view(where) for where in placed}
+            views = {where.name: _view(self._theirs, where) for where in placed}
             if all(where.dtype != _TEXT for where in placed):  # Text is a copy, not a view.
                 self._last = placed, views
             return views
@@ -111,22 +112,51 @@ class Exchange:
             raise _no_memory(cause) from cause
         return descriptor
 
-    def _view(self, where: Placed) -> Array:
-        if min(where.offset, where.size, *where.shape) < 0:
-            raise ValueError(f"{where.name!r} has a negative size")
-        if where.offset % _ALIGNMENT or where.offset + where.size > len(self._theirs):
-            raise ValueError(f"{where.name!r} lies outside the shared memory")
-        if where.dtype == _TEXT:
-            content = self._theirs[where.offset : where.offset + where.size]
-            texts = msgspec.json.decode(content, type=Tuple[str, ...])
-            return np.array(texts, object).reshape(where.shape)
-        # numpy would evaluate a leading count.
-        if not (where.dtype.isalnum() and where.dtype[0].isalpha()):
-            raise ValueError(f"{where.name!r} has no known type")
-        dtype = np.dtype(where.dtype)
-        if dtype.kind not in "biufc" or math.prod(where.shape) * dtype.itemsize != where.size:
-            raise ValueError(f"the type and shape of {where.name!r} do not match its size")
-        return np.ndarray(where.shape, dtype, self._theirs, where.offset)
+
+def send_sample(
+    connection: socket.socket, about: Sampled, feeds: Tensors, outputs: Tensors
+) -> None:
+    """Send a call in memory of its own, which this process never writes again."""
+
+    def message(placed: Tuple[Placed, ...]) -> Sampled:
+        named = tuple(replace(where, name=where.name[1:]) for where in placed)
+        return replace(about, inputs=named[: len(feeds)], outputs=named[len(feeds) :])
+
+    # An output may have an input's name.
+    sides = (("<", feeds), (">", outputs))
+    tensors = {mark + name: array for mark, side in sides for name, array in side.items()}
+    Exchange(connection).send(message, tensors)
+
+
+def read_sample(about: Sampled, descriptor: int) -> tuple[Tensors, Tensors]:
+    """Return read-only views of a sampled call's inputs and outputs. Closes `descriptor`."""
+    try:
+        memory = _map_theirs(descriptor)
+    finally:
+        os.close(descriptor)
+    feeds, outputs = (
+        {where.name: _view(memory, where) for where in side}
+        for side in (about.inputs, about.outputs)
+    )
+    return feeds, outputs
+
+
+def _view(memory: mmap.mmap | bytes, where: Placed) -> Array:
+    if min(where.offset, where.size, *where.shape) < 0:
+        raise ValueError(f"{where.name!r} has a negative size")
+    if where.offset % _ALIGNMENT or where.offset + where.size > len(memory):
+        raise ValueError(f"{where.name!r} lies outside the shared memory")
+    if where.dtype == _TEXT:
+        content = memory[where.offset : where.offset + where.size]
+        texts = msgspec.json.decode(content, type=Tuple[str, ...])
+        return np.array(texts, object).reshape(where.shape)
+    # numpy would evaluate a leading count.
+    if not (where.dtype.isalnum() and where.dtype[0].isalpha()):
+        raise ValueError(f"{where.name!r} has no known type")
+    dtype = np.dtype(where.dtype)
+    if dtype.kind not in "biufc" or math.prod(where.shape) * dtype.itemsize != where.size:
+        raise ValueError(f"the type and shape of {where.name!r} do not match its size")
+    return np.ndarray(where.shape, dtype, memory, where.offset)
 
 
 def _as_content(name: str, array: Array) -> tuple[str, Array]:

@@ -1,7 +1,7 @@
 """What crosses the store's socket. A connection's first message says what it is for.
 
 Open -> Opened, then Call -> Answer    inference; the agent hands the connection to a worker
-Attach, then Tally or Fault            an app's live metrics; nothing comes back
+Attach, then Tally, Sampled or Fault   an app's live metrics; `Wanted` comes back if it samples
 Ask -> Snapshot                        the agent's current metrics
 
 A `Refusal` can take the place of any reply. Readers ignore fields that they do not know.
@@ -128,6 +128,9 @@ class Refusal(IpcMessage, frozen=True):
 class Attach(Greeting, frozen=True):
     """Starts an app's metrics. It may carry the crash note's descriptor, and may be repeated."""
 
+    # The app can sample its calls. An older one takes any reply for a refusal.
+    samples: bool = False
+
 
 class Tally(IpcMessage, frozen=True):
     """Calls since the last tally."""
@@ -169,6 +172,41 @@ class Fault(IpcMessage, frozen=True):
     worker: Optional[str] = None
 
 
+# An ordinary call, one that the app keeps, or one of the `FAILURES`.
+SampleKind = Literal["call", "kept", "crash", "error", "nan"]
+FAILURES = ("crash", "error", "nan")
+
+
+class Sampled(IpcMessage, frozen=True):
+    """A copy of one live call. Its descriptor is the shared memory that holds the tensors."""
+
+    subject: Subject
+    kind: SampleKind
+    # The variant that the app runs.
+    variant: Optional[str] = None
+    # The input was outside the checked range, so the outputs are normally the fallback's.
+    unchecked: bool = False
+    # How long the call took.
+    seconds: float = 0.0
+    # Why the app keeps it.
+    reason: Optional[str] = None
+    # The worker that crashed.
+    worker: Optional[str] = None
+    inputs: Tuple[Placed, ...] = ()
+    outputs: Tuple[Placed, ...] = ()
+
+    def __post_init__(self) -> None:
+        if len(self.reason or "") > LONGEST_REASON or not 0 <= self.seconds < _MOST_CALLS:
+            raise ValueError("a sample's reason or time is out of range")
+
+
+class Wanted(IpcMessage, frozen=True):
+    """How many calls the agent wants sampled. With no subject, it says only that it takes them."""
+
+    subject: Optional[Subject] = None
+    per_second: float = 0.0
+
+
 class Ask(Greeting, frozen=True):
     pass
 
@@ -177,5 +215,5 @@ class Snapshot(IpcMessage, frozen=True):
     figures: Dict[str, Figures]
 
 
-FromApp = Union[Open, Call, Attach, Tally, Fault, Ask]
-ToApp = Union[Opened, Answer, Refusal, Snapshot]
+FromApp = Union[Open, Call, Attach, Tally, Sampled, Fault, Ask]
+ToApp = Union[Opened, Answer, Refusal, Snapshot, Wanted]

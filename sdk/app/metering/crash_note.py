@@ -17,11 +17,9 @@ _FRAME = re.compile(r" in edgeship:([\w.-]+):([0-9a-f]{64})$", re.MULTILINE)
 
 
 def named_after(
-    subject: Subject, run: Callable[[Tensors], Tensors]
+    subject: Subject, call: Callable[[Tensors], Tensors]
 ) -> Callable[[Tensors], Tensors]:
-    def call(feeds: Tensors) -> Tensors:
-        return run(feeds)
-
+    """Rename the function `call`, which must be this version's alone, and return it."""
     call.__code__ = call.__code__.replace(co_name=f"edgeship:{subject.model}:{subject.version}")
     return call
 

@@ -1,4 +1,4 @@
-"""Sends an app's metrics to the agent from a background thread, so that no call waits for it."""
+"""Sends an app's metrics and sampled calls to the agent from a thread, so that no call waits."""
 
 from __future__ import annotations
 
@@ -10,21 +10,22 @@ import threading
 import time
 from pathlib import Path
 
+import msgspec
+
 from sdk.app.metering.meter import Meter
-from sdk.app.metering.replay import works_on
+from sdk.app.metering.replay import fault_of, pointer_on_probation, pointer_to
+from sdk.app.metering.sampler import Copied
 from sdk.app.metering.spool import add_to_spool
 from sdk.base.background.thread import BackgroundThread
 from sdk.base.paths import local_store
-from sdk.base.states import Health
 from sdk.errors import EdgeError
-from sdk.ipc.channel import SUPPORTED, connect, send
-from sdk.ipc.memory import anonymous_file
-from sdk.ipc.messages import Attach, Fault, Subject
-from sdk.store.reader import Pointer, Store
+from sdk.ipc.channel import SUPPORTED, connect, receive, send
+from sdk.ipc.memory import anonymous_file, send_sample
+from sdk.ipc.messages import FAILURES, Attach, Subject, ToApp, Wanted
+from sdk.store.reader import Store
 
 _ROUND_SECONDS = 0.5
-# Replays get at most a fifth of the time.
-_REST_FACTOR, _LONGEST_REST_SECONDS = 4, 30
+_REPLIES = msgspec.json.Decoder(ToApp)
 
 
 class _Route:
@@ -36,17 +37,18 @@ class _Route:
         self.meters: list[Meter] = []
         self._connection: socket.socket | None = None
         self._note_sent: int | None = None
+        self._takes_samples = False
         self._lock = threading.Lock()
 
     def attach(self, note: int | None) -> bool:
         """Connect to the agent if necessary, and return whether one is listening."""
         with self._lock:
             try:
-                if self._connection is not None and _is_closed(self._connection):
-                    self.disconnect()
+                if self._connection is not None:
+                    self._read_replies(self._connection)
                 if self._connection is None or note != self._note_sent:
                     self._connection = self._connection or connect(self.store)
-                    send(self._connection, Attach(), note)
+                    send(self._connection, Attach(samples=True), note)
                     self._note_sent = note
             except (EdgeError, OSError):
                 self.disconnect()
@@ -60,18 +62,36 @@ class _Route:
     def disconnect(self) -> None:
         if self._connection is not None:
             self._connection.close()
-            self._connection = None
+            self._connection, self._takes_samples = None, False
 
-    def pointer_to(self, subject: Subject) -> Pointer | None:
+    def hand_over(self, copied: Copied) -> None:
+        if self._takes_samples:
+            with self._lock, contextlib.suppress(EdgeError, OSError):
+                if self._connection is not None:
+                    send_sample(self._connection, *copied)
+        # An older agent has no evaluator to try a failed call in.
+        elif copied.about.kind in FAILURES and (
+            fault := fault_of(self.store, copied.about, copied.feeds)
+        ):
+            self.send(fault)
+
+    def schedule(self, meter: Meter, seconds: float, calls: int) -> None:
+        if self._takes_samples:
+            meter.sampler.schedule(seconds, calls)
+
+    def _read_replies(self, connection: socket.socket) -> None:
+        """Take what the agent wants, and disconnect if it has closed or refused the connection."""
         try:
-            pointer = self.store.pointer(subject.model)
-        except (EdgeError, OSError):
-            return None
-        return pointer if pointer and pointer.active.version == subject.version else None
-
-    def pointer_on_probation(self, subject: Subject) -> Pointer | None:
-        pointer = self.pointer_to(subject)
-        return pointer if pointer and pointer.health == Health.PROBATION else None
+            while isinstance(reply := receive(connection, _REPLIES)[0], Wanted):
+                self._takes_samples = True
+                for meter in self.meters:
+                    if meter.subject == reply.subject:
+                        meter.sampler.pace.rate = reply.per_second
+        except BlockingIOError:
+            return
+        except (EdgeError, EOFError, OSError):
+            pass
+        self.disconnect()
 
 
 class _Exporter(BackgroundThread):
@@ -85,9 +105,11 @@ class _Exporter(BackgroundThread):
         with self._lock:
             route = self._routes.setdefault(store.root, _Route(store))
             route.meters.append(meter)
-            meter.on_probation = route.pointer_on_probation(meter.subject) is not None
+            meter.on_probation = pointer_on_probation(store, meter.subject) is not None
             # Attached now, since the very first call may be the one that crashes.
-            if route.attach(self._note) and in_process and meter.on_probation:
+            attached = route.attach(self._note)
+            meter.sampler.owed = int(attached)
+            if attached and in_process and meter.on_probation:
                 self._enable_crash_note()
                 route.attach(self._note)
         self._ensure_started()
@@ -98,7 +120,7 @@ class _Exporter(BackgroundThread):
         for route in self._routes.values():
             route.disconnect()
         self._routes = {}
-        self._rest_until = 0.0
+        self._worked_at = time.monotonic()
         if self._note is not None:
             own = anonymous_file()
             os.dup2(own, self._note, inheritable=False)
@@ -114,57 +136,32 @@ class _Exporter(BackgroundThread):
         """Send each meter's counts. The round at exit covers an app that ends on an error."""
         with self._lock:
             routes = list(self._routes.values())
+        seconds, self._worked_at = time.monotonic() - self._worked_at, time.monotonic()
         for route in routes:
             finished = [meter for meter in route.meters if meter.closed]
             # With no agent, the counts stay in the meters, whose size is fixed.
             if route.attach(self._note):
                 for meter in list(route.meters):
-                    if (tally := meter.take()) is not None:
-                        route.send(tally)
-                    if tally is not None or meter.suspects:
-                        self._replay_suspects(route, meter, hurry=last or meter.closed)
+                    self._export(route, meter, seconds)
             # The local agent may not run again soon, and `edge status` must show the unchecked
             # calls.
             elif route.is_local:
                 for meter in list(route.meters):
-                    if meter.guarded and meter.has_counts and route.pointer_to(meter.subject):
+                    unsent = meter.guarded and meter.has_counts
+                    if unsent and pointer_to(route.store, meter.subject):
                         add_to_spool(route.store, meter.subject.model, meter.take)
             with self._lock:
                 route.meters = [meter for meter in route.meters if meter not in finished]
                 if not route.meters:
                     self._routes.pop(route.store.root).disconnect()
 
-    def _replay_suspects(self, route: _Route, meter: Meter, hurry: bool) -> None:
-        """Report as faults the failed calls that the previous version can answer."""
-        pointer = route.pointer_on_probation(meter.subject)
-        meter.on_probation = pointer is not None
-        began = time.monotonic()
-        if pointer is None:
-            meter.suspects.clear()
-        elif meter.suspects and (hurry or began >= self._rest_until):
-            previous = route.store.rollback_target(pointer)
-            suspects, meter.suspects = meter.suspects, []
-            for suspect in suspects:
-                # With no version to compare with, an error may be the input's fault.
-                if previous is None:
-                    counts = suspect.kind != "error"
-                else:
-                    counts = works_on(route.store, meter.subject.model, previous, suspect)
-                if counts:
-                    route.send(Fault(meter.subject, suspect.kind, suspect.worker))
-            now = time.monotonic()
-            self._rest_until = now + min(_REST_FACTOR * (now - began), _LONGEST_REST_SECONDS)
-
-
-def _is_closed(connection: socket.socket) -> bool:
-    """Return whether the agent has closed or refused the connection. It writes only to refuse."""
-    try:
-        connection.recv(1)
-    except BlockingIOError:
-        return False
-    except OSError:
-        pass
-    return True
+    def _export(self, route: _Route, meter: Meter, seconds: float) -> None:
+        if (tally := meter.take()) is not None:
+            route.send(tally)
+            meter.on_probation = pointer_on_probation(route.store, meter.subject) is not None
+        for copied in meter.sampler.take():
+            route.hand_over(copied)
+        route.schedule(meter, seconds, tally.calls if tally else 0)
 
 
 _exporter = _Exporter()

@@ -5,31 +5,22 @@ from __future__ import annotations
 import threading
 from collections import Counter
 from time import perf_counter
-from typing import Literal, NamedTuple
 
 import numpy as np
 
+from sdk.app.metering.sampler import Sampler
 from sdk.errors import BusyError, EdgeError, InferenceError
 from sdk.guard.runner import Unchecked
 from sdk.interface import Array, Tensors
 from sdk.ipc.client import WorkerLostError
-from sdk.ipc.messages import LONGEST_REASON, Subject, Tally
+from sdk.ipc.messages import LONGEST_REASON, SampleKind, Subject, Tally
 from sdk.metrics import BUCKETS_PER_DOUBLING, LAST_BUCKET, commonest, count_reason
 
 # This many answers in a row are checked for NaN, at first and after a find. Otherwise ten a second
 # are.
 _CHECKS_IN_A_ROW = 32
 _CHECK_SECONDS = 0.1
-_MOST_SUSPECTS = 4
 _MOST_UNSORTED = 1000
-
-
-class Suspect(NamedTuple):
-    """A failed call, kept until the previous version has been tried on its inputs."""
-
-    kind: Literal["crash", "error", "nan"]
-    feeds: Tensors
-    worker: str | None
 
 
 class Meter:
@@ -37,7 +28,7 @@ class Meter:
         self.subject = subject
         self.guarded = guarded
         self.on_probation = False
-        self.suspects: list[Suspect] = []
+        self.sampler = Sampler(subject)
         # The app has let go of the version, so no more calls will come.
         self.closed = False
         self._lock = threading.RLock()  # A signal handler may call the model too.
@@ -113,14 +104,9 @@ class Meter:
             self._checks_owed = _CHECKS_IN_A_ROW
             self._suspect("nan", feeds, None)
 
-    def _suspect(
-        self, kind: Literal["crash", "error", "nan"], feeds: Tensors, worker: str | None
-    ) -> None:
-        if not self.on_probation or len(self.suspects) >= _MOST_SUSPECTS:
-            return
-        if all(np.isfinite(array).all() for array in feeds.values() if array.dtype.kind == "f"):
-            copies = {name: array.copy() for name, array in feeds.items()}
-            self.suspects.append(Suspect(kind, copies, worker))
+    def _suspect(self, kind: SampleKind, feeds: Tensors, worker: str | None) -> None:
+        if self.on_probation:
+            self.sampler.suspect(kind, feeds, worker)
 
 
 def count_by_bucket(seconds: Array) -> dict[int, int]:

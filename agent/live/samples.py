@@ -1,0 +1,72 @@
+"""A sampled call as the agent holds it: in the app's unnamed shared memory, and never on disk."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from typing import NamedTuple
+
+from sdk.errors import InputError
+from sdk.interface import Tensors
+from sdk.ipc.channel import seals_of
+from sdk.ipc.messages import Sampled
+from sdk.limits import MAX_HELD_SAMPLE_BYTES, MAX_HELD_SAMPLES, MAX_LIVE_SAMPLE_BYTES
+
+_held: dict[int, int] = {}
+
+
+class LiveCall(NamedTuple):
+    """A sample as a task's function gets it. The arrays are read-only."""
+
+    about: Sampled
+    feeds: Tensors
+    # What the app got. A failed call has none.
+    outputs: Tensors
+
+
+class Sample:
+    """The supervisor's handle on a sample. The memory is freed once nothing refers to it.
+
+    Among a task's arguments, it reaches the task's function as a `LiveCall`.
+    """
+
+    def __init__(self, about: Sampled, descriptor: int, size: int) -> None:
+        self.about = about
+        self.size = size
+        self._descriptor = descriptor
+        _held[descriptor] = size
+        weakref.finalize(self, _release, descriptor)
+
+    def __reduce__(self) -> tuple[object, tuple[Sampled, str]]:
+        return _open_call, (self.about, f"/proc/{os.getpid()}/fd/{self._descriptor}")
+
+
+def hold(about: Sampled, descriptor: int) -> Sample | None:
+    """Take over an app's descriptor. Return None if the agent holds too many samples already."""
+    try:
+        seals_of(descriptor)  # Raises unless it is memory, where a read cannot block.
+        status = os.fstat(descriptor)
+        # Shared memory comes in powers of two, and only the part that was written takes room.
+        if status.st_size > 2 * MAX_LIVE_SAMPLE_BYTES:
+            raise OSError("it is too large")
+    except OSError as cause:
+        os.close(descriptor)
+        raise InputError(f"A sample cannot be taken: {cause}. Call through `sdk`.") from cause
+    size, sizes = min(status.st_size, 512 * status.st_blocks), list(_held.values())
+    # Half of the room is kept for failed and kept calls, which do not come again.
+    share = 0.5 if about.kind == "call" else 1
+    if len(sizes) >= share * MAX_HELD_SAMPLES or sum(sizes) >= share * MAX_HELD_SAMPLE_BYTES:
+        os.close(descriptor)
+        return None
+    return Sample(about, descriptor, size)
+
+
+def _release(descriptor: int) -> None:
+    del _held[descriptor]
+    os.close(descriptor)
+
+
+def _open_call(about: Sampled, path: str) -> LiveCall:
+    from sdk.ipc.memory import read_sample  # It loads numpy, which the supervisor does without.
+
+    return LiveCall(about, *read_sample(about, os.open(path, os.O_RDONLY)))
