@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Optional, Tuple
+from typing import Iterable, Optional, Tuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
+from sdk.bundle.release import ONLY, full_name
 from sdk.metrics import Figures
-from sdk.protocol.messages import ReportedModel
+from sdk.protocol.messages import Installed, ReportedModel
 from sdk.store.damage import shown_state
 from sdk.store.race_results import Candidate, Race
 
@@ -27,24 +28,58 @@ class ModelSummary(Struct, frozen=True, kw_only=True):
     accelerator_unused: Optional[str]
     problem: Optional[str]
     figures: Optional[Figures]
+    # Each model of a release, named like "ocr/rec". These have the races, and their own metrics.
+    members: Tuple[ModelSummary, ...] = ()
 
     @classmethod
     def of(cls, model: str, report: ReportedModel) -> ModelSummary:
-        serving = (report.active and report.active.race) or Race()
+        installed = report.active.each_member() if report.active else {}
+        figures = report.figures and replace(report.figures, version=short(report.figures.version))
+        parts = figures.by_model(model) if figures else {}
+        members = (
+            cls._of_member(model, name, report, each, parts.get(full_name(model, name)))
+            for name, each in installed.items()
+            if name != ONLY
+        )
+        whole = cls._of_member(model, ONLY, report, installed.get(ONLY), figures)
+        return replace(whole, members=tuple(members))
+
+    @classmethod
+    def _of_member(
+        cls,
+        model: str,
+        member: str,
+        report: ReportedModel,
+        installed: Installed | None,
+        figures: Figures | None,
+    ) -> ModelSummary:
+        serving = (installed and installed.race) or Race()
+        # The release itself gives a lost race too, since the member that ran it may be a new one.
+        lost = report.race if member in (ONLY, report.member) else None
         return cls(
-            model=model,
+            model=full_name(model, member),
             state=shown_state(report.state, report.problem),
             reason=report.reason,
-            candidates=(report.race or serving).candidates,
+            candidates=(lost or serving).candidates,
             version=short(report.active.version) if report.active else None,
             selected=serving.selected,
             accelerator_unused=serving.accelerator_unused,
             problem=report.problem,
-            figures=report.figures
-            and replace(report.figures, version=short(report.figures.version)),
+            figures=figures,
         )
 
     def lines(self) -> list[str]:
+        remarks = (
+            self.problem,
+            self.state != EntryState.ACTIVE
+            and f"The last deployment is {self.state}. {self.reason or ''}",
+        )
+        if not self.members:
+            return [*self._serving(), *_indented(remarks)]
+        members = (line for each in self.members for line in each._serving())
+        return [f"{self.model}: {self.version} serves", *_indented((*members, *remarks))]
+
+    def _serving(self) -> list[str]:
         serves = "nothing serves"
         if (winner := self.selected) is not None:
             serves = (
@@ -54,12 +89,13 @@ class ModelSummary(Struct, frozen=True, kw_only=True):
             serves += f" for {winner.timed_on}" if winner.timed_on else ""
         remarks = (
             self.accelerator_unused and f"The accelerator is not used: {self.accelerator_unused}",
-            self.problem,
             *(self.figures.warnings() if self.figures else ()),
-            self.state != EntryState.ACTIVE
-            and f"The last deployment is {self.state}. {self.reason or ''}",
         )
-        return [f"{self.model}: {serves}", *(f"  {each}".rstrip() for each in remarks if each)]
+        return [f"{self.model}: {serves}", *_indented(remarks)]
+
+
+def _indented(lines: Iterable[object]) -> list[str]:
+    return [f"  {each}".rstrip() for each in lines if each]
 
 
 class AgentStatus(Struct, frozen=True):

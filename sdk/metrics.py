@@ -6,7 +6,9 @@ import math
 from typing import Dict, Mapping, Optional
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from sdk.bundle.release import full_name
 from sdk.findings import Findings
 
 # Latencies are counted in buckets that are 4% wide, from a microsecond to over an hour.
@@ -49,6 +51,17 @@ class Figures(Struct, frozen=True, kw_only=True):
     findings: Findings = Findings()
     # The figures of each named member of a release, whose calls the fields above add up.
     members: Dict[str, Figures] = {}
+
+    def by_model(self, name: str) -> Dict[str, Figures]:
+        """Return the figures of each model that apps call, by a name such as "ocr/rec".
+
+        `name` is the release's, and each result has the release's version.
+        """
+        members = {
+            full_name(name, member): replace(each, version=self.version)
+            for member, each in self.members.items()
+        }
+        return members or {name: self}
 
     def warnings(self) -> list[str]:
         """Where apps get less than the race found, each with the next step."""

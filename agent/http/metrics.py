@@ -29,7 +29,9 @@ def render_metrics(
     metrics: Mapping[str, Figures], sensors: Sensors, responses: Mapping[int, int]
 ) -> str:
     models = [
-        ({"model": name, "version": short(each.version)}, each) for name, each in metrics.items()
+        ({"model": name, "version": short(each.version)}, each)
+        for release, figures in metrics.items()
+        for name, each in figures.by_model(release).items()
     ]
     lines: list[str] = []
     for field, summary in _COUNTERS.items():

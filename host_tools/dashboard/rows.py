@@ -26,6 +26,7 @@ class ModelRow:
     health: str | None
     live_p50_ms: float | None
     calls: int
+    members: tuple["ModelRow", ...] = ()
 
 
 @dataclass(frozen=True)
@@ -121,8 +122,9 @@ def _model_row(status: ModelStatus, entry: Entry | None) -> ModelRow:
         wanted=short(entry.version) if entry and entry.version else None,
         winner=status.selected,
         health=live.health if live else None,
-        live_p50_ms=live.p50_ms if live else None,
+        live_p50_ms=live.p50_ms if live and not status.members else None,
         calls=live.calls if live else 0,
+        members=tuple(_model_row(each, entry) for each in status.members),
     )
 
 

@@ -23,6 +23,7 @@ from sdk.base.paths import edge_home, local_store
 from sdk.base.states import EntryState
 from sdk.base.text import one_line
 from sdk.bundle.manifest import short
+from sdk.bundle.release import split_name
 from sdk.errors import EdgeError
 from sdk.hardware.sensors import Sensors
 from sdk.ipc.client import read_metrics
@@ -162,7 +163,10 @@ def _card(peer: Peer, link: str, history: History) -> Card:
 
 def _with_recorded_metrics(model: ModelStatus, peer: Peer, history: History) -> ModelStatus:
     """Use the history's metrics if they are newer, as after another command's hello."""
-    known = peer.entries.get(model.model)
+    if model.members:
+        members = (_with_recorded_metrics(each, peer, history) for each in model.members)
+        return replace(model, members=tuple(members))
+    known = peer.entries.get(split_name(model.model)[0])
     given_at = known.entry.sequence / 1000 if known and model.state == EntryState.ACTIVE else 0
     since = max(given_at, time.time() - _RECENT_SECONDS)
     points = history.latencies(model.model, peer.device.name, since)

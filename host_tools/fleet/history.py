@@ -13,7 +13,7 @@ from host_tools.base.database import open_database
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
 from sdk.base.formats import is_digest, is_name
-from sdk.limits import MAX_LATENCY_POINTS, MAX_MODELS_PER_DEVICE
+from sdk.limits import MAX_LATENCY_POINTS, MAX_MEMBERS, MAX_MODELS_PER_DEVICE
 from sdk.metrics import Figures
 from sdk.protocol import wire
 from sdk.protocol.messages import Report
@@ -110,8 +110,14 @@ class History:
 
     def keep_metrics(self, device: Device, figures: Mapping[str, Figures]) -> None:
         """Save the metrics that are new. Each device keeps its last `MAX_LATENCY_POINTS` points."""
-        for model, each in list(figures.items())[:MAX_MODELS_PER_DEVICE]:
-            if each.p50_ms is not None and is_name(model) and is_digest(each.version):
+        served = (
+            pair
+            for name, whole in list(figures.items())[:MAX_MODELS_PER_DEVICE]
+            for pair in list(whole.by_model(name).items())[:MAX_MEMBERS]
+        )
+        for model, each in served:
+            is_named = all(map(is_name, model.split("/", 1)))
+            if each.p50_ms is not None and is_named and is_digest(each.version):
                 calls, errors = (min(abs(n), _LARGEST_COUNT) for n in (each.calls, each.errors))
                 point = LatencyPoint(
                     device.name, each.version, time.time(), each.p50_ms, each.p95_ms, calls, errors

@@ -22,6 +22,7 @@ from sdk.base.paths import local_folder, local_store
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
+from sdk.bundle.release import ONLY, full_name
 from sdk.errors import InputError, LinkError
 from sdk.hardware.board import Board
 from sdk.hardware.sensors import Sensors
@@ -50,6 +51,13 @@ class ModelStatus:
     accelerator_unused: str | None
     # The metrics of the version that serves. They are current if the device is online.
     figures: Figures | None
+    # Each model of a release, named like "ocr/rec". These have the races, and their own metrics.
+    members: tuple["ModelStatus", ...] = ()
+
+    @property
+    def served(self) -> tuple["ModelStatus", ...]:
+        """The models that apps call: the members of a release, or else this model itself."""
+        return self.members or (self,)
 
 
 @dataclass(frozen=True)
@@ -169,11 +177,14 @@ def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
         about = (
             model.reason,
             model.problem,
-            model.accelerator_unused and f"The accelerator is not used: {model.accelerator_unused}",
             model.blob_store_unused and f"Fetched through the broker: {model.blob_store_unused}",
-            *(model.figures.warnings() if model.figures else ()),
         )
         yield from ((model.model, text) for text in about if text)
+        for each in model.served:
+            if each.accelerator_unused:
+                yield each.model, f"The accelerator is not used: {each.accelerator_unused}"
+            if each.figures:
+                yield from ((each.model, text) for text in each.figures.warnings())
 
 
 def _is_gone(peer: Peer, name: str) -> bool:
@@ -201,8 +212,10 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
         reason = peer.activity.text
     elif known is not None and known.entry.wave and known.entry.wave.stopped and not reason:
         reason = f"A rollout was stopped: {known.entry.wave.stopped}"
-    race = (report.active and report.active.race) or Race()
-    return ModelStatus(
+    installed = report.active.each_member() if report.active else {}
+    races = {member: each.race or Race() for member, each in installed.items()}
+    race = races.get(ONLY, Race())
+    whole = ModelStatus(
         model=name,
         state=shown_state(state, report.problem),
         reason=reason,
@@ -213,8 +226,27 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
         selected=race.selected,
         candidates=race.candidates,
         accelerator_unused=race.accelerator_unused,
-        figures=_metrics(peer, name, report),
+        figures=None,
     )
+    members = (
+        changed(
+            whole,
+            model=full_name(name, member),
+            selected=race.selected,
+            candidates=race.candidates,
+            accelerator_unused=race.accelerator_unused,
+        )
+        for member, race in races.items()
+        if member != ONLY
+    )
+    return with_figures(changed(whole, members=tuple(members)), _metrics(peer, name, report))
+
+
+def with_figures(model: ModelStatus, figures: Figures | None) -> ModelStatus:
+    """Return the status with these metrics, and give each member its part of them."""
+    parts = figures.by_model(model.model) if figures else {}
+    members = tuple(changed(each, figures=parts.get(each.model)) for each in model.members)
+    return changed(model, figures=figures, members=members)
 
 
 def _as_stored(model: ModelStatus) -> ModelStatus:
@@ -223,12 +255,14 @@ def _as_stored(model: ModelStatus) -> ModelStatus:
         return model
     store = Store(local_store())
     damage = damage_of(store, model.model)
-    return changed(
+    found = changed(
         model,
         state=shown_state(model.state, damage),
         problem=f"{damage} Deploy it again." if damage else model.problem,
-        figures=with_spooled(store, model.model, model.version, model.figures),
     )
+    members = (changed(each, state=found.state, problem=found.problem) for each in model.members)
+    figures = with_spooled(store, model.model, model.version, model.figures)
+    return with_figures(changed(found, members=tuple(members)), figures)
 
 
 def _metrics(peer: Peer, name: str, report: ReportedModel) -> Figures | None:

@@ -26,14 +26,14 @@ def render_status(console: PlainConsole, status: Status) -> None:
     if len(status.devices) > MOST_LISTED:
         _render_summary(console, status.devices)
         return
-    models = [model for device in status.devices for model in device.models]
+    models = [model for device in status.devices for model in _served(device)]
     time = latency_column(model.selected.p50_ms for model in models if model.selected)
     serving = ("version", "variant", "runs on", "threads>", "latency>")
     rows = table("device", "link", "model", *serving, "state")
     for device in status.devices:
         if not device.models:
             rows.add_row(device.name, _link(device), "no models")
-        for model in device.models:
+        for model in _served(device):
             cells = _serving(model, time)
             rows.add_row(device.name, _link(device), model.model, *cells, _state(model))
     console.print(rows)
@@ -71,7 +71,7 @@ def render_findings(console: PlainConsole, findings: tuple[Finding, ...]) -> Non
 def _render_summary(console: PlainConsole, devices: Sequence[DeviceStatus]) -> None:
     outcomes: dict[tuple[str, ...], list[tuple[DeviceStatus, ModelStatus]]] = defaultdict(list)
     for device in devices:
-        for model in device.models:
+        for model in _served(device):
             variant, provider = (
                 (model.selected.variant, place_of(model.selected)) if model.selected else ("", "")
             )
@@ -81,7 +81,7 @@ def _render_summary(console: PlainConsole, devices: Sequence[DeviceStatus]) -> N
     console.print(f"{len(devices):,} devices, {len(devices) - len(offline):,} online", style="bold")
     about = ("model", "state", "version", "variant", "runs on")
     rows = table(*about, "devices>", "online>", "latency>", "real p50>", "calls>", "errors>")
-    models = (model for device in devices for model in device.models)
+    models = (model for device in devices for model in _served(device))
     time = latency_column(model.selected.p50_ms for model in models if model.selected)
     for outcome, group in sorted(outcomes.items(), key=lambda each: (each[0][0], -len(each[1]))):
         live = [model.figures for _, model in group if model.figures]
@@ -109,7 +109,7 @@ def _render_summary(console: PlainConsole, devices: Sequence[DeviceStatus]) -> N
 
 
 def _render_sizes(console: PlainConsole, devices: Sequence[DeviceStatus]) -> None:
-    winners = ((each.model, each.selected) for device in devices for each in device.models)
+    winners = ((each.model, each.selected) for device in devices for each in _served(device))
     sizes = {(name, each.timed_on) for name, each in winners if each and each.timed_on}
     for name, size in sorted(sizes)[:MOST_LISTED]:
         line = f"The latency of '{name}' is the median time of a call in the race, for {size}."
@@ -141,11 +141,11 @@ def _median(latencies: Iterable[float | None]) -> float | None:
 def _render_metrics(console: PlainConsole, status: Status) -> None:
     counts = ("calls>", "errors>", "NaN/checked>")
     rows = table("device", "model", "health", *counts, "p50>", "p95>", "p99>")
-    models = (model for device in status.devices for model in device.models)
+    models = (model for device in status.devices for model in _served(device))
     time = latency_column(model.figures.p50_ms for model in models if model.figures)
     remarks = []
     for device in status.devices:
-        for model in device.models:
+        for model in _served(device):
             live = model.figures
             if live is None or not (live.calls or live.refused or live.crashes):
                 continue
@@ -164,6 +164,10 @@ def _render_metrics(console: PlainConsole, status: Status) -> None:
         console.print(rows)
     for remark in remarks:
         console.print(remark)
+
+
+def _served(device: DeviceStatus) -> list[ModelStatus]:
+    return [each for model in device.models for each in model.served]
 
 
 def _state(model: ModelStatus) -> str:

@@ -5,6 +5,7 @@ import { latency, number } from "./format.js";
 import { latencyCards } from "./latency.js";
 import { badge, callout, card, choices, linkState, note, tags, version } from "./parts.js";
 import { raceChart } from "./race.js";
+import { membersCard, releaseOf, withMembers } from "./release.js";
 import { link, route } from "./route.js";
 
 export function deviceView(feed, name) {
@@ -14,13 +15,14 @@ export function deviceView(feed, name) {
   const detail = feed.device(name);
   const status = detail?.status;
   const chosen = route().model ?? feed.rollouts[0]?.model;
-  const model = status?.models.find((each) => each.model === chosen) ?? status?.models[0];
+  const models = withMembers(status?.models ?? []);
+  const model = models.find((each) => each.model === chosen) ?? models[0];
   return h("main",
     back,
     h("div.heading",
       h("h1", { tabindex: -1 }, name), linkState(row), tags(row),
-      status?.models.length > 1 && choices("Model",
-        status.models.map((each) => [each.model, link({ model: each.model }), each === model]))),
+      models.length > 1 && choices("Model",
+        models.map((each) => [each.model, link({ model: each.model }), each === model]))),
     status ? h("p.facts.muted", facts(status).map((fact) => h("span", fact))) : note(detail?.error ?? "Loading…"),
     h("div.alerts", row.alerts.map((alert) => callout("warn", alert))),
     model && modelCards(feed, row, model, detail.lost_races),
@@ -43,33 +45,38 @@ function facts({ target, board, sensors, agent }) {
 }
 
 function modelCards(feed, row, model, lostRaces) {
-  const { wanted } = row.models.find((each) => each.model === model.model) ?? {};
+  const own = row.models.find((each) => each.model === releaseOf(model.model));
+  const wanted = own?.wanted;
+  const isRelease = model.members.length > 0;
   const lost = Object.hasOwn(lostRaces, model.model) && lostRaces[model.model];
   const calm = ["active", "pending"].includes(model.state);
   return [
     card([model.model, " ", version(model.version)], badge(model.state),
       calm && model.reason && callout("busy", model.state === "pending" && wanted && [version(wanted), " "], model.reason),
       metrics(model)),
+    isRelease && own && membersCard([own]),
     model.candidates.length > 0 && card("The race", h("span.muted", `Latency is the median time of a call on this device${timedOn(model)}`),
       raceChart(model.candidates)),
     lost && card(["The race that rejected ", version(wanted)], null, raceChart(lost.candidates)),
-    latencyCards(feed, model.model, row.name),
+    !isRelease && latencyCards(feed, model.model, row.name),
   ];
 }
 
-function metrics({ figures: live, selected, previous_version }) {
+function metrics({ figures: live, selected, previous_version, members }) {
+  // The calls of a release's models take very different times, so only each model has percentiles.
+  const isModel = !members.length;
   const items = [
-    ["Runs as", selected?.variant ?? "–"],
+    isModel && ["Runs as", selected?.variant ?? "–"],
     ["Health", live?.health ?? "–"],
     ["Calls", number(live?.calls ?? 0)],
     ["Errors", number(live ? live.errors + live.crashes + live.nans : 0)],
     ["Unchecked", number(live?.unchecked_calls ?? 0)],
-    ["p50", latency(live?.p50_ms)],
-    ["p95", latency(live?.p95_ms)],
-    ["p99", latency(live?.p99_ms)],
+    isModel && ["p50", latency(live?.p50_ms)],
+    isModel && ["p95", latency(live?.p95_ms)],
+    isModel && ["p99", latency(live?.p99_ms)],
     ["Previous", version(previous_version)],
   ];
-  return h("dl.metrics", items.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+  return h("dl.metrics", items.filter(Boolean).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
 }
 
 function timedOn({ candidates: [best] }) {

@@ -1,7 +1,7 @@
 // The devices as a table, with search, filters and sorting.
 
 import { h } from "./dom.js";
-import { latency, number, placement } from "./format.js";
+import { count, latency, number, placement } from "./format.js";
 import { badge, card, choices, linkState, note, tags, version } from "./parts.js";
 import { link, route } from "./route.js";
 
@@ -66,13 +66,14 @@ function tableRow({ device, model }) {
     h("td.state", h("div.line", model ? badge(model.state) : h("span.muted", "–"),
       remark && h("span.remark", { class: device.alerts.length ? "warn" : "muted", title: remark }, remark))),
     h("td.version", version(model?.version)),
-    h("td.variant", { title: model?.winner && placement(model.winner) }, model?.winner?.variant ?? "–",
+    h("td.variant", { title: model?.winner && placement(model.winner) }, model?.winner?.variant ?? members(model),
       model?.winner && h("span.muted", ` ${runsOn(model.winner)}`)),
     h("td.race", latency(model?.winner?.p50_ms)),
     h("td.live", latency(model?.live_p50_ms)),
     h("td.calls", model ? number(model.calls) : "–"));
 }
 
+const members = (model) => (model?.members.length ? count(model.members.length, "model") : "–");
 const runsOn = ({ runtime, provider }) => (runtime === "openvino" ? runtime : provider);
 
 function searchable({ device, model }) {
