@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from sdk.bundle.release import ONLY
 from sdk.errors import EdgeError
 from sdk.store.race_results import Race
 
@@ -12,6 +13,8 @@ class RejectedError(EdgeError):
     def __init__(self, reason: str, race: Race | None = None) -> None:
         super().__init__(reason)
         self.race = race
+        # The member of the release that ran `race`.
+        self.member = ONLY
 
 
 class PostponedError(EdgeError):

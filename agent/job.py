@@ -8,6 +8,7 @@ from typing import Any, Callable, ContextManager, Mapping, NamedTuple
 
 from agent.errors import CancelledError
 from sdk.base.process import Child
+from sdk.bundle.release import ONLY
 from sdk.errors import ChildError
 from sdk.mqtt.mailbox import Mailbox
 
@@ -26,6 +27,8 @@ class Job:
         # use.
         self.accelerator_lent = accelerator_lent
         self.activity = ""
+        # The member of a release that `activity` is about.
+        self.member = ONLY
         self.bytes_received = 0
         # Why data came through the broker instead of from the blob store.
         self.detour: str | None = None

@@ -45,13 +45,15 @@ def load_bundle(
     store = StoreWriter(Path(config.store))
     deadline = time.monotonic() + timeout
     with open_bundle(path) as bundle:
-        model = check_name(name or bundle.manifest.name, "model")
+        model = check_name(name or bundle.release.name, "model")
         _become_owner_of(store.root)
         store.create()
         _check_signer(bundle, config, read_ledger(store))
         store.put_manifest(bundle.manifest_bytes)
         with store.hold(bundle.version) as hold:
-            lacking = [blob for blob in bundle.manifest.blobs if not store.blobs.is_intact(blob)]
+            for blob in bundle.release.manifests:
+                store.put_manifest(bundle.read_manifest(blob))
+            lacking = [blob for blob in bundle.release.blobs if not store.blobs.is_intact(blob)]
             store.require_space(sum(blob.size for blob in lacking))
             for blob in lacking:
                 bundle.extract(blob, store.blobs.folder)

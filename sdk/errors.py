@@ -13,6 +13,12 @@ class ModelNotFoundError(InputError):
     """No model of that name is deployed."""
 
 
+class NoSuchPartError(InputError, KeyError):
+    """A release has no model or side file of that name."""
+
+    __str__ = InputError.__str__  # A KeyError would put the message in quotes.
+
+
 class BundleError(InputError):
     """A bundle, or a stored part of one, is damaged or was made by a newer edgeship."""
 

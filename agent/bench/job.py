@@ -66,7 +66,7 @@ class BenchJob:
     def offered(self, fetcher: Fetcher, capabilities: Sequence[Capability]) -> Iterator[Timing]:
         """Fetch the variants that can run here and that the device does not hold already."""
         try:
-            manifest = fetcher.manifest()
+            manifest = fetcher.release().member().manifest
             candidates, absent = candidates_of(manifest, self._scratch, capabilities)
             series = self._series(manifest)
             self._link_files(manifest)

@@ -1,35 +1,32 @@
-"""Carries out one entry: verify, fetch what is lacking, race, switch."""
+"""Carries out one entry: verify, fetch what is lacking, race each member, and switch them all."""
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Iterator, Mapping
 
 from msgspec.structs import replace
 
-from agent.deployment.integrity import has_damaged_graph
+from agent.deployment.member import MemberInstaller, Worksite, is_doubtful
 from agent.errors import PostponedError, RejectedError
 from agent.job import Job
-from agent.race.candidates import Candidates, CandidateSpec, list_candidates
-from agent.race.probe import fingerprint, race_stamp
-from agent.race.racer import Racer, Results
-from agent.race.ranking import accelerator_unused
 from agent.state.store_writer import StoreWriter
 from agent.transfer.fetcher import Fetcher
 from sdk.base.text import one_line
-from sdk.bundle.compatibility import breaking_changes
-from sdk.bundle.manifest import Manifest, Variant, short
+from sdk.bundle.compatibility import breaking_release_changes
+from sdk.bundle.manifest import short
+from sdk.bundle.release import ONLY, Release, find_member, full_name
 from sdk.errors import BundleError
 from sdk.hardware.capability import Capability
-from sdk.hardware.cpus import allowed_cpus
+from sdk.limits import MAX_MODELS_PER_DEVICE
 from sdk.protocol.messages import Entry
 from sdk.store.policy import RacePolicy
-from sdk.store.race_results import Race, RaceVerdict
+from sdk.store.race_results import Race
 from sdk.store.reader import InstalledVersion
 
 
 class EntryApplier:
-    """Leaves the store as it was unless the entry's version has passed its race."""
+    """Leaves the store as it was unless every member of the entry's version has passed its race."""
 
     def __init__(
         self,
@@ -44,204 +41,125 @@ class EntryApplier:
         self._store = store
         self._fetcher = fetcher
         self._entry = entry
-        self._policy = RacePolicy.of(entry)
-        self._capabilities = capabilities
-        self._call_limit = call_limit
-        self._pointer = store.sound_pointer(entry.model)
-        self._manifest = fetcher.manifest()
-        self._runtimes = race_stamp(fingerprint(capabilities), self._manifest)
+        pointer = store.sound_pointer(entry.model)
+        # The active version comes first.
+        self._installed = pointer.installed if pointer else ()
+        self._held = next((it for it in self._installed if it.version == entry.version), None)
+        self._release = fetcher.release()
+        self._active = self._active_release()
+        site = Worksite(job, store, fetcher, RacePolicy.of(entry), capabilities, call_limit)
+        self._members = {
+            name: MemberInstaller(site, member) for name, member in self._release.members.items()
+        }
 
     def install(self) -> None:
-        active = self._active_manifest()
-        if active is not None and not self._entry.allow_interface_change:
-            self._refuse_breaking_changes(active)
-        cores = min(allowed_cpus(), self._policy.max_threads or allowed_cpus())
-        eligible = list_candidates(self._manifest, self._capabilities, self._policy.require, cores)
-        installed = self._earlier_result(eligible)
-        if installed is None and eligible.busy is not None:
-            raise PostponedError(f"{eligible.busy.provider} is busy: {eligible.busy.reason}")
-        if installed is None and active is not None:
-            self._adapt_with_files_at_hand(eligible)
-            installed = self._last_winner_alone(eligible, active)
-        self._switch(installed or self._race(eligible))
+        if self._active is not None and not self._entry.allow_interface_change:
+            self._refuse_breaking_changes(self._active)
+        self._refuse_too_many_models()
+        self._place_side_files()
+        ready = {name: kept for name in self._members if (kept := self._earlier_result(name))}
+        adapting = [name for name in self._members if name not in ready and self._must_adapt(name)]
+        ready.update(
+            {name: self._race(name) for name in self._members if name not in (*ready, *adapting)}
+        )
+        if adapting:  # After the runtimes change, apps cannot wait for a host.
+            self._switch({**ready, **{name: self._race_files_at_hand(name) for name in adapting}})
+            ready.update({name: self._race(name) for name in adapting})
+        self._switch(ready)
 
-    def _active_manifest(self) -> Manifest | None:
-        if self._pointer is None:
-            return None
+    def _active_release(self) -> Release | None:
         try:
-            return self._store.manifest(self._pointer.active.version)
+            return self._store.release(self._installed[0].version) if self._installed else None
         except BundleError:
             return None  # No app can load it, so none depends on it.
 
-    def _refuse_breaking_changes(self, active: Manifest) -> None:
-        changes = breaking_changes(active.interface, self._manifest.interface)
-        if changes:
+    def _refuse_breaking_changes(self, active: Release) -> None:
+        if changes := breaking_release_changes(active, self._release):
             shown = one_line("; ".join(changes))[:450]
             raise RejectedError(
                 f"It would break apps: {shown}. If they are ready, add --allow-interface-change."
             )
 
-    def _earlier_result(self, eligible: Candidates) -> InstalledVersion | None:
-        """Return this version's last race if it is still valid, which makes a rollback instant."""
-        if self._pointer is None:
-            return None
-        for installed in self._pointer.installed:
-            if installed.version != self._entry.version or not self._raced_alike(installed):
-                continue
-            asked_again = installed is self._pointer.active and self._entry.sequence > 0
-            if asked_again and _is_doubtful(installed.race):
-                return None
-            self._fetch(candidate.variant for candidate in installed.race.usable)
-            if not self._engine_still_works(installed, eligible):
-                return None
-            return replace(installed, catalog=self._entry.catalog or installed.catalog)
+    def _refuse_too_many_models(self) -> None:
+        """Count each member as a model, which bounds the reports and the serving workers."""
+        names = (name for name in self._store.names() if name != self._entry.model)
+        pointers = filter(None, map(self._store.sound_pointer, names))
+        total = len(self._members) + sum(len(each.active.each_member()) for each in pointers)
+        if total > MAX_MODELS_PER_DEVICE and self._held is None:
+            raise RejectedError(
+                f"A device holds up to {MAX_MODELS_PER_DEVICE} models, counting each one of a "
+                f"release, and this would make {total}. Remove some."
+            )
+
+    def _place_side_files(self) -> None:
+        store, files = self._store, self._release.files.items()
+        lacking = [
+            (name, blob) for name, blob in files if not blob.is_at(store.file_path(name, blob))
+        ]
+        if lacking:
+            self._fetcher.files(lacking)
+            store.require_space(sum(blob.size for _, blob in lacking))
+        for name, blob in lacking:
+            store.put_side_file(name, blob)
+
+    def _earlier_result(self, name: str) -> InstalledVersion | None:
+        """Return a member's last race if it is still valid, whichever version it was run for.
+
+        That spares a member that has not changed, and makes a rollback instant.
+        """
+        member = self._members[name]
+        with self._working_on(name):
+            for installed in self._installed:
+                earlier = next(filter(member.can_keep, installed.each_member().values()), None)
+                if earlier is None:
+                    continue
+                is_active, is_same = installed is self._installed[0], installed is self._held
+                asked_again = is_active and is_same and self._entry.sequence > 0
+                if not (asked_again and is_doubtful(earlier.race)) and (
+                    kept := member.keep(earlier, serves=is_active and not is_same)
+                ):
+                    return kept
+                break
+            member.wait_if_busy()
         return None
 
-    def _raced_alike(self, installed: InstalledVersion) -> bool:
-        return installed.runtimes == self._runtimes and RacePolicy.of(installed) == self._policy
-
-    def _engine_still_works(self, installed: InstalledVersion, eligible: Candidates) -> bool:
-        """Rebuild the winner's engine if it is lost or damaged, and return whether it passes.
-
-        Apps never compile. A damaged optimised graph is rebuilt in the same way.
-        """
-        winner = installed.race.selected
-        if winner is None:
+    def _must_adapt(self, name: str) -> bool:
+        if self._active is None or self._held is None:
             return False
-        is_damaged = has_damaged_graph(self._store, self._manifest, winner)
-        compiled = [
-            each
-            for each in eligible.specs
-            if each.ran_as(winner) and (each.backend.builds_engine or is_damaged)
-        ]
-        racer = Racer(self._job, self._store, self._manifest, self._call_limit)
-        return all(each.verdict == RaceVerdict.SELECTED for each in racer.race(compiled).candidates)
+        return self._members[name].must_adapt(self._held.each_member()[name])
 
-    def _adapt_with_files_at_hand(self, eligible: Candidates) -> None:
-        """After the runtimes change, race the stored files first: apps cannot wait for a host."""
-        assert self._pointer is not None
-        held = [each for each in self._pointer.installed if each.version == self._entry.version]
-        if not held or held[0].runtimes in (self._runtimes, ""):
-            return
-        lacking = [
-            spec
-            for spec in eligible.specs
-            if not all(map(self._is_at_hand, eligible.needs([spec])))
-        ]
-        if 0 < len(lacking) < len(eligible.specs):
-            installed = self._race(eligible.without(lacking, "its file is not on the device yet"))
-            self._switch(replace(installed, runtimes=""))
+    def _race_files_at_hand(self, name: str) -> InstalledVersion:
+        with self._working_on(name):
+            return self._members[name].race_files_at_hand()
 
-    def _is_at_hand(self, variant: Variant) -> bool:
-        return all(map(self._store.blobs.holds, variant.blobs))
+    def _race(self, name: str) -> InstalledVersion:
+        last = find_member(self._installed[0].each_member(), name) if self._active else None
+        replaced = find_member(self._active.members, name) if self._active else None
+        with self._working_on(name):
+            return self._members[name].race(last, replaced.manifest if replaced else None)
 
-    def _last_winner_alone(self, eligible: Candidates, active: Manifest) -> InstalledVersion | None:
-        """Race only the last winner and its fallback, because new weights change no speed."""
-        assert self._pointer is not None
-        last, new = self._pointer.active, self._manifest
-        winner = last.race.selected
-        if (
-            winner is None
-            or last.version == self._entry.version
-            or not self._raced_alike(last)
-            or active.architecture != new.architecture
-            or not _variant_names(new) <= _variant_names(active)
-            or {RaceVerdict.FAILED, RaceVerdict.INACCURATE} & _device_verdicts(last.race)
-        ):
-            return None
-        staying = _winner_and_fork_safe(eligible, last.race)
-        others = [spec for spec in eligible.specs if spec not in staying]
-        reason = f"the graph is unchanged, and {winner.variant} won the last race"
+    @contextmanager
+    def _working_on(self, name: str) -> Iterator[None]:
+        """Name the member in the progress lines, and in the reason for a failure."""
+        self._job.member = name
         try:
-            installed = self._race(eligible.without(others, reason).preferring(winner.fallback))
-        except RejectedError:
-            return None
-        if not any(each.key == winner.key for each in installed.race.passing):
-            return None
-        # The choice is still the last race's, and as rough as that was.
-        return replace(installed, race=replace(installed.race, under_load=last.race.under_load))
+            yield
+        except (RejectedError, PostponedError) as error:
+            if name != ONLY:
+                error.args = (f"{full_name(self._entry.model, name)}: {error}",)
+            if isinstance(error, RejectedError):
+                error.member = name
+            raise
+        finally:
+            self._job.member = ONLY
 
-    def _race(self, eligible: Candidates) -> InstalledVersion:
-        reserves = eligible.reserves(self._manifest.target)
-        raced = eligible.without(reserves, "it races only if the accelerator cannot run the model")
-        results = self._fetch_and_race(raced)
-        if reserves and (on_cpu := eligible.after_accelerators(results.candidates)):
-            raced, results = on_cpu, self._fetch_and_race(on_cpu)
-        candidates = (*results.candidates, *raced.absent)
-        require = self._policy.require
-        wanted = (require,) if require else self._manifest.accelerators
-        unused = accelerator_unused(self._manifest, candidates, wanted, self._capabilities)
-        race = Race(candidates, results.under_load, unused and one_line(unused))
-        if race.selected is None:
-            raise RejectedError(_why_none_passed(race, require), race)
-        assert self._entry.version is not None
-        installed = InstalledVersion(
-            version=self._entry.version,
-            race=race,
-            example_shapes=results.example_shapes,
-            runtimes=self._runtimes,
-            catalog=self._entry.catalog,
+    def _switch(self, ready: Mapping[str, InstalledVersion]) -> None:
+        entry, version = self._entry, self._release.version
+        self._job.say(f"switching to {short(version)}")
+        members = {name: replace(ready[name], catalog=None) for name in self._members}
+        whole = InstalledVersion(version, Race(), members=members)
+        installed = replace(
+            RacePolicy.of(entry).applied_to(whole if self._release.manifests else members[ONLY]),
+            catalog=entry.catalog or (self._held.catalog if self._held else None),
         )
-        return self._policy.applied_to(installed)
-
-    def _fetch_and_race(self, eligible: Candidates) -> Results:
-        if eligible.specs:
-            self._fetch(variant.name for variant in eligible.needs(eligible.specs))
-        racer = Racer(self._job, self._store, self._manifest, self._call_limit)
-        return racer.race(eligible.specs, partial(self._fallbacks, eligible))
-
-    def _fallbacks(self, eligible: Candidates, variant: Variant) -> Iterator[CandidateSpec]:
-        """Yield the variant's fallbacks, best first. Each later one is fetched only when needed."""
-        best, *others = eligible.fallbacks[variant.name]
-        yield best
-        for spec in others:
-            try:
-                self._fetch([spec.variant.name])
-            except RejectedError:  # No host offers it.
-                continue
-            yield spec
-
-    def _fetch(self, variants: Iterable[str]) -> None:
-        files = [(name, blob) for name in variants for blob in self._manifest.variant(name).blobs]
-        golden = self._manifest.golden
-        holds = self._store.blobs.holds
-        if all(holds(blob) for _, blob in files):  # Or else a host is needed anyway.
-            golden = golden.as_held(holds)
-        replayed = [("the golden inputs", blob) for blob in golden.replayed_blobs]
-        self._fetcher.files([*replayed, *files])
-
-    def _switch(self, installed: InstalledVersion) -> None:
-        self._job.say(f"switching to {short(installed.version)}")
-        undoes = self._entry.undoes
-        self._store.switch(self._entry.model, installed, undoes.version if undoes else None)
-
-
-def _winner_and_fork_safe(eligible: Candidates, last: Race) -> list[CandidateSpec]:
-    """The last winner and, if a forked app could not use it, the best that runs its file."""
-    passed = [each for ran in last.passing for each in eligible.specs if each.ran_as(ran)]
-    if not passed or last.selected is None or not passed[0].ran_as(last.selected):
-        return []
-    winner = passed[0]
-    if winner.backend.forks or not winner.backend.threaded:
-        return [winner]
-    same_file = (each for each in passed if each.variant.file == winner.variant.file)
-    return [winner, *[each for each in same_file if each.backend.forks][:1]]
-
-
-def _device_verdicts(race: Race) -> set[str]:
-    return {candidate.verdict for candidate in race.candidates if candidate.runtime is not None}
-
-
-def _is_doubtful(race: Race) -> bool:
-    return race.under_load or RaceVerdict.FAILED in _device_verdicts(race)
-
-
-def _variant_names(manifest: Manifest) -> set[str]:
-    return {variant.name for variant in manifest.variants}
-
-
-def _why_none_passed(race: Race, require: str | None) -> str:
-    if require:
-        return f"{require} is required, and cannot be used. {race.accelerator_unused}"
-    first = race.candidates[0]
-    return f"No variant passed on this device. {first.variant}: {first.reason}"
+        self._store.switch(entry.model, installed, entry.undoes.version if entry.undoes else None)

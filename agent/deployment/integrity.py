@@ -54,22 +54,24 @@ class IntegrityCheck:
         if damage := find_damage(store, model, job.check):
             return damage
         active = pointer.active
-        manifest = store.manifest(active.version)
-        if active.runtimes != race_stamp(runtimes, manifest):
-            changed = "agent has" if active.runtimes == runtimes else "runtimes have"
-            return f"The device's {changed} changed since its race."
-        if active.race.selected and has_damaged_graph(store, manifest, active.race.selected):
-            return f"The optimised graph of {short(active.version)} is damaged."
+        for name, member in active.each_member().items():
+            manifest, winner = store.manifest(member.version), member.race.selected
+            if member.runtimes != race_stamp(runtimes, manifest):
+                changed = "agent has" if member.runtimes == runtimes else "runtimes have"
+                return f"The device's {changed} changed since its race."
+            if winner and has_damaged_graph(store, manifest, winner):
+                place = f"{name} in " * bool(name) + short(active.version)
+                return f"The optimised graph of {place} is damaged."
         return None
 
     def _store_stamp(self) -> list[tuple[Path, int, int]]:
-        stamp = []
-        graphs = sorted(self._store.cache.glob("*/kept-*"))
-        for folder in (self._store.models, self._store.versions, self._store.blobs.folder, *graphs):
-            for path in sorted(folder.glob("[!.]*")):
-                with contextlib.suppress(OSError):
-                    stat = path.stat()
-                    stamp.append((path, stat.st_size, stat.st_mtime_ns))
+        store, stamp = self._store, []
+        folders = (store.models, store.versions, store.blobs.folder, *store.cache.glob("*/kept-*"))
+        paths = [path for folder in folders for path in folder.glob("[!.]*")]
+        for path in sorted((*paths, *store.files.glob("*/*"))):
+            with contextlib.suppress(OSError):
+                stat = path.stat()
+                stamp.append((path, stat.st_size, stat.st_mtime_ns))
         return stamp
 
 

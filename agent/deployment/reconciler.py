@@ -187,7 +187,8 @@ class Reconciler:
             self.retries.forget(model)
             log.info("%s is %s.", subject, "active" if version else "done")
         elif isinstance(error, RejectedError):
-            record(state=EntryState.REJECTED, reason=one_line(error), race=error.race)
+            lost = {"race": error.race, "member": error.member}
+            record(state=EntryState.REJECTED, reason=one_line(error), **lost)
             log.warning("%s is rejected. %s", subject, one_line(error))
         else:
             record(reason=self._postpone(model, subject, error))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import logging
 import time
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from agent.job import Job
-from agent.link.reports import abridged
+from agent.link.reports import abridgements
 from agent.link.uplink import Uplink
 from agent.state.ledger import Assignment
 from sdk.base.text import one_line
@@ -78,8 +79,8 @@ class Reporter:
             self._activity_sent = None  # A host forgets it with each new report.
             try:
                 self._published = self._uplink.send(Channel.REPORT, self._report)
-            except LinkError:
-                self._publish_abridged()
+            except LinkError as error:
+                self._publish_abridged(error)
         # This follows the report, or a host would take the previous outcome for this job's.
         if self._published and self._ended is not None:
             self._uplink.send(Channel.PROGRESS, self._ended)
@@ -89,7 +90,8 @@ class Reporter:
         if not job.activity:
             return
         entry, received = assignment.entry, assignment.bytes_received + job.bytes_received
-        activity = Activity(entry.model, entry.sequence, one_line(job.activity), received)
+        text = f"{job.member}: {job.activity}" if job.member else job.activity
+        activity = Activity(entry.model, entry.sequence, one_line(text), received)
         self.activity, self._ended = activity, None
         if activity != self._activity_sent and time.monotonic() >= self._activity_due:
             self._activity_sent, self._activity_due = activity, time.monotonic() + _ACTIVITY_SECONDS
@@ -103,10 +105,11 @@ class Reporter:
             self.activity = self._activity_sent = None
         self.publish()
 
-    def _publish_abridged(self) -> None:
-        try:
-            report = replace(self._report, models=abridged(self._report.models))
-            self._published = self._uplink.send(Channel.REPORT, report)
-        except LinkError as error:
-            log.error("The report cannot be sent. %s", error)
-            self._published = True
+    def _publish_abridged(self, error: LinkError) -> None:
+        for models in abridgements(self._report.models):
+            with suppress(LinkError):
+                report = replace(self._report, models=models)
+                self._published = self._uplink.send(Channel.REPORT, report)
+                return
+        log.error("The report cannot be sent. %s", error)
+        self._published = True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Mapping
+from typing import Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -11,6 +11,7 @@ from agent.state.ledger import Ledger
 from agent.state.ledger_file import read_ledger
 from sdk.app.metering.spool import with_spooled
 from sdk.base.states import EntryState
+from sdk.bundle.release import ONLY
 from sdk.errors import BundleError, EdgeError
 from sdk.protocol.messages import Installed, ReportedModel
 from sdk.store.damage import find_damage
@@ -44,14 +45,16 @@ def reports_from_outside(store: Store) -> dict[str, ReportedModel]:
     return reports
 
 
-def abridged(models: Mapping[str, ReportedModel]) -> dict[str, ReportedModel]:
-    """Shorten an oversized report, keeping full details only for the newest entry."""
+def abridgements(models: Mapping[str, ReportedModel]) -> Iterator[dict[str, ReportedModel]]:
+    """Shorten an oversized report: keep every race only of the newest entry, and then of none."""
     newest = max(models, key=lambda model: models[model].sequence)
-    return {
-        model: each if model == newest else _winner_only(each)
+    shortest = {
+        model: replace(each, active=each.active and _winners_only(each.active), race=None)
         for model, each in models.items()
         if model == newest or each.state != EntryState.REMOVED
     }
+    yield {**shortest, newest: models[newest]}
+    yield {**shortest, newest: replace(shortest[newest], race=models[newest].race)}
 
 
 def _model_report(store: Store, model: str, ledger: Ledger, problem: str | None) -> ReportedModel:
@@ -68,6 +71,7 @@ def _model_report(store: Store, model: str, ledger: Ledger, problem: str | None)
             bytes_received=assignment.bytes_received,
             detour=assignment.detour,
             race=assignment.race,
+            member=assignment.member,
         )
     try:
         pointer = store.pointer(model)
@@ -86,17 +90,23 @@ def _model_report(store: Store, model: str, ledger: Ledger, problem: str | None)
         )
     return replace(
         report,
-        active=replace(_installed(active), race=active.race, catalog=active.catalog),
-        previous=previous and _installed(previous),
+        active=replace(_installed(active, races=True), catalog=active.catalog),
+        previous=previous and _installed(previous, races=False),
     )
 
 
-def _installed(stored: InstalledVersion) -> Installed:
-    return RacePolicy.of(stored).applied_to(Installed(stored.version))
+def _installed(stored: InstalledVersion, *, races: bool) -> Installed:
+    """Describe a version. A single model has its race at the top, with or without side files."""
+    members = {
+        name: Installed(each.version, race=each.race if races else None)
+        for name, each in stored.each_member().items()
+    }
+    only = members.pop(ONLY, None)
+    installed = Installed(stored.version, race=only.race if only else None, members=members)
+    return RacePolicy.of(stored).applied_to(installed)
 
 
-def _winner_only(report: ReportedModel) -> ReportedModel:
-    active = report.active
-    if active is not None and active.race is not None:
-        active = replace(active, race=Race(active.race.passing[:1], active.race.under_load))
-    return replace(report, active=active, race=None)
+def _winners_only(installed: Installed) -> Installed:
+    race = installed.race and Race(installed.race.passing[:1], installed.race.under_load)
+    members = {name: _winners_only(each) for name, each in installed.members.items()}
+    return replace(installed, race=race, members=members)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from agent.state.probation import Probation
 from sdk.base.states import EntryState
+from sdk.bundle.release import ONLY
 from sdk.bundle.signing import Signed
 from sdk.errors import TrustError
 from sdk.limits import MAX_MODELS_PER_DEVICE
@@ -34,7 +35,9 @@ class Assignment(Struct, frozen=True, kw_only=True):
     state: str = EntryState.PENDING
     reason: Optional[str] = None
     bytes_received: int = 0
+    # The race that got the entry rejected, and the member that ran it.
     race: Optional[Race] = None
+    member: str = ONLY
     # Why the data came through the broker, and not from the blob store.
     detour: Optional[str] = None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 import threading
 from pathlib import Path
@@ -11,13 +12,14 @@ from typing import Collection
 from msgspec.structs import replace
 
 from agent.errors import PostponedError
-from sdk.base.files import TEMPORARY_SUFFIX, sync_folder, write_atomically
+from sdk.base.files import TEMPORARY_SUFFIX, replacing, sync_folder, write_atomically
 from sdk.base.formats import is_digest
 from sdk.base.locks import try_lock
 from sdk.base.states import Health
 from sdk.base.text import format_size
 from sdk.bundle.blob import Blob
-from sdk.bundle.compatibility import breaking_changes
+from sdk.bundle.compatibility import breaking_release_changes
+from sdk.bundle.release import Release, named_manifests
 from sdk.errors import BundleError
 from sdk.limits import MIB
 from sdk.store.reader import InstalledVersion, Pointer, Store, encode_pointer
@@ -32,7 +34,8 @@ class StoreWriter(Store):
     def create(self) -> None:
         for folder in (self.models, self.versions, self.blobs.folder, self.cache, self.partial):
             folder.mkdir(parents=True, exist_ok=True)
-        self.agent.mkdir(exist_ok=True)
+        for folder in (self.files, self.agent):
+            folder.mkdir(exist_ok=True)
 
     def sound_pointer(self, name: str) -> Pointer | None:
         """Return the model's pointer, or None if it is missing or both copies are damaged."""
@@ -44,6 +47,16 @@ class StoreWriter(Store):
     def put_manifest(self, data: bytes) -> None:
         """Keep a manifest whose seal has been verified."""
         write_atomically(self.manifest_path(Blob.of_bytes(data).sha256), data)
+
+    def put_side_file(self, name: str, blob: Blob) -> None:
+        """Copy a stored blob to where apps read it. As a link, one app could damage both."""
+        path = self.file_path(name, blob)
+        _delete(path)
+        path.parent.mkdir(exist_ok=True)
+        with self.blobs.path(blob).open("rb") as source, replacing(path) as copy:
+            shutil.copyfileobj(source, copy, MIB)
+        path.chmod(0o444)
+        sync_folder(self.files)
 
     def switch(self, name: str, installed: InstalledVersion, undone: str | None = None) -> None:
         """Make `installed` active in one rename. The version `undone` is no rollback target."""
@@ -108,16 +121,19 @@ class StoreWriter(Store):
         # Blobs are listed first, so that any which `edge-agent load` adds meanwhile survive.
         files = [path for path in self.blobs.folder.iterdir() if is_digest(path.name)]
         in_use = set(unfinished)
-        needed: set[str] = set()
         try:
             for name in self.names():
                 pointer = self.pointer(name)
                 in_use.update(each.version for each in (pointer.installed if pointer else ()))
-            for path in self.versions.glob("*.json"):
-                if path.stem in in_use or not _delete_unless_held(path):
-                    needed.update(blob.sha256 for blob in self.manifest(path.stem).blobs)
+            kept = self._delete_versions_but(in_use)
         except BundleError:
             return  # With a pointer or manifest damaged, there is no telling what is needed.
+        needed = {blob.sha256 for release in kept for blob in release.blobs}
+        copies = {self.file_path(*each) for release in kept for each in release.files.items()}
+        for path in set(self.files.glob("*/*")) - copies:
+            _delete(path)
+        for folder in set(self.files.glob("*")) - {path.parent for path in copies}:
+            shutil.rmtree(folder, ignore_errors=True)
         for path in files:
             if path.name not in needed:
                 with contextlib.suppress(PermissionError):  # Windows, while an app has it open.
@@ -132,6 +148,22 @@ class StoreWriter(Store):
             for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
                 path.unlink(missing_ok=True)
 
+    def _delete_versions_but(self, in_use: set[str]) -> list[Release]:
+        """Delete the manifests that nothing needs or holds, and return the versions that stay."""
+        kept, needed = [], set(in_use)
+        # Releases come first, since one that stays keeps its members.
+        for path in sorted(self.versions.glob("*.json"), key=self._may_have_members, reverse=True):
+            if path.stem in needed or not _delete_unless_held(path):
+                kept.append(self.release(path.stem))
+                needed.update(blob.sha256 for blob in kept[-1].manifests)
+        return kept
+
+    def _may_have_members(self, path: Path) -> bool:
+        try:
+            return bool(named_manifests(self.version_bytes(path.stem)))
+        except BundleError:
+            return True
+
     def _put_with_fit(self, name: str, pointer: Pointer) -> Pointer:
         fits = pointer.previous is not None and self._fits(pointer.previous, pointer.active)
         pointer = replace(pointer, previous_fits=fits)
@@ -140,15 +172,22 @@ class StoreWriter(Store):
 
     def _fits(self, older: InstalledVersion, newer: InstalledVersion) -> bool:
         try:
-            wanted, offered = (self.manifest(each.version).interface for each in (newer, older))
+            wanted, offered = (self.release(each.version) for each in (newer, older))
         except BundleError:
             return False
-        return not breaking_changes(wanted, offered)
+        return not breaking_release_changes(wanted, offered)
 
 
 def _is_worth_keeping(old: Pointer, undone: str | None) -> bool:
     """Return whether to keep the outgoing version. A failing one is kept only as a last resort."""
     return old.active.version != undone and (old.health != Health.FAILING or old.previous is None)
+
+
+def _delete(path: Path) -> None:
+    with contextlib.suppress(FileNotFoundError, PermissionError):
+        if os.name == "nt":  # Windows deletes no read-only file, nor one that an app has open.
+            path.chmod(0o644)
+        path.unlink()
 
 
 def _delete_unless_held(manifest: Path) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Container, Iterable
 
@@ -13,7 +14,8 @@ from agent.transfer.puller import Puller
 from sdk.base.process import DiskFullError, ReplaceableChild
 from sdk.base.text import format_limit, format_size
 from sdk.bundle.blob import Blob
-from sdk.bundle.manifest import Manifest, decode_manifest, short
+from sdk.bundle.manifest import short
+from sdk.bundle.release import Release, decode_release
 from sdk.errors import BundleError, ChildError, TrustError
 from sdk.limits import MAX_CATALOG_BYTES, MAX_MANIFEST_BYTES, MIB
 from sdk.protocol import wire
@@ -45,25 +47,39 @@ class Fetcher:
         self._version = version
         self._catalog_blob = catalog
         self._catalog: Catalog | None = None
+        self._release: Release | None = None
         self._folder = store.partial / version
 
-    def manifest(self) -> Manifest:
-        try:
-            return self._store.manifest(self._version)
-        except BundleError:
-            pass  # Not here yet, or damaged.
+    def release(self) -> Release:
+        """Return the version's release, having fetched the manifests that the store lacks."""
+        if self._release is None:
+            try:
+                self._release = self._store.release(self._version)
+            except BundleError:  # Not here yet, or damaged.
+                self._release = self._fetch_release()
+        return self._release
+
+    def _fetch_release(self) -> Release:
+        fetched: list[bytes] = []
+
+        def read(version: str) -> bytes:
+            with suppress(BundleError):
+                return self._store.version_bytes(version)
+            parcel = self._parcels(version)[0]
+            if parcel.file.size > MAX_MANIFEST_BYTES:
+                raise BundleError(f"its manifest is over {format_limit(MAX_MANIFEST_BYTES)}")
+            fetched.append(self._unpack(parcel, "the manifest").read_bytes())
+            return fetched[-1]
+
         catalog = self._open_catalog()
         try:
             catalog.seal.verify(self._version, self._trust.fleet, self._trust.sealing_keys)
-            parcel = self._parcels(self._version)[0]
-            if parcel.file.size > MAX_MANIFEST_BYTES:
-                raise BundleError(f"its manifest is over {format_limit(MAX_MANIFEST_BYTES)}")
-            data = self._unpack(parcel, "the manifest").read_bytes()
-            manifest = decode_manifest(data)
+            release = decode_release(read(self._version), lambda blob: read(blob.sha256))
         except (TrustError, BundleError) as cause:
             raise RejectedError(f"The bundle is refused: {cause}") from cause
-        self._store.put_manifest(data)
-        return manifest
+        for data in reversed(fetched):  # A stored release never lacks a member's manifest.
+            self._store.put_manifest(data)
+        return release
 
     def files(self, named: Iterable[tuple[str, Blob]]) -> None:
         """Fetch the blobs that are missing or damaged. Their names appear in progress lines."""
@@ -86,7 +102,7 @@ class Fetcher:
         for parcel in parcels:
             try:
                 unpacked = self._unpack(parcel, name)
-                if blob in self.manifest().golden.private_blobs:  # No app reads them.
+                if blob in self.release().private_blobs:  # No app reads them.
                     unpacked.chmod(0o600)
                 self._store.blobs.commit(unpacked, blob)
                 return
@@ -102,21 +118,29 @@ class Fetcher:
         )
 
     def _has_base_among(self, file: Blob, others: Container[Blob]) -> bool:
-        parcels = self._open_catalog().parcels
-        return any(each.file == file and each.base in others for each in parcels)
+        return any(each.base in others for each in self._listed(file.sha256))
 
     def _parcels(self, sha256: str, coming: Container[Blob] = ()) -> list[Parcel]:
         """Return a file's usable parcels, smallest first. Blobs in `coming` count as present."""
         stored = self._store.blobs
         usable = [
             parcel
-            for parcel in self._open_catalog().parcels
-            if parcel.file.sha256 == sha256
-            and (parcel.base is None or parcel.base in coming or stored.is_intact(parcel.base))
+            for parcel in self._listed(sha256)
+            if parcel.base is None or parcel.base in coming or stored.is_intact(parcel.base)
         ]
         if not usable:
             raise RejectedError(f"The catalog lacks file {short(sha256)}. Deploy again.")
         return sorted(usable, key=lambda parcel: parcel.data.size)
+
+    def _listed(self, sha256: str) -> list[Parcel]:
+        """Return a file's parcels. The whole catalog is fetched only if the short one has none."""
+        catalog = self._open_catalog()
+        listed = [each for each in catalog.parcels if each.file.sha256 == sha256]
+        if listed or catalog.whole is None:
+            return listed
+        parcels = (*catalog.parcels, *self._pull_catalog(catalog.whole).parcels)
+        self._catalog = Catalog(catalog.seal, tuple(dict.fromkeys(parcels)))
+        return self._listed(sha256)
 
     def _open_catalog(self) -> Catalog:
         if self._catalog is None:
@@ -125,14 +149,17 @@ class Fetcher:
                     f"Files of {short(self._version)} are not on the device, and no host offers "
                     "them. Deploy that model or bundle again."
                 )
-            self._job.say("fetching the catalog")
-            self._store.require_space(0)
-            self._folder.mkdir(mode=0o700, exist_ok=True)
-            try:
-                self._catalog = wire.decode(self._pull_small(self._catalog_blob), Catalog)
-            except (TrustError, BundleError) as cause:
-                raise RejectedError(f"The catalog is refused: {cause}") from cause
+            self._catalog = self._pull_catalog(self._catalog_blob)
         return self._catalog
+
+    def _pull_catalog(self, blob: Blob) -> Catalog:
+        self._job.say("fetching the catalog")
+        self._store.require_space(0)
+        self._folder.mkdir(mode=0o700, exist_ok=True)
+        try:
+            return wire.decode(self._pull_small(blob), Catalog)
+        except (TrustError, BundleError) as cause:
+            raise RejectedError(f"The catalog is refused: {cause}") from cause
 
     def _pull_small(self, blob: Blob) -> bytes:
         if blob.size > MAX_CATALOG_BYTES:

@@ -16,7 +16,9 @@ from sdk.base.text import file_trouble, format_limit, format_size
 from sdk.base.zips import ZIP_DAMAGE, open_member, open_zip
 from sdk.bundle import BUNDLE_SUFFIX
 from sdk.bundle.blob import Blob
-from sdk.bundle.manifest import decode_manifest
+from sdk.bundle.blob_directory import BlobDirectory
+from sdk.bundle.manifest import Manifest
+from sdk.bundle.release import decode_release
 from sdk.bundle.seal import Seal, decode_seal
 from sdk.bundle.signing import fingerprint
 from sdk.errors import BundleError, EdgeError, InputError, TrustError
@@ -40,7 +42,16 @@ class Bundle:
             self.seal.verify(self.version, self.seal.fleet, [self.seal.signed.key])
         except TrustError as cause:
             raise _damaged(path, "its manifest does not match its signature") from cause
-        self.manifest = decode_manifest(self.manifest_bytes)
+        self.release = decode_release(self.manifest_bytes, self.read_manifest)
+
+    @property
+    def manifest(self) -> Manifest:
+        """The manifest of its only model. Raises `InputError` for a release of several."""
+        return self.release.member().manifest
+
+    def read_manifest(self, blob: Blob) -> bytes:
+        """Return the bytes of one of `release.manifests`."""
+        return self._read(f"files/{blob.sha256}")
 
     def extract(self, blob: Blob, folder: Path) -> Path:
         """Copy one file to `folder`. It appears there only once its hash is right."""
@@ -55,7 +66,7 @@ class Bundle:
                     f"{self._path} holds a file of {format_size(blob.size)}, and {folder} has no "
                     "room for it. Free some of its disk."
                 )
-            with replacing(destination, _mode(blob in self.manifest.golden.private_blobs)) as out:
+            with replacing(destination, _mode(blob in self.release.private_blobs)) as out:
                 while left and (block := source.read(min(left, MIB))):
                     digest.update(block)
                     left -= out.write(block)
@@ -85,13 +96,13 @@ def open_bundle(path: Path) -> Iterator[Bundle]:
 
 def write_bundle(path: Path, manifest_bytes: bytes, seal: Seal, files: Path) -> None:
     """Write a bundle whose files lie in the folder `files`. Equal input gives equal bytes."""
-    manifest = decode_manifest(manifest_bytes)
-    mode = _mode(bool(manifest.golden.private_blobs))
+    release = decode_release(manifest_bytes, BlobDirectory(files).read)
+    mode = _mode(bool(release.private_blobs))
     with replacing(path, mode) as out, zipfile.ZipFile(out, "w") as archive:
         # A bare ZipInfo has a fixed date.
         archive.writestr(zipfile.ZipInfo(_MANIFEST), manifest_bytes)
         archive.writestr(zipfile.ZipInfo(_SEAL), msgspec.json.encode(seal))
-        for blob in manifest.blobs:
+        for blob in release.contents:
             member = zipfile.ZipInfo(f"files/{blob.sha256}")
             member.file_size = blob.size
             with (files / blob.sha256).open("rb") as source, archive.open(member, "w") as target:

@@ -32,3 +32,12 @@ class Blob(Struct, frozen=True):
     @classmethod
     def of_file(cls, path: Path) -> Blob:
         return cls(sha256_of_file(path), path.stat().st_size)
+
+    def is_at(self, path: Path) -> bool:
+        """Whether `path` holds exactly this file."""
+        try:
+            return Blob.of_file(path) == self
+        except PermissionError:
+            raise
+        except OSError:  # Missing, or on a block that the card can no longer read.
+            return False

@@ -23,12 +23,7 @@ class BlobDirectory:
         return self.path(blob).exists()
 
     def is_intact(self, blob: Blob) -> bool:
-        try:
-            return Blob.of_file(self.path(blob)) == blob
-        except PermissionError:
-            raise
-        except OSError:  # Missing, or on a block that the card can no longer read.
-            return False
+        return blob.is_at(self.path(blob))
 
     def read(self, blob: Blob) -> bytes:
         return self.path(blob).read_bytes()

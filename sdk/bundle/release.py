@@ -13,10 +13,10 @@ import msgspec
 from msgspec import Struct
 
 from sdk.base.formats import decode_versioned, is_name
-from sdk.base.text import format_limit
+from sdk.base.text import format_limit, suggest
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import MANIFEST_FORMAT, Manifest, decode_manifest
-from sdk.errors import BundleError, InputError
+from sdk.errors import BundleError, InputError, NoSuchPartError
 from sdk.limits import (
     MAX_MANIFEST_BYTES,
     MAX_MEMBERS,
@@ -63,10 +63,18 @@ class Release(Struct, frozen=True):
         return tuple(dict.fromkeys((*of_members, *self.files.values())))
 
     @property
+    def contents(self) -> Tuple[Blob, ...]:
+        """All that the version's own bytes lead to: `manifests` and `blobs`."""
+        return tuple(dict.fromkeys((*self.manifests, *self.blobs)))
+
+    @property
     def private_blobs(self) -> Tuple[Blob, ...]:
         """The files that hold the user's samples."""
         goldens = (each.manifest.golden for each in self.members.values())
         return tuple(blob for golden in goldens for blob in golden.private_blobs)
+
+    def member(self, name: str = ONLY) -> Member:
+        return choose_member(self.members, self.name, name)
 
 
 class _Header(Struct):
@@ -161,6 +169,20 @@ def find_member(members: Mapping[str, T], name: str) -> T | None:
     if name == ONLY and len(members) == 1:
         return next(iter(members.values()))
     return members.get(name)
+
+
+def choose_member(members: Mapping[str, T], release: str, name: str) -> T:
+    """Return what `find_member` finds, or raise an error that lists the members."""
+    if (found := find_member(members, name)) is not None:
+        return found
+    if ONLY in members:
+        raise NoSuchPartError(
+            f"'{release}' is a single model, with no {name!r} in it. Use '{release}'."
+        )
+    if name == ONLY:
+        names = ", ".join(full_name(release, each) for each in members)
+        raise NoSuchPartError(f"'{release}' is a release of several models. Name one: {names}.")
+    raise NoSuchPartError(f"'{release}' has no model {name!r}. {suggest(str(name), members)}")
 
 
 def full_name(release: str, member: str) -> str:

@@ -18,7 +18,18 @@ LATEST_WINS = "latest_wins"
 HELD_NOISE = "held_noise"
 # It runs the hardware checks for `edge doctor --deep`.
 HARDWARE_CHECKS = "hardware_checks"
-FEATURES = (GUARD, WIDE_INTEGERS, KEY_LISTS, REMOVALS, LATEST_WINS, HELD_NOISE, HARDWARE_CHECKS)
+# It installs a release of several models, or one with side files.
+RELEASES = "releases"
+FEATURES = (
+    GUARD,
+    WIDE_INTEGERS,
+    KEY_LISTS,
+    REMOVALS,
+    LATEST_WINS,
+    HELD_NOISE,
+    HARDWARE_CHECKS,
+    RELEASES,
+)
 
 
 def features_used(manifest: Manifest) -> tuple[str, ...]:

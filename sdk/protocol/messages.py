@@ -153,6 +153,8 @@ class Catalog(Message, frozen=True):
     kind = "catalog"
     seal: Seal
     parcels: Tuple[Parcel, ...]
+    # Set if `parcels` has only what an update changes: the catalog that has every file.
+    whole: Optional[Blob] = None
 
 
 # Signed by the device.

@@ -25,18 +25,13 @@ def find_damage(store: Store, name: str, check: Callable[[], None] = lambda: Non
         return LOST_POINTER
     active, previous = pointer.active, pointer.previous
     try:
-        damaged, intact = _split_by_damage(store, active, check)
+        what, can_load = _inspect(store, active, check)
     except BundleError as error:
-        what, intact = str(error), []
-    else:
-        if not damaged:
-            return None
-        what = f"The stored file of {damaged[0]} in {short(active.version)} is damaged."
-    if intact:
-        is_winner = intact[0] == active.race.selected
-        return what if is_winner else f"{what} Apps that start now get {intact[0].variant}."
+        what, can_load = str(error), False
+    if what is None or can_load:
+        return what
     with suppress(BundleError):
-        if previous and pointer.previous_fits and _split_by_damage(store, previous, check)[1]:
+        if previous and pointer.previous_fits and _inspect(store, previous, check)[1]:
             return (
                 f"{what} Apps that start now get the previous version, {short(previous.version)}."
             )
@@ -50,6 +45,30 @@ def shown_state(state: str, problem: str | None) -> str:
         if state == EntryState.ACTIVE and " is damaged" in (problem or "")
         else state
     )
+
+
+def _inspect(
+    store: Store, installed: InstalledVersion, check: Callable[[], None]
+) -> tuple[str | None, bool]:
+    """Return the worst damage of a version, if it has any, and whether apps can still load it."""
+    version, found = short(installed.version), None
+    for name, blob in store.release(installed.version).files.items():
+        check()
+        if not blob.is_at(store.file_path(name, blob)):
+            return f"The side file {name} in {version} is damaged.", False
+    for name, member in installed.each_member().items():
+        damaged, intact = _split_by_damage(store, member, check)
+        if not damaged:
+            continue
+        variant = f"{name}'s {damaged[0]}" if name else damaged[0]
+        what = f"The stored file of {variant} in {version} is damaged."
+        if not intact:
+            return what, False
+        is_winner = intact[0] == member.race.selected
+        found = found or (
+            what if is_winner else f"{what} Apps that start now get {intact[0].variant}."
+        )
+    return found, True
 
 
 def _split_by_damage(

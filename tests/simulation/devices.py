@@ -157,7 +157,7 @@ def prepare(log, fleet_size):
     doubles = {
         "agent.job.Child": _Child,
         "agent.race.probe.probe_all": lambda job: working,
-        "agent.deployment.apply.Racer": _Track,
+        "agent.deployment.member.Racer": _Track,
         "agent.supervisor.Listener": _Desk,
         "agent.supervisor._TICK_SECONDS": 2 if crowded else 0.25,
         "agent.link.reporter.read_board": lambda: BOARD,

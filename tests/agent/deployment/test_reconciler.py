@@ -58,7 +58,7 @@ class Device:
             "agent.job.Job.start": lambda job, work, mailbox: self._hold(job, work),
             "agent.race.probe.probe_all": lambda job: CAPABILITIES,
             "agent.deployment.reconciler.Fetcher": self._fetcher,
-            "agent.deployment.apply.Racer": self._track,
+            "agent.deployment.member.Racer": self._track,
             "agent.state.store_writer.write_atomically": self._write,
             "agent.state.ledger_file.write_atomically": self._write,
             "os.fsync": lambda descriptor: None,
@@ -112,9 +112,9 @@ class Device:
         write_atomically(path, data)
 
     def _fetcher(self, job, store, puller, trust, version, catalog, source):
-        def manifest():
+        def release():
             store.put_manifest(self.host.manifests[version])
-            return store.manifest(version)
+            return store.release(version)
 
         def files(named):
             for _, blob in named:
@@ -123,7 +123,7 @@ class Device:
                     raise PostponedError("The link is down.")
                 shutil.copy(self.host.folder / blob.sha256, store.blobs.folder)
 
-        return SimpleNamespace(manifest=manifest, files=files)
+        return SimpleNamespace(release=release, files=files)
 
     def _track(self, job, store, manifest, call_limit):
         def race(specs, fallbacks=None):
