@@ -31,7 +31,7 @@ with atheris.instrument_imports(include=["sdk", "agent", "host_tools", "tomllib"
     from sdk.bundle.signing import Signed
     from sdk.bundle.tensor_file import TensorFile, read_samples
     from sdk.errors import EdgeError
-    from sdk.interface import TensorSpec
+    from sdk.interface import Interface, TensorSpec
     from sdk.ipc import messages
     from sdk.ipc.channel import receive
     from sdk.ipc.memory import Exchange
@@ -190,7 +190,7 @@ def samples(folder):
 
     def run(data):
         path.write_bytes(data)
-        open_arrays(path, [TensorSpec("x", "float32", ("N", 3))], folder)
+        open_arrays(path, Interface((TensorSpec("x", "float32", ("N", 3)),), ()), folder)
 
     seeds = []
     for save in (np.save, np.savez, np.savez_compressed):

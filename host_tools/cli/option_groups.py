@@ -114,8 +114,8 @@ def sample_options(
         Path | None,
         Option(
             metavar="PATH",
-            help="Read real inputs from an .npz or .npy file, or from a folder of images or "
-            "arrays.",
+            help="Read real inputs from an .npz, .npy or WAV file, or from a folder of images, WAV "
+            "files or arrays.",
         ),
     ] = None,
     shape: Shapes = None,
@@ -167,6 +167,29 @@ def sample_options(
             "3200 if only one side is free]",
         ),
     ] = None,
+    audio_rate: Annotated[
+        int | None,
+        Option(
+            metavar="HZ",
+            help="Resample WAV files to this rate. [default: that of --set or the model's "
+            "metadata, or else the files' own]",
+        ),
+    ] = None,
+    audio_scale: Annotated[
+        float | None,
+        Option(
+            metavar="NUMBER",
+            help="Give sound to the model with this value as full scale. [default: 1, or 32768 "
+            "for an int16 input]",
+        ),
+    ] = None,
+    audio_chunk: Annotated[
+        int | None, Option(metavar="N", help="Cut WAV files into chunks of this many new values.")
+    ] = None,
+    audio_context: Annotated[
+        int | None,
+        Option(metavar="N", help="Start each chunk with this many of the values before it."),
+    ] = None,
 ) -> "SampleOptions":
     return {
         "samples": samples,
@@ -181,6 +204,10 @@ def sample_options(
         "image_height": image_height,
         "image_width": image_width,
         "max_side": max_side,
+        "audio_rate": audio_rate,
+        "audio_scale": audio_scale,
+        "audio_chunk": audio_chunk,
+        "audio_context": audio_context,
     }
 
 

@@ -16,7 +16,7 @@ from host_tools.graph.files.checks import check_head
 from sdk.base.text import file_trouble, format_limit, format_size, suggest
 from sdk.base.zips import ZIP_DAMAGE, open_member, open_zip
 from sdk.errors import InputError
-from sdk.interface import Array, TensorSpec, format_shape
+from sdk.interface import Array, Interface, TensorSpec, format_shape
 from sdk.limits import MAX_FILE_BYTES, MAX_SAMPLE_BYTES, MIB
 
 LABELS = "labels"
@@ -31,7 +31,7 @@ _HEADER_READERS = {
 }
 
 
-def open_arrays(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> dict[str, Array]:
+def open_arrays(path: Path, interface: Interface, scratch: Path) -> dict[str, Array]:
     try:
         with path.open("rb") as file:
             head = file.read(32)
@@ -40,7 +40,7 @@ def open_arrays(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> dict
                 _refuse_objects(file, path)
             return {_UNNAMED: np.load(path, mmap_mode="r", allow_pickle=False)}
         if head.startswith(b"PK"):
-            return _open_archive(path, inputs, scratch)
+            return _open_archive(path, interface, scratch)
     except OSError as cause:
         raise_if_full(cause)
         raise InputError(file_trouble(cause, "read", path)) from cause
@@ -53,11 +53,11 @@ def open_arrays(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> dict
         ) from cause
     check_head(head, f"'{path}'")
     raise InputError(
-        f"'{path}' is not an .npz or .npy file. Give one of those, or a folder of images or arrays."
+        f"'{path}' is not an .npz or .npy file. Give one of those, or a folder of samples."
     )
 
 
-def _open_archive(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> dict[str, Array]:
+def _open_archive(path: Path, interface: Interface, scratch: Path) -> dict[str, Array]:
     with open_zip(path) as archive:
         sizes = {
             member.filename.removesuffix(".npy"): member.file_size
@@ -66,7 +66,11 @@ def _open_archive(path: Path, inputs: Sequence[TensorSpec], scratch: Path) -> di
         }
         if not sizes:
             raise InputError(f"'{path}' holds no arrays. If it holds images, unpack it first.")
-        by_input(sizes, inputs, f"'{path}'")  # Check the names before unpacking anything.
+        # Check the names before unpacking anything.
+        pinned = {each.name for each in interface.pinned}
+        by_input(
+            {name: None for name in sizes if name not in pinned}, interface.inputs, f"'{path}'"
+        )
         _check_disk_space(path, sum(sizes.values()), scratch)
         arrays = {}
         for name, size in sizes.items():

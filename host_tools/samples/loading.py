@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
+from host_tools.base.options import flag
 from host_tools.cache.steps import Cache
 from host_tools.graph.checking.synthetic import synthetic_inputs
 from host_tools.graph.checking.synthetic_shapes import Shapes, shape_guesses
@@ -20,7 +21,7 @@ from host_tools.samples.batching import Batcher
 from host_tools.samples.fitting import Fitter
 from host_tools.samples.image_sizes import Trial, sized_inputs
 from host_tools.samples.images import UNUSED_ORDER
-from host_tools.samples.options import SampleOptions
+from host_tools.samples.options import AUDIO_OPTIONS, SampleOptions, has_samples
 from host_tools.samples.preprocessing import find_preparation
 from host_tools.samples.row import SampleRow
 from host_tools.samples.sources import find_rows
@@ -51,6 +52,8 @@ class Samples:
     preparation: Preparation | None = None
     # Each function makes synthetic feeds of other sizes, in case the model refuses `feeds`.
     other_sizes: Sequence[Callable[[], TensorFile]] = ()
+    # For sound, the indices of each file's feeds, in the order in which they were recorded.
+    sequences: tuple[range, ...] = ()
 
     def split(self, calibrate: bool) -> tuple[list[int], list[int]]:
         """Return the indices of the calibration samples, and of those for the accuracy check."""
@@ -83,10 +86,12 @@ def load_samples(
     if preparation is not None:
         progress(f"Preparing images: {preparation}")
     interface = replace(interface, preparation=preparation)
-    source = options.get("samples")
-    if source is None:
+    if not has_samples(options):
         return _synthetic_samples(interface, metadata, folder)
-    rows = find_rows(source, interface, folder)
+    rows = find_rows(options, interface, metadata or {}, folder)
+    for name in () if rows.sequences else AUDIO_OPTIONS:
+        if options.get(name) is not None:
+            raise InputError(f"{flag(name)} has no effect: it is for WAV files. Leave it out.")
     channels = options.get("sample_channels")
     if channels and (preparation is None or rows.pictures):
         raise InputError(UNUSED_ORDER)
@@ -106,7 +111,14 @@ def load_samples(
         title=f"Reading {len(chosen)} images" if pictures else "",
     )
     return Samples(
-        feeds, _all_or_none(labels), False, (*notes, *remarks), rows.guessed_classes, preparation
+        feeds,
+        _all_or_none(labels),
+        False,
+        (*notes, *remarks),
+        rows.guessed_classes,
+        preparation,
+        # A fixed batch joins several chunks into one feed.
+        sequences=rows.sequences if len(feeds) == rows.length else (),
     )
 
 

@@ -1,4 +1,4 @@
-"""The options that say which inputs a model is run on, and how images become those inputs."""
+"""The options that say which inputs a model is run on, and how files become those inputs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
@@ -6,8 +6,11 @@ from typing import Any, TypedDict
 from host_tools.base.options import check_choice, flag, is_number
 from host_tools.base.paths import PathLike
 from sdk.errors import InputError
-from sdk.limits import MAX_INPUT_SIDE
+from sdk.limits import MAX_AUDIO_CHUNK, MAX_AUDIO_RATE, MAX_INPUT_SIDE
 
+AUDIO_OPTIONS = ("audio_rate", "audio_scale", "audio_chunk", "audio_context")
+# A lower rate was meant in kHz.
+_LEAST_RATE = 200
 _SIZES = ("image_height", "image_width", "max_side")
 _PREPROCESSING = ("preprocess", "fit", "scale", "mean", "std", "channels", *_SIZES)
 
@@ -26,6 +29,10 @@ class SampleOptions(TypedDict, total=False):
     image_height: int | None
     image_width: int | None
     max_side: int | None
+    audio_rate: int | None
+    audio_scale: float | None
+    audio_chunk: int | None
+    audio_context: int | None
 
 
 def check_sample_options(options: SampleOptions) -> None:
@@ -40,6 +47,7 @@ def check_sample_options(options: SampleOptions) -> None:
             _check_numbers(name, value)
     for name in _SIZES:
         _check_count(options, name, 1, MAX_INPUT_SIDE)
+    _check_audio(options)
     is_complete = options.get("preprocess") or None not in map(options.get, ("fit", "scale"))
     if prepares_images(options) and not is_complete:
         raise InputError(
@@ -65,6 +73,20 @@ def prepares_images(options: SampleOptions) -> bool:
 def per_channel(value: Any) -> tuple[Any, ...]:
     """Return one number or several as a tuple."""
     return tuple(value) if hasattr(value, "__len__") else (value,)
+
+
+def _check_audio(options: SampleOptions) -> None:
+    _check_count(options, "audio_rate", _LEAST_RATE, MAX_AUDIO_RATE)
+    _check_count(options, "audio_chunk", 1, MAX_AUDIO_CHUNK)
+    _check_count(options, "audio_context", 0, MAX_AUDIO_CHUNK)
+    scale = options.get("audio_scale")
+    if scale is not None and not (is_number(scale) and scale >= 1):
+        raise InputError(
+            f"--audio-scale is {scale!r}. Give the value of full scale: 1, or 32768 as for int16."
+        )
+    for name in AUDIO_OPTIONS:
+        if options.get(name) is not None:
+            require_samples(options, flag(name))
 
 
 def _check_count(options: Mapping[str, object], name: str, least: int, most: int) -> None:

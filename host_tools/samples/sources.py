@@ -1,19 +1,22 @@
 """Finds the user's samples in an archive, a mapping or a folder, and reads them one at a time."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from host_tools.base.paths import PathLike
 from host_tools.samples import image_files
 from host_tools.samples.arrays import by_input, check_sample_size, open_arrays, row_of
+from host_tools.samples.audio import files as sound_files
+from host_tools.samples.audio.rows import sound_rows
 from host_tools.samples.fitting import fit_shape, is_pixels
-from host_tools.samples.labels import classes_by_folder
-from host_tools.samples.row import SampleRow
+from host_tools.samples.labels import Classes, classes_by_folder
+from host_tools.samples.options import SampleOptions
+from host_tools.samples.pinned import without_pinned
+from host_tools.samples.row import SampleRow, SampleRows
 from sdk.base.text import file_trouble
 from sdk.errors import InputError
 from sdk.interface import Interface, Preparation, TensorSpec
@@ -22,18 +25,10 @@ _ARRAY_SUFFIXES = (".npy", ".npz")
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 
 
-class SampleRows(NamedTuple):
-    length: int
-    read: Callable[[int], SampleRow]
-    notes: tuple[str, ...] = ()
-    # If every row is an image file, this holds each file and its class.
-    pictures: Sequence[tuple[Path, int | None]] = ()
-    guessed_classes: int = 0
-
-
 def find_rows(
-    source: PathLike | Mapping[str, Any], interface: Interface, scratch: Path
+    options: SampleOptions, interface: Interface, metadata: Mapping[str, str], scratch: Path
 ) -> SampleRows:
+    source = options.get("samples")
     if isinstance(source, Mapping):
         return _table(source, interface, "`samples`")
     if not isinstance(source, str | os.PathLike):
@@ -46,14 +41,21 @@ def find_rows(
     except OSError as cause:
         raise InputError(file_trouble(cause, "read")) from cause
     if is_folder:
-        return _folder(path, interface, scratch)
+        files, classes = _samples_in(path, interface)
+        if files[0].suffix.lower() in sound_files.SUFFIXES:
+            return sound_rows(files, classes, options, interface, metadata)
+        return _folder(path, files, classes, interface, scratch)
+    if path.suffix.lower() in sound_files.SUFFIXES:
+        return sound_rows([path], Classes(), options, interface, metadata)
     if path.suffix.lower() in image_files.SUFFIXES:
         raise InputError(f"'{path}' is one image. Give a folder of them.")
-    return _table(open_arrays(path, interface.inputs, scratch), interface, f"'{path}'")
+    return _table(open_arrays(path, interface, scratch), interface, f"'{path}'")
 
 
 def _table(arrays: Mapping[str, Any], interface: Interface, origin: str) -> SampleRows:
-    given, labels = by_input(arrays, interface.inputs, origin)
+    given, labels = by_input(
+        without_pinned(arrays, interface.pinned, origin), interface.inputs, origin
+    )
     columns = {
         spec.name: _column(given[spec.name], spec, interface.preparation)
         for spec in interface.inputs
@@ -110,13 +112,19 @@ def _column(value: Any, spec: TensorSpec, preparation: Preparation | None) -> An
     return array
 
 
-def _folder(folder: Path, interface: Interface, scratch: Path) -> SampleRows:
+def _samples_in(folder: Path, interface: Interface) -> tuple[list[Path], Classes]:
+    """Return the folder's samples, and their classes with any notes."""
     found = _files_in(folder)
     files = [
         path for path in found if path.suffix.lower() in (*image_files.SUFFIXES, *_ARRAY_SUFFIXES)
     ]
+    sounds = [path for path in found if path.suffix.lower() in sound_files.SUFFIXES]
+    # Arrays may lie beside the sound that they were made from, and a picture beside an album.
+    has_arrays = any(path.suffix.lower() in _ARRAY_SUFFIXES for path in files)
+    if sounds and not has_arrays and not (files and interface.preparation):
+        files = sounds
     if not files:
-        raise InputError(f"'{folder}' has no images, .npy or .npz files. Check --samples.")
+        raise InputError(f"'{folder}' has no images, WAV, .npy or .npz files. Check --samples.")
     notes = []
     if others := sorted({path.suffix.lower() or path.name for path in set(found) - set(files)}):
         kinds = ", ".join(others[:5]).encode(errors="replace").decode()
@@ -126,14 +134,20 @@ def _folder(folder: Path, interface: Interface, scratch: Path) -> SampleRows:
     classes = classes_by_folder(
         [path.relative_to(root) for path in files], folders, interface.class_names
     )
+    return files, classes._replace(notes=(*notes, *classes.notes))
 
+
+def _folder(
+    folder: Path, files: Sequence[Path], classes: Classes, interface: Interface, scratch: Path
+) -> SampleRows:
     def read(index: int) -> SampleRow:
         path = files[index]
         label = classes.numbers[index] if classes.numbers else None
         if path.suffix.lower() in _ARRAY_SUFFIXES:
-            held = open_arrays(path, interface.inputs, scratch)
+            held = open_arrays(path, interface, scratch)
             for array in held.values():
                 check_sample_size(array, f"'{path}'")
+            held = without_pinned(held, interface.pinned, f"'{path}'")
             arrays, own = by_input(held, interface.inputs, f"'{path}'")
             return SampleRow(f"'{path}'", arrays, label if own is None else own)
         if interface.preparation is None:
@@ -150,7 +164,7 @@ def _folder(folder: Path, interface: Interface, scratch: Path) -> SampleRows:
 
     has_arrays = any(path.suffix.lower() in _ARRAY_SUFFIXES for path in files)
     labelled = () if has_arrays else list(zip_longest(files, classes.numbers))
-    return SampleRows(len(files), read, (*notes, *classes.notes), labelled, classes.guessed)
+    return SampleRows(len(files), read, classes.notes, labelled, classes.guessed)
 
 
 def _files_in(folder: Path) -> list[Path]:

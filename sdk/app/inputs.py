@@ -9,12 +9,14 @@ import numpy as np
 
 from sdk.base.text import suggest
 from sdk.errors import InputError
-from sdk.interface import Array, Tensors, TensorSpec, format_shape, shape_fits
+from sdk.interface import Array, PinnedInput, Tensors, TensorSpec, format_shape, shape_fits
 
 
 class InputChecker:
-    def __init__(self, model: str, specs: Sequence[TensorSpec]) -> None:
-        self._model = model
+    def __init__(
+        self, model: str, specs: Sequence[TensorSpec], pinned: Sequence[PinnedInput] = ()
+    ) -> None:
+        self._model, self._pinned = model, {each.name: each for each in pinned}
         self._checks = {spec.name: _TensorCheck(model, spec) for spec in specs}
         self._only = next(iter(self._checks.items())) if len(specs) == 1 else None
 
@@ -29,8 +31,19 @@ class InputChecker:
 
     def from_mapping(self, values: Mapping[str, Any]) -> Tensors:
         if values.keys() != self._checks.keys():
-            raise self._wrong_names(values)
+            values = self._without_pinned(values)
+            if values.keys() != self._checks.keys():
+                raise self._wrong_names(values)
         return {name: check.checked(values[name]) for name, check in self._checks.items()}
+
+    def _without_pinned(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        for name, pinned in self._pinned.items():
+            if name in values and not holds_value(values[name], pinned):
+                raise InputError(
+                    f"'{self._model}' was built with --set {pinned}, and the call has another "
+                    f"value. Leave '{name}' out of the call, or deploy the model without --set."
+                )
+        return {name: value for name, value in values.items() if name not in self._pinned}
 
     def _wrong_names(self, values: Mapping[str, Any]) -> InputError:
         for name in values:
@@ -39,6 +52,21 @@ class InputChecker:
                 return InputError(f"'{self._model}' has no input {name!r}. {hint}")
         absent = [str(check.spec) for name, check in self._checks.items() if name not in values]
         return InputError(f"'{self._model}' got {list(values)}. Add {'; '.join(absent)}.")
+
+
+def holds_value(value: Any, pinned: PinnedInput) -> bool:
+    """Whether `value` is the pinned one, in any type of number and with any axes of size 1."""
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError):
+        return False
+    if array.size != len(pinned.values):
+        return False
+    if array.size > 1 and array.squeeze().shape != tuple(n for n in pinned.shape if n != 1):
+        return False
+    if array.dtype.kind == "f" and pinned.dtype.startswith("float"):
+        array = array.astype(pinned.dtype)
+    return tuple(array.ravel().tolist()) == pinned.values
 
 
 class _TensorCheck:

@@ -1,0 +1,1 @@
+"""Reads WAV files as samples: `files` decodes them, and `chunking` says how they are cut."""
