@@ -1,6 +1,6 @@
 """The versions that this host can send, in `EDGE_HOME/versions/VERSION`.
 
-Each folder holds `seal.json`, the manifest and the model's files under their hashes, and
+Each folder holds `seal.json`, the manifests and the release's files under their hashes, and
 `parcels/`, which has the compressed files and deltas that devices download.
 """
 
@@ -18,10 +18,11 @@ import msgspec
 from host_tools.fleet.home import Fleet
 from sdk.base.files import write_atomically
 from sdk.base.formats import is_digest
-from sdk.base.progress import Progress
+from sdk.base.progress import Progress, labelled
 from sdk.bundle.blob import Blob
 from sdk.bundle.blob_directory import BlobDirectory
-from sdk.bundle.manifest import Manifest, Variant, decode_manifest
+from sdk.bundle.manifest import Manifest, Variant
+from sdk.bundle.release import Release, decode_release, find_member
 from sdk.bundle.seal import Seal, decode_seal
 from sdk.limits import PIECE_BYTES
 from sdk.protocol import wire
@@ -57,7 +58,7 @@ class VersionStore:
         version = Blob.of_bytes(manifest_bytes).sha256
         files = self._files(version)
         self._parcels(version).folder.mkdir(parents=True, exist_ok=True)
-        for blob in decode_manifest(manifest_bytes).blobs:
+        for blob in decode_release(manifest_bytes, BlobDirectory(staged).read).contents:
             files.commit(staged / blob.sha256, blob)
         files.write(manifest_bytes)
         # The seal is written last, because it marks the version as complete.
@@ -67,48 +68,49 @@ class VersionStore:
     def has(self, version: str) -> bool:
         return is_digest(version) and (self._root / version / "seal.json").exists()
 
-    def manifest(self, version: str) -> Manifest:
-        return decode_manifest((self._root / version / version).read_bytes())
+    def release(self, version: str) -> Release:
+        return decode_release(
+            (self._root / version / version).read_bytes(), self._files(version).read
+        )
 
     def catalog(self, version: str, base: str | None, progress: Progress) -> Blob:
         """Pack a version for a device that holds `base`: every file whole, and as a delta.
 
         A fallback that has its variant's weights is a delta against that variant, whatever `base`.
+        What a release shares with `base` is left to a second catalog, which few devices need.
         """
-        folder, manifest = self._root / version, self.manifest(version)
+        folder, release = self._root / version, self.release(version)
+        before = self.release(base) if base and base != version and self.has(base) else None
+        held = _held_parts(before) if before and release.manifests else set()
         progress("packing the files")
-        files = (Blob.of_file(folder / version), *manifest.blobs)
-        parcels = [self._parcel(version, blob) for blob in files]
-        derived = set()
-        for fallback, changes in self._sharing_weights(version):
-            parcels += self._deltas(version, changes)
-            derived.add(fallback.name)
-        if base is not None and base != version and self.has(base):
-            before = self.manifest(base)
-            earlier = {each.name: each for each in (*before.variants, *before.fallbacks)}
-            for variant in (*manifest.variants, *manifest.fallbacks):
-                if variant.name in earlier and variant.name not in derived:
-                    progress(f"working out what changed in {variant.name}")
-                    old = earlier[variant.name]
-                    parcels += self._deltas(version, self._changes(version, variant, base, old))
+        parcels = [self._parcel(version, Blob.of_file(folder / version))]
+        for name, (manifest, blob) in release.members.items():
+            if blob not in held:
+                parcels += [self._parcel(version, each) for each in (blob, *manifest.blobs)]
+                parcels += self._member_deltas(version, name, before, labelled(progress, name))
+        for name, file in release.files.items():
+            if file not in held:
+                parcels.append(self._parcel(version, file))
+                if before and (old := before.files.get(name)):
+                    change = _Change(file, old, self._files(before.version).path(old), [])
+                    parcels += self._deltas(version, [change])
+        whole = self.catalog(version, None, progress) if held & _held_parts(release) else None
         seal = decode_seal((folder / "seal.json").read_bytes(), str(folder / "seal.json"))
-        catalog = Catalog(Seal(seal.fleet, seal.signed), tuple(dict.fromkeys(parcels)))
+        catalog = Catalog(Seal(seal.fleet, seal.signed), tuple(dict.fromkeys(parcels)), whole)
         return self._parcels(version).write(wire.encode(catalog))
 
     def files(self, version: str, catalog: Blob) -> dict[Blob, Path]:
         """Return the paths of a catalog and of every blob that it names."""
-        named = (
-            blob for each in self._listed(version, catalog) for blob in (each.data, each.index)
-        )
-        return {blob: self._parcels(version).path(blob) for blob in (*named, catalog) if blob}
+        named = (blob for each in self._listed(version, catalog) for blob in each.blobs)
+        return {blob: self._parcels(version).path(blob) for blob in (*named, catalog)}
 
     def bounds(self, version: str, base: str | None, catalog: Blob) -> tuple[int, int]:
         """Return the least and the most bytes that a device on `base` may download.
 
         The least is for one variant with the best deltas, and the most for all variants in full.
         """
-        manifest = self.manifest(version)
-        held = self.manifest(base).blobs if base and self.has(base) else ()
+        release = self.release(version)
+        held = self.release(base).contents if base and self.has(base) else ()
         sizes: dict[str, list[int]] = {}
         for parcel in self._listed(version, catalog):
             size = parcel.data.size + (parcel.index.size if parcel.index else 0)
@@ -117,13 +119,16 @@ class VersionStore:
         def least(*blobs: Blob) -> int:
             return sum(min(sizes[blob.sha256]) for blob in blobs if blob not in held)
 
-        def with_fallback(variant: Variant) -> int:
+        def with_fallback(manifest: Manifest, variant: Variant) -> int:
             fallbacks = (least(*each.blobs) for each in manifest.fallbacks_of(variant))
             return least(*variant.blobs) + min(fallbacks, default=0)
 
-        always = min(sizes[version]) + least(*manifest.golden.replayed_blobs)
-        variant = min(map(with_fallback, manifest.variants))
-        return catalog.size + always + variant, catalog.size + sum(map(max, sizes.values()))
+        fewest = min(sizes[version]) + least(*{*release.manifests, *release.files.values()})
+        for manifest, blob in release.members.values():
+            if blob.sha256 in sizes:
+                fewest += least(*manifest.golden.replayed_blobs)
+                fewest += min(with_fallback(manifest, each) for each in manifest.variants)
+        return catalog.size + fewest, catalog.size + sum(map(max, sizes.values()))
 
     def pieces(self, want: Want) -> Iterator[Piece]:
         """Yield the pieces that a device asked for, or none if this host lacks the version."""
@@ -153,9 +158,30 @@ class VersionStore:
     def _listed(self, version: str, catalog: Blob) -> tuple[Parcel, ...]:
         return wire.decode(self._parcels(version).read(catalog), Catalog).parcels
 
-    def _sharing_weights(self, version: str) -> Iterator[tuple[Variant, list[_Change]]]:
+    def _member_deltas(
+        self, version: str, name: str, before: Release | None, progress: Progress
+    ) -> Iterator[Parcel]:
+        manifest, derived = self.release(version).members[name].manifest, set()
+        for fallback, changes in self._sharing_weights(version, manifest):
+            yield from self._deltas(version, changes)
+            derived.add(fallback.name)
+        if before is None or (replaced := find_member(before.members, name)) is None:
+            return
+        earlier = {
+            it.name: it for it in (*replaced.manifest.variants, *replaced.manifest.fallbacks)
+        }
+        for variant in (*manifest.variants, *manifest.fallbacks):
+            if variant.name in earlier and variant.name not in derived:
+                progress(f"working out what changed in {variant.name}")
+                old = earlier[variant.name]
+                yield from self._deltas(
+                    version, self._changes(version, variant, before.version, old)
+                )
+
+    def _sharing_weights(
+        self, version: str, manifest: Manifest
+    ) -> Iterator[tuple[Variant, list[_Change]]]:
         """Yield each fallback that mostly shares its variant's tensors, with its differences."""
-        manifest = self.manifest(version)
         for variant in manifest.variants:
             for fallback in manifest.fallbacks_of(variant):
                 if fallback in manifest.fallbacks:
@@ -189,10 +215,12 @@ class VersionStore:
         _, base, base_path, spans = change or (file, None, None, [])
         parcels, against = self._parcels(version), base.sha256[:16] if base else "whole"
         record = parcels.folder / f"{file.sha256[:16]}-{against}.json"
-        with suppress(FileNotFoundError, msgspec.DecodeError):
-            parcel = msgspec.json.decode(record.read_bytes(), type=Parcel)
-            if parcels.is_intact(parcel.data):
-                return parcel
+        # Another version may have packed it, as when one member of a release has not changed.
+        for packed in (record, *self._root.glob(f"*/parcels/{record.name}")):
+            with suppress(FileNotFoundError, msgspec.DecodeError):
+                parcel = msgspec.json.decode(packed.read_bytes(), type=Parcel)
+                if all(parcels.take_from(packed.parent, it) for it in parcel.blobs):
+                    return parcel
         with self.staging() as scratch:
             encoded = scratch / "encoded"
             codec.encode(self._files(version).path(file), encoded, base_path, spans)
@@ -202,6 +230,11 @@ class VersionStore:
         parcel = Parcel(file, data, index, base)
         write_atomically(record, msgspec.json.encode(parcel))
         return parcel
+
+
+def _held_parts(release: Release) -> set[Blob]:
+    """The members' manifests and the side files, which a device that runs the release has."""
+    return {*(each.blob for each in release.members.values()), *release.files.values()}
 
 
 def _piece_hashes(path: Path) -> bytes:

@@ -14,9 +14,10 @@ from host_tools.benchmark.files import prepare_bundle, prepare_file
 from host_tools.benchmark.results import BenchRun
 from host_tools.benchmark.runs import Benchmark, keep_runs, label_of
 from host_tools.builder.options import for_build
+from host_tools.builder.releases import read_source
 from host_tools.connection.orders import collect
 from host_tools.connection.routes import connect
-from host_tools.deployment.bundles import store_bundle, store_model
+from host_tools.deployment.bundles import store_bundle, store_source
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
@@ -207,7 +208,8 @@ def _bench_file_on_devices(
     shapes = options.get("shapes", {}) if builds_shapes else {}
     built = {}
     for kind in dict.fromkeys(target or device.target for device in devices):
-        built[kind] = store_model(fleet, path, for_build(options, shapes=shapes), kind, progress)
+        source = read_source(path, for_build(options, shapes=shapes), (), kind)
+        built[kind] = store_source(fleet, source, kind, progress)
     versions = {device.name: built[target or device.target] for device in devices}
     runs = _run_on_devices(fleet, label_of(path), devices, sweep, versions, progress)
     origin = "samples" if has_samples(options) else "synthetic"

@@ -10,8 +10,10 @@ from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.session import Session
 from sdk.base.progress import Progress
 from sdk.base.states import EntryState
+from sdk.bundle.release import ONLY, full_name
 from sdk.errors import LinkError
 from sdk.protocol.entries import VerifiedEntry
+from sdk.protocol.messages import ReportedModel
 from sdk.store.race_results import Candidate, Race
 
 # A TensorRT engine may take half an hour to build.
@@ -23,6 +25,21 @@ _BROKER_SECONDS = 300.0
 _RECONNECT_SECONDS = 60.0
 
 _Pair = tuple[Peer, VerifiedEntry]
+
+
+@dataclass(frozen=True)
+class MemberOutcome:
+    """The race of one model of a release. The fields are those of `DeviceOutcome`."""
+
+    # As in "ocr/rec".
+    model: str
+    selected: Candidate | None
+    candidates: tuple[Candidate, ...]
+    speedup: float | None
+    under_load: bool
+    accelerator_unused: str | None
+    # True if the device's previous version had this very model.
+    unchanged: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +61,8 @@ class DeviceOutcome:
     blob_store_unused: str | None = None
     # What the device does differently until its agent is upgraded.
     old_agent: str | None = None
+    # The races of a release's models. Of a rejected release, only the one that failed.
+    members: tuple[MemberOutcome, ...] = ()
 
 
 def follow(
@@ -203,26 +222,54 @@ def _progress_text(session: Session, peer: Peer, assigned: VerifiedEntry) -> str
 
 def outcome_of(session: Session, peer: Peer, assigned: VerifiedEntry) -> DeviceOutcome:
     state, reason = state_of(peer, assigned)
-    report, race, received, store_unused = peer.model(assigned.entry.model), None, 0, None
+    report, received, store_unused, members = peer.model(assigned.entry.model), 0, None, {}
     if report is not None and report.entry == assigned.signed:
         received, store_unused = report.bytes_received, report.detour
-        race = report.active.race if state == EntryState.ACTIVE and report.active else report.race
+        members = _member_outcomes(assigned.entry.model, report, state)
     if state == EntryState.PENDING:
         reason = reason or f"Not finished: {_progress_text(session, peer, assigned)}"
         if peer.activity and peer.activity.sequence == assigned.entry.sequence:
             received = max(received, peer.activity.bytes_received)
-    race = race or Race()
+    only = members.pop(ONLY, None) or _member_outcome("", Race(), state)
+    raced = (only, *members.values())
+    unused = (f"{it.model}: {why}" for it in members.values() if (why := it.accelerator_unused))
     return DeviceOutcome(
         name=peer.device.name,
         state=state,
         reason=reason,
         bytes_received=received,
+        selected=only.selected,
+        candidates=only.candidates,
+        speedup=only.speedup,
+        under_load=any(each.under_load for each in raced),
+        accelerator_unused=only.accelerator_unused or " ".join(unused) or None,
+        blob_store_unused=store_unused,
+        members=tuple(members.values()),
+    )
+
+
+def _member_outcomes(model: str, report: ReportedModel, state: str) -> dict[str, MemberOutcome]:
+    if state != EntryState.ACTIVE or report.active is None:
+        name = full_name(model, report.member)
+        return {report.member: _member_outcome(name, report.race, state)} if report.race else {}
+    before = {each.version for each in report.previous.members.values()} if report.previous else ()
+    return {
+        member: _member_outcome(
+            full_name(model, member), each.race or Race(), state, unchanged=each.version in before
+        )
+        for member, each in report.active.each_member().items()
+    }
+
+
+def _member_outcome(name: str, race: Race, state: str, *, unchanged: bool = False) -> MemberOutcome:
+    return MemberOutcome(
+        model=name,
         selected=race.selected if state == EntryState.ACTIVE else None,
         candidates=race.candidates,
         speedup=_speedup(race),
         under_load=race.under_load,
         accelerator_unused=race.accelerator_unused,
-        blob_store_unused=store_unused,
+        unchanged=unchanged,
     )
 
 

@@ -2,15 +2,14 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from msgspec.structs import replace
-
 from host_tools.artifacts.blob_store import uses_fleet_broker
-from host_tools.base.options import refuse_unknown
-from host_tools.builder.options import BuildOptions, check_build_options, given_options
+from host_tools.base.paths import PathLike
+from host_tools.builder.options import BuildOptions
+from host_tools.builder.releases import refuse_unused
 from host_tools.builder.summary import Build, summarise
 from host_tools.connection.routes import connect
 from host_tools.connection.session.session import Session
@@ -61,6 +60,7 @@ def deploy(
     target: str | None = None,
     devices: Sequence[str] = (),
     tags: Mapping[str, str] | None = None,
+    files: Sequence[PathLike] = (),
     require: str | None = None,
     allow_interface_change: bool = False,
     allow_unguarded: bool = False,
@@ -81,7 +81,8 @@ def deploy(
     """Build a model, or take a `.edge` bundle, and deploy it to devices.
 
     Each device races the variants and switches to the fastest one that gives the right answers.
-    With no `target`, `devices` or `tags`, a model goes to this computer.
+    With no `target`, `devices` or `tags`, a model goes to this computer. `model` may be a release,
+    as a folder with an edge.toml. `files` are a single model's side files.
 
         result = host_tools.deploy("model.onnx", samples="samples.npz", devices=["cam-1"])
         print(result.succeeded, result.devices[0].state)
@@ -107,13 +108,13 @@ def deploy(
     )
     policy.check()
     if is_bundle_path(model):
-        target = _target_of_bundle(Path(str(model)), target, options)
+        target = _target_of_bundle(Path(str(model)), target, options, files)
     elif not (target or devices or tags):
         target = LOCAL_DEVICE
     fleet, tags = Fleet.open(), dict(tags or {})
     chosen = select_devices(fleet, devices, target, tags)
     target = target or _common_target(chosen)
-    check_build_options(options, target)
+    source = steps.read(model, options, files, target)
     plan = steps.Plan(
         fleet=fleet,
         named=devices,
@@ -133,10 +134,10 @@ def deploy(
     with hub_for(fleet, chosen, strict=detach) as hub:
         if detach:
             _check_detaching(chosen, served=hub is not None or fleet.settings.blobs is not None)
-        version = steps.build(plan, model, options, allow_unguarded=allow_unguarded)
+        version = steps.build(plan, source, allow_unguarded=allow_unguarded)
         with connect(fleet, chosen, progress) as session:
-            manifest = session.version_store.manifest(version)
-            name = plan.name or manifest.name
+            release = session.version_store.release(version)
+            name = plan.name or release.name
             uploader, shipment = steps.confirm(plan, session, hub, name, version, announce)
             uploaded = steps.upload(plan, uploader)
             entry, deadline = policy.applied_to(Entry(name, 0, version)), time.monotonic() + timeout
@@ -146,12 +147,12 @@ def deploy(
             else:
                 rollout, outcomes = steps.roll_out(plan, session, uploader, entry, deadline)
             outcomes = [
-                explain_old_agent(each, session.peers[each.name], manifest) for each in outcomes
+                explain_old_agent(each, session.peers[each.name], release) for each in outcomes
             ]
             session.version_store.prune({version, *_versions_in_use(session)})
-    manifest = replace(manifest, notes=(*manifest.notes, *uploader.notes))
+    build = summarise(release, name)
     return Deployment(
-        **vars(summarise(manifest, version, name)),
+        **vars(replace(build, notes=(*build.notes, *uploader.notes))),
         devices=tuple(outcomes),
         shipment=shipment,
         uploaded_bytes=uploaded,
@@ -173,15 +174,12 @@ def _check_detaching(devices: Sequence[Device], *, served: bool) -> None:
         )
 
 
-def _target_of_bundle(path: Path, target: str | None, options: BuildOptions) -> str:
-    refuse_unknown(options, BuildOptions)
-    for option in given_options(options):
-        if option != "name":
-            raise InputError(
-                f"{path} is built already, so `{option}` would be ignored. Give it to `edge build`."
-            )
+def _target_of_bundle(
+    path: Path, target: str | None, options: BuildOptions, files: Sequence[PathLike]
+) -> str:
+    refuse_unused(options, files, ["name"], f"{path} is built already", "Give it to `edge build`.")
     with open_bundle(path) as bundle:
-        built_for = bundle.manifest.target
+        built_for = bundle.release.target
     if target not in (None, built_for):
         raise InputError(
             f"{path} was built for {built_for}, not {target}. Build it again, or name the devices "

@@ -12,32 +12,38 @@ from msgspec.structs import replace
 from host_tools.connection.session.peer import Peer
 from host_tools.deployment.delivery import DeviceOutcome
 from sdk.bundle.manifest import REPLAY_FILES, Manifest, Variant, unmarked
+from sdk.bundle.release import Release
 from sdk.errors import InputError
-from sdk.protocol.features import GUARD, HELD_NOISE, WIDE_INTEGERS, features_used
+from sdk.protocol.features import GUARD, HELD_NOISE, RELEASES, WIDE_INTEGERS, features_used
 from sdk.protocol.messages import Report
 from sdk.runtimes.backends import BACKENDS, Backend
 
 _NAMED_DEVICES = 5
 
 
-def refuse_old_agents(peers: Iterable[Peer], manifest: Manifest, require: str | None) -> None:
+def refuse_old_agents(peers: Iterable[Peer], release: Release, require: str | None) -> None:
     """Raise if any agent is too old for this version. A device that never reported passes."""
     names: dict[str, list[str]] = {}
     for peer in peers:
-        if peer.report and (why := _obstacle(peer.report, manifest, require)):
+        if peer.report and (why := _obstacle(peer.report, release, require)):
             names.setdefault(why, []).append(peer.device.name)
     if names:
         raise InputError(" ".join(_refusal(devices, why) for why, devices in names.items()))
 
 
-def is_trying_runtimes(peer: Peer, manifest: Manifest) -> bool:
+def is_trying_runtimes(peer: Peer, release: Release) -> bool:
     """Whether an old agent is still probing its runtimes, which decide what it may be given."""
     report = peer.report
-    return bool(peer.online and report and not report.capabilities and _lacking(report, manifest))
+    if not (peer.online and report) or report.capabilities:
+        return False
+    return any(_lacking(report, each.manifest) for each in release.members.values())
 
 
-def explain_old_agent(outcome: DeviceOutcome, peer: Peer, manifest: Manifest) -> DeviceOutcome:
+def explain_old_agent(outcome: DeviceOutcome, peer: Peer, release: Release) -> DeviceOutcome:
     """Add a note on what an agent without a guard does, and show variants by their plain names."""
+    if release.manifests:  # Only an agent that has the guard installs it.
+        return outcome
+    manifest = release.member().manifest
     variants = tuple(each for each in outcome.candidates if each.variant != REPLAY_FILES)
     outcome = changed(outcome, candidates=variants)
     if peer.report is None or GUARD not in _lacking(peer.report, manifest):
@@ -68,7 +74,14 @@ def _refusal(names: list[str], why: str) -> str:
     return f"The agent of {shown} is too old, so nothing was sent. Upgrade {upgrade}. {why}"
 
 
-def _obstacle(report: Report, manifest: Manifest, require: str | None) -> str | None:
+def _obstacle(report: Report, release: Release, require: str | None) -> str | None:
+    if release.manifests and RELEASES not in report.features:
+        return "It cannot install a release of several models, or side files."
+    found = (_member_obstacle(report, each.manifest, require) for each in release.members.values())
+    return next(filter(None, found), None)
+
+
+def _member_obstacle(report: Report, manifest: Manifest, require: str | None) -> str | None:
     lacking = _lacking(report, manifest)
     if HELD_NOISE in lacking:
         return "It cannot check a model that draws random numbers."

@@ -12,6 +12,7 @@ from host_tools.fleet.home import Fleet
 from sdk.base.formats import is_digest
 from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
+from sdk.bundle.release import Release
 from sdk.errors import InputError
 
 
@@ -60,10 +61,7 @@ def check_replacement(
         replaced = Replaced(name, short(current), tuple(devices), next(iter(folders), None))
         is_from_elsewhere = folders and not any(origin.folder in folders for origin in new)
         is_in_doubt = is_from_elsewhere and not named and store.has(current)
-        if (
-            is_in_doubt
-            and store.manifest(current).architecture != store.manifest(version).architecture
-        ):
+        if is_in_doubt and _graphs(store.release(current)) != _graphs(store.release(version)):
             raise InputError(
                 f"'{devices[0]}' has {replaced}. This model has another folder and another graph, "
                 "so nothing was changed. To keep both, give this one its own --name. To replace "
@@ -71,6 +69,10 @@ def check_replacement(
             )
         found.append(replaced)
     return tuple(found)
+
+
+def _graphs(release: Release) -> set[str]:
+    return {each.manifest.architecture for each in release.members.values()}
 
 
 def _current_version(peer: Peer, name: str) -> str | None:

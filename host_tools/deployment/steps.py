@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from host_tools.builder.options import BuildOptions
+from host_tools.base.paths import PathLike
+from host_tools.builder.options import BuildOptions, check_build_options
+from host_tools.builder.releases import ReleaseSource, read_source
 from host_tools.connection.hub.client import HubClient
 from host_tools.connection.session.session import Session
 from host_tools.deployment import delivery
-from host_tools.deployment.bundles import store_bundle, store_model
+from host_tools.deployment.bundles import store_bundle, store_source
 from host_tools.deployment.delivery import DeviceOutcome
 from host_tools.deployment.old_agents import is_trying_runtimes, refuse_old_agents
 from host_tools.deployment.replacement import check_replacement
@@ -26,7 +28,7 @@ from host_tools.fleet.selection import Confirm, confirm_many
 from host_tools.fleet.standing_orders import record_standing
 from sdk.base.progress import Progress
 from sdk.bundle.archive import is_bundle_path
-from sdk.bundle.manifest import Manifest
+from sdk.bundle.release import Release
 from sdk.errors import InputError, LinkError
 from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry
@@ -62,12 +64,22 @@ class Plan:
         confirm_many("Deploy to", self.chosen, bool(self.named) or self.confirm)
 
 
-def build(plan: Plan, model: "ModelSource", options: BuildOptions, *, allow_unguarded: bool) -> str:
-    """Put the signed model into the version store, and return its version."""
-    if is_bundle_path(model):
-        return store_bundle(plan.fleet, Path(str(model)), allow_unguarded=allow_unguarded)
-    return store_model(
-        plan.fleet, model, options, plan.target, plan.progress, allow_unguarded=allow_unguarded
+def read(
+    model: "ModelSource", options: BuildOptions, files: Sequence[PathLike], target: str
+) -> ReleaseSource | Path:
+    """Return what there is to build, or the path of a bundle."""
+    if not is_bundle_path(model):
+        return read_source(model, options, files, target)
+    check_build_options(options, target)
+    return Path(str(model))
+
+
+def build(plan: Plan, source: ReleaseSource | Path, *, allow_unguarded: bool) -> str:
+    """Put the signed release into the version store, and return its version."""
+    if isinstance(source, Path):
+        return store_bundle(plan.fleet, source, allow_unguarded=allow_unguarded)
+    return store_source(
+        plan.fleet, source, plan.target, plan.progress, allow_unguarded=allow_unguarded
     )
 
 
@@ -82,7 +94,7 @@ def confirm(
     """Check that the devices can take the version, say what would be sent, and ask the user."""
     _refuse_name_in_other_case(session, name)
     replaces = check_replacement(session, name, version, named=plan.name is not None)
-    _check_agents(session, session.version_store.manifest(version), plan.policy.require)
+    _check_agents(session, session.version_store.release(version), plan.policy.require)
     uploader = Uploader(session, hub, name, dict.fromkeys(session.peers, version), plan.progress)
     shipment = dataclasses.replace(uploader.shipment(), replaces=replaces)
     plan.progress("")
@@ -146,8 +158,8 @@ def _refuse_name_in_other_case(session: Session, name: str) -> None:
                 )
 
 
-def _check_agents(session: Session, manifest: Manifest, require: str | None) -> None:
+def _check_agents(session: Session, release: Release, require: str | None) -> None:
     peers = session.peers.values()
-    trying = [peer for peer in peers if is_trying_runtimes(peer, manifest)]
-    session.wait(lambda: not any(is_trying_runtimes(p, manifest) for p in trying), _PROBE_SECONDS)
-    refuse_old_agents(peers, manifest, require)
+    trying = [peer for peer in peers if is_trying_runtimes(peer, release)]
+    session.wait(lambda: not any(is_trying_runtimes(p, release) for p in trying), _PROBE_SECONDS)
+    refuse_old_agents(peers, release, require)

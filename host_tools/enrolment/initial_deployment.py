@@ -76,13 +76,13 @@ def deploy_due_models(
     """Publish each device's `due` entries and, with `stay`, follow them for up to `timeout`."""
     wanted: dict[tuple[str, str], dict[str, Entry]] = {}
     outcomes, served, notes = {}, {}, []
-    manifest_of = cache(session.version_store.manifest)
+    release_of = cache(session.version_store.release)
     for name, device_entries in due.items():
         for entry in device_entries:
             version = entry.version or ""
             try:
                 if session.version_store.has(version):
-                    refuse_old_agents([session.peers[name]], manifest_of(version), entry.require)
+                    refuse_old_agents([session.peers[name]], release_of(version), entry.require)
             except InputError as error:
                 notes.append(f"'{entry.model}': {error}")
             else:

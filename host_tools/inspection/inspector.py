@@ -82,7 +82,7 @@ def _bundle(
         files = [bundle.extract(blob, scratch) for blob in chosen.blobs]
     found = identify(files[0], scratch)
     return BundleReport(
-        **vars(summarise(manifest, bundle.version, manifest.name)),
+        **vars(summarise(bundle.release, bundle.release.name)),
         format="bundle",
         size=path.stat().st_size,
         signer=bundle.signer,

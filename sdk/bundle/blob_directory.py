@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from sdk.base.files import move_durably, write_atomically
@@ -37,6 +39,13 @@ class BlobDirectory:
     def commit(self, source: Path, blob: Blob) -> None:
         """Move in a file that is known to be `blob`, so that a power cut leaves all or none."""
         move_durably(source, self.path(blob))
+
+    def take_from(self, folder: Path, blob: Blob) -> bool:
+        """Return whether the file is intact here, if need be as a link to the one in `folder`."""
+        if not self.holds(blob) and blob.is_at(folder / blob.sha256):
+            with suppress(OSError):  # FAT and exFAT have no links.
+                os.link(folder / blob.sha256, self.path(blob))
+        return self.is_intact(blob)
 
     def stage(self, source: Path, *, copy: bool = False) -> Blob:
         """Hash a file, and move or copy it in. For scratch folders: it does not flush the disk."""

@@ -146,6 +146,11 @@ class Parcel(Struct, frozen=True, omit_defaults=True):
     index: Optional[Blob] = None
     base: Optional[Blob] = None
 
+    @property
+    def blobs(self) -> Tuple[Blob, ...]:
+        """What a sender holds for it."""
+        return (self.data,) if self.index is None else (self.data, self.index)
+
 
 class Catalog(Message, frozen=True):
     """The ways to get a version's manifest and files."""

@@ -66,7 +66,7 @@ def test_the_standing_order_names_a_version_that_can_still_be_sent(fleet):
     [order] = read_orders(fleet)
     entry, version_store = order.given.entry, VersionStore(fleet)
     assert (entry.model, order.target, order.tags) == ("scaler", "rpi", {"site": "north"})
-    assert version_store.manifest(entry.version).name == "scaler"
+    assert version_store.release(entry.version).name == "scaler"
     assert all(path.exists() for path in version_store.files(entry.version, entry.catalog).values())
 
 

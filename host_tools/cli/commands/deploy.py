@@ -28,6 +28,13 @@ from host_tools.cli.output import JsonFlag, show, showing_progress
 
 app = typer.Typer()
 ModelName = Annotated[str, Argument(help="The name that the model was deployed under.")]
+SideFiles = Annotated[
+    list[Path] | None,
+    Option(
+        metavar="PATH",
+        help="Ship this side file with the model, such as a dictionary. Repeat it for several.",
+    ),
+]
 MinActive = Annotated[
     str | None,
     Option(metavar="N|N%", help="Succeed once this many of the devices are done. [default: all]"),
@@ -38,11 +45,15 @@ MinActive = Annotated[
 @if_interrupted(UNSENT)
 @with_groups(sample_options, accuracy_options, bundle_options)
 def deploy(
-    model: Annotated[Path, Argument(help="A model file, or a bundle from `edge build`.")],
+    model: Annotated[
+        Path,
+        Argument(help="A model file, a folder with an edge.toml, or a bundle from `edge build`."),
+    ],
     *,
     target: Target = None,
     device: Devices = None,
     tag: Tags = None,
+    file: SideFiles = None,
     options: Any,
     require: Annotated[
         str | None,
@@ -120,6 +131,7 @@ def deploy(
             target=target,
             devices=device or (),
             tags=parse_pairs(tag, "--tag"),
+            files=file or (),
             require=require,
             max_latency_ms=latency,
             max_threads=max_threads,
@@ -146,11 +158,16 @@ def deploy(
 @with_groups(sample_options, accuracy_options, bundle_options)
 def build(
     model: Annotated[
-        Path, Argument(help="The model, as an ONNX, TFLite, TorchScript or .pt2 file.")
+        Path,
+        Argument(
+            help="The model, as an ONNX, TFLite, TorchScript or .pt2 file, or a folder with an "
+            "edge.toml."
+        ),
     ],
     *,
     output: Annotated[Path, output_option("Write the bundle to this .edge file.")],
     target: Target = None,
+    file: SideFiles = None,
     options: Any,
     as_json: JsonFlag = False,
 ) -> None:
@@ -159,7 +176,7 @@ def build(
 
     with showing_progress() as progress:
         result = host_tools.build(
-            model, output, target=target or "local", progress=progress, **options
+            model, output, target=target or "local", files=file or (), progress=progress, **options
         )
     show(result, as_json, render_bundle)
 

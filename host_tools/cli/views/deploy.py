@@ -1,18 +1,25 @@
 """Prints what `edge build`, `deploy`, `rollback` and `remove` did."""
 
+import json
 from collections import Counter
 
-from host_tools.builder.summary import Build, VariantSummary
+from host_tools.builder.summary import Build
 from host_tools.cli.output import PlainConsole, counted, remark, render_notes, some_of, table
-from host_tools.cli.views.accuracy import AccuracyColumns, render_legend
+from host_tools.cli.views.accuracy import AccuracyColumns
 from host_tools.cli.views.outcomes import (
     LISTED_DEVICES,
+    has_winners,
     render_outcome,
     render_summary,
     render_warnings,
 )
-from host_tools.cli.views.race import describe_lag, describe_placement, describe_threads
-from host_tools.cli.views.units import latency_column, size_column
+from host_tools.cli.views.units import size_column
+from host_tools.cli.views.variants import (
+    render_race,
+    render_untried,
+    render_variant_legend,
+    was_tried,
+)
 from host_tools.deployment.bundles import BuiltBundle
 from host_tools.deployment.delivery import DeviceOutcome
 from host_tools.deployment.deploy import Deployment
@@ -21,17 +28,29 @@ from host_tools.deployment.rollout.controller import Rollout
 from host_tools.deployment.upload import Shipment
 from sdk.base.states import EntryState
 from sdk.base.text import format_size
-from sdk.bundle.manifest import Verdict
 from sdk.interface import Interface, format_shape
-from sdk.store.race_results import Candidate, RaceVerdict
 
 _SOURCES = {"blobs": "the blob store", "hub": "the hub", "host": "this computer"}
 _RETIME = "so the timings are rough. Deploy again to time them anew."
 
 
 def render_bundle(console: PlainConsole, built: BuiltBundle) -> None:
-    _render_preparation(console, built)
-    tried = list(filter(_was_tried, built.variants))
+    for member in built.each_member():
+        if built.members:
+            console.line_of(f"{member.model}\n", style="bold")
+        _render_variants(console, member)
+        if built.members:
+            console.line()
+    _render_files(console, built)
+    console.line_of(
+        f"\nWrote {built.path}: '{built.model}' {built.version} for {built.target}, "
+        f"{format_size(built.size)}.\nSend it with `edge deploy {built.path}`."
+    )
+
+
+def _render_variants(console: PlainConsole, build: Build) -> None:
+    _render_preparation(console, build)
+    tried = list(filter(was_tried, build.variants))
     size = size_column(each.size for each in tried)
     accuracy = AccuracyColumns(each.accuracy for each in tried)
     rows = table("variant", "size>", *accuracy.headers, "verdict")
@@ -40,13 +59,9 @@ def render_bundle(console: PlainConsole, built: BuiltBundle) -> None:
         rows.add_row(each.variant, size(each.size), *accuracy.cells(each.accuracy), verdict)
     console.print(rows)
     console.line()
-    _render_legend(console, built)
-    _render_untried(console, built)
-    _render_notes(console, built)
-    console.line_of(
-        f"\nWrote {built.path}: '{built.model}' {built.version} for {built.target}, "
-        f"{format_size(built.size)}.\nSend it with `edge deploy {built.path}`."
-    )
+    render_variant_legend(console, build)
+    render_untried(console, build)
+    _render_notes(console, build)
 
 
 def announce_shipment(shipment: Shipment) -> None:
@@ -82,15 +97,14 @@ def render_deployment(console: PlainConsole, deployment: Deployment) -> None:
     )
     if len(devices) <= LISTED_DEVICES:
         for device in devices:
-            if device.candidates:
-                _render_race(console, deployment, device)
+            _render_races(console, deployment, device)
             render_outcome(console, subject, device)
             if device.under_load:
                 console.say(f"  Other work kept the device busy, {_RETIME}")
     else:
-        if example := next((device for device in devices if device.selected), None):
+        if example := next(filter(has_winners, devices), None):
             console.line_of(f"The race on {example.name}:\n")
-            _render_race(console, deployment, example)
+            _render_races(console, deployment, example)
         render_summary(console, subject, devices)
         if busy := sum(device.under_load for device in devices):
             console.say(f"Other work kept {busy} of the devices busy, {_RETIME}")
@@ -99,10 +113,11 @@ def render_deployment(console: PlainConsole, deployment: Deployment) -> None:
         if done := [name for name in each.devices if name in active]:
             console.line_of(f"It replaced {each} on {some_of(done)}.")
     _render_verdict(console, deployment)
+    _render_files(console, deployment)
     _render_notes(console, deployment)
     if any(device.state == EntryState.ACTIVE for device in devices):
         console.print("\nCall it from Python, on the device:\n")
-        for line in _call_lines(deployment.model, deployment.interface):
+        for line in _usage(deployment):
             console.line_of(f"    {line}")
 
 
@@ -174,80 +189,21 @@ def _describe_rollout(rollout: Rollout) -> str:
     return f"{subject} passed.{waves}"
 
 
-def _render_race(console: PlainConsole, build: Build, device: DeviceOutcome) -> None:
-    candidates, remarks = _rows_and_remarks(build, device)
-    sizes = {each.variant: each.size for each in build.variants}
-    checks = {each.variant: each.accuracy for each in build.variants}
-    size = size_column(sizes.get(each.variant) for each in candidates)
-    accuracy = AccuracyColumns(checks.get(each.variant) for each in candidates)
-    time = latency_column(each.p50_ms for each in candidates)
-    timing = ("runs on", "threads>", "latency>", "CPU time>")
-    rows = table("variant", "size>", *accuracy.headers, *timing, "verdict")
-    for each in candidates:
-        rows.add_row(
-            *(each.variant, size(sizes.get(each.variant))),
-            *accuracy.cells(checks.get(each.variant)),
-            *(describe_placement(each), describe_threads(each)),
-            *(time(each.p50_ms), time(each.cpu_ms)),
-            describe_lag(each, device.selected)
-            or ("not selected" if each.verdict == RaceVerdict.SLOWER else each.verdict),
-            style="bold green" if each.verdict == RaceVerdict.SELECTED else None,
-        )
-    console.print(rows)
-    console.line()
-    _render_legend(console, build)
-    for reason, subjects in remarks.items():
-        console.say(f"{', '.join(dict.fromkeys(subjects))}: {reason}", style="dim")
-    _render_untried(console, build)
-    console.line()
+def _render_races(console: PlainConsole, build: Build, device: DeviceOutcome) -> None:
+    if device.candidates:
+        render_race(console, build, device)
+    built = {each.model: each for each in build.members}
+    for member in device.members:
+        if member.model in built and not member.unchanged:
+            console.line_of(f"{member.model}\n", style="bold")
+            _render_preparation(console, built[member.model])
+            render_race(console, built[member.model], member)
 
 
-def _rows_and_remarks(
-    build: Build, device: DeviceOutcome
-) -> tuple[list[Candidate], dict[str, list[str]]]:
-    """Choose the candidates that get a row, and list those that each reason applies to."""
-    untried = {each.variant for each in build.variants if not _was_tried(each)}
-    # Only the best thread count of each variant and backend is shown. --json has them all.
-    best: dict[tuple[str | None, ...], Candidate] = {}
-    for each in device.candidates:
-        if each.variant not in untried:
-            best.setdefault((each.variant, each.runtime, each.provider), each)
-    rows: list[Candidate] = []
-    remarks: dict[str, list[str]] = {}
-    for each in best.values():
-        place = describe_placement(each)
-        # A missing runtime is missing for every variant, so it gets one remark and no more rows.
-        no_runtime = each.verdict == RaceVerdict.UNAVAILABLE and each.runtime is not None
-        if each.reason and not describe_lag(each, device.selected):
-            subject = place if no_runtime else " on ".join(filter(None, (each.variant, place)))
-            remarks.setdefault(each.reason, []).append(subject)
-        if not (no_runtime and any(row.variant == each.variant for row in rows)):
-            rows.append(each)
-    return rows, remarks
-
-
-def _was_tried(variant: VariantSummary) -> bool:
-    may_be_untried = variant.verdict in (Verdict.UNAVAILABLE, Verdict.UNPROVEN)
-    return variant.size is not None or not may_be_untried
-
-
-def _render_untried(console: PlainConsole, build: Build) -> None:
-    """List the variants that were not built. In the table they would look like failures."""
-    names: dict[str | None, list[str]] = {}
-    for each in build.variants:
-        if not _was_tried(each):
-            names.setdefault(each.reason, []).append(each.variant)
-    for reason, variants in names.items():
-        console.say(f"Not built: {', '.join(variants)} ({reason})", style="dim")
-
-
-def _render_legend(console: PlainConsole, build: Build) -> None:
-    render_legend(console, {each.variant: each.accuracy for each in build.variants})
-    for each in build.variants:
-        if each.fallbacks:
-            fallbacks = " or ".join(each.fallbacks)
-            line = f"{each.variant} is guarded: outside its checked range, {fallbacks} answers."
-            console.say(line, style="dim")
+def _render_files(console: PlainConsole, build: Build) -> None:
+    if build.files:
+        listed = ", ".join(f"{each.name} ({format_size(each.size)})" for each in build.files)
+        console.say(f"Side files: {listed}.")
 
 
 def _render_preparation(console: PlainConsole, build: Build) -> None:
@@ -260,8 +216,29 @@ def _render_notes(console: PlainConsole, build: Build) -> None:
     for each in build.variants:
         for note in each.notes:
             subjects.setdefault(note, []).append(each.variant)
+    for member in build.members:
+        for each in member.variants:
+            for note in each.notes:
+                subjects.setdefault(note, []).append(f"{member.model} {each.variant}")
+        for note in member.notes:
+            subjects.setdefault(note, []).append(member.model)
     render_notes(console, (f"{', '.join(names)}: {note}" for note, names in subjects.items()))
     render_notes(console, build.notes)
+
+
+def _usage(build: Build) -> list[str]:
+    if not (build.members or build.files):
+        return _call_lines(build.model, build.interface)
+    lines = ["import sdk", f'with sdk.load("{build.model}").snapshot() as release:']
+    for member in build.each_member():
+        inputs = member.interface.inputs
+        given = "array" if len(inputs) == 1 else "arrays_by_name"
+        call = f'release["{member.model.rpartition("/")[2]}"].infer({given})'
+        lines.append(f"    {call}  # {'; '.join(map(str, inputs))}")
+    return lines + [
+        f"    release.files[{json.dumps(it.name, ensure_ascii=False)}].read_bytes()"
+        for it in build.files[:1]
+    ]
 
 
 def _call_lines(name: str, interface: Interface) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from host_tools.cli.output import PlainConsole, some_of
 from host_tools.cli.views.race import describe_latency, describe_size, describe_winner
-from host_tools.deployment.delivery import DeviceOutcome
+from host_tools.deployment.delivery import DeviceOutcome, MemberOutcome
 from sdk.base.states import EntryState
 from sdk.base.text import format_size
 
@@ -24,17 +24,36 @@ Group = list[DeviceOutcome]
 
 def render_outcome(console: PlainConsole, subject: str, device: DeviceOutcome) -> None:
     line = f"{device.name}: {subject} is {device.state.replace('_', ' ')}"
-    if (winner := device.selected) is None:
+    received = f"The device received {format_size(device.bytes_received)}."
+    if not has_winners(device):
         line = f"{line}. {device.reason or ''}".strip()
+    elif device.selected is not None:
+        line += f" as {describe_winner(device.selected)}. {received}\n  {_describe_call(device)}"
     else:
-        received = format_size(device.bytes_received)
-        line += f" as {describe_winner(winner)}. The device received {received}.\n"
-        line += f"  A call takes {describe_latency(winner.p50_ms)}{describe_size(winner)}"
-        plain = (winner.variant, winner.runtime, winner.provider)
-        if device.speedup and plain != ("onnx-fp32", "onnxruntime", "cpu"):
-            line += f", which is {device.speedup:.1f}x the speed of plain fp32"
-        line += "."
+        line += f". {received}" + "".join(map(_describe_member, device.members))
     console.say(line, style=_STYLES.get(device.state, "bold red"))
+
+
+def has_winners(device: DeviceOutcome) -> bool:
+    return any(each.selected for each in (device.members or (device,)))
+
+
+def _describe_member(member: MemberOutcome) -> str:
+    assert member.selected is not None
+    runs = "is unchanged, and runs" if member.unchanged else "runs"
+    return (
+        f"\n  {member.model} {runs} as {describe_winner(member.selected)}. {_describe_call(member)}"
+    )
+
+
+def _describe_call(raced: DeviceOutcome | MemberOutcome) -> str:
+    winner = raced.selected
+    assert winner is not None
+    line = f"A call takes {describe_latency(winner.p50_ms)}{describe_size(winner)}"
+    plain = (winner.variant, winner.runtime, winner.provider)
+    if raced.speedup and plain != ("onnx-fp32", "onnxruntime", "cpu"):
+        line += f", which is {raced.speedup:.1f}x the speed of plain fp32"
+    return f"{line}."
 
 
 def render_summary(console: PlainConsole, subject: str, devices: Sequence[DeviceOutcome]) -> None:
@@ -77,13 +96,21 @@ def _grouped(
 
 
 def _detail_key(device: DeviceOutcome) -> str:
-    return describe_winner(device.selected) if device.selected else _without_numbers(device.reason)
+    if device.selected:
+        return describe_winner(device.selected)
+    return _members_winners(device) or _without_numbers(device.reason)
+
+
+def _members_winners(device: DeviceOutcome) -> str:
+    won = ((each.model, each.selected) for each in device.members)
+    return "; ".join(f"{model} as {describe_winner(winner)}" for model, winner in won if winner)
 
 
 def _detail(group: Group) -> str:
     first = group[0]
     if first.selected is None:
-        return f": {first.reason}" if first.reason else ""
+        detail = _members_winners(first) or first.reason
+        return f": {detail}" if detail else ""
     times = [each.selected.p50_ms or 0 for each in group if each.selected]
     median, worst = describe_latency(statistics.median(times)), describe_latency(max(times))
     spread = median if median == worst else f"median {median}, slowest {worst}"

@@ -5,7 +5,7 @@ import pytest
 from host_tools.connection.session.peer import Peer
 from host_tools.deployment.old_agents import refuse_old_agents
 from host_tools.fleet.devices import Device
-from sdk.bundle.manifest import decode_manifest
+from sdk.bundle.release import decode_release
 from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError
 from sdk.hardware.board import Board
@@ -43,9 +43,9 @@ def peer(backends, features=(), name="cam-1"):
     ],
 )
 def test_only_an_old_agent_is_refused(tmp_path, version, backends, require, why):
-    manifest = decode_manifest(make_guarded_version(tmp_path, 2, **version))
+    release = decode_release(make_guarded_version(tmp_path, 2, **version), read=None)
     with pytest.raises(InputError, match=rf"of 'cam-1' is too old.*device add cam-1`.*{why}"):
-        refuse_old_agents([peer(backends), peer(backends, FEATURES, "cam-2")], manifest, require)
+        refuse_old_agents([peer(backends), peer(backends, FEATURES, "cam-2")], release, require)
 
 
 @pytest.mark.parametrize(
@@ -61,5 +61,5 @@ def test_only_an_old_agent_is_refused(tmp_path, version, backends, require, why)
     ],
 )
 def test_an_old_agent_gets_what_costs_it_only_speed(tmp_path, version, backends, require):
-    manifest = decode_manifest(make_guarded_version(tmp_path, 2, **version))
-    assert refuse_old_agents([peer(backends)], manifest, require) is None
+    release = decode_release(make_guarded_version(tmp_path, 2, **version), read=None)
+    assert refuse_old_agents([peer(backends)], release, require) is None

@@ -143,7 +143,7 @@ def test_a_file_that_differs_from_its_manifest_is_rejected(rig, agent, monkeypat
 
     def put_then_damage(version_store, *arguments):
         version = put(version_store, *arguments)
-        [variant] = version_store.manifest(version).variants
+        [variant] = version_store.release(version).member().manifest.variants
         path = rig.fleet.folder / "versions" / version / variant.file.sha256
         path.write_bytes(path.read_bytes()[::-1])
         return version
