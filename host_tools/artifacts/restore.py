@@ -1,8 +1,10 @@
-"""Restores a version from the blob store into the version store."""
+"""Fetches a version that this host lacks from where the fleet keeps it: a blob store or a hub."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
-from host_tools.artifacts.blob_store import download
+from host_tools.artifacts import blob_store
 from host_tools.artifacts.version_store import VersionStore
 from host_tools.fleet.blob_settings import BlobSettings
 from sdk.bundle.blob import Blob
@@ -15,29 +17,49 @@ from sdk.protocol.trust import Trust
 from sdk.transfer import codec
 from sdk.transfer.partial import verify_file
 
+# Writes a blob to a path, and raises unless it matches its hash.
+Download = Callable[[Blob, Path], None]
+
+
+class PackedVersion:
+    """A version whose files are downloaded into `folder` as they are asked for.
+
+    A device named `catalog`, so the seal and every hash are verified.
+    """
+
+    def __init__(
+        self, download: Download, version: str, catalog: Blob, trust: Trust, folder: Path
+    ) -> None:
+        self._download, self._version, self._folder = download, version, folder
+        self._packed = folder / "packed"
+        if catalog.size > MAX_CATALOG_BYTES:
+            raise BundleError(f"The catalog of {short(version)} is too large.")
+        download(catalog, self._packed)
+        listed = wire.decode(self._packed.read_bytes(), Catalog)
+        listed.seal.verify(version, trust.fleet, trust.sealing_keys)
+        self.seal = listed.seal
+        self._whole = {each.file.sha256: each for each in listed.parcels if each.base is None}
+
+    def unpack(self, sha256: str) -> Path:
+        """Return the file of that hash. It lies beside the others, under its hash."""
+        if (parcel := self._whole.get(sha256)) is None:
+            raise BundleError(f"The catalog of {short(self._version)} lacks one of its files.")
+        path = self._folder / sha256
+        if not path.exists():
+            self._download(parcel.data, self._packed)
+            codec.decode(self._packed, path, parcel.file.size)
+            verify_file(path, parcel.file)
+        return path
+
 
 def restore_version(
     version_store: VersionStore, store: BlobSettings, version: str, catalog: Blob, trust: Trust
 ) -> None:
-    """Download a version. A device named `catalog`, so the seal and every hash are verified."""
+    """Download a whole version from the blob store into the version store."""
     with version_store.staging() as folder:
-        packed = folder / "packed"
-        if catalog.size > MAX_CATALOG_BYTES:
-            raise BundleError(f"The catalog of {short(version)} is too large.")
-        download(store, catalog, packed)
-        listed = wire.decode(packed.read_bytes(), Catalog)
-        listed.seal.verify(version, trust.fleet, trust.sealing_keys)
-        whole = {each.file.sha256: each for each in listed.parcels if each.base is None}
-
-        def unpack(sha256: str) -> Path:
-            if (parcel := whole.get(sha256)) is None:
-                raise BundleError(f"The catalog of {short(version)} lacks one of its files.")
-            download(store, parcel.data, packed)
-            codec.decode(packed, folder / sha256, parcel.file.size)
-            verify_file(folder / sha256, parcel.file)
-            return folder / sha256
-
-        manifest = unpack(version).read_bytes()
+        download = partial(blob_store.download, store)
+        packed = PackedVersion(download, version, catalog, trust, folder)
+        manifest = packed.unpack(version).read_bytes()
         for blob in decode_manifest(manifest).blobs:
-            unpack(blob.sha256)
-        version_store.put(manifest, listed.seal, folder)
+            packed.unpack(blob.sha256)
+        version_store.put(manifest, packed.seal, folder)

@@ -97,7 +97,7 @@ def _labelled_output(
     possible = [candidates[output] for output in named or candidates]
     if samples.labels is not None and possible:
         scores, labels, accuracy = _best_match(possible, samples.labels, expected, names)
-        if _beats_chance(accuracy, labels, scores.choices):
+        if beats_chance(accuracy, labels, scores.choices):
             return scores.name, labels
         notes.append(
             f"the labels are not used: the original gets {accuracy:.0%} of them right, which is "
@@ -224,7 +224,7 @@ def _best_match(
     for scores in candidates:
         try:
             classes = [
-                _class_numbers(label, *score_shape(sample[scores.name].shape), names)
+                class_numbers(label, *score_shape(sample[scores.name].shape), names)
                 for label, sample in zip(labels, expected, strict=True)
             ]
         except ValueError as cause:
@@ -240,7 +240,7 @@ def _best_match(
     return max(matches, key=lambda match: match[2])
 
 
-def _class_numbers(label: Array, rows: int, width: int, names: Sequence[str]) -> Array:
+def class_numbers(label: Array, rows: int, width: int, names: Sequence[str]) -> Array:
     classes = max(width, 2)
     if label.dtype.kind in "USO":
         texts = label.astype(str).ravel().tolist()
@@ -260,7 +260,7 @@ def _class_numbers(label: Array, rows: int, width: int, names: Sequence[str]) ->
     return numbers.astype(np.int64)
 
 
-def _beats_chance(accuracy: float, labels: Sequence[Array], choices: Array) -> bool:
+def beats_chance(accuracy: float, labels: Sequence[Array], choices: Array) -> bool:
     """Whether `accuracy` clearly beats what the same answers would score in a random order."""
     truth = np.concatenate(labels)
     chance = sum((truth == c).mean() * (choices == c).mean() for c in np.unique(truth))

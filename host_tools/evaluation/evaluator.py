@@ -177,19 +177,7 @@ class Evaluator:
         title: str = "",
         loop: Interface | None = None,
     ) -> TensorFile:
-        """Run `feeds`. Answers are cached but verdicts are not, so new limits always apply.
-
-        With `loop`, a feed that lacks that interface's state gets it from the answer before.
-        """
-        model = ClosedLoop(config, loop) if loop else config
-        folder = Path(tempfile.mkdtemp(dir=self._folder))
-        return self._cache.step(
-            lambda: self._worker.run(model, feeds, folder / "answers"),
-            TensorFile,
-            given=("run", *_by_content(config), feeds, loop and loop.state),
-            into=folder,
-            title=title,
-        )
+        return cached_answers(self._cache, self._worker, self._folder, config, feeds, title, loop)
 
     def _runnable(self, model: Runnable) -> Runnable:
         return model
@@ -264,6 +252,30 @@ class Evaluator:
                     self.samples = dataclasses.replace(self.samples, feeds=feeds)
                     return expected
             raise
+
+
+def cached_answers(
+    cache: Cache,
+    worker: BuildWorker,
+    scratch: Path,
+    config: RunnerConfig,
+    feeds: TensorFile,
+    title: str = "",
+    loop: Interface | None = None,
+) -> TensorFile:
+    """Run `feeds`. Answers are cached but verdicts are not, so new limits always apply.
+
+    With `loop`, a feed that lacks that interface's state gets it from the answer before.
+    """
+    model = ClosedLoop(config, loop) if loop else config
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    return cache.step(
+        lambda: worker.run(model, feeds, folder / "answers"),
+        TensorFile,
+        given=("run", *_by_content(config), feeds, loop and loop.state),
+        into=folder,
+        title=title,
+    )
 
 
 def _is_void(values: Array) -> bool:

@@ -1,4 +1,4 @@
-"""Answers hosts, and receives the versions that they hand over to the hub."""
+"""Answers hosts, receives the versions that they hand over, and gives those back on request."""
 
 import logging
 import secrets
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from host_tools.artifacts.version_store import VersionStore
 from host_tools.connection.hub.messages import HubAnswer, HubRequest, HubStatus, HubTopics
 from host_tools.fleet.home import Fleet, log_refusal
 from host_tools.hub.pull import Pull
@@ -23,6 +24,7 @@ from sdk.mqtt.link import Link
 from sdk.mqtt.mailbox import Mailbox
 from sdk.protocol import wire
 from sdk.protocol.broker import Broker
+from sdk.protocol.messages import Want
 from sdk.protocol.presence import Beacon
 from sdk.protocol.wire import Piece
 from sdk.version import VERSION
@@ -54,6 +56,7 @@ class Intake:
     ) -> None:
         self._fleet, self._storage, self._on_revocations = fleet, storage, on_revocations
         self._topics = topics = HubTopics(broker.prefix, fleet.id)
+        self._version_store = VersionStore(fleet)
         self._mailbox = Mailbox()
         # By version: two catalogs of one version share files, so they take turns.
         self._handovers: dict[str, _Handover] = {}
@@ -101,10 +104,19 @@ class Intake:
         else:
             keys = self._fleet.trust.deploy_keys
             request = wire.verify(message.payload, HubRequest, keys, self._fleet.id)
-            if request.version is None or request.catalog is None:
+            if request.want is not None:
+                self._give(request.client, request.want)
+            elif request.version is None or request.catalog is None:
                 self._answer(request.client, self._summary())
             else:
                 self._take_offer(request.client, request.version, request.catalog)
+
+    def _give(self, client: str, want: Want) -> None:
+        pieces = list(self._version_store.pieces(want))
+        for piece in pieces:
+            self._link.publish(self._topics.answer_piece(client), piece.encode())
+        if not pieces:
+            self._answer(client, replace(self._summary(), lacks=want.blob))
 
     def _take_offer(self, client: str, version: str, catalog: Blob) -> None:
         handover = self._handovers.get(version)
@@ -160,7 +172,9 @@ class Intake:
 
     def _summary(self, catalog: Blob | None = None, pull: Pull | None = None) -> HubAnswer:
         about = catalog.sha256 if catalog else None
-        answer = HubAnswer(VERSION, self._storage.used, self._storage.limit, about)
+        answer = HubAnswer(
+            VERSION, self._storage.used, self._storage.limit, about, gives_pieces=True
+        )
         return replace(answer, done=pull.done, total=pull.total) if pull else answer
 
     def _answer(self, client: str, answer: HubAnswer) -> None:

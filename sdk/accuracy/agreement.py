@@ -77,6 +77,20 @@ class _Decisions(NamedTuple):
     lost: Array
 
 
+class _Other(NamedTuple):
+    """How the other side's answers differ in form."""
+
+    reading: Reading
+    classes: Array = np.zeros(0)
+    box_scale: tuple[float, float] = (1, 1)
+
+    def renumbered(self, numbers: Array) -> Array:
+        numbers = numbers.astype(np.int64)
+        known = (numbers >= 0) & (numbers < len(self.classes))
+        numbers[known] = self.classes[numbers[known]]
+        return numbers
+
+
 def measure_agreement(
     readings: Sequence[Reading],
     expected: Iterable[Tensors],
@@ -84,11 +98,12 @@ def measure_agreement(
     *,
     others: Sequence[Reading] = (),
     classes: Sequence[int] = (),
+    box_scale: tuple[float, float] = (1, 1),
 ) -> list[Agreement]:
     """Measure each output that `readings` name and `expected` holds, the most changed first.
 
-    If `actual` comes from another version, give its readings as `others`, and the `renumbering` of
-    its classes as `classes`. An answer that is missing, misshapen or NaN has changed entirely.
+    An answer that is missing, misshapen or NaN has changed entirely. The keywords are for answers
+    from another version, and `VersionPair` works them out.
     """
     found = [Agreement(each, [], defaultdict(Tally)) for each in readings if each.rule in _COMPARE]
     own = {(each.output, each.rule): each for each in others}
@@ -97,7 +112,7 @@ def measure_agreement(
             if reading.output not in wanted:
                 continue
             other = own.get((reading.output, reading.rule), reading)
-            each = _compare(reading, other, wanted, got, np.array(classes, np.int64))
+            each = _compare(reading, _Other(other, np.array(classes), box_scale), wanted, got)
             columns = (np.ones(len(each.changed)), *each[1:])
             calls.append(Tally(*(float(column.sum()) for column in columns)))
             if each.classes is not None:
@@ -109,42 +124,22 @@ def measure_agreement(
     return sorted(measured, key=lambda each: -each.total.change)
 
 
-def renumbering(old: Sequence[str], new: Sequence[str]) -> tuple[int, ...]:
-    """For each of the `new` classes, its number among the `old`. Empty if none has moved.
-
-    A class whose name alone changed keeps its number, and an added one gets a number of its own.
-    """
-    if not old or len(set(old)) < len(old) or len(set(new)) < len(new):
-        return ()
-    places, kept, numbers = {name: at for at, name in enumerate(old)}, set(new), []
-    unused = len(old)
-    for at, name in enumerate(new):
-        if name in places or (at < len(old) and old[at] not in kept):
-            numbers.append(places.get(name, at))
-        else:
-            numbers.append(unused)
-            unused += 1
-    return () if numbers == list(range(len(new))) else tuple(numbers)
-
-
 def decision_of(reading: Reading) -> Decision:
     return Decision(
         reading.output, reading.rule, reading.axis, reading.normalised, reading.positions
     )
 
 
-def _compare(
-    reading: Reading, other: Reading, wanted: Tensors, got: Tensors, classes: Array
-) -> _Decisions:
+def _compare(reading: Reading, other: _Other, wanted: Tensors, got: Tensors) -> _Decisions:
     compare, name = _COMPARE[reading.rule], reading.output
     try:
         if name not in got or got[name].ndim != wanted[name].ndim:
             raise Mismatch
         if _has_nan(got[name]) and not _has_nan(wanted[name]):
             raise Mismatch
-        return compare(reading, other, wanted, got, classes)
+        return compare(reading, other, wanted, got)
     except Mismatch:
-        held = compare(reading, reading, wanted, wanted, classes[:0])
+        held = compare(reading, _Other(reading), wanted, wanted)
         if not len(held.changed):
             return _Decisions(None, *np.ones((3, 1)))
         return held._replace(changed=np.ones(len(held.changed)), lost=held.worth)
@@ -154,19 +149,10 @@ def _has_nan(values: Array) -> bool:
     return values.dtype.kind == "f" and bool(np.isnan(values).any())
 
 
-def _renumbered(numbers: Array, classes: Array) -> Array:
-    numbers = numbers.astype(np.int64)
-    known = (numbers >= 0) & (numbers < len(classes))
-    numbers[known] = classes[numbers[known]]
-    return numbers
-
-
-def _tables(
-    reading: Reading, other: Reading, wanted: Tensors, got: Tensors, classes: Array
-) -> tuple[Array, Array]:
+def _tables(reading: Reading, other: _Other, wanted: Tensors, got: Tensors) -> tuple[Array, Array]:
     """Both answers as (items, positions, classes), with each class in the same column."""
     # A version may have gained or lost its softmax, but its axes are those of the interface.
-    alike = msgspec.structs.replace(reading, normalised=other.normalised)
+    alike = msgspec.structs.replace(reading, normalised=other.reading.normalised)
     ours, theirs = (
         next(decision_of(each).tables([answer]), np.zeros((0, 0, 1)))
         for each, answer in ((reading, wanted), (alike, got))
@@ -174,20 +160,19 @@ def _tables(
     if ours.shape[:2] != theirs.shape[:2]:
         raise Mismatch
     if reading.rule == Rule.DECIDED:
-        return ours, _renumbered(theirs, classes)
+        return ours, other.renumbered(theirs)
     if reading.rule == Rule.LABELS and alike != reading:
-        theirs = theirs - 0.5 if other.normalised else decision_of(alike).probabilities(theirs)
-    columns = classes if len(classes) == theirs.shape[2] else np.arange(theirs.shape[2])
+        theirs = theirs - 0.5 if alike.normalised else decision_of(alike).probabilities(theirs)
+    columns = np.arange(theirs.shape[2])
+    columns = other.renumbered(columns) if len(other.classes) == len(columns) else columns
     width = max(ours.shape[2], columns.max() + 1)
     both = np.full((2, *ours.shape[:2], width), _ABSENT)
     both[0][..., : ours.shape[2]], both[1][..., columns] = ours, theirs
     return np.maximum(both[0], 0) if reading.normalised else both[0], both[1]
 
 
-def _choices(
-    reading: Reading, other: Reading, wanted: Tensors, got: Tensors, classes: Array
-) -> _Decisions:
-    tables = _tables(reading, other, wanted, got, classes)
+def _choices(reading: Reading, other: _Other, wanted: Tensors, got: Tensors) -> _Decisions:
+    tables = _tables(reading, other, wanted, got)
     if not tables[0].size:
         return _Decisions(*np.zeros((4, 0)))
     ours, theirs, lost, cost = (x.ravel() for x in choice_costs(decision_of(reading), *tables))
@@ -203,44 +188,39 @@ def _choices(
     return _Decisions(named, ours != theirs, np.ones(len(ours)), cost)
 
 
-def _ranked(
-    reading: Reading, other: Reading, wanted: Tensors, got: Tensors, classes: Array
-) -> _Decisions:
+def _ranked(reading: Reading, other: _Other, wanted: Tensors, got: Tensors) -> _Decisions:
     ours, theirs = (answer[reading.output][..., :1].ravel() for answer in (wanted, got))
     if ours.shape != theirs.shape:
         raise Mismatch
-    changed = ours != _renumbered(theirs, classes)
+    changed = ours != other.renumbered(theirs)
     return _Decisions(ours, changed, np.ones(len(ours)), changed)
 
 
-def _labels(
-    reading: Reading, other: Reading, wanted: Tensors, got: Tensors, classes: Array
-) -> _Decisions:
-    tables = _tables(reading, other, wanted, got, classes)
+def _labels(reading: Reading, other: _Other, wanted: Tensors, got: Tensors) -> _Decisions:
+    tables = _tables(reading, other, wanted, got)
     ours, theirs, cost = label_costs(decision_of(reading), *tables)
     shown = ours | theirs
     named = np.nonzero(shown)[2]
     return _Decisions(named, (ours != theirs)[shown], np.ones(len(named)), cost[shown])
 
 
-def _values(
-    reading: Reading, other: Reading, wanted: Tensors, got: Tensors, classes: Array
-) -> _Decisions:
+def _values(reading: Reading, other: _Other, wanted: Tensors, got: Tensors) -> _Decisions:
     changed, lost = compare_values(reading, wanted[reading.output], got[reading.output])
     return _Decisions(None, changed, np.ones(len(lost)), lost)
 
 
-def _boxes(
-    reading: Reading, other: Reading, wanted: Tensors, got: Tensors, classes: Array
-) -> _Decisions:
-    assert reading.head and other.head
-    if not all(name in got for name in other.head.outputs):
+def _boxes(reading: Reading, other: _Other, wanted: Tensors, got: Tensors) -> _Decisions:
+    head = other.reading.head
+    assert reading.head and head
+    if not all(name in got for name in head.outputs):
         raise Mismatch
+    scale = 1 if head.normalised else np.tile(other.box_scale, 2)
     images = [np.zeros((4, 0))]
-    for ours, theirs in zip_longest(find_boxes(reading.head, wanted), find_boxes(other.head, got)):
+    for ours, theirs in zip_longest(find_boxes(reading.head, wanted), find_boxes(head, got)):
         if ours is None or theirs is None:
             raise Mismatch
-        images.append(_objects(ours, theirs._replace(classes=_renumbered(theirs.classes, classes))))
+        alike = {"corners": theirs.corners * scale, "classes": other.renumbered(theirs.classes)}
+        images.append(_objects(ours, theirs._replace(**alike)))
     return _Decisions(*np.hstack(images))
 
 

@@ -69,15 +69,19 @@ class ClassScores:
         return np.concatenate([rows.argmax(axis=1) for rows in self._probabilities(answers)])
 
     def accuracy_drop(self, actual: Sequence[Tensors], labels: Array) -> Estimate:
-        was_right, is_right = self.choices == labels, self._choices(actual) == labels
-        lost, gained = int((was_right & ~is_right).sum()), int((~was_right & is_right).sum())
-        count = len(labels)
-        # Bonett and Price's interval: one more sample lost and one gained, so that a few samples
-        # on which nothing changed do not pass for proof.
-        losing, gaining = (lost + 1) / (count + 2), (gained + 1) / (count + 2)
-        centre = losing - gaining
-        half = _Z * math.sqrt((losing + gaining - centre**2) / (count + 2))
-        return _in_points((lost - gained) / count, centre - half, centre + half, count)
+        return paired_drop(self.choices == labels, self._choices(actual) == labels)
+
+
+def paired_drop(was_right: Array, is_right: Array) -> Estimate:
+    """Estimate the drop in accuracy, from which items each of two models got right."""
+    lost, gained = int((was_right & ~is_right).sum()), int((~was_right & is_right).sum())
+    count = len(was_right)
+    # Bonett and Price's interval: one more sample lost and one gained, so that a few samples
+    # on which nothing changed do not pass for proof.
+    losing, gaining = (lost + 1) / (count + 2), (gained + 1) / (count + 2)
+    centre = losing - gaining
+    half = _Z * math.sqrt((losing + gaining - centre**2) / (count + 2))
+    return _in_points((lost - gained) / count, centre - half, centre + half, count)
 
 
 def mean_drop(costs: Array, unseen: float | None = None) -> Estimate:

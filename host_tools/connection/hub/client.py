@@ -1,10 +1,12 @@
-"""A host's side of the hub: learns whether one is alive, and hands it a version to serve."""
+"""A host's side of the hub: learns whether one is alive, hands it versions, and fetches them."""
 
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from host_tools.artifacts.version_store import VersionStore
 from host_tools.connection.blocking_link import BlockingLink
@@ -15,8 +17,13 @@ from sdk.base.text import format_size, one_line
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import short
 from sdk.errors import EdgeError, LinkError, TrustError
+from sdk.limits import PIECES_IN_FLIGHT
 from sdk.mqtt.events import Received
 from sdk.protocol import wire
+from sdk.protocol.messages import Want
+from sdk.protocol.wire import Piece
+from sdk.transfer.download import Download
+from sdk.transfer.partial import verify_file
 
 log = logging.getLogger("edgeship")
 
@@ -25,6 +32,7 @@ _FIRST_ANSWER_SECONDS = 10
 _SILENCE_SECONDS = 15
 # Long enough for the hub or the broker to be restarted.
 _STALL_SECONDS = 120
+_ASK_AGAIN_SECONDS = 5
 
 
 class HubClient:
@@ -42,6 +50,9 @@ class HubClient:
         # The last answer, and the last that concerns the catalog on offer.
         self.answer: HubAnswer | None = None
         self._offer_answer: HubAnswer | None = None
+        # For `download`: the pieces that have come, and the last blob that the hub did not have.
+        self._pieces: deque[Piece] = deque(maxlen=2 * PIECES_IN_FLIGHT)
+        self._lacked: str | None = None
         self._thread = threading.Thread(target=self._poll, name="hub", daemon=True)
         self._thread.start()
 
@@ -61,9 +72,37 @@ class HubClient:
             with self._changed:
                 self._request = HubRequest(self._link.client)
 
+    def download(self, version: str, blob: Blob, path: Path) -> None:
+        """Fetch a catalog of `version`, or a blob that one names, and verify it."""
+        if not (self.answer and self.answer.gives_pieces):
+            raise LinkError("The hub is too old to give a version back. Upgrade its edgeship.")
+        download, moved_at = Download(blob, None), time.monotonic()
+        with path.open("wb") as file:
+            while not download.complete:
+                if wanted := download.next_request(PIECES_IN_FLIGHT):
+                    want = Want(version, blob.sha256, wanted.start, len(wanted))
+                    self._send(HubRequest(self._link.client, want=want))
+                if (piece := self._next_piece(version, blob)) is None:
+                    download.ask_again()
+                elif piece.blob == blob.sha256:
+                    file.writelines(download.accept(piece.number, piece.data))
+                    moved_at = time.monotonic()
+                if time.monotonic() - moved_at > _STALL_SECONDS:
+                    raise LinkError(f"The hub has stopped sending {short(version)}. See its log.")
+        verify_file(path, blob)
+
     def close(self) -> None:
         self._closing.set()
         self._thread.join()
+
+    def _next_piece(self, version: str, blob: Blob) -> Piece | None:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: self._pieces or self._lacked == blob.sha256, _ASK_AGAIN_SECONDS
+            )
+            if self._lacked == blob.sha256:
+                raise LinkError(f"The hub does not have {short(version)}.")
+            return self._pieces.popleft() if self._pieces else None
 
     def _offer(self, version: str, catalog: Blob, progress: Progress) -> None:
         with self._changed:
@@ -105,7 +144,10 @@ class HubClient:
 
     def _ask(self) -> None:
         self._ask_at = time.monotonic() + _ASK_SECONDS
-        signed = wire.sign(self._request, self._key, self._fleet.id)
+        self._send(self._request)
+
+    def _send(self, request: HubRequest) -> None:
+        signed = wire.sign(request, self._key, self._fleet.id)
         self._link.publish(self._topics.request, wire.encode(signed))
 
     def _take(self, message: Received) -> None:
@@ -113,8 +155,15 @@ class HubClient:
             if not _is_running(message):
                 self._heard_at = None
             return
+        if message.topic == self._topics.answer_piece(self._link.client):
+            with self._changed:
+                self._pieces.append(Piece.decode(message.payload))
+                self._heard_at = time.monotonic()
+                self._changed.notify_all()
+            return
         answer = wire.decode(message.payload, HubAnswer)
         with self._changed:
+            self._lacked = answer.lacks or self._lacked
             request, self.answer, self._heard_at = self._request, answer, time.monotonic()
             if request.catalog and answer.catalog == request.catalog.sha256:
                 self._offer_answer = answer
@@ -133,7 +182,9 @@ def seek_hub(fleet: Fleet) -> Iterator[HubClient | None]:
         return
     topics = HubTopics(broker.prefix, fleet.id)
     with BlockingLink(
-        broker, fleet.id, lambda client: [topics.status, topics.answer(client)]
+        broker,
+        fleet.id,
+        lambda client: [topics.status, topics.answer(client), topics.answer_piece(client)],
     ) as link:
         announced = [each for each in link.catch_up() if each.payload]
         if not announced:

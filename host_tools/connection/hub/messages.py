@@ -30,6 +30,9 @@ class HubTopics(NamedTuple):
     def answer(self, client: str) -> str:
         return f"{self.prefix}/{self.fleet}/_answer/{client}"
 
+    def answer_piece(self, client: str) -> str:
+        return f"{self.answer(client)}/piece"
+
 
 class HubStatus(Message, frozen=True):
     """Whether the hub runs. It is retained, so a host learns at once that a fleet has no hub."""
@@ -45,6 +48,8 @@ class HubRequest(Message, frozen=True):
     client: str
     version: str | None = None
     catalog: Blob | None = None
+    # Pieces of a version that the hub holds, which the host needs.
+    want: Want | None = None
 
     def __post_init__(self) -> None:
         if not is_name(self.client):
@@ -67,3 +72,7 @@ class HubAnswer(Message, frozen=True):
     # The bytes of the catalog's files that the hub has so far, and their total.
     done: int = 0
     total: int = 0
+    # Whether it answers a request's `want`, as the hub of an earlier release does not.
+    gives_pieces: bool = False
+    # The blob that was wanted, if the hub does not have it.
+    lacks: str | None = None

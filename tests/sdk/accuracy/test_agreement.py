@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from sdk.accuracy.detection.heads import Head, Table
 
-from sdk.accuracy.agreement import Tally, measure_agreement, renumbering
+from sdk.accuracy.agreement import Tally, measure_agreement
 from sdk.accuracy.decisions import Decision, compare_decisions
 from sdk.accuracy.detection.drops import compare_detections
 from sdk.accuracy.quantities import read_values
+from sdk.accuracy.versions import renumbering
 from sdk.bundle.reading import Reading
 from sdk.interface import Head, Table
 
