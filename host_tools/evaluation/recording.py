@@ -6,7 +6,6 @@ from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 from msgspec.structs import replace
-from sdk.accuracy.detection.heads import Head, UnknownHead, find_head
 
 from host_tools.evaluation.evaluator import Evaluator
 from sdk.accuracy.check import Criteria
