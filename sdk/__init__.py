@@ -15,11 +15,13 @@ from sdk.errors import (
     InferenceError,
     InputError,
     ModelNotFoundError,
+    StateLostError,
     UnavailableError,
 )
 from sdk.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from sdk.app.state.stream import Stream
     from sdk.interface import Preparation, TensorSpec
     from sdk.model import Model, infer, load
     from sdk.processing.images import Placement
@@ -33,6 +35,8 @@ __all__ = [
     "ModelNotFoundError",
     "Placement",
     "Preparation",
+    "StateLostError",
+    "Stream",
     "TensorSpec",
     "UnavailableError",
     "__version__",
@@ -51,6 +55,7 @@ _LATE = {
     "load": "model",
     "Placement": "processing.images",
     "Preparation": "interface",
+    "Stream": "app.state.stream",
     "TensorSpec": "interface",
 }
 

@@ -51,5 +51,9 @@ class InferenceError(EdgeError):
     """A runtime failed to load or to run a model."""
 
 
+class StateLostError(InferenceError):
+    """A stream's state is gone, so its sequence has to start again."""
+
+
 class ChildError(EdgeError):
     """A child process crashed, ran out of time or failed unexpectedly."""

@@ -269,6 +269,27 @@ A larger message counts as several.
 """
 
 
+# --- Models with a state
+
+MAX_HELD_VERSIONS = 3
+"""The versions of one model that stay loaded for plain calls that bring their state.
+
+The one that was called longest ago is let go. Streams keep their versions regardless.
+"""
+
+MAX_STATE_PAUSE_SECONDS = 600
+"""The time that a replaced version stays loaded after the last plain call with its state.
+
+A later call with that state logs a warning, and over HTTP it is refused.
+"""
+
+MAX_KNOWN_STATES = 4096
+"""The states from plain calls that a process recognises when they come back.
+
+An older one goes to the version that answered last.
+"""
+
+
 # --- Shared serving
 
 MAX_SOCKET_MESSAGE_BYTES = 64 * KIB

@@ -16,6 +16,8 @@ from numpy import ndarray
 
 from sdk.app.loaded import LoadedVersion, loading
 from sdk.app.sources import FileSource, StoreSource, VersionSource
+from sdk.app.state.routing import StateRouter
+from sdk.app.state.stream import Stream, StreamSource
 from sdk.base.formats import is_name
 from sdk.bundle.manifest import short
 from sdk.errors import EdgeError, InputError, ModelNotFoundError, NoAgentError
@@ -32,8 +34,9 @@ _AGENT_SECONDS = 10
 class Model:
     """A model that `sdk.load` has loaded. You can call it from many threads, and after `fork`."""
 
-    def __init__(self, source: VersionSource) -> None:
+    def __init__(self, source: VersionSource, router: StateRouter | None = None) -> None:
         self._source = source
+        self._router = router or StateRouter()
         self._counting = threading.RLock()
         self._unchecked_calls = 0
 
@@ -48,7 +51,8 @@ class Model:
 
         A dict gives a dict of outputs. One array gives the output array, or a dict if the model has
         several outputs. The returned arrays are yours to keep or change. Raises `InputError` for a
-        wrong name, type or shape.
+        wrong name, type or shape. A call that brings an earlier version's state is answered by that
+        version.
         """
         return self._call(inputs)[0]
 
@@ -80,6 +84,17 @@ class Model:
         """Return the scale and padding that `infer_image` gives a frame of this size."""
         return place_image(frame, _recorded_preparation(self._current()))
 
+    def stream(self) -> Stream:
+        """Open a sequence of calls that owns the model's state, and keeps this version.
+
+            with model.stream() as stream:
+                probability = stream.infer(chunk)
+
+        The state starts as zeros. Streams share it neither with each other nor with `infer`.
+        """
+        source = StreamSource(self._source)
+        return Stream(source, lambda feeds: self._call(feeds, stream=source)[0])
+
     def _current(self) -> LoadedVersion:
         """Return the version that the next call gets, so a forked child's class names match."""
         with contextlib.suppress(EdgeError, OSError):  # The next call reports the error.
@@ -87,14 +102,17 @@ class Model:
                 return self._after_fork()
         return self._source.loaded
 
-    def _after_fork(self) -> LoadedVersion:
+    def _after_fork(self, stream: StreamSource | None = None) -> LoadedVersion:
         self._counting = threading.RLock()  # A thread of the parent may have held it.
-        return self._source.after_fork()
+        return (stream or self._source).after_fork()
 
-    def _call(self, inputs: Any, wait_for_agent: bool = True) -> tuple[Any, str]:
-        loaded = self._source.loaded
+    def _call(
+        self, inputs: Any, wait_for_agent: bool = True, stream: StreamSource | None = None
+    ) -> tuple[Any, str]:
+        loaded = (stream or self._source).loaded
         if loaded.inherited:
-            loaded = self._after_fork()
+            loaded = self._after_fork(stream)
+        is_routed = loaded.interface.state and stream is None
         named = type(inputs) is not ndarray and isinstance(inputs, Mapping)
         meter, feeds = loaded.meter, None
         try:
@@ -104,12 +122,15 @@ class Model:
                 feeds = check.from_mapping(inputs.prepared_for(loaded))
             else:
                 feeds = check.from_mapping(inputs) if named else check.from_array(inputs)
+            if is_routed:
+                loaded = self._router.choose(loaded, feeds)
+                meter = loaded.meter
             began = perf_counter()
             outputs = loaded.run(feeds)
         except NoAgentError:
             if not wait_for_agent:
                 raise
-            return self._call_once_the_agent_is_back(inputs)
+            return self._call_once_the_agent_is_back(inputs, stream)
         except EdgeError as error:
             if meter is not None:
                 meter.failed(error, None if isinstance(error, InputError) else feeds)
@@ -118,6 +139,8 @@ class Model:
             outputs = self._count_unchecked(loaded, feeds, outputs)
         elif meter is not None:
             meter.answered(began, feeds, outputs)
+        if is_routed:
+            self._router.answered(loaded, outputs)
         answer = outputs if named or loaded.only_output is None else outputs[loaded.only_output]
         return answer, loaded.version
 
@@ -140,14 +163,16 @@ class Model:
             )
         return dict(outputs)
 
-    def _call_once_the_agent_is_back(self, inputs: Any) -> tuple[Any, str]:
+    def _call_once_the_agent_is_back(
+        self, inputs: Any, stream: StreamSource | None
+    ) -> tuple[Any, str]:
         deadline = time.monotonic() + _AGENT_SECONDS
         self._source.refresh_soon()
         while time.monotonic() < deadline:
             time.sleep(0.05)
             with contextlib.suppress(NoAgentError):
-                return self._call(inputs, wait_for_agent=False)
-        return self._call(inputs, wait_for_agent=False)
+                return self._call(inputs, wait_for_agent=False, stream=stream)
+        return self._call(inputs, wait_for_agent=False, stream=stream)
 
     @property
     def name(self) -> str:

@@ -18,19 +18,21 @@ from tests.tools import ROOT
 NEGATIVE, LARGE = -X, np.full((1, 4), 1000, np.float32)
 
 
-def _model(nodes, **constants):
+def _model(nodes, inputs=("x",), outputs=("y",), **constants):
     shape = _fields((1, _fields((2, "N"))), (1, _fields((1, 4))))
     kind = _fields((1, _fields((1, 1), (2, shape))))
     graph = [
-        (1, _fields(*((1, name) for name in inputs.split()), (2, output), (4, operator), *more))
-        for operator, inputs, output, *more in nodes
+        (1, _fields(*((1, name) for name in reads.split()), (2, output), (4, operator), *more))
+        for operator, reads, output, *more in nodes
     ]
     for name, value in constants.items():
         values = value if isinstance(value, list) else [value]
         sizes = [(1, len(values))] * isinstance(value, list)
         data = struct.pack(f"<{len(values)}f", *values)
         graph.append((5, _fields(*sizes, (2, 1), (8, name), (9, data))))
-    graph += [(2, "g"), (11, _fields((1, "x"), (2, kind))), (12, _fields((1, "y"), (2, kind)))]
+    graph.append((2, "g"))
+    for field, names in ((11, inputs), (12, outputs)):
+        graph += [(field, _fields((1, name), (2, kind))) for name in names]
     return {"onnx-fp32": _fields((1, 8), (7, _fields(*graph)), (8, _fields((2, 13))))}
 
 

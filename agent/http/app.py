@@ -138,7 +138,13 @@ class _Api:
         is_large = (len(body) if json_length is None else json_length) > MIB
         with self._parsing if is_large else nullcontext():
             call = inference.read_request(body, json_length, model.inputs, model.outputs)
-        return inference.write_response(call, model.infer(call.feeds), name, model.version)
+        outputs, answering = model.infer_with_version(call.feeds)
+        if answering != model.version and (version or call.binary.keys() - outputs.keys()):
+            raise InputError(
+                f"The state comes from {answering}, and this request needs {model.version}. "
+                "Start from zeros."
+            )
+        return inference.write_response(call, outputs, name, answering)
 
     async def _for_model(self, request: Request, work: Callable[..., T], *arguments: Any) -> T:
         name, version = request.path_params["name"], request.path_params.get("version")

@@ -8,9 +8,11 @@ import time
 from contextlib import suppress
 
 from sdk.app.sources import StoreSource
+from sdk.app.state.routing import StateRouter
 from sdk.base.background.watcher import watch
 from sdk.base.formats import is_name
 from sdk.base.text import one_line, suggest
+from sdk.bundle.compatibility import breaking_changes
 from sdk.errors import BusyError, EdgeError, ModelNotFoundError
 from sdk.ipc.client import SharedRunner
 from sdk.model import Model
@@ -32,11 +34,16 @@ class _Slot:
         self.installed: InstalledVersion | None = None
         self.retry_at = 0.0
         self.fault: str | None = None
+        # It outlasts each version, to answer the clients that still bring that version's state.
+        self.router = StateRouter(strict=True)
 
     def unload(self) -> None:
         """Drop the model and abort its hung calls, which would starve the next version."""
         source, self.model, self.source = self.source, None, None
-        if source is not None and isinstance(runner := source.loaded.runner, SharedRunner):
+        if source is None:
+            return
+        self.router.release(source.loaded.version)
+        if isinstance(runner := source.loaded.runner, SharedRunner):
             threading.Timer(_GRACE_SECONDS, runner.abort).start()
 
 
@@ -118,7 +125,11 @@ class Models:
             if slot.source is not None and not self._is_installed(name, slot.source.loaded.version):
                 slot.unload()
             source = StoreSource(self.store, name, follow=False, shared=True)
-            slot.source, slot.model = source, Model(source)
+            if slot.source and breaking_changes(
+                slot.source.loaded.interface, source.loaded.interface
+            ):
+                slot.router = StateRouter(strict=True)
+            slot.source, slot.model = source, Model(source, slot.router)
             slot.fault, slot.retry_at = None, float("inf")
         except (EdgeError, OSError) as error:
             fault = one_line(error)

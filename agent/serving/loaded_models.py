@@ -92,7 +92,7 @@ class LoadedModels:
             with self._load_lock:
                 loaded.connections -= 1
 
-    def run(self, loaded: LoadedModel, tensors: Tensors) -> Tensors:
+    def run(self, loaded: LoadedModel, tensors: Tensors, own: Runner | None = None) -> Tensors:
         model, thread = loaded.subject.model, threading.get_ident()
         feeds = loaded.inputs.from_mapping(tensors)
         if not self._queue.acquire(blocking=False):
@@ -102,7 +102,7 @@ class LoadedModels:
                 raise BusyError(f"'{model}' was busy for {self._call_limit:g} s. Try again.")
             self._deadlines[thread] = time.monotonic() + self._call_limit
             try:
-                outputs = loaded.runner.run(feeds)
+                outputs = (own or loaded.runner).run(feeds)
             finally:
                 del self._deadlines[thread]
                 loaded.slots.release()

@@ -20,6 +20,7 @@ from functools import partial
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from agent.serving.heartbeat import HEARTBEAT_SECONDS, Heartbeat
 from agent.serving.loaded_models import LoadedModel, LoadedModels
@@ -31,6 +32,7 @@ from sdk.ipc.channel import receive, refuse, send
 from sdk.ipc.memory import Exchange
 from sdk.ipc.messages import Answer, Call, Open, Opened, Refusal
 from sdk.limits import MAX_CONNECTIONS
+from sdk.runtimes.runner import Runner
 from sdk.store.reader import Store
 
 _OPENS, _CALLS = msgspec.json.Decoder(Open), msgspec.json.Decoder(Call)
@@ -89,9 +91,12 @@ class ServingWorker:
 
     def _serve(self, connection: socket.socket, wanted: Open) -> None:
         try:
-            with self._models.using(wanted) as loaded:
-                send(connection, self._opened)
-                self._answer_calls(connection, loaded)
+            with self._models.using(wanted) as loaded, contextlib.ExitStack() as cleanup:
+                own = loaded.runner.remembering() if wanted.remembers else None
+                if own is not None:
+                    cleanup.callback(own.close)
+                send(connection, replace(self._opened, remembers=own is not None))
+                self._answer_calls(connection, loaded, own)
         except (EOFError, OSError):
             self._disconnect(connection, None)
         except EdgeError as error:
@@ -105,18 +110,22 @@ class ServingWorker:
                 refuse(connection, fault)
             self._connections.remove(connection)
 
-    def _answer_calls(self, connection: socket.socket, loaded: LoadedModel) -> None:
+    def _answer_calls(
+        self, connection: socket.socket, loaded: LoadedModel, own: Runner | None
+    ) -> None:
+        """`own` is the runner that holds a stream's state, for as long as the connection lasts."""
         exchange = Exchange(connection)
         while True:
             try:
                 call, descriptor = receive(connection, _CALLS)
             except BlockingIOError:
-                _stop_reading(connection)
+                if own is None:
+                    _stop_reading(connection)
                 continue
             try:
                 # The outputs may be views of the inputs, which stay put until the answer is sent.
                 feeds = exchange.read(call.tensors, descriptor)
-                outputs = self._models.run(loaded, feeds)
+                outputs = self._models.run(loaded, feeds, own)
                 if isinstance(outputs, Unchecked):
                     answer = partial(Answer, unchecked=outputs.reason, unguarded=outputs.unguarded)
                     exchange.send(answer, outputs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 import weakref
@@ -44,6 +45,7 @@ class LoadedVersion:
         meter: Meter | None = None,
     ) -> None:
         self._cleanups = (runner.close, *cleanups, *([meter.close] if meter else []))
+        self._origin: LoadedVersion | None = None
         self.name = name
         self.version = version
         self.variant = variant
@@ -76,6 +78,19 @@ class LoadedVersion:
         """Load now what would load in the background."""
         if isinstance(self.runner, GuardedRunner):
             self.runner.refresh()
+
+    def for_one_stream(self) -> LoadedVersion | None:
+        """Return a copy with a runner of its own, if the runtime holds the model's state."""
+        with loading:
+            if (runner := self.runner.remembering()) is None:
+                return None
+            own = copy.copy(self)
+            # The copy shares the meter and the hold on the store, so it keeps their owner alive.
+            own._origin, own._cleanups, own.runner = self, (runner.close,), runner
+            # No call is sampled, since its inputs alone would give another answer.
+            own.run = named_after(self.meter.subject, runner.run) if self.meter else runner.run
+            _alive.add(own)
+        return own
 
     def __del__(self) -> None:
         for cleanup in self._cleanups:

@@ -48,6 +48,8 @@ def breaking_changes(old: Interface, new: Interface) -> list[str]:
     if len(old.outputs) == 1 and len(new.outputs) > 1:
         changes.append(f"there are {len(new.outputs)} outputs, so a dict comes instead of an array")
 
+    links = set(map(str, new.state))
+    changes += [f"state {each} is gone" for each in old.state if str(each) not in links]
     if old.preparation is not None and old.preparation != new.preparation:
         changes.append(f"preparation '{old.preparation}' became '{new.preparation or 'none'}'")
     if old.class_names and old.class_names != new.class_names:

@@ -13,7 +13,7 @@ import msgspec
 
 from sdk.bundle.guard import Fallback
 from sdk.bundle.manifest import short
-from sdk.errors import BusyError, InferenceError, NoAgentError
+from sdk.errors import BusyError, InferenceError, NoAgentError, StateLostError, UnavailableError
 from sdk.guard.runner import Unchecked
 from sdk.interface import Tensors
 from sdk.ipc.channel import connect, receive, send
@@ -21,6 +21,7 @@ from sdk.ipc.memory import Exchange
 from sdk.ipc.messages import Ask, Call, Open, Opened, Refusal, Subject, ToApp
 from sdk.metrics import Figures
 from sdk.runtimes.backends import find_backend
+from sdk.runtimes.litert.state import has_own_state
 from sdk.runtimes.runner import Runner, RunnerConfig
 from sdk.store.reader import Store
 
@@ -52,7 +53,7 @@ class SharedRunner(Runner):
         fallback: Fallback | None = None,
     ) -> None:
         self.inputs, self.outputs = config.inputs, config.outputs
-        self._store = store
+        self._store, self._config = store, config
         self._open = Open(
             subject,
             variant,
@@ -74,6 +75,9 @@ class SharedRunner(Runner):
 
     def run(self, feeds: Tensors) -> Tensors:
         return self._with_retries(lambda: self._run_on(self._take_connection(), feeds))
+
+    def remembering(self) -> Runner | None:
+        return _SharedStream(self) if has_own_state(self._config) else None
 
     def close(self) -> None:
         with contextlib.suppress(IndexError):
@@ -156,11 +160,39 @@ class SharedRunner(Runner):
         return lost
 
 
+class _SharedStream(SharedRunner):
+    """One connection, for whose lifetime the worker keeps a TFLite file's variables."""
+
+    def __init__(self, origin: SharedRunner) -> None:
+        wanted = origin._open
+        super().__init__(origin._store, wanted.subject, wanted.variant, origin._config)
+        self._open = msgspec.structs.replace(wanted, remembers=True)
+        self._has_begun = False
+
+    def run(self, feeds: Tensors) -> Tensors:
+        if not self._has_begun:
+            self.warm_up()
+            if not self._spare[0].remembers:
+                self.close()
+                raise UnavailableError(
+                    f"The agent is too old to keep the variables of {self._title} for a stream. "
+                    "Upgrade it, or load the model with shared=False."
+                )
+            self._has_begun = True
+        if self._spare:
+            with contextlib.suppress(ConnectionError, WorkerLostError):
+                return self._run_on(self._spare.pop(), feeds)
+        raise StateLostError(
+            f"The state of {self._title} was in the agent's worker, which has ended or was "
+            "interrupted. Call `reset` to start a new sequence."
+        )
+
+
 class _WorkerConnection:
     def __init__(self, connection: socket.socket, opened: Opened) -> None:
         connection.settimeout(opened.patience)
         self.connection = connection
-        self.worker = opened.worker
+        self.worker, self.remembers = opened.worker, opened.remembers
         self.exchange = Exchange(connection)
 
 

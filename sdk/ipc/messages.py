@@ -68,6 +68,8 @@ class Open(Greeting, frozen=True):
     example_shapes: ExampleShapes = {}
     # Of a guarded variant, which the worker then guards.
     fallback: Optional[Fallback] = None
+    # For a stream: the worker keeps the file's own variables from one call to the next.
+    remembers: bool = False
 
     def __post_init__(self) -> None:
         if self.threads < 1:
@@ -83,6 +85,8 @@ class Opened(IpcMessage, frozen=True):
     worker: str
     # Seconds after which a call has certainly been answered, refused or ended.
     patience: float
+    # False from an agent that knows no streams, which would forget the variables in silence.
+    remembers: bool = False
 
 
 class Placed(Struct, frozen=True, array_like=True):

@@ -68,6 +68,13 @@ class Runner(ABC):
         """The share of operators, 0 to 1, that the provider runs itself; None when unknown."""
         return 1.0
 
+    def remembering(self) -> Optional[Runner]:
+        """For a file with variables of its own, a new runner whose calls carry them on.
+
+        It serves one stream, and raises `StateLostError` once the variables are gone.
+        """
+        return None
+
     def close(self) -> None:  # noqa: B027 - most runtimes have nothing to release by hand
         """Release the accelerator. No call may be running or follow."""
 

@@ -9,7 +9,7 @@ from time import perf_counter
 import numpy as np
 
 from sdk.app.metering.sampler import Sampler
-from sdk.errors import BusyError, EdgeError, InferenceError
+from sdk.errors import BusyError, EdgeError, InferenceError, StateLostError
 from sdk.guard.runner import Unchecked
 from sdk.interface import Array, Tensors
 from sdk.ipc.client import WorkerLostError
@@ -61,7 +61,7 @@ class Meter:
 
     def failed(self, error: EdgeError, feeds: Tensors | None) -> None:
         """Count a failed call. `feeds` is None if the inputs did not pass their check."""
-        if isinstance(error, BusyError):  # It never reached the model.
+        if isinstance(error, (BusyError, StateLostError)):  # Neither is the model's doing.
             return
         with self._lock:
             self._counts["refused" if feeds is None else "errors"] += 1

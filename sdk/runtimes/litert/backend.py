@@ -14,13 +14,13 @@ import numpy as np
 
 from sdk.base.text import one_line, suggest
 from sdk.bundle.manifest import Binding
-from sdk.errors import EdgeError, InferenceError, UnavailableError
+from sdk.errors import EdgeError, InferenceError, StateLostError, UnavailableError
 from sdk.hardware import fixes
 from sdk.hardware.capability import Capability
 from sdk.interface import Array, Tensors, TensorSpec
 from sdk.runtimes.litert import edgetpu
 from sdk.runtimes.litert.fp16_hint import has_hint, with_hint, without_hint
-from sdk.runtimes.litert.state import State, find_state
+from sdk.runtimes.litert.state import State, find_state, has_own_state, variable_tensors
 from sdk.runtimes.litert.tensors import Port, own_spec
 from sdk.runtimes.rows import run_by_rows
 from sdk.runtimes.runner import Runner, RunnerConfig
@@ -43,8 +43,9 @@ class LiteRtRunner(Runner):
         try:
             self._state = find_state(config.path)
             # The file may be replaced while the model is in use.
-            if self._state is State.LASTING and "model_path" in self._options:
+            if self._state is not State.NONE and "model_path" in self._options:
                 self._options.update(model_path=None, model_content=Path(config.path).read_bytes())
+            self._variables = variable_tensors(config.path) if has_own_state(config) else None
             inputs, outputs = _named_tensors(self._interpreter)
             self._input_ports = _ports(inputs, config.inputs, config.input_bindings)
             self._output_ports = _ports(outputs, config.outputs, config.output_bindings)
@@ -63,6 +64,9 @@ class LiteRtRunner(Runner):
         # A compiled file no longer says how many operators went into its Edge TPU part.
         return 1.0 if self._provider == "cpu" else None
 
+    def remembering(self) -> Runner | None:
+        return None if self._variables is None else _RememberingRunner(self)
+
     def close(self) -> None:
         self._interpreter = None
         self._options.clear()  # They hold the Edge TPU too.
@@ -72,18 +76,24 @@ class LiteRtRunner(Runner):
         shapes = {index: array.shape for index, array in arrays.items()}
         with self._lock:
             try:
-                if self._state is not State.NONE:
-                    self._forget_last_call()
-                if shapes != self._shapes:
-                    self._resize(shapes)
+                self._make_ready(shapes)
                 for index, array in arrays.items():
                     if array.size:  # An empty tensor has no memory to be set.
                         self._interpreter.set_tensor(index, array)
                 self._interpreter.invoke()
-                raw = [self._read(port.index) for port in self._output_ports]
+                raw = self._read_outputs()
             except (RuntimeError, ValueError) as cause:
                 raise InferenceError(f"TFLite failed to run: {one_line(cause)}") from cause
         return {port.spec.name: port.decode(array) for port, array in zip(self._output_ports, raw)}
+
+    def _make_ready(self, shapes: dict[int, tuple[int, ...]]) -> None:
+        if self._state is not State.NONE:
+            self._forget_last_call()
+        if shapes != self._shapes:
+            self._resize(shapes)
+
+    def _read_outputs(self) -> list[Array]:
+        return [self._read(port.index) for port in self._output_ports]
 
     def _forget_last_call(self) -> None:
         if self._is_used and self._state is State.RESETTABLE:
@@ -109,6 +119,43 @@ class LiteRtRunner(Runner):
             self._interpreter.resize_tensor_input(index, shape)
         self._interpreter.allocate_tensors()
         self._shapes = shapes
+
+
+class _RememberingRunner(LiteRtRunner):
+    """One stream's interpreter. It shares the file, the lock and any Edge TPU with `origin`."""
+
+    def __init__(self, origin: LiteRtRunner) -> None:
+        vars(self).update(vars(origin), _options=dict(origin._options), _shapes={})
+        try:
+            self._interpreter = _import_runtime().Interpreter(**self._options)
+        except (RuntimeError, ValueError) as cause:
+            raise InferenceError(f"TFLite cannot load the model: {one_line(cause)}") from cause
+        # Variable tensors are copied out, since resizing clears them and a failure may spoil them.
+        self._kept: dict[int, Array] = {}
+        self._is_unfinished = False
+
+    def run(self, feeds: Tensors) -> Tensors:
+        return self._run_once(feeds)  # The rows of a batch would share one state.
+
+    def _make_ready(self, shapes: dict[int, tuple[int, ...]]) -> None:
+        if self._is_unfinished and self._state is State.LASTING:
+            raise StateLostError(
+                "A call failed half-way, and may have changed the TFLite file's variables, which "
+                "cannot be put back. Call `reset`."
+            )
+        if shapes != self._shapes:
+            self._resize(shapes)
+        elif self._is_unfinished:
+            self._interpreter.reset_all_variables()
+        for index, values in self._kept.items():
+            self._interpreter.set_tensor(index, values)
+        self._is_unfinished = True
+
+    def _read_outputs(self) -> list[Array]:
+        outputs = super()._read_outputs()
+        self._kept = {index: self._interpreter.get_tensor(index) for index in self._variables or ()}
+        self._is_unfinished = False
+        return outputs
 
 
 def open_runner(config: RunnerConfig) -> Runner:

@@ -9,9 +9,13 @@ import mmap
 import struct
 from enum import Enum, auto
 from pathlib import Path
+from typing import Callable, TypeVar
 
 from sdk.errors import InferenceError
 from sdk.runtimes.litert.flatbuffer import Table
+from sdk.runtimes.runner import RunnerConfig
+
+T = TypeVar("T")
 
 # Builtin operators, and the numbers of the fields that are read, from TFLite's schema.
 _CALL_ONCE, _ASSIGN_VARIABLE = 129, 144
@@ -31,22 +35,39 @@ class State(Enum):
     LASTING = auto()
 
 
+def has_own_state(config: RunnerConfig) -> bool:
+    """Whether a stream keeps the file's variables. A converted file has all state as tensors."""
+    is_ready_made = config.runtime == "litert" and not config.input_bindings
+    return is_ready_made and find_state(config.path) is not State.NONE
+
+
 def find_state(path: str) -> State:
+    return _read(path, _state_of)
+
+
+def variable_tensors(path: str) -> list[int]:
+    """Return the indices of the main graph's variable tensors."""
+    return _read(path, lambda model: _variables(model.tables(_MODEL_SUBGRAPHS)[0]))
+
+
+def _variables(subgraph: Table) -> list[int]:
+    tensors = enumerate(subgraph.tables(_SUBGRAPH_TENSORS))
+    return [index for index, tensor in tensors if tensor.number(_TENSOR_IS_VARIABLE, "B")]
+
+
+def _read(path: str, find: Callable[[Table], T]) -> T:
     try:
         with Path(path).open("rb") as file, mmap.mmap(
             file.fileno(), 0, access=mmap.ACCESS_READ
         ) as data:
-            return _state_of(Table(data, 0))
+            return find(Table(data, 0))
     except (OSError, LookupError, ValueError, struct.error) as cause:
         raise InferenceError(f"The TFLite file cannot be read: {cause}. Copy it again.") from cause
 
 
 def _state_of(model: Table) -> State:
     subgraphs = model.tables(_MODEL_SUBGRAPHS)
-    has_variables = [
-        any(tensor.number(_TENSOR_IS_VARIABLE, "B") for tensor in each.tables(_SUBGRAPH_TENSORS))
-        for each in subgraphs
-    ]
+    has_variables = [bool(_variables(each)) for each in subgraphs]
     codes = [code.number(_CODE_BUILTIN, "i") for code in model.tables(_MODEL_CODES)]
     assigning, initialising = set(), set()
     for index, subgraph in enumerate(subgraphs if _ASSIGN_VARIABLE in codes else ()):

@@ -1,0 +1,1 @@
+"""Keeps a stateful model's state with the version that made it."""

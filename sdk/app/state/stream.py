@@ -1,0 +1,157 @@
+"""A sequence of calls that owns a model's state, and keeps one version."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from typing import Any, Callable, overload
+
+from sdk.app.inputs import InputChecker
+from sdk.app.loaded import LoadedVersion
+from sdk.app.sources import VersionSource
+from sdk.bundle.manifest import short
+from sdk.errors import InputError, StateLostError
+from sdk.interface import Array, Tensors, TensorSpec
+from sdk.runtimes.state import first_state, next_state
+
+
+class StreamSource(VersionSource):
+    """Holds the version that `origin` has now, whatever is deployed later."""
+
+    def __init__(self, origin: VersionSource) -> None:
+        self._origin = origin
+        self._held = origin.after_fork() if origin.loaded.inherited else origin.loaded
+        # For a file that keeps its state inside the runtime, a copy that is this stream's alone.
+        self._own = self._held.for_one_stream()
+
+    @property
+    def loaded(self) -> LoadedVersion:  # type: ignore[override]
+        return self._own or self._latest()
+
+    def forget(self) -> None:
+        if self._own is not None:
+            self._own = self._in_this_process().for_one_stream()
+
+    def after_fork(self) -> LoadedVersion:
+        return self._load_again()
+
+    def _latest(self) -> LoadedVersion:
+        """Follow the version to another variant, or into or out of the agent."""
+        current = self._origin.loaded
+        if current.version == self._held.version:
+            self._held = current
+        return self._held
+
+    def _load_again(self) -> LoadedVersion:
+        if self._own is not None:
+            raise StateLostError(
+                f"The state of '{self._own.name}' stayed in the parent process. Call `reset`."
+            )
+        return self._in_this_process()
+
+    def _in_this_process(self) -> LoadedVersion:
+        if self._latest().inherited:
+            self._origin.after_fork()
+        if (loaded := self._latest()).inherited:
+            raise StateLostError(
+                f"This stream's version of '{loaded.name}', {short(loaded.version)}, stayed in the "
+                "parent process. Open a new stream."
+            )
+        return loaded
+
+
+class Stream:
+    """A sequence of calls, which `Model.stream` opens. It owns the state that links them.
+
+    It keeps its version until it is closed. Calls from several threads take turns.
+    """
+
+    def __init__(self, source: StreamSource, run: Callable[[Tensors], Tensors]) -> None:
+        loaded = source.loaded
+        self._open: tuple[StreamSource, Callable[[Tensors], Tensors]] | None = (source, run)
+        self._name, self._version, self._interface = loaded.name, loaded.version, loaded.interface
+        self._check = InputChecker(loaded.name, self.inputs)
+        self._answered = [spec.name for spec in self.outputs]
+        self._state: Tensors | None = None
+        self._turn = threading.RLock()
+
+    @overload
+    def infer(self, inputs: Mapping[str, Any]) -> Tensors: ...
+
+    @overload
+    def infer(self, inputs: Array) -> Any: ...
+
+    def infer(self, inputs: Any) -> Any:
+        """Run the next step as `Model.infer` does, with inputs and outputs that lack the state.
+
+        A call that fails leaves the state as it was. Raises `StateLostError` if a TFLite file's
+        own variables are gone, as they are when the agent that ran it has ended.
+        """
+        named = isinstance(inputs, Mapping)
+        with self._turn:
+            _, run = self._parts()
+            feeds = self._checked(inputs) if named else self._check.from_array(inputs)
+            outputs = run({**feeds, **self._state_for(feeds)})
+            self._state = next_state(self._interface.state, outputs)
+        if named or len(self._answered) > 1:
+            return {name: outputs[name] for name in self._answered}
+        return outputs[self._answered[0]]
+
+    def reset(self) -> None:
+        """Forget the state, so that the next call starts a new sequence on the same version."""
+        with self._turn:
+            self._parts()[0].forget()
+            self._state = None
+
+    def close(self) -> None:
+        """Let go of the state and the version. Leaving a `with` block does this."""
+        with self._turn:
+            self._open = self._state = None
+
+    def __enter__(self) -> Stream:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @property
+    def version(self) -> str:
+        """The first eight digits of the version that answers every call."""
+        return short(self._version)
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """The inputs that `infer` takes, which are the model's without its state."""
+        return self._interface.plain_inputs
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        """The outputs that `infer` gives, which are the model's without its state."""
+        return self._interface.plain_outputs
+
+    def _parts(self) -> tuple[StreamSource, Callable[[Tensors], Tensors]]:
+        if self._open is None:
+            raise InputError(f"This stream of '{self._name}' is closed. Open another.")
+        return self._open
+
+    def _checked(self, inputs: Mapping[str, Any]) -> Tensors:
+        for each in self._interface.state:
+            if each.input in inputs:
+                raise InputError(f"The stream feeds the state '{each.input}' itself. Leave it out.")
+        return self._check.from_mapping(inputs)
+
+    def _state_for(self, feeds: Tensors) -> Tensors:
+        if self._state is None:
+            return first_state(self._interface, feeds)
+        for each in self._interface.state:
+            for axis, name, its_axis in each.follows:
+                began, now = self._state[each.input].shape[axis], feeds[name].shape[its_axis]
+                if began != now:
+                    raise InputError(
+                        f"Axis {its_axis} of '{name}' has size {now}, and this stream's state was "
+                        f"made for {began}. Keep the size, or call `reset` first."
+                    )
+        return self._state
+
+    def __repr__(self) -> str:
+        return f"<Stream of {self._name} {self.version}{'' if self._open else ', closed'}>"
