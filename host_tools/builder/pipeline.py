@@ -15,6 +15,7 @@ from host_tools.builder.setup import metadata_of, set_up_builder
 from host_tools.builder.variant_builder import own_variant
 from host_tools.builder.variants import RECIPES
 from host_tools.cache.steps import Cache
+from host_tools.evaluation.baseline.building import record_baseline
 from host_tools.evaluation.criteria import load_metric
 from host_tools.evaluation.golden.golden_set import GoldenSet
 from host_tools.evaluation.recording import record_readings
@@ -120,6 +121,7 @@ def _build(
     has_chosen = named or options.get("tflite") or not is_convertible
     if target.is_host and not has_chosen:
         notes += (_TFLITE_NOTE,)
+    readings = record_readings(evaluator, interface, original.structure.picks)
     manifest = Manifest(
         name=options.get("name") or default_name(model),
         target=target.name,
@@ -130,7 +132,8 @@ def _build(
         fallbacks=packager.fallbacks(variants),
         left_out=left_out,
         golden=golden.store(builder.steps.blobs),
-        readings=record_readings(evaluator, interface, original.structure.picks),
+        readings=readings,
+        baseline=record_baseline(evaluator, interface, readings, original.structure.lookups),
         wide_integers=original.wide_integers,
         draws_noise=original.draws_noise,
         metadata=metadata_of(original, options),

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from sdk.base.formats import decode_versioned
 from sdk.base.text import format_limit, format_size
+from sdk.bundle.baseline import Baseline
 from sdk.bundle.blob import Blob
 from sdk.bundle.golden import Golden
 from sdk.bundle.guard import Guard
@@ -162,6 +163,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     golden: Golden
     # How to compare two sets of its answers. Earlier releases recorded none.
     readings: Tuple[Reading, ...] = ()
+    # What the samples were like. None if there were none.
+    baseline: Optional[Baseline] = None
     # Why the model needs 64-bit integer arithmetic, which some runtimes cut to 32 bits.
     wide_integers: Optional[str] = None
     # Its files have `NOISE_SWITCH`, and the golden answers are those with the noise held still.

@@ -1,0 +1,1 @@
+"""Summarises calls, and tells when recent ones differ from the samples."""
