@@ -151,6 +151,10 @@ class PinnedInput(Struct, frozen=True):
     # All its values, in row-major order.
     values: Tuple[Union[bool, int, float, str], ...]
 
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(self.name, self.dtype, self.shape)
+
     def __str__(self) -> str:
         shown = ",".join(map(str, self.values[:_SHOWN_VALUES]))
         return f"{self.name}={shown}{',...' if len(self.values) > _SHOWN_VALUES else ''}"

@@ -45,6 +45,12 @@ def parse_pairs(
     return pairs
 
 
+def parse_pinned(texts: Iterable[str] | None) -> dict[str, str]:
+    """Split each INPUT=VALUE. The value stays text until the input's type is known."""
+    pairs = (re.sub(r"\s*=\s*", "=", text.strip(), count=1) for text in texts or ())
+    return parse_pairs(pairs, "--set")
+
+
 def parse_floats(text: str, option: str) -> tuple[float, ...]:
     """Parse finite numbers with commas between them, such as 0.485,0.456,0.406."""
     try:

@@ -88,7 +88,7 @@ def _build(
     named = options.get("variants", ())
     cache = Cache.of_user(worker.progress) if options.get("cache", True) else Cache(worker.progress)
     worker.progress("Reading the model")
-    original = open_original(model, options.get("shapes", {}), scratch, worker)
+    original = open_original(model, options.get("shapes", {}), scratch, worker, options.get("set"))
     wanted = _possible_variants(original, options, target.name)
     is_convertible = not original.is_ready_made and not original.draws_noise
     calibrate = is_convertible and any(RECIPES[name].calibrates for name in wanted)
@@ -104,7 +104,11 @@ def _build(
     )
     evaluator, samples = builder.evaluator, builder.evaluator.samples
     interface = Interface(
-        original.inputs, original.outputs, samples.preparation, evaluator.class_names
+        original.inputs,
+        original.outputs,
+        samples.preparation,
+        evaluator.class_names,
+        pinned=original.pinned,
     )
     golden_kind = options.get("golden") or "generated"
     golden = GoldenSet(evaluator, interface, original, golden_kind, scratch, worker)

@@ -33,7 +33,9 @@ def set_up_builder(
     random numbers is refused, unless `hold_noise` lets it be checked with fixed ones.
     """
     class_names = find_class_names(options.get("class_names"), original)
-    interface = Interface(original.inputs, original.outputs, None, class_names.names)
+    interface = Interface(
+        original.inputs, original.outputs, None, class_names.names, pinned=original.pinned
+    )
     metadata = metadata_of(original, options)
     path = original.steady if hold_noise and original.steady else original.path
     reference = host_runner_config(original, Converted(path), original.runtime, target)

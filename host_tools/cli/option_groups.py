@@ -14,6 +14,7 @@ from host_tools.base.values import (
     parse_amount,
     parse_floats,
     parse_pairs,
+    parse_pinned,
     parse_scale,
     parse_shapes,
 )
@@ -55,6 +56,10 @@ Shapes = Annotated[
         "[INPUT=]1x3x224x224",
         "Set an input's shape. Name the input if the model has several.",
     ),
+]
+Pinned = Annotated[
+    list[str] | None,
+    repeated("--set", "INPUT=VALUE", "Pin an input to this value, so that it becomes a constant."),
 ]
 Devices = Annotated[
     list[str] | None, repeated("--device", "NAME", "Choose the device with this name.")
@@ -119,6 +124,7 @@ def sample_options(
         ),
     ] = None,
     shape: Shapes = None,
+    pinned: Pinned = None,
     preprocess: Annotated[
         str | None,
         keyword("--preprocess", "NAME", "Preprocess images with a preset: imagenet or yolo."),
@@ -194,6 +200,7 @@ def sample_options(
     return {
         "samples": samples,
         "shapes": parse_shapes(shape),
+        "set": parse_pinned(pinned),
         "preprocess": preprocess,
         "fit": fit,
         "scale": None if scale is None else parse_scale(scale),

@@ -7,6 +7,7 @@ from pathlib import Path
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from host_tools.base.pinned_values import Values
 from host_tools.converters.base import NotApplicableError
 from host_tools.converters.opsets import (
     lower_ir_version,
@@ -19,6 +20,7 @@ from host_tools.graph.checking.noise import hold_noise, random_nodes
 from host_tools.graph.defaults import frozen_notes
 from host_tools.graph.files.loading import load_model
 from host_tools.graph.files.saving import save_model
+from host_tools.graph.pinning import pin_inputs, steering_notes
 from host_tools.graph.shapes import fix_input_shapes, infer_shapes, refresh_shapes
 from host_tools.graph.specs import describe, input_specs, output_specs
 from host_tools.graph.weights import all_graphs, weight_bytes
@@ -31,11 +33,15 @@ from sdk.runtimes.backends import probe
 from sdk.runtimes.model_formats import ONNX
 
 
-def read_onnx(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> Original:
-    """Copy the graph into `folder`, with `shapes` fixed and the judged tensors as outputs."""
+def read_onnx(
+    path: Path, shapes: Mapping[str, Sequence[int]], folder: Path, values: Values | None = None
+) -> Original:
+    """Copy the graph into `folder`, as the options fix it, with the judged tensors as outputs."""
     model = load_model(path)
     if shapes:
         fix_input_shapes(model, shapes)
+    pinned = pin_inputs(model, values or {})
+    if shapes or pinned:
         refresh_shapes(model)
     inputs, outputs = input_specs(model), output_specs(model)
     host = probe("onnxruntime", "cpu")
@@ -60,10 +66,11 @@ def read_onnx(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> 
         outputs=outputs,
         judged=tuple(declared.get(value.name or "") or describe(value) for value in judged),
         architecture=architecture,
+        pinned=pinned,
         metadata=dict(model.metadata_props),
         wide_integers=wide_integers(model),
         structure=read_structure(model, judged, folder),
-        notes=frozen_notes(model),
+        notes=(*frozen_notes(model), *steering_notes(model)),
         steady=_steady_copy(model, folder / "steady.onnx") if random_nodes(model) else None,
     )
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from host_tools.base.pinned_values import Values
 from host_tools.base.worker import BuildWorker
 from host_tools.converters.base import Converted
 from host_tools.converters.tflite.interface import describe
@@ -19,7 +20,7 @@ from sdk.bundle.archive import open_bundle
 from sdk.errors import ChildError, InferenceError, InputError
 from sdk.hardware.cpus import allowed_cpus
 from sdk.hardware.targets import Target, find_target
-from sdk.interface import Preparation, TensorSpec
+from sdk.interface import PinnedInput, Preparation, TensorSpec
 from sdk.runtimes.backends import backends_for, open_runner
 from sdk.runtimes.model_formats import BUNDLE, ONNX, PYTORCH, TFLITE, ModelFormat
 from sdk.runtimes.runner import RunnerConfig
@@ -40,8 +41,10 @@ class OpenedModel:
     preparation: Preparation | None = None
     class_names: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    # Set only for a plain ONNX model.
+    pinned: tuple[PinnedInput, ...] = ()
+    # Set only for a plain ONNX model, which was opened from `source`.
     original: Original | None = None
+    source: Any = None
 
     @property
     def structure(self) -> Structure:
@@ -76,7 +79,7 @@ def open_model(
     if found.format == PYTORCH:
         return _open_pytorch(found.model, export, folder, worker)
     if found.format == ONNX:
-        return _open_onnx(found.model, target, folder, worker)
+        return open_onnx(found.model, target, folder, worker, {})
     if found.format == TFLITE:
         return _open_tflite(found.model, worker)
     return _open_file(found.format, found.model, worker)
@@ -92,11 +95,21 @@ def _open_file(model_format: ModelFormat, path: Path, worker: BuildWorker) -> Op
     return OpenedModel(model_format, config, ends.judged if ends else config.outputs)
 
 
-def _open_onnx(model: Any, target: Target, folder: Path, worker: BuildWorker) -> OpenedModel:
-    original = open_original(model, {}, folder, worker)
+def open_onnx(
+    model: Any, target: Target, folder: Path, worker: BuildWorker, values: Values
+) -> OpenedModel:
+    original = open_original(model, {}, folder, worker, values)
     config = host_runner_config(original, Converted(original.path), original.runtime, target)
     config = replace(config, outputs=original.outputs)
-    return OpenedModel(ONNX, config, original.judged, original.precision, original=original)
+    return OpenedModel(
+        ONNX,
+        config,
+        original.judged,
+        original.precision,
+        pinned=original.pinned,
+        original=original,
+        source=model,
+    )
 
 
 def _open_tflite(path: Path, worker: BuildWorker) -> OpenedModel:
@@ -139,6 +152,7 @@ def _open_variant(path: Path, name: str | None, folder: Path) -> OpenedModel:
         variant.precision,
         interface.preparation,
         interface.class_names,
+        pinned=interface.pinned,
     )
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from host_tools.base.pinned_values import Values
 from host_tools.base.worker import BuildWorker
 from host_tools.converters.base import Converted
 from host_tools.models.identify import identify
@@ -14,7 +15,7 @@ from sdk.accuracy.decisions import Decision
 from sdk.errors import ChildError, InputError
 from sdk.hardware.cpus import allowed_cpus
 from sdk.hardware.targets import Target
-from sdk.interface import TensorSpec
+from sdk.interface import PinnedInput, TensorSpec
 from sdk.limits import MIB
 from sdk.runtimes.model_formats import ONNX, TFLITE, ModelFormat
 from sdk.runtimes.runner import RunnerConfig
@@ -56,6 +57,8 @@ class Original:
     outputs: tuple[TensorSpec, ...]
     judged: tuple[TensorSpec, ...]
     architecture: str
+    # The inputs that `--set` made constants.
+    pinned: tuple[PinnedInput, ...] = ()
     metadata: Mapping[str, str] = field(default_factory=dict)
     # See the manifest's field of the same name.
     wide_integers: str | None = None
@@ -79,14 +82,19 @@ class Original:
 
 
 def open_original(
-    model: "ModelSource", shapes: Mapping[str, Sequence[int]], folder: Path, worker: BuildWorker
+    model: "ModelSource",
+    shapes: Mapping[str, Sequence[int]],
+    folder: Path,
+    worker: BuildWorker,
+    values: Values | None = None,
 ) -> Original:
+    """Read the model, with `shapes` fixed and the inputs in `values` pinned."""
     found = identify(model, folder)
     path = found.model if isinstance(found.model, Path) else _write_onnx(found.model, folder)
     # The ONNX reader's error names any other format.
     step = READERS.get(found.format, READERS[ONNX])
     try:
-        original: Original = worker.call(step, path, dict(shapes), folder)
+        original: Original = worker.call(step, path, dict(shapes), folder, dict(values or {}))
     except ChildError as cause:
         raise InputError(f"Cannot read '{path}' as a model: {cause}. Export it again.") from cause
     return original
@@ -126,11 +134,14 @@ def _write_onnx(model: "ModelSource", folder: Path) -> Path:
     return folder / "given"
 
 
-def read_tflite(path: Path, shapes: Mapping[str, Sequence[int]], folder: Path) -> Original:
+def read_tflite(
+    path: Path, shapes: Mapping[str, Sequence[int]], folder: Path, values: Values | None = None
+) -> Original:
     from host_tools.converters.tflite.interface import describe
 
-    if shapes:
-        raise InputError("--shape cannot change a ready-made TFLite model. Leave it out.")
+    if shapes or values:
+        flag = "--shape" if shapes else "--set"
+        raise InputError(f"{flag} cannot change a ready-made TFLite model. Leave it out.")
     described = describe(path)
     if described.compiled_for_edgetpu:
         raise InputError(

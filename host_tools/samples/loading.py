@@ -22,13 +22,14 @@ from host_tools.samples.fitting import Fitter
 from host_tools.samples.image_sizes import Trial, sized_inputs
 from host_tools.samples.images import UNUSED_ORDER
 from host_tools.samples.options import AUDIO_OPTIONS, SampleOptions, has_samples
+from host_tools.samples.pinned import apart_from_pinned
 from host_tools.samples.preprocessing import find_preparation
 from host_tools.samples.row import SampleRow
 from host_tools.samples.sources import find_rows
 from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.tensor_file import TensorFile
 from sdk.errors import InputError
-from sdk.interface import Array, Interface, Preparation, TensorSpec
+from sdk.interface import Array, Interface, Preparation, Tensors, TensorSpec
 from sdk.limits import MAX_SAMPLES
 
 SYNTHETIC_SAMPLES = 8
@@ -86,8 +87,9 @@ def load_samples(
     if preparation is not None:
         progress(f"Preparing images: {preparation}")
     interface = replace(interface, preparation=preparation)
+    interface, constants = apart_from_pinned(interface, options.get("set", {}))
     if not has_samples(options):
-        return _synthetic_samples(interface, metadata, folder)
+        return _synthetic_samples(interface, constants, metadata, folder)
     rows = find_rows(options, interface, metadata or {}, folder)
     for name in () if rows.sequences else AUDIO_OPTIONS:
         if options.get(name) is not None:
@@ -104,9 +106,11 @@ def load_samples(
     # Arrays are as quick to read as a cached copy of them; images are not.
     pictures = [rows.pictures[index] for index in chosen] if rows.pictures else None
     feeds, labels, remarks = (cache or Cache()).step(
-        lambda: _write_feeds(map(rows.read, chosen), interface, channels, folder / "samples"),
+        lambda: _write_feeds(
+            map(rows.read, chosen), interface, constants, channels, folder / "samples"
+        ),
         tuple[TensorFile, list[Any], list[str]],
-        given=pictures and ("prepare", pictures, interface.inputs, preparation),
+        given=pictures and ("prepare", pictures, interface.inputs, preparation, constants),
         into=folder,
         title=f"Reading {len(chosen)} images" if pictures else "",
     )
@@ -123,14 +127,14 @@ def load_samples(
 
 
 def _synthetic_samples(
-    interface: Interface, metadata: Mapping[str, str] | None, folder: Path
+    interface: Interface, constants: Tensors, metadata: Mapping[str, str] | None, folder: Path
 ) -> Samples:
     inputs = interface.inputs
     if interface.preparation is not None:
         sized = interface.preparation.for_frame(*_SYNTHETIC_FRAME)
         inputs = sized_inputs(inputs, sized, sized.height, sized.width)
     likeliest, *others = (
-        partial(_write_noise, inputs, shapes, folder / f"synthetic-{number}")
+        partial(_write_noise, inputs, constants, shapes, folder / f"synthetic-{number}")
         for number, shapes in enumerate(shape_guesses(inputs, metadata))
     )
     return Samples(
@@ -138,16 +142,24 @@ def _synthetic_samples(
     )
 
 
-def _write_noise(inputs: Sequence[TensorSpec], shapes: Shapes, path: Path) -> TensorFile:
-    return TensorFile.write(path, synthetic_inputs(inputs, SYNTHETIC_SAMPLES, shapes=shapes))
+def _write_noise(
+    inputs: Sequence[TensorSpec], constants: Tensors, shapes: Shapes, path: Path
+) -> TensorFile:
+    noise = synthetic_inputs(inputs, SYNTHETIC_SAMPLES, shapes=shapes)
+    return TensorFile.write(path, (feed | constants for feed in noise))
 
 
 def _write_feeds(
-    rows: Iterable[SampleRow], interface: Interface, channels: str | None, path: Path
+    rows: Iterable[SampleRow],
+    interface: Interface,
+    constants: Tensors,
+    channels: str | None,
+    path: Path,
 ) -> tuple[TensorFile, list[Any], list[str]]:
     """Write the feeds to `path`. Return them, the label of each, and any notes."""
     fitter, batcher = Fitter(interface, channels), Batcher(interface.inputs)
-    feeds = TensorFile.write(path, batcher.batches(map(fitter.fit, rows)))
+    batches = batcher.batches(map(fitter.fit, rows))
+    feeds = TensorFile.write(path, (feed | constants for feed in batches))
     fitter.check()
     return feeds, batcher.labels, batcher.notes
 

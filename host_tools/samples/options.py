@@ -19,6 +19,8 @@ class SampleOptions(TypedDict, total=False):
     # A file or folder, or arrays by input name with one row for each sample.
     samples: PathLike | Mapping[str, Any] | None
     shapes: Mapping[str, Sequence[int]]
+    # The values of the inputs to pin, by name.
+    set: Mapping[str, Any]
     preprocess: str | None
     fit: str | None
     scale: float | None
@@ -36,6 +38,8 @@ class SampleOptions(TypedDict, total=False):
 
 
 def check_sample_options(options: SampleOptions) -> None:
+    if not isinstance(options.get("set", {}), Mapping):
+        raise InputError('`set` takes values by input name, such as {"sr": 16000}.')
     check_choice(options, "preprocess", ("imagenet", "yolo"))
     check_choice(options, "fit", ("stretch", "crop", "letterbox"))
     check_choice(options, "channels", ("rgb", "bgr"))

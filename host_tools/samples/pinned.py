@@ -1,11 +1,26 @@
-"""Takes the pinned inputs out of the samples."""
+"""Keeps the inputs that `--set` pins out of the samples."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
+from host_tools.base.pinned_values import Values, as_array, read_pinned
 from sdk.app.inputs import holds_value
 from sdk.errors import InputError
-from sdk.interface import PinnedInput
+from sdk.interface import Interface, PinnedInput, Tensors
+
+
+def apart_from_pinned(interface: Interface, values: Values) -> tuple[Interface, Tensors]:
+    """Return what the samples must fill, and the constants for a model that still takes them."""
+    pinned = read_pinned(values, (*interface.inputs, *(each.spec for each in interface.pinned)))
+    for old in interface.pinned:
+        if old.name in values and old not in pinned:
+            raise InputError(f"The model was built with --set {old}. Leave --set out.")
+    fed = [each for each in pinned if each not in interface.pinned]
+    inputs = tuple(spec for spec in interface.inputs if spec.name not in values)
+    rest = replace(interface, inputs=inputs, pinned=(*interface.pinned, *fed))
+    return rest, {each.name: as_array(each) for each in fed}
 
 
 def without_pinned(

@@ -142,6 +142,7 @@ def _check_choices(
         fix = f"Give {' or '.join(precisions)}." if precisions else "Use `edge quantize` for that."
         raise InputError(f"--to {to} has no --precision {precision}. {fix}")
     unused = ["opset"] if opset is not None and written != ONNX else []
+    unused += ["set"] if options.get("set") and written == ONNX else []
     if written == PYTORCH or (written == ONNX and not has_samples(options)):
         unused += [name for name in given_options(options) if name not in export_keywords(options)]
     if unused:

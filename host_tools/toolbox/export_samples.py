@@ -19,7 +19,7 @@ from sdk.runtimes.runner import RunnerConfig
 
 
 def sample_reader(options: SampleOptions, folder: Path) -> SampleReader | None:
-    if not has_samples(options):
+    if not (has_samples(options) or options.get("set")):
         return None
     return lambda inputs: _read(options, inputs, folder).feeds
 

@@ -59,7 +59,7 @@ class ToolJob:
         options = source.options
         worker.progress("Reading the model")
         self.original = original = open_original(
-            source.model, options.get("shapes", {}), folder, worker
+            source.model, options.get("shapes", {}), folder, worker, options.get("set")
         )
         self.builder = set_up_builder(
             original, options, find_target(target), worker, folder, calibrate=calibrate

@@ -12,6 +12,7 @@ from host_tools.base.outputs import refuse_if_input
 from host_tools.base.paths import PathLike
 from host_tools.graph.checking.equivalence import checkable_inputs
 from host_tools.graph.files.loading import ModelSource, load_model, source_path
+from host_tools.graph.pinning import pin_inputs
 from host_tools.graph.shapes import fix_input_shapes
 from host_tools.graph.simplify import simplification
 from host_tools.samples.loading import load_samples
@@ -38,9 +39,9 @@ def simplify(
 ) -> simplification.Simplified:
     """Write a simplified copy of an ONNX model to `output`.
 
-    `shapes` fixes the sizes of inputs, and `skip` names passes to leave out. The copy is compared
-    with the original on `samples`, or else on synthetic inputs. If their answers differ, nothing is
-    written and `ConversionError` is raised.
+    `shapes` fixes the sizes of inputs, `set` pins their values, and `skip` names passes to leave
+    out. The copy is compared with the original on `samples`, or else on synthetic inputs. If their
+    answers differ, nothing is written and `ConversionError` is raised.
     """
     refuse_unknown(options, SampleOptions)
     check_sample_options(options)
@@ -53,16 +54,24 @@ def simplify(
         feeds = _feeds(model, options)
     elif prepares_images(options):
         raise InputError("There are no images to prepare. Add --samples, or leave that out.")
-    shapes = options.get("shapes", {})
+    shapes, values = options.get("shapes", {}), options.get("set")
     return simplification.simplify(
-        model, output, shapes=shapes, skip=skip, samples=feeds, check=check, progress=progress
+        model,
+        output,
+        shapes=shapes,
+        values=values,
+        skip=skip,
+        samples=feeds,
+        check=check,
+        progress=progress,
     )
 
 
 def _feeds(model: ModelSource, options: SampleOptions) -> list[Tensors]:
     sized = load_model(model)
     fix_input_shapes(sized, options.get("shapes", {}))
-    interface = Interface(checkable_inputs(sized), ())
+    pinned = pin_inputs(sized, options.get("set", {}))
+    interface = Interface(checkable_inputs(sized), (), pinned=pinned)
     with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
         feeds = load_samples(options, interface, Path(folder)).feeds
         spread = np.linspace(0, len(feeds) - 1, min(len(feeds), MAX_SIMPLIFY_SAMPLES))

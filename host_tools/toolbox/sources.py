@@ -41,6 +41,15 @@ def make_buildable(
         **export_keywords(options),
     )
     rest: BuildOptions = {**options, "shapes": {}, "samples": samples_for(export, options, folder)}
+    # The export has made constants of these numbers already, with the values of `set`.
+    fixed = {spec.name for spec in export.fixed}
+    rest["set"] = {
+        name: value for name, value in options.get("set", {}).items() if name not in fixed
+    }
+    if rest["samples"] is not options.get("samples"):  # They are arrays now.
+        rest["audio_rate"] = rest["audio_scale"] = rest["audio_chunk"] = rest["audio_context"] = (
+            None
+        )
     return Buildable(export.path, rest, tuple(f"PyTorch export: {note}" for note in export.notes))
 
 

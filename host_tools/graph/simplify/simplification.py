@@ -14,6 +14,7 @@ from onnx_ir.passes import common
 
 from host_tools.base.disk import raise_if_full
 from host_tools.base.memory import COLLECT_ABOVE_BYTES, collecting_rarely
+from host_tools.base.pinned_values import Values
 from host_tools.graph.checking.equivalence import (
     Check,
     check_close,
@@ -28,6 +29,7 @@ from host_tools.graph.defaults import frozen_notes
 from host_tools.graph.files.loading import ModelSource, load_model, size_of
 from host_tools.graph.inlining import inline_functions
 from host_tools.graph.naming import name_nodes
+from host_tools.graph.pinning import pin_inputs
 from host_tools.graph.shapes import (
     Shapes,
     filled,
@@ -81,6 +83,7 @@ def simplify(
     output: str | os.PathLike[str],
     *,
     shapes: Shapes | None = None,
+    values: Values | None = None,
     skip: Collection[str] = (),
     samples: Sequence[Tensors] = (),
     check: bool = True,
@@ -91,6 +94,7 @@ def simplify(
     original = load_model(model)
     path = onnx_destination(output, original)
     fix_input_shapes(original, shapes or {})
+    pin_inputs(original, values or {})
     bare = _without_recorded_shapes(original)
     if check:
         progress("Running the original")

@@ -30,6 +30,7 @@ from host_tools.samples.loading import Samples, load_samples
 from host_tools.samples.options import SampleOptions
 from host_tools.toolbox.comparing.alignment import AlignedRunner, Alignment, align
 from host_tools.toolbox.comparing.layers import LayerReport, compare_layers
+from host_tools.toolbox.comparing.pinning import with_same_inputs
 from host_tools.toolbox.comparing.taps import require_inner_tensors
 from host_tools.toolbox.options import check_tool_options
 from host_tools.toolbox.sources import export_keywords, refuse_pytorch_options
@@ -140,11 +141,13 @@ def _open_both(
     if PYTORCH not in formats:
         refuse_pytorch_options(options)
     device, export = find_target(target), export_keywords(options)
-    return (
-        _with_class_names(open_model(*first, device, export, folders[0], worker)),
+    opened = (
+        open_model(*first, device, export, folders[0], worker),
         # --shape names the reference's inputs.
-        _with_class_names(open_model(*second, device, export | {"shapes": {}}, folders[1], worker)),
+        open_model(*second, device, export | {"shapes": {}}, folders[1], worker),
     )
+    ours, theirs = with_same_inputs(opened, options.get("set", {}), device, folder, worker)
+    return _with_class_names(ours), _with_class_names(theirs)
 
 
 def _with_class_names(opened: OpenedModel) -> OpenedModel:
@@ -165,8 +168,13 @@ def _load_samples(
     shared = (
         second.preparation if first.runner_config.inputs == second.runner_config.inputs else None
     )
+    pinned = tuple({each.name: each for each in (*second.pinned, *first.pinned)}.values())
     interface = Interface(
-        inputs, first.runner_config.outputs, first.preparation or shared, first.class_names
+        inputs,
+        first.runner_config.outputs,
+        first.preparation or shared,
+        first.class_names,
+        pinned=pinned,
     )
     metadata = first.original.metadata if first.original else None
     trial = Trial(worker, first.runner_config)
