@@ -35,6 +35,7 @@ class LibrarySteps:
 # Left out on purpose: fusions into ONNX Runtime's private operators (attention), and
 # onnxscript's removal of "+ 0" and "* 1", which also takes a LayerNorm's epsilon of 1e-12 for zero.
 # So are two steps that take quadratic time: weight_tying and slice_split_rule.
+# eliminate_if_with_const_cond crashes the process on Silero VAD, so onnxscript folds each If.
 _TABLE = {
     Pass(
         "inline-functions", "Put the body of each local function in the place of its call"
@@ -42,7 +43,7 @@ _TABLE = {
     Pass(
         "fold-constants", "Compute ahead what follows from weights and fixed shapes"
     ): LibrarySteps(
-        "constant_folding eliminate_if_with_const_cond eliminate_shape_op "
+        "constant_folding eliminate_shape_op "
         "eliminate_slice_after_shape eliminate_reshape_family_on_constant fuse_concat_into_reshape "
         "eliminate_optional_get_element eliminate_optional_has_element "
         "eliminate_sequence_at_construct eliminate_sequence_length_construct",
