@@ -15,6 +15,7 @@ from sdk.bench.results import BenchRequest, Timing
 from sdk.bench.series import Series, candidates_of, check_shapes
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import Manifest
+from sdk.bundle.release import choose_member
 from sdk.errors import EdgeError, ModelNotFoundError
 from sdk.hardware.capability import Capability
 from sdk.store.reader import InstalledVersion, Store
@@ -51,8 +52,9 @@ class BenchJob:
         self, installed: InstalledVersion, capabilities: Sequence[Capability]
     ) -> Iterator[Timing]:
         """Time a deployed model. Nothing is fetched: a missing variant gets a row that says so."""
-        manifest = self._store.manifest(installed.version)
-        candidates, absent = candidates_of(manifest, self._scratch, capabilities, installed.race)
+        member = choose_member(installed.each_member(), str(self._order.model), self._order.member)
+        manifest = self._store.manifest(member.version)
+        candidates, absent = candidates_of(manifest, self._scratch, capabilities, member.race)
         held = self._link_files(manifest)
         if self._inputs(manifest) not in held:
             raise EdgeError("The model's golden inputs are damaged. Deploy it again.")
@@ -66,7 +68,7 @@ class BenchJob:
     def offered(self, fetcher: Fetcher, capabilities: Sequence[Capability]) -> Iterator[Timing]:
         """Fetch the variants that can run here and that the device does not hold already."""
         try:
-            manifest = fetcher.release().member().manifest
+            manifest = fetcher.release().member(self._order.member).manifest
             candidates, absent = candidates_of(manifest, self._scratch, capabilities)
             series = self._series(manifest)
             self._link_files(manifest)

@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Unpack
 
@@ -10,14 +10,15 @@ from msgspec.structs import replace
 
 from host_tools.base.paths import PathLike
 from host_tools.benchmark.callables import Callables, time_callables
-from host_tools.benchmark.files import prepare_bundle, prepare_file
+from host_tools.benchmark.files import members_in, prepare_bundle, prepare_file
+from host_tools.benchmark.members import Wanted
+from host_tools.benchmark.on_devices import run_on_devices
 from host_tools.benchmark.results import BenchRun
-from host_tools.benchmark.runs import Benchmark, keep_runs, label_of
+from host_tools.benchmark.runs import Benchmark, keep_runs, label_of, names_file
 from host_tools.builder.options import for_build
+from host_tools.builder.release_file import is_release_path, read_release_file
 from host_tools.builder.releases import read_source
-from host_tools.connection.orders import collect
-from host_tools.connection.routes import connect
-from host_tools.deployment.bundles import store_bundle, store_source
+from host_tools.deployment.bundles import build, store_bundle, store_source
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
@@ -28,16 +29,16 @@ from host_tools.samples.options import (
     prepares_images,
 )
 from sdk.app.model_files import config_for_file
-from sdk.base.formats import check_name, is_name
+from sdk.base.formats import check_name
 from sdk.base.paths import LOCAL_DEVICE, local_store
-from sdk.base.progress import Progress, ignore_progress
-from sdk.bench.results import BenchRequest, BenchSweep
+from sdk.base.progress import Progress, ignore_progress, labelled
+from sdk.bench.results import BenchSweep
 from sdk.bench.series import Series
 from sdk.bundle.archive import is_bundle_path
 from sdk.bundle.manifest import short
+from sdk.bundle.release import ONLY, split_name
 from sdk.errors import InputError
-from sdk.limits import MAX_BENCH_TIMINGS
-from sdk.runtimes.model_formats import MODEL_SUFFIXES, ONNX, TFLITE
+from sdk.runtimes.model_formats import ONNX, TFLITE
 from sdk.store.reader import Store
 
 _CALL_LIMIT = 120
@@ -46,6 +47,7 @@ _CALL_LIMIT = 120
 def bench(
     model: PathLike,
     *,
+    member: str | None = None,
     target: str | None = None,
     devices: Sequence[str] = (),
     tags: Mapping[str, str] | None = None,
@@ -62,7 +64,8 @@ def bench(
     `model` is the name of a deployed model, a model file or a bundle. A candidate that cannot be
     timed raises no error. Look at each timing's `state` and `reason`, and at each run's `error`.
     `beside` is a dict of your own functions or PyTorch modules by name, which are timed on the same
-    inputs on this computer.
+    inputs on this computer. Each model of a release gets its own run, unless `member` or a name
+    such as "ocr/rec" chooses one.
     """
     if not isinstance(model, str | os.PathLike):
         raise InputError("Give a model's name or file. A module or function goes in `beside`.")
@@ -72,20 +75,23 @@ def bench(
     if prepares_images(options) and not has_samples(options):
         raise InputError("There are no images to prepare. Add --samples.")
     sweep = _sweep(batches, threads, options.get("shapes", {}), seconds)
+    wanted = _wanted(model, member, options, beside)
     fleet = Fleet.open()
     is_here = not (devices or tags) and target in (None, LOCAL_DEVICE)
     chosen = select_devices(fleet, devices, LOCAL_DEVICE if is_here else target, tags or {})
     is_here = all(device.is_local for device in chosen)
     _check_callables(beside, is_here)
     confirm_many("Run the benchmark on", chosen, bool(devices) or confirm)
-    if not _is_file(model):
-        runs = _bench_deployed(fleet, str(model), chosen, sweep, options, beside or {}, progress)
+    if not names_file(model):
+        runs = _bench_deployed(fleet, wanted, chosen, sweep, options, beside or {}, progress)
     elif is_here and not devices:
-        runs = [_bench_file_here(Path(model), sweep, options, beside or {}, progress)]
+        runs = list(_bench_file_here(Path(model), wanted, sweep, options, beside or {}, progress))
     elif beside:
         raise InputError("`beside` is timed next to a file as it is. Leave `devices` out.")
     else:
-        runs = _bench_file_on_devices(fleet, Path(model), chosen, sweep, options, target, progress)
+        runs = _bench_file_on_devices(
+            fleet, Path(model), wanted, chosen, sweep, options, target, progress
+        )
     keep_runs(fleet, runs)
     return Benchmark(tuple(runs))
 
@@ -125,53 +131,77 @@ def _check_callables(beside: Callables | None, is_here: bool) -> None:
         raise InputError("A callable runs only on this computer. Leave the devices out.")
 
 
-def _is_file(model: PathLike) -> bool:
-    if not isinstance(model, str):
-        return True
-    return model.lower().endswith(MODEL_SUFFIXES) or (not is_name(model) and Path(model).exists())
+def _wanted(
+    model: PathLike, member: str | None, options: SampleOptions, beside: Callables | None
+) -> Wanted:
+    given = {"--samples": has_samples(options), "--shape": options.get("shapes"), "beside": beside}
+    single_option = next((name for name, value in given.items() if value), None)
+    if not names_file(model):
+        label, named = split_name(str(model))
+        check_name(label, "model")
+    elif is_release_path(model):
+        label, named = read_release_file(model).name, ONLY
+    else:
+        label, named = label_of(Path(model)), ONLY
+    chosen = (member or named).rpartition("/")[2]
+    if named and chosen != named:
+        raise InputError(f"{model} and --member {member} name two models. Give one.")
+    return Wanted(label, chosen, single_option)
 
 
 def _bench_file_here(
-    path: Path, sweep: BenchSweep, options: SampleOptions, beside: Callables, progress: Progress
-) -> BenchRun:
-    prepare = prepare_bundle if is_bundle_path(path) else prepare_file
+    path: Path,
+    wanted: Wanted,
+    sweep: BenchSweep,
+    options: SampleOptions,
+    beside: Callables,
+    progress: Progress,
+) -> Iterator[BenchRun]:
     # Windows cannot delete a file that is still mapped, and that must not cost the timings.
-    with tempfile.TemporaryDirectory(prefix="edgeship-", ignore_cleanup_errors=True) as folder:
-        ready = prepare(path, sweep, options, Path(folder), progress)
-        timings = (
-            *Series(sweep, ready.inputs, progress, _CALL_LIMIT).run(ready.subjects),
-            *time_callables(beside, ready.specs, ready.inputs, sweep, progress),
-            *ready.absent,
-        )
-    return BenchRun(
-        model=label_of(path),
-        version=short(ready.version),
-        device=LOCAL_DEVICE,
-        inputs=ready.origin,
-        shapes=sweep.shapes,
-        timings=timings,
-    )
+    with tempfile.TemporaryDirectory(prefix="edgeship-", ignore_cleanup_errors=True) as scratch:
+        if is_release_path(path):
+            wanted.among(read_release_file(path).members)  # Refuse before the slow build.
+            path = build(path, Path(scratch, "release.edge"), progress=progress).path
+        for number, member in enumerate(wanted.among(members_in(path))):
+            folder, say = Path(scratch, str(number)), labelled(progress, member)
+            folder.mkdir()
+            if is_bundle_path(path):
+                ready = prepare_bundle(path, member, sweep, options, folder, say)
+            else:
+                ready = prepare_file(path, sweep, options, folder, say)
+            timings = (
+                *Series(sweep, ready.inputs, say, _CALL_LIMIT).run(ready.subjects),
+                *time_callables(beside, ready.specs, ready.inputs, sweep, say),
+                *ready.absent,
+            )
+            yield BenchRun(
+                model=wanted.name_of(member),
+                version=short(ready.version),
+                device=LOCAL_DEVICE,
+                inputs=ready.origin,
+                shapes=sweep.shapes,
+                timings=timings,
+            )
 
 
 def _bench_deployed(
     fleet: Fleet,
-    name: str,
+    wanted: Wanted,
     devices: Sequence[Device],
     sweep: BenchSweep,
     options: SampleOptions,
     beside: Callables,
     progress: Progress,
 ) -> list[BenchRun]:
-    check_name(name, "model")
     if has_samples(options):
         raise InputError(
             "A deployed model is timed on its golden inputs, so --samples would be ignored. "
             "Give the model's file in place of its name."
         )
-    runs = _run_on_devices(fleet, name, devices, sweep, {}, progress)
+    runs = run_on_devices(fleet, wanted, devices, sweep, {}, progress)
     store = Store(local_store())
-    if beside and (pointer := store.pointer(name)):
-        manifest = store.manifest(pointer.active.version)
+    if beside and (pointer := store.pointer(wanted.label)):
+        manifest = store.release(pointer.active.version).member(wanted.member).manifest
         specs = manifest.interface.inputs
         golden = store.blobs.path(manifest.golden.as_held(store.blobs.holds).replayed_inputs)
         more = time_callables(beside, specs, golden, sweep, progress)
@@ -182,6 +212,7 @@ def _bench_deployed(
 def _bench_file_on_devices(
     fleet: Fleet,
     path: Path,
+    wanted: Wanted,
     devices: Sequence[Device],
     sweep: BenchSweep,
     options: SampleOptions,
@@ -196,9 +227,11 @@ def _bench_file_on_devices(
                 "ignored. Give it to `edge build`."
             )
         versions = dict.fromkeys((device.name for device in devices), store_bundle(fleet, path))
-        return _run_on_devices(fleet, label_of(path), devices, sweep, versions, progress)
-    runtime = config_for_file(path).runtime
-    if runtime not in (ONNX.runtime, TFLITE.runtime):
+        return run_on_devices(fleet, wanted, devices, sweep, versions, progress)
+    is_release = is_release_path(path)
+    wanted.among(read_release_file(path).members if is_release else members_in(path))
+    runtime = None if is_release else config_for_file(path).runtime
+    if runtime not in (None, ONNX.runtime, TFLITE.runtime):
         raise InputError(
             f"{path} cannot be sent to a device. Give the ONNX model that it was made from."
         )
@@ -211,43 +244,6 @@ def _bench_file_on_devices(
         source = read_source(path, for_build(options, shapes=shapes), (), kind)
         built[kind] = store_source(fleet, source, kind, progress)
     versions = {device.name: built[target or device.target] for device in devices}
-    runs = _run_on_devices(fleet, label_of(path), devices, sweep, versions, progress)
+    runs = run_on_devices(fleet, wanted, devices, sweep, versions, progress)
     origin = "samples" if has_samples(options) else "synthetic"
-    return [replace(run, inputs=origin) for run in runs]
-
-
-def _run_on_devices(
-    fleet: Fleet,
-    model: str,
-    devices: Sequence[Device],
-    sweep: BenchSweep,
-    versions: Mapping[str, str],
-    progress: Progress,
-) -> list[BenchRun]:
-    with connect(fleet, devices, progress) as session:
-        catalogs = {
-            each: session.version_store.catalog(each, None, progress)
-            for each in {*versions.values()}
-        }
-        orders = {}
-        for name, peer in session.peers.items():
-            if (version := versions.get(name)) is None:
-                orders[name] = BenchRequest(sweep=sweep, model=model)
-            else:
-                peer.offered.add(version)
-                orders[name] = BenchRequest(sweep=sweep, version=version, catalog=catalogs[version])
-        found = list(collect(session, orders, progress, MAX_BENCH_TIMINGS).values())
-    if all(each.last.refused for each in found):
-        raise InputError(f"{found[0].peer.device.name}: {found[0].last.error}")
-    return [
-        BenchRun(
-            model=model,
-            version=each.last.version and short(each.last.version),
-            device=each.peer.device.name,
-            inputs="golden",
-            shapes=sweep.shapes,
-            timings=tuple(each.rows),
-            error=each.last.error,
-        )
-        for each in found
-    ]
+    return runs if is_release else [replace(run, inputs=origin) for run in runs]

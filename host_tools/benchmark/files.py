@@ -22,7 +22,8 @@ from sdk.bench import feeds
 from sdk.bench.probing import probe_backends
 from sdk.bench.results import BenchSweep, Timing
 from sdk.bench.series import BenchCandidate, candidates_of, check_shapes, split_backends
-from sdk.bundle.archive import open_bundle
+from sdk.bundle.archive import is_bundle_path, open_bundle
+from sdk.bundle.release import ONLY
 from sdk.errors import ChildError, InputError
 from sdk.hardware.capability import Capability
 from sdk.interface import Interface, Tensors, TensorSpec
@@ -42,13 +43,25 @@ class Prepared:
     absent: Sequence[Timing]
 
 
+def members_in(path: Path) -> Mapping[str, object]:
+    if not is_bundle_path(path):
+        return {ONLY: path}
+    with open_bundle(path) as bundle:
+        return bundle.release.members
+
+
 def prepare_bundle(
-    path: Path, sweep: BenchSweep, options: SampleOptions, folder: Path, progress: Progress
+    path: Path,
+    member: str,
+    sweep: BenchSweep,
+    options: SampleOptions,
+    folder: Path,
+    progress: Progress,
 ) -> Prepared:
     store = Store(folder)
     store.blobs.folder.mkdir()
     with open_bundle(path) as bundle:
-        manifest = bundle.manifest
+        manifest = bundle.release.member(member).manifest
         check_shapes(manifest.interface.inputs, sweep)
         backends = [each for variant in manifest.variants for each in backends_for(variant.name)]
         subjects, absent = candidates_of(manifest, store, _probe(backends, progress))

@@ -7,10 +7,13 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from host_tools.base.paths import PathLike
 from host_tools.benchmark.results import BenchRun
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
+from sdk.base.formats import is_name
 from sdk.errors import EdgeError, InputError
+from sdk.runtimes.model_formats import MODEL_SUFFIXES
 
 
 class Benchmark(Struct, frozen=True):
@@ -47,7 +50,7 @@ def bench_history(
     """Return the `last` benchmark runs that this computer has kept, oldest first.
 
     Give `model` or `devices` to see only their runs. The runs of a model file are kept under the
-    file's name.
+    file's name. A release's name gives the runs of all its models.
     """
     if not 1 <= last < 2**63:
         raise InputError(f"--last is {last}. Give 1 or more.")
@@ -55,7 +58,8 @@ def bench_history(
         raise InputError(f"Give the devices as a list, such as [{devices!r}].")
     fleet = Fleet.open()
     with open_history(fleet) as history:
-        saved = history.benchmarks(model and label_of(Path(model)), devices, last)
+        label = label_of(Path(model)) if model and names_file(model) else model
+        saved = history.benchmarks(label, devices, last)
     try:
         return Benchmark(tuple(msgspec.json.decode(run, type=BenchRun) for run in saved))
     except msgspec.DecodeError as cause:
@@ -63,6 +67,14 @@ def bench_history(
             f"A run in {fleet.folder / 'history.sqlite'} is damaged: {cause}. "
             "Leave it out with --last or --device."
         ) from cause
+
+
+def names_file(model: PathLike) -> bool:
+    """Whether `model` is a file or folder, and not a name such as "yolo" or "ocr/rec"."""
+    if not isinstance(model, str):
+        return True
+    has_suffix = model.lower().endswith((*MODEL_SUFFIXES, ".toml"))
+    return has_suffix or (not is_name(model) and Path(model).exists())
 
 
 def label_of(path: Path) -> str:

@@ -217,7 +217,8 @@ class History:
     def benchmarks(self, model: str | None, devices: Sequence[str], last: int) -> list[str]:
         """Return the `last` runs, oldest first, of `model` and `devices` if those are given."""
         rows = self._database.execute(
-            "SELECT run FROM benchmarks WHERE (:model IS NULL OR model = :model)"
+            "SELECT run FROM benchmarks"
+            " WHERE (:model IS NULL OR model = :model OR instr(model, :model || '/') = 1)"
             " AND (:devices = '[]' OR device IN (SELECT value FROM json_each(:devices)))"
             " ORDER BY id DESC LIMIT :last",
             {"model": model, "devices": json.dumps(list(devices)), "last": last},

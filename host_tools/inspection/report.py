@@ -1,7 +1,7 @@
 """The reports that `inspect` returns. Their fields are the JSON of `edge inspect`."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from host_tools.builder.summary import Build
@@ -110,11 +110,12 @@ class BundleReport(Build):
     metadata: dict[str, str]
     # The version of each tool that built the bundle.
     tools: dict[str, str]
-    # The variant that `contents` describes.
+    # The variant that `contents` describes. It is empty in the outline of several models.
     variant: str
     # This is None if `inspect` cannot look inside a file of that variant's format.
     contents: ModelReport | None
     on_target: TargetCheck | None
+    members: tuple["BundleReport", ...] = field(default=(), kw_only=True)
 
 
 class OperatorTally:

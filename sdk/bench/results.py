@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from sdk.base.formats import check_digest, check_name
 from sdk.bundle.blob import Blob
+from sdk.bundle.release import ONLY
 from sdk.errors import InputError
 from sdk.limits import MAX_BENCH_BATCH, MAX_BENCH_SECONDS, MAX_BENCH_SWEEP
 from sdk.protocol.requests import Order, Outcome
@@ -114,6 +115,7 @@ class BenchRequest(Order[BenchOutcome], frozen=True, kw_only=True):
     model: Optional[str] = None
     version: Optional[str] = None
     catalog: Optional[Blob] = None
+    member: str = ONLY
 
     def __post_init__(self) -> None:
         if self.model is not None:

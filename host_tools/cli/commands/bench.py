@@ -32,10 +32,15 @@ def bench(
     model: Annotated[
         str | None,
         Argument(
-            metavar="NAME|FILE", help="The name of a deployed model, a model file or a bundle."
+            metavar="NAME|FILE",
+            help="The name of a deployed model, a model file, a bundle or a release's folder.",
         ),
     ] = None,
     *,
+    member: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Time only this model of a release. [default: each in turn]"),
+    ] = None,
     target: Target = None,
     device: Devices = None,
     tag: Tags = None,
@@ -82,7 +87,7 @@ def bench(
     if plot is not None:
         chart.check_chart_path(plot, inputs)
     if history:
-        if any((target, tag, batch, threads, seconds is not None, *options.values())):
+        if any((member, target, tag, batch, threads, seconds is not None, *options.values())):
             raise InputError("--history times nothing. Give it only a model, --device and --last.")
         result = host_tools.bench_history(
             model, devices=device or (), last=10 if last is None else last
@@ -93,6 +98,7 @@ def bench(
         with showing_progress() as progress:
             result = host_tools.bench(
                 model,
+                member=member,
                 target=target,
                 devices=device or (),
                 tags=parse_pairs(tag, "--tag"),

@@ -37,6 +37,9 @@ def inspect(
         str | None,
         keyword("--variant", "NAME", "Look into this variant of a bundle. [default: the first]"),
     ] = None,
+    member: Annotated[
+        str | None, Option(metavar="NAME", help="Look into this model of a release's bundle.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Show a model's inputs, outputs, operators, size and quantization."""
@@ -45,6 +48,12 @@ def inspect(
     shapes = parse_shapes(shape)
     with showing_progress() as progress:
         report = host_tools.inspect(
-            file, nodes=nodes, target=target, shapes=shapes, variant=variant, progress=progress
+            file,
+            nodes=nodes,
+            target=target,
+            shapes=shapes,
+            variant=variant,
+            member=member,
+            progress=progress,
         )
     show(report, as_json, render)

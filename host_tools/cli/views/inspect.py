@@ -25,6 +25,10 @@ _SHOWN_CLASSES = 10
 def render(console: PlainConsole, report: ModelReport | BundleReport) -> None:
     if isinstance(report, BundleReport):
         _bundle(console, report)
+        if report.members:
+            _members(console, report)
+            return
+        _built(console, report)
         console.line_of(f"\nInside {report.variant} (choose another with --variant)", style="bold")
     if model := report.contents if isinstance(report, BundleReport) else report:
         _model(console, model)
@@ -114,12 +118,25 @@ def _span(values: Sequence[float]) -> str:
 
 
 def _bundle(console: PlainConsole, report: BundleReport) -> None:
-    interface, names = report.interface, report.interface.class_names
-    more = f", and {len(names) - _SHOWN_CLASSES} more" if len(names) > _SHOWN_CLASSES else ""
-    tools = ", ".join(map(" ".join, report.tools.items()))
     facts(console, "Bundle", [f"{report.model} {report.version}, {format_size(report.size)}"])
     facts(console, "Target", [report.target])
     facts(console, "Signed by", [report.signer])
+    facts(console, "Side files", (f"{it.name}, {format_size(it.size)}" for it in report.files))
+
+
+def _members(console: PlainConsole, report: BundleReport) -> None:
+    for member in report.members:
+        console.line_of(f"\n{member.model}", style="bold")
+        _built(console, member)
+        if member.on_target is not None:
+            _target(console, member.on_target)
+    console.line_of("\nTo see the operators of one model, add --member NAME.", style="dim")
+
+
+def _built(console: PlainConsole, report: BundleReport) -> None:
+    interface, names = report.interface, report.interface.class_names
+    more = f", and {len(names) - _SHOWN_CLASSES} more" if len(names) > _SHOWN_CLASSES else ""
+    tools = ", ".join(map(" ".join, report.tools.items()))
     facts(console, "Inputs", interface.inputs)
     facts(console, "Outputs", interface.outputs)
     facts(console, "Preprocessing", [interface.preparation] if interface.preparation else [])
