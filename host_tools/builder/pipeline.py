@@ -21,6 +21,7 @@ from host_tools.evaluation.golden.golden_set import GoldenSet
 from host_tools.evaluation.recording import record_readings
 from host_tools.models.identify import default_name
 from host_tools.models.original import Original, open_original
+from host_tools.models.state import find_state
 from host_tools.samples.options import has_samples
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.text import file_trouble
@@ -92,6 +93,7 @@ def _build(
     wanted = _possible_variants(original, options, target.name)
     is_convertible = not original.is_ready_made and not original.draws_noise
     calibrate = is_convertible and any(RECIPES[name].calibrates for name in wanted)
+    state, found = find_state(original, options.get("state") or {}, worker)
     builder = set_up_builder(
         original,
         options,
@@ -100,6 +102,7 @@ def _build(
         scratch,
         calibrate=calibrate,
         hold_noise=True,
+        state=state,
         cache=cache,
     )
     evaluator, samples = builder.evaluator, builder.evaluator.samples
@@ -108,6 +111,7 @@ def _build(
         original.outputs,
         samples.preparation,
         evaluator.class_names,
+        state=state,
         pinned=original.pinned,
     )
     golden_kind = options.get("golden") or "generated"
@@ -142,7 +146,7 @@ def _build(
         draws_noise=original.draws_noise,
         metadata=metadata_of(original, options),
         tools=_tool_versions(original, variants),
-        notes=(*original.notes, *notes),
+        notes=(*original.notes, *found, *notes),
     )
     return manifest, builder.steps.blobs
 

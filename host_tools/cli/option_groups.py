@@ -302,6 +302,15 @@ def bundle_options(
         list[str] | None,
         repeated("--meta", "KEY=VALUE", "Add this to the model's metadata, which apps can read."),
     ] = None,
+    state: Annotated[
+        list[str] | None,
+        repeated(
+            "--state",
+            "OUTPUT=INPUT",
+            "Name an output that feeds an input of the next call. The build finds the usual ones "
+            "itself, unless you give --state none.",
+        ),
+    ] = None,
     class_names: Annotated[
         Path | None,
         Option(
@@ -316,6 +325,7 @@ def bundle_options(
         "trials": trials,
         "golden": golden,
         "meta": parse_pairs(meta, "--meta"),
+        "state": "none" if state == ["none"] else parse_pairs(state, "--state"),
         "class_names": class_names,
     }
     if tflite:

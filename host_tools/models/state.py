@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 from itertools import product
-from typing import Literal
 
 from host_tools.base.worker import BuildWorker
 from host_tools.models.original import Original
@@ -11,8 +10,8 @@ from sdk.base.text import suggest
 from sdk.errors import InputError
 from sdk.interface import StateTensor, TensorSpec
 
-# The input that each output feeds. Without any, the build looks for them itself.
-StateOption = Mapping[str, str] | Literal["none"]
+# The input that each output feeds, beside those that the build finds. "none" finds none.
+StateOption = Mapping[str, str] | str
 
 _READ_GRAPH = "host_tools.graph.analysis.recurrent:read_recurrence"
 # Names alone must say that a tensor is state: `image_in` and `image_out` pair up too.

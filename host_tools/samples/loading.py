@@ -25,6 +25,7 @@ from host_tools.samples.options import AUDIO_OPTIONS, SampleOptions, has_samples
 from host_tools.samples.pinned import apart_from_pinned
 from host_tools.samples.preprocessing import find_preparation
 from host_tools.samples.row import SampleRow
+from host_tools.samples.sequences import find_sequences
 from host_tools.samples.sources import find_rows
 from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.tensor_file import TensorFile
@@ -53,7 +54,7 @@ class Samples:
     preparation: Preparation | None = None
     # Each function makes synthetic feeds of other sizes, in case the model refuses `feeds`.
     other_sizes: Sequence[Callable[[], TensorFile]] = ()
-    # For sound, the indices of each file's feeds, in the order in which they were recorded.
+    # For sound or a model with a state, the indices of each sequence's feeds.
     sequences: tuple[range, ...] = ()
 
     def split(self, calibrate: bool) -> tuple[list[int], list[int]]:
@@ -90,8 +91,11 @@ def load_samples(
     interface, constants = apart_from_pinned(interface, options.get("set", {}))
     if not has_samples(options):
         return _synthetic_samples(interface, constants, metadata, folder)
-    rows = find_rows(options, interface, metadata or {}, folder)
-    for name in () if rows.sequences else AUDIO_OPTIONS:
+    if interface.state:
+        rows, interface = find_sequences(options, interface, metadata or {}, folder)
+    else:
+        rows = find_rows(options, interface, metadata or {}, folder)
+    for name in () if rows.is_sound else AUDIO_OPTIONS:
         if options.get(name) is not None:
             raise InputError(f"{flag(name)} has no effect: it is for WAV files. Leave it out.")
     channels = options.get("sample_channels")
@@ -114,6 +118,8 @@ def load_samples(
         into=folder,
         title=f"Reading {len(chosen)} images" if pictures else "",
     )
+    # A fixed batch joins several rows into one feed, across the ends of sequences.
+    is_joined = interface.state and len(feeds) != rows.length
     return Samples(
         feeds,
         _all_or_none(labels),
@@ -121,8 +127,7 @@ def load_samples(
         (*notes, *remarks),
         rows.guessed_classes,
         preparation,
-        # A fixed batch joins several chunks into one feed.
-        sequences=rows.sequences if len(feeds) == rows.length else (),
+        sequences=(range(len(feeds)),) if is_joined else rows.sequences,
     )
 
 

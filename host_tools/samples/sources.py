@@ -21,7 +21,7 @@ from sdk.base.text import file_trouble
 from sdk.errors import InputError
 from sdk.interface import Interface, Preparation, TensorSpec
 
-_ARRAY_SUFFIXES = (".npy", ".npz")
+ARRAY_SUFFIXES = (".npy", ".npz")
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 
 
@@ -41,7 +41,7 @@ def find_rows(
     except OSError as cause:
         raise InputError(file_trouble(cause, "read")) from cause
     if is_folder:
-        files, classes = _samples_in(path, interface)
+        files, classes = samples_in(path, interface)
         if files[0].suffix.lower() in sound_files.SUFFIXES:
             return sound_rows(files, classes, options, interface, metadata)
         return _folder(path, files, classes, interface, scratch)
@@ -112,15 +112,15 @@ def _column(value: Any, spec: TensorSpec, preparation: Preparation | None) -> An
     return array
 
 
-def _samples_in(folder: Path, interface: Interface) -> tuple[list[Path], Classes]:
+def samples_in(folder: Path, interface: Interface) -> tuple[list[Path], Classes]:
     """Return the folder's samples, and their classes with any notes."""
     found = _files_in(folder)
     files = [
-        path for path in found if path.suffix.lower() in (*image_files.SUFFIXES, *_ARRAY_SUFFIXES)
+        path for path in found if path.suffix.lower() in (*image_files.SUFFIXES, *ARRAY_SUFFIXES)
     ]
     sounds = [path for path in found if path.suffix.lower() in sound_files.SUFFIXES]
     # Arrays may lie beside the sound that they were made from, and a picture beside an album.
-    has_arrays = any(path.suffix.lower() in _ARRAY_SUFFIXES for path in files)
+    has_arrays = any(path.suffix.lower() in ARRAY_SUFFIXES for path in files)
     if sounds and not has_arrays and not (files and interface.preparation):
         files = sounds
     if not files:
@@ -143,7 +143,7 @@ def _folder(
     def read(index: int) -> SampleRow:
         path = files[index]
         label = classes.numbers[index] if classes.numbers else None
-        if path.suffix.lower() in _ARRAY_SUFFIXES:
+        if path.suffix.lower() in ARRAY_SUFFIXES:
             held = open_arrays(path, interface, scratch)
             for array in held.values():
                 check_sample_size(array, f"'{path}'")
@@ -162,7 +162,7 @@ def _folder(
         arrays = {interface.preparation.input: picture.pixels}
         return SampleRow(f"'{path}'", arrays, label, picture=picture)
 
-    has_arrays = any(path.suffix.lower() in _ARRAY_SUFFIXES for path in files)
+    has_arrays = any(path.suffix.lower() in ARRAY_SUFFIXES for path in files)
     labelled = () if has_arrays else list(zip_longest(files, classes.numbers))
     return SampleRows(len(files), read, classes.notes, labelled, classes.guessed)
 

@@ -50,6 +50,8 @@ def make_buildable(
         rest["audio_rate"] = rest["audio_scale"] = rest["audio_chunk"] = rest["audio_context"] = (
             None
         )
+    if export.state and not isinstance(named := rest.get("state") or {}, str):
+        rest["state"] = {f"{name}_out": name for name in export.state} | dict(named)
     return Buildable(export.path, rest, tuple(f"PyTorch export: {note}" for note in export.notes))
 
 

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +12,8 @@ from host_tools.samples.audio.chunking import Chunking, find_chunking, stated_ra
 from host_tools.samples.audio.files import Recording, open_recording, read_sound
 from host_tools.samples.labels import Classes
 from host_tools.samples.options import SampleOptions
-from host_tools.samples.row import SampleRow, SampleRows
+from host_tools.samples.row import SampleRow, SampleRows, as_ranges, within_limit
 from sdk.interface import Array, Interface
-from sdk.limits import MAX_SAMPLES
-
-# Where there is too much sound, files are left out before any is cut to fewer chunks than this.
-_LEAST_KEPT = MAX_SAMPLES // 10
 
 
 def sound_rows(
@@ -30,7 +26,7 @@ def sound_rows(
     recordings = [open_recording(path) for path in files]
     chunking = find_chunking(options, interface, metadata, recordings)
     counts = [chunking.count(each.frames_at(chunking.rate)) for each in recordings]
-    kept = _within_limit(counts)
+    kept = within_limit(counts)
     numbers, starts = list(kept), [0, *accumulate(kept.values())]
     constants = {
         spec.name: np.full([1] * len(spec.shape or ()), chunking.rate, spec.dtype)
@@ -55,21 +51,9 @@ def sound_rows(
             f"{starts[-1]} of the {sum(counts)} chunks are used, from the start of {len(kept)} of "
             f"the {len(files)} files"
         )
-    sequences = tuple(range(start, end) for start, end in pairwise(starts))
-    return SampleRows(starts[-1], read, (*notes, *classes.notes), (), classes.guessed, sequences)
-
-
-def _within_limit(counts: Sequence[int]) -> dict[int, int]:
-    """Return how many chunks to use of which file. A sequence is cut short, but never thinned."""
-    if sum(counts) <= MAX_SAMPLES:
-        return dict(enumerate(counts))
-    most, files = max(_LEAST_KEPT, MAX_SAMPLES // len(counts)), len(counts)
-    while True:
-        chosen = np.linspace(0, len(counts) - 1, files).round().astype(int).tolist()
-        kept = {number: min(counts[number], most) for number in chosen}
-        if (total := sum(kept.values())) <= MAX_SAMPLES:
-            return kept
-        files = max(1, files * MAX_SAMPLES // total)
+    sequences = as_ranges(kept.values())
+    remarks = (*notes, *classes.notes)
+    return SampleRows(starts[-1], read, remarks, (), classes.guessed, sequences, is_sound=True)
 
 
 def _how(chunking: Chunking, options: SampleOptions, is_rate_stated: bool) -> str:

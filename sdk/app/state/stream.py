@@ -70,7 +70,7 @@ class Stream:
         loaded = source.loaded
         self._open: tuple[StreamSource, Callable[[Tensors], Tensors]] | None = (source, run)
         self._name, self._version, self._interface = loaded.name, loaded.version, loaded.interface
-        self._check = InputChecker(loaded.name, self.inputs)
+        self._check = InputChecker(loaded.name, self.inputs, loaded.interface.pinned)
         self._answered = [spec.name for spec in self.outputs]
         self._state: Tensors | None = None
         self._turn = threading.RLock()
