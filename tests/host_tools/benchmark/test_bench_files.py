@@ -221,7 +221,7 @@ def test_bad_input_is_refused_before_anything_is_timed(model, tmp_path):
         (tmp_path / "absent.onnx", {}, "no file"),
         (tmp_path / "broken.onnx", {}, "edge inspect"),
         (tmp_path / "pair.pt", {"devices": ["local"]}, "cannot be sent"),
-        ("a/b", {}, "cannot name a model"),
+        ("a b", {}, "cannot name a model"),
         ("deployed", {"samples": "x.npz"}, "golden inputs"),
         (model, {"shapes": {"z": (1, 4)}}, "no input 'z'"),
         (model, {"shapes": {"x": (1, 5)}}, "does not fit"),
