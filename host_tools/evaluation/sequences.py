@@ -21,6 +21,7 @@ from host_tools.evaluation.probing.batches import BatchResult
 from host_tools.evaluation.probing.extents import Extent, survey
 from host_tools.evaluation.probing.probes import ProbeSamples
 from host_tools.evaluation.probing.search import VariantTraits, bounded
+from host_tools.evaluation.probing.stress import Random, stressed, stresses_for
 from host_tools.graph.checking.synthetic import synthetic_inputs
 from host_tools.samples.loading import Samples
 from sdk.base.text import one_line
@@ -34,6 +35,8 @@ from sdk.runtimes.state import first_state, next_state
 
 # A probe runs stretches of this many steps, each from the state that the original had there.
 _PROBED_STEPS, _STRETCHES = 16, 32
+# Stressed stretches calibrate too: about this many values of them.
+_STRESSED_VALUES = 2**20
 # Without samples, the one sequence of noise has about this many values, within these lengths.
 _NOISE_VALUES, _NOISE_STEPS = 2**22, (8, 256)
 _SINGLE_STEPS = (
@@ -71,6 +74,18 @@ class SequenceEvaluator(Evaluator):
         """The state is never stressed itself: it follows from the stressed inputs."""
         plain, feeds = self._interface.plain_inputs, self.samples.feeds
         return survey(plain, feeds, self._preparation, self._structure.lookups)
+
+    @cached_property
+    def calibration(self) -> TensorFile:
+        """The calibration samples, then stressed stretches with the states that those lead to."""
+        real = self.samples.feeds.select(self.calibrating)
+        if not real or self._longest == 1:
+            return super().calibration
+        try:
+            _, copies = self._run_original(self.reference, self._write(self._stressed_steps()))
+        except (InferenceError, ChildError):  # Such inputs are not valid for this model.
+            return super().calibration
+        return self._write(chain(real, copies))
 
     def run(self, candidate: RunnerConfig, title: str = "") -> TensorFile:
         return self._in_loop(self._without_state(candidate), self._steps, title)
@@ -145,8 +160,7 @@ class SequenceEvaluator(Evaluator):
         self._steps = self._write(self._as_steps(started, starts))
         title = f"Running the original on {len(self._steps)} steps"
         try:
-            answers = self._in_loop(with_state_outputs(reference, interface), self._steps, title)
-            feeds = self._write(self._with_state(answers))
+            answers, feeds = self._run_original(reference, self._steps, title)
         except (InferenceError, ChildError) as cause:
             message = one_line(str(cause).replace(reference.path, "the file")).rstrip(".")
             raise InputError(
@@ -157,9 +171,28 @@ class SequenceEvaluator(Evaluator):
         judged = [spec.name for spec in reference.outputs]
         self._whole = self._write({name: each[name] for name in judged} for each in answers)
 
-    def _with_state(self, answers: TensorFile) -> Iterator[Tensors]:
+    def _run_original(
+        self, reference: RunnerConfig, steps: TensorFile, title: str = ""
+    ) -> tuple[TensorFile, TensorFile]:
+        """Return the answers, and the steps with the state that each was given."""
+        answers = self._in_loop(with_state_outputs(reference, self._interface), steps, title)
+        return answers, self._write(self._with_state(steps, answers))
+
+    def _stressed_steps(self) -> Iterator[Tensors]:
+        boxes = {each.input: each.wide for each in self.extents if each.wide is not None}
+        stresses, random = stresses_for(self.extents), Random(0)
+        size = sum(values.size for values in self.samples.feeds[0].values())
+        repeats = int(np.clip(_STRESSED_VALUES // (size * _PROBED_STEPS * len(stresses)), 1, 4))
+        stresses *= repeats
+        for number, stress in enumerate(stresses if boxes else ()):
+            at = self.calibrating[number * len(self.calibrating) // len(stresses)]
+            end = next(steps.stop for steps in self.samples.sequences if at in steps)
+            for feeds in self._as_steps(self.samples.feeds[at : min(end, at + _PROBED_STEPS)], {0}):
+                yield stressed(feeds, stress, self.extents, boxes, random)
+
+    def _with_state(self, steps: TensorFile, answers: TensorFile) -> Iterator[Tensors]:
         state: Tensors = {}
-        for feeds, answer in zip(self._steps, answers, strict=True):
+        for feeds, answer in zip(steps, answers, strict=True):
             whole = state | feeds
             if any(np.isnan(whole[name]).any() for name in self._fed):
                 raise InferenceError("the state becomes NaN")
@@ -179,7 +212,7 @@ class SequenceEvaluator(Evaluator):
             for steps in self.samples.sequences
             for at in range(0, len(steps), _PROBED_STEPS)
         ]
-        chosen = [every[i] for i in np.random.RandomState(1).permutation(len(every))[:_STRETCHES]]
+        chosen = [every[i] for i in Random(1).permutation(len(every))[:_STRETCHES]]
         return list(chain(*chosen)), set(np.cumsum([0, *map(len, chosen)]).tolist())
 
     def _in_loop(self, config: RunnerConfig, steps: TensorFile, title: str) -> TensorFile:
