@@ -62,6 +62,12 @@ MAX_SAMPLES = 10_000
 That many are used, spread evenly.
 """
 
+MAX_COMPARED_VERSIONS = 5
+"""The running versions that a deployment is compared with.
+
+The most widespread are compared, and the output names the others.
+"""
+
 MAX_SAMPLE_BYTES = GIB
 """One array of one sample."""
 

@@ -8,7 +8,8 @@ from host_tools.artifacts import blob_store
 from host_tools.artifacts.version_store import VersionStore
 from host_tools.fleet.blob_settings import BlobSettings
 from sdk.bundle.blob import Blob
-from sdk.bundle.manifest import decode_manifest, short
+from sdk.bundle.manifest import short
+from sdk.bundle.release import Release, decode_release
 from sdk.errors import BundleError
 from sdk.limits import MAX_CATALOG_BYTES
 from sdk.protocol import wire
@@ -32,13 +33,16 @@ class PackedVersion:
     ) -> None:
         self._download, self._version, self._folder = download, version, folder
         self._packed = folder / "packed"
-        if catalog.size > MAX_CATALOG_BYTES:
-            raise BundleError(f"The catalog of {short(version)} is too large.")
-        download(catalog, self._packed)
-        listed = wire.decode(self._packed.read_bytes(), Catalog)
+        listed = self._read_catalog(catalog)
+        if listed.whole is not None:
+            listed = self._read_catalog(listed.whole)
         listed.seal.verify(version, trust.fleet, trust.sealing_keys)
         self.seal = listed.seal
         self._whole = {each.file.sha256: each for each in listed.parcels if each.base is None}
+
+    def release(self) -> Release:
+        data = self.unpack(self._version).read_bytes()
+        return decode_release(data, lambda blob: self.unpack(blob.sha256).read_bytes())
 
     def unpack(self, sha256: str) -> Path:
         """Return the file of that hash. It lies beside the others, under its hash."""
@@ -51,6 +55,12 @@ class PackedVersion:
             verify_file(path, parcel.file)
         return path
 
+    def _read_catalog(self, catalog: Blob) -> Catalog:
+        if catalog.size > MAX_CATALOG_BYTES:
+            raise BundleError(f"The catalog of {short(self._version)} is too large.")
+        self._download(catalog, self._packed)
+        return wire.decode(self._packed.read_bytes(), Catalog)
+
 
 def restore_version(
     version_store: VersionStore, store: BlobSettings, version: str, catalog: Blob, trust: Trust
@@ -59,7 +69,6 @@ def restore_version(
     with version_store.staging() as folder:
         download = partial(blob_store.download, store)
         packed = PackedVersion(download, version, catalog, trust, folder)
-        manifest = packed.unpack(version).read_bytes()
-        for blob in decode_manifest(manifest).blobs:
+        for blob in packed.release().contents:
             packed.unpack(blob.sha256)
-        version_store.put(manifest, packed.seal, folder)
+        version_store.put(packed.unpack(version).read_bytes(), packed.seal, folder)

@@ -68,6 +68,10 @@ class VersionStore:
     def has(self, version: str) -> bool:
         return is_digest(version) and (self._root / version / "seal.json").exists()
 
+    def folder(self, version: str) -> Path:
+        """The folder that holds each of a version's files, under its hash."""
+        return self._root / version
+
     def release(self, version: str) -> Release:
         return decode_release(
             (self._root / version / version).read_bytes(), self._files(version).read

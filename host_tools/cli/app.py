@@ -11,6 +11,7 @@ from typer.core import TyperGroup
 from host_tools.cli import commands
 from host_tools.cli.interruption import describe_interrupt
 from host_tools.cli.output import PlainConsole, as_utf8, print_json
+from host_tools.deployment.comparing.verdict import ComparisonError
 from sdk.base.text import file_trouble
 from sdk.errors import EdgeError, InputError
 from sdk.version import VERSION
@@ -69,6 +70,7 @@ def _root(
 
 def run(arguments: Sequence[str]) -> int:
     """Return the exit status: 0 if done, 1 if failed, 2 for bad input and 130 if interrupted."""
+    details: dict[str, object] = {}
     try:
         return int(app(arguments, prog_name="edge", standalone_mode=False) or 0)
     except typer.Abort as abort:
@@ -78,6 +80,8 @@ def run(arguments: Sequence[str]) -> int:
             typer.echo(str(error), err=True)
             return 2
         message, status = _usage_message(error), 2
+    except ComparisonError as error:
+        message, status, details = str(error), 1, {"comparisons": error.comparisons}
     except EdgeError as error:
         message, status = str(error), 2 if isinstance(error, InputError) else 1
     except OSError as error:
@@ -85,7 +89,7 @@ def run(arguments: Sequence[str]) -> int:
     shown = message if status == 130 else f"Error: {message}"
     PlainConsole(stderr=True).line_of(shown, style="red")
     if "--json" in arguments:
-        print_json({"error": as_utf8(message)})
+        print_json({"error": as_utf8(message), **details})
     return status
 
 

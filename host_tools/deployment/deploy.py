@@ -14,6 +14,7 @@ from host_tools.builder.summary import Build, summarise
 from host_tools.connection.routes import connect
 from host_tools.connection.session.session import Session
 from host_tools.deployment import steps
+from host_tools.deployment.comparing.verdict import check_max_change
 from host_tools.deployment.delivery import DEFAULT_TIMEOUT, DeviceOutcome
 from host_tools.deployment.old_agents import explain_old_agent
 from host_tools.deployment.rollout.controller import Rollout
@@ -23,6 +24,7 @@ from host_tools.fleet.devices import Device, all_devices
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import Confirm, select_devices
 from host_tools.fleet.standing_orders import standing_versions
+from host_tools.samples.options import READING_OPTIONS, has_samples
 from sdk.base.paths import LOCAL_DEVICE
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.states import EntryState
@@ -64,6 +66,7 @@ def deploy(
     require: str | None = None,
     allow_interface_change: bool = False,
     allow_unguarded: bool = False,
+    max_change: float | None = None,
     max_latency_ms: float | None = None,
     max_threads: int | None = None,
     canary: int | str | None = None,
@@ -90,6 +93,11 @@ def deploy(
     A device that rejects the model raises no error, so check `succeeded`, or each device's `state`
     and `reason`. `canary` and `min_active` take a count, or a share such as "10%". `announce` is
     called with the `Shipment` that is about to be sent, before `confirm` is asked.
+
+    With `samples`, the answers are first compared with those of the running version, and the
+    figures are in `shipment.comparisons`. `ComparisonError` is raised if the new version is plainly
+    worse on the labels, or if more than `max_change` points of its decisions differ. The default is
+    50, and 100 lets any version through.
     """
     pacing = check_pacing(
         timeout,
@@ -107,6 +115,7 @@ def deploy(
         max_latency_ms=max_latency_ms,
     )
     policy.check()
+    check_max_change(max_change)
     if is_bundle_path(model):
         target = _target_of_bundle(Path(str(model)), target, options, files)
     elif not (target or devices or tags):
@@ -122,6 +131,8 @@ def deploy(
         target=target,
         tags=tags,
         name=options.get("name"),
+        options=steps.member_options(source, options),
+        max_change=max_change,
         policy=policy,
         pacing=pacing,
         needed=pacing.needed(len(chosen)),
@@ -177,7 +188,8 @@ def _check_detaching(devices: Sequence[Device], *, served: bool) -> None:
 def _target_of_bundle(
     path: Path, target: str | None, options: BuildOptions, files: Sequence[PathLike]
 ) -> str:
-    refuse_unused(options, files, ["name"], f"{path} is built already", "Give it to `edge build`.")
+    used = ["name", *(("metric", "cache", *READING_OPTIONS) if has_samples(options) else ())]
+    refuse_unused(options, files, used, f"{path} is built already", "Give it to `edge build`.")
     with open_bundle(path) as bundle:
         built_for = bundle.release.target
     if target not in (None, built_for):

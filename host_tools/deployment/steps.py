@@ -1,4 +1,4 @@
-"""The steps of `deploy`, in their order: build, confirm, upload, publish and follow."""
+"""The steps of `deploy`, in their order: build, compare, confirm, upload, publish and follow."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +16,8 @@ from host_tools.connection.hub.client import HubClient
 from host_tools.connection.session.session import Session
 from host_tools.deployment import delivery
 from host_tools.deployment.bundles import store_bundle, store_source
+from host_tools.deployment.comparing.comparer import bundle_options, compare_with_running
+from host_tools.deployment.comparing.verdict import raise_if_stopped
 from host_tools.deployment.delivery import DeviceOutcome
 from host_tools.deployment.old_agents import is_trying_runtimes, refuse_old_agents
 from host_tools.deployment.replacement import check_replacement
@@ -53,6 +55,9 @@ class Plan:
     tags: dict[str, str]
     # The model's name, if the user gave one.
     name: str | None
+    # Each member's options, whose samples compare it with the running version, and the limit.
+    options: Mapping[str, BuildOptions]
+    max_change: float | None
     policy: RunPolicy
     pacing: Pacing
     # How many devices must become active.
@@ -72,6 +77,12 @@ def read(
         return read_source(model, options, files, target)
     check_build_options(options, target)
     return Path(str(model))
+
+
+def member_options(source: ReleaseSource | Path, given: BuildOptions) -> dict[str, BuildOptions]:
+    if isinstance(source, Path):
+        return bundle_options(source, given)
+    return {member: options for member, (_, options) in source.members.items()}
 
 
 def build(plan: Plan, source: ReleaseSource | Path, *, allow_unguarded: bool) -> str:
@@ -96,7 +107,12 @@ def confirm(
     replaces = check_replacement(session, name, version, named=plan.name is not None)
     _check_agents(session, session.version_store.release(version), plan.policy.require)
     uploader = Uploader(session, hub, name, dict.fromkeys(session.peers, version), plan.progress)
-    shipment = dataclasses.replace(uploader.shipment(), replaces=replaces)
+    # This comes second, so that it finds here any version that the uploader has fetched.
+    comparisons = compare_with_running(
+        session, hub, name, version, plan.options, plan.max_change, plan.progress
+    )
+    raise_if_stopped(comparisons)
+    shipment = dataclasses.replace(uploader.shipment(), replaces=replaces, comparisons=comparisons)
     plan.progress("")
     announce(shipment)
     plan.confirm_devices()

@@ -13,6 +13,7 @@ from host_tools.artifacts.restore import restore_version
 from host_tools.connection.hub.client import HubClient, find_hub
 from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.session import Session
+from host_tools.deployment.comparing.verdict import VersionComparison
 from host_tools.deployment.replacement import Replaced
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
@@ -39,6 +40,8 @@ class Shipment:
     source: str
     # The other versions that the devices have under the model's name.
     replaces: tuple[Replaced, ...] = ()
+    # How each changed model's answers differ from those of each version that devices run.
+    comparisons: tuple[VersionComparison, ...] = ()
 
 
 @contextmanager

@@ -24,6 +24,8 @@ _SURVEYED, _SURVEYED_VALUES = 256, 2**23
 _FEW_CLASSES = 32
 # Where one score wins this often, it is more likely the largest of some quantities.
 _ALWAYS = 0.9
+# Boxes that stay under this are in shares of the input, not in pixels.
+_LARGEST_SHARE = 4.0
 
 
 def record_readings(
@@ -31,34 +33,35 @@ def record_readings(
 ) -> tuple[Reading, ...]:
     """Read the judged tensors, and the results of any final selection. State is left out."""
     state = {each.output for each in interface.state}
-    chosen = _spread_out(evaluator.expected)
+    chosen = survey_places(evaluator.expected)
     answers = [
         {name: values for name, values in answer.items() if name not in state}
         for answer in evaluator.expected.select(chosen)
     ]
-    readings = read_outputs(answers, evaluator.criteria, interface.class_names, picks)
+    readings = read_outputs(answers, evaluator.criteria, interface, picks)
     judged = {each.name for each in evaluator.reference.outputs}
     results = tuple(each for each in interface.outputs if each.name not in judged | state)
     if not results:
         return readings
     feeds = evaluator.samples.feeds.select(chosen)
     selected = evaluator.answers(replace(evaluator.reference, outputs=results), feeds)
-    return (*readings, *_read_results(selected, picks, evaluator.criteria.synthetic))
+    return (*readings, *_read_results(selected, interface, picks, evaluator.criteria.synthetic))
 
 
 def read_outputs(
     answers: Sequence[Tensors],
     criteria: Criteria,
-    names: Sequence[str] = (),
+    interface: Interface,
     picks: Sequence[Decision] = (),
 ) -> tuple[Reading, ...]:
     """Give each output one reading. Beside a detector's boxes, only decisions count."""
-    head, decisions = criteria.head, criteria.decisions
+    head, decisions, names = criteria.head, criteria.decisions, interface.class_names
     was_read = not (criteria.synthetic or criteria.metric)
     if not was_read:
-        head, decisions = _any_head(answers, len(names)), find_decisions(answers, picks)
+        head, decisions = _any_head(answers, interface), find_decisions(answers, picks)
     limit = criteria.max_drop if was_read else None
-    readings = [replace(_boxes(head), limit=limit)] if head else []
+    box_limit, head = limit if head else None, _recorded_head(answers, interface) or head
+    readings = [replace(_boxes(head, answers), limit=box_limit)] if head else []
     known = {pick.output for pick in picks}
     if criteria.scores and (criteria.labels is not None or criteria.min_snr is None):
         known.add(criteria.scores)
@@ -82,11 +85,11 @@ def read_outputs(
 
 
 def _read_results(
-    answers: Sequence[Tensors], picks: Collection[Decision], synthetic: bool
+    answers: Sequence[Tensors], interface: Interface, picks: Collection[Decision], synthetic: bool
 ) -> Iterator[Reading]:
     """Read what can be compared after a selection, whose rows one near tie may reorder."""
-    if head := _any_head(answers, 0):
-        yield _boxes(head)
+    if head := _any_head(answers, interface):
+        yield _boxes(head, answers)
     elif picks:
         for decision in find_decisions(answers):
             if decision.rule == Rule.DECIDED and _are_rankings(decision, answers):
@@ -126,18 +129,29 @@ def _decided(decision: Decision, answers: Sequence[Tensors], synthetic: bool) ->
     return Reading(**vars(decision), background=background)
 
 
-def _boxes(head: Head) -> Reading:
+def _boxes(head: Head, answers: Sequence[Tensors]) -> Reading:
+    largest = max(head.boxes.read(answer)[..., :4].max(initial=0) for answer in answers)
+    head = replace(head, normalised=head.normalised or bool(0 < largest < _LARGEST_SHARE))
     return Reading(head.boxes.output, Rule.BOXES, head=head)
 
 
-def _any_head(answers: Sequence[Tensors], class_count: int) -> Head | None:
-    for count in dict.fromkeys((class_count, 0)):
+def _recorded_head(answers: Sequence[Tensors], interface: Interface) -> Head | None:
+    """The layout that `detect` uses, if it is of these tensors."""
+    head = interface.head
+    return head if head and all(name in answers[0] for name in head.outputs) else None
+
+
+def _any_head(answers: Sequence[Tensors], interface: Interface) -> Head | None:
+    if head := _recorded_head(answers, interface):
+        return head
+    for count in dict.fromkeys((len(interface.class_names), 0)):
         with contextlib.suppress(UnknownHead):
             return find_head(answers, count)
     return None
 
 
-def _spread_out(answers: TensorFile) -> list[int]:
+def survey_places(answers: TensorFile) -> list[int]:
+    """Return the places of enough answers, spread evenly, to tell how to read them."""
     size = sum(values.size for values in answers[0].values())
     count = min(len(answers), _SURVEYED, max(8, _SURVEYED_VALUES // max(size, 1)))
     return [index * len(answers) // count for index in range(count)]

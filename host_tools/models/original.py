@@ -103,24 +103,32 @@ def open_original(
 def host_runner_config(
     original: Original, file: Converted, runtime: str, target: Target
 ) -> RunnerConfig:
+    return RunnerConfig(
+        path=str(file.path),
+        runtime=runtime,
+        provider="cpu",
+        threads=host_threads(original.size),
+        inputs=original.inputs,
+        outputs=original.judged,
+        input_bindings=file.input_bindings,
+        output_bindings=file.output_bindings,
+        settings=host_settings(target),
+        holds_noise=original.draws_noise,
+    )
+
+
+def host_threads(model_bytes: int) -> int:
+    return allowed_cpus() if model_bytes > _SMALL_BYTES else 1
+
+
+def host_settings(target: Target) -> dict[str, str]:
     # Threads that spin while they wait make a build crawl on a busy computer.
     settings = {"session.intra_op.allow_spinning": "0"}
     if not target.is_host:
         # int8 products saturate on x86 without VNNI but never on Arm, so use the slow, exact
         # kernels.
         settings["session.x64quantprecision"] = "1"
-    return RunnerConfig(
-        path=str(file.path),
-        runtime=runtime,
-        provider="cpu",
-        threads=allowed_cpus() if original.size > _SMALL_BYTES else 1,
-        inputs=original.inputs,
-        outputs=original.judged,
-        input_bindings=file.input_bindings,
-        output_bindings=file.output_bindings,
-        settings=settings,
-        holds_noise=original.draws_noise,
-    )
+    return settings
 
 
 def _write_onnx(model: "ModelSource", folder: Path) -> Path:

@@ -9,6 +9,8 @@ from sdk.errors import InputError
 from sdk.limits import MAX_AUDIO_CHUNK, MAX_AUDIO_RATE, MAX_INPUT_SIDE
 
 AUDIO_OPTIONS = ("audio_rate", "audio_scale", "audio_chunk", "audio_context")
+# The options that say only how to read the samples. The rest change the model that is built.
+READING_OPTIONS = ("samples", "sample_channels", *AUDIO_OPTIONS)
 # A lower rate was meant in kHz.
 _LEAST_RATE = 200
 _SIZES = ("image_height", "image_width", "max_side")

@@ -27,6 +27,12 @@ class VersionPair:
             old.golden.judged, new.golden.judged
         )
 
+    @property
+    def has_one_form(self) -> bool:
+        """Whether code that reads one version's judged tensors reads the other's as well."""
+        is_alike = self._old.golden.judged == self._new.golden.judged
+        return is_alike and not self._classes and self._box_scale() == (1, 1)
+
     def measure(self, old: Iterable[Tensors], new: Iterable[Tensors]) -> list[Agreement]:
         """Measure the versions' answers to the same inputs, the most changed output first."""
         return measure_agreement(

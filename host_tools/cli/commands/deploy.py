@@ -72,6 +72,15 @@ def deploy(
             help="Let agents that are too old to have the guard run lossy variants.",
         ),
     ] = False,
+    max_change: Annotated[
+        float | None,
+        Option(
+            metavar="POINTS",
+            help="Stop if more than this share of the answers to the samples differ from the "
+            "running version's. 100 deploys any version, even one that is worse on the labels. "
+            "[default: 50]",
+        ),
+    ] = None,
     max_latency: Annotated[
         str | None,
         Option(
@@ -133,6 +142,7 @@ def deploy(
             tags=parse_pairs(tag, "--tag"),
             files=file or (),
             require=require,
+            max_change=max_change,
             max_latency_ms=latency,
             max_threads=max_threads,
             canary=canary,

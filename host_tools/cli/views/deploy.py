@@ -77,6 +77,9 @@ def announce_shipment(shipment: Shipment) -> None:
         remark(f"This replaces {each} on {some_of(each.devices)}.")
     if len(shipment.replaces) > LISTED_DEVICES:
         remark(f"It also replaces {counted(len(shipment.replaces) - LISTED_DEVICES, 'version')}.")
+    if shipment.devices > 1:  # A question may follow. The report gives the figures too.
+        for comparison in shipment.comparisons:
+            remark(str(comparison))
     remark(line)
 
 
@@ -112,6 +115,8 @@ def render_deployment(console: PlainConsole, deployment: Deployment) -> None:
     for each in deployment.shipment.replaces[:LISTED_DEVICES]:
         if done := [name for name in each.devices if name in active]:
             console.line_of(f"It replaced {each} on {some_of(done)}.")
+    for comparison in deployment.shipment.comparisons:
+        console.say(str(comparison), style="yellow" if comparison.not_compared else None)
     _render_verdict(console, deployment)
     _render_files(console, deployment)
     _render_notes(console, deployment)
