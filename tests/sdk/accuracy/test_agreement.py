@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from sdk.accuracy.detection.heads import Head, Table
 
 from sdk.accuracy.agreement import Tally, measure_agreement
 from sdk.accuracy.decisions import Decision, compare_decisions
