@@ -41,7 +41,8 @@ class HealthWatch:
         self._review_at = float("inf")
 
     def take(self, event: Tally | Fault | Crashed, undisturbed: bool) -> None:
-        if (probation := self._probation_of(event.subject)) is None:
+        release = event.release if isinstance(event, Tally) else None
+        if (probation := self._probation_of(event.subject, release)) is None:
             return
         faults = len(probation.faults)
         if isinstance(event, Tally):
@@ -49,7 +50,7 @@ class HealthWatch:
         elif isinstance(event, Fault):
             probation.blame(event)
         else:
-            probation.crashes += 1
+            probation.count_crash(event.subject)
             if event.to_blame:
                 probation.blame(Fault(event.subject, "crash"))
         if len(probation.faults) > faults:  # A crash may take the agent with it next time.
@@ -59,15 +60,16 @@ class HealthWatch:
     def findings(self, subject: Subject) -> Findings:
         """Return what was last noted of an active version, even before the agent restarted."""
         probation = self._probation_of(subject)
-        return Findings() if probation is None else probation.findings
+        part = probation and probation.part_for(subject)
+        return part.findings if part else Findings()
 
     def note(self, subject: Subject, *, announce: bool = False, **fields: object) -> None:
         """Set fields of an active version's `Findings`, which travel with its metrics.
 
         A host that asks gets them at once. `announce` also saves and reports them now.
         """
-        if (probation := self._probation_of(subject)) is not None:
-            probation.findings = replace(probation.findings, **fields)
+        if (probation := self._probation_of(subject)) and (part := probation.part_for(subject)):
+            part.findings = replace(part.findings, **fields)
             self.metrics = {**self.metrics, subject.model: probation.metrics()}
             if announce:
                 self._record_at = 0
@@ -106,15 +108,16 @@ class HealthWatch:
         self._ledger.trials = copy.deepcopy(self._probations)
         self._record_at = time.monotonic() + _RECORD_SECONDS
 
-    def _probation_of(self, subject: Subject) -> Probation | None:
-        model, version = subject.model, subject.version
-        if model not in self._probations or self._probations[model].version != version:
-            pointer = self._store.sound_pointer(model)
-            if pointer is None or pointer.active.version != version:
-                return None
+    def _probation_of(self, subject: Subject, release: str | None = None) -> Probation | None:
+        """Return the active version's probation, if it has this member and is that `release`."""
+        known = self._probations.get(subject.model)
+        if known and known.part_for(subject) and release in (None, known.version):
+            return known
+        pointer = self._store.sound_pointer(subject.model)
+        if pointer and subject.within(pointer.active) and release in (None, pointer.active.version):
             # An app called the new version before the job that installed it had finished.
-            self._track(model, pointer)
-        return self._probations[model]
+            return self._track(subject.model, pointer)
+        return None
 
     def _take_spooled(self) -> None:
         """Count the calls that apps spooled while no agent ran, without a latency limit."""
@@ -158,7 +161,7 @@ class HealthWatch:
         version, assignment = pointer.active.version, self._ledger.assignments.get(model)
         probation = self._probations.get(model)
         if probation is None or probation.version != version:
-            probation = Probation(version=version, health=pointer.health)
+            probation = replace(Probation.of(pointer.active), health=pointer.health)
             if probation.health == Health.FAILING:
                 probation.reason = "It failed in live use."
         if assignment is not None and assignment.entry.version == version:
@@ -167,9 +170,10 @@ class HealthWatch:
                 assignment.state in (EntryState.PENDING, EntryState.ACTIVE)
                 and probation.entry != entry
             ):
-                probation = Probation(version=version, entry=entry, max_latency_ms=limit)
-        winner = pointer.active.race.selected
-        probation.guarded = winner is not None and winner.fallback is not None
+                probation = replace(Probation.of(pointer.active, limit), entry=entry)
+        for name, member in pointer.active.each_member().items():
+            part, winner = probation.members.get(name, probation), member.race.selected
+            part.guarded = winner is not None and winner.fallback is not None
         self._probations[model] = probation
         return probation
 

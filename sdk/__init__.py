@@ -21,6 +21,7 @@ from sdk.errors import (
 from sdk.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from sdk.app.snapshot import Snapshot
     from sdk.app.state.stream import Stream
     from sdk.interface import Preparation, TensorSpec
     from sdk.model import Model, infer, load
@@ -35,6 +36,7 @@ __all__ = [
     "ModelNotFoundError",
     "Placement",
     "Preparation",
+    "Snapshot",
     "StateLostError",
     "Stream",
     "TensorSpec",
@@ -55,6 +57,7 @@ _LATE = {
     "load": "model",
     "Placement": "processing.images",
     "Preparation": "interface",
+    "Snapshot": "app.snapshot",
     "Stream": "app.state.stream",
     "TensorSpec": "interface",
 }

@@ -13,7 +13,7 @@ class ModelNotFoundError(InputError):
     """No model of that name is deployed."""
 
 
-class NoSuchPartError(InputError, KeyError):
+class NoSuchPartError(ModelNotFoundError, KeyError):
     """A release has no model or side file of that name."""
 
     __str__ = InputError.__str__  # A KeyError would put the message in quotes.

@@ -15,11 +15,13 @@ from typing import Any, Literal, NamedTuple, overload
 from numpy import ndarray
 
 from sdk.app.loaded import LoadedVersion, loading
-from sdk.app.sources import FileSource, StoreSource, VersionSource
+from sdk.app.snapshot import Snapshot
+from sdk.app.sources import FileSource, ReleaseSource, StoreSource
 from sdk.app.state.routing import StateRouter
 from sdk.app.state.stream import Stream, StreamSource
 from sdk.base.formats import is_name
 from sdk.bundle.manifest import short
+from sdk.bundle.release import split_name
 from sdk.errors import EdgeError, InputError, ModelNotFoundError, NoAgentError
 from sdk.guard.runner import Unchecked
 from sdk.interface import Array, Preparation, Tensors, TensorSpec
@@ -34,7 +36,7 @@ _AGENT_SECONDS = 10
 class Model:
     """A model that `sdk.load` has loaded. You can call it from many threads, and after `fork`."""
 
-    def __init__(self, source: VersionSource, router: StateRouter | None = None) -> None:
+    def __init__(self, source: ReleaseSource, router: StateRouter | None = None) -> None:
         self._source = source
         self._router = router or StateRouter()
         self._counting = threading.RLock()
@@ -95,12 +97,27 @@ class Model:
         source = StreamSource(self._source)
         return Stream(source, lambda feeds: self._call(feeds, stream=source)[0])
 
+    def snapshot(self) -> Snapshot[Model]:
+        """Hold one version of every model and side file of the release, until the block ends.
+
+            with sdk.load("ocr").snapshot() as ocr:
+                scores = ocr["rec"].infer(line)
+                letters = ocr.files["dict.txt"].read_text()
+
+        It loads nothing, so take one for each frame from a model that you have loaded once.
+        """
+        return Snapshot(self._source, Model)
+
     def _current(self) -> LoadedVersion:
-        """Return the version that the next call gets, so a forked child's class names match."""
-        with contextlib.suppress(EdgeError, OSError):  # The next call reports the error.
-            if self._source.loaded.inherited and self._source.is_behind():
-                return self._after_fork()
+        self._catch_up()
         return self._source.loaded
+
+    def _catch_up(self) -> None:
+        """Load the version that the next call gets, so that a forked child's class names match."""
+        with contextlib.suppress(EdgeError, OSError):  # The next call reports the error.
+            if self._source.release.inherited and self._source.is_behind():
+                self._counting = threading.RLock()
+                self._source.in_this_process()
 
     def _after_fork(self, stream: StreamSource | None = None) -> LoadedVersion:
         self._counting = threading.RLock()  # A thread of the parent may have held it.
@@ -177,12 +194,13 @@ class Model:
     @property
     def name(self) -> str:
         """The model's name."""
-        return self._source.loaded.name
+        return self._source.name
 
     @property
     def version(self) -> str:
         """The version's first eight digits, as `edge deploy` and `edge status` show them."""
-        return short(self._current().version)
+        self._catch_up()
+        return short(self._source.release.version)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -236,6 +254,8 @@ class Model:
         return self._unchecked_calls
 
     def __repr__(self) -> str:
+        if len(members := self._source.release.members) > 1 and "/" not in self.name:
+            return f"<Model {self.name} {self.version}, a release of {', '.join(members)}>"
         where = f"{self.provider}, shared" if self.shared else self.provider
         return f"<Model {self.name} {self.version} {self.variant or 'file'} on {where}>"
 
@@ -270,6 +290,9 @@ def load(name: str | os.PathLike[str], *, follow: bool = True, shared: bool | No
         model = sdk.load("classifier")
         print(model.class_names[model.infer(image).argmax()])
 
+    One model of a release has a name such as "ocr/rec". To use several together, load "ocr" and
+    take a `snapshot`.
+
     A deployed model switches to each new version that keeps its interface, unless you pass
     `follow=False`. With `shared=True` the agent runs the model, and with `shared=False` this
     process does. By default the agent runs it only if this process cannot run the winner of the
@@ -279,7 +302,9 @@ def load(name: str | os.PathLike[str], *, follow: bool = True, shared: bool | No
     if not isinstance(name, str):
         return _load_file(Path(name), shared)
     try:
-        store = find_store(name)
+        release, member = split_name(name)
+        store = find_store(release if is_name(member) else name)
+        model = Model(StoreSource(store, name, follow, shared))
     except ModelNotFoundError:
         from sdk.runtimes.model_formats import MODEL_SUFFIXES  # Only files need this table.
 
@@ -288,10 +313,9 @@ def load(name: str | os.PathLike[str], *, follow: bool = True, shared: bool | No
         if is_there or name.lower().endswith(MODEL_SUFFIXES):
             return _load_file(Path(name), shared)
         raise
-    model = Model(StoreSource(store, name, follow, shared))
     # Loading again is how an app accepts a changed interface, for `infer` too.
     cached = _models.get(_key(name))
-    if follow and cached is not None and short(cached._source.loaded.version) != model.version:
+    if follow and cached is not None and short(cached._source.release.version) != model.version:
         if shared is None:
             _models[_key(name)] = model
         else:

@@ -242,7 +242,7 @@ class Listener:
             seals_of(caller.crash_note)
             note = os.pread(caller.crash_note, 256 * KIB, 0).decode(errors="replace")
             if subject := culprit(note):
-                log.warning("An app crashed inside a call of '%s'.", subject.model)
+                log.warning("An app crashed inside a call of '%s'.", subject.name)
                 self._post(Crashed(subject, to_blame=True))
 
     def _post(self, event: object) -> None:

@@ -55,7 +55,7 @@ class LoadedModel:
             )
             cleanup.callback(self.runner.close)
             self.close = cleanup.pop_all().close
-        self.inputs = InputChecker(self.subject.model, manifest.interface.inputs)
+        self.inputs = InputChecker(self.subject.name, manifest.interface.inputs)
         at_once = cores // config.threads if config.provider == "cpu" else 1
         self.slots = threading.Semaphore(at_once)
         self.connections = 0
@@ -93,7 +93,7 @@ class LoadedModels:
                 loaded.connections -= 1
 
     def run(self, loaded: LoadedModel, tensors: Tensors, own: Runner | None = None) -> Tensors:
-        model, thread = loaded.subject.model, threading.get_ident()
+        model, thread = loaded.subject.name, threading.get_ident()
         feeds = loaded.inputs.from_mapping(tensors)
         if not self._queue.acquire(blocking=False):
             raise BusyError(f"'{model}' has {MAX_QUEUED_CALLS} calls waiting. Try again.")
@@ -152,7 +152,7 @@ class LoadedModels:
             pointer = self._store.pointer(subject.model)
         except (EdgeError, OSError):
             return False
-        return pointer is not None and pointer.active.version == subject.version
+        return pointer is not None and subject.within(pointer.active) is not None
 
 
 def _may_run(manifest: Manifest, wanted: Open) -> bool:
@@ -170,7 +170,7 @@ def _cores_for(store: Store, subject: Subject) -> int:
     with contextlib.suppress(BundleError):
         pointer = store.pointer(subject.model)
         installed = pointer.installed if pointer else ()
-    limits = [each.max_threads for each in installed if each.version == subject.version]
+    limits = [each.max_threads for each in installed if subject.within(each)]
     return min([allowed_cpus(), *filter(None, limits)])
 
 

@@ -156,11 +156,11 @@ class Pool:
         except (EdgeError, OSError) as error:
             if now < pending.deadline:
                 return False
-            model = pending.wanted.subject.model
+            model = pending.wanted.subject.name
             why = f"No worker took '{model}' within {_WAIT_SECONDS} s: {error}. Try again."
             refuse(pending.connection, BusyError(why))
             return True
-        worker.subjects[pending.wanted.subject.model] = pending.wanted.subject
+        worker.subjects[pending.wanted.subject.name] = pending.wanted.subject
         pending.connection.close()
         return True
 
@@ -205,7 +205,7 @@ class Pool:
         with contextlib.suppress(ValueError):
             how = "hung" if worker.hung else f"ended with {signal.Signals(-status).name}"
         for subject in worker.subjects.values():
-            log.warning("The worker of '%s' %s %s.", subject.model, short(subject.version), how)
+            log.warning("The worker of '%s' %s %s.", subject.name, short(subject.version), how)
             self._on_crash(Crashed(subject, subject == worker.heartbeat.loading))
         self._backoffs.setdefault(worker_key, Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS))
         self._backoffs[worker_key].begin(time.monotonic(), reset=worker.heartbeat.proven)

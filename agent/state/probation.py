@@ -5,11 +5,14 @@ from __future__ import annotations
 from typing import Dict, List, Optional
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sdk.base.states import Health
+from sdk.bundle.release import ONLY, find_member
 from sdk.findings import Findings
-from sdk.ipc.messages import Fault, Tally
+from sdk.ipc.messages import Fault, Subject, Tally
 from sdk.metrics import Figures, commonest, count_reason, milliseconds_of, percentile_ms
+from sdk.store.reader import InstalledVersion
 
 # Probation runs from the first call: for this long and this many calls, or else for a day.
 PROBATION_SECONDS, PROBATION_CALLS, LONGEST_PROBATION_SECONDS = 600, 100, 24 * 3600
@@ -51,9 +54,33 @@ class Probation(Struct, kw_only=True, omit_defaults=True):
     timed: int = 0
     slow: int = 0
     findings: Findings = Findings()
+    # The counts and the latency limit of each named member. The verdict is the release's alone.
+    members: Dict[str, Probation] = {}
+    # For a single model with side files, the version that a `Subject` names.
+    manifest: Optional[str] = None
+
+    @classmethod
+    def of(cls, installed: InstalledVersion, max_latency_ms: float | None = None) -> Probation:
+        members = {
+            name: cls(version=each.version, max_latency_ms=max_latency_ms)
+            for name, each in installed.members.items()
+        }
+        if members and ONLY not in members:
+            return cls(version=installed.version, members=members)
+        manifest = members[ONLY].version if members else None
+        return cls(version=installed.version, max_latency_ms=max_latency_ms, manifest=manifest)
+
+    def part_for(self, subject: Subject) -> Probation | None:
+        """Return the record of a member, or None if this version does not have that member."""
+        part = find_member(self.members or {ONLY: self}, subject.member)
+        return part if part and (part.manifest or part.version) == subject.version else None
 
     def count(self, tally: Tally, undisturbed: bool) -> None:
         """Add an app's calls. The latency limit applies only while the agent itself was idle."""
+        if self.members and (part := self.part_for(tally.subject)):
+            part.count(tally, undisturbed)
+            if part.health == Health.FAILING and self.health == Health.PROBATION:
+                self._fail(f"In {tally.subject.name}, {part.reason}")
         answered = sum(tally.latencies.values())
         self.calls += tally.calls
         self.refused += tally.refused
@@ -84,13 +111,19 @@ class Probation(Struct, kw_only=True, omit_defaults=True):
                     f"the median is {percentile_ms(self.latencies, 0.5):g} ms."
                 )
 
+    def count_crash(self, subject: Subject) -> None:
+        self.crashes += 1
+        if self.members and (part := self.part_for(subject)):
+            part.crashes += 1
+
     def blame(self, fault: Fault) -> None:
         if self.health != Health.PROBATION or (fault.worker is not None and fault in self.faults):
             return
         self.faults.append(fault)
         if len(self.faults) >= FAULTS_TO_FAIL:
             did = " or ".join(dict.fromkeys(_FAULTS[each.kind] for each in self.faults))
-            self._fail(f"It {did} {len(self.faults)} times in live use.")
+            named = dict.fromkeys(each.subject.name for each in self.faults if each.subject.member)
+            self._fail(f"{' and '.join(named) or 'It'} {did} {len(self.faults)} times in live use.")
 
     def age(self, seconds: float) -> None:
         self.old_sdk_seconds = max(0, self.old_sdk_seconds - seconds)
@@ -119,6 +152,10 @@ class Probation(Struct, kw_only=True, omit_defaults=True):
             p95_ms=percentile_ms(self.latencies, 0.95),
             p99_ms=percentile_ms(self.latencies, 0.99),
             findings=self.findings,
+            members={
+                name: replace(each.metrics(), health=self.health)
+                for name, each in self.members.items()
+            },
         )
 
     def _fail(self, reason: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from contextlib import ExitStack
 from functools import partial
-from typing import Callable, Sequence
+from typing import IO, Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -17,7 +17,6 @@ from sdk.errors import (
     BundleError,
     BusyError,
     EdgeError,
-    ModelNotFoundError,
     NoAgentError,
     UnavailableError,
 )
@@ -33,45 +32,28 @@ from sdk.store.reader import InstalledVersion, Store
 log = logging.getLogger("edgeship")
 
 
-def load_deployed(
-    store: Store, name: str, shared: bool | None = None
-) -> tuple[LoadedVersion, InstalledVersion]:
-    """Load the active version, or the previous one if the active one's files are damaged."""
-    pointer = store.pointer(name)
-    if pointer is None:
-        raise ModelNotFoundError(f"'{name}' was removed from {store.root}. Deploy it again.")
+def hold_version(store: Store, version: str) -> IO[bytes]:
     try:
-        return load_installed(store, name, pointer.active, shared=shared), pointer.active
-    except BundleError as damage:
-        # A deployment changed the pointer meanwhile, so nothing is damaged.
-        if store.pointer(name) != pointer:
-            return load_deployed(store, name, shared)
-        if pointer.previous is None or not pointer.previous_fits:
-            raise
-        return load_installed(
-            store, name, pointer.previous, [str(damage)], shared
-        ), pointer.previous
+        return store.hold(version)
+    except FileNotFoundError as cause:
+        raise BundleError(
+            f"The stored manifest of {short(version)} is damaged or missing."
+        ) from cause
 
 
 def load_installed(
     store: Store,
-    name: str,
+    subject: Subject,
     installed: InstalledVersion,
-    passed_over: list[str] | None = None,
+    passed_over: Sequence[str] = (),
     shared: bool | None = None,
 ) -> LoadedVersion:
-    """Load the first candidate that works. The result's `fallback` says why others did not."""
-    faults = list(passed_over or ())
+    """Load a member's first candidate that works. Its `fallback` says why others did not."""
+    name, faults = subject.name, list(passed_over)
     damaged = provisional = False
-    subject = Subject(name, installed.version)
     with ExitStack() as cleanup:
+        cleanup.enter_context(hold_version(store, installed.version))
         manifest = store.manifest(installed.version)
-        try:
-            cleanup.enter_context(store.hold(installed.version))
-        except FileNotFoundError as cause:
-            raise BundleError(
-                f"Version {short(installed.version)} was deleted from the store."
-            ) from cause
         for candidate in installed.race.usable:
             if installed.require not in (None, candidate.provider) and not damaged:
                 # With --require, a CPU fallback is used only if the required candidate is damaged.
@@ -238,10 +220,9 @@ def _runner_config(
     )
 
 
-def handed_over(store: Store, loaded: LoadedVersion) -> LoadedVersion:
+def handed_over(store: Store, subject: Subject, loaded: LoadedVersion) -> LoadedVersion:
     """Return a copy of `loaded` that runs in the agent from its next call on."""
     assert loaded.variant is not None
-    subject = Subject(loaded.name, loaded.version)
     return LoadedVersion(
         name=loaded.name,
         version=loaded.version,

@@ -45,7 +45,8 @@ class LoadedVersion:
         meter: Meter | None = None,
     ) -> None:
         self._cleanups = (runner.close, *cleanups, *([meter.close] if meter else []))
-        self._origin: LoadedVersion | None = None
+        # What a copy keeps alive, because it shares their runner, meter or hold on the store.
+        self._owners: tuple[object, ...] = ()
         self.name = name
         self.version = version
         self.variant = variant
@@ -84,11 +85,24 @@ class LoadedVersion:
         with loading:
             if (runner := self.runner.remembering()) is None:
                 return None
-            own = copy.copy(self)
-            # The copy shares the meter and the hold on the store, so it keeps their owner alive.
-            own._origin, own._cleanups, own.runner = self, (runner.close,), runner
+            own = self._copy()
+            own._cleanups, own.runner = (runner.close,), runner
             # No call is sampled, since its inputs alone would give another answer.
             own.run = named_after(self.meter.subject, runner.run) if self.meter else runner.run
+        return own
+
+    def in_release(self, version: str, owner: object) -> LoadedVersion:
+        """Return a copy that answers as a release's `version`, and keeps `owner` alive."""
+        own = self._copy(owner)
+        own.version = version
+        if self.meter is not None:
+            self.meter.release = version
+        return own
+
+    def _copy(self, *owners: object) -> LoadedVersion:
+        with loading:
+            own = copy.copy(self)
+            own._owners, own._cleanups = (self, *owners), ()
             _alive.add(own)
         return own
 

@@ -10,14 +10,17 @@ import tempfile
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Callable
 
 from msgspec.structs import replace
 
 from sdk.app.loaded import LoadedVersion, open_here
+from sdk.app.releases import LoadedRelease
 from sdk.base.files import sha256_of_file
-from sdk.bundle.archive import open_bundle
-from sdk.bundle.manifest import Manifest, Variant
-from sdk.errors import InferenceError, InputError, UnavailableError
+from sdk.bundle.archive import Bundle, open_bundle
+from sdk.bundle.manifest import Manifest
+from sdk.bundle.release import ONLY, full_name
+from sdk.errors import EdgeError, InferenceError, InputError, UnavailableError
 from sdk.guard.runner import GuardedRunner
 from sdk.hardware.cpus import allowed_cpus
 from sdk.interface import Interface
@@ -25,6 +28,7 @@ from sdk.runtimes.backends import backends_for
 from sdk.runtimes.model_formats import BUNDLE, FORMATS, format_by_suffix
 from sdk.runtimes.runner import RunnerConfig
 from sdk.store.reader import Store
+from sdk.store.side_files import SideFiles
 
 _NOT_RUN = {
     ".pt2": "a .pt2 program. Run: edge convert FILE --to onnx -o OUT.onnx",
@@ -32,10 +36,27 @@ _NOT_RUN = {
 }
 
 
-def load_file(path: Path, variant: str | None = None) -> LoadedVersion:
-    """Open a model file, or one `variant` of a bundle: by default its most exact that runs here."""
+def load_release(path: Path) -> LoadedRelease:
+    """Open a bundle, or a model file as a release of one."""
+    whole = path.absolute()
+
+    def reload() -> LoadedRelease:
+        if (again := load_release(whole)).version != version:
+            raise EdgeError(f"{whole} has changed since the parent loaded it. Load it again.")
+        return again
+
     if format_by_suffix(path) == BUNDLE:
-        return _load_bundle(path, variant)
+        release = _load_bundle(path, reload)
+    else:
+        only = load_file(path)
+        release = LoadedRelease(
+            only.name, only.version, {ONLY: only}, SideFiles(only.name, {}), reload
+        )
+    version = release.version
+    return release
+
+
+def load_file(path: Path) -> LoadedVersion:
     runner_config = config_for_file(path)
     try:
         runner = open_here(runner_config)
@@ -82,64 +103,76 @@ def _weights_of(path: Path) -> Path | None:
     return found.weights_beside(path) if found else None
 
 
-def _load_bundle(path: Path, variant_name: str | None) -> LoadedVersion:
-    faults = []
+def _load_bundle(path: Path, reload: Callable[[], LoadedRelease]) -> LoadedRelease:
     with open_bundle(path) as bundle, ExitStack() as cleanup:
-        manifest = bundle.manifest
+        release = bundle.release
         store = Store(Path(tempfile.mkdtemp(prefix="edgeship-")))
         remove = partial(_remove, store.root, os.getpid())
         atexit.register(remove)
         cleanup.callback(atexit.unregister, remove)
         cleanup.callback(remove)
         store.blobs.folder.mkdir()
-        for variant in _most_exact_first(manifest, variant_name):
-            backend = next(iter(backends_for(variant.name)), None)
-            if backend is None:
-                faults.append(f"{variant.name}: this edgeship has no runtime for it.")
-                continue
-            if reason := backend.why_inexact(manifest.wide_integers):
-                faults.append(f"{variant.name} on {backend.runtime}: {reason}.")
-                continue
-            for each in (variant, *manifest.fallbacks_of(variant)):
-                for blob in each.blobs:
-                    bundle.extract(blob, store.blobs.folder)
-            runner_config = store.runner_config(
-                manifest, variant.name, backend.runtime, backend.provider, allowed_cpus(), {}
-            )
-            try:
-                runner = open_here(replace(runner_config, may_compile=True))
-            except UnavailableError as error:
-                faults.append(f"{variant.name}: {error}")
-                continue
-            if variant.guard is not None:
-                configs = (
-                    store.runner_config(
-                        manifest, each.variant, each.runtime, "cpu", runner_config.threads, {}
-                    )
-                    for each in variant.guard.fallbacks
+        for name, blob in release.files.items():
+            copy = store.file_path(name, blob)
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            bundle.extract(blob, store.blobs.folder).replace(copy)
+            copy.chmod(0o444)
+        members = {
+            name: _load_member(bundle, store, each.manifest, full_name(release.name, name), path)
+            for name, each in release.members.items()
+        }
+        files = SideFiles.of(store, release.name, release.files)
+        cleanups = [cleanup.pop_all().close]
+        return LoadedRelease(release.name, release.version, members, files, reload, cleanups)
+
+
+def _load_member(
+    bundle: Bundle, store: Store, manifest: Manifest, name: str, path: Path
+) -> LoadedVersion:
+    """Load the most exact variant that runs here."""
+    faults = []
+    for variant in sorted(manifest.variants, key=lambda variant: -variant.accuracy.snr_db):
+        backend = next(iter(backends_for(variant.name)), None)
+        if backend is None:
+            faults.append(f"{variant.name}: this edgeship has no runtime for it.")
+            continue
+        if reason := backend.why_inexact(manifest.wide_integers):
+            faults.append(f"{variant.name} on {backend.runtime}: {reason}.")
+            continue
+        for each in (variant, *manifest.fallbacks_of(variant)):
+            for blob in each.blobs:
+                bundle.extract(blob, store.blobs.folder)
+        runner_config = store.runner_config(
+            manifest, variant.name, backend.runtime, backend.provider, allowed_cpus(), {}
+        )
+        try:
+            runner = open_here(replace(runner_config, may_compile=True))
+        except UnavailableError as error:
+            faults.append(f"{variant.name}: {error}")
+            continue
+        if variant.guard is not None:
+            configs = (
+                store.runner_config(
+                    manifest, each.variant, each.runtime, "cpu", runner_config.threads, {}
                 )
-                loaders = [partial(open_here, config) for config in configs]
-                runner = GuardedRunner(runner, variant.guard, loaders)
-            return LoadedVersion(
-                name=manifest.name,
-                version=bundle.version,
-                variant=variant.name,
-                config=runner_config,
-                runner=runner,
-                interface=manifest.interface,
-                metadata=manifest.metadata,
-                fallback=" ".join(faults) or None,
-                cleanups=[cleanup.pop_all().close],
+                for each in variant.guard.fallbacks
             )
-    raise UnavailableError(f"No variant of {path} runs here. {' '.join(faults)}")
+            loaders = [partial(open_here, config) for config in configs]
+            runner = GuardedRunner(runner, variant.guard, loaders)
+        return LoadedVersion(
+            name=name,
+            version=bundle.version,
+            variant=variant.name,
+            config=runner_config,
+            runner=runner,
+            interface=manifest.interface,
+            metadata=manifest.metadata,
+            fallback=" ".join(faults) or None,
+        )
+    where = f"{name} in {path}" if len(bundle.release.members) > 1 else path
+    raise UnavailableError(f"No variant of {where} runs here. {' '.join(faults)}")
 
 
 def _remove(folder: Path, owner: int) -> None:
     if os.getpid() == owner:  # A forked child may end before the parent has loaded its fallback.
         shutil.rmtree(folder, ignore_errors=True)
-
-
-def _most_exact_first(manifest: Manifest, only: str | None) -> list[Variant]:
-    if only is not None:
-        return [manifest.variant(only)]
-    return sorted(manifest.variants, key=lambda variant: -variant.accuracy.snr_db)

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import time
 from abc import ABC, abstractmethod
+from functools import cached_property
 from pathlib import Path
 
-from sdk.app.deployed import handed_over, is_exclusive, load_deployed, load_installed
 from sdk.app.loaded import LoadedVersion, loading
+from sdk.app.releases import Deployed, LoadedRelease, ReleaseLoader
 from sdk.base.background.watcher import watch
-from sdk.bundle.compatibility import breaking_changes
+from sdk.bundle.compatibility import breaking_release_changes
 from sdk.bundle.manifest import short
-from sdk.errors import EdgeError
-from sdk.ipc.channel import is_served
+from sdk.bundle.release import full_name, split_name
+from sdk.errors import EdgeError, InputError
 from sdk.store.reader import InstalledVersion, Store
 
 log = logging.getLogger("edgeship")
@@ -24,66 +24,102 @@ _RETRY_SECONDS = 30
 class VersionSource(ABC):
     loaded: LoadedVersion
 
+    @abstractmethod
     def after_fork(self) -> LoadedVersion:
         """Load again in a forked child, once, whichever thread comes first."""
-        with loading:
-            if self.loaded.inherited:
-                self.loaded = self._load_again()
+
+
+class ReleaseSource(VersionSource):
+    release: LoadedRelease
+
+    @cached_property
+    def loaded(self) -> LoadedVersion:  # type: ignore[override]
+        """Refuse a release of several. One of a single model sets this as a plain attribute."""
+        name, first = self.release.name, next(iter(self.release.members))
+        raise InputError(
+            f"'{name}' is a release of several models: {', '.join(self.release.members)}. Take "
+            f'one from a snapshot, as in `with model.snapshot() as s: s["{first}"].infer(x)`, '
+            f'or load a deployed one by its full name, such as "{full_name(name, first)}".'
+        )
+
+    @property
+    def name(self) -> str:
+        return self.release.name
+
+    def in_this_process(self) -> LoadedRelease:
+        if self.release.inherited:
+            with loading:
+                if self.release.inherited:
+                    self._load_again()
+        return self.release
+
+    def after_fork(self) -> LoadedVersion:
+        with loading:  # Until the thread that came first has switched.
+            self.in_this_process()
             return self.loaded
 
     def is_behind(self) -> bool:
         """Return whether a forked child's first call would load another version."""
         return False
 
-    def refresh_soon(self) -> None:  # noqa: B027 - a file is never refreshed
+    def refresh_soon(self) -> None:
         """Refresh even if the store looks unchanged, as it does after the agent is killed."""
 
     @abstractmethod
-    def _load_again(self) -> LoadedVersion: ...
+    def _load_again(self) -> None: ...
+
+    def _serve(self, release: LoadedRelease) -> None:
+        with loading:
+            if len(release.members) == 1:
+                [self.loaded] = release.members.values()
+            self.release = release
 
 
-class FileSource(VersionSource):
+class FileSource(ReleaseSource):
     def __init__(self, path: Path) -> None:
-        self._path = path.absolute()
-        self.loaded = _load_file(path)
+        from sdk.app.model_files import load_release  # A deployed model needs no cryptography.
 
-    def _load_again(self) -> LoadedVersion:
-        loaded = _load_file(self._path)
-        if loaded.version != self.loaded.version:
-            raise EdgeError(f"{self._path} has changed since the parent loaded it. Load it again.")
-        return loaded
+        self._serve(load_release(path))
+
+    def _load_again(self) -> None:
+        self._serve(self.release.in_this_process())
 
 
-class StoreSource(VersionSource):
-    _installed: InstalledVersion
+class StoreSource(ReleaseSource):
+    """Serves a whole release or, given a name such as "ocr/rec", one member of it."""
+
+    _deployed: Deployed
 
     def __init__(self, store: Store, name: str, follow: bool, shared: bool | None = None) -> None:
-        self._store = store
-        self._name = name
-        self._follow = follow
-        self._shared = shared
+        release, member = split_name(name)
+        self._store, self._name, self._follow = store, name, follow
+        self._loader = ReleaseLoader(store, release, member or None, shared)
         self._seen: object = self._stamps()
         self._retry_at = float("inf")
-        self._switch(*load_deployed(store, name, shared))
+        self._switch(self._loader.load_active())
         # What the app was written for, which a rollback may return to.
-        self._first_interface = self.loaded.interface
+        self._first = self._deployed.release
         watch(self)
 
-    def is_behind(self) -> bool:
-        pointer = self._store.pointer(self._name) if self._follow else None
-        return pointer is not None and pointer.active != self._installed
+    @property
+    def name(self) -> str:
+        return self._name
 
-    def _load_again(self) -> LoadedVersion:
+    def is_behind(self) -> bool:
+        pointer = self._store.pointer(self._loader.name) if self._follow else None
+        return pointer is not None and pointer.active != self._deployed.installed
+
+    def _load_again(self) -> None:
         """Load the current version, which may have changed in the days since the fork."""
         try:
             if self.is_behind() and (installed := self._successor()) is not None:
-                self._switch(self._load(installed), installed)
+                self._switch(self._loader.load(installed))
         except (EdgeError, OSError) as error:
             self._stay(str(error))
-        loaded = self._load(self._installed) if self.loaded.inherited else self.loaded
+        if self.release.inherited:
+            self._switch(self._loader.load(self._deployed.installed))
         self._seen = None
         watch(self)
-        return loaded
 
     def refresh_soon(self) -> None:
         self._seen = None
@@ -95,43 +131,25 @@ class StoreSource(VersionSource):
             return
         self._seen, self._retry_at = stamp, float("inf")
         try:
-            self._follow_agent()
+            if (moved := self._loader.following_agent(self._deployed)) is not self._deployed:
+                self._switch(moved)
             if self._follow and (installed := self._successor()) is not None:
-                loaded = self._load(installed)
-                loaded.finish_loading()
-                self._switch(loaded, installed)
-            elif not self._follow and self.loaded.fallback:
-                self._switch(self._load(self._installed), self._installed)
+                self._switch(self._loader.load(installed, self._deployed))
+            elif not self._follow and self._has_fallen_back():
+                self._switch(self._loader.load(self._deployed.installed, self._deployed))
         except (EdgeError, OSError) as error:
             self._retry_at = time.monotonic() + _RETRY_SECONDS
             self._stay(str(error))
 
-    def _follow_agent(self) -> None:
-        """Hand the Edge TPU to an agent that has started, or load here if the agent has ended."""
-        if self._shared is not None:
-            return
-        if self.loaded.shared and not is_served(self._store):
-            # If that fails, calls go on waiting for the agent.
-            with contextlib.suppress(EdgeError):
-                self._switch(
-                    load_installed(self._store, self._name, self._installed), self._installed
-                )
-        elif (
-            not self.loaded.shared
-            and is_exclusive(self.loaded.runner_config)
-            and is_served(self._store)
-        ):
-            self._switch(handed_over(self._store, self.loaded), self._installed)
-
     def _successor(self) -> InstalledVersion | None:
         """Return the active version, if it should be loaded and the app can use it."""
-        pointer = self._store.pointer(self._name)
+        pointer = self._store.pointer(self._loader.name)
         if pointer is None:
             self._stay("It was removed from the store.")
-        elif pointer.active != self._installed or self.loaded.fallback:
-            new = self._store.manifest(pointer.active.version).interface
-            changes = breaking_changes(self.loaded.interface, new)
-            if not (changes and breaking_changes(self._first_interface, new)):
+        elif pointer.active != self._deployed.installed or self._has_fallen_back():
+            new = self._loader.used_part(self._store.release(pointer.active.version))
+            changes = breaking_release_changes(self._deployed.release, new)
+            if not (changes and breaking_release_changes(self._first, new)):
                 return pointer.active
             self._stay(
                 f"In {short(pointer.active.version)}, {'; '.join(changes)}. "
@@ -139,26 +157,21 @@ class StoreSource(VersionSource):
             )
         return None
 
-    def _load(self, installed: InstalledVersion) -> LoadedVersion:
-        return load_installed(self._store, self._name, installed, shared=self._shared)
+    def _has_fallen_back(self) -> bool:
+        return any(each.fallback for each in self._deployed.parts.values())
 
-    def _switch(self, loaded: LoadedVersion, installed: InstalledVersion) -> None:
+    def _switch(self, deployed: Deployed) -> None:
         with loading:
-            self.loaded, self._installed = loaded, installed
-        if loaded.provisional:
+            self._deployed = deployed
+            self._serve(deployed.loaded)
+        if any(each.provisional for each in deployed.parts.values()):
             self._retry_at = time.monotonic() + _RETRY_SECONDS
 
     def _stay(self, why: str) -> None:
-        log.warning("'%s' stays on %s. %s", self._name, short(self.loaded.version), why)
+        log.warning("'%s' stays on %s. %s", self._name, short(self.release.version), why)
 
     def _stamps(self) -> object:
-        return _stamp(self._store.pointer_path(self._name)), _stamp(self._store.socket)
-
-
-def _load_file(path: Path) -> LoadedVersion:
-    from sdk.app.model_files import load_file  # A deployed model needs no cryptography.
-
-    return load_file(path)
+        return _stamp(self._store.pointer_path(self._loader.name)), _stamp(self._store.socket)
 
 
 def _stamp(path: Path) -> tuple[int, int, int] | None:

@@ -63,7 +63,7 @@ class SharedRunner(Runner):
             config.example_shapes,
             fallback,
         )
-        self._title = f"'{subject.model}' {short(subject.version)}"
+        self._title = f"'{subject.name}' {short(subject.version)}"
         self._spare: list[_WorkerConnection] = []
         self._connections: weakref.WeakSet[socket.socket] = weakref.WeakSet()
         self._connecting = threading.Lock()

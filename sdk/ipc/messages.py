@@ -152,6 +152,8 @@ class Tally(IpcMessage, frozen=True):
     unchecked_reason: Optional[str] = None
     # The app's sdk knows of guards.
     guards: bool = False
+    # The release that the app runs. Calls to a shared member prove nothing about another release.
+    release: Optional[str] = None
 
     @property
     def calls(self) -> int:

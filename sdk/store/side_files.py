@@ -14,19 +14,19 @@ from sdk.store.reader import Store
 class SideFiles(Mapping[str, Path]):
     """Paths by name. A file is hashed when it is first asked for, and again if it has changed."""
 
-    def __init__(self, store: Store, release: str, files: Mapping[str, Blob]) -> None:
-        self._release = release
-        self._files = {name: (store.file_path(name, blob), blob) for name, blob in files.items()}
+    def __init__(self, release: str, files: Mapping[str, Tuple[Path, Blob]]) -> None:
+        self._release, self._files = release, files
         self._checked: Dict[str, Tuple[int, int, int]] = {}
+
+    @classmethod
+    def of(cls, store: Store, release: str, files: Mapping[str, Blob]) -> SideFiles:
+        return cls(release, {name: (store.file_path(name, it), it) for name, it in files.items()})
 
     def __getitem__(self, name: str) -> Path:
         if name not in self._files:
             hint = suggest(str(name), self._files) if self._files else "Deploy one with --file."
             raise NoSuchPartError(f"'{self._release}' has no side file {name!r}. {hint}")
-        if not self.is_intact(name):
-            raise BundleError(
-                f"The side file {name} of '{self._release}' is damaged. Deploy it again."
-            )
+        self._check(name)
         return self._files[name][0]
 
     def __contains__(self, name: object) -> bool:
@@ -41,7 +41,18 @@ class SideFiles(Mapping[str, Path]):
     def __repr__(self) -> str:
         return f"<SideFiles {list(self._files)}>"
 
-    def is_intact(self, name: str) -> bool:
+    def check(self) -> None:
+        """Raise `BundleError` if any file is damaged."""
+        for name in self._files:
+            self._check(name)
+
+    def _check(self, name: str) -> None:
+        if not self._is_intact(name):
+            raise BundleError(
+                f"The side file {name} of '{self._release}' is damaged. Deploy it again."
+            )
+
+    def _is_intact(self, name: str) -> bool:
         path, blob = self._files[name]
         try:
             stat = path.stat()

@@ -13,14 +13,16 @@ from typing import Callable
 from sdk.interface import Tensors
 from sdk.ipc.messages import Subject
 
-_FRAME = re.compile(r" in edgeship:([\w.-]+):([0-9a-f]{64})$", re.MULTILINE)
+_FRAME = re.compile(r" in edgeship:([\w.-]+):([0-9a-f]{64}):?([\w.-]*)$", re.MULTILINE)
 
 
 def named_after(
     subject: Subject, call: Callable[[Tensors], Tensors]
 ) -> Callable[[Tensors], Tensors]:
     """Rename the function `call`, which must be this version's alone, and return it."""
-    call.__code__ = call.__code__.replace(co_name=f"edgeship:{subject.model}:{subject.version}")
+    member = f":{subject.member}" if subject.member else ""
+    name = f"edgeship:{subject.model}:{subject.version}{member}"
+    call.__code__ = call.__code__.replace(co_name=name)
     return call
 
 

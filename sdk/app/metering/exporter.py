@@ -149,7 +149,7 @@ class _Exporter(BackgroundThread):
                 for meter in list(route.meters):
                     unsent = meter.guarded and meter.has_counts
                     if unsent and pointer_to(route.store, meter.subject):
-                        add_to_spool(route.store, meter.subject.model, meter.take)
+                        add_to_spool(route.store, meter.subject, meter.take)
             with self._lock:
                 route.meters = [meter for meter in route.meters if meter not in finished]
                 if not route.meters:

@@ -27,6 +27,8 @@ class Meter:
     def __init__(self, subject: Subject, guarded: bool = False) -> None:
         self.subject = subject
         self.guarded = guarded
+        # As in `Tally`. It changes while a member that has not changed stays loaded.
+        self.release: str | None = None
         self.on_probation = False
         self.sampler = Sampler(subject)
         # The app has let go of the version, so no more calls will come.
@@ -80,7 +82,14 @@ class Meter:
             reason, self._reasons = commonest(self._reasons), {}
         if not latencies and not counts:
             return None
-        return Tally(self.subject, dict(latencies), unchecked_reason=reason, guards=True, **counts)
+        return Tally(
+            self.subject,
+            dict(latencies),
+            unchecked_reason=reason,
+            guards=True,
+            release=self.release,
+            **counts,
+        )
 
     def close(self) -> None:
         self.closed = True

@@ -1,6 +1,6 @@
 """Spools an app's metrics in the local device's store, whose agent runs only during commands.
 
-Each model has one file, which holds one `Tally`. It is not flushed: a power cut may cost counts.
+Each member has one file, which holds one `Tally`. It is not flushed: a power cut may cost counts.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from sdk.base.locks import try_lock
 from sdk.base.states import Health
-from sdk.ipc.messages import Tally
+from sdk.ipc.messages import Subject, Tally
 from sdk.limits import MAX_SOCKET_MESSAGE_BYTES
 from sdk.metrics import Figures, percentile_ms
 from sdk.store.reader import Store
@@ -25,9 +25,10 @@ _COUNTS = ("refused", "errors", "checked", "nans", "unchecked_calls", "unguarded
 _LOCK_SECONDS = 0.2
 
 
-def add_to_spool(store: Store, model: str, take: Callable[[], Tally | None]) -> None:
+def add_to_spool(store: Store, subject: Subject, take: Callable[[], Tally | None]) -> None:
     """Add the result of `take` to the spool. If the file cannot be locked, nothing is taken."""
-    with contextlib.suppress(OSError), _locked(store.socket.with_name(f"{model}.tally")) as file:
+    path = store.socket.with_name(f"{subject.name.replace('/', '+')}.tally")
+    with contextlib.suppress(OSError), _locked(path) as file:
         if (new := take()) is not None:
             old = _read(file)
             file.truncate(0)
@@ -36,12 +37,18 @@ def add_to_spool(store: Store, model: str, take: Callable[[], Tally | None]) -> 
 
 def with_spooled(store: Store, model: str, version: str, known: Figures | None) -> Figures | None:
     """Return `known`, the agent's last metrics for a version, plus the calls spooled since."""
-    tally = next(
-        (it for it in spooled_tallies(store, take=False) if it.subject.model == model), None
-    )
-    if tally is None or not tally.subject.version.startswith(version):
-        return known
-    known = known or Figures(version=version, health=Health.PROBATION)
+    for tally in spooled_tallies(store, take=False):
+        subject = tally.subject
+        if subject.model == model and (tally.release or subject.version).startswith(version):
+            known = _plus(known or Figures(version=version, health=Health.PROBATION), tally)
+            if subject.member:
+                empty = Figures(version=subject.version, health=known.health)
+                own = _plus(known.members.get(subject.member, empty), tally)
+                known = replace(known, members={**known.members, subject.member: own})
+    return known
+
+
+def _plus(known: Figures, tally: Tally) -> Figures:
     changes: dict[str, Any] = {
         name: getattr(known, name) + getattr(tally, name) for name in _COUNTS
     }
@@ -92,7 +99,7 @@ def _read(file: IO[bytes]) -> Tally | None:
 
 
 def _sum(old: Tally, new: Tally) -> Tally:
-    if old.subject != new.subject:
+    if (old.subject, old.release) != (new.subject, new.release):
         return new
     return replace(
         max(new, old, key=lambda tally: tally.unchecked_calls),
