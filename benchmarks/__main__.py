@@ -15,6 +15,7 @@ NAMES = (
     "serving",
     "transfer",
     "finetune",
+    "retrains",
     "tunnel",
     "fleet",
     "removed_names",

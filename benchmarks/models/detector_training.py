@@ -10,6 +10,7 @@ at two scales that predicts a distribution for each side of a box, and one outpu
 
 import argparse
 import warnings
+from pathlib import Path
 
 import onnx
 import torch
@@ -139,10 +140,10 @@ def _loss(network: Detector, images: Array, truths: list[Array], *grid: Tensor) 
     return naming / len(items) + 3 * (1 - overlap).mean()
 
 
-def train(network: Detector, steps: int) -> None:
+def train(network: Detector, steps: int, rate: float = 6e-3) -> None:
     scenes, grid = Scenes("train", _TRAINING_SIDE, tries=8), _grid(_TRAINING_SIDE)
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 6e-3, steps, pct_start=0.1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, steps, pct_start=0.1)
     for step in range(steps):
         optimizer.zero_grad()
         loss = _loss(network, *scenes.draw(_BATCH), *grid)
@@ -154,21 +155,21 @@ def train(network: Detector, steps: int) -> None:
     network.eval()
 
 
-def export(network: Detector) -> None:
+def export(network: Detector, path: Path = MODEL) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(
             network,
             (torch.zeros(1, 3, SIDE, SIDE),),
-            MODEL,
+            path,
             input_names=["images"],
             output_names=["output0"],
             opset_version=17,
             dynamo=False,
         )
-    model = onnx.load(MODEL)
+    model = onnx.load(path)
     onnx.helper.set_model_props(model, {"names": str(dict(enumerate(CLASS_NAMES)))})
-    onnx.save(model, MODEL)
+    onnx.save(model, path)
 
 
 def main() -> None:
