@@ -82,14 +82,13 @@ class ModelSummary(Struct, frozen=True, kw_only=True):
     def _serving(self) -> list[str]:
         serves = "nothing serves"
         if (winner := self.selected) is not None:
-            serves = (
-                f"{self.version} serves as {winner.variant} on {winner.provider}, "
-                f"{winner.p50_ms} ms"
-            )
+            serves = f"{self.version} serves as {winner.variant} on {winner.provider}"
+            serves += f", {winner.p50_ms} ms" if winner.p50_ms else ""
             serves += f" for {winner.timed_on}" if winner.timed_on else ""
         remarks = (
             self.accelerator_unused and f"The accelerator is not used: {self.accelerator_unused}",
             *(self.figures.warnings() if self.figures else ()),
+            self.figures and self.figures.findings.audit and self.figures.findings.audit.words,
         )
         return [f"{self.model}: {serves}", *_indented(remarks)]
 

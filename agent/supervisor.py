@@ -21,10 +21,11 @@ from agent.link.reporter import Reporter
 from agent.link.reports import model_reports
 from agent.link.requests import Requests
 from agent.link.uplink import Uplink
+from agent.live.audit.auditor import Auditor, Surroundings
 from agent.live.evaluator import Evaluated, Evaluator
 from agent.live.failures import FailedCalls
 from agent.live.samples import Sample
-from agent.live.uses import Uses
+from agent.live.uses import Use, Uses
 from agent.serving.listener import Listener
 from agent.serving.pool import Crashed
 from agent.sidecars import Sidecar
@@ -82,8 +83,7 @@ class Supervisor:
         self._duplicate_watch = DuplicateIdentityWatch()
         self._puller = self._new_puller()
         self._health = HealthWatch(self._store, self.ledger, self._saver.save)
-        evaluator = Evaluator(self._mailbox, config.call_timeout)
-        self._uses = Uses(evaluator, [FailedCalls(self._store, evaluator, self._on_calls)])
+        self._uses = self._new_uses()
         self._listener = Listener(
             self._store,
             self._mailbox,
@@ -282,6 +282,18 @@ class Supervisor:
 
     def _new_puller(self) -> Puller:
         return Puller(self._uplink.ask_for, self._log_refusal, self._config.device_key)
+
+    def _new_uses(self) -> Uses:
+        evaluator = Evaluator(self._mailbox, self._config.call_timeout)
+        uses: list[Use] = [FailedCalls(self._store, evaluator, self._on_calls)]
+        if self._config.audit:
+            surroundings = Surroundings(
+                lambda: self.reconciler.probe.capabilities,
+                None if self._config.metered else lambda *it: self.reconciler.extras.ask(*it),
+                self._health.note,
+            )
+            uses.append(Auditor(self._store, evaluator, surroundings))
+        return Uses(evaluator, uses)
 
     def _logs(self, request: LogsRequest) -> list[str]:
         return logs.last_lines(self._store.agent, request.lines)

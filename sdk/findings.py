@@ -53,7 +53,40 @@ class Drift(Struct, frozen=True, omit_defaults=True):
         return "; ".join(each.text for each in self.changes)
 
 
+class AuditFindings(Struct, frozen=True, kw_only=True):
+    """How the lossy variant that serves has done on live calls, since the agent started."""
+
+    variant: str
+    # What it is compared with: "original", "fallback", or None if it is not audited.
+    reference: Optional[str] = None
+    why_not_original: Optional[str] = None
+    # The calls that were compared, and those passed over as too like an earlier one.
+    calls: int = 0
+    repeats: int = 0
+    # The output that is nearest its limit, with its recent loss and that limit, in points.
+    output: Optional[str] = None
+    loss: Optional[float] = None
+    limit: Optional[float] = None
+    # The processor time that the audit has used.
+    cpu_seconds: float = 0.0
+    # Set if it is proven to lose too much and could not be demoted. It says both why.
+    undemoted: Optional[str] = None
+
+    @property
+    def words(self) -> str:
+        if self.reference is None:
+            return f"{self.variant} is not audited: {self.why_not_original}."
+        against = "the original" if self.reference == "original" else "its float fallback"
+        text = f"{self.variant} is audited against {against}."
+        if self.loss is not None:
+            text += f" Over {self.calls:,} distinct call{'s' * (self.calls > 1)}, it has lately"
+            text += f" lost {self.loss:.2f} points, where the limit is {self.limit:g}."
+        why = self.why_not_original
+        return f"{text} {why[0].upper()}{why[1:]}." if why else text
+
+
 class Findings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One field for each use of the live calls that reports."""
 
+    audit: Optional[AuditFindings] = None
     drift: Optional[Drift] = None

@@ -363,6 +363,18 @@ MAX_WAITING_TASKS = 8
 Further samples are dropped.
 """
 
+MAX_AUDIT_SKETCHES = 512
+"""The inputs of one model that the audit remembers, in order to count a repeated one only once.
+
+The oldest is forgotten.
+"""
+
+MAX_DEMOTIONS = 256
+"""The demoted variants that a device remembers.
+
+The oldest is forgotten. If its version is deployed again, it races and is audited afresh.
+"""
+
 
 # --- HTTP
 

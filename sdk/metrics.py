@@ -66,6 +66,11 @@ class Figures(Struct, frozen=True, kw_only=True):
     def warnings(self) -> list[str]:
         """Where apps get less than the race found, each with the next step."""
         found = []
+        if (audit := self.findings.audit) is not None and audit.undemoted:
+            found.append(
+                f"{audit.variant} gives wrong answers: {audit.undemoted}. "
+                "Add live inputs to --samples, and deploy again."
+            )
         if self.unguarded_calls:
             found.append(
                 f"Answers may be wrong: {self.unguarded_calls:,} of the calls outside the checked "

@@ -99,6 +99,8 @@ class Turns:
         elif not work.started and self._reconciler.job is None:
             work.started = True
             work.job.start(lambda job: self._run(work), self._finished)
+        else:
+            self._reconciler.make_way()
 
     def stop(self) -> None:
         if self._work is not None:

@@ -123,6 +123,8 @@ class MemberInstaller:
             or active.architecture != new.architecture
             or not _variant_names(new) <= _variant_names(active)
             or {RaceVerdict.FAILED, RaceVerdict.INACCURATE} & _device_verdicts(last.race)
+            # New weights or samples may have put a demoted variant right.
+            or last.race.demoted
         ):
             return None
         staying = _winner_and_fork_safe(eligible, last.race)

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Callable, NamedTuple
 
 from agent.deployment.apply import EntryApplier
+from agent.deployment.extras import Extras
 from agent.deployment.integrity import IntegrityCheck
 from agent.errors import CancelledError, PostponedError, RejectedError
 from agent.job import Finished, Job, Lender
@@ -21,10 +22,12 @@ from agent.transfer.puller import Puller
 from sdk.base.states import EntryState
 from sdk.base.text import one_line
 from sdk.bundle.manifest import short
+from sdk.ipc.messages import Subject
 from sdk.mqtt.mailbox import Mailbox
 from sdk.protocol.messages import Entry
 from sdk.protocol.trust import Trust
 from sdk.store.policy import RacePolicy, RunPolicy
+from sdk.store.reader import InstalledVersion
 
 log = logging.getLogger("edgeship")
 _CHECK_SECONDS = 5
@@ -58,6 +61,8 @@ class Reconciler:
     ) -> None:
         self.probe = Probe()
         self.retries = Retries()
+        self.extras = Extras(store)
+        self._fetches_extra = False
         self.job: Job | None = None
         # The assignment that `job` works on; None while it checks or repairs.
         self.working_on: Assignment | None = None
@@ -92,6 +97,11 @@ class Reconciler:
         elif self._model == model or self._is_rollback(assignment):
             self.job.cancel()
 
+    def make_way(self) -> None:
+        """Interrupt the fetching of an extra, which all other work comes before."""
+        if self.job is not None and self._fetches_extra:
+            self.job.cancel()
+
     def check_again(self) -> None:
         self.probe.forget()
         self._next_check = 0.0
@@ -104,12 +114,15 @@ class Reconciler:
 
     def start_what_is_due(self) -> None:
         now = time.monotonic()
-        if self.job is not None:
+        if self.job is not None and not self._fetches_extra:
             return
         urgent_first = sorted(self._ledger.pending(), key=self._is_rollback, reverse=True)
         pending = {each.entry.model: each for each in urgent_first}
         due = [model for model in (*pending, *self._problems) if self.retries.is_due(model, now)]
-        if due and due[0] in pending:
+        if self.job is not None:
+            if due:
+                self.make_way()
+        elif due and due[0] in pending:
             assignment = self.working_on = pending[due[0]]
             work = partial(self._install, assignment.entry, self._unfinished())
             self._start(due[0], work, self._installed)
@@ -125,10 +138,13 @@ class Reconciler:
                 self._start(
                     None, partial(self._check_store, self._expected_models()), self._checked
                 )
+        elif extra := self.extras.next_due(now):
+            self._fetch_extra(*extra)
 
     def finish(self, finished: Finished) -> None:
         self._on_finish(finished)
         self.job = self.working_on = self._model = None
+        self._fetches_extra = False
 
     def stop(self) -> None:
         if self.job is not None:
@@ -218,6 +234,17 @@ class Reconciler:
             repair_error = self._postpone(model, f"Repairing '{model}'", finished.error)
             self._problems[model] = self._problems[model]._replace(repair_error=repair_error)
 
+    def _fetch_extra(self, subject: Subject, active: InstalledVersion) -> None:
+        assignment, trust = self._ledger.assignments.get(subject.model), self._trust()
+        source = assignment.entry.source if assignment else None
+
+        def fetcher(job: Job) -> Fetcher:
+            store, puller = self._store, self._puller
+            return Fetcher(job, store, puller, trust, active.version, active.catalog, source)
+
+        self._fetches_extra = True
+        self._start(None, self.extras.work(subject, fetcher), partial(self.extras.finish, subject))
+
     def _check_store(self, models: list[str], job: Job) -> dict[str, str]:
         return self._integrity.problems(job, models, fingerprint(self.probe.current(job)))
 
@@ -260,7 +287,7 @@ class Reconciler:
         versions = {assignment.entry.version for assignment in self._ledger.pending()}
         pointers = map(self._store.sound_pointer, self._problems)
         versions.update(pointer.active.version for pointer in pointers if pointer)
-        return {version for version in versions if version}
+        return {version for version in versions if version} | self.extras.unfinished()
 
 
 def _is_repeat(old: Assignment, new: Assignment) -> bool:

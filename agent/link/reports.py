@@ -11,7 +11,7 @@ from agent.state.ledger import Ledger
 from agent.state.ledger_file import read_ledger
 from sdk.app.metering.spool import with_spooled
 from sdk.base.states import EntryState
-from sdk.bundle.release import ONLY
+from sdk.bundle.release import ONLY, full_name
 from sdk.errors import BundleError, EdgeError
 from sdk.protocol.messages import Installed, ReportedModel
 from sdk.store.damage import find_damage
@@ -85,14 +85,26 @@ def _model_report(store: Store, model: str, ledger: Ledger, problem: str | None)
             probation.reason
             and f"{probation.reason} It still serves, with no version to go back to."
         )
-        report = replace(
-            report, figures=probation.metrics(), problem=problem or failing or probation.restored
-        )
+        problem = problem or failing or probation.restored
+        report = replace(report, figures=probation.metrics())
     return replace(
         report,
+        problem=" ".join(filter(None, (problem, _demotions(model, active)))) or None,
         active=replace(_installed(active, races=True), catalog=active.catalog),
         previous=previous and _installed(previous, races=False),
     )
+
+
+def _demotions(model: str, active: InstalledVersion) -> str | None:
+    """Say which variants the audit has demoted. The races have every reason, and this the first."""
+    for name, member in active.each_member().items():
+        for variant, reason in member.race.demoted.items():
+            whose = "" if name == ONLY else f" of {full_name(model, name)}"
+            return (
+                f"{variant}{whose} was demoted, and {member.race.passing[0].variant} serves in "
+                f"its place: {reason}. Add live inputs to --samples, and deploy again."
+            )
+    return None
 
 
 def _installed(stored: InstalledVersion, *, races: bool) -> Installed:

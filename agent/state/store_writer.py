@@ -6,12 +6,14 @@ import contextlib
 import os
 import shutil
 import threading
+from functools import partial
 from pathlib import Path
 from typing import Collection
 
 from msgspec.structs import replace
 
 from agent.errors import PostponedError
+from agent.state.demotions import Demotion, add_demotion, read_demotions, with_demotions
 from sdk.base.files import TEMPORARY_SUFFIX, replacing, sync_folder, write_atomically
 from sdk.base.formats import is_digest
 from sdk.base.locks import try_lock
@@ -22,7 +24,7 @@ from sdk.bundle.compatibility import breaking_release_changes
 from sdk.bundle.release import Release, named_manifests
 from sdk.errors import BundleError
 from sdk.limits import MIB
-from sdk.store.reader import InstalledVersion, Pointer, Store, encode_pointer
+from sdk.store.reader import InstalledVersion, Pointer, Store, encode_pointer, with_each
 
 # This much stays free, so that a deployment never starves the ledger or the system.
 _RESERVE_BYTES = 16 * MIB
@@ -94,8 +96,18 @@ class StoreWriter(Store):
                 )
             return self._put_with_fit(name, restored)
 
+    def demote(self, name: str, demotion: Demotion) -> None:
+        """Take a variant out of its version's race for good, if anything else can serve."""
+        with _rewriting:
+            if demotion not in read_demotions(self):
+                add_demotion(self, demotion)
+            pointer = self.sound_pointer(name)
+            if pointer is not None and self._with_demotions(pointer) != pointer:
+                self.put_pointer(name, pointer)
+
     def put_pointer(self, name: str, pointer: Pointer) -> None:
-        data = encode_pointer(pointer)
+        """Write a pointer. No race, repair or rollback brings a demoted variant back."""
+        data = encode_pointer(self._with_demotions(pointer))
         write_atomically(self.spare_path(name), data)
         write_atomically(self.pointer_path(name), data)
 
@@ -163,6 +175,10 @@ class StoreWriter(Store):
             return bool(named_manifests(self.version_bytes(path.stem)))
         except BundleError:
             return True
+
+    def _with_demotions(self, pointer: Pointer) -> Pointer:
+        change = partial(with_demotions, self, read_demotions(self))
+        return with_each(pointer, lambda each: each.with_members(change))
 
     def _put_with_fit(self, name: str, pointer: Pointer) -> Pointer:
         fits = pointer.previous is not None and self._fits(pointer.previous, pointer.active)

@@ -20,6 +20,8 @@ HELD_NOISE = "held_noise"
 HARDWARE_CHECKS = "hardware_checks"
 # It installs a release of several models, or one with side files.
 RELEASES = "releases"
+# It audits a lossy variant on live calls, and demotes one that loses too much.
+AUDIT = "audit"
 FEATURES = (
     GUARD,
     WIDE_INTEGERS,
@@ -29,6 +31,7 @@ FEATURES = (
     HELD_NOISE,
     HARDWARE_CHECKS,
     RELEASES,
+    AUDIT,
 )
 
 

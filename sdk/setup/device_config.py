@@ -33,6 +33,8 @@ class DeviceConfig(Struct, frozen=True, kw_only=True):
     device_certificate: Optional[str] = None
     store: str = SYSTEM_STORE.as_posix()
     call_timeout: int = 120
+    audit: bool = True
+    metered: bool = False
     http: Optional[str] = None
     http_token: Optional[str] = None
     # When the host last chose `broker`. Enrolling again replaces it only by a later choice.
@@ -44,7 +46,12 @@ class DeviceConfig(Struct, frozen=True, kw_only=True):
         return f"DeviceConfig({self.name!r})"
 
 
-_LEFT_AS_COMMENTS = (("store", SYSTEM_STORE.as_posix()), ("identity", SYSTEM_IDENTITY))
+_LEFT_AS_COMMENTS = (
+    ("store", SYSTEM_STORE.as_posix()),
+    ("identity", SYSTEM_IDENTITY),
+    ("audit", True),
+    ("metered", False),
+)
 _COMMENTS = {
     "root_key": "The fleet's public root key. The device trusts only what it vouches for.",
     "device_key": "Secret: signs this device's reports.",
@@ -54,6 +61,8 @@ _COMMENTS = {
     "broker_revision": "Enrolling again replaces [broker] only if the host's is newer than this.",
     "store": "Where models are kept. Apps read it.",
     "call_timeout": "Seconds after which a model that has not answered counts as hung.",
+    "audit": "Whether a lossy variant is checked on live calls, and demoted if it is wrong.",
+    "metered": "On a link that you pay for by the byte, true spares the audit's download.",
     "http": 'To serve HTTP, set an address, as in: http = "127.0.0.1:8000"',
     "http_token": "Secret: beyond loopback, HTTP also needs an http_token, which clients send.",
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Optional, Tuple
+from typing import Dict, Optional, Tuple
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -25,6 +25,8 @@ class RaceVerdict:
     # It did not build or load, crashed or hung.
     FAILED = "failed"
     SKIPPED = "skipped"
+    # It passed the race, and then the audit found it wrong on live calls.
+    DEMOTED = "demoted"
 
 
 class Candidate(Struct, frozen=True, kw_only=True):
@@ -48,6 +50,17 @@ class Candidate(Struct, frozen=True, kw_only=True):
     graph_share: Optional[float] = None
     # For a guarded variant that passed, the fallback that works on this device.
     fallback: Optional[Fallback] = None
+
+    @classmethod
+    def standing_in(cls, fallback: Fallback, lossy: Candidate) -> Candidate:
+        """Return an untimed candidate that runs a float variant on the CPU, for `lossy`."""
+        return cls(
+            variant=fallback.variant,
+            runtime=fallback.runtime,
+            provider="cpu",
+            threads=lossy.threads,
+            verdict=RaceVerdict.SLOWER,
+        )
 
     @property
     def key(self) -> Tuple[str, Optional[str], Optional[str]]:
@@ -80,13 +93,7 @@ class Race(Struct, frozen=True):
         found = {each.key: each for each in self.passing}
         for each in self.passing:
             if each.fallback is not None:
-                fallback = Candidate(
-                    variant=each.fallback.variant,
-                    runtime=each.fallback.runtime,
-                    provider="cpu",
-                    threads=each.threads,
-                    verdict=RaceVerdict.SLOWER,
-                )
+                fallback = Candidate.standing_in(each.fallback, each)
                 found.setdefault(fallback.key, fallback)
         return tuple(each for each in found.values() if each not in self.passing)
 
@@ -94,6 +101,12 @@ class Race(Struct, frozen=True):
     def usable(self) -> Tuple[Candidate, ...]:
         """All that may answer a call, best first."""
         return (*self.passing, *self.fallbacks)
+
+    @property
+    def demoted(self) -> Dict[str, Optional[str]]:
+        """The reason for each variant that the audit has demoted."""
+        demoted = (each for each in self.candidates if each.verdict == RaceVerdict.DEMOTED)
+        return {each.variant: each.reason for each in demoted}
 
     def without_guards(self) -> Race:
         """The race as it is for an app that cannot guard a variant."""

@@ -7,7 +7,7 @@ blobs/SHA256            model files, golden tensors and side files
 files/SHA256/NAME       a read-only copy of a side file, for apps
 cache/SHA256/           what a runtime compiled from that file
 partial/VERSION/        downloads under way
-agent/                  the agent's ledger, log and lock
+agent/                  the agent's ledger, demotions, log and lock
 agent/removals/         the finished removals that have left the ledger
 run/                    the running agent's socket, and spooled metrics; for its group only
 """
@@ -227,7 +227,7 @@ def read_pointer(path: Path) -> Pointer:
         return replace(member, race=member.guarded_race or member.race, guarded_race=None)
 
     stored = decode_versioned(read_stored(path), Pointer, STORE_FORMAT, str(path), BundleError)
-    return _with_each(stored, lambda each: (each.release or each).with_members(guarded))
+    return with_each(stored, lambda each: (each.release or each).with_members(guarded))
 
 
 def encode_pointer(pointer: Pointer) -> bytes:
@@ -244,10 +244,10 @@ def encode_pointer(pointer: Pointer) -> bytes:
         return installed if only is None else replace(only, release=installed)
 
     number = STORE_FORMAT if len(pointer.active.members) > 1 else 1
-    return msgspec.json.encode(replace(_with_each(pointer, stored), format=number))
+    return msgspec.json.encode(replace(with_each(pointer, stored), format=number))
 
 
-def _with_each(pointer: Pointer, change: Callable[[InstalledVersion], InstalledVersion]) -> Pointer:
+def with_each(pointer: Pointer, change: Callable[[InstalledVersion], InstalledVersion]) -> Pointer:
     return replace(
         pointer,
         active=change(pointer.active),

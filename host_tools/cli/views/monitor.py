@@ -159,6 +159,8 @@ def _render_metrics(console: PlainConsole, status: Status) -> None:
             }
             if text := "; ".join(f"{what}: {count:,}" for what, count in others.items() if count):
                 remarks.append(f"{device.name}, {model.model}: {text}")
+            if live.findings.audit is not None:
+                remarks.append(f"{device.name}, {model.model}: {live.findings.audit.words}")
     if rows.row_count:
         console.print("\nThe metrics of real calls from apps:\n")
         console.print(rows)

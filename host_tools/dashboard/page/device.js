@@ -71,12 +71,19 @@ function metrics({ figures: live, selected, previous_version, members }) {
     ["Calls", number(live?.calls ?? 0)],
     ["Errors", number(live ? live.errors + live.crashes + live.nans : 0)],
     ["Unchecked", number(live?.unchecked_calls ?? 0)],
+    live?.findings?.audit && ["Audited loss", auditedLoss(live.findings.audit)],
     isModel && ["p50", latency(live?.p50_ms)],
     isModel && ["p95", latency(live?.p95_ms)],
     isModel && ["p99", latency(live?.p99_ms)],
     ["Previous", version(previous_version)],
   ];
   return h("dl.metrics", items.filter(Boolean).map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+}
+
+function auditedLoss({ reference, why_not_original: why, calls, loss, limit }) {
+  if (!reference) return h("span", { title: why }, "not audited");
+  const title = `Against the ${reference}, over ${number(calls)} distinct calls${why ? `: ${why}` : ""}`;
+  return h("span", { title }, loss === null ? "–" : `${loss} of ${limit} points`, h("small.muted", ` vs ${reference}`));
 }
 
 function timedOn({ candidates: [best] }) {

@@ -3,7 +3,7 @@
 import { h } from "./dom.js";
 import { latencyColumn, placement } from "./format.js";
 
-const TONES = new Map([["selected", "good"], ["inaccurate", "bad"], ["failed", "bad"]]);
+const TONES = new Map([["selected", "good"], ["inaccurate", "bad"], ["failed", "bad"], ["demoted", "bad"]]);
 
 export function raceChart(candidates) {
   const slowest = Math.max(...candidates.map((each) => each.p50_ms ?? 0)) || 1;

@@ -1,0 +1,46 @@
+"""Holds the audit to its share of a model's processor time. It does no I/O and reads no clock."""
+
+from __future__ import annotations
+
+from typing import Mapping
+
+from sdk.metrics import milliseconds_of
+from sdk.store.race_results import Candidate
+
+# With the advance, the audit is under 2% once the model has used 400 s.
+_SHARE = 0.015
+# Lent to a new version, so that a bad one is caught early.
+ADVANCE_SECONDS = 2.0
+# Its process starts only when the credit pays for this many starts, or little else would get done.
+_STARTS_IN_HAND = 3
+
+
+class Budget:
+    def __init__(self, winner: Candidate) -> None:
+        self._winner = winner
+        self._credit = ADVANCE_SECONDS
+        # What it last took to start the process and load the model, and to replay one call.
+        self._start_seconds = self._call_seconds = 0.0
+
+    def earn(self, latencies: Mapping[int, int]) -> None:
+        """Earn a share of the calls that the winner answered, by their latency buckets."""
+        raced_ms, cpu_ms = self._winner.p50_ms, self._winner.cpu_ms or 0
+        earned_ms = 0.0
+        for bucket, calls in latencies.items():
+            # A call that is slower than in the race may only have waited, and earns no more.
+            took_ms = min(milliseconds_of(bucket), raced_ms or float("inf"))
+            earned_ms += calls * took_ms * max(1, cpu_ms / raced_ms if raced_ms else 0)
+        most = max(ADVANCE_SECONDS, (_STARTS_IN_HAND + 1) * self._start_seconds)
+        self._credit = min(self._credit + _SHARE * earned_ms / 1000, most)
+
+    def spend(self, seconds: float, calls: int, replay_seconds: float, *, started: bool) -> None:
+        """Pay `seconds` for a batch, of which its calls themselves took `replay_seconds`."""
+        self._credit -= seconds
+        self._call_seconds = replay_seconds / calls
+        if started:
+            self._start_seconds = seconds - replay_seconds
+
+    def affords(self, waiting: int, *, running: bool) -> bool:
+        """Return whether one more call can be paid for, after the `waiting` ones."""
+        start = 0 if running else self._start_seconds * (1 if waiting else _STARTS_IN_HAND)
+        return self._credit > start + waiting * self._call_seconds

@@ -1,0 +1,142 @@
+"""The audit's decisions, driven fast: its evidence, its budget, and what a demotion leaves."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from agent.live.audit.budget import ADVANCE_SECONDS, Budget
+from agent.live.audit.evidence import Evidence, Loss, OutputLoss
+from agent.live.audit.repeats import is_repeat, sketch
+from agent.state.demotions import Demotion
+from agent.state.store_writer import StoreWriter
+from sdk.app.metering.sampler import Pace
+from sdk.bundle.guard import CheckedRange, Fallback
+from sdk.metrics import BUCKETS_PER_DOUBLING
+from sdk.store.race_results import Candidate, Race
+from tests.lossy import FALLBACK, install_clipping
+
+
+def calls_to_proof(evidence, chance_of_loss, most, luck):
+    """Look after every call. A call loses all or nothing, which is the hardest to tell."""
+    for call in range(1, most + 1):
+        evidence.add([OutputLoss("y", Loss(1, luck.random() < chance_of_loss))])
+        if evidence.proof():
+            return call
+    return None
+
+
+def test_a_variant_at_its_limit_is_never_demoted():
+    luck = random.Random(0)
+    assert not any(calls_to_proof(Evidence({"y": 1}), 0.01, 2000, luck) for _ in range(50))
+
+
+def test_a_degraded_variant_is_caught_within_500_calls_even_after_a_long_good_run():
+    luck = random.Random(0)
+    assert all(calls_to_proof(Evidence({"y": 1}), 0.08, 500, luck) for _ in range(50))
+    evidence = Evidence({"y": 1})
+    assert not calls_to_proof(evidence, 0.003, 30_000, luck)
+    assert calls_to_proof(evidence, 0.15, 500, luck)
+
+
+def test_a_few_hard_inputs_prove_nothing():
+    evidence, luck = Evidence({"y": 1}), random.Random(0)
+    assert not calls_to_proof(evidence, 1, 6, luck)
+    assert not calls_to_proof(evidence, 0, 100, luck)
+
+
+def test_a_mean_does_not_hide_a_ruined_class():
+    evidence = Evidence({"y": 1})
+    for call in range(3000):
+        loss = Loss(1, call % 100 == 7)
+        evidence.add([OutputLoss("y", loss, {call % 100: loss})])
+    assert evidence.proof()[:3] == ("y", 7, 100)
+
+
+def are_alike(first, second, ranges=()):
+    return is_repeat(*sketch({"x": second}, ranges), [sketch({"x": first}, ranges)[0].tobytes()])
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 3, 1)])
+def test_a_still_scene_is_a_repeat_until_something_in_it_moves(axes):
+    luck = np.random.default_rng(0)
+    scene = luck.uniform(50, 200, (1, 3, 8, 8)).repeat(30, 2).repeat(30, 3)
+    noisy = np.roll(scene, 1, axis=3) * 1.02 + luck.normal(0, 8, scene.shape)
+    visited = scene.copy()
+    visited[..., 100:140, 60:80] = 0
+    scene, noisy, visited = (it.transpose(axes).astype(np.uint8) for it in (scene, noisy, visited))
+    assert are_alike(scene, noisy)
+    assert not are_alike(scene, visited)
+
+
+def test_a_large_column_does_not_hide_the_others():
+    ranges = [CheckedRange("x", (), (9e4, 0, 0), (11e4, 40, 1))]
+    row = np.float32([[101_325, 20, 0.1]])
+    assert are_alike(row, row * 1.0001, ranges)
+    assert not are_alike(row, np.float32([[101_325, 20, 0.9]]), ranges)
+
+
+@pytest.mark.parametrize("calls_a_second", [1, 30])
+def test_the_audit_takes_at_most_2_percent_with_its_starts(calls_a_second):
+    budget = Budget(Candidate(variant="onnx-int8", verdict="selected", p50_ms=10, cpu_ms=20))
+    # The calls wait as long as they compute, which earns nothing.
+    latencies = {int(BUCKETS_PER_DOUBLING * math.log2(20_000)): calls_a_second}
+    seconds, spent, replayed, used_at = 30_000, 0, 0, -math.inf
+    for now in range(seconds):
+        budget.earn(latencies)
+        running = now - used_at < 20
+        if budget.affords(0, running=running):
+            cost = 0.08 + 1.5 * (not running)
+            budget.spend(cost, 1, 0.08, started=not running)
+            spent, replayed, used_at = spent + cost, replayed + 1, now
+    assert ADVANCE_SECONDS < spent <= 0.02 * seconds * calls_a_second * 0.02
+    assert replayed * 0.08 > spent / 3
+
+
+@pytest.mark.parametrize(
+    ("calls_a_second", "cost", "least", "most"),
+    [(30, 0.001, 200, 250), (30, 0.005, 10, 17), (100, 0.005, 30, 59), (1, 0.005, 10, 13)],
+)
+def test_a_dear_copy_stays_out_of_the_p99_and_slow_callers_are_still_sampled(
+    calls_a_second, cost, least, most
+):
+    pace, sampled = Pace(), 0
+    pace.rate = 4
+    for _ in range(120):
+        for _ in range(pace.due(0.5, calls_a_second / 2)):
+            pace.spend(cost, call_seconds=0.03)
+            sampled += 1
+    assert least <= sampled <= most
+
+
+@pytest.fixture
+def store(tmp_path):
+    return StoreWriter(tmp_path)
+
+
+def on_edge_tpu(store, **policy):
+    version = install_clipping(store, 2)
+    active = store.pointer("scaler").active
+    race = Race((replace(active.race.selected, provider="edgetpu"),))
+    store.switch("scaler", replace(active, race=race, **policy))
+    return Demotion(version, "onnx-int8", "it lost", Fallback(FALLBACK, "onnxruntime"))
+
+
+def test_leaving_an_accelerator_is_said_and_outlasts_a_removal_and_a_damaged_record(store):
+    store.demote("scaler", on_edge_tpu(store))
+    race = store.pointer("scaler").active.race
+    assert (race.selected.variant, race.selected.provider) == (FALLBACK, "cpu")
+    assert race.accelerator_unused == "edgetpu: the audit demoted onnx-int8"
+    store.remove("scaler")
+    (store.agent / "demotions.json").write_bytes(b"")
+    on_edge_tpu(store)
+    assert store.pointer("scaler").active.race == race
+
+
+def test_a_required_accelerator_is_not_left(store):
+    store.demote("scaler", on_edge_tpu(store, require="edgetpu"))
+    assert store.pointer("scaler").active.race.selected.provider == "edgetpu"
+    on_edge_tpu(store)
+    assert store.pointer("scaler").active.race.selected.provider == "cpu"
