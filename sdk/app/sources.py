@@ -135,6 +135,8 @@ class StoreSource(ReleaseSource):
                 self._switch(moved)
             if self._follow and (installed := self._successor()) is not None:
                 self._switch(self._loader.load(installed, self._deployed))
+            elif not self._follow and (installed := self._after_demotion()) is not None:
+                self._switch(self._loader.load(installed, self._deployed))
             elif not self._follow and self._has_fallen_back():
                 self._switch(self._loader.load(self._deployed.installed, self._deployed))
         except (EdgeError, OSError) as error:
@@ -156,6 +158,14 @@ class StoreSource(ReleaseSource):
                 "Load the model again to use it."
             )
         return None
+
+    def _after_demotion(self) -> InstalledVersion | None:
+        """An app that stays on its version must still leave a variant that was found wrong."""
+        pointer, held = self._store.pointer(self._loader.name), self._deployed.installed
+        same = (it for it in (pointer.installed if pointer else ()) if it.version == held.version)
+        now = next(same, held)
+        pairs = zip(now.each_member().values(), held.each_member().values())
+        return now if any(new.race.demoted != old.race.demoted for new, old in pairs) else None
 
     def _has_fallen_back(self) -> bool:
         return any(each.fallback for each in self._deployed.parts.values())

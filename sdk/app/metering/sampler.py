@@ -39,7 +39,7 @@ class Pace:
     def __init__(self) -> None:
         # The samples a second that the agent wants.
         self.rate = _FIRST_RATE
-        self._is_cheap = True
+        self._is_cheap = False
         self._wanted = self._affordable = 1.0
 
     def due(self, seconds: float, calls: int) -> int:

@@ -119,7 +119,8 @@ def store(tmp_path):
 def on_edge_tpu(store, **policy):
     version = install_clipping(store, 2)
     active = store.pointer("scaler").active
-    race = Race((replace(active.race.selected, provider="edgetpu"),))
+    [int8] = (each for each in active.race.candidates if each.variant == "onnx-int8")
+    race = Race((replace(int8, provider="edgetpu", verdict="selected", reason=None),))
     store.switch("scaler", replace(active, race=race, **policy))
     return Demotion(version, "onnx-int8", "it lost", Fallback(FALLBACK, "onnxruntime"))
 
