@@ -88,7 +88,9 @@ class LoadedVersion:
             own = self._copy()
             own._cleanups, own.runner = (runner.close,), runner
             # No call is sampled, since its inputs alone would give another answer.
-            own.run = named_after(self.meter.subject, runner.run) if self.meter else runner.run
+            own.run = lambda feeds: runner.run(feeds)
+            if self.meter is not None:
+                own.run = named_after(self.meter.subject, own.run)
         return own
 
     def in_release(self, version: str, owner: object) -> LoadedVersion:

@@ -15,7 +15,7 @@ def floats(name, shape=(1, 2), values=None):
     return tensor(name, shape, "float32", values=values)
 
 
-def write(path, *subgraphs):
+def write(path, *subgraphs, inputs=(0,), outputs=(1,)):
     """A subgraph is its tensors and its operators. The first's are `x`, `y`, and then any."""
     model = schema.ModelT()
     model.version, model.buffers = 3, [schema.BufferT()]
@@ -23,18 +23,18 @@ def write(path, *subgraphs):
     for tensors, operators in subgraphs:
         graph = schema.SubGraphT()
         graph.tensors, graph.operators = [made for made, _ in tensors], []
-        graph.inputs, graph.outputs = ([], []) if model.subgraphs else ([0], [1])
+        graph.inputs, graph.outputs = ([], []) if model.subgraphs else ([*inputs], [*outputs])
         for made, values in tensors:
             if values is not None:
                 made.buffer = len(model.buffers)
                 model.buffers.append(schema.BufferT())
                 model.buffers[-1].data = np.frombuffer(values.tobytes(), np.uint8)
-        for kind, inputs, outputs, options, fields in operators:
+        for kind, reads, writes, options, fields in operators:
             operator, code = schema.OperatorT(), schema.OperatorCodeT()
             code.builtinCode = getattr(schema.BuiltinOperator, kind)
             code.deprecatedBuiltinCode = min(code.builtinCode, 127)
             operator.opcodeIndex = len(model.operatorCodes)
-            operator.inputs, operator.outputs = inputs, outputs
+            operator.inputs, operator.outputs = reads, writes
             operator.builtinOptionsType = getattr(schema.BuiltinOptions, options)
             operator.builtinOptions = getattr(schema, f"{options}T")()
             vars(operator.builtinOptions).update(fields)
