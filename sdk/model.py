@@ -24,7 +24,7 @@ from sdk.bundle.manifest import short
 from sdk.bundle.release import split_name
 from sdk.errors import EdgeError, InputError, ModelNotFoundError, NoAgentError
 from sdk.guard.runner import Unchecked
-from sdk.interface import Array, Preparation, Tensors, TensorSpec
+from sdk.interface import Array, PinnedInput, Preparation, Tensors, TensorSpec
 from sdk.processing.images import Placement, place_image, prepare_image
 from sdk.store.reader import find_store
 
@@ -206,6 +206,11 @@ class Model:
     def inputs(self) -> tuple[TensorSpec, ...]:
         """The name, type and shape of each input."""
         return self._current().interface.inputs
+
+    @property
+    def pinned(self) -> tuple[PinnedInput, ...]:
+        """The inputs that `--set` made constants. A call may leave them out, or pass that value."""
+        return self._current().interface.pinned
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:

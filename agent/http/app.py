@@ -137,7 +137,9 @@ class _Api:
         model = self._models.get(name, version)
         is_large = (len(body) if json_length is None else json_length) > MIB
         with self._parsing if is_large else nullcontext():
-            call = inference.read_request(body, json_length, model.inputs, model.outputs)
+            call = inference.read_request(
+                body, json_length, model.inputs, model.outputs, model.pinned
+            )
         outputs, answering = model.infer_with_version(call.feeds)
         if answering != model.version and (version or call.binary.keys() - outputs.keys()):
             raise InputError(

@@ -12,7 +12,7 @@ from msgspec import Raw, Struct
 from agent.http import json_data, tensors
 from sdk.base.text import format_limit, suggest
 from sdk.errors import InputError
-from sdk.interface import Array, Tensors, TensorSpec
+from sdk.interface import Array, PinnedInput, Tensors, TensorSpec
 from sdk.limits import MAX_HTTP_AXES, MAX_HTTP_JSON_BYTES, MAX_HTTP_OBJECTS
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -78,6 +78,7 @@ def read_request(
     json_length: int | None,
     inputs: Sequence[TensorSpec],
     outputs: Sequence[TensorSpec],
+    pinned: Sequence[PinnedInput] = (),
 ) -> InferenceRequest:
     """Parse a request, or raise `InputError`. The model checks shapes and missing inputs."""
     if json_length == 0:
@@ -95,7 +96,8 @@ def read_request(
     for name in _UNSUPPORTED:
         if any(getattr(part.parameters, name, None) for part in parts):
             raise InputError(f"This server has no {name!r} parameter. Leave it out.")
-    feeds = _read_inputs(request.inputs, memoryview(body)[length:], inputs)
+    accepted = (*inputs, *(each.spec for each in pinned))
+    feeds = _read_inputs(request.inputs, memoryview(body)[length:], accepted)
     return InferenceRequest(request.id, feeds, _wanted_outputs(request, outputs))
 
 

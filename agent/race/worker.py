@@ -89,6 +89,8 @@ def load(
     yield_to_apps()
     feeds = read_inputs(inputs)
     shapes = distinct_shapes(input_shapes(feeds))
+    for name, more in config.example_shapes.items():
+        shapes[name] = tuple(dict.fromkeys((*shapes[name], *more)))
     specs = tuple({spec.name: spec for spec in (*golden.judged, *config.outputs)}.values())
     config = replace(config, outputs=specs, example_shapes=shapes, cached_graph="ignore")
     if (backend := find_backend(config.runtime, config.provider)).caches_graph:

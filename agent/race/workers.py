@@ -67,7 +67,12 @@ class RaceWorkers:
             child = self._children[_process_key(spec)] = self._job.spawn()
         self._loaded[spec] = child
         config = self._store.runner_config(
-            self._manifest, variant.name, backend.runtime, backend.provider, threads, {}
+            self._manifest,
+            variant.name,
+            backend.runtime,
+            backend.provider,
+            threads,
+            _frame_extremes(self._manifest),
         )
         golden = self._manifest.golden.as_held(self._store.blobs.holds)
         files = map(self._store.blobs.path, golden.replayed_blobs)
@@ -80,6 +85,23 @@ class RaceWorkers:
     def _call(self, spec: CandidateSpec, function: str, *arguments: Any, limit: float) -> Any:
         child, name = self._loaded[spec], f"{_WORKER}:{function}"
         return self._job.call(child, name, spec.threads, *arguments, timeout=limit)
+
+
+def _frame_extremes(manifest: Manifest) -> ExampleShapes:
+    """The least and greatest shapes of a prepared frame. An engine takes only what it was shown."""
+    preparation = manifest.interface.preparation
+    if preparation is None or not preparation.free or "tensorrt" not in manifest.accelerators:
+        return {}
+    (spec,) = (each for each in manifest.interface.inputs if each.name == preparation.input)
+    least = [size if isinstance(size, int) else 1 for size in spec.shape or ()]
+    least[preparation.height_axis : preparation.height_axis + 2] = (
+        preparation.height,
+        preparation.width,
+    )
+    most = tuple(least)
+    for axis, size, _ in preparation.free_axes:
+        least[axis] = size
+    return {spec.name: (tuple(least), most)}
 
 
 def _process_key(spec: CandidateSpec) -> object:

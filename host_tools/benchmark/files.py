@@ -131,12 +131,12 @@ def _write_inputs(
         replace(spec, shape=shapes.get(spec.name, spec.shape)) for spec in interface.inputs
     )
     path = folder / "inputs"
-    if not has_samples(options):
+    if not (has_samples(options) or options.get("set")):
         write_tensors(path, _synthetic_inputs(specs, metadata))
         return path, "synthetic"
     given = load_samples(options, replace(interface, inputs=specs), folder).feeds
     write_tensors(path, given[:: max(1, len(given) // feeds.MOST_FEEDS)][: feeds.MOST_FEEDS])
-    return path, "samples"
+    return path, "samples" if has_samples(options) else "synthetic"
 
 
 def _synthetic_inputs(specs: Sequence[TensorSpec], metadata: Mapping[str, str]) -> list[Tensors]:

@@ -5,10 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from host_tools.base.memory import collecting_rarely
+from host_tools.base.pinned_values import Values
 from host_tools.builder.release_file import is_release_path
 from host_tools.builder.summary import Build, summarise
 from host_tools.graph.files.loading import ModelSource, load_model
+from host_tools.graph.pinning import pin_inputs
 from host_tools.graph.shapes import Shapes, fix_input_shapes
+from host_tools.graph.simplify.optimizers import run_onnxscript
+from host_tools.graph.simplify.passes import LibrarySteps
 from host_tools.inspection.obstacles import check_bundle, check_onnx, check_tflite
 from host_tools.inspection.onnx_models import describe_onnx
 from host_tools.inspection.report import BundleReport, ModelReport
@@ -32,6 +36,7 @@ def inspect(
     nodes: bool = False,
     target: str | None = None,
     shapes: Shapes | None = None,
+    set: Values | None = None,
     variant: str | None = None,
     member: str | None = None,
     progress: Progress = ignore_progress,
@@ -41,6 +46,7 @@ def inspect(
     Pass `nodes` to list every node, and `target` to learn what would not run on that kind of
     device. The model is not run, except that an ONNX model is test-converted if `target` uses
     TFLite. A bundle of several models is outlined, unless `member` chooses one to look into.
+    With `set`, the model is described with those inputs pinned and its constants folded.
     """
     if is_release_path(model):
         raise InputError(
@@ -50,6 +56,8 @@ def inspect(
     device = None if target is None else find_target(target)
     with tempfile.TemporaryDirectory(prefix="edgeship-") as scratch:
         found = identify(model, Path(scratch))
+        if set and found.format in (BUNDLE, TFLITE):
+            raise InputError(f"--set cannot change {found.format.noun}. Leave it out.")
         if found.format == BUNDLE:
             chosen = (member or ONLY).rpartition("/")[2]
             return _bundle(found.model, Path(scratch), nodes, device, shapes, variant, chosen)
@@ -57,7 +65,7 @@ def inspect(
             raise InputError("Only a release's bundle has members. Leave out --member.")
         if variant is not None:
             raise InputError("Only a bundle has variants. Leave out --variant.")
-        return _model(found, nodes, device, shapes, progress)
+        return _model(found, nodes, device, shapes, set, progress)
 
 
 def _model(
@@ -65,6 +73,7 @@ def _model(
     nodes: bool,
     target: Target | None,
     shapes: Shapes | None,
+    values: Values | None = None,
     progress: Progress = ignore_progress,
 ) -> ModelReport:
     if found.format == TFLITE:
@@ -74,6 +83,8 @@ def _model(
         return replace(report, on_target=check_tflite(found.model, target) if target else None)
     model = load_model(found.model)  # It refuses other formats by name.
     fix_input_shapes(model, shapes or {})
+    if pin_inputs(model, values or {}):
+        run_onnxscript(model, LibrarySteps(onnxscript="constant_folding no_op_cast_rule"))
     report = describe_onnx(model, nodes)
     return replace(report, on_target=check_onnx(model, target, progress) if target else None)
 

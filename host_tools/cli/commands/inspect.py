@@ -7,9 +7,9 @@ import typer
 from typer import Argument, Option
 
 import host_tools
-from host_tools.base.values import parse_shapes
+from host_tools.base.values import parse_pinned, parse_shapes
 from host_tools.cli.interruption import UNCHANGED, if_interrupted
-from host_tools.cli.option_groups import Shapes, keyword, one_of
+from host_tools.cli.option_groups import Pinned, Shapes, keyword, one_of
 from host_tools.cli.output import JsonFlag, show, showing_progress
 from sdk.hardware.targets import TARGETS
 
@@ -33,6 +33,7 @@ def inspect(
         ),
     ] = None,
     shape: Shapes = None,
+    pinned: Pinned = None,
     variant: Annotated[
         str | None,
         keyword("--variant", "NAME", "Look into this variant of a bundle. [default: the first]"),
@@ -52,6 +53,7 @@ def inspect(
             nodes=nodes,
             target=target,
             shapes=shapes,
+            set=parse_pinned(pinned),
             variant=variant,
             member=member,
             progress=progress,

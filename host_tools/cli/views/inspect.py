@@ -138,6 +138,7 @@ def _built(console: PlainConsole, report: BundleReport) -> None:
     more = f", and {len(names) - _SHOWN_CLASSES} more" if len(names) > _SHOWN_CLASSES else ""
     tools = ", ".join(map(" ".join, report.tools.items()))
     facts(console, "Inputs", interface.inputs)
+    facts(console, "Pinned", interface.pinned)
     facts(console, "Outputs", interface.outputs)
     facts(console, "Preprocessing", [interface.preparation] if interface.preparation else [])
     shown = [name if name.strip() else repr(name) for name in names[:_SHOWN_CLASSES]]
