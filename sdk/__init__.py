@@ -26,9 +26,12 @@ if TYPE_CHECKING:
     from sdk.interface import Preparation, TensorSpec
     from sdk.model import Model, infer, load
     from sdk.processing.images import Placement
+    from sdk.processing.results import Classification, Detection
 
 __all__ = [
     "BusyError",
+    "Classification",
+    "Detection",
     "EdgeError",
     "InferenceError",
     "InputError",
@@ -52,6 +55,8 @@ os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 # Imported on first use: the agent's supervisor uses this package, and must not load numpy.
 _LATE = {
+    "Classification": "processing.results",
+    "Detection": "processing.results",
     "Model": "model",
     "infer": "model",
     "load": "model",

@@ -67,6 +67,8 @@ class Preparation(Struct, frozen=True):
     # With "letterbox", the pixel value of the padding.
     pad_value: int = 114
     free: Optional[FreeSides] = None
+    # Shrinking averages all pixels, as Pillow does, rather than four, as OpenCV does. A crop must.
+    antialias: bool = True
 
     @property
     def height_axis(self) -> int:

@@ -10,10 +10,11 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 from time import perf_counter
-from typing import Any, Literal, NamedTuple, overload
+from typing import Any, overload
 
 from numpy import ndarray
 
+from sdk.app.frames import Channels, Frame, check_thresholds, check_top, preparation_of
 from sdk.app.loaded import LoadedVersion, loading
 from sdk.app.snapshot import Snapshot
 from sdk.app.sources import FileSource, ReleaseSource, StoreSource
@@ -25,7 +26,9 @@ from sdk.bundle.release import split_name
 from sdk.errors import EdgeError, InputError, ModelNotFoundError, NoAgentError
 from sdk.guard.runner import Unchecked
 from sdk.interface import Array, PinnedInput, Preparation, Tensors, TensorSpec
-from sdk.processing.images import Placement, place_image, prepare_image
+from sdk.processing.boxes import CONFIDENT
+from sdk.processing.images import Placement, place_image
+from sdk.processing.results import Classification, Detection
 from sdk.store.reader import find_store
 
 log = logging.getLogger("edgeship")
@@ -70,7 +73,7 @@ class Model:
         self,
         frame: Array,
         *,
-        channels: Literal["rgb", "bgr", "grey"],
+        channels: Channels,
         other_inputs: Mapping[str, Any] | None = None,
     ) -> Any:
         """Preprocess a frame of any size as the samples were preprocessed, and run the model.
@@ -80,11 +83,48 @@ class Model:
         is that of `infer` with one array. Raises `InputError` if the model records no
         preprocessing.
         """
-        return self._call(_Frame(frame, channels, other_inputs or {}))[0]
+        return self._call(Frame(frame, channels, other_inputs))[0]
+
+    def detect(
+        self,
+        frame: Array,
+        *,
+        channels: Channels,
+        confidence: float = CONFIDENT,
+        iou: float | None = None,
+        other_inputs: Mapping[str, Any] | None = None,
+    ) -> list[Detection]:
+        """Return the objects in a frame whose score is at least `confidence`, best first.
+
+        The frame is given as to `infer_image`. A box is dropped if it overlaps a better one of its
+        class by more than `iou`, as intersection over union. By default that is 0.5, and a model
+        that chooses its own boxes, such as DETR or an SSD, keeps them all. Raises `InputError` if
+        the layout of the model's outputs is not known.
+        """
+        check_thresholds(confidence, iou)
+        call = Frame(frame, channels, other_inputs, "detect")
+        return call.detections(self._call(call)[0], confidence, iou)
+
+    def classify(
+        self,
+        frame: Array,
+        *,
+        channels: Channels,
+        top: int | None = 5,
+        other_inputs: Mapping[str, Any] | None = None,
+    ) -> list[Classification]:
+        """Return the `top` classes of a frame, best first, or all of them with `top=None`.
+
+        The frame is given as to `infer_image`. The scores are probabilities, even if the model
+        gives logits. Raises `InputError` if the layout of the model's outputs is not known.
+        """
+        check_top(top)
+        call = Frame(frame, channels, other_inputs, "classify")
+        return call.classes(self._call(call)[0], top)
 
     def placement(self, frame: Array) -> Placement:
         """Return the scale and padding that `infer_image` gives a frame of this size."""
-        return place_image(frame, _recorded_preparation(self._current()))
+        return place_image(frame, preparation_of(self._current()))
 
     def stream(self) -> Stream:
         """Open a sequence of calls that owns the model's state, and keeps this version.
@@ -134,7 +174,7 @@ class Model:
         meter, feeds = loaded.meter, None
         try:
             check = loaded.inputs
-            if type(inputs) is _Frame:
+            if type(inputs) is Frame:
                 # The frame is preprocessed here, so that the same version preprocesses and runs it.
                 feeds = check.from_mapping(inputs.prepared_for(loaded))
             else:
@@ -263,30 +303,6 @@ class Model:
             return f"<Model {self.name} {self.version}, a release of {', '.join(members)}>"
         where = f"{self.provider}, shared" if self.shared else self.provider
         return f"<Model {self.name} {self.version} {self.variant or 'file'} on {where}>"
-
-
-class _Frame(NamedTuple):
-    pixels: Array
-    channels: str
-    other_inputs: Mapping[str, Any]
-
-    def prepared_for(self, loaded: LoadedVersion) -> Tensors:
-        preparation = _recorded_preparation(loaded)
-        name = preparation.input
-        if name in self.other_inputs:
-            raise InputError(f"The frame is the input '{name}'. Take that out of `other_inputs`.")
-        dtype = next(spec.dtype for spec in loaded.interface.inputs if spec.name == name)
-        image = prepare_image(self.pixels, preparation, dtype, self.channels)
-        return {name: image, **self.other_inputs}
-
-
-def _recorded_preparation(loaded: LoadedVersion) -> Preparation:
-    if loaded.interface.preparation is None:
-        raise InputError(
-            f"'{loaded.name}' does not record how its images are prepared. Build or deploy it with "
-            "--preprocess imagenet or yolo, or --fit and --scale; or pass a tensor to `infer`."
-        )
-    return loaded.interface.preparation
 
 
 def load(name: str | os.PathLike[str], *, follow: bool = True, shared: bool | None = None) -> Model:

@@ -9,6 +9,7 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from host_tools.base.worker import BuildWorker
+from host_tools.builder.layout import record_layout
 from host_tools.builder.options import BuildOptions, wanted_variants
 from host_tools.builder.packaging import Packager
 from host_tools.builder.setup import metadata_of, set_up_builder
@@ -114,6 +115,8 @@ def _build(
         state=state,
         pinned=original.pinned,
     )
+    meta = metadata_of(original, options)
+    interface, on_layout = record_layout(interface, original, evaluator, options, meta)
     golden_kind = options.get("golden") or "generated"
     golden = GoldenSet(evaluator, interface, original, golden_kind, scratch, worker)
     packager = Packager(builder, golden, wanted, named)
@@ -125,7 +128,8 @@ def _build(
         raise ConversionError(f"No variant can be shipped.{reasons}")
 
     gains_by_samples = samples.synthetic and is_convertible
-    notes = (*samples.notes, *evaluator.notes, *([_SYNTHETIC_NOTE] if gains_by_samples else []))
+    notes = (*samples.notes, *evaluator.notes, *on_layout)
+    notes += (_SYNTHETIC_NOTE,) if gains_by_samples else ()
     has_chosen = named or options.get("tflite") or not is_convertible
     if target.is_host and not has_chosen:
         notes += (_TFLITE_NOTE,)
@@ -144,7 +148,7 @@ def _build(
         baseline=record_baseline(evaluator, interface, readings, original.structure.lookups),
         wide_integers=original.wide_integers,
         draws_noise=original.draws_noise,
-        metadata=metadata_of(original, options),
+        metadata=meta,
         tools=_tool_versions(original, variants),
         notes=(*original.notes, *found, *notes),
     )

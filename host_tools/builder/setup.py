@@ -3,6 +3,8 @@
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from host_tools.base.worker import BuildWorker
 from host_tools.builder.options import BuildOptions
 from host_tools.builder.variant_builder import VariantBuilder
@@ -16,6 +18,7 @@ from host_tools.samples.image_sizes import Trial
 from host_tools.samples.loading import load_samples
 from sdk.hardware.targets import Target
 from sdk.interface import Interface, StateTensor
+from sdk.processing.layouts.metadata import own_preparation
 
 
 def set_up_builder(
@@ -46,6 +49,7 @@ def set_up_builder(
         pinned=original.pinned,
     )
     metadata = metadata_of(original, options)
+    interface = replace(interface, preparation=own_preparation(interface, metadata))
     path = original.steady if hold_noise and original.steady else original.path
     reference = host_runner_config(original, Converted(path), original.runtime, target)
     trial = Trial(worker, reference)

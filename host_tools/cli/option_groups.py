@@ -244,6 +244,15 @@ def accuracy_options(
             "decide.",
         ),
     ] = None,
+    layout: Annotated[
+        str | None,
+        Option(
+            "--layout",
+            metavar="LAYOUT",
+            help="State how the outputs are read, if the model does not show it: yolov8, yolov5, "
+            "end-to-end, split, detr, rt-detr, ssd, logits, probabilities or multi-label.",
+        ),
+    ] = None,
     metric: Annotated[
         str | None,
         Option(metavar="MODULE:FUNCTION", help="Measure accuracy with your own function."),
@@ -253,6 +262,7 @@ def accuracy_options(
         "max_drop": parse_amount(max_drop, "--max-drop", "%"),
         "min_snr": None if min_snr is None else parse_amount(min_snr, "--min-snr", "dB"),
         "task": task,
+        "layout": layout,
         "metric": metric,
     }
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from host_tools.evaluation.options import AccuracyOptions, max_drop
+from host_tools.evaluation.options import AccuracyOptions, max_drop, stated_layout
 from host_tools.samples.loading import Samples
 from sdk.accuracy.check import DEFAULT_MAX_DROP, DEFAULT_MIN_SNR, Criteria
 from sdk.accuracy.decisions import Decision
@@ -21,7 +21,9 @@ from sdk.bundle.tensor_file import stacked
 from sdk.errors import InputError
 from sdk.interface import Array, Head, Tensors
 from sdk.processing.boxes import CONFIDENT
-from sdk.processing.layouts.survey import NeedsClassNames, UnknownHead, find_head
+from sdk.processing.layouts.heads import Evidence, stated_head
+from sdk.processing.layouts.statement import DETECTORS, Statement, UnknownLayout
+from sdk.processing.layouts.survey import NeedsClassNames, find_head
 
 # An output looks like class scores if its top class has at least this mean probability.
 _CONFIDENT = 0.5
@@ -51,8 +53,9 @@ def choose_criteria(
         metric = load_metric(given)
         return replace(limits, metric=metric, labels=samples.labels, channels=False), tuple(notes)
     decisions = find_decisions(expected, picks)
+    stated = stated_layout(options)
     if task == "detect":
-        head = _detector_head(expected, names)
+        head = _detector_head(expected, names, stated)
         notes = [f"boxes are read from {head}"]
         if samples.labels is not None:
             notes.append("the labels are not used: --task detect needs none; --metric can use them")
@@ -62,7 +65,7 @@ def choose_criteria(
     labelled, labels = _labelled_output(candidates, named, samples, expected, names, notes)
     criteria = _from_answers(replace(limits, decisions=decisions), candidates, widths, expected)
     may_hold_boxes = not task and (criteria.scores is None or len(expected[0]) > 1)
-    if may_hold_boxes and (guessed := _any_head(expected, names)):
+    if may_hold_boxes and (guessed := _any_head(expected, names, stated)):
         # Boxes can be pixels off at 30 dB, so a likely detector must pass both measures.
         notes.append(f"boxes are read from {guessed}; --task detect would judge by them alone")
         criteria = replace(criteria, min_snr=criteria.min_snr or DEFAULT_MIN_SNR)
@@ -143,22 +146,37 @@ def _with_head(criteria: Criteria, head: Head) -> Criteria:
     return replace(criteria, head=head, decisions=others)
 
 
-def _any_head(expected: Sequence[Tensors], names: Sequence[str]) -> Head | None:
+def _any_head(
+    expected: Sequence[Tensors], names: Sequence[str], stated: Statement | None
+) -> Head | None:
     """Find a detector's head with the class names, or without them if they do not fit."""
     for attempt in (names, ()) if names else ((),):
         with contextlib.suppress(InputError):
-            return _detector_head(expected, attempt)
+            return _detector_head(expected, attempt, stated)
     return None
 
 
-def _detector_head(expected: Sequence[Tensors], names: Sequence[str]) -> Head:
+def _stated_head(
+    expected: Sequence[Tensors], names: Sequence[str], stated: Statement | None
+) -> Head | None:
+    if stated is None or stated.kind not in DETECTORS:
+        return None
+    # A layout describes the outputs, so it may not fit the tensors before a final selection.
+    with contextlib.suppress(UnknownLayout):
+        return stated_head(stated, Evidence(expected, names))
+    return None
+
+
+def _detector_head(
+    expected: Sequence[Tensors], names: Sequence[str], stated: Statement | None
+) -> Head:
     try:
-        head = find_head(expected, len(names))
-    except UnknownHead as cause:
+        head = _stated_head(expected, names, stated) or find_head(expected, len(names))
+    except UnknownLayout as cause:
         fix = "Give --class-names, or" if isinstance(cause, NeedsClassNames) else "Leave it out, or"
         raise InputError(
             f"--task detect cannot tell how to read this model's boxes: {cause}. "
-            f"{fix} score them yourself with --metric."
+            f"{fix} state the layout with --layout, or score the boxes yourself with --metric."
         ) from cause
     if not any(count_confident(head, [answer]) for answer in expected):
         raise InputError(

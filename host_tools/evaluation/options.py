@@ -8,12 +8,15 @@ from host_tools.models.pytorch.base import ExportOptions
 from host_tools.samples.options import SampleOptions, check_sample_options, require_samples
 from sdk.accuracy.check import DEFAULT_MAX_DROP
 from sdk.errors import InputError
+from sdk.processing.layouts.statement import Statement, parse_statement
 
 
 class AccuracyOptions(TypedDict, total=False):
     max_drop: float
     min_snr: float | None
     task: str | None
+    # How the outputs are read, such as "yolov5" or "split,xyxy".
+    layout: str | None
     # "module:function", or the function itself.
     metric: str | Callable[..., float] | None
 
@@ -36,7 +39,13 @@ def max_drop(options: AccuracyOptions) -> float:
     return options.get("max_drop", DEFAULT_MAX_DROP)
 
 
+def stated_layout(options: AccuracyOptions) -> Statement | None:
+    text = options.get("layout")
+    return None if text is None else parse_statement(text)
+
+
 def _check_accuracy_options(options: AccuracyOptions) -> None:
+    stated_layout(options)
     check_choice(options, "task", ("classify", "detect"))
     drop, min_snr, metric = max_drop(options), options.get("min_snr"), options.get("metric")
     if not (is_number(drop) and 0 <= drop <= 100):

@@ -16,7 +16,8 @@ from sdk.accuracy.readings import are_plainly_logits, find_decisions
 from sdk.bundle.reading import Reading, Rule
 from sdk.bundle.tensor_file import TensorFile
 from sdk.interface import Head, Interface, Tensors
-from sdk.processing.layouts.survey import UnknownHead, find_head
+from sdk.processing.layouts.statement import UnknownLayout
+from sdk.processing.layouts.survey import find_head
 
 # Enough answers and values to know an output's spread and its background.
 _SURVEYED, _SURVEYED_VALUES = 256, 2**23
@@ -145,7 +146,7 @@ def _any_head(answers: Sequence[Tensors], interface: Interface) -> Head | None:
     if head := _recorded_head(answers, interface):
         return head
     for count in dict.fromkeys((len(interface.class_names), 0)):
-        with contextlib.suppress(UnknownHead):
+        with contextlib.suppress(UnknownLayout):
             return find_head(answers, count)
     return None
 

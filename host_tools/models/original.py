@@ -17,6 +17,7 @@ from sdk.hardware.cpus import allowed_cpus
 from sdk.hardware.targets import Target
 from sdk.interface import PinnedInput, TensorSpec
 from sdk.limits import MIB
+from sdk.runtimes.litert.metadata import read_metadata
 from sdk.runtimes.model_formats import ONNX, TFLITE, ModelFormat
 from sdk.runtimes.runner import RunnerConfig
 
@@ -43,6 +44,8 @@ class Structure:
     picks: tuple[Decision, ...] = ()
     # The inputs that only pick rows of a table, as token ids do.
     lookups: tuple[str, ...] = ()
+    # Outputs that end in a sigmoid or a softmax (True), or in a linear layer (False).
+    squashed: tuple[tuple[str, bool], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,6 +168,7 @@ def read_tflite(
         inputs=inputs,
         outputs=outputs,
         judged=outputs,
+        metadata=read_metadata(path),
         architecture=hashlib.sha256(
             repr((inputs, outputs, described.precision, described.wiring)).encode()
         ).hexdigest(),

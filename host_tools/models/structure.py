@@ -16,6 +16,8 @@ from sdk.accuracy.decisions import Decision
 
 # A TopK of more than this many gives a shortlist, which is not a decision.
 _FEW_WINNERS = 10
+_SQUASHING, _LINEAR = ("Sigmoid", "Softmax"), ("Gemm", "MatMul", "Conv")
+_PASSING = ("Identity", "Reshape", "Flatten", "Squeeze", "Cast")
 
 
 def read_structure(model: ir.Model, judged: Sequence[ir.Value], folder: Path) -> Structure:
@@ -23,7 +25,7 @@ def read_structure(model: ir.Model, judged: Sequence[ir.Value], folder: Path) ->
     lookups = tuple(value.name or "" for value in graph.inputs if _is_lookup(value, graph))
     results = [value for value in graph.outputs if value not in judged]
     if not results:
-        return Structure(lookups=lookups)
+        return Structure(lookups=lookups, squashed=tuple(_squashed(graph)))
     sources = ancestry(results, stop=set(judged))[1]
     inputs = [value for value in sources if not value.is_initializer()]
     tail = cut(model, region_between(graph, inputs, results))
@@ -31,6 +33,15 @@ def read_structure(model: ir.Model, judged: Sequence[ir.Value], folder: Path) ->
     save_model(tail, folder / "tail.onnx")
     picks = tuple(each for each in _picks(graph) if each.output in {v.name for v in judged})
     return Structure(folder / "tail.onnx", tuple(map(describe, results)), picks, lookups)
+
+
+def _squashed(graph: ir.Graph) -> Iterator[tuple[str, bool]]:
+    for output in graph.outputs:
+        node = output.producer()
+        while node is not None and node.op_type in _PASSING and node.inputs[0] is not None:
+            node = node.inputs[0].producer()
+        if node is not None and node.op_type in (*_SQUASHING, *_LINEAR):
+            yield output.name or "", node.op_type in _SQUASHING
 
 
 def _picks(graph: ir.Graph) -> Iterator[Decision]:

@@ -1,16 +1,13 @@
 """Reads image files into the uint8 pixels that a camera would give."""
 
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image
 
 from sdk.errors import InputError
-from sdk.interface import Array
 from sdk.limits import MAX_IMAGE_PIXELS, MAX_IMAGE_SIDE
+from sdk.processing.pictures import Picture, decode_picture
 
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"}
@@ -19,72 +16,21 @@ SUFFIXES = frozenset(
 # Whatever a file is called, only these decoders see it: others start outside programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 _TOO_LARGE = f"it is over the limit of {MAX_IMAGE_PIXELS:,} pixels, or {MAX_IMAGE_SIDE:,} a side"
-# White, for a sensor of 8, 10, 12 or 14 bits.
-_SHORT_WHITES = (255, 1023, 4095, 16383)
-
-
-class Picture(NamedTuple):
-    # Upright uint8 pixels, grey or RGB.
-    pixels: Array
-    # The greatest value in a 16-bit file that may use fewer bits. None for other files.
-    peak: int | None
 
 
 def read_picture(path: Path) -> Picture:
-    """Decode an image file. Transparency is dropped, as training code drops it."""
     Image.init()
     formats = [name for name in _FORMATS if name in Image.OPEN]
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=formats) as file:
-            # Pillow's own limit is a global, which some libraries lift.
-            if file.width * file.height > MAX_IMAGE_PIXELS or max(file.size) > MAX_IMAGE_SIDE:
-                raise Image.DecompressionBombError
-            is_deep = _has_16_bits(file)  # Decoding forgets this.
-            return _picture(ImageOps.exif_transpose(file), is_deep)
+        with warnings.catch_warnings(action="ignore"):
+            return decode_picture(path, formats, _admit)
     except Exception as cause:  # Pillow's decoders raise all kinds.
         is_large = isinstance(cause, Image.DecompressionBombError)
         why = _TOO_LARGE if is_large else getattr(cause, "strerror", None) or cause
         raise InputError(f"Cannot read the image '{path}': {why}. Remove or replace it.") from cause
 
 
-def check_depth(peaks: Sequence[tuple[str, int]]) -> None:
-    """Refuse 16-bit files, given by name and peak, that a sensor of fewer bits filled.
-
-    One dark file among bright ones is a dark scene, unless several stop at the same white.
-    """
-    short = [(name, peak) for name, peak in peaks if peak in _SHORT_WHITES]
-    if peaks and max(peak for _, peak in peaks) <= _SHORT_WHITES[-1]:
-        short = list(peaks)
-    elif len(short) < 2:
-        return
-    peak = max(peak for _, peak in short)
-    bits = next(white for white in _SHORT_WHITES if peak <= white).bit_length()
-    others = f" and {len(short) - 1} more" if len(short) > 1 else ""
-    raise InputError(
-        f"Only {bits} of the 16 bits are used in {short[0][0]}{others}, so it is not known which "
-        "value is white. Save the images with 8 bits, scaled as the app scales its frames."
-    )
-
-
-def _has_16_bits(file: ImageFile.ImageFile) -> bool:
-    """Whether the file has 16 bits. Pillow decodes colour to 8, so its decoder's arguments tell."""
-    layout = file.tile[0].args if file.tile else None
-    if file.format == "PPM" and isinstance(layout, tuple) and layout[-1] > 1:
-        return bool(layout[-1] == 65535)  # Any other white is stated, and Pillow scales by it.
-    return file.mode.startswith("I") or (file.format in ("PNG", "TIFF") and ";16" in str(layout))
-
-
-def _picture(image: Image.Image, is_deep: bool) -> Picture:
-    if image.mode == "F":
-        raise ValueError("its pixels are floats of an unknown range")
-    if not image.mode.startswith("I"):
-        pixels = np.asarray(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"))
-        # The low byte is lost, so assume 128, which cannot be mistaken for a sensor's white.
-        return Picture(pixels, int(pixels.max()) * 256 + 128 if is_deep else None)
-    values = np.asarray(image)  # Pillow's own conversion clips 16-bit grey to white.
-    if values.min() < 0 or values.max() > 65535:
-        raise ValueError("its pixels are negative or have over 16 bits, so white is not known")
-    # Fewer bits that were shifted or stretched to fill the 16 are right as they are.
-    is_widened = not (values % 16).any() or not (values % 257).any()
-    peak = int(values.max()) if is_deep and not is_widened else None
-    return Picture(np.asarray(np.rint(values / 257), np.uint8), peak)
+def _admit(width: int, height: int) -> None:
+    # Pillow's own limit is a global, which some libraries lift.
+    if width * height > MAX_IMAGE_PIXELS or max(width, height) > MAX_IMAGE_SIDE:
+        raise Image.DecompressionBombError

@@ -3,12 +3,12 @@
 import numpy as np
 
 from host_tools.samples.float_images import FloatImages
-from host_tools.samples.image_files import check_depth
 from host_tools.samples.preprocessing import implied_range
 from host_tools.samples.row import SampleRow
 from sdk.errors import InputError
 from sdk.interface import Array, Preparation, format_shape
 from sdk.processing.images import prepare_image
+from sdk.processing.pictures import check_depth
 
 UNUSED_ORDER = (
     "--sample-channels has no effect: it is for uint8 arrays of colour pixels that --preprocess, "

@@ -61,6 +61,8 @@ def find_preparation(
         mean=mean,
         std=std,
         crop_share=_IMAGENET_CROP_SHARE if is_imagenet_crop else 1.0,
+        # YOLO's own tools resize with OpenCV.
+        antialias=options.get("preprocess") != "yolo" or chosen["fit"] == "crop",
     )
     _check_integers(preparation, spec)
     if height and width:

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from host_tools.samples.image_files import Picture
 from sdk.interface import Tensors
 from sdk.limits import MAX_SAMPLES
+from sdk.processing.pictures import Picture
 
 # Where there are too many rows, sequences are left out before any is cut to fewer than this.
 _LEAST_KEPT = MAX_SAMPLES // 10

@@ -24,6 +24,7 @@ from sdk.errors import EdgeError, InferenceError, InputError, UnavailableError
 from sdk.guard.runner import GuardedRunner
 from sdk.hardware.cpus import allowed_cpus
 from sdk.interface import Interface
+from sdk.processing.layouts.metadata import own_class_names, own_preparation
 from sdk.runtimes.backends import backends_for
 from sdk.runtimes.model_formats import BUNDLE, FORMATS, format_by_suffix
 from sdk.runtimes.runner import RunnerConfig
@@ -64,13 +65,14 @@ def load_file(path: Path) -> LoadedVersion:
         is_pair = _weights_of(path) is not None
         advice = "Copy both files again." if is_pair else "Check the file with `edge inspect`."
         raise InputError(f"{path}: {cause} {advice}") from cause
+    interface = Interface(runner.inputs, runner.outputs, None, own_class_names(runner.metadata))
     return LoadedVersion(
         name=path.name,
         version=version_of_file(path),
         variant=None,
         config=runner_config,
         runner=runner,
-        interface=Interface(runner.inputs, runner.outputs),
+        interface=replace(interface, preparation=own_preparation(interface, runner.metadata)),
         metadata=runner.metadata,
     )
 

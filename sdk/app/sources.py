@@ -133,9 +133,9 @@ class StoreSource(ReleaseSource):
         try:
             if (moved := self._loader.following_agent(self._deployed)) is not self._deployed:
                 self._switch(moved)
-            if self._follow and (installed := self._successor()) is not None:
-                self._switch(self._loader.load(installed, self._deployed))
-            elif not self._follow and (installed := self._after_demotion()) is not None:
+            if (self._follow and (installed := self._successor()) is not None) or (
+                not self._follow and (installed := self._after_demotion()) is not None
+            ):
                 self._switch(self._loader.load(installed, self._deployed))
             elif not self._follow and self._has_fallen_back():
                 self._switch(self._loader.load(self._deployed.installed, self._deployed))

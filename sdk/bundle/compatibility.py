@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from msgspec.structs import replace
+
 from sdk.bundle.release import Release, find_member
-from sdk.interface import Dimension, Interface, TensorSpec
+from sdk.interface import Dimension, Interface, Preparation, TensorSpec
 
 
 def breaking_release_changes(old: Release, new: Release) -> list[str]:
@@ -50,11 +52,20 @@ def breaking_changes(old: Interface, new: Interface) -> list[str]:
 
     links = set(map(str, new.state))
     changes += [f"state {each} is gone" for each in old.state if str(each) not in links]
-    if old.preparation is not None and old.preparation != new.preparation:
+    if old.preparation is not None and not _prepare_alike(old.preparation, new.preparation):
         changes.append(f"preparation '{old.preparation}' became '{new.preparation or 'none'}'")
     if old.class_names and old.class_names != new.class_names:
         changes.append(_class_change(old.class_names, new.class_names))
+    # `detect` would follow a new layout, but an app that decodes the same shapes itself would not.
+    was, now = old.head or old.scores, new.head or new.scores
+    if was and was != now and (now or new.unknown_layout) and not changes:
+        changes.append(f"the layout {was} became {now or 'unknown'}")
     return changes
+
+
+def _prepare_alike(old: Preparation, new: Preparation | None) -> bool:
+    """How the pixels are filtered changes nothing that an app relies on."""
+    return new is not None and replace(old, antialias=new.antialias) == new
 
 
 def _covers(wide: TensorSpec, narrow: TensorSpec, sizes: dict[Dimension, Dimension]) -> bool:

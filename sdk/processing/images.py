@@ -9,6 +9,7 @@ import numpy as np
 
 from sdk.errors import InputError
 from sdk.interface import Array, Preparation
+from sdk.processing.interpolation import Interpolation
 from sdk.processing.resampling import resample, triangle_filter
 
 _LUMA = (0.299, 0.587, 0.114)
@@ -51,11 +52,16 @@ def _are_detections(rows: Array) -> bool:
 
 
 def prepare_image(
-    image: Array, preparation: Preparation, dtype: str = "float32", channels: str = "rgb"
+    image: Array,
+    preparation: Preparation,
+    dtype: str = "float32",
+    channels: str = "rgb",
+    with_opencv: bool = False,
 ) -> Array:
     """Return a batch of one from uint8 pixels of shape (H, W) or (H, W, C), ordered `channels`.
 
-    A fourth channel is dropped.
+    A fourth channel is dropped. `with_opencv` is for apps: a build must not depend on what happens
+    to be imported.
     """
     pixels = _checked(image)
     if channels not in ("rgb", "bgr", "grey") or (channels == "grey" and pixels.shape[2] > 1):
@@ -67,7 +73,7 @@ def prepare_image(
         # A view such as frame[..., ::-1] is several times slower to read than what it reverses.
         pixels, channels = pixels[..., ::-1], "bgr" if channels == "rgb" else "rgb"
     plan = _plan(preparation, *pixels.shape[:2])
-    planes = _in_channels(plan.resize(pixels), channels, preparation.channels)
+    planes = _in_channels(plan.resize(pixels, with_opencv), channels, preparation.channels)
     values = plan.normalise(planes)
     if np.dtype(dtype).kind in "iu":
         values = np.clip(np.rint(values), np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -125,7 +131,9 @@ class _Plan:
         )
         self._is_padded = fitted != canvas
         is_resized = fitted != source or any(margins)
-        self._filters = tuple(map(triangle_filter, source, fitted, margins)) if is_resized else ()
+        is_filtered = is_resized and (preparation.antialias or any(margins))
+        self._filters = tuple(map(triangle_filter, source, fitted, margins)) if is_filtered else ()
+        self._plain = Interpolation(source, fitted) if is_resized and not is_filtered else None
 
         down, across = (fitted[axis] / (source[axis] - 2 * margins[axis]) for axis in (0, 1))
         self.placement = Placement(
@@ -136,8 +144,10 @@ class _Plan:
         self._gain = (preparation.scale / std).astype(np.float32)
         self._offset = (-mean / std).astype(np.float32)
 
-    def resize(self, pixels: Array) -> Array:
+    def resize(self, pixels: Array, with_opencv: bool) -> Array:
         """Resize the pixels, and return them as planes of shape (channels, height, width)."""
+        if self._plain:
+            return self._plain.resize(pixels, with_opencv)
         return resample(pixels, *self._filters) if self._filters else pixels.transpose(2, 0, 1)
 
     def normalise(self, planes: Array) -> Array:

@@ -15,7 +15,8 @@ from sdk.accuracy.detection.drops import count_confident
 from sdk.bundle.manifest import Accuracy, Verdict
 from sdk.bundle.tensor_file import TensorFile
 from sdk.interface import Array, Tensors
-from sdk.processing.layouts.survey import UnknownHead, find_head
+from sdk.processing.layouts.statement import UnknownLayout
+from sdk.processing.layouts.survey import find_head
 
 # Far more than float32 rounds by, and far less than a step of int8.
 _NUDGE = 1e-4
@@ -28,7 +29,7 @@ def check_selection(
     limit = samples.criteria.max_drop
     expected = TensorFile.write(folder / "expected", map(original, samples.feeds))
     actual = TensorFile.write(folder / "actual", map(variant, samples.feeds))
-    with contextlib.suppress(UnknownHead):
+    with contextlib.suppress(UnknownLayout):
         # Boxes are matched by overlap, so their order does not matter.
         if count_confident(head := find_head(expected), expected):
             accuracy = judge(expected, actual, Criteria(limit, head=head, channels=False))

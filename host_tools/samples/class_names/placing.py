@@ -10,7 +10,8 @@ from host_tools.samples.class_names.base import ClassNames, Names, are_character
 from sdk.errors import InputError
 from sdk.interface import Array, Head, Tensors
 from sdk.processing.boxes import read_list
-from sdk.processing.layouts.survey import UnknownHead, find_head
+from sdk.processing.layouts.statement import UnknownLayout
+from sdk.processing.layouts.survey import find_head
 
 # CTC's blank has an empty name, so joining the names of a decoded sequence gives its text.
 BLANK = ""
@@ -144,7 +145,7 @@ def _is_confident(answers: Sequence[Tensors], output: str, place: int) -> bool:
 
 def _head(answers: Sequence[Tensors], count: int) -> Head | None:
     for attempt in (count, 0):
-        with contextlib.suppress(UnknownHead):
+        with contextlib.suppress(UnknownLayout):
             return find_head(answers, attempt)
     return None
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from host_tools.base.paths import PathLike
@@ -13,9 +13,9 @@ from host_tools.samples.class_names.documents import KEYS, from_document, parse_
 from host_tools.samples.class_names.lines import from_lines
 from host_tools.samples.class_names.tables import csv_rows, from_table, has_headings, workbook_rows
 from sdk.base.text import format_limit, read_text_file
-from sdk.base.zips import ZIP_DAMAGE, open_member, open_zip
 from sdk.errors import InputError
 from sdk.limits import MAX_NAMES_DOCUMENT_BYTES, MAX_TEXT_FILE_BYTES
+from sdk.runtimes.litert.metadata import packed_files
 from sdk.runtimes.model_formats import TFLITE
 
 # Read line by line, these would give their syntax as names.
@@ -23,7 +23,6 @@ _DOCUMENTS = (".json", ".yaml", ".yml", ".pbtxt", ".xml", ".toml")
 _OPENINGS = re.compile(r"""\s*(\{|\[\s*["'{\n])""")
 # A JSON escape can produce a lone surrogate, which a manifest cannot hold. NUL marks a binary file.
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-_PACKED = re.compile(r".*(label|meta).*\.(txt|json)", re.IGNORECASE)
 
 
 def find_class_names(
@@ -86,7 +85,7 @@ def _from_text(text: str, suffix: str) -> Names:
 def _own_names(model: Original) -> Names:
     """Return the names that the model carries. Metadata that does not parse as names is ignored."""
     stated = [model.metadata[key] for key in KEYS if key in model.metadata]
-    for text in _packed_files(model.path) if model.format == TFLITE else stated:
+    for text in packed_files(model.path) if model.format == TFLITE else stated:
         if "\n" not in text and not _OPENINGS.match(text):
             if "," not in text:
                 continue
@@ -95,15 +94,6 @@ def _own_names(model: Original) -> Names:
             if _are_text(names := _from_text(re.sub(r"\r\n?", "\n", text), "")):
                 return names
     return ()
-
-
-def _packed_files(path: Path) -> Iterator[str]:
-    """Yield the label files in the zip that TFLite's metadata writer or Ultralytics appends."""
-    with contextlib.suppress(*ZIP_DAMAGE), open_zip(path) as archive:
-        for member in archive.infolist()[:16]:
-            if _PACKED.fullmatch(member.filename) and member.file_size <= MAX_TEXT_FILE_BYTES:
-                with open_member(archive, member.filename) as file:
-                    yield file.read().decode("utf-8-sig")
 
 
 def _are_text(names: Sequence[object]) -> bool:

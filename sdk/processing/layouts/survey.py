@@ -12,11 +12,11 @@ import numpy as np
 
 from sdk.interface import Array, Head, Table, Tensors, format_shape
 from sdk.processing.boxes import CONFIDENT
+from sdk.processing.layouts.separate import LARGEST_SHARE, find_detr, find_ssd
+from sdk.processing.layouts.statement import UnknownLayout
 
 # Rounding may carry a score this far beyond 0 to 1.
 _SLACK = 0.01
-# Boxes that stay under this are in shares of the image, not in pixels.
-_LARGEST_SHARE = 4.0
 # The share of rows whose third and fourth values lie beyond their first two. Second corners always
 # do, and a size seldom exceeds its centre's distance from the edge.
 _ORDERED_IN_CORNERS, _ORDERED_IN_CENTRES = 0.95, 0.6
@@ -25,16 +25,14 @@ _ORDERED_IN_CORNERS, _ORDERED_IN_CENTRES = 0.95, 0.6
 _IDLE_WITH_OBJECTNESS, _IDLE_WITHOUT = (0.3, 4.0), 0.05
 
 
-class UnknownHead(Exception):
-    """No layout fits the outputs, or several do."""
-
-
-class NeedsClassNames(UnknownHead):
+class NeedsClassNames(UnknownLayout):
     """The right class names would tell which layout it is."""
 
 
 def find_head(expected: Sequence[Tensors], class_count: int = 0) -> Head:
-    """Find the head, or raise `UnknownHead`. `class_count` is the number of class names, or 0."""
+    """Find the head, or raise `UnknownLayout`. `class_count` is the number of class names, or 0."""
+    if found := find_ssd(expected) or find_detr(expected):
+        return found
     surveys = _survey(expected)
     boxes = [survey for survey in surveys if survey.starts_with_boxes]
     heads = [
@@ -43,10 +41,10 @@ def find_head(expected: Sequence[Tensors], class_count: int = 0) -> Head:
         if survey.score_columns(4) and (survey.is_list or survey.is_sparse[4])
     ] or [head for survey in boxes if (head := _split_head(survey, surveys))]
     if len(heads) > 1:
-        raise UnknownHead(f"it could read {'; or '.join(map(str, heads))}")
+        raise UnknownLayout(f"it could read {'; or '.join(map(str, heads))}")
     if not heads:
         shapes = ", ".join(f"'{name}' {format_shape(x.shape)}" for name, x in expected[0].items())
-        raise UnknownHead(f"there are no rows of a box and scores from 0 to 1 in {shapes}")
+        raise UnknownLayout(f"there are no rows of a box and scores from 0 to 1 in {shapes}")
     return heads[0]
 
 
@@ -116,7 +114,7 @@ class _Survey:
 
     def has_corners(self) -> bool:
         if _ORDERED_IN_CENTRES < self._ordered_share <= _ORDERED_IN_CORNERS:
-            raise UnknownHead(f"the boxes of '{self.table.output}' may be corners or centres")
+            raise UnknownLayout(f"the boxes of '{self.table.output}' may be corners or centres")
         return self._ordered_share > _ORDERED_IN_CORNERS
 
 
@@ -152,7 +150,7 @@ def _split_head(boxes: _Survey, surveys: Sequence[_Survey]) -> Head | None:
         return None
     if len(scores) > 1 and scores[0].columns == scores[1].columns > 1:
         names = " or ".join(repr(each.table.output) for each in scores[:2])
-        raise UnknownHead(f"the class scores may be in {names}")
+        raise UnknownLayout(f"the class scores may be in {names}")
     tables = tuple(each.table for each in scores)
     return Head(boxes.table, boxes.has_corners(), scores[0].columns, scores=tables)
 
@@ -161,7 +159,7 @@ def _grid_head(survey: _Survey, expected: Sequence[Tensors], class_count: int) -
     name, width = survey.table.output, survey.score_columns(4)
     extras = survey.columns - 4 - width
     if extras == 1:
-        raise UnknownHead(f"the last column of '{name}' may be an angle, which turns the boxes")
+        raise UnknownLayout(f"the last column of '{name}' may be an angle, which turns the boxes")
     objectness = _shows_objectness(expected, survey.table, width)
     if class_count:
         surplus = width - class_count
@@ -170,7 +168,7 @@ def _grid_head(survey: _Survey, expected: Sequence[Tensors], class_count: int) -
                 f"the {width} scores in '{name}' do not fit {class_count} class names"
             )
         objectness = bool(surplus)
-    elif extras and survey.high[:4].max() < _LARGEST_SHARE:
+    elif extras and survey.high[:4].max() < LARGEST_SHARE:
         # Keypoints are shares of the image too, then, and look like scores.
         raise NeedsClassNames(f"only class names could tell where the scores of '{name}' end")
     elif objectness is None:

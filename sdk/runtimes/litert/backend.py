@@ -20,6 +20,7 @@ from sdk.hardware.capability import Capability
 from sdk.interface import Array, Tensors, TensorSpec
 from sdk.runtimes.litert import edgetpu
 from sdk.runtimes.litert.fp16_hint import has_hint, with_hint, without_hint
+from sdk.runtimes.litert.metadata import read_metadata
 from sdk.runtimes.litert.state import State, find_state, has_own_state, variable_tensors
 from sdk.runtimes.litert.tensors import Port, own_spec
 from sdk.runtimes.rows import run_by_rows
@@ -42,6 +43,8 @@ class LiteRtRunner(Runner):
         self._is_used = False
         try:
             self._state = find_state(config.path)
+            if not config.inputs:  # A bundle's manifest has the metadata already.
+                self.metadata = read_metadata(Path(config.path))
             # The file may be replaced while the model is in use.
             if self._state is not State.NONE and "model_path" in self._options:
                 self._options.update(model_path=None, model_content=Path(config.path).read_bytes())

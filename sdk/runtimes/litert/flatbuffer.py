@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import struct
+from typing import Any
 
 
 class Table:
@@ -34,6 +35,10 @@ class Table:
     def tables(self, field: int) -> list[Table]:
         start, count = self.vector(field)
         return [Table(self._data, start + 4 * item) for item in range(count)]
+
+    def numbers(self, field: int, kind: str) -> tuple[Any, ...]:
+        start, count = self.vector(field)
+        return struct.unpack_from(f"<{count}{kind}", self._data, start)
 
     def text(self, field: int) -> bytes:
         start, length = self.vector(field)

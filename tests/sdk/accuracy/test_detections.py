@@ -5,7 +5,8 @@ import pytest
 
 from sdk.accuracy.check import Criteria, judge
 from sdk.accuracy.detection.drops import compare_detections
-from sdk.processing.layouts.survey import UnknownHead, find_head
+from sdk.processing.layouts.statement import UnknownLayout
+from sdk.processing.layouts.survey import find_head
 
 CELLS, CLASSES, OBJECTS = 120, 3, 4
 
@@ -199,7 +200,7 @@ def unsure(grid):
     ],
 )
 def test_an_unknown_or_ambiguous_layout_is_refused(outputs, names, message):
-    with pytest.raises(UnknownHead, match=message):
+    with pytest.raises(UnknownLayout, match=message):
         find_head(answers(outputs), names)
 
 
