@@ -36,7 +36,8 @@ def replay(
     guard = manifest.variant(str(about.variant)).guard
     state = {each.input for each in manifest.interface.state}
     checker = InputChecker(about.subject.name, manifest.interface.inputs)
-    losses, sketches, repeats = [], [], 0
+    sketches: list[bytes] = []
+    losses, repeats = [], 0
     for call in calls:
         try:
             feeds = checker.from_mapping(call.feeds)

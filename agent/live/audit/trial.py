@@ -101,7 +101,7 @@ class Trial:
             self._waiting.append(sample)
 
     def replay_if_due(self, now: float) -> None:
-        if not self._waiting or self._replaying:
+        if not self._waiting or self._replaying or self.reference is None:
             return
         has_waited = not self.rate() or now - self._waiting_since > _BATCH_SECONDS
         if self._is_running or has_waited or not self._has_run:

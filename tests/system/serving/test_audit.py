@@ -1,12 +1,12 @@
 """The audit, with a real agent behind Mosquitto."""
 
 import json
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+from paho.mqtt import client as mqtt
 
 import host_tools
 import sdk
@@ -15,7 +15,7 @@ from tests.lossy import FALLBACK
 from tests.processes import Hub, eventually
 from tests.serving import error_on_large, figures, run_app
 from tests.system.rig import deploy, model_status
-from tests.tools import edge, program
+from tests.tools import edge
 
 FIFTY = np.full((1, 4), 50, np.float32)
 
@@ -31,6 +31,19 @@ def audit_of(agent):
 
 def until(call, condition):
     return eventually(lambda: call() or condition())
+
+
+def overhear(rig):
+    """Return a list that receives every message on the broker."""
+    heard, client = [], mqtt.Client(mqtt.CallbackAPIVersion.VERSION2)
+    client.on_message = lambda client, data, message: heard.append(message.payload)
+    client.connect("127.0.0.1", rig.mosquitto.port)
+    client.subscribe("#")
+    client.loop_start()
+    rig.callback(client.loop_stop)
+    rig.callback(client.disconnect)
+    eventually(lambda: heard)
+    return heard
 
 
 def test_a_wrong_variant_is_demoted_with_no_network_and_stays_so(rig, agent):
@@ -124,31 +137,26 @@ def test_no_live_input_or_output_reaches_the_broker_or_the_disk(rig, tmp_path, m
     for factor in (2, 3):
         deploy(rig.bundle(factor, variants=error_on_large(factor)), name="table")
     secret, beyond = np.float32(7.654321), np.float32(8642975)
-    overheard = tmp_path.parent / f"{tmp_path.name}-overheard"
-    listen = [program("mosquitto_sub"), "-h", "127.0.0.1", "-p", str(rig.mosquitto.port), "-t", "#"]
-    with overheard.open("wb") as file, subprocess.Popen(listen, stdout=file) as listener:
-        try:
-            # A runtime's error quotes the input, and the agent tries it on the previous version.
-            app = run_app(f"sdk.load('table', shared=True).infer(X * 0 + {beyond})")
-            assert str(int(beyond)) in app.stderr
-            model, random = sdk.load("scaler"), np.random.default_rng(0)
+    overheard = overhear(rig)
+    # A runtime's error quotes the input, and the agent tries it on the previous version.
+    app = run_app(f"sdk.load('table', shared=True).infer(X * 0 + {beyond})")
+    assert str(int(beyond)) in app.stderr
+    model, random = sdk.load("scaler"), np.random.default_rng(0)
 
-            def call():
-                for x in random.uniform(0, 10, (80, 8, 4)).astype(np.float32):
-                    x[::2] = secret
-                    model.infer(x)
+    def call():
+        for x in random.uniform(0, 10, (80, 8, 4)).astype(np.float32):
+            x[::2] = secret
+            model.infer(x)
 
-            until(call, lambda: (it := audit_of(agent)) and it.calls >= 4)
-            children = psutil.Process(agent.process.pid).children()
-            holders = [each for each in children if "sdk.base.process" in each.cmdline()]
-            filters = {Path(f"/proc/{each.pid}/coredump_filter").read_text() for each in holders}
-            assert "00000000\n" in filters
-            assert model_status().figures.findings.audit.calls >= 4
-            host_tools.logs("cam-1")
-            agent.stop()
-        finally:
-            listener.terminate()
-    traffic = overheard.read_bytes()
+    until(call, lambda: (it := audit_of(agent)) and it.calls >= 4)
+    children = psutil.Process(agent.process.pid).children()
+    holders = [each for each in children if "sdk.base.process" in each.cmdline()]
+    filters = {Path(f"/proc/{each.pid}/coredump_filter").read_text() for each in holders}
+    assert "00000000\n" in filters
+    assert model_status().figures.findings.audit.calls >= 4
+    host_tools.logs("cam-1")
+    agent.stop()
+    traffic = b"".join(overheard)
     assert b"onnx-int8" in traffic
     stored = [path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()]
     for value in (secret, secret * 2, beyond):
