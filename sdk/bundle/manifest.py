@@ -207,7 +207,9 @@ def encode_manifest(manifest: Manifest) -> bytes:
     if preparation is not None and preparation.free is not None:
         without = replace(manifest.interface, preparation=None)
         stored = replace(stored, interface=without, free_preparation=preparation)
-    data = msgspec.json.encode(stored, order="deterministic")
+    # msgspec can order only dicts whose keys are text, and the baseline's are class numbers.
+    metadata, tools = (dict(sorted(each.items())) for each in (stored.metadata, stored.tools))
+    data = msgspec.json.encode(replace(stored, metadata=metadata, tools=tools))
     if len(data) > MAX_MANIFEST_BYTES:
         raise InputError(
             f"The manifest would take {format_size(len(data))}, over the limit of "
