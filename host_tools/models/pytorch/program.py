@@ -117,7 +117,8 @@ def make_program(
     if state:
         notes.append(
             f"The model keeps a state, which is now in the inputs {', '.join(state)}. Start with "
-            f"zeros, and give each call the last one's {', '.join(f'{x}_out' for x in state)}."
+            f"zeros, and give each call the last one's {', '.join(f'{x}_out' for x in state)}. "
+            "Once it is deployed, `model.stream()` does that."
         )
 
     module, example = Flat(model, call), _as_arrays(call.tensors(), "Input")
