@@ -23,7 +23,7 @@ from sdk.version import VERSION as __version__
 if TYPE_CHECKING:
     from sdk.app.snapshot import Snapshot
     from sdk.app.state.stream import Stream
-    from sdk.interface import Preparation, TensorSpec
+    from sdk.interface import PinnedInput, Preparation, TensorSpec
     from sdk.model import Model, infer, load
     from sdk.processing.images import Placement
     from sdk.processing.results import Classification, Detection
@@ -37,6 +37,7 @@ __all__ = [
     "InputError",
     "Model",
     "ModelNotFoundError",
+    "PinnedInput",
     "Placement",
     "Preparation",
     "Snapshot",
@@ -60,6 +61,7 @@ _LATE = {
     "Model": "model",
     "infer": "model",
     "load": "model",
+    "PinnedInput": "interface",
     "Placement": "processing.images",
     "Preparation": "interface",
     "Snapshot": "app.snapshot",

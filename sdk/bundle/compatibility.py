@@ -29,12 +29,17 @@ def breaking_changes(old: Interface, new: Interface) -> list[str]:
     new_outputs = {spec.name: spec for spec in new.outputs}
     changes += [f"input {spec} is new" for spec in new.inputs if spec.name not in old_inputs]
 
+    pinned = {each.name: each for each in new.pinned}
+    for was in old.pinned:
+        if (now := pinned.get(was.name)) != was and was.name not in new_inputs:
+            changes.append(f"pinned input {was} {f'became {now}' if now else 'is gone'}")
+
     # A dimension that became free still has its old size in the app's calls.
     sizes: dict[Dimension, Dimension] = {}
     for before in old.inputs:
         after = new_inputs.get(before.name)
         if after is None:
-            changes.append(f"input {before} is gone")
+            changes += [] if before.name in pinned else [f"input {before} is gone"]
         elif not _covers(after, before, {}):
             changes.append(f"input {before} became {after}")
         else:
