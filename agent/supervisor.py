@@ -22,6 +22,7 @@ from agent.link.reports import model_reports
 from agent.link.requests import Requests
 from agent.link.uplink import Uplink
 from agent.live.audit.auditor import Auditor, Surroundings
+from agent.live.drift import DriftWatch
 from agent.live.evaluator import Evaluated, Evaluator
 from agent.live.failures import FailedCalls
 from agent.live.samples import Sample
@@ -286,6 +287,7 @@ class Supervisor:
     def _new_uses(self) -> Uses:
         evaluator = Evaluator(self._mailbox, self._config.call_timeout)
         uses: list[Use] = [FailedCalls(self._store, evaluator, self._on_calls)]
+        uses.append(DriftWatch(self._store, evaluator, self._health))
         if self._config.audit:
             surroundings = Surroundings(
                 lambda: self.reconciler.probe.capabilities,

@@ -25,6 +25,8 @@ class DriftState:
     # The device has no active version of the model.
     NOT_ACTIVE: Final = "not_active"
 
+    VERDICTS: Final = (STEADY, DRIFTED)
+
 
 class Change(Struct, frozen=True):
     """One way in which recent calls differ from the samples."""

@@ -18,7 +18,8 @@ from sdk.version import VERSION
 
 # The help lists the commands in the order that users need them. Any others follow.
 _ORDER = (
-    *("deploy", "build", "status", "rollback", "remove", "logs", "bench", "doctor", "dashboard"),
+    *("deploy", "build", "status", "drift", "rollback", "remove"),
+    *("logs", "bench", "doctor", "dashboard"),
     *("init", "device", "key", "hub"),
     *("inspect", "simplify", "extract", "split", "edit", "convert", "quantize", "compare"),
 )

@@ -15,6 +15,7 @@ from host_tools.fleet.devices import Device
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import select_devices
+from host_tools.monitoring.drift_verdicts import DriftVerdict, drift_verdict, drift_warning
 from host_tools.monitoring.local_store import damage_of
 from sdk.app.metering.spool import with_spooled
 from sdk.base.locks import is_locked
@@ -51,6 +52,8 @@ class ModelStatus:
     accelerator_unused: str | None
     # The metrics of the version that serves. They are current if the device is online.
     figures: Figures | None
+    # How its recent calls compare with its samples. In a release, only the members have this.
+    drift: DriftVerdict | None = None
     # Each model of a release, named like "ocr/rec". These have the races, and their own metrics.
     members: tuple["ModelStatus", ...] = ()
 
@@ -147,6 +150,7 @@ def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
     models = [_model_status(peer, name) for name in names if not _is_gone(peer, name)]
     if peer.device.is_local and peer.hello is None:
         models = [_as_stored(model) for model in models]
+    models = [_with_drift(model, peer) for model in models]
     return DeviceStatus(
         name=peer.device.name,
         target=peer.device.target,
@@ -185,6 +189,20 @@ def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
                 yield each.model, f"The accelerator is not used: {each.accelerator_unused}"
             if each.figures:
                 yield from ((each.model, text) for text in each.figures.warnings())
+            if each.drift and (text := drift_warning(each.model, each.drift)):
+                yield each.model, text
+
+
+def _with_drift(model: ModelStatus, peer: Peer) -> ModelStatus:
+    if model.members:
+        return changed(model, members=tuple(_with_drift(each, peer) for each in model.members))
+    verdict = drift_verdict(
+        model.figures,
+        is_active=model.version is not None,
+        has_agent=not peer.device.is_local or is_locked(Store(local_store()).lock),
+        features=peer.report.features if peer.report else (),
+    )
+    return changed(model, drift=verdict)
 
 
 def _is_gone(peer: Peer, name: str) -> bool:

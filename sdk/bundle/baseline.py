@@ -32,6 +32,8 @@ class Usual(Struct, frozen=True, kw_only=True, omit_defaults=True):
     typical: float
     # On the figure's scale, which is logarithmic for a figure that changes by a factor.
     deviation: float
+    # The least shift that matters, on the same scale.
+    least_shift: float
     # Pairs of a value and the share of the samples that lie below it.
     cuts: Tuple[Tuple[float, float], ...]
     # Next to no sample lies beyond these.

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 # The share at either end that is drawn in before averaging, so that outliers have no say.
 _OUTLYING = 0.1
+_LARGEST_LOG = 700
 
 
 class TensorSummary(Struct, frozen=True, omit_defaults=True):
@@ -44,7 +45,7 @@ class Figure:
         return value if self.floor is None else math.log(max(value, 0) + self.floor)
 
     def unscaled(self, value: float) -> float:
-        return value if self.floor is None else math.exp(value) - self.floor
+        return value if self.floor is None else math.exp(min(value, _LARGEST_LOG)) - self.floor
 
     @property
     def least_shift(self) -> float:

@@ -17,8 +17,8 @@ FEWEST_CALLS = FEWEST_SAMPLES = 20
 SHORT_WINDOW, LONG_WINDOW = 32, 128
 # Chance passes this evidence in one of a million looks. The number of tests in a look raises it.
 _EVIDENCE = math.log(1e6)
-# A figure must move by this many of the samples' deviations, and a class by this share.
-_DEVIATIONS, _SHARE = 1.0, 0.25
+# The least change of a class's share that matters.
+_SHARE = 0.25
 # If this share of the short window is beyond what the samples reach, one scene is evidence enough.
 _OUTSIDE = 0.9
 # A shift that has been found stands for as long as it keeps this much of its size and evidence.
@@ -158,11 +158,7 @@ def _turnover(decided: Sequence[Mapping[int, float]]) -> float:
 def _shift(index: int, name: str, figure: Figure, usual: Usual, values: Sequence[float]) -> Shift:
     recent = figure.typical(values)
     moved = abs(figure.scaled(recent) - figure.scaled(usual.typical))
-    # A count varies much from frame to frame, and yet half as many on average matters.
-    least = max(figure.least_shift, 0 if figure.is_count else _DEVIATIONS * usual.deviation)
-    # A figure that was the same in all samples is stored to six digits.
-    least = max(least, 1e-4 * abs(figure.scaled(usual.typical)), 1e-12)
-    return Shift(index, name, usual.typical, recent, moved / least)
+    return Shift(index, name, usual.typical, recent, moved / usual.least_shift)
 
 
 def _outside(values: Sequence[float], usual: Usual, rose: bool) -> float:

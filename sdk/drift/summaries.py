@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import zlib
 from typing import Callable, NamedTuple, Sequence
 
@@ -19,6 +18,8 @@ from sdk.processing.boxes import CONFIDENT, find_boxes
 
 _MOST_CLASSES = 16
 _MOST_VALUES = 2**14
+# A figure beyond this, or a NaN, comes from a mask or a missing value, and is left out.
+_HUGE = 1e30
 
 
 class _Call(NamedTuple):
@@ -59,7 +60,7 @@ def _summarise(call: _Call, tensor: TensorBaseline) -> TensorSummary:
     if values.ndim < -(tensor.axis or 0):
         return TensorSummary()
     summary = read(call, tensor)
-    figures = {name: float(x) for name, x in summary.figures.items() if math.isfinite(x)}
+    figures = {name: float(x) for name, x in summary.figures.items() if abs(x) < _HUGE}
     return replace(summary, figures=figures)
 
 

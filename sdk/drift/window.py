@@ -21,18 +21,18 @@ _FROM_SENSORS = (TensorKind.PICTURE, TensorKind.AUDIO, TensorKind.COLUMNS)
 
 class DriftWindow:
     def __init__(self, baseline: Baseline | None, class_names: Sequence[str] = ()) -> None:
-        self._baseline, self._class_names = baseline or Baseline(0), class_names
+        self.baseline, self._class_names = baseline or Baseline(0), class_names
         self._calls: deque[CallSummary] = deque(maxlen=LONG_WINDOW)
         self._count = self._repeats = 0
         self._repeated_since = 0.0
         self._standing: set[Key] = set()
         self._shifted: list[Change] = []
-        state = DriftState.TOO_FEW_CALLS if self._baseline.tensors else DriftState.TOO_FEW_SAMPLES
+        state = DriftState.TOO_FEW_CALLS if self.baseline.tensors else DriftState.TOO_FEW_SAMPLES
         self.verdict = Drift(DriftState.NO_SAMPLES if baseline is None else state)
 
     def add(self, call: CallSummary, now: float) -> None:
         """Take a sampled call that was made at `now` seconds, and update `verdict`."""
-        baseline = self._baseline
+        baseline = self.baseline
         if not baseline.tensors or len(call.tensors) != len(baseline.tensors):
             return
         if not self._calls or call.fingerprint != self._calls[-1].fingerprint:
@@ -56,10 +56,10 @@ class DriftWindow:
 
     def _blank(self, newest: Sequence[CallSummary]) -> list[Change]:
         changes = []
-        for index, tensor in enumerate(self._baseline.tensors):
+        for index, tensor in enumerate(self.baseline.tensors):
             blanks = [blank for call in newest if (blank := call.tensors[index].blank)]
             if len(blanks) == len(newest) and not tensor.is_often_blank:
-                changes.append(blank_change(tensor, blanks[-1], self._baseline))
+                changes.append(blank_change(tensor, blanks[-1], self.baseline))
         return changes
 
     def _frozen(self, now: float) -> list[Change]:
@@ -67,7 +67,7 @@ class DriftWindow:
             return []
         sensors = (
             tensor
-            for tensor, last in zip(self._baseline.tensors, self._calls[-1].tensors)
+            for tensor, last in zip(self.baseline.tensors, self._calls[-1].tensors)
             if tensor.kind in _FROM_SENSORS and not last.blank
         )
         return [frozen_change(tensor) for tensor in sensors][:1]

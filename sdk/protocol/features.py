@@ -22,6 +22,8 @@ HARDWARE_CHECKS = "hardware_checks"
 RELEASES = "releases"
 # It audits a lossy variant on live calls, and demotes one that loses too much.
 AUDIT = "audit"
+# It compares live calls with the baseline of the samples.
+DRIFT = "drift"
 FEATURES = (
     GUARD,
     WIDE_INTEGERS,
@@ -32,6 +34,7 @@ FEATURES = (
     HARDWARE_CHECKS,
     RELEASES,
     AUDIT,
+    DRIFT,
 )
 
 

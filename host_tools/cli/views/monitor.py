@@ -3,12 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
 from statistics import median
 
 from host_tools.cli.output import PlainConsole, counted, some_of, table
 from host_tools.cli.views.race import describe_placement, describe_threads
-from host_tools.cli.views.units import Format, latency_column
+from host_tools.cli.views.units import Format, latency_column, time_since
 from host_tools.monitoring.doctor import Checkup
 from host_tools.monitoring.status import DeviceStatus, Logs, ModelStatus, Status, troubles
 from sdk.base.states import EntryState
@@ -197,10 +196,6 @@ def _link(device: DeviceStatus) -> str:
         return "online"
     if device.last_seen is None:
         return "never seen"
-    seconds = max(0, (datetime.now(UTC) - device.last_seen).total_seconds())
-    units = ((86400, "d"), (3600, "h"), (60, "min"))
-    size, unit = next((each for each in units if seconds >= each[0]), (1, "s"))
     # No agent runs on the local device between commands, and apps need none.
-    return (
-        f"{'idle' if device.name == 'local' else 'offline'}, seen {seconds // size:.0f} {unit} ago"
-    )
+    state = "idle" if device.name == "local" else "offline"
+    return f"{state}, seen {time_since(device.last_seen)} ago"

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterable
+from datetime import UTC, datetime
 
 Format = Callable[[float | None], str]
 
+_TIME_UNITS = ((86400, "d"), (3600, "h"), (60, "min"))
 _SIZE_UNITS = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
 
 
@@ -27,6 +29,13 @@ def size_column(sizes: Iterable[float | None]) -> Format:
         return f"{'<' * (size / scale < least)}{max(size / scale, least):.{decimals}f} {unit}"
 
     return format_size
+
+
+def time_since(moment: datetime) -> str:
+    """Return the time that has passed, in its largest whole unit, as in "3 h"."""
+    seconds = max(0, (datetime.now(UTC) - moment).total_seconds())
+    size, unit = next((each for each in _TIME_UNITS if seconds >= each[0]), (1, "s"))
+    return f"{seconds // size:.0f} {unit}"
 
 
 def _decimals(value: float, digits: int, most: int) -> int:

@@ -1,6 +1,7 @@
 // One device: its board, and for one of its models the race and the live metrics.
 
 import { h } from "./dom.js";
+import { driftCard } from "./drift.js";
 import { latency, number } from "./format.js";
 import { latencyCards } from "./latency.js";
 import { badge, callout, card, choices, linkState, note, tags, version } from "./parts.js";
@@ -55,6 +56,7 @@ function modelCards(feed, row, model, lostRaces) {
       calm && model.reason && callout("busy", model.state === "pending" && wanted && [version(wanted), " "], model.reason),
       metrics(model)),
     isRelease && own && membersCard([own]),
+    driftCard(row, model),
     model.candidates.length > 0 && card("The race", h("span.muted", `Latency is the median time of a call on this device${timedOn(model)}`),
       raceChart(model.candidates)),
     lost && card(["The race that rejected ", version(wanted)], null, raceChart(lost.candidates)),

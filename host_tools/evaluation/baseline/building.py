@@ -29,6 +29,10 @@ _WINSORISED = 1.21
 # The samples' reach is the first of these, in deviations, that only `_STRAYS` of them exceed.
 _REACHES, _STRAYS = (4, 6, 9), 0.002
 _OFTEN_BLANK = 0.02
+# A level must move by this share of the spread around it. Less may be a variant's rounding.
+_OF_SPREAD = 0.25
+# Values are stored to this many digits, so a relative change below `_ROUNDING` means nothing.
+_DIGITS, _ROUNDING = 6, 1e-4
 
 
 def record_baseline(
@@ -85,11 +89,14 @@ def _worth(calls: Sequence[CallSummary], tensors: Sequence[TensorBaseline]) -> i
 def _pooled(tensor: TensorBaseline, index: int, calls: Sequence[CallSummary]) -> TensorBaseline:
     summaries = [call.tensors[index] for call in calls]
     names = Counter(name for each in summaries for name in each.figures)
-    figures = {
-        name: _usual(FIGURES[name.partition(" ")[0]], values_of(calls, index, name))
-        for name, count in names.items()
-        if count >= FEWEST_SAMPLES
-    }
+    figures: dict[str, Usual] = {}
+    # Spreads come first, because a level is held against the spread of the values around it.
+    for name in sorted(names, key=lambda each: not each.startswith("spread")):
+        if names[name] >= FEWEST_SAMPLES:
+            kind, *column = name.split()
+            spread = figures.get(" ".join(["spread", *column]))
+            least = _OF_SPREAD * spread.typical if spread and kind in ("level", "column") else 0
+            figures[name] = _usual(FIGURES[kind], values_of(calls, index, name), least)
     blanks = sum(each.blank is not None for each in summaries)
     tensor = replace(tensor, figures=figures, is_often_blank=blanks > _OFTEN_BLANK * len(calls))
     decided = [each.classes for each in summaries if each.classes is not None]
@@ -103,39 +110,44 @@ def _pooled(tensor: TensorBaseline, index: int, calls: Sequence[CallSummary]) ->
     return replace(tensor, classes=classes, rare_share=round(rare_share, 3))
 
 
-def _usual(figure: Figure, values: Sequence[float]) -> Usual:
+def _usual(figure: Figure, values: Sequence[float], least: float) -> Usual:
+    """A shift that is smaller than `least` does not matter."""
     scaled = np.array([figure.scaled(value) for value in values])
     deviation = _WINSORISED * pstdev(winsorised(scaled.tolist()))
+    if not deviation and (scaled != np.median(scaled)).sum() >= _BEHIND_EACH:
+        deviation = float(scaled.std())  # Such as a flag that is seldom set.
     # Each value is moved to a grid, so that none is a sample's own.
     step = 2 ** math.floor(math.log2(deviation / 4)) if deviation else 0
 
     def stored(value: float) -> float:
-        return _digits(figure.unscaled(round(value / step) * step if step else value), 6)
+        return _digits(figure.unscaled(round(value / step) * step if step else value), _DIGITS)
 
     typical = figure.typical(values)
     typical = _digits(typical, 2) if figure.is_count else stored(figure.scaled(typical))
-    centre, strays = figure.scaled(typical), _STRAYS * len(values)
-    margin = max(2 * figure.least_shift, 1e-4 * abs(centre), 1e-12)
+    centre = figure.scaled(typical)
+    least = max(least, figure.least_shift, _ROUNDING * abs(centre), _ROUNDING**2)
+    # A count varies much from frame to frame, and yet half as many on average matters.
+    least_shift = least if figure.is_count else max(least, deviation)
 
     def reach(sign: int) -> float | None:
-        # Few samples may understate the deviation.
-        unit = deviation * (1 + 2 / math.sqrt(len(values)))
-        ends = (centre + sign * max(margin, each * unit) for each in _REACHES)
-        end = next((each for each in ends if (sign * (scaled - each) > 0).sum() <= strays), None)
-        return (
-            None
-            if end is None
-            else _digits(figure.unscaled(min(end, 700) if figure.floor else end), 6)
-        )
+        unit = deviation * (1 + 2 / math.sqrt(len(values)))  # Few samples may understate it.
+        for distance in (max(2 * least, each * unit) for each in _REACHES):
+            if (sign * (scaled - centre) > distance).sum() <= _STRAYS * len(values):
+                return _digits(figure.unscaled(centre + sign * distance), _DIGITS)
+        return None
 
     edge = _BEHIND_EACH / len(values)
-    quantiles = np.quantile(scaled, np.clip(_QUANTILES, edge, 1 - edge))
+    quantiles = np.quantile(scaled, np.clip(_QUANTILES, edge, 1 - edge)).tolist()
+    points = set(map(stored, quantiles))
     # Where most samples share one value, only a cut beside it can show a change.
-    beside = (centre + sign * max(margin / 2, deviation) for sign in (-1, 1))
-    points = sorted({stored(each) for each in (*quantiles.tolist(), *beside)})
-    cuts = tuple((cut, round(float(np.mean(np.less(values, cut))), 3)) for cut in points)
+    points |= {_digits(figure.unscaled(centre + x), _DIGITS) for x in (-least_shift, least_shift)}
     return Usual(
-        typical=typical, deviation=_digits(deviation, 2), cuts=cuts, low=reach(-1), high=reach(1)
+        typical=typical,
+        deviation=_digits(deviation, 2),
+        least_shift=_digits(least_shift, 2),
+        cuts=tuple((x, round(float(np.mean(np.less(values, x))), 3)) for x in sorted(points)),
+        low=reach(-1),
+        high=reach(1),
     )
 
 
