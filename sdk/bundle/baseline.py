@@ -65,8 +65,8 @@ class TensorBaseline(Struct, frozen=True, kw_only=True, omit_defaults=True):
     reading: Optional[Reading] = None
 
     figures: Dict[str, Usual] = {}
-    # The shares of the commonest classes, and a bound on the share of each of the others.
-    classes: Dict[int, float] = {}
+    # The commonest classes with their shares, and a bound on the share of each of the others.
+    classes: Tuple[Tuple[int, float], ...] = ()
     rare_share: float = 0.0
     # Whether samples are often blank or silent, so that such a call means nothing.
     is_often_blank: bool = False

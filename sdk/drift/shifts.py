@@ -127,16 +127,17 @@ class _Look:
             strengths = (evidence(now, calls, was, samples) for now, calls in zip(shares, worth))
             return self._confirmed(shifts, strengths)
 
+        listed = dict(tensor.classes)
         found = [
-            test(f"class {n}", tensor.classes.get(n, tensor.rare_share), [m[n] for m in means])
-            for n in sorted({*tensor.classes, *means[0]})
-            if n in tensor.classes or means[0][n] > tensor.rare_share
+            test(f"class {n}", listed.get(n, tensor.rare_share), [each[n] for each in means])
+            for n in sorted({*listed, *means[0]})
+            if n in listed or means[0][n] > tensor.rare_share
         ]
         reading = tensor.reading
         is_one_each = reading and (reading.rule != Rule.LABELS or reading.positions)
-        if not any(found) and tensor.classes and is_one_each:
-            rare = [1 - sum(each[n] for n in tensor.classes) for each in means]
-            shift = test(RARE_CLASSES, max(0, 1 - sum(tensor.classes.values())), rare)
+        if not any(found) and listed and is_one_each:
+            rare = [1 - sum(each[n] for n in listed) for each in means]
+            shift = test(RARE_CLASSES, max(0, 1 - sum(listed.values())), rare)
             found.append(shift if shift and shift.recent > shift.usual else None)
         return found
 

@@ -99,6 +99,6 @@ def _share_words(shift: Shift, tensor: TensorBaseline, what: str) -> str:
     unit = "boxes" if tensor.kind == TensorKind.BOXES else "answers"
     way = "up" if shift.recent > shift.usual else "down"
     kind, _, number = shift.figure.partition(" ")
-    is_bound = kind == "class" and int(number) not in tensor.classes
+    is_bound = kind == "class" and int(number) not in dict(tensor.classes)
     usual = f"at most {math.ceil(100 * shift.usual)}%" if is_bound else f"{shift.usual:.0%}"
     return f"{round(shift.recent * 20) / 20:.0%} of {unit} are {what}, {way} from {usual}"

@@ -106,7 +106,7 @@ def _pooled(tensor: TensorBaseline, index: int, calls: Sequence[CallSummary]) ->
     common = [n for n, _ in shares.most_common() if holders[n] >= _BEHIND_EACH][:_MOST_CLASSES]
     others = (share for number, share in shares.items() if number not in common)
     rare_share = max([_BEHIND_EACH / len(decided), *others])
-    classes = {number: round(shares[number], 3) for number in common}
+    classes = tuple((number, round(shares[number], 3)) for number in sorted(common))
     return replace(tensor, classes=classes, rare_share=round(rare_share, 3))
 
 

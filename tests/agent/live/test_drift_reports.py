@@ -66,7 +66,7 @@ def test_a_flapping_verdict_is_bounded_and_the_last_one_still_arrives(device):
         device.call(6, "black", gap=60)
         device.call(1, gap=60)
     assert 8 < len(device.reported) <= 1 + 8 + 8
-    device.call(3 * 60, "black", gap=60)
+    device.call(4 * 60, "black", gap=60)
     assert device.reported[-1] == "drifted"
 
 

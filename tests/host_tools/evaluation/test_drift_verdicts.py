@@ -113,7 +113,7 @@ def scores(classes, width):
 def test_a_class_that_takes_over_is_named_and_the_baseline_stays_small(width, usual):
     random, inputs = np.random.default_rng(0), pictures()
     baseline = baseline_of(inputs[:300], scores(np.arange(300) * 7 % width, width), SCORES)
-    assert len(msgspec.json.encode(baseline)) < 2500
+    assert len(msgspec.json.encode(baseline, order="deterministic")) < 2500
     classes, names = random.integers(width, size=128), [f"thing {n}" for n in range(width)]
     assert words(baseline, inputs[300:428], scores(classes, width), names) == ""
     said = words(baseline, inputs[300:428], scores(0 * classes + 3, width), names)
