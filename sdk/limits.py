@@ -411,6 +411,9 @@ MAX_HTTP_OBJECTS = 4_000_000
 The status is 400.
 """
 
+HTTP_HOLD_SECONDS = 60
+"""How long a release's version goes on answering the requests that name it, once it is replaced."""
+
 MAX_HTTP_PAUSE_SECONDS = 5
 """The time to send the headers, or a pause in a body.
 

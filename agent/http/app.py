@@ -21,12 +21,15 @@ from agent.http.access import AccessControl, refusal
 from agent.http.bodies import Bodies
 from agent.http.inference import JSON_LENGTH, TooLargeError
 from agent.http.models import Models
+from agent.http.releases import SideFileResponse, describe_release
+from sdk.bundle.release import ONLY, full_name, split_name
 from sdk.errors import (
     BundleError,
     BusyError,
     EdgeError,
     InputError,
     ModelNotFoundError,
+    NoSuchPartError,
     UnavailableError,
 )
 from sdk.hardware.sensors import read_sensors
@@ -37,8 +40,11 @@ from sdk.version import VERSION
 
 T = TypeVar("T")
 
+# The last parts of the paths that take POST, which look like a member's name to a GET.
+_POSTED = ("infer", "detect", "classify")
 _STATUSES = (
     (ModelNotFoundError, 404),
+    (NoSuchPartError, 404),
     (TooLargeError, 413),
     (BundleError, 503),  # The store is damaged, which is no fault of the request.
     (InputError, 400),
@@ -59,12 +65,15 @@ def create_app(
         Route("/v2/health/ready", api.ready),
         Route("/metrics", api.metrics),
     ]
-    for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+    releases = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
+    members = ("/v2/models/{name}/{member}", "/v2/models/{name}/{member}/versions/{version}")
+    for model in (*releases, *members):
         routes += [
             Route(model, api.model_metadata),
             Route(f"{model}/ready", api.model_ready),
             Route(f"{model}/infer", api.infer, methods=["POST"]),
         ]
+    routes += [Route(f"{release}/files/{{file}}", api.side_file) for release in releases]
     handlers = dict.fromkeys((HTTPException, EdgeError, MemoryError, Exception), _error_response)
     app = Starlette(routes=routes, exception_handlers=handlers)
     app.router.redirect_slashes = False  # A redirect has no error text, and loses a proxy's TLS.
@@ -103,21 +112,37 @@ class _Api:
         return Response(text, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def model_metadata(self, request: Request) -> Response:
-        model = await self._for_model(request, self._models.get)
-        return JSONResponse(
-            {
-                "name": model.name,
-                "versions": [model.version],
-                "platform": "edgeship_bundle",
-                "inputs": [inference.describe_tensor(spec) for spec in model.inputs],
-                "outputs": [inference.describe_tensor(spec) for spec in model.outputs],
-                "parameters": {"variant": model.variant, "provider": model.provider},
-            }
-        )
+        return JSONResponse(await self._for_model(request, self._describe))
+
+    def _describe(self, name: str, version: str | None) -> dict[str, Any]:
+        release, member = split_name(name)
+        served = self._models.release(release, version)
+        if member in _POSTED and member not in served.models:
+            raise HTTPException(405, headers={"Allow": "POST"})
+        whole = describe_release(served) if served.has_parts and not member else {}
+        if not member and len(served.models) > 1:
+            return whole
+        model = served.model(member)
+        return {
+            **whole,
+            "name": name,
+            "versions": [model.version],
+            "platform": "edgeship_bundle",
+            "inputs": [inference.describe_tensor(spec) for spec in model.inputs],
+            "outputs": [inference.describe_tensor(spec) for spec in model.outputs],
+            "parameters": {"variant": model.variant, "provider": model.provider},
+        }
 
     async def model_ready(self, request: Request) -> Response:
-        model = await self._for_model(request, self._models.get)
-        return JSONResponse({"name": model.name, "ready": True})
+        described = await self._for_model(request, self._describe)
+        return JSONResponse({"name": described["name"], "ready": True})
+
+    async def side_file(self, request: Request) -> Response:
+        def respond(name: str, version: str | None) -> Response:
+            served = self._models.release(name, version)
+            return SideFileResponse(served, request.path_params["file"])
+
+        return await self._for_model(request, respond)
 
     async def infer(self, request: Request) -> Response:
         length = request.headers.get(JSON_LENGTH)
@@ -149,7 +174,8 @@ class _Api:
         return inference.write_response(call, outputs, name, answering)
 
     async def _for_model(self, request: Request, work: Callable[..., T], *arguments: Any) -> T:
-        name, version = request.path_params["name"], request.path_params.get("version")
+        path = request.path_params
+        name, version = full_name(path["name"], path.get("member", ONLY)), path.get("version")
         key = (name, self._models.loaded_version(name))
         if self._in_flight[key] >= MAX_HTTP_CALLS_PER_MODEL:
             raise BusyError(f"{MAX_HTTP_CALLS_PER_MODEL} calls wait for this model. Try again.")
