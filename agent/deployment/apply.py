@@ -36,7 +36,10 @@ class EntryApplier:
         entry: Entry,
         capabilities: tuple[Capability, ...],
         call_limit: float,
+        raced: dict[str, InstalledVersion],
     ) -> None:
+        """`raced` outlasts an attempt, so that no member races again while another must wait."""
+        self._raced = raced
         self._job = job
         self._store = store
         self._fetcher = fetcher
@@ -109,6 +112,8 @@ class EntryApplier:
         """
         member = self._members[name]
         with self._working_on(name):
+            if name in self._raced and member.can_keep(self._raced[name]):
+                return member.keep(self._raced[name], serves=True)
             for installed in self._installed:
                 earlier = next(filter(member.can_keep, installed.each_member().values()), None)
                 if earlier is None:
@@ -136,7 +141,10 @@ class EntryApplier:
         last = find_member(self._installed[0].each_member(), name) if self._active else None
         replaced = find_member(self._active.members, name) if self._active else None
         with self._working_on(name):
-            return self._members[name].race(last, replaced.manifest if replaced else None)
+            self._raced[name] = self._members[name].race(
+                last, replaced.manifest if replaced else None
+            )
+        return self._raced[name]
 
     @contextmanager
     def _working_on(self, name: str) -> Iterator[None]:

@@ -75,6 +75,8 @@ class Reconciler:
         self._call_limit = call_limit
         self._integrity = IntegrityCheck(store)
         self._problems: dict[str, _Problem] = {}
+        # The races of a release's members, until it is installed or another entry comes.
+        self._raced: dict[str, dict[str, InstalledVersion]] = {}
         self._model: str | None = None
         self._on_finish: Callable[[Finished], None] = lambda finished: None
         self._next_check = 0.0
@@ -88,6 +90,7 @@ class Reconciler:
     def assigned(self, model: str) -> None:
         """Cancel the work on the model's last entry, unless the new entry asks for the same."""
         self.retries.forget(model)
+        self._raced.pop(model, None)
         self.probe.retry_failed()
         assignment = self._ledger.assignments[model]
         if self.job is None:
@@ -185,7 +188,11 @@ class Reconciler:
         fetcher = Fetcher(
             job, self._store, self._puller, trust, entry.version, entry.catalog, entry.source
         )
-        EntryApplier(job, self._store, fetcher, entry, capabilities, self._call_limit).install()
+        raced = self._raced.setdefault(entry.model, {})
+        EntryApplier(
+            job, self._store, fetcher, entry, capabilities, self._call_limit, raced
+        ).install()
+        self._raced.pop(entry.model, None)
 
     def _installed(self, finished: Finished) -> None:
         begun = self.working_on

@@ -27,7 +27,7 @@ _SHARED_OPTIONS = ("name", "cache")
 
 
 @dataclass(frozen=True)
-class ReleaseSource:
+class BuildSource:
     """The checked inputs of a build."""
 
     # None leaves it to the model's file.
@@ -59,14 +59,19 @@ class ReleaseSource:
 
 def read_source(
     model: object, options: BuildOptions, files: Sequence[PathLike], target: str
-) -> ReleaseSource:
+) -> BuildSource:
     """Check everything that can be checked before the slow build."""
     check_build_options(options, target)
     if isinstance(files, str | Path):
         raise InputError(f"Give the side files as a list, such as [{str(files)!r}].")
     if not is_release_path(model):
+        if isinstance(model, str | Path) and any(Path(model).glob("*.onnx")):
+            raise InputError(
+                f"The folder {model} has no {FILE_NAME}. Write one to ship its models as one "
+                "release, or give one model's file."
+            )
         members = {ONLY: (model, options)}
-        return ReleaseSource(options.get("name"), model, members, _by_name([*map(Path, files)]))
+        return BuildSource(options.get("name"), model, members, _by_name([*map(Path, files)]))
     written = read_release_file(str(model))
     refuse_unused(
         options,
@@ -82,7 +87,7 @@ def read_source(
         for name, each in written.members.items()
     }
     name = options.get("name") or written.name
-    return ReleaseSource(name, written.path, members, _by_name(written.files))
+    return BuildSource(name, written.path, members, _by_name(written.files))
 
 
 def refuse_unused(

@@ -13,7 +13,7 @@ from host_tools.artifacts.version_store import VersionStore
 from host_tools.base.outputs import BUNDLE, check_output
 from host_tools.base.paths import PathLike
 from host_tools.builder.options import BuildOptions
-from host_tools.builder.releases import ReleaseSource, read_source
+from host_tools.builder.releases import BuildSource, read_source
 from host_tools.builder.summary import Build, summarise
 from host_tools.deployment.replacement import note_bundle_origin, note_origin
 from host_tools.fleet.home import Fleet
@@ -98,7 +98,7 @@ def build(
 
 def store_source(
     fleet: Fleet,
-    source: ReleaseSource,
+    source: BuildSource,
     target: str,
     progress: Progress,
     *,
@@ -138,7 +138,7 @@ def store_bundle(fleet: Fleet, path: Path, *, allow_unguarded: bool = False) -> 
     return version
 
 
-def _build(source: ReleaseSource, target: str, folder: Path, progress: Progress) -> _Unsigned:
+def _build(source: BuildSource, target: str, folder: Path, progress: Progress) -> _Unsigned:
     """Build each member. The cache of steps spares the work on one that has not changed."""
     files, manifests = source.stage_files(folder), {}
     for member, (model, options) in source.members.items():

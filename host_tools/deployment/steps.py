@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from host_tools.base.paths import PathLike
 from host_tools.builder.options import BuildOptions, check_build_options
-from host_tools.builder.releases import ReleaseSource, read_source
+from host_tools.builder.releases import BuildSource, read_source
 from host_tools.connection.hub.client import HubClient
 from host_tools.connection.session.session import Session
 from host_tools.deployment import delivery
@@ -71,7 +71,7 @@ class Plan:
 
 def read(
     model: "ModelSource", options: BuildOptions, files: Sequence[PathLike], target: str
-) -> ReleaseSource | Path:
+) -> BuildSource | Path:
     """Return what there is to build, or the path of a bundle."""
     if not is_bundle_path(model):
         return read_source(model, options, files, target)
@@ -79,13 +79,13 @@ def read(
     return Path(str(model))
 
 
-def member_options(source: ReleaseSource | Path, given: BuildOptions) -> dict[str, BuildOptions]:
+def member_options(source: BuildSource | Path, given: BuildOptions) -> dict[str, BuildOptions]:
     if isinstance(source, Path):
         return bundle_options(source, given)
     return {member: options for member, (_, options) in source.members.items()}
 
 
-def build(plan: Plan, source: ReleaseSource | Path, *, allow_unguarded: bool) -> str:
+def build(plan: Plan, source: BuildSource | Path, *, allow_unguarded: bool) -> str:
     """Put the signed release into the version store, and return its version."""
     if isinstance(source, Path):
         return store_bundle(plan.fleet, source, allow_unguarded=allow_unguarded)

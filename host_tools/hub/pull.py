@@ -65,7 +65,9 @@ class Pull:
 
     def _fetch(self, indexes: dict[Blob, Blob | None]) -> Iterator[Download]:
         storage, version = self._storage, self.version
-        lacking = [blob for blob in indexes if not storage.holds(version, blob)]
+        lacking = [
+            it for it in indexes if not (storage.holds(version, it) or storage.borrow(version, it))
+        ]
         self.done += sum(blob.size for blob in indexes.keys() - lacking)
         if lacking:
             storage.reserve(version, lacking)

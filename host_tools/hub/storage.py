@@ -54,6 +54,13 @@ class HubStorage:
             path.unlink()
         return path.exists()
 
+    def borrow(self, version: str, blob: Blob) -> bool:
+        """Link to another version's copy, as of a member that has not changed, if there is one."""
+        copies = list(self._folder.glob(f"*/parcels/{blob.sha256}"))
+        if copies:
+            self.parcels(version).folder.mkdir(parents=True, exist_ok=True)
+        return any(self.parcels(version).take_from(each.parent, blob) for each in copies)
+
     def offered(self, version: str) -> None:
         self._offered_at[version] = time.monotonic()
 

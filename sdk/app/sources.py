@@ -54,9 +54,8 @@ class ReleaseSource(VersionSource):
         return self.release
 
     def after_fork(self) -> LoadedVersion:
-        with loading:  # Until the thread that came first has switched.
-            self.in_this_process()
-            return self.loaded
+        self.in_this_process()
+        return self.loaded
 
     def is_behind(self) -> bool:
         """Return whether a forked child's first call would load another version."""
