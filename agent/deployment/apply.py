@@ -61,6 +61,7 @@ class EntryApplier:
         self._refuse_too_many_models()
         self._place_side_files()
         ready = {name: kept for name in self._members if (kept := self._earlier_result(name))}
+        unraced = [name for name in ready if name not in self._raced]
         adapting = [name for name in self._members if name not in ready and self._must_adapt(name)]
         ready.update(
             {name: self._race(name) for name in self._members if name not in (*ready, *adapting)}
@@ -68,7 +69,7 @@ class EntryApplier:
         if adapting:  # After the runtimes change, apps cannot wait for a host.
             self._switch({**ready, **{name: self._race_files_at_hand(name) for name in adapting}})
             ready.update({name: self._race(name) for name in adapting})
-        self._switch(ready)
+        self._switch({**ready, **self._as_they_serve(unraced)})
 
     def _active_release(self) -> Release | None:
         try:
@@ -127,6 +128,12 @@ class EntryApplier:
                 break
             member.wait_if_busy()
         return None
+
+    def _as_they_serve(self, names: list[str]) -> dict[str, InstalledVersion]:
+        """Read kept races again, since the audit may have demoted a winner meanwhile."""
+        pointer = self._store.sound_pointer(self._entry.model)
+        serving = pointer.active.each_member().values() if pointer else ()
+        return {name: it for name in names for it in serving if self._members[name].can_keep(it)}
 
     def _must_adapt(self, name: str) -> bool:
         if self._active is None or self._held is None:

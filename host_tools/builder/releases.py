@@ -61,10 +61,10 @@ def read_source(
     model: object, options: BuildOptions, files: Sequence[PathLike], target: str
 ) -> BuildSource:
     """Check everything that can be checked before the slow build."""
-    check_build_options(options, target)
     if isinstance(files, str | Path):
         raise InputError(f"Give the side files as a list, such as [{str(files)!r}].")
     if not is_release_path(model):
+        check_build_options(options, target)
         if isinstance(model, str | Path) and any(Path(model).glob("*.onnx")):
             raise InputError(
                 f"The folder {model} has no {FILE_NAME}. Write one to ship its models as one "
@@ -80,6 +80,7 @@ def read_source(
         f"{written.path} describes the release",
         f"Put it in {FILE_NAME}.",
     )
+    check_build_options(options, target)
     written.check_options(target)
     shared: BuildOptions = {} if options.get("cache", True) else {"cache": False}
     members = {

@@ -45,10 +45,14 @@ def load_installed(
     store: Store,
     subject: Subject,
     installed: InstalledVersion,
+    release: str,
     passed_over: Sequence[str] = (),
     shared: bool | None = None,
 ) -> LoadedVersion:
-    """Load a member's first candidate that works. Its `fallback` says why others did not."""
+    """Load a member's first candidate that works. Its `fallback` says why others did not.
+
+    `release` is the version that messages name.
+    """
     name, faults = subject.name, list(passed_over)
     damaged = provisional = False
     with ExitStack() as cleanup:
@@ -69,7 +73,7 @@ def load_installed(
                 faults.append(f"{candidate.variant} on {place_of(candidate)}: {error}")
                 continue
             if faults:
-                running = f"{short(installed.version)} {candidate.variant} on {place_of(candidate)}"
+                running = f"{short(release)} {candidate.variant} on {place_of(candidate)}"
                 log.warning("'%s' runs as %s, not as deployed. %s", name, running, _joined(faults))
             if runner.slow_start:
                 faults.append(runner.slow_start)
@@ -89,7 +93,7 @@ def load_installed(
                 cleanups=[cleanup.pop_all().close],
             )
     kind = BundleError if damaged else UnavailableError
-    raise kind(f"'{name}' {short(installed.version)} cannot run. {_joined(faults)}")
+    raise kind(f"'{name}' {short(release)} cannot run. {_joined(faults)}")
 
 
 def _joined(faults: list[str]) -> str:

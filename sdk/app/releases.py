@@ -105,7 +105,9 @@ class ReleaseLoader(NamedTuple):
         def load_member(subject: Subject, wanted: InstalledVersion) -> LoadedVersion:
             if current and (part := _reusable(current, subject.member, wanted)):
                 return part
-            part = load_installed(self.store, subject, wanted, passed_over, self.shared)
+            part = load_installed(
+                self.store, subject, wanted, installed.version, passed_over, self.shared
+            )
             if current:  # The switch can wait, since the current version answers meanwhile.
                 part.finish_loading()
             return part
@@ -127,7 +129,7 @@ class ReleaseLoader(NamedTuple):
                 return handed_over(self.store, subject, part)
             if must_move(part):
                 with suppress(EdgeError):  # Then calls go on waiting for the agent.
-                    return load_installed(self.store, subject, wanted)
+                    return load_installed(self.store, subject, wanted, current.installed.version)
             return part
 
         if not any(map(must_move, current.parts.values())):

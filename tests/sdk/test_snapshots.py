@@ -103,7 +103,7 @@ def test_nothing_switches_unless_every_part_loads(store, caplog, monkeypatch, pa
     monkeypatch.setattr("sdk.app.sources.watch", lambda source: None)
     first = release(store, 2)
     model = sdk.load("ocr")
-    new = store.release(release(store, 3))
+    new = store.release(release(store, 3, det=4))
     if part == "member":
         damage(store.blobs.path(new.member("rec").manifest.variants[0].file))
     else:
@@ -138,7 +138,7 @@ def test_members_are_called_by_name_and_mistakes_say_what_to_do(store):
     assert sdk.load("ocr/rec").name == sdk.load("ocr").snapshot()["rec"].name == "ocr/rec"
     with pytest.raises(sdk.InputError, match=r'several models: det, rec.*snapshot.*"ocr/det"'):
         sdk.infer("ocr", X)
-    with pytest.raises(sdk.ModelNotFoundError, match="no model 'rek'. Did you mean 'rec'"):
+    with pytest.raises(sdk.ModelNotFoundError, match=r"no model 'rek'\. Did you mean 'rec'"):
         sdk.load("ocr/rek")
     with sdk.load("ocr").snapshot() as ocr:
         assert ("cls" in ocr, ocr.files.get("dic.txt")) == (False, None)

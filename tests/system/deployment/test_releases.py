@@ -61,6 +61,10 @@ def test_only_what_changed_is_sent_and_raced_and_one_bad_member_stops_all(rig, a
     assert (races(agent), "checking onnx" in said) == (raced, False)
     assert served() == served(shared=True) == ({"det": 2, "rec": 3}, files)
 
+    host_tools.rollback("ocr", devices=["cam-1"])
+    assert (served()[1]["dict.txt"], races(agent)) == (b"a", raced)
+
+    eventually(lambda: len(list(agent.store.files.iterdir())) == 2)
     before = files_of(agent.store)
     wrong = {"factor": 5, "variants": {"onnx-fp32": scaler(6)}}
     refused = deploy(bundle(rig, {"det": 4, "rec": wrong}, files), max_threads=1)
@@ -72,9 +76,6 @@ def test_only_what_changed_is_sent_and_raced_and_one_bad_member_stops_all(rig, a
 
     refused = deploy(bundle(rig, {"det": heavy(2), "cls": 3}))
     assert "model rec is gone; file dict.txt is gone" in refused.reason
-
-    host_tools.rollback("ocr", devices=["cam-1"])
-    assert (served()[1]["dict.txt"], races(agent)) == (b"a", raced)
 
 
 @pytest.mark.full
