@@ -75,7 +75,12 @@ def read_outputs(
         if is_named and decision is None and values.squeeze().ndim <= 2:
             decision = Decision(name)
         if decision and (name in known or is_named or _is_plain(decision, answers)):
-            readings.append(replace(_decided(decision, answers, criteria.synthetic), limit=limit))
+            reading = replace(_decided(decision, answers, criteria.synthetic), limit=limit)
+            is_guess = decision.picks_one and not (decision.normalised or name in known or is_named)
+            if is_guess and not criteria.synthetic:
+                varies = read_values(name, [answer[name] for answer in answers])
+                reading = replace(reading, spread=varies.spread, typical=varies.typical)
+            readings.append(reading)
         elif criteria.synthetic and not head:
             # Noise hardly drives a network, so its answers say nothing of their real spread.
             readings.append(Reading(name, Rule.VALUES))
@@ -108,7 +113,7 @@ def _are_rankings(decision: Decision, answers: Sequence[Tensors]) -> bool:
 
 
 def _is_plain(decision: Decision, answers: Sequence[Tensors]) -> bool:
-    """The check may take quantities for logits, as one more measure. Here there is only one."""
+    """Whether to read decisions. The check may take quantities for logits, as one more measure."""
     if decision.normalised or not decision.picks_one:
         return True
     rows = np.concatenate([table[:, 0] for table in decision.tables(answers)])

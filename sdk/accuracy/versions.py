@@ -65,6 +65,9 @@ class VersionPair:
             reading = max(known, key=_detail, default=None)
             if reading is not None and self._can_compare(reading, other, spec, specs[spec.name]):
                 found.append(reading)
+                # Quantities in another unit keep their winner, so guessed logits face both tests.
+                if reading.rule != Rule.VALUES and is_alike and _are_guesses(reading, other):
+                    found.append(replace(reading, rule=Rule.VALUES))
         if not any(each.head for each in (*own.values(), *others.values())):
             return tuple(found)
         taken = {name for each in found if each.head for name in each.head.outputs}
@@ -115,6 +118,10 @@ def renumbering(old: Sequence[str], new: Sequence[str]) -> tuple[int, ...]:
             numbers.append(unused)
             unused += 1
     return () if numbers == list(range(len(new))) else tuple(numbers)
+
+
+def _are_guesses(reading: Reading, other: Reading | None) -> bool:
+    return bool(reading.spread and other and other.spread)
 
 
 def _detail(reading: Reading) -> tuple[bool, bool, bool]:

@@ -43,7 +43,8 @@ class Reading(Struct, frozen=True, omit_defaults=True):
     # For boxes, their layout.
     head: Optional[Head] = None
     # For values, their standard deviation over the samples: one in all, or one for each of a few
-    # channels. It is empty if there were no samples, or the values never varied.
+    # channels. It is empty if there were no samples, or the values never varied. Scores that are
+    # only guessed to be logits have it too, since they may be quantities.
     spread: Tuple[float, ...] = ()
     # The median answer's squared distance from the mean answer, in units of `spread`.
     typical: float = 1.0
