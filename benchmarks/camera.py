@@ -1,31 +1,41 @@
-"""From a 640x480 frame to ResNet-18's scores, against Pillow, numpy and a default session."""
+"""From a camera frame to ResNet-18's scores and to YOLOv8n's boxes, against users' own code."""
 
 import io
 import logging
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 from PIL import Image
 
 import host_tools
 import sdk
 from benchmarks.models import MODELS
 from benchmarks.models.cache import from_wheel
+from benchmarks.models.detector import ultralytics_export
 from benchmarks.models.samples import PHOTOS
+from benchmarks.peers import opencv
 from benchmarks.report import Row, at_least, at_most, print_report, time_interleaved
 from benchmarks.scratch import scratch_home
-from sdk.interface import Array
-from sdk.processing.images import prepare_image
+from sdk.bundle.archive import open_bundle
+from sdk.interface import Array, Interface
+from sdk.processing.images import place_image, prepare_image
+from sdk.processing.results import Geometry, read_detections
 
 _SAMPLES = 400
+# The export's own size, YOLO's usual one, and one that does not divide the frame's.
+_SIDES = (320, 640, 416)
+_HD = (1280, 720)
 _MEAN, _STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
-def frames(count: int) -> Iterator[Image.Image]:
-    """Overlapping crops of a few photos, each of 640x480."""
+def frames(count: int, size: tuple[int, int] = (640, 480)) -> Iterator[Image.Image]:
+    """Overlapping crops of a few photos, each stretched to `size`."""
     photos = [
         Image.open(io.BytesIO(from_wheel(wheel, member))).convert("RGB")
         for wheel, members in PHOTOS.items()
@@ -35,7 +45,7 @@ def frames(count: int) -> Iterator[Image.Image]:
     for photo in rng.choices(photos, k=count):
         unit = int(min(photo.width / 4, photo.height / 3) * rng.uniform(0.6, 1))
         left, top = rng.randint(0, photo.width - 4 * unit), rng.randint(0, photo.height - 3 * unit)
-        yield photo.resize((640, 480), box=(left, top, left + 4 * unit, top + 3 * unit))
+        yield photo.resize(size, box=(left, top, left + 4 * unit, top + 3 * unit))
 
 
 def with_pillow(frame: Array) -> Array:
@@ -87,7 +97,69 @@ def rows(photos: Path) -> Iterator[Row]:
     yield at_most("Largest difference from Pillow", float(levels.max()), 1.01, "{:.2f} of 255")
 
 
+def detection_rows(folder: Path) -> Iterator[Row]:
+    import onnxruntime
+
+    (photos := folder / "frames").mkdir()
+    for number, picture in enumerate(frames(_SAMPLES // 2, _HD)):
+        picture.save(photos / f"{number:03}.jpg", quality=95)
+    path = ultralytics_export()
+    host_tools.deploy(path, name="yolo", samples=photos)
+    host_tools.build(path, bundle := folder / "yolo.edge", variants=["onnx-fp32"])
+    model, session = sdk.load("yolo", follow=False), onnxruntime.InferenceSession(path)
+    # The frame with the most objects is the most work to decode.
+    candidates = (np.asarray(picture)[..., ::-1].copy() for picture in frames(32, _HD))
+    frame = max(candidates, key=lambda each: len(model.detect(each, channels="bgr")))
+
+    def by_hand() -> object:
+        canvas, scale, padding = opencv.letterbox(frame, _SIDES[0])
+        (output,) = session.run(None, {"images": opencv.blob(canvas)})
+        return opencv.decode(output, frame, scale, padding)
+
+    whole = time_interleaved(
+        {"theirs": by_hand, "ours": lambda: model.detect(frame, channels="bgr")}
+    )
+    ours, theirs = (f"{1e3 * whole[side].seconds:.2f} ms" for side in ("ours", "theirs"))
+    what = f"1280x720 frame to boxes ({model.variant}; {ours} against {theirs})"
+    yield Row(what, "", f"{whole['ours'].speedup:.2f}x")
+    with open_bundle(bundle) as opened:
+        interface = opened.manifest.interface
+    for side in _SIDES:
+        yield from _around_the_model(frame, side, interface, session)
+
+
+def _around_the_model(frame: Array, side: int, interface: Interface, session: Any) -> Iterator[Row]:
+    """Time the preprocessing and the decoding of one real answer, without the model between."""
+    head, names = interface.head, interface.class_names
+    assert head is not None and interface.preparation is not None
+    preparation = replace(interface.preparation, height=side, width=side)
+    canvas, scale, padding = opencv.letterbox(frame, side)
+    (output,) = session.run(None, {"images": opencv.blob(canvas)})
+
+    def decode() -> object:
+        geometry = Geometry(_HD, (side, side), place_image(frame, preparation))
+        return read_detections(head, {head.boxes.output: output}, names, geometry, 0.25, None)
+
+    prepare = partial(prepare_image, frame, preparation, channels="bgr")
+    steps: dict[str, Callable[[], object]] = {
+        "their preprocessing": lambda: opencv.blob(opencv.letterbox(frame, side)[0]),
+        "their decoding": lambda: opencv.decode(output, frame, scale, padding),
+        "with OpenCV": partial(prepare, with_opencv=True),
+        "with numpy alone": prepare,
+        "decoding": decode,
+    }
+    ms = {name: 1e3 * each.seconds for name, each in time_interleaved(steps, rounds=7).items()}
+    theirs = ms["their preprocessing"], ms["their decoding"]
+    for way in ("with OpenCV", "with numpy alone"):
+        what = (
+            f"Preprocessing + decoding at {side}, {way} ({ms[way]:.2f} + {ms['decoding']:.2f} ms "
+            f"against {theirs[0]:.2f} + {theirs[1]:.2f})"
+        )
+        yield at_least(what, sum(theirs) / (ms[way] + ms["decoding"]), 1)
+
+
 if __name__ == "__main__":
     logging.disable()  # The loaded model would remark on its store's removal.
     with scratch_home() as folder:
-        sys.exit(0 if print_report("Camera", rows(folder / "photos")) else 1)
+        results = [*rows(folder / "photos"), *detection_rows(folder)]
+        sys.exit(0 if print_report("Camera", results) else 1)

@@ -103,6 +103,18 @@ MAX_NAMES_DOCUMENT_BYTES = MIB
 A file is refused. Names in a model's metadata stay plain metadata.
 """
 
+MAX_CANDIDATE_BOXES = 3000
+"""The boxes of one frame that enter suppression.
+
+The best are taken.
+"""
+
+MAX_DETECTIONS = 300
+"""The objects that suppression leaves in one frame.
+
+The best are kept.
+"""
+
 MAX_TRIALS = 1000
 """The value of `--trials`."""
 
@@ -436,6 +448,18 @@ MAX_HTTP_BUFFERED_BYTES = 128 * MIB
 """The bodies of all the requests that are under way.
 
 The status is 503.
+"""
+
+MAX_HTTP_PICTURE_PIXELS = 25_000_000
+"""The pixels in a picture for `detect` or `classify`.
+
+The status is 413, and the picture is not decoded.
+"""
+
+MAX_HTTP_DECODED_PIXELS = 32_000_000
+"""The pixels of all the pictures that are under way.
+
+A request waits up to 10 seconds for room, and then the status is 503.
 """
 
 MAX_HTTP_CALLS_PER_MODEL = 32

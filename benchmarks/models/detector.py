@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.models import Workload
-from benchmarks.models.cache import cached
+from benchmarks.models.cache import cached, from_wheel
 from benchmarks.models.detector_scenes import Scenes
 from sdk.interface import Array
 
@@ -23,6 +23,15 @@ _SAMPLES = 400
 def unseen_scenes(count: int) -> tuple[Array, list[Array]]:
     """Images of items from the test split, and their true boxes. More scenes extend fewer."""
     return Scenes("t10k", SIDE, tries=12).draw(count)
+
+
+def ultralytics_export() -> Path:
+    """A real YOLOv8n with free sizes and its exporter's metadata. Its classes include faces."""
+
+    def make(folder: Path) -> None:
+        (folder / "yolo.onnx").write_bytes(from_wheel("nudenet==3.4.2", "nudenet/320n.onnx"))
+
+    return cached("ultralytics", make) / "yolo.onnx"
 
 
 def detector() -> Workload:

@@ -79,7 +79,7 @@ def _output(evidence: Evidence, statement: Statement | None) -> str:
 
 def _shows_several_labels(rows: Array) -> bool:
     """Whether each logit is a clear yes or no, and two often say yes about equally."""
-    if len(rows) < 8:
+    if len(rows) < 8 or np.median(rows.min(axis=1)) > -_CLEAR_LOGIT:
         return False
     second, best = np.sort(rows)[:, -2:].T
     are_level = (second > _CLEAR_LOGIT) & (best - second < np.ptp(rows, axis=1) / 4)

@@ -111,7 +111,7 @@ def test_the_camera_example_puts_boxes_on_the_frame(frames, tmp_path):
     except ImportError:
         missing("OpenCV")
     host_tools.build(DETECTOR, bundle := tmp_path / "d.edge", **CROP, variants=["onnx-fp32"])
-    clip, photo = tmp_path / "clip.avi", tmp_path / "photo.png"
+    clip, photo, drawn = (tmp_path / name for name in ("clip.avi", "photo.png", "drawn.png"))
     video = cv2.VideoWriter(str(clip), cv2.VideoWriter.fourcc(*"MJPG"), 10, (640, 360))
     for frame in frames[:3]:
         video.write(frame)
@@ -119,7 +119,7 @@ def test_the_camera_example_puts_boxes_on_the_frame(frames, tmp_path):
     Image.fromarray(frames[0]).save(photo)
 
     def watch(source):
-        command = [sys.executable, ROOT / "examples/camera.py", bundle, source]
+        command = [sys.executable, ROOT / "examples/camera.py", bundle, source, drawn]
         env = {**os.environ, "PYTHONPATH": str(ROOT)}
         return subprocess.run(command, capture_output=True, text=True, timeout=200, env=env)
 
@@ -127,9 +127,10 @@ def test_the_camera_example_puts_boxes_on_the_frame(frames, tmp_path):
         lines = watch(source).stdout.splitlines()
         assert len(lines) == count
         for line in lines:
-            assert ": Trouser " in line
+            assert line.startswith("Trouser ")
             left, top, right, bottom = map(int, line.split(" at ")[1].split())
             np.testing.assert_allclose([(left + right) / 2, top, bottom], [400, 130, 250], atol=12)
+    assert cv2.imread(str(drawn))[bottom, left].tolist() == [0, 255, 0]
     refused = watch(tmp_path / "absent.mp4")
     assert refused.returncode == 1
     assert "Cannot read a frame" in refused.stderr

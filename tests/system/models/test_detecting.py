@@ -1,0 +1,134 @@
+"""`detect` and `classify` on real models, against an independent decoder."""
+
+import io
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from msgspec.structs import replace
+from PIL import Image
+
+import host_tools
+import sdk
+from benchmarks.models.cache import from_wheel
+from benchmarks.models.detector import MODEL, SIDE, ultralytics_export
+from sdk.interface import Preparation
+from sdk.processing.images import prepare_image
+from tests.tools import ROOT, missing
+
+try:
+    from benchmarks.peers import opencv
+except ImportError:
+    opencv = None
+
+FP32 = {"variants": ["onnx-fp32"]}
+EXPORTED = {"author": "Ultralytics", "task": "detect", "imgsz": f"[{SIDE}, {SIDE}]"}
+
+
+@pytest.fixture(autouse=True)
+def _needs_opencv():
+    if opencv is None:
+        missing("OpenCV")
+
+
+def scene(seed, size=(720, 1280)):
+    """A frame of five items of clothing, which may overlap."""
+    rng, frame = np.random.default_rng(seed), Image.new("RGB", size[::-1])
+    with np.load(ROOT / "examples/fashion.npz") as arrays:
+        items = rng.choice(arrays["image"][:, 0], 5)
+    for item in items:
+        side = int(rng.integers(220, 340))
+        picture = Image.fromarray(np.uint8(item * 255)).resize((side, side))
+        frame.paste(picture, tuple(int(rng.integers(each - side)) for each in size[::-1]), picture)
+    return np.asarray(frame)
+
+
+def assert_agrees(model, path, side, frames, **thresholds):
+    session, count = onnxruntime.InferenceSession(path), 0
+    for frame in frames:
+        canvas, scale, padding = opencv.letterbox(frame, side)
+        (output,) = session.run(None, {"images": opencv.blob(canvas)})
+        decoded = opencv.decode(output, frame, scale, padding, **thresholds)
+        wanted = [each for each in decoded if each[0][0] < each[0][2] and each[0][1] < each[0][3]]
+        found = model.detect(frame, channels="bgr", **thresholds)
+        assert [each.class_id for each in found] == [number for _, _, number in wanted]
+        for ours, (box, score, _) in zip(found, wanted, strict=True):
+            np.testing.assert_allclose(ours.box, box, atol=1)
+            assert ours.score == pytest.approx(score, abs=0.01)
+        count += len(found)
+    assert count >= len(frames)
+
+
+def with_metadata(source, path, **metadata):
+    model = onnx.load(source)
+    onnx.helper.set_model_props(model, {x.key: x.value for x in model.metadata_props} | metadata)
+    onnx.save(model, path)
+    return path
+
+
+@pytest.mark.parametrize("size", [(720, 1280), (960, 480), (96, 160), (333, 517), (1080, 1920)])
+@pytest.mark.parametrize("side", [160, 320])
+def test_the_letterbox_is_opencvs_with_it_or_without(size, side):
+    frame = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
+    yolo = Preparation("x", side, side, "nchw", "rgb", "letterbox", 1, (0,), (1,), antialias=False)
+    wanted = opencv.letterbox(frame, side)[0].transpose(2, 0, 1)[None]
+    for with_opencv in (False, True):
+        assert np.abs(prepare_image(frame, yolo, with_opencv=with_opencv) - wanted).max() <= 1
+        grey = prepare_image(frame[..., 0], replace(yolo, channels="grey"), with_opencv=with_opencv)
+        assert np.abs(grey - wanted[:, :1]).max() <= 1
+
+
+def test_the_projects_detector_as_a_bundle_and_as_a_plain_file(tmp_path):
+    path = with_metadata(MODEL, tmp_path / "detector.onnx", **EXPORTED)
+    host_tools.build(MODEL, tmp_path / "detector.edge", preprocess="yolo", **FP32)
+    frames = [scene(0), scene(1), scene(2, (800, 600))]
+    for model in (sdk.load(tmp_path / "detector.edge"), sdk.load(path)):
+        assert_agrees(model, path, SIDE, frames)
+        assert_agrees(model, path, SIDE, frames, confidence=0.02, iou=0.7)
+        best = model.detect(frames[0], channels="rgb")[0]
+        assert best.name == model.class_names[best.class_id]
+    with pytest.raises(sdk.InputError, match=r"is a detector.*Call `detect`"):
+        model.classify(frames[0], channels="rgb")
+    with pytest.raises(sdk.InputError, match="`confidence` is 25"):
+        model.detect(frames[0], channels="rgb", confidence=25)
+    with pytest.raises(sdk.InputError, match="does not record how its images are prepared"):
+        sdk.load(MODEL).detect(frames[0], channels="rgb")
+    rotated = sdk.load(with_metadata(path, tmp_path / "obb.onnx", task="obb"))
+    with pytest.raises(sdk.InputError, match="rotated"):
+        rotated.detect(frames[0], channels="rgb")
+
+
+def test_an_exported_classifier_needs_no_options(tmp_path):
+    exported = {**EXPORTED, "task": "classify", "imgsz": "[28, 28]"}
+    path = with_metadata(ROOT / "examples/fashion.onnx", tmp_path / "fashion.onnx", **exported)
+    host_tools.build(path, tmp_path / "fashion.edge", **FP32)
+    model = sdk.load(tmp_path / "fashion.edge")
+    with np.load(ROOT / "examples/fashion.npz") as arrays:
+        image = arrays["image"][:1]
+    powers = np.exp(model.infer(image)[0])
+    frame = np.pad(np.uint8(np.rint(image[0, 0] * 255)), ((0, 0), (6, 6)), constant_values=255)
+    best, second = model.classify(frame, channels="grey", top=2)
+    assert (best.class_id, best.name) == (9, "Ankle boot")
+    wanted = np.sort(powers / powers.sum())[:-3:-1]
+    np.testing.assert_allclose([best.score, second.score], wanted, atol=1e-3)
+
+
+@pytest.mark.full
+def test_a_real_ultralytics_export_needs_only_samples(tmp_path):
+    photo = Image.open(io.BytesIO(from_wheel("scikit-image==0.26.0", "skimage/data/astronaut.png")))
+    pictures = [
+        photo.resize((1280, 720), box=(0, 0, 512, 288)),
+        photo.resize((600, 800), box=(64, 0, 448, 512)),
+        photo.resize((640, 480), box=(100, 0, 420, 240)),
+    ]
+    (folder := tmp_path / "photos").mkdir()
+    for number, picture in enumerate(pictures):
+        picture.save(folder / f"{number}.png")
+    path, frames = ultralytics_export(), [np.asarray(x)[..., ::-1].copy() for x in pictures]
+    host_tools.build(path, tmp_path / "yolo.edge", samples=folder, **FP32)
+    for model in (sdk.load(tmp_path / "yolo.edge"), sdk.load(path)):
+        assert_agrees(model, path, 320, frames)
+        assert_agrees(model, path, 320, frames, confidence=0.01)
+        assert model.detect(frames[0], channels="bgr")[0].name.startswith("FACE")
+        assert model.infer(np.zeros((1, 3, 64, 96), np.float32)).shape == (1, 22, 126)
