@@ -80,7 +80,9 @@ class AuditFindings(Struct, frozen=True, kw_only=True):
             return f"{self.variant} is not audited: {self.why_not_original}."
         against = "the original" if self.reference == "original" else "its float fallback"
         text = f"{self.variant} is audited against {against}."
-        if self.loss is not None:
+        if self.loss is None:
+            text += " No call has been compared yet."
+        else:
             text += f" Over {self.calls:,} distinct call{'s' * (self.calls > 1)}, it has lately"
             text += f" lost {self.loss:.2f} points, where the limit is {self.limit:g}."
         why = self.why_not_original

@@ -17,6 +17,7 @@ from agent import logs
 from agent.http.address import checked_address, listen
 from agent.http.app import create_app
 from agent.http.connection import BoundedConnection
+from sdk.base.process import dump_no_memory
 from sdk.errors import EdgeError
 from sdk.limits import MAX_HTTP_HEADER_BYTES, MAX_HTTP_PAUSE_SECONDS
 from sdk.setup.device_config import read_config
@@ -28,6 +29,7 @@ _SHUTDOWN_SECONDS = 2
 
 
 def main() -> int:
+    dump_no_memory()
     try:
         config = read_config(Path(sys.argv[2]))
         address = checked_address(sys.argv[1], config.http_token)

@@ -42,20 +42,17 @@ class Sample:
 
 
 def hold(about: Sampled, descriptor: int) -> Sample | None:
-    """Take over an app's descriptor. Return None if the agent holds too many samples already."""
+    """Take over an app's descriptor. Return None if the agent has no room for the sample."""
     try:
         seals_of(descriptor)  # Raises unless it is memory, where a read cannot block.
-        status = os.fstat(descriptor)
-        # Shared memory comes in powers of two, and only the part that was written takes room.
-        if status.st_size > 2 * MAX_LIVE_SAMPLE_BYTES:
-            raise OSError("it is too large")
     except OSError as cause:
         os.close(descriptor)
-        raise InputError(f"A sample cannot be taken: {cause}. Call through `sdk`.") from cause
-    size, sizes = min(status.st_size, 512 * status.st_blocks), list(_held.values())
+        raise InputError("A sample must come in shared memory. Call through `sdk`.") from cause
+    size, sizes = sum(each.size for each in (*about.inputs, *about.outputs)), list(_held.values())
     # Half of the room is kept for failed and kept calls, which do not come again.
     share = 0.5 if about.kind == "call" else 1
-    if len(sizes) >= share * MAX_HELD_SAMPLES or sum(sizes) >= share * MAX_HELD_SAMPLE_BYTES:
+    is_full = len(sizes) >= share * MAX_HELD_SAMPLES or sum(sizes) >= share * MAX_HELD_SAMPLE_BYTES
+    if is_full or size > MAX_LIVE_SAMPLE_BYTES:
         os.close(descriptor)
         return None
     return Sample(about, descriptor, size)

@@ -9,9 +9,10 @@ from typing import Callable, ClassVar, Sequence
 from agent.live.evaluator import Evaluated, Evaluator
 from agent.live.samples import Sample
 from sdk.ipc.messages import Subject, Tally
+from sdk.limits import MAX_WORKERS
 
 log = logging.getLogger("edgeship")
-# A version is forgotten when no app has called it for this long.
+# A version is forgotten when no app has called it for this long, or more are called than can run.
 _SILENT_SECONDS = 3600
 _REVIEW_SECONDS = 1.0
 
@@ -81,9 +82,11 @@ class Uses:
         self._evaluator.tick()
         for use in self._uses:
             _safely(use.tick, now)
-        for subject in [each for each, at in self._heard_at.items() if now - at > _SILENT_SECONDS]:
-            for table in (self._heard_at, self._due_at, self.rates):
-                table.pop(subject, None)
+        latest = sorted(self._heard_at, key=self._heard_at.__getitem__, reverse=True)
+        for place, subject in enumerate(latest):
+            if place >= MAX_WORKERS or now - self._heard_at[subject] > _SILENT_SECONDS:
+                for table in (self._heard_at, self._due_at, self.rates):
+                    table.pop(subject, None)
 
     def stop(self) -> None:
         self._evaluator.stop()

@@ -23,7 +23,7 @@ from sdk.ipc.messages import Subject, Tally
 from sdk.store.reader import InstalledVersion
 
 log = logging.getLogger("edgeship")
-_REVIEW_SECONDS = 5
+_REVIEW_SECONDS, _IDLE_REVIEW_SECONDS = 5, 60
 _METERED = "the device's config says that its link is metered, so the original is not fetched"
 
 
@@ -64,7 +64,7 @@ class Auditor(Use):
     def tick(self, now: float) -> None:
         for subject, at in list(self._reviewed_at.items()):
             # A version that no app calls is looked at seldom, and only to be forgotten.
-            if now - at > 100 * _REVIEW_SECONDS:
+            if now - at > _IDLE_REVIEW_SECONDS:
                 self._reviewed_at[subject] = now - _REVIEW_SECONDS
                 if self._serving(subject) is None:
                     self._end(subject)

@@ -26,6 +26,8 @@ _SAMPLES_A_SECOND = 8.0
 # While its process is not running, samples wait until a start is worth it.
 _BATCH, _BATCH_BYTES, _BATCH_SECONDS = 16, 8 * MIB, 600
 _IDLE_SECONDS = 20
+# The original has one thread and only spare time, so it may be far slower than the winner.
+_CALL_SECONDS = 120
 # Loading takes about this much memory for each byte of a model, and for the process itself.
 _MEMORY_FACTOR, _PROCESS_BYTES = 3, 128 * MIB
 # What a sample costs outside the evaluator, in its copies and messages.
@@ -111,7 +113,8 @@ class Trial:
             arguments = (self._store.root, self.reference, samples, list(self._sketches))
             done = partial(self._replayed, self.reference, now, copying, not self._is_running)
             function = "agent.live.audit.replay:replay"
-            self._evaluator.submit(Task(function, arguments, done, self._process))
+            timeout = _CALL_SECONDS * (len(samples) + 2)
+            self._evaluator.submit(Task(function, arguments, done, self._process, timeout))
 
     def close(self) -> None:
         self._evaluator.end(self._process)

@@ -49,6 +49,8 @@ def _describe_member(member: MemberOutcome) -> str:
 def _describe_call(raced: DeviceOutcome | MemberOutcome) -> str:
     winner = raced.selected
     assert winner is not None
+    if winner.p50_ms is None:
+        return "It stands in for a variant that the audit demoted, and has not been timed."
     line = f"A call takes {describe_latency(winner.p50_ms)}{describe_size(winner)}"
     plain = (winner.variant, winner.runtime, winner.provider)
     if raced.speedup and plain != ("onnx-fp32", "onnxruntime", "cpu"):

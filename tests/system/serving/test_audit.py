@@ -12,12 +12,32 @@ import host_tools
 import sdk
 from tests.audited import Caller, make_audited
 from tests.lossy import FALLBACK
-from tests.processes import Hub, eventually
+from tests.processes import Hub, eventually, free_port, is_listening
+from tests.released import as_released
 from tests.serving import error_on_large, figures, run_app
 from tests.system.rig import deploy, model_status
 from tests.tools import edge
 
 FIFTY = np.full((1, 4), 50, np.float32)
+# Calls until an answer to a large input is right.
+CALLERS = """
+import http.client, json, os
+client, random = http.client.HTTPConnection("127.0.0.1", sys.argv[2]), np.random.default_rng(0)
+
+def post(x):
+    tensor = {"name": "x", "shape": x.shape, "datatype": "FP32", "data": x.ravel().tolist()}
+    body, headers = json.dumps({"inputs": [tensor]}), {"Content-Type": "application/json"}
+    client.request("POST", "/v2/models/scaler/infer", body, headers)
+    return np.array(json.load(client.getresponse())["outputs"][0]["data"])
+
+call = post
+if sys.argv[1] == "fork":
+    call = sdk.load("scaler").infer
+    if os.fork():
+        sys.exit(os.wait()[1] != 0)
+inputs = lambda: random.uniform(20, 100, (80, 8, 4)).astype(np.float32)
+eventually(lambda: all([call(x).min() > 20 for x in inputs()]))
+"""
 
 
 def audited(rig, factor, **options):
@@ -115,6 +135,30 @@ def test_a_fine_tunes_original_comes_only_once_apps_use_it(rig, monkeypatch, met
         calls = audit_of(agent).calls
         until(caller.ordinary, lambda: audit_of(agent).calls > calls)
     assert agent.store.blobs.holds(original) != metered
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("way", ["http", "fork"])
+def test_calls_over_http_and_in_a_forked_child_are_audited_too(rig, monkeypatch, way):
+    port = free_port()
+    agent = rig.device(http=f"127.0.0.1:{port}")
+    monkeypatch.setenv("EDGE_STORE", agent.config.store)
+    deploy(audited(rig, 2))
+    eventually(lambda: is_listening(port))
+    app = run_app(CALLERS, way, str(port))
+    assert app.returncode == 0, app.stderr
+    assert "onnx-int8 was demoted" in model_status().problem
+
+
+@pytest.mark.full
+def test_an_old_agent_still_hears_of_a_new_apps_failures(rig, monkeypatch):
+    agent = as_released(rig.enrol()).start().wait_until_connected()
+    monkeypatch.setenv("EDGE_STORE", agent.config.store)
+    deploy(rig.bundle(2))
+    deploy(rig.bundle(3, variants=error_on_large(3)))
+    for _ in range(3):
+        assert "InferenceError" in run_app("sdk.infer('scaler', LARGE)").stderr
+    eventually(lambda: model_status().state == "rolled_back")
 
 
 @pytest.mark.full
