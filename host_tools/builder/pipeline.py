@@ -145,7 +145,7 @@ def _build(
         left_out=left_out,
         golden=golden.store(builder.steps.blobs),
         readings=readings,
-        baseline=record_baseline(evaluator, interface, readings, original.structure.lookups),
+        baseline=record_baseline(evaluator, interface, readings, original),
         wide_integers=original.wide_integers,
         draws_noise=original.draws_noise,
         metadata=meta,

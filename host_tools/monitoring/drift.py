@@ -24,6 +24,8 @@ class DeviceDrift:
     # True if any of `models` has drifted. False may also mean that there is no verdict.
     drifted: bool
     online: bool
+    # Why the device could not be asked, if that is known.
+    unreachable: str | None
     # If the device is offline, the verdicts are those that it had last reported by this time.
     last_seen: datetime | None
     # One for a single model, or one for each member of a release.
@@ -69,4 +71,6 @@ def _device_drift(device: DeviceStatus, name: str) -> DeviceDrift:
         if name in (model.model, each.model) and each.drift
     )
     drifted = any(each.drifted for each in models)
-    return DeviceDrift(device.name, drifted, device.online, device.last_seen, models)
+    return DeviceDrift(
+        device.name, drifted, device.online, device.unreachable, device.last_seen, models
+    )

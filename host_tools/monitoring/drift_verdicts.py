@@ -3,8 +3,10 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from sdk.base.text import format_limit
 from sdk.drift.shifts import FEWEST_CALLS, FEWEST_SAMPLES
 from sdk.findings import Change, Drift, DriftState
+from sdk.limits import MAX_LIVE_SAMPLE_BYTES
 from sdk.metrics import Figures
 from sdk.protocol.features import DRIFT
 
@@ -66,7 +68,8 @@ def drift_verdict(
         if changes:
             text += f" So far, {found.words}."
         elif calls >= _UNSAMPLED_CALLS and not found.calls:
-            text += " An app with an old sdk samples none, so upgrade edgeship in it."
+            largest = format_limit(MAX_LIVE_SAMPLE_BYTES)
+            text += f" An app with an old sdk samples no call, and none over {largest} is sampled."
         return DriftVerdict(state, text, found.calls, changes)
     steady = f"no drift in the last {found.calls} sampled calls."
     text = steady if state == DriftState.STEADY else f"{found.words or state}."

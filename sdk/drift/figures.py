@@ -17,7 +17,7 @@ class TensorSummary(Struct, frozen=True, omit_defaults=True):
     figures: Dict[str, float] = {}
     # The share of the tensor's decisions that each class has. None if it decided nothing.
     classes: Optional[Dict[int, float]] = None
-    # "black", "blank" or "silent", if there is nothing in it.
+    # "black", "blank", "silent" or "nan", if there is nothing in it.
     blank: Optional[str] = None
 
 
@@ -70,8 +70,9 @@ FIGURES = {
     "pitch": Figure("{much}duller in tone", "{much}shriller in tone", 1.5, 0.01),
     "length": Figure("{times} as long", "{times} as long", 1.5, 1),
     "variety": Figure("{much}more repetitive", "{much}less repetitive", 1.3, 0.01),
-    "vocabulary": Figure("different tokens", "different tokens", 1.5, 1),
+    "vocabulary": Figure("made of other tokens", "made of other tokens", 1.5, 1),
     "column": Figure("{much}lower", "{much}higher"),
+    "missing": Figure("fewer values are missing", "more values are missing", 0.005),
     "level": Figure("{much}lower", "{much}higher"),
     "spread": Figure("{much}less varied", "{much}more varied", 1.5, 1e-9),
     "boxes": Figure("finds {times} as many boxes", "finds {times} as many boxes", 2, 0.1, True),

@@ -61,7 +61,8 @@ def _summarise(call: _Call, tensor: TensorBaseline) -> TensorSummary:
         return TensorSummary()
     summary = read(call, tensor)
     figures = {name: float(x) for name, x in summary.figures.items() if abs(x) < _HUGE}
-    return replace(summary, figures=figures)
+    is_void = summary.figures and not figures
+    return replace(summary, figures=figures, blank="nan" if is_void else summary.blank)
 
 
 def _picture(call: _Call, tensor: TensorBaseline) -> TensorSummary:
@@ -86,7 +87,8 @@ def _audio(call: _Call, tensor: TensorBaseline) -> TensorSummary:
     loudness = float(wave.std())
     if not loudness:
         return TensorSummary({"loudness": 0}, blank="silent")
-    return TensorSummary({"loudness": loudness, "pitch": np.diff(wave).std() / loudness})
+    steps = np.diff(wave, prepend=wave[0]).std()
+    return TensorSummary({"loudness": loudness, "pitch": steps / loudness})
 
 
 def _tokens(call: _Call, tensor: TensorBaseline) -> TensorSummary:
@@ -113,6 +115,7 @@ def _columns(call: _Call, tensor: TensorBaseline) -> TensorSummary:
     item = call.one_of(table) if table.ndim > 1 else table
     means = item.reshape(-1, item.shape[-1]).mean(axis=0)
     figures = {f"column {number}": mean for number, mean in enumerate(means.tolist())}
+    figures["missing"] = np.isnan(item).mean()
     if item.ndim > 1:  # In a series, such as a vibration, the mean may say nothing.
         spreads = item.reshape(-1, item.shape[-1]).std(axis=0).tolist()
         figures.update((f"spread {number}", spread) for number, spread in enumerate(spreads))

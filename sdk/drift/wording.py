@@ -29,6 +29,7 @@ _FACTORS = {
     **{times: f"{times} times" for times in (3, 4, 5, 10, 20)},
     50: "many times",
 }
+_UNCHANGING = "the input never changes"
 _BLANKS = {
     "black": "the pictures are black",
     "blank": "the pictures are blank",
@@ -42,14 +43,14 @@ def describe(shifts: Sequence[Shift], baseline: Baseline, names: Sequence[str]) 
 
 
 def blank_change(tensor: TensorBaseline, blank: str, baseline: Baseline) -> Change:
-    return _change(tensor, "blank", _BLANKS[blank], baseline)
+    if blank == "nan":
+        return _change(tensor, "blank", f"{_named(tensor)} holds NaN or infinity")
+    return _change(tensor, "blank", _placed(_BLANKS[blank], tensor, baseline))
 
 
 def frozen_change(tensor: TensorBaseline) -> Change:
-    what = (
-        "the picture is frozen" if tensor.kind == TensorKind.PICTURE else "the input never changes"
-    )
-    return Change("input", tensor.name[:_LONGEST_NAME], "frozen", what)
+    is_picture = tensor.kind == TensorKind.PICTURE
+    return _change(tensor, "frozen", "the picture is frozen" if is_picture else _UNCHANGING)
 
 
 def _changes(shifts: Sequence[Shift], baseline: Baseline, names: Sequence[str]) -> Iterator[Change]:
@@ -66,16 +67,27 @@ def _changes(shifts: Sequence[Shift], baseline: Baseline, names: Sequence[str]) 
         else:
             text = f"column {number} is {_words(shift)}" if number else _words(shift)
         figure = "confidence" if kind == "doubt" else shift.figure
-        yield _change(tensor, figure, text, baseline)
+        yield _change(tensor, figure, _placed(text, tensor, baseline))
 
 
-def _change(tensor: TensorBaseline, figure: str, text: str, baseline: Baseline) -> Change:
-    side, name = "output" if tensor.is_output else "input", tensor.name[:_LONGEST_NAME]
+def _change(tensor: TensorBaseline, figure: str, text: str) -> Change:
+    return Change(_side(tensor), tensor.name[:_LONGEST_NAME], figure, printable(text))
+
+
+def _side(tensor: TensorBaseline) -> str:
+    return "output" if tensor.is_output else "input"
+
+
+def _named(tensor: TensorBaseline) -> str:
+    return f"{_side(tensor)} '{tensor.name[:_LONGEST_NAME]}'"
+
+
+def _placed(text: str, tensor: TensorBaseline, baseline: Baseline) -> str:
+    """Name the tensor, unless the words can mean only one."""
     if tensor.kind in (TensorKind.VALUES, TensorKind.TOKENS, TensorKind.TEXT):
-        text = f"{side} '{name}' {'has' if figure == 'vocabulary' else 'is'} {text}"
-    elif sum(each.kind == tensor.kind for each in baseline.tensors) > 1:
-        text = f"{text} in '{name}'"
-    return Change(side, name, figure, printable(text))
+        return f"{_named(tensor)} is {text}"
+    is_alone = sum(each.kind == tensor.kind for each in baseline.tensors) == 1
+    return text if is_alone else f"{text} in {_named(tensor)}"
 
 
 def _words(shift: Shift) -> str:

@@ -25,6 +25,9 @@ def render_drift(console: PlainConsole, fleet: FleetDrift) -> None:
         console.say(f"{subject}{_absence(group)}: {text}", "yellow" if model.changes else None)
     if rest := [device.name for group in groups[len(shown) :] for device, _ in group]:
         console.say(f"For {some_of(rest)}, add --device, --tag or --json.", "dim")
+    for reason in dict.fromkeys(each.unreachable for each in fleet.devices if each.unreachable):
+        names = some_of([each.name for each in fleet.devices if each.unreachable == reason])
+        console.say(f"{names} could not be asked. {reason}", "yellow")
 
     drifted = sum(device.drifted for device in fleet.devices)
     if len(fleet.devices) > 1:

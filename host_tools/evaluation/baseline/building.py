@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from host_tools.evaluation.baseline.kinds import input_kinds, output_kinds
 from host_tools.evaluation.evaluator import Evaluator
+from host_tools.models.original import Original
 from sdk.bundle.baseline import Baseline, TensorBaseline, Usual
 from sdk.bundle.reading import Reading
 from sdk.drift.evidence import independent, input_novelty, values_of
@@ -39,17 +40,20 @@ def record_baseline(
     evaluator: Evaluator,
     interface: Interface,
     readings: Sequence[Reading],
-    lookups: Collection[str],
+    original: Original,
 ) -> Baseline | None:
     """Return the baseline of a build, or None if it has no samples."""
     if evaluator.samples.synthetic:
         return None
     feeds, answers = evaluator.samples.feeds, evaluator.expected
-    if any(spec.name not in answers[0] for spec in interface.plain_outputs):
+    if original.draws_noise:
+        # These answers had their noise held still, so live ones would not be like them.
+        interface = replace(interface, outputs=())
+    elif any(spec.name not in answers[0] for spec in interface.plain_outputs):
         # The accuracy check kept the scores before a final selection, which apps never see.
         feeds = feeds.select(_spread_evenly(len(feeds), _MOST_RUN_AGAIN))
         answers = evaluator.answers(replace(evaluator.reference, outputs=interface.outputs), feeds)
-    return build_baseline(interface, feeds, answers, readings, lookups)
+    return build_baseline(interface, feeds, answers, readings, original.structure.lookups)
 
 
 def build_baseline(

@@ -14,7 +14,7 @@ from sdk.interface import Array, Interface, Preparation, Tensors
 # More would be the pixels of a flattened picture, whose levels would show a fixed camera's scene.
 _MOST_COLUMNS = 64
 _SHORTEST_WAVE, _FEWEST_TOKENS = 128, 4
-# Neighbouring values of a sound or a picture correlate by at least this much.
+# Neighbouring values of a sound correlate by at least this much.
 _SMOOTH = 0.3
 _IMAGENET = np.array([(0.485, 0.456, 0.406), (0.229, 0.224, 0.225)])
 # Black and white under the common kinds of preprocessing, the narrowest first.
@@ -124,7 +124,9 @@ def _picture(name: str, arrays: Sequence[Array]) -> TensorBaseline | None:
     high = np.max([each.max(axis=1) for each in channels], axis=0).astype(np.float64)
     is_normalised = max(-low.min(), high.max()) <= _LARGEST_NORMALISED
     # One channel may be a spectrogram or a series, which is seldom square or free of negatives.
-    if depth == 1 and low.min() < 0 and not (is_normalised and sides[0] == sides[1]):
+    is_square = sides[0] == sides[1]
+    is_framed = is_square or len(shape) > 3
+    if depth == 1 and not ((is_square and is_normalised) or (low.min() >= 0 and is_framed)):
         return None
     pixels = _pixel_range(low, high, is_normalised)
     return pixels and TensorBaseline(name=name, kind=TensorKind.PICTURE, axis=axis, pixels=pixels)
@@ -137,7 +139,7 @@ def _pixel_range(low: Array, high: Array, is_normalised: bool) -> Pixels | None:
             continue
         if (low >= black - 0.01 * span).all() and (high <= white + 0.01 * span).all():
             return Pixels(tuple(map(float, black)), tuple(map(float, white)))
-    if not np.isfinite([low, high]).all():
+    if not 0 < high.max() - low.min() < np.inf:
         return None
     # The ends are rounded outwards, since each may belong to one sample.
     step = 2 ** np.floor(np.log2((high.max() - low.min()) / 8))

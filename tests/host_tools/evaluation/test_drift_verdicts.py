@@ -67,6 +67,7 @@ def blurred(images):
         (lambda x: 0.4 * x + 0.45, "much less contrast"),
         (lambda x: 0 * x, "the pictures are black"),
         (lambda x: 0 * x + 1, "the pictures are blank"),
+        (lambda x: np.nan * x, "input 'x' holds NaN or infinity"),
         (lambda x: x[[0] * len(x)], "the picture is frozen"),
     ],
 )
@@ -151,6 +152,7 @@ def test_audio_tokens_and_columns_have_words_of_their_own():
     table = baseline_of(rows[:100])
     said = [words(table, rows[100:] + shift) for shift in ([0, 0, 0], [0, 500, 0], [0, 0, -1])]
     assert said == ["", "column 1 is much higher", "column 2 is much lower"]
+    assert words(table, rows[100:] * [np.nan, 1, 1]) == "more values are missing"
 
 
 def test_a_variant_s_rounding_does_not_move_an_embedding_s_level():
