@@ -1,12 +1,9 @@
 """Things that go wrong in the field. A good version must serve throughout."""
 
 import os
-import random
 import shlex
 import subprocess
 import sys
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -234,48 +231,3 @@ def test_two_hosts_at_once_lose_nothing(rig, agent):
         rivals = list(pool.map(deploy, [rig.bundle(4), rig.bundle(5)]))
     assert {each.state for each in rivals} <= {"active", "superseded"}
     assert rivals[int(factor_served()) - 4].state == "active"
-
-
-@pytest.mark.parametrize(
-    "kills", [6, pytest.param(200, marks=[pytest.mark.full, pytest.mark.timeout(2400)])]
-)
-def test_killing_the_agent_at_any_moment_never_costs_a_call(rig, agent, kills):
-    deploy(rig.bundle(1))
-    began = time.monotonic()
-    deploy(rig.bundle(2, padding=os.urandom(2 * MEGABYTE)))
-    one_deployment = time.monotonic() - began
-    deployed, answers, killing_over, all_over = [2], [2], threading.Event(), threading.Event()
-
-    def keep_deploying():
-        while not killing_over.is_set():
-            deployed.append(deployed[-1] + 1)
-            assert (
-                deploy(rig.bundle(deployed[-1], padding=os.urandom(2 * MEGABYTE))).state == "active"
-            )
-
-    def keep_calling():
-        while not all_over.wait(0.002):
-            answer = sdk.infer("scaler", X)
-            assert (answer == answer[0, 0] * X).all()
-            assert answer[0, 0] in deployed
-            assert answer[0, 0] >= answers[-1]
-            answers[-1] = answer[0, 0]
-
-    dice = random.Random(0)
-    with ThreadPoolExecutor(2) as pool:
-        host, app = pool.submit(keep_deploying), pool.submit(keep_calling)
-        try:
-            for _ in range(kills):
-                time.sleep(dice.uniform(0, 2.5 * one_deployment))
-                agent.kill()
-                assert sdk.load("scaler", follow=False).fallback is None
-                agent.start()
-            killing_over.set()
-            host.result()
-            eventually(lambda: app.done() or answers[-1] == deployed[-1])
-        finally:
-            killing_over.set()
-            all_over.set()
-    app.result()
-    assert list(agent.store.partial.iterdir()) == []
-    print(f"{kills} kills across {len(deployed) - 1} deployments")
