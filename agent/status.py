@@ -85,10 +85,12 @@ class ModelSummary(Struct, frozen=True, kw_only=True):
             serves = f"{self.version} serves as {winner.variant} on {winner.provider}"
             serves += f", {winner.p50_ms} ms" if winner.p50_ms else ""
             serves += f" for {winner.timed_on}" if winner.timed_on else ""
+        drift = self.figures and self.figures.findings.drift
         remarks = (
             self.accelerator_unused and f"The accelerator is not used: {self.accelerator_unused}",
             *(self.figures.warnings() if self.figures else ()),
             self.figures and self.figures.findings.audit and self.figures.findings.audit.words,
+            drift and drift.changes and f"Recent calls differ from the samples: {drift.words}.",
         )
         return [f"{self.model}: {serves}", *_indented(remarks)]
 
