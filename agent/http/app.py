@@ -7,8 +7,10 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Awaitable, Callable, TypeVar
 
+from msgspec import to_builtins
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
@@ -21,6 +23,7 @@ from agent.http.access import AccessControl, refusal
 from agent.http.bodies import Bodies
 from agent.http.inference import JSON_LENGTH, TooLargeError
 from agent.http.models import Models
+from agent.http.pictures import Pictures, read_options
 from agent.http.releases import SideFileResponse, describe_release
 from sdk.bundle.release import ONLY, full_name, split_name
 from sdk.errors import (
@@ -63,6 +66,7 @@ def create_app(
         Route("/v2/", api.server_metadata),
         Route("/v2/health/live", api.live),
         Route("/v2/health/ready", api.ready),
+        Route("/v2/models", api.model_list),
         Route("/metrics", api.metrics),
     ]
     releases = ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
@@ -72,6 +76,8 @@ def create_app(
             Route(model, api.model_metadata),
             Route(f"{model}/ready", api.model_ready),
             Route(f"{model}/infer", api.infer, methods=["POST"]),
+            Route(f"{model}/detect", partial(api.picture, "detect"), methods=["POST"]),
+            Route(f"{model}/classify", partial(api.picture, "classify"), methods=["POST"]),
         ]
     routes += [Route(f"{release}/files/{{file}}", api.side_file) for release in releases]
     handlers = dict.fromkeys((HTTPException, EdgeError, MemoryError, Exception), _error_response)
@@ -86,6 +92,7 @@ class _Api:
         self._store = store
         self._models = Models(store)
         self._bodies = Bodies(max_pause)
+        self._pictures = Pictures()
         # By name and version, so that the calls stuck in one version do not count for the next.
         self._in_flight: Counter[tuple[str, str | None]] = Counter()
         # Large JSON is parsed one request at a time, because it takes many times its size.
@@ -111,6 +118,10 @@ class _Api:
         text = metrics.render_metrics(by_model, await self._off_loop(read_sensors), self.responses)
         return Response(text, headers={"Content-Type": metrics.CONTENT_TYPE})
 
+    async def model_list(self, request: Request) -> Response:
+        names = await self._off_loop(self._models.names)
+        return JSONResponse({"models": [{"name": name} for name in names]})
+
     async def model_metadata(self, request: Request) -> Response:
         return JSONResponse(await self._for_model(request, self._describe))
 
@@ -130,6 +141,8 @@ class _Api:
             "platform": "edgeship_bundle",
             "inputs": [inference.describe_tensor(spec) for spec in model.inputs],
             "outputs": [inference.describe_tensor(spec) for spec in model.outputs],
+            "class_names": model.class_names,
+            "preprocessing": to_builtins(model.preparation),
             "parameters": {"variant": model.variant, "provider": model.provider},
         }
 
@@ -172,6 +185,16 @@ class _Api:
                 "Start from zeros."
             )
         return inference.write_response(call, outputs, name, answering)
+
+    async def picture(self, method: str, request: Request) -> Response:
+        options = read_options(method, request.query_params.multi_items())
+
+        def answer(name: str, version: str | None, body: bytes) -> bytes:
+            return self._pictures.answer(self._models.get(name, version), method, body, options)
+
+        async with self._bodies.read(request) as body:
+            document = await self._for_model(request, answer, body)
+        return Response(document, media_type="application/json")
 
     async def _for_model(self, request: Request, work: Callable[..., T], *arguments: Any) -> T:
         path = request.path_params

@@ -7,6 +7,7 @@ from typing import Iterator, NamedTuple
 import numpy as np
 
 from sdk.interface import Activation, Array, Head, Tensors
+from sdk.limits import MAX_CANDIDATE_BOXES, MAX_DETECTIONS
 
 # The score from which YOLO's own tools show a box.
 CONFIDENT = 0.25
@@ -14,8 +15,6 @@ CONFIDENT = 0.25
 _FAINT = 0.05
 # Boxes of a class that overlap by more, as intersection over union, are of one object.
 SAME_OBJECT = 0.5
-# These limits are for one image, because a ruined model may fire everywhere.
-_MOST_BOXES, MOST_OBJECTS = 3000, 300
 # Suppression compares this many boxes with the rest at a time, since each numpy call has its cost.
 _BLOCK = 64
 
@@ -56,7 +55,7 @@ def find_boxes(
             scores, classes = listed[0][image, rows], listed[1][image, rows]
         else:
             rows, scores, classes = _firing(head, answer, image, confidence, every_class)
-        best = np.argsort(-scores, kind="stable")[:_MOST_BOXES]
+        best = np.argsort(-scores, kind="stable")[:MAX_CANDIDATE_BOXES]
         rows, scores, classes = rows[best], scores[best].astype(np.float64), classes[best]
         corners = as_corners(head, table[rows, :4])
         leaders = np.arange(len(rows)) if iou is None else _suppress(corners, classes, iou)
@@ -139,14 +138,14 @@ def _areas(corners: Array) -> Array:
 
 def _suppress(corners: Array, classes: Array, iou: float) -> Array:
     leaders, left, objects = np.full(len(corners), -1), np.arange(len(corners)), 0
-    while len(left) and objects < MOST_OBJECTS:
+    while len(left) and objects < MAX_DETECTIONS:
         block = left[:_BLOCK]
         same = overlaps(corners[block], corners[left]) > iou
         same &= classes[block, None] == classes[left]
         np.fill_diagonal(same, True)
         kept, taken = [], np.zeros(len(left), bool)
         for place in range(len(block)):
-            if not taken[place] and objects < MOST_OBJECTS:
+            if not taken[place] and objects < MAX_DETECTIONS:
                 kept.append(place)
                 taken |= same[place]
                 objects += 1

@@ -14,7 +14,8 @@ import numpy as np
 from sdk.accuracy.detection.drops import match_objects
 from sdk.accuracy.noise import Mismatch, Noise, measure_noise
 from sdk.interface import Array, Head, Tensors
-from sdk.processing.boxes import MOST_OBJECTS, find_boxes, read_list
+from sdk.limits import MAX_DETECTIONS
+from sdk.processing.boxes import find_boxes, read_list
 
 
 def head_noise(head: Head, expected: Sequence[Tensors], actual: Sequence[Tensors]) -> list[Noise]:
@@ -68,8 +69,8 @@ def _check_readable(head: Head, wanted: Tensors, got: Tensors) -> None:
 
 
 def _sorted_scores(scores: Array) -> Array:
-    filled = np.pad(scores, ((0, 0), (0, MOST_OBJECTS)))
-    return np.sort(filled)[:, -MOST_OBJECTS:].ravel()
+    filled = np.pad(scores, ((0, 0), (0, MAX_DETECTIONS)))
+    return np.sort(filled)[:, -MAX_DETECTIONS:].ravel()
 
 
 def _matched_rows(head: Head, wanted: Tensors, got: Tensors, side: int) -> Array:
