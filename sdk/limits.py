@@ -40,7 +40,13 @@ The command fails.
 MAX_SIMPLIFY_SAMPLES = 64
 """The samples that `edge simplify` compares.
 
-That many are used, spread evenly.
+That many are used, spread evenly. Sequences are cut short instead.
+"""
+
+MAX_GROWING_STEPS = 512
+"""The samples of a model whose state grows with each step, as a decoder's cache does.
+
+The first ones are used.
 """
 
 MAX_SPLIT_PARTS = 1000

@@ -18,6 +18,7 @@ from host_tools.samples.row import SampleRow, SampleRows, as_ranges, within_limi
 from host_tools.samples.sources import ARRAY_SUFFIXES, find_rows, samples_in
 from sdk.base.zips import ZIP_DAMAGE, open_zip
 from sdk.interface import Interface
+from sdk.limits import MAX_GROWING_STEPS
 
 
 class _Step(NamedTuple):
@@ -41,10 +42,23 @@ def find_sequences(
         rows = _array_files(files, classes, options, interface, scratch)
     elif not (rows := find_rows(options, interface, metadata, scratch)).sequences:
         rows = _in_order(rows, files)
+    if not any(0 in each.shape for each in interface.state):
+        return rows, interface
     # A cache that grows comes with other inputs, such as a mask, that fit only its own length.
-    if holds_state and any(0 in each.shape for each in interface.state):
-        rows = rows._replace(sequences=as_ranges([1] * rows.length))
-    return rows, interface
+    if holds_state:
+        return rows._replace(sequences=as_ranges([1] * rows.length)), interface
+    return _first_steps(rows, MAX_GROWING_STEPS), interface
+
+
+def _first_steps(rows: SampleRows, count: int) -> SampleRows:
+    """Each step's state is stored, so one that grows takes room by the square of their number."""
+    if rows.length <= count:
+        return rows
+    cut = (range(each.start, min(each.stop, count)) for each in rows.sequences)
+    note = f"only the first {count} steps are used, since the state grows with each"
+    return rows._replace(
+        length=count, notes=(*rows.notes, note), sequences=tuple(filter(None, cut))
+    )
 
 
 def _array_names(source: object) -> Collection[str]:

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 
 from host_tools.builder.summary import Build
 from host_tools.cli.output import PlainConsole, counted, remark, render_notes, some_of, table
@@ -28,7 +29,7 @@ from host_tools.deployment.rollout.controller import Rollout
 from host_tools.deployment.upload import Shipment
 from sdk.base.states import EntryState
 from sdk.base.text import format_size
-from sdk.interface import Interface, format_shape
+from sdk.interface import Interface, TensorSpec, format_shape
 
 _SOURCES = {"blobs": "the blob store", "hub": "the hub", "host": "this computer"}
 _RETIME = "so the timings are rough. Deploy again to time them anew."
@@ -236,14 +237,17 @@ def _usage(build: Build) -> list[str]:
         return _call_lines(build.model, build.interface)
     lines = ["import sdk", f'with sdk.load("{build.model}").snapshot() as release:']
     for member in build.each_member():
-        inputs = member.interface.inputs
-        given = "array" if len(inputs) == 1 else "arrays_by_name"
-        call = f'release["{member.model.rpartition("/")[2]}"].infer({given})'
-        lines.append(f"    {call}  # {'; '.join(map(str, inputs))}")
+        name = member.model.rpartition("/")[2]
+        lines.append(f'    release["{name}"].{_infer_line(member.interface.inputs)}')
     return lines + [
         f"    release.files[{json.dumps(it.name, ensure_ascii=False)}].read_bytes()"
         for it in build.files[:1]
     ]
+
+
+def _infer_line(inputs: Sequence[TensorSpec]) -> str:
+    given = "array" if len(inputs) == 1 else "arrays_by_name"
+    return f"infer({given})  # {'; '.join(map(str, inputs))}"
 
 
 def _call_lines(name: str, interface: Interface) -> list[str]:
@@ -251,6 +255,12 @@ def _call_lines(name: str, interface: Interface) -> list[str]:
         return text if text.isidentifier() and text.islower() and text != "sdk" else otherwise
 
     inputs, outputs = interface.inputs, interface.outputs
+    if interface.state:
+        return [
+            "import sdk",
+            f'with sdk.load("{name}").stream() as stream:',
+            f"    outputs = stream.{_infer_line(interface.plain_inputs)}",
+        ]
     if len(inputs) == 1:
         result = variable(outputs[0].name, "output") if len(outputs) == 1 else "outputs"
         call = f'{result} = sdk.infer("{name}", {variable(inputs[0].name, "array")})'

@@ -15,7 +15,9 @@ from host_tools.samples.loading import load_samples
 from sdk.bundle.archive import open_bundle
 from sdk.errors import InputError
 from sdk.interface import Interface, StateTensor, TensorSpec
+from sdk.limits import MAX_GROWING_STEPS, MAX_SAMPLES
 from sdk.runtimes.model_formats import TFLITE
+from tests.released import run_released
 
 WIDTH = 32
 
@@ -109,6 +111,16 @@ def test_files_give_sequences_in_the_order_of_their_steps(tmp_path):
     assert steps == [[1, 2, 3], [9, 10]]
 
 
+@pytest.mark.parametrize(("start", "most"), [(1, MAX_SAMPLES), (0, MAX_GROWING_STEPS)])
+def test_a_sequence_that_is_too_long_is_cut_short_and_never_thinned(tmp_path, start, most):
+    x, past = TensorSpec("x", "float32", (1,)), TensorSpec("past", "float32", ("length",))
+    interface = Interface((x, past), (), state=(StateTensor("present", "past", (start,)),))
+    steps = np.arange(2 * MAX_SAMPLES, dtype="float32")[:, None]
+    samples = load_samples({"samples": {"x": steps}}, interface, tmp_path)
+    assert samples.sequences == (range(most),)
+    assert samples.feeds[-1]["x"] == most - 1
+
+
 def leaky_sum(path, kept):
     """`y = state_out = kept * state + x @ w`. The closer `kept` is to 1, the longer errors last."""
     tensor = f"float[1,{WIDTH}]"
@@ -137,8 +149,9 @@ STEPS = np.random.RandomState(1).normal(size=(600, WIDTH)).astype("float32")
 
 
 def test_a_variant_whose_error_adds_up_is_refused(tmp_path):
-    model, bundle = leaky_sum(tmp_path / "m.onnx", 0.998), tmp_path / "m.edge"
-    manifest = built(model, bundle, samples={"x": STEPS})
+    manifest = built(
+        leaky_sum(tmp_path / "m.onnx", 0.998), tmp_path / "m.edge", samples={"x": STEPS}
+    )
     assert [(each.name, each.verdict) for each in manifest.left_out] == [
         ("onnx-int8", "inaccurate")
     ]
@@ -146,9 +159,13 @@ def test_a_variant_whose_error_adds_up_is_refused(tmp_path):
     assert "'state_out' feeds 'state'" in manifest.notes[0]
     assert "judged in closed loop, on 1 sequence of 600 steps" in manifest.notes
 
-    # On the original's own states, one step at a time, the same variant looks right.
-    with sdk.load(bundle).stream() as stream:
-        states = [np.zeros((1, WIDTH), "float32"), *(stream.infer(x[None]) for x in STEPS[:-1])]
+
+@pytest.mark.full
+def test_the_same_variant_looks_right_one_step_at_a_time(tmp_path):
+    model, states = leaky_sum(tmp_path / "m.onnx", 0.998), [np.zeros((1, WIDTH), "float32")]
+    exact = sdk.load(model)
+    for x in STEPS[:-1, None]:
+        states.append(exact.infer({"x": x, "state": states[-1]})["state_out"])
     steps = {"x": STEPS, "state": np.concatenate(states)}
     alone = built(model, tmp_path / "alone.edge", samples=steps, state="none")
     assert alone.variant("onnx-int8").accuracy.snr_db > 30
@@ -171,3 +188,6 @@ def test_a_variant_whose_error_fades_ships_with_a_range_for_its_state(tmp_path):
             state = exact.infer({"x": x, "state": state})["state_out"]
             np.testing.assert_allclose(stream.infer(x), state, atol=0.25)
     assert loaded.unchecked_calls == 2
+    # To the first release's sdk the state is an ordinary input, and it runs the float variant.
+    app = "import sdk; m = sdk.load('m'); x = [[0.0] * 32]; print(*m.infer({'x': x, 'state': x}))"
+    assert run_released(app).split() == ["y", "state_out"]
