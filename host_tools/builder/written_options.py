@@ -16,6 +16,7 @@ from host_tools.base.values import (
     parse_amount,
     parse_floats,
     parse_pairs,
+    parse_pinned,
     parse_scale,
     parse_shapes,
 )
@@ -105,9 +106,9 @@ def _value(key: str, value: object, kind: Any, folder: Path) -> object:
         return number
     if int in kinds and isinstance(value, str) and re.fullmatch("[0-9]{1,9}", value):
         return int(value)
-    if str in kinds and isinstance(value, str):
-        # Text that stands by itself is one of a few words, which the flags take in any case.
-        return value.lower() if kind == str | None else value
+    if str in kinds and isinstance(value, str) and not (Mapping in kinds and "=" in value):
+        # A word that stands by itself is one of a few, which the flags take in any case.
+        return value.lower() if kind is not str and value.isalpha() else value
     if str in kinds and kind is str and type(value) is int:
         return str(value)
     if Mapping in kinds and (pairs := _pairs(key, value)) is not None:
@@ -138,7 +139,7 @@ def _pairs(key: str, value: object) -> Mapping[str, object] | None:
         return dict(_flattened(value))
     texts = [value] if isinstance(value, str) else value
     if isinstance(texts, list) and all(isinstance(text, str) for text in texts):
-        return parse_pairs(texts, f"`{key}`")
+        return parse_pinned(texts) if key == "set" else parse_pairs(texts, f"`{key}`")
     return None
 
 

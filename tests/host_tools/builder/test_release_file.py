@@ -62,6 +62,10 @@ def test_paths_start_at_the_file_however_it_was_saved(folder, text, encoding):
         ('min-snr = "25 dB"\nno-cache = true', {"min_snr": 25, "cache": False}),
         ('meta = { Site = "North", run = 7 }', {"meta": {"Site": "North", "run": "7"}}),
         ('meta = ["Site=North"]', {"meta": {"Site": "North"}}),
+        ('state = "stateN=state"', {"state": {"stateN": "state"}}),
+        ('state = "none"\nset = "sr = 16000"', {"state": "none", "set": {"sr": "16000"}}),
+        ("set = { sr = 16000 }", {"set": {"sr": 16000}}),
+        ('layout = "yolov8,output=Boxes"', {"layout": "yolov8,output=Boxes"}),
         ('class_names = ["Cat", "Dog"]', {"class_names": ["Cat", "Dog"]}),
     ],
 )
