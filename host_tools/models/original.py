@@ -12,11 +12,12 @@ from host_tools.base.worker import BuildWorker
 from host_tools.converters.base import Converted
 from host_tools.models.identify import identify
 from sdk.accuracy.decisions import Decision
-from sdk.errors import ChildError, InputError
+from sdk.errors import ChildError, InferenceError, InputError
 from sdk.hardware.cpus import allowed_cpus
 from sdk.hardware.targets import Target
 from sdk.interface import PinnedInput, TensorSpec
 from sdk.limits import MIB
+from sdk.runtimes.backends import open_runner
 from sdk.runtimes.litert.metadata import read_metadata
 from sdk.runtimes.model_formats import ONNX, TFLITE, ModelFormat
 from sdk.runtimes.runner import RunnerConfig
@@ -145,6 +146,19 @@ def _write_onnx(model: "ModelSource", folder: Path) -> Path:
     return folder / "given"
 
 
+def _with_shapes(outputs: tuple[TensorSpec, ...], path: Path) -> tuple[TensorSpec, ...]:
+    """Ask the runtime for the shapes that a TFLite file leaves out, as an SSD does."""
+    if all(spec.shape for spec in outputs):
+        return outputs
+    try:
+        runner = open_runner(TFLITE.runner_config(path, 1))
+    except InferenceError:  # Running the original reports this.
+        return outputs
+    runner.close()
+    found = {spec.name: spec for spec in runner.outputs}
+    return tuple(spec if spec.shape else found.get(spec.name, spec) for spec in outputs)
+
+
 def read_tflite(
     path: Path, shapes: Mapping[str, Sequence[int]], folder: Path, values: Values | None = None
 ) -> Original:
@@ -159,7 +173,7 @@ def read_tflite(
             f"'{path}' is compiled for the Edge TPU, so this computer cannot check its answers. "
             f"Give the int8 model that it was compiled from, and --variant-file edgetpu-int8={path}"
         )
-    inputs, outputs = tuple(described.inputs), tuple(described.outputs)
+    inputs, outputs = tuple(described.inputs), _with_shapes(tuple(described.outputs), path)
     return Original(
         path=Path(shutil.copyfile(path, folder / "original.tflite")),
         size=path.stat().st_size,

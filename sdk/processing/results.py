@@ -21,6 +21,8 @@ class Detection:
     `box` is x1, y1, x2, y2 in the frame's pixels, clipped to the frame. `score` is from 0 to 1.
     `name` is the class's name, or its number as text if the model has no names. From a pose model,
     `keypoints` has a row for each point: x and y in the frame, and any score of the point.
+    From a segmentation model, `mask` is an array of booleans with the frame's height and width.
+    Both are None otherwise.
     """
 
     box: tuple[float, float, float, float]
@@ -32,7 +34,7 @@ class Detection:
 
     @cached_property
     def mask(self) -> Array | None:
-        """From a segmentation model, booleans of the frame's height and width. Otherwise None."""
+        """Drawn on first use, since it costs more than all the rest."""
         return self._draw_mask() if self._draw_mask else None
 
 
