@@ -152,7 +152,7 @@ def _sound_input(inputs: Sequence[TensorSpec]) -> TensorSpec:
         raise InputError(
             "WAV files fill one input and its sample rate, and this model takes "
             f"{'; '.join(map(str, inputs)) or 'no other'}. Pin each constant input with --set, "
-            "name any state with --state, or give the samples as .npz."
+            "name any state with --state if the command has it, or give the samples as .npz."
         )
     return inputs[0]
 

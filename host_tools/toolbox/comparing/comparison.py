@@ -19,15 +19,18 @@ from host_tools.builder.variant_builder import NOISE_PROVES_NOTHING
 from host_tools.converters.tflite.layouts import layouts
 from host_tools.evaluation.evaluator import Evaluator
 from host_tools.evaluation.options import AccuracyOptions, EvaluationOptions
+from host_tools.evaluation.sequences import SequenceEvaluator
 from host_tools.graph.shapes import Shapes, fix_input_shapes, to_shape
 from host_tools.graph.specs import dimensions
 from host_tools.models.identify import Model
 from host_tools.models.opening import OpenedModel, identify_with_variant, open_model
 from host_tools.models.original import Structure
+from host_tools.models.state import find_state
 from host_tools.samples.class_names import ClassNames, find_class_names
 from host_tools.samples.image_sizes import Trial
 from host_tools.samples.loading import Samples, load_samples
 from host_tools.samples.options import SampleOptions
+from host_tools.samples.sources import gives_sound
 from host_tools.toolbox.comparing.alignment import AlignedRunner, Alignment, align
 from host_tools.toolbox.comparing.layers import LayerReport, compare_layers
 from host_tools.toolbox.comparing.pinning import with_same_inputs
@@ -41,6 +44,7 @@ from sdk.hardware.targets import find_target
 from sdk.interface import Dimension, Interface, TensorSpec
 from sdk.runtimes.model_formats import BUNDLE, PYTORCH
 
+_STEPS_NOTE = "each step starts from the first model's state, so an error that adds up may pass"
 _OUT_OF_RANGE_NOTE = (
     "synthetic inputs may lie outside the ranges that int8 was calibrated on; add --samples"
 )
@@ -178,7 +182,13 @@ def _load_samples(
     )
     metadata = first.original.metadata if first.original else None
     trial = Trial(worker, first.runner_config)
-    return load_samples(options, interface, folder, metadata=metadata, trial=trial)
+    if first.original and gives_sound(options):
+        interface = replace(interface, state=find_state(first.original, {}, worker)[0])
+    samples = load_samples(options, interface, folder, metadata=metadata, trial=trial)
+    if not interface.state:
+        return samples
+    steps = SequenceEvaluator(interface, first.runner_config, samples, {}, worker, folder).samples
+    return dataclasses.replace(steps, notes=(*steps.notes, _STEPS_NOTE))
 
 
 def _with_shapes(specs: Sequence[TensorSpec], shapes: Shapes) -> list[TensorSpec]:

@@ -57,6 +57,16 @@ def test_silero_with_a_pinned_rate_is_quantized_and_converted(tmp_path):
         stream.infer({"input": feeds["input"], "sr": 8000})
 
 
+def test_the_tools_take_sound_for_a_model_with_a_state(tmp_path):
+    path = fetched(tmp_path, "silero-vad==6.3", "silero_vad/data/silero_vad.onnx")
+    soundfile.write(tmp_path / "voice.wav", voice_like(2)[0], RATE)
+    options, result = {"set": {"sr": RATE}, "samples": tmp_path / "voice.wav"}, tmp_path / "q.onnx"
+    made = host_tools.quantize(path, result, mode="static", keep_inaccurate=True, **options)
+    assert made.size < path.stat().st_size / 4
+    assert any("closed loop" in note for note in made.notes)
+    assert host_tools.compare(path, result, **options).accuracy.samples == 2 * RATE // 512
+
+
 def test_the_text_detector_takes_multiples_of_32(tmp_path, lines):
     path = fetched(tmp_path, "rapidocr==3.10.0", "rapidocr/models/PP-OCRv6_det_small.onnx")
     host_tools.build(path, tmp_path / "det.edge", samples=lines, **OCR)
