@@ -131,7 +131,9 @@ class Probation(Struct, kw_only=True, omit_defaults=True):
             return
         self.seconds += seconds
         proven = self.seconds >= PROBATION_SECONDS and self.calls >= PROBATION_CALLS
-        if proven or self.seconds >= LONGEST_PROBATION_SECONDS:
+        if (
+            proven and all(each.calls for each in self.members.values())
+        ) or self.seconds >= LONGEST_PROBATION_SECONDS:
             self.health = Health.HEALTHY
 
     def metrics(self) -> Figures:

@@ -8,6 +8,7 @@ from agent.health import HealthWatch
 from agent.link.reports import abridgements, model_reports
 from agent.serving.pool import Crashed
 from agent.state.ledger import Ledger
+from agent.state.probation import PROBATION_CALLS, PROBATION_SECONDS, Probation
 from agent.state.store_writer import StoreWriter
 from sdk.app.metering.crash_note import culprit, named_after
 from sdk.app.metering.spool import add_to_spool, with_spooled
@@ -84,6 +85,15 @@ def test_an_app_on_the_old_release_proves_nothing_about_the_new(device, members)
     device.call(member, QUICK, 100, release=old)
     device.call(member, QUICK, 7, release=new)
     assert device.watch.metrics["ocr"].calls == 7
+
+
+def test_a_release_is_not_healthy_until_each_member_has_been_called(device):
+    device.deploy({"det": 2, "rec": 3})
+    probation = Probation.of(device.store.pointer("ocr").active)
+    for member, health in (("det", "probation"), ("rec", "healthy")):
+        probation.count(Tally(device.subject(member), {QUICK: PROBATION_CALLS}), True)
+        probation.age(PROBATION_SECONDS)
+        assert probation.metrics().members["det"].health == probation.health == health
 
 
 def test_spooled_calls_are_kept_for_each_member(device):

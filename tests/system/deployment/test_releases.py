@@ -84,7 +84,6 @@ def test_the_largest_release_sends_little_for_one_file(rig, agent):
     files = {f"file{n}.txt": b"%d" % n for n in range(MAX_SIDE_FILES)}
     assert deploy(bundle(rig, members, files), max_threads=1).state == "active"
     outcome = deploy(bundle(rig, members, {**files, "file0.txt": b"x"}), max_threads=1)
-    print(outcome.bytes_received)
     assert outcome.bytes_received < 20_000
     assert [each.unchanged for each in outcome.members] == [True] * MAX_MEMBERS
     assert deploy(bundle(rig, members, name="second"), max_threads=1).state == "active"
