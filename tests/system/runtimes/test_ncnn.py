@@ -116,9 +116,19 @@ def test_other_threads_run_between_the_layers_of_a_load(tmp_path):
     ncnn = import_runtime()
     net = ncnn.Net()
     net.load_param_mem("\n".join(["7767517", "65 65", "Input i 0 1 b0", *lines]))
-    # Each layer's weights follow a tag, which is 0 for fp32.
-    np.zeros(layers * (1 + size), np.float32).tofile(tmp_path / "m.bin")
-    assert ticks_during(lambda: load_weights(ncnn, net, tmp_path / "m.bin")) > 3
+    # The weights come through a pipe, so the load ends only if the writing thread gets its turns.
+    pipe, written = tmp_path / "m.bin", []
+    os.mkfifo(pipe)
+
+    def write():
+        with pipe.open("wb") as file:
+            for layer in range(layers):
+                file.write(bytes(4 * (1 + size)))  # The weights follow a tag, which is 0 for fp32.
+                written.append(layer)
+
+    threading.Thread(target=write, daemon=True).start()
+    load_weights(ncnn, net, pipe)
+    assert len(written) == layers
 
 
 def test_the_import_is_silent_and_leaves_no_thread_spinning():
