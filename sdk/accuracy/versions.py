@@ -66,7 +66,8 @@ class VersionPair:
             if reading is not None and self._can_compare(reading, other, spec, specs[spec.name]):
                 found.append(reading)
                 # Quantities in another unit keep their winner, so guessed logits face both tests.
-                if reading.rule != Rule.VALUES and is_alike and _are_guesses(reading, other):
+                are_guesses = all(each and each.spread for each in (own.get(spec.name), other))
+                if reading.rule != Rule.VALUES and is_alike and are_guesses:
                     found.append(replace(reading, rule=Rule.VALUES))
         if not any(each.head for each in (*own.values(), *others.values())):
             return tuple(found)
@@ -118,10 +119,6 @@ def renumbering(old: Sequence[str], new: Sequence[str]) -> tuple[int, ...]:
             numbers.append(unused)
             unused += 1
     return () if numbers == list(range(len(new))) else tuple(numbers)
-
-
-def _are_guesses(reading: Reading, other: Reading | None) -> bool:
-    return bool(reading.spread and other and other.spread)
 
 
 def _detail(reading: Reading) -> tuple[bool, bool, bool]:

@@ -104,7 +104,8 @@ def _on_labels(
         return _by_metric(load_metric(metric), old, new)
     found = []
     for reading in pair.readings:
-        if not (reading.head or reading.positions):
+        is_flat = sum(size > 1 for size in old.answers[0][reading.output].shape[1:]) <= 1
+        if is_flat and not (reading.head or reading.positions):
             with contextlib.suppress(ValueError):  # The labels are not this output's.
                 found.append(_choices_and_labels(pair, reading.output, old, new))
     if not found:
