@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from host_tools.base.pinned_values import Values, as_array, read_pinned
@@ -30,7 +31,7 @@ def without_pinned(
     rest = dict(arrays)
     for each in (each for each in pinned if each.name in rest):
         given = rest.pop(each.name)
-        has_rows = isinstance(given, list | tuple) or getattr(given, "ndim", 0)
+        has_rows = isinstance(given, list | tuple) or np.ndim(given) > 0
         if not (
             holds_value(given, each) or (has_rows and all(holds_value(x, each) for x in given))
         ):

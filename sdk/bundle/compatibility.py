@@ -30,9 +30,9 @@ def breaking_changes(old: Interface, new: Interface) -> list[str]:
     changes += [f"input {spec} is new" for spec in new.inputs if spec.name not in old_inputs]
 
     pinned = {each.name: each for each in new.pinned}
-    for was in old.pinned:
-        if (now := pinned.get(was.name)) != was and was.name not in new_inputs:
-            changes.append(f"pinned input {was} {f'became {now}' if now else 'is gone'}")
+    for pin in old.pinned:
+        if (other := pinned.get(pin.name)) != pin and pin.name not in new_inputs:
+            changes.append(f"pinned input {pin} {f'became {other}' if other else 'is gone'}")
 
     # A dimension that became free still has its old size in the app's calls.
     sizes: dict[Dimension, Dimension] = {}

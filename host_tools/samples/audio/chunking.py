@@ -53,7 +53,7 @@ class Chunking:
             limits = np.iinfo(self.input.dtype)
             values = np.rint(values, dtype=np.float64).clip(limits.min, limits.max)
         rank = len(self.input.shape or ())
-        batch = (values if self.axis == 1 else values.T).astype(self.input.dtype)[None]
+        batch: Array = (values if self.axis == 1 else values.T).astype(self.input.dtype)[None]
         return batch if rank == 3 else batch.reshape((1, -1) if rank == 2 else -1)
 
     def __str__(self) -> str:
