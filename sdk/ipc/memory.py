@@ -46,12 +46,7 @@ class Exchange:
         self._last: tuple[Tuple[Placed, ...], Tensors] | None = None
 
     def send(self, kind: Callable[[Tuple[Placed, ...]], object], tensors: Tensors) -> None:
-        placed, contents, end = [], [], 0
-        for name, array in tensors.items():
-            dtype, content = _as_content(name, array)
-            placed.append(Placed(name, dtype, array.shape, end, content.nbytes))
-            contents.append(content)
-            end += -(-content.nbytes // _ALIGNMENT) * _ALIGNMENT
+        placed, contents, end = _lay_out(tensors)
         descriptor = None if self._fits(end) else self._allocate(end)
         try:
             for where, content in zip(placed, contents):
@@ -117,15 +112,24 @@ def send_sample(
     connection: socket.socket, about: Sampled, feeds: Tensors, outputs: Tensors
 ) -> None:
     """Send a call in memory of its own, which this process never writes again."""
+    import fcntl
 
-    def message(placed: Tuple[Placed, ...]) -> Sampled:
-        named = tuple(replace(where, name=where.name[1:]) for where in placed)
-        return replace(about, inputs=named[: len(feeds)], outputs=named[len(feeds) :])
-
-    # An output may have an input's name.
-    sides = (("<", feeds), (">", outputs))
-    tensors = {mark + name: array for mark, side in sides for name, array in side.items()}
-    Exchange(connection).send(message, tensors)
+    inputs, given, middle = _lay_out(feeds)
+    answers, answered, end = _lay_out(outputs, middle)
+    descriptor = anonymous_file()
+    try:
+        os.ftruncate(descriptor, max(end, 1))
+        fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK)
+        # For memory that is written once, this costs much less than mapping it.
+        for where, content in zip((*inputs, *answers), (*given, *answered)):
+            if (
+                os.pwrite(descriptor, content.ravel().view(np.uint8).data, where.offset)
+                < where.size
+            ):
+                raise BusyError("There is no memory for a sample.")
+        send(connection, replace(about, inputs=tuple(inputs), outputs=tuple(answers)), descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def read_sample(about: Sampled, descriptor: int) -> tuple[Tensors, Tensors]:
@@ -139,6 +143,17 @@ def read_sample(about: Sampled, descriptor: int) -> tuple[Tensors, Tensors]:
         for side in (about.inputs, about.outputs)
     )
     return feeds, outputs
+
+
+def _lay_out(tensors: Tensors, start: int = 0) -> tuple[list[Placed], list[Array], int]:
+    """Return each tensor's place and content, and where the last one ends."""
+    placed, contents, end = [], [], start
+    for name, array in tensors.items():
+        dtype, content = _as_content(name, array)
+        placed.append(Placed(name, dtype, array.shape, end, content.nbytes))
+        contents.append(content)
+        end += -(-content.nbytes // _ALIGNMENT) * _ALIGNMENT
+    return placed, contents, end
 
 
 def _view(memory: mmap.mmap | bytes, where: Placed) -> Array:

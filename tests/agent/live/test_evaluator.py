@@ -2,8 +2,10 @@
 
 import os
 import signal
+import socket
 import time
 
+import msgspec
 import numpy as np
 import psutil
 import pytest
@@ -14,7 +16,9 @@ from agent.live.samples import Sample
 from agent.live.uses import Use, Uses
 from agent.serving.listener import Listener
 from agent.state.store_writer import StoreWriter
-from sdk.ipc.messages import Tally
+from sdk.ipc.channel import receive
+from sdk.ipc.memory import read_sample, send_sample
+from sdk.ipc.messages import Sampled, Subject, Tally
 from sdk.mqtt.mailbox import Mailbox
 from tests.bundles import X, install
 from tests.processes import eventually
@@ -106,3 +110,13 @@ def test_a_task_that_fails_crashes_or_hangs_costs_only_itself(mailbox, evaluator
 
     eventually(lambda: evaluator.tick() or not psutil.pid_exists(last.value))
     assert psutil.pid_exists(bystander)
+
+
+def test_a_sample_holds_tensors_of_every_kind_even_under_one_name():
+    feeds = {"x": np.array(["é", ""], object), "none": np.zeros((0, 3)), "flag": np.array(True)}
+    outputs = {"x": np.arange(6, dtype=np.float16).reshape(2, 3).T}
+    ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    with ours, theirs:
+        send_sample(ours, Sampled(Subject("m", "0" * 64), "call"), feeds, outputs)
+        got = read_sample(*receive(theirs, msgspec.json.Decoder(Sampled)))
+    np.testing.assert_equal(got, (feeds, outputs))
