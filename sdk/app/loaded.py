@@ -6,6 +6,7 @@ import copy
 import os
 import threading
 import weakref
+from abc import ABC, abstractmethod
 from typing import Callable, Mapping, Sequence
 
 from sdk.app.inputs import InputChecker
@@ -111,6 +112,14 @@ class LoadedVersion:
     def __del__(self) -> None:
         for cleanup in self._cleanups:
             cleanup()
+
+
+class VersionSource(ABC):
+    loaded: LoadedVersion
+
+    @abstractmethod
+    def after_fork(self) -> LoadedVersion:
+        """Load again in a forked child, once, whichever thread comes first."""
 
 
 def open_here(config: RunnerConfig) -> Runner:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import logging
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from functools import cached_property
 from pathlib import Path
 
-from sdk.app.loaded import LoadedVersion, loading
+from sdk.app.loaded import LoadedVersion, VersionSource, loading
 from sdk.app.releases import Deployed, LoadedRelease, ReleaseLoader
 from sdk.base.background.watcher import watch
 from sdk.bundle.compatibility import breaking_release_changes
@@ -19,14 +19,6 @@ from sdk.store.reader import InstalledVersion, Store
 
 log = logging.getLogger("edgeship")
 _RETRY_SECONDS = 30
-
-
-class VersionSource(ABC):
-    loaded: LoadedVersion
-
-    @abstractmethod
-    def after_fork(self) -> LoadedVersion:
-        """Load again in a forked child, once, whichever thread comes first."""
 
 
 class ReleaseSource(VersionSource):

@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from typing import Any, Callable, overload
 
 from sdk.app.inputs import InputChecker
-from sdk.app.loaded import LoadedVersion
-from sdk.app.sources import VersionSource
+from sdk.app.loaded import LoadedVersion, VersionSource
 from sdk.bundle.manifest import short
 from sdk.errors import InputError, StateLostError
 from sdk.interface import Array, Tensors, TensorSpec
