@@ -13,7 +13,6 @@ from sdk.app.loaded import LoadedVersion
 from sdk.errors import InputError
 from sdk.interface import Array, Interface, Preparation, Tensors
 from sdk.processing.images import place_image, prepare_image
-from sdk.processing.layouts.finding import with_layout
 from sdk.processing.layouts.metadata import own_preparation
 from sdk.processing.results import (
     Classification,
@@ -83,6 +82,8 @@ class Frame:
         if interface.head or interface.scores or interface.unknown_layout:
             return interface
         if loaded not in _found:
+            from sdk.processing.layouts.finding import with_layout  # Other apps start sooner.
+
             size = self._preparation.height, self._preparation.width, 3
             frames = np.random.RandomState(0).randint(0, 256, (2, *size), np.uint8)
             feeds = (loaded.inputs.from_mapping(self._feeds(loaded, x, "rgb")) for x in frames)

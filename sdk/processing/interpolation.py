@@ -13,7 +13,7 @@ import numpy as np
 from sdk.interface import Array
 
 # How many source values are worked on at a time: few enough to stay in the processor's cache.
-_STRIP_VALUES = 2**16
+_STRIP_VALUES = 2**17
 
 
 class Interpolation:
@@ -50,11 +50,12 @@ class Interpolation:
         step, first = self._step, self._step // 2 - 1
         sums = lines[first::step][strip].astype(np.uint16)
         sums += lines[first + 1 :: step][strip]
-        flat, means = sums.ravel(), np.full(sums.size, 2, np.uint16)
-        means += flat
-        means[:-channels] += flat[channels:]
+        planes = sums.reshape(len(sums), -1, channels).transpose(0, 2, 1)
+        # Along rows: numpy is slow when its inner loop is three channels.
+        means = np.add(planes[..., first::step], planes[..., first + 1 :: step], order="C")
+        means += 2
         means >>= 2
-        return means.reshape(len(sums), -1, channels)[:, first::step].transpose(0, 2, 1)
+        return np.asarray(means)
 
     def _mixed(self, lines: Array, strip: slice, channels: int) -> Array:
         above, below, down = (each[strip] for each in self._down)

@@ -266,7 +266,10 @@ def _call_lines(name: str, interface: Interface) -> list[str]:
         call = f'{result} = sdk.infer("{name}", {variable(inputs[0].name, "array")})'
         lines = ["import sdk", f"{call}  # {inputs[0].dtype} {format_shape(inputs[0].shape)}"]
         if interface.preparation is not None:
-            call = f'{result} = sdk.load("{name}").infer_image(frame, channels="bgr")'
+            method = "detect" if interface.head else "infer_image"
+            method = "classify" if interface.scores and interface.class_names else method
+            result = {"detect": "objects", "classify": "classes"}.get(method, result)
+            call = f'{result} = sdk.load("{name}").{method}(frame, channels="bgr")'
             lines.append(f"{call}  # or from a camera's frame")
         return lines
     entries = [

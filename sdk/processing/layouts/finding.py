@@ -37,6 +37,8 @@ def with_layout(
     evidence = Evidence(answers, interface.class_names, interface.preparation)
     if statement is None and own_task(metadata) == "obb":
         return replace(interface, unknown_layout=_ROTATED)
+    if any(len({answer[name].ndim for answer in answers}) > 1 for name in answers[0]):
+        return replace(interface, unknown_layout="an output's number of axes varies")
     is_flat = len(flat_outputs(evidence)) == len(answers[0])
     classifies = statement.kind in CLASSIFIERS if statement else is_flat
     try:

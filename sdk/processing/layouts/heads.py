@@ -101,7 +101,7 @@ def _in_one_table(statement: Statement, evidence: Evidence) -> Head:
 
 def _apart(statement: Statement, evidence: Evidence) -> Head:
     answers, kind = evidence.answers, statement.kind
-    name = _chosen(box_outputs(answers[0]), statement, answers[0])
+    name = _chosen(box_outputs(answers), statement, answers[0])
     if kind == "ssd":
         if (listing := find_listing(answers, name)) is None:
             raise UnknownLayout(f"no outputs are plainly the scores and classes for '{name}'")
@@ -143,7 +143,7 @@ def _is_normalised(head: Head, answers: Sequence[Tensors]) -> bool:
         raise UnknownLayout(
             f"no sample shows whether the boxes of '{head.boxes.output}' are pixels or normalised"
         )
-    return bool(np.nanmax(boxes) < LARGEST_SHARE)
+    return bool(np.nan_to_num(boxes).max() < LARGEST_SHARE)
 
 
 def _may_end_in_an_angle(head: Head, answers: Sequence[Tensors]) -> bool:

@@ -23,7 +23,7 @@ def find_ssd(answers: Sequence[Tensors]) -> Head | None:
     first = answers[0]
     if len(first) != 4 or any(values.dtype.kind != "f" for values in first.values()):
         return None
-    for name in box_outputs(first):
+    for name in box_outputs(answers):
         listing = find_listing(answers, name)
         if listing is not None and listing.count:
             filled = (x[name][0, : _count(x, listing.count)] for x in answers)
@@ -37,7 +37,8 @@ def find_listing(answers: Sequence[Tensors], boxes: str) -> Listing | None:
     first = answers[0]
     columns = [key for key in first if all(x[key].shape == x[boxes].shape[:-1] for x in answers)]
     images = len(Table(boxes).read(first))
-    counts = [key for key, x in first.items() if key not in columns and x.size == images]
+    others = (key for key in first if key not in columns)
+    counts = [key for key in others if all(x[key].size == images for x in answers)]
     if len(columns) != 2 or len(counts) > 1:
         return None
     count = counts[0] if counts else None
@@ -64,7 +65,7 @@ def find_listing(answers: Sequence[Tensors], boxes: str) -> Listing | None:
 
 def find_detr(answers: Sequence[Tensors]) -> Head | None:
     """Recognise boxes in shares of the image, beside logits for each of them."""
-    pairs = [(b, s) for b in box_outputs(answers[0]) for s in score_tables(answers, b)]
+    pairs = [(b, s) for b in box_outputs(answers) for s in score_tables(answers, b)]
     pairs = [
         (boxes, table)
         for boxes, table in pairs
@@ -100,9 +101,12 @@ def query_head(boxes: str, logits: Table, classes: int, has_background: bool) ->
     )
 
 
-def box_outputs(answer: Tensors) -> list[str]:
-    tables = {name: x for name, x in answer.items() if x.dtype.kind == "f" and x.ndim in (2, 3)}
-    return [name for name, values in tables.items() if values.shape[-1] == 4]
+def box_outputs(answers: Sequence[Tensors]) -> list[str]:
+    def holds_boxes(values: Array) -> bool:
+        is_table = values.ndim == 2 or (values.ndim == 3 and len(values) > 0)
+        return is_table and values.dtype.kind == "f" and values.shape[-1] == 4
+
+    return [name for name in answers[0] if all(holds_boxes(x[name]) for x in answers)]
 
 
 def score_tables(answers: Sequence[Tensors], boxes: str) -> list[Table]:
@@ -114,7 +118,7 @@ def score_tables(answers: Sequence[Tensors], boxes: str) -> list[Table]:
         for table in (Table(name), Table(name, True)):
             columns = table.read(first).shape[2]
             shapes = ((table.read(x).shape, Table(boxes).read(x).shape[:2]) for x in answers)
-            if all(shape == (*rows, columns) for shape, rows in shapes):
+            if columns and all(shape == (*rows, columns) for shape, rows in shapes):
                 found.append(table)
                 break
     return found

@@ -105,7 +105,8 @@ class _Survey:
 
     @property
     def holds_scores(self) -> bool:
-        return self.is_grid and self.score_columns(0) == self.columns and bool(self.is_sparse.all())
+        is_unit = 0 < self.score_columns(0) == self.columns
+        return self.is_grid and is_unit and bool(self.is_sparse.all())
 
     def score_columns(self, first: int) -> int:
         """How many columns in a row, from the `first` on, stay within 0 to 1."""
