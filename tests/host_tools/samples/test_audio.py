@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from host_tools.samples.audio import rows
+from host_tools.samples import row
 from host_tools.samples.loading import load_samples
 from host_tools.samples.options import check_sample_options
 from sdk.errors import InputError
@@ -117,8 +117,8 @@ def test_a_rate_that_only_the_files_give_is_said_or_fed(load, tmp_path):
 
 
 def test_too_much_sound_keeps_whole_sequences(load, tmp_path, monkeypatch):
-    monkeypatch.setattr(rows, "MAX_SAMPLES", 6)
-    monkeypatch.setattr(rows, "_LEAST_KEPT", 3)
+    monkeypatch.setattr(row, "MAX_SAMPLES", 6)
+    monkeypatch.setattr(row, "_LEAST_KEPT", 3)
     for name in "abcd":
         write(tmp_path / f"{name}.wav", tone(2000))
     samples = load(tmp_path)
