@@ -335,7 +335,7 @@ def bundle_options(
         "trials": trials,
         "golden": golden,
         "meta": parse_pairs(meta, "--meta"),
-        "state": "none" if state == ["none"] else parse_pairs(state, "--state"),
+        "state": state[0] if state and len(state) == 1 else parse_pairs(state, "--state"),
         "class_names": class_names,
     }
     if tflite:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from itertools import product
 
+from host_tools.base.values import parse_pairs
 from host_tools.base.worker import BuildWorker
 from host_tools.models.original import Original
 from sdk.base.text import suggest
@@ -27,19 +28,20 @@ _GLUED = re.compile(r"(h|c|state)(0|n|x|y|i|o|in|out)")
 _IMAGE_CHANNELS = (1, 3, 4)
 
 
-def check_state_option(given: object) -> None:
-    is_pairs = isinstance(given, Mapping) and all(
-        isinstance(name, str) for pair in given.items() for name in pair
-    )
-    if not (is_pairs or given == "none"):
-        raise InputError(f"--state is {given!r}. Give OUTPUT=INPUT, or none.")
+def check_state_option(given: object) -> Mapping[str, str] | None:
+    """Return the pairs that are named, or None if the model is to have no state."""
+    if isinstance(given, str):
+        return None if given.lower() == "none" else parse_pairs([given], "--state")
+    if not isinstance(given, Mapping) or {*map(type, (*given, *given.values()))} - {str}:
+        raise InputError(f"--state is {given!r}. Give the input of each output by name, or none.")
+    return given
 
 
 def find_state(
-    original: Original, given: StateOption, worker: BuildWorker
+    original: Original, option: StateOption, worker: BuildWorker
 ) -> tuple[tuple[StateTensor, ...], tuple[str, ...]]:
     """Return the model's state, and a note on the part that the user did not name."""
-    if isinstance(given, str):
+    if (given := check_state_option(option)) is None:
         return (), ()
     inputs, outputs = ({x.name: x for x in side} for side in (original.inputs, original.outputs))
     _check_pairs(given, inputs, outputs)

@@ -30,7 +30,8 @@ def find_sequences(
     options: SampleOptions, interface: Interface, metadata: Mapping[str, str], scratch: Path
 ) -> tuple[SampleRows, Interface]:
     """Return the steps, and the interface with only the inputs that they hold."""
-    source, files, classes = options.get("samples"), [], Classes()
+    source, classes = options.get("samples"), Classes()
+    files: list[Path] = []
     if isinstance(source, str | os.PathLike) and os.path.isdir(source):  # noqa: PTH112 - never raises
         files, classes = samples_in(Path(source), interface)
     held = _array_names(files[0] if files else source)

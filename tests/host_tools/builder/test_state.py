@@ -76,6 +76,8 @@ def test_a_state_starts_at_the_size_of_the_batch_and_a_cache_empty():
     ("given", "said"),
     [
         ({"a": "b"}, "has the input first. Give --state b=a"),
+        ("a=b", "has the input first"),
+        (["b=a"], "Give the input of each output"),
         ({"bb": "a"}, "there is no output 'bb'"),
         ({"scores": "a"}, "does not fit"),
         ({"b": "a", "c": "a"}, "from two outputs"),
