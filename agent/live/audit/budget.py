@@ -24,12 +24,15 @@ class Budget:
 
     def earn(self, latencies: Mapping[int, int]) -> None:
         """Earn a share of the calls that the winner answered, by their latency buckets."""
-        raced_ms, cpu_ms = self._winner.p50_ms, self._winner.cpu_ms or 0
-        earned_ms = 0.0
-        for bucket, calls in latencies.items():
-            # A call that is slower than in the race may only have waited, and earns no more.
-            took_ms = min(milliseconds_of(bucket), raced_ms or float("inf"))
-            earned_ms += calls * took_ms * max(1, cpu_ms / raced_ms if raced_ms else 0)
+        winner = self._winner
+        on_cpu = winner.provider == "cpu"
+        threads = (winner.threads or 1) if on_cpu else 1
+        # A call that is slower than in the race may only have waited, and earns no more.
+        raced_ms = (winner.cpu_ms if on_cpu else winner.p50_ms) or float("inf")
+        earned_ms = sum(
+            calls * min(threads * milliseconds_of(bucket), raced_ms)
+            for bucket, calls in latencies.items()
+        )
         most = max(ADVANCE_SECONDS, (_STARTS_IN_HAND + 1) * self._start_seconds)
         self._credit = min(self._credit + _SHARE * earned_ms / 1000, most)
 

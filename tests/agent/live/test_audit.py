@@ -80,8 +80,9 @@ def test_a_large_column_does_not_hide_the_others():
 
 @pytest.mark.parametrize("calls_a_second", [1, 30])
 def test_the_audit_takes_at_most_2_percent_with_its_starts(calls_a_second):
-    budget = Budget(Candidate(variant="onnx-int8", verdict="selected", p50_ms=10, cpu_ms=20))
-    # The calls wait as long as they compute, which earns nothing.
+    raced = {"provider": "cpu", "threads": 2, "p50_ms": 40, "cpu_ms": 20}
+    budget = Budget(Candidate(variant="onnx-int8", verdict="selected", **raced))
+    # Both the race and the calls have waited for a core, which earns nothing.
     latencies = {int(BUCKETS_PER_DOUBLING * math.log2(20_000)): calls_a_second}
     seconds, spent, replayed, used_at = 30_000, 0, 0, -math.inf
     for now in range(seconds):
