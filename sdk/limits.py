@@ -97,9 +97,6 @@ MAX_AUDIO_CHUNK = 2**24
 MAX_PINNED_VALUES = 4096
 """The values of one input that `--set` pins."""
 
-MAX_INPUT_SIDE = 8192
-"""`--image-height`, `--image-width` and `--max-side`."""
-
 MAX_TEXT_FILE_BYTES = 16 * MIB
 """A class names file, a config or a key file."""
 
