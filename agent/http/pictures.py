@@ -69,7 +69,7 @@ class Pictures:
 
     def _decode(self, body: bytes, held: ExitStack) -> Array:
         try:
-            from PIL import Image
+            from PIL import Image, UnidentifiedImageError
 
             from sdk.processing.pictures import check_depth, decode_picture
         except ImportError as cause:
@@ -89,7 +89,7 @@ class Pictures:
             raise
         except Image.DecompressionBombError:
             raise _too_large() from None
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             raise InputError(
                 "The body is not a JPEG or PNG file. Send the file's own bytes, with no form "
                 "around them, as `curl --data-binary @FILE` does."

@@ -85,17 +85,17 @@ def read_detections(
     if head.extras and len(kept):
         extras = head.boxes.read(answer)[0, found.rows[kept], -head.extras :].astype(np.float32)
         if head.keypoints:
-            points = extras.reshape(len(kept), -1, head.keypoints.values)
-            points[..., :2] = geometry.to_frame(points[..., :2], head.keypoints.normalised)
-            keypoints = list(points)
+            rows = extras.reshape(len(kept), -1, head.keypoints.values)
+            rows[..., :2] = geometry.to_frame(rows[..., :2], head.keypoints.normalised)
+            keypoints = list(rows)
         elif head.masks:
             maps = answer[head.masks.output][0]
             maps = maps.transpose(2, 0, 1) if head.masks.channels_last else maps
             masks = [partial(_mask, maps, mix, box, geometry) for mix, box in zip(extras, boxes)]
     scores, classes = found.scores[kept].tolist(), found.classes[kept].astype(int).tolist()
     return [
-        Detection(tuple(box), score, number, _name(names, number), *rest)
-        for box, score, number, *rest in zip(boxes, scores, classes, keypoints, masks)
+        Detection(tuple(box), score, number, _name(names, number), points, mask)
+        for box, score, number, points, mask in zip(boxes, scores, classes, keypoints, masks)
     ]
 
 

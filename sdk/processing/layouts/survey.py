@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from sdk.interface import Array, Head, Table, Tensors, format_shape
 from sdk.processing.boxes import CONFIDENT
@@ -45,7 +46,8 @@ def find_head(expected: Sequence[Tensors], class_count: int = 0) -> Head:
     if not heads:
         shapes = ", ".join(f"'{name}' {format_shape(x.shape)}" for name, x in expected[0].items())
         raise UnknownLayout(f"there are no rows of a box and scores from 0 to 1 in {shapes}")
-    return heads[0]
+    largest = next(each.high[:4].max() for each in boxes if each.table == heads[0].boxes)
+    return replace(heads[0], normalised=bool(0 < largest < LARGEST_SHARE))
 
 
 class _Survey:
@@ -127,6 +129,9 @@ def _survey(expected: Sequence[Tensors]) -> list[_Survey]:
     surveys = [_Survey(table, table.read(first).shape[2]) for table in tables]
     for answer in expected:
         for survey in list(surveys):
+            if answer[survey.table.output].ndim not in (2, 3):
+                surveys.remove(survey)
+                continue
             images = survey.table.read(answer)
             is_alike = images.shape[2:] == (survey.columns,) and len(images) > 0
             if is_alike:
