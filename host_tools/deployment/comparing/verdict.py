@@ -90,7 +90,9 @@ class ComparisonError(EdgeError):
     Nothing was sent. `comparisons` has the figures.
     """
 
-    comparisons: tuple[VersionComparison, ...] = ()
+    def __init__(self, message: str, comparisons: tuple[VersionComparison, ...] = ()) -> None:
+        super().__init__(message)
+        self.comparisons = comparisons
 
 
 def check_max_change(max_change: float | None) -> None:
@@ -115,11 +117,10 @@ def reason_to_stop(found: VersionComparison, max_change: float | None) -> str | 
 def raise_if_stopped(comparisons: tuple[VersionComparison, ...]) -> None:
     if not (stopping := [each for each in comparisons if each.stop]):
         return
-    error = ComparisonError(
+    raise ComparisonError(
         f"Nothing was sent, because {stopping[0].stop}.\n"
         + "".join(f"{each}\n" for each in stopping)
         + "Check the order of its classes, and its preprocessing. To deploy it anyway, add "
-        f"--max-change {ANY_CHANGE:g}."
+        f"--max-change {ANY_CHANGE:g}.",
+        comparisons,
     )
-    error.comparisons = comparisons
-    raise error
