@@ -142,6 +142,7 @@ def _built(console: PlainConsole, report: BundleReport) -> None:
     facts(console, "Outputs", interface.outputs)
     facts(console, "State", [f"{each.output} feeds {each.input}" for each in interface.state])
     facts(console, "Preprocessing", [interface.preparation] if interface.preparation else [])
+    facts(console, "Layout", list(filter(None, (interface.head, interface.scores))))
     shown = [name if name.strip() else repr(name) for name in names[:_SHOWN_CLASSES]]
     facts(console, "Classes", [", ".join(shown) + more] if names else [])
     facts(console, "Metadata", _pairs(report.metadata))
