@@ -155,6 +155,7 @@ class PinnedInput(Struct, frozen=True):
 
     @property
     def spec(self) -> TensorSpec:
+        """The input's name, type and shape."""
         return TensorSpec(self.name, self.dtype, self.shape)
 
     def __str__(self) -> str:
