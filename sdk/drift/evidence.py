@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from statistics import median
 from typing import Iterable, Sequence
 
 from sdk.bundle.baseline import TensorBaseline, Usual
@@ -31,14 +30,14 @@ def novelty(values: Sequence[float], figure: Figure, usual: Usual) -> float:
 
 
 def input_novelty(calls: Sequence[CallSummary], tensors: Sequence[TensorBaseline]) -> float:
-    """The novelty of the calls' inputs as a whole."""
+    """The novelty of the calls' inputs as a whole, which is that of their middle figure."""
     each = [
         novelty(values_of(calls, index, name), figure, usual)
         for index, tensor in enumerate(tensors)
         for name, usual in tensor.figures.items()
         if not tensor.is_output and usual.deviation and (figure := figure_named(name))
     ]
-    return median(each) if each else 0.0
+    return sorted(each)[(len(each) - 1) // 2] if each else 0.0
 
 
 def independent(count: int, novelty: float) -> float:

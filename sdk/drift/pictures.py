@@ -26,7 +26,7 @@ SMALLEST_SIDE = 4 * _COARSE
 def summarise_picture(planes: Array, pixels: Pixels) -> TensorSummary:
     """`planes` has the shape (channels, height, width), and the model's own values."""
     planes = planes[:3]
-    black, white = (np.float32(end).reshape(-1, 1, 1) for end in (pixels.black, pixels.white))
+    black, white = np.array([pixels.black, pixels.white], np.float32).reshape(2, -1, 1, 1)
 
     def shades(part: Array) -> Array:
         return np.asarray((part.astype(np.float32) - black) / (white - black))

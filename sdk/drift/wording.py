@@ -15,7 +15,7 @@ from sdk.findings import Change
 _MOST_CHANGES, _MOST_OF_A_KIND, _LONGEST_NAME = 8, 3, 40
 # A shift is large at this factor, or where it has no factor, at this many times the least.
 _MUCH_FACTOR, _MUCH_SIZE = 2.5, 3.0
-_FACTORS = {
+_FACTORS: dict[float, str] = {
     1 / 100: "a hundredth",
     1 / 20: "a twentieth",
     1 / 10: "a tenth",

@@ -63,8 +63,6 @@ def _absence(group: list[_Row]) -> str:
     device, model = group[0]
     if device.online or model.state == DriftState.NO_AGENT:
         return ""
-    if len(group) > 1:
+    if len(group) > 1 or device.last_seen is None:
         return " (offline, as last reported)"
-    if device.last_seen is None:
-        return " (never seen)"
     return f" (offline, as of {time_since(device.last_seen)} ago)"

@@ -20,8 +20,10 @@ from sdk.drift.summaries import summarise
 from sdk.interface import Interface, Tensors
 
 # More samples would add little evidence, and more of the rest would only add bytes.
-_MOST_SAMPLES, _MOST_RUN_AGAIN, _SURVEYED = 512, 128, 32
+_MOST_SAMPLES, _SURVEYED = 512, 32
 _MOST_TENSORS, _MOST_CLASSES = 4, 32
+# Fewer will do if the model must run again, or if more would hold over this many values.
+_DEAR_SAMPLES, _MOST_VALUES = 128, 2**27
 # No quantile or class is stored that fewer samples than this stand behind.
 _BEHIND_EACH = 5
 _QUANTILES = (0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98)
@@ -51,7 +53,7 @@ def record_baseline(
         interface = replace(interface, outputs=())
     elif any(spec.name not in answers[0] for spec in interface.plain_outputs):
         # The accuracy check kept the scores before a final selection, which apps never see.
-        feeds = feeds.select(_spread_evenly(len(feeds), _MOST_RUN_AGAIN))
+        feeds = feeds.select(_spread_evenly(len(feeds), _DEAR_SAMPLES))
         answers = evaluator.answers(replace(evaluator.reference, outputs=interface.outputs), feeds)
     return build_baseline(interface, feeds, answers, readings, original.structure.lookups)
 
@@ -69,7 +71,9 @@ def build_baseline(
         *input_kinds(interface, surveyed, lookups)[:_MOST_TENSORS],
         *output_kinds(interface, readings, answers[0])[:_MOST_TENSORS],
     ]
-    chosen = _spread_evenly(len(samples), _MOST_SAMPLES)
+    size = sum(values.size for side in (samples, answers) for values in side[0].values())
+    count = np.clip(_MOST_VALUES // max(size, 1), _DEAR_SAMPLES, _MOST_SAMPLES)
+    chosen = _spread_evenly(len(samples), int(count))
     summaries = (summarise(tensors, samples[index], answers[index]) for index in chosen)
     # Copies of one sample would put its figures into the baseline.
     calls = list({each.fingerprint: each for each in summaries}.values())

@@ -128,8 +128,9 @@ def _picture(name: str, arrays: Sequence[Array]) -> TensorBaseline | None:
     is_framed = is_square or len(shape) > 3
     if depth == 1 and not ((is_square and is_normalised) or (low.min() >= 0 and is_framed)):
         return None
-    pixels = _pixel_range(low, high, is_normalised)
-    return pixels and TensorBaseline(name=name, kind=TensorKind.PICTURE, axis=axis, pixels=pixels)
+    if (pixels := _pixel_range(low, high, is_normalised)) is None:
+        return None
+    return TensorBaseline(name=name, kind=TensorKind.PICTURE, axis=axis, pixels=pixels)
 
 
 def _pixel_range(low: Array, high: Array, is_normalised: bool) -> Pixels | None:
