@@ -14,13 +14,14 @@ from tests.bundles import make_version
 def make_release(folder, members, *, files=None, name="ocr", target="local"):
     """Write a release's files into `folder`, and give the bytes of its version.
 
-    `members` maps each name to a factor, or to the arguments of `make_version`. `files` maps each
-    name to bytes. It can be the `make` of a bundle.
+    `members` maps each name to a factor, or to the arguments of `make_version` or of their own
+    `make`. `files` maps each name to bytes. It can be the `make` of a bundle.
     """
     blobs, manifests = BlobDirectory(folder), {}
     for member, given in members.items():
-        options = given if isinstance(given, dict) else {"factor": given}
-        manifests[member] = make_version(folder, **{"name": member or name, **options})
+        options = dict(given) if isinstance(given, dict) else {"factor": given}
+        make = options.pop("make", make_version)
+        manifests[member] = make(folder, **{"name": member or name, **options})
         blobs.write(manifests[member])
     stored = {file: blobs.write(data) for file, data in (files or {}).items()}
     return encode_release(name, target, manifests, stored)

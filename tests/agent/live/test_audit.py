@@ -7,14 +7,18 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from agent.live.audit.auditor import Auditor, Surroundings
 from agent.live.audit.budget import ADVANCE_SECONDS, Budget
 from agent.live.audit.evidence import Evidence, Loss, OutputLoss
 from agent.live.audit.repeats import is_repeat, sketch
-from agent.state.demotions import Demotion
+from agent.live.evaluator import Evaluator
+from agent.state.demotions import Demotion, add_demotion
 from agent.state.store_writer import StoreWriter
 from sdk.app.metering.sampler import Pace
 from sdk.bundle.guard import CheckedRange, Fallback
+from sdk.ipc.messages import Subject
 from sdk.metrics import BUCKETS_PER_DOUBLING
+from sdk.mqtt.mailbox import Mailbox
 from sdk.store.race_results import Candidate, Race
 from tests.lossy import FALLBACK, install_clipping
 
@@ -137,8 +141,27 @@ def test_leaving_an_accelerator_is_said_and_outlasts_a_removal_and_a_damaged_rec
     assert store.pointer("scaler").active.race == race
 
 
-def test_a_required_accelerator_is_not_left(store):
-    store.demote("scaler", on_edge_tpu(store, require="edgetpu"))
+def findings_on_a_call(store, version):
+    noted = {}
+    agent = Surroundings(tuple, None, lambda subject, **fields: noted.update(fields))
+    assert not Auditor(store, Evaluator(Mailbox(), 60), agent).rate(Subject("scaler", version), 0)
+    assert noted["announce"]
+    return noted["audit"]
+
+
+def test_a_required_accelerator_is_not_left_and_that_is_said(store):
+    demotion = on_edge_tpu(store, require="edgetpu")
+    store.demote("scaler", demotion)
     assert store.pointer("scaler").active.race.selected.provider == "edgetpu"
+    assert findings_on_a_call(store, demotion.version).undemoted == (
+        "it lost. It still serves, because nothing else can run on edgetpu, which --require demands"
+    )
     on_edge_tpu(store)
     assert store.pointer("scaler").active.race.selected.provider == "cpu"
+
+
+def test_a_demotion_that_a_power_cut_interrupted_is_finished(store):
+    demotion = on_edge_tpu(store)
+    add_demotion(store, demotion)
+    assert findings_on_a_call(store, demotion.version) is None
+    assert store.pointer("scaler").active.race.demoted == {"onnx-int8": "it lost"}

@@ -13,9 +13,10 @@ import sdk
 from tests.audited import Caller, make_audited
 from tests.lossy import FALLBACK
 from tests.processes import Hub, eventually, free_port, is_listening
+from tests.release_bundles import make_release
 from tests.released import as_released
 from tests.serving import error_on_large, figures, run_app
-from tests.system.rig import deploy, model_status
+from tests.system.rig import deploy, model_status, scaler_bundle
 from tests.tools import edge
 
 FIFTY = np.full((1, 4), 50, np.float32)
@@ -148,6 +149,22 @@ def test_calls_over_http_and_in_a_forked_child_are_audited_too(rig, monkeypatch,
     app = run_app(CALLERS, way, str(port))
     assert app.returncode == 0, app.stderr
     assert "onnx-int8 was demoted" in model_status().problem
+
+
+@pytest.mark.full
+def test_one_member_of_a_release_is_demoted_and_stays_so_when_another_changes(rig, agent):
+    def release(det):
+        members = {"det": det, "rec": 3}
+        members = {name: {"make": make_audited, "factor": it} for name, it in members.items()}
+        return scaler_bundle(rig.folder, members, make=make_release)
+
+    deploy(release(2))
+    rec = sdk.load("ocr/rec")
+    until(Caller(rec).large, lambda: rec.variant == "onnx-fp32")
+    deploy(release(4))
+    status = model_status()
+    assert [each.selected.variant for each in status.members] == ["onnx-int8", "onnx-fp32"]
+    assert "onnx-int8 of ocr/rec was demoted" in status.problem
 
 
 @pytest.mark.full
