@@ -138,11 +138,7 @@ class Model:
         return Stream(source, lambda feeds: self._call(feeds, stream=source)[0])
 
     def snapshot(self) -> Snapshot[Model]:
-        """Hold one version of every model and side file of the release, until the block ends.
-
-            with sdk.load("ocr").snapshot() as ocr:
-                scores = ocr["rec"].infer(line)
-                letters = ocr.files["dict.txt"].read_text()
+        """Hold one version of every model and side file of the release, for a `with` block.
 
         It loads nothing, so take one for each frame from a model that you have loaded once.
         """
