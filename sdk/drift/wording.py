@@ -8,6 +8,7 @@ from typing import Iterator, Sequence
 
 from sdk.base.text import printable
 from sdk.bundle.baseline import Baseline, TensorBaseline, TensorKind
+from sdk.bundle.reading import Rule
 from sdk.drift.figures import figure_named
 from sdk.drift.shifts import RARE_CLASSES, Shift
 from sdk.findings import Change
@@ -61,9 +62,9 @@ def _changes(shifts: Sequence[Shift], baseline: Baseline, names: Sequence[str]) 
         if said[shift.tensor, kind] > _MOST_OF_A_KIND:
             continue
         if kind == "class":
-            text = _share_words(shift, tensor, _class_name(int(number), names))
+            text = _share_words(shift, tensor, _class_words(tensor, int(number), names))
         elif shift.figure == RARE_CLASSES:
-            text = _share_words(shift, tensor, "classes that the samples seldom had")
+            text = _share_words(shift, tensor, "are classes that the samples seldom had")
         else:
             text = f"column {number} is {_words(shift)}" if number else _words(shift)
         figure = "confidence" if kind == "doubt" else shift.figure
@@ -103,8 +104,11 @@ def _words(shift: Shift) -> str:
     return words.format(much="much " * is_much, times=_FACTORS[nearest])
 
 
-def _class_name(number: int, names: Sequence[str]) -> str:
-    return f"'{names[number][:_LONGEST_NAME]}'" if 0 <= number < len(names) else f"class {number}"
+def _class_words(tensor: TensorBaseline, number: int, names: Sequence[str]) -> str:
+    name = f"'{names[number][:_LONGEST_NAME]}'" if 0 <= number < len(names) else None
+    if tensor.reading is not None and tensor.reading.rule == Rule.LABELS:
+        return f"say yes to {name or f'label {number}'}"
+    return f"are {name or f'class {number}'}"
 
 
 def _share_words(shift: Shift, tensor: TensorBaseline, what: str) -> str:
@@ -113,4 +117,4 @@ def _share_words(shift: Shift, tensor: TensorBaseline, what: str) -> str:
     kind, _, number = shift.figure.partition(" ")
     is_bound = kind == "class" and int(number) not in dict(tensor.classes)
     usual = f"at most {math.ceil(100 * shift.usual)}%" if is_bound else f"{shift.usual:.0%}"
-    return f"{round(shift.recent * 20) / 20:.0%} of {unit} are {what}, {way} from {usual}"
+    return f"{round(shift.recent * 20) / 20:.0%} of {unit} {what}, {way} from {usual}"

@@ -121,6 +121,13 @@ def test_a_class_that_takes_over_is_named_and_the_baseline_stays_small(width, us
     assert said == f"100% of answers are 'thing 3', up from {usual}"
 
 
+def test_a_label_that_comes_on_is_named():
+    chances = np.float32(np.random.default_rng(0).random((300, 1, 1)) < 0.1)
+    baseline = baseline_of(pictures()[:300], chances, [Reading("y", "labels", normalised=True)])
+    said = words(baseline, pictures()[300:364], np.ones((64, 1, 1), np.float32))
+    assert said == f"100% of answers say yes to label 0, up from {chances.mean():.0%}"
+
+
 def test_a_detector_that_goes_blind_is_put_in_numbers():
     def boxes(counts):
         rows = np.float32([[10 * n, 0, 10 * n + 9, 9, 0.9, 0] for n in range(30)])
