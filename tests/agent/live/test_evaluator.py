@@ -1,6 +1,7 @@
 """The way of a sample from an app to a task, with the real socket and real child processes."""
 
 import os
+import pickle
 import signal
 import socket
 import time
@@ -16,6 +17,7 @@ from agent.live.samples import Sample
 from agent.live.uses import Use, Uses
 from agent.serving.listener import Listener
 from agent.state.store_writer import StoreWriter
+from sdk.base.process import Child
 from sdk.ipc.channel import receive
 from sdk.ipc.memory import read_sample, send_sample
 from sdk.ipc.messages import Sampled, Subject, Tally
@@ -120,3 +122,13 @@ def test_a_sample_holds_tensors_of_every_kind_even_under_one_name():
         send_sample(ours, Sampled(Subject("m", "0" * 64), "call"), feeds, outputs)
         got = read_sample(*receive(theirs, msgspec.json.Decoder(Sampled)))
     np.testing.assert_equal(got, (feeds, outputs))
+
+
+def test_a_task_yields_to_every_app_only_while_that_will_not_starve_it():
+    work = pickle.dumps(("os:sched_getscheduler", (0,)))
+    with Child() as child:
+        policies = [
+            child.call("agent.live.worker:carry_out", work, yields, timeout=60)[0]
+            for yields in (False, True, False)
+        ]
+    assert policies == [os.SCHED_OTHER, os.SCHED_IDLE, os.SCHED_OTHER]
