@@ -103,7 +103,7 @@ class EntryApplier:
         if lacking:
             self._fetcher.files(lacking)
             store.require_space(sum(blob.size for _, blob in lacking))
-        for name, blob in lacking:
+        for name, blob in files:  # A power cut may have left one whole, but still writable.
             store.put_side_file(name, blob)
 
     def _earlier_result(self, name: str) -> InstalledVersion | None:

@@ -53,11 +53,13 @@ class StoreWriter(Store):
     def put_side_file(self, name: str, blob: Blob) -> None:
         """Copy a stored blob to where apps read it. As a link, one app could damage both."""
         path = self.file_path(name, blob)
-        _delete(path)
-        path.parent.mkdir(exist_ok=True)
-        with self.blobs.path(blob).open("rb") as source, replacing(path) as copy:
-            shutil.copyfileobj(source, copy, MIB)
-        path.chmod(0o444)
+        if not blob.is_at(path):
+            _delete(path)
+            path.parent.mkdir(exist_ok=True)
+            with self.blobs.path(blob).open("rb") as source, replacing(path) as copy:
+                shutil.copyfileobj(source, copy, MIB)
+        with contextlib.suppress(PermissionError):  # FAT and exFAT have no modes.
+            path.chmod(0o444)
         sync_folder(self.files)
 
     def switch(self, name: str, installed: InstalledVersion, undone: str | None = None) -> None:

@@ -5,14 +5,16 @@ import random
 import shutil
 
 import pytest
+from msgspec.structs import replace
 
 import host_tools
 import sdk
 from sdk.errors import InputError
 from sdk.limits import MAX_MEMBERS, MAX_SIDE_FILES
+from sdk.setup.device_config import read_config
 from tests.blob_servers import WebStore
 from tests.bundles import X, scaler
-from tests.processes import Hub, edge_agent, eventually
+from tests.processes import Agent, Hub, edge_agent, eventually
 from tests.release_bundles import make_release
 from tests.released import as_released, run_released, upgrade
 from tests.serving import NEGATIVE, figures, nan_on_negatives
@@ -152,6 +154,21 @@ def test_a_hub_serves_a_release_and_its_update_to_a_device_that_was_away(rig, ag
         eventually(lambda text=text: agent.store.names() and served()[1] == {"dict.txt": text})
     large = [it for it in rig.folder.glob("**/parcels/*") if it.stat().st_size > len(WEIGHTS)]
     assert [each.stat().st_nlink for each in large] == [1 if age == "old" else 2] * 2
+
+
+@pytest.mark.full
+def test_a_device_that_is_enrolled_later_gets_the_whole_release(rig, monkeypatch):
+    host_tools.init(blobs=rig.enter_context(WebStore()).url)
+    rig.device(target="rpi")
+    for text in (b"a", b"b"):
+        path = bundle(rig, {"det": 2, "rec": 3}, {"dict.txt": text}, target="rpi")
+        version = host_tools.deploy(path, max_threads=1).version
+    enrolment = host_tools.add_device("late", output=rig.folder / "late.toml", target="rpi")
+    assert [each.version for each in enrolment.models] == [version]
+    config = replace(read_config(rig.folder / "late.toml"), store=str(rig.folder / "late-store"))
+    eventually(rig.enter_context(Agent(config, rig.folder)).store.names)
+    monkeypatch.setenv("EDGE_STORE", config.store)
+    assert served() == ({"det": 2, "rec": 3}, {"dict.txt": b"b"})
 
 
 @pytest.mark.full
