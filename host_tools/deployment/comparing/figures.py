@@ -35,14 +35,22 @@ def with_figures(
     agreements = pair.measure(old.answers, new.answers)
     if not agreements:
         raise EdgeError("the outputs of the two versions do not correspond.")
-    if (worst := next((each for each in agreements if each.total.decisions), None)) is None:
-        raise EdgeError("neither version finds anything in the samples. Give some that show more.")
     accuracy, notes = None, comparison.notes
     if new.samples.labels is not None:
         try:
             accuracy = _on_labels(pair, old, new, options)
         except EdgeError as error:
             notes += (f"The labels are not used: {error}",)
+    if accuracy and accuracy.measure == "accuracy":
+        # The labels vouch for guessed logits, which then need not keep their values.
+        decided = {each.output for each in pair.readings if each.rule != Rule.VALUES}
+        agreements = [
+            x
+            for x in agreements
+            if x.reading.rule != Rule.VALUES or x.reading.output not in decided
+        ]
+    if (worst := next((each for each in agreements if each.total.decisions), None)) is None:
+        raise EdgeError("neither version finds anything in the samples. Give some that show more.")
     return replace(
         comparison,
         samples=len(new.answers),

@@ -94,7 +94,7 @@ def test_each_running_version_is_compared_even_if_its_device_is_offline(rig, cap
     compared(rig.bundle(2, target="rpi"), devices=[first])
     compared(rig.bundle(-2, target="rpi"), devices=[second])
     rig.devices.stop([first])
-    command = ["deploy", str(rig.bundle(-3, target="rpi")), "--yes", "--min-active", "1"]
+    command = ["deploy", str(rig.bundle(-2.2, target="rpi")), "--yes", "--min-active", "1"]
 
     assert run([*command, "--samples", str(scores(rig)), "--json"]) == 1
     out, err = capsys.readouterr()
