@@ -98,7 +98,8 @@ def test_killing_the_agent_never_mixes_the_versions_of_a_release(rig, agent, kil
 
     update()
     model = sdk.load("ocr")
-    kill_during_updates(agent, "ocr", kills, update, [app], start_an_app)
-    # Or nothing could have mixed.
-    assert outlasted, "no snapshot was open during a switch"
+    with model.snapshot() as first:
+        kill_during_updates(agent, "ocr", kills, update, [app], start_an_app)
+        assert read_whole(first) == 1 < seen[-1]
+    assert len(outlasted) >= kills // 10, "too few switches fell inside a snapshot to prove much"
     print(f"{len(outlasted)} switches fell inside a snapshot")

@@ -16,6 +16,7 @@ from host_tools.fleet.sync import sync
 from sdk.base.process import python_command
 from sdk.bundle.signing import SigningKey
 from sdk.hardware.board import Board
+from sdk.metrics import Figures
 from sdk.protocol.messages import Installed, Report, ReportedModel
 from sdk.store.race_results import Candidate, Race
 from tests.browser import chromium
@@ -130,6 +131,33 @@ def test_with_a_key_it_asks_the_device_on_view_for_its_figures(browser, rig):
     with Dashboard(rig.folder) as dashboard:
         browser.open(dashboard.url)
         shows(browser, ".metrics", "Calls123")
+
+
+def test_each_member_of_a_release_has_its_own_view(browser, rig):
+    devices = [Device(f"cam-{number}", SigningKey().public, "rpi", {}) for number in range(3)]
+    register_all(rig.fleet, devices)
+    with open_history(rig.fleet) as history:
+        for number, device in enumerate(devices):
+            members, parts = {}, {}
+            for name, ms in (("det", 40.0 + number), ("rec", 7.0)):
+                winner = Candidate(variant=f"{name}-int8", p50_ms=ms, verdict="selected")
+                members[name] = Installed("b" * 64, race=Race((winner,)))
+                parts[name] = Figures(version="b" * 64, health="healthy", calls=5, p50_ms=2 * ms)
+            figures = Figures(version="a" * 64, health="healthy", calls=10, members=parts)
+            active = Installed("a" * 64, members=members)
+            model = ReportedModel(state="active", active=active, figures=figures)
+            report = Report((1, 1), "1", Board(model="Pi"), models={"ocr": model})
+            history.keep_report(device, report, online=True)
+    with Dashboard(rig.folder) as dashboard:
+        browser.open(dashboard.url)
+        shows(browser, ".members", "ocr/detdet-int841 ms82 ms15")
+        assert browser.texts("td.variant") == ["2 models"] * 3
+        browser.click("ocr/rec")
+        shows(browser, ".versions", "aaaaaaaa")
+        shows(browser, ".versions", "14 ms")
+        browser.click("cam-1")
+        shows(browser, ".race .winner", "rec-int8")
+        assert browser.errors() == []
 
 
 def record_devices(fleet, count):

@@ -40,6 +40,7 @@ def test_http_holds_a_version_and_each_member_has_its_own_status(rig, monkeypatc
     [first] = described["versions"]
     assert described["members"] == ["ocr/detect", "ocr/rec"]
     assert described["files"] == ["my dict.txt"]
+    assert [each["name"] for each in fetch(port, "/v2/models")[1]["models"]] == described["members"]
     member = fetch(port, f"{OCR}/detect")[1]
     assert (member["name"], member["versions"]) == ("ocr/detect", [first])
     assert member["inputs"][0]["name"] == "x"
