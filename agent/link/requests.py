@@ -11,7 +11,9 @@ import msgspec
 from sdk.base.text import one_line
 from sdk.errors import EdgeError, TrustError
 from sdk.protocol.messages import HelloRequest, Reply, Request
+from sdk.protocol.records import Grant
 from sdk.protocol.requests import Query
+from sdk.protocol.sealing import seal
 
 _REMEMBERED = 1024
 _UPGRADE = "Upgrade it with `edge device add`."
@@ -28,13 +30,19 @@ class Requests:
         self._answered: deque[str] = deque(maxlen=_REMEMBERED)
         self._answered_in_session: set[str] = set()
 
-    def answer(self, request: Request) -> Reply:
+    def answer(self, request: Request, asker: Grant | None = None) -> Reply:
+        """`asker` is the grant of the key that signed the request."""
         self._admit(request)
         if request.action not in self._handlers:
             return _failure(request, f"This agent cannot {request.action!r}. {_UPGRADE}")
         kind, handler = self._handlers[request.action]
         try:
-            return Reply(request.id, body=handler(msgspec.convert(request.arguments, kind)))
+            if kind.right is not None:
+                _known(asker).require(kind.right)
+            body = handler(msgspec.convert(request.arguments, kind))
+            if kind.is_sealed:
+                body = seal(msgspec.msgpack.encode(body), _known(asker).key)
+            return Reply(request.id, body=body)
         except msgspec.ValidationError as error:  # Not a ValueError in Python 3.8's msgspec.
             return _failure(request, f"This agent cannot read the request: {error}. {_UPGRADE}")
         except (EdgeError, OSError, ValueError, TypeError) as error:
@@ -51,6 +59,12 @@ class Requests:
         self._answered_in_session.add(request.id)
         if len(self._answered_in_session) > _REMEMBERED:
             self.session, self._answered_in_session = secrets.token_hex(8), set()
+
+
+def _known(asker: Grant | None) -> Grant:
+    if asker is None:
+        raise TrustError("The device does not know the key that asks.")
+    return asker
 
 
 def _failure(request: Request, why: object) -> Reply:

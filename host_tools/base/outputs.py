@@ -105,6 +105,15 @@ def starts_with(path: Path, start: bytes) -> bool:
     return _head(path).removeprefix(b"\xef\xbb\xbf").startswith(start)
 
 
+def csv_cell(value: object) -> object:
+    if isinstance(value, bool):
+        return str(value).lower()
+    # A spreadsheet runs text that starts like a formula, unless an apostrophe comes first.
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return value
+
+
 def _is_read(path: Path, given: Path) -> bool:
     # Of all outputs, only a picture can be one of a folder's samples.
     if path.resolve().suffix.lower() == ".png" and os.path.isdir(given):  # noqa: PTH112

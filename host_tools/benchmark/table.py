@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import astuple
 
-from host_tools.base.outputs import Kind, check_output, starts_with
+from host_tools.base.outputs import Kind, check_output, csv_cell, starts_with
 from host_tools.benchmark.results import BenchRun
 from sdk.base.files import write_atomically
 from sdk.bench.results import Timing, TimingState
@@ -37,19 +37,10 @@ def write_csv(runs: Sequence[BenchRun], path: Path) -> None:
             [Timing(variant="", state=TimingState.FAILED, reason=run.error)] if run.error else []
         )
         for timing in (*run.timings, *stopped):
-            writer.writerow(map(_cell, (*about, *astuple(timing))))
+            writer.writerow(map(csv_cell, (*about, *astuple(timing))))
     write_atomically(path, text.getvalue().encode(errors="replace"))
 
 
 def _as_option(name: str, shape: Sequence[int]) -> str:
     sizes = "x".join(map(str, shape))
     return f"{name}={sizes}" if name else sizes
-
-
-def _cell(value: object) -> object:
-    if isinstance(value, bool):
-        return str(value).lower()
-    # A spreadsheet runs text that starts like a formula, unless an apostrophe comes first.
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"
-    return value

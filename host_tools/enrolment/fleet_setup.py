@@ -7,7 +7,7 @@ from pathlib import Path
 
 from host_tools.fleet.blob_settings import blob_settings
 from host_tools.fleet.devices import all_devices
-from host_tools.fleet.home import OWNER, PRIVATE, SAVED_SECRET, Fleet, FleetFile
+from host_tools.fleet.home import PRIVATE, SAVED_SECRET, Fleet, FleetFile
 from host_tools.fleet.key_secret import read_secret
 from host_tools.fleet.sync import refresh, share
 from sdk.base.files import write_atomically
@@ -17,7 +17,7 @@ from sdk.mqtt.events import Cause, Disconnected, Received
 from sdk.mqtt.link import Link
 from sdk.mqtt.mailbox import Mailbox
 from sdk.protocol.broker import Broker
-from sdk.protocol.records import JOIN
+from sdk.protocol.records import JOIN, OWNER
 from sdk.protocol.topics import Topics
 
 _CONNECT_SECONDS, _ECHO_SECONDS = 50, 10

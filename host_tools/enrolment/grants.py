@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from host_tools.connection.key_uptake import catch_up
-from host_tools.fleet.home import OWNER, Fleet, log
+from host_tools.fleet.home import Fleet, log
 from host_tools.fleet.sync import share
 from host_tools.hub.broker.authority import publish_revocations
 from sdk.base.formats import check_name
@@ -12,7 +12,7 @@ from sdk.base.locks import locked
 from sdk.base.text import suggest
 from sdk.errors import InputError, LinkError, TrustError
 from sdk.limits import MAX_LIVE_KEYS, MAX_REVOKED_KEYS
-from sdk.protocol.records import Grant
+from sdk.protocol.records import OWNER, Grant
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from host_tools.enrolment.grants import (
 )
 from host_tools.enrolment.offers import check_secret_file, shared_broker
 from host_tools.fleet.devices import sign_roster_again
-from host_tools.fleet.home import OWNER, PRIVATE, Fleet, key_at
+from host_tools.fleet.home import PRIVATE, Fleet, key_at
 from host_tools.fleet.key_secret import KeySecret
 from host_tools.fleet.logins import Credentials, LoginChoice
 from host_tools.fleet.sync import refresh, share, sync
@@ -27,7 +27,7 @@ from host_tools.hub.broker.authority import manages_broker, revoke_certificate
 from sdk.base.files import move_durably, write_atomically
 from sdk.bundle.signing import SigningKey, fingerprint
 from sdk.errors import InputError, LinkError
-from sdk.protocol.records import DEPLOY, JOIN, WATCH, Grant
+from sdk.protocol.records import COLLECT, DEPLOY, JOIN, OWNER, RIGHTS, WATCH, Grant
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class KeySummary:
     # For a join token, `target` and `tags` are those of the devices that join with it.
     target: str | None
     tags: Mapping[str, str]
+    # What it may do beyond its role, such as "collect".
+    rights: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -80,19 +82,24 @@ def add_key(
     output: str | os.PathLike[str],
     *,
     watch: bool = False,
+    collect: bool = False,
     credentials: Credentials | None = None,
     share_login: bool = False,
 ) -> AddedKey:
     """Create the key `name`, and write to `output` all that another computer needs to deploy.
 
-    With `watch`, the key can see the fleet but cannot deploy. The file is a secret.
+    With `watch`, the key can see the fleet but cannot deploy. With `collect`, it can also fetch the
+    live inputs that devices hold. The file is a secret.
     """
+    rights = (COLLECT,) * collect
+    if watch and rights:
+        raise InputError(f"A --watch key cannot {rights[0]}. Give only one of the two options.")
     path, key = check_secret_file(Path(output)), SigningKey()
     with editing_keys("Adding a key") as fleet:
         check_new_name(fleet, name)
         broker = shared_broker(fleet, "operator", key, LoginChoice(credentials, share_login))
         blobs = fleet.settings.blobs
-        grant = Grant(name, WATCH if watch else DEPLOY, key.public)
+        grant = Grant(name, WATCH if watch else DEPLOY, key.public, rights=rights)
         sign_list(fleet, [*fleet.trust.grants, grant])
         secret = KeySecret(
             fleet=fleet.id,
@@ -173,6 +180,7 @@ def replace_keys(*, adopt: bool = False) -> Revocation:
 
 
 def summarise_key(grant: Grant) -> KeySummary:
+    rights = tuple(filter(grant.allows, RIGHTS))
     return KeySummary(
-        grant.name, grant.role, grant.fingerprint, grant.revoked, grant.target, grant.tags
+        grant.name, grant.role, grant.fingerprint, grant.revoked, grant.target, grant.tags, rights
     )

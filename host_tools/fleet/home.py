@@ -33,14 +33,13 @@ from sdk.bundle.signing import Signed, SigningKey, fingerprint
 from sdk.errors import EdgeError, InputError, TrustError
 from sdk.protocol import wire
 from sdk.protocol.broker import Broker
-from sdk.protocol.records import DEPLOY, Grant, KeyList
+from sdk.protocol.records import DEPLOY, OWNER, Grant, KeyList
 from sdk.protocol.trust import Trust
 
 log = logging.getLogger("edgeship")
 
 FLEET_FORMAT = 1
 PRIVATE = 0o600
-OWNER = "owner"
 SAVED_SECRET = Path("keys", "operator.key")
 _GIVE_A_KEY = "Set EDGE_KEY to a key from `edge key add`, or run `edge init --key-file FILE`."
 
@@ -153,6 +152,12 @@ class Fleet:
                 f"{action} needs the fleet's root key, which only its owner has. Run it "
                 "where the fleet was created, without EDGE_KEY or EDGE_KEY_FILE."
             )
+
+    def require_right(self, right: str) -> None:
+        """Fail before a device is asked. It is the device that enforces the right."""
+        self.refuse_if_revoked()
+        if (grant := self.grant) is not None:
+            grant.require(right)
 
     def refuse_if_revoked(self) -> None:
         if self.secret is not None and (grant := self.grant) and grant.revoked:

@@ -11,7 +11,7 @@ from host_tools.base.configs import config_kind, outdated_link, settings_in, wri
 from host_tools.base.outputs import check_output
 from host_tools.connection.key_uptake import catch_up
 from host_tools.fleet.devices import all_devices
-from host_tools.fleet.home import OWNER, Fleet, key_at
+from host_tools.fleet.home import Fleet, key_at
 from host_tools.fleet.logins import Credentials, LoginChoice
 from host_tools.hub.broker.authority import manages_broker, open_authority, revocation_list
 from host_tools.hub.broker.certificates import login_name
@@ -28,6 +28,7 @@ from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError
 from sdk.protocol.broker import Broker, private_key_pem
 from sdk.protocol.hub_names import generation_of, server_name
+from sdk.protocol.records import OWNER
 
 _PORT = 8883
 _OWNERS_LOGIN_NOTE = (

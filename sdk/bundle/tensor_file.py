@@ -96,6 +96,12 @@ class TensorFile(Sequence[Tensors]):
                 yield sample
 
 
+def write_samples(file: BinaryIO, samples: Iterable[Tensors]) -> None:
+    file.write(MAGIC)
+    for sample in samples:
+        _write_sample(file, sample)
+
+
 def read_samples(file: BinaryIO, end: int) -> Iterator[Tensors]:
     """Every sample of a file of `end` bytes. Raises `BundleError` where it is damaged."""
     if file.read(len(MAGIC)) != MAGIC:

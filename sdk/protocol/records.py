@@ -8,10 +8,16 @@ from msgspec import Struct, field
 
 from sdk.base.formats import check_digest, is_name
 from sdk.bundle.signing import Signed, fingerprint
+from sdk.errors import TrustError
 from sdk.protocol.messages import Entry, Message
 
 # What a key may do: sign deployments, only read, or ask that a new device be let in.
 DEPLOY, WATCH, JOIN = "deploy", "watch", "join"
+# What a deploy key may do besides, if its grant says so. The owner's key has every right.
+COLLECT = "collect"
+RIGHTS = (COLLECT,)
+# The name of the owner's deploy key, which no other key can have.
+OWNER = "owner"
 
 
 class Grant(Struct, frozen=True, omit_defaults=True):
@@ -22,10 +28,23 @@ class Grant(Struct, frozen=True, omit_defaults=True):
     # For a join token: the target and tags of the devices that join with it.
     target: Optional[str] = None
     tags: Dict[str, str] = field(default_factory=dict)
+    # Plain strings, so that a reader passes over a right that it does not know.
+    rights: Tuple[str, ...] = ()
 
     @property
     def fingerprint(self) -> str:
         return fingerprint(self.key)
+
+    def allows(self, right: str) -> bool:
+        is_granted = self.name == OWNER or right in self.rights
+        return is_granted and self.role == DEPLOY and not self.revoked
+
+    def require(self, right: str) -> None:
+        if not self.allows(right):
+            raise TrustError(
+                f"The key '{self.name}' has no right to {right}. Ask the fleet's owner for a key "
+                f"from `edge key add NAME --{right}`."
+            )
 
 
 # Signed by a root key.

@@ -19,6 +19,10 @@ class Query(Struct, Generic[A], frozen=True):
 
     # Travels as `Request.action`.
     action: ClassVar[str]
+    # The right that the asker's key needs, beyond being a deploy key.
+    right: ClassVar[Optional[str]] = None
+    # Whether the answer travels as MessagePack that is encrypted to the asker's key.
+    is_sealed: ClassVar[bool] = False
 
     @classmethod
     def answer_type(cls) -> type[A]:

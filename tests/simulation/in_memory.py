@@ -19,7 +19,7 @@ from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.session import Session
 from host_tools.fleet.devices import Device
 from host_tools.fleet.history import _SCHEMA, History
-from host_tools.fleet.home import OWNER, Fleet, FleetFile
+from host_tools.fleet.home import Fleet, FleetFile
 from sdk.base.paths import edge_home
 from sdk.bundle.signing import Signed, SigningKey
 from sdk.errors import TrustError
@@ -32,7 +32,7 @@ from sdk.protocol.channels import Channel
 from sdk.protocol.features import FEATURES
 from sdk.protocol.messages import Desired, Hello, Reply, Report, Request
 from sdk.protocol.presence import beacon_of
-from sdk.protocol.records import DEPLOY, Grant, KeyList
+from sdk.protocol.records import DEPLOY, OWNER, Grant, KeyList
 from sdk.protocol.topics import Topics
 from sdk.protocol.trust import Trust
 from sdk.store.race_results import Race

@@ -43,6 +43,9 @@ def add(
     watch: Annotated[
         bool, Option("--watch", help="Let the key watch the fleet but not deploy.")
     ] = False,
+    collect: Annotated[
+        bool, Option("--collect", help="Also let the key fetch live inputs with `edge collect`.")
+    ] = False,
     username: Username = None,
     password_file: PasswordFile = None,
     certificate: Certificate = None,
@@ -55,7 +58,7 @@ def add(
 
     credentials = credentials_from(username, password_file, certificate, private_key)
     added = host_tools.add_key(
-        name, output, watch=watch, credentials=credentials, share_login=share_login
+        name, output, watch=watch, collect=collect, credentials=credentials, share_login=share_login
     )
     show(added, as_json, render_added_key)
 

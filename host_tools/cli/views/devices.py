@@ -13,8 +13,8 @@ from host_tools.enrolment.fleet_setup import FleetSummary
 from host_tools.enrolment.initial_deployment import GivenModel
 from host_tools.enrolment.register import DeviceList, RemovedDevice
 from host_tools.enrolment.request import Enrolment
-from host_tools.fleet.home import OWNER
 from sdk.base.states import EntryState
+from sdk.protocol.records import OWNER
 from sdk.setup.installation import app_advice
 
 

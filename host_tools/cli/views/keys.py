@@ -10,14 +10,14 @@ def render_keys(console: PlainConsole, listing: KeyListing) -> None:
     rows = table("name", "may", "key", "")
     for each in listing.keys:
         joins = " ".join([each.target or "", *(f"{k}={v}" for k, v in each.tags.items())])
-        rows.add_row(each.name, each.role, each.fingerprint, "revoked" if each.revoked else joins)
+        may = ", ".join((each.role, *each.rights))
+        rows.add_row(each.name, may, each.fingerprint, "revoked" if each.revoked else joins)
     console.print(rows)
 
 
 def render_added_key(console: PlainConsole, added: AddedKey) -> None:
-    console.line_of(
-        f"The key '{added.key.name}' may {added.key.role}. It is in {added.path}.", "bold"
-    )
+    may = " and ".join((added.key.role, *added.key.rights))
+    console.line_of(f"The key '{added.key.name}' may {may}. It is in {added.path}.", "bold")
     console.line_of("For CI, put that file's text in a secret, and pass it as EDGE_KEY.")
     console.line_of("On another computer, run: edge init --key-file FILE")
     console.line_of("Then delete the file, because it holds secrets.")

@@ -34,6 +34,7 @@ from sdk.protocol.messages import (
     Want,
 )
 from sdk.protocol.requests import Query
+from sdk.protocol.sealing import unseal
 
 T = TypeVar("T")
 
@@ -150,6 +151,8 @@ class Session(SessionLoop):
             raise LinkError(f"Device '{name}' gave no answer within {timeout:g} s. Try again.")
         if reply.error is not None:
             raise EdgeError(f"Device '{name}' answered: {reply.error}")
+        if query.is_sealed:
+            reply = _unsealed(reply, self._key)
         return _body(reply, query.answer_type())
 
     def silence(self, peer: Peer) -> float | None:
@@ -276,6 +279,13 @@ class Session(SessionLoop):
     def _send(self, peer: Peer, channel: Channel, message: Message) -> None:
         payload = channel.encode(message, self._key, self.fleet.id, peer.device.name)
         self.publish(peer, channel, payload)
+
+
+def _unsealed(reply: Reply, key: SigningKey) -> Reply:
+    try:
+        return Reply(reply.id, msgspec.msgpack.decode(unseal(_body(reply, bytes), key.reveal())))
+    except (msgspec.DecodeError, RecursionError) as cause:
+        raise TrustError(f"a reply is malformed: {cause}") from cause
 
 
 def _body(reply: Reply, kind: type[T]) -> T:

@@ -13,11 +13,10 @@ from msgspec.structs import replace
 
 from host_tools.deployment.rollback_plan import rollback_entries
 from host_tools.enrolment.grants import live_grants, sign_list
-from host_tools.fleet.home import OWNER
 from host_tools.monitoring.status import device_status
 from sdk.bundle.manifest import short
 from sdk.protocol.messages import Entry
-from sdk.protocol.records import DEPLOY, Grant
+from sdk.protocol.records import DEPLOY, OWNER, Grant
 from tests.simulation.in_memory import (
     DEVICES,
     OPERATORS,

@@ -3,10 +3,11 @@
 import pytest
 
 from host_tools.fleet.devices import Device
-from host_tools.fleet.home import OWNER, Fleet
+from host_tools.fleet.home import Fleet
 from host_tools.fleet.order_store import merge_orders, read_orders
 from host_tools.fleet.standing_orders import sign_order, standing_entries
 from sdk.protocol.messages import Entry
+from sdk.protocol.records import OWNER
 from tests.simulation.in_memory import Home, MemoryDevice, Network, patch_in
 
 A, B, NORTH = "a" * 64, "b" * 64, {"site": "north"}
