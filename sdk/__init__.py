@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from sdk.app.snapshot import Snapshot
     from sdk.app.state.stream import Stream
     from sdk.interface import PinnedInput, Preparation, TensorSpec
-    from sdk.model import Model, infer, load
+    from sdk.loading import infer, load
+    from sdk.model import Model
     from sdk.processing.images import Placement
     from sdk.processing.results import Classification, Detection
 
@@ -59,8 +60,8 @@ _LATE = {
     "Classification": "processing.results",
     "Detection": "processing.results",
     "Model": "model",
-    "infer": "model",
-    "load": "model",
+    "infer": "loading",
+    "load": "loading",
     "PinnedInput": "interface",
     "Placement": "processing.images",
     "Preparation": "interface",
