@@ -36,6 +36,8 @@ class LoadedRelease:
         self.members = {key: each.in_release(version, owner) for key, each in members.items()}
         # Shared by the snapshots of this version, which may be one for each frame.
         self.routers = {key: StateRouter() for key in members}
+        # The members that the app has taken from a snapshot.
+        self.asked: set[str] = set()
         self._first = next(iter(self.members.values()))
         self._reload = reload
         self._reloaded: LoadedRelease | None = None

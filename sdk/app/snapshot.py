@@ -65,6 +65,7 @@ class Snapshot(Mapping[str, M]):
             keys = {key: key for key in release.members}
             is_own_name = name == self._name and name not in keys
             key = choose_member(keys, origin.name, ONLY if is_own_name else name)
+            release.asked.add(key)
             models[name] = self._make(_HeldSource(origin, release, key), release.routers[key])
         return models[name]
 

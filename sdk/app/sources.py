@@ -11,9 +11,9 @@ from pathlib import Path
 from sdk.app.loaded import LoadedVersion, VersionSource, loading
 from sdk.app.releases import Deployed, LoadedRelease, ReleaseLoader
 from sdk.base.background.watcher import watch
-from sdk.bundle.compatibility import breaking_release_changes
+from sdk.bundle.compatibility import breaking_release_changes, loses_only_unused
 from sdk.bundle.manifest import short
-from sdk.bundle.release import full_name, split_name
+from sdk.bundle.release import Release, full_name, split_name
 from sdk.errors import EdgeError, InputError
 from sdk.store.reader import InstalledVersion, Store
 
@@ -63,6 +63,8 @@ class ReleaseSource(VersionSource):
         with loading:
             if len(release.members) == 1:
                 [self.loaded] = release.members.values()
+            else:
+                vars(self).pop("loaded", None)
             self.release = release
 
 
@@ -79,15 +81,19 @@ class FileSource(ReleaseSource):
 class StoreSource(ReleaseSource):
     """Serves a whole release or, given a name such as "ocr/rec", one member of it."""
 
-    _deployed: Deployed
-
     def __init__(self, store: Store, name: str, follow: bool, shared: bool | None = None) -> None:
         release, member = split_name(name)
         self._store, self._name, self._follow = store, name, follow
         self._loader = ReleaseLoader(store, release, member or None, shared)
         self._seen: object = self._stamps()
         self._retry_at = float("inf")
-        self._switch(self._loader.load_active())
+        # The members and side files that the app has asked for, in any version.
+        self._used = {member} if member else set()
+        pointer = store.pointer(release)
+        # The versions that a rollback can lead to, and that are older than the app's first.
+        self._earlier = {each.version for each in pointer.installed[1:]} if pointer else set()
+        self._deployed = self._loader.load_active()
+        self._switch(self._deployed)
         # What the app was written for, which a rollback may return to.
         self._first = self._deployed.release
         watch(self)
@@ -142,13 +148,23 @@ class StoreSource(ReleaseSource):
         elif pointer.active != self._deployed.installed or self._has_fallen_back():
             new = self._loader.used_part(self._store.release(pointer.active.version))
             changes = breaking_release_changes(self._deployed.release, new)
-            if not (changes and breaking_release_changes(self._first, new)):
+            if not changes or self._fits_the_app(new):
                 return pointer.active
             self._stay(
                 f"In {short(pointer.active.version)}, {'; '.join(changes)}. "
                 "Load the model again to use it."
             )
         return None
+
+    def _fits_the_app(self, new: Release) -> bool:
+        """A rollback may take away a part that the update added, unless the app has used it."""
+        if new.version not in self._earlier:
+            return not breaking_release_changes(self._first, new)
+        self._note_used()
+        return loses_only_unused(self._first, new, self._used)
+
+    def _note_used(self) -> None:
+        self._used.update(self._deployed.loaded.asked, self._deployed.loaded.files.asked)
 
     def _after_demotion(self) -> InstalledVersion | None:
         """An app that stays on its version must still leave a variant that was found wrong."""
@@ -163,6 +179,7 @@ class StoreSource(ReleaseSource):
 
     def _switch(self, deployed: Deployed) -> None:
         with loading:
+            self._note_used()
             self._deployed = deployed
             self._serve(deployed.loaded)
         if any(each.provisional for each in deployed.parts.values()):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from typing import Container
+
 from msgspec.structs import replace
 
-from sdk.bundle.release import Release, find_member
+from sdk.bundle.release import ONLY, Release, find_member
 from sdk.interface import Dimension, Interface, Preparation, TensorSpec
 
 
@@ -20,6 +22,15 @@ def breaking_release_changes(old: Release, new: Release) -> list[str]:
         elif name:
             changes.append(f"model {name} is gone")
     return changes + [f"file {name} is gone" for name in old.files if name not in new.files]
+
+
+def loses_only_unused(old: Release, new: Release, used: Container[str]) -> bool:
+    """Whether an app that has asked for just the `used` parts of `old` works on `new`."""
+    members = {name: it for name, it in old.members.items() if name in used or name in new.members}
+    if len(old.members) == 1 and not members:  # A plain call reaches it under any name.
+        members = {ONLY: old.member()}
+    files = {name: it for name, it in old.files.items() if name in used}
+    return not breaking_release_changes(replace(old, members=members, files=files), new)
 
 
 def breaking_changes(old: Interface, new: Interface) -> list[str]:

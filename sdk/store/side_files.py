@@ -16,6 +16,8 @@ class SideFiles(Mapping[str, Path]):
 
     def __init__(self, release: str, files: Mapping[str, Tuple[Path, Blob]]) -> None:
         self._release, self._files = release, files
+        # The names that the app has asked for.
+        self.asked: set[str] = set()
         self._checked: Dict[str, Tuple[int, int, int]] = {}
 
     @classmethod
@@ -26,6 +28,7 @@ class SideFiles(Mapping[str, Path]):
         if name not in self._files:
             hint = suggest(str(name), self._files) if self._files else "Deploy one with --file."
             raise NoSuchPartError(f"'{self._release}' has no side file {name!r}. {hint}")
+        self.asked.add(name)
         self._check(name)
         return self._files[name][0]
 

@@ -200,3 +200,43 @@ os.wait()
 """
     )
     assert app.stdout.strip() == "[2.0, 2.0, 2] [4.0, 4.0, 4] [2.0, 2.0, 2]", app.stderr
+
+
+@pytest.mark.parametrize(
+    ("used", "follows"), [("rec", True), ("dict.txt", True), ("cls", False), ("new.txt", False)]
+)
+def test_an_app_follows_a_rollback_unless_it_uses_what_the_update_added(
+    store, monkeypatch, used, follows
+):
+    monkeypatch.setattr("sdk.app.sources.watch", lambda source: None)
+    release(store, 2)
+    files = {"dict.txt": b"3", "new.txt": b""}
+    failed = install_release(store.root, {"det": 3, "rec": 3, "cls": 3}, files)
+    whole, kept, added = map(sdk.load, ("ocr", "ocr/rec", "ocr/cls"))
+    with whole.snapshot() as ocr:
+        assert (ocr.files if used in files else ocr)[used]
+    store.roll_back("ocr", failed)
+    for model in (whole, kept, added):
+        model._source.refresh()
+    assert numbers(whole.snapshot()) == [2 if follows else 3] * 3
+    assert (kept.infer(X).item(0), added.infer(X).item(0)) == (2, 3)
+
+
+def test_a_plain_call_follows_a_rollback_to_the_single_model(store):
+    install(store.root, 2)
+    failed = install_release(store.root, {"net": 3}, {"dict.txt": b""}, name="scaler")
+    assert sdk.infer("scaler", X).item(0) == 3
+    store.roll_back("scaler", failed)
+    eventually(lambda: sdk.infer("scaler", X).item(0) == 2)
+
+
+def test_a_release_that_regains_a_member_keeps_no_version_for_plain_calls(store):
+    install_release(store.root, {"det": 2})
+    failed = install_release(store.root, {"det": 3, "rec": 3})
+    model = sdk.load("ocr")
+    store.roll_back("ocr", failed)
+    eventually(lambda: len(model.snapshot()) == 1)
+    install_release(store.root, {"det": 4, "rec": 4})
+    eventually(lambda: len(model.snapshot()) == 2)
+    with pytest.raises(sdk.InputError, match="several models"):
+        model.infer(X)

@@ -25,6 +25,8 @@ from host_tools.deployment.rollout.waves import (
 from host_tools.deployment.upload import Uploader
 from sdk.base.progress import Progress
 from sdk.base.states import EntryState, Health
+from sdk.bundle.release import full_name
+from sdk.metrics import Figures
 from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry, Undone, Wave
 from sdk.store.policy import RacePolicy
@@ -151,7 +153,17 @@ class RolloutController:
         # If the hello is newer than our last report, the report on its way may tell of a failure.
         if live is None or live.version != self._wanted.version or not peer.online:
             return Position(name, Phase.SERVING, wave)
-        return Position(name, Phase.SERVING, wave, None, live.calls, peer.hello_at)
+        calls = self._calls_to_changed_members(live, wave)
+        return Position(name, Phase.SERVING, wave, None, live.calls, peer.hello_at, calls)
+
+    def _calls_to_changed_members(self, live: Figures, wave: Wave | None) -> dict[str, int]:
+        before = wave.before.each_member().values() if wave and wave.before else ()
+        unchanged = {each.version for each in before}
+        return {
+            full_name(self._wanted.model, name): each.calls
+            for name, each in live.members.items()
+            if each.version not in unchanged
+        }
 
     def _ask_for_metrics(self) -> None:
         now = time.monotonic()

@@ -4,7 +4,8 @@ All lasting state is in the devices' entries. A planner remembers only how long 
 resumed rollout restarts the current wave's soak time and repeats nothing else.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -56,6 +57,8 @@ class Position(NamedTuple):
     # The calls that apps made to the new version, and when the device last reported that count.
     calls: int = 0
     reported_at: float = 0.0
+    # The members of a release that the update changed there, each with its own calls.
+    changed: Mapping[str, int] = {}
 
 
 class Give(NamedTuple):
@@ -150,4 +153,13 @@ class Planner:
             return f"{silent} of {len(wave)} went silent after switching"
         if calls < needed:
             return f"apps have made {calls} of the {needed} calls that --min-calls asks for"
+        # Calls to the other members of a release say nothing of this one.
+        of_members: Counter[str] = Counter()
+        for each in serving:
+            of_members.update(each.changed)
+        if needed and (idle := [name for name, count in of_members.items() if not count]):
+            return (
+                f"no app has called {', '.join(idle)}, which changed; "
+                "--min-calls 0 goes on without that"
+            )
         return None

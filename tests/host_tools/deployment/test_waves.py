@@ -70,6 +70,17 @@ def test_a_wave_needs_calls_and_then_figures_from_after_its_soak():
     assert idle.soak(idle.step().names, calls=0).number == 2
 
 
+@pytest.mark.parametrize("min_calls", [100, 0])
+def test_a_wave_needs_a_call_to_each_changed_member_on_any_of_its_devices(min_calls):
+    fleet = Fleet(20, min_calls=min_calls)
+    names = fleet.step().names
+    fleet.set(names, changed={"ocr/det": 100, "ocr/rec": 0})
+    if min_calls:
+        assert "no app has called ocr/rec, which" in fleet.soak(names).reason
+        fleet.set(names[:1], changed={"ocr/det": 100, "ocr/rec": 1})
+    assert fleet.soak(names).number == 2
+
+
 @pytest.mark.parametrize("tolerated", [0, 1])
 def test_a_failure_in_an_earlier_wave_still_stops_it(tolerated):
     fleet = Fleet(100, max_failures=tolerated)
