@@ -7,6 +7,7 @@ from typing import Iterable, Optional, Tuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sdk.base.formats import is_shadow
 from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
 from sdk.bundle.release import ONLY, full_name
@@ -71,9 +72,12 @@ class ModelSummary(Struct, frozen=True, kw_only=True):
     def lines(self) -> list[str]:
         remarks = (
             self.problem,
-            self.state != EntryState.ACTIVE
+            self.state not in EntryState.INSTALLED
             and f"The last deployment is {self.state}. {self.reason or ''}",
         )
+        if is_shadow(self.model):
+            held = f"{self.version} answers no app" if self.version else "nothing is installed"
+            return [f"{self.model}: {held}", *_indented(remarks)]
         if not self.members:
             return [*self._serving(), *_indented(remarks)]
         members = (line for each in self.members for line in each._serving())
@@ -86,7 +90,9 @@ class ModelSummary(Struct, frozen=True, kw_only=True):
             serves += f", {winner.p50_ms} ms" if winner.p50_ms else ""
             serves += f" for {winner.timed_on}" if winner.timed_on else ""
         drift = self.figures and self.figures.findings.drift
+        shadow = self.figures and self.figures.findings.shadow
         remarks = (
+            shadow and f"The shadow {short(shadow.version)} {shadow.words}",
             self.accelerator_unused and f"The accelerator is not used: {self.accelerator_unused}",
             *(self.figures.warnings() if self.figures else ()),
             self.figures and self.figures.findings.audit and self.figures.findings.audit.words,

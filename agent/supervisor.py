@@ -22,6 +22,7 @@ from agent.link.reports import model_reports
 from agent.link.requests import Requests
 from agent.link.uplink import Uplink
 from agent.live.audit.auditor import Auditor, Surroundings
+from agent.live.comparison.watch import ComparisonWatch
 from agent.live.drift import DriftWatch
 from agent.live.evaluator import Evaluated, Evaluator
 from agent.live.failures import FailedCalls
@@ -84,7 +85,9 @@ class Supervisor:
         self._duplicate_watch = DuplicateIdentityWatch()
         self._puller = self._new_puller()
         self._health = HealthWatch(self._store, self.ledger, self._saver.save)
-        self._uses = self._new_uses()
+        evaluator = Evaluator(self._mailbox, config.call_timeout)
+        self._comparisons = ComparisonWatch(self._store, self.ledger, evaluator, self._health)
+        self._uses = self._new_uses(evaluator)
         self._listener = Listener(
             self._store,
             self._mailbox,
@@ -284,10 +287,9 @@ class Supervisor:
     def _new_puller(self) -> Puller:
         return Puller(self._uplink.ask_for, self._log_refusal, self._config.device_key)
 
-    def _new_uses(self) -> Uses:
-        evaluator = Evaluator(self._mailbox, self._config.call_timeout)
+    def _new_uses(self, evaluator: Evaluator) -> Uses:
         uses: list[Use] = [FailedCalls(self._store, evaluator, self._on_calls)]
-        uses.append(DriftWatch(self._store, evaluator, self._health))
+        uses += (DriftWatch(self._store, evaluator, self._health), self._comparisons)
         if self._config.audit:
             surroundings = Surroundings(
                 lambda: self.reconciler.probe.capabilities,
@@ -315,6 +317,7 @@ class Supervisor:
     def _changed(self) -> None:
         for model in self._health.review():
             self.reconciler.rolled_back(model)
+        self._comparisons.follow(self.reconciler.probe.capabilities)
         self._saver.save()
         models = model_reports(self._store, self.ledger, self.reconciler.problems)
         capabilities, too_new = self.reconciler.probe.capabilities, self._inbox.too_new

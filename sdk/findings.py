@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Final, Optional, Tuple
+from typing import Dict, Final, Optional, Tuple
 
 from msgspec import Struct
 
@@ -89,8 +89,91 @@ class AuditFindings(Struct, frozen=True, kw_only=True):
         return f"{text} {why[0].upper()}{why[1:]}." if why else text
 
 
+class Changes(Struct, frozen=True):
+    """How one output differs between two versions. Each call weighs the same."""
+
+    # The calls in which either version decided anything, and the sum of the shares that differed.
+    calls: int = 0
+    changed: float = 0.0
+    # The same without the inputs that repeat an earlier one. Only these are evidence.
+    distinct: int = 0
+    distinct_changed: float = 0.0
+
+    def __add__(self, other: Changes) -> Changes:
+        return Changes(*(getattr(self, it) + getattr(other, it) for it in self.__struct_fields__))
+
+    @property
+    def change(self) -> float:
+        """The mean share of a call's decisions that differ, from 0 to 1."""
+        return self.changed / self.calls if self.calls else 0.0
+
+
+class ClassChanges(Struct, frozen=True):
+    """The decisions for one class, by the older version's answers, and how many of them differ."""
+
+    name: str
+    decisions: int
+    changed: int
+
+
+class LiveComparison(Struct, frozen=True, kw_only=True):
+    """How the active version's live answers compare with those of another version."""
+
+    # The other version, and the variant as which it runs on one thread of the CPU.
+    version: str
+    variant: Optional[str] = None
+    # Why no calls are compared, if so.
+    not_compared: Optional[str] = None
+    # True for a model with a state. Both versions then answer as at the start of a sequence.
+    first_steps: bool = False
+    # The calls that were compared, and how many of them were much like an earlier one.
+    calls: int = 0
+    repeats: int = 0
+    # The other version's faults. An answer that holds NaN is an error.
+    errors: int = 0
+    crashes: int = 0
+    hangs: int = 0
+    # The median processor time of its recent calls.
+    p50_ms: Optional[float] = None
+    outputs: Dict[str, Changes] = {}
+    # The classes with the most changed decisions come first.
+    classes: Tuple[ClassChanges, ...] = ()
+
+    @property
+    def faults(self) -> int:
+        """The errors, crashes and hangs together."""
+        return self.errors + self.crashes + self.hangs
+
+    @property
+    def agreement(self) -> Optional[float]:
+        """From 0 to 1, for the output that changes most. None until either version decides."""
+        changes = [each.change for each in self.outputs.values()]
+        return round(1 - max(changes), 4) if changes else None
+
+    @property
+    def words(self) -> str:
+        """The figures as sentences, of which the first lacks its subject."""
+        if self.not_compared:
+            text = f"is not compared: {self.not_compared}."
+        elif not self.calls:
+            text = "has not been compared on any live call yet."
+        else:
+            calls = f"{self.calls:,} live call{'s' * (self.calls > 1)}"
+            calls += f", of which {self.repeats:,} repeat an earlier input" * bool(self.repeats)
+            text = f"finds nothing in {calls}, and nor does the active version."
+            if self.agreement is not None:
+                text = f"agrees {self.agreement:.1%} with the active version over {calls}."
+            text += " Each was run as the first step of a sequence." * self.first_steps
+        faults = {"errors": self.errors, "crashes": self.crashes, "hangs": self.hangs}
+        listed = ", ".join(f"{kind}: {count:,}" for kind, count in faults.items() if count)
+        return f"{text} It has faults ({listed})." if listed else text
+
+
 class Findings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """One field for each use of the live calls that reports."""
 
     audit: Optional[AuditFindings] = None
     drift: Optional[Drift] = None
+    # Against the model's shadow and, on a canary, against the version that it ran before.
+    shadow: Optional[LiveComparison] = None
+    previous: Optional[LiveComparison] = None

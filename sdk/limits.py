@@ -384,6 +384,24 @@ MAX_AUDIT_SKETCHES = 512
 The oldest is forgotten.
 """
 
+MAX_COMPARED_CLASSES = 2048
+"""The classes that a comparison on live calls counts one by one.
+
+Further classes count only in the total.
+"""
+
+MAX_REPORTED_CLASSES = 20
+"""The classes whose agreement a device reports for a shadow or a canary.
+
+Those with the fewest changed decisions are left out.
+"""
+
+MAX_CANARY_CALLS = 1000
+"""The live calls that a canary replays on its previous version.
+
+It then stops comparing, and keeps its figures.
+"""
+
 MAX_DEMOTIONS = 256
 """The demoted variants that a device remembers.
 

@@ -12,6 +12,7 @@ from agent.errors import PostponedError, RejectedError
 from agent.job import Job
 from agent.state.store_writer import StoreWriter
 from agent.transfer.fetcher import Fetcher
+from sdk.base.formats import is_shadow, model_of, shadow_of
 from sdk.base.text import one_line
 from sdk.bundle.compatibility import breaking_release_changes
 from sdk.bundle.manifest import short
@@ -44,9 +45,11 @@ class EntryApplier:
         self._store = store
         self._fetcher = fetcher
         self._entry = entry
-        pointer = store.sound_pointer(entry.model)
-        # The active version comes first.
-        self._installed = pointer.installed if pointer else ()
+        self._model, self._is_shadow = model_of(entry.model), is_shadow(entry.model)
+        pointer, shadow = map(store.sound_pointer, (self._model, shadow_of(self._model)))
+        self._serving, self._shadow = (it.active if it else None for it in (pointer, shadow))
+        # Each has races that another version may keep, which is all that a promotion needs.
+        self._installed = [it for each in (pointer, shadow) if each for it in each.installed]
         self._held = next((it for it in self._installed if it.version == entry.version), None)
         self._release = fetcher.release()
         self._active = self._active_release()
@@ -56,7 +59,7 @@ class EntryApplier:
         }
 
     def install(self) -> None:
-        if self._active is not None and not self._entry.allow_interface_change:
+        if self._active and not (self._entry.allow_interface_change or self._is_shadow):
             self._refuse_breaking_changes(self._active)
         self._refuse_too_many_models()
         self._place_side_files()
@@ -73,7 +76,7 @@ class EntryApplier:
 
     def _active_release(self) -> Release | None:
         try:
-            return self._store.release(self._installed[0].version) if self._installed else None
+            return self._store.release(self._serving.version) if self._serving else None
         except BundleError:
             return None  # No app can load it, so none depends on it.
 
@@ -86,7 +89,7 @@ class EntryApplier:
 
     def _refuse_too_many_models(self) -> None:
         """Count each member as a model, which bounds the reports and the serving workers."""
-        names = (name for name in self._store.names() if name != self._entry.model)
+        names = (name for name in self._store.names() if name != self._model)
         pointers = filter(None, map(self._store.sound_pointer, names))
         total = len(self._members) + sum(len(each.active.each_member()) for each in pointers)
         if total > MAX_MODELS_PER_DEVICE and self._held is None:
@@ -119,10 +122,12 @@ class EntryApplier:
                 earlier = next(filter(member.can_keep, installed.each_member().values()), None)
                 if earlier is None:
                     continue
-                is_active, is_same = installed is self._installed[0], installed is self._held
-                asked_again = is_active and is_same and self._entry.sequence > 0
+                is_current = installed is (self._shadow if self._is_shadow else self._serving)
+                is_again = is_current and installed.version == self._entry.version
+                asked_again = is_again and self._entry.sequence > 0
+                is_tried = installed is self._serving or installed is self._shadow
                 if not (asked_again and is_doubtful(earlier.race)) and (
-                    kept := member.keep(earlier, serves=is_active and not is_same)
+                    kept := member.keep(earlier, serves=is_tried and not is_again)
                 ):
                     return kept
                 break
@@ -131,12 +136,12 @@ class EntryApplier:
 
     def _as_they_serve(self, names: list[str]) -> dict[str, InstalledVersion]:
         """Read kept races again, since the audit may have demoted a winner meanwhile."""
-        pointer = self._store.sound_pointer(self._entry.model)
+        pointer = self._store.sound_pointer(self._model)
         serving = pointer.active.each_member().values() if pointer else ()
         return {name: it for name in names for it in serving if self._members[name].can_keep(it)}
 
     def _must_adapt(self, name: str) -> bool:
-        if self._active is None or self._held is None:
+        if self._active is None or self._held is None or self._is_shadow:
             return False
         return self._members[name].must_adapt(self._held.each_member()[name])
 
@@ -145,7 +150,8 @@ class EntryApplier:
             return self._members[name].race_files_at_hand()
 
     def _race(self, name: str) -> InstalledVersion:
-        last = find_member(self._installed[0].each_member(), name) if self._active else None
+        serving = self._serving if self._active else None
+        last = find_member(serving.each_member(), name) if serving else None
         replaced = find_member(self._active.members, name) if self._active else None
         with self._working_on(name):
             self._raced[name] = self._members[name].race(
@@ -161,7 +167,7 @@ class EntryApplier:
             yield
         except (RejectedError, PostponedError) as error:
             if name != ONLY:
-                error.args = (f"{full_name(self._entry.model, name)}: {error}",)
+                error.args = (f"{full_name(self._model, name)}: {error}",)
             if isinstance(error, RejectedError):
                 error.member = name
             raise
@@ -170,7 +176,9 @@ class EntryApplier:
 
     def _switch(self, ready: Mapping[str, InstalledVersion]) -> None:
         entry, version = self._entry, self._release.version
-        self._job.say(f"switching to {short(version)}")
+        self._job.say(
+            f"{'storing the shadow' if self._is_shadow else 'switching to'} {short(version)}"
+        )
         members = {name: replace(ready[name], catalog=None) for name in self._members}
         whole = InstalledVersion(version, Race(), members=members)
         installed = replace(

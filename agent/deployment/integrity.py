@@ -66,7 +66,8 @@ class IntegrityCheck:
 
     def _store_stamp(self) -> list[tuple[Path, int, int]]:
         store, stamp = self._store, []
-        folders = (store.models, store.versions, store.blobs.folder, *store.cache.glob("*/kept-*"))
+        folders = [store.models, store.shadows, store.versions, store.blobs.folder]
+        folders += store.cache.glob("*/kept-*")
         paths = [path for folder in folders for path in folder.glob("[!.]*")]
         for path in sorted((*paths, *store.files.glob("*/*"))):
             with contextlib.suppress(OSError):

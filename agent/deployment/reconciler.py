@@ -19,6 +19,7 @@ from agent.state.ledger import Assignment, Ledger, Retries
 from agent.state.store_writer import StoreWriter
 from agent.transfer.fetcher import Fetcher
 from agent.transfer.puller import Puller
+from sdk.base.formats import is_shadow, shadow_of
 from sdk.base.states import EntryState
 from sdk.base.text import one_line
 from sdk.bundle.manifest import short
@@ -97,7 +98,7 @@ class Reconciler:
             return
         if self.working_on and not self.job.cancelled and _is_repeat(self.working_on, assignment):
             self.working_on = assignment
-        elif self._model == model or self._is_rollback(assignment):
+        elif self._model in (model, shadow_of(model)) or self._is_rollback(assignment):
             self.job.cancel()
 
     def make_way(self) -> None:
@@ -119,7 +120,10 @@ class Reconciler:
         now = time.monotonic()
         if self.job is not None and not self._fetches_extra:
             return
-        urgent_first = sorted(self._ledger.pending(), key=self._is_rollback, reverse=True)
+        urgent_first = sorted(
+            self._ledger.pending(),
+            key=lambda each: (not self._is_rollback(each), is_shadow(each.entry.model)),
+        )
         pending = {each.entry.model: each for each in urgent_first}
         due = [model for model in (*pending, *self._problems) if self.retries.is_due(model, now)]
         if self.job is not None:
@@ -127,7 +131,8 @@ class Reconciler:
                 self.make_way()
         elif due and due[0] in pending:
             assignment = self.working_on = pending[due[0]]
-            work = partial(self._install, assignment.entry, self._unfinished())
+            ends_shadow = self._ledger.ends_shadow(due[0])
+            work = partial(self._carry_out, assignment.entry, ends_shadow, self._unfinished())
             self._start(due[0], work, self._installed)
         elif due:
             work = partial(self._repair, due[0], self._unfinished())
@@ -159,7 +164,7 @@ class Reconciler:
         for assignment in self._ledger.pending():
             pointer = self._store.sound_pointer(assignment.entry.model)
             if pointer is not None and pointer.active.version == assignment.entry.version:
-                self._ledger.record(assignment, state=EntryState.ACTIVE, reason=None)
+                self._ledger.record(assignment, state=_state_after(assignment.entry), reason=None)
             else:
                 reason = assignment.reason or "The deployment was interrupted. Deploy again."
                 self._ledger.record(assignment, state=EntryState.REJECTED, reason=reason)
@@ -176,6 +181,12 @@ class Reconciler:
     ) -> None:
         self._model, self._on_finish = model, then
         self.job = Job(self._accelerator_lent).start(work, self._mailbox)
+
+    def _carry_out(self, entry: Entry, ends_shadow: bool, unfinished: set[str], job: Job) -> None:
+        """The shadow goes last, so that a promotion which is rejected or cut short leaves it."""
+        self._install(entry, unfinished, job)
+        if ends_shadow and shadow_of(entry.model) in self._store.shadow_names():
+            self._store.remove(shadow_of(entry.model))
 
     def _install(self, entry: Entry, unfinished: set[str], job: Job) -> None:
         if entry.version is None:
@@ -205,10 +216,11 @@ class Reconciler:
         if isinstance(error, CancelledError):
             record()
         elif error is None:
-            record(state=EntryState.ACTIVE if version else EntryState.REMOVED, reason=None)
+            record(state=_state_after(begun.entry), reason=None)
             self._problems.pop(model, None)
             self.retries.forget(model)
-            log.info("%s is %s.", subject, "active" if version else "done")
+            self._forget_ended_shadow(model)
+            log.info("%s is %s.", subject, _state_after(begun.entry) if version else "done")
         elif isinstance(error, RejectedError):
             lost = {"race": error.race, "member": error.member}
             record(state=EntryState.REJECTED, reason=one_line(error), **lost)
@@ -216,6 +228,12 @@ class Reconciler:
         else:
             record(reason=self._postpone(model, subject, error))
         self.delete_unused()
+
+    def _forget_ended_shadow(self, model: str) -> None:
+        shadow = shadow_of(model)
+        if self._ledger.ends_shadow(model) and shadow not in self._store.shadow_names():
+            for table in (self._ledger.assignments, self._problems, self._raced):
+                table.pop(shadow, None)
 
     def _repair(self, model: str, unfinished: set[str], job: Job) -> None:
         """Install the active version again, which fetches damaged files and races if needed."""
@@ -226,7 +244,7 @@ class Reconciler:
             source = assignment.entry.source if assignment else None
             entry = Entry(model, 0, active.version, active.catalog, source=source)
             entry = RacePolicy.of(active).applied_to(entry)
-        elif assignment is not None and assignment.state == EntryState.ACTIVE:
+        elif assignment is not None and assignment.state in EntryState.INSTALLED:
             entry = assignment.entry
         else:
             raise PostponedError("Deploy it again.")
@@ -286,8 +304,8 @@ class Reconciler:
 
     def _expected_models(self) -> list[str]:
         assigned = self._ledger.assignments.items()
-        active = [model for model, assignment in assigned if assignment.state == EntryState.ACTIVE]
-        return sorted({*active, *self._store.names()})
+        installed = [model for model, each in assigned if each.state in EntryState.INSTALLED]
+        return sorted({*installed, *self._store.pointer_names()})
 
     def _unfinished(self) -> set[str]:
         """Return the versions whose downloads must be kept."""
@@ -295,6 +313,12 @@ class Reconciler:
         pointers = map(self._store.sound_pointer, self._problems)
         versions.update(pointer.active.version for pointer in pointers if pointer)
         return {version for version in versions if version} | self.extras.unfinished()
+
+
+def _state_after(entry: Entry) -> str:
+    if entry.version is None:
+        return EntryState.REMOVED
+    return EntryState.SHADOW if is_shadow(entry.model) else EntryState.ACTIVE
 
 
 def _is_repeat(old: Assignment, new: Assignment) -> bool:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from agent.state.ledger import Ledger
 from agent.state.ledger_file import read_ledger
 from sdk.app.metering.spool import with_spooled
+from sdk.base.formats import is_shadow
 from sdk.base.states import EntryState
 from sdk.bundle.release import ONLY, full_name
 from sdk.errors import BundleError, EdgeError
@@ -25,7 +26,7 @@ def model_reports(
 ) -> dict[str, ReportedModel]:
     return {
         model: _model_report(store, model, ledger, problems.get(model))
-        for model in sorted({*ledger.assignments, *store.names()})
+        for model in sorted({*ledger.assignments, *store.pointer_names()})
     }
 
 
@@ -33,12 +34,12 @@ def reports_from_outside(store: Store) -> dict[str, ReportedModel]:
     """Build the reports for a command on the device, whether or not an agent runs."""
     from sdk.ipc.client import read_metrics  # It loads numpy, which the service does without.
 
-    problems = {model: damage for model in store.names() if (damage := find_damage(store, model))}
+    problems = {name: it for name in store.pointer_names() if (it := find_damage(store, name))}
     reports, live = model_reports(store, read_ledger(store), problems), {}
     with suppress(EdgeError):
         live = read_metrics(store)
     for model, report in reports.items():
-        if report.active is not None:
+        if report.active is not None and not is_shadow(model):
             known = live.get(model, report.figures)
             figures = with_spooled(store, model, report.active.version, known)
             reports[model] = replace(report, figures=figures)
@@ -59,7 +60,8 @@ def abridgements(models: Mapping[str, ReportedModel]) -> Iterator[dict[str, Repo
 
 def _model_report(store: Store, model: str, ledger: Ledger, problem: str | None) -> ReportedModel:
     assignment, probation = ledger.assignments.get(model), ledger.trials.get(model)
-    report = ReportedModel(state=EntryState.ACTIVE, problem=problem)
+    state = EntryState.SHADOW if is_shadow(model) else EntryState.ACTIVE
+    report = ReportedModel(state=state, problem=problem)
     if assignment is not None:
         report = replace(
             report,

@@ -16,14 +16,16 @@ from typing import Any, Callable, NamedTuple
 
 from sdk.base.process import Child, ReplaceableChild
 from sdk.errors import ChildError, EdgeError
-from sdk.hardware.load import SpareTime
-from sdk.limits import MAX_WAITING_TASKS
+from sdk.hardware.load import SpareTime, available_memory
+from sdk.limits import MAX_WAITING_TASKS, MIB
 from sdk.mqtt.mailbox import Mailbox
 
 log = logging.getLogger("edgeship")
 # numpy's and the runtimes' pools would start a thread for each core.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 _POLL_SECONDS = 0.5
+# Loading takes about this much memory for each byte of a model, and for the process itself.
+_MEMORY_FACTOR, _PROCESS_BYTES = 3, 128 * MIB
 
 
 class Outcome(NamedTuple):
@@ -65,6 +67,11 @@ class Task(NamedTuple):
 class Evaluated(NamedTuple):
     done: Callable[[Outcome], None]
     outcome: Outcome
+
+
+def fits_in_memory(size: int) -> bool:
+    """Whether a new process could load a model of this many bytes now."""
+    return available_memory() >= _PROCESS_BYTES + _MEMORY_FACTOR * size
 
 
 class Evaluator:

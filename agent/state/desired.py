@@ -7,6 +7,7 @@ from typing import Sequence
 
 from agent.state.ledger import Assignment, Ledger
 from agent.state.removals import Removals
+from sdk.base.formats import model_of
 from sdk.base.states import EntryState
 from sdk.bundle.signing import Signed
 from sdk.errors import TrustError
@@ -36,8 +37,9 @@ def take_entries(
     if any(trust.has_revoked(signed.key) for signed in new):
         refuse(TrustError("an entry is signed by a revoked key"))
     for offered in verified_entries(new, trust, device, refuse):
-        named.add(offered.entry.model)
-        recall_removal(ledger, removals, offered.entry.model)
+        for name in {offered.entry.model, model_of(offered.entry.model)}:
+            named.add(name)
+            recall_removal(ledger, removals, name)
         try:
             if ledger.accept(offered, size, trust):
                 accepted.append(offered.entry)

@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent.state.probation import Probation
+from sdk.base.formats import is_shadow, model_of, shadow_of
 from sdk.base.states import EntryState
 from sdk.bundle.release import ONLY
 from sdk.bundle.signing import Signed
@@ -54,6 +55,8 @@ class Ledger(Struct, kw_only=True):
         """Take an entry that is later than the model's last. A repeat changes nothing."""
         entry = offered.entry
         held = self.assignments.get(entry.model)
+        if is_shadow(entry.model) and self._is_later(model_of(entry.model), offered, trust):
+            return False  # A host that is behind still offers a shadow that has ended.
         if held is not None and held.signed is not None:
             last = VerifiedEntry(held.entry, held.signed)
             if offered.rank == last.rank:
@@ -75,9 +78,16 @@ class Ledger(Struct, kw_only=True):
 
     def record(self, begun: Assignment, **outcome: object) -> None:
         """Record the outcome of `begun`, unless a newer entry has replaced it meanwhile."""
-        held = self.assignments[begun.entry.model]
-        if (held.signed, held.ticket) == (begun.signed, begun.ticket):
+        held = self.assignments.get(begun.entry.model)
+        if held is not None and (held.signed, held.ticket) == (begun.signed, begun.ticket):
             self.assignments[begun.entry.model] = replace(held, **outcome)
+
+    def ends_shadow(self, model: str) -> bool:
+        """Whether the model's entry is later than that of any shadow, which then ends with it."""
+        shadow = self.assignments.get(shadow_of(model))
+        if shadow is None or shadow.signed is None:
+            return not is_shadow(model)
+        return self._is_later(model, VerifiedEntry(shadow.entry, shadow.signed))
 
     def drop_revoked(self, trust: Trust) -> list[str]:
         """Reject the pending entries that a revoked key signed, and return their models."""
@@ -101,13 +111,21 @@ class Ledger(Struct, kw_only=True):
     def pending(self) -> list[Assignment]:
         return [each for each in self.assignments.values() if each.state == EntryState.PENDING]
 
+    def _is_later(self, model: str, than: VerifiedEntry, trust: Trust | None = None) -> bool:
+        """Whether the model's entry is the later one. That of a revoked key blocks nothing."""
+        own = self.assignments.get(model)
+        if own is None or own.signed is None or (trust and own.signed.key not in trust.deploy_keys):
+            return False
+        return VerifiedEntry(own.entry, own.signed).recency > than.recency
+
     def _assign(self, assignment: Assignment) -> None:
         model = assignment.entry.model
-        others = sum(
-            name != model and each.entry.version is not None and each.reason != _NO_ROOM
+        others = {
+            model_of(name)
             for name, each in self.assignments.items()
-        )
-        if assignment.entry.version is not None and others >= MAX_MODELS_PER_DEVICE:
+            if each.entry.version is not None and each.reason != _NO_ROOM
+        } - {model_of(model)}
+        if assignment.entry.version is not None and len(others) >= MAX_MODELS_PER_DEVICE:
             assignment = replace(assignment, state=EntryState.REJECTED, reason=_NO_ROOM)
         self.assignments[model] = assignment
 

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from agent.errors import PostponedError
 from agent.state.demotions import Demotion, add_demotion, read_demotions, with_demotions
 from sdk.base.files import TEMPORARY_SUFFIX, replacing, sync_folder, write_atomically
-from sdk.base.formats import is_digest
+from sdk.base.formats import is_digest, is_shadow
 from sdk.base.locks import try_lock
 from sdk.base.states import Health
 from sdk.base.text import format_size
@@ -36,7 +36,7 @@ class StoreWriter(Store):
     def create(self) -> None:
         for folder in (self.models, self.versions, self.blobs.folder, self.cache, self.partial):
             folder.mkdir(parents=True, exist_ok=True)
-        for folder in (self.files, self.agent):
+        for folder in (self.files, self.agent, self.shadows):
             folder.mkdir(exist_ok=True)
 
     def sound_pointer(self, name: str) -> Pointer | None:
@@ -65,7 +65,8 @@ class StoreWriter(Store):
     def switch(self, name: str, installed: InstalledVersion, undone: str | None = None) -> None:
         """Make `installed` active in one rename. The version `undone` is no rollback target."""
         with _rewriting:
-            old, new = self.sound_pointer(name), Pointer(active=installed)
+            new = Pointer(active=installed)
+            old = None if is_shadow(name) else self.sound_pointer(name)  # It has no history.
             if old is not None and old.active.version == installed.version:
                 new = replace(old, active=installed)
             elif old is not None and _is_worth_keeping(old, undone):
@@ -117,7 +118,7 @@ class StoreWriter(Store):
         with _rewriting:
             self.pointer_path(name).unlink(missing_ok=True)
             self.spare_path(name).unlink(missing_ok=True)
-        sync_folder(self.models)
+        sync_folder(self.pointer_path(name).parent)
 
     def require_space(self, size: int) -> None:
         free = shutil.disk_usage(self.root).free
@@ -136,7 +137,7 @@ class StoreWriter(Store):
         files = [path for path in self.blobs.folder.iterdir() if is_digest(path.name)]
         in_use = set(unfinished)
         try:
-            for name in self.names():
+            for name in self.pointer_names():
                 pointer = self.pointer(name)
                 in_use.update(each.version for each in (pointer.installed if pointer else ()))
             kept = self._delete_versions_but(in_use)
@@ -158,7 +159,8 @@ class StoreWriter(Store):
 
     def clear_temporary_files(self) -> None:
         """Delete what a power cut left half written."""
-        for folder in (self.models, self.versions, self.blobs.folder, self.agent, self.removals):
+        stored = (self.models, self.shadows, self.versions, self.blobs.folder)
+        for folder in (*stored, self.agent, self.removals):
             for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
                 path.unlink(missing_ok=True)
 

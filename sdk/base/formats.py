@@ -12,6 +12,9 @@ from sdk.errors import EdgeError, InputError
 T = TypeVar("T")
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+# No model's name can end so. An agent that knows no shadows thus refuses their entries, and no
+# app can ask for one.
+_SHADOW = "@shadow"
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
@@ -54,6 +57,20 @@ def check_name(text: str, kind: str) -> str:
             "starting with a letter or digit."
         )
     return text
+
+
+def shadow_of(model: str) -> str:
+    """Return the name under which entries, reports and the store hold a model's shadow."""
+    return model + _SHADOW
+
+
+def is_shadow(name: str) -> bool:
+    return name.endswith(_SHADOW)
+
+
+def model_of(name: str) -> str:
+    """Return a model's name, given that name or its shadow's."""
+    return name[: -len(_SHADOW)] if is_shadow(name) else name
 
 
 def is_digest(text: str) -> bool:

@@ -13,6 +13,8 @@ class EntryState:
     PENDING: Final = "pending"
     # Apps get the entry's version.
     ACTIVE: Final = "active"
+    # The entry's version is installed as a shadow, so no app gets it.
+    SHADOW: Final = "shadow"
     # The device refused the entry, and kept what it had.
     REJECTED: Final = "rejected"
     # The version was active, and the device has returned to the previous one.
@@ -30,7 +32,8 @@ class EntryState:
     DAMAGED: Final = "damaged"
 
     # The device has done what the entry asked.
-    DONE: Final = (ACTIVE, REMOVED)
+    INSTALLED: Final = (ACTIVE, SHADOW)
+    DONE: Final = (*INSTALLED, REMOVED)
 
 
 class Health:

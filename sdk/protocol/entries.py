@@ -8,6 +8,7 @@ from typing import Iterable, Iterator, NamedTuple
 
 from msgspec.structs import replace
 
+from sdk.base.formats import is_shadow, model_of
 from sdk.bundle.signing import Signed, SigningKey
 from sdk.errors import TrustError
 from sdk.protocol import wire
@@ -72,7 +73,13 @@ def merged(
         mine = result.get(other.entry.model)
         if mine is None or other.recency > mine.recency:
             result[other.entry.model] = other
-    return result
+    return {name: each for name, each in result.items() if not _is_overtaken(each, result)}
+
+
+def _is_overtaken(known: VerifiedEntry, held: dict[str, VerifiedEntry]) -> bool:
+    """A shadow ends with the next entry of its model, whichever release of edgeship signed that."""
+    own = held.get(model_of(known.entry.model)) if is_shadow(known.entry.model) else None
+    return own is not None and own.recency > known.recency
 
 
 def still_trusted(held: dict[str, VerifiedEntry], trust: Trust) -> dict[str, VerifiedEntry]:

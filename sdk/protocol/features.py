@@ -24,6 +24,8 @@ RELEASES = "releases"
 AUDIT = "audit"
 # It compares live calls with the baseline of the samples.
 DRIFT = "drift"
+# It installs a shadow, and compares a shadow or a canary with another version on live calls.
+SHADOWS = "shadows"
 FEATURES = (
     GUARD,
     WIDE_INTEGERS,
@@ -35,6 +37,7 @@ FEATURES = (
     RELEASES,
     AUDIT,
     DRIFT,
+    SHADOWS,
 )
 
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Dict, Optional, Tuple
 
 from msgspec import Struct, to_builtins
 
-from sdk.base.formats import check_digest, is_name
+from sdk.base.formats import check_digest, is_name, model_of
 from sdk.bundle.blob import Blob
 from sdk.bundle.release import ONLY
 from sdk.bundle.seal import Seal
@@ -85,7 +85,7 @@ class Undone(Struct, frozen=True, omit_defaults=True):
 
 @with_fields_of(RunPolicy)
 class Entry(Message, frozen=True):
-    """What one device should have under one model name."""
+    """What one device should have under one model name, or under the name of its shadow."""
 
     kind = "entry"
     model: str
@@ -105,7 +105,7 @@ class Entry(Message, frozen=True):
     epoch: int = 0
 
     def __post_init__(self) -> None:
-        if not is_name(self.model):
+        if not is_name(model_of(self.model)):
             raise ValueError(f"{self.model[:80]!r} is not a model name")
         if self.version is not None:
             check_digest(self.version)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Callable
 
-from sdk.base.formats import is_too_new
+from sdk.base.formats import is_shadow, is_too_new
 from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
 from sdk.errors import BundleError
@@ -28,7 +28,7 @@ def find_damage(store: Store, name: str, check: Callable[[], None] = lambda: Non
         what, can_load = _inspect(store, active, check)
     except BundleError as error:
         what, can_load = str(error), False
-    if what is None or can_load:
+    if what is None or can_load or is_shadow(name):
         return what
     with suppress(BundleError):
         if previous and pointer.previous_fits and _inspect(store, previous, check)[1]:
@@ -42,7 +42,7 @@ def shown_state(state: str, problem: str | None) -> str:
     """Return the state to show. Agents of every release write " is damaged" in `problem`."""
     return (
         EntryState.DAMAGED
-        if state == EntryState.ACTIVE and " is damaged" in (problem or "")
+        if state in EntryState.INSTALLED and " is damaged" in (problem or "")
         else state
     )
 

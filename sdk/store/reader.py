@@ -2,6 +2,7 @@
 
 models/NAME.json        the pointer: the active version, and the one before
 models/NAME.spare       a copy, for when the pointer is damaged
+shadows/                the same two files for each shadow, where no app looks
 versions/VERSION.json   releases and manifests; a shared lock on one keeps its files from clean-up
 blobs/SHA256            model files, golden tensors and side files
 files/SHA256/NAME       a read-only copy of a side file, for apps
@@ -22,7 +23,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sdk.base.formats import check_digest, decode_versioned, is_name, is_too_new
+from sdk.base.formats import check_digest, decode_versioned, is_name, is_shadow, is_too_new
 from sdk.base.locks import try_lock
 from sdk.base.paths import store_folders
 from sdk.base.states import Health
@@ -105,6 +106,7 @@ class Store:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.models = root / "models"
+        self.shadows = root / "shadows"
         self.versions = root / "versions"
         self.blobs = BlobDirectory(root / "blobs")
         self.files = root / "files"
@@ -119,11 +121,17 @@ class Store:
     def names(self) -> list[str]:
         return sorted(path.stem for path in self.models.glob("*.json"))
 
+    def shadow_names(self) -> list[str]:
+        return sorted(path.stem for path in self.shadows.glob("*.json") if is_shadow(path.stem))
+
+    def pointer_names(self) -> list[str]:
+        return [*self.names(), *self.shadow_names()]
+
     def pointer_path(self, name: str) -> Path:
-        return self.models / f"{name}.json"
+        return (self.shadows if is_shadow(name) else self.models) / f"{name}.json"
 
     def spare_path(self, name: str) -> Path:
-        return self.models / f"{name}.spare"
+        return self.pointer_path(name).with_suffix(".spare")
 
     def manifest_path(self, version: str) -> Path:
         return self.versions / f"{version}.json"
@@ -144,7 +152,7 @@ class Store:
 
     def refuse_if_newer(self) -> None:
         """Raise if a pointer has a newer format, which a writer would overwrite as damaged."""
-        for name in self.names():
+        for name in self.pointer_names():
             try:
                 self.pointer(name)
             except BundleError as error:

@@ -9,14 +9,13 @@ from typing import Callable, Sequence
 from agent.live.audit.budget import Budget
 from agent.live.audit.evidence import Estimate, Evidence
 from agent.live.audit.plan import Replayed, is_original, limits_of, why_not_audited
-from agent.live.evaluator import Evaluator, Outcome, Process, Task
+from agent.live.evaluator import Evaluator, Outcome, Process, Task, fits_in_memory
 from agent.live.samples import Sample
 from sdk.base.backoff import Backoff
 from sdk.bundle.blob import Blob
 from sdk.bundle.guard import Fallback
 from sdk.bundle.manifest import Manifest
 from sdk.findings import AuditFindings
-from sdk.hardware.load import available_memory
 from sdk.ipc.messages import Subject
 from sdk.limits import MAX_AUDIT_SKETCHES, MIB
 from sdk.store.race_results import Candidate
@@ -28,8 +27,6 @@ _BATCH, _BATCH_BYTES, _BATCH_SECONDS = 16, 8 * MIB, 600
 _IDLE_SECONDS = 20
 # The original has one thread and only spare time, so it may be far slower than the winner.
 _CALL_SECONDS = 120
-# Loading takes about this much memory for each byte of a model, and for the process itself.
-_MEMORY_FACTOR, _PROCESS_BYTES = 3, 128 * MIB
 # What a sample costs outside the evaluator, in its copies and messages.
 _SAMPLE_SECONDS, _BYTES_A_SECOND = 0.0005, 1e9
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 600, 24 * 3600
@@ -157,9 +154,8 @@ class Trial:
     def _why_not(self, reference: Fallback, now: float) -> str | None:
         if reference in self._pauses and not self._pauses[reference].is_over(now):
             return f"{reference.variant} failed, crashed or hung on {reference.runtime}"
-        needed = _PROCESS_BYTES + _MEMORY_FACTOR * self.manifest.variant(reference.variant).size
         is_loaded = reference == self.reference and self._is_running
-        if not is_loaded and available_memory() < needed:
+        if not is_loaded and not fits_in_memory(self.manifest.variant(reference.variant).size):
             return f"too little memory is free to load {reference.variant}"
         return None
 
