@@ -81,6 +81,9 @@ class EntryApplier:
             return None  # No app can load it, so none depends on it.
 
     def _refuse_breaking_changes(self, active: Release) -> None:
+        # Like an automatic rollback, this one may take away whatever the update added.
+        if self._entry.undoes and not breaking_release_changes(self._release, active):
+            return
         if changes := breaking_release_changes(active, self._release):
             shown = one_line("; ".join(changes))[:450]
             raise RejectedError(

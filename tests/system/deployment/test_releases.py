@@ -55,7 +55,7 @@ def test_only_what_changed_is_sent_and_raced_and_one_bad_member_stops_all(rig, a
     assert [each.selected.threads for each in first.members] == [1, 1]
     raced = races(agent)
 
-    files["dict.txt"] = os.urandom(30_000)
+    files = {**files, "dict.txt": os.urandom(30_000), "added": b""}
     outcome, said = deploy_and_listen(
         bundle(rig, {"det": heavy(2), "rec": 3}, files), max_threads=1
     )
@@ -64,7 +64,7 @@ def test_only_what_changed_is_sent_and_raced_and_one_bad_member_stops_all(rig, a
     assert served() == served(shared=True) == ({"det": 2, "rec": 3}, files)
 
     host_tools.rollback("ocr", devices=["cam-1"])
-    assert (served()[1]["dict.txt"], races(agent)) == (b"a", raced)
+    assert (served()[1], races(agent)) == ({"dict.txt": b"a", "empty": b""}, raced)
 
     eventually(lambda: len(list(agent.store.files.iterdir())) == 2)
     before = files_of(agent.store)
@@ -184,6 +184,22 @@ def test_a_canary_that_refuses_a_member_stops_the_rollout(rig, agent):
     )
     assert passed.succeeded
     assert other.store.pointer("ocr").active.version[:8] == passed.version
+
+
+@pytest.mark.full
+def test_a_canary_waits_for_a_call_to_a_changed_member_but_not_to_the_others(rig, agent):
+    options = {"devices": ["cam-1"], "max_threads": 1}
+    host_tools.deploy(bundle(rig, {"det": 2, "cls": 2, "rec": 2}), **options)
+    update, waits = bundle(rig, {"det": 2, "cls": 2, "rec": 3}), []
+
+    def app(said):
+        if "--min-calls" in said:
+            waits.append(said)
+            sdk.infer("ocr/rec" if "no app has called" in said else "ocr/det", X)
+
+    result = host_tools.deploy(update, canary=1, soak=0.5, min_calls=1, progress=app, **options)
+    assert result.rollout.state == "passed"
+    assert "no app has called ocr/rec, which" in waits[-1]
 
 
 @pytest.mark.full
