@@ -22,6 +22,8 @@ from agent.link.reports import model_reports
 from agent.link.requests import Requests
 from agent.link.uplink import Uplink
 from agent.live.audit.auditor import Auditor, Surroundings
+from agent.live.capture.capturer import Capturer
+from agent.live.capture.handler import collection_handlers
 from agent.live.comparison.watch import ComparisonWatch
 from agent.live.drift import DriftWatch
 from agent.live.evaluator import Evaluated, Evaluator
@@ -86,7 +88,10 @@ class Supervisor:
         self._puller = self._new_puller()
         self._health = HealthWatch(self._store, self.ledger, self._saver.save)
         evaluator = Evaluator(self._mailbox, config.call_timeout)
-        self._comparisons = ComparisonWatch(self._store, self.ledger, evaluator, self._health)
+        self._capturer = Capturer(self._store.root, evaluator, automatic=config.capture)
+        self._comparisons = ComparisonWatch(
+            self._store, self.ledger, evaluator, self._health, self._capturer.disagreed
+        )
         self._uses = self._new_uses(evaluator)
         self._listener = Listener(
             self._store,
@@ -120,6 +125,7 @@ class Supervisor:
                 DoctorRequest: self._doctor,
                 BenchRequest: self._orders.bench,
                 CheckRequest: self._orders.check,
+                **collection_handlers(self._capturer),
             }
         )
         self._inbox = Inbox(
@@ -238,7 +244,7 @@ class Supervisor:
             self._uses.count(event)
 
     def _on_desired(self, desired: Desired, arrival: Arrival) -> None:
-        name, (size, refuse) = self._config.name, arrival
+        name, size, refuse = self._config.name, arrival.size, arrival.refuse
         self._learn_keys(desired.keys, refuse)
         for entry in take_entries(
             self.ledger, self._removals, desired.entries, self._trust, name, size, refuse
@@ -255,7 +261,7 @@ class Supervisor:
 
     def _on_request(self, request: Request, arrival: Arrival) -> None:
         try:
-            self._uplink.send(Channel.REPLY, self._requests.answer(request))
+            self._uplink.send(Channel.REPLY, self._requests.answer(request, arrival.signer))
         except LinkError as error:
             raise TrustError(f"a request's answer is too large. {error}") from error
 
@@ -288,13 +294,14 @@ class Supervisor:
         return Puller(self._uplink.ask_for, self._log_refusal, self._config.device_key)
 
     def _new_uses(self, evaluator: Evaluator) -> Uses:
-        uses: list[Use] = [FailedCalls(self._store, evaluator, self._on_calls)]
+        uses: list[Use] = [FailedCalls(self._store, evaluator, self._on_calls), self._capturer]
         uses += (DriftWatch(self._store, evaluator, self._health), self._comparisons)
         if self._config.audit:
             surroundings = Surroundings(
                 lambda: self.reconciler.probe.capabilities,
                 None if self._config.metered else lambda *it: self.reconciler.extras.ask(*it),
                 self._health.note,
+                self._capturer.disagreed,
             )
             uses.append(Auditor(self._store, evaluator, surroundings))
         return Uses(evaluator, uses)
@@ -321,6 +328,7 @@ class Supervisor:
         self._saver.save()
         models = model_reports(self._store, self.ledger, self.reconciler.problems)
         capabilities, too_new = self.reconciler.probe.capabilities, self._inbox.too_new
+        self._reporter.show_captures(self._capturer.folder.waiting(), self._capturer.fault)
         self._reporter.update(
             capabilities, models, self._duplicate_watch.present, too_new, self._trust.chain
         )

@@ -409,6 +409,69 @@ The oldest is forgotten. If its version is deployed again, it races and is audit
 """
 
 
+# --- Kept and captured inputs
+
+MAX_KEEP_REASON_CHARACTERS = 500
+"""The `reason` of `keep`."""
+
+MAX_WAITING_KEEPS = 4096
+"""The kept inputs that wait in an app to be written.
+
+`keep` returns False, and the app logs an error.
+"""
+
+MAX_WAITING_KEEP_BYTES = 256 * MIB
+"""The size of those inputs together.
+
+`keep` returns False, and the app logs an error.
+"""
+
+KEEP_EXIT_SECONDS = 60
+"""How long an app that is ending goes on writing them.
+
+The app logs how many were lost. From half of this time on, they are written without an answer.
+"""
+
+MAX_CAPTURE_BYTES = 64 * MIB
+"""One capture, unpacked. A kept input may be as large as a sampled call."""
+
+MAX_CAPTURES = 10_000
+"""The captures on a device.
+
+The oldest automatic ones are deleted. If all are kept inputs, the new one is refused.
+"""
+
+MAX_CAPTURE_FOLDER_BYTES = GIB
+"""The size of those captures together.
+
+The oldest automatic ones are deleted. If all are kept inputs, the new one is refused.
+"""
+
+CAPTURE_FREE_DISK_BYTES = 512 * MIB
+"""The part of the disk that captures leave free.
+
+The oldest automatic ones are deleted. If that is not enough, the new one is refused.
+"""
+
+CAPTURE_BYTES_A_DAY = 200 * MIB
+"""The automatic captures that a device writes in a day. Each kind gets half.
+
+The device pauses. A twentieth of it may be written at once.
+"""
+
+CAPTURES_A_DAY = 2000
+"""The number of those captures.
+
+The device pauses. A twentieth of them may be written at once.
+"""
+
+MAX_CAPTURE_SKETCHES = 256
+"""The captures of one model and kind with which a new one is compared, to pass over a repeat.
+
+The oldest is forgotten.
+"""
+
+
 # --- HTTP
 
 MAX_HTTP_BODY_BYTES = 64 * MIB

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from typing import Any, Callable, Mapping, NamedTuple
 
+import msgspec
+
 from agent.link.uplink import Uplink
 from sdk.base.formats import is_too_new
 from sdk.base.text import one_line
+from sdk.bundle.signing import Signed
 from sdk.errors import TrustError
 from sdk.mqtt.events import Received
 from sdk.protocol import wire
-from sdk.protocol.channels import Channel
-from sdk.protocol.records import FleetDocument
+from sdk.protocol.channels import Channel, Signer
+from sdk.protocol.records import FleetDocument, Grant
 from sdk.protocol.trust import Refuse, Trust
 
 
@@ -22,6 +25,8 @@ class Arrival(NamedTuple):
     size: int
     # Refuses one part of the message. Raising `TrustError` refuses all of it.
     refuse: Refuse
+    # The grant of the deploy key that signed the whole message, if one did.
+    signer: Grant | None = None
 
 
 Handler = Callable[[Any, Arrival], None]
@@ -64,6 +69,10 @@ class Inbox:
     def _dispatch(self, received: Received, trust: Trust, arrival: Arrival) -> None:
         channel, payload = self._uplink.channel_of(received.topic), received.payload
         if channel and channel in self._handlers and not channel.is_cleared_by(payload):
-            self._handlers[channel](self._uplink.decode(channel, payload, trust), arrival)
+            message = self._uplink.decode(channel, payload, trust)
+            if channel.signer is Signer.DEPLOY_KEY:  # Decoding has verified this key's signature.
+                key = msgspec.json.decode(payload, type=Signed).key
+                arrival = arrival._replace(signer=trust.grant_of(key))
+            self._handlers[channel](message, arrival)
         elif received.topic == self._uplink.topics.keys and payload:
             self._on_key_lists(wire.decode(payload, FleetDocument), arrival)

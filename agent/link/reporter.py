@@ -14,6 +14,7 @@ from agent.link.uplink import Uplink
 from agent.state.ledger import Assignment
 from sdk.base.text import one_line
 from sdk.bundle.signing import Signed
+from sdk.captures.record import Waiting
 from sdk.errors import LinkError
 from sdk.hardware.board import read_board
 from sdk.hardware.capability import Capability
@@ -60,6 +61,12 @@ class Reporter:
             too_new=too_new,
             keys=keys,
         )
+        self._replace(report)
+
+    def show_captures(self, waiting: tuple[Waiting, ...], fault: str | None) -> None:
+        self._replace(replace(self._report, captures=waiting, capture_fault=fault))
+
+    def _replace(self, report: Report) -> None:
         if report != self._report:
             self._report = replace(report, counter=(self.counter[0], self.counter[1] + 1))
             self.publish_again()

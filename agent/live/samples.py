@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import socket
 import weakref
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from sdk.errors import InputError
 from sdk.interface import Tensors
@@ -33,12 +34,18 @@ class Sample:
     def __init__(self, about: Sampled, descriptor: int, size: int) -> None:
         self.about = about
         self.size = size
+        # For a kept input, the connection on which its app waits to hear that it is written.
+        self.sender: socket.socket | None = None
         self._descriptor = descriptor
         _held[descriptor] = size
         weakref.finalize(self, _release, descriptor)
 
     def __reduce__(self) -> tuple[object, tuple[Sampled, str]]:
         return _open_call, (self.about, f"/proc/{os.getpid()}/fd/{self._descriptor}")
+
+
+# Hears of a call that another variant or version decides otherwise, with words that say which.
+OnDisagreement = Callable[[Sample, str], None]
 
 
 def hold(about: Sampled, descriptor: int) -> Sample | None:

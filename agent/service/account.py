@@ -13,6 +13,7 @@ from agent.service.layout import STATE, UDEV_RULES
 from agent.service.system import run, succeeds
 from sdk.base.files import write_atomically
 from sdk.base.paths import SERVICE_USER
+from sdk.captures.folder import captures_beside
 from sdk.errors import InputError
 from sdk.hardware.accelerators import Accelerator
 from sdk.hardware.targets import ALL_ACCELERATORS
@@ -32,6 +33,9 @@ def create(store: Path, accelerators: Collection[Accelerator]) -> None:
         run("usermod", "--append", "--groups", ",".join(groups), SERVICE_USER)
     for folder in (STATE, store):
         _claim(folder)
+    if STATE not in store.parents:  # There, the sandbox would not let the agent make it.
+        captures_beside(store).mkdir(mode=0o700, exist_ok=True)
+        run("chown", "--no-dereference", f"{SERVICE_USER}:{SERVICE_USER}", captures_beside(store))
     for accelerator in with_rules:
         _install_rules(UDEV_RULES[accelerator], accelerator.udev_rules)
 

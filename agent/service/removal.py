@@ -13,6 +13,7 @@ from agent.service import account
 from agent.service.layout import COMMAND, PROGRAMS, STATE, UDEV_RULES, UNIT
 from agent.service.system import administering, run, succeeds
 from sdk.base.paths import SERVICE, SERVICE_USER, SYSTEM_CONFIG
+from sdk.captures.folder import captures_beside
 from sdk.errors import InputError
 from sdk.setup.device_config import read_config
 
@@ -34,6 +35,7 @@ def uninstall(*, purge: bool) -> Uninstallation:
         with contextlib.suppress(InputError):
             store = Path(read_config(SYSTEM_CONFIG).store)
             elsewhere = [] if STATE in store.parents else [store]
+            data += map(captures_beside, elsewhere)
         if UNIT.exists():
             run("systemctl", "disable", "--now", SERVICE)
         paths = [UNIT, *UDEV_RULES.values(), PROGRAMS]

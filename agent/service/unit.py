@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import time
+from pathlib import Path
 
 from agent.service.layout import STATE
 from agent.service.system import run, succeeds
 from sdk.base.paths import SERVICE, SERVICE_USER, SYSTEM_CONFIG, SYSTEM_ENVIRONMENT
+from sdk.captures.folder import captures_beside
 from sdk.errors import EdgeError
 
 # An agent that says it is ready and then dies has not come up.
@@ -41,7 +43,7 @@ OOMPolicy=continue
 # Apps read the store.
 UMask=0022
 StateDirectory={state}
-ReadWritePaths={store}
+ReadWritePaths={store} {captures}
 ProtectSystem=strict
 ProtectHome=yes
 PrivateTmp=yes
@@ -89,8 +91,14 @@ def render_unit(store: str, systemd: int | None = None) -> str:
         environment=SYSTEM_ENVIRONMENT,
         config=SYSTEM_CONFIG,
         state=STATE.name,
-        store=json.dumps(store, ensure_ascii=False).replace("%", "%%"),
+        store=_quoted(store),
+        # The dash lets the service start though the folder is missing.
+        captures=_quoted(f"-{captures_beside(Path(store))}"),
     )
+
+
+def _quoted(path: str) -> str:
+    return json.dumps(path, ensure_ascii=False).replace("%", "%%")
 
 
 def restart() -> None:

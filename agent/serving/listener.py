@@ -15,7 +15,7 @@ from typing import Callable, Dict, Iterator, Mapping
 import msgspec
 
 from agent.errors import PostponedError
-from agent.live.samples import hold
+from agent.live.samples import Sample, hold
 from agent.serving.access import listen
 from agent.serving.pool import Crashed, Pool
 from sdk.app.metering.crash_note import culprit
@@ -181,10 +181,12 @@ class Listener:
     def _read_from(self, caller: _Caller) -> None:
         try:
             message, descriptor = receive(caller.connection, _DECODER)
+            if isinstance(message, Sampled) and message.kind == "kept" and descriptor is not None:
+                return self._take_kept(caller, hold(message, descriptor))
             if isinstance(message, Sampled) and caller.samples and descriptor is not None:
                 if (sample := hold(message, descriptor)) is not None:
                     self._post(sample)
-                return
+                return None
             if descriptor is not None:
                 self._set_crash_note(caller, descriptor)
             self._dispatch(caller, message)
@@ -196,6 +198,14 @@ class Listener:
         except (EOFError, OSError):
             self._read_crash_note(caller)
             self._release(caller).close()
+
+    def _take_kept(self, caller: _Caller, sample: Sample | None) -> None:
+        """The app tries again if its connection is closed without a reply."""
+        if sample is None:
+            self._release(caller).close()
+        else:
+            sample.sender = self._release(caller)
+            self._post(sample)
 
     def _dispatch(self, caller: _Caller, message: object) -> None:
         attached = caller.deadline is None

@@ -25,6 +25,7 @@ from sdk.processing.boxes import CONFIDENT, Boxes, find_boxes
 
 # A box whose score crosses the line of confidence by less than this has not come or gone.
 _NEAR_SCORE = 0.1
+_DISAGREEING_SHARE = 0.1
 # The logit of a class that a model does not have.
 _ABSENT = -1e30
 
@@ -122,6 +123,11 @@ def measure_agreement(
                     by_class[int(name)] += Tally(*counts)
     measured = (each._replace(by_class=dict(each.by_class)) for each in found if each.calls)
     return sorted(measured, key=lambda each: -each.total.change)
+
+
+def is_disagreement(agreements: Iterable[Agreement]) -> bool:
+    """Whether one call's answers differ by more than the edge of a mask, or a box in a crowd."""
+    return any(each.total.change >= _DISAGREEING_SHARE for each in agreements)
 
 
 def decision_of(reading: Reading) -> Decision:

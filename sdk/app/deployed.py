@@ -91,6 +91,7 @@ def load_installed(
                 provisional=provisional,
                 meter=start_meter(store, subject, in_process, candidate.fallback is not None),
                 cleanups=[cleanup.pop_all().close],
+                deployed_as=(store, subject),
             )
     kind = BundleError if damaged else UnavailableError
     raise kind(f"'{name}' {short(release)} cannot run. {_joined(faults)}")
@@ -241,4 +242,5 @@ def handed_over(store: Store, subject: Subject, loaded: LoadedVersion) -> Loaded
         float_fallback=loaded.float_fallback,
         cleanups=[store.hold(loaded.version).close],
         meter=start_meter(store, subject, in_process=False, guarded=bool(loaded.float_fallback)),
+        deployed_as=(store, subject),
     )

@@ -9,6 +9,7 @@ from typing import Any, Literal, Mapping
 import numpy as np
 from msgspec.structs import replace
 
+from sdk.app.channel_order import remember_order
 from sdk.app.loaded import LoadedVersion
 from sdk.errors import InputError
 from sdk.interface import Array, Interface, Preparation, Tensors
@@ -46,6 +47,7 @@ class Frame:
     def prepared_for(self, loaded: LoadedVersion) -> Tensors:
         self._preparation, self._only_output = preparation_of(loaded), loaded.only_output
         feeds = self._feeds(loaded, self._pixels, self._channels)
+        remember_order(self._pixels, self._channels)
         if self._method:
             self._interface = self._with_layout(loaded)
             _check_method(loaded.name, self._interface, self._method)

@@ -16,9 +16,11 @@ from sdk.bundle.guard import Fallback
 from sdk.guard.runner import GuardedRunner
 from sdk.interface import Interface, Tensors
 from sdk.ipc.client import SharedRunner
+from sdk.ipc.messages import Subject
 from sdk.runtimes.backends import open_runner
 from sdk.runtimes.forking import leak
 from sdk.runtimes.runner import Runner, RunnerConfig
+from sdk.store.reader import Store
 
 # Held while a runtime loads a model, so that no child is forked with its locks taken.
 loading = threading.RLock()
@@ -44,6 +46,7 @@ class LoadedVersion:
         provisional: bool = False,
         cleanups: Sequence[Callable[[], None]] = (),
         meter: Meter | None = None,
+        deployed_as: tuple[Store, Subject] | None = None,
     ) -> None:
         self._cleanups = (runner.close, *cleanups, *([meter.close] if meter else []))
         # What a copy keeps alive, because it shares their runner, meter or hold on the store.
@@ -62,6 +65,8 @@ class LoadedVersion:
         self.provisional = provisional
         self.shared = isinstance(runner, SharedRunner)
         self.meter = meter
+        # None for a model that was loaded from a file.
+        self.deployed_as = deployed_as
         self.run: Callable[[Tensors], Tensors] = runner.run
         if meter is not None:
             self.run = named_after(meter.subject, meter.sampler.around(runner.run, variant))

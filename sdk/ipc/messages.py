@@ -2,6 +2,7 @@
 
 Open -> Opened, then Call -> Answer    inference; the agent hands the connection to a worker
 Attach, then Tally, Sampled or Fault   an app's live metrics; `Wanted` comes back if it samples
+Sampled -> Stored                      an input that an app keeps
 Ask -> Snapshot                        the agent's current metrics
 
 A `Refusal` can take the place of any reply. Readers ignore fields that they do not know.
@@ -194,16 +195,18 @@ class Sampled(IpcMessage, frozen=True):
     unchecked: bool = False
     # How long the call took.
     seconds: float = 0.0
-    # Why the app keeps it.
-    reason: Optional[str] = None
     # The worker that crashed.
     worker: Optional[str] = None
     inputs: Tuple[Placed, ...] = ()
     outputs: Tuple[Placed, ...] = ()
 
     def __post_init__(self) -> None:
-        if len(self.reason or "") > LONGEST_REASON or not 0 <= self.seconds < _MOST_CALLS:
-            raise ValueError("a sample's reason or time is out of range")
+        if not 0 <= self.seconds < _MOST_CALLS:
+            raise ValueError("a sample's time is out of range")
+
+
+class Stored(IpcMessage, frozen=True):
+    """A kept input is on the disk. It came as one tensor, which held its capture's file."""
 
 
 class Wanted(IpcMessage, frozen=True):
@@ -222,4 +225,4 @@ class Snapshot(IpcMessage, frozen=True):
 
 
 FromApp = Union[Open, Call, Attach, Tally, Sampled, Fault, Ask]
-ToApp = Union[Opened, Answer, Refusal, Snapshot, Wanted]
+ToApp = Union[Opened, Answer, Refusal, Snapshot, Stored, Wanted]

@@ -26,6 +26,8 @@ AUDIT = "audit"
 DRIFT = "drift"
 # It installs a shadow, and compares a shadow or a canary with another version on live calls.
 SHADOWS = "shadows"
+# It holds kept and captured inputs, and gives them to a key with the right to collect.
+COLLECTION = "collection"
 FEATURES = (
     GUARD,
     WIDE_INTEGERS,
@@ -37,6 +39,7 @@ FEATURES = (
     RELEASES,
     AUDIT,
     DRIFT,
+    COLLECTION,
     SHADOWS,
 )
 

@@ -11,6 +11,7 @@ from sdk.bundle.blob import Blob
 from sdk.bundle.release import ONLY
 from sdk.bundle.seal import Seal
 from sdk.bundle.signing import Signed
+from sdk.captures.record import Waiting
 from sdk.hardware.board import Board
 from sdk.hardware.capability import Capability
 from sdk.hardware.sensors import Sensors
@@ -217,6 +218,9 @@ class Report(Message, frozen=True):
     features: Tuple[str, ...] = ()
     # The key lists that it holds, from which a host that is behind catches up.
     keys: Tuple[Signed, ...] = ()
+    # The inputs that wait for `edge collect`, and why the last could not be written.
+    captures: Tuple[Waiting, ...] = ()
+    capture_fault: Optional[str] = None
 
 
 class Activity(Message, frozen=True):

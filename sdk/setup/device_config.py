@@ -35,6 +35,7 @@ class DeviceConfig(Struct, frozen=True, kw_only=True):
     call_timeout: int = 120
     audit: bool = True
     metered: bool = False
+    capture: bool = False
     http: Optional[str] = None
     http_token: Optional[str] = None
     # When the host last chose `broker`. Enrolling again replaces it only by a later choice.
@@ -51,6 +52,7 @@ _LEFT_AS_COMMENTS = (
     ("identity", SYSTEM_IDENTITY),
     ("audit", True),
     ("metered", False),
+    ("capture", False),
 )
 _COMMENTS = {
     "root_key": "The fleet's public root key. The device trusts only what it vouches for.",
@@ -63,6 +65,7 @@ _COMMENTS = {
     "call_timeout": "Seconds after which a model that has not answered counts as hung.",
     "audit": "Whether a lossy variant is checked on live calls, and demoted if it is wrong.",
     "metered": "On a link that you pay for by the byte, true spares the audit's download.",
+    "capture": "Whether hard live inputs are written to the disk, for `edge collect`.",
     "http": 'To serve HTTP, set an address, as in: http = "127.0.0.1:8000"',
     "http_token": "Secret: beyond loopback, HTTP also needs an http_token, which clients send.",
 }

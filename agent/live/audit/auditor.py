@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from agent.live.audit.plan import list_references
 from agent.live.audit.trial import Trial
 from agent.live.evaluator import Evaluator
-from agent.live.samples import Sample
+from agent.live.samples import OnDisagreement, Sample
 from agent.live.uses import Use
 from agent.state.demotions import Demotion, read_demotions
 from agent.state.store_writer import StoreWriter
@@ -35,6 +35,7 @@ class Surroundings(NamedTuple):
     fetch: Callable[[Subject, Sequence[Blob]], str] | None
     # `HealthWatch.note`.
     note: Callable[..., None]
+    disagreed: OnDisagreement = lambda sample, reason: None
 
 
 class Auditor(Use):
@@ -94,7 +95,15 @@ class Auditor(Use):
             if manifest.variant(winner.variant).precision == "fp32":
                 self._agent.note(subject, audit=None)
                 return
-            trial = Trial(self._store, self._evaluator, subject, winner, manifest, self._judge)
+            trial = Trial(
+                self._store,
+                self._evaluator,
+                subject,
+                winner,
+                manifest,
+                self._judge,
+                self._agent.disagreed,
+            )
             self._trials[subject] = trial
         # A power cut or a full disk may have come between the record and the pointer.
         for demotion in read_demotions(self._store):

@@ -28,6 +28,8 @@ class Replayed(NamedTuple):
     repeats: int
     # The processor time of the calls, without loading.
     seconds: float
+    # The places in the batch of the calls in which an app would see a decision differ.
+    changed: Sequence[int] = ()
 
 
 def audited_readings(manifest: Manifest) -> list[Reading]:

@@ -10,6 +10,7 @@ from typing import Sequence
 import numpy as np
 
 from sdk.bundle.guard import CheckedRange
+from sdk.bundle.manifest import Manifest
 from sdk.interface import Array, Tensors
 
 # An input is reduced to the means of this many cells, which averages a sensor's noise away.
@@ -18,6 +19,14 @@ _CELLS = _SIDE * _SIDE
 # It is new if, against each earlier one, some cell differs by this much of the cells' spread.
 _NEW = 0.5
 _MOST_INPUTS = 4
+
+
+def sketch_if_new(manifest: Manifest, feeds: Tensors, seen: Sequence[bytes]) -> bytes | None:
+    """Return the sketch of a call's inputs without their state, unless it is like one `seen`."""
+    own = {spec.name: feeds[spec.name] for spec in manifest.interface.plain_inputs}
+    guard = next((each.guard for each in manifest.variants if each.guard), None)
+    cells, steps = sketch(own or feeds, guard.ranges if guard else ())
+    return None if is_repeat(cells, steps, seen) else cells.tobytes()
 
 
 def sketch(feeds: Tensors, ranges: Sequence[CheckedRange]) -> tuple[Array, Array]:

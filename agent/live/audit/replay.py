@@ -13,15 +13,13 @@ from agent.live.audit.evidence import Loss, OutputLoss
 from agent.live.audit.plan import Replayed, audited_readings
 from agent.live.audit.repeats import is_repeat, sketch
 from agent.live.samples import LiveCall
-from sdk.accuracy.agreement import measure_agreement
+from sdk.accuracy.agreement import Agreement, is_disagreement, measure_agreement
 from sdk.app.deployed import open_stored
 from sdk.app.inputs import InputChecker
 from sdk.app.metering.meter import holds_nan
 from sdk.bundle.guard import Fallback
 from sdk.bundle.manifest import Manifest
-from sdk.bundle.reading import Reading
 from sdk.errors import EdgeError
-from sdk.interface import Tensors
 from sdk.runtimes.runner import Runner
 from sdk.store.reader import Store
 
@@ -37,8 +35,8 @@ def replay(
     state = {each.input for each in manifest.interface.state}
     checker = InputChecker(about.subject.name, manifest.interface.inputs)
     sketches: list[bytes] = []
-    losses, repeats = [], 0
-    for call in calls:
+    losses, changed, repeats = [], [], 0
+    for place, call in enumerate(calls):
         try:
             feeds = checker.from_mapping(call.feeds)
             if holds_nan(feeds):
@@ -53,18 +51,20 @@ def replay(
             continue
         if not holds_nan(expected):
             sketches.append(cells.tobytes())
-            losses.append(_losses(readings, expected, call.outputs))
-    return Replayed(losses, sketches, repeats, time.process_time() - began)
+            agreements = measure_agreement(readings, [expected], [call.outputs])
+            losses.append(_losses(agreements))
+            changed += [place] * is_disagreement(agreements)
+    return Replayed(losses, sketches, repeats, time.process_time() - began, changed)
 
 
-def _losses(readings: Sequence[Reading], expected: Tensors, actual: Tensors) -> list[OutputLoss]:
+def _losses(agreements: Sequence[Agreement]) -> list[OutputLoss]:
     found = [
         OutputLoss(
             each.reading.output,
             Loss(each.total.worth, each.total.lost),
             {number: Loss(it.worth, it.lost) for number, it in each.by_class.items()},
         )
-        for each in measure_agreement(readings, [expected], [actual])
+        for each in agreements
     ]
     return [each for each in found if np.isfinite(each.whole).all()]
 

@@ -10,7 +10,7 @@ from agent.live.audit.budget import Budget
 from agent.live.audit.evidence import Estimate, Evidence
 from agent.live.audit.plan import Replayed, is_original, limits_of, why_not_audited
 from agent.live.evaluator import Evaluator, Outcome, Process, Task, fits_in_memory
-from agent.live.samples import Sample
+from agent.live.samples import OnDisagreement, Sample
 from sdk.base.backoff import Backoff
 from sdk.bundle.blob import Blob
 from sdk.bundle.guard import Fallback
@@ -43,6 +43,7 @@ class Trial:
         winner: Candidate,
         manifest: Manifest,
         on_result: Callable[[Trial], None],
+        on_disagreement: OnDisagreement,
     ) -> None:
         self.subject = subject
         self.winner = winner
@@ -58,7 +59,7 @@ class Trial:
         self.has_failed = False
         self._store = store
         self._evaluator = evaluator
-        self._on_result = on_result
+        self._on_result, self._on_disagreement = on_result, on_disagreement
         self._process = Process(f"audit of {subject}", _IDLE_SECONDS)
         self._waiting: list[Sample] = []
         self._waiting_since = 0.0
@@ -108,7 +109,9 @@ class Trial:
             self._replaying = len(samples)
             copying = sum(_SAMPLE_SECONDS + each.size / _BYTES_A_SECOND for each in samples)
             arguments = (self._store.root, self.reference, samples, list(self._sketches))
-            done = partial(self._replayed, self.reference, now, copying, not self._is_running)
+            done = partial(
+                self._replayed, self.reference, now, copying, not self._is_running, samples
+            )
             function = "agent.live.audit.replay:replay"
             timeout = _CALL_SECONDS * (len(samples) + 2)
             self._evaluator.submit(Task(function, arguments, done, self._process, timeout))
@@ -160,7 +163,13 @@ class Trial:
         return None
 
     def _replayed(
-        self, reference: Fallback, began: float, copying: float, started: bool, outcome: Outcome
+        self,
+        reference: Fallback,
+        began: float,
+        copying: float,
+        started: bool,
+        samples: Sequence[Sample],
+        outcome: Outcome,
     ) -> None:
         calls, self._replaying = max(1, self._replaying), 0
         result: Replayed = outcome.value or Replayed([], [], 0, 0.0)
@@ -175,4 +184,8 @@ class Trial:
         self._repeats += result.repeats
         for losses in result.losses:
             self.evidence.add(losses)
+        for place in result.changed:
+            self._on_disagreement(
+                samples[place], f"the audit, with {reference.variant}, decided otherwise"
+            )
         self._on_result(self)

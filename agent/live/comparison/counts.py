@@ -27,6 +27,8 @@ class ComparedCall(NamedTuple):
     failed: bool = False
     # The processor time of the replayed version, unless it failed.
     milliseconds: float | None = None
+    # The answers differ by enough for the input to be worth capturing.
+    disagrees: bool = False
 
 
 class Counts:

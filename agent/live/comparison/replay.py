@@ -8,12 +8,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Sequence
 
-from agent.live.audit.repeats import is_repeat, sketch
+from agent.live.audit.repeats import sketch_if_new
 from agent.live.comparison.counts import ComparedCall
 from agent.live.comparison.inputs import Translator
 from agent.live.comparison.pairs import Pair, Side
 from agent.live.samples import LiveCall
-from sdk.accuracy.agreement import Agreement
+from sdk.accuracy.agreement import Agreement, is_disagreement
 from sdk.accuracy.versions import VersionPair
 from sdk.app.deployed import open_stored
 from sdk.app.metering.meter import holds_nan
@@ -98,9 +98,10 @@ class _Replayer:
                 if each.total.decisions
             },
             classes=self._classes(found),
-            sketch=self._sketch_if_new(call.feeds, seen),
+            sketch=sketch_if_new(self._called, call.feeds, seen),
             failed=not replayed or holds_nan(replayed),
             milliseconds=milliseconds,
+            disagrees=is_disagreement(found),
         )
 
     def _replay(self, feeds: Tensors) -> tuple[Tensors, float | None]:
@@ -122,12 +123,6 @@ class _Replayer:
             )
             for number, tally in by_class.items()
         }
-
-    def _sketch_if_new(self, feeds: Tensors, seen: Sequence[bytes]) -> bytes | None:
-        own = {spec.name: feeds[spec.name] for spec in self._called.interface.plain_inputs}
-        guard = next((each.guard for each in self._called.variants if each.guard), None)
-        cells, steps = sketch(own or feeds, guard.ranges if guard else ())
-        return None if is_repeat(cells, steps, seen) else cells.tobytes()
 
     def _config(self, side: Side) -> RunnerConfig:
         assert side.candidate and side.candidate.runtime

@@ -12,8 +12,9 @@ from msgspec.structs import replace
 from agent.live.comparison.counts import Counts
 from agent.live.comparison.pairs import Pair
 from agent.live.evaluator import Evaluator, Outcome, Process, Task, fits_in_memory
-from agent.live.samples import Sample
+from agent.live.samples import OnDisagreement, Sample
 from sdk.base.backoff import Backoff
+from sdk.bundle.manifest import short
 from sdk.findings import LiveComparison
 from sdk.limits import MAX_AUDIT_SKETCHES, MAX_CANARY_CALLS
 from sdk.store.reader import Store
@@ -38,9 +39,10 @@ class Trial:
         pair: Pair,
         earlier: LiveComparison | None,
         on_result: Callable[[Trial, bool], None],
+        on_disagreement: OnDisagreement,
     ) -> None:
         """`on_result` is also told whether the result is worth a report."""
-        self.pair = pair
+        self.pair, self._on_disagreement = pair, on_disagreement
         self._store, self._evaluator, self._on_result = store, evaluator, on_result
         is_same = earlier is not None and earlier.version == pair.release
         found = earlier if earlier and is_same else LiveComparison(version=pair.release)
@@ -86,7 +88,7 @@ class Trial:
         return self._store.manifest(version).variant(candidate.variant).size
 
     def _compare(self, sample: Sample) -> None:
-        self._submit("compare", (sample, list(self._sketches)), self._compared)
+        self._submit("compare", (sample, list(self._sketches)), partial(self._compared, sample))
 
     def _submit(
         self,
@@ -119,10 +121,13 @@ class Trial:
         else:
             self.close()
 
-    def _compared(self, outcome: Outcome) -> None:
+    def _compared(self, sample: Sample, outcome: Outcome) -> None:
         if (call := outcome.value) is None:
             return
         self._counts.add(call)
+        if call.disagrees:
+            other = "the shadow" if self.pair.is_shadow else "the previous version"
+            self._on_disagreement(sample, f"{other}, {short(self.pair.release)}, decided otherwise")
         if call.sketch is not None:
             self._sketches.append(call.sketch)
         is_fault_news = call.failed and self.found.faults in _NEWS_OF_FAULTS

@@ -9,7 +9,7 @@ from agent.live.comparison.pairs import Pair, list_pairs
 from agent.live.comparison.trial import Trial
 from agent.live.drift import Notes
 from agent.live.evaluator import Evaluator
-from agent.live.samples import Sample
+from agent.live.samples import OnDisagreement, Sample
 from agent.live.uses import Use
 from agent.state.ledger import Ledger
 from agent.state.store_writer import StoreWriter
@@ -22,10 +22,15 @@ from sdk.store.reader import InstalledVersion
 
 class ComparisonWatch(Use):
     def __init__(
-        self, store: StoreWriter, ledger: Ledger, evaluator: Evaluator, notes: Notes
+        self,
+        store: StoreWriter,
+        ledger: Ledger,
+        evaluator: Evaluator,
+        notes: Notes,
+        on_disagreement: OnDisagreement,
     ) -> None:
         self._store, self._ledger, self._evaluator = store, ledger, evaluator
-        self._notes = notes
+        self._notes, self._on_disagreement = notes, on_disagreement
         self._trials: dict[Pair, Trial] = {}
 
     def follow(self, capabilities: Sequence[Capability]) -> None:
@@ -37,7 +42,9 @@ class ComparisonWatch(Use):
             if pair in before:
                 self._trials[pair] = before.pop(pair)
             else:
-                self._trials[pair] = Trial(self._store, self._evaluator, pair, earlier, self._note)
+                self._trials[pair] = Trial(
+                    self._store, self._evaluator, pair, earlier, self._note, self._on_disagreement
+                )
         for pair, trial in before.items():
             trial.close()
             self._notes.note(pair.subject, announce=False, **{_field(pair): None})

@@ -83,11 +83,6 @@ class Sampler:
 
         return call
 
-    def keep(self, feeds: Tensors, outputs: Tensors, reason: str) -> bool:
-        """Hand over a call that the app chose. Return False if there is no room for it."""
-        about = self._describe("kept", outputs, reason=reason)
-        return self._has_room("kept") and self._add(about, _copies(feeds), outputs)
-
     def suspect(self, kind: SampleKind, feeds: Tensors, worker: str | None) -> None:
         """Hand over a failed call, which the agent tries on the previous version."""
         if self._has_room(kind) and all(map(_is_finite, feeds.values())):
@@ -136,11 +131,10 @@ class Sampler:
         kind: SampleKind,
         outputs: Tensors,
         seconds: float = 0.0,
-        reason: str | None = None,
         worker: str | None = None,
     ) -> Sampled:
         unchecked = isinstance(outputs, Unchecked)
-        return Sampled(self.subject, kind, self._variant, unchecked, seconds, reason, worker)
+        return Sampled(self.subject, kind, self._variant, unchecked, seconds, worker)
 
     def _has_room(self, kind: SampleKind) -> bool:
         alike = FAILURES if kind in FAILURES else (kind,)

@@ -1,0 +1,1 @@
+"""`collect`: brings captures back from devices, into a folder of samples."""

@@ -1,0 +1,1 @@
+"""`Model.keep`: takes an input that the app chose to the device's folder of captures."""

@@ -1,0 +1,1 @@
+"""Captures: the live inputs that a device holds for `edge collect`."""
