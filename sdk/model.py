@@ -121,16 +121,17 @@ class Model:
         """Return the scale and padding that `infer_image` gives a frame of this size."""
         return place_image(frame, preparation_of(self._current()))
 
-    def stream(self) -> Stream:
+    def stream(self, *, start: Mapping[str, Any] | None = None) -> Stream:
         """Open a sequence of calls that owns the model's state, and keeps this version.
 
             with model.stream() as stream:
                 probability = stream.infer(chunk)
 
-        The state starts as zeros. Streams share it neither with each other nor with `infer`.
+        The state starts as zeros, or as the arrays in `start`, by the names of its inputs. Streams
+        share it neither with each other nor with `infer`.
         """
         source = StreamSource(self._source)
-        return Stream(source, lambda feeds: self._call(feeds, stream=source)[0])
+        return Stream(source, lambda feeds: self._call(feeds, stream=source)[0], start)
 
     def snapshot(self) -> Snapshot[Model]:
         """Hold one version of every model and side file of the release, for a `with` block.

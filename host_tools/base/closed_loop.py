@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from host_tools.base.worker import open_model
+from host_tools.base.worker import Runnable, open_model
 from sdk.errors import InferenceError
 from sdk.interface import Interface, Tensors, shape_fits
 from sdk.runtimes.runner import Runner, RunnerConfig
@@ -15,11 +15,15 @@ from sdk.runtimes.state import next_state
 class ClosedLoop:
     """A `Runnable`. A call that holds the state starts a sequence, and any other continues it."""
 
-    config: RunnerConfig
+    # A function's runner must give the state among its outputs.
+    model: Runnable
     interface: Interface
 
     def __call__(self) -> Runner:
-        return _LoopRunner(self.config, self.interface)
+        model, interface = self.model, self.interface
+        if isinstance(model, RunnerConfig):
+            return _LoopRunner(open_model(with_state_outputs(model, interface)), model, interface)
+        return _LoopRunner(runner := model(), runner, interface)
 
 
 def with_state_outputs(config: RunnerConfig, interface: Interface) -> RunnerConfig:
@@ -29,10 +33,9 @@ def with_state_outputs(config: RunnerConfig, interface: Interface) -> RunnerConf
 
 
 class _LoopRunner(Runner):
-    def __init__(self, config: RunnerConfig, interface: Interface) -> None:
-        self.inputs, self.outputs = config.inputs, config.outputs
-        self._links = interface.state
-        self._runner = open_model(with_state_outputs(config, interface))
+    def __init__(self, runner: Runner, shown: Runner | RunnerConfig, interface: Interface) -> None:
+        self.inputs, self.outputs = shown.inputs, shown.outputs
+        self._runner, self._links = runner, interface.state
         self._state: Tensors = {}
 
     def run(self, feeds: Tensors) -> Tensors:
@@ -42,7 +45,7 @@ class _LoopRunner(Runner):
                 raise InferenceError(f"the state of the last step does not fit the input {spec}")
         outputs = self._runner.run(feeds)
         self._state = next_state(self._links, outputs)
-        return {spec.name: outputs[spec.name] for spec in self.outputs}
+        return {spec.name: outputs[spec.name] for spec in self.outputs if spec.name in outputs}
 
     def close(self) -> None:
         self._runner.close()

@@ -2,10 +2,13 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from sdk.base.input_shapes import ONLY_INPUT
 from sdk.errors import InputError
+
+# The input that each output feeds, beside those that are found. "none" finds none.
+StateOption = Mapping[str, str] | str
 
 
 def parse_shapes(texts: Iterable[str] | None) -> dict[str, tuple[int, ...]]:
@@ -43,6 +46,16 @@ def parse_pairs(
             raise InputError(f"{option} names {key!r} twice. Give it once.")
         pairs[key] = value
     return pairs
+
+
+def parse_state(given: object) -> Mapping[str, str] | None:
+    """Return the pairs that `--state` names, or None if the model is to have no state."""
+    if isinstance(given, str):
+        return None if given.lower() == "none" else parse_pairs([given], "--state")
+    given = {} if given is None else given
+    if not isinstance(given, Mapping) or {*map(type, (*given, *given.values()))} - {str}:
+        raise InputError(f"--state is {given!r}. Give the input of each output by name, or none.")
+    return given
 
 
 def parse_pinned(texts: Iterable[str] | None) -> dict[str, str]:

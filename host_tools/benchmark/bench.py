@@ -136,10 +136,11 @@ def _wanted(
 ) -> Wanted:
     given = {"--samples": has_samples(options), "--shape": options.get("shapes"), "beside": beside}
     is_built = not names_file(model) or is_release_path(model) or is_bundle_path(Path(model))
-    if options.get("set") and is_built:
-        raise InputError(
-            f"--set is for a model's own file, and '{model}' is not one. Leave it out."
-        )
+    for name in ("set", "state") if is_built else ():
+        if options.get(name):
+            raise InputError(
+                f"--{name} is for a model's own file, and '{model}' is not one. Leave it out."
+            )
     single_option = next((name for name, value in given.items() if value), None)
     if not names_file(model):
         label, named = split_name(str(model))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,10 @@ from msgspec.structs import replace
 from host_tools.benchmark.runs import label_of
 from host_tools.graph.checking.synthetic import synthetic_inputs
 from host_tools.graph.checking.synthetic_shapes import example_shapes
+from host_tools.models.state import READ_GRAPH, find_state
 from host_tools.samples.loading import load_samples
 from host_tools.samples.options import SampleOptions, has_samples
+from host_tools.samples.sequences import with_any_state
 from sdk.accuracy.replay.golden import write_tensors
 from sdk.app.model_files import config_for_file, load_file, version_of_file
 from sdk.base.input_shapes import shapes_by_input
@@ -85,6 +88,11 @@ def prepare_file(
     except ChildError as cause:
         raise InputError(f"Cannot load {path}: {cause}. Check it with `edge inspect`.") from cause
     check_shapes(interface.inputs, sweep)
+    if has_samples(options):
+        read = partial(call_in_child, READ_GRAPH, path, timeout=backends[0].load_limit)
+        is_onnx = config.runtime == ONNX.runtime
+        state, _ = find_state(interface, options.get("state"), read if is_onnx else None)
+        interface = replace(interface, state=state)
     inputs, origin = _write_inputs(interface, metadata, options, folder)
     working, absent = backends, list[Timing]()
     if config.runtime == ONNX.runtime:
@@ -134,8 +142,10 @@ def _write_inputs(
     if not (has_samples(options) or options.get("set")):
         write_tensors(path, _synthetic_inputs(specs, metadata))
         return path, "synthetic"
-    given = load_samples(options, replace(interface, inputs=specs), folder).feeds
-    write_tensors(path, given[:: max(1, len(given) // feeds.MOST_FEEDS)][: feeds.MOST_FEEDS])
+    interface = replace(interface, inputs=specs)
+    given = load_samples(options, interface, folder).feeds
+    chosen = given[:: max(1, len(given) // feeds.MOST_FEEDS)][: feeds.MOST_FEEDS]
+    write_tensors(path, with_any_state(chosen, interface))
     return path, "samples" if has_samples(options) else "synthetic"
 
 

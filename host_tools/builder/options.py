@@ -8,7 +8,6 @@ from host_tools.base.options import check_choice, refuse_unknown
 from host_tools.base.paths import PathLike
 from host_tools.builder.variants import find_recipe
 from host_tools.evaluation.options import EvaluationOptions, check_evaluation_options
-from host_tools.models.state import StateOption, check_state_option
 from host_tools.samples.options import SampleOptions, require_samples
 from sdk.accuracy.check import DEFAULT_MAX_DROP
 from sdk.base.formats import check_name
@@ -35,7 +34,6 @@ class BuildOptions(EvaluationOptions, VariantOptions, total=False):
     cache: bool
     golden: str | None
     meta: Mapping[str, str]
-    state: StateOption
     # A file of names, or the names themselves.
     class_names: PathLike | Sequence[str] | None
 
@@ -46,7 +44,6 @@ def check_build_options(options: BuildOptions, target: str) -> None:
     if (name := options.get("name")) is not None:
         check_name(name, "model")
     _check_meta(options.get("meta", {}))
-    check_state_option(options.get("state") or {})
     _check_variants(options, target)
     if (trials := options.get("trials")) is not None:
         _check_trials(trials, wanted_variants(options, target))

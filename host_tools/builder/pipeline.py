@@ -22,7 +22,7 @@ from host_tools.evaluation.golden.golden_set import GoldenSet
 from host_tools.evaluation.recording import record_readings
 from host_tools.models.identify import default_name
 from host_tools.models.original import Original, open_original
-from host_tools.models.state import find_state
+from host_tools.models.state import state_of
 from host_tools.samples.options import has_samples
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.text import file_trouble
@@ -94,7 +94,7 @@ def _build(
     wanted = _possible_variants(original, options, target.name)
     is_convertible = not original.is_ready_made and not original.draws_noise
     calibrate = is_convertible and any(RECIPES[name].calibrates for name in wanted)
-    state, found = find_state(original, options.get("state") or {}, worker)
+    state, found = state_of(original, options.get("state"), worker)
     builder = set_up_builder(
         original,
         options,

@@ -125,6 +125,15 @@ def sample_options(
     ] = None,
     shape: Shapes = None,
     pinned: Pinned = None,
+    state: Annotated[
+        list[str] | None,
+        repeated(
+            "--state",
+            "OUTPUT=INPUT",
+            "Name an output that feeds an input of the next call. The usual ones are found "
+            "without it, unless you give --state none.",
+        ),
+    ] = None,
     preprocess: Annotated[
         str | None,
         keyword("--preprocess", "NAME", "Preprocess images with a preset: imagenet or yolo."),
@@ -201,6 +210,7 @@ def sample_options(
         "samples": samples,
         "shapes": parse_shapes(shape),
         "set": parse_pinned(pinned),
+        "state": state[0] if state and len(state) == 1 else parse_pairs(state, "--state"),
         "preprocess": preprocess,
         "fit": fit,
         "scale": None if scale is None else parse_scale(scale),
@@ -312,15 +322,6 @@ def bundle_options(
         list[str] | None,
         repeated("--meta", "KEY=VALUE", "Add this to the model's metadata, which apps can read."),
     ] = None,
-    state: Annotated[
-        list[str] | None,
-        repeated(
-            "--state",
-            "OUTPUT=INPUT",
-            "Name an output that feeds an input of the next call. The build finds the usual ones "
-            "itself, unless you give --state none.",
-        ),
-    ] = None,
     class_names: Annotated[
         Path | None,
         Option(
@@ -335,7 +336,6 @@ def bundle_options(
         "trials": trials,
         "golden": golden,
         "meta": parse_pairs(meta, "--meta"),
-        "state": state[0] if state and len(state) == 1 else parse_pairs(state, "--state"),
         "class_names": class_names,
     }
     if tflite:

@@ -43,7 +43,8 @@ def choose_criteria(
     The original's answers and the options set the limits. Labels and names only add measures.
     """
     task, min_snr = options.get("task"), options.get("min_snr")
-    limits = Criteria(float(max_drop(options)), min_snr and float(min_snr))
+    consecutive = any(len(steps) > 1 for steps in samples.sequences)
+    limits = Criteria(float(max_drop(options)), min_snr and float(min_snr), consecutive=consecutive)
     widths = _score_widths(expected)
     named = [output for output, width in widths.items() if max(width, 2) == len(names)]
     notes: list[str] = []

@@ -92,6 +92,11 @@ class Evaluator:
         """`expected` with any state's outputs too, for checks that run one call at a time."""
         return self.expected
 
+    @property
+    def steps(self) -> TensorFile:
+        """The samples as a candidate is called with them."""
+        return self.samples.feeds
+
     @cached_property
     def extents(self) -> tuple[Extent, ...]:
         inputs, feeds = self.reference.inputs, self.samples.feeds

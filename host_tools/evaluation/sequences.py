@@ -43,6 +43,10 @@ _SINGLE_STEPS = (
     "the state is checked one step at a time, so an error that adds up may pass; give whole "
     "sequences with --samples"
 )
+_OTHER_START = (
+    "the samples start from a state that is not zeros; a stream does so only if you give it that "
+    "state, as in model.stream(start={...})"
+)
 
 
 class SequenceEvaluator(Evaluator):
@@ -60,6 +64,9 @@ class SequenceEvaluator(Evaluator):
         how = "1 sequence of" if count == 1 else f"{count} sequences of up to"
         judged = f"judged in closed loop, on {how} {self._longest} steps"
         self.notes += (judged if self._longest > 1 else _SINGLE_STEPS,)
+        firsts = (self._steps[each.start] for each in self.samples.sequences if len(each) > 1)
+        if any(feeds[name].any() for feeds in firsts for name in self._fed):
+            self.notes += (_OTHER_START,)
 
     @property
     def _longest(self) -> int:
@@ -68,6 +75,10 @@ class SequenceEvaluator(Evaluator):
     @property
     def expected_whole(self) -> TensorFile:
         return self._whole
+
+    @property
+    def steps(self) -> TensorFile:
+        return self._steps
 
     @cached_property
     def extents(self) -> tuple[Extent, ...]:

@@ -20,7 +20,7 @@ from sdk.bundle.archive import open_bundle
 from sdk.errors import ChildError, InferenceError, InputError
 from sdk.hardware.cpus import allowed_cpus
 from sdk.hardware.targets import Target, find_target
-from sdk.interface import PinnedInput, Preparation, TensorSpec
+from sdk.interface import PinnedInput, Preparation, StateTensor, TensorSpec
 from sdk.runtimes.backends import backends_for, open_runner
 from sdk.runtimes.model_formats import BUNDLE, ONNX, PYTORCH, TFLITE, ModelFormat
 from sdk.runtimes.runner import RunnerConfig
@@ -42,6 +42,8 @@ class OpenedModel:
     class_names: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     pinned: tuple[PinnedInput, ...] = ()
+    # Only a bundle records it.
+    state: tuple[StateTensor, ...] | None = None
     # Set only for a plain ONNX model, which was opened from `source`.
     original: Original | None = None
     source: Any = None
@@ -153,6 +155,7 @@ def _open_variant(path: Path, name: str | None, folder: Path) -> OpenedModel:
         interface.preparation,
         interface.class_names,
         pinned=interface.pinned,
+        state=interface.state,
     )
 
 

@@ -1,20 +1,21 @@
 """Finds which of a model's outputs feed which of its inputs, and how that state starts."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import product
 
-from host_tools.base.values import parse_pairs
+from host_tools.base.values import StateOption, parse_state
 from host_tools.base.worker import BuildWorker
 from host_tools.models.original import Original
 from sdk.base.text import suggest
 from sdk.errors import InputError
-from sdk.interface import StateTensor, TensorSpec
+from sdk.interface import Interface, StateTensor, TensorSpec
 
-# The input that each output feeds, beside those that the build finds. "none" finds none.
-StateOption = Mapping[str, str] | str
+# What a graph shows: the pairs of final and initial states, and each input's batch axis.
+Recurrence = tuple[list[tuple[str, str]], dict[str, int]]
 
-_READ_GRAPH = "host_tools.graph.analysis.recurrent:read_recurrence"
+READ_GRAPH = "host_tools.graph.analysis.recurrent:read_recurrence"
 # Names alone must say that a tensor is state: `image_in` and `image_out` pair up too.
 _STATE_WORDS = frozenset(
     {"state", "states", "hidden", "cell", "cache", "caches", "context", "memory", "mems", "carry"}
@@ -28,33 +29,30 @@ _GLUED = re.compile(r"(h|c|state)(0|n|x|y|i|o|in|out)")
 _IMAGE_CHANNELS = (1, 3, 4)
 
 
-def check_state_option(given: object) -> Mapping[str, str] | None:
-    """Return the pairs that are named, or None if the model is to have no state."""
-    if isinstance(given, str):
-        return None if given.lower() == "none" else parse_pairs([given], "--state")
-    if not isinstance(given, Mapping) or {*map(type, (*given, *given.values()))} - {str}:
-        raise InputError(f"--state is {given!r}. Give the input of each output by name, or none.")
-    return given
+def state_of(
+    original: Original, option: StateOption | None, worker: BuildWorker
+) -> tuple[tuple[StateTensor, ...], tuple[str, ...]]:
+    read_graph = partial(worker.call, READ_GRAPH, original.path)
+    ends = Interface(original.inputs, original.outputs)
+    return find_state(ends, option, None if original.is_ready_made else read_graph)
 
 
 def find_state(
-    original: Original, option: StateOption, worker: BuildWorker
+    model: Interface, option: StateOption | None, read_graph: Callable[[], Recurrence] | None = None
 ) -> tuple[tuple[StateTensor, ...], tuple[str, ...]]:
     """Return the model's state, and a note on the part that the user did not name."""
-    if (given := check_state_option(option)) is None:
+    if (given := parse_state(option)) is None:
         return (), ()
-    inputs, outputs = ({x.name: x for x in side} for side in (original.inputs, original.outputs))
+    inputs, outputs = ({x.name: x for x in side} for side in (model.inputs, model.outputs))
     _check_pairs(given, inputs, outputs)
     possible = [
         (output.name, fed.name)
-        for output, fed in product(original.outputs, original.inputs)
+        for output, fed in product(model.outputs, model.inputs)
         if min(len(inputs), len(outputs)) > 1 and not _misfit(output, fed)
     ]
     if not possible:
         return (), ()
-    in_layers, batch_axes = [], {}
-    if not original.is_ready_made:
-        in_layers, batch_axes = worker.call(_READ_GRAPH, original.path)
+    in_layers, batch_axes = read_graph() if read_graph else ([], {})
     by_name = [(a, b) for a, b in possible if _is_named_as_state(a, inputs[b])]
     pairs = dict(given)
     for found in ([pair for pair in in_layers if pair in possible], by_name):
@@ -62,7 +60,7 @@ def find_state(
         pairs.update((a, b) for a, b in free if sum(a == c or b == d for c, d in free) == 1)
     if len(pairs) in (len(inputs), len(outputs)):
         pairs = dict(given)
-    plain = [spec for spec in original.inputs if spec.name not in pairs.values()]
+    plain = [spec for spec in model.inputs if spec.name not in pairs.values()]
     feeding = {fed: output for output, fed in pairs.items()}
     state = tuple(
         _starting(feeding[name], spec, plain, batch_axes)

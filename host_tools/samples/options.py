@@ -5,6 +5,7 @@ from typing import Any, TypedDict
 
 from host_tools.base.options import check_choice, flag, is_number
 from host_tools.base.paths import PathLike
+from host_tools.base.values import StateOption, parse_state
 from sdk.errors import InputError
 from sdk.limits import MAX_AUDIO_CHUNK, MAX_AUDIO_RATE, MAX_INPUT_SIDE
 
@@ -23,6 +24,7 @@ class SampleOptions(TypedDict, total=False):
     shapes: Mapping[str, Sequence[int]]
     # The values of the inputs to pin, by name.
     set: Mapping[str, Any]
+    state: StateOption
     preprocess: str | None
     fit: str | None
     scale: float | None
@@ -42,6 +44,7 @@ class SampleOptions(TypedDict, total=False):
 def check_sample_options(options: SampleOptions) -> None:
     if not isinstance(options.get("set", {}), Mapping):
         raise InputError('`set` takes values by input name, such as {"sr": 16000}.')
+    parse_state(options.get("state"))
     check_choice(options, "preprocess", ("imagenet", "yolo"))
     check_choice(options, "fit", ("stretch", "crop", "letterbox"))
     check_choice(options, "channels", ("rgb", "bgr"))

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -11,14 +11,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from host_tools.graph.checking.synthetic import synthetic_inputs
 from host_tools.samples.arrays import open_arrays
 from host_tools.samples.labels import Classes
 from host_tools.samples.options import SampleOptions
 from host_tools.samples.row import SampleRow, SampleRows, as_ranges, within_limit
 from host_tools.samples.sources import ARRAY_SUFFIXES, find_rows, samples_in
 from sdk.base.zips import ZIP_DAMAGE, open_zip
-from sdk.interface import Interface
+from sdk.interface import Interface, Tensors
 from sdk.limits import MAX_GROWING_STEPS
+from sdk.runtimes.state import first_state
 
 
 class _Step(NamedTuple):
@@ -49,6 +51,15 @@ def find_sequences(
     if holds_state:
         return rows._replace(sequences=as_ranges([1] * rows.length)), interface
     return _first_steps(rows, MAX_GROWING_STEPS), interface
+
+
+def with_any_state(steps: Iterable[Tensors], interface: Interface) -> list[Tensors]:
+    """Make each step a whole call, for work that holds at any state. Zeros would hide a part."""
+    calls, specs = [], [x for x in interface.inputs if x not in interface.plain_inputs]
+    for seed, feeds in enumerate(steps):
+        shapes = {name: zeros.shape for name, zeros in first_state(interface, feeds).items()}
+        calls.append(synthetic_inputs(specs, 1, seed, shapes)[0] | feeds)
+    return calls
 
 
 def _first_steps(rows: SampleRows, count: int) -> SampleRows:

@@ -14,7 +14,7 @@ from host_tools.samples.audio import files as sound_files
 from host_tools.samples.audio.rows import sound_rows
 from host_tools.samples.fitting import fit_shape, is_pixels
 from host_tools.samples.labels import Classes, classes_by_folder
-from host_tools.samples.options import SampleOptions, prepares_images
+from host_tools.samples.options import SampleOptions
 from host_tools.samples.pinned import without_pinned
 from host_tools.samples.row import SampleRow, SampleRows
 from sdk.base.text import file_trouble
@@ -50,16 +50,6 @@ def find_rows(
     if path.suffix.lower() in image_files.SUFFIXES:
         raise InputError(f"'{path}' is one image. Give a folder of them.")
     return _table(open_arrays(path, interface, scratch), interface, f"'{path}'")
-
-
-def gives_sound(options: SampleOptions) -> bool:
-    """Whether the samples are sound files, which cannot hold a model's state."""
-    source = options.get("samples")
-    if not isinstance(source, str | os.PathLike):
-        return False
-    is_folder = os.path.isdir(source)  # noqa: PTH112 - never raises
-    first = samples_in(Path(source), Interface((), ()))[0][0] if is_folder else Path(source)
-    return first.suffix.lower() in sound_files.SUFFIXES and not prepares_images(options)
 
 
 def _table(arrays: Mapping[str, Any], interface: Interface, origin: str) -> SampleRows:

@@ -18,8 +18,7 @@ from host_tools.converters.base import Converted
 from host_tools.graph.files.loading import files_of, load_model
 from host_tools.models.identify import IdentifiedModel, Model, identify
 from host_tools.models.original import open_original
-from host_tools.models.state import find_state
-from host_tools.samples.sources import gives_sound
+from host_tools.models.state import state_of
 from host_tools.toolbox.sources import Buildable
 from sdk.bundle.manifest import Accuracy, LeftOut, Verdict
 from sdk.errors import ChildError, ConversionError, InputError
@@ -63,7 +62,7 @@ class ToolJob:
         self.original = original = open_original(
             source.model, options.get("shapes", {}), folder, worker, options.get("set")
         )
-        state = find_state(original, {}, worker)[0] if gives_sound(options) else ()
+        state, found = state_of(original, options.get("state"), worker)
         self.builder = set_up_builder(
             original, options, find_target(target), worker, folder, calibrate=calibrate, state=state
         )
@@ -73,6 +72,7 @@ class ToolJob:
         )
         self.notes: tuple[str, ...] = (
             *source.notes,
+            *found,
             *self.evaluator.samples.notes,
             *self.evaluator.notes,
         )

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from host_tools.base.values import parse_state
 from host_tools.builder.options import BuildOptions
 from host_tools.evaluation.options import EvaluationOptions
 from host_tools.models.identify import IdentifiedModel
@@ -50,7 +51,7 @@ def make_buildable(
         rest["audio_rate"] = rest["audio_scale"] = rest["audio_chunk"] = rest["audio_context"] = (
             None
         )
-    if export.state and not isinstance(named := rest.get("state") or {}, str):
+    if export.state and (named := parse_state(rest.get("state"))) is not None:
         rest["state"] = {f"{name}_out": name for name in export.state} | dict(named)
     return Buildable(export.path, rest, tuple(f"PyTorch export: {note}" for note in export.notes))
 

@@ -14,7 +14,15 @@ from sdk.accuracy.class_losses import CLASS_LIMIT_FACTOR, ClassLosses
 from sdk.accuracy.decisions import Decision, compare_decisions
 from sdk.accuracy.detection.drops import compare_detections
 from sdk.accuracy.detection.noise import head_noise
-from sdk.accuracy.drops import ClassScores, Estimate, Metric, metric_drop, student_t
+from sdk.accuracy.drops import (
+    ClassScores,
+    Estimate,
+    Metric,
+    metric_drop,
+    stretches_of,
+    student_t,
+    widened,
+)
 from sdk.accuracy.noise import EXACT_DB, Mismatch, Noise, measure_noise
 from sdk.bundle.manifest import Accuracy, Verdict
 from sdk.interface import Head, Tensors
@@ -49,6 +57,8 @@ class Criteria:
     decisions: tuple[Decision, ...] = ()
     # Whether each channel is held to its own variation.
     channels: bool = True
+    # Whether the samples are the steps of sequences, so that neighbours are alike.
+    consecutive: bool = False
 
     def select(self, indices: Sequence[int]) -> Criteria:
         """The criteria for only these of the samples."""
@@ -95,8 +105,11 @@ def judge(expected: Sequence[Tensors], actual: Sequence[Tensors], criteria: Crit
         )  # fmt: skip
     noises.sort(key=lambda noise: noise.snr_db - criteria.snr_limit(noise.output))
     snr_db = round(min(noise.snr_db for noise in noises), 2)
-    results = [_judge_noise(noise, criteria.snr_limit(noise.output), snr_db) for noise in noises]
+    stretches = stretches_of(len(expected)) if criteria.consecutive else []
+    results = [_judge_noise(x, criteria.snr_limit(x.output), snr_db, stretches) for x in noises]
     drops = list(measure_drops(expected, actual, criteria))
+    if stretches:
+        drops = list(_allowing_for_neighbours(drops, expected, actual, criteria, stretches))
     judged = [_judge_drop(each.measure, each.estimate, criteria.max_drop, snr_db) for each in drops]
     # A drop heads the report where the task is known, rather than guessed for one more measure.
     is_task = criteria.metric or criteria.head or criteria.scores
@@ -141,7 +154,10 @@ def measure_drops(
     labels, decisions = criteria.labels, criteria.decisions
     if criteria.metric:
         truth = expected if labels is None else labels
-        yield Drop("metric_drop", metric_drop(criteria.metric, expected, actual, truth))
+        yield Drop(
+            "metric_drop",
+            metric_drop(criteria.metric, expected, actual, truth, criteria.consecutive),
+        )
     elif criteria.head:
         estimate, losses = compare_detections(criteria.head, expected, actual, usual)
         yield Drop("detection_drop", estimate, criteria.head.boxes.output, losses)
@@ -174,6 +190,26 @@ def channel_limits(
         decided = (x for x in criteria.decisions if x.output == name and expected[0][name].size > 1)
         for channel in channel_noise(name, expected, actual, usual, not any(decided)):
             yield channel, criteria.snr_limit(name) - channel.slack_db
+
+
+def _allowing_for_neighbours(
+    drops: Sequence[Drop],
+    expected: Sequence[Tensors],
+    actual: Sequence[Tensors],
+    criteria: Criteria,
+    stretches: Sequence[slice],
+) -> Iterator[Drop]:
+    """Widen each interval to what the drop's spread between the stretches gives."""
+    if criteria.metric:  # Its jackknife leaves out whole stretches already.
+        yield drops[0]
+        drops, criteria = drops[1:], replace(criteria, metric=None, scores=None, head=None)
+    parts = (
+        measure_drops(expected[at], actual[at], criteria.select(range(at.start, at.stop)))
+        for at in stretches
+    )
+    for drop, alike in zip(drops, zip(*parts)):
+        least = -100 if drop.measure == "accuracy_drop" else 0
+        yield drop._replace(estimate=widened(drop.estimate, [x.estimate for x in alike], least))
 
 
 def _class_failures(drops: Sequence[Drop], criteria: Criteria, snr_db: float) -> list[Accuracy]:
@@ -217,9 +253,12 @@ def _judge_drop(measure: str, estimate: Estimate, limit: float, snr_db: float) -
     )  # fmt: skip
 
 
-def _judge_noise(noise: Noise, limit: float, snr_db: float) -> Accuracy:
+def _judge_noise(noise: Noise, limit: float, snr_db: float, stretches: Sequence[slice]) -> Accuracy:
     value, samples = noise.snr_db, len(noise.error)
     half = student_t(samples) * noise.standard_error_db if samples > 1 else None
+    if half is not None and stretches:
+        between = noise.summed_over(stretches).standard_error_db
+        half = max(half, student_t(len(stretches)) * between)
     interval = None if half is None else (value - half, min(EXACT_DB, value + half))
     found = f"signal to noise of {value:.1f} dB in {noise.where}"
     margin = value - (limit - _TWICE_THE_ERROR_DB)

@@ -16,6 +16,7 @@ Metric = Callable[[Sequence[Tensors], Sequence[Any]], float]
 
 _Z = 1.96
 _JACKKNIFE_BLOCKS = 20
+_STRETCHES = 10
 
 
 class Estimate(NamedTuple):
@@ -28,6 +29,21 @@ def student_t(samples: int) -> float:
     """The 97.5th percentile of Student's t, for the mean of two samples or more."""
     freedom = samples - 1
     return {1: 12.71, 2: 4.30}.get(freedom, _Z + 2.37 / freedom + 3.9 / freedom**2)
+
+
+def stretches_of(count: int) -> list[slice]:
+    """Cut consecutive samples into stretches, which are far less alike than neighbours are."""
+    ends = [count * number // _STRETCHES for number in range(_STRETCHES + 1)]
+    return [slice(*pair) for pair in zip(ends, ends[1:])] if count > _STRETCHES else []
+
+
+def widened(estimate: Estimate, parts: Sequence[Estimate], least: float) -> Estimate:
+    """Make the interval at least as wide as the spread of its stretches' own estimates gives."""
+    value, interval, samples = estimate
+    spread = float(np.std([each.value for each in parts], ddof=1))
+    half = student_t(len(parts)) * spread / math.sqrt(len(parts))
+    low, high = max(least, value - half), min(100, value + half)
+    return Estimate(value, interval and (min(interval[0], low), max(interval[1], high)), samples)
 
 
 def score_shape(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -115,7 +131,11 @@ def share_drop(costs: Array, worths: Array, unseen: float | None = None) -> Esti
 
 
 def metric_drop(
-    metric: Metric, expected: Sequence[Tensors], actual: Sequence[Tensors], truth: Sequence[Any]
+    metric: Metric,
+    expected: Sequence[Tensors],
+    actual: Sequence[Tensors],
+    truth: Sequence[Any],
+    consecutive: bool = False,
 ) -> Estimate:
     """Estimate a metric's drop. The interval is a jackknife's, as mAP needs the whole set."""
     count = len(expected)
@@ -130,7 +150,8 @@ def metric_drop(
     blocks = min(count, _JACKKNIFE_BLOCKS)
     if blocks < 2:
         return Estimate(100 * value, None, count)
-    partial = [drop([i for i in range(count) if i % blocks != block]) for block in range(blocks)]
+    owners = [i * blocks // count if consecutive else i % blocks for i in range(count)]
+    partial = [drop([i for i in range(count) if owners[i] != block]) for block in range(blocks)]
     half = student_t(blocks) * math.sqrt((blocks - 1) * np.var(partial))
     # A metric that counts, and saw no change, still leaves room for three changes in `count`.
     half = half or 3 / count

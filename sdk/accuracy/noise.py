@@ -59,6 +59,13 @@ class Noise(NamedTuple):
         spread = float(np.nan_to_num(shares).std(ddof=1))
         return 10 / math.log(10) * spread / math.sqrt(len(shares))
 
+    def summed_over(self, stretches: Sequence[slice]) -> Noise:
+        """The same noise, with each stretch of samples as one."""
+        signal, error = (
+            np.array([x[at].sum() for at in stretches]) for x in (self.signal, self.error)
+        )
+        return self._replace(signal=signal, error=error)
+
 
 class _Group(NamedTuple):
     output: str

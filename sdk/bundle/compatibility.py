@@ -50,7 +50,9 @@ def breaking_changes(old: Interface, new: Interface) -> list[str]:
     for before in old.inputs:
         after = new_inputs.get(before.name)
         if after is None:
-            changes += [] if before.name in pinned else [f"input {before} is gone"]
+            # An app may send another value than the pinned one.
+            fate = f"is pinned as {pinned[before.name]}" if before.name in pinned else "is gone"
+            changes.append(f"input {before} {fate}")
         elif not _covers(after, before, {}):
             changes.append(f"input {before} became {after}")
         else:

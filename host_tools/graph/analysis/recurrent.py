@@ -52,8 +52,11 @@ def recurrent_batch_axes(model: ir.Model) -> dict[str, int]:
 
 
 def read_recurrence(path: Path) -> tuple[list[tuple[str, str]], dict[str, int]]:
-    """Return `final_and_initial_states` and `recurrent_batch_axes`. Runs in the worker."""
-    model = load_model(path)
+    """Runs in the worker."""
+    return recurrence_of(load_model(path))
+
+
+def recurrence_of(model: ir.Model) -> tuple[list[tuple[str, str]], dict[str, int]]:
     return final_and_initial_states(model), recurrent_batch_axes(model)
 
 

@@ -1,9 +1,11 @@
 """Reads sound files as floats from -1 to 1."""
 
+import mmap
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import soundfile
@@ -17,6 +19,7 @@ from sdk.limits import MAX_AUDIO_RATE, MAX_SAMPLE_BYTES
 SUFFIXES = frozenset({".wav", ".wave", ".flac"})
 # A mix of floats may overshoot full scale a little. Beyond this, its scale is another one.
 _MAX_PEAK = 8
+_HEADER_BYTES = 4096
 
 
 class Recording(NamedTuple):
@@ -34,10 +37,7 @@ def open_recording(path: Path) -> Recording:
     with _opened(path) as file:
         found = Recording(path, file.samplerate, file.frames, file.channels)
     if not found.frames:
-        raise InputError(
-            f"'{path}' holds no sound, or its recorder stopped before it wrote the length. "
-            "Remove it, or repair it with: sox --ignore-length FILE REPAIRED.wav"
-        )
+        raise InputError(f"'{path}' holds no sound. Remove or replace it.")
     if found.rate > MAX_AUDIO_RATE:
         raise InputError(f"'{path}' claims a rate of {found.rate} Hz. Remove or replace it.")
     return found
@@ -65,10 +65,30 @@ def read_sound(recording: Recording, rate: int, frames: int) -> Array:
     return sound[:frames]
 
 
+def _with_length(raw: BinaryIO) -> int | mmap.mmap:
+    """Return the file, or a view that reads to the end if its recorder left the length at 0."""
+    head, end = raw.read(_HEADER_BYTES), raw.seek(0, os.SEEK_END)
+    raw.seek(0)
+    place = head.find(b"data\0\0\0\0")
+    # If the file's own length is right, the header was finished, and what follows is no sound.
+    if place < 0 or not head.startswith(b"RIFF") or head[4:8] == _length(end - 8):
+        return raw.fileno()
+    view = mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_COPY)
+    view[4:8], view[place + 4 : place + 8] = _length(end - 8), _length(end - place - 8)
+    return view
+
+
+def _length(size: int) -> bytes:
+    return min(size, 0xFFFFFFFF).to_bytes(4, "little")
+
+
 @contextmanager
 def _opened(path: Path) -> Iterator[soundfile.SoundFile]:
     try:
-        with path.open("rb") as raw, soundfile.SoundFile(raw.fileno(), closefd=False) as file:
+        with (
+            path.open("rb", buffering=0) as raw,
+            soundfile.SoundFile(_with_length(raw), closefd=False) as file,
+        ):
             yield file
     except OSError as cause:
         raise InputError(file_trouble(cause, "read", path)) from cause

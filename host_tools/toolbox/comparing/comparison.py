@@ -13,8 +13,9 @@ import numpy as np
 import onnx_ir as ir
 from msgspec.structs import replace
 
+from host_tools.base.closed_loop import ClosedLoop
 from host_tools.base.memory import collecting_rarely
-from host_tools.base.worker import BuildWorker
+from host_tools.base.worker import BuildWorker, Runnable
 from host_tools.builder.variant_builder import NOISE_PROVES_NOTHING
 from host_tools.converters.tflite.layouts import layouts
 from host_tools.evaluation.evaluator import Evaluator
@@ -25,26 +26,24 @@ from host_tools.graph.specs import dimensions
 from host_tools.models.identify import Model
 from host_tools.models.opening import OpenedModel, identify_with_variant, open_model
 from host_tools.models.original import Structure
-from host_tools.models.state import find_state
+from host_tools.models.state import find_state, state_of
 from host_tools.samples.class_names import ClassNames, find_class_names
 from host_tools.samples.image_sizes import Trial
 from host_tools.samples.loading import Samples, load_samples
 from host_tools.samples.options import SampleOptions
-from host_tools.samples.sources import gives_sound
 from host_tools.toolbox.comparing.alignment import AlignedRunner, Alignment, align
 from host_tools.toolbox.comparing.layers import LayerReport, compare_layers
 from host_tools.toolbox.comparing.pinning import with_same_inputs
 from host_tools.toolbox.comparing.taps import require_inner_tensors
 from host_tools.toolbox.options import check_tool_options
 from host_tools.toolbox.sources import export_keywords, refuse_pytorch_options
-from sdk.accuracy.check import ROUNDING_SNR
+from sdk.accuracy.check import ROUNDING_SNR, judge
 from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.manifest import Accuracy, Binding, Verdict
 from sdk.hardware.targets import find_target
 from sdk.interface import Dimension, Interface, TensorSpec
 from sdk.runtimes.model_formats import BUNDLE, PYTORCH
 
-_STEPS_NOTE = "each step starts from the first model's state, so an error that adds up may pass"
 _OUT_OF_RANGE_NOTE = (
     "synthetic inputs may lie outside the ranges that int8 was calibrated on; add --samples"
 )
@@ -90,9 +89,12 @@ def compare(
         folder = Path(name)
         progress("Reading the models")
         first, second = _open_both((reference, candidate), layers, options, target, folder, worker)
-        samples = _load_samples(first, second, options, folder, worker)
+        interface, found = _shared_interface(first, second, options, worker)
+        metadata = first.original.metadata if first.original else None
+        trial = Trial(worker, first.runner_config)
+        samples = load_samples(options, interface, folder, metadata=metadata, trial=trial)
         evaluator, alignment, accuracy, notes = _evaluate(
-            first, second, samples, options, folder, worker
+            first, second, interface, samples, options, folder, worker
         )
         report = None
         if layers:
@@ -124,7 +126,7 @@ def compare(
         alignment.inputs,
         tuple(binding for binding in alignment.outputs if binding.name in own),
         report,
-        (*first.notes, *second.notes, *samples.notes, *evaluator.notes, *notes),
+        (*first.notes, *second.notes, *found, *samples.notes, *evaluator.notes, *notes),
     )
 
 
@@ -160,13 +162,10 @@ def _with_class_names(opened: OpenedModel) -> OpenedModel:
     return dataclasses.replace(opened, class_names=find_class_names(None, opened.original).names)
 
 
-def _load_samples(
-    first: OpenedModel,
-    second: OpenedModel,
-    options: SampleOptions,
-    folder: Path,
-    worker: BuildWorker,
-) -> Samples:
+def _shared_interface(
+    first: OpenedModel, second: OpenedModel, options: SampleOptions, worker: BuildWorker
+) -> tuple[Interface, tuple[str, ...]]:
+    """Return what the samples must fill for both models, and any note on the state."""
     sized = _with_shapes(first.runner_config.inputs, options.get("shapes", {}))
     inputs = tuple(_narrowed(spec, first, second) for spec in sized)
     shared = (
@@ -180,15 +179,14 @@ def _load_samples(
         first.class_names,
         pinned=pinned,
     )
-    metadata = first.original.metadata if first.original else None
-    trial = Trial(worker, first.runner_config)
-    if first.original and gives_sound(options):
-        interface = replace(interface, state=find_state(first.original, {}, worker)[0])
-    samples = load_samples(options, interface, folder, metadata=metadata, trial=trial)
-    if not interface.state:
-        return samples
-    steps = SequenceEvaluator(interface, first.runner_config, samples, {}, worker, folder).samples
-    return dataclasses.replace(steps, notes=(*steps.notes, _STEPS_NOTE))
+    if first.state is not None and not options.get("state"):
+        return replace(interface, state=first.state), ()
+    if first.original:
+        sized_original = dataclasses.replace(first.original, inputs=inputs)
+        state, notes = state_of(sized_original, options.get("state"), worker)
+    else:
+        state, notes = find_state(interface, options.get("state"))
+    return replace(interface, state=state), notes
 
 
 def _with_shapes(specs: Sequence[TensorSpec], shapes: Shapes) -> list[TensorSpec]:
@@ -232,6 +230,7 @@ def _merged(
 def _evaluate(
     first: OpenedModel,
     second: OpenedModel,
+    interface: Interface,
     samples: Samples,
     options: AccuracyOptions,
     folder: Path,
@@ -250,7 +249,7 @@ def _evaluate(
 
     names = first.class_names or second.class_names
     judged_config = replace(reference, outputs=judged)
-    evaluator = Evaluator(
+    evaluator = (partial(SequenceEvaluator, interface) if interface.state else Evaluator)(
         judged_config,
         samples,
         options,
@@ -259,11 +258,16 @@ def _evaluate(
         structure=first.structure if shows_more else Structure(lookups=first.structure.lookups),
         class_names=ClassNames(names),
     )
-    (like,) = evaluator.answers(reference, samples.feeds[:1])
+    calls = evaluator.samples.feeds
+    (like,) = evaluator.answers(reference, calls[:1])
     worker.progress("Running the second model")
-    alignment: Alignment = worker.call(align, reference, candidate, samples.feeds)
-    aligned = partial(AlignedRunner, reference, candidate, alignment, like)
-    accuracy = evaluator.verdict(worker.run(aligned, samples.feeds, folder / "aligned"), aligned)
+    alignment: Alignment = worker.call(align, reference, candidate, calls)
+    aligned: Runnable = partial(AlignedRunner, reference, candidate, alignment, like)
+    paired = {binding.name for binding in alignment.outputs}
+    if lacking := {x.output: like[x.output] for x in interface.state if x.output not in paired}:
+        return evaluator, alignment, judge([lacking], [{}], evaluator.criteria), []
+    aligned = ClosedLoop(aligned, interface) if interface.state else aligned
+    accuracy = evaluator.verdict(worker.run(aligned, evaluator.steps, folder / "aligned"), aligned)
     if accuracy.verdict != Verdict.INACCURATE:
         accuracy = evaluator.batches(aligned, accuracy).failure or accuracy
     if not selects:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import os
 import threading
 from collections.abc import Mapping
 from typing import Any, Callable, overload
@@ -13,6 +15,8 @@ from sdk.errors import InputError, StateLostError
 from sdk.interface import Array, Tensors, TensorSpec
 from sdk.runtimes.state import first_state, next_state
 
+log = logging.getLogger("edgeship")
+
 
 class StreamSource(VersionSource):
     """Holds the version that `origin` has now, whatever is deployed later."""
@@ -22,10 +26,12 @@ class StreamSource(VersionSource):
         self._held = origin.after_fork() if origin.loaded.inherited else origin.loaded
         # For a file that keeps its state inside the runtime, a copy that is this stream's alone.
         self._own = self._held.for_one_stream()
+        self._has_told = False
 
     @property
     def loaded(self) -> LoadedVersion:  # type: ignore[override]
-        return self._own or self._latest()
+        latest = self._latest()
+        return self._own or latest
 
     def forget(self) -> None:
         if self._own is not None:
@@ -39,6 +45,15 @@ class StreamSource(VersionSource):
         current = self._origin.loaded
         if current.version == self._held.version:
             self._held = current
+        elif not self._has_told:
+            self._has_told = True
+            log.warning(
+                "'%s' %s is deployed, but a stream stays on %s until it closes. Open a new one at "
+                "a good moment.",
+                current.name,
+                short(current.version),
+                short(self._held.version),
+            )
         return self._held
 
     def _load_again(self) -> LoadedVersion:
@@ -65,14 +80,25 @@ class Stream:
     It keeps its version until it is closed. Calls from several threads take turns.
     """
 
-    def __init__(self, source: StreamSource, run: Callable[[Tensors], Tensors]) -> None:
+    def __init__(
+        self,
+        source: StreamSource,
+        run: Callable[[Tensors], Tensors],
+        start: Mapping[str, Any] | None = None,
+    ) -> None:
         loaded = source.loaded
         self._open: tuple[StreamSource, Callable[[Tensors], Tensors]] | None = (source, run)
         self._name, self._version, self._interface = loaded.name, loaded.version, loaded.interface
         self._check = InputChecker(loaded.name, self.inputs, loaded.interface.pinned)
         self._answered = [spec.name for spec in self.outputs]
+        self._start = _checked_start(loaded, {} if start is None else start)
         self._state: Tensors | None = None
-        self._turn = threading.RLock()
+        self._turns: dict[int, threading.RLock] = {}
+
+    @property
+    def _turn(self) -> threading.RLock:
+        """Each process has its own lock, since a fork may come while another thread holds it."""
+        return self._turns.setdefault(os.getpid(), threading.RLock())
 
     @overload
     def infer(self, inputs: Mapping[str, Any]) -> Tensors: ...
@@ -140,17 +166,27 @@ class Stream:
         return self._check.from_mapping(inputs)
 
     def _state_for(self, feeds: Tensors) -> Tensors:
-        if self._state is None:
-            return first_state(self._interface, feeds)
+        state = self._state or {**first_state(self._interface, feeds), **self._start}
         for each in self._interface.state:
             for axis, name, its_axis in each.follows:
-                began, now = self._state[each.input].shape[axis], feeds[name].shape[its_axis]
+                began, now = state[each.input].shape[axis], feeds[name].shape[its_axis]
                 if began != now:
+                    fix = "give a `start` of that size" if self._start else "call `reset` first"
                     raise InputError(
                         f"Axis {its_axis} of '{name}' has size {now}, and this stream's state was "
-                        f"made for {began}. Keep the size, or call `reset` first."
+                        f"made for {began}. Keep the size, or {fix}."
                     )
-        return self._state
+        return state
 
     def __repr__(self) -> str:
         return f"<Stream of {self._name} {self.version}{'' if self._open else ', closed'}>"
+
+
+def _checked_start(loaded: LoadedVersion, start: Mapping[str, Any]) -> Tensors:
+    fed = [each.input for each in loaded.interface.state]
+    if not isinstance(start, Mapping) or not all(name in fed for name in start):
+        known = f"The state of '{loaded.name}' is {fed}" if fed else f"'{loaded.name}' records none"
+        raise InputError(f"`start` takes a dict of arrays by the name of a state's input. {known}.")
+    specs = [spec for spec in loaded.interface.inputs if spec.name in start]
+    checked = InputChecker(loaded.name, specs).from_mapping(start)
+    return {name: values.copy() for name, values in checked.items()}

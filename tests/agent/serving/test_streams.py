@@ -2,6 +2,9 @@
 
 import gc
 import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ from sdk.errors import InferenceError, InputError
 from tests.bundles import X, install
 from tests.lossy import INSIDE, OUTSIDE, install_clipping
 from tests.processes import eventually
+from tests.release_bundles import install_release
 from tests.serving import LARGE, workers
 from tests.stateful import install_summing, interface, summing
 
@@ -89,6 +93,78 @@ def test_a_stream_keeps_its_version_through_updates_and_clean_up(store, open_des
         assert times(stream.infer(X)) == 1
     eventually(lambda: not is_stored())
     assert times(model.stream().infer(X)) == 1000
+
+
+def test_a_stream_starts_from_a_given_state_also_after_reset(store):
+    install_summing(store.root, 1)
+    model, learnt = sdk.load("scaler"), X * 7
+    with model.stream(start={"sum": learnt}) as stream:
+        learnt[:] = 0
+        assert [times(stream.infer(X)) for _ in range(2)] == [8, 9]
+        stream.reset()
+        with pytest.raises(InputError, match="a `start` of that size"):
+            stream.infer(np.tile(X, (2, 1)))
+        assert times(stream.infer(X)) == 8
+    for wrong, said in (({"sum_out": X}, r"is \['sum'\]"), (X, "dict"), ({"sum": X[0]}, "shape")):
+        with pytest.raises(InputError, match=said):
+            model.stream(start=wrong)
+
+
+def test_threads_take_turns_in_one_stream(store):
+    install_summing(store.root, 1)
+    with sdk.load("scaler").stream() as stream, ThreadPoolExecutor(4) as pool:
+        assert sorted(map(times, pool.map(stream.infer, [X] * 200))) == list(range(1, 201))
+
+
+@both_ways
+def test_a_members_stream_outlasts_updates_and_removal_and_says_so(
+    store, open_desk, shared, caplog
+):
+    def release(factor):
+        summer = {"factor": factor, "variants": summing(factor), "interface": interface()}
+        return install_release(store.root, {"vad": summer, "other": 2})[:8]
+
+    old = release(1)
+    open_desk()
+    member, whole = (sdk.load(name, shared=shared) for name in ("ocr/vad", "ocr"))
+    with whole.snapshot() as snapshot:
+        streams = [member.stream(), snapshot["vad"].stream()]
+    for count, factor in enumerate((10, 100), 1):
+        version = release(factor)
+        eventually(lambda: member.version == whole.version == version)  # noqa: B023
+        assert [times(each.infer(X)) for each in streams] == [count, count]
+    assert caplog.text.count(f"a stream stays on {old}") == 1
+    store.remove("ocr")
+    gc.collect()
+    store.delete_unused(())
+    for worker in workers(os.getpid()):
+        worker.kill()
+    eventually(lambda: not workers(os.getpid()))
+    assert [times(each.infer(X)) for each in streams] == [3, 3]
+
+
+def test_a_forked_child_does_not_wait_for_its_parents_thread(store):
+    install_summing(store.root, 1)
+    inside, done = threading.Event(), threading.Event()
+
+    class Slow:
+        def __array__(self, *_, **__):
+            inside.set()
+            done.wait(30)
+            return X
+
+    with sdk.load("scaler").stream() as stream, ThreadPoolExecutor(1) as pool:
+        pool.submit(stream.infer, Slow())
+        inside.wait(30)
+        if (child := os.fork()) == 0:
+            try:
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(20)
+                os._exit(int(times(stream.infer(X))))
+            finally:
+                os._exit(99)
+        done.set()
+        assert os.WEXITSTATUS(os.waitpid(child, 0)[1]) == 1
 
 
 def test_the_fallback_carries_a_stream_on(store):

@@ -99,10 +99,13 @@ def test_a_value_that_does_not_fit_is_refused(dtype, values, message):
         read_pinned(values, [TensorSpec("rate", dtype, ())])
 
 
-def test_pinning_keeps_the_interface_and_another_value_does_not():
+def test_pinning_changes_the_interface_and_so_does_another_value():
     x = TensorSpec("x", "float32", (1,))
     pinned = Interface((x,), (), pinned=(SR,))
-    assert breaking_changes(Interface((x, SR.spec), ()), pinned) == []
+    assert breaking_changes(pinned, pinned) == []
+    assert breaking_changes(Interface((x, SR.spec), ()), pinned) == [
+        "input sr: int64 () is pinned as sr=8000"
+    ]
     other = Interface((x,), (), pinned=(PinnedInput("sr", "int64", (), (16000,)),))
     assert breaking_changes(pinned, other) == ["pinned input sr=8000 became sr=16000"]
     assert breaking_changes(pinned, Interface((x,), ())) == ["pinned input sr=8000 is gone"]

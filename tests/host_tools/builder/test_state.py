@@ -9,14 +9,12 @@ import host_tools
 import sdk
 from host_tools.graph.analysis.recurrent import final_and_initial_states
 from host_tools.graph.files.loading import load_model
-from host_tools.models.original import Original
 from host_tools.models.state import find_state
 from host_tools.samples.loading import load_samples
 from sdk.bundle.archive import open_bundle
 from sdk.errors import InputError
 from sdk.interface import Interface, StateTensor, TensorSpec
 from sdk.limits import MAX_GROWING_STEPS, MAX_SAMPLES
-from sdk.runtimes.model_formats import TFLITE
 from tests.released import run_released
 
 WIDTH = 32
@@ -27,9 +25,7 @@ def found(inputs, outputs, given=None, dtype="float32"):
     inputs = {"audio": ("?", 8), **inputs}
     outputs = {"scores": ("?", 3), **outputs}
     ins, outs = (tuple(TensorSpec(n, dtype, s) for n, s in x.items()) for x in (inputs, outputs))
-    rest = {"path": None, "size": 0, "precision": "fp32", "architecture": ""}
-    original = Original(format=TFLITE, inputs=ins, outputs=outs, judged=outs, **rest)
-    return find_state(original, given or {}, None)[0]
+    return find_state(Interface(ins, outs), given)[0]
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def test_every_encoding_gives_the_same_sound(load, tmp_path, kind, subtype):
 
 
 @pytest.mark.parametrize(
-    ("riff", "data"), [(0xFFFFFFFF, 0xFFFFFFFF), (0x7FFFF024, 0x7FFFF000), (8, 0)]
+    ("riff", "data"), [(0xFFFFFFFF, 0xFFFFFFFF), (0x7FFFF024, 0x7FFFF000), (8, 0), (0, 0), (36, 0)]
 )
 def test_a_streamed_header_needs_no_length(load, tmp_path, riff, data):
     path, values = tmp_path / "a.wav", (tone(800) * 32768).astype("<i2")

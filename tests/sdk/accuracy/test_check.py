@@ -192,3 +192,27 @@ def test_a_bad_metric_is_bad_input(metric, message):
     expected, actual, _ = classifier(10)
     with pytest.raises(InputError, match=message):
         judge(expected, actual, Criteria(metric=metric))
+
+
+def test_steps_that_repeat_their_neighbours_prove_no_more():
+    """Twelve different samples, each held for fifty steps."""
+    values = signal(12, 1)
+    other = noisy(values, 0.07)
+    before, after, labels = classifier(12, changed=1)
+    for expected, actual, criteria in (
+        (rows(values), rows(other), {}),
+        (before, after, {"scores": "y", "max_drop": 50, "labels": labels}),
+        (before, after, {"metric": _share_right, "max_drop": 50, "labels": labels}),
+    ):
+        few = judge(expected, actual, Criteria(**criteria))
+        held = [[x for x in side for _ in range(50)] for side in (expected, actual, labels)]
+        criteria = {**criteria, "labels": held[2] if criteria else None}
+        naive, aware = (
+            np.ptp(judge(*held[:2], Criteria(**criteria, consecutive=each)).interval)
+            for each in (False, True)
+        )
+        assert aware > 3 * naive and aware > 0.4 * np.ptp(few.interval)
+
+
+def _share_right(outputs, labels):
+    return np.mean([each["y"].argmax() == label for each, label in zip(outputs, labels)])
