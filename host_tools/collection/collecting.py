@@ -19,6 +19,7 @@ from sdk.bundle.release import full_name, split_name
 from sdk.captures.capture import Capture
 from sdk.captures.record import DISAGREED, KINDS, UNCERTAIN, Held
 from sdk.errors import EdgeError, InputError, TrustError
+from sdk.limits import MAX_CAPTURE_FOLDER_BYTES
 from sdk.protocol.features import COLLECTION
 from sdk.protocol.records import COLLECT
 
@@ -120,6 +121,9 @@ class _Source:
             return
         with self._noting_failure():
             held = [each for kind in kinds for each in self.download.listed(model, kind)]
+            # A folder may fill again while it is listed.
+            if sum(each.size for each in held) > 2 * MAX_CAPTURE_FOLDER_BYTES:
+                raise TrustError("It lists more captures than a device may hold.")
             for each in held:
                 (self.safe if self.folder.has(each) else self.new).append(each)
             self.left = len(self.new)

@@ -43,7 +43,7 @@ class Capture(NamedTuple):
     def decode(cls, data: bytes) -> Capture:
         """Raise `TrustError` unless `data` is a whole capture within the limits."""
         line, _, packed = data.partition(b"\n")
-        about = read_about(line)
+        about = decode_versioned(line[:MIB], About, CAPTURE_FORMAT, "the capture", TrustError)
         try:
             with zstandard.ZstdDecompressor().stream_reader(packed) as reader:
                 tensors = reader.read(MAX_CAPTURE_BYTES)
@@ -51,15 +51,18 @@ class Capture(NamedTuple):
             picture, inputs, outputs = samples
         except (zstandard.ZstdError, BundleError, ValueError) as cause:
             raise TrustError("the capture's tensors are damaged or too large.") from cause
+        if any(map(_is_too_wide, (*inputs.values(), *outputs.values()))):
+            raise TrustError("the capture's texts are too large.")
         pixels = picture.get(_PICTURE)
         if not (bool(inputs) if pixels is None else _is_picture(pixels)):
             raise TrustError("the capture holds no valid input.")
         return cls(about, pixels, inputs, outputs)
 
 
-def read_about(data: bytes) -> About:
-    line = data[:MIB].partition(b"\n")[0]
-    return decode_versioned(line, About, CAPTURE_FORMAT, "the capture", TrustError)
+def _is_too_wide(array: Array) -> bool:
+    """In an .npz, each text takes as much room as the longest."""
+    longest = max(map(len, array.flat), default=0) if array.dtype == object else 0
+    return 4 * longest * array.size > MAX_CAPTURE_BYTES
 
 
 def _is_picture(pixels: Array) -> bool:

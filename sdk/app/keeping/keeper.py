@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 from collections import deque
+from contextlib import suppress
 
 import msgspec
 import numpy as np
@@ -16,7 +17,7 @@ from sdk.app.keeping.kept import Kept
 from sdk.base.text import one_line
 from sdk.captures.folder import CaptureFolder
 from sdk.captures.record import KEPT
-from sdk.errors import InputError, NoAgentError, UnavailableError
+from sdk.errors import BusyError, InputError, NoAgentError, UnavailableError
 from sdk.ipc.channel import SUPPORTED, connect, receive
 from sdk.ipc.memory import send_sample
 from sdk.ipc.messages import Refusal, Sampled, Subject, ToApp
@@ -25,6 +26,7 @@ from sdk.store.reader import Store
 
 log = logging.getLogger("edgeship")
 _REPLIES = msgspec.json.Decoder(ToApp)
+_THREAD = "edgeship-keep"
 _RETRY_SECONDS = 0.5
 _REPLY_SECONDS = 20
 # An agent restarts within this time. An app that is ending waits no longer for one.
@@ -59,13 +61,15 @@ class _Keeper:
             self._size += kept.size
             was_running, self._is_running = self._is_running, True
         if not was_running:
-            try:
-                if not threading.main_thread().is_alive():
-                    raise RuntimeError  # An `atexit` handler's thread would not be waited for.
-                threading.Thread(target=self._run, name="edgeship-keep", daemon=False).start()
-            except RuntimeError:
-                self._run()
+            self._start()
         return True
+
+    def _start(self) -> None:
+        """Nothing waits for the thread of an `atexit` handler, so that does the work itself."""
+        if threading.current_thread() is not threading.main_thread() or _app_runs():
+            with suppress(RuntimeError):
+                return threading.Thread(target=self._run, name=_THREAD, daemon=False).start()
+        return self._run()
 
     def _run(self) -> None:
         while True:
@@ -102,7 +106,7 @@ class _Keeper:
             time.sleep(_RETRY_SECONDS)
 
     def _seconds_since_the_end(self) -> float:
-        if threading.main_thread().is_alive():
+        if _app_runs():
             return 0.0
         self._ended_at = self._ended_at or time.monotonic()
         return time.monotonic() - self._ended_at
@@ -119,6 +123,12 @@ class _Keeper:
             self._lost, self._log_at = 0, time.monotonic() + _LOG_SECONDS
 
 
+def _app_runs() -> bool:
+    """An app's threads may outlive its main one."""
+    others = (each for each in threading.enumerate() if not each.daemon and each.name != _THREAD)
+    return any(each.is_alive() for each in others)
+
+
 def _write(store: Store, subject: Subject, data: bytes) -> None:
     """Return once the capture is on disk. After `NoAgentError`, it is safe to try again."""
     try:
@@ -132,14 +142,14 @@ def _write(store: Store, subject: Subject, data: bytes) -> None:
 
 
 def _hand_to_agent(store: Store, subject: Subject, data: bytes) -> None:
-    with connect(store) as connection:
-        try:
-            content = {KEPT: np.frombuffer(data, np.uint8)}
+    content = {KEPT: np.frombuffer(data, np.uint8)}
+    try:
+        with connect(store) as connection:
             send_sample(connection, Sampled(subject, KEPT), content, {})
             connection.settimeout(_REPLY_SECONDS)
             reply, _ = receive(connection, _REPLIES)
-        except (EOFError, ConnectionError, socket.timeout) as cause:
-            raise NoAgentError(f"The agent of {store.root} does not take them yet.") from cause
+    except (BusyError, EOFError, ConnectionError, socket.timeout) as cause:
+        raise NoAgentError(f"The agent of {store.root} does not take them yet.") from cause
     if isinstance(reply, Refusal):
         if isinstance(error := reply.error(), InputError):
             raise UnavailableError("The agent is too old. Upgrade it with `edge device add`.")

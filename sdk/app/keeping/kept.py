@@ -64,6 +64,7 @@ def copy_input(
         raise InputError(f"Give `reason` as text of up to {MAX_KEEP_REASON_CHARACTERS} characters.")
     frame = None
     if channels is not None or _is_frame(loaded, inputs):
+        preparation_of(loaded)  # Without it, the order of the channels would not help.
         order = channels or order_of(inputs)
         given = Frame(inputs, order, other_inputs).prepared_for(loaded)
         frame = _as_rgb(inputs, order)
