@@ -117,6 +117,29 @@ class Model:
         call = Frame(frame, channels, other_inputs, "classify")
         return call.classes(self._call(call)[0], top)
 
+    def keep(
+        self,
+        inputs: Any,
+        *,
+        reason: str = "",
+        channels: Channels | None = None,
+        other_inputs: Mapping[str, Any] | None = None,
+    ) -> bool:
+        """Keep an input on this device with the model's answer, for `edge collect`.
+
+            model.keep(frame, reason="operator corrected it")
+
+        `inputs` is a frame, as for `infer_image`, or what `infer` takes. A colour frame needs its
+        `channels`, unless you have given them for that same array in an earlier call. The input is
+        copied, and a thread writes it, for which an ending app waits. Returns False if too many
+        inputs are waiting for that. Every input that is lost is logged as an error.
+        """
+        from sdk.app.keeping.keeper import keeper  # Apps that keep nothing start sooner.
+        from sdk.app.keeping.kept import copy_input
+
+        loaded = self._after_fork() if self._source.loaded.inherited else self._source.loaded
+        return keeper.add(copy_input(loaded, inputs, reason, channels, other_inputs))
+
     def placement(self, frame: Array) -> Placement:
         """Return the scale and padding that `infer_image` gives a frame of this size."""
         return place_image(frame, preparation_of(self._current()))

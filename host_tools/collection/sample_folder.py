@@ -7,7 +7,6 @@ holds an array of labels, so nothing that the model suggested can pass for a lab
 import csv
 import io
 import os
-import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +18,7 @@ import numpy as np
 from PIL import Image
 
 from host_tools.base.outputs import csv_cell, starts_with
+from host_tools.samples.sources import COLLECTED_NAME
 from sdk.app.metering.meter import holds_nan
 from sdk.base.files import TEMPORARY_SUFFIX, write_atomically
 from sdk.base.locks import locked
@@ -37,7 +37,6 @@ _COLUMNS = (
     *("model_labelled_class", "model_labelled_score", "model_labelled_objects"),
 )
 _NAMED_DIGITS = 16
-_NOTE_NAME = re.compile(rf"-(?:{'|'.join(KINDS)})-([0-9a-f]{{{_NAMED_DIGITS}}})\.json$")
 # Outputs of more values get a file of their own.
 _MOST_INLINE = 4096
 
@@ -46,7 +45,7 @@ class SampleFolder:
     def __init__(self, root: Path, name: str) -> None:
         self.root, self._name = root, name
         # A capture's JSON is written last, so it marks the capture as collected.
-        found = (_NOTE_NAME.search(path.name) for path in root.rglob("*.json"))
+        found = (COLLECTED_NAME.search(path.stem) for path in root.rglob("*.json"))
         self._collected = {each[1] for each in found if each}
 
     def has(self, capture: Held) -> bool:

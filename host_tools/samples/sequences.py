@@ -16,7 +16,7 @@ from host_tools.samples.arrays import open_arrays
 from host_tools.samples.labels import Classes
 from host_tools.samples.options import SampleOptions
 from host_tools.samples.row import SampleRow, SampleRows, as_ranges, within_limit
-from host_tools.samples.sources import ARRAY_SUFFIXES, find_rows, samples_in
+from host_tools.samples.sources import ARRAY_SUFFIXES, COLLECTED_NAME, find_rows, samples_in
 from sdk.base.zips import ZIP_DAMAGE, open_zip
 from sdk.interface import Interface, Tensors
 from sdk.limits import MAX_GROWING_STEPS
@@ -45,6 +45,9 @@ def find_sequences(
         rows = _array_files(files, classes, options, interface, scratch)
     elif not (rows := find_rows(options, interface, metadata, scratch)).sequences:
         rows = _in_order(rows, files)
+    if holds_state and files and all(COLLECTED_NAME.search(path.stem) for path in files):
+        # Each is a step from another moment, which the one before it does not lead to.
+        return rows._replace(sequences=as_ranges([1] * rows.length)), interface
     if not any(0 in each.shape for each in interface.state):
         return rows, interface
     # A cache that grows comes with other inputs, such as a mask, that fit only its own length.

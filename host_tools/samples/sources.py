@@ -1,6 +1,7 @@
 """Finds the user's samples in an archive, a mapping or a folder, and reads them one at a time."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -18,10 +19,13 @@ from host_tools.samples.options import SampleOptions
 from host_tools.samples.pinned import without_pinned
 from host_tools.samples.row import SampleRow, SampleRows
 from sdk.base.text import file_trouble
+from sdk.captures.record import KINDS
 from sdk.errors import InputError
 from sdk.interface import Interface, Preparation, TensorSpec
 
 ARRAY_SUFFIXES = (".npy", ".npz")
+# The end of the name of a sample from `edge collect`, with the start of its id.
+COLLECTED_NAME = re.compile(rf"-(?:{'|'.join(KINDS)})-([0-9a-f]{{16}})$")
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 
 

@@ -33,6 +33,10 @@ class StreamSource(VersionSource):
         latest = self._latest()
         return self._own or latest
 
+    def for_keeping(self) -> LoadedVersion:
+        """Never the stream's own copy, whose state another run would move on."""
+        return self._in_this_process()
+
     def forget(self) -> None:
         if self._own is not None:
             self._own = self._in_this_process().for_one_stream()
@@ -93,6 +97,8 @@ class Stream:
         self._answered = [spec.name for spec in self.outputs]
         self._start = _checked_start(loaded, {} if start is None else start)
         self._state: Tensors | None = None
+        # The state that the last step began with.
+        self._before: Tensors | None = None
         self._turns: dict[int, threading.RLock] = {}
 
     @property
@@ -116,22 +122,35 @@ class Stream:
         with self._turn:
             _, run = self._parts()
             feeds = self._checked(inputs) if named else self._check.from_array(inputs)
-            outputs = run({**feeds, **self._state_for(feeds)})
-            self._state = next_state(self._interface.state, outputs)
+            state = self._state_for(feeds)
+            outputs = run({**feeds, **state})
+            self._before, self._state = state, next_state(self._interface.state, outputs)
         if named or len(self._answered) > 1:
             return {name: outputs[name] for name in self._answered}
         return outputs[self._answered[0]]
+
+    def keep(self, inputs: Any, *, reason: str = "") -> bool:
+        """Keep the last step's `inputs` with the state that it began with, as `Model.keep` does."""
+        from sdk.app.keeping.keeper import keeper  # Apps that keep nothing start sooner.
+        from sdk.app.keeping.kept import copy_input
+
+        named = isinstance(inputs, Mapping)
+        with self._turn:
+            loaded = self._parts()[0].for_keeping()
+            feeds = self._checked(inputs) if named else self._check.from_array(inputs)
+            state = self._before or self._state_for(feeds)
+            return keeper.add(copy_input(loaded, {**feeds, **state}, reason))
 
     def reset(self) -> None:
         """Forget the state, so that the next call starts a new sequence on the same version."""
         with self._turn:
             self._parts()[0].forget()
-            self._state = None
+            self._before = self._state = None
 
     def close(self) -> None:
         """Let go of the state and the version. Leaving a `with` block does this."""
         with self._turn:
-            self._open = self._state = None
+            self._open = self._before = self._state = None
 
     def __enter__(self) -> Stream:
         return self
