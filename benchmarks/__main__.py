@@ -16,6 +16,7 @@ NAMES = (
     "transfer",
     "finetune",
     "retrains",
+    "field",
     "tunnel",
     "fleet",
     "removed_names",

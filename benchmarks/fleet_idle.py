@@ -10,7 +10,7 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import sdk
@@ -23,7 +23,7 @@ from sdk.protocol.broker import Broker
 from sdk.protocol.channels import Channel
 from sdk.protocol.topics import Topics
 from tests.bundles import X, scaler
-from tests.processes import eventually
+from tests.processes import Agent, eventually
 from tests.system.rig import Rig, deploy
 from tests.system.transfer.test_stock_broker import certify
 
@@ -32,6 +32,7 @@ DAYS = 31
 RECONNECTIONS_A_DAY, REPORTS_A_DAY = 2, 4
 _ETHERNET_HEADER_BYTES = 14
 _SCENARIOS = {"idle": "Idle device", "app": "The same, with an app calling 5 times a second"}
+NOT_RUN = Row("Idle device, a month", "at most 10 MB", "not run: it needs root and `ip`")
 
 
 class IdleAgents(contextlib.ExitStack):
@@ -39,7 +40,7 @@ class IdleAgents(contextlib.ExitStack):
 
     def __enter__(self) -> "IdleAgents":
         self._runs = {}
-        if shutil.which("unshare") and shutil.which("ip") and os.geteuid() == 0:
+        if can_be_measured():
             for scenario in _SCENARIOS:
                 command = ["unshare", "--net", sys.executable, "-m", __name__, scenario]
                 run = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
@@ -50,49 +51,68 @@ class IdleAgents(contextlib.ExitStack):
 
     def rows(self) -> Iterator[Row]:
         if not self._runs:
-            yield Row("Idle device, a month", "at most 10 MB", "not run: it needs root and `ip`")
+            yield NOT_RUN
         for scenario, run in self._runs.items():
-            seen = json.loads(run.stdout.readline())
-            daily = (
-                seen["quiet"] * 86400 / seen["seconds"]
-                + RECONNECTIONS_A_DAY * seen["connection"]
-                + REPORTS_A_DAY * seen["report"]
-            )
-            what = (
-                f"{_SCENARIOS[scenario]}, a month over TLS: {seen['quiet']} bytes in "
-                f"{seen['seconds']:.0f} s, and daily {RECONNECTIONS_A_DAY} reconnections of "
-                f"{seen['connection']:,} and {REPORTS_A_DAY} reports of {seen['report']:,}"
-            )
-            yield at_most(what, DAYS * daily / 1e6, 10, "{:.1f} MB")
+            yield month_row(_SCENARIOS[scenario], json.loads(run.stdout.readline()))
+
+
+def can_be_measured() -> bool:
+    return bool(shutil.which("unshare") and shutil.which("ip") and os.geteuid() == 0)
+
+
+def month_row(title: str, seen: Mapping[str, float]) -> Row:
+    daily = (
+        seen["quiet"] * 86400 / seen["seconds"]
+        + RECONNECTIONS_A_DAY * seen["connection"]
+        + REPORTS_A_DAY * seen["report"]
+    )
+    what = (
+        f"{title}, a month over TLS: {seen['quiet']} bytes in "
+        f"{seen['seconds']:.0f} s, and daily {RECONNECTIONS_A_DAY} reconnections of "
+        f"{seen['connection']:,} and {REPORTS_A_DAY} reports of {seen['report']:,}"
+    )
+    return at_most(what, DAYS * daily / 1e6, 10, "{:.1f} MB")
 
 
 def measure(with_app: bool) -> dict[str, float]:
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
-    with scratch_home() as folder, contextlib.chdir(folder), _tls_rig(folder) as rig:
+    with tls_rig() as rig:
         agent = rig.device()
         variants = {name: scaler(2) for name in ("onnx-fp32", "onnx-fp16", "onnx-int8")}
         if (outcome := deploy(rig.bundle(2, variants=variants))).state != "active":
             raise SystemExit(outcome.reason)
-        report = _bytes_of_a_report(rig)
-        agent.stop()
-        before = _settled_bytes()
-        agent.start().wait_until_connected(times=2)
-        connection = _settled_bytes(seconds=5) - before
-
+        events = count_events(rig, agent)
         os.environ["EDGE_STORE"] = agent.config.store
         model = sdk.load("scaler", follow=False) if with_app else None
         print("waiting", flush=True)
-        pings, before, began = _pings(rig), _ip_bytes(), time.monotonic()
-        while _pings(rig) == pings:
-            if model is not None:
-                model.infer(X)
-            time.sleep(0.2)
-        seconds = time.monotonic() - began
-        quiet = _settled_bytes() - before
-        return {"quiet": quiet, "seconds": seconds, "connection": connection, "report": report}
+        return {**events, **count_quiet(rig, lambda: model and model.infer(X))}
 
 
-def _tls_rig(folder: Path) -> Rig:
+def count_events(rig: Rig, agent: Agent) -> dict[str, float]:
+    """The bytes of a report, and of a reconnection."""
+    report = _bytes_of_a_report(rig)
+    agent.stop()
+    before = _settled_bytes()
+    agent.start().wait_until_connected(times=2)
+    return {"report": report, "connection": _settled_bytes(seconds=5) - before}
+
+
+def count_quiet(rig: Rig, meanwhile: Callable[[], object] = lambda: None) -> dict[str, float]:
+    """The bytes from now until the next keepalive."""
+    pings, before, began = _pings(rig), _ip_bytes(), time.monotonic()
+    while _pings(rig) == pings:
+        meanwhile()
+        time.sleep(0.2)
+    return {"seconds": time.monotonic() - began, "quiet": _settled_bytes() - before}
+
+
+@contextlib.contextmanager
+def tls_rig() -> Iterator[Rig]:
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    with scratch_home() as folder, contextlib.chdir(folder), _certified_rig(folder) as rig:
+        yield rig
+
+
+def _certified_rig(folder: Path) -> Rig:
     authority = certify("ca")
     certify("server", authority)
     certify("client", authority)

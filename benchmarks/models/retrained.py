@@ -1,4 +1,4 @@
-"""Later versions of the example classifier and of the detector: fine-tuned or broken."""
+"""Later versions of two classifiers and of the detector: fine-tuned or broken."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -7,14 +7,17 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-from benchmarks.models import EXAMPLES, detector
+from benchmarks.models import EXAMPLES, MODELS, detector
 from benchmarks.models.cache import cached
+from benchmarks.models.samples import turned_lines
 
 if TYPE_CHECKING:
     from torch import nn
 
 CLASSIFIER = EXAMPLES / "fashion.onnx"
 _CLASSES, _IMAGES, _STEPS, _RATE = 10, 8_000, 100, 3e-4
+# The last layer of the PP-OCR classifier: its input, its weights and its bias.
+_FEATURES, _WEIGHTS, _BIAS = "reshape2_0.tmp_0", "fc_0.w_0", "fc_0.b_0"
 
 
 def fine_tuned_classifier() -> Path:
@@ -43,11 +46,37 @@ def fine_tuned_detector() -> Path:
     return cached("fine-tuned-detector", make) / "model.onnx"
 
 
+def fine_tuned_text_classifier() -> Path:
+    """The last layer of the PP-OCR classifier learns further, on rendered lines of text."""
+
+    def make(folder: Path) -> None:
+        import onnxruntime
+
+        model, (pixels, labels) = onnx.load(MODELS["ppocr-cls"]().path), turned_lines(400, 192, 99)
+        model.graph.output.add(name=_FEATURES)
+        session = onnxruntime.InferenceSession(model.SerializeToString())
+        model.graph.output.pop()
+        lines = pixels.transpose(0, 3, 1, 2) / np.float32(127.5) - 1
+        (features,) = session.run([_FEATURES], {"x": lines})
+        stored = _stored(model)
+        weights, bias = (numpy_helper.to_array(stored[name]) for name in (_WEIGHTS, _BIAS))
+        for _ in range(_STEPS):
+            odds = np.exp(features @ weights + bias)
+            errors = (odds / odds.sum(axis=1, keepdims=True) - np.eye(2)[labels]) / len(labels)
+            weights, bias = weights - features.T @ errors, bias - errors.sum(axis=0)
+        for name, values in ((_WEIGHTS, weights), (_BIAS, bias)):
+            stored[name].CopyFrom(numpy_helper.from_array(values.astype(np.float32), name))
+        onnx.save(model, folder / "model.onnx")
+
+    return cached("fine-tuned-text-classifier", make) / "model.onnx"
+
+
 def shifted(source: Path, path: Path) -> Path:
     """Each class gets the score of the one before, as after training on misnumbered labels."""
     model = onnx.load(source)
+    axis = -1 if _WEIGHTS in _stored(model) else 0
     for tensor in _class_weights(model):
-        moved = np.roll(numpy_helper.to_array(tensor), 1, axis=0)
+        moved = np.roll(numpy_helper.to_array(tensor), 1, axis)
         tensor.CopyFrom(numpy_helper.from_array(moved, tensor.name))
     onnx.save(model, path)
     return path
@@ -66,7 +95,15 @@ def blind(source: Path, path: Path) -> Path:
 
 
 def _class_weights(model: onnx.ModelProto) -> list[onnx.TensorProto]:
+    stored = _stored(model)
+    if _WEIGHTS in stored:
+        return [stored[_WEIGHTS], stored[_BIAS]]
     return [tensor for tensor in model.graph.initializer if tensor.dims[:1] == [_CLASSES]]
+
+
+def _stored(model: onnx.ModelProto) -> dict[str, onnx.TensorProto]:
+    """The tensors of the Constant nodes, where PP-OCR keeps its weights."""
+    return {x.output[0]: x.attribute[0].t for x in model.graph.node if x.op_type == "Constant"}
 
 
 def _load(network: "nn.Module", path: Path, shape: tuple[int, ...]) -> None:

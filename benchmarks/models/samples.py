@@ -113,6 +113,14 @@ def text_pixels(count: int, height: int, width: int, seed: int) -> Array:
     return np.stack([np.asarray(page) for page in pages])
 
 
+def turned_lines(count: int, width: int, seed: int) -> tuple[Array, Array]:
+    """Lines of `text_pixels`, and for each a 1 if it is upside down."""
+    lines = text_pixels(count, 48, width, seed)
+    is_turned = np.random.default_rng(seed).integers(2, size=count)
+    lines[is_turned == 1] = lines[is_turned == 1, ::-1, ::-1]
+    return lines, is_turned
+
+
 def _tensor(images: Array, mean: tuple[float, ...], std: tuple[float, ...]) -> Array:
     pixels = images / np.float32(255)
     pixels = (pixels - np.array(mean, np.float32)) / np.array(std, np.float32)

@@ -12,7 +12,7 @@ from benchmarks.models import MODELS
 from benchmarks.models.detector import MODEL as DETECTOR
 from benchmarks.models.detector import SIDE
 from benchmarks.models.detector_scenes import Scenes, fashion_items
-from benchmarks.models.samples import crop_pixels, photos, text_pixels, tokens
+from benchmarks.models.samples import crop_pixels, photos, tokens, turned_lines
 from host_tools.samples.options import SampleOptions
 from host_tools.samples.preprocessing import find_preparation
 from sdk.interface import Array, Tensors, TensorSpec
@@ -164,10 +164,7 @@ def _detector() -> Study:
 def _lines_of_text(width: int) -> _Camera:
     @cache
     def draw(number: int) -> tuple[Array, Array]:
-        lines = text_pixels(_SAMPLES, 48, width, seed=number + 1)
-        is_turned = np.random.default_rng(number + 1).integers(2, size=len(lines))
-        lines[is_turned == 1] = lines[is_turned == 1, ::-1, ::-1]
-        return lines, is_turned
+        return turned_lines(_SAMPLES, width, seed=number + 1)
 
     return _Camera("x", (3, 48, width), {"fit": "stretch", "scale": 2 / 255, "mean": 1}, draw)
 

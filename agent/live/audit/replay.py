@@ -52,12 +52,12 @@ def replay(
         if not holds_nan(expected):
             sketches.append(cells.tobytes())
             agreements = measure_agreement(readings, [expected], [call.outputs])
-            losses.append(_losses(agreements))
+            losses.append(losses_of(agreements))
             changed += [place] * is_disagreement(agreements)
     return Replayed(losses, sketches, repeats, time.process_time() - began, changed)
 
 
-def _losses(agreements: Sequence[Agreement]) -> list[OutputLoss]:
+def losses_of(agreements: Sequence[Agreement]) -> list[OutputLoss]:
     found = [
         OutputLoss(
             each.reading.output,
