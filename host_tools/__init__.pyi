@@ -5,6 +5,7 @@ from host_tools.dashboard.server import open_dashboard as open_dashboard
 from host_tools.deployment.bundles import build as build
 from host_tools.deployment.comparing.verdict import ComparisonError as ComparisonError
 from host_tools.deployment.deploy import deploy as deploy
+from host_tools.deployment.promote import promote as promote
 from host_tools.deployment.rollback import remove as remove
 from host_tools.deployment.rollback import rollback as rollback
 from host_tools.enrolment.adding import add_device as add_device

@@ -6,6 +6,9 @@ from typing import Dict, Final, Optional, Tuple
 
 from msgspec import Struct
 
+# Why a member that two releases share is not compared. Hosts recognise it, so do not reword it.
+UNCHANGED: Final = "this model is the same in both"
+
 
 class DriftState:
     """A verdict on drift. Plain strings, so that a reader accepts one that a later release adds."""

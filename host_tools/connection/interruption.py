@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from host_tools.connection.session.session import Session
+from sdk.base.formats import is_shadow, model_of
 from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
 from sdk.protocol.messages import Entry
@@ -30,11 +31,12 @@ def _notes(session: Session) -> list[str]:
         state = report.state if report and report.entry == assigned.signed else EntryState.PENDING
         devices[_title(assigned.entry), state].append(name)
         if (
-            state in (EntryState.PENDING, EntryState.ACTIVE)
+            state in (EntryState.PENDING, *EntryState.INSTALLED)
             and assigned.entry.version
             and not assigned.entry.undoes
         ):
-            advice[f"`edge rollback {model}` takes it back."] = None
+            arguments = model_of(model) + " --shadow" * is_shadow(model)
+            advice[f"`edge rollback {arguments}` takes it back."] = None
     notes = [
         _sentence(title, state, _names_or_count(names)) for (title, state), names in devices.items()
     ]

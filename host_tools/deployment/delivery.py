@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from host_tools.artifacts.blob_store import uses_fleet_broker
 from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.session import Session
+from sdk.base.formats import model_of
 from sdk.base.progress import Progress
 from sdk.base.states import EntryState
 from sdk.bundle.release import ONLY, full_name
@@ -87,7 +88,8 @@ def follow(
 
     def is_busy(peer: Peer, assigned: VerifiedEntry) -> bool:
         if not _is_pending(peer, assigned):
-            return False
+            # It may be an entry that an old agent never took, and would take once it is upgraded.
+            return bool(peer.cannot_take(assigned)) and _is_unpublished(peer, assigned)
         return _is_unpublished(peer, assigned) or is_working(session, peer, assigned)
 
     def settled() -> bool:
@@ -199,6 +201,10 @@ def state_of(peer: Peer, assigned: VerifiedEntry) -> tuple[str, str | None]:
         return EntryState.REMOVED, None
     if known != assigned:
         return EntryState.SUPERSEDED, "Another host has since deployed under this name."
+    if refusal := peer.cannot_take(assigned):
+        return (
+            (EntryState.REJECTED, refusal) if assigned.entry.version else (EntryState.REMOVED, None)
+        )
     return EntryState.PENDING, peer.obstacle(assigned)
 
 
@@ -225,7 +231,7 @@ def outcome_of(session: Session, peer: Peer, assigned: VerifiedEntry) -> DeviceO
     report, received, store_unused, members = peer.model(assigned.entry.model), 0, None, {}
     if report is not None and report.entry == assigned.signed:
         received, store_unused = report.bytes_received, report.detour
-        members = _member_outcomes(assigned.entry.model, report, state)
+        members = _member_outcomes(model_of(assigned.entry.model), report, state)
     if state == EntryState.PENDING:
         reason = reason or f"Not finished: {_progress_text(session, peer, assigned)}"
         if peer.activity and peer.activity.sequence == assigned.entry.sequence:
@@ -249,7 +255,7 @@ def outcome_of(session: Session, peer: Peer, assigned: VerifiedEntry) -> DeviceO
 
 
 def _member_outcomes(model: str, report: ReportedModel, state: str) -> dict[str, MemberOutcome]:
-    if state != EntryState.ACTIVE or report.active is None:
+    if state not in EntryState.INSTALLED or report.active is None:
         name = full_name(model, report.member)
         return {report.member: _member_outcome(name, report.race, state)} if report.race else {}
     before = {each.version for each in report.previous.members.values()} if report.previous else ()
@@ -264,7 +270,7 @@ def _member_outcomes(model: str, report: ReportedModel, state: str) -> dict[str,
 def _member_outcome(name: str, race: Race, state: str, *, unchanged: bool = False) -> MemberOutcome:
     return MemberOutcome(
         model=name,
-        selected=race.selected if state == EntryState.ACTIVE else None,
+        selected=race.selected if state in EntryState.INSTALLED else None,
         candidates=race.candidates,
         speedup=_speedup(race),
         under_load=race.under_load,

@@ -48,11 +48,13 @@ class Deployment(Build):
     # How many devices had to become active.
     min_active: int
     rollout: Rollout | None
+    # True if the version was deployed as a shadow, so that no app gets it.
+    shadow: bool = False
 
     @property
     def succeeded(self) -> bool:
-        """Whether at least `min_active` devices are active, and any rollout passed."""
-        active = sum(device.state == EntryState.ACTIVE for device in self.devices)
+        """Whether at least `min_active` devices have installed it, and any rollout passed."""
+        active = sum(device.state in EntryState.INSTALLED for device in self.devices)
         return active >= self.min_active and (not self.rollout or self.rollout.state == "passed")
 
 
@@ -67,6 +69,7 @@ def deploy(
     allow_interface_change: bool = False,
     allow_unguarded: bool = False,
     max_change: float | None = None,
+    shadow: bool = False,
     max_latency_ms: float | None = None,
     max_threads: int | None = None,
     canary: int | str | None = None,
@@ -97,7 +100,10 @@ def deploy(
     With `samples`, the answers are first compared with those of the running version, and the
     figures are in `shipment.comparisons`. `ComparisonError` is raised if the new version is plainly
     worse on the labels, or if more than `max_change` points of its decisions differ. The default is
-    50, and 100 lets any version through.
+    50, and 100 lets any version through. With `canary`, the same limit holds for live calls.
+
+    With `shadow`, devices install the version beside the active one and compare the two on live
+    calls, but no app gets its answers until `promote`. No comparison stops a shadow.
     """
     pacing = check_pacing(
         timeout,
@@ -116,6 +122,11 @@ def deploy(
     )
     policy.check()
     check_max_change(max_change)
+    if shadow and canary is not None:
+        raise InputError(
+            "--shadow answers no app, so --canary has nothing to watch. Give only one. To try a "
+            "shadow on a few devices, choose them with --device or --tag."
+        )
     if is_bundle_path(model):
         target = _target_of_bundle(Path(str(model)), target, options, files)
     elif not (target or devices or tags):
@@ -133,6 +144,7 @@ def deploy(
         name=options.get("name"),
         options=steps.member_options(source, options),
         max_change=max_change,
+        shadow=shadow,
         policy=policy,
         pacing=pacing,
         needed=pacing.needed(len(chosen)),
@@ -151,12 +163,15 @@ def deploy(
             name = plan.name or release.name
             uploader, shipment = steps.confirm(plan, session, hub, name, version, announce)
             uploaded = steps.upload(plan, uploader)
-            entry, deadline = policy.applied_to(Entry(name, 0, version)), time.monotonic() + timeout
+            entry = policy.applied_to(Entry(plan.entry_name(name), 0, version))
+            deadline = time.monotonic() + timeout
             if pacing.staged is None:
                 sent = steps.publish(plan, uploader, entry)
                 rollout, outcomes = None, steps.follow(plan, session, sent, deadline)
             else:
-                rollout, outcomes = steps.roll_out(plan, session, uploader, entry, deadline)
+                rollout, outcomes = steps.roll_out(
+                    plan, session, uploader, shipment, entry, deadline
+                )
             outcomes = [
                 explain_old_agent(each, session.peers[each.name], release) for each in outcomes
             ]
@@ -170,6 +185,7 @@ def deploy(
         served_later=uploader.served_later,
         min_active=plan.needed,
         rollout=rollout,
+        shadow=shadow,
     )
 
 

@@ -14,18 +14,20 @@ from host_tools.deployment.delivery import DeviceOutcome
 from sdk.bundle.manifest import REPLAY_FILES, Manifest, Variant, unmarked
 from sdk.bundle.release import Release
 from sdk.errors import InputError
-from sdk.protocol.features import GUARD, HELD_NOISE, RELEASES, WIDE_INTEGERS, features_used
+from sdk.protocol.features import GUARD, HELD_NOISE, RELEASES, SHADOWS, WIDE_INTEGERS, features_used
 from sdk.protocol.messages import Report
 from sdk.runtimes.backends import BACKENDS, Backend
 
 _NAMED_DEVICES = 5
 
 
-def refuse_old_agents(peers: Iterable[Peer], release: Release, require: str | None) -> None:
+def refuse_old_agents(
+    peers: Iterable[Peer], release: Release, require: str | None, *, shadow: bool = False
+) -> None:
     """Raise if any agent is too old for this version. A device that never reported passes."""
     names: dict[str, list[str]] = {}
     for peer in peers:
-        if peer.report and (why := _obstacle(peer.report, release, require)):
+        if peer.report and (why := _obstacle(peer.report, release, require, shadow)):
             names.setdefault(why, []).append(peer.device.name)
     if names:
         raise InputError(" ".join(_refusal(devices, why) for why, devices in names.items()))
@@ -74,7 +76,9 @@ def _refusal(names: list[str], why: str) -> str:
     return f"The agent of {shown} is too old, so nothing was sent. Upgrade {upgrade}. {why}"
 
 
-def _obstacle(report: Report, release: Release, require: str | None) -> str | None:
+def _obstacle(report: Report, release: Release, require: str | None, shadow: bool) -> str | None:
+    if shadow and SHADOWS not in report.features:
+        return "It cannot run a shadow."
     if release.manifests and RELEASES not in report.features:
         return "It cannot install a release of several models, or side files."
     found = (_member_obstacle(report, each.manifest, require) for each in release.members.values())

@@ -12,7 +12,8 @@ from host_tools.connection.session.session import Session
 from host_tools.deployment.delivery import DeviceOutcome, follow, state_of
 from host_tools.deployment.rollback_plan import as_order, last_rollback, rollback_entries
 from host_tools.deployment.rollout.membership import unpassed_canaries
-from host_tools.deployment.rollout.pacing import check_pacing
+from host_tools.deployment.rollout.pacing import Pacing, check_pacing
+from host_tools.deployment.shadows import has_shadow
 from host_tools.deployment.upload import Uploader
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
@@ -22,6 +23,7 @@ from host_tools.fleet.standing_orders import (
     record_standing,
     standing_versions,
 )
+from sdk.base.formats import check_name, model_of, shadow_of
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.states import EntryState
 from sdk.base.text import suggest
@@ -48,6 +50,12 @@ class Withdrawal:
     untouched: int = 0
     # How many of `devices` an earlier rollback had already returned.
     already_back: int = 0
+    # The devices whose shadow this drops.
+    shadows: tuple[str, ...] = ()
+    # Those of them on which nothing else changes.
+    only_shadow_on: tuple[str, ...] = ()
+    # True if it was asked to drop only shadows.
+    only_shadow: bool = False
 
     @property
     def succeeded(self) -> bool:
@@ -61,6 +69,7 @@ def rollback(
     target: str | None = None,
     devices: Sequence[str] = (),
     tags: Mapping[str, str] | None = None,
+    shadow: bool = False,
     allow_interface_change: bool = False,
     min_active: int | str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
@@ -71,23 +80,28 @@ def rollback(
 
     By default this acts on every device that has the model. A device that was already rolled back
     stays as it is, so calling this again finishes an incomplete rollback and never goes back
-    further.
+    further. Any shadow is dropped too and, with `shadow`, nothing else changes.
     """
-    pacing, fleet, tags = check_pacing(timeout, min_active), Fleet.open(), tags or {}
+    check_name(name, "model")
+    pacing, tags = check_pacing(timeout, min_active), tags or {}
+    if shadow:
+        return _remove(shadow_of(name), target, devices, tags, pacing, confirm, progress)
+    fleet = Fleet.open()
     with connect(fleet, select_devices(fleet, devices, target, tags), progress) as session:
         holders = _peers_with_model(session, name, named=bool(devices))
         canaries = [] if devices else unpassed_canaries(holders, name)
         peers = canaries or holders
         entries = rollback_entries(peers, name, named=bool(devices))
-        stuck = [peer.device.name for peer in peers if peer.device.name not in entries]
-        if stuck and (devices or not entries):
+        shadows = [peer.device.name for peer in peers if has_shadow(peer, name)]
+        stuck = [it.device.name for it in peers if it.device.name not in (*entries, *shadows)]
+        if stuck and (devices or not (entries or shadows)):
             otherwise = ", or name only the other devices" if entries else ""
             raise InputError(
                 f"'{name}' has no earlier version on {', '.join(stuck[:5])}. Deploy the one that "
                 f"you want{otherwise}."
             )
         needed, back = pacing.needed(len(peers)), _already_rolled_back(peers, name)
-        going = [session.peers[device].device for device in entries if device not in back]
+        going = [session.peers[it].device for it in sorted({*entries} - {*back} | {*shadows})]
         confirm_many(f"Roll '{name}' back on", going, bool(devices) or confirm)
         if allow_interface_change:
             entries = {d: replace(each, allow_interface_change=True) for d, each in entries.items()}
@@ -95,15 +109,29 @@ def rollback(
         # The devices hold the files, so no upload or hub can delay this.
         uploader = Uploader(session, None, name, versions, progress, deltas=False)
         sent = {each: back.get(each) or uploader.give(each, entries[each]) for each in entries}
+        # A new entry ends a shadow by itself, so only the other devices have to be told.
+        dropping = Entry(shadow_of(name), 0, None)
+        dropped = {
+            it: session.assign(session.peers[it], dropping)
+            for it in shadows
+            if it in back or it not in sent
+        }
         deadline = time.monotonic() + timeout
+        if not devices and not canaries and is_ordered_within(fleet, dropping.model, target, tags):
+            record_standing(fleet, dropping, target, tags)
         if not devices and (not canaries or _undoes_an_order(fleet, sent)):
             taken = [(session.peers[each].device, as_order(sent[each].entry)) for each in versions]
             record_rollback(fleet, name, taken, tags)
-        awaited = min(needed, len(sent))
-        outcomes = follow(session, sent, awaited, deadline, progress, insist=pacing.insists)
+        awaited = min(needed, len(sent | dropped))
+        outcomes = follow(
+            session, sent | dropped, awaited, deadline, progress, insist=pacing.insists
+        )
     outcomes += [DeviceOutcome(each, EntryState.REJECTED, _NO_EARLIER_VERSION) for each in stuck]
-    shown = {device: short(version) for device, version in versions.items()}
-    return Withdrawal(name, tuple(outcomes), shown, needed, len(holders) - len(peers), len(back))
+    shown = {it: short(version) for it, version in versions.items() if it not in dropped}
+    untouched, unchanged = len(holders) - len(peers), len(back.keys() - dropped.keys())
+    return Withdrawal(
+        name, tuple(outcomes), shown, needed, untouched, unchanged, tuple(shadows), tuple(dropped)
+    )
 
 
 def remove(
@@ -120,21 +148,41 @@ def remove(
     """Delete the model `name` from devices.
 
     By default it is removed from every device that has it, and devices that join later no longer
-    get it.
+    get it. Any shadow goes with it.
     """
-    pacing, fleet, tags = check_pacing(timeout, min_active), Fleet.open(), tags or {}
+    pacing = check_pacing(timeout, min_active)
+    return _remove(
+        check_name(name, "model"), target, devices, tags or {}, pacing, confirm, progress
+    )
+
+
+def _remove(
+    name: str,
+    target: str | None,
+    devices: Sequence[str],
+    tags: Mapping[str, str],
+    pacing: Pacing,
+    confirm: Confirm | bool,
+    progress: Progress,
+) -> Withdrawal:
+    """Remove a model or, given the name of its shadow, only that."""
+    fleet, model = Fleet.open(), model_of(name)
     chosen = select_devices(fleet, devices, target, tags, or_none=True)
-    ordered = not devices and is_ordered_within(fleet, name, target, tags)
+    names = {name, shadow_of(model)}
+    ordered = not devices and any(is_ordered_within(fleet, it, target, tags) for it in names)
     with connect(fleet, chosen, progress) as session:
         peers = _peers_with_model(session, name, named=bool(devices), or_none=ordered)
         needed, entry = pacing.needed(len(peers)), Entry(name, 0, None)
-        confirm_many(f"Remove '{name}' from", [p.device for p in peers], bool(devices) or confirm)
+        shadows = tuple(peer.device.name for peer in peers if has_shadow(peer, model))
+        what = f"Remove '{name}' from" if name == model else f"Drop the shadow of '{model}' on"
+        confirm_many(what, [p.device for p in peers], bool(devices) or confirm)
         sent = {peer.device.name: session.assign(peer, entry) for peer in peers}
         if not devices:
             record_standing(fleet, entry, target, tags)
-        deadline = time.monotonic() + timeout
+        deadline = time.monotonic() + pacing.timeout
         outcomes = follow(session, sent, needed, deadline, progress, insist=pacing.insists)
-    return Withdrawal(name, tuple(outcomes), {}, needed)
+    only = name != model
+    return Withdrawal(model, tuple(outcomes), {}, needed, 0, 0, shadows, shadows * only, only)
 
 
 def _peers_with_model(
@@ -144,16 +192,21 @@ def _peers_with_model(
     models = {device: _models_of(peer) for device, peer in session.peers.items()}
     lacking = [device for device in models if name not in models[device]]
     if (named and lacking) or (len(lacking) == len(models) and not or_none):
-        known = sorted({model for each in models.values() for model in each})
+        known = sorted({model_of(model) for each in models.values() for model in each})
         where = ", ".join(lacking[:5]) if named else "any of the chosen devices"
-        raise ModelNotFoundError(f"No model {name!r} is on {where}. {suggest(name, known)}")
+        if name != (model := model_of(name)) and model in known:
+            raise ModelNotFoundError(f"'{model}' has no shadow on {where}. See `edge status`.")
+        raise ModelNotFoundError(f"No model {model!r} is on {where}. {suggest(model, known)}")
     return [peer for device, peer in session.peers.items() if name in models[device]]
 
 
 def _models_of(peer: Peer) -> set[str]:
     reported = peer.report.models.items() if peer.report else ()
     assigned = {model for model, known in peer.entries.items() if known.entry.version}
-    return assigned | {model for model, report in reported if report.active}
+    names = assigned | {model for model, report in reported if report.active}
+    shadowed = {model_of(name) for name in (*names, *dict(reported))}
+    shadowed = {model for model in shadowed if has_shadow(peer, model)}
+    return names | shadowed | set(map(shadow_of, shadowed))
 
 
 def _already_rolled_back(peers: Sequence[Peer], name: str) -> dict[str, VerifiedEntry]:

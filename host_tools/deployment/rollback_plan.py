@@ -33,8 +33,9 @@ def rollback_entries(peers: Sequence[Peer], model: str, *, named: bool) -> dict[
     }
 
 
-def as_order(entry: Entry) -> Entry:
+def as_order(entry: Entry, model: str | None = None) -> Entry:
     """Return the entry without the fields that are specific to one device or one moment."""
+    entry = replace(entry, model=model or entry.model)
     return replace(entry, sequence=0, epoch=0, source=None, wave=None, undoes=None)
 
 

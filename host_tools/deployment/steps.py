@@ -17,7 +17,8 @@ from host_tools.connection.session.session import Session
 from host_tools.deployment import delivery
 from host_tools.deployment.bundles import store_bundle, store_source
 from host_tools.deployment.comparing.comparer import bundle_options, compare_with_running
-from host_tools.deployment.comparing.verdict import raise_if_stopped
+from host_tools.deployment.comparing.running import running_versions
+from host_tools.deployment.comparing.verdict import ANY_CHANGE, DEFAULT_MAX_CHANGE, raise_if_stopped
 from host_tools.deployment.delivery import DeviceOutcome
 from host_tools.deployment.old_agents import is_trying_runtimes, refuse_old_agents
 from host_tools.deployment.replacement import check_replacement
@@ -28,6 +29,7 @@ from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import Confirm, confirm_many
 from host_tools.fleet.standing_orders import record_standing
+from sdk.base.formats import shadow_of
 from sdk.base.progress import Progress
 from sdk.bundle.archive import is_bundle_path
 from sdk.bundle.release import Release
@@ -58,12 +60,16 @@ class Plan:
     # Each member's options, whose samples compare it with the running version, and the limit.
     options: Mapping[str, BuildOptions]
     max_change: float | None
+    shadow: bool
     policy: RunPolicy
     pacing: Pacing
     # How many devices must become active.
     needed: int
     confirm: Confirm | bool
     progress: Progress
+
+    def entry_name(self, model: str) -> str:
+        return shadow_of(model) if self.shadow else model
 
     def confirm_devices(self) -> None:
         confirm_many("Deploy to", self.chosen, bool(self.named) or self.confirm)
@@ -104,12 +110,17 @@ def confirm(
 ) -> tuple[Uploader, Shipment]:
     """Check that the devices can take the version, say what would be sent, and ask the user."""
     _refuse_name_in_other_case(session, name)
-    replaces = check_replacement(session, name, version, named=plan.name is not None)
-    _check_agents(session, session.version_store.release(version), plan.policy.require)
-    uploader = Uploader(session, hub, name, dict.fromkeys(session.peers, version), plan.progress)
+    # A shadow takes the place of an earlier shadow, and any other deployment ends that too.
+    replaces = check_replacement(session, shadow_of(name), version, named=True)
+    if not plan.shadow:
+        replaces = check_replacement(session, name, version, named=plan.name is not None) + replaces
+    _check_agents(plan, session, session.version_store.release(version))
+    versions = dict.fromkeys(session.peers, version)
+    uploader = Uploader(session, hub, plan.entry_name(name), versions, plan.progress)
+    max_change = ANY_CHANGE if plan.shadow else plan.max_change
     # This comes second, so that it finds here any version that the uploader has fetched.
     comparisons = compare_with_running(
-        session, hub, name, version, plan.options, plan.max_change, plan.progress
+        session, hub, name, version, plan.options, max_change, plan.progress
     )
     raise_if_stopped(comparisons)
     shipment = dataclasses.replace(uploader.shipment(), replaces=replaces, comparisons=comparisons)
@@ -146,14 +157,31 @@ def follow(
 
 
 def roll_out(
-    plan: Plan, session: Session, uploader: Uploader, entry: Entry, deadline: float
+    plan: Plan,
+    session: Session,
+    uploader: Uploader,
+    shipment: Shipment,
+    entry: Entry,
+    deadline: float,
 ) -> tuple[Rollout, list[DeviceOutcome]]:
     """Publish and follow the entry wave by wave."""
     staged, selection = plan.pacing.staged, (plan.target, plan.tags, sorted(set(plan.named)))
     assert staged is not None
+    staged = dataclasses.replace(staged, max_change=_live_limit(plan, session, shipment, entry))
     controller = RolloutController(session, uploader, entry, selection, staged, plan.progress)
     on_pass = partial(_record_for_latecomers, plan, uploader, entry)
     return controller.run(plan.needed, deadline, on_pass, insist=plan.pacing.insists)
+
+
+def _live_limit(plan: Plan, session: Session, shipment: Shipment, entry: Entry) -> float:
+    """Return the canaries' --max-change. What lifts its default on the samples lifts it here."""
+    if plan.max_change is not None:
+        return plan.max_change
+    running = running_versions(session, entry.model, entry.version or "")
+    goes_back = [each.is_rollback for each in running]
+    is_better = [it.accuracy and it.accuracy.is_plainly_better for it in shipment.comparisons]
+    is_lifted = any(each and all(each) for each in (goes_back, is_better))
+    return ANY_CHANGE if is_lifted else DEFAULT_MAX_CHANGE
 
 
 def _record_for_latecomers(plan: Plan, uploader: Uploader, entry: Entry) -> None:
@@ -174,8 +202,8 @@ def _refuse_name_in_other_case(session: Session, name: str) -> None:
                 )
 
 
-def _check_agents(session: Session, release: Release, require: str | None) -> None:
+def _check_agents(plan: Plan, session: Session, release: Release) -> None:
     peers = session.peers.values()
     trying = [peer for peer in peers if is_trying_runtimes(peer, release)]
     session.wait(lambda: not any(is_trying_runtimes(p, release) for p in trying), _PROBE_SECONDS)
-    refuse_old_agents(peers, release, require)
+    refuse_old_agents(peers, release, plan.policy.require, shadow=plan.shadow)

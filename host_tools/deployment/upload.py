@@ -17,6 +17,7 @@ from host_tools.deployment.comparing.verdict import VersionComparison
 from host_tools.deployment.replacement import Replaced
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
+from sdk.base.formats import is_shadow, model_of, shadow_of
 from sdk.base.progress import Progress
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import short
@@ -72,7 +73,7 @@ class Uploader:
     ) -> None:
         self.notes: list[str] = []
         self._session = session
-        self._model = model
+        self._model = model_of(model)
         self._versions = versions
         self._progress = progress
         remote = (
@@ -81,6 +82,9 @@ class Uploader:
         self._remote = dict.fromkeys(remote)
         self._store = session.fleet.settings.blobs if self._remote else None
         self._hub = hub
+        if is_shadow(model) and hub and not (hub.answer and hub.answer.serves_shadows):
+            self._hub = None
+            self.notes.append("The hub is too old to serve a shadow. Upgrade its edgeship.")
         self._hub_serves = False
         self._given: dict[str, str] = {}
         self._bases = {name: self._running(name) if deltas else None for name in versions}
@@ -213,6 +217,6 @@ class Uploader:
         return report.active.version if report and report.active else None
 
     def _has_version(self, peer: Peer) -> bool:
-        report = peer.model(self._model)
-        held = (report.active, report.previous) if report else ()
+        reports = filter(None, map(peer.model, (self._model, shadow_of(self._model))))
+        held = (each for report in reports for each in (report.active, report.previous))
         return any(each and each.version == self._versions[peer.device.name] for each in held)

@@ -45,8 +45,11 @@ def settle_deployments(fleet: Fleet, keys: Collection[str], *, adopt: bool) -> K
                         deployments.serving if state == EntryState.ACTIVE else deployments.pending
                     )
                     found.setdefault(model, []).append(peer.device.name)
-        for model, names in deployments.pending.items() if adopt else ():
-            waiting = (session.peers[name] for name in names)
-            sent = {p.device.name: session.assign(p, p.entries[model].entry) for p in waiting}
+        # Signing a model's entry again ends its shadow, so that is read first and signed after.
+        known_by = {name: dict(peer.entries) for name, peer in session.peers.items()}
+        for model, names in sorted(deployments.pending.items()) if adopt else ():
+            sent = {
+                it: session.assign(session.peers[it], known_by[it][model].entry) for it in names
+            }
             wait_until_published(session, sent, _PUBLISH_SECONDS)
     return deployments

@@ -14,6 +14,7 @@ from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.order_store import read_orders
 from host_tools.fleet.standing_orders import standing_entries
+from sdk.base.formats import is_shadow
 from sdk.base.progress import Progress
 from sdk.bundle.manifest import short
 from sdk.errors import EdgeError, InputError
@@ -82,13 +83,15 @@ def deploy_due_models(
             version = entry.version or ""
             try:
                 if session.version_store.has(version):
-                    refuse_old_agents([session.peers[name]], release_of(version), entry.require)
+                    peers, shadow = [session.peers[name]], is_shadow(entry.model)
+                    refuse_old_agents(peers, release_of(version), entry.require, shadow=shadow)
             except InputError as error:
                 notes.append(f"'{entry.model}': {error}")
             else:
                 wanted.setdefault((entry.model, version), {})[name] = entry
     with hub_for(session.fleet, [session.peers[name].device for name in due if due[name]]) as hub:
-        for (model, version), entries in wanted.items():
+        # In this order, a model comes before its shadow, which its entry would otherwise end.
+        for (model, version), entries in sorted(wanted.items()):
             is_stored, versions = (
                 session.version_store.has(version),
                 dict.fromkeys(entries, version),

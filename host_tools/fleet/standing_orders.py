@@ -16,6 +16,7 @@ from host_tools.fleet.order_store import (
     verified_order,
 )
 from host_tools.fleet.sync import share
+from sdk.base.formats import is_shadow, model_of, shadow_of
 from sdk.base.paths import LOCAL_DEVICE
 from sdk.protocol import wire
 from sdk.protocol.entries import placed_above
@@ -62,6 +63,27 @@ def record_rollback(
         _publish(fleet)
 
 
+def record_promotion(
+    fleet: Fleet, model: str, given: Sequence[Entry], target: str | None, tags: Mapping[str, str]
+) -> None:
+    """Within the selection, turn each order for a promoted shadow into one for the model."""
+    promoted = {entry.version: entry for entry in given}
+    orders = [
+        order
+        for order in reversed(read_orders(fleet))
+        if order.model == shadow_of(model)
+        and order.given.entry.version in promoted
+        and target in (None, order.target)
+        and all(order.tags.get(key, value) == value for key, value in tags.items())
+    ]
+    for order in orders:
+        shadow = order.given.entry
+        entry = replace(promoted[shadow.version], catalog=shadow.catalog)
+        sign_order(fleet, entry, order.target, {**order.tags, **tags})
+    if orders:
+        _publish(fleet)
+
+
 def _publish(fleet: Fleet) -> None:
     if fault := share(fleet):
         log.warning("Devices that join later may not get this change. %s", fault)
@@ -73,11 +95,17 @@ def sign_order(fleet: Fleet, entry: Entry, target: str | None, tags: Mapping[str
         given = (each.given.entry for each in orders if each.model == entry.model)
         known = (each.catalog for each in given if each.version == entry.version)
         entry = replace(entry, catalog=next(known, None))
-    new = _sweep(fleet, orders, now_ms)
+    new, model = _sweep(fleet, orders, now_ms), model_of(entry.model)
     # Outrank the removals too, or a slow clock could put the order among those that are swept.
-    rivals = (it.given for it in orders if it.model == entry.model or not it.given.entry.version)
+    rivals = (
+        it.given for it in orders if model_of(it.model) == model or not it.given.entry.version
+    )
     entry = placed_above(entry, next(rivals, None), now_ms, fleet.trust)
     new.append(StandingOrder(entry, target, dict(tags)))
+    shadows = (it for it in orders if it.model == shadow_of(model) and it.given.entry.version)
+    if entry.model == model and any(shadows):  # As on a device, it ends the shadow.
+        ending = Entry(shadow_of(model), entry.sequence, None, epoch=entry.epoch)
+        new.append(StandingOrder(ending, target, dict(tags)))
     signed = (wire.sign(each, fleet.deploy_key(), fleet.id) for each in new)
     merge_orders(fleet, [verified_order(each, fleet.trust) for each in signed])
 
@@ -99,8 +127,10 @@ def standing_entries(orders: Sequence[SavedOrder], device: Device) -> list[Entry
     """Return each model's latest standing order that covers the device, unless it is a removal."""
     last: dict[str, Entry] = {}
     for order in orders:
-        if order.covers(device.target, device.tags):
-            last.setdefault(order.given.entry.model, order.given.entry)
+        # The latest comes first, and a later order for a model has ended its shadow.
+        has_ended = is_shadow(order.model) and model_of(order.model) in last
+        if order.covers(device.target, device.tags) and not has_ended:
+            last.setdefault(order.model, order.given.entry)
     return [last[model] for model in sorted(last) if last[model].version]
 
 

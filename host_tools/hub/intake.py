@@ -172,9 +172,8 @@ class Intake:
 
     def _summary(self, catalog: Blob | None = None, pull: Pull | None = None) -> HubAnswer:
         about = catalog.sha256 if catalog else None
-        answer = HubAnswer(
-            VERSION, self._storage.used, self._storage.limit, about, gives_pieces=True
-        )
+        used, limit = self._storage.used, self._storage.limit
+        answer = HubAnswer(VERSION, used, limit, about, gives_pieces=True, serves_shadows=True)
         return replace(answer, done=pull.done, total=pull.total) if pull else answer
 
     def _answer(self, client: str, answer: HubAnswer) -> None:

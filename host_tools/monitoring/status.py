@@ -17,13 +17,21 @@ from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import select_devices
 from host_tools.monitoring.drift_verdicts import DriftVerdict, drift_verdict, drift_warning
 from host_tools.monitoring.local_store import damage_of
+from host_tools.monitoring.shadows import (
+    NO_ACTIVE_VERSION,
+    NO_AGENT,
+    ShadowStatus,
+    of_release,
+    with_findings,
+)
 from sdk.app.metering.spool import with_spooled
+from sdk.base.formats import model_of, shadow_of
 from sdk.base.locks import is_locked
 from sdk.base.paths import local_folder, local_store
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
-from sdk.bundle.release import ONLY, full_name
+from sdk.bundle.release import ONLY, full_name, split_name
 from sdk.errors import InputError, LinkError
 from sdk.hardware.board import Board
 from sdk.hardware.sensors import Sensors
@@ -54,6 +62,8 @@ class ModelStatus:
     figures: Figures | None
     # How its recent calls compare with its samples. In a release, only the members have this.
     drift: DriftVerdict | None = None
+    # The version that runs beside it on live calls, and answers no app.
+    shadow: ShadowStatus | None = None
     # Each model of a release, named like "ocr/rec". These have the races, and their own metrics.
     members: tuple["ModelStatus", ...] = ()
 
@@ -146,11 +156,14 @@ def _worth_asking(device: Device) -> bool:
 
 def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
     report = peer.report
-    names = sorted({*peer.entries, *(report.models if report else ())})
-    models = [_model_status(peer, name) for name in names if not _is_gone(peer, name)]
+    names = {*peer.entries, *(report.models if report else ())}
+    held = {name: _model_status(peer, name) for name in names if not _is_gone(peer, name)}
+    held = {name: each for name, each in held.items() if each.state != EntryState.REMOVED}
+    models = [held.get(name) or _only_shadowed(name) for name in sorted(set(map(model_of, held)))]
     if peer.device.is_local and peer.hello is None:
         models = [_as_stored(model) for model in models]
     models = [_with_drift(model, peer) for model in models]
+    models = [_with_shadow(it, held.get(shadow_of(it.model)), peer) for it in models]
     return DeviceStatus(
         name=peer.device.name,
         target=peer.device.target,
@@ -163,7 +176,7 @@ def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
         agent=report.agent if report else None,
         board=report.board if report else None,
         sensors=peer.hello.sensors if peer.hello else None,
-        models=tuple(model for model in models if model.state != EntryState.REMOVED),
+        models=tuple(models),
     )
 
 
@@ -184,6 +197,10 @@ def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
             model.blob_store_unused and f"Fetched through the broker: {model.blob_store_unused}",
         )
         yield from ((model.model, text) for text in about if text)
+        if (shadow := model.shadow) and shadow.reason:
+            yield model.model, f"The last shadow is {shadow.state}. {shadow.reason}"
+        if shadow and shadow.faults:
+            yield model.model, f"The shadow {shadow.version} has failed on live calls."
         for each in model.served:
             if each.accelerator_unused:
                 yield each.model, f"The accelerator is not used: {each.accelerator_unused}"
@@ -199,10 +216,43 @@ def _with_drift(model: ModelStatus, peer: Peer) -> ModelStatus:
     verdict = drift_verdict(
         model.figures,
         is_active=model.version is not None,
-        has_agent=not peer.device.is_local or is_locked(Store(local_store()).lock),
+        has_agent=_has_agent(peer),
         features=peer.report.features if peer.report else (),
     )
     return changed(model, drift=verdict)
+
+
+def _has_agent(peer: Peer) -> bool:
+    return not peer.device.is_local or is_locked(Store(local_store()).lock)
+
+
+def _only_shadowed(name: str) -> ModelStatus:
+    """Return the status of a model that has a shadow, and has never been deployed itself."""
+    return ModelStatus(name, EntryState.SHADOW, None, None, None, None, None, None, (), None, None)
+
+
+def _with_shadow(model: ModelStatus, stored: ModelStatus | None, peer: Peer) -> ModelStatus:
+    """`stored` is the status of the shadow's own entry."""
+    known = peer.entries.get(shadow_of(model.model))
+    given = short(known.entry.version) if known and known.entry.version else None
+    if stored is None or (version := stored.version or given) is None:
+        return model
+    obstacle = NO_ACTIVE_VERSION if model.version is None else None
+    obstacle = obstacle or (None if _has_agent(peer) else NO_AGENT)
+    winners = {split_name(each.model)[1]: each.selected for each in stored.served}
+    whole = ShadowStatus(version, stored.state, stored.reason or stored.problem, stored.selected)
+
+    def of(served: ModelStatus) -> ShadowStatus:
+        shadow = changed(whole, selected=winners.get(split_name(served.model)[1]))
+        return with_findings(shadow, served.figures, obstacle, is_installed=bool(stored.version))
+
+    if not model.members:
+        return changed(model, shadow=of(model))
+    shadows = list(map(of, model.members))
+    members = tuple(
+        changed(each, shadow=it) for each, it in zip(model.members, shadows, strict=True)
+    )
+    return changed(model, shadow=of_release(whole, shadows), members=members)
 
 
 def _is_gone(peer: Peer, name: str) -> bool:
@@ -221,7 +271,9 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
         peer.entries.get(name),
     )
     state, reason = report.state, report.reason
-    if known is not None and known.signed != report.entry:
+    if known is not None and (refusal := peer.cannot_take(known)):
+        state, reason = EntryState.REJECTED, refusal
+    elif known is not None and known.signed != report.entry:
         state, reason = (
             EntryState.PENDING,
             peer.obstacle(known) or "The device has not confirmed it yet.",

@@ -6,12 +6,11 @@ from typing import Iterator, NamedTuple, Sequence
 
 from agent.live.audit.plan import list_references
 from sdk.bundle.release import find_member
+from sdk.findings import UNCHANGED
 from sdk.hardware.capability import Capability
 from sdk.ipc.messages import Subject
 from sdk.store.race_results import Candidate
 from sdk.store.reader import InstalledVersion, Store
-
-UNCHANGED = "this model is the same in both"
 
 
 class Side(NamedTuple):

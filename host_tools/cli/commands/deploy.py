@@ -1,4 +1,4 @@
-"""Defines `edge deploy`, `build`, `rollback` and `remove`."""
+"""Defines `edge deploy`, `build`, `promote`, `rollback` and `remove`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -77,10 +77,18 @@ def deploy(
         Option(
             metavar="POINTS",
             help="Stop if more than this share of the answers to the samples differ from the "
-            "running version's. 100 deploys any version, even one that is worse on the labels. "
-            "[default: 50]",
+            "running version's, or of the live answers of a canary. 100 deploys any version, even "
+            "one that is worse on the labels. [default: 50]",
         ),
     ] = None,
+    shadow: Annotated[
+        bool,
+        Option(
+            "--shadow",
+            help="Install the version beside the active one, and compare them on live calls. No "
+            "app gets its answers until `edge promote`.",
+        ),
+    ] = False,
     max_latency: Annotated[
         str | None,
         Option(
@@ -143,6 +151,7 @@ def deploy(
             files=file or (),
             require=require,
             max_change=max_change,
+            shadow=shadow,
             max_latency_ms=latency,
             max_threads=max_threads,
             canary=canary,
@@ -193,11 +202,53 @@ def build(
 
 @app.command()
 @if_interrupted(UNSENT)
+def promote(
+    name: ModelName,
+    target: Target = None,
+    device: Devices = None,
+    tag: Tags = None,
+    version: Annotated[
+        str | None,
+        Option(
+            "--version", metavar="VERSION", help="Change nothing unless the shadow is this version."
+        ),
+    ] = None,
+    allow_interface_change: AllowInterfaceChange = False,
+    min_active: MinActive = None,
+    timeout: Timeout = 300,
+    yes: Yes = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Make a model's shadow its active version."""
+    from host_tools.cli.views.deploy import render_promotion
+
+    with showing_progress() as progress:
+        result = host_tools.promote(
+            name,
+            target=target,
+            devices=device or (),
+            tags=parse_pairs(tag, "--tag"),
+            version=version,
+            allow_interface_change=allow_interface_change,
+            min_active=min_active,
+            timeout=timeout,
+            confirm=confirmation(yes),
+            progress=progress,
+        )
+    show(result, as_json, render_promotion)
+    raise typer.Exit(0 if result.succeeded else 1)
+
+
+@app.command()
+@if_interrupted(UNSENT)
 def rollback(
     name: ModelName,
     target: Target = None,
     device: Devices = None,
     tag: Tags = None,
+    shadow: Annotated[
+        bool, Option("--shadow", help="Drop only the model's shadow, and keep its active version.")
+    ] = False,
     allow_interface_change: AllowInterfaceChange = False,
     min_active: MinActive = None,
     timeout: Timeout = 300,
@@ -210,6 +261,7 @@ def rollback(
     with showing_progress() as progress:
         result = host_tools.rollback(
             name,
+            shadow=shadow,
             target=target,
             devices=device or (),
             tags=parse_pairs(tag, "--tag"),

@@ -1,4 +1,4 @@
-"""Prints what `edge build`, `deploy`, `rollback` and `remove` did."""
+"""Prints what `edge build`, `deploy`, `promote`, `rollback` and `remove` did."""
 
 import json
 from collections import Counter
@@ -24,6 +24,7 @@ from host_tools.cli.views.variants import (
 from host_tools.deployment.bundles import BuiltBundle
 from host_tools.deployment.delivery import DeviceOutcome
 from host_tools.deployment.deploy import Deployment
+from host_tools.deployment.promote import Promotion
 from host_tools.deployment.rollback import Withdrawal
 from host_tools.deployment.rollout.controller import Rollout
 from host_tools.deployment.upload import Shipment
@@ -112,7 +113,7 @@ def render_deployment(console: PlainConsole, deployment: Deployment) -> None:
         render_summary(console, subject, devices)
         if busy := sum(device.under_load for device in devices):
             console.say(f"Other work kept {busy} of the devices busy, {_RETIME}")
-    active = {device.name for device in devices if device.state == EntryState.ACTIVE}
+    active = {device.name for device in devices if device.state in EntryState.INSTALLED}
     for each in deployment.shipment.replaces[:LISTED_DEVICES]:
         if done := [name for name in each.devices if name in active]:
             console.line_of(f"It replaced {each} on {some_of(done)}.")
@@ -121,14 +122,39 @@ def render_deployment(console: PlainConsole, deployment: Deployment) -> None:
     _render_verdict(console, deployment)
     _render_files(console, deployment)
     _render_notes(console, deployment)
-    if any(device.state == EntryState.ACTIVE for device in devices):
+    if active and deployment.shadow:
+        console.say(
+            "\nNo app gets the shadow's answers. `edge status` compares them with the active "
+            f"version's. Then run `edge promote {deployment.model}`, or "
+            f"`edge rollback {deployment.model} --shadow`."
+        )
+    elif active:
         console.print("\nCall it from Python, on the device:\n")
         for line in _usage(deployment):
             console.line_of(f"    {line}")
 
 
+def render_promotion(console: PlainConsole, promotion: Promotion) -> None:
+    name = f"'{promotion.model}'"
+    if len(promotion.devices) > LISTED_DEVICES:
+        versions = some_of(sorted(set(promotion.versions.values())))
+        render_summary(console, f"Promotion of {name} {versions}", promotion.devices)
+    else:
+        for device in promotion.devices:
+            render_outcome(console, f"{name} {promotion.versions[device.name]}", device)
+    if promotion.without_shadow:
+        where = some_of(promotion.without_shadow)
+        console.say(f"Nothing changes on {where}, where {name} has no shadow.", style="yellow")
+
+
 def render_withdrawal(console: PlainConsole, withdrawal: Withdrawal) -> None:
-    name = f"'{withdrawal.model}'"
+    shadow = f"the shadow of '{withdrawal.model}'"
+    is_only_shadow = withdrawal.only_shadow or 0 < len(withdrawal.only_shadow_on) == len(
+        withdrawal.devices
+    )
+    name = shadow if is_only_shadow else f"'{withdrawal.model}'"
+    if also := [each for each in withdrawal.shadows if each not in withdrawal.only_shadow_on]:
+        console.line_of(f"This also drops {shadow} on {some_of(also)}.")
     if withdrawal.untouched:
         console.line_of(
             "The last deployment was a rollout that did not pass. Nothing changes on the "
@@ -152,6 +178,7 @@ def render_withdrawal(console: PlainConsole, withdrawal: Withdrawal) -> None:
         return
     for device in withdrawal.devices:
         subject = f"{name} {withdrawal.versions.get(device.name, '')}".strip()
+        subject = shadow if device.name in withdrawal.only_shadow_on else subject
         render_outcome(console, subject, device)
 
 
@@ -159,6 +186,8 @@ def _render_verdict(console: PlainConsole, deployment: Deployment) -> None:
     states, rollout = Counter(device.state for device in deployment.devices), deployment.rollout
     if rollout is not None:
         console.line_of(_describe_rollout(rollout), None if rollout.state == "passed" else "red")
+        if answers := rollout.live_answers:
+            console.say(str(answers), style="yellow" if answers.notes else None)
     if rollout is not None and rollout.state != "passed":
         return
     if states[EntryState.PENDING] and deployment.served_later:
@@ -170,10 +199,11 @@ def _render_verdict(console: PlainConsole, deployment: Deployment) -> None:
         console.line_of(
             "No hub or blob store serves the pending devices. Repeat this command for them."
         )
-    active = states[EntryState.ACTIVE]
+    active = sum(states[each] for each in EntryState.INSTALLED)
+    done = "installed" if deployment.shadow else "active"
     if len(deployment.devices) > 1 and active < deployment.min_active:
         console.line_of(
-            f"The model is active on {counted(active, 'device')}, and must be active on "
+            f"The model is {done} on {counted(active, 'device')}, and must be {done} on "
             f"{deployment.min_active} (--min-active).",
             style="red",
         )

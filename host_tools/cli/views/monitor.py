@@ -7,6 +7,7 @@ from statistics import median
 
 from host_tools.cli.output import PlainConsole, counted, some_of, table
 from host_tools.cli.views.race import describe_placement, describe_threads
+from host_tools.cli.views.shadows import render_shadow_summary, render_shadows
 from host_tools.cli.views.units import Format, latency_column, time_since
 from host_tools.monitoring.doctor import Checkup
 from host_tools.monitoring.status import DeviceStatus, Logs, ModelStatus, Status, troubles
@@ -38,6 +39,7 @@ def render_status(console: PlainConsole, status: Status) -> None:
     console.print(rows)
     _render_sizes(console, status.devices)
     _render_metrics(console, status)
+    render_shadows(console, status.devices)
     for device in status.devices:
         for model_name, text in troubles(device):
             subject = f"{device.name}, {model_name}" if model_name else device.name
@@ -96,6 +98,7 @@ def _render_summary(console: PlainConsole, devices: Sequence[DeviceStatus]) -> N
     if outcomes:
         console.print(rows)
         _render_sizes(console, devices)
+        render_shadow_summary(console, devices)
     empty = [device.name for device in devices if not device.models]
     for what, names in (("Offline", offline), ("Without models", empty)):
         if names:

@@ -14,6 +14,7 @@ LISTED_DEVICES = 5
 _SHOWN_GROUPS = 6
 _STYLES = {
     EntryState.ACTIVE: "bold green",
+    EntryState.SHADOW: "bold green",
     EntryState.REMOVED: "bold green",
     EntryState.PENDING: "yellow",
     EntryState.HELD_BACK: "dim",
@@ -23,7 +24,8 @@ Group = list[DeviceOutcome]
 
 
 def render_outcome(console: PlainConsole, subject: str, device: DeviceOutcome) -> None:
-    line = f"{device.name}: {subject} is {device.state.replace('_', ' ')}"
+    state = "the shadow," if device.state == EntryState.SHADOW else device.state.replace("_", " ")
+    line = f"{device.name}: {subject} is {state if device.selected else state.rstrip(',')}"
     received = f"The device received {format_size(device.bytes_received)}."
     if not has_winners(device):
         line = f"{line}. {device.reason or ''}".strip()

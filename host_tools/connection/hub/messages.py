@@ -74,5 +74,7 @@ class HubAnswer(Message, frozen=True):
     total: int = 0
     # Whether it answers a request's `want`, as the hub of an earlier release does not.
     gives_pieces: bool = False
+    # Whether it reads a shadow's entry, without which it would not send devices the files.
+    serves_shadows: bool = False
     # The blob that was wanted, if the hub does not have it.
     lacks: str | None = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import log_refusal
+from sdk.base.formats import is_shadow, model_of, shadow_of
 from sdk.base.states import EntryState
 from sdk.bundle.signing import Signed
 from sdk.errors import TrustError
@@ -16,7 +17,7 @@ from sdk.protocol.entries import (
     still_trusted,
     verified_entries,
 )
-from sdk.protocol.features import LATEST_WINS, REMOVALS
+from sdk.protocol.features import LATEST_WINS, REMOVALS, SHADOWS
 from sdk.protocol.messages import Activity, Desired, Hello, Report, ReportedModel
 from sdk.protocol.trust import Refuse, Trust
 
@@ -120,6 +121,15 @@ class Peer:
             return False
         return reported.recency > known.recency or not self.has(LATEST_WINS)
 
+    def cannot_take(self, known: VerifiedEntry) -> str | None:
+        """Why its agent refuses a shadow's entry. Such an agent's report says nothing of it."""
+        if self.report is None or self.has(SHADOWS) or not is_shadow(known.entry.model):
+            return None
+        return (
+            "Its agent is too old for a shadow. Upgrade it with "
+            f"`edge device add {self.device.name}`."
+        )
+
     def obstacle(self, known: VerifiedEntry) -> str | None:
         """Why the device will not take an entry, however long we wait."""
         if self.refuses(known):
@@ -129,11 +139,13 @@ class Peer:
     def latest(self, model: str) -> VerifiedEntry | None:
         """Return the entry that a new one for `model` must outrank.
 
-        The latest removal of any model counts too, since hosts forget a finished removal.
+        The latest removal of any model counts too, since hosts forget a finished removal. So do a
+        model's entry and its shadow's, since their order says whether the shadow has ended.
         """
         removals = [each for each in self.entries.values() if each.entry.version is None]
         last = max(removals, key=lambda each: each.entry.sequence, default=None)
-        rivals = filter(None, (self.entries.get(model), last))
+        own = map(self.entries.get, (model_of(model), shadow_of(model_of(model))))
+        rivals = filter(None, (*own, last))
         return max(rivals, key=lambda each: each.recency, default=None)
 
     def has_removed(self, known: VerifiedEntry) -> bool:

@@ -20,7 +20,7 @@ from sdk.bundle.signing import SigningKey
 from sdk.errors import EdgeError, LinkError, TrustError
 from sdk.mqtt.events import Received
 from sdk.protocol.channels import Channel
-from sdk.protocol.entries import VerifiedEntry, sign_entry
+from sdk.protocol.entries import VerifiedEntry, merged, sign_entry
 from sdk.protocol.messages import (
     Activity,
     Entry,
@@ -117,6 +117,7 @@ class Session(SessionLoop):
         highest, now_ms = peer.latest(entry.model), time.time_ns() // 1_000_000
         assigned = sign_entry(entry, highest, now_ms, self.fleet.trust, self._key, peer.device.name)
         peer.entries[entry.model] = self.assigned[peer.device.name, entry.model] = assigned
+        peer.entries = merged(peer.entries, ())  # A shadow may have ended.
         peer.offered.update(filter(None, [entry.version]))
         self.desired.merge(peer)
         return assigned

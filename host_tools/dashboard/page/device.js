@@ -8,6 +8,7 @@ import { badge, callout, card, choices, linkState, note, tags, version } from ".
 import { raceChart } from "./race.js";
 import { membersCard, releaseOf, withMembers } from "./release.js";
 import { link, route } from "./route.js";
+import { shadowCard } from "./shadow.js";
 
 export function deviceView(feed, name) {
   const row = feed.devices.get(name);
@@ -56,6 +57,7 @@ function modelCards(feed, row, model, lostRaces) {
       calm && model.reason && callout("busy", model.state === "pending" && wanted && [version(wanted), " "], model.reason),
       metrics(model)),
     isRelease && own && membersCard([own]),
+    shadowCard(model),
     driftCard(row, model),
     model.candidates.length > 0 && card("The race", h("span.muted", `Latency is the median time of a call on this device${timedOn(model)}`),
       raceChart(model.candidates)),

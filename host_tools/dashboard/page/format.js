@@ -2,6 +2,7 @@
 
 const STATES = new Map([
   ["active", { label: "Active", tone: "good" }],
+  ["shadow", { label: "Shadow", tone: "idle" }],
   ["pending", { label: "Pending", tone: "busy" }],
   ["rejected", { label: "Rejected", tone: "bad" }],
   ["rolled_back", { label: "Rolled back", tone: "warn" }],

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.session import Session
 from host_tools.deployment.delivery import DeviceOutcome, follow, is_working, outcome_of, state_of
+from host_tools.deployment.rollout.live_answers import LiveAnswers, compared_on, summarise
 from host_tools.deployment.rollout.membership import Membership
 from host_tools.deployment.rollout.waves import (
     Give,
@@ -46,6 +47,8 @@ class Rollout:
     # The number of devices in each wave so far.
     waves: tuple[int, ...]
     resumed: bool
+    # How the canaries' live answers compare with those of the version that they ran before.
+    live_answers: LiveAnswers | None = None
 
 
 class RolloutController:
@@ -63,7 +66,7 @@ class RolloutController:
         self._wanted = wanted
         self._membership = Membership(session.peers, wanted, selection)
         self._members = self._membership.members
-        self._planner = Planner(policy)
+        self._planner, self._max_change = Planner(policy), policy.max_change
         self._poll = min(max(policy.soak / 8, _POLL_SECONDS[0]), _POLL_SECONDS[1])
         self._progress = progress
 
@@ -81,6 +84,8 @@ class RolloutController:
             )
             raise
         outcomes: dict[str, DeviceOutcome] = {}
+        canaries = [(self._session.peers[name], it.entry) for name, it in self._members.items()]
+        answers = summarise(canaries, self._max_change)
         if isinstance(step, GiveToAll):
             rest = [name for name in self._membership.concerned() if name not in self._members]
             self._give(rest, step.number, len(rest), last=True)
@@ -95,7 +100,7 @@ class RolloutController:
             state, reason = "stopped", step.reason
         else:
             state, reason = "unfinished", step.reason
-        rollout = Rollout(state, reason, self._membership.wave_sizes(), resumed)
+        rollout = Rollout(state, reason, self._membership.wave_sizes(), resumed, answers)
         return rollout, [outcomes.get(name) or self._outcome(name) for name in self._session.peers]
 
     def _watch(self, deadline: float) -> GiveToAll | Stop | Wait:
@@ -147,14 +152,15 @@ class RolloutController:
         # A device stays on a failing version only if it has none to roll back to.
         if report.figures and report.figures.health == Health.FAILING:
             return Position(name, Phase.FAILED, wave, report.problem or "It fails in live use.")
+        compared = compared_on(peer, self._wanted)
         if not peer.hello or peer.present is False or self._session.silence(peer):
-            return Position(name, Phase.SILENT, wave)
+            return Position(name, Phase.SILENT, wave, compared=compared)
         live = peer.hello.figures.get(self._wanted.model)
         # If the hello is newer than our last report, the report on its way may tell of a failure.
         if live is None or live.version != self._wanted.version or not peer.online:
-            return Position(name, Phase.SERVING, wave)
+            return Position(name, Phase.SERVING, wave, compared=compared)
         calls = self._calls_to_changed_members(live, wave)
-        return Position(name, Phase.SERVING, wave, None, live.calls, peer.hello_at, calls)
+        return Position(name, Phase.SERVING, wave, None, live.calls, peer.hello_at, calls, compared)
 
     def _calls_to_changed_members(self, live: Figures, wave: Wave | None) -> dict[str, int]:
         before = wave.before.each_member().values() if wave and wave.before else ()

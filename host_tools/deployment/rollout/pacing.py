@@ -1,6 +1,6 @@
 """Checks the options that say how a deployment goes out and when it counts as done."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from host_tools.deployment.rollout.shares import Share
 from host_tools.deployment.rollout.waves import Policy
@@ -57,5 +57,8 @@ def check_pacing(
                 f"No wave could pass: --soak is {staged.soak:g} s, and --timeout {timeout:g} s. "
                 "Change one."
             )
+        # A short --timeout is shared by all the waves.
+        wait = min(staged.evidence_seconds, (timeout - staged.soak) / 4)
+        staged = replace(staged, evidence_seconds=wait)
     share = None if min_active is None else Share.parse(min_active, "--min-active")
     return Pacing(timeout, share, detach, staged)

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
 
+from host_tools.deployment.comparing.verdict import DEFAULT_MAX_CHANGE
+from host_tools.deployment.rollout.evidence import Compared, Evidence
 from host_tools.deployment.rollout.shares import Share
 from sdk.base.text import one_line
 from sdk.errors import InputError
@@ -19,6 +21,8 @@ from sdk.protocol.messages import Wave
 _GROWTH = 3
 # A canary that cannot go on for this long is not waited for.
 STUCK_SECONDS = 60.0
+# After its soak time, a wave waits this long at most for enough calls to be compared.
+EVIDENCE_SECONDS = 180.0
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Policy:
     soak: float = 120.0
     min_calls: int = 100
     max_failures: int = 0
+    max_change: float = DEFAULT_MAX_CHANGE
+    evidence_seconds: float = EVIDENCE_SECONDS
 
     def __post_init__(self) -> None:
         if not self.canary.amount:
@@ -59,6 +65,8 @@ class Position(NamedTuple):
     reported_at: float = 0.0
     # The members of a release that the update changed there, each with its own calls.
     changed: Mapping[str, int] = {}
+    # How its live answers compare with those of the version that it ran before.
+    compared: tuple[Compared, ...] = ()
 
 
 class Give(NamedTuple):
@@ -104,6 +112,9 @@ class Planner:
             who = failed[0].name + f" and {len(failed) - 1} more" * (len(failed) > 1)
             return Stop(one_line(f"It failed on {who}: {failed[0].reason}"))
 
+        if reason := self._evidence(devices).reason_to_stop(is_final=False):
+            return Stop(one_line(reason))
+
         spare = [each.name for each in devices if each.phase is Phase.SPARE]
         if latest is None:
             if size := min(self._policy.canary.of(len(spare)), len(spare)):
@@ -117,10 +128,28 @@ class Planner:
             return Give(spare[:vacancies], latest.number, latest.size)
         if reason := self._reason_to_wait(able, latest.number, now):
             return Wait(f"wave {latest.number}: {reason}")
+        if step := self._judge_answers(able, latest.number, now):
+            return step
         size = _GROWTH * len(waves)
         if size >= len(spare):
             return GiveToAll(latest.number + 1)
         return Give(spare[:size], latest.number + 1, size)
+
+    def _evidence(self, devices: Sequence[Position]) -> Evidence:
+        return Evidence((it for each in devices for it in each.compared), self._policy.max_change)
+
+    def _judge_answers(self, wave: Sequence[Position], number: int, now: float) -> Step | None:
+        """Once the wave has soaked, return what keeps it from passing."""
+        assert self._soak is not None
+        evidence, left = self._evidence(wave), self._soak[1] + self._policy.evidence_seconds - now
+        # Only --min-calls 0 lets a wave come this far without any calls.
+        if left > 0 and evidence.is_awaited() and any(each.calls for each in wave):
+            return Wait(
+                f"wave {number}: comparing live answers with the previous version's, "
+                f"{evidence.calls:,} calls so far"
+            )
+        reason = evidence.reason_to_stop(is_final=True)
+        return Stop(one_line(reason)) if reason else None
 
     def _is_lost(self, device: Position, now: float) -> bool:
         if device.phase is not Phase.STUCK:

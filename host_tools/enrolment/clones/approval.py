@@ -42,7 +42,7 @@ class Approval:
     def succeeded(self) -> bool:
         """Whether every approved clone is running the models that it was given."""
         return all(
-            each.state == EntryState.ACTIVE for model in self.models for each in model.devices
+            each.state in EntryState.INSTALLED for model in self.models for each in model.devices
         )
 
 
