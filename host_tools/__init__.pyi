@@ -1,6 +1,7 @@
 # The public names. `__init__.py` reads this list, and imports each on first use.
 from host_tools.benchmark.bench import bench as bench
 from host_tools.benchmark.runs import bench_history as bench_history
+from host_tools.collection.collecting import collect as collect
 from host_tools.dashboard.server import open_dashboard as open_dashboard
 from host_tools.deployment.bundles import build as build
 from host_tools.deployment.comparing.verdict import ComparisonError as ComparisonError

@@ -32,6 +32,8 @@ from sdk.base.progress import Progress, ignore_progress
 from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
 from sdk.bundle.release import ONLY, full_name, split_name
+from sdk.captures.folder import CaptureFolder
+from sdk.captures.record import Waiting
 from sdk.errors import InputError, LinkError
 from sdk.hardware.board import Board
 from sdk.hardware.sensors import Sensors
@@ -90,6 +92,9 @@ class DeviceStatus:
     board: Board | None
     sensors: Sensors | None
     models: tuple[ModelStatus, ...]
+    # The inputs that wait for `edge collect`, and why the last could not be written.
+    captures: tuple[Waiting, ...] = ()
+    capture_fault: str | None = None
 
 
 @dataclass(frozen=True)
@@ -160,7 +165,9 @@ def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
     held = {name: _model_status(peer, name) for name in names if not _is_gone(peer, name)}
     held = {name: each for name, each in held.items() if each.state != EntryState.REMOVED}
     models = [held.get(name) or _only_shadowed(name) for name in sorted(set(map(model_of, held)))]
+    captures = report.captures if report else ()
     if peer.device.is_local and peer.hello is None:
+        captures = CaptureFolder(local_store()).waiting()
         models = [_as_stored(model) for model in models]
     models = [_with_drift(model, peer) for model in models]
     models = [_with_shadow(it, held.get(shadow_of(it.model)), peer) for it in models]
@@ -188,6 +195,8 @@ def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
         yield None, device.home_behind
     if device.duplicate_identity:
         yield None, "Two devices use this identity: see docs/how-to/clone-an-image.md."
+    if device.capture_fault:
+        yield None, f"Inputs are not being kept. {device.capture_fault}"
     if device.sensors and device.sensors.throttled:
         yield None, "heat or a weak supply is holding its clocks down."
     for model in device.models:

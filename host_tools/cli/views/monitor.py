@@ -12,6 +12,7 @@ from host_tools.cli.views.units import Format, latency_column, time_since
 from host_tools.monitoring.doctor import Checkup
 from host_tools.monitoring.status import DeviceStatus, Logs, ModelStatus, Status, troubles
 from sdk.base.states import EntryState
+from sdk.base.text import format_size
 from sdk.setup.diagnosis import Finding, format_findings
 from sdk.store.race_results import place_of
 
@@ -39,6 +40,10 @@ def render_status(console: PlainConsole, status: Status) -> None:
     console.print(rows)
     _render_sizes(console, status.devices)
     _render_metrics(console, status)
+    for device in status.devices:
+        for each in device.captures:
+            waiting = f"{each.words} ({format_size(each.size)})"
+            console.say(f"{device.name}, {each.model}: inputs wait for `edge collect`: {waiting}.")
     render_shadows(console, status.devices)
     for device in status.devices:
         for model_name, text in troubles(device):
@@ -103,6 +108,11 @@ def _render_summary(console: PlainConsole, devices: Sequence[DeviceStatus]) -> N
     for what, names in (("Offline", offline), ("Without models", empty)):
         if names:
             console.print(f"{what}: {some_of(names)}")
+    if holders := [device.name for device in devices if device.captures]:
+        count = sum(each.count for device in devices for each in device.captures)
+        console.print(
+            f"Waiting for `edge collect`: {counted(count, 'input')}, on {some_of(holders)}"
+        )
     _render_troubles_by_kind(console, devices)
     console.print(
         "To see single devices, add --device, --tag or --json, or run `edge dashboard`.",

@@ -135,6 +135,11 @@ class Session(SessionLoop):
         def answer() -> Reply | None:
             return next(filter(None, map(self._replies.get, asked)), None)
 
+        def is_settled(request: Request) -> bool:
+            """A request from an earlier session gets no answer, so it is repeated at once."""
+            is_stale = peer.hello is not None and peer.hello.session != request.session
+            return is_stale or answer() is not None
+
         deadline, retry_seconds = time.monotonic() + timeout, float(GREETING_SECONDS)
         while answer() is None and (left := deadline - time.monotonic()) > 0:
             if asked:  # The request was lost with a link, or the agent has a new session.
@@ -143,7 +148,7 @@ class Session(SessionLoop):
             asked.append((name, request.id))
             self._replies[asked[-1]] = None
             self._send(peer, Channel.REQUEST, request)
-            self.wait(lambda: answer() is not None, min(left, retry_seconds))
+            self.wait(partial(is_settled, request), min(left, retry_seconds))
             retry_seconds *= 1.5
         reply = answer()
         for key in asked:
