@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from host_tools.base.worker import BuildWorker
 from host_tools.builder.layout import record_layout
 from host_tools.builder.options import BuildOptions, wanted_variants
-from host_tools.builder.packaging import Packager
+from host_tools.builder.packaging.packager import Packager
 from host_tools.builder.setup import metadata_of, set_up_builder
 from host_tools.builder.variant_builder import own_variant
 from host_tools.builder.variants import RECIPES

@@ -10,8 +10,13 @@ from msgspec.structs import replace
 
 from host_tools.base.outputs import check_model_output, refuse_if_input
 from host_tools.base.worker import BuildWorker
-from host_tools.builder.guards import NoRangeError, RangeFinder, bounds_anything, describe_range
 from host_tools.builder.options import BuildOptions, input_files
+from host_tools.builder.packaging.guards import (
+    NoRangeError,
+    RangeFinder,
+    bounds_anything,
+    describe_range,
+)
 from host_tools.builder.setup import set_up_builder
 from host_tools.builder.variants import VariantRecipe
 from host_tools.converters.base import Converted

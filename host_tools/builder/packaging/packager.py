@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from host_tools.builder.guards import NoRangeError, RangeFinder, bounds_anything
-from host_tools.builder.recheck import with_rechecks
+from host_tools.builder.packaging.guards import NoRangeError, RangeFinder, bounds_anything
+from host_tools.builder.packaging.recheck import with_rechecks
 from host_tools.builder.search import why_not_search
 from host_tools.builder.variant_builder import VariantBuilder
 from host_tools.builder.variants import RECIPES, VariantRecipe

@@ -1,0 +1,1 @@
+"""Prepares the variants that have passed for devices."""
