@@ -23,12 +23,15 @@ def read(release: sdk.Model, picture: Any) -> list[str]:
     # An update may arrive at any moment. In this block, the models and the dictionary still match.
     with release.snapshot() as ocr:
         # Class 0 is CTC's blank, and the last class is a space.
-        characters = ["", *ocr.files["dict.txt"].read_text("utf-8").splitlines(), " "]
+        characters = ["", *ocr.files["dict.txt"].read_text("utf-8-sig").splitlines(), " "]
         texts = []
         for line in find_lines(ocr["det"], picture):
             is_upside_down = ocr["cls"].infer_image(line, channels="bgr")[0, 1] > IS_SURE
             upright = cv2.rotate(line, cv2.ROTATE_180) if is_upside_down else line
-            steps = ocr["rec"].infer_image(upright, channels="bgr")[0].argmax(axis=1)
+            scores = ocr["rec"].infer_image(upright, channels="bgr")[0]
+            if scores.shape[1] != len(characters):
+                sys.exit(f"dict.txt must have {scores.shape[1] - 2} lines, to match rec.onnx.")
+            steps = scores.argmax(axis=1)
             texts.append("".join(characters[index] for index, _ in itertools.groupby(steps)))
     return [text.strip() for text in texts if text.strip()]
 

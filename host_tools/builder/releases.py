@@ -73,13 +73,10 @@ def read_source(
         members = {ONLY: (model, options)}
         return BuildSource(options.get("name"), model, members, _by_name([*map(Path, files)]))
     written = read_release_file(str(model))
-    refuse_unused(
-        options,
-        files,
-        _SHARED_OPTIONS,
-        f"{written.path} describes the release",
-        f"Put it in {FILE_NAME}.",
-    )
+    why, advice = f"{written.path} describes the release", f"Put it in {FILE_NAME}."
+    refuse_unused(options, files, _SHARED_OPTIONS, why, advice)
+    if "max_drop" in options:  # Even the default, since the file may allow more.
+        raise InputError(f"{why}, so `max_drop` would be ignored. {advice}")
     check_build_options(options, target)
     written.check_options(target)
     shared: BuildOptions = {} if options.get("cache", True) else {"cache": False}

@@ -4,7 +4,6 @@ Each option's type says how its value is read, so a new option needs nothing her
 """
 
 import inspect
-import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -85,6 +84,10 @@ def find_path(text: str, folder: Path, key: str) -> Path:
                 return path
     except (OSError, RuntimeError) as cause:  # A name that is too long, or an unknown ~user.
         raise InputError(f"`{key}` names {text!r}, which cannot be read: {cause}") from cause
+    if "*" in text:
+        raise InputError(f"`{key}` has the pattern {text!r}. Write out each path in full.")
+    if path.is_symlink():
+        raise InputError(f"`{key}` names '{path}', a link whose target does not exist.")
     near = sorted(each.name for each in path.parent.glob("*"))
     raise InputError(
         f"`{key}` names '{path}', which does not exist. Paths start at this file's folder."

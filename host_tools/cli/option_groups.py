@@ -230,13 +230,13 @@ def sample_options(
 
 def accuracy_options(
     max_drop: Annotated[
-        str,
+        str | None,
         Option(
             metavar="POINTS",
             help="Allow at most this much accuracy lost against the original model, in "
-            "percentage points.",
+            "percentage points. [default: 1]",
         ),
-    ] = "1",
+    ] = None,
     min_snr: Annotated[
         str | None,
         Option(
@@ -268,13 +268,15 @@ def accuracy_options(
         Option(metavar="MODULE:FUNCTION", help="Measure accuracy with your own function."),
     ] = None,
 ) -> "AccuracyOptions":
-    return {
-        "max_drop": parse_amount(max_drop, "--max-drop", "%"),
+    options: AccuracyOptions = {
         "min_snr": None if min_snr is None else parse_amount(min_snr, "--min-snr", "dB"),
         "task": task,
         "layout": layout,
         "metric": metric,
     }
+    if max_drop is not None:
+        options["max_drop"] = parse_amount(max_drop, "--max-drop", "%")
+    return options
 
 
 def bundle_options(

@@ -52,7 +52,8 @@ class SideFiles(Mapping[str, Path]):
     def _check(self, name: str) -> None:
         if not self._is_intact(name):
             raise BundleError(
-                f"The side file {name} of '{self._release}' is damaged. Deploy it again."
+                f"The side file {name} of '{self._release}' is damaged, or an app has written "
+                "to it. A running agent restores it. Otherwise, deploy it again."
             )
 
     def _is_intact(self, name: str) -> bool:

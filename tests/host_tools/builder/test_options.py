@@ -46,6 +46,6 @@ def test_bad_options_are_named(options, message):
 
 
 def test_each_option_has_a_flag_unless_it_is_for_pytorch():
-    flags = sample_options() | accuracy_options() | bundle_options(tflite=True, no_cache=True)
+    flags = sample_options() | accuracy_options("1") | bundle_options(tflite=True, no_cache=True)
     assert flags.keys() == BuildOptions.__annotations__.keys() - ExportOptions.__annotations__
     assert given_options(flags) == ["tflite", "cache"]

@@ -31,6 +31,7 @@ def folder(tmp_path, monkeypatch):
         ("two", {}, "has no edge.toml"),
         ("ocr", {"files": ["dict.txt"]}, "`files` would be ignored"),
         ("ocr", {"max_drop": 2}, "`max_drop` would be ignored"),
+        ("ocr", {"max_drop": 1}, "`max_drop` would be ignored"),
         ("x.edge", {"files": ["dict.txt"]}, "built already, so `files`"),
         ("ocr", {}, "^ocr/a: "),
     ],
@@ -38,6 +39,14 @@ def folder(tmp_path, monkeypatch):
 def test_mistakes_name_their_cause(model, options, message):
     with pytest.raises(InputError, match=message):
         host_tools.deploy(model, **options)
+
+
+@pytest.mark.parametrize(("path", "message"), [("*.onnx", "the pattern"), ("link", "a link whose")])
+def test_a_pattern_or_a_broken_link_is_called_that(folder, path, message):
+    (folder / "ocr/link").symlink_to("gone")
+    (folder / "ocr/edge.toml").write_text(f'name = "ocr"\nfiles = ["{path}"]\nmodels.a = "a.onnx"')
+    with pytest.raises(InputError, match=message):
+        read_source("ocr", {}, [], "local")
 
 
 @pytest.mark.parametrize("name", ["a\nb", "a\\b", "x" * 201, os.fsdecode(b"caf\xe9")])
