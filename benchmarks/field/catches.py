@@ -17,7 +17,8 @@ _SLOW, _FAST = 5, 100
 _KEPT_UP = 0.95
 _PATIENCE_SECONDS = 420
 _SHADOW_CALLS = 20
-_SCORED_PICTURES = 200
+# Others than those by which the degraded int8 was chosen.
+_SCORED_PICTURES = slice(-400, None)
 _FAULTS = {"shifted": "classes shifted by one", "blind": "blind"}
 
 
@@ -40,10 +41,8 @@ def broken_version(case: Case, fault: str) -> Iterator[Row]:
 
 
 def degraded_int8(case: Case) -> Iterator[Row]:
-    manifest, calls = (
-        bundles.manifest_of(case, "degraded"),
-        bundles.prepared(case, _SCORED_PICTURES),
-    )
+    manifest = bundles.manifest_of(case, "degraded")
+    calls = bundles.prepared(case, _SCORED_PICTURES)
     expected, (int8,) = bundles.answers(bundles.file_of(case), calls), manifest.variants
     degraded = bundles.file_of(case, "degraded", int8.name)
     before = bundles.loss(manifest, expected, bundles.answers(degraded, calls))
@@ -56,8 +55,8 @@ def degraded_int8(case: Case) -> Iterator[Row]:
         after = bundles.loss(manifest, expected, [app.model.infer(each) for each in calls])
         reasons = [x.reason for x in device.status().candidates if x.verdict == "demoted"]
     what = (
-        f"{case.title}, int8 with ranges {manifest.metadata['widened']} times too wide, which loses "
-        f"{100 * before.loss:.1f} points and changes {before.change:.0%} of the decisions"
+        f"{case.title}, int8 with ranges {manifest.metadata['widened']} times too wide, which "
+        f"loses {100 * before.loss:.1f} points and changes {before.change:.0%} of the decisions"
     )
     found = f"not demoted: {audit.words if audit else 'there is no audit'}"
     if reasons:

@@ -20,7 +20,7 @@ from sdk.interface import Array
 from sdk.limits import MIB
 
 _FRAMES_A_SECOND = 30
-_PICTURES = 300
+_PICTURES = slice(300)
 # The start of a turn is not timed, since the last turn's samples are still being worked on.
 _SETTLING_SECONDS, _TIMED_SECONDS = 1.5, 3.5
 _RESAMPLES = 2000
