@@ -16,8 +16,8 @@ from host_tools.benchmark.on_devices import run_on_devices
 from host_tools.benchmark.results import BenchRun
 from host_tools.benchmark.runs import Benchmark, keep_runs, label_of, names_file
 from host_tools.builder.options import for_build
-from host_tools.builder.release_file import is_release_path, read_release_file
-from host_tools.builder.releases import read_source
+from host_tools.builder.release.release_file import is_release_path, read_release_file
+from host_tools.builder.release.source import read_source
 from host_tools.deployment.bundles import build, store_bundle, store_source
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet

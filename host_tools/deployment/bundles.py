@@ -13,7 +13,7 @@ from host_tools.artifacts.version_store import VersionStore
 from host_tools.base.outputs import BUNDLE, check_output
 from host_tools.base.paths import PathLike
 from host_tools.builder.options import BuildOptions
-from host_tools.builder.releases import BuildSource, read_source
+from host_tools.builder.release.source import BuildSource, read_source
 from host_tools.builder.summary import Build, summarise
 from host_tools.deployment.replacement import note_bundle_origin, note_origin
 from host_tools.fleet.home import Fleet

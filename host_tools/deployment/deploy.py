@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Unpack
 from host_tools.artifacts.blob_store import uses_fleet_broker
 from host_tools.base.paths import PathLike
 from host_tools.builder.options import BuildOptions
-from host_tools.builder.releases import refuse_unused
+from host_tools.builder.release.source import refuse_unused
 from host_tools.builder.summary import Build, summarise
 from host_tools.connection.routes import connect
 from host_tools.connection.session.session import Session

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from host_tools.base.paths import PathLike
 from host_tools.builder.options import BuildOptions, check_build_options
-from host_tools.builder.releases import BuildSource, read_source
+from host_tools.builder.release.source import BuildSource, read_source
 from host_tools.connection.hub.client import HubClient
 from host_tools.connection.session.session import Session
 from host_tools.deployment import delivery

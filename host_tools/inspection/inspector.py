@@ -6,7 +6,7 @@ from pathlib import Path
 
 from host_tools.base.memory import collecting_rarely
 from host_tools.base.pinned_values import Values
-from host_tools.builder.release_file import is_release_path
+from host_tools.builder.release.release_file import is_release_path
 from host_tools.builder.summary import Build, summarise
 from host_tools.graph.files.loading import ModelSource, load_model
 from host_tools.graph.pinning import pin_inputs

@@ -3,8 +3,8 @@
 import pytest
 import typer
 
-from host_tools.builder.release_file import is_release_path, read_release_file
-from host_tools.builder.written_options import OPTION_KEYS
+from host_tools.builder.release.release_file import is_release_path, read_release_file
+from host_tools.builder.release.written_options import OPTION_KEYS
 from host_tools.cli.commands.deploy import app
 from sdk.errors import InputError
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 import host_tools
-from host_tools.builder.releases import read_source
+from host_tools.builder.release.source import read_source
 from sdk.errors import InputError
 from sdk.limits import MAX_SIDE_FILE_BYTES, MAX_SIDE_FILES
 

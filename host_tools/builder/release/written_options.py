@@ -4,6 +4,7 @@ Each option's type says how its value is read, so a new option needs nothing her
 """
 
 import inspect
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path

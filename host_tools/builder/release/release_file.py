@@ -10,7 +10,12 @@ from typing import Any
 
 from host_tools.base.paths import PathLike
 from host_tools.builder.options import BuildOptions, check_build_options
-from host_tools.builder.written_options import OPTION_KEYS, find_path, read_options, refuse_key
+from host_tools.builder.release.written_options import (
+    OPTION_KEYS,
+    find_path,
+    read_options,
+    refuse_key,
+)
 from sdk.base.formats import check_name
 from sdk.base.text import read_text_file
 from sdk.errors import InputError

@@ -1,4 +1,4 @@
-"""Builds what the user gave as a release: an edge.toml, or one model with any side files."""
+"""Checks what the user gave to build: an edge.toml, or one model with any side files."""
 
 import shutil
 import tempfile
@@ -15,7 +15,7 @@ from host_tools.builder.options import (
     given_options,
     input_files,
 )
-from host_tools.builder.release_file import FILE_NAME, is_release_path, read_release_file
+from host_tools.builder.release.release_file import FILE_NAME, is_release_path, read_release_file
 from sdk.base.text import file_trouble
 from sdk.bundle.blob import Blob
 from sdk.bundle.blob_directory import BlobDirectory

@@ -1,0 +1,1 @@
+"""Reads what a release is built from: an edge.toml, or one model with its side files."""
