@@ -282,9 +282,14 @@ class Interface(Struct, frozen=True):
 
     @property
     def plain_outputs(self) -> Tuple[TensorSpec, ...]:
-        """The outputs that are not state."""
+        """The outputs that are not state, or all of them if the state is the whole answer."""
         state = {each.output for each in self.state}
-        return tuple(spec for spec in self.outputs if spec.name not in state)
+        return tuple(spec for spec in self.outputs if spec.name not in state) or self.outputs
+
+    @property
+    def hidden_outputs(self) -> set[str]:
+        """The names of the outputs that only carry the state."""
+        return {each.output for each in self.state} - {spec.name for spec in self.plain_outputs}
 
 
 def shape_fits(shape: Tuple[int, ...], wanted: Optional[Tuple[Dimension, ...]]) -> bool:

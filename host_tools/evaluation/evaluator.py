@@ -82,7 +82,7 @@ class Evaluator:
         self.criteria, notes = self._choose_criteria(options, self.class_names)
         self.notes = (*placed, *notes)
         self._classes = samples_by_class(self.criteria, self.expected)
-        count, (chosen, _) = len(samples.feeds), samples.split(calibrate)
+        count, (chosen, _) = len(self.samples.feeds), self.samples.split(calibrate)
         calibrating = with_every_class(chosen, self._classes, count) if chosen else set()
         self.calibrating = sorted(calibrating)
         self._held_out = sorted(set(range(count)) - calibrating)

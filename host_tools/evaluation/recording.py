@@ -33,7 +33,7 @@ def record_readings(
     evaluator: Evaluator, interface: Interface, picks: Sequence[Decision] = ()
 ) -> tuple[Reading, ...]:
     """Read the judged tensors, and the results of any final selection. State is left out."""
-    state = {each.output for each in interface.state}
+    state = interface.hidden_outputs
     chosen = survey_places(evaluator.expected)
     answers = [
         {name: values for name, values in answer.items() if name not in state}

@@ -133,7 +133,7 @@ class SequenceEvaluator(Evaluator):
         # A final selection may read the state, and after a single step nothing else would.
         if self._structure.tail or self._longest == 1:
             return config
-        hidden = {each.output for each in self._interface.state}
+        hidden = self._interface.hidden_outputs
         return replace(config, outputs=tuple(x for x in config.outputs if x.name not in hidden))
 
     def _run_at_any_size(self, reference: RunnerConfig) -> TensorFile:

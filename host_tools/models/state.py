@@ -48,7 +48,7 @@ def find_state(
     possible = [
         (output.name, fed.name)
         for output, fed in product(model.outputs, model.inputs)
-        if min(len(inputs), len(outputs)) > 1 and not _misfit(output, fed)
+        if len(inputs) > 1 and (given or len(outputs) > 1) and not _misfit(output, fed)
     ]
     if not possible:
         return (), ()
@@ -92,11 +92,10 @@ def _check_pairs(
             raise InputError(f"{flag}: {why}. Check the names with `edge inspect`.")
         if list(pairs.values()).count(fed) > 1:
             raise InputError(f"--state feeds {fed!r} from two outputs. Give one.")
-    for kind, known in (("input", inputs), ("output", outputs)):
-        if len(pairs) == len(known):
-            raise InputError(
-                f"--state names every {kind}, which leaves a stream none. Name only the state."
-            )
+    if pairs and len(pairs) == len(inputs):
+        raise InputError(
+            "--state names every input, which leaves a stream none. Name only the state."
+        )
 
 
 def _misfit(output: TensorSpec, fed: TensorSpec) -> str | None:

@@ -145,8 +145,12 @@ def _function(function):
 
 
 def _docstring(thing):
+    return _paragraphs(source.docstring(thing))
+
+
+def _paragraphs(whole):
     """An indented paragraph is an example."""
-    for text in source.docstring(thing).split("\n\n"):
+    for text in whole.split("\n\n"):
         yield f"```python\n{textwrap.dedent(text)}\n```" if text[:1] == " " else paragraph(text)
 
 
@@ -205,7 +209,14 @@ def _record(record, title=None):
     for base in _bases(record):
         yield f"It has the fields of {_link(base)}, and these:"
     bullets = (*_fields(record), *_members(record))
-    yield "\n".join(map(bullet, bullets))
+    yield "\n".join(map(_bullet_with_examples, bullets))
+
+
+def _bullet_with_examples(text):
+    if "\n\n " not in text:
+        return bullet(text)
+    first, rest = text.split("\n\n", 1)
+    return "\n\n".join([bullet(first), *(textwrap.indent(x, "  ") for x in _paragraphs(rest))])
 
 
 def _fields(record):

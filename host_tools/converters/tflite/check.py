@@ -48,16 +48,15 @@ def shape_problems(inputs: Sequence[TensorSpec]) -> list[str]:
     """Report the inputs that vary in anything but one shared batch size on the first axis."""
     batches = {spec.shape[0] for spec in inputs if spec.shape and isinstance(spec.shape[0], str)}
     first_fixed = 1 if len(batches) == 1 else 0
-    problems = []
+    free, flags = [], []
     for spec in inputs:
         shape = ("?",) if spec.shape is None else spec.shape
         if spec.shape is None or any(isinstance(size, str) for size in shape[first_fixed:]):
-            sizes = [str(size) if isinstance(size, int) else "SIZE" for size in shape]
-            problems.append(
-                f"Input '{spec.name}' has shape {format_shape(spec.shape)}, and in TFLite only the "
-                f"batch may vary. Give the sizes: --shape {spec.name}={'x'.join(sizes)}"
-            )
-    return problems
+            typed = "x".join(str(size) if isinstance(size, int) else "SIZE" for size in shape)
+            free.append(f"'{spec.name}' has shape {format_shape(spec.shape)}")
+            flags.append(f"--shape {spec.name}={typed}")
+    problem = f"Input {', and '.join(free)}. In TFLite only the batch may vary."
+    return [f"{problem} Give the sizes that your app uses: {' '.join(flags)}"] if free else []
 
 
 def graph_problems(model: ir.Model) -> list[str]:

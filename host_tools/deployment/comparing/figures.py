@@ -70,7 +70,7 @@ def _with_readings(side: Answered) -> Manifest:
     manifest, interface = side.manifest, side.manifest.interface
     if manifest.readings and not any(each.accuracy.synthetic for each in manifest.variants):
         return manifest
-    judged = {spec.name for spec in manifest.golden.judged} - {x.output for x in interface.state}
+    judged = {spec.name for spec in manifest.golden.judged} - interface.hidden_outputs
     answers = [
         {name: values for name, values in answer.items() if name in judged}
         for answer in side.answers.select(survey_places(side.answers))

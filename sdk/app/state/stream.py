@@ -95,6 +95,7 @@ class Stream:
         self._name, self._version, self._interface = loaded.name, loaded.version, loaded.interface
         self._check = InputChecker(loaded.name, self.inputs, loaded.interface.pinned)
         self._answered = [spec.name for spec in self.outputs]
+        self._shows_state = bool(loaded.interface.state) and not loaded.interface.hidden_outputs
         self._start = _checked_start(loaded, {} if start is None else start)
         self._state: Tensors | None = None
         # The state that the last step began with.
@@ -125,6 +126,8 @@ class Stream:
             state = self._state_for(feeds)
             outputs = run({**feeds, **state})
             self._before, self._state = state, next_state(self._interface.state, outputs)
+        if self._shows_state:  # The app may change the arrays that it gets.
+            outputs = {name: values.copy() for name, values in outputs.items()}
         if named or len(self._answered) > 1:
             return {name: outputs[name] for name in self._answered}
         return outputs[self._answered[0]]

@@ -159,6 +159,18 @@ def test_a_variant_whose_error_adds_up_is_refused(tmp_path):
 
 
 @pytest.mark.full
+def test_a_cell_whose_state_is_its_answer_is_judged_on_all_its_steps(tmp_path):
+    cell = parser.parse_model("""<ir_version: 8, opset_import: ["": 13]>
+        g (float[1,4] x, float[1,4] h) => (float[1,4] hn) { hn = Add(h, x) }""")
+    host_tools.build(cell, tmp_path / "m.edge", state={"hn": "h"}, variants=["onnx-fp32"], name="m")
+    with open_bundle(tmp_path / "m.edge") as bundle:
+        assert bundle.manifest.variants[0].accuracy.samples == 256
+    with sdk.load(tmp_path / "m.edge").stream() as stream:
+        stream.infer([[1.0] * 4])[:] = 99
+        assert stream.infer([[1.0] * 4]).tolist() == [[2] * 4]
+
+
+@pytest.mark.full
 def test_the_same_variant_looks_right_one_step_at_a_time(tmp_path):
     model, states = leaky_sum(tmp_path / "m.onnx", 0.998), [np.zeros((1, WIDTH), "float32")]
     exact = sdk.load(model)

@@ -43,6 +43,12 @@ def test_compare_sees_an_error_that_adds_up(tmp_path):
     assert not host_tools.compare(first, second, samples=samples, state="none").differs
 
 
+def test_without_samples_every_step_of_the_noise_is_judged(tmp_path):
+    first, second = counting(tmp_path / "a.onnx", 1.0), counting(tmp_path / "b.onnx", 0.99)
+    result = host_tools.compare(first, second)
+    assert (result.differs, result.accuracy.samples) == (True, 256)
+
+
 @pytest.mark.full
 def test_compare_names_a_state_that_the_second_model_lacks(tmp_path):
     first, second = counting(tmp_path / "a.onnx", 1.0), counting(tmp_path / "b.onnx", 1.0, "")
@@ -58,6 +64,7 @@ def test_convert_simplify_and_bench_take_sound(tmp_path):
     )
     assert "judged in closed loop, on 1 sequence of 75 steps" in made.notes
     assert host_tools.compare(made.path, model, samples=sound).accuracy.samples == 75
+    host_tools.convert(model, tmp_path / "q.tflite", to="tflite", samples=sound)
     assert host_tools.simplify(model, tmp_path / "s.onnx", samples=sound).path.exists()
     bundle = host_tools.build(model, tmp_path / "m.edge", variants=["onnx-fp32"]).path
     for each in (model, bundle):

@@ -25,6 +25,7 @@ def lower(model: ir.Model, may_fuse: bool = True) -> None:
 
     Without `may_fuse`, even a plain LSTM is written out step by step.
     """
+    _compute_copies(model)
     edit = Editor(model)
     rules: dict[str, Callable[[ir.Node, Editor], None]] = {
         **dict.fromkeys(LAYERS, partial(lower_recurrent, may_fuse=may_fuse)),
@@ -43,6 +44,16 @@ def lower(model: ir.Model, may_fuse: bool = True) -> None:
             for value in node.outputs:
                 value.name = value.name or edit.tensor_name(f"{node.name}_unused")
         infer_shapes(model)
+
+
+def _compute_copies(model: ir.Model) -> None:
+    """The converter drops an Identity between two of the model's ends, and with it one of them."""
+    ends = {*model.graph.inputs, *model.graph.outputs}
+    for node in model.graph:
+        if node.op_type == "Identity" and ends >= {*node.inputs, *node.outputs}:
+            node.op_type = "Or" if node.outputs[0].dtype == ir.DataType.BOOL else "Max"
+            node.resize_inputs(2)
+            node.replace_input_with(1, node.inputs[0])
 
 
 def _restate_boxes(node: ir.Node, edit: Editor) -> None:
