@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from host_tools.connection.routes import connect
 from host_tools.connection.session.session import Session
 from host_tools.deployment.delivery import DeviceOutcome, follow
-from host_tools.deployment.rollback import DEFAULT_TIMEOUT
+from host_tools.deployment.rollback import DEFAULT_TIMEOUT, check_whole_name
 from host_tools.deployment.rollout.pacing import check_pacing
 from host_tools.deployment.shadows import promotion
 from host_tools.deployment.upload import Uploader
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
 from host_tools.fleet.standing_orders import record_promotion
-from sdk.base.formats import check_name, is_shadow, model_of
+from sdk.base.formats import is_shadow, model_of
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.states import EntryState
 from sdk.base.text import suggest
@@ -61,7 +61,7 @@ def promote(
     that it replaces becomes the one that `rollback` returns to. With `version`, nothing changes
     unless each shadow is that version, as `status` shows it.
     """
-    check_name(name, "model")
+    check_whole_name(name)
     pacing, fleet, tags = check_pacing(timeout, min_active), Fleet.open(), tags or {}
     with connect(fleet, select_devices(fleet, devices, target, tags), progress) as session:
         entries = _promotions(session, name, named=bool(devices))

@@ -23,11 +23,12 @@ from host_tools.fleet.standing_orders import (
     record_standing,
     standing_versions,
 )
-from sdk.base.formats import check_name, model_of, shadow_of
+from sdk.base.formats import check_name, is_name, model_of, shadow_of
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.states import EntryState
 from sdk.base.text import suggest
 from sdk.bundle.manifest import short
+from sdk.bundle.release import split_name
 from sdk.errors import InputError, ModelNotFoundError
 from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry
@@ -82,7 +83,7 @@ def rollback(
     stays as it is, so calling this again finishes an incomplete rollback and never goes back
     further. Any shadow is dropped too and, with `shadow`, nothing else changes.
     """
-    check_name(name, "model")
+    check_whole_name(name)
     pacing, tags = check_pacing(timeout, min_active), tags or {}
     if shadow:
         return _remove(shadow_of(name), target, devices, tags, pacing, confirm, progress)
@@ -151,9 +152,7 @@ def remove(
     get it. Any shadow goes with it.
     """
     pacing = check_pacing(timeout, min_active)
-    return _remove(
-        check_name(name, "model"), target, devices, tags or {}, pacing, confirm, progress
-    )
+    return _remove(check_whole_name(name), target, devices, tags or {}, pacing, confirm, progress)
 
 
 def _remove(
@@ -183,6 +182,17 @@ def _remove(
         outcomes = follow(session, sent, needed, deadline, progress, insist=pacing.insists)
     only = name != model
     return Withdrawal(model, tuple(outcomes), {}, needed, 0, 0, shadows, shadows * only, only)
+
+
+def check_whole_name(name: str) -> str:
+    """Refuse a member's name, which `edge status` shows, and any that no model can have."""
+    release, member = split_name(name)
+    if is_name(release) and is_name(member):
+        raise InputError(
+            f"A release changes as a whole, so give '{release}' and not '{name}'. To change or "
+            "drop one of its models, edit its edge.toml and deploy it."
+        )
+    return check_name(name, "model")
 
 
 def _peers_with_model(

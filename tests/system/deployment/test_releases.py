@@ -63,6 +63,8 @@ def test_only_what_changed_is_sent_and_raced_and_one_bad_member_stops_all(rig, a
     assert (races(agent), "checking onnx" in said) == (raced, False)
     assert served() == served(shared=True) == ({"det": 2, "rec": 3}, files)
 
+    with pytest.raises(InputError, match="as a whole, so give 'ocr' and not 'ocr/rec'"):
+        host_tools.remove("ocr/rec", devices=["cam-1"])
     host_tools.rollback("ocr", devices=["cam-1"])
     assert (served()[1], races(agent)) == ({"dict.txt": b"a", "empty": b""}, raced)
 
