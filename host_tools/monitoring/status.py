@@ -184,6 +184,8 @@ def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
         board=report.board if report else None,
         sensors=peer.hello.sensors if peer.hello else None,
         models=tuple(models),
+        captures=captures,
+        capture_fault=report.capture_fault if report else None,
     )
 
 
