@@ -7,8 +7,10 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+import cv2
 import numpy as np
 from msgspec.structs import replace
 from PIL import Image
@@ -140,12 +142,18 @@ def _around_the_model(frame: Array, side: int, interface: Interface, session: An
         geometry = Geometry(_HD, (side, side), place_image(frame, preparation))
         return read_detections(head, {head.boxes.output: output}, names, geometry, 0.25, None)
 
-    prepare = partial(prepare_image, frame, preparation, channels="bgr")
+    def prepare(module: ModuleType | None) -> object:
+        sys.modules["cv2"] = module  # type: ignore[assignment]
+        try:
+            return prepare_image(frame, preparation, channels="bgr")
+        finally:
+            sys.modules["cv2"] = cv2
+
     steps: dict[str, Callable[[], object]] = {
         "their preprocessing": lambda: opencv.blob(opencv.letterbox(frame, side)[0]),
         "their decoding": lambda: opencv.decode(output, frame, scale, padding),
-        "with OpenCV": partial(prepare, with_opencv=True),
-        "with numpy alone": prepare,
+        "with OpenCV": partial(prepare, cv2),
+        "with numpy alone": partial(prepare, None),
         "decoding": decode,
     }
     ms = {name: 1e3 * each.seconds for name, each in time_interleaved(steps, rounds=7).items()}

@@ -9,7 +9,7 @@ from host_tools.evaluation.evaluator import Evaluator
 from host_tools.evaluation.options import AccuracyOptions, stated_layout
 from host_tools.models.original import Original
 from sdk.errors import InputError
-from sdk.interface import Interface
+from sdk.interface import Interface, Tensors, TensorSpec
 from sdk.processing.layouts.finding import with_layout
 from sdk.processing.layouts.metadata import own_task
 
@@ -33,17 +33,10 @@ def record_layout(
                 "frames are prepared, with --preprocess, or --fit and --scale; or leave it out."
             )
         return interface, ()
-    count = len(samples.feeds)
-    chosen = np.linspace(0, count - 1, min(count, _ANSWERS)).astype(int).tolist()
-    answers = evaluator.expected.select(chosen)
-    if any(spec.name not in answers[0] for spec in interface.outputs):
-        # The check judges what goes into a final selection, and an app gets what comes out.
-        config = replace(evaluator.reference, outputs=interface.outputs)
-        answers = evaluator.answers(config, samples.feeds.select(chosen))
     found = with_layout(
         interface,
         metadata,
-        [{spec.name: answer[spec.name] for spec in interface.outputs} for answer in answers],
+        _some_answers(evaluator, interface.outputs),
         statement,
         squashed=dict(original.structure.squashed),
         is_real=not samples.synthetic,
@@ -61,3 +54,23 @@ def record_layout(
     if found.unknown_layout and (own_task(metadata) or criteria.head or criteria.scores):
         return found, (f"detect and classify cannot read this model: {found.unknown_layout}",)
     return found, ()
+
+
+def check_layout(
+    evaluator: Evaluator, outputs: tuple[TensorSpec, ...], options: AccuracyOptions
+) -> None:
+    """Refuse a `--layout` that does not fit, for a command that records none."""
+    if statement := stated_layout(options):
+        interface = Interface((), outputs, evaluator.samples.preparation, evaluator.class_names)
+        with_layout(interface, {}, _some_answers(evaluator, outputs), statement)
+
+
+def _some_answers(evaluator: Evaluator, outputs: tuple[TensorSpec, ...]) -> list[Tensors]:
+    count = len(evaluator.samples.feeds)
+    chosen = np.linspace(0, count - 1, min(count, _ANSWERS)).astype(int).tolist()
+    answers = evaluator.expected.select(chosen)
+    if any(spec.name not in answers[0] for spec in outputs):
+        # The check judges what goes into a final selection, and an app gets what comes out.
+        config = replace(evaluator.reference, outputs=outputs)
+        answers = evaluator.answers(config, evaluator.samples.feeds.select(chosen))
+    return [{spec.name: answer[spec.name] for spec in outputs} for answer in answers]

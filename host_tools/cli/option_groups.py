@@ -142,6 +142,15 @@ def sample_options(
         str | None,
         keyword("--fit", "HOW", "Resize images by this method: stretch, crop or letterbox."),
     ] = None,
+    resize: Annotated[
+        str | None,
+        keyword(
+            "--resize",
+            "LIKE",
+            "Resize images as this library does: pillow, which antialiases, or opencv, which is "
+            "faster. [default: pillow]",
+        ),
+    ] = None,
     scale: Annotated[
         str | None, Option(metavar="NUMBER", help="Multiply pixels by this number, such as 1/255.")
     ] = None,
@@ -213,6 +222,7 @@ def sample_options(
         "state": state[0] if state and len(state) == 1 else parse_pairs(state, "--state"),
         "preprocess": preprocess,
         "fit": fit,
+        "resize": resize,
         "scale": None if scale is None else parse_scale(scale),
         "mean": None if mean is None else parse_floats(mean, "--mean"),
         "std": None if std is None else parse_floats(std, "--std"),

@@ -15,7 +15,7 @@ READING_OPTIONS = ("samples", "sample_channels", *AUDIO_OPTIONS)
 # A lower rate was meant in kHz.
 _LEAST_RATE = 200
 _SIZES = ("image_height", "image_width", "max_side")
-_PREPROCESSING = ("preprocess", "fit", "scale", "mean", "std", "channels", *_SIZES)
+_PREPROCESSING = ("preprocess", "fit", "resize", "scale", "mean", "std", "channels", *_SIZES)
 
 
 class SampleOptions(TypedDict, total=False):
@@ -27,6 +27,7 @@ class SampleOptions(TypedDict, total=False):
     state: StateOption
     preprocess: str | None
     fit: str | None
+    resize: str | None
     scale: float | None
     mean: float | Sequence[float] | None
     std: float | Sequence[float] | None
@@ -47,6 +48,7 @@ def check_sample_options(options: SampleOptions) -> None:
     parse_state(options.get("state"))
     check_choice(options, "preprocess", ("imagenet", "yolo"))
     check_choice(options, "fit", ("stretch", "crop", "letterbox"))
+    check_choice(options, "resize", ("pillow", "opencv"))
     check_choice(options, "channels", ("rgb", "bgr"))
     check_choice(options, "sample_channels", ("rgb", "bgr"))
     if options.get("sample_channels") is not None:

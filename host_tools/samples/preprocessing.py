@@ -49,6 +49,8 @@ def find_preparation(
     if chosen["channels"] == "bgr":  # A preset's numbers belong to colours, not to positions.
         mean = mean if "mean" in given else mean[::-1]
         std = std if "std" in given else std[::-1]
+    if options.get("resize") == "opencv" and chosen["fit"] == "crop":
+        raise InputError("--resize opencv is for --fit stretch or letterbox. Leave it out to crop.")
     is_imagenet_crop = options.get("preprocess") == "imagenet" and chosen["fit"] == "crop"
     preparation = Preparation(
         input=spec.name,
@@ -61,8 +63,7 @@ def find_preparation(
         mean=mean,
         std=std,
         crop_share=_IMAGENET_CROP_SHARE if is_imagenet_crop else 1.0,
-        # YOLO's own tools resize with OpenCV.
-        antialias=options.get("preprocess") != "yolo" or chosen["fit"] == "crop",
+        antialias=options.get("resize") != "opencv",
     )
     _check_integers(preparation, spec)
     if height and width:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from host_tools.base.outputs import check_model_output, refuse_if_input
 from host_tools.base.worker import BuildWorker
+from host_tools.builder.layout import check_layout
 from host_tools.builder.options import BuildOptions, input_files
 from host_tools.builder.packaging.guards import (
     NoRangeError,
@@ -75,6 +76,7 @@ class ToolJob:
             self.builder.evaluator,
             self.builder.evaluator.reference,
         )
+        check_layout(self.evaluator, original.outputs, options)
         self.notes: tuple[str, ...] = (
             *source.notes,
             *found,

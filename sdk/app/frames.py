@@ -74,8 +74,13 @@ class Frame:
         name = self._preparation.input
         if name in self._other_inputs:
             raise InputError(f"The frame is the input '{name}'. Take that out of `other_inputs`.")
-        dtype = next(spec.dtype for spec in loaded.interface.inputs if spec.name == name)
-        image = prepare_image(pixels, self._preparation, dtype, channels, with_opencv=True)
+        spec = next(spec for spec in loaded.interface.inputs if spec.name == name)
+        if spec.shape and isinstance(batch := spec.shape[0], int) and batch > 1:
+            raise InputError(
+                f"'{loaded.name}' takes {batch} images at a time, and a frame is one. Export it "
+                "with a batch size of 1 or a free one, or pass a whole batch to `infer`."
+            )
+        image = prepare_image(pixels, self._preparation, spec.dtype, channels)
         return {name: image, **self._other_inputs}
 
     def _with_layout(self, loaded: LoadedVersion) -> Interface:

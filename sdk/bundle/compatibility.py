@@ -74,11 +74,20 @@ def breaking_changes(old: Interface, new: Interface) -> list[str]:
         changes.append(f"preparation '{old.preparation}' became '{new.preparation or 'none'}'")
     if old.class_names and old.class_names != new.class_names:
         changes.append(_class_change(old.class_names, new.class_names))
-    # `detect` would follow a new layout, but an app that decodes the same shapes itself would not.
-    was, now = old.head or old.scores, new.head or new.scores
-    if was and was != now and (now or new.unknown_layout) and not changes:
-        changes.append(f"the layout {was} became {now or 'unknown'}")
-    return changes
+    return changes or _layout_changes(old, new)
+
+
+def _layout_changes(old: Interface, new: Interface) -> list[str]:
+    """`detect` and `classify` follow any layout, so only losing one breaks an app."""
+    if not (new.head or new.scores or new.unknown_layout):
+        return []  # None is recorded, so the first call finds it.
+    if (old.head and not new.head) or (old.scores and not new.scores):
+        method = "detect" if old.head else "classify"
+        return [f"`{method}` cannot read the new version, unless you state its --layout"]
+    was, now = (side.scores and side.scores.activation for side in (old, new))
+    if (was, now) == ("sigmoid", "softmax"):
+        return ["`classify` would apply a softmax, unless you add --layout multi-label again"]
+    return []
 
 
 def _prepare_alike(old: Preparation, new: Preparation | None) -> bool:

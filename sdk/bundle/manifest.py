@@ -150,8 +150,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     # Providers that the target is expected to run on, such as "tensorrt".
     accelerators: Tuple[str, ...] = ()
     interface: Interface
-    # Only as stored. The first release would fit every frame to the greatest size, so it sees none.
-    free_preparation: Optional[Preparation] = None
+    # Only as stored. The first release would resize frames otherwise, so it sees no preparation.
+    newer_preparation: Optional[Preparation] = None
     # Hash of the graph's structure without its weights: equal after a mere fine-tune.
     architecture: str
     variants: Tuple[Variant, ...]
@@ -204,9 +204,9 @@ def encode_manifest(manifest: Manifest) -> bytes:
     )
     stored = replace(manifest, variants=(*racing, *manifest.fallbacks, *_replay_files(manifest)))
     preparation = manifest.interface.preparation
-    if preparation is not None and preparation.free is not None:
+    if preparation is not None and (preparation.free or not preparation.antialias):
         without = replace(manifest.interface, preparation=None)
-        stored = replace(stored, interface=without, free_preparation=preparation)
+        stored = replace(stored, interface=without, newer_preparation=preparation)
     # msgspec can order only dicts whose keys are text, and the baseline's are class numbers.
     metadata, tools = (dict(sorted(each.items())) for each in (stored.metadata, stored.tools))
     data = msgspec.json.encode(replace(stored, metadata=metadata, tools=tools))
@@ -228,9 +228,9 @@ def _replay_files(manifest: Manifest) -> Tuple[Variant, ...]:
 
 def decode_manifest(data: bytes) -> Manifest:
     stored = decode_versioned(data, Manifest, MANIFEST_FORMAT, "The manifest", BundleError)
-    if stored.free_preparation is not None:
-        interface = replace(stored.interface, preparation=stored.free_preparation)
-        stored = replace(stored, interface=interface, free_preparation=None)
+    if stored.newer_preparation is not None:
+        interface = replace(stored.interface, preparation=stored.newer_preparation)
+        stored = replace(stored, interface=interface, newer_preparation=None)
     only_listed = {REPLAY_FILES, *(each.name for each in stored.fallbacks)}
     racing = (
         replace(each, name=unmarked(each.name)) if each.guard else each

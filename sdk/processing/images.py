@@ -56,12 +56,10 @@ def prepare_image(
     preparation: Preparation,
     dtype: str = "float32",
     channels: str = "rgb",
-    with_opencv: bool = False,
 ) -> Array:
     """Return a batch of one from uint8 pixels of shape (H, W) or (H, W, C), ordered `channels`.
 
-    A fourth channel is dropped. `with_opencv` is for apps: a build must not depend on what happens
-    to be imported.
+    A fourth channel is dropped.
     """
     pixels = _checked(image)
     if channels not in ("rgb", "bgr", "grey") or (channels == "grey" and pixels.shape[2] > 1):
@@ -73,7 +71,7 @@ def prepare_image(
         # A view such as frame[..., ::-1] is several times slower to read than what it reverses.
         pixels, channels = pixels[..., ::-1], "bgr" if channels == "rgb" else "rgb"
     plan = _plan(preparation, *pixels.shape[:2])
-    planes = _in_channels(plan.resize(pixels, with_opencv), channels, preparation.channels)
+    planes = _in_channels(plan.resize(pixels), channels, preparation.channels)
     values = plan.normalise(planes)
     if np.dtype(dtype).kind in "iu":
         values = np.clip(np.rint(values), np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -144,10 +142,10 @@ class _Plan:
         self._gain = (preparation.scale / std).astype(np.float32)
         self._offset = (-mean / std).astype(np.float32)
 
-    def resize(self, pixels: Array, with_opencv: bool) -> Array:
+    def resize(self, pixels: Array) -> Array:
         """Resize the pixels, and return them as planes of shape (channels, height, width)."""
         if self._plain:
-            return self._plain.resize(pixels, with_opencv)
+            return self._plain.resize(pixels)
         return resample(pixels, *self._filters) if self._filters else pixels.transpose(2, 0, 1)
 
     def normalise(self, planes: Array) -> Array:

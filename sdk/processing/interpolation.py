@@ -1,6 +1,6 @@
 """Resizes pixels without antialiasing, as OpenCV's INTER_LINEAR does for YOLO's own tools.
 
-Each result mixes the four pixels around its centre, and is within one level of OpenCV's.
+Each result mixes the four pixels around its centre, in the integer arithmetic of OpenCV's own code.
 """
 
 from __future__ import annotations
@@ -14,6 +14,8 @@ from sdk.interface import Array
 
 # How many source values are worked on at a time: few enough to stay in the processor's cache.
 _STRIP_VALUES = 2**17
+# Two neighbours' weights add up to this.
+_WHOLE = 2048
 
 
 class Interpolation:
@@ -25,13 +27,34 @@ class Interpolation:
         step = source[0] // size[0]
         # Cameras' usual sizes shrink by a whole factor, which slices do faster than indices.
         self._step = step if source == (step * size[0], step * size[1]) else 0
+        # By the number of channels. None after one frame, since that size may never come again.
+        self._opencv_agrees: dict[int, bool | None] = {}
 
-    def resize(self, pixels: Array, with_opencv: bool) -> Array:
-        """`with_opencv` allows the use of OpenCV, if the program has already imported it."""
-        opencv: Any = sys.modules.get("cv2") if with_opencv else None
-        if hasattr(opencv, "resize") and hasattr(opencv, "split"):
-            resized = opencv.resize(pixels, self._size[::-1], interpolation=opencv.INTER_LINEAR)
-            return np.stack(opencv.split(resized))
+    def resize(self, pixels: Array) -> Array:
+        """An OpenCV that the program has imported is faster, and is used if it changes nothing."""
+        opencv = sys.modules.get("cv2")
+        if hasattr(opencv, "resize") and self._agrees(opencv, pixels.shape):
+            return self._with_opencv(opencv, pixels)
+        return self._with_numpy(pixels)
+
+    def _agrees(self, opencv: Any, shape: tuple[int, ...]) -> bool:
+        """Some builds hand some sizes to a processor's own library, which rounds differently."""
+        known, channels = self._opencv_agrees, shape[2]
+        if channels not in known:
+            known[channels] = None
+        elif known[channels] is None:
+            noise = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+            theirs = self._with_opencv(opencv, noise)
+            known[channels] = np.array_equal(theirs, self._with_numpy(noise))
+        return bool(known[channels])
+
+    def _with_opencv(self, opencv: Any, pixels: Array) -> Array:
+        resized = opencv.resize(pixels, self._size[::-1], interpolation=opencv.INTER_LINEAR)
+        planes = np.empty((pixels.shape[2], *self._size), np.uint8)
+        opencv.split(resized, list(planes))
+        return planes
+
+    def _with_numpy(self, pixels: Array) -> Array:
         if self._step % 2:
             middle = np.s_[self._step // 2 :: self._step]
             return pixels[middle, middle].transpose(2, 0, 1)
@@ -58,23 +81,25 @@ class Interpolation:
         return np.asarray(means)
 
     def _mixed(self, lines: Array, strip: slice, channels: int) -> Array:
-        above, below, down = (each[strip] for each in self._down)
-        left, right, across = self._across
-        # In 256ths of a level, with half a level added so that cutting off the rest rounds.
-        weights = np.rint(down * 256).astype(np.uint16)[:, None]
-        rows, lower = lines[above].astype(np.uint16), lines[below].astype(np.uint16)
-        rows *= 256 - weights
-        lower *= weights
-        rows += lower
-        rows += 128
-        planar = np.arange(channels)[:, None]
-        mixed = rows.take(left * channels + planar, axis=1) * ((1 - across) / 256)
-        mixed += rows.take(right * channels + planar, axis=1) * (across / 256)
-        return np.asarray(mixed)
+        (left, right), (to_left, to_right) = self._across
+        rows, weights = (each[:, strip] for each in self._down)
+        read, planar = lines[rows], np.arange(channels)[:, None]
+        mixed = read.take(left * channels + planar, axis=2) * to_left
+        mixed += read.take(right * channels + planar, axis=2) * to_right
+        # OpenCV drops bits at these three points, and each shows in the result.
+        mixed >>= 4
+        mixed *= weights[..., None, None]
+        mixed >>= 16
+        sums = mixed[0] + mixed[1]
+        sums += 2
+        sums >>= 2
+        return np.asarray(sums)
 
 
-def _neighbours(length: int, size: int) -> tuple[Array, Array, Array]:
-    """Return the pixels before and after each result's centre, and the second one's share."""
-    centres = ((np.arange(size) + 0.5) * length / size - 0.5).clip(0, length - 1)
-    before = centres.astype(np.intp)
-    return before, np.minimum(before + 1, length - 1), (centres - before).astype(np.float32)
+def _neighbours(length: int, size: int) -> tuple[Array, Array]:
+    """Return the pixels before and after each result's centre, and their weights: (2, size)."""
+    centres = ((np.arange(size) + 0.5) * (1 / (size / length)) - 0.5).astype(np.float32)
+    before = np.floor(centres)
+    places = np.stack([before, before + 1]).clip(0, length - 1).astype(np.intp)
+    share = centres - before
+    return places, np.rint(np.stack([1 - share, share]) * _WHOLE).astype(np.int32)

@@ -16,6 +16,7 @@ from msgspec.structs import replace
 from host_tools.base.closed_loop import ClosedLoop
 from host_tools.base.memory import collecting_rarely
 from host_tools.base.worker import BuildWorker, Runnable
+from host_tools.builder.layout import check_layout
 from host_tools.builder.variant_builder import NOISE_PROVES_NOTHING
 from host_tools.converters.tflite.layouts import layouts
 from host_tools.evaluation.evaluator import Evaluator
@@ -258,6 +259,7 @@ def _evaluate(
         structure=first.structure if shows_more else Structure(lookups=first.structure.lookups),
         class_names=ClassNames(names),
     )
+    check_layout(evaluator, first.runner_config.outputs, options)
     calls = evaluator.samples.feeds
     (like,) = evaluator.answers(reference, calls[:1])
     worker.progress("Running the second model")

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from sdk.errors import InputError
 from sdk.interface import Head, Interface, Tensors
 from sdk.processing.layouts.heads import Evidence, stated_head, surveyed_head
-from sdk.processing.layouts.metadata import own_statements, own_task
+from sdk.processing.layouts.metadata import lists_boxes, own_statements, own_task
 from sdk.processing.layouts.scores import find_scores, flat_outputs
 from sdk.processing.layouts.separate import all_rows
 from sdk.processing.layouts.statement import CLASSIFIERS, DETECTORS, Statement, UnknownLayout
@@ -70,7 +70,9 @@ def detector_head(
     # A model that was edited after its export keeps metadata that no longer fits.
     for own in own_statements(metadata):
         with contextlib.suppress(UnknownLayout):
-            if _has_its_boxes(head := stated_head(own, evidence), evidence):
+            head = stated_head(own, evidence)
+            # YOLO26's distances may be negative, which turns the boxes of idle rows inside out.
+            if (lists_boxes(metadata) and not head.classes) or _has_its_boxes(head, evidence):
                 return head
     return surveyed_head(evidence)
 

@@ -46,6 +46,12 @@ def own_statements(metadata: Mapping[str, str]) -> list[Statement]:
     return [listed, grid]
 
 
+def lists_boxes(metadata: Mapping[str, str]) -> bool:
+    """Whether such an export says that it chooses its own boxes."""
+    arguments = _value(metadata, "args", dict) or {}
+    return arguments.get("nms") is True or metadata.get("end2end") == "True"
+
+
 def own_class_names(metadata: Mapping[str, str]) -> tuple[str, ...]:
     """For a plain model file. A build reads many more forms, on the host."""
     names = _value(metadata, "names", (list, dict)) or ()
@@ -90,7 +96,8 @@ def _plain(inputs: Sequence[TensorSpec], metadata: Mapping[str, str]) -> Prepara
 
 
 def _is_rt_detr(metadata: Mapping[str, str]) -> bool:
-    return bool(re.search("rt-?detr", metadata.get("description", "").lower()))
+    said = f"{metadata.get('head')} {metadata.get('description')}"
+    return bool(re.search("rt-?detr", said.lower()))
 
 
 def _numbers(metadata: Mapping[str, str], key: str) -> tuple[float, ...]:

@@ -78,10 +78,12 @@ def _output(evidence: Evidence, statement: Statement | None) -> str:
 
 
 def _shows_several_labels(rows: Array) -> bool:
-    """Whether each logit is a clear yes or no, and two often say yes about equally."""
+    """Whether each logit is a clear yes or no, and often two say yes about equally, or none."""
     if len(rows) < 8 or np.median(rows.min(axis=1)) > -_CLEAR_LOGIT:
         return False
     second, best = np.sort(rows)[:, -2:].T
     are_level = (second > _CLEAR_LOGIT) & (best - second < np.ptp(rows, axis=1) / 4)
     undecided = np.abs(rows) < np.sqrt(np.square(rows, dtype=np.float64).mean()) / 4
-    return bool(are_level.mean() >= 0.2 and undecided.mean() < 0.05)
+    nothing, something = (best < -_CLEAR_LOGIT).mean(), (best > _CLEAR_LOGIT).mean()
+    is_often_empty = min(nothing, something) >= 0.1 and nothing + something >= 0.9
+    return bool((are_level.mean() >= 0.2 or is_often_empty) and undecided.mean() < 0.05)

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 
+from sdk.bundle.compatibility import breaking_changes
 from sdk.errors import InferenceError, InputError
 from sdk.interface import Interface, Preparation
 from sdk.processing.images import place_image
@@ -156,6 +157,12 @@ def test_metadata_settles_what_the_answers_leave_open():
     assert detect(empty, metadata=exported) == []
 
 
+def test_an_end_to_end_export_is_believed_though_its_idle_boxes_are_inside_out():
+    rows = listed(GRID)
+    rows[:, 4:, :5] = 300, 300, 290, 280, 0.01
+    assert_the_four_objects(detect(rows, NAMES, metadata={**ULTRALYTICS, "end2end": "True"}))
+
+
 def test_an_ssd_whose_labels_begin_with_the_background():
     found = detect(ssd(GRID, (0, 1, 2, 3)), ("???", *NAMES))
     assert [(each.class_id, each.name) for each in found[:2]] == [(1, "cat"), (2, "dog")]
@@ -251,3 +258,26 @@ def test_bytes_and_nan():
     assert read_classes(scores, given[0], (), 1)[0].score == pytest.approx(SOFTMAX[0].max(), 0.02)
     with pytest.raises(InferenceError, match="NaN"):
         read_classes(scores, {"y": np.float32([[1, np.nan]])}, (), 1)
+
+
+def test_logits_that_often_say_no_to_every_label_get_no_softmax():
+    rows = LOGITS / 4 + np.where(np.eye(20, 5), 5, -5)
+    assert "several labels" in layout_of(rows, is_real=True).unknown_layout
+
+
+def test_only_a_lost_layout_changes_the_interface():
+    unrecorded, grid = Interface((), (), LETTERBOX), layout_of(GRID)
+    logits, labels = layout_of(LOGITS), layout_of(LOGITS, stated="multi-label")
+    unknown = layout_of(unsure(GRID))
+    for old, new in [
+        (unrecorded, grid),
+        (unrecorded, unknown),
+        (grid, unrecorded),
+        (unknown, grid),
+        (grid, layout_of(shares(GRID))),
+        (logits, layout_of(SOFTMAX)),
+        (logits, labels),
+    ]:
+        assert breaking_changes(old, new) == []
+    assert "`detect` cannot read" in breaking_changes(grid, unknown)[0]
+    assert "multi-label again" in breaking_changes(labels, logits)[0]

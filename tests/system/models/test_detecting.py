@@ -1,6 +1,7 @@
 """`detect` and `classify` on real models, against an independent decoder."""
 
 import io
+import sys
 
 import numpy as np
 import onnx
@@ -15,9 +16,12 @@ from benchmarks.models.cache import from_wheel
 from benchmarks.models.detector import MODEL, SIDE, ultralytics_export
 from sdk.interface import Preparation
 from sdk.processing.images import prepare_image
+from tests.released import run_released
 from tests.tools import ROOT, missing
 
 try:
+    import cv2
+
     from benchmarks.peers import opencv
 except ImportError:
     opencv = None
@@ -69,19 +73,56 @@ def with_metadata(source, path, **metadata):
 
 @pytest.mark.parametrize("size", [(720, 1280), (960, 480), (96, 160), (333, 517), (1080, 1920)])
 @pytest.mark.parametrize("side", [160, 320])
-def test_the_letterbox_is_opencvs_with_it_or_without(size, side):
+def test_the_letterbox_is_opencvs_with_it_or_without(size, side, monkeypatch):
     frame = np.random.default_rng(0).integers(0, 256, (*size, 3), np.uint8)
     yolo = Preparation("x", side, side, "nchw", "rgb", "letterbox", 1, (0,), (1,), antialias=False)
     wanted = opencv.letterbox(frame, side)[0].transpose(2, 0, 1)[None]
-    for with_opencv in (False, True):
-        assert np.abs(prepare_image(frame, yolo, with_opencv=with_opencv) - wanted).max() <= 1
-        grey = prepare_image(frame[..., 0], replace(yolo, channels="grey"), with_opencv=with_opencv)
-        assert np.abs(grey - wanted[:, :1]).max() <= 1
+    grey = replace(yolo, channels="grey")
+    # OpenCV is used from the second frame of a size.
+    pairs = [(prepare_image(frame, yolo), prepare_image(frame[..., 0], grey)) for _ in range(3)]
+    monkeypatch.delitem(sys.modules, "cv2")
+    alone = prepare_image(frame, yolo)
+    assert np.abs(alone - wanted).max() <= 1
+    for in_colour, in_grey in pairs:
+        np.testing.assert_array_equal(in_colour, alone)
+        np.testing.assert_array_equal(in_grey, alone[:, :1])
+
+
+def test_an_opencv_that_rounds_otherwise_is_not_used(monkeypatch):
+    frame = np.random.default_rng(0).integers(0, 256, (75, 75, 3), np.uint8)
+    plain = Preparation("x", 31, 31, "nchw", "rgb", "stretch", 1, (0,), (1,), antialias=False)
+    monkeypatch.setattr(cv2, "INTER_LINEAR", cv2.INTER_LINEAR_EXACT)
+    first, *later = (prepare_image(frame, plain) for _ in range(3))
+    np.testing.assert_array_equal(later, [first, first])
+
+
+def test_the_last_release_prepares_a_frame_as_the_check_did_or_not_at_all(tmp_path):
+    frame = np.random.default_rng(0).integers(0, 256, (333, 517, 3), np.uint8)
+    np.save(tmp_path / "frame.npy", frame)
+    for name, resize in (("usual", None), ("fast", "opencv")):
+        host_tools.build(MODEL, tmp_path / f"{name}.edge", preprocess="yolo", resize=resize, **FP32)
+    code = """import numpy as np, os, sdk
+os.chdir(sys.argv[1])
+np.save("answer.npy", sdk.load("usual.edge").infer_image(np.load("frame.npy"), channels="rgb"))
+print(sdk.load("fast.edge").preparation)"""
+    assert run_released(code, tmp_path) == "None\n"
+    ours = sdk.load(tmp_path / "usual.edge").infer_image(frame, channels="rgb")
+    np.testing.assert_allclose(np.load(tmp_path / "answer.npy"), ours, atol=1e-3)
+    assert not sdk.load(tmp_path / "fast.edge").preparation.antialias
+    with pytest.raises(sdk.InputError, match="Leave it out to crop"):
+        host_tools.build(MODEL, tmp_path / "x.edge", preprocess="imagenet", resize="opencv")
+
+
+def test_commands_that_record_no_layout_still_refuse_a_wrong_one(tmp_path):
+    with pytest.raises(sdk.InputError, match="--layout detr does not fit"):
+        host_tools.compare(MODEL, MODEL, layout="detr")
+    with pytest.raises(sdk.InputError, match="--layout logits does not fit"):
+        host_tools.quantize(MODEL, tmp_path / "out.onnx", mode="fp16", layout="logits")
 
 
 def test_the_projects_detector_as_a_bundle_and_as_a_plain_file(tmp_path):
     path = with_metadata(MODEL, tmp_path / "detector.onnx", **EXPORTED)
-    host_tools.build(MODEL, tmp_path / "detector.edge", preprocess="yolo", **FP32)
+    host_tools.build(MODEL, tmp_path / "detector.edge", preprocess="yolo", resize="opencv", **FP32)
     frames = [scene(0), scene(1), scene(2, (800, 600))]
     for model in (sdk.load(tmp_path / "detector.edge"), sdk.load(path)):
         assert_agrees(model, path, SIDE, frames)
