@@ -20,7 +20,7 @@ class Detection:
 
     `box` is x1, y1, x2, y2 in the frame's pixels, clipped to the frame. `score` is from 0 to 1.
     `name` is the class's name, or its number as text if the model has no names. From a pose model,
-    `keypoints` has a row for each point: x and y in the frame, and any score of the point.
+    `keypoints` has a row for each point: x and y, clipped likewise, and any score.
     From a segmentation model, `mask` is an array of booleans with the frame's height and width.
     Both are None otherwise.
     """
@@ -74,7 +74,8 @@ def read_detections(
 ) -> list[Detection]:
     # A score of 0 marks a row that only fills up a list.
     found = next(find_boxes(head, answer, max(confidence, 1e-9), iou, every_class=False))
-    kept = found.objects
+    if not len(kept := found.objects):
+        return []
     corners = geometry.to_frame(found.corners[kept].reshape(-1, 2, 2), head.normalised)
     corners = np.minimum(np.maximum(corners, 0), geometry.frame)
     # A box that lies in a letterbox's padding has nothing left.
@@ -86,7 +87,8 @@ def read_detections(
         extras = head.boxes.read(answer)[0, found.rows[kept], -head.extras :].astype(np.float32)
         if head.keypoints:
             rows = extras.reshape(len(kept), -1, head.keypoints.values)
-            rows[..., :2] = geometry.to_frame(rows[..., :2], head.keypoints.normalised)
+            points = geometry.to_frame(rows[..., :2], head.keypoints.normalised)
+            rows[..., :2] = points.clip(0, geometry.frame)
             keypoints = list(rows)
         elif head.masks:
             maps = answer[head.masks.output][0]

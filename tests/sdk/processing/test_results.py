@@ -190,6 +190,8 @@ def test_keypoints_are_in_the_frame(layout, values):
     assert_the_four_objects(found)
     np.testing.assert_allclose(found[0].keypoints, [[200, 100, 0.9][:values]] * 2, atol=1e-3)
     assert found[0].mask is None
+    points[..., 1] = 5 / unit  # In the padding.
+    assert detect(np.dstack([table, points]), NAMES, metadata=pose)[0].keypoints[0, 1] == 0
 
 
 @pytest.mark.parametrize("metadata", [None, {**ULTRALYTICS, "task": "segment"}])

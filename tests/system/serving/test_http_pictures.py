@@ -144,7 +144,9 @@ def test_masks_and_keypoints_as_json():
     assert described["keypoints"] == [[1, 2, 0.5]]
 
 
-def test_an_app_follows_an_update_only_while_layout_and_names_hold(tmp_path, monkeypatch, caplog):
+def test_an_app_follows_an_update_only_while_it_can_detect_the_same_classes(
+    tmp_path, monkeypatch, caplog
+):
     monkeypatch.setenv("EDGE_STORE", str(tmp_path))
     head, frame = Head(Table("output0", True), False, 10), scene(0)
     install_detector(tmp_path)
@@ -153,8 +155,8 @@ def test_an_app_follows_an_update_only_while_layout_and_names_hold(tmp_path, mon
     recorded = install_detector(tmp_path, head=head)
     eventually(lambda: recorded.startswith(model.version))
     model = sdk.load("finder")
-    install_detector(tmp_path, head=replace(head, corners=True))
-    eventually(lambda: "the layout 'output0' as a box's centre" in caplog.text)
+    install_detector(tmp_path, unknown_layout="no sample shows it")
+    eventually(lambda: "`detect` cannot read the new version" in caplog.text)
     install_detector(tmp_path, head=head, class_names=tuple("ABCDEFGHIJ"))
     eventually(lambda: "class 0 'a' became 'A'" in caplog.text)
     assert model.detect(frame, channels="rgb") == found
