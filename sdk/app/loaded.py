@@ -72,6 +72,7 @@ class LoadedVersion:
             self.run = named_after(meter.subject, meter.sampler.around(runner.run, variant))
         # True in a forked child, where the runner's threads are gone.
         self.inherited = False
+        self.rolled_back = False
         self.inputs = InputChecker(name, interface.inputs, interface.pinned)
         self.only_output = interface.outputs[0].name if len(interface.outputs) == 1 else None
         with loading:

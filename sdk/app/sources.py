@@ -92,6 +92,8 @@ class StoreSource(ReleaseSource):
         pointer = store.pointer(release)
         # The versions that a rollback can lead to, and that are older than the app's first.
         self._earlier = {each.version for each in pointer.installed[1:]} if pointer else set()
+        # Those that a rollback of the loaded version would lead to.
+        self._behind: set[str] = set()
         self._deployed = self._loader.load_active()
         self._switch(self._deployed)
         # What the app was written for, which a rollback may return to.
@@ -180,10 +182,20 @@ class StoreSource(ReleaseSource):
     def _switch(self, deployed: Deployed) -> None:
         with loading:
             self._note_used()
+            self._note_rollback(deployed.installed.version)
             self._deployed = deployed
             self._serve(deployed.loaded)
         if any(each.provisional for each in deployed.parts.values()):
             self._retry_at = time.monotonic() + _RETRY_SECONDS
+
+    def _note_rollback(self, to: str) -> None:
+        """Tell plain calls that bring a state not to stay on a version that was taken back."""
+        if to in self._behind:
+            for loaded in self.release.members.values():
+                loaded.rolled_back = True
+        pointer = self._store.pointer(self._loader.name)
+        if pointer is not None and pointer.active.version == to:
+            self._behind = {each.version for each in pointer.installed[1:]} - {to}
 
     def _stay(self, why: str) -> None:
         log.warning("'%s' stays on %s. %s", self._name, short(self.release.version), why)

@@ -91,13 +91,14 @@ class StateRouter:
                 self._tell(current, _UNKNOWN)
             return current
         held = self._held.get(version)
-        if held is not None and not held.loaded.inherited:
+        if held is not None and not (held.loaded.inherited or held.loaded.rolled_back):
             self._tell(
                 current,
                 f"is deployed, but {short(version)} answers the calls that bring its state",
             )
             return held.loaded
-        gone = f"got a state of {short(version)}, which is not loaded any more"
+        fate = "was rolled back" if held and held.loaded.rolled_back else "is not loaded any more"
+        gone = f"got a state of {short(version)}, which {fate}"
         if self._strict and maker:
             raise InputError(f"'{current.name}' {short(current.version)} {gone}. Start from zeros.")
         self._tell(current, f"{gone}, so its next answers may be wrong")

@@ -214,6 +214,17 @@ def test_a_plain_call_is_answered_by_the_version_that_made_its_state(store, capl
     assert f"{old} answers the calls that bring its state" in caplog.text
 
 
+def test_an_app_that_never_starts_afresh_still_leaves_a_version_that_is_rolled_back(store, caplog):
+    good = install_summing(store.root, 1)
+    model = sdk.load("scaler")
+    bad = update(store, model, 10)
+    state, _ = step(model, ZEROS)
+    store.roll_back("scaler", store.pointer("scaler").active.version)
+    eventually(lambda: model.version == good)
+    assert step(model, state)[1] == good
+    assert f"a state of {bad}, which was rolled back" in caplog.text
+
+
 def test_a_state_that_the_app_changes_stays_until_it_starts_afresh(store):
     old = install_summing(store.root, 1)
     model, learnt = sdk.load("scaler"), X * 7

@@ -7,13 +7,16 @@ import subprocess
 import pytest
 
 import host_tools
+import sdk
 from sdk.errors import InputError
 from sdk.runtimes.backends import ARM_FP16_VARIANTS
 from sdk.runtimes.openvino.library import is_installed
+from tests.bundles import X
 from tests.doubles import coral
 from tests.lossy import FALLBACK, make_guarded_version
 from tests.processes import Hub, eventually
 from tests.released import as_released, released_command, run_released, upgrade
+from tests.stateful import summing
 from tests.system.rig import deploy, model_status
 from tests.tools import ROOT, edge, missing
 
@@ -49,6 +52,24 @@ def released(module, *arguments):
     )
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+@pytest.mark.full
+def test_a_stream_keeps_its_version_on_an_old_agent(rig, monkeypatch):
+    def deploy_summing(factor):
+        (path := rig.folder / "scaler.onnx").write_bytes(summing(factor)["onnx-fp32"])
+        options = {"state": {"sum_out": "sum"}, "samples": {"x": X.repeat(16, axis=0)}}
+        outcome = deploy(path, variants=["onnx-fp32"], max_change=100, **options)
+        assert outcome.state == "active", outcome
+
+    monkeypatch.setenv("EDGE_STORE", old_device(rig).config.store)
+    deploy_summing(1)
+    models = [sdk.load("scaler", shared=shared) for shared in (False, True)]
+    streams = [model.stream() for model in models]
+    for count, factor in enumerate((10, 100, 1000), 1):
+        deploy_summing(factor)
+        eventually(lambda: all(each.stream().infer(X)[0, 0] == factor for each in models))  # noqa: B023
+        assert [each.infer(X)[0, 0] for each in streams] == [count, count]
 
 
 def test_an_old_agent_runs_float_and_is_refused_what_has_none(rig):
