@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from functools import cached_property, partial
 from typing import Callable, Sequence
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from sdk.errors import InferenceError
 from sdk.interface import Array, Head, Scores, Tensors
-from sdk.processing.boxes import activate, find_boxes
+from sdk.processing.boxes import activate, find_boxes, read_list
 from sdk.processing.images import Placement
 
 
@@ -30,12 +30,17 @@ class Detection:
     class_id: int
     name: str
     keypoints: Array | None = field(default=None, compare=False, repr=False)
-    _draw_mask: Callable[[], Array] | None = field(default=None, compare=False, repr=False)
+    # Not a field, so that `dataclasses.asdict` gives only data.
+    _draw_mask: InitVar[Callable[[], Array] | None] = None
+
+    def __post_init__(self, _draw_mask: Callable[[], Array] | None) -> None:
+        vars(self)["_draw_mask"] = _draw_mask
 
     @cached_property
     def mask(self) -> Array | None:
         """Drawn on first use, since it costs more than all the rest."""
-        return self._draw_mask() if self._draw_mask else None
+        draw = vars(self)["_draw_mask"]
+        return draw() if draw else None
 
 
 @dataclass(frozen=True)
@@ -72,8 +77,12 @@ def read_detections(
     confidence: float,
     iou: float | None,
 ) -> list[Detection]:
-    # A score of 0 marks a row that only fills up a list.
-    found = next(find_boxes(head, answer, max(confidence, 1e-9), iou, every_class=False))
+    with np.errstate(invalid="ignore"):
+        # A score of 0 marks a row that only fills up a list.
+        found = next(find_boxes(head, answer, max(confidence, 1e-9), iou, every_class=False))
+    # NaN is below every threshold, so a broken model would seem to see an empty scene.
+    if not (_has_finite_scores(head, answer) and np.isfinite(found.corners).all()):
+        raise InferenceError("The model gave NaN or infinity, so its objects are not known.")
     if not len(kept := found.objects):
         return []
     corners = geometry.to_frame(found.corners[kept].reshape(-1, 2, 2), head.normalised)
@@ -99,6 +108,14 @@ def read_detections(
         Detection(tuple(box), score, number, _name(names, number), points, mask)
         for box, score, number, points, mask in zip(boxes, scores, classes, keypoints, masks)
     ]
+
+
+def _has_finite_scores(head: Head, answer: Tensors) -> bool:
+    if not head.classes:
+        return bool(np.isfinite(read_list(head, answer)).all())
+    columns = np.s_[:] if head.scores else np.s_[4 : 4 + head.objectness + head.classes]
+    scores = (*head.scores, head.boxes)[0].read(answer)[..., columns]
+    return bool(np.isfinite(scores.max(initial=0)))
 
 
 def read_classes(

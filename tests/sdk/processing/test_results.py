@@ -1,5 +1,7 @@
 """From each layout's outputs to objects in a frame, or to classes."""
 
+import dataclasses
+import json
 import re
 
 import numpy as np
@@ -208,6 +210,18 @@ def test_a_mask_is_in_the_frame_and_ends_at_its_box(metadata):
         found = detect({"y": table.swapaxes(1, 2), "maps": [maps] * 4}, NAMES, metadata=metadata)
         assert (wanted & inside).any()
         np.testing.assert_array_equal(found[0].mask, wanted & inside)
+    assert json.loads(json.dumps(dataclasses.asdict(found[0])))["name"] == "cat"
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+@pytest.mark.parametrize("layout", CERTAIN)
+def test_a_broken_answer_is_not_an_empty_scene(layout, value):
+    outputs = CERTAIN[layout](GRID)
+    head, answer = layout_of(outputs, NAMES).head, answers(outputs)[0]
+    count = head.listing and head.listing.count
+    broken = {name: x if name == count else np.full_like(x, value) for name, x in answer.items()}
+    with pytest.raises(InferenceError, match="NaN or infinity"):
+        read_detections(head, broken, NAMES, GEOMETRY, 0.25, None)
 
 
 LOGITS = np.random.default_rng(0).normal(0, 2, (20, 5))

@@ -144,9 +144,7 @@ def test_masks_and_keypoints_as_json():
     assert described["keypoints"] == [[1, 2, 0.5]]
 
 
-def test_an_app_follows_an_update_only_while_it_can_detect_the_same_classes(
-    tmp_path, monkeypatch, caplog
-):
+def test_an_app_follows_an_update_only_while_it_finds_the_same(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("EDGE_STORE", str(tmp_path))
     head, frame = Head(Table("output0", True), False, 10), scene(0)
     install_detector(tmp_path)
