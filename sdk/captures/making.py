@@ -81,8 +81,8 @@ def _suggestions(
         sized = interface.preparation.for_frame(rows, columns)
         placement = place_image(picture, interface.preparation)
         geometry = Geometry((columns, rows), (sized.width, sized.height), placement)
-        found = read_detections(head, outputs, names, geometry, CONFIDENT, None)
-        if np.isfinite([(it.score, *it.box) for it in found]).all():
+        with suppress(InferenceError):
+            found = read_detections(head, outputs, names, geometry, CONFIDENT, None)
             return tuple(
                 Suggestion(it.class_id, it.name, round(it.score, 4), it.box) for it in found
             )
