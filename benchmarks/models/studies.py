@@ -13,8 +13,8 @@ from benchmarks.models.detector import MODEL as DETECTOR
 from benchmarks.models.detector import SIDE
 from benchmarks.models.detector_scenes import Scenes, fashion_items
 from benchmarks.models.samples import crop_pixels, photos, tokens, turned_lines
+from host_tools.samples.images.preprocessing import find_preparation
 from host_tools.samples.options import SampleOptions
-from host_tools.samples.preprocessing import find_preparation
 from sdk.interface import Array, Tensors, TensorSpec
 from sdk.processing.images import prepare_image
 

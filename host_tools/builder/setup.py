@@ -14,7 +14,7 @@ from host_tools.evaluation.evaluator import Evaluator
 from host_tools.evaluation.sequences import SequenceEvaluator
 from host_tools.models.original import Original, host_runner_config
 from host_tools.samples.class_names import find_class_names
-from host_tools.samples.image_sizes import Trial
+from host_tools.samples.images.sizes import Trial
 from host_tools.samples.loading import load_samples
 from sdk.hardware.targets import Target
 from sdk.interface import Interface, StateTensor

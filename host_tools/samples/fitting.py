@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from host_tools.samples.images import SampleImages
+from host_tools.samples.images.preparing import SampleImages
 from host_tools.samples.row import SampleRow
 from sdk.errors import InputError
 from sdk.interface import Array, Interface, Preparation, TensorSpec, format_shape, shape_fits

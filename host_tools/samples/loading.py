@@ -19,11 +19,11 @@ from host_tools.graph.checking.synthetic import synthetic_inputs
 from host_tools.graph.checking.synthetic_shapes import Shapes, shape_guesses
 from host_tools.samples.batching import Batcher
 from host_tools.samples.fitting import Fitter
-from host_tools.samples.image_sizes import Trial, sized_inputs
-from host_tools.samples.images import UNUSED_ORDER
+from host_tools.samples.images.preparing import UNUSED_ORDER
+from host_tools.samples.images.preprocessing import find_preparation
+from host_tools.samples.images.sizes import Trial, sized_inputs
 from host_tools.samples.options import AUDIO_OPTIONS, SampleOptions, has_samples
 from host_tools.samples.pinned import apart_from_pinned
-from host_tools.samples.preprocessing import find_preparation
 from host_tools.samples.row import SampleRow
 from host_tools.samples.sequences import find_sequences
 from host_tools.samples.sources import find_rows

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from host_tools.samples import image_files
 from host_tools.samples.arrays import by_input, check_sample_size, open_arrays, row_of
 from host_tools.samples.audio import files as sound_files
 from host_tools.samples.audio.rows import sound_rows
 from host_tools.samples.fitting import fit_shape, is_pixels
+from host_tools.samples.images import files as image_files
 from host_tools.samples.labels import Classes, classes_by_folder
 from host_tools.samples.options import SampleOptions
 from host_tools.samples.pinned import without_pinned

@@ -29,7 +29,7 @@ from host_tools.models.opening import OpenedModel, identify_with_variant, open_m
 from host_tools.models.original import Structure
 from host_tools.models.state import find_state, state_of
 from host_tools.samples.class_names import ClassNames, find_class_names
-from host_tools.samples.image_sizes import Trial
+from host_tools.samples.images.sizes import Trial
 from host_tools.samples.loading import Samples, load_samples
 from host_tools.samples.options import SampleOptions
 from host_tools.toolbox.comparing.alignment import AlignedRunner, Alignment, align

@@ -4,8 +4,8 @@ from PIL import Image
 
 from host_tools.evaluation.criteria import choose_criteria
 from host_tools.samples import loading as samples_module
+from host_tools.samples.images.preprocessing import find_preparation
 from host_tools.samples.loading import load_samples
-from host_tools.samples.preprocessing import find_preparation
 from sdk.errors import InputError
 from sdk.interface import Interface, TensorSpec
 from sdk.processing.images import prepare_image

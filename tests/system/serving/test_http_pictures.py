@@ -12,7 +12,7 @@ from PIL import Image
 
 import sdk
 from agent.http.pictures import _describe_all
-from host_tools.samples.image_files import read_picture
+from host_tools.samples.images.files import read_picture
 from sdk.interface import Head, Interface, Preparation, Scores, Table, TensorSpec
 from sdk.processing.images import prepare_image
 from tests.bundles import Keys, install

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from host_tools.samples.float_images import FloatImages
-from host_tools.samples.preprocessing import implied_range
+from host_tools.samples.images.floats import FloatImages
+from host_tools.samples.images.preprocessing import implied_range
 from host_tools.samples.row import SampleRow
 from sdk.errors import InputError
 from sdk.interface import Array, Preparation, format_shape

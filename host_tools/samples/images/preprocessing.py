@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from host_tools.samples.image_sizes import Trial, chosen_sides, with_free_sides
+from host_tools.samples.images.sizes import Trial, chosen_sides, with_free_sides
 from host_tools.samples.options import SampleOptions, per_channel, prepares_images
 from sdk.errors import InputError
 from sdk.interface import Preparation, TensorSpec

@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from host_tools.samples.preprocessing import implied_range
+from host_tools.samples.images.preprocessing import implied_range
 from sdk.errors import InputError
 from sdk.interface import Array, Preparation
 
