@@ -44,6 +44,9 @@ class Use:
     def tick(self, now: float) -> None:
         """Do what time alone makes due. It is called about once a second."""
 
+    def stop(self) -> None:
+        """Save what must outlast the agent."""
+
 
 class Uses:
     """Runs on the supervisor's thread. `rates` may be read from any."""
@@ -90,6 +93,8 @@ class Uses:
 
     def stop(self) -> None:
         self._evaluator.stop()
+        for use in self._uses:
+            _safely(use.stop)
 
     def _ask(self, subject: Subject, now: float) -> None:
         self.rates[subject] = max((_rate(use, subject, now) for use in self._uses), default=0.0)

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import logging
 import time
-from typing import Callable, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Callable, NamedTuple, Sequence
 
 from msgspec.structs import replace
 
-from agent.live.audit.plan import list_references
-from agent.live.audit.trial import Trial
 from agent.live.evaluator import Evaluator
 from agent.live.samples import OnDisagreement, Sample
 from agent.live.uses import Use
 from agent.state.demotions import Demotion, read_demotions
 from agent.state.store_writer import StoreWriter
+from sdk.base.backoff import Backoff
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import short
 from sdk.errors import BundleError
@@ -22,8 +21,14 @@ from sdk.hardware.capability import Capability
 from sdk.ipc.messages import Subject, Tally
 from sdk.store.reader import InstalledVersion
 
+# The audit itself is imported with the first trial, to keep an idle agent small.
+if TYPE_CHECKING:
+    from agent.live.audit.trial import Trial
+
 log = logging.getLogger("edgeship")
 _REVIEW_SECONDS, _IDLE_REVIEW_SECONDS = 5, 60
+# Progress is saved soon after a start, since the power may not last, and then seldom.
+_FIRST_SAVE_SECONDS, _LONGEST_SAVE_SECONDS = 30, 3600
 _METERED = "the device's config says that its link is metered, so the original is not fetched"
 
 
@@ -48,6 +53,7 @@ class Auditor(Use):
         self._reviewed_at: dict[Subject, float] = {}
         # The variants that are proven to lose too much, and still serve.
         self._kept: dict[tuple[Subject, str], str] = {}
+        self._saving = Backoff(_FIRST_SAVE_SECONDS, _LONGEST_SAVE_SECONDS)
 
     def rate(self, subject: Subject, now: float) -> float:
         trial = self._trial(subject, now)
@@ -72,6 +78,18 @@ class Auditor(Use):
                     del self._reviewed_at[subject]
         for trial in self._trials.values():
             trial.replay_if_due(now)
+        if self._trials and self._saving.is_over(now):
+            self._saving.begin(now)
+            self._save()
+
+    def stop(self) -> None:
+        self._save()
+
+    def _save(self) -> None:
+        if self._trials:
+            from agent.live.audit.progress import save_progress
+
+            save_progress(self._store, [each.progress() for each in self._trials.values()])
 
     def _trial(self, subject: Subject, now: float) -> Trial | None:
         if now - self._reviewed_at.get(subject, float("-inf")) >= _REVIEW_SECONDS:
@@ -95,6 +113,8 @@ class Auditor(Use):
             if manifest.variant(winner.variant).precision == "fp32":
                 self._agent.note(subject, audit=None)
                 return
+            from agent.live.audit.trial import Trial
+
             trial = Trial(
                 self._store,
                 self._evaluator,
@@ -110,8 +130,7 @@ class Auditor(Use):
             if (demotion.version, demotion.variant) == (subject.version, winner.variant):
                 self._demote(trial, demotion)
                 return
-        references = list_references(trial.manifest, member.race, self._agent.capabilities())
-        trial.choose_reference(references, now)
+        trial.choose_reference(member.race, self._agent.capabilities(), now)
         self._note(trial)
 
     def _judge(self, trial: Trial) -> None:

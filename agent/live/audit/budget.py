@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Mapping
+from typing import Mapping, NamedTuple
 
 from sdk.metrics import milliseconds_of
 from sdk.store.race_results import Candidate
@@ -15,12 +15,25 @@ ADVANCE_SECONDS = 2.0
 _STARTS_IN_HAND = 3
 
 
+class Balance(NamedTuple):
+    credit: float
+    start_seconds: float
+    call_seconds: float
+
+
 class Budget:
     def __init__(self, winner: Candidate) -> None:
         self._winner = winner
         self._credit = ADVANCE_SECONDS
         # What it last took to start the process and load the model, and to replay one call.
         self._start_seconds = self._call_seconds = 0.0
+
+    def saved(self) -> Balance:
+        return Balance(self._credit, self._start_seconds, self._call_seconds)
+
+    def resume(self, saved: Balance) -> None:
+        """A restart neither lends the advance again, nor loses what was earned."""
+        self._credit, self._start_seconds, self._call_seconds = saved
 
     def earn(self, latencies: Mapping[int, int]) -> None:
         """Earn a share of the calls that the winner answered, by their latency buckets."""

@@ -9,7 +9,10 @@ sound answers do not hide a loss that begins today.
 from __future__ import annotations
 
 import math
-from typing import Mapping, NamedTuple, Sequence
+from typing import Dict, List, Mapping, NamedTuple, Sequence, Tuple
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 # The chance that a variant within its limit is ever demoted.
 FALSE_DEMOTION = 1e-4
@@ -17,12 +20,12 @@ FEWEST_CALLS = 20
 # A class may lose this many times the limit. The hard ones always take most of a loss, and a
 # camera may see little else.
 _CLASS_FACTOR = 10
-# The check passes a variant whose interval reaches twice the limit, so the audit lets one stay
-# while its recent loss is under that.
-_MARGIN = 2
 _RECENT_CALLS = 300
-# The share of its wealth that each bet loses on a call that loses nothing.
-_STAKES = (0.03, 0.1, 0.3, 0.7)
+# The share of its wealth that each bet loses on a call that loses nothing. The bold bets catch a
+# gross loss soon. A rare loss that is just over the limit would ruin them, so the cautious ones
+# stake multiples of the limit.
+_BOLD_STAKES, _CAUTIOUS_STAKES = (0.1, 0.3, 0.7), (0.2, 0.8, 3.0)
+_BETS = len(_BOLD_STAKES) + len(_CAUTIOUS_STAKES)
 # No call multiplies a bet by more than this, so that a few hard inputs prove nothing.
 _MOST_GAIN = 5.0
 _MOST_WEALTH = 1e12
@@ -51,35 +54,44 @@ class Estimate(NamedTuple):
     limit: float
 
 
-class _Bets:
+class Bets(Struct):
     """The bets against one output, or one class in it."""
 
-    def __init__(self, limit: float) -> None:
-        self.limit = limit
-        self._wealth = [0.0] * len(_STAKES)
-        self._calls = self._worth = self._lost = 0.0
+    limit: float
+    wealths: Tuple[float, ...] = (0.0,) * _BETS
+    # Sums in which older calls fade.
+    calls: float = 0.0
+    worth: float = 0.0
+    lost: float = 0.0
 
     @property
     def wealth(self) -> float:
-        return sum(self._wealth) / len(_STAKES)
+        return sum(self.wealths) / _BETS
 
     @property
     def loss(self) -> float:
         """The recent loss, in points."""
-        return 100 * (min(self._lost / self._worth, 1) if self._worth else float(self._lost > 0))
+        return 100 * (min(self.lost / self.worth, 1) if self.worth else float(self.lost > 0))
 
     def add(self, call: Loss, stake: float) -> None:
         allowed = self.limit / 100
         # A crowded frame is still one call, and an almost empty one is less than that.
-        scale = max(1.0, call.worth, self._worth / self._calls if self._calls else 0)
+        scale = max(1.0, call.worth, self.worth / self.calls if self.calls else 0)
         excess = (call.lost / allowed - call.worth) / scale
-        self._wealth = [
+        cautious = (min(each * allowed, max(_BOLD_STAKES)) for each in _CAUTIOUS_STAKES)
+        self.wealths = tuple(
             min((wealth + stake) * min(1 + share * excess, _MOST_GAIN), _MOST_WEALTH)
-            for wealth, share in zip(self._wealth, _STAKES)
-        ]
+            for wealth, share in zip(self.wealths, (*_BOLD_STAKES, *cautious))
+        )
         kept = 1 - 1 / _RECENT_CALLS
-        self._calls = kept * self._calls + 1
-        self._worth, self._lost = kept * self._worth + call.worth, kept * self._lost + call.lost
+        self.calls = kept * self.calls + 1
+        self.worth, self.lost = kept * self.worth + call.worth, kept * self.lost + call.lost
+
+
+class SavedEvidence(Struct, frozen=True):
+    calls: int
+    outputs: Dict[str, Bets]
+    classes: List[Tuple[str, int, Bets]]
 
 
 class Evidence:
@@ -87,9 +99,21 @@ class Evidence:
 
     def __init__(self, limits: Mapping[str, float]) -> None:
         """`limits` are the points that each output may lose."""
-        self.calls = 0
-        self._outputs = {name: _Bets(limit) for name, limit in limits.items()}
-        self._classes: dict[tuple[str, int], _Bets] = {}
+        self.calls, self._limits = 0, dict(limits)
+        self._outputs = {name: Bets(limit) for name, limit in limits.items()}
+        self._classes: dict[tuple[str, int], Bets] = {}
+
+    def saved(self) -> SavedEvidence:
+        """Return what may go on disk. A class with few calls would give their answers away."""
+        outputs = {name: replace(bets) for name, bets in self._outputs.items()}
+        common = (each for each in self._classes.items() if each[1].calls >= FEWEST_CALLS)
+        return SavedEvidence(self.calls, outputs, [(*key, replace(bets)) for key, bets in common])
+
+    def resume(self, saved: SavedEvidence) -> None:
+        """Go on from earlier evidence, unless that was held to other limits."""
+        if {name: bets.limit for name, bets in saved.outputs.items()} == self._limits:
+            self.calls, self._outputs = saved.calls, dict(saved.outputs)
+            self._classes = {(name, number): bets for name, number, bets in saved.classes}
 
     def add(self, call: Sequence[OutputLoss]) -> None:
         self.calls += 1
@@ -101,7 +125,7 @@ class Evidence:
             limit = _CLASS_FACTOR * self._outputs[output].limit
             for number, loss in by_class.items():
                 if loss.lost or (output, number) in self._classes:
-                    bets = self._classes.setdefault((output, number), _Bets(limit))
+                    bets = self._classes.setdefault((output, number), Bets(limit))
                     bets.add(loss, stake / len(by_class))
         if len(self._classes) > _MOST_CLASSES:
             richest = sorted(self._classes.items(), key=lambda each: -each[1].wealth)
@@ -117,6 +141,6 @@ class Evidence:
         wholes = [((name, None), bets) for name, bets in self._outputs.items()]
         for (name, number), bets in (*wholes, *self._classes.items()):
             is_proven = self.calls >= FEWEST_CALLS and bets.wealth >= 1 / FALSE_DEMOTION
-            if is_proven and bets.loss >= min(_MARGIN * bets.limit, (100 + bets.limit) / 2):
+            if is_proven and bets.loss > bets.limit:
                 return Estimate(name, number, bets.loss, bets.limit)
         return None

@@ -37,9 +37,21 @@ def audited_readings(manifest: Manifest) -> list[Reading]:
     names = {each.name for each in manifest.interface.outputs}
     return [
         each
-        for each in manifest.readings
+        for each in manifest.readings or _earlier_readings(manifest)
         if names.issuperset(each.head.outputs if each.head else [each.output])
     ]
+
+
+def _earlier_readings(manifest: Manifest) -> list[Reading]:
+    """An earlier edgeship recorded none, but its check shows whether the model is a classifier.
+
+    Whether the scores have been through a softmax is left to each answer to show.
+    """
+    measures = {each.accuracy.measure for each in manifest.variants}
+    scores = [each for each in manifest.golden.judged if "float" in each.dtype]
+    if len(scores) != 1 or measures.isdisjoint(("accuracy_drop", "expected_drop")):
+        return []
+    return [Reading(scores[0].name, Rule.HIGHEST)]
 
 
 def limits_of(manifest: Manifest, variant: Variant) -> dict[str, float]:
@@ -59,11 +71,11 @@ def limits_of(manifest: Manifest, variant: Variant) -> dict[str, float]:
 def why_not_audited(manifest: Manifest) -> str | None:
     if manifest.draws_noise:
         return "the model draws random numbers, so no two of its answers agree"
+    if audited_readings(manifest):
+        return None
     if not manifest.readings:
         return "an earlier edgeship built its bundle. Build and deploy the model again"
-    if not audited_readings(manifest):
-        return "its outputs are a selection whose rows cannot be compared"
-    return None
+    return "its outputs are a selection whose rows cannot be compared"
 
 
 def is_original(reference: Fallback) -> bool:

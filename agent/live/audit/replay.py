@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from agent.live.audit.evidence import Loss, OutputLoss
 from agent.live.audit.plan import Replayed, audited_readings
@@ -19,7 +20,9 @@ from sdk.app.inputs import InputChecker
 from sdk.app.metering.meter import holds_nan
 from sdk.bundle.guard import Fallback
 from sdk.bundle.manifest import Manifest
+from sdk.bundle.reading import Reading
 from sdk.errors import EdgeError
+from sdk.interface import Tensors
 from sdk.runtimes.runner import Runner
 from sdk.store.reader import Store
 
@@ -51,10 +54,17 @@ def replay(
             continue
         if not holds_nan(expected):
             sketches.append(cells.tobytes())
+            if not manifest.readings:
+                readings = [_as_shown(each, expected) for each in readings]
             agreements = measure_agreement(readings, [expected], [call.outputs])
             losses.append(losses_of(agreements))
             changed += [place] * is_disagreement(agreements)
     return Replayed(losses, sketches, repeats, time.process_time() - began, changed)
+
+
+def _as_shown(reading: Reading, answer: Tensors) -> Reading:
+    scores = answer[reading.output]
+    return replace(reading, normalised=bool(((scores >= 0) & (scores <= 1)).all()))
 
 
 def losses_of(agreements: Sequence[Agreement]) -> list[OutputLoss]:

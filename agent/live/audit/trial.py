@@ -8,7 +8,8 @@ from typing import Callable, Sequence
 
 from agent.live.audit.budget import Budget
 from agent.live.audit.evidence import Estimate, Evidence
-from agent.live.audit.plan import Replayed, is_original, limits_of, why_not_audited
+from agent.live.audit.plan import Replayed, is_original, limits_of, list_references, why_not_audited
+from agent.live.audit.progress import Progress, read_progress
 from agent.live.evaluator import Evaluator, Outcome, Process, Task, fits_in_memory
 from agent.live.samples import OnDisagreement, Sample
 from sdk.base.backoff import Backoff
@@ -16,9 +17,10 @@ from sdk.bundle.blob import Blob
 from sdk.bundle.guard import Fallback
 from sdk.bundle.manifest import Manifest
 from sdk.findings import AuditFindings
+from sdk.hardware.capability import Capability
 from sdk.ipc.messages import Subject
 from sdk.limits import MAX_AUDIT_SKETCHES, MIB
-from sdk.store.race_results import Candidate
+from sdk.store.race_results import Candidate, Race
 from sdk.store.reader import Store
 
 _SAMPLES_A_SECOND = 8.0
@@ -29,6 +31,9 @@ _IDLE_SECONDS = 20
 _CALL_SECONDS = 120
 # What a sample costs outside the evaluator, in its copies and messages.
 _SAMPLE_SECONDS, _BYTES_A_SECOND = 0.0005, 1e9
+# An input that is still in view after this long counts again. So a hard night demotes nothing, and
+# a scene that is answered wrongly for days does.
+_REPEAT_SECONDS = 3 * 3600
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 600, 24 * 3600
 
 
@@ -65,14 +70,25 @@ class Trial:
         self._waiting_since = 0.0
         self._replaying = 0
         self._has_run = False
-        self._sketches: deque[bytes] = deque(maxlen=MAX_AUDIT_SKETCHES)
+        # Each with the time at which it was counted.
+        self._sketches: deque[tuple[float, bytes]] = deque(maxlen=MAX_AUDIT_SKETCHES)
         self._repeats = 0
         self._cpu_seconds = 0.0
         # The references that could not be run lately.
         self._pauses: dict[Fallback, Backoff] = {}
+        self._key = " ".join(map(str, (subject.name, subject.version, *winner.key)))
+        if (saved := read_progress(store).get(self._key)) is not None:
+            self.evidence.resume(saved.evidence)
+            self.budget.resume(saved.budget)
+            self._repeats, self._cpu_seconds = saved.repeats, saved.cpu_seconds
 
-    def choose_reference(self, references: Sequence[Fallback], now: float) -> None:
-        """Take the best of `references` that is on the device, and can run now."""
+    def progress(self) -> Progress:
+        evidence, budget = self.evidence.saved(), self.budget.saved()
+        return Progress(self._key, evidence, budget, self._repeats, self._cpu_seconds)
+
+    def choose_reference(self, race: Race, capabilities: Sequence[Capability], now: float) -> None:
+        """Take the best float variant that is on the device, and can run now."""
+        references = list_references(self.manifest, race, capabilities)
         held = [each for each in references if all(map(self._store.blobs.holds, self._files(each)))]
         originals = list(filter(is_original, references))
         is_lacking = originals and not any(map(is_original, held))
@@ -108,7 +124,8 @@ class Trial:
             samples, self._waiting, self._has_run = self._waiting, [], True
             self._replaying = len(samples)
             copying = sum(_SAMPLE_SECONDS + each.size / _BYTES_A_SECOND for each in samples)
-            arguments = (self._store.root, self.reference, samples, list(self._sketches))
+            seen = [sketch for at, sketch in self._sketches if now - at < _REPEAT_SECONDS]
+            arguments = (self._store.root, self.reference, samples, seen)
             done = partial(
                 self._replayed, self.reference, now, copying, not self._is_running, samples
             )
@@ -143,7 +160,7 @@ class Trial:
             where = f"class {named} of {where}"
         against = "the original" if is_original(self.reference) else "its float fallback"
         return (
-            f"in an audit of {self.evidence.calls:,} live calls, {where} lost {proof.loss:.1f} "
+            f"in an audit of {self.evidence.calls:,} live calls, {where} lost {proof.loss:.3g} "
             f"points against {against}, over the limit of {proof.limit:.3g}"
         )
 
@@ -180,7 +197,7 @@ class Trial:
         if self.has_failed:
             pause = Backoff(_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS)
             self._pauses.setdefault(reference, pause).begin(began)
-        self._sketches.extend(result.sketches)
+        self._sketches.extend((began, sketch) for sketch in result.sketches)
         self._repeats += result.repeats
         for losses in result.losses:
             self.evidence.add(losses)

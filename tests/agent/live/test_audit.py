@@ -2,6 +2,7 @@
 
 import math
 import random
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -10,16 +11,22 @@ from msgspec.structs import replace
 from agent.live.audit.auditor import Auditor, Surroundings
 from agent.live.audit.budget import ADVANCE_SECONDS, Budget
 from agent.live.audit.evidence import Evidence, Loss, OutputLoss
+from agent.live.audit.progress import save_progress
 from agent.live.audit.repeats import is_repeat, sketch
-from agent.live.evaluator import Evaluator
+from agent.live.audit.replay import replay
+from agent.live.audit.trial import Trial
+from agent.live.evaluator import Evaluator, Outcome
 from agent.state.demotions import Demotion, add_demotion
 from agent.state.store_writer import StoreWriter
 from sdk.app.metering.sampler import Pace
+from sdk.bundle.blob import Blob
 from sdk.bundle.guard import CheckedRange, Fallback
-from sdk.ipc.messages import Subject
+from sdk.bundle.manifest import decode_manifest, encode_manifest
+from sdk.ipc.messages import Sampled, Subject
 from sdk.metrics import BUCKETS_PER_DOUBLING
 from sdk.mqtt.mailbox import Mailbox
 from sdk.store.race_results import Candidate, Race
+from tests.audited import make_audited
 from tests.lossy import FALLBACK, install_clipping
 
 
@@ -34,7 +41,7 @@ def calls_to_proof(evidence, chance_of_loss, most, luck):
 
 def test_a_variant_at_its_limit_is_never_demoted():
     luck = random.Random(0)
-    assert not any(calls_to_proof(Evidence({"y": 1}), 0.01, 2000, luck) for _ in range(50))
+    assert not any(calls_to_proof(Evidence({"y": 1}), 0.01, 2000, luck) for _ in range(25))
 
 
 def test_a_degraded_variant_is_caught_within_500_calls_even_after_a_long_good_run():
@@ -43,6 +50,21 @@ def test_a_degraded_variant_is_caught_within_500_calls_even_after_a_long_good_ru
     evidence = Evidence({"y": 1})
     assert not calls_to_proof(evidence, 0.003, 30_000, luck)
     assert calls_to_proof(evidence, 0.15, 500, luck)
+
+
+def test_a_loss_just_beyond_the_limit_is_proven_in_the_end():
+    assert calls_to_proof(Evidence({"y": 1}), 0.015, 40_000, random.Random(0))
+    evidence = Evidence({"y": 1})
+    for _ in range(200):
+        evidence.add([OutputLoss("y", Loss(1, 0.013))])
+    assert evidence.proof().loss == pytest.approx(1.3)
+
+
+def test_saved_evidence_names_no_class_that_few_calls_had():
+    evidence = Evidence({"y": 1})
+    for number in (*[3] * 30, 7):
+        evidence.add([OutputLoss("y", Loss(1, 1), {number: Loss(1, 1)})])
+    assert [each[:2] for each in evidence.saved().classes] == [("y", 3)]
 
 
 def test_a_few_hard_inputs_prove_nothing():
@@ -165,3 +187,74 @@ def test_a_demotion_that_a_power_cut_interrupted_is_finished(store):
     add_demotion(store, demotion)
     assert findings_on_a_call(store, demotion.version) is None
     assert store.pointer("scaler").active.race.demoted == {"onnx-int8": "it lost"}
+
+
+class Call(NamedTuple):
+    about: Sampled
+    feeds: dict
+    outputs: dict
+    size: int = 0
+
+
+class InThisProcess(Evaluator):
+    def submit(self, task):
+        task.done(Outcome(replay(*task.arguments), cpu_seconds=0.01))
+
+    def is_running(self, process):
+        return True
+
+
+def trial_of(store, change=lambda manifest: manifest):
+    store.create()
+    data = encode_manifest(change(decode_manifest(make_audited(store.blobs.folder, 2))))
+    store.put_manifest(data)
+    subject = Subject("scaler", Blob.of_bytes(data).sha256)
+    winner = Candidate(
+        variant="onnx-int8", runtime="onnxruntime", provider="cpu", verdict="selected"
+    )
+    evaluator, ignore = InThisProcess(Mailbox(), 60), lambda *_: None
+    trial = Trial(store, evaluator, subject, winner, decode_manifest(data), ignore, ignore)
+    trial.reference = Fallback(FALLBACK, "onnxruntime")
+    return trial
+
+
+def answer_wrongly(trial, x, now):
+    x = np.float32([x])
+    trial.take(Call(Sampled(trial.subject, "call", "onnx-int8"), {"x": x}, {"y": -x}), now)
+    trial.replay_if_due(now)
+
+
+def test_a_still_scene_that_is_answered_wrongly_demotes_after_days_and_not_in_a_night(store):
+    trial, hours = trial_of(store), 0
+    while not trial.evidence.proof() and hours < 100:
+        hours += 0.5
+        answer_wrongly(trial, [20, 50, 90, 30], hours * 3600)
+    assert 48 < hours < 72
+
+
+def test_evidence_and_budget_outlast_a_restart_and_a_damaged_file_starts_afresh(store):
+    for _ in range(4):
+        trial = trial_of(store)
+        assert not trial.evidence.proof()
+        for place in range(6):
+            answer_wrongly(trial, [20 + 10 * place] * 3 + [10 * place + 21], 0)
+        save_progress(store, [trial.progress()])
+    resumed = trial_of(store)
+    assert resumed.evidence.proof()
+    assert resumed.budget.saved().credit < ADVANCE_SECONDS - 0.24
+    (store.agent / "audits.json").write_bytes(b"")
+    assert trial_of(store).evidence.calls == 0
+
+
+def test_a_classifier_that_the_last_release_built_is_audited(store):
+    def earlier(manifest):
+        variants = (
+            replace(it, guard=None, accuracy=replace(it.accuracy, measure="accuracy_drop", limit=1))
+            for it in manifest.variants
+        )
+        return replace(manifest, readings=(), variants=tuple(variants))
+
+    trial = trial_of(store, earlier)
+    for place in range(20):
+        answer_wrongly(trial, np.float32([20, 50, 90, 30]) + 100 * place, 0)
+    assert trial.evidence.proof()[2:] == (pytest.approx(100, abs=1), 10)

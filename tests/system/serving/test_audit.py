@@ -10,7 +10,9 @@ from paho.mqtt import client as mqtt
 
 import host_tools
 import sdk
+from agent.live.audit.progress import read_progress
 from tests.audited import Caller, make_audited
+from tests.browser import chromium
 from tests.lossy import FALLBACK
 from tests.processes import Hub, eventually, free_port, is_listening
 from tests.release_bundles import make_release
@@ -176,6 +178,27 @@ def test_an_old_agent_still_hears_of_a_new_apps_failures(rig, monkeypatch):
     for _ in range(3):
         assert "InferenceError" in run_app("sdk.infer('scaler', LARGE)").stderr
     eventually(lambda: model_status().state == "rolled_back")
+
+
+@pytest.mark.full
+def test_evidence_outlasts_a_power_cut_and_shows_on_the_dashboard(rig, agent, tmp_path):
+    def saved_calls():
+        return sum(each.evidence.calls for each in read_progress(agent.store).values())
+
+    deploy(audited(rig, 2))
+    caller = Caller(sdk.load("scaler"))
+    until(caller.ordinary, lambda: (it := audit_of(agent)) and it.calls)
+    saved = until(caller.ordinary, saved_calls)
+    agent.kill()
+    agent.start().wait_until_connected(times=2)
+    assert until(caller.ordinary, lambda: audit_of(agent)).calls >= saved
+    with host_tools.open_dashboard(port=0) as dashboard, chromium(tmp_path) as browser:
+        browser.open(dashboard.url)
+        eventually(lambda: "cam-1" in browser.text())
+        browser.click("cam-1")
+        eventually(lambda: "0 of 1 points vs original" in browser.text(".metrics"))
+        browser.driver.save_screenshot("/tmp/wt/scratch/rlive/dash.png")
+        assert browser.errors() == []
 
 
 @pytest.mark.full
