@@ -12,24 +12,18 @@ from agent import logs
 from agent.bench.handler import OrderHandler
 from agent.deployment.handover import take_handovers
 from agent.deployment.reconciler import Reconciler
-from agent.doctor import diagnose
 from agent.health import HealthWatch
 from agent.job import Finished
 from agent.link.duplicate_identity import DuplicateIdentityWatch
+from agent.link.handlers import request_handlers
 from agent.link.inbox import Arrival, Inbox
 from agent.link.reporter import Reporter
 from agent.link.reports import model_reports
 from agent.link.requests import Requests
 from agent.link.uplink import Uplink
-from agent.live.audit.auditor import Auditor, Surroundings
-from agent.live.capture.capturer import Capturer
-from agent.live.capture.handler import collection_handlers
-from agent.live.comparison.watch import ComparisonWatch
-from agent.live.drift import DriftWatch
-from agent.live.evaluator import Evaluated, Evaluator
-from agent.live.failures import FailedCalls
+from agent.live.all_uses import AgentParts, AllUses
+from agent.live.evaluator import Evaluated
 from agent.live.samples import Sample
-from agent.live.uses import Use, Uses
 from agent.serving.listener import Listener
 from agent.serving.pool import Crashed
 from agent.sidecars import Sidecar
@@ -41,9 +35,7 @@ from agent.state.store_writer import StoreWriter
 from agent.systemd import Notifier
 from agent.transfer.puller import Puller
 from sdk.base.text import one_line
-from sdk.bench.results import BenchRequest
 from sdk.bundle.signing import Signed
-from sdk.checks.results import CheckRequest
 from sdk.errors import LinkError, TrustError
 from sdk.hardware.sensors import read_sensors
 from sdk.ipc.messages import Fault, Tally
@@ -53,10 +45,8 @@ from sdk.protocol import wire
 from sdk.protocol.channels import Channel
 from sdk.protocol.messages import Desired, Hello, HelloRequest, Request
 from sdk.protocol.records import FleetDocument, Trace
-from sdk.protocol.requests import LogsRequest
 from sdk.protocol.trust import Refuse, Trust
 from sdk.setup.device_config import DeviceConfig
-from sdk.setup.diagnosis import Diagnosis, DoctorRequest
 from sdk.version import VERSION
 
 log = logging.getLogger("edgeship")
@@ -87,12 +77,8 @@ class Supervisor:
         self._duplicate_watch = DuplicateIdentityWatch()
         self._puller = self._new_puller()
         self._health = HealthWatch(self._store, self.ledger, self._saver.save)
-        evaluator = Evaluator(self._mailbox, config.call_timeout)
-        self._capturer = Capturer(self._store.root, evaluator, automatic=config.capture)
-        self._comparisons = ComparisonWatch(
-            self._store, self.ledger, evaluator, self._health, self._capturer.disagreed
-        )
-        self._uses = self._new_uses(evaluator)
+        agent = AgentParts(self._store, self.ledger, self._health, lambda: self.reconciler)
+        self._uses = AllUses(config, agent, self._mailbox, self._on_calls)
         self._listener = Listener(
             self._store,
             self._mailbox,
@@ -118,16 +104,8 @@ class Supervisor:
             lambda: self._trust,
             self._listener.accelerator_lent,
         )
-        self._requests = Requests(
-            {
-                HelloRequest: self._hello,
-                LogsRequest: self._logs,
-                DoctorRequest: self._doctor,
-                BenchRequest: self._orders.bench,
-                CheckRequest: self._orders.check,
-                **collection_handlers(self._capturer),
-            }
-        )
+        handlers = request_handlers(self._store, self.reconciler, self._orders, self._uses.capturer)
+        self._requests = Requests({HelloRequest: self._hello, **handlers})
         self._inbox = Inbox(
             self._uplink,
             {
@@ -293,30 +271,6 @@ class Supervisor:
     def _new_puller(self) -> Puller:
         return Puller(self._uplink.ask_for, self._log_refusal, self._config.device_key)
 
-    def _new_uses(self, evaluator: Evaluator) -> Uses:
-        uses: list[Use] = [FailedCalls(self._store, evaluator, self._on_calls), self._capturer]
-        uses += (DriftWatch(self._store, evaluator, self._health), self._comparisons)
-        if self._config.audit:
-            surroundings = Surroundings(
-                lambda: self.reconciler.probe.capabilities,
-                None if self._config.metered else lambda *it: self.reconciler.extras.ask(*it),
-                self._health.note,
-                self._capturer.disagreed,
-            )
-            uses.append(Auditor(self._store, evaluator, surroundings))
-        return Uses(evaluator, uses)
-
-    def _logs(self, request: LogsRequest) -> list[str]:
-        return logs.last_lines(self._store.agent, request.lines)
-
-    def _doctor(self, request: DoctorRequest) -> Diagnosis | None:
-        if request.afresh:
-            self.reconciler.check_again()
-        trying = self.reconciler.probe.is_stale() and self.reconciler.working_on is None
-        if trying and request.patient:
-            return None
-        return diagnose(self._store, self.reconciler.probe.capabilities)
-
     def _retry_transfers(self) -> None:
         self.reconciler.retries.hurry()
         self._puller.nudge()
@@ -324,11 +278,13 @@ class Supervisor:
     def _changed(self) -> None:
         for model in self._health.review():
             self.reconciler.rolled_back(model)
-        self._comparisons.follow(self.reconciler.probe.capabilities)
+        self._uses.comparisons.follow(self.reconciler.probe.capabilities)
         self._saver.save()
         models = model_reports(self._store, self.ledger, self.reconciler.problems)
         capabilities, too_new = self.reconciler.probe.capabilities, self._inbox.too_new
-        self._reporter.show_captures(self._capturer.folder.waiting(), self._capturer.fault)
+        self._reporter.show_captures(
+            self._uses.capturer.folder.waiting(), self._uses.capturer.fault
+        )
         self._reporter.update(
             capabilities, models, self._duplicate_watch.present, too_new, self._trust.chain
         )

@@ -1,11 +1,13 @@
-"""Answers a host's orders to time a model and to check the hardware."""
+"""Answers a host's orders to time a model and to check the hardware.
+
+Orders are rare, so the code that carries them out is imported only then.
+"""
 
 from __future__ import annotations
 
 from functools import partial
 from typing import Callable, Iterator
 
-from agent.bench.job import BenchJob, active_version
 from agent.bench.turns import Turns, Work
 from agent.deployment.reconciler import Reconciler
 from agent.doctor import diagnose_every_backend
@@ -14,9 +16,7 @@ from agent.state.store_writer import StoreWriter
 from agent.transfer.fetcher import Fetcher
 from agent.transfer.puller import Puller
 from sdk.bench.results import BenchOutcome, BenchRequest, Timing
-from sdk.checks.redaction import Redactor
 from sdk.checks.results import CheckOutcome, CheckRequest, CheckResult
-from sdk.checks.series import CheckSeries
 from sdk.errors import InputError
 from sdk.protocol.trust import Trust
 from sdk.setup.device_config import DeviceConfig
@@ -51,6 +51,8 @@ class OrderHandler:
         return BenchOutcome(version=version, timings=timings, refused=refused, **progress)
 
     def check(self, order: CheckRequest) -> CheckOutcome:
+        from sdk.checks.redaction import Redactor
+
         work = self.turns.follow(order, partial(self._check_results, order))
         results, progress = work.progress_since(order.received)
         diagnosis = work.subject if progress["done"] else None
@@ -61,6 +63,8 @@ class OrderHandler:
         return redactor.clean(outcome)
 
     def _timings(self, order: BenchRequest, work: Work) -> Iterator[Timing]:
+        from agent.bench.job import BenchJob, active_version
+
         job, scratch = work.job, self._scratch
         run = BenchJob(job, order, self._store, scratch, self._config.call_timeout)
         if order.model is not None:
@@ -72,6 +76,8 @@ class OrderHandler:
         return run.offered(fetcher, self._probe.current(job))
 
     def _check_results(self, order: CheckRequest, work: Work) -> Iterator[CheckResult]:
+        from sdk.checks.series import CheckSeries
+
         job = work.job
         work.subject = diagnosis = diagnose_every_backend(self._store, job)
         series = CheckSeries(

@@ -13,7 +13,6 @@ from sdk.errors import EdgeError, TrustError
 from sdk.protocol.messages import HelloRequest, Reply, Request
 from sdk.protocol.records import Grant
 from sdk.protocol.requests import Query
-from sdk.protocol.sealing import seal
 
 _REMEMBERED = 1024
 _UPGRADE = "Upgrade it with `edge device add`."
@@ -41,6 +40,8 @@ class Requests:
                 _known(asker).require(kind.right)
             body = handler(msgspec.convert(request.arguments, kind))
             if kind.is_sealed:
+                from sdk.protocol.sealing import seal  # An idle agent is spared its ciphers.
+
                 body = seal(msgspec.msgpack.encode(body), _known(asker).key)
             return Reply(request.id, body=body)
         except msgspec.ValidationError as error:  # Not a ValueError in Python 3.8's msgspec.

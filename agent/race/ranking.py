@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from statistics import median
-from typing import NamedTuple, Sequence
+from typing import Iterable, NamedTuple, Sequence
 
 from agent.race.candidates import CandidateSpec
 from sdk.bundle.manifest import Manifest
@@ -29,12 +28,12 @@ class Timed(NamedTuple):
 
     @property
     def p50_ms(self) -> float:
-        return median(self.medians)
+        return _median(self.medians)
 
     @property
     def noise(self) -> float:
         """Roughly the standard error of `p50_ms`, as a share of it."""
-        spread = median(abs(each - self.p50_ms) for each in self.medians) / self.p50_ms
+        spread = _median(abs(each - self.p50_ms) for each in self.medians) / self.p50_ms
         return float(1.86 * spread / len(self.medians) ** 0.5)
 
 
@@ -147,7 +146,13 @@ def _candidate(timed: Timed, verdict: str, reason: str | None) -> Candidate:
         verdict,
         reason,
         p50_ms=float(f"{timed.p50_ms:.4g}"),
-        cpu_ms=float(f"{median(timed.costs):.3g}"),
+        cpu_ms=float(f"{_median(timed.costs):.3g}"),
         snr_db=round(timed.snr_db, 1),
         graph_share=timed.graph_share,
     )
+
+
+def _median(values: Iterable[float]) -> float:
+    """`statistics` would keep `decimal` and `fractions` in the idle agent's memory."""
+    ordered = sorted(values)
+    return (ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2

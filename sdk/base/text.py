@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import codecs
-import difflib
 import errno
 import json
 import logging
@@ -68,6 +67,8 @@ def file_trouble(error: OSError, verb: str = "use", path: object = None) -> str:
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence with the known names that are nearest to an unknown one."""
     names = list(known)
+    import difflib  # An idle agent is spared its memory.
+
     nearest = difflib.get_close_matches(name, names, n=3, cutoff=0.5)
     if nearest:
         return f"Did you mean {' or '.join(map(repr, nearest))}?"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from statistics import mean
 from typing import Callable
 
 from msgspec.structs import replace
@@ -47,6 +46,6 @@ def with_conditions(
         under_load=meter.under_load,
         temperature_c=max(heat, default=None),
         throttled=any(throttling) if throttling else None,
-        power_w=round(mean(power), 2) if power else None,
+        power_w=round(sum(power) / len(power), 2) if power else None,
         power_mode=readings[-1].power_mode if readings else None,
     )

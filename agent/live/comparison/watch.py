@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from typing import Iterator, Sequence
+from typing import TYPE_CHECKING, Iterator, Sequence
 
 from agent.live.comparison.pairs import Pair, list_pairs
-from agent.live.comparison.trial import Trial
 from agent.live.drift import Notes
 from agent.live.evaluator import Evaluator
 from agent.live.samples import OnDisagreement, Sample
@@ -18,6 +17,9 @@ from sdk.errors import BundleError
 from sdk.hardware.capability import Capability
 from sdk.ipc.messages import Subject
 from sdk.store.reader import InstalledVersion
+
+if TYPE_CHECKING:
+    from agent.live.comparison.trial import Trial
 
 
 class ComparisonWatch(Use):
@@ -42,6 +44,8 @@ class ComparisonWatch(Use):
             if pair in before:
                 self._trials[pair] = before.pop(pair)
             else:
+                from agent.live.comparison.trial import Trial  # Most agents never need it.
+
                 self._trials[pair] = Trial(
                     self._store, self._evaluator, pair, earlier, self._note, self._on_disagreement
                 )

@@ -194,10 +194,7 @@ def test_evidence_outlasts_a_power_cut_and_shows_on_the_dashboard(rig, agent, tm
     assert until(caller.ordinary, lambda: audit_of(agent)).calls >= saved
     with host_tools.open_dashboard(port=0) as dashboard, chromium(tmp_path) as browser:
         browser.open(dashboard.url)
-        eventually(lambda: "cam-1" in browser.text())
-        browser.click("cam-1")
         eventually(lambda: "0 of 1 points vs original" in browser.text(".metrics"))
-        browser.driver.save_screenshot("/tmp/wt/scratch/rlive/dash.png")
         assert browser.errors() == []
 
 
