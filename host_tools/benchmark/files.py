@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from host_tools.benchmark.runs import label_of
 from host_tools.graph.checking.synthetic import synthetic_inputs
 from host_tools.graph.checking.synthetic_shapes import example_shapes
-from host_tools.models.state import READ_GRAPH, find_state
+from host_tools.models.state import Recurrence, find_state
 from host_tools.samples.loading import load_samples
 from host_tools.samples.options import SampleOptions, has_samples
 from host_tools.samples.sequences import with_any_state
@@ -89,7 +89,7 @@ def prepare_file(
         raise InputError(f"Cannot load {path}: {cause}. Check it with `edge inspect`.") from cause
     check_shapes(interface.inputs, sweep)
     if has_samples(options):
-        read = partial(call_in_child, READ_GRAPH, path, timeout=backends[0].load_limit)
+        read = partial(call_in_child, _recurrence_in, path, timeout=backends[0].load_limit)
         is_onnx = config.runtime == ONNX.runtime
         state, _ = find_state(interface, options.get("state"), read if is_onnx else None)
         interface = replace(interface, state=state)
@@ -124,6 +124,15 @@ def _wide_integers_in(path: Path) -> str | None:
         return wide_integers(load_model(path))
     except InputError:  # ONNX Runtime takes some files that ONNX's own tools refuse.
         return None
+
+
+def _recurrence_in(path: Path) -> Recurrence:
+    from host_tools.graph.analysis.recurrent import read_recurrence
+
+    try:
+        return read_recurrence(path)
+    except InputError:  # As above. The names may still show a state.
+        return [], {}
 
 
 def _probe(backends: Sequence[Backend], progress: Progress) -> tuple[Capability, ...]:

@@ -15,7 +15,7 @@ from sdk.interface import Interface, StateTensor, TensorSpec
 # What a graph shows: the pairs of final and initial states, and each input's batch axis.
 Recurrence = tuple[list[tuple[str, str]], dict[str, int]]
 
-READ_GRAPH = "host_tools.graph.analysis.recurrent:read_recurrence"
+_READ_GRAPH = "host_tools.graph.analysis.recurrent:read_recurrence"
 # Names alone must say that a tensor is state: `image_in` and `image_out` pair up too.
 _STATE_WORDS = frozenset(
     {"state", "states", "hidden", "cell", "cache", "caches", "context", "memory", "mems", "carry"}
@@ -32,7 +32,7 @@ _IMAGE_CHANNELS = (1, 3, 4)
 def state_of(
     original: Original, option: StateOption | None, worker: BuildWorker
 ) -> tuple[tuple[StateTensor, ...], tuple[str, ...]]:
-    read_graph = partial(worker.call, READ_GRAPH, original.path)
+    read_graph = partial(worker.call, _READ_GRAPH, original.path)
     ends = Interface(original.inputs, original.outputs)
     return find_state(ends, option, None if original.is_ready_made else read_graph)
 
