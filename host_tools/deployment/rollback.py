@@ -23,7 +23,7 @@ from host_tools.fleet.standing_orders import (
     record_standing,
     standing_versions,
 )
-from sdk.base.formats import check_name, is_name, model_of, shadow_of
+from sdk.base.formats import is_name, model_of, shadow_of
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.states import EntryState
 from sdk.base.text import suggest

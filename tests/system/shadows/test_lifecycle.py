@@ -153,11 +153,11 @@ def test_a_device_that_joins_later_gets_the_shadow_until_it_is_promoted_or_dropp
         added = host_tools.add_device(name, output=rig.folder / f"{name}.toml", tags=NORTH)
         return {each.model: each.version for each in added.models}
 
-    rig.device(tags=NORTH)
+    rig.device(target="rpi", tags=NORTH)
     rig.enter_context(Hub(rig.folder))
     everywhere = {"tags": NORTH, "confirm": True, "min_active": 1}
-    active = host_tools.deploy(rig.bundle(2), **everywhere).version
-    version = host_tools.deploy(rig.bundle(3), shadow=True, **everywhere).version
+    active = host_tools.deploy(rig.bundle(2, target="rpi"), **everywhere).version
+    version = host_tools.deploy(rig.bundle(3, target="rpi"), shadow=True, **everywhere).version
     assert given("a") == {"scaler": active, SHADOW: version}
     config = replace(read_config(rig.folder / "a.toml"), store=str(rig.folder / "a-store"))
     joiner = rig.enter_context(Agent(config, rig.folder))
@@ -165,7 +165,7 @@ def test_a_device_that_joins_later_gets_the_shadow_until_it_is_promoted_or_dropp
 
     assert host_tools.promote("scaler", confirm=True).succeeded
     assert given("b") == {"scaler": version}
-    host_tools.deploy(rig.bundle(4), shadow=True, **everywhere)
+    host_tools.deploy(rig.bundle(4, target="rpi"), shadow=True, **everywhere)
     assert host_tools.rollback("scaler", shadow=True, confirm=True, min_active=1).succeeded
     assert given("c") == {"scaler": version}
 
