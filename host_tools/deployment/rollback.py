@@ -192,7 +192,7 @@ def check_whole_name(name: str) -> str:
             f"A release changes as a whole, so give '{release}' and not '{name}'. To change or "
             "drop one of its models, edit its edge.toml and deploy it."
         )
-    return check_name(name, "model")
+    return name
 
 
 def _peers_with_model(

@@ -63,7 +63,8 @@ def _side(store: Store, member: InstalledVersion, capabilities: Sequence[Capabil
     """Keep off accelerators: a GPU has no low priority, and an Edge TPU takes one process."""
     race = member.race
     raced = next((each for each in race.usable if each.provider == "cpu"), None)
-    if raced is not None or race.selected is None:
+    # There are no capabilities until the agent has tried its runtimes.
+    if raced is not None or race.selected is None or not capabilities:
         return Side(member.version, raced)
     manifest = store.manifest(member.version)
     for each in list_references(manifest, race, capabilities):
