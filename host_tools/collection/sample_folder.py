@@ -18,7 +18,7 @@ import numpy as np
 from PIL import Image
 
 from host_tools.base.outputs import csv_cell, starts_with
-from host_tools.samples.sources import COLLECTED_NAME
+from host_tools.samples.sources import COLLECTED_NAME, COLLECTED_TABLE
 from sdk.app.metering.meter import holds_nan
 from sdk.base.files import TEMPORARY_SUFFIX, write_atomically
 from sdk.base.locks import locked
@@ -30,7 +30,6 @@ from sdk.captures.record import KINDS, Held
 from sdk.errors import InputError
 from sdk.interface import Array, Tensors
 
-TABLE = "suggestions.csv"
 PREVIEWS, ANSWERS, UNUSABLE = ".previews", ".answers", ".unusable"
 _COLUMNS = (
     *("file", "device", "time", "model", "version", "kind", "reason"),
@@ -90,7 +89,9 @@ class SampleFolder:
             note["outputs_file"] = f"{ANSWERS}/{stem}.npz"
         for name, content in files.items():
             _create(folder / name, content)
-        self._add_row(folder / TABLE, stem, [note[each] for each in _COLUMNS[:7]], capture)
+        self._add_row(
+            folder / COLLECTED_TABLE, stem, [note[each] for each in _COLUMNS[:7]], capture
+        )
         _create(folder / f"{stem}.json", msgspec.json.format(msgspec.json.encode(note)) + b"\n")
         self._collected.add(held.id[:_NAMED_DIGITS])
         return folder / sample
@@ -140,7 +141,7 @@ def _own_table(path: Path) -> Path:
     heading, number = ",".join(_COLUMNS).encode(), 1
     while path.exists() and not starts_with(path, heading):
         number += 1
-        path = path.with_name(f"{Path(TABLE).stem}-{number}.csv")
+        path = path.with_name(f"{Path(COLLECTED_TABLE).stem}-{number}.csv")
     return path
 
 

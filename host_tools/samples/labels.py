@@ -25,7 +25,7 @@ def classes_by_folder(
     if len(used) < 2:
         return Classes()
     if any(len(path.parts) == 1 for path in files):
-        return _refused("some samples are in none")
+        return no_labels("some samples are in none")
     by_name: dict[str, list[int]] = {}
     for number, name in enumerate(names):
         by_name.setdefault(_plain(name), []).append(number)
@@ -36,12 +36,12 @@ def classes_by_folder(
         return Classes([int(path.parts[0]) for path in files])
     if names:
         fault = "names several classes" if _plain(unclear[0]) in by_name else "is not a class name"
-        return _refused(f"{unclear[0]!r} {fault}")
+        return no_labels(f"{unclear[0]!r} {fault}")
     numbers = {folder: number for number, folder in enumerate(sorted(folders))}
     return Classes([numbers[path.parts[0]] for path in files], (_GUESS_NOTE,), len(folders))
 
 
-def _refused(cause: str) -> Classes:
+def no_labels(cause: str) -> Classes:
     return Classes(notes=(f"sub-folders give no labels, because {cause}",))
 
 

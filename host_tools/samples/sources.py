@@ -14,7 +14,7 @@ from host_tools.samples.audio import files as sound_files
 from host_tools.samples.audio.rows import sound_rows
 from host_tools.samples.fitting import fit_shape, is_pixels
 from host_tools.samples.images import files as image_files
-from host_tools.samples.labels import Classes, classes_by_folder
+from host_tools.samples.labels import Classes, classes_by_folder, no_labels
 from host_tools.samples.options import SampleOptions
 from host_tools.samples.pinned import without_pinned
 from host_tools.samples.row import SampleRow, SampleRows
@@ -26,6 +26,7 @@ from sdk.interface import Interface, Preparation, TensorSpec
 ARRAY_SUFFIXES = (".npy", ".npz")
 # The end of the name of a sample from `edge collect`, with the start of its id.
 COLLECTED_NAME = re.compile(rf"-(?:{'|'.join(KINDS)})-([0-9a-f]{{16}})$")
+COLLECTED_TABLE = "suggestions.csv"
 _SYSTEM_FILES = ("thumbs.db", "desktop.ini", "__macosx", "@eadir")
 
 
@@ -138,7 +139,15 @@ def samples_in(folder: Path, interface: Interface) -> tuple[list[Path], Classes]
     classes = classes_by_folder(
         [path.relative_to(root) for path in files], folders, interface.class_names
     )
+    if classes.numbers and (unchecked := next(filter(_lies_as_collected, files), None)):
+        cause = f"'{unchecked.parent.name}' holds samples from `edge collect`, which have none"
+        classes = no_labels(cause)
     return files, classes._replace(notes=(*notes, *classes.notes))
+
+
+def _lies_as_collected(path: Path) -> bool:
+    """Whether nobody has sorted it by class yet, so that its folder's name means nothing."""
+    return bool(COLLECTED_NAME.search(path.stem)) and path.with_name(COLLECTED_TABLE).exists()
 
 
 def _folder(

@@ -4,7 +4,8 @@ from collections import Counter
 
 from host_tools.cli.output import PlainConsole, counted, some_of
 from host_tools.collection.collecting import Collection
-from host_tools.collection.sample_folder import TABLE, UNUSABLE
+from host_tools.collection.sample_folder import UNUSABLE
+from host_tools.samples.sources import COLLECTED_TABLE
 from sdk.base.text import format_size
 
 
@@ -30,7 +31,7 @@ def render_collection(console: PlainConsole, collection: Collection) -> None:
     for folder, count in folders.items():
         console.say(f"Added {counted(count, 'sample')} to {folder}, for --samples.", "bold")
     if folders:
-        console.say(f"The answers in {TABLE} are model-labelled. Check them before you train.")
+        console.say(f"The answers in {COLLECTED_TABLE} are model-labelled, so check them.")
     elif len(idle) == len(collection.devices):
         console.say(
             "A device holds what apps pass to `model.keep`, and hard cases if its config has "

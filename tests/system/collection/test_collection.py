@@ -5,6 +5,7 @@ import csv
 import json
 import secrets
 import select
+import shutil
 import socket
 import socketserver
 import threading
@@ -89,6 +90,10 @@ def test_frames_come_back_whole_and_the_broker_sees_nothing(rig, agent, tmp_path
     assert note["suggestions"][0]["name"] == first["model_labelled_class"]
     samples = samples_of(out, model, tmp_path)
     assert (len(samples.feeds), samples.labels) == (2, None)
+
+    shutil.copytree(out, tmp_path / "days/monday")
+    shutil.copytree(out, tmp_path / "days/tuesday")
+    assert samples_of(tmp_path / "days", model, tmp_path).labels is None
 
     replies = [json.loads(json.loads(it)["payload"]) for it in heard if b'\\"body\\":\\"' in it]
     seen = b"".join([*heard, *(base64.b64decode(each["body"]) for each in replies)])
