@@ -23,7 +23,7 @@ from host_tools.fleet.standing_orders import (
     record_standing,
     standing_versions,
 )
-from sdk.base.formats import is_name, model_of, shadow_of
+from sdk.base.formats import check_name, is_name, model_of, shadow_of
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.states import EntryState
 from sdk.base.text import suggest
@@ -93,7 +93,7 @@ def rollback(
         canaries = [] if devices else unpassed_canaries(holders, name)
         peers = canaries or holders
         entries = rollback_entries(peers, name, named=bool(devices))
-        shadows = [peer.device.name for peer in peers if has_shadow(peer, name)]
+        shadows = [peer.device.name for peer in holders if has_shadow(peer, name)]
         stuck = [it.device.name for it in peers if it.device.name not in (*entries, *shadows)]
         if stuck and (devices or not (entries or shadows)):
             otherwise = ", or name only the other devices" if entries else ""
@@ -101,7 +101,8 @@ def rollback(
                 f"'{name}' has no earlier version on {', '.join(stuck[:5])}. Deploy the one that "
                 f"you want{otherwise}."
             )
-        needed, back = pacing.needed(len(peers)), _already_rolled_back(peers, name)
+        concerned = len({*entries, *shadows, *stuck})
+        needed, back = pacing.needed(concerned), _already_rolled_back(peers, name)
         going = [session.peers[it].device for it in sorted({*entries} - {*back} | {*shadows})]
         confirm_many(f"Roll '{name}' back on", going, bool(devices) or confirm)
         if allow_interface_change:
@@ -118,7 +119,7 @@ def rollback(
             if it in back or it not in sent
         }
         deadline = time.monotonic() + timeout
-        if not devices and not canaries and is_ordered_within(fleet, dropping.model, target, tags):
+        if not devices and is_ordered_within(fleet, dropping.model, target, tags):
             record_standing(fleet, dropping, target, tags)
         if not devices and (not canaries or _undoes_an_order(fleet, sent)):
             taken = [(session.peers[each].device, as_order(sent[each].entry)) for each in versions]
@@ -129,7 +130,7 @@ def rollback(
         )
     outcomes += [DeviceOutcome(each, EntryState.REJECTED, _NO_EARLIER_VERSION) for each in stuck]
     shown = {it: short(version) for it, version in versions.items() if it not in dropped}
-    untouched, unchanged = len(holders) - len(peers), len(back.keys() - dropped.keys())
+    untouched, unchanged = len(holders) - concerned, len(back.keys() - dropped.keys())
     return Withdrawal(
         name, tuple(outcomes), shown, needed, untouched, unchanged, tuple(shadows), tuple(dropped)
     )
@@ -192,7 +193,7 @@ def check_whole_name(name: str) -> str:
             f"A release changes as a whole, so give '{release}' and not '{name}'. To change or "
             "drop one of its models, edit its edge.toml and deploy it."
         )
-    return name
+    return check_name(name, "model")
 
 
 def _peers_with_model(
