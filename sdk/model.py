@@ -127,8 +127,6 @@ class Model:
     ) -> bool:
         """Keep an input on this device with the model's answer, for `edge collect`.
 
-            model.keep(frame, reason="operator corrected it")
-
         `inputs` is a frame, as for `infer_image`, or what `infer` takes. A colour frame needs its
         `channels`, unless you have given them for that same array in an earlier call. The input is
         copied, and a thread writes it, for which an ending app waits. Returns False if too many

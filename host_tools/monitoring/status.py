@@ -92,8 +92,9 @@ class DeviceStatus:
     board: Board | None
     sensors: Sensors | None
     models: tuple[ModelStatus, ...]
-    # The inputs that wait for `edge collect`, and why the last could not be written.
+    # The inputs that wait for `edge collect`.
     captures: tuple[Waiting, ...] = ()
+    # Why the last input could not be written, if it could not.
     capture_fault: str | None = None
 
 
