@@ -1,5 +1,7 @@
 """Shadows and canaries on an app's live calls, with real models and agents."""
 
+import http.client
+import json
 import signal
 
 import numpy as np
@@ -12,7 +14,7 @@ from sdk.bundle.reading import Reading, Rule
 from tests import stateful
 from tests.browser import chromium
 from tests.bundles import X
-from tests.processes import eventually
+from tests.processes import eventually, free_port, is_listening
 from tests.released import as_released, upgrade
 from tests.retrains import MODEL, PICTURES, calling, classifier, fine_tuned, shifted
 from tests.serving import NEGATIVE, nan_on_negatives
@@ -86,6 +88,25 @@ def test_a_shadow_that_fails_crashes_or_hangs_harms_nothing(rig, monkeypatch):
     live = model_status().figures
     assert (set(answers), live.health) == ({-2}, "probation")
     assert live.errors + live.crashes + live.nans == 0
+
+
+@pytest.mark.full
+def test_calls_over_http_are_compared_and_never_answered_by_the_shadow(rig):
+    port = free_port()
+    rig.device(http=f"127.0.0.1:{port}")
+    deploy(rig.bundle(2, **READ))
+    deploy(rig.bundle(3, **READ), shadow=True)
+    eventually(lambda: is_listening(port))
+    client = http.client.HTTPConnection("127.0.0.1", port)
+    tensor = {"name": "x", "shape": [1, 4], "datatype": "FP32", "data": [1, 2, 3, 4]}
+
+    def ask(name):
+        client.request("POST", f"/v2/models/{name}/infer", json.dumps({"inputs": [tensor]}))
+        return json.load(client.getresponse())
+
+    with calling(lambda n: ask("scaler")["outputs"][0]["data"][0]) as answers:
+        assert shadow_after(3).agreement == 0
+    assert (set(answers), "No model" in ask("scaler@shadow")["error"]) == ({2}, True)
 
 
 @pytest.mark.full
