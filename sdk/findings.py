@@ -59,7 +59,7 @@ class Drift(Struct, frozen=True, omit_defaults=True):
 
 
 class AuditFindings(Struct, frozen=True, kw_only=True):
-    """How the lossy variant that serves has done on live calls, since the agent started."""
+    """How the lossy variant that serves has done on live calls."""
 
     variant: str
     # What it is compared with: "original", "fallback", or None if it is not audited.

@@ -29,7 +29,7 @@ from sdk.base.states import EntryState, Health
 from sdk.bundle.release import full_name
 from sdk.metrics import Figures
 from sdk.protocol.entries import VerifiedEntry
-from sdk.protocol.messages import Entry, Undone, Wave
+from sdk.protocol.messages import Entry, ReportedModel, Undone, Wave
 from sdk.store.policy import RacePolicy
 
 _STEP_SECONDS = 0.5
@@ -152,6 +152,8 @@ class RolloutController:
         # A device stays on a failing version only if it has none to roll back to.
         if report.figures and report.figures.health == Health.FAILING:
             return Position(name, Phase.FAILED, wave, report.problem or "It fails in live use.")
+        if demotion := _demotion(report, wave):
+            return Position(name, Phase.FAILED, wave, demotion)
         compared = compared_on(peer, self._wanted)
         if not peer.hello or peer.present is False or self._session.silence(peer):
             return Position(name, Phase.SILENT, wave, compared=compared)
@@ -163,8 +165,7 @@ class RolloutController:
         return Position(name, Phase.SERVING, wave, None, live.calls, peer.hello_at, calls, compared)
 
     def _calls_to_changed_members(self, live: Figures, wave: Wave | None) -> dict[str, int]:
-        before = wave.before.each_member().values() if wave and wave.before else ()
-        unchanged = {each.version for each in before}
+        unchanged = _versions_before(wave)
         return {
             full_name(self._wanted.model, name): each.calls
             for name, each in live.members.items()
@@ -258,3 +259,24 @@ class RolloutController:
                 name, EntryState.SUPERSEDED, "Another host has since deployed to it."
             )
         return DeviceOutcome(name, EntryState.HELD_BACK, "The rollout did not reach it.")
+
+
+def _versions_before(wave: Wave | None) -> set[str]:
+    before = wave.before.each_member().values() if wave and wave.before else ()
+    return {each.version for each in before}
+
+
+def _demotion(report: ReportedModel, wave: Wave | None) -> str | None:
+    """Say what the audit found in a changed member. Later waves would serve the same variant."""
+    unchanged = _versions_before(wave)
+    members = report.active.each_member() if report.active else {}
+    parts = report.figures.members if report.figures else {}
+    for name, member in members.items():
+        if member.version in unchanged:
+            continue
+        for variant, reason in (member.race.demoted if member.race else {}).items():
+            return f"The audit demoted {variant}: {reason}."
+        figures = parts.get(name, report.figures)
+        if figures and (audit := figures.findings.audit) and audit.undemoted:
+            return f"{audit.variant} gives wrong answers: {audit.undemoted}."
+    return None

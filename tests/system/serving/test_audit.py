@@ -1,6 +1,7 @@
 """The audit, with a real agent behind Mosquitto."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -196,6 +197,19 @@ def test_evidence_outlasts_a_power_cut_and_shows_on_the_dashboard(rig, agent, tm
         browser.open(dashboard.url)
         eventually(lambda: "0 of 1 points vs original" in browser.text(".metrics"))
         assert browser.errors() == []
+
+
+@pytest.mark.full
+def test_a_demotion_on_a_canary_stops_the_rollout(rig, agent):
+    with ThreadPoolExecutor(1) as pool:
+        rollout = pool.submit(
+            host_tools.deploy, audited(rig, 2), canary=1, soak=100, timeout=120, confirm=True
+        )
+        eventually(lambda: agent.store.pointer("scaler"))
+        model = sdk.load("scaler", follow=False)
+        until(Caller(model).large, lambda: rollout.done() or "is demoted" in agent.log)
+    assert rollout.result().rollout.state == "stopped"
+    assert "The audit demoted onnx-int8: in an audit" in rollout.result().rollout.reason
 
 
 @pytest.mark.full
