@@ -17,7 +17,15 @@ from host_tools.deployment.comparing.verdict import (
 from host_tools.evaluation.criteria import beats_chance, choose_criteria, class_numbers, load_metric
 from host_tools.evaluation.recording import read_outputs, survey_places
 from sdk.accuracy.agreement import Agreement
-from sdk.accuracy.drops import ClassScores, Metric, metric_drop, paired_drop, score_shape
+from sdk.accuracy.drops import (
+    ClassScores,
+    Metric,
+    metric_drop,
+    paired_drop,
+    score_shape,
+    stretches_of,
+    widened,
+)
 from sdk.accuracy.versions import VersionPair, renumbering
 from sdk.bundle.manifest import Manifest
 from sdk.bundle.reading import Reading, Rule
@@ -126,8 +134,15 @@ def _on_labels(
     if not any(beats_chance(right.mean(), [labels], choices) for right, choices in sides):
         raise EdgeError("neither version gets more of them right than chance would.")
     running, now = (round(100 * float(right.mean()), 2) for right in (was_right, is_right))
-    interval = _rounded(paired_drop(was_right, is_right).interval)
-    return LabelledAccuracy("accuracy", running, now, interval)
+    drop = paired_drop(was_right, is_right)
+    if _are_steps(new) and (stretches := stretches_of(len(labels))):
+        drop = widened(drop, [paired_drop(was_right[at], is_right[at]) for at in stretches], -100)
+    return LabelledAccuracy("accuracy", running, now, _rounded(drop.interval))
+
+
+def _are_steps(side: Answered) -> bool:
+    """Neighbouring steps of a sequence are alike, so they prove less than as many samples."""
+    return any(len(steps) > 1 for steps in side.samples.sequences)
 
 
 def _choices_and_labels(
@@ -166,7 +181,7 @@ def _choices(answers: Sequence[Tensors], output: str) -> tuple[Array, int]:
 def _by_metric(metric: Metric, old: Answered, new: Answered) -> LabelledAccuracy:
     judged, labels = [spec.name for spec in new.manifest.golden.judged], new.samples.labels or ()
     before, after = ([{n: x[n] for n in judged} for x in side.answers] for side in (old, new))
-    drop = metric_drop(metric, before, after, labels)
+    drop = metric_drop(metric, before, after, labels, _are_steps(new))
     running = 100 * float(metric(before, list(labels)))
     now = running - drop.value
     return LabelledAccuracy("metric", round(running, 2), round(now, 2), _rounded(drop.interval))

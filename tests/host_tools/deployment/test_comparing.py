@@ -239,6 +239,25 @@ def test_each_version_runs_on_its_own_state(rig):
 
 
 @pytest.mark.full
+def test_one_bad_stretch_of_a_sequence_is_not_plainly_worse(rig):
+    text = """g (float[1,8] x, float[1,8] state) => (float[1,4] y, float[1,8] state_out) {
+        z = MatMul(x, w)
+        y = Softmax(z)
+        state_out = Add(x, state)
+    }"""
+    x = X.copy()
+    x[:, 0] = 50 * (np.arange(len(x)) < 20)
+    blind, misled = W.copy(), W.copy()
+    blind[0], misled[0] = 0, [1, 0, 0, 0]
+    steps = {"x": x[:, None], "labels": (x @ blind).argmax(axis=1)}
+    built(rig, blind, steps, text)
+    (found,) = built(rig, misled, steps, text)
+    assert found.accuracy.new < 95
+    assert found.stop is None
+    assert built(rig, np.roll(blind, 1, axis=1), steps, text)[0].accuracy.is_plainly_worse
+
+
+@pytest.mark.full
 def test_only_the_changed_members_of_a_release_are_compared(rig):
     folder, text = rig.folder / "pair", SCORES.replace("C]", "4]")
     folder.mkdir()
