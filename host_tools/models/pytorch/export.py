@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from host_tools.graph.files.checks import check_file
-from host_tools.graph.files.loading import read_bytes, source_label, source_path
+from host_tools.graph.files.loading import load_model, read_bytes, source_label, source_path
+from host_tools.graph.files.saving import save_model
 from host_tools.models.pytorch.base import DynamicAxes, ExportReport, SampleReader, Shapes
 from sdk.errors import InputError
-from sdk.runtimes.torch.files import file_kind, import_torch, load_script
+from sdk.runtimes.torch.files import file_kind, import_torch, load_script, script_metadata
 
 
 def is_torch_object(source: object) -> bool:
@@ -45,7 +46,13 @@ def export_onnx(
     model = _read(source)
     from host_tools.models.pytorch.attempts import export
 
-    return export(model, path, example_inputs, dynamic_axes, shapes or {}, opset, samples)
+    report = export(model, path, example_inputs, dynamic_axes, shapes or {}, opset, samples)
+    file = Path(source) if isinstance(source, str | os.PathLike) else None
+    if file and report.weights is None and (metadata := script_metadata(file)):
+        exported = load_model(path)
+        exported.metadata_props.update(metadata)
+        save_model(exported, path)
+    return report
 
 
 def export_torchscript(

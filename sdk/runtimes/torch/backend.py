@@ -23,6 +23,7 @@ from sdk.runtimes.torch.files import (
     named_leaves,
     number_arguments,
     reason,
+    script_metadata,
 )
 from sdk.runtimes.torch.state import changes_itself
 
@@ -36,6 +37,7 @@ class TorchScriptRunner(Runner):
         _claim.make()
         with Path(config.path).open("rb") as file:
             self._module, signature = load_script(file, config.path)
+        self.metadata = script_metadata(Path(config.path))
         self._torch, self._threads = import_torch(), config.threads
         self._numbers = number_arguments(self._module)
         # A module that changes its own state is loaded again for each call.

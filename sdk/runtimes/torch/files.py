@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import inspect
 import zipfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, BinaryIO, Dict, Literal, Tuple
 
-from msgspec import Struct
+from msgspec import DecodeError, Struct, json
 
 from sdk.base.formats import decode_versioned
 from sdk.base.text import one_line
+from sdk.base.zips import ZIP_DAMAGE, open_member, open_zip
 from sdk.errors import InputError
 from sdk.hardware import fixes
 from sdk.interface import TensorSpec
+from sdk.limits import MAX_NAMES_DOCUMENT_BYTES
 
 SIGNATURE_FILE = "edgeship.json"
 
@@ -66,6 +70,17 @@ def _members(file: BinaryIO) -> set[str]:
         return set()
     finally:
         file.seek(0)
+
+
+def script_metadata(path: Path) -> dict[str, str]:
+    """What Ultralytics packs into a TorchScript file, as the text that it gives an ONNX one."""
+    with contextlib.suppress(DecodeError, UnicodeError, *ZIP_DAMAGE), open_zip(path) as archive:
+        for name in archive.namelist():
+            if name.endswith("/extra/config.txt"):
+                with open_member(archive, name) as member:
+                    said = json.decode(member.read(MAX_NAMES_DOCUMENT_BYTES), type=Dict[str, Any])
+                return {key: str(value) for key, value in said.items()}
+    return {}
 
 
 def load_script(file: BinaryIO, label: str) -> tuple[Any, Signature]:

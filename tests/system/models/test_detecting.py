@@ -1,6 +1,7 @@
 """`detect` and `classify` on real models, against an independent decoder."""
 
 import io
+import json
 import sys
 
 import numpy as np
@@ -118,6 +119,21 @@ def test_commands_that_record_no_layout_still_refuse_a_wrong_one(tmp_path):
         host_tools.compare(MODEL, MODEL, layout="detr")
     with pytest.raises(sdk.InputError, match="--layout logits does not fit"):
         host_tools.quantize(MODEL, tmp_path / "out.onnx", mode="fp16", layout="logits")
+
+
+@pytest.mark.full
+def test_a_torchscript_export_needs_no_option(tmp_path):
+    import torch
+
+    layers = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 8), torch.nn.Flatten(), torch.nn.Softmax(1))
+    said = {"author": "Ultralytics", "task": "classify", "names": {0: "cat", 1: "dog"}}
+    traced = torch.jit.trace(layers, torch.rand(1, 3, 8, 8))
+    traced.save(
+        path := tmp_path / "pets.torchscript", _extra_files={"config.txt": json.dumps(said)}
+    )
+    host_tools.build(path, tmp_path / "pets.edge", **FP32)
+    found = sdk.load(tmp_path / "pets.edge").classify(scene(0), channels="rgb")
+    assert {each.name for each in found} == set(sdk.load(path).class_names) == {"cat", "dog"}
 
 
 def test_the_projects_detector_as_a_bundle_and_as_a_plain_file(tmp_path):
