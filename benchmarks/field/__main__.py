@@ -7,6 +7,7 @@ import argparse
 import multiprocessing
 import os
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor, as_completed
@@ -76,7 +77,7 @@ def _pool(size: int) -> ProcessPoolExecutor:
 
 def _side_by_side(parts: dict[str, list[_Measurement]]) -> bool:
     """Print each part's table as soon as it is whole, and return whether all targets are met."""
-    verdicts = []
+    verdicts, began = [], time.monotonic()
     with _pool(max(1, sum(map(len, parts.values())))) as pool:
         running: dict[str, list[Future[list[Row]]]] = {
             part: [pool.submit(_rows, each) for each in own] for part, own in parts.items()
@@ -84,7 +85,8 @@ def _side_by_side(parts: dict[str, list[_Measurement]]) -> bool:
         for _ in as_completed([each for own in running.values() for each in own]):
             for part in [x for x, own in running.items() if all(each.done() for each in own)]:
                 rows = (row for each in running.pop(part) for row in each.result())
-                verdicts.append(print_report(f"{_TITLES[part]} (`{part}`)", rows))
+                title = f"{_TITLES[part]} (`{part}`, done after {time.monotonic() - began:.0f} s)"
+                verdicts.append(print_report(title, rows))
     return all(verdicts)
 
 

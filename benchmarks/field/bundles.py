@@ -1,5 +1,6 @@
 """Each case's bundles. They are built once, and signed anew for each measurement's fleet."""
 
+import bisect
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -28,6 +29,7 @@ from sdk.processing.images import prepare_image
 NAME = "model"
 DEGRADED_POINTS = 10
 _TRIED_PICTURES = np.s_[:200]
+_FACTORS = [2 ** (step / 32) for step in range(256)]
 _UNCHECKED_DB = -100.0
 
 _Edit = Callable[[Manifest, BlobDirectory], Manifest]
@@ -124,15 +126,19 @@ def _degraded(case: Case, manifest: Manifest, blobs: BlobDirectory) -> Manifest:
     """
     (sound,), calls = manifest.variants, prepared(case, _TRIED_PICTURES)
     expected = answers(file_of(case), calls)
-    for step in range(4, 33):
-        factor = 2 ** (step / 4)
-        model = _widened(onnx.load(blobs.path(sound.file), "protobuf"), factor)
-        if 100 * loss(manifest, expected, answers(model, calls)).loss >= DEGRADED_POINTS:
-            unchecked = (_UNCHECKED_DB,) * len(sound.replay_snr_db)
-            changes = {"golden_snr_db": _UNCHECKED_DB, "replay_snr_db": unchecked}
-            variant = replace(sound, file=blobs.write(model), **changes)
-            return replace(manifest, variants=(variant,), metadata={"widened": f"{factor:.1f}"})
-    raise SystemExit(f"No wider range makes {case.title} lose {DEGRADED_POINTS} points.")
+
+    def widened(factor: float) -> bytes:
+        return _widened(onnx.load(blobs.path(sound.file), "protobuf"), factor)
+
+    def is_degraded(factor: float) -> bool:
+        lost = loss(manifest, expected, answers(widened(factor), calls)).loss
+        return 100 * lost >= DEGRADED_POINTS
+
+    factor = _FACTORS[bisect.bisect_left(_FACTORS, True, key=is_degraded)]
+    unchecked = (_UNCHECKED_DB,) * len(sound.replay_snr_db)
+    file = blobs.write(widened(factor))
+    variant = replace(sound, file=file, golden_snr_db=_UNCHECKED_DB, replay_snr_db=unchecked)
+    return replace(manifest, variants=(variant,), metadata={"widened": f"{factor:.1f}"})
 
 
 def _widened(model: onnx.ModelProto, factor: float) -> bytes:

@@ -122,7 +122,7 @@ class App(contextlib.ExitStack):
         try:
             while not self._stopped.wait(self._began + self._calls / self._rate - time.monotonic()):
                 picture = np.asarray(self._pictures[luck.integers(len(self._pictures))])
-                self.model.infer_image(self.condition(picture))
+                self.model.infer_image(self.condition(picture), channels="rgb")
                 self._calls += 1
         except Exception as error:
             self._fault = error
