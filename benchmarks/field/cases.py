@@ -86,8 +86,9 @@ def _dark(picture: Array) -> Array:
 def _blurred(picture: Array) -> Array:
     """Each pixel becomes the mean of 5x5."""
     padded = np.pad(picture.astype(np.uint16), ((2, 2), (2, 2), (0, 0)), "edge")
-    rows = sum(padded[at : at + picture.shape[0]] for at in range(5))
-    return (sum(rows[:, at : at + picture.shape[1]] for at in range(5)) // 25).astype(np.uint8)
+    rows = np.sum([padded[at : at + picture.shape[0]] for at in range(5)], 0, np.uint16)
+    sums = np.sum([rows[:, at : at + picture.shape[1]] for at in range(5)], 0, np.uint16)
+    return np.asarray(sums // 25, np.uint8)
 
 
 def _fogged(picture: Array) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import host_tools
 from benchmarks.field import bundles
 from benchmarks.field.cases import CONDITIONS, Case
-from benchmarks.field.device import App, Device, Progress, started
+from benchmarks.field.device import App, Device, Progress, started, wait_for_races
 from benchmarks.report import Row
 from host_tools.monitoring.drift import ModelDrift
 from sdk.findings import DriftState
@@ -79,6 +79,7 @@ def timings(case: Case) -> Iterator[Row]:
     with started(case) as device:
         device.install("default")
         device.install("next", shadow=True)
+        wait_for_races()
         with App(case, _FAST) as app:
             times: dict[str, Progress] = {}
 

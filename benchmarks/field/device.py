@@ -1,4 +1,4 @@
-"""A broker, an agent and an app that calls at a steady rate. Each has a process to itself."""
+"""A broker, an agent and an app that calls at a steady rate. They serve one measurement."""
 
 import contextlib
 import logging
@@ -28,6 +28,7 @@ from tests.system.rig import Rig
 DEVICE = "cam-1"
 # Races take turns, or they would leave no time to the apps that are being watched already.
 _RACING = multiprocessing.Semaphore(1)
+_RACES_LEFT = multiprocessing.Value("i")
 _POLL_SECONDS = 0.5
 
 
@@ -42,8 +43,12 @@ class Device:
         return host_tools.deploy(path, devices=[DEVICE], **options)
 
     def install(self, kind: str, **options: Any) -> None:
-        with _RACING:
-            result = self.deploy(kind, **options)
+        _count_races(1)
+        try:
+            with _RACING:
+                result = self.deploy(kind, **options)
+        finally:
+            _count_races(-1)
         if not result.succeeded:
             raise RuntimeError(f"{kind} was not installed: {result.devices[0].reason}")
 
@@ -55,6 +60,17 @@ class Device:
     def status(self) -> ModelStatus:
         """Through the broker, as `edge status` has it."""
         return host_tools.status(devices=[DEVICE]).devices[0].models[0]
+
+
+def _count_races(more: int) -> None:
+    with _RACES_LEFT.get_lock():
+        _RACES_LEFT.value += more
+
+
+def wait_for_races() -> None:
+    """Return once no other device is racing, or waiting to."""
+    while _RACES_LEFT.value:
+        time.sleep(_POLL_SECONDS)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ import json
 import logging
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 
 from benchmarks import fleet_idle
@@ -37,11 +36,10 @@ def _measure() -> dict[str, float]:
             is_judged = drift and drift.state in DriftState.VERDICTS
             return bool(is_judged and audit and audit.calls and shadow and shadow.calls >= 20)
 
-        with App(TEXT, 5) as app:
+        with App(TEXT, 100) as app:
             if not app.until(has_findings, 300):
                 raise SystemExit(f"The agent has too little to report: {device.findings()}")
-        device.status()  # A keepalive's interval begins with the last traffic.
-        time.sleep(1)
+        fleet_idle.count_quiet(rig)  # So that the next count spans a keepalive's whole interval.
         quiet = fleet_idle.count_quiet(rig)
         return {**quiet, **fleet_idle.count_events(rig, device.agent)}
 
