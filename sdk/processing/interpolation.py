@@ -62,7 +62,7 @@ class Interpolation:
         lines = pixels.reshape(len(pixels), -1)
         planes = np.empty((channels, *self._size), np.uint8)
         resize = self._averaged if self._step else self._mixed
-        height = max(1, _STRIP_VALUES // (columns * channels))
+        height = max(1, _STRIP_VALUES // (columns * channels * (1 if self._step else 2)))
         for top in range(0, self._size[0], height):
             strip = slice(top, top + height)
             planes[:, strip] = resize(lines, strip, channels).transpose(1, 0, 2)
@@ -71,14 +71,14 @@ class Interpolation:
     def _averaged(self, lines: Array, strip: slice, channels: int) -> Array:
         """With an even step, each centre lies midway between four pixels."""
         step, first = self._step, self._step // 2 - 1
-        sums = lines[first::step][strip].astype(np.uint16)
+        sums = lines[first::step][strip].astype(np.uint16, order="C")
         sums += lines[first + 1 :: step][strip]
-        planes = sums.reshape(len(sums), -1, channels).transpose(0, 2, 1)
-        # Along rows: numpy is slow when its inner loop is three channels.
-        means = np.add(planes[..., first::step], planes[..., first + 1 :: step], order="C")
+        # Adding every pixel to the next is faster than picking out the pairs that are needed.
+        means = np.empty_like(sums)
+        np.add(sums.ravel()[:-channels], sums.ravel()[channels:], out=means.ravel()[:-channels])
         means += 2
         means >>= 2
-        return np.asarray(means)
+        return means.reshape(len(means), -1, channels).transpose(0, 2, 1)[..., first::step]
 
     def _mixed(self, lines: Array, strip: slice, channels: int) -> Array:
         (left, right), (to_left, to_right) = self._across

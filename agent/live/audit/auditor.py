@@ -130,8 +130,9 @@ class Auditor(Use):
             if (demotion.version, demotion.variant) == (subject.version, winner.variant):
                 self._demote(trial, demotion)
                 return
-        trial.choose_reference(member.race, self._agent.capabilities(), now)
-        self._note(trial)
+        if capabilities := self._agent.capabilities():  # A starting agent has not probed them yet.
+            trial.choose_reference(member.race, capabilities, now)
+            self._note(trial)
 
     def _judge(self, trial: Trial) -> None:
         if self._trials.get(trial.subject) is not trial or trial.reference is None:

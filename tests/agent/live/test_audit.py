@@ -182,6 +182,13 @@ def test_a_required_accelerator_is_not_left_and_that_is_said(store):
     assert store.pointer("scaler").active.race.selected.provider == "cpu"
 
 
+def test_a_call_before_the_runtimes_are_probed_waits_for_them(store):
+    subject, noted = Subject("scaler", install_clipping(store, 2)), {}
+    agent = Surroundings(tuple, None, lambda subject, **fields: noted.update(fields))
+    assert not Auditor(store, Evaluator(Mailbox(), 60), agent).rate(subject, 0)
+    assert not noted
+
+
 def test_a_demotion_that_a_power_cut_interrupted_is_finished(store):
     demotion = on_edge_tpu(store)
     add_demotion(store, demotion)
