@@ -31,7 +31,7 @@ _HEADER_READERS = {
 }
 
 
-def open_arrays(path: Path, interface: Interface, scratch: Path) -> dict[str, Array]:
+def open_arrays(path: Path, interface: Interface | None, scratch: Path) -> dict[str, Array]:
     try:
         with path.open("rb") as file:
             head = file.read(32)
@@ -57,7 +57,7 @@ def open_arrays(path: Path, interface: Interface, scratch: Path) -> dict[str, Ar
     )
 
 
-def _open_archive(path: Path, interface: Interface, scratch: Path) -> dict[str, Array]:
+def _open_archive(path: Path, interface: Interface | None, scratch: Path) -> dict[str, Array]:
     with open_zip(path) as archive:
         sizes = {
             member.filename.removesuffix(".npy"): member.file_size
@@ -66,11 +66,10 @@ def _open_archive(path: Path, interface: Interface, scratch: Path) -> dict[str, 
         }
         if not sizes:
             raise InputError(f"'{path}' holds no arrays. If it holds images, unpack it first.")
-        # Check the names before unpacking anything.
-        pinned = {each.name for each in interface.pinned}
-        by_input(
-            {name: None for name in sizes if name not in pinned}, interface.inputs, f"'{path}'"
-        )
+        if interface is not None:  # Check the names before unpacking anything.
+            pinned = {each.name for each in interface.pinned}
+            names = {name: None for name in sizes if name not in pinned}
+            by_input(names, interface.inputs, f"'{path}'")
         _check_disk_space(path, sum(sizes.values()), scratch)
         arrays = {}
         for name, size in sizes.items():

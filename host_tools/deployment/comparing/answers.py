@@ -1,10 +1,11 @@
 """Runs a built version on the samples, in a child process."""
 
+import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from host_tools.builder.variants import RECIPES
 from host_tools.cache.steps import Cache
 from host_tools.evaluation.evaluator import cached_answers
 from host_tools.models.original import host_settings, host_threads
+from host_tools.samples.arrays import LABELS, open_arrays
 from host_tools.samples.loading import Samples, load_samples
 from host_tools.samples.options import READING_OPTIONS, SampleOptions
 from host_tools.samples.sources import find_rows
@@ -46,7 +48,8 @@ class SampleRunner:
 
     def read(self, manifest: Manifest) -> Samples:
         """Raises `InputError` if the samples do not suit the version."""
-        given = (self._options, manifest.interface, self._folder(), self._cache)
+        options = self._without_fixed_numbers(manifest.interface)
+        given = (options, manifest.interface, self._folder(), self._cache)
         return load_samples(*given, metadata=manifest.metadata)
 
     def read_like(self, old: Manifest, new: Answered) -> Samples:
@@ -80,6 +83,17 @@ class SampleRunner:
         why = failures[0] if failures else f"it has only {held}"
         raise EdgeError(f"this computer cannot run {called} on the samples ({why}).")
 
+    def _without_fixed_numbers(self, interface: Interface) -> SampleOptions:
+        """An export from PyTorch may have made a constant of a number that the samples hold."""
+        arrays = self._options.get("samples")
+        if isinstance(arrays, str | os.PathLike) and Path(arrays).suffix.lower() == ".npz":
+            arrays = open_arrays(Path(arrays), None, self._folder())
+        if not isinstance(arrays, Mapping):
+            return self._options
+        known = {LABELS, *(each.name for each in (*interface.inputs, *interface.pinned))}
+        rest = {name: it for name, it in arrays.items() if name in known or not _is_one_number(it)}
+        return {**self._options, "samples": rest} if 0 < len(rest) < len(arrays) else self._options
+
     def _prepared_anew(self, old: Manifest, new: Answered) -> Samples:
         interface = new.manifest.interface
         assert interface.preparation is not None
@@ -102,6 +116,12 @@ class SampleRunner:
 
     def _folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self._scratch))
+
+
+def _is_one_number(column: Any) -> bool:
+    """Whether it is a scalar, or the same scalar in every row."""
+    rows = column if isinstance(column, list | tuple) else np.atleast_1d(column)
+    return all(np.ndim(row) == 0 and row == rows[0] for row in rows)
 
 
 def _for_inputs(ours: Interface, theirs: Interface, feeds: Tensors) -> Tensors:

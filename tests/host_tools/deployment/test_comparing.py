@@ -258,6 +258,26 @@ def test_one_bad_stretch_of_a_sequence_is_not_plainly_worse(rig):
 
 
 @pytest.mark.full
+def test_samples_may_hold_a_number_that_the_export_fixed(rig):
+    import torch
+
+    class Pooled(torch.nn.Module):
+        def __init__(self, w):
+            super().__init__()
+            self.register_buffer("w", torch.tensor(w[:4]))
+
+        def forward(self, x, size: int):
+            return (torch.max_pool1d(x.unsqueeze(1), [size]).flatten(1) @ self.w).softmax(1)
+
+    np.savez(rig.folder / "samples.npz", x=X, size=2)
+    options = {"samples": rig.folder / "samples.npz", "shapes": {"x": (1, 8)}}
+    for w in (W, SHIFTED):
+        torch.jit.script(Pooled(w)).save(rig.folder / "m.pt")
+        found = compared(rig.folder / "m.pt", variants=["onnx-fp32"], **options)
+    assert (found[0].not_compared, found[0].change) == (None, 100)
+
+
+@pytest.mark.full
 def test_only_the_changed_members_of_a_release_are_compared(rig):
     folder, text = rig.folder / "pair", SCORES.replace("C]", "4]")
     folder.mkdir()

@@ -202,10 +202,9 @@ def test_evidence_outlasts_a_power_cut_and_shows_on_the_dashboard(rig, agent, tm
 @pytest.mark.full
 def test_a_demotion_on_a_canary_stops_the_rollout(rig, agent):
     with ThreadPoolExecutor(1) as pool:
-        rollout = pool.submit(
-            host_tools.deploy, audited(rig, 2), canary=1, soak=100, timeout=120, confirm=True
-        )
-        eventually(lambda: agent.store.pointer("scaler"))
+        options = {"devices": ["cam-1"], "canary": 1, "soak": 100, "timeout": 120, "confirm": True}
+        rollout = pool.submit(host_tools.deploy, audited(rig, 2), **options)
+        eventually(lambda: agent.store.pointer("scaler") or (rollout.done() and rollout.result()))
         model = sdk.load("scaler", follow=False)
         until(Caller(model).large, lambda: rollout.done() or "is demoted" in agent.log)
     assert rollout.result().rollout.state == "stopped"
