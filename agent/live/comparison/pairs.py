@@ -48,11 +48,16 @@ def list_pairs(
         if len(ours) == len(theirs) == 1:
             (rival,) = theirs.values()
         called, replayed = (_side(store, it, capabilities) for it in (member, rival or member))
+        manifests = [store.manifest(each.version) for each in (called, replayed)]
         obstacle = None
         if rival is None:
             obstacle = "only one of them has this model"
         elif rival.version == member.version:
             obstacle = UNCHANGED
+        elif any(each.draws_noise for each in manifests):
+            obstacle = "the model draws random numbers, so no two of its answers agree"
+        elif not any(each.readings for each in manifests):
+            obstacle = "an earlier edgeship built both bundles"
         elif replayed.candidate is None:
             obstacle = "it has no variant for the CPU, and the accelerator is left to the apps"
         subject = Subject(model, member.version, name)

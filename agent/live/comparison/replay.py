@@ -57,10 +57,6 @@ class _Replayer:
 
     def obstacle(self) -> str | None:
         outputs = {each.name for each in self._old.interface.plain_outputs}
-        if self._called.draws_noise or self._other.draws_noise:
-            return "the model draws random numbers, so no two of its answers agree"
-        if not (self._called.readings or self._other.readings):
-            return "an earlier edgeship built both bundles"
         if self.has_state and self._pair.called.candidate is None:
             return "the model has a state, and the active version has no variant for the CPU"
         if obstacle := self._to_other.obstacle():

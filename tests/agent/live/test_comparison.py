@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from agent.live.comparison.inputs import Translator
 from agent.live.comparison.pairs import list_pairs
+from sdk.bundle.reading import Reading, Rule
 from sdk.interface import Interface, Preparation, StateTensor, TensorSpec
 from sdk.processing.images import prepare_image
 from sdk.store.race_results import Race
@@ -49,7 +50,7 @@ def test_no_state_crosses_to_another_version():
 
 def test_the_accelerator_is_left_to_the_apps(tmp_path):
     for factor in (2, 3):
-        install(tmp_path, factor)
+        install(tmp_path, factor, readings=(Reading("y", Rule.VALUES),))
     pointer = Store(tmp_path).pointer("scaler")
     on_cpu = pointer.active.race.selected
     on_tpu = replace(on_cpu, runtime="litert", provider="edgetpu")
