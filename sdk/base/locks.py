@@ -51,7 +51,11 @@ def locked(
             if progress is not None:
                 progress(f"{holder} holds {path}; waiting")
             time.sleep(0.1)
-        yield
+        try:
+            yield
+        finally:
+            if sys.platform != "win32":  # A child that was forked meanwhile would keep it.
+                fcntl.flock(file, fcntl.LOCK_UN)
 
 
 def is_locked(path: Path) -> bool:

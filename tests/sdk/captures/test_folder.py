@@ -1,7 +1,10 @@
+import multiprocessing
+import signal
 import stat
 
 import pytest
 
+from sdk.base.locks import is_locked, locked
 from sdk.captures import folder as module
 from sdk.captures.folder import CaptureFolder, NoRoomError, evictions
 from sdk.captures.record import KEPT, UNCERTAIN, Held, Waiting
@@ -55,3 +58,14 @@ def test_captures_never_fill_the_disk():
 @pytest.mark.parametrize("model", ["../a", "a/../b", "a\n", ""])
 def test_a_name_cannot_lead_out_of_the_folder(model):
     assert Held.parse(f"{0:012}+kept+{model}+1+{0:032}.capture") is None
+
+
+def test_a_child_that_is_forked_during_a_write_does_not_keep_the_lock(tmp_path):
+    child = multiprocessing.get_context("fork").Process(target=signal.pause)
+    with locked(tmp_path / "lock", 0):
+        child.start()
+    try:
+        assert not is_locked(tmp_path / "lock")
+    finally:
+        child.kill()
+        child.join()
