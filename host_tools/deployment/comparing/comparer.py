@@ -11,6 +11,7 @@ import msgspec
 
 from host_tools.base.worker import BuildWorker
 from host_tools.builder.options import BuildOptions
+from host_tools.builder.release.release_file import is_release_path, read_release_file
 from host_tools.connection.hub.client import HubClient
 from host_tools.connection.session.session import Session
 from host_tools.deployment.comparing.running import (
@@ -33,7 +34,8 @@ if TYPE_CHECKING:
     from host_tools.deployment.comparing.answers import Answered
 
 _NO_SAMPLES = "there are no samples. To compare the answers, add --samples."
-_NO_MEMBER_SAMPLES = "this model has no samples. Give it some in edge.toml, and deploy that."
+_NO_MEMBER_SAMPLES = "this model has no samples. Give it some in edge.toml."
+_NO_RELEASE_SAMPLES = "its models have no samples. For a bundle, add --samples edge.toml."
 _TOO_MANY = f"only the {MAX_COMPARED_VERSIONS} most widespread versions are compared."
 _GOES_BACK = "This returns to the previous version, so no limit applies."
 
@@ -76,15 +78,24 @@ def bundle_options(path: Path, options: BuildOptions) -> dict[str, BuildOptions]
 
     with open_bundle(path) as bundle:
         members = bundle.release.members
-    if len(members) > 1:
+    samples = options.get("samples")
+    if is_release_path(samples):
+        written = read_release_file(str(samples))
+        found = {name: each.options for name, each in written.members.items() if name in members}
+        if not found:
+            raise InputError(f"{written.path} has none of the models in {path}. Give its own.")
+    elif len(members) > 1:
         raise InputError(
             f"{path} holds {len(members)} models, and --samples can be for only one. To compare "
-            "each with the running version, deploy their edge.toml."
+            "each with the running version, give their edge.toml as --samples."
         )
+    else:
+        found = dict.fromkeys(members, options)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        for member in members.values():
-            SampleRunner(options, BuildWorker(), Path(scratch)).read(member.manifest)
-    return dict.fromkeys(members, options)
+        for name, own in found.items():
+            if has_samples(own):
+                SampleRunner(own, BuildWorker(), Path(scratch)).read(members[name].manifest)
+    return found
 
 
 class _Comparer:
@@ -128,7 +139,7 @@ class _Comparer:
     def _open(self, running: RunningVersion, skipped: str) -> HeldVersion:
         if not self._options:
             is_single = len(self._new.release.members) == 1
-            raise EdgeError(_NO_SAMPLES if is_single else "its models have no samples.")
+            raise EdgeError(_NO_SAMPLES if is_single else _NO_RELEASE_SAMPLES)
         if skipped:
             raise EdgeError(skipped)
         folder = Path(tempfile.mkdtemp(dir=self._scratch))

@@ -293,6 +293,8 @@ def test_only_the_changed_members_of_a_release_are_compared(rig):
     bundle = host_tools.build(folder, rig.folder / "pair.edge", target="rpi").path
     with pytest.raises(InputError, match="can be for only one"):
         compared(bundle, samples=LABELLED)
+    (found,) = compared(bundle, samples=folder / "edge.toml")
+    assert (found.model, found.change, found.accuracy.new) == ("pair/b", 100, 0)
 
 
 @pytest.mark.parametrize(
