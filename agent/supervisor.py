@@ -15,13 +15,11 @@ from agent.deployment.reconciler import Reconciler
 from agent.health import HealthWatch
 from agent.job import Finished
 from agent.link.duplicate_identity import DuplicateIdentityWatch
-from agent.link.handlers import request_handlers
 from agent.link.inbox import Arrival, Inbox
 from agent.link.reporter import Reporter
 from agent.link.reports import model_reports
 from agent.link.requests import Requests
 from agent.link.uplink import Uplink
-from agent.live.all_uses import AgentParts, AllUses
 from agent.live.evaluator import Evaluated
 from agent.live.samples import Sample
 from agent.serving.listener import Listener
@@ -34,6 +32,8 @@ from agent.state.store_watch import StoreWatch
 from agent.state.store_writer import StoreWriter
 from agent.systemd import Notifier
 from agent.transfer.puller import Puller
+from agent.wiring.requests import request_handlers
+from agent.wiring.uses import AgentParts, AllUses
 from sdk.base.text import one_line
 from sdk.bundle.signing import Signed
 from sdk.errors import LinkError, TrustError

@@ -90,7 +90,7 @@ class SampleRunner:
             arrays = open_arrays(Path(arrays), None, self._folder())
         if not isinstance(arrays, Mapping):
             return self._options
-        known = {LABELS, *(each.name for each in (*interface.inputs, *interface.pinned))}
+        known = {LABELS, *(x.name for x in interface.inputs), *(x.name for x in interface.pinned)}
         rest = {name: it for name, it in arrays.items() if name in known or not _is_one_number(it)}
         return {**self._options, "samples": rest} if 0 < len(rest) < len(arrays) else self._options
 

@@ -1,0 +1,1 @@
+"""Joins the parts of the agent for the supervisor."""

@@ -1,0 +1,23 @@
+"""An idle agent has little memory to spare."""
+
+import subprocess
+import sys
+
+from tests.tools import ROOT
+
+
+def test_the_agent_starts_without_the_code_that_it_seldom_needs():
+    code = "import sys, agent.cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True, cwd=ROOT).split()
+    seldom = {
+        "numpy",
+        "statistics",
+        "difflib",
+        "agent.bench.job",
+        "agent.live.audit.trial",
+        "agent.live.comparison.trial",
+        "sdk.checks.series",
+        "sdk.protocol.sealing",
+    }
+    assert "agent.supervisor" in loaded
+    assert seldom.isdisjoint(loaded)
