@@ -80,7 +80,7 @@ def test_a_model_that_ends_in_top_k_is_judged_on_the_boxes_before_it(frames, tmp
 
 
 class RealSamples:
-    synthetic, labels = False, None
+    synthetic, labels, sequences = False, None, ()
 
 
 def chosen(outputs, names=(), **options):
