@@ -28,7 +28,6 @@ from sdk.base.states import EntryState
 from sdk.base.text import file_trouble, printable
 from sdk.bundle.signing import SigningKey
 from sdk.checks.results import with_results
-from sdk.checks.series import CheckSeries
 from sdk.errors import EdgeError, InputError
 from sdk.runtimes.backends import ACCELERATORS
 from sdk.setup.device_config import DeviceConfig, read_config
@@ -240,6 +239,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
 
 def _diagnose_deeply(store: Store) -> Diagnosis:
     """For a device that no host reaches."""
+    from sdk.checks.series import CheckSeries  # The service itself seldom needs it.
+
     diagnosis = diagnose_every_backend(store, Job())
     with tempfile.TemporaryDirectory(prefix="edgeship-") as folder:
         results = list(CheckSeries(Path(folder), {}).run(diagnosis.capabilities))

@@ -379,7 +379,10 @@ Further samples are dropped.
 """
 
 MAX_SAVED_AUDITS = 32
-"""The audits whose evidence a device keeps through a restart. The oldest is dropped first."""
+"""The audits whose evidence a device keeps through a restart.
+
+The oldest is forgotten.
+"""
 
 MAX_AUDIT_SKETCHES = 512
 """The inputs of one model that the audit remembers, in order to count a repeated one only once.
