@@ -184,6 +184,9 @@ class MemoryStore(StoreWriter):
     def names(self):
         return sorted(self.pointers)
 
+    def shadow_names(self):
+        return []
+
     def pointer(self, name):
         return self.pointers.get(name)
 
