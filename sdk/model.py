@@ -127,10 +127,11 @@ class Model:
     ) -> bool:
         """Keep an input on this device with the model's answer, for `edge collect`.
 
-        `inputs` is a frame, as for `infer_image`, or what `infer` takes. A colour frame needs its
-        `channels`, unless you have given them for that same array in an earlier call. The input is
-        copied, and a thread writes it, for which an ending app waits. Returns False if too many
-        inputs are waiting for that. Every input that is lost is logged as an error.
+        `inputs` is a frame, as for `infer_image`, or what `infer` takes. Without `channels`, a
+        frame has the order that you gave for that array, or else the only one that you have given
+        this model. If there is none, `edge collect` sets the frame apart. The input is copied, and
+        a thread writes it, for which an ending app waits. Returns False if too many inputs are
+        waiting for that. Every input that is lost is logged as an error.
         """
         from sdk.app.keeping.keeper import keeper  # Apps that keep nothing start sooner.
         from sdk.app.keeping.kept import copy_input

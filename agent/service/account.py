@@ -13,7 +13,7 @@ from agent.service.layout import STATE, UDEV_RULES
 from agent.service.system import run, succeeds
 from sdk.base.files import write_atomically
 from sdk.base.paths import SERVICE_USER
-from sdk.captures.folder import captures_beside
+from sdk.captures.folder import CaptureFolder
 from sdk.errors import InputError
 from sdk.hardware.accelerators import Accelerator
 from sdk.hardware.targets import ALL_ACCELERATORS
@@ -34,8 +34,7 @@ def create(store: Path, accelerators: Collection[Accelerator]) -> None:
     for folder in (STATE, store):
         _claim(folder)
     if STATE not in store.parents:  # There, the sandbox would not let the agent make it.
-        captures_beside(store).mkdir(mode=0o700, exist_ok=True)
-        run("chown", "--no-dereference", f"{SERVICE_USER}:{SERVICE_USER}", captures_beside(store))
+        _claim_captures(CaptureFolder(store))
     for accelerator in with_rules:
         _install_rules(UDEV_RULES[accelerator], accelerator.udev_rules)
 
@@ -73,6 +72,16 @@ def _claim(folder: Path) -> None:
     if folder != STATE and any(folder.iterdir()) and not Store(folder).agent.is_dir():
         raise InputError(f"{folder} holds other files. Give `store` a folder of its own.")
     run("chown", "-R", "--no-dereference", f"{SERVICE_USER}:{SERVICE_USER}", folder)
+
+
+def _claim_captures(folder: CaptureFolder) -> None:
+    if folder.holds_other_files():
+        raise InputError(
+            f"{folder.path} holds other files, and the agent needs it for kept inputs. Rename it, "
+            "or give `store` another name."
+        )
+    folder.path.mkdir(mode=0o700, exist_ok=True)
+    run("chown", "-R", "--no-dereference", f"{SERVICE_USER}:{SERVICE_USER}", folder.path)
 
 
 def _members(group: str) -> list[str] | None:

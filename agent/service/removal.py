@@ -13,7 +13,7 @@ from agent.service import account
 from agent.service.layout import COMMAND, PROGRAMS, STATE, UDEV_RULES, UNIT
 from agent.service.system import administering, run, succeeds
 from sdk.base.paths import SERVICE, SERVICE_USER, SYSTEM_CONFIG
-from sdk.captures.folder import captures_beside
+from sdk.captures.folder import CaptureFolder
 from sdk.errors import InputError
 from sdk.setup.device_config import read_config
 
@@ -35,7 +35,8 @@ def uninstall(*, purge: bool) -> Uninstallation:
         with contextlib.suppress(InputError):
             store = Path(read_config(SYSTEM_CONFIG).store)
             elsewhere = [] if STATE in store.parents else [store]
-            data += map(captures_beside, elsewhere)
+            captures = map(CaptureFolder, elsewhere)
+            data += (each.path for each in captures if not each.holds_other_files())
         if UNIT.exists():
             run("systemctl", "disable", "--now", SERVICE)
         paths = [UNIT, *UDEV_RULES.values(), PROGRAMS]

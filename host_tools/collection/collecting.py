@@ -7,7 +7,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from host_tools.collection.download import DamagedError, Download
-from host_tools.collection.sample_folder import UNUSABLE, SampleFolder, open_sample_folder
+from host_tools.collection.sample_folder import (
+    IF_BGR,
+    IF_RGB,
+    UNUSABLE,
+    SampleFolder,
+    open_sample_folder,
+)
 from host_tools.connection.routes import connect
 from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.session import Session
@@ -170,7 +176,17 @@ class _Source:
             self.samples.append(CollectedSample(path, held.model, held.kind, capture.about.reason))
             if path.parent.name == UNUSABLE:
                 self.notes.append(f"{path} holds NaN, so it is kept apart from the samples.")
+            elif not capture.about.has_channel_order:
+                self._note_unordered(self.folder.place(held))
         self._settle(held)
+
+    def _note_unordered(self, folder: Path) -> None:
+        note = (
+            f"The app kept frames without their order of channels. Each is in {folder / IF_RGB} "
+            f"and in {folder / IF_BGR}. Move the one with the right colours to {folder}."
+        )
+        if note not in self.notes:
+            self.notes.append(note)
 
     def _settle(self, held: Held) -> None:
         self.folder.partial(held).unlink(missing_ok=True)

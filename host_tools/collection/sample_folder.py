@@ -18,6 +18,7 @@ import numpy as np
 from PIL import Image
 
 from host_tools.base.outputs import csv_cell, starts_with
+from host_tools.fleet.home import PRIVATE
 from host_tools.samples.sources import COLLECTED_NAME, COLLECTED_TABLE
 from sdk.app.metering.meter import holds_nan
 from sdk.base.files import TEMPORARY_SUFFIX, write_atomically
@@ -31,6 +32,8 @@ from sdk.errors import InputError
 from sdk.interface import Array, Tensors
 
 PREVIEWS, ANSWERS, UNUSABLE = ".previews", ".answers", ".unusable"
+# A frame whose order of channels is not known lies in both, for a person to choose.
+IF_RGB, IF_BGR = f"{UNUSABLE}/rgb", f"{UNUSABLE}/bgr"
 _COLUMNS = (
     *("file", "device", "time", "model", "version", "kind", "reason"),
     *("model_labelled_class", "model_labelled_score", "model_labelled_objects"),
@@ -66,7 +69,10 @@ class SampleFolder:
         if capture.inputs:
             # `--samples` would refuse the whole folder for one NaN.
             files[f"{UNUSABLE}/" * holds_nan(capture.inputs) + f"{stem}.npz"] = _npz(capture.inputs)
-        if capture.picture is not None:
+        if capture.picture is not None and not about.has_channel_order:
+            files[f"{IF_RGB}/{stem}.png"] = _png(capture.picture)
+            files[f"{IF_BGR}/{stem}.png"] = _png(capture.picture[..., ::-1])
+        elif capture.picture is not None:
             files[f"{PREVIEWS}/" * bool(files) + f"{stem}.png"] = _png(capture.picture)
         sample = next(iter(files))
         note: dict[str, object] = {
@@ -111,10 +117,15 @@ class SampleFolder:
         text.write("\ufeff" if not held else "" if held.endswith(b"\n") else "\r\n")
         row += [""] * (len(_COLUMNS) - len(row))
         csv.writer(text).writerows([*([] if held else [_COLUMNS]), map(csv_cell, row)])
-        with table.open("ab") as file:
-            file.write(text.getvalue().encode())
-            file.flush()
-            os.fsync(file.fileno())
+        table.touch(PRIVATE)
+        try:
+            with table.open("ab") as file:
+                file.write(text.getvalue().encode())
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError:
+            os.truncate(table, len(held))  # Half a row would swallow those that follow.
+            raise
 
 
 @contextmanager
@@ -126,20 +137,21 @@ def open_sample_folder(output: str | os.PathLike[str], name: str) -> Iterator[Sa
     try:
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
         work.mkdir(mode=0o700, exist_ok=True)
+        with locked(work / "lock", 5, "Another `edge collect`"):
+            for cut_short in root.rglob(f".*.????????{TEMPORARY_SUFFIX}"):
+                with suppress(OSError):
+                    if any(f"-{kind}-" in cut_short.name for kind in KINDS):
+                        cut_short.unlink()
+            yield SampleFolder(root, name)
     except OSError as cause:
-        raise InputError(file_trouble(cause, "write", root)) from cause
-    with locked(work / "lock", 5, "Another `edge collect`"):
-        for cut_short in root.rglob(f".*.????????{TEMPORARY_SUFFIX}"):
-            with suppress(OSError):
-                if any(f"-{kind}-" in cut_short.name for kind in KINDS):
-                    cut_short.unlink()
-        yield SampleFolder(root, name)
+        trouble = file_trouble(cause, "write", root)
+        raise InputError(f"{trouble} Nothing is lost, and the same command resumes.") from cause
 
 
 def _own_table(path: Path) -> Path:
     """Pass over a table that is the user's, or that a spreadsheet has saved in another form."""
     heading, number = ",".join(_COLUMNS).encode(), 1
-    while path.exists() and not starts_with(path, heading):
+    while path.exists() and path.stat().st_size and not starts_with(path, heading):
         number += 1
         path = path.with_name(f"{Path(COLLECTED_TABLE).stem}-{number}.csv")
     return path
@@ -149,7 +161,7 @@ def _create(path: Path, content: bytes) -> None:
     """A file that is there is from an interrupted run, and the user may have edited it since."""
     if not os.path.lexists(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, content)
+        write_atomically(path, content, PRIVATE)
 
 
 def _are_few_plain_values(outputs: Tensors) -> bool:

@@ -1,7 +1,4 @@
-"""Remembers the channel order that an app has stated for each array of pixels that still exists.
-
-So `keep` knows the order of a frame that was passed to `detect`, and never guesses another's.
-"""
+"""Remembers the channel orders that an app has stated, so that `keep` need not be told again."""
 
 from __future__ import annotations
 
@@ -9,7 +6,6 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from sdk.errors import InputError
 from sdk.interface import Array
 
 _REVERSED = {"rgb": "bgr", "bgr": "rgb"}
@@ -17,24 +13,31 @@ _REVERSED = {"rgb": "bgr", "bgr": "rgb"}
 _owners: dict[str, WeakValueDictionary[int, Array]] = {
     order: WeakValueDictionary() for order in _REVERSED
 }
+# By the model's name, which outlasts its versions.
+_stated: dict[str, set[str]] = {}
 
 
-def remember_order(frame: Array, channels: str) -> None:
-    if frame.ndim == 3 and channels in _REVERSED:
-        owner = _owner(frame)
-        _owners[_as_stored(frame, channels)][id(owner)] = owner
+def remember_order(model: str, frame: Array, channels: str) -> None:
+    if _has_colours(frame):
+        owner, stored = _owner(frame), _as_stored(frame, channels)
+        _owners[stored][id(owner)] = owner
+        # An app that passes a reversed view holds frames of both orders.
+        _stated.setdefault(model, set()).update((channels, stored))
 
 
-def order_of(frame: Array) -> str:
-    if frame.ndim != 3 or frame.shape[2] == 1:
+def order_of(model: str, frame: Array) -> str | None:
+    """Return the order stated for these pixels, or else the only one ever stated to `model`."""
+    if not _has_colours(frame):
         return "grey"
-    stated = [order for order, owners in _owners.items() if id(_owner(frame)) in owners]
-    if len(stated) != 1:
-        raise InputError(
-            "The order of this frame's channels is not known, and is never guessed. Pass "
-            '`channels="bgr"` to `keep` if the frame comes from OpenCV, or `channels="rgb"`.'
-        )
-    return _as_stored(frame, stated[0])
+    own = [order for order, owners in _owners.items() if id(_owner(frame)) in owners]
+    if len(own) == 1:
+        return _as_stored(frame, own[0])
+    stated = tuple(_stated.get(model, ()))
+    return stated[0] if len(stated) == 1 and not own and frame.strides[2] > 0 else None
+
+
+def _has_colours(frame: Array) -> bool:
+    return frame.ndim == 3 and frame.shape[2] > 1
 
 
 def _owner(frame: Array) -> Array:

@@ -47,7 +47,7 @@ class Frame:
     def prepared_for(self, loaded: LoadedVersion) -> Tensors:
         self._preparation, self._only_output = preparation_of(loaded), loaded.only_output
         feeds = self._feeds(loaded, self._pixels, self._channels)
-        remember_order(self._pixels, self._channels)
+        remember_order(loaded.name, self._pixels, self._channels)
         if self._method:
             self._interface = self._with_layout(loaded)
             _check_method(loaded.name, self._interface, self._method)

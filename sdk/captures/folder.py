@@ -22,7 +22,7 @@ from sdk.limits import (
     MAX_MODELS_PER_DEVICE,
 )
 
-_LOCK_SECONDS = 30
+_LOCK, _LOCK_SECONDS = "lock", 30
 _COLLECT = "Run `edge collect`."
 
 
@@ -53,6 +53,11 @@ class CaptureFolder:
             return []
         return sorted(filter(None, map(Held.parse, names)))
 
+    def holds_other_files(self) -> bool:
+        """Whether the folder is somebody else's, which only happens to have this name."""
+        names = (each.name for each in self.path.glob("*") if each.suffix != TEMPORARY_SUFFIX)
+        return any(name not in (_LOCK, "lost+found") and not Held.parse(name) for name in names)
+
     def waiting(self) -> tuple[Waiting, ...]:
         counts: dict[str, Counter[str]] = defaultdict(Counter)
         with suppress(OSError):  # Adding and collecting both say what is wrong.
@@ -67,7 +72,7 @@ class CaptureFolder:
         self.path.mkdir(mode=0o700, exist_ok=True)
         if self.path.stat().st_mode & 0o077:
             self.path.chmod(0o700)
-        with locked(self.path / "lock", _LOCK_SECONDS):
+        with locked(self.path / _LOCK, _LOCK_SECONDS):
             for cut_short in self.path.glob(f".*{TEMPORARY_SUFFIX}"):
                 cut_short.unlink()
             held = self.held()

@@ -49,6 +49,8 @@ class About(Struct, frozen=True, kw_only=True):
     time: float
     # None if the outputs have no known layout, or the model gave no answer.
     suggestions: Optional[Tuple[Suggestion, ...]] = None
+    # False if the app never said whether its picture is RGB or BGR.
+    has_channel_order: bool = True
     # A capture's id is its hash, and travels in the clear. With this, no guess can be tried on it.
     salt: str = ""
 

@@ -27,7 +27,7 @@ def render_collection(console: PlainConsole, collection: Collection) -> None:
     if idle:
         console.say(f"Nothing of the kind waits on {some_of(idle)}.")
     paths = (each.path for device in collection.devices for each in device.samples)
-    folders = Counter(path.parent for path in paths if path.parent.name != UNUSABLE)
+    folders = Counter(path.parent for path in paths if UNUSABLE not in path.parts[-3:])
     for folder, count in folders.items():
         console.say(f"Added {counted(count, 'sample')} to {folder}, for --samples.", "bold")
     if folders:

@@ -159,10 +159,10 @@ def _hand_to_agent(store: Store, subject: Subject, data: bytes) -> None:
 def _is_own(store: Store) -> bool:
     """Whether the agent, when it next runs, will find and read what this process writes.
 
-    Beside a mounted store lies a container's own disk.
+    Beside a mounted store lies a container's own disk, and a link may not be the agent's path.
     """
     is_same_user = not hasattr(os, "geteuid") or store.root.stat().st_uid == os.geteuid()
-    return is_same_user and not os.path.ismount(store.root)
+    return is_same_user and not (os.path.ismount(store.root) or store.root.is_symlink())
 
 
 keeper = _Keeper()

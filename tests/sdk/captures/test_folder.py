@@ -28,6 +28,16 @@ def test_the_folder_is_private_and_appears_with_its_first_capture(tmp_path):
     assert [stat.S_IMODE(path.stat().st_mode) for path in paths] == [0o700, 0o600, 0o600]
 
 
+def test_a_folder_of_the_same_name_is_told_from_the_agents(tmp_path):
+    folder = CaptureFolder(tmp_path / "camera")
+    assert not folder.holds_other_files()
+    folder.add("a", KEPT, b"first")
+    (folder.path / ".cut.short.tmp").touch()
+    assert not folder.holds_other_files()
+    (folder.path / "monday.jpg").touch()
+    assert folder.holds_other_files()
+
+
 def test_kept_inputs_push_automatic_ones_out_and_never_give_way(tmp_path, monkeypatch):
     monkeypatch.setattr(module, "MAX_CAPTURES", 3)
     folder = CaptureFolder(tmp_path / "store")

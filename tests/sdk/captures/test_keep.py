@@ -10,9 +10,11 @@ import numpy as np
 import pytest
 
 import sdk
+from sdk.app import channel_order
 from sdk.app.keeping import keeper
 from sdk.captures.capture import Capture
 from sdk.captures.folder import CaptureFolder
+from sdk.store.reader import Store
 from tests.bundles import X, install
 from tests.image_bundles import install_image_scaler
 from tests.release_bundles import install_release
@@ -25,6 +27,7 @@ FRAME = np.random.RandomState(0).randint(0, 256, (30, 40, 3), np.uint8)
 @pytest.fixture
 def store(tmp_path, monkeypatch):
     monkeypatch.setenv("EDGE_STORE", str(tmp_path / "store"))
+    monkeypatch.setattr(channel_order, "_stated", {})
     return tmp_path / "store"
 
 
@@ -36,20 +39,39 @@ def written(store):
     return [Capture.decode(folder.read(each, 0, each.size)) for each in folder.held()]
 
 
-def test_a_frame_is_stored_as_rgb_and_its_order_is_never_guessed(store):
+def test_a_copy_or_a_crop_has_the_only_order_that_the_app_has_stated(store):
     install_image_scaler(store, 2)
     model, from_opencv = sdk.load("scaler"), FRAME[..., ::-1].copy()
-    with pytest.raises(sdk.InputError, match="never guessed"):
-        model.keep(from_opencv)
-    model.infer_image(from_opencv[..., ::-1], channels="rgb")
+    model.infer_image(np.zeros_like(FRAME), channels="bgr")
     model.keep(from_opencv, reason="operator corrected it")
-    with pytest.raises(sdk.InputError, match="never guessed"):
-        model.keep(FRAME.copy())
+    sdk.load("scaler").keep(from_opencv[5:20].copy())
     model.keep(FRAME.copy(), channels="rgb")
     from_opencv[:] = 0  # The camera fills its buffer again.
-    first, second = written(store)
-    assert np.array_equal(first.picture, FRAME) and np.array_equal(second.picture, FRAME)
-    assert (first.about.reason, first.about.version[:8]) == ("operator corrected it", model.version)
+    whole, crop, stated = written(store)
+    assert np.array_equal(whole.picture, FRAME) and np.array_equal(crop.picture, FRAME[5:20])
+    assert np.array_equal(stated.picture, FRAME) and crop.about.has_channel_order
+    assert (whole.about.reason, whole.about.version[:8]) == ("operator corrected it", model.version)
+
+
+def test_a_frame_of_no_known_order_is_kept_as_it_lies_and_marked(store):
+    install_image_scaler(store, 2)
+    model, from_opencv = sdk.load("scaler"), FRAME[..., ::-1].copy()
+    model.keep(from_opencv)
+    model.infer_image(from_opencv[..., ::-1], channels="rgb")  # So the app has both orders.
+    model.keep(from_opencv.copy())
+    model.keep(from_opencv)
+    *unknown, known = written(store)
+    assert [each.about.has_channel_order for each in (*unknown, known)] == [False, False, True]
+    assert all(np.array_equal(each.picture, from_opencv) for each in unknown)
+    assert np.array_equal(known.picture, FRAME)
+    with pytest.raises(sdk.InputError, match="uint8 pixels"):
+        model.keep(FRAME[..., :2].copy())
+
+
+def test_nothing_is_written_beside_a_link_where_the_agent_would_not_look(store, tmp_path):
+    install(store, 2)
+    (tmp_path / "link").symlink_to(store)
+    assert keeper._is_own(Store(store)) and not keeper._is_own(Store(tmp_path / "link"))
 
 
 def test_a_member_keeps_under_its_full_name_with_its_answer(store):

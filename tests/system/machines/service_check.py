@@ -9,11 +9,22 @@ import stat
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 SERVICE = "edgeship-agent"
 PYTHON = "/opt/edgeship/current/bin/python"
 APP = "import sdk, numpy; print(sdk.load('scaler'{}).infer(numpy.ones((1, 4), 'f'))[0, 0])"
+# It keeps an input, and then calls the model until it is stopped.
+KEEPING_APP = """\
+import time, numpy, sdk
+model, x = sdk.load("scaler"), numpy.ones((1, 4), "f")
+model.keep(x, reason="operator corrected it")
+while True:
+    model.infer(x)
+    time.sleep(0.5)
+"""
+CONFIG, CAPTURES = Path("/etc/edgeship/agent.toml"), Path("/var/lib/edgeship/store-captures")
 # Runs inside the unit's own sandbox, before the agent.
 SANDBOX = """\
 [Service]
@@ -44,11 +55,23 @@ def show(name):
     return run("systemctl", "show", "--value", "--property", name, SERVICE)
 
 
-def wait_for_new_agent(old):
+def wait_for(condition, what):
     deadline = time.monotonic() + 400
-    while show("MainPID") == old or show("ActiveState") != "active":
-        assert time.monotonic() < deadline, "it was not restarted"
+    while not condition():
+        assert time.monotonic() < deadline, f"waited in vain for {what}"
         time.sleep(2)
+
+
+def wait_for_new_agent(old):
+    wait_for(lambda: show("MainPID") != old and show("ActiveState") == "active", "a restart")
+
+
+def has_idle_thread(group):
+    for thread in Path(f"/sys/fs/cgroup{group}/cgroup.threads").read_text().split():
+        with suppress(ProcessLookupError):
+            if os.sched_getscheduler(int(thread)) == os.SCHED_IDLE:
+                return True
+    return False
 
 
 def holds(what):
@@ -101,6 +124,9 @@ def main():
     Path("/home/app").chmod(0o755)
     Path(f"/etc/systemd/system/{SERVICE}.service.d").mkdir()
     Path(f"/etc/systemd/system/{SERVICE}.service.d/check.conf").write_text(SANDBOX)
+    # So the evaluator gets sampled calls of any model.
+    CONFIG.write_text(CONFIG.read_text().replace("# capture = false", "capture = true"))
+    assert "\ncapture = true" in CONFIG.read_text()
     run("systemctl", "daemon-reload")
     os.kill(int(agent), 9)
     wait_for_new_agent(agent)
@@ -109,6 +135,23 @@ def main():
     agent = show("MainPID")
     assert run(PYTHON, "-c", APP.format(", shared=True"), **member) == "2.0"
     holds("shared serving")
+
+    # The agent's writer reads the app's memory through the supervisor's /proc/PID/fd.
+    group = show("ControlGroup")
+    app = subprocess.Popen([PYTHON, "-c", KEEPING_APP], **member)
+    try:
+        wait_for(lambda: list(CAPTURES.glob("*+kept+scaler+*.capture")), "the kept input")
+        kept = next(CAPTURES.glob("*+kept+scaler+*.capture"))
+        assert b"operator corrected it" in kept.read_bytes()
+        for path, mode in ((CAPTURES, 0o700), (kept, 0o600)):
+            assert (path.owner(), stat.S_IMODE(path.stat().st_mode)) == ("edgeship", mode), path
+        assert "denied" in run("ls", CAPTURES, status=2, **member)
+        holds("another user's app keeps an input, which only the agent reads")
+        wait_for(lambda: has_idle_thread(group), "an evaluator under SCHED_IDLE")
+        holds("the evaluator yields to apps")
+    finally:
+        app.kill()
+        app.wait()
 
     join = f"echo 0 >/sys/fs/cgroup{show('ControlGroup')}/cgroup.procs"
     hog = f"{join}; echo 1000 >/proc/self/oom_score_adj; exec python3 -c 'b\"x\" * (900 << 20)'"
