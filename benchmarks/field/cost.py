@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import Iterator
 from unittest import mock
@@ -10,11 +11,12 @@ import numpy as np
 import psutil
 
 import sdk
+from agent.live.audit.budget import ADVANCE_SECONDS
 from benchmarks.field import bundles
 from benchmarks.field.cases import DETECTOR, RESNET, Case
 from benchmarks.field.device import Device, started
 from benchmarks.report import Row, at_most
-from sdk.app.metering.sampler import Pace
+from sdk.app.metering import sampler
 from sdk.captures.folder import CaptureFolder
 from sdk.interface import Array
 from sdk.limits import MIB
@@ -24,9 +26,9 @@ _PICTURES = slice(300)
 # The start of a turn is not timed, since the last turn's samples are still being worked on.
 _SETTLING_SECONDS, _TIMED_SECONDS = 1.5, 3.5
 _RESAMPLES = 2000
-# The audit's advance is spent by then, and its share is measured for this long afterwards.
-_ADVANCE_SECONDS, _AUDIT_SECONDS = 10, 40
-_LONGEST_REST_SECONDS = 60
+# The audit's share is measured at this rate, so that one replayed call is a small part of it.
+_AUDIT_RATE, _AUDIT_SECONDS = 100, 25
+_LONGEST_WAIT_SECONDS = 60
 
 
 class _Camera:
@@ -36,12 +38,12 @@ class _Camera:
         # The processor time of the calls, on all of the runtime's threads.
         self.cpu_seconds = 0.0
 
-    def run(self, seconds: float) -> list[float]:
+    def run(self, seconds: float, rate: int = _FRAMES_A_SECOND) -> list[float]:
         """Return each call's latency."""
         latencies, start = [], time.perf_counter()
-        for frame in range(round(seconds * _FRAMES_A_SECOND)):
+        for frame in range(round(seconds * rate)):
             feeds = next(self._calls)
-            time.sleep(max(0, start + frame / _FRAMES_A_SECOND - time.perf_counter()))
+            time.sleep(max(0, start + frame / rate - time.perf_counter()))
             used, began = time.process_time(), time.perf_counter()
             self.model.infer(feeds)
             latencies.append(time.perf_counter() - began)
@@ -50,7 +52,7 @@ class _Camera:
 
 
 def costs(pairs: int) -> Iterator[Row]:
-    """The app copies many of ResNet-18's calls, and few of the detector's, which are quicker."""
+    """The detector's calls are quick, and ResNet-18's inputs are large."""
     for case in (DETECTOR, RESNET):
         with started(case, capture=True) as device:
             # Float may win the detector's race, and then there would be no audit.
@@ -71,7 +73,7 @@ def _audit_share(device: Device, camera: _Camera) -> Iterator[Row]:
 
     def watch(seconds: int) -> tuple[float, float, int]:
         for _ in range(seconds):
-            camera.run(1)
+            camera.run(1, _AUDIT_RATE)
             for child in supervisor.children(recursive=True):
                 with contextlib.suppress(psutil.NoSuchProcess):
                     if child.pid in used or _runs_models(child):
@@ -79,7 +81,12 @@ def _audit_share(device: Device, camera: _Camera) -> Iterator[Row]:
         found = device.findings().audit
         return sum(used.values()), camera.cpu_seconds, found.calls + found.repeats if found else 0
 
-    early, whole = watch(_ADVANCE_SECONDS), watch(_AUDIT_SECONDS)
+    # The app gives every sample that is asked for, so that only the audit's budget holds it back.
+    with mock.patch.object(sampler, "_CHEAP_SHARE", math.inf):
+        for _ in range(_LONGEST_WAIT_SECONDS):
+            if watch(1)[0] >= ADVANCE_SECONDS:
+                break
+        early, whole = watch(3), watch(_AUDIT_SECONDS)
     audit, model, calls = (b - a for a, b in zip(early, whole, strict=True))
     measured = f"{audit / model:.2%}: {audit:.2f} s of {model:.0f} s, for {calls} calls"
     what = f"{title}: the audit's share of the model's processor time, after its advance"
@@ -100,7 +107,7 @@ def _latencies(device: Device, camera: _Camera, pairs: int) -> Iterator[Row]:
         return camera.run(_TIMED_SECONDS)
 
     def pair() -> tuple[list[float], list[float]]:
-        with mock.patch.object(Pace, "due", lambda *_: 0):
+        with mock.patch.object(sampler.Pace, "due", lambda *_: 0):
             off = turn()
         return off, turn()
 
@@ -132,7 +139,7 @@ def _interval(turns: Array, percentile: int) -> Array:
 
 def _idle_memory(device: Device) -> Row:
     supervisor, stopped = psutil.Process(device.agent.process.pid), time.monotonic()
-    while supervisor.children() and time.monotonic() - stopped < _LONGEST_REST_SECONDS:
+    while supervisor.children() and time.monotonic() - stopped < _LONGEST_WAIT_SECONDS:
         time.sleep(1)
     family = (supervisor, *supervisor.children(recursive=True))
     resident = sum(each.memory_info().rss for each in family) / MIB
