@@ -14,6 +14,7 @@ from typing import Iterable, Sequence
 import msgspec
 from msgspec.structs import replace
 
+import agent.link.lean_paho  # noqa: F401  It must come before all that imports paho.
 from agent import logs
 from agent.doctor import diagnose, diagnose_every_backend
 from agent.job import Job

@@ -1,5 +1,6 @@
 """An idle agent has little memory to spare."""
 
+import os
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ def test_the_agent_starts_without_the_code_that_it_seldom_needs():
         "numpy",
         "statistics",
         "difflib",
+        "urllib.request",
         "agent.bench.job",
         "agent.live.audit.trial",
         "agent.live.comparison.trial",
@@ -21,3 +23,10 @@ def test_the_agent_starts_without_the_code_that_it_seldom_needs():
     }
     assert "agent.supervisor" in loaded
     assert seldom.isdisjoint(loaded)
+
+
+def test_a_proxy_in_the_environment_leaves_paho_whole():
+    code = "import agent.cli, paho.mqtt.client as paho; print(paho.urllib.request.getproxies())"
+    proxy = "socks://127.0.0.1:1"
+    env = {**os.environ, "MQTT_PROXY": proxy}
+    assert proxy in subprocess.check_output([sys.executable, "-c", code], text=True, env=env)
