@@ -1,4 +1,4 @@
-"""Makes the store match the ledger, one job at a time. It does not use the network itself."""
+"""Makes the store match the ledger: it chooses one job at a time, and records each outcome."""
 
 from __future__ import annotations
 
@@ -9,15 +9,14 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Callable, NamedTuple
 
-from agent.deployment.apply import EntryApplier
 from agent.deployment.extras import Extras
+from agent.deployment.installer import Installer, entry_for
 from agent.deployment.integrity import IntegrityCheck
 from agent.errors import CancelledError, PostponedError, RejectedError
 from agent.job import Finished, Job, Lender
 from agent.race.probe import Probe, fingerprint
 from agent.state.ledger import Assignment, Ledger, Retries
 from agent.state.store_writer import StoreWriter
-from agent.transfer.fetcher import Fetcher
 from agent.transfer.puller import Puller
 from sdk.base.formats import is_shadow, shadow_of
 from sdk.base.states import EntryState
@@ -27,7 +26,7 @@ from sdk.ipc.messages import Subject
 from sdk.mqtt.mailbox import Mailbox
 from sdk.protocol.messages import Entry
 from sdk.protocol.trust import Trust
-from sdk.store.policy import RacePolicy, RunPolicy
+from sdk.store.policy import RunPolicy
 from sdk.store.reader import InstalledVersion
 
 log = logging.getLogger("edgeship")
@@ -70,14 +69,10 @@ class Reconciler:
         self._accelerator_lent = accelerator_lent
         self._store = store
         self._ledger = ledger
-        self._trust = trust
-        self._puller = puller
         self._mailbox = mailbox
-        self._call_limit = call_limit
+        self._installer = Installer(store, self.probe, trust, puller, call_limit)
         self._integrity = IntegrityCheck(store)
         self._problems: dict[str, _Problem] = {}
-        # The races of a release's members, until it is installed or another entry comes.
-        self._raced: dict[str, dict[str, InstalledVersion]] = {}
         self._model: str | None = None
         self._on_finish: Callable[[Finished], None] = lambda finished: None
         self._next_check = 0.0
@@ -91,7 +86,7 @@ class Reconciler:
     def assigned(self, model: str) -> None:
         """Cancel the work on the model's last entry, unless the new entry asks for the same."""
         self.retries.forget(model)
-        self._raced.pop(model, None)
+        self._installer.forget(model)
         self.probe.retry_failed()
         assignment = self._ledger.assignments[model]
         if self.job is None:
@@ -117,7 +112,7 @@ class Reconciler:
             self.job.cancel()
 
     def start_what_is_due(self) -> None:
-        now = time.monotonic()
+        now, installer = time.monotonic(), self._installer
         if self.job is not None and not self._fetches_extra:
             return
         urgent_first = sorted(
@@ -132,10 +127,11 @@ class Reconciler:
         elif due and due[0] in pending:
             assignment = self.working_on = pending[due[0]]
             ends_shadow = self._ledger.ends_shadow(due[0])
-            work = partial(self._carry_out, assignment.entry, ends_shadow, self._unfinished())
+            work = partial(installer.carry_out, assignment.entry, ends_shadow, self._unfinished())
             self._start(due[0], work, self._installed)
         elif due:
-            work = partial(self._repair, due[0], self._unfinished())
+            last = self._ledger.assignments.get(due[0])
+            work = partial(installer.repair, due[0], last, self._unfinished())
             self._start(due[0], work, partial(self._repaired, due[0]))
         elif now >= self._next_check:
             self._next_check = now + _CHECK_SECONDS
@@ -182,29 +178,6 @@ class Reconciler:
         self._model, self._on_finish = model, then
         self.job = Job(self._accelerator_lent).start(work, self._mailbox)
 
-    def _carry_out(self, entry: Entry, ends_shadow: bool, unfinished: set[str], job: Job) -> None:
-        """The shadow goes last, so that a promotion which is rejected or cut short leaves it."""
-        self._install(entry, unfinished, job)
-        if ends_shadow and shadow_of(entry.model) in self._store.shadow_names():
-            self._store.remove(shadow_of(entry.model))
-
-    def _install(self, entry: Entry, unfinished: set[str], job: Job) -> None:
-        if entry.version is None:
-            self._store.remove(entry.model)
-            return
-        self._store.create()
-        self._store.delete_unused({entry.version, *unfinished})
-        capabilities = self.probe.current(job)
-        trust = self._trust()
-        fetcher = Fetcher(
-            job, self._store, self._puller, trust, entry.version, entry.catalog, entry.source
-        )
-        raced = self._raced.setdefault(entry.model, {})
-        EntryApplier(
-            job, self._store, fetcher, entry, capabilities, self._call_limit, raced
-        ).install()
-        self._raced.pop(entry.model, None)
-
     def _installed(self, finished: Finished) -> None:
         begun = self.working_on
         assert begun is not None
@@ -232,23 +205,9 @@ class Reconciler:
     def _forget_ended_shadow(self, model: str) -> None:
         shadow = shadow_of(model)
         if self._ledger.ends_shadow(model) and shadow not in self._store.shadow_names():
-            for table in (self._ledger.assignments, self._problems, self._raced):
-                table.pop(shadow, None)
-
-    def _repair(self, model: str, unfinished: set[str], job: Job) -> None:
-        """Install the active version again, which fetches damaged files and races if needed."""
-        pointer = self._store.sound_pointer(model)
-        assignment = self._ledger.assignments.get(model)
-        if pointer is not None:
-            active = pointer.active
-            source = assignment.entry.source if assignment else None
-            entry = Entry(model, 0, active.version, active.catalog, source=source)
-            entry = RacePolicy.of(active).applied_to(entry)
-        elif assignment is not None and assignment.state in EntryState.INSTALLED:
-            entry = assignment.entry
-        else:
-            raise PostponedError("Deploy it again.")
-        self._install(entry, unfinished, job)
+            self._ledger.assignments.pop(shadow, None)
+            self._problems.pop(shadow, None)
+            self._installer.forget(shadow)
 
     def _repaired(self, model: str, finished: Finished) -> None:
         if finished.error is None:
@@ -260,13 +219,8 @@ class Reconciler:
             self._problems[model] = self._problems[model]._replace(repair_error=repair_error)
 
     def _fetch_extra(self, subject: Subject, active: InstalledVersion) -> None:
-        assignment, trust = self._ledger.assignments.get(subject.model), self._trust()
-        source = assignment.entry.source if assignment else None
-
-        def fetcher(job: Job) -> Fetcher:
-            store, puller = self._store, self._puller
-            return Fetcher(job, store, puller, trust, active.version, active.catalog, source)
-
+        last = self._ledger.assignments.get(subject.model)
+        fetcher = partial(self._installer.fetcher, entry_for(subject.model, active, last))
         self._fetches_extra = True
         self._start(None, self.extras.work(subject, fetcher), partial(self.extras.finish, subject))
 

@@ -18,7 +18,7 @@ from benchmarks.field.bundles import NAME, signed
 from benchmarks.field.cases import Case
 from benchmarks.scratch import scratch_home
 from host_tools.deployment.deploy import Deployment
-from host_tools.monitoring.status import ModelStatus
+from host_tools.monitoring.model_status import ModelStatus
 from sdk.app.metering import exporter
 from sdk.findings import Findings
 from sdk.interface import Array

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from host_tools.monitoring.status import DeviceStatus, ModelStatus, troubles
+from host_tools.monitoring.model_status import ModelStatus
+from host_tools.monitoring.status import DeviceStatus
+from host_tools.monitoring.troubles import troubles
 from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
 from sdk.protocol.messages import Entry

@@ -18,7 +18,8 @@ from host_tools.fleet.history import History, open_history
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.key_secret import secret_in_environment
 from host_tools.fleet.sync import FleetSync
-from host_tools.monitoring.status import ModelStatus, device_status
+from host_tools.monitoring.model_status import ModelStatus
+from host_tools.monitoring.status import device_status
 from sdk.base.paths import edge_home, local_store
 from sdk.base.states import EntryState
 from sdk.base.text import one_line

@@ -1,11 +1,8 @@
-"""`status` and `logs`: how the devices are doing."""
+"""`status`: how the devices are doing."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from dataclasses import replace as changed
 from datetime import UTC, datetime
-
-from msgspec.structs import replace
 
 from host_tools.connection.local_agent import running_agent_link
 from host_tools.connection.routes import connect
@@ -15,64 +12,15 @@ from host_tools.fleet.devices import Device
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import select_devices
-from host_tools.monitoring.drift_verdicts import DriftVerdict, drift_verdict, drift_warning
-from host_tools.monitoring.local_store import damage_of
-from host_tools.monitoring.shadows import (
-    NO_ACTIVE_VERSION,
-    NO_AGENT,
-    ShadowStatus,
-    of_release,
-    with_findings,
-)
-from sdk.app.metering.spool import with_spooled
-from sdk.base.formats import model_of, shadow_of
+from host_tools.monitoring.model_status import ModelStatus, model_statuses
 from sdk.base.locks import is_locked
 from sdk.base.paths import local_folder, local_store
 from sdk.base.progress import Progress, ignore_progress
-from sdk.base.states import EntryState
-from sdk.bundle.manifest import short
-from sdk.bundle.release import ONLY, full_name, split_name
 from sdk.captures.folder import CaptureFolder
 from sdk.captures.record import Waiting
-from sdk.errors import InputError, LinkError
+from sdk.errors import LinkError
 from sdk.hardware.board import Board
 from sdk.hardware.sensors import Sensors
-from sdk.metrics import Figures
-from sdk.protocol.messages import ReportedModel
-from sdk.protocol.requests import LogsRequest
-from sdk.store.damage import shown_state
-from sdk.store.race_results import Candidate, Race
-from sdk.store.reader import Store
-
-
-@dataclass(frozen=True)
-class ModelStatus:
-    model: str
-    # The state of the last deployment, which need not be the version that serves, or "damaged".
-    state: str
-    reason: str | None
-    version: str | None
-    previous_version: str | None
-    # Why the data came through the broker, although there is a blob store.
-    blob_store_unused: str | None
-    # What is wrong with the version that serves, such as a damaged file.
-    problem: str | None
-    selected: Candidate | None
-    candidates: tuple[Candidate, ...]
-    accelerator_unused: str | None
-    # The metrics of the version that serves. They are current if the device is online.
-    figures: Figures | None
-    # How its recent calls compare with its samples. In a release, only the members have this.
-    drift: DriftVerdict | None = None
-    # The version that runs beside it on live calls, and answers no app.
-    shadow: ShadowStatus | None = None
-    # Each model of a release, named like "ocr/rec". These have the races, and their own metrics.
-    members: tuple["ModelStatus", ...] = ()
-
-    @property
-    def served(self) -> tuple["ModelStatus", ...]:
-        """The models that apps call: the members of a release, or else this model itself."""
-        return self.members or (self,)
 
 
 @dataclass(frozen=True)
@@ -101,12 +49,6 @@ class DeviceStatus:
 @dataclass(frozen=True)
 class Status:
     devices: tuple[DeviceStatus, ...]
-
-
-@dataclass(frozen=True)
-class Logs:
-    device: str
-    lines: tuple[str, ...]
 
 
 def status(
@@ -140,15 +82,6 @@ def status(
     return Status(tuple(found))
 
 
-def logs(device: str, *, lines: int = 100, progress: Progress = ignore_progress) -> Logs:
-    """Fetch the last `lines` lines of the log of a device's agent."""
-    if lines < 1:
-        raise InputError(f"--lines is {lines}. Give 1 or more.")
-    fleet = Fleet.open()
-    with connect(fleet, select_devices(fleet, [device], None, {}), progress) as session:
-        return Logs(device, session.ask(session.peers[device], LogsRequest(lines)))
-
-
 def _worth_asking(device: Device) -> bool:
     """Whether to connect to the device, rather than read its last report from the history.
 
@@ -162,16 +95,9 @@ def _worth_asking(device: Device) -> bool:
 
 def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
     report = peer.report
-    names = {*peer.entries, *(report.models if report else ())}
-    held = {name: _model_status(peer, name) for name in names if not _is_gone(peer, name)}
-    held = {name: each for name, each in held.items() if each.state != EntryState.REMOVED}
-    models = [held.get(name) or _only_shadowed(name) for name in sorted(set(map(model_of, held)))]
     captures = report.captures if report else ()
     if peer.device.is_local and peer.hello is None:
         captures = CaptureFolder(local_store()).waiting()
-        models = [_as_stored(model) for model in models]
-    models = [_with_drift(model, peer) for model in models]
-    models = [_with_shadow(it, held.get(shadow_of(it.model)), peer) for it in models]
     return DeviceStatus(
         name=peer.device.name,
         target=peer.device.target,
@@ -184,173 +110,7 @@ def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
         agent=report.agent if report else None,
         board=report.board if report else None,
         sensors=peer.hello.sensors if peer.hello else None,
-        models=tuple(models),
+        models=model_statuses(peer),
         captures=captures,
         capture_fault=report.capture_fault if report else None,
     )
-
-
-def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
-    """Yield each warning about a device, with the model that it concerns or None."""
-    if device.unreachable:
-        yield None, device.unreachable
-    if device.home_behind:
-        yield None, device.home_behind
-    if device.duplicate_identity:
-        yield None, "Two devices use this identity: see docs/how-to/clone-an-image.md."
-    if device.capture_fault:
-        yield None, f"Inputs are not being kept. {device.capture_fault}"
-    if device.sensors and device.sensors.throttled:
-        yield None, "heat or a weak supply is holding its clocks down."
-    for model in device.models:
-        about = (
-            model.reason,
-            model.problem,
-            model.blob_store_unused and f"Fetched through the broker: {model.blob_store_unused}",
-        )
-        yield from ((model.model, text) for text in about if text)
-        if (shadow := model.shadow) and shadow.reason:
-            yield model.model, f"The last shadow is {shadow.state}. {shadow.reason}"
-        if shadow and shadow.faults:
-            yield model.model, f"The shadow {shadow.version} has failed on live calls."
-        for each in model.served:
-            if each.accelerator_unused:
-                yield each.model, f"The accelerator is not used: {each.accelerator_unused}"
-            if each.figures:
-                yield from ((each.model, text) for text in each.figures.warnings())
-            if each.drift and (text := drift_warning(each.model, each.drift)):
-                yield each.model, text
-
-
-def _with_drift(model: ModelStatus, peer: Peer) -> ModelStatus:
-    if model.members:
-        return changed(model, members=tuple(_with_drift(each, peer) for each in model.members))
-    verdict = drift_verdict(
-        model.figures,
-        is_active=model.version is not None,
-        has_agent=_has_agent(peer),
-        features=peer.report.features if peer.report else (),
-    )
-    return changed(model, drift=verdict)
-
-
-def _has_agent(peer: Peer) -> bool:
-    return not peer.device.is_local or is_locked(Store(local_store()).lock)
-
-
-def _only_shadowed(name: str) -> ModelStatus:
-    """Return the status of a model that has a shadow, and has never been deployed itself."""
-    return ModelStatus(name, EntryState.SHADOW, None, None, None, None, None, None, (), None, None)
-
-
-def _with_shadow(model: ModelStatus, stored: ModelStatus | None, peer: Peer) -> ModelStatus:
-    """`stored` is the status of the shadow's own entry."""
-    known = peer.entries.get(shadow_of(model.model))
-    given = short(known.entry.version) if known and known.entry.version else None
-    if stored is None or (version := stored.version or given) is None:
-        return model
-    obstacle = NO_ACTIVE_VERSION if model.version is None else None
-    obstacle = obstacle or (None if _has_agent(peer) else NO_AGENT)
-    winners = {split_name(each.model)[1]: each.selected for each in stored.served}
-    whole = ShadowStatus(version, stored.state, stored.reason or stored.problem, stored.selected)
-
-    def of(served: ModelStatus) -> ShadowStatus:
-        shadow = changed(whole, selected=winners.get(split_name(served.model)[1]))
-        return with_findings(shadow, served.figures, obstacle, is_installed=bool(stored.version))
-
-    if not model.members:
-        return changed(model, shadow=of(model))
-    shadows = list(map(of, model.members))
-    members = tuple(
-        changed(each, shadow=it) for each, it in zip(model.members, shadows, strict=True)
-    )
-    return changed(model, shadow=of_release(whole, shadows), members=members)
-
-
-def _is_gone(peer: Peer, name: str) -> bool:
-    """Whether a model is being removed and the device has nothing of it left to show."""
-    known, report = peer.entries.get(name), peer.model(name)
-    if known is None or known.entry.version:
-        return False
-    if report is None:
-        return True
-    return report.entry == known.signed and not (report.active or report.reason or report.problem)
-
-
-def _model_status(peer: Peer, name: str) -> ModelStatus:
-    report, known = (
-        peer.model(name) or ReportedModel(state=EntryState.PENDING),
-        peer.entries.get(name),
-    )
-    state, reason = report.state, report.reason
-    if known is not None and (refusal := peer.cannot_take(known)):
-        state, reason = EntryState.REJECTED, refusal
-    elif known is not None and known.signed != report.entry:
-        state, reason = (
-            EntryState.PENDING,
-            peer.obstacle(known) or "The device has not confirmed it yet.",
-        )
-    elif state == EntryState.PENDING and peer.activity is not None and peer.activity.model == name:
-        reason = peer.activity.text
-    elif known is not None and known.entry.wave and known.entry.wave.stopped and not reason:
-        reason = f"A rollout was stopped: {known.entry.wave.stopped}"
-    installed = report.active.each_member() if report.active else {}
-    races = {member: each.race or Race() for member, each in installed.items()}
-    race = races.get(ONLY, Race())
-    whole = ModelStatus(
-        model=name,
-        state=shown_state(state, report.problem),
-        reason=reason,
-        version=short(report.active.version) if report.active else None,
-        previous_version=short(report.previous.version) if report.previous else None,
-        blob_store_unused=report.detour,
-        problem=report.problem,
-        selected=race.selected,
-        candidates=race.candidates,
-        accelerator_unused=race.accelerator_unused,
-        figures=None,
-    )
-    members = (
-        changed(
-            whole,
-            model=full_name(name, member),
-            selected=race.selected,
-            candidates=race.candidates,
-            accelerator_unused=race.accelerator_unused,
-        )
-        for member, race in races.items()
-        if member != ONLY
-    )
-    return with_figures(changed(whole, members=tuple(members)), _metrics(peer, name, report))
-
-
-def with_figures(model: ModelStatus, figures: Figures | None) -> ModelStatus:
-    """Return the status with these metrics, and give each member its part of them."""
-    parts = figures.by_model(model.model) if figures else {}
-    members = tuple(changed(each, figures=parts.get(each.model)) for each in model.members)
-    return changed(model, figures=figures, members=members)
-
-
-def _as_stored(model: ModelStatus) -> ModelStatus:
-    """Update the status from the local store, which no agent watches between commands."""
-    if model.version is None:
-        return model
-    store = Store(local_store())
-    damage = damage_of(store, model.model)
-    found = changed(
-        model,
-        state=shown_state(model.state, damage),
-        problem=f"{damage} Deploy it again." if damage else model.problem,
-    )
-    members = (changed(each, state=found.state, problem=found.problem) for each in model.members)
-    figures = with_spooled(store, model.model, model.version, model.figures)
-    return with_figures(changed(found, members=tuple(members)), figures)
-
-
-def _metrics(peer: Peer, name: str, report: ReportedModel) -> Figures | None:
-    live = peer.hello.figures.get(name) if peer.hello else None
-    outdated = peer.hello and peer.report and peer.hello.counter < peer.report.counter
-    for figures in (None if outdated else live, report.figures):
-        if figures and report.active and figures.version == report.active.version:
-            return replace(figures, version=short(figures.version))
-    return None

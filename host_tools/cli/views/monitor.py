@@ -10,7 +10,10 @@ from host_tools.cli.views.race import describe_placement, describe_threads
 from host_tools.cli.views.shadows import render_shadow_summary, render_shadows
 from host_tools.cli.views.units import Format, latency_column, time_since
 from host_tools.monitoring.doctor import Checkup
-from host_tools.monitoring.status import DeviceStatus, Logs, ModelStatus, Status, troubles
+from host_tools.monitoring.logs import Logs
+from host_tools.monitoring.model_status import ModelStatus
+from host_tools.monitoring.status import DeviceStatus, Status
+from host_tools.monitoring.troubles import troubles
 from sdk.base.states import EntryState
 from sdk.base.text import format_size
 from sdk.setup.diagnosis import Finding, format_findings

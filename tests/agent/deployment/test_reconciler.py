@@ -57,7 +57,7 @@ class Device:
         for name, stand_in in {
             "agent.job.Job.start": lambda job, work, mailbox: self._hold(job, work),
             "agent.race.probe.probe_all": lambda job: CAPABILITIES,
-            "agent.deployment.reconciler.Fetcher": self._fetcher,
+            "agent.deployment.installer.Fetcher": self._fetcher,
             "agent.deployment.member.Racer": self._track,
             "agent.state.store_writer.write_atomically": self._write,
             "agent.state.ledger_file.write_atomically": self._write,

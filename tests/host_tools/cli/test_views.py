@@ -5,7 +5,8 @@ from host_tools.cli.views.accuracy import AccuracyColumns, render_legend
 from host_tools.cli.views.monitor import render_status
 from host_tools.cli.views.race import describe_lag, describe_placement, describe_winner
 from host_tools.cli.views.units import latency_column, size_column
-from host_tools.monitoring.status import DeviceStatus, ModelStatus, Status
+from host_tools.monitoring.model_status import ModelStatus
+from host_tools.monitoring.status import DeviceStatus, Status
 from sdk.bundle.manifest import Accuracy
 from sdk.store.race_results import Candidate
 
