@@ -20,7 +20,7 @@ def test_status_tells_a_rejected_update_from_the_version_that_serves(capsys):
         only(ModelStatus, model="old", state="rejected", version="3f9a1c0e"),
         only(ModelStatus, model="new", state="rejected"),
     )
-    device = only(DeviceStatus, name="cam-1", online=True, models=models)
+    device = only(DeviceStatus, name="cam-1", online=True, models=models, captures=())
     render_status(PlainConsole(), Status((device,)))
     rows = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
     assert "cam-1 online old 3f9a1c0e update rejected" in rows
