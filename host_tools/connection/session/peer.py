@@ -50,6 +50,8 @@ class Peer:
     too_new: bool = False
     # What we have published, until it comes back from the broker.
     published: Desired | None = None
+    # What we last published, with what we knew of the device at the time.
+    published_on: object = None
     # The versions that this session serves to the device. If it served every version, two commands
     # running at once would both send each piece.
     offered: set[str] = field(default_factory=set)
@@ -89,7 +91,7 @@ class Peer:
     def forget_broker(self) -> None:
         """Forget what the broker retains, since it may lose anything while the link is down."""
         self.retained = self.retained_report = self.published = self.present = None
-        self.too_new = False
+        self.published_on, self.too_new = None, False
 
     def learn(self, entries: Iterable[Signed], trust: Trust, refuse: Refuse = log_refusal) -> None:
         known = {entry.signed for entry in self.entries.values()}

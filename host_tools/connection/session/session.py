@@ -216,7 +216,7 @@ class Session(SessionLoop):
         if not present:
             peer.activity = None
         elif origin.group.caught_up:
-            self._greet(peer)
+            self._on_caught_up(peer)
 
     def _on_report(self, report: Report, origin: _Origin) -> None:
         peer, group, retained = origin
