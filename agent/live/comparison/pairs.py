@@ -59,7 +59,8 @@ def list_pairs(
         elif not any(each.readings for each in manifests):
             obstacle = "an earlier edgeship built both bundles"
         elif replayed.candidate is None:
-            obstacle = "it has no variant for the CPU, and the accelerator is left to the apps"
+            who = "it" if is_shadow else "the previous version"
+            obstacle = f"{who} has no variant for the CPU, and the accelerator is left to the apps"
         subject = Subject(model, member.version, name)
         yield Pair(subject, is_shadow, other.version, called, replayed, obstacle)
 

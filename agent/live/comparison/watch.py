@@ -89,10 +89,11 @@ class ComparisonWatch(Use):
             if wave is None or wave.before is None or wave.last or wave.stopped:
                 continue
             pointer = self._store.sound_pointer(model)
-            if pointer and pointer.previous:
-                switch = (pointer.previous.version, pointer.active.version)
-                if switch == (wave.before.version, assignment.entry.version):
-                    yield model, pointer.previous, False
+            is_new = assignment.entry.version != wave.before.version
+            has_switched = pointer and pointer.active.version == assignment.entry.version
+            # `wave.before` is only what the host last heard of, so the store says what it ran.
+            if pointer and pointer.previous and is_new and has_switched:
+                yield model, pointer.previous, False
 
 
 def _field(pair: Pair) -> str:

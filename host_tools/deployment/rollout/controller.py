@@ -69,6 +69,7 @@ class RolloutController:
         self._planner, self._max_change = Planner(policy), policy.max_change
         self._poll = min(max(policy.soak / 8, _POLL_SECONDS[0]), _POLL_SECONDS[1])
         self._progress = progress
+        self._had_apps: set[str] = set()
 
     def run(
         self, needed: int, deadline: float, on_pass: Callable[[], None], *, insist: bool
@@ -162,7 +163,8 @@ class RolloutController:
         if live is None or live.version != self._wanted.version or not peer.online:
             return Position(name, Phase.SERVING, wave, compared=compared)
         calls = self._calls_to_changed_members(live, wave)
-        return Position(name, Phase.SERVING, wave, None, live.calls, peer.hello_at, calls, compared)
+        seen = (live.calls, peer.hello_at, calls, compared, name in self._had_apps)
+        return Position(name, Phase.SERVING, wave, None, *seen)
 
     def _calls_to_changed_members(self, live: Figures, wave: Wave | None) -> dict[str, int]:
         unchanged = _versions_before(wave)
@@ -182,6 +184,9 @@ class RolloutController:
 
     def _give(self, names: list[str], number: int, size: int, *, last: bool = False) -> None:
         for name in names:
+            hello = self._session.peers[name].hello
+            if hello and (live := hello.figures.get(self._wanted.model)) and live.calls:
+                self._had_apps.add(name)
             wave = self._membership.wave_for(name, number, size, last=last)
             self._members[name] = self._uploader.give(name, replace(self._wanted, wave=wave))
 

@@ -53,6 +53,8 @@ def summarise(members: Sequence[tuple[Peer, Entry]], limit: float) -> LiveAnswer
             reasons = ["there was no earlier version."]
         elif not peer.has(SHADOWS):
             reasons = ["the agent is too old. Upgrade it with `edge device add NAME`."]
+        elif wave.before.version == entry.version:
+            reasons = ["it ran this version already."]
         elif any(it.faults and not it.calls for _, it in compared):
             reasons.append("the previous version failed to run beside the new one.")
         for reason in reasons:

@@ -23,6 +23,8 @@ _GROWTH = 3
 STUCK_SECONDS = 60.0
 # After its soak time, a wave waits this long at most for enough calls to be compared.
 EVIDENCE_SECONDS = 180.0
+# Apps that called the earlier version get this long to switch, and for their first calls to count.
+FIRST_CALL_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,8 @@ class Position(NamedTuple):
     changed: Mapping[str, int] = {}
     # How its live answers compare with those of the version that it ran before.
     compared: tuple[Compared, ...] = ()
+    # Whether any app had called that version.
+    had_apps: bool = False
 
 
 class Give(NamedTuple):
@@ -143,7 +147,9 @@ class Planner:
         assert self._soak is not None
         evidence, left = self._evidence(wave), self._soak[1] + self._policy.evidence_seconds - now
         # Only --min-calls 0 lets a wave come this far without any calls.
-        if left > 0 and evidence.is_awaited() and any(each.calls for each in wave):
+        is_early = now - (self._soak[1] - self._policy.soak) < FIRST_CALL_SECONDS
+        has_apps = any(each.calls or (each.had_apps and is_early) for each in wave)
+        if left > 0 and has_apps and evidence.is_awaited():
             return Wait(
                 f"wave {number}: comparing live answers with the previous version's, "
                 f"{evidence.calls:,} calls so far"

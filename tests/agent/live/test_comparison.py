@@ -7,8 +7,10 @@ from msgspec.structs import replace
 from agent.live.comparison.inputs import Translator
 from agent.live.comparison.pairs import list_pairs
 from sdk.bundle.reading import Reading, Rule
+from sdk.hardware.capability import Capability
 from sdk.interface import Interface, Preparation, StateTensor, TensorSpec
 from sdk.processing.images import prepare_image
+from sdk.runtimes.backends import BACKENDS
 from sdk.store.race_results import Race
 from sdk.store.reader import Store
 from tests.bundles import install
@@ -55,15 +57,20 @@ def test_the_accelerator_is_left_to_the_apps(tmp_path):
     on_cpu = pointer.active.race.selected
     on_tpu = replace(on_cpu, runtime="litert", provider="edgetpu")
 
-    def pair(*candidates):
+    def pair(*candidates, capabilities=()):
         shadow = replace(pointer.active, race=Race(candidates))
         [found] = list_pairs(
-            Store(tmp_path), "scaler", pointer.previous, shadow, (), is_shadow=True
+            Store(tmp_path), "scaler", pointer.previous, shadow, capabilities, is_shadow=True
         )
         return found
 
     assert pair(on_tpu, on_cpu).other.candidate == on_cpu
     assert "the accelerator is left to the apps" in pair(on_tpu).obstacle
+    # Under --require nothing raced on the CPU, but the float file is there.
+    runs = (on_cpu.runtime, "cpu")
+    backends = [(each.runtime, each.provider) for each in BACKENDS]
+    required = pair(on_tpu, capabilities=[Capability(*it, it == runs) for it in backends])
+    assert (required.obstacle, required.other.candidate.key) == (None, on_cpu.key)
 
 
 def test_a_version_gets_half_of_the_free_memory_and_no_more():

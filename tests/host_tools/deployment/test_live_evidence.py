@@ -26,11 +26,11 @@ def compared(calls, changed, repeats=0, **more):
     return (Compared("m", LiveComparison(version="v", calls=calls, outputs=outputs, **more)),)
 
 
-def steps(found, calls=500, **policy):
+def steps(found, calls=500, had_apps=False, **policy):
     """The kinds of step as the soak starts, as it ends, and as the wait for evidence ends."""
     planner = Planner(Policy(Share.parse(1, ""), soak=10, **policy))
     wave = Wave(rollout="r", attempt=0, number=1, size=1)
-    canary = Position("a", Phase.SERVING, wave, calls=calls, compared=found)
+    canary = Position("a", Phase.SERVING, wave, calls=calls, compared=found, had_apps=had_apps)
     return [type(planner.step([canary._replace(reported_at=at)], at)) for at in (0, 10, 190)]
 
 
@@ -53,6 +53,11 @@ def steps(found, calls=500, **policy):
 )
 def test_a_wave_waits_for_evidence_but_not_for_ever(found, policy, expected):
     assert steps(found, **policy) == expected
+
+
+@pytest.mark.parametrize(("had_apps", "at_10"), [(False, GiveToAll), (True, Wait)])
+def test_a_wave_without_calls_waits_only_for_apps_that_called_before(had_apps, at_10):
+    assert steps(compared(0, 0), 0, had_apps, min_calls=0) == [Wait, at_10, GiveToAll]
 
 
 def test_looking_after_every_call_does_not_stop_a_version_at_its_limit():

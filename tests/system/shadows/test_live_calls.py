@@ -125,7 +125,8 @@ def test_versions_with_a_state_are_compared_from_a_fresh_one(rig, agent):
 def test_a_canary_stops_shifted_classes_without_samples_and_passes_a_fine_tune(agent, tmp_path):
     good = host_tools.deploy(MODEL, devices=["cam-1"], **FLOAT).version
     with calling(classifier()):
-        result = roll_out(shifted(tmp_path))
+        eventually(lambda: model_status().figures.calls)
+        result = roll_out(shifted(tmp_path), soak=0, min_calls=0)
         assert (result.rollout.state, result.rollout.live_answers.change) == ("stopped", 100)
         assert "add --max-change 100" in result.rollout.reason
         assert model_status().version == good
