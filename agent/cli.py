@@ -222,11 +222,8 @@ def _uninstall(arguments: argparse.Namespace) -> int:
 
 def _status(arguments: argparse.Namespace) -> int:
     store = _chosen_store(arguments)
-    reports = reports_from_outside(store)
-    held = (
-        ModelSummary.of(name, it) for name, it in reports.items() if it.state != EntryState.REMOVED
-    )
-    status = AgentStatus(str(store.root), is_locked(store.lock), tuple(held))
+    models = ModelSummary.of_all(reports_from_outside(store))
+    status = AgentStatus(str(store.root), is_locked(store.lock), models)
     _show(arguments, status, status.lines())
     return 0
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Iterable, Optional, Tuple
+from typing import Iterable, Mapping, Optional, Tuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sdk.base.formats import is_shadow
+from sdk.base.formats import model_of, shadow_of
 from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
 from sdk.bundle.release import ONLY, full_name
@@ -31,6 +31,19 @@ class ModelSummary(Struct, frozen=True, kw_only=True):
     figures: Optional[Figures]
     # Each model of a release, named like "ocr/rec". These have the races, and their own metrics.
     members: Tuple[ModelSummary, ...] = ()
+    # The version that is installed beside it, and answers no app.
+    shadow: Optional[ModelSummary] = None
+
+    @classmethod
+    def of_all(cls, reports: Mapping[str, ReportedModel]) -> tuple[ModelSummary, ...]:
+        """Summarise the models that a device holds, each with its shadow."""
+        held = {name: it for name, it in reports.items() if it.state != EntryState.REMOVED}
+        summaries = []
+        for model in sorted(set(map(model_of, held))):
+            own = cls.of(model, held.get(model) or ReportedModel(state=EntryState.SHADOW))
+            shadow = held.get(shadow_of(model))
+            summaries.append(replace(own, shadow=shadow and cls.of(model, shadow)))
+        return tuple(summaries)
 
     @classmethod
     def of(cls, model: str, report: ReportedModel) -> ModelSummary:
@@ -70,18 +83,18 @@ class ModelSummary(Struct, frozen=True, kw_only=True):
         )
 
     def lines(self) -> list[str]:
-        remarks = (
-            self.problem,
-            self.state not in EntryState.INSTALLED
-            and f"The last deployment is {self.state}. {self.reason or ''}",
-        )
-        if is_shadow(self.model):
-            held = f"{self.version} answers no app" if self.version else "nothing is installed"
-            return [f"{self.model}: {held}", *_indented(remarks)]
+        remarks = self._troubles("deployment")
+        if (shadow := self.shadow) is not None:
+            held = shadow.version and f"The shadow {shadow.version} answers no app."
+            remarks += [held, *shadow._troubles("shadow")]
         if not self.members:
             return [*self._serving(), *_indented(remarks)]
         members = (line for each in self.members for line in each._serving())
         return [f"{self.model}: {self.version} serves", *_indented((*members, *remarks))]
+
+    def _troubles(self, what: str) -> list[str | None]:
+        last = f"The last {what} is {self.state}. {self.reason or ''}"
+        return [self.problem, None if self.state in EntryState.INSTALLED else last]
 
     def _serving(self) -> list[str]:
         serves = "nothing serves"
@@ -92,7 +105,7 @@ class ModelSummary(Struct, frozen=True, kw_only=True):
         drift = self.figures and self.figures.findings.drift
         shadow = self.figures and self.figures.findings.shadow
         remarks = (
-            shadow and f"The shadow {short(shadow.version)} {shadow.words}",
+            shadow and f"Its shadow {shadow.words}",
             self.accelerator_unused and f"The accelerator is not used: {self.accelerator_unused}",
             *(self.figures.warnings() if self.figures else ()),
             self.figures and self.figures.findings.audit and self.figures.findings.audit.words,

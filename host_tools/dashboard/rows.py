@@ -7,7 +7,7 @@ from datetime import datetime
 
 from host_tools.monitoring.model_status import ModelStatus
 from host_tools.monitoring.status import DeviceStatus
-from host_tools.monitoring.troubles import troubles
+from host_tools.monitoring.troubles import shadow_warning, troubles
 from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
 from sdk.protocol.messages import Entry
@@ -134,6 +134,10 @@ def _alerts(status: DeviceStatus) -> tuple[str, ...]:
     """Return the device's warnings, except work under way and broker faults (shown once)."""
     normal = {
         (model.model, model.reason) for model in status.models if model.state in _NORMAL_STATES
+    } | {
+        (model.model, shadow_warning(model.shadow))
+        for model in status.models
+        if model.shadow and model.shadow.state == EntryState.PENDING
     }
     return tuple(
         f"{model}: {text}" if model else text

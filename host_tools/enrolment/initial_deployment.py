@@ -14,7 +14,7 @@ from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.order_store import read_orders
 from host_tools.fleet.standing_orders import standing_entries
-from sdk.base.formats import is_shadow
+from sdk.base.formats import is_shadow, model_of
 from sdk.base.progress import Progress
 from sdk.bundle.manifest import short
 from sdk.errors import EdgeError, InputError
@@ -28,6 +28,8 @@ class GivenModel:
     model: str
     version: str
     devices: tuple[DeviceOutcome, ...]
+    # True if the version was given as the model's shadow, so that no app gets it.
+    shadow: bool = False
 
 
 class InitialDeployment(NamedTuple):
@@ -86,7 +88,7 @@ def deploy_due_models(
                     peers, shadow = [session.peers[name]], is_shadow(entry.model)
                     refuse_old_agents(peers, release_of(version), entry.require, shadow=shadow)
             except InputError as error:
-                notes.append(f"'{entry.model}': {error}")
+                notes.append(f"'{model_of(entry.model)}': {error}")
             else:
                 wanted.setdefault((entry.model, version), {})[name] = entry
     with hub_for(session.fleet, [session.peers[name].device for name in due if due[name]]) as hub:
@@ -108,14 +110,15 @@ def deploy_due_models(
                 served[model, version] = sent
             else:
                 notes.append(
-                    f"No hub or blob store serves '{model}' {short(version)} to the device. "
-                    "Deploy it again while the device is online."
+                    f"No hub or blob store serves '{model_of(model)}' {short(version)} to the "
+                    "device. Deploy it again while the device is online."
                 )
         once_given()
         deadline = time.monotonic() + timeout
         for key, sent in served.items() if stay else ():
             outcomes[key] = follow(session, sent, len(sent), deadline, progress, insist=True)
     models = (
-        GivenModel(model, short(to), tuple(devices)) for (model, to), devices in outcomes.items()
+        GivenModel(model_of(name), short(to), tuple(devices), is_shadow(name))
+        for (name, to), devices in outcomes.items()
     )
     return InitialDeployment(tuple(models), tuple(notes))

@@ -38,7 +38,7 @@ class ShadowStatus:
     agreement: float | None = None
     # The classes that agree least come first.
     classes: tuple[ClassAgreement, ...] = ()
-    # The variant that the live calls are replayed on, and its median time on one CPU thread.
+    # The variant that the live calls are replayed on, and the median processor time of a replay.
     variant: str | None = None
     p50_ms: float | None = None
     errors: int = 0
@@ -62,10 +62,11 @@ def with_findings(
     if obstacle and not found.calls:
         found = LiveComparison(version=shadow.version, not_compared=obstacle)
     copied = ("calls", "repeats", "variant", "p50_ms", "errors", "crashes", "hangs", "not_compared")
+    text = found.words + _stand_in(shadow.selected, found)
     return replace(
         shadow,
         **{name: getattr(found, name) for name in copied},
-        text=found.words if is_installed else "is not installed.",
+        text=text if is_installed else "is not installed.",
         agreement=found.agreement,
         classes=tuple(sorted(map(_agreement, found.classes), key=lambda each: each.agreement)),
     )
@@ -83,6 +84,17 @@ def of_release(shadow: ShadowStatus, members: Sequence[ShadowStatus]) -> ShadowS
         text=(worst or (waiting or members)[0]).text,
         agreement=worst.agreement if worst else None,
         not_compared=None if waiting else members[0].not_compared,
+    )
+
+
+def _stand_in(winner: Candidate | None, found: LiveComparison) -> str:
+    """Say so if the figures are not those of what would serve after a promotion."""
+    is_itself = winner and (winner.variant, winner.provider) == (found.variant, "cpu")
+    if winner is None or is_itself or not found.calls:
+        return ""
+    return (
+        f" The calls are replayed on {found.variant} on the CPU, while apps would get "
+        f"{winner.variant} on {winner.provider}."
     )
 
 

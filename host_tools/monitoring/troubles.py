@@ -3,7 +3,12 @@
 from collections.abc import Iterator
 
 from host_tools.monitoring.drift_verdicts import drift_warning
+from host_tools.monitoring.shadows import ShadowStatus
 from host_tools.monitoring.status import DeviceStatus
+
+
+def shadow_warning(shadow: ShadowStatus) -> str:
+    return f"The last shadow is {shadow.state}. {shadow.reason}"
 
 
 def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
@@ -26,7 +31,7 @@ def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
         )
         yield from ((model.model, text) for text in about if text)
         if (shadow := model.shadow) and shadow.reason:
-            yield model.model, f"The last shadow is {shadow.state}. {shadow.reason}"
+            yield model.model, shadow_warning(shadow)
         if shadow and shadow.faults:
             yield model.model, f"The shadow {shadow.version} has failed on live calls."
         for each in model.served:

@@ -99,9 +99,11 @@ def _render_given(console: PlainConsole, models: Sequence[GivenModel]) -> None:
         outcomes = Counter((each.state, each.reason or "") for each in given.devices)
         for (state, reason), count in outcomes.most_common(10):
             devices = counted(count, "device")
-            line = f"'{given.model}' {given.version} is {state} on {devices}. {reason}"
-            style = {EntryState.ACTIVE: None, EntryState.PENDING: "yellow"}.get(state, "red")
-            console.line_of(line.strip(), style=style)
+            subject = "The shadow of " * given.shadow + f"'{given.model}' {given.version}"
+            shown = "installed" if state == EntryState.SHADOW else state
+            line = f"{subject} is {shown} on {devices}. {reason}"
+            style = "yellow" if state == EntryState.PENDING else "red"
+            console.line_of(line.strip(), style=None if state in EntryState.INSTALLED else style)
 
 
 def _render_applicants(console: PlainConsole, applicants: Sequence[Applicant]) -> None:

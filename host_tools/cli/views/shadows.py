@@ -7,6 +7,7 @@ from host_tools.cli.output import PlainConsole, counted, table
 from host_tools.cli.views.units import latency_column
 from host_tools.monitoring.shadows import ShadowStatus
 from host_tools.monitoring.status import DeviceStatus
+from sdk.store.race_results import place_of
 
 _SHOWN_CLASSES = 10
 
@@ -18,11 +19,12 @@ def render_shadows(console: PlainConsole, devices: Sequence[DeviceStatus]) -> No
         return
     raced = [each.selected.p50_ms if each.selected else None for _, _, each in shadows]
     time = latency_column([*raced, *(each.p50_ms for _, _, each in shadows)])
-    figures = ("calls>", "agreement>", "latency>", "on 1 thread>", "faults>")
+    figures = ("calls>", "agreement>", "faults>", "runs on", "latency>", "replay CPU time>")
     rows = table("device", "model", "shadow", *figures)
     for (device, model, each), p50_ms in zip(shadows, raced, strict=True):
-        counts = (f"{each.calls:,}", _share(each.agreement), time(p50_ms), time(each.p50_ms))
-        rows.add_row(device, model, each.version, *counts, f"{each.faults:,}")
+        counts = (f"{each.calls:,}", _share(each.agreement), f"{each.faults:,}")
+        place = place_of(each.selected) if each.selected else ""
+        rows.add_row(device, model, each.version, *counts, place, time(p50_ms), time(each.p50_ms))
     console.print("\nThe shadows, which answer no app, against the active versions:\n")
     console.print(rows)
     for device, model, each in shadows:

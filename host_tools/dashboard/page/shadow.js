@@ -16,7 +16,7 @@ export function shadowCard({ shadow }) {
         ["Calls", number(shadow.calls)],
         ["Faults", number(shadow.errors + shadow.crashes + shadow.hangs)],
         ["In its race", latency(shadow.selected?.p50_ms)],
-        ["On 1 thread", latency(shadow.p50_ms)],
+        ["Replay CPU time", latency(shadow.p50_ms)],
       ]),
       shadow.classes.length > 0 && list(shadow.classes.map((each) =>
         [each.name, [share(each.agreement), h("small.muted", ` of ${number(each.decisions)}`)]])),

@@ -1,6 +1,8 @@
 """How a shadow is installed, replaced, promoted and dropped, with real agents and a real broker."""
 
+import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from msgspec.structs import replace
@@ -39,6 +41,9 @@ def test_a_promotion_needs_no_files_and_no_race_and_can_be_rolled_back(rig, agen
     with pytest.raises(EdgeError):
         sdk.load(SHADOW)
     race = agent.store.pointer(SHADOW).active.race
+    printed = edge_agent("status", "--json", "--config", agent.config_path).stdout
+    [own] = json.loads(printed)["models"]
+    assert (own["model"], own["shadow"]["version"]) == ("scaler", result.version)
 
     become_ci_job(rig, monkeypatch)
     with pytest.raises(InputError, match=f"is {result.version}, and --version is '0'"):
@@ -151,23 +156,23 @@ def test_a_hub_brings_a_shadow_to_a_device_that_was_offline_damaged_or_wiped(rig
 def test_a_device_that_joins_later_gets_the_shadow_until_it_is_promoted_or_dropped(rig):
     def given(name):
         added = host_tools.add_device(name, output=rig.folder / f"{name}.toml", tags=NORTH)
-        return {each.model: each.version for each in added.models}
+        return {(each.model, each.shadow): each.version for each in added.models}
 
     rig.device(target="rpi", tags=NORTH)
     rig.enter_context(Hub(rig.folder))
     everywhere = {"tags": NORTH, "confirm": True, "min_active": 1}
     active = host_tools.deploy(rig.bundle(2, target="rpi"), **everywhere).version
     version = host_tools.deploy(rig.bundle(3, target="rpi"), shadow=True, **everywhere).version
-    assert given("a") == {"scaler": active, SHADOW: version}
+    assert given("a") == {("scaler", False): active, ("scaler", True): version}
     config = replace(read_config(rig.folder / "a.toml"), store=str(rig.folder / "a-store"))
     joiner = rig.enter_context(Agent(config, rig.folder))
     eventually(lambda: (held(joiner, "scaler"), held(joiner)) == (active, version))
 
     assert host_tools.promote("scaler", confirm=True).succeeded
-    assert given("b") == {"scaler": version}
+    assert given("b") == {("scaler", False): version}
     host_tools.deploy(rig.bundle(4, target="rpi"), shadow=True, **everywhere)
     assert host_tools.rollback("scaler", shadow=True, confirm=True, min_active=1).succeeded
-    assert given("c") == {"scaler": version}
+    assert given("c") == {("scaler", False): version}
 
 
 @pytest.mark.full
@@ -193,13 +198,23 @@ def test_an_old_agent_refuses_a_shadow_by_every_route_and_takes_other_entries(ri
 
 @pytest.mark.full
 def test_an_old_hub_host_and_app_go_on_working_beside_a_shadow(rig, agent):
-    rig.enter_context(as_released(Hub(rig.folder)))
+    hub = rig.enter_context(as_released(Hub(rig.folder)))
     for factor in (1, 2):
         deploy(rig.bundle(factor))
     result = shade(rig.bundle(3))
     assert (result.succeeded, result.served_later) == (True, False)
     assert any("hub is too old" in note for note in result.notes)
     assert float(run_released(OLD_APP)) == 2
+
+    # The hub erases the entry each time that it comes, so a waiting host must not insist.
+    agent.stop()
+    refusals = hub.log.count("Refused")
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(shade, rig.bundle(4))
+        eventually(lambda: hub.log.count("Refused") > refusals)
+        agent.start()
+        result = waiting.result()
+    assert (result.succeeded, hub.log.count("Refused") < 30) == (True, True), hub.log
     released("host_tools.cli.main", "status")
     assert held(agent) == result.version
     released("host_tools.cli.main", "rollback", "scaler")
