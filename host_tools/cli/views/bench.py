@@ -9,7 +9,7 @@ from rich.table import Table
 from host_tools.benchmark.results import BenchRun
 from host_tools.benchmark.runs import Benchmark
 from host_tools.cli.output import PlainConsole, table
-from host_tools.cli.views.units import latency_column
+from host_tools.cli.views.parts.units import latency_column
 from sdk.bench.results import Timing, TimingState
 
 _Columns = dict[str, Callable[[Timing], str]]

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from host_tools.cli.output import PlainConsole, counted, render_notes, some_of, table
-from host_tools.cli.views.accuracy import render_verdict
+from host_tools.cli.views.parts.accuracy import render_verdict
 from sdk.base.text import format_size
 from sdk.interface import format_shape
 

@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 from host_tools.builder.summary import Build
 from host_tools.cli.output import PlainConsole, counted, remark, render_notes, some_of, table
-from host_tools.cli.views.accuracy import AccuracyColumns
-from host_tools.cli.views.outcomes import (
+from host_tools.cli.views.parts.accuracy import AccuracyColumns
+from host_tools.cli.views.parts.outcomes import (
     LISTED_DEVICES,
     has_winners,
     render_outcome,
     render_summary,
     render_warnings,
 )
-from host_tools.cli.views.units import size_column
-from host_tools.cli.views.variants import (
+from host_tools.cli.views.parts.units import size_column
+from host_tools.cli.views.parts.variants import (
     render_race,
     render_untried,
     render_variant_legend,

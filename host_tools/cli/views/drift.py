@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from host_tools.cli.output import PlainConsole, counted, some_of
 from host_tools.cli.views.monitor import MOST_LISTED
-from host_tools.cli.views.units import time_since
+from host_tools.cli.views.parts.units import time_since
 from host_tools.monitoring.drift import DeviceDrift, FleetDrift, ModelDrift
 from sdk.findings import DriftState
 

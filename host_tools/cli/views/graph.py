@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from host_tools.cli.output import PlainConsole, counted, some_of, table
-from host_tools.cli.views.units import size_column
+from host_tools.cli.views.parts.units import size_column
 from sdk.base.text import format_size
 
 if TYPE_CHECKING:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from host_tools.cli.output import PlainConsole, table
-from host_tools.cli.views.accuracy import AccuracyColumns, render_legend
-from host_tools.cli.views.units import size_column
+from host_tools.cli.views.parts.accuracy import AccuracyColumns, render_legend
+from host_tools.cli.views.parts.units import size_column
 from host_tools.inspection.report import (
     BundleReport,
     ModelReport,

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from statistics import median
 
 from host_tools.cli.output import PlainConsole, counted, some_of, table
-from host_tools.cli.views.race import describe_placement, describe_threads
-from host_tools.cli.views.shadows import render_shadow_summary, render_shadows
-from host_tools.cli.views.units import Format, latency_column, time_since
+from host_tools.cli.views.parts.race import describe_placement, describe_threads
+from host_tools.cli.views.parts.shadows import render_shadow_summary, render_shadows
+from host_tools.cli.views.parts.units import Format, latency_column, time_since
 from host_tools.monitoring.doctor import Checkup
 from host_tools.monitoring.logs import Logs
 from host_tools.monitoring.model_status import ModelStatus

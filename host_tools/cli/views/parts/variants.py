@@ -2,9 +2,9 @@
 
 from host_tools.builder.summary import Build, VariantSummary
 from host_tools.cli.output import PlainConsole, table
-from host_tools.cli.views.accuracy import AccuracyColumns, render_legend
-from host_tools.cli.views.race import describe_lag, describe_placement, describe_threads
-from host_tools.cli.views.units import latency_column, size_column
+from host_tools.cli.views.parts.accuracy import AccuracyColumns, render_legend
+from host_tools.cli.views.parts.race import describe_lag, describe_placement, describe_threads
+from host_tools.cli.views.parts.units import latency_column, size_column
 from host_tools.deployment.delivery import DeviceOutcome, MemberOutcome
 from sdk.bundle.manifest import Verdict
 from sdk.store.race_results import Candidate, RaceVerdict

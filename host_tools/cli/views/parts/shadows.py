@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from host_tools.cli.output import PlainConsole, counted, table
-from host_tools.cli.views.units import latency_column
+from host_tools.cli.views.parts.units import latency_column
 from host_tools.monitoring.shadows import ShadowStatus
 from host_tools.monitoring.status import DeviceStatus
 from sdk.store.race_results import place_of

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable, Hashable, Sequence
 
 from host_tools.cli.output import PlainConsole, some_of
-from host_tools.cli.views.race import describe_latency, describe_size, describe_winner
+from host_tools.cli.views.parts.race import describe_latency, describe_size, describe_winner
 from host_tools.deployment.delivery import DeviceOutcome, MemberOutcome
 from sdk.base.states import EntryState
 from sdk.base.text import format_size

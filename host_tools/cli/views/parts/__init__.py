@@ -1,0 +1,1 @@
+"""The tables and phrases from which the commands' views are put together."""
