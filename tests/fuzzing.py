@@ -20,7 +20,7 @@ import msgspec
 import numpy as np
 
 with atheris.instrument_imports(include=["sdk", "agent", "host_tools", "tomllib"]):
-    from agent.http.inference import read_request, write_response
+    from agent.http.wire.inference import read_request, write_response
     from host_tools.connection.hub import messages as hub_messages  # noqa: F401 - its messages are fuzzed too
     from host_tools.fleet.key_secret import parse_secret
     from host_tools.hub.config import read_hub_config

@@ -18,13 +18,14 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from agent.http import inference, metrics
+from agent.http import metrics
 from agent.http.access import AccessControl, refusal
 from agent.http.bodies import Bodies
-from agent.http.inference import JSON_LENGTH, TooLargeError
 from agent.http.models import Models
 from agent.http.pictures import Pictures, read_options
 from agent.http.releases import SideFileResponse, describe_release
+from agent.http.wire import inference
+from agent.http.wire.inference import JSON_LENGTH, TooLargeError
 from sdk.bundle.release import ONLY, full_name, split_name
 from sdk.errors import (
     BundleError,

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import Receive
 
-from agent.http.inference import TooLargeError
+from agent.http.wire.inference import TooLargeError
 from sdk.base.text import format_limit
 from sdk.errors import BusyError, InputError
 from sdk.limits import (

@@ -11,7 +11,7 @@ from typing import Any, Iterator, Sequence
 import msgspec
 import numpy as np
 
-from agent.http.inference import TooLargeError
+from agent.http.wire.inference import TooLargeError
 from sdk.base.text import one_line, suggest
 from sdk.errors import BusyError, EdgeError, InputError, UnavailableError
 from sdk.interface import Array

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from agent.http.address import checked_address
-from agent.http.inference import InferenceRequest, read_request, write_response
 from agent.http.metrics import render_metrics
+from agent.http.wire.inference import InferenceRequest, read_request, write_response
 from sdk.errors import InputError
 from sdk.hardware.sensors import Sensors
 from sdk.interface import TensorSpec

@@ -8,7 +8,7 @@ import pytest
 
 import host_tools
 import sdk
-from agent.http.inference import read_request
+from agent.http.wire.inference import read_request
 from host_tools.base.pinned_values import as_array, read_pinned
 from host_tools.builder.pipeline import build_files
 from sdk.bundle.compatibility import breaking_changes

@@ -9,7 +9,7 @@ from typing import Any, List, NamedTuple, Optional, Sequence, Union
 import msgspec
 from msgspec import Raw, Struct
 
-from agent.http import json_data, tensors
+from agent.http.wire import json_data, tensors
 from sdk.base.text import format_limit, suggest
 from sdk.errors import InputError
 from sdk.interface import Array, PinnedInput, Tensors, TensorSpec

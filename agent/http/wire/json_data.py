@@ -8,7 +8,7 @@ from typing import Any, Iterator, List, Literal, Sequence, Union
 import msgspec
 import numpy as np
 
-from agent.http.tensors import numpy_type, shaped
+from agent.http.wire.tensors import numpy_type, shaped
 from sdk.errors import InputError
 from sdk.interface import Array
 from sdk.limits import KIB, MAX_HTTP_OBJECTS
