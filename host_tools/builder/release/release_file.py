@@ -52,7 +52,9 @@ def is_release_path(source: object) -> bool:
     """Whether `source` is a TOML file, or a folder with an edge.toml."""
     if not isinstance(source, str | os.PathLike):
         return False
-    return Path(source).suffix.lower() == ".toml" or (Path(source) / FILE_NAME).is_file()
+    # Unlike `Path.is_file`, this leaves an unreadable path for its reader to explain.
+    holds_one = os.path.isfile(Path(source) / FILE_NAME)  # noqa: PTH113
+    return holds_one or Path(source).suffix.lower() == ".toml"
 
 
 def read_release_file(source: PathLike) -> ReleaseFile:
