@@ -1,5 +1,6 @@
 """Checks what the user gave to build: an edge.toml, or one model with any side files."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -65,7 +66,8 @@ def read_source(
         raise InputError(f"Give the side files as a list, such as [{str(files)!r}].")
     if not is_release_path(model):
         check_build_options(options, target)
-        if isinstance(model, str | Path) and any(Path(model).glob("*.onnx")):
+        is_folder = isinstance(model, str | Path) and os.path.isdir(model)  # noqa: PTH112
+        if is_folder and any(Path(str(model)).glob("*.onnx")):
             raise InputError(
                 f"The folder {model} has no {FILE_NAME}. Write one to ship its models as one "
                 "release, or give one model's file."

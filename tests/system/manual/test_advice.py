@@ -24,7 +24,7 @@ KEYWORDS = set(re.findall(r"^(?:host_tools|sdk)\.[\w.]+\((?:\d+: )?(\w+)", PUBLI
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 # A flag that follows one of these in its sentence is that program's.
 OTHER_PROGRAMS = (
-    r"\b(pip|apt|apt-get|systemctl|journalctl|usermod|ssh|mosquitto|trtexec|nvpmodel)\b"
+    r"\b(curl|pip|apt|apt-get|systemctl|journalctl|usermod|ssh|mosquitto|trtexec|nvpmodel)\b"
 )
 # Of Docker, venv, the Edge TPU compiler and onnx, each in a message that names it.
 OF_OTHERS = {

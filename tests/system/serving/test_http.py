@@ -498,14 +498,26 @@ def test_the_manuals_example(tmp_path):
     program("curl")
     manual, port = (ROOT / "docs/how-to/serve-over-http.md").read_text("utf-8"), free_port()
     blocks = pages.blocks(manual.replace(":8000", f":{port}"), "sh")
-    *setup, calls = (block.code for block in blocks if block.runs)
+    *setup, pictures, calls = (block.code for block in blocks if block.runs)
+    saving = next(
+        block.code for block in pages.blocks(manual, "python") if "boot.png" in block.code
+    )
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    subprocess.run([sys.executable, "-c", saving], cwd=tmp_path, check=True, timeout=90)
     deploy, run = (line.split()[1:] for line in setup)
     edge(*deploy, "--variant", "onnx-fp32", cwd=ROOT)  # A whole race would only take longer.
     with Process(python_command("agent.cli", *run), tmp_path / "agent.log") as agent:
         wait_until_serving(agent, port)
         direct = {"PATH": os.environ["PATH"]}  # With no proxy.
-        printed = subprocess.check_output(["sh", "-ec", calls], text=True, env=direct, timeout=90)
+        printed, classified = (
+            subprocess.check_output(
+                ["sh", "-ec", each], text=True, env=direct, cwd=tmp_path, timeout=90
+            )
+            for each in (calls, pictures)
+        )
         expected = sdk.load("fashion", shared=False).infer(np.zeros((1, 1, 28, 28), np.float32))
+    _, end = json.JSONDecoder().raw_decode(classified)
+    assert json.loads(classified[end:])["results"][0]["class_id"] == 9
     metadata, end = json.JSONDecoder().raw_decode(printed)
     assert metadata["inputs"][0]["shape"] == [-1, 1, 28, 28]
     np.testing.assert_allclose(
