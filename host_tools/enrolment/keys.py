@@ -27,7 +27,7 @@ from host_tools.hub.broker.authority import manages_broker, revoke_certificate
 from sdk.base.files import move_durably, write_atomically
 from sdk.bundle.signing import SigningKey, fingerprint
 from sdk.errors import InputError, LinkError
-from sdk.protocol.records import COLLECT, DEPLOY, JOIN, OWNER, RIGHTS, WATCH, Grant
+from sdk.protocol.records import COLLECT, DEPLOY, JOIN, OWNER, RIGHTS, UPGRADE, WATCH, Grant
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class KeySummary:
     # For a join token, `target` and `tags` are those of the devices that join with it.
     target: str | None
     tags: Mapping[str, str]
-    # What it may do beyond its role, such as "collect".
+    # What it may do beyond its role, such as "collect" or "upgrade".
     rights: tuple[str, ...] = ()
 
 
@@ -83,15 +83,17 @@ def add_key(
     *,
     watch: bool = False,
     collect: bool = False,
+    upgrade: bool = False,
     credentials: Credentials | None = None,
     share_login: bool = False,
 ) -> AddedKey:
     """Create the key `name`, and write to `output` all that another computer needs to deploy.
 
     With `watch`, the key can see the fleet but cannot deploy. With `collect`, it can also fetch the
-    live inputs that devices hold. The file is a secret.
+    live inputs that devices hold. With `upgrade`, it can also upgrade agents, and so run code on
+    every device. The file is a secret.
     """
-    rights = (COLLECT,) * collect
+    rights = (COLLECT,) * collect + (UPGRADE,) * upgrade
     if watch and rights:
         raise InputError(f"A --watch key cannot {rights[0]}. Give only one of the two options.")
     path, key = check_secret_file(Path(output)), SigningKey()

@@ -14,8 +14,8 @@ from sdk.protocol.messages import Entry, Message
 # What a key may do: sign deployments, only read, or ask that a new device be let in.
 DEPLOY, WATCH, JOIN = "deploy", "watch", "join"
 # What a deploy key may do besides, if its grant says so. The owner's key has every right.
-COLLECT = "collect"
-RIGHTS = (COLLECT,)
+COLLECT, UPGRADE = "collect", "upgrade"
+RIGHTS = (COLLECT, UPGRADE)
 # The name of the owner's deploy key, which no other key can have.
 OWNER = "owner"
 

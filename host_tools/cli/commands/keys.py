@@ -46,6 +46,10 @@ def add(
     collect: Annotated[
         bool, Option("--collect", help="Also let the key fetch live inputs with `edge collect`.")
     ] = False,
+    upgrade: Annotated[
+        bool,
+        Option("--upgrade", help="Also let the key upgrade agents, and so run code on devices."),
+    ] = False,
     username: Username = None,
     password_file: PasswordFile = None,
     certificate: Certificate = None,
@@ -58,7 +62,13 @@ def add(
 
     credentials = credentials_from(username, password_file, certificate, private_key)
     added = host_tools.add_key(
-        name, output, watch=watch, collect=collect, credentials=credentials, share_login=share_login
+        name,
+        output,
+        watch=watch,
+        collect=collect,
+        upgrade=upgrade,
+        credentials=credentials,
+        share_login=share_login,
     )
     show(added, as_json, render_added_key)
 
