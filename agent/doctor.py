@@ -19,13 +19,11 @@ from sdk.hardware.installed import find_present
 from sdk.hardware.packages import LIBEDGETPU, LITERT, fits_libedgetpu, tensorflow_of
 from sdk.hardware.sensors import Sensors, read_sensors
 from sdk.hardware.targets import ALL_ACCELERATORS, expected_providers, plugged_in
-from sdk.limits import MIB
+from sdk.limits import LOW_DISK_BYTES
 from sdk.runtimes.backends import BACKENDS, find_backend
 from sdk.setup.diagnosis import Diagnosis, Finding, describe_board
 from sdk.store.reader import Store
 from sdk.version import VERSION
-
-_LITTLE_DISK = 256 * MIB
 
 
 def diagnose(store: Store, capabilities: Sequence[Capability]) -> Diagnosis:
@@ -131,6 +129,6 @@ def _disk(store: Store) -> Finding:
     existing = next(folder for folder in (store.root, *store.root.parents) if folder.exists())
     free = shutil.disk_usage(existing).free
     detail = f"{store.root}, {format_size(free)} free"
-    if free < _LITTLE_DISK:
+    if free < LOW_DISK_BYTES:
         return Finding("store", "problem", detail, "free some space, or run `edge remove NAME`")
     return Finding("store", "ok", detail)

@@ -32,6 +32,7 @@ from agent.state.store_watch import StoreWatch
 from agent.state.store_writer import StoreWriter
 from agent.systemd import Notifier
 from agent.transfer.puller import Puller
+from agent.usage import Usage
 from agent.wiring.requests import request_handlers
 from agent.wiring.uses import AgentParts, AllUses
 from sdk.base.text import one_line
@@ -73,7 +74,7 @@ class Supervisor:
 
         self._mailbox = Mailbox()
         self._uplink = Uplink(config, self._trust, self._mailbox)
-        self._reporter = Reporter(self._uplink, self.ledger.starts)
+        self._reporter = Reporter(self._uplink, self.ledger.starts, self._store.free_bytes)
         self._duplicate_watch = DuplicateIdentityWatch()
         self._puller = self._new_puller()
         self._health = HealthWatch(self._store, self.ledger, self._saver.save)
@@ -86,6 +87,7 @@ class Supervisor:
             config.call_timeout,
             rates=self._uses.rates,
         )
+        self._usage = Usage(self._store, self._listener.in_use)
         self._sidecars = [Sidecar(command, self._store) for command in sidecars]
         self.reconciler = Reconciler(
             self._store,
@@ -179,6 +181,8 @@ class Supervisor:
             sidecar.keep_running()
         if self._health.is_due() or self._duplicate_watch.has_left(time.monotonic()):
             self._changed()
+        if self._usage.look():
+            self._changed()
         for handover in take_handovers(self._store):
             self._learn_keys(handover.keys, self._log_refusal)
             recall_removal(self.ledger, self._removals, handover.entry.model)
@@ -262,10 +266,16 @@ class Supervisor:
 
     def _hello(self, request: HelloRequest) -> Hello:
         self._retry_transfers()
+        self._usage.look(asked=True)
         self._changed()
-        session, counter = self._requests.session, self._reporter.counter
         return Hello(
-            session, counter, read_sensors(), self._health.metrics, self._reporter.activity
+            self._requests.session,
+            self._reporter.counter,
+            read_sensors(),
+            self._health.metrics,
+            self._reporter.activity,
+            app_versions=self._usage.app_versions(),
+            free_disk=self._store.free_bytes(),
         )
 
     def _new_puller(self) -> Puller:
@@ -286,7 +296,12 @@ class Supervisor:
             self._uses.capturer.folder.waiting(), self._uses.capturer.fault
         )
         self._reporter.update(
-            capabilities, models, self._duplicate_watch.present, too_new, self._trust.chain
+            capabilities,
+            self._usage.with_app_versions(models),
+            self._duplicate_watch.present,
+            too_new,
+            self._trust.chain,
+            self._usage.is_disk_low,
         )
         self._reporter.publish()
 

@@ -175,6 +175,24 @@ Only the largest are paired. The update is still lossless.
 MAX_MODELS_PER_DEVICE = 32
 """The models on one device."""
 
+LOW_DISK_BYTES = 256 * MIB
+"""The least free space on the disk of a device's store.
+
+With less, `edge status` and `edge doctor` warn. Deployments go on while their files fit.
+"""
+
+APP_SWITCH_SECONDS = 10
+"""The time that an app has to follow a new version.
+
+The device then reports that the app runs another version.
+"""
+
+MAX_APP_VERSIONS = 8
+"""The versions of one model that a device lists as run by its apps.
+
+The others are left out.
+"""
+
 MAX_REMOVED_NAMES = 102_400
 """The removed models that a device remembers, so that no old entry brings one back.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from contextlib import suppress
+from typing import Callable
 
 from msgspec.structs import replace
 
@@ -29,8 +30,8 @@ _QUICK_WORK_SECONDS = 1
 
 
 class Reporter:
-    def __init__(self, uplink: Uplink, starts: int) -> None:
-        self._uplink = uplink
+    def __init__(self, uplink: Uplink, starts: int, free_disk: Callable[[], int | None]) -> None:
+        self._uplink, self._free_disk = uplink, free_disk
         self._report = Report((starts, 0), VERSION, read_board(), features=FEATURES)
         self._published = False
         self._report_due = self._held_until = 0.0
@@ -50,6 +51,7 @@ class Reporter:
         has_duplicate: bool,
         too_new: str | None,
         keys: tuple[Signed, ...] = (),
+        low_disk: bool = False,
     ) -> None:
         # Reports cross the link often, so backends that do not work are left to `doctor`.
         working = tuple(each for each in capabilities if each.works)
@@ -60,6 +62,7 @@ class Reporter:
             twin=has_duplicate,
             too_new=too_new,
             keys=keys,
+            low_disk=low_disk,
         )
         self._replace(report)
 
@@ -68,7 +71,9 @@ class Reporter:
 
     def _replace(self, report: Report) -> None:
         if report != self._report:
-            self._report = replace(report, counter=(self.counter[0], self.counter[1] + 1))
+            # The free space changes all the time, so it only travels with other news.
+            counter = self.counter[0], self.counter[1] + 1
+            self._report = replace(report, counter=counter, free_disk=self._free_disk())
             self.publish_again()
 
     def publish_again(self) -> None:

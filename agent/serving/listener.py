@@ -9,7 +9,7 @@ import selectors
 import socket
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Callable, Dict, Iterator, Mapping
 
 import msgspec
@@ -29,13 +29,14 @@ from sdk.ipc.messages import (
     FromApp,
     Greeting,
     Open,
+    Running,
     Sampled,
     Snapshot,
     Subject,
     Tally,
     Wanted,
 )
-from sdk.limits import KIB, MAX_CONNECTIONS
+from sdk.limits import KIB, MAX_CONNECTIONS, MAX_WORKERS
 from sdk.metrics import Figures
 from sdk.mqtt.mailbox import Mailbox
 from sdk.store.reader import Store
@@ -46,6 +47,8 @@ _FIRST_REQUEST_SECONDS = 2
 _TICK_SECONDS = 0.05
 # A worker unloads a model that no one has called for this long.
 _IDLE_SECONDS = 600
+# An app with an old sdk counts as running a version for this long after it has called it.
+_CALLED_SECONDS = 60
 
 
 @dataclass
@@ -55,6 +58,9 @@ class _Caller:
     deadline: float | None
     crash_note: int | None = None
     samples: bool = False
+    running: tuple[Running, ...] | None = None
+    # For an app that does not say what it runs: each model's last call, and its time.
+    called: dict[str, tuple[Subject, float]] = field(default_factory=dict)
 
 
 class Listener:
@@ -119,6 +125,15 @@ class Listener:
             for each in (self._wake_reader, self._wake_writer):
                 each.close()
         self._selector.close()
+
+    def in_use(self) -> set[Running | Subject]:
+        """Return the versions that apps have loaded, or the members that older ones have called."""
+        found: set[Running | Subject] = set()
+        since = time.monotonic() - _CALLED_SECONDS
+        for caller in list(self._callers.values()):
+            found.update((caller.running or ())[:MAX_WORKERS])
+            found.update(subject for subject, at in list(caller.called.values()) if at > since)
+        return found
 
     @contextlib.contextmanager
     def accelerator_lent(self) -> Iterator[None]:
@@ -215,13 +230,15 @@ class Listener:
             )
         if isinstance(message, (Tally, Fault)) and attached:
             self._post(message)
+            if caller.running is None and len(caller.called) <= MAX_WORKERS:
+                caller.called[message.subject.model] = message.subject, time.monotonic()
             if caller.samples and (rate := self._rates.get(message.subject)) is not None:
                 _tell(caller, Wanted(message.subject, rate))
         elif isinstance(message, Attach):
             others = sum(each.deadline is None for each in self._callers.values())
             if not attached and others >= MAX_CONNECTIONS:
                 raise BusyError(f"{MAX_CONNECTIONS} apps already send metrics, which is the limit.")
-            caller.deadline, caller.samples = None, message.samples
+            caller.deadline, caller.samples, caller.running = None, message.samples, message.running
             if caller.samples:
                 _tell(caller, Wanted())
         elif isinstance(message, Open) and not attached:

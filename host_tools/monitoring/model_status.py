@@ -15,6 +15,7 @@ from host_tools.monitoring.shadows import (
     of_release,
     with_findings,
 )
+from sdk.app.metering.marks import marked_versions
 from sdk.app.metering.spool import with_spooled
 from sdk.base.formats import model_of, shadow_of
 from sdk.base.locks import is_locked
@@ -23,7 +24,7 @@ from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
 from sdk.bundle.release import ONLY, full_name, split_name
 from sdk.metrics import Figures
-from sdk.protocol.messages import ReportedModel
+from sdk.protocol.messages import Hello, ReportedModel
 from sdk.store.damage import shown_state
 from sdk.store.race_results import Candidate, Race
 from sdk.store.reader import Store
@@ -52,6 +53,13 @@ class ModelStatus:
     shadow: ShadowStatus | None = None
     # Each model of a release, named like "ocr/rec". These have the races, and their own metrics.
     members: tuple["ModelStatus", ...] = ()
+    # The versions that apps have loaded. An offline device lists them only if one was left behind.
+    app_versions: tuple[str, ...] = ()
+
+    @property
+    def left_behind(self) -> tuple[str, ...]:
+        """The versions that apps still run, other than the one that serves."""
+        return tuple(each for each in self.app_versions if each != self.version)
 
     @property
     def served(self) -> tuple["ModelStatus", ...]:
@@ -158,6 +166,7 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
         candidates=race.candidates,
         accelerator_unused=race.accelerator_unused,
         figures=None,
+        app_versions=tuple(map(short, _app_versions(peer, name, report))),
     )
     members = (
         changed(
@@ -196,10 +205,22 @@ def _as_stored(model: ModelStatus) -> ModelStatus:
     return with_figures(changed(found, members=tuple(members)), figures)
 
 
+def current_hello(peer: Peer) -> Hello | None:
+    """Return the device's answer to a hello, unless it has reported since."""
+    is_outdated = peer.hello and peer.report and peer.hello.counter < peer.report.counter
+    return None if is_outdated else peer.hello
+
+
+def _app_versions(peer: Peer, name: str, report: ReportedModel) -> tuple[str, ...]:
+    if peer.device.is_local:
+        return marked_versions(Store(local_store()), name)
+    hello = current_hello(peer)
+    return hello.app_versions.get(name, ()) if hello else report.app_versions
+
+
 def _metrics(peer: Peer, name: str, report: ReportedModel) -> Figures | None:
-    live = peer.hello.figures.get(name) if peer.hello else None
-    outdated = peer.hello and peer.report and peer.hello.counter < peer.report.counter
-    for figures in (None if outdated else live, report.figures):
+    hello = current_hello(peer)
+    for figures in (hello and hello.figures.get(name), report.figures):
         if figures and report.active and figures.version == report.active.version:
             return replace(figures, version=short(figures.version))
     return None

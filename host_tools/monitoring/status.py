@@ -12,7 +12,7 @@ from host_tools.fleet.devices import Device
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import select_devices
-from host_tools.monitoring.model_status import ModelStatus, model_statuses
+from host_tools.monitoring.model_status import ModelStatus, current_hello, model_statuses
 from sdk.base.locks import is_locked
 from sdk.base.paths import local_folder, local_store
 from sdk.base.progress import Progress, ignore_progress
@@ -21,6 +21,7 @@ from sdk.captures.record import Waiting
 from sdk.errors import LinkError
 from sdk.hardware.board import Board
 from sdk.hardware.sensors import Sensors
+from sdk.store.reader import Store
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class DeviceStatus:
     captures: tuple[Waiting, ...] = ()
     # Why the last input could not be written, if it could not.
     capture_fault: str | None = None
+    # The free bytes on the disk of its store. For an offline device, those of its last report.
+    free_disk: int | None = None
 
 
 @dataclass(frozen=True)
@@ -96,8 +99,11 @@ def _worth_asking(device: Device) -> bool:
 def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
     report = peer.report
     captures = report.captures if report else ()
+    latest = current_hello(peer) or report
+    free_disk = latest.free_disk if latest else None
     if peer.device.is_local and peer.hello is None:
         captures = CaptureFolder(local_store()).waiting()
+        free_disk = Store(local_store()).free_bytes()
     return DeviceStatus(
         name=peer.device.name,
         target=peer.device.target,
@@ -113,4 +119,5 @@ def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
         models=model_statuses(peer),
         captures=captures,
         capture_fault=report.capture_fault if report else None,
+        free_disk=free_disk,
     )

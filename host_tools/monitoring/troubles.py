@@ -3,12 +3,23 @@
 from collections.abc import Iterator
 
 from host_tools.monitoring.drift_verdicts import drift_warning
+from host_tools.monitoring.model_status import ModelStatus
 from host_tools.monitoring.shadows import ShadowStatus
 from host_tools.monitoring.status import DeviceStatus
+from sdk.base.text import format_size
+from sdk.limits import LOW_DISK_BYTES
 
 
 def shadow_warning(shadow: ShadowStatus) -> str:
     return f"The last shadow is {shadow.state}. {shadow.reason}"
+
+
+def _left_behind_warning(model: ModelStatus) -> str:
+    return (
+        f"An app still runs {' and '.join(model.left_behind)}, and not {model.version}. An app "
+        "stays on its version if the interface has changed, if it cannot load the new one, or if "
+        "it asked to. Its log says which. Restart the app, or have it load the model again."
+    )
 
 
 def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
@@ -23,7 +34,11 @@ def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
         yield None, f"Inputs are not being kept. {device.capture_fault}"
     if device.sensors and device.sensors.throttled:
         yield None, "heat or a weak supply is holding its clocks down."
+    if device.free_disk is not None and device.free_disk < LOW_DISK_BYTES:
+        yield None, f"Only {format_size(device.free_disk)} of its disk is free. Free some space."
     for model in device.models:
+        if model.left_behind:
+            yield model.model, _left_behind_warning(model)
         about = (
             model.reason,
             model.problem,

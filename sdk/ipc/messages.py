@@ -130,11 +130,23 @@ class Refusal(IpcMessage, frozen=True):
         return errors.EdgeError(self.text)
 
 
+class Running(Struct, frozen=True, order=True):
+    """A version that an app has loaded."""
+
+    model: str
+    version: str
+
+    def __post_init__(self) -> None:
+        Subject(self.model, self.version)
+
+
 class Attach(Greeting, frozen=True):
     """Starts an app's metrics. It may carry the crash note's descriptor, and may be repeated."""
 
     # The app can sample its calls. An older one takes any reply for a refusal.
     samples: bool = False
+    # What the app has loaded from this store. An older one does not say.
+    running: Optional[Tuple[Running, ...]] = None
 
 
 class Tally(IpcMessage, frozen=True):

@@ -200,6 +200,8 @@ class ReportedModel(Struct, frozen=True, kw_only=True, omit_defaults=True):
     problem: Optional[str] = None
     # The active version's metrics, from its last change of health or some hours ago.
     figures: Optional[Figures] = None
+    # The versions that apps run, while some app has stayed on another than the active one.
+    app_versions: Tuple[str, ...] = ()
 
 
 class Report(Message, frozen=True):
@@ -221,6 +223,9 @@ class Report(Message, frozen=True):
     # The inputs that wait for `edge collect`, and why the last could not be written.
     captures: Tuple[Waiting, ...] = ()
     capture_fault: Optional[str] = None
+    # The free bytes on the store's disk when the report was made, and whether those are too few.
+    free_disk: Optional[int] = None
+    low_disk: bool = False
 
 
 class Activity(Message, frozen=True):
@@ -256,6 +261,9 @@ class Hello(Struct, frozen=True):
     # The current metrics, by model.
     figures: Dict[str, Figures] = {}
     activity: Optional[Activity] = None
+    # The versions that apps run, by model.
+    app_versions: Dict[str, Tuple[str, ...]] = {}
+    free_disk: Optional[int] = None
 
 
 class HelloRequest(Query[Hello], frozen=True):

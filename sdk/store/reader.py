@@ -15,6 +15,7 @@ run/                    the running agent's socket, and spooled metrics; for its
 
 from __future__ import annotations
 
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Callable, Dict, Optional, Tuple
@@ -117,6 +118,13 @@ class Store:
         self.lock = self.agent / "lock"
         self.removals = self.agent / "removals"
         self.socket = root / "run" / "agent.sock"
+
+    def free_bytes(self) -> int | None:
+        """Return the free space on the store's disk, or None while the store is missing."""
+        try:
+            return shutil.disk_usage(self.root).free
+        except OSError:
+            return None
 
     def names(self) -> list[str]:
         return sorted(path.stem for path in self.models.glob("*.json"))

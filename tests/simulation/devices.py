@@ -93,6 +93,9 @@ class _Desk:
     def start(self):
         pass
 
+    def in_use(self):
+        return ()
+
     def listen_again(self):
         pass
 

@@ -42,6 +42,7 @@ def render_status(console: PlainConsole, status: Status) -> None:
             rows.add_row(device.name, _link(device), model.model, *cells, _state(model))
     console.print(rows)
     _render_sizes(console, status.devices)
+    _render_free_disk(console, status.devices)
     _render_metrics(console, status)
     for device in status.devices:
         for each in device.captures:
@@ -107,6 +108,7 @@ def _render_summary(console: PlainConsole, devices: Sequence[DeviceStatus]) -> N
         console.print(rows)
         _render_sizes(console, devices)
         render_shadow_summary(console, devices)
+    _render_free_disk(console, devices)
     empty = [device.name for device in devices if not device.models]
     for what, names in (("Offline", offline), ("Without models", empty)):
         if names:
@@ -129,6 +131,13 @@ def _render_sizes(console: PlainConsole, devices: Sequence[DeviceStatus]) -> Non
     for name, size in sorted(sizes)[:MOST_LISTED]:
         line = f"The latency of '{name}' is the median time of a call in the race, for {size}."
         console.say(line, style="dim")
+
+
+def _render_free_disk(console: PlainConsole, devices: Sequence[DeviceStatus]) -> None:
+    known = sorted((it.free_disk, it.name) for it in devices if it.free_disk is not None)
+    if known:
+        sizes = some_of([f"{name} {format_size(free)}" for free, name in known])
+        console.say(f"Free disk{', the least first' if known[1:] else ''}: {sizes}", style="dim")
 
 
 def _render_troubles_by_kind(console: PlainConsole, devices: Sequence[DeviceStatus]) -> None:
@@ -191,7 +200,8 @@ def _state(model: ModelStatus) -> str:
     """The row shows the version that serves, but a pending or rejected state is the update's."""
     is_unsettled = model.state in (EntryState.PENDING, EntryState.REJECTED)
     is_about_another = model.version is not None and is_unsettled
-    return f"update {model.state}" if is_about_another else model.state
+    state = f"update {model.state}" if is_about_another else model.state
+    return f"{state}, app behind" if model.left_behind else state
 
 
 def _serving(model: ModelStatus, time: Format) -> tuple[str, ...]:

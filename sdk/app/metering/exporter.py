@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from sdk.app.metering.marks import Marks
 from sdk.app.metering.meter import Meter
 from sdk.app.metering.replay import fault_of, pointer_on_probation, pointer_to
 from sdk.app.metering.sampler import Copied
@@ -21,7 +22,7 @@ from sdk.base.paths import local_store
 from sdk.errors import EdgeError
 from sdk.ipc.channel import SUPPORTED, connect, receive, send
 from sdk.ipc.memory import anonymous_file, send_sample
-from sdk.ipc.messages import FAILURES, Attach, Subject, ToApp, Wanted
+from sdk.ipc.messages import FAILURES, Attach, Running, Subject, ToApp, Wanted
 from sdk.store.reader import Store
 
 _ROUND_SECONDS = 0.5
@@ -36,9 +37,15 @@ class _Route:
         self.is_local = store.root == local_store()
         self.meters: list[Meter] = []
         self._connection: socket.socket | None = None
-        self._note_sent: int | None = None
+        self._sent: tuple[int | None, Attach] | None = None
+        self.marks = Marks(store)
         self._takes_samples = False
         self._lock = threading.Lock()
+
+    def running(self) -> tuple[Running, ...]:
+        """A meter has no release until all of its version has loaded."""
+        used = [each for each in self.meters if not each.closed]
+        return tuple(sorted({Running(it.subject.model, it.release) for it in used if it.release}))
 
     def attach(self, note: int | None) -> bool:
         """Connect to the agent if necessary, and return whether one is listening."""
@@ -46,10 +53,11 @@ class _Route:
             try:
                 if self._connection is not None:
                     self._read_replies(self._connection)
-                if self._connection is None or note != self._note_sent:
+                attach = Attach(samples=True, running=self.running())
+                if self._connection is None or (note, attach) != self._sent:
                     self._connection = self._connection or connect(self.store)
-                    send(self._connection, Attach(samples=True), note)
-                    self._note_sent = note
+                    send(self._connection, attach, note)
+                    self._sent = note, attach
             except (EdgeError, OSError):
                 self.disconnect()
             return self._connection is not None
@@ -119,6 +127,7 @@ class _Exporter(BackgroundThread):
         super()._reset()
         for route in self._routes.values():
             route.disconnect()
+            route.marks.hold_only(())
         self._routes = {}
         self._worked_at = time.monotonic()
         if self._note is not None:
@@ -139,6 +148,8 @@ class _Exporter(BackgroundThread):
         seconds, self._worked_at = time.monotonic() - self._worked_at, time.monotonic()
         for route in routes:
             finished = [meter for meter in route.meters if meter.closed]
+            if route.is_local:
+                route.marks.hold_only(route.running())
             # With no agent, the counts stay in the meters, whose size is fixed.
             if route.attach(self._note):
                 for meter in list(route.meters):

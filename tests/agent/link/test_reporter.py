@@ -14,7 +14,10 @@ def test_reports_keep_their_gap_and_word_of_the_work_follows_each(monkeypatch):
         sent.append(message.models["m"].state if message.kind == "report" else message.text)
         return True
 
-    reporter, job = Reporter(SimpleNamespace(connected=True, report_gap=1, send=send), 1), Job()
+    reporter, job = (
+        Reporter(SimpleNamespace(connected=True, report_gap=1, send=send), 1, lambda: None),
+        Job(),
+    )
     job.say("racing")
     work = Assignment(entry=Entry("m", 1, None), signed=None)
     reporter.show_work(work, job)
@@ -44,7 +47,7 @@ def test_quick_work_is_reported_once_and_slow_work_as_pending_too(monkeypatch):
         sent.append(report.models["m"].state)
         return True
 
-    reporter = Reporter(SimpleNamespace(connected=True, report_gap=0, send=send), 1)
+    reporter = Reporter(SimpleNamespace(connected=True, report_gap=0, send=send), 1, lambda: None)
     for ends_at in (100, 102):
         reporter.await_outcome()
         reporter.update((), {"m": ReportedModel(state="pending")}, False, None)
