@@ -1,0 +1,1 @@
+"""Which versions a fleet keeps and where: listing them, fetching one, and freeing the rest."""
