@@ -614,6 +614,33 @@ MAX_BENCH_PANELS = 12
 """The runs in one `--plot`."""
 
 
+# --- Agent upgrades
+
+MAX_UPGRADE_WHEELS = 64
+"""The wheels of one upgrade."""
+
+MAX_UPGRADE_BYTES = 2 * GIB
+"""The wheels of one upgrade, packed or unpacked."""
+
+MAX_TRIAL_SECONDS = 300
+"""The trial of a new agent, plus twice the time that the old one took to try its models.
+
+The old agent comes back. A reboot starts the time again.
+"""
+
+MAX_TRIAL_STARTS = 3
+"""The starts of a new agent on trial, whether crashes or power cuts end them.
+
+The old agent comes back.
+"""
+
+MAX_FAILED_STARTS = 8
+"""The starts in a row, with no reboot, after which a confirmed agent ends within 30 s.
+
+The agent that was installed over ssh runs until the next start, and reports that.
+"""
+
+
 # --- `edge doctor --deep`
 
 MAX_HARDWARE_CHECK_SECONDS = 120

@@ -15,6 +15,8 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 # No model's name can end so. An agent that knows no shadows thus refuses their entries, and no
 # app can ask for one.
 _SHADOW = "@shadow"
+# The name under which entries and reports hold an upgrade of the agent. No model can have it.
+AGENT = "@agent"
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 
 
@@ -66,6 +68,11 @@ def shadow_of(model: str) -> str:
 
 def is_shadow(name: str) -> bool:
     return name.endswith(_SHADOW)
+
+
+def is_upgrade(name: str) -> bool:
+    """Whether the name in an entry or a report stands for the agent, and so for no model."""
+    return name == AGENT
 
 
 def model_of(name: str) -> str:

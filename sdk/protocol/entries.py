@@ -8,11 +8,12 @@ from typing import Iterable, Iterator, NamedTuple
 
 from msgspec.structs import replace
 
-from sdk.base.formats import is_shadow, model_of
+from sdk.base.formats import is_shadow, is_upgrade, model_of
 from sdk.bundle.signing import Signed, SigningKey
 from sdk.errors import TrustError
 from sdk.protocol import wire
 from sdk.protocol.messages import Entry
+from sdk.protocol.records import UPGRADE
 from sdk.protocol.trust import Refuse, Trust
 
 # No clock gives a higher sequence.
@@ -52,6 +53,8 @@ def verified_entries(
         try:
             entry = wire.verify(signed, Entry, trust.deploy_keys, trust.fleet, device)
             check_epoch(entry, trust)
+            if is_upgrade(entry.model) and (grant := trust.grant_of(signed.key)):
+                grant.require(UPGRADE)
         except TrustError as error:
             refuse(error)
         else:

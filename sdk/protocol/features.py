@@ -28,6 +28,8 @@ DRIFT = "drift"
 SHADOWS = "shadows"
 # It holds kept and captured inputs, and gives them to a key with the right to collect.
 COLLECTION = "collection"
+# It runs under the launcher, and so takes upgrades. Only such an agent adds this to `FEATURES`.
+UPGRADES = "upgrades"
 FEATURES = (
     GUARD,
     WIDE_INTEGERS,

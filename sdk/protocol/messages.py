@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Dict, Optional, Tuple
 
 from msgspec import Struct, to_builtins
 
-from sdk.base.formats import check_digest, is_name, model_of
+from sdk.base.formats import check_digest, is_name, is_upgrade, model_of
 from sdk.bundle.blob import Blob
 from sdk.bundle.release import ONLY
 from sdk.bundle.seal import Seal
@@ -104,9 +104,11 @@ class Entry(Message, frozen=True):
     undoes: Optional[Undone] = None
     # The number of the key list when it was signed.
     epoch: int = 0
+    # For an upgrade: the `Platform.installation` that it is for. No other one takes it.
+    installation: Optional[str] = None
 
     def __post_init__(self) -> None:
-        if not is_name(model_of(self.model)):
+        if not (is_name(model_of(self.model)) or is_upgrade(self.model)):
             raise ValueError(f"{self.model[:80]!r} is not a model name")
         if self.version is not None:
             check_digest(self.version)
@@ -204,6 +206,17 @@ class ReportedModel(Struct, frozen=True, kw_only=True, omit_defaults=True):
     app_versions: Tuple[str, ...] = ()
 
 
+class Platform(Struct, frozen=True, omit_defaults=True):
+    """What was installed over ssh, which every upgrade builds on. `Board` has the rest."""
+
+    # It changes with each such installation, and when the device loses its record of upgrades.
+    installation: str
+    # The version of glibc, such as "2.36". None with another C library.
+    glibc: Optional[str] = None
+    # The versions of all that edgeship and its HTTP server require, by normalised name.
+    packages: Dict[str, str] = {}
+
+
 class Report(Message, frozen=True):
     kind = "report"
     # Starts of the agent, and reports since: devices have no clock to order them by.
@@ -226,6 +239,9 @@ class Report(Message, frozen=True):
     # The free bytes on the store's disk when the report was made, and whether those are too few.
     free_disk: Optional[int] = None
     low_disk: bool = False
+    # The hash of the running agent's wheel. Only an agent under the launcher has these two.
+    build: Optional[str] = None
+    platform: Optional[Platform] = None
 
 
 class Activity(Message, frozen=True):

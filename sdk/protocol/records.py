@@ -6,7 +6,7 @@ from typing import Dict, Optional, Tuple
 
 from msgspec import Struct, field
 
-from sdk.base.formats import check_digest, is_name
+from sdk.base.formats import check_digest, is_name, is_upgrade
 from sdk.bundle.signing import Signed, fingerprint
 from sdk.errors import TrustError
 from sdk.protocol.messages import Entry, Message
@@ -105,6 +105,11 @@ class StandingOrder(Message, frozen=True):
     target: Optional[str] = None
     tags: Dict[str, str] = field(default_factory=dict)
     sweep: Optional[Sweep] = None
+
+    def __post_init__(self) -> None:
+        # Any deploy key signs orders, and a host with more rights turns them into entries.
+        if is_upgrade(self.entry.model):
+            raise ValueError("an upgrade cannot be a standing order")
 
 
 # Signed by a join token.
