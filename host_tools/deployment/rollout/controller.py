@@ -1,4 +1,4 @@
-"""Runs a rollout: reads each device's position, and carries out the planner's steps."""
+"""Runs a model's rollout: reads each canary's health, and rolls a stopped rollout back."""
 
 import time
 from collections.abc import Callable
@@ -10,31 +10,24 @@ from msgspec.structs import replace
 from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.session import Session
 from host_tools.deployment.delivery import DeviceOutcome, follow, is_working, outcome_of, state_of
+from host_tools.deployment.rollout.driver import Driver
 from host_tools.deployment.rollout.live_answers import LiveAnswers, compared_on, summarise
 from host_tools.deployment.rollout.membership import Membership
 from host_tools.deployment.rollout.waves import (
-    Give,
     GiveToAll,
     Phase,
-    Planner,
     Policy,
     Position,
-    Step,
     Stop,
-    Wait,
 )
 from host_tools.deployment.upload import Uploader
 from sdk.base.progress import Progress
 from sdk.base.states import EntryState, Health
 from sdk.bundle.release import full_name
 from sdk.metrics import Figures
-from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry, ReportedModel, Undone, Wave
 from sdk.store.policy import RacePolicy
 
-_STEP_SECONDS = 0.5
-# A canary is asked for its metrics every eighth of the soak time, within these bounds.
-_POLL_SECONDS = (1.0, 15.0)
 # The canaries' rollback is waited for even after --timeout.
 _ROLLBACK_SECONDS = 120.0
 
@@ -51,7 +44,7 @@ class Rollout:
     live_answers: LiveAnswers | None = None
 
 
-class RolloutController:
+class RolloutController(Driver):
     def __init__(
         self,
         session: Session,
@@ -61,14 +54,9 @@ class RolloutController:
         policy: Policy,
         progress: Progress,
     ) -> None:
-        self._session = session
-        self._uploader = uploader
-        self._wanted = wanted
-        self._membership = Membership(session.peers, wanted, selection)
-        self._members = self._membership.members
-        self._planner, self._max_change = Planner(policy), policy.max_change
-        self._poll = min(max(policy.soak / 8, _POLL_SECONDS[0]), _POLL_SECONDS[1])
-        self._progress = progress
+        membership = Membership(session.peers, wanted, selection)
+        super().__init__(session, uploader, membership, policy, progress)
+        self._max_change = policy.max_change
         self._had_apps: set[str] = set()
 
     def run(
@@ -76,19 +64,12 @@ class RolloutController:
     ) -> tuple[Rollout, list[DeviceOutcome]]:
         """Run the waves, and after the last one wait until `needed` devices are active."""
         resumed = bool(self._members)
-        try:
-            step = self._watch(deadline)
-        except KeyboardInterrupt as interrupt:
-            interrupt.add_note(
-                f"The rollout stays at {len(self._members):,} of {len(self._session.peers):,} "
-                "devices until the same command resumes it."
-            )
-            raise
+        step = self._run_waves(deadline)
         outcomes: dict[str, DeviceOutcome] = {}
         canaries = [(self._session.peers[name], it.entry) for name, it in self._members.items()]
         answers = summarise(canaries, self._max_change)
         if isinstance(step, GiveToAll):
-            rest = [name for name in self._membership.concerned() if name not in self._members]
+            rest = self._unreached()
             self._give(rest, step.number, len(rest), last=True)
             self._mark_passed()
             self._renew_pending(self._membership.holders)
@@ -103,41 +84,6 @@ class RolloutController:
             state, reason = "unfinished", step.reason
         rollout = Rollout(state, reason, self._membership.wave_sizes(), resumed, answers)
         return rollout, [outcomes.get(name) or self._outcome(name) for name in self._session.peers]
-
-    def _watch(self, deadline: float) -> GiveToAll | Stop | Wait:
-        # Handle the messages that came during the upload.
-        self._session.wait(lambda: False, _STEP_SECONDS)
-        step = self._decide()
-        if not isinstance(step, Stop):
-            self._renew_pending(self._members)
-        while not isinstance(step, Stop):
-            if taken := self._overtaken_device():
-                return Wait(f"another command has since deployed to {taken}")
-            if isinstance(step, GiveToAll):
-                break
-            left = deadline - time.monotonic()
-            if left <= 0:
-                where = step.reason if isinstance(step, Wait) else f"before wave {step.number}"
-                return Wait(f"--timeout has passed ({where})")
-            if isinstance(step, Give):
-                self._give(step.names, step.number, step.size)
-            else:
-                self._progress(step.reason)
-                self._ask_for_metrics()
-                self._session.wait(lambda: False, min(_STEP_SECONDS, left))
-            step = self._decide()
-        return step
-
-    def _decide(self) -> Step:
-        self._membership.update()
-        peers = (self._session.peers[name] for name in self._membership.concerned())
-        return self._planner.step(list(map(self._position, peers)), time.monotonic())
-
-    def _overtaken_device(self) -> str | None:
-        """Return a canary (before wave 1, any device) that another command has deployed to."""
-        return next(
-            filter(self._membership.is_overtaken, self._members or self._session.peers), None
-        )
 
     def _position(self, peer: Peer) -> Position:
         name, assigned = peer.device.name, self._members.get(peer.device.name)
@@ -174,21 +120,12 @@ class RolloutController:
             if each.version not in unchanged
         }
 
-    def _ask_for_metrics(self) -> None:
-        now = time.monotonic()
-        for name, assigned in self._members.items():
-            peer = self._session.peers[name]
-            due = peer.present is not False and now - peer.greeted_at >= self._poll
-            if due and state_of(peer, assigned)[0] == EntryState.ACTIVE:
-                self._session.refresh(peer)
-
     def _give(self, names: list[str], number: int, size: int, *, last: bool = False) -> None:
         for name in names:
             hello = self._session.peers[name].hello
             if hello and (live := hello.figures.get(self._wanted.model)) and live.calls:
                 self._had_apps.add(name)
-            wave = self._membership.wave_for(name, number, size, last=last)
-            self._members[name] = self._uploader.give(name, replace(self._wanted, wave=wave))
+        super()._give(names, number, size, last=last)
 
     def _mark_passed(self) -> None:
         """Mark one entry as the last wave if none is, so that later commands see the pass.
@@ -206,12 +143,6 @@ class RolloutController:
             name = max(serving, key=lambda name: waves[name].number)
             entry = replace(self._wanted, wave=replace(waves[name], last=True))
             self._members[name] = self._uploader.give(name, entry)
-
-    def _renew_pending(self, entries: dict[str, VerifiedEntry]) -> None:
-        """Renew pending entries, which may name a catalog that only the interrupted host had."""
-        for name, known in entries.items():
-            if state_of(self._session.peers[name], known)[0] == EntryState.PENDING:
-                entries[name] = self._uploader.renew(name, known)
 
     def _roll_back(self, reason: str) -> dict[str, DeviceOutcome]:
         """Roll back every canary, even a failed one: that records that its failure was seen."""
@@ -255,15 +186,6 @@ class RolloutController:
             version=wave.before.version,
             allow_interface_change=self._wanted.allow_interface_change,
         )
-
-    def _outcome(self, name: str) -> DeviceOutcome:
-        if assigned := self._members.get(name) or self._membership.holders.get(name):
-            return outcome_of(self._session, self._session.peers[name], assigned)
-        if self._membership.is_overtaken(name):
-            return DeviceOutcome(
-                name, EntryState.SUPERSEDED, "Another host has since deployed to it."
-            )
-        return DeviceOutcome(name, EntryState.HELD_BACK, "The rollout did not reach it.")
 
 
 def _versions_before(wave: Wave | None) -> set[str]:

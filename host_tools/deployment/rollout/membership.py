@@ -23,7 +23,7 @@ class Membership:
 
     def __init__(self, peers: Mapping[str, Peer], wanted: Entry, selection: object) -> None:
         self._peers = peers
-        self._wanted = wanted
+        self.wanted = wanted
         self._id = _digest(msgspec.json.encode([wanted, selection], order="sorted"))
         # Every host gets the same order, but each version has different canaries.
         self._order = sorted(peers, key=lambda name: _digest(f"{self._id} {name}".encode()))
@@ -57,7 +57,7 @@ class Membership:
         return known != expected and not (known and self._is_ours(known))
 
     def wave_for(self, name: str, number: int, size: int, *, last: bool) -> Wave:
-        report = self._peers[name].model(self._wanted.model)
+        report = self._peers[name].model(self.wanted.model)
         serving = report.active if report and not last else None
         return Wave(
             rollout=self._id,
@@ -85,13 +85,13 @@ class Membership:
 
     def _is_wanted(self, peer: Peer, known: VerifiedEntry) -> bool:
         plain = replace(as_order(known.entry), catalog=None)
-        return plain == self._wanted and state_of(peer, known)[0] in (
+        return plain == self.wanted and state_of(peer, known)[0] in (
             EntryState.ACTIVE,
             EntryState.PENDING,
         )
 
     def _entry(self, name: str) -> VerifiedEntry | None:
-        return self._peers[name].entries.get(self._wanted.model)
+        return self._peers[name].entries.get(self.wanted.model)
 
 
 def unpassed_canaries(peers: Sequence[Peer], model: str) -> list[Peer]:
