@@ -239,6 +239,24 @@ MAX_LATENCY_POINTS = 1000
 The oldest are deleted.
 """
 
+KEPT_VERSIONS = 10
+"""The last versions of a model, for each target, that stay when no device has them.
+
+Older ones are deleted.
+"""
+
+NEW_VERSION_SECONDS = 24 * 3600
+"""The time for which any version stays after it was stored or deployed."""
+
+REMOVED_MODEL_SECONDS = 30 * 24 * 3600
+"""The time after its last deployment for which a removed model keeps its last versions."""
+
+MAX_BLOB_INDEX_BYTES = 64 * MIB
+"""A blob store's index.
+
+Deployments go on, but are not entered in it until `edge prune` has run.
+"""
+
 MAX_HANDOVERS = 16
 """The versions that a hub takes in at one time.
 

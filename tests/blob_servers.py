@@ -12,11 +12,13 @@ from tests.tools import program
 
 
 class WebStore:
-    """GET, HEAD and PUT of `files`. `faults` are used up, one for each GET."""
+    """GET, HEAD, PUT and DELETE of `files`. `faults` are used up, one for each GET of a blob."""
 
     def __init__(self, certificate=None):
         self.files, self.requests, self.faults = {}, [], []
         self.ranges, self.authorization = True, None
+        # How many more deletions it allows.
+        self.deletions = float("inf")
         self.closing = threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.store, self._server.handle_error = self, lambda *arguments: None
@@ -47,11 +49,19 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.store.files[self.path.rpartition("/")[2]] = body
         self.answer(201)
 
+    def do_DELETE(self):
+        store = self.server.store
+        store.requests.append(("DELETE", self.headers))
+        if store.deletions == 0:
+            return self.answer(405)
+        store.deletions -= 1
+        return self.answer(404 if store.files.pop(self.path.rpartition("/")[2], 0) == 0 else 204)
+
     def do_GET(self):
         store = self.server.store
         store.requests.append((self.command, self.headers))
         data = store.files.get(self.path.rpartition("/")[2])
-        if self.command == "GET" and store.faults:
+        if self.command == "GET" and store.faults and not self.path.endswith(("-index", "-lease")):
             store.faults.pop(0)(self, data)
         elif self.command == "GET" and store.authorization != self.headers["Authorization"]:
             self.answer(401)

@@ -1,8 +1,9 @@
-"""Uploads to a blob store: to S3 through boto3, or to any HTTP server with PUT."""
+"""Writes to a blob store: to S3 through boto3, or to any HTTP server with PUT."""
 
+import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -12,24 +13,49 @@ from sdk.base.text import one_line
 from sdk.errors import InputError, UnavailableError
 from sdk.transfer.blob_client import BlobClient, BlobStoreError
 
+# S3 answers 403 for a missing object if the key may not list the bucket.
+_MISSING = (403, 404)
+
 
 class Writer(Protocol):
     def size(self, name: str) -> int | None: ...
 
     def upload(self, name: str, path: Path) -> None: ...
 
+    def read(self, name: str, most: int) -> bytes | None:
+        """Return up to `most` bytes of a file, past any CDN, or None if it is missing."""
+
+    def write(self, name: str, data: bytes) -> None: ...
+
+    def delete(self, name: str) -> None: ...
+
 
 def open_writer(settings: BlobSettings) -> Writer:
     key = key_from(WRITE_KEY) or settings.write_key
     if settings.bucket is None:
-        return _HttpWriter(settings.write_url, key=key)
+        return _HttpWriter(settings.write_url, key, settings.read_key)
     return _S3Writer(settings.bucket, key, settings.read_key)
 
 
 class _HttpWriter(BlobClient):
+    def __init__(self, url: str, key: str | None, read_key: str | None) -> None:
+        super().__init__(url, key=key)
+        self._reader = BlobClient(url, key=read_key)
+
     def upload(self, name: str, path: Path) -> None:
         with path.open("rb") as file:
             self.put(name, file, path.stat().st_size)
+
+    def read(self, name: str, most: int) -> bytes | None:
+        try:
+            return self.read_afresh(name, most)
+        except BlobStoreError as error:
+            if error.status not in (401, 403):
+                raise
+        return self._reader.read_afresh(name, most)  # The write key may not be allowed to read.
+
+    def write(self, name: str, data: bytes) -> None:
+        self.put(name, io.BytesIO(data), len(data))
 
 
 class _S3Writer:
@@ -72,11 +98,9 @@ class _S3Writer:
     def size(self, name: str) -> int | None:
         try:
             with _as_blob_store_error():
-                key = self._bucket.prefix + name
-                head = self._client.head_object(Bucket=self._bucket.name, Key=key)
+                head = self._client.head_object(**self._place(name))
         except BlobStoreError as error:
-            # S3 answers 403 for a missing object if the key may not list the bucket.
-            if error.status in (403, 404):
+            if error.status in _MISSING:
                 return None
             raise
         return int(head["ContentLength"])
@@ -84,6 +108,28 @@ class _S3Writer:
     def upload(self, name: str, path: Path) -> None:
         with _as_blob_store_error(), path.open("rb") as file:
             self._client.upload_fileobj(file, self._bucket.name, self._bucket.prefix + name)
+
+    def read(self, name: str, most: int) -> bytes | None:
+        try:
+            with _as_blob_store_error():
+                found = self._client.get_object(**self._place(name))
+                with closing(found["Body"]) as body:
+                    return bytes(body.read(most))
+        except BlobStoreError as error:
+            if error.status in _MISSING:
+                return None
+            raise
+
+    def write(self, name: str, data: bytes) -> None:
+        with _as_blob_store_error():
+            self._client.put_object(**self._place(name), Body=data, CacheControl="no-store")
+
+    def delete(self, name: str) -> None:
+        with _as_blob_store_error():
+            self._client.delete_object(**self._place(name))
+
+    def _place(self, name: str) -> dict[str, str]:
+        return {"Bucket": self._bucket.name, "Key": self._bucket.prefix + name}
 
 
 def _botocore_session(key: str | None) -> Any:

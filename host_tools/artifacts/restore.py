@@ -55,6 +55,12 @@ class PackedVersion:
             verify_file(path, parcel.file)
         return path
 
+    def put_into(self, version_store: VersionStore) -> None:
+        """Download the rest, and store the version. `folder` must be that store's staging."""
+        for blob in self.release().contents:
+            self.unpack(blob.sha256)
+        version_store.put(self.unpack(self._version).read_bytes(), self.seal, self._folder)
+
     def _read_catalog(self, catalog: Blob) -> Catalog:
         if catalog.size > MAX_CATALOG_BYTES:
             raise BundleError(f"The catalog of {short(self._version)} is too large.")
@@ -68,7 +74,4 @@ def restore_version(
     """Download a whole version from the blob store into the version store."""
     with version_store.staging() as folder:
         download = partial(blob_store.download, store)
-        packed = PackedVersion(download, version, catalog, trust, folder)
-        for blob in packed.release().contents:
-            packed.unpack(blob.sha256)
-        version_store.put(packed.unpack(version).read_bytes(), packed.seal, folder)
+        PackedVersion(download, version, catalog, trust, folder).put_into(version_store)

@@ -1,7 +1,7 @@
 """The versions that this host can send, in `EDGE_HOME/versions/VERSION`.
 
-Each folder holds `seal.json`, the manifests and the release's files under their hashes, and
-`parcels/`, which has the compressed files and deltas that devices download.
+Each folder holds `seal.json`, `deployed.json`, the manifests and the release's files under their
+hashes, and `parcels/`, which has the compressed files and deltas that devices download.
 """
 
 import hashlib
@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from host_tools.artifacts.version_folders import STAGING, VersionFolders
 from host_tools.fleet.home import Fleet
 from sdk.base.files import write_atomically
 from sdk.base.formats import is_digest
@@ -46,17 +47,18 @@ class _Change(NamedTuple):
 class VersionStore:
     def __init__(self, fleet: Fleet) -> None:
         self._root = fleet.folder / "versions"
-        self._root.mkdir(exist_ok=True)
+        self.folders = VersionFolders(self._root)
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
         """Yield a temporary folder in which to gather a version's files."""
-        with tempfile.TemporaryDirectory(prefix=".staging-", dir=self._root) as folder:
+        with tempfile.TemporaryDirectory(prefix=STAGING, dir=self._root) as folder:
             yield Path(folder)
 
     def put(self, manifest_bytes: bytes, seal: Seal, staged: Path) -> str:
         version = Blob.of_bytes(manifest_bytes).sha256
         files = self._files(version)
+        self.folders.create(version)
         self._parcels(version).folder.mkdir(parents=True, exist_ok=True)
         for blob in decode_release(manifest_bytes, BlobDirectory(staged).read).contents:
             files.commit(staged / blob.sha256, blob)
@@ -83,6 +85,7 @@ class VersionStore:
         A fallback that has its variant's weights is a delta against that variant, whatever `base`.
         What a release shares with `base` is left to a second catalog, which few devices need.
         """
+        self.folders.hold(version)
         folder, release = self._root / version, self.release(version)
         before = self.release(base) if base and base != version and self.has(base) else None
         held = _held_parts(before) if before and release.manifests else set()

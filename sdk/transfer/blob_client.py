@@ -76,20 +76,28 @@ class BlobClient:
 
     def size(self, name: str) -> int | None:
         """Return the blob's size, or None if the store lacks it or does not tell."""
-        try:
-            with _explained(), closing(self._request("HEAD", name, {})) as response:
-                length = response.headers.get("Content-Length")
-                return None if length is None else int(length)
-        except BlobStoreError as error:
-            if error.status == HTTPStatus.NOT_FOUND:
-                return None
-            raise
+        with _unless_missing(), _explained(), closing(self._request("HEAD", name, {})) as response:
+            length = response.headers.get("Content-Length")
+            return None if length is None else int(length)
+        return None
 
     def put(self, name: str, body: BinaryIO, size: int) -> None:
         """Upload a blob to a plain HTTP server. S3 would need a signature of the body."""
         headers = {"Content-Length": str(size), "Content-Type": "application/octet-stream"}
         with _explained():
             self._open("PUT", f"{self._url}/{name}", headers, body).close()
+
+    def read_afresh(self, name: str, most: int) -> bytes | None:
+        """Return up to `most` bytes of a file that changes, or None if the store lacks it."""
+        with _unless_missing(), _explained():
+            headers = {"Cache-Control": "no-cache"}
+            with closing(self._request("GET", name, headers)) as response:
+                return response.read(most)
+        return None
+
+    def delete(self, name: str) -> None:
+        with _unless_missing(), _explained():
+            self._open("DELETE", f"{self._url}/{name}", {}).close()
 
     def _request(self, method: str, name: str, headers: dict[str, str]) -> HTTPResponse:
         url = f"{self._url}/{name}"
@@ -188,6 +196,15 @@ def _redirected(url: str, location: str) -> str:
     if urlsplit(target).scheme not in ("https", urlsplit(url).scheme):
         raise BlobStoreError("it redirects to an address that is not HTTPS", HTTPStatus.FOUND)
     return target
+
+
+@contextmanager
+def _unless_missing() -> Iterator[None]:
+    try:
+        yield
+    except BlobStoreError as error:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
 
 
 @contextmanager
