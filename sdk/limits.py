@@ -271,6 +271,53 @@ The oldest login can connect again, but has no access.
 """
 
 
+# --- The history
+
+HISTORY_DAYS = 400
+"""The days for which an event is kept.
+
+An older one is deleted, unless it says what a device ran after that, or who deployed it.
+"""
+
+MAX_EVENTS_PER_DEVICE = 5000
+"""The requests to one device in the history, and also its own events.
+
+Once there are 2% more, the oldest are deleted, except those about what the device runs now.
+"""
+
+MAX_HISTORY_VERSIONS = 10_000
+"""The versions that the history lists.
+
+The longest unused are forgotten, once no event names them.
+"""
+
+MAX_REPORTED_CHANGES = 16
+"""The latest changes that a device remembers and reports.
+
+If no host or hub hears of a change before it drops out, the history shows a gap.
+"""
+
+MAX_CHANGE_REASON_CHARACTERS = 240
+"""The characters of the reason for such a change.
+
+The reason is cut short, unless the report also has it whole.
+"""
+
+MAX_ENTRY_META_CHARACTERS = 1024
+"""The characters of a version's `--meta` in the history.
+
+Long values are cut short, and further keys are left out. The bundle has them all.
+"""
+
+DEFAULT_EVENTS = 5000
+"""The events in one answer of `edge history`, unless you give `--limit`.
+
+The answer says that there are more.
+"""
+
+MAX_LISTED_EVENTS = 100_000
+"""The highest `--limit` of `edge history`."""
+
 # --- MQTT
 
 # AWS IoT, the tightest of the stock brokers, takes 128 KiB.

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from host_tools.base.database import open_database
 from host_tools.fleet.devices import Device
+from host_tools.fleet.events.log import EventLog
 from host_tools.fleet.home import Fleet
 from sdk.base.formats import is_digest, is_name
 from sdk.limits import MAX_LATENCY_POINTS, MAX_MEMBERS, MAX_MODELS_PER_DEVICE
@@ -80,6 +81,7 @@ class ModelOrigin(NamedTuple):
 class History:
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
+        self.events = EventLog(database)
 
     @contextmanager
     def batch(self) -> Iterator[None]:

@@ -102,6 +102,9 @@ class Entry(Message, frozen=True):
     wave: Optional[Wave] = None
     # Set if the entry is a rollback.
     undoes: Optional[Undone] = None
+    # For the history: whether the version was the device's shadow, and the version's --meta.
+    promotes: bool = False
+    meta: Dict[str, str] = {}
     # The number of the key list when it was signed.
     epoch: int = 0
     # For an upgrade: the `Platform.installation` that it is for. No other one takes it.
@@ -217,6 +220,34 @@ class Platform(Struct, frozen=True, omit_defaults=True):
     packages: Dict[str, str] = {}
 
 
+class Change(Struct, frozen=True, array_like=True):
+    """Something that a device did. It is a list on the wire, since each report repeats it."""
+
+    model: str
+    # That of the entry that led to it, or 0.
+    sequence: int
+    # A `ChangeKind`.
+    kind: str
+    # The version that runs afterwards, or else the one that was rejected or had a variant demoted.
+    version: Optional[str]
+    reason: Optional[str] = None
+    # The variant that was demoted.
+    variant: str = ""
+    # The start of the agent in which it happened, and how many seconds into it, if that is known.
+    start: int = 0
+    seconds: Optional[float] = None
+
+
+class Changes(Struct, frozen=True, omit_defaults=True):
+    """A device's own record of its latest changes, for hosts that were not listening."""
+
+    # Random, and new whenever the record begins again.
+    series: str
+    # How many there have been. `latest` has the last of them, oldest first.
+    count: int = 0
+    latest: Tuple[Change, ...] = ()
+
+
 class Report(Message, frozen=True):
     kind = "report"
     # Starts of the agent, and reports since: devices have no clock to order them by.
@@ -242,6 +273,9 @@ class Report(Message, frozen=True):
     # The hash of the running agent's wheel. Only an agent under the launcher has these two.
     build: Optional[str] = None
     platform: Optional[Platform] = None
+    changes: Optional[Changes] = None
+    # The seconds since the agent started, when the report was made. Hosts date `changes` by it.
+    uptime: Optional[float] = None
 
 
 class Activity(Message, frozen=True):
@@ -280,6 +314,7 @@ class Hello(Struct, frozen=True):
     # The versions that apps run, by model.
     app_versions: Dict[str, Tuple[str, ...]] = {}
     free_disk: Optional[int] = None
+    uptime: Optional[float] = None
 
 
 class HelloRequest(Query[Hello], frozen=True):

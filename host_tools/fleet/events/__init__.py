@@ -1,0 +1,1 @@
+"""The events behind `edge history`: what was asked of each device, and what it did."""

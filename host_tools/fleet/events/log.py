@@ -1,0 +1,307 @@
+"""Stores events, each once however often it is heard of, and keeps the history within bounds."""
+
+import secrets
+import sqlite3
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from host_tools.fleet.events.reading import answer
+from host_tools.fleet.events.schema import (
+    EXACT_MS,
+    IS_ASKED,
+    IS_SWITCH,
+    NO_VERSION,
+    create_tables,
+    same_model,
+)
+from host_tools.fleet.events.types import Action, Found, Query
+from sdk.base.formats import AGENT, is_shadow, model_of, shadow_of
+from sdk.base.paths import LOCAL_DEVICE
+from sdk.limits import HISTORY_DAYS, MAX_EVENTS_PER_DEVICE, MAX_HISTORY_VERSIONS
+from sdk.protocol.messages import Entry
+
+_DAY_MS = 86_400_000
+# No command spends longer on old events than this many take to delete.
+_DELETED_AT_ONCE = 20_000
+_OF_MODEL = "device = :device AND model = :model AND shadow = :shadow"
+_SAME = (
+    f"{_OF_MODEL} AND sequence = :sequence AND action = :action AND version = :id AND mark = :mark"
+)
+# Two accounts of one event narrow its time down. If they disagree, the earlier one stands.
+_NARROWED = """
+time = min(time, :time), earliest = CASE WHEN max(earliest, :earliest) <= min(time, :time)
+    THEN max(earliest, :earliest) ELSE min(earliest, :earliest) END
+"""
+# An event `e` is needed if it says what ran at the time `:end`, or who had asked for that.
+_IS_NEEDED = f"""
+e.version != {NO_VERSION} AND e.model != '{AGENT}' AND (e.{IS_SWITCH} OR e.{IS_ASKED}) AND EXISTS (
+    SELECT 1 FROM (
+        SELECT id, version, sequence FROM events INDEXED BY switches WHERE {same_model("e")}
+        AND {IS_SWITCH} AND time <= :end ORDER BY time DESC, id DESC LIMIT 1
+    ) AS last WHERE last.id = e.id OR (e.{IS_ASKED} AND e.sequence = (
+        SELECT max(sequence) FROM events WHERE {same_model("e")} AND {IS_ASKED}
+        AND version = last.version AND sequence <= last.sequence
+    ))
+)"""
+
+
+class Record(Struct, frozen=True, omit_defaults=True):
+    """An event as it is stored, and as a host hands it to the hub."""
+
+    device: str
+    # The name in entries and reports: a model's, its shadow's or the agent's.
+    name: str
+    sequence: int
+    action: str
+    version: str | None
+    time: int
+    earliest: int
+    mark: str = ""
+    key: str | None = None
+    reason: str | None = None
+    # With a request for a version: what `VersionUse` keeps of it.
+    entry: Entry | None = None
+    target: str | None = None
+
+
+class EventLog:
+    """The caller puts writes into a transaction."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        create_tables(database)
+        self._database = database
+        self._run = database.execute
+
+    def answer(self, query: Query) -> Found:
+        return answer(self._database, query)
+
+    def add(self, records: Iterable[Record]) -> None:
+        grown = set()
+        for record in records:
+            if not self.narrow(record):
+                self._insert(record)
+                grown.add(record.device)
+        for device in grown:
+            self._trim_device(device)
+
+    def narrow(self, record: Record) -> bool:
+        """Use the record's times to narrow its event's, and return whether that event is known."""
+        values = self._values(record)
+        known = self._run(f"SELECT time, earliest FROM events WHERE {_SAME}", values).fetchone()
+        if known and (record.time < known[0] or record.earliest > known[1]):
+            self._run(f"UPDATE events SET {_NARROWED} WHERE {_SAME}", values)
+        return known is not None
+
+    def absorb(self, records: Iterable[Record], now: int) -> None:
+        """Add another computer's records. Its vague ones must not displace what is known here."""
+        for record in records:
+            if record.action in Action.SWITCHES and record.time - record.earliest > EXACT_MS:
+                if self.narrow(record) or self._is_explained(record, now):
+                    continue
+                record = self._before_later_entries(record)
+            self.add([record])
+
+    def running(self, device: str, name: str) -> str | None:
+        """Return the version that the device last switched to."""
+        last = self._last_switch(_model_values(device, name), 2**62)
+        found = self._run("SELECT version FROM event_versions WHERE id = ?", (last,)).fetchone()
+        return found[0] if found else None
+
+    def retire(self, device: str, time: int) -> None:
+        """End what a device ran when it was removed from the fleet. Its events stay."""
+        self._run("DELETE FROM event_devices WHERE device = ?", (device,))
+        models = self._run(
+            "SELECT DISTINCT model, shadow FROM event_counts WHERE device = ? AND model != ?",
+            (device, AGENT),
+        )
+        names = [shadow_of(model) if shadow else model for model, shadow in models]
+        self.add(
+            Record(device, name, time, Action.RETIRED, None, time, time)
+            for name in names
+            if self.running(device, name)
+        )
+
+    def memory(self, device: str) -> bytes | None:
+        """Return what the recorder has noted of the device's last report."""
+        row = self._run("SELECT memory FROM event_devices WHERE device = ?", (device,)).fetchone()
+        return row[0] if row else None
+
+    def keep_memory(self, device: str, memory: bytes, heard: int, *, keeps_record: bool) -> None:
+        self._run(
+            "INSERT INTO event_devices VALUES (?, ?, ?, ?) ON CONFLICT (device) DO UPDATE SET"
+            " heard = max(heard, excluded.heard), keeps_record = excluded.keeps_record,"
+            " memory = excluded.memory",
+            (device, heard, keeps_record, memory),
+        )
+
+    def note_connected(self, devices: Iterable[str], now: int) -> None:
+        self._database.executemany(
+            "UPDATE event_devices SET heard = ? WHERE device = ?", ((now, it) for it in devices)
+        )
+
+    def identity(self) -> str:
+        """Return a name that no other history has, by which hosts know what they have handed it."""
+        self._run(
+            "INSERT OR IGNORE INTO event_settings VALUES ('identity', ?)", (secrets.token_hex(8),)
+        )
+        return str(self._setting("identity"))
+
+    def unsent(self, hub: str, most: int) -> tuple[Sequence[Record], int | None]:
+        """Return the next records for the hub, and what to give `mark_sent`. None is the end."""
+        after = self._setting("sent") if self._setting("hub") == hub else 0
+        rows = self._run(
+            "SELECT e.id, device, e.model, shadow, sequence, action, v.version, time, earliest,"
+            " mark, e.key, reason, entry, meta, target FROM events AS e LEFT JOIN event_versions"
+            " AS v ON v.id = e.version WHERE e.id > ? ORDER BY e.id LIMIT ?",
+            (after, most),
+        ).fetchall()
+        records, described = [], set()
+        for _, device, model, shadow, *fields, entry, meta, target in rows:
+            record = Record(device, shadow_of(model) if shadow else model, *fields)
+            # Each host has a local device of its own, and its own gaps.
+            if device == LOCAL_DEVICE or record.action == Action.MISSED:
+                continue
+            if entry and record.key and (model, record.version, record.key) not in described:
+                described.add((model, record.version, record.key))
+                entry = msgspec.json.decode(entry, type=Entry)
+                entry = replace(entry, meta=msgspec.json.decode(meta) if meta else {})
+                record = replace(record, entry=entry, target=target)
+            records.append(record)
+        return records, rows[-1][0] if rows else None
+
+    def mark_sent(self, hub: str, last: int) -> None:
+        self._run(
+            "INSERT OR REPLACE INTO event_settings VALUES ('hub', ?), ('sent', ?)", (hub, last)
+        )
+
+    def is_trim_due(self, now: int) -> bool:
+        return abs(now - (self._setting("trimmed") or 0)) >= _DAY_MS
+
+    def trim(self, now: int) -> None:
+        """Delete old events, except those that say what ran when the history begins."""
+        deleted = self._run(
+            "DELETE FROM events WHERE id IN (SELECT id FROM events AS e INDEXED BY events_by_time"
+            f" WHERE time < :end AND NOT ({_IS_NEEDED}) ORDER BY time LIMIT {_DELETED_AT_ONCE})",
+            {"end": now - HISTORY_DAYS * _DAY_MS},
+        )
+        if deleted.rowcount == _DELETED_AT_ONCE:
+            return
+        self._run("DELETE FROM event_counts WHERE NOT count")
+        [(count,)] = self._run("SELECT count(*) FROM event_versions")
+        if count > MAX_HISTORY_VERSIONS:
+            self._run(
+                "DELETE FROM event_versions WHERE id IN (SELECT id FROM event_versions"
+                " ORDER BY last_used DESC LIMIT -1 OFFSET ?)"
+                " AND id NOT IN (SELECT version FROM events)",
+                (MAX_HISTORY_VERSIONS,),
+            )
+        self._run("INSERT OR REPLACE INTO event_settings VALUES ('trimmed', ?)", (now,))
+
+    def _trim_device(self, device: str) -> None:
+        """Requests are counted apart, so that no device can crowd out who deployed to it."""
+        counts = self._run(
+            "SELECT asked, sum(count) FROM event_counts WHERE device = ? GROUP BY asked", (device,)
+        )
+        for asked, count in counts.fetchall():
+            # It runs a little over, so that this search is rare.
+            if count > 1.02 * MAX_EVENTS_PER_DEVICE:
+                self._run(
+                    "DELETE FROM events WHERE id IN (SELECT id FROM (SELECT * FROM events INDEXED"
+                    f" BY events_by_device WHERE device = :device AND ({IS_ASKED}) = :asked ORDER"
+                    f" BY time, id LIMIT :extra) AS e WHERE NOT ({_IS_NEEDED}))",
+                    {
+                        "device": device,
+                        "asked": asked,
+                        "extra": count - MAX_EVENTS_PER_DEVICE,
+                        "end": 2**62,
+                    },
+                )
+
+    def _insert(self, record: Record) -> None:
+        if record.version is not None:
+            self._use_version(record)
+        values = self._values(record)
+        if record.action in Action.SWITCHES:
+            self._run(
+                "UPDATE event_versions SET last_used = max(last_used, ?) WHERE id = ?",
+                (record.time, self._last_switch(values, record.time)),
+            )
+        self._run(
+            "INSERT INTO events VALUES (NULL, :device, :model, :shadow, :sequence, :action, :id,"
+            " :mark, :time, :earliest, :key, :reason)",
+            values,
+        )
+
+    def _use_version(self, record: Record) -> None:
+        values = {**self._values(record), "entry": None, "meta": None}
+        if values["id"] is None:
+            values["id"] = self._run(
+                "INSERT INTO event_versions (model, version, first_used, last_used)"
+                " VALUES (:model, :version, :time, :time)",
+                values,
+            ).lastrowid
+        changes = ["first_used = min(first_used, :time), last_used = max(last_used, :time)"]
+        if record.key is not None:
+            changes.append(
+                "key = CASE WHEN first_asked <= :time THEN key ELSE :key END,"
+                " first_asked = min(coalesce(first_asked, :time), :time)"
+            )
+        if (entry := record.entry) is not None:
+            values["entry"] = msgspec.json.encode(replace(entry, meta={}))
+            values["meta"] = msgspec.json.encode(entry.meta) if entry.meta else None
+            values["sequence"] = entry.sequence
+            changes.append(
+                "meta = coalesce(meta, :meta),"
+                " entry = CASE WHEN last_asked > :sequence THEN entry ELSE :entry END,"
+                " target = CASE WHEN last_asked > :sequence THEN target ELSE :target END,"
+                " last_asked = max(coalesce(last_asked, 0), :sequence)"
+            )
+        self._run(f"UPDATE event_versions SET {', '.join(changes)} WHERE id = :id", values)
+
+    def _is_explained(self, record: Record, now: int) -> bool:
+        """Whether a switch that is known here, or has been deleted for its age, may be this one."""
+        found = self._run(
+            f"SELECT 1 FROM events INDEXED BY switches WHERE {_OF_MODEL} AND {IS_SWITCH}"
+            " AND time BETWEEN :earliest AND :time AND (version = :id OR time < :end) LIMIT 1",
+            {**self._values(record), "end": now - HISTORY_DAYS * _DAY_MS},
+        )
+        return found.fetchone() is not None
+
+    def _before_later_entries(self, record: Record) -> Record:
+        [(first,)] = self._run(
+            f"SELECT min(time) FROM events INDEXED BY switches WHERE {_OF_MODEL} AND {IS_SWITCH}"
+            " AND time > :earliest AND time <= :time AND sequence > :sequence",
+            self._values(record),
+        )
+        return record if first is None else replace(record, time=first - 1)
+
+    def _last_switch(self, values: dict[str, Any], time: int) -> int:
+        row = self._run(
+            f"SELECT version FROM events INDEXED BY switches WHERE {_OF_MODEL} AND {IS_SWITCH}"
+            " AND time <= :time ORDER BY time DESC, id DESC LIMIT 1",
+            {**values, "time": time},
+        ).fetchone()
+        return int(row[0]) if row else NO_VERSION
+
+    def _values(self, record: Record) -> dict[str, Any]:
+        """Return the record's fields for a statement. `id` is its version's, or None if new."""
+        values = {**msgspec.structs.asdict(record), **_model_values(record.device, record.name)}
+        values["id"] = NO_VERSION
+        if record.version is not None:
+            row = self._run(
+                "SELECT id FROM event_versions WHERE model = :model AND version = :version", values
+            ).fetchone()
+            values["id"] = row and row[0]
+        return values
+
+    def _setting(self, name: str) -> Any:
+        row = self._run("SELECT value FROM event_settings WHERE name = ?", (name,)).fetchone()
+        return row[0] if row else None
+
+
+def _model_values(device: str, name: str) -> dict[str, Any]:
+    return {"device": device, "model": model_of(name), "shadow": is_shadow(name)}
