@@ -1,11 +1,14 @@
 """Uploads to a blob store, and tells each device how to read from it."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
+from host_tools.artifacts.blob_index import BlobIndex
 from host_tools.artifacts.blob_writers import open_writer
+from host_tools.artifacts.retention import Deployed
 from host_tools.fleet.blob_settings import READ_KEY, WRITE_KEY, BlobSettings
 from host_tools.fleet.devices import Device
 from sdk.base.progress import Progress
@@ -31,6 +34,54 @@ def source_for(settings: BlobSettings | None, device: Device) -> BlobSource | No
     key = settings.read_key
     sealed = seal(key.encode(), device.key) if key else None
     return BlobSource(settings.read_url, settings.read_region if key else None, sealed)
+
+
+class BlobUpload:
+    """Uploads versions, and enters them in the store's index. A failure of that becomes a note."""
+
+    def __init__(self, settings: BlobSettings, fleet: str, note: Callable[[str], None]) -> None:
+        self._settings, self._note = settings, note
+        with _failing_as(f"Cannot upload to {settings.url}", WRITE_KEY):
+            self._index = BlobIndex(open_writer(settings), fleet)
+        self._is_indexed = True
+
+    def upload(self, versions: Mapping[str, Mapping[Blob, Path]], progress: Progress) -> int:
+        """Upload what the store lacks, check that devices can read it, and return its size."""
+        files = {blob: path for each in versions.values() for blob, path in each.items()}
+        index, writer = self._index, self._index.writer
+        progress("asking the blob store what it has")
+        for version, blobs in versions.items():
+            index.enter_upload(version, blobs)
+        self._save(partial(index.save_between_prunes, progress))
+        with _failing_as(f"Cannot upload to {self._settings.url}", WRITE_KEY):
+            lacking = [blob for blob in files if writer.size(blob.sha256) != blob.size]
+            index.enter_written(lacking)
+            self._save(index.save)
+            done, total = 0, sum(blob.size for blob in lacking)
+            for blob in lacking:
+                progress(f"uploading: {format_size(done)} of {format_size(total)}")
+                writer.upload(blob.sha256, files[blob])
+                done += blob.size
+        smallest = min(files, key=lambda blob: blob.size)
+        with tempfile.TemporaryDirectory() as folder:
+            download(self._settings, smallest, Path(folder, "blob"))
+        return total
+
+    def note(self, record: Deployed) -> None:
+        """Save that a version which was uploaded has been deployed."""
+        self._index.enter_deployed(record)
+        self._save(self._index.save)
+
+    def _save(self, save: Callable[[], None]) -> None:
+        try:
+            if self._is_indexed:
+                save()
+        except BlobStoreError as error:
+            self._is_indexed = False
+            self._note(
+                "Other hosts cannot roll back to this version from the blob store, whose index was "
+                f"not updated: {str(error).rstrip('.')}."
+            )
 
 
 def upload(settings: BlobSettings, files: Mapping[Blob, Path], progress: Progress) -> int:

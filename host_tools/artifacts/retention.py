@@ -13,7 +13,8 @@ from sdk.limits import KEPT_VERSIONS, NEW_VERSION_SECONDS, REMOVED_MODEL_SECONDS
 from sdk.protocol.messages import Entry
 from sdk.store.policy import RunPolicy
 
-ON_DEVICE = "a device has it or is to get it"
+ASKED = "a device is to run it"
+HELD = "a device holds it"
 ORDERED = "a standing order gives it"
 RECENT = f"it is one of the last {KEPT_VERSIONS} deployed"
 NEW = "it was stored or deployed in the last day"
@@ -68,6 +69,15 @@ def merge_records(records: Iterable[Deployed]) -> list[Deployed]:
             catalog=new.catalog or old.catalog,
         )
     return list(merged.values())
+
+
+class Stored(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A version in one place: on a host, on the hub or in a blob store."""
+
+    version: str
+    # Why it stays, or None if nothing needs it.
+    why_kept: str | None = None
+    deployed: tuple[Deployed, ...] = ()
 
 
 class Needs(NamedTuple):

@@ -2,7 +2,7 @@
 
 hub.json     marks the folder as a hub's, and has its format
 fleet.json, roster.sqlite, standing.json, history.sqlite   as in an operator's `EDGE_HOME`
-versions/    the model data that it serves
+versions/    the model data that it serves, and keeps for rollbacks
 mosquitto/   the files of the broker that it runs
 """
 

@@ -7,10 +7,18 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import msgspec
 from msgspec.structs import replace
 
 from host_tools.artifacts.version_store import VersionStore
-from host_tools.connection.hub.messages import HubAnswer, HubRequest, HubStatus, HubTopics
+from host_tools.connection.hub.messages import (
+    HubAnswer,
+    HubRequest,
+    HubStatus,
+    HubTopics,
+    Listing,
+    ListingRequest,
+)
 from host_tools.fleet.home import Fleet, log_refusal
 from host_tools.hub.pull import Pull
 from host_tools.hub.storage import HubStorage
@@ -18,7 +26,7 @@ from sdk.base.text import format_size, one_line
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import short
 from sdk.errors import EdgeError, TrustError
-from sdk.limits import MAX_HANDOVERS
+from sdk.limits import MAX_HANDOVERS, MAX_MESSAGE_BYTES
 from sdk.mqtt.events import Connected, Disconnected, Received
 from sdk.mqtt.link import Link
 from sdk.mqtt.mailbox import Mailbox
@@ -106,6 +114,8 @@ class Intake:
             request = wire.verify(message.payload, HubRequest, keys, self._fleet.id)
             if request.want is not None:
                 self._give(request.client, request.want)
+            elif request.listing is not None:
+                self._list(request.client, request.listing)
             elif request.version is None or request.catalog is None:
                 self._answer(request.client, self._summary())
             else:
@@ -117,6 +127,16 @@ class Intake:
             self._link.publish(self._topics.answer_piece(client), piece.encode())
         if not pieces:
             self._answer(client, replace(self._summary(), lacks=want.blob))
+
+    def _list(self, client: str, request: ListingRequest) -> None:
+        self._storage.prune(request.prune)
+        page, size = [], 0
+        for stored in self._storage.listing(request.after):
+            page.append(stored)
+            if (size := size + len(msgspec.json.encode(stored))) > MAX_MESSAGE_BYTES / 2:
+                break
+        listing = Listing(request.id, tuple(page), self._storage.spare_bytes())
+        self._answer(client, replace(self._summary(), listing=listing))
 
     def _take_offer(self, client: str, version: str, catalog: Blob) -> None:
         handover = self._handovers.get(version)
@@ -173,7 +193,9 @@ class Intake:
     def _summary(self, catalog: Blob | None = None, pull: Pull | None = None) -> HubAnswer:
         about = catalog.sha256 if catalog else None
         used, limit = self._storage.used, self._storage.limit
-        answer = HubAnswer(VERSION, used, limit, about, gives_pieces=True, serves_shadows=True)
+        answer = HubAnswer(
+            VERSION, used, limit, about, gives_pieces=True, serves_shadows=True, lists_versions=True
+        )
         return replace(answer, done=pull.done, total=pull.total) if pull else answer
 
     def _answer(self, client: str, answer: HubAnswer) -> None:

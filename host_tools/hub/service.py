@@ -10,12 +10,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from host_tools.artifacts.retention import Needs
 from host_tools.connection.session.session import Session
 from host_tools.fleet.devices import all_devices, removed_devices
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet, log_refusal
 from host_tools.fleet.order_store import ordered_models
-from host_tools.fleet.standing_orders import standing_versions
 from host_tools.fleet.sync import FleetSync
 from host_tools.hub.archive import Archive
 from host_tools.hub.broker.access import Rules, access_rules
@@ -23,7 +23,9 @@ from host_tools.hub.broker.supervisor import BrokerSupervisor
 from host_tools.hub.config import HubConfig, read_hub_config
 from host_tools.hub.data import open_data
 from host_tools.hub.intake import Intake
+from host_tools.hub.sightings import Sightings
 from host_tools.hub.storage import HubStorage
+from host_tools.retention.needs import needs_of
 from sdk.errors import TrustError
 from sdk.protocol.records import JOIN
 from sdk.protocol.topics import Topics
@@ -103,8 +105,10 @@ class _Hub:
         stack.callback(self._archive.save)
         stack.callback(self._session.drain)
         self._follow()
-        # These two are all that passes between the intake's thread and this one.
-        self._in_use = self._versions_in_use()
+        # These three are all that passes between the intake's thread and this one.
+        self._needs: Needs | None = None
+        self._sightings = Sightings()
+        self._session.observers.append(self._sightings.observe)
         self._revocations: deque[bytes] = deque(maxlen=16)
         self._survey_at = 0.0
         self._storage = HubStorage(fleet.folder / "versions", config.max_disk_bytes())
@@ -123,11 +127,14 @@ class _Hub:
         intake.result()
 
     def _run_intake(self, ending: threading.Event) -> None:
-        tidied, tidy_at = self._in_use, 0.0
+        tidied, tidy_at = None, 0.0
         while not ending.is_set():
-            if (in_use := self._in_use) != tidied or time.monotonic() > tidy_at:
-                self._storage.tidy(in_use)
-                tidied, tidy_at = in_use, time.monotonic() + _TIDY_SECONDS
+            needs = self._needs  # Read first, so that every entry behind it is noted below.
+            for record in self._sightings.take():
+                self._storage.note(record)
+            if needs is not None and (needs != tidied or time.monotonic() > tidy_at):
+                self._storage.tidy(needs)
+                tidied, tidy_at = needs, time.monotonic() + _TIDY_SECONDS
             self._intake.step(0.2)
 
     def _tick(self) -> None:
@@ -139,7 +146,8 @@ class _Hub:
             self._follow()
         self._archive.save()
         if time.monotonic() > self._survey_at:
-            self._in_use = self._versions_in_use()
+            peers = self._session.peers.values()
+            self._needs = needs_of(self._fleet, peers) if self._is_in_step() else None
             self._session.desired.ordered = ordered_models(self._fleet)
             self._survey_at = time.monotonic() + _SURVEY_SECONDS
 
@@ -148,9 +156,7 @@ class _Hub:
             self._empty_since, self._noticed_empty = time.monotonic(), False
             supervisor.restart(self._rules())
         elif self._empty_since is not None:
-            whole = self._fleet_sync.in_step and all(
-                map(self._session.is_caught_up, self._session.peers.values())
-            )
+            whole = self._is_in_step()
             # The links may not have noticed yet that the previous broker has gone.
             self._noticed_empty |= not whole
             waited = time.monotonic() - self._empty_since
@@ -190,6 +196,6 @@ class _Hub:
         grants = [each for each in self._fleet.trust.grants if restored or each.role == JOIN]
         return access_rules(topics, admins, grants, self._devices)
 
-    def _versions_in_use(self) -> frozenset[str]:
-        offered = (peer.offered for peer in self._session.peers.values())
-        return frozenset(standing_versions(self._fleet).union(*offered))
+    def _is_in_step(self) -> bool:
+        peers = self._session.peers.values()
+        return self._fleet_sync.in_step and all(map(self._session.is_caught_up, peers))

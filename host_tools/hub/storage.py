@@ -1,23 +1,29 @@
 """The model data on the hub's disk, within a limit. Laid out for `VersionStore` to serve."""
 
 import logging
-import os
 import shutil
 import time
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from host_tools.artifacts.retention import HELD, NEW, Deployed, Needs, Stored
+from host_tools.artifacts.version_folders import VersionFolders
 from sdk.base.formats import is_digest
 from sdk.base.text import format_size
 from sdk.bundle.blob import Blob
 from sdk.bundle.blob_directory import BlobDirectory
 from sdk.bundle.manifest import short
-from sdk.errors import EdgeError
+from sdk.errors import EdgeError, TrustError
 from sdk.limits import MIB
+from sdk.protocol import wire
+from sdk.protocol.messages import Catalog
 
 log = logging.getLogger("edgeship")
 
-_UNUSED_SECONDS = 7 * 24 * 3600
-# A version is kept this long after a handover, while the entries that name it arrive.
+_UNSURE = "the hub has not yet heard what every device needs"
+# However short room is, a version stays this long after a handover, while its entries arrive.
 _GRACE_SECONDS = 600
 # Left free for the reports and the rules.
 _SPARE_BYTES = 64 * MIB
@@ -27,9 +33,9 @@ class HubStorage:
     def __init__(self, folder: Path, limit: int) -> None:
         self.limit = limit
         self._folder = folder
-        self._in_use: frozenset[str] = frozenset()
+        self.folders = VersionFolders(folder)
+        self._needs: Needs | None = None
         self._offered_at: dict[str, float] = {}
-        folder.mkdir(exist_ok=True)
         # Each version's bytes on disk, plus those reserved for a handover that is under way.
         self._sizes = {
             each.name: _size_of(each) for each in folder.iterdir() if is_digest(each.name)
@@ -62,6 +68,8 @@ class HubStorage:
         return any(self.parcels(version).take_from(each.parent, blob) for each in copies)
 
     def offered(self, version: str) -> None:
+        if version not in self._offered_at:
+            self.folders.hold(version)
         self._offered_at[version] = time.monotonic()
 
     def reserve(self, version: str, lacking: list[Blob]) -> None:
@@ -71,7 +79,7 @@ class HubStorage:
         self.recount(version)
         free = shutil.disk_usage(self._folder).free - _SPARE_BYTES
         room = min(self.limit - self.used, free)
-        spare = [each for each in self._unused() if each != version]
+        spare = [each for each in self._spare() if each != version]
         if needed > (most := room + sum(self._sizes[each] for each in spare)):
             fix = "Free some of its disk" if room == free else "Raise its `max_disk`"
             raise EdgeError(
@@ -82,38 +90,83 @@ class HubStorage:
             room += self._drop(spare.pop(0))
         for blobs in (self.parcels(version), self.partial(version)):
             blobs.folder.mkdir(parents=True, exist_ok=True)
-        os.utime(self._folder / version)
+        self.folders.hold(version)
         self._sizes[version] = self._sizes.get(version, 0) + needed
 
     def recount(self, version: str) -> None:
         if (self._folder / version).exists():
             self._sizes[version] = _size_of(self._folder / version)
 
-    def tidy(self, in_use: frozenset[str]) -> None:
-        """Drop what has not been `in_use` for a week."""
-        for version in (self._in_use | in_use) & self._sizes.keys():
-            os.utime(self._folder / version)
-        for version in self._in_use - in_use:  # These need no grace period: they were used.
-            self._offered_at.pop(version, None)
-        self._in_use = in_use
-        for version in self._unused():
-            if time.time() - self._last_used(version) > _UNUSED_SECONDS:
-                self._drop(version)
+    def note(self, record: Deployed) -> None:
+        """Save that a version was deployed, if the hub has it."""
+        try:
+            self.folders.note(self._checked(record))
+        except OSError as error:  # Serving devices matters more.
+            log.warning("Cannot note that %s was deployed: %s", short(record.version), error)
 
-    def _unused(self) -> list[str]:
-        """Return the versions that may be dropped, the longest unused first."""
+    def tidy(self, needs: Needs) -> None:
+        """Take in what the fleet needs now, and drop what the rule does not keep."""
+        for version in _asked_for(self._needs) - _asked_for(needs):
+            self._offered_at.pop(version, None)  # It needs no grace period: it was used.
+        self._needs = needs
+        for name in self.folders.leftovers():
+            self.folders.drop(name)
+        self.prune(self._sizes.keys())
+
+    def prune(self, versions: Collection[str]) -> None:
+        """Drop those of `versions` that nothing needs."""
+        reasons = self._reasons()
+        for version in [each for each in versions if reasons.get(each, NEW) is None]:
+            self._drop(version)
+
+    def listing(self, after: str) -> Iterator[Stored]:
+        """Yield the versions above `after`, in order. A record's catalog has all its files."""
+        for version, why in sorted(self._reasons().items()):
+            if version > after:
+                records = tuple(map(self._checked, self.folders.records(version)))
+                yield Stored(version=version, why_kept=why, deployed=records)
+
+    def spare_bytes(self) -> int:
+        return self.folders.size(it for it, why in self._reasons().items() if why is None)
+
+    def _checked(self, record: Deployed) -> Deployed:
+        is_whole = record.catalog and self._has_all(record.version, record.catalog)
+        return record if is_whole else replace(record, catalog=None)
+
+    def _has_all(self, version: str, catalog: Blob) -> bool:
+        parcels = self.parcels(version)
+        try:
+            listed = wire.decode(parcels.read(catalog), Catalog)
+        except (OSError, TrustError):
+            return False
+        has_own = all(parcels.holds(blob) for each in listed.parcels for blob in each.blobs)
+        return has_own and (listed.whole is None or self._has_all(version, listed.whole))
+
+    def _reasons(self) -> dict[str, str | None]:
         since = time.monotonic() - _GRACE_SECONDS
         self._offered_at = {version: at for version, at in self._offered_at.items() if at > since}
-        unused = self._sizes.keys() - self._in_use - self._offered_at.keys()
-        return sorted(unused, key=lambda version: (self._last_used(version), version))
+        if self._needs is None:
+            return dict.fromkeys(self.folders.stored_at(), _UNSURE)
+        reasons = self.folders.reasons(self._needs).items()
+        return {it: why or (NEW if it in self._offered_at else None) for it, why in reasons}
 
-    def _last_used(self, version: str) -> float:
-        return (self._folder / version).stat().st_mtime
+    def _spare(self) -> list[str]:
+        """Return the versions that may give way when room is short, the least needed first."""
+        reasons, stored_at = self._reasons(), self.folders.stored_at()
+        if self._needs is None:
+            return []
+        spare = (self._sizes.keys() & reasons) - _asked_for(self._needs) - self._offered_at.keys()
+        ranks = {None: 0, NEW: 1, HELD: 3}
+        return sorted(spare, key=lambda it: (ranks.get(reasons[it], 2), stored_at[it], it))
 
     def _drop(self, version: str) -> int:
-        shutil.rmtree(self._folder / version)
+        self.folders.drop(version, even_new=True)
         log.info("Dropped %s, which no device is to get.", short(version))
-        return self._sizes.pop(version)
+        return self._sizes.pop(version, 0)
+
+
+def _asked_for(needs: Needs | None) -> set[str]:
+    return {it for it, why in needs.versions.items() if why != HELD} if needs else set()
 
 
 def _size_of(path: Path) -> int:

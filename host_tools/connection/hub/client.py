@@ -1,16 +1,25 @@
 """A host's side of the hub: learns whether one is alive, hands it versions, and fetches them."""
 
 import logging
+import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from host_tools.artifacts.retention import Stored
 from host_tools.artifacts.version_store import VersionStore
 from host_tools.connection.blocking_link import BlockingLink
-from host_tools.connection.hub.messages import HubAnswer, HubRequest, HubStatus, HubTopics
+from host_tools.connection.hub.messages import (
+    HubAnswer,
+    HubRequest,
+    HubStatus,
+    HubTopics,
+    Listing,
+    ListingRequest,
+)
 from host_tools.fleet.home import Fleet, log_refusal
 from sdk.base.progress import Progress
 from sdk.base.text import format_size, one_line
@@ -33,6 +42,8 @@ _SILENCE_SECONDS = 15
 # Long enough for the hub or the broker to be restarted.
 _STALL_SECONDS = 120
 _ASK_AGAIN_SECONDS = 5
+_LISTING_TRIES = 6
+_PRUNED_AT_ONCE = 500
 
 
 class HubClient:
@@ -53,6 +64,7 @@ class HubClient:
         # For `download`: the pieces that have come, and the last blob that the hub did not have.
         self._pieces: deque[Piece] = deque(maxlen=2 * PIECES_IN_FLIGHT)
         self._lacked: str | None = None
+        self._listing: Listing | None = None
         self._thread = threading.Thread(target=self._poll, name="hub", daemon=True)
         self._thread.start()
 
@@ -91,9 +103,38 @@ class HubClient:
                     raise LinkError(f"The hub has stopped sending {short(version)}. See its log.")
         verify_file(path, blob)
 
+    def versions(self) -> tuple[list[Stored], int]:
+        """Return the hub's versions, and the bytes of those that nothing needs."""
+        found = list[Stored]()
+        while (page := self._list(after=found[-1].version if found else "")).versions:
+            if found and page.versions[-1].version <= found[-1].version:
+                raise LinkError("The hub lists its versions out of order. See its log.")
+            found += page.versions
+        return found, page.spare_bytes
+
+    def prune(self, versions: Sequence[str]) -> None:
+        """Have the hub drop these versions, except any that it finds to be needed."""
+        for first in range(0, len(versions), _PRUNED_AT_ONCE):
+            self._list(prune=tuple(versions[first : first + _PRUNED_AT_ONCE]))
+
     def close(self) -> None:
         self._closing.set()
         self._thread.join()
+
+    def _list(self, after: str = "", prune: tuple[str, ...] = ()) -> Listing:
+        if not (self.answer and self.answer.lists_versions):
+            raise LinkError("The hub is too old to list its versions. Upgrade its edgeship.")
+        request = ListingRequest(secrets.token_hex(8), after, prune)
+
+        def answer() -> Listing | None:
+            return self._listing if self._listing and self._listing.id == request.id else None
+
+        for _ in range(_LISTING_TRIES):
+            self._send(HubRequest(self._link.client, listing=request))
+            with self._changed:
+                if listing := self._changed.wait_for(answer, _ASK_AGAIN_SECONDS):
+                    return listing
+        raise LinkError("The hub does not list its versions. See its log.")
 
     def _next_piece(self, version: str, blob: Blob) -> Piece | None:
         with self._changed:
@@ -164,6 +205,7 @@ class HubClient:
         answer = wire.decode(message.payload, HubAnswer)
         with self._changed:
             self._lacked = answer.lacks or self._lacked
+            self._listing = answer.listing or self._listing
             request, self.answer, self._heard_at = self._request, answer, time.monotonic()
             if request.catalog and answer.catalog == request.catalog.sha256:
                 self._offer_answer = answer

@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+from msgspec import Struct
+
+from host_tools.artifacts.retention import Stored
 from sdk.base.formats import check_digest, is_name
 from sdk.bundle.blob import Blob
 from sdk.protocol.messages import Message, Want
@@ -41,6 +44,22 @@ class HubStatus(Message, frozen=True):
     running: bool
 
 
+class ListingRequest(Struct, frozen=True, omit_defaults=True):
+    """Asks for the hub's versions above `after`, once it has dropped what it can of `prune`."""
+
+    id: str
+    after: str = ""
+    prune: tuple[str, ...] = ()
+
+
+class Listing(Struct, frozen=True, omit_defaults=True):
+    id: str
+    # As many as fit a message. There are none after the last.
+    versions: tuple[Stored, ...] = ()
+    # The bytes of all the versions that nothing needs.
+    spare_bytes: int = 0
+
+
 class HubRequest(Message, frozen=True):
     """Offers the hub a catalog or, without one, asks if it is alive. A deploy key signs it."""
 
@@ -50,6 +69,7 @@ class HubRequest(Message, frozen=True):
     catalog: Blob | None = None
     # Pieces of a version that the hub holds, which the host needs.
     want: Want | None = None
+    listing: ListingRequest | None = None
 
     def __post_init__(self) -> None:
         if not is_name(self.client):
@@ -78,3 +98,6 @@ class HubAnswer(Message, frozen=True):
     serves_shadows: bool = False
     # The blob that was wanted, if the hub does not have it.
     lacks: str | None = None
+    # Whether it answers a request's `listing`.
+    lists_versions: bool = False
+    listing: Listing | None = None

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from host_tools.artifacts.retention import ASKED, HELD, Deployed, Needs
 from host_tools.artifacts.version_store import VersionStore
 from host_tools.deployment.bundles import store_bundle
 from host_tools.fleet.home import Fleet
@@ -13,7 +14,7 @@ from host_tools.hub.pull import Pull
 from host_tools.hub.storage import HubStorage
 from sdk.base.progress import ignore_progress
 from sdk.errors import EdgeError, TrustError
-from sdk.limits import PIECE_BYTES
+from sdk.limits import KEPT_VERSIONS, PIECE_BYTES
 from tests.system.rig import scaler_bundle
 
 SIZE = 400_000
@@ -90,24 +91,34 @@ def test_room_is_made_only_from_versions_that_no_device_is_to_get(tmp_path, vers
     for version, catalog in (one, two):
         stock.offered(version)
         feed(Pull(stock, version, catalog), version_store)
-    stock.tidy(frozenset({one[0]}))  # The entries of the second are yet to come.
+    stock.tidy(Needs({one[0]: ASKED}))  # The entries of the second are yet to come.
     with pytest.raises(EdgeError, match="Raise its `max_disk`"):
         feed(Pull(stock, *three), version_store)
     assert held(folder) >= {one[0], two[0]}
 
-    stock.tidy(frozenset({two[0]}))
+    stock.tidy(Needs({two[0]: ASKED, one[0]: HELD}))
     feed(Pull(stock, *three), version_store)
     assert held(folder) == {two[0], three[0]}
     on_disk = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     assert on_disk == stock.used <= stock.limit
 
 
-def test_a_version_goes_a_week_after_its_last_use(tmp_path, version_store, packed):
-    folder = tmp_path / "stock"
-    stock = HubStorage(folder, 10 * SIZE)
-    ages = {packed(1): 8, packed(2): 6, (used := packed(3)): 30}
-    for (version, catalog), days in ages.items():
+def test_the_hub_keeps_by_the_rule_and_offers_only_what_is_whole(tmp_path, version_store, packed):
+    folder, long_ago = tmp_path / "stock", time.time() - 90 * 24 * 3600
+    stock = HubStorage(folder, 20 * SIZE)
+    versions = dict(map(packed, range(KEPT_VERSIONS + 3)))
+    for number, (version, catalog) in enumerate(versions.items()):
         feed(Pull(stock, version, catalog), version_store)
-        os.utime(folder / version, (0, time.time() - days * 24 * 3600))
-    stock.tidy(frozenset({used[0]}))
-    assert held(folder) == {version for (version, _), days in ages.items() if days != 8}
+        when = {"first": long_ago + number, "last": long_ago + number}
+        stock.note(Deployed(model="m", target="rpi", version=version, catalog=catalog, **when))
+        os.utime(folder / version, (0, long_ago))
+    on_device, handed_again, unneeded, damaged, *_ = versions
+    stock.prune(versions)
+    assert held(folder) == set(versions), "it has not heard from the devices yet"
+
+    stock.offered(handed_again)
+    stock.tidy(Needs({on_device: HELD}, frozenset({"m"})))
+    assert held(folder) == set(versions) - {unneeded}
+    max((folder / damaged / "parcels").iterdir(), key=lambda it: it.stat().st_size).unlink()
+    offered = {each.version for each in stock.listing("") if each.deployed[0].catalog}
+    assert offered == held(folder) - {damaged}
