@@ -7,13 +7,11 @@ from datetime import datetime
 
 from host_tools.monitoring.model_status import ModelStatus
 from host_tools.monitoring.status import DeviceStatus
-from host_tools.monitoring.troubles import shadow_warning, troubles
+from host_tools.monitoring.troubles import Kind, troubles
 from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
 from sdk.protocol.messages import Entry
 from sdk.store.race_results import Candidate
-
-_NORMAL_STATES = (EntryState.ACTIVE, EntryState.PENDING)
 
 
 @dataclass(frozen=True)
@@ -132,15 +130,8 @@ def _model_row(status: ModelStatus, entry: Entry | None) -> ModelRow:
 
 def _alerts(status: DeviceStatus) -> tuple[str, ...]:
     """Return the device's warnings, except work under way and broker faults (shown once)."""
-    normal = {
-        (model.model, model.reason) for model in status.models if model.state in _NORMAL_STATES
-    } | {
-        (model.model, shadow_warning(model.shadow))
-        for model in status.models
-        if model.shadow and model.shadow.state == EntryState.PENDING
-    }
     return tuple(
         f"{model}: {text}" if model else text
-        for model, text in troubles(status)
-        if (model, text) not in normal and text != status.unreachable
+        for kind, model, text in troubles(status)
+        if kind not in (Kind.PENDING, Kind.UNREACHABLE, Kind.OFFLINE)
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from dataclasses import replace as changed
+from datetime import UTC, datetime
 
 from msgspec.structs import replace
 
@@ -24,10 +25,12 @@ from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
 from sdk.bundle.release import ONLY, full_name, split_name
 from sdk.metrics import Figures
-from sdk.protocol.messages import Hello, ReportedModel
+from sdk.protocol.messages import Entry, Hello, ReportedModel
 from sdk.store.damage import shown_state
 from sdk.store.race_results import Candidate, Race
 from sdk.store.reader import Store
+
+STOPPED = "A rollout was stopped:"
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,11 @@ class ModelStatus:
     members: tuple["ModelStatus", ...] = ()
     # The versions that apps have loaded. An offline device lists them only if one was left behind.
     app_versions: tuple[str, ...] = ()
+    # The version that `state` is about, which is None for a removal, and when it was deployed.
+    given_version: str | None = None
+    given_at: datetime | None = None
+    # True if it is pending because of a fault, and not because the work takes time.
+    blocked: bool = False
 
     @property
     def left_behind(self) -> tuple[str, ...]:
@@ -139,18 +147,17 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
         peer.model(name) or ReportedModel(state=EntryState.PENDING),
         peer.entries.get(name),
     )
-    state, reason = report.state, report.reason
+    state, reason, blocked = report.state, report.reason, bool(report.reason)
     if known is not None and (refusal := peer.cannot_take(known)):
         state, reason = EntryState.REJECTED, refusal
     elif known is not None and known.signed != report.entry:
-        state, reason = (
-            EntryState.PENDING,
-            peer.obstacle(known) or "The device has not confirmed it yet.",
-        )
+        obstacle = peer.obstacle(known)
+        state, blocked = EntryState.PENDING, bool(obstacle)
+        reason = obstacle or "The device has not confirmed it yet."
     elif state == EntryState.PENDING and peer.activity is not None and peer.activity.model == name:
-        reason = peer.activity.text
+        reason, blocked = peer.activity.text, False
     elif known is not None and known.entry.wave and known.entry.wave.stopped and not reason:
-        reason = f"A rollout was stopped: {known.entry.wave.stopped}"
+        reason = f"{STOPPED} {known.entry.wave.stopped}"
     installed = report.active.each_member() if report.active else {}
     races = {member: each.race or Race() for member, each in installed.items()}
     race = races.get(ONLY, Race())
@@ -167,6 +174,9 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
         accelerator_unused=race.accelerator_unused,
         figures=None,
         app_versions=tuple(map(short, _app_versions(peer, name, report))),
+        given_version=short(known.entry.version) if known and known.entry.version else None,
+        given_at=_given_at(known.entry) if known else None,
+        blocked=blocked and state == EntryState.PENDING,
     )
     members = (
         changed(
@@ -180,6 +190,11 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
         if member != ONLY
     )
     return with_figures(changed(whole, members=tuple(members)), _metrics(peer, name, report))
+
+
+def _given_at(entry: Entry) -> datetime:
+    """An entry's sequence is the clock of the host that signed it, which may be far ahead."""
+    return datetime.fromtimestamp(min(max(entry.sequence // 1000, 0), 2**32), UTC)
 
 
 def with_figures(model: ModelStatus, figures: Figures | None) -> ModelStatus:

@@ -1,17 +1,159 @@
-"""The warnings that `status` and the dashboard give about a device. No I/O."""
+"""What needs attention on a device, and why. `status` and the dashboard both show it. No I/O."""
 
+import re
 from collections.abc import Iterator
+from datetime import UTC, datetime
+from enum import Enum
+from typing import NamedTuple
 
 from host_tools.monitoring.drift_verdicts import drift_warning
-from host_tools.monitoring.model_status import ModelStatus
+from host_tools.monitoring.model_status import STOPPED, ModelStatus
 from host_tools.monitoring.shadows import ShadowStatus
 from host_tools.monitoring.status import DeviceStatus
+from sdk.base.paths import LOCAL_DEVICE
+from sdk.base.states import EntryState, Health
 from sdk.base.text import format_size
 from sdk.limits import LOW_DISK_BYTES
+from sdk.store.race_results import RaceVerdict
+
+_LONG_PENDING_MINUTES = 30
 
 
-def shadow_warning(shadow: ShadowStatus) -> str:
-    return f"The last shadow is {shadow.state}. {shadow.reason}"
+class Kind(Enum):
+    """The kinds of trouble, the gravest first. Each value is a heading."""
+
+    DAMAGED = "Damaged"
+    FAILING = "Failing"
+    STOPPED = "Rollout stopped"
+    REJECTED = "Rejected"
+    ROLLED_BACK = "Rolled back"
+    UPGRADE_FAILED = "Upgrade failed"
+    DUPLICATE_IDENTITY = "Cloned identity"
+    UNREACHABLE = "Not answering"
+    OFFLINE = "Offline"
+    # The kinds from here on are warnings: the device answers, and nothing has failed.
+    DEMOTED = "Demoted"
+    CALLS = "Calls in trouble"
+    DRIFT = "Drifted"
+    STUCK = "Still pending"
+    APP_BEHIND = "App on another version"
+    LOW_DISK = "Low disk"
+    SHADOW = "Shadow in trouble"
+    HOME_BEHIND = "Keys out of date"
+    THROTTLED = "Throttled"
+    ACCELERATOR_UNUSED = "Accelerator unused"
+    CAPTURE = "Inputs not kept"
+    BLOB_STORE_UNUSED = "Blob store unused"
+    # Work that is under way, which needs no attention.
+    PENDING = "Pending"
+
+    @property
+    def rank(self) -> int:
+        return list(Kind).index(self)
+
+    @property
+    def is_failure(self) -> bool:
+        return self.rank <= Kind.OFFLINE.rank
+
+
+class Trouble(NamedTuple):
+    kind: Kind
+    # The model that it concerns, or None for the whole device.
+    model: str | None
+    text: str
+
+    @property
+    def group(self) -> tuple[str, str | None, str]:
+        """The same for troubles that differ only in their measurements. Versions must be equal."""
+        words = re.sub(r"(\b[0-9a-f]{8}\b)|[\d.,]+(?: ?[kKMG]?i?B\b)?", r"\1", self.text)
+        return self.kind.name, self.model, words
+
+
+def troubles(device: DeviceStatus) -> Iterator[Trouble]:
+    yield from (Trouble(kind, None, text) for kind, text in _of_device(device))
+    for model in device.models:
+        yield from (Trouble(kind, model.model, text) for kind, text in _of_model(model))
+        for each in model.served:
+            yield from (Trouble(kind, each.model, text) for kind, text in _of_calls(each))
+
+
+def _of_device(device: DeviceStatus) -> Iterator[tuple[Kind, str]]:
+    if device.unreachable:
+        yield Kind.UNREACHABLE, device.unreachable
+    elif not device.online and device.name != LOCAL_DEVICE:
+        lead = "It is not connected" if device.agent else "It has never reported"
+        yield Kind.OFFLINE, f"{lead}. Check its power, its link and its agent."
+    if device.home_behind:
+        yield Kind.HOME_BEHIND, device.home_behind
+    if device.duplicate_identity:
+        text = "Two devices use this identity: see docs/how-to/clone-an-image.md."
+        yield Kind.DUPLICATE_IDENTITY, text
+    if device.capture_fault:
+        yield Kind.CAPTURE, f"Inputs are not being kept. {device.capture_fault}"
+    if device.sensors and device.sensors.throttled:
+        yield Kind.THROTTLED, "heat or a weak supply is holding its clocks down."
+    if device.free_disk is not None and device.free_disk < LOW_DISK_BYTES:
+        free = format_size(device.free_disk)
+        yield Kind.LOW_DISK, f"Only {free} of its disk is free. Free some space."
+
+
+def _of_model(model: ModelStatus) -> Iterator[tuple[Kind, str]]:
+    if model.left_behind:
+        yield Kind.APP_BEHIND, _left_behind_warning(model)
+    if model.state == EntryState.PENDING:
+        yield from _of_pending(model)
+    elif model.reason:
+        yield _kind_of_reason(model), model.reason
+    if model.problem:
+        yield _kind_of_problem(model), model.problem
+    if model.blob_store_unused:
+        yield Kind.BLOB_STORE_UNUSED, f"Fetched through the broker: {model.blob_store_unused}"
+    if model.shadow:
+        yield from _of_shadow(model.shadow)
+
+
+def _of_pending(model: ModelStatus) -> Iterator[tuple[Kind, str]]:
+    waited = (datetime.now(UTC) - model.given_at).total_seconds() if model.given_at else 0
+    if waited > 60 * _LONG_PENDING_MINUTES:
+        lead = f"{model.given_version or 'The removal'} has been pending"
+        text = f"{lead} for over {_LONG_PENDING_MINUTES} minutes. {model.reason or ''}"
+        yield Kind.STUCK, text.rstrip()
+    elif model.reason:
+        yield Kind.STUCK if model.blocked else Kind.PENDING, model.reason
+
+
+def _kind_of_reason(model: ModelStatus) -> Kind:
+    if str(model.reason).startswith(STOPPED):
+        return Kind.STOPPED
+    return Kind.ROLLED_BACK if model.state == EntryState.ROLLED_BACK else Kind.REJECTED
+
+
+def _kind_of_problem(model: ModelStatus) -> Kind:
+    if model.state == EntryState.DAMAGED:
+        return Kind.DAMAGED
+    if model.figures and model.figures.health == Health.FAILING:
+        return Kind.FAILING
+    if "was rolled back" in str(model.problem):
+        return Kind.ROLLED_BACK
+    verdicts = (each.verdict for served in model.served for each in served.candidates)
+    return Kind.DEMOTED if RaceVerdict.DEMOTED in verdicts else Kind.DAMAGED
+
+
+def _of_shadow(shadow: ShadowStatus) -> Iterator[tuple[Kind, str]]:
+    if shadow.reason:
+        kind = Kind.PENDING if shadow.state == EntryState.PENDING else Kind.SHADOW
+        yield kind, f"The last shadow is {shadow.state}. {shadow.reason}"
+    if shadow.faults:
+        yield Kind.SHADOW, f"The shadow {shadow.version} has failed on live calls."
+
+
+def _of_calls(model: ModelStatus) -> Iterator[tuple[Kind, str]]:
+    if model.accelerator_unused:
+        yield Kind.ACCELERATOR_UNUSED, f"The accelerator is not used: {model.accelerator_unused}"
+    if model.figures:
+        yield from ((Kind.CALLS, text) for text in model.figures.warnings())
+    if model.drift and (text := drift_warning(model.model, model.drift)):
+        yield Kind.DRIFT, text
 
 
 def _left_behind_warning(model: ModelStatus) -> str:
@@ -20,39 +162,3 @@ def _left_behind_warning(model: ModelStatus) -> str:
         "stays on its version if the interface has changed, if it cannot load the new one, or if "
         "it asked to. Its log says which. Restart the app, or have it load the model again."
     )
-
-
-def troubles(device: DeviceStatus) -> Iterator[tuple[str | None, str]]:
-    """Yield each warning about a device, with the model that it concerns or None."""
-    if device.unreachable:
-        yield None, device.unreachable
-    if device.home_behind:
-        yield None, device.home_behind
-    if device.duplicate_identity:
-        yield None, "Two devices use this identity: see docs/how-to/clone-an-image.md."
-    if device.capture_fault:
-        yield None, f"Inputs are not being kept. {device.capture_fault}"
-    if device.sensors and device.sensors.throttled:
-        yield None, "heat or a weak supply is holding its clocks down."
-    if device.free_disk is not None and device.free_disk < LOW_DISK_BYTES:
-        yield None, f"Only {format_size(device.free_disk)} of its disk is free. Free some space."
-    for model in device.models:
-        if model.left_behind:
-            yield model.model, _left_behind_warning(model)
-        about = (
-            model.reason,
-            model.problem,
-            model.blob_store_unused and f"Fetched through the broker: {model.blob_store_unused}",
-        )
-        yield from ((model.model, text) for text in about if text)
-        if (shadow := model.shadow) and shadow.reason:
-            yield model.model, shadow_warning(shadow)
-        if shadow and shadow.faults:
-            yield model.model, f"The shadow {shadow.version} has failed on live calls."
-        for each in model.served:
-            if each.accelerator_unused:
-                yield each.model, f"The accelerator is not used: {each.accelerator_unused}"
-            if each.figures:
-                yield from ((each.model, text) for text in each.figures.warnings())
-            if each.drift and (text := drift_warning(each.model, each.drift)):
-                yield each.model, text

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sdk.bundle.guard import Fallback
-from sdk.runtimes.backends import USUAL_RUNTIMES
+from sdk.runtimes.backends import USUAL_RUNTIMES, backends_for
 
 
 class RaceVerdict:
@@ -120,3 +120,22 @@ def place_of(candidate: Candidate) -> str:
     """Return where a candidate runs: its provider, or its runtime if that is not a usual one."""
     is_usual = candidate.runtime in (*USUAL_RUNTIMES, None)
     return (candidate.provider if is_usual else candidate.runtime) or ""
+
+
+def unusual_runtime(candidate: Candidate) -> str | None:
+    """Return the runtime's name, unless the variant or the provider implies it."""
+    is_implied = candidate.runtime in (*USUAL_RUNTIMES, candidate.provider)
+    return None if is_implied else candidate.runtime
+
+
+def describe_placement(candidate: Candidate) -> str:
+    if candidate.provider is None:
+        return ""
+    if candidate.provider == "cpu":
+        return f"{unusual_runtime(candidate) or ''} cpu".strip()
+    is_only_backend = len(backends_for(candidate.variant)) == 1
+    native = candidate.runtime == candidate.provider or is_only_backend
+    name = candidate.provider if native else f"{candidate.provider} in {candidate.runtime}"
+    if candidate.graph_share is None:
+        return name
+    return f"{name}, {candidate.graph_share:.0%} of the graph"

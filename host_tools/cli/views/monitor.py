@@ -1,23 +1,22 @@
 """Prints what `edge status`, `logs` and `doctor` found."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import median
 
 from host_tools.cli.output import PlainConsole, counted, some_of, table
-from host_tools.cli.views.parts.race import describe_placement, describe_threads
+from host_tools.cli.views.parts.race import describe_threads
 from host_tools.cli.views.parts.shadows import render_shadow_summary, render_shadows
 from host_tools.cli.views.parts.units import Format, latency_column, time_since
 from host_tools.monitoring.doctor import Checkup
 from host_tools.monitoring.logs import Logs
 from host_tools.monitoring.model_status import ModelStatus
 from host_tools.monitoring.status import DeviceStatus, Status
-from host_tools.monitoring.troubles import troubles
+from host_tools.monitoring.troubles import Kind, Trouble, troubles
 from sdk.base.states import EntryState
 from sdk.base.text import format_size
 from sdk.setup.diagnosis import Finding, format_findings
-from sdk.store.race_results import place_of
+from sdk.store.race_results import describe_placement, place_of
 
 MOST_LISTED = 20
 _MOST_TROUBLES = 10
@@ -50,7 +49,7 @@ def render_status(console: PlainConsole, status: Status) -> None:
             console.say(f"{device.name}, {each.model}: inputs wait for `edge collect`: {waiting}.")
     render_shadows(console, status.devices)
     for device in status.devices:
-        for model_name, text in troubles(device):
+        for _, model_name, text in _warnings(device):
             subject = f"{device.name}, {model_name}" if model_name else device.name
             console.print(f"{subject}: {text}", style="yellow")
 
@@ -142,19 +141,22 @@ def _render_free_disk(console: PlainConsole, devices: Sequence[DeviceStatus]) ->
 
 def _render_troubles_by_kind(console: PlainConsole, devices: Sequence[DeviceStatus]) -> None:
     """Group the troubles that differ only in their numbers, and print the first of each group."""
-    kinds: dict[tuple[str | None, str], tuple[str, list[str]]] = {}
+    groups: dict[object, tuple[Trouble, list[str]]] = {}
     for device in devices:
-        for model, text in troubles(device):
-            kinds.setdefault((model, re.sub(r"[\d.,]+", "", text)), (text, []))[1].append(
-                device.name
-            )
-    commonest = sorted(kinds.items(), key=lambda kind: -len(kind[1][1]))
-    for (model, _), (text, names) in commonest[:_MOST_TROUBLES]:
+        for trouble in _warnings(device):
+            groups.setdefault(trouble.group, (trouble, []))[1].append(device.name)
+    commonest = sorted(groups.values(), key=lambda group: -len(group[1]))
+    for (_, model, text), names in commonest[:_MOST_TROUBLES]:
         subject = f"{model} on {some_of(names)}" if model else some_of(names)
         console.print(f"{subject}: {text}", style="yellow")
     if rest := commonest[_MOST_TROUBLES:]:
-        names = sorted({name for _, (_, names) in rest for name in names})
+        names = sorted({name for _, names in rest for name in names})
         console.print(f"These devices have other troubles: {some_of(names)}", style="yellow")
+
+
+def _warnings(device: DeviceStatus) -> list[Trouble]:
+    """The table or the summary has already said which devices are offline."""
+    return [each for each in troubles(device) if each.kind is not Kind.OFFLINE]
 
 
 def _median(latencies: Iterable[float | None]) -> float | None:

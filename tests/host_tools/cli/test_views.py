@@ -3,12 +3,12 @@ import dataclasses
 from host_tools.cli.output import PlainConsole
 from host_tools.cli.views.monitor import render_status
 from host_tools.cli.views.parts.accuracy import AccuracyColumns, render_legend
-from host_tools.cli.views.parts.race import describe_lag, describe_placement, describe_winner
+from host_tools.cli.views.parts.race import describe_lag, describe_winner
 from host_tools.cli.views.parts.units import latency_column, size_column
 from host_tools.monitoring.model_status import ModelStatus
 from host_tools.monitoring.status import DeviceStatus, Status
 from sdk.bundle.manifest import Accuracy
-from sdk.store.race_results import Candidate
+from sdk.store.race_results import Candidate, describe_placement
 
 
 def only(kind, **known):

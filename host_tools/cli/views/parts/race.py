@@ -1,34 +1,14 @@
 """Describes the candidates of a race, in the same words for every command."""
 
-from sdk.runtimes.backends import USUAL_RUNTIMES, backends_for
-from sdk.store.race_results import Candidate, RaceVerdict
+from sdk.store.race_results import Candidate, RaceVerdict, unusual_runtime
 
 # The race may call a smaller difference a tie, and its reason then says what decided.
 _CLEARLY_SLOWER = 1.05
 
 
-def unusual_runtime(candidate: Candidate) -> str | None:
-    """Return the runtime's name, unless the variant or the provider implies it."""
-    is_implied = candidate.runtime in (*USUAL_RUNTIMES, candidate.provider)
-    return None if is_implied else candidate.runtime
-
-
 def describe_winner(candidate: Candidate) -> str:
     winner, runtime = f"{candidate.variant} on {candidate.provider}", unusual_runtime(candidate)
     return f"{winner} with {runtime}" if runtime else winner
-
-
-def describe_placement(candidate: Candidate) -> str:
-    if candidate.provider is None:
-        return ""
-    if candidate.provider == "cpu":
-        return f"{unusual_runtime(candidate) or ''} cpu".strip()
-    is_only_backend = len(backends_for(candidate.variant)) == 1
-    native = candidate.runtime == candidate.provider or is_only_backend
-    name = candidate.provider if native else f"{candidate.provider} in {candidate.runtime}"
-    if candidate.graph_share is None:
-        return name
-    return f"{name}, {candidate.graph_share:.0%} of the graph"
 
 
 def describe_threads(candidate: Candidate) -> str:

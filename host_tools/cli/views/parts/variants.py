@@ -3,11 +3,11 @@
 from host_tools.builder.summary import Build, VariantSummary
 from host_tools.cli.output import PlainConsole, table
 from host_tools.cli.views.parts.accuracy import AccuracyColumns, render_legend
-from host_tools.cli.views.parts.race import describe_lag, describe_placement, describe_threads
+from host_tools.cli.views.parts.race import describe_lag, describe_threads
 from host_tools.cli.views.parts.units import latency_column, size_column
 from host_tools.deployment.delivery import DeviceOutcome, MemberOutcome
 from sdk.bundle.manifest import Verdict
-from sdk.store.race_results import Candidate, RaceVerdict
+from sdk.store.race_results import Candidate, RaceVerdict, describe_placement
 
 
 def render_race(console: PlainConsole, build: Build, device: DeviceOutcome | MemberOutcome) -> None:
