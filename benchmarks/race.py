@@ -14,13 +14,13 @@ from msgspec.structs import replace
 
 import host_tools
 from agent.job import Job
-from agent.race.candidates import list_candidates
 from agent.race.probe import probe_all
 from agent.race.racer import Racer
 from benchmarks.models import MODELS, Workload
 from benchmarks.report import Row, print_report, time_interleaved
 from sdk.accuracy.replay.golden import read_inputs
 from sdk.base.paths import local_store
+from sdk.bench.candidates import list_candidates
 from sdk.bench.feeds import typical
 from sdk.hardware.cpus import allowed_cpus
 from sdk.interface import TensorSpec

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 from agent.deployment.integrity import has_damaged_graph
 from agent.errors import PostponedError, RejectedError
 from agent.job import Job
-from agent.race.candidates import Candidates, CandidateSpec, list_candidates
 from agent.race.probe import fingerprint, race_stamp
 from agent.race.racer import Racer, Results
 from agent.race.ranking import accelerator_unused
 from agent.state.store_writer import StoreWriter
 from agent.transfer.fetcher import Fetcher
 from sdk.base.text import one_line
+from sdk.bench.candidates import Candidates, CandidateSpec, device_verdicts, list_candidates
 from sdk.bundle.manifest import Manifest, Variant
 from sdk.bundle.release import Member
 from sdk.hardware.capability import Capability
@@ -115,23 +115,13 @@ class MemberInstaller:
         self, last: InstalledVersion, active: Manifest
     ) -> InstalledVersion | None:
         """Race only the last winner and its fallback, because new weights change no speed."""
-        eligible, new, winner = self._eligible, self._manifest, last.race.selected
-        if (
-            winner is None
-            or last.version == self._version
-            or not self._raced_alike(last)
-            or active.architecture != new.architecture
-            or not _variant_names(new) <= _variant_names(active)
-            or {RaceVerdict.FAILED, RaceVerdict.INACCURATE} & _device_verdicts(last.race)
-            # New weights or samples may have put a demoted variant right.
-            or last.race.demoted
-        ):
+        winner = last.race.selected
+        if winner is None or last.version == self._version or not self._raced_alike(last):
             return None
-        staying = _winner_and_fork_safe(eligible, last.race)
-        others = [spec for spec in eligible.specs if spec not in staying]
-        reason = f"the graph is unchanged, and {winner.variant} won the last race"
+        if (shortened := self._eligible.after_retrain(last.race, active, self._manifest)) is None:
+            return None
         try:
-            installed = self._race(eligible.without(others, reason).preferring(winner.fallback))
+            installed = self._race(shortened)
         except RejectedError:
             return None
         if not any(each.key == winner.key for each in installed.race.passing):
@@ -187,29 +177,9 @@ class MemberInstaller:
         self._fetcher.files([*replayed, *files])
 
 
-def _winner_and_fork_safe(eligible: Candidates, last: Race) -> list[CandidateSpec]:
-    """The last winner and, if a forked app could not use it, the best that runs its file."""
-    passed = [each for ran in last.passing for each in eligible.specs if each.ran_as(ran)]
-    if not passed or last.selected is None or not passed[0].ran_as(last.selected):
-        return []
-    winner = passed[0]
-    if winner.backend.forks or not winner.backend.threaded:
-        return [winner]
-    same_file = (each for each in passed if each.variant.file == winner.variant.file)
-    return [winner, *[each for each in same_file if each.backend.forks][:1]]
-
-
-def _device_verdicts(race: Race) -> set[str]:
-    return {candidate.verdict for candidate in race.candidates if candidate.runtime is not None}
-
-
 def is_doubtful(race: Race) -> bool:
     """Whether a race is worth repeating when its version is deployed again."""
-    return race.under_load or RaceVerdict.FAILED in _device_verdicts(race)
-
-
-def _variant_names(manifest: Manifest) -> set[str]:
-    return {variant.name for variant in manifest.variants}
+    return race.under_load or RaceVerdict.FAILED in device_verdicts(race)
 
 
 def _why_none_passed(race: Race, require: str | None) -> str:

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from agent.errors import PostponedError
 from agent.job import Job
 from agent.race import ranking
-from agent.race.candidates import CandidateSpec
 from agent.race.ranking import Timed
 from agent.race.workers import RaceWorkers
+from sdk.bench.candidates import CandidateSpec
 from sdk.bundle.guard import Fallback
 from sdk.bundle.manifest import Manifest, Variant
 from sdk.errors import BusyError, ChildError, EdgeError, UnavailableError

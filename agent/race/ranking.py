@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Iterable, NamedTuple, Sequence
 
-from agent.race.candidates import CandidateSpec
+from sdk.bench.candidates import CandidateSpec
 from sdk.bundle.manifest import Manifest
 from sdk.hardware.capability import Capability
 from sdk.store.race_results import Candidate, RaceVerdict

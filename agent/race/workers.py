@@ -8,8 +8,8 @@ from typing import Any
 from msgspec.structs import replace
 
 from agent.job import Job
-from agent.race.candidates import CandidateSpec
 from sdk.base.process import Child
+from sdk.bench.candidates import CandidateSpec
 from sdk.bundle.manifest import Manifest
 from sdk.errors import EdgeError
 from sdk.store.reader import ExampleShapes, Store

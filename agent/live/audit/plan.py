@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple, Sequence
 
 from agent.live.audit.evidence import OutputLoss
-from agent.race.candidates import list_candidates
+from sdk.bench.candidates import list_candidates
 from sdk.bundle.guard import Fallback
 from sdk.bundle.manifest import Manifest, Variant
 from sdk.bundle.reading import Reading, Rule

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from agent.errors import PostponedError
 from agent.job import Job
 from agent.race import racer
-from agent.race.candidates import CandidateSpec
+from sdk.bench.candidates import CandidateSpec
 from sdk.bundle.manifest import decode_manifest
 from sdk.errors import BusyError
 from sdk.runtimes.backends import find_backend

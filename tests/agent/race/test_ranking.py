@@ -1,8 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from agent.race.candidates import CandidateSpec, list_candidates, thread_counts
 from agent.race.ranking import Timed, accelerator_unused, contenders, ranked, undecided
+from sdk.bench.candidates import CandidateSpec, list_candidates, thread_counts
 from sdk.bundle.manifest import Recheck, decode_manifest
 from sdk.hardware.capability import Capability
 from sdk.runtimes.backends import ARM_FP16_VARIANTS, BACKENDS, find_backend

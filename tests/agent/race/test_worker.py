@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from agent.job import Job
 from agent.race import worker
-from agent.race.candidates import CandidateSpec
 from agent.race.racer import Racer
 from agent.state.store_writer import StoreWriter
 from sdk.accuracy.replay.generated import (
@@ -18,6 +17,7 @@ from sdk.accuracy.replay.generated import (
     Slot,
 )
 from sdk.accuracy.replay.verdict import Answers, Outline, OutputPart
+from sdk.bench.candidates import CandidateSpec
 from sdk.bundle.blob import Blob
 from sdk.bundle.golden import Replay
 from sdk.bundle.manifest import decode_manifest

@@ -1,4 +1,7 @@
-"""Lists a race's candidates: each variant on each backend that can run it. It does no I/O."""
+"""Lists a race's candidates: each variant on each backend that can run it. No I/O.
+
+The agent races them, and a plan tells from them which files a device will fetch.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from sdk.bundle.manifest import Manifest, Variant, Verdict
 from sdk.hardware.capability import Capability
 from sdk.hardware.targets import TARGETS
 from sdk.runtimes.backends import ACCELERATORS, Backend, backends_for, find_backend
-from sdk.store.race_results import Candidate, RaceVerdict
+from sdk.store.race_results import Candidate, Race, RaceVerdict
 
 # Rounding an answer to fp16 just once leaves less signal to noise than this.
 _BEYOND_FP16_DB = 90.0
@@ -90,6 +93,22 @@ class Candidates(NamedTuple):
         on_cpu = [each for each in self.specs if each.backend.threaded]
         return self._replace(specs=on_cpu, absent=[*tried, *self.absent])
 
+    def after_retrain(self, last: Race, active: Manifest, new: Manifest) -> Candidates | None:
+        """The list with only the winner of `active`'s race, or None if `new` needs a whole race."""
+        if (
+            (winner := last.selected) is None
+            or active.architecture != new.architecture
+            or not _variant_names(new) <= _variant_names(active)
+            or {RaceVerdict.FAILED, RaceVerdict.INACCURATE} & device_verdicts(last)
+            # New weights or samples may have put a demoted variant right.
+            or last.demoted
+        ):
+            return None
+        staying = _winner_and_fork_safe(self, last)
+        others = [spec for spec in self.specs if spec not in staying]
+        reason = f"the graph is unchanged, and {winner.variant} won the last race"
+        return self.without(others, reason).preferring(winner.fallback)
+
     def preferring(self, proven: Fallback | None) -> Candidates:
         """Put `proven` first, so that a fallback which failed here before is not fetched again."""
         return self._replace(
@@ -152,6 +171,26 @@ def list_candidates(
 def thread_counts(cores: int) -> list[int]:
     """Return the thread counts to try, most first. Small models are often quickest on few."""
     return sorted({n for n in (1, 2, 4, cores // 2, cores) if 1 <= n <= cores}, reverse=True)
+
+
+def device_verdicts(race: Race) -> set[str]:
+    return {candidate.verdict for candidate in race.candidates if candidate.runtime is not None}
+
+
+def _winner_and_fork_safe(eligible: Candidates, last: Race) -> list[CandidateSpec]:
+    """The last winner and, if a forked app could not use it, the best that runs its file."""
+    passed = [each for ran in last.passing for each in eligible.specs if each.ran_as(ran)]
+    if not passed or last.selected is None or not passed[0].ran_as(last.selected):
+        return []
+    winner = passed[0]
+    if winner.backend.forks or not winner.backend.threaded:
+        return [winner]
+    same_file = (each for each in passed if each.variant.file == winner.variant.file)
+    return [winner, *[each for each in same_file if each.backend.forks][:1]]
+
+
+def _variant_names(manifest: Manifest) -> set[str]:
+    return {variant.name for variant in manifest.variants}
 
 
 def _fallbacks(
