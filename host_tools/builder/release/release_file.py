@@ -1,15 +1,15 @@
 """Reads an `edge.toml`, which names a release's models, their build options and its side files."""
 
 import os
-import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from host_tools.base.paths import PathLike
 from host_tools.builder.options import BuildOptions, check_build_options
+from host_tools.builder.release.toml_file import by_plain_key, naming, parse
 from host_tools.builder.release.written_options import (
     OPTION_KEYS,
     find_path,
@@ -19,13 +19,12 @@ from host_tools.builder.release.written_options import (
 from sdk.base.formats import check_name
 from sdk.base.text import read_text_file
 from sdk.errors import InputError
-from sdk.setup.config_text import parse_settings
 
 FILE_NAME = "edge.toml"
 _FORMAT = 1
 _TOP_KEYS = ("name", "files", "models", "format")
 _EXAMPLE = 'a table such as [models.det], with model = "det.onnx" below it'
-_BACKSLASH = "Write paths with /, since a \\ between double quotes starts an escape"
+_naming = partial(naming, keys=OPTION_KEYS)
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def read_release_file(source: PathLike) -> ReleaseFile:
     path = Path(source) / FILE_NAME if Path(source).is_dir() else Path(source)
     text = read_text_file(path)
     with _naming(path):
-        settings = _by_plain_key(_parse(text))
+        settings = parse(text, _FORMAT)
         _refuse_unknown(settings)
         name = _release_name(settings, path)
         tables = _member_tables(settings.get("models"))
@@ -73,41 +72,6 @@ def read_release_file(source: PathLike) -> ReleaseFile:
         with _naming(path, f"[models.{member}]"):
             members[member] = _member(table, path.parent)
     return ReleaseFile(path, name, files, members)
-
-
-@contextmanager
-def _naming(path: Path, place: str = "") -> Iterator[None]:
-    """Start an error with where it is, and call the flags in it by their keys."""
-
-    def as_key(flag: re.Match[str]) -> str:
-        return f"`{flag[1]}`" if flag[1].replace("-", "_") in OPTION_KEYS else flag[0]
-
-    try:
-        yield
-    except InputError as cause:
-        said = re.sub(r"(?<!\S)--([a-z-]+)", as_key, str(cause))
-        raise InputError(f"{path}{place and ', '}{place}: {said}") from cause
-
-
-def _parse(text: str) -> dict[str, Any]:
-    try:
-        # The names of models, inputs and metadata are the user's own.
-        return parse_settings(text, _FORMAT, keep_case=True)
-    except InputError as cause:
-        if not (found := re.search(r"at line (\d+)", str(cause))):
-            raise
-        line = text.split("\n")[int(found[1]) - 1].strip()
-        hint = f" {_BACKSLASH}." if "\\" in line else ""
-        raise InputError(f"{cause}{hint}\n  {line[:200]}") from cause
-
-
-def _by_plain_key(table: Mapping[str, Any]) -> dict[str, Any]:
-    plain: dict[str, Any] = {}
-    for written, value in table.items():
-        if (key := written.lower().lstrip("-").replace("-", "_")) in plain:
-            raise InputError(f"`{written}` is given twice, in different spellings. Remove one.")
-        plain[key] = value
-    return plain
 
 
 def _refuse_unknown(settings: Mapping[str, Any]) -> None:
@@ -152,7 +116,7 @@ def _member_tables(models: object) -> dict[str, Mapping[str, Any]]:
 
 
 def _member(table: Mapping[str, Any], folder: Path) -> MemberSource:
-    settings = _by_plain_key(table)
+    settings = by_plain_key(table)
     if "name" in settings:
         raise InputError(
             "A model is named by its table. If `name` is the release's, move it above the first "

@@ -38,8 +38,8 @@ OPTION_KEYS = {
     **{f"no_{name}": name for name, kind in _TYPES.items() if kind is bool},
     **{name: name for name in _TYPES},
 }
-_UNITS = {"min_snr": "dB"}
-_PYTHON_ONLY = ("model", "options", "confirm", "announce", "progress")
+_UNITS = {"min_snr": "dB", "max_latency": "ms", "max_latency_ms": "ms", "soak": "s", "timeout": "s"}
+_PYTHON_ONLY = ("model", "options", "confirm", "announce", "progress", "dry_run")
 
 
 def read_options(table: Mapping[str, Any], folder: Path) -> BuildOptions:
@@ -55,7 +55,7 @@ def read_options(table: Mapping[str, Any], folder: Path) -> BuildOptions:
         elif name == "metric" and isinstance(value, str):
             options[name] = _metric(value, folder)
         else:
-            read = _value(key, value, _TYPES[name], folder)
+            read = read_value(key, value, _TYPES[name], folder)
             options[name] = not read if key == f"no_{name}" else read
     return cast(BuildOptions, options)
 
@@ -96,7 +96,7 @@ def find_path(text: str, folder: Path, key: str) -> Path:
     )
 
 
-def _value(key: str, value: object, kind: Any, folder: Path) -> object:
+def read_value(key: str, value: object, kind: Any, folder: Path) -> object:
     """Read `value` as the first member of the type `kind` that it can be."""
     members = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
     kinds = {get_origin(each) or each: get_args(each) for each in members if each is not NoneType}
@@ -117,10 +117,12 @@ def _value(key: str, value: object, kind: Any, folder: Path) -> object:
         return str(value)
     if Mapping in kinds and (pairs := _pairs(key, value)) is not None:
         inner = kinds[Mapping][1]
-        return {name: _value(f"{key}.{name}", each, inner, folder) for name, each in pairs.items()}
+        return {
+            name: read_value(f"{key}.{name}", each, inner, folder) for name, each in pairs.items()
+        }
     if Sequence in kinds and isinstance(value, str | list):
         items = re.split(r"\s*,\s*", value.strip()) if isinstance(value, str) else value
-        read = [_value(key, each, kinds[Sequence][0], folder) for each in items]
+        read = [read_value(key, each, kinds[Sequence][0], folder) for each in items]
         return [str(each).lower() for each in read] if key.startswith("variant") else read
     raise InputError(f"`{key}` cannot be {value!r}. Give {_described(kinds)}.")
 
