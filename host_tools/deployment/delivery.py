@@ -74,13 +74,15 @@ def follow(
     progress: Progress,
     *,
     insist: bool = False,
+    since: float | None = None,
 ) -> list[DeviceOutcome]:
     """Wait for the devices that are working, and for others only while `needed` depends on them.
 
-    An offline device gets only the time to reconnect, unless `insist` is set.
+    An offline device gets only the time to reconnect, unless `insist` is set. That time counts
+    from now, or from `since` if the entries were published earlier.
     """
     pairs = [(session.peers[name], assigned) for name, assigned in sent.items()]
-    began, count_at = time.monotonic(), 0.0
+    began, count_at = time.monotonic() if since is None else since, 0.0
     ring = deque(pairs)
 
     def pending() -> Iterator[_Pair]:

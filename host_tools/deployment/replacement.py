@@ -2,6 +2,7 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,7 +43,7 @@ def note_bundle_origin(fleet: Fleet, version: str, bundle: Path, *, built_as: st
 
 
 def check_replacement(
-    session: Session, name: str, version: str, *, named: bool
+    session: Session, peers: Mapping[str, Peer], name: str, version: str, *, named: bool
 ) -> tuple[Replaced, ...]:
     """Return the versions that `version` will replace, the most widespread first.
 
@@ -50,7 +51,7 @@ def check_replacement(
     has another graph.
     """
     holders = defaultdict(list)
-    for device, peer in session.peers.items():
+    for device, peer in peers.items():
         if (current := _current_version(peer, name)) and current != version and is_digest(current):
             holders[current].append(device)
     store, new = session.version_store, session.history.origins(version)

@@ -1,7 +1,7 @@
 """The steps of `deploy`, in their order: build, compare, confirm, upload, publish and follow."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from host_tools.base.paths import PathLike
 from host_tools.builder.options import BuildOptions, check_build_options
 from host_tools.builder.release.source import BuildSource, read_source
 from host_tools.connection.hub.client import HubClient
+from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.session import Session
 from host_tools.deployment import delivery
 from host_tools.deployment.bundles import store_bundle, store_source
@@ -68,6 +69,15 @@ class Plan:
     confirm: Confirm | bool
     progress: Progress
 
+    @property
+    def selection(self) -> object:
+        """How the devices were chosen. A rollout is resumed only for the same choice."""
+        return self.target, self.tags, sorted(set(self.named))
+
+    def peers(self, session: Session) -> dict[str, Peer]:
+        """The chosen devices. The session of a fleet file has others too."""
+        return {device.name: session.peers[device.name] for device in self.chosen}
+
     def entry_name(self, model: str) -> str:
         return shadow_of(model) if self.shadow else model
 
@@ -108,25 +118,36 @@ def confirm(
     version: str,
     announce: Callable[[Shipment], None],
 ) -> tuple[Uploader, Shipment]:
-    """Check that the devices can take the version, say what would be sent, and ask the user."""
-    _refuse_name_in_other_case(session, name)
-    # A shadow takes the place of an earlier shadow, and any other deployment ends that too.
-    replaces = check_replacement(session, shadow_of(name), version, named=True)
-    if not plan.shadow:
-        replaces = check_replacement(session, name, version, named=plan.name is not None) + replaces
-    _check_agents(plan, session, session.version_store.release(version))
-    versions = dict.fromkeys(session.peers, version)
-    uploader = Uploader(session, hub, plan.entry_name(name), versions, plan.progress)
-    max_change = ANY_CHANGE if plan.shadow else plan.max_change
-    # This comes second, so that it finds here any version that the uploader has fetched.
-    comparisons = compare_with_running(
-        session, hub, name, version, plan.options, max_change, plan.progress
-    )
-    raise_if_stopped(comparisons)
-    shipment = dataclasses.replace(uploader.shipment(), replaces=replaces, comparisons=comparisons)
+    """Check the deployment, say what would be sent, and ask the user."""
+    uploader, shipment = check(plan, session, hub, name, version)
     plan.progress("")
     announce(shipment)
     plan.confirm_devices()
+    return uploader, shipment
+
+
+def check(
+    plan: Plan, session: Session, hub: HubClient | None, name: str, version: str
+) -> tuple[Uploader, Shipment]:
+    """Raise unless the devices can take the version, and pack it. Nothing is sent."""
+    peers = plan.peers(session)
+    _refuse_name_in_other_case(peers.values(), name)
+    # A shadow takes the place of an earlier shadow, and any other deployment ends that too.
+    replaces = check_replacement(session, peers, shadow_of(name), version, named=True)
+    if not plan.shadow:
+        named = plan.name is not None
+        replaces = check_replacement(session, peers, name, version, named=named) + replaces
+    _check_agents(plan, session, session.version_store.release(version))
+    versions = dict.fromkeys(peers, version)
+    uploader = Uploader(session, hub, plan.entry_name(name), versions, plan.progress)
+    max_change = ANY_CHANGE if plan.shadow else plan.max_change
+    running = running_versions(peers.values(), name, version)
+    # This comes second, so that it finds here any version that the uploader has fetched.
+    comparisons = compare_with_running(
+        session, hub, name, version, running, plan.options, max_change, plan.progress
+    )
+    raise_if_stopped(comparisons)
+    shipment = dataclasses.replace(uploader.shipment(), replaces=replaces, comparisons=comparisons)
     return uploader, shipment
 
 
@@ -165,10 +186,12 @@ def roll_out(
     deadline: float,
 ) -> tuple[Rollout, list[DeviceOutcome]]:
     """Publish and follow the entry wave by wave."""
-    staged, selection = plan.pacing.staged, (plan.target, plan.tags, sorted(set(plan.named)))
+    staged, peers = plan.pacing.staged, plan.peers(session)
     assert staged is not None
     staged = dataclasses.replace(staged, max_change=_live_limit(plan, session, shipment, entry))
-    controller = RolloutController(session, uploader, entry, selection, staged, plan.progress)
+    controller = RolloutController(
+        session, uploader, entry, plan.selection, staged, plan.progress, peers
+    )
     on_pass = partial(_record_for_latecomers, plan, uploader, entry)
     return controller.run(plan.needed, deadline, on_pass, insist=plan.pacing.insists)
 
@@ -177,7 +200,7 @@ def _live_limit(plan: Plan, session: Session, shipment: Shipment, entry: Entry) 
     """Return the canaries' --max-change. What lifts its default on the samples lifts it here."""
     if plan.max_change is not None:
         return plan.max_change
-    running = running_versions(session, entry.model, entry.version or "")
+    running = running_versions(plan.peers(session).values(), entry.model, entry.version or "")
     goes_back = [each.is_rollback for each in running]
     is_better = [it.accuracy and it.accuracy.is_plainly_better for it in shipment.comparisons]
     is_lifted = any(each and all(each) for each in (goes_back, is_better))
@@ -191,9 +214,9 @@ def _record_for_latecomers(plan: Plan, uploader: Uploader, entry: Entry) -> None
         record_standing(plan.fleet, whole, plan.target, plan.tags)
 
 
-def _refuse_name_in_other_case(session: Session, name: str) -> None:
+def _refuse_name_in_other_case(peers: Collection[Peer], name: str) -> None:
     """Refuse a name that differs from another only in case, which some file systems ignore."""
-    for peer in session.peers.values():
+    for peer in peers:
         for other, known in peer.entries.items():
             if other != name and other.lower() == name.lower() and known.entry.version:
                 raise InputError(
@@ -203,7 +226,7 @@ def _refuse_name_in_other_case(session: Session, name: str) -> None:
 
 
 def _check_agents(plan: Plan, session: Session, release: Release) -> None:
-    peers = session.peers.values()
+    peers = plan.peers(session).values()
     trying = [peer for peer in peers if is_trying_runtimes(peer, release)]
     session.wait(lambda: not any(is_trying_runtimes(p, release) for p in trying), _PROBE_SECONDS)
     refuse_old_agents(peers, release, plan.policy.require, shadow=plan.shadow)

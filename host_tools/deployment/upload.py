@@ -72,6 +72,8 @@ class Uploader:
         deltas: bool = True,
     ) -> None:
         self.notes: list[str] = []
+        # The devices whose earlier entries are known to be good, so that `renew` signs none.
+        self.kept: set[str] = set()
         self._session = session
         self._model = model_of(model)
         self._versions = versions
@@ -105,6 +107,10 @@ class Uploader:
 
     def whole_catalog(self, version: str) -> Blob | None:
         return self._catalogs.get((version, None))
+
+    def catalog_for(self, name: str) -> Blob:
+        """Return the catalog that the device would be given, of a version that this host has."""
+        return self._catalogs[self._versions[name], self._bases[name]]
 
     def shipment(self) -> Shipment:
         peers = [self._session.peers[name] for name in self._versions]
@@ -149,7 +155,8 @@ class Uploader:
     def renew(self, name: str, known: VerifiedEntry) -> VerifiedEntry:
         """Serve an earlier command's entry, and republish it if its catalog or source is stale."""
         entry = known.entry
-        if entry.catalog != self._catalog(name, entry) or entry.source or self._store:
+        may_be_stale = entry.catalog != self._catalog(name, entry) or entry.source or self._store
+        if may_be_stale and name not in self.kept:
             return self.give(name, entry)
         self._offer(name, entry)
         return known

@@ -63,6 +63,8 @@ class Fleet:
     trust: Trust
     # None for the owner, and in a hub's own folder.
     secret: KeySecret | None = None
+    # True for a plan, which learns from the broker and restores nothing that it has lost.
+    dry_run: bool = False
 
     @classmethod
     def open(cls, *, create: bool = True, secret: KeySecret | None = None) -> "Fleet":

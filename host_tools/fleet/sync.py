@@ -116,7 +116,7 @@ class FleetSync(ExitStack):
             self._learn()
         changed = self._notice_changes()
         self._has_learnt |= caught_up and not self._unread
-        if caught_up and not self._unread:
+        if caught_up and not self._unread and not self._fleet.dry_run:
             self._restore()
         return changed
 
@@ -140,7 +140,8 @@ class FleetSync(ExitStack):
                 deadline, heard = time.monotonic() + _SETTLE_SECONDS, len(self._retained)
 
     def _is_settled(self) -> bool:
-        return self.in_step if self._fleet.is_owner or self._fleet.can_sign else self._has_learnt
+        restores = (self._fleet.is_owner or self._fleet.can_sign) and not self._fleet.dry_run
+        return self.in_step if restores else self._has_learnt
 
     def _handle(self, event: object) -> None:
         if isinstance(event, Received):

@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,7 +18,6 @@ from host_tools.deployment.comparing.running import (
     HeldVersion,
     RunningVersion,
     open_version,
-    running_versions,
     stored_version,
 )
 from host_tools.deployment.comparing.verdict import VersionComparison, reason_to_stop
@@ -45,6 +44,7 @@ def compare_with_running(
     hub: HubClient | None,
     name: str,
     version: str,
+    versions: Sequence[RunningVersion],
     options: Mapping[str, BuildOptions],
     max_change: float | None,
     progress: Progress,
@@ -53,7 +53,6 @@ def compare_with_running(
 
     With `ANY_CHANGE` as `max_change`, the figures are the same and none stops.
     """
-    versions = running_versions(session, name, version)
     if not versions:
         return ()
     with session.version_store.staging() as scratch, BuildWorker() as worker:

@@ -1,7 +1,7 @@
 """Finds the versions that devices run, and gets at their files."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -35,10 +35,10 @@ class HeldVersion(NamedTuple):
     file: Callable[[str], Path]
 
 
-def running_versions(session: Session, name: str, version: str) -> list[RunningVersion]:
+def running_versions(peers: Iterable[Peer], name: str, version: str) -> list[RunningVersion]:
     """Return the versions other than `version` that the devices run, the most widespread first."""
     holders: dict[str, list[tuple[Peer, Installed]]] = defaultdict(list)
-    for peer in session.peers.values():
+    for peer in peers:
         active = _active(peer, name)
         if active and active.version != version and is_digest(active.version):
             holders[active.version].append((peer, active))

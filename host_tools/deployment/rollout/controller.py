@@ -1,7 +1,7 @@
 """Runs a model's rollout: reads each canary's health, and rolls a stopped rollout back."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from dataclasses import replace as changed
 
@@ -53,8 +53,9 @@ class RolloutController(Driver):
         selection: object,
         policy: Policy,
         progress: Progress,
+        peers: Mapping[str, Peer],
     ) -> None:
-        membership = Membership(session.peers, wanted, selection)
+        membership = Membership(peers, wanted, selection)
         super().__init__(session, uploader, membership, policy, progress)
         self._max_change = policy.max_change
         self._had_apps: set[str] = set()
@@ -83,7 +84,9 @@ class RolloutController(Driver):
         else:
             state, reason = "unfinished", step.reason
         rollout = Rollout(state, reason, self._membership.wave_sizes(), resumed, answers)
-        return rollout, [outcomes.get(name) or self._outcome(name) for name in self._session.peers]
+        return rollout, [
+            outcomes.get(name) or self._outcome(name) for name in self._membership.peers
+        ]
 
     def _position(self, peer: Peer) -> Position:
         name, assigned = peer.device.name, self._members.get(peer.device.name)

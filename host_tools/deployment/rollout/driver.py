@@ -59,7 +59,7 @@ class Driver(ABC):
             return self._watch(deadline)
         except KeyboardInterrupt as interrupt:
             interrupt.add_note(
-                f"The rollout stays at {len(self._members):,} of {len(self._session.peers):,} "
+                f"The rollout stays at {len(self._members):,} of {len(self._membership.peers):,} "
                 "devices until the same command resumes it."
             )
             raise
@@ -96,7 +96,7 @@ class Driver(ABC):
     def _overtaken_device(self) -> str | None:
         """Return a canary (before wave 1, any device) that another command has deployed to."""
         return next(
-            filter(self._membership.is_overtaken, self._members or self._session.peers), None
+            filter(self._membership.is_overtaken, self._members or self._membership.peers), None
         )
 
     def _ask_for_metrics(self) -> None:

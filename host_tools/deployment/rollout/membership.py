@@ -22,11 +22,11 @@ class Membership:
     """
 
     def __init__(self, peers: Mapping[str, Peer], wanted: Entry, selection: object) -> None:
-        self._peers = peers
+        self.peers = peers
         self.wanted = wanted
-        self._id = _digest(msgspec.json.encode([wanted, selection], order="sorted"))
+        self.id = _digest(msgspec.json.encode([wanted, selection], order="sorted"))
         # Every host gets the same order, but each version has different canaries.
-        self._order = sorted(peers, key=lambda name: _digest(f"{self._id} {name}".encode()))
+        self._order = sorted(peers, key=lambda name: _digest(f"{self.id} {name}".encode()))
         self._at_start = {name: self._entry(name) for name in peers}
         self._attempt = self._current_attempt()
         # The last entry that each device had as part of this rollout.
@@ -57,10 +57,10 @@ class Membership:
         return known != expected and not (known and self._is_ours(known))
 
     def wave_for(self, name: str, number: int, size: int, *, last: bool) -> Wave:
-        report = self._peers[name].model(self.wanted.model)
+        report = self.peers[name].model(self.wanted.model)
         serving = report.active if report and not last else None
         return Wave(
-            rollout=self._id,
+            rollout=self.id,
             attempt=self._attempt,
             number=number,
             size=size,
@@ -75,13 +75,13 @@ class Membership:
     def _current_attempt(self) -> int:
         """Return the latest attempt's number, or the next if that attempt was fully rolled back."""
         marks = (each.entry.wave for each in self._at_start.values() if each)
-        waves = [wave for wave in marks if wave and wave.rollout == self._id]
+        waves = [wave for wave in marks if wave and wave.rollout == self.id]
         latest = max((wave.attempt for wave in waves), default=0)
         return latest + all(wave.stopped for wave in waves if wave.attempt == latest)
 
     def _is_ours(self, known: VerifiedEntry) -> bool:
         wave = known.entry.wave
-        return wave is not None and (wave.rollout, wave.attempt) == (self._id, self._attempt)
+        return wave is not None and (wave.rollout, wave.attempt) == (self.id, self._attempt)
 
     def _is_wanted(self, peer: Peer, known: VerifiedEntry) -> bool:
         plain = replace(as_order(known.entry), catalog=None)
@@ -91,7 +91,7 @@ class Membership:
         )
 
     def _entry(self, name: str) -> VerifiedEntry | None:
-        return self._peers[name].entries.get(self.wanted.model)
+        return self.peers[name].entries.get(self.wanted.model)
 
 
 def unpassed_canaries(peers: Sequence[Peer], model: str) -> list[Peer]:
