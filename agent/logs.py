@@ -9,19 +9,20 @@ from pathlib import Path
 
 from sdk.base.text import one_line
 from sdk.limits import KIB
+from sdk.protocol.requests import LogsRequest
+from sdk.store.log import LogPage, log_files, read_log
 
 log = logging.getLogger("edgeship")
 _FILE_BYTES = 128 * KIB
-_REPLY_CHARACTERS = 16 * KIB
 _REFUSALS_PER_MINUTE = 60
 
 
 class _LogFile(logging.Handler):
     """Rotates between two files. `logging.handlers` would cost the supervisor a megabyte."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, folder: Path) -> None:
         super().__init__()
-        self._path = path
+        self._older, self._path = log_files(folder)
         self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -30,21 +31,24 @@ class _LogFile(logging.Handler):
                 print(self.format(record), file=file)
                 full = file.tell() > _FILE_BYTES
             if full:
-                self._path.replace(self._path.with_suffix(".old"))
+                self._path.replace(self._older)
 
 
 def start_logging(folder: Path) -> None:
     stderr = logging.StreamHandler()
     stderr.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
     log.addHandler(stderr)
-    log.addHandler(_LogFile(folder / "log"))
+    log.addHandler(_LogFile(folder))
     log.setLevel(logging.INFO)
 
 
-def last_lines(folder: Path, count: int) -> list[str]:
-    paths = [path for path in (folder / "log.old", folder / "log") if path.exists()]
-    text = "".join(path.read_text("utf-8", "replace") for path in paths)
-    return text[-_REPLY_CHARACTERS:].splitlines()[-max(count, 1) :]
+def answer(folder: Path, request: LogsRequest) -> LogPage | tuple[str, ...]:
+    page = read_log(folder, request.lines, request.seconds, request.after)
+    if request.paged:
+        return page
+    while page.more:  # An old host asks only once, so it gets the last page.
+        page = read_log(folder, request.lines, after=page.end)
+    return page.lines
 
 
 class Refusals:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from agent import logs
@@ -21,9 +22,6 @@ from sdk.store.reader import Store
 def request_handlers(
     store: Store, reconciler: Reconciler, orders: OrderHandler, capturer: Capturer
 ) -> dict[type[Query[Any]], Handler]:
-    def last_lines(request: LogsRequest) -> list[str]:
-        return logs.last_lines(store.agent, request.lines)
-
     def doctor(request: DoctorRequest) -> Diagnosis | None:
         if request.afresh:
             reconciler.check_again()
@@ -33,7 +31,7 @@ def request_handlers(
         return diagnose(store, reconciler.probe.capabilities)
 
     return {
-        LogsRequest: last_lines,
+        LogsRequest: partial(logs.answer, store.agent),
         DoctorRequest: doctor,
         BenchRequest: orders.bench,
         CheckRequest: orders.check,

@@ -54,6 +54,18 @@ def show(result: T, as_json: bool, render: Callable[[PlainConsole, T], None]) ->
         raise
 
 
+def show_each(
+    results: Iterable[T], as_json: bool, render: Callable[[PlainConsole, T], None]
+) -> None:
+    """Print results as they come. In JSON, each is one line."""
+    for result in results:
+        if as_json:
+            sys.stdout.buffer.write(msgspec.json.encode(result, enc_hook=_encode_path) + b"\n")
+            sys.stdout.buffer.flush()
+        else:
+            render(PlainConsole(), result)
+
+
 def remark(text: str) -> None:
     """Print a line that is not part of the result, on stderr."""
     PlainConsole(stderr=True).line_of(text)

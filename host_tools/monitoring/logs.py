@@ -1,25 +1,132 @@
-"""`logs`: the end of the log of a device's agent."""
+"""`logs` and `follow_logs`: the log of a device's agent."""
 
+import sys
+import time
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from typing import NamedTuple
 
+from host_tools.base.times import parse_time
 from host_tools.connection.routes import connect
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import select_devices
+from sdk.base.paths import local_store
 from sdk.base.progress import Progress, ignore_progress
-from sdk.errors import InputError
+from sdk.errors import EdgeError, InputError, LinkError
 from sdk.protocol.requests import LogsRequest
+from sdk.store.log import LogPage, read_log
+from sdk.store.reader import Store
+
+_DEFAULT_LINES = 100
+_POLL_SECONDS = 2
+# A device keeps about 16 pages.
+_MOST_PAGES = 64
 
 
 @dataclass(frozen=True)
 class Logs:
     device: str
     lines: tuple[str, ...]
+    # Why lines that come before these may be missing.
+    note: str | None = None
 
 
-def logs(device: str, *, lines: int = 100, progress: Progress = ignore_progress) -> Logs:
-    """Fetch the last `lines` lines of the log of a device's agent."""
-    if lines < 1:
+class _Log(NamedTuple):
+    device: str
+    ask: Callable[[LogsRequest], LogPage | tuple[str, ...]]
+    pause: Callable[[float], object]
+
+    def read(self, request: LogsRequest, *, must_page: bool) -> tuple[Logs, LogsRequest]:
+        """Return the lines up to the log's end, and the request for those that follow."""
+        lines, note = list[str](), None
+        for _ in range(_MOST_PAGES):
+            page = self.ask(request)
+            if not isinstance(page, LogPage):
+                if must_page:
+                    raise EdgeError(
+                        f"The agent of '{self.device}' is too old for --since and --follow. Leave "
+                        f"them out, or upgrade it with `edge device add {self.device}`."
+                    )
+                page = LogPage(page)
+            lines += page.lines
+            if page.gap:
+                note = "The device keeps only the end of its log, so earlier lines may be gone."
+            request = LogsRequest(sys.maxsize, paged=True, after=page.end)
+            if not page.more:
+                break
+        return Logs(self.device, tuple(lines), note), request
+
+
+def logs(
+    device: str,
+    *,
+    lines: int | None = None,
+    since: str | datetime | None = None,
+    progress: Progress = ignore_progress,
+) -> Logs:
+    """Fetch the end of the log of a device's agent.
+
+    `since` is a time, or text such as "2h". `lines` limits the result to that many of the last
+    lines, and is 100 unless `since` is given.
+    """
+    request = _request(lines, since)
+    with _opened(device, progress) as log:
+        return log.read(request(), must_page=since is not None)[0]
+
+
+def follow_logs(
+    device: str,
+    *,
+    lines: int | None = None,
+    since: str | datetime | None = None,
+    progress: Progress = ignore_progress,
+) -> Generator[Logs, None, None]:
+    """Yield what `logs` would return, and then new lines as they come, until you stop iterating.
+
+    If the device stops answering, a result with a note says so, and the log goes on from the same
+    line once the device is back.
+    """
+    first = _request(lines, since)
+    with _opened(device, progress) as log:
+        found, request = log.read(first(), must_page=True)
+        yield found
+        is_away = False
+        while True:
+            log.pause(_POLL_SECONDS)
+            try:
+                found, request = log.read(request, must_page=True)
+            except LinkError:
+                if not is_away:
+                    yield Logs(device, (), f"'{device}' does not answer. Waiting for it.")
+                is_away = True
+                continue
+            is_away = False
+            if found.lines or found.note:
+                yield found
+
+
+def _request(lines: int | None, since: str | datetime | None) -> Callable[[], LogsRequest]:
+    """The device gets an age, because its clock may be wrong. So it is worked out last."""
+    if lines is not None and lines < 1:
         raise InputError(f"--lines is {lines}. Give 1 or more.")
+    if since is None:
+        return partial(LogsRequest, min(lines or _DEFAULT_LINES, sys.maxsize), paged=True)
+    start, most = parse_time(since, "--since").timestamp(), min(lines or sys.maxsize, sys.maxsize)
+    return lambda: LogsRequest(most, paged=True, seconds=time.time() - start)
+
+
+@contextmanager
+def _opened(name: str, progress: Progress) -> Iterator[_Log]:
     fleet = Fleet.open()
-    with connect(fleet, select_devices(fleet, [device], None, {}), progress) as session:
-        return Logs(device, session.ask(session.peers[device], LogsRequest(lines)))
+    [device] = select_devices(fleet, [name], None, {})
+    if device.is_local:  # A session would keep every other command from this computer's device.
+        folder = Store(local_store()).agent
+        yield _Log(name, lambda it: read_log(folder, it.lines, it.seconds, it.after), time.sleep)
+        return
+    with connect(fleet, [device], progress) as session:
+        progress("")
+        ask = partial(session.ask, session.peers[device.name])
+        yield _Log(name, ask, partial(session.wait, lambda: False))

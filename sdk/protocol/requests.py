@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import secrets
-from typing import Any, ClassVar, Generic, Optional, Tuple, TypeVar, get_args
+from typing import Any, ClassVar, Generic, Optional, Tuple, TypeVar, Union, get_args
 
 from msgspec import Struct, field
+
+from sdk.store.log import LogPage, Place
 
 A = TypeVar("A")
 
@@ -53,8 +55,14 @@ class Order(Query[A], frozen=True, kw_only=True):
     cancel: bool = False
 
 
-class LogsRequest(Query[Tuple[str, ...]], frozen=True):
-    """Asks for the last lines of the agent's log."""
+class LogsRequest(Query[Union[LogPage, Tuple[str, ...]]], frozen=True):
+    """Asks for the last lines of the agent's log. An old agent answers with bare lines."""
 
     action = "logs"
     lines: int = 100
+    # False from an old host, which takes only bare lines.
+    paged: bool = False
+    # Leaves out the lines that are older than this.
+    seconds: Optional[float] = None
+    # Asks for the lines that follow a page, whatever the fields above say.
+    after: Optional[Place] = None

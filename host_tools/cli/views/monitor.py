@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import median
 
-from host_tools.cli.output import PlainConsole, counted, some_of, table
+from host_tools.cli.output import PlainConsole, counted, remark, some_of, table
 from host_tools.cli.views.parts.race import describe_threads
 from host_tools.cli.views.parts.shadows import render_shadow_summary, render_shadows
 from host_tools.cli.views.parts.units import Format, latency_column, time_since
@@ -55,6 +55,8 @@ def render_status(console: PlainConsole, status: Status) -> None:
 
 
 def render_logs(console: PlainConsole, logs: Logs) -> None:
+    if logs.note:
+        remark(logs.note)
     for line in logs.lines:
         console.line_of(line)
 
@@ -190,8 +192,8 @@ def _render_metrics(console: PlainConsole, status: Status) -> None:
     if rows.row_count:
         console.print("\nThe metrics of real calls from apps:\n")
         console.print(rows)
-    for remark in remarks:
-        console.print(remark)
+    for line in remarks:
+        console.print(line)
 
 
 def _served(device: DeviceStatus) -> list[ModelStatus]:

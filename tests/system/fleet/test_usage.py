@@ -24,17 +24,21 @@ from tests.system.rig import deploy, model_status, scaler_bundle
 from tests.tools import edge
 
 
+def deployed(bundle, **options):
+    return host_tools.deploy(bundle, devices=["cam-1"], **options).version
+
+
 def test_an_app_that_stays_on_its_version_is_flagged_until_it_catches_up(rig, agent):
-    first = deploy(rig.bundle(2)).version
+    first = deployed(rig.bundle(2))
     assert model_status().app_versions == ()
     model = sdk.load("scaler")
     eventually(lambda: model_status().app_versions == (first,))
 
-    second = deploy(rig.bundle(3)).version
+    second = deployed(rig.bundle(3))
     eventually(lambda: model_status().app_versions == (second,))  # It has made no call at all.
     assert not model_status().left_behind
 
-    third = deploy(rig.bundle(4, input_name="renamed"), allow_interface_change=True).version
+    third = deployed(rig.bundle(4, input_name="renamed"), allow_interface_change=True)
     fresh = sdk.load("scaler")
     eventually(lambda: set(model_status().app_versions) == {second, third})
     shown = " ".join(edge("status").stdout.split())
@@ -51,7 +55,7 @@ def test_an_app_that_stays_on_its_version_is_flagged_until_it_catches_up(rig, ag
 def test_a_device_reports_an_app_that_is_left_behind_without_being_asked(rig, monkeypatch):
     agent = rig.device(waits={"agent.usage.APP_SWITCH_SECONDS": 1, "agent.usage._LOOK_SECONDS": 0})
     monkeypatch.setenv("EDGE_STORE", agent.config.store)
-    first = deploy(rig.bundle(2)).version
+    first = deployed(rig.bundle(2))
     pinned = sdk.load("scaler", follow=False)
     deploy(rig.bundle(3))
     [device] = select_devices(rig.fleet, ["cam-1"], None, {})
@@ -69,7 +73,7 @@ def test_a_device_reports_an_app_that_is_left_behind_without_being_asked(rig, mo
 
 @pytest.mark.full
 def test_an_app_with_the_released_sdk_counts_by_its_calls(rig, agent):
-    first = deploy(rig.bundle(2)).version
+    first = deployed(rig.bundle(2))
     code = (
         f"import sys, time; sys.path[0] = {str(released_root())!r}; import numpy, sdk\n"
         "model = sdk.load('scaler')\n"
@@ -87,12 +91,12 @@ def test_apps_on_this_computer_are_known_with_no_agent(tmp_path):
         [device] = json.loads(edge("status", "--json").stdout)["devices"]
         return device
 
-    [first] = host_tools.deploy(scaler_bundle(tmp_path, 2)).devices
+    first = host_tools.deploy(scaler_bundle(tmp_path, 2))
     code = "import sdk, time; model = sdk.load('scaler'); time.sleep(600)"
     with Process([sys.executable, "-c", code], tmp_path / "app.log") as app:
         eventually(lambda: host_tools.status().devices[0].models[0].app_versions)
         renamed = scaler_bundle(tmp_path, 3, input_name="renamed")
-        [second] = host_tools.deploy(renamed, allow_interface_change=True).devices
+        second = host_tools.deploy(renamed, allow_interface_change=True)
         device = local()
         [model] = device["models"]
         assert (model["version"], model["app_versions"]) == (second.version, [first.version])

@@ -8,6 +8,9 @@ import pytest
 import host_tools
 import sdk
 from agent.state.store_writer import StoreWriter
+from host_tools.connection.routes import connect
+from host_tools.fleet.home import Fleet
+from host_tools.fleet.selection import select_devices
 from sdk.app.metering.spool import spooled_tallies
 from sdk.base.paths import local_store
 from sdk.bundle.guard import Fallback
@@ -155,7 +158,8 @@ def test_status_of_the_local_device_counts_and_sees_damage_with_no_agent(tmp_pat
         assert run_app(app).stdout.split() == ["20.0", "2000.0", "2000.0"]
     [on_device] = json.loads(edge_agent("status", "--json").stdout)["models"]
     before = local()
-    host_tools.logs("local")  # Its agent takes over what the apps left.
+    with connect(Fleet.open(), select_devices(Fleet.open(), ["local"], None, {}), print):
+        pass  # Its agent takes over what the apps left.
     assert not spooled_tallies(StoreWriter(local_store()), take=False)
     for model in (on_device, before, local()):
         assert (model["state"], model["figures"]["calls"]) == ("active", 6)
