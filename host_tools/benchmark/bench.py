@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from host_tools.base.paths import PathLike
 from host_tools.benchmark.callables import Callables, time_callables
 from host_tools.benchmark.files import members_in, prepare_bundle, prepare_file
-from host_tools.benchmark.members import Wanted
+from host_tools.benchmark.members import Wanted, kept_version
 from host_tools.benchmark.on_devices import run_on_devices
 from host_tools.benchmark.results import BenchRun
 from host_tools.benchmark.runs import Benchmark, keep_runs, label_of, names_file
@@ -61,8 +61,9 @@ def bench(
 ) -> Benchmark:
     """Time each variant of a model on each backend, on devices or by default on this computer.
 
-    `model` is the name of a deployed model, a model file or a bundle. A candidate that cannot be
-    timed raises no error. Look at each timing's `state` and `reason`, and at each run's `error`.
+    `model` is the name of a deployed model, a kept version as "NAME@VERSION", a model file or a
+    bundle. A candidate that cannot be timed raises no error. Look at each timing's `state` and
+    `reason`, and at each run's `error`.
     `beside` is a dict of your own functions or PyTorch modules by name, which are timed on the same
     inputs on this computer. Each model of a release gets its own run, unless `member` or a name
     such as "ocr/rec" chooses one.
@@ -75,23 +76,26 @@ def bench(
     if prepares_images(options) and not has_samples(options):
         raise InputError("There are no images to prepare. Add --samples.")
     sweep = _sweep(batches, threads, options.get("shapes", {}), seconds)
-    wanted = _wanted(model, member, options, beside)
     fleet = Fleet.open()
-    is_here = not (devices or tags) and target in (None, LOCAL_DEVICE)
-    chosen = select_devices(fleet, devices, LOCAL_DEVICE if is_here else target, tags or {})
-    is_here = all(device.is_local for device in chosen)
-    _check_callables(beside, is_here)
-    confirm_many("Run the benchmark on", chosen, bool(devices) or confirm)
-    if not names_file(model):
-        runs = _bench_deployed(fleet, wanted, chosen, sweep, options, beside or {}, progress)
-    elif is_here and not devices:
-        runs = list(_bench_file_here(Path(model), wanted, sweep, options, beside or {}, progress))
-    elif beside:
-        raise InputError("`beside` is timed next to a file as it is. Leave `devices` out.")
-    else:
-        runs = _bench_file_on_devices(
-            fleet, Path(model), wanted, chosen, sweep, options, target, progress
-        )
+    with kept_version(model, progress) as (source, shown):
+        wanted = _wanted(source, shown, member, options, beside)
+        is_here = not (devices or tags) and target in (None, LOCAL_DEVICE)
+        chosen = select_devices(fleet, devices, LOCAL_DEVICE if is_here else target, tags or {})
+        is_here = all(device.is_local for device in chosen)
+        _check_callables(beside, is_here)
+        confirm_many("Run the benchmark on", chosen, bool(devices) or confirm)
+        if not names_file(source):
+            runs = _bench_deployed(fleet, wanted, chosen, sweep, options, beside or {}, progress)
+        elif is_here and not devices:
+            runs = list(
+                _bench_file_here(Path(source), wanted, sweep, options, beside or {}, progress)
+            )
+        elif beside:
+            raise InputError("`beside` is timed next to a file as it is. Leave `devices` out.")
+        else:
+            runs = _bench_file_on_devices(
+                fleet, Path(source), wanted, chosen, sweep, options, target, progress
+            )
     keep_runs(fleet, runs)
     return Benchmark(tuple(runs))
 
@@ -132,18 +136,24 @@ def _check_callables(beside: Callables | None, is_here: bool) -> None:
 
 
 def _wanted(
-    model: PathLike, member: str | None, options: SampleOptions, beside: Callables | None
+    model: PathLike,
+    shown: str | None,
+    member: str | None,
+    options: SampleOptions,
+    beside: Callables | None,
 ) -> Wanted:
+    """`shown` is the deployed name of a version that `model` holds as a bundle."""
     given = {"--samples": has_samples(options), "--shape": options.get("shapes"), "beside": beside}
     is_built = not names_file(model) or is_release_path(model) or is_bundle_path(Path(model))
     for name in ("set", "state") if is_built else ():
         if options.get(name):
             raise InputError(
-                f"--{name} is for a model's own file, and '{model}' is not one. Leave it out."
+                f"--{name} is for a model's own file, and '{shown or model}' is not one. "
+                "Leave it out."
             )
     single_option = next((name for name, value in given.items() if value), None)
-    if not names_file(model):
-        label, named = split_name(str(model))
+    if shown or not names_file(model):
+        label, named = split_name(shown or str(model))
         check_name(label, "model")
     elif is_release_path(model):
         label, named = read_release_file(model).name, ONLY
@@ -151,7 +161,7 @@ def _wanted(
         label, named = label_of(Path(model)), ONLY
     chosen = (member or named).rpartition("/")[2]
     if named and chosen != named:
-        raise InputError(f"{model} and --member {member} name two models. Give one.")
+        raise InputError(f"{shown or model} and --member {member} name two models. Give one.")
     return Wanted(label, chosen, single_option)
 
 

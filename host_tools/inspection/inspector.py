@@ -1,6 +1,7 @@
 """`inspect`: describes a model or a bundle."""
 
 import tempfile
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from host_tools.inspection.onnx_models import describe_onnx
 from host_tools.inspection.report import BundleReport, ModelReport
 from host_tools.inspection.tflite_models import describe_tflite
 from host_tools.models.identify import IdentifiedModel, identify
+from host_tools.retention.names import deployed_bundle, deployed_name
 from sdk.base.progress import Progress, ignore_progress
 from sdk.bundle.archive import Bundle, open_bundle
 from sdk.bundle.manifest import Manifest, short
@@ -41,20 +43,25 @@ def inspect(
     member: str | None = None,
     progress: Progress = ignore_progress,
 ) -> ModelReport | BundleReport:
-    """Describe an ONNX model, a TFLite model or a bundle.
+    """Describe an ONNX model, a TFLite model, a bundle, or a deployed "NAME" or "NAME@VERSION".
 
     Pass `nodes` to list every node, and `target` to learn what would not run on that kind of
     device. The model is not run, except that an ONNX model is test-converted if `target` uses
     TFLite. A bundle of several models is outlined, unless `member` chooses one to look into.
     With `set`, the model is described with those inputs pinned and its constants folded.
     """
-    if is_release_path(model):
+    name = deployed_name(model)
+    # As for `bench`, "ocr" means the deployed release, and "./ocr" its folder.
+    if name is None and is_release_path(model):
         raise InputError(
             f"'{model!s}' describes a release that is not built yet. Inspect one of its models, or "
             "the bundle that `edge build` makes of it."
         )
     device = None if target is None else find_target(target)
-    with tempfile.TemporaryDirectory(prefix="edgeship-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="edgeship-") as scratch, ExitStack() as stack:
+        if name is not None:
+            model = stack.enter_context(deployed_bundle(name, progress)).path
+            member, variant = member or name.member, variant or name.variant
         found = identify(model, Path(scratch))
         if set and found.format in (BUNDLE, TFLITE):
             raise InputError(f"--set cannot change {found.format.noun}. Leave it out.")

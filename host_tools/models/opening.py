@@ -27,7 +27,7 @@ from sdk.runtimes.runner import RunnerConfig
 from sdk.runtimes.torch.files import file_kind, load_script
 
 # Only a colon after ".edge" counts, so a Windows drive is never taken for one.
-_VARIANT_OF_BUNDLE = re.compile(r"(.+\.edge):([\w-]+)", re.IGNORECASE)
+_VARIANT_OF_BUNDLE = re.compile(r"(.+\.edge):([\w./-]+)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,10 @@ class OpenedModel:
 
 
 def identify_with_variant(model: Model, folder: Path) -> tuple[IdentifiedModel, str | None]:
-    """Identify `model`, and return the variant too if it is written as BUNDLE.edge:VARIANT."""
+    """Identify `model`, and return the variant too if it is written as BUNDLE.edge:VARIANT.
+
+    In a release of several models, the variant is MEMBER/VARIANT.
+    """
     folder.mkdir()
     named = _VARIANT_OF_BUNDLE.fullmatch(str(model)) if isinstance(model, str | Path) else None
     return identify(named[1] if named else model, folder), named[2] if named else None
@@ -121,11 +124,13 @@ def _open_tflite(path: Path, worker: BuildWorker) -> OpenedModel:
 
 def _open_variant(path: Path, name: str | None, folder: Path) -> OpenedModel:
     with open_bundle(path) as bundle:
-        manifest = bundle.manifest
+        member, _, name = (name or "").rpartition("/")
+        manifest = bundle.release.member(member).manifest
         names = [variant.name for variant in manifest.variants]
-        if name is None and len(names) > 1:
+        if not name and len(names) > 1:
             raise InputError(
-                f"{path} holds {', '.join(names)}. Name one, such as {path}:{names[-1]}"
+                f"{path} holds {', '.join(names)}. Name one, such as "
+                f"{path}:{member and member + '/'}{names[-1]}"
             )
         variant = manifest.variant(name or names[0])
         file, *_ = [bundle.extract(blob, folder) for blob in variant.blobs]

@@ -33,7 +33,7 @@ def bench(
         str | None,
         Argument(
             metavar="NAME|FILE",
-            help="The name of a deployed model, a model file, a bundle or a release's folder.",
+            help="A deployed NAME or NAME@VERSION, a model file, a bundle or a release's folder.",
         ),
     ] = None,
     *,

@@ -25,8 +25,8 @@ app = typer.Typer()
 _MODEL = "The model, as an ONNX, TorchScript or .pt2 file. It is never changed."
 _TO = f"Convert to onnx, torchscript, {', '.join(CONVERTED_FAMILIES)} or tensorrt."
 _REFERENCE = (
-    "The original model: ONNX, TFLite, ncnn, a TensorRT engine, TorchScript, or a bundle's "
-    "variant as FILE.edge:VARIANT."
+    "The original model: ONNX, TFLite, ncnn, a TensorRT engine, TorchScript, a bundle's "
+    "variant as FILE.edge:VARIANT, or a deployed NAME[@VERSION][:VARIANT]."
 )
 
 

@@ -1,6 +1,5 @@
 """Defines `edge inspect`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -19,7 +18,10 @@ app = typer.Typer()
 @app.command()
 @if_interrupted(UNCHANGED)
 def inspect(
-    file: Annotated[Path, Argument(help="An ONNX model, a TFLite model or a bundle.")],
+    file: Annotated[
+        str,
+        Argument(help="An ONNX model, a TFLite model, a bundle, or a deployed NAME[@VERSION]."),
+    ],
     nodes: Annotated[
         bool,
         Option("--nodes", help="List every node with its attributes, shapes and quantization."),

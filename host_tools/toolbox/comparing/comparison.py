@@ -4,6 +4,7 @@ import dataclasses
 import os
 import tempfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,6 +34,7 @@ from host_tools.samples.images.sizes import Trial
 from host_tools.samples.loading import Samples, load_samples
 from host_tools.samples.options import SampleOptions
 from host_tools.toolbox.comparing.alignment import AlignedRunner, Alignment, align
+from host_tools.toolbox.comparing.deployed import as_files
 from host_tools.toolbox.comparing.layers import LayerReport, compare_layers
 from host_tools.toolbox.comparing.pinning import with_same_inputs
 from host_tools.toolbox.comparing.taps import require_inner_tensors
@@ -81,15 +83,18 @@ def compare(
     """Check whether `candidate` gives the same answers as `reference`.
 
     Each model is ONNX, TFLite, ncnn, a TensorRT engine, PyTorch, or a bundle's variant as
-    "FILE.edge:VARIANT". The samples must have the input names and layout of `reference`. A
+    "FILE.edge:VARIANT". It may also be a deployed model, as "NAME", "NAME@VERSION" or
+    "NAME@VERSION:VARIANT". The samples must have the input names and layout of `reference`. A
     difference raises no error, so check the result's `differs`. With `layers`, the inner tensors of
     ONNX and TFLite models are compared too.
     """
     check_tool_options(options, target)
-    with tempfile.TemporaryDirectory(prefix="edgeship-") as name, BuildWorker(progress) as worker:
-        folder = Path(name)
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="edgeship-")))
+        models, named = as_files((reference, candidate), stack, progress)
+        worker = stack.enter_context(BuildWorker(progress))
         progress("Reading the models")
-        first, second = _open_both((reference, candidate), layers, options, target, folder, worker)
+        first, second = _open_both(models, layers, options, target, folder, worker)
         interface, found = _shared_interface(first, second, options, worker)
         metadata = first.original.metadata if first.original else None
         trial = Trial(worker, first.runner_config)
@@ -127,7 +132,7 @@ def compare(
         alignment.inputs,
         tuple(binding for binding in alignment.outputs if binding.name in own),
         report,
-        (*first.notes, *second.notes, *found, *samples.notes, *evaluator.notes, *notes),
+        (*named, *first.notes, *second.notes, *found, *samples.notes, *evaluator.notes, *notes),
     )
 
 
