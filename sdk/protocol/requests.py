@@ -55,7 +55,7 @@ class Order(Query[A], frozen=True, kw_only=True):
     cancel: bool = False
 
 
-class LogsRequest(Query[Union[LogPage, Tuple[str, ...]]], frozen=True):
+class LogsRequest(Query[Union[LogPage, Tuple[str, ...]]], frozen=True, omit_defaults=True):
     """Asks for the last lines of the agent's log. An old agent answers with bare lines."""
 
     action = "logs"

@@ -29,10 +29,7 @@ def test_a_handler_gets_its_own_type_without_what_a_later_host_adds():
     ("query", "content"),
     [
         (HelloRequest(), '"action":"hello"'),
-        (
-            LogsRequest(),
-            '"action":"logs","arguments":{"lines":100,"paged":false,"seconds":null,"after":null}',
-        ),
+        (LogsRequest(5), '"action":"logs","arguments":{"lines":5}'),
         (DoctorRequest(), '"action":"doctor"'),
         (
             DoctorRequest(afresh=False, patient=True),

@@ -24,7 +24,7 @@ def test_a_name_is_what_runs_and_a_version_is_that_version(tmp_path):
 
     [run] = host_tools.bench(f"scaler@{first}", seconds=0.05, threads=[1]).runs
     assert (run.model, run.version) == ("scaler", first)
-    assert any(each.state == "timed" for each in run.timings)
+    assert any(each.p50_ms for each in run.timings)
 
     with pytest.raises(InputError, match="The file 'scalar' does not exist"):
         host_tools.inspect("scalar")

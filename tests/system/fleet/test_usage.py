@@ -111,5 +111,5 @@ def test_a_nearly_full_disk_is_a_warning(rig, monkeypatch):
     assert device.free_disk == pytest.approx(shutil.disk_usage(rig.folder).free, rel=0.2)
     assert not list(troubles(device))
     monkeypatch.setattr("host_tools.monitoring.troubles.LOW_DISK_BYTES", 2 * device.free_disk)
-    [(_, warning)] = troubles(device)
+    [(_, _, warning)] = troubles(device)
     assert "of its disk is free" in warning
