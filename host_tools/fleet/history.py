@@ -5,9 +5,11 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import msgspec
 
 from host_tools.base.database import open_database
 from host_tools.fleet.devices import Device
@@ -17,7 +19,7 @@ from sdk.base.formats import is_digest, is_name
 from sdk.limits import MAX_LATENCY_POINTS, MAX_MEMBERS, MAX_MODELS_PER_DEVICE
 from sdk.metrics import Figures
 from sdk.protocol import wire
-from sdk.protocol.messages import Report
+from sdk.protocol.messages import Report, ReportedModel
 
 HISTORY_FORMAT = 1
 _SCHEMA = """
@@ -39,11 +41,16 @@ CREATE TABLE IF NOT EXISTS latencies (
 CREATE INDEX IF NOT EXISTS latencies_by_device ON latencies (device, model, id);
 CREATE INDEX IF NOT EXISTS latencies_by_model ON latencies (model, at);
 """
-# Apart from the schema, since a history of the first release lacks it.
+# Apart from the schema, since a history of an earlier release lacks them.
 _ORIGINS = """
 CREATE TABLE IF NOT EXISTS origins (
     id INTEGER PRIMARY KEY, version TEXT NOT NULL, folder BLOB NOT NULL, named INTEGER NOT NULL,
     UNIQUE (version, folder)
+)
+"""
+_METRICS = """
+CREATE TABLE IF NOT EXISTS metrics (
+    device TEXT PRIMARY KEY, key TEXT NOT NULL, figures BLOB NOT NULL, at REAL NOT NULL
 )
 """
 _MOST_ORIGINS = 100_000
@@ -56,6 +63,13 @@ class LastReport(NamedTuple):
     report: Report
     # When a host last knew the device to be online, by the host's clock.
     seen: float | None
+
+
+class LastMetrics(NamedTuple):
+    """What a device last answered when it was asked, without what its reports have overtaken."""
+
+    figures: dict[str, Figures]
+    at: float
 
 
 class LatencyPoint(NamedTuple):
@@ -101,17 +115,66 @@ class History:
         return LastReport(wire.decode(row[0], Report), row[1]) if row else None
 
     def keep_report(self, device: Device, report: Report, *, online: bool) -> None:
+        self._take_reported_metrics(device, report, online=online)
         self._database.execute(
             "INSERT INTO reports (device, key, report, seen) VALUES (?, ?, ?, ?)"
             " ON CONFLICT (device, key) DO UPDATE"
             " SET report = excluded.report, seen = coalesce(excluded.seen, seen)",
             (device.name, device.key, wire.encode(report), time.time() if online else None),
         )
-        models = report.models.items()
-        self.keep_metrics(device, {model: each.figures for model, each in models if each.figures})
 
     def keep_metrics(self, device: Device, figures: Mapping[str, Figures]) -> None:
-        """Save the metrics that are new. Each device keeps its last `MAX_LATENCY_POINTS` points."""
+        """Save metrics that were measured just now."""
+        with self.batch():
+            self._keep_last_metrics(device, LastMetrics(dict(figures), time.time()))
+            self._keep_points(device, figures)
+
+    def last_metrics(self, device: Device) -> LastMetrics:
+        self._database.execute(_METRICS)
+        rows = self._database.execute(
+            "SELECT figures, at FROM metrics WHERE device = ? AND key = ?",
+            (device.name, device.key),
+        )
+        for figures, at in rows.fetchall():
+            with suppress(msgspec.DecodeError):  # A damaged row is as good as none.
+                return LastMetrics(msgspec.json.decode(figures, type=dict[str, Figures]), at)
+        return LastMetrics({}, 0)
+
+    def _keep_last_metrics(self, device: Device, metrics: LastMetrics) -> None:
+        self._database.execute(_METRICS)
+        self._database.execute(
+            "INSERT OR REPLACE INTO metrics (device, key, figures, at) VALUES (?, ?, ?, ?)",
+            (device.name, device.key, msgspec.json.encode(metrics.figures), metrics.at),
+        )
+
+    def _take_reported_metrics(self, device: Device, report: Report, *, online: bool) -> None:
+        """Take what is new in a report, which repeats its metrics for hours.
+
+        A count cannot tell what is new: a deployment, a rollback and a power cut all set it back.
+        """
+        last = self.last_report(device)
+        if last is not None and last.report == report:
+            return
+        before = last.report.models if last else {}
+        has_run_on = last is not None and last.report.counter[0] == report.counter[0]
+        known, at = self.last_metrics(device)
+        valid = {
+            model: figures
+            for model, figures in known.items()
+            if has_run_on and _counted(before.get(model)) == _counted(report.models.get(model))
+        }
+        if valid != known:
+            self._keep_last_metrics(device, LastMetrics(valid, at))
+        new = {
+            model: each.figures
+            for model, each in report.models.items()
+            if each.figures and (model not in before or before[model].figures != each.figures)
+        }
+        if online:  # A retained report may be of any age.
+            self._keep_points(device, new)
+
+    def _keep_points(self, device: Device, figures: Mapping[str, Figures]) -> None:
+        """Each device keeps its last `MAX_LATENCY_POINTS` points."""
         served = (
             pair
             for name, whole in list(figures.items())[:MAX_MODELS_PER_DEVICE]
@@ -163,7 +226,8 @@ class History:
         )
 
     def forget(self, device: str) -> None:
-        for table in ("reports", "retained", "latencies"):
+        self._database.execute(_METRICS)
+        for table in ("reports", "retained", "latencies", "metrics"):
             self._database.execute(f"DELETE FROM {table} WHERE device = ?", (device,))
 
     def _keep_point(self, model: str, point: LatencyPoint) -> None:
@@ -176,8 +240,7 @@ class History:
         known = [LatencyPoint(*row[1:]) for row in recent]
         same = [each for each in known if each.version == point.version]
         if same and same[0] is known[0]:
-            # A report repeats its metrics for hours, also after a hello has brought newer ones.
-            if point.calls <= same[0].calls:
+            if (point.calls, point.p50_ms) == (same[0].calls, same[0].p50_ms):  # No app has called.
                 return
             # Replace the newest point until it is `POINT_SECONDS` after the one before it.
             if len(same) == 2 and same[0].at - same[1].at < POINT_SECONDS:
@@ -226,6 +289,11 @@ class History:
             {"model": model, "devices": json.dumps(list(devices)), "last": last},
         )
         return [run for (run,) in rows][::-1]
+
+
+def _counted(model: ReportedModel | None) -> object:
+    """Return what changes in a report when a model's counts start again, or are recorded."""
+    return model and (model.sequence, model.state, model.figures)
 
 
 @contextmanager

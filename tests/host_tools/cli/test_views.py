@@ -17,8 +17,8 @@ def only(kind, **known):
 
 def test_status_tells_a_rejected_update_from_the_version_that_serves(capsys):
     models = (
-        only(ModelStatus, model="old", state="rejected", version="3f9a1c0e"),
-        only(ModelStatus, model="new", state="rejected"),
+        only(ModelStatus, model="old", state="rejected", version="3f9a1c0e", app_versions=()),
+        only(ModelStatus, model="new", state="rejected", app_versions=()),
     )
     device = only(DeviceStatus, name="cam-1", online=True, models=models, captures=())
     render_status(PlainConsole(), Status((device,)))

@@ -1,14 +1,19 @@
 """The series of latencies that reports and hellos leave."""
 
+import time
+
 import pytest
 
 from host_tools.fleet import history as module
 from host_tools.fleet.devices import Device
 from host_tools.fleet.history import POINT_SECONDS, open_history
 from host_tools.fleet.home import Fleet
+from sdk.hardware.board import Board
 from sdk.metrics import Figures
+from sdk.protocol.messages import Report, ReportedModel
 
 OLD, NEW = "a" * 64, "b" * 64
+CAMERA = Device("cam-1", "key", "rpi", {})
 
 
 @pytest.fixture
@@ -27,10 +32,47 @@ def note(history, monkeypatch):
     return note_at
 
 
+def report(history, counter, calls, version=OLD, sequence=1, online=True):
+    figures = Figures(version=version, health="healthy", calls=calls, p50_ms=1.0 if calls else None)
+    model = ReportedModel(state="active", sequence=sequence, figures=figures)
+    history.keep_report(CAMERA, Report(counter, "1", Board(), models={"m": model}), online=online)
+
+
 def test_figures_that_come_again_are_no_new_point(history, note):
-    for hour, calls in enumerate((10, 10, 50, 10)):
-        note(hour * 3600, calls)
+    report(history, (1, 1), 10)
+    note(time.time() + 3600, 10)
+    note(time.time() + 3600, 50)
+    report(history, (1, 2), 10)
     assert [each.calls for each in history.latencies("m")] == [10, 50]
+    assert history.last_metrics(CAMERA).figures["m"].calls == 50
+
+
+def test_the_series_goes_on_when_the_count_starts_again(history, note):
+    for hour, calls in enumerate((1200, 5, 40)):
+        note(hour * 3600, calls)
+    assert [each.calls for each in history.latencies("m")] == [1200, 5, 40]
+
+
+@pytest.mark.parametrize(
+    "then",
+    [
+        pytest.param({"counter": (1, 2), "sequence": 2}, id="deployed again"),
+        pytest.param({"counter": (1, 2), "version": NEW}, id="rolled back by itself"),
+        pytest.param({"counter": (2, 1)}, id="power cut"),
+    ],
+)
+def test_a_count_from_before_a_new_start_is_no_longer_the_last(history, note, then):
+    report(history, (1, 1), 0)
+    note(100, 1200)
+    assert history.last_metrics(CAMERA).at == 100
+    report(history, calls=0, **then)
+    assert history.last_metrics(CAMERA).figures == {}
+
+
+def test_a_retained_report_is_not_dated_now(history):
+    report(history, (1, 1), 10, online=False)
+    report(history, (1, 1), 10)
+    assert history.latencies("m") == []
 
 
 def test_frequent_figures_are_thinned_and_the_last_is_kept(history, note):
