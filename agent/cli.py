@@ -21,8 +21,10 @@ from agent.job import Job
 from agent.link.reports import reports_from_outside
 from agent.race.probe import probe_all
 from agent.service.layout import INTERRUPTED_INSTALL, add_install_options
-from agent.status import AgentRun, AgentStatus, ModelSummary
+from agent.status import AgentRun, AgentStatus, ModelSummary, UpgradeSummary
 from agent.supervisor import Supervisor
+from agent.upgrades.record import Launch, UpgradeFolder
+from sdk.base.formats import AGENT
 from sdk.base.locks import is_locked, locked
 from sdk.base.paths import local_config, store_folders
 from sdk.base.states import EntryState
@@ -144,6 +146,16 @@ def _add_load_options(parser: argparse.ArgumentParser) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
+    launch = Launch.take()
+    try:
+        return _supervise(arguments, launch)
+    except (EdgeError, OSError) as error:
+        if launch is not None and launch.on_trial:
+            UpgradeFolder(Path(launch.folder)).note_trouble(error)
+        raise
+
+
+def _supervise(arguments: argparse.Namespace, launch: Launch | None) -> int:
     path = arguments.config or local_config()
     if not (arguments.config or path.exists()):
         raise InputError(
@@ -164,7 +176,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
             config = join(config, sidecars, lambda: bool(stopping))
         if not stopping:
-            supervisor = Supervisor(config, sidecars)
+            supervisor = Supervisor(config, sidecars, launch)
             supervisor.run(lambda: bool(stopping), resume_later=not arguments.attached)
     _show(arguments, AgentRun(config.name), [])
     return 0
@@ -222,8 +234,10 @@ def _uninstall(arguments: argparse.Namespace) -> int:
 
 def _status(arguments: argparse.Namespace) -> int:
     store = _chosen_store(arguments)
-    models = ModelSummary.of_all(reports_from_outside(store))
-    status = AgentStatus(str(store.root), is_locked(store.lock), models)
+    reports = reports_from_outside(store)
+    upgrade = UpgradeSummary.of(reports.pop(AGENT, None))
+    models = ModelSummary.of_all(reports)
+    status = AgentStatus(str(store.root), is_locked(store.lock), models, upgrade)
     _show(arguments, status, status.lines())
     return 0
 

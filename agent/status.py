@@ -118,15 +118,32 @@ def _indented(lines: Iterable[object]) -> list[str]:
     return [f"  {each}".rstrip() for each in lines if each]
 
 
+class UpgradeSummary(Struct, frozen=True):
+    """What became of the last `edge device upgrade`."""
+
+    state: str
+    reason: Optional[str]
+
+    @classmethod
+    def of(cls, report: ReportedModel | None) -> UpgradeSummary | None:
+        is_shown = report is not None and report.state != EntryState.REMOVED
+        return cls(report.state, report.reason) if report and is_shown else None
+
+    def line(self) -> str:
+        return f"Its last upgrade is {self.state}. {self.reason or ''}".rstrip()
+
+
 class AgentStatus(Struct, frozen=True):
     store: str
     running: bool
     models: Tuple[ModelSummary, ...]
+    upgrade: Optional[UpgradeSummary] = None
 
     def lines(self) -> list[str]:
         models = [line for model in self.models for line in model.lines()]
         return [
             f"The agent of {self.store} is {'running' if self.running else 'not running'}.",
+            *([self.upgrade.line()] if self.upgrade else []),
             *(models or ["No model is deployed."]),
         ]
 

@@ -32,6 +32,8 @@ from agent.state.store_watch import StoreWatch
 from agent.state.store_writer import StoreWriter
 from agent.systemd import Notifier
 from agent.transfer.puller import Puller
+from agent.upgrades.record import Launch
+from agent.upgrades.upgrader import Upgrader
 from agent.usage import Usage
 from agent.wiring.requests import request_handlers
 from agent.wiring.uses import AgentParts, AllUses
@@ -57,7 +59,12 @@ _TICK_SECONDS = 0.25
 class Supervisor:
     """Runs the agent. The caller holds the store's lock. `sidecars` are commands to keep up."""
 
-    def __init__(self, config: DeviceConfig, sidecars: Sequence[Sequence[str]] = ()) -> None:
+    def __init__(
+        self,
+        config: DeviceConfig,
+        sidecars: Sequence[Sequence[str]] = (),
+        launch: Launch | None = None,
+    ) -> None:
         self._config = config
         self._store = StoreWriter(Path(config.store))
         self._store.create()
@@ -68,13 +75,18 @@ class Supervisor:
         self.ledger.starts += 1
         self._removals = Removals(self._store)
         pinned = Trust.pinned(config.fleet, config.root_key)
-        self._trust = pinned.updated(self.ledger.keys, self._log_refusal)
+        self._upgrader = Upgrader(launch, config, self._store)
+        self._trust = pinned.updated((*self._upgrader.keys, *self.ledger.keys), self._log_refusal)
+        self.ledger.keys = self._trust.chain
+        self._upgrader.resume(self.ledger, self._trust)
         self._saver = LedgerSaver(self._store, self.ledger)
         self._link_status = "not connected"
 
         self._mailbox = Mailbox()
         self._uplink = Uplink(config, self._trust, self._mailbox)
         self._reporter = Reporter(self._uplink, self.ledger.starts, self._store.free_bytes)
+        if launch is not None:
+            self._reporter.show_launch(launch.build, launch.platform)
         self._duplicate_watch = DuplicateIdentityWatch()
         self._puller = self._new_puller()
         self._health = HealthWatch(self._store, self.ledger, self._saver.save)
@@ -96,6 +108,7 @@ class Supervisor:
             self._puller,
             self._mailbox,
             config.call_timeout,
+            self._upgrader,
             self._listener.accelerator_lent,
         )
         self._orders = OrderHandler(
@@ -146,7 +159,7 @@ class Supervisor:
         notifier.ready()
         next_tick = 0.0
         try:
-            while not should_stop():
+            while not (should_stop() or self._makes_way_for_upgrade()):
                 if time.monotonic() >= next_tick:
                     next_tick = time.monotonic() + _TICK_SECONDS
                     store_watch.tick()
@@ -155,6 +168,7 @@ class Supervisor:
                 event = self._mailbox.get(_TICK_SECONDS)
                 if handler := self._event_handlers.get(type(event)):
                     handler(event)
+            self._upgrader.stop()
         finally:
             self.reconciler.stop()
             self._orders.turns.stop()
@@ -171,12 +185,16 @@ class Supervisor:
             self._uplink.close()
             store_watch.close()
 
+    def _makes_way_for_upgrade(self) -> bool:
+        return self._upgrader.wants_restart and not self._orders.turns.computing
+
     def _tick(self, notifier: Notifier) -> None:
         job, assignment = self.reconciler.job, self.reconciler.working_on
         if job is not None and assignment is not None:
             self._reporter.show_work(assignment, job)
         self._orders.turns.tick()
         self._uses.tick()
+        self._upgrader.tick(self.ledger)
         for sidecar in self._sidecars:
             sidecar.keep_running()
         if self._health.is_due() or self._duplicate_watch.has_left(time.monotonic()):
@@ -219,6 +237,8 @@ class Supervisor:
         self._reporter.end_work()
 
     def _on_calls(self, event: Tally | Fault | Crashed) -> None:
+        if self._upgrader.on_trial and not isinstance(event, Tally):
+            return  # The fault may be the new agent's, and must not roll a model back.
         job = self.reconciler.job
         busy = self._orders.turns.computing or (job is not None and job.computing)
         self._health.take(event, undisturbed=not busy)
@@ -248,6 +268,8 @@ class Supervisor:
             raise TrustError(f"a request's answer is too large. {error}") from error
 
     def _on_trace(self, trace: Trace, arrival: Arrival) -> None:
+        if self._duplicate_watch.is_own(trace):
+            self._upgrader.heard_broker()
         if self._duplicate_watch.reveals(trace, time.monotonic()):
             log.error("Another device uses this one's key. Enrol one of the two again.")
             self._changed()
@@ -289,8 +311,10 @@ class Supervisor:
         for model in self._health.review():
             self.reconciler.rolled_back(model)
         self._uses.comparisons.follow(self.reconciler.probe.capabilities)
+        self._upgrader.follow(self.ledger)
         self._saver.save()
         models = model_reports(self._store, self.ledger, self.reconciler.problems)
+        models = self._upgrader.shown_in(models, self._trust)
         capabilities, too_new = self.reconciler.probe.capabilities, self._inbox.too_new
         self._reporter.show_captures(
             self._uses.capturer.folder.waiting(), self._uses.capturer.fault

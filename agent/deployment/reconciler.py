@@ -18,7 +18,8 @@ from agent.race.probe import Probe, fingerprint
 from agent.state.ledger import Assignment, Ledger, Retries
 from agent.state.store_writer import StoreWriter
 from agent.transfer.puller import Puller
-from sdk.base.formats import is_shadow, shadow_of
+from agent.upgrades.upgrader import Upgrader
+from sdk.base.formats import AGENT, is_shadow, is_upgrade, shadow_of
 from sdk.base.states import EntryState
 from sdk.base.text import one_line
 from sdk.bundle.manifest import short
@@ -57,12 +58,15 @@ class Reconciler:
         puller: Puller,
         mailbox: Mailbox,
         call_limit: float,
+        upgrader: Upgrader,
         accelerator_lent: Lender = nullcontext,
     ) -> None:
+        self._upgrader = upgrader
         self.probe = Probe()
         self.retries = Retries()
         self.extras = Extras(store)
-        self._fetches_extra = False
+        # Whether the job fetches an extra or an upgrade, which all other work comes before.
+        self._gives_way = False
         self.job: Job | None = None
         # The assignment that `job` works on; None while it checks or repairs.
         self.working_on: Assignment | None = None
@@ -93,12 +97,14 @@ class Reconciler:
             return
         if self.working_on and not self.job.cancelled and _is_repeat(self.working_on, assignment):
             self.working_on = assignment
-        elif self._model in (model, shadow_of(model)) or self._is_rollback(assignment):
+        elif self._model in (model, shadow_of(model)) or (
+            self._is_rollback(assignment) and not self._upgrader.on_trial
+        ):
             self.job.cancel()
 
     def make_way(self) -> None:
-        """Interrupt the fetching of an extra, which all other work comes before."""
-        if self.job is not None and self._fetches_extra:
+        """Interrupt a job that can wait. It carries on later."""
+        if self.job is not None and self._gives_way:
             self.job.cancel()
 
     def check_again(self) -> None:
@@ -113,7 +119,7 @@ class Reconciler:
 
     def start_what_is_due(self) -> None:
         now, installer = time.monotonic(), self._installer
-        if self.job is not None and not self._fetches_extra:
+        if self.job is not None and not self._gives_way:
             return
         urgent_first = sorted(
             self._ledger.pending(),
@@ -121,9 +127,13 @@ class Reconciler:
         )
         pending = {each.entry.model: each for each in urgent_first}
         due = [model for model in (*pending, *self._problems) if self.retries.is_due(model, now)]
+        is_upgrade_due = AGENT in due
+        due = [model for model in due if not is_upgrade(model) and not self._upgrader.holds_store]
         if self.job is not None:
-            if due:
+            if due or (is_upgrade_due and self._model != AGENT):
                 self.make_way()
+        elif self._upgrader.wants_restart:
+            return
         elif due and due[0] in pending:
             assignment = self.working_on = pending[due[0]]
             ends_shadow = self._ledger.ends_shadow(due[0])
@@ -133,6 +143,10 @@ class Reconciler:
             last = self._ledger.assignments.get(due[0])
             work = partial(installer.repair, due[0], last, self._unfinished())
             self._start(due[0], work, partial(self._repaired, due[0]))
+        elif is_upgrade_due:
+            self._upgrade(pending[AGENT])
+        elif self._upgrader.on_trial:
+            return
         elif now >= self._next_check:
             self._next_check = now + _CHECK_SECONDS
             # Apps may have closed old versions since the last time.
@@ -148,7 +162,7 @@ class Reconciler:
     def finish(self, finished: Finished) -> None:
         self._on_finish(finished)
         self.job = self.working_on = self._model = None
-        self._fetches_extra = False
+        self._gives_way = False
 
     def stop(self) -> None:
         if self.job is not None:
@@ -167,6 +181,8 @@ class Reconciler:
 
     def delete_unused(self) -> None:
         self._next_cleanup = time.monotonic() + _CLEANUP_SECONDS
+        if self._upgrader.on_trial:
+            return
         try:
             self._store.delete_unused(self._unfinished())
         except OSError as error:
@@ -202,6 +218,14 @@ class Reconciler:
             record(reason=self._postpone(model, subject, error))
         self.delete_unused()
 
+    def _upgrade(self, assignment: Assignment) -> None:
+        def then(finished: Finished) -> None:
+            self._installed(self._upgrader.finish(assignment, finished))
+
+        self.working_on, self._gives_way = assignment, not self._upgrader.on_trial
+        work = partial(self._upgrader.work, assignment, self.probe, self._installer.fetcher)
+        self._start(AGENT, work, then)
+
     def _forget_ended_shadow(self, model: str) -> None:
         shadow = shadow_of(model)
         if self._ledger.ends_shadow(model) and shadow not in self._store.shadow_names():
@@ -221,7 +245,7 @@ class Reconciler:
     def _fetch_extra(self, subject: Subject, active: InstalledVersion) -> None:
         last = self._ledger.assignments.get(subject.model)
         fetcher = partial(self._installer.fetcher, entry_for(subject.model, active, last))
-        self._fetches_extra = True
+        self._gives_way = True
         self._start(None, self.extras.work(subject, fetcher), partial(self.extras.finish, subject))
 
     def _check_store(self, models: list[str], job: Job) -> dict[str, str]:
@@ -259,7 +283,7 @@ class Reconciler:
     def _expected_models(self) -> list[str]:
         assigned = self._ledger.assignments.items()
         installed = [model for model, each in assigned if each.state in EntryState.INSTALLED]
-        return sorted({*installed, *self._store.pointer_names()})
+        return sorted({*installed, *self._store.pointer_names()} - {AGENT})
 
     def _unfinished(self) -> set[str]:
         """Return the versions whose downloads must be kept."""

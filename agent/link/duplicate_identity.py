@@ -29,12 +29,15 @@ class DuplicateIdentityWatch:
         self._own = Trace(self._own.run, self._own.connection + 1)
         return self._own
 
+    def is_own(self, trace: Trace) -> bool:
+        return trace.run == self._own.run
+
     def reveals(self, trace: Trace, now: float) -> bool:
         """Return True the first time that a trace proves a duplicate.
 
         An earlier run of this agent also left a trace, but its connection count no longer grows.
         """
-        if trace.run == self._own.run:
+        if self.is_own(trace):
             return False
         last = self._others.pop(trace.run, trace.connection)
         recent = list(self._others.items())[-255:]

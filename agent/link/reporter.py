@@ -20,8 +20,8 @@ from sdk.errors import LinkError
 from sdk.hardware.board import read_board
 from sdk.hardware.capability import Capability
 from sdk.protocol.channels import Channel
-from sdk.protocol.features import FEATURES
-from sdk.protocol.messages import Activity, Report, ReportedModel
+from sdk.protocol.features import FEATURES, UPGRADES
+from sdk.protocol.messages import Activity, Platform, Report, ReportedModel
 from sdk.version import VERSION
 
 log = logging.getLogger("edgeship")
@@ -65,6 +65,10 @@ class Reporter:
             low_disk=low_disk,
         )
         self._replace(report)
+
+    def show_launch(self, build: str | None, platform: Platform) -> None:
+        features = (*FEATURES, UPGRADES)
+        self._report = replace(self._report, features=features, build=build, platform=platform)
 
     def show_captures(self, waiting: tuple[Waiting, ...], fault: str | None) -> None:
         self._replace(replace(self._report, captures=waiting, capture_fault=fault))

@@ -12,7 +12,7 @@ from msgspec import Struct
 from agent.service import account
 from agent.service.layout import COMMAND, PROGRAMS, STATE, UDEV_RULES, UNIT
 from agent.service.system import administering, run, succeeds
-from sdk.base.paths import SERVICE, SERVICE_USER, SYSTEM_CONFIG
+from sdk.base.paths import SERVICE, SERVICE_USER, SYSTEM_CONFIG, SYSTEM_UPGRADES
 from sdk.captures.folder import CaptureFolder
 from sdk.errors import InputError
 from sdk.setup.device_config import read_config
@@ -39,7 +39,7 @@ def uninstall(*, purge: bool) -> Uninstallation:
             data += (each.path for each in captures if not each.holds_other_files())
         if UNIT.exists():
             run("systemctl", "disable", "--now", SERVICE)
-        paths = [UNIT, *UDEV_RULES.values(), PROGRAMS]
+        paths = [UNIT, *UDEV_RULES.values(), PROGRAMS, SYSTEM_UPGRADES]
         if COMMAND.is_symlink():  # Otherwise it is pip's.
             paths.insert(0, COMMAND)
         if purge:

@@ -27,7 +27,8 @@ StartLimitIntervalSec=0
 
 [Service]
 Type=notify
-ExecStart={environment}/bin/edge-agent run --config {config}
+# The launcher verifies any upgrade, and then becomes the agent.
+ExecStart={environment}/bin/python -m agent.upgrades.launcher --config {config}
 User={user}
 Group={user}
 SyslogIdentifier={service}

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent.state.probation import Probation
-from sdk.base.formats import is_shadow, model_of, shadow_of
+from sdk.base.formats import AGENT, is_shadow, is_upgrade, model_of, shadow_of
 from sdk.base.states import EntryState
 from sdk.bundle.release import ONLY
 from sdk.bundle.signing import Signed
@@ -124,8 +124,9 @@ class Ledger(Struct, kw_only=True):
             model_of(name)
             for name, each in self.assignments.items()
             if each.entry.version is not None and each.reason != _NO_ROOM
-        } - {model_of(model)}
-        if assignment.entry.version is not None and len(others) >= MAX_MODELS_PER_DEVICE:
+        } - {model_of(model), AGENT}
+        adds_model = assignment.entry.version is not None and not is_upgrade(model)
+        if adds_model and len(others) >= MAX_MODELS_PER_DEVICE:
             assignment = replace(assignment, state=EntryState.REJECTED, reason=_NO_ROOM)
         self.assignments[model] = assignment
 

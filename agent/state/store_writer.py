@@ -121,12 +121,7 @@ class StoreWriter(Store):
         sync_folder(self.pointer_path(name).parent)
 
     def require_space(self, size: int) -> None:
-        free = shutil.disk_usage(self.root).free
-        if free < size + _RESERVE_BYTES:
-            raise PostponedError(
-                f"The disk is too full: {format_size(size + _RESERVE_BYTES)} is needed in "
-                f"{self.root}, and {format_size(free)} is free. Free some space."
-            )
+        require_space(self.root, size)
 
     def delete_unused(self, unfinished: Collection[str]) -> None:
         """Delete all that no pointer, reader or `unfinished` version needs."""
@@ -196,6 +191,15 @@ class StoreWriter(Store):
         except BundleError:
             return False
         return not breaking_release_changes(wanted, offered)
+
+
+def require_space(folder: Path, size: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if free < size + _RESERVE_BYTES:
+        raise PostponedError(
+            f"The disk is too full: {format_size(size + _RESERVE_BYTES)} is needed in "
+            f"{folder}, and {format_size(free)} is free. Free some space."
+        )
 
 
 def _is_worth_keeping(old: Pointer, undone: str | None) -> bool:

@@ -98,6 +98,13 @@ class Fetcher:
             self._fetch(blob, blobs[blob], parcels)
         self._child.close()
 
+    def loose_file(self, sha256: str, name: str, limit: int) -> Path:
+        """Fetch a file that no release names. It lies among the downloads until the next one."""
+        parcel = self._parcels(sha256)[0]
+        if parcel.file.size > limit:
+            raise BundleError(f"{name} is larger than {format_size(limit)}")
+        return self._unpack(parcel, name)
+
     def _fetch(self, blob: Blob, name: str, parcels: list[Parcel]) -> None:
         for parcel in parcels:
             try:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 SYSTEM_CONFIG = Path("/etc/edgeship/agent.toml")
 SYSTEM_STORE = Path("/var/lib/edgeship/store")
+# Upgrades of the agent. They lie outside the store, so that emptying it downgrades nothing.
+SYSTEM_UPGRADES = SYSTEM_STORE.parent / "upgrades"
 # The service's Python environment: a link, which an upgrade moves.
 SYSTEM_ENVIRONMENT = Path("/opt/edgeship/current")
 SERVICE = "edgeship-agent"

@@ -16,6 +16,7 @@ from agent.errors import CancelledError, PostponedError
 from agent.job import Finished, Job
 from agent.state.ledger_file import read_ledger, write_ledger
 from agent.state.store_writer import StoreWriter
+from agent.upgrades.upgrader import Upgrader
 from sdk.base.files import write_atomically
 from sdk.bundle.blob import Blob
 from sdk.bundle.signing import SigningKey
@@ -69,7 +70,8 @@ class Device:
 
     def restart(self):
         self.ledger, self.work, self.finished = read_ledger(self.store), None, None
-        self.reconciler = Reconciler(self.store, self.ledger, lambda: None, None, None, 120)
+        parts = (lambda: None, None, None, 120, Upgrader(None, None, self.store))
+        self.reconciler = Reconciler(self.store, self.ledger, *parts)
 
     def hear(self, offered):
         with contextlib.suppress(TrustError):

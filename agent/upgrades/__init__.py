@@ -1,0 +1,1 @@
+"""Upgrades of the agent over the broker: installing one, its trial, and the launcher."""
