@@ -155,7 +155,8 @@ class StoreWriter(Store):
     def clear_temporary_files(self) -> None:
         """Delete what a power cut left half written."""
         stored = (self.models, self.shadows, self.versions, self.blobs.folder)
-        for folder in (*stored, self.agent, self.removals):
+        engines = (*self.cache.glob("*"), *self.cache.glob("*/*"))
+        for folder in (*stored, *engines, self.agent, self.removals):
             for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
                 path.unlink(missing_ok=True)
 
