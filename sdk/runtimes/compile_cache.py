@@ -22,7 +22,7 @@ from typing import Callable, Dict, Iterator, TypeVar
 
 import msgspec
 
-from sdk.base.files import sha256_of_file, write_atomically
+from sdk.base.files import sha256_of_file, sync_folder, write_atomically
 from sdk.base.formats import decode_versioned, is_digest
 from sdk.base.text import one_line
 from sdk.bundle.blob import Blob
@@ -100,6 +100,7 @@ class CompileCache:
             write_receipt(draft / _RECEIPT, receipt)
             shutil.rmtree(self._folder, ignore_errors=True)
             draft.rename(self._folder)
+            sync_folder(self._folder.parent)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 
@@ -136,6 +137,9 @@ def prepare_folder(folder: Path) -> None:
 
 def write_receipt(path: Path, receipt: msgspec.Struct) -> None:
     """Mark the files beside `path` as a finished build, and let apps read them."""
+    for each in path.parent.iterdir():  # A runtime flushes nothing that it writes.
+        with each.open("rb+") as file:
+            os.fsync(file.fileno())
     write_atomically(path, msgspec.json.encode(receipt))
     for each in path.parent.iterdir():
         each.chmod(0o644)

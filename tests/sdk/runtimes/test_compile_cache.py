@@ -1,3 +1,4 @@
+import os
 import shutil
 from contextlib import closing
 from pathlib import Path
@@ -71,3 +72,11 @@ def test_a_failed_write_leaves_the_last_graph(runner_config, folder):
             path.write_bytes(b"half")
             raise OSError("full")
     assert list(folder.parent.iterdir()) == [folder] and slow_start(runner_config) is None
+
+
+def test_a_receipt_reaches_the_disk_only_after_its_files(runner_config, folder, monkeypatch):
+    flushed = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.append(os.fstat(descriptor).st_ino))
+    open_runner(replace(runner_config, cached_graph="write")).close()
+    graph, receipt = ((folder / name).stat().st_ino for name in ("graph", "receipt.json"))
+    assert flushed.index(graph) < flushed.index(receipt)
