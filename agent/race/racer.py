@@ -13,6 +13,7 @@ from agent.job import Job
 from agent.race import ranking
 from agent.race.ranking import Timed
 from agent.race.workers import RaceWorkers
+from sdk.base.process import DiskFullError
 from sdk.bench.candidates import CandidateSpec
 from sdk.bundle.guard import Fallback
 from sdk.bundle.manifest import Manifest, Variant
@@ -215,6 +216,10 @@ class Racer:
     def _lose_to(self, error: EdgeError, spec: CandidateSpec) -> None:
         if isinstance(error, BusyError):
             raise PostponedError(f"{spec.backend.provider} is busy: {error}") from error
+        if isinstance(error, DiskFullError):
+            raise PostponedError(
+                f"The disk is too full to race {spec}. Free some space."
+            ) from error
         verdict = (
             RaceVerdict.UNAVAILABLE if isinstance(error, UnavailableError) else RaceVerdict.FAILED
         )

@@ -23,6 +23,7 @@ from sdk.accuracy.replay.golden import (
     read_tensors,
 )
 from sdk.accuracy.replay.verdict import Answers
+from sdk.base.process import DiskFullError, is_disk_full
 from sdk.bench.feeds import distinct_shapes, typical
 from sdk.bench.stopwatch import time_calls, yield_to_apps
 from sdk.bundle.golden import Golden
@@ -158,7 +159,12 @@ def _cache_graph(config: RunnerConfig, replay: _Replay, plain_seconds: float) ->
 
 def _open_timed(config: RunnerConfig) -> tuple[Runner, float]:
     before = time.process_time()
-    return open_runner(config), time.process_time() - before
+    try:
+        return open_runner(config), time.process_time() - before
+    except EdgeError as error:
+        if is_disk_full(error.__cause__):  # It had no room for an engine.
+            raise DiskFullError(str(error)) from error
+        raise
 
 
 def _wait_until_quiet() -> None:

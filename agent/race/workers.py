@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from agent.job import Job
-from sdk.base.process import Child
+from sdk.base.process import Child, again_if_killed
 from sdk.bench.candidates import CandidateSpec
 from sdk.bundle.manifest import Manifest
 from sdk.errors import EdgeError
@@ -35,9 +35,13 @@ class RaceWorkers:
 
     def call(self, spec: CandidateSpec, function: str, *arguments: Any, limit: float = 0) -> Any:
         """Call into the candidate's process, loading the candidate first if necessary."""
-        if spec not in self or not self._loaded[spec].alive:
-            self._load(spec)
-        return self._call(spec, function, *arguments, limit=limit or self._call_limit)
+
+        def attempt() -> Any:
+            if spec not in self or not self._loaded[spec].alive:
+                self._load(spec)
+            return self._call(spec, function, *arguments, limit=limit or self._call_limit)
+
+        return again_if_killed(attempt)
 
     def unload(self, spec: CandidateSpec, coming: CandidateSpec | None = None) -> None:
         """Unload a candidate, and end its process unless a loaded or `coming` one shares it."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 from pathlib import Path
-from typing import Callable
+from typing import Any, Callable
 
 from agent.job import Job
-from sdk.base.process import Child
+from sdk.base.process import Child, again_if_killed
 from sdk.base.text import one_line
 from sdk.bundle.blob import Blob
 from sdk.errors import ChildError
@@ -45,13 +45,16 @@ class BlobPuller:
             job.bytes_received = before + received
             on_progress(on_disk)
 
-        try:
-            received, failure = self._child().call(
+        def fetch() -> Any:
+            return self._child().call(
                 "agent.transfer.blob_download:fetch",
                 *(self._source, self._device_key, blob, index, path),
                 timeout=_SPARE_SECONDS + blob.size / _SLOWEST_BYTES_A_SECOND,
                 progress=note,
             )
+
+        try:
+            received, failure = again_if_killed(fetch)
             job.bytes_received = before + received
         except ChildError as error:
             job.check()

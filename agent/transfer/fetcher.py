@@ -11,7 +11,7 @@ from agent.errors import PostponedError, RejectedError
 from agent.job import Job
 from agent.state.store_writer import StoreWriter
 from agent.transfer.puller import Puller
-from sdk.base.process import DiskFullError, ReplaceableChild
+from sdk.base.process import DiskFullError, ReplaceableChild, again_if_killed
 from sdk.base.text import format_limit, format_size
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import short
@@ -191,9 +191,13 @@ class Fetcher:
         self._job.say(f"unpacking {name}")
         base = self._store.blobs.path(parcel.base) if parcel.base else None
         arguments = (encoded, decoded, parcel.file.size, base)
-        try:
+
+        def decode() -> None:
             child, limit = self._child.get(), 120 + parcel.file.size / MIB
             self._job.call(child, "sdk.transfer.codec:decode", *arguments, timeout=limit)
+
+        try:
+            again_if_killed(decode)
         except DiskFullError as cause:  # The decoder has removed what it wrote.
             why = "the disk is full. Free some space."
             raise PostponedError(f"Unpacking {name} failed: {why}") from cause

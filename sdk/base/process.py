@@ -38,6 +38,25 @@ class DiskFullError(ChildError):
     """A call failed because the child could not write to a full disk."""
 
 
+class KilledError(ChildError):
+    """The child got SIGKILL, which comes from outside: from a person, or for lack of memory."""
+
+
+def again_if_killed(attempt: Callable[[], T]) -> T:
+    """Repeat once an `attempt` that replaces its own dead child.
+
+    One kill says nothing about the work, since any program may have used the memory up.
+    """
+    try:
+        return attempt()
+    except KilledError:
+        return attempt()
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    return isinstance(error, OSError) and error.errno == errno.ENOSPC
+
+
 def python_command(module: str, *arguments: str) -> list[str]:
     """The command that runs `main()` of one of our modules, from this very installation."""
     root = str(Path(__file__).resolve().parents[2])
@@ -123,7 +142,7 @@ class Child:
                 raise value
             else:
                 self._replies.put((kind, value))
-                raise ChildError(self._describe_end())
+                raise self._ending()
 
     def kill(self) -> None:
         """End the process without waiting for it. Its owner still closes it."""
@@ -157,7 +176,7 @@ class Child:
                 if line.strip():
                     self._stderr_tail.append(line.strip())
 
-    def _describe_end(self) -> str:
+    def _ending(self) -> ChildError:
         self._reaper.join(timeout=5)
         self.close()
         self._readers[1].join(timeout=1)
@@ -166,7 +185,8 @@ class Child:
         with contextlib.suppress(ValueError):
             how = f"it crashed with {signal.Signals(-status).name}"
         stderr_tail = b" ".join(self._stderr_tail).decode(errors="replace")
-        return f"{how}: {stderr_tail}" if stderr_tail else how
+        kind = KilledError if sys.platform != "win32" and status == -signal.SIGKILL else ChildError
+        return kind(f"{how}: {stderr_tail}" if stderr_tail else how)
 
 
 class ReplaceableChild:
@@ -267,6 +287,5 @@ def main() -> None:
         except EdgeError as error:
             _reply("error", error)
         except Exception as error:  # Unpickling a runtime's own error would load it in the parent.
-            is_full = isinstance(error, OSError) and error.errno == errno.ENOSPC
-            kind = DiskFullError if is_full else ChildError
+            kind = DiskFullError if is_disk_full(error) else ChildError
             _reply("error", kind(f"{type(error).__name__}: {error}"))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from contextlib import closing, nullcontext
+from functools import partial
 from typing import Callable, Collection, ContextManager, Iterable, Iterator, Sequence
 
-from sdk.base.process import Child, ReplaceableChild
+from sdk.base.process import Child, ReplaceableChild, again_if_killed
 from sdk.base.text import one_line
 from sdk.errors import EdgeError
 from sdk.hardware.capability import Capability
@@ -26,14 +27,18 @@ def probe_backends(
     found = []
     with closing(ReplaceableChild(spawn)) as children:
         for backend in dict.fromkeys(backends):
-            child, names = children.get(), (backend.runtime, backend.provider)
+            names = backend.runtime, backend.provider
             try:
                 with borrow() if backend.exclusive else nullcontext():
-                    found.append(child.call(probe, *names, timeout=_PROBE_SECONDS))
+                    found.append(again_if_killed(partial(_probe_in, children, *names)))
             except EdgeError as error:
                 reason = one_line(f"trying it failed: {error}")
                 found.append(Capability(*names, False, version="unknown", reason=reason))
     return tuple(found)
+
+
+def _probe_in(children: ReplaceableChild, runtime: str, provider: str) -> Capability:
+    return children.get().call(probe, runtime, provider, timeout=_PROBE_SECONDS)
 
 
 def backends_to_list(

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from agent.errors import PostponedError
 from agent.job import Job
 from agent.race import worker
 from agent.race.racer import Racer
@@ -23,6 +24,7 @@ from sdk.bundle.golden import Replay
 from sdk.bundle.manifest import decode_manifest
 from sdk.runtimes.backends import find_backend
 from tests.bundles import make_version, scaler
+from tests.doubles import jetson
 
 RECIPE = InputRecipe(
     inputs={"x": Distribution("float32", channels=(ChannelStatistics(0, 1, -3, 3, False),))},
@@ -35,6 +37,12 @@ FILES = {
     "onnx-int8": scaler(2 * 1.04),
     "onnx-int8-dynamic": scaler(2 * 1.06),
 }
+FULL_DISK = """
+import errno, os
+def fsync(descriptor):
+    raise OSError(errno.ENOSPC, "No space left on device")
+os.fsync = fsync
+"""
 
 
 @pytest.fixture
@@ -68,11 +76,11 @@ def manifest(store):
     return replace(whole, variants=variants, golden=golden)
 
 
-def race(store, manifest):
+def race(store, manifest, job=None):
     specs = [
         CandidateSpec(each, find_backend("onnxruntime", "cpu"), 1) for each in manifest.variants
     ]
-    results = Racer(Job(), store, manifest, 60).race(specs)
+    results = Racer(job or Job(), store, manifest, 60).race(specs)
     return {each.variant for each in results.candidates if not each.reason}, results
 
 
@@ -100,3 +108,27 @@ def test_a_slow_candidate_still_answers_the_smallest_and_largest(store, manifest
     files = map(store.blobs.path, manifest.golden.replayed_blobs)
     exam = worker._Replay(manifest.variants[0], manifest.golden, *files, seconds)
     assert (exam.judge(Doubler()), seen) == ((150, None), rows)
+
+
+@pytest.mark.parametrize(("kills", "passed"), [(1, {"onnx-int8"}), (2, set())])
+def test_a_candidate_loses_only_if_it_is_killed_twice(store, manifest, kills, passed):
+    class Unlucky(Job):
+        left = kills
+
+        def call(self, child, function, *arguments, timeout):
+            if function.endswith(":check") and self.left:
+                self.left -= 1
+                child.kill()
+            return super().call(child, function, *arguments, timeout=timeout)
+
+    assert race(store, replace(manifest, variants=manifest.variants[1:2]), Unlucky())[0] == passed
+
+
+def test_an_engine_that_finds_the_disk_full_postpones_the_race(store, manifest, monkeypatch):
+    (store.root / "sitecustomize.py").write_text(FULL_DISK)
+    monkeypatch.setenv("PYTHONPATH", str(store.root))
+    for name, value in jetson.environment().items():
+        monkeypatch.setenv(name, value)
+    spec = CandidateSpec(manifest.variants[0], find_backend("tensorrt", "tensorrt"), 1)
+    with pytest.raises(PostponedError, match="disk is too full"):
+        Racer(Job(), store, manifest, 60).race([spec])

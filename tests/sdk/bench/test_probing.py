@@ -12,3 +12,11 @@ def test_a_runtime_that_crashes_its_probe_does_not_hide_the_next(tmp_path):
     assert not crashed.works
     assert crashed.reason == "trying it failed: it exited with status 7"
     assert (working.runtime, working.available) == ("onnxruntime", True)
+
+
+def test_a_probe_that_is_killed_is_repeated():
+    killed = Child()
+    killed.kill()
+    spawn = iter([lambda: killed, Child])
+    [found] = probe_backends([find_backend("onnxruntime", "cpu")], lambda: next(spawn)())
+    assert found.works

@@ -48,6 +48,20 @@ if "sdk.base.process" in sys.argv:
 
     onnxruntime.InferenceSession = Session
 """
+KILLED_DECODER = """
+import os, pathlib, sys
+if "sdk.base.process" in sys.argv:
+    from sdk.transfer import codec
+    fuse, decode = pathlib.Path(__file__).with_name("fuse"), codec.decode
+
+    def killed_in_its_first_delta(encoded, out, size, base):
+        if base and fuse.exists():
+            fuse.unlink()
+            os.kill(os.getpid(), 9)
+        decode(encoded, out, size, base)
+
+    codec.decode = killed_in_its_first_delta
+"""
 STALLING_HOST = """
 import sys
 from tests.system.deployment.test_faults import MEGABYTE, deploy, stalling_after
@@ -119,6 +133,17 @@ def test_a_transfer_resumes_from_disk_after_both_ends_are_killed(rig, monkeypatc
     outcome = deploy(update)
     assert (outcome.state, factor_served()) == ("active", 3)
     assert outcome.bytes_received < 9 * MEGABYTE - held
+
+
+def test_a_killed_decoder_does_not_cost_the_whole_file(rig):
+    (rig.folder / "sitecustomize.py").write_text(KILLED_DECODER)
+    (fuse := rig.folder / "fuse").touch()
+    rig.device(env={"PYTHONPATH": f"{rig.folder}:{ROOT}"})
+    weights = os.urandom(MEGABYTE)
+    deploy(rig.bundle(2, padding=weights))
+    outcome = deploy(rig.bundle(3, padding=weights))
+    assert (outcome.state, fuse.exists()) == ("active", False)
+    assert outcome.bytes_received < MEGABYTE / 10
 
 
 def test_a_full_disk_is_reported_and_the_deployment_goes_on_when_there_is_room(rig, monkeypatch):
