@@ -2,12 +2,15 @@
 
 import json
 import sys
-from unittest.mock import patch
+from importlib import import_module
 
 from agent import cli
 
 
 def main():
     for name, seconds in json.loads(sys.argv.pop(1)).items():
-        patch(name, seconds).start()  # Which raises if there is no such name.
+        module, _, limit = name.rpartition(".")
+        limits = vars(import_module(module))
+        assert limit in limits, name
+        limits[limit] = seconds
     return cli.main()

@@ -17,6 +17,8 @@ from sdk.mqtt.settings import LinkSettings
 from sdk.protocol.broker import Broker
 from sdk.protocol.presence import Beacon
 
+_LONGEST_RETRY_SECONDS = 60
+
 
 class Link:
     """Stays connected until closed.
@@ -113,6 +115,7 @@ class Link:
 def retry_delay(failures: int, loopback: bool, one_of_many: bool = False) -> float:
     """Return a random delay, so that a fleet does not return at once. It is short on loopback."""
     if one_of_many and not loopback:
-        return random.uniform(0.5, min(5 * 2 ** min(failures, 4), 60))
-    longest = min(0.1 * 2 ** min(failures, 4), 1) if loopback else min(2 ** min(failures, 6), 60)
+        return random.uniform(0.5, min(5 * 2 ** min(failures, 4), _LONGEST_RETRY_SECONDS))
+    first, most = (0.1, 1) if loopback else (1, _LONGEST_RETRY_SECONDS)
+    longest = min(first * 2 ** min(failures, 6), most)
     return float(random.uniform(longest / 4, longest))

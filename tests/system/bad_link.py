@@ -1,5 +1,6 @@
 """A deployment across a slow, lossy link that is cut twice, between two network namespaces."""
 
+import ctypes
 import fcntl
 import json
 import os
@@ -13,6 +14,7 @@ import threading
 import time
 from collections import deque
 from contextlib import ExitStack
+from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -26,7 +28,7 @@ from tests.processes import Agent, Process, eventually
 from tests.system.rig import scaler_bundle
 from tests.tools import missing, program
 
-_HOST, _DEVICE = "10.77.0.1", "10.77.0.2"
+HOST, _DEVICE = "10.77.0.1", "10.77.0.2"
 _TUNSETIFF, _TUN_WITHOUT_HEADER = 0x400454CA, 0x1001
 
 
@@ -48,13 +50,18 @@ class Wire(ExitStack):
         self.is_cut = False
         self._delay, self._loss = round_trip / 2, loss
         self._stop = threading.Event()
-        self.host, host_end = self._namespace(_HOST)
+        self.host, host_end = self._namespace(HOST)
         self.device, device_end = self._namespace(_DEVICE)
         ends = {host_end: device_end, device_end: host_end}
         thread = threading.Thread(target=self._carry, args=(ends,))
         thread.start()
         self.callback(thread.join)
         self.callback(self._stop.set)
+
+    def move_to_host(self):
+        """Put this thread at the host's end, with the threads and processes that it starts."""
+        with Path("/run/netns", self.host[-1]).open() as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
 
     def _namespace(self, address):
         name, ip = f"edge{secrets.token_hex(4)}", program("ip")
@@ -89,7 +96,7 @@ def deploy_across(folder, size, round_trip=0.2, loss=0.02, keepalive=15):
         mosquitto = stack.enter_context(Process(command, folder / "mosquitto.log"))
         fleet = Fleet.open()
         fleet.set_broker(Broker.on_loopback(1883))
-        broker = Broker(f"mqtt://{_HOST}", allow_plaintext=True, keepalive=keepalive)
+        broker = Broker(f"mqtt://{HOST}", allow_plaintext=True, keepalive=keepalive)
         config = replace(new_config(fleet, "far", broker), store=str(folder / "store"))
         register(fleet, Device("far", SigningKey(config.device_key).public, "local", {}))
         agent = Agent(config, folder)
