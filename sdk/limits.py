@@ -687,6 +687,12 @@ MAX_UPGRADE_WHEELS = 64
 MAX_UPGRADE_BYTES = 2 * GIB
 """The wheels of one upgrade, packed or unpacked."""
 
+MAX_RESOLUTION_STEPS = 100
+"""The wheels that a host tries for one device, before it refuses to upgrade that device."""
+
+MAX_UPGRADE_SILENCE_SECONDS = 900
+"""The silence of a device that has begun an upgrade. It then counts as failed, and stops a wave."""
+
 MAX_TRIAL_SECONDS = 300
 """The trial of a new agent, plus twice the time that the old one took to try its models.
 

@@ -8,7 +8,7 @@ import hashlib
 import shutil
 import tempfile
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -18,16 +18,18 @@ import msgspec
 from host_tools.artifacts.version_folders import STAGING, VersionFolders
 from host_tools.fleet.home import Fleet
 from sdk.base.files import write_atomically
-from sdk.base.formats import is_digest
+from sdk.base.formats import AGENT, is_digest
 from sdk.base.progress import Progress, labelled
 from sdk.bundle.blob import Blob
 from sdk.bundle.blob_directory import BlobDirectory
 from sdk.bundle.manifest import Manifest, Variant
 from sdk.bundle.release import Release, decode_release, find_member
 from sdk.bundle.seal import Seal, decode_seal
+from sdk.errors import TrustError
 from sdk.limits import PIECE_BYTES
 from sdk.protocol import wire
 from sdk.protocol.messages import Catalog, Parcel, Want
+from sdk.protocol.upgrades import Upgrade
 from sdk.protocol.wire import Piece
 from sdk.transfer import codec
 
@@ -60,7 +62,7 @@ class VersionStore:
         files = self._files(version)
         self.folders.create(version)
         self._parcels(version).folder.mkdir(parents=True, exist_ok=True)
-        for blob in decode_release(manifest_bytes, BlobDirectory(staged).read).contents:
+        for blob in _decode_version(manifest_bytes, BlobDirectory(staged).read).contents:
             files.commit(staged / blob.sha256, blob)
         files.write(manifest_bytes)
         # The seal is written last, because it marks the version as complete.
@@ -75,7 +77,7 @@ class VersionStore:
         return self._root / version
 
     def release(self, version: str) -> Release:
-        return decode_release(
+        return _decode_version(
             (self._root / version / version).read_bytes(), self._files(version).read
         )
 
@@ -237,6 +239,13 @@ class VersionStore:
         parcel = Parcel(file, data, index, base)
         write_atomically(record, msgspec.json.encode(parcel))
         return parcel
+
+
+def _decode_version(data: bytes, read: Callable[[Blob], bytes]) -> Release:
+    """An agent upgrade is stored and packed as a release that has only side files."""
+    with suppress(TrustError):
+        return Release(Blob.of_bytes(data).sha256, AGENT, "", {}, wire.decode(data, Upgrade).wheels)
+    return decode_release(data, read)
 
 
 def _held_parts(release: Release) -> set[Blob]:

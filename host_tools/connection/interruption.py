@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from host_tools.connection.session.session import Session
-from sdk.base.formats import is_shadow, model_of
+from sdk.base.formats import is_shadow, is_upgrade, model_of
 from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
 from sdk.protocol.messages import Entry
@@ -33,7 +33,7 @@ def _notes(session: Session) -> list[str]:
         if (
             state in (EntryState.PENDING, *EntryState.INSTALLED)
             and assigned.entry.version
-            and not assigned.entry.undoes
+            and not (assigned.entry.undoes or is_upgrade(model))
         ):
             arguments = model_of(model) + " --shadow" * is_shadow(model)
             advice[f"`edge rollback {arguments}` takes it back."] = None
@@ -46,6 +46,8 @@ def _notes(session: Session) -> list[str]:
 
 
 def _title(entry: Entry) -> str:
+    if is_upgrade(entry.model):
+        return f"The upgrade to agent {entry.agent}" if entry.version else "The end of an upgrade"
     if entry.version is None:
         return f"The removal of '{entry.model}'"
     what = "The rollback to" if entry.undoes else "The deployment of"

@@ -66,13 +66,18 @@ def _needs_broker(fleet: Fleet, name: str) -> bool:
     return device is None or device.tunnel_port is None
 
 
-def confirm_many(action: str, devices: Sequence[Device], confirm: Confirm | bool) -> None:
+def confirm_many(
+    action: str,
+    devices: Sequence[Device],
+    confirm: Confirm | bool,
+    naming: str = "name them with --device",
+) -> None:
     """Require confirmation before acting on more than one device."""
     if len(devices) < 2 or confirm is True:
         return
     names = ", ".join(device.name for device in devices[:5]) + ", ..." * (len(devices) > 5)
     question = f"{action} {len(devices)} devices ({names})?"
     if confirm is False:
-        raise InputError(f"{question} Add --yes to go ahead, or name them with --device.")
+        raise InputError(f"{question} Add --yes to go ahead, or {naming}.")
     if not confirm(question):
         raise InputError("Not confirmed, so nothing was changed.")

@@ -194,7 +194,14 @@ class Intake:
         about = catalog.sha256 if catalog else None
         used, limit = self._storage.used, self._storage.limit
         answer = HubAnswer(
-            VERSION, used, limit, about, gives_pieces=True, serves_shadows=True, lists_versions=True
+            VERSION,
+            used,
+            limit,
+            about,
+            gives_pieces=True,
+            serves_shadows=True,
+            serves_upgrades=True,
+            lists_versions=True,
         )
         return replace(answer, done=pull.done, total=pull.total) if pull else answer
 

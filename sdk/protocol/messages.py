@@ -109,6 +109,8 @@ class Entry(Message, frozen=True):
     epoch: int = 0
     # For an upgrade: the `Platform.installation` that it is for. No other one takes it.
     installation: Optional[str] = None
+    # For an upgrade: the new agent's version, for other hosts. A device reads the manifest.
+    agent: Optional[str] = None
 
     def __post_init__(self) -> None:
         if not (is_name(model_of(self.model)) or is_upgrade(self.model)):

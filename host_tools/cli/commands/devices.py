@@ -19,7 +19,17 @@ from host_tools.cli.logins import (
     credentials_from,
     sudo_password,
 )
-from host_tools.cli.option_groups import keyword, one_of, output_option, repeated
+from host_tools.cli.option_groups import (
+    Tags,
+    Target,
+    Timeout,
+    Yes,
+    confirmation,
+    keyword,
+    one_of,
+    output_option,
+    repeated,
+)
 from host_tools.cli.output import JsonFlag, remark, show, showing_progress
 from sdk.errors import InputError
 from sdk.hardware.targets import DEVICE_TARGETS
@@ -177,7 +187,7 @@ def add(
     share_login: ShareLogin = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Install the agent on a device and enrol it. Repeat this to upgrade the agent."""
+    """Install the agent on a device and enrol it. Repeat this to install it afresh."""
     from host_tools.cli.views.devices import render_enrolment
 
     result = host_tools.add_device(
@@ -253,6 +263,56 @@ def approve(
             names or (), everyone=everyone, wait=wait, timeout=timeout, progress=progress
         )
     show(result, as_json, render_approval)
+    raise typer.Exit(0 if result.succeeded else 1)
+
+
+@devices.command()
+@if_interrupted(REPEAT)
+def upgrade(
+    names: Annotated[
+        list[str] | None, Argument(help="The devices to upgrade. [default: all]")
+    ] = None,
+    target: Target = None,
+    tag: Tags = None,
+    canary: Annotated[
+        str, Option(metavar="N|N%", help="Start with this many of the online devices.")
+    ] = "1",
+    soak: Annotated[
+        float, Option(metavar="SECONDS", help="Watch each wave for this long before the next.")
+    ] = 120,
+    max_failures: Annotated[
+        int, Option(metavar="N", help="Stop once more than this many devices have failed.")
+    ] = 0,
+    wheels: Annotated[
+        list[Path] | None,
+        repeated(
+            "--wheels",
+            "PATH",
+            "Take wheels from this folder or file, and not from pip's index. A file that is "
+            "edgeship's wheel is sent as the agent.",
+        ),
+    ] = None,
+    timeout: Timeout = 3600,
+    yes: Yes = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Upgrade agents to this computer's edgeship, in waves. They need no ssh and no internet."""
+    from host_tools.cli.views.upgrade import render_upgrade
+
+    with showing_progress() as progress:
+        result = host_tools.upgrade_devices(
+            names or (),
+            target=target,
+            tags=parse_pairs(tag, "--tag"),
+            wheels=wheels or (),
+            canary=canary,
+            soak=soak,
+            max_failures=max_failures,
+            timeout=timeout,
+            confirm=confirmation(yes),
+            progress=progress,
+        )
+    show(result, as_json, render_upgrade)
     raise typer.Exit(0 if result.succeeded else 1)
 
 

@@ -96,6 +96,8 @@ class HubAnswer(Message, frozen=True):
     gives_pieces: bool = False
     # Whether it reads a shadow's entry, without which it would not send devices the files.
     serves_shadows: bool = False
+    # The same for an agent upgrade.
+    serves_upgrades: bool = False
     # The blob that was wanted, if the hub does not have it.
     lacks: str | None = None
     # Whether it answers a request's `listing`.

@@ -4,7 +4,7 @@ from host_tools.connection.session.loop import SessionLoop
 from host_tools.connection.session.peer import Peer
 from host_tools.fleet.home import log_refusal
 from host_tools.fleet.order_store import ordered_models
-from sdk.base.formats import is_shadow, is_too_new
+from sdk.base.formats import is_name, is_too_new
 from sdk.errors import EdgeError, TrustError
 from sdk.protocol import wire
 from sdk.protocol.channels import Channel
@@ -59,10 +59,10 @@ class DesiredState:
         desired = peer.desired(self._fleet.trust, self.ordered)
         if _covers(peer.retained, desired) or _covers(peer.published, desired):
             return
-        # An old host or hub erases a shadow's entry whenever it sees one. So that the two do not
-        # overwrite each other without end, it is put back only when the device has news.
+        # An old host or hub erases the entry of a shadow or an upgrade on sight. So that the two do
+        # not overwrite each other without end, it is put back only when the device has news.
         occasion = (desired, peer.present, peer.report and peer.report.counter)
-        if occasion == peer.published_on and _covers(peer.retained, _without_shadows(desired)):
+        if occasion == peer.published_on and _covers(peer.retained, _only_models(desired)):
             return
         if self._loop.publish(peer, Channel.DESIRED, wire.encode(desired)):
             peer.published, peer.published_on = desired, occasion
@@ -83,11 +83,9 @@ class DesiredState:
         return [peer for peer in touched.values() if peer.entries_to_save() != peer.stored]
 
 
-def _without_shadows(desired: Desired) -> Desired:
+def _only_models(desired: Desired) -> Desired:
     entries = claimed_entries(desired.entries)
-    return Desired(
-        desired.keys, tuple(it.signed for it in entries if not is_shadow(it.entry.model))
-    )
+    return Desired(desired.keys, tuple(it.signed for it in entries if is_name(it.entry.model)))
 
 
 def _covers(document: Desired | None, ours: Desired) -> bool:

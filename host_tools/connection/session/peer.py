@@ -17,7 +17,7 @@ from sdk.protocol.entries import (
     still_trusted,
     verified_entries,
 )
-from sdk.protocol.features import LATEST_WINS, REMOVALS, SHADOWS
+from sdk.protocol.features import LATEST_WINS, REMOVALS, SHADOWS, UPGRADES
 from sdk.protocol.messages import Activity, Desired, Hello, Report, ReportedModel
 from sdk.protocol.trust import Refuse, Trust
 
@@ -80,7 +80,12 @@ class Peer:
     def needs_upgrade(self) -> str | None:
         """Why its agent cannot read what it was last sent, if it cannot."""
         why = self.report.too_new if self.report else None
-        return why and f"Its agent is too old: {why} Run `edge device add {self.device.name}`."
+        return why and f"Its agent is too old: {why} Run `{self.upgrade_command}`."
+
+    @property
+    def upgrade_command(self) -> str:
+        """Only an agent under the launcher can be upgraded over the broker."""
+        return f"edge device {'upgrade' if self.has(UPGRADES) else 'add'} {self.device.name}"
 
     def has(self, feature: str) -> bool:
         return self.report is not None and feature in self.report.features

@@ -1,0 +1,199 @@
+"""Sends an upgrade in waves. Each device undoes a failed one by itself."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace as changed
+
+from msgspec.structs import replace
+
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.session import Session
+from host_tools.deployment.delivery import DeviceOutcome, follow, is_working, outcome_of, state_of
+from host_tools.deployment.rollout.controller import Rollout
+from host_tools.deployment.rollout.driver import Driver
+from host_tools.deployment.rollout.membership import Membership
+from host_tools.deployment.rollout.waves import GiveToAll, Phase, Policy, Position, Step, Stop, Wait
+from host_tools.deployment.upload import Uploader
+from sdk.base.formats import AGENT
+from sdk.base.progress import Progress
+from sdk.base.states import EntryState
+from sdk.limits import MAX_UPGRADE_SILENCE_SECONDS
+from sdk.protocol.entries import VerifiedEntry
+from sdk.protocol.messages import Entry
+
+# The cancellations of a stopped rollout are waited for even after --timeout.
+_CANCEL_SECONDS = 30.0
+_LOST = "It has not come back since it was given the upgrade. Check its power and its link."
+_NO_CANARY = "no device is online to be a canary. To go without one, add --canary 100%"
+
+
+class UpgradeMembership(Membership):
+    """`entries` has the entry of each device that does not run `build` yet."""
+
+    def __init__(
+        self, peers: Mapping[str, Peer], build: str, entries: Mapping[str, Entry], selection: object
+    ) -> None:
+        self.entries = entries
+        super().__init__(peers, Entry(AGENT, 0, build), selection)
+        # The kinds of device take turns, so that each is tried in an early wave.
+        seen: Counter[object] = Counter()
+        turns = {}
+        for name in filter(entries.__contains__, self._order):
+            turns[name] = seen[kind := _kind(peers[name])]
+            seen[kind] += 1
+        self._order.sort(key=lambda name: turns.get(name, 0))
+
+    def concerned(self) -> list[str]:
+        return [it for it in super().concerned() if it in self.entries or it in self.members]
+
+    def _current_attempt(self) -> int:
+        """Only a rollout that was merely interrupted goes on. Any other needs a new canary."""
+        ours = [
+            (self._peers[name], known, wave)
+            for name, known in self._at_start.items()
+            if known and (wave := known.entry.wave) and wave.rollout == self._id
+        ]
+        latest = max((wave.attempt for _, _, wave in ours), default=0)
+        is_over = (
+            wave.last
+            or wave.stopped
+            or (peer.device.name in self.entries and not self._is_under_way(peer, known))
+            for peer, known, wave in ours
+            if wave.attempt == latest
+        )
+        return latest + (not ours or any(is_over))
+
+    def _is_wanted(self, peer: Peer, known: VerifiedEntry) -> bool:
+        """A device that an earlier rollout's last wave reached waits for no canary again."""
+        wave = known.entry.wave
+        return bool(wave and wave.last) and self._is_under_way(peer, known)
+
+    def _is_under_way(self, peer: Peer, known: VerifiedEntry) -> bool:
+        wanted, held = self.entries.get(peer.device.name), known.entry
+        if not wanted or (held.version, held.installation) != (wanted.version, wanted.installation):
+            return False
+        return state_of(peer, known)[0] == EntryState.PENDING
+
+
+class UpgradeController(Driver):
+    def __init__(
+        self,
+        session: Session,
+        uploader: Uploader,
+        membership: UpgradeMembership,
+        policy: Policy,
+        progress: Progress,
+    ) -> None:
+        super().__init__(session, uploader, membership, policy, progress)
+        self._entries, self._canary = membership.entries, policy.canary
+        self._began = time.monotonic()
+
+    def run(self, deadline: float) -> tuple[Rollout, dict[str, DeviceOutcome]]:
+        resumed, reason = bool(self._members), None
+        step = self._run_waves(deadline) if self._can_begin() else Wait(_NO_CANARY)
+        if isinstance(step, GiveToAll):
+            self._give(rest := self._unreached(), step.number, len(rest), last=True)
+            self._renew_pending(self._membership.holders)
+            self._follow(self._membership.holders | self._members, deadline)
+            state = "passed"
+        else:
+            state, reason = "stopped" if isinstance(step, Stop) else "unfinished", step.reason
+        outcomes = {name: self._outcome(name) for name in self._entries}
+        if isinstance(step, Stop):
+            outcomes |= self._cancel(step.reason)
+        return Rollout(state, reason, self._membership.wave_sizes(), resumed), outcomes
+
+    def _entry_for(self, name: str) -> Entry:
+        return self._entries[name]
+
+    def _can_begin(self) -> bool:
+        online = (self._session.peers[name].online for name in self._unreached())
+        return bool(self._members) or self._is_one_wave() or any(online)
+
+    def _is_one_wave(self) -> bool:
+        return not self._members and self._canary.of(count := len(self._unreached())) >= count
+
+    def _decide(self) -> Step:
+        """A wave is watched only for the sake of those that follow it."""
+        step = super()._decide()
+        if self._is_one_wave():
+            return GiveToAll(1)
+        is_last = isinstance(step, Wait) and not self._unreached()
+        return GiveToAll(len(self._membership.wave_sizes())) if is_last else step
+
+    def _position(self, peer: Peer) -> Position:
+        name, assigned = peer.device.name, self._members.get(peer.device.name)
+        if assigned is None:
+            return Position(name, Phase.SPARE if peer.online else Phase.OFFLINE)
+        wave, (state, reason) = assigned.entry.wave, state_of(peer, assigned)
+        if state in (EntryState.REJECTED, EntryState.ROLLED_BACK):
+            return Position(name, Phase.FAILED, wave, reason)
+        if self._is_lost(peer, assigned):
+            return Position(name, Phase.FAILED, wave, _LOST)
+        if state != EntryState.ACTIVE:
+            return Position(
+                name, Phase.WORKING if self._is_busy(peer, assigned) else Phase.STUCK, wave
+            )
+        if (report := peer.model(AGENT)) and report.problem:
+            return Position(name, Phase.FAILED, wave, report.problem)
+        if not peer.online or self._session.silence(peer):
+            return Position(name, Phase.SILENT, wave)
+        return Position(name, Phase.SERVING, wave, reported_at=peer.hello_at)
+
+    def _is_busy(self, peer: Peer, assigned: VerifiedEntry) -> bool:
+        """A device that has the entry may be offline because its new agent cannot connect."""
+        if state_of(peer, assigned)[0] != EntryState.PENDING:
+            return False
+        return is_working(self._session, peer, assigned) or _has_begun(peer, assigned)
+
+    def _is_lost(self, peer: Peer, assigned: VerifiedEntry) -> bool:
+        if state_of(peer, assigned)[0] != EntryState.PENDING or not _has_begun(peer, assigned):
+            return False
+        self._session.silence(peer)  # It greets a quiet device.
+        return time.monotonic() - max(peer.heard_at, self._began) > MAX_UPGRADE_SILENCE_SECONDS
+
+    def _follow(self, given: Mapping[str, VerifiedEntry], deadline: float) -> None:
+        """Wait for each device that this command has heard from, even while it is offline."""
+        session = self._session
+        pairs = [(session.peers[name], assigned) for name, assigned in given.items()]
+        while True:
+            follow(session, given, 0, deadline, self._progress)
+            away = [
+                peer.device.name
+                for peer, known in pairs
+                if peer.heard_at and self._is_busy(peer, known) and not self._is_lost(peer, known)
+            ]
+            if not away or time.monotonic() >= deadline:
+                return
+            self._progress(f"waiting for {away[0]} to finish")
+            session.wait(lambda: False, 1)
+
+    def _cancel(self, reason: str) -> dict[str, DeviceOutcome]:
+        """Cancel the unconfirmed upgrades. A failed one stays, so that status can say why."""
+        outcomes, sent = {}, {}
+        for name, assigned in self._members.items():
+            peer, wave = self._session.peers[name], assigned.entry.wave
+            is_pending = state_of(peer, assigned)[0] == EntryState.PENDING
+            if wave is None or not is_pending or self._membership.is_overtaken(name):
+                continue
+            outcomes[name] = changed(
+                outcome_of(self._session, peer, assigned),
+                state=EntryState.HELD_BACK,
+                reason=_LOST if self._is_lost(peer, assigned) else "The rollout was stopped.",
+            )
+            wave = replace(wave, stopped=reason)
+            entry = replace(assigned.entry, version=None, catalog=None, source=None, wave=wave)
+            sent[name] = self._session.assign(peer, entry)
+        follow(self._session, sent, 0, time.monotonic() + _CANCEL_SECONDS, self._progress)
+        return outcomes
+
+
+def _has_begun(peer: Peer, assigned: VerifiedEntry) -> bool:
+    report = peer.model(AGENT)
+    return report is not None and report.entry == assigned.signed
+
+
+def _kind(peer: Peer) -> object:
+    board = peer.report.board if peer.report else None
+    return peer.online, peer.device.target, board and (board.machine, board.python, board.os)
