@@ -9,6 +9,7 @@ from host_tools.fleet.home import Fleet
 from host_tools.fleet.order_store import read_orders
 from host_tools.fleet.standing_orders import sign_order
 from host_tools.fleet.sync import sync
+from sdk.base.formats import is_upgrade
 from sdk.base.states import EntryState
 
 _PUBLISH_SECONDS = 60
@@ -40,7 +41,8 @@ def settle_deployments(fleet: Fleet, keys: Collection[str], *, adopt: bool) -> K
         for peer in session.peers.values():
             for model, known in peer.entries.items():
                 state = state_of(peer, known)[0] if known.signed.key in keys else None
-                if state in (EntryState.ACTIVE, EntryState.PENDING):
+                # Code is never signed again unseen. Status tells of an agent whose key is revoked.
+                if state in (EntryState.ACTIVE, EntryState.PENDING) and not is_upgrade(model):
                     found = (
                         deployments.serving if state == EntryState.ACTIVE else deployments.pending
                     )

@@ -4,11 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from host_tools.connection.blocking_link import BlockingLink
+from host_tools.connection.session.peer import Peer
+from host_tools.connection.session.saved_entries import recall
 from host_tools.enrolment.grants import share_revocation
 from host_tools.fleet.devices import Device, all_devices, find_device, unregister
+from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.sync import refresh
 from host_tools.hub.broker.authority import revoke_certificate
+from host_tools.monitoring.agents import UpgradeStatus, is_behind, upgrade_status
 from sdk.base.paths import LOCAL_DEVICE
 from sdk.bundle.signing import fingerprint
 from sdk.errors import InputError, LinkError
@@ -34,8 +38,16 @@ class RemovedDevice(EnrolledDevice):
 
 
 @dataclass(frozen=True)
+class ListedDevice(EnrolledDevice):
+    # As in `status`, from the last report that this computer saw.
+    agent: str | None
+    agent_behind: bool
+    upgrade: UpgradeStatus | None
+
+
+@dataclass(frozen=True)
 class DeviceList:
-    devices: tuple[EnrolledDevice, ...]
+    devices: tuple[ListedDevice, ...]
 
 
 def list_devices() -> DeviceList:
@@ -43,9 +55,19 @@ def list_devices() -> DeviceList:
     fleet = Fleet.open()
     if not fleet.is_owner:
         refresh(fleet)
-    return DeviceList(
-        tuple(summary(fleet, each) for each in all_devices(fleet) if not each.is_local)
-    )
+    listed = []
+    with open_history(fleet) as history:
+        for peer in (Peer(each) for each in all_devices(fleet) if not each.is_local):
+            recall(peer, fleet, history)
+            listed.append(
+                ListedDevice(
+                    **vars(summary(fleet, peer.device)),
+                    agent=peer.report.agent if peer.report else None,
+                    agent_behind=is_behind(peer),
+                    upgrade=upgrade_status(peer),
+                )
+            )
+    return DeviceList(tuple(listed))
 
 
 def remove_device(name: str) -> RemovedDevice:

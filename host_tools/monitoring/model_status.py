@@ -18,7 +18,7 @@ from host_tools.monitoring.shadows import (
 )
 from sdk.app.metering.marks import marked_versions
 from sdk.app.metering.spool import with_spooled
-from sdk.base.formats import model_of, shadow_of
+from sdk.base.formats import AGENT, model_of, shadow_of
 from sdk.base.locks import is_locked
 from sdk.base.paths import local_store
 from sdk.base.states import EntryState
@@ -77,7 +77,7 @@ class ModelStatus:
 
 def model_statuses(peer: Peer) -> tuple[ModelStatus, ...]:
     """Return the device's models by name. A shadow is part of its model, and never one itself."""
-    names = {*peer.entries, *(peer.report.models if peer.report else ())}
+    names = {*peer.entries, *(peer.report.models if peer.report else ())} - {AGENT}
     held = {name: _model_status(peer, name) for name in names if not _is_gone(peer, name)}
     held = {name: each for name, each in held.items() if each.state != EntryState.REMOVED}
     models = [held.get(name) or _only_shadowed(name) for name in sorted(set(map(model_of, held)))]

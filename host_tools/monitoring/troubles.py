@@ -83,6 +83,11 @@ def _of_device(device: DeviceStatus) -> Iterator[tuple[Kind, str]]:
     elif not device.online and device.name != LOCAL_DEVICE:
         lead = "It is not connected" if device.agent else "It has never reported"
         yield Kind.OFFLINE, f"{lead}. Check its power, its link and its agent."
+    if device.upgrade:
+        yield (
+            Kind.UPGRADE_FAILED if device.upgrade.has_failed else Kind.PENDING,
+            str(device.upgrade),
+        )
     if device.home_behind:
         yield Kind.HOME_BEHIND, device.home_behind
     if device.duplicate_identity:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from host_tools.cli.output import PlainConsole, counted, table
 from host_tools.cli.views.monitor import render_findings
+from host_tools.cli.views.parts.agents import describe_agent
 from host_tools.enrolment.clones.approval import Approval
 from host_tools.enrolment.clones.discovery import Applicant
 from host_tools.enrolment.clones.join_tokens import JoinToken
@@ -117,10 +118,11 @@ def render_devices(console: PlainConsole, listing: DeviceList) -> None:
     if not listing.devices:
         console.print("No device is enrolled. Start with `edge device add NAME --ssh USER@HOST`.")
         return
-    rows = table("device", "target", "link", "ssh", "tags", "key")
+    rows = table("device", "target", "link", "ssh", "tags", "key", "agent")
     for each in listing.devices:
         tags = " ".join(f"{key}={value}" for key, value in each.tags.items())
-        rows.add_row(each.name, each.target, each.link, each.ssh or "", tags, each.fingerprint)
+        about = (each.target, each.link, each.ssh or "", tags, each.fingerprint)
+        rows.add_row(each.name, *about, describe_agent(each))
     console.print(rows)
 
 
