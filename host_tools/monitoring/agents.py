@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from host_tools.connection.session.peer import Peer
-from host_tools.deployment.delivery import state_of
 from sdk.base.formats import AGENT
 from sdk.base.states import EntryState
 from sdk.protocol.features import FEATURES
@@ -43,7 +42,9 @@ def upgrade_status(peer: Peer) -> UpgradeStatus | None:
     known, report = peer.entries.get(AGENT), peer.model(AGENT)
     agent = known.entry.agent if known else None
     if known is not None and known.entry.version is not None:
-        state, reason = state_of(peer, known)
+        state, reason = EntryState.PENDING, peer.obstacle(known)
+        if report is not None and report.entry == known.signed:
+            state, reason = report.state, report.reason
         if state == EntryState.PENDING and peer.activity and peer.activity.model == AGENT:
             reason = peer.activity.text
         if state not in EntryState.DONE:

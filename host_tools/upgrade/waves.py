@@ -50,9 +50,9 @@ class UpgradeMembership(Membership):
     def _current_attempt(self) -> int:
         """Only a rollout that was merely interrupted goes on. Any other needs a new canary."""
         ours = [
-            (self._peers[name], known, wave)
+            (self.peers[name], known, wave)
             for name, known in self._at_start.items()
-            if known and (wave := known.entry.wave) and wave.rollout == self._id
+            if known and (wave := known.entry.wave) and wave.rollout == self.id
         ]
         latest = max((wave.attempt for _, _, wave in ours), default=0)
         is_over = (

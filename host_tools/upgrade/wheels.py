@@ -35,9 +35,9 @@ def read_wheel(path: Path) -> Wheel:
         name, version, _, _ = parse_wheel_filename(path.name)
         with zipfile.ZipFile(path) as archive:
             [info] = (it for it in zipfile.Path(archive).iterdir() if it.suffix == ".dist-info")
-            about = PathDistribution(info)  # type: ignore[arg-type]
+            about = PathDistribution(info)
             requires = tuple(map(Requirement, about.requires or ()))
-            pythons = SpecifierSet(about.metadata.get("Requires-Python") or "")
+            pythons = SpecifierSet(",".join(about.metadata.get_all("Requires-Python", ())))
     except (ValueError, TypeError, zipfile.BadZipFile) as cause:
         raise InputError(
             f"{path} is not a whole wheel under its own name: {cause}. Copy it again."
@@ -75,7 +75,7 @@ class Platform(NamedTuple):
     @property
     def pip_arguments(self) -> list[str]:
         """pip takes a platform literally, so each older glibc is listed too."""
-        names = []
+        names: list[str] = []
         for minor in range(Version(self.glibc).minor, min(_LEGACY_TAGS) - 1, -1):
             names += filter(None, (f"manylinux_2_{minor}", _LEGACY_TAGS.get(minor)))
         return [
