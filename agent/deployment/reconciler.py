@@ -220,7 +220,8 @@ class Reconciler:
 
     def _upgrade(self, assignment: Assignment) -> None:
         def then(finished: Finished) -> None:
-            self._installed(self._upgrader.finish(assignment, finished))
+            latest = self.working_on or assignment  # It may have been repeated meanwhile.
+            self._installed(self._upgrader.finish(latest, finished))
 
         self.working_on, self._gives_way = assignment, not self._upgrader.on_trial
         work = partial(self._upgrader.work, assignment, self.probe, self._installer.fetcher)
@@ -301,5 +302,7 @@ def _state_after(entry: Entry) -> str:
 
 def _is_repeat(old: Assignment, new: Assignment) -> bool:
     was, now = old.entry, new.entry
-    is_same = (was.model, was.version) == (now.model, now.version)
+    is_same = all(
+        getattr(was, it) == getattr(now, it) for it in ("model", "version", "installation")
+    )
     return is_same and RunPolicy.of(was) == RunPolicy.of(now) and new.state == EntryState.PENDING

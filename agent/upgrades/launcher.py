@@ -90,7 +90,8 @@ class Launcher:
             sync_folder(upgrades)
             sync_folder(upgrades.parent)
         for path in self.folder.root.glob(f".*{TEMPORARY_SUFFIX}"):
-            path.unlink()
+            with suppress(OSError):
+                path.unlink()
         boot = read_text(Path("/proc/sys/kernel/random/boot_id"))
         if boot != record.boot:
             trial = record.trial and replace(record.trial, deadline=None)

@@ -14,7 +14,7 @@ from typing import Callable
 
 from msgspec.structs import replace
 
-from agent.errors import CancelledError, PostponedError, RejectedError
+from agent.errors import CancelledError, NoSenderError, PostponedError, RejectedError
 from agent.job import Finished, Job
 from agent.race.probe import Probe
 from agent.state.ledger import Assignment, Ledger
@@ -39,6 +39,10 @@ _CHECK_ROUNDS = 3
 _NOT_LAUNCHED = (
     "This agent was not started by its service's launcher, so it takes no upgrade. Install it "
     "with `edge device add`, over ssh."
+)
+_NO_SENDER = (
+    "No host is sending the agent's files. Run the same `edge device upgrade` again: it carries "
+    "on from where it stopped."
 )
 _REVOKED = (
     "The key that signed the running agent has been revoked. The agent keeps running. Upgrade it "
@@ -93,8 +97,7 @@ class Upgrader:
             record = replace(record, last=held.signed, failure=None)
         with suppress(OSError):  # The next change tries again.
             self._save(record)
-        wanted = held.entry.version if held and held.state == EntryState.PENDING else None
-        if record.trial is not None and record.trial.staged.version != wanted:
+        if record.trial is not None and not self._asks_for(held, record.trial):
             self._end_trial("The upgrade was withdrawn.")
 
     def tick(self, ledger: Ledger) -> None:
@@ -114,8 +117,8 @@ class Upgrader:
         self, assignment: Assignment, probe: Probe, fetch: FetcherOf, job: Job
     ) -> Trial | None:
         """Return the trial that the entry needs next, or None if it needs nothing more."""
-        entry, signed = assignment.entry, assignment.signed
-        if self.launch is None or signed is None:
+        entry = assignment.entry
+        if self.launch is None or assignment.signed is None:
             raise RejectedError(_NOT_LAUNCHED)
         if self.on_trial:
             self._prove(probe, job)
@@ -129,6 +132,8 @@ class Upgrader:
             self._store.create()
             self._tidy(entry.version)
             staging.install(self._folder, entry.version, fetch(entry, job), self._store, job)
+        except NoSenderError as cause:
+            raise PostponedError(_NO_SENDER) from cause
         except (TrustError, BundleError) as cause:
             raise RejectedError(f"The upgrade is refused: {str(cause).rstrip('.')}.") from cause
         began = time.monotonic()
@@ -137,7 +142,7 @@ class Upgrader:
         for name in results.keys() - passed:
             log.warning("The trial leaves out %s, which fails already: %s", name, results[name])
         job.say("starting the new agent")
-        return Trial(Staged(entry.version, signed, self.keys), passed, time.monotonic() - began)
+        return Trial(self._staged(assignment), passed, time.monotonic() - began)
 
     def finish(self, begun: Assignment, finished: Finished) -> Finished:
         """Record what `work` has achieved. An entry that is not done yet counts as interrupted."""
@@ -145,12 +150,13 @@ class Upgrader:
             return finished._replace(error=CancelledError())
         try:
             if finished.result is not None:
-                self._save(replace(self._record, trial=finished.result))
+                trial = replace(finished.result, staged=self._staged(begun))
+                self._save(replace(self._record, trial=trial))
                 self.wants_restart = True
                 log.info("The new agent is installed, and this one ends for its trial.")
                 return finished._replace(error=CancelledError())
-            if self.on_trial and finished.error is None:
-                self._confirm()
+            if finished.error is None and begun.entry.version is not None:
+                self._confirm(self._staged(begun))
         except OSError as error:
             self._folder.note_trouble(error)
             return finished._replace(error=error)
@@ -172,6 +178,12 @@ class Upgrader:
             own = replace(own, active=Installed(confirmed.version), problem=problem)
         return {**models, AGENT: own}
 
+    def _asks_for(self, held: Assignment | None, trial: Trial) -> bool:
+        if held is None or self.launch is None or held.state != EntryState.PENDING:
+            return False
+        is_for_here = held.entry.installation == self.launch.platform.installation
+        return is_for_here and held.entry.version == trial.staged.version
+
     def _prove(self, probe: Probe, job: Job) -> None:
         trial = self._record.trial
         assert trial is not None
@@ -184,9 +196,12 @@ class Upgrader:
             if trouble is not None:
                 raise PostponedError(f"The new agent failed the check of {name}: {trouble}")
 
-    def _confirm(self) -> None:
-        assert self._record.trial is not None
-        staged = self._record.trial.staged
+    def _staged(self, assignment: Assignment) -> Staged:
+        assert assignment.entry.version and assignment.signed
+        return Staged(assignment.entry.version, assignment.signed, self.keys)
+
+    def _confirm(self, staged: Staged) -> None:
+        """A repeated entry comes here too, so that its key vouches for the agent from now on."""
         self._save(replace(self._record, confirmed=staged, trial=None, failed_starts=0))
         signal.alarm(0)
         self.on_trial = False

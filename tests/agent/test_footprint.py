@@ -18,6 +18,7 @@ def test_the_agent_starts_without_the_code_that_it_seldom_needs():
         "agent.bench.job",
         "agent.live.audit.trial",
         "agent.live.comparison.trial",
+        "agent.upgrades.wheels",
         "sdk.checks.series",
         "sdk.protocol.sealing",
     }

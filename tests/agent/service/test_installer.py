@@ -30,7 +30,7 @@ def test_a_python_that_cannot_work_is_refused_by_name(tmp_path, answer, words):
 @pytest.mark.parametrize("store", [str(SYSTEM_STORE), "/mnt/my disk/100%"])
 def test_systemd_accepts_the_unit_and_rates_it_safe(tmp_path, store):
     unit = tmp_path / "edgeship-agent.service"
-    unit.write_text(render_unit(store).replace(f"{SYSTEM_ENVIRONMENT}/bin/edge-agent", "/bin/true"))
+    unit.write_text(render_unit(store).replace(f"{SYSTEM_ENVIRONMENT}/bin/python", "/bin/true"))
     for check in (
         ["verify", "--recursive-errors=no"],
         ["security", "--offline=true", "--threshold=30"],

@@ -237,6 +237,9 @@ def test_a_confirmed_agent_outlasts_a_revocation_but_not_damage(site):
     report = host.restarted(agent)
     assert report.agent == "9.0" and "revoked" in report.models[AGENT].problem
 
+    host.send(entry := host.entry(wheel, key=host.keys.owner))
+    assert host.outcome(entry).problem is None and agent.upgrades.read().confirmed.entry == entry
+
     damaged = agent.upgrades.site(version) / "agent/health.py"
     report = host.restarted(agent, lambda: damaged.write_text(CRASHES))
     assert (report.agent, report.models[AGENT].state) == (VERSION, EntryState.ROLLED_BACK)
