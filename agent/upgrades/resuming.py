@@ -31,8 +31,8 @@ def resume(ledger: Ledger, record: Record, launch: Launch, trust: Trust, device:
         if held.state != EntryState.PENDING:
             ledger.record(held, state=EntryState.REMOVED, reason=_REPLACED)
     elif version is not None and version == launch.version:
-        if launch.on_trial or held.state != EntryState.ACTIVE:
-            ledger.record(held, state=EntryState.PENDING, reason=None)
+        is_done = not launch.on_trial and record.confirmed and record.confirmed.entry == held.signed
+        ledger.record(held, state=EntryState.ACTIVE if is_done else EntryState.PENDING, reason=None)
     elif failure and (held.signed, version) == (record.last, failure.version):
         ledger.record(held, state=EntryState.ROLLED_BACK, reason=failure.reason)
     elif held.state == EntryState.ACTIVE:
