@@ -15,7 +15,7 @@ from sdk.protocol.records import Grant
 from sdk.protocol.requests import Query
 
 _REMEMBERED = 1024
-_UPGRADE = "Upgrade it with `edge device add`."
+_UPGRADE = "Upgrade it with `edge device upgrade`."
 
 # Takes a query, and returns its answer.
 Handler = Callable[[Any], object]

@@ -19,7 +19,7 @@ from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.session import Session
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import select_devices
-from sdk.base.formats import is_shadow
+from sdk.base.formats import AGENT, is_shadow
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.text import format_size, one_line, suggest
 from sdk.bundle.release import full_name, split_name
@@ -219,7 +219,7 @@ def _in_turns(sources: Sequence[_Source]) -> list[Held]:
 
 
 def _holders(session: Session, name: str, *, is_narrowed: bool) -> list[Peer]:
-    names = {device: set(_names_on(peer)) for device, peer in session.peers.items()}
+    names = {device: set(_names_on(peer)) - {AGENT} for device, peer in session.peers.items()}
     if holders := [session.peers[device] for device in names if name in names[device]]:
         return holders
     known = sorted(each for each in set().union(*names.values()) if not is_shadow(each))

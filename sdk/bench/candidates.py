@@ -141,7 +141,7 @@ def list_candidates(
         fallbacks[variant.name], no_fallback = _fallbacks(manifest, variant, found, cores)
         backends = backends_for(variant.name)
         if not backends:
-            reason = "this agent does not know the variant. Upgrade it with `edge device add`"
+            reason = "this agent does not know the variant. Run `edge device upgrade`"
             absent.append(
                 Candidate(variant=variant.name, verdict=RaceVerdict.UNAVAILABLE, reason=reason)
             )

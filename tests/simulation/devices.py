@@ -28,8 +28,9 @@ from sdk.metrics import BUCKETS_PER_DOUBLING
 from sdk.protocol.broker import Broker
 from sdk.runtimes.backends import BACKENDS
 from sdk.store.reader import Store
+from tests.simulation import upgrades
 
-BOARD = Board(kind="other", model="Simulated device", cores=4)
+BOARD = Board(kind="other", model="Simulated device", machine="aarch64", python="3.11.2", cores=4)
 _CPU_RUNTIMES = {("onnxruntime", "cpu"), ("litert", "cpu")}
 _devices = {}
 _traffic = {}
@@ -104,9 +105,9 @@ class _Desk:
 
 
 class _Device:
-    def __init__(self, config):
+    def __init__(self, config, launched):
         self._store, self._stopping = Store(Path(config.store)), threading.Event()
-        self._supervisor = Supervisor(config)
+        self._supervisor = upgrades.supervisor(config) if launched else Supervisor(config)
         self._thread = threading.Thread(
             target=self._supervisor.run, args=(self._stopping.is_set,), daemon=True
         )
@@ -172,8 +173,8 @@ def prepare(log, fleet_size):
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
-def start(configs):
-    _devices.update({config.name: _Device(config) for config in configs})
+def start(configs, launched):
+    _devices.update({config.name: _Device(config, launched) for config in configs})
 
 
 def stop(names):

@@ -10,7 +10,7 @@ from host_tools.fleet.devices import Device, new_config, register_all
 from sdk.bundle.signing import SigningKey
 from sdk.store.reader import Store
 from tests.processes import eventually
-from tests.simulation import devices
+from tests.simulation import devices, upgrades
 
 # paho waits with select(), which ends at descriptor 1,023. A device has three, and its files.
 _DEVICES_PER_PROCESS = 125
@@ -30,8 +30,13 @@ class SimulatedFleet:
         target="local",
         tags=None,
         distant=False,
+        launched=False,
     ):
-        """`tags` is a mapping, or a function of the device's number that gives one."""
+        """`tags` is a mapping, or a function of the device's number that gives one.
+
+        `launched` devices take agent upgrades.
+        """
+        self._launched = launched
         self.names = [f"{prefix}-{number:04}" for number in range(1, count + 1)]
         self.log = folder / f"{prefix}.log"
         self._configs, self._processes = {}, []
@@ -53,7 +58,7 @@ class SimulatedFleet:
     def start(self, names=None):
         """Start their agents, and wait until each is connected."""
         started = [
-            process.submit(devices.start, [self._configs[name] for name in own])
+            process.submit(devices.start, [self._configs[name] for name in own], self._launched)
             for process, own in self._shares(names)
         ]
         for each in started:
@@ -93,6 +98,10 @@ class SimulatedFleet:
     def report_figures(self, names=None):
         """As when the hours between two reports of the live figures have passed."""
         self._each(devices.report_figures, names)
+
+    def end_trials(self, how, names=None):
+        """How these devices' trials of a new agent end from now on: see `upgrades.py`."""
+        self._each(upgrades.end_trials, names, how)
 
     def _shares(self, names):
         return [

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from statistics import median
 
 from host_tools.cli.output import PlainConsole, counted, remark, some_of, table
+from host_tools.cli.views.parts.agents import render_agents
 from host_tools.cli.views.parts.race import describe_threads
 from host_tools.cli.views.parts.shadows import render_shadow_summary, render_shadows
 from host_tools.cli.views.parts.units import Format, latency_column, time_since
@@ -42,6 +43,7 @@ def render_status(console: PlainConsole, status: Status) -> None:
     console.print(rows)
     _render_sizes(console, status.devices)
     _render_free_disk(console, status.devices)
+    render_agents(console, status.devices)
     _render_metrics(console, status)
     for device in status.devices:
         for each in device.captures:
@@ -114,6 +116,7 @@ def _render_summary(console: PlainConsole, devices: Sequence[DeviceStatus]) -> N
     for what, names in (("Offline", offline), ("Without models", empty)):
         if names:
             console.print(f"{what}: {some_of(names)}")
+    render_agents(console, devices)
     if holders := [device.name for device in devices if device.captures]:
         count = sum(each.count for device in devices for each in device.captures)
         console.print(

@@ -16,8 +16,8 @@ def ask(action, **arguments):
 
 
 def test_a_later_hosts_question_gets_the_upgrade_step_and_does_not_end_the_agent():
-    assert "Upgrade it with `edge device add`" in ask("later").error
-    assert "Upgrade it with `edge device add`" in ask("bench", id=["retyped"]).error
+    assert "Upgrade it with `edge device upgrade`" in ask("later").error
+    assert "Upgrade it with `edge device upgrade`" in ask("bench", id=["retyped"]).error
 
 
 def test_a_handler_gets_its_own_type_without_what_a_later_host_adds():
