@@ -18,12 +18,11 @@ from sdk.base.states import EntryState, Health
 from sdk.bundle.manifest import short
 from sdk.findings import Findings
 from sdk.ipc.messages import Fault, Subject, Tally
+from sdk.limits import METRICS_REPORT_SECONDS
 from sdk.metrics import Figures
 from sdk.store.reader import Pointer
 
 log = logging.getLogger("edgeship")
-# Counts alone are saved and reported only this often, to spare the flash and the link.
-_RECORD_SECONDS = 6 * 3600
 _RETRY_SECONDS = 5
 
 
@@ -37,7 +36,7 @@ class HealthWatch:
         self._save = save
         self._probations = copy.deepcopy(ledger.trials)
         self._aged_at = time.monotonic()
-        self._record_at = self._aged_at + _RECORD_SECONDS
+        self._record_at = self._aged_at + METRICS_REPORT_SECONDS
         self._review_at = float("inf")
 
     def take(self, event: Tally | Fault | Crashed, undisturbed: bool) -> None:
@@ -106,7 +105,7 @@ class HealthWatch:
 
     def record(self) -> None:
         self._ledger.trials = copy.deepcopy(self._probations)
-        self._record_at = time.monotonic() + _RECORD_SECONDS
+        self._record_at = time.monotonic() + METRICS_REPORT_SECONDS
 
     def _probation_of(self, subject: Subject, release: str | None = None) -> Probation | None:
         """Return the active version's probation, if it has this member and is that `release`."""

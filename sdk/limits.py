@@ -233,6 +233,12 @@ MAX_APPLICANTS = 10_000
 The rest wait for the next run.
 """
 
+METRICS_REPORT_SECONDS = 6 * 3600
+"""The time for which a device may keep new counts of calls to itself.
+
+It then saves and reports them. A host that asks gets them at once.
+"""
+
 MAX_LATENCY_POINTS = 1000
 """The latency points in the history of one device.
 
@@ -645,6 +651,12 @@ MAX_HTTP_CONNECTIONS = 128
 """The connections to one agent.
 
 An idle connection is closed to make room. If there is none, the status is 503.
+"""
+
+DASHBOARD_ASK_SECONDS = 1800
+"""The time between two questions to one device, once a dashboard has been open for hours.
+
+The page shows the age of each figure. Opening a device asks it again.
 """
 
 MAX_DASHBOARD_CONNECTIONS = 64
