@@ -106,7 +106,7 @@ class Upgrader:
             self.stop()
             if held is None or held.state != EntryState.PENDING:
                 self._steady_at = math.inf
-                self._tidy(held and held.entry.version)
+                self._tidy(held.entry.version if held else None)
 
     def stop(self) -> None:
         """Record that this start was no failure."""
@@ -222,7 +222,7 @@ class Upgrader:
 
     def _tidy(self, wanted: str | None) -> None:
         confirmed = self._record.confirmed
-        self._folder.delete_unused(confirmed and confirmed.version, wanted)
+        self._folder.delete_unused(confirmed.version if confirmed else None, wanted)
 
     def _save(self, record: Record) -> None:
         if self.launch is not None and record != self._record:
