@@ -31,6 +31,8 @@ from host_tools.monitoring.drift import drift as drift
 from host_tools.monitoring.logs import follow_logs as follow_logs
 from host_tools.monitoring.logs import logs as logs
 from host_tools.monitoring.status import status as status
+from host_tools.retention.listing import versions as versions
+from host_tools.retention.pruning import prune as prune
 from host_tools.toolbox.comparing.comparison import compare as compare
 from host_tools.toolbox.conversion import convert as convert
 from host_tools.toolbox.quantization import quantize as quantize

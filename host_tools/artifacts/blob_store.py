@@ -84,23 +84,6 @@ class BlobUpload:
             )
 
 
-def upload(settings: BlobSettings, files: Mapping[Blob, Path], progress: Progress) -> int:
-    """Upload what the store lacks, check that devices can read it, and return the bytes sent."""
-    with _failing_as(f"Cannot upload to {settings.url}", WRITE_KEY):
-        writer = open_writer(settings)
-        progress("asking the blob store what it has")
-        lacking = [blob for blob in files if writer.size(blob.sha256) != blob.size]
-        done, total = 0, sum(blob.size for blob in lacking)
-        for blob in lacking:
-            progress(f"uploading: {format_size(done)} of {format_size(total)}")
-            writer.upload(blob.sha256, files[blob])
-            done += blob.size
-    smallest = min(files, key=lambda blob: blob.size)
-    with tempfile.TemporaryDirectory() as folder:
-        download(settings, smallest, Path(folder, "blob"))
-    return total
-
-
 def download(settings: BlobSettings, blob: Blob, path: Path) -> None:
     """Read a blob the way that a device does."""
     client = BlobClient(settings.read_url, settings.read_region, settings.read_key)

@@ -18,6 +18,7 @@ HELD = "a device holds it"
 ORDERED = "a standing order gives it"
 RECENT = f"it is one of the last {KEPT_VERSIONS} deployed"
 NEW = "it was stored or deployed in the last day"
+UNSURE = "the hub has not yet heard what every device needs"
 
 
 class Deployed(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -51,7 +52,7 @@ class Deployed(Struct, frozen=True, kw_only=True, omit_defaults=True):
             first=at,
             last=at,
             key=key,
-            meta=dict(getattr(entry, "meta", None) or {}),
+            meta=entry.meta,
             policy=None if entry.undoes else policy,
             catalog=entry.catalog,
         )

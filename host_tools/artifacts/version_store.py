@@ -5,10 +5,8 @@ hashes, and `parcels/`, which has the compressed files and deltas that devices d
 """
 
 import hashlib
-import shutil
 import tempfile
-import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -32,9 +30,6 @@ from sdk.protocol.messages import Catalog, Parcel, Want
 from sdk.protocol.upgrades import Upgrade
 from sdk.protocol.wire import Piece
 from sdk.transfer import codec
-
-_SPARE_VERSIONS = 8
-_SPARE_SECONDS = 24 * 3600
 
 
 class _Change(NamedTuple):
@@ -147,16 +142,6 @@ class VersionStore:
             for number in range(want.first, want.first + want.count):
                 if data := file.read(PIECE_BYTES):
                     yield Piece(want.blob, number, data)
-
-    def prune(self, in_use: Collection[str]) -> None:
-        """Drop the older versions that no device has, and what a killed command left behind."""
-        with suppress(FileNotFoundError):  # Another command is pruning.
-            folders = sorted(self._root.iterdir(), key=lambda folder: -folder.stat().st_mtime)
-            unused = [folder for folder in folders if folder.name not in in_use]
-            for index, folder in enumerate(unused):
-                old = time.time() - folder.stat().st_mtime > _SPARE_SECONDS
-                if old and (index >= _SPARE_VERSIONS or not self.has(folder.name)):
-                    shutil.rmtree(folder, ignore_errors=True)
 
     def _files(self, version: str) -> BlobDirectory:
         return BlobDirectory(self._root / version)

@@ -19,6 +19,7 @@ from sdk.version import VERSION
 # The help lists the commands in the order that users need them. Any others follow.
 _ORDER = (
     *("deploy", "build", "status", "drift", "collect", "promote", "rollback", "remove"),
+    *("versions", "prune"),
     *("logs", "bench", "doctor", "dashboard"),
     *("init", "device", "key", "hub"),
     *("inspect", "simplify", "extract", "split", "edit", "convert", "quantize", "compare"),

@@ -12,7 +12,6 @@ from host_tools.builder.options import BuildOptions
 from host_tools.builder.release.source import refuse_unused
 from host_tools.builder.summary import Build, summarise
 from host_tools.connection.routes import connect
-from host_tools.connection.session.session import Session
 from host_tools.deployment import steps
 from host_tools.deployment.comparing.verdict import check_max_change
 from host_tools.deployment.delivery import DEFAULT_TIMEOUT, DeviceOutcome
@@ -20,10 +19,10 @@ from host_tools.deployment.old_agents import explain_old_agent
 from host_tools.deployment.rollout.controller import Rollout
 from host_tools.deployment.rollout.pacing import check_pacing
 from host_tools.deployment.upload import Shipment, hub_for
-from host_tools.fleet.devices import Device, all_devices
+from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import Confirm, select_devices
-from host_tools.fleet.standing_orders import standing_versions
+from host_tools.retention.needs import tidy_host
 from host_tools.samples.options import READING_OPTIONS, has_samples
 from sdk.base.paths import LOCAL_DEVICE
 from sdk.base.progress import Progress, ignore_progress
@@ -175,7 +174,7 @@ def deploy(
             outcomes = [
                 explain_old_agent(each, session.peers[each.name], release) for each in outcomes
             ]
-            session.version_store.prune({version, *_versions_in_use(session)})
+            tidy_host(session)
     build = summarise(release, name)
     return Deployment(
         **vars(replace(build, notes=(*build.notes, *uploader.notes))),
@@ -224,13 +223,3 @@ def _common_target(devices: Sequence[Device]) -> str:
             "time, with --target."
         )
     return targets[0]
-
-
-def _versions_in_use(session: Session) -> set[str]:
-    known = (each for peer in session.peers.values() for each in peer.entries.values())
-    versions = {each.entry.version for each in known if each.entry.version}
-    for device in all_devices(session.fleet):
-        last = session.history.last_report(device)
-        for model in last.report.models.values() if last else ():
-            versions.update(each.version for each in (model.active, model.previous) if each)
-    return versions | standing_versions(session.fleet)

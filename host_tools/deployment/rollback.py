@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from dataclasses import replace as changed
 
 from msgspec.structs import replace
 
@@ -11,10 +12,11 @@ from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.session import Session
 from host_tools.deployment.delivery import DeviceOutcome, follow, state_of
 from host_tools.deployment.rollback_plan import as_order, last_rollback, rollback_entries
+from host_tools.deployment.rollback_to import WayBack, way_back_to
 from host_tools.deployment.rollout.membership import unpassed_canaries
 from host_tools.deployment.rollout.pacing import Pacing, check_pacing
 from host_tools.deployment.shadows import has_shadow
-from host_tools.deployment.upload import Uploader
+from host_tools.deployment.upload import Uploader, hub_for
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
 from host_tools.fleet.standing_orders import (
@@ -23,6 +25,7 @@ from host_tools.fleet.standing_orders import (
     record_standing,
     standing_versions,
 )
+from host_tools.retention.finding import check_digits
 from sdk.base.formats import check_name, is_name, model_of, shadow_of
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.states import EntryState
@@ -57,6 +60,7 @@ class Withdrawal:
     only_shadow_on: tuple[str, ...] = ()
     # True if it was asked to drop only shadows.
     only_shadow: bool = False
+    notes: tuple[str, ...] = ()
 
     @property
     def succeeded(self) -> bool:
@@ -67,6 +71,7 @@ class Withdrawal:
 def rollback(
     name: str,
     *,
+    to: str | None = None,
     target: str | None = None,
     devices: Sequence[str] = (),
     tags: Mapping[str, str] | None = None,
@@ -82,34 +87,53 @@ def rollback(
     By default this acts on every device that has the model. A device that was already rolled back
     stays as it is, so calling this again finishes an incomplete rollback and never goes back
     further. Any shadow is dropped too and, with `shadow`, nothing else changes.
+
+    With `to`, devices go to that version, which is any that `versions` lists as kept. Its first
+    digits will do. It gets the options that it was deployed with, and devices of a target that it
+    was never deployed to stay as they are. Named devices need not have the model any more.
     """
     check_whole_name(name)
+    digits = None if to is None else check_digits(to)
+    if digits and shadow:
+        raise InputError("--shadow drops only the shadow, so --to would be ignored. Give only one.")
     pacing, tags = check_pacing(timeout, min_active), tags or {}
     if shadow:
         return _remove(shadow_of(name), target, devices, tags, pacing, confirm, progress)
     fleet = Fleet.open()
-    with connect(fleet, select_devices(fleet, devices, target, tags), progress) as session:
-        holders = _peers_with_model(session, name, named=bool(devices))
-        canaries = [] if devices else unpassed_canaries(holders, name)
-        peers = canaries or holders
-        entries = rollback_entries(peers, name, named=bool(devices))
+    chosen = select_devices(fleet, devices, target, tags)
+    with hub_for(fleet, chosen if to else ()) as hub, connect(fleet, chosen, progress) as session:
+        canaries: list[Peer] = []
+        if digits:
+            holders = [*session.peers.values()] if devices else _peers_with_model(session, name)
+            way = way_back_to(session, hub, holders, name, digits, progress, named=bool(devices))
+            peers = holders = [peer for peer in holders if peer.device.name in way.entries]
+        else:
+            holders = _peers_with_model(session, name, named=bool(devices))
+            canaries = [] if devices else unpassed_canaries(holders, name)
+            peers = canaries or holders
+            entries = rollback_entries(peers, name, named=bool(devices))
+            way = WayBack(entries, _already_rolled_back(peers, name))
+        entries, back = way.entries, way.back
         shadows = [peer.device.name for peer in holders if has_shadow(peer, name)]
         stuck = [it.device.name for it in peers if it.device.name not in (*entries, *shadows)]
         if stuck and (devices or not (entries or shadows)):
             otherwise = ", or name only the other devices" if entries else ""
             raise InputError(
-                f"'{name}' has no earlier version on {', '.join(stuck[:5])}. Deploy the one that "
-                f"you want{otherwise}."
+                f"'{name}' has no earlier version on {', '.join(stuck[:5])}. Give --to one from "
+                f"`edge versions {name}`, or deploy the one that you want{otherwise}."
             )
         concerned = len({*entries, *shadows, *stuck})
-        needed, back = pacing.needed(concerned), _already_rolled_back(peers, name)
+        needed = pacing.needed(concerned)
         going = [session.peers[it].device for it in sorted({*entries} - {*back} | {*shadows})]
         confirm_many(f"Roll '{name}' back on", going, bool(devices) or confirm)
         if allow_interface_change:
             entries = {d: replace(each, allow_interface_change=True) for d, each in entries.items()}
         versions = {device: entry.version for device, entry in entries.items() if entry.version}
-        # The devices hold the files, so no upload or hub can delay this.
-        uploader = Uploader(session, None, name, versions, progress, deltas=False)
+        # If the devices hold the files, no upload or hub can delay this.
+        server = hub if way.sends_files else None
+        uploader = Uploader(session, server, name, versions, progress, deltas=way.sends_files)
+        if way.sends_files:
+            uploader.upload()
         sent = {each: back.get(each) or uploader.give(each, entries[each]) for each in entries}
         # A new entry ends a shadow by itself, so only the other devices have to be told.
         dropping = Entry(shadow_of(name), 0, None)
@@ -122,7 +146,7 @@ def rollback(
         if not devices and is_ordered_within(fleet, dropping.model, target, tags):
             record_standing(fleet, dropping, target, tags)
         if not devices and (not canaries or _undoes_an_order(fleet, sent)):
-            taken = [(session.peers[each].device, as_order(sent[each].entry)) for each in versions]
+            taken = [(session.peers[it].device, _order(uploader, sent[it])) for it in versions]
             record_rollback(fleet, name, taken, tags)
         awaited = min(needed, len(sent | dropped))
         outcomes = follow(
@@ -131,9 +155,20 @@ def rollback(
     outcomes += [DeviceOutcome(each, EntryState.REJECTED, _NO_EARLIER_VERSION) for each in stuck]
     shown = {it: short(version) for it, version in versions.items() if it not in dropped}
     untouched, unchanged = len(holders) - concerned, len(back.keys() - dropped.keys())
-    return Withdrawal(
-        name, tuple(outcomes), shown, needed, untouched, unchanged, tuple(shadows), tuple(dropped)
-    )
+    notes = [*way.notes, *uploader.notes]
+    is_waiting = any(each.state == EntryState.PENDING for each in outcomes)
+    if way.sends_files and is_waiting and not uploader.served_later:
+        notes.append(
+            "No hub or blob store serves the pending devices. Repeat this command for them."
+        )
+    done = Withdrawal(name, tuple(outcomes), shown, needed, untouched, unchanged)
+    return changed(done, shadows=tuple(shadows), only_shadow_on=tuple(dropped), notes=tuple(notes))
+
+
+def _order(uploader: Uploader, sent: VerifiedEntry) -> Entry:
+    """A device that joins later has nothing to apply a delta to."""
+    whole = uploader.whole_catalog(sent.entry.version or "")
+    return replace(as_order(sent.entry), catalog=whole or sent.entry.catalog)
 
 
 def remove(
@@ -197,7 +232,7 @@ def check_whole_name(name: str) -> str:
 
 
 def _peers_with_model(
-    session: Session, name: str, *, named: bool, or_none: bool = False
+    session: Session, name: str, *, named: bool = False, or_none: bool = False
 ) -> list[Peer]:
     """Return the devices that have the model. If the devices were `named`, all must have it."""
     models = {device: _models_of(peer) for device, peer in session.peers.items()}

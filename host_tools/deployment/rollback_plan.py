@@ -53,7 +53,7 @@ def _to_earlier_versions(peers: Sequence[Peer], model: str) -> dict[str, Entry]:
         if known := last_rollback(peer, model):
             entries[peer.device.name] = known.entry
         elif to := _version_before(peer, model):
-            entry = Entry(model, 0, to.version, to.catalog, undoes=_undone(peer, model))
+            entry = Entry(model, 0, to.version, to.catalog, undoes=undone_by_rollback(peer, model))
             entries[peer.device.name] = RacePolicy.of(to).applied_to(entry)
     return entries
 
@@ -75,7 +75,7 @@ def _for_latecomers(
         if peer.device.name not in entries and (entry := usual.get(peer.device.target)):
             active = _active(peer, model)
             if active is None or active.version == entry.version:
-                found[peer.device.name] = replace(entry, undoes=_undone(peer, model))
+                found[peer.device.name] = replace(entry, undoes=undone_by_rollback(peer, model))
     return found
 
 
@@ -94,7 +94,7 @@ def _version_before(peer: Peer, model: str) -> Installed | None:
     return report.active if is_back else report.previous
 
 
-def _undone(peer: Peer, model: str) -> Undone:
+def undone_by_rollback(peer: Peer, model: str) -> Undone:
     known = peer.entries.get(model)
     if known is None:
         return Undone()

@@ -1,6 +1,6 @@
 """Puts a version's data where its devices will fetch it: a blob store, a hub, or this command."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from host_tools.artifacts import blob_store
 from host_tools.artifacts.restore import restore_version
+from host_tools.artifacts.retention import Deployed
 from host_tools.connection.hub.client import HubClient, find_hub
 from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.session import Session
@@ -17,7 +18,7 @@ from host_tools.deployment.comparing.verdict import VersionComparison
 from host_tools.deployment.replacement import Replaced
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
-from sdk.base.formats import is_shadow, model_of, shadow_of
+from sdk.base.formats import is_shadow, is_upgrade, model_of, shadow_of
 from sdk.base.progress import Progress
 from sdk.bundle.blob import Blob
 from sdk.bundle.manifest import short
@@ -89,6 +90,8 @@ class Uploader:
             self.notes.append("The hub is too old to serve a shadow. Upgrade its edgeship.")
         self._hub_serves = False
         self._given: dict[str, str] = {}
+        self._blob_upload: blob_store.BlobUpload | None = None
+        self._noted: set[tuple[str, str]] = set()
         self._bases = {name: self._running(name) if deltas else None for name in versions}
         self._restore_bases()
         pairs = [(version, self._bases[name]) for name, version in versions.items()]
@@ -134,10 +137,12 @@ class Uploader:
         """
         uploaded = 0
         if self._store is not None and self._catalogs:
-            files: dict[Blob, Path] = {}
+            files: dict[str, dict[Blob, Path]] = defaultdict(dict)
             for (version, _), catalog in self._catalogs.items():
-                files |= self._session.version_store.files(version, catalog)
-            uploaded = blob_store.upload(self._store, files, self._progress)
+                files[version] |= self._session.version_store.files(version, catalog)
+            fleet = self._session.fleet.id
+            self._blob_upload = blob_store.BlobUpload(self._store, fleet, self.notes.append)
+            uploaded = self._blob_upload.upload(files, self._progress)
         if self._hub is not None:
             self._hand_over(self._hub)
         return uploaded
@@ -150,6 +155,7 @@ class Uploader:
             entry = replace(entry, catalog=self._catalog(name, entry), source=source)
         assigned = self._session.assign(peer, entry)
         self._offer(name, entry)
+        self._note(peer.device.target, assigned)
         return assigned
 
     def renew(self, name: str, known: VerifiedEntry) -> VerifiedEntry:
@@ -160,6 +166,17 @@ class Uploader:
             return self.give(name, entry)
         self._offer(name, entry)
         return known
+
+    def _note(self, target: str, assigned: VerifiedEntry) -> None:
+        """Record beside a version's files that it was deployed, which keeps it for rollbacks."""
+        entry, version = assigned.entry, assigned.entry.version
+        if version is None or is_upgrade(entry.model) or (version, target) in self._noted:
+            return
+        self._noted.add((version, target))
+        record = Deployed.of(entry, target, assigned.signed.key, entry.sequence / 1000)
+        self._session.version_store.folders.note(replace(record, catalog=None))
+        if self._blob_upload and (whole := self.whole_catalog(version)):
+            self._blob_upload.note(replace(record, catalog=whole))
 
     def _catalog(self, name: str, entry: Entry) -> Blob | None:
         """Return this host's catalog, or the entry's own if this host lacks the version."""

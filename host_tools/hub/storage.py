@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from host_tools.artifacts.retention import HELD, NEW, Deployed, Needs, Stored
+from host_tools.artifacts.retention import HELD, NEW, UNSURE, Deployed, Needs, Stored
 from host_tools.artifacts.version_folders import VersionFolders
 from sdk.base.formats import is_digest
 from sdk.base.text import format_size
@@ -22,7 +22,6 @@ from sdk.protocol.messages import Catalog
 
 log = logging.getLogger("edgeship")
 
-_UNSURE = "the hub has not yet heard what every device needs"
 # However short room is, a version stays this long after a handover, while its entries arrive.
 _GRACE_SECONDS = 600
 # Left free for the reports and the rules.
@@ -146,7 +145,7 @@ class HubStorage:
         since = time.monotonic() - _GRACE_SECONDS
         self._offered_at = {version: at for version, at in self._offered_at.items() if at > since}
         if self._needs is None:
-            return dict.fromkeys(self.folders.stored_at(), _UNSURE)
+            return dict.fromkeys(self.folders.stored_at(), UNSURE)
         reasons = self.folders.reasons(self._needs).items()
         return {it: why or (NEW if it in self._offered_at else None) for it, why in reasons}
 

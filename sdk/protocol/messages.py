@@ -120,6 +120,10 @@ class Entry(Message, frozen=True):
         if self.max_threads is not None and self.max_threads < 1:
             raise ValueError(f"a model cannot run on {self.max_threads} threads")
 
+    def __hash__(self) -> int:
+        """The default would fail on `meta`, which is a dict."""
+        return hash((self.model, self.sequence, self.version))
+
 
 class Request(Message, frozen=True):
     """The envelope of a `Query`. It stays untyped, so that an agent can answer an unknown one."""

@@ -243,6 +243,10 @@ def promote(
 @if_interrupted(UNSENT)
 def rollback(
     name: ModelName,
+    to: Annotated[
+        str | None,
+        Option(metavar="VERSION", help="Go to this version, which `edge versions` lists as kept."),
+    ] = None,
     target: Target = None,
     device: Devices = None,
     tag: Tags = None,
@@ -255,12 +259,13 @@ def rollback(
     yes: Yes = False,
     as_json: JsonFlag = False,
 ) -> None:
-    """Return a model to its previous version. Repeating this does not go back further."""
+    """Return a model to an earlier version. Repeating this does not go back further."""
     from host_tools.cli.views.deploy import render_withdrawal
 
     with showing_progress() as progress:
         result = host_tools.rollback(
             name,
+            to=to,
             shadow=shadow,
             target=target,
             devices=device or (),

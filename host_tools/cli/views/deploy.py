@@ -163,9 +163,10 @@ def render_withdrawal(console: PlainConsole, withdrawal: Withdrawal) -> None:
     if withdrawal.already_back:
         console.line_of(
             f"Nothing changes on {withdrawal.already_back} of {len(withdrawal.devices)} devices, "
-            "because they were already rolled back. To run another version, deploy it.",
+            "because they were already rolled back. To run another version, give it to --to.",
             style="yellow",
         )
+    render_notes(console, withdrawal.notes)
     if not withdrawal.devices:
         console.line_of(f"No device has {name}, and those that join later no longer get it.")
     if len(withdrawal.devices) > LISTED_DEVICES:
