@@ -33,6 +33,14 @@ _SETTLE_SECONDS = 1.0
 _TRIES = 5
 
 
+class UnusableIndexError(BlobStoreError):
+    """The store answers, but its index cannot be used."""
+
+    @property
+    def is_refusal(self) -> bool:
+        return True
+
+
 class Upload(msgspec.Struct, omit_defaults=True):
     """One version in the store."""
 
@@ -71,7 +79,7 @@ class BlobIndex:
     def read(self) -> Index:
         if (data := self.writer.read(INDEX, MAX_BLOB_INDEX_BYTES)) is None:
             return Index()
-        return decode_versioned(data, Index, _FORMAT, f"its file {INDEX}", BlobStoreError)
+        return decode_versioned(data, Index, _FORMAT, f"its file {INDEX}", UnusableIndexError)
 
     def enter_upload(self, version: str, blobs: Iterable[Blob]) -> None:
         upload = self._entered.versions.setdefault(version, Upload())
@@ -141,9 +149,9 @@ class BlobIndex:
             if (data := msgspec.json.encode(index, order="sorted")) == before:
                 return
             if len(data) > MAX_BLOB_INDEX_BYTES:
-                raise BlobStoreError(f"its file {INDEX} is full, until you run `edge prune`")
+                raise UnusableIndexError(f"its file {INDEX} is full, until you run `edge prune`")
             self.writer.write(INDEX, data)
-        raise BlobStoreError(f"its file {INDEX} does not read back as it was written")
+        raise UnusableIndexError(f"its file {INDEX} does not read back as it was written")
 
     def _lease(self) -> bytes:
         return self.writer.read(LEASE, 100) or b""

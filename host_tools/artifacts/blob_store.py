@@ -37,7 +37,7 @@ def source_for(settings: BlobSettings | None, device: Device) -> BlobSource | No
 
 
 class BlobUpload:
-    """Uploads versions, and enters them in the store's index. A failure of that becomes a note."""
+    """Uploads versions, and enters them in the store's index, unless the store refuses that."""
 
     def __init__(self, settings: BlobSettings, fleet: str, note: Callable[[str], None]) -> None:
         self._settings, self._note = settings, note
@@ -52,8 +52,8 @@ class BlobUpload:
         progress("asking the blob store what it has")
         for version, blobs in versions.items():
             index.enter_upload(version, blobs)
-        self._save(partial(index.save_between_prunes, progress))
         with _failing_as(f"Cannot upload to {self._settings.url}", WRITE_KEY):
+            self._save(partial(index.save_between_prunes, progress))
             lacking = [blob for blob in files if writer.size(blob.sha256) != blob.size]
             index.enter_written(lacking)
             self._save(index.save)
@@ -70,13 +70,15 @@ class BlobUpload:
     def note(self, record: Deployed) -> None:
         """Save that a version which was uploaded has been deployed."""
         self._index.enter_deployed(record)
-        self._save(self._index.save)
+        self._save(self._index.save, must=False)  # Devices have been told already.
 
-    def _save(self, save: Callable[[], None]) -> None:
+    def _save(self, save: Callable[[], None], *, must: bool = True) -> None:
         try:
             if self._is_indexed:
                 save()
         except BlobStoreError as error:
+            if must and not error.is_refusal:
+                raise
             self._is_indexed = False
             self._note(
                 "Other hosts cannot roll back to this version from the blob store, whose index was "

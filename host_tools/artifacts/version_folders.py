@@ -57,7 +57,10 @@ class VersionFolders:
     def note(self, record: Deployed) -> None:
         """Save that a version was deployed, if it is stored here."""
         with self._lock(), suppress(FileNotFoundError, EdgeError):
-            saved = self._read(record.version) or []
+            if (saved := self._read(record.version)) is None:
+                saved = [
+                    it for it in self._from_manifest(record.version) if it.model == record.model
+                ]
             if (records := merge_records([*saved, record])) != saved:
                 self._write(record.version, records)
 

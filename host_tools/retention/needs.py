@@ -7,9 +7,11 @@ from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.saved_entries import recall
 from host_tools.connection.session.session import Session
 from host_tools.fleet.devices import all_devices
-from host_tools.fleet.home import Fleet
+from host_tools.fleet.home import Fleet, log
 from host_tools.fleet.order_store import read_orders
 from sdk.base.formats import model_of
+from sdk.base.text import one_line
+from sdk.errors import BusyError
 from sdk.protocol.entries import claimed_entries
 from sdk.protocol.messages import Entry, Installed
 
@@ -53,7 +55,10 @@ def whole_fleet(session: Session) -> list[Peer]:
 
 def tidy_host(session: Session) -> None:
     """Delete this host's versions that nothing needs."""
-    session.version_store.folders.tidy(needs_of(session.fleet, whole_fleet(session)))
+    try:
+        session.version_store.folders.tidy(needs_of(session.fleet, whole_fleet(session)))
+    except (BusyError, OSError) as error:  # The command's own work is done.
+        log.warning("Old versions were not cleaned up: %s", one_line(error))
 
 
 def _entries(peer: Peer) -> Iterator[Entry]:

@@ -86,7 +86,7 @@ def test_a_prune_frees_only_what_nothing_needs_even_if_it_is_interrupted(
     assert sum(len(before[name]) for name in gone) == planned["blobs"].size > 0
     assert {"photo.jpg", "f" * 64} <= store.files.keys()
     assert not any(each.size for each in host_tools.prune().places)
-    with pytest.raises(EdgeError, match="not kept anywhere|has no version"):
+    with pytest.raises(EdgeError, match=r"not kept anywhere|has no version"):
         host_tools.rollback("scaler", to=later[0], devices=devices.names)
 
     away.start()
@@ -95,6 +95,7 @@ def test_a_prune_frees_only_what_nothing_needs_even_if_it_is_interrupted(
     assert offered == [*later[:1:-1], pending, held]
 
 
+@pytest.mark.full
 def test_a_prune_and_a_deployment_do_not_cross(rig, store, a_day_later):
     devices = rig.simulate(1, target="rpi")
     first, second, *_ = deploy_each(rig, [1, 2, 3, 4, 5])
@@ -147,6 +148,25 @@ def test_another_fleets_blobs_stay_and_a_partial_view_deletes_nothing(
     assert host_tools.prune(confirm=True).succeeded and len(store.files) < len(before)
     theirs.start()
     eventually(lambda: all(theirs.versions().values()))
+
+
+@pytest.mark.full
+def test_a_damaged_index_stops_a_prune_but_no_deployment_and_a_dead_prunes_lease_runs_out(
+    rig, store, a_day_later, monkeypatch
+):
+    rig.simulate(1, target="rpi")
+    monkeypatch.setattr(blob_index, "_LEASE_SECONDS", 0.1)
+    store.files[LEASE] = b"of a prune that was killed"
+    deploy_each(rig, [1])
+    assert store.files[LEASE] == b""
+
+    store.files[INDEX] = b"{"
+    deployment = host_tools.deploy(rig.bundle(2, target="rpi"))
+    assert deployment.succeeded and "index was not updated" in deployment.notes[-1]
+    a_day_later()
+    before = dict(store.files)
+    assert "malformed" in places(host_tools.prune(confirm=True))["blobs"].problem
+    assert store.files == before
 
 
 @pytest.mark.full
