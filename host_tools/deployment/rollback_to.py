@@ -11,8 +11,10 @@ from host_tools.connection.session.session import Session
 from host_tools.deployment.delivery import state_of
 from host_tools.deployment.old_agents import refuse_old_agents
 from host_tools.deployment.rollback_plan import undone_by_rollback
+from host_tools.deployment.upload import MAX_RESTORED_BASES
+from host_tools.fleet.home import log
 from host_tools.retention.finding import fetch, known_versions, pick
-from host_tools.retention.inventory import Inventory, Known
+from host_tools.retention.inventory import HUB, Inventory, Known
 from sdk.base.progress import Progress
 from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
@@ -43,7 +45,8 @@ def way_back_to(
 ) -> WayBack:
     """Return the entries, with the version's files on this host if a device lacks them."""
     inventory = Inventory(session, hub)
-    known = pick(known_versions(inventory, model, progress), digits, model)
+    versions = known_versions(inventory, model, progress)
+    known = pick(versions, digits, model)
     fitting = [peer for peer in peers if peer.device.target in known.targets]
     others = sorted({peer.device.target for peer in peers} - known.targets)
     built_for = f"{short(known.version)} was deployed to {' and '.join(sorted(known.targets))}"
@@ -57,6 +60,7 @@ def way_back_to(
     notes = [f"{built_for} devices, so nothing changes on {it} devices." for it in others]
     if lacking:
         fetch(inventory, known, progress)
+        _fetch_bases(inventory, versions, lacking, progress)
         release = session.version_store.release(known.version)
         for require in {entries[peer.device.name].require for peer in lacking}:
             alike = (peer for peer in lacking if entries[peer.device.name].require == require)
@@ -74,6 +78,19 @@ def way_back_to(
         and state_of(peer, current)[0] == EntryState.ACTIVE
     }
     return WayBack(entries, back, bool(lacking), tuple(notes))
+
+
+def _fetch_bases(
+    inventory: Inventory, versions: Sequence[Known], peers: Sequence[Peer], progress: Progress
+) -> None:
+    """Fetch from the hub what most devices run, for deltas. `Uploader` asks only a blob store."""
+    names = {peer.device.name for peer in peers}
+    bases = [each for each in versions if HUB in each.places and names & {*each.running}]
+    for base in sorted(bases, key=lambda each: -len(each.running))[:MAX_RESTORED_BASES]:
+        try:
+            fetch(inventory, base, progress)
+        except InputError as error:
+            log.warning("Devices on %s get whole files. %s", short(base.version), error)
 
 
 def _entry(peer: Peer, known: Known) -> Entry:

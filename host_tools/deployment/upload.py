@@ -27,7 +27,7 @@ from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry
 
 # At most this many versions that devices run and this host lacks are fetched as bases for deltas.
-_MAX_RESTORED_BASES = 3
+MAX_RESTORED_BASES = 3
 
 
 @dataclass(frozen=True)
@@ -226,7 +226,7 @@ class Uploader:
         )
         running = [report.active for report in reports if report and report.active]
         catalogs = {each.version: each.catalog for each in running if each.catalog}
-        for base, _ in Counter(each.version for each in running).most_common(_MAX_RESTORED_BASES):
+        for base, _ in Counter(each.version for each in running).most_common(MAX_RESTORED_BASES):
             if base in catalogs and not version_store.has(base):
                 self._progress(f"fetching {short(base)} from the blob store, to send only changes")
                 try:
