@@ -25,6 +25,7 @@ from agent.live.samples import Sample
 from agent.serving.listener import Listener
 from agent.serving.pool import Crashed
 from agent.sidecars import Sidecar
+from agent.state.changes import ChangeRecorder
 from agent.state.desired import recall_removal, take_entries
 from agent.state.ledger_file import LedgerSaver, ledger_path, read_ledger, write_ledger
 from agent.state.removals import Removals
@@ -80,6 +81,7 @@ class Supervisor:
         self.ledger.keys = self._trust.chain
         self._upgrader.resume(self.ledger, self._trust)
         self._saver = LedgerSaver(self._store, self.ledger)
+        self._change_recorder = ChangeRecorder(self.ledger)
         self._link_status = "not connected"
 
         self._mailbox = Mailbox()
@@ -298,6 +300,7 @@ class Supervisor:
             self._reporter.activity,
             app_versions=self._usage.app_versions(),
             free_disk=self._store.free_bytes(),
+            uptime=self._reporter.uptime,
         )
 
     def _new_puller(self) -> Puller:
@@ -312,9 +315,10 @@ class Supervisor:
             self.reconciler.rolled_back(model)
         self._uses.comparisons.follow(self.reconciler.probe.capabilities)
         self._upgrader.follow(self.ledger)
-        self._saver.save()
         models = model_reports(self._store, self.ledger, self.reconciler.problems)
         models = self._upgrader.shown_in(models, self._trust)
+        changes = self._change_recorder.note(models, self._reporter.uptime)
+        self._saver.save()
         capabilities, too_new = self.reconciler.probe.capabilities, self._inbox.too_new
         self._reporter.show_captures(
             self._uses.capturer.folder.waiting(), self._uses.capturer.fault
@@ -326,6 +330,7 @@ class Supervisor:
             too_new,
             self._trust.chain,
             self._usage.is_disk_low,
+            changes,
         )
         self._reporter.publish()
 

@@ -28,6 +28,7 @@ from host_tools.hub.setup import init_hub as init_hub
 from host_tools.inspection.inspector import inspect as inspect
 from host_tools.monitoring.doctor import doctor as doctor
 from host_tools.monitoring.drift import drift as drift
+from host_tools.monitoring.history import history as history
 from host_tools.monitoring.logs import follow_logs as follow_logs
 from host_tools.monitoring.logs import logs as logs
 from host_tools.monitoring.status import status as status

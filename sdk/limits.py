@@ -309,10 +309,11 @@ MAX_CHANGE_REASON_CHARACTERS = 240
 The reason is cut short, unless the report also has it whole.
 """
 
-MAX_ENTRY_META_CHARACTERS = 1024
-"""The characters of a version's `--meta` in the history.
+# It travels in each entry, and so in each report.
+MAX_ENTRY_META_BYTES = 512
+"""A version's `--meta` in the history.
 
-Long values are cut short, and further keys are left out. The bundle has them all.
+A value is cut to 128 characters, and the longest are left out. The bundle has them all.
 """
 
 DEFAULT_EVENTS = 5000
@@ -323,6 +324,9 @@ The answer says that there are more.
 
 MAX_LISTED_EVENTS = 100_000
 """The highest `--limit` of `edge history`."""
+
+MAX_HISTORY_BYTES = 128 * MIB
+"""An answer about the history from the hub, once it is unpacked."""
 
 # --- MQTT
 

@@ -21,7 +21,7 @@ from sdk.hardware.board import read_board
 from sdk.hardware.capability import Capability
 from sdk.protocol.channels import Channel
 from sdk.protocol.features import FEATURES, UPGRADES
-from sdk.protocol.messages import Activity, Platform, Report, ReportedModel
+from sdk.protocol.messages import Activity, Changes, Platform, Report, ReportedModel
 from sdk.version import VERSION
 
 log = logging.getLogger("edgeship")
@@ -33,6 +33,7 @@ class Reporter:
     def __init__(self, uplink: Uplink, starts: int, free_disk: Callable[[], int | None]) -> None:
         self._uplink, self._free_disk = uplink, free_disk
         self._report = Report((starts, 0), VERSION, read_board(), features=FEATURES)
+        self._started = _steady_seconds()
         self._published = False
         self._report_due = self._held_until = 0.0
         self.activity: Activity | None = None
@@ -44,6 +45,10 @@ class Reporter:
     def counter(self) -> tuple[int, int]:
         return self._report.counter
 
+    @property
+    def uptime(self) -> float:
+        return round(_steady_seconds() - self._started, 3)
+
     def update(
         self,
         capabilities: tuple[Capability, ...],
@@ -52,6 +57,7 @@ class Reporter:
         too_new: str | None,
         keys: tuple[Signed, ...] = (),
         low_disk: bool = False,
+        changes: Changes | None = None,
     ) -> None:
         # Reports cross the link often, so backends that do not work are left to `doctor`.
         working = tuple(each for each in capabilities if each.works)
@@ -63,6 +69,7 @@ class Reporter:
             too_new=too_new,
             keys=keys,
             low_disk=low_disk,
+            changes=changes,
         )
         self._replace(report)
 
@@ -76,12 +83,16 @@ class Reporter:
     def _replace(self, report: Report) -> None:
         if report != self._report:
             # The free space changes all the time, so it only travels with other news.
-            counter = self.counter[0], self.counter[1] + 1
-            self._report = replace(report, counter=counter, free_disk=self._free_disk())
+            self._report = replace(report, free_disk=self._free_disk())
             self.publish_again()
 
     def publish_again(self) -> None:
-        """Publish afresh, as when the broker may have lost what it retained."""
+        """Publish afresh, as when the broker may have lost what it retained.
+
+        It counts as a new report, since hosts take its uptime for that of the moment it arrives.
+        """
+        counter = self.counter[0], self.counter[1] + 1
+        self._report = replace(self._report, counter=counter, uptime=self.uptime)
         self._published = False
 
     def await_outcome(self) -> None:
@@ -129,3 +140,9 @@ class Reporter:
                 return
         log.error("The report cannot be sent. %s", error)
         self._published = True
+
+
+def _steady_seconds() -> float:
+    """Read a clock that nothing sets, and that on Linux runs on through a suspend."""
+    clock = getattr(time, "CLOCK_BOOTTIME", None)
+    return time.monotonic() if clock is None else time.clock_gettime(clock)

@@ -14,8 +14,9 @@ from sdk.bundle.release import ONLY
 from sdk.bundle.signing import Signed
 from sdk.errors import TrustError
 from sdk.limits import MAX_MODELS_PER_DEVICE
+from sdk.protocol.changes import ModelState
 from sdk.protocol.entries import VerifiedEntry
-from sdk.protocol.messages import Entry
+from sdk.protocol.messages import Changes, Entry
 from sdk.protocol.trust import Trust
 from sdk.store.race_results import Race
 
@@ -50,6 +51,9 @@ class Ledger(Struct, kw_only=True):
     assignments: Dict[str, Assignment] = {}
     # The probation of each model's active version. Stored ledgers use this field name.
     trials: Dict[str, Probation] = {}
+    # The record of what the device has done, and the state of each model that it goes up to.
+    changes: Optional[Changes] = None
+    states: Dict[str, ModelState] = {}
 
     def accept(self, offered: VerifiedEntry, size: int = 0, trust: Trust | None = None) -> bool:
         """Take an entry that is later than the model's last. A repeat changes nothing."""
@@ -102,6 +106,7 @@ class Ledger(Struct, kw_only=True):
 
     def disown(self) -> None:
         """Forget the entries in a clone, since they were the original's. Its models still serve."""
+        self.changes = None
         self.assignments = {
             model: replace(each, signed=None, entry=replace(each.entry, sequence=0, epoch=0))
             for model, each in self.assignments.items()

@@ -1,6 +1,7 @@
 """Reads a time as people type it."""
 
 import re
+import time
 from datetime import UTC, datetime, timedelta
 
 from sdk.errors import InputError
@@ -18,7 +19,7 @@ _CLOCK = r"(\d{1,2}):(\d\d.*)"
 
 
 def parse_time(when: str | datetime, option: str, now: datetime | None = None) -> datetime:
-    """Return a moment in UTC. One that names no zone is in this computer's, and a date is its start.
+    """Return a moment in UTC. Without a zone it is in this computer's, and a date is 00:00.
 
     The text is ISO 8601, a time of today, `now`, `today`, `yesterday`, or a span such as `2h ago`.
     """
@@ -36,6 +37,10 @@ def parse_time(when: str | datetime, option: str, now: datetime | None = None) -
 def milliseconds(moment: datetime) -> int:
     """Return the time since 1970."""
     return round(moment.timestamp() * 1000)
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
 
 
 def _read(text: str, now: datetime) -> datetime:

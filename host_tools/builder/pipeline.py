@@ -149,6 +149,7 @@ def _build(
         wide_integers=original.wide_integers,
         draws_noise=original.draws_noise,
         metadata=meta,
+        meta_keys=tuple(sorted(options.get("meta", {}))),
         tools=_tool_versions(original, variants),
         notes=(*original.notes, *found, *notes),
     )

@@ -20,7 +20,7 @@ from sdk.version import VERSION
 _ORDER = (
     *("deploy", "build", "status", "drift", "collect", "promote", "rollback", "remove"),
     *("versions", "prune"),
-    *("logs", "bench", "doctor", "dashboard"),
+    *("history", "logs", "bench", "doctor", "dashboard"),
     *("init", "device", "key", "hub"),
     *("inspect", "simplify", "extract", "split", "edit", "convert", "quantize", "compare"),
 )

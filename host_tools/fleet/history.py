@@ -12,9 +12,11 @@ from typing import NamedTuple
 import msgspec
 
 from host_tools.base.database import open_database
+from host_tools.base.times import now_ms
 from host_tools.fleet.devices import Device
 from host_tools.fleet.events.log import EventLog
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.roster import open_roster
 from sdk.base.formats import is_digest, is_name
 from sdk.limits import MAX_LATENCY_POINTS, MAX_MEMBERS, MAX_MODELS_PER_DEVICE
 from sdk.metrics import Figures
@@ -106,6 +108,18 @@ class History:
         self._database.execute("BEGIN IMMEDIATE")
         with self._database:
             yield
+
+    def tidy_events(self, fleet: Fleet) -> None:
+        """Note which devices have left the fleet, and once a day delete the oldest events."""
+        with open_roster(fleet) as roster:
+            removed = [row.record for row in roster.rows() if row.record.removed]
+        now = now_ms()
+        leaving = [each for each in removed if self.events.memory(each.name)]
+        if leaving or self.events.is_trim_due(now):
+            with self.batch():
+                for record in leaving:
+                    self.events.retire(record.name, record.number, now)
+                self.events.trim(now)
 
     def last_report(self, device: Device) -> LastReport | None:
         row = self._database.execute(
@@ -299,6 +313,6 @@ def _counted(model: ReportedModel | None) -> object:
 @contextmanager
 def open_history(fleet: Fleet) -> Iterator[History]:
     path = fleet.folder / "history.sqlite"
-    advice = "If it is damaged, move it aside; devices report again."
+    advice = "If it is damaged, move it aside: devices report again, but their past is lost."
     with open_database(path, _SCHEMA, HISTORY_FORMAT, if_damaged=advice, wal=True) as database:
         yield History(database)

@@ -185,6 +185,11 @@ class Fleet:
             "that `edge key add` made without --watch."
         )
 
+    def request_key(self) -> SigningKey:
+        """Return the key that signs a question to the hub, for which a watch key will do."""
+        self.refuse_if_revoked()
+        return self._own_key() or self.deploy_key()
+
     def key_path(self, role: str, *, upcoming: bool = False) -> Path:
         """Return a key's path, or with `upcoming` the new key's during `edge key replace`."""
         return self.folder / "keys" / f"{role}.{'next' if upcoming else 'key'}"

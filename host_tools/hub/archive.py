@@ -1,5 +1,8 @@
 """Saves each device's signed report on disk, and restores it if the broker loses it."""
 
+import time
+
+from host_tools.base.times import now_ms
 from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.saved_entries import recall
 from host_tools.connection.session.session import Session
@@ -8,6 +11,8 @@ from sdk.errors import TrustError
 from sdk.protocol import wire
 from sdk.protocol.channels import Channel
 from sdk.protocol.messages import Desired, Report
+
+_TEND_SECONDS = 60
 
 
 class Archive:
@@ -19,6 +24,7 @@ class Archive:
         self._unsaved: dict[str, Peer] = {}
         # Reports that we have put back, until the broker's copy is seen again.
         self._restored: dict[str, bytes] = {}
+        self._tend_at = 0.0
         session.observers.append(self._observe)
 
     def recall(self, device: Device) -> Peer:
@@ -50,6 +56,16 @@ class Archive:
                     desired = row[0] if row else wire.encode(Desired())
                     history.keep_retained(peer.device, desired, self._reports[name])
             self._unsaved.clear()
+
+    def tend_history(self, *, has_new_roster: bool) -> None:
+        """Note which devices are still connected, and which have left the fleet."""
+        session, history = self._session, self._session.history
+        if has_new_roster or time.monotonic() > self._tend_at:
+            self._tend_at = time.monotonic() + _TEND_SECONDS
+            history.tidy_events(session.fleet)
+            with history.batch():
+                connected = (name for name, peer in session.peers.items() if peer.present)
+                history.events.note_connected(connected, now_ms())
 
     def _observe(self, peer: Peer) -> None:
         name, seen = peer.device.name, peer.retained_report

@@ -1,4 +1,4 @@
-"""The hub's config: one TOML file. It holds a login at the broker, and no key that signs."""
+"""The hub's config: one TOML file. It holds a login at the broker, and no key that can deploy."""
 
 import ipaddress
 from pathlib import Path
@@ -32,6 +32,13 @@ class MosquittoSettings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     revocation_list: bytes
 
 
+class Signer(Struct, frozen=True):
+    """The key that signs the hub's answers about the history, and the root key's `HubGrant`."""
+
+    secret: str
+    grant: Signed
+
+
 class HubConfig(Struct, frozen=True, kw_only=True):
     format: int = HUB_FORMAT
     fleet: str
@@ -40,6 +47,8 @@ class HubConfig(Struct, frozen=True, kw_only=True):
     keys: tuple[Signed, ...]
     broker: Broker
     mosquitto: MosquittoSettings | None = None
+    # The file has it in the last of the `keys`, where an earlier release's hub passes over it.
+    signer: Signer | None = None
 
     def __repr__(self) -> str:
         return f"HubConfig({self.fleet!r})"
@@ -50,6 +59,8 @@ class HubConfig(Struct, frozen=True, kw_only=True):
             raise InputError("`root_key` must be 64 hexadecimal digits. Run `edge hub init` again.")
         if (size := self.max_disk_bytes()) < PIECE_BYTES:
             raise InputError(f"A `max_disk` of {size} bytes holds nothing. Write it like 20GB.")
+        if self.signer and not is_digest(self.signer.secret):
+            raise InputError("Its `signer` is damaged. Run `edge hub init` again.")
         self.broker.check()
         if (own := self.mosquitto) is not None:
             if not 0 < own.port < 2**16:
@@ -81,6 +92,8 @@ def broker_url(host: str, port: int) -> str:
 def render_hub_config(config: HubConfig) -> str:
     settings = msgspec.json.decode(msgspec.json.encode(config))
     lines = ["# edgeship hub. This file holds secrets. Restart the hub after a change."]
+    if signer := settings.pop("signer"):
+        settings["keys"][-1]["signer"] = msgspec.json.encode(signer).decode()
     tables = [("[[keys]]", each) for each in settings.pop("keys")]
     tables[:0] = [(f"[{name}]", settings.pop(name)) for name in ("broker", "mosquitto")]
     for header, table in [(None, settings), *tables]:
@@ -97,8 +110,10 @@ def read_hub_config(path: Path) -> HubConfig:
         settings = parse_settings(text, HUB_FORMAT)
         refuse_unknown(settings, HubConfig, broker=Broker, mosquitto=MosquittoSettings)
         config = msgspec.convert(settings, HubConfig)
+        for signer in (each["signer"] for each in settings["keys"] if "signer" in each):
+            config = replace(config, signer=msgspec.json.decode(str(signer), type=Signer))
         return replace(config, broker=config.broker.at(path.absolute().parent)).check()
-    except msgspec.ValidationError as cause:
+    except msgspec.DecodeError as cause:
         raise InputError(f"{path}: {cause}. Correct that, or run `edge hub init` again.") from cause
     except InputError as cause:
         raise InputError(f"{path}: {cause}") from cause

@@ -72,7 +72,9 @@ class Intake:
         self._finished: deque[tuple[str, str, Blob]] = deque(maxlen=64)
         self._fault: str | None = None
         names = [topics.status, topics.request, topics.piece, topics.revoked]
-        up, down = (wire.encode(HubStatus(running)) for running in (True, False))
+        up, down = (
+            wire.encode(HubStatus(running, keeps_history=True)) for running in (True, False)
+        )
         self._beacon = Beacon(topics.status, up, down)
         client = f"hub-{secrets.token_hex(8)}"
         self._link = Link(broker, client, names, self._mailbox, beacon=self._beacon)

@@ -22,6 +22,7 @@ from host_tools.hub.broker.access import Rules, access_rules
 from host_tools.hub.broker.supervisor import BrokerSupervisor
 from host_tools.hub.config import HubConfig, read_hub_config
 from host_tools.hub.data import open_data
+from host_tools.hub.history import HistoryServer
 from host_tools.hub.intake import Intake
 from host_tools.hub.sightings import Sightings
 from host_tools.hub.storage import HubStorage
@@ -118,13 +119,19 @@ class _Hub:
     def run(self, stop: threading.Event) -> None:
         log.info("The hub of fleet %s keeps its data in %s.", self._fleet.id, self._fleet.folder)
         ending = threading.Event()
-        with ThreadPoolExecutor(1, "intake") as thread:
-            intake = thread.submit(self._run_intake, ending)
+        works = (self._run_intake, HistoryServer(self._fleet, self._config).run)
+        with ThreadPoolExecutor(len(works), "hub") as threads:
+            parts = [threads.submit(work, ending) for work in works]
             try:
-                self._session.wait(lambda: stop.is_set() or intake.done(), float("inf"), self._tick)
+                self._session.wait(
+                    lambda: stop.is_set() or any(each.done() for each in parts),
+                    float("inf"),
+                    self._tick,
+                )
             finally:
                 ending.set()
-        intake.result()
+        for part in parts:
+            part.result()
 
     def _run_intake(self, ending: threading.Event) -> None:
         tidied, tidy_at = None, 0.0
@@ -145,6 +152,7 @@ class _Hub:
         if changed:
             self._follow()
         self._archive.save()
+        self._archive.tend_history(has_new_roster=changed)
         if time.monotonic() > self._survey_at:
             peers = self._session.peers.values()
             self._needs = needs_of(self._fleet, peers) if self._is_in_step() else None

@@ -1,5 +1,6 @@
 """`hub init`: writes the hub's config and, for a fleet with no broker, sets one up."""
 
+import hmac
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 
 from host_tools.base.configs import config_kind, outdated_link, settings_in, write_config
 from host_tools.base.outputs import check_output
+from host_tools.connection.hub.history_messages import HubGrant
 from host_tools.connection.key_uptake import catch_up
 from host_tools.fleet.devices import all_devices
 from host_tools.fleet.home import Fleet, key_at
@@ -20,12 +22,14 @@ from host_tools.hub.config import (
     HUB_FORMAT,
     HubConfig,
     MosquittoSettings,
+    Signer,
     broker_url,
     render_hub_config,
 )
 from sdk.base.locks import locked
 from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError
+from sdk.protocol import wire
 from sdk.protocol.broker import Broker, private_key_pem
 from sdk.protocol.hub_names import generation_of, server_name
 from sdk.protocol.records import OWNER
@@ -106,6 +110,7 @@ def init_hub(
         login.refuse_at_hub()
         broker, config = _with_mosquitto(fleet, config, listen, revoke_old)
     else:
+        config = replace(config, signer=_signer(fleet))
         if (own := login.or_existing(existing, broker)).is_given:
             config = replace(config, broker=own.at(broker, "The hub"))
         elif broker.has_login:
@@ -122,6 +127,16 @@ def init_hub(
     fleet.set_broker(broker)
     notes += _notes(fleet, moved=before is None or before.url != broker.url)
     return HubSetup(fleet.id, path, broker.url, config.mosquitto is not None, tuple(notes))
+
+
+def _signer(fleet: Fleet) -> Signer:
+    """At a broker of the user's, a stranger might answer in the hub's place, so the hub signs.
+
+    Its key derives from the root key, so that writing the config again changes nothing.
+    """
+    root = fleet.root_key()
+    key = SigningKey(hmac.digest(bytes.fromhex(root.reveal()), b"hub", "sha256").hex())
+    return Signer(key.reveal(), wire.sign(HubGrant(key.public), root, fleet.id))
 
 
 def _revoke_old(fleet: Fleet, config: HubConfig, owners: Broker) -> HubConfig:

@@ -72,7 +72,7 @@ def status(
     fleet = Fleet.open()
     chosen = select_devices(fleet, devices, target, tags or {})
     peers = {device.name: Peer(device) for device in chosen}
-    asked = [device for device in chosen if _worth_asking(device)]
+    asked = [device for device in chosen if worth_asking(device)]
     try:
         if asked:
             with connect(fleet, asked, progress, may_watch=True) as session:
@@ -89,7 +89,7 @@ def status(
     return Status(tuple(found))
 
 
-def _worth_asking(device: Device) -> bool:
+def worth_asking(device: Device) -> bool:
     """Whether to connect to the device, rather than read its last report from the history.
 
     The local device changes only while its agent runs. If another command runs that agent, the

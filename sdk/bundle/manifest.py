@@ -172,6 +172,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     # What the user should know about the build as a whole.
     notes: Tuple[str, ...] = ()
     metadata: Dict[str, str] = {}
+    # The keys of `metadata` that came from --meta. Earlier releases recorded none.
+    meta_keys: Optional[Tuple[str, ...]] = None
     tools: Dict[str, str] = {}
 
     def __post_init__(self) -> None:

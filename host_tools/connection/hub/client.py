@@ -12,6 +12,7 @@ from pathlib import Path
 from host_tools.artifacts.retention import Stored
 from host_tools.artifacts.version_store import VersionStore
 from host_tools.connection.blocking_link import BlockingLink
+from host_tools.connection.hub.history_client import handing_over_history
 from host_tools.connection.hub.messages import (
     HubAnswer,
     HubRequest,
@@ -246,7 +247,11 @@ def find_hub(fleet: Fleet) -> Iterator[HubClient | None]:
     with seek_hub(fleet) as hub:
         if hub is not None and not hub.alive:
             log.warning("The fleet's hub does not answer. Start `edge hub` on its server.")
-        yield hub if hub is not None and hub.alive else None
+        if hub is None or not hub.alive:
+            yield None
+            return
+        with handing_over_history(fleet):
+            yield hub
 
 
 def _is_running(status: Received) -> bool:

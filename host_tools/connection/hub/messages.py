@@ -42,6 +42,7 @@ class HubStatus(Message, frozen=True):
 
     kind = "hub status"
     running: bool
+    keeps_history: bool = False
 
 
 class ListingRequest(Struct, frozen=True, omit_defaults=True):

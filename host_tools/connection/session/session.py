@@ -13,6 +13,7 @@ from host_tools.connection.session.desired_state import DesiredState
 from host_tools.connection.session.loop import SessionLoop
 from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.peer_group import PeerGroup
+from host_tools.connection.session.recorder import Recorder
 from host_tools.connection.session.saved_entries import recall, remember
 from host_tools.fleet.history import History
 from host_tools.fleet.home import Fleet
@@ -75,6 +76,7 @@ class Session(SessionLoop):
         self.desired = DesiredState(self, read_only=read_only or fleet.dry_run)
         self._replies: dict[tuple[str, str], Reply | None] = {}
         self._unsaved: list[Callable[[], None]] = []
+        self._recorder = Recorder(fleet, history.events, lambda save: self._unsaved.append(save))
         self._handlers: dict[Channel, Callable[[Any, _Origin], None]] = {
             Channel.REPORT: self._on_report,
             Channel.PROGRESS: self._on_activity,
@@ -115,10 +117,12 @@ class Session(SessionLoop):
     def assign(self, peer: Peer, entry: Entry) -> VerifiedEntry:
         """Publish an entry that outranks all known ones, and again whenever the broker drops it."""
         highest, now_ms = peer.latest(entry.model), time.time_ns() // 1_000_000
+        entry = self._recorder.described(peer, entry, self.version_store)
         assigned = sign_entry(entry, highest, now_ms, self.fleet.trust, self._key, peer.device.name)
         peer.entries[entry.model] = self.assigned[peer.device.name, entry.model] = assigned
         peer.entries = merged(peer.entries, ())  # A shadow may have ended.
         peer.offered.update(filter(None, [entry.version]))
+        self._recorder.take_entries(peer)
         self.desired.merge(peer)
         return assigned
 
@@ -193,6 +197,7 @@ class Session(SessionLoop):
         payload, device = received.payload, peer.device
         if channel is Channel.DESIRED:  # Hosts write it, and repair it if it is unreadable.
             self.desired.take(peer, payload, must_read=not self._keyless)
+            self._recorder.take_entries(peer)
         elif channel is Channel.REPORT:
             peer.retained_report = payload or None
         if channel in self._handlers and not channel.is_cleared_by(payload):
@@ -225,7 +230,9 @@ class Session(SessionLoop):
         greeted = peer.present and group.greetings.get(peer.device.name)
         if restarted and not retained and not greeted and not self._keyless:
             self.refresh(peer)
+        is_new = not retained and report != peer.report
         peer.take_report(report, self.fleet.trust)
+        self._recorder.take_report(peer, is_new=is_new)
         self._keep_report(peer, report, online=peer.online and not retained)
         self.desired.merge(peer)
 
@@ -238,12 +245,16 @@ class Session(SessionLoop):
                 peer.unreachable = f"Its agent cannot answer: {reply.error}"
                 return
             self._take_hello(group, peer, _body(reply, Hello))
+            self._recorder.take_hello(peer)
         elif (name, reply.id) in self._replies:
             self._replies[name, reply.id] = reply
         elif self._keyless:
             # The reply is to another host, perhaps to its hello.
             with suppress(msgspec.ValidationError):
+                before = peer.report
                 self._take_hello(group, peer, msgspec.convert(reply.body, Hello))
+                if peer.report is not before:
+                    self._recorder.take_confirmed_report(peer)
 
     def _take_hello(self, group: PeerGroup, peer: Peer, hello: Hello) -> None:
         peer.take_hello(hello, self.fleet.trust)

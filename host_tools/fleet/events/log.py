@@ -1,4 +1,4 @@
-"""Stores events, each once however often it is heard of, and keeps the history within bounds."""
+"""Stores events, each once however often it is heard of."""
 
 import secrets
 import sqlite3
@@ -9,24 +9,19 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from host_tools.fleet.events.bounds import DAY_MS, horizon, trim_by_age, trim_by_count
 from host_tools.fleet.events.reading import answer
 from host_tools.fleet.events.schema import (
     EXACT_MS,
-    IS_ASKED,
     IS_SWITCH,
     NO_VERSION,
     create_tables,
-    same_model,
 )
 from host_tools.fleet.events.types import Action, Found, Query
 from sdk.base.formats import AGENT, is_shadow, model_of, shadow_of
 from sdk.base.paths import LOCAL_DEVICE
-from sdk.limits import HISTORY_DAYS, MAX_EVENTS_PER_DEVICE, MAX_HISTORY_VERSIONS
 from sdk.protocol.messages import Entry
 
-_DAY_MS = 86_400_000
-# No command spends longer on old events than this many take to delete.
-_DELETED_AT_ONCE = 20_000
 _OF_MODEL = "device = :device AND model = :model AND shadow = :shadow"
 _SAME = (
     f"{_OF_MODEL} AND sequence = :sequence AND action = :action AND version = :id AND mark = :mark"
@@ -36,17 +31,6 @@ _NARROWED = """
 time = min(time, :time), earliest = CASE WHEN max(earliest, :earliest) <= min(time, :time)
     THEN max(earliest, :earliest) ELSE min(earliest, :earliest) END
 """
-# An event `e` is needed if it says what ran at the time `:end`, or who had asked for that.
-_IS_NEEDED = f"""
-e.version != {NO_VERSION} AND e.model != '{AGENT}' AND (e.{IS_SWITCH} OR e.{IS_ASKED}) AND EXISTS (
-    SELECT 1 FROM (
-        SELECT id, version, sequence FROM events INDEXED BY switches WHERE {same_model("e")}
-        AND {IS_SWITCH} AND time <= :end ORDER BY time DESC, id DESC LIMIT 1
-    ) AS last WHERE last.id = e.id OR (e.{IS_ASKED} AND e.sequence = (
-        SELECT max(sequence) FROM events WHERE {same_model("e")} AND {IS_ASKED}
-        AND version = last.version AND sequence <= last.sequence
-    ))
-)"""
 
 
 class Record(Struct, frozen=True, omit_defaults=True):
@@ -79,6 +63,9 @@ class EventLog:
     def answer(self, query: Query) -> Found:
         return answer(self._database, query)
 
+    def has_events(self) -> bool:
+        return self._run("SELECT 1 FROM events LIMIT 1").fetchone() is not None
+
     def add(self, records: Iterable[Record]) -> None:
         grown = set()
         for record in records:
@@ -86,12 +73,12 @@ class EventLog:
                 self._insert(record)
                 grown.add(record.device)
         for device in grown:
-            self._trim_device(device)
+            trim_by_count(self._database, device)
 
     def narrow(self, record: Record) -> bool:
         """Use the record's times to narrow its event's, and return whether that event is known."""
         values = self._values(record)
-        known = self._run(f"SELECT time, earliest FROM events WHERE {_SAME}", values).fetchone()
+        known = self._times(values)
         if known and (record.time < known[0] or record.earliest > known[1]):
             self._run(f"UPDATE events SET {_NARROWED} WHERE {_SAME}", values)
         return known is not None
@@ -99,6 +86,9 @@ class EventLog:
     def absorb(self, records: Iterable[Record], now: int) -> None:
         """Add another computer's records. Its vague ones must not displace what is known here."""
         for record in records:
+            known = self._times(self._values(record))
+            if known and known[0] - known[1] <= EXACT_MS:
+                continue  # The other clock may be off, and would put the events out of order.
             if record.action in Action.SWITCHES and record.time - record.earliest > EXACT_MS:
                 if self.narrow(record) or self._is_explained(record, now):
                     continue
@@ -111,8 +101,12 @@ class EventLog:
         found = self._run("SELECT version FROM event_versions WHERE id = ?", (last,)).fetchone()
         return found[0] if found else None
 
-    def retire(self, device: str, time: int) -> None:
-        """End what a device ran when it was removed from the fleet. Its events stay."""
+    def retire(self, device: str, number: int, now: int) -> None:
+        """End what a device ran when it was removed from the fleet. Its events stay.
+
+        `number` is that of the record which removed it, and so the owner's clock.
+        """
+        time = min(number, now)
         self._run("DELETE FROM event_devices WHERE device = ?", (device,))
         models = self._run(
             "SELECT DISTINCT model, shadow FROM event_counts WHERE device = ? AND model != ?",
@@ -120,7 +114,7 @@ class EventLog:
         )
         names = [shadow_of(model) if shadow else model for model, shadow in models]
         self.add(
-            Record(device, name, time, Action.RETIRED, None, time, time)
+            Record(device, name, number, Action.RETIRED, None, time, time)
             for name in names
             if self.running(device, name)
         )
@@ -145,9 +139,9 @@ class EventLog:
 
     def identity(self) -> str:
         """Return a name that no other history has, by which hosts know what they have handed it."""
-        self._run(
-            "INSERT OR IGNORE INTO event_settings VALUES ('identity', ?)", (secrets.token_hex(8),)
-        )
+        if self._setting("identity") is None:
+            name = secrets.token_hex(8)
+            self._run("INSERT OR IGNORE INTO event_settings VALUES ('identity', ?)", (name,))
         return str(self._setting("identity"))
 
     def unsent(self, hub: str, most: int) -> tuple[Sequence[Record], int | None]:
@@ -179,47 +173,11 @@ class EventLog:
         )
 
     def is_trim_due(self, now: int) -> bool:
-        return abs(now - (self._setting("trimmed") or 0)) >= _DAY_MS
+        return abs(now - (self._setting("trimmed") or 0)) >= DAY_MS
 
     def trim(self, now: int) -> None:
-        """Delete old events, except those that say what ran when the history begins."""
-        deleted = self._run(
-            "DELETE FROM events WHERE id IN (SELECT id FROM events AS e INDEXED BY events_by_time"
-            f" WHERE time < :end AND NOT ({_IS_NEEDED}) ORDER BY time LIMIT {_DELETED_AT_ONCE})",
-            {"end": now - HISTORY_DAYS * _DAY_MS},
-        )
-        if deleted.rowcount == _DELETED_AT_ONCE:
-            return
-        self._run("DELETE FROM event_counts WHERE NOT count")
-        [(count,)] = self._run("SELECT count(*) FROM event_versions")
-        if count > MAX_HISTORY_VERSIONS:
-            self._run(
-                "DELETE FROM event_versions WHERE id IN (SELECT id FROM event_versions"
-                " ORDER BY last_used DESC LIMIT -1 OFFSET ?)"
-                " AND id NOT IN (SELECT version FROM events)",
-                (MAX_HISTORY_VERSIONS,),
-            )
-        self._run("INSERT OR REPLACE INTO event_settings VALUES ('trimmed', ?)", (now,))
-
-    def _trim_device(self, device: str) -> None:
-        """Requests are counted apart, so that no device can crowd out who deployed to it."""
-        counts = self._run(
-            "SELECT asked, sum(count) FROM event_counts WHERE device = ? GROUP BY asked", (device,)
-        )
-        for asked, count in counts.fetchall():
-            # It runs a little over, so that this search is rare.
-            if count > 1.02 * MAX_EVENTS_PER_DEVICE:
-                self._run(
-                    "DELETE FROM events WHERE id IN (SELECT id FROM (SELECT * FROM events INDEXED"
-                    f" BY events_by_device WHERE device = :device AND ({IS_ASKED}) = :asked ORDER"
-                    f" BY time, id LIMIT :extra) AS e WHERE NOT ({_IS_NEEDED}))",
-                    {
-                        "device": device,
-                        "asked": asked,
-                        "extra": count - MAX_EVENTS_PER_DEVICE,
-                        "end": 2**62,
-                    },
-                )
+        if trim_by_age(self._database, now):
+            self._run("INSERT OR REPLACE INTO event_settings VALUES ('trimmed', ?)", (now,))
 
     def _insert(self, record: Record) -> None:
         if record.version is not None:
@@ -262,12 +220,16 @@ class EventLog:
             )
         self._run(f"UPDATE event_versions SET {', '.join(changes)} WHERE id = :id", values)
 
+    def _times(self, values: dict[str, Any]) -> tuple[int, int] | None:
+        row = self._run(f"SELECT time, earliest FROM events WHERE {_SAME}", values).fetchone()
+        return (row[0], row[1]) if row else None
+
     def _is_explained(self, record: Record, now: int) -> bool:
         """Whether a switch that is known here, or has been deleted for its age, may be this one."""
         found = self._run(
             f"SELECT 1 FROM events INDEXED BY switches WHERE {_OF_MODEL} AND {IS_SWITCH}"
             " AND time BETWEEN :earliest AND :time AND (version = :id OR time < :end) LIMIT 1",
-            {**self._values(record), "end": now - HISTORY_DAYS * _DAY_MS},
+            {**self._values(record), "end": horizon(now)},
         )
         return found.fetchone() is not None
 
