@@ -57,7 +57,7 @@ class Keys:
 
 class BareHost:
     def __init__(self, folder, mosquitto):
-        self.keys, self.report, self.wanted = Keys(), None, []
+        self.keys, self.report, self.wanted, self.is_sending = Keys(), None, [], True
         self._folder, self._blobs, self._sequences = folder, {}, itertools.count(1)
         self._topics = Topics(mosquitto.broker.prefix, FLEET)
         self._client = mqtt.Client(mqtt.CallbackAPIVersion.VERSION2)
@@ -139,6 +139,6 @@ class BareHost:
             self.report = message
             return
         self.wanted.append(message.blob)
-        for number in range(message.first, message.first + message.count):
+        for number in range(message.first, message.first + message.count * self.is_sending):
             piece = self._blobs[message.blob][number * PIECE_BYTES :][:PIECE_BYTES]
             self._publish(Channel.PIECE, wire.Piece(message.blob, number, piece).encode())

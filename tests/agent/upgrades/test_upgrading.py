@@ -184,6 +184,32 @@ def test_a_trial_is_withdrawn_by_a_later_entry_or_a_revocation(site):
 
 
 @pytest.mark.full
+def test_a_model_comes_before_a_download_and_waits_for_a_trial(site):
+    host, agent = site.start(model=True)
+    gate = site.folder / "gate"
+    holds_trial = (
+        "from agent.upgrades import upgrader; checks = upgrader.run_checks\n"
+        "def held(*arguments):\n"
+        f"    exec({WAITS_FOR.format(path=str(gate))!r}); return checks(*arguments)\n"
+        "upgrader.run_checks = held"
+    )
+    host.is_sending = False
+    host.send(entry := host.entry(site.wheel("9.0", append=holds_trial)))
+    eventually(lambda: host.wanted)
+    site.load(3)
+    host.is_sending = True
+    eventually(lambda: host.report.agent == "9.0")
+    loading = threading.Thread(target=site.load, args=(4,))
+    loading.start()
+    eventually(lambda: host.report.models["scaler"].state == EntryState.PENDING)
+    assert float(sdk.load("scaler", follow=False).infer(X)[0, 0]) == 3
+    gate.touch()
+    loading.join()
+    assert host.outcome(entry).state == EntryState.ACTIVE, agent.log
+    assert float(sdk.load("scaler", follow=False).infer(X)[0, 0]) == 4
+
+
+@pytest.mark.full
 def test_an_old_agent_is_never_replayed(site):
     host, agent = site.start()
     old, new = site.wheel(), site.wheel()
