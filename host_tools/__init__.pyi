@@ -19,6 +19,7 @@ from host_tools.enrolment.keys import replace_keys as replace_keys
 from host_tools.enrolment.keys import revoke_key as revoke_key
 from host_tools.enrolment.register import list_devices as list_devices
 from host_tools.enrolment.register import remove_device as remove_device
+from host_tools.enrolment.tagging import tag_device as tag_device
 from host_tools.fleet.logins import Credentials as Credentials
 from host_tools.graph.surgery.editing import edit as edit
 from host_tools.graph.surgery.extraction import extract as extract
@@ -32,6 +33,8 @@ from host_tools.monitoring.history import history as history
 from host_tools.monitoring.logs import follow_logs as follow_logs
 from host_tools.monitoring.logs import logs as logs
 from host_tools.monitoring.status import status as status
+from host_tools.planning.apply import apply as apply
+from host_tools.planning.plan import plan as plan
 from host_tools.retention.listing import versions as versions
 from host_tools.retention.pruning import prune as prune
 from host_tools.toolbox.comparing.comparison import compare as compare

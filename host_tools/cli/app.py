@@ -21,6 +21,7 @@ _ORDER = (
     *("deploy", "build", "status", "drift", "collect", "promote", "rollback", "remove"),
     *("versions", "prune"),
     *("history", "logs", "bench", "doctor", "dashboard"),
+    *("plan", "apply"),
     *("init", "device", "key", "hub"),
     *("inspect", "simplify", "extract", "split", "edit", "convert", "quantize", "compare"),
 )
@@ -88,6 +89,8 @@ def run(arguments: Sequence[str]) -> int:
         message, status = str(error), 2 if isinstance(error, InputError) else 1
     except OSError as error:
         message, status = file_trouble(error), 1
+    if status == 1 and arguments[0] == "plan":  # Its 1 says that something would change.
+        status = 2
     shown = message if status == 130 else f"Error: {message}"
     PlainConsole(stderr=True).line_of(shown, style="red")
     if "--json" in arguments:

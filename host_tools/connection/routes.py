@@ -26,6 +26,8 @@ from sdk.errors import LinkError
 
 _LOCAL_LOCK_SECONDS = 3600
 _LOCAL_START_SECONDS = 120
+# Time for an agent that has just started to try its runtimes.
+_REPORT_SECONDS = 30
 # Time to type a password.
 _TUNNEL_SECONDS = 180
 
@@ -43,10 +45,10 @@ def connect(
     """Open a session in which the online devices have said hello. It leaves nothing running.
 
     `logins` holds ssh connections that are open already, by device. With `may_watch`, a key that
-    cannot sign will do: it reads what the broker retains.
+    cannot sign will do: it reads what the broker retains. So does a dry run, with any key.
     """
     with open_history(fleet) as history, ExitStack() as stack:
-        watches = may_watch and not (fleet.is_owner or fleet.can_sign)
+        watches = fleet.dry_run or (may_watch and not (fleet.is_owner or fleet.can_sign))
         session = Session(fleet, history, [Peer(device) for device in devices], read_only=watches)
         stack.enter_context(explaining_interrupt(session))  # Once `local` has sent its last report.
         stack.callback(session.close)
@@ -75,9 +77,16 @@ def connect(
             session.wait(tunnels.settled, _TUNNEL_SECONDS)
         if local and not session.wait(lambda: local[0].online, _LOCAL_START_SECONDS):
             raise LinkError("The local agent does not answer. Run `edge doctor`.")
+        if fleet.dry_run:  # Nothing retains the reports of these, and no hello waits for them.
+            direct = [peer for peer in (*local, *tunnelled) if peer.online]
+            session.wait(lambda: all(map(_has_reported, direct)), _REPORT_SECONDS)
         if greet:
             session.greet()
         yield session
+
+
+def _has_reported(peer: Peer) -> bool:
+    return bool(peer.retained_report and peer.report and peer.report.capabilities)
 
 
 def _reach_local(session: Session, peer: Peer, stack: ExitStack, progress: Progress) -> None:

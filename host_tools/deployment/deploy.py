@@ -6,31 +6,32 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from host_tools.artifacts.blob_store import uses_fleet_broker
 from host_tools.base.paths import PathLike
 from host_tools.builder.options import BuildOptions
-from host_tools.builder.release.source import refuse_unused
 from host_tools.builder.summary import Build, summarise
+from host_tools.connection.hub.client import HubClient
 from host_tools.connection.routes import connect
+from host_tools.connection.session.session import Session
 from host_tools.deployment import steps
-from host_tools.deployment.comparing.verdict import check_max_change
 from host_tools.deployment.delivery import DEFAULT_TIMEOUT, DeviceOutcome
 from host_tools.deployment.old_agents import explain_old_agent
+from host_tools.deployment.options import check_detaching, check_options, target_of_bundle
+from host_tools.deployment.preview.changes import FleetPlan
+from host_tools.deployment.preview.draft import Draft
+from host_tools.deployment.preview.orders import Orders
 from host_tools.deployment.rollout.controller import Rollout
-from host_tools.deployment.rollout.pacing import check_pacing
 from host_tools.deployment.upload import Shipment, hub_for
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
+from host_tools.fleet.order_store import read_orders
 from host_tools.fleet.selection import Confirm, select_devices
 from host_tools.retention.needs import tidy_host
-from host_tools.samples.options import READING_OPTIONS, has_samples
 from sdk.base.paths import LOCAL_DEVICE
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.states import EntryState
-from sdk.bundle.archive import is_bundle_path, open_bundle
+from sdk.bundle.archive import is_bundle_path
 from sdk.errors import InputError
 from sdk.protocol.messages import Entry
-from sdk.store.policy import RunPolicy
 
 if TYPE_CHECKING:
     from host_tools.graph.files.loading import ModelSource
@@ -49,6 +50,8 @@ class Deployment(Build):
     rollout: Rollout | None
     # True if the version was deployed as a shadow, so that no app gets it.
     shadow: bool = False
+    # After a dry run, what would change. Nothing was sent, so `devices` is empty.
+    plan: FleetPlan | None = None
 
     @property
     def succeeded(self) -> bool:
@@ -77,6 +80,7 @@ def deploy(
     max_failures: int | None = None,
     min_active: int | str | None = None,
     detach: bool = False,
+    dry_run: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
     confirm: Confirm | bool = False,
     announce: Callable[[Shipment], None] = lambda shipment: None,
@@ -103,34 +107,30 @@ def deploy(
 
     With `shadow`, devices install the version beside the active one and compare the two on live
     calls, but no app gets its answers until `promote`. No comparison stops a shadow.
+
+    With `dry_run`, the model is built and checked in the same way, but nothing is sent and nothing
+    needs confirming. The result's `plan` says what would change.
     """
-    pacing = check_pacing(
-        timeout,
-        min_active,
-        detach,
-        canary,
-        soak=soak,
-        min_calls=min_calls,
-        max_failures=max_failures,
-    )
-    policy = RunPolicy(
+    pacing, policy = check_options(
         require=require,
         max_threads=max_threads,
         allow_interface_change=allow_interface_change,
         max_latency_ms=max_latency_ms,
+        max_change=max_change,
+        shadow=shadow,
+        timeout=timeout,
+        min_active=min_active,
+        detach=detach,
+        canary=canary,
+        soak=soak,
+        min_calls=min_calls,
+        max_failures=max_failures,
     )
-    policy.check()
-    check_max_change(max_change)
-    if shadow and canary is not None:
-        raise InputError(
-            "--shadow answers no app, so --canary has nothing to watch. Give only one. To try a "
-            "shadow on a few devices, choose them with --device or --tag."
-        )
     if is_bundle_path(model):
-        target = _target_of_bundle(Path(str(model)), target, options, files)
+        target = target_of_bundle(Path(str(model)), target, options, files)
     elif not (target or devices or tags):
         target = LOCAL_DEVICE
-    fleet, tags = Fleet.open(), dict(tags or {})
+    fleet, tags = replace(Fleet.open(), dry_run=dry_run), dict(tags or {})
     chosen = select_devices(fleet, devices, target, tags)
     target = target or _common_target(chosen)
     source = steps.read(model, options, files, target)
@@ -150,16 +150,18 @@ def deploy(
         confirm=confirm,
         progress=progress,
     )
-    if not callable(confirm):  # No one will be asked, so refuse before the slow build.
+    if not (dry_run or callable(confirm)):  # No one will be asked, so refuse before the slow build.
         plan.confirm_devices()
 
     with hub_for(fleet, chosen, strict=detach) as hub:
         if detach:
-            _check_detaching(chosen, served=hub is not None or fleet.settings.blobs is not None)
+            check_detaching(chosen, served=hub is not None or fleet.settings.blobs is not None)
         version = steps.build(plan, source, allow_unguarded=allow_unguarded)
         with connect(fleet, chosen, progress) as session:
             release = session.version_store.release(version)
             name = plan.name or release.name
+            if dry_run:
+                return _rehearse(plan, session, hub, name, version)
             uploader, shipment = steps.confirm(plan, session, hub, name, version, announce)
             uploaded = steps.upload(plan, uploader)
             entry = policy.applied_to(Entry(plan.entry_name(name), 0, version))
@@ -188,31 +190,25 @@ def deploy(
     )
 
 
-def _check_detaching(devices: Sequence[Device], *, served: bool) -> None:
-    if direct := next((device for device in devices if not uses_fleet_broker(device)), None):
-        raise InputError(
-            f"'{direct.name}' can be reached only while this command runs. Leave out --detach."
-        )
-    if not served:
-        raise InputError(
-            "After --detach, nothing would send devices the model. Start `edge hub` on a server, "
-            "set a blob store with `edge init --blobs URL`, or leave out --detach."
-        )
-
-
-def _target_of_bundle(
-    path: Path, target: str | None, options: BuildOptions, files: Sequence[PathLike]
-) -> str:
-    used = ["name", *(("metric", "cache", *READING_OPTIONS) if has_samples(options) else ())]
-    refuse_unused(options, files, used, f"{path} is built already", "Give it to `edge build`.")
-    with open_bundle(path) as bundle:
-        built_for = bundle.release.target
-    if target not in (None, built_for):
-        raise InputError(
-            f"{path} was built for {built_for}, not {target}. Build it again, or name the devices "
-            "with --device."
-        )
-    return built_for
+def _rehearse(
+    plan: steps.Plan, session: Session, hub: HubClient | None, name: str, version: str
+) -> Deployment:
+    # Unlike `apply`, a deployment tries again what has failed.
+    draft = Draft(session, hub, Orders(read_orders(plan.fleet)), retry=True)
+    packed = draft.add(plan, name, version, check=True).packed
+    assert packed is not None
+    uploader, shipment = packed
+    return Deployment(
+        **vars(summarise(session.version_store.release(version), name)),
+        devices=(),
+        shipment=shipment,
+        uploaded_bytes=0,
+        served_later=uploader.served_later,
+        min_active=0,
+        rollout=None,
+        shadow=plan.shadow,
+        plan=draft.finish(),
+    )
 
 
 def _common_target(devices: Sequence[Device]) -> str:

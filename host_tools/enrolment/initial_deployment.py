@@ -47,7 +47,14 @@ class DueModels:
         self._name = device.name
         self._changed = [each.model for each in self.entries if each not in before]
 
-    def give(self, session: Session, progress: Progress, *, stay: bool) -> InitialDeployment:
+    def give(
+        self,
+        session: Session,
+        progress: Progress,
+        *,
+        stay: bool,
+        once_given: Callable[[], None] = lambda: None,
+    ) -> InitialDeployment:
         """Deploy the models. An upgrade alone changes none that the device has or removed."""
         peer = session.peers[self._name]
         entries = [
@@ -56,7 +63,9 @@ class DueModels:
             if each.model in self._changed
             or not (each.model in peer.entries or peer.model(each.model))
         ]
-        return deploy_due_models(session, {self._name: entries}, progress, stay=stay)
+        return deploy_due_models(
+            session, {self._name: entries}, progress, stay=stay, once_given=once_given
+        )
 
     def missed(self) -> InitialDeployment:
         """Return the result to report if the entries cannot be published."""

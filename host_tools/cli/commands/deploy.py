@@ -134,12 +134,17 @@ def deploy(
             help="Do not wait for the devices. They get the files from the hub or blob store.",
         ),
     ] = False,
+    dry_run: Annotated[
+        bool,
+        Option("--dry-run", help="Build and check it, show what would change, and send nothing."),
+    ] = False,
     timeout: Timeout = 3600,
     yes: Yes = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Build a model and deploy it to devices, or by default to this computer."""
     from host_tools.cli.views.deploy import announce_shipment, render_deployment
+    from host_tools.cli.views.plan import render_dry_run
 
     latency = None if max_latency is None else parse_amount(max_latency, "--max-latency", "ms")
     with showing_progress() as progress:
@@ -159,6 +164,7 @@ def deploy(
             min_calls=min_calls,
             max_failures=max_failures,
             detach=detach,
+            dry_run=dry_run,
             announce=announce_shipment,
             allow_interface_change=allow_interface_change,
             allow_unguarded=allow_unguarded,
@@ -168,7 +174,7 @@ def deploy(
             progress=progress,
             **options,
         )
-    show(result, as_json, render_deployment)
+    show(result, as_json, render_dry_run if dry_run else render_deployment)
     raise typer.Exit(0 if result.succeeded else 1)
 
 

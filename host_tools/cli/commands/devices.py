@@ -35,7 +35,7 @@ from sdk.errors import InputError
 from sdk.hardware.targets import DEVICE_TARGETS
 
 app = typer.Typer()
-devices = typer.Typer(help="Enrol, list and remove devices.", no_args_is_help=True)
+devices = typer.Typer(help="Enrol, tag, list and remove devices.", no_args_is_help=True)
 app.add_typer(devices, name="device")
 
 Name = Annotated[str, Argument(help="The device's name.")]
@@ -313,6 +313,25 @@ def upgrade(
             progress=progress,
         )
     show(result, as_json, render_upgrade)
+    raise typer.Exit(0 if result.succeeded else 1)
+
+
+@devices.command("tag")
+@if_interrupted(f"The tags may not have changed yet. {REPEAT}")
+def tag_(
+    name: Name,
+    tags: Annotated[
+        list[str], Argument(metavar="KEY=VALUE", help="The tags to set. KEY= removes one.")
+    ],
+    as_json: JsonFlag = False,
+) -> None:
+    """Change a device's tags, and send it the models that were deployed to its new ones."""
+    from host_tools.cli.views.devices import render_tagging
+
+    with showing_progress() as progress:
+        pairs = parse_pairs(tags, "`edge device tag`")
+        result = host_tools.tag_device(name, pairs, progress=progress)
+    show(result, as_json, render_tagging)
     raise typer.Exit(0 if result.succeeded else 1)
 
 

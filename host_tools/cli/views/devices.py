@@ -14,6 +14,7 @@ from host_tools.enrolment.fleet_setup import FleetSummary
 from host_tools.enrolment.initial_deployment import GivenModel
 from host_tools.enrolment.register import DeviceList, RemovedDevice
 from host_tools.enrolment.request import Enrolment
+from host_tools.enrolment.tagging import Tagging
 from sdk.base.states import EntryState
 from sdk.protocol.records import OWNER
 from sdk.setup.installation import app_advice
@@ -57,6 +58,25 @@ def render_enrolment(console: PlainConsole, enrolment: Enrolment) -> None:
             console.line_of(line)
     if enrolment.install_command:
         _render_steps(console, "the device", enrolment.files, enrolment.install_command)
+
+
+def render_tagging(console: PlainConsole, tagging: Tagging) -> None:
+    name, tags = tagging.device.name, tagging.device.tags
+    listed = ", ".join(f"{key}={value}" for key, value in tags.items()) or "no tags"
+    has = "already has" if tags == tagging.previous_tags else "now has"
+    console.line_of(f"'{name}' {has} {listed}.", style="bold")
+    _render_given(console, tagging.models)
+    if not (tagging.models or tagging.notes):
+        console.line_of("No standing order gives it anything new.")
+    for model in tagging.kept:
+        console.line_of(
+            f"It keeps '{model}', which its old tags gave it. To take that off, run: "
+            f"edge remove {model} --device {name}"
+        )
+    for note in tagging.notes:
+        console.line_of(note, style="yellow")
+    if tagging.unpublished:
+        console.line_of(f"Other hosts do not know the tags yet. {tagging.unpublished}", style="red")
 
 
 def render_image(console: PlainConsole, image: JoinToken) -> None:

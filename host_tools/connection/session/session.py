@@ -73,7 +73,7 @@ class Session(SessionLoop):
         self.history = history
         # By device and model: the last entry that this session gave.
         self.assigned: dict[tuple[str, str], VerifiedEntry] = {}
-        self.desired = DesiredState(self, read_only=read_only or fleet.dry_run)
+        self.desired = DesiredState(self, read_only=read_only)
         self._replies: dict[tuple[str, str], Reply | None] = {}
         self._unsaved: list[Callable[[], None]] = []
         self._recorder = Recorder(fleet, history.events, lambda save: self._unsaved.append(save))

@@ -82,7 +82,7 @@ def render_warnings(
     why: Callable[[DeviceOutcome], str | None],
 ) -> None:
     """Print one line for each cause that `why` gives, with the devices that share it."""
-    groups = _grouped(list(filter(why, devices)), lambda device: _without_numbers(why(device)))
+    groups = _grouped(list(filter(why, devices)), lambda device: without_numbers(why(device)))
     for group in groups[:_SHOWN_GROUPS]:
         console.say(f"{_names(group)}: {what} {why(group[0])}\n", style="bold yellow")
     if rest := [device for group in groups[_SHOWN_GROUPS:] for device in group]:
@@ -102,7 +102,7 @@ def _grouped(
 def _detail_key(device: DeviceOutcome) -> str:
     if device.selected:
         return describe_winner(device.selected)
-    return _members_winners(device) or _without_numbers(device.reason)
+    return _members_winners(device) or without_numbers(device.reason)
 
 
 def _members_winners(device: DeviceOutcome) -> str:
@@ -125,6 +125,6 @@ def _names(group: Group) -> str:
     return some_of([each.name for each in group])
 
 
-def _without_numbers(text: str | None) -> str:
+def without_numbers(text: str | None) -> str:
     """Reasons that differ only in a size or a time count as one outcome."""
     return re.sub(r"\d[\d.]*( [kMG]?B)?", "", text or "")
