@@ -15,7 +15,7 @@ from host_tools.deployment.delivery import state_of
 from sdk.base.states import EntryState
 from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry, Installed, Undone
-from sdk.store.policy import RacePolicy
+from sdk.store.policy import RacePolicy, RunPolicy
 
 
 def rollback_entries(peers: Sequence[Peer], model: str, *, named: bool) -> dict[str, Entry]:
@@ -37,6 +37,12 @@ def as_order(entry: Entry, model: str | None = None) -> Entry:
     """Return the entry without the fields that are specific to one device or one moment."""
     entry = replace(entry, model=model or entry.model)
     return replace(entry, sequence=0, epoch=0, source=None, wave=None, undoes=None)
+
+
+def asks_for(entry: Entry, wanted: Entry) -> bool:
+    """Whether an entry or an order gives the `wanted` version, with the same options."""
+    is_same = (entry.model, entry.version) == (wanted.model, wanted.version)
+    return is_same and RunPolicy.of(entry) == RunPolicy.of(wanted)
 
 
 def last_rollback(peer: Peer, model: str) -> VerifiedEntry | None:

@@ -4,12 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Final, NamedTuple
 
-from msgspec.structs import replace
-
 from host_tools.connection.session.peer import Peer
 from host_tools.deployment.comparing.verdict import VersionComparison
 from host_tools.deployment.delivery import state_of
-from host_tools.deployment.rollback_plan import as_order
+from host_tools.deployment.rollback_plan import asks_for
 from sdk.base.formats import is_shadow, model_of
 from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
@@ -98,11 +96,6 @@ class FleetPlan:
 class Standing(NamedTuple):
     action: str
     reason: str | None = None
-
-
-def asks_for(entry: Entry, wanted: Entry) -> bool:
-    """Whether an entry or an order gives the `wanted` version with the same options."""
-    return replace(as_order(entry), catalog=None) == wanted
 
 
 def standing_of(peer: Peer, wanted: Entry) -> Standing:

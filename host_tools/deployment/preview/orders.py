@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
-from host_tools.deployment.preview.changes import asks_for
+from host_tools.deployment.rollback_plan import asks_for
 from host_tools.fleet.order_store import SavedOrder
 from sdk.base.formats import model_of
 from sdk.protocol.messages import Entry

@@ -4,8 +4,9 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass
 
 from host_tools.connection.session.peer import Peer
-from host_tools.deployment.preview.changes import Action, Standing, asks_for, standing_of
+from host_tools.deployment.preview.changes import Action, Standing, standing_of
 from host_tools.deployment.preview.orders import Orders
+from host_tools.deployment.rollback_plan import asks_for
 from host_tools.deployment.rollout.membership import Membership
 from host_tools.deployment.steps import Plan
 from sdk.base.paths import LOCAL_DEVICE

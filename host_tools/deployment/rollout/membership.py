@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from host_tools.connection.session.peer import Peer
 from host_tools.deployment.delivery import state_of
-from host_tools.deployment.rollback_plan import as_order
+from host_tools.deployment.rollback_plan import asks_for
 from sdk.base.states import EntryState
 from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry, Wave
@@ -84,8 +84,7 @@ class Membership:
         return wave is not None and (wave.rollout, wave.attempt) == (self.id, self._attempt)
 
     def _is_wanted(self, peer: Peer, known: VerifiedEntry) -> bool:
-        plain = replace(as_order(known.entry), catalog=None)
-        return plain == self.wanted and state_of(peer, known)[0] in (
+        return asks_for(known.entry, self.wanted) and state_of(peer, known)[0] in (
             EntryState.ACTIVE,
             EntryState.PENDING,
         )

@@ -31,6 +31,11 @@ def two_sites(rig, north=1, south=1):
     return rig.simulate(north + south, target="rpi", tags=lambda n: NORTH if n <= north else SOUTH)
 
 
+def tagged(rig, factor):
+    """A bundle with --meta, which its entries carry and the file does not."""
+    return rig.bundle(factor, target="rpi", metadata={"run": str(factor)})
+
+
 def newcomer_gets(tags):
     sync(fleet := Fleet.open())
     given = standing_entries(read_orders(fleet), Device("new", "k", "rpi", tags))
@@ -57,7 +62,7 @@ def test_ci_applies_once_with_a_device_offline_and_then_signs_nothing(rig, monke
     if source == "hub":
         rig.enter_context(Hub(rig.folder))
     fleet.stop([away])
-    a, b = (rig.bundle(factor, target="rpi") for factor in (2, 3))
+    a, b = (tagged(rig, factor) for factor in (2, 3))
     path = write(rig, (a, {"tags": NORTH}), (b, {"tags": SOUTH, "min-active": 1}))
     become_ci_job(rig, monkeypatch)
 
@@ -116,7 +121,7 @@ def test_a_rejection_is_shown_each_time_and_tried_again_only_with_other_options(
 
 def test_a_stopped_rollout_holds_back_its_version_and_an_interrupted_one_resumes(rig, monkeypatch):
     fleet = two_sites(rig, north=2)
-    good, bad, better = (rig.bundle(factor, target="rpi") for factor in (2, 3, 4))
+    good, bad, better = (tagged(rig, factor) for factor in (2, 3, 4))
     assert host_tools.deploy(good, confirm=True).succeeded
     fleet.keep_calling(bad_version=version_of(bad))
     become_ci_job(rig, monkeypatch)
@@ -149,7 +154,7 @@ def test_a_stopped_rollout_holds_back_its_version_and_an_interrupted_one_resumes
 @pytest.mark.full
 def test_apply_does_not_undo_an_operators_rollback_unless_told_to(rig):
     fleet = two_sites(rig)
-    good, bad = (rig.bundle(factor, target="rpi") for factor in (2, 3))
+    good, bad = (tagged(rig, factor) for factor in (2, 3))
     for bundle in (good, bad):
         path = write(rig, (bundle, RPI))
         assert host_tools.apply(path).succeeded
@@ -165,7 +170,7 @@ def test_apply_does_not_undo_an_operators_rollback_unless_told_to(rig):
 def test_prune_narrows_the_orders_drops_shadows_and_asks_before_it_empties_devices(rig):
     fleet = two_sites(rig, south=2)
     north, *south = fleet.names
-    a, b = (rig.bundle(factor, target="rpi") for factor in (2, 3))
+    a, b = (tagged(rig, factor) for factor in (2, 3))
     assert host_tools.apply(write(rig, (b, {**RPI, "shadow": True}), (a, RPI))).succeeded
     path = write(rig, (a, {"tags": NORTH}))
     assert not host_tools.plan(path).would_change
@@ -188,7 +193,7 @@ def test_prune_narrows_the_orders_drops_shadows_and_asks_before_it_empties_devic
 def test_a_shadow_outlasts_an_update_of_its_model_and_is_promoted_without_a_download(rig):
     fleet = rig.simulate(1, target="rpi")
     [name] = fleet.names
-    a, b, c = (rig.bundle(factor, target="rpi") for factor in (2, 3, 4))
+    a, b, c = (tagged(rig, factor) for factor in (2, 3, 4))
     for model in (a, b):
         path = write(rig, (c, {**RPI, "shadow": True}), (model, RPI))
         applied = host_tools.apply(path)
@@ -205,7 +210,7 @@ def test_a_shadow_outlasts_an_update_of_its_model_and_is_promoted_without_a_down
 @pytest.mark.full
 def test_orders_that_a_later_device_could_both_match_do_not_outrank_each_other_in_turn(rig):
     rig.simulate(2, target="rpi", tags=lambda n: NORTH if n == 1 else {"row": "7"})
-    a, b = (rig.bundle(factor, target="rpi") for factor in (2, 3))
+    a, b = (tagged(rig, factor) for factor in (2, 3))
     path = write(rig, (a, {"tags": NORTH}), (b, {"tags": {"row": "7"}}))
     assert host_tools.apply(path).succeeded
     assert repeated(rig, path, prune=True).succeeded
@@ -214,7 +219,7 @@ def test_orders_that_a_later_device_could_both_match_do_not_outrank_each_other_i
 def test_a_tag_change_gives_the_new_tags_models_and_keeps_the_old(rig, capsys):
     fleet = two_sites(rig)
     _, moving = fleet.names
-    a, b = (rig.bundle(factor, target="rpi") for factor in (2, 3))
+    a, b = (tagged(rig, factor) for factor in (2, 3))
     path = write(rig, (a, {"tags": NORTH}), (b, {"tags": SOUTH}), (b, {"tags": SOUTH, "name": "s"}))
     assert host_tools.apply(path).succeeded
 
