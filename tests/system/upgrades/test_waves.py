@@ -8,7 +8,8 @@ from msgspec.structs import replace
 import host_tools
 from host_tools.connection.session.peer import Peer
 from host_tools.fleet.devices import read_device
-from host_tools.fleet.key_secret import KeySecret
+from host_tools.fleet.home import Fleet
+from host_tools.fleet.key_secret import read_secret
 from sdk.base.formats import AGENT
 from sdk.bundle.signing import SigningKey
 from sdk.protocol.entries import sign_entry
@@ -114,10 +115,10 @@ def test_an_entry_from_a_key_without_the_right_displaces_no_upgrade(rig, tmp_pat
     """Hosts and the hub merge entries with the same `Peer`."""
     keys = {}
     for name, may in (("release", True), ("ci", False)):
-        text = host_tools.add_key(name, tmp_path / name, upgrade=may).path.read_text()
-        keys[name] = SigningKey(KeySecret.parse(text, name).private_key)
+        path = host_tools.add_key(name, tmp_path / name, upgrade=may).path
+        keys[name] = SigningKey(read_secret(path).private_key)
     rig.enrol()
-    trust, peer = type(rig.fleet).open().trust, Peer(read_device(rig.fleet, "cam-1"))
+    trust, peer = Fleet.open().trust, Peer(read_device(rig.fleet, "cam-1"))
     entry = Entry(AGENT, 0, "a" * 64)
     real = sign_entry(entry, None, 1, trust, keys["release"], "cam-1")
     later = sign_entry(replace(entry, version=None), real, 2, trust, keys["ci"], "cam-1")
