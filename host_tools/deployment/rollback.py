@@ -26,7 +26,7 @@ from host_tools.fleet.standing_orders import (
     standing_versions,
 )
 from host_tools.retention.finding import check_digits
-from sdk.base.formats import check_name, is_name, model_of, shadow_of
+from sdk.base.formats import AGENT, check_name, is_name, model_of, shadow_of
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.states import EntryState
 from sdk.base.text import suggest
@@ -252,7 +252,7 @@ def _models_of(peer: Peer) -> set[str]:
     names = assigned | {model for model, report in reported if report.active}
     shadowed = {model_of(name) for name in (*names, *dict(reported))}
     shadowed = {model for model in shadowed if has_shadow(peer, model)}
-    return names | shadowed | set(map(shadow_of, shadowed))
+    return (names - {AGENT}) | shadowed | set(map(shadow_of, shadowed))
 
 
 def _already_rolled_back(peers: Sequence[Peer], name: str) -> dict[str, VerifiedEntry]:

@@ -21,6 +21,7 @@ from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import Confirm, confirm_many, select_devices
 from host_tools.monitoring.agents import upgrade_status
+from host_tools.retention.needs import tidy_host
 from host_tools.upgrade.packing import Packer
 from host_tools.upgrade.resolution import NeedsEnrolmentError
 from host_tools.upgrade.waves import UpgradeController, UpgradeMembership
@@ -123,6 +124,7 @@ def upgrade_devices(
                     controller = UpgradeController(session, uploader, members, policy, progress)
                     rollout, reached = controller.run(time.monotonic() + timeout)
                     outcomes |= reached
+                tidy_host(session)
                 devices = tuple(_result(it, outcomes[name]) for name, it in session.peers.items())
     notes = tuple(uploader.notes)
     return AgentUpgrade(

@@ -25,7 +25,7 @@ def upgrade(tmp_path):
     def run(number="9.0", **options):
         if not (path := tmp_path / f"edgeship-{number}-py3-none-any.whl").exists():
             write_wheel(tmp_path, "edgeship", number)
-        options = {"soak": 0, "timeout": 300, **options}
+        options = {"soak": 0, "timeout": 60, **options}
         return host_tools.upgrade_devices(wheels=[path], confirm=True, **options)
 
     return run
