@@ -63,7 +63,7 @@ class Timeline:
         limit: int = DEFAULT_EVENTS,
     ) -> tuple[Event, ...]:
         """Return the newest events first."""
-        start, end = (each and milliseconds(each) for each in (since, until))
+        start, end = (milliseconds(each) if each else None for each in (since, until))
         return self.answer(EventsQuery(model, tuple(devices), start, end, limit)).events
 
     def running(

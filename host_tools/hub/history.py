@@ -116,7 +116,7 @@ def _is_sound(record: Record) -> bool:
         is_name(record.device)
         and record.device != LOCAL_DEVICE
         and (is_name(model_of(record.name)) or is_upgrade(record.name))
-        and record.action in Action.ALL
+        and record.action in Action.STORED
         and (record.version is None or is_digest(record.version))
         and (entry is None or entry.version == record.version)
         and min(record.earliest, record.time, record.sequence) >= 0

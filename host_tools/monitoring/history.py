@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from host_tools.base.times import milliseconds, parse_time
+from host_tools.base.times import milliseconds, now_ms, parse_time
 from host_tools.connection.routes import connect
 from host_tools.connection.timeline import Timeline, open_timeline
 from host_tools.fleet.devices import all_devices
@@ -70,7 +70,7 @@ def history(
         _listen(fleet, timeline, names, progress)
         if isinstance(at, str):  # "now" is after what the devices have just said.
             moment = parse_time(at, "--at")
-        first, last = (each and milliseconds(each) for each in (start, moment or end))
+        first, last = (milliseconds(each) if each else None for each in (start, moment or end))
         found = timeline.answer(EventsQuery(model, names, first, last, limit + 1))
         running: tuple[Running, ...] = ()
         if moment is not None:
@@ -120,6 +120,10 @@ def _listen(fleet: Fleet, timeline: Timeline, names: Sequence[str], progress: Pr
         ]
         if chosen:
             with connect(fleet, chosen, progress, may_watch=True) as session:
+                # A watch key gets no hellos, and learns only this.
+                present = (name for name, peer in session.peers.items() if peer.present)
+                with session.history.batch():
+                    session.history.events.note_connected(present, now_ms())
                 if failed := [it for it in session.peers.values() if it.unreachable]:
                     which = _some([each.device.name for each in failed])
                     timeline.notes.append(f"{which} could not be asked. {failed[0].unreachable}")

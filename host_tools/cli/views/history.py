@@ -37,8 +37,8 @@ def _render_events(console: PlainConsole, history: FleetHistory, whole: bool) ->
         rows.add_row(
             _when(group),
             event.action.replace("_", " "),
-            _model(event.model, event.shadow and event.action != Action.SHADOW),
-            _version(event.version),
+            _model(event.model, event.shadow and "shadow" not in event.action),
+            (event.model is None and event.meta.get("agent")) or _version(event.version),
             _devices(group.devices),
             event.key or "-",
             _details(group),
@@ -67,7 +67,7 @@ def _render_running(
         remarks = _remarks(first, [each.silent_since for each in group if each.silent_since])
         rows.add_row(
             _model(first.model, first.shadow),
-            " or ".join(short(it) if it else "none" for it in (first.version, *first.maybe)),
+            " or ".join(short(it) if it else "none known" for it in (first.version, *first.maybe)),
             _devices([each.device for each in group]),
             _time(max(times)) if times else "-",
             first.key or "-",
@@ -84,7 +84,7 @@ def _remarks(running: Running, silences: list[datetime]) -> list[str]:
     remarks = []
     if running.maybe:
         remarks.append("It is not known whether it had switched by then.")
-    elif not running.certain:
+    elif not (running.certain or silences):
         remarks.append("Some of its changes around then are not on record.")
     elif running.asked != running.version:
         wanted = f"run {short(running.asked)}" if running.asked else "remove it"
@@ -108,7 +108,7 @@ def _details(group: EventGroup) -> str:
     event = group.newest
     reasons = list(dict.fromkeys(each.reason for each in group.events if each.reason))
     others = f"({counted(len(reasons) - 1, 'other reason')})" if len(reasons) > 1 else ""
-    has_meta = event.action in (*Action.ASKED, Action.LOADED, Action.UPGRADED)
+    has_meta = event.model is not None and event.action in (*Action.ASKED, Action.LOADED)
     return " ".join(filter(None, (*reasons[:1], others, _pairs(event.meta) if has_meta else "")))
 
 

@@ -162,7 +162,7 @@ def handing_over_history(fleet: Fleet) -> Iterator[None]:
                     with reach_history(fleet) as hub:
                         if hub is not None:
                             hub.hand_over(history.events, should_stop=ending.is_set)
-        except EdgeError as error:  # Nothing is lost. `edge history` tries too, and says why not.
+        except (EdgeError, OSError) as error:  # `edge history` tries too, and says why not.
             log.debug("The history was not handed to the hub: %s", error)
 
     thread = threading.Thread(target=hand_over, name="history", daemon=True)

@@ -36,15 +36,20 @@ def trim_by_age(database: sqlite3.Connection, now: int) -> bool:
     if deleted.rowcount == _DELETED_AT_ONCE:
         return False
     database.execute("DELETE FROM event_counts WHERE NOT count")
+    trim_versions(database)
+    return True
+
+
+def trim_versions(database: sqlite3.Connection) -> None:
+    """Versions that only a device has named go first."""
     [(count,)] = database.execute("SELECT count(*) FROM event_versions")
     if count > MAX_HISTORY_VERSIONS:
         database.execute(
             "DELETE FROM event_versions WHERE id IN (SELECT id FROM event_versions"
-            " ORDER BY last_used DESC LIMIT -1 OFFSET ?)"
+            " ORDER BY key IS NULL, last_used DESC LIMIT -1 OFFSET ?)"
             " AND id NOT IN (SELECT version FROM events)",
             (MAX_HISTORY_VERSIONS,),
         )
-    return True
 
 
 def trim_by_count(database: sqlite3.Connection, device: str) -> None:
@@ -55,11 +60,13 @@ def trim_by_count(database: sqlite3.Connection, device: str) -> None:
     for asked, count in counts.fetchall():
         if count > 1.02 * MAX_EVENTS_PER_DEVICE:  # It runs over, so that this search is rare.
             extra = count - MAX_EVENTS_PER_DEVICE
+            # Only a device that makes up models has so many events that are all needed.
+            is_flood = not asked and count > 2 * MAX_EVENTS_PER_DEVICE
             database.execute(
                 "DELETE FROM events WHERE id IN (SELECT id FROM ("
                 "SELECT * FROM events INDEXED BY events_by_device"
                 f" WHERE device = :device AND ({IS_ASKED}) = :asked ORDER BY time, id"
-                f") AS e WHERE NOT ({_IS_NEEDED}) ORDER BY time, id LIMIT :extra)",
-                {"device": device, "asked": asked, "extra": extra, "end": 2**62},
+                f") AS e WHERE :all OR NOT ({_IS_NEEDED}) ORDER BY time, id LIMIT :extra)",
+                {"device": device, "asked": asked, "extra": extra, "all": is_flood, "end": 2**62},
             )
             database.execute("DELETE FROM event_counts WHERE device = ? AND NOT count", (device,))

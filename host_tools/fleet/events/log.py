@@ -9,7 +9,13 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from host_tools.fleet.events.bounds import DAY_MS, horizon, trim_by_age, trim_by_count
+from host_tools.fleet.events.bounds import (
+    DAY_MS,
+    horizon,
+    trim_by_age,
+    trim_by_count,
+    trim_versions,
+)
 from host_tools.fleet.events.reading import answer
 from host_tools.fleet.events.schema import (
     EXACT_MS,
@@ -66,10 +72,13 @@ class EventLog:
     def has_events(self) -> bool:
         return self._run("SELECT 1 FROM events LIMIT 1").fetchone() is not None
 
-    def add(self, records: Iterable[Record]) -> None:
+    def add(self, records: Iterable[Record], *, are_latest: bool = False) -> None:
+        """With `are_latest`, each new record is known to follow its device's stored events."""
         grown = set()
         for record in records:
             if not self.narrow(record):
+                if are_latest and record.action in Action.SWITCHES:
+                    self._put_others_before(record)
                 self._insert(record)
                 grown.add(record.device)
         for device in grown:
@@ -180,8 +189,7 @@ class EventLog:
             self._run("INSERT OR REPLACE INTO event_settings VALUES ('trimmed', ?)", (now,))
 
     def _insert(self, record: Record) -> None:
-        if record.version is not None:
-            self._use_version(record)
+        is_due = record.version is not None and self._use_version(record)
         values = self._values(record)
         if record.action in Action.SWITCHES:
             self._run(
@@ -193,10 +201,13 @@ class EventLog:
             " :mark, :time, :earliest, :key, :reason)",
             values,
         )
+        if is_due:
+            trim_versions(self._database)
 
-    def _use_version(self, record: Record) -> None:
+    def _use_version(self, record: Record) -> bool:
+        """Return whether enough new versions have come to look for old ones."""
         values = {**self._values(record), "entry": None, "meta": None}
-        if values["id"] is None:
+        if is_new := values["id"] is None:
             values["id"] = self._run(
                 "INSERT INTO event_versions (model, version, first_used, last_used)"
                 " VALUES (:model, :version, :time, :time)",
@@ -219,6 +230,14 @@ class EventLog:
                 " last_asked = max(coalesce(last_asked, 0), :sequence)"
             )
         self._run(f"UPDATE event_versions SET {', '.join(changes)} WHERE id = :id", values)
+        return is_new and values["id"] % 1000 == 0
+
+    def _put_others_before(self, record: Record) -> None:
+        self._run(
+            f"UPDATE events INDEXED BY switches SET time = :time, earliest = min(earliest, :time)"
+            f" WHERE {_OF_MODEL} AND {IS_SWITCH} AND time > :time AND sequence <= :sequence",
+            self._values(record),
+        )
 
     def _times(self, values: dict[str, Any]) -> tuple[int, int] | None:
         row = self._run(f"SELECT time, earliest FROM events WHERE {_SAME}", values).fetchone()

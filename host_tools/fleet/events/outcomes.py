@@ -119,7 +119,7 @@ class _Reading:
         earlier = [_until(it, ends[it.name]) for it in untold if self._was_dropped(it, ends)]
         later = [it for it in untold if not self._was_dropped(it, ends)]
         records = [*self._gap(numbered, new), *earlier, *new, *later, *self._installed()]
-        self._log.add(records)
+        self._log.add(records, are_latest=True)
         self._log.add(self._repeats(records))
 
     def _numbered(self) -> list[tuple[int, Change]]:
@@ -170,9 +170,14 @@ class _Reading:
     def _bounds(self, change: Change, earliest: int) -> tuple[int, int]:
         """Return the earliest and the latest time at which the change can have happened."""
         report, latest = self._report, self._sighting.time
+        is_of_this_start = change.start == report.counter[0] and change.seconds is not None
+        # A change with no uptime in this start of the agent came before that start.
+        seconds = (change.seconds or 0) if is_of_this_start else 0
+        if change.start and report.uptime is not None:
+            latest -= max(0, round(1000 * _sane(report.uptime - seconds)))
+            if (clock := self._sighting.clock) and clock.start == report.counter[0]:
+                latest = min(latest, clock.at(seconds))
         if change.seconds is not None:
-            if change.start == report.counter[0] and report.uptime is not None:
-                latest -= max(0, round(1000 * _sane(report.uptime - change.seconds)))
             for clock in filter(None, (self._sighting.clock, self._last.clock)):
                 if clock.start == change.start:
                     latest = min(latest, clock.at(change.seconds))

@@ -21,6 +21,7 @@ from host_tools.fleet.events.types import (
     VersionUse,
 )
 from sdk.base.formats import AGENT
+from sdk.base.paths import LOCAL_DEVICE
 from sdk.limits import MAX_LISTED_EVENTS, MAX_REPORTED_CHANGES
 from sdk.protocol.messages import Entry
 
@@ -29,6 +30,11 @@ _OF_DEVICES = "device IN (SELECT value FROM json_each(:devices))"
 _FEW_DEVICES = 30
 # A device that is connected may go unnoticed for this long.
 _SILENCE_MS = 600_000
+_OF_SHADOWS: dict[str, str] = {
+    Action.REMOVE: Action.END_SHADOW,
+    Action.ACTIVATED: Action.SHADOWED,
+    Action.REMOVED: Action.SHADOW_ENDED,
+}
 
 # An outcome has the key of the entry that it answers, if that entry asked for its version.
 _EVENTS = f"""
@@ -40,13 +46,15 @@ FROM events AS e INDEXED BY {{index}} LEFT JOIN event_versions AS v ON v.id = e.
 WHERE {{where}} ORDER BY time DESC, e.id DESC LIMIT :limit
 """
 _RUNNING = f"""
-SELECT n.device, n.model, n.shadow, v.version, s.time, v.meta, d.heard,
+SELECT n.device, n.model, n.shadow, v.version, s.time, v.meta,
+    max(coalesce(d.heard, 0), coalesce(s.earliest, 0)),
     (SELECT key FROM events INDEXED BY events_by_device WHERE {same_model("n")}
         AND sequence <= s.sequence AND +version = s.version AND +{IS_ASKED}
         AND s.action != '{Action.LOADED}' ORDER BY sequence DESC LIMIT 1),
     (SELECT (SELECT version FROM event_versions WHERE id = a.version)
         FROM events AS a INDEXED BY events_by_device WHERE {same_model("n")}
-        AND sequence <= :at AND +{IS_ASKED} ORDER BY sequence DESC LIMIT 1),
+        AND sequence <= max(:at, coalesce(s.sequence, 0)) AND +{IS_ASKED}
+        ORDER BY sequence DESC LIMIT 1),
     (SELECT json_group_array((SELECT version FROM event_versions WHERE id = later.version)) FROM (
         SELECT version, earliest, time FROM events INDEXED BY switches WHERE {same_model("n")}
         AND {IS_SWITCH} AND time > :at ORDER BY time, id LIMIT {MAX_REPORTED_CHANGES}
@@ -97,7 +105,7 @@ def _events(database: sqlite3.Connection, query: EventsQuery) -> tuple[Event, ..
             model=None if model == AGENT else model,
             shadow=bool(shadow),
             version=version,
-            action=action,
+            action=_OF_SHADOWS.get(action, action) if shadow else action,
             key=key,
             meta=dict(_meta(meta)),
             reason=reason,
@@ -121,8 +129,8 @@ def _running(database: sqlite3.Connection, query: RunningQuery) -> tuple[Running
         is_awaited = asked is not None and not shadow and action != Action.RETIRED
         if version is None and not maybe and not is_awaited:
             continue
-        heard = max(heard or 0, since or 0)
-        is_silent = 0 < heard < query.at - _SILENCE_MS and not maybe
+        # The local device does nothing unless a command starts its agent.
+        is_silent = 0 < heard < query.at - _SILENCE_MS and not maybe and device != LOCAL_DEVICE
         found.append(
             Running(
                 device=device,
@@ -132,7 +140,7 @@ def _running(database: sqlite3.Connection, query: RunningQuery) -> tuple[Running
                 since=_moment(since) if version else None,
                 key=key if version else None,
                 meta=dict(_meta(meta)),
-                certain=not maybe and device not in missed,
+                certain=not (maybe or is_silent or device in missed),
                 maybe=maybe,
                 asked=asked,
                 silent_since=_moment(heard) if is_silent else None,

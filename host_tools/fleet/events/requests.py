@@ -25,6 +25,7 @@ def request_record(device: Device, entry: Entry, key: str, now: int) -> Record:
     time = max(0, min(entry.sequence, now))
     stopped = entry.wave.stopped if entry.wave else None
     general = replace(entry, source=None, wave=None, undoes=None, promotes=False, installation=None)
+    meta = {"agent": entry.agent} if entry.agent else entry.meta
     return Record(
         device.name,
         entry.model,
@@ -35,7 +36,7 @@ def request_record(device: Device, entry: Entry, key: str, now: int) -> Record:
         earliest=time if entry.sequence <= now + EXACT_MS else 0,
         key=key,
         reason=stopped and one_line(f"The rollout was stopped. {stopped}"),
-        entry=replace(general, meta=_within_limit(entry.meta)) if entry.version else None,
+        entry=replace(general, meta=_within_limit(meta)) if entry.version else None,
         target=device.target,
     )
 
@@ -46,7 +47,7 @@ def stored_sequence(sequence: int) -> int:
 
 def given_meta(release: Release) -> dict[str, str]:
     """Return the version's --meta, for its entries. An older bundle has it among all metadata."""
-    meta = {}
+    meta: dict[str, str] = {}
     for member in release.members.values():
         metadata, keys = member.manifest.metadata, member.manifest.meta_keys
         meta |= {key: value for key, value in metadata.items() if keys is None or key in keys}

@@ -36,7 +36,13 @@ class Action:
     # The device made more changes than it remembers, while nobody listened.
     MISSED: Final = "missed"
 
-    ALL: Final = (*ASKED, *SWITCHES, REJECTED, DEMOTED, UPGRADED, MISSED)
+    STORED: Final = (*ASKED, *SWITCHES, REJECTED, DEMOTED, UPGRADED, MISSED)
+
+    # For a shadow, answers have these in the place of `REMOVE`, `ACTIVATED` and `REMOVED`, so that
+    # nobody takes them for a change in what apps get.
+    END_SHADOW: Final = "end_shadow"
+    SHADOWED: Final = "shadowed"
+    SHADOW_ENDED: Final = "shadow_ended"
 
 
 class Event(Struct, frozen=True, kw_only=True):
@@ -56,7 +62,7 @@ class Event(Struct, frozen=True, kw_only=True):
     action: str
     # The name of the key that asked for it. None if nobody did, or the request is not on record.
     key: str | None
-    # The version's --meta.
+    # The version's --meta. For an upgrade, `agent` is the new agent's version number.
     meta: dict[str, str]
     reason: str | None
 
@@ -73,7 +79,8 @@ class Running(Struct, frozen=True, kw_only=True):
     # The key that deployed the version there, and the version's --meta.
     key: str | None
     meta: dict[str, str]
-    # False if the device may have switched by then: to one of `maybe`, where None is no version.
+    # False if the device may have switched by then. If a switch is on record whose time is not
+    # exact, `maybe` has its version, or None for a removal.
     certain: bool
     maybe: tuple[str | None, ...]
     # The version that it had last been asked to run. None after a removal.

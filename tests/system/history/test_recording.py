@@ -57,10 +57,10 @@ def test_every_kind_of_request_is_told_with_its_key_and_what_came_of_it(rig, ope
         ("deploy", first, "ci"),
         ("activated", first, "ci"),
         ("shadow", second, "owner"),
-        ("activated", second, "owner"),
+        ("shadowed", second, "owner"),
         ("promote", second, "owner"),
         ("activated", second, "owner"),
-        ("removed", None, None),
+        ("shadow_ended", None, None),
         ("rollback", first, "owner"),
         ("activated", first, "owner"),
         ("deploy", breaking, "owner"),
@@ -109,6 +109,7 @@ def test_an_offline_device_switches_later_and_keeps_its_past_once_removed(rig):
     assert away[0] in ran(meanwhile) and away[0] not in ran("now")
 
 
+@pytest.mark.full
 def test_what_a_device_does_with_nobody_listening_gets_its_own_time(rig, agent):
     deploy(rig.bundle(2))
     spans = []
@@ -125,6 +126,7 @@ def test_what_a_device_does_with_nobody_listening_gets_its_own_time(rig, agent):
         assert began <= event.time and (event.time - ended).total_seconds() < 1.4
 
 
+@pytest.mark.full
 def test_the_local_device_has_a_history(rig):
     version = host_tools.deploy(rig.bundle(2), devices=["local"], timeout=300).version
     assert story(devices=["local"]) == [
