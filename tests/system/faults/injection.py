@@ -53,6 +53,12 @@ class Faults:
             timer.start()
         return kind
 
+    @property
+    def awaits_children(self):
+        """Whether the next fault is for the agent's children, of which there are none just now."""
+        is_next = self._deck[:1] == ["children killed"] and self._may_kill_children
+        return is_next and not self._children()
+
     def wait_until_over(self):
         for timer in self._lasting.values():
             timer.join()

@@ -74,14 +74,18 @@ class Site:
         entries = self._entries()
         command = self._host.submit(_until_connected, work.command)
         for number in range(faults):
-            with stopped(self.agent, *self._moment(work, is_first=not number), command.done):
+            writes, seconds = self._moment(work, is_first=not number)
+            if work.fetches and self._faults.awaits_children:
+                eventually(lambda: command.done() or not self._faults.awaits_children)
+                writes, seconds = 0, seconds / 2
+            with stopped(self.agent, writes, seconds, command.done):
+                self.app.load_afresh()  # The store must be whole between any two writes.
                 if command.done() or not (stage := self._stage(work, entries)):
                     break
                 kind = self._faults.strike()
             _say(f"  {kind}, {stage}")
             for tally, key in zip(self._struck.values(), (kind, work.kind, stage), strict=True):
                 tally[key] += 1
-            self.app.load_afresh()
         [outcome] = command.result().devices
         assert outcome.state == work.outcome, outcome
         if work.outcome == "rejected":

@@ -51,13 +51,13 @@ class Witness:
     def load_afresh(self):
         self._judge_all()
         self._process.stdin.write(b"\n")
-        self._fresh_awaited += len(MEMBERS)
+        self._fresh_awaited = len(MEMBERS)
+        self._wait_until(lambda: not self._fresh_awaited)
 
     def wait_for(self, versions):
         """Wait until the app gets these versions, by model. A fresh load must then get them too."""
         self._wait_until(lambda: self._running == versions)
         self.load_afresh()
-        self._wait_until(lambda: not self._fresh_awaited)
 
     def _wait_until(self, condition):
         eventually(lambda: self._judge_all() or condition())
