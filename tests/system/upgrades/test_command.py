@@ -69,7 +69,7 @@ def test_a_failed_agent_fails_the_command_and_shows_until_the_next_upgrade(rig):
     assert "this agent is broken" in shown
     status = edge("status").stdout
     assert f"Agent {VERSION}, upgrade failed: cam-1" in status and "this agent is broken" in status
-    assert "@agent" not in status + edge("rollback", "absent", "--device", "cam-1", status=1).stderr
+    assert "@agent" not in status + edge("rollback", "absent", "--device", "cam-1", status=2).stderr
     assert f"{VERSION}, upgrade failed" in edge("device", "list").stdout
 
     # The agent that it runs is the one that is wanted, so the failure is history.
