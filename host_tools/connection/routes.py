@@ -13,7 +13,7 @@ from host_tools.connection.embedded_broker import (
 from host_tools.connection.interruption import explaining_interrupt
 from host_tools.connection.local_agent import LocalAgent, running_agent_link
 from host_tools.connection.session.peer import Peer
-from host_tools.connection.session.session import Session
+from host_tools.connection.session.session import GREETING_SECONDS, Session
 from host_tools.connection.ssh.client import Ssh
 from host_tools.connection.ssh.tunnels import Tunnels
 from host_tools.fleet.devices import Device
@@ -77,16 +77,23 @@ def connect(
             session.wait(tunnels.settled, _TUNNEL_SECONDS)
         if local and not session.wait(lambda: local[0].online, _LOCAL_START_SECONDS):
             raise LinkError("The local agent does not answer. Run `edge doctor`.")
-        if fleet.dry_run:  # Nothing retains the reports of these, and no hello waits for them.
-            direct = [peer for peer in (*local, *tunnelled) if peer.online]
-            session.wait(lambda: all(map(_has_reported, direct)), _REPORT_SECONDS)
+        if fleet.dry_run:
+            _await_reports(session, [*local, *tunnelled])
         if greet:
             session.greet()
         yield session
 
 
-def _has_reported(peer: Peer) -> bool:
-    return bool(peer.retained_report and peer.report and peer.report.capabilities)
+def _await_reports(session: Session, peers: Sequence[Peer]) -> None:
+    """Wait for the devices of the embedded broker, which has retained nothing of them."""
+
+    def has_reported(peer: Peer) -> bool:
+        return bool(peer.retained_report and peer.report and peer.report.capabilities)
+
+    session.wait_while_it_shrinks(
+        lambda: sum(not (peer.online or peer.unreachable) for peer in peers), GREETING_SECONDS
+    )
+    session.wait(lambda: all(has_reported(peer) for peer in peers if peer.online), _REPORT_SECONDS)
 
 
 def _reach_local(session: Session, peer: Peer, stack: ExitStack, progress: Progress) -> None:

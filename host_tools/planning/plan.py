@@ -12,7 +12,6 @@ from host_tools.connection.session.session import Session
 from host_tools.deployment.options import check_detaching
 from host_tools.deployment.preview.changes import (
     Action,
-    Change,
     FleetPlan,
     Standing,
     change_on,
@@ -113,12 +112,9 @@ def prepare(
             (order_change(Entry(it.model, 0, None), it.target, it.tags) for it in dropped),
             notes,
         )
-        found = replace(
-            found, changes=_reworded(found.changes), unsettled=_reworded(found.unsettled)
-        )
         emptied = pruning.emptied(removals, kept)
         progress("")
-        yield Prepared(session, draft, found, steps, own, removals, dropped, emptied)
+        yield Prepared(session, draft, _reworded(found), steps, own, removals, dropped, emptied)
         tidy_host(session)
 
 
@@ -136,7 +132,7 @@ def _removals(
 
 
 def _notes_on_targets(wanted: Sequence[Wanted]) -> Iterator[str]:
-    covered = defaultdict(set)
+    covered: dict[str, set[str]] = defaultdict(set)
     for each in wanted:
         covered[each.entry_name].update(device.name for device in each.plan.chosen)
     for each in wanted:
@@ -149,5 +145,17 @@ def _notes_on_targets(wanted: Sequence[Wanted]) -> Iterator[str]:
             )
 
 
-def _reworded(changes: Sequence[Change]) -> tuple[Change, ...]:
-    return tuple(replace(it, reason=it.reason and flags_as_keys(it.reason, KEYS)) for it in changes)
+def _reworded(found: FleetPlan) -> FleetPlan:
+    """Call the flags that the plan advises by their keys in the file."""
+
+    def keyed(text: str | None) -> str | None:
+        return text and flags_as_keys(text, KEYS)
+
+    return replace(
+        found,
+        changes=tuple(replace(it, reason=keyed(it.reason)) for it in found.changes),
+        unsettled=tuple(replace(it, reason=keyed(it.reason)) for it in found.unsettled),
+        comparisons=tuple(
+            replace(it, not_compared=keyed(it.not_compared)) for it in found.comparisons
+        ),
+    )

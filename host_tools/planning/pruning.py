@@ -29,7 +29,7 @@ def names_to_keep(wanted: Iterable[Wanted]) -> dict[str, set[str]]:
 
     A shadow needs its model. So does a device that a table may have left out by mistake.
     """
-    kept = defaultdict(set)
+    kept: dict[str, set[str]] = defaultdict(set)
     for each in wanted:
         for device in (*each.plan.chosen, *each.other_targets):
             kept[device.name] |= {each.entry_name, each.name}

@@ -1,6 +1,7 @@
 """What the files that people write, edge.toml and fleet.toml, have in common."""
 
 import re
+import unicodedata
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,8 @@ from sdk.errors import EdgeError, InputError
 from sdk.setup.config_text import parse_settings
 
 _BACKSLASH = "Write paths with /, since a \\ between double quotes starts an escape"
+# What web pages and word processors make of spaces and quotes.
+_PASTED = re.compile("[\u00a0\u2000-\u200b\u202f\u3000\u2018\u2019\u201c\u201d]")
 
 
 @contextmanager
@@ -37,8 +40,12 @@ def parse(text: str, newest: int) -> dict[str, Any]:
     except InputError as cause:
         if not (found := re.search(r"at line (\d+)", str(cause))):
             raise
-        line = text.split("\n")[int(found[1]) - 1].strip()
+        line = text.split("\n")[int(found[1]) - 1].strip(" \t")
         hint = f" {_BACKSLASH}." if "\\" in line else ""
+        if pasted := _PASTED.search(line):
+            hint = (
+                f" It has a {unicodedata.name(pasted[0]).lower()}. Type a plain one in its place."
+            )
         raise InputError(f"{cause}{hint}\n  {line[:200]}") from cause
 
 

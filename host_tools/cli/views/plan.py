@@ -151,9 +151,11 @@ def _describe(group: Sequence[Change]) -> str:
 
 def _describe_order(order: OrderChange) -> str:
     tags = ", ".join(f"{key}={value}" for key, value in order.tags.items())
-    who = " ".join(filter(None, ("New", order.target, "devices", tags and f"with {tags}")))
+    who = " ".join(filter(None, ("new", order.target, "devices", tags and f"with {tags}")))
     name = _name(order.model, order.shadow)
-    return f"{who} get {name} {order.version}." if order.version else f"{who} no longer get {name}."
+    if order.version is None:
+        return f"Remove the standing order that gives {name} to {who}."
+    return f"Give {name} {order.version} to {who}."
 
 
 def _size(changes: Sequence[Change]) -> str:

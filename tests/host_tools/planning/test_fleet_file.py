@@ -69,6 +69,8 @@ def test_each_flag_that_only_deploy_has_is_a_key():
         ("[[deploy]]\n", "table 1: `bundle` must give"),
         (HEAD, "chooses no devices"),
         (NORTH[:-8], "Unterminated"),
+        (NORTH.replace("= {", "=\u00a0{"), "line 3.*no-break space"),
+        (NORTH + 'name = ""', "'' cannot name a model"),
         (HEAD + "tags = {}", "`tags` is empty"),
         (HEAD + "devices = []", "`devices` is empty"),
         (NORTH + 'devices = ["cam-1"]', "Give only one"),

@@ -231,3 +231,23 @@ def test_a_tag_change_gives_the_new_tags_models_and_keeps_the_old(rig, capsys):
     untagged = host_tools.tag_device(moving, {"row": ""})
     assert (untagged.models, host_tools.list_devices().devices[1].tags) == ((), NORTH)
     assert run(["device", "tag", moving, "north"]) == 2
+
+
+@pytest.mark.full
+def test_a_table_whose_blob_store_fails_costs_its_devices_and_newcomers_nothing(rig):
+    store = rig.enter_context(WebStore())
+    host_tools.init(blobs=store.url)
+    fleet = rig.simulate(1, target="rpi")
+    old, new = (tagged(rig, factor) for factor in (2, 3))
+    assert host_tools.apply(write(rig, (old, RPI))).succeeded
+
+    store.authorization = "Basic another"
+    path = write(rig, (new, {**RPI, "name": "renamed"}), (new, {"devices": ["local"]}))
+    remote, local = host_tools.apply(path, prune=True).tables
+    assert "401" in remote.error and local.succeeded
+    assert {*fleet.versions().values(), newcomer_gets({})["scaler"]} == {version_of(old)}
+
+    store.authorization = None
+    assert host_tools.apply(path, prune=True).succeeded
+    assert newcomer_gets({}) == {"renamed": version_of(new)}
+    assert not host_tools.plan(path, prune=True).would_change

@@ -184,3 +184,16 @@ def test_a_listener_left_by_a_dead_link_is_evicted_and_another_hosts_is_not(agen
         eventually(lambda: host_tools.status().devices[0].online)
     finally:
         frozen.kill()
+
+
+@pytest.mark.full
+def test_a_plan_hears_from_a_tunnelled_device_and_says_which_it_cannot_reach(agent, tmp_path):
+    enrol("off", "off")
+    bundle, path = scaler_bundle(tmp_path, 2), tmp_path / "fleet.toml"
+    path.write_text(f"[[deploy]]\nbundle = '{bundle.name}'\ndevices = ['cam-1', 'off']")
+    plan = host_tools.plan(path)
+    assert [(each.online, each.at_most) for each in plan.changes] == [(True, False), (False, True)]
+    assert "For 'off', this goes by what this computer last heard" in plan.notes[0]
+    [table] = host_tools.apply(path).tables
+    assert [each.state for each in table.devices] == ["active", "pending"]
+    assert not host_tools.plan(path).would_change
