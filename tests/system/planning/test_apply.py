@@ -11,7 +11,7 @@ from host_tools.fleet.standing_orders import standing_entries
 from host_tools.fleet.sync import sync
 from sdk.errors import InputError
 from tests.blob_servers import WebStore
-from tests.processes import Hub
+from tests.processes import Hub, eventually
 from tests.system.ci_job import become_ci_job
 from tests.system.planning.fleet_files import (
     NORTH,
@@ -251,3 +251,24 @@ def test_a_table_whose_blob_store_fails_costs_its_devices_and_newcomers_nothing(
     assert host_tools.apply(path, prune=True).succeeded
     assert newcomer_gets({}) == {"renamed": version_of(new)}
     assert not host_tools.plan(path, prune=True).would_change
+
+
+@pytest.mark.full
+def test_a_first_version_that_was_stopped_and_one_that_fell_back_are_remembered(rig, monkeypatch):
+    fleet = two_sites(rig)
+    good, bad = (tagged(rig, factor) for factor in (2, 3))
+    fleet.keep_calling(bad_version=version_of(bad))
+    become_ci_job(rig, monkeypatch)
+    path = write(rig, (bad, {**RPI, **WAVES}))
+    assert host_tools.apply(path).tables[0].rollout.state == "stopped"
+    fresh_home(rig, monkeypatch)
+    assert sorted(actions(host_tools.plan(path).unsettled).values()) == ["failed", "held_back"]
+    assert not host_tools.apply(path).plan.would_change
+    assert not any(fleet.versions().values())
+
+    assert host_tools.apply(write(rig, (good, RPI))).succeeded
+    host_tools.apply(write(rig, (bad, RPI)))
+    eventually(lambda: [it.action for it in host_tools.plan(path).unsettled] == ["failed"] * 2)
+    fresh_home(rig, monkeypatch)
+    [table] = repeated(rig, path).tables
+    assert [each.state for each in table.devices] == ["rolled_back"] * 2 and not table.succeeded
