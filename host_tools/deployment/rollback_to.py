@@ -109,4 +109,4 @@ def _policy(peer: Peer, known: Known) -> RunPolicy | None:
     last = known.use.entry if known.use else next(iter(known.holders.values()), None)
     if isinstance(last, Entry):
         return replace(RunPolicy.of(last), allow_interface_change=False)
-    return last and RacePolicy.of(last).applied_to(RunPolicy())
+    return RacePolicy.of(last).applied_to(RunPolicy()) if last else None

@@ -63,7 +63,7 @@ def _row(fleet: Fleet, known: Known) -> ModelVersion:
     for record in known.records:
         grant = fleet.trust.grant_of(record.key) if record.key else None
         firsts.append(
-            (datetime.fromtimestamp(record.first, UTC), grant and grant.name, record.meta)
+            (datetime.fromtimestamp(record.first, UTC), grant.name if grant else None, record.meta)
         )
     firsts.sort(key=lambda each: each[0])
     kept = (*known.places, *[DEVICES] * bool(known.holders))

@@ -23,7 +23,7 @@ def needs_of(fleet: Fleet, peers: Iterable[Peer]) -> Needs:
     asked = [entry for peer in peers for entry in _entries(peer)]
     held = [pair for peer in peers for pair in installed_on(peer)]
     held += [(it.model, it.wave.before) for it in asked if it.wave and it.wave.before]
-    named = [
+    named: list[tuple[str, Entry | Installed, str]] = [
         *((model, each, HELD) for model, each in held),
         *((each.model, each, ORDERED) for each in orders),
         *((each.model, each, ASKED) for each in asked),

@@ -9,13 +9,14 @@ import host_tools
 from host_tools.artifacts import blob_index
 from host_tools.artifacts.blob_index import INDEX, LEASE
 from host_tools.fleet.blob_settings import READ_KEY, WRITE_KEY
-from sdk.errors import EdgeError, InputError
+from sdk.errors import InputError
 from tests.blob_servers import WebStore
 from tests.processes import Hub, eventually
+from tests.release_bundles import make_release
 from tests.system.ci_job import become_ci_job
 from tests.system.rig import Rig
 from tests.system.transfer.test_blobs import s3  # noqa: F401
-from tests.system.versions.test_going_back import deploy_each, patience, running  # noqa: F401
+from tests.system.versions.test_going_back import WEIGHTS, deploy_each, patience, running  # noqa: F401
 from tests.tools import edge
 
 
@@ -86,7 +87,7 @@ def test_a_prune_frees_only_what_nothing_needs_even_if_it_is_interrupted(
     assert sum(len(before[name]) for name in gone) == planned["blobs"].size > 0
     assert {"photo.jpg", "f" * 64} <= store.files.keys()
     assert not any(each.size for each in host_tools.prune().places)
-    with pytest.raises(EdgeError, match=r"not kept anywhere|has no version"):
+    with pytest.raises(InputError, match="not kept anywhere"):
         host_tools.rollback("scaler", to=later[0], devices=devices.names)
 
     away.start()
@@ -167,6 +168,20 @@ def test_a_damaged_index_stops_a_prune_but_no_deployment_and_a_dead_prunes_lease
     before = dict(store.files)
     assert "malformed" in places(host_tools.prune(confirm=True))["blobs"].problem
     assert store.files == before
+
+
+@pytest.mark.full
+def test_what_the_kept_releases_share_with_the_first_outlasts_it(
+    rig, store, a_day_later, monkeypatch
+):
+    devices, shared = rig.simulate(1, target="rpi"), {"factor": 9, "padding": WEIGHTS}
+    options = {"target": "rpi", "make": make_release, "name": "scaler", "files": {"a.txt": b"a"}}
+    bundles = [rig.bundle({"det": shared, "rec": each}, **options) for each in range(1, 6)]
+    versions = [host_tools.deploy(each).version for each in bundles]
+    a_day_later()
+    freed = places(host_tools.prune(confirm=True))["blobs"]
+    assert len(freed.versions) == 2 and 0 < freed.size < len(WEIGHTS)
+    assert every_offered_rollback_works(rig, devices, monkeypatch) == versions[:1:-1]
 
 
 @pytest.mark.full
