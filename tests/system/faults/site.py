@@ -4,10 +4,12 @@ It runs in namespaces of its own, so that it can cut the link and mount the devi
 """
 
 import json
+import os
 import random
 import subprocess
 import sys
 import time
+import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -172,7 +174,13 @@ def _say(text):
     print(time.strftime("%X"), text, flush=True)
 
 
+def _fail_at_once(*exception):
+    traceback.print_exception(*exception)
+    os._exit(1)  # A plain exit would wait for the command that is under way.
+
+
 def main():
+    sys.excepthook = _fail_at_once
     folder, seed, faults = Path(sys.argv[1]), sys.argv[2], int(sys.argv[3])
     saving = ("persistence true", f"persistence_location {folder}", "autosave_interval 2")
     with Wire(round_trip=0.02, loss=0) as wire:

@@ -64,8 +64,8 @@ def inject(folder, faults, sites, seed):
             counts[title].update(found)
     parts = (", ".join(f"{n:,} {key}" for key, n in it.most_common()) for it in counts.values())
     print(
-        f"{counts['kinds'].total():,} faults on {sites} agents in {time.monotonic() - began:.0f} s "
-        f"with seed {seed}, and no failed or wrong call: {'; '.join(parts)}"
+        f"{counts['kinds'].total():,} faults in {time.monotonic() - began:.0f} s "
+        f"(agents: {sites}, seed: {seed}), and no failed or wrong call: {'; '.join(parts)}"
     )
     assert counts["kinds"].total() == faults
     return counts
