@@ -8,7 +8,7 @@ from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.saved_entries import recall
 from host_tools.enrolment.grants import share_revocation
 from host_tools.fleet.devices import Device, all_devices, find_device, unregister
-from host_tools.fleet.history import open_history
+from host_tools.fleet.history import History, open_history
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.sync import refresh
 from host_tools.hub.broker.authority import revoke_certificate
@@ -29,6 +29,10 @@ class EnrolledDevice:
     link: str
     ssh: str | None
     fingerprint: str
+    # As in `status`, from the last report that this computer saw.
+    agent: str | None
+    agent_behind: bool
+    upgrade: UpgradeStatus | None
 
 
 @dataclass(frozen=True)
@@ -38,16 +42,8 @@ class RemovedDevice(EnrolledDevice):
 
 
 @dataclass(frozen=True)
-class ListedDevice(EnrolledDevice):
-    # As in `status`, from the last report that this computer saw.
-    agent: str | None
-    agent_behind: bool
-    upgrade: UpgradeStatus | None
-
-
-@dataclass(frozen=True)
 class DeviceList:
-    devices: tuple[ListedDevice, ...]
+    devices: tuple[EnrolledDevice, ...]
 
 
 def list_devices() -> DeviceList:
@@ -55,19 +51,9 @@ def list_devices() -> DeviceList:
     fleet = Fleet.open()
     if not fleet.is_owner:
         refresh(fleet)
-    listed = []
     with open_history(fleet) as history:
-        for peer in (Peer(each) for each in all_devices(fleet) if not each.is_local):
-            recall(peer, fleet, history)
-            listed.append(
-                ListedDevice(
-                    **vars(summary(fleet, peer.device)),
-                    agent=peer.report.agent if peer.report else None,
-                    agent_behind=is_behind(peer),
-                    upgrade=upgrade_status(peer),
-                )
-            )
-    return DeviceList(tuple(listed))
+        remote = (each for each in all_devices(fleet) if not each.is_local)
+        return DeviceList(tuple(_summary(fleet, each, history) for each in remote))
 
 
 def remove_device(name: str) -> RemovedDevice:
@@ -100,6 +86,12 @@ def _clear(fleet: Fleet, name: str) -> str | None:
 
 
 def summary(fleet: Fleet, device: Device) -> EnrolledDevice:
+    with open_history(fleet) as history:
+        return _summary(fleet, device, history)
+
+
+def _summary(fleet: Fleet, device: Device, history: History) -> EnrolledDevice:
+    recall(peer := Peer(device), fleet, history)
     return EnrolledDevice(
         name=device.name,
         target=device.target,
@@ -107,4 +99,7 @@ def summary(fleet: Fleet, device: Device) -> EnrolledDevice:
         link="tunnel" if device.tunnel_port else "broker" if fleet.settings.broker else "none",
         ssh=device.ssh.destination if device.ssh else None,
         fingerprint=fingerprint(device.key),
+        agent=peer.report.agent if peer.report else None,
+        agent_behind=is_behind(peer),
+        upgrade=upgrade_status(peer),
     )

@@ -122,13 +122,8 @@ class UpgradeController(Driver):
         is_last = isinstance(step, Wait) and not self._unreached()
         return GiveToAll(len(self._membership.wave_sizes())) if is_last else step
 
-    def _position(self, peer: Peer) -> Position:
-        name, assigned = peer.device.name, self._members.get(peer.device.name)
-        if assigned is None:
-            return Position(name, Phase.SPARE if peer.online else Phase.OFFLINE)
-        wave, (state, reason) = assigned.entry.wave, state_of(peer, assigned)
-        if state in (EntryState.REJECTED, EntryState.ROLLED_BACK):
-            return Position(name, Phase.FAILED, wave, reason)
+    def _canary_position(self, peer: Peer, assigned: VerifiedEntry, state: str) -> Position:
+        name, wave = peer.device.name, assigned.entry.wave
         if self._is_lost(peer, assigned):
             return Position(name, Phase.FAILED, wave, _LOST)
         if state != EntryState.ACTIVE:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.session import Session
-from host_tools.deployment.delivery import DeviceOutcome, follow, is_working, outcome_of, state_of
+from host_tools.deployment.delivery import DeviceOutcome, follow, is_working, outcome_of
 from host_tools.deployment.rollout.driver import Driver
 from host_tools.deployment.rollout.live_answers import LiveAnswers, compared_on, summarise
 from host_tools.deployment.rollout.membership import Membership
@@ -25,6 +25,7 @@ from sdk.base.progress import Progress
 from sdk.base.states import EntryState, Health
 from sdk.bundle.release import full_name
 from sdk.metrics import Figures
+from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry, ReportedModel, Undone, Wave
 from sdk.store.policy import RacePolicy
 
@@ -88,13 +89,8 @@ class RolloutController(Driver):
             outcomes.get(name) or self._outcome(name) for name in self._membership.peers
         ]
 
-    def _position(self, peer: Peer) -> Position:
-        name, assigned = peer.device.name, self._members.get(peer.device.name)
-        if assigned is None:
-            return Position(name, Phase.SPARE if peer.online else Phase.OFFLINE)
-        wave, (state, reason) = assigned.entry.wave, state_of(peer, assigned)
-        if state in (EntryState.REJECTED, EntryState.ROLLED_BACK):
-            return Position(name, Phase.FAILED, wave, reason)
+    def _canary_position(self, peer: Peer, assigned: VerifiedEntry, state: str) -> Position:
+        name, wave = peer.device.name, assigned.entry.wave
         report = peer.model(self._wanted.model)
         if state != EntryState.ACTIVE or report is None:
             working = state == EntryState.PENDING and is_working(self._session, peer, assigned)

@@ -12,6 +12,7 @@ from host_tools.deployment.rollout.membership import Membership
 from host_tools.deployment.rollout.waves import (
     Give,
     GiveToAll,
+    Phase,
     Planner,
     Policy,
     Position,
@@ -48,7 +49,17 @@ class Driver(ABC):
         self._progress = progress
 
     @abstractmethod
-    def _position(self, peer: Peer) -> Position: ...
+    def _canary_position(self, peer: Peer, assigned: VerifiedEntry, state: str) -> Position:
+        """Return the position of a device that has the entry, and has not refused it."""
+
+    def _position(self, peer: Peer) -> Position:
+        name, assigned = peer.device.name, self._members.get(peer.device.name)
+        if assigned is None:
+            return Position(name, Phase.SPARE if peer.online else Phase.OFFLINE)
+        wave, (state, reason) = assigned.entry.wave, state_of(peer, assigned)
+        if state in (EntryState.REJECTED, EntryState.ROLLED_BACK):
+            return Position(name, Phase.FAILED, wave, reason)
+        return self._canary_position(peer, assigned, state)
 
     def _entry_for(self, name: str) -> Entry:
         return self._wanted

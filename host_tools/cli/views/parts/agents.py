@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from host_tools.cli.output import PlainConsole, some_of
-from host_tools.enrolment.register import ListedDevice
+from host_tools.enrolment.register import EnrolledDevice
 from host_tools.monitoring.status import DeviceStatus
 from sdk.base.paths import LOCAL_DEVICE
 
 
-def describe_agent(device: ListedDevice | DeviceStatus) -> str:
+def describe_agent(device: EnrolledDevice | DeviceStatus) -> str:
     words = [device.agent or "unknown", *["behind"] * device.agent_behind]
     if device.upgrade:
         words.append("upgrade failed" if device.upgrade.has_failed else "upgrade pending")
