@@ -167,10 +167,10 @@ class History:
         A count cannot tell what is new: a deployment, a rollback and a power cut all set it back.
         """
         last = self.last_report(device)
-        if last is not None and last.report == report:
-            return
-        before = last.report.models if last else {}
         has_run_on = last is not None and last.report.counter[0] == report.counter[0]
+        if last is not None and has_run_on and report.counter <= last.report.counter:
+            return  # Another command has got here first.
+        before = last.report.models if last else {}
         known, at = self.last_metrics(device)
         valid = {
             model: figures

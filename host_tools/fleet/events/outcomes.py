@@ -71,14 +71,15 @@ def take_report(log: EventLog, device: Device, sighting: Sighting) -> None:
     report, last = sighting.report, _recall(log, device)
     if last.key != device.key:  # It has been enrolled again, and may still have its models.
         last = replace(last, counter=(0, 0), clock=None)
-    # Only a device that has lost its store counts from zero again.
-    if report.counter < last.counter and not (
-        sighting.is_current and sighting.time > last.current_at + _LAG_MS
-    ):
+    series = report.changes.series if report.changes else None
+    # Only a device that has lost its store counts from zero again. Within one start of the agent,
+    # a lower count means that this command has fallen behind another.
+    is_same_start = (report.counter[0], series) == (last.counter[0], last.series)
+    is_new = sighting.is_current and sighting.time > last.current_at + _LAG_MS
+    if report.counter < last.counter and (is_same_start or not is_new):
         return
     if report.counter == last.counter and not (sighting.is_current or sighting.clock):
         return
-    series = report.changes.series if report.changes else None
     if series != last.series:
         last = replace(last, count=0, clock=None)
     models = dict(list(report.models.items())[:_MOST_NAMES])

@@ -279,3 +279,26 @@ def test_a_deployment_to_many_devices_is_one_group_and_a_repeat_is_another(logs)
         (2, 50),
         (1, 50),
     ]
+
+
+@pytest.mark.parametrize("is_old", [False, True])
+def test_a_command_that_lags_behind_another_makes_up_no_rollback(logs, is_old):
+    device, log = Story(is_old=is_old), logs()
+    device.switch(1)
+    device.read_by(log, live=True)
+    overtaken = device.report
+    device.now += HOUR
+    device.switch(2)
+    device.read_by(log, live=True)
+    take_report(log, CAM, Sighting(overtaken, device.now + 10_000, is_current=True))
+    assert [each.version for each in events(log)] == [version(1), version(2)]
+
+
+def test_a_canary_that_goes_back_is_not_grouped_with_the_deployment_before(logs):
+    steps = [("a", "activated", 1), ("b", "activated", 1), ("b", "deploy", 2)]
+    steps += [("b", "activated", 2), ("b", "activated", 1)]
+    log = logs()
+    for at, (device, action, number) in enumerate(steps, START):
+        log.add([Record(device, "m", at, action, version(number), at, at)])
+    groups = group_events(log.answer(EventsQuery()).events)
+    assert [each.devices for each in groups] == [["b"], ["b"], ["b"], ["a", "b"]]
