@@ -3,37 +3,38 @@
 import secrets
 import threading
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from host_tools.dashboard.rows import DeviceRow, RolloutRow, rollouts
-from host_tools.monitoring.status import DeviceStatus
-from sdk.protocol.messages import Entry
-from sdk.store.race_results import Race
+from host_tools.dashboard.cards import Card
+from host_tools.dashboard.rollouts import RolloutRow, rollouts
+from host_tools.dashboard.rows import DeviceRow
+from sdk.limits import METRICS_REPORT_SECONDS
 
-_ATTENTION_SECONDS = 10
-_MOST_WATCHED = 8
+# A page that can be seen asks for changes every second.
+_OPEN_SECONDS = 5
+# A device that stays on a screen for longer than this is asked no more often than the others.
+_ON_VIEW_SECONDS = 600
+_MOST_ON_VIEW = 8
 
 
 @dataclass(frozen=True)
 class DataSource:
-    """Where the page's facts come from."""
+    """Where the page's facts come from, and whether they are current."""
 
     home: str
     # None while the home is empty.
     fleet: str | None = None
     broker: str | None = None
-    # Why the data may be out of date.
+    # True if the broker has just answered.
+    confirmed: bool = False
+    # False without a deploy key, which a question to a device needs.
+    can_ask: bool = False
+    # Why the fleet cannot be followed, and what is wrong with its hub.
     fault: str | None = None
-
-
-class Card(NamedTuple):
-    row: DeviceRow
-    status: DeviceStatus
-    entries: Mapping[str, Entry]
-    # By model: the race that got its last entry rejected.
-    lost_races: Mapping[str, Race]
+    hub_fault: str | None = None
+    # When all of this was last checked. Here and below, times are seconds since 1970.
+    checked_at: float = 0
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,9 @@ class FleetChanges:
     source: DataSource
     devices: list[DeviceRow]
     rollouts: list[RolloutRow]
+    # Ages are counted on this computer's clock, since the browser may run on another.
+    now: float
+    report_seconds: int = METRICS_REPORT_SECONDS
 
 
 class FleetView:
@@ -53,7 +57,9 @@ class FleetView:
         self._lock = threading.Lock()
         self._cards: dict[str, tuple[int, Card]] = {}
         self._rollouts: list[RolloutRow] = []
-        self._watched: dict[str, float] = {}
+        self._read_at = float("-inf")
+        # When a page first showed each device, and when it last did.
+        self._on_view: dict[str, tuple[float, float]] = {}
         self._begin_series()
 
     def put(self, cards: Iterable[Card]) -> None:
@@ -75,31 +81,44 @@ class FleetView:
 
     def changes(self, since: str) -> FleetChanges:
         series, _, count = since.partition("-")
+        self._read_at = time.monotonic()
         with self._lock:
             whole = series != self._series or not (count.isdecimal() and len(count) < 20)
             seen = 0 if whole else int(count)
             rows = [card.row for changed, card in self._cards.values() if changed > seen]
             revision = f"{self._series}-{self._count}"
-            return FleetChanges(revision, whole, self.source, rows, self._rollouts)
+            return FleetChanges(revision, whole, self.source, rows, self._rollouts, time.time())
+
+    @property
+    def is_page_open(self) -> bool:
+        return time.monotonic() - self._read_at < _OPEN_SECONDS
 
     def watch(self, name: str) -> Card | None:
         """Return a device's card, and record that someone is looking at the device."""
         with self._lock:
             if name not in self._cards:
                 return None
-            self._watched.pop(name, None)
-            self._watched[name] = time.monotonic()
-            self._watched = dict(list(self._watched.items())[-_MOST_WATCHED:])
+            now = time.monotonic()
+            first, last = self._on_view.pop(name, (now, now))
+            self._on_view[name] = (first if now - last < _OPEN_SECONDS else now, now)
+            self._on_view = dict(list(self._on_view.items())[-_MOST_ON_VIEW:])
             return self._cards[name][1]
 
-    def watched(self) -> list[str]:
-        since = time.monotonic() - _ATTENTION_SECONDS
+    def on_view(self) -> list[str]:
+        now = time.monotonic()
         with self._lock:
-            return [name for name, asked_at in self._watched.items() if asked_at > since]
+            return [
+                name
+                for name, (first, last) in self._on_view.items()
+                if now - last < _OPEN_SECONDS and now - first < _ON_VIEW_SECONDS
+            ]
 
     def _begin_series(self, count: int = 0) -> None:
         """Start a new series of revisions. A page on an earlier one gets the whole list again."""
         self._series, self._count = secrets.token_hex(4), count
 
     def _update_rollouts(self) -> None:
-        self._rollouts = rollouts((card.row, card.entries) for _, card in self._cards.values())
+        self._rollouts = rollouts(
+            ({each.model: each.state for each in card.row.models}, card.entries)
+            for _, card in self._cards.values()
+        )

@@ -2,13 +2,15 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 
+from host_tools.fleet.events.types import VersionsQuery
 from host_tools.fleet.history import History, LatencyPoint
 from sdk.bundle.manifest import short
+from sdk.bundle.release import split_name
 
 _STEPS = 60
 _MOST_VERSIONS = 6
@@ -37,6 +39,8 @@ class VersionLatency:
     high_ms: float
     # The latency relative to the previous version's, on the devices that ran both.
     ratio: float | None
+    # When the last of them was measured.
+    at: float
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,9 @@ class Latency:
 def read_latency(history: History, model: str, device: str | None, hours: float) -> Latency:
     points = history.latencies(model, device, since=time.time() - 3600 * hours)
     latest = [each for each in history.latest_latencies(model) if device in (None, each.device)]
-    return Latency(over_time(points), across_versions(latest))
+    used = history.events.answer(VersionsQuery(split_name(model)[0])).versions
+    first_used = {each.version: each.first_used.timestamp() for each in used}
+    return Latency(over_time(points), across_versions(latest, first_used))
 
 
 def over_time(points: Sequence[LatencyPoint]) -> list[LatencyStep]:
@@ -64,12 +70,16 @@ def over_time(points: Sequence[LatencyPoint]) -> list[LatencyStep]:
     return [_step(list(devices.values())) for devices in steps.values()]
 
 
-def across_versions(latest: Sequence[LatencyPoint]) -> list[VersionLatency]:
+def across_versions(
+    latest: Sequence[LatencyPoint], first_used: Mapping[str, float]
+) -> list[VersionLatency]:
+    """Order the versions by their first use. During a rollout, all have recent points."""
     by_version: dict[str, list[LatencyPoint]] = defaultdict(list)
     for point in latest:
         by_version[point.version].append(point)
-    newest = sorted(by_version.values(), key=lambda points: median(each.at for each in points))
-    shown = newest[-_MOST_VERSIONS:]
+    began = {version: min(each.at for each in points) for version, points in by_version.items()}
+    in_order = sorted(by_version, key=lambda version: first_used.get(version, began[version]))
+    shown = [by_version[version] for version in in_order[-_MOST_VERSIONS:]]
     return [_version(points, before) for before, points in pairwise([[], *shown])]
 
 
@@ -95,4 +105,5 @@ def _version(points: Sequence[LatencyPoint], before: Sequence[LatencyPoint]) -> 
         low_ms=times[len(times) // 10],
         high_ms=times[-1 - len(times) // 10],
         ratio=median(ratios) if ratios else None,
+        at=max(each.at for each in points),
     )

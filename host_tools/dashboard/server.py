@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from socketserver import ThreadingTCPServer
 from typing import Any
 from urllib.parse import parse_qsl
@@ -17,6 +18,7 @@ import msgspec
 
 from host_tools.dashboard.fleet_view import DataSource, FleetView
 from host_tools.dashboard.latency import read_latency
+from host_tools.dashboard.timeline import read_timeline
 from host_tools.dashboard.watcher import keep_current, open_fleet
 from host_tools.fleet.history import open_history
 from sdk.base.paths import edge_home
@@ -87,6 +89,14 @@ def _listen(port: int, view: FleetView) -> "_Server":
         ) from cause
 
 
+def _page_files(folder: Traversable, path: str = "") -> Iterator[tuple[str, tuple[str, bytes]]]:
+    for file in folder.iterdir():
+        if file.is_dir():
+            yield from _page_files(file, f"{path}/{file.name}")
+        elif kind := _TYPES.get(file.name.rpartition(".")[2]):
+            yield f"{path}/{file.name}", (kind, file.read_bytes())
+
+
 class _Server(ThreadingTCPServer):
     # On Windows this would let two servers share the port.
     allow_reuse_address = sys.platform != "win32"
@@ -95,11 +105,7 @@ class _Server(ThreadingTCPServer):
 
     def __init__(self, port: int, view: FleetView) -> None:
         self.view = view
-        self.page = {
-            f"/{file.name}": (kind, file.read_bytes())
-            for file in (files(__package__) / "page").iterdir()
-            if (kind := _TYPES.get(file.name.rpartition(".")[2]))
-        }
+        self.page = dict(_page_files(files(__package__) / "page"))
         self.page["/"] = self.page.pop("/index.html")
         self._slots = threading.Semaphore(MAX_DASHBOARD_CONNECTIONS)
         super().__init__((_ADDRESS, port), _Handler)
@@ -168,7 +174,9 @@ def _read(view: FleetView, path: str, query: Mapping[str, str]) -> object | None
     if path == "/api/fleet":
         return view.changes(query.get("since", ""))
     if path == "/api/device" and (card := view.watch(query.get("name", ""))):
-        return {"status": card.status, "lost_races": card.lost_races}
+        return {"status": card.status, "details": card.details}
+    if path == "/api/timeline" and (fleet := open_fleet()):
+        return read_timeline(fleet, view.source, query.get("model", ""), query.get("device"))
     if path == "/api/latency" and (fleet := open_fleet()):
         hours = query.get("hours", "")
         if not (hours.isdecimal() and len(hours) < 10 and 0 < int(hours) <= _MOST_HOURS):

@@ -4,27 +4,23 @@ import logging
 import threading
 import time
 from contextlib import ExitStack, closing
-from dataclasses import replace
-
-import msgspec
 
 from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.saved_entries import recall
 from host_tools.connection.session.session import Session
-from host_tools.dashboard.fleet_view import Card, DataSource, FleetView
-from host_tools.dashboard.rows import device_row
+from host_tools.dashboard.asking import Asking
+from host_tools.dashboard.cards import Card, card_of
+from host_tools.dashboard.fleet_view import DataSource, FleetView
+from host_tools.dashboard.pulse import Pulse
+from host_tools.dashboard.rows import Link
 from host_tools.fleet.devices import Device, all_devices
-from host_tools.fleet.history import History, open_history
+from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.key_secret import secret_in_environment
 from host_tools.fleet.sync import FleetSync
-from host_tools.monitoring.model_status import ModelStatus
-from host_tools.monitoring.status import device_status
-from sdk.base.paths import edge_home, local_store
-from sdk.base.states import EntryState
+from host_tools.monitoring.status import status
+from sdk.base.paths import LOCAL_DEVICE, edge_home, local_store
 from sdk.base.text import one_line
-from sdk.bundle.manifest import short
-from sdk.bundle.release import split_name
 from sdk.errors import EdgeError
 from sdk.hardware.sensors import Sensors
 from sdk.ipc.client import read_metrics
@@ -34,8 +30,9 @@ from sdk.store.reader import Store
 log = logging.getLogger("edgeship")
 _ROUND_SECONDS = 0.5
 _RETRY_SECONDS = 2
-_REFRESH_SECONDS = 10
-_RECENT_SECONDS = 24 * 3600
+# With no message from a device, its card is still made again this often: time alone can change it.
+_REVIEW_SECONDS = 60
+_LOCAL_REPORT_SECONDS = 30
 
 
 def open_fleet() -> Fleet | None:
@@ -55,7 +52,9 @@ def keep_current(view: FleetView, stopping: threading.Event) -> None:
                 history = stack.enter_context(open_history(fleet))
                 fleet_sync = stack.enter_context(FleetSync(fleet, wait=False))
                 session = stack.enter_context(closing(Session(fleet, history, [], read_only=True)))
-                _Watcher(view, session, fleet_sync).run(stopping)
+                broker = fleet.settings.broker
+                pulse = stack.enter_context(closing(Pulse(fleet, broker))) if broker else None
+                _Watcher(view, session, fleet_sync, pulse).run(stopping)
         except Exception as error:
             if (fault := one_line(error)) != view.source.fault:
                 expected = isinstance(error, (EdgeError, OSError))
@@ -65,24 +64,34 @@ def keep_current(view: FleetView, stopping: threading.Event) -> None:
 
 
 class _Watcher:
-    def __init__(self, view: FleetView, session: Session, fleet_sync: FleetSync) -> None:
-        self._view, self._session, self._fleet_sync = view, session, fleet_sync
+    def __init__(
+        self, view: FleetView, session: Session, fleet_sync: FleetSync, pulse: Pulse | None
+    ) -> None:
+        self._view, self._session, self._fleet_sync, self._pulse = view, session, fleet_sync, pulse
         self._fleet = session.fleet
         self._broker = self._fleet.settings.broker
+        self._asking = Asking()
         # The devices that are connected only while a command runs: `local`, and tunnelled ones.
         self._on_demand: list[Device] = []
         self._changed: set[str] = set()
+        self._links: dict[str, Link] = {}
+        self._review_at = self._local_report_at = 0.0
         session.observers.append(lambda peer: self._changed.add(peer.device.name))
 
     def run(self, stopping: threading.Event) -> None:
         """Run until `stopping` is set, or the fleet moves to another broker."""
         self._read_roster()
         while not stopping.is_set() and self._fleet.settings.broker == self._broker:
-            self._show()
+            source = self._check_source()
+            self._show(is_following=source.fault is None)
+            self._view.source = source
+            if self._pulse and self._view.is_page_open:
+                self._pulse.beat(can_sign=source.can_ask)
+                if source.can_ask and source.confirmed:
+                    self._ask_devices()
             self._session.wait(stopping.is_set, _ROUND_SECONDS)
             if self._fleet_sync.poll() or not self._has_local():
                 self._read_roster()
-            self._refresh_watched()
 
     def _has_local(self) -> bool:
         """Whether `local` is listed, if it exists. `FleetSync` does not report its enrolment."""
@@ -104,17 +113,29 @@ class _Watcher:
             self._changed |= new
         self._view.keep_only({device.name for device in devices})
 
-    def _refresh_watched(self) -> None:
-        """Ask the devices that someone is looking at for their metrics.
+    def _check_source(self) -> DataSource:
+        session, pulse = self._session, self._pulse
+        fault, behind = None, [it for it in session.peers.values() if not session.is_caught_up(it)]
+        if pulse is not None:
+            pulse.listen()
+            why = next(filter(None, map(session.link_fault, behind)), None)
+            if fault := pulse.broker_fault or (why and pulse.describe(why)):
+                self._asking.excuse(time.monotonic())
+        return DataSource(
+            home=str(self._fleet.folder),
+            fleet=self._fleet.id,
+            broker=self._broker.url if self._broker else None,
+            confirmed=pulse is not None and pulse.is_confirmed and not (fault or behind),
+            can_ask=self._can_sign(),
+            fault=fault,
+            hub_fault=pulse.hub_fault if pulse else None,
+            checked_at=time.time(),
+        )
 
-        Reports bring metrics only every few hours, and asking every device would cost too much
-        data.
-        """
-        for name in self._view.watched():
-            peer = self._session.peers.get(name)
-            due = peer and peer.online and time.monotonic() - peer.greeted_at > _REFRESH_SECONDS
-            if peer and due and self._can_sign():
-                self._session.refresh(peer)
+    def _ask_devices(self) -> None:
+        online = (peer for peer in self._session.peers.values() if peer.online)
+        for peer in self._asking.choose(online, self._view.on_view(), time.monotonic()):
+            self._session.refresh(peer)
 
     def _can_sign(self) -> bool:
         try:
@@ -122,59 +143,52 @@ class _Watcher:
         except EdgeError:  # The home has no keys.
             return False
 
-    def _show(self) -> None:
-        session, history = self._session, self._session.history
-        changed, self._changed = self._changed, set()
-        peers = [session.peers[name] for name in changed if name in session.peers]
-        cards = [_card(peer, self._link_of(peer), history) for peer in peers]
-        cards += [self._recorded_card(device) for device in self._on_demand]
-        self._view.put(cards)
-        fault = next(filter(None, map(session.link_fault, session.peers.values())), None)
-        broker = self._broker.url if self._broker else None
-        self._view.source = DataSource(str(self._fleet.folder), self._fleet.id, broker, fault)
+    def _show(self, *, is_following: bool) -> None:
+        session, now = self._session, time.monotonic()
+        peers = session.peers
+        links = {name: self._link_of(peer, now, is_following) for name, peer in peers.items()}
+        changed = self._changed | {name for name in links if links[name] != self._links.get(name)}
+        if now >= self._review_at:
+            changed, self._review_at = set(links), now + _REVIEW_SECONDS
+        self._changed, self._links = set(), links
+        cards = []
+        for name in changed & links.keys():
+            if peers[name].hello_at > peers[name].greeted_at:  # It has answered since it could not.
+                peers[name].unreachable = None
+            cards.append(card_of(peers[name], links[name], session.history))
+        self._view.put([*cards, *map(self._recorded_card, self._on_demand)])
 
-    def _link_of(self, peer: Peer) -> str:
-        if not self._session.is_caught_up(peer):
-            return "unknown"
-        return "online" if peer.online else "offline"
+    def _link_of(self, peer: Peer, now: float, is_following: bool) -> Link:
+        if not (is_following and self._session.is_caught_up(peer)):
+            # Losing the broker is no news of a device, so it does not end a trouble.
+            last = self._links.get(peer.device.name)
+            return last if last in ("offline", "silent") else "unknown"
+        if not peer.online:
+            return "offline"
+        return "silent" if self._asking.is_silent(peer, now) else "online"
 
     def _recorded_card(self, device: Device) -> Card:
         history = self._session.history
         peer = recall(Peer(device), self._fleet, history)
-        if device.is_local and peer.report:
-            try:
-                figures = read_metrics(Store(local_store()))
-            except EdgeError:  # No agent runs between commands, unless the user keeps one.
-                return _card(peer, "idle", history)
-            peer.hello = Hello("", peer.report.counter, Sensors(), figures)
-            history.keep_metrics(device, figures)
-        return _card(peer, "online" if peer.online else "idle", history)
+        if not (device.is_local and peer.report):
+            return card_of(peer, "idle", history)
+        store = Store(local_store())
+        try:
+            figures = read_metrics(store)
+        except EdgeError:  # No agent runs between commands, unless the user keeps one.
+            return card_of(peer, "idle", history)
+        history.keep_metrics(device, figures)
+        peer.hello = Hello("", peer.report.counter, Sensors(), free_disk=store.free_bytes())
+        is_due = self._view.is_page_open and time.monotonic() >= self._local_report_at
+        if is_due and self._can_sign():
+            self._local_report_at = time.monotonic() + _LOCAL_REPORT_SECONDS
+            threading.Thread(target=_take_local_report, daemon=True).start()
+        return card_of(peer, "online", history)
 
 
-def _card(peer: Peer, link: str, history: History) -> Card:
-    last = history.last_report(peer.device)
-    status = device_status(peer, last.seen if last else None)
-    models = tuple(_with_recorded_metrics(each, peer, history) for each in status.models)
-    status = replace(status, models=models)
-    entries = {model: each.entry for model, each in peer.entries.items()}
-    reports = peer.report.models if peer.report else {}
-    lost = {model: each.race for model, each in reports.items() if each.race}
-    return Card(device_row(status, link, entries), status, entries, lost)
-
-
-def _with_recorded_metrics(model: ModelStatus, peer: Peer, history: History) -> ModelStatus:
-    """Use the history's metrics if they are newer, as after another command's hello."""
-    if model.members:
-        members = (_with_recorded_metrics(each, peer, history) for each in model.members)
-        return replace(model, members=tuple(members))
-    known = peer.entries.get(split_name(model.model)[0])
-    given_at = known.entry.sequence / 1000 if known and model.state == EntryState.ACTIVE else 0
-    since = max(given_at, time.time() - _RECENT_SECONDS)
-    points = history.latencies(model.model, peer.device.name, since)
-    if not (points and (reported := model.figures)):
-        return model
-    last = points[-1]
-    if short(last.version) != reported.version or last.calls <= reported.calls:
-        return model
-    newer = {name: getattr(last, name) for name in ("calls", "errors", "p50_ms", "p95_ms")}
-    return replace(model, figures=msgspec.structs.replace(reported, **newer, p99_ms=None))
+def _take_local_report() -> None:
+    """Record what the local agent has done by itself, such as a rollback. It has no broker."""
+    try:
+        status(devices=[LOCAL_DEVICE])
+    except (EdgeError, OSError) as error:
+        log.warning("The local agent cannot be asked: %s", one_line(error))

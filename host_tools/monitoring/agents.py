@@ -1,8 +1,10 @@
 """What a device's agent is: whether it is behind this computer, and how its upgrade fares."""
 
 from dataclasses import dataclass
+from datetime import datetime
 
 from host_tools.connection.session.peer import Peer
+from host_tools.monitoring.model_status import given_at
 from sdk.base.formats import AGENT
 from sdk.base.states import EntryState
 from sdk.protocol.features import FEATURES
@@ -20,6 +22,9 @@ class UpgradeStatus:
     # stopped, or "damaged" if it was confirmed and has had a problem since.
     state: str
     reason: str | None
+    # When it was asked for, and whether it is pending because of a fault.
+    given_at: datetime | None = None
+    blocked: bool = False
 
     @property
     def has_failed(self) -> bool:
@@ -45,10 +50,11 @@ def upgrade_status(peer: Peer) -> UpgradeStatus | None:
         state, reason = EntryState.PENDING, peer.obstacle(known)
         if report is not None and report.entry == known.signed:
             state, reason = report.state, report.reason
+        blocked = state == EntryState.PENDING and bool(reason)
         if state == EntryState.PENDING and peer.activity and peer.activity.model == AGENT:
-            reason = peer.activity.text
+            reason, blocked = peer.activity.text, False
         if state not in EntryState.DONE:
-            return UpgradeStatus(agent, state, reason)
+            return UpgradeStatus(agent, state, reason, given_at(known), blocked)
     elif known is not None and known.entry.wave and not peer.has_removed(known):
         return UpgradeStatus(agent, EntryState.HELD_BACK, known.entry.wave.stopped)
     if report is not None and report.problem:

@@ -25,7 +25,8 @@ from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
 from sdk.bundle.release import ONLY, full_name, split_name
 from sdk.metrics import Figures
-from sdk.protocol.messages import Entry, Hello, ReportedModel
+from sdk.protocol.entries import VerifiedEntry
+from sdk.protocol.messages import Hello, ReportedModel
 from sdk.store.damage import shown_state
 from sdk.store.race_results import Candidate, Race
 from sdk.store.reader import Store
@@ -118,6 +119,7 @@ def _with_shadow(model: ModelStatus, stored: ModelStatus | None, peer: Peer) -> 
     obstacle = obstacle or (None if _has_agent(peer) else NO_AGENT)
     winners = {split_name(each.model)[1]: each.selected for each in stored.served}
     whole = ShadowStatus(version, stored.state, stored.reason or stored.problem, stored.selected)
+    whole = changed(whole, given_at=stored.given_at, blocked=stored.blocked)
 
     def of(served: ModelStatus) -> ShadowStatus:
         shadow = changed(whole, selected=winners.get(split_name(served.model)[1]))
@@ -175,7 +177,7 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
         figures=None,
         app_versions=tuple(map(short, _app_versions(peer, name, report))),
         given_version=short(known.entry.version) if known and known.entry.version else None,
-        given_at=_given_at(known.entry) if known else None,
+        given_at=given_at(known),
         blocked=blocked and state == EntryState.PENDING,
     )
     members = (
@@ -192,9 +194,10 @@ def _model_status(peer: Peer, name: str) -> ModelStatus:
     return with_figures(changed(whole, members=tuple(members)), _metrics(peer, name, report))
 
 
-def _given_at(entry: Entry) -> datetime:
+def given_at(known: VerifiedEntry | None) -> datetime | None:
     """An entry's sequence is the clock of the host that signed it, which may be far ahead."""
-    return datetime.fromtimestamp(min(max(entry.sequence // 1000, 0), 2**32), UTC)
+    seconds = known.entry.sequence // 1000 if known else None
+    return None if seconds is None else datetime.fromtimestamp(min(max(seconds, 0), 2**32), UTC)
 
 
 def with_figures(model: ModelStatus, figures: Figures | None) -> ModelStatus:

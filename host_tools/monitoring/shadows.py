@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 
 from sdk.bundle.manifest import short
 from sdk.findings import ClassChanges, LiveComparison
@@ -45,6 +46,9 @@ class ShadowStatus:
     crashes: int = 0
     hangs: int = 0
     not_compared: str | None = None
+    # When it was deployed, and whether it is pending because of a fault.
+    given_at: datetime | None = None
+    blocked: bool = False
 
     @property
     def faults(self) -> int:

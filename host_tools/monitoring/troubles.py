@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from enum import Enum
 from typing import NamedTuple
 
+from host_tools.monitoring.agents import UpgradeStatus
 from host_tools.monitoring.drift_verdicts import drift_warning
 from host_tools.monitoring.model_status import STOPPED, ModelStatus
 from host_tools.monitoring.shadows import ShadowStatus
@@ -17,6 +18,7 @@ from sdk.limits import LOW_DISK_BYTES
 from sdk.store.race_results import RaceVerdict
 
 _LONG_PENDING_MINUTES = 30
+_LONG_PENDING = f"It has been pending for over {_LONG_PENDING_MINUTES} minutes."
 
 
 class Kind(Enum):
@@ -81,13 +83,12 @@ def _of_device(device: DeviceStatus) -> Iterator[tuple[Kind, str]]:
     if device.unreachable:
         yield Kind.UNREACHABLE, device.unreachable
     elif not device.online and device.name != LOCAL_DEVICE:
-        lead = "It is not connected" if device.agent else "It has never reported"
-        yield Kind.OFFLINE, f"{lead}. Check its power, its link and its agent."
-    if device.upgrade:
-        yield (
-            Kind.UPGRADE_FAILED if device.upgrade.has_failed else Kind.PENDING,
-            str(device.upgrade),
-        )
+        lead = "The agent is not connected" if device.agent else "The agent has never reported"
+        yield Kind.OFFLINE, f"{lead}. Check the device's power and its link."
+    if (upgrade := device.upgrade) and upgrade.has_failed:
+        yield Kind.UPGRADE_FAILED, str(upgrade)
+    elif upgrade:
+        yield _pending(upgrade, str(upgrade))
     if device.home_behind:
         yield Kind.HOME_BEHIND, device.home_behind
     if device.duplicate_identity:
@@ -96,7 +97,7 @@ def _of_device(device: DeviceStatus) -> Iterator[tuple[Kind, str]]:
     if device.capture_fault:
         yield Kind.CAPTURE, f"Inputs are not being kept. {device.capture_fault}"
     if device.sensors and device.sensors.throttled:
-        yield Kind.THROTTLED, "heat or a weak supply is holding its clocks down."
+        yield Kind.THROTTLED, "It is throttled: heat or a weak supply is holding its clocks down."
     if device.free_disk is not None and device.free_disk < LOW_DISK_BYTES:
         free = format_size(device.free_disk)
         yield Kind.LOW_DISK, f"Only {free} of its disk is free. Free some space."
@@ -106,7 +107,9 @@ def _of_model(model: ModelStatus) -> Iterator[tuple[Kind, str]]:
     if model.left_behind:
         yield Kind.APP_BEHIND, _left_behind_warning(model)
     if model.state == EntryState.PENDING:
-        yield from _of_pending(model)
+        kind, text = _pending(model, model.reason or "")
+        if text:
+            yield kind, text
     elif model.reason:
         yield _kind_of_reason(model), model.reason
     if model.problem:
@@ -117,14 +120,11 @@ def _of_model(model: ModelStatus) -> Iterator[tuple[Kind, str]]:
         yield from _of_shadow(model.shadow)
 
 
-def _of_pending(model: ModelStatus) -> Iterator[tuple[Kind, str]]:
-    waited = (datetime.now(UTC) - model.given_at).total_seconds() if model.given_at else 0
+def _pending(work: ModelStatus | ShadowStatus | UpgradeStatus, text: str) -> tuple[Kind, str]:
+    waited = (datetime.now(UTC) - work.given_at).total_seconds() if work.given_at else 0
     if waited > 60 * _LONG_PENDING_MINUTES:
-        lead = f"{model.given_version or 'The removal'} has been pending"
-        text = f"{lead} for over {_LONG_PENDING_MINUTES} minutes. {model.reason or ''}"
-        yield Kind.STUCK, text.rstrip()
-    elif model.reason:
-        yield Kind.STUCK if model.blocked else Kind.PENDING, model.reason
+        return Kind.STUCK, f"{text.rstrip('.')}. {_LONG_PENDING}".lstrip(". ")
+    return Kind.STUCK if work.blocked else Kind.PENDING, text
 
 
 def _kind_of_reason(model: ModelStatus) -> Kind:
@@ -146,8 +146,8 @@ def _kind_of_problem(model: ModelStatus) -> Kind:
 
 def _of_shadow(shadow: ShadowStatus) -> Iterator[tuple[Kind, str]]:
     if shadow.reason:
-        kind = Kind.PENDING if shadow.state == EntryState.PENDING else Kind.SHADOW
-        yield kind, f"The last shadow is {shadow.state}. {shadow.reason}"
+        text = f"The last shadow is {shadow.state}. {shadow.reason}"
+        yield _pending(shadow, text) if shadow.state == EntryState.PENDING else (Kind.SHADOW, text)
     if shadow.faults:
         yield Kind.SHADOW, f"The shadow {shadow.version} has failed on live calls."
 

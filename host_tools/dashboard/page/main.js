@@ -1,11 +1,14 @@
 // Chooses the view, keeps it fresh, and handles the keyboard.
 
-import { deviceView } from "./device.js";
-import { h, patch } from "./dom.js";
-import { Feed } from "./feed.js";
-import { overview } from "./overview.js";
-import { callout, dot, note } from "./parts.js";
-import { link, route } from "./route.js";
+import { h, patch } from "./base/dom.js";
+import { Feed } from "./base/feed.js";
+import { count } from "./base/format.js";
+import { note } from "./base/parts.js";
+import { link, route } from "./base/route.js";
+import { deviceNamed } from "./cards/table.js";
+import { deviceView } from "./views/device.js";
+import { overview } from "./views/overview.js";
+import { connection, lapse, notices } from "./views/source.js";
 
 const feed = new Feed(render);
 const page = document.getElementById("page");
@@ -13,28 +16,28 @@ const page = document.getElementById("page");
 function render() {
   const lone = feed.devices.size === 1 && feed.devices.keys().next().value;
   const device = route().device ?? lone;
-  const view = !feed.source ? h("main") : device ? deviceView(feed, device) : feed.devices.size ? overview(feed) : emptyFleet();
-  patch(page, h("div", { id: "page", class: feed.lostAt && "stale" }, topBar(), h("div.notices", { role: "status" }, notice()), view));
-  document.title = `${device || "Fleet"} · edgeship`;
+  const needy = [...feed.devices.values()].filter((each) => each.troubles.length);
+  const others = device ? needy.filter((each) => each.name !== device).length : 0;
+  patch(page, h("div", { id: "page", class: lapse(feed) && "stale" }, topBar(others), notices(feed), view(device)));
+  const alarm = lapse(feed) || feed.source?.hub_fault ? "(!) " : needy.length ? `(${needy.length}) ` : "";
+  document.title = `${alarm}${device || "Fleet"} · edgeship`;
 }
 
-function topBar() {
-  const { fleet, broker, fault } = feed.source ?? {};
-  const [tone, state] = feed.lostAt ? ["bad", "Disconnected"] : fault ? ["warn", "Out of date"] : feed.source ? ["good", "Live"] : ["idle", "Connecting"];
+function view(device) {
+  // Until the fleet has been read once, having no devices means nothing.
+  const isRead = feed.source && (feed.source.checked_at || !feed.source.fleet || feed.devices.size);
+  if (!isRead) return h("main");
+  return device ? deviceView(feed, device) : feed.devices.size ? overview(feed) : emptyFleet();
+}
+
+/** `others` is the number of devices in trouble that this view does not show. */
+function topBar(others) {
+  const { fleet, broker } = feed.source ?? {};
   return h("header.top",
     h("a.brand", { href: "#" }, h("img", { src: "logo.svg", alt: "" }), "edgeship"),
     h("span.where.muted", fleet && h("span", `fleet ${fleet}`), broker && h("span", broker)),
-    h("span.connection", dot(tone), state));
-}
-
-function notice() {
-  if (feed.lostAt) {
-    const since = new Date(feed.lostAt).toLocaleTimeString();
-    return callout("bad", h("strong", "The connection is lost. "), `This is the fleet as of ${since}. Is `,
-      h("code", "edge dashboard"), " still running? The page keeps trying.");
-  }
-  return feed.source?.fault && callout("warn", h("strong", "The fleet cannot be followed, "),
-    `so this is what was last recorded. Trying again after: ${feed.source.fault}`);
+    others > 0 && h("a.others.badge.warn", { href: link({ device: null }) }, `${count(others, "other")} in trouble`),
+    connection(feed));
 }
 
 function emptyFleet() {
@@ -65,7 +68,8 @@ addEventListener("keydown", (event) => {
     event.preventDefault();
     search.select();
   } else if (event.key === "Enter" && event.target === search) {
-    document.querySelector("a.device")?.click();
+    const device = deviceNamed([...feed.devices.keys()], search.value) ?? document.querySelector("a.device")?.textContent;
+    if (device) location.hash = link({ device });
   } else if (event.key === "Escape" && route().device) {
     location.hash = link({ device: null });
   } else if (event.key === "ArrowDown" || event.key === "ArrowUp") {
@@ -79,7 +83,7 @@ addEventListener("input", (event) => {
 });
 
 addEventListener("click", (event) => {
-  if (event.target.closest("a.tile")) document.querySelector(".tools").scrollIntoView({ block: "start" });
+  if (event.target.closest("a.tile, .who a.more, .kinds a")) document.querySelector(".tools").scrollIntoView({ block: "start" });
 });
 
 let shown = route().device;

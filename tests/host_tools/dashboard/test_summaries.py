@@ -1,5 +1,5 @@
 from host_tools.dashboard.latency import across_versions, over_time
-from host_tools.dashboard.rows import DeviceRow, ModelRow, rollouts
+from host_tools.dashboard.rollouts import rollouts
 from host_tools.fleet.history import LatencyPoint
 from sdk.protocol.messages import Entry, Wave
 
@@ -11,10 +11,10 @@ def point(device, version, at, ms):
 
 
 def given(state, version, sequence, **wave):
-    models = (ModelRow("m", state, None, None, None, None, None, None, 0),) * (state != "removed")
     staged = Wave(rollout="r", attempt=1, size=1, **wave) if wave else None
-    row = DeviceRow("cam", "rpi", {}, "online", None, None, (), models)
-    return row, {"m": Entry("m", sequence, version, wave=staged)}
+    return {} if state == "removed" else {"m": state}, {
+        "m": Entry("m", sequence, version, wave=staged)
+    }
 
 
 def test_a_talkative_device_counts_once_in_a_step():
@@ -29,9 +29,20 @@ def test_a_talkative_device_counts_once_in_a_step():
 
 def test_versions_are_compared_on_the_devices_that_ran_both():
     old = [point("fast", OLD, 1, 10), point("slow", OLD, 1, 100), point("slower", OLD, 1, 120)]
-    before, after = across_versions([*old, point("fast", NEW, 2, 15)])
+    before, after = across_versions([*old, point("fast", NEW, 2, 15)], {})
     assert (before.p50_ms, before.low_ms, before.high_ms, before.ratio) == (100, 10, 120, None)
     assert (after.p50_ms, after.ratio) == (15, 1.5)
+
+
+def test_a_canary_is_the_newest_version_although_the_old_one_was_measured_later():
+    points = [point("canary", NEW, 50, 8), point("other", OLD, 60, 10)]
+    ordered = across_versions(points, {OLD: 1, NEW: 40})
+    assert [each.version for each in ordered] == ["aaaaaaaa", "bbbbbbbb"]
+
+
+def test_a_stopped_rollout_counts_only_the_devices_that_it_reached():
+    canary = given("active", OLD, 5, number=1, stopped="It gave NaN.")
+    assert rollouts([given("active", OLD, 1), canary])[0].states == {"active": 1}
 
 
 def test_a_rollout_is_counted_by_wave_without_those_that_it_has_not_reached():

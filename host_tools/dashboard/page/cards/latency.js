@@ -1,9 +1,10 @@
 // Live latency over time, and across versions.
 
-import { h } from "./dom.js";
-import { count, latency, median, percent } from "./format.js";
-import { card, choices, dot, note, version } from "./parts.js";
-import { link, route } from "./route.js";
+import { ago } from "../base/ages.js";
+import { h } from "../base/dom.js";
+import { count, latency, median, percent } from "../base/format.js";
+import { card, choices, dot, note, version } from "../base/parts.js";
+import { link, route } from "../base/route.js";
 
 const RANGES = [["1 h", "1"], ["24 h", "24"], ["7 d", "168"], ["90 d", "2160"]];
 const USUAL_HOURS = "168";
@@ -17,7 +18,7 @@ export function latencyCards(feed, model, device) {
   const lacking = !data ? "Loading…" : data.error;
   const colourOf = palette(data?.versions ?? []);
   return h("div.pair",
-    card("Live latency", ranges, lacking ? blank(lacking) : overTime(data.steps, colourOf, device)),
+    card("Latency of real calls", ranges, lacking ? blank(lacking) : overTime(data.steps, colourOf, device)),
     card("Across versions", null, lacking ? blank(lacking) : acrossVersions(data.versions, colourOf, device)));
 }
 
@@ -31,7 +32,7 @@ const blank = (...text) => h("div.blank", note(text));
 
 function overTime(steps, colourOf, device) {
   if (!steps.length) {
-    return blank("No metrics in this range. They come once an app calls the model with ", h("code", "sdk.infer"), ".");
+    return blank("No metrics in this range. They come once an app calls the model while an agent runs.");
   }
   const times = steps.map((step) => step.at);
   const margin = Math.max(0.02 * (Math.max(...times) - Math.min(...times)), 30);
@@ -62,7 +63,7 @@ function overTime(steps, colourOf, device) {
     h("div.times", [0, 0.5, 1].map((share) => h("span", moment(start + share * (end - start), end - start)))),
     h("div.legend",
       versions.map((digits) => h("span", dot(colourOf(digits)), version(digits))),
-      h("span.muted", device ? "Median, shaded up to p95" : "The median device's p50, shaded up to p95")),
+      h("span.muted", device ? "Median" : "The median device's p50", `, shaded up to p95. The last point is from ${ago(Math.max(...times))}.`)),
   ];
 }
 
@@ -88,8 +89,8 @@ function acrossVersions(versions, colourOf, device) {
           each.devices > 1 && h("span.spread", {
             style: `left: ${percent(each.low_ms / most)}; width: ${percent((each.high_ms - each.low_ms) / most)}`,
           })),
-        !device && h("small.muted", count(each.devices, "device"),
-          each.devices > 1 && `, most from ${latency(each.low_ms)} to ${latency(each.high_ms)}`)))),
+        each.devices > 1 && h("small.muted", `Most of ${count(each.devices, "device")}: ${latency(each.low_ms)} to ${latency(each.high_ms)}`),
+        h("small.muted", `Last measured ${ago(each.at)}`, !device && each.devices === 1 && ", on 1 device")))),
     versions.length > 1 && note(`A change is against the version below${device ? "" : ", on devices that ran both"}.`),
   ];
 }

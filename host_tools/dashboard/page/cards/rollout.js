@@ -1,28 +1,30 @@
 // How far a model's newest deployment has come, with a square for each device.
 
-import { h } from "./dom.js";
-import { ago, count, inOrder, number, stateOf, sum } from "./format.js";
-import { callout, card, dot, version } from "./parts.js";
-import { link } from "./route.js";
+import { ago } from "../base/ages.js";
+import { h } from "../base/dom.js";
+import { count, inOrder, number, stateOf, sum } from "../base/format.js";
+import { card, dot, toneOf, version } from "../base/parts.js";
+import { link } from "../base/route.js";
 
 const MOST_SQUARES = 2000;
 
 /** `rows` are `{device, model}`. */
 export function rolloutCard(rollout, rows) {
   const { model: name, states, waves, stopped } = rollout;
-  const isIn = ({ model }) => stopped || model.wanted === rollout.version;
+  const isIn = ({ model }) => stopped || model.given_version === rollout.version;
   const outside = rows.filter((row) => !isIn(row)).length;
+  const troubled = rows.filter(({ device }) => device.troubles.length).length;
   const staging = waves.length > 0 && !waves.at(-1).last && !stopped;
   const awaited = staging ? outside : 0;
   return card(
     [name, " ", rollout.version && version(rollout.version)],
-    h("span.muted", `${stopped ? "stopped" : "sent"} ${ago(rollout.given_at)}`),
+    h("span.muted", `${stopped ? "stopped" : "sent"} ${ago(rollout.given_at / 1000)}`),
     headline(rollout, awaited, staging),
     progress(states, awaited),
     h("div.legend",
       inOrder(states).map(([state, size]) => key(stateOf(state).tone, labelOf(state, stopped), size)),
       outside > 0 && key("idle", "Not given this version", outside),
-      !stopped && rows.some(({ device }) => device.link === "offline") && h("span.muted", dot("hollow"), "Offline")),
+      !stopped && troubled > 0 && h("span.muted", dot("hollow"), `An outline marks the ${troubled > 1 ? `${number(troubled)} that need` : "one that needs"} attention`)),
     waves.length > 0 && !stopped && h("ol.waves", waves.map(wave)),
     rows.length <= MOST_SQUARES && !stopped &&
       h("div.squares", { class: rows.length <= 120 && "large", "aria-hidden": "true" },
@@ -31,7 +33,7 @@ export function rolloutCard(rollout, rows) {
 
 function headline({ version: digits, states, stopped }, awaited, staging) {
   const devices = count(sum(Object.values(states)) + awaited, "device");
-  if (stopped) return callout("bad", h("strong", `The rollout was stopped after ${devices}. `), stopped);
+  if (stopped) return h("p.headline", h("strong", "Stopped"), ` after ${devices}. `, stopped);
   if (!digits) return h("p.headline", `Being removed from ${devices}`);
   return h("p.headline", h("strong", number(states.active ?? 0)), ` of ${devices} active`,
     staging && ", with more waves to come");
@@ -56,9 +58,9 @@ function wave({ number: place, last, states }) {
 /** Squares are for the mouse only. Keyboard users reach the same devices in the table. */
 function square({ device, model }, isIn) {
   return h("a", {
-    class: `${isIn ? stateOf(model.state).tone : "idle"} ${device.link === "offline" ? "hollow" : ""}`,
+    class: device.troubles.length ? `hollow ${toneOf(device.troubles[0])}` : isIn ? stateOf(model.state).tone : "idle",
     href: link({ device: device.name }),
     tabindex: -1,
-    title: `${device.name}: ${stateOf(model.state).label}, ${device.link}`,
+    title: `${device.name}: ${[...new Set([stateOf(model.state).label, ...device.troubles.map((each) => each.heading)])].join(", ")}`,
   });
 }

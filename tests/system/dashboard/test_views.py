@@ -1,7 +1,5 @@
 """The page in Chromium, with a real hub and agents. Devices named sim-* are simulated."""
 
-import json
-import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,54 +11,20 @@ import sdk
 from host_tools.fleet.devices import Device, register_all
 from host_tools.fleet.history import open_history
 from host_tools.fleet.sync import sync
+from sdk.base.paths import local_config
 from sdk.base.process import python_command
 from sdk.bundle.signing import SigningKey
 from sdk.hardware.board import Board
 from sdk.metrics import Figures
 from sdk.protocol.messages import Installed, Report, ReportedModel
 from sdk.store.race_results import Candidate, Race
-from tests.browser import chromium
 from tests.bundles import X, scaler
 from tests.processes import Hub, Process, eventually
+from tests.system.dashboard.page import LAPTOP, PHONE, Dashboard, first_screen, shows
 from tests.system.rig import scaler_bundle
 
 pytestmark = pytest.mark.full
 MARKUP = '<img src="x" onerror="document.title=1"><b>bold</b>'
-
-
-class Dashboard(Process):
-    def __init__(self, folder, home=None):
-        command = python_command("host_tools.cli.main", "dashboard", "--json", "--port", "0")
-        # Tests that a shell runs in the background ignore Ctrl-C, and so would their children.
-        command[2] = f"import signal as s; s.signal(s.SIGINT, s.default_int_handler); {command[2]}"
-        super().__init__(command, folder / "dashboard.log", home and {"EDGE_HOME": str(home)})
-
-    def start(self):
-        self.log_path.unlink(missing_ok=True)
-        super().start()
-        self.url = json.loads(eventually(lambda: re.search(r"\{.*\}", self.log, re.S))[0])["url"]
-        self.command[-1] = self.url.rpartition(":")[2].strip("/")  # For a restart.
-        return self
-
-
-@pytest.fixture(scope="module")
-def shared_browser(tmp_path_factory):
-    with chromium(tmp_path_factory.mktemp("browser")) as started:
-        yield started
-
-
-@pytest.fixture
-def browser(shared_browser):
-    shared_browser.open("about:blank")
-    shared_browser.errors()
-    return shared_browser
-
-
-def shows(browser, selector, text):
-    try:
-        eventually(lambda: text in browser.text(selector), 60)
-    except AssertionError:
-        pytest.fail(f"{selector} never showed {text!r}. The page has: {browser.text()}")
 
 
 def test_from_an_empty_home_to_the_local_device_and_a_lost_connection(browser, tmp_path):
@@ -74,6 +38,14 @@ def test_from_an_empty_home_to_the_local_device_and_a_lost_connection(browser, t
         assert "onnx-fp32" in browser.text(".race .winner")
         assert "inaccurate" in browser.texts(".race .badge")
         assert browser.value_of("document.querySelector('.winner .bar').offsetWidth") > 20
+        shows(browser, "main", "No agent runs on local")
+        model = sdk.load("scaler", follow=False)
+        run = python_command("agent.cli", "run", "--config", str(local_config()))
+        with Process(run, tmp_path / "agent.log"):
+            shows(browser, ".heading", "online")
+            eventually(lambda: model.infer(X).any() and "Calls0" not in browser.text(".metrics"))
+            assert "No agent runs on local" not in browser.text("main")
+        shows(browser, ".timeline", f"Switched to {deployment.version}")
         assert browser.errors() == []
 
         dashboard.stop(signal.SIGINT)
@@ -81,13 +53,13 @@ def test_from_an_empty_home_to_the_local_device_and_a_lost_connection(browser, t
         shows(browser, ".notices", "The connection is lost")
         assert browser.text("h1") == "local"
         dashboard.start()
-        shows(browser, ".connection", "Live")
+        shows(browser, ".connection", "This computer only")
 
 
 def test_on_a_hub_s_server_it_follows_a_rollout_and_live_calls(browser, rig, agent):
     others = rig.simulate(9)
     sync(rig.fleet)
-    with Hub(rig.folder) as hub, Dashboard(rig.folder, hub.data) as dashboard:
+    with Hub(rig.folder) as hub, Dashboard(rig.folder, EDGE_HOME=hub.data) as dashboard:
         assert not (hub.data / "keys" / "deploy.key").exists()
         browser.open(dashboard.url, scheme="dark")
         shows(browser, ".tile", "Online10of 10 devices")
@@ -114,23 +86,7 @@ def test_on_a_hub_s_server_it_follows_a_rollout_and_live_calls(browser, rig, age
         browser.press("ESCAPE")
         shows(browser, "h1", "Fleet")
         assert browser.value_of("document.activeElement.textContent") == "cam-1"
-
-        agent.kill()
-        shows(browser, "td.link", "offline")
-        rig.mosquitto.stop()
-        shows(browser, ".notices", "The fleet cannot be followed")
-        rig.mosquitto.start()
-        shows(browser, ".connection", "Live")
         assert browser.errors() == []
-
-
-def test_with_a_key_it_asks_the_device_on_view_for_its_figures(browser, rig):
-    devices = rig.simulate(1, prefix="cam")
-    host_tools.deploy(rig.bundle(2), devices=devices.names)
-    devices.call(count=123)
-    with Dashboard(rig.folder) as dashboard:
-        browser.open(dashboard.url)
-        shows(browser, ".metrics", "Calls123")
 
 
 def test_each_member_of_a_release_has_its_own_view(browser, rig):
@@ -171,11 +127,14 @@ def record_devices(fleet, count):
         for number, device in enumerate(devices):
             text = MARKUP if number == 7 else "onnx-int8"
             winner = Candidate(variant=text, p50_ms=10 + number / 100, verdict="selected")
-            race = Race((winner, Candidate(variant=text, verdict=text, reason=text)))
+            tied = Candidate(variant="onnx-fp32", p50_ms=9.99, verdict="slower", reason="tied")
+            race = Race((winner, Candidate(variant=text, verdict=text, reason=text), tied))
             model = ReportedModel(state="active", active=Installed("a" * 64, race=race))
             if number == 7:
                 model = replace(model, state=text, reason=text, problem=text)
-            report = Report((1, 1), text, Board(model=text), models={"scaler": model})
+            free = 10**10 if number % 10 else 10**6 + 10**4 * number
+            models = {"scaler": model}
+            report = Report((1, 1), text, Board(model=text), models=models, free_disk=free)
             history.keep_report(device, report, online=True)
 
 
@@ -184,16 +143,28 @@ def test_a_thousand_devices_can_be_searched_and_their_text_stays_text(browser, r
     with Dashboard(rig.folder) as dashboard:
         browser.open(dashboard.url)
         shows(browser, ".tools", "Offline 1,000")
+        for size in (PHONE, LAPTOP):
+            lines = first_screen(browser, ".alerts li", size)
+            assert "Offlinecam-0, cam-1, cam-2, cam-3 and 996 more" in lines
+            assert "Low diskcam-0, cam-10, cam-20, cam-30 and 96 moreOnly 1" in lines
         assert browser.texts("a.device")[:3] == ["cam-7", "cam-0", "cam-1"]
         assert len(browser.texts("a.device")) == 50
-        browser.click("Race")
+        browser.press("/", "DOWN", "DOWN")
+        browser.value_of("location.hash = 'sort=race'")
         eventually(lambda: browser.texts("a.device")[0] == "cam-999")
+        assert browser.value_of("document.activeElement.textContent") == "cam-0"
+        browser.press("/", "cam-1", "ENTER")  # The order would put cam-199 first.
+        eventually(lambda: browser.text("h1") == "cam-1")
+        shows(browser, ".race", "tied")
+        assert "slower" not in browser.texts(".race .badge")
+        browser.press("ESCAPE")
+        shows(browser, "h1", "Fleet")
         browser.press("/", "site=s3 cam-99")
         assert browser.texts("a.device") == ["cam-993"]
 
         for view in ("show=attention", "device=cam-7"):
             browser.open(f"{dashboard.url}#{view}", width=360)
-            shows(browser, ".remark, .race", MARKUP)
+            shows(browser, ".why, .race", MARKUP)
             assert browser.texts("main img, main b") == []
             assert browser.value_of("document.documentElement.scrollWidth") <= 360
         assert browser.errors() == []

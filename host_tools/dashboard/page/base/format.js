@@ -1,4 +1,4 @@
-// Numbers, times and states in words.
+// Numbers and states in words.
 
 const STATES = new Map([
   ["active", { label: "Active", tone: "good" }],
@@ -9,7 +9,7 @@ const STATES = new Map([
   ["damaged", { label: "Damaged", tone: "bad" }],
   ["removed", { label: "Removed", tone: "idle" }],
 ]);
-const AGES = [[86400, "d"], [3600, "h"], [60, "min"]];
+const SIZES = [[1e12, "TB"], [1e9, "GB"], [1e6, "MB"], [1e3, "kB"]];
 
 /** A newer agent may report a state that is not listed. */
 export const stateOf = (state) => STATES.get(state) ?? { label: state, tone: "idle" };
@@ -21,6 +21,9 @@ export const inOrder = (states) =>
 export const number = (value) => value.toLocaleString("en");
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const percent = (share) => `${(100 * share).toFixed(2)}%`;
+export const share = (value) => (value === null ? "–" : `${(100 * value).toFixed(1)}%`);
+export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+export const byName = new Intl.Collator("en", { numeric: true }).compare;
 export const sum = (values) => values.reduce((total, value) => total + value, 0);
 
 export function latency(ms) {
@@ -28,10 +31,10 @@ export function latency(ms) {
   return `${ms < 1000 ? Number(ms.toPrecision(3)) : number(Math.round(ms))} ms`;
 }
 
-export function ago(when) {
-  const seconds = (Date.now() - new Date(when)) / 1000;
-  const [size, unit] = AGES.find(([size]) => seconds >= size) ?? [];
-  return size ? `${Math.floor(seconds / size)} ${unit} ago` : "just now";
+export function size(bytes) {
+  if (bytes === null) return "–";
+  const [scale, unit] = SIZES.find(([scale]) => bytes >= scale) ?? [1, "B"];
+  return `${Number((bytes / scale).toPrecision(3))} ${unit}`;
 }
 
 /** Returns a formatter that gives all `times` the same decimals, as `edge deploy` does. */
@@ -39,13 +42,6 @@ export function latencyColumn(times) {
   const shortest = Math.min(...times.filter(Boolean));
   const decimals = Math.max(0, Math.min(5, 2 - Math.floor(Math.log10(shortest))));
   return (ms) => `${ms.toFixed(decimals)} ms`;
-}
-
-export function placement({ runtime, provider, threads, p50_ms }) {
-  if (!provider) return "";
-  if (provider !== "cpu") return [provider, "litert"].includes(runtime) ? provider : `${provider} in ${runtime}`;
-  const place = ["onnxruntime", "litert", "ncnn"].includes(runtime) ? "cpu" : `${runtime} cpu`;
-  return p50_ms && threads ? `${place}, ${count(threads, "thread")}` : place;
 }
 
 export function median(values) {

@@ -18,7 +18,6 @@ export function h(selector, ...rest) {
 }
 
 export function patch(old, fresh) {
-  if (old.nodeName !== fresh.nodeName) return old.replaceWith(fresh);
   if (old.nodeType === Node.TEXT_NODE) {
     if (old.data !== fresh.data) old.data = fresh.data;
     return;
@@ -30,10 +29,29 @@ export function patch(old, fresh) {
     if (old.getAttribute(name) !== value) setAttribute(old, name, value);
   }
   if (old.nodeName === "INPUT" && old.value !== fresh.value) old.value = fresh.value;
-  const olds = [...old.childNodes];
-  const news = [...fresh.childNodes];
-  news.forEach((node, place) => (olds[place] ? patch(olds[place], node) : old.append(node)));
-  olds.slice(news.length).forEach((node) => node.remove());
+  patchChildren(old, [...fresh.childNodes]);
+}
+
+/** Each new child updates the first old one of its kind, wherever that stands. */
+function patchChildren(parent, news) {
+  const olds = Map.groupBy(parent.childNodes, kindOf);
+  const children = news.map((node) => {
+    const old = olds.get(kindOf(node))?.shift();
+    if (old) patch(old, node);
+    return old ?? node;
+  });
+  [...olds.values()].flat().forEach((node) => node.remove());
+  let next = parent.firstChild;
+  for (const child of children) {
+    // Moving an element takes the focus from it, so the others move around that one.
+    if (child === next || child.contains(document.activeElement)) next = child.nextSibling;
+    else parent.insertBefore(child, next);
+  }
+}
+
+/** An element that stands for one thing among many, such as a device's row, has a `data-key`. */
+function kindOf(node) {
+  return `${node.nodeName} ${node.dataset?.key ?? node.classList?.[0]}`;
 }
 
 function isShown(value) {
