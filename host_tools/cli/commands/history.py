@@ -13,6 +13,8 @@ from host_tools.cli.output import JsonFlag, show, showing_progress
 from sdk.limits import DEFAULT_EVENTS
 
 app = typer.Typer()
+# One line of the table may stand for a thousand events.
+_EVENTS_FOR_A_TABLE = 5 * DEFAULT_EVENTS
 
 
 @app.command()
@@ -41,6 +43,7 @@ def history(
     """Show who deployed what and when, and what each device did."""
     from host_tools.cli.views.history import render_history
 
+    usual = DEFAULT_EVENTS if as_json else _EVENTS_FOR_A_TABLE
     with showing_progress() as progress:
         result = host_tools.history(
             name,
@@ -48,7 +51,7 @@ def history(
             at=at,
             since=since,
             until=until,
-            limit=DEFAULT_EVENTS if limit is None else limit,
+            limit=usual if limit is None else limit,
             progress=progress,
         )
     show(result, as_json, partial(render_history, whole=limit is not None))

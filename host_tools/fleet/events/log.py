@@ -222,7 +222,8 @@ class EventLog:
         if (entry := record.entry) is not None:
             values["entry"] = msgspec.json.encode(replace(entry, meta={}))
             values["meta"] = msgspec.json.encode(entry.meta) if entry.meta else None
-            values["sequence"] = entry.sequence
+            # No sequence, however huge, makes an entry the last for ever.
+            values["sequence"] = max(0, min(entry.sequence, record.time))
             changes.append(
                 "meta = coalesce(meta, :meta),"
                 " entry = CASE WHEN last_asked > :sequence THEN entry ELSE :entry END,"
@@ -230,7 +231,7 @@ class EventLog:
                 " last_asked = max(coalesce(last_asked, 0), :sequence)"
             )
         self._run(f"UPDATE event_versions SET {', '.join(changes)} WHERE id = :id", values)
-        return is_new and values["id"] % 1000 == 0
+        return is_new and (values["id"] or 0) % 1000 == 0
 
     def _put_others_before(self, record: Record) -> None:
         self._run(

@@ -233,6 +233,14 @@ def test_a_stopped_canary_and_a_signer_with_a_fast_clock(logs):
     assert (milliseconds(event.time), event.exact, event.earliest) == (START, False, None)
 
 
+def test_an_entry_with_a_huge_sequence_does_not_stay_the_last(logs):
+    log = logs()
+    for sequence, threads, now in ((2**70, 1, START), (START + HOUR, 2, START + HOUR)):
+        entry = Entry("m", sequence, version(1), max_threads=threads)
+        log.add([request_record(CAM, entry, "ci", now)])
+    assert log.answer(VersionsQuery()).versions[0].entry.max_threads == 2
+
+
 def deploy(device, log, number, name="m"):
     device.now += HOUR
     log.add([request_record(CAM, device.switch(number, name), f"key-{number}", device.now)])

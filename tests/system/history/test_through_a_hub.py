@@ -63,6 +63,9 @@ def test_answers_without_the_root_keys_grant_are_not_believed(rig):
     found = history()
     assert not found.from_hub and "edge hub init" in found.notes[0]
 
+    host_tools.init_hub(hub.config)
+    assert hub.config.read_text().splitlines() == lines
+
 
 @pytest.mark.full
 def test_a_watch_key_reads_the_history_at_the_hubs_own_broker(tmp_path, operator):
