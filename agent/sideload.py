@@ -92,9 +92,9 @@ def _wait_for_outcome(
         raise_if_refused(store, handover)
         with contextlib.suppress(BusyError), locked(store.lock, timeout=0.2):
             supervisor = Supervisor(replace(config, broker=None))
-            supervisor.run(lambda: is_over(supervisor.ledger))  # noqa: B023
+            supervisor.run(lambda: is_over(supervisor.parts.ledger))  # noqa: B023
             # A quick rejection is followed by a clean-up while `hold` is still open.
-            supervisor.reconciler.delete_unused()
+            supervisor.parts.reconciler.delete_unused()
     if is_taken_up(ledger):
         return model_reports(store, ledger, {})[model]
     if hold.closed:

@@ -1,31 +1,28 @@
-"""Makes the store match the ledger: it chooses one job at a time, and records each outcome."""
+"""Makes the store match the ledger: it chooses what to do, one job at a time."""
 
 from __future__ import annotations
 
-import errno
 import logging
 import time
 from contextlib import nullcontext
 from functools import partial
-from typing import Callable, NamedTuple
+from typing import Callable
 
 from agent.deployment.extras import Extras
 from agent.deployment.installer import Installer, entry_for
 from agent.deployment.integrity import IntegrityCheck
-from agent.errors import CancelledError, PostponedError, RejectedError
+from agent.deployment.outcomes import Outcomes
+from agent.errors import CancelledError
 from agent.job import Finished, Job, Lender
 from agent.race.probe import Probe, fingerprint
-from agent.state.ledger import Assignment, Ledger, Retries
+from agent.state.ledger import Assignment, Ledger
 from agent.state.store_writer import StoreWriter
 from agent.transfer.puller import Puller
 from agent.upgrades.upgrader import Upgrader
 from sdk.base.formats import AGENT, is_shadow, is_upgrade, shadow_of
 from sdk.base.states import EntryState
-from sdk.base.text import one_line
-from sdk.bundle.manifest import short
 from sdk.ipc.messages import Subject
 from sdk.mqtt.mailbox import Mailbox
-from sdk.protocol.messages import Entry
 from sdk.protocol.trust import Trust
 from sdk.store.policy import RunPolicy
 from sdk.store.reader import InstalledVersion
@@ -33,18 +30,6 @@ from sdk.store.reader import InstalledVersion
 log = logging.getLogger("edgeship")
 _CHECK_SECONDS = 5
 _CLEANUP_SECONDS = 600
-
-
-class _Problem(NamedTuple):
-    """What is wrong with a model's active version, and why the last repair failed."""
-
-    cause: str
-    repair_error: str | None = None
-
-    def __str__(self) -> str:
-        if self.repair_error is None:
-            return self.cause
-        return f"{self.cause} Not repaired yet: {self.repair_error}"
 
 
 class Reconciler:
@@ -63,7 +48,6 @@ class Reconciler:
     ) -> None:
         self._upgrader = upgrader
         self.probe = Probe()
-        self.retries = Retries()
         self.extras = Extras(store)
         # Whether the job fetches an extra or an upgrade, which all other work comes before.
         self._gives_way = False
@@ -76,7 +60,8 @@ class Reconciler:
         self._mailbox = mailbox
         self._installer = Installer(store, self.probe, trust, puller, call_limit)
         self._integrity = IntegrityCheck(store)
-        self._problems: dict[str, _Problem] = {}
+        self._outcomes = Outcomes(store, ledger, self._installer)
+        self.retries = self._outcomes.retries
         self._model: str | None = None
         self._on_finish: Callable[[Finished], None] = lambda finished: None
         self._next_check = 0.0
@@ -85,7 +70,7 @@ class Reconciler:
     @property
     def problems(self) -> dict[str, str]:
         """What is wrong with each model's active version, for the report."""
-        return {model: str(problem) for model, problem in self._problems.items()}
+        return {model: str(problem) for model, problem in self._outcomes.problems.items()}
 
     def assigned(self, model: str) -> None:
         """Cancel the work on the model's last entry, unless the new entry asks for the same."""
@@ -113,7 +98,7 @@ class Reconciler:
 
     def rolled_back(self, model: str) -> None:
         """Cancel any repair of the rolled-back version, which would install it again."""
-        self._problems.pop(model, None)
+        self._outcomes.problems.pop(model, None)
         if self.job is not None and self._model == model and self.working_on is None:
             self.job.cancel()
 
@@ -126,7 +111,11 @@ class Reconciler:
             key=lambda each: (not self._is_rollback(each), is_shadow(each.entry.model)),
         )
         pending = {each.entry.model: each for each in urgent_first}
-        due = [model for model in (*pending, *self._problems) if self.retries.is_due(model, now)]
+        due = [
+            model
+            for model in (*pending, *self._outcomes.problems)
+            if self.retries.is_due(model, now)
+        ]
         is_upgrade_due = AGENT in due
         due = [model for model in due if not is_upgrade(model) and not self._upgrader.holds_store]
         if self.job is not None:
@@ -170,14 +159,7 @@ class Reconciler:
             self.job.join(timeout=10)
 
     def abandon_pending(self) -> None:
-        """Settle every unfinished entry, for an agent that will not run again to resume it."""
-        for assignment in self._ledger.pending():
-            pointer = self._store.sound_pointer(assignment.entry.model)
-            if pointer is not None and pointer.active.version == assignment.entry.version:
-                self._ledger.record(assignment, state=_state_after(assignment.entry), reason=None)
-            else:
-                reason = assignment.reason or "The deployment was interrupted. Deploy again."
-                self._ledger.record(assignment, state=EntryState.REJECTED, reason=reason)
+        self._outcomes.abandon_pending()
 
     def delete_unused(self) -> None:
         self._next_cleanup = time.monotonic() + _CLEANUP_SECONDS
@@ -195,28 +177,14 @@ class Reconciler:
         self.job = Job(self._accelerator_lent).start(work, self._mailbox)
 
     def _installed(self, finished: Finished) -> None:
-        begun = self.working_on
-        assert begun is not None
-        model, version, error = begun.entry.model, begun.entry.version, finished.error
-        received = begun.bytes_received + finished.job.bytes_received
-        detour = finished.job.detour or begun.detour
-        record = partial(self._ledger.record, begun, bytes_received=received, detour=detour)
-        subject = f"'{model}' {short(version)}" if version else f"Removal of '{model}'"
-        if isinstance(error, CancelledError):
-            record()
-        elif error is None:
-            record(state=_state_after(begun.entry), reason=None)
-            self._problems.pop(model, None)
-            self.retries.forget(model)
-            self._forget_ended_shadow(model)
-            log.info("%s is %s.", subject, _state_after(begun.entry) if version else "done")
-        elif isinstance(error, RejectedError):
-            lost = {"race": error.race, "member": error.member}
-            record(state=EntryState.REJECTED, reason=one_line(error), **lost)
-            log.warning("%s is rejected. %s", subject, one_line(error))
-        else:
-            record(reason=self._postpone(model, subject, error))
+        assert self.working_on is not None
+        self._outcomes.installed(self.working_on, finished)
         self.delete_unused()
+
+    def _repaired(self, model: str, finished: Finished) -> None:
+        self._outcomes.repaired(model, finished)
+        if finished.error is None:
+            self.delete_unused()
 
     def _upgrade(self, assignment: Assignment) -> None:
         def then(finished: Finished) -> None:
@@ -226,22 +194,6 @@ class Reconciler:
         self.working_on, self._gives_way = assignment, not self._upgrader.on_trial
         work = partial(self._upgrader.work, assignment, self.probe, self._installer.fetcher)
         self._start(AGENT, work, then)
-
-    def _forget_ended_shadow(self, model: str) -> None:
-        shadow = shadow_of(model)
-        if self._ledger.ends_shadow(model) and shadow not in self._store.shadow_names():
-            self._ledger.assignments.pop(shadow, None)
-            self._problems.pop(shadow, None)
-            self._installer.forget(shadow)
-
-    def _repaired(self, model: str, finished: Finished) -> None:
-        if finished.error is None:
-            log.info("'%s' is repaired. %s", model, self._problems.pop(model, ""))
-            self.retries.forget(model)
-            self.delete_unused()
-        elif model in self._problems and not isinstance(finished.error, CancelledError):
-            repair_error = self._postpone(model, f"Repairing '{model}'", finished.error)
-            self._problems[model] = self._problems[model]._replace(repair_error=repair_error)
 
     def _fetch_extra(self, subject: Subject, active: InstalledVersion) -> None:
         last = self._ledger.assignments.get(subject.model)
@@ -255,25 +207,8 @@ class Reconciler:
     def _checked(self, finished: Finished) -> None:
         if isinstance(finished.error, CancelledError):  # It made way for a rollback.
             self._integrity.make_due()
-            return
-        if finished.error is not None:
-            log.warning("Checking the store failed: %s", one_line(finished.error))
-            return
-        for model, problem in finished.result.items():
-            if model not in self._problems:
-                log.warning("'%s' needs a repair. %s", model, problem)
-        self._problems = {
-            model: self._problems.get(model, _Problem(problem))
-            for model, problem in finished.result.items()
-        }
-
-    def _postpone(self, model: str, subject: str, error: Exception) -> str:
-        self.retries.postpone(model, time.monotonic())
-        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
-            error = PostponedError(f"The disk of {self._store.root} is full. Free some space.")
-        expected = isinstance(error, (PostponedError, RejectedError, OSError))
-        log.warning("%s must wait. %s", subject, error, exc_info=None if expected else error)
-        return one_line(error if expected else f"{type(error).__name__}: {error}")
+        else:
+            self._outcomes.checked(finished)
 
     def _is_rollback(self, assignment: Assignment) -> bool:
         """Return whether the entry is a rollback, which must not wait for another model's job."""
@@ -289,15 +224,9 @@ class Reconciler:
     def _unfinished(self) -> set[str]:
         """Return the versions whose downloads must be kept."""
         versions = {assignment.entry.version for assignment in self._ledger.pending()}
-        pointers = map(self._store.sound_pointer, self._problems)
+        pointers = map(self._store.sound_pointer, self._outcomes.problems)
         versions.update(pointer.active.version for pointer in pointers if pointer)
         return {version for version in versions if version} | self.extras.unfinished()
-
-
-def _state_after(entry: Entry) -> str:
-    if entry.version is None:
-        return EntryState.REMOVED
-    return EntryState.SHADOW if is_shadow(entry.model) else EntryState.ACTIVE
 
 
 def _is_repeat(old: Assignment, new: Assignment) -> bool:

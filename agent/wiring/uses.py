@@ -20,7 +20,7 @@ from sdk.mqtt.mailbox import Mailbox
 from sdk.setup.device_config import DeviceConfig
 
 
-class AgentParts(NamedTuple):
+class Sources(NamedTuple):
     store: StoreWriter
     ledger: Ledger
     health: HealthWatch
@@ -32,7 +32,7 @@ class AllUses(Uses):
     def __init__(
         self,
         config: DeviceConfig,
-        agent: AgentParts,
+        agent: Sources,
         mailbox: Mailbox,
         blame: Callable[[Fault], None],
     ) -> None:

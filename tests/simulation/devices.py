@@ -115,7 +115,7 @@ class _Device:
 
     @property
     def connected(self):
-        return self._supervisor._uplink.connected
+        return self._supervisor.parts.uplink.connected
 
     def serves(self, model):
         pointer = self._store.pointer(model)
@@ -124,7 +124,7 @@ class _Device:
     def call(self, model, count, slowdown=1.0, bad_version=None):
         if not (active := self.serves(model)):
             return
-        subject, mailbox = Subject(model, active.version), self._supervisor._mailbox
+        subject, mailbox = Subject(model, active.version), self._supervisor.parts.mailbox
         latencies = {}
         for _ in range(count):
             ms = active.race.selected.p50_ms * slowdown * (1 + random.expovariate(8))
@@ -136,11 +136,11 @@ class _Device:
             mailbox.put(Fault(subject, "nan"))
 
     def report_figures(self):
-        self._supervisor._health._record_at = 0
+        self._supervisor.parts.health._record_at = 0
 
     def ask_to_stop(self):
         self._stopping.set()
-        self._supervisor._mailbox.put(None)
+        self._supervisor.parts.mailbox.put(None)
 
     def join(self):
         self._thread.join()
@@ -162,7 +162,7 @@ def prepare(log, fleet_size):
         "agent.job.Child": _Child,
         "agent.race.probe.probe_all": lambda job: working,
         "agent.deployment.member.Racer": _Track,
-        "agent.supervisor.Listener": _Desk,
+        "agent.wiring.parts.Listener": _Desk,
         "agent.supervisor._TICK_SECONDS": 2 if crowded else 0.25,
         "agent.link.reporter.read_board": lambda: BOARD,
         "os.fsync": lambda descriptor: None,

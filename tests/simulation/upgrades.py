@@ -22,20 +22,20 @@ def supervisor(config):
     folder = Path(f"{config.store}-upgrades")
     folder.mkdir(parents=True, exist_ok=True)
     made = Supervisor(config, launch=Launch(folder=str(folder), platform=Platform("first", "2.36")))
-    made._upgrader.work = partial(_work, made, config.name)
+    made.parts.upgrader.work = partial(_work, made.parts, config.name)
     return made
 
 
 def _work(device, name, assignment, probe, fetch, job):
-    entry, launch = assignment.entry, device._upgrader.launch
+    entry, launch = assignment.entry, device.upgrader.launch
     if entry.version is None:
         return
     folder = UpgradeFolder(Path(launch.folder))
-    device._store.create()
-    staging.install(folder, entry.version, fetch(entry, job), device._store, job)
+    device.store.create()
+    staging.install(folder, entry.version, fetch(entry, job), device.store, job)
     while _endings.get(name) == HANG:
         job.check()
         time.sleep(0.05)
     if _endings.get(name) == FAIL:
         raise RejectedError("The new agent does not work here.")
-    device._reporter.show_launch(folder.read_manifest(entry.version).build, launch.platform)
+    device.reporter.show_launch(folder.read_manifest(entry.version).build, launch.platform)
