@@ -23,10 +23,16 @@ WHEEL_INSTALLER = f"{WHEEL_NAME}/agent/service"
 _PACKAGES = ("sdk", "agent", "host_tools")
 _INFO = f"edgeship-{VERSION}.dist-info"
 _WHEEL = "Wheel-Version: 1.0\nGenerator: edgeship\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+# Hidden files, bytecode, and what editors and merges leave behind.
+_STRAY = re.compile(r"/([.#]|__pycache__/)|(~|\.(pyc|bak|orig|rej))$")
+_NEEDS = ("Requires-Python", "Provides-Extra", "Requires-Dist")
 
 
 def own_wheel() -> bytes:
-    """Return the wheel. The same code always gives the same bytes."""
+    """Return the wheel. The same code gives the same bytes on every computer.
+
+    Its hash names an agent's build. So it is not compressed, which zlib and zlib-ng do differently.
+    """
     files = {**_code(), **_description()}
     record = [f"{name},sha256={_digest(data)},{len(data)}\n" for name, data in files.items()]
     files[f"{_INFO}/RECORD"] = "".join([*record, f"{_INFO}/RECORD,,\n"]).encode()
@@ -35,7 +41,7 @@ def own_wheel() -> bytes:
         for name, data in files.items():
             entry = zipfile.ZipInfo(name)
             entry.create_system, entry.external_attr = 3, 0o100644 << 16
-            wheel.writestr(entry, data, zipfile.ZIP_DEFLATED)
+            wheel.writestr(entry, data)
     return buffer.getvalue()
 
 
@@ -50,8 +56,7 @@ def _code() -> dict[str, bytes]:
     root = Path(__file__).resolve().parents[2]
     paths = (path for package in _PACKAGES for path in (root / package).rglob("*"))
     names = sorted(path.relative_to(root).as_posix() for path in paths if path.is_file())
-    stray = re.compile(r"/(\.|__pycache__/)")
-    return {name: (root / name).read_bytes() for name in names if not stray.search(name)}
+    return {name: (root / name).read_bytes() for name in names if not _STRAY.search(name)}
 
 
 def _description() -> dict[str, bytes]:
@@ -62,10 +67,12 @@ def _description() -> dict[str, bytes]:
             "edgeship runs from a folder and is not installed, so what it needs is unknown. "
             "In that folder, run: pip install -e ."
         ) from None
-    # An editable installation keeps the number that it was installed with.
-    about = installed.read_text("METADATA") or ""
+    # The other fields, and the order, depend on the tool that installed edgeship and on when.
+    about = ["Metadata-Version: 2.1", "Name: edgeship", f"Version: {VERSION}", "License: MIT"]
+    for field in _NEEDS:
+        about += sorted(f"{field}: {each}" for each in installed.metadata.get_all(field) or ())
     texts = {
-        "METADATA": re.sub(r"(?m)^Version: .*$", f"Version: {VERSION}", about, count=1),
+        "METADATA": "".join(f"{line}\n" for line in about),
         "WHEEL": _WHEEL,
         "entry_points.txt": installed.read_text("entry_points.txt"),
         "licenses/LICENSE": installed.read_text("licenses/LICENSE"),

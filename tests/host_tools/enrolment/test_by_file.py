@@ -58,7 +58,16 @@ def test_the_wheel_installs_and_packs_itself_again_byte_for_byte():
     pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile"]
     subprocess.run([*pip, "-q", "--target", "site", WHEEL_NAME], check=True)
     assert Path("site/bin/edge-agent").exists()
-    code = "import sys, sdk.setup.wheel as w; sys.stdout.buffer.write(w.own_wheel())"
+    # Another computer has another zlib, metadata from another build tool, and an editor's files.
+    [about] = Path("site").glob("*.dist-info/METADATA")
+    lines = about.read_text().splitlines()
+    about.write_text("\n".join(["Metadata-Version: 2.4", *lines[:0:-1], "", "A README."]))
+    for stray in ("cli.py~", "cli.py.orig", "#cli.py#"):
+        Path("site/agent", stray).touch()
+    code = (
+        "import sys, zlib, sdk.setup.wheel as w; real = zlib.compressobj; "
+        "zlib.compressobj = lambda _, *rest: real(1, *rest); sys.stdout.buffer.write(w.own_wheel())"
+    )
     again = subprocess.check_output([sys.executable, "-S", "-c", code], cwd="site")
     assert again == Path(WHEEL_NAME).read_bytes()
 
