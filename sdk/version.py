@@ -1,3 +1,3 @@
 """The release number of the whole package."""
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
