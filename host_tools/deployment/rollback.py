@@ -206,7 +206,9 @@ def _remove(
     names = {name, shadow_of(model)}
     ordered = not devices and any(is_ordered_within(fleet, it, target, tags) for it in names)
     with connect(fleet, chosen, progress) as session:
-        peers = _peers_with_model(session, name, named=bool(devices), or_none=ordered)
+        peers = _peers_with_model(
+            session, name, named=bool(devices), or_none=ordered, or_stopped=True
+        )
         needed, entry = pacing.needed(len(peers)), Entry(name, 0, None)
         shadows = tuple(peer.device.name for peer in peers if has_shadow(peer, model))
         what = f"Remove '{name}' from" if name == model else f"Drop the shadow of '{model}' on"
@@ -232,10 +234,23 @@ def check_whole_name(name: str) -> str:
 
 
 def _peers_with_model(
-    session: Session, name: str, *, named: bool = False, or_none: bool = False
+    session: Session,
+    name: str,
+    *,
+    named: bool = False,
+    or_none: bool = False,
+    or_stopped: bool = False,
 ) -> list[Peer]:
-    """Return the devices that have the model. If the devices were `named`, all must have it."""
+    """Return the devices that have the model. If the devices were `named`, all must have it.
+
+    With `or_stopped`, it is enough that a stopped rollout has taken the model away again. Such a
+    device needs attention until it gets another entry.
+    """
     models = {device: _models_of(peer) for device, peer in session.peers.items()}
+    for device, peer in session.peers.items():
+        wave = known_entry.entry.wave if (known_entry := peer.entries.get(name)) else None
+        if or_stopped and wave and wave.stopped:
+            models[device].add(name)
     lacking = [device for device in models if name not in models[device]]
     if (named and lacking) or (len(lacking) == len(models) and not or_none):
         known = sorted({model_of(model) for each in models.values() for model in each})

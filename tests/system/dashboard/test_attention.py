@@ -13,6 +13,7 @@ from host_tools.enrolment.keys import add_key
 from tests.processes import Hub, eventually
 from tests.serving import NEGATIVE, nan_on_negatives
 from tests.system.dashboard.page import LAPTOP, PHONE, Dashboard, cell, clears, first_screen, shows
+from tests.system.deployment.test_rollout import version_of
 from tests.system.fleet.test_hub import Managed
 from tests.system.rig import deploy, scaler_bundle
 
@@ -67,6 +68,18 @@ def test_a_rejection_and_a_dead_device_stay_marked_until_they_are_over(browser, 
         shows(browser, ".tiles", "Need attention0")
         assert browser.texts(".attention") == []
         assert browser.errors() == []
+
+
+def test_a_stopped_first_rollout_is_marked_until_the_model_is_removed(browser, rig):
+    devices, bad = rig.simulate(2), rig.bundle(2)
+    devices.keep_calling(bad_version=version_of(bad))
+    stopped = host_tools.deploy(bad, devices=devices.names, canary=1, soak=100, timeout=200)
+    assert stopped.rollout.state == "stopped"
+    with host_tools.open_dashboard(port=0) as dashboard:
+        browser.open(dashboard.url)
+        shows(browser, ".alerts", "Rollout stopped")
+        assert host_tools.remove("scaler", confirm=True).succeeded
+        shows(browser, ".tiles", "Need attention0")
 
 
 def test_a_device_hub_or_broker_that_falls_silent_is_named(browser, rig, agent, monkeypatch):
