@@ -42,7 +42,7 @@ export function deviceLinks(names, total, settings, moreHref) {
 export function linkState({ link: state, last_seen }) {
   if (state === "online") return h("span.link", dot("good"), "online");
   if (state === "silent") return h("span.link", dot("bad"), "not answering");
-  const seen = last_seen && state !== "unknown" && `, seen ${ago(last_seen)}`;
+  const seen = last_seen && state !== "unknown" && [", seen ", h("span.word", ago(last_seen))];
   return h("span.link", { class: state !== "offline" && "muted" }, dot(state === "offline" ? "bad" : "hollow"), state, seen);
 }
 

@@ -8,6 +8,7 @@ import { link, route } from "../base/route.js";
 
 const MOST_LINES = 6;
 const MOST_NAMED = 4;
+const PIXELS_PER_LETTER = 11;
 
 export function attentionCard(devices) {
   const needy = devices.filter((device) => device.troubles.length).sort((a, b) => byName(a.name, b.name));
@@ -44,6 +45,8 @@ function line(trouble, devices, after) {
 
 function who(group) {
   const names = group.slice(0, MOST_NAMED).map(({ device }) => device.name);
+  // On a phone, long names would push the next reasons off the screen.
+  while (names.length > 1 && names.join().length * PIXELS_PER_LETTER > innerWidth) names.pop();
   return deviceLinks(names, group.length, group[0].model && { model: group[0].model }, inTable(group[0].group));
 }
 

@@ -63,7 +63,7 @@ function overTime(steps, colourOf, device) {
     h("div.times", [0, 0.5, 1].map((share) => h("span", moment(start + share * (end - start), end - start)))),
     h("div.legend",
       versions.map((digits) => h("span", dot(colourOf(digits)), version(digits))),
-      h("span.muted", device ? "Median" : "The median device's p50", `, shaded up to p95. The last point is from ${ago(Math.max(...times))}.`)),
+      h("span.muted", device ? "Median" : "The median device's p50", `, shaded up to p95. The last point arrived ${ago(Math.max(...times))}.`)),
   ];
 }
 
@@ -90,7 +90,7 @@ function acrossVersions(versions, colourOf, device) {
             style: `left: ${percent(each.low_ms / most)}; width: ${percent((each.high_ms - each.low_ms) / most)}`,
           })),
         each.devices > 1 && h("small.muted", `Most of ${count(each.devices, "device")}: ${latency(each.low_ms)} to ${latency(each.high_ms)}`),
-        h("small.muted", `Last measured ${ago(each.at)}`, !device && each.devices === 1 && ", on 1 device")))),
+        h("small.muted", `Last heard ${ago(each.at)}`, !device && each.devices === 1 && ", on 1 device")))),
     versions.length > 1 && note(`A change is against the version below${device ? "" : ", on devices that ran both"}.`),
   ];
 }
