@@ -41,5 +41,6 @@ from host_tools.toolbox.comparing.comparison import compare as compare
 from host_tools.toolbox.conversion import convert as convert
 from host_tools.toolbox.quantization import quantize as quantize
 from host_tools.toolbox.simplifying import simplify as simplify
+from host_tools.upgrade.cancelling import cancel_upgrades as cancel_upgrades
 from host_tools.upgrade.upgrading import upgrade_devices as upgrade_devices
 from sdk.protocol.broker import Broker as Broker

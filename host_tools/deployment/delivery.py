@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from host_tools.artifacts.blob_store import uses_fleet_broker
 from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.session import Session
-from sdk.base.formats import model_of
+from sdk.base.formats import is_upgrade, model_of
 from sdk.base.progress import Progress
 from sdk.base.states import EntryState
 from sdk.bundle.release import ONLY, full_name
@@ -224,7 +224,8 @@ def _progress_text(session: Session, peer: Peer, assigned: VerifiedEntry) -> str
     ):
         return activity.text
     if activity:
-        return f"first working on '{activity.model}': {activity.text}"
+        work = "its agent's upgrade" if is_upgrade(activity.model) else f"'{activity.model}'"
+        return f"first working on {work}: {activity.text}"
     return state_of(peer, assigned)[1] or "waiting for it to start"
 
 

@@ -101,7 +101,7 @@ def upgrade_devices(
     check_timeout(timeout)
     policy = Policy(Share.parse(canary, "--canary"), soak, min_calls=0, max_failures=max_failures)
     fleet, tags = Fleet.open(), dict(tags or {})
-    chosen = _choose(fleet, names, target, tags)
+    chosen = choose_devices(fleet, names, target, tags)
     fleet.require_right(UPGRADE)
     with tempfile.TemporaryDirectory(prefix="edgeship-") as scratch:
         packer = Packer(fleet, wheels, Path(scratch))
@@ -132,7 +132,7 @@ def upgrade_devices(
     )
 
 
-def _choose(
+def choose_devices(
     fleet: Fleet, names: Sequence[str], target: str | None, tags: Mapping[str, str]
 ) -> list[Device]:
     if names and (tags or target):

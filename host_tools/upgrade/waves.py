@@ -9,7 +9,15 @@ from msgspec.structs import replace
 
 from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.session import Session
-from host_tools.deployment.delivery import DeviceOutcome, follow, is_working, outcome_of, state_of
+from host_tools.deployment.delivery import (
+    DEFAULT_TIMEOUT,
+    DeviceOutcome,
+    follow,
+    is_working,
+    outcome_of,
+    state_of,
+    wait_until_published,
+)
 from host_tools.deployment.rollout.controller import Rollout
 from host_tools.deployment.rollout.driver import Driver
 from host_tools.deployment.rollout.membership import Membership
@@ -24,6 +32,8 @@ from sdk.protocol.messages import Entry
 
 # The cancellations of a stopped rollout are waited for even after --timeout.
 _CANCEL_SECONDS = 30.0
+# The last wave's failures are counted this often.
+_LOOK_SECONDS = 2.0
 _LOST = "It has not come back since it was given the upgrade. Check its power and its link."
 _NO_CANARY = "no device is online to be a canary. To go without one, add --canary 100%"
 
@@ -95,7 +105,8 @@ class UpgradeController(Driver):
         if isinstance(step, GiveToAll):
             self._give(rest := self._unreached(), step.number, len(rest), last=True)
             self._renew_pending(self._membership.holders)
-            self._follow(self._membership.holders | self._members, deadline)
+            step = self._watch_last_wave(deadline) or step
+        if isinstance(step, GiveToAll):
             state = "passed"
         else:
             state, reason = "stopped" if isinstance(step, Stop) else "unfinished", step.reason
@@ -108,19 +119,36 @@ class UpgradeController(Driver):
         return self._entries[name]
 
     def _can_begin(self) -> bool:
-        online = (self._session.peers[name].online for name in self._unreached())
-        return bool(self._members) or self._is_one_wave() or any(online)
+        return bool(self._members) or self._has_spare() or isinstance(self._decide(), GiveToAll)
 
-    def _is_one_wave(self) -> bool:
-        return not self._members and self._canary.of(count := len(self._unreached())) >= count
+    def _has_spare(self) -> bool:
+        return any(self._session.peers[name].online for name in self._unreached())
 
     def _decide(self) -> Step:
         """A wave is watched only for the sake of those that follow it."""
-        step = super()._decide()
-        if self._is_one_wave():
+        step, left = super()._decide(), len(self._unreached())
+        waves = len(self._membership.wave_sizes())
+        if not self._members and self._canary.of(left) >= left:
             return GiveToAll(1)
-        is_last = isinstance(step, Wait) and not self._unreached()
-        return GiveToAll(len(self._membership.wave_sizes())) if is_last else step
+        if isinstance(step, Wait) and not left:
+            return GiveToAll(waves)
+        if isinstance(step, Wait) and self._has_no_canary_left() and self._is_proven():
+            return GiveToAll(waves + 1)
+        return step
+
+    def _has_no_canary_left(self) -> bool:
+        positions = (self._position(self._session.peers[name]) for name in self._members)
+        return not self._has_spare() and all(each.phase is Phase.FAILED for each in positions)
+
+    def _is_proven(self) -> bool:
+        """Whether a device that needed no upgrade is online, and well, on this very build."""
+        return any(
+            name not in self._entries and peer.online and self._runs_build(peer)
+            for name, peer in self._session.peers.items()
+        )
+
+    def _runs_build(self, peer: Peer) -> bool:
+        return peer.report is not None and peer.report.build == self._wanted.version
 
     def _canary_position(self, peer: Peer, assigned: VerifiedEntry, state: str) -> Position:
         name, wave = peer.device.name, assigned.entry.wave
@@ -148,26 +176,33 @@ class UpgradeController(Driver):
         self._session.silence(peer)  # It greets a quiet device.
         return time.monotonic() - max(peer.heard_at, self._began) > MAX_UPGRADE_SILENCE_SECONDS
 
-    def _follow(self, given: Mapping[str, VerifiedEntry], deadline: float) -> None:
+    def _watch_last_wave(self, deadline: float) -> Stop | None:
         """Wait for each device that this command has heard from, even while it is offline."""
-        session = self._session
+        session, given = self._session, self._membership.holders | self._members
         pairs = [(session.peers[name], assigned) for name, assigned in given.items()]
         while True:
-            follow(session, given, 0, deadline, self._progress)
-            away = [
-                peer.device.name
-                for peer, known in pairs
-                if peer.heard_at and self._is_busy(peer, known) and not self._is_lost(peer, known)
-            ]
-            if not away or time.monotonic() >= deadline:
-                return
-            self._progress(f"waiting for {away[0]} to finish")
-            session.wait(lambda: False, 1)
+            look_at = min(deadline, time.monotonic() + _LOOK_SECONDS)
+            follow(session, given, 0, look_at, self._progress)
+            heard = [(peer, known) for peer, known in pairs if peer.heard_at]
+            if stop := self._planner.stop_for_failures(self._position_with(*it) for it in heard):
+                return stop
+            if time.monotonic() >= deadline:
+                return None
+            if time.monotonic() < look_at:  # No device that is online is working.
+                away = [
+                    peer.device.name
+                    for peer, known in heard
+                    if self._is_busy(peer, known) and not self._is_lost(peer, known)
+                ]
+                if not away:
+                    return None
+                self._progress(f"waiting for {away[0]} to finish")
+                session.wait(lambda: False, 1)
 
     def _cancel(self, reason: str) -> dict[str, DeviceOutcome]:
         """Cancel the unconfirmed upgrades. A failed one stays, so that status can say why."""
-        outcomes, sent = {}, {}
-        for name, assigned in self._members.items():
+        outcomes, entries = {}, {}
+        for name, assigned in (self._membership.holders | self._members).items():
             peer, wave = self._session.peers[name], assigned.entry.wave
             is_pending = state_of(peer, assigned)[0] == EntryState.PENDING
             if wave is None or not is_pending or self._membership.is_overtaken(name):
@@ -177,11 +212,25 @@ class UpgradeController(Driver):
                 state=EntryState.HELD_BACK,
                 reason=_LOST if self._is_lost(peer, assigned) else "The rollout was stopped.",
             )
-            wave = replace(wave, stopped=reason)
-            entry = replace(assigned.entry, version=None, catalog=None, source=None, wave=wave)
-            sent[name] = self._session.assign(peer, entry)
-        follow(self._session, sent, 0, time.monotonic() + _CANCEL_SECONDS, self._progress)
+            entries[name] = replace(assigned.entry, wave=replace(wave, stopped=reason))
+        for name in withdraw(self._session, entries, self._progress):
+            if self._runs_build(self._session.peers[name]):  # It had just passed its trial.
+                outcomes[name] = changed(outcomes[name], state=EntryState.ACTIVE, reason=None)
         return outcomes
+
+
+def withdraw(session: Session, entries: Mapping[str, Entry], progress: Progress) -> list[str]:
+    """Cancel each device's upgrade, and return the devices that have confirmed that."""
+    sent = {
+        name: session.assign(
+            session.peers[name], replace(entry, version=None, catalog=None, source=None)
+        )
+        for name, entry in entries.items()
+    }
+    reachable = {name: it for name, it in sent.items() if not session.peers[name].unreachable}
+    wait_until_published(session, reachable, DEFAULT_TIMEOUT)
+    outcomes = follow(session, sent, 0, time.monotonic() + _CANCEL_SECONDS, progress)
+    return [each.name for each in outcomes if each.state == EntryState.REMOVED]
 
 
 def _has_begun(peer: Peer, assigned: VerifiedEntry) -> bool:

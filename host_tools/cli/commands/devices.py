@@ -186,18 +186,29 @@ def upgrade(
             "edgeship's wheel is sent as the agent.",
         ),
     ] = None,
+    cancel: Annotated[
+        bool, Option("--cancel", help="Send no agent, and cancel the upgrades that are pending.")
+    ] = False,
     timeout: Timeout = 3600,
     yes: Yes = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Upgrade agents to this computer's edgeship, in waves. They need no ssh and no internet."""
-    from host_tools.cli.views.upgrade import render_upgrade
+    from host_tools.cli.views.upgrade import render_cancelled, render_upgrade
 
+    tags = parse_pairs(tag, "--tag")
+    if cancel:
+        with showing_progress() as progress:
+            cancelled = host_tools.cancel_upgrades(
+                names or (), target=target, tags=tags, progress=progress
+            )
+        show(cancelled, as_json, render_cancelled)
+        return
     with showing_progress() as progress:
         result = host_tools.upgrade_devices(
             names or (),
             target=target,
-            tags=parse_pairs(tag, "--tag"),
+            tags=tags,
             wheels=wheels or (),
             canary=canary,
             soak=soak,

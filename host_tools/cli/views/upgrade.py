@@ -4,11 +4,13 @@ from collections import defaultdict
 
 from host_tools.cli.output import PlainConsole, some_of
 from host_tools.deployment.rollout.controller import Rollout
+from host_tools.upgrade.cancelling import CancelledUpgrades
 from host_tools.upgrade.upgrading import CURRENT, NEWER, REFUSED, AgentUpgrade, UpgradedDevice
 from sdk.base.states import EntryState
 from sdk.base.text import format_size
 
 _SHOWN_GROUPS = 12
+_UNCONFIRMED = "no answer yet. The cancellation waits for the next connection."
 # What each state is called, and its style. The order is that of the lines.
 _STATES = {
     EntryState.ROLLED_BACK: ("the new agent FAILED, and the old one is back", "bold red"),
@@ -46,13 +48,26 @@ def render_upgrade(console: PlainConsole, upgrade: AgentUpgrade) -> None:
         console.say(note, style="yellow")
 
 
+def render_cancelled(console: PlainConsole, cancelled: CancelledUpgrades) -> None:
+    names = defaultdict(list)
+    for device in cancelled.devices:
+        words = f"cancelled, and agent {device.agent} runs."
+        names[words if device.confirmed else _UNCONFIRMED].append(device.name)
+    for words in sorted(names):
+        console.say(f"{some_of(names[words])}: {words}")
+    if not names:
+        console.say("No upgrade is pending.")
+
+
 def _render_rollout(console: PlainConsole, upgrade: AgentUpgrade, rollout: Rollout) -> None:
     subject = "The resumed rollout" if rollout.resumed else "The rollout"
     if len(rollout.waves) > 1:
         console.say(f"Devices in each wave: {', '.join(map(str, rollout.waves))}.")
     if rollout.state == "stopped":
         console.say(
-            f"{subject} was STOPPED. {rollout.reason} Repeating the command tries again.", "red"
+            f"{subject} was STOPPED. {rollout.reason} Repeating the command tries again, and "
+            "--max-failures lets it go on past devices that fail.",
+            "red",
         )
     elif rollout.state == "unfinished":
         console.say(

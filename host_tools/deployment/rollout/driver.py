@@ -56,9 +56,12 @@ class Driver(ABC):
         name, assigned = peer.device.name, self._members.get(peer.device.name)
         if assigned is None:
             return Position(name, Phase.SPARE if peer.online else Phase.OFFLINE)
+        return self._position_with(peer, assigned)
+
+    def _position_with(self, peer: Peer, assigned: VerifiedEntry) -> Position:
         wave, (state, reason) = assigned.entry.wave, state_of(peer, assigned)
         if state in (EntryState.REJECTED, EntryState.ROLLED_BACK):
-            return Position(name, Phase.FAILED, wave, reason)
+            return Position(peer.device.name, Phase.FAILED, wave, reason)
         return self._canary_position(peer, assigned, state)
 
     def _entry_for(self, name: str) -> Entry:

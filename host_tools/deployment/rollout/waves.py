@@ -5,7 +5,7 @@ resumed rollout restarts the current wave's soak time and repeats nothing else.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import NamedTuple
@@ -111,10 +111,8 @@ class Planner:
         latest = max(waves, key=lambda wave: wave.number, default=None)
         if latest is not None and any(wave.last for wave in waves):
             return GiveToAll(latest.number)
-        failed = [each for each in devices if each.phase is Phase.FAILED]
-        if len(failed) > self._policy.max_failures:
-            who = failed[0].name + f" and {len(failed) - 1} more" * (len(failed) > 1)
-            return Stop(one_line(f"It failed on {who}: {failed[0].reason}"))
+        if stop := self.stop_for_failures(devices):
+            return stop
 
         if reason := self._evidence(devices).reason_to_stop(is_final=False):
             return Stop(one_line(reason))
@@ -138,6 +136,13 @@ class Planner:
         if size >= len(spare):
             return GiveToAll(latest.number + 1)
         return Give(spare[:size], latest.number + 1, size)
+
+    def stop_for_failures(self, devices: Iterable[Position]) -> Stop | None:
+        failed = [each for each in devices if each.phase is Phase.FAILED]
+        if len(failed) <= self._policy.max_failures:
+            return None
+        who = failed[0].name + f" and {len(failed) - 1} more" * (len(failed) > 1)
+        return Stop(one_line(f"It failed on {who}: {failed[0].reason}"))
 
     def _evidence(self, devices: Sequence[Position]) -> Evidence:
         return Evidence((it for each in devices for it in each.compared), self._policy.max_change)

@@ -22,6 +22,7 @@ from sdk.errors import LinkError
 from sdk.protocol.requests import LogsRequest
 from sdk.setup.device_config import read_config, render_config
 from sdk.setup.installation import Installation
+from tests.launched import LaunchedAgent, agent_wheel
 from tests.processes import Agent, eventually, free_port
 from tests.released import as_released, upgrade
 from tests.system.machines import openssh
@@ -90,6 +91,18 @@ def test_an_unreachable_device_has_sshs_words_and_stops_no_other(agent, tmp_path
     assert "Connection refused" in off.reason
     assert "Host key verification failed" in stranger.reason
     assert not ssh_processes(tmp_path)
+
+
+@pytest.mark.full
+def test_the_tunnel_outlasts_the_trial_of_a_new_agent(agent, tmp_path):
+    agent.stop()
+    launched = LaunchedAgent(agent.config, tmp_path).start()
+    try:
+        wheels = [agent_wheel(tmp_path, "9.0")]
+        [device] = host_tools.upgrade_devices(["cam-1"], wheels=wheels, timeout=300).devices
+    finally:
+        launched.stop()
+    assert (device.state, device.agent) == ("active", "9.0"), device
 
 
 @pytest.mark.full

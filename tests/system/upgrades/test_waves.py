@@ -12,6 +12,7 @@ from host_tools.fleet.home import Fleet
 from host_tools.fleet.key_secret import read_secret
 from sdk.base.formats import AGENT
 from sdk.bundle.signing import SigningKey
+from sdk.errors import InputError
 from sdk.protocol.entries import sign_entry
 from sdk.protocol.messages import Entry
 from tests.processes import eventually
@@ -37,6 +38,11 @@ def states(result):
 
 def named(result, state):
     return [each.name for each in result.devices if each.state == state]
+
+
+def upgrade_of(devices):
+    [device] = host_tools.status(devices=devices.names).devices
+    return device.upgrade
 
 
 def interrupt_at(words):
@@ -109,6 +115,45 @@ def test_offline_devices_wait_for_a_canary_and_no_older_host_takes_their_upgrade
     assert ", upgrade pending: sim-0002" in edge("status").stdout
     devices.start(devices.names[1:])
     assert upgrade().succeeded
+
+
+def test_a_failure_in_the_last_wave_spares_the_offline_devices(rig, upgrade):
+    good = rig.simulate(1, launched=True, prefix="good")
+    assert upgrade().succeeded
+    bad, away = (rig.simulate(1, launched=True, prefix=name) for name in ("bad", "away"))
+    eventually(lambda: all(it.agent for it in host_tools.status().devices))
+    away.stop()
+    bad.end_trials(FAIL)
+    result = upgrade(canary="100%")
+    assert (result.rollout.state, named(result, "held_back")) == ("stopped", away.names)
+    assert upgrade_of(away).state == "held_back"
+
+    # No canary is left, but `good` shows that the build works.
+    result = upgrade(max_failures=1)
+    assert (result.rollout.state, named(result, "pending")) == ("passed", away.names)
+    assert named(result, "current") == good.names
+
+    assert f"{away.names[0]}: no answer yet" in edge("device", "upgrade", "--cancel").stdout
+    assert upgrade_of(away) is None and upgrade_of(bad).state == "rejected"
+    assert not host_tools.cancel_upgrades().devices
+    bad.stop()
+    assert named(upgrade(), "pending") == away.names + bad.names
+
+
+@pytest.mark.full
+def test_a_pending_upgrade_is_cancelled_and_is_never_taken_for_a_model(rig, upgrade):
+    devices = rig.simulate(1, launched=True)
+    devices.end_trials(HANG)
+    assert states(upgrade(timeout=2)) == {"pending": 1}
+    for shown in (host_tools.status(), host_tools.history(), host_tools.list_devices()):
+        assert AGENT not in repr(shown)
+    for function in (host_tools.remove, host_tools.rollback, host_tools.promote):
+        with pytest.raises(InputError):
+            function(AGENT, devices=devices.names)
+    [cancelled] = host_tools.cancel_upgrades(devices.names).devices
+    assert cancelled.confirmed and upgrade_of(devices) is None
+    devices.end_trials(PASS)
+    assert states(upgrade()) == {"active": 1}
 
 
 def test_an_entry_from_a_key_without_the_right_displaces_no_upgrade(rig, tmp_path):
