@@ -32,6 +32,7 @@ from sdk.base.states import EntryState
 from sdk.bundle.archive import is_bundle_path
 from sdk.errors import InputError
 from sdk.protocol.messages import Entry
+from sdk.store.policy import RunPolicy
 
 if TYPE_CHECKING:
     from host_tools.graph.files.loading import ModelSource
@@ -111,11 +112,14 @@ def deploy(
     With `dry_run`, the model is built and checked in the same way, but nothing is sent and nothing
     needs confirming. The result's `plan` says what would change.
     """
-    pacing, policy = check_options(
+    policy = RunPolicy(
         require=require,
         max_threads=max_threads,
         allow_interface_change=allow_interface_change,
         max_latency_ms=max_latency_ms,
+    )
+    pacing = check_options(
+        policy,
         max_change=max_change,
         shadow=shadow,
         timeout=timeout,

@@ -17,11 +17,8 @@ from sdk.store.policy import RunPolicy
 
 
 def check_options(
+    policy: RunPolicy,
     *,
-    require: str | None,
-    max_threads: int | None,
-    allow_interface_change: bool,
-    max_latency_ms: float | None,
     max_change: float | None,
     shadow: bool,
     timeout: float,
@@ -31,7 +28,8 @@ def check_options(
     soak: float | None,
     min_calls: int | None,
     max_failures: int | None,
-) -> tuple[Pacing, RunPolicy]:
+) -> Pacing:
+    """Raise `InputError` unless the options fit together. The keywords are those of `deploy`."""
     pacing = check_pacing(
         timeout,
         min_active,
@@ -41,12 +39,6 @@ def check_options(
         min_calls=min_calls,
         max_failures=max_failures,
     )
-    policy = RunPolicy(
-        require=require,
-        max_threads=max_threads,
-        allow_interface_change=allow_interface_change,
-        max_latency_ms=max_latency_ms,
-    )
     policy.check()
     check_max_change(max_change)
     if shadow and canary is not None:
@@ -54,7 +46,7 @@ def check_options(
             "--shadow answers no app, so --canary has nothing to watch. Give only one. To try a "
             "shadow on a few devices, choose them with --device or --tag."
         )
-    return pacing, policy
+    return pacing
 
 
 def check_detaching(devices: Sequence[Device], *, served: bool) -> None:

@@ -1,5 +1,6 @@
 """Turns a fleet file's tables into deployments: checks their options, and finds their devices."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -24,10 +25,7 @@ from sdk.errors import InputError
 from sdk.hardware.targets import find_target
 from sdk.store.policy import RunPolicy
 
-_OPTIONS = (
-    *("require", "max_threads", "allow_interface_change", "max_latency_ms", "max_change", "shadow"),
-    *("timeout", "min_active", "detach", "canary", "soak", "min_calls", "max_failures"),
-)
+_CHECKED = inspect.getfullargspec(check_options).kwonlyargs
 
 
 @dataclass(frozen=True)
@@ -129,7 +127,8 @@ def read_tables(
 
 def _check(table: Table) -> _Checked:
     settings = table.settings
-    pacing, policy = check_options(**{name: settings[name] for name in _OPTIONS})
+    policy = RunPolicy(**{name: settings[name] for name in RunPolicy.__struct_fields__})
+    pacing = check_options(policy, **{name: settings[name] for name in _CHECKED})
     target = target_of_bundle(table.bundle, None, table.options, ())
     if (stated := settings["target"]) not in (None, target):
         find_target(stated)
