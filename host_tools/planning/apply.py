@@ -33,8 +33,6 @@ from sdk.errors import EdgeError, InputError
 from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry
 
-_REFUSED = (EntryState.REJECTED, EntryState.ROLLED_BACK, EntryState.HELD_BACK)
-
 
 @dataclass(frozen=True)
 class AppliedTable:
@@ -52,13 +50,23 @@ class AppliedTable:
     rollout: Rollout | None
     # Why the table was not carried out, if it was not.
     error: str | None
+    detached: bool = False
+
+    @property
+    def refused(self) -> bool:
+        """Whether a device has rejected the version, or was rolled back from it."""
+        return any(it.state in (EntryState.REJECTED, EntryState.ROLLED_BACK) for it in self.devices)
 
     @property
     def succeeded(self) -> bool:
-        """Whether at least `min_active` devices have the version, and any rollout passed."""
+        """Whether at least `min_active` devices have the version, and any rollout passed.
+
+        A detached table waits for no device, and so fails once any has refused the version.
+        """
         active = self.unchanged + sum(it.state in EntryState.INSTALLED for it in self.devices)
         passed = not self.rollout or self.rollout.state == "passed"
-        return active >= self.min_active and passed and not self.error
+        failed = self.error or (self.detached and self.refused)
+        return active >= self.min_active and passed and not failed
 
 
 @dataclass(frozen=True)
@@ -229,6 +237,7 @@ class _Run:
             min_active=plan.needed,
             rollout=started.rollout,
             error=started.error,
+            detached=plan.pacing.detach,
         )
 
     def _follow(self, started: _Started, needed: int) -> list[DeviceOutcome]:
@@ -267,24 +276,25 @@ class _Run:
         return DeviceOutcome(name, state, reason)
 
     def prune(self, tables: Iterable[AppliedTable]) -> tuple[Pruned, ...]:
-        """Remove what the file leaves out, except where its replacement has failed."""
+        """Remove what the file leaves out, except where its replacement is not installed."""
         tables, prepared = list(tables), self._prepared
-        failed = {it.name for each in tables for it in each.devices if it.state in _REFUSED}
+        outcomes = (it for each in tables for it in each.devices)
+        behind = {it.name for it in outcomes if it.state not in EntryState.INSTALLED}
         if any(it.error or (it.rollout and it.rollout.state != "passed") for it in tables):
             if prepared.dropped_orders:
                 self.notes.append("No standing order was removed, because a table did not pass.")
         elif prepared.dropped_orders:
             pruning.drop_orders(self._fleet, prepared.dropped_orders, prepared.own_orders)
             self._has_new_orders = True
-        return self._remove(failed)
+        return self._remove(behind)
 
     def _remove(self, spared: Container[str]) -> tuple[Pruned, ...]:
         session = self._session
         sent: dict[str, dict[str, VerifiedEntry]] = defaultdict(dict)
         kept: dict[str, list[DeviceOutcome]] = defaultdict(list)
         for device, names in self._prepared.removals.items():
-            for name in (it for it, each in names.items() if each.action == Action.REMOVE):
-                if device in spared:
+            for name in (it for it, each in names.items() if each.action != Action.WAITING):
+                if device in spared or names[name].action == Action.HELD_BACK:
                     kept[name].append(DeviceOutcome(device, EntryState.HELD_BACK, SPARED))
                 else:
                     sent[name][device] = session.assign(session.peers[device], Entry(name, 0, None))

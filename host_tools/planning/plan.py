@@ -121,13 +121,18 @@ def prepare(
 def _removals(
     session: Session, steps: Sequence[tuple[Wanted, Step]], kept: Mapping[str, set[str]]
 ) -> dict[str, dict[str, Standing]]:
-    """A model that the file has renamed must not go from a device that refuses the new one."""
-    failed = {it for _, step in steps for it in step.survey.names(Action.FAILED, Action.HELD_BACK)}
-    removals = {}
+    """A model that the file has renamed must stay until the device has installed the new one."""
+    behind = set()
+    for _, step in steps:
+        behind.update(step.survey.names(Action.FAILED, Action.HELD_BACK, Action.WAITING))
+        changing, detaches = step.survey.names(*Action.CHANGING), step.plan.pacing.detach
+        behind.update(it for it in changing if detaches or not session.peers[it].online)
+    spared, removals = Standing(Action.HELD_BACK, SPARED), {}
     for device, peer in session.peers.items():
-        found = pruning.left_out_on(peer, kept.get(device, ()))
-        spared = Standing(Action.HELD_BACK, SPARED)
-        removals[device] = dict.fromkeys(found, spared) if device in failed else found
+        removals[device] = {
+            name: spared if device in behind and each.action == Action.REMOVE else each
+            for name, each in pruning.left_out_on(peer, kept.get(device, ())).items()
+        }
     return removals
 
 

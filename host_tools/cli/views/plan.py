@@ -60,7 +60,9 @@ def render_changes(console: PlainConsole, plan: FleetPlan) -> None:
         console.say(str(comparison), style="yellow" if comparison.not_compared else None)
     render_notes(console, plan.notes)
     if not plan.would_change:
-        console.say("Nothing to change.", style="bold")
+        behind = len({each.device for each in plan.unsettled})
+        but = f", but the file does not match on {counted(behind, 'device')}" if behind else ""
+        console.say(f"Nothing to change{but}.", style="bold yellow" if behind else "bold")
         return
     devices = counted(len({each.device for each in plan.changes}), "device")
     total = _size(plan.changes) if plan.bytes_to_send else "nothing"
@@ -75,8 +77,7 @@ def render_applied(console: PlainConsole, applied: Applied) -> None:
     render_notes(console, applied.notes)
     if applied.unpublished:
         console.say(f"Devices that join later may miss this. {applied.unpublished}", style="red")
-    failed = (EntryState.REJECTED, EntryState.ROLLED_BACK)
-    if any(it.state in failed for each in applied.tables for it in each.devices):
+    if any(each.refused for each in applied.tables):
         console.say(_RETRY)
 
 
@@ -103,10 +104,10 @@ def _render_table(console: PlainConsole, table: AppliedTable) -> None:
         console.say(f"{place}: the rollout of {subject} {ending}", style=style)
         if answers := rollout.live_answers:
             console.say(str(answers), style="yellow" if answers.notes else None)
+    active = table.unchanged + sum(each.state in EntryState.INSTALLED for each in devices)
     if table.error:
         console.say(f"{place}: {subject} was not deployed. {table.error}", style="bold red")
-    elif not table.succeeded and (rollout is None or rollout.state == "passed"):
-        active = table.unchanged + sum(each.state in EntryState.INSTALLED for each in devices)
+    elif active < table.min_active and (rollout is None or rollout.state == "passed"):
         console.say(
             f"{place}: {subject} is on {counted(active, 'device')}, and must be on "
             f"{table.min_active} (`min-active`).",

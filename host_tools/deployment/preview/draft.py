@@ -10,6 +10,7 @@ from host_tools.connection.hub.client import HubClient
 from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.session import Session
 from host_tools.deployment import steps
+from host_tools.deployment.delivery import state_of
 from host_tools.deployment.preview.changes import (
     Action,
     Change,
@@ -23,11 +24,12 @@ from host_tools.deployment.preview.downloads import Downloads
 from host_tools.deployment.preview.orders import Orders
 from host_tools.deployment.preview.survey import Survey, has_order, survey
 from host_tools.deployment.upload import Shipment, Uploader
-from sdk.base.formats import is_shadow
+from sdk.base.formats import is_shadow, shadow_of
 from sdk.base.text import one_line
 from sdk.bundle.blob import Blob
 from sdk.bundle.compatibility import breaking_release_changes
 from sdk.errors import EdgeError, LinkError
+from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry, Installed
 
 
@@ -146,12 +148,16 @@ class Draft:
         if step.packed is None or change.action not in Action.CHANGING:
             return change
         download = self._downloads.of(peer, entry, step.packed[0].catalog_for(name))
+        reasons = [self._warning(peer, entry) or change.reason]
+        shadow = None if is_shadow(entry.model) else active_on(peer, shadow_of(entry.model))
+        if shadow and shadow.version != entry.version and change.action in Action.SIGNING:
+            reasons.append("This ends its shadow.")
         return replace(
             change,
             in_waves=step.survey.in_waves,
             bytes_to_send=download.size,
             at_most=download.at_most,
-            reason=self._warning(peer, entry) or change.reason,
+            reason=" ".join(filter(None, reasons)) or None,
         )
 
     def _warning(self, peer: Peer, entry: Entry) -> str | None:
@@ -171,12 +177,16 @@ class Draft:
             "they are ready, add --allow-interface-change."
         )
 
-    def _is_served(self, peer: Peer, entry: Entry) -> bool:
+    def _is_served(self, peer: Peer, known: VerifiedEntry) -> bool:
         """Whether this command could do nothing more for a device that has a pending entry."""
-        store, hub = self._session.fleet.settings.blobs, self._hub
+        store, hub, entry = self._session.fleet.settings.blobs, self._hub, known.entry
         if uses_fleet_broker(peer.device):
             if store is not None:
-                return entry.source is not None and entry.source.url == store.read_url
+                if entry.source is None or entry.source.url != store.read_url:
+                    return False
+                # A device that says why it is stuck may be unable to read the store.
+                if not (peer.online and state_of(peer, known)[1]):
+                    return True
             if hub and hub.answer and hub.answer.gives_pieces:
                 return bool(entry.catalog and self._hub_has(entry.version, entry.catalog))
         return not peer.online

@@ -10,6 +10,7 @@ from host_tools.deployment.rollback_plan import asks_for
 from host_tools.deployment.rollout.membership import Membership
 from host_tools.deployment.steps import Plan
 from sdk.base.paths import LOCAL_DEVICE
+from sdk.protocol.entries import VerifiedEntry
 from sdk.protocol.messages import Entry
 
 
@@ -41,7 +42,7 @@ def survey(
     peers: Mapping[str, Peer],
     wanted: Entry,
     orders: Orders,
-    is_served: Callable[[Peer, Entry], bool],
+    is_served: Callable[[Peer, VerifiedEntry], bool],
     *,
     retry: bool,
     held: str | None = None,
@@ -54,7 +55,7 @@ def survey(
         if found.action == Action.FAILED and retry:
             found = found._replace(action=Action.RETRY)
         elif found.action == Action.WAITING and (
-            retry or not is_served(peer, peer.entries[wanted.model].entry)
+            retry or not is_served(peer, peer.entries[wanted.model])
         ):
             found = found._replace(action=Action.RESUME)
         devices[name] = found

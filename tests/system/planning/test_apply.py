@@ -111,12 +111,55 @@ def test_a_rejection_is_shown_each_time_and_tried_again_only_with_other_options(
         (north, "old"): "held_back",
     }
     assert (run(["plan", str(path)]), run(["apply", str(path)])) == (0, 1)
-    assert capsys.readouterr().out.count("It would break apps") == 2
+    said = capsys.readouterr().out
+    assert said.count("It would break apps") == 2 and "does not match on 1 device" in said
     assert actions(host_tools.plan(path, retry=True).changes) == {(north, "scaler"): "retry"}
 
     write(rig, (breaking, {"tags": NORTH, "allow-interface-change": True}))
     assert host_tools.apply(path).succeeded
     assert fleet.versions() == {north: version_of(breaking), south: version_of(a)}
+
+
+def test_prune_leaves_a_renamed_model_until_its_successor_is_installed(rig):
+    fleet = two_sites(rig)
+    here, away = fleet.names
+    bundle = tagged(rig, 2)
+    assert host_tools.apply(write(rig, (bundle, RPI))).succeeded
+    fleet.stop([away])
+
+    path = write(rig, (bundle, {**RPI, "name": "new", "min-active": 1}))
+    applied = host_tools.apply(path, prune=True)
+    assert {it.name: it.state for it in applied.pruned[0].devices} == {
+        here: "removed",
+        away: "held_back",
+    }
+    assert actions(applied.plan.unsettled) == {(away, "scaler"): "held_back"}
+    assert repeated(rig, path, prune=True).pruned[0].devices[0].state == "held_back"
+
+    fleet.start([away])
+    assert host_tools.apply(path, prune=True).succeeded
+    assert (fleet.versions()[away], fleet.versions("new")[away]) == (None, version_of(bundle))
+
+
+@pytest.mark.full
+def test_a_detached_table_serves_a_device_that_cannot_read_the_store_and_fails_once_refused(rig):
+    store = rig.enter_context(WebStore())
+    host_tools.init(blobs=store.url)
+    fleet = rig.simulate(1, target="rpi")
+    [name] = fleet.names
+    a, breaking = rig.bundle(2, target="rpi"), rig.bundle(3, target="rpi", input_name="z")
+    fleet.stop()
+    assert host_tools.apply(write(rig, (a, {**RPI, "detach": True}))).succeeded
+    store.files.clear()
+    fleet.start()
+    path = write(rig, (a, RPI))
+    eventually(lambda: host_tools.plan(path).would_change, timeout=120)
+    assert host_tools.apply(path).succeeded and fleet.versions()[name] == version_of(a)
+
+    write(rig, (breaking, {**RPI, "detach": True}))
+    host_tools.apply(path)
+    eventually(lambda: [it.action for it in host_tools.plan(path).unsettled] == ["failed"])
+    assert not repeated(rig, path).succeeded
 
 
 def test_a_stopped_rollout_holds_back_its_version_and_an_interrupted_one_resumes(rig, monkeypatch):
@@ -201,6 +244,8 @@ def test_a_shadow_outlasts_an_update_of_its_model_and_is_promoted_without_a_down
         assert newcomer_gets({}) == {"scaler": version_of(model), "scaler@shadow": version_of(c)}
         assert repeated(rig, path, prune=True).plan.unchanged == 2
 
+    [update] = host_tools.plan(write(rig, (a, RPI))).changes
+    assert update.reason == "This ends its shadow."
     promoted = host_tools.apply(write(rig, (c, RPI)), prune=True)
     assert promoted.succeeded and promoted.plan.bytes_to_send == 0
     assert (fleet.versions()[name], newcomer_gets({})) == (version_of(c), {"scaler": version_of(c)})
