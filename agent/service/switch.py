@@ -10,7 +10,7 @@ from typing import NamedTuple
 from agent.service import unit
 from agent.service.layout import COMMAND, PREVIOUS_CONFIG, UNIT
 from agent.service.system import point, run, say, succeeds
-from sdk.base.files import replacing, write_atomically
+from sdk.base.files import replacing, sync_folder, write_atomically
 from sdk.base.paths import SERVICE, SERVICE_USER, SYSTEM_CONFIG, SYSTEM_ENVIRONMENT
 from sdk.errors import EdgeError
 
@@ -34,7 +34,9 @@ class Setup(NamedTuple):
 def switch(old: Setup, new: Setup) -> None:
     os.sync()  # After a power cut, the link must not lead to files that were never written.
     try:
-        _apply(new)
+        # A later agent runs with an earlier one's unit and config, but not the other way round.
+        _set_environment(new)
+        _set_files(new)
         unit.restart()
         run("systemctl", "enable", SERVICE)
     except BaseException as cause:
@@ -51,7 +53,8 @@ def switch(old: Setup, new: Setup) -> None:
 def _switch_back(old: Setup) -> str:
     say("switching back")
     succeeds("systemctl", "stop", SERVICE)
-    _apply(old)
+    _set_files(old)
+    _set_environment(old)
     if None in old:
         succeeds("systemctl", "daemon-reload")
         return "No service is installed."
@@ -62,7 +65,7 @@ def _switch_back(old: Setup) -> str:
     return "The earlier agent is running again."
 
 
-def _apply(setup: Setup) -> None:
+def _set_files(setup: Setup) -> None:
     if setup.config is None:
         SYSTEM_CONFIG.unlink(missing_ok=True)
     else:
@@ -71,10 +74,14 @@ def _apply(setup: Setup) -> None:
         UNIT.unlink(missing_ok=True)
     else:
         write_atomically(UNIT, setup.unit)
+
+
+def _set_environment(setup: Setup) -> None:
     if setup.environment is None:
         SYSTEM_ENVIRONMENT.unlink(missing_ok=True)
     else:
         point(SYSTEM_ENVIRONMENT, setup.environment)
+    sync_folder(SYSTEM_ENVIRONMENT.parent)
 
 
 def _write_secret(path: Path, data: bytes) -> None:
