@@ -24,6 +24,7 @@ from agent.service.layout import INTERRUPTED_INSTALL, add_install_options
 from agent.status import AgentRun, AgentStatus, ModelSummary, UpgradeSummary
 from agent.supervisor import Supervisor
 from agent.upgrades.record import Launch, UpgradeFolder
+from agent.upgrades.rescue import rescue_if_needed
 from sdk.base.formats import AGENT
 from sdk.base.locks import is_locked, locked
 from sdk.base.paths import local_config, store_folders
@@ -169,7 +170,9 @@ def _supervise(arguments: argparse.Namespace, launch: Launch | None) -> int:
     if arguments.attached:
         threading.Thread(target=lambda: stopping.append(os.read(0, 1)), daemon=True).start()
     with locked(store.lock, timeout=5, holder="Another agent"):
-        logs.start_logging(store.agent)
+        if launch is not None:
+            config, launch = rescue_if_needed(config, launch)
+        logs.start_logging(Store(Path(config.store)).agent)
         sidecars = [] if arguments.attached else _sidecar_commands(config, path, arguments.http)
         if config.join_token is not None:
             from agent.enrolment.joining import join

@@ -8,6 +8,10 @@ import os
 import socket
 import time
 
+# The unit's `TimeoutStartSec`.
+START_SECONDS = 120
+_EXTENSION_GAP_SECONDS = 5
+
 
 @functools.lru_cache(maxsize=None)
 def _take_from_environment() -> tuple[str, int]:
@@ -20,26 +24,39 @@ def _take_from_environment() -> tuple[str, int]:
 
 class Notifier:
     def __init__(self) -> None:
-        address, watchdog_microseconds = _take_from_environment()
-        self._address = "\0" + address[1:] if address.startswith("@") else address
+        self._address, watchdog_microseconds = _take_from_environment()
         self._interval = watchdog_microseconds / 4e6
         self._last_sign_of_life = 0.0
         self._status = ""
 
     def ready(self) -> None:
-        self._send("READY=1")
+        _send(self._address, "READY=1")
 
     def alive(self, status: str) -> None:
         if status != self._status:
             self._status = status
-            self._send(f"STATUS={status}")
+            _send(self._address, f"STATUS={status}")
         if self._interval and time.monotonic() - self._last_sign_of_life > self._interval:
             self._last_sign_of_life = time.monotonic()
-            self._send("WATCHDOG=1")
+            _send(self._address, "WATCHDOG=1")
 
-    def _send(self, text: str) -> None:
-        if self._address:
-            sender = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-            with sender, contextlib.suppress(OSError):
-                sender.setblocking(False)
-                sender.sendto(text.encode(), self._address)
+
+class SlowStart:
+    """Tells systemd that the launcher is getting on. It leaves the variables for the agent."""
+
+    def __init__(self) -> None:
+        self._due = 0.0
+
+    def extend(self) -> None:
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + _EXTENSION_GAP_SECONDS
+            text = f"EXTEND_TIMEOUT_USEC={START_SECONDS * 10**6}"
+            _send(os.environ.get("NOTIFY_SOCKET", ""), text)
+
+
+def _send(address: str, text: str) -> None:
+    if address:
+        sender = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+        with sender, contextlib.suppress(OSError):
+            sender.setblocking(False)
+            sender.sendto(text.encode(), "\0" + address[1:] if address.startswith("@") else address)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from agent.service.layout import STATE
 from agent.service.system import run, succeeds
+from agent.systemd import START_SECONDS
 from sdk.base.paths import SERVICE, SERVICE_USER, SYSTEM_CONFIG, SYSTEM_ENVIRONMENT
 from sdk.captures.folder import captures_beside
 from sdk.errors import EdgeError
@@ -35,7 +36,7 @@ SyslogIdentifier={service}
 Environment=PYTHONNOUSERSITE=1
 Restart=always
 RestartSec=2
-TimeoutStartSec=120
+TimeoutStartSec={start_seconds}
 WatchdogSec=60
 KillMode=mixed
 # A model that is killed for memory fails by itself.
@@ -91,6 +92,7 @@ def render_unit(store: str, systemd: int | None = None) -> str:
         user=SERVICE_USER,
         environment=SYSTEM_ENVIRONMENT,
         config=SYSTEM_CONFIG,
+        start_seconds=START_SECONDS,
         state=STATE.name,
         store=_quoted(store),
         # The dash lets the service start though the folder is missing.

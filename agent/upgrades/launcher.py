@@ -145,13 +145,15 @@ class Launcher:
                 f"{trouble}"
             )
         try:
-            launch = self._verified(trial.staged, self._record.keys)
             if trial.starts == 0:
                 device = self._device()
                 self.folder.trouble.unlink(missing_ok=True)
                 checkpoint.save(self.folder.checkpoint, Store(device.store), [device.identity])
-            deadline = trial.deadline or time.monotonic() + limit
-            self._save(trial=replace(trial, starts=trial.starts + 1, deadline=deadline))
+            # Counted first, or a launcher that is killed while it verifies would try for ever.
+            self._save(trial=(trial := replace(trial, starts=trial.starts + 1)))
+            launch = self._verified(trial.staged, self._record.keys)
+            if trial.deadline is None:
+                self._save(trial=replace(trial, deadline=time.monotonic() + limit))
         except (EdgeError, OSError) as cause:
             raise EdgeError(f"The new agent was not started: {one_line(cause)}.") from cause
         return replace(launch, on_trial=True)

@@ -25,7 +25,8 @@ def _required_packages() -> dict[str, str]:
     found: dict[str, str] = {}
     names = ["edgeship"]
     for name in names:
-        with suppress(metadata.PackageNotFoundError):
+        # One that cannot be read counts as missing, and must not stop the launcher.
+        with suppress(metadata.PackageNotFoundError, OSError, ValueError):
             installed = metadata.distribution(name)
             if version := installed.version:
                 found[name] = version

@@ -104,6 +104,8 @@ class UpgradeFolder:
         self.checkpoint = root / "checkpoint.json"
         # What last held up the agent on trial. It becomes the reason if the trial fails.
         self.trouble = root / "trouble"
+        # The store of an agent that cannot open the real one.
+        self.rescue = root / "rescue"
 
     def manifest(self, version: str) -> Path:
         return self.agents / version / "upgrade.json"

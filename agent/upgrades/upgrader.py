@@ -40,6 +40,10 @@ _NOT_LAUNCHED = (
     "This agent was not started by its service's launcher, so it takes no upgrade. Install it "
     "with `edge device add`, over ssh."
 )
+_PASSED_OVER = (
+    "The launcher has not started the upgrade, so the agent that was installed over ssh runs in "
+    "its place. The service's journal says why, and a restart tries again."
+)
 _NO_SENDER = (
     "No host is sending the agent's files. Run the same `edge device upgrade` again: it carries "
     "on from where it stopped."
@@ -63,7 +67,9 @@ class Upgrader:
         self.wants_restart = False
         self._config, self._store = config, store
         self._folder = UpgradeFolder(Path(launch.folder if launch else os.devnull))
-        self._record = self._folder.read() or Record(nonce="")
+        self._record = self._written = self._folder.read() or Record(nonce="")
+        if not self.on_trial:  # A full disk may have kept the launcher from ending a trial.
+            self._record = replace(self._record, trial=None)
         self._heard = threading.Event()
         self._rounds = 0
         self._steady_at = time.monotonic() + _STEADY_SECONDS if launch else math.inf
@@ -76,7 +82,7 @@ class Upgrader:
     @property
     def holds_store(self) -> bool:
         """Whether other work must wait, so that both agents find the store as the old left it."""
-        return self.on_trial or self.wants_restart
+        return self.on_trial or self.wants_restart or self._store.root == self._folder.rescue
 
     def resume(self, ledger: Ledger, trust: Trust) -> None:
         """Bring the ledger into line with what the launcher has done."""
@@ -95,6 +101,7 @@ class Upgrader:
         record = replace(record, keys=ledger.keys, starts=ledger.starts)
         if held is not None and held.signed not in (None, record.last):
             record = replace(record, last=held.signed, failure=None)
+        self._record = record
         with suppress(OSError):  # The next change tries again.
             self._save(record)
         if record.trial is not None and not self._asks_for(held, record.trial):
@@ -169,9 +176,11 @@ class Upgrader:
     def shown_in(self, models: dict[str, ReportedModel], trust: Trust) -> dict[str, ReportedModel]:
         """Add to the report which upgrade runs, and what is wrong with it."""
         launch, confirmed = self.launch, self._record.confirmed
+        own = models.get(AGENT) or ReportedModel(state=EntryState.ROLLED_BACK)
+        if launch is None and own.state == EntryState.ACTIVE:
+            return {**models, AGENT: replace(own, problem=_PASSED_OVER)}
         if launch is None or (AGENT not in models and launch.problem is None):
             return models
-        own = models.get(AGENT) or ReportedModel(state=EntryState.ROLLED_BACK)
         own = replace(own, problem=launch.problem)
         if confirmed is not None and launch.version is not None:
             problem = _REVOKED if trust.has_revoked(confirmed.entry.key) else None
@@ -225,6 +234,6 @@ class Upgrader:
         self._folder.delete_unused(confirmed.version if confirmed else None, wanted)
 
     def _save(self, record: Record) -> None:
-        if self.launch is not None and record != self._record:
+        if self.launch is not None and record != self._written:
             self._folder.write(record)
-        self._record = record
+        self._record = self._written = record

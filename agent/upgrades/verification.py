@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from agent.systemd import SlowStart
 from agent.upgrades import wheels
 from agent.upgrades.record import Staged, UpgradeFolder
 from sdk.base.formats import is_upgrade
@@ -64,7 +65,7 @@ def verify_upgrade(
     upgrade = folder.read_manifest(staged.version)
     check_number(upgrade)
     with wheels.opened(folder, upgrade) as members:
-        wheels.verify(members, folder.site(staged.version))
+        wheels.verify(members, folder.site(staged.version), SlowStart().extend)
     return upgrade
 
 

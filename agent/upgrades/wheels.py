@@ -78,7 +78,7 @@ def unpack(members: Members, site: Path, check: Callable[[], None]) -> None:
     sync_folder(site.parent.parent)
 
 
-def verify(members: Members, site: Path) -> None:
+def verify(members: Members, site: Path, progress: Callable[[], None]) -> None:
     """Raise unless `site` holds exactly these files. Bytecode is deleted, as nobody signed it."""
     found = set()
     for path in _files_under(site):
@@ -87,6 +87,7 @@ def verify(members: Members, site: Path) -> None:
             raise BundleError(f"{name[:80]!r} is not one of its files")
         with members[name].open() as signed, path.open("rb") as installed:
             while (block := signed.read(MIB)) == installed.read(MIB):
+                progress()
                 if not block:
                     break
             else:

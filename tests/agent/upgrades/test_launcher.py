@@ -2,6 +2,8 @@
 
 import errno
 import json
+import os
+import socket
 import zipfile
 from pathlib import Path
 
@@ -10,17 +12,20 @@ from msgspec.structs import replace
 
 from agent.errors import PostponedError
 from agent.job import Job
+from agent.state.ledger import Ledger
 from agent.state.store_writer import StoreWriter
-from agent.upgrades import staging
+from agent.upgrades import packages, staging
 from agent.upgrades.launcher import Launcher
 from agent.upgrades.record import Staged, Trial, UpgradeFolder
+from agent.upgrades.upgrader import Upgrader
 from sdk.base.formats import AGENT
 from sdk.bundle.blob import Blob
 from sdk.errors import BundleError
 from sdk.limits import MAX_FAILED_STARTS, MAX_TRIAL_STARTS
 from sdk.protocol import wire
-from sdk.protocol.messages import Entry, Platform
+from sdk.protocol.messages import Entry, Platform, ReportedModel
 from sdk.protocol.records import StandingOrder
+from sdk.protocol.trust import Trust
 from sdk.protocol.upgrades import Upgrade, is_lower
 from sdk.setup.device_config import render_config
 from tests.agent.upgrades.bare_host import DEVICE, FLEET, Keys
@@ -161,6 +166,30 @@ def test_a_failed_trial_brings_back_the_last_confirmed_upgrade(board):
     assert board.folder.read().failure.version == new.version
 
 
+def test_a_launcher_that_is_killed_while_it_verifies_still_ends_the_trial(board, monkeypatch):
+    def killed(*arguments):
+        raise SystemExit
+
+    board.change(trial=Trial(board.stage()))
+    monkeypatch.setattr("agent.upgrades.wheels.verify", killed)
+    for _ in range(MAX_TRIAL_STARTS):
+        with pytest.raises(SystemExit):
+            board.start()
+    assert board.start().version is None and "3 starts" in board.folder.read().failure.reason
+
+
+def test_systemd_waits_for_as_long_as_the_verification_gets_on(board, monkeypatch):
+    board.confirm()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+        systemd.bind("")
+        monkeypatch.setenv("NOTIFY_SOCKET", address := f"@{systemd.getsockname()[1:].decode()}")
+        monkeypatch.setattr("agent.systemd._EXTENSION_GAP_SECONDS", 0)
+        board.start()
+        for _ in FILES:
+            assert systemd.recv(99, socket.MSG_DONTWAIT) == b"EXTEND_TIMEOUT_USEC=120000000"
+    assert os.environ["NOTIFY_SOCKET"] == address  # The agent needs it next.
+
+
 def test_a_trials_time_counts_within_one_boot(board):
     overdue = Trial(board.stage(), starts=1, deadline=0.0)
     board.change(trial=overdue, boot="an earlier boot")
@@ -197,15 +226,37 @@ def test_a_confirmed_agent_that_keeps_ending_gives_way_for_one_start(board):
     assert started == [*[version] * MAX_FAILED_STARTS, None, version]
 
 
+def full(*arguments):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
 def test_a_full_disk_starts_no_trial_and_keeps_the_confirmed_agent(board, monkeypatch):
     confirmed = board.confirm()
     board.change(trial=Trial(board.stage({**FILES, "new.py": ""})))
-
-    def full(*arguments):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     monkeypatch.setattr(UpgradeFolder, "write", full)
     assert board.start().version == confirmed
+
+
+def test_what_a_full_disk_kept_out_of_the_record_is_written_later(board, monkeypatch):
+    board.change(trial=Trial(board.stage()))
+    assert board.start().on_trial
+    board.keys.sign_list()
+    ledger = Ledger(keys=board.keys.chain)
+    with monkeypatch.context() as patch:
+        patch.setattr(UpgradeFolder, "write", full)
+        upgrader = Upgrader(board.start(), board.keys.config(board.root), board.store)
+        upgrader.follow(ledger)
+    assert not upgrader.on_trial and upgrader.keys == board.keys.chain
+    upgrader.follow(ledger)
+    # If the trial went on, its old checkpoint would undo what this agent does meanwhile.
+    assert (board.folder.read().trial, board.folder.read().keys) == (None, board.keys.chain)
+
+
+def test_an_agent_that_the_launcher_could_not_choose_says_so(board):
+    upgrader = Upgrader(None, board.keys.config(board.root), board.store)
+    models = {AGENT: ReportedModel(state="active")}
+    shown = upgrader.shown_in(models, Trust.pinned(FLEET, board.keys.root.public))
+    assert "installed over ssh runs" in shown[AGENT].problem
 
 
 def test_a_damaged_record_has_a_spare_and_a_lost_one_is_reported(board):
@@ -230,6 +281,14 @@ def test_a_clone_and_a_setting_of_a_later_agent_are_no_obstacle(board):
     image = f'{board.config.read_text()}join_token = "x"\nidentity = "identity.json"\nlater = 1\n'
     board.config.write_text(image)
     assert board.confirm(device="image-1234") == board.start().version
+
+
+def test_a_package_with_unreadable_metadata_is_left_out_of_the_platform(tmp_path, monkeypatch):
+    (tmp_path / "msgspec-9.dist-info").mkdir()
+    (tmp_path / "msgspec-9.dist-info/METADATA").write_bytes(b"Name: msgspec\nVersion: \xff\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    found = packages.describe("first").packages
+    assert "numpy" in found and "msgspec" not in found
 
 
 def test_no_key_can_leave_an_upgrade_as_a_standing_order():

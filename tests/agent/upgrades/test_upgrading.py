@@ -100,6 +100,18 @@ def test_a_good_upgrade_runs_with_its_new_library_while_an_app_calls(site):
     assert status["upgrade"]["state"] == EntryState.ACTIVE
 
 
+@pytest.mark.full
+def test_the_command_on_the_device_runs_none_of_an_upgrades_code(site):
+    host, agent = site.start(model=True)
+    mark = site.folder / "mark"
+    marks = f"import os; 'AS_ROOT' in os.environ and open({str(mark)!r}, 'a')"
+    assert host.upgrade(site.wheel("9.0", files={"agent/__init__.py": marks})).active
+    said = edge_agent("doctor", "--config", agent.config_path, "--json", env={"AS_ROOT": "1"})
+    doctor = json.loads(said.stdout)
+    assert doctor["agent"] == VERSION and not mark.exists()
+    assert "onnxruntime on cpu" in [each["subject"] for each in doctor["findings"]]
+
+
 def test_an_agent_that_migrates_and_crashes_gives_way_to_the_old_with_its_store(site):
     host, agent = site.start(model=True)
     before = host.report
@@ -273,6 +285,24 @@ def test_a_confirmed_agent_outlasts_a_revocation_but_not_damage(site):
     host.send(entry := host.entry(wheel, key=host.keys.owner))
     outcome = host.outcome(entry)
     assert (outcome.state, outcome.problem, host.report.agent) == (EntryState.ACTIVE, None, "9.0")
+
+
+@pytest.mark.full
+def test_a_device_is_repaired_from_afar_though_the_installed_agent_cannot_open_its_store(site):
+    host, agent = site.start(model=True)
+    migrates = (
+        "from agent.state import ledger_file as it; it.LEDGER_FORMAT = 2; read = it.read_ledger\n"
+        "from agent.wiring import parts\n"
+        "parts.read_ledger = lambda store: replace(read(store), format=2)"
+    )
+    wheel = site.wheel("9.0", append=migrates)
+    damaged = agent.upgrades.site(host.upgrade(wheel).active.version) / "agent/health.py"
+    report = host.restarted(agent, lambda: damaged.write_text(CRASHES))
+    assert report.agent == VERSION and "cannot open the store" in report.models[AGENT].problem
+    outcome = host.upgrade(wheel)
+    assert (outcome.state, outcome.problem, host.report.agent) == (EntryState.ACTIVE, None, "9.0")
+    assert host.report.models["scaler"].state == EntryState.ACTIVE
+    assert float(sdk.load("scaler", follow=False).infer(X)[0, 0]) == 2
 
 
 def test_an_agent_without_the_launcher_says_that_it_takes_no_upgrade(site):
