@@ -45,7 +45,7 @@ OOMPolicy=continue
 # Apps read the store.
 UMask=0022
 StateDirectory={state}
-ReadWritePaths={store} {captures}
+ReadWritePaths={writable}
 ProtectSystem=strict
 ProtectHome=yes
 PrivateTmp=yes
@@ -95,9 +95,16 @@ def render_unit(store: str, systemd: int | None = None) -> str:
         start_seconds=START_SECONDS,
         state=STATE.name,
         store=_quoted(store),
-        # The dash lets the service start though the folder is missing.
-        captures=_quoted(f"-{captures_beside(Path(store))}"),
+        writable=" ".join(map(_quoted, _writable(Path(store)))),
     )
+
+
+def _writable(store: Path) -> list[str]:
+    """Name no path inside the state's folder: the agent could make it a link to anywhere."""
+    # The dash lets the service start though the folder is missing.
+    folders = (("", store.resolve()), ("-", captures_beside(store).resolve()))
+    outside = [f"{dash}{folder}" for dash, folder in folders if STATE not in folder.parents]
+    return [str(STATE), *outside]
 
 
 def _quoted(path: str) -> str:

@@ -79,3 +79,8 @@ def test_the_trial_has_the_units_sandbox_with_its_owners_changes_and_none_of_its
     assert {line for line in limits if line and not line.startswith("#")} < set(own)
     assert "User=edgeship" in own
     assert not [line for line in own if line.startswith(("Exec", "Restart=", "Watchdog", "Wanted"))]
+
+
+def test_the_unit_makes_writable_no_path_that_the_agent_can_replace():
+    assert 'ReadWritePaths="/var/lib/edgeship"\n' in render_unit("/var/lib/edgeship/store")
+    assert '"/var/lib/edgeship" "/ssd/store" "-/ssd/store-captures"\n' in render_unit("/ssd/store")
