@@ -27,7 +27,9 @@ def test_a_flag_takes_the_same_kind_of_value_in_every_command():
         for typed, _ in command.options:
             values.setdefault(flags(typed)[-1], set()).add(typed.rpartition(" ")[2])
     # `edge edit --batch` may be a name, and `edge extract --output` is a tensor.
-    assert {flag for flag, kinds in values.items() if len(kinds) > 1} == {"--batch", "--output"}
+    # `edge convert` goes `--to` a format, and `edge rollback` to a version.
+    mixed = {flag for flag, kinds in values.items() if len(kinds) > 1}
+    assert mixed == {"--batch", "--output", "--to"}
     assert [flag for flag, kinds in values.items() if "<" in "".join(kinds)] == []
 
 
