@@ -297,10 +297,16 @@ MAX_HISTORY_VERSIONS = 10_000
 The longest unused are forgotten, once no event names them.
 """
 
-MAX_REPORTED_CHANGES = 16
+MAX_REPORTED_CHANGES = 12
 """The latest changes that a device remembers and reports.
 
 If no host or hub hears of a change before it drops out, the history shows a gap.
+"""
+
+MAX_REPORTED_REASONS = 2
+"""Those of them that keep their reasons, such as why a version was rejected.
+
+If no host or hub hears of a change in time, the history shows it without a reason.
 """
 
 MAX_CHANGE_REASON_CHARACTERS = 240

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from typing import Mapping
+from typing import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from agent.state.ledger import Ledger
-from sdk.limits import MAX_CHANGE_REASON_CHARACTERS, MAX_REPORTED_CHANGES
+from sdk.limits import MAX_CHANGE_REASON_CHARACTERS, MAX_REPORTED_CHANGES, MAX_REPORTED_REASONS
 from sdk.protocol.changes import changes_since, model_states
 from sdk.protocol.messages import Change, Changes, ReportedModel
 
@@ -32,10 +32,17 @@ class ChangeRecorder:
             if not _repeats_last(change, record):
                 reason = _shortened(change.reason)
                 dated = replace(change, reason=reason, start=ledger.starts, seconds=seconds)
-                latest = (*record.latest, dated)[-MAX_REPORTED_CHANGES:]
+                latest = _abridged((*record.latest, dated))
                 record = Changes(record.series, record.count + 1, latest)
         ledger.changes, ledger.states, self._has_begun = record, states, True
         return record
+
+
+def _abridged(changes: Sequence[Change]) -> tuple[Change, ...]:
+    """Every report repeats them for as long as the device lives, so few keep their reasons."""
+    explained = [each for each in changes if each.reason][-MAX_REPORTED_REASONS:]
+    latest = changes[-MAX_REPORTED_CHANGES:]
+    return tuple(each if each in explained else replace(each, reason=None) for each in latest)
 
 
 def _repeats_last(change: Change, record: Changes) -> bool:
