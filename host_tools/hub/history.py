@@ -18,6 +18,7 @@ from host_tools.connection.hub.history_messages import (
 )
 from host_tools.connection.hub.messages import HubTopics
 from host_tools.fleet.events.log import Record
+from host_tools.fleet.events.schema import EXACT_MS
 from host_tools.fleet.events.types import Action
 from host_tools.fleet.history import History, open_history
 from host_tools.fleet.home import Fleet, log_refusal
@@ -102,7 +103,8 @@ def vouched_for(records: Sequence[Record], sender: Grant, now: int) -> Iterator[
             yield replace(
                 record,
                 time=time,
-                earliest=min(record.earliest, time),
+                # A clock that is ahead says only that it has happened by now.
+                earliest=min(record.earliest, time) if record.earliest <= now + EXACT_MS else 0,
                 mark="" if is_asked else one_line(record.mark),
                 key=record.key if is_asked else None,
                 reason=record.reason and one_line(record.reason),

@@ -8,6 +8,7 @@ from host_tools.cli.output import PlainConsole, counted, render_notes, some_of, 
 from host_tools.fleet.events.grouping import EventGroup, group_events
 from host_tools.fleet.events.types import Action, Running
 from host_tools.monitoring.history import FleetHistory
+from sdk.base.text import one_line
 from sdk.bundle.manifest import short
 
 _MOST_LINES = 50
@@ -31,14 +32,17 @@ def _render_events(console: PlainConsole, history: FleetHistory, whole: bool) ->
     if not whole:
         # The oldest group may lack devices that the limit has cut off.
         shown = groups[: min(_MOST_LINES, max(1, len(groups) - history.more))]
-    rows = table(f"Time ({_zone()})", "Action", "Model", "Version", "Devices", "Key", "Details")
+    rows = table(
+        f"Time ({_zones(shown)})", "Action", "Model", "Version", "Devices", "Key", "Details"
+    )
     for group in shown:
         event = group.newest
+        agent = event.meta.get("agent") if event.model is None else None
         rows.add_row(
             _when(group),
             event.action.replace("_", " "),
             _model(event.model, event.shadow and "shadow" not in event.action),
-            (event.model is None and event.meta.get("agent")) or _version(event.version),
+            one_line(agent) if agent else _version(event.version),
             _devices(group.devices),
             event.key or "-",
             _details(group),
@@ -125,12 +129,13 @@ def _version(version: str | None) -> str:
 
 
 def _pairs(meta: Mapping[str, str]) -> str:
-    return " ".join(f"{key}={value}" for key, value in meta.items())
+    return " ".join(one_line(f"{key}={value}") for key, value in meta.items())
 
 
 def _time(moment: datetime) -> str:
     return f"{moment.astimezone():%Y-%m-%d %H:%M:%S}"
 
 
-def _zone() -> str:
-    return f"{datetime.now().astimezone():%Z}"
+def _zones(groups: Sequence[EventGroup]) -> str:
+    """Each time is shown as the clock had it then, which may be summer time."""
+    return ", ".join(dict.fromkeys(f"{each.newest.time.astimezone():%Z}" for each in groups))

@@ -45,7 +45,8 @@ class Recorder:
         promotes = shadow is not None and shadow.entry.version == version
         return replace(entry, promotes=promotes, meta=self._meta[version] or entry.meta)
 
-    def take_entries(self, peer: Peer) -> None:
+    def take_entries(self, peer: Peer, *, are_new: bool = False) -> None:
+        """`are_new` says that those which it has not seen have only just been published."""
         held = {each.signed: each.entry for each in peer.entries.values()}
         reported = peer.report.models.values() if peer.report else ()
         known = {*held, *(each.entry for each in reported if each.entry)}
@@ -53,7 +54,7 @@ class Recorder:
         for signed in known - self._recorded.get(peer.device.name, set()):
             grant = self._fleet.trust.grant_of(signed.key)
             if grant and (entry := held.get(signed) or self._verified(peer, signed)):
-                records.append(request_record(peer.device, entry, grant.name, now))
+                records.append(request_record(peer.device, entry, grant.name, now, is_new=are_new))
             else:  # A key list that is still to come may vouch for it.
                 known.discard(signed)
         self._recorded[peer.device.name] = known

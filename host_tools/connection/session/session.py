@@ -197,7 +197,7 @@ class Session(SessionLoop):
         payload, device = received.payload, peer.device
         if channel is Channel.DESIRED:  # Hosts write it, and repair it if it is unreadable.
             self.desired.take(peer, payload, must_read=not self._keyless)
-            self._recorder.take_entries(peer)
+            self._recorder.take_entries(peer, are_new=not received.retained)
         elif channel is Channel.REPORT:
             peer.retained_report = payload or None
         if channel in self._handlers and not channel.is_cleared_by(payload):

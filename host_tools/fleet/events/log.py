@@ -19,11 +19,13 @@ from host_tools.fleet.events.bounds import (
 from host_tools.fleet.events.reading import answer
 from host_tools.fleet.events.schema import (
     EXACT_MS,
+    IS_ASKED,
     IS_SWITCH,
     NO_VERSION,
     create_tables,
 )
 from host_tools.fleet.events.types import Action, Found, Query
+from host_tools.fleet.events.versions import use_version
 from sdk.base.formats import AGENT, is_shadow, model_of, shadow_of
 from sdk.base.paths import LOCAL_DEVICE
 from sdk.protocol.messages import Entry
@@ -36,6 +38,19 @@ _SAME = (
 _NARROWED = """
 time = min(time, :time), earliest = CASE WHEN max(earliest, :earliest) <= min(time, :time)
     THEN max(earliest, :earliest) ELSE min(earliest, :earliest) END
+"""
+# A request that seems to follow its own outcome had a fast clock. No device moves it further than
+# a wrong time zone could.
+_PUT_BEFORE_OUTCOME = f"""
+WITH outcome (at) AS (
+    SELECT min(time) FROM events INDEXED BY events_by_device
+    WHERE {_OF_MODEL} AND sequence = :sequence AND NOT {IS_ASKED}
+)
+UPDATE events INDEXED BY events_by_device SET (time, earliest) = (
+    SELECT at - 1, CASE WHEN earliest > at + {EXACT_MS} THEN 0 ELSE min(earliest, at - 1) END
+    FROM outcome
+) WHERE {_OF_MODEL} AND sequence = :sequence AND +{IS_ASKED}
+AND time - (SELECT at FROM outcome) BETWEEN 1 AND {DAY_MS}
 """
 
 
@@ -88,8 +103,11 @@ class EventLog:
         """Use the record's times to narrow its event's, and return whether that event is known."""
         values = self._values(record)
         known = self._times(values)
-        if known and (record.time < known[0] or record.earliest > known[1]):
+        is_news = known and (record.time < known[0] or record.earliest > known[1])
+        # Every later account of a request only repeats its signer's clock.
+        if is_news and record.action not in Action.ASKED:
             self._run(f"UPDATE events SET {_NARROWED} WHERE {_SAME}", values)
+            self._run(_PUT_BEFORE_OUTCOME, values)
         return known is not None
 
     def absorb(self, records: Iterable[Record], now: int) -> None:
@@ -98,6 +116,8 @@ class EventLog:
             known = self._times(self._values(record))
             if known and known[0] - known[1] <= EXACT_MS:
                 continue  # The other clock may be off, and would put the events out of order.
+            if record.action == Action.MISSED and self._has_listened(record):
+                continue
             if record.action in Action.SWITCHES and record.time - record.earliest > EXACT_MS:
                 if self.narrow(record) or self._is_explained(record, now):
                     continue
@@ -110,13 +130,25 @@ class EventLog:
         found = self._run("SELECT version FROM event_versions WHERE id = ?", (last,)).fetchone()
         return found[0] if found else None
 
+    def switched_at(self, device: str, name: str) -> int:
+        """Return the earliest time at which the device can have made its last switch."""
+        [(time,)] = self._run(
+            f"SELECT max(earliest) FROM events INDEXED BY switches WHERE {_OF_MODEL}"
+            f" AND {IS_SWITCH}",
+            _model_values(device, name),
+        )
+        return int(time or 0)
+
     def retire(self, device: str, number: int, now: int) -> None:
         """End what a device ran when it was removed from the fleet. Its events stay.
 
         `number` is that of the record which removed it, and so the owner's clock.
         """
         time = min(number, now)
-        self._run("DELETE FROM event_devices WHERE device = ?", (device,))
+        # When it was last heard still tells how sure its past is.
+        self._run(
+            "UPDATE event_devices SET memory = x'', keeps_record = 1 WHERE device = ?", (device,)
+        )
         models = self._run(
             "SELECT DISTINCT model, shadow FROM event_counts WHERE device = ? AND model != ?",
             (device, AGENT),
@@ -165,8 +197,7 @@ class EventLog:
         records, described = [], set()
         for _, device, model, shadow, *fields, entry, meta, target in rows:
             record = Record(device, shadow_of(model) if shadow else model, *fields)
-            # Each host has a local device of its own, and its own gaps.
-            if device == LOCAL_DEVICE or record.action == Action.MISSED:
+            if device == LOCAL_DEVICE:  # Each host has one of its own.
                 continue
             if entry and record.key and (model, record.version, record.key) not in described:
                 described.add((model, record.version, record.key))
@@ -189,8 +220,10 @@ class EventLog:
             self._run("INSERT OR REPLACE INTO event_settings VALUES ('trimmed', ?)", (now,))
 
     def _insert(self, record: Record) -> None:
-        is_due = record.version is not None and self._use_version(record)
         values = self._values(record)
+        is_new = values["id"] is None
+        if record.version is not None:
+            values["id"] = use_version(self._database, values)
         if record.action in Action.SWITCHES:
             self._run(
                 "UPDATE event_versions SET last_used = max(last_used, ?) WHERE id = ?",
@@ -201,37 +234,9 @@ class EventLog:
             " :mark, :time, :earliest, :key, :reason)",
             values,
         )
-        if is_due:
+        self._run(_PUT_BEFORE_OUTCOME, values)
+        if is_new and values["id"] % 1000 == 0:
             trim_versions(self._database)
-
-    def _use_version(self, record: Record) -> bool:
-        """Return whether enough new versions have come to look for old ones."""
-        values = {**self._values(record), "entry": None, "meta": None}
-        if is_new := values["id"] is None:
-            values["id"] = self._run(
-                "INSERT INTO event_versions (model, version, first_used, last_used)"
-                " VALUES (:model, :version, :time, :time)",
-                values,
-            ).lastrowid
-        changes = ["first_used = min(first_used, :time), last_used = max(last_used, :time)"]
-        if record.key is not None:
-            changes.append(
-                "key = CASE WHEN first_asked <= :time THEN key ELSE :key END,"
-                " first_asked = min(coalesce(first_asked, :time), :time)"
-            )
-        if (entry := record.entry) is not None:
-            values["entry"] = msgspec.json.encode(replace(entry, meta={}))
-            values["meta"] = msgspec.json.encode(entry.meta) if entry.meta else None
-            # No sequence, however huge, makes an entry the last for ever.
-            values["sequence"] = max(0, min(entry.sequence, record.time))
-            changes.append(
-                "meta = coalesce(meta, :meta),"
-                " entry = CASE WHEN last_asked > :sequence THEN entry ELSE :entry END,"
-                " target = CASE WHEN last_asked > :sequence THEN target ELSE :target END,"
-                " last_asked = max(coalesce(last_asked, 0), :sequence)"
-            )
-        self._run(f"UPDATE event_versions SET {', '.join(changes)} WHERE id = :id", values)
-        return is_new and (values["id"] or 0) % 1000 == 0
 
     def _put_others_before(self, record: Record) -> None:
         self._run(
@@ -250,6 +255,15 @@ class EventLog:
             f"SELECT 1 FROM events INDEXED BY switches WHERE {_OF_MODEL} AND {IS_SWITCH}"
             " AND time BETWEEN :earliest AND :time AND (version = :id OR time < :end) LIMIT 1",
             {**self._values(record), "end": horizon(now)},
+        )
+        return found.fetchone() is not None
+
+    def _has_listened(self, gap: Record) -> bool:
+        """Whether this history has something that the device did during another's gap."""
+        found = self._run(
+            f"SELECT 1 FROM events INDEXED BY events_by_device WHERE device = ? AND NOT {IS_ASKED}"
+            " AND time > ? AND time < ? LIMIT 1",
+            (gap.device, gap.earliest + EXACT_MS, gap.time - EXACT_MS),
         )
         return found.fetchone() is not None
 

@@ -71,7 +71,7 @@ def take_report(log: EventLog, device: Device, sighting: Sighting) -> None:
     report, last = sighting.report, _recall(log, device)
     if last.key != device.key:  # It has been enrolled again, and may still have its models.
         last = replace(last, counter=(0, 0), clock=None)
-    series = report.changes.series if report.changes else None
+    series = _series_of(report)
     # Only a device that has lost its store counts from zero again. Within one start of the agent,
     # a lower count means that this command has fallen behind another.
     is_same_start = (report.counter[0], series) == (last.counter[0], last.series)
@@ -119,7 +119,7 @@ class _Reading:
         ends = {each.name: each.time for each in reversed(new)}
         earlier = [_until(it, ends[it.name]) for it in untold if self._was_dropped(it, ends)]
         later = [it for it in untold if not self._was_dropped(it, ends)]
-        records = [*self._gap(numbered, new), *earlier, *new, *later, *self._installed()]
+        records = [*self._gaps(numbered, new), *earlier, *new, *later, *self._installed()]
         self._log.add(records, are_latest=True)
         self._log.add(self._repeats(records))
 
@@ -150,8 +150,9 @@ class _Reading:
         if number and (change.kind == ChangeKind.LOADED or is_refused_bundle):
             mark = f"{self._series}.{number}"
         state = self._report.models.get(change.model)
-        if reason and state and (state.reason or "").startswith(reason.removesuffix("...")):
-            reason = state.reason
+        whole = state.reason if state and state.sequence == change.sequence else None
+        if reason and whole and whole.startswith(reason.removesuffix("...")):
+            reason = whole
         return Record(
             self._device,
             change.model,
@@ -166,7 +167,7 @@ class _Reading:
 
     @property
     def _series(self) -> str:
-        return one_line(self._report.changes.series[:16]) if self._report.changes else ""
+        return one_line((_series_of(self._report) or "")[:16])
 
     def _bounds(self, change: Change, earliest: int) -> tuple[int, int]:
         """Return the earliest and the latest time at which the change can have happened."""
@@ -189,18 +190,27 @@ class _Reading:
         latest = max(latest, earliest)
         return (max(earliest, change.sequence) if change.sequence <= latest else earliest), latest
 
-    def _gap(self, numbered: list[tuple[int, Change]], new: list[Record]) -> Iterator[Record]:
-        if self._last.series and new and (missed := numbered[0][0] - self._last.count - 1) > 0:
+    def _gaps(self, numbered: list[tuple[int, Change]], new: list[Record]) -> Iterator[Record]:
+        last = self._last
+        if not last.series:
+            return
+        if last.series != _series_of(self._report):
+            reason = "It lost its store or was replaced, so its last changes may not be on record."
+        elif new and (missed := numbered[0][0] - last.count - 1) > 0:
             reason = (
                 f"{missed} of its changes are not on record. A device remembers its last "
                 f"{MAX_REPORTED_CHANGES}, and nothing listened in between."
             )
-            times, mark = (new[0].time, self._not_before), f"{self._series}.{self._last.count}"
-            yield Record(self._device, AGENT, 0, Action.MISSED, None, *times, mark, reason=reason)
+        else:
+            return
+        times = new[0].time if new else self._sighting.time, self._not_before
+        mark = f"{one_line(last.series[:16])}.{last.count}"
+        yield Record(self._device, AGENT, 0, Action.MISSED, None, *times, mark, reason=reason)
 
     def _installed(self) -> Iterator[Record]:
         """An agent that was installed over ssh has no entry, and shows only in the report."""
-        if self._last.installation not in (None, installation := _installation(self._report)):
+        installation = _installation(self._report)
+        if self._last.installation not in (None, installation):
             times = self._sighting.time, self._not_before
             reason = one_line(f"Agent {self._report.agent} was installed on the device.")
             yield Record(
@@ -213,13 +223,18 @@ class _Reading:
         for name, record in last.items():
             if not is_upgrade(name) and self._log.running(self._device, name) != record.version:
                 time = self._sighting.time
-                yield replace(record, mark=str(time), time=time, earliest=self._not_before)
+                after = min(max(self._not_before, self._log.switched_at(self._device, name)), time)
+                yield replace(record, mark=str(time), time=time, earliest=after)
 
 
 def _recall(log: EventLog, device: Device) -> _Memory:
     with suppress(msgspec.DecodeError):  # A damaged row is as good as none.
         return msgspec.json.decode(log.memory(device.name) or b"{}", type=_Memory)
     return _Memory()
+
+
+def _series_of(report: Report) -> str | None:
+    return report.changes.series if report.changes else None
 
 
 def _installation(report: Report) -> str:

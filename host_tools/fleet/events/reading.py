@@ -41,20 +41,34 @@ _EVENTS = f"""
 SELECT time, earliest, device, e.model, shadow, v.version, action, meta, reason, coalesce(e.key, (
     SELECT key FROM events WHERE {same_model("e")} AND sequence = e.sequence AND {IS_ASKED}
         AND version = e.version AND e.action NOT IN {(Action.LOADED, Action.ROLLED_BACK)}
+        AND NOT (e.action = '{Action.REJECTED}' AND e.version = {NO_VERSION})
 ))
 FROM events AS e INDEXED BY {{index}} LEFT JOIN event_versions AS v ON v.id = e.version
 WHERE {{where}} ORDER BY time DESC, e.id DESC LIMIT :limit
 """
+# The key of a request for the version to which `s` is a switch.
+_KEY = f"""
+SELECT key FROM events INDEXED BY events_by_device WHERE {same_model("n")}
+AND sequence {{sequence}} AND +version = s.version AND +{IS_ASKED} ORDER BY sequence DESC LIMIT 1
+"""
+# The key that had brought the version to which a device has gone back by itself. It is '' if that
+# switch has no key, and NULL if the switch is not on record.
+_EARLIER_KEY = f"""
+SELECT coalesce(({_KEY.format(sequence=f"= o.sequence AND o.action = '{Action.ACTIVATED}'")}), '')
+FROM events AS o INDEXED BY switches WHERE {same_model("n")} AND {IS_SWITCH} AND time <= s.time
+AND version = s.version AND action != '{Action.ROLLED_BACK}' ORDER BY time DESC, id DESC LIMIT 1
+"""
 _RUNNING = f"""
 SELECT n.device, n.model, n.shadow, v.version, s.time, v.meta,
     max(coalesce(d.heard, 0), coalesce(s.earliest, 0)),
-    (SELECT key FROM events INDEXED BY events_by_device WHERE {same_model("n")}
-        AND sequence <= s.sequence AND +version = s.version AND +{IS_ASKED}
-        AND s.action != '{Action.LOADED}' ORDER BY sequence DESC LIMIT 1),
+    CASE s.action WHEN '{Action.ACTIVATED}' THEN ({_KEY.format(sequence="= s.sequence")})
+        WHEN '{Action.ROLLED_BACK}' THEN nullif(coalesce(
+            ({_EARLIER_KEY}), ({_KEY.format(sequence="<= s.sequence")})
+        ), '') END,
     (SELECT (SELECT version FROM event_versions WHERE id = a.version)
         FROM events AS a INDEXED BY events_by_device WHERE {same_model("n")}
         AND sequence <= max(:at, coalesce(s.sequence, 0)) AND +{IS_ASKED}
-        ORDER BY sequence DESC LIMIT 1),
+        AND (+time <= :at OR +sequence <= s.sequence) ORDER BY sequence DESC LIMIT 1),
     (SELECT json_group_array((SELECT version FROM event_versions WHERE id = later.version)) FROM (
         SELECT version, earliest, time FROM events INDEXED BY switches WHERE {same_model("n")}
         AND {IS_SWITCH} AND time > :at ORDER BY time, id LIMIT {MAX_REPORTED_CHANGES}

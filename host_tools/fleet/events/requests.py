@@ -17,12 +17,22 @@ from sdk.protocol.messages import Entry
 _LONGEST_VALUE = 128
 # The quotes and separators around a key and its value, once the entry is signed.
 _PAIR_BYTES = 10
+# How long an entry may take from its signer to a busy hub.
+_LONGEST_DELAY_MS = 60_000
 
 
-def request_record(device: Device, entry: Entry, key: str, now: int) -> Record:
-    """Return the event of an entry that the key named `key` has signed."""
+def request_record(
+    device: Device, entry: Entry, key: str, now: int, *, is_new: bool = False
+) -> Record:
+    """Return the event of an entry that the key named `key` has signed.
+
+    `is_new` says that it has only just been published.
+    """
     # A sequence is its signer's clock, unless it was raised above an earlier one.
     time = max(0, min(entry.sequence, now))
+    earliest = time if entry.sequence <= now + EXACT_MS else 0
+    if is_new and time < now - _LONGEST_DELAY_MS:
+        time = now  # That clock is slow, or the broker had lost the entry.
     stopped = entry.wave.stopped if entry.wave else None
     general = replace(entry, source=None, wave=None, undoes=None, promotes=False, installation=None)
     meta = {"agent": entry.agent} if entry.agent else entry.meta
@@ -33,7 +43,7 @@ def request_record(device: Device, entry: Entry, key: str, now: int) -> Record:
         _action(entry),
         entry.version,
         time,
-        earliest=time if entry.sequence <= now + EXACT_MS else 0,
+        earliest,
         key=key,
         reason=stopped and one_line(f"The rollout was stopped. {stopped}"),
         entry=replace(general, meta=_within_limit(meta)) if entry.version else None,

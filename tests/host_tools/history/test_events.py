@@ -1,101 +1,41 @@
 """A device's record and a host's reading of it, with made-up clocks and no broker."""
 
 import random
-import sqlite3
-from contextlib import ExitStack, closing
 
 import pytest
 
-from agent.state.changes import ChangeRecorder
 from agent.state.ledger import Ledger
 from host_tools.base.times import milliseconds
 from host_tools.fleet.devices import Device
 from host_tools.fleet.events.bounds import DAY_MS
 from host_tools.fleet.events.grouping import group_events
-from host_tools.fleet.events.log import EventLog, Record
+from host_tools.fleet.events.log import Record
 from host_tools.fleet.events.outcomes import Clock, Sighting, take_report
 from host_tools.fleet.events.requests import request_record
 from host_tools.fleet.events.types import EventsQuery, RunningQuery, VersionsQuery
 from host_tools.hub.history import vouched_for
-from sdk.bundle.signing import Signed
-from sdk.hardware.board import Board
 from sdk.limits import HISTORY_DAYS, MAX_REPORTED_CHANGES
-from sdk.protocol import wire
 from sdk.protocol.messages import (
     Change,
     Changes,
     Entry,
-    Installed,
     Report,
-    ReportedModel,
     Undone,
     Wave,
 )
 from sdk.protocol.records import DEPLOY, Grant
 from sdk.store.race_results import Candidate, Race
-
-CAM = Device("cam", "key", "rpi", {})
-BOARD = Board(kind="other", model="Test", cores=1)
-START, HOUR = 1_800_000_000_000, 3_600_000
-
-
-def version(number):
-    return f"{number:064x}"
-
-
-@pytest.fixture
-def logs():
-    """Makes empty histories."""
-    with ExitStack() as stack:
-        yield lambda: EventLog(
-            stack.enter_context(closing(sqlite3.connect(":memory:", isolation_level=None)))
-        )
-
-
-class Story:
-    """A device on the true clock `now`, which it never sees."""
-
-    def __init__(self, *, is_old=False):
-        self.now, self.models, self._is_old = START, {}, is_old
-        self.ledger, self.truth = Ledger(), []
-        self.boot()
-
-    def boot(self):
-        self.ledger.starts += 1
-        self._booted, self._reports, self._recorder = self.now, 0, ChangeRecorder(self.ledger)
-        self.publish()
-
-    def publish(self):
-        changes, self._reports = self._recorder.note(self.models, self._uptime), self._reports + 1
-        own = {} if self._is_old else {"changes": changes, "uptime": self._uptime}
-        counter = self.ledger.starts, self._reports
-        self.report = Report(counter, "1", BOARD, models=dict(self.models), **own)
-
-    def switch(self, number, name="m", state="active", race=None, **fields):
-        entry = Entry(name, self.now, version(number))
-        signed, active = Signed(wire.encode(entry).decode(), "", b""), version(number)
-        fields = {"active": Installed(active, race=race), **fields}
-        self.models[name] = ReportedModel(entry=signed, sequence=self.now, state=state, **fields)
-        self.truth.append((self.now, active))
-        self.publish()
-        return entry
-
-    def read_by(self, log, *, live):
-        clock = Clock(self.ledger.starts, self._uptime, self.now)
-        clock = clock if live and not self._is_old else None
-        take_report(log, CAM, Sighting(self.report, self.now, live, clock))
-
-    @property
-    def _uptime(self):
-        return (self.now - self._booted) / 1000
-
-
-def events(log):
-    return log.answer(EventsQuery()).events[::-1]
-
-
-def running(log, at):
-    return next(iter(log.answer(RunningQuery(at)).running), None)
+from tests.host_tools.history.story import (
+    BOARD,
+    CAM,
+    HOUR,
+    START,
+    Story,
+    deploy,
+    events,
+    running,
+    version,
+)
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -118,10 +58,10 @@ def test_no_time_is_made_up_and_no_switch_is_lost_whoever_listens_when(logs, see
 
     for log in (*hosts, hub):
         assert [each.version for each in events(log)] == [each for _, each in device.truth]
-        for event, (time, active) in zip(events(log), device.truth, strict=True):
+        for event, (at, active) in zip(events(log), device.truth, strict=True):
             earliest = event.time if event.exact else event.earliest
-            assert milliseconds(earliest) - 5000 * event.exact <= time <= milliseconds(event.time)
-            then = running(log, time + 6000)
+            assert milliseconds(earliest) - 5000 * event.exact <= at <= milliseconds(event.time)
+            then = running(log, at + 6000)
             assert active in (then.version, *then.maybe)
 
 
@@ -199,7 +139,7 @@ def test_a_device_that_lost_its_store_and_filled_it_again_runs_its_model(logs):
         device.now, device.models = device.now + HOUR, held
         step()
         device.read_by(log, live=True)
-    assert [each.action for each in events(log)] == ["activated", "removed", "activated"]
+    assert [each.action for each in events(log)] == ["activated", "missed", "removed", "activated"]
     assert running(log, device.now).version == version(1)
 
 
@@ -239,12 +179,6 @@ def test_an_entry_with_a_huge_sequence_does_not_stay_the_last(logs):
         entry = Entry("m", sequence, version(1), max_threads=threads)
         log.add([request_record(CAM, entry, "ci", now)])
     assert log.answer(VersionsQuery()).versions[0].entry.max_threads == 2
-
-
-def deploy(device, log, number, name="m"):
-    device.now += HOUR
-    log.add([request_record(CAM, device.switch(number, name), f"key-{number}", device.now)])
-    device.read_by(log, live=True)
 
 
 def test_old_events_go_and_what_runs_stays(logs):

@@ -67,6 +67,17 @@ def test_a_stopped_rollout_restores_the_canarys_options_and_a_good_one_reaches_a
     assert [(each.version, each.max_threads) for each in fleet.active().values()] == [
         (version_of(good), 1)
     ] * 2
+    [canary] = [each.name for each in stopped.devices if each.state == "rolled_back"]
+    told = host_tools.history(devices=[canary], at="now")
+    asked = [each for each in told.events if each.action in ("deploy", "rollback")]
+    assert [(each.action, each.version) for each in asked] == [
+        ("rollback", version_of(good)),
+        ("deploy", version_of(bad)),
+        ("deploy", version_of(good)),
+    ]
+    assert asked[0].reason.startswith("The rollout was stopped.") and "NaN" in asked[0].reason
+    assert ("activated", version_of(bad)) in [(each.action, each.version) for each in told.events]
+    assert [(each.version, each.key) for each in told.running] == [(version_of(good), "owner")]
 
     assert roll_out(better, canary=1).rollout.waves == (1, 1)
     assert set(fleet.versions().values()) == {version_of(better)}

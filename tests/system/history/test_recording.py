@@ -138,7 +138,8 @@ def test_the_local_device_has_a_history(rig):
 @pytest.mark.full
 def test_an_old_agent_is_recorded_as_far_as_its_reports_go(rig):
     agent = as_released(rig.enrol()).start().wait_until_connected()
-    version = host_tools.deploy(rig.bundle(2), devices=["cam-1"], timeout=300).version
+    bundle = rig.bundle(2, metadata={"commit": "4f2a"})  # Its entry has a field that is new.
+    version = host_tools.deploy(bundle, devices=["cam-1"], timeout=300).version
     told = [("deploy", version, "owner"), ("activated", version, "owner")]
     assert story() == told
     assert "cam-1 is too old to record" in history().notes[0]

@@ -76,5 +76,11 @@ def test_a_watch_key_reads_the_history_at_the_hubs_own_broker(tmp_path, operator
 @pytest.mark.full
 def test_an_old_hub_takes_a_new_config_and_is_named_as_the_cause(rig):
     rig.enter_context(as_released(Hub(rig.folder)))
+    fleet, bundle = rig.simulate(1), rig.bundle(2, metadata={"commit": "4f2a"})
+    fleet.stop()
+    version = host_tools.deploy(bundle, devices=fleet.names, min_active=0).version
+    fleet.start()  # The hub serves an entry with a field that it does not know.
+    eventually(lambda: (fleet.versions().get(fleet.names[0]) or "").startswith(version))
     found = history()
+    assert [each.meta for each in found.events] == [{"commit": "4f2a"}] * 2
     assert not found.from_hub and "too old to keep a history" in found.notes[0]

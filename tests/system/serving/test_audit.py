@@ -93,6 +93,13 @@ def test_a_wrong_variant_is_demoted_with_no_network_and_stays_so(rig, agent):
     assert deploy(bundle, max_threads=1).selected.variant == "onnx-fp32"
     assert deploy(audited(rig, 3), max_threads=1).selected.variant == "onnx-int8"
     assert model_status().problem is None
+    told = host_tools.history("scaler").events[::-1]
+    assert [each.action for each in told] == [
+        *("deploy", "activated", "demoted"),
+        *("deploy", "activated") * 2,
+    ]
+    assert (told[2].version, told[2].key) == (told[0].version, None)
+    assert told[2].reason.startswith("onnx-int8: ") and why in told[2].reason
 
 
 @pytest.mark.full

@@ -57,6 +57,8 @@ def test_an_agent_gets_the_wheel_that_it_lacks_and_is_then_left_alone(rig):
     assert upgrade(new, folder)[1] == {"cam-1": "current"}
     result, states = upgrade(folder)
     assert (result.agent, result.rollout, states) == (VERSION, None, {"cam-1": "newer"})
+    told = [(it.action, it.model, it.key, it.meta) for it in host_tools.history().events]
+    assert told == [(it, None, "owner", {"agent": "9.0"}) for it in ("upgraded", "upgrade")]
 
 
 @pytest.mark.full
@@ -82,6 +84,14 @@ def test_a_failed_agent_fails_the_command_and_shows_until_the_next_upgrade(rig):
     assert len(store.headers("Host")) > 2
     [device] = host_tools.status().devices
     assert [(each.model, each.state) for each in device.models] == [("scaler", "active")]
+    told = [each for each in host_tools.history().events[::-1] if each.model is None]
+    assert [(each.action, each.meta.get("agent")) for each in (*told[:2], *told[-2:])] == [
+        ("upgrade", "9.0"),
+        ("rolled_back", "9.0"),
+        ("upgrade", "9.1"),
+        ("upgraded", "9.1"),
+    ]
+    assert "this agent is broken" in told[1].reason
 
 
 @pytest.mark.full
