@@ -12,7 +12,7 @@ from host_tools.fleet.history import History, open_history
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.sync import refresh
 from host_tools.hub.broker.authority import revoke_certificate
-from host_tools.monitoring.agents import UpgradeStatus, is_behind, upgrade_status
+from host_tools.monitoring.agents import UpgradeStatus, is_behind, is_other_build, upgrade_status
 from sdk.base.paths import LOCAL_DEVICE
 from sdk.bundle.signing import fingerprint
 from sdk.errors import InputError, LinkError
@@ -32,6 +32,7 @@ class EnrolledDevice:
     # As in `status`, from the last report that this computer saw.
     agent: str | None
     agent_behind: bool
+    other_build: bool
     upgrade: UpgradeStatus | None
 
 
@@ -101,5 +102,6 @@ def _summary(fleet: Fleet, device: Device, history: History) -> EnrolledDevice:
         fingerprint=fingerprint(device.key),
         agent=peer.report.agent if peer.report else None,
         agent_behind=is_behind(peer),
+        other_build=is_other_build(peer),
         upgrade=upgrade_status(peer),
     )

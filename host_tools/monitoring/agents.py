@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 
 from host_tools.connection.session.peer import Peer
 from host_tools.monitoring.model_status import given_at
 from sdk.base.formats import AGENT
 from sdk.base.states import EntryState
+from sdk.bundle.blob import Blob
+from sdk.errors import EdgeError
 from sdk.protocol.features import FEATURES
 from sdk.protocol.upgrades import is_lower
+from sdk.setup.wheel import own_wheel
 from sdk.version import VERSION
 
 
@@ -41,6 +45,22 @@ def is_behind(peer: Peer) -> bool:
     if report is None or peer.device.is_local or is_lower(VERSION, report.agent):
         return False
     return is_lower(report.agent, VERSION) or not set(FEATURES).issubset(report.features)
+
+
+def is_other_build(peer: Peer) -> bool:
+    """Whether the agent has this computer's number but other code. Either may be the newer."""
+    report = peer.report
+    if report is None or report.build is None or report.agent != VERSION or is_behind(peer):
+        return False
+    return _own_build() not in (None, report.build)
+
+
+@cache
+def _own_build() -> str | None:
+    try:
+        return Blob.of_bytes(own_wheel()).sha256
+    except EdgeError:  # edgeship runs from a folder, and could not send itself either.
+        return None
 
 
 def upgrade_status(peer: Peer) -> UpgradeStatus | None:

@@ -12,7 +12,7 @@ from host_tools.fleet.devices import Device
 from host_tools.fleet.history import open_history
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.selection import select_devices
-from host_tools.monitoring.agents import UpgradeStatus, is_behind, upgrade_status
+from host_tools.monitoring.agents import UpgradeStatus, is_behind, is_other_build, upgrade_status
 from host_tools.monitoring.model_status import ModelStatus, current_hello, model_statuses
 from sdk.base.locks import is_locked
 from sdk.base.paths import local_folder, local_store
@@ -48,6 +48,8 @@ class DeviceStatus:
     capture_fault: str | None = None
     # True if its agent is older than this computer's edgeship.
     agent_behind: bool = False
+    # True if its agent has the same version as this computer's edgeship, but other code.
+    other_build: bool = False
     upgrade: UpgradeStatus | None = None
     # The free bytes on the disk of its store. For an offline device, those of its last report.
     free_disk: int | None = None
@@ -119,6 +121,7 @@ def device_status(peer: Peer, seen: float | None) -> DeviceStatus:
         last_seen=datetime.fromtimestamp(int(seen), UTC) if seen else None,
         agent=report.agent if report else None,
         agent_behind=is_behind(peer),
+        other_build=is_other_build(peer),
         upgrade=upgrade_status(peer),
         board=report.board if report else None,
         sensors=peer.hello.sensors if peer.hello else None,

@@ -15,6 +15,8 @@ from sdk.bundle.signing import SigningKey
 from sdk.errors import InputError
 from sdk.protocol.entries import sign_entry
 from sdk.protocol.messages import Entry
+from sdk.version import VERSION
+from tests.launched import LaunchedAgent
 from tests.processes import eventually
 from tests.simulation.upgrades import FAIL, HANG, PASS
 from tests.tools import edge
@@ -154,6 +156,15 @@ def test_a_pending_upgrade_is_cancelled_and_is_never_taken_for_a_model(rig, upgr
     assert cancelled.confirmed and upgrade_of(devices) is None
     devices.end_trials(PASS)
     assert states(upgrade()) == {"active": 1}
+
+
+@pytest.mark.full
+def test_status_tells_builds_of_one_version_apart(rig, upgrade):
+    rig.simulate(1, launched=True)
+    assert upgrade(VERSION).succeeded
+    rig.enter_context(LaunchedAgent(rig.enrol().config, rig.folder)).wait_until_connected()
+    shown = edge("status").stdout
+    assert f"Agent {VERSION}: cam-1" in shown and f"Agent {VERSION}, another build: sim-" in shown
 
 
 def test_an_entry_from_a_key_without_the_right_displaces_no_upgrade(rig, tmp_path):

@@ -7,12 +7,16 @@ from host_tools.cli.output import PlainConsole, some_of
 from host_tools.enrolment.register import EnrolledDevice
 from host_tools.monitoring.status import DeviceStatus
 from sdk.base.paths import LOCAL_DEVICE
+from sdk.base.states import EntryState
+
+_UNFINISHED = {EntryState.PENDING: "pending", EntryState.HELD_BACK: "held back"}
 
 
 def describe_agent(device: EnrolledDevice | DeviceStatus) -> str:
     words = [device.agent or "unknown", *["behind"] * device.agent_behind]
+    words += ["another build"] * device.other_build
     if device.upgrade:
-        words.append("upgrade failed" if device.upgrade.has_failed else "upgrade pending")
+        words.append(f"upgrade {_UNFINISHED.get(device.upgrade.state, 'failed')}")
     return ", ".join(words)
 
 
