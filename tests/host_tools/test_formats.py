@@ -76,6 +76,7 @@ def test_the_history(fleet):
         report, seen = history.last_report(device)
         [point] = history.latencies("scaler")
         assert history.retained(device)
+        assert not history.events.has_events()  # The tables that it lacked have been added.
     assert (report.models["scaler"].state, seen) == ("active", 1_700_000_000)
     assert (point.device, point.p50_ms, point.calls) == ("cam-1", 0.5, 40)
 

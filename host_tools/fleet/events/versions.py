@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 def use_version(database: sqlite3.Connection, event: Mapping[str, Any]) -> int:
     """Note that an event names the version, and return its id. `event` has a record's fields."""
-    values = {**event, "entry": None, "meta": None}
+    values: dict[str, Any] = {**event, "entry": None, "meta": None}
     if values["id"] is None:
         values["id"] = database.execute(
             "INSERT INTO event_versions (model, version, first_used, last_used)"
