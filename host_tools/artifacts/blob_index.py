@@ -24,6 +24,7 @@ from sdk.limits import MAX_BLOB_INDEX_BYTES
 from sdk.transfer.blob_client import BlobStoreError
 
 INDEX, LEASE = "edgeship-index", "edgeship-lease"
+TEST_DATA = b"edgeship wrote this to try the store. It may be deleted.\n"
 _FORMAT = 1
 # A prune renews its lease this often. One that stays the same for much longer has lost its holder.
 _RENEW_SECONDS, _LEASE_SECONDS = 10.0, 120.0
@@ -75,6 +76,8 @@ class BlobIndex:
         self.writer, self._fleet = writer, fleet
         # All that this command has entered. Each write repeats it, in case a rival's erased it.
         self._entered = Holdings()
+        # A lease that has run out. A cache may go on showing it after it is cleared.
+        self._dead_lease = b""
 
     def read(self) -> Index:
         if (data := self.writer.read(INDEX, MAX_BLOB_INDEX_BYTES)) is None:
@@ -144,6 +147,8 @@ class BlobIndex:
         """Write until the change is read back, since not every store has compare-and-swap."""
         for _ in range(_TRIES):
             index = self.read()
+            if not index.fleets:
+                self._require_reading()
             before = msgspec.json.encode(index, order="sorted")
             change(index.fleets.setdefault(self._fleet, Holdings()))
             if (data := msgspec.json.encode(index, order="sorted")) == before:
@@ -152,6 +157,14 @@ class BlobIndex:
                 raise UnusableIndexError(f"its file {INDEX} is full, until you run `edge prune`")
             self.writer.write(INDEX, data)
         raise UnusableIndexError(f"its file {INDEX} does not read back as it was written")
+
+    def _require_reading(self) -> None:
+        """To a key that may only write, S3's index looks missing, and writing would erase it."""
+        name = Blob.of_bytes(TEST_DATA).sha256
+        if self.writer.size(name) is None:
+            self.writer.write(name, TEST_DATA)
+            if self.writer.size(name) is None:
+                raise UnusableIndexError("the write key cannot read what it writes")
 
     def _lease(self) -> bytes:
         return self.writer.read(LEASE, 100) or b""
@@ -164,7 +177,7 @@ class BlobIndex:
         """Return whether there was a lease to wait for. It compares no two hosts' clocks."""
         seen, began = b"", time.monotonic()
         changed_at = began
-        while lease := self._lease():
+        while (lease := self._lease()) not in (b"", self._dead_lease):
             now = time.monotonic()
             if lease != seen:
                 seen, changed_at = lease, now
@@ -173,6 +186,7 @@ class BlobIndex:
                     "`edge prune` is using the blob store. Try again when it has ended."
                 )
             if now - changed_at > _LEASE_SECONDS:
+                self._dead_lease = lease
                 self.writer.write(LEASE, b"")
                 break
             progress("waiting for `edge prune` to finish with the blob store")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from host_tools.artifacts.blob_index import BlobIndex
+from host_tools.artifacts.blob_index import TEST_DATA, BlobIndex
 from host_tools.artifacts.blob_writers import open_writer
 from host_tools.artifacts.retention import Deployed
 from host_tools.fleet.blob_settings import READ_KEY, WRITE_KEY, BlobSettings
@@ -19,8 +19,6 @@ from sdk.limits import MIB
 from sdk.protocol.messages import BlobSource
 from sdk.protocol.sealing import seal
 from sdk.transfer.blob_client import BlobClient, BlobStoreError, WrongRegionError
-
-_TEST_DATA = b"edgeship wrote this to try the store. It may be deleted.\n"
 
 
 def uses_fleet_broker(device: Device) -> bool:
@@ -104,8 +102,8 @@ def try_blobs(settings: BlobSettings, progress: Progress) -> BlobSettings:
     """
     progress(f"trying {settings.url}")
     with tempfile.TemporaryDirectory() as folder:
-        path, blob = Path(folder, "test"), Blob.of_bytes(_TEST_DATA)
-        path.write_bytes(_TEST_DATA)
+        path, blob = Path(folder, "test"), Blob.of_bytes(TEST_DATA)
+        path.write_bytes(TEST_DATA)
         with _failing_as(f"Cannot upload to {settings.url}", WRITE_KEY):
             open_writer(settings).upload(blob.sha256, path)
         try:

@@ -1,10 +1,9 @@
 """Finds the blobs of this fleet that nothing needs, and deletes them."""
 
-from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from host_tools.artifacts.blob_index import BlobIndex, Holdings
+from host_tools.artifacts.blob_index import BlobIndex, Holdings, Upload
 from host_tools.artifacts.blob_store import uses_fleet_broker
 from host_tools.artifacts.retention import NEW, UNSURE
 from host_tools.retention.inventory import DEVICES, REQUESTS_AT_ONCE, Inventory
@@ -21,6 +20,8 @@ class Sweep(NamedTuple):
     reasons: dict[str, str | None]
     # The blobs to delete, with their sizes.
     blobs: dict[str, int]
+    # What the index said of each version.
+    uploads: dict[str, Upload]
 
     @property
     def spare(self) -> set[str]:
@@ -56,8 +57,8 @@ class BlobSweeper:
         self._inventory, self._index = inventory, index
         self._named: dict[Blob, set[str]] = {}
 
-    def plan(self, among: Collection[str] | None = None) -> Sweep:
-        """With `among`, no other version goes."""
+    def plan(self, agreed: Sweep | None = None) -> Sweep:
+        """With `agreed`, only its versions go, and none that a host has entered again since."""
         inventory, others = self._inventory, self._index.read().fleets
         ours = others.pop(inventory.fleet.id, Holdings())
         on_hub = {each.version: each.why_kept for each in inventory.on_hub[0]}
@@ -65,7 +66,8 @@ class BlobSweeper:
             each.version: each.why_kept or on_hub.get(each.version)
             for each in inventory.stored_of(ours)
         }
-        if among is not None:
+        if agreed is not None:  # By the clock of that host, the entry may look old.
+            among = {it for it in agreed.spare if ours.versions.get(it) == agreed.uploads[it]}
             reasons = {it: why or (None if it in among else NEW) for it, why in reasons.items()}
         uploads = [ours.versions[version] for version, why in reasons.items() if why]
         uploads += [each for fleet in others.values() for each in fleet.versions.values()]
@@ -73,13 +75,14 @@ class BlobSweeper:
         # A host of an earlier release enters nothing in the index.
         unlisted = {it for _, it in inventory.needs.catalogs if it.sha256 not in needed}
         needed.update(*map(self._blobs_of, unlisted))
-        return Sweep(reasons, {it: size for it, size in ours.written.items() if it not in needed})
+        spare = {it: size for it, size in ours.written.items() if it not in needed}
+        return Sweep(reasons, spare, ours.versions)
 
     def sweep(self, agreed: Sweep, progress: Progress) -> Sweep:
         """Delete what was agreed, except what a deployment has come to need since."""
         index = self._index
         with index.leased(progress) as renew, ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            now = self.plan(agreed.spare)
+            now = self.plan(agreed)
             names = sorted(now.blobs.keys() & agreed.blobs)
             # No version is offered once its files begin to go. If this is interrupted, the rest
             # still stand in the index as written, and the next prune deletes them.
@@ -89,7 +92,7 @@ class BlobSweeper:
                 renew()
                 list(pool.map(index.writer.delete, names[first : first + REQUESTS_AT_ONCE]))
             index.forget(now.spare, set(names))
-        return Sweep(now.reasons, {name: now.blobs[name] for name in names})
+        return now._replace(blobs={name: now.blobs[name] for name in names})
 
     def _blobs_of(self, catalog: Blob) -> set[str]:
         if catalog not in self._named:

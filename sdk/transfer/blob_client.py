@@ -29,6 +29,8 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _TOLERATED_SKEW_SECONDS = 60
 _DEFAULT_PORTS = {"http": ":80", "https": ":443"}
 _NO_BODY = hashlib.sha256().hexdigest()
+# A cache may still have a blob that a prune has deleted, or an index that has changed.
+_FRESH = {"Cache-Control": "no-cache"}
 
 
 class BlobStoreError(LinkError):
@@ -76,8 +78,8 @@ class BlobClient:
 
     def size(self, name: str) -> int | None:
         """Return the blob's size, or None if the store lacks it or does not tell."""
-        with _unless_missing(), _explained(), closing(self._request("HEAD", name, {})) as response:
-            length = response.headers.get("Content-Length")
+        with _unless_missing(), _explained(), closing(self._request("HEAD", name, _FRESH)) as found:
+            length = found.headers.get("Content-Length")
             return None if length is None else int(length)
         return None
 
@@ -89,10 +91,8 @@ class BlobClient:
 
     def read_afresh(self, name: str, most: int) -> bytes | None:
         """Return up to `most` bytes of a file that changes, or None if the store lacks it."""
-        with _unless_missing(), _explained():
-            headers = {"Cache-Control": "no-cache"}
-            with closing(self._request("GET", name, headers)) as response:
-                return response.read(most)
+        with _unless_missing(), _explained(), closing(self._request("GET", name, _FRESH)) as found:
+            return found.read(most)
         return None
 
     def delete(self, name: str) -> None:
