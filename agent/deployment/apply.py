@@ -81,8 +81,10 @@ class EntryApplier:
             return None  # No app can load it, so none depends on it.
 
     def _refuse_breaking_changes(self, active: Release) -> None:
-        # Like an automatic rollback, this one may take away whatever the update added.
-        if self._entry.undoes and not breaking_release_changes(self._release, active):
+        # Like an automatic rollback, this one may take away whatever the last update added. Apps
+        # may have come to need what was added before that.
+        is_step_back = self._entry.undoes and self._held
+        if is_step_back and not breaking_release_changes(self._release, active):
             return
         if changes := breaking_release_changes(active, self._release):
             shown = one_line("; ".join(changes))[:450]

@@ -14,7 +14,7 @@ from host_tools.deployment.rollback_plan import undone_by_rollback
 from host_tools.deployment.upload import MAX_RESTORED_BASES
 from host_tools.fleet.home import log
 from host_tools.retention.finding import fetch, known_versions, pick
-from host_tools.retention.inventory import HUB, Inventory, Known
+from host_tools.retention.inventory import BLOBS, HUB, Inventory, Known
 from sdk.base.progress import Progress
 from sdk.base.states import EntryState
 from sdk.bundle.manifest import short
@@ -97,7 +97,9 @@ def _entry(peer: Peer, known: Known) -> Entry:
     entry = Entry(known.model, 0, known.version, undoes=undone_by_rollback(peer, known.model))
     entry = (_policy(peer, known) or RunPolicy()).applied_to(entry)
     if held := known.holders.get(peer.device.name):  # It may have had options of its own.
-        entry = replace(RacePolicy.of(held).applied_to(entry), catalog=held.catalog)
+        # A report has no catalog of a previous version, and a device that joins later needs one.
+        catalog = held.catalog or known.places.get(BLOBS) or known.places.get(HUB)
+        entry = replace(RacePolicy.of(held).applied_to(entry), catalog=catalog)
     return entry
 
 

@@ -12,6 +12,7 @@ from host_tools.retention.finding import find_version
 from sdk.errors import InputError, ModelNotFoundError
 from tests.blob_servers import WebStore
 from tests.processes import Hub, eventually
+from tests.release_bundles import make_release
 from tests.released import as_released
 from tests.system.ci_job import become_ci_job
 from tests.system.rig import factor_served, scaler_bundle
@@ -119,3 +120,23 @@ def test_an_old_agent_goes_back_and_an_old_hub_is_named(rig, monkeypatch):
     assert host_tools.rollback("scaler", to=first).succeeded
     assert factor_served() == 1
     assert "The hub is not pruned. The hub is too old" in edge("prune", "--yes", status=1).stdout
+
+
+def test_a_fresh_homes_rollback_to_a_held_version_tells_later_devices_where_it_is(rig, monkeypatch):
+    host_tools.init(blobs=(store := rig.enter_context(WebStore())).url)
+    rig.simulate(1, target="rpi")
+    first, _ = deploy_each(rig, [1, 2])
+    become_ci_job(rig, monkeypatch)
+    assert host_tools.rollback("scaler", to=first, confirm=True).succeeded
+    order = read_orders(Fleet.open())[0].given.entry
+    assert order.version[:8] == first and order.catalog.sha256 in store.files
+
+
+@pytest.mark.full
+def test_only_the_last_updates_additions_are_taken_away_unasked(tmp_path):
+    history = ({"det": 1, "rec": 1}, {"det": 1, "rec": 1, "cls": 1}, {"det": 1, "rec": 1, "cls": 2})
+    bundles = (scaler_bundle(tmp_path, each, make=make_release) for each in history)
+    first, *_ = (host_tools.deploy(each).version for each in bundles)
+    [refused] = host_tools.rollback("ocr", to=first).devices
+    assert refused.state == "rejected" and "model cls is gone" in refused.reason
+    assert host_tools.rollback("ocr", to=first, allow_interface_change=True).succeeded
