@@ -44,6 +44,10 @@ SAVED_SECRET = Path("keys", "operator.key")
 _GIVE_A_KEY = "Set EDGE_KEY to a key from `edge key add`, or run `edge init --key-file FILE`."
 
 
+class NoFleetError(InputError):
+    """The home is empty, and no key names a fleet."""
+
+
 class FleetFile(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FLEET_FORMAT
     id: str
@@ -87,7 +91,7 @@ class Fleet:
         if secret is None and (folder / SAVED_SECRET).exists():
             secret = read_secret(folder / SAVED_SECRET)
         if not (path.exists() or secret or create):
-            raise InputError(f"There is no fleet in {folder}. {_GIVE_A_KEY}")
+            raise NoFleetError(f"There is no fleet in {folder}. {_GIVE_A_KEY}")
         keep_private(folder)
         if not path.exists():
             with locked(folder / "lock", timeout=30):

@@ -18,7 +18,6 @@ from host_tools.retention.inventory import (
     Known,
     open_inventory,
 )
-from sdk.base.formats import is_name
 from sdk.base.progress import Progress, ignore_progress
 from sdk.base.text import suggest
 from sdk.bundle.archive import write_bundle
@@ -41,12 +40,6 @@ class FoundVersion(NamedTuple):
     def write_bundle(self, path: Path) -> None:
         seal = decode_seal((self.folder / "seal.json").read_bytes(), str(self.folder))
         write_bundle(path, (self.folder / self.release.version).read_bytes(), seal, self.folder)
-
-
-def may_name_version(text: str) -> bool:
-    """Whether `text` has the form NAME, NAME@VERSION or VERSION."""
-    name, at, digits = text.partition("@")
-    return is_name(name) and (not at or bool(_DIGITS.fullmatch(digits.lower())))
 
 
 def check_digits(text: str) -> str:

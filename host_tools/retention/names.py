@@ -10,7 +10,7 @@ from typing import NamedTuple
 from sdk.base.progress import Progress
 from sdk.bundle.manifest import short
 from sdk.bundle.release import Release
-from sdk.errors import InputError
+from sdk.errors import InputError, LinkError, ModelNotFoundError
 from sdk.runtimes.model_formats import MODEL_SUFFIXES
 
 _NAME = r"[A-Za-z0-9][\w.-]*"
@@ -51,15 +51,30 @@ def deployed_name(model: object) -> DeployedName | None:
 @contextmanager
 def deployed_bundle(name: DeployedName, progress: Progress) -> Iterator[DeployedBundle]:
     """Yield the version as a temporary bundle."""
-    from host_tools.retention.finding import find_version  # A file needs no network code.
+    # A file needs no network code.
+    from host_tools.fleet.home import NoFleetError
+    from host_tools.retention.finding import find_version
 
     try:
         found = find_version(name.version, progress)
-    except InputError as cause:
-        if Path(name.text).is_dir():
-            raise InputError(f"'{name.text}' is a folder. Give the model file in it.") from cause
-        raise InputError(f"The file '{name.text}' does not exist. {cause}") from cause
+    except (ModelNotFoundError, NoFleetError, LinkError) as cause:
+        if "@" in name.text:
+            raise
+        # It may just as well have been meant as a path.
+        why = "" if isinstance(cause, NoFleetError) else f" {cause}"
+        kind = LinkError if isinstance(cause, LinkError) else InputError
+        raise kind(f"{_why_no_file(name.text)}{why}") from cause
     with TemporaryDirectory(prefix="edgeship-", ignore_cleanup_errors=True) as folder:
         path = Path(folder, f"{found.model}.edge")
         found.write_bundle(path)
         yield DeployedBundle(path, found.model, found.release)
+
+
+def _why_no_file(text: str) -> str:
+    from host_tools.builder.release.release_file import is_release_path
+
+    if is_release_path(text):
+        return f"'{text}' is a release that is not built yet. Give its bundle from `edge build`."
+    if Path(text).is_dir():
+        return f"'{text}' is a folder. Give the model file in it."
+    return f"The file '{text}' does not exist. Check the path."

@@ -30,6 +30,24 @@ def test_a_name_is_what_runs_and_a_version_is_that_version(tmp_path):
         host_tools.inspect("scalar")
 
 
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("model.onx", r"The file 'model.onx' does not exist\. Check the path\.$"),
+        ("ocr", "a release that is not built yet"),
+        ("empty", "is a folder"),
+        ("ocr@12ab", "^There is no fleet"),
+    ],
+)
+def test_without_a_fleet_a_mistaken_path_is_explained_as_one(tmp_path, monkeypatch, text, said):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("ocr", "empty"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "ocr" / "edge.toml").touch()
+    with pytest.raises(InputError, match=said):
+        host_tools.inspect(text)
+
+
 def test_a_file_is_never_taken_for_a_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "yolo").touch()
