@@ -21,7 +21,8 @@ from sdk.store.log import LogPage, read_log
 from sdk.store.reader import Store
 
 _DEFAULT_LINES = 100
-_POLL_SECONDS = 2
+# The link may be metered, so a quiet log is asked for less and less often.
+_POLL_SECONDS, _SLOWEST_POLL_SECONDS = 2, 15
 # A device keeps about 16 pages.
 _MOST_PAGES = 64
 
@@ -38,6 +39,7 @@ class _Log(NamedTuple):
     device: str
     ask: Callable[[LogsRequest], LogPage | tuple[str, ...]]
     pause: Callable[[float], object]
+    upgrade_command: str = ""
 
     def read(self, request: LogsRequest, *, must_page: bool) -> tuple[Logs, LogsRequest]:
         """Return the lines up to the log's end, and the request for those that follow."""
@@ -48,7 +50,7 @@ class _Log(NamedTuple):
                 if must_page:
                     raise EdgeError(
                         f"The agent of '{self.device}' is too old for --since and --follow. Leave "
-                        f"them out, or upgrade it with `edge device add {self.device}`."
+                        f"them out, or run `{self.upgrade_command}`."
                     )
                 page = LogPage(page)
             lines += page.lines
@@ -93,9 +95,10 @@ def follow_logs(
     with _opened(device, progress) as log:
         found, request = log.read(first(), must_page=True)
         yield found
-        is_away = False
+        is_away, news_at = False, time.monotonic()
         while True:
-            log.pause(_POLL_SECONDS)
+            quiet = time.monotonic() - news_at
+            log.pause(min(max(_POLL_SECONDS, quiet / 30), _SLOWEST_POLL_SECONDS))
             try:
                 found, request = log.read(request, must_page=True)
             except LinkError:
@@ -105,6 +108,7 @@ def follow_logs(
                 continue
             is_away = False
             if found.lines or found.note:
+                news_at = time.monotonic()
                 yield found
 
 
@@ -128,5 +132,6 @@ def _opened(name: str, progress: Progress) -> Iterator[_Log]:
         return
     with connect(fleet, [device], progress) as session:
         progress("")
-        ask = partial(session.ask, session.peers[device.name])
-        yield _Log(name, ask, partial(session.wait, lambda: False))
+        peer = session.peers[device.name]
+        ask, pause = partial(session.ask, peer), partial(session.wait, lambda: False)
+        yield _Log(name, ask, pause, peer.upgrade_command)
