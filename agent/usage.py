@@ -7,7 +7,7 @@ been left behind or has caught up, and when the disk becomes nearly full or has 
 from __future__ import annotations
 
 import time
-from typing import Callable, Collection, Mapping
+from typing import Callable, Collection, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -17,26 +17,27 @@ from sdk.limits import APP_SWITCH_SECONDS, LOW_DISK_BYTES, MAX_APP_VERSIONS
 from sdk.protocol.messages import ReportedModel
 
 _LOOK_SECONDS = 2
+# An app with an old sdk counts as running a version for this long after it has called it.
+_CALLED_SECONDS = 60
 
 
 class Usage:
     def __init__(
-        self, store: StoreWriter, in_use: Callable[[], Collection[Running | Subject]]
+        self,
+        store: StoreWriter,
+        in_use: Callable[[], Collection[tuple[Running | Subject, float]]],
     ) -> None:
         self._store, self._in_use = store, in_use
         self._look_at = 0.0
-        self._stuck_at: dict[Running, float] = {}
+        # For each version that is in use and not active, the time by which apps should leave it.
+        self._leave_by: dict[Running, float] = {}
         self._reported: tuple[frozenset[Running], bool] = (frozenset(), False)
 
     def app_versions(self) -> dict[str, tuple[str, ...]]:
         found: dict[str, set[str]] = {}
-        for each in self._in_use():
-            pointer = self._store.sound_pointer(each.model)
-            if pointer is not None:
-                # An old sdk knows only a member's version.
-                is_member = isinstance(each, Subject) and each.within(pointer.active)
-                version = pointer.active.version if is_member else each.version
-                found.setdefault(each.model, set()).add(version)
+        for each, at, _ in self._uses():
+            if self._counts(each, at):
+                found.setdefault(each.model, set()).add(each.version)
         return {model: tuple(sorted(each))[:MAX_APP_VERSIONS] for model, each in found.items()}
 
     def look(self, *, asked: bool = False) -> bool:
@@ -47,11 +48,14 @@ class Usage:
         if (now := time.monotonic()) < self._look_at and not asked:
             return False
         self._look_at = now + _LOOK_SECONDS
-        self._stuck_at = {
-            each: now if asked else self._stuck_at.get(each, now + APP_SWITCH_SECONDS)
-            for each in self._behind()
-        }
-        stuck = (each for each, at in self._stuck_at.items() if at <= now)
+        behind = [(each, at) for each, at, is_active in self._uses() if not is_active]
+        self._leave_by = {it: self._leave_by.get(it, now + APP_SWITCH_SECONDS) for it, _ in behind}
+        stuck = [
+            each
+            for each, at in behind
+            if self._counts(each, at)
+            and (asked or each in self._reported[0] or at >= self._leave_by[each])
+        ]
         free = self._store.free_bytes()
         # Twice the room ends the warning, so that a disk at the limit does not flood the link.
         is_low = free is not None and free < LOW_DISK_BYTES * (2 if self._reported[1] else 1)
@@ -70,11 +74,19 @@ class Usage:
             for name, each in models.items()
         }
 
-    def _behind(self) -> list[Running]:
-        return [
-            Running(model, version)
-            for model, versions in self.app_versions().items()
-            if (pointer := self._store.sound_pointer(model))
-            for version in versions
-            if version != pointer.active.version
-        ]
+    def _uses(self) -> Iterator[tuple[Running, float, bool]]:
+        """Yield each version in use, with the time of that use and whether it is active."""
+        for each, at in self._in_use():
+            if (pointer := self._store.sound_pointer(each.model)) is not None:
+                # An old sdk knows only a member's version.
+                is_member = isinstance(each, Subject) and each.within(pointer.active)
+                version = pointer.active.version if is_member else each.version
+                yield Running(each.model, version), at, version == pointer.active.version
+
+    def _counts(self, running: Running, used_at: float) -> bool:
+        """A call that should have gone to the next version counts until the app's next call.
+
+        Otherwise an old app that rarely calls would cost two reports each time.
+        """
+        is_recent = time.monotonic() - used_at < _CALLED_SECONDS
+        return is_recent or used_at >= self._leave_by.get(running, float("inf"))

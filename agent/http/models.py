@@ -144,6 +144,8 @@ class Models:
             before = slot.current
             slot.drop_unless_in(self.store.pointer(name))
             served = ServedVersion(self.store, name, before)
+            if before:
+                before.retire()
             if (old := slot.current) and old.has_parts and old.digest != served.digest:
                 slot.replaced_until = time.monotonic() + HTTP_HOLD_SECONDS
                 slot.replaced = old

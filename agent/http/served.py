@@ -35,6 +35,12 @@ class ServedVersion:
     def model(self, member: str) -> Model:
         return choose_member(self.models, self.name, member)
 
+    def retire(self) -> None:
+        """It may linger for some clients, but the server is no app that was left behind."""
+        for loaded in self._source.release.members.values():
+            if loaded.meter is not None:
+                loaded.meter.replaced = True
+
     def abort(self) -> None:
         """Abort its hung calls, which would starve the next version."""
         for member, loaded in self._source.release.members.items():

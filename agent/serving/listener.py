@@ -47,8 +47,6 @@ _FIRST_REQUEST_SECONDS = 2
 _TICK_SECONDS = 0.05
 # A worker unloads a model that no one has called for this long.
 _IDLE_SECONDS = 600
-# An app with an old sdk counts as running a version for this long after it has called it.
-_CALLED_SECONDS = 60
 
 
 @dataclass
@@ -126,13 +124,13 @@ class Listener:
                 each.close()
         self._selector.close()
 
-    def in_use(self) -> set[Running | Subject]:
-        """Return the versions that apps have loaded, or the members that older ones have called."""
-        found: set[Running | Subject] = set()
-        since = time.monotonic() - _CALLED_SECONDS
+    def in_use(self) -> list[tuple[Running | Subject, float]]:
+        """Return what apps have loaded now, and what older ones last called, each with its time."""
+        found: list[tuple[Running | Subject, float]] = []
+        now = time.monotonic()
         for caller in list(self._callers.values()):
-            found.update((caller.running or ())[:MAX_WORKERS])
-            found.update(subject for subject, at in list(caller.called.values()) if at > since)
+            found += [(each, now) for each in (caller.running or ())[:MAX_WORKERS]]
+            found += list(caller.called.values())
         return found
 
     @contextlib.contextmanager
@@ -231,7 +229,7 @@ class Listener:
         if isinstance(message, (Tally, Fault)) and attached:
             self._post(message)
             if caller.running is None and len(caller.called) <= MAX_WORKERS:
-                caller.called[message.subject.model] = message.subject, time.monotonic()
+                caller.called[message.subject.name] = message.subject, time.monotonic()
             if caller.samples and (rate := self._rates.get(message.subject)) is not None:
                 _tell(caller, Wanted(message.subject, rate))
         elif isinstance(message, Attach):

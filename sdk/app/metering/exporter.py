@@ -44,7 +44,7 @@ class _Route:
 
     def running(self) -> tuple[Running, ...]:
         """A meter has no release until all of its version has loaded."""
-        used = [each for each in self.meters if not each.closed]
+        used = [each for each in self.meters if not (each.closed or each.replaced)]
         return tuple(sorted({Running(it.subject.model, it.release) for it in used if it.release}))
 
     def attach(self, note: int | None) -> bool:

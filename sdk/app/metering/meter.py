@@ -33,6 +33,8 @@ class Meter:
         self.sampler = Sampler(subject)
         # The app has let go of the version, so no more calls will come.
         self.closed = False
+        # The app has moved on, and keeps this version only for clients that are still using it.
+        self.replaced = False
         self._lock = threading.RLock()  # A signal handler may call the model too.
         # A call only adds its time here. They are sorted into buckets later, and all at once.
         self._seconds: list[float] = []

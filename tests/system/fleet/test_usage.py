@@ -5,11 +5,14 @@ import json
 import shutil
 import sys
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
 import host_tools
 import sdk
+from agent.state.store_writer import StoreWriter
+from agent.usage import Usage
 from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.session import Session
 from host_tools.fleet.history import open_history
@@ -17,7 +20,8 @@ from host_tools.fleet.selection import select_devices
 from host_tools.monitoring.model_status import model_statuses
 from host_tools.monitoring.troubles import troubles
 from sdk.bundle.manifest import short
-from tests.bundles import X
+from sdk.ipc.messages import Subject
+from tests.bundles import X, install
 from tests.processes import Process, eventually
 from tests.released import released_root
 from tests.system.rig import deploy, model_status, scaler_bundle
@@ -69,6 +73,22 @@ def test_a_device_reports_an_app_that_is_left_behind_without_being_asked(rig, mo
             assert peer.report.free_disk > 0
             del pinned
             assert watcher.wait(lambda: not model_statuses(peer)[0].left_behind, 60)
+
+
+@pytest.mark.parametrize(("calls", "reports"), [(range(0, 3600, 300), 1), ([0], 0)])
+def test_an_old_app_that_rarely_calls_costs_one_report_or_none(
+    tmp_path, monkeypatch, calls, reports
+):
+    """The update comes just after its first call. With no other call, it may well have followed."""
+    old, _ = (install(tmp_path, factor) for factor in (2, 3))
+    clock = SimpleNamespace(now=0, called=0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("agent.usage.time", clock)
+    monkeypatch.setattr("agent.usage.LOW_DISK_BYTES", 0)
+    usage, sent = Usage(StoreWriter(tmp_path), lambda: [(Subject("scaler", old), clock.called)]), 0
+    for clock.now in range(0, 3600, 20):
+        clock.called = clock.now if clock.now in calls else clock.called
+        sent += usage.look()
+    assert (sent, usage.app_versions()) == (reports, {"scaler": (old,)} if reports else {})
 
 
 @pytest.mark.full
