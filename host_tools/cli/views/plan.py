@@ -13,7 +13,7 @@ from host_tools.cli.views.parts.outcomes import (
 )
 from host_tools.deployment.delivery import DeviceOutcome
 from host_tools.deployment.deploy import Deployment
-from host_tools.deployment.preview.changes import Action, Change, FleetPlan, OrderChange
+from host_tools.deployment.preview.changes import Action, DeviceChange, FleetPlan, OrderChange
 from host_tools.planning.apply import Applied, AppliedTable
 from sdk.base.states import EntryState
 from sdk.base.text import format_size
@@ -123,9 +123,9 @@ def _render_outcomes(console: PlainConsole, subject: str, devices: Sequence[Devi
         render_outcome(console, subject, device)
 
 
-def _render_groups(console: PlainConsole, changes: Iterable[Change]) -> None:
+def _render_groups(console: PlainConsole, changes: Iterable[DeviceChange]) -> None:
     """Print one line for all the devices on which the same thing happens."""
-    groups: dict[object, list[Change]] = defaultdict(list)
+    groups: dict[object, list[DeviceChange]] = defaultdict(list)
     for it in changes:
         running = it.running if it.action == Action.UPDATE else None
         kind = (it.action, running, it.in_waves, without_numbers(it.reason))
@@ -134,7 +134,7 @@ def _render_groups(console: PlainConsole, changes: Iterable[Change]) -> None:
         console.say(_describe(group), style=_STYLES.get(group[0].action))
 
 
-def _describe(group: Sequence[Change]) -> str:
+def _describe(group: Sequence[DeviceChange]) -> str:
     first, where = group[0], some_of([each.device for each in group])
     if offline := sum(not each.online for each in group):
         where += " (offline)" if offline == len(group) else f" ({offline:,} offline)"
@@ -159,7 +159,7 @@ def _describe_order(order: OrderChange) -> str:
     return f"Give {name} {order.version} to {who}."
 
 
-def _size(changes: Sequence[Change]) -> str:
+def _size(changes: Sequence[DeviceChange]) -> str:
     size = format_size(sum(each.bytes_to_send for each in changes))
     return f"at most {size}" if any(each.at_most for each in changes) else size
 

@@ -43,7 +43,7 @@ class Action:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Change:
+class DeviceChange:
     device: str
     model: str
     shadow: bool
@@ -77,11 +77,11 @@ class OrderChange:
 
 @dataclass(frozen=True)
 class FleetPlan:
-    changes: tuple[Change, ...]
+    changes: tuple[DeviceChange, ...]
     orders: tuple[OrderChange, ...]
     bytes_to_send: int
     # The models that are not as they should be, and about which nothing would be done.
-    unsettled: tuple[Change, ...]
+    unsettled: tuple[DeviceChange, ...]
     # How many models are as they should be, summed over the devices.
     unchanged: int
     comparisons: tuple[VersionComparison, ...] = ()
@@ -126,9 +126,9 @@ def active_on(peer: Peer, name: str) -> Installed | None:
     return report.active if report else None
 
 
-def change_on(peer: Peer, entry: Entry, standing: Standing) -> Change:
+def change_on(peer: Peer, entry: Entry, standing: Standing) -> DeviceChange:
     active = active_on(peer, entry.model)
-    return Change(
+    return DeviceChange(
         device=peer.device.name,
         model=model_of(entry.model),
         shadow=is_shadow(entry.model),

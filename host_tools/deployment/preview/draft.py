@@ -13,7 +13,7 @@ from host_tools.deployment import steps
 from host_tools.deployment.delivery import state_of
 from host_tools.deployment.preview.changes import (
     Action,
-    Change,
+    DeviceChange,
     FleetPlan,
     OrderChange,
     active_on,
@@ -61,7 +61,7 @@ class Draft:
         self._session, self._hub, self._orders, self._retry = session, hub, orders, retry
         self._downloads = Downloads(session, hub)
         self._steps: list[Step] = []
-        self._changes: list[Change] = []
+        self._changes: list[DeviceChange] = []
         self._order_changes: list[OrderChange] = []
         # By entry name: the devices that earlier deployments cover, and those that get an entry.
         self._covered: dict[str, set[str]] = defaultdict(set)
@@ -118,7 +118,7 @@ class Draft:
 
     def finish(
         self,
-        removals: Iterable[Change] = (),
+        removals: Iterable[DeviceChange] = (),
         dropped: Iterable[OrderChange] = (),
         notes: Iterable[str] = (),
     ) -> FleetPlan:
@@ -142,7 +142,7 @@ class Draft:
             notes=tuple(dict.fromkeys(notes)),
         )
 
-    def _change(self, step: Step, peer: Peer) -> Change:
+    def _change(self, step: Step, peer: Peer) -> DeviceChange:
         name, entry = peer.device.name, step.entry
         change = change_on(peer, entry, step.survey.devices[name])
         if step.packed is None or change.action not in Action.CHANGING:
