@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from sdk.bench.results import Timing, TimingState
 from sdk.errors import InputError
-from sdk.hardware.cpus import allowed_cpus
+from sdk.hardware.cpus import visible_cpus
 
 _NICENESS = 10
 _LEAST_CALLS, _MOST_CALLS = 10, 1_000_000
@@ -63,8 +63,8 @@ def rounded(value: float) -> float:
 
 
 def check_threads(threads: int) -> None:
-    if threads > allowed_cpus():
-        raise InputError(f"{threads} threads are more than the {allowed_cpus()} cores here")
+    if threads > visible_cpus():
+        raise InputError(f"{threads} threads are more than the {visible_cpus()} cores here")
 
 
 def yield_to_apps() -> None:

@@ -6,7 +6,7 @@ import os
 import time
 from pathlib import Path
 
-from sdk.hardware.cpus import allowed_cpus
+from sdk.hardware.cpus import visible_cpus
 from sdk.hardware.sysfs import read_text
 from sdk.limits import KIB
 
@@ -50,7 +50,7 @@ class SpareTime:
             time.sleep(_SHORTEST_WATCH_SECONDS)
         if (wall := time.monotonic() - self._seen[0]) >= _SHORTEST_WATCH_SECONDS:
             busy = _busy_seconds()
-            self._is_left = allowed_cpus() - (busy - self._seen[1]) / wall >= _SPARE_CORES
+            self._is_left = visible_cpus() - (busy - self._seen[1]) / wall >= _SPARE_CORES
             self._seen = (time.monotonic(), busy)
         return self._is_left
 
