@@ -99,6 +99,26 @@ def rows(photos: Path) -> Iterator[Row]:
     yield at_most("Largest difference from Pillow", float(levels.max()), 1.01, "{:.2f} of 255")
 
 
+def by_hand(session: Any, frame: Array) -> object:
+    canvas, scale, padding = opencv.letterbox(frame, _SIDES[0])
+    (output,) = session.run(None, {"images": opencv.blob(canvas)})
+    return opencv.decode(output, frame, scale, padding)
+
+
+def video_rows(model: sdk.Model, session: Any, video: list[Array]) -> Iterator[Row]:
+    """Time whole passes over frames in memory, with the pipeline's start and end included."""
+    loops: dict[str, Callable[[], object]] = {
+        "theirs": lambda: [by_hand(session, frame) for frame in video],
+        "plain": lambda: [model.detect(frame, channels="bgr") for frame in video],
+        "ours": lambda: [each.output for each in sdk.pipeline(model.detect, video, channels="bgr")],
+    }
+    timings = time_interleaved(loops)
+    ours, theirs = (f"{len(video) / timings[side].seconds:.0f}" for side in ("ours", "theirs"))
+    what = f"Frames to boxes in a pipeline ({ours} a second against {theirs})"
+    yield at_least(what, timings["ours"].speedup, 1.6)
+    yield Row("The same frames in a loop around `detect`", "", f"{timings['plain'].speedup:.2f}x")
+
+
 def detection_rows(folder: Path) -> Iterator[Row]:
     import onnxruntime
 
@@ -110,20 +130,19 @@ def detection_rows(folder: Path) -> Iterator[Row]:
     host_tools.build(path, bundle := folder / "yolo.edge", variants=["onnx-fp32"])
     model, session = sdk.load("yolo", follow=False), onnxruntime.InferenceSession(path)
     # The frame with the most objects is the most work to decode.
-    candidates = (np.asarray(picture)[..., ::-1].copy() for picture in frames(32, _HD))
-    frame = max(candidates, key=lambda each: len(model.detect(each, channels="bgr")))
-
-    def by_hand() -> object:
-        canvas, scale, padding = opencv.letterbox(frame, _SIDES[0])
-        (output,) = session.run(None, {"images": opencv.blob(canvas)})
-        return opencv.decode(output, frame, scale, padding)
+    video = [np.asarray(picture)[..., ::-1].copy() for picture in frames(32, _HD)]
+    frame = max(video, key=lambda each: len(model.detect(each, channels="bgr")))
 
     whole = time_interleaved(
-        {"theirs": by_hand, "ours": lambda: model.detect(frame, channels="bgr")}
+        {
+            "theirs": lambda: by_hand(session, frame),
+            "ours": lambda: model.detect(frame, channels="bgr"),
+        }
     )
     ours, theirs = (f"{1e3 * whole[side].seconds:.2f} ms" for side in ("ours", "theirs"))
     what = f"1280x720 frame to boxes ({model.variant}; {ours} against {theirs})"
     yield Row(what, "", f"{whole['ours'].speedup:.2f}x")
+    yield from video_rows(model, session, video)
     with open_bundle(bundle) as opened:
         interface = opened.manifest.interface
     for side in _SIDES:

@@ -7,8 +7,10 @@ boxes.jpg is always the latest frame. Deploy again while this runs, and it follo
 """
 
 import sys
+from typing import Iterator
 
 import cv2
+import numpy as np
 
 import sdk
 
@@ -16,8 +18,16 @@ name, source, output = sys.argv[1:] if len(sys.argv) == 4 else sys.exit(__doc__)
 model, camera = sdk.load(name), cv2.VideoCapture(int(source) if source.isdigit() else source)
 if not camera.isOpened():
     sys.exit(f"Cannot read a frame from {source!r}. Give a camera's number, or a file.")
-while (frame := camera.read()[1]) is not None:
-    for found in model.detect(frame, channels="bgr"):
+
+
+def frames() -> Iterator[np.ndarray]:
+    while (frame := camera.read()[1]) is not None:
+        yield frame
+
+
+for result in sdk.pipeline(model.detect, frames(), channels="bgr"):
+    frame = result.input
+    for found in result.output:
         x1, y1, x2, y2 = map(round, found.box)
         cv2.rectangle(frame, (x1, y1), (x2, y2), (0, 255, 0), 2)
         cv2.putText(frame, found.name, (x1, y1 - 6), cv2.FONT_HERSHEY_SIMPLEX, 0.6, (0, 255, 0))

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from sdk.interface import PinnedInput, Preparation, TensorSpec
     from sdk.loading import infer, load
     from sdk.model import Model
+    from sdk.pipelining import Result, pipeline
     from sdk.processing.images import Placement
     from sdk.processing.results import Classification, Detection
 
@@ -41,6 +42,7 @@ __all__ = [
     "PinnedInput",
     "Placement",
     "Preparation",
+    "Result",
     "Snapshot",
     "StateLostError",
     "Stream",
@@ -49,6 +51,7 @@ __all__ = [
     "__version__",
     "infer",
     "load",
+    "pipeline",
 ]
 
 # ONNX Runtime and OpenVINO send telemetry unless these are set before they are imported.
@@ -62,9 +65,11 @@ _LATE = {
     "Model": "model",
     "infer": "loading",
     "load": "loading",
+    "pipeline": "pipelining",
     "PinnedInput": "interface",
     "Placement": "processing.images",
     "Preparation": "interface",
+    "Result": "pipelining",
     "Snapshot": "app.snapshot",
     "Stream": "app.state.stream",
     "TensorSpec": "interface",

@@ -389,6 +389,22 @@ A larger message counts as several.
 """
 
 
+# --- Pipelines
+
+# One is being prepared, one runs, and the app has the third.
+MAX_PIPELINE_FRAMES = 3
+"""The frames that `sdk.pipeline` has read, and that the app has not finished with.
+
+The next frame is not read until the app asks for another result.
+"""
+
+PIPELINE_CLOSE_SECONDS = 5
+"""The time for which a pipeline that is closing waits for a blocked iterator.
+
+It logs a warning and returns. Its thread ends when the read does.
+"""
+
+
 # --- Models with a state
 
 MAX_HELD_VERSIONS = 3

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import Any, Literal, Mapping
 
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 
 from sdk.app.channel_order import remember_order
 from sdk.app.loaded import LoadedVersion
-from sdk.errors import InputError
+from sdk.errors import EdgeError, InputError
 from sdk.interface import Array, Interface, Preparation, Tensors
 from sdk.processing.images import place_image, prepare_image
 from sdk.processing.layouts.metadata import own_preparation
@@ -43,8 +44,17 @@ class Frame:
     ) -> None:
         self._pixels, self._channels, self._method = pixels, channels, method
         self._other_inputs = other_inputs or {}
+        self._early: tuple[weakref.ref[LoadedVersion], Tensors] | None = None
+
+    def prepare_early(self, loaded: LoadedVersion) -> None:
+        """Do the work before the call, which does it again only if another version answers."""
+        with suppress(EdgeError):  # The call raises it, and counts it.
+            self._early = weakref.ref(loaded), self.prepared_for(loaded)
 
     def prepared_for(self, loaded: LoadedVersion) -> Tensors:
+        early, self._early = self._early, None
+        if early is not None and early[0]() is loaded:
+            return early[1]
         self._preparation, self._only_output = preparation_of(loaded), loaded.only_output
         feeds = self._feeds(loaded, self._pixels, self._channels)
         remember_order(loaded.name, self._pixels, self._channels)

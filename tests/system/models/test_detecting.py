@@ -189,3 +189,12 @@ def test_a_real_ultralytics_export_needs_only_samples(tmp_path):
         assert_agrees(model, path, 320, frames, confidence=0.01)
         assert model.detect(frames[0], channels="bgr")[0].name.startswith("FACE")
         assert model.infer(np.zeros((1, 3, 64, 96), np.float32)).shape == (1, 22, 126)
+
+
+def test_a_pipeline_finds_what_single_calls_do(tmp_path):
+    host_tools.build(MODEL, bundle := tmp_path / "d.edge", preprocess="yolo", **FP32)
+    model, options = sdk.load(bundle), {"channels": "bgr", "confidence": 0.1, "iou": 0.3}
+    frames = [scene(0), scene(1, (480, 640)), scene(2)[..., ::-1], scene(3)[::2, 100:]]
+    wanted = [model.detect(frame, **options) for frame in frames]
+    assert all(wanted)
+    assert [each.output for each in sdk.pipeline(model.detect, frames, **options)] == wanted
