@@ -1,5 +1,6 @@
 """Gathers all that the page shows of one device, from a peer and from the history."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from host_tools.monitoring.status import DeviceStatus, device_status
 from sdk.base.formats import is_upgrade
 from sdk.bundle.manifest import short
 from sdk.hardware.sensors import Sensors
+from sdk.limits import DASHBOARD_ASK_SECONDS
 from sdk.protocol.messages import Entry, Hello
 from sdk.store.race_results import Candidate, Race, describe_placement
 
@@ -57,7 +59,7 @@ def card_of(peer: Peer, link: Link, history: History) -> Card:
         online=link == "online",
         # A fault of the broker is shown once, and not for each device.
         unreachable={"silent": _SILENT, "online": peer.unreachable}.get(link),
-        sensors=peer.hello.sensors if peer.hello else None,
+        sensors=_sensors(peer),
     )
     entries = {name: each.entry for name, each in peer.entries.items() if not is_upgrade(name)}
     details = {
@@ -66,6 +68,15 @@ def card_of(peer: Peer, link: Link, history: History) -> Card:
         for each in (model, *model.members)
     }
     return Card(device_row(status, link, entries, last), status, entries, details)
+
+
+def _sensors(peer: Peer) -> Sensors | None:
+    """Readings are shown with their age, but an old one does not show that a trouble lasts."""
+    if peer.hello is None:
+        return None
+    is_recent = time.monotonic() - peer.hello_at < 2 * DASHBOARD_ASK_SECONDS
+    sensors = peer.hello.sensors
+    return sensors if is_recent else msgspec.structs.replace(sensors, throttled=None)
 
 
 def _hello_with(last: LastMetrics, peer: Peer) -> Hello | None:

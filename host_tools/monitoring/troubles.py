@@ -15,10 +15,14 @@ from sdk.base.paths import LOCAL_DEVICE
 from sdk.base.states import EntryState, Health
 from sdk.base.text import format_size
 from sdk.limits import LOW_DISK_BYTES
+from sdk.store.damage import shown_state
 from sdk.store.race_results import RaceVerdict
 
 _LONG_PENDING_MINUTES = 30
 _LONG_PENDING = f"It has been pending for over {_LONG_PENDING_MINUTES} minutes."
+# Agents of every release report a model's problem as text, which has these words.
+ROLLED_BACK = " was rolled back to "
+RACE_OUTDATED = " changed since its race."
 
 
 class Kind(Enum):
@@ -35,6 +39,7 @@ class Kind(Enum):
     OFFLINE = "Offline"
     # The kinds from here on are warnings: the device answers, and nothing has failed.
     DEMOTED = "Demoted"
+    RACE_OUTDATED = "Needs a new race"
     CALLS = "Calls in trouble"
     DRIFT = "Drifted"
     STUCK = "Still pending"
@@ -113,7 +118,7 @@ def _of_model(model: ModelStatus) -> Iterator[tuple[Kind, str]]:
     elif model.reason:
         yield _kind_of_reason(model), model.reason
     if model.problem:
-        yield _kind_of_problem(model), model.problem
+        yield _kind_of_problem(model, model.problem), model.problem
     if model.blob_store_unused:
         yield Kind.BLOB_STORE_UNUSED, f"Fetched through the broker: {model.blob_store_unused}"
     if model.shadow:
@@ -133,15 +138,20 @@ def _kind_of_reason(model: ModelStatus) -> Kind:
     return Kind.ROLLED_BACK if model.state == EntryState.ROLLED_BACK else Kind.REJECTED
 
 
-def _kind_of_problem(model: ModelStatus) -> Kind:
-    if model.state == EntryState.DAMAGED:
+def _kind_of_problem(model: ModelStatus, problem: str) -> Kind:
+    """A problem that is not known to be milder counts as damage."""
+    if shown_state(EntryState.ACTIVE, problem) == EntryState.DAMAGED:
         return Kind.DAMAGED
     if model.figures and model.figures.health == Health.FAILING:
         return Kind.FAILING
-    if "was rolled back" in str(model.problem):
+    if RACE_OUTDATED in problem:
+        return Kind.RACE_OUTDATED
+    if ROLLED_BACK in problem:
         return Kind.ROLLED_BACK
-    verdicts = (each.verdict for served in model.served for each in served.candidates)
-    return Kind.DEMOTED if RaceVerdict.DEMOTED in verdicts else Kind.DAMAGED
+    # A demotion is told after any other problem, so it is the only one if it comes first.
+    candidates = (each for served in model.served for each in served.candidates)
+    demoted = (f"{each.variant} " for each in candidates if each.verdict == RaceVerdict.DEMOTED)
+    return Kind.DEMOTED if problem.startswith(tuple(demoted)) else Kind.DAMAGED
 
 
 def _of_shadow(shadow: ShadowStatus) -> Iterator[tuple[Kind, str]]:

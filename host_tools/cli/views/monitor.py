@@ -150,11 +150,12 @@ def _render_troubles_by_kind(console: PlainConsole, devices: Sequence[DeviceStat
     for device in devices:
         for trouble in _warnings(device):
             groups.setdefault(trouble.group, (trouble, []))[1].append(device.name)
-    commonest = sorted(groups.values(), key=lambda group: -len(group[1]))
-    for (_, model, text), names in commonest[:_MOST_TROUBLES]:
+    # Failures come first, or the updates that wait for offline devices would crowd them out.
+    in_order = sorted(groups.values(), key=lambda it: (not it[0].kind.is_failure, -len(it[1])))
+    for (_, model, text), names in in_order[:_MOST_TROUBLES]:
         subject = f"{model} on {some_of(names)}" if model else some_of(names)
         console.print(f"{subject}: {text}", style="yellow")
-    if rest := commonest[_MOST_TROUBLES:]:
+    if rest := in_order[_MOST_TROUBLES:]:
         names = sorted({name for _, names in rest for name in names})
         console.print(f"These devices have other troubles: {some_of(names)}", style="yellow")
 
