@@ -56,6 +56,15 @@ class Asking:
             if sent.missed < 2 or (sent.missed == 2 and now - sent.last_at <= ANSWER_SECONDS):
                 sent.missed = 0
 
+    def resume(self, now: float, slept: float) -> None:
+        """Go on with new connections and peers, after `slept` seconds that `now` does not count."""
+        self.excuse(now)
+        for sent in self._sent.values():
+            sent.last_at -= slept
+
+    def keep_only(self, names: Collection[str]) -> None:
+        self._sent = {name: sent for name, sent in self._sent.items() if name in names}
+
     def _is_due(self, peer: Peer, is_on_view: bool, now: float) -> bool:
         if (sent := self._sent.get(peer.device.name)) is None:
             return not peer.hello_at or now - peer.hello_at >= FIRST_PAUSE_SECONDS
@@ -70,5 +79,8 @@ class Asking:
         return sent.last_at if sent else 0
 
     def _missed(self, peer: Peer) -> int:
-        sent = self._sent.get(peer.device.name)
-        return sent.missed if sent and peer.heard_at < sent.last_at else 0
+        if (sent := self._sent.get(peer.device.name)) is None:
+            return 0
+        if peer.heard_at and peer.heard_at >= sent.last_at:  # The next peer will not know of this.
+            sent.missed = 0
+        return sent.missed

@@ -35,6 +35,8 @@ class Pulse:
         self._lost_because: str | None = None
         # None while nothing shows that the fleet has a hub.
         self._hub_runs: bool | None = None
+        # True from a lost connection until the hub's status is read again: a broker may forget it.
+        self._misses_hub = False
         self._beat_at = self._echoed_at = float("-inf")
         # When the oldest message that still lacks its answer was sent.
         self._broker_asked_at: float | None = time.monotonic()
@@ -46,7 +48,7 @@ class Pulse:
     def listen(self) -> None:
         while (event := self._mailbox.get(0)) is not None:
             if isinstance(event, Disconnected):
-                self._lost_because = event.reason
+                self._lost_because, self._misses_hub = event.reason, bool(self._hub_runs)
             elif isinstance(event, Connected):
                 self._link.publish(self._echo, b"echo")
             elif isinstance(event, Received):
@@ -79,8 +81,10 @@ class Pulse:
     def hub_fault(self) -> str | None:
         if self._hub_runs is False:
             return f"The fleet's hub has stopped. {_WITHOUT_HUB}"
-        is_silent = _is_overdue(self._hub_asked_at, _HUB_SECONDS) and not self.broker_fault
-        return f"The fleet's hub does not answer. {_WITHOUT_HUB}" if is_silent else None
+        is_silent = self._misses_hub or _is_overdue(self._hub_asked_at, _HUB_SECONDS)
+        if is_silent and not self.broker_fault:
+            return f"The fleet's hub does not answer. {_WITHOUT_HUB}"
+        return None
 
     def describe(self, why: str) -> str:
         is_hub = generation_of(self._broker, self._fleet.id) is not None
@@ -101,6 +105,7 @@ class Pulse:
             with suppress(TrustError):
                 status = wire.decode(message.payload, HubStatus) if message.payload else None
                 self._hub_runs = status.running if status else None
+                self._misses_hub, self._hub_asked_at = False, None
         else:
             self._hub_asked_at = None
 

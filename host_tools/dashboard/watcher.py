@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 from host_tools.connection.session.peer import Peer
 from host_tools.connection.session.saved_entries import recall
@@ -33,6 +34,7 @@ _RETRY_SECONDS = 2
 # With no message from a device, its card is still made again this often: time alone can change it.
 _REVIEW_SECONDS = 60
 _LOCAL_REPORT_SECONDS = 30
+_LEAST_SLEEP_SECONDS = 5
 
 
 def open_fleet() -> Fleet | None:
@@ -43,6 +45,8 @@ def open_fleet() -> Fleet | None:
 
 def keep_current(view: FleetView, stopping: threading.Event) -> None:
     """Update `view` until `stopping` is set. Errors are shown on the page, and retried."""
+    # It outlives the connections, or each new start would ask the devices as often as the first.
+    asking = Asking()
     while not stopping.is_set():
         try:
             if (fleet := open_fleet()) is None:
@@ -54,23 +58,29 @@ def keep_current(view: FleetView, stopping: threading.Event) -> None:
                 session = stack.enter_context(closing(Session(fleet, history, [], read_only=True)))
                 broker = fleet.settings.broker
                 pulse = stack.enter_context(closing(Pulse(fleet, broker))) if broker else None
-                _Watcher(view, session, fleet_sync, pulse).run(stopping)
+                _Watcher(view, session, fleet_sync, pulse, asking).run(stopping)
         except Exception as error:
             if (fault := one_line(error)) != view.source.fault:
                 expected = isinstance(error, (EdgeError, OSError))
                 log.warning("The fleet cannot be read: %s", fault, exc_info=not expected)
             view.source = DataSource(view.source.home, view.source.fleet, fault=fault)
+            asking.excuse(time.monotonic())
             stopping.wait(_RETRY_SECONDS)
 
 
 class _Watcher:
     def __init__(
-        self, view: FleetView, session: Session, fleet_sync: FleetSync, pulse: Pulse | None
+        self,
+        view: FleetView,
+        session: Session,
+        fleet_sync: FleetSync,
+        pulse: Pulse | None,
+        asking: Asking,
     ) -> None:
         self._view, self._session, self._fleet_sync, self._pulse = view, session, fleet_sync, pulse
         self._fleet = session.fleet
         self._broker = self._fleet.settings.broker
-        self._asking = Asking()
+        self._asking = asking
         # The devices that are connected only while a command runs: `local`, and tunnelled ones.
         self._on_demand: list[Device] = []
         self._changed: set[str] = set()
@@ -79,9 +89,20 @@ class _Watcher:
         session.observers.append(lambda peer: self._changed.add(peer.device.name))
 
     def run(self, stopping: threading.Event) -> None:
-        """Run until `stopping` is set, or the fleet moves to another broker."""
+        """Run until `stopping` is set, the fleet moves to another broker, or this computer wakes.
+
+        After a sleep the connections are dead, and their keepalives would take minutes to tell.
+        """
         self._read_roster()
-        while not stopping.is_set() and self._fleet.settings.broker == self._broker:
+        offset = _clock_offset()
+        while not stopping.is_set():
+            before, offset = offset, _clock_offset()
+            slept = max(0, offset - before)
+            if slept > _LEAST_SLEEP_SECONDS or self._fleet.settings.broker != self._broker:
+                self._show(is_following=False)
+                self._view.source = replace(self._check_source(), confirmed=False)
+                self._asking.resume(time.monotonic(), slept)
+                return
             source = self._check_source()
             self._show(is_following=source.fault is None)
             self._view.source = source
@@ -111,6 +132,7 @@ class _Watcher:
         if self._broker and (new := linked.keys() - session.peers.keys()):
             session.add_peers(self._broker, [Peer(linked[name]) for name in sorted(new)])
             self._changed |= new
+        self._asking.keep_only(linked)
         self._view.keep_only({device.name for device in devices})
 
     def _check_source(self) -> DataSource:
@@ -148,7 +170,7 @@ class _Watcher:
         peers = session.peers
         links = {name: self._link_of(peer, now, is_following) for name, peer in peers.items()}
         changed = self._changed | {name for name in links if links[name] != self._links.get(name)}
-        if now >= self._review_at:
+        if is_review := now >= self._review_at:
             changed, self._review_at = set(links), now + _REVIEW_SECONDS
         self._changed, self._links = set(), links
         cards = []
@@ -156,7 +178,9 @@ class _Watcher:
             if peers[name].hello_at > peers[name].greeted_at:  # It has answered since it could not.
                 peers[name].unreachable = None
             cards.append(card_of(peers[name], links[name], session.history))
-        self._view.put([*cards, *map(self._recorded_card, self._on_demand)])
+        if is_review or self._view.is_page_open:
+            cards.extend(map(self._recorded_card, self._on_demand))
+        self._view.put(cards)
 
     def _link_of(self, peer: Peer, now: float, is_following: bool) -> Link:
         if not (is_following and self._session.is_caught_up(peer)):
@@ -184,6 +208,11 @@ class _Watcher:
             self._local_report_at = time.monotonic() + _LOCAL_REPORT_SECONDS
             threading.Thread(target=_take_local_report, daemon=True).start()
         return card_of(peer, "online", history)
+
+
+def _clock_offset() -> float:
+    """This grows while the computer sleeps, since the monotonic clock then stands still."""
+    return time.time() - time.monotonic()
 
 
 def _take_local_report() -> None:

@@ -3,7 +3,7 @@
 import { h, patch } from "./base/dom.js";
 import { Feed } from "./base/feed.js";
 import { count } from "./base/format.js";
-import { note } from "./base/parts.js";
+import { callout, note, prose } from "./base/parts.js";
 import { link, route } from "./base/route.js";
 import { deviceNamed } from "./cards/table.js";
 import { deviceView } from "./views/device.js";
@@ -27,7 +27,13 @@ function view(device) {
   // Until the fleet has been read once, having no devices means nothing.
   const isRead = feed.source && (feed.source.checked_at || !feed.source.fleet || feed.devices.size);
   if (!isRead) return h("main");
-  return device ? deviceView(feed, device) : feed.devices.size ? overview(feed) : emptyFleet();
+  try {
+    return device ? deviceView(feed, device) : feed.devices.size ? overview(feed) : emptyFleet();
+  } catch (error) {
+    // Otherwise the last drawing would stay, and look current.
+    reportError(error);
+    return h("main", callout("bad", prose(`This view cannot be drawn: ${error}. Reload the page, or run \`edge status\`.`)));
+  }
 }
 
 /** `others` is the number of devices in trouble that this view does not show. */

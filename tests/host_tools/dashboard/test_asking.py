@@ -68,3 +68,17 @@ def test_a_question_that_the_broker_may_have_lost_does_not_count():
         asking.choose([peer], (), now)
     asking.excuse(26)
     assert not asking.is_silent(peer, 100)
+
+
+def test_new_connections_neither_renew_the_budget_nor_forget_who_is_silent():
+    asking, well, dead = Asking(), peer_named(), peer_named("cam-2")
+    for now in range(1, DAY, 5):
+        if well in asking.choose([well, dead], (), now):
+            well.heard_at = well.hello_at = now
+    assert [asking.is_silent(each, DAY) for each in (well, dead)] == [False, True]
+    well, dead = peer_named(), peer_named("cam-2")
+    asking.resume(DAY, slept=3600)
+    assert [asking.is_silent(each, DAY) for each in (well, dead)] == [False, True]
+    assert asking.choose([well], (), DAY) == [well]
+    well.heard_at = well.hello_at = DAY
+    assert asking.choose([well], (), DAY + 600) == []

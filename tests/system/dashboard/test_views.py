@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 import host_tools
 import sdk
-from host_tools.fleet.devices import Device, register_all
+from host_tools.fleet.devices import Device, SshAccess, register_all
 from host_tools.fleet.history import open_history
 from host_tools.fleet.sync import sync
 from sdk.base.paths import local_config
@@ -114,6 +114,25 @@ def test_each_member_of_a_release_has_its_own_view(browser, rig):
         browser.click("cam-1")
         shows(browser, ".race .winner", "rec-int8")
         assert browser.errors() == []
+
+
+def test_what_is_not_heard_or_cannot_be_drawn_never_looks_well(browser, rig):
+    tunnel = SshAccess("localhost", 1883)
+    devices = [Device(f"cam-{n}", SigningKey().public, "rpi", {}, tunnel) for n in (1, 2)]
+    register_all(rig.fleet, devices)
+    with open_history(rig.fleet) as history:
+        for device in devices:
+            models = {"m": ReportedModel(state="active", active=Installed("a" * 64))}
+            history.keep_report(device, Report((1, 1), "1", Board(), models=models), online=True)
+    with host_tools.open_dashboard(port=0) as dashboard:
+        browser.open(f"{dashboard.url}#device=cam-1")
+        shows(browser, "main", "Served when last seen")
+        browser.press("ESCAPE")
+        shows(browser, "td.state", "Was active")
+        assert browser.texts("main .badge.good") == []
+        browser.value_of("Object.groupBy = null")
+        shows(browser, "main", "This view cannot be drawn")
+        assert browser.texts(".tiles") == []
 
 
 def record_devices(fleet, count):

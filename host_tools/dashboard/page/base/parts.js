@@ -39,6 +39,9 @@ export function deviceLinks(names, total, settings, moreHref) {
   ];
 }
 
+/** Whether what the page says of a device holds now. The store of `local` is read directly. */
+export const isFollowed = ({ name, link: state }) => state === "online" || name === "local";
+
 export function linkState({ link: state, last_seen }) {
   if (state === "online") return h("span.link", dot("good"), "online");
   if (state === "silent") return h("span.link", dot("bad"), "not answering");

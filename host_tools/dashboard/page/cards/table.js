@@ -3,7 +3,7 @@
 import { ageOf, ago } from "../base/ages.js";
 import { h } from "../base/dom.js";
 import { byName, count, latency, number, size } from "../base/format.js";
-import { badge, card, choices, linkState, note, pill, tags, toneOf, version } from "../base/parts.js";
+import { badge, card, choices, isFollowed, linkState, note, pill, tags, toneOf, version } from "../base/parts.js";
 import { link, route } from "../base/route.js";
 import { releaseOf } from "./release.js";
 
@@ -88,7 +88,7 @@ function state({ device, model }) {
   const isPending = model?.state === "pending";
   return h("div.marks",
     [...marks].map(([label, trouble]) => pill(toneOf(trouble), label)),
-    !marks.size && (!model ? "–" : device.link === "unknown" ? pill("idle", `Was ${model.state}`) : badge(model.state)),
+    !marks.size && (!model ? "–" : !isFollowed(device) ? pill("idle", `Was ${model.state}`) : badge(model.state)),
     isPending && !marks.size && h("small.muted", model.reason));
 }
 

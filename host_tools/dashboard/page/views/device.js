@@ -3,7 +3,7 @@
 import { ageOf, ago } from "../base/ages.js";
 import { h } from "../base/dom.js";
 import { latency, number, size } from "../base/format.js";
-import { badge, callout, card, choices, linkState, metrics, note, pill, prose, tags, version } from "../base/parts.js";
+import { badge, callout, card, choices, isFollowed, linkState, metrics, note, pill, prose, tags, version } from "../base/parts.js";
 import { link, route } from "../base/route.js";
 import { deviceAttention } from "../cards/attention.js";
 import { findingCards } from "../cards/findings.js";
@@ -82,7 +82,7 @@ const isAboutAnother = ({ state }) => ["pending", "rejected", "rolled_back"].inc
 /** The badge beside the version that serves, which a failed or pending update does not change. */
 function servingBadge({ device }, model) {
   if (!model.version) return pill("idle", "Nothing serves");
-  if (!["online", "idle"].includes(device.link)) return pill("idle", "Served when last seen");
+  if (!isFollowed(device)) return pill("idle", "Served when last seen");
   if (model.state === "damaged") return badge(model.state);
   return pill(model.problem ? "warn" : "good", "Serving");
 }
