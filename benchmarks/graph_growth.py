@@ -13,8 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
-from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import numpy as np
@@ -28,15 +27,14 @@ from host_tools.toolbox import speed
 from host_tools.toolbox.comparing.comparison import compare
 from host_tools.toolbox.quantization import quantize
 
-_LOADING = "ONNX Runtime's own loading, which each of those repeats"
 _SHAPE = (1, 8, 8, 8)
 _SAMPLES = {"t0": np.random.default_rng(0).normal(size=(16, *_SHAPE[1:])).astype(np.float32)}
 
 
-def _quantizing(mode: str) -> Callable[[Path], object]:
+def _quantizing(mode: str, target: str = "local") -> Callable[[Path], object]:
     # A result that is accurate enough gets further checks, so every size must count as one.
     return lambda path: quantize(
-        path, path.with_name("out.onnx"), mode=mode, samples=_SAMPLES, min_snr=1
+        path, path.with_name("out.onnx"), mode=mode, target=target, samples=_SAMPLES, min_snr=1
     )
 
 
@@ -44,7 +42,14 @@ COMMANDS: dict[str, Callable[[Path], object]] = {
     "compare": lambda path: compare(path, path, samples=_SAMPLES),
     "layers": lambda path: compare(path, path, samples=_SAMPLES, layers=True),
     **{mode: _quantizing(mode) for mode in ("dynamic", "static", "fp16")},
+    "static-jetson": _quantizing("static", "jetson"),
 }
+
+
+class _Seconds(NamedTuple):
+    whole: float
+    # Without ONNX Runtime's loading of models, which grows faster than the graph.
+    own: float
 
 
 def chain(path: Path, nodes: int) -> Path:
@@ -70,29 +75,35 @@ def chain(path: Path, nodes: int) -> Path:
 def scaling(folder: Path, nodes: int, names: Sequence[str]) -> Iterator[Row]:
     """The processor seconds that a step to ten times the nodes adds, over those of the step before.
 
-    In step with the graph, that is 10, whatever a command costs at any size.
+    In step with the graph, that is 10, whatever a command costs at any size. Our own share is held
+    to it, and the whole is shown beside that.
     """
     sizes = (nodes // 10, nodes, 10 * nodes)
     paths = [chain(folder / f"{size}.onnx", size) for size in sizes]
-    for name, command in {**{name: COMMANDS[name] for name in names}, _LOADING: _load}.items():
-        with _without_fixed_costs():
-            command(paths[0])  # It imports what it needs.
+    for name in names:
+        with without_fixed_costs():
+            COMMANDS[name](paths[0])  # It imports what it needs.
             # The difference of the first two is the divisor, so they are repeated.
-            least, small, large = (
-                median(_processor_seconds(command, path) for _ in range(rounds))
+            medians = [
+                np.median([_processor_seconds(COMMANDS[name], path) for _ in range(rounds)], axis=0)
                 for path, rounds in zip(paths, (3, 3, 1), strict=True)
-            )
-        what = "Growth of {}: {:,}, {:,} and {:,} nodes".format(name, *sizes)
-        what += f" in {least:.2f}, {small:.2f} and {large:.1f} s"
-        growth = (large - small) / (small - least) if small > least else math.inf
-        if name in COMMANDS:
-            yield at_most(what, growth, 12, "{:.1f}x")
-        else:
-            yield Row(what, "", f"{growth:.1f}x")
+            ]
+        whole, own = np.transpose(medians).tolist()
+        what, growth = _growth(f"our own share of {name}", sizes, own)
+        yield at_most(what, growth, 12, "{:.1f}x")
+        what, growth = _growth(f"{name} with ONNX Runtime's loading", sizes, whole)
+        yield Row(what, "", f"{growth:.1f}x")
+
+
+def _growth(name: str, sizes: Sequence[int], seconds: Sequence[float]) -> tuple[str, float]:
+    least, small, large = seconds
+    what = "Growth of {}: {:,}, {:,} and {:,} nodes".format(name, *sizes)
+    what += f" in {least:.2f}, {small:.2f} and {large:.1f} s"
+    return what, (large - small) / (small - least) if small > least else math.inf
 
 
 @contextmanager
-def _without_fixed_costs() -> Iterator[None]:
+def without_fixed_costs() -> Iterator[None]:
     """Starting a worker and timing for a set while take seconds, whose noise drowns a small graph.
 
     So the worker's calls run in this process, and each turn of `quantize`'s timing is one call.
@@ -105,17 +116,22 @@ def _without_fixed_costs() -> Iterator[None]:
         yield
 
 
-def _load(path: Path) -> None:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+def _processor_seconds(command: Callable[[Path], object], path: Path) -> _Seconds:
+    load, loading = onnxruntime.InferenceSession.__init__, []
 
+    def timed_load(*arguments: Any, **keywords: Any) -> None:
+        start = time.process_time()
+        try:
+            load(*arguments, **keywords)
+        finally:
+            loading.append(time.process_time() - start)
 
-def _processor_seconds(command: Callable[[Path], object], path: Path) -> float:
     gc.collect()  # Or it would pay for the graphs of the run before.
-    before = time.process_time()
-    command(path)
-    return time.process_time() - before
+    with patch.object(onnxruntime.InferenceSession, "__init__", timed_load):
+        before = time.process_time()
+        command(path)
+        whole = time.process_time() - before
+    return _Seconds(whole, whole - sum(loading))
 
 
 def main() -> None:

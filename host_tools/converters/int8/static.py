@@ -90,6 +90,7 @@ class StaticInt8:
     ) -> None:
         self.model, self.layers, self.balance = model, weighted_layers(model), balance
         self._samples, self._top, self._folder = samples, top_step(seven_bits), folder
+        self._named = {node.name: node for node in self.layers}
         floors = fuse_for_static(model)
         if balance:
             balance_channels(model, samples, balance, folder)
@@ -154,7 +155,7 @@ class StaticInt8:
 
     def imitate(self, layer: ir.Node, edit: Editor) -> list[ir.Node]:
         """Return float nodes that compute what the layer, in a copy of the model, does in int8."""
-        own = next(node for node in self.layers if node.name == layer.name)
+        own = self._named[layer.name]
 
         def round_trip(value: ir.Value, like: ir.Value) -> list[ir.Node]:
             covered = self.ranges.get(like.name or "")

@@ -1,16 +1,15 @@
 """Quantizes as TensorRT requires: signed int8 around zero, on the inputs of each layer."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import onnx_ir as ir
-from onnxruntime import quantization
 
 from host_tools.base.memory import collecting_rarely
 from host_tools.converters.base import Converted, ConverterInput
-from host_tools.converters.editor import Editor, constant_of, operand, weights_of
-from host_tools.converters.int8.ort_quantizer import quantized
+from host_tools.converters.editor import Editor, constant_of, data_of, operand, weights_of
+from host_tools.converters.int8.calibration.activations import watch
+from host_tools.converters.int8.calibration.ranges import Range
 from host_tools.converters.int8.preparing import (
     load_float_model,
     require_samples,
@@ -21,22 +20,11 @@ from host_tools.converters.int8.qdq import output_axis
 from host_tools.converters.int8.rounding import round_weights
 from host_tools.converters.int8.static import weighted_layers
 from host_tools.converters.tensorrt.check import quantization_faults
+from host_tools.converters.tensorrt.pairs import write_pairs
 from host_tools.graph.files.loading import load_model
 from host_tools.graph.files.saving import save_model
 from host_tools.graph.naming import fresh_tensor_names, name_nodes
 from sdk.errors import ConversionError
-from sdk.interface import Tensors
-
-_FOR_TENSORRT = {
-    "ActivationSymmetric": True,
-    # TensorRT refuses an int32 bias.
-    "QuantizeBias": False,
-    # Version 8 refuses int8 weights, so they stay float in the file, each behind its own pair.
-    "AddQDQPairToWeight": True,
-    "DedicatedQDQPair": True,
-    # TensorRT fuses a layer with its activation only if nothing stands between them.
-    "OpTypesToExcludeOutputQuantization": ["Conv", "Gemm", "MatMul"],
-}
 
 
 @collecting_rarely()
@@ -52,31 +40,26 @@ def to_symmetric_int8(source: ConverterInput) -> Converted:
 def _quantize_layers(source: ConverterInput) -> Converted:
     require_samples(source)
     model = load_float_model(source.path)
-    layers, feeds = weighted_layers(model), iter(source.calibration)
+    layers = weighted_layers(model)
     _detach_unusual_biases(model, layers)
     top = top_step(seven_bits=False)
     round_weights(model, layers, source.calibration, top, source.folder).apply(layers)
+    write_pairs(model, layers, _input_peaks(model, layers, source), top)
+    return save_tidily(model, source.folder / "model.onnx")
 
-    class Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
-        def get_next(self) -> Tensors | None:
-            return next(feeds, None)
 
-    quantizer = partial(
-        quantization.quantize_static,
-        calibration_data_reader=Reader(),
-        nodes_to_quantize=[node.name for node in layers],
-        op_types_to_quantize=sorted({node.op_type for node in layers}),
-        per_channel=True,
-        activation_type=quantization.QuantType.QInt8,
-        weight_type=quantization.QuantType.QInt8,
-        extra_options=_FOR_TENSORRT,
-    )
-    with quantized(quantizer, model, source.folder) as result:
-        return save_tidily(result, source.folder / "model.onnx")
+def _input_peaks(
+    model: ir.Model, layers: Sequence[ir.Node], source: ConverterInput
+) -> dict[ir.Value, float]:
+    ranges = dict.fromkeys(map(data_of, layers), Range())
+    for tensors in watch(model, ranges, source.calibration, source.folder, fused=False):
+        for value, array in tensors.items():
+            ranges[value] = ranges[value].including(array)
+    return {value: max(-low, high) for value, (low, high) in ranges.items()}
 
 
 def _detach_unusual_biases(model: ir.Model, layers: Sequence[ir.Node]) -> None:
-    """Move a bias into an Add if the quantizer would drop its beta, or fail on its shape."""
+    """Move a bias into an Add unless it is plain: one value for each channel, and no beta."""
     edit = Editor(model)
     for gemm in layers:
         bias, beta = constant_of(operand(gemm, 2)), gemm.attributes.get_float("beta", 1.0)

@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 
 import numpy as np
 import onnx
@@ -133,6 +134,25 @@ def test_symmetric_int8_keeps_any_bias_of_a_gemm(tmp_path, beta, shape):
     samples = [{"x": x} for x in normal(8, 4, 8, seed=1)]
     result = to_symmetric_int8(source(path, tmp_path / "work", samples)).path
     # Unfused, since this processor's int8 products may saturate.
+    found, expected = (answers(load_model(file), samples) for file in (result, path))
+    assert worst_snr(expected, found)[0] > 30
+
+
+def test_symmetric_int8_copes_with_shared_tensors_and_dead_channels(tmp_path):
+    text = """g (float[4,8] x) => (float[4,8] y, float[4,8] a) {
+        a = MatMul(x, u)  b = Gemm(a, dead, bias)  c = MatMul(b, u)  d = Gemm(b, v, bias)
+        y = Sum(a, c, d) }"""
+    dead = normal(8, 8, seed=2) * np.array([0, 1e-9, *[1] * 6], np.float32)
+    weights = {"u": normal(8, 8), "v": normal(8, 8, seed=3), "dead": dead, "bias": 5 + normal(8)}
+    path = save(tmp_path / "m.onnx", text, **weights)
+    samples = [{"x": x} for x in normal(8, 4, 8, seed=1)]
+    result = to_symmetric_int8(source(path, tmp_path / "work", samples)).path
+    onnx.checker.check_model(result, full_check=True)
+    graph = load_model(result).graph
+    read = Counter(node.inputs[0].name for node in graph if node.op_type == "QuantizeLinear")
+    assert (read["b"], read["u"], read["bias"]) == (2, 1, 0)
+    steps = [graph.initializers[f"{name}_scale"].const_value.numpy() for name in ("a", "dead")]
+    assert (np.abs(weights["bias"] / (steps[0] * steps[1])) < 2**31).all()
     found, expected = (answers(load_model(file), samples) for file in (result, path))
     assert worst_snr(expected, found)[0] > 30
 
