@@ -128,13 +128,26 @@ class History:
         ).fetchone()
         return LastReport(wire.decode(row[0], Report), row[1]) if row else None
 
+    def last_seen(self) -> dict[tuple[str, str], float | None]:
+        """Return when each device was last online, by its name and key."""
+        rows = self._database.execute("SELECT device, key, seen FROM reports")
+        return {(device, key): seen for device, key, seen in rows}
+
     def keep_report(self, device: Device, report: Report, *, online: bool) -> None:
+        row, seen = (device.name, device.key, wire.encode(report)), time.time() if online else None
+        # Nearly every report that a command reads is saved already.
+        if self._database.execute(
+            "UPDATE reports SET seen = coalesce(?, seen)"
+            " WHERE device = ? AND key = ? AND report = ?",
+            (seen, *row),
+        ).rowcount:
+            return
         self._take_reported_metrics(device, report, online=online)
         self._database.execute(
             "INSERT INTO reports (device, key, report, seen) VALUES (?, ?, ?, ?)"
             " ON CONFLICT (device, key) DO UPDATE"
             " SET report = excluded.report, seen = coalesce(excluded.seen, seen)",
-            (device.name, device.key, wire.encode(report), time.time() if online else None),
+            (*row, seen),
         )
 
     def keep_metrics(self, device: Device, figures: Mapping[str, Figures]) -> None:

@@ -44,7 +44,11 @@ class Roster:
         return self._rows("ORDER BY name")
 
     def shard(self, number: int) -> tuple[Signed, ...]:
-        return tuple(row.signed for row in self._rows("WHERE shard = ? ORDER BY name", number))
+        rows = self._database.execute(
+            "SELECT payload, signer, signature FROM records WHERE shard = ? ORDER BY name",
+            (number,),
+        )
+        return tuple(Signed(*row) for row in rows if row[1] in self._fleet.trust.roots)
 
     def changed_since(self, revision: int) -> tuple[int, set[int]]:
         """The present revision, and the shards that any command has written to since."""

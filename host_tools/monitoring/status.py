@@ -82,12 +82,11 @@ def status(
     except LinkError as error:
         peers.update((device.name, Peer(device, unreachable=str(error))) for device in asked)
     with open_history(fleet) as history:
-        found = []
+        found, seen = [], history.last_seen()
         for peer in peers.values():
-            last = history.last_report(peer.device)
             if peer.report is None:
                 recall(peer, fleet, history)
-            found.append(device_status(peer, last.seen if last else None))
+            found.append(device_status(peer, seen.get((peer.device.name, peer.device.key))))
     return Status(tuple(found))
 
 

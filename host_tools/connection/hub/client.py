@@ -178,7 +178,7 @@ class HubClient:
         while not self._closing.is_set():
             if time.monotonic() >= self._ask_at:
                 self._ask()
-            for message in self._link.messages(0.1):
+            for message in self._link.messages(0.02):  # `close` waits for this long.
                 try:
                     self._take(message)
                 except (TrustError, OSError) as error:

@@ -231,9 +231,9 @@ class Peer:
     def _read_reported_entries(self, trust: Trust) -> None:
         reports = self.report.models.values() if self.report else ()
         signed_entries = [each.entry for each in reports if each.entry]
-        self._reported_entries = {
-            each.entry.model: each for each in claimed_entries(signed_entries)
-        }
+        read = {it.signed: it for it in self.entries.values() if it.signed in signed_entries}
+        claimed = (*read.values(), *claimed_entries(it for it in signed_entries if it not in read))
+        self._reported_entries = {each.entry.model: each for each in claimed}
         self._verified_with, self.home_behind = trust.chain, None
         if self.is_ahead(trust):
             self.home_behind = (

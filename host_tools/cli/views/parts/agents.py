@@ -2,17 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from host_tools.cli.output import PlainConsole, some_of
-from host_tools.enrolment.register import EnrolledDevice
 from host_tools.monitoring.status import DeviceStatus
 from sdk.base.paths import LOCAL_DEVICE
+
+if TYPE_CHECKING:  # `edge status` starts faster without it.
+    from host_tools.enrolment.register import EnrolledDevice
 from sdk.base.states import EntryState
 
 _UNFINISHED = {EntryState.PENDING: "pending", EntryState.HELD_BACK: "held back"}
 
 
-def describe_agent(device: EnrolledDevice | DeviceStatus) -> str:
+def describe_agent(device: "EnrolledDevice | DeviceStatus") -> str:
     words = [device.agent or "unknown", *["behind"] * device.agent_behind]
     words += ["another build"] * device.other_build
     if device.upgrade:
