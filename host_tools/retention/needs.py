@@ -1,6 +1,8 @@
 """Finds what devices and standing orders need, from entries and reports."""
 
+import time
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 from host_tools.artifacts.retention import ASKED, HELD, ORDERED, Needs
 from host_tools.connection.session.peer import Peer
@@ -12,8 +14,12 @@ from host_tools.fleet.order_store import read_orders
 from sdk.base.formats import model_of
 from sdk.base.text import one_line
 from sdk.errors import BusyError
+from sdk.limits import NEW_VERSION_SECONDS
 from sdk.protocol.entries import claimed_entries
 from sdk.protocol.messages import Entry, Installed
+
+# Up to this many devices, reading what each one needs takes no noticeable time.
+_FEW_DEVICES = 100
 
 
 def needs_of(fleet: Fleet, peers: Iterable[Peer]) -> Needs:
@@ -54,9 +60,16 @@ def whole_fleet(session: Session) -> list[Peer]:
 
 
 def tidy_host(session: Session) -> None:
-    """Delete this host's versions that nothing needs."""
+    """Delete this host's versions that nothing needs. In a large fleet, once a day will do."""
+    stamp = session.fleet.folder / "versions.tidied"
+    with suppress(OSError, ValueError):
+        if 0 <= time.time() - float(stamp.read_text()) < NEW_VERSION_SECONDS:
+            return
     try:
-        session.version_store.folders.tidy(needs_of(session.fleet, whole_fleet(session)))
+        peers = whole_fleet(session)
+        session.version_store.folders.tidy(needs_of(session.fleet, peers))
+        if len(peers) > _FEW_DEVICES:
+            stamp.write_text(str(time.time()))
     except (BusyError, OSError) as error:  # The command's own work is done.
         log.warning("Old versions were not cleaned up: %s", one_line(error))
 
