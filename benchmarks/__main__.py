@@ -19,6 +19,7 @@ NAMES = (
     "field",
     "tunnel",
     "fleet",
+    "year",
     "removed_names",
     "toolbox",
     "forms",

@@ -22,6 +22,7 @@ class WebStore:
         self.closing = threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.store, self._server.handle_error = self, lambda *arguments: None
+        self._server.socket.listen(1024)  # A whole fleet may come at once.
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(certificate)

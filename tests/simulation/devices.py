@@ -18,6 +18,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
+from agent.link import reporter
 from agent.race.racer import Results
 from agent.supervisor import Supervisor
 from sdk.errors import ChildError, EdgeError
@@ -34,6 +35,7 @@ BOARD = Board(kind="other", model="Simulated device", machine="aarch64", python=
 _CPU_RUNTIMES = {("onnxruntime", "cpu"), ("litert", "cpu")}
 _devices = {}
 _traffic = {}
+_steady_seconds = reporter._steady_seconds
 
 
 class DistantBroker(Broker):
@@ -197,6 +199,10 @@ def call(names, model, count, slowdown, bad_version):
 def report_figures(names):
     for name in _devices.keys() & names:
         _devices[name].report_figures()
+
+
+def skip_time(names, seconds):
+    reporter._steady_seconds = lambda: _steady_seconds() + seconds
 
 
 def keep_calling(names, model, count, slowdown, bad_version):

@@ -99,6 +99,10 @@ class SimulatedFleet:
         """As when the hours between two reports of the live figures have passed."""
         self._each(devices.report_figures, names)
 
+    def skip_time(self, seconds):
+        """From now on, the clock that gives their uptime is this far ahead of the real one."""
+        self._each(devices.skip_time, None, seconds)
+
     def end_trials(self, how, names=None):
         """How these devices' trials of a new agent end from now on: see `upgrades.py`."""
         self._each(upgrades.end_trials, names, how)
