@@ -16,7 +16,7 @@ from host_tools.fleet.events.types import Action
 from sdk.protocol.messages import Entry
 
 MODEL = "everywhere"
-_FIELDS = "model, shadow, sequence, action, version, mark, time, earliest, e.key, reason"
+_FIELDS = "model, shadow, sequence, action, version, mark, time, earliest, key, reason"
 
 
 def count_events(folder: Path) -> int:
@@ -38,6 +38,7 @@ def fill(folder: Path, devices: Sequence[str], deployments: int) -> None:
             log.add([asked, done])
         database.execute(
             f"INSERT INTO events (device, {_FIELDS}) SELECT names.value, {_FIELDS}"
-            " FROM events AS e CROSS JOIN json_each(?) AS names WHERE model = ? ORDER BY time",
+            " FROM events CROSS JOIN (SELECT value FROM json_each(?)) AS names"
+            " WHERE model = ? ORDER BY time",
             (json.dumps(devices[1:]), MODEL),
         )
