@@ -69,7 +69,7 @@ def plan_seconds(year: Year) -> float:
 def plan_growth(seconds: dict[int, float]) -> Row:
     """What each device adds to the cost of the first. Linear is 1x, and quadratic 10x."""
     (_, first), (few, some), (many, all_) = seconds.items()
-    ratio = ((all_ - first) / (many - 1)) / ((some - first) / (few - 1))
+    ratio = ((all_ - first) / (many - 1)) / (max(some - first, 1e-6) / (few - 1))
     what = (
         f"`plan`: processor time for each further device, at {many:,} against {few} "
         f"({first:.2f}, {some:.2f} and {all_:.2f} s for 1, {few} and {many:,})"

@@ -85,6 +85,8 @@ class Year:
                 model, tags = wide[number]
                 names = self.devices.names
                 self._deploy(model, names[9::10] if tags else names, target="rpi", tags=tags)
+            elif number == 1:
+                self._try_at_a_site([ABANDONED])
             else:
                 self._try_at_a_site([*MODELS, *[ABANDONED] * (number < quarter)])
             self._done, seconds = number + 1, YEAR * (number + 1) // self.size
