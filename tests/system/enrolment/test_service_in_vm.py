@@ -23,8 +23,9 @@ def test_the_service_from_installation_to_removal(tmp_path):
     shutil.copy(scaler_bundle(tmp_path, 2), files / "scaler.edge")
     shutil.copy(service_check.__file__, files / "main.py")
 
-    console = virtual.boot(files, tmp_path, timeout=2400)
+    with virtual.Machine(tmp_path, files) as machine:
+        said = machine.boot().run("python3 -u main.py")
 
     expected = re.findall(r'holds\("(.+)"\)', Path(service_check.__file__).read_text())
-    assert re.findall(r"HOLDS (.+)", console) == expected, console[-6000:]
+    assert re.findall(r"HOLDS (.+)", said) == expected, said
     assert expected[-1] == "uninstalled"

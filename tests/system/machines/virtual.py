@@ -1,118 +1,118 @@
-"""Debian under real systemd, in QEMU's software emulation, with no network."""
+"""Debian under real systemd, in QEMU's software emulation, on an ext4 disk.
 
-import hashlib
-import re
-import shutil
-import subprocess
-import sys
-
-from sdk.base.locks import locked
-from tests.system.machines.debian import unpack
-from tests.system.machines.wheels import wheel_folder
-from tests.tools import CACHE, program
-
-_PACKAGES = (
-    *("systemd", "python3", "libstdc++6", "passwd", "dash", "coreutils"),
-    *("base-files", "base-passwd", "mount", "util-linux"),
-)
-_CHECK = """\
-[Unit]
-After=basic.target
-SuccessAction=poweroff-immediate
-FailureAction=poweroff-immediate
-[Service]
-Type=oneshot
-WorkingDirectory=/check
-ExecStart=/usr/bin/python3 -u /check/main.py
-StandardOutput=tty
-TTYPath=/dev/ttyS0
+Its network ends inside QEMU. All that it can reach is one port of this computer's loopback.
 """
 
+import json
+import socket
+import subprocess
+from pathlib import Path
 
-def boot(files, folder, timeout):
-    """Run `main.py`, one of `files`, as root. Gives all that the console showed."""
-    qemu, image, extra = program("qemu-system-x86_64"), _image(), folder / "extra"
-    shutil.copytree(files, extra / "check")
-    (extra / "etc/systemd/system").mkdir(parents=True)
-    (extra / "etc/systemd/system/check.service").write_text(_CHECK)
-    initrd, console = folder / "initrd", folder / "console"
-    shutil.copy(image / "root.cpio", initrd)
-    _pack(extra, initrd)
-    boot_options = "console=ttyS0 quiet panic=-1 systemd.unit=check.service systemd.firstboot=off"
-    try:
-        subprocess.run(
-            [
-                *(qemu, "-accel", "tcg", "-cpu", "Nehalem", "-m", "2560", "-no-reboot"),
-                *("-nic", "none", "-vga", "none", "-display", "none", "-monitor", "none"),
-                *("-serial", f"file:{console}", "-kernel", image / "kernel", "-initrd", initrd),
-                *("-append", f"{boot_options} systemd.show_status=no no_timer_check"),
-            ],
-            check=True,
-            timeout=timeout,
+from tests.system.machines import guest
+from tests.system.machines.virtual_image import FORWARDED, NETWORK, image
+from tests.tools import program
+
+_BOOT_SECONDS = 900
+_KERNEL_OPTIONS = (
+    "root=/dev/nvme0n1 rootfstype=ext4 rootwait rw console=ttyS0 quiet panic=-1",
+    # With fixed addresses, QEMU translates a library once and not for each process.
+    "no_timer_check mitigations=off norandmaps cryptomgr.notests",
+    # Emulation is so slow that the kernel's own writing back would hide every missing flush.
+    "rootflags=commit=3600,noauto_da_alloc sysctl.vm.dirty_writeback_centisecs=0",
+    "systemd.unit=multi-user.target systemd.firstboot=off systemd.show_status=no",
+    # The log then outlives a power cut, with no flush by the journal.
+    "systemd.journald.forward_to_console=1",
+)
+
+
+class Machine:
+    """Its /check holds `files`, and its own `BROKER_PORT` leads to this computer's `port`.
+
+    It works on a copy of `disk`, which is by default a system that has never booted.
+    """
+
+    def __init__(self, folder, files=None, port=None, disk=None):
+        self.folder, self.port, self.disk = folder, port, folder / "disk"
+        self._image, self._qemu, self._line = image(), None, None
+        copy = ["cp", "--sparse=always", disk or self._image / "disk", self.disk]
+        subprocess.run(copy, check=True)
+        if disk is None:
+            self._add(files)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.cut_power()
+        self.disk.unlink(missing_ok=True)
+
+    def boot(self):
+        network = ("-nic", "none")
+        if self.port:
+            relay = f"{self._image / 'busybox'} nc 127.0.0.1 {self.port}"
+            closed = f"restrict=on,ipv6=off,net={NETWORK},guestfwd=tcp:{FORWARDED}-cmd:{relay}"
+            network = ("-netdev", f"user,id=link,{closed}")
+            network += ("-device", "virtio-net-pci,netdev=link,romfile=")
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            self._qemu = subprocess.Popen(
+                [
+                    *(program("qemu-system-x86_64"), "-accel", "tcg", "-cpu", "Nehalem"),
+                    # Its clock counts instructions, so no time limit ends because we are busy.
+                    *("-icount", "shift=0,sleep=on"),
+                    *("-m", "2560", "-no-reboot", "-nodefaults", "-display", "none"),
+                    *("-drive", f"id=disk,if=none,format=raw,cache=unsafe,file={self.disk}"),
+                    *("-device", "nvme,drive=disk,serial=disk", *network),
+                    *("-chardev", f"file,id=console,append=on,path={self.folder / 'console'}"),
+                    *("-chardev", f"socket,id=line,fd={theirs.fileno()}"),
+                    *("-serial", "chardev:console", "-serial", "chardev:line"),
+                    *("-kernel", self._image / "kernel", "-append", " ".join(_KERNEL_OPTIONS)),
+                ],
+                pass_fds=[theirs.fileno()],
+            )
+            self._line = ours.dup()
+        self._answer(_BOOT_SECONDS)
+        return self
+
+    def cut_power(self):
+        """Whatever the machine has not flushed to its disk is lost."""
+        if self._qemu is not None:
+            self._qemu.kill()
+            self._qemu.wait()
+            self._line.close()
+            self._qemu = None
+
+    def call(self, function, *arguments, timeout=2400):
+        """Call `function` as root in the machine, whose /check must hold its file."""
+        module = function.__module__.rpartition(".")[2]
+        self._line.sendall(json.dumps([module, function.__name__, arguments]).encode() + b"\n")
+        return self._answer(timeout)
+
+    def run(self, command, timeout=2400):
+        """Run a shell command as root in /check. Gives its output."""
+        return self.call(guest.shell, command, timeout=timeout)
+
+    @property
+    def console(self):
+        """What the kernel and the journal have said in every boot."""
+        return (self.folder / "console").read_text(errors="replace")
+
+    def _add(self, files):
+        paths = sorted(files.rglob("*")) if files else []
+        added = {"guest.py": Path(guest.__file__), **{it.relative_to(files): it for it in paths}}
+        script = "".join(
+            f'mkdir "/check/{name}"\n' if path.is_dir() else f'write "{path}" "/check/{name}"\n'
+            for name, path in added.items()
         )
-    finally:
-        initrd.unlink()
-    return console.read_text(errors="replace")
+        command = [program("debugfs"), "-w", "-f", "-", self.disk]
+        subprocess.run(command, input=script, text=True, capture_output=True, check=True)
 
-
-def _image():
-    wheels = wheel_folder()
-    image = CACHE / f"vm-{hashlib.sha256(repr((_PACKAGES, wheels.name)).encode()).hexdigest()[:8]}"
-    with locked(CACHE / "vm.lock", timeout=1800):
-        if not (image / "kernel").exists():
-            shutil.rmtree(image, ignore_errors=True)
-            _build(image, wheels)
-    return image
-
-
-def _build(image, wheels):
-    work = image / "work"
-    root = work / "root"
-    for name in ("bin", "sbin", "lib", "lib64"):
-        (root / "usr" / name).mkdir(parents=True)
-        (root / name).symlink_to(f"usr/{name}")
-    (work / "archives/partial").mkdir(parents=True)
-    (work / "status").touch()
-    # As if nothing were installed, so that every dependency is fetched; nothing gets installed.
-    apt = [program("apt-get"), "-qq", "-o", "APT::Sandbox::User=root", "-o", f"Dir::Cache={work}"]
-    apt += ["-o", f"Dir::State::status={work / 'status'}"]
-    subprocess.run([*apt, "-yd", "--no-install-recommends", "install", *_PACKAGES], check=True)
-    for package in (work / "archives").glob("*.deb"):
-        unpack(package, root)
-    for name in ("proc", "sys", "dev", "run", "tmp", "opt"):
-        (root / name).mkdir(exist_ok=True)
-    for name in ("passwd", "group"):
-        shutil.copy(root / f"usr/share/base-passwd/{name}.master", root / "etc" / name)
-    (root / "etc/machine-id").touch()
-    (root / "init").symlink_to("lib/systemd/systemd")
-    # Unpacked and compiled here, which under emulation would take many minutes.
-    [site] = (root / "usr/lib").glob("python3.*")
-    pip = [
-        sys.executable,
-        "-m",
-        "pip",
-        "--python",
-        "/usr/bin/python3",
-        "install",
-        "-q",
-        "--no-deps",
-    ]
-    target = root / "usr/local/lib" / site.name / "dist-packages"
-    subprocess.run([*pip, "--no-index", "--target", target, *wheels.glob("*.whl")], check=True)
-    compile_all = ["-m", "compileall", "-qf", "--invalidation-mode", "unchecked-hash", site]
-    subprocess.run(["/usr/bin/python3", *compile_all], check=True)
-    _pack(root, image / "root.cpio")
-
-    needs = subprocess.check_output(["apt-cache", "depends", "linux-image-cloud-amd64"], text=True)
-    subprocess.run([*apt, "download", re.search(r"Depends: (\S+)", needs)[1]], cwd=work, check=True)
-    unpack(next(work.glob("linux-image*.deb")), work)
-    next(work.glob("boot/vmlinuz*")).rename(image / "kernel")
-    shutil.rmtree(work)
-
-
-def _pack(folder, archive):
-    """Append to `archive`: the kernel unpacks one after the other."""
-    names = subprocess.check_output(["find", ".", "-print0"], cwd=folder)
-    command = [program("cpio"), "--quiet", "-0", "-o", "-H", "newc", "-R", "0:0"]
-    with archive.open("ab") as file:
-        subprocess.run(command, input=names, cwd=folder, stdout=file, check=True)
+    def _answer(self, timeout):
+        self._line.settimeout(timeout)
+        try:
+            with self._line.makefile("rb") as lines:
+                answer = json.loads(lines.readline())
+        except (OSError, ValueError) as error:
+            answer = {"error": f"The machine does not answer: {error}"}
+        assert "error" not in answer, f"{self.console[-6000:]}\n{answer['error']}"
+        return answer["result"]
