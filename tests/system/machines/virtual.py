@@ -14,11 +14,12 @@ from tests.tools import program
 
 _BOOT_SECONDS = 900
 _KERNEL_OPTIONS = (
-    "root=/dev/nvme0n1 rootfstype=ext4 rootwait rw console=ttyS0 quiet panic=-1",
+    "console=ttyS0 quiet panic=-1",
     # With fixed addresses, QEMU translates a library once and not for each process.
     "no_timer_check mitigations=off norandmaps cryptomgr.notests",
     # Emulation is so slow that the kernel's own writing back would hide every missing flush.
-    "rootflags=commit=3600,noauto_da_alloc sysctl.vm.dirty_writeback_centisecs=0",
+    # The disk's mount options put that off too.
+    "sysctl.vm.dirty_writeback_centisecs=0",
     "systemd.unit=multi-user.target systemd.firstboot=off systemd.show_status=no",
     # The log then outlives a power cut, with no flush by the journal.
     "systemd.journald.forward_to_console=1",
@@ -61,12 +62,13 @@ class Machine:
                     # Its clock counts instructions, so no time limit ends because we are busy.
                     *("-icount", "shift=0,sleep=on"),
                     *("-m", "2560", "-no-reboot", "-nodefaults", "-display", "none"),
-                    *("-drive", f"id=disk,if=none,format=raw,cache=unsafe,file={self.disk}"),
-                    *("-device", "nvme,drive=disk,serial=disk", *network),
+                    *("-drive", f"if=virtio,format=raw,cache=unsafe,file={self.disk}"),
+                    *network,
                     *("-chardev", f"file,id=console,append=on,path={self.folder / 'console'}"),
                     *("-chardev", f"socket,id=line,fd={theirs.fileno()}"),
                     *("-serial", "chardev:console", "-serial", "chardev:line"),
-                    *("-kernel", self._image / "kernel", "-append", " ".join(_KERNEL_OPTIONS)),
+                    *("-kernel", self._image / "kernel", "-initrd", self._image / "initrd"),
+                    *("-append", " ".join(_KERNEL_OPTIONS)),
                 ],
                 pass_fds=[theirs.fileno()],
             )

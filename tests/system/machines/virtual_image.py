@@ -20,11 +20,19 @@ _PACKAGES = (
     *("systemd", "python3", "libstdc++6", "passwd", "dash", "coreutils"),
     *("base-files", "base-passwd", "mount", "util-linux", "busybox-static"),
 )
-# In the order of loading. The drivers of the disk are in the kernel.
+# In the order of loading. NVMe would need no module, but QEMU 7.2 loses some of its commands.
 _MODULES = (
     *("virtio_ring", "virtio", "virtio_pci_modern_dev", "virtio_pci_legacy_dev", "virtio_pci"),
-    *("failover", "net_failover", "virtio_net"),
+    *("failover", "net_failover", "virtio_net", "virtio_blk"),
 )
+_INIT = f"""\
+#!/busybox sh
+for each in {" ".join(_MODULES)}; do /busybox insmod /$each.ko; done
+/busybox mkdir -p /dev /root
+/busybox mount -t devtmpfs none /dev
+/busybox mount -t ext4 -o commit=3600,noauto_da_alloc /dev/vda /root
+exec /busybox switch_root /root /sbin/init
+"""
 _UNITS = {
     "check.service": """\
 [Service]
@@ -34,8 +42,8 @@ ExecStart=/usr/bin/python3 -u guest.py
     "link.socket": f"[Socket]\nListenStream=127.0.0.1:{BROKER_PORT}\n",
     "link.service": f"""\
 [Service]
-ExecStartPre=/bin/busybox sh -ec 'for each in {" ".join(_MODULES)}; do insmod /boot/$$each.ko; \
-done; ip address add {_ADDRESS} dev eth0; ip link set eth0 up'
+ExecStartPre=/bin/busybox ip address add {_ADDRESS} dev eth0
+ExecStartPre=/bin/busybox ip link set eth0 up
 ExecStart=/lib/systemd/systemd-socket-proxyd {FORWARDED}
 """,
 }
@@ -52,7 +60,7 @@ _MASKED = (
 
 
 def image():
-    """A folder with `kernel`, `disk` and `busybox`."""
+    """A folder with `kernel`, `initrd`, `disk` and `busybox`."""
     wheels = wheel_folder()
     recipe = hashlib.sha256(Path(__file__).read_bytes() + wheels.name.encode()).hexdigest()
     folder = CACHE / f"vm-{recipe[:8]}"
@@ -83,8 +91,7 @@ def _build(folder, wheels):
     needs = subprocess.check_output(["apt-cache", "depends", "linux-image-cloud-amd64"], text=True)
     subprocess.run([*apt, "download", re.search(r"Depends: (\S+)", needs)[1]], cwd=work, check=True)
     unpack(next(work.glob("linux-image*.deb")), work)
-    for name in _MODULES:
-        shutil.copy(next(work.glob(f"lib/modules/**/{name}.ko")), root / "boot")
+    _write_initrd(folder / "initrd", work, root / "bin/busybox")
     make = [program("mke2fs"), "-q", "-t", "ext4", "-E", "lazy_itable_init=0", "-d", root]
     subprocess.run([*make, folder / "disk", "4G"], check=True)
     shutil.copy(root / "bin/busybox", folder)
@@ -92,9 +99,20 @@ def _build(folder, wheels):
     shutil.rmtree(work)
 
 
+def _write_initrd(path, work, busybox):
+    (files := work / "initrd").mkdir()
+    for each in (busybox, *(next(work.glob(f"lib/modules/**/{it}.ko")) for it in _MODULES)):
+        shutil.copy(each, files)
+    (files / "init").write_text(_INIT)
+    (files / "init").chmod(0o755)
+    names = "".join(f"{each.name}\n" for each in files.iterdir()).encode()
+    command = [program("cpio"), "--quiet", "-o", "-H", "newc", "-R", "0:0"]
+    path.write_bytes(subprocess.check_output(command, input=names, cwd=files))
+
+
 def _configure(root):
     units = root / "etc/systemd/system"
-    for name in ("proc", "sys", "dev", "run", "tmp", "opt", "boot", "check"):
+    for name in ("proc", "sys", "dev", "run", "tmp", "opt", "check"):
         (root / name).mkdir(exist_ok=True)
     for name in ("passwd", "group"):
         shutil.copy(root / f"usr/share/base-passwd/{name}.master", root / "etc" / name)
