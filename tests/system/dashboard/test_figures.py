@@ -41,7 +41,7 @@ def test_figures_follow_calls_a_repeated_deployment_and_a_rollback(browser, rig,
         browser.open(dashboard.url)
         call(1200, "1,200")
         assert re.fullmatch(r"\d+ s", cell(browser, "cam-1", "age"))
-        assert re.search(r"\d ms.* \d+ s old", first_screen(browser, ".tile", LAPTOP))
+        assert re.search(r"\d ms.*1 device\d+ s old", first_screen(browser, ".tile", LAPTOP))
         assert re.fullmatch(r"[\d.]+ [MGT]B", cell(browser, "cam-1", "disk"))
         assert cell(browser, "cam-1", "agent") == sdk.__version__
 

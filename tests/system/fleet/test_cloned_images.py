@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 import host_tools
+import sdk
 from host_tools.enrolment.clones.approval import approve_devices
 from host_tools.enrolment.clones.join_tokens import create_join_token
 from host_tools.enrolment.keys import add_key, replace_keys, revoke_key
@@ -138,7 +139,8 @@ def test_the_installer_takes_an_image_and_ssh_later_upgrades_its_clone(tmp_path)
 
         add = ("device", "add", clone["name"], "--ssh", "me@cam-1", "--sudo-password-file", "-")
         [joined] = run("device", "list")["devices"]
-        assert run(*add, input=f"{PASSWORD}\n")["device"] == {**joined, "ssh": "me@cam-1"}
+        expected = {**joined, "ssh": "me@cam-1", "agent": sdk.__version__}
+        assert run(*add, input=f"{PASSWORD}\n")["device"] == expected
         # Forgotten, its key is known again only once the installer has run.
         run("device", "remove", clone["name"])
         assert run(*add, input=f"{PASSWORD}\n")["device"]["fingerprint"] == joined["fingerprint"]

@@ -65,6 +65,8 @@ def test_ci_applies_once_with_a_device_offline_and_then_signs_nothing(rig, monke
     a, b = (tagged(rig, factor) for factor in (2, 3))
     path = write(rig, (a, {"tags": NORTH}), (b, {"tags": SOUTH, "min-active": 1}))
     become_ci_job(rig, monkeypatch)
+    if source == "hub":  # It hands the new key to each device, which is not the plan's doing.
+        eventually(lambda: sum(it.endswith("/desired") for it in signed_by_hosts(rig)) == 3)
 
     before = signed_by_hosts(rig), dict(store.files)
     plan = host_tools.plan(path)
