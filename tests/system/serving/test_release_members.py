@@ -62,7 +62,8 @@ def test_http_holds_a_version_and_each_member_has_its_own_status(rig, monkeypatc
     app = sdk.load("ocr/rec")
     for _ in range(1000):
         app.infer(X)
-    rec = eventually(lambda: (it := model_status().members[1]).figures.calls >= 1000 and it)
+    # The HTTP server counts its two calls in its own time.
+    rec = eventually(lambda: (it := model_status().members[1]).figures.calls == 1002 and it)
     whole = model_status()
     assert (rec.model, rec.version, rec.selected.variant) == ("ocr/rec", second, "onnx-fp32")
     assert whole.figures.calls == sum(each.figures.calls for each in whole.members)
