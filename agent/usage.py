@@ -31,7 +31,9 @@ class Usage:
         self._look_at = 0.0
         # For each version that is in use and not active, the time by which apps should leave it.
         self._leave_by: dict[Running, float] = {}
-        self._reported: tuple[frozenset[Running], bool] = (frozenset(), False)
+        # These two are as the report has them.
+        self._stuck: set[Running] = set()
+        self.is_disk_low = False
 
     def app_versions(self) -> dict[str, tuple[str, ...]]:
         found: dict[str, set[str]] = {}
@@ -50,24 +52,21 @@ class Usage:
         self._look_at = now + _LOOK_SECONDS
         behind = [(each, at) for each, at, is_active in self._uses() if not is_active]
         self._leave_by = {it: self._leave_by.get(it, now + APP_SWITCH_SECONDS) for it, _ in behind}
-        stuck = [
+        stuck = {
             each
             for each, at in behind
             if self._counts(each, at)
-            and (asked or each in self._reported[0] or at >= self._leave_by[each])
-        ]
+            and (asked or each in self._stuck or at >= self._leave_by[each])
+        }
         free = self._store.free_bytes()
         # Twice the room ends the warning, so that a disk at the limit does not flood the link.
-        is_low = free is not None and free < LOW_DISK_BYTES * (2 if self._reported[1] else 1)
-        was, self._reported = self._reported, (frozenset(stuck), is_low)
-        return was != self._reported
-
-    @property
-    def is_disk_low(self) -> bool:
-        return self._reported[1]
+        is_low = free is not None and free < LOW_DISK_BYTES * (2 if self.is_disk_low else 1)
+        is_news = (stuck, is_low) != (self._stuck, self.is_disk_low)
+        self._stuck, self.is_disk_low = stuck, is_low
+        return is_news
 
     def with_app_versions(self, models: Mapping[str, ReportedModel]) -> dict[str, ReportedModel]:
-        stuck = {each.model for each in self._reported[0]}
+        stuck = {each.model for each in self._stuck}
         versions = self.app_versions() if stuck else {}
         return {
             name: replace(each, app_versions=versions.get(name, ())) if name in stuck else each
