@@ -1,12 +1,12 @@
 """What a host offers a device or another operator: a config, and a login at the broker."""
 
-import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
 
 from host_tools.base.outputs import SECRET, WHEEL, Kind, check_output
+from host_tools.base.times import now_ms
 from host_tools.connection.embedded_broker import loopback_login, new_password
 from host_tools.fleet.devices import Device, new_config
 from host_tools.fleet.home import Fleet
@@ -49,7 +49,7 @@ def offer_for(
     else:
         broker = login.at(broker, f"'{name}'")
         if login.is_given:
-            revision = max(revision, time.time_ns() // 1_000_000)
+            revision = max(revision, now_ms())
     if tunnel:
         password = known.ssh.password if known and known.ssh else None
         if over_ssh and password is None:  # Only over ssh: a file may never be installed.

@@ -1,12 +1,12 @@
 """The enrolled devices, as the roster has them."""
 
-import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 
 import msgspec
 
+from host_tools.base.times import now_ms
 from host_tools.fleet.home import Fleet
 from host_tools.fleet.roster import RosterRow, open_roster
 from sdk.base.formats import check_name, is_name
@@ -117,7 +117,7 @@ def _sign_records(fleet: Fleet, devices: Iterable[Device], *, removed: bool) -> 
         for device in devices:
             find_target(device.target)
             current = roster.row(device.name)
-            number = max(time.time_ns() // 1_000_000, current.record.number + 1 if current else 1)
+            number = max(now_ms(), current.record.number + 1 if current else 1)
             tags, tunnelled = dict(device.tags), device.tunnel_port is not None
             record = DeviceRecord(
                 device.name, device.key, device.target, number, tags, removed, tunnelled

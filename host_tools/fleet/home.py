@@ -11,7 +11,6 @@ local/          the local device
 """
 
 import logging
-import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +21,7 @@ from msgspec.structs import replace
 
 from host_tools.base.disk import raise_if_full
 from host_tools.base.paths import make_private
+from host_tools.base.times import now_ms
 from host_tools.fleet.blob_settings import BlobSettings
 from host_tools.fleet.key_secret import KeySecret, read_secret, secret_in_environment
 from sdk.base.files import write_atomically
@@ -229,7 +229,7 @@ class Fleet:
         current = self.trust
         generation = max(hub_generation, current.hub_generation)
         # Numbering by the clock outranks any lists that a home restored from a backup has lost.
-        number = max(time.time_ns() // 1_000_000, current.number + 1)
+        number = max(now_ms(), current.number + 1)
         keys = KeyList(number, grants, roots or current.roots, generation)
         self.learn_keys([wire.sign(keys, self.root_key(), self.id)])
 
@@ -237,7 +237,7 @@ class Fleet:
         if broker == self.settings.broker:
             return
         self.require_owner("Choosing the broker")
-        revision = max(time.time_ns() // 1_000_000, self.settings.broker_revision + 1)
+        revision = max(now_ms(), self.settings.broker_revision + 1)
         self._save(lambda saved: replace(saved, broker=broker, broker_revision=revision))
 
     def set_blobs(self, blobs: BlobSettings | None) -> None:

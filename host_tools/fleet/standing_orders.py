@@ -1,11 +1,11 @@
 """Remembers what a target and tags were given, so that a device that joins later gets it too."""
 
-import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
+from host_tools.base.times import now_ms
 from host_tools.fleet.devices import Device
 from host_tools.fleet.home import Fleet, log
 from host_tools.fleet.order_store import (
@@ -90,17 +90,17 @@ def _publish(fleet: Fleet) -> None:
 
 
 def sign_order(fleet: Fleet, entry: Entry, target: str | None, tags: Mapping[str, str]) -> None:
-    orders, now_ms = read_orders(fleet), time.time_ns() // 1_000_000
+    orders, now = read_orders(fleet), now_ms()
     if entry.catalog is None:
         given = (each.given.entry for each in orders if each.model == entry.model)
         known = (each.catalog for each in given if each.version == entry.version)
         entry = replace(entry, catalog=next(known, None))
-    new, model = _sweep(fleet, orders, now_ms), model_of(entry.model)
+    new, model = _sweep(fleet, orders, now), model_of(entry.model)
     # Outrank the removals too, or a slow clock could put the order among those that are swept.
     rivals = (
         it.given for it in orders if model_of(it.model) == model or not it.given.entry.version
     )
-    entry = placed_above(entry, next(rivals, None), now_ms, fleet.trust)
+    entry = placed_above(entry, next(rivals, None), now, fleet.trust)
     new.append(StandingOrder(entry, target, dict(tags)))
     shadows = (it for it in orders if it.model == shadow_of(model) and it.given.entry.version)
     if entry.model == model and any(shadows):  # As on a device, it ends the shadow.
@@ -110,12 +110,12 @@ def sign_order(fleet: Fleet, entry: Entry, target: str | None, tags: Mapping[str
     merge_orders(fleet, [verified_order(each, fleet.trust) for each in signed])
 
 
-def _sweep(fleet: Fleet, orders: Sequence[SavedOrder], now_ms: int) -> list[StandingOrder]:
+def _sweep(fleet: Fleet, orders: Sequence[SavedOrder], now: int) -> list[StandingOrder]:
     """Once removals pile up, return one sweep order that replaces the older half of them."""
     spent = spent_removals(orders)
     if len(spent) < _SWEEP_AT:
         return []
-    up_to = min(spent[_SWEEP_AT // 2].given.entry.sequence, now_ms)
+    up_to = min(spent[_SWEEP_AT // 2].given.entry.sequence, now)
     up_to = max([up_to, *(each.sweep.up_to for each in orders if each.sweep)])
     spares = sorted({each.model for each in orders if each.given.entry.version})
     last = next((each.given for each in orders if each.sweep), None)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from host_tools.base.times import now_ms
 from host_tools.connection.session.desired_state import DesiredState
 from host_tools.connection.session.loop import SessionLoop
 from host_tools.connection.session.peer import Peer
@@ -116,9 +117,9 @@ class Session(SessionLoop):
 
     def assign(self, peer: Peer, entry: Entry) -> VerifiedEntry:
         """Publish an entry that outranks all known ones, and again whenever the broker drops it."""
-        highest, now_ms = peer.latest(entry.model), time.time_ns() // 1_000_000
+        highest, now = peer.latest(entry.model), now_ms()
         entry = self._recorder.described(peer, entry, self.version_store)
-        assigned = sign_entry(entry, highest, now_ms, self.fleet.trust, self._key, peer.device.name)
+        assigned = sign_entry(entry, highest, now, self.fleet.trust, self._key, peer.device.name)
         peer.entries[entry.model] = self.assigned[peer.device.name, entry.model] = assigned
         peer.entries = merged(peer.entries, ())  # A shadow may have ended.
         peer.offered.update(filter(None, [entry.version]))

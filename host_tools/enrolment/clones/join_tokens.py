@@ -2,11 +2,11 @@
 
 import os
 import shlex
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from host_tools.base.times import now_ms
 from host_tools.enrolment.grants import check_new_name, editing_keys, sign_list
 from host_tools.enrolment.keys import KeySummary, summarise_key
 from host_tools.enrolment.offers import (
@@ -66,7 +66,7 @@ def create_join_token(
             root_key=fleet.trust.roots[0],
             device_key="",
             join_token=token.reveal(),
-            broker_revision=time.time_ns() // 1_000_000,
+            broker_revision=now_ms(),
             broker=broker,
         )
         write_atomically(wheel, own_wheel())

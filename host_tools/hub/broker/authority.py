@@ -5,10 +5,9 @@ keys/login.key      the owner's own login, which outlasts a change of its other 
 revoked.json        the revoked logins, oldest first
 """
 
-import time
-
 import msgspec
 
+from host_tools.base.times import now_ms
 from host_tools.connection.blocking_link import BlockingLink
 from host_tools.connection.hub.messages import HubTopics
 from host_tools.fleet.home import Fleet, read_key
@@ -83,7 +82,7 @@ def _set_revoked(fleet: Fleet, login: str, *, revoked: bool) -> None:
         saved = _read(fleet)
         if (login in saved.logins) != revoked:
             logins = [each for each in saved.logins if each != login] + [login] * revoked
-            number = max(time.time_ns() // 1_000_000, saved.number + 1)
+            number = max(now_ms(), saved.number + 1)
             now = _Revoked(number=number, logins=tuple(logins[-MAX_REVOKED_LOGINS:]))
             write_atomically(fleet.folder / "revoked.json", msgspec.json.encode(now))
 
